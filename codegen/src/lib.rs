@@ -1,0 +1,1 @@
+//! Fusion passes, the memory plan and the lowering to CPU kernels.

@@ -1,0 +1,1 @@
+//! Model files: GGUF, safetensors, weight blocks and the Hadamard contract.

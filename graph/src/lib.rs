@@ -1,0 +1,1 @@
+//! The static op graph of a model, and its builder.

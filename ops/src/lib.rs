@@ -1,0 +1,1 @@
+//! Composite ops, anchor ops and their plain references.

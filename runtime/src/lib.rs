@@ -1,0 +1,1 @@
+//! Loading, state and generation behind the embedding API.
