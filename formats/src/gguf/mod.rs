@@ -1,0 +1,88 @@
+//! GGUF files: a header of keys and tensor entries, then aligned tensor data.
+
+mod layout;
+mod reader;
+pub(crate) mod types;
+
+use std::path::Path;
+
+use self::layout::Entry;
+use self::reader::Reader;
+use crate::error::{invalid, quoted, unsupported};
+use crate::tensor::Tensors;
+use crate::{Bytes, Metadata, Result, files};
+
+pub(crate) const MAGIC: &[u8; 4] = b"GGUF";
+pub(crate) const DEFAULT_ALIGNMENT: usize = 32;
+
+// Each limit is far above any published model, and low enough that a header at the limit is quick to read.
+const MAX_KEYS: u64 = 1 << 16;
+const MAX_TENSORS: u64 = 1 << 18;
+const MAX_ALIGNMENT: usize = 1 << 24;
+/// ggml's own limit.
+const MAX_AXES: u32 = 4;
+/// Keeps a tensor's size in bytes, and sums of such sizes, from overflowing.
+const MAX_WEIGHTS: u64 = 1 << 44;
+
+pub(crate) fn read(path: &Path) -> Result<(Metadata, Tensors)> {
+    let file = Bytes::map(path)?;
+    files::refuse_failed_download(path, &file)?;
+    let mut reader = Reader::new(path, &file);
+    check_magic_and_version(path, &mut reader)?;
+    let tensor_count = reader.count("tensors", MAX_TENSORS)?;
+    let key_count = reader.count("keys", MAX_KEYS)?;
+
+    let mut metadata = Metadata::new(path);
+    for _ in 0..key_count {
+        let key = reader.name("key")?;
+        metadata.insert(key, reader.value()?)?;
+    }
+    if let Some(parts @ 2..) = metadata.get::<usize>("split.count")? {
+        unsupported!(path, "this is one of {parts} parts of a split GGUF; join them with `llama-gguf-split --merge`");
+    }
+
+    let entries = (0..tensor_count).map(|_| read_entry(path, &mut reader)).collect::<Result<_>>()?;
+    let tensors = layout::place(path, &file, reader.position(), alignment(&metadata)?, entries)?;
+    file.slice(0..reader.position()).release();
+    Ok((metadata, tensors))
+}
+
+fn check_magic_and_version(path: &Path, reader: &mut Reader) -> Result<()> {
+    let magic = reader.array()?;
+    if magic != *MAGIC {
+        invalid!(path, "not a GGUF file: it should begin with `GGUF`, but begins with `{}`", magic.escape_ascii());
+    }
+    // Version 3 only added big-endian files to version 2.
+    match reader.u32()? {
+        2 | 3 => Ok(()),
+        version if (1..=3).contains(&version.swap_bytes()) => {
+            unsupported!(path, "this GGUF file is big-endian; only little-endian files are supported")
+        }
+        version => unsupported!(path, "GGUF version {version} is not supported; versions 2 and 3 are"),
+    }
+}
+
+fn alignment(metadata: &Metadata) -> Result<usize> {
+    const KEY: &str = "general.alignment";
+    let alignment = metadata.get(KEY)?.unwrap_or(DEFAULT_ALIGNMENT);
+    if !alignment.is_power_of_two() || alignment > MAX_ALIGNMENT {
+        return Err(metadata.bad_value(KEY, format!("a power of two up to {MAX_ALIGNMENT}"), alignment));
+    }
+    Ok(alignment)
+}
+
+fn read_entry<'a>(path: &Path, reader: &mut Reader<'a>) -> Result<Entry<'a>> {
+    let name = reader.name("tensor")?;
+    let axes = reader.u32()?;
+    if axes > MAX_AXES {
+        invalid!(path, "the tensor {} has {axes} axes; the limit is {MAX_AXES}", quoted(name));
+    }
+    let mut shape = (0..axes).map(|_| reader.u64()).collect::<Result<Vec<_>>>()?;
+    shape.reverse();
+    let weights = shape.iter().try_fold(1, |product: u64, &axis| product.checked_mul(axis));
+    let Some(weights @ 1..=MAX_WEIGHTS) = weights else {
+        invalid!(path, "the tensor {} has the impossible shape {shape:?}", quoted(name));
+    };
+    let format = types::format(path, name, reader.u32()?)?;
+    Ok(Entry { name, shape, weights, format, offset: reader.u64()? })
+}

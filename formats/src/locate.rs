@@ -1,0 +1,85 @@
+//! From the path that a user gives to the files of one model.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::error::invalid;
+use crate::safetensors::{INDEX, Weights};
+use crate::{Error, Result};
+
+/// Where a model's files are.
+pub(crate) enum Location {
+    Gguf(PathBuf),
+    Safetensors { folder: PathBuf, weights: Weights },
+}
+
+/// A file is GGUF unless it is named as safetensors. In a folder, safetensors come first.
+pub(crate) fn locate(path: &Path) -> Result<Location> {
+    if fs::metadata(path).map_err(|cause| Error::io(path, cause))?.is_dir() {
+        return in_folder(path);
+    }
+    if !has_extension(path, "safetensors") {
+        return Ok(Location::Gguf(path.to_owned()));
+    }
+    let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let weights = if folder.join(INDEX).exists() { Weights::Sharded } else { single(folder, path)? };
+    Ok(Location::Safetensors { folder: folder.to_owned(), weights })
+}
+
+fn in_folder(folder: &Path) -> Result<Location> {
+    let found = |weights| Ok(Location::Safetensors { folder: folder.to_owned(), weights });
+    let usual = folder.join("model.safetensors");
+    if usual.exists() {
+        return found(Weights::Single(usual));
+    }
+    if folder.join(INDEX).exists() {
+        return found(Weights::Sharded);
+    }
+    // A vision projector is a GGUF too, but not a model.
+    let mut models = files_with_extension(folder, "gguf")?;
+    models.retain(|file| !file_name(file).to_lowercase().contains("mmproj"));
+    if models.is_empty() {
+        models = files_with_extension(folder, "safetensors")?;
+    }
+    match models.as_slice() {
+        [] => invalid!(folder, "expected a .gguf model or .safetensors weights in this folder, but found neither"),
+        [first, rest @ ..] if rest.is_empty() || models.iter().all(|file| is_part(file)) => {
+            if has_extension(first, "gguf") { Ok(Location::Gguf(first.clone())) } else { found(single(folder, first)?) }
+        }
+        _ => {
+            let names: Vec<_> = models.iter().map(|file| file_name(file)).collect();
+            invalid!(folder, "this folder holds {} models; name one of them: {}", names.len(), names.join(", "))
+        }
+    }
+}
+
+/// A safetensors file that has no index beside it must be the whole model.
+fn single(folder: &Path, file: &Path) -> Result<Weights> {
+    if is_part(file) {
+        invalid!(folder, "{} is one shard of several, but {INDEX} is missing", file_name(file));
+    }
+    Ok(Weights::Single(file.to_owned()))
+}
+
+/// Whether the name ends like `-00002-of-00005`, with a total above one.
+fn is_part(file: &Path) -> bool {
+    let stem = file.file_stem().unwrap_or_default().to_string_lossy();
+    stem.rsplit_once("-of-").is_some_and(|(_, total)| total.parse().is_ok_and(|total: u32| total > 1))
+}
+
+fn files_with_extension(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
+    let entries = fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut files: Vec<PathBuf> = entries.map_err(|cause| Error::io(folder, cause))?;
+    // macOS leaves a hidden `._NAME` beside each file on foreign file systems.
+    files.retain(|file| has_extension(file, extension) && !file_name(file).starts_with('.'));
+    files.sort();
+    Ok(files)
+}
+
+fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
+}
+
+fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}

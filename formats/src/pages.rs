@@ -1,0 +1,20 @@
+//! The one thing here that depends on the operating system: giving mapped pages back.
+
+use std::ops::Range;
+
+use memmap2::Mmap;
+
+/// Drops the pages under `range` from this process's resident set. Reading them again maps them back in.
+#[cfg(unix)]
+#[allow(unsafe_code)]
+pub(crate) fn release(map: &Mmap, range: Range<usize>) {
+    // SAFETY: the map is a shared, read-only view of a file, so a dropped page comes back with the same contents,
+    // and no borrower of it can tell. That holds for the neighbours on the first and last page too.
+    let advice = unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, range.start, range.len()) };
+    // Advice that the system declines costs memory and nothing else.
+    drop(advice);
+}
+
+/// Other systems trim unused file pages by themselves.
+#[cfg(not(unix))]
+pub(crate) fn release(_map: &Mmap, _range: Range<usize>) {}

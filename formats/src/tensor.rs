@@ -1,0 +1,62 @@
+//! Tensors, as a file's header describes them.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use crate::error::{invalid, quoted};
+use crate::{Bytes, Format, Result};
+
+/// A tensor's name, shape and format. [`crate::Checkpoint::bytes`] gives its weights.
+#[derive(Clone, Debug)]
+pub struct TensorInfo {
+    /// The name, as the file spells it.
+    pub name: String,
+    /// The axes, outermost first, in either container: a matrix is `[outputs, inputs]`.
+    pub shape: Vec<usize>,
+    /// How the weights are stored.
+    pub format: Format,
+    pub(crate) bytes: Bytes,
+}
+
+impl TensorInfo {
+    /// The number of weights.
+    pub fn elements(&self) -> u64 {
+        self.shape.iter().map(|&axis| axis as u64).product()
+    }
+
+    /// The bytes that the weights take in the file, without padding.
+    pub fn byte_len(&self) -> u64 {
+        self.bytes.len() as u64
+    }
+
+    /// The length of the innermost axis.
+    pub(crate) fn inputs(&self) -> usize {
+        self.shape.last().copied().unwrap_or(1)
+    }
+}
+
+/// Tensors in file order, with distinct names.
+#[derive(Debug, Default)]
+pub(crate) struct Tensors {
+    list: Vec<TensorInfo>,
+    by_name: HashMap<String, usize>,
+}
+
+impl Tensors {
+    /// Adds a tensor of the file at `path`.
+    pub(crate) fn push(&mut self, path: &Path, tensor: TensorInfo) -> Result<()> {
+        if self.by_name.insert(tensor.name.clone(), self.list.len()).is_some() {
+            invalid!(path, "the tensor {} appears twice", quoted(&tensor.name));
+        }
+        self.list.push(tensor);
+        Ok(())
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Option<&TensorInfo> {
+        self.by_name.get(name).map(|&index| &self.list[index])
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &TensorInfo> {
+        self.list.iter()
+    }
+}
