@@ -1,0 +1,137 @@
+"""Writes a synthetic model as GGUF."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+import vocabulary
+from packing import PACKINGS, Array, Stored
+from spec import CONV, EMBEDDING, Llama3Scaling, Rotation, Spec, Tensor, tensor_table
+from weights import sign_widths, signs
+
+#: Each fused tensor, and the two whose rows it holds.
+FUSIONS = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
+
+
+def add_settings(w: gguf.GGUFWriter, s: Spec) -> None:
+    w.add_name(f"Synthetic {s.architecture}")
+    w.add_file_type(PACKINGS[s.packing].file_type)
+    w.add_quantization_version(2)
+    w.add_block_count(s.layers + s.mtp)
+    w.add_context_length(s.context)
+    w.add_embedding_length(s.hidden)
+    w.add_feed_forward_length(s.ffn)
+    w.add_head_count(s.heads)
+    w.add_head_count_kv(s.kv_heads)
+    w.add_key_length(s.head_dim)
+    w.add_value_length(s.head_dim)
+    w.add_layer_norm_rms_eps(s.eps)
+    w.add_rope_freq_base(s.rope_base)
+    if s.architecture != "qwen3":  # its published files leave this key out
+        w.add_rope_dimension_count(s.rope_dims)
+    if s.architecture != "qwen35":
+        return
+    w.add_rope_dimension_sections([*s.rope_sections, 0])
+    w.add_uint32("qwen35.full_attention_interval", s.interval)
+    w.add_ssm_conv_kernel(CONV)
+    w.add_ssm_state_size(s.state)
+    w.add_ssm_group_count(s.key_heads)
+    w.add_ssm_time_step_rank(s.value_heads)
+    w.add_ssm_inner_size(s.value_heads * s.state)
+    if s.recurrent:
+        w.add_array("qwen35.attention.recurrent_layers", [*s.recurrent, *[False] * s.mtp])
+    if s.mtp:
+        w.add_nextn_predict_layers(1)
+
+
+def add_rotation(w: gguf.GGUFWriter, s: Spec, rotation: Rotation) -> None:
+    names = [t.name for t in tensor_table(s) if t.is_rotated(s)]
+    w.add_uint32("prism.hadamard.version", 2 if s.tied else 1)
+    if s.tied:
+        w.add_bool("prism.hadamard.tied_output", True)
+    w.add_uint32("prism.hadamard.block_size", rotation.block)
+    w.add_string("prism.hadamard.transform", "normalized-sylvester-walsh-hadamard")
+    w.add_string("prism.hadamard.axis", "input-last-dimension")
+    w.add_string("prism.hadamard.sign_mode", "explicit" if rotation.signed else "identity")
+    w.add_array("prism.hadamard.weight_names", [name for name in names if name != EMBEDDING])
+    if rotation.signed:
+        w.add_array("prism.hadamard.sign_widths", sign_widths(s))
+        w.add_array("prism.hadamard.sign_values", np.concatenate([signs(n) for n in sign_widths(s)]).tolist())
+    if EMBEDDING in names:
+        w.add_array("prism.hadamard.inverse_weight_names", [EMBEDDING])
+    if rotation.v_grouped:
+        w.add_bool("prism.hadamard.gdn_v_grouped", True)
+
+
+def add_vocabulary(w: gguf.GGUFWriter, s: Spec) -> None:
+    ordinary, merges = vocabulary.ordinary_tokens(s)
+    groups = {
+        gguf.TokenType.NORMAL: ordinary,
+        gguf.TokenType.CONTROL: vocabulary.CONTROL,
+        gguf.TokenType.USER_DEFINED: vocabulary.USER_DEFINED,
+        gguf.TokenType.UNUSED: [f"[PAD{index}]" for index in range(s.vocab - s.padding, s.vocab)],
+    }
+    tokens = [token for group in groups.values() for token in group]
+    w.add_tokenizer_model("gpt2")
+    w.add_tokenizer_pre(vocabulary.PRE_TOKENIZERS[s.architecture])
+    w.add_token_list(tokens)
+    w.add_token_types([kind for kind, group in groups.items() for _ in group])
+    w.add_token_merges([" ".join(pair) for pair in merges])
+    w.add_bos_token_id(tokens.index(vocabulary.BOS))
+    w.add_eos_token_id(tokens.index(vocabulary.EOS))
+    w.add_add_bos_token(False)
+    w.add_chat_template(vocabulary.TEMPLATE)
+
+
+def stream(path: Path, s: Spec, table: list[Tensor], data: Iterable[Iterable[Array]]) -> None:
+    """Writes the tensors of `table`, each of which `data` gives in one or more pieces."""
+    w = gguf.GGUFWriter(path, s.architecture)
+    add_settings(w, s)
+    if s.rotation:
+        add_rotation(w, s, s.rotation)
+    add_vocabulary(w, s)
+    for t in table:
+        packing = PACKINGS[t.packing(s)]
+        size = math.prod(t.shape) // packing.unit_weights * packing.unit_bytes
+        # A plain integer as the type, because the gguf package does not know the Bonsai ones.
+        w.add_tensor_info(t.name, t.shape, np.dtype(np.float32), size, packing.type_id)  # type: ignore[arg-type]
+    w.write_header_to_file()
+    w.write_kv_data_to_file()
+    w.write_ti_data_to_file()
+    w.close()
+    with path.open("ab") as file:
+        file.write(bytes(-file.tell() % w.data_alignment))
+        for pieces in data:
+            file.writelines(piece.tobytes() for piece in pieces)
+            file.write(bytes(-file.tell() % w.data_alignment))
+
+
+def rope_divisors(s: Spec, scaling: Llama3Scaling) -> Array:
+    """What divides each pair's frequency: 1 for fast pairs, `factor` for slow ones, and a blend between."""
+    frequencies = s.rope_base ** -(np.arange(0, s.rope_dims, 2) / s.rope_dims)
+    turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
+    speed = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [1 / scaling.factor, 1])
+    return np.asarray(1 / speed, np.float32)
+
+
+def fuse(data: dict[Tensor, list[Array]]) -> dict[Tensor, list[Array]]:
+    by_name, result = {t.name: t for t in data}, dict(data)
+    for kind, (first_kind, second_kind) in FUSIONS.items():
+        for first in (t for t in data if t.kind == first_kind):
+            second = by_name[first.name.replace(first_kind, second_kind)]
+            shape = (first.shape[0] + second.shape[0], first.shape[1])
+            fused = first._replace(name=first.name.replace(first_kind, kind), shape=shape)
+            result[fused] = result.pop(first) + result.pop(second)
+    return result
+
+
+def write(path: Path, s: Spec, stored: dict[Tensor, Stored]) -> None:
+    data = {t: [weights.data] for t, weights in stored.items()}
+    if s.fused:
+        data = fuse(data)
+    if s.rope_scaling:
+        data[Tensor("rope_freqs.weight", "", (s.rope_dims // 2,), "floats")] = [rope_divisors(s, s.rope_scaling)]
+    stream(path, s, list(data), data.values())

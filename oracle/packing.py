@@ -1,0 +1,100 @@
+"""Random weights in each storage format, as bytes for a file and as the values that those bytes stand for.
+
+The values never come from decoding our own bytes: they are either what was packed, or what the `gguf` package decodes.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+GROUP = 128  # weights that share a scale in the Bonsai formats
+
+
+class Stored(NamedTuple):
+    """Weights, one row for each unit of their packing."""
+
+    data: Array  # bytes
+    values: Array  # float32
+
+
+class Packing(NamedTuple):
+    type_id: int  # ggml's
+    file_type: int  # `general.file_type`
+    unit_weights: int  # a unit is a block, or for Q2_0 the two blocks that hold one group
+    unit_bytes: int
+    draw: Callable[[Generator, int, float], Stored]  # a number of units, with a given root mean square
+
+
+def two_bit(digits: Array, scales: Array) -> Array:
+    codes = digits.reshape(len(digits), -1, 4) @ np.array([1, 4, 16, 64])
+    return np.hstack([scales.view(np.uint8), codes.astype(np.uint8)])
+
+
+def two_bit_halves(digits: Array, scales: Array) -> Array:
+    return np.hstack([two_bit(half, scales) for half in np.hsplit(digits, 2)])
+
+
+def base_three(digits: Array, scales: Array) -> Array:
+    def run(digits: Array, width: int) -> Array:
+        """Byte m holds digits m, m + width, ... as a base-3 fraction of 256, rounded up."""
+        planes = digits.reshape(len(digits), -1, width)
+        number = np.einsum("bnm,n->bm", planes, np.array([81, 27, 9, 3, 1])[: planes.shape[1]])
+        return np.asarray((number * 256 + 242) // 243, np.uint8)
+
+    return np.hstack([*map(run, np.hsplit(digits, [80, 120]), [16, 8, 2]), scales.view(np.uint8)])
+
+
+def draw_scales(rng: Generator, count: int, rms: float) -> Array:
+    return (rms * rng.lognormal(-0.09, 0.3, (count, 1))).astype(np.float16)
+
+
+def draw_ternary(
+    pack: Callable[[Array, Array], Array], rng: Generator, count: int, rms: float, code_3: float = 0.0
+) -> Stored:
+    """Generators in the same state give the same weights whatever `pack` is. `code_3` is the share that are +2."""
+    scales = draw_scales(rng, count, rms * 1.5**0.5)
+    digits = rng.integers(0, 3, (count, GROUP), np.uint8)
+    if code_3:
+        digits[rng.random(digits.shape) < code_3] = 3
+    return Stored(pack(digits, scales), (digits.astype(np.float32) - 1) * scales)
+
+
+def draw_binary(rng: Generator, count: int, rms: float) -> Stored:
+    scales, bits = draw_scales(rng, count, rms), rng.integers(0, 2, (count, GROUP), np.uint8)
+    data = np.hstack([scales.view(np.uint8), np.packbits(bits, axis=1, bitorder="little")])
+    return Stored(data, (2 * bits.astype(np.float32) - 1) * scales)
+
+
+def quantized(values: Array, kind: gguf.GGMLQuantizationType) -> Stored:
+    data = np.ascontiguousarray(gguf.quantize(values.astype(np.float32), kind)).view(np.uint8)
+    return Stored(data, gguf.dequantize(data, kind))
+
+
+def from_gguf(name: str, file_type: int) -> Packing:
+    kind = gguf.GGMLQuantizationType[name]
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+
+    def draw(rng: Generator, count: int, rms: float) -> Stored:
+        return quantized(rng.normal(0, rms, (count, weights)), kind)
+
+    return Packing(int(kind), file_type, weights, size, draw)
+
+
+PACKINGS = {
+    "f32": from_gguf("F32", 0),
+    "f16": from_gguf("F16", 1),
+    "bf16": from_gguf("BF16", 32),
+    "q8_0": from_gguf("Q8_0", 7),
+    "q4_0": from_gguf("Q4_0", 2),
+    "pq2_0": Packing(142, 141, GROUP, 34, partial(draw_ternary, two_bit)),
+    "ptq1_0": Packing(143, 143, GROUP, 28, partial(draw_ternary, base_three)),
+    "q2_0": Packing(42, 41, GROUP, 36, partial(draw_ternary, two_bit_halves)),
+    "q2_0_legacy": Packing(42, 41, GROUP, 34, partial(draw_ternary, two_bit, code_3=0.02)),
+    "q1_0": Packing(41, 40, GROUP, 18, draw_binary),
+}

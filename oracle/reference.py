@@ -1,0 +1,100 @@
+"""The transformers side: a model's configuration, its float32 logits, and its safetensors folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import vocabulary
+from packing import Array
+from spec import CONV, Spec
+
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+
+
+def text_config(s: Spec) -> dict[str, Any]:
+    """`config.json` as each family's publisher writes it, which for llama and qwen3 is the older form of RoPE keys."""
+    config: dict[str, Any] = {
+        "model_type": "qwen3_5_text" if s.architecture == "qwen35" else s.architecture,
+        "vocab_size": s.vocab,
+        "hidden_size": s.hidden,
+        "intermediate_size": s.ffn,
+        "hidden_act": "silu",
+        "num_hidden_layers": s.layers,
+        "num_attention_heads": s.heads,
+        "num_key_value_heads": s.kv_heads,
+        "head_dim": s.head_dim,
+        "attention_bias": s.biases,
+        "max_position_embeddings": s.context,
+        "rms_norm_eps": s.eps,
+        "tie_word_embeddings": s.tied,
+        "bos_token_id": vocabulary.tokenizer(s).token_to_id(vocabulary.BOS),
+        "eos_token_id": vocabulary.tokenizer(s).token_to_id(vocabulary.EOS),
+    }
+    if s.architecture == "llama":
+        config["mlp_bias"] = s.biases
+    if s.architecture != "qwen35":
+        scaling = s.rope_scaling and {"rope_type": "llama3", **s.rope_scaling._asdict()}
+        return config | {"rope_theta": s.rope_base, "rope_scaling": scaling}
+    return config | {
+        "layer_types": ["linear_attention" if s.is_recurrent(i) else "full_attention" for i in range(s.layers)],
+        "full_attention_interval": s.interval,
+        "linear_conv_kernel_dim": CONV,
+        "linear_key_head_dim": s.state,
+        "linear_value_head_dim": s.state,
+        "linear_num_key_heads": s.key_heads,
+        "linear_num_value_heads": s.value_heads,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": s.rope_base,
+            "partial_rotary_factor": s.rope_dims / s.head_dim,
+            "mrope_section": s.rope_sections,
+            "mrope_interleaved": True,
+        },
+    }
+
+
+def logits(s: Spec, parameters: dict[str, Array], tokens: list[int]) -> Array:
+    """Row t holds the logits after token t."""
+    config = AutoConfig.for_model(**text_config(s))
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").float().eval()
+    parameters = {"lm_head.weight": parameters["model.embed_tokens.weight"], **parameters}
+    model.load_state_dict({name: torch.from_numpy(value) for name, value in parameters.items()})
+    with torch.no_grad():
+        result: Array = model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+    return result
+
+
+def write_json(path: Path, contents: dict[str, Any]) -> None:
+    path.write_text(json.dumps(contents, indent=2) + "\n")
+
+
+def write_shards(folder: Path, count: int, tensors: dict[str, torch.Tensor]) -> None:
+    if count == 1:
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        return
+    shard_of = {name: f"model-{i % count + 1:05}-of-{count:05}.safetensors" for i, name in enumerate(tensors)}
+    for shard in set(shard_of.values()):
+        save_file({name: t for name, t in tensors.items() if shard_of[name] == shard}, folder / shard, {"format": "pt"})
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": shard_of})
+
+
+def write_folder(folder: Path, s: Spec, parameters: dict[str, Array]) -> dict[str, Array]:
+    """Writes a safetensors model, and returns the parameters as it holds them: rounded to its type."""
+    rounded = {name: torch.from_numpy(value).to(DTYPES[s.packing]) for name, value in parameters.items()}
+    config, tensors = text_config(s), rounded
+    if s.architecture == "qwen35":  # published inside a vision model, whose own tensors a text engine must pass over
+        config = {"model_type": "qwen3_5", "text_config": config, "tie_word_embeddings": s.tied}
+        tensors = {name.replace("model.", "model.language_model."): tensor for name, tensor in rounded.items()}
+        tensors["model.visual.pos_embed.weight"] = torch.zeros(4, 8, dtype=DTYPES[s.packing])
+    folder.mkdir(exist_ok=True)
+    write_shards(folder, s.shards, tensors)
+    write_json(folder / "config.json", config)
+    vocabulary.tokenizer(s).save(str(folder / "tokenizer.json"), pretty=False)
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": vocabulary.BOS, "eos_token": vocabulary.EOS}
+    write_json(folder / "tokenizer_config.json", settings | {"chat_template": vocabulary.TEMPLATE})
+    return {name: tensor.float().numpy() for name, tensor in rounded.items()}

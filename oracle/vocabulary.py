@@ -1,0 +1,52 @@
+"""A synthetic byte-level BPE vocabulary of any size, with each family's real split pattern."""
+
+import itertools
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
+
+from spec import Spec
+
+BOS, EOS = "<|endoftext|>", "<|im_end|>"
+CONTROL, USER_DEFINED = [BOS, "<|im_start|>", EOS], ["<think>", "</think>"]
+TEMPLATE = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+PRE_TOKENIZERS = {"llama": "llama-bpe", "qwen3": "qwen2", "qwen35": "qwen35"}  # `tokenizer.ggml.pre`
+
+
+def split_pattern(s: Spec) -> str:
+    letter = r"\p{L}\p{M}" if s.architecture == "qwen35" else r"\p{L}"
+    number = r"\p{N}{1,3}" if s.architecture == "llama" else r"\p{N}"
+    return (
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letter}]+|{number}"
+        rf"| ?[^\s{letter}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+def ordinary_tokens(s: Spec) -> tuple[list[str], list[tuple[str, str]]]:
+    """The 256 byte symbols, then merges of common letters, shortest first. Special tokens and padding follow them."""
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    symbols = [chr(code) for code in [*visible, *range(256, 512 - len(visible))]]
+    letters = "tiearsnohdlu"
+    stems = (
+        first + "".join(rest)
+        for length in itertools.count()
+        for first in "Ġ" + letters
+        for rest in itertools.product(letters, repeat=length)
+    )
+    count = s.vocab - s.padding - len(symbols + CONTROL + USER_DEFINED)
+    merges = list(itertools.islice(((stem, letter) for stem in stems for letter in letters), count))
+    return symbols + [stem + letter for stem, letter in merges], merges
+
+
+def tokenizer(s: Spec) -> Tokenizer:
+    tokens, merges = ordinary_tokens(s)
+    ids = {token: index for index, token in enumerate(tokens)}
+    result = Tokenizer(models.BPE(ids, merges, ignore_merges=s.architecture == "llama"))
+    split = pre_tokenizers.Split(Regex(split_pattern(s)), "isolated")
+    result.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    result.decoder = decoders.ByteLevel()
+    result.add_special_tokens(CONTROL)
+    result.add_tokens([AddedToken(token, normalized=False) for token in USER_DEFINED])
+    return result

@@ -1,0 +1,75 @@
+"""Random weights as a GGUF file stores them, and the plain dense parameters that they are equivalent to.
+
+The rotation is folded into the parameters, so the reference never transforms an activation as an engine does.
+"""
+
+import math
+
+import gguf
+import numpy as np
+from numpy.random import Generator
+
+from packing import PACKINGS, Array, Stored, quantized
+from spec import Spec, Tensor, tensor_table
+
+
+def draw(rng: Generator, s: Spec, t: Tensor) -> Stored:
+    if t.role in ("matrix", "small matrix"):
+        packing = PACKINGS[t.packing(s)]
+        return packing.draw(rng, math.prod(t.shape) // packing.unit_weights, t.gain / math.sqrt(t.shape[1]))
+    values = rng.standard_normal(t.shape)
+    if t.role == "decay":  # memories from about one token to hundreds
+        values = -rng.permutation(np.geomspace(0.003, 1, len(values)))
+    if t.role == "norm":
+        values = np.exp(0.25 * values)
+    if t.kind == "output_norm":  # mixed signs, or a tied head would only echo its input
+        values *= rng.choice([-1, 1], len(values))
+    return quantized(t.gain * values, gguf.GGMLQuantizationType.F32)
+
+
+def signs(width: int) -> Array:
+    """The sign vector that all rotated inputs of this width share."""
+    return np.random.default_rng(width).choice([-1, 1], width)
+
+
+def sign_widths(s: Spec) -> list[int]:
+    return sorted({t.shape[1] for t in tensor_table(s) if t.is_rotated(s)})
+
+
+def hadamard(size: int) -> Array:
+    index = np.arange(size)
+    return np.asarray((-1.0) ** np.bitwise_count(index[:, None] & index) / math.sqrt(size))
+
+
+def regroup(s: Spec, rows: Array) -> Array:
+    """Value-head rows from GGUF's order (key head fastest) to that of transformers (key head slowest)."""
+    return rows.reshape(s.value_heads // s.key_heads, s.key_heads, -1).swapaxes(0, 1).reshape(rows.shape)
+
+
+def split_pairs(s: Spec, rows: Array) -> Array:
+    """A GGUF llama's RoPE turns adjacent rows of a head; transformers turns rows half a head apart."""
+    return rows.reshape(-1, s.head_dim // 2, 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+
+
+def parameter(s: Spec, t: Tensor, stored: Stored) -> Array:
+    """The value that transformers must hold to compute what the GGUF tensor `t` does."""
+    x = stored.values.reshape(t.shape).astype(np.float64)
+    rotation = s.rotation if t.is_rotated(s) else None
+    if rotation:
+        x = (x.reshape(-1, rotation.block) @ hadamard(rotation.block)).reshape(t.shape)
+        x = x * signs(t.shape[1]) if rotation.signed else x
+    if t.value_rows:
+        x[-t.value_rows :] = regroup(s, x[-t.value_rows :])
+    if t.kind == "ssm_out" and not (rotation and rotation.v_grouped):
+        x = regroup(s, x.T).T
+    if t.kind in ("attn_q", "attn_k") and s.architecture == "llama":
+        x = split_pairs(s, x)
+    if t.role == "norm" and s.architecture == "qwen35" and t.kind != "ssm_norm":
+        x = x - 1
+    if t.role == "decay":
+        x = np.log(-x)
+    return np.ascontiguousarray(x[:, None] if t.kind == "ssm_conv1d" else x, np.float32)
+
+
+def parameters(s: Spec, stored: dict[Tensor, Stored]) -> dict[str, Array]:
+    return {t.parameter: parameter(s, t, weights) for t, weights in stored.items() if t.parameter}
