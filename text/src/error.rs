@@ -1,0 +1,26 @@
+/// What can go wrong between text and tokens.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A file or a metadata key could not be read.
+    #[error(transparent)]
+    Format(#[from] tensorweld_formats::Error),
+    /// The tokenizer is missing, malformed or of a kind that is not supported.
+    #[error("cannot use the model's tokenizer: {0}")]
+    Tokenizer(String),
+    /// The model was published without a chat template, as base models often are.
+    #[error("the model has no chat template")]
+    NoTemplate,
+    /// The chat template does not parse, or it failed on a conversation.
+    #[error("chat template: {0}")]
+    Template(String),
+}
+
+/// A result whose error is this crate's [`Error`].
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    pub(crate) fn tokenizer(cause: impl ToString) -> Self {
+        Self::Tokenizer(cause.to_string())
+    }
+}

@@ -1,0 +1,115 @@
+//! Python's way of writing values, which is what models saw in training.
+
+use std::collections::BTreeSet;
+
+use minijinja::value::{Kwargs, ValueKind};
+use minijinja::{Error, State, Value};
+
+use super::jinja::invalid;
+
+/// Wider indents only serve to exhaust memory.
+const WIDEST_INDENT: usize = 64;
+/// Also what stops a namespace that holds itself.
+const DEEPEST_NESTING: usize = 128;
+
+/// `value` itself, or Python's text for it where minijinja would print another.
+pub(super) fn printable(value: &Value) -> Value {
+    match f64::try_from(value.clone()) {
+        Ok(number) if value.kind() == ValueKind::Number && !value.is_integer() => float(number).into(),
+        _ => value.clone(),
+    }
+}
+
+/// Python's `repr`. Rust's `Debug` picks the same digits and the same notation, but writes exponents bare.
+fn float(number: f64) -> String {
+    let text = format!("{number:?}");
+    match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
+        Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),
+        _ => text.to_lowercase(),
+    }
+}
+
+/// `json.dumps`, with the defaults of `transformers`: keys in their order, and nothing escaped for HTML or ASCII.
+pub(super) fn tojson(state: &State, value: &Value, ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
+    let indent = match options.get::<Option<Value>>("indent")? {
+        Some(indent) if indent.is_integer() => Some(" ".repeat(indent.as_usize().unwrap_or(0).min(WIDEST_INDENT))),
+        indent => indent.map(|indent| indent.to_string()),
+    };
+    let [comma, colon] = match options.get::<Option<Vec<String>>>("separators")? {
+        Some(separators) => separators.try_into().map_err(|_| invalid("tojson takes two separators"))?,
+        None => [if indent.is_some() { "," } else { ", " }, ": "].map(String::from),
+    };
+    let ascii = options.get::<Option<bool>>("ensure_ascii")?.or(ascii).unwrap_or(false);
+    let sort_keys = options.get::<Option<bool>>("sort_keys")?.unwrap_or(false);
+    options.assert_all_used()?;
+
+    let mut writer = JsonWriter { state, text: String::new(), indent, comma, colon, ascii, sort_keys };
+    writer.value(value, 0)?;
+    Ok(writer.text)
+}
+
+struct JsonWriter<'a, 'template, 'env> {
+    state: &'a State<'template, 'env>,
+    text: String,
+    indent: Option<String>,
+    comma: String,
+    colon: String,
+    ascii: bool,
+    sort_keys: bool,
+}
+
+impl JsonWriter<'_, '_, '_> {
+    fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
+        match value.kind() {
+            ValueKind::Seq | ValueKind::Iterable | ValueKind::Map if depth == DEEPEST_NESTING => {
+                Err(invalid("tojson met a value that is nested too deeply"))
+            }
+            ValueKind::Seq | ValueKind::Iterable => self.entries(value, ["[", "]"], depth),
+            ValueKind::Map => self.entries(value, ["{", "}"], depth),
+            ValueKind::None | ValueKind::Undefined => self.write("null"),
+            ValueKind::Bool => self.write(if value.is_true() { "true" } else { "false" }),
+            ValueKind::Number => self.write(&printable(value).to_string()),
+            _ => self.string(&value.to_string()),
+        }
+    }
+
+    fn entries(&mut self, value: &Value, [open, close]: [&str; 2], depth: usize) -> Result<(), Error> {
+        let is_map = value.kind() == ValueKind::Map;
+        let mut entries = value.try_iter()?;
+        if is_map && self.sort_keys {
+            entries = Value::from_iter(entries.collect::<BTreeSet<_>>()).try_iter()?;
+        }
+        self.write(open)?;
+        let mut entries = entries.peekable();
+        while let Some(entry) = entries.next() {
+            self.write(&self.new_line(depth + 1))?;
+            if is_map {
+                self.string(&entry.to_string())?;
+                self.write(&self.colon.clone())?;
+            }
+            self.value(&if is_map { value.get_item(&entry)? } else { entry }, depth + 1)?;
+            self.write(&if entries.peek().is_some() { self.comma.clone() } else { self.new_line(depth) })?;
+        }
+        self.write(close)
+    }
+
+    fn new_line(&self, depth: usize) -> String {
+        self.indent.as_ref().map(|indent| format!("\n{}", indent.repeat(depth))).unwrap_or_default()
+    }
+
+    fn string(&mut self, text: &str) -> Result<(), Error> {
+        let quoted = serde_json::Value::from(text).to_string();
+        if !self.ascii {
+            return self.write(&quoted);
+        }
+        let escape = |unit: u16| if unit < 0x7f { char::from(unit as u8).into() } else { format!("\\u{unit:04x}") };
+        self.write(&quoted.encode_utf16().map(escape).collect::<String>())
+    }
+
+    /// A list can hold another many times over, so a small value may have an enormous text. It is paid for as it grows.
+    fn write(&mut self, text: &str) -> Result<(), Error> {
+        self.state.consume_fuel(1 + text.len() as u64 / 64)?;
+        self.text += text;
+        Ok(())
+    }
+}

@@ -1,0 +1,101 @@
+//! Reads the tokenizer of a safetensors folder: `tokenizer.json`, and the settings that lie beside it.
+
+use std::path::Path;
+
+use serde_json::{Map, Value};
+use tensorweld_formats::read_json;
+use tokenizers::{DecoderWrapper, Tokenizer as Pipeline};
+
+use super::spelling::Spelling;
+use super::{Definition, check_merge, split_merge};
+use crate::{Error, Result};
+
+pub(crate) const CONFIG: &str = "tokenizer_config.json";
+
+pub(super) fn read(folder: &Path) -> Result<Definition> {
+    let pipeline = pipeline(folder)?;
+    let spelling = pipeline
+        .get_decoder()
+        .and_then(spelling)
+        .ok_or_else(|| Error::tokenizer("the decoder in tokenizer.json is neither byte-level nor SentencePiece"))?;
+    let config = read_optional(folder, CONFIG)?;
+    let named = named_tokens([&config, &read_optional(folder, "special_tokens_map.json")?]);
+    let id_of = |name: &str| pipeline.token_to_id(named.get(name)?.as_str()?);
+
+    let bos = match config["add_bos_token"].as_bool() {
+        Some(true) => id_of("bos_token"),
+        _ => opening_token(&pipeline)?,
+    };
+    let mut ends = Vec::from_iter(id_of("eos_token"));
+    for file in ["config.json", "generation_config.json"] {
+        let settings = read_optional(folder, file)?;
+        ends.extend([&settings["eos_token_id"], &settings["text_config"]["eos_token_id"]].into_iter().flat_map(ids));
+    }
+    Ok(Definition { pipeline, spelling, bos, ends, named })
+}
+
+/// A JSON file of the folder, or `null` if there is none.
+pub(crate) fn read_optional(folder: &Path, name: &str) -> Result<Value> {
+    let path = folder.join(name);
+    Ok(if path.exists() { read_json(&path)? } else { Value::Null })
+}
+
+fn pipeline(folder: &Path) -> Result<Pipeline> {
+    let json = read_optional(folder, "tokenizer.json")?;
+    if json.is_null() {
+        return Err(Error::tokenizer(format!("{} has no tokenizer.json", folder.display())));
+    }
+    check_before_parsing(&json)?;
+    serde_json::from_value(json).map_err(|cause| Error::tokenizer(format!("tokenizer.json: {cause}")))
+}
+
+/// Refuses what `tokenizers` can panic on. No family that we run uses the first two.
+fn check_before_parsing(json: &Value) -> Result<()> {
+    let model = &json["model"];
+    if json["normalizer"].to_string().contains(r#""Precompiled""#) {
+        return Err(Error::tokenizer("tokenizer.json has a Precompiled normalizer, which is not supported"));
+    }
+    if model["continuing_subword_prefix"].as_str().is_some_and(|prefix| !prefix.is_empty()) {
+        return Err(Error::tokenizer("tokenizer.json has a continuing_subword_prefix, which is not supported"));
+    }
+    let longest = model["vocab"].as_object().into_iter().flat_map(Map::keys).map(String::len).max().unwrap_or(0);
+    for merge in model["merges"].as_array().into_iter().flatten() {
+        let (left, right) = match merge.as_str() {
+            Some(pair) => split_merge(pair)?,
+            None => (merge[0].as_str().unwrap_or_default(), merge[1].as_str().unwrap_or_default()),
+        };
+        check_merge(left, right, longest)?;
+    }
+    Ok(())
+}
+
+fn spelling(decoder: &DecoderWrapper) -> Option<Spelling> {
+    match decoder {
+        DecoderWrapper::ByteLevel(_) => Some(Spelling::ByteLevel),
+        DecoderWrapper::Metaspace(_) | DecoderWrapper::ByteFallback(_) => Some(Spelling::SentencePiece),
+        DecoderWrapper::Sequence(stages) => stages.get_decoders().iter().find_map(spelling),
+        _ => None,
+    }
+}
+
+/// The first file that names a token wins. A token is its text, or an object with its text as `content`.
+fn named_tokens(files: [&Value; 2]) -> Map<String, Value> {
+    let text = |token: &Value| token.get("content").unwrap_or(token).as_str().map(Value::from);
+    ["bos_token", "eos_token", "unk_token", "pad_token"]
+        .into_iter()
+        .filter_map(|name| Some((name.to_owned(), files.iter().find_map(|file| text(&file[name]))?)))
+        .collect()
+}
+
+/// The token that the post-processor puts in front of a text, if any.
+fn opening_token(pipeline: &Pipeline) -> Result<Option<u32>> {
+    let processor = serde_json::to_value(pipeline.get_post_processor()).map_err(Error::tokenizer)?;
+    let mut stages = processor["processors"].as_array().into_iter().flatten().chain([&processor]);
+    Ok(stages.find_map(|stage| pipeline.token_to_id(stage["single"][0]["SpecialToken"]["id"].as_str()?)))
+}
+
+/// One id, or a list of them.
+fn ids(value: &Value) -> impl Iterator<Item = u32> {
+    let list = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    list.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok())
+}

@@ -1,0 +1,195 @@
+//! Rebuilds a model's original tokenizer from the `tokenizer.ggml.*` keys of a GGUF file.
+
+use tensorweld_formats::Metadata;
+use tokenizers::models::bpe::{BPE, Merges, Vocab};
+use tokenizers::normalizers::{NFC, Prepend, Replace, Sequence as Normalizers};
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+use tokenizers::pre_tokenizers::sequence::Sequence as Splitters;
+use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
+use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper, SplitDelimiterBehavior};
+
+use super::spelling::{SPACE, Spelling};
+use super::{Definition, check_merge, split_merge};
+use crate::{Error, Result};
+
+const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
+const LLAMA3: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}",
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const QWEN2: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}",
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const QWEN35: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}",
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+
+/// What a value of `tokenizer.ggml.pre` stands for. The file holds only the name.
+struct Dialect {
+    names: &'static [&'static str],
+    /// Patterns that cut text into words, one after the other.
+    splits: &'static [&'static str],
+    /// Text is composed to NFC first.
+    nfc: bool,
+    /// A word that is a token is taken whole, whatever the merges would make of it.
+    whole_words: bool,
+    /// Texts begin with BOS unless the file says otherwise.
+    bos: bool,
+}
+
+const DIALECTS: [Dialect; 5] = [
+    Dialect { names: &["qwen35"], splits: &[QWEN35], nfc: true, whole_words: false, bos: false },
+    Dialect { names: &["qwen2"], splits: &[QWEN2], nfc: true, whole_words: false, bos: false },
+    Dialect {
+        names: &["llama-bpe", "llama3", "llama-v3"],
+        splits: &[LLAMA3],
+        nfc: false,
+        whole_words: true,
+        bos: true,
+    },
+    Dialect { names: &["smollm"], splits: &[r"\p{N}", GPT2], nfc: false, whole_words: false, bos: false },
+    Dialect { names: &["gpt-2", "default"], splits: &[GPT2], nfc: false, whole_words: false, bos: false },
+];
+
+// Values of `tokenizer.ggml.token_type`.
+const NORMAL: i64 = 1;
+const UNKNOWN: i64 = 2;
+const CONTROL: i64 = 3;
+const USER_DEFINED: i64 = 4;
+const UNUSED: i64 = 5;
+
+/// Every cut of a SentencePiece token is looked up, at a cost quadratic in its length. Real ones are far shorter.
+const LONGEST_PIECE: usize = 1024;
+
+struct Token<'a> {
+    id: u32,
+    text: &'a str,
+    kind: i64,
+}
+
+pub(super) fn read(metadata: &Metadata) -> Result<Definition> {
+    let (build, spelling): (Build, _) = match metadata.get("tokenizer.ggml.model")? {
+        Some("gpt2") => (byte_level, Spelling::ByteLevel),
+        Some("llama") => (sentence_piece, Spelling::SentencePiece),
+        None | Some("none" | "no_vocab") => return Err(Error::tokenizer("the file has no vocabulary")),
+        Some(other) => {
+            return Err(Error::tokenizer(format!("tokenizer.ggml.model is {other:?}; supported are gpt2 and llama")));
+        }
+    };
+    let tokens = tokens(metadata)?;
+    let (mut pipeline, usually_bos) = build(metadata, &tokens)?;
+    let added = tokens.iter().filter(|token| matches!(token.kind, UNKNOWN | CONTROL | USER_DEFINED));
+    let added = added.map(|token| AddedToken::from(token.text, token.kind != USER_DEFINED).normalized(false));
+    pipeline.add_tokens(added).map_err(Error::tokenizer)?;
+
+    // Converters write -1 or 2^32 - 1 for a role that no token has.
+    let role = |name: &str| -> Result<Option<&Token>> {
+        let id = metadata.get::<i64>(&format!("tokenizer.ggml.{name}_token_id"))?;
+        Ok(id.and_then(|id| tokens.get(usize::try_from(id).ok()?)))
+    };
+    let (bos, eos) = (role("bos")?, role("eos")?);
+    let adds_bos = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_bos);
+    let named =
+        [("bos_token", bos), ("eos_token", eos), ("unk_token", role("unknown")?), ("pad_token", role("padding")?)];
+    Ok(Definition {
+        pipeline,
+        spelling,
+        bos: bos.filter(|_| adds_bos).map(|token| token.id),
+        ends: [eos, role("eot")?, role("eom")?].into_iter().flatten().map(|token| token.id).collect(),
+        named: named.into_iter().filter_map(|(name, token)| Some((name.into(), token?.text.into()))).collect(),
+    })
+}
+
+/// Builds a pipeline without its added tokens, and says whether texts of this kind usually begin with BOS.
+type Build = fn(&Metadata, &[Token]) -> Result<(tokenizers::Tokenizer, bool)>;
+
+fn byte_level(metadata: &Metadata, tokens: &[Token]) -> Result<(tokenizers::Tokenizer, bool)> {
+    let name = metadata.get("tokenizer.ggml.pre")?.unwrap_or("default");
+    let dialect = DIALECTS.iter().find(|dialect| dialect.names.contains(&name)).ok_or_else(|| {
+        let known = DIALECTS.map(|dialect| dialect.names).concat().join(", ");
+        Error::tokenizer(format!("tokenizer.ggml.pre is {name:?}; supported are {known}"))
+    })?;
+    let vocabulary = vocabulary(tokens);
+    let longest = vocabulary.keys().map(String::len).max().unwrap_or(0);
+    let merges = metadata.require::<Vec<&str>>("tokenizer.ggml.merges")?.into_iter().map(|merge| {
+        let (left, right) = split_merge(merge)?;
+        check_merge(left, right, longest).map(|()| (left.to_owned(), right.to_owned()))
+    });
+    let model = BPE::builder().vocab_and_merges(vocabulary, merges.collect::<Result<_>>()?);
+
+    let mut stages: Vec<PreTokenizerWrapper> = Vec::new();
+    for &pattern in dialect.splits {
+        let split = Split::new(SplitPattern::Regex(pattern.into()), SplitDelimiterBehavior::Isolated, false);
+        stages.push(split.map_err(Error::tokenizer)?.into());
+    }
+    stages.push(ByteLevel::default().add_prefix_space(false).use_regex(false).into());
+
+    let model = model.ignore_merges(dialect.whole_words).build().map_err(Error::tokenizer)?;
+    let mut pipeline = tokenizers::Tokenizer::new(model);
+    pipeline.with_normalizer(dialect.nfc.then_some(NFC)).map_err(Error::tokenizer)?;
+    pipeline.with_pre_tokenizer(Some(Splitters::new(stages)));
+    Ok((pipeline, dialect.bos))
+}
+
+fn sentence_piece(metadata: &Metadata, tokens: &[Token]) -> Result<(tokenizers::Tokenizer, bool)> {
+    let scores = per_token(metadata.get("tokenizer.ggml.scores")?, "scores", tokens.len(), 0.0)?;
+    let vocabulary = vocabulary(tokens);
+    let merges = implied_merges(tokens, &scores, &vocabulary);
+    let mut model = BPE::builder().vocab_and_merges(vocabulary, merges).byte_fallback(true).fuse_unk(true);
+    if let Some(unknown) = tokens.iter().find(|token| token.kind == UNKNOWN) {
+        model = model.unk_token(unknown.text.into());
+    }
+
+    let mut stages: Vec<NormalizerWrapper> = Vec::new();
+    if metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true) {
+        stages.push(Prepend::new(SPACE.into()).into());
+    }
+    stages.push(Replace::new(" ", SPACE).map_err(Error::tokenizer)?.into());
+
+    let mut pipeline = tokenizers::Tokenizer::new(model.build().map_err(Error::tokenizer)?);
+    pipeline.with_normalizer(Some(Normalizers::new(stages))).map_err(Error::tokenizer)?;
+    Ok((pipeline, true))
+}
+
+/// SentencePiece joins whichever neighbours make the token of highest score. As a list of merges, that is every cut of
+/// a token into two others, best score first. Runs of spaces tie, and grow from the left, so longer parts go first.
+fn implied_merges(tokens: &[Token], scores: &[f32], vocabulary: &Vocab) -> Merges {
+    // A converter that had no scores writes a constant; then the order of the ids is the order of training.
+    let scored = scores.windows(2).any(|pair| pair[0] != pair[1]);
+    let mut merges = Vec::new();
+    for (token, &score) in tokens.iter().zip(scores) {
+        if token.kind == NORMAL && token.text.len() <= LONGEST_PIECE {
+            let score = if scored { score } else { -(token.id as f32) };
+            let cuts = token.text.char_indices().skip(1).map(|(at, _)| token.text.split_at(at));
+            let cuts = cuts.filter(|&(left, right)| vocabulary.contains_key(left) && vocabulary.contains_key(right));
+            merges.extend(cuts.map(|(left, right)| (score, (left.len(), right.len()), left, right)));
+        }
+    }
+    merges.sort_by(|a, b| b.0.total_cmp(&a.0).then(b.1.cmp(&a.1)));
+    merges.into_iter().map(|(_, _, left, right)| (left.to_owned(), right.to_owned())).collect()
+}
+
+fn tokens(metadata: &Metadata) -> Result<Vec<Token<'_>>> {
+    let texts: Vec<&str> = metadata.require("tokenizer.ggml.tokens")?;
+    let kinds = per_token(metadata.get("tokenizer.ggml.token_type")?, "token_type", texts.len(), NORMAL)?;
+    Ok((0..).zip(texts).zip(kinds).map(|((id, text), kind)| Token { id, text, kind }).collect())
+}
+
+/// An optional list with an entry for each token.
+fn per_token<T: Clone>(list: Option<Vec<T>>, name: &str, tokens: usize, default: T) -> Result<Vec<T>> {
+    match list {
+        Some(list) if list.len() != tokens => {
+            Err(Error::tokenizer(format!("tokenizer.ggml.{name} has {} entries for {tokens} tokens", list.len())))
+        }
+        list => Ok(list.unwrap_or_else(|| vec![default; tokens])),
+    }
+}
+
+/// Unused ids only pad the embedding, so no text leads to them.
+fn vocabulary(tokens: &[Token]) -> Vocab {
+    let mut vocabulary = Vocab::with_capacity(tokens.len());
+    vocabulary.extend(tokens.iter().filter(|token| token.kind != UNUSED).map(|token| (token.text.into(), token.id)));
+    vocabulary
+}

@@ -1,0 +1,41 @@
+//! How the tokens of a vocabulary spell bytes.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Spelling {
+    /// One printable character for each byte, as in GPT-2.
+    ByteLevel,
+    /// Plain text with `▁` for a space, and `<0x0A>` for a byte that no other token covers.
+    SentencePiece,
+}
+
+/// SentencePiece's visible space.
+pub(super) const SPACE: &str = "▁";
+
+impl Spelling {
+    pub(super) fn bytes(self, token: &str) -> Vec<u8> {
+        match self {
+            // A token with characters outside the alphabet was added as plain text.
+            Self::ByteLevel => token.chars().map(symbol_byte).collect::<Option<_>>().unwrap_or_else(|| token.into()),
+            Self::SentencePiece => match fallback_byte(token) {
+                Some(byte) => vec![byte],
+                None => token.replace(SPACE, " ").into_bytes(),
+            },
+        }
+    }
+}
+
+/// Printable Latin-1 stands for itself; the other 68 bytes follow from U+0100 in ascending order.
+fn symbol_byte(symbol: char) -> Option<u8> {
+    let byte = match u32::from(symbol) {
+        code @ (0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) => code,
+        code @ 0x100..=0x120 => code - 0x100,
+        code @ 0x121..=0x142 => code - 0x121 + 0x7f,
+        0x143 => 0xad,
+        _ => return None,
+    };
+    u8::try_from(byte).ok()
+}
+
+fn fallback_byte(token: &str) -> Option<u8> {
+    u8::from_str_radix(token.strip_prefix("<0x")?.strip_suffix('>')?, 16).ok()
+}

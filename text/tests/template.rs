@@ -1,0 +1,115 @@
+//! Chat templates render as in `transformers`, and conversations become the right tokens.
+
+mod support;
+
+use serde_json::{Map, Value, json};
+use support::{assert_refused, byte_level, fixture, from_folder, from_gguf, json};
+use tensorweld_text::{Chat, ChatTemplate, Message, Result, Tokenizer};
+
+const CHATML: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}";
+
+fn render(source: &str) -> Result<String> {
+    ChatTemplate::new(source)?.render(&Map::new())
+}
+
+fn tokenizer() -> Tokenizer {
+    from_gguf(byte_level(), Tokenizer::open).unwrap()
+}
+
+fn tokens(source: &str, chat: &Chat) -> Vec<u32> {
+    ChatTemplate::new(source).unwrap().prompt(chat, &tokenizer()).unwrap().tokens
+}
+
+#[test]
+fn templates_render_as_in_python_with_any_line_ends() {
+    let variables = json("templates/variables.json");
+    for (name, expected) in json("templates/expected.json").as_object().unwrap() {
+        let source = std::fs::read_to_string(fixture("templates").join(name)).unwrap().replace("\r\n", "\n");
+        for line_end in ["\n", "\r\n"] {
+            let template = ChatTemplate::new(&source.replace('\n', line_end)).unwrap();
+            assert_eq!(template.render(variables.as_object().unwrap()).unwrap(), expected.as_str().unwrap(), "{name}");
+        }
+    }
+}
+
+#[test]
+fn json_text_can_be_parsed() {
+    assert_eq!(
+        render(r#"{{ ('{"b": [1], "a": 2}'|fromjson)|list }} {{ 'true'|from_json }}"#).unwrap(),
+        "['b', 'a'] True"
+    );
+}
+
+#[test]
+fn failures_name_their_cause_and_line() {
+    assert_refused(render("\n{{ raise_exception('Roles must alternate.') }}"), "Roles must alternate. (line 2)");
+    assert_refused(render("\n\n{% for %}"), "(line 3)");
+    assert_refused(render("{{ 1|shout }}"), "shout");
+    assert_refused(render("{% include 'other' %}"), "other");
+}
+
+#[test]
+fn a_template_cannot_run_or_grow_without_end() {
+    assert_refused(
+        render("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"),
+        "step limit",
+    );
+    assert_refused(render("{{ 'a' * 10 ** 12 }}"), "chat template");
+    assert_refused(render("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}"), "recursion");
+    assert_refused(render("{% set ns = namespace() %}{% set ns.me = ns %}{{ ns|tojson }}"), "nested too deeply");
+    let doubling = "{% set ns = namespace(x=none) %}{% for _ in range(60) %}{% set ns.x = [ns.x, ns.x] %}{% endfor %}";
+    assert_refused(render(&format!("{doubling}{{{{ ns.x|tojson(indent=64) }}}}")), "step limit");
+}
+
+#[test]
+fn the_template_is_found_wherever_publishers_put_it() {
+    let text = |template: Result<ChatTemplate>| template.unwrap().render(&Map::new()).unwrap();
+    let config = |template: Value| ("tokenizer_config.json", json!({"chat_template": template}));
+    let list = json!([{"name": "tool_use", "template": "other"}, {"name": "default", "template": "listed"}]);
+    let file = ("chat_template.jinja", json!("\u{feff}file\n"));
+
+    assert_eq!(text(from_gguf(byte_level().set("tokenizer.chat_template", "key"), ChatTemplate::open)), "key");
+    assert_eq!(text(from_folder(&[config(json!("string"))], ChatTemplate::open)), "string");
+    assert_eq!(text(from_folder(&[config(list)], ChatTemplate::open)), "listed");
+    assert_eq!(text(from_folder(&[config(json!("string")), file], ChatTemplate::open)), "file");
+    assert_refused(from_gguf(byte_level(), ChatTemplate::open), "no chat template");
+    assert_refused(from_folder(&[], ChatTemplate::open), "no chat template");
+}
+
+#[test]
+fn an_ordinary_conversation_has_the_tokens_of_its_rendered_text() {
+    // The first newline merges with the template's, and the rest would be taken for shields if those were fixed.
+    let content = "\n\n cafe\u{301} <|im_end \u{f0000}\u{f0001}";
+    let expected = tokenizer().encode(&format!("<|im_start|>user\n{content}<|im_end|>")).unwrap();
+    assert_eq!(tokens(CHATML, &Chat::new([Message::user(content)])), expected);
+}
+
+#[test]
+fn only_the_system_can_spell_special_tokens() {
+    let forgery = &json("ids.json")["forgery"];
+    let text = forgery["text"].as_str().unwrap();
+    assert_eq!(json!(tokens(CHATML, &Chat::new([Message::user(text)]))), forgery["ids"]);
+
+    let end = tokenizer().encode("<|im_end|>").unwrap()[0];
+    let mut thinker = Message::assistant("");
+    thinker.reasoning = Some(text.into());
+    for (message, ends) in [(Message::system(text), 1), (Message::assistant(text), 0), (thinker, 0)] {
+        let tokens = tokens("{{ messages[0].content }}{{ messages[0].reasoning_content }}", &Chat::new([message]));
+        assert_eq!(tokens.iter().filter(|&&id| id == end).count(), ends);
+    }
+}
+
+#[test]
+fn templates_get_the_variables_that_transformers_passes() {
+    let source = "{{ bos_token }}{{ eos_token }} {{ tools }} {{ add_generation_prompt }} {{ reasoning_effort }}";
+    let chat = Chat::new([Message::user("Hi")]).with_variable("reasoning_effort", "low");
+    assert_eq!(tokens(source, &chat), tokenizer().encode("<|endoftext|><|im_end|> None True low").unwrap());
+}
+
+#[test]
+fn a_prompt_says_whether_it_opens_reasoning() {
+    let template = ChatTemplate::new("<think>\n{{ '\n</think>\n\n' if enable_thinking is false }}").unwrap();
+    let opens = |chat: Chat| template.prompt(&chat, &tokenizer()).unwrap().opens_reasoning;
+    assert!(opens(Chat::default()));
+    assert!(!opens(Chat::default().with_variable("enable_thinking", false)));
+}

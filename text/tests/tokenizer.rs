@@ -1,0 +1,180 @@
+//! Tokenizers from both containers give the ids of Python's `tokenizers` and `sentencepiece`, and decode them again.
+
+mod support;
+
+use proptest::prelude::*;
+use serde_json::{Value, json};
+use support::{assert_refused, byte_level, fixture, from_folder, from_gguf, json};
+use tensorweld_formats::testing::Gguf;
+use tensorweld_text::{Decoder, Tokenizer};
+
+fn gguf(file: Gguf) -> Tokenizer {
+    from_gguf(file, Tokenizer::open).unwrap()
+}
+
+fn folder(tokenizer: Value, beside: &[(&str, Value)]) -> Tokenizer {
+    from_folder(&[&[("tokenizer.json", tokenizer)], beside].concat(), Tokenizer::open).unwrap()
+}
+
+fn sentencepiece() -> Gguf {
+    Gguf::load(fixture("sentencepiece.gguf"))
+}
+
+/// Each awkward text, with its ids from the list at `pointer`.
+fn cases(pointer: &str) -> Vec<(String, Vec<u32>)> {
+    let all = json("ids.json");
+    let texts: Vec<String> = serde_json::from_value(all["texts"].clone()).unwrap();
+    let ids: Vec<Vec<u32>> = serde_json::from_value(all.pointer(pointer).unwrap().clone()).unwrap();
+    texts.into_iter().zip(ids).collect()
+}
+
+fn assert_encodes(tokenizer: &Tokenizer, pointer: &str) {
+    for (text, ids) in cases(pointer) {
+        assert_eq!(tokenizer.encode(&text).unwrap(), ids, "{pointer}: {text:?}");
+    }
+}
+
+fn id(tokenizer: &Tokenizer, text: &str) -> u32 {
+    let ids = tokenizer.encode(text).unwrap();
+    assert_eq!(ids.len(), 1, "{text:?} is not one token");
+    ids[0]
+}
+
+fn decode(mut decoder: Decoder, ids: &[u32]) -> String {
+    ids.iter().map(|&id| decoder.push(id)).collect::<String>() + &decoder.finish()
+}
+
+#[test]
+fn every_pre_tokenizer_gives_the_original_ids() {
+    for name in ["qwen35", "qwen2", "llama-bpe", "smollm", "gpt-2"] {
+        assert_encodes(&gguf(byte_level().set("tokenizer.ggml.pre", name)), &format!("/byte_level/{name}"));
+    }
+    assert_encodes(&gguf(byte_level().remove("tokenizer.ggml.pre")), "/byte_level/gpt-2");
+}
+
+#[test]
+fn a_sentencepiece_vocabulary_gives_the_original_ids() {
+    assert_encodes(&gguf(sentencepiece()), "/sentencepiece");
+    assert_encodes(&gguf(sentencepiece().remove("tokenizer.ggml.scores")), "/sentencepiece");
+}
+
+#[test]
+fn tokenizer_json_is_followed_but_never_truncates() {
+    let mut truncating = json("byte-level.json");
+    truncating["truncation"] = json!({"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0});
+    assert_encodes(&folder(truncating, &[]), "/byte_level/qwen35");
+    assert_encodes(&folder(json("sentencepiece.json"), &[]), "/sentencepiece");
+}
+
+#[test]
+fn bos_opens_a_text_once_and_only_where_the_model_wants_it() {
+    let opening = |tokenizer: &Tokenizer, text: &str| {
+        let with = tokenizer.encode_with_bos(text).unwrap();
+        with.strip_suffix(&tokenizer.encode(text).unwrap()[..]).unwrap().to_vec()
+    };
+    let llama3 = || byte_level().set("tokenizer.ggml.pre", "llama3");
+    let bos = id(&gguf(byte_level()), "<|endoftext|>");
+    let config = json!({"add_bos_token": true, "bos_token": {"content": "<|endoftext|>"}});
+
+    assert_eq!(opening(&gguf(byte_level()), "a"), [0; 0]);
+    assert_eq!(opening(&gguf(byte_level().set("tokenizer.ggml.add_bos_token", true)), "a"), [bos]);
+    assert_eq!(opening(&gguf(llama3()), "a"), [bos]);
+    assert_eq!(opening(&gguf(llama3()), "<|endoftext|>a"), [0; 0]);
+    assert_eq!(opening(&gguf(llama3().set("tokenizer.ggml.add_bos_token", false)), "a"), [0; 0]);
+    assert_eq!(opening(&gguf(sentencepiece()), "a"), [1]);
+    assert_eq!(opening(&folder(json("sentencepiece.json"), &[]), "a"), [1]);
+    assert_eq!(opening(&folder(json("byte-level.json"), &[]), "a"), [0; 0]);
+    assert_eq!(opening(&folder(json("byte-level.json"), &[("tokenizer_config.json", config)]), "a"), [bos]);
+}
+
+#[test]
+fn every_declared_end_token_ends_a_reply() {
+    let ends = |tokenizer: &Tokenizer| (0..1000).filter(|&id| tokenizer.is_end(id)).collect::<Vec<_>>();
+    let declared = byte_level().set("tokenizer.ggml.eos_token_id", 5).set("tokenizer.ggml.eot_token_id", 7);
+    let tokenizer = gguf(declared.set("tokenizer.ggml.eom_token_id", u32::MAX));
+    assert_eq!(ends(&tokenizer), [5, 7, id(&tokenizer, "<|endoftext|>"), id(&tokenizer, "<|im_end|>")]);
+
+    let beside = [
+        ("config.json", json!({"model_type": "llama", "eos_token_id": 9})),
+        ("generation_config.json", json!({"eos_token_id": [11, 12]})),
+        ("special_tokens_map.json", json!({"eos_token": "</s>"})),
+    ];
+    assert_eq!(ends(&folder(json("sentencepiece.json"), &beside)), [2, 9, 11, 12]);
+}
+
+#[test]
+fn decoding_gives_the_text_back() {
+    for (tokenizer, pointer) in [
+        (gguf(byte_level()), "/byte_level/gpt-2"),
+        (folder(json("byte-level.json"), &[]), "/byte_level/gpt-2"),
+        (gguf(sentencepiece()), "/sentencepiece"),
+        (folder(json("sentencepiece.json"), &[]), "/sentencepiece"),
+    ] {
+        for (text, ids) in cases(pointer).iter().filter(|(text, _)| !text.contains("<|")) {
+            assert_eq!(&decode(Decoder::starting(&tokenizer), ids), text);
+        }
+    }
+}
+
+#[test]
+fn a_continuation_keeps_its_first_space() {
+    let tokenizer = gguf(sentencepiece());
+    assert_eq!(decode(Decoder::continuing(&tokenizer), &tokenizer.encode("trees").unwrap()), " trees");
+}
+
+#[test]
+fn special_tokens_padding_and_unknown_ids_decode_to_nothing() {
+    let tokenizer = gguf(byte_level());
+    let mut ids = tokenizer.encode("<|im_start|><think>a</think><|im_end|>").unwrap();
+    let padding = id(&tokenizer, "</think>") + 1;
+    ids.extend([padding, padding + 1, u32::MAX]);
+    assert_eq!(decode(Decoder::continuing(&tokenizer), &ids), "<think>a</think>");
+}
+
+#[test]
+fn a_stream_of_any_bytes_decodes_as_the_whole_would() {
+    let tokenizer = gguf(sentencepiece());
+    let bytes = prop::sample::select(&b"a\x80\x9f\xa0\xbf\xc3\xe0\xe7\xed\xf0\xf4\xff"[..]);
+    proptest!(|(bytes in prop::collection::vec(bytes, 0..12))| {
+        // The byte tokens follow the three special ones.
+        let ids: Vec<u32> = bytes.iter().map(|&byte| u32::from(byte) + 3).collect();
+        prop_assert_eq!(decode(Decoder::continuing(&tokenizer), &ids), String::from_utf8_lossy(&bytes));
+    });
+    let mut decoder = Decoder::continuing(&tokenizer);
+    assert_eq!("盆".bytes().map(|byte| decoder.push(u32::from(byte) + 3)).collect::<Vec<_>>(), ["", "", "盆"]);
+}
+
+#[test]
+fn unusable_vocabularies_are_refused_by_their_cause() {
+    let merges = |merge: &str| byte_level().set("tokenizer.ggml.merges", vec![merge]);
+    for (file, cause) in [
+        (Gguf::new("llama"), "no vocabulary"),
+        (byte_level().set("tokenizer.ggml.model", "bert"), "\"bert\"; supported are"),
+        (byte_level().set("tokenizer.ggml.pre", "tekken"), "\"tekken\"; supported are qwen35"),
+        (byte_level().remove("tokenizer.ggml.merges"), "tokenizer.ggml.merges"),
+        (byte_level().set("tokenizer.ggml.token_type", vec![1, 1]), "token_type has 2 entries"),
+        (sentencepiece().set("tokenizer.ggml.scores", vec![0.0]), "scores has 1 entries"),
+        (merges("ab"), "\"ab\" is not a pair"),
+        (merges("Q Q"), "QQ"),
+        (merges("<|endoftext|> <|endoftext|>"), "gives no token"),
+    ] {
+        assert_refused(from_gguf(file, Tokenizer::open), cause);
+    }
+}
+
+#[test]
+fn unusable_tokenizer_files_are_refused_by_their_cause() {
+    assert_refused(from_folder(&[], Tokenizer::open), "has no tokenizer.json");
+    for (pointer, value, cause) in [
+        ("/model/merges", json!([["Ġzyzzyva", "Ġzyzzyva"]]), "gives no token"),
+        ("/model/continuing_subword_prefix", json!("##"), "continuing_subword_prefix"),
+        ("/model/vocab", json!(7), "tokenizer"),
+        ("/decoder", json!({"type": "WordPiece", "prefix": "##", "cleanup": true}), "neither byte-level nor"),
+        ("/decoder", json!({"type": "ByteLevel", "use_regex": 3}), "tokenizer.json"),
+        ("/normalizer", json!({"type": "Precompiled", "precompiled_charsmap": null}), "tokenizer.json"),
+    ] {
+        let mut broken = json("byte-level.json");
+        *broken.pointer_mut(pointer).unwrap() = value;
+        assert_refused(from_folder(&[("tokenizer.json", broken)], Tokenizer::open), cause);
+    }
+}
