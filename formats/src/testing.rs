@@ -194,7 +194,8 @@ macro_rules! into_value {
     )+};
 }
 
-into_value!(Integers: i32 => i128::from, u32 => i128::from, i64 => i128::from, u64 => i128::from, usize => |n| n as i128);
+into_value!(Integers: i32 => i128::from, u32 => i128::from, i64 => i128::from, u64 => i128::from);
+into_value!(Integers: usize => |number| number as i128);
 into_value!(Floats: f32 => f64::from, f64 => f64::from);
 into_value!(Bools: bool => bool::from);
 into_value!(Texts: &str => std::convert::identity);

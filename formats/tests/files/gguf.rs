@@ -48,6 +48,22 @@ fn bytes_outlive_the_checkpoint_and_survive_release() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn release_takes_pages_out_of_the_resident_set() {
+    let checkpoint = open(&model().tensor("large", &[1 << 20], Format::F32, &vec![1; 4 << 20]).to_bytes()).unwrap();
+    let bytes = checkpoint.bytes(checkpoint.tensor("large").unwrap());
+    let resident_kib = || -> usize {
+        let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+        let (_, ours) = maps.split_once(checkpoint.path().to_str().unwrap()).unwrap();
+        ours.split_whitespace().skip_while(|&word| word != "Rss:").nth(1).unwrap().parse().unwrap()
+    };
+    assert!(bytes.iter().step_by(4096).all(|&byte| byte == 1));
+    assert!(resident_kib() >= 4096);
+    bytes.release();
+    assert!(resident_kib() < 256);
+}
+
+#[test]
 fn a_file_cut_off_anywhere_says_so() {
     let bytes = model().to_bytes();
     for length in 1..bytes.len() {
