@@ -1,1 +1,28 @@
 //! Model families, written as op graphs.
+//!
+//! A family's file states its mathematics. Devices, weight formats, batching and cache layout live elsewhere.
+
+mod decoder;
+mod family;
+mod llama;
+mod qwen3;
+mod qwen35;
+mod rope;
+mod source;
+
+pub use family::{Families, Family, LOGITS, Model};
+pub use source::Source;
+
+/// Why a file does not describe a model that can be built.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// A setting is missing or has the wrong type.
+    #[error(transparent)]
+    File(#[from] tensorweld_formats::Error),
+    /// A setting or tensor is unsupported, or does not fit the others.
+    #[error(transparent)]
+    Graph(#[from] tensorweld_graph::Error),
+}
+
+/// The result of building a model.
+pub type Result<T> = std::result::Result<T, Error>;

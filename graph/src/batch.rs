@@ -1,0 +1,108 @@
+//! The packed-segment layout of one step. Prefill and decode differ only in these numbers.
+
+use std::ops::Range;
+
+use crate::{Input, Rows};
+
+/// Tokens in one page of paged state. Attention also reads keys in chunks of this size, so it fixes the order of sums.
+pub const PAGE_TOKENS: usize = 64;
+
+/// Consecutive tokens of one sequence.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Segment {
+    /// Its rows on the step's token axis.
+    pub tokens: Range<usize>,
+    /// Its rows on the step's output axis. They stand for its last tokens.
+    pub outputs: Range<usize>,
+    /// Which recent and recurrent state is its sequence's.
+    pub slot: usize,
+    /// How many tokens its sequence held before this step. At zero, the slot starts afresh.
+    pub position: usize,
+    /// Its page table within [`Batch::pages`], covering every position up to its last.
+    pub pages: Range<usize>,
+}
+
+impl Segment {
+    /// Its rows in a value with this row axis.
+    pub fn rows(&self, rows: Rows) -> Range<usize> {
+        match rows {
+            Rows::Shared => 0..1,
+            Rows::Tokens => self.tokens.clone(),
+            Rows::Outputs => self.outputs.clone(),
+        }
+    }
+
+    /// The positions of its tokens in their sequence.
+    pub fn positions(&self) -> Range<usize> {
+        self.position..self.position + self.tokens.len()
+    }
+}
+
+/// The tokens of all sequences in one step, on one axis.
+#[derive(Debug, Clone, Default)]
+pub struct Batch {
+    tokens: Vec<u32>,
+    coordinates: Vec<[f32; 3]>,
+    segments: Vec<Segment>,
+    pages: Vec<u32>,
+    outputs: usize,
+}
+
+impl Batch {
+    /// Empties the batch and keeps its memory.
+    pub fn clear(&mut self) {
+        self.tokens.clear();
+        self.coordinates.clear();
+        self.segments.clear();
+        self.pages.clear();
+        self.outputs = 0;
+    }
+
+    /// Adds text tokens that continue the sequence in `slot` from `position`, and requests the last `outputs` rows.
+    ///
+    /// # Panics
+    /// If the slot already has a segment, the pages do not cover the tokens, or there are more outputs than tokens.
+    pub fn push(&mut self, slot: usize, position: usize, tokens: &[u32], pages: &[u32], outputs: usize) {
+        assert!(self.segments.iter().all(|segment| segment.slot != slot), "slot {slot} has two segments");
+        assert!(outputs <= tokens.len() && pages.len() * PAGE_TOKENS >= position + tokens.len());
+        let segment = Segment {
+            tokens: self.tokens.len()..self.tokens.len() + tokens.len(),
+            outputs: self.outputs..self.outputs + outputs,
+            slot,
+            position,
+            pages: self.pages.len()..self.pages.len() + pages.len(),
+        };
+        self.tokens.extend_from_slice(tokens);
+        self.coordinates.extend(segment.positions().map(|position| [position as f32; 3]));
+        self.pages.extend_from_slice(pages);
+        self.outputs += outputs;
+        self.segments.push(segment);
+    }
+
+    /// The segments, in row order. Their slots are distinct.
+    pub fn segments(&self) -> &[Segment] {
+        &self.segments
+    }
+
+    /// The page table of one of this batch's segments.
+    pub fn pages(&self, segment: &Segment) -> &[u32] {
+        &self.pages[segment.pages.clone()]
+    }
+
+    /// The length of a row axis in this step.
+    pub fn rows(&self, rows: Rows) -> usize {
+        match rows {
+            Rows::Shared => 1,
+            Rows::Tokens => self.tokens.len(),
+            Rows::Outputs => self.outputs,
+        }
+    }
+
+    /// A graph input as 32-bit words. Token ids are carried bit for bit.
+    pub fn input(&self, input: Input) -> &[f32] {
+        match input {
+            Input::Tokens => bytemuck::cast_slice(&self.tokens),
+            Input::Coordinates => self.coordinates.as_flattened(),
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Builds a graph from plain Rust. The first error is kept, so model code needs no `?`.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use crate::{Anchor, Constant, Error, Graph, Input, NodeId, Op, Result, Shape, State, StateKind, Value, Weight};
+
+/// Where a model's weights come from. Names are GGUF's, such as `blk.0.attn_q.weight`, whatever the file calls them.
+pub trait Weights {
+    /// The whole tensor of this name, or an error that gives the name it would have in the file.
+    fn find(&self, name: &str) -> Result<Weight>;
+}
+
+/// A graph under construction.
+pub struct Builder<'g> {
+    weights: &'g dyn Weights,
+    /// After the first error, nodes are no longer added.
+    pub(crate) graph: RefCell<Result<Graph>>,
+    paths: RefCell<Vec<String>>,
+}
+
+impl<'g> Builder<'g> {
+    /// An empty graph over these weights.
+    pub fn new(weights: &'g dyn Weights) -> Self {
+        Self { weights, graph: RefCell::new(Ok(Graph::default())), paths: RefCell::new(vec![String::new()]) }
+    }
+
+    /// The outermost scope.
+    pub fn root(&'g self) -> Scope<'g> {
+        Scope { builder: self, path: 0 }
+    }
+
+    /// The graph with these outputs, or the first error met in building it.
+    pub fn finish(&self, outputs: &[(&str, Value<'_>)]) -> Result<Graph> {
+        let mut graph = self.graph.replace(Ok(Graph::default()))?;
+        for (name, value) in outputs {
+            graph.add_output(name, value.id);
+        }
+        Ok(graph)
+    }
+}
+
+/// A dotted name prefix, which supplies weights, state and the names in dumps.
+#[derive(Clone, Copy)]
+pub struct Scope<'g> {
+    pub(crate) builder: &'g Builder<'g>,
+    /// An index into the builder's paths. Later scopes have higher ones.
+    pub(crate) path: usize,
+}
+
+impl<'g> Scope<'g> {
+    /// The scope `self.name`.
+    pub fn child(self, name: &str) -> Self {
+        let path = self.qualify(name);
+        let mut paths = self.builder.paths.borrow_mut();
+        paths.push(path);
+        Self { path: paths.len() - 1, ..self }
+    }
+
+    /// A per-step input.
+    pub fn input(self, input: Input) -> Value<'g> {
+        let name = match input {
+            Input::Tokens => "tokens",
+            Input::Coordinates => "coordinates",
+        };
+        self.node(name, Ok(Op::Input(input)), &[])
+    }
+
+    /// Whether the file has the tensor `self.name`.
+    pub fn has(self, name: &str) -> bool {
+        self.builder.weights.find(&self.qualify(name)).is_ok()
+    }
+
+    /// The tensor `self.name`.
+    pub fn tensor(self, name: &str) -> Value<'g> {
+        self.node(name, self.builder.weights.find(&self.qualify(name)).map(Op::Weight), &[])
+    }
+
+    /// The tensor `self.name.weight`. What is computed from it is named after it.
+    pub fn weight(self, name: &str) -> Value<'g> {
+        self.child(name).tensor("weight")
+    }
+
+    /// The matrix `self.name.weight`, cut into the named matrices that it stacks, each with its number of rows.
+    pub fn stacked<const N: usize>(self, name: &str, parts: [(&str, usize); N]) -> [Value<'g>; N] {
+        let total: usize = parts.iter().map(|(_, rows)| rows).sum();
+        let whole = self.builder.weights.find(&self.qualify(&format!("{name}.weight"))).and_then(|whole| {
+            let Weight { tensor, shape, .. } = &whole;
+            crate::ensure!(shape.axes() == [total, shape.last()], "tensor {tensor} is {shape}; expected {total} rows");
+            Ok(whole)
+        });
+        let mut first_row = 0;
+        parts.map(|(part, rows)| {
+            let cut = |whole: Weight| Ok(Weight { first_row, shape: whole.shape.with_axis(0, rows)?, ..whole });
+            let op = whole.clone().and_then(cut).map(Op::Weight);
+            first_row += rows;
+            self.child(part).node("weight", op, &[])
+        })
+    }
+
+    /// A vector of literal floats.
+    pub fn constant(self, values: &[f32]) -> Value<'g> {
+        self.node("constant", Constant::vector(values).map(Op::Constant), &[])
+    }
+
+    /// Declares per-sequence state.
+    pub fn state(self, kind: StateKind, axes: &[usize]) -> Value<'g> {
+        self.node("state", Shape::new(axes).map(|shape| Op::State(State { kind, shape })), &[])
+    }
+
+    /// Applies an anchor.
+    pub fn anchor(self, anchor: impl Anchor, inputs: &[Value<'g>]) -> Value<'g> {
+        self.node(anchor.name(), Ok(Op::Anchor(Arc::new(anchor))), inputs)
+    }
+
+    /// Records an error, unless there is an earlier one.
+    pub fn fail(self, message: String) {
+        self.node("", Err(Error(message)), &[]);
+    }
+
+    pub(crate) fn node(self, name: &str, op: Result<Op>, inputs: &[Value<'g>]) -> Value<'g> {
+        let mut state = self.builder.graph.borrow_mut();
+        let mut id = NodeId::end();
+        if let Ok(graph) = state.as_mut() {
+            let inputs: Vec<NodeId> = inputs.iter().map(|input| input.id).collect();
+            match op.and_then(|op| graph.add(&self.qualify(name), op, &inputs)) {
+                Ok(added) => id = added,
+                Err(error) => *state = Err(error),
+            }
+        }
+        Value { scope: self, id }
+    }
+
+    fn qualify(self, name: &str) -> String {
+        match self.builder.paths.borrow()[self.path].as_str() {
+            "" => name.to_owned(),
+            path => format!("{path}.{name}"),
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! Row primitives and their type rules. Each sees one token's row.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{DType, Result, Rows, Shape, Type, arity, ensure};
+
+/// A function of one number.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Unary {
+    /// `−x`
+    Neg,
+    /// `eˣ`
+    Exp,
+    /// `1 / √x`
+    Rsqrt,
+    /// `1 / (1 + e⁻ˣ)`
+    Sigmoid,
+    /// `ln(1 + eˣ)`, without overflow.
+    Softplus,
+    /// The sine of radians.
+    Sin,
+    /// The cosine of radians.
+    Cos,
+}
+
+/// A function of two numbers, applied with broadcasting.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Binary {
+    /// `a + b`
+    Add,
+    /// `a − b`
+    Sub,
+    /// `a · b`
+    Mul,
+    /// `a / b`
+    Div,
+}
+
+/// A fold along one axis.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reduction {
+    /// The sum. Its order depends on the shape alone.
+    Sum,
+    /// The largest element.
+    Max,
+}
+
+/// An op on rows of floats. Axes count from the outermost static axis.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[allow(missing_docs, reason = "each variant's text names its fields")]
+pub enum Primitive {
+    /// Elementwise.
+    Unary(Unary),
+    /// Elementwise.
+    Binary(Binary),
+    /// Folds `axis`, which stays with length one.
+    Reduce { reduction: Reduction, axis: usize },
+    /// The same elements under another shape.
+    Reshape(Shape),
+    /// `length` entries of `axis`, from `start`.
+    Slice { axis: usize, start: usize, length: usize },
+    /// Joins its inputs along `axis`.
+    Concat { axis: usize },
+    /// Exchanges the first two axes.
+    Transpose,
+    /// Exchanges elements `2i` and `2i + 1`.
+    PairSwap,
+    /// The normalised Sylvester-Walsh-Hadamard transform of each run of `block` elements.
+    Hadamard { block: usize },
+    /// Rounds each run of `group` elements to −127..=127 times one scale.
+    Quantise { group: usize },
+}
+
+impl Primitive {
+    /// The name in dumps.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Unary(Unary::Neg) => "neg",
+            Self::Unary(Unary::Exp) => "exp",
+            Self::Unary(Unary::Rsqrt) => "rsqrt",
+            Self::Unary(Unary::Sigmoid) => "sigmoid",
+            Self::Unary(Unary::Softplus) => "softplus",
+            Self::Unary(Unary::Sin) => "sin",
+            Self::Unary(Unary::Cos) => "cos",
+            Self::Binary(Binary::Add) => "add",
+            Self::Binary(Binary::Sub) => "sub",
+            Self::Binary(Binary::Mul) => "mul",
+            Self::Binary(Binary::Div) => "div",
+            Self::Reduce { reduction: Reduction::Sum, .. } => "sum",
+            Self::Reduce { reduction: Reduction::Max, .. } => "max",
+            Self::Reshape(_) => "reshape",
+            Self::Slice { .. } => "slice",
+            Self::Concat { .. } => "concat",
+            Self::Transpose => "transpose",
+            Self::PairSwap => "pair_swap",
+            Self::Hadamard { .. } => "hadamard",
+            Self::Quantise { .. } => "quantise",
+        }
+    }
+
+    /// Whether each output element depends only on the input elements at its own index.
+    pub fn is_elementwise(&self) -> bool {
+        matches!(self, Self::Unary(_) | Self::Binary(_))
+    }
+
+    /// The type of the result.
+    pub fn infer(&self, inputs: &[Type]) -> Result<Type> {
+        let mut rows = Rows::Shared;
+        for input in inputs {
+            ensure!(input.dtype == DType::F32, "expected floats, found {input}");
+            if input.rows != Rows::Shared {
+                ensure!(rows == Rows::Shared || rows == input.rows, "token rows and output rows do not mix");
+                rows = input.rows;
+            }
+        }
+        let shapes: Vec<Shape> = inputs.iter().map(|input| input.shape).collect();
+        let shape = match *self {
+            Self::Binary(_) => arity(&shapes).and_then(|[a, b]| a.broadcast(&b))?,
+            Self::Concat { axis } => concatenated(&shapes, axis)?,
+            _ => arity(&shapes).and_then(|[x]| self.map_shape(x))?,
+        };
+        let dtype = if let Self::Quantise { group } = *self { DType::Int8 { group } } else { DType::F32 };
+        Ok(Type { rows, shape, dtype })
+    }
+
+    fn map_shape(&self, x: Shape) -> Result<Shape> {
+        let in_runs_of = |run: usize| {
+            ensure!(x.last().is_multiple_of(run), "the last axis of {x} is not a multiple of {run}");
+            Ok(x)
+        };
+        match *self {
+            Self::Unary(_) | Self::Binary(_) | Self::Concat { .. } => Ok(x),
+            Self::Reduce { axis, .. } => x.with_axis(axis, 1),
+            Self::Reshape(shape) => {
+                ensure!(shape.width() == x.width(), "expected {} values to make {shape}, found {x}", shape.width());
+                Ok(shape)
+            }
+            Self::Slice { axis, start, length } => {
+                let end = start.saturating_add(length);
+                ensure!(end <= x.axis(axis)?, "{start}..{end} lies outside axis {axis} of {x}");
+                x.with_axis(axis, length)
+            }
+            Self::Transpose => x.with_axis(0, x.axis(1)?)?.with_axis(1, x.axis(0)?),
+            Self::PairSwap => in_runs_of(2),
+            Self::Hadamard { block } => {
+                ensure!(block.is_power_of_two(), "Hadamard block {block} is not a power of two");
+                in_runs_of(block)
+            }
+            Self::Quantise { group } => {
+                ensure!(group.is_multiple_of(16), "quantisation group {group} is not a multiple of 16");
+                in_runs_of(group)
+            }
+        }
+    }
+}
+
+fn concatenated(shapes: &[Shape], axis: usize) -> Result<Shape> {
+    ensure!(!shapes.is_empty(), "there is nothing to concatenate");
+    let (first, mut length) = (shapes[0], 0usize);
+    for shape in shapes {
+        ensure!(shape.with_axis(axis, 1)? == first.with_axis(axis, 1)?, "{first} and {shape} differ off axis {axis}");
+        length = length.saturating_add(shape.axis(axis)?);
+    }
+    first.with_axis(axis, length)
+}

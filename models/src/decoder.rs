@@ -1,0 +1,84 @@
+//! What decoder-only families have in common: their main sizes, the embedding and the head.
+
+use tensorweld_graph::{Input, Scope, Value, ensure};
+use tensorweld_ops::{Layers, embed, linear};
+
+use crate::{Result, Source};
+
+/// The safetensors names of the tensors that most layers have.
+pub(crate) const LAYER_NAMES: &[(&str, &str)] = &[
+    ("attn_norm", "input_layernorm"),
+    ("attn_q", "self_attn.q_proj"),
+    ("attn_k", "self_attn.k_proj"),
+    ("attn_v", "self_attn.v_proj"),
+    ("attn_q_norm", "self_attn.q_norm"),
+    ("attn_k_norm", "self_attn.k_norm"),
+    ("attn_output", "self_attn.o_proj"),
+    ("ffn_norm", "post_attention_layernorm"),
+    ("ffn_gate", "mlp.gate_proj"),
+    ("ffn_up", "mlp.up_proj"),
+    ("ffn_down", "mlp.down_proj"),
+];
+
+pub(crate) struct Decoder {
+    pub layers: usize,
+    pub width: usize,
+    pub ffn_width: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_width: usize,
+    pub eps: f32,
+    /// Whether the head reuses the embedding, where the settings say. Otherwise it does if it has no tensor.
+    tied: Option<bool>,
+}
+
+impl Decoder {
+    pub fn read(source: &Source<'_>) -> Result<Self> {
+        source.require_if_present(("", &["hidden_act"]), "silu")?;
+        source.require_if_present(("", &["use_sliding_window"]), false)?;
+        source.require_if_present(("expert_count", &[]), 0usize)?;
+
+        let width = source.size(("embedding_length", &["hidden_size"]))?;
+        let heads = source.size(("attention.head_count", &["num_attention_heads"]))?;
+        let kv_heads = source.size_or(("attention.head_count_kv", &["num_key_value_heads"]), heads)?;
+        ensure!(heads.is_multiple_of(kv_heads), "{heads} attention heads cannot share {kv_heads} key heads evenly");
+        let head_width = source.size_or(("attention.key_length", &["head_dim"]), width / heads)?;
+        source.require_if_present(("attention.value_length", &[]), head_width)?;
+        Ok(Self {
+            layers: source.layers()?,
+            width,
+            ffn_width: source.size(("feed_forward_length", &["intermediate_size"]))?,
+            heads,
+            kv_heads,
+            head_width,
+            eps: source.positive(("attention.layer_norm_rms_epsilon", &["rms_norm_eps"]), None)?,
+            tied: source.get(("", &["tie_word_embeddings"]))?,
+        })
+    }
+
+    /// `[tokens, width]`
+    pub fn embedding<'g>(&self, s: Scope<'g>) -> Value<'g> {
+        let table = s.weight("token_embd");
+        embed(s.input(Input::Tokens), table.expect_shape(&[table.shape().axes()[0], self.width]))
+    }
+
+    /// The scope of each layer, in order.
+    pub fn blocks<'g>(&self, s: Scope<'g>) -> impl Iterator<Item = Scope<'g>> {
+        (0..self.layers).map(move |layer| s.child(&format!("blk.{layer}")))
+    }
+
+    /// The product of the projection `name` with `x`, as `[heads, head_width]`.
+    pub fn project<'g>(&self, s: Scope<'g>, name: &str, x: Value<'g>, heads: usize) -> Value<'g> {
+        s.linear(name, x, heads * self.head_width).reshape(&[heads, self.head_width])
+    }
+
+    /// The logits of normalised rows.
+    pub fn head<'g>(&self, s: Scope<'g>, x: Value<'g>) -> Value<'g> {
+        let table = s.weight("token_embd");
+        if s.has("output.weight") || self.tied == Some(false) {
+            s.linear("output", x, table.shape().axes()[0])
+        } else {
+            linear(x, table.within(s.child("output")))
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! The table of known families, and building a model from a file's header.
+
+use tensorweld_formats::Checkpoint;
+use tensorweld_graph::{Builder, Error, Graph, Scope, Value};
+
+use crate::{Result, Source, llama, qwen3, qwen35};
+
+/// The name of the graph output that holds `[outputs, vocabulary]` logits.
+pub const LOGITS: &str = "logits";
+
+/// One architecture.
+#[derive(Clone, Copy)]
+pub struct Family {
+    /// Its `general.architecture` in GGUF.
+    pub name: &'static str,
+    /// Its `model_type`s in `config.json`.
+    pub model_types: &'static [&'static str],
+    /// Tables from the GGUF names of a layer's tensors to their safetensors names.
+    pub layer_names: &'static [&'static [(&'static str, &'static str)]],
+    /// Builds the logits.
+    pub build: for<'g> fn(Scope<'g>, &Source<'_>) -> Result<Value<'g>>,
+}
+
+/// A model's graph, and what the runtime must know besides.
+#[derive(Debug)]
+pub struct Model {
+    /// Its family's name.
+    pub family: &'static str,
+    /// From token ids to [`LOGITS`].
+    pub graph: Graph,
+    /// The most tokens in a sequence that the file allows.
+    pub context_length: usize,
+    /// The number of logits per row, which is also the number of valid token ids.
+    pub vocabulary: usize,
+    /// The number of layers in the trunk.
+    pub layers: usize,
+}
+
+/// The families that can be built. The default holds the built-in ones.
+#[derive(Clone)]
+pub struct Families(Vec<Family>);
+
+impl Default for Families {
+    fn default() -> Self {
+        Self(vec![llama::FAMILY, qwen3::FAMILY, qwen35::FAMILY])
+    }
+}
+
+impl Families {
+    /// Adds a family, ahead of any other that claims the same names.
+    pub fn register(&mut self, family: Family) {
+        self.0.insert(0, family);
+    }
+
+    /// Builds the model that a file describes, without reading its weights.
+    pub fn build(&self, checkpoint: &Checkpoint) -> Result<Model> {
+        let family = self.find(checkpoint.architecture())?;
+        let source = Source::new(checkpoint, family);
+        let builder = Builder::new(&source);
+        let logits = (family.build)(builder.root(), &source)?;
+        let (vocabulary, layers) = (logits.shape().width(), source.layers()?);
+        let graph = builder.finish(&[(LOGITS, logits)])?;
+        source.check_all_used(&graph, layers)?;
+        let context_length = source.context_length()?;
+        Ok(Model { family: family.name, graph, context_length, vocabulary, layers })
+    }
+
+    fn find(&self, architecture: &str) -> Result<&Family> {
+        let claims = |family: &&Family| family.name == architecture || family.model_types.contains(&architecture);
+        self.0.iter().find(claims).ok_or_else(|| {
+            let known: Vec<&str> = self.0.iter().map(|family| family.name).collect();
+            Error(format!("unknown architecture {architecture:?}; the known ones are {}", known.join(", "))).into()
+        })
+    }
+}

@@ -1,0 +1,143 @@
+//! Qwen3.5 and Qwen3.8, the base of Bonsai 2: Gated DeltaNet layers, with gated attention in every few.
+
+use tensorweld_graph::{Error, Scope, Value, ensure};
+use tensorweld_ops::{HeadOrder, Layers, Pairing, Rope};
+use tensorweld_ops::{
+    append, attend, causal_conv, delta_rule, gated_mlp, l2_norm, linear, rms_norm, select_rows, silu,
+};
+
+use crate::decoder::{Decoder, LAYER_NAMES};
+use crate::{Family, Result, Source, rope};
+
+pub(crate) const FAMILY: Family =
+    Family { name: "qwen35", model_types: &["qwen3_5", "qwen3_5_text"], layer_names: &[LAYER_NAMES, OWN_NAMES], build };
+
+const OWN_NAMES: &[(&str, &str)] = &[
+    ("post_attention_norm", "post_attention_layernorm"),
+    ("attn_qkv", "linear_attn.in_proj_qkv"),
+    ("attn_gate", "linear_attn.in_proj_z"),
+    ("ssm_alpha", "linear_attn.in_proj_a"),
+    ("ssm_beta", "linear_attn.in_proj_b"),
+    ("ssm_a", "linear_attn.A_log"),
+    ("ssm_dt.bias", "linear_attn.dt_bias"),
+    ("ssm_conv1d", "linear_attn.conv1d"),
+    ("ssm_norm", "linear_attn.norm"),
+    ("ssm_out", "linear_attn.out_proj"),
+];
+
+fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
+    let cfg = Config::read(source)?;
+    let Config { decoder, sections, .. } = &cfg;
+    // Time, row and column take turns among the pairs, until the row's or column's section is used up.
+    let axis = |pair: usize| if sections.get(pair % 3).is_some_and(|&count| pair / 3 < count) { pair % 3 } else { 0 };
+    let rope = rope::read(s, source, decoder.head_width, Pairing::Halves, axis)?;
+
+    let mut x = decoder.embedding(s);
+    for (s, &recurrent) in decoder.blocks(s).zip(&cfg.recurrent) {
+        let h = cfg.norm(s, "attn_norm", x);
+        x = x + if recurrent { delta_net(s, &cfg, h) } else { gated_attention(s, &cfg, &rope, h) };
+        x = x + gated_mlp(s, cfg.norm(s, "post_attention_norm", x), decoder.ffn_width);
+    }
+    Ok(decoder.head(s, cfg.norm(s, "output_norm", select_rows(x))))
+}
+
+fn gated_attention<'g>(s: Scope<'g>, cfg: &Config, rope: &Rope<'g>, x: Value<'g>) -> Value<'g> {
+    let Decoder { heads, kv_heads, head_width, width, .. } = cfg.decoder;
+    let [q, gate] =
+        s.linear("attn_q", x, heads * 2 * head_width).reshape(&[heads, 2 * head_width]).split([head_width; 2]);
+    let q = rope.apply(cfg.norm(s, "attn_q_norm", q));
+    let k = rope.apply(cfg.norm(s, "attn_k_norm", cfg.decoder.project(s, "attn_k", x, kv_heads)));
+    let v = cfg.decoder.project(s, "attn_v", x, kv_heads);
+    let mixed = attend(q, append(s, k, v)) * gate.sigmoid();
+    s.linear("attn_output", mixed.flatten(), width)
+}
+
+fn delta_net<'g>(s: Scope<'g>, cfg: &Config, x: Value<'g>) -> Value<'g> {
+    let (key_shape, value_shape) = ([cfg.key_heads, cfg.key_width], [cfg.value_heads, cfg.value_width]);
+    let (keys, values, heads) = (cfg.key_heads * cfg.key_width, cfg.value_heads * cfg.value_width, cfg.value_heads);
+    let channels = 2 * keys + values;
+    let [qkv, gate] = project_pair(s, "attn_qkv_gate", [("attn_qkv", channels), ("attn_gate", values)], x);
+    let [beta, alpha] = project_pair(s, "ssm_beta_alpha", [("ssm_beta", heads), ("ssm_alpha", heads)], x);
+
+    let taps_shape: &[usize] = if cfg.converted { &[channels, cfg.taps] } else { &[channels, 1, cfg.taps] };
+    let taps = s.weight("ssm_conv1d").expect_shape(taps_shape).reshape(&[channels, cfg.taps]);
+    let [q, k, v] = silu(causal_conv(qkv, taps)).split([keys, keys, values]);
+    let [q, k] = [q, k].map(|x| l2_norm(x.reshape(&key_shape), 1e-6));
+    let q = q * (cfg.key_width as f32).sqrt().recip();
+
+    let [rate, bias] = ["ssm_a", "ssm_dt.bias"].map(|name| s.tensor(name).expect_shape(&[heads]));
+    let (rate, order) = if cfg.converted { (rate, HeadOrder::Tiled) } else { (-rate.exp(), HeadOrder::Grouped) };
+    let decay = (rate * (alpha + bias).softplus()).exp();
+
+    let y = delta_rule(s, [q, k, v.reshape(&value_shape)], decay, beta.sigmoid(), order);
+    let y = rms_norm(y, s.weight("ssm_norm"), cfg.decoder.eps) * silu(gate.reshape(&value_shape));
+    s.linear("ssm_out", y.flatten(), cfg.decoder.width)
+}
+
+/// Two projections of `x`, which newer files stack in the one matrix `fused`.
+fn project_pair<'g>(s: Scope<'g>, fused: &str, parts: [(&str, usize); 2], x: Value<'g>) -> [Value<'g>; 2] {
+    if s.has(&format!("{fused}.weight")) {
+        s.stacked(fused, parts).map(|weight| linear(x, weight))
+    } else {
+        parts.map(|(name, outputs)| s.linear(name, x, outputs))
+    }
+}
+
+struct Config {
+    decoder: Decoder,
+    /// For each layer, whether it is a DeltaNet.
+    recurrent: Vec<bool>,
+    /// How many RoPE pairs follow each coordinate.
+    sections: Vec<usize>,
+    taps: usize,
+    key_heads: usize,
+    key_width: usize,
+    value_heads: usize,
+    value_width: usize,
+    /// GGUF's converter adds 1 to norm gains, stores the decay rate as `−exp(A_log)` and reorders the value heads.
+    converted: bool,
+}
+
+impl Config {
+    fn read(source: &Source<'_>) -> Result<Self> {
+        let decoder = Decoder::read(source)?;
+        let key_width = source.size(("ssm.state_size", &["linear_key_head_dim"]))?;
+        let value_heads = source.size(("ssm.time_step_rank", &["linear_num_value_heads"]))?;
+        let value_width = source.size_or(("", &["linear_value_head_dim"]), key_width)?;
+        source.require_if_present(("ssm.inner_size", &[]), value_heads * value_width)?;
+        Ok(Self {
+            recurrent: recurrent_layers(source, decoder.layers)?,
+            decoder,
+            sections: source.get(("rope.dimension_sections", &["rope_parameters.mrope_section"]))?.unwrap_or_default(),
+            taps: source.size(("ssm.conv_kernel", &["linear_conv_kernel_dim"]))?,
+            key_heads: source.size(("ssm.group_count", &["linear_num_key_heads"]))?,
+            key_width,
+            value_heads,
+            value_width,
+            converted: source.is_gguf(),
+        })
+    }
+
+    fn norm<'g>(&self, s: Scope<'g>, name: &str, x: Value<'g>) -> Value<'g> {
+        let gain = s.weight(name);
+        rms_norm(x, if self.converted { gain } else { gain + 1.0 }, self.decoder.eps)
+    }
+}
+
+fn recurrent_layers(source: &Source<'_>, layers: usize) -> Result<Vec<bool>> {
+    let is_recurrent = |kind: &str| match kind {
+        "linear_attention" => Ok(true),
+        "full_attention" => Ok(false),
+        other => Err(Error(format!("layer_types holds {other:?}; expected linear_attention or full_attention"))),
+    };
+    let flags: Vec<bool> = if let Some(flags) = source.get(("attention.recurrent_layers", &[]))? {
+        flags
+    } else if let Some(kinds) = source.get::<Vec<&str>>(("", &["layer_types"]))? {
+        kinds.into_iter().map(is_recurrent).collect::<std::result::Result<_, _>>()?
+    } else {
+        let interval = source.size_or(("full_attention_interval", &["full_attention_interval"]), 4)?;
+        (1..=layers).map(|nth| nth % interval != 0).collect()
+    };
+    ensure!(flags.len() >= layers, "the file gives the kinds of {} of its {layers} layers", flags.len());
+    Ok(flags)
+}

@@ -1,0 +1,147 @@
+//! One view of a model's settings and tensors, whether they come from GGUF or from a safetensors folder.
+
+use std::collections::HashSet;
+
+use tensorweld_formats::{Checkpoint, Container, FromValue};
+use tensorweld_graph::{Error, Graph, Shape, Weight, Weights, ensure};
+
+use crate::{Family, Result};
+
+/// The largest width or count that a setting may give.
+const MAX_SIZE: usize = 1 << 20;
+/// The most layers in a model.
+const MAX_LAYERS: usize = 1024;
+/// Positions reach RoPE as floats, which count exactly up to here.
+const MAX_CONTEXT: usize = 1 << 24;
+
+/// Where transformers puts the decoder, in multimodal and in text-only checkpoints.
+const DECODER_PREFIXES: [&str; 2] = ["model.language_model.", "model."];
+
+/// A setting's GGUF key, after the architecture's name, and its spellings in `config.json`.
+pub type Key<'k> = (&'k str, &'k [&'k str]);
+
+/// A file, as a family reads it.
+pub struct Source<'a> {
+    checkpoint: &'a Checkpoint,
+    family: &'a Family,
+    decoder_prefix: &'static str,
+}
+
+impl<'a> Source<'a> {
+    pub(crate) fn new(checkpoint: &'a Checkpoint, family: &'a Family) -> Self {
+        let in_use = |prefix: &&str| checkpoint.tensors().any(|tensor| tensor.name.starts_with(prefix));
+        Self { checkpoint, family, decoder_prefix: DECODER_PREFIXES.into_iter().find(in_use).unwrap_or("model.") }
+    }
+
+    /// Whether the tensors have been through GGUF's converter, which reorders and rescales some of them.
+    pub fn is_gguf(&self) -> bool {
+        self.checkpoint.container() == Container::Gguf
+    }
+
+    /// The key under which this file holds a setting or, failing that, would hold it.
+    pub fn spelling(&self, (gguf, json): Key<'_>) -> String {
+        if self.is_gguf() {
+            return format!("{}.{gguf}", self.checkpoint.architecture());
+        }
+        let mut spellings = json.iter().flat_map(|key| [format!("text_config.{key}"), (*key).to_owned()]);
+        let held = spellings.find(|key| self.checkpoint.metadata().contains(key));
+        held.unwrap_or_else(|| json.first().copied().unwrap_or_default().to_owned())
+    }
+
+    /// A setting, if present.
+    pub fn get<T: FromValue<'a>>(&self, key: Key<'_>) -> Result<Option<T>> {
+        Ok(self.checkpoint.metadata().get(&self.spelling(key))?)
+    }
+
+    /// A width or count, from 1 to 2²⁰.
+    pub fn size(&self, key: Key<'_>) -> Result<usize> {
+        self.size_up_to(key, MAX_SIZE)
+    }
+
+    /// A width or count that may be absent.
+    pub fn size_or(&self, key: Key<'_>, default: usize) -> Result<usize> {
+        if self.get::<usize>(key)?.is_some() || default == 0 { self.size(key) } else { Ok(default) }
+    }
+
+    fn size_up_to(&self, key: Key<'_>, most: usize) -> Result<usize> {
+        let key = self.spelling(key);
+        let size: usize = self.checkpoint.metadata().require(&key)?;
+        ensure!((1..=most).contains(&size), "{key} is {size}; expected 1 to {most}");
+        Ok(size)
+    }
+
+    /// A finite number above zero, which is required unless there is a default.
+    pub fn positive(&self, key: Key<'_>, default: Option<f32>) -> Result<f32> {
+        let (name, metadata) = (self.spelling(key), self.checkpoint.metadata());
+        let number: f32 = self.get(key)?.or(default).map_or_else(|| metadata.require(&name), Ok)?;
+        ensure!(number > 0.0 && number.is_finite(), "{name} is {number}; expected a positive number");
+        Ok(number)
+    }
+
+    /// Refuses a setting that selects a variant which the family does not implement.
+    pub fn require_if_present<T>(&self, key: Key<'_>, supported: T) -> Result<()>
+    where
+        T: FromValue<'a> + PartialEq + std::fmt::Debug,
+    {
+        if let Some(found) = self.get::<T>(key)? {
+            ensure!(found == supported, "{} is {found:?}; only {supported:?} is supported", self.spelling(key));
+        }
+        Ok(())
+    }
+
+    /// The number of layers in the trunk. GGUF counts trailing draft blocks too.
+    pub fn layers(&self) -> Result<usize> {
+        let blocks = self.size_up_to(("block_count", &["num_hidden_layers"]), MAX_LAYERS)?;
+        let drafts = self.get(("nextn_predict_layers", &[]))?.unwrap_or(0);
+        ensure!(drafts < blocks, "nextn_predict_layers is {drafts}, which leaves none of the {blocks} blocks");
+        Ok(blocks - drafts)
+    }
+
+    pub(crate) fn context_length(&self) -> Result<usize> {
+        let length = self.size_up_to(("context_length", &["max_position_embeddings"]), u32::MAX as usize)?;
+        Ok(length.min(MAX_CONTEXT))
+    }
+
+    /// Refuses a tensor in a trunk layer that the graph ignores: it belongs to a variant that would run wrongly.
+    pub(crate) fn check_all_used(&self, graph: &Graph, layers: usize) -> Result<()> {
+        let used: HashSet<&str> = graph.ids().filter_map(|id| Some(graph[id].op.weight()?.tensor.as_str())).collect();
+        let prefix = if self.is_gguf() { "blk.".to_owned() } else { format!("{}layers.", self.decoder_prefix) };
+        for name in self.checkpoint.tensors().map(|tensor| tensor.name.as_str()) {
+            let layer = name.strip_prefix(&prefix).and_then(|rest| rest.split('.').next()?.parse::<usize>().ok());
+            // Older checkpoints saved RoPE's table, which is recomputed.
+            let matters = layer.is_some_and(|layer| layer < layers) && !name.ends_with("rotary_emb.inv_freq");
+            ensure!(!matters || used.contains(name), "tensor {name} is not part of a {} model", self.family.name);
+        }
+        Ok(())
+    }
+
+    fn safetensors_name(&self, name: &str) -> Option<String> {
+        let prefix = self.decoder_prefix;
+        let Some((layer, name)) = name.strip_prefix("blk.").and_then(|rest| rest.split_once('.')) else {
+            return match name.split_once('.')? {
+                ("token_embd", rest) => Some(format!("{prefix}embed_tokens.{rest}")),
+                ("output_norm", rest) => Some(format!("{prefix}norm.{rest}")),
+                ("output", rest) => Some(format!("lm_head.{rest}")),
+                _ => None,
+            };
+        };
+        self.family.layer_names.iter().copied().flatten().find_map(|(gguf, own)| {
+            let rest = name.strip_prefix(gguf).filter(|rest| rest.is_empty() || rest.starts_with('.'))?;
+            Some(format!("{prefix}layers.{layer}.{own}{rest}"))
+        })
+    }
+}
+
+impl Weights for Source<'_> {
+    fn find(&self, name: &str) -> tensorweld_graph::Result<Weight> {
+        let name = self.safetensors_name(name).filter(|_| !self.is_gguf()).unwrap_or_else(|| name.to_owned());
+        let tensor = self.checkpoint.tensor(&name).ok_or_else(|| Error(format!("tensor {name} is missing")))?;
+        Ok(Weight {
+            first_row: 0,
+            shape: Shape::new(&tensor.shape).map_err(|cause| Error(format!("tensor {name}: {cause}")))?,
+            format: tensor.format,
+            rotation: self.checkpoint.hadamard().and_then(|hadamard| hadamard.rotation(&name)),
+            tensor: name,
+        })
+    }
+}

@@ -1,0 +1,118 @@
+//! Attention over a paged cache: append first, then read every key from the cache.
+
+use burn_tensor::activation::softmax;
+use serde::{Deserialize, Serialize};
+use tensorweld_graph::{Anchor, Call, Cost, DType, Node, Result, Rows, Scope, Shape, StateKind, Type, Value, Workload};
+use tensorweld_graph::{arity, ensure};
+
+use super::{expect_state, token_axes};
+use crate::dense::{store, tensor};
+
+/// Declares a cache, adds each token's `[heads, width]` keys and values to it, and returns the history so far.
+pub fn append<'g>(s: Scope<'g>, keys: Value<'g>, values: Value<'g>) -> Value<'g> {
+    let (s, [_, heads, key_width]) = (s.child("kv"), keys.shape().padded());
+    let cache = s.state(StateKind::Paged { key_width }, &[heads, key_width + values.shape().last()]);
+    s.anchor(Append, &[cache, keys, values])
+}
+
+/// See [`append`].
+#[derive(Debug, Deserialize)]
+pub struct Append;
+
+impl Append {
+    /// The name in dumps and registries.
+    pub const NAME: &str = "append";
+}
+
+impl Anchor for Append {
+    fn name(&self) -> &'static str {
+        Self::NAME
+    }
+
+    fn infer(&self, inputs: &[Type]) -> Result<Type> {
+        let [cache, keys, values] = arity(inputs)?;
+        let ([heads, key_width], [value_heads, value_width]) =
+            (token_axes(keys, "keys")?, token_axes(values, "values")?);
+        ensure!(heads == value_heads, "there are {heads} key heads but {value_heads} value heads");
+        expect_state(cache, &[heads, key_width + value_width])?;
+        Ok(Type { rows: Rows::Tokens, ..cache })
+    }
+
+    fn cost(&self, inputs: &[&Node], work: Workload) -> Cost {
+        Cost { macs: 0, bytes: work.rows * inputs[0].ty.width() as u64 * work.cache_element_bytes }
+    }
+
+    fn reference(&self, call: Call<'_>) {
+        let keys = call.floats(1).chunks(call.types[1].shape.last());
+        let values = call.floats(2).chunks(call.types[2].shape.last());
+        let rows: Vec<f32> = keys.zip(values).flat_map(|(key, value)| [key, value].concat()).collect();
+        let cache = call.state.rows();
+        for (position, row) in call.segment.positions().zip(rows.chunks(call.types[0].width())) {
+            cache.write(position, row);
+        }
+    }
+}
+
+/// Causal softmax attention of `[heads, width]` queries, scaled by `1 / √width`, over a history from [`append`].
+///
+/// Consecutive query heads share a key head. The result is `[heads, value width]`.
+pub fn attend<'g>(queries: Value<'g>, history: Value<'g>) -> Value<'g> {
+    let scale = (queries.shape().last() as f32).sqrt().recip();
+    history.scope().anchor(Attend { scale }, &[queries, history])
+}
+
+/// See [`attend`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Attend {
+    /// Multiplies the scores before the softmax.
+    pub scale: f32,
+}
+
+impl Attend {
+    /// The name in dumps and registries.
+    pub const NAME: &str = "attend";
+}
+
+impl Anchor for Attend {
+    fn name(&self) -> &'static str {
+        Self::NAME
+    }
+
+    fn attributes(&self) -> serde_json::Value {
+        serde_json::json!(self)
+    }
+
+    fn infer(&self, inputs: &[Type]) -> Result<Type> {
+        let [queries, history] = arity(inputs)?;
+        let ([heads, key_width], [_, kv_heads, width]) = (token_axes(queries, "queries")?, history.shape.padded());
+        ensure!(history.dtype == DType::State && width > key_width, "{history} is no history for {queries}");
+        ensure!(heads.is_multiple_of(kv_heads), "{heads} query heads cannot share {kv_heads} key heads evenly");
+        Ok(Type::f32(Rows::Tokens, Shape::new(&[heads, width - key_width])?))
+    }
+
+    fn cost(&self, inputs: &[&Node], work: Workload) -> Cost {
+        let ([_, heads, _], history) = (inputs[0].ty.shape.padded(), inputs[1].ty.shape);
+        Cost {
+            macs: work.rows * work.context * (heads * history.last()) as u64,
+            bytes: work.context * history.width() as u64 * work.cache_element_bytes,
+        }
+    }
+
+    fn reference(&self, call: Call<'_>) {
+        let ([_, heads, key_width], [_, kv_heads, width]) =
+            (call.types[0].shape.padded(), call.types[1].shape.padded());
+        let queries = call.floats(0).chunks(heads * key_width);
+        let outputs = call.output.chunks_mut(heads * (width - key_width));
+
+        let (cache, mut rows) = (call.state.rows(), vec![0.0; call.segment.positions().end * kv_heads * width]);
+        rows.chunks_mut(kv_heads * width).enumerate().for_each(|(position, row)| cache.read(position, row));
+
+        for ((position, query), output) in call.segment.positions().zip(queries).zip(outputs) {
+            let seen =
+                tensor(&rows[..(position + 1) * kv_heads * width], [position + 1, kv_heads, width]).swap_dims(0, 1);
+            let (keys, values) = (seen.clone().narrow(2, 0, key_width), seen.narrow(2, key_width, width - key_width));
+            let scores = tensor(query, [kv_heads, heads / kv_heads, key_width]).matmul(keys.transpose());
+            store(softmax(scores * self.scale, 2).matmul(values), output);
+        }
+    }
+}

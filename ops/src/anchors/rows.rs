@@ -1,0 +1,78 @@
+//! Anchors that only fetch rows: from a table by id, or from the step by request.
+
+use serde::Deserialize;
+use tensorweld_graph::{Anchor, Call, Cost, DType, Node, Result, Rows, Shape, Type, Value, Workload, arity, ensure};
+
+/// The row of `table`, which is `[vocabulary, width]`, for each token id.
+pub fn embed<'g>(tokens: Value<'g>, table: Value<'g>) -> Value<'g> {
+    table.scope().anchor(Embed, &[tokens, table])
+}
+
+/// See [`embed`]. Ids must lie within the table.
+#[derive(Debug, Deserialize)]
+pub struct Embed;
+
+impl Embed {
+    /// The name in dumps and registries.
+    pub const NAME: &str = "embed";
+}
+
+impl Anchor for Embed {
+    fn name(&self) -> &'static str {
+        Self::NAME
+    }
+
+    fn infer(&self, inputs: &[Type]) -> Result<Type> {
+        let [ids, table] = arity(inputs)?;
+        ensure!(ids.dtype == DType::U32 && ids.width() == 1, "expected one id per row, found {ids}");
+        let [_, width] = table.float_axes("the table")?;
+        Ok(Type::f32(ids.rows, Shape::new(&[width])?))
+    }
+
+    fn reads_packed(&self, operand: usize) -> bool {
+        operand == 1
+    }
+
+    fn cost(&self, inputs: &[&Node], work: Workload) -> Cost {
+        let row_bytes = inputs[1].op.weight().map_or(0, |table| table.format.row_bytes(table.shape.last()));
+        Cost { macs: 0, bytes: work.rows * row_bytes as u64 }
+    }
+
+    fn reference(&self, call: Call<'_>) {
+        let (ids, table) = (call.indices(0), call.matrix(1));
+        for (&id, row) in ids.iter().zip(call.output.chunks_mut(table.weight.shape.last())) {
+            table.decode_rows(id as usize, row);
+        }
+    }
+}
+
+/// Keeps the rows of the tokens whose outputs were requested, so that only those reach the head.
+pub fn select_rows(x: Value<'_>) -> Value<'_> {
+    x.scope().anchor(SelectRows, &[x])
+}
+
+/// See [`select_rows`].
+#[derive(Debug, Deserialize)]
+pub struct SelectRows;
+
+impl SelectRows {
+    /// The name in dumps and registries.
+    pub const NAME: &str = "select_rows";
+}
+
+impl Anchor for SelectRows {
+    fn name(&self) -> &'static str {
+        Self::NAME
+    }
+
+    fn infer(&self, inputs: &[Type]) -> Result<Type> {
+        let [x] = arity(inputs)?;
+        ensure!(x.rows == Rows::Tokens && x.dtype == DType::F32, "expected a row of floats per token, found {x}");
+        Ok(Type { rows: Rows::Outputs, ..x })
+    }
+
+    fn reference(&self, call: Call<'_>) {
+        let rows = call.floats(0);
+        call.output.copy_from_slice(&rows[rows.len() - call.output.len()..]);
+    }
+}

@@ -1,0 +1,41 @@
+//! Small composite ops, and layers that take their weights from a scope.
+
+use tensorweld_graph::{Scope, Value};
+
+use crate::linear;
+
+/// Scales the last axis to unit root mean square, then by `gain`.
+pub fn rms_norm<'g>(x: Value<'g>, gain: Value<'g>, eps: f32) -> Value<'g> {
+    let x = x.within(gain.scope());
+    x * ((x * x).mean() + eps).rsqrt() * gain.expect_shape(&[x.shape().last()])
+}
+
+/// Scales the last axis to unit length.
+pub fn l2_norm(x: Value<'_>, eps: f32) -> Value<'_> {
+    x * ((x * x).sum() + eps).rsqrt()
+}
+
+/// `x · sigmoid(x)`
+pub fn silu(x: Value<'_>) -> Value<'_> {
+    x * x.sigmoid()
+}
+
+/// The SwiGLU feed-forward network, with `hidden` units.
+pub fn gated_mlp<'g>(s: Scope<'g>, x: Value<'g>, hidden: usize) -> Value<'g> {
+    let gated = silu(s.linear("ffn_gate", x, hidden)) * s.linear("ffn_up", x, hidden);
+    s.linear("ffn_down", gated, x.shape().last())
+}
+
+/// Layers whose weights a [`Scope`] finds by name.
+pub trait Layers<'g> {
+    /// `name.weight · x`, which must give `outputs` values, plus `name.bias` if the file has one.
+    fn linear(self, name: &str, x: Value<'g>, outputs: usize) -> Value<'g>;
+}
+
+impl<'g> Layers<'g> for Scope<'g> {
+    fn linear(self, name: &str, x: Value<'g>, outputs: usize) -> Value<'g> {
+        let weight = self.weight(name).expect_shape(&[outputs, x.shape().last()]);
+        let (layer, product) = (weight.scope(), linear(x, weight));
+        if layer.has("bias") { product + layer.tensor("bias").expect_shape(&[outputs]) } else { product }
+    }
+}

@@ -1,0 +1,59 @@
+//! Rotary position embedding.
+
+use tensorweld_graph::{Input, Reduction, Scope, Value};
+
+/// Which elements of a head turn together.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Pairing {
+    /// `i` and `i + pairs`.
+    Halves,
+    /// `2i` and `2i + 1`.
+    Adjacent,
+}
+
+/// Each token's rotation, computed once per step and applied to any number of heads.
+#[derive(Clone, Copy)]
+pub struct Rope<'g> {
+    cos: Value<'g>,
+    /// Negated for the first element of each pair.
+    signed_sin: Value<'g>,
+    pairing: Pairing,
+}
+
+impl<'g> Rope<'g> {
+    /// The usual radians per position of each pair, when `dims` elements turn: `base^(−2i / dims)`.
+    pub fn frequencies(dims: usize, base: f32) -> Vec<f32> {
+        (0..dims / 2).map(|pair| base.powf((2 * pair) as f32 / dims as f32).recip()).collect()
+    }
+
+    /// Turns pair `i` by `frequencies[i]` times the coordinate `axis(i)`: 0 for time, 1 for row and 2 for column.
+    pub fn new(s: Scope<'g>, frequencies: Value<'g>, axis: impl Fn(usize) -> usize, pairing: Pairing) -> Self {
+        let (s, pairs) = (s.child("rope"), frequencies.shape().width());
+        let one_hot: Vec<f32> = (0..3 * pairs).map(|at| f32::from(axis(at % pairs) == at / pairs)).collect();
+        let coordinates = s.input(Input::Coordinates).reshape(&[3, 1]) * s.constant(&one_hot).reshape(&[3, pairs]);
+        let angle = coordinates.reduce(Reduction::Sum, 0).flatten() * frequencies;
+        let spread = |first: Value<'g>, second: Value<'g>| match pairing {
+            Pairing::Halves => first.concat(second),
+            Pairing::Adjacent => first.reshape(&[pairs, 1]).concat(second.reshape(&[pairs, 1])).flatten(),
+        };
+        let (cos, sin) = (angle.cos(), angle.sin());
+        Self { cos: spread(cos, cos), signed_sin: spread(-sin, sin), pairing }
+    }
+
+    /// The same rotation, which also stretches what it turns by `magnitude`.
+    pub fn stretched(self, magnitude: f32) -> Self {
+        Self { cos: self.cos * magnitude, signed_sin: self.signed_sin * magnitude, ..self }
+    }
+
+    /// Turns the leading elements of each head of `[heads, width]`: `(a, b) → (a cos − b sin, b cos + a sin)`.
+    pub fn apply(&self, x: Value<'g>) -> Value<'g> {
+        let (dims, width) = (self.cos.shape().width(), x.shape().last());
+        let turning = x.slice(0..dims);
+        let partner = match self.pairing {
+            Pairing::Halves => turning.slice(dims / 2..dims).concat(turning.slice(0..dims / 2)),
+            Pairing::Adjacent => turning.pair_swap(),
+        };
+        let turned = turning * self.cos + partner * self.signed_sin;
+        if dims < width { turned.concat(x.slice(dims..width)) } else { turned }
+    }
+}
