@@ -1,1 +1,59 @@
 //! Fusion passes, the memory plan and the lowering to CPU kernels.
+//!
+//! [`lower`] rewrites a model's graph so that weights are plain stored matrices. [`fuse`] groups its nodes into steps,
+//! which are data that any backend can compile. [`Plan`] places their results in one arena. A backend turns all that
+//! into an [`Executor`].
+
+pub mod cpu;
+pub mod dump;
+mod fusion;
+mod host;
+mod memory;
+mod passes;
+mod reference;
+
+pub use fusion::{Fused, Instruction, Product, Program, Step, Unit, Work, fuse};
+pub use host::{CacheType, StateLayout};
+pub use memory::{Bounds, Plan};
+pub use passes::{Rounding, lower};
+pub use reference::Reference;
+use tensorweld_graph::Batch;
+
+/// Why a graph cannot be compiled or run.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The graph breaks a rule.
+    #[error(transparent)]
+    Graph(#[from] tensorweld_graph::Error),
+    /// The system refused memory.
+    #[error("cannot allocate {bytes} bytes for {purpose}: {cause}")]
+    Memory {
+        /// How much was asked for.
+        bytes: usize,
+        /// What it was for.
+        purpose: &'static str,
+        /// The system's answer.
+        cause: std::io::Error,
+    },
+    /// The system refused a thread.
+    #[error("cannot start a worker thread: {0}")]
+    Thread(std::io::Error),
+}
+
+/// The result of compiling or running.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// A loaded model on one device.
+///
+/// A row of an output depends only on the tokens of its own sequence: not on its batch mates, on how the sequence was
+/// cut into steps, or on the number of threads.
+pub trait Executor: Send {
+    /// Makes sure that state exists for every slot and page below these counts.
+    fn reserve(&mut self, slots: usize, pages: usize) -> Result<()>;
+
+    /// Runs one step. Its state must be reserved, its tokens within the row bound, and its ids within the vocabulary.
+    fn run(&mut self, batch: &Batch) -> Result<()>;
+
+    /// The rows that the last step gave for the graph's output of this index.
+    fn output(&self, index: usize) -> &[f32];
+}

@@ -32,7 +32,7 @@ pub trait Anchor: Any + Debug + Send + Sync {
     }
 
     /// Computes one segment, as plainly as possible.
-    fn reference(&self, call: Call<'_>);
+    fn reference(&self, call: Call<'_, '_>);
 }
 
 /// Exactly `N` operands.
@@ -114,7 +114,7 @@ pub enum StateRef<'a> {
 }
 
 /// One segment of one step, as a reference sees it. The accessors panic if an operand is not what the type rule let in.
-pub struct Call<'a> {
+pub struct Call<'a, 's> {
     /// Which tokens these are.
     pub segment: &'a Segment,
     /// The operands' types.
@@ -122,12 +122,12 @@ pub struct Call<'a> {
     /// The operands.
     pub operands: &'a [Operand<'a>],
     /// The sequence's state.
-    pub state: StateRef<'a>,
+    pub state: StateRef<'s>,
     /// The segment's rows of the result. Empty if the result is state.
     pub output: &'a mut [f32],
 }
 
-impl<'a> Call<'a> {
+impl<'a> Call<'a, '_> {
     /// A float operand, row after row.
     pub fn floats(&self, operand: usize) -> &'a [f32] {
         let Operand::Words(words) = self.operands[operand] else { panic!("operand {operand} has no rows") };

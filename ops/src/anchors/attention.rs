@@ -42,7 +42,7 @@ impl Anchor for Append {
         Cost { macs: 0, bytes: work.rows * inputs[0].ty.width() as u64 * work.cache_element_bytes }
     }
 
-    fn reference(&self, call: Call<'_>) {
+    fn reference(&self, call: Call<'_, '_>) {
         let keys = call.floats(1).chunks(call.types[1].shape.last());
         let values = call.floats(2).chunks(call.types[2].shape.last());
         let rows: Vec<f32> = keys.zip(values).flat_map(|(key, value)| [key, value].concat()).collect();
@@ -98,7 +98,7 @@ impl Anchor for Attend {
         }
     }
 
-    fn reference(&self, call: Call<'_>) {
+    fn reference(&self, call: Call<'_, '_>) {
         let ([_, heads, key_width], [_, kv_heads, width]) =
             (call.types[0].shape.padded(), call.types[1].shape.padded());
         let queries = call.floats(0).chunks(heads * key_width);

@@ -43,7 +43,7 @@ impl Anchor for CausalConv {
         Cost { macs: work.rows * taps, bytes: 2 * 4 * taps }
     }
 
-    fn reference(&self, call: Call<'_>) {
+    fn reference(&self, call: Call<'_, '_>) {
         let (xs, taps, channels) = (call.floats(0), call.floats(1), call.types[0].width());
         let (history, mut earlier) = (call.state.rows(), vec![0.0; channels]);
         for ((position, x), y) in

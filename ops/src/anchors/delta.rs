@@ -80,7 +80,7 @@ impl Anchor for DeltaRule {
         Cost { macs: work.rows * 4 * memory, bytes: 2 * 4 * memory }
     }
 
-    fn reference(&self, call: Call<'_>) {
+    fn reference(&self, call: Call<'_, '_>) {
         let [q, k, v, decay, beta] = [0, 1, 2, 3, 4].map(|operand| call.floats(operand));
         let ([_, key_heads, _], [heads, key_width, value_width]) =
             (call.types[1].shape.padded(), call.types[5].shape.padded());

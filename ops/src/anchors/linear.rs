@@ -44,7 +44,7 @@ impl Anchor for Linear {
         Cost { macs: work.rows * inputs[1].ty.width() as u64, bytes: bytes as u64 }
     }
 
-    fn reference(&self, call: Call<'_>) {
+    fn reference(&self, call: Call<'_, '_>) {
         let (xs, matrix) = (call.floats(0), call.matrix(1));
         let [_, outputs, inputs] = matrix.weight.shape.padded();
         for first in (0..outputs).step_by(Self::BAND) {

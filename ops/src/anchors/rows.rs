@@ -38,7 +38,7 @@ impl Anchor for Embed {
         Cost { macs: 0, bytes: work.rows * row_bytes as u64 }
     }
 
-    fn reference(&self, call: Call<'_>) {
+    fn reference(&self, call: Call<'_, '_>) {
         let (ids, table) = (call.indices(0), call.matrix(1));
         for (&id, row) in ids.iter().zip(call.output.chunks_mut(table.weight.shape.last())) {
             table.decode_rows(id as usize, row);
@@ -71,7 +71,7 @@ impl Anchor for SelectRows {
         Ok(Type { rows: Rows::Outputs, ..x })
     }
 
-    fn reference(&self, call: Call<'_>) {
+    fn reference(&self, call: Call<'_, '_>) {
         let rows = call.floats(0);
         call.output.copy_from_slice(&rows[rows.len() - call.output.len()..]);
     }

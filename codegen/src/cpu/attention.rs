@@ -1,0 +1,277 @@
+//! Paged attention: the append to the cache, and a flash kernel over it.
+//!
+//! Each page starts a fresh softmax, and a query's pages are folded from first to last. Pages are aligned to absolute
+//! positions, so a query's sums are the same in prefill and in decode.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use half::f16;
+use tensorweld_graph::{PAGE_TOKENS, Reduction, Segment, Type};
+
+use super::kernel::{Kernel, Launch};
+use super::math::{self, fold_lanes, load_partial};
+use super::shared::{Grid, carve};
+use super::simd::{LANES, Lanes, Simd};
+use super::tile::{self, Element, PANELS, TileRow, ZERO_ROW};
+use crate::host::{HeadLayout, StateView, TILE};
+
+/// The most queries that pass over a page together.
+const MOST_QUERIES: usize = 96;
+
+/// A float as the cache stores it.
+pub(super) trait Cached: Element {
+    fn store<S: Simd>(s: S, x: S::Floats, to: &mut Lanes<Self>);
+}
+
+impl Cached for f32 {
+    #[inline(always)]
+    fn store<S: Simd>(s: S, x: S::Floats, to: &mut Lanes) {
+        s.store(x, to);
+    }
+}
+
+impl Cached for f16 {
+    /// Saturates, since an infinity would spoil the queries that give it no weight.
+    #[inline(always)]
+    fn store<S: Simd>(s: S, x: S::Floats, to: &mut Lanes<f16>) {
+        let largest = const { f16::MAX.to_f32_const() };
+        s.store_f16(s.min(s.splat(largest), s.max(s.splat(-largest), x)), to);
+    }
+}
+
+pub(super) struct Append<S, E> {
+    s: S,
+    heads: usize,
+    layout: HeadLayout,
+    cache: PhantomData<E>,
+}
+
+impl<S: Simd, E: Cached> Append<S, E> {
+    pub fn new(s: S, operands: &[Type]) -> Self {
+        let [_, heads, key_width] = operands[1].shape.padded();
+        Self { s, heads, layout: HeadLayout { key_width, value_width: operands[2].shape.last() }, cache: PhantomData }
+    }
+
+    /// Writes one head's key and value for the token in column `token` of its page.
+    fn write(&self, page: &mut [TileRow<E>], token: usize, key: &[f32], value: &[f32]) {
+        let (s, (keys, values)) = (self.s, page.split_at_mut(self.layout.key_width));
+        s.enter(
+            #[inline(always)]
+            move || {
+                for (key, rows) in key.chunks(LANES).zip(keys.chunks_mut(LANES)) {
+                    let mut rounded = [E::zeroed(); LANES];
+                    E::store(s, load_partial(s, key, 0.0), &mut rounded);
+                    rows.iter_mut().zip(rounded).for_each(|(row, element)| row.as_flattened_mut()[token] = element);
+                }
+                for (at, value) in value.chunks(LANES).enumerate() {
+                    E::store(
+                        s,
+                        load_partial(s, value, 0.0),
+                        &mut values[at / PANELS * PAGE_TOKENS + token][at % PANELS],
+                    );
+                }
+            },
+        );
+    }
+}
+
+impl<S: Simd, E: Cached> Kernel for Append<S, E> {
+    fn describe(&self) -> String {
+        "paged append".to_owned()
+    }
+
+    fn run(&self, launch: Launch<'_, '_>) {
+        let Launch { pool, batch, inputs, state, .. } = launch;
+        let (mut cache, HeadLayout { key_width, value_width }) = (state.expect("append has state"), self.layout);
+        for segment in batch.segments() {
+            let positions = segment.positions();
+            for (nth, &page) in batch.pages(segment).iter().enumerate().skip(positions.start / PAGE_TOKENS) {
+                let within = positions.start.max(nth * PAGE_TOKENS)..positions.end.min((nth + 1) * PAGE_TOKENS);
+                let heads_per_task = if within.len() < LANES { self.heads } else { 1 };
+                pool.for_chunks(
+                    cache.part_mut(page as usize),
+                    heads_per_task * self.layout.rows(),
+                    |task, heads, _| {
+                        for (head, page) in (task * heads_per_task..).zip(heads.chunks_mut(self.layout.rows())) {
+                            for position in within.clone() {
+                                let at = (segment.tokens.start + position - positions.start) * self.heads + head;
+                                let (key, value) = (
+                                    &inputs[1][at * key_width..][..key_width],
+                                    &inputs[2][at * value_width..][..value_width],
+                                );
+                                self.write(page, position % PAGE_TOKENS, key, value);
+                            }
+                        }
+                    },
+                );
+            }
+        }
+    }
+}
+
+pub(super) struct Attend<S, E> {
+    s: S,
+    scale: f32,
+    heads: usize,
+    kv_heads: usize,
+    layout: HeadLayout,
+    cache: PhantomData<E>,
+}
+
+/// A softmax's largest score, and its sum of `exp(score − largest)`.
+type Normaliser = [f32; 2];
+
+/// Some queries of one key head in one segment. Query `q` is of token `q / group`, for that key head's `q % group`th head.
+struct Task<'a> {
+    segment: &'a Segment,
+    pages: &'a [u32],
+    kv_head: usize,
+    queries: Range<usize>,
+}
+
+impl<S: Simd, E: Cached> Attend<S, E> {
+    pub fn new(s: S, scale: f32, operands: &[Type]) -> Self {
+        let ([_, heads, key_width], [_, kv_heads, width]) = (operands[0].shape.padded(), operands[1].shape.padded());
+        let layout = HeadLayout { key_width, value_width: width - key_width };
+        Self { s, scale, heads, kv_heads, layout, cache: PhantomData }
+    }
+
+    #[allow(unsafe_code)]
+    fn attend(
+        &self,
+        task: &Task<'_>,
+        queries: &[f32],
+        cache: &StateView<'_>,
+        output: &Grid<'_>,
+        mut scratch: &mut [f32],
+    ) {
+        let (s, group, count) = (self.s, self.heads / self.kv_heads, task.queries.len());
+        let HeadLayout { key_width, value_width } = self.layout;
+        let row_of = |query: usize| {
+            (task.segment.tokens.start + query / group) * self.heads + task.kv_head * group + query % group
+        };
+        let keys_seen = |query: usize| task.segment.position + query / group + 1;
+
+        let scaled: &mut [f32] = carve(&mut scratch, count * key_width);
+        let [weights, partial]: [&mut [TileRow]; 2] = [(); 2].map(|()| carve(&mut scratch, count));
+        let totals: &mut [TileRow] = carve(&mut scratch, count * self.layout.value_tiles());
+        let [normalisers, factors]: [&mut [[f32; 2]]; 2] = [(); 2].map(|()| carve(&mut scratch, count));
+        for (query, scaled) in task.queries.clone().zip(scaled.chunks_mut(key_width)) {
+            scaled
+                .iter_mut()
+                .zip(&queries[row_of(query) * key_width..])
+                .for_each(|(scaled, q)| *scaled = q * self.scale);
+        }
+        totals.fill(ZERO_ROW);
+        normalisers.fill([f32::NEG_INFINITY, 0.0]);
+
+        let end = keys_seen(task.queries.end - 1);
+        for (first_key, &page) in (0..end).step_by(PAGE_TOKENS).zip(task.pages) {
+            let head =
+                &cache.part::<TileRow<E>>(page as usize)[task.kv_head * self.layout.rows()..][..self.layout.rows()];
+            let (keys, values) = head.split_at(key_width);
+            // Queries of earlier tokens see nothing in this page.
+            let first = task.queries.clone().take_while(|&query| keys_seen(query) <= first_key).count();
+            let (weights, partial, factors) = (&mut weights[first..], &mut partial[first..], &mut factors[first..]);
+
+            weights.fill(ZERO_ROW);
+            tile::multiply(s, keys, &scaled[first * key_width..], key_width, weights);
+            for (query, scores) in (task.queries.start + first..).zip(weights.iter_mut()) {
+                scores.as_flattened_mut()[PAGE_TOKENS.min(keys_seen(query) - first_key)..].fill(f32::NEG_INFINITY);
+            }
+            softmax(s, weights, &mut normalisers[first..], factors);
+            for (values, totals) in values.chunks(PAGE_TOKENS).zip(totals.chunks_mut(count)) {
+                partial.fill(ZERO_ROW);
+                tile::multiply(
+                    s,
+                    &values[..PAGE_TOKENS.min(end - first_key)],
+                    weights.as_flattened().as_flattened(),
+                    TILE,
+                    partial,
+                );
+                fold(s, &mut totals[first..], partial, factors);
+            }
+        }
+
+        for (at, query) in task.queries.clone().enumerate() {
+            // SAFETY: each query belongs to one task.
+            let output = unsafe { output.cells(row_of(query), 0..value_width) };
+            let inverse = normalisers[at][1].recip();
+            for (output, totals) in output.chunks_mut(TILE).zip(totals.chunks(count)) {
+                output.iter_mut().zip(totals[at].as_flattened()).for_each(|(output, total)| *output = total * inverse);
+            }
+        }
+    }
+}
+
+/// Turns each query's scores for a page into `exp(score − their largest)`, and joins the page's normaliser to the running
+/// one. `factors` receives what the running total and the page's total must be multiplied by.
+fn softmax<S: Simd>(s: S, scores: &mut [TileRow], running: &mut [Normaliser], factors: &mut [[f32; 2]]) {
+    s.enter(
+        #[inline(always)]
+        move || {
+            for ((scores, [largest, sum]), factors) in scores.iter_mut().zip(running).zip(factors) {
+                let mut peak = s.splat(f32::NEG_INFINITY);
+                for scores in &*scores {
+                    peak = s.max(peak, s.load(scores));
+                }
+                let (peak, mut total) = (fold_lanes(s, Reduction::Max, peak), s.splat(0.0));
+                for scores in scores {
+                    let weights = math::exp(s, s.sub(s.load(scores), s.splat(peak)));
+                    s.store(weights, scores);
+                    total = s.add(total, weights);
+                }
+                let shrink = math::lanes(s, math::exp(s, s.splat(-(peak - *largest).abs())))[0];
+                *factors = if peak > *largest { [shrink, 1.0] } else { [1.0, shrink] };
+                *sum = *sum * factors[0] + fold_lanes(s, Reduction::Sum, total) * factors[1];
+                *largest = largest.max(peak);
+            }
+        },
+    );
+}
+
+fn fold<S: Simd>(s: S, totals: &mut [TileRow], partial: &[TileRow], factors: &[[f32; 2]]) {
+    s.enter(
+        #[inline(always)]
+        move || {
+            for ((totals, partial), &[old, new]) in totals.iter_mut().zip(partial).zip(factors) {
+                for (total, partial) in totals.iter_mut().zip(partial) {
+                    s.store(s.mul_add(s.load(partial), s.splat(new), s.mul(s.load(total), s.splat(old))), total);
+                }
+            }
+        },
+    );
+}
+
+impl<S: Simd, E: Cached> Kernel for Attend<S, E> {
+    fn describe(&self) -> String {
+        format!("paged flash attention, {} bytes per cached value", size_of::<E>())
+    }
+
+    fn scratch_words(&self) -> usize {
+        MOST_QUERIES * (self.layout.key_width + (2 + self.layout.value_tiles()) * TILE + 4) + 3 * LANES
+    }
+
+    fn run(&self, launch: Launch<'_, '_>) {
+        let Launch { pool, batch, rows, inputs, outputs, state, .. } = launch;
+        let (cache, output) = (state.expect("attention has state"), Grid::new(outputs[0], self.layout.value_width));
+        let queries = |segment: &Segment| segment.tokens.len() * (self.heads / self.kv_heads);
+        let per_task = (rows * self.heads).div_ceil(pool.threads()).min(MOST_QUERIES);
+        let blocks = |segment: &Segment| queries(segment).div_ceil(per_task);
+
+        pool.run(self.kv_heads * batch.segments().iter().map(blocks).sum::<usize>(), &|task, scratch| {
+            let mut block = task / self.kv_heads;
+            for segment in batch.segments() {
+                if block < blocks(segment) {
+                    // Later tokens have more keys, so they go first.
+                    let start = (blocks(segment) - 1 - block) * per_task;
+                    let queries = start..queries(segment).min(start + per_task);
+                    let task = Task { segment, pages: batch.pages(segment), kv_head: task % self.kv_heads, queries };
+                    return self.attend(&task, inputs[0], &cache, &output, scratch);
+                }
+                block -= blocks(segment);
+            }
+        });
+    }
+}

@@ -1,0 +1,172 @@
+//! Compiles fused steps for the CPU, loads their weights, and runs a plan.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+use tensorweld_formats::Checkpoint;
+use tensorweld_graph::{Batch, Graph, NodeId, Op, Rows};
+
+use super::Isa;
+use super::kernel::{ChooseKernels, Kernel, Launch};
+use super::pool::Pool;
+use super::product::WeightStore;
+use super::shared::Grid;
+use crate::host::{Buffer, Constants, HostState};
+use crate::memory::row_words;
+use crate::{Bounds, CacheType, Executor, Fused, Plan, Result, StateLayout, Work};
+
+/// How to run on the CPU.
+#[derive(Debug, Clone, Copy)]
+pub struct Settings {
+    /// One that this CPU has.
+    pub isa: Isa,
+    /// Threads, the caller's included.
+    pub threads: usize,
+    /// The most tokens in a step.
+    pub batch: usize,
+    /// The element type of paged state.
+    pub cache: CacheType,
+}
+
+/// A model with its kernels chosen and its memory planned, from headers alone.
+pub struct Compiled {
+    fused: Fused,
+    settings: Settings,
+    kernels: Vec<Arc<dyn Kernel>>,
+    store: WeightStore,
+}
+
+impl Compiled {
+    /// Reads no weight.
+    pub fn new(fused: Fused, checkpoint: &Checkpoint, settings: Settings) -> Result<Self> {
+        let (mut store, isa) = (WeightStore::default(), settings.isa);
+        let kernels =
+            isa.dispatch(ChooseKernels { fused: &fused, checkpoint, cache: settings.cache, store: &mut store });
+        let kernels = kernels.ok_or_else(|| tensorweld_graph::Error(format!("this CPU does not have {isa}")))??;
+        Ok(Self { fused, settings, kernels, store })
+    }
+
+    /// The steps.
+    pub fn fused(&self) -> &Fused {
+        &self.fused
+    }
+
+    /// What was chosen for each step.
+    pub fn kernels(&self) -> impl Iterator<Item = String> + '_ {
+        self.kernels.iter().map(|kernel| format!("{}, {}", self.settings.isa, kernel.describe()))
+    }
+
+    /// The memory for repacked matrices. An embedding table stays in the file.
+    pub fn packed_bytes(&self) -> usize {
+        self.store.bytes()
+    }
+
+    /// The memory for activations and the threads' scratch, unless every token's output is requested.
+    pub fn working_bytes(&self) -> usize {
+        4 * (Plan::new(&self.fused, Bounds::prefill(self.settings.batch)).words
+            + self.settings.threads * self.scratch_words())
+    }
+
+    fn scratch_words(&self) -> usize {
+        self.kernels.iter().map(|kernel| kernel.scratch_words()).max().unwrap_or(0)
+    }
+
+    /// Reads and repacks the weights, reporting the bytes done and the total from any thread.
+    pub fn load(self, checkpoint: &Checkpoint, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Cpu> {
+        let mut pool = Pool::new(self.settings.threads, self.scratch_words())?;
+        let Self { fused, settings, kernels, store } = self;
+        let plans = Bounds::ladder(settings.batch).map(|bounds| Plan::new(&fused, bounds));
+        let usual = plans[..plans.len() - 1].iter().map(|plan| plan.words).max().unwrap_or(0);
+        let state_of = |work: &Work| if let Work::Anchor(id) = work { fused.graph.state_of(*id) } else { None };
+        Ok(Cpu {
+            arena: Buffer::new(4 * usual, "activations")?,
+            constants: Constants::evaluate(&fused.graph, checkpoint)?,
+            weights: store.fill(&mut pool, progress)?,
+            state: HostState::new(StateLayout::new(&fused.graph, settings.cache)),
+            states: fused.steps.iter().map(|step| state_of(&step.work)).collect(),
+            outputs: vec![0..0; fused.graph.outputs().len()],
+            fused,
+            kernels,
+            plans,
+            pool,
+        })
+    }
+}
+
+/// A loaded model on the CPU. A step allocates nothing.
+pub struct Cpu {
+    fused: Fused,
+    kernels: Vec<Arc<dyn Kernel>>,
+    /// The state declaration that each step uses.
+    states: Vec<Option<NodeId>>,
+    plans: [Plan; 4],
+    pool: Pool,
+    arena: Buffer,
+    constants: Constants,
+    weights: Buffer,
+    state: HostState,
+    /// Where the last step left each of the graph's outputs.
+    outputs: Vec<Range<usize>>,
+}
+
+/// The words of the arena that a node fills in this batch, if it lives there.
+fn filled(graph: &Graph, plan: &Plan, batch: &Batch, id: NodeId) -> Option<Range<usize>> {
+    let ty = graph[id].ty;
+    plan.place(id).map(|place| place.start..place.start + batch.rows(ty.rows) * row_words(ty))
+}
+
+impl Executor for Cpu {
+    fn reserve(&mut self, slots: usize, pages: usize) -> Result<()> {
+        self.state.reserve(slots, pages)
+    }
+
+    #[allow(unsafe_code)]
+    fn run(&mut self, batch: &Batch) -> Result<()> {
+        let Self { fused: Fused { graph, steps }, pool, constants, weights, state, .. } = self;
+        let plan = self.plans.iter().find(|plan| plan.bounds.admits(batch));
+        let plan =
+            plan.ok_or_else(|| tensorweld_graph::Error(format!("no plan takes {} tokens", batch.rows(Rows::Tokens))))?;
+        if self.arena.view::<f32>().len() < plan.words {
+            self.arena = Buffer::new(4 * plan.words, "the logits of a whole batch")?;
+        }
+        state.begin(batch);
+
+        let arena = Grid::new(&mut self.arena.view_mut()[..plan.words], plan.words);
+        for ((step, kernel), declaration) in steps.iter().zip(&self.kernels).zip(&self.states) {
+            let rows = batch.rows(step.rows);
+            if rows == 0 {
+                continue;
+            }
+            let read = |&id: &NodeId| match (filled(graph, plan, batch, id), &graph[id].op) {
+                // SAFETY: the plan keeps a step's reads apart from its writes, and no slice outlives its step.
+                (Some(words), _) => unsafe { arena.shared_cells(0, words) },
+                (None, Op::Input(input)) => batch.input(*input),
+                (None, _) => constants.get(id),
+            };
+            // SAFETY: as above, and the plan also keeps a step's writes apart from each other.
+            let write =
+                |&id: &NodeId| unsafe { arena.cells(0, filled(graph, plan, batch, id).expect("writes are planned")) };
+            let inputs: SmallVec<[&[f32]; 32]> = step.reads.iter().map(read).collect();
+            let mut outputs: SmallVec<[&mut [f32]; 8]> = step.writes.iter().map(write).collect();
+            let state = declaration.map(|declaration| state.view(declaration));
+            kernel.run(Launch {
+                pool,
+                batch,
+                rows,
+                inputs: &inputs,
+                outputs: &mut outputs,
+                weights: weights.view(),
+                state,
+            });
+        }
+        for (words, (_, id)) in self.outputs.iter_mut().zip(graph.outputs()) {
+            *words = filled(graph, plan, batch, *id).expect("outputs are planned");
+        }
+        Ok(())
+    }
+
+    fn output(&self, index: usize) -> &[f32] {
+        &self.arena.view()[self.outputs[index].clone()]
+    }
+}

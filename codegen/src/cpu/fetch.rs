@@ -1,0 +1,43 @@
+//! Kernels that only fetch rows.
+
+use tensorweld_formats::Bytes;
+use tensorweld_graph::{Matrix, Weight};
+
+use super::kernel::{Kernel, Launch};
+
+/// Decodes rows straight from the file, so only those that are used ever become resident.
+pub(super) struct Embed {
+    pub weight: Weight,
+    pub bytes: Bytes,
+}
+
+impl Kernel for Embed {
+    fn describe(&self) -> String {
+        format!("lookup in the mapped {} table", self.weight.format)
+    }
+
+    fn run(&self, launch: Launch<'_, '_>) {
+        let (ids, table): (&[u32], _) =
+            (bytemuck::cast_slice(launch.inputs[0]), Matrix { weight: &self.weight, bytes: &self.bytes });
+        let width = self.weight.shape.last();
+        launch.pool.for_chunks(launch.outputs[0], width, |row, output, _| table.decode_rows(ids[row] as usize, output));
+    }
+}
+
+pub(super) struct SelectRows {
+    pub width: usize,
+}
+
+impl Kernel for SelectRows {
+    fn describe(&self) -> String {
+        "copy".to_owned()
+    }
+
+    fn run(&self, launch: Launch<'_, '_>) {
+        for segment in launch.batch.segments() {
+            let kept = &mut launch.outputs[0][segment.outputs.start * self.width..segment.outputs.end * self.width];
+            let end = segment.tokens.end * self.width;
+            kept.copy_from_slice(&launch.inputs[0][end - kept.len()..end]);
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! What a CPU kernel is, and which one each step gets.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use half::f16;
+use tensorweld_formats::Checkpoint;
+use tensorweld_graph::{Batch, NodeId};
+use tensorweld_ops as ops;
+
+use super::attention::{Append, Attend, Cached};
+use super::conv::Conv;
+use super::delta::Delta;
+use super::fetch::{Embed, SelectRows};
+use super::isa::WithSimd;
+use super::pool::Pool;
+use super::product::{Products, WeightStore};
+use super::rows::RowProgram;
+use super::simd::Simd;
+use crate::host::{Fallback, StateView};
+use crate::{CacheType, Fused, Program, Result, Step, Work};
+
+/// One step, compiled.
+pub(super) trait Kernel: Send + Sync {
+    /// What was chosen, for dumps.
+    fn describe(&self) -> String;
+
+    /// The scratch memory that each thread needs, in 32-bit words.
+    fn scratch_words(&self) -> usize {
+        0
+    }
+
+    fn run(&self, launch: Launch<'_, '_>);
+}
+
+/// One run of a step.
+pub(super) struct Launch<'a, 'o> {
+    pub pool: &'a mut Pool,
+    pub batch: &'a Batch,
+    /// The rows of the results. Never zero.
+    pub rows: usize,
+    /// The step's reads, cut to this batch's rows. Those of state and of packed weights are empty.
+    pub inputs: &'a [&'a [f32]],
+    pub outputs: &'a mut [&'o mut [f32]],
+    /// Every repacked matrix.
+    pub weights: &'a [u8],
+    pub state: Option<StateView<'a>>,
+}
+
+impl Kernel for Fallback {
+    fn describe(&self) -> String {
+        "reference (slow: no CPU kernel takes this op with these shapes)".to_owned()
+    }
+
+    fn run(&self, launch: Launch<'_, '_>) {
+        Fallback::run(self, launch.batch, launch.inputs, launch.state, launch.outputs[0]);
+    }
+}
+
+/// Chooses a kernel for every step, and notes the matrices that they need in `store`.
+pub(super) struct ChooseKernels<'a> {
+    pub fused: &'a Fused,
+    pub checkpoint: &'a Checkpoint,
+    pub cache: CacheType,
+    pub store: &'a mut WeightStore,
+}
+
+impl WithSimd for ChooseKernels<'_> {
+    type Output = Result<Vec<Arc<dyn Kernel>>>;
+
+    fn with<S: Simd>(mut self, s: S) -> Self::Output {
+        let mut programs = HashMap::new();
+        self.fused.steps.iter().map(|step| self.choose(s, step, &mut programs)).collect()
+    }
+}
+
+impl<'a> ChooseKernels<'a> {
+    fn choose<S: Simd>(
+        &mut self,
+        s: S,
+        step: &'a Step,
+        programs: &mut HashMap<&'a Program, Arc<dyn Kernel>>,
+    ) -> Result<Arc<dyn Kernel>> {
+        match &step.work {
+            Work::Rows(program) => {
+                Ok(programs.entry(program).or_insert_with(|| Arc::new(RowProgram::new(s, program))).clone())
+            }
+            Work::Products(units) => {
+                Ok(Arc::new(Products::new(s, &self.fused.graph, step, units, self.checkpoint, self.store)?))
+            }
+            Work::Anchor(id) => match self.cache {
+                CacheType::F16 => self.anchor::<S, f16>(s, *id),
+                CacheType::F32 => self.anchor::<S, f32>(s, *id),
+            },
+        }
+    }
+
+    fn anchor<S: Simd, E: Cached>(&self, s: S, id: NodeId) -> Result<Arc<dyn Kernel>> {
+        let graph = &self.fused.graph;
+        let (op, operands) = (&graph[id].op, graph.input_types(id));
+        Ok(if op.anchor::<ops::Embed>().is_some() {
+            let weight = graph[graph.inputs(id)[1]].op.weight().expect("validation found a weight");
+            Arc::new(Embed { weight: weight.clone(), bytes: weight.bytes(self.checkpoint)? })
+        } else if op.anchor::<ops::SelectRows>().is_some() {
+            Arc::new(SelectRows { width: operands[0].width() })
+        } else if op.anchor::<ops::Append>().is_some() {
+            Arc::new(Append::<S, E>::new(s, &operands))
+        } else if let Some(attend) = op.anchor::<ops::Attend>() {
+            Arc::new(Attend::<S, E>::new(s, attend.scale, &operands))
+        } else if op.anchor::<ops::CausalConv>().is_some() {
+            Arc::new(Conv::new(s, &operands))
+        } else if let Some(delta) = op.anchor::<ops::DeltaRule>().and_then(|rule| Delta::new(s, rule.order, &operands))
+        {
+            Arc::new(delta)
+        } else {
+            Arc::new(Fallback::new(graph, id, self.checkpoint)?.expect("the step is an anchor"))
+        })
+    }
+}

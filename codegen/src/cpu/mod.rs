@@ -1,0 +1,21 @@
+//! The CPU backend: vectorised kernels, chosen at run time, on one persistent thread pool.
+
+mod attention;
+mod conv;
+mod delta;
+mod executor;
+mod fetch;
+mod isa;
+mod kernel;
+mod math;
+mod pool;
+mod product;
+mod rows;
+mod shared;
+mod simd;
+mod tile;
+
+pub use executor::{Compiled, Cpu, Settings};
+pub use isa::Isa;
+
+const _: () = assert!(cfg!(target_endian = "little"), "weights are repacked as little-endian words");

@@ -1,0 +1,114 @@
+//! Weight matrices in tiles: the routines for each format, and the repacking at load.
+
+use std::ops::Range;
+
+use bytemuck::cast_slice;
+use half::{bf16, f16};
+use tensorweld_formats::Format;
+
+use super::codecs::{BaseThree, EightBit, FourBit, OneBit, Packed, TwoBit64, TwoBit128};
+use super::integer::{self, Activations};
+use crate::cpu::simd::Simd;
+use crate::cpu::tile::{self, Element, TileRow, most_tokens};
+use crate::host::TILE;
+
+/// Bytes of a float tile that many rows pass over while it stays in L1.
+const FLOAT_CHUNK_BYTES: usize = 16 << 10;
+
+/// The activations of a whole step, and which of its rows a task wants.
+pub(super) struct Operand<'a> {
+    pub words: &'a [f32],
+    pub step_rows: usize,
+    pub rows: Range<usize>,
+}
+
+impl Operand<'_> {
+    /// Float rows from the first wanted one, and their stride.
+    fn floats(&self) -> (&[f32], usize) {
+        let stride = self.words.len() / self.step_rows;
+        (&self.words[self.rows.start * stride..], stride)
+    }
+}
+
+/// Adds the product of a packed tile and an operand to one result row per wanted row, given scratch memory.
+type Multiply<S> = fn(S, &[u8], &Operand<'_>, &mut [TileRow], &mut [f32]);
+
+/// Fills a zeroed tile from up to [`TILE`] rows of the file, each as long as a `TILE`th of it.
+type Repack<S> = fn(S, &[u8], &mut [u8]);
+
+/// The routines for one weight format.
+#[derive(Clone, Copy)]
+pub(super) struct Routines<S> {
+    pub multiply: Multiply<S>,
+    pub repack: Repack<S>,
+}
+
+impl<S: Simd> Routines<S> {
+    /// `int8` says whether the activations are quantised, in the weight's own groups.
+    pub fn of(format: Format, int8: bool) -> Self {
+        match format {
+            Format::F32 => Self::float::<f32>(),
+            Format::F16 => Self::float::<f16>(),
+            Format::BF16 => Self::float::<bf16>(),
+            Format::Q8_0 => Self::quantised::<EightBit>(int8),
+            Format::Q4_0 => Self::quantised::<FourBit>(int8),
+            Format::PQ2_0 | Format::Q2_0Legacy => Self::quantised::<TwoBit128>(int8),
+            Format::Q2_0 => Self::quantised::<TwoBit64>(int8),
+            Format::PTQ1_0 => Self::quantised::<BaseThree>(int8),
+            Format::Q1_0 => Self::quantised::<OneBit>(int8),
+        }
+    }
+
+    fn float<E: Element>() -> Self {
+        Self { multiply: multiply_float::<S, E>, repack: repack_float::<S, E> }
+    }
+
+    fn quantised<B: Packed>(int8: bool) -> Self {
+        let with_int8: Multiply<S> = |s, tile, x, y, scratch| {
+            let x = Activations { words: cast_slice(x.words), rows: x.step_rows, first: x.rows.start };
+            integer::multiply::<S, B>(s, cast_slice(tile), x, y, scratch);
+        };
+        let with_floats: Multiply<S> = |s, tile, x, y, scratch| {
+            let (x, stride) = x.floats();
+            integer::multiply_floats::<S, B>(s, cast_slice(tile), x, stride, y, scratch);
+        };
+        Self { multiply: if int8 { with_int8 } else { with_floats }, repack: repack_quantised::<S, B> }
+    }
+}
+
+fn multiply_float<S: Simd, E: Element>(s: S, tile: &[u8], x: &Operand<'_>, y: &mut [TileRow], _: &mut [f32]) {
+    let ((x, stride), tile) = (x.floats(), cast_slice::<u8, TileRow<E>>(tile));
+    let chunk =
+        if y.len() <= most_tokens::<S>() / 4 { tile.len() } else { FLOAT_CHUNK_BYTES / size_of::<TileRow<E>>() };
+    for (at, w) in tile.chunks(chunk).enumerate() {
+        tile::multiply(s, w, &x[at * chunk..], stride, y);
+    }
+}
+
+fn repack_float<S: Simd, E: Element>(_: S, file: &[u8], tile: &mut [u8]) {
+    // A cache line of each row at a time, so that reads and writes both stay in L1.
+    const RUN: usize = 32;
+    let (row_bytes, size) = (tile.len() / TILE, size_of::<E>());
+    for (run, columns) in bytemuck::cast_slice_mut::<u8, [E; TILE]>(tile).chunks_mut(RUN).enumerate() {
+        for (row, bytes) in file.chunks_exact(row_bytes).take(TILE).enumerate() {
+            for (column, element) in columns.iter_mut().zip(bytes[run * RUN * size..].chunks_exact(size)) {
+                column[row] = bytemuck::pod_read_unaligned(element);
+            }
+        }
+    }
+}
+
+fn repack_quantised<S: Simd, B: Packed>(s: S, file: &[u8], tile: &mut [u8]) {
+    s.enter(
+        #[inline(always)]
+        move || {
+            let (row_bytes, block_bytes) = (tile.len() / TILE, size_of::<B>() / TILE);
+            for (group, block) in bytemuck::cast_slice_mut::<u8, B>(tile).iter_mut().enumerate() {
+                for (row, bytes) in file.chunks_exact(row_bytes).enumerate() {
+                    block.insert(row, &bytes[group * block_bytes..][..block_bytes]);
+                }
+                block.arrange();
+            }
+        },
+    );
+}

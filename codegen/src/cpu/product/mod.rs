@@ -1,0 +1,183 @@
+//! The kernel for a step of matrix products. A task computes whole tiles of outputs, epilogue included.
+
+mod codecs;
+mod epilogue;
+mod integer;
+mod matrix;
+mod store;
+
+use std::ops::Range;
+
+use epilogue::Epilogue;
+use matrix::{Operand, Routines};
+use smallvec::SmallVec;
+use store::Tiles;
+pub(crate) use store::WeightStore;
+use tensorweld_formats::{Checkpoint, Format};
+use tensorweld_graph::{DType, Graph, ensure};
+
+use super::kernel::{Kernel, Launch};
+use super::shared::{Grid, carve};
+use super::simd::Simd;
+use super::tile::{TileRow, ZERO_ROW};
+use crate::host::TILE;
+use crate::{Result, Step, Unit};
+
+/// The most rows in a task. Their running sums stay in L2, and unpacking is about a hundredth of the work.
+const MOST_ROWS: usize = 264;
+/// Rows are shared out in multiples of this, which fills the registers on every instruction set.
+const ROW_MULTIPLE: usize = 12;
+/// The tasks per thread that even out their finishing times.
+const TASKS_PER_THREAD: usize = 8;
+/// With one row, a task streams about this many bytes of weights at most. More rows take fewer.
+const TASK_BYTES: usize = 512 << 10;
+
+pub(super) struct Products<S> {
+    s: S,
+    units: Vec<CompiledUnit<S>>,
+}
+
+struct CompiledUnit<S> {
+    matrices: Vec<Matrix<S>>,
+    epilogue: Epilogue,
+    outputs: usize,
+}
+
+struct Matrix<S> {
+    /// An index into the step's reads.
+    input: usize,
+    tiles: Tiles,
+    routines: Routines<S>,
+    format: Format,
+    int8: bool,
+}
+
+impl<S: Simd> Products<S> {
+    pub fn new(
+        s: S,
+        graph: &Graph,
+        step: &Step,
+        units: &[Unit],
+        checkpoint: &Checkpoint,
+        store: &mut WeightStore,
+    ) -> Result<Self> {
+        let mut compiled = Vec::new();
+        for unit in units {
+            let mut matrices = Vec::new();
+            for product in &unit.products {
+                let weight = graph[product.weight].op.weight().expect("validation found a weight");
+                let (format, dtype) = (weight.format, graph[step.reads[product.input]].ty.dtype);
+                let int8 = dtype == DType::Int8 { group: format.block_weights() };
+                ensure!(int8 || dtype == DType::F32, "{}: {format} weights cannot take {dtype:?} inputs", step.name);
+                let routines = Routines::of(format, int8);
+                let tiles =
+                    store.place(weight, checkpoint, Box::new(move |file, tile| (routines.repack)(s, file, tile)))?;
+                matrices.push(Matrix { input: product.input, tiles, routines, format, int8 });
+            }
+            compiled.push(CompiledUnit {
+                matrices,
+                epilogue: Epilogue::new(unit),
+                outputs: unit.epilogue.inputs[0].width(),
+            });
+        }
+        Ok(Self { s, units: compiled })
+    }
+}
+
+impl<S> CompiledUnit<S> {
+    fn tiles(&self) -> usize {
+        self.outputs.div_ceil(TILE)
+    }
+
+    fn bytes_per_tile(&self) -> usize {
+        self.matrices.iter().map(|matrix| matrix.tiles.tile_bytes).sum()
+    }
+}
+
+impl<S: Simd> Kernel for Products<S> {
+    fn describe(&self) -> String {
+        let matrices = self.units.iter().flat_map(|unit| &unit.matrices);
+        let kinds: Vec<String> =
+            matrices.map(|m| format!("{} × {}", m.format, if m.int8 { "int8" } else { "f32" })).collect();
+        format!("tiled products: {}", kinds.join(", "))
+    }
+
+    fn scratch_words(&self) -> usize {
+        let own = |unit: &CompiledUnit<S>| unit.matrices.len() * MOST_ROWS * TILE + unit.epilogue.scratch_words();
+        integer::SCRATCH_WORDS + self.units.iter().map(own).max().unwrap_or(0)
+    }
+
+    #[allow(unsafe_code)]
+    fn run(&self, launch: Launch<'_, '_>) {
+        let Launch { pool, rows: step_rows, inputs, outputs, weights, .. } = launch;
+        let outputs: SmallVec<[Grid; 8]> =
+            outputs.iter_mut().zip(&self.units).map(|(y, unit)| Grid::new(y, unit.outputs)).collect();
+        let split = Split::new(&self.units, step_rows, pool.threads());
+
+        pool.run(split.tasks(), &|task, scratch| {
+            let (at, tiles, rows) = split.task(task);
+            let (unit, mut scratch) = (&self.units[at], scratch);
+            let sums: &mut [TileRow] = carve(&mut scratch, unit.matrices.len() * rows.len());
+            for tile in tiles {
+                sums.fill(ZERO_ROW);
+                for (matrix, sums) in unit.matrices.iter().zip(sums.chunks_mut(rows.len())) {
+                    let x = Operand { words: inputs[matrix.input], step_rows, rows: rows.clone() };
+                    (matrix.routines.multiply)(self.s, matrix.tiles.get(weights, tile), &x, sums, scratch);
+                }
+                let columns = tile * TILE..unit.outputs.min((tile + 1) * TILE);
+                for first in rows.clone().step_by(epilogue::ROWS) {
+                    let some = first..rows.end.min(first + epilogue::ROWS);
+                    let product = |index: usize| &sums[index * rows.len() + first - rows.start..][..some.len()];
+                    let results = unit.epilogue.run(self.s, product, inputs, (some.clone(), columns.clone()), scratch);
+                    for (row, result) in some.clone().zip(results.chunks(TILE)) {
+                        // SAFETY: `Split` gives each tile of each row to one task.
+                        unsafe { outputs[at].cells(row, columns.clone()) }.copy_from_slice(&result[..columns.len()]);
+                    }
+                }
+            }
+        });
+    }
+}
+
+/// Cuts a step into tasks, each a run of one unit's tiles for a block of rows. It never affects a result.
+struct Split {
+    rows: usize,
+    rows_per_task: usize,
+    /// For each unit, its tiles and how many of them make a task.
+    units: SmallVec<[(usize, usize); 8]>,
+}
+
+impl Split {
+    fn new<S>(units: &[CompiledUnit<S>], rows: usize, threads: usize) -> Self {
+        let (tiles, wanted) = (units.iter().map(CompiledUnit::tiles).sum::<usize>(), threads * TASKS_PER_THREAD);
+        let blocks = rows.div_ceil(MOST_ROWS).max(wanted.div_ceil(tiles).min(rows / (4 * ROW_MULTIPLE)));
+        let bytes: usize = units.iter().map(|unit| unit.tiles() * unit.bytes_per_tile()).sum();
+        let task_bytes = (bytes / wanted).min(TASK_BYTES / rows);
+        let units = units.iter().map(|unit| (unit.tiles(), (task_bytes / unit.bytes_per_tile()).max(1))).collect();
+        Self { rows, rows_per_task: rows.div_ceil(blocks).next_multiple_of(ROW_MULTIPLE), units }
+    }
+
+    fn runs(&self) -> usize {
+        self.units.iter().map(|(tiles, run)| tiles.div_ceil(*run)).sum()
+    }
+
+    fn tasks(&self) -> usize {
+        self.runs() * self.rows.div_ceil(self.rows_per_task)
+    }
+
+    /// A task's unit, tiles and rows.
+    fn task(&self, task: usize) -> (usize, Range<usize>, Range<usize>) {
+        let (first_row, mut nth) = (task / self.runs() * self.rows_per_task, task % self.runs());
+        for (unit, &(tiles, run)) in self.units.iter().enumerate() {
+            if nth * run < tiles {
+                return (
+                    unit,
+                    nth * run..tiles.min((nth + 1) * run),
+                    first_row..self.rows.min(first_row + self.rows_per_task),
+                );
+            }
+            nth -= tiles.div_ceil(run);
+        }
+        unreachable!("task {task} is out of range")
+    }
+}

@@ -1,0 +1,147 @@
+//! AVX2 with FMA and F16C (Haswell, Zen and later), optionally with AVX-VNNI (Alder Lake and later).
+
+use std::arch::x86_64::*;
+
+use half::f16;
+
+use super::{Lanes, Simd};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx2<const VNNI: bool>(());
+
+impl<const VNNI: bool> Avx2<VNNI> {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c")
+            && (!VNNI || is_x86_feature_detected!("avxvnni"));
+        present.then_some(Self(()))
+    }
+}
+
+type Floats = [__m256; 2];
+type Ints = [__m256i; 2];
+
+/// Evaluates an expression for each half of a vector.
+macro_rules! halves {
+    (|$half:ident| $body:expr) => {
+        [
+            {
+                let $half = 0usize;
+                $body
+            },
+            {
+                let $half = 1usize;
+                $body
+            },
+        ]
+    };
+}
+
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
+    type Floats = Floats;
+    type Ints = Ints;
+
+    const ACCUMULATORS: usize = 6;
+    const WIDE_BIAS: f32 = if VNNI { 128.0 } else { 0.0 };
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        #[inline(never)]
+        fn plain<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        #[inline(never)]
+        fn with_vnni<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { if VNNI { with_vnni(kernel) } else { plain(kernel) } }
+    }
+
+    intrinsics! {
+        fn splat(x: f32) -> Floats { [_mm256_set1_ps(x); 2] }
+        fn load(from: &Lanes) -> Floats { halves!(|h| _mm256_loadu_ps(from.as_ptr().add(8 * h))) }
+        fn load_f16(from: &Lanes<f16>) -> Floats { halves!(|h| _mm256_cvtph_ps(_mm_loadu_si128(from.as_ptr().add(8 * h).cast()))) }
+        fn store(x: Floats, to: &mut Lanes) { halves!(|h| _mm256_storeu_ps(to.as_mut_ptr().add(8 * h), x[h])); }
+        fn store_f16(x: Floats, to: &mut Lanes<f16>) {
+            let rounded = halves!(|h| _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x[h]));
+            halves!(|h| _mm_storeu_si128(to.as_mut_ptr().add(8 * h).cast(), rounded[h]));
+        }
+        fn add(a: Floats, b: Floats) -> Floats { halves!(|h| _mm256_add_ps(a[h], b[h])) }
+        fn sub(a: Floats, b: Floats) -> Floats { halves!(|h| _mm256_sub_ps(a[h], b[h])) }
+        fn mul(a: Floats, b: Floats) -> Floats { halves!(|h| _mm256_mul_ps(a[h], b[h])) }
+        fn div(a: Floats, b: Floats) -> Floats { halves!(|h| _mm256_div_ps(a[h], b[h])) }
+        fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { halves!(|h| _mm256_fmadd_ps(a[h], b[h], c[h])) }
+        fn max(a: Floats, b: Floats) -> Floats { halves!(|h| _mm256_max_ps(a[h], b[h])) }
+        fn min(a: Floats, b: Floats) -> Floats { halves!(|h| _mm256_min_ps(a[h], b[h])) }
+        fn sqrt(x: Floats) -> Floats { halves!(|h| _mm256_sqrt_ps(x[h])) }
+        fn swap_lanes(x: Floats, distance: usize) -> Floats {
+            match distance {
+                1 => halves!(|h| _mm256_permute_ps::<0b10_11_00_01>(x[h])),
+                2 => halves!(|h| _mm256_permute_ps::<0b01_00_11_10>(x[h])),
+                4 => halves!(|h| _mm256_permute2f128_ps::<1>(x[h], x[h])),
+                _ => [x[1], x[0]],
+            }
+        }
+
+        fn as_ints(x: Floats) -> Ints { halves!(|h| _mm256_castps_si256(x[h])) }
+        fn as_floats(x: Ints) -> Floats { halves!(|h| _mm256_castsi256_ps(x[h])) }
+        fn convert(x: Ints) -> Floats { halves!(|h| _mm256_cvtepi32_ps(x[h])) }
+
+        fn splat_word(x: u32) -> Ints { [_mm256_set1_epi32(x as i32); 2] }
+        fn load_words(from: &Lanes<u32>) -> Ints { halves!(|h| _mm256_loadu_si256(from.as_ptr().add(8 * h).cast())) }
+        fn load_halfwords(from: &Lanes<u16>) -> Ints {
+            halves!(|h| _mm256_cvtepu16_epi32(_mm_loadu_si128(from.as_ptr().add(8 * h).cast())))
+        }
+        fn store_words(x: Ints, to: &mut Lanes<u32>) { halves!(|h| _mm256_storeu_si256(to.as_mut_ptr().add(8 * h).cast(), x[h])); }
+        fn store_low_bytes(x: Ints, to: &mut Lanes<u8>) {
+            let [a, b] = halves!(|h| _mm256_and_si256(x[h], _mm256_set1_epi32(0xFF)));
+            // Packing works within 128 bits, which leaves the runs of four in the order 0, 2, 1, 3.
+            let halfwords = _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packus_epi32(a, b));
+            let bytes = _mm_packus_epi16(_mm256_castsi256_si128(halfwords), _mm256_extracti128_si256::<1>(halfwords));
+            _mm_storeu_si128(to.as_mut_ptr().cast(), bytes)
+        }
+        fn and(a: Ints, b: Ints) -> Ints { halves!(|h| _mm256_and_si256(a[h], b[h])) }
+        fn or(a: Ints, b: Ints) -> Ints { halves!(|h| _mm256_or_si256(a[h], b[h])) }
+        fn shift_left(x: Ints, bits: u32) -> Ints { halves!(|h| _mm256_sllv_epi32(x[h], _mm256_set1_epi32(bits as i32))) }
+        fn shift_right(x: Ints, bits: u32) -> Ints { halves!(|h| _mm256_srlv_epi32(x[h], _mm256_set1_epi32(bits as i32))) }
+
+        fn times_low_byte(x: Ints, factor: u8) -> Ints { halves!(|h| _mm256_maddubs_epi16(x[h], _mm256_set1_epi16(factor.into()))) }
+        fn times_high_byte(x: Ints, factor: u8) -> Ints {
+            halves!(|h| _mm256_maddubs_epi16(x[h], _mm256_set1_epi16(i16::from(factor) << 8)))
+        }
+        fn join_high_bytes(low: Ints, high: Ints) -> Ints {
+            halves!(|h| _mm256_blendv_epi8(_mm256_srli_epi16::<8>(low[h]), high[h], _mm256_set1_epi16(-256)))
+        }
+        fn look_up(table: &[u8; 16], indices: Ints) -> Ints {
+            let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
+            halves!(|h| _mm256_shuffle_epi8(table, indices[h]))
+        }
+
+        fn dot_narrow(sum: Ints, codes: Ints, bytes: Ints) -> Ints {
+            if VNNI {
+                halves!(|h| _mm256_dpbusd_avx_epi32(sum[h], codes[h], bytes[h]))
+            } else {
+                // The sum never saturates. But a plain add would let the compiler regroup the chain, and spill.
+                halves!(|h| _mm256_adds_epi16(sum[h], _mm256_maddubs_epi16(codes[h], bytes[h])))
+            }
+        }
+        fn finish_narrow(sum: Ints) -> Ints { if VNNI { sum } else { halves!(|h| _mm256_madd_epi16(sum[h], _mm256_set1_epi16(1))) } }
+        fn wide_codes(signed: Ints) -> Ints {
+            if VNNI { halves!(|h| _mm256_xor_si256(signed[h], _mm256_set1_epi8(i8::MIN))) } else { signed }
+        }
+        fn dot_wide(sum: Ints, codes: Ints, bytes: Ints) -> Ints {
+            if VNNI {
+                return halves!(|h| _mm256_dpbusd_avx_epi32(sum[h], codes[h], bytes[h]));
+            }
+            // Biased codes would saturate a pair's sum, so the codes' signs move onto the bytes instead.
+            let pairs = halves!(|h| _mm256_maddubs_epi16(_mm256_abs_epi8(codes[h]), _mm256_sign_epi8(bytes[h], codes[h])));
+            halves!(|h| _mm256_add_epi32(sum[h], _mm256_madd_epi16(pairs[h], _mm256_set1_epi16(1))))
+        }
+
+        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+}

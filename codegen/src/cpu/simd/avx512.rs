@@ -1,0 +1,97 @@
+//! AVX-512 with VNNI: Ice Lake, Zen 4 and later.
+
+use std::arch::x86_64::*;
+
+use half::f16;
+
+use super::{Lanes, Simd};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        present.then_some(Self(()))
+    }
+}
+
+impl Simd for Avx512 {
+    type Floats = __m512;
+    type Ints = __m512i;
+
+    const ACCUMULATORS: usize = 24;
+    const WIDE_BIAS: f32 = 128.0;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
+        #[inline(never)]
+        fn compiled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { compiled(kernel) }
+    }
+
+    intrinsics! {
+        fn splat(x: f32) -> __m512 { _mm512_set1_ps(x) }
+        fn load(from: &Lanes) -> __m512 { _mm512_loadu_ps(from.as_ptr()) }
+        fn load_f16(from: &Lanes<f16>) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(from.as_ptr().cast())) }
+        fn store(x: __m512, to: &mut Lanes) { _mm512_storeu_ps(to.as_mut_ptr(), x) }
+        fn store_f16(x: __m512, to: &mut Lanes<f16>) {
+            _mm256_storeu_si256(to.as_mut_ptr().cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x))
+        }
+        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+        fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
+        fn sqrt(x: __m512) -> __m512 { _mm512_sqrt_ps(x) }
+        fn swap_lanes(x: __m512, distance: usize) -> __m512 {
+            match distance {
+                1 => _mm512_permute_ps::<0b10_11_00_01>(x),
+                2 => _mm512_permute_ps::<0b01_00_11_10>(x),
+                4 => _mm512_shuffle_f32x4::<0b10_11_00_01>(x, x),
+                _ => _mm512_shuffle_f32x4::<0b01_00_11_10>(x, x),
+            }
+        }
+
+        fn as_ints(x: __m512) -> __m512i { _mm512_castps_si512(x) }
+        fn as_floats(x: __m512i) -> __m512 { _mm512_castsi512_ps(x) }
+        fn convert(x: __m512i) -> __m512 { _mm512_cvtepi32_ps(x) }
+
+        fn splat_word(x: u32) -> __m512i { _mm512_set1_epi32(x as i32) }
+        fn load_words(from: &Lanes<u32>) -> __m512i { _mm512_loadu_si512(from.as_ptr().cast()) }
+        fn load_halfwords(from: &Lanes<u16>) -> __m512i { _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.as_ptr().cast())) }
+        fn store_words(x: __m512i, to: &mut Lanes<u32>) { _mm512_storeu_si512(to.as_mut_ptr().cast(), x) }
+        fn store_low_bytes(x: __m512i, to: &mut Lanes<u8>) { _mm_storeu_si128(to.as_mut_ptr().cast(), _mm512_cvtepi32_epi8(x)) }
+        fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
+        fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+        fn shift_left(x: __m512i, bits: u32) -> __m512i { _mm512_sllv_epi32(x, _mm512_set1_epi32(bits as i32)) }
+        fn shift_right(x: __m512i, bits: u32) -> __m512i { _mm512_srlv_epi32(x, _mm512_set1_epi32(bits as i32)) }
+
+        fn times_low_byte(x: __m512i, factor: u8) -> __m512i { _mm512_maddubs_epi16(x, _mm512_set1_epi16(factor.into())) }
+        fn times_high_byte(x: __m512i, factor: u8) -> __m512i {
+            _mm512_maddubs_epi16(x, _mm512_set1_epi16(i16::from(factor) << 8))
+        }
+        fn join_high_bytes(low: __m512i, high: __m512i) -> __m512i {
+            _mm512_mask_blend_epi8(0xAAAA_AAAA_AAAA_AAAA, _mm512_srli_epi16::<8>(low), high)
+        }
+        fn look_up(table: &[u8; 16], indices: __m512i) -> __m512i {
+            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), indices)
+        }
+
+        fn dot_narrow(sum: __m512i, codes: __m512i, bytes: __m512i) -> __m512i { _mm512_dpbusd_epi32(sum, codes, bytes) }
+        fn finish_narrow(sum: __m512i) -> __m512i { sum }
+        fn wide_codes(signed: __m512i) -> __m512i { _mm512_xor_si512(signed, _mm512_set1_epi8(i8::MIN)) }
+        fn dot_wide(sum: __m512i, codes: __m512i, bytes: __m512i) -> __m512i { _mm512_dpbusd_epi32(sum, codes, bytes) }
+
+        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+}

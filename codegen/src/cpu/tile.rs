@@ -1,0 +1,141 @@
+//! The float product of a tile, which serves float weights and attention alike.
+//!
+//! A tile is [`TILE`] outputs wide, in panels of one vector. Each lane is one output, so there is no horizontal sum.
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+
+use super::simd::{LANES, Lanes, Simd};
+use crate::host::TILE;
+
+pub(super) const PANELS: usize = TILE / LANES;
+
+/// One value for each output of a tile.
+pub(super) type TileRow<T = f32> = [Lanes<T>; PANELS];
+
+pub(super) const ZERO_ROW: TileRow = [[0.0; LANES]; PANELS];
+
+/// How far ahead of a stream of weights to prefetch, in bytes.
+pub(super) const PREFETCH_DISTANCE: usize = 2048;
+
+/// The most tokens that a kernel keeps in registers.
+pub(super) const fn most_tokens<S: Simd>() -> usize {
+    if S::ACCUMULATORS < 6 { S::ACCUMULATORS } else { 6 }
+}
+
+/// How many panels fit in registers at once, if each needs this many vectors.
+pub(super) const fn panels_at_once<S: Simd>(vectors: usize) -> usize {
+    match S::ACCUMULATORS / vectors {
+        0 | 1 => 1,
+        2 | 3 => 2,
+        _ => PANELS,
+    }
+}
+
+/// Evaluates `$body` with the constants `$T`, equal to `$tokens`, and `$P`, the panels that fit in registers when each
+/// needs `$T + $extra` vectors. `$tokens` is from 1 to `$most`, and only those shapes are compiled.
+macro_rules! with_shape {
+    ($S:ty, $tokens:expr, up to $most:expr, extra $extra:expr, |$P:ident, $T:ident| $body:expr) => {
+        with_shape!(@tokens [1 2 3 4 5 6] $S, $tokens, $most, $extra, $P, $T, $body)
+    };
+    (@tokens [$($count:literal)*] $S:ty, $tokens:expr, $most:expr, $extra:expr, $P:ident, $T:ident, $body:expr) => {
+        match $tokens {
+            $($count if const { $count <= $most } => {
+                const $T: usize = $count;
+                if const { $crate::cpu::tile::panels_at_once::<$S>($count + $extra) == 4 } {
+                    const $P: usize = 4;
+                    $body
+                } else if const { $crate::cpu::tile::panels_at_once::<$S>($count + $extra) == 2 } {
+                    const $P: usize = 2;
+                    $body
+                } else {
+                    const $P: usize = 1;
+                    $body
+                }
+            })*
+            other => unreachable!("no kernel takes {other} tokens"),
+        }
+    };
+}
+pub(super) use with_shape;
+
+/// A float as weights or a cache store it.
+pub(super) trait Element: Pod + Send + Sync {
+    fn load<S: Simd>(s: S, from: &Lanes<Self>) -> S::Floats;
+}
+
+impl Element for f32 {
+    #[inline(always)]
+    fn load<S: Simd>(s: S, from: &Lanes) -> S::Floats {
+        s.load(from)
+    }
+}
+
+impl Element for f16 {
+    #[inline(always)]
+    fn load<S: Simd>(s: S, from: &Lanes<f16>) -> S::Floats {
+        s.load_f16(from)
+    }
+}
+
+impl Element for bf16 {
+    #[inline(always)]
+    fn load<S: Simd>(s: S, from: &Lanes<bf16>) -> S::Floats {
+        s.as_floats(s.shift_left(s.load_halfwords(bytemuck::cast_ref(from)), 16))
+    }
+}
+
+/// `y[t] += Σₖ w[k] · x[t · stride + k]`, summed in ascending `k` with one FMA each, however many rows `y` has.
+pub(super) fn multiply<S: Simd, E: Element>(s: S, w: &[TileRow<E>], x: &[f32], stride: usize, y: &mut [TileRow]) {
+    for (at, y) in y.chunks_mut(most_tokens::<S>()).enumerate() {
+        let x = &x[at * most_tokens::<S>() * stride..];
+        with_shape!(S, y.len(), up to most_tokens::<S>(), extra 0, |P, T| multiply_in_registers::<S, E, P, T>(s, w, x, stride, y));
+    }
+}
+
+#[allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
+fn multiply_in_registers<S: Simd, E: Element, const P: usize, const T: usize>(
+    s: S,
+    w: &[TileRow<E>],
+    x: &[f32],
+    stride: usize,
+    y: &mut [TileRow],
+) {
+    s.enter(
+        #[inline(always)]
+        move || {
+            let (mut rows, y) = ([x; T], &mut y[..T]);
+            for t in 0..T {
+                rows[t] = &x[t * stride..][..w.len()];
+            }
+            for first in (0..PANELS / P).map(|pass| pass * P) {
+                let mut sums = [[s.splat(0.0); P]; T];
+                for t in 0..T {
+                    for p in 0..P {
+                        sums[t][p] = s.load(&y[t][first + p]);
+                    }
+                }
+                for k in 0..w.len() {
+                    let mut weights = [s.splat(0.0); P];
+                    for p in 0..P {
+                        weights[p] = E::load(s, &w[k][first + p]);
+                        if (p * size_of::<Lanes<E>>()).is_multiple_of(64) {
+                            s.prefetch(w[k][first + p].as_ptr().cast::<u8>().wrapping_add(PREFETCH_DISTANCE));
+                        }
+                    }
+                    for t in 0..T {
+                        let x = s.splat(rows[t][k]);
+                        for p in 0..P {
+                            sums[t][p] = s.mul_add(weights[p], x, sums[t][p]);
+                        }
+                    }
+                }
+                for t in 0..T {
+                    for p in 0..P {
+                        s.store(sums[t][p], &mut y[t][first + p]);
+                    }
+                }
+            }
+        },
+    );
+}

@@ -1,0 +1,145 @@
+//! Shows a graph, its fused steps or a plan, as text or JSON, under the names that the model used.
+
+use std::fmt;
+
+use serde::Serialize;
+use serde_json::Value;
+use tensorweld_graph::{GRAPH_VERSION, Graph, NodeId, Op, Primitive, Type};
+
+use crate::{Bounds, Fused, Plan, Program, Step, Work};
+
+/// A graph with one node to a line. Its JSON form is the graph's own.
+#[derive(Serialize)]
+pub struct GraphText<'a>(pub &'a Graph);
+
+impl fmt::Display for GraphText<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.ids().try_for_each(|id| writeln!(f, "{}", definition(self.0, id)))?;
+        self.0.outputs().iter().try_for_each(|(name, id)| writeln!(f, "output {name} = {}", self.0[*id].name))
+    }
+}
+
+/// Such as `blk.0.attn_q.linear: f32[tokens, 512] = linear(blk.0.attn_norm.mul_3, blk.0.attn_q.weight)`.
+fn definition(graph: &Graph, id: NodeId) -> String {
+    let node = &graph[id];
+    let mut arguments: Vec<String> = graph.inputs(id).into_iter().map(|input| graph[input].name.clone()).collect();
+    match &node.op {
+        Op::Weight(weight) => {
+            arguments.push(weight.format.to_string());
+            arguments.extend(
+                (node.name != weight.tensor).then(|| format!("{} from row {}", weight.tensor, weight.first_row)),
+            );
+            arguments.extend(weight.rotation.map(|rotation| format!("rotated in blocks of {}", rotation.block)));
+        }
+        Op::Constant(constant) if constant.values.len() == 1 => arguments.push(constant.values[0].to_string()),
+        Op::State(state) => arguments.push(format!("{:?}", state.kind)),
+        Op::Row(Primitive::Slice { axis, start, length }) => {
+            arguments.push(format!("axis {axis}, {start}..{}", start + length))
+        }
+        Op::Row(Primitive::Reduce { axis, .. } | Primitive::Concat { axis }) => arguments.push(format!("axis {axis}")),
+        Op::Row(Primitive::Hadamard { block }) => arguments.push(format!("blocks of {block}")),
+        Op::Anchor(anchor) => {
+            arguments.extend(Some(anchor.attributes()).filter(Value::is_object).map(|json| json.to_string()))
+        }
+        _ => {}
+    }
+    format!("{}: {} = {}({})", node.name, node.ty, node.op.name(), arguments.join(", "))
+}
+
+/// Fused steps and, once they are compiled, their kernels and buffers. It serialises, and displays as text.
+#[derive(Serialize)]
+pub struct Steps<'a> {
+    version: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    bounds: Option<Bounds>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    arena_bytes: Option<usize>,
+    nodes: Vec<StepEntry<'a>>,
+}
+
+#[derive(Serialize)]
+struct StepEntry<'a> {
+    name: &'a str,
+    op: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    kernel: Option<String>,
+    /// The definitions of the nodes inside it.
+    fused: Vec<String>,
+    /// Its row program, or the epilogue of each of its results.
+    programs: Vec<&'a Program>,
+    reads: Vec<&'a str>,
+    writes: Vec<Written<'a>>,
+}
+
+#[derive(Serialize)]
+struct Written<'a> {
+    name: &'a str,
+    #[serde(rename = "type")]
+    ty: Type,
+    /// Its bytes in the arena.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    bytes: Option<[usize; 2]>,
+}
+
+impl<'a> Steps<'a> {
+    /// The steps as fusion left them.
+    pub fn fused(fused: &'a Fused) -> Self {
+        let nodes = fused.steps.iter().map(|step| StepEntry::new(&fused.graph, step)).collect();
+        Self { version: GRAPH_VERSION, bounds: None, arena_bytes: None, nodes }
+    }
+
+    /// The steps with their places in a plan, and the kernel chosen for each.
+    pub fn planned(fused: &'a Fused, plan: &Plan, kernels: impl Iterator<Item = String>) -> Self {
+        let mut steps = Self { bounds: Some(plan.bounds), arena_bytes: Some(4 * plan.words), ..Self::fused(fused) };
+        for ((entry, step), kernel) in steps.nodes.iter_mut().zip(&fused.steps).zip(kernels) {
+            entry.kernel = Some(kernel);
+            for (written, &id) in entry.writes.iter_mut().zip(&step.writes) {
+                written.bytes =
+                    plan.place(id).filter(|words| !words.is_empty()).map(|words| [4 * words.start, 4 * words.end]);
+            }
+        }
+        steps
+    }
+}
+
+impl<'a> StepEntry<'a> {
+    fn new(graph: &'a Graph, step: &'a Step) -> Self {
+        let (op, programs) = match &step.work {
+            Work::Rows(program) => ("row_program", vec![program]),
+            Work::Products(units) => ("products", units.iter().map(|unit| &unit.epilogue).collect()),
+            Work::Anchor(id) => (graph[*id].op.name(), Vec::new()),
+        };
+        Self {
+            name: &step.name,
+            op,
+            kernel: None,
+            fused: step.nodes.iter().map(|&id| definition(graph, id)).collect(),
+            programs,
+            reads: step.reads.iter().map(|&id| graph[id].name.as_str()).collect(),
+            writes: step
+                .writes
+                .iter()
+                .map(|&id| Written { name: &graph[id].name, ty: graph[id].ty, bytes: None })
+                .collect(),
+        }
+    }
+}
+
+impl fmt::Display for Steps<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} steps", self.nodes.len())?;
+        if let Some((Bounds { tokens, outputs }, bytes)) = self.bounds.zip(self.arena_bytes) {
+            write!(f, " for tokens ≤ {tokens} and outputs ≤ {outputs}, in an arena of {bytes} bytes")?;
+        }
+        for (at, step) in self.nodes.iter().enumerate() {
+            write!(f, "\n\nstep {at}: {} {}", step.op, step.name)?;
+            step.kernel.iter().try_for_each(|kernel| write!(f, "\n  kernel {kernel}"))?;
+            step.fused.iter().try_for_each(|node| write!(f, "\n    {node}"))?;
+            for written in &step.writes {
+                write!(f, "\n  writes {}", written.name)?;
+                written.bytes.iter().try_for_each(|[start, end]| write!(f, " to bytes {start}..{end}"))?;
+            }
+        }
+        writeln!(f)
+    }
+}

@@ -1,0 +1,71 @@
+//! Groups the nodes of a lowered graph into steps. Nothing here depends on the backend or on the number of rows.
+
+mod products;
+mod program;
+mod schedule;
+
+pub use program::{Instruction, Program};
+use tensorweld_graph::{Graph, NodeId, Rows};
+
+/// A lowered graph, and the steps that compute it in order.
+#[derive(Debug)]
+pub struct Fused {
+    /// The graph that the steps refer to.
+    pub graph: Graph,
+    /// Every node that varies by token is in exactly one step. Shared nodes are in none: they are computed at load.
+    pub steps: Vec<Step>,
+}
+
+/// One kernel launch.
+#[derive(Debug)]
+pub struct Step {
+    /// The name of its first product or last node.
+    pub name: String,
+    /// What it computes.
+    pub work: Work,
+    /// The row axis of its results.
+    pub rows: Rows,
+    /// The nodes fused into it.
+    pub nodes: Vec<NodeId>,
+    /// Its operands.
+    pub reads: Vec<NodeId>,
+    /// The results that outlive it.
+    pub writes: Vec<NodeId>,
+}
+
+/// What a step computes.
+#[derive(Debug)]
+pub enum Work {
+    /// A row program from the step's reads to its writes.
+    Rows(Program),
+    /// Products of one input. Each unit gives one of the step's writes.
+    Products(Vec<Unit>),
+    /// Any other anchor. The step reads its operands, in order.
+    Anchor(NodeId),
+}
+
+/// Products of equal width, and the elementwise program that combines them before they reach memory.
+#[derive(Debug)]
+pub struct Unit {
+    /// The epilogue's first inputs.
+    pub products: Vec<Product>,
+    /// Its other inputs, as indices into the step's reads. Each is as wide as the products, or a shared scalar.
+    pub operands: Vec<usize>,
+    /// It has one result. Without instructions, that is the only product.
+    pub epilogue: Program,
+}
+
+/// One matrix product.
+#[derive(Debug, Clone, Copy)]
+pub struct Product {
+    /// The activations, as an index into the step's reads.
+    pub input: usize,
+    /// The weight's node.
+    pub weight: NodeId,
+}
+
+/// Groups linears that have one input, attaches their epilogues, and forms row programs from what is left.
+pub fn fuse(graph: Graph) -> Fused {
+    let anchors = products::group_linears(&graph).iter().map(|group| products::anchor_step(&graph, group)).collect();
+    Fused { steps: schedule::form_row_programs(&graph, anchors), graph }
+}

@@ -1,0 +1,83 @@
+//! Makes a weight's rotation and format explicit, as row primitives around the anchor that reads it.
+
+use tensorweld_formats::{Hadamard, Regroup, Rotation};
+use tensorweld_graph::{Binary, Constant, Error, Graph, NodeId, Op, Primitive, Result, Shape, Weight};
+use tensorweld_ops::{Embed, Linear};
+
+/// Whether activations may be rounded.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Rounding {
+    /// To int8 in front of a quantised weight, with a scale for each of the weight's own groups.
+    Int8,
+    /// Never.
+    None,
+}
+
+/// A product becomes `W · quantise(H(signs ⊙ P(x)))`, and a lookup becomes `signs ⊙ H(row)`.
+pub(super) fn lower_weights(graph: &Graph, hadamard: Option<&Hadamard>, rounding: Rounding) -> Result<Graph> {
+    graph.rewrite(|lowered, id, inputs| {
+        let (name, op) = (&graph[id].name, &graph[id].op);
+        if let Op::Weight(weight) = op {
+            return lowered.add(name, Op::Weight(Weight { rotation: None, ..weight.clone() }), &[]);
+        }
+        let (is_linear, is_embed) = (op.anchor::<Linear>().is_some(), op.anchor::<Embed>().is_some());
+        let weight = graph.inputs(id).get(1).and_then(|&weight| graph[weight].op.weight());
+        let Some(weight) = weight.filter(|_| is_linear || is_embed) else {
+            return lowered.add(name, op.clone(), inputs);
+        };
+
+        let scope = name.rsplit_once('.').map_or(name.as_str(), |(scope, _)| scope);
+        let mut chain = Chain { graph: lowered, scope, hadamard, value: inputs[0] };
+        if let Some(rotation) = weight.rotation.filter(|_| is_linear) {
+            chain.rotate(rotation)?;
+        }
+        if is_linear && rounding == Rounding::Int8 && !weight.format.is_float() {
+            chain.apply(Primitive::Quantise { group: weight.format.block_weights() }, &[])?;
+        }
+        chain.value = chain.graph.add(name, op.clone(), &[chain.value, inputs[1]])?;
+        if let Some(rotation) = weight.rotation.filter(|_| is_embed) {
+            chain.apply(Primitive::Hadamard { block: rotation.block }, &[])?;
+            chain.flip_signs(rotation)?;
+        }
+        Ok(chain.value)
+    })
+}
+
+/// Adds primitives one after another.
+struct Chain<'a> {
+    graph: &'a mut Graph,
+    scope: &'a str,
+    hadamard: Option<&'a Hadamard>,
+    value: NodeId,
+}
+
+impl Chain<'_> {
+    fn apply(&mut self, primitive: Primitive, others: &[NodeId]) -> Result<()> {
+        let name = format!("{}.{}", self.scope, primitive.name());
+        self.value = self.graph.add(&name, Op::Row(primitive), &[&[self.value], others].concat())?;
+        Ok(())
+    }
+
+    fn rotate(&mut self, rotation: Rotation) -> Result<()> {
+        if let Some(Regroup { key_heads, value_heads }) = rotation.regroup {
+            let flat = self.graph[self.value].ty.shape;
+            let heads = Shape::new(&[value_heads / key_heads, key_heads, flat.width() / value_heads])?;
+            for primitive in [Primitive::Reshape(heads), Primitive::Transpose, Primitive::Reshape(flat)] {
+                self.apply(primitive, &[])?;
+            }
+        }
+        self.flip_signs(rotation)?;
+        self.apply(Primitive::Hadamard { block: rotation.block }, &[])
+    }
+
+    fn flip_signs(&mut self, rotation: Rotation) -> Result<()> {
+        if !rotation.signed {
+            return Ok(());
+        }
+        let width = self.graph[self.value].ty.width();
+        let signs = self.hadamard.and_then(|hadamard| hadamard.signs(width));
+        let signs = signs.ok_or_else(|| Error(format!("{} has no sign vector of width {width}", self.scope)))?;
+        let signs = self.graph.add(&format!("signs.{width}"), Op::Constant(Constant::vector(signs)?), &[])?;
+        self.apply(Primitive::Binary(Binary::Mul), &[signs])
+    }
+}

@@ -1,0 +1,15 @@
+//! The passes from graph to graph.
+
+mod lower_weights;
+mod share;
+mod validate;
+
+pub use lower_weights::Rounding;
+use tensorweld_formats::Hadamard;
+use tensorweld_graph::{Graph, Result};
+
+/// Checks a model's graph, moves each weight's rotation and quantisation onto its input, and shares what repeats.
+pub fn lower(graph: &Graph, hadamard: Option<&Hadamard>, rounding: Rounding) -> Result<Graph> {
+    validate::validate(graph)?;
+    share::share_subexpressions(&lower_weights::lower_weights(graph, hadamard, rounding)?)
+}

@@ -1,0 +1,92 @@
+//! The reference backend: every node's plain definition, in order, with no fusion and no threads.
+
+use tensorweld_formats::Checkpoint;
+use tensorweld_graph::{Batch, DType, Graph, NodeId, Op, Primitive, Rows};
+use tensorweld_ops::evaluate_row;
+
+use crate::host::{Constants, Fallback, HostState};
+use crate::{CacheType, Executor, Result, StateLayout};
+
+/// Runs a lowered graph slowly. Every faster backend is tested against it.
+pub struct Reference {
+    graph: Graph,
+    constants: Constants,
+    anchors: Vec<Option<Fallback>>,
+    state: HostState,
+    /// The rows of each node that is still needed.
+    values: Vec<Vec<f32>>,
+}
+
+impl Reference {
+    /// Matrices stay mapped in the checkpoint's layout.
+    pub fn load(graph: Graph, checkpoint: &Checkpoint, cache: CacheType) -> Result<Self> {
+        Ok(Self {
+            constants: Constants::evaluate(&graph, checkpoint)?,
+            anchors: graph
+                .ids()
+                .map(|id| Fallback::new(&graph, id, checkpoint))
+                .collect::<std::result::Result<_, _>>()?,
+            state: HostState::new(StateLayout::new(&graph, cache)),
+            values: vec![Vec::new(); graph.ids().len()],
+            graph,
+        })
+    }
+
+    fn evaluate(&mut self, id: NodeId, batch: &Batch) -> Vec<f32> {
+        let Self { graph, constants, anchors, state, values } = self;
+        let (ty, inputs) = (graph[id].ty, graph.inputs(id));
+        let whole =
+            |id: NodeId| if graph[id].ty.rows == Rows::Shared { constants.get(id) } else { &values[id.index()] };
+        let primitive_row = |primitive: Primitive, row: usize| {
+            let operand = |&input: &NodeId| {
+                let own = graph[input].ty;
+                let row = if own.rows == Rows::Shared { 0 } else { row };
+                (&whole(input)[row * own.width()..][..own.width()], own.shape)
+            };
+            evaluate_row(primitive, &inputs.iter().map(operand).collect::<Vec<_>>(), ty.shape)
+        };
+        match (&graph[id].op, &anchors[id.index()]) {
+            (Op::Input(input), _) => batch.input(*input).to_vec(),
+            (Op::Row(primitive), _) => {
+                (0..batch.rows(ty.rows)).flat_map(|row| primitive_row(*primitive, row)).collect()
+            }
+            (_, Some(anchor)) if batch.rows(ty.rows) > 0 => {
+                let mut output = vec![0.0; if ty.dtype == DType::State { 0 } else { batch.rows(ty.rows) * ty.width() }];
+                let operands: Vec<&[f32]> = inputs.iter().map(|&input| whole(input)).collect();
+                anchor.run(
+                    batch,
+                    &operands,
+                    graph.state_of(id).map(|declaration| state.view(declaration)),
+                    &mut output,
+                );
+                output
+            }
+            _ => Vec::new(),
+        }
+    }
+}
+
+impl Executor for Reference {
+    fn reserve(&mut self, slots: usize, pages: usize) -> Result<()> {
+        self.state.reserve(slots, pages)
+    }
+
+    fn run(&mut self, batch: &Batch) -> Result<()> {
+        self.state.begin(batch);
+        for id in self.graph.ids() {
+            if self.graph[id].ty.rows != Rows::Shared {
+                self.values[id.index()] = self.evaluate(id, batch);
+            }
+            for input in self.graph.inputs(id) {
+                if self.graph.users(input).max() == Some(id) && !self.graph.is_output(input) {
+                    self.values[input.index()] = Vec::new();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn output(&self, index: usize) -> &[f32] {
+        &self.values[self.graph.outputs()[index].1.index()]
+    }
+}

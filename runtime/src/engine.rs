@@ -1,0 +1,159 @@
+//! A loaded model and the state of its sequences. It packs their tokens into steps.
+
+mod blueprint;
+mod ids;
+
+pub(crate) use blueprint::Blueprint;
+use ids::IdPool;
+use tensorweld_codegen::{Executor, Reference};
+use tensorweld_formats::Checkpoint;
+use tensorweld_graph::{Batch, PAGE_TOKENS, StateKind};
+
+use crate::{Error, LoadOptions, Result};
+
+/// A text that the model has read, and the state that it left.
+pub(crate) struct Sequence {
+    slot: u32,
+    pages: Vec<u32>,
+    tokens: Vec<u32>,
+}
+
+impl Sequence {
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+}
+
+/// Which of a feed's tokens need logits.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Logits {
+    None,
+    Last,
+    All,
+}
+
+/// One sequence's part in a step.
+pub(crate) struct Feed<'a> {
+    pub sequence: &'a mut Sequence,
+    pub tokens: &'a [u32],
+    pub logits: Logits,
+}
+
+pub(crate) struct Engine {
+    executor: Box<dyn Executor>,
+    device: String,
+    context: usize,
+    batch_limit: usize,
+    vocabulary: usize,
+    /// Whether all state is paged, so that cutting a sequence short is enough to go back.
+    can_truncate: bool,
+    slots: IdPool,
+    pages: IdPool,
+    batch: Batch,
+}
+
+impl Engine {
+    /// `progress` receives the bytes of weights done, and their total.
+    pub fn load(checkpoint: &Checkpoint, options: &LoadOptions, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Self> {
+        let blueprint = Blueprint::new(checkpoint, options)?;
+        let executor: Box<dyn Executor> = if blueprint.on_reference {
+            Box::new(
+                Reference::load(blueprint.lowered()?, checkpoint, blueprint.settings.cache)
+                    .map_err(Error::compiling)?,
+            )
+        } else {
+            Box::new(blueprint.compiled()?.load(checkpoint, progress).map_err(Error::compiling)?)
+        };
+        let can_truncate =
+            blueprint.model.graph.states().all(|(_, state)| matches!(state.kind, StateKind::Paged { .. }));
+        Ok(Self {
+            executor,
+            device: blueprint.device(),
+            context: blueprint.context,
+            batch_limit: blueprint.settings.batch,
+            vocabulary: blueprint.model.vocabulary,
+            can_truncate,
+            slots: IdPool::default(),
+            pages: IdPool::default(),
+            batch: Batch::default(),
+        })
+    }
+
+    /// The most tokens in a sequence.
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
+    /// The most tokens in a step.
+    pub fn batch(&self) -> usize {
+        self.batch_limit
+    }
+
+    pub fn vocabulary(&self) -> usize {
+        self.vocabulary
+    }
+
+    pub fn device(&self) -> String {
+        self.device.clone()
+    }
+
+    /// An empty sequence. Its memory is taken by the steps that need it.
+    pub fn open(&mut self) -> Sequence {
+        Sequence { slot: self.slots.take(), pages: Vec::new(), tokens: Vec::new() }
+    }
+
+    pub fn close(&mut self, sequence: Sequence) {
+        self.slots.give_back([sequence.slot]);
+        self.pages.give_back(sequence.pages);
+    }
+
+    /// Keeps at most `length` tokens, and returns how many. Recurrent state cannot go back, so it keeps all or none.
+    pub fn rewind(&mut self, sequence: &mut Sequence, length: usize) -> usize {
+        if length < sequence.tokens.len() {
+            sequence.tokens.truncate(if self.can_truncate { length } else { 0 });
+            self.pages.give_back(sequence.pages.drain(sequence.tokens.len().div_ceil(PAGE_TOKENS)..));
+        }
+        sequence.tokens.len()
+    }
+
+    /// Runs one step, and returns the requested logits as `[rows, vocabulary]`, in the order of the feeds.
+    ///
+    /// After an error, every sequence holds the tokens that it held before.
+    pub fn step(&mut self, feeds: &mut [Feed<'_>]) -> Result<&[f32]> {
+        self.check(feeds)?;
+        self.batch.clear();
+        for Feed { sequence, tokens, logits } in feeds.iter_mut().filter(|feed| !feed.tokens.is_empty()) {
+            let pages = (sequence.tokens.len() + tokens.len()).div_ceil(PAGE_TOKENS).max(sequence.pages.len());
+            sequence.pages.resize_with(pages, || self.pages.take());
+            let outputs = match logits {
+                Logits::None => 0,
+                Logits::Last => 1,
+                Logits::All => tokens.len(),
+            };
+            self.batch.push(sequence.slot as usize, sequence.tokens.len(), tokens, &sequence.pages, outputs);
+        }
+        self.executor.reserve(self.slots.issued(), self.pages.issued()).map_err(Error::compiling)?;
+        self.executor.run(&self.batch).map_err(Error::compiling)?;
+        feeds.iter_mut().for_each(|feed| feed.sequence.tokens.extend(feed.tokens));
+        Ok(self.executor.output(0))
+    }
+
+    fn check(&self, feeds: &[Feed<'_>]) -> Result<()> {
+        let Self { context, vocabulary, batch_limit, .. } = *self;
+        for feed in feeds {
+            let needed = feed.sequence.tokens.len() + feed.tokens.len();
+            if needed > context {
+                return Err(Error::ContextOverflow { needed, context });
+            }
+            if let Some(&token) = feed.tokens.iter().find(|&&token| token as usize >= vocabulary) {
+                return Err(Error::UnknownToken { token, vocabulary });
+            }
+        }
+        match feeds.iter().map(|feed| feed.tokens.len()).sum() {
+            tokens if batch_limit < tokens => {
+                Err(Error::InvalidOption(format!("a step takes {batch_limit} tokens, not {tokens}")))
+            }
+            _ => Ok(()),
+        }
+    }
+}

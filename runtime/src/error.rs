@@ -1,0 +1,73 @@
+//! The errors of the embedding API.
+
+/// Why a call failed. Each displays as one message that names the cause.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A model's file cannot be read, is damaged, or uses something that is not supported.
+    #[error(transparent)]
+    File(#[from] tensorweld_formats::Error),
+    /// The file's settings and tensors do not make a model of a known family.
+    #[error("{0}")]
+    Model(String),
+    /// The tokenizer or the chat template failed.
+    #[error(transparent)]
+    Text(#[from] tensorweld_text::Error),
+    /// A hub id could not be turned into files.
+    #[error("{0}")]
+    Hub(String),
+    /// The system refused memory or a thread.
+    #[error("{0}")]
+    Resources(String),
+    /// An option has a value that cannot be used.
+    #[error("{0}")]
+    InvalidOption(String),
+    /// A text has more tokens than the context holds.
+    #[error("the prompt does not fit: it needs a context of {needed} tokens, and the limit is {context}")]
+    #[non_exhaustive]
+    ContextOverflow {
+        /// The context that would do.
+        needed: usize,
+        /// The context in use.
+        context: usize,
+    },
+    /// A token id lies outside the vocabulary.
+    #[error("token id {token} is outside the model's vocabulary of {vocabulary}")]
+    #[non_exhaustive]
+    UnknownToken {
+        /// The id.
+        token: u32,
+        /// The number of valid ids.
+        vocabulary: usize,
+    },
+    /// There is nothing to continue.
+    #[error("the prompt has no tokens")]
+    EmptyPrompt,
+    /// The model gave logits that are not numbers.
+    #[error("the model gave NaN or infinite logits at position {position}; its weights may be damaged")]
+    #[non_exhaustive]
+    BadLogits {
+        /// The position of the token that was to be sampled.
+        position: usize,
+    },
+}
+
+/// The result of a call to the embedding API.
+pub type Result<T> = std::result::Result<T, Error>;
+
+// These are functions, not `From`, to keep the inner crates' types out of the public API.
+impl Error {
+    pub(crate) fn building(error: tensorweld_models::Error) -> Self {
+        match error {
+            tensorweld_models::Error::File(error) => Self::File(error),
+            tensorweld_models::Error::Graph(error) => Self::Model(error.0),
+        }
+    }
+
+    pub(crate) fn compiling(error: impl Into<tensorweld_codegen::Error>) -> Self {
+        match error.into() {
+            tensorweld_codegen::Error::Graph(error) => Self::Model(error.0),
+            refused => Self::Resources(refused.to_string()),
+        }
+    }
+}

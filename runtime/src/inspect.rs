@@ -1,0 +1,9 @@
+//! What can be told about a model from its headers alone.
+
+mod dump;
+mod info;
+
+pub(crate) use dump::dump;
+pub use dump::{DumpFormat, DumpOptions, Stage, StepShape};
+pub use info::Info;
+pub(crate) use info::info;
