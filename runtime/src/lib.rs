@@ -1,1 +1,28 @@
-//! Loading, state and generation behind the embedding API.
+//! The embedding API of tensorweld, and behind it loading, state and generation.
+//!
+//! [`ModelFile`] opens a model's headers, and loads it as a [`Model`], which generates.
+
+mod bench;
+mod engine;
+mod error;
+mod file;
+mod generate;
+#[cfg(feature = "hub")]
+pub mod hub;
+mod inspect;
+mod logits;
+mod model;
+mod options;
+mod sampling;
+
+pub use bench::{BenchOptions, BenchReport};
+pub use error::{Error, Result};
+pub use file::ModelFile;
+pub use generate::{Event, Finish, GenerateOptions, Prompt, Reply};
+pub use inspect::{DumpFormat, DumpOptions, Info, Stage, StepShape};
+pub use logits::LogitRows;
+pub use model::Model;
+pub use options::{Activations, Device, InstructionSet, KvDtype, LoadOptions};
+pub use sampling::Sampling;
+pub use tensorweld_formats::Error as FileError;
+pub use tensorweld_text::{Chat, ChatPrompt, ChatTemplate, Error as TextError, Message, Role, Tokenizer};

@@ -152,7 +152,7 @@ mod tests {
 
     proptest! {
         #[test]
-        fn the_result_does_not_depend_on_the_cuts(opened: bool, reply in "(<think>|</think>|</|<|think|>|\n| |é){0,12}") {
+        fn cuts_do_not_change_the_result(opened: bool, reply in "(<think>|</think>|</|<|think|>|\n| |é){0,12}") {
             let by_character = parse(ReasoningParser::new(opened), reply.split_inclusive(|_| true));
             prop_assert_eq!(by_character, parse(ReasoningParser::new(opened), [reply.as_str()]));
         }

@@ -1,0 +1,153 @@
+//! Measures prefill and decode speed in the way of llama-bench, so that the figures can be compared.
+
+use std::time::Instant;
+
+use crate::engine::{Engine, Feed, Logits, Sequence};
+use crate::model::feed;
+use crate::{Error, Model, Result};
+
+/// Enough prompt to touch every weight and wake every thread, without doubling the time of a large model's run.
+const WARM_UP_TOKENS: usize = 32;
+
+/// What [`Model::bench`] measures.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct BenchOptions {
+    /// Tokens in the timed prompt; 0 skips that test.
+    pub prompt_tokens: usize,
+    /// Timed decode steps; 0 skips that test.
+    pub new_tokens: usize,
+    /// Runs of each test, of which the median counts.
+    pub repeats: usize,
+    /// Tokens that each sequence already holds when the clock starts.
+    pub depth: usize,
+    /// Sequences that decode together.
+    pub parallel: usize,
+}
+
+impl Default for BenchOptions {
+    fn default() -> Self {
+        Self { prompt_tokens: 512, new_tokens: 128, repeats: 3, depth: 0, parallel: 1 }
+    }
+}
+
+/// Tokens per second; `None` for a test that was skipped.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct BenchReport {
+    /// Reading one prompt.
+    pub prefill_tok_s: Option<f64>,
+    /// Decoding, summed over the parallel sequences.
+    pub decode_tok_s: Option<f64>,
+}
+
+impl Model {
+    /// Times the model on random tokens, after a warm-up and without sampling or cached prefixes.
+    pub fn bench(&mut self, options: &BenchOptions) -> Result<BenchReport> {
+        let &BenchOptions { prompt_tokens, new_tokens, repeats, depth, parallel } = options;
+        let batch = self.engine.batch();
+        if repeats == 0 {
+            return Err(Error::InvalidOption("a benchmark needs at least one repeat".into()));
+        }
+        if !(1..=batch).contains(&parallel) {
+            let reason = format!("parallel sequences must number from 1 to the batch size, {batch}, not {parallel}");
+            return Err(Error::InvalidOption(reason));
+        }
+        self.check_fits(depth.saturating_add(prompt_tokens.max(new_tokens)))?;
+
+        let sequences = (0..parallel).map(|_| self.engine.open()).collect();
+        let mut bench = Bench { engine: &mut self.engine, sequences, random: fastrand::Rng::with_seed(0) };
+        bench.prefill(0, prompt_tokens.min(WARM_UP_TOKENS))?;
+        bench.decode(0, new_tokens.min(1))?;
+        Ok(BenchReport {
+            prefill_tok_s: median_rate(prompt_tokens, repeats, || bench.prefill(depth, prompt_tokens))?,
+            decode_tok_s: median_rate(new_tokens * parallel, repeats, || bench.decode(depth, new_tokens))?,
+        })
+    }
+}
+
+fn median_rate(tokens: usize, repeats: usize, mut seconds: impl FnMut() -> Result<f64>) -> Result<Option<f64>> {
+    if tokens == 0 {
+        return Ok(None);
+    }
+    let mut rates = (0..repeats).map(|_| Ok(tokens as f64 / seconds()?)).collect::<Result<Vec<_>>>()?;
+    rates.sort_by(f64::total_cmp);
+    Ok(Some(rates[(repeats - 1) / 2].midpoint(rates[repeats / 2])))
+}
+
+/// The sequences of a run, which go back to the engine however the run ends.
+struct Bench<'e> {
+    engine: &'e mut Engine,
+    sequences: Vec<Sequence>,
+    random: fastrand::Rng,
+}
+
+impl Bench<'_> {
+    /// Seconds for the first sequence to read `count` tokens.
+    fn prefill(&mut self, depth: usize, count: usize) -> Result<f64> {
+        self.set_length(0, depth)?;
+        let started = Instant::now();
+        self.extend(0, count, Logits::Last)?;
+        Ok(started.elapsed().as_secs_f64())
+    }
+
+    /// Seconds for `steps` steps of one token in every sequence.
+    fn decode(&mut self, depth: usize, steps: usize) -> Result<f64> {
+        (0..self.sequences.len()).try_for_each(|index| self.set_length(index, depth))?;
+        let started = Instant::now();
+        for _ in 0..steps {
+            let tokens = self.random_tokens(self.sequences.len());
+            let feeds = self.sequences.iter_mut().zip(tokens.chunks(1));
+            let mut feeds: Vec<_> =
+                feeds.map(|(sequence, tokens)| Feed { sequence, tokens, logits: Logits::Last }).collect();
+            self.engine.step(&mut feeds)?;
+        }
+        Ok(started.elapsed().as_secs_f64())
+    }
+
+    fn set_length(&mut self, index: usize, length: usize) -> Result<()> {
+        let kept = self.engine.rewind(&mut self.sequences[index], length);
+        self.extend(index, length - kept, Logits::None)
+    }
+
+    /// Feeds random tokens a batch at a time, asking for `logits` of the last batch only.
+    fn extend(&mut self, index: usize, count: usize, logits: Logits) -> Result<()> {
+        let tokens = self.random_tokens(count);
+        let mut chunks = tokens.chunks(self.engine.batch());
+        while let Some(chunk) = chunks.next() {
+            feed(
+                self.engine,
+                &mut self.sequences[index],
+                chunk,
+                if chunks.len() == 0 { logits } else { Logits::None },
+            )?;
+        }
+        Ok(())
+    }
+
+    fn random_tokens(&mut self, count: usize) -> Vec<u32> {
+        let vocabulary = self.engine.vocabulary() as u32;
+        (0..count).map(|_| self.random.u32(..vocabulary)).collect()
+    }
+}
+
+impl Drop for Bench<'_> {
+    fn drop(&mut self) {
+        self.sequences.drain(..).for_each(|sequence| self.engine.close(sequence));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_median_run_counts() {
+        let rate = |seconds: &[f64]| {
+            let mut runs = seconds.iter();
+            median_rate(8, seconds.len(), || Ok(*runs.next().unwrap())).unwrap()
+        };
+        assert_eq!(rate(&[1.0, 8.0, 2.0]), Some(4.0));
+        assert_eq!(rate(&[1.0, 8.0, 2.0, 4.0]), Some(3.0));
+    }
+}

@@ -1,0 +1,80 @@
+//! A model on disk, before its weights are loaded.
+
+use std::path::Path;
+use std::sync::OnceLock;
+
+use tensorweld_formats::Checkpoint;
+use tensorweld_text::{ChatTemplate, Tokenizer};
+
+use crate::engine::Engine;
+use crate::{DumpOptions, Info, LoadOptions, Model, Result, Sampling, inspect};
+
+/// A model whose headers have been read and checked. Opening one is quick whatever its size.
+///
+/// The tokenizer and the chat template are built on first use, so a model that lacks them still gives logits.
+pub struct ModelFile {
+    checkpoint: Checkpoint,
+    tokenizer: OnceLock<Tokenizer>,
+    template: OnceLock<ChatTemplate>,
+}
+
+impl ModelFile {
+    /// Opens a GGUF file or a safetensors folder. This never uses the network; the `hub` module finds models by id.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Ok(Self { checkpoint: Checkpoint::open(path.as_ref())?, tokenizer: OnceLock::new(), template: OnceLock::new() })
+    }
+
+    /// The GGUF file, or the safetensors folder.
+    pub fn path(&self) -> &Path {
+        self.checkpoint.path()
+    }
+
+    /// What the model is, and the memory it needs with these options.
+    pub fn info(&self, options: &LoadOptions) -> Result<Info> {
+        inspect::info(&self.checkpoint, options)
+    }
+
+    /// The model's graph or plan, as it would be compiled with these options.
+    pub fn dump(&self, options: &LoadOptions, dump: &DumpOptions) -> Result<String> {
+        inspect::dump(&self.checkpoint, options, dump)
+    }
+
+    /// The model's tokenizer.
+    pub fn tokenizer(&self) -> Result<&Tokenizer> {
+        get_or_build(&self.tokenizer, || Tokenizer::open(&self.checkpoint))
+    }
+
+    /// The template that turns conversations into prompts.
+    pub fn chat_template(&self) -> Result<&ChatTemplate> {
+        get_or_build(&self.template, || ChatTemplate::open(&self.checkpoint))
+    }
+
+    /// Replaces the model's own chat template.
+    pub fn set_chat_template(&mut self, template: ChatTemplate) {
+        self.template = template.into();
+    }
+
+    /// The sampling that the publisher recommends, with [`Sampling::default`] for whatever the files leave open.
+    pub fn sampling(&self) -> Result<Sampling> {
+        Sampling::recommended(&self.checkpoint)
+    }
+
+    /// Loads the weights and compiles the plans.
+    pub fn load(self, options: &LoadOptions) -> Result<Model> {
+        self.load_with_progress(options, |_, _| {})
+    }
+
+    /// As [`load`](Self::load), reporting the bytes done and their total, possibly from several threads.
+    pub fn load_with_progress(self, options: &LoadOptions, progress: impl Fn(u64, u64) + Sync) -> Result<Model> {
+        let engine = Engine::load(&self.checkpoint, options, &progress)?;
+        Ok(Model::new(self, engine))
+    }
+}
+
+fn get_or_build<T>(cell: &OnceLock<T>, build: impl FnOnce() -> tensorweld_text::Result<T>) -> Result<&T> {
+    if let Some(value) = cell.get() {
+        return Ok(value);
+    }
+    let value = build()?;
+    Ok(cell.get_or_init(|| value))
+}

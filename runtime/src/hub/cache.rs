@@ -1,0 +1,42 @@
+//! Finds models in the Hugging Face cache, without a network client.
+
+use std::cmp::Reverse;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use walkdir::WalkDir;
+
+use super::choice::choose;
+use super::id::HubId;
+
+/// The folder of the cache.
+pub(super) fn root() -> PathBuf {
+    // Where `HOME` is unset, as on Windows, hf-hub would settle for `/tmp`.
+    let settings = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME", "HOME"];
+    match env::home_dir() {
+        Some(home) if settings.iter().all(|name| env::var_os(name).is_none()) => home.join(".cache/huggingface/hub"),
+        _ => hf_hub::resolve_cache_dir(),
+    }
+}
+
+/// The path of a completely downloaded model. Quantisations that were pulled at different times lie in different
+/// snapshots, so after the current snapshot the others are tried, newest first.
+pub(super) fn find(id: &HubId) -> Option<PathBuf> {
+    let repository = root().join(format!("models--{}--{}", id.owner, id.repo));
+    let current = fs::read_to_string(repository.join("refs/main")).unwrap_or_default();
+    let mut snapshots: Vec<_> = fs::read_dir(repository.join("snapshots")).ok()?.flatten().collect();
+    snapshots.sort_by_cached_key(|snapshot| {
+        Reverse((snapshot.file_name() == current.trim(), snapshot.metadata().and_then(|about| about.modified()).ok()))
+    });
+    snapshots.iter().find_map(|snapshot| in_snapshot(&snapshot.path(), id))
+}
+
+fn in_snapshot(snapshot: &Path, id: &HubId) -> Option<PathBuf> {
+    let entries = WalkDir::new(snapshot).into_iter().flatten().filter(|entry| entry.path().is_file());
+    let names =
+        entries.filter_map(|entry| Some(entry.path().strip_prefix(snapshot).ok()?.to_str()?.replace('\\', "/")));
+    let names: Vec<String> = names.collect();
+    let choice = choose(&names.iter().map(String::as_str).collect::<Vec<_>>(), id.quant).ok()?;
+    choice.announce(id);
+    Some(choice.path_in(snapshot))
+}
