@@ -1,1 +1,23 @@
-//! An LLM inference engine.
+//! An LLM inference engine that compiles static op graphs into fused plans.
+//!
+//! [`ModelFile`] opens a model's headers and loads it as a [`Model`], which generates. The library prints nothing and
+//! keeps no global state.
+//!
+//! ```no_run
+//! use std::ops::ControlFlow;
+//!
+//! use tensorweld::{Chat, GenerateOptions, LoadOptions, Message, ModelFile};
+//!
+//! let mut model = ModelFile::open("model.gguf")?.load(&LoadOptions::default())?;
+//! let chat = Chat::new([Message::user("Why is the sky blue?")]);
+//! let reply = model.generate(&chat, &GenerateOptions::default(), |_| ControlFlow::Continue(()))?;
+//! println!("{}", reply.answer);
+//! # Ok::<(), tensorweld::Error>(())
+//! ```
+
+pub use tensorweld_runtime::*;
+
+/// Compiles the code in the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/embedding.md")]
+struct Manual;

@@ -1,0 +1,79 @@
+//! The command line. It uses nothing but the public API; each command has a file of its own.
+
+mod bench;
+mod dump;
+mod info;
+mod logits;
+mod model;
+mod progress;
+#[cfg(feature = "hub")]
+mod pull;
+mod run;
+mod streams;
+mod tokenize;
+
+use std::process::ExitCode;
+use std::{env, io};
+
+use anyhow::{Context, Result};
+use clap::{Parser, Subcommand};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+/// Runs language models from GGUF files, safetensors folders and the Hugging Face hub
+#[derive(Parser)]
+#[command(version, after_help = "Try: tensorweld run HuggingFaceTB/SmolLM2-135M-Instruct")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Run(run::Run),
+    Tokenize(tokenize::Tokenize),
+    Logits(logits::Logits),
+    Bench(bench::Bench),
+    Info(info::Info),
+    #[cfg(feature = "hub")]
+    Pull(pull::Pull),
+    Dump(dump::Dump),
+}
+
+/// The exit status that shells give a process stopped by Ctrl-C.
+const INTERRUPTED: u8 = 130;
+
+pub fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    match start_logging().and_then(|()| execute(command)) {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader, such as `head`, has all it wants.
+        Err(error) if error.is::<streams::Closed>() => ExitCode::SUCCESS,
+        Err(error) if error.is::<run::Interrupted>() => INTERRUPTED.into(),
+        Err(error) => {
+            streams::report(&error);
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn execute(command: Command) -> Result<()> {
+    match command {
+        Command::Run(command) => command.execute(),
+        Command::Tokenize(command) => command.execute(),
+        Command::Logits(command) => command.execute(),
+        Command::Bench(command) => command.execute(),
+        Command::Info(command) => command.execute(),
+        #[cfg(feature = "hub")]
+        Command::Pull(command) => command.execute(),
+        Command::Dump(command) => command.execute(),
+    }
+}
+
+fn start_logging() -> Result<()> {
+    let filter = env::var("TENSORWELD_LOG").unwrap_or_else(|_| "tensorweld=info".into());
+    let filter: Targets = filter.parse().context("TENSORWELD_LOG")?;
+    let lines = tracing_subscriber::fmt::layer().without_time().with_target(false).with_level(false);
+    tracing_subscriber::registry().with(lines.log_internal_errors(false).with_writer(io::stderr)).with(filter).init();
+    Ok(())
+}

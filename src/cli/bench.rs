@@ -1,0 +1,69 @@
+use anyhow::Result;
+use serde_json::json;
+use tensorweld::BenchOptions;
+
+use super::model::{ModelArgs, Source};
+use super::streams;
+
+/// Measure prefill and decode speed on random tokens, as llama-bench does
+#[derive(clap::Args)]
+pub struct Bench {
+    #[command(flatten)]
+    source: Source,
+    /// Tokens in the timed prompt; 0 skips that test
+    #[arg(short = 'p', long, value_name = "N", default_value_t = BenchOptions::default().prompt_tokens)]
+    prompt_tokens: usize,
+    /// Timed decode steps; 0 skips that test
+    #[arg(short = 'n', long, value_name = "N", default_value_t = BenchOptions::default().new_tokens)]
+    new_tokens: usize,
+    /// Runs of each test, of which the median is reported
+    #[arg(short = 'r', long, value_name = "N", default_value_t = BenchOptions::default().repeats)]
+    repeats: usize,
+    /// Tokens already in the context when the clock starts
+    #[arg(long, value_name = "N", default_value_t = BenchOptions::default().depth)]
+    depth: usize,
+    /// Sequences that decode together; their speeds are summed
+    #[arg(long, value_name = "N", default_value_t = BenchOptions::default().parallel)]
+    parallel: usize,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+impl Bench {
+    pub fn execute(self) -> Result<()> {
+        let Self { prompt_tokens, new_tokens, repeats, depth, parallel, .. } = self;
+        let mut options = BenchOptions::default();
+        options.prompt_tokens = prompt_tokens;
+        options.new_tokens = new_tokens;
+        options.repeats = repeats;
+        options.depth = depth;
+        options.parallel = parallel;
+
+        let mut model = self.model.load(self.model.open(&self.source)?)?;
+        streams::note(format_args!("timing on {} at depth {depth}, median of {repeats}", model.device()));
+        let report = model.bench(&options)?;
+
+        if self.json {
+            return streams::print_line(json!({
+                "prefill_tok_s": report.prefill_tok_s,
+                "decode_tok_s": report.decode_tok_s,
+                "device": model.device(),
+                "prompt_tokens": prompt_tokens,
+                "new_tokens": new_tokens,
+                "repeats": repeats,
+                "depth": depth,
+                "parallel": parallel,
+            }));
+        }
+        if let Some(rate) = report.prefill_tok_s {
+            streams::print_line(format_args!("prefill {rate:10.2} tok/s  ({prompt_tokens} tokens)"))?;
+        }
+        if let Some(rate) = report.decode_tok_s {
+            streams::print_line(format_args!("decode  {rate:10.2} tok/s  ({parallel} x {new_tokens} tokens)"))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,23 @@
+use anyhow::Result;
+
+use super::model::{ModelArgs, Source};
+use super::streams;
+
+/// Describe a model and the memory it needs, from its headers alone
+#[derive(clap::Args)]
+pub struct Info {
+    #[command(flatten)]
+    source: Source,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+impl Info {
+    pub fn execute(self) -> Result<()> {
+        let info = self.model.open(&self.source)?.info(&self.model.options())?;
+        streams::print_line(if self.json { serde_json::to_string(&info)? } else { info.to_string() })
+    }
+}

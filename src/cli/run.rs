@@ -1,0 +1,127 @@
+mod chat;
+mod interrupt;
+mod reply;
+mod sampling;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow, bail, ensure};
+use serde_json::Value;
+use tensorweld::{Chat, Error, Finish, GenerateOptions, Message, ModelFile, Prompt, TextError};
+
+use self::interrupt::Interrupt;
+pub use self::interrupt::Interrupted;
+use self::reply::Responder;
+use self::sampling::SamplingArgs;
+use super::model::{ModelArgs, Source};
+use super::streams;
+
+/// Chat with a model, or stream its reply to one prompt
+#[derive(clap::Args)]
+pub struct Run {
+    #[command(flatten)]
+    source: Source,
+    /// Answer this and exit
+    #[arg(short, long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// Answer the text in this file and exit
+    #[arg(short = 'f', long, value_name = "FILE", group = "input")]
+    prompt_file: Option<PathBuf>,
+    /// Continue the prompt as plain text, without the chat template
+    #[arg(long, requires = "input", conflicts_with_all = ["system", "think", "no_think", "template_var"])]
+    raw: bool,
+    /// Instructions that open the conversation
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
+    /// Ask a reasoning model to think before it answers
+    #[arg(long, overrides_with = "no_think")]
+    think: bool,
+    /// Ask a reasoning model to answer at once
+    #[arg(long)]
+    no_think: bool,
+    /// Set a variable of the chat template, such as reasoning_effort=low; the value is JSON, or else text
+    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_variable)]
+    template_var: Vec<(String, Value)>,
+    /// Most tokens in a reply [default: as many as fit]
+    #[arg(short = 'n', long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// Go on past the tokens that end a reply
+    #[arg(long)]
+    ignore_eos: bool,
+    /// Print each reply as one JSON object when it is complete
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+impl Run {
+    pub fn execute(self) -> Result<()> {
+        let text = self.prompt_text()?;
+        let file = self.model.open(&self.source)?;
+        let mut options = GenerateOptions::default();
+        options.max_tokens = self.max_tokens;
+        options.ignore_eos = self.ignore_eos;
+        options.seed = self.sampling.seed;
+        options.sampling = Some(self.sampling.over(file.sampling()?)?);
+
+        // Whatever the headers can show to be wrong should not wait for the weights.
+        let mut chat = self.opening();
+        file.tokenizer()?;
+        if !self.raw {
+            try_template(&file, &chat)?;
+        }
+
+        let model = self.model.load(file)?;
+        let mut responder = Responder { model, options, json: self.json, interrupt: Interrupt::install()? };
+        let Some(text) = text else { return chat::converse(&mut responder, chat) };
+        chat.messages.push(Message::user(&text));
+        let reply = responder.respond(if self.raw { Prompt::Raw(&text) } else { Prompt::Chat(&chat) })?;
+        if reply.finish == Finish::Cancelled { Err(Interrupted.into()) } else { Ok(()) }
+    }
+
+    /// A raw prompt is taken byte for byte. A message should not depend on the line ends of the user's editor.
+    fn prompt_text(&self) -> Result<Option<String>> {
+        let Some(path) = &self.prompt_file else { return Ok(self.prompt.clone()) };
+        let text = streams::read_text(path)?;
+        ensure!(!text.is_empty(), "{} is empty", path.display());
+        Ok(Some(if self.raw { text } else { text.trim_end().replace("\r\n", "\n") }))
+    }
+
+    /// The conversation before the user's first message.
+    fn opening(&self) -> Chat {
+        let mut chat = Chat::new(self.system.as_ref().map(Message::system));
+        if self.think || self.no_think {
+            chat = chat.with_variable("enable_thinking", self.think);
+        }
+        chat.variables.extend(self.template_var.clone());
+        chat
+    }
+}
+
+fn try_template(file: &ModelFile, opening: &Chat) -> Result<()> {
+    let template = match file.chat_template() {
+        Err(error @ Error::Text(TextError::NoTemplate)) => {
+            bail!("{error}; continue a prompt with --raw -p TEXT, or give one with --chat-template FILE")
+        }
+        template => template?,
+    };
+    let mut chat = opening.clone();
+    chat.messages.push(Message::user("Hello"));
+    ensure!(!template.prompt(&chat, file.tokenizer()?)?.tokens.is_empty(), "the chat template renders nothing");
+    Ok(())
+}
+
+fn parse_variable(argument: &str) -> Result<(String, Value)> {
+    let (name, value) = argument.split_once('=').ok_or_else(|| anyhow!("expected NAME=VALUE"))?;
+    let value = match value.trim() {
+        // As text, Python's `False` would count as true.
+        "True" => true.into(),
+        "False" => false.into(),
+        "None" => Value::Null,
+        value => serde_json::from_str(value).unwrap_or_else(|_| value.into()),
+    };
+    Ok((name.trim().to_owned(), value))
+}

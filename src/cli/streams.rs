@@ -1,0 +1,90 @@
+//! All that the commands read and write: results on stdout, everything else on stderr.
+//!
+//! Replies, names and error messages hold text from downloaded files, so none of it reaches a terminal unescaped.
+
+use std::fmt::{self, Display};
+use std::fs;
+use std::io::{self, IsTerminal, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use console::{Style, style};
+
+/// The reader of stdout has gone.
+#[derive(Debug)]
+pub struct Closed;
+
+impl Display for Closed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("stdout was closed")
+    }
+}
+
+impl std::error::Error for Closed {}
+
+/// Writes a result that ends with exactly one newline.
+pub fn print_line(result: impl Display) -> Result<()> {
+    print(&format!("{}\n", result.to_string().trim_end_matches('\n')), &Style::new())
+}
+
+/// Writes part of a result at once. A pipe or a file gets the text exactly as it is.
+pub fn print(text: &str, style: &Style) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    let written = if stdout.is_terminal() {
+        write!(stdout, "{}", style.apply_to(escape_controls(text)))
+    } else {
+        stdout.write_all(text.as_bytes())
+    };
+    match written.and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(Closed.into()),
+        result => result.context("cannot write to stdout"),
+    }
+}
+
+/// Tells the user something that is not a result.
+pub fn note(text: impl Display) {
+    log(style(escape_controls(&text.to_string())).dim().for_stderr());
+}
+
+/// Tells the user what failed.
+pub fn report(error: &anyhow::Error) {
+    log(format_args!("{} {}", style("error:").red().bold().for_stderr(), escape_controls(&format!("{error:#}"))));
+}
+
+fn log(line: impl Display) {
+    // There is nowhere to report a failure to write to stderr.
+    let _ = writeln!(io::stderr(), "{line}");
+}
+
+/// Reads a text file: UTF-8, or what its byte order mark says, as PowerShell writes UTF-16.
+pub fn read_text(path: &Path) -> Result<String> {
+    let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let (text, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!malformed, "{} is not {} text", path.display(), encoding.name());
+    Ok(text.into_owned())
+}
+
+/// Spells control characters as JSON does, so that escaped JSON is still the same JSON. Carriage returns, which could
+/// overwrite a line, are dropped.
+fn escape_controls(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for character in text.chars().filter(|&character| character != '\r') {
+        if character.is_control() && !matches!(character, '\n' | '\t') {
+            escaped += &format!("\\u{:04x}", u32::from(character));
+        } else {
+            escaped.push(character);
+        }
+    }
+    escaped
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_characters_cannot_reach_a_terminal() {
+        let hostile = "a\u{1b}]0;title\u{7}\u{9b}2J\u{7f}\r\n\t盆栽";
+        assert_eq!(escape_controls(hostile), "a\\u001b]0;title\\u0007\\u009b2J\\u007f\n\t盆栽");
+    }
+}

@@ -1,0 +1,7 @@
+//! The `tensorweld` command.
+
+mod cli;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}

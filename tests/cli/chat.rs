@@ -1,0 +1,52 @@
+//! `run` without a prompt, on piped lines.
+
+use serde_json::Value;
+
+use crate::support::*;
+
+fn chat(lines: &str) -> Invocation {
+    tensorweld("run", fixture(LLAMA)).flags("-n 6 --seed 1 --ignore-eos").stdin(lines)
+}
+
+fn replies(chat: Invocation) -> Vec<Value> {
+    chat.flags("--json").succeeds().stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[test]
+fn a_turn_resumes_from_the_last_and_gives_what_a_fresh_start_would() {
+    let [first, second] = &replies(chat("One\r\n\nTwo\n"))[..] else { panic!("expected two replies") };
+    assert!(second["cached_tokens"].as_u64() >= first["prompt_tokens"].as_u64());
+
+    let turns = [("user", "One"), ("assistant", first["answer"].as_str().unwrap()), ("user", "Two")];
+    let prompt = turns.map(|(role, text)| format!("<|im_start|>{role}\n{text}<|im_end|>\n")).concat();
+    let scratch = Scratch::new();
+    let fresh = chat("").flags("--raw").option("-f", scratch.file("prompt", prompt + "<|im_start|>assistant\n")).json();
+    assert_eq!((&second["prompt_tokens"], &second["tokens"]), (&fresh["prompt_tokens"], &fresh["tokens"]));
+}
+
+#[test]
+fn clear_starts_over_and_exit_leaves() {
+    let [first, second] = &replies(chat("One\n/clear\nOne\n/exit\nTwo\n").flags("--system S"))[..] else {
+        panic!("expected two replies")
+    };
+    assert_eq!((&second["prompt_tokens"], &second["tokens"]), (&first["prompt_tokens"], &first["tokens"]));
+}
+
+#[test]
+fn reasoning_is_marked_and_goes_back_to_the_template_apart_from_the_answer() {
+    let scratch = Scratch::new();
+    let template =
+        "{% if messages[1] %}{{ raise_exception(messages[1]|tojson(ensure_ascii=true)) }}{% endif %}<think>\n";
+    let template = scratch.file("t.jinja", template);
+    let output = chat("One\nTwo\n").option("--chat-template", template).fails(&["reasoning_content"]);
+
+    let history = &output.stderr[output.stderr.find('{').unwrap()..=output.stderr.rfind('}').unwrap()];
+    let history: Value = serde_json::from_str(history).unwrap();
+    assert_eq!(output.stdout, format!("<think>\n{}\n", history["reasoning_content"].as_str().unwrap()));
+    assert_eq!(history["content"], "");
+}
+
+#[test]
+fn a_piped_conversation_that_outgrows_the_context_fails() {
+    chat(&format!("One\n{}\n", "7".repeat(80))).flags("--context 64").fails(&["64"]);
+}

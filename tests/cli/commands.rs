@@ -1,0 +1,101 @@
+//! `tokenize`, `logits`, `bench`, `info` and `dump`.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+use tensorweld_formats::testing::Gguf;
+
+use crate::support::*;
+
+fn assert_logits(model: &Path, tokens: &Path, expected: &[Vec<f32>]) {
+    let scratch = Scratch::new();
+    let command = tensorweld("logits", model).flags("--activations f32 --kv-dtype f32 --batch 7");
+    assert_eq!(command.option("--tokens", tokens).option("--out", scratch.path("out.npy")).succeeds().stdout, "");
+    let rows = read_rows(&scratch.path("out.npy"));
+    assert_eq!((rows.len(), rows[0].len()), (expected.len(), expected[0].len()));
+    for (got, want) in rows.iter().zip(expected) {
+        let error: f32 = got.iter().zip(want).map(|(a, b)| (a - b).powi(2)).sum();
+        assert!(error.sqrt() <= 2e-4 * want.iter().map(|x| x * x).sum::<f32>().sqrt());
+    }
+}
+
+#[test]
+fn tokenize_prints_the_ids_of_stdin() {
+    for model in [LLAMA, "bonsai2-pq2_0.gguf", "qwen3-sharded"] {
+        let printed = tensorweld("tokenize", fixture(model)).stdin(PROMPT).succeeds().stdout;
+        let tokens = ids(&printed);
+        assert!(tokens.len() > 30 && fixture_tokens(model).starts_with(&tokens), "{model}: {printed}");
+    }
+    assert_eq!(tensorweld("tokenize", fixture(LLAMA)).succeeds().stdout, "\n");
+}
+
+#[test]
+fn logits_are_those_of_transformers() {
+    for model in [LLAMA, "qwen3-sharded"] {
+        assert_logits(&fixture(model), &fixture(model).with_extension("tokens"), &fixture_logits(model));
+    }
+}
+
+#[test]
+fn token_files_may_come_from_windows() {
+    let scratch = Scratch::new();
+    let text: String = fixture_tokens(LLAMA)[..3].iter().map(|id| format!("{id}\r\n")).collect();
+    let text = format!("\u{feff}{text}");
+    for bytes in [text.as_bytes().to_vec(), text.encode_utf16().flat_map(u16::to_le_bytes).collect()] {
+        assert_logits(&fixture(LLAMA), &scratch.file("ids", bytes), &fixture_logits(LLAMA)[..3]);
+    }
+}
+
+#[test]
+fn only_text_commands_need_a_tokenizer() {
+    let scratch = Scratch::new();
+    let model = scratch.llama(|file| file.set("tokenizer.ggml.pre", "novel").set("tokenizer.chat_template", "{% if"));
+    assert_logits(&model, &fixture(LLAMA).with_extension("tokens"), &fixture_logits(LLAMA));
+    tensorweld("bench", &model).flags("-p 2 -n 1 -r 1").succeeds();
+    tensorweld("info", &model).succeeds();
+    tensorweld("dump", &model).succeeds();
+    tensorweld("tokenize", &model).fails(&["novel"]);
+    tensorweld("run", &model).flags("-p Hi").fails(&["novel"]);
+}
+
+#[test]
+fn bench_reports_both_speeds_at_any_depth_and_width() {
+    for model in [LLAMA, "qwen35-fused.gguf"] {
+        let report = tensorweld("bench", fixture(model))
+            .flags("-p 9 -n 2 -r 2 --depth 5 --parallel 3 --batch 4 --context 14")
+            .json();
+        assert!(
+            report["prefill_tok_s"].as_f64() > Some(0.0) && report["decode_tok_s"].as_f64() > Some(0.0),
+            "{report}"
+        );
+    }
+    let decode_only = tensorweld("bench", fixture(LLAMA)).flags("-p 0 -n 2").succeeds().stdout;
+    assert!(decode_only.starts_with("decode") && decode_only.lines().count() == 1, "{decode_only}");
+}
+
+#[test]
+fn info_counts_what_is_in_the_file() {
+    let tensors = Gguf::load(fixture(LLAMA)).tensors;
+    let parameters: u64 = tensors.iter().map(|tensor| tensor.shape.iter().product::<u64>()).sum();
+    let bytes: usize = tensors.iter().map(|tensor| tensor.data.len()).sum();
+    let scratch = Scratch::new();
+    let model = scratch.llama(|file| file.set("llama.context_length", 1234));
+
+    let info = tensorweld("info", &model).json();
+    let fields = ["architecture", "parameters", "weight_bytes", "context_length"].map(|field| &info[field]);
+    assert_eq!(json!(fields), json!(["llama", parameters, bytes, 1234]));
+    assert!(tensorweld("info", &model).succeeds().stdout.contains("llama"));
+}
+
+#[test]
+fn dump_lists_named_nodes_and_fusion_leaves_fewer() {
+    let count = |flags: &str| {
+        let dump = tensorweld("dump", fixture(LLAMA)).flags(flags).flags("--format json").succeeds().stdout;
+        let dump: Value = serde_json::from_str(&dump).unwrap();
+        let nodes = dump["nodes"].as_array().unwrap();
+        assert!(nodes.iter().all(|node| node["name"].is_string() && node["op"].is_string()), "{flags}");
+        nodes.len()
+    };
+    assert!(count("--stage fused") < count("--stage graph"));
+    assert!(count("--stage plan --shape prefill") > 0);
+}

@@ -1,0 +1,9 @@
+//! The `tensorweld` binary, run as a user runs it, on the tiny random models in `tests/fixtures/models`.
+
+mod chat;
+mod commands;
+#[cfg(feature = "hub")]
+mod hub;
+mod refusals;
+mod run;
+mod support;
