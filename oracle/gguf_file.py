@@ -9,7 +9,7 @@ import numpy as np
 
 import vocabulary
 from packing import PACKINGS, Array, Stored
-from spec import CONV, EMBEDDING, Llama3Scaling, Rotation, Spec, Tensor, tensor_table
+from spec import CONV, EMBEDDING, KeyedScaling, Llama3Scaling, Rotation, Spec, Tensor, tensor_table
 from weights import sign_widths, signs
 
 #: Each fused tensor, and the two whose rows it holds.
@@ -32,6 +32,10 @@ def add_settings(w: gguf.GGUFWriter, s: Spec) -> None:
     w.add_rope_freq_base(s.rope_base)
     if s.architecture != "qwen3":  # its published files leave this key out
         w.add_rope_dimension_count(s.rope_dims)
+    if isinstance(s.rope_scaling, KeyedScaling):
+        w.add_rope_scaling_type(gguf.RopeScalingType(s.rope_scaling.rope_type))
+        w.add_rope_scaling_factor(s.rope_scaling.factor)
+        w.add_rope_scaling_orig_ctx_len(s.rope_scaling.original_max_position_embeddings)
     if s.architecture != "qwen35":
         return
     w.add_rope_dimension_sections([*s.rope_sections, 0])
@@ -132,6 +136,6 @@ def write(path: Path, s: Spec, stored: dict[Tensor, Stored]) -> None:
     data = {t: [weights.data] for t, weights in stored.items()}
     if s.fused:
         data = fuse(data)
-    if s.rope_scaling:
+    if isinstance(s.rope_scaling, Llama3Scaling):
         data[Tensor("rope_freqs.weight", "", (s.rope_dims // 2,), "floats")] = [rope_divisors(s, s.rope_scaling)]
     stream(path, s, list(data), data.values())

@@ -18,7 +18,7 @@ import reference
 import vocabulary
 import weights
 from packing import PACKINGS, Array
-from spec import Llama3Scaling, Rotation, Spec, tensor_table
+from spec import KeyedScaling, Llama3Scaling, Rotation, Spec, tensor_table
 
 POSITIONS = 96  # more than one page of the cache
 PROMPT = "<|im_start|>user\nIt's 42 trees, isn't it? 盆栽<|im_end|>\n<|im_start|>assistant\n<think>\n"
@@ -48,6 +48,8 @@ MODELS = {
     "qwen3-q1_0": replace(QWEN3, packing="q1_0"),
     "qwen3-q2_0-legacy": replace(QWEN3, packing="q2_0_legacy", tied=True),
     "qwen3-sharded": replace(QWEN3, hidden=64, ffn=96, head_dim=32, tied=True, shards=3),
+    "qwen3-yarn": replace(QWEN3, packing="q1_0", ffn=128, rope_base=1e3, rope_scaling=KeyedScaling("yarn", 8.0, 512)),
+    "llama-linear-rope": Spec("llama", "q8_0", layers=1, rope_scaling=KeyedScaling("linear", 4.0, 1024)),
     "llama-f16": LLAMA,
     "llama-q8_0": replace(LLAMA, packing="q8_0", tied=True),
     "llama-q4_0": replace(LLAMA, packing="q4_0"),

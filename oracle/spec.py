@@ -27,6 +27,14 @@ class Llama3Scaling(NamedTuple):
     original_max_position_embeddings: int
 
 
+class KeyedScaling(NamedTuple):
+    """A RoPE scaling that GGUF describes with keys, with the field names of `config.json`."""
+
+    rope_type: Literal["linear", "yarn"]
+    factor: float
+    original_max_position_embeddings: int
+
+
 @dataclass(frozen=True)
 class Spec:
     architecture: Literal["llama", "qwen3", "qwen35"]
@@ -42,7 +50,7 @@ class Spec:
     context: int = 4096
     eps: float = 1e-6
     rope_base: float = 1e4
-    rope_scaling: Llama3Scaling | None = None
+    rope_scaling: Llama3Scaling | KeyedScaling | None = None
     tied: bool = False
     biases: bool = False
     rotation: Rotation | None = None

@@ -11,6 +11,8 @@ mod host;
 mod memory;
 mod passes;
 mod reference;
+#[cfg(feature = "testing")]
+pub mod testing;
 
 pub use fusion::{Fused, Instruction, Product, Program, Step, Unit, Work, fuse};
 pub use host::{CacheType, StateLayout};

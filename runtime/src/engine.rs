@@ -157,3 +157,6 @@ impl Engine {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,104 @@
+//! Times the CPU kernels at the shapes of Bonsai 2 27B, as whole steps on two threads.
+//!
+//! One row reports bytes of weights or state a second; more rows report multiply-accumulates or elements. Set
+//! `TENSORWELD_INSTRUCTION_SET` to time another instruction set than the best.
+
+use std::time::Duration;
+
+use criterion::{Criterion, Throughput, criterion_group, criterion_main};
+use tensorweld_codegen::cpu::Isa;
+use tensorweld_codegen::testing::{Case, Tensors, random_text, rows};
+use tensorweld_codegen::{CacheType, Executor, Rounding};
+use tensorweld_formats::Format;
+use tensorweld_graph::{Batch, PAGE_TOKENS};
+use tensorweld_ops::{HeadOrder, Layers, append, attend, causal_conv, delta_rule, l2_norm, rms_norm, silu};
+
+const THREADS: usize = 2;
+const WIDTH: usize = 5120;
+const FFN_WIDTH: usize = 17408;
+/// More weights than any cache holds, so that one row reads them from memory.
+const STREAMED_BYTES: usize = 400 << 20;
+
+/// Times steps of each number of rows, at this depth in the sequence.
+fn time(criterion: &mut Criterion, name: &str, depth: usize, steps: &[(usize, Throughput)], case: impl Fn() -> Case) {
+    let wanted = std::env::var("TENSORWELD_INSTRUCTION_SET").ok();
+    let isa = Isa::available().into_iter().rfind(|isa| wanted.as_ref().is_none_or(|name| *name == isa.to_string()));
+    let isa = isa.expect("this CPU has that instruction set");
+    let pages: Vec<u32> = (0..(depth + 512).div_ceil(PAGE_TOKENS) as u32).collect();
+    let step = |position: usize, count: usize| {
+        let mut batch = Batch::default();
+        batch.push(0, position, &random_text(1, count), &pages, 0);
+        batch
+    };
+    let (mut group, mut loaded) = (criterion.benchmark_group(name), None);
+    for (count, throughput) in steps {
+        group.throughput(throughput.clone()).bench_function(format!("{count} rows"), |bencher| {
+            let cpu = loaded.get_or_insert_with(|| {
+                let mut cpu = case().cpu(Rounding::Int8, CacheType::F16, isa, THREADS);
+                cpu.reserve(1, pages.len()).unwrap();
+                (0..depth).step_by(512).for_each(|position| cpu.run(&step(position, 512)).unwrap());
+                cpu
+            });
+            let batch = step(depth, *count);
+            bencher.iter(|| cpu.run(&batch).unwrap());
+        });
+    }
+}
+
+fn products(criterion: &mut Criterion) {
+    for format in Format::ALL.into_iter().filter(|&format| format != Format::Q2_0Legacy) {
+        let outputs = (STREAMED_BYTES / format.row_bytes(WIDTH)).min(16 * FFN_WIDTH);
+        let case = |outputs: usize| {
+            let tensors = Tensors::new(1).rows("x", WIDTH).random("w", &[outputs, WIDTH], format);
+            tensors.build(|s| s.linear("w", rows(s, "x"), outputs))
+        };
+        let bytes = Throughput::BytesDecimal((outputs * format.row_bytes(WIDTH)) as u64);
+        let macs = |rows: usize, outputs: usize| (rows, Throughput::Elements((rows * outputs * WIDTH) as u64));
+        let streamed = [(1, bytes), macs(4, outputs), macs(8, outputs), macs(16, outputs)];
+        time(criterion, &format!("product/{format}"), 0, &streamed, || case(outputs));
+        let prefill = [macs(128, FFN_WIDTH), macs(512, FFN_WIDTH)];
+        time(criterion, &format!("product/{format}"), 0, &prefill, || case(FFN_WIDTH));
+    }
+}
+
+fn attention(criterion: &mut Criterion) {
+    const DEPTH: usize = 4096;
+    let cached = Throughput::BytesDecimal(DEPTH as u64 * 4 * 512 * 2);
+    let macs = Throughput::Elements(128 * DEPTH as u64 * 24 * 512);
+    time(criterion, "attention", DEPTH, &[(1, cached), (128, macs)], || {
+        Tensors::new(1).rows("q", 24 * 256).rows("kv", 4 * 256).build(|s| {
+            let kv = rows(s, "kv").reshape(&[4, 256]);
+            attend(rows(s, "q").reshape(&[24, 256]), append(s, kv, kv))
+        })
+    });
+}
+
+fn delta_net(criterion: &mut Criterion) {
+    let memory = 48 * 128 * 128;
+    let steps = [(1, Throughput::BytesDecimal(8 * memory)), (128, Throughput::Elements(128 * 4 * memory))];
+    time(criterion, "convolution and delta rule", 512, &steps, || {
+        Tensors::new(1).rows("x", 10240).rows("gates", 48).random("taps", &[10240, 4], Format::F32).build(|s| {
+            let [q, k, v] = silu(causal_conv(rows(s, "x"), s.weight("taps"))).split([2048, 2048, 6144]);
+            let ([q, k], gates) = ([q, k].map(|x| l2_norm(x.reshape(&[16, 128]), 1e-6)), rows(s, "gates").sigmoid());
+            delta_rule(s, [q, k, v.reshape(&[48, 128])], gates, gates, HeadOrder::Tiled)
+        })
+    });
+}
+
+fn row_programs(criterion: &mut Criterion) {
+    let steps = [1, 128].map(|rows| (rows, Throughput::Elements((rows * WIDTH) as u64)));
+    time(criterion, "norm, rotate and quantise", 0, &steps, || {
+        let tensors = Tensors::new(1).rows("x", WIDTH).random("gain", &[WIDTH], Format::F32);
+        tensors.random("w", &[64, WIDTH], Format::PQ2_0).build(|s| {
+            let x = rms_norm(rows(s, "x"), s.weight("gain"), 1e-6) * s.weight("gain");
+            s.linear("w", x.hadamard(1024), 64)
+        })
+    });
+}
+
+criterion_group! {
+    name = kernels;
+    config = Criterion::default().sample_size(10).warm_up_time(Duration::from_millis(500)).measurement_time(Duration::from_secs(2));
+    targets = products, attention, delta_net, row_programs
+}
+criterion_main!(kernels);

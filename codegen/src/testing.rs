@@ -1,0 +1,147 @@
+//! Random weights and a step driver, for tests and benchmarks of kernels. Everything here panics on misuse.
+
+use fastrand::Rng;
+use half::{bf16, f16};
+use tempfile::TempDir;
+use tensorweld_formats::testing::Gguf;
+use tensorweld_formats::{Checkpoint, Format};
+use tensorweld_graph::{Batch, Builder, Error, Graph, Input, PAGE_TOKENS, Scope, Shape, Value, Weight, Weights};
+use tensorweld_ops::embed;
+
+use crate::cpu::{Compiled, Cpu, Isa, Settings};
+use crate::{CacheType, Executor, Reference, Rounding, fuse, lower};
+
+/// The rows of a table made by [`Tensors::rows`].
+pub const VOCABULARY: usize = 97;
+
+/// Tensors for a test's file. Each is named `name.weight`.
+pub struct Tensors {
+    file: Gguf,
+    random: Rng,
+}
+
+impl Tensors {
+    /// No tensors yet.
+    pub fn new(seed: u64) -> Self {
+        Self { file: Gguf::new("llama"), random: Rng::with_seed(seed) }
+    }
+
+    /// Adds a tensor with these bytes.
+    pub fn raw(self, name: &str, shape: &[usize], format: Format, bytes: &[u8]) -> Self {
+        Self { file: self.file.tensor(&format!("{name}.weight"), shape, format, bytes), ..self }
+    }
+
+    /// Adds a tensor of floats between −1 and 1, or of blocks with random bytes and scales of either sign.
+    pub fn random(mut self, name: &str, shape: &[usize], format: Format) -> Self {
+        let mut bytes = vec![0; format.row_bytes(shape.iter().product())];
+        self.random.fill(&mut bytes);
+        for block in bytes.chunks_mut(format.block_bytes()) {
+            let value = 2.0 * self.random.f32() - 1.0;
+            match format {
+                Format::F32 => block.copy_from_slice(&value.to_le_bytes()),
+                Format::BF16 => block.copy_from_slice(&bf16::from_f32(value).to_le_bytes()),
+                Format::PTQ1_0 => block[26..].copy_from_slice(&f16::from_f32(value).to_le_bytes()),
+                _ => block[..2].copy_from_slice(&f16::from_f32(value).to_le_bytes()),
+            }
+        }
+        self.raw(name, shape, format, &bytes)
+    }
+
+    /// Adds a table from which [`rows`] gives each token `width` random floats.
+    pub fn rows(self, name: &str, width: usize) -> Self {
+        self.random(name, &[VOCABULARY, width], Format::F32)
+    }
+
+    /// Writes the file, and builds a graph over it with one output.
+    pub fn build(self, model: impl for<'g> FnOnce(Scope<'g>) -> Value<'g>) -> Case {
+        let folder = TempDir::new().expect("a temporary folder");
+        let path = folder.path().join("case.gguf");
+        self.file.write(&path);
+        let file = File(Checkpoint::open(&path).expect("a valid file"));
+        let builder = Builder::new(&file);
+        let graph = builder.finish(&[("result", model(builder.root()))]).expect("a valid graph");
+        drop(builder);
+        Case { graph, checkpoint: file.0, _folder: folder }
+    }
+}
+
+/// Each token's row of a table.
+pub fn rows<'g>(s: Scope<'g>, table: &str) -> Value<'g> {
+    embed(s.input(Input::Tokens), s.weight(table))
+}
+
+struct File(Checkpoint);
+
+impl Weights for File {
+    fn find(&self, name: &str) -> tensorweld_graph::Result<Weight> {
+        let tensor = self.0.tensor(name).ok_or_else(|| Error(format!("tensor {name} is missing")))?;
+        let shape = Shape::new(&tensor.shape)?;
+        Ok(Weight { tensor: name.to_owned(), first_row: 0, shape, format: tensor.format, rotation: None })
+    }
+}
+
+/// A graph and its weights.
+pub struct Case {
+    /// As built.
+    pub graph: Graph,
+    /// Its file.
+    pub checkpoint: Checkpoint,
+    _folder: TempDir,
+}
+
+impl Case {
+    /// The graph after the passes.
+    pub fn lowered(&self, rounding: Rounding) -> Graph {
+        lower(&self.graph, None, rounding).expect("a valid graph")
+    }
+
+    /// The reference backend. It rounds activations exactly where the CPU does.
+    pub fn reference(&self, rounding: Rounding, cache: CacheType) -> Reference {
+        Reference::load(self.lowered(rounding), &self.checkpoint, cache).expect("a loadable graph")
+    }
+
+    /// The CPU's kernels, for steps of up to 512 tokens.
+    pub fn compiled(&self, rounding: Rounding, cache: CacheType, isa: Isa, threads: usize) -> Compiled {
+        let settings = Settings { isa, threads, batch: 512, cache };
+        Compiled::new(fuse(self.lowered(rounding)), &self.checkpoint, settings).expect("a compilable graph")
+    }
+
+    /// The same, loaded.
+    pub fn cpu(&self, rounding: Rounding, cache: CacheType, isa: Isa, threads: usize) -> Cpu {
+        self.compiled(rounding, cache, isa, threads).load(&self.checkpoint, &|_, _| {}).expect("a loadable graph")
+    }
+}
+
+/// Feeds whole texts side by side, each step taking up to the next of `chunks` tokens from every text, and returns each
+/// text's rows of a graph whose output has a row per token. The texts' pages are interleaved.
+pub fn run_texts(executor: &mut dyn Executor, texts: &[Vec<u32>], chunks: &[usize]) -> Vec<Vec<f32>> {
+    let longest = texts.iter().map(Vec::len).max().unwrap_or(0);
+    let pages = longest.div_ceil(PAGE_TOKENS);
+    executor.reserve(texts.len(), texts.len() * pages).expect("memory for the state");
+    let (mut results, mut batch, mut position) = (vec![Vec::new(); texts.len()], Batch::default(), 0);
+    for chunk in chunks.iter().cycle() {
+        if position >= longest {
+            break;
+        }
+        batch.clear();
+        for (slot, text) in texts.iter().enumerate().filter(|(_, text)| position < text.len()) {
+            let tokens = &text[position..text.len().min(position + chunk)];
+            let table: Vec<u32> = (0..pages).rev().map(|page| (page * texts.len() + slot) as u32).collect();
+            batch.push(slot, position, tokens, &table, tokens.len());
+        }
+        executor.run(&batch).expect("a step within bounds");
+        let (output, segments) = (executor.output(0), batch.segments());
+        let width = output.len() / segments[segments.len() - 1].tokens.end;
+        for segment in segments {
+            results[segment.slot].extend(&output[segment.tokens.start * width..segment.tokens.end * width]);
+        }
+        position += chunk;
+    }
+    results
+}
+
+/// Random ids below [`VOCABULARY`].
+pub fn random_text(seed: u64, length: usize) -> Vec<u32> {
+    let mut random = Rng::with_seed(seed);
+    (0..length).map(|_| random.u32(..VOCABULARY as u32)).collect()
+}

@@ -1,0 +1,109 @@
+//! Every fixture model against transformers' logits, on every instruction set that this machine has.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use tensorweld::{Activations, Device, InstructionSet, KvDtype, LoadOptions, ModelFile};
+
+struct Fixture {
+    model: PathBuf,
+    tokens: Vec<u32>,
+    /// `[tokens, vocabulary]`
+    expected: Vec<f32>,
+}
+
+fn fixtures() -> Vec<Fixture> {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/models");
+    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let models = paths.filter(|path| path.extension().is_none_or(|extension| extension == "gguf"));
+    let fixture = |model: PathBuf| {
+        let tokens = fs::read_to_string(model.with_extension("tokens")).unwrap();
+        let expected = npyz::NpyFile::new(File::open(model.with_extension("logits.npy")).unwrap()).unwrap();
+        let tokens = tokens.split_whitespace().map(|id| id.parse().unwrap()).collect();
+        Fixture { model, tokens, expected: expected.into_vec().unwrap() }
+    };
+    let fixtures: Vec<Fixture> = models.map(fixture).collect();
+    assert!(fixtures.len() >= 19, "fixtures are missing");
+    fixtures
+}
+
+impl Fixture {
+    fn logits(&self, configure: impl FnOnce(&mut LoadOptions)) -> Vec<f32> {
+        let mut options = LoadOptions::default();
+        options.device = Device::Cpu;
+        configure(&mut options);
+        let mut model = ModelFile::open(&self.model).unwrap().load(&options).unwrap();
+        let (mut rows, mut logits) = (model.logits(&self.tokens).unwrap(), Vec::new());
+        while let Some(batch) = rows.next_batch().unwrap() {
+            logits.extend(batch);
+        }
+        logits
+    }
+
+    /// The median and the largest relative L2 error of a position.
+    fn errors(&self, logits: &[f32]) -> (f32, f32) {
+        assert_eq!(logits.len(), self.expected.len());
+        let error = |(got, want): (&[f32], &[f32])| {
+            let distance: f32 = got.iter().zip(want).map(|(got, want)| (got - want).powi(2)).sum();
+            (distance / want.iter().map(|want| want * want).sum::<f32>()).sqrt()
+        };
+        let vocabulary = logits.len() / self.tokens.len();
+        let mut errors: Vec<f32> = logits.chunks(vocabulary).zip(self.expected.chunks(vocabulary)).map(error).collect();
+        assert!(errors.iter().all(|error| error.is_finite()), "{:?} gives NaN", self.model);
+        errors.sort_by(f32::total_cmp);
+        (errors[errors.len() / 2], errors[errors.len() - 1])
+    }
+
+    /// The sets that are chosen when they are the cap, which are those that this machine has.
+    fn instruction_sets(&self) -> Vec<InstructionSet> {
+        use InstructionSet::{Avx2, Avx512, AvxVnni, Neon, Portable};
+        let chosen = |set: &InstructionSet| {
+            let mut options = LoadOptions::default();
+            options.instruction_set = Some(*set);
+            ModelFile::open(&self.model).unwrap().info(&options).unwrap().device.contains(&format!("({set},"))
+        };
+        let sets: Vec<_> = [Portable, Neon, Avx2, AvxVnni, Avx512].into_iter().filter(chosen).collect();
+        assert!(sets.contains(&Portable));
+        sets
+    }
+}
+
+#[test]
+fn the_reference_device_matches_transformers() {
+    for fixture in fixtures() {
+        let logits = fixture.logits(|o| (o.device, o.kv_dtype, o.batch) = (Device::Reference, KvDtype::F32, Some(40)));
+        let (_, largest) = fixture.errors(&logits);
+        assert!(largest <= 1e-4, "{:?}: {largest}", fixture.model);
+    }
+}
+
+#[test]
+fn float_activations_match_transformers() {
+    for fixture in fixtures() {
+        for set in fixture.instruction_sets() {
+            let logits = fixture.logits(|o| {
+                (o.instruction_set, o.activations, o.kv_dtype) = (Some(set), Activations::F32, KvDtype::F32)
+            });
+            let (_, largest) = fixture.errors(&logits);
+            assert!(largest <= 1e-4, "{:?} on {set}: {largest}", fixture.model);
+        }
+    }
+}
+
+#[test]
+fn the_fast_path_is_close_and_has_the_same_bits_at_every_batch_size_and_thread_count() {
+    for fixture in fixtures() {
+        for set in fixture.instruction_sets() {
+            let logits = fixture.logits(|o| o.instruction_set = Some(set));
+            let (median, largest) = fixture.errors(&logits);
+            assert!(median <= 0.035 && largest <= 0.12, "{:?} on {set}: {median}, {largest}", fixture.model);
+
+            for (batch, threads) in [(1, 2), (7, 1), (33, 3)] {
+                let other = fixture
+                    .logits(|o| (o.instruction_set, o.batch, o.threads) = (Some(set), Some(batch), Some(threads)));
+                let same = other.iter().map(|x| x.to_bits()).eq(logits.iter().map(|x| x.to_bits()));
+                assert!(same, "{:?} on {set} differs with batch {batch} and {threads} threads", fixture.model);
+            }
+        }
+    }
+}
