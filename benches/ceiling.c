@@ -10,7 +10,14 @@
 #include <string.h>
 #include <sys/mman.h>
 
-typedef long long line __attribute__((vector_size(64)));
+// A cache line, as whole registers. A compiler would pass a vector wider than those through the stack.
+#ifdef __AVX512F__
+typedef __m512i word;
+#else
+typedef __m256i word;
+#endif
+#define WORDS (64 / sizeof(word))
+typedef struct { word words[WORDS]; } line;
 
 // Results end here, so that the compiler cannot drop the work behind them.
 static volatile long long sink;
@@ -22,10 +29,11 @@ static double read_gbs(const line *data, size_t lines, int streams) {
     {
         size_t share = lines / omp_get_num_threads(), run = share / streams;
         const line *mine = data + share * omp_get_thread_num();
-        line sum = {0};
+        word sum = {0};
         for (size_t i = 0; i < run; i++)
-            for (int s = 0; s < streams; s++) sum ^= mine[s * run + i];
-        sink = sum[0] ^ sum[7];
+            for (int s = 0; s < streams; s++)
+                for (size_t w = 0; w < WORDS; w++) sum ^= mine[s * run + i].words[w];
+        sink = sum[0] ^ sum[3];
     }
     return lines * sizeof(line) / (omp_get_wtime() - start) / 1e9;
 }
@@ -39,12 +47,8 @@ typedef __m256i vector;
 #define DOT(sum, a, b) __asm__ volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
 #else
 typedef __m256i vector;
-#define DOT(sum, a, b)                                                \
-    do {                                                              \
-        vector opaque = a;                                            \
-        __asm__ volatile("" : "+x"(opaque));                          \
-        sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(opaque, b)); \
-    } while (0)
+#define DOT(sum, a, b) \
+    __asm__ volatile("vpmaddubsw %2, %1, %%ymm15; vpaddw %%ymm15, %0, %0" : "+x"(sum) : "x"(a), "x"(b) : "xmm15")
 #endif
 
 // Twelve independent sums hide the instruction's latency. They are named one by one to keep them in registers.

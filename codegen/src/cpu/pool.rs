@@ -5,6 +5,8 @@
 
 #![allow(unsafe_code)]
 
+use std::iter::successors;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -124,6 +126,26 @@ impl Pool {
         assert!(!board.panicked.swap(false, Relaxed), "a kernel panicked");
     }
 
+    /// Calls `run(range, scratch)` on ranges that cover `0..items` once. None but the last has fewer than `least` items.
+    ///
+    /// Ranges shrink round by round: the first are long streams, and the last even out the threads' finishing times.
+    pub fn for_ranges(&mut self, items: usize, least: usize, run: impl Fn(Range<usize>, &mut [f32]) + Sync) {
+        let threads = self.threads();
+        // A round is a range for each thread, and takes a third of what is left. This gives its start and range length.
+        let round = |start: usize| (start < items).then(|| (start, ((items - start) / (3 * threads)).max(least)));
+        let rounds = || successors(round(0), |&(start, length)| round(start + threads * length));
+        let shrinking = || rounds().take_while(|&(_, length)| length > least);
+        let (long, rest) =
+            shrinking().fold((0, 0), |(tasks, _), (start, length)| (tasks + threads, start + threads * length));
+        self.run(long + (items - rest).div_ceil(least), &|task, scratch| {
+            let (start, length) = match shrinking().nth(task / threads) {
+                Some((start, length)) => (start + task % threads * length, length),
+                None => (rest + (task - long) * least, least),
+            };
+            run(start..items.min(start + length), scratch);
+        });
+    }
+
     /// Calls `run(index, chunk, scratch)` for each chunk of `size` items. The last may be shorter.
     pub fn for_chunks<T: Send>(
         &mut self,
@@ -163,6 +185,21 @@ mod tests {
             assert!(counts.iter().all(|&count| count == round));
             if round % 500 == 0 {
                 thread::sleep(5 * PATIENCE);
+            }
+        }
+    }
+
+    #[test]
+    fn ranges_cover_every_item_once() {
+        for threads in [1, 2, 7] {
+            let mut pool = Pool::new(threads, 0).unwrap();
+            for (items, least) in [(0, 1), (1, 4), (15, 1), (272, 1), (3880, 1), (1000, 17)] {
+                let visits: Vec<AtomicUsize> = (0..items).map(|_| AtomicUsize::new(0)).collect();
+                pool.for_ranges(items, least, |range, _| {
+                    assert!(range.len() >= least || range.end == items);
+                    visits[range].iter().for_each(|count| _ = count.fetch_add(1, Relaxed));
+                });
+                assert!(visits.iter().all(|count| count.load(Relaxed) == 1), "{items} items on {threads} threads");
             }
         }
     }

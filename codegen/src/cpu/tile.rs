@@ -15,8 +15,12 @@ pub(super) type TileRow<T = f32> = [Lanes<T>; PANELS];
 
 pub(super) const ZERO_ROW: TileRow = [[0.0; LANES]; PANELS];
 
-/// How far ahead of a stream of weights to prefetch, in bytes.
-pub(super) const PREFETCH_DISTANCE: usize = 2048;
+/// Asks for the line that a stream of weights will reach in about half a microsecond.
+#[inline(always)]
+pub(super) fn prefetch_ahead<S: Simd, T>(s: S, item: &T) {
+    const DISTANCE: usize = 3072;
+    s.prefetch(std::ptr::from_ref(item).cast::<u8>().wrapping_add(DISTANCE));
+}
 
 /// The most tokens that a kernel keeps in registers.
 pub(super) const fn most_tokens<S: Simd>() -> usize {
@@ -120,7 +124,7 @@ fn multiply_in_registers<S: Simd, E: Element, const P: usize, const T: usize>(
                     for p in 0..P {
                         weights[p] = E::load(s, &w[k][first + p]);
                         if (p * size_of::<Lanes<E>>()).is_multiple_of(64) {
-                            s.prefetch(w[k][first + p].as_ptr().cast::<u8>().wrapping_add(PREFETCH_DISTANCE));
+                            prefetch_ahead(s, &w[k][first + p]);
                         }
                     }
                     for t in 0..T {

@@ -8,7 +8,7 @@ use bytemuck::{Pod, Zeroable};
 use half::f16;
 
 use crate::cpu::simd::{LANES, Lanes, Simd};
-use crate::cpu::tile::{PANELS, TileRow};
+use crate::cpu::tile::{PANELS, TileRow, prefetch_ahead};
 
 /// What the integer kernel must know about unpacked codes. A weight is `(code − ZERO) · scale`.
 pub(super) trait Group: 'static {
@@ -38,7 +38,14 @@ pub(super) trait Block {
     const LIVE_VECTORS: usize;
 
     /// Passes each quad of `P` panels, from panel `first`, to `sink` with its index in the group.
-    fn unpack<S: Simd, const P: usize>(&self, s: S, first: usize, sink: impl FnMut(usize, [S::Ints; P]));
+    ///
+    /// With `STREAM`, each load also prefetches further along the tile. Spread out so, prefetches overlap the arithmetic.
+    fn unpack<S: Simd, const P: usize, const STREAM: bool>(
+        &self,
+        s: S,
+        first: usize,
+        sink: impl FnMut(usize, [S::Ints; P]),
+    );
 
     fn scales<S: Simd>(&self, s: S, panel: usize) -> S::Floats;
 }
@@ -102,7 +109,17 @@ impl<const WORDS: usize> Planes<WORDS> {
     }
 
     #[inline(always)]
-    fn load<S: Simd, const P: usize>(&self, s: S, first: usize, word: usize) -> [S::Ints; P] {
+    fn load<S: Simd, const P: usize, const STREAM: bool>(&self, s: S, first: usize, word: usize) -> [S::Ints; P] {
+        if STREAM {
+            // In address order, not in the order of the loads, or the hardware's own prefetcher loses the stream.
+            for line in &self.words.as_flattened()[first * WORDS + word * P..][..P] {
+                prefetch_ahead(s, line);
+            }
+            if first + P == PANELS && word + 1 == WORDS {
+                prefetch_ahead(s, &self.scales[0]);
+                prefetch_ahead(s, &self.scales[2]);
+            }
+        }
         panels!(s, |p| s.load_words(&self.words[first + p][word]))
     }
 }
@@ -127,9 +144,14 @@ macro_rules! scale_first {
             const LIVE_VECTORS: usize = 2;
 
             #[inline(always)]
-            fn unpack<S: Simd, const P: usize>(&self, $s: S, first: usize, mut $sink: impl FnMut(usize, [S::Ints; P])) {
+            fn unpack<S: Simd, const P: usize, const STREAM: bool>(
+                &self,
+                $s: S,
+                first: usize,
+                mut $sink: impl FnMut(usize, [S::Ints; P]),
+            ) {
                 for $word in 0..$words {
-                    let $loaded = self.0.load::<S, P>($s, first, $word);
+                    let $loaded = self.0.load::<S, P, STREAM>($s, first, $word);
                     $unpack
                 }
             }
@@ -247,12 +269,21 @@ impl Block for BaseThree {
     const LIVE_VECTORS: usize = 4;
 
     #[inline(always)]
-    fn unpack<S: Simd, const P: usize>(&self, s: S, first: usize, mut sink: impl FnMut(usize, [S::Ints; P])) {
+    fn unpack<S: Simd, const P: usize, const STREAM: bool>(
+        &self,
+        s: S,
+        first: usize,
+        mut sink: impl FnMut(usize, [S::Ints; P]),
+    ) {
         for word in 0..4 {
-            Self::digits(s, self.planes.load(s, first, word), word, 4, &mut sink);
+            Self::digits(s, self.planes.load::<S, P, STREAM>(s, first, word), word, 4, &mut sink);
         }
         for word in 4..6 {
-            Self::digits(s, self.planes.load(s, first, word), 16 + word, 2, &mut sink);
+            Self::digits(s, self.planes.load::<S, P, STREAM>(s, first, word), 16 + word, 2, &mut sink);
+        }
+        if STREAM && first + P == PANELS {
+            prefetch_ahead(s, &self.tails[0]);
+            prefetch_ahead(s, &self.tails[2]);
         }
         // Spread a tail's four nibbles over the four bytes of its lane, in the order 0, 2, 1, 3.
         let tails = panels!(s, |p| s.load_halfwords(&self.tails[first + p]));

@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 use super::codecs::{Block, Group, Packed, panels};
 use crate::cpu::shared::carve;
 use crate::cpu::simd::{LANES, Simd};
-use crate::cpu::tile::{self, PANELS, PREFETCH_DISTANCE, TileRow, most_tokens, with_shape};
+use crate::cpu::tile::{self, PANELS, TileRow, most_tokens, with_shape};
 
 /// Inputs unpacked at a time. As bytes, a tile of them takes half of a small L1 cache.
 const CHUNK: usize = 256;
@@ -40,7 +40,12 @@ impl<G: Group> Block for Unpacked<'_, G> {
     const LIVE_VECTORS: usize = 0;
 
     #[inline(always)]
-    fn unpack<S: Simd, const P: usize>(&self, s: S, first: usize, mut sink: impl FnMut(usize, [S::Ints; P])) {
+    fn unpack<S: Simd, const P: usize, const STREAM: bool>(
+        &self,
+        s: S,
+        first: usize,
+        mut sink: impl FnMut(usize, [S::Ints; P]),
+    ) {
         for quad in 0..G::QUADS {
             sink(quad, panels!(s, |p| s.load_words(&self.0[quad][first + p])));
         }
@@ -110,11 +115,6 @@ fn multiply_packed<S: Simd, B: Packed, const P: usize, const T: usize>(
             for (group, block) in tile.iter().enumerate() {
                 let inputs = &inputs[group * x.rows + x.first..][..T];
                 for pass in 0..PANELS / P {
-                    let share = size_of::<B>() / (PANELS / P);
-                    let ahead = std::ptr::from_ref(block).cast::<u8>().wrapping_add(pass * share + PREFETCH_DISTANCE);
-                    for line in 0..share.div_ceil(64) {
-                        s.prefetch(ahead.wrapping_add(64 * line));
-                    }
                     accumulate::<S, B, P, T>(s, block, pass * P, inputs, y);
                 }
             }
@@ -170,7 +170,7 @@ fn accumulate<S: Simd, B: Block, const P: usize, const T: usize>(
 ) {
     let wide = B::Group::WIDE;
     let mut sums = [[s.splat_word(0); P]; T];
-    block.unpack::<S, P>(
+    block.unpack::<S, P, true>(
         s,
         first,
         #[inline(always)]
@@ -208,7 +208,7 @@ fn unpack_into<S: Simd, B: Packed>(s: S, blocks: &[B], buffer: &mut [TileRow<u32
         move || {
             for (block, rows) in blocks.iter().zip(buffer.chunks_exact_mut(B::Group::QUADS + 1)) {
                 for panel in 0..PANELS {
-                    block.unpack::<S, 1>(
+                    block.unpack::<S, 1, false>(
                         s,
                         panel,
                         #[inline(always)]

@@ -6,8 +6,6 @@ mod integer;
 mod matrix;
 mod store;
 
-use std::ops::Range;
-
 use epilogue::Epilogue;
 use matrix::{Operand, Routines};
 use smallvec::SmallVec;
@@ -27,10 +25,8 @@ use crate::{Result, Step, Unit};
 const MOST_ROWS: usize = 264;
 /// Rows are shared out in multiples of this, which fills the registers on every instruction set.
 const ROW_MULTIPLE: usize = 12;
-/// The tasks per thread that even out their finishing times.
-const TASKS_PER_THREAD: usize = 8;
-/// With one row, a task streams about this many bytes of weights at most. More rows take fewer.
-const TASK_BYTES: usize = 512 << 10;
+/// With fewer tiles than this for each thread, rows are shared out too.
+const TILES_PER_THREAD: usize = 8;
 
 pub(super) struct Products<S> {
     s: S,
@@ -82,15 +78,20 @@ impl<S: Simd> Products<S> {
         }
         Ok(Self { s, units: compiled })
     }
+
+    /// The unit, and the tile in it, of a tile counted through all units.
+    fn locate(&self, mut tile: usize) -> (usize, usize) {
+        let mut unit = 0;
+        while let Some(later) = tile.checked_sub(self.units[unit].tiles()) {
+            (unit, tile) = (unit + 1, later);
+        }
+        (unit, tile)
+    }
 }
 
 impl<S> CompiledUnit<S> {
     fn tiles(&self) -> usize {
         self.outputs.div_ceil(TILE)
-    }
-
-    fn bytes_per_tile(&self) -> usize {
-        self.matrices.iter().map(|matrix| matrix.tiles.tile_bytes).sum()
     }
 }
 
@@ -112,72 +113,33 @@ impl<S: Simd> Kernel for Products<S> {
         let Launch { pool, rows: step_rows, inputs, outputs, weights, .. } = launch;
         let outputs: SmallVec<[Grid; 8]> =
             outputs.iter_mut().zip(&self.units).map(|(y, unit)| Grid::new(y, unit.outputs)).collect();
-        let split = Split::new(&self.units, step_rows, pool.threads());
+        let tiles: usize = self.units.iter().map(CompiledUnit::tiles).sum();
+        let for_threads = (pool.threads() * TILES_PER_THREAD).div_ceil(tiles).min(step_rows / (4 * ROW_MULTIPLE));
+        let block = step_rows.div_ceil(step_rows.div_ceil(MOST_ROWS).max(for_threads)).next_multiple_of(ROW_MULTIPLE);
 
-        pool.run(split.tasks(), &|task, scratch| {
-            let (at, tiles, rows) = split.task(task);
-            let (unit, mut scratch) = (&self.units[at], scratch);
-            let sums: &mut [TileRow] = carve(&mut scratch, unit.matrices.len() * rows.len());
-            for tile in tiles {
+        pool.for_ranges(step_rows.div_ceil(block) * tiles, 1, |range, scratch| {
+            for item in range {
+                let ((at, tile), first_row) = (self.locate(item % tiles), item / tiles * block);
+                let (unit, rows, mut scratch) =
+                    (&self.units[at], first_row..step_rows.min(first_row + block), &mut *scratch);
+                let sums: &mut [TileRow] = carve(&mut scratch, unit.matrices.len() * rows.len());
                 sums.fill(ZERO_ROW);
                 for (matrix, sums) in unit.matrices.iter().zip(sums.chunks_mut(rows.len())) {
                     let x = Operand { words: inputs[matrix.input], step_rows, rows: rows.clone() };
                     (matrix.routines.multiply)(self.s, matrix.tiles.get(weights, tile), &x, sums, scratch);
                 }
+
                 let columns = tile * TILE..unit.outputs.min((tile + 1) * TILE);
                 for first in rows.clone().step_by(epilogue::ROWS) {
                     let some = first..rows.end.min(first + epilogue::ROWS);
                     let product = |index: usize| &sums[index * rows.len() + first - rows.start..][..some.len()];
                     let results = unit.epilogue.run(self.s, product, inputs, (some.clone(), columns.clone()), scratch);
                     for (row, result) in some.clone().zip(results.chunks(TILE)) {
-                        // SAFETY: `Split` gives each tile of each row to one task.
+                        // SAFETY: each item is one tile of one block of rows, and comes up once.
                         unsafe { outputs[at].cells(row, columns.clone()) }.copy_from_slice(&result[..columns.len()]);
                     }
                 }
             }
         });
-    }
-}
-
-/// Cuts a step into tasks, each a run of one unit's tiles for a block of rows. It never affects a result.
-struct Split {
-    rows: usize,
-    rows_per_task: usize,
-    /// For each unit, its tiles and how many of them make a task.
-    units: SmallVec<[(usize, usize); 8]>,
-}
-
-impl Split {
-    fn new<S>(units: &[CompiledUnit<S>], rows: usize, threads: usize) -> Self {
-        let (tiles, wanted) = (units.iter().map(CompiledUnit::tiles).sum::<usize>(), threads * TASKS_PER_THREAD);
-        let blocks = rows.div_ceil(MOST_ROWS).max(wanted.div_ceil(tiles).min(rows / (4 * ROW_MULTIPLE)));
-        let bytes: usize = units.iter().map(|unit| unit.tiles() * unit.bytes_per_tile()).sum();
-        let task_bytes = (bytes / wanted).min(TASK_BYTES / rows);
-        let units = units.iter().map(|unit| (unit.tiles(), (task_bytes / unit.bytes_per_tile()).max(1))).collect();
-        Self { rows, rows_per_task: rows.div_ceil(blocks).next_multiple_of(ROW_MULTIPLE), units }
-    }
-
-    fn runs(&self) -> usize {
-        self.units.iter().map(|(tiles, run)| tiles.div_ceil(*run)).sum()
-    }
-
-    fn tasks(&self) -> usize {
-        self.runs() * self.rows.div_ceil(self.rows_per_task)
-    }
-
-    /// A task's unit, tiles and rows.
-    fn task(&self, task: usize) -> (usize, Range<usize>, Range<usize>) {
-        let (first_row, mut nth) = (task / self.runs() * self.rows_per_task, task % self.runs());
-        for (unit, &(tiles, run)) in self.units.iter().enumerate() {
-            if nth * run < tiles {
-                return (
-                    unit,
-                    nth * run..tiles.min((nth + 1) * run),
-                    first_row..self.rows.min(first_row + self.rows_per_task),
-                );
-            }
-            nth -= tiles.div_ceil(run);
-        }
-        unreachable!("task {task} is out of range")
     }
 }

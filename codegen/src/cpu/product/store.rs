@@ -21,8 +21,8 @@ type Repack = Box<dyn Fn(&[u8], &mut [u8]) + Send + Sync>;
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Tiles {
     start: usize,
-    pub tile_bytes: usize,
-    pub count: usize,
+    tile_bytes: usize,
+    count: usize,
 }
 
 impl Tiles {

@@ -126,10 +126,8 @@ impl<S: Simd> Kernel for RowProgram<S> {
         let outputs: SmallVec<[Grid; 8]> =
             outputs.iter_mut().zip(&self.outputs).map(|(y, ty)| Grid::new(y, width(ty))).collect();
         let strips = self.compiled.strips;
-        // Neighbouring rows of int8 share cache lines, so a task takes several.
-        let per_task = self.strips_per_task.max(rows * strips / (8 * pool.threads()));
-        pool.run((rows * strips).div_ceil(per_task), &|task, scratch| {
-            for at in (task * per_task..rows * strips).take(per_task) {
+        pool.for_ranges(rows * strips, self.strips_per_task, |range, scratch| {
+            for at in range {
                 let strip = Strip { inputs, outputs: &outputs, rows, row: at / strips, index: at % strips };
                 self.compiled.passes.iter().for_each(|pass| self.run_pass(pass, &strip, scratch));
             }

@@ -1,5 +1,6 @@
 //! AVX2 with FMA and F16C (Haswell, Zen and later), optionally with AVX-VNNI (Alder Lake and later).
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use half::f16;
@@ -36,6 +37,15 @@ macro_rules! halves {
             },
         ]
     };
+}
+
+/// Hides a running sum from the compiler, which would otherwise regroup a long chain of additions and spill its terms.
+#[target_feature(enable = "avx")]
+#[inline]
+fn in_order(mut sum: __m256i) -> __m256i {
+    // SAFETY: the assembly is empty.
+    unsafe { asm!("/* {} */", inout(ymm_reg) sum, options(pure, nomem, nostack, preserves_flags)) };
+    sum
 }
 
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
@@ -125,8 +135,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             if VNNI {
                 halves!(|h| _mm256_dpbusd_avx_epi32(sum[h], codes[h], bytes[h]))
             } else {
-                // The sum never saturates. But a plain add would let the compiler regroup the chain, and spill.
-                halves!(|h| _mm256_adds_epi16(sum[h], _mm256_maddubs_epi16(codes[h], bytes[h])))
+                halves!(|h| in_order(_mm256_add_epi16(sum[h], _mm256_maddubs_epi16(codes[h], bytes[h]))))
             }
         }
         fn finish_narrow(sum: Ints) -> Ints { if VNNI { sum } else { halves!(|h| _mm256_madd_epi16(sum[h], _mm256_set1_epi16(1))) } }
@@ -139,7 +148,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             }
             // Biased codes would saturate a pair's sum, so the codes' signs move onto the bytes instead.
             let pairs = halves!(|h| _mm256_maddubs_epi16(_mm256_abs_epi8(codes[h]), _mm256_sign_epi8(bytes[h], codes[h])));
-            halves!(|h| _mm256_add_epi32(sum[h], _mm256_madd_epi16(pairs[h], _mm256_set1_epi16(1))))
+            halves!(|h| in_order(_mm256_add_epi32(sum[h], _mm256_madd_epi16(pairs[h], _mm256_set1_epi16(1)))))
         }
 
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
