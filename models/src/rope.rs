@@ -44,6 +44,9 @@ struct Scaling<'s, 'a> {
 impl Scaling<'_, '_> {
     /// Slows the frequencies as the file's scheme says. Returns the scheme's gain on queries and keys, if it has one.
     fn apply(&self, frequencies: &mut [f32], base: f32) -> Result<Option<f32>> {
+        for unsupported in ["rope.scale_linear", "rope.scaling.attn_factor"] {
+            self.source.require_if_present((unsupported, &[]), 1.0f32)?;
+        }
         let pairs = frequencies.len() as f32;
         let factor = |default| self.setting("factor", "factor", default);
         let trained = || self.setting("original_context_length", "original_max_position_embeddings", None);

@@ -195,7 +195,8 @@ impl Model {
             }
 
             let unread = &tokens[done..];
-            if let Some(chunk) = unread.get(..self.engine.batch()).filter(|chunk| chunk.len() < unread.len()) {
+            let length = chunk_length(done - cached, started.elapsed()).min(self.engine.batch());
+            if let Some(chunk) = unread.get(..length).filter(|chunk| chunk.len() < unread.len()) {
                 feed(&mut self.engine, &mut self.sequence, chunk, Logits::None)?;
                 continue;
             }
@@ -213,6 +214,15 @@ impl Model {
         stream.parts(parser.finish());
         Ok(stream.reply)
     }
+}
+
+/// How many prompt tokens to read next, given how long the others took. A large model on a CPU can spend a minute on a
+/// whole batch, during which nobody could cancel. Chunking never changes a result.
+fn chunk_length(read: usize, elapsed: Duration) -> usize {
+    /// With fewer rows than this, reading the weights costs about as much as multiplying them.
+    const LEAST: usize = 48;
+    const SECONDS: f64 = 2.0;
+    ((read as f64 / elapsed.as_secs_f64() * SECONDS) as usize).max(LEAST)
 }
 
 /// Builds a reply, and tells the caller about each addition.

@@ -18,18 +18,18 @@ pub(super) const ZERO_ROW: TileRow = [[0.0; LANES]; PANELS];
 /// Asks for the line that a stream of weights will reach in about half a microsecond.
 #[inline(always)]
 pub(super) fn prefetch_ahead<S: Simd, T>(s: S, item: &T) {
-    const DISTANCE: usize = 3072;
+    const DISTANCE: usize = 4096;
     s.prefetch(std::ptr::from_ref(item).cast::<u8>().wrapping_add(DISTANCE));
 }
 
-/// The most tokens that a kernel keeps in registers.
+/// The most tokens whose sums a kernel keeps in registers.
 pub(super) const fn most_tokens<S: Simd>() -> usize {
-    if S::ACCUMULATORS < 6 { S::ACCUMULATORS } else { 6 }
+    if S::REGISTERS < 8 { S::REGISTERS - 2 } else { 6 }
 }
 
-/// How many panels fit in registers at once, if each needs this many vectors.
+/// How many panels fit in registers at once beside a token's inputs, if each needs this many vectors.
 pub(super) const fn panels_at_once<S: Simd>(vectors: usize) -> usize {
-    match S::ACCUMULATORS / vectors {
+    match (S::REGISTERS - 1) / vectors {
         0 | 1 => 1,
         2 | 3 => 2,
         _ => PANELS,
@@ -46,10 +46,10 @@ macro_rules! with_shape {
         match $tokens {
             $($count if const { $count <= $most } => {
                 const $T: usize = $count;
-                if const { $crate::cpu::tile::panels_at_once::<$S>($count + $extra) == 4 } {
+                if const { $crate::cpu::tile::panels_at_once::<$S>($T + $extra) == 4 } {
                     const $P: usize = 4;
                     $body
-                } else if const { $crate::cpu::tile::panels_at_once::<$S>($count + $extra) == 2 } {
+                } else if const { $crate::cpu::tile::panels_at_once::<$S>($T + $extra) == 2 } {
                     const $P: usize = 2;
                     $body
                 } else {
@@ -93,7 +93,10 @@ impl Element for bf16 {
 pub(super) fn multiply<S: Simd, E: Element>(s: S, w: &[TileRow<E>], x: &[f32], stride: usize, y: &mut [TileRow]) {
     for (at, y) in y.chunks_mut(most_tokens::<S>()).enumerate() {
         let x = &x[at * most_tokens::<S>() * stride..];
-        with_shape!(S, y.len(), up to most_tokens::<S>(), extra 0, |P, T| multiply_in_registers::<S, E, P, T>(s, w, x, stride, y));
+        // Weights need registers only if several tokens use them.
+        with_shape!(S, y.len(), up to most_tokens::<S>(), extra (T > 1) as usize, |P, T| {
+            multiply_in_registers::<S, E, P, T>(s, w, x, stride, y)
+        });
     }
 }
 

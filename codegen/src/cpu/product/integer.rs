@@ -37,7 +37,7 @@ struct Unpacked<'a, G>(&'a [TileRow<u32>], PhantomData<G>);
 
 impl<G: Group> Block for Unpacked<'_, G> {
     type Group = G;
-    const LIVE_VECTORS: usize = 0;
+    const LIVE_VECTORS: usize = 1;
 
     #[inline(always)]
     fn unpack<S: Simd, const P: usize, const STREAM: bool>(
@@ -57,7 +57,7 @@ impl<G: Group> Block for Unpacked<'_, G> {
     }
 }
 
-/// What the unpacked codes stand for, less this, times their scale.
+/// The unpacked code that stands for zero.
 #[inline(always)]
 const fn zero_point<S: Simd, G: Group>() -> f32 {
     if G::WIDE { S::WIDE_BIAS } else { G::ZERO }
@@ -129,7 +129,7 @@ fn multiply_some<S: Simd, G: Group>(
     x: Activations<'_>,
     y: &mut [TileRow],
 ) {
-    with_shape!(S, y.len(), up to tokens_at_once::<S, G>(), extra 0, |P, T| {
+    with_shape!(S, y.len(), up to tokens_at_once::<S, G>(), extra Unpacked::<G>::LIVE_VECTORS, |P, T| {
         multiply_unpacked::<S, G, P, T>(s, unpacked, first_group, x, y)
     });
 }

@@ -9,7 +9,7 @@ use tensorweld_formats::Format;
 use super::codecs::{BaseThree, EightBit, FourBit, OneBit, Packed, TwoBit64, TwoBit128};
 use super::integer::{self, Activations};
 use crate::cpu::simd::Simd;
-use crate::cpu::tile::{self, Element, TileRow, most_tokens};
+use crate::cpu::tile::{self, Element, TileRow};
 use crate::host::TILE;
 
 /// Bytes of a float tile that many rows pass over while it stays in L1.
@@ -79,7 +79,7 @@ impl<S: Simd> Routines<S> {
 fn multiply_float<S: Simd, E: Element>(s: S, tile: &[u8], x: &Operand<'_>, y: &mut [TileRow], _: &mut [f32]) {
     let ((x, stride), tile) = (x.floats(), cast_slice::<u8, TileRow<E>>(tile));
     let chunk =
-        if y.len() <= most_tokens::<S>() / 4 { tile.len() } else { FLOAT_CHUNK_BYTES / size_of::<TileRow<E>>() };
+        if y.len() == 1 { tile.len() } else { FLOAT_CHUNK_BYTES / size_of::<TileRow<E>>() };
     for (at, w) in tile.chunks(chunk).enumerate() {
         tile::multiply(s, w, &x[at * chunk..], stride, y);
     }
@@ -103,11 +103,14 @@ fn repack_quantised<S: Simd, B: Packed>(s: S, file: &[u8], tile: &mut [u8]) {
         #[inline(always)]
         move || {
             let (row_bytes, block_bytes) = (tile.len() / TILE, size_of::<B>() / TILE);
-            for (group, block) in bytemuck::cast_slice_mut::<u8, B>(tile).iter_mut().enumerate() {
+            // Scattered stores to memory that is not in cache are slow, so each block is put together on the stack.
+            let mut block = B::zeroed();
+            for (group, packed) in bytemuck::cast_slice_mut::<u8, B>(tile).iter_mut().enumerate() {
                 for (row, bytes) in file.chunks_exact(row_bytes).enumerate() {
                     block.insert(row, &bytes[group * block_bytes..][..block_bytes]);
                 }
                 block.arrange();
+                *packed = block;
             }
         },
     );

@@ -52,7 +52,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type Floats = Floats;
     type Ints = Ints;
 
-    const ACCUMULATORS: usize = 6;
+    const REGISTERS: usize = 8;
     const WIDE_BIAS: f32 = if VNNI { 128.0 } else { 0.0 };
 
     #[inline(always)]

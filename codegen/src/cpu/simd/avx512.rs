@@ -23,7 +23,7 @@ impl Simd for Avx512 {
     type Floats = __m512;
     type Ints = __m512i;
 
-    const ACCUMULATORS: usize = 24;
+    const REGISTERS: usize = 32;
     const WIDE_BIAS: f32 = 128.0;
 
     #[inline(always)]

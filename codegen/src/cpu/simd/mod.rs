@@ -48,8 +48,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// 16 words, also seen as 32 halfwords or 64 bytes.
     type Ints: Copy;
 
-    /// How many vectors fit in registers beside a product's operands.
-    const ACCUMULATORS: usize;
+    /// How many vectors the registers hold.
+    const REGISTERS: usize;
     /// What [`Simd::wide_codes`] adds to each code.
     const WIDE_BIAS: f32;
 

@@ -58,7 +58,7 @@ impl Simd for Neon {
     type Floats = Floats;
     type Ints = Ints;
 
-    const ACCUMULATORS: usize = 6;
+    const REGISTERS: usize = 8;
     const WIDE_BIAS: f32 = 0.0;
 
     #[inline(always)]

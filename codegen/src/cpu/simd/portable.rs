@@ -31,7 +31,7 @@ impl Simd for Portable {
     type Floats = Lanes;
     type Ints = Ints;
 
-    const ACCUMULATORS: usize = 2;
+    const REGISTERS: usize = 4;
     const WIDE_BIAS: f32 = 0.0;
 
     #[inline(never)]
