@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use tensorweld_codegen::cpu::Isa;
-use tensorweld_codegen::testing::{Case, Tensors, random_text, rows};
+use tensorweld_codegen::testing::{Case, ROTATED, Tensors, random_text, rows};
 use tensorweld_codegen::{CacheType, Executor, Rounding};
 use tensorweld_formats::Format;
 use tensorweld_graph::{Batch, PAGE_TOKENS};
@@ -47,18 +47,23 @@ fn time(criterion: &mut Criterion, name: &str, depth: usize, steps: &[(usize, Th
 
 fn products(criterion: &mut Criterion) {
     for format in Format::ALL.into_iter().filter(|&format| format != Format::Q2_0Legacy) {
-        let outputs = (STREAMED_BYTES / format.row_bytes(WIDTH)).min(16 * FFN_WIDTH);
-        let case = |outputs: usize| {
-            let tensors = Tensors::new(1).rows("x", WIDTH).random("w", &[outputs, WIDTH], format);
-            tensors.build(|s| s.linear("w", rows(s, "x"), outputs))
-        };
-        let bytes = Throughput::BytesDecimal((outputs * format.row_bytes(WIDTH)) as u64);
-        let macs = |rows: usize, outputs: usize| (rows, Throughput::Elements((rows * outputs * WIDTH) as u64));
-        let streamed = [(1, bytes), macs(4, outputs), macs(8, outputs), macs(16, outputs)];
-        time(criterion, &format!("product/{format}"), 0, &streamed, || case(outputs));
-        let prefill = [macs(128, FFN_WIDTH), macs(512, FFN_WIDTH)];
-        time(criterion, &format!("product/{format}"), 0, &prefill, || case(FFN_WIDTH));
+        product(criterion, &format!("product/{format}"), "w", format);
+        if format.block_weights() > 32 {
+            product(criterion, &format!("product/{format}, own groups"), ROTATED, format);
+        }
     }
+}
+
+fn product(criterion: &mut Criterion, title: &str, weight: &str, format: Format) {
+    let outputs = STREAMED_BYTES / format.row_bytes(WIDTH);
+    let case = |outputs: usize| {
+        let tensors = Tensors::new(1).rows("x", WIDTH).random(weight, &[outputs, WIDTH], format);
+        tensors.build(|s| s.linear(weight, rows(s, "x"), outputs))
+    };
+    let bytes = Throughput::BytesDecimal((outputs * format.row_bytes(WIDTH)) as u64);
+    let macs = |rows: usize, outputs: usize| (rows, Throughput::Elements((rows * outputs * WIDTH) as u64));
+    time(criterion, title, 0, &[(1, bytes), macs(4, outputs), macs(8, outputs), macs(16, outputs)], || case(outputs));
+    time(criterion, title, 0, &[macs(128, FFN_WIDTH), macs(512, FFN_WIDTH)], || case(FFN_WIDTH));
 }
 
 fn attention(criterion: &mut Criterion) {

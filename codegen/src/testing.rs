@@ -4,7 +4,7 @@ use fastrand::Rng;
 use half::{bf16, f16};
 use tempfile::TempDir;
 use tensorweld_formats::testing::Gguf;
-use tensorweld_formats::{Checkpoint, Format};
+use tensorweld_formats::{Checkpoint, Format, Rotation};
 use tensorweld_graph::{Batch, Builder, Error, Graph, Input, PAGE_TOKENS, Scope, Shape, Value, Weight, Weights};
 use tensorweld_ops::embed;
 
@@ -13,6 +13,9 @@ use crate::{CacheType, Executor, Reference, Rounding, fuse, lower};
 
 /// The rows of a table made by [`Tensors::rows`].
 pub const VOCABULARY: usize = 97;
+
+/// A matrix of this name counts as rotated, by the identity, so its activations take the format's own groups.
+pub const ROTATED: &str = "rotated";
 
 /// Tensors for a test's file. Each is named `name.weight`.
 pub struct Tensors {
@@ -76,7 +79,8 @@ impl Weights for File {
     fn find(&self, name: &str) -> tensorweld_graph::Result<Weight> {
         let tensor = self.0.tensor(name).ok_or_else(|| Error(format!("tensor {name} is missing")))?;
         let shape = Shape::new(&tensor.shape)?;
-        Ok(Weight { tensor: name.to_owned(), first_row: 0, shape, format: tensor.format, rotation: None })
+        let rotation = name.starts_with(ROTATED).then_some(Rotation { block: 1, signed: false, regroup: None });
+        Ok(Weight { tensor: name.to_owned(), first_row: 0, shape, format: tensor.format, rotation })
     }
 }
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use tensorweld_codegen::{Bounds, Fused, Plan, Rounding, Step, Work, fuse, lower};
 use tensorweld_formats::Checkpoint;
-use tensorweld_graph::{Graph, Op, Rows};
+use tensorweld_graph::{DType, Graph, Op, Rows};
 use tensorweld_models::Families;
 use tensorweld_ops::anchor_decoders;
 
@@ -49,6 +49,18 @@ fn products_of_one_input_share_a_step_and_a_rotation() {
     // The two ternary matrices read the rotated bytes, and beta and alpha the plain floats.
     assert_eq!(units.iter().map(|unit| unit.products[0].input).collect::<Vec<_>>(), [0, 0, 1, 1]);
     assert_eq!(ops(&fused, &fused.steps[at - 1]).matches("hadamard quantise").count(), 1);
+}
+
+#[test]
+fn only_rotated_products_away_from_state_take_their_formats_own_groups() {
+    let groups = |name: &str| -> Vec<usize> {
+        let graph = fused(name).graph;
+        let group = |id| if let DType::Int8 { group } = graph[id].ty.dtype { Some(group) } else { None };
+        graph.ids().filter_map(group).collect()
+    };
+    // Into and out of each mixer, into and out of each MLP, and the head.
+    assert_eq!(groups("bonsai2-pq2_0.gguf"), [&[32, 32, 128, 128].repeat(3)[..], &[128]].concat());
+    assert_eq!(groups("qwen3-q1_0.gguf"), [32; 9]);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Every CPU kernel, on every instruction set that this machine has, against the reference.
 
 use tensorweld_codegen::cpu::Isa;
-use tensorweld_codegen::testing::{Case, Tensors, VOCABULARY, random_text, rows, run_texts};
+use tensorweld_codegen::testing::{Case, ROTATED, Tensors, VOCABULARY, random_text, rows, run_texts};
 use tensorweld_codegen::{CacheType, Rounding};
 use tensorweld_formats::Format;
 use tensorweld_graph::{Anchor, Call, Reduction, StateKind, Type, Value};
@@ -46,10 +46,10 @@ fn products_match_in_every_format() {
     for format in Format::ALL {
         // Neither a whole number of tiles nor of chunks.
         let (outputs, inputs) = (83, if format.is_float() { 301 } else { 384 });
-        let tensors = Tensors::new(1).rows("x", inputs).random("w", &[outputs, inputs], format);
-        let case = tensors.build(|s| s.linear("w", rows(s, "x"), outputs));
-        for rounding in [Rounding::Int8, Rounding::None] {
-            check(&format!("{format}, {rounding:?}"), &case, rounding, CacheType::F32, 53, 2e-6);
+        for (name, rounding) in [("w", Rounding::Int8), (ROTATED, Rounding::Int8), ("w", Rounding::None)] {
+            let tensors = Tensors::new(1).rows("x", inputs).random(name, &[outputs, inputs], format);
+            let case = tensors.build(|s| s.linear(name, rows(s, "x"), outputs));
+            check(&format!("{name} in {format}, {rounding:?}"), &case, rounding, CacheType::F32, 53, 2e-6);
         }
     }
 }
@@ -66,8 +66,8 @@ fn the_largest_codes_and_activations_do_not_saturate() {
         };
         let case = Tensors::new(1)
             .raw("x", &[VOCABULARY, 128], Format::F32, bytemuck::cast_slice(&table))
-            .raw("w", &[32, 128], format, &[0x00, 0x7F, 0x80, 0xFF].map(row).concat().repeat(8))
-            .build(|s| s.linear("w", rows(s, "x"), 32));
+            .raw(ROTATED, &[32, 128], format, &[0x00, 0x7F, 0x80, 0xFF].map(row).concat().repeat(8))
+            .build(|s| s.linear(ROTATED, rows(s, "x"), 32));
         check(&format.to_string(), &case, Rounding::Int8, CacheType::F32, 9, 1e-6);
     }
 }

@@ -168,20 +168,25 @@ impl Type {
     }
 }
 
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::F32 => write!(f, "f32"),
+            Self::U32 => write!(f, "u32"),
+            Self::Int8 { group } => write!(f, "int8/{group}"),
+            Self::State => write!(f, "state"),
+        }
+    }
+}
+
 impl fmt::Display for Type {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.dtype {
-            DType::F32 => write!(f, "f32")?,
-            DType::U32 => write!(f, "u32")?,
-            DType::Int8 { group } => write!(f, "int8/{group}")?,
-            DType::State => write!(f, "state")?,
-        }
         let rows = match self.rows {
             Rows::Shared => "",
             Rows::Tokens => "tokens, ",
             Rows::Outputs => "outputs, ",
         };
         let axes: Vec<String> = self.shape.axes().iter().map(usize::to_string).collect();
-        write!(f, "[{rows}{}]", axes.join(", "))
+        write!(f, "{}[{rows}{}]", self.dtype, axes.join(", "))
     }
 }

@@ -29,7 +29,10 @@ fn gguf_settings_and_tensors_must_agree() {
         (llama().set("llama.block_count", 3), "tensor blk.2.attn_norm.weight is missing"),
         (llama().set("llama.embedding_length", 1 << 30), "llama.embedding_length is 1073741824"),
         (llama().set("llama.context_length", 0), "llama.context_length is 0"),
-        (llama().set("llama.feed_forward_length", 128), "blk.0.ffn_gate.weight has shape [160, 96]; expected [128, 96]"),
+        (
+            llama().set("llama.feed_forward_length", 128),
+            "blk.0.ffn_gate.weight has shape [160, 96]; expected [128, 96]",
+        ),
         (llama().remove("llama.attention.layer_norm_rms_epsilon"), "layer_norm_rms_epsilon"),
         (llama().set("llama.rope.freq_base", f32::NAN), "llama.rope.freq_base is NaN"),
         (llama().set("llama.rope.dimension_count", 26), "RoPE cannot turn 26 values in heads of 24"),

@@ -1,13 +1,18 @@
 //! Makes a weight's rotation and format explicit, as row primitives around the anchor that reads it.
 
+use std::collections::HashSet;
+
 use tensorweld_formats::{Hadamard, Regroup, Rotation};
 use tensorweld_graph::{Binary, Constant, Error, Graph, NodeId, Op, Primitive, Result, Shape, Weight};
 use tensorweld_ops::{Embed, Linear};
 
+/// The fewest activations that share an int8 scale. Every quantised format's block is a multiple of it.
+const FINE_GROUP: usize = 32;
+
 /// Whether activations may be rounded.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Rounding {
-    /// To int8 in front of a quantised weight, with a scale for each of the weight's own groups.
+    /// To int8 in front of a quantised weight.
     Int8,
     /// Never.
     None,
@@ -15,6 +20,7 @@ pub enum Rounding {
 
 /// A product becomes `W · quantise(H(signs ⊙ P(x)))`, and a lookup becomes `signs ⊙ H(row)`.
 pub(super) fn lower_weights(graph: &Graph, hadamard: Option<&Hadamard>, rounding: Rounding) -> Result<Graph> {
+    let by_state = inputs_beside_state(graph);
     graph.rewrite(|lowered, id, inputs| {
         let (name, op) = (&graph[id].name, &graph[id].op);
         if let Op::Weight(weight) = op {
@@ -32,7 +38,11 @@ pub(super) fn lower_weights(graph: &Graph, hadamard: Option<&Hadamard>, rounding
             chain.rotate(rotation)?;
         }
         if is_linear && rounding == Rounding::Int8 && !weight.format.is_float() {
-            chain.apply(Primitive::Quantise { group: weight.format.block_weights() }, &[])?;
+            // The weight's own, larger group is quicker, and enough once a rotation has spread the outliers. But an error
+            // beside a cache or a scan also reaches every later token.
+            let coarse = weight.rotation.is_some() && !by_state.contains(&graph.inputs(id)[0]);
+            let group = if coarse { weight.format.block_weights() } else { FINE_GROUP };
+            chain.apply(Primitive::Quantise { group }, &[])?;
         }
         chain.value = chain.graph.add(name, op.clone(), &[chain.value, inputs[1]])?;
         if let Some(rotation) = weight.rotation.filter(|_| is_embed) {
@@ -41,6 +51,28 @@ pub(super) fn lower_weights(graph: &Graph, hadamard: Option<&Hadamard>, rounding
         }
         Ok(chain.value)
     })
+}
+
+/// The inputs of the linears that only primitives separate from an anchor with state, before it or after it.
+fn inputs_beside_state(graph: &Graph) -> HashSet<NodeId> {
+    let stateful: HashSet<NodeId> = graph.ids().filter(|&id| graph.state_of(id).is_some()).collect();
+    let (mut after, mut before) = (stateful.clone(), stateful);
+    let is_primitive = |id: &NodeId| graph[*id].op.primitive().is_some();
+    for id in graph.ids().filter(is_primitive) {
+        if graph.inputs(id).iter().any(|input| after.contains(input)) {
+            after.insert(id);
+        }
+    }
+    for id in graph.ids().rev().filter(is_primitive) {
+        if graph.users(id).any(|user| before.contains(&user)) {
+            before.insert(id);
+        }
+    }
+    let beside = |id: NodeId| {
+        let input = graph[id].op.anchor::<Linear>().map(|_| graph.inputs(id)[0])?;
+        (after.contains(&input) || graph.users(id).any(|user| before.contains(&user))).then_some(input)
+    };
+    graph.ids().filter_map(beside).collect()
 }
 
 /// Adds primitives one after another.

@@ -31,20 +31,28 @@ impl<const INPUT: usize, const ZERO: u8> Group for Codes<INPUT, ZERO> {
     type Input = [u32; INPUT];
 }
 
-/// The codes and scales of one group of one tile.
+/// Takes a quad's index, and its codes for `P` panels.
+pub(super) trait Sink<S: Simd, const P: usize>: FnMut(usize, [S::Ints; P]) {}
+
+impl<S: Simd, const P: usize, F: FnMut(usize, [S::Ints; P])> Sink<S, P> for F {}
+
+/// The codes of one tile that share their scales.
 pub(super) trait Block {
     type Group: Group;
     /// The vectors that unpacking one panel keeps in registers.
     const LIVE_VECTORS: usize;
+    /// How many groups of activations it spans.
+    const PARTS: usize = 1;
 
-    /// Passes each quad of `P` panels, from panel `first`, to `sink` with its index in the group.
+    /// Passes each quad of one part of `P` panels, from panel `first`, to `sink` with its index in the part.
     ///
     /// With `STREAM`, each load also prefetches further along the tile. Spread out so, prefetches overlap the arithmetic.
     fn unpack<S: Simd, const P: usize, const STREAM: bool>(
         &self,
         s: S,
         first: usize,
-        sink: impl FnMut(usize, [S::Ints; P]),
+        part: usize,
+        sink: impl Sink<S, P>,
     );
 
     fn scales<S: Simd>(&self, s: S, panel: usize) -> S::Floats;
@@ -57,6 +65,48 @@ pub(super) trait Packed: Block + Pod {
 
     /// Rearranges the bits, once all rows are in.
     fn arrange(&mut self) {}
+}
+
+/// The quads in a group of 32.
+const FINE_QUADS: usize = 8;
+
+/// A block of more than 32 inputs, whose zero point is 1, that can also unpack 32 at a time.
+pub(super) trait Divisible: Packed {
+    /// As [`Block::unpack`].
+    fn unpack_fine<S: Simd, const P: usize, const STREAM: bool>(
+        &self,
+        s: S,
+        first: usize,
+        part: usize,
+        sink: impl Sink<S, P>,
+    );
+}
+
+/// The same bytes, seen as parts of 32 inputs, for activations that have a scale for each.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub(super) struct Fine<B>(B);
+
+impl<B: Divisible> Block for Fine<B> {
+    type Group = Codes<{ FINE_QUADS + 2 }, 1>;
+    const LIVE_VECTORS: usize = B::LIVE_VECTORS;
+    const PARTS: usize = B::Group::QUADS / FINE_QUADS;
+
+    #[inline(always)]
+    fn unpack<S: Simd, const P: usize, const STREAM: bool>(
+        &self,
+        s: S,
+        first: usize,
+        part: usize,
+        sink: impl Sink<S, P>,
+    ) {
+        self.0.unpack_fine::<S, P, STREAM>(s, first, part, sink);
+    }
+
+    #[inline(always)]
+    fn scales<S: Simd>(&self, s: S, panel: usize) -> S::Floats {
+        self.0.scales(s, panel)
+    }
 }
 
 /// `[body; P]`, with `$p` counting the panels. Unlike `array::from_fn`, it is certain to be inlined.
@@ -76,7 +126,7 @@ pub(super) use panels;
 #[repr(C)]
 pub(super) struct Planes<const WORDS: usize> {
     words: [[Lanes<u32>; WORDS]; PANELS],
-    scales: TileRow<f16>,
+    pub scales: TileRow<f16>,
 }
 
 #[allow(unsafe_code)]
@@ -88,7 +138,7 @@ unsafe impl<const WORDS: usize> Pod for Planes<WORDS> {}
 
 impl<const WORDS: usize> Planes<WORDS> {
     #[inline(always)]
-    fn insert(&mut self, row: usize, scale: &[u8], codes: &[u8]) {
+    pub fn insert(&mut self, row: usize, scale: &[u8], codes: &[u8]) {
         let (panel, lane) = (row / LANES % PANELS, row % LANES);
         self.scales[panel][lane] = f16::from_le_bytes([scale[0], scale[1]]);
         for (vector, word) in self.words[panel].iter_mut().zip(&codes.as_chunks().0[..WORDS]) {
@@ -109,7 +159,7 @@ impl<const WORDS: usize> Planes<WORDS> {
     }
 
     #[inline(always)]
-    fn load<S: Simd, const P: usize, const STREAM: bool>(&self, s: S, first: usize, word: usize) -> [S::Ints; P] {
+    pub fn load<S: Simd, const P: usize, const STREAM: bool>(&self, s: S, first: usize, word: usize) -> [S::Ints; P] {
         if STREAM {
             // In address order, not in the order of the loads, or the hardware's own prefetcher loses the stream.
             for line in &self.words.as_flattened()[first * WORDS + word * P..][..P] {
@@ -126,34 +176,50 @@ impl<const WORDS: usize> Planes<WORDS> {
 
 /// The field of every byte that `mask` selects after shifting right.
 #[inline(always)]
-fn field<S: Simd, const P: usize>(s: S, words: [S::Ints; P], shift: u32, mask: u8) -> [S::Ints; P] {
+pub(super) fn field<S: Simd, const P: usize>(s: S, words: [S::Ints; P], shift: u32, mask: u8) -> [S::Ints; P] {
     panels!(s, |p| s.and(s.shift_right(words[p], shift), s.splat_word(u32::from_ne_bytes([mask; 4]))))
 }
 
 /// Declares a format whose file block is a scale and then its codes, and whose words unpack one by one.
 macro_rules! scale_first {
-    ($(#[$doc:meta])* $name:ident: $words:literal words of $group:ty, arranged by [$($high:literal <-> $low:literal),*],
+    ($(#[$doc:meta])* $name:ident: $words:literal words of $group:ty, $(in $parts:literal parts,)?
+     arranged by [$($high:literal <-> $low:literal),*],
      |$s:ident, $word:ident, $loaded:ident, $sink:ident| $unpack:block) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Pod, Zeroable)]
         #[repr(transparent)]
         pub(super) struct $name(Planes<$words>);
 
+        impl $name {
+            /// Unpacks one of `PARTS` equal runs of words. Quads count from the run's start.
+            #[inline(always)]
+            fn run<S: Simd, const P: usize, const STREAM: bool, const PARTS: usize>(
+                &self,
+                $s: S,
+                (first, part): (usize, usize),
+                mut $sink: impl Sink<S, P>,
+            ) {
+                for $word in 0..$words / PARTS {
+                    let $loaded = self.0.load::<S, P, STREAM>($s, first, part * ($words / PARTS) + $word);
+                    $unpack
+                }
+            }
+        }
+
+        $(impl Divisible for $name {
+            #[inline(always)]
+            fn unpack_fine<S: Simd, const P: usize, const STREAM: bool>(&self, s: S, first: usize, part: usize, sink: impl Sink<S, P>) {
+                self.run::<S, P, STREAM, $parts>(s, (first, part), sink);
+            }
+        })?
+
         impl Block for $name {
             type Group = $group;
             const LIVE_VECTORS: usize = 2;
 
             #[inline(always)]
-            fn unpack<S: Simd, const P: usize, const STREAM: bool>(
-                &self,
-                $s: S,
-                first: usize,
-                mut $sink: impl FnMut(usize, [S::Ints; P]),
-            ) {
-                for $word in 0..$words {
-                    let $loaded = self.0.load::<S, P, STREAM>($s, first, $word);
-                    $unpack
-                }
+            fn unpack<S: Simd, const P: usize, const STREAM: bool>(&self, s: S, first: usize, _: usize, sink: impl Sink<S, P>) {
+                self.run::<S, P, STREAM, 1>(s, (first, 0), sink);
             }
 
             #[inline(always)]
@@ -193,19 +259,19 @@ scale_first! {
 
 scale_first! {
     /// PQ2_0 and legacy Q2_0. Each word is transposed, so that field `i` of its four bytes is quad `i`.
-    TwoBit128: 8 words of Codes<34, 1>, arranged by [4 <-> 2, 3 <-> 1],
+    TwoBit128: 8 words of Codes<34, 1>, in 4 parts, arranged by [4 <-> 2, 3 <-> 1],
     |s, word, fields, sink| { two_bit_quads(s, word, fields, &mut sink) }
 }
 
 scale_first! {
     /// Q2_0, arranged as [`TwoBit128`].
-    TwoBit64: 4 words of Codes<18, 1>, arranged by [4 <-> 2, 3 <-> 1],
+    TwoBit64: 4 words of Codes<18, 1>, in 2 parts, arranged by [4 <-> 2, 3 <-> 1],
     |s, word, fields, sink| { two_bit_quads(s, word, fields, &mut sink) }
 }
 
 scale_first! {
     /// Q1_0, as the codes 0 and 2. The low nibbles of a word's bytes hold its even quads, and the high ones its odd quads.
-    OneBit: 4 words of Codes<34, 1>, arranged by [4 <-> 1, 3 <-> 0],
+    OneBit: 4 words of Codes<34, 1>, in 4 parts, arranged by [4 <-> 1, 3 <-> 0],
     |s, word, bits, sink| {
         sink(8 * word, field(s, panels!(s, |p| s.shift_left(bits[p], 1)), 0, 2));
         for bit in 1..8 {
@@ -215,105 +281,9 @@ scale_first! {
 }
 
 #[inline(always)]
-fn two_bit_quads<S: Simd, const P: usize>(
-    s: S,
-    word: usize,
-    fields: [S::Ints; P],
-    sink: &mut impl FnMut(usize, [S::Ints; P]),
-) {
+fn two_bit_quads<S: Simd, const P: usize>(s: S, word: usize, fields: [S::Ints; P], sink: &mut impl Sink<S, P>) {
     sink(4 * word, field(s, fields, 0, 3));
     sink(4 * word + 1, field(s, fields, 2, 3));
     sink(4 * word + 2, field(s, fields, 4, 3));
     sink(4 * word + 3, field(s, fields, 6, 3));
-}
-
-/// PTQ1_0. The file's 24 bytes of five base-3 digits stay as they are. Its last eight digits become two-bit fields, which
-/// take the same two bytes.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct BaseThree {
-    planes: Planes<6>,
-    tails: TileRow<u16>,
-}
-
-impl BaseThree {
-    /// Passes the five quads of one word, whose indices start at `quad` and rise by `step`.
-    ///
-    /// A byte is a base-3 fraction of 256. Nine times it has its next two digits in the high byte, and the remaining
-    /// fraction in the low one.
-    #[inline(always)]
-    fn digits<S: Simd, const P: usize>(
-        s: S,
-        bytes: [S::Ints; P],
-        quad: usize,
-        step: usize,
-        sink: &mut impl FnMut(usize, [S::Ints; P]),
-    ) {
-        const FIRST: [u8; 16] = [0, 0, 0, 1, 1, 1, 2, 2, 2, 0, 0, 0, 0, 0, 0, 0];
-        const SECOND: [u8; 16] = [0, 1, 2, 0, 1, 2, 0, 1, 2, 0, 0, 0, 0, 0, 0, 0];
-        let mut even = panels!(s, |p| s.times_low_byte(bytes[p], 9));
-        let mut odd = panels!(s, |p| s.times_high_byte(bytes[p], 9));
-        for (digit, next) in [(0, 9), (2, 3)] {
-            let pairs = panels!(s, |p| s.join_high_bytes(even[p], odd[p]));
-            even = panels!(s, |p| s.times_low_byte(even[p], next));
-            odd = panels!(s, |p| s.times_low_byte(odd[p], next));
-            sink(quad + digit * step, panels!(s, |p| s.look_up(&FIRST, pairs[p])));
-            sink(quad + (digit + 1) * step, panels!(s, |p| s.look_up(&SECOND, pairs[p])));
-        }
-        sink(quad + 4 * step, panels!(s, |p| s.join_high_bytes(even[p], odd[p])));
-    }
-}
-
-impl Block for BaseThree {
-    type Group = Codes<34, 1>;
-    const LIVE_VECTORS: usize = 5;
-
-    #[inline(always)]
-    fn unpack<S: Simd, const P: usize, const STREAM: bool>(
-        &self,
-        s: S,
-        first: usize,
-        mut sink: impl FnMut(usize, [S::Ints; P]),
-    ) {
-        for word in 0..4 {
-            Self::digits(s, self.planes.load::<S, P, STREAM>(s, first, word), word, 4, &mut sink);
-        }
-        for word in 4..6 {
-            Self::digits(s, self.planes.load::<S, P, STREAM>(s, first, word), 16 + word, 2, &mut sink);
-        }
-        if STREAM && first + P == PANELS {
-            prefetch_ahead(s, &self.tails[0]);
-            prefetch_ahead(s, &self.tails[2]);
-        }
-        // Spread a tail's four nibbles over the four bytes of its lane, in the order 0, 2, 1, 3.
-        let tails = panels!(s, |p| s.load_halfwords(&self.tails[first + p]));
-        let tails = panels!(s, |p| s.or(tails[p], s.shift_left(tails[p], 12)));
-        sink(30, field(s, tails, 0, 3));
-        sink(31, field(s, tails, 2, 3));
-    }
-
-    #[inline(always)]
-    fn scales<S: Simd>(&self, s: S, panel: usize) -> S::Floats {
-        s.load_f16(&self.planes.scales[panel])
-    }
-}
-
-impl Packed for BaseThree {
-    #[inline(always)]
-    fn insert(&mut self, row: usize, file: &[u8]) {
-        self.planes.insert(row, &file[26..], file);
-        self.tails[row / LANES % PANELS][row % LANES] = u16::from_le_bytes([file[24], file[25]]);
-    }
-
-    #[inline(always)]
-    fn arrange(&mut self) {
-        // Digit `n` of a tail's byte `b` is weight `120 + 2n + b`: quad `n / 2`, in the lane's byte `2 (n % 2) + b`.
-        let fields = |mut fraction: u16| {
-            [0, 4, 2, 6].into_iter().fold(0, |fields, shift| {
-                fraction = (fraction & 0xFF) * 3;
-                fields | fraction >> 8 << shift
-            })
-        };
-        self.tails.as_flattened_mut().iter_mut().for_each(|tail| *tail = fields(*tail) | fields(*tail >> 8) << 8);
-    }
 }

@@ -5,7 +5,7 @@
 
 use std::marker::PhantomData;
 
-use super::codecs::{Block, Group, Packed, panels};
+use super::codecs::{Block, Group, Sink, panels};
 use crate::cpu::shared::carve;
 use crate::cpu::simd::{LANES, Simd};
 use crate::cpu::tile::{self, PANELS, TileRow, most_tokens, with_shape};
@@ -44,7 +44,8 @@ impl<G: Group> Block for Unpacked<'_, G> {
         &self,
         s: S,
         first: usize,
-        mut sink: impl FnMut(usize, [S::Ints; P]),
+        _: usize,
+        mut sink: impl Sink<S, P>,
     ) {
         for quad in 0..G::QUADS {
             sink(quad, panels!(s, |p| s.load_words(&self.0[quad][first + p])));
@@ -74,7 +75,7 @@ const fn few_tokens<S: Simd>() -> usize {
 }
 
 /// Adds the tile's product with each row of `x` to that row of `y`.
-pub(super) fn multiply<S: Simd, B: Packed>(
+pub(super) fn multiply<S: Simd, B: Block>(
     s: S,
     tile: &[B],
     x: Activations<'_>,
@@ -89,8 +90,8 @@ pub(super) fn multiply<S: Simd, B: Packed>(
     let (quads, tokens) = (B::Group::QUADS, tokens_at_once::<S, B::Group>());
     let groups = CHUNK / 4 / quads;
     let buffer = carve(&mut scratch, groups * (quads + 1));
-    for (chunk, blocks) in tile.chunks(groups).enumerate() {
-        let unpacked = &mut buffer[..blocks.len() * (quads + 1)];
+    for (chunk, blocks) in tile.chunks(groups / B::PARTS).enumerate() {
+        let unpacked = &mut buffer[..blocks.len() * B::PARTS * (quads + 1)];
         unpack_into(s, blocks, unpacked);
         // Each pass over the unpacked chunk prefetches its share of the next one.
         let share = size_of_val(blocks).div_ceil(64 * y.len().div_ceil(tokens));
@@ -102,7 +103,7 @@ pub(super) fn multiply<S: Simd, B: Packed>(
     }
 }
 
-fn multiply_packed<S: Simd, B: Packed, const P: usize, const T: usize>(
+fn multiply_packed<S: Simd, B: Block, const P: usize, const T: usize>(
     s: S,
     tile: &[B],
     x: Activations<'_>,
@@ -112,10 +113,12 @@ fn multiply_packed<S: Simd, B: Packed, const P: usize, const T: usize>(
         #[inline(always)]
         move || {
             let (inputs, y) = (bytemuck::cast_slice(x.words), &mut y[..T]);
-            for (group, block) in tile.iter().enumerate() {
-                let inputs = &inputs[group * x.rows + x.first..][..T];
+            for (at, block) in tile.iter().enumerate() {
                 for pass in 0..PANELS / P {
-                    accumulate::<S, B, P, T>(s, block, pass * P, inputs, y);
+                    for part in 0..B::PARTS {
+                        let inputs = &inputs[(at * B::PARTS + part) * x.rows + x.first..][..T];
+                        accumulate::<S, B, P, T>(s, block, pass * P, part, inputs, y);
+                    }
                 }
             }
         },
@@ -151,20 +154,21 @@ fn multiply_unpacked<S: Simd, G: Group, const P: usize, const T: usize>(
                     s.prefetch(inputs.as_ptr_range().end.cast::<u8>().wrapping_add(64 * line));
                 }
                 for pass in 0..PANELS / P {
-                    accumulate::<S, _, P, T>(s, &Unpacked::<G>(block, PhantomData), pass * P, inputs, y);
+                    accumulate::<S, _, P, T>(s, &Unpacked::<G>(block, PhantomData), pass * P, 0, inputs, y);
                 }
             }
         },
     );
 }
 
-/// Adds one group of `P` panels, for `T` tokens.
+/// Adds one part of a block's `P` panels, for `T` tokens.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
 fn accumulate<S: Simd, B: Block, const P: usize, const T: usize>(
     s: S,
     block: &B,
     first: usize,
+    part: usize,
     inputs: &[<B::Group as Group>::Input],
     y: &mut [TileRow],
 ) {
@@ -173,8 +177,9 @@ fn accumulate<S: Simd, B: Block, const P: usize, const T: usize>(
     block.unpack::<S, P, true>(
         s,
         first,
+        part,
         #[inline(always)]
-        |quad, codes| {
+        |quad: usize, codes: [S::Ints; P]| {
             for t in 0..T {
                 let bytes = s.splat_word(inputs[t].as_ref()[quad]);
                 for p in 0..P {
@@ -202,17 +207,20 @@ fn accumulate<S: Simd, B: Block, const P: usize, const T: usize>(
     }
 }
 
-fn unpack_into<S: Simd, B: Packed>(s: S, blocks: &[B], buffer: &mut [TileRow<u32>]) {
+#[allow(clippy::needless_range_loop, reason = "the panel indexes every row")]
+fn unpack_into<S: Simd, B: Block>(s: S, blocks: &[B], buffer: &mut [TileRow<u32>]) {
     s.enter(
         #[inline(always)]
         move || {
-            for (block, rows) in blocks.iter().zip(buffer.chunks_exact_mut(B::Group::QUADS + 1)) {
+            for (group, rows) in buffer.chunks_exact_mut(B::Group::QUADS + 1).enumerate() {
+                let block = &blocks[group / B::PARTS];
                 for panel in 0..PANELS {
                     block.unpack::<S, 1, false>(
                         s,
                         panel,
+                        group % B::PARTS,
                         #[inline(always)]
-                        |quad, [codes]| s.store_words(codes, &mut rows[quad][panel]),
+                        |quad: usize, [codes]: [S::Ints; 1]| s.store_words(codes, &mut rows[quad][panel]),
                     );
                     s.store_words(s.as_ints(block.scales(s, panel)), &mut rows[B::Group::QUADS][panel]);
                 }
@@ -222,7 +230,7 @@ fn unpack_into<S: Simd, B: Packed>(s: S, blocks: &[B], buffer: &mut [TileRow<u32
 }
 
 /// The same product with float activations, whose rows are `stride` apart: each group is decoded into L1 first.
-pub(super) fn multiply_floats<S: Simd, B: Packed>(
+pub(super) fn multiply_floats<S: Simd, B: Block>(
     s: S,
     tile: &[B],
     x: &[f32],
@@ -230,6 +238,7 @@ pub(super) fn multiply_floats<S: Simd, B: Packed>(
     y: &mut [TileRow],
     mut scratch: &mut [f32],
 ) {
+    const { assert!(B::PARTS == 1) };
     let quads = B::Group::QUADS;
     let (unpacked, floats) = (carve(&mut scratch, quads + 1), carve(&mut scratch, 4 * quads));
     for (group, block) in tile.chunks(1).enumerate() {

@@ -2,11 +2,13 @@
 
 use std::ops::Range;
 
-use bytemuck::cast_slice;
+use bytemuck::{Pod, cast_slice};
 use half::{bf16, f16};
 use tensorweld_formats::Format;
+use tensorweld_graph::DType;
 
-use super::codecs::{BaseThree, EightBit, FourBit, OneBit, Packed, TwoBit64, TwoBit128};
+use super::base_three::BaseThree;
+use super::codecs::{Block, Divisible, EightBit, Fine, FourBit, Group, OneBit, Packed, TwoBit64, TwoBit128};
 use super::integer::{self, Activations};
 use crate::cpu::simd::Simd;
 use crate::cpu::tile::{self, Element, TileRow};
@@ -44,42 +46,55 @@ pub(super) struct Routines<S> {
 }
 
 impl<S: Simd> Routines<S> {
-    /// `int8` says whether the activations are quantised, in the weight's own groups.
-    pub fn of(format: Format, int8: bool) -> Self {
+    /// `None` unless the activations are floats, or int8 in groups of 32 or of the weight's own size.
+    pub fn of(format: Format, activations: DType) -> Option<Self> {
         match format {
-            Format::F32 => Self::float::<f32>(),
-            Format::F16 => Self::float::<f16>(),
-            Format::BF16 => Self::float::<bf16>(),
-            Format::Q8_0 => Self::quantised::<EightBit>(int8),
-            Format::Q4_0 => Self::quantised::<FourBit>(int8),
-            Format::PQ2_0 | Format::Q2_0Legacy => Self::quantised::<TwoBit128>(int8),
-            Format::Q2_0 => Self::quantised::<TwoBit64>(int8),
-            Format::PTQ1_0 => Self::quantised::<BaseThree>(int8),
-            Format::Q1_0 => Self::quantised::<OneBit>(int8),
+            Format::F32 => Self::float::<f32>(activations),
+            Format::F16 => Self::float::<f16>(activations),
+            Format::BF16 => Self::float::<bf16>(activations),
+            Format::Q8_0 => Self::quantised::<EightBit>(activations),
+            Format::Q4_0 => Self::quantised::<FourBit>(activations),
+            Format::PQ2_0 | Format::Q2_0Legacy => Self::divisible::<TwoBit128>(activations),
+            Format::Q2_0 => Self::divisible::<TwoBit64>(activations),
+            Format::PTQ1_0 => Self::divisible::<BaseThree>(activations),
+            Format::Q1_0 => Self::divisible::<OneBit>(activations),
         }
     }
 
-    fn float<E: Element>() -> Self {
-        Self { multiply: multiply_float::<S, E>, repack: repack_float::<S, E> }
+    fn float<E: Element>(activations: DType) -> Option<Self> {
+        (activations == DType::F32).then_some(Self { multiply: multiply_float::<S, E>, repack: repack_float::<S, E> })
     }
 
-    fn quantised<B: Packed>(int8: bool) -> Self {
-        let with_int8: Multiply<S> = |s, tile, x, y, scratch| {
-            let x = Activations { words: cast_slice(x.words), rows: x.step_rows, first: x.rows.start };
-            integer::multiply::<S, B>(s, cast_slice(tile), x, y, scratch);
+    fn quantised<B: Packed>(activations: DType) -> Option<Self> {
+        let multiply: Multiply<S> = match activations {
+            DType::Int8 { group } if group == 4 * B::Group::QUADS => multiply_int8::<S, B>,
+            DType::F32 => |s, tile, x, y, scratch| {
+                let (x, stride) = x.floats();
+                integer::multiply_floats::<S, B>(s, cast_slice(tile), x, stride, y, scratch);
+            },
+            _ => return None,
         };
-        let with_floats: Multiply<S> = |s, tile, x, y, scratch| {
-            let (x, stride) = x.floats();
-            integer::multiply_floats::<S, B>(s, cast_slice(tile), x, stride, y, scratch);
-        };
-        Self { multiply: if int8 { with_int8 } else { with_floats }, repack: repack_quantised::<S, B> }
+        Some(Self { multiply, repack: repack_quantised::<S, B> })
     }
+
+    fn divisible<B: Divisible>(activations: DType) -> Option<Self> {
+        match activations {
+            DType::Int8 { group: 32 } => {
+                Some(Self { multiply: multiply_int8::<S, Fine<B>>, repack: repack_quantised::<S, B> })
+            }
+            _ => Self::quantised::<B>(activations),
+        }
+    }
+}
+
+fn multiply_int8<S: Simd, B: Block + Pod>(s: S, tile: &[u8], x: &Operand<'_>, y: &mut [TileRow], scratch: &mut [f32]) {
+    let x = Activations { words: cast_slice(x.words), rows: x.step_rows, first: x.rows.start };
+    integer::multiply::<S, B>(s, cast_slice(tile), x, y, scratch);
 }
 
 fn multiply_float<S: Simd, E: Element>(s: S, tile: &[u8], x: &Operand<'_>, y: &mut [TileRow], _: &mut [f32]) {
     let ((x, stride), tile) = (x.floats(), cast_slice::<u8, TileRow<E>>(tile));
-    let chunk =
-        if y.len() == 1 { tile.len() } else { FLOAT_CHUNK_BYTES / size_of::<TileRow<E>>() };
+    let chunk = if y.len() == 1 { tile.len() } else { FLOAT_CHUNK_BYTES / size_of::<TileRow<E>>() };
     for (at, w) in tile.chunks(chunk).enumerate() {
         tile::multiply(s, w, &x[at * chunk..], stride, y);
     }

@@ -1,5 +1,6 @@
 //! The kernel for a step of matrix products. A task computes whole tiles of outputs, epilogue included.
 
+mod base_three;
 mod codecs;
 mod epilogue;
 mod integer;
@@ -12,7 +13,7 @@ use smallvec::SmallVec;
 use store::Tiles;
 pub(crate) use store::WeightStore;
 use tensorweld_formats::{Checkpoint, Format};
-use tensorweld_graph::{DType, Graph, ensure};
+use tensorweld_graph::{DType, Error, Graph};
 
 use super::kernel::{Kernel, Launch};
 use super::shared::{Grid, carve};
@@ -45,7 +46,7 @@ struct Matrix<S> {
     tiles: Tiles,
     routines: Routines<S>,
     format: Format,
-    int8: bool,
+    activations: DType,
 }
 
 impl<S: Simd> Products<S> {
@@ -63,12 +64,11 @@ impl<S: Simd> Products<S> {
             for product in &unit.products {
                 let weight = graph[product.weight].op.weight().expect("validation found a weight");
                 let (format, dtype) = (weight.format, graph[step.reads[product.input]].ty.dtype);
-                let int8 = dtype == DType::Int8 { group: format.block_weights() };
-                ensure!(int8 || dtype == DType::F32, "{}: {format} weights cannot take {dtype:?} inputs", step.name);
-                let routines = Routines::of(format, int8);
+                let unsuited = || Error(format!("{}: {format} weights cannot take {dtype} inputs", step.name));
+                let routines = Routines::of(format, dtype).ok_or_else(unsuited)?;
                 let tiles =
                     store.place(weight, checkpoint, Box::new(move |file, tile| (routines.repack)(s, file, tile)))?;
-                matrices.push(Matrix { input: product.input, tiles, routines, format, int8 });
+                matrices.push(Matrix { input: product.input, tiles, routines, format, activations: dtype });
             }
             compiled.push(CompiledUnit {
                 matrices,
@@ -98,8 +98,7 @@ impl<S> CompiledUnit<S> {
 impl<S: Simd> Kernel for Products<S> {
     fn describe(&self) -> String {
         let matrices = self.units.iter().flat_map(|unit| &unit.matrices);
-        let kinds: Vec<String> =
-            matrices.map(|m| format!("{} × {}", m.format, if m.int8 { "int8" } else { "f32" })).collect();
+        let kinds: Vec<String> = matrices.map(|m| format!("{} × {}", m.format, m.activations)).collect();
         format!("tiled products: {}", kinds.join(", "))
     }
 
