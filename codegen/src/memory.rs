@@ -42,11 +42,16 @@ impl Bounds {
     }
 }
 
-/// The 32-bit words that a row takes. Each int8 group is followed by its scale and its scaled sum.
+/// The 32-bit words that a group of int8 takes: its bytes, its scale and its scaled sum.
+pub(crate) fn group_words(group: usize) -> usize {
+    group / 4 + 2
+}
+
+/// The 32-bit words that a row takes.
 pub(crate) fn row_words(ty: Type) -> usize {
     match ty.dtype {
         DType::F32 | DType::U32 => ty.width(),
-        DType::Int8 { group } => ty.width() / group * (group / 4 + 2),
+        DType::Int8 { group } => ty.width() / group * group_words(group),
         DType::State => 0,
     }
 }

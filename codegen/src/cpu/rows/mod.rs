@@ -15,6 +15,7 @@ use super::kernel::{Kernel, Launch};
 use super::shared::Grid;
 use super::simd::Simd;
 use crate::Program;
+use crate::memory::group_words;
 
 /// About how many elements a task passes over. Less is not worth handing to another thread.
 const TASK_ELEMENTS: usize = 16 << 10;
@@ -73,7 +74,7 @@ impl<S: Simd> RowProgram<S> {
                 let first = strip.index * length / group;
                 // SAFETY: these groups of this row belong to this strip, which one task runs. Each is asked for once.
                 let entry = |index| unsafe {
-                    strip.outputs[at].cells((first + index) * strip.rows + strip.row, 0..group / 4 + 2)
+                    strip.outputs[at].cells((first + index) * strip.rows + strip.row, 0..group_words(group))
                 };
                 return mixing::quantise(s, group, &x[..length], entry);
             }
@@ -122,7 +123,7 @@ impl<S: Simd> Kernel for RowProgram<S> {
     fn run(&self, launch: Launch<'_, '_>) {
         let Launch { pool, rows, inputs, outputs, .. } = launch;
         // Int8 is stored group after group, so that a product reads the same group of consecutive rows in one stream.
-        let width = |ty: &Type| if let DType::Int8 { group } = ty.dtype { group / 4 + 2 } else { ty.width() };
+        let width = |ty: &Type| if let DType::Int8 { group } = ty.dtype { group_words(group) } else { ty.width() };
         let outputs: SmallVec<[Grid; 8]> =
             outputs.iter_mut().zip(&self.outputs).map(|(y, ty)| Grid::new(y, width(ty))).collect();
         let strips = self.compiled.strips;
