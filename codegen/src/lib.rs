@@ -15,8 +15,8 @@ mod reference;
 pub mod testing;
 
 pub use fusion::{Fused, Instruction, Product, Program, Step, Unit, Work, fuse};
-pub use host::{CacheType, StateLayout};
-pub use memory::{Bounds, Plan};
+pub use host::{CacheType, Constants, StateLayout};
+pub use memory::{ArenaLayout, Bounds, Plan};
 pub use passes::{Rounding, lower};
 pub use reference::Reference;
 use tensorweld_graph::Batch;
@@ -40,6 +40,9 @@ pub enum Error {
     /// The system refused a thread.
     #[error("cannot start a worker thread: {0}")]
     Thread(std::io::Error),
+    /// A GPU cannot be used, or has failed.
+    #[error(transparent)]
+    Device(Box<dyn std::error::Error + Send + Sync>),
 }
 
 /// The result of compiling or running.
@@ -57,5 +60,10 @@ pub trait Executor: Send {
     fn run(&mut self, batch: &Batch) -> Result<()>;
 
     /// The rows that the last step gave for the graph's output of this index.
-    fn output(&self, index: usize) -> &[f32];
+    fn output(&mut self, index: usize) -> Result<&[f32]>;
+
+    /// The largest step that it runs, if its memory allows less than the batch that it was compiled for.
+    fn limit(&self) -> Option<Bounds> {
+        None
+    }
 }

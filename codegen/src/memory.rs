@@ -7,8 +7,21 @@ use tensorweld_graph::{Batch, DType, NodeId, Rows, Type};
 
 use crate::Fused;
 
-/// Buffers start on multiples of this many 32-bit words: a cache line.
-const ALIGNMENT: usize = 16;
+/// How a backend stores values. Sizes are in 32-bit words.
+#[derive(Debug, Clone, Copy)]
+pub struct ArenaLayout {
+    /// The size of a row.
+    pub row_words: fn(Type) -> usize,
+    /// Values start on multiples of this.
+    pub alignment: usize,
+    /// No value crosses a multiple of this unless it is larger, so the arena can be several allocations.
+    pub bank: usize,
+}
+
+impl ArenaLayout {
+    /// System memory: one allocation, with values on cache lines.
+    pub const HOST: Self = Self { row_words, alignment: 16, bank: usize::MAX };
+}
 
 /// The most rows that a plan has room for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -23,7 +36,7 @@ impl Bounds {
     /// One token.
     pub const DECODE: Self = Self { tokens: 1, outputs: 1 };
     /// The rows of a step that verifies a draft or decodes several sequences.
-    const FEW: usize = 16;
+    pub const FEW: usize = 16;
 
     /// A chunk of prompts, with an output for a few sequences.
     pub fn prefill(tokens: usize) -> Self {
@@ -67,8 +80,13 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Plans the memory of `fused`. Graph outputs stay until the next step.
+    /// Plans the memory of `fused` on the host.
     pub fn new(fused: &Fused, bounds: Bounds) -> Self {
+        Self::with_layout(fused, bounds, ArenaLayout::HOST)
+    }
+
+    /// Plans the memory of `fused`. Graph outputs stay until the next step.
+    pub fn with_layout(fused: &Fused, bounds: Bounds, layout: ArenaLayout) -> Self {
         let Fused { graph, steps } = fused;
         let mut last_read = vec![0; graph.ids().len()];
         for (at, step) in steps.iter().enumerate() {
@@ -76,11 +94,11 @@ impl Plan {
         }
         graph.outputs().iter().for_each(|(_, id)| last_read[id.index()] = steps.len());
 
-        let (mut arena, mut places) = (FirstFit::default(), vec![None; last_read.len()]);
+        let (mut arena, mut places) = (FirstFit::new(layout), vec![None; last_read.len()]);
         for (at, step) in steps.iter().enumerate() {
             let rows = if step.rows == Rows::Outputs { bounds.outputs } else { bounds.tokens };
             for id in &step.writes {
-                let words = rows * row_words(graph[*id].ty);
+                let words = rows * (layout.row_words)(graph[*id].ty);
                 let start = arena.place(words, at, last_read[id.index()]);
                 places[id.index()] = Some(start..start + words);
             }
@@ -95,8 +113,8 @@ impl Plan {
 }
 
 /// Places buffers, in the order of their first use, each at the lowest offset that is free.
-#[derive(Default)]
 pub(crate) struct FirstFit {
+    layout: ArenaLayout,
     /// Ranges in use, ascending, each with the last time that it is needed.
     live: Vec<(Range<usize>, usize)>,
     /// The end of the highest buffer so far.
@@ -104,12 +122,18 @@ pub(crate) struct FirstFit {
 }
 
 impl FirstFit {
+    pub fn new(layout: ArenaLayout) -> Self {
+        Self { layout, live: Vec::new(), size: 0 }
+    }
+
     /// The offset of a buffer needed from time `first` to time `last`, both included.
     pub fn place(&mut self, words: usize, first: usize, last: usize) -> usize {
         self.live.retain(|(_, needed)| *needed >= first);
-        let (words, mut start, mut rank) = (words.next_multiple_of(ALIGNMENT), 0, 0);
+        let ArenaLayout { alignment, bank, .. } = self.layout;
+        let (words, mut start, mut rank) = (words.next_multiple_of(alignment), 0, 0);
+        let within_a_bank = |at: usize| if at % bank + words > bank { at.next_multiple_of(bank) } else { at };
         while let Some((taken, _)) = self.live.get(rank).filter(|(taken, _)| taken.start < start + words) {
-            (start, rank) = (taken.end, rank + 1);
+            (start, rank) = (within_a_bank(start.max(taken.end)), rank + 1);
         }
         self.live.insert(rank, (start..start + words, last.max(first)));
         self.size = self.size.max(start + words);

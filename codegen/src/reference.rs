@@ -86,7 +86,7 @@ impl Executor for Reference {
         Ok(())
     }
 
-    fn output(&self, index: usize) -> &[f32] {
-        &self.values[self.graph.outputs()[index].1.index()]
+    fn output(&mut self, index: usize) -> Result<&[f32]> {
+        Ok(&self.values[self.graph.outputs()[index].1.index()])
     }
 }

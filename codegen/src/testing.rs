@@ -134,7 +134,7 @@ pub fn run_texts(executor: &mut dyn Executor, texts: &[Vec<u32>], chunks: &[usiz
             batch.push(slot, position, tokens, &table, tokens.len());
         }
         executor.run(&batch).expect("a step within bounds");
-        let (output, segments) = (executor.output(0), batch.segments());
+        let (output, segments) = (executor.output(0).expect("a working device"), batch.segments());
         let width = output.len() / segments[segments.len() - 1].tokens.end;
         for segment in segments {
             results[segment.slot].extend(&output[segment.tokens.start * width..segment.tokens.end * width]);

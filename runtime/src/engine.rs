@@ -135,7 +135,7 @@ impl Engine {
         self.executor.reserve(self.slots.issued(), self.pages.issued()).map_err(Error::compiling)?;
         self.executor.run(&self.batch).map_err(Error::compiling)?;
         feeds.iter_mut().for_each(|feed| feed.sequence.tokens.extend(feed.tokens));
-        Ok(self.executor.output(0))
+        self.executor.output(0).map_err(Error::compiling)
     }
 
     fn check(&self, feeds: &[Feed<'_>]) -> Result<()> {

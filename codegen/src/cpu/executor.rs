@@ -166,7 +166,7 @@ impl Executor for Cpu {
         Ok(())
     }
 
-    fn output(&self, index: usize) -> &[f32] {
-        &self.arena.view()[self.outputs[index].clone()]
+    fn output(&mut self, index: usize) -> Result<&[f32]> {
+        Ok(&self.arena.view()[self.outputs[index].clone()])
     }
 }

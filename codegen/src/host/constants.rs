@@ -5,9 +5,10 @@ use tensorweld_graph::{Graph, NodeId, Op, Result, Rows};
 use tensorweld_ops::evaluate_row;
 
 /// The floats of each shared node that is read as floats. Weights that are only read packed are left alone.
-pub(crate) struct Constants(Vec<Vec<f32>>);
+pub struct Constants(Vec<Vec<f32>>);
 
 impl Constants {
+    /// Reads the small weights, and evaluates the primitives over them.
     pub fn evaluate(graph: &Graph, checkpoint: &Checkpoint) -> Result<Self> {
         let mut values: Vec<Vec<f32>> = Vec::new();
         for id in graph.ids() {

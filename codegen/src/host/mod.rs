@@ -6,7 +6,7 @@ mod fallback;
 mod state;
 
 pub(crate) use buffer::Buffer;
-pub(crate) use constants::Constants;
+pub use constants::Constants;
 pub(crate) use fallback::Fallback;
 pub use state::{CacheType, StateLayout};
 pub(crate) use state::{HeadLayout, HostState, StateView, TILE};

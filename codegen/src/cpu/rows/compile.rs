@@ -223,7 +223,7 @@ impl Lowering {
                 }
             }
         }
-        let (mut scratch, mut offsets) = (FirstFit::default(), vec![None; self.buffers.len()]);
+        let (mut scratch, mut offsets) = (FirstFit::new(crate::ArenaLayout::HOST), vec![None; self.buffers.len()]);
         for (at, pass) in self.passes.iter_mut().enumerate() {
             for view in pass.sources.iter_mut().chain([&mut pass.target]) {
                 if let Place::Scratch(buffer) = view.place {

@@ -1,0 +1,61 @@
+//! What a kernel is: a plain value that can write itself in cubecl's IR, for any target and with no device.
+
+use std::fmt::Debug;
+
+use cubecl::cuda::CudaRuntime;
+use cubecl::prelude::*;
+use tensorweld_devices::{Access, Target};
+
+/// The units of every cube. All devices allow this many.
+pub(crate) const UNITS: usize = 256;
+
+/// Four values, moved as one.
+pub(crate) type Quad<T> = Vector<T, Const<4>>;
+
+/// A kernel's whole configuration. Values with equal `Debug` text share one compiled kernel.
+pub(crate) trait Kernel: Debug + Send + Sync {
+    /// Its kind, as an identifier.
+    fn name(&self) -> &'static str;
+
+    /// What was chosen, for dumps.
+    fn describe(&self) -> String;
+
+    /// Declares its buffers, in the order in which they are bound, and expands its body.
+    fn define(&self, definition: &mut Definition);
+}
+
+/// A kernel being written.
+pub(crate) struct Definition {
+    pub target: Target,
+    builder: KernelBuilder,
+    buffers: Vec<Access>,
+}
+
+impl Definition {
+    /// The IR of a kernel, and how it uses each buffer.
+    pub fn build(kernel: &dyn Kernel, target: Target, name: &str) -> (KernelDefinition, Vec<Access>) {
+        let mut builder = KernelBuilder::new();
+        // These describe tensor-core fragments, and nothing else reads them.
+        builder.runtime_properties(CudaRuntime::target_properties());
+        AddressType::U32.register(&mut builder.scope);
+        let mut definition = Self { target, builder, buffers: Vec::new() };
+        kernel.define(&mut definition);
+        let settings = KernelSettings::default().cube_dim(CubeDim::new_1d(UNITS as u32)).kernel_name(name);
+        (definition.builder.build(settings), definition.buffers)
+    }
+
+    /// Where `#[cube]` functions expand.
+    pub fn scope(&mut self) -> &mut Scope {
+        &mut self.builder.scope
+    }
+
+    /// Declares the next buffer. Nothing checks an index into it.
+    pub fn buffer<T: CubePrimitive>(&mut self, access: Access) -> NativeExpand<Array<T>> {
+        let element = T::as_type(&self.builder.scope);
+        self.buffers.push(access);
+        match access {
+            Access::Constant | Access::Read => self.builder.input_array(element).into(),
+            Access::Write => self.builder.output_array(element).into(),
+        }
+    }
+}

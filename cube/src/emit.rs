@@ -1,0 +1,74 @@
+//! Turns a kernel into source, through cubecl's compilers.
+
+use cubecl::cuda::CudaCompiler;
+use cubecl::ir::{ElemType, UIntKind};
+use cubecl::prelude::{ExecutionMode, KernelDefinition};
+use cubecl::wgpu::WgslCompiler;
+use cubecl::{Compiler, Info};
+use cubecl_cpp::shared::{Dialect, SharedMemory};
+use cubecl_cpp::{ComputeKernel, MslCompiler};
+use tensorweld_devices::{Access, Language, Source, Target};
+use tensorweld_graph::{Error, Result, ensure};
+
+use crate::definition::{Definition, Kernel, UNITS};
+use crate::intrinsics;
+
+/// The source of a kernel in the target's language, with `name` as its entry point. It is the same on every call.
+pub(crate) fn emit(kernel: &dyn Kernel, target: Target, name: &str) -> Result<Source> {
+    let (definition, buffers) = Definition::build(kernel, target, name);
+    let (text, shared_bytes) = match target.language {
+        Language::Cuda => {
+            let mut compiled = compile::<CudaCompiler>(definition)?;
+            // The prelude defines the vector types, which would otherwise come in the order of a hash table.
+            compiled.items.clear();
+            let (text, shared_bytes) = print_cpp(compiled);
+            // NVRTC has all that kernels use built in, so users need no headers.
+            (text.replace("#include <cuda_runtime.h>\n", "").replace("#include <mma.h>\n", ""), shared_bytes)
+        }
+        Language::Msl => print_cpp(compile::<MslCompiler>(definition)?),
+        Language::Wgsl => {
+            let mut shader = compile::<WgslCompiler>(definition)?;
+            shader.info = Info::default();
+            (mark_constant_buffers(shader.to_string(), &buffers), shader.shared_memory_bytes())
+        }
+    };
+    let Target { bindings, shared_bytes: room, .. } = target;
+    ensure!(
+        buffers.len() <= bindings && shared_bytes <= room,
+        "kernel {name} needs {} buffers and {shared_bytes} bytes of shared memory, and the device has {bindings} and \
+         {room}; run this model with --device cpu",
+        buffers.len(),
+    );
+    let text = intrinsics::link(&text, target.language);
+    Ok(Source { name: name.to_owned(), language: target.language, text, buffers, units: UNITS as u32, shared_bytes })
+}
+
+fn compile<C: Compiler + Default>(definition: KernelDefinition) -> Result<C::Representation> {
+    let (name, index) = (definition.options.kernel_name.clone(), ElemType::UInt(UIntKind::U32).into());
+    C::default()
+        .compile(definition, &Default::default(), ExecutionMode::Unchecked, index)
+        .map_err(|cause| Error(format!("cubecl cannot compile kernel {name}: {cause}; --device cpu needs no kernel")))
+}
+
+/// Sizes are compiled in, so the buffer of lengths that cubecl adds is dropped.
+fn print_cpp<D: Dialect>(mut kernel: ComputeKernel<D>) -> (String, usize) {
+    (kernel.info, kernel.flags.has_info) = (Info::default(), false);
+    (kernel.body.info_by_ptr, kernel.body.has_dynamic_meta) = (false, false);
+
+    // cubecl overlaps arrays whose uses do not, which would need barriers that the kernels do not have.
+    let (arrays, mut end) = (&mut kernel.body.shared_memories, 0);
+    arrays.sort_by_key(|(SharedMemory::Array { index, .. } | SharedMemory::Value { index, .. })| *index);
+    for array in arrays {
+        let bytes = array.size().next_multiple_of(16);
+        let (SharedMemory::Array { offset, .. } | SharedMemory::Value { offset, .. }) = array;
+        (*offset, end) = (end, end + bytes);
+    }
+    (kernel.to_string(), end)
+}
+
+/// cubecl declares every buffer writable, which costs barriers and the read-only cache.
+fn mark_constant_buffers(text: String, buffers: &[Access]) -> String {
+    let constant = buffers.iter().enumerate().filter(|(_, access)| **access == Access::Constant);
+    constant
+        .fold(text, |text, (at, _)| text.replace(&format!("read_write> buffer_{at}_"), &format!("read> buffer_{at}_")))
+}

@@ -1,0 +1,19 @@
+#include <metal_stdlib>
+using namespace metal;
+
+inline uint dot_bytes(uint a, uint b, uint sum) {
+  const int4 terms = int4(as_type<char4>(a)) * int4(as_type<char4>(b));
+  return sum + uint(terms.x + terms.y + terms.z + terms.w);
+}
+
+inline uint unpack_half(uint word, uint which, uint) {
+  return as_type<uint>(float(as_type<half>(ushort(word >> 16 * which))));
+}
+
+inline uint nearest_half(uint bits) {
+  return as_type<ushort>(half(clamp(as_type<float>(bits), -65504.0f, 65504.0f)));
+}
+
+inline uint pack_halves(uint low, uint high, uint) {
+  return nearest_half(low) | nearest_half(high) << 16;
+}
