@@ -1,0 +1,122 @@
+//! The bookkeeping that both drivers need, and the checks of [`Driver`](crate::Driver)'s rules, which are made here so
+//! that a mistake fails alike on every device.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use crate::{Binding, BufferId, Dispatch, Error, Result, Target};
+
+/// The most cubes on an axis that every device allows.
+const LONGEST_AXIS: u32 = 65_535;
+
+/// Things by number. A number is never used twice, so a stale one is an error.
+pub(crate) struct Table<T> {
+    noun: &'static str,
+    entries: HashMap<usize, T>,
+    next: usize,
+}
+
+impl<T> Table<T> {
+    pub fn new(noun: &'static str) -> Self {
+        Self { noun, entries: HashMap::new(), next: 0 }
+    }
+
+    pub fn insert(&mut self, entry: T) -> usize {
+        self.entries.insert(self.next, entry);
+        self.next += 1;
+        self.next - 1
+    }
+
+    pub fn get(&self, id: usize) -> Result<&T> {
+        self.entries.get(&id).ok_or_else(|| Error::Refused(format!("{} {id} does not exist any more", self.noun)))
+    }
+
+    pub fn remove(&mut self, id: usize) -> Option<T> {
+        self.entries.remove(&id)
+    }
+}
+
+/// A driver's buffers, each with its length.
+pub(crate) struct Buffers<T> {
+    table: Table<(T, usize)>,
+    room: u64,
+}
+
+impl<T> Buffers<T> {
+    /// Some systems grant more than `total_bytes`, and then page or drop work.
+    pub fn new(total_bytes: Option<u64>) -> Self {
+        Self { table: Table::new("buffer"), room: total_bytes.unwrap_or(u64::MAX) }
+    }
+
+    /// Adds a buffer if there is room. `allocate` is given a length that every API accepts.
+    pub fn add(&mut self, bytes: usize, purpose: &str, allocate: impl FnOnce(usize) -> Result<T>) -> Result<BufferId> {
+        let padded = bytes.max(1).checked_next_multiple_of(16).filter(|&padded| padded as u64 <= self.room);
+        let padded = padded.ok_or_else(|| Error::out_of_memory(purpose, bytes))?;
+        let buffer = allocate(padded)?;
+        self.room -= padded as u64;
+        Ok(BufferId(self.table.insert((buffer, padded))))
+    }
+
+    pub fn remove(&mut self, id: BufferId) -> Option<T> {
+        let (buffer, bytes) = self.table.remove(id.0)?;
+        self.room += bytes as u64;
+        Some(buffer)
+    }
+
+    /// A buffer, if `length` bytes from `offset` are whole words inside it.
+    pub fn holding(&self, id: BufferId, offset: usize, length: usize) -> Result<&T> {
+        let (buffer, bytes) = self.table.get(id.0)?;
+        let inside = offset.checked_add(length).is_some_and(|end| end <= *bytes);
+        require(inside && (offset | length).is_multiple_of(4), || {
+            format!("{length} bytes from {offset} are not whole words in a buffer of {bytes}")
+        })?;
+        Ok(buffer)
+    }
+
+    /// The buffer of a read into `out`.
+    pub fn readable(&self, from: &Binding, out: &[u8]) -> Result<&T> {
+        require(from.bytes.len() == out.len(), || format!("cannot read {:?} into {} bytes", from.bytes, out.len()))?;
+        self.holding(from.buffer, from.bytes.start, out.len())
+    }
+
+    /// The buffers of a copy.
+    pub fn copyable(&self, from: BufferId, to: BufferId, bytes: usize) -> Result<(&T, &T)> {
+        require(from != to, || "cannot copy a buffer to itself".into())?;
+        Ok((self.holding(from, 0, bytes)?, self.holding(to, 0, bytes)?))
+    }
+
+    /// What a launch binds, for a kernel that takes `count` buffers.
+    pub fn bound(&self, dispatch: &Dispatch, kernel: &str, count: usize) -> Result<Vec<(&T, Range<usize>)>> {
+        let Dispatch { bindings, grid, .. } = dispatch;
+        require(bindings.len() == count, || format!("kernel {kernel} takes {count} buffers, not {}", bindings.len()))?;
+        let fixed_axes_fit = grid.fixed.iter().all(|cubes| (1..=LONGEST_AXIS).contains(cubes));
+        require(grid.count < 2 && grid.rows_per_cube > 0 && fixed_axes_fit, || {
+            format!("kernel {kernel} cannot be launched on {grid:?}")
+        })?;
+        let resolve = |Binding { buffer, bytes }: &Binding| {
+            require(bytes.start.is_multiple_of(Target::ALIGNMENT) && bytes.len() >= 16, || {
+                format!("kernel {kernel} cannot bind the bytes {bytes:?}, which are misaligned or too few")
+            })?;
+            Ok((self.holding(*buffer, bytes.start, bytes.len())?, bytes.clone()))
+        };
+        bindings.iter().map(resolve).collect()
+    }
+
+    /// Checks that none of a recording's buffers has been freed.
+    pub fn all_exist(&self, ids: &[BufferId]) -> Result<()> {
+        ids.iter().try_for_each(|id| self.table.get(id.0).map(drop))
+    }
+}
+
+/// Each buffer that these launches bind, once.
+pub(crate) fn buffers_of(dispatches: &[Dispatch]) -> Vec<BufferId> {
+    let bindings = dispatches.iter().flat_map(|dispatch| &dispatch.bindings);
+    let mut ids: Vec<_> = bindings.map(|binding| binding.buffer).collect();
+    ids.sort_by_key(|id| id.0);
+    ids.dedup();
+    ids
+}
+
+fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::Refused(otherwise())) }
+}
