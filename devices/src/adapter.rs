@@ -1,6 +1,6 @@
 //! The GPUs of this machine, before they are opened.
 
-use crate::{Driver, Error, Language, Result, Target, portable};
+use crate::{Driver, Error, Language, Result, Target, cuda, portable};
 
 /// A way to reach GPUs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -51,8 +51,10 @@ pub struct Adapter {
 /// The API's own name for a device.
 #[derive(Debug, Clone)]
 pub(crate) enum Handle {
+    Cuda(cuda::Device),
     Wgpu(wgpu::Adapter),
-    Imaginary,
+    /// It is imaginary or unusable.
+    None,
 }
 
 /// The devices of an API: usable ones first, the best of those first, and software last.
@@ -60,7 +62,7 @@ pub(crate) enum Handle {
 /// With no driver or no device, the error says how to get one.
 pub fn adapters(api: Api) -> Result<Vec<Adapter>> {
     let mut found = match api {
-        Api::Cuda => return Err(Error::Unavailable("this build has no CUDA driver; use --device wgpu".into())),
+        Api::Cuda => cuda::adapters()?,
         Api::Wgpu => portable::adapters()?,
     };
     found.sort_by_key(|adapter| (adapter.kind == Kind::Software, adapter.unusable.is_some(), adapter.kind));
@@ -93,18 +95,19 @@ impl Adapter {
             free_bytes: None,
             target: Target::typical(language),
             unusable: None,
-            handle: Handle::Imaginary,
+            handle: Handle::None,
         }
     }
 
-    /// Starts a driver, which shares nothing with any other.
+    /// Starts a driver, with its own queue, buffers and kernels.
     pub fn open(&self) -> Result<Box<dyn Driver>> {
         if let Some(reason) = &self.unusable {
             return Err(Error::Unavailable(format!("{} cannot be used: {reason}", self.name)));
         }
         match &self.handle {
+            Handle::Cuda(device) => Ok(Box::new(cuda::CudaDriver::open(self, device)?)),
             Handle::Wgpu(adapter) => Ok(Box::new(portable::WgpuDriver::open(self, adapter)?)),
-            Handle::Imaginary => Err(Error::Unavailable(format!("{} does not exist; use --device cpu", self.name))),
+            Handle::None => Err(Error::Unavailable(format!("{} does not exist; use --device cpu", self.name))),
         }
     }
 }

@@ -9,14 +9,14 @@ pub enum Error {
 
     /// An allocation failed. The driver still works.
     #[error(
-        "the GPU is out of memory: no room for {} of {purpose}; lower --context or --batch, take a smaller \
+        "the GPU is out of memory: no room for {}{purpose}; lower --context or --batch, take a smaller \
          quantisation of the model, close other programs that use the GPU, or run with --device cpu",
         amount(*bytes)
     )]
     OutOfMemory {
         /// What the memory was for.
         purpose: String,
-        /// How much was asked for.
+        /// How much was asked for, or 0 if the device did not say.
         bytes: usize,
     },
 
@@ -55,5 +55,9 @@ impl Error {
 }
 
 fn amount(bytes: usize) -> String {
-    if bytes < 1 << 20 { format!("{bytes} bytes") } else { format!("{} MiB", bytes.div_ceil(1 << 20)) }
+    match bytes {
+        0 => String::new(),
+        1..0x10_0000 => format!("{bytes} bytes of "),
+        _ => format!("{} MiB of ", bytes.div_ceil(1 << 20)),
+    }
 }

@@ -3,6 +3,7 @@
 mod adapter;
 mod cache;
 mod compilation;
+mod cuda;
 mod driver;
 mod error;
 mod portable;

@@ -1,0 +1,98 @@
+//! Lists NVIDIA's GPUs, and pairs each with a compiler.
+#![allow(unsafe_code)]
+
+use std::ffi::CStr;
+use std::thread;
+
+use cudarc::driver::sys::{CUdevice, CUdevice_attribute as Attribute};
+
+use super::api::{self, Version, check};
+use super::compiler::Compiler;
+use super::context::Context;
+use crate::adapter::Handle;
+use crate::{Adapter, Api, Kind, Language, MatrixUnit, Result, Target};
+
+/// The first with `dp4a`.
+const OLDEST_CAPABILITY: Version = Version { major: 6, minor: 1 };
+/// The first with `mma.m16n8k32`.
+const TENSOR_CORES: Version = Version { major: 8, minor: 0 };
+
+/// A usable GPU.
+#[derive(Debug, Clone)]
+pub(crate) struct Device {
+    pub(super) handle: CUdevice,
+    pub(super) compiler: Compiler,
+}
+
+/// In CUDA's own order, which puts the fastest first and follows `CUDA_VISIBLE_DEVICES`. There is at least one.
+pub(crate) fn adapters() -> Result<Vec<Adapter>> {
+    let driver = api::start()?;
+    let mut count = 0;
+    // SAFETY: It writes one integer.
+    check(unsafe { api::cuDeviceGetCount(&mut count) }, "the list of GPUs")?;
+
+    // Free memory is known only inside a context, which takes a good part of a second to make.
+    let results: Vec<_> = thread::scope(|scope| {
+        let spawn = |ordinal| thread::Builder::new().spawn_scoped(scope, move || describe(ordinal, driver)).ok();
+        let threads: Vec<_> = (0..count).map(|ordinal| (ordinal, spawn(ordinal))).collect();
+        let joined = threads.into_iter().map(|(ordinal, thread)| (ordinal, thread.and_then(|each| each.join().ok())));
+        joined.map(|(ordinal, result)| result.unwrap_or_else(|| describe(ordinal, driver))).collect()
+    });
+    // One broken card does not hide the others.
+    let found: Vec<_> = results.iter().flatten().cloned().collect();
+    match results.into_iter().find_map(Result::err) {
+        _ if !found.is_empty() => Ok(found),
+        Some(error) => Err(error),
+        None => Err(api::no_device()),
+    }
+}
+
+fn describe(ordinal: i32, driver: Version) -> Result<Adapter> {
+    const PURPOSE: &str = "the list of GPUs";
+    let (mut handle, mut name, mut total) = (0, [0u8; 256], 0);
+    // SAFETY: Each call writes only to the local that it is given, and leaves the last byte of the name zero.
+    unsafe {
+        check(api::cuDeviceGet(&mut handle, ordinal), PURPOSE)?;
+        check(api::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, handle), PURPOSE)?;
+        check(api::cuDeviceTotalMem_v2(&mut total, handle), PURPOSE)?;
+    }
+    let attribute = |which| {
+        let mut value = 0;
+        // SAFETY: It writes one integer.
+        check(unsafe { api::cuDeviceGetAttribute(&mut value, which, handle) }, PURPOSE).map(|()| value)
+    };
+    let capability = Version {
+        major: attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+        minor: attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+    };
+    let integrated = attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
+
+    let usable = prepare(handle, driver, capability);
+    Ok(Adapter {
+        api: Api::Cuda,
+        index: 0,
+        name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+        interface: format!("CUDA {driver}, sm_{}{}", capability.major, capability.minor),
+        kind: if integrated { Kind::Integrated } else { Kind::Discrete },
+        vendor: Adapter::NVIDIA,
+        total_bytes: Some(total as u64),
+        free_bytes: usable.as_ref().ok().map(|(_, free)| *free),
+        // Every card has the typical limits, so it runs the very kernels that are checked without one.
+        target: Target {
+            matrix: (capability >= TENSOR_CORES).then_some(MatrixUnit::TensorCore),
+            ..Target::typical(Language::Cuda)
+        },
+        unusable: usable.as_ref().err().map(ToString::to_string),
+        handle: usable.map_or(Handle::None, |(device, _)| Handle::Cuda(device)),
+    })
+}
+
+/// Finds a compiler, and measures the memory that is free beside a context.
+fn prepare(handle: CUdevice, driver: Version, capability: Version) -> Result<(Device, u64)> {
+    if capability < OLDEST_CAPABILITY {
+        let why = format!("its compute capability is {capability}, and kernels need {OLDEST_CAPABILITY}");
+        return Err(api::unavailable(why, "use a newer card"));
+    }
+    let compiler = Compiler::find(driver, capability)?;
+    Ok((Device { handle, compiler }, Context::retain(handle)?.free_bytes()?))
+}

@@ -1,0 +1,190 @@
+//! Loads kernels, and launches them one by one or as a graph. Everything here needs the context to be current.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, CString, c_void};
+use std::ptr;
+
+use cudarc::driver::sys::{
+    CUDA_KERNEL_NODE_PARAMS, CUdeviceptr, CUfunction, CUfunction_attribute, CUgraphExec, CUjit_option, CUmodule,
+    CUresult,
+};
+
+use super::api::{self, Owned, check, describe, error};
+use super::stream::Stream;
+use crate::{Error, Grid, Result, Source};
+
+/// A kernel must ask for shared memory beyond this.
+const PLAIN_SHARED_BYTES: usize = 48 << 10;
+const GRAPH: &str = "a graph of launches";
+
+pub(super) struct Kernel {
+    pub name: String,
+    pub buffers: usize,
+    entry: Entry,
+    _module: Owned<CUmodule>,
+}
+
+/// What every launch of a kernel has in common. It is valid while the kernel lives.
+#[derive(Clone, Copy)]
+struct Entry {
+    function: CUfunction,
+    units: u32,
+    shared_bytes: u32,
+}
+
+// SAFETY: A function belongs to a context, not to a thread.
+unsafe impl Send for Entry {}
+
+impl Kernel {
+    /// Loads what the compiler made of `source`.
+    pub fn load(source: &Source, image: &[u8]) -> Result<Self> {
+        let module = load_module(source, image)?;
+        let name = CString::new(source.name.as_str()).unwrap_or_default();
+        let mut function = ptr::null_mut();
+        // SAFETY: The module is live, and the name is terminated. This also loads the code, which is otherwise put off.
+        let mut result = unsafe { api::cuModuleGetFunction(&mut function, module.get(), name.as_ptr()) };
+        if result == CUresult::CUDA_SUCCESS && source.shared_bytes > PLAIN_SHARED_BYTES {
+            let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            // SAFETY: The function is live.
+            result = unsafe { api::cuFuncSetAttribute(function, limit, source.shared_bytes as i32) };
+        }
+        if result != CUresult::CUDA_SUCCESS {
+            return Err(load_error(source, result, ""));
+        }
+        let entry = Entry { function, units: source.units, shared_bytes: source.shared_bytes as u32 };
+        Ok(Self { name: source.name.clone(), buffers: source.buffers.len(), entry, _module: module })
+    }
+}
+
+fn load_module(source: &Source, image: &[u8]) -> Result<Owned<CUmodule>> {
+    let mut log = [0u8; 4096];
+    let mut options = [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+    let mut values = [log.as_mut_ptr().cast(), ptr::without_provenance_mut(log.len() - 1)];
+    // SAFETY: The image is NVRTC's whole output, and the log is as long as the options say.
+    let module = unsafe {
+        let (image, options, values) = (image.as_ptr().cast(), options.as_mut_ptr(), values.as_mut_ptr());
+        Owned::new(|module| api::cuModuleLoadDataEx(module, image, 2, options, values), api::cuModuleUnload)
+    };
+    let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+    module.map_err(|failure| load_error(source, failure, &log))
+}
+
+fn load_error(source: &Source, failure: CUresult, log: &str) -> Error {
+    match failure {
+        CUresult::CUDA_ERROR_INVALID_IMAGE
+        | CUresult::CUDA_ERROR_INVALID_PTX
+        | CUresult::CUDA_ERROR_INVALID_SOURCE
+        | CUresult::CUDA_ERROR_INVALID_VALUE
+        | CUresult::CUDA_ERROR_JIT_COMPILATION_DISABLED
+        | CUresult::CUDA_ERROR_JIT_COMPILER_NOT_FOUND
+        | CUresult::CUDA_ERROR_NOT_FOUND
+        | CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU
+        | CUresult::CUDA_ERROR_UNSUPPORTED_PTX_VERSION => Error::Compilation {
+            kernel: source.name.clone(),
+            log: format!("the driver does not load it: {}\n{log}", describe(failure)),
+        },
+        _ => error(failure, "kernels", 0),
+    }
+}
+
+/// A kernel with its arguments. The kernel and the buffers must outlive every use of it.
+pub(super) struct Launch {
+    entry: Entry,
+    grid: Grid,
+    /// Names it in errors.
+    purpose: String,
+    /// One pointer to each address, which is how CUDA takes arguments.
+    arguments: Vec<*mut c_void>,
+    _addresses: Vec<CUdeviceptr>,
+}
+
+// SAFETY: The pointers lead into its own heap memory.
+unsafe impl Send for Launch {}
+
+impl Launch {
+    /// There is an address for each of the kernel's buffers.
+    pub fn new(kernel: &Kernel, mut addresses: Vec<CUdeviceptr>, grid: Grid) -> Self {
+        let first = addresses.as_mut_ptr();
+        let arguments = (0..addresses.len()).map(|at| first.wrapping_add(at).cast()).collect();
+        let purpose = format!("a launch of kernel {}", kernel.name);
+        Self { entry: kernel.entry, grid, purpose, arguments, _addresses: addresses }
+    }
+
+    pub fn queue(&self, stream: &Stream, rows: [u32; 2]) -> Result<()> {
+        let [x @ 1..=u32::MAX, y, z] = self.grid.cubes(rows) else { return Ok(()) };
+        let Entry { function, units, shared_bytes } = self.entry;
+        let (stream, arguments) = (stream.handle(), self.arguments.as_ptr().cast_mut());
+        // SAFETY: The kernel takes these pointers and nothing else. They are only read, and only during the call.
+        let result = unsafe {
+            api::cuLaunchKernel(function, x, y, z, units, 1, 1, shared_bytes, stream, arguments, ptr::null_mut())
+        };
+        check(result, &self.purpose)
+    }
+
+    /// `None` if there are no cubes.
+    fn node(&self, rows: [u32; 2]) -> Option<CUDA_KERNEL_NODE_PARAMS> {
+        let [x @ 1..=u32::MAX, y, z] = self.grid.cubes(rows) else { return None };
+        Some(CUDA_KERNEL_NODE_PARAMS {
+            func: self.entry.function,
+            gridDimX: x,
+            gridDimY: y,
+            gridDimZ: z,
+            blockDimX: self.entry.units,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: self.entry.shared_bytes,
+            kernelParams: self.arguments.as_ptr().cast_mut(),
+            extra: ptr::null_mut(),
+            kern: ptr::null_mut(),
+            ctx: ptr::null_mut(),
+        })
+    }
+}
+
+/// A chain of launches for fixed row counts, which one call queues.
+pub(super) struct Graph {
+    executable: Owned<CUgraphExec>,
+    rows: [u32; 2],
+}
+
+impl Graph {
+    /// Built node by node, because capturing a stream forbids calls that other threads may be making.
+    pub fn new(launches: &[Launch], rows: [u32; 2], stream: &Stream) -> Result<Option<Self>> {
+        // SAFETY: The second function destroys what the first creates.
+        let graph = unsafe { Owned::new(|graph| api::cuGraphCreate(graph, 0), api::cuGraphDestroy) };
+        let graph = graph.map_err(|failure| error(failure, GRAPH, 0))?;
+
+        let mut last = None;
+        for launch in launches {
+            let Some(parameters) = launch.node(rows) else { continue };
+            let (after, count) = last.as_ref().map_or((ptr::null(), 0), |node| (ptr::from_ref(node), 1));
+            let mut node = ptr::null_mut();
+            // SAFETY: The dependency is a node of this graph, and the arguments are copied during the call.
+            let result = unsafe { api::cuGraphAddKernelNode_v2(&mut node, graph.get(), after, count, &parameters) };
+            check(result, &launch.purpose)?;
+            last = Some(node);
+        }
+        if last.is_none() {
+            return Ok(None);
+        }
+
+        // SAFETY: The second function destroys what the first creates, which does not need the graph afterwards.
+        let executable = unsafe {
+            Owned::new(|made| api::cuGraphInstantiateWithFlags(made, graph.get(), 0), api::cuGraphExecDestroy)
+        };
+        let executable = executable.map_err(|failure| error(failure, GRAPH, 0))?;
+        // SAFETY: Both are live. The first launch would otherwise allocate the graph's memory on the device.
+        check(unsafe { api::cuGraphUpload(executable.get(), stream.handle()) }, GRAPH)?;
+        Ok(Some(Self { executable, rows }))
+    }
+
+    /// Whether it has the cubes for these row counts.
+    pub fn covers(&self, rows: [u32; 2]) -> bool {
+        rows[0] <= self.rows[0] && rows[1] <= self.rows[1]
+    }
+
+    pub fn queue(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: Both are live, as are the kernels and buffers of its launches.
+        check(unsafe { api::cuGraphLaunch(self.executable.get(), stream.handle()) }, GRAPH)
+    }
+}

@@ -1,0 +1,14 @@
+//! NVIDIA's GPUs, through the driver API and NVRTC. Both are loaded at run time, in their versions 12 or 13.
+
+mod api;
+mod compiler;
+mod context;
+mod discovery;
+mod driver;
+mod installs;
+mod launch;
+mod nvrtc;
+mod stream;
+
+pub(crate) use discovery::{Device, adapters};
+pub(crate) use driver::CudaDriver;

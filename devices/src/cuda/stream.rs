@@ -1,0 +1,132 @@
+//! The one stream of a driver, with its memory and transfers. Everything here needs the context to be current.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::ptr;
+
+use cudarc::driver::sys::{CUdeviceptr, CUevent, CUevent_flags, CUstream, CUstream_flags};
+
+use super::api::{self, Owned, check, error};
+use crate::Result;
+
+/// The size of each pinned area, and so the most that one copy moves to or from the host.
+const AREA_BYTES: usize = 8 << 20;
+const STAGING: &str = "pinned host memory";
+const TRANSFER: &str = "a transfer";
+
+/// An allocation on the device. It may be dropped only when the stream is idle.
+pub(super) type Memory = Owned<CUdeviceptr>;
+
+pub(super) struct Stream {
+    handle: Owned<CUstream>,
+    /// The host fills one while the device drains the other.
+    uploads: [Upload; 2],
+    /// The bytes of the first that copies may still be reading.
+    filled: usize,
+    download: Owned<*mut c_void>,
+}
+
+struct Upload {
+    area: Owned<*mut c_void>,
+    /// Recorded after the last copy from the area.
+    drained: Owned<CUevent>,
+}
+
+impl Stream {
+    pub fn new() -> Result<Self> {
+        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: The second function destroys what the first creates.
+        let handle = unsafe { Owned::new(|stream| api::cuStreamCreate(stream, flags), api::cuStreamDestroy_v2) };
+        let handle = handle.map_err(|failure| error(failure, "a stream", 0))?;
+        Ok(Self { handle, uploads: [Upload::new()?, Upload::new()?], filled: 0, download: pinned_area()? })
+    }
+
+    pub fn handle(&self) -> CUstream {
+        self.handle.get()
+    }
+
+    /// Zeros, on a multiple of 256 bytes.
+    pub fn allocate(&self, bytes: usize, purpose: &str) -> Result<Memory> {
+        // SAFETY: The second function frees what the first allocates.
+        let memory = unsafe { Owned::new(|address| api::cuMemAlloc_v2(address, bytes), api::cuMemFree_v2) };
+        let memory = memory.map_err(|failure| error(failure, purpose, bytes))?;
+        // SAFETY: The allocation has this many bytes.
+        check(unsafe { api::cuMemsetD8Async(memory.get(), 0, bytes, self.handle()) }, purpose)?;
+        Ok(memory)
+    }
+
+    /// Queues a copy of `bytes` to an address on the device, and does not wait for it.
+    pub fn write(&mut self, mut to: CUdeviceptr, bytes: &[u8]) -> Result<()> {
+        for piece in bytes.chunks(AREA_BYTES) {
+            if self.filled + piece.len() > AREA_BYTES {
+                self.switch_areas()?;
+            }
+            let staged = self.uploads[0].area.get().wrapping_byte_add(self.filled);
+            // SAFETY: The piece fits in the area, in a part that no queued copy reads.
+            unsafe { ptr::copy_nonoverlapping(piece.as_ptr(), staged.cast(), piece.len()) };
+            self.filled += piece.len().next_multiple_of(256);
+            // SAFETY: That part stays as it is until the copy is known to be done.
+            check(unsafe { api::cuMemcpyHtoDAsync_v2(to, staged, piece.len(), self.handle()) }, TRANSFER)?;
+            to += piece.len() as u64;
+        }
+        Ok(())
+    }
+
+    fn switch_areas(&mut self) -> Result<()> {
+        // SAFETY: The stream and both events are live. An event that was never recorded counts as done.
+        unsafe {
+            check(api::cuEventRecord(self.uploads[0].drained.get(), self.handle()), TRANSFER)?;
+            check(api::cuEventSynchronize(self.uploads[1].drained.get()), TRANSFER)?;
+        }
+        self.uploads.swap(0, 1);
+        self.filled = 0;
+        Ok(())
+    }
+
+    pub fn copy(&self, from: &Memory, to: &Memory, bytes: usize) -> Result<()> {
+        if bytes == 0 {
+            return Ok(());
+        }
+        // SAFETY: It touches no memory of the host.
+        check(unsafe { api::cuMemcpyDtoDAsync_v2(to.get(), from.get(), bytes, self.handle()) }, TRANSFER)
+    }
+
+    /// Waits for all work, and fills `out` from an address on the device.
+    pub fn read(&mut self, mut from: CUdeviceptr, out: &mut [u8]) -> Result<()> {
+        if out.is_empty() {
+            return self.finish();
+        }
+        let staged = self.download.get();
+        for piece in out.chunks_mut(AREA_BYTES) {
+            // SAFETY: The piece fits in the area.
+            check(unsafe { api::cuMemcpyDtoHAsync_v2(staged, from, piece.len(), self.handle()) }, TRANSFER)?;
+            self.finish()?;
+            // SAFETY: The copy has finished, and wrote this many bytes.
+            unsafe { ptr::copy_nonoverlapping(staged.cast(), piece.as_mut_ptr(), piece.len()) };
+            from += piece.len() as u64;
+        }
+        Ok(())
+    }
+
+    pub fn finish(&mut self) -> Result<()> {
+        // SAFETY: The stream is live.
+        check(unsafe { api::cuStreamSynchronize(self.handle()) }, "queued work")?;
+        self.filled = 0;
+        Ok(())
+    }
+}
+
+impl Upload {
+    fn new() -> Result<Self> {
+        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        // SAFETY: The second function destroys what the first creates.
+        let event = unsafe { Owned::new(|event| api::cuEventCreate(event, flags), api::cuEventDestroy_v2) };
+        Ok(Self { area: pinned_area()?, drained: event.map_err(|failure| error(failure, "an event", 0))? })
+    }
+}
+
+fn pinned_area() -> Result<Owned<*mut c_void>> {
+    // SAFETY: The second function frees what the first allocates.
+    let area = unsafe { Owned::new(|area| api::cuMemHostAlloc(area, AREA_BYTES, 0), api::cuMemFreeHost) };
+    area.map_err(|failure| error(failure, STAGING, AREA_BYTES))
+}
