@@ -1,0 +1,346 @@
+// Stands in for NVIDIA's driver, with one GPU. Queued work runs as late as CUDA allows: only when it is waited for.
+#include <dlfcn.h>
+#include <elf.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "machine.h"
+
+namespace {
+
+using namespace emulator;
+
+#define RESULTS(X)                                                                                      \
+  X(INVALID_VALUE, 1) X(OUT_OF_MEMORY, 2) X(NO_DEVICE, 100) X(INVALID_IMAGE, 200) X(INVALID_CONTEXT, 201) \
+  X(NO_BINARY_FOR_GPU, 209) X(ECC_UNCORRECTABLE, 214) X(NOT_FOUND, 500) X(ILLEGAL_ADDRESS, 700)           \
+  X(LAUNCH_FAILED, 719) X(SYSTEM_DRIVER_MISMATCH, 803)
+#define ENUMERATOR(name, number) name = number,
+enum Result { SUCCESS = 0, RESULTS(ENUMERATOR) };
+
+long setting(const char* name, long otherwise) {
+  const char* text = getenv(name);
+  return text ? atol(text) : otherwise;
+}
+
+const size_t TOTAL_BYTES = 16ul << 30;
+const int VERSION = setting("EMULATED_CUDA_VERSION", 13000);
+const int CAPABILITY = setting("EMULATED_CUDA_CAPABILITY", 90);
+const Result INIT_RESULT = Result(setting("EMULATED_CUDA_INIT_RESULT", SUCCESS));
+size_t free_bytes = setting("EMULATED_CUDA_FREE_BYTES", TOTAL_BYTES);
+long launches_until_lost = setting("EMULATED_CUDA_LAUNCHES", -1);
+
+// Allocations by their first address.
+struct Heap : std::map<const void*, size_t> {
+  // Its contents are arbitrary.
+  void* allocate(size_t bytes) {
+    void* start = memset(aligned_alloc(256, (bytes + 255) / 256 * 256), 0xa5, bytes);
+    return emplace(start, bytes), start;
+  }
+
+  // The one that holds an address, or nothing.
+  Bytes around(const void* address) const {
+    auto next = upper_bound(address);
+    if (next-- == begin()) return {};
+    const Bytes all(static_cast<const std::byte*>(next->first), next->second);
+    return holds(all, address, 1) ? all : Bytes();
+  }
+
+  bool has(const void* start, size_t bytes) const { return holds(around(start), start, bytes); }
+} device, pinned;
+
+struct Function {
+  std::string name;
+  Entry entry;
+  unsigned most_shared_bytes = 48 << 10;
+};
+
+struct Module {
+  void* library;
+  std::deque<Function> functions;
+};
+
+struct Stream {
+  std::deque<std::function<Result()>> queue;
+  size_t done = 0, launches = 0;
+};
+
+struct Event {
+  Stream* stream = nullptr;
+  size_t after = 0;
+};
+
+struct NodeParameters {
+  Function* function;
+  Index grid, cube;
+  unsigned shared_bytes;
+  void **arguments, **extra;
+};
+
+struct Node {
+  std::string kernel;
+  Launch launch;
+  std::vector<size_t> after;
+};
+using Graph = std::vector<Node>;
+
+std::mutex lock;
+int retains = 0;
+thread_local bool is_current = false;
+// The first failure of queued work, which every call then returns until the context is destroyed.
+Result sticky = SUCCESS;
+std::string explanation;
+
+#define NEED_CONTEXT               \
+  std::lock_guard guard(lock);     \
+  if (!is_current || retains == 0) return INVALID_CONTEXT
+#define NEED_WORKING_CONTEXT \
+  NEED_CONTEXT;              \
+  if (sticky) return sticky
+
+Result give(auto* place, auto value) { return *place = value, SUCCESS; }
+Result destroy(auto* handle) { return delete handle, SUCCESS; }
+Result queue(Stream* stream, std::function<Result()> work) { return stream->queue.push_back(work), SUCCESS; }
+
+Result drain(Stream* stream, size_t until) {
+  for (; stream->done < until && !sticky; stream->done++, stream->queue.pop_front()) sticky = stream->queue.front()();
+  return sticky;
+}
+
+Result queue_copy(Stream* stream, Heap& to_heap, void* to, Heap& from_heap, const void* from, size_t bytes) {
+  auto is_valid = [=, &to_heap, &from_heap] { return to_heap.has(to, bytes) && from_heap.has(from, bytes); };
+  if (!is_valid()) return INVALID_VALUE;
+  return queue(stream, [=] { return is_valid() ? (memcpy(to, from, bytes), SUCCESS) : ILLEGAL_ADDRESS; });
+}
+
+// Checks a launch, and copies its arguments.
+Result prepare(const NodeParameters& given, Node& node) {
+  const auto& [function, grid, cube, shared_bytes, arguments, extra] = given;
+  const bool grid_fits = grid.x - 1 < INT32_MAX && grid.y - 1 < 65535 && grid.z - 1 < 65535;
+  const bool cube_fits = cube.x - 1 < MOST_UNITS && cube.x % LANES == 0 && cube.y == 1 && cube.z == 1;
+  if (!grid_fits || !cube_fits || shared_bytes > function->most_shared_bytes || extra) return INVALID_VALUE;
+  node = {function->name, {function->entry, grid, cube.x, shared_bytes, {}}, {}};
+  for (void* address : std::span(arguments, function->entry.parameters)) {
+    node.launch.arguments.push_back(*static_cast<void**>(address));
+  }
+  return SUCCESS;
+}
+
+Result execute(const Node& node, Stream* stream) {
+  if (launches_until_lost-- == 0) return ECC_UNCORRECTABLE;
+  std::vector<Bytes> allocations;
+  for (void* address : node.launch.arguments) allocations.push_back(device.around(address));
+  // The parity of the count's bits has no period, so a kernel in a repeated list runs in both directions.
+  const char* fault = run(node.launch, allocations, __builtin_parityl(stream->launches++));
+  if (fault) explanation = "in kernel " + node.kernel + ", " + fault;
+  return fault ? LAUNCH_FAILED : SUCCESS;
+}
+
+// Later nodes run first, unless they wait for earlier ones.
+void queue_node(const std::shared_ptr<Graph>& graph, size_t at, std::vector<bool>& queued, Stream* stream) {
+  if (queued[at]) return;
+  queued[at] = true;
+  for (size_t earlier : (*graph)[at].after) queue_node(graph, earlier, queued, stream);
+  queue(stream, [=] { return execute((*graph)[at], stream); });
+}
+
+void* load_library(const Elf64_Ehdr* image) {
+  char path[] = "/tmp/emulated-cubin-XXXXXX";
+  const ssize_t bytes = image->e_shoff + image->e_shnum * image->e_shentsize;
+  const int file = mkstemp(path);
+  void* library = write(file, image, bytes) == bytes ? dlopen(path, RTLD_NOW) : nullptr;
+  close(file), unlink(path);
+  return library;
+}
+
+}  // namespace
+
+extern "C" {
+
+Result cuInit(unsigned) { return INIT_RESULT; }
+Result cuDriverGetVersion(int* version) { return give(version, VERSION); }
+
+Result cuGetErrorName(Result result, const char** name) {
+#define NAME(each, number) if (result == each) return give(name, "CUDA_ERROR_" #each);
+  RESULTS(NAME)
+  return INVALID_VALUE;
+}
+
+Result cuGetErrorString(Result result, const char** text) {
+  return give(text, result == LAUNCH_FAILED ? explanation.c_str() : "an emulated failure");
+}
+
+Result cuDeviceGetCount(int* count) { return give(count, 1); }
+Result cuDeviceGet(int* handle, int ordinal) { return ordinal == 0 ? give(handle, 0) : INVALID_VALUE; }
+Result cuDeviceGetName(char* name, int bytes, int) { return snprintf(name, bytes, "CUDA emulator"), SUCCESS; }
+Result cuDeviceTotalMem_v2(size_t* bytes, int) { return give(bytes, TOTAL_BYTES); }
+
+Result cuDeviceGetAttribute(int* value, int which, int) {
+  enum { INTEGRATED = 18, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 };
+  if (which == CAPABILITY_MAJOR) return give(value, CAPABILITY / 10);
+  if (which == CAPABILITY_MINOR) return give(value, CAPABILITY % 10);
+  return which == INTEGRATED ? give(value, 0) : INVALID_VALUE;
+}
+
+Result cuDevicePrimaryCtxRetain(void** context, int) {
+  std::lock_guard guard(lock);
+  retains++;
+  return give(context, &retains);
+}
+
+Result cuDevicePrimaryCtxRelease_v2(int) {
+  std::lock_guard guard(lock);
+  if (--retains == 0) sticky = SUCCESS;
+  return SUCCESS;
+}
+
+Result cuCtxSetCurrent(void* context) { return give(&is_current, context == &retains); }
+
+Result cuMemGetInfo_v2(size_t* free, size_t* total) {
+  NEED_WORKING_CONTEXT;
+  return give(free, free_bytes), give(total, TOTAL_BYTES);
+}
+
+Result cuMemAlloc_v2(void** address, size_t bytes) {
+  NEED_WORKING_CONTEXT;
+  if (bytes == 0) return INVALID_VALUE;
+  if (bytes > free_bytes) return OUT_OF_MEMORY;
+  free_bytes -= bytes;
+  return give(address, device.allocate(bytes));
+}
+
+Result cuMemFree_v2(void* address) {
+  NEED_CONTEXT;
+  free_bytes += device.at(address);
+  return device.erase(address), free(address), SUCCESS;
+}
+
+Result cuMemHostAlloc(void** address, size_t bytes, unsigned) {
+  NEED_WORKING_CONTEXT;
+  return give(address, pinned.allocate(bytes));
+}
+
+Result cuMemFreeHost(void* address) {
+  NEED_CONTEXT;
+  return pinned.erase(address), free(address), SUCCESS;
+}
+
+Result cuMemsetD8Async(void* to, unsigned char value, size_t bytes, Stream* stream) {
+  NEED_WORKING_CONTEXT;
+  return queue(stream, [=] { return device.has(to, bytes) ? (memset(to, value, bytes), SUCCESS) : ILLEGAL_ADDRESS; });
+}
+
+Result cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
+  NEED_WORKING_CONTEXT;
+  return queue_copy(stream, device, to, pinned, from, bytes);
+}
+
+Result cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
+  NEED_WORKING_CONTEXT;
+  return queue_copy(stream, pinned, to, device, from, bytes);
+}
+
+Result cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
+  NEED_WORKING_CONTEXT;
+  return queue_copy(stream, device, to, device, from, bytes);
+}
+
+Result cuStreamCreate(Stream** stream, unsigned) {
+  NEED_WORKING_CONTEXT;
+  return give(stream, new Stream);
+}
+
+Result cuStreamSynchronize(Stream* stream) {
+  NEED_WORKING_CONTEXT;
+  return drain(stream, stream->done + stream->queue.size());
+}
+
+Result cuEventCreate(Event** event, unsigned) {
+  NEED_WORKING_CONTEXT;
+  return give(event, new Event);
+}
+
+Result cuEventRecord(Event* event, Stream* stream) {
+  NEED_WORKING_CONTEXT;
+  return give(event, Event{stream, stream->done + stream->queue.size()});
+}
+
+Result cuEventSynchronize(Event* event) {
+  NEED_WORKING_CONTEXT;
+  return event->stream ? drain(event->stream, event->after) : SUCCESS;
+}
+
+Result cuModuleLoadDataEx(Module** module, const Elf64_Ehdr* image, unsigned count, int* options, void** values) {
+  NEED_WORKING_CONTEXT;
+  enum { ERROR_LOG = 5, ERROR_LOG_BYTES = 6 };
+  if (count != 2 || options[0] != ERROR_LOG || options[1] != ERROR_LOG_BYTES) return INVALID_VALUE;
+  if (memcmp(image, ELFMAG, SELFMAG) != 0) return INVALID_IMAGE;
+  const bool is_real = image->e_machine == EM_CUDA;
+  if (void* library = is_real ? nullptr : load_library(image)) return give(module, new Module{library, {}});
+  const char* log = is_real ? "it is machine code for a real GPU" : dlerror();
+  snprintf(static_cast<char*>(values[0]), uintptr_t(values[1]), "%s", log ? log : "it cannot be saved");
+  return is_real ? NO_BINARY_FOR_GPU : INVALID_IMAGE;
+}
+
+Result cuModuleGetFunction(Function** function, Module* module, const char* name) {
+  NEED_WORKING_CONTEXT;
+  const auto* entry = static_cast<const Entry*>(dlsym(module->library, ("emulated_" + std::string(name)).c_str()));
+  if (!entry) return NOT_FOUND;
+  if (entry->capability != CAPABILITY) return NO_BINARY_FOR_GPU;
+  return give(function, &module->functions.emplace_back(Function{name, *entry}));
+}
+
+Result cuFuncSetAttribute(Function* function, int which, int value) {
+  enum { MOST_DYNAMIC_SHARED_BYTES = 8 };
+  if (which != MOST_DYNAMIC_SHARED_BYTES || size_t(value) > MOST_SHARED_BYTES) return INVALID_VALUE;
+  return give(&function->most_shared_bytes, value);
+}
+
+Result cuLaunchKernel(Function* function, unsigned x, unsigned y, unsigned z, unsigned units_x, unsigned units_y,
+                      unsigned units_z, unsigned shared_bytes, Stream* stream, void** arguments, void** extra) {
+  NEED_WORKING_CONTEXT;
+  Node node;
+  const Result refusal = prepare({function, {x, y, z}, {units_x, units_y, units_z}, shared_bytes, arguments, extra}, node);
+  return refusal ? refusal : queue(stream, [=] { return execute(node, stream); });
+}
+
+Result cuGraphCreate(Graph** graph, unsigned) { return give(graph, new Graph); }
+
+// A node's handle is its index plus one.
+Result cuGraphAddKernelNode_v2(size_t* handle, Graph* graph, const size_t* after, size_t count, NodeParameters* given) {
+  NEED_WORKING_CONTEXT;
+  Node node;
+  if (const Result refusal = prepare(*given, node)) return refusal;
+  for (size_t earlier : std::span(after, count)) node.after.push_back(earlier - 1);
+  graph->push_back(node);
+  return give(handle, graph->size());
+}
+
+Result cuGraphInstantiateWithFlags(std::shared_ptr<Graph>** executable, Graph* graph, unsigned long long) {
+  NEED_WORKING_CONTEXT;
+  return give(executable, new std::shared_ptr<Graph>(new Graph(*graph)));
+}
+
+Result cuGraphUpload(std::shared_ptr<Graph>*, Stream*) { return SUCCESS; }
+
+Result cuGraphLaunch(std::shared_ptr<Graph>* executable, Stream* stream) {
+  NEED_WORKING_CONTEXT;
+  std::vector<bool> queued((*executable)->size());
+  for (size_t at = queued.size(); at-- > 0;) queue_node(*executable, at, queued, stream);
+  return SUCCESS;
+}
+
+Result cuStreamDestroy_v2(Stream* stream) { return destroy(stream); }
+Result cuEventDestroy_v2(Event* event) { return destroy(event); }
+Result cuModuleUnload(Module* module) { return dlclose(module->library), destroy(module); }
+Result cuGraphDestroy(Graph* graph) { return destroy(graph); }
+Result cuGraphExecDestroy(std::shared_ptr<Graph>* executable) { return destroy(executable); }
+}

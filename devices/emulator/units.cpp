@@ -1,0 +1,134 @@
+// Runs the units of a cube as fibers. A warp runs all the way to the next barrier before another starts.
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <cstdarg>
+#include <cstdio>
+
+#include "machine.h"
+
+namespace emulator {
+namespace {
+
+enum class State { fresh, at_warp_operation, at_barrier, finished };
+
+struct Unit {
+  // `swapcontext` makes a system call, so it is used only to reach each stack once.
+  jmp_buf start, paused;
+  State state;
+  int line;
+  WarpOperation operation;
+  void* operands;
+};
+
+// Not a power of two, so that the tops of the stacks fall in different sets of the cache.
+constexpr size_t STACK_BYTES = (256 << 10) + 832;
+alignas(64) std::byte stacks[MOST_UNITS][STACK_BYTES];
+
+Unit units[MOST_UNITS];
+unsigned current;
+Index cube;
+const Launch* running;
+jmp_buf scheduler, abandon;
+char message[256];
+
+void pause_at(State state, int line) {
+  Unit& unit = units[current];
+  unit.state = state, unit.line = line;
+  if (!_setjmp(unit.paused)) _longjmp(scheduler, 1);
+}
+
+void resume(unsigned index) {
+  current = index;
+  if (!_setjmp(scheduler)) _longjmp(units[index].state == State::fresh ? units[index].start : units[index].paused, 1);
+}
+
+void fiber() {
+  if (!_setjmp(units[current].start)) _longjmp(scheduler, 1);
+  running->entry.call();
+  pause_at(State::finished, 0);
+}
+
+void make_fiber(unsigned index) {
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {.ss_sp = stacks[index], .ss_flags = 0, .ss_size = STACK_BYTES};
+  makecontext(&context, fiber, 0);
+  current = index;
+  if (!_setjmp(scheduler)) setcontext(&context);
+}
+
+void require_together(unsigned first, unsigned count) {
+  const Unit& leader = units[first];
+  for (current = first + 1; current < first + count; current++) {
+    const Unit& unit = units[current];
+    const bool same_operation = leader.state != State::at_warp_operation || unit.operation == leader.operation;
+    if (unit.state != leader.state || unit.line != leader.line || !same_operation) {
+      fault("it diverges from unit %u, at line %d against %d (0 is the end)", first, unit.line, leader.line);
+    }
+  }
+  current = first;
+}
+
+void run_warp(unsigned first, bool backwards) {
+  while (true) {
+    for (unsigned lane = 0; lane < LANES; lane++) resume(first + (backwards ? LANES - 1 - lane : lane));
+    require_together(first, LANES);
+    if (units[first].state != State::at_warp_operation) return;
+    void* operands[LANES];
+    for (unsigned lane = 0; lane < LANES; lane++) operands[lane] = units[first + lane].operands;
+    units[first].operation(operands);
+  }
+}
+
+void run_cube(unsigned count, bool backwards) {
+  for (unsigned unit = 0; unit < count; unit++) units[unit].state = State::fresh;
+  do {
+    note_barrier();
+    for (unsigned done = 0; done < count; done += LANES) run_warp(backwards ? count - LANES - done : done, backwards);
+    require_together(0, count);
+  } while (units[0].state != State::finished);
+}
+
+}  // namespace
+
+const char* run(const Launch& launch, std::span<const Bytes> allocations, bool backwards) {
+  static unsigned fibers = 0;
+  while (fibers < launch.units) make_fiber(fibers++);
+  running = &launch;
+  if (_setjmp(abandon)) return message;
+
+  const auto [x, y, z] = launch.grid;
+  const size_t cubes = size_t(x) * y * z;
+  for (size_t done = 0; done < cubes; done++) {
+    const size_t at = backwards ? cubes - 1 - done : done;
+    cube = {unsigned(at % x), unsigned(at / x % y), unsigned(at / x / y)};
+    watch_cube(allocations, {&stacks[0][0], sizeof stacks}, launch.shared_bytes);
+    run_cube(launch.units, backwards);
+  }
+  return nullptr;
+}
+
+void fault(const char* format, ...) {
+  const int used = snprintf(message, sizeof message, "unit %u of cube (%u, %u, %u): ", current, cube.x, cube.y, cube.z);
+  va_list values;
+  va_start(values, format);
+  vsnprintf(message + used, sizeof message - used, format, values);
+  va_end(values);
+  _longjmp(abandon, 1);
+}
+
+void meet(WarpOperation operation, void* operands, int line) {
+  units[current].operation = operation, units[current].operands = operands;
+  pause_at(State::at_warp_operation, line);
+}
+
+void barrier(int line) { pause_at(State::at_barrier, line); }
+
+Index unit_index() { return {current, 0, 0}; }
+Index cube_index() { return cube; }
+Index cube_size() { return {running->units, 1, 1}; }
+Index grid_size() { return running->grid; }
+void* argument(unsigned nth) { return running->arguments[nth]; }
+
+}  // namespace emulator
