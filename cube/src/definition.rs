@@ -4,7 +4,8 @@ use std::fmt::Debug;
 
 use cubecl::cuda::CudaRuntime;
 use cubecl::prelude::*;
-use tensorweld_devices::{Access, Target};
+use tensorweld_devices::{Access, Language, Target};
+use tensorweld_graph::{Rows, Type};
 
 /// The units of every cube. All devices allow this many.
 pub(crate) const UNITS: usize = 256;
@@ -19,6 +20,11 @@ pub(crate) trait Kernel: Debug + Send + Sync {
 
     /// What was chosen, for dumps.
     fn describe(&self) -> String;
+
+    /// The language that it is written in, where a device takes two.
+    fn language(&self, target: Target) -> Language {
+        target.language
+    }
 
     /// Declares its buffers, in the order in which they are bound, and expands its body.
     fn define(&self, definition: &mut Definition);
@@ -57,5 +63,24 @@ impl Definition {
             Access::Constant | Access::Read => self.builder.input_array(element).into(),
             Access::Write => self.builder.output_array(element).into(),
         }
+    }
+
+    /// Declares the next buffer as a value of the graph that is only read.
+    pub fn value<T: CubePrimitive>(&mut self, ty: Type) -> NativeExpand<Array<T>> {
+        self.buffer(if ty.rows == Rows::Shared { Access::Constant } else { Access::Read })
+    }
+
+    /// Declares something for each item.
+    pub fn sequence<T: CubeType, I>(
+        &mut self,
+        items: impl IntoIterator<Item = I>,
+        mut declare: impl FnMut(&mut Self, I) -> T::ExpandType,
+    ) -> SequenceExpand<T> {
+        let mut sequence = Sequence::__expand_new(self.scope());
+        for item in items {
+            let declared = declare(self, item);
+            sequence.__expand_push_method(self.scope(), declared);
+        }
+        sequence
     }
 }

@@ -16,7 +16,8 @@ use crate::intrinsics;
 /// The source of a kernel in the target's language, with `name` as its entry point. It is the same on every call.
 pub(crate) fn emit(kernel: &dyn Kernel, target: Target, name: &str) -> Result<Source> {
     let (definition, buffers) = Definition::build(kernel, target, name);
-    let (text, shared_bytes) = match target.language {
+    let language = kernel.language(target);
+    let (text, shared_bytes) = match language {
         Language::Cuda => {
             let mut compiled = compile::<CudaCompiler>(definition)?;
             // The prelude defines the vector types, which would otherwise come in the order of a hash table.
@@ -39,8 +40,8 @@ pub(crate) fn emit(kernel: &dyn Kernel, target: Target, name: &str) -> Result<So
          {room}; run this model with --device cpu",
         buffers.len(),
     );
-    let text = intrinsics::link(&text, target.language);
-    Ok(Source { name: name.to_owned(), language: target.language, text, buffers, units: UNITS as u32, shared_bytes })
+    let text = intrinsics::link(&text, language);
+    Ok(Source { name: name.to_owned(), language, text, buffers, units: UNITS as u32, shared_bytes })
 }
 
 fn compile<C: Compiler + Default>(definition: KernelDefinition) -> Result<C::Representation> {

@@ -1,6 +1,20 @@
 //! The lowering of plans through cubecl to CUDA, Metal, Vulkan and DirectX 12.
+//!
+//! cubecl is the compiler here, and a [`Driver`](tensorweld_devices::Driver) runs the source that it gives. [`Compiled`]
+//! chooses the kernels and plans the memory, from headers alone and with no device. Loading it gives a [`Gpu`].
 
+mod compiled;
 mod definition;
 mod emit;
+mod executor;
 mod intrinsics;
 mod kernels;
+mod lowering;
+mod weights;
+
+pub use compiled::{Compiled, Memory, Progress, Settings};
+pub use executor::Gpu;
+
+fn failed(cause: tensorweld_devices::Error) -> tensorweld_codegen::Error {
+    tensorweld_codegen::Error::Device(Box::new(cause))
+}

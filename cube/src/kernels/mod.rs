@@ -1,3 +1,16 @@
 //! The kernels. Each says in which order it sums, and no order depends on the number of rows.
+//!
+//! A cube's first axis counts blocks of rows. A launch may have more of them than the step has rows, so every kernel
+//! takes the real count from the step's table, which is its first buffer.
 
+pub(crate) mod attention;
+pub(crate) mod banks;
+pub(crate) mod conv;
+pub(crate) mod delta;
+pub(crate) mod fetch;
+mod math;
+pub(crate) mod product;
+mod quads;
+pub(crate) mod rows;
+pub(crate) mod table;
 pub(crate) mod team;

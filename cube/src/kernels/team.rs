@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 use tensorweld_graph::Reduction;
 
-use crate::definition::UNITS;
+use crate::definition::{Quad, UNITS};
 
 /// A team is an aligned run of units whose length is a power of two. All units of the cube must make the same calls.
 ///
@@ -11,14 +11,20 @@ use crate::definition::UNITS;
 #[derive(CubeType, Clone)]
 pub(crate) struct Teams {
     board: SharedMemory<f32>,
+    quad_board: SharedMemory<Quad<f32>>,
     #[cube(comptime)]
     plane: usize,
+}
+
+impl Teams {
+    /// The most shared memory that it takes.
+    pub const SHARED_BYTES: usize = 20 * UNITS;
 }
 
 #[cube]
 impl Teams {
     pub fn new(#[comptime] plane: usize) -> Teams {
-        Teams { board: SharedMemory::new(UNITS), plane }
+        Teams { board: SharedMemory::new(UNITS), quad_board: SharedMemory::new(UNITS), plane }
     }
 
     /// The sum or maximum of a team's values, in each of its units. Neighbours combine first, then pairs, and so on.
@@ -40,11 +46,11 @@ impl Teams {
     }
 
     /// The value of the unit whose index differs from this one's in the bit `distance`.
-    pub fn swap(&self, value: f32, #[comptime] distance: usize) -> f32 {
+    pub fn swap(&self, value: Quad<f32>, #[comptime] distance: usize) -> Quad<f32> {
         if comptime![distance < self.plane] {
             plane_shuffle_xor(value, comptime![distance as u32])
         } else {
-            let mut board = self.board;
+            let mut board = self.quad_board;
             board[UNIT_POS_X as usize] = value;
             sync_cube();
             let other = board[UNIT_POS_X as usize ^ distance];

@@ -1,5 +1,9 @@
-//! Random weights and a step driver, for tests and benchmarks of kernels. Everything here panics on misuse.
+//! Random weights, a step driver and a suite of cases, for tests and benchmarks of kernels. All of it panics on misuse.
 
+mod check;
+pub mod suite;
+
+pub use check::{Check, SCHEDULES};
 use fastrand::Rng;
 use half::{bf16, f16};
 use tempfile::TempDir;
@@ -53,6 +57,18 @@ impl Tensors {
     /// Adds a table from which [`rows`] gives each token `width` random floats.
     pub fn rows(self, name: &str, width: usize) -> Self {
         self.random(name, &[VOCABULARY, width], Format::F32)
+    }
+
+    /// Adds such a table, whose values lie well away from where int8 rounding could go either way.
+    pub fn rows_off_ties(mut self, name: &str, width: usize) -> Self {
+        let mut values = Vec::new();
+        for span in (0..VOCABULARY * width).filter(|at| at % width % 128 == 0) {
+            // Every group of a span has the same peak, whatever its size.
+            let step = (0.5 + self.random.f32()) / 190.0;
+            let code = |at| if at % 32 == 5 { 127.0 } else { f32::from(self.random.i8(-126..127)) + 0.3 };
+            values.extend((0..128.min(width - span % width)).map(code).map(|code| code * step));
+        }
+        self.raw(name, &[VOCABULARY, width], Format::F32, bytemuck::cast_slice(&values))
     }
 
     /// Writes the file, and builds a graph over it with one output.

@@ -1,0 +1,68 @@
+//! Compares an executor with the reference, and with itself under other schedules.
+
+use std::slice::from_ref;
+
+use super::{Case, random_text, run_texts};
+use crate::{CacheType, Executor, Rounding};
+
+/// Tokens per text and step. Together they reach every plan, register tile and way of unpacking.
+pub const SCHEDULES: [&[usize]; 3] = [&[1], &[2, 3, 4, 5, 6, 7, 11, 13], &[64, 33]];
+
+/// A case, and how it is run and judged.
+pub struct Check {
+    /// What it is about.
+    pub name: String,
+    /// Its graph has a row of output for each token.
+    pub case: Case,
+    /// Applies to the reference too.
+    pub rounding: Rounding,
+    /// Applies to the reference too.
+    pub cache: CacheType,
+    /// The length of its text.
+    pub tokens: usize,
+    /// The error allowed, relative to the largest result.
+    pub tolerance: f32,
+}
+
+impl Check {
+    /// With nothing rounded.
+    pub fn new(name: String, case: Case, tokens: usize, tolerance: f32) -> Self {
+        Self { name, case, rounding: Rounding::None, cache: CacheType::F32, tokens, tolerance }
+    }
+
+    /// The results for its text, in one step.
+    pub fn results(&self, executor: &mut dyn Executor) -> Vec<f32> {
+        run_texts(executor, from_ref(&random_text(1, self.tokens)), &[self.tokens]).remove(0)
+    }
+
+    /// The reference's.
+    pub fn expected(&self) -> Vec<f32> {
+        self.results(&mut self.case.reference(self.rounding, self.cache))
+    }
+
+    /// The largest error relative to the largest result, or the first one that is too large.
+    pub fn accuracy(&self, got: &[f32], want: &[f32]) -> Result<f32, String> {
+        let largest = want.iter().fold(0.0f32, |largest, x| largest.max(x.abs()));
+        assert!(largest > 0.0 && want.iter().all(|x| x.is_finite()), "{}: the case proves nothing", self.name);
+        assert_eq!(got.len(), want.len(), "{}", self.name);
+        got.iter().zip(want).enumerate().try_fold(0.0f32, |worst, (at, (got, want))| {
+            match (got - want).abs() / largest {
+                error if error <= self.tolerance => Ok(worst.max(error)),
+                _ => Err(format!("{}: element {at} is {got}, not {want}", self.name)),
+            }
+        })
+    }
+
+    /// Whether the bits of `results` come again in steps of `chunks`, beside another text and alone.
+    pub fn exactness(&self, executor: &mut dyn Executor, chunks: &[usize], results: &[f32]) -> Result<(), String> {
+        let texts = [random_text(2, self.tokens * 2 / 3), random_text(1, self.tokens)];
+        // The second run also finds the first one's state in its slot and pages.
+        for (texts, company) in [(&texts[..], "beside a mate"), (&texts[1..], "alone")] {
+            let again = run_texts(executor, texts, chunks).pop().expect("a result for each text");
+            if !again.iter().map(|x| x.to_bits()).eq(results.iter().map(|x| x.to_bits())) {
+                return Err(format!("{}: bits differ {company}, in steps of {chunks:?}", self.name));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,173 @@
+//! A model with its kernels chosen and its memory planned.
+
+use tensorweld_codegen::{ArenaLayout, Bounds, CacheType, Fused, Plan, Result};
+use tensorweld_devices::{Driver, Source, Target};
+use tensorweld_formats::Checkpoint;
+use tensorweld_graph::{Rows, ensure};
+
+use crate::Gpu;
+use crate::kernels::product::activations::row_words;
+use crate::lowering::state::{Room, StateLayout};
+use crate::lowering::{Catalogue, Launches, Lowering, Scratch};
+use crate::weights::Store;
+
+/// A step gives at most this much output. Every token's logits would otherwise outweigh all other activations.
+const MOST_OUTPUT_BYTES: usize = 64 << 20;
+
+/// How to run on a GPU.
+#[derive(Debug, Clone, Copy)]
+pub struct Settings {
+    /// What the device can do.
+    pub target: Target,
+    /// The most tokens in a step.
+    pub batch: usize,
+    /// The most tokens in a sequence.
+    pub context: usize,
+    /// The element type of paged state.
+    pub cache: CacheType,
+}
+
+/// The bytes of device memory that a model takes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Memory {
+    /// Packed matrices and constants.
+    pub weights: usize,
+    /// Activations and scratch.
+    pub working: usize,
+    /// For each sequence.
+    pub slot: usize,
+    /// For each page of tokens.
+    pub page: usize,
+}
+
+/// How far loading has come.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[allow(missing_docs, reason = "each variant's text names its fields")]
+pub enum Progress {
+    /// `done` of `total` kernels are compiled.
+    Kernels { done: u64, total: u64 },
+    /// `done` of `total` bytes of weights are on the device.
+    Weights { done: u64, total: u64 },
+}
+
+/// Where values lie, and what is launched, for steps up to one size.
+pub(crate) struct Rung {
+    pub plan: Plan,
+    pub launches: Launches,
+}
+
+/// A model with its kernels chosen and its memory planned, from headers alone.
+pub struct Compiled {
+    pub(crate) fused: Fused,
+    pub(crate) settings: Settings,
+    pub(crate) store: Store,
+    pub(crate) state: StateLayout,
+    pub(crate) catalogue: Catalogue,
+    /// Smallest first.
+    pub(crate) rungs: Vec<Rung>,
+}
+
+impl Compiled {
+    /// Reads no weight. An op with no GPU kernel is an error.
+    pub fn new(fused: Fused, settings: Settings) -> Result<Self> {
+        let store = Store::new(&fused, settings.target)?;
+        let state = StateLayout::new(&fused.graph, settings, Room::of_context(settings))?;
+        let mut compiled = Self { fused, settings, store, state, catalogue: Catalogue::default(), rungs: Vec::new() };
+        compiled.lower()?;
+        Ok(compiled)
+    }
+
+    /// Makes the rungs for the present settings and state.
+    pub(crate) fn lower(&mut self) -> Result<()> {
+        let limit = self.limit()?;
+        let mut ladder = Bounds::ladder(limit.tokens).to_vec();
+        ladder.iter_mut().for_each(|bounds| bounds.outputs = bounds.outputs.min(limit.outputs));
+        ladder.dedup();
+
+        let Self { fused, settings, store, state, catalogue, .. } = self;
+        let (alignment, bank) = (Target::ALIGNMENT / 4, settings.target.buffer_bytes / 4);
+        let rung = |bounds: Bounds| {
+            let (graph, scratch) = (&fused.graph, Scratch::default());
+            let launches =
+                Lowering { settings: *settings, bounds, graph, store, state, catalogue, scratch }.lower(fused)?;
+            Ok(Rung { plan: Plan::with_layout(fused, bounds, ArenaLayout { row_words, alignment, bank }), launches })
+        };
+        self.rungs = ladder.into_iter().map(rung).collect::<Result<_>>()?;
+        Ok(())
+    }
+
+    /// The most rows for which every value fits a buffer.
+    fn limit(&self) -> tensorweld_graph::Result<Bounds> {
+        let (Fused { graph, steps }, room) = (&self.fused, self.settings.target.buffer_bytes);
+        let widest = |axis: Rows| {
+            let written = steps.iter().filter(|step| step.rows == axis).flat_map(|step| &step.writes);
+            written.map(|&id| 4 * row_words(graph[id].ty)).fold(1, usize::max)
+        };
+        let (token, output) = (widest(Rows::Tokens), widest(Rows::Outputs));
+        ensure!(token.max(output) <= room, "a row is too wide for this device's buffers; use --device cpu");
+        let tokens = self.settings.batch.min(room / token);
+        Ok(Bounds { tokens, outputs: (room.min(MOST_OUTPUT_BYTES) / output).clamp(1, tokens) })
+    }
+
+    /// The steps.
+    pub fn fused(&self) -> &Fused {
+        &self.fused
+    }
+
+    /// The rung for steps of this size, or the largest.
+    fn rung(&self, bounds: Bounds) -> &Rung {
+        let largest = self.rungs[self.rungs.len() - 1].plan.bounds;
+        let (tokens, outputs) = (bounds.tokens.min(largest.tokens), bounds.outputs.min(largest.outputs));
+        let admits = |rung: &&Rung| tokens <= rung.plan.bounds.tokens && outputs <= rung.plan.bounds.outputs;
+        self.rungs.iter().find(admits).expect("the largest admits that")
+    }
+
+    /// The memory plan that steps of this size use.
+    pub fn plan(&self, bounds: Bounds) -> &Plan {
+        &self.rung(bounds).plan
+    }
+
+    /// For each fused step, what each of its launches runs in steps of this size.
+    pub fn launches(&self, bounds: Bounds) -> Vec<Vec<String>> {
+        let steps = self.rung(bounds).launches.steps.iter();
+        steps.map(|launches| launches.iter().map(|launch| self.catalogue.describe(launch.kernel)).collect()).collect()
+    }
+
+    /// Every distinct kernel.
+    pub fn sources(&self) -> Result<Vec<Source>> {
+        Ok(self.catalogue.sources(0, self.settings.target)?)
+    }
+
+    /// What it takes on the device.
+    pub fn memory(&self) -> Memory {
+        let scratch = self.scratch();
+        Memory {
+            weights: self.store.bytes(),
+            working: self.arena_bytes() + scratch.bytes,
+            slot: self.state.item_bytes(false),
+            page: self.state.item_bytes(true) + scratch.page_bytes,
+        }
+    }
+
+    pub(crate) fn arena_bytes(&self) -> usize {
+        self.rungs.iter().map(|rung| 4 * rung.plan.words).fold(0, usize::max)
+    }
+
+    /// Enough for every rung.
+    pub(crate) fn scratch(&self) -> Scratch {
+        self.rungs.iter().map(|rung| rung.launches.scratch).fold(Scratch::default(), |most, own| Scratch {
+            bytes: most.bytes.max(own.bytes),
+            page_bytes: most.page_bytes.max(own.page_bytes),
+        })
+    }
+
+    /// Compiles the kernels for the device, and then uploads the weights. `progress` is called from any thread.
+    pub fn load(
+        self,
+        driver: Box<dyn Driver>,
+        checkpoint: &Checkpoint,
+        progress: &(dyn Fn(Progress) + Sync),
+    ) -> Result<Gpu> {
+        Gpu::load(self, driver, checkpoint, progress)
+    }
+}

@@ -1,0 +1,144 @@
+//! A model's memory on the device, and what each operand of a launch is in it.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use tensorweld_codegen::{Bounds, Plan};
+use tensorweld_devices::{Binding, BufferId, Driver, Result, Target};
+use tensorweld_graph::{Batch, Input, NodeId, Op};
+
+use crate::Compiled;
+use crate::kernels::table;
+use crate::lowering::Operand;
+use crate::lowering::state::Room;
+
+/// A buffer that can be replaced by a larger one.
+#[derive(Default)]
+struct Growing(Option<Binding>);
+
+impl Growing {
+    /// If the new buffer cannot be had, the old one stays.
+    fn grow(&mut self, driver: &mut dyn Driver, bytes: usize, keep: bool, purpose: &str) -> Result<()> {
+        let bytes = bytes.max(1).next_multiple_of(Target::ALIGNMENT);
+        if self.0.as_ref().is_none_or(|old| old.bytes.end < bytes) {
+            let buffer = driver.allocate(bytes, purpose)?;
+            if let Some(old) = self.0.replace(Binding { buffer, bytes: 0..bytes }) {
+                if keep {
+                    driver.copy(old.buffer, buffer, old.bytes.end)?;
+                }
+                driver.free(old.buffer);
+            }
+        }
+        Ok(())
+    }
+
+    fn whole(&self) -> Binding {
+        self.0.clone().expect("it has grown once")
+    }
+}
+
+/// Where the host's one write for each step puts things, in bytes. The table comes last, since its length varies.
+struct StepLayout {
+    tokens: Range<usize>,
+    coordinates: Range<usize>,
+}
+
+impl StepLayout {
+    fn new(bounds: Bounds) -> Self {
+        let [tokens, coordinates] = [4, 12].map(|bytes| (bytes * bounds.tokens).next_multiple_of(Target::ALIGNMENT));
+        Self { tokens: 0..tokens, coordinates: tokens..tokens + coordinates }
+    }
+
+    fn input(&self, input: Input) -> Range<usize> {
+        match input {
+            Input::Tokens => self.tokens.clone(),
+            Input::Coordinates => self.coordinates.clone(),
+        }
+    }
+}
+
+pub(super) struct Buffers {
+    weights: Vec<BufferId>,
+    /// In banks as large as a buffer can be.
+    arena: Vec<BufferId>,
+    step: Growing,
+    scratch: Growing,
+    state: HashMap<NodeId, Vec<Growing>>,
+    /// What the last step's write held.
+    staging: Vec<u32>,
+}
+
+impl Buffers {
+    /// Nothing can be bound until they have grown.
+    pub fn new(driver: &mut dyn Driver, compiled: &Compiled, weights: Vec<BufferId>) -> Result<Self> {
+        let (total, bank) = (compiled.arena_bytes(), compiled.settings.target.buffer_bytes);
+        let arena = (0..total).step_by(bank).map(|start| driver.allocate(bank.min(total - start), "activations"));
+        let (arena, [step, scratch]) = (arena.collect::<Result<_>>()?, Default::default());
+        Ok(Self { weights, arena, step, scratch, state: HashMap::new(), staging: Vec::new() })
+    }
+
+    /// Keeps the state that there is. Whether or not it succeeds, earlier bindings may be void.
+    pub fn grow(&mut self, driver: &mut dyn Driver, compiled: &Compiled, room: Room) -> Result<()> {
+        for (&id, declared) in &compiled.state.0 {
+            let (banks, banking) = (self.state.entry(id).or_default(), declared.banking);
+            let purpose = if declared.is_paged { "the key-value cache" } else { "the sequences' recurrent state" };
+            banks.resize_with(banking.banks, Growing::default);
+            for (nth, bank) in banks.iter_mut().enumerate() {
+                let items = room.items(declared.is_paged).saturating_sub(nth * banking.per_bank).min(banking.per_bank);
+                bank.grow(driver, items * banking.item_bytes, true, purpose)?;
+            }
+        }
+        let (scratch, longest) = (compiled.scratch(), room.pages.min(Room::of_context(compiled.settings).pages));
+        self.scratch.grow(driver, scratch.bytes.max(longest * scratch.page_bytes), false, "scratch")?;
+
+        // Sequences may share pages, so each may list as many as the longest has.
+        let bounds = compiled.rungs[compiled.rungs.len() - 1].plan.bounds;
+        let entries = longest * room.slots.min(bounds.tokens);
+        let bytes = StepLayout::new(bounds).coordinates.end + 4 * table::words(bounds.tokens, entries);
+        self.staging.reserve((bytes / 4).saturating_sub(self.staging.len()));
+        self.step.grow(driver, bytes, false, "page tables")
+    }
+
+    /// Sends a batch's inputs and its table.
+    pub fn write_step(&mut self, driver: &mut dyn Driver, bounds: Bounds, batch: &Batch) -> Result<()> {
+        let layout = StepLayout::new(bounds);
+        self.staging.clear();
+        for input in [Input::Tokens, Input::Coordinates] {
+            self.staging.extend(bytemuck::cast_slice(batch.input(input)) as &[u32]);
+            self.staging.resize(layout.input(input).end / 4, 0);
+        }
+        table::write(batch, &mut self.staging);
+        driver.write(self.step.whole().buffer, 0, bytemuck::cast_slice(&self.staging))
+    }
+
+    /// The table, and then the operands.
+    pub fn bind(&self, compiled: &Compiled, plan: &Plan, operands: &[Operand]) -> Vec<Binding> {
+        let mut table = self.step.whole();
+        table.bytes.start = StepLayout::new(plan.bounds).coordinates.end;
+        let mut bindings = vec![table];
+        for operand in operands {
+            match operand {
+                Operand::Value(id) => bindings.push(self.value(compiled, plan, *id)),
+                Operand::Stored(place) => bindings.push(place.binding(&self.weights)),
+                Operand::State(id) => bindings.extend(self.state[id].iter().map(Growing::whole)),
+                Operand::Scratch => bindings.push(self.scratch.whole()),
+            }
+        }
+        bindings
+    }
+
+    pub fn value(&self, compiled: &Compiled, plan: &Plan, id: NodeId) -> Binding {
+        match (plan.place(id), &compiled.fused.graph[id].op) {
+            (Some(words), _) => {
+                let (start, bank) = (4 * words.start, compiled.settings.target.buffer_bytes);
+                // Kernels read whole quads, so the padding is bound too.
+                let bytes = start % bank..start % bank + (4 * words.len()).next_multiple_of(Target::ALIGNMENT);
+                Binding { buffer: self.arena[start / bank], bytes }
+            }
+            (None, Op::Input(input)) => {
+                Binding { bytes: StepLayout::new(plan.bounds).input(*input), ..self.step.whole() }
+            }
+            (None, _) => compiled.store.constant(id).binding(&self.weights),
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! Loads a compiled model onto a device, and runs its plans.
+
+mod buffers;
+
+use buffers::Buffers;
+use tensorweld_codegen::{Bounds, Constants, Error, Executor, Plan, Result};
+use tensorweld_devices::{Dispatch, Driver, KernelId, MatrixUnit, RecordingId};
+use tensorweld_formats::Checkpoint;
+use tensorweld_graph::{Batch, Rows};
+
+use crate::compiled::Rung;
+use crate::kernels::table;
+use crate::lowering::state::{Room, StateLayout};
+use crate::lowering::{Catalogue, Launch};
+use crate::{Compiled, Progress, failed};
+
+/// The pages that exist from the start.
+const FIRST_PAGES: usize = 32;
+
+/// A loaded model on a GPU. A step is one write and one recording: it allocates and compiles nothing.
+pub struct Gpu {
+    driver: Box<dyn Driver>,
+    compiled: Compiled,
+    /// In the catalogue's order.
+    kernels: Vec<KernelId>,
+    buffers: Buffers,
+    room: Room,
+    /// One for each rung.
+    recordings: Vec<RecordingId>,
+    /// The last step's rung, and its tokens and outputs.
+    last: (usize, [u32; 2]),
+    output: Vec<f32>,
+}
+
+impl Gpu {
+    pub(crate) fn load(
+        mut compiled: Compiled,
+        mut driver: Box<dyn Driver>,
+        checkpoint: &Checkpoint,
+        progress: &(dyn Fn(Progress) + Sync),
+    ) -> Result<Self> {
+        let kernels = match compile(&mut *driver, &compiled, 0, progress) {
+            Err(Error::Device(cause)) if compiled.settings.target.matrix == Some(MatrixUnit::Simdgroup) => {
+                tracing::warn!("prompts will be slower, as the GPU's matrix instructions cannot be used: {cause}");
+                (compiled.settings.target.matrix, compiled.catalogue) = (None, Catalogue::default());
+                compiled.lower()?;
+                compile(&mut *driver, &compiled, 0, progress)
+            }
+            outcome => outcome,
+        }?;
+        let constants = Constants::evaluate(&compiled.fused.graph, checkpoint)?;
+        let report = |done, total| progress(Progress::Weights { done, total });
+        let weights = compiled.store.upload(&mut *driver, checkpoint, &constants, &report)?;
+        let buffers = Buffers::new(&mut *driver, &compiled, weights).map_err(failed)?;
+
+        let first = Room::of_context(compiled.settings);
+        let (room, recordings, last, output) = Default::default();
+        let mut gpu = Self { driver, compiled, kernels, buffers, room, recordings, last, output };
+        gpu.grow(Room { pages: first.pages.min(FIRST_PAGES), ..first })?;
+        gpu.driver.finish().map_err(failed)?;
+        Ok(gpu)
+    }
+
+    /// If memory runs out, the sequences that there was room for can go on.
+    fn grow(&mut self, room: Room) -> Result<()> {
+        if !self.compiled.state.holds(room) {
+            self.add_banks(room)?;
+        }
+        self.recordings.drain(..).for_each(|recording| self.driver.forget(recording));
+        let grown = self.buffers.grow(&mut *self.driver, &self.compiled, room);
+        if grown.is_ok() {
+            self.room = room;
+        } else {
+            self.buffers.grow(&mut *self.driver, &self.compiled, self.room).map_err(failed)?;
+        }
+        for Rung { plan, launches } in &self.compiled.rungs {
+            let Bounds { tokens, outputs } = plan.bounds;
+            let replay = (tokens <= Bounds::FEW).then_some([tokens as u32, outputs as u32]);
+            let dispatches = launches.steps.iter().flatten().map(|launch| self.dispatch(plan, launch)).collect();
+            self.recordings.push(self.driver.record(dispatches, replay).map_err(failed)?);
+        }
+        grown.map_err(failed)
+    }
+
+    /// Only several long sequences together can outgrow the banks that the kernels were made for.
+    fn add_banks(&mut self, room: Room) -> Result<()> {
+        let Self { driver, compiled, kernels, .. } = self;
+        let context = Room::of_context(compiled.settings);
+        let room = Room { pages: room.pages.max(context.pages), ..room };
+        let mut state = StateLayout::new(&compiled.fused.graph, compiled.settings, room)?;
+        let catalogued = compiled.catalogue.len();
+        std::mem::swap(&mut compiled.state, &mut state);
+        match compiled.lower().and_then(|()| compile(&mut **driver, compiled, kernels.len(), &|_| {})) {
+            Ok(added) => Ok(kernels.extend(added)),
+            Err(cause) => {
+                compiled.state = state;
+                compiled.catalogue.truncate(catalogued);
+                compiled.lower().and(Err(cause))
+            }
+        }
+    }
+
+    fn dispatch(&self, plan: &Plan, launch: &Launch) -> Dispatch {
+        let bindings = self.buffers.bind(&self.compiled, plan, &launch.operands);
+        Dispatch { kernel: self.kernels[launch.kernel], bindings, grid: launch.grid }
+    }
+
+    /// Sends a batch to the device, after checking all that kernels take on trust.
+    fn begin(&mut self, batch: &Batch) -> Result<()> {
+        let rows = [Rows::Tokens, Rows::Outputs].map(|axis| batch.rows(axis) as u32);
+        let refuse = |what: &str| tensorweld_graph::Error(format!("a step of {} tokens {what}", rows[0]));
+        let admitting =
+            self.compiled.rungs.iter().take(self.recordings.len()).position(|it| it.plan.bounds.admits(batch));
+        let rung = admitting.ok_or_else(|| refuse("fits no plan"))?;
+        let has_state = batch.segments().iter().all(|segment| {
+            segment.slot < self.room.slots && batch.pages(segment).iter().all(|&page| (page as usize) < self.room.pages)
+        });
+        if !has_state || table::longest(batch) > self.room.pages.min(Room::of_context(self.compiled.settings).pages) {
+            return Err(refuse("lies outside the state that was reserved").into());
+        }
+        self.last = (rung, rows);
+        self.buffers.write_step(&mut *self.driver, self.compiled.rungs[rung].plan.bounds, batch).map_err(failed)
+    }
+}
+
+/// Compiles the catalogue's kernels from `first` on.
+fn compile(
+    driver: &mut dyn Driver,
+    compiled: &Compiled,
+    first: usize,
+    progress: &(dyn Fn(Progress) + Sync),
+) -> Result<Vec<KernelId>> {
+    let total = (compiled.catalogue.len() - first) as u64;
+    let report = |done: usize| progress(Progress::Kernels { done: done as u64, total });
+    report(0);
+    let sources = compiled.catalogue.sources(first, compiled.settings.target)?;
+    driver.compile(&sources.iter().collect::<Vec<_>>(), &report).map_err(failed)
+}
+
+impl Executor for Gpu {
+    fn reserve(&mut self, slots: usize, pages: usize) -> Result<()> {
+        let needed = Room { slots: slots.max(self.room.slots), pages: pages.max(self.room.pages) };
+        if needed == self.room {
+            return Ok(());
+        }
+        // Growing copies the cache, so it takes half as much again, up to what these sequences can ever fill.
+        let most = needed.slots * Room::of_context(self.compiled.settings).pages;
+        let ample = Room { pages: (self.room.pages * 3 / 2).min(most).max(needed.pages), ..needed };
+        if pages > self.room.pages && ample != needed && self.compiled.state.holds(ample) && self.grow(ample).is_ok() {
+            return Ok(());
+        }
+        self.grow(needed)
+    }
+
+    fn run(&mut self, batch: &Batch) -> Result<()> {
+        self.begin(batch)?;
+        self.driver.run(self.recordings[self.last.0], self.last.1).map_err(failed)
+    }
+
+    fn output(&mut self, index: usize) -> Result<&[f32]> {
+        let (graph, (rung, rows)) = (&self.compiled.fused.graph, self.last);
+        let id = graph.outputs()[index].1;
+        let floats = rows[usize::from(graph[id].ty.rows == Rows::Outputs)] as usize * graph[id].ty.width();
+        let mut binding = self.buffers.value(&self.compiled, &self.compiled.rungs[rung].plan, id);
+        binding.bytes.end = binding.bytes.start + 4 * floats;
+        self.output.resize(floats, 0.0);
+        match floats {
+            0 => self.driver.finish(),
+            _ => self.driver.read(&binding, bytemuck::cast_slice_mut(&mut self.output)),
+        }
+        .map_err(failed)?;
+        Ok(&self.output)
+    }
+
+    fn limit(&self) -> Option<Bounds> {
+        self.compiled.rungs.last().map(|rung| rung.plan.bounds)
+    }
+}

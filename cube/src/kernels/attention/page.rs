@@ -1,0 +1,210 @@
+//! A cube's queries against one page: scores, their softmax, and the weighted sum of values.
+
+use cubecl::prelude::*;
+use tensorweld_graph::{PAGE_TOKENS, Reduction};
+
+use super::Tiling;
+use super::cache::Cache;
+use super::fold::{NO_SCORE, Softmax};
+use crate::definition::{Quad, UNITS};
+use crate::kernels::quads::{filled, quad, quad_of_run, total, view};
+use crate::kernels::team::Teams;
+
+/// The units that take one query's softmax.
+pub(super) const TEAM: usize = 8;
+/// The runs of units that each score a whole page. They take turns among the queries.
+const SCORERS: usize = UNITS / PAGE_TOKENS;
+/// The quads of keys or of values that a unit requests before it uses any.
+const IN_FLIGHT: usize = 8;
+
+/// A cube's queries. Those of tokens past its last repeat that token.
+#[derive(CubeType)]
+pub(super) struct Queries {
+    /// Of its first token.
+    pub row: usize,
+    pub position: usize,
+    pub tokens: usize,
+    pub first_head: usize,
+    #[cube(comptime)]
+    pub tiling: Tiling,
+}
+
+#[cube]
+impl Queries {
+    fn token(&self, query: usize) -> usize {
+        (query / comptime![self.tiling.cube_heads]).min(self.tokens - 1)
+    }
+
+    /// Its place among all queries of the step.
+    pub fn index(&self, query: usize) -> usize {
+        let (token, head) = (self.token(query), query % comptime![self.tiling.cube_heads]);
+        (self.row + token) * comptime![self.tiling.heads] + self.first_head + head
+    }
+
+    /// The quad of every value that this unit sums.
+    pub fn value_quad(&self) -> usize {
+        UNIT_POS_X as usize % comptime![UNITS / self.tiling.value_teams()]
+    }
+
+    fn unclamped(&self, #[comptime] own: usize) -> usize {
+        let teams = comptime![self.tiling.value_teams()];
+        own * teams + UNIT_POS_X as usize / comptime![UNITS / teams]
+    }
+
+    /// The query of one of this unit's sums.
+    pub fn summed(&self, #[comptime] own: usize) -> usize {
+        self.unclamped(own).min(comptime![self.tiling.queries() - 1])
+    }
+
+    /// Whether that sum is part of a result.
+    pub fn stores(&self, #[comptime] own: usize) -> bool {
+        let (queries, quads) =
+            (self.tokens * comptime![self.tiling.cube_heads], comptime![self.tiling.page.value_quads()]);
+        self.unclamped(own) < queries && self.value_quad() < quads
+    }
+}
+
+/// A cube's shared memory.
+#[derive(CubeType)]
+pub(super) struct Board {
+    /// `[query, quad]`, already scaled.
+    queries: SharedMemory<Quad<f32>>,
+    /// `[query, token]`: scores, and then their exponentials.
+    weights: SharedMemory<f32>,
+    /// The peak and the mass of each query.
+    summaries: SharedMemory<f32>,
+    teams: Teams,
+}
+
+impl Board {
+    pub fn bytes(tiling: Tiling, plane: usize) -> usize {
+        let for_teams = if plane < TEAM { 4 * UNITS } else { 0 };
+        4 * tiling.queries() * (4 * tiling.page.key_quads() + PAGE_TOKENS + 4) + for_teams
+    }
+}
+
+#[cube]
+impl Board {
+    pub fn new(q: &Array<Quad<f32>>, own: &Queries, #[comptime] scale: f32, #[comptime] plane: usize) -> Board {
+        let (count, page) = (comptime![own.tiling.queries()], comptime![own.tiling.page]);
+        let quads = comptime![page.key_quads()];
+        let mut queries = SharedMemory::<Quad<f32>>::new(comptime![count * quads]);
+        for at in range_stepped(UNIT_POS_X as usize, comptime![count * quads], UNITS) {
+            let quad = quad_of_run::<f32>(&view::<f32>(q), own.index(at / quads), at % quads, page.key_width, quads);
+            queries[at] = quad * Quad::new(scale);
+        }
+        let weights = SharedMemory::new(comptime![count * PAGE_TOKENS]);
+        Board { queries, weights, summaries: SharedMemory::new(comptime![2 * count]), teams: Teams::new(plane) }
+    }
+
+    /// This unit's sums of values over the `nth` page of its sequence, which is kept at `page`.
+    pub fn attend(&self, cache: &Cache, own: &Queries, nth: usize, page: usize) -> Array<Quad<f32>> {
+        let head = own.first_head / comptime![own.tiling.heads / own.tiling.page.heads];
+        // The tokens of this page that the first query sees, which may count some of later pages.
+        let seen = own.position + 1 - nth * PAGE_TOKENS;
+        sync_cube();
+        self.score(cache, own, page, head, seen);
+        sync_cube();
+        self.exponentiate(own, seen);
+        sync_cube();
+        self.sum_values(cache, own, page, head, (seen + own.tokens - 1).min(PAGE_TOKENS))
+    }
+
+    /// A query's softmax over the last page, given its sums.
+    pub fn softmax(&self, query: usize, sums: Quad<f32>) -> Softmax {
+        Softmax { peak: self.summaries[2 * query], mass: self.summaries[2 * query + 1], sums }
+    }
+
+    /// A score is one FMA for each element of the key, in order.
+    fn score(&self, cache: &Cache, own: &Queries, page: usize, head: usize, seen: usize) {
+        let (count, quads) = (comptime![own.tiling.queries()], comptime![own.tiling.page.key_quads()]);
+        let (token, scorer) = (UNIT_POS_X as usize % PAGE_TOKENS, UNIT_POS_X as usize / PAGE_TOKENS);
+        let together = comptime![(1..=IN_FLIGHT).rfind(|&run| quads.is_multiple_of(run)).unwrap()];
+        let (turns, mut weights) = (comptime![count.div_ceil(SCORERS)], self.weights);
+        if scorer < count && token < seen + own.tokens - 1 {
+            let mut scores = filled::<f32>(0.0f32, turns);
+            for round in 0..comptime![quads / together] {
+                let mut keys = Sequence::<Quad<f32>>::new();
+                #[unroll]
+                for nth in 0..together {
+                    keys.push(cache.read(page, cache.key_at(head, token, round * together + nth)));
+                }
+                #[unroll]
+                for turn in 0..turns {
+                    let first = (turn * SCORERS + scorer).min(count - 1) * quads + round * together;
+                    #[unroll]
+                    for nth in 0..together {
+                        let (query, key) = (self.queries[first + nth], keys[nth]);
+                        #[unroll]
+                        for lane in 0..4usize {
+                            scores[turn] = fma(query[lane], key[lane], scores[turn]);
+                        }
+                    }
+                }
+            }
+            #[unroll]
+            for turn in 0..turns {
+                if turn * SCORERS + scorer < count {
+                    weights[(turn * SCORERS + scorer) * PAGE_TOKENS + token] = scores[turn];
+                }
+            }
+        }
+    }
+
+    /// A team's units take turns among the tokens. Each adds its eight as a tree, and then the team folds.
+    fn exponentiate(&self, own: &Queries, seen: usize) {
+        let (query, member) = (UNIT_POS_X as usize / TEAM, UNIT_POS_X as usize % TEAM);
+        let (count, mut weights, mut summaries) = (comptime![own.tiling.queries()], self.weights, self.summaries);
+        let (first, limit) = (query * PAGE_TOKENS + member, select(query < count, seen + own.token(query), 0usize));
+        let turns = comptime![PAGE_TOKENS / TEAM];
+        let (mut scores, mut highest) = (filled::<f32>(NO_SCORE, turns), NO_SCORE.runtime());
+        #[unroll]
+        for turn in 0..turns {
+            if turn * TEAM + member < limit {
+                scores[turn] = weights[first + turn * TEAM];
+            }
+            highest = highest.max(scores[turn]);
+        }
+        let peak = self.teams.fold(highest, TEAM, comptime![Reduction::Max]);
+        let mut halves = filled::<f32>(0.0f32, 4usize);
+        #[unroll]
+        for turn in 0..turns {
+            let weight = select(turn * TEAM + member < limit, (scores[turn] - peak).exp(), 0.0f32);
+            halves[comptime![turn / 2]] += weight;
+            if query < count {
+                weights[first + turn * TEAM] = weight;
+            }
+        }
+        let own_mass = total(quad::<f32>(halves[0], halves[1], halves[2], halves[3]));
+        let mass = self.teams.fold(own_mass, TEAM, comptime![Reduction::Sum]);
+        if query < count && member == 0 {
+            summaries[2 * query] = peak;
+            summaries[2 * query + 1] = mass;
+        }
+    }
+
+    /// One FMA for each token, in order. Past the `written` ones a page holds whatever its last owner left.
+    fn sum_values(&self, cache: &Cache, own: &Queries, page: usize, head: usize, written: usize) -> Array<Quad<f32>> {
+        let count = comptime![own.tiling.unit_sums()];
+        let mut sums = filled::<Quad<f32>>(Quad::new(0.0f32), count);
+        if own.stores(0usize) {
+            for first in range_stepped(0usize, written, IN_FLIGHT) {
+                let mut values = Sequence::<Quad<f32>>::new();
+                #[unroll]
+                for nth in 0..IN_FLIGHT {
+                    let token = (first + nth).min(written - 1);
+                    values.push(cache.read(page, cache.value_at(head, token, own.value_quad())));
+                }
+                #[unroll]
+                for sum in 0..count {
+                    let at = own.summed(sum) * PAGE_TOKENS + first;
+                    #[unroll]
+                    for nth in 0..IN_FLIGHT {
+                        sums[sum] = fma(values[nth], Quad::new(self.weights[at + nth]), sums[sum]);
+                    }
+                }
+            }
+        }
+        sums
+    }
+}

@@ -1,0 +1,64 @@
+//! One declaration's pages or slots, in as many buffers as the device's limit on their size requires.
+
+use cubecl::prelude::*;
+use tensorweld_devices::Access;
+
+use crate::definition::Definition;
+
+/// How items, which are pages or slots, are spread over buffers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Banking {
+    pub item_bytes: usize,
+    /// The items in every buffer but the last.
+    pub per_bank: usize,
+    pub banks: usize,
+}
+
+#[derive(CubeType)]
+pub(crate) struct Banks<T: CubePrimitive> {
+    buffers: Sequence<Array<T>>,
+    #[cube(comptime)]
+    per_bank: usize,
+    #[cube(comptime)]
+    item_length: usize,
+}
+
+impl<T: CubePrimitive> Banks<T> {
+    pub fn declare(definition: &mut Definition, banking: Banking, access: Access) -> BanksExpand<T> {
+        let buffers = definition.sequence(0..banking.banks, |definition, _| definition.buffer::<T>(access));
+        let item_length = banking.item_bytes / T::as_type(definition.scope()).size();
+        BanksExpand { buffers, per_bank: banking.per_bank, item_length }
+    }
+}
+
+#[cube]
+impl<T: CubePrimitive> Banks<T> {
+    pub fn read(&self, item: usize, at: usize) -> T {
+        if comptime![self.buffers.len() == 1] {
+            self.buffers[0][item * self.item_length + at]
+        } else {
+            let (bank, index) = (item / self.per_bank, item % self.per_bank * self.item_length + at);
+            let mut value = self.buffers[0][index];
+            #[unroll]
+            for other in 1..self.buffers.len() {
+                if bank == other {
+                    value = self.buffers[other][index];
+                }
+            }
+            value
+        }
+    }
+
+    pub fn write(&mut self, item: usize, at: usize, value: T) {
+        if comptime![self.buffers.len() == 1] {
+            self.buffers.index_mut(0usize)[item * self.item_length + at] = value;
+        } else {
+            #[unroll]
+            for bank in 0..self.buffers.len() {
+                if item / self.per_bank == bank {
+                    self.buffers.index_mut(bank)[item % self.per_bank * self.item_length + at] = value;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! Kernels that only fetch rows: from a table by id, or from the step by request.
+
+use std::ops::Range;
+
+use cubecl::prelude::*;
+use tensorweld_devices::Access;
+use tensorweld_graph::Rows;
+
+use super::product::matrix::{Matrix, Spot, bytes_as_floats};
+use super::table::Table;
+use crate::definition::{Definition, Kernel, Quad, UNITS};
+use crate::weights::layout::{Layout, PAIRS, SLOTS, SPAN, TILE};
+
+/// Looks up the ids that fall in some tiles of a matrix. It reads the layout that products read, so that a tied head
+/// is stored once. Its buffers are the table, the ids, the codes, the scales and the result.
+#[derive(Debug, Clone)]
+pub(crate) struct Embed {
+    pub layout: Layout,
+    pub tiles: Range<usize>,
+    pub axis: Rows,
+}
+
+impl Embed {
+    /// For each row. A unit takes a quarter of a span.
+    pub fn cubes(&self) -> usize {
+        (4 * self.layout.spans()).div_ceil(UNITS)
+    }
+}
+
+impl Kernel for Embed {
+    fn name(&self) -> &'static str {
+        "embed"
+    }
+
+    fn describe(&self) -> String {
+        format!("{} rows from {}", self.layout.format, self.tiles.start * TILE)
+    }
+
+    fn define(&self, definition: &mut Definition) {
+        let (table, ids) = (Table::declare(definition), definition.buffer(Access::Read));
+        let (matrix, to) = (Matrix::declare(definition, self.layout), definition.buffer(Access::Write));
+        embed::expand(definition.scope(), table, ids, matrix, to, self.clone());
+    }
+}
+
+#[cube]
+fn embed(table: &Table, ids: &Array<u32>, matrix: &Matrix, to: &mut Array<f32>, #[comptime] kernel: Embed) {
+    let (row, unit) = (table.own_row(comptime![kernel.axis]), CUBE_POS_Y as usize * UNITS + UNIT_POS_X as usize);
+    let (layout, id, quarter) = (comptime![kernel.layout], ids[row] as usize, unit % 4);
+    let spot = Spot { tile: id / TILE - comptime![kernel.tiles.start], pair: id % PAIRS, span: unit / 4 };
+    if spot.tile >= comptime![kernel.tiles.len()] || spot.span >= comptime![layout.spans()] {
+        terminate!();
+    }
+    let is_first = id % TILE < PAIRS;
+    let quads = if comptime![layout.format.is_float()] {
+        Sequence::<u32>::new()
+    } else {
+        matrix.unpack(&matrix.load(spot, quarter))
+    };
+    #[unroll]
+    for slot in 0..SLOTS {
+        let stride = comptime![4 * (layout.input_quad(1, slot) - layout.input_quad(0, slot))];
+        let within = quarter * stride + comptime![4 * layout.input_quad(0, slot)];
+        let values = if comptime![layout.format.is_float()] {
+            let (first, second) = matrix.floats(spot, quarter, slot);
+            select(is_first, first, second)
+        } else {
+            let word = matrix.scale_word(spot, within / comptime![layout.format.block_weights()]);
+            let scale = select(is_first, matrix.scale(word, 0usize), matrix.scale(word, 1usize));
+            let codes = select(is_first, quads[comptime![2 * slot]], quads[comptime![2 * slot + 1]]);
+            bytes_as_floats(codes) * Quad::new(scale)
+        };
+        #[unroll]
+        for lane in 0..4usize {
+            let at = spot.span * SPAN + within + lane;
+            if at < comptime![layout.inputs] {
+                to[row * comptime![layout.inputs] + at] = values[lane];
+            }
+        }
+    }
+}
+
+/// Its buffers are the table, the tokens' rows and the result.
+#[derive(Debug)]
+pub(crate) struct SelectRows {
+    pub width: usize,
+}
+
+impl SelectRows {
+    /// For each output.
+    pub fn cubes(&self) -> usize {
+        self.width.div_ceil(UNITS)
+    }
+}
+
+impl Kernel for SelectRows {
+    fn name(&self) -> &'static str {
+        "select_rows"
+    }
+
+    fn describe(&self) -> String {
+        "a float to a unit".to_owned()
+    }
+
+    fn define(&self, definition: &mut Definition) {
+        let table = Table::declare(definition);
+        let (from, to) = (definition.buffer(Access::Read), definition.buffer(Access::Write));
+        select_rows::expand(definition.scope(), table, from, to, self.width);
+    }
+}
+
+#[cube]
+fn select_rows(table: &Table, from: &Array<f32>, to: &mut Array<f32>, #[comptime] width: usize) {
+    let (output, at) = (table.own_row(comptime![Rows::Outputs]), CUBE_POS_Y as usize * UNITS + UNIT_POS_X as usize);
+    if at < width {
+        to[output * width + at] = from[table.source(output) * width + at];
+    }
+}

@@ -1,0 +1,70 @@
+//! The elementwise primitives. Where graphics drivers promise too little accuracy, they are computed here.
+
+use std::f32::consts::TAU;
+
+use cubecl::prelude::*;
+use tensorweld_graph::{Binary, Primitive, Unary};
+
+/// An elementwise primitive of one or two operands.
+#[cube]
+pub(crate) fn elementwise(#[comptime] primitive: Primitive, a: f32, b: f32) -> f32 {
+    match primitive {
+        Primitive::Unary(Unary::Neg) => -a,
+        Primitive::Unary(Unary::Exp) => a.exp(),
+        Primitive::Unary(Unary::Rsqrt) => a.inverse_sqrt(),
+        Primitive::Unary(Unary::Sigmoid) => 1.0 / (1.0 + (-a).min(87.0).exp()),
+        Primitive::Unary(Unary::Softplus) => a.max(0.0) + ln_1p((-a.abs()).exp()),
+        Primitive::Unary(Unary::Sin) => sine(a.abs(), select(a < 0.0, 2u32, 0u32)),
+        Primitive::Unary(Unary::Cos) => sine(a.abs(), 1u32),
+        Primitive::Binary(Binary::Add) => a + b,
+        Primitive::Binary(Binary::Sub) => a - b,
+        Primitive::Binary(Binary::Mul) => a * b,
+        Primitive::Binary(Binary::Div) => a / b,
+        _ => comptime![unreachable!("{primitive:?} is not elementwise")],
+    }
+}
+
+/// `ln(1 + x)` from 0 to 1, as the series of `2 atanh(x / (2 + x))`.
+#[cube]
+fn ln_1p(x: f32) -> f32 {
+    let ratio = x / (2.0 + x);
+    let mut series = 0.0f32;
+    #[unroll]
+    for term in 0..8u32 {
+        series = fma(series, ratio * ratio, comptime![2.0 / (15 - 2 * term) as f32]);
+    }
+    series * ratio
+}
+
+/// The first 64 bits of the fraction `1 / 2π`.
+const TURNS_PER_RADIAN: (u32, u32) = (0x28be_60db, 0x9391_054a);
+
+/// The sine of `angle` plus some quarter turns, for angles from 0 to 2²³.
+///
+/// RoPE's angles are as large as positions. Whole turns are dropped in wrapping integers, which lose nothing.
+#[cube]
+fn sine(angle: f32, quarters: u32) -> f32 {
+    let bits = u32::reinterpret(angle.clamp(0.5, 8_388_607.0));
+    let (mantissa, shift) = ((bits & 0x7f_ffff) | 0x80_0000, 150 - (bits >> 23));
+    let high = TURNS_PER_RADIAN.0 >> shift;
+    let low = (TURNS_PER_RADIAN.0 << (32 - shift)) | (TURNS_PER_RADIAN.1 >> shift);
+    let turns = mantissa * high + (mantissa as f32 * low as f32 * comptime![0.5f32.powi(32)]) as u32;
+
+    let nearest = select(angle < 0.5, 0u32, (turns + 0x2000_0000) >> 30);
+    let reduced = i32::reinterpret(turns - (nearest << 30)) as f32 * comptime![TAU * 0.5f32.powi(32)];
+    let x = select(angle >= 0.5, reduced, angle);
+    let quadrant = nearest + quarters;
+    let magnitude = select(quadrant % 2 == 0, x * taylor(x * x, 1u32), taylor(x * x, 0u32));
+    select(quadrant % 4 < 2, magnitude, -magnitude)
+}
+
+/// Six terms of `Σ (−square)ⁿ / (2n + odd)!`.
+#[cube]
+fn taylor(square: f32, #[comptime] odd: u32) -> f32 {
+    let mut series = 0.0f32;
+    #[unroll]
+    for term in 0..6u32 {
+        series = fma(series, -square, comptime![1.0 / (1..=10 - 2 * term + odd).product::<u32>() as f32]);
+    }
+    series
+}

@@ -1,0 +1,93 @@
+//! The rows that a product reads, a *stage* at a time: 128 int8 values, or 32 floats.
+//!
+//! A stage of int8 is eight quads of codes, in the order of the weights' slots, and a quad with the scale of each 32.
+
+use cubecl::prelude::*;
+use tensorweld_graph::{DType, Type};
+
+use crate::definition::Quad;
+use crate::kernels::quads::quad_of_run;
+use crate::weights::layout::{QUARTER, SPAN};
+
+/// The quads of a stage. The odd number also keeps rows in shared memory off each other's banks.
+pub(crate) const STAGE_QUADS: usize = 9;
+pub(crate) const SCALES_AT: usize = STAGE_QUADS - 1;
+
+/// The 32-bit words of a value's row.
+pub(crate) fn row_words(ty: Type) -> usize {
+    match ty.dtype {
+        DType::F32 | DType::U32 => ty.width(),
+        DType::Int8 { .. } => ty.width().div_ceil(SPAN) * 4 * STAGE_QUADS,
+        DType::State => 0,
+    }
+}
+
+/// How rows are stored.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stages {
+    Int8 {
+        count: usize,
+    },
+    Floats {
+        width: usize,
+    },
+    /// One stage of whole blocks of rows, in shared memory.
+    Staged,
+}
+
+impl Stages {
+    pub fn of(ty: Type) -> Self {
+        match ty.dtype {
+            DType::Int8 { .. } => Self::Int8 { count: ty.width().div_ceil(SPAN) },
+            _ => Self::Floats { width: ty.width() },
+        }
+    }
+
+    pub fn count(self) -> usize {
+        match self {
+            Self::Int8 { count } => count,
+            Self::Floats { width } => width.div_ceil(QUARTER),
+            Self::Staged => 1,
+        }
+    }
+
+    /// The quads of a stage that hold something.
+    pub fn quads(self) -> usize {
+        if matches!(self, Self::Floats { .. }) { QUARTER / 4 } else { STAGE_QUADS }
+    }
+
+    fn float_width(self) -> usize {
+        if let Self::Floats { width } = self { width } else { 0 }
+    }
+}
+
+/// One stage of some rows, in device or shared memory. In device memory, rows past the last repeat it.
+#[derive(CubeType, Clone)]
+pub(crate) struct Stage {
+    pub quads: Slice<Quad<u32>>,
+    pub first_row: usize,
+    pub last_row: usize,
+    pub index: usize,
+    #[cube(comptime)]
+    pub stages: Stages,
+}
+
+#[cube]
+impl Stage {
+    pub fn quad(&self, row: usize, nth: usize) -> Quad<u32> {
+        let row = self.first_row + row;
+        let row = if comptime![self.stages == Stages::Staged] { row } else { row.min(self.last_row) };
+        let (count, quads) = (comptime![self.stages.count()], comptime![self.stages.quads()]);
+        let width = comptime![self.stages.float_width()];
+        if comptime![width == 0] {
+            self.quads[(row * count + self.index) * quads + nth]
+        } else {
+            quad_of_run::<u32>(&self.quads, row, self.index * quads + nth, width, comptime![count * quads])
+        }
+    }
+
+    /// The scale of each 32 int8 values.
+    pub fn scales(&self, row: usize) -> Quad<f32> {
+        Quad::<f32>::reinterpret(self.quad(row, SCALES_AT))
+    }
+}

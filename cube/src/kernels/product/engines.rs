@@ -1,0 +1,183 @@
+//! Adds one stage to a unit's sums, by whichever arithmetic the product uses.
+//!
+//! A unit has a pair of outputs in each of its tiles, and some rows. Its sums are indexed `[tile, half, row]`.
+
+use cubecl::prelude::*;
+
+use super::activations::Stage;
+use super::matrix::{Matrix, Spot, bytes_as_floats};
+use crate::definition::Quad;
+use crate::intrinsics::dot_bytes;
+use crate::kernels::quads::{filled, pick};
+use crate::weights::layout::{QUARTER, SLOTS, SPAN};
+
+/// A unit's share of a product.
+#[derive(CubeType, Clone)]
+pub(crate) struct Share {
+    pub tiles: Sequence<usize>,
+    pub pair: usize,
+    /// Counted from the stage's first.
+    pub rows: Sequence<usize>,
+}
+
+#[cube]
+impl Share {
+    pub fn spot(&self, #[comptime] tile: usize, span: usize) -> Spot {
+        Spot { tile: self.tiles[tile], pair: self.pair, span }
+    }
+
+    /// The outputs of the share times its rows.
+    pub fn size(&self) -> comptime_type!(usize) {
+        comptime![2 * self.tiles.len() * self.rows.len()]
+    }
+}
+
+/// A span by integer dot products. Each group's exact sum is folded in, first to last.
+///
+/// Unrolled, all its loads are in flight together. Rolled, its code is a quarter as long.
+#[cube]
+pub(crate) fn add_dots(
+    matrix: &Matrix,
+    x: &Stage,
+    span: usize,
+    share: &Share,
+    sums: &mut Array<f32>,
+    #[comptime] group: usize,
+    #[comptime] unrolled: bool,
+) {
+    let (rows, quarters) = (share.rows.len(), comptime![group / QUARTER]);
+    let mut nth = 0usize;
+    #[unroll(unrolled)]
+    for _ in 0..comptime![SPAN / group] {
+        let mut dots = filled::<u32>(0u32, share.size());
+        let mut quarter = nth * quarters;
+        #[unroll(unrolled)]
+        for _ in 0..quarters {
+            let mut weights = Sequence::<Sequence<u32>>::new();
+            #[unroll]
+            for tile in 0..share.tiles.len() {
+                weights.push(matrix.unpack(&matrix.load(share.spot(tile, span), quarter)));
+            }
+            #[unroll]
+            for row in 0..rows {
+                #[unroll]
+                for part in 0..2usize {
+                    let codes = x.quad(share.rows[row], 2 * quarter + part);
+                    #[unroll]
+                    for output in 0..comptime![2 * share.tiles.len()] {
+                        let at = comptime![output * rows + row];
+                        #[unroll]
+                        for word in 0..4usize {
+                            let quad = comptime![2 * (4 * part + word) + output % 2];
+                            dots[at] = dot_bytes(weights[comptime![output / 2]][quad], codes[word], dots[at]);
+                        }
+                    }
+                }
+            }
+            quarter += 1;
+        }
+        let mut exact = Array::<f32>::new(share.size());
+        #[unroll]
+        for at in 0..share.size() {
+            exact[at] = i32::reinterpret(dots[at]) as f32;
+        }
+        fold_group(matrix, x, span, nth * quarters, share, &exact, sums);
+        nth += 1;
+    }
+}
+
+/// Folds in the integer sums of the group that starts at `quarter`.
+#[cube]
+pub(crate) fn fold_group(
+    matrix: &Matrix,
+    x: &Stage,
+    span: usize,
+    quarter: usize,
+    share: &Share,
+    exact: &Array<f32>,
+    sums: &mut Array<f32>,
+) {
+    let rows = share.rows.len();
+    let mut row_scales = Sequence::<f32>::new();
+    #[unroll]
+    for row in 0..rows {
+        row_scales.push(pick::<f32>(x.scales(share.rows[row]), quarter));
+    }
+    #[unroll]
+    for tile in 0..share.tiles.len() {
+        let word = matrix.scale_word(share.spot(tile, span), quarter * comptime![matrix.layout.blocks()] / 4);
+        #[unroll]
+        for half in 0..2usize {
+            let scale = matrix.scale(word, half);
+            #[unroll]
+            for row in 0..rows {
+                let at = comptime![(2 * tile + half) * rows + row];
+                sums[at] = fma(exact[at] * row_scales[row], scale, sums[at]);
+            }
+        }
+    }
+}
+
+/// A quarter of a span in floats, with one FMA for each input in ascending order.
+#[cube]
+pub(crate) fn add_floats(
+    matrix: &Matrix,
+    x: &Stage,
+    stage: usize,
+    share: &Share,
+    sums: &mut Array<f32>,
+    #[comptime] unrolled: bool,
+) {
+    let (span, quarter) = (stage / 4, stage % 4);
+    if comptime![matrix.layout.format.is_float()] {
+        let mut slot = 0usize;
+        #[unroll(unrolled)]
+        for _ in 0..SLOTS {
+            let mut weights = Sequence::<Quad<f32>>::new();
+            #[unroll]
+            for tile in 0..share.tiles.len() {
+                let (first, second) = matrix.floats(share.spot(tile, span), quarter, slot);
+                weights.push(first);
+                weights.push(second);
+            }
+            add_slot(&weights, x, slot, share, sums);
+            slot += 1;
+        }
+    } else {
+        let (mut quads, mut words) = (Sequence::<Sequence<u32>>::new(), Sequence::<u32>::new());
+        #[unroll]
+        for tile in 0..share.tiles.len() {
+            let spot = share.spot(tile, span);
+            quads.push(matrix.unpack(&matrix.load(spot, quarter)));
+            words.push(matrix.scale_word(spot, quarter * comptime![matrix.layout.blocks()] / 4));
+        }
+        #[unroll]
+        for slot in 0..SLOTS {
+            let mut weights = Sequence::<Quad<f32>>::new();
+            #[unroll]
+            for output in 0..comptime![2 * share.tiles.len()] {
+                let (tile, half) = (comptime![output / 2], comptime![output % 2]);
+                let scale = Quad::new(matrix.scale(words[tile], half));
+                weights.push(bytes_as_floats(quads[tile][comptime![2 * slot + half]]) * scale);
+            }
+            add_slot(&weights, x, slot, share, sums);
+        }
+    }
+}
+
+#[cube]
+fn add_slot(weights: &Sequence<Quad<f32>>, x: &Stage, slot: usize, share: &Share, sums: &mut Array<f32>) {
+    let rows = share.rows.len();
+    #[unroll]
+    for row in 0..rows {
+        let inputs = Quad::<f32>::reinterpret(x.quad(share.rows[row], slot));
+        #[unroll]
+        for output in 0..weights.len() {
+            let (at, weight) = (comptime![output * rows + row], weights[output]);
+            #[unroll]
+            for lane in 0..4usize {
+                sums[at] = fma(weight[lane], inputs[lane], sums[at]);
+            }
+        }
+    }
+}

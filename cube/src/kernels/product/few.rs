@@ -1,0 +1,119 @@
+//! Products for a few rows, where memory is the limit.
+//!
+//! A cube takes one tile, and its units take the splits side by side. So even 5,120 outputs make 320 cubes, with every
+//! weight of a short matrix requested at once.
+
+use cubecl::prelude::*;
+
+use super::engines::{Share, add_dots, add_floats};
+use super::piece::{Piece, Product};
+use super::{Engine, tensor_core};
+use crate::definition::UNITS;
+use crate::kernels::quads::filled;
+use crate::weights::layout::{PAIRS, TILE};
+
+/// The words of weights that a tensor-core lane requests before it uses any.
+const WORDS_IN_FLIGHT: usize = 24;
+
+/// Computes a tile for `rows` rows from `first_row`. `board` has room for every split's sums.
+#[cube]
+pub(crate) fn tile(
+    piece: &mut Piece,
+    tile: usize,
+    first_row: usize,
+    last_row: usize,
+    one: f32,
+    board: &mut SharedMemory<f32>,
+    #[comptime] rows: usize,
+) {
+    let (unit, cells) = (UNIT_POS_X as usize, comptime![rows * TILE]);
+    let mut totals = Sequence::<f32>::new();
+    #[unroll]
+    for index in 0..piece.products.len() {
+        let product = &piece.products[index];
+        let splits = comptime![product.spec.splits()];
+        if comptime![index > 0] {
+            sync_cube();
+        }
+        add_splits(product, tile, first_row, last_row, board, rows);
+        sync_cube();
+        let mut total = 0.0f32;
+        if unit < cells {
+            for split in 0..splits {
+                total = fma(board[split * cells + unit], one, total);
+            }
+        }
+        totals.push(total);
+    }
+    if unit < cells && first_row + unit / TILE <= last_row {
+        piece.finish(totals, first_row + unit / TILE, tile * TILE + unit % TILE);
+    }
+}
+
+/// Leaves each split's sums on the board, as `[split, row, output]`.
+#[cube]
+fn add_splits(
+    product: &Product,
+    tile: usize,
+    first_row: usize,
+    last_row: usize,
+    board: &mut SharedMemory<f32>,
+    #[comptime] rows: usize,
+) {
+    let (unit, spec) = (UNIT_POS_X as usize, comptime![product.spec]);
+    let (stages, length) = (comptime![spec.stages.count()], comptime![spec.split_stages()]);
+    let split = unit / comptime![UNITS / spec.engine.most_splits()];
+    let (first, mut tiles) = (split * length, Sequence::<usize>::new());
+    tiles.push(tile);
+
+    if comptime![spec.engine == Engine::TensorCore] {
+        let share = Share { tiles, pair: unit / 4 % PAIRS, rows: tensor_core::rows_of_lane(0usize, rows) };
+        let mut sums = filled::<f32>(0.0f32, share.size());
+        let rounds = comptime![length.div_ceil((WORDS_IN_FLIGHT / spec.layout.unit_words()).clamp(2, 6))];
+        let together = comptime![length.div_ceil(rounds)];
+        let end = (first + length).min(stages);
+        for round in 0..rounds {
+            let start = first + round * together;
+            let mut loaded = Sequence::<Sequence<Sequence<u32>>>::new();
+            #[unroll]
+            for nth in 0..together {
+                loaded.push(tensor_core::load(&product.matrix, (start + nth).min(end - 1), &share));
+            }
+            #[unroll]
+            for nth in 0..together {
+                let x = product.stage(first_row, last_row, (start + nth).min(end - 1));
+                tensor_core::add(&product.matrix, &loaded[nth], &x, start + nth < end, &share, &mut sums, spec.group);
+            }
+        }
+        post(&sums, &share, split, board, rows);
+    } else {
+        let mut own_rows = Sequence::<usize>::new();
+        #[unroll]
+        for row in 0..rows {
+            own_rows.push(row);
+        }
+        let share = Share { tiles, pair: unit % PAIRS, rows: own_rows };
+        let mut sums = filled::<f32>(0.0f32, share.size());
+        for stage in first..(first + length).min(stages) {
+            let x = product.stage(first_row, last_row, stage);
+            if comptime![spec.engine == Engine::Floats] {
+                add_floats(&product.matrix, &x, stage, &share, &mut sums, comptime![rows == 1]);
+            } else {
+                add_dots(&product.matrix, &x, stage, &share, &mut sums, spec.group, comptime![rows == 1]);
+            }
+        }
+        post(&sums, &share, split, board, rows);
+    }
+}
+
+#[cube]
+fn post(sums: &Array<f32>, share: &Share, split: usize, board: &mut SharedMemory<f32>, #[comptime] rows: usize) {
+    let own = share.rows.len();
+    #[unroll]
+    for at in 0..comptime![2 * own] {
+        let row = share.rows[comptime![at % own]];
+        if row < rows {
+            board[(split * rows + row) * TILE + comptime![at / own * PAIRS] + share.pair] = sums[at];
+        }
+    }
+}

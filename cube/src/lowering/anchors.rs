@@ -1,0 +1,100 @@
+//! The launches of every anchor but the product.
+
+use tensorweld_codegen::{Bounds, Step};
+use tensorweld_graph::{Error, NodeId, Op, Result};
+use tensorweld_ops as ops;
+
+use super::state::{Room, page_shape};
+use super::{Launch, Lowering, Operand};
+use crate::kernels::attention::cache::{Append, PageShape};
+use crate::kernels::attention::{Attend, Combine, Tiling};
+use crate::kernels::banks::Banking;
+use crate::kernels::conv::Conv;
+use crate::kernels::delta::{Delta, DeltaShape};
+use crate::kernels::fetch::{Embed, SelectRows};
+
+/// Split attention aims at this many cubes for a token: four to each multiprocessor of a large GPU.
+const ATTENTION_CUBES: usize = 528;
+/// A step of many rows has a cube of the scan for each this many, and its segments share those out.
+const SCAN_ROWS: u32 = 32;
+
+impl Lowering<'_> {
+    pub(super) fn anchor(&mut self, step: &Step, id: NodeId) -> Result<Vec<Launch>> {
+        let (op, types, operands) = (&self.graph[id].op, self.graph.input_types(id), self.operands(step));
+        let axes = |operand: usize| types[operand].shape.padded();
+        let launch = if op.anchor::<ops::Embed>().is_some() {
+            return Ok(self.embed(step));
+        } else if let Some(attend) = op.anchor::<ops::Attend>() {
+            return self.attend(step, id, attend.scale);
+        } else if op.anchor::<ops::SelectRows>().is_some() {
+            let kernel = SelectRows { width: types[0].width() };
+            let cubes = kernel.cubes();
+            self.launch(kernel, step, operands, cubes)
+        } else if op.anchor::<ops::Append>().is_some() {
+            let (shape, pages) = self.pages(id);
+            let kernel = Append { shape, pages };
+            let cubes = kernel.cubes();
+            self.launch(kernel, step, operands, cubes)
+        } else if op.anchor::<ops::CausalConv>().is_some() {
+            let [_, taps, channels] = axes(1);
+            let kernel = Conv { channels, taps, history: self.banking(id) };
+            let cubes = kernel.cubes();
+            self.launch(kernel, step, operands, cubes)
+        } else if let Some(&ops::DeltaRule { order }) = op.anchor() {
+            let ([_, key_heads, _], [heads, key_width, value_width]) = (axes(1), axes(5));
+            let shape = DeltaShape { key_heads, key_width, heads, value_width, order };
+            let mut launch = self.launch(Delta { shape, memory: self.banking(id) }, step, operands, shape.cubes());
+            launch.grid.rows_per_cube = if self.bounds.tokens > Bounds::FEW { SCAN_ROWS } else { 1 };
+            launch
+        } else {
+            return Err(Error(format!("op {} of {} has no GPU kernel; use --device cpu", op.name(), step.name)));
+        };
+        Ok(vec![launch])
+    }
+
+    fn declaration(&self, anchor: NodeId) -> NodeId {
+        self.graph.state_of(anchor).expect("its type rule demands state")
+    }
+
+    fn banking(&self, anchor: NodeId) -> Banking {
+        self.state.0[&self.declaration(anchor)].banking
+    }
+
+    fn pages(&self, anchor: NodeId) -> (PageShape, Banking) {
+        let Op::State(state) = self.graph[self.declaration(anchor)].op else { unreachable!("it is a declaration") };
+        (page_shape(state, self.settings), self.banking(anchor))
+    }
+
+    /// A launch for each part of the table.
+    fn embed(&mut self, step: &Step) -> Vec<Launch> {
+        let stored = self.store.matrix(self.graph[step.reads[1]].op.weight().expect("validation found a weight"));
+        let part = |first: usize| {
+            let tiles = first..stored.tiles.min(first + stored.part_tiles);
+            let kernel = Embed { layout: stored.layout, tiles, axis: step.rows };
+            let ([codes, scales], cubes) = (stored.tail(first).map(Operand::Stored), kernel.cubes());
+            let operands = vec![Operand::Value(step.reads[0]), codes, scales, Operand::Value(step.writes[0])];
+            self.launch(kernel, step, operands, cubes)
+        };
+        (0..stored.tiles).step_by(stored.part_tiles).map(part).collect()
+    }
+
+    fn attend(&mut self, step: &Step, id: NodeId, scale: f32) -> Result<Vec<Launch>> {
+        let ((shape, pages), [_, heads, _]) = (self.pages(id), self.graph[id].ty.shape.padded());
+        let (target, bound) = (self.settings.target, self.bounds.tokens);
+        let tiling = Tiling::new(shape, heads, bound, target)?;
+        let (longest, page_bytes) = (Room::of_context(self.settings).pages, bound * tiling.partial_bytes());
+        let split = bound <= Bounds::FEW && longest * page_bytes <= target.buffer_bytes;
+        let (kernel, mut operands) = (Attend { tiling, pages, scale, split }, self.operands(step));
+        if !split {
+            return Ok(vec![self.launch(kernel, step, operands, tiling.cubes())]);
+        }
+        self.scratch.page_bytes = self.scratch.page_bytes.max(page_bytes);
+        let result = operands.pop().expect("it has a result");
+        operands.push(Operand::Scratch);
+        let mut first = self.launch(kernel, step, operands, tiling.cubes());
+        first.grid.fixed[1] = ATTENTION_CUBES.div_ceil(tiling.cubes() * bound.min(4)).min(longest) as u32;
+        let combine = Combine::new(tiling);
+        let cubes = combine.cubes();
+        Ok(vec![first, self.launch(combine, step, vec![Operand::Scratch, result], cubes)])
+    }
+}

@@ -1,0 +1,50 @@
+//! The distinct kernels of a model's plans.
+
+use std::collections::HashMap;
+
+use rayon::prelude::*;
+use tensorweld_devices::{Source, Target};
+use tensorweld_graph::Result;
+
+use crate::definition::Kernel;
+use crate::emit::emit;
+
+/// Kernels keep their indices as others are added.
+#[derive(Default)]
+pub(crate) struct Catalogue {
+    kernels: Vec<Box<dyn Kernel>>,
+    indices: HashMap<String, usize>,
+}
+
+impl Catalogue {
+    pub fn add(&mut self, kernel: Box<dyn Kernel>) -> usize {
+        *self.indices.entry(format!("{kernel:?}")).or_insert_with(|| {
+            self.kernels.push(kernel);
+            self.kernels.len() - 1
+        })
+    }
+
+    pub fn len(&self) -> usize {
+        self.kernels.len()
+    }
+
+    pub fn truncate(&mut self, length: usize) {
+        self.kernels.truncate(length);
+        self.indices.retain(|_, index| *index < length);
+    }
+
+    /// A kernel's entry point.
+    pub fn name(&self, index: usize) -> String {
+        format!("{}_{index}", self.kernels[index].name())
+    }
+
+    pub fn describe(&self, index: usize) -> String {
+        format!("{}: {}", self.name(index), self.kernels[index].describe())
+    }
+
+    /// The source of every kernel from `first` on.
+    pub fn sources(&self, first: usize, target: Target) -> Result<Vec<Source>> {
+        let indices = (first..self.kernels.len()).into_par_iter();
+        indices.map(|index| emit(&*self.kernels[index], target, &self.name(index))).collect()
+    }
+}

@@ -1,0 +1,204 @@
+//! Where weights and constants go on the device, planned from headers, and their upload.
+
+pub(crate) mod layout;
+mod repack;
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use layout::{Layout, TILE};
+use rayon::prelude::*;
+use tensorweld_codegen::{Constants, Fused, Result, Work};
+use tensorweld_devices::{Binding, BufferId, Driver, Target};
+use tensorweld_formats::Checkpoint;
+use tensorweld_graph::{DType, NodeId, Rows, Weight, ensure};
+use tensorweld_ops::Embed;
+
+use crate::failed;
+use crate::kernels::product::interleaves;
+
+/// Weights share buffers up to this size. Drivers round each allocation up, some to 2 MiB.
+const BANK_BYTES: usize = 1 << 30;
+/// The repacked bytes that are in system memory at once.
+const UPLOAD_BYTES: usize = 32 << 20;
+/// A part of a matrix has a multiple of this many tiles, which keeps every binding aligned.
+const FEWEST_TILES: usize = 8;
+/// A launch has at most 65,535 cubes on an axis.
+const MOST_TILES: usize = 1 << 15;
+
+/// A range of one of the store's buffers.
+#[derive(Debug, Clone)]
+pub(crate) struct Place {
+    bank: usize,
+    bytes: Range<usize>,
+}
+
+impl Place {
+    pub fn binding(&self, banks: &[BufferId]) -> Binding {
+        Binding { buffer: banks[self.bank], bytes: self.bytes.clone() }
+    }
+}
+
+/// A matrix in parts that each fit a buffer.
+#[derive(Debug, Clone)]
+pub(crate) struct Stored {
+    pub layout: Layout,
+    pub tiles: usize,
+    /// The tiles in every part but the last. If there are several, it is a power of two.
+    pub part_tiles: usize,
+    /// The codes and the scales of each part.
+    parts: Vec<[Place; 2]>,
+}
+
+impl Stored {
+    /// The codes and the scales from a tile to the end of its part.
+    pub fn tail(&self, tile: usize) -> [Place; 2] {
+        let mut places = self.parts[tile / self.part_tiles].clone();
+        for (place, bytes) in places.iter_mut().zip(self.layout.tile_bytes()) {
+            place.bytes.start += tile % self.part_tiles * bytes;
+        }
+        places
+    }
+}
+
+/// Everything that no kernel writes.
+pub(crate) struct Store {
+    limit: usize,
+    /// The size of each buffer.
+    banks: Vec<usize>,
+    matrices: HashMap<Weight, Stored>,
+    constants: HashMap<NodeId, Place>,
+}
+
+impl Store {
+    pub fn new(Fused { graph, steps }: &Fused, target: Target) -> tensorweld_graph::Result<Self> {
+        let (banks, matrices, constants) = Default::default();
+        let mut store = Self { limit: target.buffer_bytes, banks, matrices, constants };
+        let weight = |id: NodeId| graph[id].op.weight().expect("validation found a weight");
+        // Products come first, so that a table which is also the head has the layout that they need.
+        let mut tables = Vec::new();
+        for step in steps {
+            let mut packed = Vec::new();
+            match &step.work {
+                Work::Products(units) => {
+                    for product in units.iter().flat_map(|unit| &unit.products) {
+                        let input = graph[step.reads[product.input]].ty;
+                        store.add_matrix(weight(product.weight), interleaves(target, input))?;
+                    }
+                }
+                Work::Anchor(id) if graph[*id].op.anchor::<Embed>().is_some() => packed.push(step.reads[1]),
+                _ => {}
+            }
+            let is_constant = |id: &&NodeId| graph[**id].ty.rows == Rows::Shared && graph[**id].ty.dtype == DType::F32;
+            for &id in step.reads.iter().filter(is_constant).filter(|id| !packed.contains(id)) {
+                store.add_constant(id, graph[id].ty.width());
+            }
+            tables.append(&mut packed);
+        }
+        tables.into_iter().try_for_each(|table| store.add_matrix(weight(table), false))?;
+        Ok(store)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.banks.iter().sum()
+    }
+
+    fn place(&mut self, bytes: usize) -> Place {
+        let bytes = bytes.max(1).next_multiple_of(Target::ALIGNMENT);
+        if self.banks.last().is_none_or(|used| used + bytes > self.limit.min(BANK_BYTES)) {
+            self.banks.push(0);
+        }
+        let bank = self.banks.len() - 1;
+        self.banks[bank] += bytes;
+        Place { bank, bytes: self.banks[bank] - bytes..self.banks[bank] }
+    }
+
+    /// Makes room for a matrix. One that is read twice, as a tied head is, keeps its first layout.
+    fn add_matrix(&mut self, weight: &Weight, interleaved: bool) -> tensorweld_graph::Result<()> {
+        if self.matrices.contains_key(weight) {
+            return Ok(());
+        }
+        let [_, outputs, inputs] = weight.shape.padded();
+        let (layout, tiles) = (Layout { format: weight.format, inputs, interleaved }, outputs.div_ceil(TILE));
+        let fitting = (self.limit / layout.tile_bytes()[0]).min(MOST_TILES);
+        ensure!(
+            fitting >= tiles.min(FEWEST_TILES),
+            "the rows of {} are too long for this device's buffers of {} bytes; use --device cpu",
+            weight.tensor,
+            self.limit
+        );
+        let part_tiles = if tiles <= fitting { tiles } else { 1 << fitting.ilog2() };
+        let sizes = (0..tiles).step_by(part_tiles).map(|first| part_tiles.min(tiles - first));
+        let parts = sizes.map(|tiles| layout.tile_bytes().map(|bytes| self.place(tiles * bytes))).collect();
+        self.matrices.insert(weight.clone(), Stored { layout, tiles, part_tiles, parts });
+        Ok(())
+    }
+
+    /// Makes room for a shared value's floats.
+    fn add_constant(&mut self, id: NodeId, width: usize) {
+        if !self.constants.contains_key(&id) {
+            let place = self.place(4 * width);
+            self.constants.insert(id, place);
+        }
+    }
+
+    pub fn matrix(&self, weight: &Weight) -> &Stored {
+        &self.matrices[weight]
+    }
+
+    pub fn constant(&self, id: NodeId) -> &Place {
+        &self.constants[&id]
+    }
+
+    /// Allocates the buffers and fills them. `progress` hears the file's bytes that are done, and their total.
+    pub fn upload(
+        &self,
+        driver: &mut dyn Driver,
+        checkpoint: &Checkpoint,
+        constants: &Constants,
+        progress: &dyn Fn(u64, u64),
+    ) -> Result<Vec<BufferId>> {
+        let allocated = self.banks.iter().map(|&bytes| driver.allocate(bytes, "the weights").map_err(failed));
+        let banks = allocated.collect::<Result<Vec<_>>>()?;
+        let mut write = |place: &Place, bytes: &[u8]| driver.write(banks[place.bank], place.bytes.start, bytes);
+        for (&id, place) in &self.constants {
+            write(place, bytemuck::cast_slice(constants.get(id))).map_err(failed)?;
+        }
+
+        // In the order of their use, which is close to that of the file.
+        let mut matrices: Vec<_> = self.matrices.iter().collect();
+        matrices.sort_by_key(|(_, stored)| (stored.parts[0][0].bank, stored.parts[0][0].bytes.start));
+        let (total, mut done) = (matrices.iter().map(|(weight, _)| weight.byte_len() as u64).sum(), 0);
+        let mut planes = [Vec::new(), Vec::new()];
+        for (weight, stored) in matrices {
+            let (file, layout) = (weight.bytes(checkpoint)?, stored.layout);
+            let file_tile = TILE * layout.format.row_bytes(layout.inputs);
+            let at_once = (UPLOAD_BYTES / file_tile).next_power_of_two().min(stored.part_tiles);
+            for first in (0..stored.tiles).step_by(at_once) {
+                let rows = file.slice(first * file_tile..file.len().min((first + at_once) * file_tile));
+                repack_on_all_cores(layout, &rows, &mut planes);
+                rows.release();
+                for (place, plane) in stored.tail(first).iter().zip(&planes).filter(|(_, plane)| !plane.is_empty()) {
+                    write(place, bytemuck::cast_slice(plane)).map_err(failed)?;
+                }
+                done += rows.len() as u64;
+                progress(done, total);
+            }
+        }
+        Ok(banks)
+    }
+}
+
+/// Repacks rows into the planes of codes and scales.
+fn repack_on_all_cores(layout: Layout, rows: &[u8], [codes, scales]: &mut [Vec<u32>; 2]) {
+    let file_tile = TILE * layout.format.row_bytes(layout.inputs);
+    let (tiles, [code_words, scale_words]) =
+        (rows.len().div_ceil(file_tile), layout.tile_bytes().map(|bytes| bytes / 4));
+    codes.resize(tiles * code_words, 0);
+    scales.resize(tiles * scale_words, 0);
+    let mut scales = &mut scales[..];
+    let work: Vec<_> = (rows.chunks(file_tile).zip(codes.chunks_mut(code_words)))
+        .map(|(rows, codes)| (rows, codes, scales.split_off_mut(..scale_words).expect("each tile has its scales")))
+        .collect();
+    work.into_par_iter().for_each(|(rows, codes, scales)| repack::repack_tile(layout, rows, codes, scales));
+}

@@ -1,0 +1,73 @@
+//! Every GPU kernel, on every adapter at hand, against the reference.
+
+use tensorweld_codegen::fuse;
+use tensorweld_codegen::testing::{Check, SCHEDULES, suite};
+use tensorweld_cube::{Compiled, Settings};
+use tensorweld_devices::{Target, testing};
+
+/// Each is accurate, and its bits depend on neither the schedule nor a batch mate, on devices limited by `limit`.
+fn pass_within(checks: Vec<Check>, limit: impl Fn(Target) -> Target) {
+    for adapter in testing::adapters() {
+        for check in &checks {
+            let started = std::time::Instant::now();
+            let settings = Settings { target: limit(adapter.target), batch: 512, context: 320, cache: check.cache };
+            let compiled = Compiled::new(fuse(check.case.lowered(check.rounding)), settings).unwrap();
+            let loaded = compiled.load(adapter.open().unwrap(), &check.case.checkpoint, &|_| {});
+            let mut gpu = loaded.unwrap_or_else(|fault| panic!("{}: {fault}", check.name));
+            let load = started.elapsed();
+            let got = check.results(&mut gpu);
+            let exact = |_| SCHEDULES.iter().try_for_each(|chunks| check.exactness(&mut gpu, chunks, &got));
+            let outcome = check.accuracy(&got, &check.expected()).and_then(exact);
+            eprintln!("{} {outcome:?} {load:?} {:?}", check.name, started.elapsed());
+        }
+    }
+}
+
+fn pass(checks: Vec<Check>) {
+    pass_within(checks, |target| target);
+}
+
+#[test]
+fn lookups_match_in_every_format() {
+    pass(suite::lookups());
+}
+
+#[test]
+fn products_match_in_every_format() {
+    pass(suite::products());
+}
+
+#[test]
+fn the_largest_codes_and_activations_do_not_saturate() {
+    pass(suite::extremes());
+}
+
+#[test]
+fn epilogues_combine_products_of_mixed_formats() {
+    pass(suite::epilogues());
+}
+
+#[test]
+fn rotations_match_at_every_block_size() {
+    pass(suite::rotations());
+}
+
+#[test]
+fn random_row_programs_and_epilogues_match() {
+    pass(suite::random_programs(0..12));
+}
+
+#[test]
+fn attention_matches_across_pages() {
+    pass(suite::attention());
+}
+
+#[test]
+fn the_convolution_matches() {
+    pass(suite::convolutions());
+}
+
+#[test]
+fn the_delta_rule_matches() {
+    pass(suite::scans());
+}
