@@ -20,6 +20,7 @@ pub use memory::{ArenaLayout, Bounds, Plan};
 pub use passes::{Rounding, lower};
 pub use reference::Reference;
 use tensorweld_graph::Batch;
+use tensorweld_ops::sampling::{Draw, Sampler};
 
 /// Why a graph cannot be compiled or run.
 #[derive(Debug, thiserror::Error)]
@@ -61,6 +62,13 @@ pub trait Executor: Send {
 
     /// The rows that the last step gave for the graph's output of this index.
     fn output(&mut self, index: usize) -> Result<&[f32]>;
+
+    /// Waits for the last step, and draws a token from each row of its first output, as [`Sampler`] defines. There is
+    /// a draw and a place in `tokens` for every row, of which there may be none.
+    fn sample(&mut self, draws: &[Draw], tokens: &mut [Option<u32>]) -> Result<()> {
+        Sampler::default().sample_rows(self.output(0)?, draws, tokens);
+        Ok(())
+    }
 
     /// The largest step that it runs, if its memory allows less than the batch that it was compiled for.
     fn limit(&self) -> Option<Bounds> {

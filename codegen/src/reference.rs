@@ -3,6 +3,7 @@
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{Batch, DType, Graph, NodeId, Op, Primitive, Rows};
 use tensorweld_ops::evaluate_row;
+use tensorweld_ops::sampling::{Draw, Sampler};
 
 use crate::host::{Constants, Fallback, HostState};
 use crate::{CacheType, Executor, Result, StateLayout};
@@ -88,5 +89,10 @@ impl Executor for Reference {
 
     fn output(&mut self, index: usize) -> Result<&[f32]> {
         Ok(&self.values[self.graph.outputs()[index].1.index()])
+    }
+
+    fn sample(&mut self, draws: &[Draw], tokens: &mut [Option<u32>]) -> Result<()> {
+        Sampler::default().sample_rows(self.output(0)?, draws, tokens);
+        Ok(())
     }
 }

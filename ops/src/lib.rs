@@ -8,6 +8,7 @@ mod dense;
 mod layers;
 mod primitives;
 mod rope;
+pub mod sampling;
 
 pub use anchors::{
     Append, Attend, CausalConv, DeltaRule, Embed, HeadOrder, Linear, SelectRows, anchor_decoders, append, attend,

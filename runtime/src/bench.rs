@@ -2,12 +2,14 @@
 
 use std::time::Instant;
 
+use tensorweld_ops::sampling::Draw;
+
 use crate::engine::{Engine, Feed, Logits, Sequence};
-use crate::model::feed;
 use crate::{Error, Model, Result};
 
 /// Enough prompt to touch every weight and wake every thread, without doubling the time of a large model's run.
 const WARM_UP_TOKENS: usize = 32;
+const MAX_PARALLEL: usize = 16_384;
 
 /// What [`Model::bench`] measures.
 #[derive(Clone, Debug)]
@@ -21,7 +23,7 @@ pub struct BenchOptions {
     pub repeats: usize,
     /// Tokens that each sequence already holds when the clock starts.
     pub depth: usize,
-    /// Sequences that decode together.
+    /// Sequences that decode together, in as few steps as the batch size and the device allow.
     pub parallel: usize,
 }
 
@@ -42,15 +44,15 @@ pub struct BenchReport {
 }
 
 impl Model {
-    /// Times the model on random tokens, after a warm-up and without sampling or cached prefixes.
+    /// Times the model on random tokens, after a warm-up and without cached prefixes. Each step ends, as in greedy
+    /// decoding, when the likeliest token is known.
     pub fn bench(&mut self, options: &BenchOptions) -> Result<BenchReport> {
         let &BenchOptions { prompt_tokens, new_tokens, repeats, depth, parallel } = options;
-        let batch = self.engine.batch();
         if repeats == 0 {
             return Err(Error::InvalidOption("a benchmark needs at least one repeat".into()));
         }
-        if !(1..=batch).contains(&parallel) {
-            let reason = format!("parallel sequences must number from 1 to the batch size, {batch}, not {parallel}");
+        if !(1..=MAX_PARALLEL).contains(&parallel) {
+            let reason = format!("parallel sequences must number from 1 to {MAX_PARALLEL}, not {parallel}");
             return Err(Error::InvalidOption(reason));
         }
         self.check_fits(depth.saturating_add(prompt_tokens.max(new_tokens)))?;
@@ -87,40 +89,38 @@ impl Bench<'_> {
     fn prefill(&mut self, depth: usize, count: usize) -> Result<f64> {
         self.set_length(0, depth)?;
         let started = Instant::now();
-        self.extend(0, count, Logits::Last)?;
+        self.extend(0, count, Some(Draw::GREEDY))?;
         Ok(started.elapsed().as_secs_f64())
     }
 
     /// Seconds for `steps` steps of one token in every sequence.
     fn decode(&mut self, depth: usize, steps: usize) -> Result<f64> {
         (0..self.sequences.len()).try_for_each(|index| self.set_length(index, depth))?;
+        let draws = vec![Draw::GREEDY; self.sequences.len().min(self.engine.outputs())];
         let started = Instant::now();
         for _ in 0..steps {
             let tokens = self.random_tokens(self.sequences.len());
             let feeds = self.sequences.iter_mut().zip(tokens.chunks(1));
             let mut feeds: Vec<_> =
                 feeds.map(|(sequence, tokens)| Feed { sequence, tokens, logits: Logits::Last }).collect();
-            self.engine.step(&mut feeds)?;
+            for together in feeds.chunks_mut(draws.len()) {
+                self.engine.step_and_draw(together, &draws[..together.len()])?;
+            }
         }
         Ok(started.elapsed().as_secs_f64())
     }
 
     fn set_length(&mut self, index: usize, length: usize) -> Result<()> {
         let kept = self.engine.rewind(&mut self.sequences[index], length);
-        self.extend(index, length - kept, Logits::None)
+        self.extend(index, length - kept, None)
     }
 
-    /// Feeds random tokens a batch at a time, asking for `logits` of the last batch only.
-    fn extend(&mut self, index: usize, count: usize, logits: Logits) -> Result<()> {
+    /// Feeds random tokens a batch at a time, and draws after the last.
+    fn extend(&mut self, index: usize, count: usize, draw: Option<Draw>) -> Result<()> {
         let tokens = self.random_tokens(count);
         let mut chunks = tokens.chunks(self.engine.batch());
         while let Some(chunk) = chunks.next() {
-            feed(
-                self.engine,
-                &mut self.sequences[index],
-                chunk,
-                if chunks.len() == 0 { logits } else { Logits::None },
-            )?;
+            self.engine.extend(&mut self.sequences[index], chunk, draw.filter(|_| chunks.len() == 0))?;
         }
         Ok(())
     }

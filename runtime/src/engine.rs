@@ -5,9 +5,10 @@ mod ids;
 
 pub(crate) use blueprint::Blueprint;
 use ids::IdPool;
-use tensorweld_codegen::{Executor, Reference};
+use tensorweld_codegen::{Bounds, Executor, Reference};
 use tensorweld_formats::Checkpoint;
-use tensorweld_graph::{Batch, PAGE_TOKENS, StateKind};
+use tensorweld_graph::{Batch, PAGE_TOKENS, Rows, StateKind};
+use tensorweld_ops::sampling::Draw;
 
 use crate::{Error, LoadOptions, Result};
 
@@ -43,13 +44,15 @@ pub(crate) struct Engine {
     executor: Box<dyn Executor>,
     device: String,
     context: usize,
-    batch_limit: usize,
+    /// The largest step, which a device may keep below the batch that was asked for.
+    limit: Bounds,
     vocabulary: usize,
     /// Whether all state is paged, so that cutting a sequence short is enough to go back.
     can_truncate: bool,
     slots: IdPool,
     pages: IdPool,
     batch: Batch,
+    drawn: Vec<Option<u32>>,
 }
 
 impl Engine {
@@ -66,16 +69,18 @@ impl Engine {
         };
         let can_truncate =
             blueprint.model.graph.states().all(|(_, state)| matches!(state.kind, StateKind::Paged { .. }));
+        let batch = blueprint.settings.batch;
         Ok(Self {
+            limit: executor.limit().unwrap_or(Bounds { tokens: batch, outputs: batch }),
             executor,
             device: blueprint.device(),
             context: blueprint.context,
-            batch_limit: blueprint.settings.batch,
             vocabulary: blueprint.model.vocabulary,
             can_truncate,
             slots: IdPool::default(),
             pages: IdPool::default(),
             batch: Batch::default(),
+            drawn: Vec::new(),
         })
     }
 
@@ -86,7 +91,12 @@ impl Engine {
 
     /// The most tokens in a step.
     pub fn batch(&self) -> usize {
-        self.batch_limit
+        self.limit.tokens
+    }
+
+    /// The most tokens in a step that asks for the logits of each.
+    pub fn outputs(&self) -> usize {
+        self.limit.outputs.min(self.limit.tokens)
     }
 
     pub fn vocabulary(&self) -> usize {
@@ -120,6 +130,32 @@ impl Engine {
     ///
     /// After an error, every sequence holds the tokens that it held before.
     pub fn step(&mut self, feeds: &mut [Feed<'_>]) -> Result<&[f32]> {
+        self.start(feeds)?;
+        let logits = self.executor.output(0).map_err(Error::compiling)?;
+        feeds.iter_mut().for_each(|feed| feed.sequence.tokens.extend(feed.tokens));
+        Ok(logits)
+    }
+
+    /// As [`step`](Self::step), but the logits stay on the device, where each row gives a token by its own draw. A row
+    /// that holds NaN, or no finite highest logit, gives `None`.
+    pub fn step_and_draw(&mut self, feeds: &mut [Feed<'_>], draws: &[Draw]) -> Result<&[Option<u32>]> {
+        self.start(feeds)?;
+        assert_eq!(draws.len(), self.batch.rows(Rows::Outputs), "each requested row needs a draw");
+        self.drawn.resize(draws.len(), None);
+        self.executor.sample(draws, &mut self.drawn).map_err(Error::compiling)?;
+        feeds.iter_mut().for_each(|feed| feed.sequence.tokens.extend(feed.tokens));
+        Ok(&self.drawn)
+    }
+
+    /// Continues one sequence by a step, and returns the token that `draw` takes from its last logits.
+    pub fn extend(&mut self, sequence: &mut Sequence, tokens: &[u32], draw: Option<Draw>) -> Result<Option<u32>> {
+        let logits = if draw.is_some() { Logits::Last } else { Logits::None };
+        let drawn = self.step_and_draw(&mut [Feed { sequence, tokens, logits }], draw.as_slice())?;
+        Ok(drawn.first().copied().flatten())
+    }
+
+    /// A GPU may still be working when this returns.
+    fn start(&mut self, feeds: &mut [Feed<'_>]) -> Result<()> {
         self.check(feeds)?;
         self.batch.clear();
         for Feed { sequence, tokens, logits } in feeds.iter_mut().filter(|feed| !feed.tokens.is_empty()) {
@@ -133,13 +169,11 @@ impl Engine {
             self.batch.push(sequence.slot as usize, sequence.tokens.len(), tokens, &sequence.pages, outputs);
         }
         self.executor.reserve(self.slots.issued(), self.pages.issued()).map_err(Error::compiling)?;
-        self.executor.run(&self.batch).map_err(Error::compiling)?;
-        feeds.iter_mut().for_each(|feed| feed.sequence.tokens.extend(feed.tokens));
-        self.executor.output(0).map_err(Error::compiling)
+        self.executor.run(&self.batch).map_err(Error::compiling)
     }
 
     fn check(&self, feeds: &[Feed<'_>]) -> Result<()> {
-        let Self { context, vocabulary, batch_limit, .. } = *self;
+        let Self { context, vocabulary, limit: Bounds { tokens: limit, .. }, .. } = *self;
         for feed in feeds {
             let needed = feed.sequence.tokens.len() + feed.tokens.len();
             if needed > context {
@@ -150,9 +184,7 @@ impl Engine {
             }
         }
         match feeds.iter().map(|feed| feed.tokens.len()).sum() {
-            tokens if batch_limit < tokens => {
-                Err(Error::InvalidOption(format!("a step takes {batch_limit} tokens, not {tokens}")))
-            }
+            tokens if limit < tokens => Err(Error::InvalidOption(format!("a step takes {limit} tokens, not {tokens}"))),
             _ => Ok(()),
         }
     }

@@ -6,9 +6,7 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use tensorweld_text::{Chat, Decoder, Message, Part, ReasoningParser};
 
-use crate::engine::Logits;
-use crate::model::feed;
-use crate::sampling::Sampler;
+use crate::sampling::Drawer;
 use crate::{Error, Model, Result, Sampling};
 
 /// What the model is asked to continue. Made from a `&str` or a `&Chat`.
@@ -172,16 +170,17 @@ impl Model {
         }
         // A random seed is kept small enough to type, and for every JSON reader to hold.
         let seed = options.seed.unwrap_or_else(|| fastrand::u32(..).into());
-        let mut sampler = Sampler::new(options.sampling.clone().map_or_else(|| self.file.sampling(), Ok)?, seed)?;
+        let sampling = options.sampling.clone().map_or_else(|| self.file.sampling(), Ok)?;
+        let mut drawer = Drawer::new(sampling, seed, prompt.clone())?;
 
         // The last token of the prompt is always fed again, for its logits.
         let shared = self.sequence.tokens().iter().zip(resumable).take_while(|(old, new)| old == new).count();
         let cached = self.engine.rewind(&mut self.sequence, shared);
         let mut stream = Stream { reply: Reply::new(seed, prompt.len(), cached), on_event, cancelled: false };
-        let mut tokens = prompt;
         let started = Instant::now();
 
         stream.reply.finish = loop {
+            let tokens = drawer.text();
             let (done, total) = (self.sequence.tokens().len(), stream.reply.prompt_tokens);
             if done < total {
                 stream.emit(Event::Prefill { done, total });
@@ -197,12 +196,12 @@ impl Model {
             let unread = &tokens[done..];
             let length = chunk_length(done - cached, started.elapsed()).min(self.engine.batch());
             if let Some(chunk) = unread.get(..length).filter(|chunk| chunk.len() < unread.len()) {
-                feed(&mut self.engine, &mut self.sequence, chunk, Logits::None)?;
+                self.engine.extend(&mut self.sequence, chunk, None)?;
                 continue;
             }
-            let logits = feed(&mut self.engine, &mut self.sequence, unread, Logits::Last)?;
-            let token = sampler.sample(logits, &tokens, &stream.reply.tokens)?;
-            tokens.push(token);
+            let drawn = self.engine.extend(&mut self.sequence, unread, Some(drawer.draw()))?;
+            let token = drawn.ok_or(Error::BadLogits { position: tokens.len() })?;
+            drawer.push(token);
             stream.token(token, started.elapsed());
             if tokenizer.is_end(token) && !options.ignore_eos {
                 break Finish::Stop;

@@ -21,7 +21,7 @@ impl Model {
             return Err(Error::UnknownToken { token, vocabulary });
         }
         self.engine.rewind(&mut self.sequence, 0);
-        Ok(LogitRows { batches: tokens.chunks(self.engine.batch()), model: self })
+        Ok(LogitRows { batches: tokens.chunks(self.engine.outputs()), model: self })
     }
 }
 

@@ -1,12 +1,11 @@
 //! The settings that turn logits into a token, and where a model's own come from.
 
-mod noise;
-mod sampler;
+mod drawer;
 
 use serde::Deserialize;
 use tensorweld_formats::{Checkpoint, Container, Metadata, read_json};
 
-pub(crate) use self::sampler::Sampler;
+pub(crate) use self::drawer::Drawer;
 use crate::{Error, Result};
 
 /// How the next token is chosen. The steps apply in this order: penalties, temperature, top-k, top-p, min-p.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{Batch, Graph, NodeId, Op, Rows};
+use tensorweld_ops::sampling::{Draw, Sampler};
 
 use super::Isa;
 use super::kernel::{ChooseKernels, Kernel, Launch};
@@ -86,6 +87,7 @@ impl Compiled {
             state: HostState::new(StateLayout::new(&fused.graph, settings.cache)),
             states: fused.steps.iter().map(|step| state_of(&step.work)).collect(),
             outputs: vec![0..0; fused.graph.outputs().len()],
+            sampler: Sampler::default(),
             fused,
             kernels,
             plans,
@@ -108,6 +110,7 @@ pub struct Cpu {
     state: HostState,
     /// Where the last step left each of the graph's outputs.
     outputs: Vec<Range<usize>>,
+    sampler: Sampler,
 }
 
 /// The words of the arena that a node fills in this batch, if it lives there.
@@ -168,5 +171,10 @@ impl Executor for Cpu {
 
     fn output(&mut self, index: usize) -> Result<&[f32]> {
         Ok(&self.arena.view()[self.outputs[index].clone()])
+    }
+
+    fn sample(&mut self, draws: &[Draw], tokens: &mut [Option<u32>]) -> Result<()> {
+        self.sampler.sample_rows(&self.arena.view()[self.outputs[0].clone()], draws, tokens);
+        Ok(())
     }
 }

@@ -12,5 +12,6 @@ mod math;
 pub(crate) mod product;
 mod quads;
 pub(crate) mod rows;
+pub(crate) mod sample;
 pub(crate) mod table;
 pub(crate) mod team;

@@ -7,28 +7,35 @@
 pub(super) const LARGEST: f32 = 16.7;
 
 /// The noise of one position.
-#[derive(Clone, Copy)]
-pub(super) struct Noise {
+#[derive(Clone, Copy, Debug)]
+pub struct Noise {
     key: u32,
 }
 
 impl Noise {
-    pub(super) fn new(seed: u64, position: usize) -> Self {
-        Self { key: [seed as u32, (seed >> 32) as u32, position as u32].into_iter().fold(0, absorb) }
+    /// For the token at this position of a text.
+    pub const fn new(seed: u64, position: usize) -> Self {
+        Self { key: absorb(absorb(absorb(0, seed as u32), (seed >> 32) as u32), position as u32) }
     }
 
-    pub(super) fn of(self, token: u32) -> f32 {
+    /// The hash of seed and position, from which a device makes the same noise.
+    pub fn key(self) -> u32 {
+        self.key
+    }
+
+    /// The noise of one token.
+    pub fn of(self, token: u32) -> f32 {
         gumbel(absorb(self.key, token))
     }
 }
 
 /// The word is mixed before it meets the key, so that nearby keys and nearby words cannot cancel out.
-fn absorb(key: u32, word: u32) -> u32 {
+const fn absorb(key: u32, word: u32) -> u32 {
     mix(key.wrapping_add(0x9e37_79b9) ^ mix(word))
 }
 
 /// The finaliser of MurmurHash3.
-fn mix(x: u32) -> u32 {
+const fn mix(x: u32) -> u32 {
     let x = (x ^ (x >> 16)).wrapping_mul(0x85eb_ca6b);
     let x = (x ^ (x >> 13)).wrapping_mul(0xc2b2_ae35);
     x ^ (x >> 16)

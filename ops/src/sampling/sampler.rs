@@ -2,14 +2,11 @@
 
 use std::cmp::Ordering;
 
-use super::Sampling;
-use super::noise::{self, Noise};
-use crate::{Error, Result};
+use super::{Draw, Penalty, noise};
 
-/// Applies one [`Sampling`] with one seed. It holds only scratch memory between calls.
-pub(crate) struct Sampler {
-    settings: Sampling,
-    seed: u64,
+/// Samples on the host. It holds only scratch memory between calls.
+#[derive(Default)]
+pub struct Sampler {
     penalised: Vec<f32>,
     candidates: Vec<Candidate>,
 }
@@ -22,18 +19,21 @@ struct Candidate {
 }
 
 impl Sampler {
-    pub(crate) fn new(settings: Sampling, seed: u64) -> Result<Self> {
-        settings.validate()?;
-        Ok(Self { settings, seed, penalised: Vec::new(), candidates: Vec::new() })
+    /// Fills `tokens` from `logits`, which has a row for each draw.
+    pub fn sample_rows(&mut self, logits: &[f32], draws: &[Draw], tokens: &mut [Option<u32>]) {
+        for (row, (draw, token)) in draws.iter().zip(tokens).enumerate() {
+            let vocabulary = logits.len() / draws.len();
+            *token = self.sample(&logits[row * vocabulary..][..vocabulary], draw);
+        }
     }
 
-    /// The token that follows `text`, of which `reply` is the generated end. Ties go to the lower id.
-    pub(crate) fn sample(&mut self, logits: &[f32], text: &[u32], reply: &[u32]) -> Result<u32> {
-        let Sampling { temperature, top_k, top_p, min_p, .. } = self.settings;
-        let logits = penalise(&self.settings, logits, text, reply, &mut self.penalised);
-        let (likeliest, highest) = argmax(logits).ok_or(Error::BadLogits { position: text.len() })?;
+    /// The drawn token, or `None` if a penalised logit is NaN or the highest is infinite. Ties go to the lower id.
+    pub fn sample(&mut self, logits: &[f32], draw: &Draw) -> Option<u32> {
+        let Draw { penalties, temperature, top_k, top_p, min_p, noise } = *draw;
+        let logits = penalise(logits, penalties, &mut self.penalised);
+        let (likeliest, highest) = argmax(logits)?;
         if temperature == 0.0 {
-            return Ok(likeliest);
+            return Some(likeliest);
         }
 
         // Top-p needs the mass of the tokens that min-p will drop. Otherwise they need not even be gathered.
@@ -45,38 +45,24 @@ impl Sampler {
             keep_top_p(&mut self.candidates, top_p);
         }
 
-        let noise = Noise::new(self.seed, text.len());
         let mut best = Candidate { id: likeliest, score: noise.of(likeliest) };
         for &Candidate { id, score } in &self.candidates {
             if score >= floor && score + noise::LARGEST >= best.score {
                 best = std::cmp::min_by(best, Candidate { id, score: score + noise.of(id) }, best_first);
             }
         }
-        Ok(best.id)
+        Some(best.id)
     }
 }
 
 /// The logits with the penalties applied, in `scratch` if there are any.
-fn penalise<'a>(
-    settings: &Sampling,
-    logits: &'a [f32],
-    text: &[u32],
-    reply: &[u32],
-    scratch: &'a mut Vec<f32>,
-) -> &'a [f32] {
-    let &Sampling { repeat_penalty, repeat_window, presence_penalty, frequency_penalty, .. } = settings;
-    if repeat_penalty == 1.0 && presence_penalty == 0.0 && frequency_penalty == 0.0 {
+fn penalise<'a>(logits: &'a [f32], penalties: &[Penalty], scratch: &'a mut Vec<f32>) -> &'a [f32] {
+    if penalties.is_empty() {
         return logits;
     }
     logits.clone_into(scratch);
-    for &id in &text[text.len().saturating_sub(repeat_window)..] {
-        let logit = logits[id as usize];
-        scratch[id as usize] = if logit > 0.0 { logit / repeat_penalty } else { logit * repeat_penalty };
-    }
-    let mut reply = reply.to_vec();
-    reply.sort_unstable();
-    for run in reply.chunk_by(u32::eq) {
-        scratch[run[0] as usize] -= presence_penalty + frequency_penalty * run.len() as f32;
+    for penalty in penalties {
+        scratch[penalty.id as usize] = penalty.apply(logits[penalty.id as usize]);
     }
     scratch
 }
@@ -152,23 +138,14 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::sampling::Noise;
 
-    const PLAIN: Sampling = Sampling {
-        temperature: 1.0,
-        top_k: 0,
-        top_p: 1.0,
-        min_p: 0.0,
-        repeat_penalty: 1.0,
-        repeat_window: 64,
-        presence_penalty: 0.0,
-        frequency_penalty: 0.0,
-    };
-    const GREEDY: Sampling = Sampling { temperature: 0.0, ..PLAIN };
+    const PLAIN: Draw = Draw { temperature: 1.0, ..Draw::GREEDY };
     const PROBABILITIES: [f64; 6] = [0.1, 0.4, 0.03, 0.25, 0.15, 0.07];
     const DRAWS: usize = 20_000;
 
-    fn sample(settings: &Sampling, seed: u64, logits: &[f32], text: &[u32]) -> Result<u32> {
-        Sampler::new(settings.clone(), seed)?.sample(logits, text, &[])
+    fn sample(settings: &Draw, seed: u64, logits: &[f32], position: usize) -> Option<u32> {
+        Sampler::default().sample(logits, &Draw { noise: Noise::new(seed, position), ..*settings })
     }
 
     /// Pearson's test of `draws` against `weights`. With five degrees of freedom or fewer, chance exceeds 26 once in
@@ -185,18 +162,17 @@ mod tests {
     #[test]
     fn draws_follow_the_filtered_softmax_across_seeds_and_across_positions() {
         let logits = PROBABILITIES.map(|p| p.ln() as f32 + 3.0);
-        let text = vec![0; DRAWS];
         for (settings, weights) in [
             (PLAIN, PROBABILITIES),
-            (Sampling { temperature: 0.5, ..PLAIN }, PROBABILITIES.map(|p| p * p)),
-            (Sampling { temperature: 2.0, ..PLAIN }, PROBABILITIES.map(f64::sqrt)),
-            (Sampling { top_k: 2, ..PLAIN }, [0.0, 0.4, 0.0, 0.25, 0.0, 0.0]),
-            (Sampling { top_p: 0.7, ..PLAIN }, [0.0, 0.4, 0.0, 0.25, 0.15, 0.0]),
-            (Sampling { min_p: 0.2, ..PLAIN }, [0.1, 0.4, 0.0, 0.25, 0.15, 0.0]),
+            (Draw { temperature: 0.5, ..PLAIN }, PROBABILITIES.map(|p| p * p)),
+            (Draw { temperature: 2.0, ..PLAIN }, PROBABILITIES.map(f64::sqrt)),
+            (Draw { top_k: 2, ..PLAIN }, [0.0, 0.4, 0.0, 0.25, 0.0, 0.0]),
+            (Draw { top_p: 0.7, ..PLAIN }, [0.0, 0.4, 0.0, 0.25, 0.15, 0.0]),
+            (Draw { min_p: 0.2, ..PLAIN }, [0.1, 0.4, 0.0, 0.25, 0.15, 0.0]),
             // Top-p measures against what top-k left: 0.65 of 0.8.
-            (Sampling { top_k: 3, top_p: 0.7, ..PLAIN }, [0.0, 0.4, 0.0, 0.25, 0.0, 0.0]),
+            (Draw { top_k: 3, top_p: 0.7, ..PLAIN }, [0.0, 0.4, 0.0, 0.25, 0.0, 0.0]),
         ] {
-            let draw = |seed: u64, position: usize| sample(&settings, seed, &logits, &text[..position]).unwrap();
+            let draw = |seed: u64, position: usize| sample(&settings, seed, &logits, position).unwrap();
             assert_distributed((0..DRAWS as u64).map(|seed| draw(seed, 5)), &weights);
             assert_distributed((0..DRAWS as u64).map(|seed| draw(seed << 32, 5)), &weights);
             assert_distributed((0..DRAWS).map(|position| draw(1, position)), &weights);
@@ -205,7 +181,7 @@ mod tests {
 
     #[test]
     fn neighbouring_seeds_and_positions_are_independent() {
-        let coin = |seed, position| sample(&PLAIN, seed, &[0.0; 2], &[0; 2][..position]).unwrap();
+        let coin = |seed, position| sample(&PLAIN, seed, &[0.0; 2], position).unwrap();
         let seeds = || (0..DRAWS as u64).map(|half| 2 * half);
         assert_distributed(seeds().map(|seed| 2 * coin(seed, 0) + coin(seed, 1)), &[1.0; 4]);
         assert_distributed(seeds().map(|seed| 2 * coin(seed, 0) + coin(seed + 1, 0)), &[1.0; 4]);
@@ -214,31 +190,31 @@ mod tests {
 
     #[test]
     fn ties_go_to_the_lower_id() {
-        for settings in [GREEDY, Sampling { top_k: 1, ..PLAIN }, Sampling { top_p: 0.0, ..PLAIN }] {
-            assert!((0..50).all(|seed| sample(&settings, seed, &[1.0, 2.0, 2.0, 2.0], &[]).unwrap() == 1));
+        for settings in [Draw::GREEDY, Draw { top_k: 1, ..PLAIN }, Draw { top_p: 0.0, ..PLAIN }] {
+            assert!((0..50).all(|seed| sample(&settings, seed, &[1.0, 2.0, 2.0, 2.0], 0).unwrap() == 1));
         }
     }
 
     #[test]
-    fn penalties_follow_their_definitions() {
-        let settings =
-            Sampling { repeat_penalty: 2.0, repeat_window: 5, presence_penalty: 0.5, frequency_penalty: 0.25, ..PLAIN };
-        // Token 0 lies before the window, 1 and 2 are in the prompt, 3 is twice in the reply, and 5 is nowhere.
-        let (text, logits) = ([0, 1, 2, 3, 4, 3], [4.0, 4.0, -4.0, 4.0, 4.0, 4.0]);
-        assert_eq!(penalise(&settings, &logits, &text, &text[3..], &mut Vec::new()), [4.0, 2.0, -8.0, 1.0, 1.25, 4.0]);
+    fn each_row_has_its_own_penalties() {
+        let penalties = [Penalty { id: 0, factor: 2.0, offset: 0.0 }, Penalty { id: 2, factor: 1.0, offset: 1.5 }];
+        let (draws, mut tokens) = ([Draw { penalties: &penalties, ..Draw::GREEDY }; 2], [None; 3]);
+        let logits = [[5.0, 3.0, 4.0], [-2.0, -5.0, -1.0], [5.0, 3.0, 4.0]];
+        Sampler::default().sample_rows(logits.as_flattened(), &[draws[0], draws[1], Draw::GREEDY], &mut tokens);
+        assert_eq!(tokens, [Some(1), Some(2), Some(0)]);
     }
 
     #[test]
-    fn logits_that_are_not_numbers_are_an_error() {
+    fn logits_that_are_not_numbers_give_no_token() {
         for logits in [[1.0, f32::NAN], [f32::NAN, 1.0], [1.0, f32::INFINITY], [f32::NEG_INFINITY; 2]] {
-            for settings in [GREEDY, PLAIN] {
-                assert!(matches!(sample(&settings, 0, &logits, &[0]), Err(Error::BadLogits { position: 1 })));
+            for settings in [Draw::GREEDY, PLAIN] {
+                assert_eq!(sample(&settings, 0, &logits, 1), None);
             }
         }
     }
 
     /// The definition: sort everything, cut the list three times, add the noise.
-    fn by_sorting(settings: &Sampling, seed: u64, logits: &[f32]) -> u32 {
+    fn by_sorting(settings: &Draw, seed: u64, logits: &[f32]) -> u32 {
         let mut order: Vec<usize> = (0..logits.len()).collect();
         order.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
         let highest = logits[order[0]];
@@ -266,9 +242,9 @@ mod tests {
             top_p in prop_oneof![Just(1.0), 0.01f32..1.0],
             min_p in prop_oneof![Just(0.0), 0.0f32..0.5],
         ) {
-            let settings = Sampling { temperature, top_k, top_p, min_p, ..PLAIN };
+            let settings = Draw { temperature, top_k, top_p, min_p, ..PLAIN };
             for seed in 0..20 {
-                prop_assert_eq!(sample(&settings, seed, &logits, &[]).unwrap(), by_sorting(&settings, seed, &logits));
+                prop_assert_eq!(sample(&settings, seed, &logits, 0).unwrap(), by_sorting(&settings, seed, &logits));
             }
         }
     }

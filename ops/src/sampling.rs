@@ -1,0 +1,48 @@
+//! What it means to sample a token from a row of logits. [`Sampler`] is the definition that devices are tested against.
+
+mod noise;
+mod sampler;
+
+pub use noise::Noise;
+pub use sampler::Sampler;
+
+/// All that decides one token, apart from its logits. The fields apply in their order here.
+#[derive(Clone, Copy, Debug)]
+pub struct Draw<'a> {
+    /// In ascending order of id, with no id twice or outside the vocabulary.
+    pub penalties: &'a [Penalty],
+    /// Divides the logits; 0 takes the likeliest token.
+    pub temperature: f32,
+    /// Keeps this many of the likeliest tokens; 0 keeps all.
+    pub top_k: usize,
+    /// Keeps the fewest likeliest tokens that hold this share of what top-k left; 1 keeps all.
+    pub top_p: f32,
+    /// Keeps tokens with at least this share of the likeliest one's probability; 0 keeps all.
+    pub min_p: f32,
+    /// Is added to the score of each token that is left. The highest sum wins.
+    pub noise: Noise,
+}
+
+impl Draw<'_> {
+    /// The likeliest token.
+    pub const GREEDY: Self =
+        Self { penalties: &[], temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, noise: Noise::new(0, 0) };
+}
+
+/// A change to one token's logit.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Penalty {
+    /// The token.
+    pub id: u32,
+    /// Divides a positive logit, and multiplies a negative one.
+    pub factor: f32,
+    /// Is then subtracted.
+    pub offset: f32,
+}
+
+impl Penalty {
+    /// The penalised logit.
+    pub fn apply(&self, logit: f32) -> f32 {
+        (if logit > 0.0 { logit / self.factor } else { logit * self.factor }) - self.offset
+    }
+}

@@ -1,0 +1,99 @@
+//! Turns settings and a growing text into the draw for each next token.
+
+use tensorweld_ops::sampling::{Draw, Noise, Penalty};
+
+use super::Sampling;
+use crate::Result;
+
+/// The draws of one reply. A new token changes at most two penalties, so its cost does not grow with the text.
+pub(crate) struct Drawer {
+    settings: Sampling,
+    seed: u64,
+    text: Vec<u32>,
+    /// In ascending order of id. It stays empty if the settings penalise nothing.
+    penalties: Vec<Penalty>,
+    /// One for each penalty.
+    counts: Vec<Counts>,
+}
+
+/// How often a token occurs.
+#[derive(Clone, Copy, Default)]
+struct Counts {
+    in_window: u32,
+    in_reply: u32,
+}
+
+impl Drawer {
+    pub fn new(settings: Sampling, seed: u64, prompt: Vec<u32>) -> Result<Self> {
+        settings.validate()?;
+        let mut window = prompt[prompt.len().saturating_sub(settings.repeat_window)..].to_vec();
+        window.sort_unstable();
+        let mut drawer = Self { settings, seed, text: prompt, penalties: Vec::new(), counts: Vec::new() };
+        window.into_iter().for_each(|id| drawer.count(id, |counts| counts.in_window += 1));
+        Ok(drawer)
+    }
+
+    /// The prompt and the reply so far.
+    pub fn text(&self) -> &[u32] {
+        &self.text
+    }
+
+    /// The draw for the token that follows the text.
+    pub fn draw(&self) -> Draw<'_> {
+        let Sampling { temperature, top_k, top_p, min_p, .. } = self.settings;
+        let noise = Noise::new(self.seed, self.text.len());
+        Draw { penalties: &self.penalties, temperature, top_k, top_p, min_p, noise }
+    }
+
+    /// Adds a token to the reply.
+    pub fn push(&mut self, token: u32) {
+        self.text.push(token);
+        self.count(token, |counts| *counts = Counts { in_window: counts.in_window + 1, in_reply: counts.in_reply + 1 });
+        if let Some(left) = (self.text.len() - 1).checked_sub(self.settings.repeat_window) {
+            self.count(self.text[left], |counts| counts.in_window -= 1);
+        }
+    }
+
+    fn count(&mut self, id: u32, change: impl FnOnce(&mut Counts)) {
+        let Sampling { repeat_penalty, presence_penalty, frequency_penalty, .. } = self.settings;
+        if repeat_penalty == 1.0 && presence_penalty == 0.0 && frequency_penalty == 0.0 {
+            return;
+        }
+        let at = self.penalties.binary_search_by_key(&id, |penalty| penalty.id).unwrap_or_else(|at| {
+            self.penalties.insert(at, Penalty { id, factor: 1.0, offset: 0.0 });
+            self.counts.insert(at, Counts::default());
+            at
+        });
+        change(&mut self.counts[at]);
+        let Counts { in_window, in_reply } = self.counts[at];
+        self.penalties[at].factor = if in_window > 0 { repeat_penalty } else { 1.0 };
+        self.penalties[at].offset =
+            if in_reply > 0 { presence_penalty + frequency_penalty * in_reply as f32 } else { 0.0 };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn penalised(repeat_window: usize) -> [f32; 6] {
+        let (repeat_penalty, presence_penalty, frequency_penalty) = (2.0, 0.5, 0.25);
+        let settings =
+            Sampling { repeat_penalty, repeat_window, presence_penalty, frequency_penalty, ..Sampling::default() };
+        // Tokens 0 to 2 are in the prompt, 3 is twice in the reply, and 5 is nowhere.
+        let mut drawer = Drawer::new(settings, 0, vec![0, 2, 1]).unwrap();
+        [3, 4, 3].into_iter().for_each(|token| drawer.push(token));
+        let (mut logits, penalties) = ([4.0, 4.0, -4.0, 4.0, 4.0, 4.0], drawer.draw().penalties);
+        assert!(penalties.is_sorted_by(|a, b| a.id < b.id));
+        penalties.iter().for_each(|penalty| logits[penalty.id as usize] = penalty.apply(logits[penalty.id as usize]));
+        logits
+    }
+
+    #[test]
+    fn penalties_follow_their_definitions_as_the_window_moves() {
+        assert_eq!(penalised(usize::MAX), [2.0, 2.0, -8.0, 1.0, 1.25, 4.0]);
+        assert_eq!(penalised(5), [4.0, 2.0, -8.0, 1.0, 1.25, 4.0]);
+        assert_eq!(penalised(1), [4.0, 4.0, -4.0, 1.0, 3.25, 4.0]);
+        assert_eq!(penalised(0), [4.0, 4.0, -4.0, 3.0, 3.25, 4.0]);
+    }
+}
