@@ -152,10 +152,8 @@ fn capabilities(library: &'static Library) -> Result<Vec<Version>, String> {
     let counted = unsafe { function::<Query>(library, "nvrtcGetNumSupportedArchs")?(&mut count) };
     let mut numbers = vec![0; count.max(0) as usize];
     // SAFETY: It has this type, and writes that many integers.
-    if counted != 0
-        || count <= 0
-        || unsafe { function::<Query>(library, "nvrtcGetSupportedArchs")?(numbers.as_mut_ptr()) } != 0
-    {
+    let mut list = || unsafe { function::<Query>(library, "nvrtcGetSupportedArchs").map(|f| f(numbers.as_mut_ptr())) };
+    if counted != 0 || count <= 0 || list()? != 0 {
         return Err("it does not tell its architectures".into());
     }
     Ok(numbers.into_iter().map(|number| Version { major: number / 10, minor: number % 10 }).collect())
