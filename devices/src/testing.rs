@@ -2,9 +2,11 @@
 
 use std::env;
 
-use crate::{Adapter, Api};
+use crate::{Adapter, Api, MatrixUnit};
 
 /// Every usable adapter, or only those of the API that `TENSORWELD_TEST_DEVICE` names: `cuda` or `wgpu`.
+///
+/// With `TENSORWELD_TEST_SIMDGROUP` set, each claims Apple's matrix hardware, which the CUDA emulator can then imitate.
 ///
 /// # Panics
 ///
@@ -30,6 +32,9 @@ pub fn adapters() -> Vec<Adapter> {
         let reasons = reasons.join("\n");
         assert!(env::var_os("TENSORWELD_REQUIRE_GPU").is_none(), "TENSORWELD_REQUIRE_GPU is set, but:\n{reasons}");
         eprintln!("skipped for want of a GPU:\n{reasons}");
+    }
+    if env::var_os("TENSORWELD_TEST_SIMDGROUP").is_some() {
+        usable.iter_mut().for_each(|adapter| adapter.target.matrix = Some(MatrixUnit::Simdgroup));
     }
     usable
 }

@@ -37,6 +37,7 @@ BUILTIN int min(int a, int b) { return a < b ? a : b; }
 BUILTIN int max(int a, int b) { return a > b ? a : b; }
 BUILTIN unsigned min(unsigned a, unsigned b) { return a < b ? a : b; }
 BUILTIN unsigned max(unsigned a, unsigned b) { return a > b ? a : b; }
+BUILTIN unsigned min(int a, unsigned b) { return min(unsigned(a), b); }
 BUILTIN float min(float a, float b) { return __builtin_fminf(a, b); }
 BUILTIN float max(float a, float b) { return __builtin_fmaxf(a, b); }
 
