@@ -3,10 +3,11 @@
 use tensorweld_codegen::{ArenaLayout, Bounds, CacheType, Fused, Plan, Result};
 use tensorweld_devices::{Driver, Source, Target};
 use tensorweld_formats::Checkpoint;
-use tensorweld_graph::{Rows, ensure};
+use tensorweld_graph::{NodeId, Rows, ensure};
 
 use crate::Gpu;
 use crate::kernels::product::activations::row_words;
+use crate::kernels::sample::Sampler;
 use crate::lowering::state::{Room, StateLayout};
 use crate::lowering::{Catalogue, Launches, Lowering, Scratch};
 use crate::weights::Store;
@@ -65,6 +66,8 @@ pub struct Compiled {
     pub(crate) catalogue: Catalogue,
     /// Smallest first.
     pub(crate) rungs: Vec<Rung>,
+    /// The logits and the kernels that sample from them, if the first output has a row for each request.
+    pub(crate) sampling: Option<(NodeId, [usize; 2])>,
 }
 
 impl Compiled {
@@ -72,7 +75,8 @@ impl Compiled {
     pub fn new(fused: Fused, settings: Settings) -> Result<Self> {
         let store = Store::new(&fused, settings.target)?;
         let state = StateLayout::new(&fused.graph, settings, Room::of_context(settings))?;
-        let mut compiled = Self { fused, settings, store, state, catalogue: Catalogue::default(), rungs: Vec::new() };
+        let (catalogue, rungs, sampling) = Default::default();
+        let mut compiled = Self { fused, settings, store, state, catalogue, rungs, sampling };
         compiled.lower()?;
         Ok(compiled)
     }
@@ -93,6 +97,10 @@ impl Compiled {
             Ok(Rung { plan: Plan::with_layout(fused, bounds, ArenaLayout { row_words, alignment, bank }), launches })
         };
         self.rungs = ladder.into_iter().map(rung).collect::<Result<_>>()?;
+
+        let logits = fused.graph.outputs().first().map(|&(_, id)| (id, fused.graph[id].ty));
+        let logits = logits.filter(|(_, ty)| ty.rows == Rows::Outputs);
+        self.sampling = logits.map(|(id, ty)| (id, Sampler::kernels(ty.width()).map(|kernel| catalogue.add(kernel))));
         Ok(())
     }
 
@@ -141,9 +149,10 @@ impl Compiled {
     /// What it takes on the device.
     pub fn memory(&self) -> Memory {
         let scratch = self.scratch();
+        let sampling = self.sampling.map_or(0, |(logits, _)| Sampler::bytes(self.fused.graph[logits].ty.width()));
         Memory {
             weights: self.store.bytes(),
-            working: self.arena_bytes() + scratch.bytes,
+            working: self.arena_bytes() + scratch.bytes + sampling,
             slot: self.state.item_bytes(false),
             page: self.state.item_bytes(true) + scratch.page_bytes,
         }

@@ -10,10 +10,12 @@ mod executor;
 mod intrinsics;
 mod kernels;
 mod lowering;
+mod timing;
 mod weights;
 
 pub use compiled::{Compiled, Memory, Progress, Settings};
-pub use executor::Gpu;
+pub use executor::{Gpu, Timing};
+pub use timing::Ceilings;
 
 fn failed(cause: tensorweld_devices::Error) -> tensorweld_codegen::Error {
     tensorweld_codegen::Error::Device(Box::new(cause))

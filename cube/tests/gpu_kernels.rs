@@ -1,24 +1,23 @@
 //! Every GPU kernel, on every adapter at hand, against the reference.
 
 use tensorweld_codegen::fuse;
-use tensorweld_codegen::testing::{Check, SCHEDULES, suite};
+use tensorweld_codegen::testing::{Check, SCHEDULES, Tensors, VOCABULARY, rows, suite};
 use tensorweld_cube::{Compiled, Settings};
 use tensorweld_devices::{Target, testing};
+use tensorweld_formats::Format;
 
 /// Each is accurate, and its bits depend on neither the schedule nor a batch mate, on devices limited by `limit`.
 fn pass_within(checks: Vec<Check>, limit: impl Fn(Target) -> Target) {
     for adapter in testing::adapters() {
         for check in &checks {
-            let started = std::time::Instant::now();
             let settings = Settings { target: limit(adapter.target), batch: 512, context: 320, cache: check.cache };
             let compiled = Compiled::new(fuse(check.case.lowered(check.rounding)), settings).unwrap();
             let loaded = compiled.load(adapter.open().unwrap(), &check.case.checkpoint, &|_| {});
             let mut gpu = loaded.unwrap_or_else(|fault| panic!("{}: {fault}", check.name));
-            let load = started.elapsed();
             let got = check.results(&mut gpu);
             let exact = |_| SCHEDULES.iter().try_for_each(|chunks| check.exactness(&mut gpu, chunks, &got));
             let outcome = check.accuracy(&got, &check.expected()).and_then(exact);
-            eprintln!("{} {outcome:?} {load:?} {:?}", check.name, started.elapsed());
+            outcome.unwrap_or_else(|fault| panic!("{fault} on {}", adapter.name));
         }
     }
 }
@@ -70,4 +69,19 @@ fn the_convolution_matches() {
 #[test]
 fn the_delta_rule_matches() {
     pass(suite::scans());
+}
+
+#[test]
+fn a_device_without_shuffles_and_with_little_shared_memory_passes() {
+    let checks = [suite::attention().remove(0), suite::scans().remove(1), suite::rotations().pop().unwrap()];
+    pass_within(checks.into(), |target| Target { plane: 1, shared_bytes: 20 << 10, ..target });
+}
+
+#[test]
+fn sines_stay_accurate_at_the_angles_of_the_longest_context() {
+    let angles: Vec<f32> =
+        (0..VOCABULARY * 40).map(|at| (-1.0f32).powi(at as i32) * 1.004f32.powi(at as i32)).collect();
+    let tensors = Tensors::new(0).raw("x", &[VOCABULARY, 40], Format::F32, bytemuck::cast_slice(&angles));
+    let case = tensors.build(|s| rows(s, "x").sin().concat(rows(s, "x").cos()).concat((rows(s, "x") / 4e6).sin()));
+    pass(vec![Check::new("sines".to_owned(), case, 200, 3e-7)]);
 }

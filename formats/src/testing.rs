@@ -6,7 +6,8 @@
 //! Gguf::load("good.gguf").set("llama.attention.head_count", 0).remove_tensor("output_norm.weight").write("bad.gguf");
 //! ```
 
-use std::fs;
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 use crate::gguf::types::{self, value};
@@ -36,6 +37,8 @@ pub struct Tensor {
     pub offset: Option<u64>,
     /// The packed weights.
     pub data: Vec<u8>,
+    /// How often `data` is written, so that a large file needs little memory.
+    pub repeats: usize,
 }
 
 impl Gguf {
@@ -74,7 +77,14 @@ impl Gguf {
     pub fn tensor(mut self, name: &str, shape: &[usize], format: Format, data: &[u8]) -> Self {
         let shape = shape.iter().map(|&axis| axis as u64).collect();
         let type_id = types::id(format);
-        self.tensors.push(Tensor { name: name.to_owned(), shape, type_id, offset: None, data: data.to_vec() });
+        self.tensors.push(Tensor {
+            name: name.to_owned(),
+            shape,
+            type_id,
+            offset: None,
+            data: data.to_vec(),
+            repeats: 1,
+        });
         self
     }
 
@@ -116,30 +126,41 @@ impl Gguf {
 
     /// The file's bytes, as GGUF version 3 with the default alignment.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let pad = |bytes: &mut Vec<u8>| bytes.resize(bytes.len().next_multiple_of(DEFAULT_ALIGNMENT), 0);
+        let mut bytes = Vec::new();
+        self.stream(&mut bytes).expect("memory takes any write");
+        bytes
+    }
+
+    fn stream(&self, out: &mut impl Write) -> io::Result<()> {
+        let padding = |length: usize| vec![0; length.next_multiple_of(DEFAULT_ALIGNMENT) - length];
         let mut file = [*MAGIC, 3u32.to_le_bytes()].concat();
         file.extend([self.tensors.len(), self.keys.len()].into_iter().flat_map(length));
         for (key, encoded) in &self.keys {
             file.extend(string(key));
             file.extend(encoded);
         }
-        let mut data = Vec::new();
+        let mut offset = 0;
         for tensor in &self.tensors {
             file.extend(string(&tensor.name));
             file.extend((tensor.shape.len() as u32).to_le_bytes());
             file.extend(tensor.shape.iter().rev().flat_map(|axis| axis.to_le_bytes()));
             file.extend(tensor.type_id.to_le_bytes());
-            file.extend(tensor.offset.unwrap_or(data.len() as u64).to_le_bytes());
-            data.extend_from_slice(&tensor.data);
-            pad(&mut data);
+            file.extend(tensor.offset.unwrap_or(offset as u64).to_le_bytes());
+            offset += (tensor.data.len() * tensor.repeats).next_multiple_of(DEFAULT_ALIGNMENT);
         }
-        pad(&mut file);
-        [file, data].concat()
+        file.extend(padding(file.len()));
+        out.write_all(&file)?;
+        for Tensor { data, repeats, .. } in &self.tensors {
+            (0..*repeats).try_for_each(|_| out.write_all(data))?;
+            out.write_all(&padding(data.len() * repeats))?;
+        }
+        out.flush()
     }
 
     /// Writes the file.
     pub fn write(&self, path: impl AsRef<Path>) {
-        fs::write(&path, self.to_bytes()).unwrap_or_else(|error| panic!("{}: {error}", path.as_ref().display()));
+        let written = File::create(&path).and_then(|file| self.stream(&mut BufWriter::new(file)));
+        written.unwrap_or_else(|error| panic!("{}: {error}", path.as_ref().display()));
     }
 }
 

@@ -40,17 +40,7 @@ impl Tensors {
 
     /// Adds a tensor of floats between −1 and 1, or of blocks with random bytes and scales of either sign.
     pub fn random(mut self, name: &str, shape: &[usize], format: Format) -> Self {
-        let mut bytes = vec![0; format.row_bytes(shape.iter().product())];
-        self.random.fill(&mut bytes);
-        for block in bytes.chunks_mut(format.block_bytes()) {
-            let value = 2.0 * self.random.f32() - 1.0;
-            match format {
-                Format::F32 => block.copy_from_slice(&value.to_le_bytes()),
-                Format::BF16 => block.copy_from_slice(&bf16::from_f32(value).to_le_bytes()),
-                Format::PTQ1_0 => block[26..].copy_from_slice(&f16::from_f32(value).to_le_bytes()),
-                _ => block[..2].copy_from_slice(&f16::from_f32(value).to_le_bytes()),
-            }
-        }
+        let bytes = random_blocks(&mut self.random, format, shape.iter().product(), 1.0);
         self.raw(name, shape, format, &bytes)
     }
 
@@ -82,6 +72,22 @@ impl Tensors {
         drop(builder);
         Case { graph, checkpoint: file.0, _folder: folder }
     }
+}
+
+/// `count` weights: floats, or blocks with random bytes and scales. Those lie within `±size`.
+pub fn random_blocks(random: &mut Rng, format: Format, count: usize, size: f32) -> Vec<u8> {
+    let mut bytes = vec![0; format.row_bytes(count)];
+    random.fill(&mut bytes);
+    for block in bytes.chunks_mut(format.block_bytes()) {
+        let value = (2.0 * random.f32() - 1.0) * size;
+        match format {
+            Format::F32 => block.copy_from_slice(&value.to_le_bytes()),
+            Format::BF16 => block.copy_from_slice(&bf16::from_f32(value).to_le_bytes()),
+            Format::PTQ1_0 => block[26..].copy_from_slice(&f16::from_f32(value).to_le_bytes()),
+            _ => block[..2].copy_from_slice(&f16::from_f32(value).to_le_bytes()),
+        }
+    }
+    bytes
 }
 
 /// Each token's row of a table.

@@ -1,14 +1,18 @@
 //! Loads a compiled model onto a device, and runs its plans.
 
 mod buffers;
+mod profile;
 
 use buffers::Buffers;
-use tensorweld_codegen::{Bounds, Constants, Error, Executor, Plan, Result};
+pub use profile::Timing;
+use tensorweld_codegen::{Bounds, Constants, Error, Executor, Fused, Plan, Result};
 use tensorweld_devices::{Dispatch, Driver, KernelId, MatrixUnit, RecordingId};
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{Batch, Rows};
+use tensorweld_ops::sampling::Draw;
 
 use crate::compiled::Rung;
+use crate::kernels::sample::Sampler;
 use crate::kernels::table;
 use crate::lowering::state::{Room, StateLayout};
 use crate::lowering::{Catalogue, Launch};
@@ -27,6 +31,8 @@ pub struct Gpu {
     room: Room,
     /// One for each rung.
     recordings: Vec<RecordingId>,
+    /// With a recording for each rung.
+    sampling: Option<(Sampler, Vec<RecordingId>)>,
     /// The last step's rung, and its tokens and outputs.
     last: (usize, [u32; 2]),
     output: Vec<f32>,
@@ -54,11 +60,28 @@ impl Gpu {
         let buffers = Buffers::new(&mut *driver, &compiled, weights).map_err(failed)?;
 
         let first = Room::of_context(compiled.settings);
-        let (room, recordings, last, output) = Default::default();
-        let mut gpu = Self { driver, compiled, kernels, buffers, room, recordings, last, output };
+        let (room, recordings, sampling, last, output) = Default::default();
+        let mut gpu = Self { driver, compiled, kernels, buffers, room, recordings, sampling, last, output };
         gpu.grow(Room { pages: first.pages.min(FIRST_PAGES), ..first })?;
+        gpu.prepare_sampling().map_err(failed)?;
         gpu.driver.finish().map_err(failed)?;
         Ok(gpu)
+    }
+
+    /// The steps that it runs.
+    pub fn fused(&self) -> &Fused {
+        &self.compiled.fused
+    }
+
+    /// The arena never moves, so these recordings last.
+    fn prepare_sampling(&mut self) -> tensorweld_devices::Result<()> {
+        let Some((logits, kernels)) = self.compiled.sampling else { return Ok(()) };
+        let (driver, vocabulary) = (&mut *self.driver, self.compiled.fused.graph[logits].ty.width());
+        let sampler = Sampler::new(driver, vocabulary, kernels.map(|kernel| self.kernels[kernel]))?;
+        let record = |rung: &Rung| sampler.record(driver, self.buffers.value(&self.compiled, &rung.plan, logits));
+        let recordings = self.compiled.rungs.iter().map(record).collect::<tensorweld_devices::Result<_>>()?;
+        self.sampling = Some((sampler, recordings));
+        Ok(())
     }
 
     /// If memory runs out, the sequences that there was room for can go on.
@@ -74,10 +97,8 @@ impl Gpu {
             self.buffers.grow(&mut *self.driver, &self.compiled, self.room).map_err(failed)?;
         }
         for Rung { plan, launches } in &self.compiled.rungs {
-            let Bounds { tokens, outputs } = plan.bounds;
-            let replay = (tokens <= Bounds::FEW).then_some([tokens as u32, outputs as u32]);
             let dispatches = launches.steps.iter().flatten().map(|launch| self.dispatch(plan, launch)).collect();
-            self.recordings.push(self.driver.record(dispatches, replay).map_err(failed)?);
+            self.recordings.push(self.driver.record(dispatches, replay(plan.bounds)).map_err(failed)?);
         }
         grown.map_err(failed)
     }
@@ -121,6 +142,11 @@ impl Gpu {
         self.last = (rung, rows);
         self.buffers.write_step(&mut *self.driver, self.compiled.rungs[rung].plan.bounds, batch).map_err(failed)
     }
+}
+
+/// Small steps are replayed as graphs. In a large one the host runs ahead of the device anyway.
+fn replay(Bounds { tokens, outputs }: Bounds) -> Option<[u32; 2]> {
+    (tokens <= Bounds::FEW).then_some([tokens as u32, outputs as u32])
 }
 
 /// Compiles the catalogue's kernels from `first` on.
@@ -170,6 +196,14 @@ impl Executor for Gpu {
         }
         .map_err(failed)?;
         Ok(&self.output)
+    }
+
+    fn sample(&mut self, draws: &[Draw], tokens: &mut [Option<u32>]) -> Result<()> {
+        let (rung, [_, outputs]) = self.last;
+        let sampling = self.sampling.as_mut().filter(|_| draws.len() == outputs as usize);
+        let (sampler, recordings) = sampling
+            .ok_or_else(|| tensorweld_graph::Error(format!("the step has no logits for {} draws", draws.len())))?;
+        sampler.sample(&mut *self.driver, recordings[rung], draws, tokens).map_err(failed)
     }
 
     fn limit(&self) -> Option<Bounds> {

@@ -9,6 +9,7 @@ pub(crate) mod conv;
 pub(crate) mod delta;
 pub(crate) mod fetch;
 mod math;
+pub(crate) mod probe;
 pub(crate) mod product;
 mod quads;
 pub(crate) mod rows;

@@ -128,40 +128,47 @@ pub(crate) fn add_floats(
     sums: &mut Array<f32>,
     #[comptime] unrolled: bool,
 ) {
-    let (span, quarter) = (stage / 4, stage % 4);
-    if comptime![matrix.layout.format.is_float()] {
-        let mut slot = 0usize;
-        #[unroll(unrolled)]
-        for _ in 0..SLOTS {
-            let mut weights = Sequence::<Quad<f32>>::new();
+    let (span, quarter, tiles) = (stage / 4, stage % 4, share.tiles.len());
+    let is_float = comptime![matrix.layout.format.is_float()];
+    // As `[slot, tile, half]`. They move down after each slot, so that a rolled loop needs no index into registers.
+    let (mut codes, mut scales) = (Array::<u32>::new(comptime![2 * tiles * SLOTS]), Sequence::<f32>::new());
+    if comptime![!is_float] {
+        #[unroll]
+        for tile in 0..tiles {
+            let spot = share.spot(tile, span);
+            let quads = matrix.unpack(&matrix.load(spot, quarter));
+            let word = matrix.scale_word(spot, quarter * comptime![matrix.layout.blocks()] / 4);
             #[unroll]
-            for tile in 0..share.tiles.len() {
+            for nth in 0..comptime![2 * SLOTS] {
+                codes[comptime![2 * (nth / 2 * tiles + tile) + nth % 2]] = quads[nth];
+            }
+            scales.push(matrix.scale(word, 0usize));
+            scales.push(matrix.scale(word, 1usize));
+        }
+    }
+    let mut slot = 0usize;
+    #[unroll(unrolled)]
+    for _ in 0..SLOTS {
+        let mut weights = Sequence::<Quad<f32>>::new();
+        if is_float {
+            #[unroll]
+            for tile in 0..tiles {
                 let (first, second) = matrix.floats(share.spot(tile, span), quarter, slot);
                 weights.push(first);
                 weights.push(second);
             }
-            add_slot(&weights, x, slot, share, sums);
-            slot += 1;
-        }
-    } else {
-        let (mut quads, mut words) = (Sequence::<Sequence<u32>>::new(), Sequence::<u32>::new());
-        #[unroll]
-        for tile in 0..share.tiles.len() {
-            let spot = share.spot(tile, span);
-            quads.push(matrix.unpack(&matrix.load(spot, quarter)));
-            words.push(matrix.scale_word(spot, quarter * comptime![matrix.layout.blocks()] / 4));
-        }
-        #[unroll]
-        for slot in 0..SLOTS {
-            let mut weights = Sequence::<Quad<f32>>::new();
+        } else {
             #[unroll]
-            for output in 0..comptime![2 * share.tiles.len()] {
-                let (tile, half) = (comptime![output / 2], comptime![output % 2]);
-                let scale = Quad::new(matrix.scale(words[tile], half));
-                weights.push(bytes_as_floats(quads[tile][comptime![2 * slot + half]]) * scale);
+            for output in 0..comptime![2 * tiles] {
+                weights.push(bytes_as_floats(codes[output]) * Quad::new(scales[output]));
             }
-            add_slot(&weights, x, slot, share, sums);
+            #[unroll]
+            for at in 0..comptime![2 * tiles * (SLOTS - 1)] {
+                codes[at] = codes[comptime![at + 2 * tiles]];
+            }
         }
+        add_slot(&weights, x, slot, share, sums);
+        slot += 1;
     }
 }
 

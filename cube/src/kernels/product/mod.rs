@@ -11,7 +11,7 @@ mod many;
 pub(crate) mod matrix;
 mod piece;
 mod simdgroup;
-mod tensor_core;
+pub(crate) mod tensor_core;
 
 use std::ops::Range;
 

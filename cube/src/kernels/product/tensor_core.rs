@@ -15,7 +15,7 @@ use crate::weights::layout::QUARTER;
 /// The rows of one instruction.
 pub(crate) const ROWS: usize = 8;
 
-type Sums = Vector<i32, Const<2>>;
+pub(crate) type Sums = Vector<i32, Const<2>>;
 
 /// A lane's packed codes for each of its tiles, each followed by the words of its scales.
 #[cube]
@@ -100,22 +100,32 @@ fn multiply(
     #[comptime] first: usize,
     #[comptime] steps: usize,
 ) -> Array<Sums> {
-    let instruction = cmma::MmaDefinition::<i8, i8, i32>::new(16usize, ROWS, 32usize);
     let mut sums = filled::<Sums>(Sums::new(0), 2usize);
     #[unroll]
     for step in first..comptime![first + steps] {
-        let (mut a, mut b) = (Array::<Quad<i8>>::new(4usize), Array::<Quad<i8>>::new(2usize));
-        #[unroll]
-        for register in 0..4usize {
-            a[register] = Quad::<i8>::reinterpret(weights[comptime![4 * step + register]]);
-        }
-        #[unroll]
-        for register in 0..2usize {
-            b[register] = Quad::<i8>::reinterpret(codes[comptime![2 * step + register]]);
-        }
-        instruction.execute_inplace(&a, &b, &mut sums);
+        accumulate(weights, codes, step, &mut sums);
     }
     sums
+}
+
+/// One instruction, on the `step`th four words of weights and two of activations.
+#[cube]
+pub(crate) fn accumulate(
+    weights: &Sequence<u32>,
+    codes: &Sequence<u32>,
+    #[comptime] step: usize,
+    sums: &mut Array<Sums>,
+) {
+    let (mut a, mut b) = (Array::<Quad<i8>>::new(4usize), Array::<Quad<i8>>::new(2usize));
+    #[unroll]
+    for register in 0..4usize {
+        a[register] = Quad::<i8>::reinterpret(weights[comptime![4 * step + register]]);
+    }
+    #[unroll]
+    for register in 0..2usize {
+        b[register] = Quad::<i8>::reinterpret(codes[comptime![2 * step + register]]);
+    }
+    cmma::MmaDefinition::<i8, i8, i32>::new(16usize, ROWS, 32usize).execute_inplace(&a, &b, sums);
 }
 
 /// The rows whose sums this lane receives, when its plane takes `count` from `first`, a multiple of eight.

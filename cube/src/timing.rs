@@ -1,0 +1,94 @@
+//! Times launches by the host's clock, and measures what a device can do at best.
+
+use std::time::Instant;
+
+use tensorweld_codegen::Result;
+use tensorweld_devices::{Binding, Dispatch, Driver, Grid, MatrixUnit};
+
+use crate::emit::emit;
+use crate::failed;
+use crate::kernels::probe::Probe;
+
+/// Launches are repeated for at least this many seconds, which dwarfs the wait for the device.
+const LONG_ENOUGH: f64 = 0.02;
+/// More than any device's caches hold.
+const STREAMED_BYTES: usize = 1 << 30;
+/// Enough to fill any device several times.
+const BUSY_CUBES: usize = 4224;
+const TINY_LAUNCHES: usize = 256;
+
+/// The seconds that `dispatches` take together, at the best of a few tries. A very slow run is tried once.
+pub(crate) fn time(
+    driver: &mut dyn Driver,
+    dispatches: Vec<Dispatch>,
+    rows: [u32; 2],
+    replay: Option<[u32; 2]>,
+) -> Result<f64> {
+    let recording = driver.record(dispatches, replay).map_err(failed)?;
+    let mut repeat = |times: u32| -> Result<f64> {
+        let start = Instant::now();
+        (0..times).try_for_each(|_| driver.run(recording, rows)).and_then(|()| driver.finish()).map_err(failed)?;
+        Ok(start.elapsed().as_secs_f64())
+    };
+    let mut measure = || -> Result<f64> {
+        let (mut times, mut seconds) = (1, repeat(1)?);
+        while seconds < LONG_ENOUGH {
+            times *= 2;
+            seconds = repeat(times)?;
+        }
+        let tries = if seconds < 100.0 * LONG_ENOUGH { 3 } else { 0 };
+        (0..tries).try_fold(seconds, |best, _| Ok(best.min(repeat(times)?))).map(|best| best / f64::from(times))
+    };
+    let seconds = measure();
+    driver.forget(recording);
+    seconds
+}
+
+/// What a device did when asked for one thing alone.
+#[derive(Debug, Clone, Copy)]
+pub struct Ceilings {
+    /// Bytes read from its memory in a second.
+    pub bandwidth: f64,
+    /// Multiply-accumulates of int8 in a second, by `mma` where there are tensor cores and by dot products elsewhere.
+    pub int8: f64,
+    /// Multiply-accumulates of floats in a second.
+    pub float: f64,
+    /// The seconds from one launch to the next when they have almost nothing to do.
+    pub launch: f64,
+}
+
+impl Ceilings {
+    /// It takes about a second, and a gigabyte of device memory meanwhile.
+    pub fn measure(driver: &mut dyn Driver) -> Result<Self> {
+        let target = driver.target();
+        let bytes = STREAMED_BYTES.min(1 << target.buffer_bytes.ilog2());
+        let mut bindings = Vec::new();
+        for bytes in [bytes, 16] {
+            bindings
+                .push(Binding { buffer: driver.allocate(bytes, "a measurement").map_err(failed)?, bytes: 0..bytes });
+        }
+        // Zeros may be compressed, and they cost less power. These words are also modest floats.
+        let noise: Vec<u32> = (0..1 << 16).map(|at: u32| at.wrapping_mul(0x9e37_79b9) >> 8 | 0x3e00_0000).collect();
+        for offset in (0..bytes).step_by(4 * noise.len()) {
+            let noise = &noise[..noise.len().min((bytes - offset) / 4)];
+            driver.write(bindings[0].buffer, offset, bytemuck::cast_slice(noise)).map_err(failed)?;
+        }
+
+        let mut seconds = |probe: Probe, cubes: usize, launches: usize| -> Result<f64> {
+            let kernel = driver.compile(&[&emit(&probe, target, "probe")?], &|_| {}).map_err(failed)?[0];
+            let grid = Grid { count: 0, rows_per_cube: 1, fixed: [1, 1] };
+            let (dispatch, rows) = (Dispatch { kernel, bindings: bindings.clone(), grid }, [cubes as u32; 2]);
+            Ok(time(driver, vec![dispatch; launches], rows, Some(rows))? / launches as f64)
+        };
+        let launch = seconds(Probe::Read, 1, TINY_LAUNCHES)?;
+        let mut rate = |probe: Probe, cubes: usize| -> Result<f64> {
+            Ok((cubes * probe.work()) as f64 / seconds(probe, cubes, 1)?)
+        };
+        let integers = if target.matrix == Some(MatrixUnit::TensorCore) { Probe::TensorCores } else { Probe::Dots };
+        let bandwidth = rate(Probe::Read, bytes / Probe::Read.work())?;
+        let ceilings =
+            Self { bandwidth, int8: rate(integers, BUSY_CUBES)?, float: rate(Probe::Floats, BUSY_CUBES)?, launch };
+        bindings.iter().for_each(|binding| driver.free(binding.buffer));
+        Ok(ceilings)
+    }
+}
