@@ -46,6 +46,11 @@ impl Definition {
         AddressType::U32.register(&mut builder.scope);
         let mut definition = Self { target, builder, buffers: Vec::new() };
         kernel.define(&mut definition);
+        // cubecl would declare these in the order of a hash table, and source that varies is never found in a cache.
+        let scope = definition.scope();
+        let mut variables = scope.allocator.take_variables();
+        variables.sort_by_key(|variable| variable.index());
+        scope.locals.extend(variables);
         let settings = KernelSettings::default().cube_dim(CubeDim::new_1d(UNITS as u32)).kernel_name(name);
         (definition.builder.build(settings), definition.buffers)
     }

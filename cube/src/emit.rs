@@ -1,11 +1,14 @@
 //! Turns a kernel into source, through cubecl's compilers.
 
+use std::collections::BTreeSet;
+use std::fmt;
+
 use cubecl::cuda::CudaCompiler;
 use cubecl::ir::{ElemType, UIntKind};
 use cubecl::prelude::{ExecutionMode, KernelDefinition};
 use cubecl::wgpu::WgslCompiler;
 use cubecl::{Compiler, Info};
-use cubecl_cpp::shared::{Dialect, SharedMemory};
+use cubecl_cpp::shared::{Dialect, SharedMemory, type_vectorized_definitions};
 use cubecl_cpp::{ComputeKernel, MslCompiler};
 use tensorweld_devices::{Access, Language, Source, Target};
 use tensorweld_graph::{Error, Result, ensure};
@@ -19,10 +22,7 @@ pub(crate) fn emit(kernel: &dyn Kernel, target: Target, name: &str) -> Result<So
     let language = kernel.language(target);
     let (text, shared_bytes) = match language {
         Language::Cuda => {
-            let mut compiled = compile::<CudaCompiler>(definition)?;
-            // The prelude defines the vector types, which would otherwise come in the order of a hash table.
-            compiled.items.clear();
-            let (text, shared_bytes) = print_cpp(compiled);
+            let (text, shared_bytes) = print_cpp(compile::<CudaCompiler>(definition)?);
             // NVRTC has all that kernels use built in, so users need no headers.
             (text.replace("#include <cuda_runtime.h>\n", "").replace("#include <mma.h>\n", ""), shared_bytes)
         }
@@ -64,7 +64,12 @@ fn print_cpp<D: Dialect>(mut kernel: ComputeKernel<D>) -> (String, usize) {
         let (SharedMemory::Array { offset, .. } | SharedMemory::Value { offset, .. }) = array;
         (*offset, end) = (end, end + bytes);
     }
-    (kernel.to_string(), end)
+
+    // cubecl would define these in the order of a hash table.
+    let define = |item| fmt::from_fn(|f| type_vectorized_definitions(f, &[item].into())).to_string();
+    let vectors = String::from_iter(kernel.items.drain().map(define).collect::<BTreeSet<_>>());
+    let vectors = vectors.replace("__align__", "alignas");
+    (kernel.to_string().replacen("struct info_st", &format!("{vectors}\n\nstruct info_st"), 1), end)
 }
 
 /// cubecl declares every buffer writable, which costs barriers and the read-only cache.

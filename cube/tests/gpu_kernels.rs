@@ -3,7 +3,7 @@
 use tensorweld_codegen::fuse;
 use tensorweld_codegen::testing::{Check, SCHEDULES, Tensors, VOCABULARY, rows, suite};
 use tensorweld_cube::{Compiled, Settings};
-use tensorweld_devices::{Target, testing};
+use tensorweld_devices::{Language, Target, testing};
 use tensorweld_formats::Format;
 
 /// Each is accurate, and its bits depend on neither the schedule nor a batch mate, on devices limited by `limit`.
@@ -84,4 +84,14 @@ fn sines_stay_accurate_at_the_angles_of_the_longest_context() {
     let tensors = Tensors::new(0).raw("x", &[VOCABULARY, 40], Format::F32, bytemuck::cast_slice(&angles));
     let case = tensors.build(|s| rows(s, "x").sin().concat(rows(s, "x").cos()).concat((rows(s, "x") / 4e6).sin()));
     pass(vec![Check::new("sines".to_owned(), case, 200, 3e-7)]);
+}
+
+/// Every cache of compiled kernels has the source as its key.
+#[test]
+fn a_kernel_has_the_same_source_every_time() {
+    for (check, language) in suite::epilogues().iter().zip([Language::Cuda, Language::Msl, Language::Wgsl]) {
+        let settings = Settings { target: Target::typical(language), batch: 512, context: 320, cache: check.cache };
+        let sources = || Compiled::new(fuse(check.case.lowered(check.rounding)), settings).unwrap().sources().unwrap();
+        assert!(sources() == sources(), "{} varies in {language:?}", check.name);
+    }
 }

@@ -1,10 +1,3 @@
-struct __align__(4) int8_4 { signed char i_0, i_1, i_2, i_3; };
-struct __align__(8) int32_2 { int i_0, i_1; };
-struct __align__(8) uint32_2 { unsigned i_0, i_1; };
-struct __align__(16) int32_4 { int i_0, i_1, i_2, i_3; };
-struct __align__(16) uint32_4 { unsigned i_0, i_1, i_2, i_3; };
-struct __align__(16) float_4 { float i_0, i_1, i_2, i_3; };
-
 __device__ __forceinline__ unsigned dot_bytes(unsigned a, unsigned b, unsigned sum) {
   unsigned result;
   asm("dp4a.s32.s32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(sum));
