@@ -24,7 +24,9 @@ pub(crate) fn emit(kernel: &dyn Kernel, target: Target, name: &str) -> Result<So
         Language::Cuda => {
             let (text, shared_bytes) = print_cpp(compile::<CudaCompiler>(definition)?);
             // NVRTC has all that kernels use built in, so users need no headers.
-            (text.replace("#include <cuda_runtime.h>\n", "").replace("#include <mma.h>\n", ""), shared_bytes)
+            let text = text.replace("#include <cuda_runtime.h>\n", "").replace("#include <mma.h>\n", "");
+            // Told the size of a cube, ptxas spills to fit one more on a multiprocessor. Any kernel fits once.
+            (text.replace(&format!("__launch_bounds__({UNITS})"), " "), shared_bytes)
         }
         Language::Msl => print_cpp(compile::<MslCompiler>(definition)?),
         Language::Wgsl => {
