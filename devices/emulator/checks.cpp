@@ -2,6 +2,7 @@
 // sanitisers, and the hooks that those call are defined here in place of their run-time libraries.
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "machine.h"
 
@@ -61,6 +62,12 @@ void watch_cube(std::span<const Bytes> its_allocations, Bytes its_stacks, size_t
 }
 
 void note_barrier() { phase++; }
+
+unsigned update_atomically(unsigned* word, unsigned value, bool adding) {
+  // Atomics do not race, so only the address is checked.
+  if (!holds(shared, word, 4)) check(reinterpret_cast<std::byte*>(word), 4, 4, true);
+  return std::exchange(*word, adding ? *word + value : value);
+}
 
 #define HOOKS(bytes)                                                                  \
   void __tsan_read##bytes(std::byte* address) { check(address, bytes, bytes, false); } \

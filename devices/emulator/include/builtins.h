@@ -30,6 +30,9 @@ BUILTIN T __shfl_xor_sync(unsigned members, T value, unsigned bits, int line = _
   return __shfl_sync(members, value, threadIdx.x ^ bits, line);
 }
 
+BUILTIN unsigned atomicAdd(unsigned* word, unsigned value) { return emulator::update_atomically(word, value, true); }
+BUILTIN unsigned atomicExch(unsigned* word, unsigned value) { return emulator::update_atomically(word, value, false); }
+
 BUILTIN unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 BUILTIN float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 
@@ -45,6 +48,7 @@ BUILTIN float abs(float x) { return __builtin_fabsf(x); }
 BUILTIN float fabsf(float x) { return __builtin_fabsf(x); }
 BUILTIN float copysignf(float x, float sign) { return __builtin_copysignf(x, sign); }
 BUILTIN float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+BUILTIN float ceil(float x) { return __builtin_ceilf(x); }
 BUILTIN float floor(float x) { return __builtin_floorf(x); }
 BUILTIN float rint(float x) { return __builtin_rintf(x); }
 BUILTIN float sqrt(float x) { return __builtin_sqrtf(x); }

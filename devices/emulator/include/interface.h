@@ -24,6 +24,9 @@ struct Entry {
 // Every unit of the cube must wait at the same line.
 void barrier(int line);
 
+// Stores `value`, added to the old one if `adding`, and returns the old one.
+unsigned update_atomically(unsigned* word, unsigned value, bool adding);
+
 // All 32 lanes of a warp must make each of these calls together.
 unsigned shuffle(unsigned value, unsigned from_lane, int line);
 void require_same_tile(const void* address, unsigned stride, int line);
