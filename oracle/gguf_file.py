@@ -90,6 +90,11 @@ def add_vocabulary(w: gguf.GGUFWriter, s: Spec) -> None:
     w.add_chat_template(vocabulary.TEMPLATE)
 
 
+def byte_count(s: Spec, t: Tensor) -> int:
+    packing = PACKINGS[t.packing(s)]
+    return math.prod(t.shape) // packing.unit_weights * packing.unit_bytes
+
+
 def stream(path: Path, s: Spec, table: list[Tensor], data: Iterable[Iterable[Array]]) -> None:
     """Writes the tensors of `table`, each of which `data` gives in one or more pieces."""
     w = gguf.GGUFWriter(path, s.architecture)
@@ -98,8 +103,7 @@ def stream(path: Path, s: Spec, table: list[Tensor], data: Iterable[Iterable[Arr
         add_rotation(w, s, s.rotation)
     add_vocabulary(w, s)
     for t in table:
-        packing = PACKINGS[t.packing(s)]
-        size = math.prod(t.shape) // packing.unit_weights * packing.unit_bytes
+        size, packing = byte_count(s, t), PACKINGS[t.packing(s)]
         # A plain integer as the type, because the gguf package does not know the Bonsai ones.
         w.add_tensor_info(t.name, t.shape, np.dtype(np.float32), size, packing.type_id)  # type: ignore[arg-type]
     w.write_header_to_file()

@@ -6,11 +6,13 @@ The three ternary formats get the same weights, so logits can be compared across
 
 import argparse
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from gguf import GGUF_DEFAULT_ALIGNMENT
 from numpy.random import Generator
 
 import gguf_file
@@ -59,17 +61,26 @@ def write(path: Path, s: Spec) -> None:
     gguf_file.stream(path, s, table, (pieces(rng, s, t) for t in table))
 
 
+def write_hollow(path: Path, s: Spec) -> None:
+    table = tensor_table(s)
+    gguf_file.stream(path, s, table, [])
+    padded = (math.ceil(gguf_file.byte_count(s, t) / GGUF_DEFAULT_ALIGNMENT) * GGUF_DEFAULT_ALIGNMENT for t in table)
+    os.truncate(path, path.stat().st_size + sum(padded))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True, metavar="PREFIX")
     parser.add_argument("--shape", choices=SHAPES, default="27b")
     parser.add_argument("--layers", type=int, help="fewer layers than the real model has, for quick runs")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
+    parser.add_argument("--hollow", action="store_true", help="a sparse file with no weights, which is enough for dump")
     args = parser.parse_args()
     shape = SHAPES[args.shape]
     args.out.parent.mkdir(parents=True, exist_ok=True)
     for name in args.formats:
-        write(Path(f"{args.out}-{name}.gguf"), replace(shape, packing=name, layers=args.layers or shape.layers))
+        spec = replace(shape, packing=name, layers=args.layers or shape.layers)
+        (write_hollow if args.hollow else write)(Path(f"{args.out}-{name}.gguf"), spec)
 
 
 if __name__ == "__main__":
