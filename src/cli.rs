@@ -1,6 +1,7 @@
 //! The command line. It uses nothing but the public API; each command has a file of its own.
 
 mod bench;
+mod devices;
 mod dump;
 mod info;
 mod logits;
@@ -38,12 +39,14 @@ enum Command {
     #[cfg(feature = "hub")]
     Pull(pull::Pull),
     Dump(dump::Dump),
+    Devices(devices::Devices),
 }
 
 /// The exit status that shells give a process stopped by Ctrl-C.
 const INTERRUPTED: u8 = 130;
 
 pub fn main() -> ExitCode {
+    quieten_mesa();
     let command = Cli::parse().command;
     match start_logging().and_then(|()| execute(command)) {
         Ok(()) => ExitCode::SUCCESS,
@@ -67,6 +70,16 @@ fn execute(command: Command) -> Result<()> {
         #[cfg(feature = "hub")]
         Command::Pull(command) => command.execute(),
         Command::Dump(command) => command.execute(),
+        Command::Devices(command) => command.execute(),
+    }
+}
+
+/// With no desktop, the Vulkan layer by which Mesa puts the display's GPU first prints lines that begin with `error:`.
+#[allow(unsafe_code)]
+fn quieten_mesa() {
+    if cfg!(target_os = "linux") && env::var_os("XDG_RUNTIME_DIR").is_none_or(|folder| folder.is_empty()) {
+        // SAFETY: This runs first in `main`, so there is no other thread.
+        unsafe { env::set_var("NODEVICE_SELECT", "1") };
     }
 }
 

@@ -1,7 +1,6 @@
 //! An LLM inference engine that compiles static op graphs into fused plans.
 //!
-//! [`ModelFile`] opens a model's headers and loads it as a [`Model`], which generates. The library prints nothing and
-//! keeps no global state.
+//! [`ModelFile`] opens a model's headers and loads it as a [`Model`], which generates. The library prints nothing.
 //!
 //! ```no_run
 //! use std::ops::ControlFlow;

@@ -1,9 +1,13 @@
-//! Every fixture model against transformers' logits, on every instruction set that this machine has.
+//! Every fixture model against transformers' logits, on every instruction set and GPU that this machine has.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use tensorweld::{Activations, Device, InstructionSet, KvDtype, LoadOptions, ModelFile};
+use tensorweld_devices::{Adapter, Api, Kind, testing};
+
+/// What a software adapter, which is slow to compile kernels, runs by default.
+const FEW: [&str; 2] = ["bonsai2-ptq1_0.gguf", "llama-q4_0.gguf"];
 
 struct Fixture {
     model: PathBuf,
@@ -54,18 +58,42 @@ impl Fixture {
         (errors[errors.len() / 2], errors[errors.len() - 1])
     }
 
+    fn is_one_of_few(&self) -> bool {
+        FEW.iter().any(|name| self.model.ends_with(name))
+    }
+
+    /// Holds a GPU to the CPU's bounds, and to the same bits at every batch size.
+    fn check_on(&self, adapter: &Adapter) {
+        let device = if adapter.api == Api::Cuda { Device::Cuda(adapter.index) } else { Device::Wgpu(adapter.index) };
+        let precise = self.logits(|o| (o.device, o.activations, o.kv_dtype) = (device, Activations::F32, KvDtype::F32));
+        let (_, largest) = self.errors(&precise);
+        assert!(largest <= 1e-4, "{:?} on {device}: {largest}", self.model);
+
+        let logits = self.logits(|o| o.device = device);
+        let (median, largest) = self.errors(&logits);
+        assert!(median <= 0.035 && largest <= 0.12, "{:?} on {device}: {median}, {largest}", self.model);
+        for batch in [1, 7, 33] {
+            let other = self.logits(|o| (o.device, o.batch) = (device, Some(batch)));
+            assert!(same_bits(&other, &logits), "{:?} on {device} differs with batch {batch}", self.model);
+        }
+    }
+
     /// The sets that are chosen when they are the cap, which are those that this machine has.
     fn instruction_sets(&self) -> Vec<InstructionSet> {
         use InstructionSet::{Avx2, Avx512, AvxVnni, Neon, Portable};
         let chosen = |set: &InstructionSet| {
             let mut options = LoadOptions::default();
-            options.instruction_set = Some(*set);
+            (options.device, options.instruction_set) = (Device::Cpu, Some(*set));
             ModelFile::open(&self.model).unwrap().info(&options).unwrap().device.contains(&format!("({set},"))
         };
         let sets: Vec<_> = [Portable, Neon, Avx2, AvxVnni, Avx512].into_iter().filter(chosen).collect();
         assert!(sets.contains(&Portable));
         sets
     }
+}
+
+fn same_bits(a: &[f32], b: &[f32]) -> bool {
+    a.iter().map(|x| x.to_bits()).eq(b.iter().map(|x| x.to_bits()))
 }
 
 #[test]
@@ -101,9 +129,27 @@ fn the_fast_path_is_close_and_has_the_same_bits_at_every_batch_size_and_thread_c
             for (batch, threads) in [(1, 2), (7, 1), (33, 3)] {
                 let other = fixture
                     .logits(|o| (o.instruction_set, o.batch, o.threads) = (Some(set), Some(batch), Some(threads)));
-                let same = other.iter().map(|x| x.to_bits()).eq(logits.iter().map(|x| x.to_bits()));
+                let same = same_bits(&other, &logits);
                 assert!(same, "{:?} on {set} differs with batch {batch} and {threads} threads", fixture.model);
             }
         }
+    }
+}
+
+#[test]
+fn gpus_match_transformers_and_have_the_same_bits_at_every_batch_size() {
+    let (few, rest): (Vec<_>, Vec<_>) = fixtures().into_iter().partition(Fixture::is_one_of_few);
+    assert_eq!(few.len(), FEW.len());
+    for adapter in testing::adapters() {
+        let rest = if adapter.kind == Kind::Software { &[] } else { &rest[..] };
+        few.iter().chain(rest).for_each(|fixture| fixture.check_on(&adapter));
+    }
+}
+
+#[test]
+#[ignore = "it takes many minutes"]
+fn software_adapters_pass_on_the_other_fixtures_too() {
+    for adapter in testing::adapters().iter().filter(|adapter| adapter.kind == Kind::Software) {
+        fixtures().iter().filter(|fixture| !fixture.is_one_of_few()).for_each(|fixture| fixture.check_on(adapter));
     }
 }

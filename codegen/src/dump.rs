@@ -1,5 +1,6 @@
 //! Shows a graph, its fused steps or a plan, as text or JSON, under the names that the model used.
 
+use std::collections::HashMap;
 use std::fmt;
 
 use serde::Serialize;
@@ -54,7 +55,17 @@ pub struct Steps<'a> {
     bounds: Option<Bounds>,
     #[serde(skip_serializing_if = "Option::is_none")]
     arena_bytes: Option<usize>,
+    #[serde(flatten)]
+    gpu: Option<GpuSummary>,
     nodes: Vec<StepEntry<'a>>,
+}
+
+/// What a plan asks of a GPU, before sampling.
+#[derive(Serialize)]
+struct GpuSummary {
+    device: String,
+    launches: usize,
+    most_launches_per_layer: usize,
 }
 
 #[derive(Serialize)]
@@ -63,6 +74,9 @@ struct StepEntry<'a> {
     op: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]
     kernel: Option<String>,
+    /// On a GPU, the kernel of each launch.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    launches: Option<Vec<String>>,
     /// The definitions of the nodes inside it.
     fused: Vec<String>,
     /// Its row program, or the epilogue of each of its results.
@@ -85,14 +99,33 @@ impl<'a> Steps<'a> {
     /// The steps as fusion left them.
     pub fn fused(fused: &'a Fused) -> Self {
         let nodes = fused.steps.iter().map(|step| StepEntry::new(&fused.graph, step)).collect();
-        Self { version: GRAPH_VERSION, bounds: None, arena_bytes: None, nodes }
+        Self { version: GRAPH_VERSION, bounds: None, arena_bytes: None, gpu: None, nodes }
     }
 
     /// The steps with their places in a plan, and the kernel chosen for each.
     pub fn planned(fused: &'a Fused, plan: &Plan, kernels: impl Iterator<Item = String>) -> Self {
+        let mut steps = Self::placed(fused, plan);
+        steps.nodes.iter_mut().zip(kernels).for_each(|(entry, kernel)| entry.kernel = Some(kernel));
+        steps
+    }
+
+    /// The steps with their places in a GPU's plan, and the launches that each takes.
+    pub fn launched(fused: &'a Fused, plan: &Plan, device: String, launches: Vec<Vec<String>>) -> Self {
+        let (mut steps, mut layers, mut total) = (Self::placed(fused, plan), HashMap::new(), 0);
+        for (entry, launches) in steps.nodes.iter_mut().zip(launches) {
+            total += launches.len();
+            if let Some(layer) = layer_of(entry.name) {
+                *layers.entry(layer).or_default() += launches.len();
+            }
+            entry.launches = Some(launches);
+        }
+        let most_launches_per_layer = layers.into_values().max().unwrap_or(0);
+        Self { gpu: Some(GpuSummary { device, launches: total, most_launches_per_layer }), ..steps }
+    }
+
+    fn placed(fused: &'a Fused, plan: &Plan) -> Self {
         let mut steps = Self { bounds: Some(plan.bounds), arena_bytes: Some(4 * plan.words), ..Self::fused(fused) };
-        for ((entry, step), kernel) in steps.nodes.iter_mut().zip(&fused.steps).zip(kernels) {
-            entry.kernel = Some(kernel);
+        for (entry, step) in steps.nodes.iter_mut().zip(&fused.steps) {
             for (written, &id) in entry.writes.iter_mut().zip(&step.writes) {
                 written.bytes =
                     plan.place(id).filter(|words| !words.is_empty()).map(|words| [4 * words.start, 4 * words.end]);
@@ -100,6 +133,11 @@ impl<'a> Steps<'a> {
         }
         steps
     }
+}
+
+/// The number in a name such as `blk.7.attn_q.linear`.
+fn layer_of(name: &str) -> Option<usize> {
+    name.split('.').find_map(|part| part.parse().ok())
 }
 
 impl<'a> StepEntry<'a> {
@@ -113,6 +151,7 @@ impl<'a> StepEntry<'a> {
             name: &step.name,
             op,
             kernel: None,
+            launches: None,
             fused: step.nodes.iter().map(|&id| definition(graph, id)).collect(),
             programs,
             reads: step.reads.iter().map(|&id| graph[id].name.as_str()).collect(),
@@ -131,9 +170,13 @@ impl fmt::Display for Steps<'_> {
         if let Some((Bounds { tokens, outputs }, bytes)) = self.bounds.zip(self.arena_bytes) {
             write!(f, " for tokens ≤ {tokens} and outputs ≤ {outputs}, in an arena of {bytes} bytes")?;
         }
+        if let Some(GpuSummary { device, launches, most_launches_per_layer }) = &self.gpu {
+            write!(f, "\n{launches} launches, at most {most_launches_per_layer} per layer, on {device}")?;
+        }
         for (at, step) in self.nodes.iter().enumerate() {
             write!(f, "\n\nstep {at}: {} {}", step.op, step.name)?;
             step.kernel.iter().try_for_each(|kernel| write!(f, "\n  kernel {kernel}"))?;
+            step.launches.iter().flatten().try_for_each(|launch| write!(f, "\n  launch {launch}"))?;
             step.fused.iter().try_for_each(|node| write!(f, "\n    {node}"))?;
             for written in &step.writes {
                 write!(f, "\n  writes {}", written.name)?;

@@ -3,14 +3,15 @@
 mod blueprint;
 mod ids;
 
-pub(crate) use blueprint::Blueprint;
+pub(crate) use blueprint::{Blueprint, default_threads};
 use ids::IdPool;
-use tensorweld_codegen::{Bounds, Executor, Reference};
+use tensorweld_codegen::{Bounds, Executor};
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{Batch, PAGE_TOKENS, Rows, StateKind};
 use tensorweld_ops::sampling::Draw;
 
-use crate::{Error, LoadOptions, Result};
+use crate::device::{Machine, Placement};
+use crate::{Error, LoadOptions, LoadProgress, Result};
 
 /// A text that the model has read, and the state that it left.
 pub(crate) struct Sequence {
@@ -43,6 +44,7 @@ pub(crate) struct Feed<'a> {
 pub(crate) struct Engine {
     executor: Box<dyn Executor>,
     device: String,
+    device_reason: Option<String>,
     context: usize,
     /// The largest step, which a device may keep below the batch that was asked for.
     limit: Bounds,
@@ -51,37 +53,48 @@ pub(crate) struct Engine {
     can_truncate: bool,
     slots: IdPool,
     pages: IdPool,
+    /// What the executor has room for. A request that it refused does not count, so smaller ones can follow.
+    reserved_slots: usize,
+    reserved_pages: usize,
     batch: Batch,
     drawn: Vec<Option<u32>>,
 }
 
 impl Engine {
-    /// `progress` receives the bytes of weights done, and their total.
-    pub fn load(checkpoint: &Checkpoint, options: &LoadOptions, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Self> {
+    pub fn load(
+        checkpoint: &Checkpoint,
+        options: &LoadOptions,
+        machine: &Machine,
+        progress: &(dyn Fn(LoadProgress) + Sync),
+    ) -> Result<Self> {
         let blueprint = Blueprint::new(checkpoint, options)?;
-        let executor: Box<dyn Executor> = if blueprint.on_reference {
-            Box::new(
-                Reference::load(blueprint.lowered()?, checkpoint, blueprint.settings.cache)
-                    .map_err(Error::compiling)?,
-            )
-        } else {
-            Box::new(blueprint.compiled()?.load(checkpoint, progress).map_err(Error::compiling)?)
-        };
+        let placement = Placement::for_loading(options.device, machine, |target| blueprint.demand(target))?;
+        if let Some(reason) = &placement.reason {
+            tracing::info!("running on {}: {reason}", blueprint.device_name(&placement.backend));
+        }
+        let executor = blueprint.load(&placement.backend, progress)?;
+        Ok(Self::new(&blueprint, placement, executor))
+    }
+
+    fn new(blueprint: &Blueprint, placement: Placement, executor: Box<dyn Executor>) -> Self {
         let can_truncate =
             blueprint.model.graph.states().all(|(_, state)| matches!(state.kind, StateKind::Paged { .. }));
         let batch = blueprint.settings.batch;
-        Ok(Self {
+        Self {
             limit: executor.limit().unwrap_or(Bounds { tokens: batch, outputs: batch }),
             executor,
-            device: blueprint.device(),
+            device: blueprint.device_name(&placement.backend),
+            device_reason: placement.reason,
             context: blueprint.context,
             vocabulary: blueprint.model.vocabulary,
             can_truncate,
             slots: IdPool::default(),
             pages: IdPool::default(),
+            reserved_slots: 0,
+            reserved_pages: 0,
             batch: Batch::default(),
             drawn: Vec::new(),
-        })
+        }
     }
 
     /// The most tokens in a sequence.
@@ -107,6 +120,10 @@ impl Engine {
         self.device.clone()
     }
 
+    pub fn device_reason(&self) -> Option<&str> {
+        self.device_reason.as_deref()
+    }
+
     /// An empty sequence. Its memory is taken by the steps that need it.
     pub fn open(&mut self) -> Sequence {
         Sequence { slot: self.slots.take(), pages: Vec::new(), tokens: Vec::new() }
@@ -115,6 +132,21 @@ impl Engine {
     pub fn close(&mut self, sequence: Sequence) {
         self.slots.give_back([sequence.slot]);
         self.pages.give_back(sequence.pages);
+    }
+
+    /// Takes the memory for a sequence to reach `length` tokens. Steps do this as they go; doing it ahead spares a GPU
+    /// from growing its cache several times, and finds a lack of memory before any work is done.
+    pub fn reserve(&mut self, sequence: &mut Sequence, length: usize) -> Result<()> {
+        let (held, needed) = (sequence.pages.len(), length.div_ceil(PAGE_TOKENS));
+        sequence.pages.resize_with(needed.max(held), || self.pages.take());
+        let slots = self.reserved_slots.max(sequence.slot as usize + 1);
+        let pages = sequence.pages[held..].iter().fold(self.reserved_pages, |most, &page| most.max(page as usize + 1));
+        if let Err(error) = self.executor.reserve(slots, pages) {
+            self.pages.give_back(sequence.pages.drain(held..));
+            return Err(Error::compiling(error));
+        }
+        (self.reserved_slots, self.reserved_pages) = (slots, pages);
+        Ok(())
     }
 
     /// Keeps at most `length` tokens, and returns how many. Recurrent state cannot go back, so it keeps all or none.
@@ -159,16 +191,16 @@ impl Engine {
         self.check(feeds)?;
         self.batch.clear();
         for Feed { sequence, tokens, logits } in feeds.iter_mut().filter(|feed| !feed.tokens.is_empty()) {
-            let pages = (sequence.tokens.len() + tokens.len()).div_ceil(PAGE_TOKENS).max(sequence.pages.len());
-            sequence.pages.resize_with(pages, || self.pages.take());
+            let length = sequence.tokens.len() + tokens.len();
+            self.reserve(sequence, length)?;
             let outputs = match logits {
                 Logits::None => 0,
                 Logits::Last => 1,
                 Logits::All => tokens.len(),
             };
-            self.batch.push(sequence.slot as usize, sequence.tokens.len(), tokens, &sequence.pages, outputs);
+            let pages = &sequence.pages[..length.div_ceil(PAGE_TOKENS)];
+            self.batch.push(sequence.slot as usize, sequence.tokens.len(), tokens, pages, outputs);
         }
-        self.executor.reserve(self.slots.issued(), self.pages.issued()).map_err(Error::compiling)?;
         self.executor.run(&self.batch).map_err(Error::compiling)
     }
 

@@ -19,6 +19,9 @@ pub enum Error {
     /// The system refused memory or a thread.
     #[error("{0}")]
     Resources(String),
+    /// A GPU is missing, has too little memory, refuses a kernel, or was lost. The message gives the remedy.
+    #[error("{0}")]
+    Device(String),
     /// An option has a value that cannot be used.
     #[error("{0}")]
     InvalidOption(String),
@@ -67,6 +70,7 @@ impl Error {
     pub(crate) fn compiling(error: impl Into<tensorweld_codegen::Error>) -> Self {
         match error.into() {
             tensorweld_codegen::Error::Graph(error) => Self::Model(error.0),
+            tensorweld_codegen::Error::Device(error) => Self::Device(error.to_string()),
             refused => Self::Resources(refused.to_string()),
         }
     }

@@ -6,8 +6,29 @@ use std::sync::OnceLock;
 use tensorweld_formats::Checkpoint;
 use tensorweld_text::{ChatTemplate, Tokenizer};
 
+use crate::device::Machine;
 use crate::engine::Engine;
-use crate::{DumpOptions, Info, LoadOptions, Model, Result, Sampling, inspect};
+use crate::{DumpOptions, Info, KernelLanguage, KernelSource, LoadOptions, Model, Result, Sampling, inspect};
+
+/// How far loading has got. A GPU's kernels come before the weights; the CPU has none to compile.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LoadProgress {
+    /// Kernels are being compiled, or read from the cache on disk.
+    Kernels {
+        /// Kernels that are ready.
+        done: u64,
+        /// Kernels in all.
+        total: u64,
+    },
+    /// Weights are being read.
+    Weights {
+        /// Bytes that are in place.
+        done: u64,
+        /// Bytes in all.
+        total: u64,
+    },
+}
 
 /// A model whose headers have been read and checked. Opening one is quick whatever its size.
 ///
@@ -30,6 +51,8 @@ impl ModelFile {
     }
 
     /// What the model is, and the memory it needs with these options.
+    ///
+    /// Here and in [`dump`](Self::dump), a typical GPU stands in for a named one that is missing.
     pub fn info(&self, options: &LoadOptions) -> Result<Info> {
         inspect::info(&self.checkpoint, options)
     }
@@ -37,6 +60,11 @@ impl ModelFile {
     /// The model's graph or plan, as it would be compiled with these options.
     pub fn dump(&self, options: &LoadOptions, dump: &DumpOptions) -> Result<String> {
         inspect::dump(&self.checkpoint, options, dump)
+    }
+
+    /// The source of every kernel that a typical GPU would run with these options. It needs no GPU.
+    pub fn kernels(&self, options: &LoadOptions, language: KernelLanguage) -> Result<Vec<KernelSource>> {
+        inspect::kernels(&self.checkpoint, options, language)
     }
 
     /// The model's tokenizer.
@@ -59,14 +87,14 @@ impl ModelFile {
         Sampling::recommended(&self.checkpoint)
     }
 
-    /// Loads the weights and compiles the plans.
+    /// Chooses the device, compiles the plans and loads the weights.
     pub fn load(self, options: &LoadOptions) -> Result<Model> {
-        self.load_with_progress(options, |_, _| {})
+        self.load_with_progress(options, |_| {})
     }
 
-    /// As [`load`](Self::load), reporting the bytes done and their total, possibly from several threads.
-    pub fn load_with_progress(self, options: &LoadOptions, progress: impl Fn(u64, u64) + Sync) -> Result<Model> {
-        let engine = Engine::load(&self.checkpoint, options, &progress)?;
+    /// As [`load`](Self::load), reporting progress, possibly from several threads.
+    pub fn load_with_progress(self, options: &LoadOptions, progress: impl Fn(LoadProgress) + Sync) -> Result<Model> {
+        let engine = Engine::load(&self.checkpoint, options, &Machine::this(), &progress)?;
         Ok(Model::new(self, engine))
     }
 }

@@ -176,6 +176,7 @@ impl Model {
         // The last token of the prompt is always fed again, for its logits.
         let shared = self.sequence.tokens().iter().zip(resumable).take_while(|(old, new)| old == new).count();
         let cached = self.engine.rewind(&mut self.sequence, shared);
+        self.engine.reserve(&mut self.sequence, prompt.len())?;
         let mut stream = Stream { reply: Reply::new(seed, prompt.len(), cached), on_event, cancelled: false };
         let started = Instant::now();
 

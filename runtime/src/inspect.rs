@@ -2,8 +2,11 @@
 
 mod dump;
 mod info;
+mod kernels;
 
 pub(crate) use dump::dump;
 pub use dump::{DumpFormat, DumpOptions, Stage, StepShape};
 pub use info::Info;
 pub(crate) use info::info;
+pub(crate) use kernels::kernels;
+pub use kernels::{KernelLanguage, KernelSource};

@@ -3,6 +3,7 @@
 //! [`ModelFile`] opens a model's headers, and loads it as a [`Model`], which generates.
 
 mod bench;
+mod device;
 mod engine;
 mod error;
 mod file;
@@ -14,15 +15,17 @@ mod logits;
 mod model;
 mod options;
 mod sampling;
+mod units;
 
 pub use bench::{BenchOptions, BenchReport};
+pub use device::{Device, DeviceInfo, DeviceKind, Devices, devices};
 pub use error::{Error, Result};
-pub use file::ModelFile;
+pub use file::{LoadProgress, ModelFile};
 pub use generate::{Event, Finish, GenerateOptions, Prompt, Reply};
-pub use inspect::{DumpFormat, DumpOptions, Info, Stage, StepShape};
+pub use inspect::{DumpFormat, DumpOptions, Info, KernelLanguage, KernelSource, Stage, StepShape};
 pub use logits::LogitRows;
 pub use model::Model;
-pub use options::{Activations, Device, InstructionSet, KvDtype, LoadOptions};
+pub use options::{Activations, InstructionSet, KvDtype, LoadOptions};
 pub use sampling::Sampling;
 pub use tensorweld_formats::Error as FileError;
 pub use tensorweld_text::{Chat, ChatPrompt, ChatTemplate, Error as TextError, Message, Role, Tokenizer};

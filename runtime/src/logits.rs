@@ -21,6 +21,7 @@ impl Model {
             return Err(Error::UnknownToken { token, vocabulary });
         }
         self.engine.rewind(&mut self.sequence, 0);
+        self.engine.reserve(&mut self.sequence, tokens.len())?;
         Ok(LogitRows { batches: tokens.chunks(self.engine.outputs()), model: self })
     }
 }

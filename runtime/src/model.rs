@@ -33,9 +33,14 @@ impl Model {
         self.engine.vocabulary()
     }
 
-    /// Where the model runs, such as `cpu (avx2, 8 threads)`.
+    /// Where the model runs, such as `cpu (avx2, 8 threads)` or `wgpu:0 (Apple M2, Metal)`.
     pub fn device(&self) -> String {
         self.engine.device()
+    }
+
+    /// Why it runs there, if [`Device::Auto`](crate::Device::Auto) chose, or a warning about the device.
+    pub fn device_reason(&self) -> Option<&str> {
+        self.engine.device_reason()
     }
 
     /// Refuses a text of `needed` tokens before any of it is computed.

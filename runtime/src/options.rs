@@ -1,5 +1,7 @@
 //! How a model is to be run.
 
+use crate::Device;
+
 /// Declares an enum that parses from, and displays as, the given words.
 macro_rules! choices {
     ($(#[$doc:meta])* $name:ident, $what:literal { $($(#[$variant_doc:meta])* $variant:ident = $word:literal,)* }) => {
@@ -34,20 +36,6 @@ macro_rules! choices {
     };
 }
 pub(crate) use choices;
-
-choices! {
-    /// Where a model runs.
-    #[derive(Default)]
-    Device, "device" {
-        /// The fastest device that can run it.
-        #[default]
-        Auto = "auto",
-        /// Vectorised kernels on the CPU.
-        Cpu = "cpu",
-        /// Each op's plain definition, slowly and with float activations, for checking.
-        Reference = "reference",
-    }
-}
 
 choices! {
     /// The element type of the key-value cache.
@@ -98,9 +86,9 @@ pub struct LoadOptions {
     /// CPU threads, at most 1,024. The default is one for each physical core that the process may use.
     pub threads: Option<usize>,
     /// The most tokens in a prompt and its reply, up to the model's own limit, which is the default. Memory for the cache
-    /// is taken as tokens arrive.
+    /// is taken as tokens arrive. A GPU must have room for a context that is given here, and otherwise for 4,096 tokens.
     pub context: Option<usize>,
-    /// The most tokens in one step, at most 16,384. The default is 512.
+    /// The most tokens in one step, at most 16,384. The default is 512. A GPU may take fewer.
     pub batch: Option<usize>,
     /// The element type of the key-value cache.
     pub kv_dtype: KvDtype,

@@ -4,7 +4,9 @@ use std::fs;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::path::{Path, PathBuf};
 
-use tensorweld_runtime::{Error, Event, Finish, GenerateOptions, LoadOptions, Model, ModelFile, Reply, Sampling};
+use tensorweld_runtime::{
+    Device, Error, Event, Finish, GenerateOptions, LoadOptions, Model, ModelFile, Reply, Sampling,
+};
 
 const ATTENTION: &str = "llama-f16.gguf";
 const RECURRENT: &str = "qwen35-fused.gguf";
@@ -17,6 +19,7 @@ fn fixture(name: &str) -> PathBuf {
 
 fn load(name: &str) -> Model {
     let mut options = LoadOptions::default();
+    options.device = Device::Cpu;
     options.batch = Some(4);
     options.context = Some(64);
     ModelFile::open(fixture(name)).unwrap().load(&options).unwrap()

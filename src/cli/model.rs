@@ -27,8 +27,9 @@ impl Source {
 #[derive(Args)]
 #[command(next_help_heading = "Model options")]
 pub struct ModelArgs {
-    /// Where to run: auto, cpu or reference
-    #[arg(long, default_value_t)]
+    /// Where to run: auto, cpu, cuda[:N], wgpu[:N] or reference; `tensorweld devices` lists them
+    #[arg(long, default_value_t, env = "TENSORWELD_DEVICE")]
+    #[allow(rustdoc::broken_intra_doc_links, reason = "this is help text")]
     device: Device,
     /// CPU threads [default: one for each physical core]
     #[arg(long, value_name = "N")]
@@ -84,10 +85,6 @@ impl ModelArgs {
     }
 
     pub fn load(&self, file: ModelFile) -> Result<Model> {
-        let bar = progress::bytes("loading");
-        Ok(file.load_with_progress(&self.options(), |done, total| {
-            bar.set_length(total);
-            bar.set_position(done);
-        })?)
+        Ok(file.load_with_progress(&self.options(), progress::loading())?)
     }
 }

@@ -2,6 +2,8 @@
 
 mod chat;
 mod commands;
+mod emulated_cuda;
+mod gpu;
 #[cfg(feature = "hub")]
 mod hub;
 mod refusals;

@@ -68,11 +68,18 @@ pub struct Invocation {
     stdin: Vec<u8>,
 }
 
-/// `tensorweld COMMAND MODEL`, which cannot reach the network.
-pub fn tensorweld(command: &str, model: impl AsRef<OsStr>) -> Invocation {
+/// `tensorweld NAME`, which cannot reach the network, and takes the CPU unless it is given a device.
+pub fn command(name: &str) -> Invocation {
     let mut line = Command::new(env!("CARGO_BIN_EXE_tensorweld"));
-    line.arg(command).arg(model).env("HF_HUB_OFFLINE", "1").env_remove("TENSORWELD_LOG");
+    line.arg(name).env("HF_HUB_OFFLINE", "1").env("TENSORWELD_DEVICE", "cpu").env_remove("TENSORWELD_LOG");
     Invocation { command: line, stdin: Vec::new() }
+}
+
+/// [`command`] with a model.
+pub fn tensorweld(name: &str, model: impl AsRef<OsStr>) -> Invocation {
+    let mut line = command(name);
+    line.command.arg(model);
+    line
 }
 
 impl Invocation {

@@ -1,9 +1,12 @@
-use std::path::PathBuf;
+mod devices;
+
+use std::path::{Path, PathBuf};
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
+use crate::Device;
 use crate::model::feed;
 
 const DENSE: &str = "llama-q4_0.gguf";
@@ -13,8 +16,16 @@ fn path(name: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/models").join(name)
 }
 
+fn on_cpu() -> LoadOptions {
+    LoadOptions { device: Device::Cpu, ..LoadOptions::default() }
+}
+
+fn load_with(path: &Path, options: &LoadOptions) -> Result<Engine> {
+    Engine::load(&Checkpoint::open(path)?, options, &Machine::this(), &|_| {})
+}
+
 fn load(name: &str) -> Engine {
-    Engine::load(&Checkpoint::open(&path(name)).unwrap(), &LoadOptions::default(), &|_, _| {}).unwrap()
+    load_with(&path(name), &on_cpu()).unwrap()
 }
 
 fn text(seed: u64, length: usize) -> Vec<u32> {
@@ -66,8 +77,8 @@ fn a_rewound_or_reopened_sequence_shows_no_trace_of_its_past() {
 
 #[test]
 fn a_refused_step_leaves_its_sequences_as_they_were() {
-    let options = LoadOptions { context: Some(8), ..LoadOptions::default() };
-    let mut engine = Engine::load(&Checkpoint::open(&path(RECURRENT)).unwrap(), &options, &|_, _| {}).unwrap();
+    let options = LoadOptions { context: Some(8), ..on_cpu() };
+    let mut engine = load_with(&path(RECURRENT), &options).unwrap();
     let (mut sequence, tokens) = (engine.open(), text(1, 9));
     feed(&mut engine, &mut sequence, &tokens[..5], Logits::None).unwrap();
     let overflow = feed(&mut engine, &mut sequence, &tokens[5..], Logits::Last);
@@ -100,7 +111,7 @@ fn a_model_with_a_mutated_header_is_refused_or_runs() {
             edits.iter().for_each(|&(at, value)| file[at..at + 4].copy_from_slice(&value.to_le_bytes()));
             std::fs::write(&path, file).unwrap();
             let run = || -> Result<bool> {
-                let mut engine = Engine::load(&Checkpoint::open(&path)?, &LoadOptions::default(), &|_, _| {})?;
+                let mut engine = load_with(&path, &on_cpu())?;
                 let (mut sequence, vocabulary) = (engine.open(), engine.vocabulary());
                 Ok(feed(&mut engine, &mut sequence, &[0, 0], Logits::Last)?.len() == vocabulary)
             };

@@ -7,9 +7,10 @@ use tensorweld_codegen::dump::{GraphText, Steps};
 use tensorweld_codegen::{Bounds, Plan};
 use tensorweld_formats::Checkpoint;
 
+use crate::device::{Backend, Machine, Placement};
 use crate::engine::Blueprint;
 use crate::options::choices;
-use crate::{Error, LoadOptions, Result};
+use crate::{Device, Error, LoadOptions, Result};
 
 choices! {
     /// How far compilation has gone.
@@ -66,18 +67,26 @@ pub(crate) fn dump(checkpoint: &Checkpoint, options: &LoadOptions, dump: &DumpOp
     match dump.stage {
         Stage::Graph => Ok(render(dump.format, GraphText(&blueprint.model.graph))),
         Stage::Fused => Ok(render(dump.format, Steps::fused(&blueprint.fused()?))),
-        Stage::Plan if blueprint.on_reference => {
-            Err(Error::InvalidOption("the reference device runs a graph node by node, and has no plan".to_owned()))
-        }
-        Stage::Plan => {
-            let bounds = match dump.shape {
-                StepShape::Prefill => Bounds::prefill(blueprint.settings.batch),
-                StepShape::Decode => Bounds::DECODE,
-            };
-            let compiled = blueprint.compiled()?;
-            let plan = Plan::new(compiled.fused(), bounds);
-            Ok(render(dump.format, Steps::planned(compiled.fused(), &plan, compiled.kernels())))
-        }
+        Stage::Plan => plan(&blueprint, options.device, dump),
+    }
+}
+
+fn plan(blueprint: &Blueprint, device: Device, dump: &DumpOptions) -> Result<String> {
+    let bounds = match dump.shape {
+        StepShape::Prefill => Bounds::prefill(blueprint.settings.batch),
+        StepShape::Decode => Bounds::DECODE,
+    };
+    let Placement { backend, .. } = Placement::for_inspection(device, &Machine::this(), |gpu| blueprint.demand(gpu));
+    if let Some((target, name)) = backend.gpu() {
+        let compiled = blueprint.for_gpu(target)?;
+        let (plan, launches) = (compiled.plan(bounds), compiled.launches(bounds));
+        Ok(render(dump.format, Steps::launched(compiled.fused(), plan, name, launches)))
+    } else if let Backend::Reference = backend {
+        Err(Error::InvalidOption("the reference device runs a graph node by node, and has no plan".to_owned()))
+    } else {
+        let compiled = blueprint.for_cpu()?;
+        let plan = Plan::new(compiled.fused(), bounds);
+        Ok(render(dump.format, Steps::planned(compiled.fused(), &plan, compiled.kernels())))
     }
 }
 

@@ -8,7 +8,9 @@ use tensorweld_codegen::StateLayout;
 use tensorweld_formats::{Checkpoint, TensorInfo};
 use tensorweld_graph::{Cost, PAGE_TOKENS, Workload};
 
+use crate::device::{Machine, Placement};
 use crate::engine::Blueprint;
+use crate::units::{bytes, count};
 use crate::{LoadOptions, Result};
 
 /// What a model is and what it needs. It serialises as the JSON of `tensorweld info`, and displays as its text.
@@ -35,7 +37,9 @@ pub struct Info {
     pub context: usize,
     /// Where it would run.
     pub device: String,
-    /// Memory before the first token: weights, activations and one sequence's recurrent state.
+    /// Why there, if the choice was automatic; or what is wrong with the device that was named.
+    pub device_reason: Option<String>,
+    /// Memory on that device before the first token: weights, activations and one sequence's recurrent state.
     pub base_memory_bytes: u64,
     /// Memory that each token of a sequence adds.
     pub cache_bytes_per_token: u64,
@@ -49,7 +53,8 @@ pub struct Info {
 
 pub(crate) fn info(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Info> {
     let blueprint = Blueprint::new(checkpoint, options)?;
-    let (model, compiled) = (&blueprint.model, blueprint.compiled()?);
+    let placement = Placement::for_inspection(options.device, &Machine::this(), |gpu| blueprint.demand(gpu));
+    let model = &blueprint.model;
     let state = StateLayout::new(&model.graph, blueprint.settings.cache);
     let cost = |outputs| -> Cost {
         let work = Workload { rows: 1, context: 0, cache_element_bytes: state.cache.bytes() as u64 };
@@ -57,7 +62,14 @@ pub(crate) fn info(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Inf
     };
     let mut formats = BTreeMap::new();
     checkpoint.tensors().for_each(|tensor| *formats.entry(tensor.format.to_string()).or_default() += tensor.byte_len());
-    let base_memory_bytes = (compiled.packed_bytes() + compiled.working_bytes() + state.slot_bytes) as u64;
+    let (base_bytes, page_bytes) = if let Some((target, _)) = placement.backend.gpu() {
+        let memory = blueprint.for_gpu(target)?.memory();
+        (memory.weights + memory.working + memory.slot, memory.page)
+    } else {
+        let compiled = blueprint.for_cpu()?;
+        (compiled.packed_bytes() + compiled.working_bytes() + state.slot_bytes, state.page_bytes)
+    };
+    let cache_bytes = (blueprint.context.div_ceil(PAGE_TOKENS) as u64).saturating_mul(page_bytes as u64);
 
     Ok(Info {
         architecture: model.family.to_owned(),
@@ -72,30 +84,22 @@ pub(crate) fn info(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Inf
         }),
         context_length: model.context_length,
         context: blueprint.context,
-        device: blueprint.device(),
-        base_memory_bytes,
-        cache_bytes_per_token: (state.page_bytes / PAGE_TOKENS) as u64,
-        full_memory_bytes: base_memory_bytes + blueprint.context.div_ceil(PAGE_TOKENS) as u64 * state.page_bytes as u64,
+        device: blueprint.device_name(&placement.backend),
+        device_reason: placement.reason,
+        base_memory_bytes: base_bytes as u64,
+        cache_bytes_per_token: (page_bytes / PAGE_TOKENS) as u64,
+        full_memory_bytes: cache_bytes.saturating_add(base_bytes as u64),
         decode_bytes_per_token: cost(1).bytes,
         prefill_macs_per_token: cost(0).macs,
     })
 }
 
-/// Three significant digits of a quantity, with the unit for its power of 1,000.
-fn scaled(quantity: u64, units: [&str; 5]) -> String {
-    let power = (quantity.max(1).ilog10() as usize / 3).min(units.len() - 1);
-    let value = quantity as f64 / 1000f64.powi(power as i32);
-    let decimals = if power == 0 { 0 } else { 2usize.saturating_sub(value.log10() as usize) };
-    format!("{value:.decimals$}{}", units[power])
-}
-
 impl fmt::Display for Info {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let bytes = |quantity| scaled(quantity, [" B", " kB", " MB", " GB", " TB"]);
-        let count = |quantity| scaled(quantity, ["", " thousand", " million", " billion", " trillion"]);
         let formats: Vec<String> =
             self.formats.iter().map(|(format, &size)| format!("{format} {}", bytes(size))).collect();
         let (base, per_token) = (bytes(self.base_memory_bytes), bytes(self.cache_bytes_per_token));
+        let reason = self.device_reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
         let lines = [
             (
                 "architecture",
@@ -105,7 +109,7 @@ impl fmt::Display for Info {
             ("weights", format!("{} ({})", bytes(self.weight_bytes), formats.join(", "))),
             ("transform", self.transform.clone().unwrap_or_else(|| "none".to_owned())),
             ("context", format!("{} tokens", self.context_length)),
-            ("device", self.device.clone()),
+            ("device", format!("{}{reason}", self.device)),
             (
                 "memory",
                 format!(

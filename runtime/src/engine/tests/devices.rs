@@ -1,0 +1,157 @@
+//! Models on devices with limits: an imitation of a small one, and every GPU at hand.
+
+use std::ops::ControlFlow::Continue;
+use std::sync::Mutex;
+
+use tensorweld_devices::{Adapter, Api, testing};
+use tensorweld_ops::sampling::Sampler;
+
+use super::*;
+use crate::device::Backend;
+use crate::sampling::Drawer;
+use crate::{BenchOptions, GenerateOptions, Model, ModelFile, Sampling};
+
+/// Every digit is a token of its own.
+const PROMPT: &str = "0123456789012";
+const CRAMPED: Bounds = Bounds { tokens: 5, outputs: 2 };
+
+/// The CPU, refusing steps beyond [`CRAMPED`], more than eight pages and, if told to, any reading of logits.
+struct Cramped {
+    cpu: Box<dyn Executor>,
+    shows_logits: bool,
+}
+
+impl Executor for Cramped {
+    fn reserve(&mut self, slots: usize, pages: usize) -> tensorweld_codegen::Result<()> {
+        if pages > 8 {
+            Err(tensorweld_codegen::Error::Device("no room".into()))
+        } else {
+            self.cpu.reserve(slots, pages)
+        }
+    }
+
+    fn run(&mut self, batch: &Batch) -> tensorweld_codegen::Result<()> {
+        assert!(CRAMPED.admits(batch), "{batch:?}");
+        self.cpu.run(batch)
+    }
+
+    fn output(&mut self, index: usize) -> tensorweld_codegen::Result<&[f32]> {
+        assert!(self.shows_logits, "logits were read back");
+        self.cpu.output(index)
+    }
+
+    fn sample(&mut self, draws: &[Draw], tokens: &mut [Option<u32>]) -> tensorweld_codegen::Result<()> {
+        self.cpu.sample(draws, tokens)
+    }
+
+    fn limit(&self) -> Option<Bounds> {
+        Some(CRAMPED)
+    }
+}
+
+fn model(name: &str, engine: Engine) -> Model {
+    Model::new(ModelFile::open(path(name)).unwrap(), engine)
+}
+
+fn cramped(shows_logits: bool) -> Model {
+    let checkpoint = Checkpoint::open(&path(DENSE)).unwrap();
+    let blueprint = Blueprint::new(&checkpoint, &on_cpu()).unwrap();
+    let cpu = blueprint.load(&Backend::Cpu, &|_| {}).unwrap();
+    let placement = Placement { backend: Backend::Cpu, reason: None };
+    model(DENSE, Engine::new(&blueprint, placement, Box::new(Cramped { cpu, shows_logits })))
+}
+
+fn reply(model: &mut Model, prompt: &str, sampling: &Sampling) -> Result<Vec<u32>> {
+    let options =
+        GenerateOptions { max_tokens: Some(8), sampling: Some(sampling.clone()), seed: Some(3), ignore_eos: true };
+    model.generate(prompt, &options, |_| Continue(())).map(|reply| reply.tokens)
+}
+
+fn logits(model: &mut Model, tokens: &[u32]) -> Vec<f32> {
+    let (mut rows, mut logits) = (model.logits(tokens).unwrap(), Vec::new());
+    while let Some(batch) = rows.next_batch().unwrap() {
+        logits.extend(batch);
+    }
+    logits
+}
+
+#[test]
+fn steps_are_cut_to_the_limit_of_the_device_and_only_logits_reads_logits() {
+    let (mut roomy, tokens, sampling) = (model(DENSE, load(DENSE)), text(1, 13), Sampling::default());
+    assert_eq!(logits(&mut cramped(true), &tokens), logits(&mut roomy, &tokens));
+    let mut cramped = cramped(false);
+    assert_eq!(reply(&mut cramped, PROMPT, &sampling).unwrap(), reply(&mut roomy, PROMPT, &sampling).unwrap());
+    cramped.bench(&BenchOptions { prompt_tokens: 12, new_tokens: 2, repeats: 1, depth: 6, parallel: 7 }).unwrap();
+}
+
+#[test]
+fn a_model_still_works_after_its_cache_could_not_grow() {
+    let (mut cramped, sampling) = (cramped(false), Sampling::default());
+    let refused = reply(&mut cramped, &"7".repeat(8 * PAGE_TOKENS + 1), &sampling);
+    assert!(matches!(&refused, Err(Error::Device(message)) if message == "no room"), "{refused:?}");
+    let fresh = reply(&mut model(DENSE, load(DENSE)), PROMPT, &sampling).unwrap();
+    assert_eq!(reply(&mut cramped, PROMPT, &sampling).unwrap(), fresh);
+}
+
+fn load_on(adapter: Adapter, name: &str, progress: &(dyn Fn(LoadProgress) + Sync)) -> Result<Engine> {
+    let (device, machine) = match adapter.api {
+        Api::Cuda => (Device::Cuda(0), Machine::with(Ok(vec![adapter]), Err(""))),
+        Api::Wgpu => (Device::Wgpu(0), Machine::with(Err(""), Ok(vec![adapter]))),
+    };
+    let options = LoadOptions { device, batch: Some(16), ..LoadOptions::default() };
+    Engine::load(&Checkpoint::open(&path(name))?, &options, &machine, progress)
+}
+
+#[test]
+fn a_gpu_generates_the_tokens_that_the_host_draws_from_its_logits() {
+    let plain = Sampling { temperature: 1.5, min_p: 0.0, ..Sampling::default() };
+    let settings = [
+        Sampling { temperature: 0.0, ..plain },
+        Sampling { top_k: 40, top_p: 0.9, min_p: 0.02, ..plain },
+        Sampling { temperature: 0.2, repeat_penalty: 1.8, repeat_window: 5, frequency_penalty: 0.5, ..plain },
+        plain,
+    ];
+    for adapter in testing::adapters() {
+        let heard = Mutex::new(Vec::new());
+        let engine = load_on(adapter, RECURRENT, &|progress| heard.lock().unwrap().push(progress)).unwrap();
+        let heard = heard.into_inner().unwrap();
+        assert!(heard.iter().any(|it| matches!(*it, LoadProgress::Kernels { done, total } if done == total)));
+        assert!(heard.iter().any(|it| matches!(*it, LoadProgress::Weights { done, total } if done == total)));
+        assert!(heard.is_sorted_by_key(|it| matches!(it, LoadProgress::Weights { .. })), "{heard:?}");
+
+        let mut model = model(RECURRENT, engine);
+        let prompt = model.file().tokenizer().unwrap().encode_with_bos(PROMPT).unwrap();
+        for sampling in &settings {
+            let tokens = reply(&mut model, PROMPT, sampling).unwrap();
+            let rows = logits(&mut model, &[&prompt[..], &tokens[..7]].concat());
+            let mut drawer = Drawer::new(sampling.clone(), 3, prompt.clone()).unwrap();
+            for row in rows.chunks(model.vocabulary()).skip(prompt.len() - 1) {
+                drawer.push(Sampler::default().sample(row, &drawer.draw()).unwrap());
+            }
+            assert_eq!(tokens, drawer.text()[prompt.len()..], "{sampling:?} on {}", model.device());
+        }
+
+        // The cache grows under a sequence that is decoding, which must not notice.
+        let (mut engine, texts) = (model.engine, [text(1, 4), text(2, 3)]);
+        let [mut alone, mut first, mut second] = [(); 3].map(|()| engine.open());
+        let mut want = feed(&mut engine, &mut alone, &texts[0], Logits::Last).unwrap().to_vec();
+        engine.rewind(&mut alone, 0);
+        want.extend(feed(&mut engine, &mut alone, &texts[1], Logits::All).unwrap());
+        feed(&mut engine, &mut first, &texts[0][..3], Logits::None).unwrap();
+        engine.reserve(&mut alone, engine.context().min(40 * PAGE_TOKENS)).unwrap();
+        let mut feeds = [
+            Feed { sequence: &mut first, tokens: &texts[0][3..], logits: Logits::Last },
+            Feed { sequence: &mut second, tokens: &texts[1], logits: Logits::All },
+        ];
+        assert_eq!(engine.step(&mut feeds).unwrap(), want);
+    }
+}
+
+#[test]
+fn a_gpu_with_less_room_than_it_reported_fails_with_the_remedy() {
+    for mut adapter in testing::adapters() {
+        (adapter.total_bytes, adapter.free_bytes) = (Some(20_000), Some(u64::MAX));
+        let Err(Error::Device(message)) = load_on(adapter, RECURRENT, &|_| {}) else { panic!("it was not refused") };
+        assert!(message.contains("out of memory") && message.ends_with("--device cpu"), "{message}");
+    }
+}
