@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::Serialize;
 use serde_json::Value;
-use tensorweld_graph::{GRAPH_VERSION, Graph, NodeId, Op, Primitive, Type};
+use tensorweld_graph::{GRAPH_VERSION, Graph, NodeId, Op, Primitive, Rows, Type};
 
 use crate::{Bounds, Fused, Plan, Program, Step, Work};
 
@@ -112,9 +112,10 @@ impl<'a> Steps<'a> {
     /// The steps with their places in a GPU's plan, and the launches that each takes.
     pub fn launched(fused: &'a Fused, plan: &Plan, device: String, launches: Vec<Vec<String>>) -> Self {
         let (mut steps, mut layers, mut total) = (Self::placed(fused, plan), HashMap::new(), 0);
-        for (entry, launches) in steps.nodes.iter_mut().zip(launches) {
+        for ((entry, step), launches) in steps.nodes.iter_mut().zip(&fused.steps).zip(launches) {
             total += launches.len();
-            if let Some(layer) = layer_of(entry.name) {
+            // Selecting the output rows begins the head, though it takes its name from the last layer's result.
+            if let Some(layer) = layer_of(entry.name).filter(|_| step.rows != Rows::Outputs) {
                 *layers.entry(layer).or_default() += launches.len();
             }
             entry.launches = Some(launches);

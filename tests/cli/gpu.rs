@@ -85,13 +85,15 @@ fn a_plan_for_a_gpu_counts_its_launches_with_no_gpu() {
     for flags in ["--device cuda", "--device wgpu", "--device cuda --shape prefill"] {
         let dump = || without_gpus(tensorweld("dump", fixture(BONSAI))).flags(flags);
         let (plan, text) = (dump().json(), dump().succeeds().stdout);
-        let launches_in = |prefix: &str| -> usize {
-            let steps = plan["nodes"].as_array().unwrap().iter();
-            let steps = steps.filter(|step| step["name"].as_str().unwrap().starts_with(prefix));
-            steps.map(|step| step["launches"].as_array().unwrap().len()).sum()
+        let steps = plan["nodes"].as_array().unwrap();
+        let launches = |step: &Value| step["launches"].as_array().unwrap().len();
+        let in_layer = |layer| {
+            let named =
+                steps.iter().filter(|step| step["name"].as_str().unwrap().starts_with(&format!("blk.{layer}.")));
+            named.filter(|step| step["op"] != "select_rows").map(launches).sum::<usize>()
         };
-        let (total, most) = (launches_in(""), (0..9).map(|layer| launches_in(&format!("blk.{layer}."))).max().unwrap());
-        assert!(4 < most && most < total, "{most} of {total}");
+        let (total, most) = (steps.iter().map(launches).sum::<usize>(), in_layer(0).max(in_layer(1)));
+        assert!(4 < most && most <= 12 && most < total, "{most} of {total}");
         assert_eq!((&plan["launches"], &plan["most_launches_per_layer"]), (&json!(total), &json!(most)));
         assert!(text.contains(&format!("\n{total} launches, at most {most} per layer, on ")), "{text}");
         assert_eq!(text.lines().filter(|line| line.starts_with("  launch ")).count(), total);
