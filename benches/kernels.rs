@@ -48,7 +48,7 @@ fn time(criterion: &mut Criterion, name: &str, depth: usize, steps: &[(usize, Th
 fn products(criterion: &mut Criterion) {
     for format in Format::ALL.into_iter().filter(|&format| format != Format::Q2_0Legacy) {
         product(criterion, &format!("product/{format}"), "w", format);
-        if format.block_weights() > 32 {
+        if format.coarse_group() > 32 {
             product(criterion, &format!("product/{format}, own groups"), ROTATED, format);
         }
     }

@@ -9,7 +9,7 @@ use tensorweld_ops::linear;
 
 /// Each is accurate, and its bits depend on neither the schedule, a batch mate nor the number of threads.
 fn pass(checks: Vec<Check>) {
-    for check in checks {
+    for check in checks.iter().filter(|check| check.formats().all(|format| format <= Format::Q1_0)) {
         let want = check.expected();
         for isa in Isa::available() {
             let cpu = |threads| check.case.cpu(check.rounding, check.cache, isa, threads);

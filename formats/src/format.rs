@@ -1,12 +1,22 @@
 //! Weight formats, and the plain decoders that define them.
 
+mod codebook_data;
+pub mod codebooks;
+mod fields;
+mod fp4;
+mod i_quants;
+mod k_quants;
+mod linear;
+mod ternary;
+
 use std::fmt;
 
-use half::{bf16, f16};
+use half::bf16;
 use serde::{Deserialize, Serialize};
 
 /// How a tensor's weights are stored. A row is a run of whole blocks; `d` is a block's scale, a little-endian f16.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[allow(non_camel_case_types, reason = "these are the names in files")]
 pub enum Format {
     /// IEEE single precision.
     F32,
@@ -28,11 +38,53 @@ pub enum Format {
     Q2_0Legacy,
     /// `d`, then 128 bits, lowest first; a weight is `d` if its bit is set and `−d` if not.
     Q1_0,
+    /// 32 four-bit codes `q`, with an offset `m`; a weight is `q·d + m`.
+    Q4_1,
+    /// 32 five-bit codes `q`; a weight is `(q − 16)·d`.
+    Q5_0,
+    /// 32 five-bit codes `q`, with an offset `m`; a weight is `q·d + m`.
+    Q5_1,
+    /// 256 two-bit codes, with a four-bit scale and minimum for each 16.
+    Q2_K,
+    /// 256 three-bit codes, with a six-bit scale for each 16.
+    Q3_K,
+    /// 256 four-bit codes, with a six-bit scale and minimum for each 32.
+    Q4_K,
+    /// 256 five-bit codes, with a six-bit scale and minimum for each 32.
+    Q5_K,
+    /// 256 six-bit codes, with an eight-bit scale for each 16.
+    Q6_K,
+    /// 256 base-3 digits `t`; a weight is `(t − 1)·d`.
+    TQ1_0,
+    /// 256 two-bit codes `c`; a weight is `(c − 1)·d`.
+    TQ2_0,
+    /// 32 four-bit floats, scaled by a power of two.
+    MXFP4,
+    /// 64 four-bit floats, with an eight-bit float scale for each 16.
+    NVFP4,
+    /// 32 of 2,048 ternary points of eight weights, with a scale and a shift of ±⅛ for each 32 weights.
+    IQ1_S,
+    /// The same points, with a shift for each, and a scale for each 16 weights.
+    IQ1_M,
+    /// 32 of 256 points of eight magnitudes, with signs, and a scale for each 32 weights.
+    IQ2_XXS,
+    /// 32 of 512 points of eight magnitudes, with signs, and a scale for each 16 weights.
+    IQ2_XS,
+    /// 32 of 1,024 points of eight magnitudes, with signs, and a scale for each 16 weights.
+    IQ2_S,
+    /// 64 of 256 points of four magnitudes, with signs, and a scale for each 32 weights.
+    IQ3_XXS,
+    /// 64 of 512 points of four magnitudes, with signs, and a scale for each 32 weights.
+    IQ3_S,
+    /// 32 four-bit indices of unevenly spaced levels.
+    IQ4_NL,
+    /// 256 indices of the same levels, with a six-bit scale for each 32.
+    IQ4_XS,
 }
 
 impl Format {
     /// Every format.
-    pub const ALL: [Format; 10] = [
+    pub const ALL: [Format; 31] = [
         Self::F32,
         Self::F16,
         Self::BF16,
@@ -43,26 +95,76 @@ impl Format {
         Self::Q2_0,
         Self::Q2_0Legacy,
         Self::Q1_0,
+        Self::Q4_1,
+        Self::Q5_0,
+        Self::Q5_1,
+        Self::Q2_K,
+        Self::Q3_K,
+        Self::Q4_K,
+        Self::Q5_K,
+        Self::Q6_K,
+        Self::TQ1_0,
+        Self::TQ2_0,
+        Self::MXFP4,
+        Self::NVFP4,
+        Self::IQ1_S,
+        Self::IQ1_M,
+        Self::IQ2_XXS,
+        Self::IQ2_XS,
+        Self::IQ2_S,
+        Self::IQ3_XXS,
+        Self::IQ3_S,
+        Self::IQ4_NL,
+        Self::IQ4_XS,
     ];
 
     /// Weights in one block; 1 for floats.
     pub const fn block_weights(self) -> usize {
+        self.block().0
+    }
+
+    /// Bytes in one block, its scales included.
+    pub const fn block_bytes(self) -> usize {
+        self.block().1
+    }
+
+    /// The weights and the bytes in one block.
+    const fn block(self) -> (usize, usize) {
         match self {
-            Self::F32 | Self::F16 | Self::BF16 => 1,
-            Self::Q8_0 | Self::Q4_0 => 32,
-            Self::Q2_0 => 64,
-            Self::PQ2_0 | Self::PTQ1_0 | Self::Q2_0Legacy | Self::Q1_0 => 128,
+            Self::F32 => (1, 4),
+            Self::F16 | Self::BF16 => (1, 2),
+            Self::Q8_0 => (32, 34),
+            Self::Q4_0 | Self::IQ4_NL => (32, 18),
+            Self::PQ2_0 | Self::Q2_0Legacy => (128, 34),
+            Self::PTQ1_0 => (128, 28),
+            Self::Q2_0 => (64, 18),
+            Self::Q1_0 => (128, 18),
+            Self::Q4_1 => (32, 20),
+            Self::Q5_0 => (32, 22),
+            Self::Q5_1 => (32, 24),
+            Self::Q2_K => (256, 84),
+            Self::Q3_K | Self::IQ3_S => (256, 110),
+            Self::Q4_K => (256, 144),
+            Self::Q5_K => (256, 176),
+            Self::Q6_K => (256, 210),
+            Self::TQ1_0 => (256, 54),
+            Self::TQ2_0 | Self::IQ2_XXS => (256, 66),
+            Self::MXFP4 => (32, 17),
+            Self::NVFP4 => (64, 36),
+            Self::IQ1_S => (256, 50),
+            Self::IQ1_M => (256, 56),
+            Self::IQ2_XS => (256, 74),
+            Self::IQ2_S => (256, 82),
+            Self::IQ3_XXS => (256, 98),
+            Self::IQ4_XS => (256, 136),
         }
     }
 
-    /// Bytes in one block, its scale included.
-    pub const fn block_bytes(self) -> usize {
+    /// The most activations that may share an int8 scale in front of this format.
+    pub const fn coarse_group(self) -> usize {
         match self {
-            Self::F32 => 4,
-            Self::F16 | Self::BF16 => 2,
-            Self::Q4_0 | Self::Q2_0 | Self::Q1_0 => 18,
-            Self::PTQ1_0 => 28,
-            Self::Q8_0 | Self::PQ2_0 | Self::Q2_0Legacy => 34,
+            Self::PQ2_0 | Self::PTQ1_0 | Self::Q2_0 | Self::Q2_0Legacy | Self::Q1_0 => self.block_weights(),
+            _ => 32,
         }
     }
 
@@ -89,16 +191,35 @@ impl Format {
             out.len(),
         );
         match self {
-            Self::F32 => self.fill(bytes, out, |b, _| f32::from_le_bytes([b[0], b[1], b[2], b[3]])),
-            Self::F16 => self.fill(bytes, out, |b, _| half_at(b, 0)),
-            Self::BF16 => self.fill(bytes, out, |b, _| bf16::from_le_bytes([b[0], b[1]]).to_f32()),
-            Self::Q8_0 => self.fill_scaled(bytes, out, 0, |b, j| b[2 + j] as i8),
-            Self::Q4_0 => self.fill_scaled(bytes, out, 0, |b, j| bits(b[2 + j % 16], 4, j / 16) - 8),
-            Self::PQ2_0 | Self::Q2_0 | Self::Q2_0Legacy => {
-                self.fill_scaled(bytes, out, 0, |b, j| bits(b[2 + j / 4], 2, j % 4) - 1);
-            }
-            Self::PTQ1_0 => self.fill_scaled(bytes, out, 26, |b, j| ternary_digit(b, j) - 1),
-            Self::Q1_0 => self.fill_scaled(bytes, out, 0, |b, j| 2 * bits(b[2 + j / 8], 1, j % 8) - 1),
+            Self::F32 => self.fill(bytes, out, |b, _| f32::from_bits(fields::u32_at(b, 0))),
+            Self::F16 => self.fill(bytes, out, |b, _| fields::half_at(b, 0)),
+            Self::BF16 => self.fill(bytes, out, |b, _| bf16::from_bits(fields::u16_at(b, 0)).to_f32()),
+            Self::Q8_0 => self.fill(bytes, out, linear::q8_0),
+            Self::Q4_0 => self.fill(bytes, out, linear::q4_0),
+            Self::PQ2_0 | Self::Q2_0 | Self::Q2_0Legacy => self.fill(bytes, out, linear::q2_0),
+            Self::PTQ1_0 => self.fill(bytes, out, ternary::ptq1_0),
+            Self::Q1_0 => self.fill(bytes, out, linear::q1_0),
+            Self::Q4_1 => self.fill(bytes, out, linear::q4_1),
+            Self::Q5_0 => self.fill(bytes, out, linear::q5_0),
+            Self::Q5_1 => self.fill(bytes, out, linear::q5_1),
+            Self::Q2_K => self.fill(bytes, out, k_quants::q2_k),
+            Self::Q3_K => self.fill(bytes, out, k_quants::q3_k),
+            Self::Q4_K => self.fill(bytes, out, k_quants::q4_k),
+            Self::Q5_K => self.fill(bytes, out, k_quants::q5_k),
+            Self::Q6_K => self.fill(bytes, out, k_quants::q6_k),
+            Self::TQ1_0 => self.fill(bytes, out, ternary::tq1_0),
+            Self::TQ2_0 => self.fill(bytes, out, ternary::tq2_0),
+            Self::MXFP4 => self.fill(bytes, out, fp4::mxfp4),
+            Self::NVFP4 => self.fill(bytes, out, fp4::nvfp4),
+            Self::IQ1_S => self.fill(bytes, out, i_quants::iq1_s),
+            Self::IQ1_M => self.fill(bytes, out, i_quants::iq1_m),
+            Self::IQ2_XXS => self.fill(bytes, out, i_quants::iq2_xxs),
+            Self::IQ2_XS => self.fill(bytes, out, i_quants::iq2_xs),
+            Self::IQ2_S => self.fill(bytes, out, i_quants::iq2_s),
+            Self::IQ3_XXS => self.fill(bytes, out, i_quants::iq3_xxs),
+            Self::IQ3_S => self.fill(bytes, out, i_quants::iq3_s),
+            Self::IQ4_NL => self.fill(bytes, out, i_quants::iq4_nl),
+            Self::IQ4_XS => self.fill(bytes, out, i_quants::iq4_xs),
         }
     }
 
@@ -110,11 +231,6 @@ impl Format {
             }
         }
     }
-
-    /// Sets weight `j` of each block to `level(block, j)` times the scale at byte `scale_at` of that block.
-    fn fill_scaled(self, bytes: &[u8], out: &mut [f32], scale_at: usize, level: impl Fn(&[u8], usize) -> i8) {
-        self.fill(bytes, out, |block, j| f32::from(level(block, j)) * half_at(block, scale_at));
-    }
 }
 
 impl fmt::Display for Format {
@@ -124,28 +240,4 @@ impl fmt::Display for Format {
             _ => f.pad(&format!("{self:?}")),
         }
     }
-}
-
-fn half_at(block: &[u8], at: usize) -> f32 {
-    // The software conversion can be hoisted out of a block's loop; the one that detects CPU features cannot.
-    f16::from_le_bytes([block[at], block[at + 1]]).to_f32_const()
-}
-
-/// Field number `index` of `byte`, counting fields of `width` bits from the lowest.
-fn bits(byte: u8, width: usize, index: usize) -> i8 {
-    ((byte >> (width * index)) & ((1 << width) - 1)) as i8
-}
-
-/// Digit `j` of a PTQ1_0 block: 0, 1 or 2.
-///
-/// A byte is a base-3 fraction of 256. Multiplying by 3ⁿ, with wrap-around, drops its first n digits; one more
-/// multiplication carries the next digit out of the byte. Digits run across 16 bytes, then 8, then 2.
-fn ternary_digit(block: &[u8], j: usize) -> i8 {
-    let (at, n) = match j {
-        0..80 => (j % 16, j / 16),
-        80..120 => (16 + (j - 80) % 8, (j - 80) / 8),
-        _ => (24 + (j - 120) % 2, (j - 120) / 2),
-    };
-    let fraction = block[at].wrapping_mul([1, 3, 9, 27, 81][n]);
-    ((u16::from(fraction) * 3) >> 8) as i8
 }

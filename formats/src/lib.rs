@@ -36,7 +36,7 @@ pub use bytes::Bytes;
 pub use checkpoint::{Checkpoint, Container};
 pub use error::{Error, Result};
 pub use files::{read_json, read_text};
-pub use format::Format;
+pub use format::{Format, codebooks};
 pub use hadamard::{Hadamard, Regroup, Rotation};
 pub use metadata::Metadata;
 pub use tensor::TensorInfo;

@@ -2,6 +2,8 @@
 
 use std::slice::from_ref;
 
+use tensorweld_formats::Format;
+
 use super::{Case, random_text, run_texts};
 use crate::{CacheType, Executor, Rounding};
 
@@ -28,6 +30,11 @@ impl Check {
     /// With nothing rounded.
     pub fn new(name: String, case: Case, tokens: usize, tolerance: f32) -> Self {
         Self { name, case, rounding: Rounding::None, cache: CacheType::F32, tokens, tolerance }
+    }
+
+    /// The format of each of its tensors.
+    pub fn formats(&self) -> impl Iterator<Item = Format> {
+        self.case.checkpoint.tensors().map(|tensor| tensor.format)
     }
 
     /// The results for its text, in one step.

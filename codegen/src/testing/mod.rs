@@ -74,20 +74,45 @@ impl Tensors {
     }
 }
 
-/// `count` weights: floats, or blocks with random bytes and scales. Those lie within `±size`.
+/// `count` weights: floats within `±size`, or blocks with random codes and scales, whose weights are some times larger.
 pub fn random_blocks(random: &mut Rng, format: Format, count: usize, size: f32) -> Vec<u8> {
     let mut bytes = vec![0; format.row_bytes(count)];
     random.fill(&mut bytes);
     for block in bytes.chunks_mut(format.block_bytes()) {
-        let value = (2.0 * random.f32() - 1.0) * size;
-        match format {
-            Format::F32 => block.copy_from_slice(&value.to_le_bytes()),
-            Format::BF16 => block.copy_from_slice(&bf16::from_f32(value).to_le_bytes()),
-            Format::PTQ1_0 => block[26..].copy_from_slice(&f16::from_f32(value).to_le_bytes()),
-            _ => block[..2].copy_from_slice(&f16::from_f32(value).to_le_bytes()),
-        }
+        set_scales(format, block, || (2.0 * random.f32() - 1.0) * size);
     }
     bytes
+}
+
+/// Overwrites the floats in a block, which random bytes could make infinite, each with about the next of `values`.
+/// Where they multiply large integers, they are made smaller to match.
+fn set_scales(format: Format, block: &mut [u8], mut values: impl FnMut() -> f32) {
+    let (halves, divisor): (&[usize], f32) = match format {
+        Format::F32 => return block.copy_from_slice(&values().to_le_bytes()),
+        Format::BF16 => return block.copy_from_slice(&bf16::from_f32(values()).to_le_bytes()),
+        Format::MXFP4 => return block[0] = (values().to_bits() >> 23) as u8,
+        Format::NVFP4 => return block[..4].fill_with(|| (values().abs().min(2.0) * 56.0) as u8),
+        Format::IQ1_M => {
+            let bits = f16::from_f32(values() / 8.0).to_bits();
+            return (0..4)
+                .for_each(|at| block[49 + 2 * at] = block[49 + 2 * at] & 15 | ((bits >> (4 * at)) as u8) << 4);
+        }
+        Format::Q4_1 | Format::Q5_1 => (&[0, 2], 1.0),
+        Format::PTQ1_0 => (&[26], 1.0),
+        Format::TQ1_0 => (&[52], 1.0),
+        Format::TQ2_0 => (&[64], 1.0),
+        Format::Q2_K => (&[80, 82], 8.0),
+        Format::Q3_K => (&[108], 16.0),
+        Format::Q4_K | Format::Q5_K => (&[0, 2], 64.0),
+        Format::Q6_K => (&[208], 256.0),
+        Format::IQ1_S | Format::IQ2_XXS | Format::IQ2_XS | Format::IQ2_S | Format::IQ4_NL => (&[0], 8.0),
+        Format::IQ3_XXS | Format::IQ3_S => (&[0], 32.0),
+        Format::IQ4_XS => (&[0], 256.0),
+        _ => (&[0], 1.0),
+    };
+    for &at in halves {
+        block[at..at + 2].copy_from_slice(&f16::from_f32(values() / divisor).to_le_bytes());
+    }
 }
 
 /// Each token's row of a table.

@@ -1,11 +1,10 @@
 //! The cases that every backend's kernels must pass, in groups. Sizes are awkward on purpose.
 
-use half::f16;
 use tensorweld_formats::Format;
 use tensorweld_graph::{Reduction, Value};
 use tensorweld_ops::{HeadOrder, Layers, append, attend, causal_conv, delta_rule, l2_norm, linear, rms_norm, silu};
 
-use super::{Check, ROTATED, Tensors, VOCABULARY, rows};
+use super::{Check, ROTATED, Tensors, VOCABULARY, rows, set_scales};
 use crate::{CacheType, Rounding};
 
 /// Every group.
@@ -14,10 +13,14 @@ pub fn all() -> impl Iterator<Item = Check> {
     groups.into_iter().flat_map(|group| group()).chain(random_programs(0..12))
 }
 
+fn awkward_width(format: Format) -> usize {
+    if format.is_float() { 301 } else { 3 * format.block_weights().max(128) }
+}
+
 /// An embedding table in each format.
 pub fn lookups() -> Vec<Check> {
     let check = |format: Format| {
-        let width = if format.is_float() { 301 } else { 384 };
+        let width = awkward_width(format);
         let case = Tensors::new(1).random("table", &[VOCABULARY, width], format).build(|s| rows(s, "table"));
         Check::new(format!("lookup in {format}"), case, 53, 0.0)
     };
@@ -28,9 +31,12 @@ pub fn lookups() -> Vec<Check> {
 pub fn products() -> Vec<Check> {
     let kinds = [("w", Rounding::Int8), (ROTATED, Rounding::Int8), ("w", Rounding::None)];
     let of_format = |format: Format| {
-        let (outputs, inputs) = (83, if format.is_float() { 301 } else { 384 });
-        let kinds = &kinds[if format.is_float() { 2 } else { 0 }..];
-        kinds.iter().map(move |&(name, rounding)| {
+        let (outputs, inputs) = (83, awkward_width(format));
+        // A rotation changes a product only by allowing larger groups.
+        let differs = move |&(name, rounding): &(&str, Rounding)| {
+            rounding == Rounding::None || !format.is_float() && (name != ROTATED || format.coarse_group() > 32)
+        };
+        kinds.into_iter().filter(differs).map(move |(name, rounding)| {
             let tensors = Tensors::new(1).rows_off_ties("x", inputs).random(name, &[outputs, inputs], format);
             let case = tensors.build(|s| s.linear(name, rows(s, "x"), outputs));
             Check { rounding, ..Check::new(format!("{name} in {format}, {rounding:?}"), case, 53, 2e-6) }
@@ -41,17 +47,17 @@ pub fn products() -> Vec<Check> {
 
 /// The largest codes against the largest activations, which must not saturate.
 pub fn extremes() -> Vec<Check> {
-    let table: Vec<f32> = (0..VOCABULARY * 128).map(|at| if at / 128 % 2 == 0 { 1.0 } else { -1.0 }).collect();
     let check = |format: Format| {
-        let scale_at = if format == Format::PTQ1_0 { 26 } else { 0 };
+        let width = format.block_weights().max(128);
+        let table: Vec<f32> = (0..VOCABULARY * width).map(|at| if at / width % 2 == 0 { 1.0 } else { -1.0 }).collect();
         let row = |codes: u8| {
             let mut block = vec![codes; format.block_bytes()];
-            block[scale_at..scale_at + 2].copy_from_slice(&f16::ONE.to_le_bytes());
-            block.repeat(128 / format.block_weights())
+            set_scales(format, &mut block, || 1.0);
+            block.repeat(width / format.block_weights())
         };
         let case = Tensors::new(1)
-            .raw("x", &[VOCABULARY, 128], Format::F32, bytemuck::cast_slice(&table))
-            .raw(ROTATED, &[32, 128], format, &[0x00, 0x7F, 0x80, 0xFF].map(row).concat().repeat(8))
+            .raw("x", &[VOCABULARY, width], Format::F32, bytemuck::cast_slice(&table))
+            .raw(ROTATED, &[32, width], format, &[0x00, 0x7F, 0x80, 0xFF].map(row).concat().repeat(8))
             .build(|s| s.linear(ROTATED, rows(s, "x"), 32));
         Check { rounding: Rounding::Int8, ..Check::new(format!("extremes of {format}"), case, 9, 1e-6) }
     };

@@ -47,6 +47,7 @@ impl Layout {
             Format::PQ2_0 | Format::Q2_0 | Format::Q2_0Legacy => Packing::Fields(2),
             Format::PTQ1_0 => Packing::BaseThree,
             Format::Q1_0 => Packing::Signs,
+            other => unreachable!("the store refuses {other}"),
         }
     }
 

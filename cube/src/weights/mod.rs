@@ -10,7 +10,7 @@ use layout::{Layout, TILE};
 use rayon::prelude::*;
 use tensorweld_codegen::{Constants, Fused, Result, Work};
 use tensorweld_devices::{Binding, BufferId, Driver, Target};
-use tensorweld_formats::Checkpoint;
+use tensorweld_formats::{Checkpoint, Format};
 use tensorweld_graph::{DType, NodeId, Rows, Weight, ensure};
 use tensorweld_ops::Embed;
 
@@ -118,6 +118,8 @@ impl Store {
         if self.matrices.contains_key(weight) {
             return Ok(());
         }
+        let Weight { tensor, format, .. } = weight;
+        ensure!(*format <= Format::Q1_0, "{tensor} is in {format}, which GPUs cannot read; use --device cpu");
         let [_, outputs, inputs] = weight.shape.padded();
         let (layout, tiles) = (Layout { format: weight.format, inputs, interleaved }, outputs.div_ceil(TILE));
         let fitting = (self.limit / layout.tile_bytes()[0]).min(MOST_TILES);

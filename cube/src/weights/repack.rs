@@ -111,6 +111,6 @@ fn fields(format: Format, bytes: &[u8]) -> [u32; 32] {
             }
             from_fn(|quad| word_at(&digits, 4 * quad))
         }
-        Format::F32 | Format::F16 | Format::BF16 => unreachable!("floats have no fields"),
+        other => unreachable!("{other} has no fields"),
     }
 }

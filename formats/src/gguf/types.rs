@@ -23,15 +23,8 @@ pub(crate) mod value {
 }
 
 /// Types that ggml has and we do not, so that a refusal can name them.
-#[rustfmt::skip]
-const UNSUPPORTED: &[(u32, &str)] = &[
-    (3, "Q4_1"), (6, "Q5_0"), (7, "Q5_1"), (9, "Q8_1"),
-    (10, "Q2_K"), (11, "Q3_K"), (12, "Q4_K"), (13, "Q5_K"), (14, "Q6_K"), (15, "Q8_K"),
-    (16, "IQ2_XXS"), (17, "IQ2_XS"), (18, "IQ3_XXS"), (19, "IQ1_S"), (20, "IQ4_NL"),
-    (21, "IQ3_S"), (22, "IQ2_S"), (23, "IQ4_XS"), (29, "IQ1_M"),
-    (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"),
-    (34, "TQ1_0"), (35, "TQ2_0"), (39, "MXFP4"), (40, "NVFP4"),
-];
+const UNSUPPORTED: &[(u32, &str)] =
+    &[(9, "Q8_1"), (15, "Q8_K"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64")];
 
 /// The ggml type id of a format.
 pub(crate) fn id(format: Format) -> u32 {
@@ -39,8 +32,29 @@ pub(crate) fn id(format: Format) -> u32 {
         Format::F32 => 0,
         Format::F16 => 1,
         Format::Q4_0 => 2,
+        Format::Q4_1 => 3,
+        Format::Q5_0 => 6,
+        Format::Q5_1 => 7,
         Format::Q8_0 => 8,
+        Format::Q2_K => 10,
+        Format::Q3_K => 11,
+        Format::Q4_K => 12,
+        Format::Q5_K => 13,
+        Format::Q6_K => 14,
+        Format::IQ2_XXS => 16,
+        Format::IQ2_XS => 17,
+        Format::IQ3_XXS => 18,
+        Format::IQ1_S => 19,
+        Format::IQ4_NL => 20,
+        Format::IQ3_S => 21,
+        Format::IQ2_S => 22,
+        Format::IQ4_XS => 23,
+        Format::IQ1_M => 29,
         Format::BF16 => 30,
+        Format::TQ1_0 => 34,
+        Format::TQ2_0 => 35,
+        Format::MXFP4 => 39,
+        Format::NVFP4 => 40,
         Format::Q1_0 => 41,
         Format::Q2_0 | Format::Q2_0Legacy => 42,
         Format::PQ2_0 => 142,

@@ -81,7 +81,7 @@ fn every_format_decodes_the_oracles_blocks_exactly() {
         bytes: String,
         values: Vec<f32>,
     }
-    let text = read_text(&fixture("blocks.jsonl")).unwrap();
+    let text = ["blocks.jsonl", "ggml-blocks.jsonl"].map(|name| read_text(&fixture(name)).unwrap()).concat();
     let samples: Vec<Sample> = text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     for format in Format::ALL {
         let name = format!("{format:?}").replace("Legacy", "_legacy").to_lowercase();

@@ -136,7 +136,7 @@ refusals! {
     partial_blocks: model().reshape("matrix", &[4, 16])
         => "`matrix` has rows of 16 weights, not a multiple of Q8_0's block of 32";
     unknown_tensor_type: model().retype("matrix", 999) => "`matrix` has the unknown type id 999";
-    unsupported_tensor_type: model().retype("matrix", 12)
-        => "type Q4_K; the supported types are F32, F16, BF16, Q8_0, Q4_0, PQ2_0, PTQ1_0, Q2_0, Q1_0";
+    unsupported_tensor_type: model().retype("matrix", 15)
+        => "type Q8_K; the supported types are F32, F16, BF16, Q8_0, Q4_0, PQ2_0, PTQ1_0, Q2_0, Q1_0, Q4_1, Q5_0";
     name_with_control_characters: model().zeros("a\nb", &[8], Format::F32).retype("a\nb", 999) => "the tensor `a\\nb`";
 }

@@ -58,6 +58,7 @@ impl<S: Simd> Routines<S> {
             Format::Q2_0 => Self::divisible::<TwoBit64>(activations),
             Format::PTQ1_0 => Self::divisible::<BaseThree>(activations),
             Format::Q1_0 => Self::divisible::<OneBit>(activations),
+            _ => None,
         }
     }
 

@@ -1,0 +1,24 @@
+//! Weight `j` of the formats whose weights are E2M1 floats. The table has them doubled, so scales are halved.
+
+use super::codebooks::FP4;
+use super::fields::striped;
+
+/// An exponent with a bias of 127, 32 nibbles.
+pub(super) fn mxfp4(block: &[u8], j: usize) -> f32 {
+    let half_scale = match block[0] {
+        subnormal @ 0..2 => 1 << (21 + subnormal),
+        exponent => u32::from(exponent - 1) << 23,
+    };
+    f32::from_bits(half_scale) * f32::from(FP4[usize::from(striped(&block[1..], 4, 16, j))])
+}
+
+/// An unsigned E4M3 scale for each 16 weights, 64 nibbles. A scale that is NaN counts as zero.
+pub(super) fn nvfp4(block: &[u8], j: usize) -> f32 {
+    let scale = block[j / 16];
+    let units = match (scale >> 3 & 15, u32::from(scale & 7)) {
+        _ if scale == 0x7F => 0,
+        (0, mantissa) => mantissa,
+        (exponent, mantissa) => (8 + mantissa) << (exponent - 1),
+    };
+    units as f32 / 1024.0 * f32::from(FP4[usize::from(striped(&block[4..], 4, 8, j))])
+}
