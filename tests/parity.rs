@@ -7,7 +7,7 @@ use tensorweld::{Activations, Device, InstructionSet, KvDtype, LoadOptions, Mode
 use tensorweld_devices::{Adapter, Api, Kind, testing};
 
 /// What a software adapter, which is slow to compile kernels, runs by default.
-const FEW: [&str; 2] = ["bonsai2-ptq1_0.gguf", "llama-q4_0.gguf"];
+const FEW: [&str; 2] = ["bonsai2-tied.gguf", "llama-f16.gguf"];
 
 struct Fixture {
     model: PathBuf,
