@@ -14,7 +14,7 @@ mod reference;
 #[cfg(feature = "testing")]
 pub mod testing;
 
-pub use fusion::{Fused, Instruction, Product, Program, Step, Unit, Work, fuse};
+pub use fusion::{Fused, Instruction, Matrices, Product, Program, Step, Unit, Work, fuse};
 pub use host::{CacheType, Constants, StateLayout};
 pub use memory::{ArenaLayout, Bounds, Plan};
 pub use passes::{Rounding, lower};

@@ -62,6 +62,21 @@ fn attention_matches_across_pages() {
 }
 
 #[test]
+fn routers_break_ties_by_index() {
+    pass(suite::routers());
+}
+
+#[test]
+fn stacks_of_matrices_match() {
+    pass(suite::stacks());
+}
+
+#[test]
+fn sparse_attention_matches_over_the_same_choice() {
+    pass(suite::sparse_attention());
+}
+
+#[test]
 fn the_convolution_matches() {
     pass(suite::convolutions());
 }

@@ -84,6 +84,12 @@ impl Batch {
         &self.segments
     }
 
+    /// A token's segment, and its position in its sequence.
+    pub fn locate(&self, row: usize) -> (&Segment, usize) {
+        let segment = &self.segments[self.segments.partition_point(|segment| segment.tokens.end <= row)];
+        (segment, segment.position + row - segment.tokens.start)
+    }
+
     /// The page table of one of this batch's segments.
     pub fn pages(&self, segment: &Segment) -> &[u32] {
         &self.pages[segment.pages.clone()]

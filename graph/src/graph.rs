@@ -119,6 +119,11 @@ impl Graph {
         self.state_of(handle)
     }
 
+    /// That state itself.
+    pub fn state(&self, id: NodeId) -> Option<State> {
+        if let Op::State(state) = self[self.state_of(id)?].op { Some(state) } else { None }
+    }
+
     /// The work of one node in a step of `work.rows` tokens, of which `outputs` reach the head.
     pub fn cost(&self, id: NodeId, work: Workload, outputs: u64) -> Cost {
         let rows = if self[id].ty.rows == Rows::Outputs { outputs } else { work.rows };

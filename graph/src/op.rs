@@ -92,7 +92,7 @@ impl Hash for Constant {
 pub enum StateKind {
     /// A `[heads, width]` row for every token, in pages, stored in the cache's element type.
     Paged {
-        /// How many leading values of each head are its key; the rest are its value.
+        /// How many leading values of each head are its key; the rest are its value. Either may be empty.
         key_width: usize,
     },
     /// A row for each of the last few tokens.

@@ -69,6 +69,8 @@ pub enum Primitive {
     Transpose,
     /// Exchanges elements `2i` and `2i + 1`.
     PairSwap,
+    /// The elements of its first input at the indices that are its second. An index past the end gives the last.
+    Gather,
     /// The normalised Sylvester-Walsh-Hadamard transform of each run of `block` elements.
     Hadamard { block: usize },
     /// Rounds each run of `group` elements to −127..=127 times one scale.
@@ -97,6 +99,7 @@ impl Primitive {
             Self::Concat { .. } => "concat",
             Self::Transpose => "transpose",
             Self::PairSwap => "pair_swap",
+            Self::Gather => "gather",
             Self::Hadamard { .. } => "hadamard",
             Self::Quantise { .. } => "quantise",
         }
@@ -110,8 +113,10 @@ impl Primitive {
     /// The type of the result.
     pub fn infer(&self, inputs: &[Type]) -> Result<Type> {
         let mut rows = Rows::Shared;
-        for input in inputs {
-            ensure!(input.dtype == DType::F32, "expected floats, found {input}");
+        for (at, input) in inputs.iter().enumerate() {
+            let (dtype, wanted) =
+                if (*self, at) == (Self::Gather, 1) { (DType::U32, "indices") } else { (DType::F32, "floats") };
+            ensure!(input.dtype == dtype, "expected {wanted}, found {input}");
             if input.rows != Rows::Shared {
                 ensure!(rows == Rows::Shared || rows == input.rows, "token rows and output rows do not mix");
                 rows = input.rows;
@@ -121,6 +126,7 @@ impl Primitive {
         let shape = match *self {
             Self::Binary(_) => arity(&shapes).and_then(|[a, b]| a.broadcast(&b))?,
             Self::Concat { axis } => concatenated(&shapes, axis)?,
+            Self::Gather => arity(&shapes).map(|[_, indices]| indices)?,
             _ => arity(&shapes).and_then(|[x]| self.map_shape(x))?,
         };
         let dtype = if let Self::Quantise { group } = *self { DType::Int8 { group } } else { DType::F32 };
@@ -133,7 +139,7 @@ impl Primitive {
             Ok(x)
         };
         match *self {
-            Self::Unary(_) | Self::Binary(_) | Self::Concat { .. } => Ok(x),
+            Self::Unary(_) | Self::Binary(_) | Self::Concat { .. } | Self::Gather => Ok(x),
             Self::Reduce { axis, .. } => x.with_axis(axis, 1),
             Self::Reshape(shape) => {
                 ensure!(shape.width() == x.width(), "expected {} values to make {shape}, found {x}", shape.width());

@@ -128,6 +128,11 @@ impl<'g> Value<'g> {
         self.apply(Primitive::PairSwap)
     }
 
+    /// The elements at `indices`, counting through the whole row.
+    pub fn gather(self, indices: Self) -> Self {
+        Self::row(Ok(Primitive::Gather), &[self, indices])
+    }
+
     /// The normalised Hadamard transform of each run of `block` elements.
     pub fn hadamard(self, block: usize) -> Self {
         self.apply(Primitive::Hadamard { block })

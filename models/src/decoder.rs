@@ -23,10 +23,6 @@ pub(crate) const LAYER_NAMES: &[(&str, &str)] = &[
 pub(crate) struct Decoder {
     pub layers: usize,
     pub width: usize,
-    pub ffn_width: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_width: usize,
     pub eps: f32,
     /// Whether the head reuses the embedding, where the settings say. Otherwise it does if it has no tensor.
     tied: Option<bool>,
@@ -36,21 +32,9 @@ impl Decoder {
     pub fn read(source: &Source<'_>) -> Result<Self> {
         source.require_if_present(("", &["hidden_act"]), "silu")?;
         source.require_if_present(("", &["use_sliding_window"]), false)?;
-        source.require_if_present(("expert_count", &[]), 0usize)?;
-
-        let width = source.size(("embedding_length", &["hidden_size"]))?;
-        let heads = source.size(("attention.head_count", &["num_attention_heads"]))?;
-        let kv_heads = source.size_or(("attention.head_count_kv", &["num_key_value_heads"]), heads)?;
-        ensure!(heads.is_multiple_of(kv_heads), "{heads} attention heads cannot share {kv_heads} key heads evenly");
-        let head_width = source.size_or(("attention.key_length", &["head_dim"]), width / heads)?;
-        source.require_if_present(("attention.value_length", &[]), head_width)?;
         Ok(Self {
             layers: source.layers()?,
-            width,
-            ffn_width: source.size(("feed_forward_length", &["intermediate_size"]))?,
-            heads,
-            kv_heads,
-            head_width,
+            width: source.size(("embedding_length", &["hidden_size"]))?,
             eps: source.positive(("attention.layer_norm_rms_epsilon", &["rms_norm_eps"]), None)?,
             tied: source.get(("", &["tie_word_embeddings"]))?,
         })
@@ -67,11 +51,6 @@ impl Decoder {
         (0..self.layers).map(move |layer| s.child(&format!("blk.{layer}")))
     }
 
-    /// The product of the projection `name` with `x`, as `[heads, head_width]`.
-    pub fn project<'g>(&self, s: Scope<'g>, name: &str, x: Value<'g>, heads: usize) -> Value<'g> {
-        s.linear(name, x, heads * self.head_width).reshape(&[heads, self.head_width])
-    }
-
     /// The logits of normalised rows.
     pub fn head<'g>(&self, s: Scope<'g>, x: Value<'g>) -> Value<'g> {
         let table = s.weight("token_embd");
@@ -80,5 +59,35 @@ impl Decoder {
         } else {
             linear(x, table.within(s.child("output")))
         }
+    }
+}
+
+/// The hidden units of each layer's feed-forward network, in a model without experts.
+pub(crate) fn dense_width(source: &Source<'_>) -> Result<usize> {
+    source.require_if_present(("expert_count", &[]), 0usize)?;
+    source.size(("feed_forward_length", &["intermediate_size"]))
+}
+
+/// The heads of grouped-query attention.
+#[derive(Clone, Copy)]
+pub(crate) struct Heads {
+    pub queries: usize,
+    pub keys: usize,
+    pub width: usize,
+}
+
+impl Heads {
+    pub fn read(source: &Source<'_>, decoder: &Decoder) -> Result<Self> {
+        let queries = source.size(("attention.head_count", &["num_attention_heads"]))?;
+        let keys = source.size_or(("attention.head_count_kv", &["num_key_value_heads"]), queries)?;
+        ensure!(queries.is_multiple_of(keys), "{queries} attention heads cannot share {keys} key heads evenly");
+        let width = source.size_or(("attention.key_length", &["head_dim"]), decoder.width / queries)?;
+        source.require_if_present(("attention.value_length", &[]), width)?;
+        Ok(Self { queries, keys, width })
+    }
+
+    /// The product of the projection `name` with `x`, as `[count, width]`.
+    pub fn project<'g>(self, s: Scope<'g>, name: &str, x: Value<'g>, count: usize) -> Value<'g> {
+        s.linear(name, x, count * self.width).reshape(&[count, self.width])
     }
 }

@@ -3,7 +3,7 @@
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{Builder, Error, Graph, Scope, Value};
 
-use crate::{Result, Source, llama, qwen3, qwen35};
+use crate::{Result, Source, glm_dsa, llama, qwen3, qwen35};
 
 /// The name of the graph output that holds `[outputs, vocabulary]` logits.
 pub const LOGITS: &str = "logits";
@@ -42,7 +42,7 @@ pub struct Families(Vec<Family>);
 
 impl Default for Families {
     fn default() -> Self {
-        Self(vec![llama::FAMILY, qwen3::FAMILY, qwen35::FAMILY])
+        Self(vec![llama::FAMILY, qwen3::FAMILY, qwen35::FAMILY, qwen35::MOE_FAMILY, glm_dsa::FAMILY])
     }
 }
 

@@ -4,6 +4,7 @@
 
 mod decoder;
 mod family;
+mod glm_dsa;
 mod llama;
 mod qwen3;
 mod qwen35;

@@ -3,26 +3,27 @@
 use tensorweld_graph::{Scope, Value};
 use tensorweld_ops::{Layers, Pairing, Rope, append, attend, gated_mlp, rms_norm, select_rows};
 
-use crate::decoder::{Decoder, LAYER_NAMES};
+use crate::decoder::{Decoder, Heads, LAYER_NAMES, dense_width};
 use crate::{Family, Result, Source, rope};
 
 pub(crate) const FAMILY: Family = Family { name: "qwen3", model_types: &["qwen3"], layer_names: &[LAYER_NAMES], build };
 
 fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
-    let cfg = Decoder::read(source)?;
-    let rope = rope::read(s, source, cfg.head_width, Pairing::Halves, |_| 0)?;
+    let (cfg, ffn_width) = (Decoder::read(source)?, dense_width(source)?);
+    let heads = Heads::read(source, &cfg)?;
+    let rope = rope::read(s, source, heads.width, Pairing::Halves, |_| 0)?;
 
     let mut x = cfg.embedding(s);
     for s in cfg.blocks(s) {
-        x = x + attention(s, &cfg, &rope, rms_norm(x, s.weight("attn_norm"), cfg.eps));
-        x = x + gated_mlp(s, rms_norm(x, s.weight("ffn_norm"), cfg.eps), cfg.ffn_width);
+        x = x + attention(s, &cfg, heads, &rope, rms_norm(x, s.weight("attn_norm"), cfg.eps));
+        x = x + gated_mlp(s, rms_norm(x, s.weight("ffn_norm"), cfg.eps), ffn_width);
     }
     Ok(cfg.head(s, rms_norm(select_rows(x), s.weight("output_norm"), cfg.eps)))
 }
 
-fn attention<'g>(s: Scope<'g>, cfg: &Decoder, rope: &Rope<'g>, x: Value<'g>) -> Value<'g> {
-    let q = rope.apply(rms_norm(cfg.project(s, "attn_q", x, cfg.heads), s.weight("attn_q_norm"), cfg.eps));
-    let k = rope.apply(rms_norm(cfg.project(s, "attn_k", x, cfg.kv_heads), s.weight("attn_k_norm"), cfg.eps));
-    let v = cfg.project(s, "attn_v", x, cfg.kv_heads);
+fn attention<'g>(s: Scope<'g>, cfg: &Decoder, heads: Heads, rope: &Rope<'g>, x: Value<'g>) -> Value<'g> {
+    let q = rope.apply(rms_norm(heads.project(s, "attn_q", x, heads.queries), s.weight("attn_q_norm"), cfg.eps));
+    let k = rope.apply(rms_norm(heads.project(s, "attn_k", x, heads.keys), s.weight("attn_k_norm"), cfg.eps));
+    let v = heads.project(s, "attn_v", x, heads.keys);
     s.linear("attn_output", attend(q, append(s, k, v)).flatten(), cfg.width)
 }

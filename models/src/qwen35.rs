@@ -1,16 +1,29 @@
-//! Qwen3.5 and Qwen3.8, the base of Bonsai 2: Gated DeltaNet layers, with gated attention in every few.
+//! Qwen3.5 and Qwen3.8, the base of Bonsai 2: Gated DeltaNet layers, with gated attention in every few. Their
+//! feed-forward networks are dense or, as `qwen35moe`, mixtures of experts.
 
 use tensorweld_graph::{Error, Scope, Value, ensure};
-use tensorweld_ops::{HeadOrder, Layers, Pairing, Rope};
+use tensorweld_ops::{HeadOrder, Layers, Pairing, Rope, Route};
 use tensorweld_ops::{
-    append, attend, causal_conv, delta_rule, gated_mlp, l2_norm, linear, rms_norm, select_rows, silu,
+    append, attend, causal_conv, delta_rule, gated_experts, gated_mlp, l2_norm, linear, rms_norm, select_rows,
+    shared_expert, silu, softmax,
 };
 
-use crate::decoder::{Decoder, LAYER_NAMES};
+use crate::decoder::{Decoder, Heads, LAYER_NAMES, dense_width};
 use crate::{Family, Result, Source, rope};
 
-pub(crate) const FAMILY: Family =
-    Family { name: "qwen35", model_types: &["qwen3_5", "qwen3_5_text"], layer_names: &[LAYER_NAMES, OWN_NAMES], build };
+pub(crate) const FAMILY: Family = Family {
+    name: "qwen35",
+    model_types: &["qwen3_5", "qwen3_5_text"],
+    layer_names: &[LAYER_NAMES, OWN_NAMES],
+    build: |s, source| build(s, source, FeedForward::Dense { width: dense_width(source)? }),
+};
+
+pub(crate) const MOE_FAMILY: Family = Family {
+    name: "qwen35moe",
+    model_types: &[],
+    layer_names: &[],
+    build: |s, source| build(s, source, FeedForward::read_experts(source)?),
+};
 
 const OWN_NAMES: &[(&str, &str)] = &[
     ("post_attention_norm", "post_attention_layernorm"),
@@ -25,31 +38,31 @@ const OWN_NAMES: &[(&str, &str)] = &[
     ("ssm_out", "linear_attn.out_proj"),
 ];
 
-fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
+fn build<'g>(s: Scope<'g>, source: &Source<'_>, ffn: FeedForward) -> Result<Value<'g>> {
     let cfg = Config::read(source)?;
     let Config { decoder, sections, .. } = &cfg;
     // Time, row and column take turns among the pairs, until the row's or column's section is used up.
     let axis = |pair: usize| if sections.get(pair % 3).is_some_and(|&count| pair / 3 < count) { pair % 3 } else { 0 };
-    let rope = rope::read(s, source, decoder.head_width, Pairing::Halves, axis)?;
+    let rope = rope::read(s, source, cfg.heads.width, Pairing::Halves, axis)?;
 
     let mut x = decoder.embedding(s);
     for (s, &recurrent) in decoder.blocks(s).zip(&cfg.recurrent) {
         let h = cfg.norm(s, "attn_norm", x);
         x = x + if recurrent { delta_net(s, &cfg, h) } else { gated_attention(s, &cfg, &rope, h) };
-        x = x + gated_mlp(s, cfg.norm(s, "post_attention_norm", x), decoder.ffn_width);
+        x = x + ffn.apply(s, cfg.norm(s, "post_attention_norm", x));
     }
     Ok(decoder.head(s, cfg.norm(s, "output_norm", select_rows(x))))
 }
 
 fn gated_attention<'g>(s: Scope<'g>, cfg: &Config, rope: &Rope<'g>, x: Value<'g>) -> Value<'g> {
-    let Decoder { heads, kv_heads, head_width, width, .. } = cfg.decoder;
+    let Heads { queries: heads, keys: kv_heads, width: head_width } = cfg.heads;
     let [q, gate] =
         s.linear("attn_q", x, heads * 2 * head_width).reshape(&[heads, 2 * head_width]).split([head_width; 2]);
     let q = rope.apply(cfg.norm(s, "attn_q_norm", q));
-    let k = rope.apply(cfg.norm(s, "attn_k_norm", cfg.decoder.project(s, "attn_k", x, kv_heads)));
-    let v = cfg.decoder.project(s, "attn_v", x, kv_heads);
+    let k = rope.apply(cfg.norm(s, "attn_k_norm", cfg.heads.project(s, "attn_k", x, kv_heads)));
+    let v = cfg.heads.project(s, "attn_v", x, kv_heads);
     let mixed = attend(q, append(s, k, v)) * gate.sigmoid();
-    s.linear("attn_output", mixed.flatten(), width)
+    s.linear("attn_output", mixed.flatten(), cfg.decoder.width)
 }
 
 fn delta_net<'g>(s: Scope<'g>, cfg: &Config, x: Value<'g>) -> Value<'g> {
@@ -83,8 +96,39 @@ fn project_pair<'g>(s: Scope<'g>, fused: &str, parts: [(&str, usize); 2], x: Val
     }
 }
 
+#[derive(Clone, Copy)]
+enum FeedForward {
+    Dense { width: usize },
+    Experts { count: usize, used: usize, width: usize, shared_width: usize },
+}
+
+impl FeedForward {
+    fn read_experts(source: &Source<'_>) -> Result<Self> {
+        let size = |key: &str| source.size((key, &[]));
+        Ok(Self::Experts {
+            count: size("expert_count")?,
+            used: size("expert_used_count")?,
+            width: size("expert_feed_forward_length")?,
+            shared_width: size("expert_shared_feed_forward_length")?,
+        })
+    }
+
+    fn apply<'g>(self, s: Scope<'g>, x: Value<'g>) -> Value<'g> {
+        match self {
+            Self::Dense { width } => gated_mlp(s, x, width),
+            Self::Experts { count, used, width, shared_width } => {
+                let route = Route::top(softmax(s.linear("ffn_gate_inp", x, count)), None, used).normalised();
+                // Files hold this as a matrix of one row, or as a vector.
+                let gate = (x * s.weight("ffn_gate_inp_shexp").flatten().expect_shape(x.shape().axes())).sum();
+                gated_experts(s, x, route, width) + shared_expert(s, x, shared_width) * gate.sigmoid()
+            }
+        }
+    }
+}
+
 struct Config {
     decoder: Decoder,
+    heads: Heads,
     /// For each layer, whether it is a DeltaNet.
     recurrent: Vec<bool>,
     /// How many RoPE pairs follow each coordinate.
@@ -107,6 +151,7 @@ impl Config {
         source.require_if_present(("ssm.inner_size", &[]), value_heads * value_width)?;
         Ok(Self {
             recurrent: recurrent_layers(source, decoder.layers)?,
+            heads: Heads::read(source, &decoder)?,
             decoder,
             sections: source.get(("rope.dimension_sections", &["rope_parameters.mrope_section"]))?.unwrap_or_default(),
             taps: source.size(("ssm.conv_kernel", &["linear_conv_kernel_dim"]))?,

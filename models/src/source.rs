@@ -1,5 +1,6 @@
 //! One view of a model's settings and tensors, whether they come from GGUF or from a safetensors folder.
 
+use std::cell::RefCell;
 use std::collections::HashSet;
 
 use tensorweld_formats::{Checkpoint, Container, FromValue};
@@ -25,12 +26,20 @@ pub struct Source<'a> {
     checkpoint: &'a Checkpoint,
     family: &'a Family,
     decoder_prefix: &'static str,
+    /// How the names begin of tensors that are rightly unused.
+    ignored: RefCell<Vec<String>>,
 }
 
 impl<'a> Source<'a> {
     pub(crate) fn new(checkpoint: &'a Checkpoint, family: &'a Family) -> Self {
         let in_use = |prefix: &&str| checkpoint.tensors().any(|tensor| tensor.name.starts_with(prefix));
-        Self { checkpoint, family, decoder_prefix: DECODER_PREFIXES.into_iter().find(in_use).unwrap_or("model.") }
+        let decoder_prefix = DECODER_PREFIXES.into_iter().find(in_use).unwrap_or("model.");
+        Self { checkpoint, family, decoder_prefix, ignored: RefCell::default() }
+    }
+
+    /// Lets the file have tensors whose names begin so, although the model does not use them.
+    pub fn ignore(&self, prefix: &str) {
+        self.ignored.borrow_mut().push(prefix.to_owned());
     }
 
     /// Whether the tensors have been through GGUF's converter, which reorders and rescales some of them.
@@ -110,7 +119,12 @@ impl<'a> Source<'a> {
             let layer = name.strip_prefix(&prefix).and_then(|rest| rest.split('.').next()?.parse::<usize>().ok());
             // Older checkpoints saved RoPE's table, which is recomputed.
             let matters = layer.is_some_and(|layer| layer < layers) && !name.ends_with("rotary_emb.inv_freq");
-            ensure!(!matters || used.contains(name), "tensor {name} is not part of a {} model", self.family.name);
+            let is_ignored = || self.ignored.borrow().iter().any(|prefix| name.starts_with(prefix));
+            ensure!(
+                !matters || used.contains(name) || is_ignored(),
+                "tensor {name} is not part of a {} model",
+                self.family.name
+            );
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! Small composite ops, and layers that take their weights from a scope.
 
-use tensorweld_graph::{Scope, Value};
+use tensorweld_graph::{Reduction, Scope, Value};
 
 use crate::linear;
 
@@ -8,6 +8,17 @@ use crate::linear;
 pub fn rms_norm<'g>(x: Value<'g>, gain: Value<'g>, eps: f32) -> Value<'g> {
     let x = x.within(gain.scope());
     x * ((x * x).mean() + eps).rsqrt() * gain.expect_shape(&[x.shape().last()])
+}
+
+/// Centres the last axis and scales it to unit variance, then by `gain`, and adds `bias`.
+pub fn layer_norm<'g>(x: Value<'g>, gain: Value<'g>, bias: Value<'g>, eps: f32) -> Value<'g> {
+    rms_norm(x - x.mean(), gain, eps) + bias.expect_shape(&[x.shape().last()])
+}
+
+/// The softmax of the last axis.
+pub fn softmax(x: Value<'_>) -> Value<'_> {
+    let weights = (x - x.reduce(Reduction::Max, x.shape().rank() - 1)).exp();
+    weights / weights.sum()
 }
 
 /// Scales the last axis to unit length.
@@ -22,8 +33,13 @@ pub fn silu(x: Value<'_>) -> Value<'_> {
 
 /// The SwiGLU feed-forward network, with `hidden` units.
 pub fn gated_mlp<'g>(s: Scope<'g>, x: Value<'g>, hidden: usize) -> Value<'g> {
-    let gated = silu(s.linear("ffn_gate", x, hidden)) * s.linear("ffn_up", x, hidden);
-    s.linear("ffn_down", gated, x.shape().last())
+    swiglu(s, "", x, hidden)
+}
+
+/// `suffix` ends the names of its weights.
+pub(crate) fn swiglu<'g>(s: Scope<'g>, suffix: &str, x: Value<'g>, hidden: usize) -> Value<'g> {
+    let [gate, up, down] = ["gate", "up", "down"].map(|part| format!("ffn_{part}{suffix}"));
+    s.linear(&down, silu(s.linear(&gate, x, hidden)) * s.linear(&up, x, hidden), x.shape().last())
 }
 
 /// Layers whose weights a [`Scope`] finds by name.

@@ -5,15 +5,14 @@
 
 mod anchors;
 mod dense;
+mod experts;
 mod layers;
 mod primitives;
 mod rope;
 pub mod sampling;
 
-pub use anchors::{
-    Append, Attend, CausalConv, DeltaRule, Embed, HeadOrder, Linear, SelectRows, anchor_decoders, append, attend,
-    causal_conv, delta_rule, embed, linear, select_rows,
-};
-pub use layers::{Layers, gated_mlp, l2_norm, rms_norm, silu};
+pub use anchors::*;
+pub use experts::{Route, gated_experts, shared_expert};
+pub use layers::{Layers, gated_mlp, l2_norm, layer_norm, rms_norm, silu, softmax};
 pub use primitives::evaluate_row;
 pub use rope::{Pairing, Rope};

@@ -38,6 +38,7 @@ pub fn evaluate_row(primitive: Primitive, inputs: &[(&[f32], Shape)], shape: Sha
             each_element(&|at| x[(at / after % first * second + at / after / first) * after + at % after])
         }
         Primitive::PairSwap => each_element(&|at| x[at ^ 1]),
+        Primitive::Gather => inputs[1].0.iter().map(|index| x[(index.to_bits() as usize).min(x.len() - 1)]).collect(),
         Primitive::Hadamard { block } => x.chunks(block).flat_map(hadamard).collect(),
         Primitive::Quantise { group } => x.chunks(group).flat_map(quantise).collect(),
     }

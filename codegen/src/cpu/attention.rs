@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use half::f16;
-use tensorweld_graph::{PAGE_TOKENS, Reduction, Segment, Type};
+use tensorweld_graph::{PAGE_TOKENS, Reduction, Segment, State, Type};
 
 use super::kernel::{Kernel, Launch};
 use super::math::{self, fold_lanes, load_partial};
@@ -48,9 +48,9 @@ pub(super) struct Append<S, E> {
 }
 
 impl<S: Simd, E: Cached> Append<S, E> {
-    pub fn new(s: S, operands: &[Type]) -> Self {
-        let [_, heads, key_width] = operands[1].shape.padded();
-        Self { s, heads, layout: HeadLayout { key_width, value_width: operands[2].shape.last() }, cache: PhantomData }
+    pub fn new(s: S, state: State) -> Self {
+        let layout = HeadLayout::of(state).expect("validation found pages");
+        Self { s, heads: state.shape.padded()[1], layout, cache: PhantomData }
     }
 
     /// Writes one head's key and value for the token in column `token` of its page.
@@ -98,7 +98,7 @@ impl<S: Simd, E: Cached> Kernel for Append<S, E> {
                                 let at = (segment.tokens.start + position - positions.start) * self.heads + head;
                                 let (key, value) = (
                                     &inputs[1][at * key_width..][..key_width],
-                                    &inputs[2][at * value_width..][..value_width],
+                                    &inputs[inputs.len() - 1][at * value_width..][..value_width],
                                 );
                                 self.write(page, position % PAGE_TOKENS, key, value);
                             }

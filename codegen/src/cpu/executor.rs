@@ -42,8 +42,13 @@ impl Compiled {
     /// Reads no weight.
     pub fn new(fused: Fused, checkpoint: &Checkpoint, settings: Settings) -> Result<Self> {
         let (mut store, isa) = (WeightStore::default(), settings.isa);
-        let kernels =
-            isa.dispatch(ChooseKernels { fused: &fused, checkpoint, cache: settings.cache, store: &mut store });
+        let kernels = isa.dispatch(ChooseKernels {
+            fused: &fused,
+            checkpoint,
+            cache: settings.cache,
+            store: &mut store,
+            holders: Default::default(),
+        });
         let kernels = kernels.ok_or_else(|| tensorweld_graph::Error(format!("this CPU does not have {isa}")))??;
         Ok(Self { fused, settings, kernels, store })
     }

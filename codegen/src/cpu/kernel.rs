@@ -9,10 +9,12 @@ use tensorweld_graph::{Batch, NodeId};
 use tensorweld_ops as ops;
 
 use super::attention::{Append, Attend, Cached};
+use super::choice::{Indexer, TopK};
 use super::conv::Conv;
 use super::delta::Delta;
 use super::fetch::{Embed, SelectRows};
 use super::isa::WithSimd;
+use super::latent::Latents;
 use super::pool::Pool;
 use super::product::{Products, WeightStore};
 use super::rows::RowProgram;
@@ -63,6 +65,8 @@ pub(super) struct ChooseKernels<'a> {
     pub checkpoint: &'a Checkpoint,
     pub cache: CacheType,
     pub store: &'a mut WeightStore,
+    /// Kernels that hold memory, by their op and operands.
+    pub holders: HashMap<String, Arc<dyn Kernel>>,
 }
 
 impl WithSimd for ChooseKernels<'_> {
@@ -85,6 +89,9 @@ impl<'a> ChooseKernels<'a> {
             Work::Rows(program) => {
                 Ok(programs.entry(program).or_insert_with(|| Arc::new(RowProgram::new(s, program))).clone())
             }
+            Work::Products(units) if units[0].matrices != crate::Matrices::One => {
+                Err(tensorweld_graph::Error(format!("{}: no CPU kernel takes a stack of matrices", step.name)).into())
+            }
             Work::Products(units) => {
                 Ok(Arc::new(Products::new(s, &self.fused.graph, step, units, self.checkpoint, self.store)?))
             }
@@ -95,7 +102,13 @@ impl<'a> ChooseKernels<'a> {
         }
     }
 
-    fn anchor<S: Simd, E: Cached>(&self, s: S, id: NodeId) -> Result<Arc<dyn Kernel>> {
+    /// One kernel for all equal anchors.
+    fn shared<K: Kernel + 'static>(&mut self, id: NodeId, make: impl FnOnce() -> K) -> Arc<dyn Kernel> {
+        let key = format!("{:?}{:?}", self.fused.graph[id].op, self.fused.graph.input_types(id));
+        self.holders.entry(key).or_insert_with(|| Arc::new(make())).clone()
+    }
+
+    fn anchor<S: Simd, E: Cached>(&mut self, s: S, id: NodeId) -> Result<Arc<dyn Kernel>> {
         let graph = &self.fused.graph;
         let (op, operands) = (&graph[id].op, graph.input_types(id));
         Ok(if op.anchor::<ops::Embed>().is_some() {
@@ -104,9 +117,15 @@ impl<'a> ChooseKernels<'a> {
         } else if op.anchor::<ops::SelectRows>().is_some() {
             Arc::new(SelectRows { width: operands[0].width() })
         } else if op.anchor::<ops::Append>().is_some() {
-            Arc::new(Append::<S, E>::new(s, &operands))
+            Arc::new(Append::<S, E>::new(s, graph.state(id).expect("its type rule demands state")))
         } else if let Some(attend) = op.anchor::<ops::Attend>() {
             Arc::new(Attend::<S, E>::new(s, attend.scale, &operands))
+        } else if let Some(&settings) = op.anchor::<ops::AttendLatents>() {
+            self.shared(id, || Latents::<S, E>::new(s, settings, &operands))
+        } else if let Some(&ops::ChooseKeys { k }) = op.anchor() {
+            self.shared(id, || Indexer::<S, E>::new(s, k, &operands))
+        } else if let Some(&ops::TopK { k }) = op.anchor() {
+            Arc::new(TopK { width: operands[0].width(), k })
         } else if op.anchor::<ops::CausalConv>().is_some() {
             Arc::new(Conv::new(s, &operands))
         } else if let Some(delta) = op.anchor::<ops::DeltaRule>().and_then(|rule| Delta::new(s, rule.order, &operands))

@@ -1,12 +1,14 @@
 //! The CPU backend: vectorised kernels, chosen at run time, on one persistent thread pool.
 
 mod attention;
+mod choice;
 mod conv;
 mod delta;
 mod executor;
 mod fetch;
 mod isa;
 mod kernel;
+mod latent;
 mod math;
 mod pool;
 mod product;

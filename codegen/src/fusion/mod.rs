@@ -47,12 +47,32 @@ pub enum Work {
 /// Products of equal width, and the elementwise program that combines them before they reach memory.
 #[derive(Debug)]
 pub struct Unit {
+    /// Which matrices its weights are. All units of a step agree.
+    pub matrices: Matrices,
     /// The epilogue's first inputs.
     pub products: Vec<Product>,
     /// Its other inputs, as indices into the step's reads. Each is as wide as the products, or a shared scalar.
+    /// With a stack of matrices, only scalars are shared.
     pub operands: Vec<usize>,
     /// It has one result. Without instructions, that is the only product.
     pub epilogue: Program,
+}
+
+/// Which matrix of a weight meets which activations.
+///
+/// With a stack, a result is `[slots, outputs]`, and each slot of each row counts as a row to the epilogue. The input has
+/// a row for each slot too, unless it has only one axis.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Matrices {
+    /// The weight is one matrix.
+    One,
+    /// Each slot has the matrix with its index.
+    PerHead,
+    /// Each slot has the matrix that a row of indices names. An index past the end means the last.
+    Routed {
+        /// Those indices, as an index into the step's reads.
+        chosen: usize,
+    },
 }
 
 /// One matrix product.

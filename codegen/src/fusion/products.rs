@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use tensorweld_graph::{Binary, Graph, NodeId, Op, Primitive, Rows};
 use tensorweld_ops::Linear;
 
-use super::{Product, Program, Step, Unit, Work};
+use super::{Matrices, Product, Program, Step, Unit, Work};
 
 /// Every anchor, in groups ordered by their first member. Only linears share a group.
 pub(super) fn group_linears(graph: &Graph) -> Vec<Vec<NodeId>> {
@@ -13,7 +13,9 @@ pub(super) fn group_linears(graph: &Graph) -> Vec<Vec<NodeId>> {
     for id in graph.ids().filter(|&id| matches!(graph[id].op, Op::Anchor(_))) {
         let mut group = groups.len();
         if graph[id].op.anchor::<Linear>().is_some() {
-            group = *by_origin.entry(origin(graph, graph.inputs(id)[0])).or_insert(group);
+            let inputs = graph.inputs(id);
+            let stack = graph[inputs[1]].ty.shape.axes().iter().rev().nth(2).copied();
+            group = *by_origin.entry((origin(graph, inputs[0]), stack, inputs.get(2).copied())).or_insert(group);
         }
         groups.resize_with(groups.len().max(group + 1), Vec::new);
         groups[group].push(id);
@@ -49,6 +51,11 @@ pub(super) fn anchor_step(graph: &Graph, group: &[NodeId]) -> Step {
             reads.len() - 1
         })
     };
+    let matrices = match graph.inputs(id).get(2) {
+        Some(&chosen) => Matrices::Routed { chosen: read(chosen) },
+        None if first.ty.shape.rank() > 1 => Matrices::PerHead,
+        None => Matrices::One,
+    };
     for cone in epilogue_cones(graph, group) {
         let result = *cone.last().expect("a cone holds its root");
         let (linears, primitives): (Vec<NodeId>, Vec<NodeId>) = cone.iter().partition(|id| group.contains(id));
@@ -56,7 +63,7 @@ pub(super) fn anchor_step(graph: &Graph, group: &[NodeId]) -> Step {
         let product =
             |&linear: &NodeId| Product { input: read(graph.inputs(linear)[0]), weight: graph.inputs(linear)[1] };
         let products = linears.iter().map(product).collect();
-        units.push(Unit { products, operands: operands.into_iter().map(&mut read).collect(), epilogue });
+        units.push(Unit { matrices, products, operands: operands.into_iter().map(&mut read).collect(), epilogue });
         nodes.extend(cone);
         writes.push(result);
     }
@@ -90,7 +97,7 @@ fn elementwise_followers(graph: &Graph, group: &[NodeId]) -> BTreeSet<NodeId> {
     while let Some(id) = frontier.pop_first() {
         let ty = graph[id].ty;
         let at_hand = |input: NodeId| match graph[input].ty {
-            own if own.rows == Rows::Shared => own.shape == ty.shape || own.width() == 1,
+            own if own.rows == Rows::Shared => (own.shape == ty.shape && ty.shape.rank() == 1) || own.width() == 1,
             own => own == ty && (followers.contains(&input) || input < group[0]),
         };
         if graph[id].op.primitive().is_some_and(|op| op.is_elementwise()) && graph.inputs(id).into_iter().all(at_hand) {

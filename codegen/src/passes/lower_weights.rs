@@ -44,7 +44,7 @@ pub(super) fn lower_weights(graph: &Graph, hadamard: Option<&Hadamard>, rounding
             let group = if coarse { weight.format.block_weights() } else { FINE_GROUP };
             chain.apply(Primitive::Quantise { group }, &[])?;
         }
-        chain.value = chain.graph.add(name, op.clone(), &[chain.value, inputs[1]])?;
+        chain.value = chain.graph.add(name, op.clone(), &[&[chain.value], &inputs[1..]].concat())?;
         if let Some(rotation) = weight.rotation.filter(|_| is_embed) {
             chain.apply(Primitive::Hadamard { block: rotation.block }, &[])?;
             chain.flip_signs(rotation)?;
@@ -106,7 +106,7 @@ impl Chain<'_> {
         if !rotation.signed {
             return Ok(());
         }
-        let width = self.graph[self.value].ty.width();
+        let width = self.graph[self.value].ty.shape.last();
         let signs = self.hadamard.and_then(|hadamard| hadamard.signs(width));
         let signs = signs.ok_or_else(|| Error(format!("{} has no sign vector of width {width}", self.scope)))?;
         let signs = self.graph.add(&format!("signs.{width}"), Op::Constant(Constant::vector(signs)?), &[])?;

@@ -1,7 +1,7 @@
 //! The rules that span more than one node. Type rules already hold by construction.
 
 use tensorweld_graph::{DType, Graph, NodeId, Op, Result, Rows, StateKind, ensure};
-use tensorweld_ops::{Append, Attend, CausalConv, DeltaRule, Embed, Linear};
+use tensorweld_ops::{Append, Attend, AttendLatents, CausalConv, ChooseKeys, DeltaRule, Embed, Linear};
 
 pub(super) fn validate(graph: &Graph) -> Result<()> {
     for (name, id) in graph.outputs() {
@@ -34,10 +34,14 @@ fn check_state(graph: &Graph, id: NodeId) -> Result<()> {
     let handles = types.iter().filter(|ty| ty.dtype == DType::State).count();
     ensure!(handles <= 1, "{} has {handles} state operands; an anchor may have one", node.name);
 
-    let Some(Op::State(state)) = graph.state_of(id).map(|declaration| &graph[declaration].op) else { return Ok(()) };
+    let Some(state) = graph.state(id) else { return Ok(()) };
     let suits = match node.op.name() {
+        Append::NAME if types.len() == 2 && state.kind == (StateKind::Paged { key_width: 0 }) => true,
         Append::NAME => state.kind == StateKind::Paged { key_width: types[1].shape.last() },
-        Attend::NAME => state.kind == StateKind::Paged { key_width: types[0].shape.last() },
+        AttendLatents::NAME => {
+            state.kind == StateKind::Paged { key_width: 0 } && state.shape.last() == state.shape.width()
+        }
+        Attend::NAME | ChooseKeys::NAME => state.kind == StateKind::Paged { key_width: types[0].shape.last() },
         CausalConv::NAME => matches!(state.kind, StateKind::Recent { rows } if rows + 1 >= types[1].shape.axes()[0]),
         DeltaRule::NAME => state.kind == StateKind::Recurrent,
         _ => true,

@@ -49,10 +49,16 @@ impl Tensors {
         self.random(name, &[VOCABULARY, width], Format::F32)
     }
 
+    /// Adds such a table of small whole numbers.
+    pub fn whole_rows(mut self, name: &str, width: usize) -> Self {
+        let values: Vec<f32> = (0..VOCABULARY * width).map(|_| self.random.i8(-3..=3).into()).collect();
+        self.raw(name, &[VOCABULARY, width], Format::F32, bytemuck::cast_slice(&values))
+    }
+
     /// Adds such a table, whose values lie well away from where int8 rounding could go either way.
     pub fn rows_off_ties(mut self, name: &str, width: usize) -> Self {
         let mut values = Vec::new();
-        for span in (0..VOCABULARY * width).filter(|at| at % width % 128 == 0) {
+        for span in (0..VOCABULARY * width).filter(|at| (at % width).is_multiple_of(128)) {
             // Every group of a span has the same peak, whatever its size.
             let step = (0.5 + self.random.f32()) / 190.0;
             let code = |at| if at % 32 == 5 { 127.0 } else { f32::from(self.random.i8(-126..127)) + 0.3 };

@@ -2,14 +2,29 @@
 
 use tensorweld_formats::Format;
 use tensorweld_graph::{Reduction, Value};
-use tensorweld_ops::{HeadOrder, Layers, append, attend, causal_conv, delta_rule, l2_norm, linear, rms_norm, silu};
+use tensorweld_ops::{AttendLatents, Route, append_keys, append_latents, attend_latents, choose_keys, gated_experts};
+use tensorweld_ops::{
+    HeadOrder, Layers, append, attend, causal_conv, delta_rule, l2_norm, linear, rms_norm, silu, softmax,
+};
 
 use super::{Check, ROTATED, Tensors, VOCABULARY, rows, set_scales};
 use crate::{CacheType, Rounding};
 
 /// Every group.
 pub fn all() -> impl Iterator<Item = Check> {
-    let groups = [lookups, products, extremes, epilogues, rotations, attention, convolutions, scans];
+    let groups = [
+        lookups,
+        products,
+        extremes,
+        epilogues,
+        rotations,
+        attention,
+        convolutions,
+        scans,
+        routers,
+        stacks,
+        sparse_attention,
+    ];
     groups.into_iter().flat_map(|group| group()).chain(random_programs(0..12))
 }
 
@@ -163,6 +178,66 @@ pub fn attention() -> Vec<Check> {
     });
     checks.push(Check { cache: CacheType::F16, ..Check::new("huge values in the cache".to_owned(), case, 9, 1e-5) });
     checks
+}
+
+/// Routers whose scores have many ties. The second has more experts than a cube has units.
+pub fn routers() -> Vec<Check> {
+    let check = |[experts, k]: [usize; 2]| {
+        let tensors = Tensors::new(10).whole_rows("scores", experts).rows("payload", experts);
+        let case = tensors.build(|s| {
+            let route = Route::top(softmax(rows(s, "scores")), None, k).normalised();
+            rows(s, "payload").gather(route.chosen).concat(route.weights)
+        });
+        Check::new(format!("top {k} of {experts}"), case, 70, 1e-6)
+    };
+    [[11, 3], [300, 8], [5, 5]].map(check).into()
+}
+
+/// Products with a matrix for each head, and with routed experts.
+pub fn stacks() -> Vec<Check> {
+    let per_head = [(Format::Q8_0, 192), (Format::F16, 50)].map(|(format, inputs)| {
+        let tensors = Tensors::new(11).rows_off_ties("x", 3 * inputs).rows("residual", 3 * 70);
+        let case = tensors.random("w", &[3, 70, inputs], format).build(|s| {
+            let residual = rows(s, "residual").reshape(&[3, 70]);
+            linear(rows(s, "x").reshape(&[3, inputs]), s.weight("w")) * 0.5 + residual
+        });
+        Check { rounding: Rounding::Int8, ..Check::new(format!("{format} for each head"), case, 70, 2e-6) }
+    });
+    // The bias sends every token to one expert, and none to another.
+    let bias = [0.0, 9.0, 0.0, 0.0, -9.0, 0.0, 0.0];
+    let routed =
+        [(Format::Q4_0, Format::PQ2_0, 3e-3), (Format::F16, Format::BF16, 2e-6)].map(|(up, down, tolerance)| {
+            let tensors = Tensors::new(12).rows_off_ties("x", 160).rows("scores", 7);
+            let tensors = ["gate", "up"]
+                .iter()
+                .fold(tensors, |all, name| all.random(&format!("ffn_{name}_exps"), &[7, 128, 160], up));
+            let case = tensors.random("ffn_down_exps", &[7, 160, 128], down).build(|s| {
+                gated_experts(s, rows(s, "x"), Route::top(rows(s, "scores"), Some(s.constant(&bias)), 3), 128)
+            });
+            Check { rounding: Rounding::Int8, ..Check::new(format!("experts in {up} and {down}"), case, 90, tolerance) }
+        });
+    per_head.into_iter().chain(routed).collect()
+}
+
+/// Latent attention over the indexer's choice, and over everything. The indexer's scores are whole numbers, so they are
+/// exact in any order, and many tie.
+pub fn sparse_attention() -> Vec<Check> {
+    let check = |([heads, width, value_width], k, tokens, cache): ([usize; 3], Option<usize>, usize, CacheType)| {
+        let tensors = Tensors::new(13).rows("q", heads * width).rows("latent", width);
+        let case = tensors.whole_rows("probe", 9 * 20).whole_rows("weights", 9).whole_rows("key", 20).build(|s| {
+            let (probes, weights) = (rows(s, "probe").reshape(&[9, 20]), rows(s, "weights"));
+            let chosen = k.map(|k| choose_keys(probes, weights, append_keys(s, rows(s, "key")), k));
+            let (queries, history) = (rows(s, "q").reshape(&[heads, width]), append_latents(s, rows(s, "latent")));
+            attend_latents(queries, history, chosen, AttendLatents { scale: 0.7, value_width })
+        });
+        Check { cache, ..Check::new(format!("{heads} heads on latents of {width}, top {k:?}"), case, tokens, 1e-5) }
+    };
+    let shapes = [
+        ([4, 160, 128], Some(16), 140, CacheType::F16),
+        ([3, 22, 9], Some(150), 290, CacheType::F32),
+        ([66, 72, 64], None, 135, CacheType::F16),
+    ];
+    shapes.map(check).into()
 }
 
 /// The causal convolution.

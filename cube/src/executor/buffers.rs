@@ -89,7 +89,7 @@ impl Buffers {
             }
         }
         let (scratch, longest) = (compiled.scratch(), room.pages.min(Room::of_context(compiled.settings).pages));
-        self.scratch.grow(driver, scratch.bytes.max(longest * scratch.page_bytes), false, "scratch")?;
+        self.scratch.grow(driver, scratch.bytes + longest * scratch.page_bytes, false, "scratch")?;
 
         // Sequences may share pages, so each may list as many as the longest has.
         let bounds = compiled.rungs[compiled.rungs.len() - 1].plan.bounds;

@@ -24,6 +24,13 @@ pub(crate) fn elementwise(#[comptime] primitive: Primitive, a: f32, b: f32) -> f
     }
 }
 
+/// A word that sorts as the score does, as `tensorweld_ops::score_order` defines it.
+#[cube]
+pub(crate) fn score_order(score: f32) -> u32 {
+    let bits = u32::reinterpret(score);
+    select(bits <= 0x8000_0000u32, bits | 0x8000_0000u32, bits ^ 0xffff_ffffu32)
+}
+
 /// `ln(1 + x)` from 0 to 1, as the series of `2 atanh(x / (2 + x))`.
 #[cube]
 fn ln_1p(x: f32) -> f32 {

@@ -66,7 +66,7 @@ pub(crate) fn write(batch: &Batch, out: &mut Vec<u32>) {
 /// A kernel's view of the table.
 #[derive(CubeType)]
 pub(crate) struct Table {
-    words: Array<u32>,
+    pub words: Array<u32>,
 }
 
 impl Table {

@@ -78,7 +78,19 @@ fn tree(
     }
 }
 
+/// What changes nothing when it is combined. Some drivers assume that no value is infinite.
+pub(crate) fn identity(reduction: Reduction) -> f32 {
+    if reduction == Reduction::Sum { 0.0 } else { f32::MIN }
+}
+
 #[cube]
 pub(crate) fn combine(a: f32, b: f32, #[comptime] reduction: Reduction) -> f32 {
     if comptime![reduction == Reduction::Sum] { a + b } else { a.max(b) }
+}
+
+/// A barrier after which the cube's units also see what each has written to device memory.
+#[cube]
+pub(crate) fn device_barrier() {
+    sync_storage();
+    sync_cube();
 }

@@ -1,17 +1,20 @@
 //! The launches of every anchor but the product.
 
 use tensorweld_codegen::{Bounds, Step};
-use tensorweld_graph::{Error, NodeId, Op, Result};
+use tensorweld_graph::{Error, NodeId, PAGE_TOKENS, Result};
 use tensorweld_ops as ops;
 
 use super::state::{Room, page_shape};
 use super::{Launch, Lowering, Operand};
+use crate::definition::UNITS;
 use crate::kernels::attention::cache::{Append, PageShape};
-use crate::kernels::attention::{Attend, Combine, Tiling};
+use crate::kernels::attention::choose::{Choose, Scores, Search};
+use crate::kernels::attention::{Attend, Attention, Combine, Tiling};
 use crate::kernels::banks::Banking;
 use crate::kernels::conv::Conv;
 use crate::kernels::delta::{Delta, DeltaShape};
 use crate::kernels::fetch::{Embed, SelectRows};
+use crate::kernels::routing::TopK;
 
 /// Split attention aims at this many cubes for a token: four to each multiprocessor of a large GPU.
 const ATTENTION_CUBES: usize = 528;
@@ -26,6 +29,13 @@ impl Lowering<'_> {
             return Ok(self.embed(step));
         } else if let Some(attend) = op.anchor::<ops::Attend>() {
             return self.attend(step, id, attend.scale);
+        } else if let Some(attend) = op.anchor::<ops::AttendLatents>() {
+            return self.attend(step, id, attend.scale);
+        } else if let Some(&ops::ChooseKeys { k }) = op.anchor() {
+            let (shape, pages) = self.pages(id);
+            return Ok(self.choose_keys(step, Search::new(shape, pages, types[1].width(), k)?));
+        } else if let Some(&ops::TopK { k }) = op.anchor() {
+            self.launch(TopK { width: types[0].width(), k, axis: step.rows }, step, operands, 1)
         } else if op.anchor::<ops::SelectRows>().is_some() {
             let kernel = SelectRows { width: types[0].width() };
             let cubes = kernel.cubes();
@@ -52,16 +62,12 @@ impl Lowering<'_> {
         Ok(vec![launch])
     }
 
-    fn declaration(&self, anchor: NodeId) -> NodeId {
-        self.graph.state_of(anchor).expect("its type rule demands state")
-    }
-
     fn banking(&self, anchor: NodeId) -> Banking {
-        self.state.0[&self.declaration(anchor)].banking
+        self.state.0[&self.graph.state_of(anchor).expect("its type rule demands state")].banking
     }
 
     fn pages(&self, anchor: NodeId) -> (PageShape, Banking) {
-        let Op::State(state) = self.graph[self.declaration(anchor)].op else { unreachable!("it is a declaration") };
+        let state = self.graph.state(anchor).expect("its type rule demands state");
         (page_shape(state, self.settings), self.banking(anchor))
     }
 
@@ -78,17 +84,46 @@ impl Lowering<'_> {
         (0..stored.tiles).step_by(stored.part_tiles).map(part).collect()
     }
 
+    /// The scratch that kernels for a few rows may ask for, of each kind. Both kinds lie in one buffer.
+    fn most_scratch(&self) -> usize {
+        self.settings.target.buffer_bytes / 2
+    }
+
+    fn choose_keys(&mut self, step: &Step, search: Search) -> Vec<Launch> {
+        let (bound, longest, mut launches) = (self.bounds.tokens, Room::of_context(self.settings).pages, Vec::new());
+        let is_scored = bound <= Bounds::FEW && bound * longest * Search::PAGE_BYTES <= self.most_scratch();
+        let mut operands = self.operands(step);
+        self.scratch.bytes = self.scratch.bytes.max(bound * search.list_bytes());
+        if is_scored {
+            self.scratch.page_bytes = self.scratch.page_bytes.max(bound * Search::PAGE_BYTES);
+            let reads = operands[..step.reads.len()].iter().cloned().chain([Operand::Scratch]).collect();
+            let cubes = (longest * PAGE_TOKENS).div_ceil(UNITS).min(ATTENTION_CUBES.div_ceil(bound.min(4)));
+            launches.push(self.launch(Scores(search), step, reads, cubes));
+        }
+        operands.push(Operand::Scratch);
+        launches.push(self.launch(Choose { search, is_scored }, step, operands, 1));
+        launches
+    }
+
     fn attend(&mut self, step: &Step, id: NodeId, scale: f32) -> Result<Vec<Launch>> {
-        let ((shape, pages), [_, heads, _]) = (self.pages(id), self.graph[id].ty.shape.padded());
+        let ((page, pages), [_, heads, value_width]) = (self.pages(id), self.graph[id].ty.shape.padded());
         let (target, bound) = (self.settings.target, self.bounds.tokens);
-        let tiling = Tiling::new(shape, heads, bound, target)?;
-        let (longest, page_bytes) = (Room::of_context(self.settings).pages, bound * tiling.partial_bytes());
-        let split = bound <= Bounds::FEW && longest * page_bytes <= target.buffer_bytes;
+        let types = self.graph.input_types(id);
+        let (key_width, listed) = (types[0].shape.last(), types.get(2).map(|chosen| chosen.width()));
+        let attention = Attention { page, heads, key_width, value_width, listed };
+        let tiling = Tiling::new(attention, bound, target)?;
+        let longest = Room::of_context(self.settings).pages.min(attention.most_pages());
+        let page_bytes = bound * tiling.partial_bytes();
+        let split = bound <= Bounds::FEW && longest * page_bytes <= self.most_scratch();
         let (kernel, mut operands) = (Attend { tiling, pages, scale, split }, self.operands(step));
         if !split {
             return Ok(vec![self.launch(kernel, step, operands, tiling.cubes())]);
         }
-        self.scratch.page_bytes = self.scratch.page_bytes.max(page_bytes);
+        if listed.is_some() {
+            self.scratch.bytes = self.scratch.bytes.max(longest * page_bytes);
+        } else {
+            self.scratch.page_bytes = self.scratch.page_bytes.max(page_bytes);
+        }
         let result = operands.pop().expect("it has a result");
         operands.push(Operand::Scratch);
         let mut first = self.launch(kernel, step, operands, tiling.cubes());

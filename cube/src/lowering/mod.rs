@@ -42,7 +42,7 @@ pub(crate) struct Launch {
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Scratch {
     pub bytes: usize,
-    /// What it needs instead for each page of the longest sequence, if that is more.
+    /// What it needs besides for each page of the longest sequence.
     pub page_bytes: usize,
 }
 
@@ -66,7 +66,7 @@ impl Lowering<'_> {
     pub fn lower(mut self, fused: &Fused) -> Result<Launches> {
         let steps = fused.steps.iter().map(|step| match &step.work {
             Work::Rows(program) => self.row_program(step, program).map(|launch| vec![launch]),
-            Work::Products(units) => self.products(step, units),
+            Work::Products(units) => Ok(self.products(step, units)),
             Work::Anchor(id) => self.anchor(step, *id),
         });
         let steps: Vec<Vec<Launch>> = steps.collect::<Result<_>>()?;

@@ -39,12 +39,14 @@ impl Place {
     }
 }
 
-/// A matrix in parts that each fit a buffer.
+/// A matrix, or a stack of them, in parts that each fit a buffer. Tiles are counted through the whole stack.
 #[derive(Debug, Clone)]
 pub(crate) struct Stored {
     pub layout: Layout,
+    pub matrices: usize,
+    /// In each matrix.
     pub tiles: usize,
-    /// The tiles in every part but the last. If there are several, it is a power of two.
+    /// The tiles in every part but the last. If there are several, it is a power of two of tiles, or of matrices.
     pub part_tiles: usize,
     /// The codes and the scales of each part.
     parts: Vec<[Place; 2]>,
@@ -120,19 +122,24 @@ impl Store {
         }
         let Weight { tensor, format, .. } = weight;
         ensure!(*format <= Format::Q1_0, "{tensor} is in {format}, which GPUs cannot read; use --device cpu");
-        let [_, outputs, inputs] = weight.shape.padded();
+        let [matrices, outputs, inputs] = weight.shape.padded();
         let (layout, tiles) = (Layout { format: weight.format, inputs, interleaved }, outputs.div_ceil(TILE));
-        let fitting = (self.limit / layout.tile_bytes()[0]).min(MOST_TILES);
+        let (all, fitting) = (matrices * tiles, self.limit / layout.tile_bytes()[0]);
+        let (unit, fitting) = if matrices > 1 { (tiles, fitting) } else { (1, fitting.min(MOST_TILES)) };
+        let part_tiles =
+            if all <= fitting { all } else { (fitting / unit).checked_ilog2().map_or(1, |power| unit << power) };
         ensure!(
-            fitting >= tiles.min(FEWEST_TILES),
-            "the rows of {} are too long for this device's buffers of {} bytes; use --device cpu",
+            all <= fitting
+                || (part_tiles <= fitting
+                    && part_tiles.is_multiple_of(unit)
+                    && part_tiles.is_multiple_of(FEWEST_TILES)),
+            "{} cannot be cut to fit this device's buffers of {} bytes; use --device cpu",
             weight.tensor,
             self.limit
         );
-        let part_tiles = if tiles <= fitting { tiles } else { 1 << fitting.ilog2() };
-        let sizes = (0..tiles).step_by(part_tiles).map(|first| part_tiles.min(tiles - first));
+        let sizes = (0..all).step_by(part_tiles).map(|first| part_tiles.min(all - first));
         let parts = sizes.map(|tiles| layout.tile_bytes().map(|bytes| self.place(tiles * bytes))).collect();
-        self.matrices.insert(weight.clone(), Stored { layout, tiles, part_tiles, parts });
+        self.matrices.insert(weight.clone(), Stored { layout, matrices, tiles, part_tiles, parts });
         Ok(())
     }
 
@@ -176,8 +183,13 @@ impl Store {
             let (file, layout) = (weight.bytes(checkpoint)?, stored.layout);
             let file_tile = TILE * layout.format.row_bytes(layout.inputs);
             let at_once = (UPLOAD_BYTES / file_tile).next_power_of_two().min(stored.part_tiles);
-            for first in (0..stored.tiles).step_by(at_once) {
-                let rows = file.slice(first * file_tile..file.len().min((first + at_once) * file_tile));
+            let starts = (0..stored.matrices)
+                .flat_map(|matrix| (0..stored.tiles).step_by(at_once).map(move |tile| (matrix, tile)));
+            for (matrix, tile) in starts {
+                let (first, length) = (matrix * stored.tiles + tile, file.len() / stored.matrices);
+                let rows = file.slice(
+                    matrix * length + tile * file_tile..matrix * length + length.min((tile + at_once) * file_tile),
+                );
                 repack_on_all_cores(layout, &rows, &mut planes);
                 rows.release();
                 for (place, plane) in stored.tail(first).iter().zip(&planes).filter(|(_, plane)| !plane.is_empty()) {

@@ -1,59 +1,14 @@
-//! Attention over a paged cache: append first, then read every key from the cache.
+//! Grouped-query attention over a paged cache.
 
 use burn_tensor::activation::softmax;
 use serde::{Deserialize, Serialize};
-use tensorweld_graph::{Anchor, Call, Cost, DType, Node, Result, Rows, Scope, Shape, StateKind, Type, Value, Workload};
+use tensorweld_graph::{Anchor, Call, Cost, DType, Node, Result, Rows, Shape, Type, Value, Workload};
 use tensorweld_graph::{arity, ensure};
 
-use super::{expect_state, token_axes};
+use super::token_axes;
 use crate::dense::{store, tensor};
 
-/// Declares a cache, adds each token's `[heads, width]` keys and values to it, and returns the history so far.
-pub fn append<'g>(s: Scope<'g>, keys: Value<'g>, values: Value<'g>) -> Value<'g> {
-    let (s, [_, heads, key_width]) = (s.child("kv"), keys.shape().padded());
-    let cache = s.state(StateKind::Paged { key_width }, &[heads, key_width + values.shape().last()]);
-    s.anchor(Append, &[cache, keys, values])
-}
-
-/// See [`append`].
-#[derive(Debug, Deserialize)]
-pub struct Append;
-
-impl Append {
-    /// The name in dumps and registries.
-    pub const NAME: &str = "append";
-}
-
-impl Anchor for Append {
-    fn name(&self) -> &'static str {
-        Self::NAME
-    }
-
-    fn infer(&self, inputs: &[Type]) -> Result<Type> {
-        let [cache, keys, values] = arity(inputs)?;
-        let ([heads, key_width], [value_heads, value_width]) =
-            (token_axes(keys, "keys")?, token_axes(values, "values")?);
-        ensure!(heads == value_heads, "there are {heads} key heads but {value_heads} value heads");
-        expect_state(cache, &[heads, key_width + value_width])?;
-        Ok(Type { rows: Rows::Tokens, ..cache })
-    }
-
-    fn cost(&self, inputs: &[&Node], work: Workload) -> Cost {
-        Cost { macs: 0, bytes: work.rows * inputs[0].ty.width() as u64 * work.cache_element_bytes }
-    }
-
-    fn reference(&self, call: Call<'_, '_>) {
-        let keys = call.floats(1).chunks(call.types[1].shape.last());
-        let values = call.floats(2).chunks(call.types[2].shape.last());
-        let rows: Vec<f32> = keys.zip(values).flat_map(|(key, value)| [key, value].concat()).collect();
-        let cache = call.state.rows();
-        for (position, row) in call.segment.positions().zip(rows.chunks(call.types[0].width())) {
-            cache.write(position, row);
-        }
-    }
-}
-
-/// Causal softmax attention of `[heads, width]` queries, scaled by `1 / √width`, over a history from [`append`].
+/// Causal softmax attention of `[heads, width]` queries, scaled by `1 / √width`, over a history from [`append`](crate::append).
 ///
 /// Consecutive query heads share a key head. The result is `[heads, value width]`.
 pub fn attend<'g>(queries: Value<'g>, history: Value<'g>) -> Value<'g> {

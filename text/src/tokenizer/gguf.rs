@@ -39,7 +39,7 @@ struct Dialect {
     bos: bool,
 }
 
-const DIALECTS: [Dialect; 5] = [
+const DIALECTS: [Dialect; 6] = [
     Dialect { names: &["qwen35"], splits: &[QWEN35], nfc: true, whole_words: false, bos: false },
     Dialect { names: &["qwen2"], splits: &[QWEN2], nfc: true, whole_words: false, bos: false },
     Dialect {
@@ -49,6 +49,7 @@ const DIALECTS: [Dialect; 5] = [
         whole_words: true,
         bos: true,
     },
+    Dialect { names: &["glm4", "glm5"], splits: &[LLAMA3], nfc: false, whole_words: true, bos: false },
     Dialect { names: &["smollm"], splits: &[r"\p{N}", GPT2], nfc: false, whole_words: false, bos: false },
     Dialect { names: &["gpt-2", "default"], splits: &[GPT2], nfc: false, whole_words: false, bos: false },
 ];

@@ -53,6 +53,8 @@ pub(super) enum Action {
     PairSwap,
     Hadamard(usize),
     Quantise(usize),
+    /// From a run of this length.
+    Gather(usize),
 }
 
 /// An action in a nest of loops, of which the action itself runs the innermost.
@@ -135,6 +137,12 @@ impl Lowering {
                 self.whole(Action::Reduce(reduction, [along, after]), arguments[0], shape)
             }
             Primitive::PairSwap => self.whole(Action::PairSwap, arguments[0], shape),
+            Primitive::Gather => {
+                let (sources, target) = (vec![self.contiguous(x, x_shape), arguments[1].0], self.buffer(shape));
+                let action = Action::Gather(x_shape.width());
+                self.passes.push(Pass { action, loops: [1, 1, shape.width()], target, sources });
+                target
+            }
             Primitive::Hadamard { block } => self.whole(Action::Hadamard(block), arguments[0], shape),
             Primitive::Quantise { group } => {
                 // Only products read int8, so this is always an output.

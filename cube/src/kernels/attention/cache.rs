@@ -91,7 +91,7 @@ impl Cache {
     }
 }
 
-/// Its buffers are the table, the pages, the keys and the values.
+/// Its buffers are the table, the pages, and the keys or the values or both.
 #[derive(Debug)]
 pub(crate) struct Append {
     pub shape: PageShape,
@@ -117,12 +117,15 @@ impl Kernel for Append {
     fn define(&self, definition: &mut Definition) {
         let table = Table::declare(definition);
         let cache = Cache::declare(definition, self.shape, self.pages, Access::Write);
-        let [keys, values] = [(); 2].map(|()| definition.buffer(Access::Read));
+        let keys = definition.buffer(Access::Read);
+        let has_both = self.shape.key_width > 0 && self.shape.value_width > 0;
+        let values = if has_both { definition.buffer(Access::Read) } else { keys.clone() };
         append::expand(definition.scope(), table, cache, keys, values, self.shape);
     }
 }
 
 #[cube]
+#[allow(clippy::collapsible_if, reason = "the outer ones are settled at compile time")]
 fn append(
     table: &Table,
     cache: &mut Cache,
@@ -136,13 +139,18 @@ fn append(
     if head < shape.heads {
         let (position, run) = (table.position(row), row * shape.heads + head);
         let (page, token) = (table.page(row, position / PAGE_TOKENS), position % PAGE_TOKENS);
-        if nth < key_quads {
-            let at = cache.key_at(head, token, nth);
-            cache.write(page, at, quad_of_run::<f32>(&view::<f32>(keys), run, nth, shape.key_width, key_quads));
-        } else {
-            let (nth, values) = (nth - key_quads, view::<f32>(values));
-            let at = cache.value_at(head, token, nth);
-            cache.write(page, at, quad_of_run::<f32>(&values, run, nth, shape.value_width, value_quads));
+        if comptime![key_quads > 0] {
+            if nth < key_quads {
+                let at = cache.key_at(head, token, nth);
+                cache.write(page, at, quad_of_run::<f32>(&view::<f32>(keys), run, nth, shape.key_width, key_quads));
+            }
+        }
+        if comptime![value_quads > 0] {
+            if nth >= key_quads {
+                let (nth, values) = (nth - key_quads, view::<f32>(values));
+                let at = cache.value_at(head, token, nth);
+                cache.write(page, at, quad_of_run::<f32>(&values, run, nth, shape.value_width, value_quads));
+            }
         }
     }
 }

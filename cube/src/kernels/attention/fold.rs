@@ -34,10 +34,22 @@ impl Softmax {
     }
 }
 
+/// How many keys a token attends to.
+#[cube]
+pub(super) fn keys_seen(table: &Table, row: usize, #[comptime] tiling: Tiling) -> usize {
+    (table.position(row) + 1).min(comptime![tiling.attention.listed.unwrap_or(i32::MAX as usize)])
+}
+
+/// Partial results are `[row, head, page]`, with room for the pages of the step's longest sequence.
+#[cube]
+pub(super) fn first_partial(table: &Table, query: usize, page: usize, #[comptime] tiling: Tiling) -> usize {
+    (query * table.longest().min(comptime![tiling.attention.most_pages()]) + page) * comptime![tiling.partial_quads()]
+}
+
 /// Stores one quad of the result for the step's query of this index.
 #[cube]
 pub(super) fn store_quad(y: &mut Array<f32>, query: usize, quad: usize, softmax: Softmax, #[comptime] tiling: Tiling) {
-    let (width, result) = (comptime![tiling.page.value_width], softmax.sums * Quad::new(1.0 / softmax.mass));
+    let (width, result) = (comptime![tiling.attention.value_width], softmax.sums * Quad::new(1.0 / softmax.mass));
     #[unroll]
     for lane in 0..4usize {
         if 4 * quad + lane < width {
@@ -57,7 +69,7 @@ impl Combine {
 
     /// For each token.
     pub fn cubes(&self) -> usize {
-        (self.0.heads * self.0.page.value_quads()).div_ceil(UNITS)
+        (self.0.attention.heads * self.0.value_quads()).div_ceil(UNITS)
     }
 }
 
@@ -80,17 +92,18 @@ impl Kernel for Combine {
 #[cube]
 fn combine(table: &Table, partials: &Array<Quad<f32>>, y: &mut Array<f32>, #[comptime] tiling: Tiling) {
     let (row, unit) = (table.own_row(comptime![Rows::Tokens]), CUBE_POS_Y as usize * UNITS + UNIT_POS_X as usize);
-    let (quads, stride) = (comptime![tiling.page.value_quads()], comptime![tiling.partial_quads()]);
-    if unit / quads >= tiling.heads {
+    let quads = comptime![tiling.value_quads()];
+    if unit / quads >= tiling.attention.heads {
         terminate!();
     }
-    let (query, pages) = (row * tiling.heads + unit / quads, table.position(row) / PAGE_TOKENS + 1);
+    let (query, pages) =
+        (row * tiling.attention.heads + unit / quads, (keys_seen(table, row, tiling) - 1) / PAGE_TOKENS + 1);
     let (mut peak, mut mass, mut sums) = (NO_SCORE.runtime(), 0.0f32.runtime(), Quad::new(0.0f32));
     for first in range_stepped(0usize, pages, IN_FLIGHT) {
         let mut loaded = Sequence::<Softmax>::new();
         #[unroll]
         for nth in 0..IN_FLIGHT {
-            let at = (query * table.longest() + (first + nth).min(pages - 1)) * stride;
+            let at = first_partial(table, query, (first + nth).min(pages - 1), tiling);
             let trailer = partials[at + quads];
             loaded.push(Softmax { peak: trailer[0], mass: trailer[1], sums: partials[at + unit % quads] });
         }

@@ -1,34 +1,57 @@
-//! Flash attention over pages.
+//! Flash attention over pages. Where a token has a list of chosen latents, each 64 of those count as a page.
 //!
 //! Each page starts a fresh softmax, and pages are folded first to last. For many rows one cube folds all the pages of
 //! its queries. For a few, cubes take pages side by side and [`Combine`] folds what they leave, to the same bits.
 
 pub(crate) mod cache;
+pub(crate) mod choose;
 mod fold;
 mod page;
 
 use cache::{Cache, PageShape};
 use cubecl::prelude::*;
 pub(crate) use fold::Combine;
-use fold::{NO_SCORE, Softmax, store_quad};
+use fold::{NO_SCORE, Softmax, first_partial, keys_seen, store_quad};
 use page::{Board, Queries, TEAM};
 use tensorweld_devices::{Access, Target};
 use tensorweld_graph::{PAGE_TOKENS, Result, Rows, ensure};
 
 use super::banks::Banking;
-use super::quads::{filled, quad};
+use super::quads::{UNMEASURED, filled, quad};
 use super::table::Table;
 use crate::definition::{Definition, Kernel, Quad, UNITS};
 
 /// The most queries whose sums of values a unit keeps in registers.
 const MOST_SUMS: usize = 8;
 
+/// What a token attends with, and to.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Attention {
+    /// If it has no keys, its values are latents.
+    pub page: PageShape,
+    /// Of queries.
+    pub heads: usize,
+    pub key_width: usize,
+    pub value_width: usize,
+    /// The length of each token's list, if it has one.
+    pub listed: Option<usize>,
+}
+
+impl Attention {
+    /// The most pages that a token's list makes.
+    pub fn most_pages(self) -> usize {
+        self.listed.map_or(i32::MAX as usize, |listed| listed.div_ceil(PAGE_TOKENS))
+    }
+
+    fn has_latents(self) -> bool {
+        self.page.key_width == 0
+    }
+}
+
 /// The work of a cube: some query heads that share a key head, for some tokens of one page.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Tiling {
-    page: PageShape,
-    /// All query heads.
-    heads: usize,
+    attention: Attention,
     cube_heads: usize,
     /// A power of two. A cube's tokens never cross a multiple of it.
     cube_tokens: usize,
@@ -36,34 +59,43 @@ pub(crate) struct Tiling {
 
 impl Tiling {
     /// For steps of up to `bound` tokens.
-    pub fn new(page: PageShape, heads: usize, bound: usize, target: Target) -> Result<Self> {
-        let mut tiling = Self { page, heads, cube_heads: 1, cube_tokens: 1 };
+    pub fn new(attention: Attention, bound: usize, target: Target) -> Result<Self> {
+        let mut tiling = Self { attention, cube_heads: 1, cube_tokens: 1 };
         let fits = |tiling: Self| {
             tiling.queries() <= (UNITS / TEAM).min(MOST_SUMS * tiling.value_teams())
                 && Board::bytes(tiling, target.plane) <= target.shared_bytes
         };
-        let (key, value) = (page.key_width, page.value_width);
+        let Attention { key_width: key, value_width: value, .. } = attention;
         ensure!(fits(tiling), "keys of {key} and values of {value} are too wide for this GPU; use --device cpu");
-        let group = heads / page.heads;
+        let group = attention.heads / attention.page.heads;
         let divisors = (1..=group).filter(|&cube_heads| group.is_multiple_of(cube_heads));
         tiling = divisors.map(|cube_heads| Self { cube_heads, ..tiling }).rfind(|&it| fits(it)).unwrap_or(tiling);
-        let powers = (0..=bound.ilog2()).map(|power| Self { cube_tokens: 1 << power, ..tiling });
+        let sharing = if attention.listed.is_some() { 1 } else { bound };
+        let powers = (0..=sharing.ilog2()).map(|power| Self { cube_tokens: 1 << power, ..tiling });
         Ok(powers.take_while(|&it| fits(it)).last().unwrap_or(tiling))
     }
 
     /// For each token.
     pub fn cubes(self) -> usize {
-        self.heads / self.cube_heads
+        self.attention.heads / self.cube_heads
     }
 
     /// What [`Combine`] reads for each token and page.
     pub fn partial_bytes(self) -> usize {
-        16 * self.heads * self.partial_quads()
+        16 * self.attention.heads * self.partial_quads()
+    }
+
+    fn key_quads(self) -> usize {
+        self.attention.key_width.div_ceil(4)
+    }
+
+    fn value_quads(self) -> usize {
+        self.attention.value_width.div_ceil(4)
     }
 
     /// A page's sums of values, and then its peak and its mass.
     fn partial_quads(self) -> usize {
-        self.page.value_quads() + 1
+        self.value_quads() + 1
     }
 
     /// They are numbered `[token, head]`.
@@ -73,7 +105,7 @@ impl Tiling {
 
     /// The runs of units that each cover a whole value. They take turns among the queries.
     fn value_teams(self) -> usize {
-        UNITS / self.page.value_quads().next_power_of_two()
+        UNITS / self.value_quads().next_power_of_two()
     }
 
     fn unit_sums(self) -> usize {
@@ -81,7 +113,7 @@ impl Tiling {
     }
 }
 
-/// Its buffers are the table, the queries, the pages, and the result or, if it is split, scratch for [`Combine`].
+/// Its buffers are the table, the anchor's operands, and the result or, if it is split, scratch for [`Combine`].
 #[derive(Debug)]
 pub(crate) struct Attend {
     pub tiling: Tiling,
@@ -104,21 +136,23 @@ impl Kernel for Attend {
 
     fn define(&self, definition: &mut Definition) {
         let (table, q) = (Table::declare(definition), definition.buffer(Access::Read));
-        let cache = Cache::declare(definition, self.tiling.page, self.pages, Access::Read);
+        let cache = Cache::declare(definition, self.tiling.attention.page, self.pages, Access::Read);
+        let lists =
+            if self.tiling.attention.listed.is_some() { definition.buffer(Access::Read) } else { table.words.clone() };
         let (tiling, plane) = (self.tiling, definition.target.plane);
         if self.split {
             let partials = definition.buffer(Access::Write);
-            side_by_side::expand(definition.scope(), table, q, cache, partials, tiling, self.scale, plane);
+            side_by_side::expand(definition.scope(), table, q, cache, lists, partials, tiling, self.scale, plane);
         } else {
             let y = definition.buffer(Access::Write);
-            in_turn::expand(definition.scope(), table, q, cache, y, tiling, self.scale, plane);
+            in_turn::expand(definition.scope(), table, q, cache, lists, y, tiling, self.scale, plane);
         }
     }
 }
 
 /// This cube's queries. It ends here unless its row is the first of a run of tokens.
 #[cube]
-fn own_queries(table: &Table, #[comptime] tiling: Tiling) -> Queries {
+fn own_queries(table: &Table, lists: &Array<u32>, #[comptime] tiling: Tiling) -> Queries {
     let row = table.own_row(comptime![Rows::Tokens]);
     let position = table.position(row);
     let phase = position % tiling.cube_tokens;
@@ -126,7 +160,8 @@ fn own_queries(table: &Table, #[comptime] tiling: Tiling) -> Queries {
         terminate!();
     }
     let tokens = (tiling.cube_tokens - phase).min(table.remaining(row));
-    Queries { row, position, tokens, first_head: CUBE_POS_Y as usize * tiling.cube_heads, tiling }
+    let (first_head, lists) = (CUBE_POS_Y as usize * tiling.cube_heads, lists.slice(0usize, UNMEASURED));
+    Queries { row, keys: keys_seen(table, row, tiling), tokens, first_head, lists, tiling }
 }
 
 #[cube]
@@ -134,17 +169,18 @@ fn in_turn(
     table: &Table,
     q: &Array<Quad<f32>>,
     cache: &Cache,
+    lists: &Array<u32>,
     y: &mut Array<f32>,
     #[comptime] tiling: Tiling,
     #[comptime] scale: f32,
     #[comptime] plane: usize,
 ) {
-    let (queries, count) = (own_queries(table, tiling), comptime![tiling.unit_sums()]);
+    let (queries, count) = (own_queries(table, lists, tiling), comptime![tiling.unit_sums()]);
     let board = Board::new(q, &queries, scale, plane);
     let (mut peaks, mut masses) = (filled::<f32>(NO_SCORE, count), filled::<f32>(0.0f32, count));
     let mut totals = filled::<Quad<f32>>(Quad::new(0.0f32), count);
-    for nth in 0..queries.position / PAGE_TOKENS + 1 {
-        let sums = board.attend(cache, &queries, nth, table.page(queries.row, nth));
+    for nth in 0..(queries.keys - 1) / PAGE_TOKENS + 1 {
+        let sums = board.attend(table, cache, &queries, nth);
         #[unroll]
         for own in 0..count {
             let so_far = Softmax { peak: peaks[own], mass: masses[own], sums: totals[own] };
@@ -163,35 +199,35 @@ fn in_turn(
     }
 }
 
-/// Leaves partial results as `[row, head, page]`, with room for the pages of the step's longest sequence.
 #[cube]
 fn side_by_side(
     table: &Table,
     q: &Array<Quad<f32>>,
     cache: &Cache,
+    lists: &Array<u32>,
     partials: &mut Array<Quad<f32>>,
     #[comptime] tiling: Tiling,
     #[comptime] scale: f32,
     #[comptime] plane: usize,
 ) {
-    let queries = own_queries(table, tiling);
-    let pages = queries.position / PAGE_TOKENS + 1;
+    let queries = own_queries(table, lists, tiling);
+    let pages = (queries.keys - 1) / PAGE_TOKENS + 1;
     if CUBE_POS_Z as usize >= pages {
         terminate!();
     }
     let board = Board::new(q, &queries, scale, plane);
     for nth in range_stepped(CUBE_POS_Z as usize, pages, CUBE_COUNT_Z as usize) {
-        let sums = board.attend(cache, &queries, nth, table.page(queries.row, nth));
+        let sums = board.attend(table, cache, &queries, nth);
         #[unroll]
         for own in 0..comptime![tiling.unit_sums()] {
             if queries.stores(own) {
                 let query = queries.summed(own);
-                let first = (queries.index(query) * table.longest() + nth) * comptime![tiling.partial_quads()];
+                let first = first_partial(table, queries.index(query), nth, tiling);
                 partials[first + queries.value_quad()] = sums[own];
                 if queries.value_quad() == 0 {
                     let softmax = board.softmax(query, sums[own]);
                     let trailer = quad::<f32>(softmax.peak, softmax.mass, 0.0f32, 0.0f32);
-                    partials[first + comptime![tiling.page.value_quads()]] = trailer;
+                    partials[first + comptime![tiling.value_quads()]] = trailer;
                 }
             }
         }

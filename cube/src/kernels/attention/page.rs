@@ -8,6 +8,7 @@ use super::cache::Cache;
 use super::fold::{NO_SCORE, Softmax};
 use crate::definition::{Quad, UNITS};
 use crate::kernels::quads::{filled, quad, quad_of_run, total, view};
+use crate::kernels::table::Table;
 use crate::kernels::team::Teams;
 
 /// The units that take one query's softmax.
@@ -22,9 +23,12 @@ const IN_FLIGHT: usize = 8;
 pub(super) struct Queries {
     /// Of its first token.
     pub row: usize,
-    pub position: usize,
+    /// How many keys that token sees. Each later one sees one more.
+    pub keys: usize,
     pub tokens: usize,
     pub first_head: usize,
+    /// Every row's chosen positions, if there are any.
+    pub lists: Slice<u32>,
     #[cube(comptime)]
     pub tiling: Tiling,
 }
@@ -38,7 +42,7 @@ impl Queries {
     /// Its place among all queries of the step.
     pub fn index(&self, query: usize) -> usize {
         let (token, head) = (self.token(query), query % comptime![self.tiling.cube_heads]);
-        (self.row + token) * comptime![self.tiling.heads] + self.first_head + head
+        (self.row + token) * comptime![self.tiling.attention.heads] + self.first_head + head
     }
 
     /// The quad of every value that this unit sums.
@@ -58,8 +62,7 @@ impl Queries {
 
     /// Whether that sum is part of a result.
     pub fn stores(&self, #[comptime] own: usize) -> bool {
-        let (queries, quads) =
-            (self.tokens * comptime![self.tiling.cube_heads], comptime![self.tiling.page.value_quads()]);
+        let (queries, quads) = (self.tokens * comptime![self.tiling.cube_heads], comptime![self.tiling.value_quads()]);
         self.unclamped(own) < queries && self.value_quad() < quads
     }
 }
@@ -73,41 +76,97 @@ pub(super) struct Board {
     weights: SharedMemory<f32>,
     /// The peak and the mass of each query.
     summaries: SharedMemory<f32>,
+    /// Where each latent is kept, counted in tokens through all pages.
+    places: SharedMemory<u32>,
     teams: Teams,
 }
 
 impl Board {
     pub fn bytes(tiling: Tiling, plane: usize) -> usize {
         let for_teams = if plane < TEAM { 4 * UNITS } else { 0 };
-        4 * tiling.queries() * (4 * tiling.page.key_quads() + PAGE_TOKENS + 4) + for_teams
+        4 * tiling.queries() * (4 * tiling.key_quads() + PAGE_TOKENS + 4) + 4 * PAGE_TOKENS + for_teams
     }
 }
 
 #[cube]
 impl Board {
     pub fn new(q: &Array<Quad<f32>>, own: &Queries, #[comptime] scale: f32, #[comptime] plane: usize) -> Board {
-        let (count, page) = (comptime![own.tiling.queries()], comptime![own.tiling.page]);
-        let quads = comptime![page.key_quads()];
+        let (count, width) = (comptime![own.tiling.queries()], comptime![own.tiling.attention.key_width]);
+        let quads = comptime![own.tiling.key_quads()];
         let mut queries = SharedMemory::<Quad<f32>>::new(comptime![count * quads]);
         for at in range_stepped(UNIT_POS_X as usize, comptime![count * quads], UNITS) {
-            let quad = quad_of_run::<f32>(&view::<f32>(q), own.index(at / quads), at % quads, page.key_width, quads);
+            let quad = quad_of_run::<f32>(&view::<f32>(q), own.index(at / quads), at % quads, width, quads);
             queries[at] = quad * Quad::new(scale);
         }
         let weights = SharedMemory::new(comptime![count * PAGE_TOKENS]);
-        Board { queries, weights, summaries: SharedMemory::new(comptime![2 * count]), teams: Teams::new(plane) }
+        let (summaries, places) = (SharedMemory::new(comptime![2 * count]), SharedMemory::new(PAGE_TOKENS));
+        Board { queries, weights, summaries, places, teams: Teams::new(plane) }
     }
 
-    /// This unit's sums of values over the `nth` page of its sequence, which is kept at `page`.
-    pub fn attend(&self, cache: &Cache, own: &Queries, nth: usize, page: usize) -> Array<Quad<f32>> {
-        let head = own.first_head / comptime![own.tiling.heads / own.tiling.page.heads];
+    /// This unit's sums of values over the `nth` page of its sequence or its list.
+    pub fn attend(&self, table: &Table, cache: &Cache, own: &Queries, nth: usize) -> Array<Quad<f32>> {
+        let attention = comptime![own.tiling.attention];
+        let (head, page) =
+            (own.first_head / comptime![attention.heads / attention.page.heads], table.page(own.row, nth));
         // The tokens of this page that the first query sees, which may count some of later pages.
-        let seen = own.position + 1 - nth * PAGE_TOKENS;
+        let seen = own.keys - nth * PAGE_TOKENS;
+        let written = (seen + own.tokens - 1).min(PAGE_TOKENS);
         sync_cube();
-        self.score(cache, own, page, head, seen);
+        if comptime![attention.has_latents()] {
+            self.find_latents(table, own, nth * PAGE_TOKENS, written);
+            sync_cube();
+            self.score_latents(cache, own);
+        } else {
+            self.score(cache, own, page, head, seen);
+        }
         sync_cube();
         self.exponentiate(own, seen);
         sync_cube();
-        self.sum_values(cache, own, page, head, (seen + own.tokens - 1).min(PAGE_TOKENS))
+        self.sum_values(cache, own, page, head, written)
+    }
+
+    fn find_latents(&self, table: &Table, own: &Queries, first: usize, count: usize) {
+        let (unit, listed, mut places) = (UNIT_POS_X as usize, comptime![own.tiling.attention.listed], self.places);
+        if unit < PAGE_TOKENS {
+            let mut position = first + unit.min(count - 1);
+            if comptime![listed.is_some()] {
+                let chosen = own.lists[own.row * comptime![listed.unwrap()] + position];
+                position = (chosen as usize).min(table.position(own.row));
+            }
+            places[unit] = (table.page(own.row, position / PAGE_TOKENS) * PAGE_TOKENS + position % PAGE_TOKENS) as u32;
+        }
+    }
+
+    fn latent(&self, cache: &Cache, token: usize, quad: usize) -> Quad<f32> {
+        let place = self.places[token] as usize;
+        cache.read(place / PAGE_TOKENS, cache.value_at(0usize, place % PAGE_TOKENS, quad))
+    }
+
+    /// A team takes two latents, and its units take their quads in turns. Each has one FMA for each element, in order,
+    /// and then the team folds.
+    fn score_latents(&self, cache: &Cache, own: &Queries) {
+        let (count, quads) = (comptime![own.tiling.queries()], comptime![own.tiling.key_quads()]);
+        let (first, member, mut weights) = (UNIT_POS_X as usize / TEAM * 2, UNIT_POS_X as usize % TEAM, self.weights);
+        let mut scores = filled::<f32>(0.0f32, comptime![2 * count]);
+        for quad in range_stepped(member, quads, TEAM) {
+            let (even, odd) = (self.latent(cache, first, quad), self.latent(cache, first + 1, quad));
+            #[unroll]
+            for nth in 0..count {
+                let query = self.queries[nth * quads + quad];
+                #[unroll]
+                for lane in 0..4usize {
+                    scores[2 * nth] = fma(query[lane], even[lane], scores[2 * nth]);
+                    scores[2 * nth + 1] = fma(query[lane], odd[lane], scores[2 * nth + 1]);
+                }
+            }
+        }
+        #[unroll]
+        for at in 0..comptime![2 * count] {
+            let score = self.teams.fold(scores[at], TEAM, comptime![Reduction::Sum]);
+            if member == 0 {
+                weights[comptime![at / 2 * PAGE_TOKENS + at % 2] + first] = score;
+            }
+        }
     }
 
     /// A query's softmax over the last page, given its sums.
@@ -117,7 +176,7 @@ impl Board {
 
     /// A score is one FMA for each element of the key, in order.
     fn score(&self, cache: &Cache, own: &Queries, page: usize, head: usize, seen: usize) {
-        let (count, quads) = (comptime![own.tiling.queries()], comptime![own.tiling.page.key_quads()]);
+        let (count, quads) = (comptime![own.tiling.queries()], comptime![own.tiling.key_quads()]);
         let (token, scorer) = (UNIT_POS_X as usize % PAGE_TOKENS, UNIT_POS_X as usize / PAGE_TOKENS);
         let together = comptime![(1..=IN_FLIGHT).rfind(|&run| quads.is_multiple_of(run)).unwrap()];
         let (turns, mut weights) = (comptime![count.div_ceil(SCORERS)], self.weights);
@@ -193,7 +252,11 @@ impl Board {
                 #[unroll]
                 for nth in 0..IN_FLIGHT {
                     let token = (first + nth).min(written - 1);
-                    values.push(cache.read(page, cache.value_at(head, token, own.value_quad())));
+                    values.push(if comptime![own.tiling.attention.has_latents()] {
+                        self.latent(cache, token, own.value_quad())
+                    } else {
+                        cache.read(page, cache.value_at(head, token, own.value_quad()))
+                    });
                 }
                 #[unroll]
                 for sum in 0..count {

@@ -5,6 +5,8 @@
 use cubecl::prelude::*;
 use tensorweld_graph::{DType, Type};
 
+use super::block::Block;
+use super::many;
 use crate::definition::Quad;
 use crate::kernels::quads::quad_of_run;
 use crate::weights::layout::{QUARTER, SPAN};
@@ -17,7 +19,7 @@ pub(crate) const SCALES_AT: usize = STAGE_QUADS - 1;
 pub(crate) fn row_words(ty: Type) -> usize {
     match ty.dtype {
         DType::F32 | DType::U32 => ty.width(),
-        DType::Int8 { .. } => ty.width().div_ceil(SPAN) * 4 * STAGE_QUADS,
+        DType::Int8 { .. } => ty.width() / ty.shape.last() * Stages::of(ty).count() * 4 * STAGE_QUADS,
         DType::State => 0,
     }
 }
@@ -38,8 +40,8 @@ pub(crate) enum Stages {
 impl Stages {
     pub fn of(ty: Type) -> Self {
         match ty.dtype {
-            DType::Int8 { .. } => Self::Int8 { count: ty.width().div_ceil(SPAN) },
-            _ => Self::Floats { width: ty.width() },
+            DType::Int8 { .. } => Self::Int8 { count: ty.shape.last().div_ceil(SPAN) },
+            _ => Self::Floats { width: ty.shape.last() },
         }
     }
 
@@ -61,13 +63,16 @@ impl Stages {
     }
 }
 
-/// One stage of some rows, in device or shared memory. In device memory, rows past the last repeat it.
+/// One stage of a block's rows, in device or shared memory.
 #[derive(CubeType, Clone)]
 pub(crate) struct Stage {
     pub quads: Slice<Quad<u32>>,
-    pub first_row: usize,
-    pub last_row: usize,
+    pub block: Block,
+    /// In shared memory, which of the turns.
     pub index: usize,
+    /// The rows of the result that each of these serves.
+    #[cube(comptime)]
+    pub uses: usize,
     #[cube(comptime)]
     pub stages: Stages,
 }
@@ -75,14 +80,20 @@ pub(crate) struct Stage {
 #[cube]
 impl Stage {
     pub fn quad(&self, row: usize, nth: usize) -> Quad<u32> {
-        let row = self.first_row + row;
-        let row = if comptime![self.stages == Stages::Staged] { row } else { row.min(self.last_row) };
         let (count, quads) = (comptime![self.stages.count()], comptime![self.stages.quads()]);
         let width = comptime![self.stages.float_width()];
-        if comptime![width == 0] {
-            self.quads[(row * count + self.index) * quads + nth]
+        if comptime![self.stages == Stages::Staged] {
+            self.quads[(self.index * many::ROWS + row) * quads + nth]
+        } else if comptime![width == 0] {
+            self.quads[(self.block.row(row) / self.uses * count + self.index) * quads + nth]
         } else {
-            quad_of_run::<u32>(&self.quads, row, self.index * quads + nth, width, comptime![count * quads])
+            quad_of_run::<u32>(
+                &self.quads,
+                self.block.row(row) / self.uses,
+                self.index * quads + nth,
+                width,
+                comptime![count * quads],
+            )
         }
     }
 

@@ -5,6 +5,7 @@
 
 use cubecl::prelude::*;
 
+use super::block::Block;
 use super::engines::{Share, add_dots, add_floats};
 use super::piece::{Piece, Product};
 use super::{Engine, tensor_core};
@@ -15,18 +16,17 @@ use crate::weights::layout::{PAIRS, TILE};
 /// The words of weights that a tensor-core lane requests before it uses any.
 const WORDS_IN_FLIGHT: usize = 24;
 
-/// Computes a tile for `rows` rows from `first_row`. `board` has room for every split's sums.
+/// Computes a tile for a block of `rows`. `board` has room for every split's sums.
 #[cube]
 pub(crate) fn tile(
     piece: &mut Piece,
     tile: usize,
-    first_row: usize,
-    last_row: usize,
+    block: &Block,
     one: f32,
     board: &mut SharedMemory<f32>,
     #[comptime] rows: usize,
 ) {
-    let (unit, cells) = (UNIT_POS_X as usize, comptime![rows * TILE]);
+    let (unit, cells, tiles) = (UNIT_POS_X as usize, comptime![rows * TILE], comptime![piece.tiles]);
     let mut totals = Sequence::<f32>::new();
     #[unroll]
     for index in 0..piece.products.len() {
@@ -35,7 +35,7 @@ pub(crate) fn tile(
         if comptime![index > 0] {
             sync_cube();
         }
-        add_splits(product, tile, first_row, last_row, board, rows);
+        add_splits(product, block.matrix * tiles + tile, block, board, rows);
         sync_cube();
         let mut total = 0.0f32;
         if unit < cells {
@@ -45,21 +45,14 @@ pub(crate) fn tile(
         }
         totals.push(total);
     }
-    if unit < cells && first_row + unit / TILE <= last_row {
-        piece.finish(totals, first_row + unit / TILE, tile * TILE + unit % TILE);
+    if unit < cells && unit / TILE <= block.more {
+        piece.finish(totals, block.row(unit / TILE), tile * TILE + unit % TILE);
     }
 }
 
 /// Leaves each split's sums on the board, as `[split, row, output]`.
 #[cube]
-fn add_splits(
-    product: &Product,
-    tile: usize,
-    first_row: usize,
-    last_row: usize,
-    board: &mut SharedMemory<f32>,
-    #[comptime] rows: usize,
-) {
+fn add_splits(product: &Product, tile: usize, block: &Block, board: &mut SharedMemory<f32>, #[comptime] rows: usize) {
     let (unit, spec) = (UNIT_POS_X as usize, comptime![product.spec]);
     let (stages, length) = (comptime![spec.stages.count()], comptime![spec.split_stages()]);
     let split = unit / comptime![UNITS / spec.engine.most_splits()];
@@ -81,7 +74,7 @@ fn add_splits(
             }
             #[unroll]
             for nth in 0..together {
-                let x = product.stage(first_row, last_row, (start + nth).min(end - 1));
+                let x = product.stage(block, (start + nth).min(end - 1));
                 tensor_core::add(&product.matrix, &loaded[nth], &x, start + nth < end, &share, &mut sums, spec.group);
             }
         }
@@ -95,7 +88,7 @@ fn add_splits(
         let share = Share { tiles, pair: unit % PAIRS, rows: own_rows };
         let mut sums = filled::<f32>(0.0f32, share.size());
         for stage in first..(first + length).min(stages) {
-            let x = product.stage(first_row, last_row, stage);
+            let x = product.stage(block, stage);
             if comptime![spec.engine == Engine::Floats] {
                 add_floats(&product.matrix, &x, stage, &share, &mut sums, comptime![rows == 1]);
             } else {

@@ -6,6 +6,7 @@
 use cubecl::prelude::*;
 
 use super::activations::{STAGE_QUADS, Stage, Stages};
+use super::block::Block;
 use super::engines::{Share, add_dots, add_floats};
 use super::piece::{Piece, Product};
 use super::simdgroup::Halves;
@@ -37,15 +38,15 @@ impl Workspace {
     }
 }
 
-/// Computes the piece's `block`th run of tiles, for the rows from `first_row`.
+/// Computes the piece's `run`th run of tiles, for a block of rows.
 #[cube]
-pub(crate) fn block(piece: &mut Piece, block: usize, first_row: usize, last_row: usize, one: f32, work: &Workspace) {
+pub(crate) fn tiles(piece: &mut Piece, run: usize, block: &Block, one: f32, work: &Workspace) {
     let (plane, planes_down) = (UNIT_POS_X as usize / 32, comptime![TILES / PLANE_TILES]);
-    let (first_tile, last_tile) = (block * TILES + plane % planes_down * PLANE_TILES, comptime![piece.tiles - 1]);
-    let mut tiles = Sequence::<usize>::new();
+    let (first_tile, last_tile) = (run * TILES + plane % planes_down * PLANE_TILES, comptime![piece.tiles - 1]);
+    let (mut tiles, base) = (Sequence::<usize>::new(), block.matrix * comptime![piece.tiles]);
     #[unroll]
     for tile in 0..PLANE_TILES {
-        tiles.push((first_tile + tile).min(last_tile));
+        tiles.push(base + (first_tile + tile).min(last_tile));
     }
     let rows = tensor_core::rows_of_lane(plane / planes_down * PLANE_ROWS, PLANE_ROWS);
     let share = Share { tiles, pair: UNIT_POS_X as usize / 4 % PAIRS, rows };
@@ -53,20 +54,20 @@ pub(crate) fn block(piece: &mut Piece, block: usize, first_row: usize, last_row:
     let mut products = Sequence::<Array<f32>>::new();
     #[unroll]
     for index in 0..piece.products.len() {
-        let own_tile = (block * TILES + plane).min(last_tile);
-        products.push(multiply(&piece.products[index], &share, own_tile, first_row, last_row, one, work));
+        let own_tile = base + (run * TILES + plane).min(last_tile);
+        products.push(multiply(&piece.products[index], &share, own_tile, block, one, work));
     }
     let own = share.rows.len();
     #[unroll]
     for at in 0..share.size() {
-        let row = first_row + share.rows[comptime![at % own]];
-        if row <= last_row {
+        let row = share.rows[comptime![at % own]];
+        if row <= block.more {
             let mut totals = Sequence::<f32>::new();
             #[unroll]
             for index in 0..products.len() {
                 totals.push(products[index][at]);
             }
-            piece.finish(totals, row, first_tile * TILE + comptime![at / own * PAIRS] + share.pair);
+            piece.finish(totals, block.row(row), first_tile * TILE + comptime![at / own * PAIRS] + share.pair);
         }
     }
 }
@@ -76,8 +77,7 @@ fn multiply(
     product: &Product,
     share: &Share,
     own_tile: usize,
-    first_row: usize,
-    last_row: usize,
+    block: &Block,
     one: f32,
     work: &Workspace,
 ) -> Array<f32> {
@@ -87,30 +87,34 @@ fn multiply(
     let mut staged = work.staged;
     let mut next_rows = Array::<Quad<u32>>::new(comptime![(ROWS * spec.stages.quads()).div_ceil(UNITS)]);
     let mut next_weights = Array::<u32>::new(comptime![PLANE_TILES * spec.lane_words()]);
-    fetch(product, share, &product.stage(first_row, last_row, 0usize), &mut next_rows, &mut next_weights);
+    fetch(product, share, &product.stage(block, 0usize), &mut next_rows, &mut next_weights);
 
     for stage in 0..comptime![last + 1] {
-        let turn = stage % work.turns * ROWS;
+        let turn = stage % work.turns;
         let quads = comptime![spec.stages.quads()];
         #[unroll]
         for nth in 0..comptime![(ROWS * quads).div_ceil(UNITS)] {
             let at = UNIT_POS_X as usize + nth * UNITS;
             if at < ROWS * quads {
-                staged[(turn + at / quads) * STAGE_QUADS + at % quads] = next_rows[nth];
+                staged[(turn * ROWS + at / quads) * STAGE_QUADS + at % quads] = next_rows[nth];
             }
         }
         let loaded = snapshot(&next_weights, comptime![spec.lane_words()]);
         sync_cube();
-        let following = product.stage(first_row, last_row, (stage + 1).min(last));
+        let following = product.stage(block, (stage + 1).min(last));
         fetch(product, share, &following, &mut next_rows, &mut next_weights);
 
         let stages = comptime![Stages::Staged];
-        let x = Stage { quads: staged.to_slice(), first_row: turn, last_row: 0usize, index: 0usize, stages };
-        match comptime![spec.engine] {
-            Engine::TensorCore => tensor_core::add(matrix, &loaded, &x, true, share, &mut sums, spec.group),
-            Engine::Simdgroup => work.halves.add(matrix, &x, stage, own_tile, share, &mut sums, spec.group),
-            Engine::Dots => add_dots(matrix, &x, stage, share, &mut sums, spec.group, false),
-            Engine::Floats => add_floats(matrix, &x, stage, share, &mut sums, false),
+        let x = Stage { quads: staged.to_slice(), block: block.clone(), index: turn, uses: 1usize, stages };
+        if comptime![spec.engine == Engine::Simdgroup] {
+            work.halves.add(matrix, &x, stage, own_tile, share, &mut sums, spec.group);
+        } else if share.rows[0] / PLANE_ROWS * PLANE_ROWS <= block.more {
+            // Most experts have too few rows for all planes.
+            match comptime![spec.engine] {
+                Engine::TensorCore => tensor_core::add(matrix, &loaded, &x, true, share, &mut sums, spec.group),
+                Engine::Dots => add_dots(matrix, &x, stage, share, &mut sums, spec.group, false),
+                _ => add_floats(matrix, &x, stage, share, &mut sums, false),
+            }
         }
         if (stage + 1) % length == 0 || stage == last {
             #[unroll]

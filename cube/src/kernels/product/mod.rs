@@ -5,6 +5,7 @@
 //! [`many`] one after another, so both give the same bits.
 
 pub(crate) mod activations;
+pub(crate) mod block;
 mod engines;
 mod few;
 mod many;
@@ -16,13 +17,15 @@ pub(crate) mod tensor_core;
 use std::ops::Range;
 
 use activations::Stages;
+use block::{Block, Selection};
 use cubecl::prelude::*;
 use many::Workspace;
 use piece::Piece;
 use tensorweld_codegen::{Bounds, Program};
-use tensorweld_devices::{Language, MatrixUnit, Target};
+use tensorweld_devices::{Access, Language, MatrixUnit, Target};
 use tensorweld_graph::{DType, Rows, Type};
 
+use super::quads::UNMEASURED;
 use super::table::Table;
 use crate::definition::{Definition, Kernel, UNITS};
 use crate::weights::layout::{Layout, PAIRS, Packing, TILE};
@@ -55,17 +58,19 @@ pub(crate) struct ProductSpec {
     /// The int8 activations that share a scale.
     group: usize,
     engine: Engine,
+    /// The rows of the result that each row of the input serves.
+    uses: usize,
 }
 
 impl ProductSpec {
-    pub fn new(layout: Layout, input: Type, target: Target, bound: usize) -> Self {
+    pub fn new(layout: Layout, input: Type, slots: usize, target: Target, bound: usize) -> Self {
         let (group, engine) = match (input.dtype, target.matrix) {
             (DType::Int8 { group }, Some(MatrixUnit::TensorCore)) => (group, Engine::TensorCore),
             (DType::Int8 { group }, Some(MatrixUnit::Simdgroup)) if bound > Bounds::FEW => (group, Engine::Simdgroup),
             (DType::Int8 { group }, _) => (group, Engine::Dots),
             _ => (0, Engine::Floats),
         };
-        Self { layout, stages: Stages::of(input), group, engine }
+        Self { layout, stages: Stages::of(input), group, engine, uses: slots * input.shape.last() / input.width() }
     }
 
     fn split_stages(self) -> usize {
@@ -97,9 +102,22 @@ impl PieceSpec {
     }
 }
 
+/// The matrices of a launch. A plain weight is a stack of one.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Stack {
+    pub selection: Selection,
+    /// The results for each row.
+    pub slots: usize,
+    pub matrices: usize,
+    /// Those that are bound.
+    pub part: Range<usize>,
+}
+
+/// Its buffers are the table, the chosen experts or their lists if it has either, and those of each piece.
 #[derive(Debug)]
 pub(crate) struct Products {
     pieces: Vec<PieceSpec>,
+    stack: Stack,
     axis: Rows,
     /// The rows of a cube.
     rows: usize,
@@ -107,11 +125,11 @@ pub(crate) struct Products {
 
 impl Products {
     /// For steps of up to `bound` rows.
-    pub fn new(pieces: Vec<PieceSpec>, axis: Rows, bound: usize) -> Self {
-        let mut kernel = Self { pieces, axis, rows: many::ROWS };
+    pub fn new(pieces: Vec<PieceSpec>, stack: Stack, axis: Rows, bound: usize) -> Self {
+        let mut kernel = Self { pieces, stack, axis, rows: many::ROWS };
         if bound <= Bounds::FEW {
             let most = if kernel.uses(Engine::TensorCore) { tensor_core::ROWS } else { 4 };
-            kernel.rows = if bound == 1 { 1 } else { most };
+            kernel.rows = if bound == 1 || kernel.stack.selection == Selection::Named { 1 } else { most };
         }
         kernel
     }
@@ -132,9 +150,16 @@ impl Products {
         piece.tiles.len().div_ceil(if self.is_many() { many::TILES } else { 1 })
     }
 
-    /// The rows of a cube, and the cubes for each block of rows.
-    pub fn grid(&self) -> (usize, usize) {
-        (self.rows, self.pieces.iter().map(|piece| self.cubes_of(piece)).sum())
+    /// The rows for which it has one cube on the first axis, and its cubes on the other two.
+    pub fn grid(&self) -> (usize, [usize; 2]) {
+        let (Stack { selection, slots, matrices, part }, across) =
+            (&self.stack, self.pieces.iter().map(|it| self.cubes_of(it)).sum());
+        match selection {
+            Selection::InOrder => (self.rows, [across, part.len()]),
+            Selection::Named => (self.rows, [across, *slots]),
+            // An expert with more than four times its share of the rows takes its blocks in turns.
+            Selection::Listed => (self.rows * (matrices / (4 * slots)).max(1), [across, part.len()]),
+        }
     }
 }
 
@@ -164,16 +189,20 @@ impl Kernel for Products {
 
     fn define(&self, definition: &mut Definition) {
         let table = Table::declare(definition);
+        let list = match self.stack.selection {
+            Selection::InOrder => table.words.clone(),
+            _ => definition.buffer(Access::Read),
+        };
         let pieces = definition.sequence(&self.pieces, Piece::declare);
-        let cubes = self.pieces.iter().map(|piece| self.cubes_of(piece)).collect();
-        let turns = if self.uses(Engine::Simdgroup) { 1 } else { 2 };
-        let splits = self.products().map(|product| product.engine.most_splits()).max().unwrap_or(1);
-        products::expand(
-            definition.scope(),
-            table,
-            pieces,
-            Grid { cubes, axis: self.axis, rows: self.rows, turns, splits },
-        );
+        let grid = Grid {
+            cubes: self.pieces.iter().map(|piece| self.cubes_of(piece)).collect(),
+            stack: self.stack.clone(),
+            axis: self.axis,
+            rows: self.rows,
+            turns: if self.uses(Engine::Simdgroup) { 1 } else { 2 },
+            splits: self.products().map(|product| product.engine.most_splits()).max().unwrap_or(1),
+        };
+        products::expand(definition.scope(), table, list, pieces, grid);
     }
 }
 
@@ -181,6 +210,7 @@ impl Kernel for Products {
 struct Grid {
     /// For each piece.
     cubes: Vec<usize>,
+    stack: Stack,
     axis: Rows,
     rows: usize,
     turns: usize,
@@ -188,22 +218,45 @@ struct Grid {
 }
 
 #[cube]
-fn products(table: &Table, pieces: &mut Sequence<Piece>, #[comptime] grid: Grid) {
-    let (rows, first_row) = (table.rows(grid.axis), CUBE_POS_X as usize * grid.rows);
+fn products(table: &Table, list: &Array<u32>, pieces: &mut Sequence<Piece>, #[comptime] grid: Grid) {
+    let (selection, slots) = (comptime![grid.stack.selection], comptime![grid.stack.slots]);
+    let (first_matrix, list) = (comptime![grid.stack.part.start], list.slice(0usize, UNMEASURED));
+    let (rows, first_row, depth) = (table.rows(grid.axis), CUBE_POS_X as usize * grid.rows, CUBE_POS_Z as usize);
     if first_row >= rows {
         terminate!();
     }
-    let (cube, one) = (CUBE_POS_Y as usize, table.one());
-    let work = Workspace::new(grid.turns);
+    if comptime![selection == Selection::Listed] {
+        let (start, end) = (list[2 * (first_matrix + depth)] as usize, list[2 * (first_matrix + depth) + 1] as usize);
+        for first in range_stepped(start + first_row, end, CUBE_COUNT_X as usize * grid.rows) {
+            let block = Block { matrix: depth, first, more: end - 1 - first, list, selection, slots };
+            multiply(pieces, &block, table.one(), comptime![grid.clone()]);
+        }
+    } else if comptime![selection == Selection::Named] {
+        let first = first_row * slots + depth;
+        let matrix = (list[first] as usize).min(comptime![grid.stack.matrices - 1]) - first_matrix;
+        if matrix < comptime![grid.stack.part.len()] {
+            multiply(pieces, &Block { matrix, first, more: 0usize, list, selection, slots }, table.one(), grid);
+        }
+    } else {
+        let matrix = if comptime![slots == 1] { 0usize.runtime() } else { depth };
+        let (first, more) = (first_row * slots + first_matrix + matrix, rows - 1 - first_row);
+        multiply(pieces, &Block { matrix, first, more, list, selection, slots }, table.one(), grid);
+    }
+}
+
+/// This cube's outputs, for one block of rows.
+#[cube]
+fn multiply(pieces: &mut Sequence<Piece>, block: &Block, one: f32, #[comptime] grid: Grid) {
+    let (cube, work) = (CUBE_POS_Y as usize, Workspace::new(grid.turns));
     let mut board = SharedMemory::<f32>::new(comptime![grid.splits * grid.rows * TILE]);
     #[unroll]
     for index in 0..pieces.len() {
         let first = comptime![grid.cubes[..index].iter().sum::<usize>()];
         if cube - first < comptime![grid.cubes[index]] {
             if comptime![grid.rows == many::ROWS] {
-                many::block(pieces.index_mut(index), cube - first, first_row, rows - 1, one, &work);
+                many::tiles(pieces.index_mut(index), cube - first, block, one, &work);
             } else {
-                few::tile(pieces.index_mut(index), cube - first, first_row, rows - 1, one, &mut board, grid.rows);
+                few::tile(pieces.index_mut(index), cube - first, block, one, &mut board, grid.rows);
             }
         }
     }

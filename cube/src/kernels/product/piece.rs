@@ -6,6 +6,7 @@ use tensorweld_devices::Access;
 use tensorweld_graph::Rows;
 
 use super::activations::Stage;
+use super::block::Block;
 use super::matrix::Matrix;
 use super::{PieceSpec, ProductSpec};
 use crate::definition::{Definition, Quad};
@@ -24,8 +25,9 @@ pub(crate) struct Product {
 #[cube]
 impl Product {
     /// A stage of the input, where it lies.
-    pub fn stage(&self, first_row: usize, last_row: usize, index: usize) -> Stage {
-        Stage { quads: view::<u32>(&self.input), first_row, last_row, index, stages: comptime![self.spec.stages] }
+    pub fn stage(&self, block: &Block, index: usize) -> Stage {
+        let (uses, stages) = (comptime![self.spec.uses], comptime![self.spec.stages]);
+        Stage { quads: view::<u32>(&self.input), block: block.clone(), index, uses, stages }
     }
 }
 
@@ -67,7 +69,7 @@ impl Piece {
 impl Piece {
     /// Stores the epilogue of one total of each product, unless `output` is past the piece's end.
     pub fn finish(&mut self, totals: Sequence<f32>, row: usize, output: usize) {
-        let width = comptime![self.epilogue.inputs[0].width()];
+        let width = comptime![self.epilogue.inputs[0].shape.last()];
         let column = self.first_output + output;
         if column < comptime![width.min(self.first_output + self.tiles * TILE)] {
             let mut values = totals;

@@ -8,13 +8,13 @@ use tensorweld_graph::{Primitive, Rows};
 use super::schedule::{Operand, Schedule};
 use crate::definition::Quad;
 use crate::kernels::math::elementwise;
-use crate::kernels::quads::pick;
-use crate::kernels::team::Teams;
+use crate::kernels::quads::{filled, pick};
+use crate::kernels::team::{Teams, combine, identity};
 
 /// The values of one row.
 #[derive(CubeType)]
 pub(super) struct Values {
-    pub inputs: Sequence<Array<Quad<f32>>>,
+    pub inputs: Sequence<Array<Quad<u32>>>,
     pub staged: SliceMut<f32>,
     pub row: usize,
     pub teams: Teams,
@@ -54,7 +54,7 @@ pub(super) fn elements(
         let quad = values.inputs[value][index / 4];
         #[unroll]
         for lane in 0..lanes {
-            run.push(if comptime![lanes == 1] { pick::<f32>(quad, index % 4) } else { quad[lane] });
+            run.push(f32::reinterpret(if comptime![lanes == 1] { pick::<u32>(quad, index % 4) } else { quad[lane] }));
         }
     } else if comptime![is_ready && schedule.offset(value).is_some()] {
         #[unroll]
@@ -67,6 +67,35 @@ pub(super) fn elements(
         #[unroll]
         for lane in 0..lanes {
             run.push(joined[lane]);
+        }
+    } else if comptime![primitive == Some(Primitive::Gather)] {
+        let (source, indices) = (comptime![schedule.arguments(value)[0]], comptime![schedule.arguments(value)[1]]);
+        let quad = values.inputs[indices][(values.row * width + at) / 4];
+        #[unroll]
+        for lane in 0..lanes {
+            let index = pick::<u32>(quad, (values.row * width + at + lane) % 4) as usize;
+            run.push(elements(values, index.min(comptime![schedule.width(source) - 1]), source, 1usize, true)[0]);
+        }
+    } else if comptime![schedule.short_reduction(value).is_some()] {
+        let short = comptime![schedule.short_reduction(value).unwrap()];
+        let (source, mut folded) =
+            (comptime![schedule.arguments(value)[0]], filled::<f32>(comptime![identity(short.reduction)], lanes));
+        for nth in 0..short.along {
+            let terms = elements(
+                values,
+                (at / short.after * short.along + nth) * short.after + at % short.after,
+                source,
+                lanes,
+                true,
+            );
+            #[unroll]
+            for lane in 0..lanes {
+                folded[lane] = combine(folded[lane], terms[lane], short.reduction);
+            }
+        }
+        #[unroll]
+        for lane in 0..lanes {
+            run.push(folded[lane]);
         }
     } else if comptime![primitive == Some(Primitive::PairSwap)] {
         let from = if comptime![lanes == 1] { at ^ 1 } else { at };

@@ -20,7 +20,7 @@ use tensorweld_graph::{DType, Primitive, Result, Rows};
 
 use super::product::interleaves;
 use super::table::Table;
-use super::team::Teams;
+use super::team::{Teams, device_barrier};
 use crate::definition::{Definition, Kernel};
 
 /// Its buffers are the table, the inputs, the results and, if it needs any, scratch.
@@ -102,7 +102,7 @@ impl Kernel for RowProgram {
 
         for (value, offset) in schedule.staged() {
             match schedule.primitive(value) {
-                Some(Primitive::Reduce { reduction, axis }) => {
+                Some(Primitive::Reduce { reduction, axis }) if schedule.short_reduction(value).is_none() => {
                     let operand = schedule.arguments(value)[0];
                     let lengths = schedule.types[operand].shape.around(axis);
                     reduce::reduce::expand(scope, values.clone(), operand, lengths, reduction, offset);
@@ -133,7 +133,8 @@ fn own_scratch(scratch: &mut Array<f32>, #[comptime] floats: usize) -> SliceMut<
 #[cube]
 fn barrier(#[comptime] for_device_memory: bool) {
     if for_device_memory {
-        sync_storage();
+        device_barrier();
+    } else {
+        sync_cube();
     }
-    sync_cube();
 }

@@ -6,7 +6,7 @@ use tensorweld_graph::Reduction;
 use super::elements::{Values, elements};
 use crate::definition::UNITS;
 use crate::kernels::quads::filled;
-use crate::kernels::team::combine;
+use crate::kernels::team::{combine, identity};
 
 /// A team this wide reads a whole line of the cache at once.
 const NARROWEST_TEAM: usize = 8;
@@ -30,7 +30,7 @@ pub(super) fn reduce(
     let runs = comptime![along / lanes];
     let team = comptime![(UNITS / results.next_power_of_two()).max(NARROWEST_TEAM).min(runs.next_power_of_two())];
     let (turns, member) = (comptime![runs.div_ceil(team)], UNIT_POS_X as usize % team);
-    let identity = comptime![if reduction == Reduction::Sum { 0.0 } else { f32::MIN }];
+    let identity = comptime![identity(reduction)];
 
     for round in 0..comptime![results.div_ceil(UNITS / team)] {
         let own = round * comptime![UNITS / team] + UNIT_POS_X as usize / team;

@@ -1,13 +1,15 @@
 //! Decides which values of a row program are staged, and where each element's operands lie.
 
 use tensorweld_codegen::Program;
-use tensorweld_graph::{DType, Primitive, Result, Shape, Type, ensure};
+use tensorweld_graph::{DType, Primitive, Reduction, Result, Shape, Type, Unary, ensure};
 
 use crate::definition::UNITS;
 use crate::weights::layout::{QUARTER, SPAN};
 
 /// A value is staged when more loads and operations than this lie behind each of its elements.
 const MOST_INLINED: usize = 48;
+/// A reduction over no more runs of whole quads than this is a loop in each unit.
+const MOST_LOOPED: usize = 16;
 /// A unit keeps its share of a Hadamard block in registers.
 const LARGEST_BLOCK: usize = 1 << 15;
 
@@ -29,7 +31,8 @@ impl Schedule {
             let (value, cost) = (costs.len(), 1 + instruction.arguments.iter().map(|&it| costs[it]).sum::<usize>());
             let mut users = program.instructions.iter().filter(|user| user.arguments.contains(&value));
             let staged = match instruction.primitive {
-                Primitive::Reduce { .. } => true,
+                Primitive::Reduce { .. } if schedule.short_reduction(value).is_none() => true,
+                Primitive::Unary(Unary::Sin | Unary::Cos) => users.next().is_some(),
                 Primitive::Hadamard { block } => {
                     ensure!(block <= LARGEST_BLOCK, "no GPU kernel rotates blocks of {block}; use --device cpu");
                     users.any(|user| user.ty.dtype == DType::F32)
@@ -45,7 +48,7 @@ impl Schedule {
                 schedule.offsets[value] = Some(schedule.staged_floats);
                 schedule.staged_floats += instruction.ty.width();
             }
-            costs.push(if staged { 1 } else { cost });
+            costs.push(if staged { 1 } else { cost * schedule.short_reduction(value).map_or(1, |_| 2) });
         }
         Ok(schedule)
     }
@@ -72,15 +75,26 @@ impl Schedule {
         &self.program.instructions[value - self.program.inputs.len()].arguments
     }
 
+    /// A reduction whose results are each summed in order, where they are wanted.
+    pub fn short_reduction(&self, value: usize) -> Option<ShortReduction> {
+        let Some(Primitive::Reduce { reduction, axis }) = self.primitive(value) else { return None };
+        let [_, along, after] = self.types[self.arguments(value)[0]].shape.around(axis);
+        (along <= MOST_LOOPED && after.is_multiple_of(4)).then_some(ShortReduction { reduction, along, after })
+    }
+
     /// How strips of a value are made. Unless it `is_ready`, they are what stages it.
     pub fn strips(&self, value: usize, is_ready: bool) -> Strips {
-        let width = self.width(value);
+        let (width, run) = (self.width(value), self.width(value).next_multiple_of(4));
+        let plain = Strips { source: value, is_ready, block: 1, width, run, padded_run: run };
         match self.primitive(value) {
-            Some(Primitive::Quantise { .. }) => self.strips(self.arguments(value)[0], true),
-            Some(Primitive::Hadamard { block }) if !is_ready || self.offset(value).is_none() => {
-                Strips { source: self.arguments(value)[0], is_ready: true, block, width }
+            Some(Primitive::Quantise { .. }) => {
+                let run = self.types[value].shape.last();
+                Strips { run, padded_run: run.next_multiple_of(SPAN), ..self.strips(self.arguments(value)[0], true) }
             }
-            _ => Strips { source: value, is_ready, block: 1, width },
+            Some(Primitive::Hadamard { block }) if !is_ready || self.offset(value).is_none() => {
+                Strips { source: self.arguments(value)[0], is_ready: true, block, ..plain }
+            }
+            _ => plain,
         }
     }
 
@@ -127,6 +141,13 @@ fn broadcast(own: Shape, shape: Shape) -> Vec<(usize, usize)> {
     shape.padded().into_iter().zip(strides.map(|(length, stride)| if length == 1 { 0 } else { stride })).collect()
 }
 
+#[derive(Debug, Clone, Copy)]
+pub(super) struct ShortReduction {
+    pub reduction: Reduction,
+    pub along: usize,
+    pub after: usize,
+}
+
 /// A value's strips: the elements of `source`, rotated in blocks.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Strips {
@@ -135,6 +156,9 @@ pub(super) struct Strips {
     pub is_ready: bool,
     pub block: usize,
     pub width: usize,
+    /// In the strips, each `run` elements take the room of `padded_run`.
+    pub run: usize,
+    pub padded_run: usize,
 }
 
 impl Strips {
@@ -144,7 +168,11 @@ impl Strips {
     }
 
     pub fn count(self) -> usize {
-        self.width.div_ceil(4 * UNITS * self.layers())
+        self.padded_width().div_ceil(4 * UNITS * self.layers())
+    }
+
+    pub fn padded_width(self) -> usize {
+        self.width.div_ceil(self.run) * self.padded_run
     }
 }
 

@@ -19,11 +19,16 @@ fn own_quad(strip: usize, #[comptime] layer: usize, #[comptime] strips: Strips) 
 /// This unit's quads of a strip. Those past the row's end mean nothing.
 #[cube]
 fn make(values: &Values, strip: usize, #[comptime] strips: Strips) -> Array<Quad<f32>> {
-    let (layers, last) = (comptime![strips.layers()], comptime![(strips.width - 1) / 4]);
+    let (layers, last) = (comptime![strips.layers()], comptime![strips.padded_width() - 4]);
     let mut quads = Array::<Quad<f32>>::new(layers);
     #[unroll]
     for layer in 0..layers {
-        let at = 4 * own_quad(strip, layer, strips).min(last);
+        let padded = (4 * own_quad(strip, layer, strips)).min(last);
+        let at = if comptime![strips.run == strips.padded_run] {
+            padded
+        } else {
+            padded / strips.padded_run * strips.run + (padded % strips.padded_run).min(strips.run - 4)
+        };
         let run = elements(values, at, comptime![strips.source], 4usize, comptime![strips.is_ready]);
         quads[layer] = quad::<f32>(run[0], run[1], run[2], run[3]);
     }
@@ -130,7 +135,7 @@ pub(super) fn write_quads(
     }
 }
 
-/// Quantises into the stages that products read. The last stage is padded with zeros.
+/// Quantises into the stages that products read. Along the last axis, the last stage is padded with zeros.
 #[cube]
 pub(super) fn write_int8(
     values: &Values,
@@ -140,7 +145,7 @@ pub(super) fn write_int8(
     #[comptime] group: usize,
     #[comptime] interleaved: bool,
 ) {
-    let (spans, span_quads) = (comptime![strips.width.div_ceil(SPAN)], comptime![SPAN / 4]);
+    let (spans, span_quads) = (comptime![strips.padded_width() / SPAN], comptime![SPAN / 4]);
     let nth = UNIT_POS_X as usize % span_quads;
     let word = if interleaved { nth % SLOTS / 2 * SLOTS + nth / SLOTS * 2 + nth % 2 } else { nth };
     for strip in range_stepped(first_strip(earlier), comptime![strips.count()], CUBE_COUNT_Y as usize) {
@@ -148,7 +153,7 @@ pub(super) fn write_int8(
         #[unroll]
         for layer in 0..comptime![strips.layers()] {
             let at = own_quad(strip, layer, strips);
-            let x = select(at < comptime![strips.width / 4], quads[layer], Quad::new(0.0f32));
+            let x = select(4 * at % strips.padded_run < strips.run, quads[layer], Quad::new(0.0f32));
             let peak = values.teams.fold(magnitude(x), comptime![group / 4], comptime![Reduction::Max]);
             let codes = Quad::<u32>::reinterpret(Quad::<i32>::cast_from((x * Quad::new(127.0 / peak)).round()));
             if at < comptime![spans * span_quads] {
