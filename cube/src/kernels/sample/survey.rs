@@ -75,5 +75,5 @@ fn tame(logit: f32) -> f32 {
     let bits = u32::reinterpret(logit);
     let stand_in = select(bits == 0xff80_0000u32, -2.0f32, 2.0f32) * LARGEST_LOGIT;
     let finite = (bits & 0x7fff_ffffu32) < 0x7f80_0000u32;
-    select(finite, logit.min(LARGEST_LOGIT).max(comptime![-LARGEST_LOGIT]), stand_in)
+    select(finite, logit.clamp(comptime![-LARGEST_LOGIT], LARGEST_LOGIT), stand_in)
 }
