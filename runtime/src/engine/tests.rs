@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
+use tensorweld_devices::{Language, Target};
 
 use super::*;
 use crate::Device;
@@ -111,6 +112,8 @@ fn a_model_with_a_mutated_header_is_refused_or_runs() {
             edits.iter().for_each(|&(at, value)| file[at..at + 4].copy_from_slice(&value.to_le_bytes()));
             std::fs::write(&path, file).unwrap();
             let run = || -> Result<bool> {
+                // `auto` sizes a model for a GPU first, which may refuse it but must not panic.
+                _ = Blueprint::new(&Checkpoint::open(&path)?, &on_cpu())?.demand(Target::typical(Language::Cuda));
                 let mut engine = load_with(&path, &on_cpu())?;
                 let (mut sequence, vocabulary) = (engine.open(), engine.vocabulary());
                 Ok(feed(&mut engine, &mut sequence, &[0, 0], Logits::Last)?.len() == vocabulary)
