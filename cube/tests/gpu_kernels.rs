@@ -1,7 +1,7 @@
 //! Every GPU kernel, on every adapter at hand, against the reference.
 
-use tensorweld_codegen::fuse;
 use tensorweld_codegen::testing::{Check, SCHEDULES, Tensors, VOCABULARY, rows, suite};
+use tensorweld_codegen::{Rounding, fuse};
 use tensorweld_cube::{Compiled, Settings};
 use tensorweld_devices::{Language, Target, testing};
 use tensorweld_formats::Format;
@@ -9,7 +9,7 @@ use tensorweld_formats::Format;
 /// Each is accurate, and its bits depend on neither the schedule nor a batch mate, on devices limited by `limit`.
 fn pass_within(checks: Vec<Check>, limit: impl Fn(Target) -> Target) {
     for adapter in testing::adapters() {
-        for check in checks.iter().filter(|check| check.formats().all(|format| format <= Format::Q1_0)) {
+        for check in &checks {
             let settings = Settings { target: limit(adapter.target), batch: 512, context: 320, cache: check.cache };
             let compiled = Compiled::new(fuse(check.case.lowered(check.rounding)), settings).unwrap();
             let loaded = compiled.load(adapter.open().unwrap(), &check.case.checkpoint, &|_| {});
@@ -33,12 +33,18 @@ fn lookups_match_in_every_format() {
 
 #[test]
 fn products_match_in_every_format() {
-    pass(suite::products());
+    // Float activations meet the weights that lookups give, so one format of each kind of scale is enough for them.
+    let kinds = [Format::PQ2_0, Format::Q2_K, Format::IQ3_XXS];
+    let wanted = |check: &Check| {
+        check.rounding == Rounding::Int8 || check.formats().all(|format| format.is_float() || kinds.contains(&format))
+    };
+    pass(suite::products().into_iter().filter(wanted).collect());
 }
 
 #[test]
 fn the_largest_codes_and_activations_do_not_saturate() {
-    pass(suite::extremes());
+    // Sums have 32 bits whatever the format, so the widest codes are the only risk.
+    pass(suite::extremes().into_iter().filter(|check| check.formats().any(|format| format == Format::Q8_0)).collect());
 }
 
 #[test]

@@ -6,13 +6,14 @@ use cubecl::prelude::*;
 use tensorweld_devices::Access;
 use tensorweld_graph::Rows;
 
-use super::product::matrix::{Matrix, Spot, bytes_as_floats};
+use super::product::matrix::{Matrix, Spot};
+use super::product::scales::Terms;
 use super::table::Table;
-use crate::definition::{Definition, Kernel, Quad, UNITS};
-use crate::weights::layout::{Layout, PAIRS, SLOTS, SPAN, TILE};
+use crate::definition::{Definition, Kernel, UNITS};
+use crate::weights::layout::{Layout, PAIRS, QUARTER, SLOTS, SPAN, TILE};
 
 /// Looks up the ids that fall in some tiles of a matrix. It reads the layout that products read, so that a tied head
-/// is stored once. Its buffers are the table, the ids, the codes, the scales and the result.
+/// is stored once. Its buffers are the table, the ids, the matrix's and the result.
 #[derive(Debug, Clone)]
 pub(crate) struct Embed {
     pub layout: Layout,
@@ -65,10 +66,21 @@ fn embed(table: &Table, ids: &Array<u32>, matrix: &Matrix, to: &mut Array<f32>, 
             let (first, second) = matrix.floats(spot, quarter, slot);
             select(is_first, first, second)
         } else {
-            let word = matrix.scale_word(spot, within / comptime![layout.format.block_weights()]);
-            let scale = select(is_first, matrix.scale(word, 0usize), matrix.scale(word, 1usize));
-            let codes = select(is_first, quads[comptime![2 * slot]], quads[comptime![2 * slot + 1]]);
-            bytes_as_floats(codes) * Quad::new(scale)
+            let (group, scaling) = (within / QUARTER, comptime![layout.scheme().scaling]);
+            let (words, mut parts) = (matrix.load_group_scales(spot, group), Sequence::<Terms>::new());
+            #[unroll]
+            for part in 0..comptime![scaling.parts()] {
+                let (first, second) = (
+                    matrix.terms(&words, 0usize, group, part, 0usize),
+                    matrix.terms(&words, 0usize, group, part, 1usize),
+                );
+                parts.push(first.or(second, is_first));
+            }
+            let terms = parts[0].or(parts[comptime![scaling.parts() - 1]], within % QUARTER < QUARTER / 2);
+            terms.weights(
+                select(is_first, quads[comptime![2 * slot]], quads[comptime![2 * slot + 1]]),
+                scaling.has_offset,
+            )
         };
         #[unroll]
         for lane in 0..4usize {

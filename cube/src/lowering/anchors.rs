@@ -77,8 +77,8 @@ impl Lowering<'_> {
         let part = |first: usize| {
             let tiles = first..stored.tiles.min(first + stored.part_tiles);
             let kernel = Embed { layout: stored.layout, tiles, axis: step.rows };
-            let ([codes, scales], cubes) = (stored.tail(first).map(Operand::Stored), kernel.cubes());
-            let operands = vec![Operand::Value(step.reads[0]), codes, scales, Operand::Value(step.writes[0])];
+            let ([ids, result], cubes) = ([step.reads[0], step.writes[0]].map(Operand::Value), kernel.cubes());
+            let operands = [ids].into_iter().chain(stored.places(first).map(Operand::Stored)).chain([result]).collect();
             self.launch(kernel, step, operands, cubes)
         };
         (0..stored.tiles).step_by(stored.part_tiles).map(part).collect()

@@ -98,7 +98,7 @@ impl Lowering<'_> {
             let mut operands = Vec::new();
             for product in &unit.products {
                 operands.push(Operand::Value(step.reads[product.input]));
-                operands.extend(self.stored(product).tail(first).map(Operand::Stored));
+                operands.extend(self.stored(product).places(first).map(Operand::Stored));
             }
             operands.extend(unit.operands.iter().map(|&read| step.reads[read]).chain([result]).map(Operand::Value));
             let (products, epilogue) = (unit.products.iter().map(spec).collect(), unit.epilogue.clone());

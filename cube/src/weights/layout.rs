@@ -5,29 +5,18 @@
 //! go from memory to the instruction without passing through shared memory.
 //!
 //! The unit's 16 quads of weights are numbered `2 · slot + half`, where `half` picks one of the pair. Codes are
-//! packed so that a shift and a mask give a quad as four signed bytes. Scales lie in a plane of their own, a pair's in
-//! one word.
+//! packed so that a shift and a mask give a quad as four signed bytes. Scales lie in a plane of their own, where each
+//! word has a halfword for both outputs of a pair.
 
 use tensorweld_formats::Format;
+
+use super::scheme::Scheme;
 
 pub(crate) const TILE: usize = 16;
 pub(crate) const PAIRS: usize = TILE / 2;
 pub(crate) const SPAN: usize = 128;
 pub(crate) const QUARTER: usize = SPAN / 4;
 pub(crate) const SLOTS: usize = QUARTER / 4;
-
-/// How a format's weights are packed into words.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Packing {
-    /// Two's complement fields of this many bits. A word's first quad is in the top bits of its bytes.
-    Fields(usize),
-    /// One bit, set for −1.
-    Signs,
-    /// Five digits to a byte, as a fraction of 256. The 16th quad is a byte of two-bit digits beside the scales.
-    BaseThree,
-    /// Floats of this many bytes.
-    Floats(usize),
-}
 
 /// The layout of a matrix of any height.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -39,27 +28,8 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    pub fn packing(self) -> Packing {
-        match self.format {
-            Format::F32 | Format::F16 | Format::BF16 => Packing::Floats(self.format.block_bytes()),
-            Format::Q8_0 => Packing::Fields(8),
-            Format::Q4_0 => Packing::Fields(4),
-            Format::PQ2_0 | Format::Q2_0 | Format::Q2_0Legacy => Packing::Fields(2),
-            Format::PTQ1_0 => Packing::BaseThree,
-            Format::Q1_0 => Packing::Signs,
-            other => unreachable!("the store refuses {other}"),
-        }
-    }
-
-    /// What an unpacked byte is worth, in units of its block's scale. A power of two, so it costs no accuracy.
-    pub fn byte_value(self) -> f32 {
-        match self.packing() {
-            // Levels −1 to 2 fit two signed bits once they are negated.
-            Packing::Fields(2) => -1.0 / 64.0,
-            Packing::Fields(4) => 1.0 / 16.0,
-            Packing::Signs => 1.0 / 64.0,
-            _ => 1.0,
-        }
+    pub fn scheme(self) -> Scheme {
+        Scheme::of(self.format)
     }
 
     /// The last span is padded with zeros.
@@ -69,20 +39,16 @@ impl Layout {
 
     /// The words of codes that a unit takes.
     pub fn unit_words(self) -> usize {
-        match self.packing() {
-            Packing::Fields(bits) => 2 * bits,
-            Packing::Signs => 2,
-            Packing::BaseThree => 3,
-            Packing::Floats(bytes) => 16 * bytes,
-        }
+        self.scheme().packing.unit_words()
     }
 
-    /// Where a unit's word lies among those of its tile and span. Memory is read in quads of words, with neighbouring
-    /// pairs side by side. A unit with fewer than four words shares its quads with the other quarters.
-    pub fn word_at(self, pair: usize, quarter: usize, word: usize) -> usize {
-        match self.unit_words() {
-            ..4 => 4 * (word * PAIRS + pair) + quarter,
-            _ => 4 * ((word / 4 * 4 + quarter) * PAIRS + pair) + word % 4,
+    /// Where one of a unit's `words` lies among those of its tile and span. Memory is read in quads of words, with
+    /// neighbouring pairs side by side. Words that do not fill a quad share one with the other quarters.
+    pub fn word_at(words: usize, pair: usize, quarter: usize, word: usize) -> usize {
+        if word / 4 < words / 4 {
+            4 * ((word / 4 * 4 + quarter) * PAIRS + pair) + word % 4
+        } else {
+            4 * (word * PAIRS + pair) + quarter
         }
     }
 
@@ -91,23 +57,67 @@ impl Layout {
         if self.interleaved { slot / 2 * SLOTS + 2 * quarter + slot % 2 } else { quarter * SLOTS + slot }
     }
 
-    /// The scales of one output in a span.
-    pub fn blocks(self) -> usize {
-        if self.format.is_float() { 0 } else { SPAN / self.format.block_weights() }
+    pub fn scale_plane(self) -> ScalePlane {
+        let Scheme { packing, scaling, .. } = self.scheme();
+        let ([halves, shared], fields) =
+            (scaling.halves(), if packing.holds_scales() { 0 } else { scaling.field_halfwords() });
+        ScalePlane { shared, own: halves + fields, side: packing.side_bits() / 8 }
     }
 
-    /// The words in the plane of scales for one pair and span. They are [`PAIRS`] apart.
-    pub fn scale_words(self) -> usize {
-        self.blocks() + usize::from(self.packing() == Packing::BaseThree)
-    }
-
-    /// The words of codes, and of scales, for one tile and span.
-    pub fn span_words(self) -> [usize; 2] {
-        [4 * PAIRS * self.unit_words(), PAIRS * self.scale_words()]
+    /// The words that a unit holds for a span: its packed codes, and its scales.
+    pub fn loaded_words(self) -> [usize; 2] {
+        let (packing, plane) = (self.scheme().packing, self.scale_plane());
+        [
+            packing.unit_words() + usize::from(plane.side > 0),
+            plane.shared + plane.own + usize::from(packing.holds_scales()),
+        ]
     }
 
     /// The bytes of codes, and of scales, for one tile.
     pub fn tile_bytes(self) -> [usize; 2] {
-        self.span_words().map(|words| 4 * words * self.spans())
+        let ScalePlane { shared, own, side } = self.scale_plane();
+        let words = [4 * self.unit_words() * self.spans(), (own + side) * self.spans() + shared * self.spans() / 2];
+        words.map(|words| 4 * PAIRS * words)
+    }
+}
+
+/// A pair's words in a tile's plane of scales, which are [`PAIRS`] apart. Each two spans have the words that they share,
+/// and then each has its own scales and its side bits.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct ScalePlane {
+    pub shared: usize,
+    pub own: usize,
+    pub side: usize,
+}
+
+impl ScalePlane {
+    pub fn shared_at(self, span: usize) -> usize {
+        span / 2 * (self.shared + 2 * (self.own + self.side))
+    }
+
+    pub fn own_at(self, span: usize) -> usize {
+        self.shared_at(span) + self.shared + span % 2 * (self.own + self.side)
+    }
+
+    pub fn side_at(self, span: usize) -> usize {
+        self.own_at(span) + self.own
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn weights_take_the_room_that_they_took_in_the_file() {
+        for format in Format::ALL {
+            let bytes: usize = Layout { format, inputs: 256, interleaved: true }.tile_bytes().iter().sum();
+            let extra = match format {
+                Format::IQ1_S => 4,
+                Format::IQ1_M | Format::IQ4_XS => 2,
+                _ => 0,
+            };
+            assert_eq!(bytes, TILE * (format.row_bytes(256) + extra), "{format}");
+        }
     }
 }

@@ -1,13 +1,16 @@
 //! Where weights and constants go on the device, planned from headers, and their upload.
 
 pub(crate) mod layout;
+mod parse;
 mod repack;
+pub(crate) mod scheme;
 
 use std::collections::HashMap;
 use std::ops::Range;
 
 use layout::{Layout, TILE};
 use rayon::prelude::*;
+use scheme::codebook;
 use tensorweld_codegen::{Constants, Fused, Result, Work};
 use tensorweld_devices::{Binding, BufferId, Driver, Target};
 use tensorweld_formats::{Checkpoint, Format};
@@ -50,16 +53,22 @@ pub(crate) struct Stored {
     pub part_tiles: usize,
     /// The codes and the scales of each part.
     parts: Vec<[Place; 2]>,
+    codebook: Option<Place>,
 }
 
 impl Stored {
     /// The codes and the scales from a tile to the end of its part.
-    pub fn tail(&self, tile: usize) -> [Place; 2] {
+    fn tail(&self, tile: usize) -> [Place; 2] {
         let mut places = self.parts[tile / self.part_tiles].clone();
         for (place, bytes) in places.iter_mut().zip(self.layout.tile_bytes()) {
             place.bytes.start += tile % self.part_tiles * bytes;
         }
         places
+    }
+
+    /// What a kernel binds to read from a tile on.
+    pub fn places(&self, tile: usize) -> impl Iterator<Item = Place> + use<> {
+        self.tail(tile).into_iter().chain(self.codebook.clone())
     }
 }
 
@@ -70,12 +79,13 @@ pub(crate) struct Store {
     banks: Vec<usize>,
     matrices: HashMap<Weight, Stored>,
     constants: HashMap<NodeId, Place>,
+    codebooks: HashMap<Format, Place>,
 }
 
 impl Store {
     pub fn new(Fused { graph, steps }: &Fused, target: Target) -> tensorweld_graph::Result<Self> {
-        let (banks, matrices, constants) = Default::default();
-        let mut store = Self { limit: target.buffer_bytes, banks, matrices, constants };
+        let (banks, matrices, constants, codebooks) = Default::default();
+        let mut store = Self { limit: target.buffer_bytes, banks, matrices, constants, codebooks };
         let weight = |id: NodeId| graph[id].op.weight().expect("validation found a weight");
         // Products come first, so that a table which is also the head has the layout that they need.
         let mut tables = Vec::new();
@@ -120,8 +130,6 @@ impl Store {
         if self.matrices.contains_key(weight) {
             return Ok(());
         }
-        let Weight { tensor, format, .. } = weight;
-        ensure!(*format <= Format::Q1_0, "{tensor} is in {format}, which GPUs cannot read; use --device cpu");
         let [matrices, outputs, inputs] = weight.shape.padded();
         let (layout, tiles) = (Layout { format: weight.format, inputs, interleaved }, outputs.div_ceil(TILE));
         let (all, fitting) = (matrices * tiles, self.limit / layout.tile_bytes()[0]);
@@ -139,8 +147,18 @@ impl Store {
         );
         let sizes = (0..all).step_by(part_tiles).map(|first| part_tiles.min(all - first));
         let parts = sizes.map(|tiles| layout.tile_bytes().map(|bytes| self.place(tiles * bytes))).collect();
-        self.matrices.insert(weight.clone(), Stored { layout, matrices, tiles, part_tiles, parts });
+        let codebook = self.add_codebook(weight.format);
+        self.matrices.insert(weight.clone(), Stored { layout, matrices, tiles, part_tiles, parts, codebook });
         Ok(())
+    }
+
+    fn add_codebook(&mut self, format: Format) -> Option<Place> {
+        if !self.codebooks.contains_key(&format) {
+            let bytes = Some(codebook(format).len()).filter(|&bytes| bytes > 0)?;
+            let place = self.place(bytes);
+            self.codebooks.insert(format, place);
+        }
+        self.codebooks.get(&format).cloned()
     }
 
     /// Makes room for a shared value's floats.
@@ -172,6 +190,9 @@ impl Store {
         let mut write = |place: &Place, bytes: &[u8]| driver.write(banks[place.bank], place.bytes.start, bytes);
         for (&id, place) in &self.constants {
             write(place, bytemuck::cast_slice(constants.get(id))).map_err(failed)?;
+        }
+        for (&format, place) in &self.codebooks {
+            write(place, bytemuck::cast_slice(&codebook(format))).map_err(failed)?;
         }
 
         // In the order of their use, which is close to that of the file.

@@ -5,7 +5,8 @@
 use cubecl::prelude::*;
 
 use super::activations::Stage;
-use super::matrix::{Matrix, Spot, bytes_as_floats};
+use super::matrix::{Matrix, Spot};
+use super::scales::Terms;
 use crate::definition::Quad;
 use crate::intrinsics::dot_bytes;
 use crate::kernels::quads::{filled, pick};
@@ -45,11 +46,12 @@ pub(crate) fn add_dots(
     #[comptime] group: usize,
     #[comptime] unrolled: bool,
 ) {
-    let (rows, quarters) = (share.rows.len(), comptime![group / QUARTER]);
+    let (rows, quarters, size) = (share.rows.len(), comptime![group / QUARTER], share.size());
+    let parts = comptime![matrix.layout.scheme().scaling.parts()];
     let mut nth = 0usize;
     #[unroll(unrolled)]
     for _ in 0..comptime![SPAN / group] {
-        let mut dots = filled::<u32>(0u32, share.size());
+        let mut dots = filled::<u32>(0u32, comptime![parts * size]);
         let mut quarter = nth * quarters;
         #[unroll(unrolled)]
         for _ in 0..quarters {
@@ -65,7 +67,7 @@ pub(crate) fn add_dots(
                     let codes = x.quad(share.rows[row], 2 * quarter + part);
                     #[unroll]
                     for output in 0..comptime![2 * share.tiles.len()] {
-                        let at = comptime![output * rows + row];
+                        let at = comptime![part % parts * size + output * rows + row];
                         #[unroll]
                         for word in 0..4usize {
                             let quad = comptime![2 * (4 * part + word) + output % 2];
@@ -76,9 +78,9 @@ pub(crate) fn add_dots(
             }
             quarter += 1;
         }
-        let mut exact = Array::<f32>::new(share.size());
+        let mut exact = Array::<f32>::new(comptime![parts * size]);
         #[unroll]
-        for at in 0..share.size() {
+        for at in 0..comptime![parts * size] {
             exact[at] = i32::reinterpret(dots[at]) as f32;
         }
         fold_group(matrix, x, span, nth * quarters, share, &exact, sums);
@@ -86,7 +88,7 @@ pub(crate) fn add_dots(
     }
 }
 
-/// Folds in the integer sums of the group that starts at `quarter`.
+/// Folds in the integer sums, part after part, of the group that starts at `quarter`, each followed by its offset.
 #[cube]
 pub(crate) fn fold_group(
     matrix: &Matrix,
@@ -97,25 +99,53 @@ pub(crate) fn fold_group(
     exact: &Array<f32>,
     sums: &mut Array<f32>,
 ) {
-    let rows = share.rows.len();
-    let mut row_scales = Sequence::<f32>::new();
+    let (rows, size, scaling) = (share.rows.len(), share.size(), comptime![matrix.layout.scheme().scaling]);
+    let (mut row_scales, mut words) = (Sequence::<f32>::new(), Sequence::<Sequence<u32>>::new());
     #[unroll]
     for row in 0..rows {
         row_scales.push(pick::<f32>(x.scales(share.rows[row]), quarter));
     }
     #[unroll]
     for tile in 0..share.tiles.len() {
-        let word = matrix.scale_word(share.spot(tile, span), quarter * comptime![matrix.layout.blocks()] / 4);
+        words.push(matrix.load_group_scales(share.spot(tile, span), quarter));
+    }
+    #[unroll]
+    for part in 0..comptime![scaling.parts()] {
+        let mut plain = Sequence::<f32>::new();
         #[unroll]
-        for half in 0..2usize {
-            let scale = matrix.scale(word, half);
+        for row in 0..comptime![if scaling.has_offset { rows } else { 0 }] {
+            plain.push(
+                sum_of_codes(x, share.rows[row], 2 * quarter + part, comptime![scaling.run / 16]) * row_scales[row],
+            );
+        }
+        #[unroll]
+        for output in 0..comptime![2 * share.tiles.len()] {
+            let terms = matrix.terms(&words[comptime![output / 2]], 0usize, quarter, part, comptime![output % 2]);
             #[unroll]
             for row in 0..rows {
-                let at = comptime![(2 * tile + half) * rows + row];
-                sums[at] = fma(exact[at] * row_scales[row], scale, sums[at]);
+                let at = comptime![output * rows + row];
+                sums[at] = fma(exact[comptime![part * size + at]] * row_scales[row], terms.scale, sums[at]);
+                if comptime![scaling.has_offset] {
+                    sums[at] = fma(plain[row], terms.offset, sums[at]);
+                }
             }
         }
     }
+}
+
+/// The sum of some quads of a row's int8 values.
+#[cube]
+fn sum_of_codes(x: &Stage, row: usize, first: usize, #[comptime] quads: usize) -> f32 {
+    let mut sum = 0u32.runtime();
+    #[unroll]
+    for nth in 0..quads {
+        let codes = x.quad(row, first + nth);
+        #[unroll]
+        for word in 0..4usize {
+            sum = dot_bytes(0x0101_0101u32, codes[word], sum);
+        }
+    }
+    i32::reinterpret(sum) as f32
 }
 
 /// A quarter of a span in floats, with one FMA for each input in ascending order.
@@ -131,19 +161,28 @@ pub(crate) fn add_floats(
     let (span, quarter, tiles) = (stage / 4, stage % 4, share.tiles.len());
     let is_float = comptime![matrix.layout.format.is_float()];
     // As `[slot, tile, half]`. They move down after each slot, so that a rolled loop needs no index into registers.
-    let (mut codes, mut scales) = (Array::<u32>::new(comptime![2 * tiles * SLOTS]), Sequence::<f32>::new());
+    let (mut codes, mut scales) = (Array::<u32>::new(comptime![2 * tiles * SLOTS]), Sequence::<Terms>::new());
+    let scaling = comptime![matrix.layout.scheme().scaling];
     if comptime![!is_float] {
         #[unroll]
         for tile in 0..tiles {
             let spot = share.spot(tile, span);
             let quads = matrix.unpack(&matrix.load(spot, quarter));
-            let word = matrix.scale_word(spot, quarter * comptime![matrix.layout.blocks()] / 4);
+            let words = matrix.load_group_scales(spot, quarter);
             #[unroll]
             for nth in 0..comptime![2 * SLOTS] {
                 codes[comptime![2 * (nth / 2 * tiles + tile) + nth % 2]] = quads[nth];
             }
-            scales.push(matrix.scale(word, 0usize));
-            scales.push(matrix.scale(word, 1usize));
+            #[unroll]
+            for nth in 0..comptime![2 * scaling.parts()] {
+                scales.push(matrix.terms(
+                    &words,
+                    0usize,
+                    quarter,
+                    comptime![nth % scaling.parts()],
+                    comptime![nth / scaling.parts()],
+                ));
+            }
         }
     }
     let mut slot = 0usize;
@@ -160,7 +199,11 @@ pub(crate) fn add_floats(
         } else {
             #[unroll]
             for output in 0..comptime![2 * tiles] {
-                weights.push(bytes_as_floats(codes[output]) * Quad::new(scales[output]));
+                let (early, late) = (
+                    scales[comptime![output * scaling.parts()]],
+                    scales[comptime![(output + 1) * scaling.parts() - 1]],
+                );
+                weights.push(early.or(late, slot < SLOTS / 2).weights(codes[output], scaling.has_offset));
             }
             #[unroll]
             for at in 0..comptime![2 * tiles * (SLOTS - 1)] {

@@ -65,17 +65,19 @@ fn add_splits(product: &Product, tile: usize, block: &Block, board: &mut SharedM
         let rounds = comptime![length.div_ceil((WORDS_IN_FLIGHT / spec.layout.unit_words()).clamp(2, 6))];
         let together = comptime![length.div_ceil(rounds)];
         let end = (first + length).min(stages);
+        let is_even = comptime![stages == length * spec.engine.most_splits() && length == rounds * together];
         for round in 0..rounds {
             let start = first + round * together;
-            let mut loaded = Sequence::<Sequence<Sequence<u32>>>::new();
+            let (mut spans, mut loaded) = (Sequence::<usize>::new(), Sequence::<Sequence<Sequence<u32>>>::new());
             #[unroll]
             for nth in 0..together {
-                loaded.push(tensor_core::load(&product.matrix, (start + nth).min(end - 1), &share));
+                spans.push(if is_even { start + nth } else { (start + nth).min(end - 1) });
+                loaded.push(tensor_core::load(&product.matrix, spans[nth], &share));
             }
             #[unroll]
             for nth in 0..together {
-                let x = product.stage(block, (start + nth).min(end - 1));
-                tensor_core::add(&product.matrix, &loaded[nth], &x, start + nth < end, &share, &mut sums, spec.group);
+                let (x, wanted) = (product.stage(block, spans[nth]), is_even || start + nth < end);
+                tensor_core::add(&product.matrix, &loaded[nth], &x, wanted, &share, &mut sums, spec.group);
             }
         }
         post(&sums, &share, split, board, rows);

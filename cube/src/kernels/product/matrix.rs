@@ -1,4 +1,4 @@
-//! Reads a matrix in its [`Layout`], and unpacks it in registers.
+//! Reads a matrix in its [`Layout`].
 
 use cubecl::prelude::*;
 use tensorweld_devices::Access;
@@ -7,19 +7,35 @@ use tensorweld_formats::Format;
 use crate::definition::{Definition, Quad};
 use crate::intrinsics::unpack_half;
 use crate::kernels::quads::{pick, quad};
-use crate::weights::layout::{Layout, PAIRS, Packing, SLOTS};
+use crate::weights::layout::{Layout, PAIRS};
+use crate::weights::scheme::Packing;
 
 #[derive(CubeType)]
 pub(crate) struct Matrix {
     codes: Array<Quad<u32>>,
     scales: Array<u32>,
+    /// Its codebook, if that has entries of four bytes.
+    pub quad_points: Sequence<Array<u32>>,
+    /// Its codebook, if that has entries of eight.
+    pub long_points: Sequence<Array<Vector<u32, Const<2>>>>,
     #[cube(comptime)]
     pub layout: Layout,
 }
 
 impl Matrix {
+    /// Its buffers are the codes, the scales and any codebook.
     pub fn declare(definition: &mut Definition, layout: Layout) -> MatrixExpand {
-        MatrixExpand { codes: definition.buffer(Access::Constant), scales: definition.buffer(Access::Constant), layout }
+        let (codes, scales) = (definition.buffer(Access::Constant), definition.buffer(Access::Constant));
+        let entry_bytes = match layout.scheme().packing {
+            Packing::Levels => Some(4),
+            Packing::Points { width, .. } => Some(width),
+            _ => None,
+        };
+        let quad_points =
+            definition.sequence(entry_bytes.filter(|&bytes| bytes == 4), |it, _| it.buffer(Access::Constant));
+        let long_points =
+            definition.sequence(entry_bytes.filter(|&bytes| bytes == 8), |it, _| it.buffer(Access::Constant));
+        MatrixExpand { codes, scales, quad_points, long_points, layout }
     }
 }
 
@@ -38,63 +54,50 @@ impl Matrix {
         self.codes[(span * comptime![self.layout.unit_words()] + nth) * PAIRS + spot.pair]
     }
 
-    /// The word with a block's scale for both outputs.
-    pub fn scale_word(&self, spot: Spot, block: usize) -> u32 {
-        let span = spot.tile * comptime![self.layout.spans()] + spot.span;
-        self.scales[(span * comptime![self.layout.scale_words()] + block) * PAIRS + spot.pair]
-    }
-
-    /// What an unpacked byte of one output is worth.
-    pub fn scale(&self, word: u32, #[comptime] half: usize) -> f32 {
-        unpack_half(word, comptime![half as u32]) * comptime![self.layout.byte_value()]
-    }
-
-    /// A quarter's codes, still packed. Floats are read by [`Self::floats`] instead.
-    pub fn load(&self, spot: Spot, quarter: usize) -> Sequence<u32> {
-        let words = comptime![self.layout.unit_words()];
-        let mut packed = Sequence::<u32>::new();
-        if comptime![words < 4] {
-            #[unroll]
-            for word in 0..words {
-                packed.push(pick::<u32>(self.code_quad(spot, word), quarter));
-            }
+    /// One of a quarter's words.
+    pub fn code_word(&self, spot: Spot, quarter: usize, #[comptime] word: usize) -> u32 {
+        if comptime![word / 4 < self.layout.unit_words() / 4] {
+            self.code_quad(spot, comptime![word / 4 * 4] + quarter)[comptime![word % 4]]
         } else {
+            pick::<u32>(self.code_quad(spot, word), quarter)
+        }
+    }
+
+    /// A word of the pair's, counted through the tile's plane of scales.
+    pub fn scale_word(&self, spot: Spot, word: usize) -> u32 {
+        let tile_words = comptime![self.layout.tile_bytes()[1] / (4 * PAIRS)];
+        self.scales[(spot.tile * tile_words + word) * PAIRS + spot.pair]
+    }
+
+    /// One of the words there that belong to the span alone.
+    pub fn own_word(&self, spot: Spot, nth: usize) -> u32 {
+        let plane = comptime![self.layout.scale_plane()];
+        self.scale_word(spot, spot.span * comptime![plane.own + plane.side] + (spot.span / 2 + 1) * plane.shared + nth)
+    }
+
+    /// A quarter's codes, still packed, and then any bits of its own from beside the scales. Floats are read by
+    /// [`Self::floats`] instead.
+    pub fn load(&self, spot: Spot, quarter: usize) -> Sequence<u32> {
+        let (words, side_bits) =
+            (comptime![self.layout.unit_words()], comptime![self.layout.scheme().packing.side_bits()]);
+        let mut packed = Sequence::<u32>::new();
+        #[unroll]
+        for nth in 0..comptime![words / 4] {
+            let loaded = self.code_quad(spot, 4 * nth + quarter);
             #[unroll]
-            for nth in 0..comptime![words / 4] {
-                let loaded = self.code_quad(spot, 4 * nth + quarter);
-                #[unroll]
-                for word in 0..4usize {
-                    packed.push(loaded[word]);
-                }
+            for word in 0..4usize {
+                packed.push(loaded[word]);
             }
         }
-        if comptime![self.layout.packing() == Packing::BaseThree] {
-            packed.push(self.scale_word(spot, 1usize) >> (8 * quarter as u32));
+        #[unroll]
+        for word in comptime![words / 4 * 4]..words {
+            packed.push(self.code_word(spot, quarter, word));
+        }
+        if comptime![side_bits > 0] {
+            let (bit, own) = (quarter * side_bits, comptime![self.layout.scale_plane().own]);
+            packed.push(self.own_word(spot, own + bit / 32) >> (bit % 32) as u32);
         }
         packed
-    }
-
-    /// A quarter's 16 quads, as signed bytes.
-    pub fn unpack(&self, packed: &Sequence<u32>) -> Sequence<u32> {
-        let mut quads = Sequence::<u32>::new();
-        let packing = comptime![self.layout.packing()];
-        if comptime![packing == Packing::BaseThree] {
-            #[unroll]
-            for word in 0..3usize {
-                push_digits(packed[word], &mut quads);
-            }
-            let last = packed[3] & 0xff;
-            quads.push(less_one((last | last << 6 | last << 12 | last << 18) & 0x0303_0303));
-        } else {
-            let bits = comptime![if let Packing::Fields(bits) = packing { bits } else { 1 }];
-            let mask = comptime![u32::from_le_bytes([u8::MAX << (8 - bits); 4])];
-            let set = comptime![if packing == Packing::Signs { 0x4040_4040u32 } else { 0 }];
-            #[unroll]
-            for nth in 0..comptime![2 * SLOTS] {
-                quads.push((packed[comptime![nth * bits / 8]] << comptime![(nth * bits % 8) as u32]) & mask | set);
-            }
-        }
-        quads
     }
 
     /// One slot of a float matrix, for both outputs.
@@ -126,24 +129,4 @@ pub(crate) fn widen(a: u32, b: u32, #[comptime] format: Format) -> Quad<f32> {
 pub(crate) fn bytes_as_floats(word: u32) -> Quad<f32> {
     let raised = Quad::<i32>::reinterpret(quad::<u32>(word << 24, word << 16, word << 8, word));
     Quad::<f32>::cast_from(raised >> Quad::<i32>::new(24))
-}
-
-/// The five digits of each byte. Its first `n` digits are the whole part of the byte times `3ⁿ / 256`.
-#[cube]
-fn push_digits(word: u32, quads: &mut Sequence<u32>) {
-    let (even, odd) = (word & 0x00ff_00ff, (word >> 8) & 0x00ff_00ff);
-    let mut earlier = 0u32;
-    #[unroll]
-    for digit in 1..6u32 {
-        let power = comptime![3u32.pow(digit)];
-        let leading = ((even * power) >> 8) & 0x00ff_00ff | (odd * power) & 0xff00_ff00u32;
-        quads.push(less_one(leading - 3 * earlier));
-        earlier = leading;
-    }
-}
-
-/// Subtracts 1 from each byte, with no borrow between them.
-#[cube]
-fn less_one(digits: u32) -> u32 {
-    (digits + 0x7f7f_7f7f) ^ 0x8080_8080u32
 }

@@ -11,8 +11,10 @@ mod few;
 mod many;
 pub(crate) mod matrix;
 mod piece;
+pub(crate) mod scales;
 mod simdgroup;
 pub(crate) mod tensor_core;
+mod unpack;
 
 use std::ops::Range;
 
@@ -28,7 +30,7 @@ use tensorweld_graph::{DType, Rows, Type};
 use super::quads::UNMEASURED;
 use super::table::Table;
 use crate::definition::{Definition, Kernel, UNITS};
-use crate::weights::layout::{Layout, PAIRS, Packing, TILE};
+use crate::weights::layout::{Layout, PAIRS, TILE};
 
 /// The arithmetic of a product.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -66,7 +68,11 @@ impl ProductSpec {
     pub fn new(layout: Layout, input: Type, slots: usize, target: Target, bound: usize) -> Self {
         let (group, engine) = match (input.dtype, target.matrix) {
             (DType::Int8 { group }, Some(MatrixUnit::TensorCore)) => (group, Engine::TensorCore),
-            (DType::Int8 { group }, Some(MatrixUnit::Simdgroup)) if bound > Bounds::FEW => (group, Engine::Simdgroup),
+            (DType::Int8 { group }, Some(MatrixUnit::Simdgroup))
+                if bound > Bounds::FEW && layout.scheme().scaling.parts() == 1 =>
+            {
+                (group, Engine::Simdgroup)
+            }
             (DType::Int8 { group }, _) => (group, Engine::Dots),
             _ => (0, Engine::Floats),
         };
@@ -83,8 +89,7 @@ impl ProductSpec {
 
     /// The words that a tensor core's lane loads for a tile and span.
     fn lane_words(self) -> usize {
-        let codes = self.layout.unit_words() + usize::from(self.layout.packing() == Packing::BaseThree);
-        if self.engine == Engine::TensorCore { codes + self.layout.blocks() } else { 1 }
+        if self.engine == Engine::TensorCore { self.layout.loaded_words().iter().sum() } else { 1 }
     }
 }
 

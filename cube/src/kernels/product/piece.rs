@@ -45,7 +45,7 @@ pub(crate) struct Piece {
 }
 
 impl Piece {
-    /// Its buffers are each product's input, codes and scales, then the epilogue's other operands, then the result.
+    /// Its buffers are each product's input and matrix, then the epilogue's other operands, then the result.
     pub fn declare(definition: &mut Definition, spec: &PieceSpec) -> PieceExpand {
         let products = definition.sequence(&spec.products, |definition, &spec| ProductExpand {
             input: definition.buffer(Access::Read),

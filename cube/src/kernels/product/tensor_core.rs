@@ -10,7 +10,7 @@ use super::engines::Share;
 use super::matrix::Matrix;
 use crate::definition::Quad;
 use crate::kernels::quads::filled;
-use crate::weights::layout::QUARTER;
+use crate::weights::layout::{QUARTER, SLOTS};
 
 /// The rows of one instruction.
 pub(crate) const ROWS: usize = 8;
@@ -25,16 +25,15 @@ pub(crate) fn load(matrix: &Matrix, span: usize, share: &Share) -> Sequence<Sequ
     for tile in 0..share.tiles.len() {
         let spot = share.spot(tile, span);
         let mut words = matrix.load(spot, UNIT_POS_X as usize % 4);
-        #[unroll]
-        for block in 0..comptime![matrix.layout.blocks()] {
-            words.push(matrix.scale_word(spot, block));
-        }
+        matrix.load_scales(spot, &mut words);
         loaded.push(words);
     }
     loaded
 }
 
-/// Adds what [`load`] gave, unless `wanted` is false. A block's groups are folded first to last, and then the block.
+/// Adds what [`load`] gave, unless `wanted` is false.
+///
+/// The groups of activations in a run of weights are folded first to last, then the run, and then its offset.
 #[cube]
 pub(crate) fn add(
     matrix: &Matrix,
@@ -45,51 +44,90 @@ pub(crate) fn add(
     sums: &mut Array<f32>,
     #[comptime] group: usize,
 ) {
-    let (blocks, rows) = (comptime![matrix.layout.blocks()], share.rows.len());
-    let (steps, groups) = (comptime![group / QUARTER], comptime![matrix.layout.format.block_weights() / group]);
-    let mut weights = Sequence::<Sequence<u32>>::new();
+    let (scaling, rows, quarter) =
+        (comptime![matrix.layout.scheme().scaling], share.rows.len(), UNIT_POS_X as usize % 4);
+    let (steps, groups) = (comptime![group / QUARTER], comptime![scaling.run.div_ceil(group)]);
+    let (mut weights, mut ones) = (Sequence::<Sequence<u32>>::new(), Sequence::<u32>::new());
     #[unroll]
     for tile in 0..share.tiles.len() {
         weights.push(matrix.unpack(&loaded[tile]));
     }
     #[unroll]
+    for _ in 0..2 * SLOTS {
+        ones.push(0x0101_0101u32);
+    }
+    #[unroll]
     for eight in 0..comptime![rows / 2] {
         let own_row = share.rows[comptime![2 * eight]] / ROWS * ROWS + share.pair;
-        let (mut codes, mut row_scales) = (Sequence::<u32>::new(), Sequence::<Quad<f32>>::new());
+        let (mut quads, mut row_scales) = (Sequence::<Quad<u32>>::new(), Sequence::<Quad<f32>>::new());
         #[unroll]
-        for part in 0..2usize {
-            let quad = x.quad(own_row, UNIT_POS_X as usize % 4 * 2 + part);
-            #[unroll]
-            for word in 0..4usize {
-                codes.push(quad[word]);
-            }
-            row_scales.push(x.scales(share.rows[comptime![2 * eight + part]]));
+        for nth in 0..2usize {
+            quads.push(x.quad(own_row, 2 * quarter + nth));
+            row_scales.push(select(wanted, x.scales(share.rows[comptime![2 * eight + nth]]), Quad::new(0.0f32)));
         }
         #[unroll]
-        for nth in 0..comptime![share.tiles.len() * blocks] {
-            let (tile, block) = (comptime![nth / blocks], comptime![nth % blocks]);
-            let mut inner = Array::<f32>::new(4usize);
+        for part in 0..comptime![scaling.parts()] {
+            // The first 16 of each 32 inputs are in the first two quarters.
+            let (takes_part, mut codes) = (quarter / comptime![4 / scaling.parts()] == part, Sequence::<u32>::new());
             #[unroll]
-            for index in 0..groups {
-                let first = comptime![(block * groups + index) * steps];
-                let exact = multiply(&weights[tile], &codes, first, steps);
-                #[unroll]
-                for at in 0..4usize {
-                    let (half, scales) = (exact[comptime![at / 2]], row_scales[comptime![at % 2]]);
-                    let (sum, scale) = (half[comptime![at % 2]] as f32, scales[first]);
-                    inner[at] = if comptime![index == 0] { sum * scale } else { fma(sum, scale, inner[at]) };
-                }
+            for slot in 0..SLOTS {
+                let (quad, lane) = (quads[comptime![slot / 4]], comptime![slot % 4]);
+                codes.push(if comptime![scaling.parts() == 1] {
+                    quad[lane]
+                } else {
+                    select(takes_part, quad[lane], 0u32)
+                });
             }
-            let words = &loaded[tile];
-            let scale_at = comptime![words.len() - blocks + block];
-            let word = select(wanted, words[scale_at], 0u32);
             #[unroll]
-            for at in 0..4usize {
-                let sum = comptime![(2 * tile + at / 2) * rows + 2 * eight + at % 2];
-                sums[sum] = fma(inner[at], matrix.scale(word, comptime![at / 2]), sums[sum]);
+            for run in 0..comptime![4 / (groups * steps)] {
+                let first = comptime![run * groups * steps];
+                let plain =
+                    scaled_sums(&ones, &codes, &row_scales, first, comptime![usize::from(scaling.has_offset)], steps);
+                let words = comptime![matrix.layout.loaded_words()[0] + scaling.halves()[0] * first / 4];
+                #[unroll]
+                for tile in 0..share.tiles.len() {
+                    let inner = scaled_sums(&weights[tile], &codes, &row_scales, first, groups, steps);
+                    #[unroll]
+                    for half in 0..2usize {
+                        let terms = matrix.terms(&loaded[tile], words, first, part, half);
+                        #[unroll]
+                        for row in 0..2usize {
+                            let sum = comptime![(2 * tile + half) * rows + 2 * eight + row];
+                            sums[sum] = fma(inner[comptime![2 * half + row]], terms.scale, sums[sum]);
+                            if comptime![scaling.has_offset] {
+                                sums[sum] = fma(plain[row], terms.offset, sums[sum]);
+                            }
+                        }
+                    }
+                }
             }
         }
     }
+}
+
+/// `[half, row]`: the sums of some groups of `steps` times 32 inputs, each times its row's scale.
+#[cube]
+fn scaled_sums(
+    weights: &Sequence<u32>,
+    codes: &Sequence<u32>,
+    row_scales: &Sequence<Quad<f32>>,
+    #[comptime] first: usize,
+    #[comptime] groups: usize,
+    #[comptime] steps: usize,
+) -> Array<f32> {
+    let mut sums = Array::<f32>::new(4usize);
+    #[unroll]
+    for group in 0..groups {
+        let step = comptime![first + group * steps];
+        let exact = multiply(weights, codes, step, steps);
+        #[unroll]
+        for at in 0..4usize {
+            let (half, scales) = (exact[comptime![at / 2]], row_scales[comptime![at % 2]]);
+            let (sum, scale) = (half[comptime![at % 2]] as f32, scales[step]);
+            sums[at] = if comptime![group == 0] { sum * scale } else { fma(sum, scale, sums[at]) };
+        }
+    }
+    sums
 }
 
 /// The integer sums over some runs of 32 inputs, for each half of the pair.

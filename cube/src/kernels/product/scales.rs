@@ -1,0 +1,137 @@
+//! Loads a matrix's scales, and decodes those of a run.
+
+use cubecl::prelude::*;
+
+use super::matrix::{Matrix, MatrixExpand, Spot, bytes_as_floats};
+use crate::definition::Quad;
+use crate::intrinsics::unpack_half;
+use crate::weights::layout::QUARTER;
+use crate::weights::scheme::Coding;
+
+/// A run's weights are their bytes times `scale`, plus `offset` if the format has one.
+#[derive(CubeType, Clone, Copy)]
+pub(crate) struct Terms {
+    pub scale: f32,
+    pub offset: f32,
+}
+
+#[cube]
+impl Terms {
+    /// These terms if `condition` holds, and otherwise the other.
+    pub fn or(&self, other: Terms, condition: bool) -> Terms {
+        Terms {
+            scale: select(condition, self.scale, other.scale),
+            offset: select(condition, self.offset, other.offset),
+        }
+    }
+
+    /// The weights that four signed bytes stand for.
+    pub fn weights(&self, bytes: u32, #[comptime] has_offset: bool) -> Quad<f32> {
+        let (levels, scale) = (bytes_as_floats(bytes), Quad::new(self.scale));
+        if has_offset { fma(levels, scale, Quad::new(self.offset)) } else { levels * scale }
+    }
+}
+
+#[cube]
+impl Matrix {
+    /// Appends the words with a span's scales for both outputs: those that it shares, and then its own.
+    pub fn load_scales(&self, spot: Spot, words: &mut Sequence<u32>) {
+        let (scheme, plane) = (comptime![self.layout.scheme()], comptime![self.layout.scale_plane()]);
+        #[unroll]
+        for nth in 0..plane.shared {
+            words.push(self.scale_word(spot, spot.span / 2 * comptime![plane.shared_at(2)] + nth));
+        }
+        if comptime![scheme.packing.holds_scales()] {
+            let (size, mut fields) = (comptime![scheme.packing.unit_words() / 2], 0u32.runtime());
+            #[unroll]
+            for nth in 0..8usize {
+                let signs = self.code_word(spot, comptime![nth % 4], comptime![(nth / 4 + 1) * size - 1]);
+                fields |= signs >> 28 << comptime![4 * nth as u32];
+            }
+            words.push(fields);
+        }
+        #[unroll]
+        for nth in 0..plane.own {
+            words.push(self.own_word(spot, nth));
+        }
+    }
+
+    /// The same for only one group of 32 inputs, which spares loads where each block has its own halves.
+    pub fn load_group_scales(&self, spot: Spot, group: usize) -> Sequence<u32> {
+        let (scaling, mut words) = (comptime![self.layout.scheme().scaling], Sequence::<u32>::new());
+        if comptime![scaling.halves()[0] > 0] {
+            #[unroll]
+            for term in 0..comptime![scaling.terms()] {
+                words.push(
+                    self.own_word(spot, group / comptime![scaling.block / QUARTER] * comptime![scaling.terms()] + term),
+                );
+            }
+        } else {
+            self.load_scales(spot, &mut words);
+        }
+        words
+    }
+
+    /// The terms of one output, for one part of a group of 32 inputs. The words of its block start at `first`.
+    pub fn terms(
+        &self,
+        words: &Sequence<u32>,
+        #[comptime] first: usize,
+        group: usize,
+        #[comptime] part: usize,
+        #[comptime] half: usize,
+    ) -> Terms {
+        let scheme = comptime![self.layout.scheme()];
+        let scale = self.term(words, first, group, part, half, 0usize, comptime![scheme.byte_value]);
+        let offset = if comptime![scheme.scaling.has_offset] {
+            self.term(words, first, group, part, half, 1usize, 1.0f32)
+        } else {
+            scale
+        };
+        Terms { scale, offset }
+    }
+
+    #[allow(clippy::too_many_arguments, reason = "all but two are settled at compile time")]
+    fn term(
+        &self,
+        words: &Sequence<u32>,
+        #[comptime] first: usize,
+        group: usize,
+        #[comptime] part: usize,
+        #[comptime] half: usize,
+        #[comptime] term: usize,
+        #[comptime] factor: f32,
+    ) -> f32 {
+        let (scaling, mut value) = (comptime![self.layout.scheme().scaling], factor.runtime());
+        if comptime![scaling.block > 0] {
+            value *= unpack_half(words[comptime![first + term]], comptime![half as u32]);
+        }
+        if comptime![scaling.bits > 0] {
+            let bit = comptime![scaling.field_bit(term, part)];
+            let (at, shift) = (comptime![first + scaling.halves()[1] + bit / 16], comptime![16 * half as u32]);
+            let mut string = words[at] >> shift & 0xffff;
+            if comptime![scaling.bits > 4] {
+                string |= words[comptime![at + 1]] >> shift << 16;
+            }
+            let field =
+                string >> (comptime![bit % 16] + group * scaling.bits) as u32 & comptime![(1u32 << scaling.bits) - 1];
+            value *= decode(field, comptime![scaling.coding]);
+        }
+        value
+    }
+}
+
+#[cube]
+fn decode(field: u32, #[comptime] coding: Coding) -> f32 {
+    if comptime![coding == Coding::Odd] {
+        (2 * field + 1) as f32
+    } else if comptime![coding == Coding::Exponent] {
+        // The highest means NaN, which no quantiser writes.
+        f32::reinterpret(field.min(254) << 23)
+    } else if comptime![coding == Coding::SmallFloat] {
+        let (exponent, mantissa) = (field >> 3 & 15, field & 7);
+        (select(exponent == 0, mantissa, mantissa + 8) << (exponent.max(1) - 1)) as f32 / 512.0
+    } else {
+        field as f32 - comptime![if let Coding::Biased(bias) = coding { bias as f32 } else { 0.0 }]
+    }
+}

@@ -1,0 +1,147 @@
+//! Turns a unit's packed words into its 16 quads of signed bytes, in registers.
+
+use cubecl::prelude::*;
+
+use super::matrix::{Matrix, MatrixExpand};
+use crate::weights::layout::SLOTS;
+use crate::weights::scheme::{Packing, Signs};
+
+#[cube]
+impl Matrix {
+    /// `packed` begins with what [`Self::load`] gave.
+    pub fn unpack(&self, packed: &Sequence<u32>) -> Sequence<u32> {
+        let (packing, mut quads) = (comptime![self.layout.scheme().packing], Sequence::<u32>::new());
+        if comptime![packing == Packing::BaseThree] {
+            #[unroll]
+            for word in 0..3usize {
+                push_digits(packed[word], &mut quads);
+            }
+            let last = packed[3] & 0xff;
+            quads.push(less_one((last | last << 6 | last << 12 | last << 18) & 0x0303_0303));
+        } else if comptime![matches!(packing, Packing::Points { .. })] {
+            #[unroll]
+            for eight in 0..SLOTS / 2 {
+                let (first, second) =
+                    (self.eight_of_points(packed, eight, 0usize), self.eight_of_points(packed, eight, 1usize));
+                quads.push(first.0);
+                quads.push(second.0);
+                quads.push(first.1);
+                quads.push(second.1);
+            }
+        } else {
+            #[unroll]
+            for nth in 0..comptime![2 * SLOTS] {
+                quads.push(self.quad_of_fields(packed, nth));
+            }
+        }
+        quads
+    }
+
+    fn quad_of_fields(&self, packed: &Sequence<u32>, #[comptime] nth: usize) -> u32 {
+        let packing = comptime![self.layout.scheme().packing];
+        if comptime![packing == Packing::Levels] {
+            let bytes = packed[comptime![nth / 2]] >> comptime![16 * (nth as u32 % 2)];
+            self.quad_points[0][(bytes & 0xff) as usize] | self.quad_points[0][(bytes >> 8 & 0xff) as usize] << 16
+        } else if comptime![packing == Packing::Signs] {
+            plane(packed, nth, 0usize, 1usize, 8usize) | 0x4040_4040
+        } else {
+            let (high, low, top) = comptime![match packing {
+                Packing::Fields { high, low, signed } => (high, low, if signed { 8 } else { high + low }),
+                _ => unreachable!("{packing:?} has no fields"),
+            }];
+            let upper = plane(packed, nth, 0usize, high, top);
+            if comptime![low == 0] {
+                upper
+            } else {
+                upper | plane(packed, nth, comptime![2 * high], low, comptime![top - high])
+            }
+        }
+    }
+
+    /// Two slots of one output.
+    fn eight_of_points(&self, packed: &Sequence<u32>, #[comptime] eight: usize, #[comptime] half: usize) -> (u32, u32) {
+        let packing = comptime![self.layout.scheme().packing];
+        let (width, high_bits, signs) = comptime![match packing {
+            Packing::Points { width, high_bits, signs } => (width, high_bits, signs),
+            _ => unreachable!("{packing:?} has no points"),
+        }];
+        let (first, points) = (comptime![half * packing.unit_words() / 2], comptime![8 / width]);
+        let mut quads = Sequence::<u32>::new();
+        #[unroll]
+        for nth in comptime![eight * points]..comptime![(eight + 1) * points] {
+            let mut index = packed[comptime![first + nth / 4]] >> comptime![8 * (nth as u32 % 4)] & 0xff;
+            if comptime![high_bits > 0] {
+                let (word, bit) = comptime![match signs {
+                    Signs::Even => (first + points, 28),
+                    _ => (packing.unit_words(), half * packing.side_bits() / 2),
+                }];
+                index |= (packed[word] >> comptime![(bit + nth * high_bits) as u32]
+                    & comptime![(1u32 << high_bits) - 1])
+                    << 8;
+            }
+            if comptime![width == 4] {
+                quads.push(self.quad_points[0][index as usize]);
+            } else {
+                let point = self.long_points[0][index as usize];
+                quads.push(point[0]);
+                quads.push(point[1]);
+            }
+        }
+        if comptime![signs == Signs::None] {
+            (quads[0], quads[1])
+        } else {
+            let size = comptime![if signs == Signs::Even { 7u32 } else { 8 }];
+            let mut minus =
+                packed[comptime![first + points]] >> comptime![size * eight as u32] & comptime![(1u32 << size) - 1];
+            if comptime![signs == Signs::Even] {
+                minus |= (minus.count_ones() & 1) << 7;
+            }
+            (negate(quads[0], minus & 15), negate(quads[1], minus >> 4))
+        }
+    }
+}
+
+/// The `nth` quad of a plane of `bits` that starts at word `first`, with each field's top below bit `top` of its byte.
+#[cube]
+fn plane(
+    packed: &Sequence<u32>,
+    #[comptime] nth: usize,
+    #[comptime] first: usize,
+    #[comptime] bits: usize,
+    #[comptime] top: usize,
+) -> u32 {
+    let (word, stored_top) = (packed[comptime![first + nth * bits / 8]], comptime![8 - nth * bits % 8]);
+    let moved = if comptime![top >= stored_top] {
+        word << comptime![(top - stored_top) as u32]
+    } else {
+        word >> comptime![(stored_top - top) as u32]
+    };
+    moved & comptime![(((1u32 << bits) - 1) << (top - bits)) * 0x0101_0101]
+}
+
+/// Negates the bytes whose bits are set in a nibble. None is zero, so nothing carries.
+#[cube]
+fn negate(bytes: u32, minus: u32) -> u32 {
+    let ones = (minus * 0x0020_4081) & 0x0101_0101;
+    (bytes ^ (ones * 0xff)) + ones
+}
+
+/// The five digits of each byte. Its first `n` digits are the whole part of the byte times `3ⁿ / 256`.
+#[cube]
+fn push_digits(word: u32, quads: &mut Sequence<u32>) {
+    let (even, odd) = (word & 0x00ff_00ff, (word >> 8) & 0x00ff_00ff);
+    let mut earlier = 0u32;
+    #[unroll]
+    for digit in 1..6u32 {
+        let power = comptime![3u32.pow(digit)];
+        let leading = ((even * power) >> 8) & 0x00ff_00ff | (odd * power) & 0xff00_ff00u32;
+        quads.push(less_one(leading - 3 * earlier));
+        earlier = leading;
+    }
+}
+
+/// Subtracts 1 from each byte, with no borrow between them.
+#[cube]
+fn less_one(digits: u32) -> u32 {
+    (digits + 0x7f7f_7f7f) ^ 0x8080_8080u32
+}
