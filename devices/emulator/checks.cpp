@@ -32,7 +32,7 @@ std::span<const Bytes> allocations;
 
 // Two writes may race, since they may store one value; if they do not, the changing order of units shows it.
 void check_for_races(size_t offset, size_t bytes, bool writing) {
-  const unsigned unit = unit_index().x;
+  const unsigned unit = unit_index();
   for (size_t at = offset / CELL_BYTES; at * CELL_BYTES < offset + bytes; at++) {
     Users& alike = writing ? cells[at].writers : cells[at].readers;
     const Users& opposite = writing ? cells[at].readers : cells[at].writers;

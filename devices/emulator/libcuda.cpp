@@ -308,7 +308,8 @@ Result cuLaunchKernel(Function* function, unsigned x, unsigned y, unsigned z, un
                       unsigned units_z, unsigned shared_bytes, Stream* stream, void** arguments, void** extra) {
   NEED_WORKING_CONTEXT;
   Node node;
-  const Result refusal = prepare({function, {x, y, z}, {units_x, units_y, units_z}, shared_bytes, arguments, extra}, node);
+  const Index grid = {x, y, z}, cube = {units_x, units_y, units_z};
+  const Result refusal = prepare({function, grid, cube, shared_bytes, arguments, extra}, node);
   return refusal ? refusal : queue(stream, [=] { return execute(node, stream); });
 }
 

@@ -1,5 +1,4 @@
 // Runs the units of a cube as fibers. A warp runs all the way to the next barrier before another starts.
-#include <setjmp.h>
 #include <ucontext.h>
 
 #include <cstdarg>
@@ -10,11 +9,14 @@
 namespace emulator {
 namespace {
 
+// `setcontext` makes a system call, so it only reaches each stack once, and GCC's own jumps do the rest.
+using Place = void* [5];
+[[noreturn, gnu::noipa]] void jump(Place to) { __builtin_longjmp(to, 1); }
+
 enum class State { fresh, at_warp_operation, at_barrier, finished };
 
 struct Unit {
-  // `swapcontext` makes a system call, so it is used only to reach each stack once.
-  jmp_buf start, paused;
+  Place start, paused;
   State state;
   int line;
   WarpOperation operation;
@@ -29,22 +31,22 @@ Unit units[MOST_UNITS];
 unsigned current;
 Index cube;
 const Launch* running;
-jmp_buf scheduler, abandon;
+Place scheduler, abandon;
 char message[256];
 
 void pause_at(State state, int line) {
   Unit& unit = units[current];
   unit.state = state, unit.line = line;
-  if (!_setjmp(unit.paused)) _longjmp(scheduler, 1);
+  if (!__builtin_setjmp(unit.paused)) jump(scheduler);
 }
 
 void resume(unsigned index) {
   current = index;
-  if (!_setjmp(scheduler)) _longjmp(units[index].state == State::fresh ? units[index].start : units[index].paused, 1);
+  if (!__builtin_setjmp(scheduler)) jump(units[index].state == State::fresh ? units[index].start : units[index].paused);
 }
 
 void fiber() {
-  if (!_setjmp(units[current].start)) _longjmp(scheduler, 1);
+  if (!__builtin_setjmp(units[current].start)) jump(scheduler);
   running->entry.call();
   pause_at(State::finished, 0);
 }
@@ -55,7 +57,7 @@ void make_fiber(unsigned index) {
   context.uc_stack = {.ss_sp = stacks[index], .ss_flags = 0, .ss_size = STACK_BYTES};
   makecontext(&context, fiber, 0);
   current = index;
-  if (!_setjmp(scheduler)) setcontext(&context);
+  if (!__builtin_setjmp(scheduler)) setcontext(&context);
 }
 
 void require_together(unsigned first, unsigned count) {
@@ -96,7 +98,7 @@ const char* run(const Launch& launch, std::span<const Bytes> allocations, bool b
   static unsigned fibers = 0;
   while (fibers < launch.units) make_fiber(fibers++);
   running = &launch;
-  if (_setjmp(abandon)) return message;
+  if (__builtin_setjmp(abandon)) return message;
 
   const auto [x, y, z] = launch.grid;
   const size_t cubes = size_t(x) * y * z;
@@ -115,7 +117,7 @@ void fault(const char* format, ...) {
   va_start(values, format);
   vsnprintf(message + used, sizeof message - used, format, values);
   va_end(values);
-  _longjmp(abandon, 1);
+  jump(abandon);
 }
 
 void meet(WarpOperation operation, void* operands, int line) {
@@ -125,9 +127,9 @@ void meet(WarpOperation operation, void* operands, int line) {
 
 void barrier(int line) { pause_at(State::at_barrier, line); }
 
-Index unit_index() { return {current, 0, 0}; }
+unsigned unit_index() { return current; }
 Index cube_index() { return cube; }
-Index cube_size() { return {running->units, 1, 1}; }
+unsigned cube_size() { return running->units; }
 Index grid_size() { return running->grid; }
 void* argument(unsigned nth) { return running->arguments[nth]; }
 

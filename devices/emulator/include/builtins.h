@@ -10,9 +10,9 @@
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 
-#define threadIdx (emulator::unit_index())
+#define threadIdx (emulator::Index{emulator::unit_index(), 0, 0})
 #define blockIdx (emulator::cube_index())
-#define blockDim (emulator::cube_size())
+#define blockDim (emulator::Index{emulator::cube_size(), 1, 1})
 #define gridDim (emulator::grid_size())
 #define __syncthreads() emulator::barrier(__LINE__)
 

@@ -1,4 +1,4 @@
-// What compiled kernels and the emulated driver know of each other. It needs no system header, which saves compile time.
+// What compiled kernels and the emulated driver know of each other. System headers would slow compilation.
 #pragma once
 
 namespace emulator {
@@ -15,9 +15,9 @@ struct Entry {
 };
 
 // These never change while a unit runs.
-[[gnu::const]] Index unit_index();
+[[gnu::const]] unsigned unit_index();
 [[gnu::const]] Index cube_index();
-[[gnu::const]] Index cube_size();
+[[gnu::const]] unsigned cube_size();
 [[gnu::const]] Index grid_size();
 [[gnu::const]] void* argument(unsigned nth);
 
