@@ -1,15 +1,15 @@
 //! Every CPU kernel, on every instruction set that this machine has, against the reference.
 
-use tensorweld_codegen::cpu::Isa;
+use tensorweld_codegen::cpu::{Compiled, Isa, Settings};
 use tensorweld_codegen::testing::{Check, SCHEDULES, Tensors, VOCABULARY, random_text, rows, run_texts, suite};
-use tensorweld_codegen::{CacheType, Rounding};
+use tensorweld_codegen::{CacheType, Rounding, fuse};
 use tensorweld_formats::Format;
 use tensorweld_graph::{Anchor, Call, StateKind, Type, Value};
-use tensorweld_ops::linear;
+use tensorweld_ops::{Route, expert_linear, linear};
 
 /// Each is accurate, and its bits depend on neither the schedule, a batch mate nor the number of threads.
 fn pass(checks: Vec<Check>) {
-    for check in checks.iter().filter(|check| check.formats().all(|format| format <= Format::Q1_0)) {
+    for check in checks {
         let want = check.expected();
         for isa in Isa::available() {
             let cpu = |threads| check.case.cpu(check.rounding, check.cache, isa, threads);
@@ -60,6 +60,43 @@ fn attention_matches_across_pages() {
 #[test]
 fn routers_break_ties_by_index() {
     pass(suite::routers());
+}
+
+#[test]
+fn heads_and_experts_meet_their_own_matrices() {
+    pass(suite::stacks());
+}
+
+/// Five experts of 70 outputs, whose input is shared or one for each slot. Every token chooses the second, and its rows
+/// fill more than one job.
+fn experts(formats: [Format; 2]) -> Check {
+    let tensors = Tensors::new(14).rows_off_ties("x", 512).rows_off_ties("each", 2 * 256).rows("scores", 5);
+    let case = tensors.random("a", &[5, 70, 512], formats[0]).random("b", &[5, 70, 256], formats[1]).build(|s| {
+        let chosen = Route::top(rows(s, "scores"), Some(s.constant(&[0.0, 9.0, 0.0, 0.0, 0.0])), 2).chosen;
+        let each = expert_linear(rows(s, "each").reshape(&[2, 256]), s.weight("b"), chosen);
+        expert_linear(rows(s, "x"), s.weight("a"), chosen) + each
+    });
+    Check { rounding: Rounding::Int8, ..Check::new(format!("experts in {formats:?}"), case, 270, 2e-6) }
+}
+
+#[test]
+fn an_expert_takes_more_rows_than_fit_a_job() {
+    pass(vec![experts([Format::IQ2_XXS, Format::IQ3_XXS])]);
+}
+
+#[test]
+fn mapped_experts_take_no_memory_and_give_the_same_bits() {
+    for formats in [[Format::IQ2_XXS, Format::Q6_K], [Format::F16, Format::Q8_0]] {
+        let Check { case, rounding, cache, .. } = &experts(formats);
+        let [packed, mapped] = [false, true].map(|mapped_experts| {
+            let settings = Settings { isa: Isa::best(None), threads: 2, batch: 64, cache: *cache, mapped_experts };
+            let compiled = Compiled::new(fuse(case.lowered(*rounding)), &case.checkpoint, settings).unwrap();
+            assert_eq!(compiled.packed_bytes() == 0, mapped_experts);
+            let mut cpu = compiled.load(&case.checkpoint, &|_, _| {}).unwrap();
+            run_texts(&mut cpu, &[random_text(1, 60)], &[1, 2, 57])
+        });
+        assert_eq!(packed, mapped);
+    }
 }
 
 #[test]

@@ -28,6 +28,9 @@ pub struct Settings {
     pub batch: usize,
     /// The element type of paged state.
     pub cache: CacheType,
+    /// Whether routed experts stay in the file, for the system to page in and out, and are repacked at each use.
+    /// That is slower, and gives the same bits.
+    pub mapped_experts: bool,
 }
 
 /// A model with its kernels chosen and its memory planned, from headers alone.
@@ -41,7 +44,7 @@ pub struct Compiled {
 impl Compiled {
     /// Reads no weight.
     pub fn new(fused: Fused, checkpoint: &Checkpoint, settings: Settings) -> Result<Self> {
-        let (mut store, isa) = (WeightStore::default(), settings.isa);
+        let (mut store, isa) = (WeightStore::new(settings.mapped_experts), settings.isa);
         let kernels = isa.dispatch(ChooseKernels {
             fused: &fused,
             checkpoint,
@@ -63,7 +66,7 @@ impl Compiled {
         self.kernels.iter().map(|kernel| format!("{}, {}", self.settings.isa, kernel.describe()))
     }
 
-    /// The memory for repacked matrices. An embedding table stays in the file.
+    /// The memory for repacked matrices. An embedding table stays in the file, and so do mapped experts.
     pub fn packed_bytes(&self) -> usize {
         self.store.bytes()
     }

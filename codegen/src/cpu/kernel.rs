@@ -89,9 +89,6 @@ impl<'a> ChooseKernels<'a> {
             Work::Rows(program) => {
                 Ok(programs.entry(program).or_insert_with(|| Arc::new(RowProgram::new(s, program))).clone())
             }
-            Work::Products(units) if units[0].matrices != crate::Matrices::One => {
-                Err(tensorweld_graph::Error(format!("{}: no CPU kernel takes a stack of matrices", step.name)).into())
-            }
             Work::Products(units) => {
                 Ok(Arc::new(Products::new(s, &self.fused.graph, step, units, self.checkpoint, self.store)?))
             }

@@ -15,11 +15,13 @@ pub(super) type TileRow<T = f32> = [Lanes<T>; PANELS];
 
 pub(super) const ZERO_ROW: TileRow = [[0.0; LANES]; PANELS];
 
-/// Asks for the line that a stream of weights will reach in about half a microsecond.
+/// The bytes that a stream of weights covers in about half a microsecond.
+pub(super) const PREFETCH_DISTANCE: usize = 4096;
+
+/// Asks for the line that is [`PREFETCH_DISTANCE`] further on.
 #[inline(always)]
 pub(super) fn prefetch_ahead<S: Simd, T>(s: S, item: &T) {
-    const DISTANCE: usize = 4096;
-    s.prefetch(std::ptr::from_ref(item).cast::<u8>().wrapping_add(DISTANCE));
+    s.prefetch(std::ptr::from_ref(item).cast::<u8>().wrapping_add(PREFETCH_DISTANCE));
 }
 
 /// The most tokens whose sums a kernel keeps in registers.

@@ -41,7 +41,7 @@ pub(super) fn lower_weights(graph: &Graph, hadamard: Option<&Hadamard>, rounding
             // The weight's own, larger group is quicker, and enough once a rotation has spread the outliers. But an error
             // beside a cache or a scan also reaches every later token.
             let coarse = weight.rotation.is_some() && !by_state.contains(&graph.inputs(id)[0]);
-            let group = if coarse { weight.format.block_weights() } else { FINE_GROUP };
+            let group = if coarse { weight.format.coarse_group() } else { FINE_GROUP };
             chain.apply(Primitive::Quantise { group }, &[])?;
         }
         chain.value = chain.graph.add(name, op.clone(), &[&[chain.value], &inputs[1..]].concat())?;

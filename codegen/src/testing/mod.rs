@@ -159,7 +159,7 @@ impl Case {
 
     /// The CPU's kernels, for steps of up to 512 tokens.
     pub fn compiled(&self, rounding: Rounding, cache: CacheType, isa: Isa, threads: usize) -> Compiled {
-        let settings = Settings { isa, threads, batch: 512, cache };
+        let settings = Settings { isa, threads, batch: 512, cache, mapped_experts: false };
         Compiled::new(fuse(self.lowered(rounding)), &self.checkpoint, settings).expect("a compilable graph")
     }
 

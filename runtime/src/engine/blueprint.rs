@@ -47,6 +47,7 @@ impl<'c> Blueprint<'c> {
                 KvDtype::F16 => CacheType::F16,
                 KvDtype::F32 => CacheType::F32,
             },
+            mapped_experts: false,
         };
         let on_reference = options.device == Device::Reference;
         let rounding =

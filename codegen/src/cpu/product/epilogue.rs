@@ -35,7 +35,7 @@ impl Epilogue {
         s: S,
         product: impl Fn(usize) -> &'a [TileRow],
         reads: &[&[f32]],
-        (rows, columns): (Range<usize>, Range<usize>),
+        (rows, columns): (&[u32], Range<usize>),
         scratch: &'a mut [f32],
     ) -> &'a [f32] {
         let Program { inputs, instructions, results } = &self.program;
@@ -45,9 +45,10 @@ impl Epilogue {
         for ((ty, &read), gathered) in
             inputs[products..].iter().zip(&self.operands).zip(scratch.chunks_mut(VALUE_WORDS).skip(products))
         {
-            let stride = if ty.rows == Rows::Shared { 0 } else { ty.width() };
-            for (row, gathered) in rows.clone().zip(gathered.chunks_mut(TILE)) {
-                match &reads[read][row * stride..][..ty.width()] {
+            let width = ty.shape.last();
+            let stride = if ty.rows == Rows::Shared { 0 } else { width };
+            for (&row, gathered) in rows.iter().zip(gathered.chunks_mut(TILE)) {
+                match &reads[read][row as usize * stride..][..width] {
                     [scalar] => gathered.fill(*scalar),
                     whole => gathered[..columns.len()].copy_from_slice(&whole[columns.clone()]),
                 }

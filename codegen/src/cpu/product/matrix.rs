@@ -1,12 +1,11 @@
 //! Weight matrices in tiles: the routines for each format, and the repacking at load.
 
-use std::ops::Range;
-
 use bytemuck::{Pod, cast_slice};
 use half::{bf16, f16};
 use tensorweld_formats::Format;
 use tensorweld_graph::DType;
 
+use super::affine;
 use super::base_three::BaseThree;
 use super::codecs::{Block, Divisible, EightBit, Fine, FourBit, Group, OneBit, Packed, TwoBit64, TwoBit128};
 use super::integer::{self, Activations};
@@ -17,25 +16,27 @@ use crate::host::TILE;
 /// Bytes of a float tile that many rows pass over while it stays in L1.
 const FLOAT_CHUNK_BYTES: usize = 16 << 10;
 
-/// The activations of a whole step, and which of its rows a task wants.
+/// Activations, from the first row that a task wants.
 pub(super) struct Operand<'a> {
     pub words: &'a [f32],
-    pub step_rows: usize,
-    pub rows: Range<usize>,
+    /// For floats, the words from one row to the next. For int8, the rows from one group to the next.
+    pub stride: usize,
 }
 
 impl Operand<'_> {
-    /// Float rows from the first wanted one, and their stride.
-    fn floats(&self) -> (&[f32], usize) {
-        let stride = self.words.len() / self.step_rows;
-        (&self.words[self.rows.start * stride..], stride)
+    pub fn floats(&self) -> (&[f32], usize) {
+        (self.words, self.stride)
+    }
+
+    pub fn int8(&self) -> Activations<'_> {
+        Activations { words: cast_slice(self.words), rows: self.stride, first: 0 }
     }
 }
 
 /// Adds the product of a packed tile and an operand to one result row per wanted row, given scratch memory.
-type Multiply<S> = fn(S, &[u8], &Operand<'_>, &mut [TileRow], &mut [f32]);
+pub(super) type Multiply<S> = fn(S, &[u8], &Operand<'_>, &mut [TileRow], &mut [f32]);
 
-/// Fills a zeroed tile from up to [`TILE`] rows of the file, each as long as a `TILE`th of it.
+/// Fills a tile from up to [`TILE`] rows of the file, each as long as a `TILE`th of it. With fewer, it must start zeroed.
 type Repack<S> = fn(S, &[u8], &mut [u8]);
 
 /// The routines for one weight format.
@@ -58,7 +59,27 @@ impl<S: Simd> Routines<S> {
             Format::Q2_0 => Self::divisible::<TwoBit64>(activations),
             Format::PTQ1_0 => Self::divisible::<BaseThree>(activations),
             Format::Q1_0 => Self::divisible::<OneBit>(activations),
-            _ => None,
+            Format::Q4_1 => affine::routines::<S, affine::Q4One>(activations),
+            Format::Q5_0 => affine::routines::<S, affine::Q5Zero>(activations),
+            Format::Q5_1 => affine::routines::<S, affine::Q5One>(activations),
+            Format::Q2_K => affine::routines::<S, affine::Q2K>(activations),
+            Format::Q3_K => affine::routines::<S, affine::Q3K>(activations),
+            Format::Q4_K => affine::routines::<S, affine::Q4K>(activations),
+            Format::Q5_K => affine::routines::<S, affine::Q5K>(activations),
+            Format::Q6_K => affine::routines::<S, affine::Q6K>(activations),
+            Format::TQ1_0 => affine::routines::<S, affine::Tq1>(activations),
+            Format::TQ2_0 => affine::routines::<S, affine::Tq2>(activations),
+            Format::MXFP4 => affine::routines::<S, affine::Mxfp4>(activations),
+            Format::NVFP4 => affine::routines::<S, affine::Nvfp4>(activations),
+            Format::IQ1_S => affine::routines::<S, affine::Iq1S>(activations),
+            Format::IQ1_M => affine::routines::<S, affine::Iq1M>(activations),
+            Format::IQ2_XXS => affine::routines::<S, affine::Iq2Xxs>(activations),
+            Format::IQ2_XS => affine::routines::<S, affine::Iq2Xs>(activations),
+            Format::IQ2_S => affine::routines::<S, affine::Iq2S>(activations),
+            Format::IQ3_XXS => affine::routines::<S, affine::Iq3Xxs>(activations),
+            Format::IQ3_S => affine::routines::<S, affine::Iq3S>(activations),
+            Format::IQ4_NL => affine::routines::<S, affine::Iq4Nl>(activations),
+            Format::IQ4_XS => affine::routines::<S, affine::Iq4Xs>(activations),
         }
     }
 
@@ -89,8 +110,7 @@ impl<S: Simd> Routines<S> {
 }
 
 fn multiply_int8<S: Simd, B: Block + Pod>(s: S, tile: &[u8], x: &Operand<'_>, y: &mut [TileRow], scratch: &mut [f32]) {
-    let x = Activations { words: cast_slice(x.words), rows: x.step_rows, first: x.rows.start };
-    integer::multiply::<S, B>(s, cast_slice(tile), x, y, scratch);
+    integer::multiply::<S, B>(s, cast_slice(tile), x.int8(), y, scratch);
 }
 
 fn multiply_float<S: Simd, E: Element>(s: S, tile: &[u8], x: &Operand<'_>, y: &mut [TileRow], _: &mut [f32]) {

@@ -1,52 +1,67 @@
 //! The kernel for a step of matrix products. A task computes whole tiles of outputs, epilogue included.
+//!
+//! Rows are grouped by the matrix that they meet, so each expert's weights are read once for all its tokens.
 
+mod affine;
 mod base_three;
 mod codecs;
 mod epilogue;
 mod integer;
+mod jobs;
 mod matrix;
+mod operand;
 mod store;
 
+use std::sync::{Mutex, PoisonError};
+
 use epilogue::Epilogue;
+use jobs::{Jobs, MOST_ROWS, Share};
 use matrix::{Operand, Routines};
+use operand::Input;
 use smallvec::SmallVec;
-use store::Tiles;
 pub(crate) use store::WeightStore;
-use tensorweld_formats::{Checkpoint, Format};
-use tensorweld_graph::{DType, Error, Graph};
+use store::{Stack, Tiles};
+use tensorweld_formats::{Bytes, Checkpoint, Format};
+use tensorweld_graph::{Error, Graph};
 
 use super::kernel::{Kernel, Launch};
 use super::shared::{Grid, carve};
 use super::simd::Simd;
 use super::tile::{TileRow, ZERO_ROW};
 use crate::host::TILE;
-use crate::{Result, Step, Unit};
-
-/// The most rows in a task. Their running sums stay in L2, and unpacking is about a hundredth of the work.
-const MOST_ROWS: usize = 264;
-/// Rows are shared out in multiples of this, which fills the registers on every instruction set.
-const ROW_MULTIPLE: usize = 12;
-/// With fewer tiles than this for each thread, rows are shared out too.
-const TILES_PER_THREAD: usize = 8;
+use crate::{Matrices, Result, Step, Unit};
 
 pub(super) struct Products<S> {
     s: S,
+    matrices: Matrices,
+    /// The results in a row.
+    slots: usize,
+    inputs: Vec<Input>,
     units: Vec<CompiledUnit<S>>,
+    /// Memory for the jobs of the step that is running, with an entry for each matrix of the stack.
+    shares: Mutex<Vec<Share>>,
 }
 
 struct CompiledUnit<S> {
-    matrices: Vec<Matrix<S>>,
+    products: Vec<CompiledProduct<S>>,
     epilogue: Epilogue,
     outputs: usize,
 }
 
-struct Matrix<S> {
-    /// An index into the step's reads.
+struct CompiledProduct<S> {
+    /// An index into the kernel's inputs.
     input: usize,
-    tiles: Tiles,
+    stack: Stack,
+    source: Source,
     routines: Routines<S>,
     format: Format,
-    activations: DType,
+}
+
+/// Where a product finds its tiles.
+enum Source {
+    Packed(Tiles),
+    /// In the file, from which each is repacked whenever it is used.
+    Mapped(Bytes),
 }
 
 impl<S: Simd> Products<S> {
@@ -58,25 +73,37 @@ impl<S: Simd> Products<S> {
         checkpoint: &Checkpoint,
         store: &mut WeightStore,
     ) -> Result<Self> {
-        let mut compiled = Vec::new();
+        let (matrices, mut inputs, mut compiled) = (units[0].matrices, Vec::new(), Vec::new());
         for unit in units {
-            let mut matrices = Vec::new();
+            let mut products = Vec::new();
             for product in &unit.products {
                 let weight = graph[product.weight].op.weight().expect("validation found a weight");
-                let (format, dtype) = (weight.format, graph[step.reads[product.input]].ty.dtype);
+                let input = Input::new(product.input, graph[step.reads[product.input]].ty);
+                let (format, dtype) = (weight.format, input.dtype);
                 let unsuited = || Error(format!("{}: {format} weights cannot take {dtype} inputs", step.name));
                 let routines = Routines::of(format, dtype).ok_or_else(unsuited)?;
-                let tiles =
-                    store.place(weight, checkpoint, Box::new(move |file, tile| (routines.repack)(s, file, tile)))?;
-                matrices.push(Matrix { input: product.input, tiles, routines, format, activations: dtype });
+                let source = if store.maps_experts() && matches!(matrices, Matrices::Routed { .. }) {
+                    Source::Mapped(weight.bytes(checkpoint)?)
+                } else {
+                    let repack = Box::new(move |file: &[u8], tile: &mut [u8]| (routines.repack)(s, file, tile));
+                    Source::Packed(store.place(weight, checkpoint, repack)?)
+                };
+                let input = inputs.iter().position(|known| *known == input).unwrap_or_else(|| {
+                    inputs.push(input);
+                    inputs.len() - 1
+                });
+                products.push(CompiledProduct { input, stack: Stack::of(weight), source, routines, format });
             }
-            compiled.push(CompiledUnit {
-                matrices,
-                epilogue: Epilogue::new(unit),
-                outputs: unit.epilogue.inputs[0].width(),
-            });
+            let outputs = unit.epilogue.inputs[0].shape.last();
+            compiled.push(CompiledUnit { products, epilogue: Epilogue::new(unit), outputs });
         }
-        Ok(Self { s, units: compiled })
+        let slots = units[0].epilogue.inputs[0].width() / compiled[0].outputs;
+        let shares = Mutex::new(vec![Share::default(); compiled[0].products[0].stack.matrices]);
+        Ok(Self { s, matrices, slots, inputs, units: compiled, shares })
+    }
+
+    fn is_routed(&self) -> bool {
+        matches!(self.matrices, Matrices::Routed { .. })
     }
 
     /// The unit, and the tile in it, of a tile counted through all units.
@@ -93,49 +120,96 @@ impl<S> CompiledUnit<S> {
     fn tiles(&self) -> usize {
         self.outputs.div_ceil(TILE)
     }
+
+    fn scratch_words(&self) -> usize {
+        let mapped = self.products.iter().filter(|product| matches!(product.source, Source::Mapped(_)));
+        let tile = mapped.map(|product| product.stack.tile_bytes() / 4).max().unwrap_or(0);
+        self.products.len() * MOST_ROWS * TILE + tile + self.epilogue.scratch_words()
+    }
+}
+
+impl<S: Simd> CompiledProduct<S> {
+    /// Adds the product of one tile of the stack with the first rows of `x` to `sums`.
+    fn multiply(
+        &self,
+        s: S,
+        (weights, tile): (&[u8], usize),
+        x: &Operand<'_>,
+        sums: &mut [TileRow],
+        mut scratch: &mut [f32],
+    ) {
+        let packed = match &self.source {
+            Source::Packed(tiles) => tiles.get(weights, tile),
+            Source::Mapped(file) => {
+                let (rows, packed) =
+                    (&file[self.stack.file_bytes(tile..tile + 1)], carve(&mut scratch, self.stack.tile_bytes()));
+                if rows.len() < packed.len() {
+                    packed.fill(0);
+                }
+                (self.routines.repack)(s, rows, packed);
+                packed
+            }
+        };
+        (self.routines.multiply)(s, packed, x, sums, scratch);
+    }
 }
 
 impl<S: Simd> Kernel for Products<S> {
     fn describe(&self) -> String {
-        let matrices = self.units.iter().flat_map(|unit| &unit.matrices);
-        let kinds: Vec<String> = matrices.map(|m| format!("{} × {}", m.format, m.activations)).collect();
-        format!("tiled products: {}", kinds.join(", "))
+        let products = || self.units.iter().flat_map(|unit| &unit.products);
+        let kinds: Vec<String> = products().map(|p| format!("{} × {}", p.format, self.inputs[p.input].dtype)).collect();
+        let stack = match self.matrices {
+            Matrices::One => "",
+            Matrices::PerHead => " for each head",
+            _ if products().any(|product| matches!(product.source, Source::Mapped(_))) => " by mapped expert",
+            Matrices::Routed { .. } => " by expert",
+        };
+        format!("tiled products{stack}: {}", kinds.join(", "))
     }
 
     fn scratch_words(&self) -> usize {
-        let own = |unit: &CompiledUnit<S>| unit.matrices.len() * MOST_ROWS * TILE + unit.epilogue.scratch_words();
-        integer::SCRATCH_WORDS + self.units.iter().map(own).max().unwrap_or(0)
+        let gathered = if self.is_routed() { self.inputs.iter().map(Input::scratch_words).sum() } else { 0 };
+        let own = self.units.iter().map(CompiledUnit::scratch_words).max().unwrap_or(0);
+        gathered + own + integer::SCRATCH_WORDS.max(affine::SCRATCH_WORDS)
     }
 
     #[allow(unsafe_code)]
     fn run(&self, launch: Launch<'_, '_>) {
-        let Launch { pool, rows: step_rows, inputs, outputs, weights, .. } = launch;
+        let Launch { pool, rows, inputs: reads, outputs, weights, .. } = launch;
         let outputs: SmallVec<[Grid; 8]> =
             outputs.iter_mut().zip(&self.units).map(|(y, unit)| Grid::new(y, unit.outputs)).collect();
-        let tiles: usize = self.units.iter().map(CompiledUnit::tiles).sum();
-        let for_threads = (pool.threads() * TILES_PER_THREAD).div_ceil(tiles).min(step_rows / (4 * ROW_MULTIPLE));
-        let block = step_rows.div_ceil(step_rows.div_ceil(MOST_ROWS).max(for_threads)).next_multiple_of(ROW_MULTIPLE);
+        let (tiles, step) = (self.units.iter().map(CompiledUnit::tiles).sum(), [rows, self.slots]);
+        let mut shares = self.shares.lock().unwrap_or_else(PoisonError::into_inner);
+        let jobs = Jobs::new((self.matrices, &mut shares), reads, [rows, tiles, pool.threads()]);
 
-        pool.for_ranges(step_rows.div_ceil(block) * tiles, 1, |range, scratch| {
-            for item in range {
-                let ((at, tile), first_row) = (self.locate(item % tiles), item / tiles * block);
-                let (unit, rows, mut scratch) =
-                    (&self.units[at], first_row..step_rows.min(first_row + block), &mut *scratch);
-                let sums: &mut [TileRow] = carve(&mut scratch, unit.matrices.len() * rows.len());
-                sums.fill(ZERO_ROW);
-                for (matrix, sums) in unit.matrices.iter().zip(sums.chunks_mut(rows.len())) {
-                    let x = Operand { words: inputs[matrix.input], step_rows, rows: rows.clone() };
-                    (matrix.routines.multiply)(self.s, matrix.tiles.get(weights, tile), &x, sums, scratch);
-                }
+        pool.for_ranges(jobs.count() * tiles, 1, |range, scratch| {
+            for (job, tiles) in jobs::by_job(range, tiles) {
+                let (mut memory, mut scratch) = ([0; MOST_ROWS], &mut *scratch);
+                let (matrix, members) = jobs.members(job, &mut memory);
+                let operand = |input: &Input| match members {
+                    [_, _, ..] if self.is_routed() => input.gathered(reads[input.read], step, members, &mut scratch),
+                    _ => input.in_place(reads[input.read], step, members[0]),
+                };
+                let operands: SmallVec<[Operand; 8]> = self.inputs.iter().map(operand).collect();
 
-                let columns = tile * TILE..unit.outputs.min((tile + 1) * TILE);
-                for first in rows.clone().step_by(epilogue::ROWS) {
-                    let some = first..rows.end.min(first + epilogue::ROWS);
-                    let product = |index: usize| &sums[index * rows.len() + first - rows.start..][..some.len()];
-                    let results = unit.epilogue.run(self.s, product, inputs, (some.clone(), columns.clone()), scratch);
-                    for (row, result) in some.clone().zip(results.chunks(TILE)) {
-                        // SAFETY: each item is one tile of one block of rows, and comes up once.
-                        unsafe { outputs[at].cells(row, columns.clone()) }.copy_from_slice(&result[..columns.len()]);
+                for (at, tile) in tiles.map(|tile| self.locate(tile)) {
+                    let (unit, mut scratch) = (&self.units[at], &mut *scratch);
+                    let sums: &mut [TileRow] = carve(&mut scratch, unit.products.len() * members.len());
+                    sums.fill(ZERO_ROW);
+                    for (product, sums) in unit.products.iter().zip(sums.chunks_mut(members.len())) {
+                        let tile = (weights, matrix * unit.tiles() + tile);
+                        product.multiply(self.s, tile, &operands[product.input], sums, scratch);
+                    }
+
+                    let columns = tile * TILE..unit.outputs.min((tile + 1) * TILE);
+                    for (first, some) in (0..).step_by(epilogue::ROWS).zip(members.chunks(epilogue::ROWS)) {
+                        let product = |index: usize| &sums[index * members.len() + first..][..some.len()];
+                        let results = unit.epilogue.run(self.s, product, reads, (some, columns.clone()), scratch);
+                        for (&member, result) in some.iter().zip(results.chunks(TILE)) {
+                            // SAFETY: a member belongs to one job, and each tile of each job comes up once.
+                            let cells = unsafe { outputs[at].cells(member as usize, columns.clone()) };
+                            cells.copy_from_slice(&result[..columns.len()]);
+                        }
                     }
                 }
             }

@@ -1,6 +1,7 @@
 //! The one buffer that holds every repacked matrix.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -17,12 +18,41 @@ const TASK_BYTES: usize = 4 << 20;
 /// Fills one zeroed tile from its rows in the file.
 type Repack = Box<dyn Fn(&[u8], &mut [u8]) + Send + Sync>;
 
-/// Where a matrix's tiles lie in the buffer.
+/// The sizes of a weight, which is one or more matrices. Tiles are counted through them all, and none spans two.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Stack {
+    pub matrices: usize,
+    outputs: usize,
+    row_bytes: usize,
+}
+
+impl Stack {
+    pub fn of(weight: &Weight) -> Self {
+        let [matrices, outputs, inputs] = weight.shape.padded();
+        Self { matrices, outputs, row_bytes: weight.format.row_bytes(inputs) }
+    }
+
+    pub fn tile_bytes(self) -> usize {
+        TILE * self.row_bytes
+    }
+
+    fn tiles(self) -> usize {
+        self.matrices * self.outputs.div_ceil(TILE)
+    }
+
+    /// Where the file has the rows of these tiles.
+    pub fn file_bytes(self, tiles: Range<usize>) -> Range<usize> {
+        let each = self.outputs.div_ceil(TILE);
+        let start = |tile: usize| (tile / each * self.outputs + tile % each * TILE) * self.row_bytes;
+        start(tiles.start)..start(tiles.end)
+    }
+}
+
+/// Where a weight's tiles lie in the buffer.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Tiles {
     start: usize,
     tile_bytes: usize,
-    count: usize,
 }
 
 impl Tiles {
@@ -32,14 +62,23 @@ impl Tiles {
 }
 
 /// The matrices that a plan will need. Nothing is read until [`WeightStore::fill`].
-#[derive(Default)]
 pub(crate) struct WeightStore {
     placed: HashMap<Weight, Tiles>,
-    pending: Vec<(Tiles, Bytes, Repack)>,
+    pending: Vec<(Stack, Bytes, Repack)>,
     bytes: usize,
+    maps_experts: bool,
 }
 
 impl WeightStore {
+    pub fn new(maps_experts: bool) -> Self {
+        Self { placed: HashMap::new(), pending: Vec::new(), bytes: 0, maps_experts }
+    }
+
+    /// Whether routed experts are to stay in the file, and out of the store.
+    pub(super) fn maps_experts(&self) -> bool {
+        self.maps_experts
+    }
+
     /// The size of the buffer: that of the matrices in the file, with their rows rounded up to whole tiles.
     pub fn bytes(&self) -> usize {
         self.bytes
@@ -49,15 +88,11 @@ impl WeightStore {
         if let Some(tiles) = self.placed.get(weight) {
             return Ok(*tiles);
         }
-        let [_, outputs, inputs] = weight.shape.padded();
-        let tiles = Tiles {
-            start: self.bytes,
-            tile_bytes: TILE * weight.format.row_bytes(inputs),
-            count: outputs.div_ceil(TILE),
-        };
-        self.bytes += tiles.count * tiles.tile_bytes;
+        let stack = Stack::of(weight);
+        let tiles = Tiles { start: self.bytes, tile_bytes: stack.tile_bytes() };
+        self.bytes += stack.tiles() * stack.tile_bytes();
         self.placed.insert(weight.clone(), tiles);
-        self.pending.push((tiles, weight.bytes(checkpoint)?, repack));
+        self.pending.push((stack, weight.bytes(checkpoint)?, repack));
         Ok(tiles)
     }
 
@@ -65,17 +100,20 @@ impl WeightStore {
     pub fn fill(self, pool: &mut Pool, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Buffer> {
         let (mut buffer, done) = (Buffer::new(self.bytes, "the weights")?, AtomicU64::new(0));
         let (mut rest, mut tasks) = (buffer.view_mut::<u8>(), Vec::new());
-        for (tiles, file, repack) in &self.pending {
-            let (matrix, run) =
-                (rest.split_off_mut(..tiles.count * tiles.tile_bytes), TASK_BYTES.next_multiple_of(tiles.tile_bytes));
-            for (at, packed) in matrix.expect("the buffer holds every matrix").chunks_mut(run).enumerate() {
-                tasks.push((file.slice(at * run..file.len().min((at + 1) * run)), packed, tiles.tile_bytes, repack));
+        for (stack, file, repack) in &self.pending {
+            let run = TASK_BYTES.div_ceil(stack.tile_bytes());
+            for tiles in (0..stack.tiles()).step_by(run).map(|first| first..stack.tiles().min(first + run)) {
+                let packed =
+                    rest.split_off_mut(..tiles.len() * stack.tile_bytes()).expect("the buffer holds every tile");
+                tasks.push((stack, file, repack, tiles, packed));
             }
         }
         pool.for_chunks(&mut tasks, 1, |_, task, _| {
-            let (file, packed, tile_bytes, repack) = &mut task[0];
-            file.chunks(*tile_bytes).zip(packed.chunks_mut(*tile_bytes)).for_each(|(rows, tile)| repack(rows, tile));
-            file.release();
+            let (stack, file, repack, tiles, packed) = &mut task[0];
+            for (tile, packed) in tiles.clone().zip(packed.chunks_mut(stack.tile_bytes())) {
+                repack(&file[stack.file_bytes(tile..tile + 1)], packed);
+            }
+            file.slice(stack.file_bytes(tiles.clone())).release();
             progress(done.fetch_add(packed.len() as u64, Relaxed) + packed.len() as u64, self.bytes as u64);
         });
         // Faults map whole runs of pages, which reach into what a neighbouring task had already released.

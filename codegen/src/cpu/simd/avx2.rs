@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 
 use half::f16;
 
-use super::{Lanes, Simd};
+use super::{Index, Lanes, Simd};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2<const VNNI: bool>(());
@@ -48,12 +48,21 @@ fn in_order(mut sum: __m256i) -> __m256i {
     sum
 }
 
+#[target_feature(enable = "avx")]
+#[inline]
+fn settled([mut low, mut high]: Ints) -> Ints {
+    // SAFETY: the assembly is empty.
+    unsafe { asm!("/* {} {} */", inout(ymm_reg) low, inout(ymm_reg) high, options(nostack, preserves_flags)) };
+    [low, high]
+}
+
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type Floats = Floats;
     type Ints = Ints;
 
     const REGISTERS: usize = 8;
     const WIDE_BIAS: f32 = if VNNI { 128.0 } else { 0.0 };
+    const NARROW_IS_QUICKER: bool = !VNNI;
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -69,6 +78,41 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         }
         // SAFETY: `detect` found these features.
         unsafe { if VNNI { with_vnni(kernel) } else { plain(kernel) } }
+    }
+
+    // Single loads are quicker than the gather instructions on Zen, and on Intel since its microcode fixed Downfall.
+    #[inline(always)]
+    fn gather<const N: usize, I: Index>(self, table: &[u32; N], indices: &Lanes<I>) -> Ints {
+        let at = |index: u32| table[index.modulo(N)] as i32;
+        // SAFETY: `self` exists only if the CPU has the instructions.
+        unsafe {
+            halves!(|h| {
+                let [low, high] = halves!(|q| {
+                    let [a, b, c, d] = I::four(indices, 2 * h + q);
+                    _mm_setr_epi32(at(a), at(b), at(c), at(d))
+                });
+                _mm256_setr_m128i(low, high)
+            })
+        }
+    }
+
+    #[inline(always)]
+    fn gather_pairs<const N: usize, I: Index>(self, table: &[u64; N], indices: &Lanes<I>) -> [Ints; 2] {
+        let at = |index: u32| f64::from_bits(table[index.modulo(N)]);
+        // SAFETY: as above.
+        unsafe {
+            let [first, second] = halves!(|h| {
+                let [low, high] = halves!(|q| I::four(indices, 2 * h + q));
+                // The shuffles work within 128 bits, so these hold lanes 0, 1, 4, 5 and 2, 3, 6, 7.
+                let [a, b] = halves!(|q| {
+                    let pairs =
+                        _mm256_setr_pd(at(low[2 * q]), at(low[2 * q + 1]), at(high[2 * q]), at(high[2 * q + 1]));
+                    _mm256_castsi256_ps(in_order(_mm256_castpd_si256(pairs)))
+                });
+                [_mm256_shuffle_ps::<0b10_00_10_00>(a, b), _mm256_shuffle_ps::<0b11_01_11_01>(a, b)]
+            });
+            halves!(|word| [_mm256_castps_si256(first[word]), _mm256_castps_si256(second[word])])
+        }
     }
 
     intrinsics! {
@@ -106,6 +150,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn load_halfwords(from: &Lanes<u16>) -> Ints {
             halves!(|h| _mm256_cvtepu16_epi32(_mm_loadu_si128(from.as_ptr().add(8 * h).cast())))
         }
+        fn load_bytes(from: &Lanes<u8>) -> Ints { halves!(|h| _mm256_cvtepu8_epi32(_mm_loadl_epi64(from.as_ptr().add(8 * h).cast()))) }
         fn store_words(x: Ints, to: &mut Lanes<u32>) { halves!(|h| _mm256_storeu_si256(to.as_mut_ptr().add(8 * h).cast(), x[h])); }
         fn store_low_bytes(x: Ints, to: &mut Lanes<u8>) {
             let [a, b] = halves!(|h| _mm256_and_si256(x[h], _mm256_set1_epi32(0xFF)));
@@ -116,6 +161,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         }
         fn and(a: Ints, b: Ints) -> Ints { halves!(|h| _mm256_and_si256(a[h], b[h])) }
         fn or(a: Ints, b: Ints) -> Ints { halves!(|h| _mm256_or_si256(a[h], b[h])) }
+        fn xor(a: Ints, b: Ints) -> Ints { halves!(|h| _mm256_xor_si256(a[h], b[h])) }
+        fn add_words(a: Ints, b: Ints) -> Ints { halves!(|h| in_order(_mm256_add_epi32(a[h], b[h]))) }
         fn shift_left(x: Ints, bits: u32) -> Ints { halves!(|h| _mm256_sllv_epi32(x[h], _mm256_set1_epi32(bits as i32))) }
         fn shift_right(x: Ints, bits: u32) -> Ints { halves!(|h| _mm256_srlv_epi32(x[h], _mm256_set1_epi32(bits as i32))) }
 
@@ -126,6 +173,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn join_high_bytes(low: Ints, high: Ints) -> Ints {
             halves!(|h| _mm256_blendv_epi8(_mm256_srli_epi16::<8>(low[h]), high[h], _mm256_set1_epi16(-256)))
         }
+        fn add_bytes(a: Ints, b: Ints) -> Ints { halves!(|h| in_order(_mm256_add_epi8(a[h], b[h]))) }
+        fn with_signs(x: Ints, signs: Ints) -> Ints { halves!(|h| _mm256_sign_epi8(x[h], signs[h])) }
         fn look_up(table: &[u8; 16], indices: Ints) -> Ints {
             let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
             halves!(|h| _mm256_shuffle_epi8(table, indices[h]))
@@ -151,6 +200,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             halves!(|h| in_order(_mm256_add_epi32(sum[h], _mm256_madd_epi16(pairs[h], _mm256_set1_epi16(1)))))
         }
 
+        fn settle(x: Ints) -> Ints { settled(x) }
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
     }
 }

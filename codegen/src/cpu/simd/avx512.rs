@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use half::f16;
 
-use super::{Lanes, Simd};
+use super::{Index, LANES, Lanes, Simd};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512(());
@@ -17,6 +17,15 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512vnni");
         present.then_some(Self(()))
     }
+}
+
+#[inline(always)]
+fn wrapped<I: Index>(indices: &Lanes<I>, length: usize) -> Lanes<u32> {
+    let mut words = [0; LANES];
+    for (word, index) in words.iter_mut().zip(indices) {
+        *word = index.modulo(length) as u32;
+    }
+    words
 }
 
 impl Simd for Avx512 {
@@ -35,6 +44,25 @@ impl Simd for Avx512 {
         }
         // SAFETY: `detect` found these features.
         unsafe { compiled(kernel) }
+    }
+
+    #[inline(always)]
+    fn gather<const N: usize, I: Index>(self, table: &[u32; N], indices: &Lanes<I>) -> __m512i {
+        // SAFETY: `self` exists only if the CPU has the instruction, and every index is below `N`.
+        unsafe { _mm512_i32gather_epi32::<4>(self.load_words(&wrapped(indices, N)), table.as_ptr().cast()) }
+    }
+
+    #[inline(always)]
+    fn gather_pairs<const N: usize, I: Index>(self, table: &[u64; N], indices: &Lanes<I>) -> [__m512i; 2] {
+        let (indices, table) = (wrapped(indices, N), table.as_ptr().cast());
+        // SAFETY: as above, and each load is half of the indices.
+        unsafe {
+            let first = _mm512_i32gather_epi64::<8>(_mm256_loadu_si256(indices.as_ptr().cast()), table);
+            let second = _mm512_i32gather_epi64::<8>(_mm256_loadu_si256(indices[8..].as_ptr().cast()), table);
+            let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+            let odd = self.or(even, self.splat_word(1));
+            [_mm512_permutex2var_epi32(first, even, second), _mm512_permutex2var_epi32(first, odd, second)]
+        }
     }
 
     intrinsics! {
@@ -69,10 +97,13 @@ impl Simd for Avx512 {
         fn splat_word(x: u32) -> __m512i { _mm512_set1_epi32(x as i32) }
         fn load_words(from: &Lanes<u32>) -> __m512i { _mm512_loadu_si512(from.as_ptr().cast()) }
         fn load_halfwords(from: &Lanes<u16>) -> __m512i { _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.as_ptr().cast())) }
+        fn load_bytes(from: &Lanes<u8>) -> __m512i { _mm512_cvtepu8_epi32(_mm_loadu_si128(from.as_ptr().cast())) }
         fn store_words(x: __m512i, to: &mut Lanes<u32>) { _mm512_storeu_si512(to.as_mut_ptr().cast(), x) }
         fn store_low_bytes(x: __m512i, to: &mut Lanes<u8>) { _mm_storeu_si128(to.as_mut_ptr().cast(), _mm512_cvtepi32_epi8(x)) }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+        fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
+        fn add_words(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
         fn shift_left(x: __m512i, bits: u32) -> __m512i { _mm512_sllv_epi32(x, _mm512_set1_epi32(bits as i32)) }
         fn shift_right(x: __m512i, bits: u32) -> __m512i { _mm512_srlv_epi32(x, _mm512_set1_epi32(bits as i32)) }
 
@@ -82,6 +113,10 @@ impl Simd for Avx512 {
         }
         fn join_high_bytes(low: __m512i, high: __m512i) -> __m512i {
             _mm512_mask_blend_epi8(0xAAAA_AAAA_AAAA_AAAA, _mm512_srli_epi16::<8>(low), high)
+        }
+        fn add_bytes(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi8(a, b) }
+        fn with_signs(x: __m512i, signs: __m512i) -> __m512i {
+            _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(signs), _mm512_setzero_si512(), x)
         }
         fn look_up(table: &[u8; 16], indices: __m512i) -> __m512i {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), indices)

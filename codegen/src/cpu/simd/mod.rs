@@ -39,6 +39,43 @@ pub(crate) const LANES: usize = 16;
 /// A vector in memory.
 pub(crate) type Lanes<T = f32> = [T; LANES];
 
+/// An index into a table.
+pub(crate) trait Index: Copy + Into<u32> {
+    #[inline(always)]
+    fn modulo(self, length: usize) -> usize {
+        self.into() as usize % length
+    }
+
+    /// Those of lanes `4 · quarter` and the next three.
+    #[inline(always)]
+    fn four(indices: &Lanes<Self>, quarter: usize) -> [u32; 4] {
+        let [a, b, c, d] = indices.as_chunks().0[quarter];
+        [a.into(), b.into(), c.into(), d.into()]
+    }
+}
+
+impl Index for u8 {
+    /// One load and some shifts, since loads are what a gather runs out of.
+    #[inline(always)]
+    fn four(indices: &Lanes<u8>, quarter: usize) -> [u32; 4] {
+        let word = u32::from_le_bytes(indices.as_chunks().0[quarter]);
+        [word & 0xFF, word >> 8 & 0xFF, word >> 16 & 0xFF, word >> 24]
+    }
+}
+
+impl Index for u32 {}
+
+#[inline]
+fn gather_each<const N: usize, I: Index>(table: &[u32; N], indices: &Lanes<I>) -> Lanes<u32> {
+    indices.map(|index| table[index.modulo(N)])
+}
+
+#[inline]
+fn gather_each_pair<const N: usize, I: Index>(table: &[u64; N], indices: &Lanes<I>) -> [Lanes<u32>; 2] {
+    let pairs = indices.map(|index| table[index.modulo(N)]);
+    [pairs.map(|pair| pair as u32), pairs.map(|pair| (pair >> 32) as u32)]
+}
+
 /// Proof that the CPU has an instruction set, and the operations on its vectors.
 ///
 /// Methods compile to single instructions only inside [`Simd::enter`], and only if everything between is inlined.
@@ -52,6 +89,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     const REGISTERS: usize;
     /// What [`Simd::wide_codes`] adds to each code.
     const WIDE_BIAS: f32;
+    /// Whether [`Simd::dot_narrow`] is quicker than [`Simd::dot_wide`].
+    const NARROW_IS_QUICKER: bool = false;
 
     /// Runs `kernel`, which must be `#[inline(always)]`, in a function compiled for this instruction set.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
@@ -84,11 +123,16 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn load_words(self, from: &Lanes<u32>) -> Self::Ints;
     /// Extends each halfword with zeros.
     fn load_halfwords(self, from: &Lanes<u16>) -> Self::Ints;
+    /// Extends each byte with zeros.
+    fn load_bytes(self, from: &Lanes<u8>) -> Self::Ints;
     fn store_words(self, x: Self::Ints, to: &mut Lanes<u32>);
     /// Stores the lowest byte of each word.
     fn store_low_bytes(self, x: Self::Ints, to: &mut Lanes<u8>);
     fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn xor(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// Wraps around.
+    fn add_words(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn shift_left(self, x: Self::Ints, bits: u32) -> Self::Ints;
     fn shift_right(self, x: Self::Ints, bits: u32) -> Self::Ints;
 
@@ -98,8 +142,25 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn times_high_byte(self, x: Self::Ints, factor: u8) -> Self::Ints;
     /// Each halfword takes the high byte of `low` as its low byte, and that of `high` as its high byte.
     fn join_high_bytes(self, low: Self::Ints, high: Self::Ints) -> Self::Ints;
+    /// Wraps around in each byte.
+    fn add_bytes(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// Negates each byte of `x` where that of `signs`, which must not be zero, is negative.
+    fn with_signs(self, x: Self::Ints, signs: Self::Ints) -> Self::Ints;
     /// Replaces each byte, which is below 16, by that entry of the table.
     fn look_up(self, table: &[u8; 16], indices: Self::Ints) -> Self::Ints;
+
+    /// The entry at each index, modulo `N`, which is a power of two.
+    #[inline(always)]
+    fn gather<const N: usize, I: Index>(self, table: &[u32; N], indices: &Lanes<I>) -> Self::Ints {
+        self.load_words(&gather_each(table, indices))
+    }
+
+    /// The same for entries of two words: all the low ones, and all the high ones.
+    #[inline(always)]
+    fn gather_pairs<const N: usize, I: Index>(self, table: &[u64; N], indices: &Lanes<I>) -> [Self::Ints; 2] {
+        let [low, high] = gather_each_pair(table, indices);
+        [self.load_words(&low), self.load_words(&high)]
+    }
 
     /// Adds to each lane the dot product of its four small unsigned `codes` with its four signed `bytes`.
     ///
@@ -111,6 +172,12 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn wide_codes(self, signed: Self::Ints) -> Self::Ints;
     /// As `dot_narrow`, for codes of any size, into signed words. No entry of `bytes` may be −128.
     fn dot_wide(self, sum: Self::Ints, codes: Self::Ints, bytes: Self::Ints) -> Self::Ints;
+
+    /// Returns `x`, but keeps the compiler from starting later loads before it is computed, and spilling their results.
+    #[inline(always)]
+    fn settle(self, x: Self::Ints) -> Self::Ints {
+        x
+    }
 
     /// Asks for a cache line. The address may be invalid.
     fn prefetch(self, address: *const u8);

@@ -105,6 +105,11 @@ impl Simd for Neon {
         fn splat_word(x: u32) -> Ints { [vdupq_n_u32(x); 4] }
         fn load_words(from: &Lanes<u32>) -> Ints { quarters!(|q| vld1q_u32(from.as_ptr().add(4 * q))) }
         fn load_halfwords(from: &Lanes<u16>) -> Ints { quarters!(|q| vmovl_u16(vld1_u16(from.as_ptr().add(4 * q)))) }
+        fn load_bytes(from: &Lanes<u8>) -> Ints {
+            let bytes = vld1q_u8(from.as_ptr());
+            let [low, high] = [vmovl_u8(vget_low_u8(bytes)), vmovl_high_u8(bytes)];
+            [vmovl_u16(vget_low_u16(low)), vmovl_high_u16(low), vmovl_u16(vget_low_u16(high)), vmovl_high_u16(high)]
+        }
         fn store_words(x: Ints, to: &mut Lanes<u32>) { quarters!(|q| vst1q_u32(to.as_mut_ptr().add(4 * q), x[q])); }
         fn store_low_bytes(x: Ints, to: &mut Lanes<u8>) {
             let [a, b, c, d] = quarters!(|q| vreinterpretq_u8_u32(x[q]));
@@ -112,6 +117,8 @@ impl Simd for Neon {
         }
         fn and(a: Ints, b: Ints) -> Ints { quarters!(|q| vandq_u32(a[q], b[q])) }
         fn or(a: Ints, b: Ints) -> Ints { quarters!(|q| vorrq_u32(a[q], b[q])) }
+        fn xor(a: Ints, b: Ints) -> Ints { quarters!(|q| veorq_u32(a[q], b[q])) }
+        fn add_words(a: Ints, b: Ints) -> Ints { quarters!(|q| vaddq_u32(a[q], b[q])) }
         fn shift_left(x: Ints, bits: u32) -> Ints { quarters!(|q| vshlq_u32(x[q], vdupq_n_s32(bits as i32))) }
         fn shift_right(x: Ints, bits: u32) -> Ints { quarters!(|q| vshlq_u32(x[q], vdupq_n_s32(-(bits as i32)))) }
 
@@ -125,6 +132,15 @@ impl Simd for Neon {
         }
         fn join_high_bytes(low: Ints, high: Ints) -> Ints {
             quarters!(|q| vreinterpretq_u32_u8(vtrn2q_u8(vreinterpretq_u8_u32(low[q]), vreinterpretq_u8_u32(high[q]))))
+        }
+        fn add_bytes(a: Ints, b: Ints) -> Ints {
+            quarters!(|q| vreinterpretq_u32_u8(vaddq_u8(vreinterpretq_u8_u32(a[q]), vreinterpretq_u8_u32(b[q]))))
+        }
+        fn with_signs(x: Ints, signs: Ints) -> Ints {
+            quarters!(|q| {
+                let (x, negative) = (vreinterpretq_s8_u32(x[q]), vcltzq_s8(vreinterpretq_s8_u32(signs[q])));
+                vreinterpretq_u32_s8(vbslq_s8(negative, vnegq_s8(x), x))
+            })
         }
         fn look_up(table: &[u8; 16], indices: Ints) -> Ints {
             quarters!(|q| vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table.as_ptr()), vreinterpretq_u8_u32(indices[q]))))

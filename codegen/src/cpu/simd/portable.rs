@@ -27,6 +27,11 @@ fn signed_dot(sum: Ints, a: Ints, b: Ints) -> Ints {
     from_fn(|i| sum[i].wrapping_add_signed((0..4).map(|j| i32::from(a[i][j]) * i32::from(b[i][j])).sum()))
 }
 
+fn each_byte(a: Ints, b: Ints, combine: impl Fn(i8, i8) -> i8) -> Ints {
+    let (a, b): ([i8; 64], [i8; 64]) = (cast(a), cast(b));
+    cast::<[i8; 64], Ints>(from_fn(|i| combine(a[i], b[i])))
+}
+
 impl Simd for Portable {
     type Floats = Lanes;
     type Ints = Ints;
@@ -64,16 +69,21 @@ impl Simd for Portable {
         fn splat_word(x: u32) -> Ints { [x; 16] }
         fn load_words(from: &Ints) -> Ints { *from }
         fn load_halfwords(from: &Lanes<u16>) -> Ints { from.map(u32::from) }
+        fn load_bytes(from: &Lanes<u8>) -> Ints { from.map(u32::from) }
         fn store_words(x: Ints, to: &mut Ints) { *to = x }
         fn store_low_bytes(x: Ints, to: &mut Lanes<u8>) { *to = x.map(|x| x as u8) }
         fn and(a: Ints, b: Ints) -> Ints { from_fn(|i| a[i] & b[i]) }
         fn or(a: Ints, b: Ints) -> Ints { from_fn(|i| a[i] | b[i]) }
+        fn xor(a: Ints, b: Ints) -> Ints { from_fn(|i| a[i] ^ b[i]) }
+        fn add_words(a: Ints, b: Ints) -> Ints { from_fn(|i| a[i].wrapping_add(b[i])) }
         fn shift_left(x: Ints, bits: u32) -> Ints { x.map(|x| x << bits) }
         fn shift_right(x: Ints, bits: u32) -> Ints { x.map(|x| x >> bits) }
 
         fn times_low_byte(x: Ints, factor: u8) -> Ints { x.map(|x| (x & 0x00FF_00FF) * u32::from(factor)) }
         fn times_high_byte(x: Ints, factor: u8) -> Ints { x.map(|x| (x >> 8 & 0x00FF_00FF) * u32::from(factor)) }
         fn join_high_bytes(low: Ints, high: Ints) -> Ints { from_fn(|i| low[i] >> 8 & 0x00FF_00FF | high[i] & 0xFF00_FF00) }
+        fn add_bytes(a: Ints, b: Ints) -> Ints { each_byte(a, b, i8::wrapping_add) }
+        fn with_signs(x: Ints, signs: Ints) -> Ints { each_byte(x, signs, |x, sign| if sign < 0 { x.wrapping_neg() } else { x }) }
         fn look_up(table: &[u8; 16], indices: Ints) -> Ints {
             cast(cast::<Ints, [u8; 64]>(indices).map(|index| table[usize::from(index % 16)]))
         }
