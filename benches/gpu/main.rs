@@ -125,10 +125,16 @@ fn time_model(adapter: &Adapter, options: &Options, ceilings: Ceilings) -> Resul
     let pages: Vec<u32> = (0..context.div_ceil(PAGE_TOKENS) as u32).collect();
     gpu.reserve(1, pages.len())?;
     let batch = gpu.limit().map_or(batch, |limit| limit.tokens);
-    for (tokens, outputs, position) in [(1, 1, 1), (8, 8, 1), (batch, 1, 0), (1, 1, depth), (batch, 1, depth)] {
-        let (mut step, tokens) = (Batch::default(), tokens.min(batch));
-        step.push(0, position, &random_text(1, tokens), &pages, outputs.min(tokens));
-        let seconds = time_whole(&mut gpu, &step)?;
+    let steps =
+        [(1, 1, 1), (8, 8, 1), (batch, 1, 0), (1, 1, depth), (batch, 1, depth)].map(|(tokens, outputs, position)| {
+            let (mut step, tokens) = (Batch::default(), tokens.min(batch));
+            step.push(0, position, &random_text(1, tokens), &pages, outputs.min(tokens));
+            step
+        });
+    // Timing kernels apart spoils the state, so whole steps come first.
+    let wholes: Vec<f64> = steps.iter().map(|step| time_whole(&mut gpu, step)).collect::<Result<_>>()?;
+    for (step, seconds) in steps.into_iter().zip(wholes) {
+        let (tokens, position) = (step.rows(Rows::Tokens), step.segments()[0].position);
         let rate = tokens as f64 / seconds;
         println!("\n{tokens} rows at position {position}: {:.3} ms with sampling, {rate:.1} tokens/s", 1e3 * seconds);
         let timings = gpu.profile(&step)?;

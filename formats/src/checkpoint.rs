@@ -10,7 +10,7 @@ use crate::{Bytes, Hadamard, Metadata, Result, TensorInfo, gguf, safetensors};
 /// The kind of file that holds a model. It decides the names of keys and tensors, and some of their conventions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Container {
-    /// One GGUF file, with its settings and tokenizer inside.
+    /// A GGUF file, perhaps in parts, with its settings and tokenizer inside.
     Gguf,
     /// A folder with `config.json` and one or more safetensors files.
     Safetensors,
@@ -22,6 +22,15 @@ impl fmt::Display for Container {
             Self::Gguf => "GGUF",
             Self::Safetensors => "safetensors",
         })
+    }
+}
+
+/// Whether more of a GGUF or safetensors file than this start of it would tell nothing more about its header.
+pub fn has_whole_header(start: &[u8]) -> bool {
+    match start.split_first_chunk() {
+        None => false,
+        Some(_) if start.starts_with(gguf::MAGIC) => !gguf::is_cut_off(start),
+        Some((length, rest)) => u64::from_le_bytes(*length) <= rest.len() as u64,
     }
 }
 
@@ -37,15 +46,16 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Opens a GGUF file, a folder that holds one, a safetensors folder, or a safetensors file inside such a folder.
+    /// Opens a GGUF file or any part of a split one, a folder that holds either, a safetensors folder, or a file in it.
     ///
     /// This reads and checks the headers, the Hadamard contract included, and leaves the weights on disk. The one
     /// exception is a look at the first few kilobytes of a legacy Q2_0 file, whose header is ambiguous.
     pub fn open(path: &Path) -> Result<Self> {
-        let (container, architecture_key, (metadata, tensors), path) = match locate(path)? {
-            Location::Gguf(file) => (Container::Gguf, "general.architecture", gguf::read(&file)?, file),
+        let (container, architecture_key, (metadata, tensors, path)) = match locate(path)? {
+            Location::Gguf(file) => (Container::Gguf, "general.architecture", gguf::split::read_whole(&file)?),
             Location::Safetensors { folder, weights } => {
-                (Container::Safetensors, "model_type", safetensors::read(&folder, &weights)?, folder)
+                let (metadata, tensors) = safetensors::read(&folder, &weights)?;
+                (Container::Safetensors, "model_type", (metadata, tensors, folder))
             }
         };
         let architecture = metadata.require::<&str>(architecture_key)?.to_owned();
@@ -53,7 +63,7 @@ impl Checkpoint {
         Ok(Self { path, container, architecture, metadata, tensors, hadamard })
     }
 
-    /// The GGUF file, or the safetensors folder.
+    /// The GGUF file or its first part, or the safetensors folder.
     pub fn path(&self) -> &Path {
         &self.path
     }

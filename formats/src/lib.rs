@@ -33,10 +33,11 @@ pub mod testing;
 mod value;
 
 pub use bytes::Bytes;
-pub use checkpoint::{Checkpoint, Container};
+pub use checkpoint::{Checkpoint, Container, has_whole_header};
 pub use error::{Error, Result};
 pub use files::{read_json, read_text};
 pub use format::{Format, codebooks};
+pub use gguf::split::PartName;
 pub use hadamard::{Hadamard, Regroup, Rotation};
 pub use metadata::Metadata;
 pub use tensor::TensorInfo;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::error::invalid;
 use crate::safetensors::{INDEX, Weights};
-use crate::{Error, Result};
+use crate::{Error, PartName, Result};
 
 /// Where a model's files are.
 pub(crate) enum Location {
@@ -41,10 +41,15 @@ fn in_folder(folder: &Path) -> Result<Location> {
     if models.is_empty() {
         models = files_with_extension(folder, "safetensors")?;
     }
+    models.dedup_by(|later, first| model_of(later).is_some() && model_of(later) == model_of(first));
     match models.as_slice() {
         [] => invalid!(folder, "expected a .gguf model or .safetensors weights in this folder, but found neither"),
-        [first, rest @ ..] if rest.is_empty() || models.iter().all(|file| is_part(file)) => {
-            if has_extension(first, "gguf") { Ok(Location::Gguf(first.clone())) } else { found(single(folder, first)?) }
+        [first] => {
+            if has_extension(first, "gguf") {
+                Ok(Location::Gguf(first.clone()))
+            } else {
+                found(single(folder, first)?)
+            }
         }
         _ => {
             let names: Vec<_> = models.iter().map(|file| file_name(file)).collect();
@@ -55,16 +60,15 @@ fn in_folder(folder: &Path) -> Result<Location> {
 
 /// A safetensors file that has no index beside it must be the whole model.
 fn single(folder: &Path, file: &Path) -> Result<Weights> {
-    if is_part(file) {
+    if model_of(file).is_some() {
         invalid!(folder, "{} is one shard of several, but {INDEX} is missing", file_name(file));
     }
     Ok(Weights::Single(file.to_owned()))
 }
 
-/// Whether the name ends like `-00002-of-00005`, with a total above one.
-fn is_part(file: &Path) -> bool {
-    let stem = file.file_stem().unwrap_or_default().to_string_lossy();
-    stem.rsplit_once("-of-").is_some_and(|(_, total)| total.parse().is_ok_and(|total: u32| total > 1))
+/// What a file has in common with the other parts of its model, if it is one of several.
+fn model_of(file: &Path) -> Option<(&str, usize)> {
+    PartName::of(file).map(|name| (name.prefix, name.count)).filter(|&(_, count)| count > 1)
 }
 
 fn files_with_extension(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {

@@ -120,6 +120,16 @@ impl Gguf {
         self.edit_tensor(name, |tensor| tensor.type_id = type_id)
     }
 
+    /// Parts with these numbers of tensors. Only the first has the keys.
+    pub fn split(mut self, sizes: &[usize]) -> Vec<Self> {
+        let total = self.tensors.len();
+        let part = |(index, &size): (usize, &usize)| {
+            let part = Self { keys: std::mem::take(&mut self.keys), tensors: self.tensors.drain(..size).collect() };
+            part.set("split.no", index).set("split.count", sizes.len()).set("split.tensors.count", total)
+        };
+        sizes.iter().enumerate().map(part).collect()
+    }
+
     fn index_of(&self, name: &str) -> usize {
         self.tensors.iter().position(|tensor| tensor.name == name).unwrap_or_else(|| panic!("no tensor {name}"))
     }

@@ -40,12 +40,14 @@ pub struct ModelFile {
 }
 
 impl ModelFile {
-    /// Opens a GGUF file or a safetensors folder. This never uses the network; the `hub` module finds models by id.
+    /// Opens a GGUF file, any part or the folder of a split one, or a safetensors folder.
+    ///
+    /// This never uses the network; the `hub` module finds models by id.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Ok(Self { checkpoint: Checkpoint::open(path.as_ref())?, tokenizer: OnceLock::new(), template: OnceLock::new() })
     }
 
-    /// The GGUF file, or the safetensors folder.
+    /// The GGUF file or its first part, or the safetensors folder.
     pub fn path(&self) -> &Path {
         self.checkpoint.path()
     }

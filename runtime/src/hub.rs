@@ -6,21 +6,39 @@
 mod cache;
 mod choice;
 mod download;
+mod headers;
 mod id;
+mod remote;
 
 use std::env;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 pub use self::download::Download;
 use self::id::HubId;
-use crate::{Error, Result};
+use self::remote::Outcome;
+use crate::{Error, Info, LoadOptions, ModelFile, Result};
 
-/// The local path of a model that is given by path or by hub id, for [`ModelFile::open`](crate::ModelFile::open).
+/// The local path of a model that is given by path or by hub id, for [`ModelFile::open`].
 ///
 /// A path that exists wins. An id is looked up in the cache, and only downloaded if it is not there, so a model that
 /// has run once never needs the network again.
 pub fn resolve(model: impl AsRef<Path>, progress: impl Fn(Download) + Send + Sync + 'static) -> Result<PathBuf> {
-    let path = model.as_ref();
+    locate(model.as_ref(), async |id| download::model(id, progress).await)
+}
+
+/// What [`ModelFile::info`] says of a model that is given by path or by hub id. Of an id that is not in the cache, only
+/// the headers are downloaded.
+pub fn info(model: impl AsRef<Path>, options: &LoadOptions) -> Result<Info> {
+    let folder = OnceLock::new();
+    let path = locate(model.as_ref(), async |id| {
+        let made = tempfile::tempdir().map_err(|cause| format!("its headers cannot be stored: {cause}"))?;
+        headers::copy(id, folder.get_or_init(|| made).path()).await
+    })?;
+    ModelFile::open(path)?.info(options)
+}
+
+fn locate(path: &Path, obtain: impl AsyncFnOnce(&HubId) -> Outcome<PathBuf> + Send) -> Result<PathBuf> {
     let Some(id) = path.to_str().filter(|_| !path.exists()).and_then(HubId::parse) else {
         return Ok(path.to_owned());
     };
@@ -31,7 +49,8 @@ pub fn resolve(model: impl AsRef<Path>, progress: impl Fn(Download) + Send + Syn
     if id.quant.is_none() && Path::new(id.owner).is_dir() {
         return Err(Error::Hub(format!("{id}: no such file or folder; if this is a hub id, pull it first")));
     }
-    fetch(&id, progress).map_err(|reason| Error::Hub(format!("{id} is not a local file or folder, and {reason}")))
+    online(async || obtain(&id).await)
+        .map_err(|reason| Error::Hub(format!("{id} is not a local file or folder, and {reason}")))
 }
 
 /// Downloads the newest version of a model, or whatever is missing of it, and returns its local path.
@@ -42,15 +61,15 @@ pub fn pull(id: &str, progress: impl Fn(Download) + Send + Sync + 'static) -> Re
     {
         return Ok(cached);
     }
-    fetch(&id, progress).map_err(|reason| Error::Hub(format!("cannot pull {id}: {reason}")))
+    online(async || download::model(&id, progress).await)
+        .map_err(|reason| Error::Hub(format!("cannot pull {id}: {reason}")))
 }
 
-/// The error is a clause that says why.
-fn fetch(id: &HubId, progress: impl Fn(Download) + Send + Sync + 'static) -> std::result::Result<PathBuf, String> {
+fn online(work: impl AsyncFnOnce() -> Outcome<PathBuf> + Send) -> Outcome<PathBuf> {
     if is_offline() {
         return Err("it is not in the cache while HF_HUB_OFFLINE is set".into());
     }
-    download::model(id, progress)
+    remote::wait(work)
 }
 
 fn is_offline() -> bool {

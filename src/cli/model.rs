@@ -10,7 +10,7 @@ use super::{progress, streams};
 
 #[derive(Args)]
 pub struct Source {
-    /// A GGUF file, a safetensors folder, or a hub id like owner/repo[:quant]
+    /// A GGUF file, any part or the folder of a split one, a safetensors folder, or a hub id like owner/repo[:quant]
     model: PathBuf,
 }
 
@@ -21,6 +21,14 @@ impl Source {
         #[cfg(feature = "hub")]
         let path = tensorweld::hub::resolve(path, progress::downloads())?;
         Ok(ModelFile::open(path)?)
+    }
+
+    /// Describes the model. Of a hub id that is not cached, only the headers are downloaded.
+    pub fn info(&self, options: &LoadOptions) -> Result<tensorweld::Info> {
+        #[cfg(feature = "hub")]
+        return Ok(tensorweld::hub::info(&self.model, options)?);
+        #[cfg(not(feature = "hub"))]
+        Ok(self.open()?.info(options)?)
     }
 }
 

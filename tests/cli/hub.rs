@@ -6,6 +6,8 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+use tensorweld_formats::testing::Gguf;
 use tiny_http::{Header, Method, Request, Response, ResponseBox, Server};
 
 use crate::support::*;
@@ -27,6 +29,10 @@ struct State {
     private: bool,
     /// A file whose download is answered with an error page.
     failing: Option<&'static str>,
+    /// Makes the next download of weights end after this many bytes.
+    breaks_after: Option<usize>,
+    ignores_ranges: bool,
+    bytes_sent: usize,
     requests: usize,
     downloads: Vec<String>,
 }
@@ -78,6 +84,10 @@ impl Drop for Hub {
     }
 }
 
+fn sha256(bytes: &[u8]) -> String {
+    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 impl State {
     fn answer(&mut self, request: &Request) -> ResponseBox {
         self.requests += 1;
@@ -85,23 +95,33 @@ impl State {
             return Response::empty(401).boxed();
         }
         if request.url().starts_with(&format!("/api/models/{REPO}/tree/main")) {
-            let entry = |path, size| json!({"type": "file", "oid": "0", "path": path, "size": size});
-            let listing: Value = self.files.iter().map(|(path, bytes)| entry(path, bytes.len())).collect();
+            let entry = |(path, bytes): &(String, Vec<u8>)| {
+                let lfs = (!path.ends_with(".json")).then(|| json!({"oid": sha256(bytes), "size": bytes.len()}));
+                json!({"type": "file", "oid": sha256(bytes)[..40], "path": path, "size": bytes.len(), "lfs": lfs})
+            };
+            let listing: Value = self.files.iter().map(entry).collect();
             return Response::from_string(listing.to_string()).boxed();
         }
         let wanted = request.url().strip_prefix(&format!("/{REPO}/resolve/main/"));
         let Some(index) = self.files.iter().position(|(name, _)| Some(name.as_str()) == wanted) else {
             return Response::empty(404).boxed();
         };
-        let (name, bytes) = self.files[index].clone();
+        let (name, mut bytes) = self.files[index].clone();
+        let header = |name: &str, value: String| Header::from_bytes(name, value).unwrap();
+        let etag = header("etag", format!("\"{}\"", sha256(&bytes)));
         if *request.method() == Method::Get {
             if self.failing == Some(&name) {
                 return Response::from_string("Forbidden").with_status_code(403).boxed();
             }
+            let range = request.headers().iter().find(|header| header.field.equiv("range") && !self.ignores_ranges);
+            if let Some((first, last)) = range.and_then(|range| range.value.as_str()["bytes=".len()..].split_once('-'))
+            {
+                bytes = bytes[first.parse().unwrap()..=last.parse().unwrap()].to_vec();
+            }
+            bytes.truncate(self.breaks_after.take().unwrap_or(usize::MAX));
+            self.bytes_sent += bytes.len();
             self.downloads.push(name);
         }
-        let header = |name: &str, value: String| Header::from_bytes(name, value).unwrap();
-        let etag = header("etag", format!("\"{index}-{}\"", bytes.len()));
         Response::from_data(bytes)
             .with_header(etag)
             .with_header(header("x-repo-commit", format!("{:040}", self.commit)))
@@ -149,13 +169,59 @@ fn a_quantisation_stays_cached_when_the_repository_moves_on() {
 fn a_safetensors_download_takes_only_what_it_needs_and_goes_on_after_a_failure() {
     let hub = Hub::with_safetensors();
     hub.state().failing = Some("model-00002-of-00003.safetensors");
-    hub.tensorweld("info", REPO).fails(&["model-00002-of-00003.safetensors", "try again"]);
+    hub.tensorweld("pull", REPO).fails(&["refused access"]);
     hub.state().failing = None;
     let tokens = ids(&hub.tensorweld("tokenize", REPO).stdin(PROMPT).succeeds().stdout);
     assert_eq!(tokens[..30], fixture_tokens("qwen3-sharded")[..30]);
 
     let downloads = &hub.state().downloads;
     assert_eq!(downloads.len(), fs::read_dir(fixture("qwen3-sharded")).unwrap().count(), "{downloads:?}");
+}
+
+#[test]
+fn a_broken_download_goes_on_where_it_ended_and_a_damaged_one_starts_again() {
+    let model = fs::read(fixture(LLAMA)).unwrap();
+    for (ignores_ranges, damage, more) in [(false, false, 0), (true, false, 1000), (false, true, model.len())] {
+        let hub = Hub::with_ggufs(&["m.gguf"]);
+        hub.state().ignores_ranges = ignores_ranges;
+        hub.state().breaks_after = Some(1000);
+        hub.tensorweld("pull", REPO).fails(&["m.gguf broke off at byte 1000", "try again"]);
+        let blobs =
+            || fs::read_dir(hub.home.path("hf/hub/models--acme--tiny/blobs")).unwrap().map(|blob| blob.unwrap().path());
+        if damage {
+            fs::write(blobs().next().unwrap(), [0; 1000]).unwrap();
+        }
+        let path = hub.tensorweld("pull", REPO).succeeds().stdout;
+        assert!(fs::read(path.trim_end()).unwrap() == model);
+        assert_eq!((hub.state().bytes_sent, blobs().count()), (model.len() + more, 1));
+    }
+}
+
+#[test]
+fn a_split_model_is_described_from_its_headers_and_pulled_whole() {
+    let model = Gguf::load(fixture(LLAMA)).zeros("ballast", &[1 << 20], tensorweld_formats::Format::F32);
+    let sizes = [0, 3, model.tensors.len() - 3];
+    let parts = model.split(&sizes).into_iter().enumerate();
+    let hub = Hub::serving(
+        parts.map(|(at, part)| (format!("UD-IQ2/m-UD-IQ2-0000{}-of-00003.gguf", at + 1), part.to_bytes())).collect(),
+    );
+    let describe = || hub.tensorweld("info", "acme/tiny:UD-IQ2").flags("--context 64").json();
+    let remote = describe();
+    assert!(hub.state().bytes_sent < 300_000 && !hub.home.path("hf/hub/models--acme--tiny").exists());
+
+    let run = |model: &str| hub.tensorweld("run", model).flags("-p Hi -n 4 --seed 1").succeeds().stdout;
+    assert_eq!(run("acme/tiny:UD-IQ2"), run(fixture(LLAMA).to_str().unwrap()));
+    for field in ["architecture", "parameters", "weight_bytes"] {
+        assert!(!remote[field].is_null() && remote[field] == describe()[field], "{field}");
+    }
+}
+
+#[test]
+fn a_safetensors_model_is_described_from_its_headers() {
+    let hub = Hub::with_safetensors();
+    let [remote, local] =
+        [REPO, fixture("qwen3-sharded").to_str().unwrap()].map(|model| hub.tensorweld("info", model).json());
+    assert_eq!(remote["weight_bytes"].as_u64().unwrap(), local["weight_bytes"]);
 }
 
 #[test]

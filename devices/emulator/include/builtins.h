@@ -36,6 +36,7 @@ BUILTIN unsigned atomicExch(unsigned* word, unsigned value) { return emulator::u
 BUILTIN unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 BUILTIN float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 
+BUILTIN int __popc(unsigned x) { return __builtin_popcount(x); }
 BUILTIN int min(int a, int b) { return a < b ? a : b; }
 BUILTIN int max(int a, int b) { return a > b ? a : b; }
 BUILTIN unsigned min(unsigned a, unsigned b) { return a < b ? a : b; }

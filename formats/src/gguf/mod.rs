@@ -2,6 +2,7 @@
 
 mod layout;
 mod reader;
+pub(crate) mod split;
 pub(crate) mod types;
 
 use std::path::Path;
@@ -24,11 +25,25 @@ const MAX_AXES: u32 = 4;
 /// Keeps a tensor's size in bytes, and sums of such sizes, from overflowing.
 const MAX_WEIGHTS: u64 = 1 << 44;
 
-pub(crate) fn read(path: &Path) -> Result<(Metadata, Tensors)> {
+/// One file, which may be a part.
+fn read(path: &Path) -> Result<(Metadata, Tensors)> {
     let file = Bytes::map(path)?;
     files::refuse_failed_download(path, &file)?;
     let mut reader = Reader::new(path, &file);
-    check_magic_and_version(path, &mut reader)?;
+    let (metadata, entries) = read_header(path, &mut reader)?;
+    let tensors = layout::place(path, &file, reader.position(), alignment(&metadata)?, entries)?;
+    file.slice(0..reader.position()).release();
+    Ok((metadata, tensors))
+}
+
+/// Whether the start of a file ends inside its header.
+pub(crate) fn is_cut_off(start: &[u8]) -> bool {
+    let mut reader = Reader::new(Path::new(""), start);
+    read_header(Path::new(""), &mut reader).is_err() && reader.has_run_out
+}
+
+fn read_header<'a>(path: &Path, reader: &mut Reader<'a>) -> Result<(Metadata, Vec<Entry<'a>>)> {
+    check_magic_and_version(path, reader)?;
     let tensor_count = reader.count("tensors", MAX_TENSORS)?;
     let key_count = reader.count("keys", MAX_KEYS)?;
 
@@ -37,14 +52,7 @@ pub(crate) fn read(path: &Path) -> Result<(Metadata, Tensors)> {
         let key = reader.name("key")?;
         metadata.insert(key, reader.value()?)?;
     }
-    if let Some(parts @ 2..) = metadata.get::<usize>("split.count")? {
-        unsupported!(path, "this is one of {parts} parts of a split GGUF; join them with `llama-gguf-split --merge`");
-    }
-
-    let entries = (0..tensor_count).map(|_| read_entry(path, &mut reader)).collect::<Result<_>>()?;
-    let tensors = layout::place(path, &file, reader.position(), alignment(&metadata)?, entries)?;
-    file.slice(0..reader.position()).release();
-    Ok((metadata, tensors))
+    Ok((metadata, (0..tensor_count).map(|_| read_entry(path, reader)).collect::<Result<_>>()?))
 }
 
 fn check_magic_and_version(path: &Path, reader: &mut Reader) -> Result<()> {

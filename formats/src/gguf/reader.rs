@@ -21,6 +21,7 @@ pub(super) struct Reader<'a> {
     position: usize,
     list_items_left: u64,
     subject: Subject<'a>,
+    pub has_run_out: bool,
 }
 
 /// What is being read, for error messages.
@@ -43,7 +44,7 @@ impl fmt::Display for Subject<'_> {
 
 impl<'a> Reader<'a> {
     pub(super) fn new(path: &'a Path, file: &'a [u8]) -> Self {
-        Self { path, file, position: 0, list_items_left: MAX_LIST_ITEMS, subject: Subject::Header }
+        Self { path, file, position: 0, list_items_left: MAX_LIST_ITEMS, subject: Subject::Header, has_run_out: false }
     }
 
     pub(super) fn position(&self) -> usize {
@@ -52,6 +53,7 @@ impl<'a> Reader<'a> {
 
     fn take(&mut self, length: usize) -> Result<&'a [u8]> {
         let Some(bytes) = self.file[self.position..].get(..length) else {
+            self.has_run_out = true;
             let (end, subject) = (self.file.len(), self.subject);
             invalid!(self.path, "the file is cut off: it ends at byte {end}, inside {subject}; download it again");
         };

@@ -122,9 +122,8 @@ fn a_folder_with_one_gguf_model_opens_it() {
 
 #[test]
 fn a_folder_without_exactly_one_model_says_what_it_holds() {
-    let (model, part) = (Gguf::new("llama").to_bytes(), Gguf::new("llama").set("split.count", 2).to_bytes());
+    let model = Gguf::new("llama").to_bytes();
     assert_refused(open(&[CONFIG]), "expected a .gguf model or .safetensors weights in this folder");
     assert_refused(open(&[("a.gguf", &model), ("b.gguf", &model)]), "holds 2 models; name one of them: a.gguf, b.gguf");
-    assert_refused(open(&[("a-00001-of-00002.gguf", &part), ("a-00002-of-00002.gguf", &part)]), "a split GGUF");
     assert_refused(Checkpoint::open(&fixture("absent.gguf")), "cannot read");
 }

@@ -120,7 +120,7 @@ refusals! {
     unknown_value_type: model().set_encoded("k", &13u32.to_le_bytes()) => "the key `k` has the unknown value type 13";
     text_that_is_not_utf8: model().set_encoded("k", &[&STRING[..], &1u64.to_le_bytes(), b"\xff"].concat())
         => "the key `k` has text that is not UTF-8";
-    part_of_a_split_file: model().set("split.count", 3) => "one of 3 parts of a split GGUF";
+    part_without_a_number: model().set("split.count", 3) => "`split.no` is missing";
 
     zero_alignment: model().set("general.alignment", 0) => "`general.alignment` should be a power of two";
     odd_alignment: model().set("general.alignment", 48) => "should be a power of two up to 16777216, but is 48";

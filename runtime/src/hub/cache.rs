@@ -19,10 +19,20 @@ pub(super) fn root() -> PathBuf {
     }
 }
 
+pub(super) fn repository(id: &HubId) -> PathBuf {
+    root().join(format!("models--{}--{}", id.owner, id.repo))
+}
+
+/// Whether some snapshot has a file of this name and size, which is then very likely the current one.
+pub(super) fn has_blob(id: &HubId, file: &str, size: u64) -> bool {
+    let mut snapshots = fs::read_dir(repository(id).join("snapshots")).into_iter().flatten().flatten();
+    snapshots.any(|snapshot| fs::metadata(snapshot.path().join(file)).is_ok_and(|found| found.len() == size))
+}
+
 /// The path of a completely downloaded model. Quantisations that were pulled at different times lie in different
 /// snapshots, so after the current snapshot the others are tried, newest first.
 pub(super) fn find(id: &HubId) -> Option<PathBuf> {
-    let repository = root().join(format!("models--{}--{}", id.owner, id.repo));
+    let repository = repository(id);
     let current = fs::read_to_string(repository.join("refs/main")).unwrap_or_default();
     let mut snapshots: Vec<_> = fs::read_dir(repository.join("snapshots")).ok()?.flatten().collect();
     snapshots.sort_by_cached_key(|snapshot| {
@@ -38,5 +48,5 @@ fn in_snapshot(snapshot: &Path, id: &HubId) -> Option<PathBuf> {
     let names: Vec<String> = names.collect();
     let choice = choose(&names.iter().map(String::as_str).collect::<Vec<_>>(), id.quant).ok()?;
     choice.announce(id);
-    Some(choice.path_in(snapshot))
+    Some(snapshot.join(choice.entry()))
 }

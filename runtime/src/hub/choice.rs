@@ -1,13 +1,12 @@
 //! Picks the files of one model out of a repository's.
 
-use std::path::{Path, PathBuf};
+use tensorweld_formats::PartName;
 
 use super::id::HubId;
 
 /// The quantisations to take when none is named, best first: the ternary and binary packings, which lose nothing on
-/// the models published in them, then the small general ones. Q8_0 comes before Q4_0 because published Q4_0 files
-/// often keep some tensors in types that we cannot read.
-const PREFERRED: [&str; 9] = ["PQ2_0", "PTQ1_0", "Q2_0", "Q1_0", "Q8_0", "Q4_0", "BF16", "F16", "F32"];
+/// the models published in them, then the general ones.
+const PREFERRED: [&str; 10] = ["PQ2_0", "PTQ1_0", "Q2_0", "Q1_0", "Q4_K_M", "Q8_0", "Q4_0", "BF16", "F16", "F32"];
 
 /// The files beside safetensors weights that are ever read.
 const SETTINGS: [&str; 7] = [
@@ -36,9 +35,9 @@ impl Choice<'_> {
         }
     }
 
-    /// What to open, once the files are in this snapshot of the cache.
-    pub(super) fn path_in(&self, snapshot: &Path) -> PathBuf {
-        self.gguf.map_or_else(|| snapshot.to_owned(), |file| snapshot.join(file))
+    /// What to open, from the folder that holds the files.
+    pub(super) fn entry(&self) -> &str {
+        self.gguf.unwrap_or_default()
     }
 }
 
@@ -81,11 +80,7 @@ fn whole_models<'a>(files: &[&'a str], wanted: impl Fn(&str) -> bool) -> Vec<Vec
 
 /// What the parts of a model like `a-00002-of-00005.gguf` have in common: a name and their number.
 fn split_name(file: &str) -> (&str, usize) {
-    let split = || {
-        let (start, end) = file.rsplit_once("-of-")?;
-        Some((start.rsplit_once('-')?.0, end.split_once('.')?.0.parse().ok()?))
-    };
-    split().unwrap_or((file, 1))
+    PartName::parse(file).map_or((file, 1), |name| (name.prefix, name.count))
 }
 
 /// Whether `quant` is a whole word of the name, in any case: `Q2_0` is neither in `PQ2_0` nor in `Q2_0_g64`.
@@ -111,9 +106,9 @@ mod tests {
     #[test]
     fn without_a_name_the_choice_is_a_small_file_that_runs() {
         assert_eq!(chosen(&BONSAI, None), ["B-PQ2_0.gguf"]);
-        assert_eq!(chosen(&["m.f16.gguf", "m.q4_k_m.gguf", "m.q8_0.gguf"], None), ["m.q8_0.gguf"]);
+        assert_eq!(chosen(&["m.f16.gguf", "m.q4_k_m.gguf", "m.q8_0.gguf"], None), ["m.q4_k_m.gguf"]);
         assert_eq!(chosen(&["only.gguf", "mmproj.gguf"], None), ["only.gguf"]);
-        assert!(choose(&["m-Q4_K_M.gguf", "m-Q6_K.gguf"], None).unwrap_err().ends_with("m-Q4_K_M.gguf, m-Q6_K.gguf"));
+        assert!(choose(&["m-Q5_K_M.gguf", "m-Q6_K.gguf"], None).unwrap_err().ends_with("m-Q5_K_M.gguf, m-Q6_K.gguf"));
     }
 
     #[test]

@@ -1,18 +1,16 @@
-//! Lists a repository and downloads a model's files into the cache.
+//! Downloads a model's files into the cache, going on from where an earlier try ended.
 
-use std::collections::HashMap;
-use std::error::Error;
-use std::path::{Component, Path, PathBuf};
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, Write};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::{fs, iter};
 
 use hf_hub::progress::{DownloadEvent, FileStatus, ProgressEvent, ProgressHandler};
-use hf_hub::repository::RepoTreeEntry;
-use hf_hub::{HFClient, HFError};
+use sha2::{Digest, Sha256};
 
 use super::cache;
-use super::choice::choose;
 use super::id::HubId;
+use super::remote::{Outcome, Remote, RemoteFile, explain};
 
 /// How far the download of one file has come. Files that are already cached are not reported.
 #[derive(Clone, Copy, Debug)]
@@ -26,37 +24,72 @@ pub struct Download<'a> {
     pub total: u64,
 }
 
-/// Returns the path to open. The error is a clause that says why there is none.
-pub(super) fn model(id: &HubId, progress: impl Fn(Download) + Send + Sync + 'static) -> Result<PathBuf, String> {
-    let client = HFClient::builder().cache_dir(cache::root()).retry_max_attempts(3).build_sync().map_err(explain)?;
-    let repository = client.model(id.owner, id.repo);
-    let listing = repository.list_tree().recursive(true).send().map_err(explain)?;
-    let sizes: HashMap<&str, u64> = listing.iter().filter_map(file_and_size).collect();
-    let mut names: Vec<&str> = sizes.keys().copied().collect();
-    names.sort_unstable();
-    let choice = choose(&names, id.quant)?;
-    choice.announce(id);
-
-    let progress = Arc::new(progress);
+/// Returns the path to open.
+pub(super) async fn model(id: &HubId<'_>, progress: impl Fn(Download) + Send + Sync + 'static) -> Outcome<PathBuf> {
+    let (remote, blobs, progress) = (Remote::find(id).await?, cache::repository(id).join("blobs"), Arc::new(progress));
     let mut snapshot = PathBuf::new();
-    for &file in &choice.files {
-        let reporter = Reporter { file: file.to_owned(), total: sizes[file], progress: progress.clone() };
-        let path = repository.download_file().filename(file).progress(reporter).send().map_err(explain)?;
-        check_size(&path, file, sizes[file])?;
-        snapshot = path.ancestors().nth(Path::new(file).components().count()).unwrap_or(&path).to_owned();
+    for file in &remote.files {
+        let is_new = file.is_large && !cache::has_blob(id, &file.name, file.size);
+        let blob = if is_new { Some(fetch_blob(&remote, file, &blobs, &*progress).await?) } else { None };
+
+        // hf-hub, which cannot resume, finds a blob with the hash that the hub names. Failing that, it downloads afresh.
+        let reporter = Reporter { file: file.name.clone(), total: file.size, progress: progress.clone() };
+        let request = remote.repository.download_file().filename(&file.name).progress(reporter);
+        let path = request.send().await.map_err(explain)?;
+        let is_unused =
+            |blob: &PathBuf| fs::read_link(&path).is_ok_and(|linked| linked.file_name() != blob.file_name());
+        if let Some(blob) = blob.filter(is_unused) {
+            tracing::warn!("{} was damaged on its way, and was downloaded again", file.name);
+            fs::remove_file(blob).map_err(unwritable)?;
+        }
+        check_size(&path, &file.name, file.size)?;
+        snapshot = path.ancestors().nth(Path::new(&file.name).components().count()).unwrap_or(&path).to_owned();
     }
-    Ok(choice.path_in(&snapshot))
+    Ok(snapshot.join(&remote.entry))
 }
 
-/// Names become paths in the cache, so one that could lead out of it is no file of ours.
-fn file_and_size(entry: &RepoTreeEntry) -> Option<(&str, u64)> {
-    let RepoTreeEntry::File { path, size, .. } = entry else { return None };
-    Path::new(path).components().all(|part| matches!(part, Component::Normal(_))).then_some((path, *size))
+fn unwritable(cause: io::Error) -> String {
+    explain(cause.into())
+}
+
+/// Completes a file among the cache's blobs, and names it by its hash.
+async fn fetch_blob(
+    remote: &Remote,
+    file: &RemoteFile,
+    blobs: &Path,
+    progress: &impl Fn(Download),
+) -> Outcome<PathBuf> {
+    let partial = blobs.join(format!("{}.partial", file.version));
+    fs::create_dir_all(blobs).map_err(unwritable)?;
+    let mut copy =
+        File::options().read(true).write(true).create(true).truncate(false).open(&partial).map_err(unwritable)?;
+    copy.try_lock().map_err(|_| "another process is downloading it".to_owned())?;
+
+    let (mut hash, mut buffer, mut held) = (Sha256::new(), vec![0; 1 << 20], 0);
+    while let count @ 1.. = copy.read(&mut buffer).map_err(unwritable)? {
+        hash.update(&buffer[..count]);
+        held += count as u64;
+    }
+    let take = |at: u64, piece: &[u8]| {
+        if at == 0 {
+            hash.reset();
+            copy.set_len(0).and_then(|()| copy.rewind())?;
+        }
+        hash.update(piece);
+        progress(Download { file: &file.name, done: at + piece.len() as u64, total: file.size });
+        copy.write_all(piece).map(|()| true)
+    };
+    if held < file.size {
+        remote.read(file, held..file.size, take).await?;
+    }
+    let blob = blobs.join(hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect::<String>());
+    copy.sync_all().and_then(|()| fs::rename(&partial, &blob)).map_err(unwritable)?;
+    Ok(blob)
 }
 
 /// hf-hub caches whatever the server answers, an error page too, and would never fetch that file again.
-fn check_size(path: &Path, file: &str, expected: u64) -> Result<(), String> {
-    let found = fs::metadata(path).map_err(|cause| explain(cause.into()))?.len();
+fn check_size(path: &Path, file: &str, expected: u64) -> Outcome<()> {
+    let found = fs::metadata(path).map_err(unwritable)?.len();
     if found == expected {
         return Ok(());
     }
@@ -65,27 +98,6 @@ fn check_size(path: &Path, file: &str, expected: u64) -> Result<(), String> {
         let _ = fs::remove_file(stale);
     }
     Err(format!("the hub sent {found} bytes for {file}, which has {expected}; try again"))
-}
-
-fn explain(error: HFError) -> String {
-    // The hub answers alike for a repository that does not exist and for one that is hidden from us.
-    const ABSENT: &str = "the hub has no such model; if it is private or gated, set HF_TOKEN";
-    const REFUSED: &str = "the hub refused access to it; if it is gated, accept its terms there and set HF_TOKEN";
-    match &error {
-        HFError::EntryNotFound { .. } => ABSENT.into(),
-        HFError::AuthRequired { .. } | HFError::Forbidden { .. } => REFUSED.into(),
-        // Listing a repository reports bare statuses.
-        HFError::Http { context } if matches!(context.status.as_u16(), 401 | 404) => ABSENT.into(),
-        HFError::Http { context } if context.status == 403 => REFUSED.into(),
-        HFError::Request { url, .. } => {
-            let root_cause = iter::successors(Some(&error as &dyn Error), |&error| error.source()).last();
-            format!("the request for {} failed: {}", url.as_deref().unwrap_or("it"), root_cause.unwrap_or(&error))
-        }
-        HFError::Io(cause) => format!("the cache in {} cannot be written: {cause}", cache::root().display()),
-        HFError::Url(cause) => format!("HF_ENDPOINT is not a URL: {cause}"),
-        HFError::CacheLockTimeout { .. } => "another process is downloading it".into(),
-        _ => format!("the download failed: {error}"),
-    }
 }
 
 /// Passes hf-hub's events for one file on to the caller.

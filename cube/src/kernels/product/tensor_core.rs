@@ -52,9 +52,12 @@ pub(crate) fn add(
     for tile in 0..share.tiles.len() {
         weights.push(matrix.unpack(&loaded[tile]));
     }
+    // C++ cannot reinterpret a literal, so this is a variable.
+    let mut one_in_each_byte = 0u32;
+    one_in_each_byte |= 0x0101_0101;
     #[unroll]
     for _ in 0..2 * SLOTS {
-        ones.push(0x0101_0101u32);
+        ones.push(one_in_each_byte);
     }
     #[unroll]
     for eight in 0..comptime![rows / 2] {
