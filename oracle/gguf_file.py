@@ -9,11 +9,37 @@ import numpy as np
 
 import vocabulary
 from packing import PACKINGS, Array, Stored
-from spec import CONV, EMBEDDING, KeyedScaling, Llama3Scaling, Rotation, Spec, Tensor, tensor_table
+from spec import CONV, EMBEDDING, ROUTED_SCALE, Experts, KeyedScaling, Latents, Llama3Scaling, Rotation, Spec, Tensor
+from tensors import tensor_table
 from weights import sign_widths, signs
 
 #: Each fused tensor, and the two whose rows it holds.
 FUSIONS = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
+
+
+def add_experts(w: gguf.GGUFWriter, s: Spec, experts: Experts) -> None:
+    w.add_expert_count(experts.routed)
+    w.add_expert_used_count(experts.used)
+    w.add_expert_feed_forward_length(experts.width)
+    if s.architecture == "qwen35":
+        w.add_expert_shared_feed_forward_length(experts.width)
+        return
+    w.add_leading_dense_block_count(experts.dense_layers)
+    w.add_expert_shared_count(1)
+    w.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
+    w.add_expert_weights_norm(True)
+    w.add_expert_weights_scale(ROUTED_SCALE)
+
+
+def add_latents(w: gguf.GGUFWriter, s: Spec, latents: Latents) -> None:
+    w.add_vocab_size(s.vocab)
+    w.add_q_lora_rank(latents.query_rank)
+    w.add_kv_lora_rank(latents.width)
+    w.add_key_length_mla(s.head_dim)
+    w.add_value_length_mla(s.head_dim)
+    w.add_indexer_head_count(latents.index_heads)
+    w.add_indexer_key_length(latents.index_dim)
+    w.add_indexer_top_k(latents.top_k)
 
 
 def add_settings(w: gguf.GGUFWriter, s: Spec) -> None:
@@ -26,8 +52,8 @@ def add_settings(w: gguf.GGUFWriter, s: Spec) -> None:
     w.add_feed_forward_length(s.ffn)
     w.add_head_count(s.heads)
     w.add_head_count_kv(s.kv_heads)
-    w.add_key_length(s.head_dim)
-    w.add_value_length(s.head_dim)
+    w.add_key_length(s.latents.width + s.latents.rope if s.latents else s.head_dim)
+    w.add_value_length(s.latents.width if s.latents else s.head_dim)
     w.add_layer_norm_rms_eps(s.eps)
     w.add_rope_freq_base(s.rope_base)
     if s.architecture != "qwen3":  # its published files leave this key out
@@ -36,19 +62,23 @@ def add_settings(w: gguf.GGUFWriter, s: Spec) -> None:
         w.add_rope_scaling_type(gguf.RopeScalingType(s.rope_scaling.rope_type))
         w.add_rope_scaling_factor(s.rope_scaling.factor)
         w.add_rope_scaling_orig_ctx_len(s.rope_scaling.original_max_position_embeddings)
+    if s.experts:
+        add_experts(w, s, s.experts)
+    if s.latents:
+        add_latents(w, s, s.latents)
+    if s.mtp:
+        w.add_nextn_predict_layers(1)
     if s.architecture != "qwen35":
         return
     w.add_rope_dimension_sections([*s.rope_sections, 0])
-    w.add_uint32("qwen35.full_attention_interval", s.interval)
+    w.add_uint32(f"{s.family}.full_attention_interval", s.interval)
     w.add_ssm_conv_kernel(CONV)
     w.add_ssm_state_size(s.state)
     w.add_ssm_group_count(s.key_heads)
     w.add_ssm_time_step_rank(s.value_heads)
     w.add_ssm_inner_size(s.value_heads * s.state)
     if s.recurrent:
-        w.add_array("qwen35.attention.recurrent_layers", [*s.recurrent, *[False] * s.mtp])
-    if s.mtp:
-        w.add_nextn_predict_layers(1)
+        w.add_array(f"{s.family}.attention.recurrent_layers", [*s.recurrent, *[False] * s.mtp])
 
 
 def add_rotation(w: gguf.GGUFWriter, s: Spec, rotation: Rotation) -> None:
@@ -97,7 +127,7 @@ def byte_count(s: Spec, t: Tensor) -> int:
 
 def stream(path: Path, s: Spec, table: list[Tensor], data: Iterable[Iterable[Array]]) -> None:
     """Writes the tensors of `table`, each of which `data` gives in one or more pieces."""
-    w = gguf.GGUFWriter(path, s.architecture)
+    w = gguf.GGUFWriter(path, s.family)
     add_settings(w, s)
     if s.rotation:
         add_rotation(w, s, s.rotation)

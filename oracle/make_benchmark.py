@@ -1,7 +1,9 @@
 #!/usr/bin/env python3
-"""Writes PREFIX-FORMAT.gguf with the real tensor table of Ternary Bonsai 2 and random weights.
+"""Writes PREFIX-FORMAT.gguf with the real tensor table of a published model, and random weights.
 
-The three ternary formats get the same weights, so logits can be compared across them. A full file takes 6 to 7.6 GB.
+27b       Ternary Bonsai 2, of 6 to 7.6 GB. Its three formats get the same weights, so their logits can be compared.
+glm-5.2   As UD-IQ2_XXS, of 238 GB. With --layers it has one dense layer and no draft block: 4 layers take 10.6 GB.
+llama-8b  Llama 3 8B, with the types of Q4_K_M.
 """
 
 import argparse
@@ -18,10 +20,57 @@ from numpy.random import Generator
 import gguf_file
 import weights
 from packing import PACKINGS, Array
-from spec import Rotation, Spec, Tensor, tensor_table
+from spec import Experts, Latents, Rotation, Spec, Tensor
+from tensors import tensor_table
 
 FORMATS = ["pq2_0", "ptq1_0", "q2_0"]
+GLM_TYPES = (
+    ("blk.8.ffn_down_shexp*", "q8_0"),
+    ("blk.8.ffn_down_exps*", "iq4_xs"),
+    ("blk.8.*_exps*", "iq2_s"),
+    *((f"blk.8.{kind}.*", "q6_k") for kind in ("attn_q_a", "attn_output", "*_shexp")),
+    ("blk.7[567].ffn_down_exps*", "iq4_xs"),
+    ("blk.78.ffn_down_exps*", "q3_k"),
+    ("blk.78.*_exps*", "q2_k"),
+    ("*.ffn_down_exps*", "iq3_xxs"),
+    ("*_exps*", "iq2_xxs"),
+    ("*.ffn_down*", "q6_k"),
+    *((pattern, "q5_k") for pattern in ("*.ffn_*", "*.attn_q_a.*", "*.attn_output.*")),
+    ("blk.*", "q8_0"),
+    ("*", "q4_k"),
+)
+LLAMA_TYPES = tuple((pattern, "q6_k") for pattern in ("output.*", "blk.*[02468].attn_v.*", "blk.*[02468].ffn_down.*"))
 SHAPES = {
+    "glm-5.2": Spec(
+        "glm-dsa",
+        "iq2_xxs",
+        GLM_TYPES,
+        layers=78,
+        hidden=6144,
+        ffn=12288,
+        heads=64,
+        kv_heads=1,
+        head_dim=256,
+        vocab=154880,
+        context=1 << 20,
+        eps=1e-5,
+        rope_base=8e6,
+        experts=Experts(256, 8, 2048, dense_layers=3),
+        latents=Latents(2048, 512, 64, 32, 128, top_k=2048),
+        mtp=True,
+    ),
+    "llama-8b": Spec(
+        "llama",
+        "q4_k",
+        LLAMA_TYPES,
+        layers=32,
+        hidden=4096,
+        ffn=14336,
+        heads=32,
+        kv_heads=8,
+        head_dim=128,
+        vocab=128256,
+    ),
     "27b": Spec(
         "qwen35",
         "pq2_0",
@@ -40,7 +89,7 @@ SHAPES = {
         key_heads=16,
         value_heads=48,
         state=128,
-    )
+    ),
 }
 
 
@@ -49,8 +98,8 @@ def pieces(rng: Generator, s: Spec, t: Tensor) -> Iterator[Array]:
     if t.role != "matrix":
         yield weights.draw(rng, s, t).data
         return
-    packing, step = PACKINGS[s.packing], 1 << 17
-    pool = packing.draw(rng, 4096, t.gain / math.sqrt(t.shape[1])).data
+    packing, step = PACKINGS[t.packing(s)], 1 << 17
+    pool = packing.draw(rng, 4096, t.gain / math.sqrt(t.shape[-1])).data
     count = math.prod(t.shape) // packing.unit_weights
     for done in range(0, count, step):
         yield pool.take(rng.integers(0, len(pool), min(step, count - done)), axis=0)
@@ -73,13 +122,16 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="PREFIX")
     parser.add_argument("--shape", choices=SHAPES, default="27b")
     parser.add_argument("--layers", type=int, help="fewer layers than the real model has, for quick runs")
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, help="of the 27B; by default all")
     parser.add_argument("--hollow", action="store_true", help="a sparse file with no weights, which is enough for dump")
     args = parser.parse_args()
     shape = SHAPES[args.shape]
     args.out.parent.mkdir(parents=True, exist_ok=True)
-    for name in args.formats:
-        spec = replace(shape, packing=name, layers=args.layers or shape.layers)
+    if args.layers:
+        experts = shape.experts and shape.experts._replace(dense_layers=1)
+        shape = replace(shape, layers=args.layers, experts=experts, mtp=False)
+    for name in (args.formats or FORMATS) if shape.rotation else [shape.packing]:
+        spec = replace(shape, packing=name)
         (write_hollow if args.hollow else write)(Path(f"{args.out}-{name}.gguf"), spec)
 
 

@@ -17,8 +17,9 @@ import gguf_file
 import reference
 import vocabulary
 import weights
-from packing import PACKINGS, Array
-from spec import KeyedScaling, Llama3Scaling, Rotation, Spec, tensor_table
+from packing import DECODE_ONLY, PACKINGS, Array
+from spec import Experts, KeyedScaling, Latents, Llama3Scaling, Rotation, Spec
+from tensors import tensor_table
 
 POSITIONS = 96  # more than one page of the cache
 PROMPT = "<|im_start|>user\nIt's 42 trees, isn't it? 盆栽<|im_end|>\n<|im_start|>assistant\n<think>\n"
@@ -34,8 +35,13 @@ QWEN3 = Spec("qwen3", "bf16", hidden=128, ffn=384, head_dim=64, rope_base=1e6)
 # Neither the vocabulary nor the keys fill whole panels of 16 outputs, and no width is a multiple of 128.
 LLAMA = Spec("llama", "f16", hidden=96, ffn=160, heads=4, kv_heads=1, head_dim=24, eps=1e-5)
 LLAMA3 = Spec("llama", "bf16", eps=1e-5, rope_scaling=Llama3Scaling(8.0, 1.0, 4.0, 64))
+# Rounding in front of a router or an indexer would flip near ties, so only the last layer's experts are quantised.
+LAST_EXPERTS = (("blk.3.ffn_down_*", "q8_0"), ("blk.3.ffn_*", "q4_0"))
+GLM = Spec("glm-dsa", "f16", LAST_EXPERTS, layers=4, kv_heads=1, head_dim=48, context=1 << 20, eps=1e-5, mtp=True)
 
 MODELS = {
+    "glm-dsa": replace(GLM, experts=Experts(6, 2, 32, dense_layers=1), latents=Latents(32, 64, 16, 16, 32, top_k=24)),
+    "qwen35moe": replace(QWEN35, experts=Experts(8, 3, 32)),
     "bonsai2-pq2_0": replace(BONSAI2, packing="pq2_0"),
     "bonsai2-ptq1_0": replace(BONSAI2, packing="ptq1_0"),
     "bonsai2-q2_0": replace(BONSAI2, packing="q2_0"),
@@ -68,6 +74,8 @@ def errors(got: Array, want: Array) -> Array:
 
 def mistakes(s: Spec) -> Iterator[tuple[str, Spec]]:
     """The models that an engine would run in place of `s`, if it overlooked one of its features."""
+    if s.latents:
+        yield "the indexer", replace(s, latents=s.latents._replace(top_k=POSITIONS))
     if s.rope_scaling:
         yield "RoPE scaling", replace(s, rope_scaling=None)
     if s.rotation:
@@ -119,6 +127,8 @@ def make_blocks(path: Path) -> None:
     """One line for each format: its name, a few blocks in hexadecimal, and their values."""
     with path.open("w") as file:
         for name, packing in PACKINGS.items():
+            if name in DECODE_ONLY:
+                continue
             count = 8 if packing.unit_weights == 1 else 2
             data, values = packing.draw(np.random.default_rng(1), count, 1.0)
             print(

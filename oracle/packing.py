@@ -4,7 +4,7 @@ The values never come from decoding our own bytes: they are either what was pack
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import gguf
@@ -86,7 +86,34 @@ def from_gguf(name: str, file_type: int) -> Packing:
     return Packing(int(kind), file_type, weights, size, draw)
 
 
+def random_blocks(name: str) -> Packing:
+    """A type that the `gguf` package can only decode. Its blocks are random bytes whose values have the right size."""
+    kind = gguf.GGMLQuantizationType[name]
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+
+    @cache
+    def pool(rms: float) -> Stored:
+        rng, found = np.random.default_rng(int(kind)), np.empty((0, size), np.uint8)
+        while len(found) < 2048:
+            data = rng.integers(0, 256, (1 << 14, size), np.uint8)
+            with np.errstate(all="ignore"):
+                values = gguf.dequantize(data, kind).astype(np.float64)
+                spread, centre = values.std(1), np.abs(values.mean(1))
+            found = np.vstack([found, data[(np.abs(spread - rms) < rms / 2) & (centre < spread / 2)]])
+        return Stored(found, gguf.dequantize(found, kind))
+
+    def draw(rng: Generator, count: int, rms: float) -> Stored:
+        data, values = pool(2.0 ** round(np.log2(rms)))
+        picks = rng.integers(0, len(data), count)
+        return Stored(data[picks], values[picks])
+
+    return Packing(int(kind), int(gguf.LlamaFileType.GUESSED), weights, size, draw)
+
+
+#: These have their known answers in `ggml-blocks.jsonl`.
+DECODE_ONLY = ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq2_xxs", "iq2_s", "iq3_xxs", "iq4_xs")
 PACKINGS = {
+    **{name: random_blocks(name.upper()) for name in DECODE_ONLY},
     "f32": from_gguf("F32", 0),
     "f16": from_gguf("F16", 1),
     "bf16": from_gguf("BF16", 32),

@@ -10,9 +10,34 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import vocabulary
 from packing import Array
-from spec import CONV, Spec
+from spec import CONV, ROUTED_SCALE, Experts, Latents, Spec
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+
+
+def glm_config(s: Spec, latents: Latents, experts: Experts) -> dict[str, Any]:
+    return {
+        "model_type": "glm_moe_dsa",
+        "num_key_value_heads": s.heads,
+        "q_lora_rank": latents.query_rank,
+        "kv_lora_rank": latents.width,
+        "head_dim": latents.rope,
+        "qk_rope_head_dim": latents.rope,
+        "qk_nope_head_dim": s.head_dim - latents.rope,
+        "v_head_dim": s.head_dim,
+        "index_n_heads": latents.index_heads,
+        "index_head_dim": latents.index_dim,
+        "index_topk": latents.top_k,
+        "indexer_types": ["full" if s.uses_indexer(index) else "shared" for index in range(s.layers)],
+        "first_k_dense_replace": experts.dense_layers,
+        "n_routed_experts": experts.routed,
+        "n_shared_experts": 1,
+        "n_group": 1,
+        "topk_group": 1,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": ROUTED_SCALE,
+        "rope_parameters": {"rope_type": "default", "rope_theta": s.rope_base},
+    }
 
 
 def text_config(s: Spec) -> dict[str, Any]:
@@ -36,6 +61,12 @@ def text_config(s: Spec) -> dict[str, Any]:
     }
     if s.architecture == "llama":
         config["mlp_bias"] = s.biases
+    if s.experts:
+        config |= {"num_experts_per_tok": s.experts.used, "moe_intermediate_size": s.experts.width}
+        if s.latents:
+            return config | glm_config(s, s.latents, s.experts)
+        config["model_type"] = "qwen3_5_moe_text"
+        config |= {"num_experts": s.experts.routed, "shared_expert_intermediate_size": s.experts.width}
     if s.architecture != "qwen35":
         scaling = s.rope_scaling and {"rope_type": "llama3", **s.rope_scaling._asdict()}
         return config | {"rope_theta": s.rope_base, "rope_scaling": scaling}
@@ -60,7 +91,11 @@ def text_config(s: Spec) -> dict[str, Any]:
 def logits(s: Spec, parameters: dict[str, Array], tokens: list[int]) -> Array:
     """Row t holds the logits after token t."""
     config = AutoConfig.for_model(**text_config(s))
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").float().eval()
+    model = (
+        AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager")
+        .float()
+        .eval()
+    )
     parameters = {"lm_head.weight": parameters["model.embed_tokens.weight"], **parameters}
     model.load_state_dict({name: torch.from_numpy(value) for name, value in parameters.items()})
     with torch.no_grad():

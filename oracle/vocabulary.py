@@ -12,12 +12,13 @@ TEMPLATE = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
-PRE_TOKENIZERS = {"llama": "llama-bpe", "qwen3": "qwen2", "qwen35": "qwen35"}  # `tokenizer.ggml.pre`
+LIKE_LLAMA_3 = ("llama", "glm-dsa")
+PRE_TOKENIZERS = {"llama": "llama-bpe", "qwen3": "qwen2", "qwen35": "qwen35", "glm-dsa": "glm4"}  # `tokenizer.ggml.pre`
 
 
 def split_pattern(s: Spec) -> str:
     letter = r"\p{L}\p{M}" if s.architecture == "qwen35" else r"\p{L}"
-    number = r"\p{N}{1,3}" if s.architecture == "llama" else r"\p{N}"
+    number = r"\p{N}{1,3}" if s.architecture in LIKE_LLAMA_3 else r"\p{N}"
     return (
         rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letter}]+|{number}"
         rf"| ?[^\s{letter}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -43,7 +44,7 @@ def ordinary_tokens(s: Spec) -> tuple[list[str], list[tuple[str, str]]]:
 def tokenizer(s: Spec) -> Tokenizer:
     tokens, merges = ordinary_tokens(s)
     ids = {token: index for index, token in enumerate(tokens)}
-    result = Tokenizer(models.BPE(ids, merges, ignore_merges=s.architecture == "llama"))
+    result = Tokenizer(models.BPE(ids, merges, ignore_merges=s.architecture in LIKE_LLAMA_3))
     split = pre_tokenizers.Split(Regex(split_pattern(s)), "isolated")
     result.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
     result.decoder = decoders.ByteLevel()

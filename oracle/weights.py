@@ -10,13 +10,14 @@ import numpy as np
 from numpy.random import Generator
 
 from packing import PACKINGS, Array, Stored, quantized
-from spec import Spec, Tensor, tensor_table
+from spec import Spec, Tensor
+from tensors import tensor_table
 
 
 def draw(rng: Generator, s: Spec, t: Tensor) -> Stored:
     if t.role in ("matrix", "small matrix"):
         packing = PACKINGS[t.packing(s)]
-        return packing.draw(rng, math.prod(t.shape) // packing.unit_weights, t.gain / math.sqrt(t.shape[1]))
+        return packing.draw(rng, math.prod(t.shape) // packing.unit_weights, t.gain / math.sqrt(t.shape[-1]))
     values = rng.standard_normal(t.shape)
     if t.role == "decay":  # memories from about one token to hundreds
         values = -rng.permutation(np.geomspace(0.003, 1, len(values)))
@@ -72,4 +73,14 @@ def parameter(s: Spec, t: Tensor, stored: Stored) -> Array:
 
 
 def parameters(s: Spec, stored: dict[Tensor, Stored]) -> dict[str, Array]:
-    return {t.parameter: parameter(s, t, weights) for t, weights in stored.items() if t.parameter}
+    result = {t.parameter: parameter(s, t, weights) for t, weights in stored.items() if t.parameter}
+    for prefix in (f"model.layers.{index}." for index in range(s.layers)):
+        if s.latents:
+            keys, values = (result.pop(f"{prefix}self_attn.{name}_b_proj.weight") for name in "kv")
+            joined = np.concatenate([keys.swapaxes(1, 2), values], axis=1)
+            result[f"{prefix}self_attn.kv_b_proj.weight"] = joined.reshape(-1, s.latents.width)
+        if f"{prefix}mlp.gate.weight" in result:
+            gate, up, down = (result.pop(f"{prefix}mlp.experts.{name}_proj.weight") for name in ("gate", "up", "down"))
+            result[f"{prefix}mlp.experts.gate_up_proj"] = np.concatenate([gate, up], axis=1)
+            result[f"{prefix}mlp.experts.down_proj"] = down
+    return result

@@ -7,7 +7,7 @@ use tensorweld::{Activations, Device, InstructionSet, KvDtype, LoadOptions, Mode
 use tensorweld_devices::{Adapter, Api, Kind, testing};
 
 /// What a software adapter, which is slow to compile kernels, runs by default.
-const FEW: [&str; 2] = ["bonsai2-tied.gguf", "llama-f16.gguf"];
+const FEW: [&str; 3] = ["bonsai2-tied.gguf", "glm-dsa.gguf", "llama-f16.gguf"];
 
 struct Fixture {
     model: PathBuf,
@@ -27,14 +27,14 @@ fn fixtures() -> Vec<Fixture> {
         Fixture { model, tokens, expected: expected.into_vec().unwrap() }
     };
     let fixtures: Vec<Fixture> = models.map(fixture).collect();
-    assert!(fixtures.len() >= 19, "fixtures are missing");
+    assert!(fixtures.len() >= 21, "fixtures are missing");
     fixtures
 }
 
 impl Fixture {
     fn logits(&self, configure: impl FnOnce(&mut LoadOptions)) -> Vec<f32> {
         let mut options = LoadOptions::default();
-        options.device = Device::Cpu;
+        options.devices = vec![Device::Cpu];
         configure(&mut options);
         let mut model = ModelFile::open(&self.model).unwrap().load(&options).unwrap();
         let (mut rows, mut logits) = (model.logits(&self.tokens).unwrap(), Vec::new());
@@ -65,15 +65,16 @@ impl Fixture {
     /// Holds a GPU to the CPU's bounds, and to the same bits at every batch size.
     fn check_on(&self, adapter: &Adapter) {
         let device = if adapter.api == Api::Cuda { Device::Cuda(adapter.index) } else { Device::Wgpu(adapter.index) };
-        let precise = self.logits(|o| (o.device, o.activations, o.kv_dtype) = (device, Activations::F32, KvDtype::F32));
+        let precise =
+            self.logits(|o| (o.devices, o.activations, o.kv_dtype) = (vec![device], Activations::F32, KvDtype::F32));
         let (_, largest) = self.errors(&precise);
         assert!(largest <= 1e-4, "{:?} on {device}: {largest}", self.model);
 
-        let logits = self.logits(|o| o.device = device);
+        let logits = self.logits(|o| o.devices = vec![device]);
         let (median, largest) = self.errors(&logits);
         assert!(median <= 0.035 && largest <= 0.12, "{:?} on {device}: {median}, {largest}", self.model);
         for batch in [1, 7, 33] {
-            let other = self.logits(|o| (o.device, o.batch) = (device, Some(batch)));
+            let other = self.logits(|o| (o.devices, o.batch) = (vec![device], Some(batch)));
             assert!(same_bits(&other, &logits), "{:?} on {device} differs with batch {batch}", self.model);
         }
     }
@@ -83,7 +84,7 @@ impl Fixture {
         use InstructionSet::{Avx2, Avx512, AvxVnni, Neon, Portable};
         let chosen = |set: &InstructionSet| {
             let mut options = LoadOptions::default();
-            (options.device, options.instruction_set) = (Device::Cpu, Some(*set));
+            (options.devices, options.instruction_set) = (vec![Device::Cpu], Some(*set));
             ModelFile::open(&self.model).unwrap().info(&options).unwrap().device.contains(&format!("({set},"))
         };
         let sets: Vec<_> = [Portable, Neon, Avx2, AvxVnni, Avx512].into_iter().filter(chosen).collect();
@@ -99,7 +100,8 @@ fn same_bits(a: &[f32], b: &[f32]) -> bool {
 #[test]
 fn the_reference_device_matches_transformers() {
     for fixture in fixtures() {
-        let logits = fixture.logits(|o| (o.device, o.kv_dtype, o.batch) = (Device::Reference, KvDtype::F32, Some(40)));
+        let logits =
+            fixture.logits(|o| (o.devices, o.kv_dtype, o.batch) = (vec![Device::Reference], KvDtype::F32, Some(40)));
         let (_, largest) = fixture.errors(&logits);
         assert!(largest <= 1e-4, "{:?}: {largest}", fixture.model);
     }

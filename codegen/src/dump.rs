@@ -7,7 +7,8 @@ use serde::Serialize;
 use serde_json::Value;
 use tensorweld_graph::{GRAPH_VERSION, Graph, NodeId, Op, Primitive, Rows, Type};
 
-use crate::{Bounds, Fused, Plan, Program, Step, Work};
+use crate::placement::layer_of;
+use crate::{Bounds, Fused, Leg, Plan, Program, Route, Step, Work};
 
 /// A graph with one node to a line. Its JSON form is the graph's own.
 #[derive(Serialize)]
@@ -57,7 +58,19 @@ pub struct Steps<'a> {
     arena_bytes: Option<usize>,
     #[serde(flatten)]
     gpu: Option<GpuSummary>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    devices: Vec<DeviceSummary>,
     nodes: Vec<StepEntry<'a>>,
+}
+
+/// One of several devices.
+#[derive(Serialize)]
+struct DeviceSummary {
+    name: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    arena_bytes: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    launches: Option<usize>,
 }
 
 /// What a plan asks of a GPU, before sampling.
@@ -72,6 +85,9 @@ struct GpuSummary {
 struct StepEntry<'a> {
     name: &'a str,
     op: &'static str,
+    /// An index into the devices, if there are several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    device: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
     kernel: Option<String>,
     /// On a GPU, the kernel of each launch.
@@ -99,7 +115,7 @@ impl<'a> Steps<'a> {
     /// The steps as fusion left them.
     pub fn fused(fused: &'a Fused) -> Self {
         let nodes = fused.steps.iter().map(|step| StepEntry::new(&fused.graph, step)).collect();
-        Self { version: GRAPH_VERSION, bounds: None, arena_bytes: None, gpu: None, nodes }
+        Self { version: GRAPH_VERSION, bounds: None, arena_bytes: None, gpu: None, devices: Vec::new(), nodes }
     }
 
     /// The steps with their places in a plan, and the kernel chosen for each.
@@ -124,6 +140,26 @@ impl<'a> Steps<'a> {
         Self { gpu: Some(GpuSummary { device, launches: total, most_launches_per_layer }), ..steps }
     }
 
+    /// The steps of several devices, in the order in which they run. Each part comes with its device's name.
+    pub fn joined(parts: Vec<(String, &Fused, Self)>, route: &Route) -> Self {
+        let (mut devices, mut queues, mut bounds) = (Vec::new(), Vec::new(), None);
+        for (name, fused, steps) in parts {
+            devices.push(DeviceSummary {
+                name,
+                arena_bytes: steps.arena_bytes,
+                launches: steps.gpu.map(|it| it.launches),
+            });
+            queues.push((&fused.legs, steps.nodes.into_iter()));
+            bounds = bounds.into_iter().chain(steps.bounds).min_by_key(|it: &Bounds| it.tokens);
+        }
+        let mut nodes = Vec::new();
+        for &Leg { device, index } in &route.legs {
+            let (legs, queue) = &mut queues[device];
+            nodes.extend(queue.take(legs[index].len()).map(|entry| StepEntry { device: Some(device), ..entry }));
+        }
+        Self { version: GRAPH_VERSION, bounds, arena_bytes: None, gpu: None, devices, nodes }
+    }
+
     fn placed(fused: &'a Fused, plan: &Plan) -> Self {
         let mut steps = Self { bounds: Some(plan.bounds), arena_bytes: Some(4 * plan.words), ..Self::fused(fused) };
         for (entry, step) in steps.nodes.iter_mut().zip(&fused.steps) {
@@ -136,21 +172,19 @@ impl<'a> Steps<'a> {
     }
 }
 
-/// The number in a name such as `blk.7.attn_q.linear`.
-fn layer_of(name: &str) -> Option<usize> {
-    name.split('.').find_map(|part| part.parse().ok())
-}
-
 impl<'a> StepEntry<'a> {
     fn new(graph: &'a Graph, step: &'a Step) -> Self {
         let (op, programs) = match &step.work {
             Work::Rows(program) => ("row_program", vec![program]),
             Work::Products(units) => ("products", units.iter().map(|unit| &unit.epilogue).collect()),
             Work::Anchor(id) => (graph[*id].op.name(), Vec::new()),
+            Work::Receive => ("receive", Vec::new()),
+            Work::Send => ("send", Vec::new()),
         };
         Self {
             name: &step.name,
             op,
+            device: None,
             kernel: None,
             launches: None,
             fused: step.nodes.iter().map(|&id| definition(graph, id)).collect(),
@@ -168,17 +202,27 @@ impl<'a> StepEntry<'a> {
 impl fmt::Display for Steps<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} steps", self.nodes.len())?;
-        if let Some((Bounds { tokens, outputs }, bytes)) = self.bounds.zip(self.arena_bytes) {
-            write!(f, " for tokens ≤ {tokens} and outputs ≤ {outputs}, in an arena of {bytes} bytes")?;
+        if let Some(Bounds { tokens, outputs }) = self.bounds {
+            write!(f, " for tokens ≤ {tokens} and outputs ≤ {outputs}")?;
+        }
+        self.arena_bytes.iter().try_for_each(|bytes| write!(f, ", in an arena of {bytes} bytes"))?;
+        for (index, DeviceSummary { name, arena_bytes, launches }) in self.devices.iter().enumerate() {
+            write!(f, "\ndevice {index}: {name}")?;
+            launches.iter().try_for_each(|launches| write!(f, ", {launches} launches"))?;
+            arena_bytes.iter().try_for_each(|bytes| write!(f, ", in an arena of {bytes} bytes"))?;
         }
         if let Some(GpuSummary { device, launches, most_launches_per_layer }) = &self.gpu {
             write!(f, "\n{launches} launches, at most {most_launches_per_layer} per layer, on {device}")?;
         }
         for (at, step) in self.nodes.iter().enumerate() {
             write!(f, "\n\nstep {at}: {} {}", step.op, step.name)?;
+            step.device.iter().try_for_each(|device| write!(f, "\n  on device {device}"))?;
             step.kernel.iter().try_for_each(|kernel| write!(f, "\n  kernel {kernel}"))?;
             step.launches.iter().flatten().try_for_each(|launch| write!(f, "\n  launch {launch}"))?;
             step.fused.iter().try_for_each(|node| write!(f, "\n    {node}"))?;
+            if step.op == "send" {
+                step.reads.iter().try_for_each(|name| write!(f, "\n  sends {name}"))?;
+            }
             for written in &step.writes {
                 write!(f, "\n  writes {}", written.name)?;
                 written.bytes.iter().try_for_each(|[start, end]| write!(f, " to bytes {start}..{end}"))?;

@@ -2,7 +2,7 @@
 //!
 //! [`lower`] rewrites a model's graph so that weights are plain stored matrices. [`fuse`] groups its nodes into steps,
 //! which are data that any backend can compile. [`Plan`] places their results in one arena. A backend turns all that
-//! into an [`Executor`].
+//! into an [`Executor`]. For several devices, [`place`] deals the steps out, and a [`Pipeline`] joins their executors.
 
 pub mod cpu;
 pub mod dump;
@@ -10,14 +10,16 @@ mod fusion;
 mod host;
 mod memory;
 mod passes;
+mod placement;
 mod reference;
 #[cfg(feature = "testing")]
 pub mod testing;
 
 pub use fusion::{Fused, Instruction, Matrices, Product, Program, Step, Unit, Work, fuse};
 pub use host::{CacheType, Constants, StateLayout};
-pub use memory::{ArenaLayout, Bounds, Plan};
+pub use memory::{ArenaLayout, Bounds, Memory, Plan};
 pub use passes::{Rounding, lower};
+pub use placement::{Leg, Member, Parcels, Pipeline, Placed, Role, Route, StageBytes, place};
 pub use reference::Reference;
 use tensorweld_graph::Batch;
 use tensorweld_ops::sampling::{Draw, Sampler};
@@ -49,7 +51,7 @@ pub enum Error {
 /// The result of compiling or running.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// A loaded model on one device.
+/// A loaded model.
 ///
 /// A row of an output depends only on the tokens of its own sequence: not on its batch mates, on how the sequence was
 /// cut into steps, or on the number of threads.
@@ -60,11 +62,16 @@ pub trait Executor: Send {
     /// Runs one step. Its state must be reserved, its tokens within the row bound, and its ids within the vocabulary.
     fn run(&mut self, batch: &Batch) -> Result<()>;
 
+    /// Waits until every step has ended.
+    fn finish(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// The rows that the last step gave for the graph's output of this index.
     fn output(&mut self, index: usize) -> Result<&[f32]>;
 
     /// Waits for the last step, and draws a token from each row of its first output, as [`Sampler`] defines. There is
-    /// a draw and a place in `tokens` for every row, of which there may be none.
+    /// a draw and a place in `tokens` for every row, of which there may be none; it then need not wait.
     fn sample(&mut self, draws: &[Draw], tokens: &mut [Option<u32>]) -> Result<()> {
         Sampler::default().sample_rows(self.output(0)?, draws, tokens);
         Ok(())

@@ -7,6 +7,21 @@ use tensorweld_graph::{Batch, DType, NodeId, Rows, Type};
 
 use crate::Fused;
 
+/// The bytes that a model, or a part of one, takes on its device.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Memory {
+    /// Packed matrices and constants.
+    pub weights: usize,
+    /// Activations and scratch.
+    pub working: usize,
+    /// For each sequence.
+    pub slot: usize,
+    /// For each page of tokens: its cache.
+    pub page: usize,
+    /// For each page besides: scratch that grows with the context, and the copy of a layer's cache while that grows.
+    pub page_extra: usize,
+}
+
 /// How a backend stores values. Sizes are in 32-bit words.
 #[derive(Debug, Clone, Copy)]
 pub struct ArenaLayout {
@@ -87,7 +102,7 @@ impl Plan {
 
     /// Plans the memory of `fused`. Graph outputs stay until the next step.
     pub fn with_layout(fused: &Fused, bounds: Bounds, layout: ArenaLayout) -> Self {
-        let Fused { graph, steps } = fused;
+        let Fused { graph, steps, .. } = fused;
         let mut last_read = vec![0; graph.ids().len()];
         for (at, step) in steps.iter().enumerate() {
             step.reads.iter().for_each(|id| last_read[id.index()] = at);
@@ -96,8 +111,8 @@ impl Plan {
 
         let (mut arena, mut places) = (FirstFit::new(layout), vec![None; last_read.len()]);
         for (at, step) in steps.iter().enumerate() {
-            let rows = if step.rows == Rows::Outputs { bounds.outputs } else { bounds.tokens };
             for id in &step.writes {
+                let rows = if graph[*id].ty.rows == Rows::Outputs { bounds.outputs } else { bounds.tokens };
                 let words = rows * (layout.row_words)(graph[*id].ty);
                 let start = arena.place(words, at, last_read[id.index()]);
                 places[id.index()] = Some(start..start + words);

@@ -1,6 +1,6 @@
 //! A model with its kernels chosen and its memory planned.
 
-use tensorweld_codegen::{ArenaLayout, Bounds, CacheType, Fused, Plan, Result};
+use tensorweld_codegen::{ArenaLayout, Bounds, CacheType, Fused, Memory, Plan, Result};
 use tensorweld_devices::{Driver, Source, Target};
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{NodeId, Rows, ensure};
@@ -28,19 +28,6 @@ pub struct Settings {
     pub cache: CacheType,
 }
 
-/// The bytes of device memory that a model takes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Memory {
-    /// Packed matrices and constants.
-    pub weights: usize,
-    /// Activations and scratch.
-    pub working: usize,
-    /// For each sequence.
-    pub slot: usize,
-    /// For each page of tokens.
-    pub page: usize,
-}
-
 /// How far loading has come.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[allow(missing_docs, reason = "each variant's text names its fields")]
@@ -66,7 +53,7 @@ pub struct Compiled {
     pub(crate) catalogue: Catalogue,
     /// Smallest first.
     pub(crate) rungs: Vec<Rung>,
-    /// The logits and the kernels that sample from them, if the first output has a row for each request.
+    /// The logits and the kernels that sample from them, if these steps give a first output with requested rows.
     pub(crate) sampling: Option<(NodeId, [usize; 2])>,
 }
 
@@ -74,7 +61,7 @@ impl Compiled {
     /// Reads no weight. An op with no GPU kernel is an error.
     pub fn new(fused: Fused, settings: Settings) -> Result<Self> {
         let store = Store::new(&fused, settings.target)?;
-        let state = StateLayout::new(&fused.graph, settings, Room::of_context(settings))?;
+        let state = StateLayout::new(&fused, settings, Room::of_context(settings))?;
         let (catalogue, rungs, sampling) = Default::default();
         let mut compiled = Self { fused, settings, store, state, catalogue, rungs, sampling };
         compiled.lower()?;
@@ -99,14 +86,14 @@ impl Compiled {
         self.rungs = ladder.into_iter().map(rung).collect::<Result<_>>()?;
 
         let logits = fused.graph.outputs().first().map(|&(_, id)| (id, fused.graph[id].ty));
-        let logits = logits.filter(|(_, ty)| ty.rows == Rows::Outputs);
+        let logits = logits.filter(|&(id, ty)| ty.rows == Rows::Outputs && self.rungs[0].plan.place(id).is_some());
         self.sampling = logits.map(|(id, ty)| (id, Sampler::kernels(ty.width()).map(|kernel| catalogue.add(kernel))));
         Ok(())
     }
 
     /// The most rows for which every value fits a buffer.
     fn limit(&self) -> tensorweld_graph::Result<Bounds> {
-        let (Fused { graph, steps }, room) = (&self.fused, self.settings.target.buffer_bytes);
+        let (Fused { graph, steps, .. }, room) = (&self.fused, self.settings.target.buffer_bytes);
         let widest = |axis: Rows| {
             let written = steps.iter().filter(|step| step.rows == axis).flat_map(|step| &step.writes);
             written.map(|&id| 4 * row_words(graph[id].ty)).fold(1, usize::max)
@@ -154,7 +141,8 @@ impl Compiled {
             weights: self.store.bytes(),
             working: self.arena_bytes() + scratch.bytes + sampling,
             slot: self.state.item_bytes(false),
-            page: self.state.item_bytes(true) + scratch.page_bytes,
+            page: self.state.item_bytes(true),
+            page_extra: scratch.page_bytes + self.state.largest_page(),
         }
     }
 

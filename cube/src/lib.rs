@@ -13,7 +13,7 @@ mod lowering;
 mod timing;
 mod weights;
 
-pub use compiled::{Compiled, Memory, Progress, Settings};
+pub use compiled::{Compiled, Progress, Settings};
 pub use executor::{Gpu, Timing};
 pub use timing::Ceilings;
 

@@ -58,6 +58,15 @@ impl Batch {
         self.outputs = 0;
     }
 
+    /// Becomes a copy of `other`, in the memory that it has.
+    pub fn copy_from(&mut self, other: &Self) {
+        self.tokens.clone_from(&other.tokens);
+        self.coordinates.clone_from(&other.coordinates);
+        self.segments.clone_from(&other.segments);
+        self.pages.clone_from(&other.pages);
+        self.outputs = other.outputs;
+    }
+
     /// Adds text tokens that continue the sequence in `slot` from `position`, and requests the last `outputs` rows.
     ///
     /// # Panics

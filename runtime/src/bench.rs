@@ -114,7 +114,8 @@ impl Bench<'_> {
     fn prepare(&mut self, index: usize, length: usize, more: usize) -> Result<()> {
         let kept = self.engine.rewind(&mut self.sequences[index], length);
         self.engine.reserve(&mut self.sequences[index], length + more)?;
-        self.extend(index, length - kept, None)
+        self.extend(index, length - kept, None)?;
+        self.engine.finish()
     }
 
     /// Feeds random tokens a batch at a time, and draws after the last.

@@ -7,9 +7,9 @@ mod machine;
 use std::fmt;
 use std::str::FromStr;
 
-pub(crate) use choice::{Backend, Demand, Placement};
+pub(crate) use choice::{Backend, automatic};
 pub use list::{DeviceInfo, DeviceKind, Devices, devices};
-pub(crate) use machine::Machine;
+pub(crate) use machine::{HostMemory, Machine};
 use serde::{Serialize, Serializer};
 use tensorweld_devices::{Adapter, Api};
 
@@ -35,7 +35,7 @@ pub enum Device {
 }
 
 impl Device {
-    fn of(adapter: &Adapter) -> Self {
+    pub(crate) fn of(adapter: &Adapter) -> Self {
         match adapter.api {
             Api::Cuda => Self::Cuda(adapter.index),
             Api::Wgpu => Self::Wgpu(adapter.index),
@@ -64,7 +64,6 @@ impl FromStr for Device {
             (_, "wgpu", Ok(index)) => Ok(Self::Wgpu(index)),
             _ => {
                 let hint = match api {
-                    _ if word.contains(',') => "a model runs on one device, so ",
                     "metal" | "mps" | "vulkan" | "dx12" => "wgpu reaches Metal, Vulkan and DirectX 12; ",
                     _ => "",
                 };
@@ -121,7 +120,6 @@ mod tests {
             ("cuda:", ""),
             ("cuda:-1", ""),
             ("wgpu:99999999999999999999", ""),
-            ("cuda:0,cuda:1", "one device"),
             ("metal", "wgpu reaches Metal"),
         ] {
             let message = text.parse::<Device>().unwrap_err().to_string();

@@ -2,15 +2,17 @@
 
 mod blueprint;
 mod ids;
+mod load;
 
-pub(crate) use blueprint::{Blueprint, default_threads};
+pub(crate) use blueprint::{Blueprint, Settings, default_threads};
 use ids::IdPool;
 use tensorweld_codegen::{Bounds, Executor};
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{Batch, PAGE_TOKENS, Rows, StateKind};
 use tensorweld_ops::sampling::Draw;
 
-use crate::device::{Machine, Placement};
+use crate::device::Machine;
+use crate::placement::{Budget, Placement};
 use crate::{Error, LoadOptions, LoadProgress, Result};
 
 /// A text that the model has read, and the state that it left.
@@ -46,6 +48,7 @@ pub(crate) struct Engine {
     device: String,
     device_reason: Option<String>,
     context: usize,
+    budget: Budget,
     /// The largest step, which a device may keep below the batch that was asked for.
     limit: Bounds,
     vocabulary: usize,
@@ -68,24 +71,23 @@ impl Engine {
         progress: &(dyn Fn(LoadProgress) + Sync),
     ) -> Result<Self> {
         let blueprint = Blueprint::new(checkpoint, options)?;
-        let placement = Placement::for_loading(options.device, machine, |target| blueprint.demand(target))?;
-        if let Some(reason) = &placement.reason {
-            tracing::info!("running on {}: {reason}", blueprint.device_name(&placement.backend));
-        }
-        let executor = blueprint.load(&placement.backend, progress)?;
+        let placement = Placement::for_loading(&blueprint, options, machine)?;
+        placement.notes().iter().for_each(|note| tracing::info!("{note}"));
+        let executor = load::executor(&blueprint, &placement, progress)?;
         Ok(Self::new(&blueprint, placement, executor))
     }
 
     fn new(blueprint: &Blueprint, placement: Placement, executor: Box<dyn Executor>) -> Self {
         let can_truncate =
             blueprint.model.graph.states().all(|(_, state)| matches!(state.kind, StateKind::Paged { .. }));
-        let batch = blueprint.settings.batch;
+        let batch = placement.settings.cpu.batch;
         Self {
             limit: executor.limit().unwrap_or(Bounds { tokens: batch, outputs: batch }),
             executor,
-            device: blueprint.device_name(&placement.backend),
+            device: placement.label(),
             device_reason: placement.reason,
-            context: blueprint.context,
+            context: placement.settings.context,
+            budget: placement.budget,
             vocabulary: blueprint.model.vocabulary,
             can_truncate,
             slots: IdPool::default(),
@@ -141,9 +143,10 @@ impl Engine {
         sequence.pages.resize_with(needed.max(held), || self.pages.take());
         let slots = self.reserved_slots.max(sequence.slot as usize + 1);
         let pages = sequence.pages[held..].iter().fold(self.reserved_pages, |most, &page| most.max(page as usize + 1));
-        if let Err(error) = self.executor.reserve(slots, pages) {
+        let allowed = self.budget.check(slots, pages);
+        if let Err(error) = allowed.and_then(|()| self.executor.reserve(slots, pages).map_err(Error::compiling)) {
             self.pages.give_back(sequence.pages.drain(held..));
-            return Err(Error::compiling(error));
+            return Err(error);
         }
         (self.reserved_slots, self.reserved_pages) = (slots, pages);
         Ok(())
@@ -186,7 +189,12 @@ impl Engine {
         Ok(drawn.first().copied().flatten())
     }
 
-    /// A GPU may still be working when this returns.
+    /// Waits for steps that asked for nothing, and so may still be running.
+    pub fn finish(&mut self) -> Result<()> {
+        self.executor.finish().map_err(Error::compiling)
+    }
+
+    /// A device may still be working when this returns.
     fn start(&mut self, feeds: &mut [Feed<'_>]) -> Result<()> {
         self.check(feeds)?;
         self.batch.clear();

@@ -16,10 +16,10 @@ pub enum Error {
     /// A hub id could not be turned into files.
     #[error("{0}")]
     Hub(String),
-    /// The system refused memory or a thread.
+    /// The model or its sequences do not fit the memory budget, or the system refused memory or a thread.
     #[error("{0}")]
     Resources(String),
-    /// A GPU is missing, has too little memory, refuses a kernel, or was lost. The message gives the remedy.
+    /// A GPU is missing, runs out of memory, refuses a kernel, or was lost. The message gives the remedy.
     #[error("{0}")]
     Device(String),
     /// An option has a value that cannot be used.

@@ -6,7 +6,7 @@ mod kernels;
 
 pub(crate) use dump::dump;
 pub use dump::{DumpFormat, DumpOptions, Stage, StepShape};
-pub use info::Info;
 pub(crate) use info::info;
+pub use info::{DeviceShare, Info};
 pub(crate) use kernels::kernels;
 pub use kernels::{KernelLanguage, KernelSource};

@@ -14,6 +14,7 @@ mod inspect;
 mod logits;
 mod model;
 mod options;
+mod placement;
 mod sampling;
 mod units;
 
@@ -22,7 +23,7 @@ pub use device::{Device, DeviceInfo, DeviceKind, Devices, devices};
 pub use error::{Error, Result};
 pub use file::{LoadProgress, ModelFile};
 pub use generate::{Event, Finish, GenerateOptions, Prompt, Reply};
-pub use inspect::{DumpFormat, DumpOptions, Info, KernelLanguage, KernelSource, Stage, StepShape};
+pub use inspect::{DeviceShare, DumpFormat, DumpOptions, Info, KernelLanguage, KernelSource, Stage, StepShape};
 pub use logits::LogitRows;
 pub use model::Model;
 pub use options::{Activations, InstructionSet, KvDtype, LoadOptions};

@@ -33,7 +33,7 @@ impl Model {
         self.engine.vocabulary()
     }
 
-    /// Where the model runs, such as `cpu (avx2, 8 threads)` or `wgpu:0 (Apple M2, Metal)`.
+    /// Where the model runs, such as `cpu (avx2, 8 threads)` or `wgpu:0 (Apple M2, Metal)`. ` + ` joins several.
     pub fn device(&self) -> String {
         self.engine.device()
     }

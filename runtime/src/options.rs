@@ -81,12 +81,21 @@ choices! {
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct LoadOptions {
-    /// Where it runs.
-    pub device: Device,
+    /// Where it runs. Several devices take consecutive layers in this order, and the last takes the head. None is the
+    /// same as [`Device::Auto`].
+    pub devices: Vec<Device>,
+    /// Each device's share of the layers, as counts or in any other unit. By default they share the model's bytes in
+    /// proportion to their memory.
+    pub split: Vec<f64>,
+    /// How many layers on GPUs leave their routed experts to the CPU, from the first that has any.
+    pub cpu_experts: usize,
+    /// The bytes that a device may use: one figure for all, or one for each. The default is what it has free, within any
+    /// container's limit. [`info`](crate::ModelFile::info) takes them as the devices' sizes, whatever this machine has.
+    pub memory_limits: Vec<u64>,
     /// CPU threads, at most 1,024. The default is one for each physical core that the process may use.
     pub threads: Option<usize>,
-    /// The most tokens in a prompt and its reply, up to the model's own limit, which is the default. Memory for the cache
-    /// is taken as tokens arrive. A GPU must have room for a context that is given here, and otherwise for 4,096 tokens.
+    /// The most tokens in a prompt and its reply, which must fit in memory. The default is the model's own limit, cut to
+    /// what fits. Memory for the cache is taken as tokens arrive.
     pub context: Option<usize>,
     /// The most tokens in one step, at most 16,384. The default is 512. A GPU may take fewer.
     pub batch: Option<usize>,

@@ -19,7 +19,7 @@ fn fixture(name: &str) -> PathBuf {
 
 fn load(name: &str) -> Model {
     let mut options = LoadOptions::default();
-    options.device = Device::Cpu;
+    options.devices = vec![Device::Cpu];
     options.batch = Some(4);
     options.context = Some(64);
     ModelFile::open(fixture(name)).unwrap().load(&options).unwrap()

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use clap::Args;
+use bytesize::ByteSize;
+use clap::{ArgAction, Args};
 use tensorweld::{Activations, ChatTemplate, Device, InstructionSet, KvDtype, LoadOptions, Model, ModelFile};
 
 use super::{progress, streams};
@@ -35,14 +36,23 @@ impl Source {
 #[derive(Args)]
 #[command(next_help_heading = "Model options")]
 pub struct ModelArgs {
-    /// Where to run: auto, cpu, cuda[:N], wgpu[:N] or reference; `tensorweld devices` lists them
-    #[arg(long, default_value_t, env = "TENSORWELD_DEVICE")]
+    /// Where to run: auto, cpu, cuda[:N], wgpu[:N] or reference; a comma list splits the layers. See `tensorweld devices`
+    #[arg(long, default_value = "auto", env = "TENSORWELD_DEVICE", value_delimiter = ',', action = ArgAction::Set)]
     #[allow(rustdoc::broken_intra_doc_links, reason = "this is help text")]
-    device: Device,
+    device: Vec<Device>,
+    /// Each device's share of the layers, such as 30,30,18 [default: in proportion to their memory]
+    #[arg(long, value_name = "SHARES", value_delimiter = ',', value_parser = share, action = ArgAction::Set)]
+    split: Vec<f64>,
+    /// Keep the routed experts of this many layers, or of all, on the CPU
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = count_or_all)]
+    cpu_experts: usize,
+    /// Memory that a device may use, such as 24GB or 20GiB; a comma list gives each its own [default: what is free]
+    #[arg(long, value_name = "SIZE", value_delimiter = ',', value_parser = size, action = ArgAction::Set)]
+    memory_limit: Vec<u64>,
     /// CPU threads [default: one for each physical core]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
-    /// Most tokens in a prompt and its reply together [default: the model's own limit]
+    /// Most tokens in a prompt and its reply together [default: the model's own limit, cut to what fits]
     #[arg(long, value_name = "N")]
     context: Option<usize>,
     /// Most tokens in one step [default: 512]
@@ -65,10 +75,25 @@ pub struct ModelArgs {
     no_drafts: bool,
 }
 
+fn share(text: &str) -> Result<f64> {
+    text.trim().parse().context("expected a number")
+}
+
+fn count_or_all(text: &str) -> Result<usize> {
+    if text.eq_ignore_ascii_case("all") { Ok(usize::MAX) } else { text.parse().context("expected a count, or all") }
+}
+
+fn size(text: &str) -> Result<u64> {
+    text.trim().parse().map(|ByteSize(bytes)| bytes).ok().context("expected a size such as 24GB, 20GiB or 500MB")
+}
+
 impl ModelArgs {
     pub fn options(&self) -> LoadOptions {
         let mut options = LoadOptions::default();
-        options.device = self.device;
+        options.devices = self.device.clone();
+        options.split = self.split.clone();
+        options.cpu_experts = self.cpu_experts;
+        options.memory_limits = self.memory_limit.clone();
         options.threads = self.threads;
         options.context = self.context;
         options.batch = self.batch;

@@ -99,3 +99,42 @@ fn dump_lists_named_nodes_and_fusion_leaves_fewer() {
     assert!(count("--stage fused") < count("--stage graph"));
     assert!(count("--stage plan --shape prefill") > 0);
 }
+
+#[test]
+fn info_places_a_model_on_devices_of_stated_sizes() {
+    let info =
+        |flags| tensorweld("info", fixture("glm-dsa.gguf")).flags("--batch 16 --device cuda:0,cuda:1").flags(flags);
+    let sized = info("").option("--memory-limit", "40MB, 0.01 GiB").flags("--split 3,1 --cpu-experts all").json();
+    let shares = sized["placement"].as_array().unwrap();
+    let column = |field: &str| shares.iter().map(|share| share[field].to_string()).collect::<Vec<_>>().join(" ");
+    assert_eq!(column("device"), r#""cuda:0" "cuda:1" "cpu""#);
+    assert_eq!([column("first_layer"), column("layers"), column("expert_layers")], ["0 3 0", "3 1 0", "0 0 3"]);
+    assert!(column("limit_bytes").starts_with("40000000 10737418 "));
+    assert!(shares.iter().all(|share| share["full_memory_bytes"].as_u64() <= share["limit_bytes"].as_u64()));
+    // In halves: four latents of 64 + 16, and three indexer keys of 32.
+    assert_eq!(sized["cache_bytes_per_token"], 2 * (4 * 80 + 3 * 32));
+    assert!(sized["context"].as_u64() < sized["context_length"].as_u64() && sized["refusal"].is_null());
+
+    assert!(info("--memory-limit 1kb").succeeds().stdout.contains("\ndoes not fit"));
+    info("--memory-limit lots").fails(&["lots", "such as 24GB"]);
+    info("--memory-limit 1GB,1GB,1GB").fails(&["3 sizes", "--device cuda:0,cuda:1,cuda:2"]);
+}
+
+#[test]
+fn a_model_runs_within_the_memory_limit_that_its_refusal_offered() {
+    let run = |limit: &str| {
+        tensorweld("run", fixture("glm-dsa.gguf")).flags("--raw -p Hi -n 2").option("--memory-limit", limit)
+    };
+    let refusal = run("100kB").fails(&["too little memory", "--memory-limit allows 100 kB"]).stderr;
+    let offered = refusal.rsplit("--memory-limit ").next().unwrap().trim();
+    assert!(run(offered).succeeds().stderr.contains("the context is cut from 1048576 to "));
+}
+
+#[test]
+fn a_plan_for_several_devices_shows_each_transfer() {
+    let plan = tensorweld("dump", fixture(LLAMA)).flags("--device cuda,cpu --split 1,1").json();
+    let steps = plan["nodes"].as_array().unwrap();
+    let cut = steps.iter().position(|step| step["op"] == "send").unwrap();
+    assert_eq!(steps[cut + 1]["op"], "receive");
+    assert!(steps.iter().enumerate().all(|(at, step)| step["device"] == usize::from(at > cut)));
+}

@@ -20,7 +20,7 @@ fn auto_takes_the_card_and_says_why() {
 #[ignore = "needs the emulator"]
 fn a_card_that_cannot_serve_is_an_error_if_named_and_is_explained_if_not() {
     for (variable, value, cause, remedy) in [
-        ("EMULATED_CUDA_FREE_BYTES", "300000", "the GPU has 300 kB free", "lower --context"),
+        ("EMULATED_CUDA_FREE_BYTES", "300000", "the GPU has 300 kB free", "--device cpu"),
         ("TENSORWELD_NVRTC", "/no/such/folder", "NVRTC", "pip install"),
     ] {
         assert_eq!(run("cuda").env(variable, value).fails(&["cuda:0", cause, remedy]).stdout, "");

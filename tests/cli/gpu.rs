@@ -104,7 +104,7 @@ fn a_plan_for_a_gpu_counts_its_launches_with_no_gpu() {
 fn info_sizes_a_model_for_a_gpu_that_is_missing_and_says_so() {
     let info = |flags| without_gpus(tensorweld("info", fixture(LLAMA))).flags("--device cuda").flags(flags).json();
     let (half, single) = (info(""), info("--kv-dtype f32"));
-    assert_eq!(half["device"], "cuda (a typical GPU)");
+    assert_eq!(half["device"], "cuda:0 (a typical GPU)");
     assert!(half["device_reason"].as_str().unwrap().starts_with("cannot use cuda:0: "));
     assert!(half["base_memory_bytes"].as_u64() > half["weight_bytes"].as_u64());
     // Two layers each keep a key and a value of 24 elements, which take two bytes more.

@@ -15,7 +15,7 @@ use super::product::WeightStore;
 use super::shared::Grid;
 use crate::host::{Buffer, Constants, HostState};
 use crate::memory::row_words;
-use crate::{Bounds, CacheType, Executor, Fused, Plan, Result, StateLayout, Work};
+use crate::{Bounds, CacheType, Executor, Fused, Member, Memory, Parcels, Plan, Result, StateLayout, Work};
 
 /// How to run on the CPU.
 #[derive(Debug, Clone, Copy)]
@@ -66,15 +66,18 @@ impl Compiled {
         self.kernels.iter().map(|kernel| format!("{}, {}", self.settings.isa, kernel.describe()))
     }
 
-    /// The memory for repacked matrices. An embedding table stays in the file, and so do mapped experts.
-    pub fn packed_bytes(&self) -> usize {
-        self.store.bytes()
-    }
-
-    /// The memory for activations and the threads' scratch, unless every token's output is requested.
-    pub fn working_bytes(&self) -> usize {
-        4 * (Plan::new(&self.fused, Bounds::prefill(self.settings.batch)).words
-            + self.settings.threads * self.scratch_words())
+    /// What it takes, unless every token's output is requested. An embedding table stays in the file and is not
+    /// counted, nor are mapped experts.
+    pub fn memory(&self) -> Memory {
+        let Settings { batch, threads, cache, .. } = self.settings;
+        let state = StateLayout::of(self.fused.states(), cache);
+        Memory {
+            weights: self.store.bytes(),
+            working: 4 * (Plan::new(&self.fused, Bounds::prefill(batch)).words + threads * self.scratch_words()),
+            slot: state.slot_bytes,
+            page: state.page_bytes,
+            page_extra: 0,
+        }
     }
 
     fn scratch_words(&self) -> usize {
@@ -92,7 +95,7 @@ impl Compiled {
             arena: Buffer::new(4 * usual, "activations")?,
             constants: Constants::evaluate(&fused.graph, checkpoint)?,
             weights: store.fill(&mut pool, progress)?,
-            state: HostState::new(StateLayout::new(&fused.graph, settings.cache)),
+            state: HostState::new(StateLayout::of(fused.states(), settings.cache)),
             states: fused.steps.iter().map(|step| state_of(&step.work)).collect(),
             outputs: vec![0..0; fused.graph.outputs().len()],
             sampler: Sampler::default(),
@@ -127,24 +130,24 @@ fn filled(graph: &Graph, plan: &Plan, batch: &Batch, id: NodeId) -> Option<Range
     plan.place(id).map(|place| place.start..place.start + batch.rows(ty.rows) * row_words(ty))
 }
 
-impl Executor for Cpu {
-    fn reserve(&mut self, slots: usize, pages: usize) -> Result<()> {
-        self.state.reserve(slots, pages)
-    }
-
+impl Cpu {
+    /// Only a part of a model has transfers, and needs `parcels`.
     #[allow(unsafe_code)]
-    fn run(&mut self, batch: &Batch) -> Result<()> {
-        let Self { fused: Fused { graph, steps }, pool, constants, weights, state, .. } = self;
+    fn run_steps(&mut self, batch: &Batch, leg: usize, mut parcels: Option<&mut Parcels<'_>>) -> Result<()> {
+        let Self { fused: Fused { graph, steps, legs }, pool, constants, weights, state, .. } = self;
         let plan = self.plans.iter().find(|plan| plan.bounds.admits(batch));
         let plan =
             plan.ok_or_else(|| tensorweld_graph::Error(format!("no plan takes {} tokens", batch.rows(Rows::Tokens))))?;
         if self.arena.view::<f32>().len() < plan.words {
             self.arena = Buffer::new(4 * plan.words, "the logits of a whole batch")?;
         }
-        state.begin(batch);
+        if leg == 0 {
+            state.begin(batch);
+        }
 
         let arena = Grid::new(&mut self.arena.view_mut()[..plan.words], plan.words);
-        for ((step, kernel), declaration) in steps.iter().zip(&self.kernels).zip(&self.states) {
+        for at in legs[leg].clone() {
+            let (step, kernel, declaration) = (&steps[at], &self.kernels[at], self.states[at]);
             let rows = batch.rows(step.rows);
             if rows == 0 {
                 continue;
@@ -158,6 +161,11 @@ impl Executor for Cpu {
             // SAFETY: as above, and the plan also keeps a step's writes apart from each other.
             let write =
                 |&id: &NodeId| unsafe { arena.cells(0, filled(graph, plan, batch, id).expect("writes are planned")) };
+            if let (Work::Receive | Work::Send, Some(parcels)) = (&step.work, &mut parcels) {
+                step.reads.iter().for_each(|id| parcels.rows(*id).copy_from_slice(read(id)));
+                step.writes.iter().for_each(|id| write(id).copy_from_slice(parcels.rows(*id)));
+                continue;
+            }
             let inputs: SmallVec<[&[f32]; 32]> = step.reads.iter().map(read).collect();
             let mut outputs: SmallVec<[&mut [f32]; 8]> = step.writes.iter().map(write).collect();
             let state = declaration.map(|declaration| state.view(declaration));
@@ -172,9 +180,25 @@ impl Executor for Cpu {
             });
         }
         for (words, (_, id)) in self.outputs.iter_mut().zip(graph.outputs()) {
-            *words = filled(graph, plan, batch, *id).expect("outputs are planned");
+            *words = filled(graph, plan, batch, *id).unwrap_or_default();
         }
         Ok(())
+    }
+}
+
+impl Member for Cpu {
+    fn run_leg(&mut self, batch: &Batch, leg: usize, parcels: &mut Parcels<'_>) -> Result<()> {
+        self.run_steps(batch, leg, Some(parcels))
+    }
+}
+
+impl Executor for Cpu {
+    fn reserve(&mut self, slots: usize, pages: usize) -> Result<()> {
+        self.state.reserve(slots, pages)
+    }
+
+    fn run(&mut self, batch: &Batch) -> Result<()> {
+        self.run_steps(batch, 0, None)
     }
 
     fn output(&mut self, index: usize) -> Result<&[f32]> {

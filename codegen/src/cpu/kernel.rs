@@ -59,6 +59,19 @@ impl Kernel for Fallback {
     }
 }
 
+/// Stands for a step that the executor does itself.
+struct Transfer;
+
+impl Kernel for Transfer {
+    fn describe(&self) -> String {
+        "copy".to_owned()
+    }
+
+    fn run(&self, _: Launch<'_, '_>) {
+        unreachable!("a part of a model runs leg by leg");
+    }
+}
+
 /// Chooses a kernel for every step, and notes the matrices that they need in `store`.
 pub(super) struct ChooseKernels<'a> {
     pub fused: &'a Fused,
@@ -92,6 +105,7 @@ impl<'a> ChooseKernels<'a> {
             Work::Products(units) => {
                 Ok(Arc::new(Products::new(s, &self.fused.graph, step, units, self.checkpoint, self.store)?))
             }
+            Work::Receive | Work::Send => Ok(Arc::new(Transfer)),
             Work::Anchor(id) => match self.cache {
                 CacheType::F16 => self.anchor::<S, f16>(s, *id),
                 CacheType::F32 => self.anchor::<S, f32>(s, *id),

@@ -4,20 +4,40 @@ mod products;
 mod program;
 mod schedule;
 
-pub use program::{Instruction, Program};
-use tensorweld_graph::{Graph, NodeId, Rows};
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::Arc;
 
-/// A lowered graph, and the steps that compute it in order.
-#[derive(Debug)]
+pub use program::{Instruction, Program};
+use tensorweld_graph::{Graph, NodeId, Op, Rows, State};
+
+/// A lowered graph, and the steps that compute it in order, or one device's part of them.
+#[derive(Debug, Clone)]
 pub struct Fused {
     /// The graph that the steps refer to.
-    pub graph: Graph,
-    /// Every node that varies by token is in exactly one step. Shared nodes are in none: they are computed at load.
+    pub graph: Arc<Graph>,
+    /// In a whole model, every node that varies by token is in exactly one step. Shared nodes are computed at load.
     pub steps: Vec<Step>,
+    /// The runs of steps between which other devices work. A whole model has one.
+    pub legs: Vec<Range<usize>>,
 }
 
-/// One kernel launch.
-#[derive(Debug)]
+impl Fused {
+    /// These steps, as one leg.
+    pub fn new(graph: Arc<Graph>, steps: Vec<Step>) -> Self {
+        Self { graph, legs: std::iter::once(0..steps.len()).collect(), steps }
+    }
+
+    /// The state declarations that these steps use.
+    pub fn states(&self) -> impl Iterator<Item = (NodeId, State)> + '_ {
+        let read: BTreeSet<NodeId> = self.steps.iter().flat_map(|step| &step.reads).copied().collect();
+        read.into_iter()
+            .filter_map(|id| if let Op::State(state) = self.graph[id].op { Some((id, state)) } else { None })
+    }
+}
+
+/// One kernel launch, or one transfer.
+#[derive(Debug, Clone)]
 pub struct Step {
     /// The name of its first product or last node.
     pub name: String,
@@ -34,7 +54,7 @@ pub struct Step {
 }
 
 /// What a step computes.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub enum Work {
     /// A row program from the step's reads to its writes.
     Rows(Program),
@@ -42,10 +62,14 @@ pub enum Work {
     Products(Vec<Unit>),
     /// Any other anchor. The step reads its operands, in order.
     Anchor(NodeId),
+    /// Takes its writes from other devices. It is the first step of its leg.
+    Receive,
+    /// Gives its reads to other devices. It is the last step of its leg.
+    Send,
 }
 
 /// Products of equal width, and the elementwise program that combines them before they reach memory.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Unit {
     /// Which matrices its weights are. All units of a step agree.
     pub matrices: Matrices,
@@ -87,5 +111,6 @@ pub struct Product {
 /// Groups linears that have one input, attaches their epilogues, and forms row programs from what is left.
 pub fn fuse(graph: Graph) -> Fused {
     let anchors = products::group_linears(&graph).iter().map(|group| products::anchor_step(&graph, group)).collect();
-    Fused { steps: schedule::form_row_programs(&graph, anchors), graph }
+    let steps = schedule::form_row_programs(&graph, anchors);
+    Fused::new(graph.into(), steps)
 }

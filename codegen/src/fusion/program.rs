@@ -31,7 +31,7 @@ pub struct Instruction {
 impl Program {
     /// Extracts `nodes`, which are primitives in ascending order. The program's inputs are `given`, then whatever else
     /// the nodes read; those others are returned beside it.
-    pub(super) fn extract(
+    pub(crate) fn extract(
         graph: &Graph,
         given: &[NodeId],
         nodes: &[NodeId],

@@ -84,8 +84,13 @@ pub struct StateLayout {
 impl StateLayout {
     /// Lays out the state that a graph declares.
     pub fn new(graph: &Graph, cache: CacheType) -> Self {
+        Self::of(graph.states(), cache)
+    }
+
+    /// Lays out these declarations.
+    pub fn of(states: impl Iterator<Item = (NodeId, State)>, cache: CacheType) -> Self {
         let mut layout = Self { cache, slot_bytes: 0, page_bytes: 0, places: HashMap::new() };
-        for (id, state) in graph.states() {
+        for (id, state) in states {
             let (width, heads) = (state.shape.width(), state.shape.width() / state.shape.last());
             let (end, bytes) = match (HeadLayout::of(state), state.kind) {
                 (Some(head), _) => (&mut layout.page_bytes, heads * head.rows() * TILE * cache.bytes()),

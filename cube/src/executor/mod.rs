@@ -5,10 +5,10 @@ mod profile;
 
 use buffers::Buffers;
 pub use profile::Timing;
-use tensorweld_codegen::{Bounds, Constants, Error, Executor, Fused, Plan, Result};
-use tensorweld_devices::{Dispatch, Driver, KernelId, MatrixUnit, RecordingId};
+use tensorweld_codegen::{Bounds, Constants, Error, Executor, Fused, Member, Parcels, Plan, Result, Work};
+use tensorweld_devices::{Binding, Dispatch, Driver, KernelId, MatrixUnit, RecordingId};
 use tensorweld_formats::Checkpoint;
-use tensorweld_graph::{Batch, Rows};
+use tensorweld_graph::{Batch, NodeId, Rows};
 use tensorweld_ops::sampling::Draw;
 
 use crate::compiled::Rung;
@@ -29,7 +29,7 @@ pub struct Gpu {
     kernels: Vec<KernelId>,
     buffers: Buffers,
     room: Room,
-    /// One for each rung.
+    /// One for each leg of each rung.
     recordings: Vec<RecordingId>,
     /// With a recording for each rung.
     sampling: Option<(Sampler, Vec<RecordingId>)>,
@@ -97,8 +97,11 @@ impl Gpu {
             self.buffers.grow(&mut *self.driver, &self.compiled, self.room).map_err(failed)?;
         }
         for Rung { plan, launches } in &self.compiled.rungs {
-            let dispatches = launches.steps.iter().flatten().map(|launch| self.dispatch(plan, launch)).collect();
-            self.recordings.push(self.driver.record(dispatches, replay(plan.bounds)).map_err(failed)?);
+            for leg in &self.compiled.fused.legs {
+                let launches = launches.steps[leg.clone()].iter().flatten();
+                let dispatches = launches.map(|launch| self.dispatch(plan, launch)).collect();
+                self.recordings.push(self.driver.record(dispatches, replay(plan.bounds)).map_err(failed)?);
+            }
         }
         grown.map_err(failed)
     }
@@ -108,7 +111,7 @@ impl Gpu {
         let Self { driver, compiled, kernels, .. } = self;
         let context = Room::of_context(compiled.settings);
         let room = Room { pages: room.pages.max(context.pages), ..room };
-        let mut state = StateLayout::new(&compiled.fused.graph, compiled.settings, room)?;
+        let mut state = StateLayout::new(&compiled.fused, compiled.settings, room)?;
         let catalogued = compiled.catalogue.len();
         std::mem::swap(&mut compiled.state, &mut state);
         match compiled.lower().and_then(|()| compile(&mut **driver, compiled, kernels.len(), &|_| {})) {
@@ -126,12 +129,38 @@ impl Gpu {
         Dispatch { kernel: self.kernels[launch.kernel], bindings, grid: launch.grid }
     }
 
+    /// The rows of floats or indices that a value has in the last step.
+    fn filled(&self, id: NodeId) -> Binding {
+        let (ty, (rung, rows)) = (self.compiled.fused.graph[id].ty, self.last);
+        let mut binding = self.buffers.value(&self.compiled, &self.compiled.rungs[rung].plan, id);
+        binding.bytes.end = binding.bytes.start + 4 * rows[usize::from(ty.rows == Rows::Outputs)] as usize * ty.width();
+        binding
+    }
+
+    /// Does the step of this index, if it is a transfer in the direction of `is_sending`.
+    fn transfer(&mut self, at: usize, is_sending: bool, parcels: &mut Parcels<'_>) -> tensorweld_devices::Result<()> {
+        let step = &self.compiled.fused.steps[at];
+        let values = match step.work {
+            Work::Send if is_sending => &step.reads,
+            Work::Receive if !is_sending => &step.writes,
+            _ => return Ok(()),
+        };
+        for &id in values {
+            match (self.filled(id), bytemuck::cast_slice_mut(parcels.rows(id))) {
+                (_, []) => {}
+                (binding, bytes) if is_sending => self.driver.read(&binding, bytes)?,
+                (binding, bytes) => self.driver.write(binding.buffer, binding.bytes.start, bytes)?,
+            }
+        }
+        Ok(())
+    }
+
     /// Sends a batch to the device, after checking all that kernels take on trust.
     fn begin(&mut self, batch: &Batch) -> Result<()> {
         let rows = [Rows::Tokens, Rows::Outputs].map(|axis| batch.rows(axis) as u32);
         let refuse = |what: &str| tensorweld_graph::Error(format!("a step of {} tokens {what}", rows[0]));
-        let admitting =
-            self.compiled.rungs.iter().take(self.recordings.len()).position(|it| it.plan.bounds.admits(batch));
+        let recorded = self.recordings.len() / self.compiled.fused.legs.len();
+        let admitting = self.compiled.rungs.iter().take(recorded).position(|it| it.plan.bounds.admits(batch));
         let rung = admitting.ok_or_else(|| refuse("fits no plan"))?;
         let has_state = batch.segments().iter().all(|segment| {
             segment.slot < self.room.slots && batch.pages(segment).iter().all(|&page| (page as usize) < self.room.pages)
@@ -163,6 +192,19 @@ fn compile(
     driver.compile(&sources.iter().collect::<Vec<_>>(), &report).map_err(failed)
 }
 
+impl Member for Gpu {
+    fn run_leg(&mut self, batch: &Batch, leg: usize, parcels: &mut Parcels<'_>) -> Result<()> {
+        if leg == 0 {
+            self.begin(batch)?;
+        }
+        let (legs, (rung, rows)) = (&self.compiled.fused.legs, self.last);
+        let (steps, recording) = (legs[leg].clone(), self.recordings[rung * legs.len() + leg]);
+        self.transfer(steps.start, false, parcels).map_err(failed)?;
+        self.driver.run(recording, rows).map_err(failed)?;
+        self.transfer(steps.end - 1, true, parcels).map_err(failed)
+    }
+}
+
 impl Executor for Gpu {
     fn reserve(&mut self, slots: usize, pages: usize) -> Result<()> {
         let needed = Room { slots: slots.max(self.room.slots), pages: pages.max(self.room.pages) };
@@ -183,12 +225,13 @@ impl Executor for Gpu {
         self.driver.run(self.recordings[self.last.0], self.last.1).map_err(failed)
     }
 
+    fn finish(&mut self) -> Result<()> {
+        self.driver.finish().map_err(failed)
+    }
+
     fn output(&mut self, index: usize) -> Result<&[f32]> {
-        let (graph, (rung, rows)) = (&self.compiled.fused.graph, self.last);
-        let id = graph.outputs()[index].1;
-        let floats = rows[usize::from(graph[id].ty.rows == Rows::Outputs)] as usize * graph[id].ty.width();
-        let mut binding = self.buffers.value(&self.compiled, &self.compiled.rungs[rung].plan, id);
-        binding.bytes.end = binding.bytes.start + 4 * floats;
+        let binding = self.filled(self.compiled.fused.graph.outputs()[index].1);
+        let floats = binding.bytes.len() / 4;
         self.output.resize(floats, 0.0);
         match floats {
             0 => self.driver.finish(),

@@ -68,6 +68,7 @@ impl Lowering<'_> {
             Work::Rows(program) => self.row_program(step, program).map(|launch| vec![launch]),
             Work::Products(units) => Ok(self.products(step, units)),
             Work::Anchor(id) => self.anchor(step, *id),
+            Work::Receive | Work::Send => Ok(Vec::new()),
         });
         let steps: Vec<Vec<Launch>> = steps.collect::<Result<_>>()?;
         for (step, launches) in fused.steps.iter().zip(&steps) {

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use tensorweld_graph::{Graph, NodeId, PAGE_TOKENS, Result, State, StateKind, ensure};
+use tensorweld_codegen::Fused;
+use tensorweld_graph::{NodeId, PAGE_TOKENS, Result, State, StateKind, ensure};
 
 use crate::Settings;
 use crate::kernels::attention::cache::PageShape;
@@ -40,7 +41,7 @@ pub(crate) struct StateLayout(pub BTreeMap<NodeId, Declared>);
 
 impl StateLayout {
     /// With enough banks for `room`.
-    pub fn new(graph: &Graph, settings: Settings, room: Room) -> Result<Self> {
+    pub fn new(fused: &Fused, settings: Settings, room: Room) -> Result<Self> {
         let declare = |(id, state): (NodeId, State)| {
             let item_bytes = match state.kind {
                 StateKind::Paged { .. } => page_shape(state, settings).bytes(),
@@ -48,17 +49,22 @@ impl StateLayout {
                 StateKind::Recurrent => DeltaShape::slot_bytes(state.shape.padded()),
             };
             let per_bank = settings.target.buffer_bytes / item_bytes.max(1);
-            ensure!(per_bank > 0, "{} is too large for this device's buffers; use --device cpu", graph[id].name);
+            ensure!(per_bank > 0, "{} is too large for this device's buffers; use --device cpu", fused.graph[id].name);
             let is_paged = matches!(state.kind, StateKind::Paged { .. });
             let banks = room.items(is_paged).div_ceil(per_bank).max(1);
             Ok((id, Declared { is_paged, banking: Banking { item_bytes, per_bank, banks } }))
         };
-        graph.states().map(declare).collect::<Result<_>>().map(Self)
+        fused.states().map(declare).collect::<Result<_>>().map(Self)
     }
 
     /// The bytes of a page, or of a slot, over all declarations.
     pub fn item_bytes(&self, is_paged: bool) -> usize {
         self.0.values().filter(|it| it.is_paged == is_paged).map(|it| it.banking.item_bytes).sum()
+    }
+
+    /// The bytes of a page in the largest declaration.
+    pub fn largest_page(&self) -> usize {
+        self.0.values().filter(|it| it.is_paged).map(|it| it.banking.item_bytes).fold(0, usize::max)
     }
 
     pub fn holds(&self, room: Room) -> bool {

@@ -83,7 +83,7 @@ pub(crate) struct Store {
 }
 
 impl Store {
-    pub fn new(Fused { graph, steps }: &Fused, target: Target) -> tensorweld_graph::Result<Self> {
+    pub fn new(Fused { graph, steps, .. }: &Fused, target: Target) -> tensorweld_graph::Result<Self> {
         let (banks, matrices, constants, codebooks) = Default::default();
         let mut store = Self { limit: target.buffer_bytes, banks, matrices, constants, codebooks };
         let weight = |id: NodeId| graph[id].op.weight().expect("validation found a weight");

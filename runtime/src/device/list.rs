@@ -33,7 +33,7 @@ pub struct DeviceInfo {
     pub interface: String,
     /// What it is.
     pub kind: DeviceKind,
-    /// The memory that a GPU may use, if it tells.
+    /// The memory that it may use, if it tells.
     pub total_bytes: Option<u64>,
     /// The part of that which is free, if it tells.
     pub free_bytes: Option<u64>,
@@ -69,8 +69,8 @@ impl Devices {
             name: format!("{cores} {}", if cores == 1 { "core" } else { "cores" }),
             interface: Isa::best(None).to_string(),
             kind: DeviceKind::Cpu,
-            total_bytes: None,
-            free_bytes: None,
+            total_bytes: machine.memory.map(|memory| memory.total),
+            free_bytes: machine.memory.map(|memory| memory.free),
             unusable: None,
         };
         let mut found = Self { devices: vec![cpu], unavailable: BTreeMap::new() };

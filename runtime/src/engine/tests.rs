@@ -1,10 +1,10 @@
 mod devices;
+mod several;
 
 use std::path::{Path, PathBuf};
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use tensorweld_devices::{Language, Target};
 
 use super::*;
 use crate::Device;
@@ -18,7 +18,7 @@ fn path(name: &str) -> PathBuf {
 }
 
 fn on_cpu() -> LoadOptions {
-    LoadOptions { device: Device::Cpu, ..LoadOptions::default() }
+    LoadOptions { devices: vec![Device::Cpu], ..LoadOptions::default() }
 }
 
 fn load_with(path: &Path, options: &LoadOptions) -> Result<Engine> {
@@ -113,7 +113,9 @@ fn a_model_with_a_mutated_header_is_refused_or_runs() {
             std::fs::write(&path, file).unwrap();
             let run = || -> Result<bool> {
                 // `auto` sizes a model for a GPU first, which may refuse it but must not panic.
-                _ = Blueprint::new(&Checkpoint::open(&path)?, &on_cpu())?.demand(Target::typical(Language::Cuda));
+                let (checkpoint, on_gpu) = (Checkpoint::open(&path)?, LoadOptions { devices: vec![Device::Cuda(0)], ..on_cpu() });
+                let bare = Machine::with(Err(""), Err(""));
+                _ = Placement::for_inspection(&Blueprint::new(&checkpoint, &on_gpu)?, &on_gpu, &bare);
                 let mut engine = load_with(&path, &on_cpu())?;
                 let (mut sequence, vocabulary) = (engine.open(), engine.vocabulary());
                 Ok(feed(&mut engine, &mut sequence, &[0, 0], Logits::Last)?.len() == vocabulary)

@@ -7,10 +7,11 @@ use tensorweld_codegen::dump::{GraphText, Steps};
 use tensorweld_codegen::{Bounds, Plan};
 use tensorweld_formats::Checkpoint;
 
-use crate::device::{Backend, Machine, Placement};
+use crate::device::{Backend, Machine};
 use crate::engine::Blueprint;
 use crate::options::choices;
-use crate::{Device, Error, LoadOptions, Result};
+use crate::placement::{Placement, Seat};
+use crate::{Error, LoadOptions, Result};
 
 choices! {
     /// How far compilation has gone.
@@ -64,30 +65,38 @@ pub struct DumpOptions {
 
 pub(crate) fn dump(checkpoint: &Checkpoint, options: &LoadOptions, dump: &DumpOptions) -> Result<String> {
     let blueprint = Blueprint::new(checkpoint, options)?;
+    blueprint.settings(options)?;
     match dump.stage {
         Stage::Graph => Ok(render(dump.format, GraphText(&blueprint.model.graph))),
         Stage::Fused => Ok(render(dump.format, Steps::fused(&blueprint.fused()?))),
-        Stage::Plan => plan(&blueprint, options.device, dump),
+        Stage::Plan => plan(&blueprint, options, dump),
     }
 }
 
-fn plan(blueprint: &Blueprint, device: Device, dump: &DumpOptions) -> Result<String> {
+fn plan(blueprint: &Blueprint, options: &LoadOptions, dump: &DumpOptions) -> Result<String> {
+    let placement = Placement::for_inspection(blueprint, options, &Machine::this())?;
+    let settings = placement.settings;
     let bounds = match dump.shape {
-        StepShape::Prefill => Bounds::prefill(blueprint.settings.batch),
+        StepShape::Prefill => Bounds::prefill(settings.cpu.batch),
         StepShape::Decode => Bounds::DECODE,
     };
-    let Placement { backend, .. } = Placement::for_inspection(device, &Machine::this(), |gpu| blueprint.demand(gpu));
-    if let Some((target, name)) = backend.gpu() {
-        let compiled = blueprint.for_gpu(target)?;
-        let (plan, launches) = (compiled.plan(bounds), compiled.launches(bounds));
-        Ok(render(dump.format, Steps::launched(compiled.fused(), plan, name, launches)))
-    } else if let Backend::Reference = backend {
-        Err(Error::InvalidOption("the reference device runs a graph node by node, and has no plan".to_owned()))
-    } else {
-        let compiled = blueprint.for_cpu()?;
-        let plan = Plan::new(compiled.fused(), bounds);
-        Ok(render(dump.format, Steps::planned(compiled.fused(), &plan, compiled.kernels())))
+    let mut parts = Vec::new();
+    for Seat { backend, label, fused, .. } in &placement.seats {
+        let steps = if let Some(target) = backend.target() {
+            let compiled = settings.for_gpu(fused.clone(), target)?;
+            Steps::launched(fused, compiled.plan(bounds), label.clone(), compiled.launches(bounds))
+        } else if let Backend::Reference = backend {
+            return Err(Error::InvalidOption(
+                "the reference device runs a graph node by node, and has no plan".to_owned(),
+            ));
+        } else {
+            let compiled = settings.for_cpu(fused.clone(), blueprint.checkpoint)?;
+            Steps::planned(fused, &Plan::new(fused, bounds), compiled.kernels())
+        };
+        parts.push((label.clone(), fused, steps));
     }
+    let steps = if parts.len() == 1 { parts.remove(0).2 } else { Steps::joined(parts, &placement.route) };
+    Ok(render(dump.format, steps))
 }
 
 fn render(format: DumpFormat, content: impl Display + Serialize) -> String {

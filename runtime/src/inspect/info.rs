@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::Serialize;
-use tensorweld_codegen::StateLayout;
+use tensorweld_codegen::Memory;
 use tensorweld_formats::{Checkpoint, TensorInfo};
 use tensorweld_graph::{Cost, PAGE_TOKENS, Workload};
 
-use crate::device::{Machine, Placement};
+use crate::device::Machine;
 use crate::engine::Blueprint;
+use crate::placement::{Placement, Seat};
 use crate::units::{bytes, count};
-use crate::{LoadOptions, Result};
+use crate::{Device, LoadOptions, Result};
 
 /// What a model is and what it needs. It serialises as the JSON of `tensorweld info`, and displays as its text.
 #[derive(Debug, Clone, Serialize)]
@@ -33,15 +34,19 @@ pub struct Info {
     pub transform: Option<String>,
     /// The most tokens in a sequence that the model allows.
     pub context_length: usize,
-    /// The limit with these options.
+    /// The limit with these options, cut to what fits in memory.
     pub context: usize,
     /// Where it would run.
     pub device: String,
     /// Why there, if the choice was automatic; or what is wrong with the device that was named.
     pub device_reason: Option<String>,
-    /// Memory on that device before the first token: weights, activations and one sequence's recurrent state.
+    /// What each device would hold, in the order of the layers.
+    pub placement: Vec<DeviceShare>,
+    /// If the model would not fit: the sizes, and the options that would make it fit.
+    pub refusal: Option<String>,
+    /// Memory on all devices before the first token: weights, activations and one sequence's recurrent state.
     pub base_memory_bytes: u64,
-    /// Memory that each token of a sequence adds.
+    /// The cache that each token of a sequence adds.
     pub cache_bytes_per_token: u64,
     /// Memory with one sequence that fills `context`.
     pub full_memory_bytes: u64,
@@ -51,25 +56,85 @@ pub struct Info {
     pub prefill_macs_per_token: u64,
 }
 
+/// One device's part of a model.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct DeviceShare {
+    /// Which device.
+    pub device: Device,
+    /// The first of its layers, which are consecutive.
+    pub first_layer: usize,
+    /// How many layers it has.
+    pub layers: usize,
+    /// The layers of other devices whose routed experts it has.
+    pub expert_layers: usize,
+    /// The weights that it holds in memory.
+    pub weight_bytes: u64,
+    /// Routed experts that do not fit in its memory, and are read from the file as they are needed.
+    pub mapped_bytes: u64,
+    /// Its part of [`Info::base_memory_bytes`].
+    pub base_memory_bytes: u64,
+    /// Its part of [`Info::cache_bytes_per_token`].
+    pub cache_bytes_per_token: u64,
+    /// Its part of [`Info::full_memory_bytes`].
+    pub full_memory_bytes: u64,
+    /// The memory that it may use, if that is known.
+    pub limit_bytes: Option<u64>,
+    #[serde(skip)]
+    work: String,
+}
+
+impl DeviceShare {
+    fn new(placement: &Placement, index: usize, seat: &Seat) -> Self {
+        let Memory { weights, working, slot, page, page_extra } = seat.memory;
+        let (base, pages) = ((weights + working + slot) as u64, placement.settings.context.div_ceil(PAGE_TOKENS));
+        Self {
+            device: seat.device,
+            first_layer: seat.layers.start,
+            layers: seat.layers.len(),
+            expert_layers: seat.expert_layers,
+            weight_bytes: weights as u64,
+            mapped_bytes: seat.mapped_bytes,
+            base_memory_bytes: base,
+            cache_bytes_per_token: (page / PAGE_TOKENS) as u64,
+            full_memory_bytes: (pages as u64).saturating_mul((page + page_extra) as u64).saturating_add(base),
+            limit_bytes: placement.budget.limit(index),
+            work: seat.work(),
+        }
+    }
+}
+
+impl fmt::Display for DeviceShare {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { device, work, .. } = self;
+        write!(
+            f,
+            "{device:8}{work}: {} of weights, {} in all",
+            bytes(self.weight_bytes),
+            bytes(self.full_memory_bytes)
+        )?;
+        self.limit_bytes.iter().try_for_each(|&limit| write!(f, ", of {}", bytes(limit)))?;
+        if self.mapped_bytes > 0 {
+            write!(f, "; {} of experts stay in the file", bytes(self.mapped_bytes))
+        } else {
+            Ok(())
+        }
+    }
+}
+
 pub(crate) fn info(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Info> {
-    let blueprint = Blueprint::new(checkpoint, options)?;
-    let placement = Placement::for_inspection(options.device, &Machine::this(), |gpu| blueprint.demand(gpu));
+    let (blueprint, machine) = (Blueprint::new(checkpoint, options)?, Machine::this());
+    let placement = Placement::for_inspection(&blueprint, options, &machine)?;
     let model = &blueprint.model;
-    let state = StateLayout::new(&model.graph, blueprint.settings.cache);
     let cost = |outputs| -> Cost {
-        let work = Workload { rows: 1, context: 0, cache_element_bytes: state.cache.bytes() as u64 };
+        let work = Workload { rows: 1, context: 0, cache_element_bytes: placement.settings.cpu.cache.bytes() as u64 };
         model.graph.ids().map(|id| model.graph.cost(id, work, outputs)).sum()
     };
     let mut formats = BTreeMap::new();
     checkpoint.tensors().for_each(|tensor| *formats.entry(tensor.format.to_string()).or_default() += tensor.byte_len());
-    let (base_bytes, page_bytes) = if let Some((target, _)) = placement.backend.gpu() {
-        let memory = blueprint.for_gpu(target)?.memory();
-        (memory.weights + memory.working + memory.slot, memory.page)
-    } else {
-        let compiled = blueprint.for_cpu()?;
-        (compiled.packed_bytes() + compiled.working_bytes() + state.slot_bytes, state.page_bytes)
-    };
-    let cache_bytes = (blueprint.context.div_ceil(PAGE_TOKENS) as u64).saturating_mul(page_bytes as u64);
+    let shares: Vec<_> =
+        placement.seats.iter().enumerate().map(|(at, seat)| DeviceShare::new(&placement, at, seat)).collect();
+    let total = |part: fn(&DeviceShare) -> u64| shares.iter().map(part).fold(0, u64::saturating_add);
 
     Ok(Info {
         architecture: model.family.to_owned(),
@@ -83,12 +148,14 @@ pub(crate) fn info(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Inf
             format!("Hadamard version {version}, in blocks of {block}, on {tensors} tensors")
         }),
         context_length: model.context_length,
-        context: blueprint.context,
-        device: blueprint.device_name(&placement.backend),
-        device_reason: placement.reason,
-        base_memory_bytes: base_bytes as u64,
-        cache_bytes_per_token: (page_bytes / PAGE_TOKENS) as u64,
-        full_memory_bytes: cache_bytes.saturating_add(base_bytes as u64),
+        context: placement.settings.context,
+        device: placement.label(),
+        device_reason: placement.reason.clone(),
+        base_memory_bytes: total(|share| share.base_memory_bytes),
+        cache_bytes_per_token: total(|share| share.cache_bytes_per_token),
+        full_memory_bytes: total(|share| share.full_memory_bytes),
+        refusal: placement.refusal.clone(),
+        placement: shares,
         decode_bytes_per_token: cost(1).bytes,
         prefill_macs_per_token: cost(0).macs,
     })
@@ -100,7 +167,12 @@ impl fmt::Display for Info {
             self.formats.iter().map(|(format, &size)| format!("{format} {}", bytes(size))).collect();
         let (base, per_token) = (bytes(self.base_memory_bytes), bytes(self.cache_bytes_per_token));
         let reason = self.device_reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
-        let lines = [
+        let cut = if self.context < self.context_length {
+            format!(" of the model's {}", self.context_length)
+        } else {
+            String::new()
+        };
+        let mut lines = vec![
             (
                 "architecture",
                 format!("{}, {} layers, vocabulary of {}", self.architecture, self.layers, self.vocabulary),
@@ -108,7 +180,7 @@ impl fmt::Display for Info {
             ("parameters", count(self.parameters)),
             ("weights", format!("{} ({})", bytes(self.weight_bytes), formats.join(", "))),
             ("transform", self.transform.clone().unwrap_or_else(|| "none".to_owned())),
-            ("context", format!("{} tokens", self.context_length)),
+            ("context", format!("{} tokens{cut}", self.context)),
             ("device", format!("{}{reason}", self.device)),
             (
                 "memory",
@@ -121,6 +193,9 @@ impl fmt::Display for Info {
             ("decode", format!("moves {} a token", bytes(self.decode_bytes_per_token))),
             ("prefill", format!("{} multiply-accumulates a token", count(self.prefill_macs_per_token))),
         ];
+        let labels = std::iter::once("placement").chain(std::iter::repeat(""));
+        lines.extend(labels.zip(self.placement.iter().map(DeviceShare::to_string)));
+        lines.extend(self.refusal.clone().map(|refusal| ("does not fit", refusal)));
         lines.iter().try_for_each(|(label, text)| writeln!(f, "{label:14}{text}"))
     }
 }

@@ -34,7 +34,7 @@ pub(crate) fn kernels(
     options: &LoadOptions,
     language: KernelLanguage,
 ) -> Result<Vec<KernelSource>> {
-    if options.device == Device::Reference {
+    if options.devices.contains(&Device::Reference) {
         return Err(Error::InvalidOption("the reference device runs no kernels".to_owned()));
     }
     let target = Target::typical(match language {
@@ -42,7 +42,9 @@ pub(crate) fn kernels(
         KernelLanguage::Msl => Language::Msl,
         KernelLanguage::Wgsl => Language::Wgsl,
     });
-    let sources = Blueprint::new(checkpoint, options)?.for_gpu(target)?.sources().map_err(Error::compiling)?;
+    let blueprint = Blueprint::new(checkpoint, options)?;
+    let sources =
+        blueprint.settings(options)?.for_gpu(blueprint.fused()?, target)?.sources().map_err(Error::compiling)?;
     let file = |Source { name, language, text, .. }| KernelSource {
         file_name: format!("{name}.{}", language.extension()),
         text,

@@ -6,7 +6,7 @@
 use cubecl::prelude::*;
 
 use super::activations::{STAGE_QUADS, Stage, Stages};
-use super::block::Block;
+use super::block::{Block, Selection};
 use super::engines::{Share, add_dots, add_floats};
 use super::piece::{Piece, Product};
 use super::simdgroup::Halves;
@@ -108,6 +108,9 @@ fn multiply(
         let x = Stage { quads: staged.to_slice(), block: block.clone(), index: turn, uses: 1usize, stages };
         if comptime![spec.engine == Engine::Simdgroup] {
             work.halves.add(matrix, &x, stage, own_tile, share, &mut sums, spec.group);
+        } else if comptime![spec.engine == Engine::TensorCore && block.selection != Selection::Listed] {
+            // The test below would cost up to 80 registers, and spills on some cards.
+            tensor_core::add(matrix, &loaded, &x, true, share, &mut sums, spec.group);
         } else if share.rows[0] / PLANE_ROWS * PLANE_ROWS <= block.more {
             // Most experts have too few rows for all planes.
             match comptime![spec.engine] {

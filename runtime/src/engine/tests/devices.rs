@@ -7,7 +7,6 @@ use tensorweld_devices::{Adapter, Api, testing};
 use tensorweld_ops::sampling::Sampler;
 
 use super::*;
-use crate::device::Backend;
 use crate::sampling::Drawer;
 use crate::{BenchOptions, GenerateOptions, Model, ModelFile, Sampling};
 
@@ -56,8 +55,8 @@ fn model(name: &str, engine: Engine) -> Model {
 fn cramped(shows_logits: bool) -> Model {
     let checkpoint = Checkpoint::open(&path(DENSE)).unwrap();
     let blueprint = Blueprint::new(&checkpoint, &on_cpu()).unwrap();
-    let cpu = blueprint.load(&Backend::Cpu, &|_| {}).unwrap();
-    let placement = Placement { backend: Backend::Cpu, reason: None };
+    let placement = Placement::for_loading(&blueprint, &on_cpu(), &Machine::this()).unwrap();
+    let cpu = load::executor(&blueprint, &placement, &|_| {}).unwrap();
     model(DENSE, Engine::new(&blueprint, placement, Box::new(Cramped { cpu, shows_logits })))
 }
 
@@ -98,7 +97,7 @@ fn load_on(adapter: Adapter, name: &str, progress: &(dyn Fn(LoadProgress) + Sync
         Api::Cuda => (Device::Cuda(0), Machine::with(Ok(vec![adapter]), Err(""))),
         Api::Wgpu => (Device::Wgpu(0), Machine::with(Err(""), Ok(vec![adapter]))),
     };
-    let options = LoadOptions { device, batch: Some(16), ..LoadOptions::default() };
+    let options = LoadOptions { devices: vec![device], batch: Some(16), ..LoadOptions::default() };
     Engine::load(&Checkpoint::open(&path(name))?, &options, &machine, progress)
 }
 

@@ -1,0 +1,86 @@
+//! Deals fused steps out to several devices, with a step of its own for each transfer between them.
+
+mod pipeline;
+mod programs;
+mod route;
+
+use std::collections::HashMap;
+
+pub use pipeline::{Member, Pipeline};
+pub use route::{Leg, Parcels, Route};
+use tensorweld_graph::{NodeId, Result, Rows, State, Weight};
+
+use crate::{CacheType, Fused, Matrices, StateLayout, Step, Work};
+
+/// What decides a step's device.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Role {
+    /// Its layer. The embedding counts with the first, and the head is one past the last.
+    pub stage: usize,
+    /// Whether it multiplies by routed experts.
+    pub is_routed: bool,
+}
+
+/// The bytes that one layer, or the head, brings to its device.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct StageBytes {
+    /// Routed experts, as the file stores them.
+    pub experts: usize,
+    /// Its other matrices, and one sequence's state.
+    pub rest: usize,
+}
+
+/// A model on several devices.
+#[derive(Debug)]
+pub struct Placed {
+    /// Each device's steps, over the one graph.
+    pub parts: Vec<Fused>,
+    /// The order in which they take turns.
+    pub route: Route,
+}
+
+/// The number in a name such as `blk.7.attn_q.linear`.
+pub(crate) fn layer_of(name: &str) -> Option<usize> {
+    name.split('.').find_map(|part| part.parse().ok())
+}
+
+impl Fused {
+    /// Every step but the row programs, which have no place of their own. Stages never descend.
+    fn roles(&self) -> impl Iterator<Item = (&Step, Role)> {
+        let head = self.steps.iter().filter_map(|step| layer_of(&step.name)).max().map_or(1, |last| last + 1);
+        let anchors = self.steps.iter().filter(|step| !matches!(step.work, Work::Rows(_)));
+        anchors.scan(0, move |stage, step| {
+            *stage = if step.rows == Rows::Outputs { head } else { layer_of(&step.name).unwrap_or(0).max(*stage) };
+            let is_routed =
+                matches!(&step.work, Work::Products(units) if matches!(units[0].matrices, Matrices::Routed { .. }));
+            Some((step, Role { stage: *stage, is_routed }))
+        })
+    }
+
+    /// An estimate for each stage, with a sequence of `pages` pages, that needs no device.
+    pub fn stage_bytes(&self, cache: CacheType, pages: usize) -> Vec<StageBytes> {
+        let (graph, mut stages) = (&self.graph, Vec::new());
+        let mut states: HashMap<NodeId, State> = graph.states().collect();
+        for (step, role) in self.roles() {
+            let inputs = || step.nodes.iter().flat_map(|&id| graph.inputs(id));
+            let weights: usize = inputs().filter_map(|id| graph[id].op.weight()).map(Weight::byte_len).sum();
+            let state = StateLayout::of(inputs().filter_map(|id| states.remove_entry(&id)), cache);
+            stages.resize(role.stage + 1, StageBytes::default());
+            let StageBytes { experts, rest } = &mut stages[role.stage];
+            *rest = rest.saturating_add(state.page_bytes.saturating_mul(pages)).saturating_add(state.slot_bytes);
+            let total = if role.is_routed { experts } else { rest };
+            *total = total.saturating_add(weights);
+        }
+        stages
+    }
+}
+
+/// Gives each step to the device, below `devices`, that `device_of` names for its role. A row program runs where its
+/// results are first read. Only floats and indices cross, and no value's arithmetic changes.
+pub fn place(fused: &Fused, devices: usize, device_of: impl Fn(Role) -> usize) -> Result<Placed> {
+    if devices == 1 {
+        return Ok(Placed { parts: vec![fused.clone()], route: Route::direct(&fused.graph) });
+    }
+    let anchors: Vec<usize> = fused.roles().map(|(_, role)| device_of(role)).collect();
+    route::connect(&fused.graph, programs::distribute(fused, &anchors), devices)
+}

@@ -1,0 +1,204 @@
+//! Works out a placement from the options and the machine.
+
+use std::ops::Range;
+
+use tensorweld_codegen::{Fused, Memory, Placed, Role, StageBytes, place};
+use tensorweld_graph::PAGE_TOKENS;
+
+use super::split::{self, Room};
+use super::{Budget, Placement, Seat};
+use crate::device::{Backend, Machine, automatic};
+use crate::engine::{Blueprint, Settings};
+use crate::{Device, Error, LoadOptions, Result};
+
+/// When no context is given, `auto` passes over a GPU, and experts stay in the file, to make room for this many tokens.
+const USUAL_CONTEXT: usize = 4096;
+/// A model is refused sooner than cut to fewer tokens.
+const LEAST_CONTEXT: usize = 256;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    Loading,
+    Inspection,
+}
+
+pub(super) struct Planner<'a> {
+    blueprint: &'a Blueprint<'a>,
+    pub machine: &'a Machine,
+    purpose: Purpose,
+    fused: Fused,
+}
+
+/// A placement before its context is cut.
+pub(super) struct Trial {
+    pub placement: Placement,
+    /// The context that it must have room for.
+    pub least: usize,
+    /// The context that it should have room for.
+    usual: usize,
+    /// The layers that have routed experts.
+    pub expert_layers: usize,
+}
+
+impl Trial {
+    /// The longest sequence that it has room for.
+    pub fn tokens(&self) -> usize {
+        self.placement.budget.tightest().map_or(usize::MAX, |pool| pool.tokens())
+    }
+
+    pub fn fits(&self) -> bool {
+        self.tokens() >= self.least
+    }
+}
+
+impl<'a> Planner<'a> {
+    pub fn new(blueprint: &'a Blueprint<'a>, machine: &'a Machine, purpose: Purpose) -> Result<Self> {
+        Ok(Self { blueprint, machine, purpose, fused: blueprint.fused()? })
+    }
+
+    pub fn plan(&self, options: &LoadOptions) -> Result<Placement> {
+        let (mut options, mut reason) = (options.clone(), None);
+        if let [] | [Device::Auto] = options.devices[..] {
+            let on = |device| LoadOptions { devices: vec![device], ..options.clone() };
+            let (device, why) = automatic(self.machine, |device| self.judge(&on(device)));
+            (options, reason) = (on(device), Some(why));
+        }
+        let trial = self.try_out(&options)?;
+        let refusal = (!trial.fits()).then(|| self.refusal(&trial, &options));
+        let (tokens, mut placement) = (trial.tokens().max(trial.least), trial.placement);
+
+        let Placement { seats, settings: Settings { context, .. }, budget, cut, .. } = &mut placement;
+        if let Some(pool) = budget.tightest().filter(|_| tokens < *context) {
+            let (device, supply) = (seats[pool.seats[0]].device, &pool.supply);
+            *cut = Some(format!("the context is cut from {context} to {tokens} tokens to fit {device}: {supply}"));
+            *context = tokens;
+        }
+        let warning = seats.iter().find_map(|seat| seat.backend.warning()).map(str::to_owned);
+        Ok(Placement { reason: reason.or(warning), refusal, ..placement })
+    }
+
+    /// Why `auto` should take a GPU, or why not.
+    fn judge(&self, options: &LoadOptions) -> std::result::Result<String, String> {
+        let trial = self.try_out(options).map_err(|why| format!("cannot run this model: {why}"))?;
+        match trial.placement.budget.pools_of(0).min_by_key(|pool| pool.tokens()) {
+            Some(pool) if pool.tokens() < trial.usual => {
+                Err(format!("has too little memory: {}", pool.compare(trial.usual)))
+            }
+            Some(pool) => Ok(pool.compare(trial.usual)),
+            None => Ok("the GPU does not tell its memory".to_owned()),
+        }
+    }
+
+    /// Places the model on the devices that `options` names, whether or not it fits.
+    pub fn try_out(&self, options: &LoadOptions) -> Result<Trial> {
+        let mut settings = self.blueprint.settings(options)?;
+        let [least, usual] =
+            [LEAST_CONTEXT, USUAL_CONTEXT].map(|it| options.context.unwrap_or(it).min(settings.context));
+        let stages = self.fused.stage_bytes(settings.cpu.cache, usual.div_ceil(PAGE_TOKENS));
+        let Roster { devices, backends, owners, mut budget } = self.roster(options, &stages)?;
+        let cpu = devices.iter().position(|&device| device == Device::Cpu);
+
+        // Which layers lie on GPUs is not yet known, so the split assumes that the first ones with experts do.
+        let with_experts = || (0..stages.len()).filter(|&stage| stages[stage].experts > 0);
+        let runs = if options.split.is_empty() {
+            let mut sizes: Vec<f64> = stages.iter().map(|stage| stage.experts as f64 + stage.rest as f64).collect();
+            with_experts().take(options.cpu_experts).for_each(|stage| sizes[stage] = stages[stage].rest as f64);
+            split::by_memory(&sizes, &rooms(&devices[..owners], &budget))
+        } else {
+            split::as_told(stages.len() - 1, &options.split, owners)?
+        };
+        let owner = |stage: usize| runs.partition_point(|run| run.end <= stage);
+        let on_gpus = with_experts().filter(|&stage| backends[owner(stage)].target().is_some());
+        let moved: Vec<usize> = on_gpus.take(options.cpu_experts).collect();
+        let seat_of =
+            |role: Role| cpu.filter(|_| role.is_routed && moved.contains(&role.stage)).unwrap_or(owner(role.stage));
+        let Placed { parts, route } = place(&self.fused, devices.len(), seat_of).map_err(Error::compiling)?;
+
+        let mut seats = Vec::new();
+        for (at, ((device, backend), fused)) in devices.into_iter().zip(backends).zip(parts).enumerate() {
+            let Range { start, end } = runs.get(at).cloned().unwrap_or(0..0);
+            seats.push(Seat {
+                device,
+                label: backend.label(device, settings.cpu),
+                layers: start..end.min(stages.len() - 1),
+                has_head: end == stages.len(),
+                expert_layers: if cpu == Some(at) { moved.len() } else { 0 },
+                mapped_bytes: 0,
+                memory: self.memory(&backend, &fused, settings)?,
+                backend,
+                fused,
+            });
+        }
+        let charge =
+            |budget: &mut Budget, seats: &[Seat]| budget.charge(&Vec::from_iter(seats.iter().map(|it| it.memory)));
+        charge(&mut budget, &seats);
+        if cpu.is_some_and(|cpu| budget.pools_of(cpu).any(|pool| pool.tokens() < usual)) && with_experts().count() > 0 {
+            settings.cpu.mapped_experts = true;
+            for seat in seats.iter_mut().filter(|seat| seat.device == Device::Cpu) {
+                let memory = self.memory(&seat.backend, &seat.fused, settings)?;
+                (seat.mapped_bytes, seat.memory) = ((seat.memory.weights - memory.weights) as u64, memory);
+            }
+            charge(&mut budget, &seats);
+        }
+        let placement = Placement { seats, route, settings, budget, reason: None, cut: None, refusal: None };
+        Ok(Trial { placement, least, usual, expert_layers: with_experts().count() })
+    }
+
+    fn memory(&self, backend: &Backend, fused: &Fused, settings: Settings) -> Result<Memory> {
+        Ok(match backend.target() {
+            Some(target) => settings.for_gpu(fused.clone(), target)?.memory(),
+            None => settings.for_cpu(fused.clone(), self.blueprint.checkpoint)?.memory(),
+        })
+    }
+
+    fn roster(&self, options: &LoadOptions, stages: &[StageBytes]) -> Result<Roster> {
+        let LoadOptions { devices, memory_limits, .. } = options;
+        let refuse = |message: String| Err(Error::InvalidOption(message));
+        let alone = devices.iter().find(|device| matches!(device, Device::Auto | Device::Reference));
+        if let Some(device) = alone.filter(|_| devices.len() > 1) {
+            return refuse(format!("{device} cannot be one of several devices; list cpu, cuda[:N] and wgpu[:N]"));
+        } else if devices.len() > stages.len() {
+            let (named, layers) = (devices.len(), stages.len() - 1);
+            return refuse(format!("{named} devices are too many for a model of {layers} layers and a head"));
+        } else if ![0, 1, devices.len()].contains(&memory_limits.len()) {
+            let (sizes, example) = (memory_limits.len(), (0..memory_limits.len()).map(Device::Cuda));
+            let example = example.map(|device| device.to_string()).collect::<Vec<_>>().join(",");
+            return refuse(format!("--memory-limit has {sizes} sizes; name as many devices, as in --device {example}"));
+        }
+
+        let (owners, mut devices) = (devices.len(), devices.clone());
+        let has_only_gpus = devices.iter().all(|device| matches!(device, Device::Cuda(_) | Device::Wgpu(_)));
+        if has_only_gpus && options.cpu_experts > 0 && stages.iter().any(|stage| stage.experts > 0) {
+            devices.push(Device::Cpu);
+        }
+        let backends: Vec<_> = devices.iter().map(|&device| Backend::named(device, self.machine)).collect();
+        for backend in &backends {
+            if let (Backend::Typical(_, why), Purpose::Loading) = (backend, self.purpose) {
+                return Err(Error::Device(why.clone()));
+            }
+        }
+        let limits = memory_limits.iter().cycle().take(owners).copied().map(Some).chain(std::iter::repeat(None));
+        let budget = Budget::new(&Vec::from_iter(backends.iter().zip(limits)), self.machine.memory, self.purpose);
+        Ok(Roster { devices, backends, owners, budget })
+    }
+}
+
+/// The devices that take part.
+struct Roster {
+    devices: Vec<Device>,
+    backends: Vec<Backend>,
+    /// How many were named, and own layers. The CPU may follow them, to hold experts.
+    owners: usize,
+    budget: Budget,
+}
+
+/// A device that does not tell its memory is taken to be like the others.
+fn rooms(devices: &[Device], budget: &Budget) -> Vec<Room> {
+    let shares: Vec<Option<u64>> = (0..devices.len()).map(|seat| budget.fair_share(seat)).collect();
+    let usual = shares.iter().flatten().copied().min().unwrap_or(u64::MAX);
+    let room = |(share, &device): (Option<u64>, &Device)| Room {
+        bytes: share.unwrap_or(usual).max(1) as f64,
+        stretches: device == Device::Cpu,
+    };
+    shares.into_iter().zip(devices).map(room).collect()
+}

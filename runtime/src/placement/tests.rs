@@ -1,0 +1,51 @@
+mod automatic;
+mod memory;
+
+use std::path::Path;
+
+use tensorweld_devices::{Adapter, Api, Kind};
+use tensorweld_formats::Checkpoint;
+
+use super::*;
+
+const NO_DRIVER: &str = "there is no driver; install one";
+const DENSE: &str = "bonsai2-pq2_0.gguf";
+/// Four layers, of which the last three have experts.
+const SPARSE: &str = "glm-dsa.gguf";
+
+fn gpu(api: Api, kind: Kind, name: &str, bytes: u64) -> Adapter {
+    let mut adapter = Adapter::imaginary(api, kind, name);
+    (adapter.total_bytes, adapter.free_bytes) = (Some(bytes), Some(bytes));
+    adapter
+}
+
+fn card(api: Api, bytes: u64) -> Adapter {
+    let mut card = gpu(api, Kind::Discrete, "Card", bytes);
+    card.vendor = Adapter::NVIDIA;
+    card
+}
+
+fn on(devices: &str) -> LoadOptions {
+    let devices = devices.split(',').map(|name| name.parse().unwrap()).collect();
+    LoadOptions { devices, batch: Some(16), threads: Some(1), ..LoadOptions::default() }
+}
+
+fn plan(name: &str, options: &LoadOptions, machine: &Machine, purpose: Purpose) -> Result<Placement> {
+    let checkpoint =
+        Checkpoint::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/models").join(name))?;
+    let blueprint = Blueprint::new(&checkpoint, options)?;
+    match purpose {
+        Purpose::Loading => Placement::for_loading(&blueprint, options, machine),
+        Purpose::Inspection => Placement::for_inspection(&blueprint, options, machine),
+    }
+}
+
+#[track_caller]
+fn assert_mentions(text: &str, parts: &[&str]) {
+    assert!(parts.iter().all(|part| text.contains(part)), "{text:?} lacks one of {parts:?}");
+}
+
+#[track_caller]
+fn refusal(name: &str, options: &LoadOptions, machine: &Machine) -> String {
+    plan(name, options, machine, Purpose::Loading).err().expect("it was not refused").to_string()
+}
