@@ -5,6 +5,7 @@
     accuracy.py float FOLDER MODEL...    float-mode logits, against transformers
     accuracy.py kl FOLDER MODEL...       the fast path's distance from transformers, against llama.cpp's
     accuracy.py peer GGUF MODEL...       the fast path's logits, against llama.cpp's on the same weights
+    accuracy.py medians GGUF MODEL...    the same for experts and chosen keys, where near ties flip at a few positions
 
 FOLDER is the published safetensors folder that each MODEL was made from. The exit status is 1 if a check fails.
 """
@@ -24,6 +25,7 @@ ROOT = Path(__file__).resolve().parents[1]
 FLOAT_MODE = ("--activations", "f32", "--kv-dtype", "f32")
 # Limits on the relative L2 error of one position's logits.
 FLOAT_LIMIT, FAST_MEDIAN_LIMIT, FAST_LIMIT = 2e-4, 0.04, 0.15
+STRETCH = 1024  # GLM's indexer drops no key in the first two
 KL_LIMIT = 1.1  # as a multiple of llama.cpp's
 AWKWARD_TEXTS = [
     "",
@@ -145,14 +147,25 @@ def check_kl(args: argparse.Namespace) -> Iterator[Verdict]:
         yield Verdict(model, ours <= KL_LIMIT * theirs, figures)
 
 
-def check_peer(args: argparse.Namespace) -> Iterator[Verdict]:
+def errors_from_peer(args: argparse.Namespace, default_count: int) -> Iterator[tuple[Path, NDArray[Any]]]:
     from llama_cpp import Llama
 
     vocabulary = Llama(str(args.reference), vocab_only=True, verbose=False).n_vocab()
-    tokens = np.random.default_rng(0).integers(0, vocabulary, args.tokens or 96).tolist()
+    tokens = np.random.default_rng(0).integers(0, vocabulary, args.tokens or default_count).tolist()
     want = llama_cpp_logits(args.reference, tokens)
     for model in args.models:
-        error = errors(our_logits(args, model, tokens), want)
+        yield model, errors(our_logits(args, model, tokens), want)
+
+
+def check_medians(args: argparse.Namespace) -> Iterator[Verdict]:
+    for model, error in errors_from_peer(args, 3 * STRETCH):
+        medians = [np.median(error[start : start + STRETCH]) for start in range(0, len(error), STRETCH)]
+        figures = f"median error from llama.cpp in each {STRETCH} positions: " + ", ".join(f"{m:.1e}" for m in medians)
+        yield Verdict(model, bool(max(medians) <= FAST_MEDIAN_LIMIT), figures)
+
+
+def check_peer(args: argparse.Namespace) -> Iterator[Verdict]:
+    for model, error in errors_from_peer(args, 96):
         median, worst = np.median(error), error.max()
         passed = bool(median <= FAST_MEDIAN_LIMIT and worst <= FAST_LIMIT)
         yield Verdict(model, passed, f"error from llama.cpp: median {median:.1e}, largest {worst:.1e}")
@@ -163,6 +176,7 @@ CHECKS: dict[str, Callable[[argparse.Namespace], Iterator[Verdict]]] = {
     "float": check_float,
     "kl": check_kl,
     "peer": check_peer,
+    "medians": check_medians,
 }
 
 
@@ -172,7 +186,7 @@ def main() -> None:
     parser.add_argument("reference", type=Path, metavar="FOLDER|GGUF")
     parser.add_argument("models", nargs="+", type=Path, metavar="MODEL")
     parser.add_argument("--text", type=Path, default=ROOT / "LICENSE", help="natural text; by default the licence")
-    parser.add_argument("--tokens", type=int, help="positions to compare: 256 for float, 1024 for kl, 96 for peer")
+    parser.add_argument("--tokens", type=int, help="positions; each check has its own default")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--bin", type=Path, default=ROOT / "target" / "release" / "tensorweld")
     args = parser.parse_args()

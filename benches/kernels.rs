@@ -1,4 +1,4 @@
-//! Times the CPU kernels at the shapes of Bonsai 2 27B, as whole steps on two threads.
+//! Times the CPU kernels at the shapes of Bonsai 2 27B and GLM-5.2, as whole steps on two threads.
 //!
 //! One row reports bytes of weights or state a second; more rows report multiply-accumulates or elements. Set
 //! `TENSORWELD_INSTRUCTION_SET` to time another instruction set than the best.
@@ -10,7 +10,8 @@ use tensorweld_codegen::cpu::Isa;
 use tensorweld_codegen::testing::{Case, ROTATED, Tensors, random_text, rows};
 use tensorweld_codegen::{CacheType, Executor, Rounding};
 use tensorweld_formats::Format;
-use tensorweld_graph::{Batch, PAGE_TOKENS};
+use tensorweld_graph::{Batch, Input, PAGE_TOKENS};
+use tensorweld_ops::{AttendLatents, append_keys, append_latents, attend_latents, choose_keys};
 use tensorweld_ops::{HeadOrder, Layers, append, attend, causal_conv, delta_rule, l2_norm, rms_norm, silu};
 
 const THREADS: usize = 2;
@@ -78,6 +79,34 @@ fn attention(criterion: &mut Criterion) {
     });
 }
 
+/// Attention cannot run without its indexer, so its own time is the difference between the two.
+fn sparse_attention(criterion: &mut Criterion) {
+    let steps = [1, 64].map(|rows| (rows, Throughput::Elements(rows as u64)));
+    for (name, attends) in [("indexer", false), ("indexer and attention", true)] {
+        for depth in [2048, 16384] {
+            time(criterion, &format!("{name} at depth {depth}"), depth, &steps, || {
+                let tensors = Tensors::new(1).rows("u", 32 * 128).rows("g", 32).rows("k", 128);
+                tensors.rows("q", 64 * 576).rows("c", 576).build(|s| {
+                    // A key that depends on its position, so that the choice is spread over the whole cache.
+                    let keys =
+                        append_keys(s.child("indexer"), (rows(s, "k") * s.input(Input::Coordinates).sum()).sin());
+                    let chosen = choose_keys(rows(s, "u").reshape(&[32, 128]), rows(s, "g"), keys, 2048);
+                    if !attends {
+                        return chosen;
+                    }
+                    let settings = AttendLatents { scale: 0.0625, value_width: 512 };
+                    attend_latents(
+                        rows(s, "q").reshape(&[64, 576]),
+                        append_latents(s, rows(s, "c")),
+                        Some(chosen),
+                        settings,
+                    )
+                })
+            });
+        }
+    }
+}
+
 fn delta_net(criterion: &mut Criterion) {
     let memory = 48 * 128 * 128;
     let steps = [(1, Throughput::BytesDecimal(8 * memory)), (128, Throughput::Elements(128 * 4 * memory))];
@@ -104,6 +133,6 @@ fn row_programs(criterion: &mut Criterion) {
 criterion_group! {
     name = kernels;
     config = Criterion::default().sample_size(10).warm_up_time(Duration::from_millis(500)).measurement_time(Duration::from_secs(2));
-    targets = products, attention, delta_net, row_programs
+    targets = products, attention, sparse_attention, delta_net, row_programs
 }
 criterion_main!(kernels);

@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from numpy.random import Generator
 
 import gguf_file
 import reference
@@ -98,6 +99,21 @@ def compare_with_llama_cpp(path: Path, s: Spec, tokens: list[int], want: Array) 
         raise SystemExit(f"{path}: llama.cpp disagrees with transformers")
 
 
+def avoid_near_ties(rng: Generator, s: Spec, parameters: dict[str, Array], tokens: list[int]) -> None:
+    """Replaces each token whose choice of experts or keys flips under noise somewhat above that of a 16-bit cache."""
+
+    def shaken() -> dict[str, Array]:
+        return {name: (x * rng.normal(1, 1e-3, x.shape)).astype(np.float32) for name, x in parameters.items()}
+
+    exact, *others = (reference.model(s, each) for each in [parameters, *(shaken() for _ in range(12))])
+    while True:
+        want = reference.run(exact, tokens)
+        flips = np.flatnonzero(np.max([errors(reference.run(other, tokens), want) for other in others], 0) > 0.015)
+        if not len(flips):
+            return
+        tokens[flips[0]] = int(rng.integers(0, s.vocab - s.padding))
+
+
 def make_model(stem: Path, s: Spec, check: bool) -> None:
     rng = np.random.default_rng(1)
     stored = {t: weights.draw(rng, s, t) for t in tensor_table(s)}
@@ -105,6 +121,8 @@ def make_model(stem: Path, s: Spec, check: bool) -> None:
     tokens += rng.integers(0, s.vocab - s.padding, POSITIONS - len(tokens)).tolist()
 
     parameters = weights.parameters(s, stored)
+    if s.experts:
+        avoid_near_ties(rng, s, parameters, tokens)
     if s.shards:
         parameters = reference.write_folder(stem, s, parameters)
     else:

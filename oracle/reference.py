@@ -88,19 +88,23 @@ def text_config(s: Spec) -> dict[str, Any]:
     }
 
 
-def logits(s: Spec, parameters: dict[str, Array], tokens: list[int]) -> Array:
-    """Row t holds the logits after token t."""
+def model(s: Spec, parameters: dict[str, Array]) -> torch.nn.Module:
     config = AutoConfig.for_model(**text_config(s))
-    model = (
-        AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager")
-        .float()
-        .eval()
-    )
+    built = AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager")
     parameters = {"lm_head.weight": parameters["model.embed_tokens.weight"], **parameters}
-    model.load_state_dict({name: torch.from_numpy(value) for name, value in parameters.items()})
+    built.float().load_state_dict({name: torch.from_numpy(value) for name, value in parameters.items()})
+    return built.eval()
+
+
+def run(built: torch.nn.Module, tokens: list[int]) -> Array:
+    """Row t holds the logits after token t."""
     with torch.no_grad():
-        result: Array = model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+        result: Array = built(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
     return result
+
+
+def logits(s: Spec, parameters: dict[str, Array], tokens: list[int]) -> Array:
+    return run(model(s, parameters), tokens)
 
 
 def write_json(path: Path, contents: dict[str, Any]) -> None:

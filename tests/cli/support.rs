@@ -10,7 +10,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 use tensorweld_formats::testing::Gguf;
 
-/// The text that the `.tokens` of every fixture begin with.
+/// The text that the `.tokens` of every fixture without experts begin with.
 pub const PROMPT: &str = "<|im_start|>user\nIt's 42 trees, isn't it? 盆栽<|im_end|>\n<|im_start|>assistant\n<think>\n";
 /// The fixture that is quickest to run.
 pub const LLAMA: &str = "llama-f16.gguf";

@@ -103,3 +103,16 @@ fn a_refusal_offers_the_flags_that_make_the_model_fit() {
     let message = refusal(SPARSE, &options, &with_cards(&[1000], 1000));
     assert!(!message.contains("--") && message.contains("smaller quantisation"), "{message}");
 }
+
+#[test]
+fn sparse_attention_needs_no_buffer_that_grows_with_tokens_squared() {
+    for device in ["cpu", "cuda"] {
+        let memory = |batch, context| {
+            let options = LoadOptions { batch: Some(batch), context: Some(context), ..on(device) };
+            load(&options, &with_cards(&[1000 * MB], 1000 * MB)).seats[0].memory
+        };
+        let (base, deep, wide) = (memory(512, 2048), memory(512, 16384), memory(2048, 16384));
+        assert_eq!(deep, base);
+        assert!(wide.working <= 4 * base.working && wide.page_extra == base.page_extra, "{wide:?} beside {base:?}");
+    }
+}
