@@ -3,6 +3,7 @@
 
 27b       Ternary Bonsai 2, of 6 to 7.6 GB. Its three formats get the same weights, so their logits can be compared.
 glm-5.2   As UD-IQ2_XXS, of 238 GB. With --layers it has one dense layer and no draft block: 4 layers take 10.6 GB.
+glm-small Its types, attention and top-k, with a narrow residual and 8 experts, for comparing long prompts' logits.
 llama-8b  Llama 3 8B, with the types of Q4_K_M.
 """
 
@@ -91,6 +92,9 @@ SHAPES = {
         state=128,
     ),
 }
+SHAPES["glm-small"] = replace(
+    SHAPES["glm-5.2"], layers=4, hidden=1024, ffn=2048, heads=8, vocab=4096, experts=Experts(8, 2, 512, 1), mtp=False
+)
 
 
 def pieces(rng: Generator, s: Spec, t: Tensor) -> Iterator[Array]:

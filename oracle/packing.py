@@ -4,7 +4,7 @@ The values never come from decoding our own bytes: they are either what was pack
 """
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import gguf
@@ -86,34 +86,38 @@ def from_gguf(name: str, file_type: int) -> Packing:
     return Packing(int(kind), file_type, weights, size, draw)
 
 
-def random_blocks(name: str) -> Packing:
-    """A type that the `gguf` package can only decode. Its blocks are random bytes whose values have the right size."""
+def random_blocks(name: str, scale_at: int, has_minimum: bool = False) -> Packing:
+    """A type that the `gguf` package can only decode: random bytes, but for the F16 scale and the minimum after it."""
     kind = gguf.GGMLQuantizationType[name]
     weights, size = gguf.GGML_QUANT_SIZES[kind]
 
-    @cache
-    def pool(rms: float) -> Stored:
-        rng, found = np.random.default_rng(int(kind)), np.empty((0, size), np.uint8)
-        while len(found) < 2048:
-            data = rng.integers(0, 256, (1 << 14, size), np.uint8)
-            with np.errstate(all="ignore"):
-                values = gguf.dequantize(data, kind).astype(np.float64)
-                spread, centre = values.std(1), np.abs(values.mean(1))
-            found = np.vstack([found, data[(np.abs(spread - rms) < rms / 2) & (centre < spread / 2)]])
-        return Stored(found, gguf.dequantize(found, kind))
-
     def draw(rng: Generator, count: int, rms: float) -> Stored:
-        data, values = pool(2.0 ** round(np.log2(rms)))
-        picks = rng.integers(0, len(data), count)
-        return Stored(data[picks], values[picks])
+        data = rng.integers(0, 256, (count, size), np.uint8)
+
+        def values_with(scales: Array) -> Array:
+            fields = np.ascontiguousarray(scales[:, : 1 + has_minimum], np.float16).view(np.uint8)
+            data[:, scale_at : scale_at + fields.shape[1]] = fields
+            return gguf.dequantize(data, kind)
+
+        scales = np.tile([1.0, 0.0], (count, 1))
+        if has_minimum:  # centres the block
+            scales[:, 1] = -values_with(scales).mean(1) / values_with(scales[:, ::-1]).mean(1)
+        return Stored(data, values_with(scales * rms / values_with(scales).std(1, keepdims=True)))
 
     return Packing(int(kind), int(gguf.LlamaFileType.GUESSED), weights, size, draw)
 
 
 #: These have their known answers in `ggml-blocks.jsonl`.
-DECODE_ONLY = ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq2_xxs", "iq2_s", "iq3_xxs", "iq4_xs")
+DECODE_ONLY = {
+    "q2_k": random_blocks("Q2_K", 80, has_minimum=True),
+    "q3_k": random_blocks("Q3_K", 108),
+    "q4_k": random_blocks("Q4_K", 0, has_minimum=True),
+    "q5_k": random_blocks("Q5_K", 0, has_minimum=True),
+    "q6_k": random_blocks("Q6_K", 208),
+    **{name: random_blocks(name.upper(), 0) for name in ("iq2_xxs", "iq2_s", "iq3_xxs", "iq4_xs")},
+}
 PACKINGS = {
-    **{name: random_blocks(name.upper()) for name in DECODE_ONLY},
+    **DECODE_ONLY,
     "f32": from_gguf("F32", 0),
     "f16": from_gguf("F16", 1),
     "bf16": from_gguf("BF16", 32),

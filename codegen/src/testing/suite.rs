@@ -64,7 +64,8 @@ pub fn products() -> Vec<Check> {
 pub fn extremes() -> Vec<Check> {
     let check = |format: Format| {
         let width = format.block_weights().max(128);
-        let table: Vec<f32> = (0..VOCABULARY * width).map(|at| if at / width % 2 == 0 { 1.0 } else { -1.0 }).collect();
+        let table: Vec<f32> =
+            (0..VOCABULARY * width).map(|at| if (at / width).is_multiple_of(2) { 1.0 } else { -1.0 }).collect();
         let row = |codes: u8| {
             let mut block = vec![codes; format.block_bytes()];
             set_scales(format, &mut block, || 1.0);

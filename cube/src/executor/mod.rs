@@ -115,7 +115,10 @@ impl Gpu {
         let catalogued = compiled.catalogue.len();
         std::mem::swap(&mut compiled.state, &mut state);
         match compiled.lower().and_then(|()| compile(&mut **driver, compiled, kernels.len(), &|_| {})) {
-            Ok(added) => Ok(kernels.extend(added)),
+            Ok(added) => {
+                kernels.extend(added);
+                Ok(())
+            }
             Err(cause) => {
                 compiled.state = state;
                 compiled.catalogue.truncate(catalogued);

@@ -3,6 +3,14 @@
 //! A cube's first axis counts blocks of rows. A launch may have more of them than the step has rows, so every kernel
 //! takes the real count from the step's table, which is its first buffer.
 
+#![allow(
+    clippy::explicit_counter_loop,
+    clippy::manual_is_multiple_of,
+    clippy::needless_range_loop,
+    clippy::too_many_arguments,
+    reason = "kernels are in cubecl's subset of Rust, which has no iterator adapters and passes constants as arguments"
+)]
+
 pub(crate) mod attention;
 pub(crate) mod banks;
 pub(crate) mod conv;
