@@ -94,7 +94,7 @@ fn sparse_attention(criterion: &mut Criterion) {
                     if !attends {
                         return chosen;
                     }
-                    let settings = AttendLatents { scale: 0.0625, value_width: 512 };
+                    let settings = AttendLatents { scale: 0.0625, value_width: 512, skips_first: false };
                     attend_latents(
                         rows(s, "q").reshape(&[64, 576]),
                         append_latents(s, rows(s, "c")),

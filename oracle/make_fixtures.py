@@ -2,7 +2,7 @@
 """Regenerates tests/fixtures: tiny random models with expected logits, and sample blocks of each weight format.
 
 Each model is NAME.gguf or a folder NAME. NAME.tokens holds 96 ids, to be fed from position 0 with no BOS, and row t of
-NAME.logits.npy holds the logits after token t, from transformers in float32.
+NAME.logits.npy holds the logits after token t, from transformers in float32. NAME.mtp.npy holds those of any draft block.
 """
 
 import argparse
@@ -130,6 +130,8 @@ def make_model(stem: Path, s: Spec, check: bool) -> None:
     want = reference.logits(s, parameters, tokens)
     stem.with_suffix(".tokens").write_text(" ".join(map(str, tokens)) + "\n")
     np.save(stem.with_suffix(".logits.npy"), want)
+    if s.mtp:
+        np.save(stem.with_suffix(".mtp.npy"), reference.draft_logits(s, stored, tokens))
 
     print(f"{stem.name}: {len(set(want.argmax(1)))} distinct best tokens", flush=True)
     for feature, misread in mistakes(s):

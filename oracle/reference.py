@@ -1,6 +1,7 @@
 """The transformers side: a model's configuration, its float32 logits, and its safetensors folder."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,10 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import vocabulary
-from packing import Array
-from spec import CONV, ROUTED_SCALE, Experts, Latents, Spec
+import weights
+from packing import Array, Stored
+from spec import CONV, ROUTED_SCALE, Experts, Latents, Spec, Tensor
+from tensors import tensor_table
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
@@ -105,6 +108,34 @@ def run(built: torch.nn.Module, tokens: list[int]) -> Array:
 
 def logits(s: Spec, parameters: dict[str, Array], tokens: list[int]) -> Array:
     return run(model(s, parameters), tokens)
+
+
+def draft_logits(s: Spec, stored: dict[Tensor, Stored], tokens: list[int]) -> Array:
+    """Row t is the draft block's after token t + 1. transformers has no such block, so it runs as a model of one layer."""
+    by_name, block = {t.name: each for t, each in stored.items()}, f"blk.{s.layers}."
+    latents, experts = (
+        s.latents and s.latents._replace(top_k=len(tokens)),
+        s.experts and s.experts._replace(dense_layers=0),
+    )
+    layer = replace(s, layers=1, recurrent=(False,), mtp=False, latents=latents, experts=experts)
+    renamed = {"output_norm.weight": f"{block}nextn.shared_head_norm.weight"}
+    own = {t: by_name[renamed.get(t.name, t.name.replace("blk.0.", block))] for t in tensor_table(layer)}
+
+    def weight(name: str) -> torch.Tensor:
+        return torch.from_numpy(by_name[f"{block}nextn.{name}.weight"].values).flatten()
+
+    trunk, ids = model(s, weights.parameters(s, stored)).model, torch.tensor([tokens])
+    with torch.no_grad():
+        parts = {
+            "enorm": trunk.embed_tokens(ids)[:, 1:],
+            "hnorm": trunk(ids, use_cache=False).last_hidden_state[:, :-1],
+        }
+        joined = torch.cat([torch.rms_norm(x, [s.hidden], weight(name), s.eps) for name, x in parts.items()], dim=-1)
+        inputs = joined @ weight("eh_proj").reshape(s.hidden, -1).T
+        result: Array = (
+            model(layer, weights.parameters(layer, own))(inputs_embeds=inputs, use_cache=False).logits[0].numpy()
+        )
+    return result
 
 
 def write_json(path: Path, contents: dict[str, Any]) -> None:

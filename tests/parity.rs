@@ -14,30 +14,37 @@ struct Fixture {
     tokens: Vec<u32>,
     /// `[tokens, vocabulary]`
     expected: Vec<f32>,
+    /// Whether those are its draft block's, which has no row for the first token.
+    is_mtp: bool,
 }
 
 fn fixtures() -> Vec<Fixture> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/models");
     let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
     let models = paths.filter(|path| path.extension().is_none_or(|extension| extension == "gguf"));
-    let fixture = |model: PathBuf| {
-        let tokens = fs::read_to_string(model.with_extension("tokens")).unwrap();
-        let expected = npyz::NpyFile::new(File::open(model.with_extension("logits.npy")).unwrap()).unwrap();
-        let tokens = tokens.split_whitespace().map(|id| id.parse().unwrap()).collect();
-        Fixture { model, tokens, expected: expected.into_vec().unwrap() }
-    };
-    let fixtures: Vec<Fixture> = models.map(fixture).collect();
+    let fixtures: Vec<Fixture> = models.map(|model| Fixture::new(model, false)).collect();
     assert!(fixtures.len() >= 21, "fixtures are missing");
     fixtures
 }
 
 impl Fixture {
+    fn new(model: PathBuf, is_mtp: bool) -> Self {
+        let tokens = fs::read_to_string(model.with_extension("tokens")).unwrap();
+        let expected = File::open(model.with_extension(if is_mtp { "mtp.npy" } else { "logits.npy" })).unwrap();
+        let tokens = tokens.split_whitespace().map(|id| id.parse().unwrap()).collect();
+        Self { model, tokens, expected: npyz::NpyFile::new(expected).unwrap().into_vec().unwrap(), is_mtp }
+    }
+
     fn logits(&self, configure: impl FnOnce(&mut LoadOptions)) -> Vec<f32> {
         let mut options = LoadOptions::default();
         options.devices = vec![Device::Cpu];
+        options.no_drafts = !self.is_mtp;
         configure(&mut options);
         let mut model = ModelFile::open(&self.model).unwrap().load(&options).unwrap();
-        let (mut rows, mut logits) = (model.logits(&self.tokens).unwrap(), Vec::new());
+        let (mut rows, mut logits) = (
+            if self.is_mtp { model.draft_logits(&self.tokens) } else { model.logits(&self.tokens) }.unwrap(),
+            Vec::new(),
+        );
         while let Some(batch) = rows.next_batch().unwrap() {
             logits.extend(batch);
         }
@@ -51,7 +58,7 @@ impl Fixture {
             let distance: f32 = got.iter().zip(want).map(|(got, want)| (got - want).powi(2)).sum();
             (distance / want.iter().map(|want| want * want).sum::<f32>()).sqrt()
         };
-        let vocabulary = logits.len() / self.tokens.len();
+        let vocabulary = logits.len() / (self.tokens.len() - usize::from(self.is_mtp));
         let mut errors: Vec<f32> = logits.chunks(vocabulary).zip(self.expected.chunks(vocabulary)).map(error).collect();
         assert!(errors.iter().all(|error| error.is_finite()), "{:?} gives NaN", self.model);
         errors.sort_by(f32::total_cmp);
@@ -64,7 +71,7 @@ impl Fixture {
 
     /// Holds a GPU to the CPU's bounds, and to the same bits at every batch size.
     fn check_on(&self, adapter: &Adapter) {
-        let device = if adapter.api == Api::Cuda { Device::Cuda(adapter.index) } else { Device::Wgpu(adapter.index) };
+        let device = device_of(adapter);
         let precise =
             self.logits(|o| (o.devices, o.activations, o.kv_dtype) = (vec![device], Activations::F32, KvDtype::F32));
         let (_, largest) = self.errors(&precise);
@@ -91,6 +98,10 @@ impl Fixture {
         assert!(sets.contains(&Portable));
         sets
     }
+}
+
+fn device_of(adapter: &Adapter) -> Device {
+    if adapter.api == Api::Cuda { Device::Cuda(adapter.index) } else { Device::Wgpu(adapter.index) }
 }
 
 fn same_bits(a: &[f32], b: &[f32]) -> bool {
@@ -134,6 +145,36 @@ fn the_fast_path_is_close_and_has_the_same_bits_at_every_batch_size_and_thread_c
                 let same = same_bits(&other, &logits);
                 assert!(same, "{:?} on {set} differs with batch {batch} and {threads} threads", fixture.model);
             }
+        }
+    }
+}
+
+#[test]
+fn draft_blocks_match_transformers() {
+    let devices: Vec<_> =
+        [Device::Reference, Device::Cpu].into_iter().chain(testing::adapters().iter().map(device_of)).collect();
+    for model in fixtures().into_iter().map(|it| it.model).filter(|model| model.with_extension("mtp.npy").exists()) {
+        let fixture = Fixture::new(model, true);
+        for &device in &devices {
+            let logits = fixture.logits(|o| {
+                (o.devices, o.activations, o.kv_dtype, o.batch) =
+                    (vec![device], Activations::F32, KvDtype::F32, Some(1))
+            });
+            let (_, largest) = fixture.errors(&logits);
+            assert!(largest <= 1e-4, "{:?} on {device}: {largest}", fixture.model);
+        }
+    }
+}
+
+#[test]
+fn coded_caches_cost_what_their_bits_allow_and_stay_exact() {
+    for fixture in fixtures() {
+        for (kv_dtype, limit) in [(KvDtype::Int8, 0.02), (KvDtype::Int4, 0.45)] {
+            let logits =
+                |batch| fixture.logits(|o| (o.activations, o.kv_dtype, o.batch) = (Activations::F32, kv_dtype, batch));
+            let (median, _) = fixture.errors(&logits(None));
+            assert!(1e-4 < median && median <= limit, "{:?} with {kv_dtype}: {median}", fixture.model);
+            assert!(same_bits(&logits(Some(7)), &logits(None)), "{:?} with {kv_dtype}", fixture.model);
         }
     }
 }

@@ -150,7 +150,7 @@ fn time_whole(gpu: &mut Gpu, step: &Batch) -> Result<f64> {
     while times.len() < 2 || times.iter().sum::<f64>() < 1.0 {
         let start = Instant::now();
         gpu.run(step)?;
-        gpu.sample(&draws, &mut tokens)?;
+        gpu.sample(0, &draws, &mut tokens)?;
         times.push(start.elapsed().as_secs_f64());
     }
     if tokens.contains(&None) {

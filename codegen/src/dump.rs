@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::Serialize;
 use serde_json::Value;
-use tensorweld_graph::{GRAPH_VERSION, Graph, NodeId, Op, Primitive, Rows, Type};
+use tensorweld_graph::{GRAPH_VERSION, Graph, NodeId, Op, Phase, Primitive, Rows, Type};
 
 use crate::placement::layer_of;
 use crate::{Bounds, Fused, Leg, Plan, Program, Route, Step, Work};
@@ -85,6 +85,9 @@ struct GpuSummary {
 struct StepEntry<'a> {
     name: &'a str,
     op: &'static str,
+    /// Whether it runs in a draft block's own steps, and not in the model's.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    drafting: bool,
     /// An index into the devices, if there are several.
     #[serde(skip_serializing_if = "Option::is_none")]
     device: Option<usize>,
@@ -129,10 +132,11 @@ impl<'a> Steps<'a> {
     pub fn launched(fused: &'a Fused, plan: &Plan, device: String, launches: Vec<Vec<String>>) -> Self {
         let (mut steps, mut layers, mut total) = (Self::placed(fused, plan), HashMap::new(), 0);
         for ((entry, step), launches) in steps.nodes.iter_mut().zip(&fused.steps).zip(launches) {
-            total += launches.len();
+            let counted = if entry.drafting { 0 } else { launches.len() };
+            total += counted;
             // Selecting the output rows begins the head, though it takes its name from the last layer's result.
             if let Some(layer) = layer_of(entry.name).filter(|_| step.rows != Rows::Outputs) {
-                *layers.entry(layer).or_default() += launches.len();
+                *layers.entry(layer).or_default() += counted;
             }
             entry.launches = Some(launches);
         }
@@ -184,6 +188,7 @@ impl<'a> StepEntry<'a> {
         Self {
             name: &step.name,
             op,
+            drafting: step.phase(graph) == Phase::Draft,
             device: None,
             kernel: None,
             launches: None,
@@ -216,6 +221,9 @@ impl fmt::Display for Steps<'_> {
         }
         for (at, step) in self.nodes.iter().enumerate() {
             write!(f, "\n\nstep {at}: {} {}", step.op, step.name)?;
+            if step.drafting {
+                f.write_str("\n  only when drafting")?;
+            }
             step.device.iter().try_for_each(|device| write!(f, "\n  on device {device}"))?;
             step.kernel.iter().try_for_each(|kernel| write!(f, "\n  kernel {kernel}"))?;
             step.launches.iter().flatten().try_for_each(|launch| write!(f, "\n  launch {launch}"))?;

@@ -18,11 +18,11 @@ pub mod testing;
 pub use fusion::{Fused, Instruction, Matrices, Product, Program, Step, Unit, Work, fuse};
 pub use host::{CacheType, Constants, StateLayout};
 pub use memory::{ArenaLayout, Bounds, Memory, Plan};
-pub use passes::{Rounding, lower};
+pub use passes::{Rounding, lower, rotate_cache};
 pub use placement::{Leg, Member, Parcels, Pipeline, Placed, Role, Route, StageBytes, place};
 pub use reference::Reference;
 use tensorweld_graph::Batch;
-use tensorweld_ops::sampling::{Draw, Sampler};
+use tensorweld_ops::sampling::Draw;
 
 /// Why a graph cannot be compiled or run.
 #[derive(Debug, thiserror::Error)]
@@ -51,6 +51,20 @@ pub enum Error {
 /// The result of compiling or running.
 pub type Result<T> = std::result::Result<T, Error>;
 
+/// One piece of the sequences' state, over all layers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Item {
+    /// A sequence's recent and recurrent state.
+    Slot(usize),
+    /// A page of the cache.
+    Page(usize),
+}
+
+/// Takes `count` bytes off the front of saved state.
+pub fn take_state<'a>(bytes: &mut &'a [u8], count: usize) -> Result<&'a [u8]> {
+    Ok(bytes.split_off(..count).ok_or_else(|| tensorweld_graph::Error("the saved state is too short".to_owned()))?)
+}
+
 /// A loaded model.
 ///
 /// A row of an output depends only on the tokens of its own sequence: not on its batch mates, on how the sequence was
@@ -70,12 +84,18 @@ pub trait Executor: Send {
     /// The rows that the last step gave for the graph's output of this index.
     fn output(&mut self, index: usize) -> Result<&[f32]>;
 
-    /// Waits for the last step, and draws a token from each row of its first output, as [`Sampler`] defines. There is
-    /// a draw and a place in `tokens` for every row, of which there may be none; it then need not wait.
-    fn sample(&mut self, draws: &[Draw], tokens: &mut [Option<u32>]) -> Result<()> {
-        Sampler::default().sample_rows(self.output(0)?, draws, tokens);
-        Ok(())
-    }
+    /// Waits for the last step, and draws a token from each row of an output, as the host's sampler defines. There is a
+    /// draw and a place in `tokens` for every row, of which there may be none; it then need not wait.
+    fn sample(&mut self, output: usize, draws: &[Draw], tokens: &mut [Option<u32>]) -> Result<()>;
+
+    /// Copies a slot to another slot, or a page to another page. Both are reserved.
+    fn copy_state(&mut self, from: Item, to: usize) -> Result<()>;
+
+    /// Appends a slot or a page to `out`, in this executor's own layout.
+    fn read_state(&mut self, item: Item, out: &mut Vec<u8>) -> Result<()>;
+
+    /// Fills a slot or a page from the front of `bytes`, which an equal executor's `read_state` gave.
+    fn write_state(&mut self, item: Item, bytes: &mut &[u8]) -> Result<()>;
 
     /// The largest step that it runs, if its memory allows less than the batch that it was compiled for.
     fn limit(&self) -> Option<Bounds> {

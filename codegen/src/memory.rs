@@ -18,6 +18,8 @@ pub struct Memory {
     pub slot: usize,
     /// For each page of tokens: its cache.
     pub page: usize,
+    /// The part of that which a draft block has.
+    pub draft_page: usize,
     /// For each page besides: scratch that grows with the context, and the copy of a layer's cache while that grows.
     pub page_extra: usize,
 }

@@ -6,7 +6,7 @@ use tensorweld_ops::evaluate_row;
 use tensorweld_ops::sampling::{Draw, Sampler};
 
 use crate::host::{Constants, Fallback, HostState};
-use crate::{CacheType, Executor, Result, StateLayout};
+use crate::{CacheType, Executor, Item, Result, StateLayout};
 
 /// Runs a lowered graph slowly. Every faster backend is tested against it.
 pub struct Reference {
@@ -75,6 +75,9 @@ impl Executor for Reference {
     fn run(&mut self, batch: &Batch) -> Result<()> {
         self.state.begin(batch);
         for id in self.graph.ids() {
+            if self.graph[id].phase != batch.phase {
+                continue;
+            }
             if self.graph[id].ty.rows != Rows::Shared {
                 self.values[id.index()] = self.evaluate(id, batch);
             }
@@ -91,8 +94,22 @@ impl Executor for Reference {
         Ok(&self.values[self.graph.outputs()[index].1.index()])
     }
 
-    fn sample(&mut self, draws: &[Draw], tokens: &mut [Option<u32>]) -> Result<()> {
-        Sampler::default().sample_rows(self.output(0)?, draws, tokens);
+    fn sample(&mut self, output: usize, draws: &[Draw], tokens: &mut [Option<u32>]) -> Result<()> {
+        Sampler::default().sample_rows(self.output(output)?, draws, tokens);
         Ok(())
+    }
+
+    fn copy_state(&mut self, from: Item, to: usize) -> Result<()> {
+        self.state.copy(from, to);
+        Ok(())
+    }
+
+    fn read_state(&mut self, item: Item, out: &mut Vec<u8>) -> Result<()> {
+        self.state.read(item, out);
+        Ok(())
+    }
+
+    fn write_state(&mut self, item: Item, bytes: &mut &[u8]) -> Result<()> {
+        self.state.write(item, bytes)
     }
 }

@@ -15,6 +15,7 @@ fn pass(checks: Vec<Check>) {
             let cpu = |threads| check.case.cpu(check.rounding, check.cache, isa, threads);
             let got = check.results(&mut cpu(2));
             check.accuracy(&got, &want).unwrap_or_else(|fault| panic!("{fault} on {isa}"));
+            check.rollback(&mut cpu(2), &got).unwrap_or_else(|fault| panic!("{fault} on {isa}"));
             for (chunks, threads) in SCHEDULES.into_iter().zip([2, 1, 3]) {
                 check.exactness(&mut cpu(threads), chunks, &got).unwrap_or_else(|fault| panic!("{fault} on {isa}"));
             }

@@ -53,8 +53,8 @@ pub struct Compiled {
     pub(crate) catalogue: Catalogue,
     /// Smallest first.
     pub(crate) rungs: Vec<Rung>,
-    /// The logits and the kernels that sample from them, if these steps give a first output with requested rows.
-    pub(crate) sampling: Option<(NodeId, [usize; 2])>,
+    /// The logits and the kernels that sample from them, if these steps give any: the trunk's and a draft block's.
+    pub(crate) sampling: Option<(Vec<NodeId>, [usize; 2])>,
 }
 
 impl Compiled {
@@ -85,9 +85,13 @@ impl Compiled {
         };
         self.rungs = ladder.into_iter().map(rung).collect::<Result<_>>()?;
 
-        let logits = fused.graph.outputs().first().map(|&(_, id)| (id, fused.graph[id].ty));
-        let logits = logits.filter(|&(id, ty)| ty.rows == Rows::Outputs && self.rungs[0].plan.place(id).is_some());
-        self.sampling = logits.map(|(id, ty)| (id, Sampler::kernels(ty.width()).map(|kernel| catalogue.add(kernel))));
+        let outputs = fused.graph.outputs().iter().map(|&(_, id)| id);
+        let is_logits =
+            |&id: &NodeId| fused.graph[id].ty.rows == Rows::Outputs && self.rungs[0].plan.place(id).is_some();
+        let logits: Vec<NodeId> = outputs.take_while(is_logits).collect();
+        let kernels =
+            logits.first().map(|&id| Sampler::kernels(fused.graph[id].ty.width()).map(|it| catalogue.add(it)));
+        self.sampling = kernels.map(|kernels| (logits, kernels));
         Ok(())
     }
 
@@ -136,12 +140,15 @@ impl Compiled {
     /// What it takes on the device.
     pub fn memory(&self) -> Memory {
         let scratch = self.scratch();
-        let sampling = self.sampling.map_or(0, |(logits, _)| Sampler::bytes(self.fused.graph[logits].ty.width()));
+        let sampling =
+            self.sampling.as_ref().map_or(0, |(logits, _)| Sampler::bytes(self.fused.graph[logits[0]].ty.width()));
+        let drafts = self.state.0.iter().filter(|&(&id, it)| it.is_paged && self.fused.graph.is_draft_state(id));
         Memory {
             weights: self.store.bytes(),
-            working: self.arena_bytes() + scratch.bytes + sampling,
+            working: self.arena_bytes() + scratch.bytes + sampling + self.state.largest_item(),
             slot: self.state.item_bytes(false),
             page: self.state.item_bytes(true),
+            draft_page: drafts.map(|(_, declared)| declared.banking.item_bytes).sum(),
             page_extra: scratch.page_bytes + self.state.largest_page(),
         }
     }

@@ -76,8 +76,8 @@ impl Driver for Spy {
     fn write(&mut self, buffer: BufferId, offset: usize, bytes: &[u8]) -> Result<()> {
         self.note("write").write(buffer, offset, bytes)
     }
-    fn copy(&mut self, from: BufferId, to: BufferId, bytes: usize) -> Result<()> {
-        self.note("copy").copy(from, to, bytes)
+    fn copy(&mut self, from: &Binding, to: BufferId, offset: usize) -> Result<()> {
+        self.note("copy").copy(from, to, offset)
     }
     fn read(&mut self, from: &Binding, out: &mut [u8]) -> Result<()> {
         self.note(format!("read {}", out.len())).read(from, out)
@@ -167,7 +167,7 @@ fn a_decode_step_allocates_and_compiles_nothing_and_reads_only_token_ids() {
             batch.push(0, position, &[position as u32], &[0], 1);
             gpu.reserve(1, 1).unwrap();
             gpu.run(&batch).unwrap();
-            gpu.sample(&[Draw::GREEDY], &mut token).unwrap();
+            gpu.sample(0, &[Draw::GREEDY], &mut token).unwrap();
             assert_eq!(script.lock().unwrap().calls, ["write", "run", "write", "run", "read 64"]);
             let logits = gpu.output(0).unwrap();
             assert!(logits.iter().all(|&logit| logit <= logits[token[0].unwrap() as usize]));

@@ -16,7 +16,8 @@ fn pass_within(checks: Vec<Check>, limit: impl Fn(Target) -> Target) {
             let mut gpu = loaded.unwrap_or_else(|fault| panic!("{}: {fault}", check.name));
             let got = check.results(&mut gpu);
             let exact = |_| SCHEDULES.iter().try_for_each(|chunks| check.exactness(&mut gpu, chunks, &got));
-            let outcome = check.accuracy(&got, &check.expected()).and_then(exact);
+            let outcome =
+                check.accuracy(&got, &check.expected()).and_then(exact).and_then(|()| check.rollback(&mut gpu, &got));
             outcome.unwrap_or_else(|fault| panic!("{fault} on {}", adapter.name));
         }
     }

@@ -99,8 +99,8 @@ pub trait Driver: Send {
     /// Copies bytes to the device. Offset and length are multiples of 4. Staging memory is bounded and reused.
     fn write(&mut self, buffer: BufferId, offset: usize, bytes: &[u8]) -> Result<()>;
 
-    /// Copies the first `bytes` of one buffer to the start of another.
-    fn copy(&mut self, from: BufferId, to: BufferId, bytes: usize) -> Result<()>;
+    /// Copies a binding's bytes to an offset in another buffer.
+    fn copy(&mut self, from: &Binding, to: BufferId, offset: usize) -> Result<()>;
 
     /// Waits for earlier work, and copies a binding's bytes to `out`, which is as long.
     fn read(&mut self, from: &Binding, out: &mut [u8]) -> Result<()>;

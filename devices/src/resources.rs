@@ -80,9 +80,12 @@ impl<T> Buffers<T> {
     }
 
     /// The buffers of a copy.
-    pub fn copyable(&self, from: BufferId, to: BufferId, bytes: usize) -> Result<(&T, &T)> {
-        require(from != to, || "cannot copy a buffer to itself".into())?;
-        Ok((self.holding(from, 0, bytes)?, self.holding(to, 0, bytes)?))
+    pub fn copyable(&self, from: &Binding, to: BufferId, offset: usize) -> Result<(&T, &T)> {
+        require(from.buffer != to, || "cannot copy a buffer to itself".into())?;
+        Ok((
+            self.holding(from.buffer, from.bytes.start, from.bytes.len())?,
+            self.holding(to, offset, from.bytes.len())?,
+        ))
     }
 
     /// What a launch binds, for a kernel that takes `count` buffers.

@@ -45,10 +45,10 @@ fn writes_copies_and_frees_take_effect_in_order() {
     for mut driver in drivers() {
         let (from, to) = (upload(&mut *driver, &[1, 2, 3, 4]), upload(&mut *driver, &[9; 6]));
         driver.write(from.buffer, 4, &5u32.to_le_bytes()).unwrap();
-        driver.copy(from.buffer, to.buffer, 12).unwrap();
+        driver.copy(&Binding { bytes: 4..16, ..from }, to.buffer, 8).unwrap();
         driver.write(from.buffer, 0, &[0; 16]).unwrap();
         driver.free(from.buffer);
-        assert_eq!(download(&mut *driver, &to), [1, 5, 3, 9, 9, 9]);
+        assert_eq!(download(&mut *driver, &to), [9, 9, 5, 3, 4, 9]);
     }
 }
 
@@ -186,7 +186,7 @@ fn calls_that_break_the_rules_are_refused() {
             driver.write(one.buffer, 8, &[0; 12]),
             driver.write(one.buffer, 2, &[0; 4]),
             driver.read(&one, &mut [0; 4]),
-            driver.copy(input.buffer, one.buffer, 32),
+            driver.copy(&input, one.buffer, 32),
             driver.record(vec![dispatch(kernel, &[&one, &input])], None).map(drop),
             driver.record(vec![dispatch(kernel, &[&one, &misaligned, &output])], None).map(drop),
             driver.record(vec![too_wide], None).map(drop),

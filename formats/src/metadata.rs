@@ -41,6 +41,19 @@ impl Metadata {
         self.entries().map(|(key, _)| key)
     }
 
+    /// Passes every key and item to `sink`, in a form and an order that depend on nothing else, for hashing.
+    pub fn canonical(&self, mut sink: impl FnMut(&[u8])) {
+        for (key, value) in self.entries() {
+            sink(key.as_bytes());
+            match &value.items {
+                Items::Integers(items) => items.iter().for_each(|item| sink(&item.to_le_bytes())),
+                Items::Floats(items) => items.iter().for_each(|item| sink(&item.to_le_bytes())),
+                Items::Bools(items) => items.iter().for_each(|&item| sink(&[item.into()])),
+                Items::Texts(items) => sink(items.joined.as_bytes()),
+            }
+        }
+    }
+
     pub(crate) fn entries(&self) -> impl Iterator<Item = (&str, &Value)> {
         self.values.iter().map(|(key, value)| (key.as_str(), value))
     }

@@ -23,7 +23,7 @@ pub(crate) enum Items {
 /// Strings laid end to end, so that a vocabulary takes two allocations and not one per token.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Texts {
-    joined: String,
+    pub(crate) joined: String,
     ends: Vec<usize>,
 }
 

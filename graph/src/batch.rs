@@ -2,10 +2,13 @@
 
 use std::ops::Range;
 
-use crate::{Input, Rows};
+use crate::{Input, Phase, Rows};
 
 /// Tokens in one page of paged state. Attention also reads keys in chunks of this size, so it fixes the order of sums.
 pub const PAGE_TOKENS: usize = 64;
+
+/// The most tokens of a segment that can be taken back. State keeps room for that many.
+pub const MOST_TENTATIVE: usize = 15;
 
 /// Consecutive tokens of one sequence.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -20,6 +23,11 @@ pub struct Segment {
     pub position: usize,
     /// Its page table within [`Batch::pages`], covering every position up to its last.
     pub pages: Range<usize>,
+    /// How many of its last tokens may be taken back. Recurrent state only logs them.
+    pub tentative: usize,
+    /// How many tentative tokens of its sequence's last segment were kept. They end at `position`, and recurrent state
+    /// takes them in from its log first.
+    pub replay: usize,
 }
 
 impl Segment {
@@ -32,6 +40,11 @@ impl Segment {
         }
     }
 
+    /// The rows of its tokens that are not tentative.
+    pub fn settled(&self) -> Range<usize> {
+        self.tokens.start..self.tokens.end - self.tentative
+    }
+
     /// The positions of its tokens in their sequence.
     pub fn positions(&self) -> Range<usize> {
         self.position..self.position + self.tokens.len()
@@ -41,6 +54,8 @@ impl Segment {
 /// The tokens of all sequences in one step, on one axis.
 #[derive(Debug, Clone, Default)]
 pub struct Batch {
+    /// Which part of the graph it is for.
+    pub phase: Phase,
     tokens: Vec<u32>,
     coordinates: Vec<[f32; 3]>,
     segments: Vec<Segment>,
@@ -64,7 +79,7 @@ impl Batch {
         self.coordinates.clone_from(&other.coordinates);
         self.segments.clone_from(&other.segments);
         self.pages.clone_from(&other.pages);
-        self.outputs = other.outputs;
+        (self.phase, self.outputs) = (other.phase, other.outputs);
     }
 
     /// Adds text tokens that continue the sequence in `slot` from `position`, and requests the last `outputs` rows.
@@ -80,12 +95,25 @@ impl Batch {
             slot,
             position,
             pages: self.pages.len()..self.pages.len() + pages.len(),
+            tentative: 0,
+            replay: 0,
         };
         self.tokens.extend_from_slice(tokens);
         self.coordinates.extend(segment.positions().map(|position| [position as f32; 3]));
         self.pages.extend_from_slice(pages);
         self.outputs += outputs;
         self.segments.push(segment);
+    }
+
+    /// Sets the last segment's [`replay`](Segment::replay) and [`tentative`](Segment::tentative).
+    ///
+    /// # Panics
+    /// If there are tentative tokens and they are not all but the first, or if either count is too large.
+    pub fn speculate(&mut self, replay: usize, tentative: usize) {
+        let segment = self.segments.last_mut().expect("a segment was pushed");
+        assert!(replay.max(tentative) <= MOST_TENTATIVE && replay <= segment.position);
+        assert!(tentative == 0 || tentative + 1 == segment.tokens.len());
+        (segment.replay, segment.tentative) = (replay, tentative);
     }
 
     /// The segments, in row order. Their slots are distinct.
@@ -116,8 +144,8 @@ impl Batch {
     /// A graph input as 32-bit words. Token ids are carried bit for bit.
     pub fn input(&self, input: Input) -> &[f32] {
         match input {
-            Input::Tokens => bytemuck::cast_slice(&self.tokens),
-            Input::Coordinates => self.coordinates.as_flattened(),
+            Input::Tokens | Input::DraftTokens => bytemuck::cast_slice(&self.tokens),
+            Input::Coordinates | Input::DraftCoordinates => self.coordinates.as_flattened(),
         }
     }
 }

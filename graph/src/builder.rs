@@ -1,9 +1,10 @@
 //! Builds a graph from plain Rust. The first error is kept, so model code needs no `?`.
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::{Anchor, Constant, Error, Graph, Input, NodeId, Op, Result, Shape, State, StateKind, Value, Weight};
+use crate::{Anchor, Constant, Error, Graph, Input, NodeId, Op, Phase, Result, Shape, State, StateKind, Value, Weight};
 
 /// Where a model's weights come from. Names are GGUF's, such as `blk.0.attn_q.weight`, whatever the file calls them.
 pub trait Weights {
@@ -17,25 +18,30 @@ pub struct Builder<'g> {
     /// After the first error, nodes are no longer added.
     pub(crate) graph: RefCell<Result<Graph>>,
     paths: RefCell<Vec<String>>,
+    /// The declarations so far, by their scopes' paths.
+    states: RefCell<HashMap<String, NodeId>>,
+    outputs: RefCell<Vec<(String, NodeId)>>,
 }
 
 impl<'g> Builder<'g> {
     /// An empty graph over these weights.
     pub fn new(weights: &'g dyn Weights) -> Self {
-        Self { weights, graph: RefCell::new(Ok(Graph::default())), paths: RefCell::new(vec![String::new()]) }
+        let (graph, paths) = (RefCell::new(Ok(Graph::default())), RefCell::new(vec![String::new()]));
+        Self { weights, graph, paths, states: RefCell::default(), outputs: RefCell::default() }
     }
 
     /// The outermost scope.
     pub fn root(&'g self) -> Scope<'g> {
-        Scope { builder: self, path: 0 }
+        Scope { builder: self, path: 0, phase: Phase::Trunk }
     }
 
-    /// The graph with these outputs, or the first error met in building it.
+    /// The graph with these outputs and then those that scopes added, or the first error met in building it.
     pub fn finish(&self, outputs: &[(&str, Value<'_>)]) -> Result<Graph> {
         let mut graph = self.graph.replace(Ok(Graph::default()))?;
         for (name, value) in outputs {
             graph.add_output(name, value.id);
         }
+        self.outputs.take().iter().for_each(|(name, id)| graph.add_output(name, *id));
         Ok(graph)
     }
 }
@@ -46,6 +52,7 @@ pub struct Scope<'g> {
     pub(crate) builder: &'g Builder<'g>,
     /// An index into the builder's paths. Later scopes have higher ones.
     pub(crate) path: usize,
+    pub(crate) phase: Phase,
 }
 
 impl<'g> Scope<'g> {
@@ -57,11 +64,23 @@ impl<'g> Scope<'g> {
         Self { path: paths.len() - 1, ..self }
     }
 
+    /// This scope as drafting steps see it: with inputs of their own, and the state that it has already declared.
+    pub fn drafting(self) -> Self {
+        Self { phase: Phase::Draft, ..self }
+    }
+
+    /// Adds an output to the graph.
+    pub fn output(self, name: &str, value: Value<'g>) {
+        self.builder.outputs.borrow_mut().push((name.to_owned(), value.id));
+    }
+
     /// A per-step input.
     pub fn input(self, input: Input) -> Value<'g> {
-        let name = match input {
-            Input::Tokens => "tokens",
-            Input::Coordinates => "coordinates",
+        let (name, input) = match (input, self.phase) {
+            (Input::Tokens, Phase::Trunk) => ("tokens", input),
+            (Input::Coordinates, Phase::Trunk) => ("coordinates", input),
+            (Input::Tokens | Input::DraftTokens, _) => ("draft_tokens", Input::DraftTokens),
+            (Input::Coordinates | Input::DraftCoordinates, _) => ("draft_coordinates", Input::DraftCoordinates),
         };
         self.node(name, Ok(Op::Input(input)), &[])
     }
@@ -105,7 +124,13 @@ impl<'g> Scope<'g> {
 
     /// Declares per-sequence state.
     pub fn state(self, kind: StateKind, axes: &[usize]) -> Value<'g> {
-        self.node("state", Shape::new(axes).map(|shape| Op::State(State { kind, shape })), &[])
+        let (path, mut states) = (self.qualify("state"), self.builder.states.borrow_mut());
+        if let Some(&id) = states.get(&path).filter(|_| self.phase == Phase::Draft) {
+            return Value { scope: self, id };
+        }
+        let state = self.node("state", Shape::new(axes).map(|shape| Op::State(State { kind, shape })), &[]);
+        states.insert(path, state.id);
+        state
     }
 
     /// Applies an anchor.

@@ -7,7 +7,7 @@ use petgraph::Direction::{Incoming, Outgoing};
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::{Dfs, EdgeRef, Reversed};
 
-use crate::{Cost, DType, Error, Op, Result, Rows, State, Type, Workload};
+use crate::{Cost, DType, Error, Op, Phase, Result, Rows, State, StateKind, Type, Workload};
 
 /// A node's place in its graph. Ids ascend in an order of execution.
 pub type NodeId = NodeIndex;
@@ -21,6 +21,8 @@ pub struct Node {
     pub op: Op,
     /// The type of its result.
     pub ty: Type,
+    /// The steps that compute it, which follows from the inputs that it depends on.
+    pub phase: Phase,
 }
 
 /// A well-typed DAG with named outputs. A node can be added only after its inputs.
@@ -41,7 +43,9 @@ impl Graph {
             Error(format!("{}({}): {cause}", op.name(), operands.join(", ")))
         })?;
         let name = self.unique(name);
-        let id = self.dag.add_node(Node { name, op, ty });
+        let inherited = inputs.iter().map(|&input| self[input].phase).max().unwrap_or_default();
+        let phase = if let Op::Input(input) = op { input.phase() } else { inherited };
+        let id = self.dag.add_node(Node { name, op, ty, phase });
         for (operand, &input) in inputs.iter().enumerate() {
             self.dag.add_edge(input, id, operand);
         }
@@ -94,15 +98,27 @@ impl Graph {
         self.dag.neighbors_directed(id, Outgoing)
     }
 
-    /// For each node, by index, whether an output depends on it.
+    /// For each node, by index, whether an output or an update of state depends on it.
     pub fn live(&self) -> Vec<bool> {
         let (reversed, mut live) = (Reversed(&self.dag), vec![false; self.dag.node_count()]);
         let mut search = Dfs::empty(reversed);
         search.stack.extend(self.outputs.iter().map(|(_, id)| *id));
+        search.stack.extend(self.ids().filter(|&id| self.updates_state(id)));
         while let Some(id) = search.next(reversed) {
             live[id.index()] = true;
         }
         live
+    }
+
+    /// Paged state is updated by an anchor that passes it on, and other state by every anchor that takes it.
+    fn updates_state(&self, id: NodeId) -> bool {
+        let is_unpaged = || self.state(id).is_some_and(|state| !matches!(state.kind, StateKind::Paged { .. }));
+        matches!(self[id].op, Op::Anchor(_)) && (self[id].ty.dtype == DType::State || is_unpaged())
+    }
+
+    /// Whether a state declaration belongs to a draft block, so that the trunk's outputs do not depend on it.
+    pub fn is_draft_state(&self, declaration: NodeId) -> bool {
+        self.users(declaration).any(|user| self[user].phase == Phase::Draft)
     }
 
     /// Every state declaration.
@@ -124,11 +140,11 @@ impl Graph {
         if let Op::State(state) = self[self.state_of(id)?].op { Some(state) } else { None }
     }
 
-    /// The work of one node in a step of `work.rows` tokens, of which `outputs` reach the head.
+    /// The work of one node in the trunk's step of `work.rows` tokens, of which `outputs` reach the head.
     pub fn cost(&self, id: NodeId, work: Workload, outputs: u64) -> Cost {
         let rows = if self[id].ty.rows == Rows::Outputs { outputs } else { work.rows };
         match &self[id].op {
-            Op::Anchor(anchor) if rows > 0 => {
+            Op::Anchor(anchor) if rows > 0 && self[id].phase == Phase::Trunk => {
                 let inputs: Vec<&Node> = self.inputs(id).into_iter().map(|input| &self[input]).collect();
                 anchor.cost(&inputs, Workload { rows, ..work })
             }

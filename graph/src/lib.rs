@@ -15,12 +15,12 @@ mod types;
 mod value;
 
 pub use anchor::{Anchor, Call, Cost, Matrix, Operand, RowStore, StateRef, Workload, arity};
-pub use batch::{Batch, PAGE_TOKENS, Segment};
+pub use batch::{Batch, MOST_TENTATIVE, PAGE_TOKENS, Segment};
 pub use builder::{Builder, Scope, Weights};
 pub use error::{Error, Result};
 pub use graph::{Graph, Node, NodeId};
 pub use json::{AnchorDecoders, GRAPH_VERSION};
-pub use op::{Constant, Input, Op, State, StateKind, Weight};
+pub use op::{Constant, Input, Op, Phase, State, StateKind, Weight};
 pub use primitive::{Binary, Primitive, Reduction, Unary};
 pub use types::{DType, Rows, Shape, Type};
 pub use value::Value;

@@ -16,6 +16,27 @@ pub enum Input {
     Tokens,
     /// `f32[tokens, 3]`: RoPE's time, row and column. For text, each equals the token's position.
     Coordinates,
+    /// [`Tokens`](Self::Tokens), in a drafting step.
+    DraftTokens,
+    /// [`Coordinates`](Self::Coordinates), in a drafting step.
+    DraftCoordinates,
+}
+
+impl Input {
+    /// The steps that supply it.
+    pub fn phase(self) -> Phase {
+        if matches!(self, Self::DraftTokens | Self::DraftCoordinates) { Phase::Draft } else { Phase::Trunk }
+    }
+}
+
+/// Which part of a graph a step runs. The parts share weights and state, and no value.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Phase {
+    /// The model itself. It also keeps the state of a draft block up to date.
+    #[default]
+    Trunk,
+    /// A draft block, which guesses ahead of the trunk.
+    Draft,
 }
 
 /// Consecutive rows of a tensor in the model's file, or all of it.
@@ -97,7 +118,7 @@ pub enum StateKind {
     },
     /// A row for each of the last few tokens.
     Recent {
-        /// How many rows are kept.
+        /// How many rows are kept, besides those of tentative tokens.
         rows: usize,
     },
     /// One value per sequence, zero at first. Its element order belongs to the kernel that updates it.
@@ -162,8 +183,10 @@ impl Op {
     pub(crate) fn infer(&self, inputs: &[Type]) -> Result<Type> {
         let leaf = |rows, shape, dtype| arity(inputs).map(|[]| Type { rows, shape, dtype });
         match self {
-            Self::Input(Input::Tokens) => leaf(Rows::Tokens, Shape::SCALAR, DType::U32),
-            Self::Input(Input::Coordinates) => leaf(Rows::Tokens, Shape::new(&[3])?, DType::F32),
+            Self::Input(Input::Tokens | Input::DraftTokens) => leaf(Rows::Tokens, Shape::SCALAR, DType::U32),
+            Self::Input(Input::Coordinates | Input::DraftCoordinates) => {
+                leaf(Rows::Tokens, Shape::new(&[3])?, DType::F32)
+            }
             Self::Weight(weight) => leaf(Rows::Shared, weight.shape, DType::F32),
             Self::Constant(Constant { shape, values }) => {
                 ensure!(values.len() == shape.width(), "{} values do not fill {shape}", values.len());

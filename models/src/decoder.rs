@@ -42,7 +42,12 @@ impl Decoder {
 
     /// `[tokens, width]`
     pub fn embedding<'g>(&self, s: Scope<'g>) -> Value<'g> {
-        let table = s.weight("token_embd");
+        self.look_up(s, "token_embd")
+    }
+
+    /// Each token's row of the table `name`.
+    pub fn look_up<'g>(&self, s: Scope<'g>, name: &str) -> Value<'g> {
+        let table = s.weight(name);
         embed(s.input(Input::Tokens), table.expect_shape(&[table.shape().axes()[0], self.width]))
     }
 

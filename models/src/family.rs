@@ -8,6 +8,9 @@ use crate::{Result, Source, glm_dsa, llama, qwen3, qwen35};
 /// The name of the graph output that holds `[outputs, vocabulary]` logits.
 pub const LOGITS: &str = "logits";
 
+/// The name of the second output, which a draft block has: the logits of the token after each drafted one.
+pub(crate) const DRAFT_LOGITS: &str = "draft_logits";
+
 /// One architecture.
 #[derive(Clone, Copy)]
 pub struct Family {
@@ -36,6 +39,13 @@ pub struct Model {
     pub layers: usize,
 }
 
+impl Model {
+    /// Whether its graph has a part for drafting steps.
+    pub fn has_draft_block(&self) -> bool {
+        self.graph.outputs().iter().any(|(name, _)| name == DRAFT_LOGITS)
+    }
+}
+
 /// The families that can be built. The default holds the built-in ones.
 #[derive(Clone)]
 pub struct Families(Vec<Family>);
@@ -52,10 +62,15 @@ impl Families {
         self.0.insert(0, family);
     }
 
-    /// Builds the model that a file describes, without reading its weights.
+    /// Builds the model that a file describes, without reading its weights. A draft block is left out.
     pub fn build(&self, checkpoint: &Checkpoint) -> Result<Model> {
+        self.build_with(checkpoint, false)
+    }
+
+    /// As [`build`](Self::build), but with the draft block if it is wanted and the file has one.
+    pub fn build_with(&self, checkpoint: &Checkpoint, wants_draft_block: bool) -> Result<Model> {
         let family = self.find(checkpoint.architecture())?;
-        let source = Source::new(checkpoint, family);
+        let source = Source::new(checkpoint, family, wants_draft_block);
         let builder = Builder::new(&source);
         let logits = (family.build)(builder.root(), &source)?;
         let (vocabulary, layers) = (logits.shape().width(), source.layers()?);

@@ -6,6 +6,7 @@ use tensorweld_ops::{append_keys, append_latents, attend_latents, choose_keys, g
 use tensorweld_ops::{linear, rms_norm, select_rows, shared_expert, softmax};
 
 use crate::decoder::Decoder;
+use crate::draft_block::draft_block;
 use crate::{Family, Result, Source, rope};
 
 pub(crate) const FAMILY: Family = Family { name: "glm-dsa", model_types: &[], layer_names: &[], build };
@@ -15,36 +16,54 @@ const INNER_EPS: f32 = 1e-6;
 
 fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
     let cfg = Config::read(source)?;
-    let rope = rope::read(s, source, cfg.rope_width, Pairing::Adjacent, |_| 0)?;
-    let (decoder, eps) = (&cfg.decoder, cfg.decoder.eps);
+    let rope_in = |s| rope::read(s, source, cfg.rope_width, Pairing::Adjacent, |_| 0);
+    let (decoder, rope) = (&cfg.decoder, rope_in(s)?);
 
     let (mut x, mut chosen) = (decoder.embedding(s), None);
     for (layer, s) in decoder.blocks(s).enumerate() {
-        let h = rms_norm(x, s.weight("attn_norm"), eps);
-        let query = rms_norm(s.linear("attn_q_a", h, cfg.query_rank), s.weight("attn_q_a_norm"), INNER_EPS);
+        let (h, query) = attention_inputs(s, &cfg, x);
         if cfg.indexes[layer] {
             chosen = Some(indexer(s.child("indexer"), &cfg, &rope, h, query));
         } else {
             source.ignore(&format!("blk.{layer}.indexer."));
         }
-        x = x + latent_attention(s, &cfg, &rope, h, query, chosen);
-
-        let h = rms_norm(x, s.weight("ffn_norm"), eps);
-        x = if layer < cfg.dense_layers {
-            x + gated_mlp(s, h, cfg.ffn_width)
-        } else {
-            let routed = x + gated_experts(s, h, route(s, &cfg, h), cfg.expert_width);
-            if cfg.shared_experts > 0 {
-                routed + shared_expert(s, h, cfg.shared_experts * cfg.expert_width)
-            } else {
-                routed
-            }
-        };
+        x = add_feed_forward(s, &cfg, layer, x + latent_attention(s, &cfg, &rope, h, query, chosen));
     }
-    Ok(decoder.head(s, rms_norm(select_rows(x), s.weight("output_norm"), eps)))
+    let logits = decoder.head(s, cfg.norm(s, "output_norm", select_rows(x)));
+
+    if source.uses_draft_block()? {
+        let layer = |root, s, x| {
+            let (h, query) = attention_inputs(s, &cfg, x);
+            Ok(add_feed_forward(
+                s,
+                &cfg,
+                decoder.layers,
+                x + latent_attention(s, &cfg, &rope_in(root)?, h, query, None),
+            ))
+        };
+        draft_block(s, decoder, cfg.norm(s, "output_norm", x), |s, name, x| cfg.norm(s, name, x), layer)?;
+    }
+    Ok(logits)
+}
+
+/// The normalised residual, and the low-rank query that attention and the indexer share.
+fn attention_inputs<'g>(s: Scope<'g>, cfg: &Config, x: Value<'g>) -> (Value<'g>, Value<'g>) {
+    let h = cfg.norm(s, "attn_norm", x);
+    (h, rms_norm(s.linear("attn_q_a", h, cfg.query_rank), s.weight("attn_q_a_norm"), INNER_EPS))
+}
+
+fn add_feed_forward<'g>(s: Scope<'g>, cfg: &Config, layer: usize, x: Value<'g>) -> Value<'g> {
+    let h = cfg.norm(s, "ffn_norm", x);
+    if layer < cfg.dense_layers {
+        return x + gated_mlp(s, h, cfg.ffn_width);
+    }
+    let routed = x + gated_experts(s, h, route(s, cfg, h), cfg.expert_width);
+    if cfg.shared_experts > 0 { routed + shared_expert(s, h, cfg.shared_experts * cfg.expert_width) } else { routed }
 }
 
 /// Keys and values are never expanded: `attn_k_b` moves each query into the latent space, and `attn_v_b` back out.
+///
+/// Only the draft block has no choice of keys. It attends to all that it has, which begin at the second token.
 fn latent_attention<'g>(
     s: Scope<'g>,
     cfg: &Config,
@@ -62,7 +81,8 @@ fn latent_attention<'g>(
     let [latent, key] = s.linear("attn_kv_a_mqa", x, latent_width + rope_width).split([latent_width, rope_width]);
     let history = append_latents(s, rms_norm(latent, s.weight("attn_kv_a_norm"), INNER_EPS).concat(rope.apply(key)));
 
-    let settings = AttendLatents { scale: (head_width as f32).sqrt().recip(), value_width: latent_width };
+    let scale = (head_width as f32).sqrt().recip();
+    let settings = AttendLatents { scale, value_width: latent_width, skips_first: chosen.is_none() };
     let mixed = attend_latents(absorbed.concat(rope.apply(turning)), history, chosen, settings);
     let values = linear(mixed, s.weight("attn_v_b").expect_shape(&[heads, value_width, latent_width]));
     s.linear("attn_output", values.flatten(), cfg.decoder.width)
@@ -112,6 +132,10 @@ struct Config {
 }
 
 impl Config {
+    fn norm<'g>(&self, s: Scope<'g>, name: &str, x: Value<'g>) -> Value<'g> {
+        rms_norm(x, s.weight(name), self.decoder.eps)
+    }
+
     fn read(source: &Source<'_>) -> Result<Self> {
         let size = |key: &str| source.size((key, &[]));
         let (decoder, head_width, rope_width) =

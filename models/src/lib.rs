@@ -3,6 +3,7 @@
 //! A family's file states its mathematics. Devices, weight formats, batching and cache layout live elsewhere.
 
 mod decoder;
+mod draft_block;
 mod family;
 mod glm_dsa;
 mod llama;

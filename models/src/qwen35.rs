@@ -4,11 +4,12 @@
 use tensorweld_graph::{Error, Scope, Value, ensure};
 use tensorweld_ops::{HeadOrder, Layers, Pairing, Rope, Route};
 use tensorweld_ops::{
-    append, attend, causal_conv, delta_rule, gated_experts, gated_mlp, l2_norm, linear, rms_norm, select_rows,
+    append, attend_from, causal_conv, delta_rule, gated_experts, gated_mlp, l2_norm, linear, rms_norm, select_rows,
     shared_expert, silu, softmax,
 };
 
 use crate::decoder::{Decoder, Heads, LAYER_NAMES, dense_width};
+use crate::draft_block::draft_block;
 use crate::{Family, Result, Source, rope};
 
 pub(crate) const FAMILY: Family = Family {
@@ -43,25 +44,36 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>, ffn: FeedForward) -> Result<Valu
     let Config { decoder, sections, .. } = &cfg;
     // Time, row and column take turns among the pairs, until the row's or column's section is used up.
     let axis = |pair: usize| if sections.get(pair % 3).is_some_and(|&count| pair / 3 < count) { pair % 3 } else { 0 };
-    let rope = rope::read(s, source, cfg.heads.width, Pairing::Halves, axis)?;
+    let rope_in = |s| rope::read(s, source, cfg.heads.width, Pairing::Halves, axis);
+    let add_feed_forward = |s, x: Value<'g>| x + ffn.apply(s, cfg.norm(s, "post_attention_norm", x));
 
-    let mut x = decoder.embedding(s);
+    let (rope, mut x) = (rope_in(s)?, decoder.embedding(s));
     for (s, &recurrent) in decoder.blocks(s).zip(&cfg.recurrent) {
         let h = cfg.norm(s, "attn_norm", x);
-        x = x + if recurrent { delta_net(s, &cfg, h) } else { gated_attention(s, &cfg, &rope, h) };
-        x = x + ffn.apply(s, cfg.norm(s, "post_attention_norm", x));
+        x = add_feed_forward(
+            s,
+            x + if recurrent { delta_net(s, &cfg, h) } else { gated_attention(s, &cfg, &rope, h, false) },
+        );
     }
-    Ok(decoder.head(s, cfg.norm(s, "output_norm", select_rows(x))))
+    let logits = decoder.head(s, cfg.norm(s, "output_norm", select_rows(x)));
+
+    if source.uses_draft_block()? {
+        let layer = |root, s, x| {
+            Ok(add_feed_forward(s, x + gated_attention(s, &cfg, &rope_in(root)?, cfg.norm(s, "attn_norm", x), true)))
+        };
+        draft_block(s, decoder, cfg.norm(s, "output_norm", x), |s, name, x| cfg.norm(s, name, x), layer)?;
+    }
+    Ok(logits)
 }
 
-fn gated_attention<'g>(s: Scope<'g>, cfg: &Config, rope: &Rope<'g>, x: Value<'g>) -> Value<'g> {
+fn gated_attention<'g>(s: Scope<'g>, cfg: &Config, rope: &Rope<'g>, x: Value<'g>, skips_first: bool) -> Value<'g> {
     let Heads { queries: heads, keys: kv_heads, width: head_width } = cfg.heads;
     let [q, gate] =
         s.linear("attn_q", x, heads * 2 * head_width).reshape(&[heads, 2 * head_width]).split([head_width; 2]);
     let q = rope.apply(cfg.norm(s, "attn_q_norm", q));
     let k = rope.apply(cfg.norm(s, "attn_k_norm", cfg.heads.project(s, "attn_k", x, kv_heads)));
     let v = cfg.heads.project(s, "attn_v", x, kv_heads);
-    let mixed = attend(q, append(s, k, v)) * gate.sigmoid();
+    let mixed = attend_from(q, append(s, k, v), skips_first) * gate.sigmoid();
     s.linear("attn_output", mixed.flatten(), cfg.decoder.width)
 }
 

@@ -26,15 +26,21 @@ pub struct Source<'a> {
     checkpoint: &'a Checkpoint,
     family: &'a Family,
     decoder_prefix: &'static str,
+    wants_draft_block: bool,
     /// How the names begin of tensors that are rightly unused.
     ignored: RefCell<Vec<String>>,
 }
 
 impl<'a> Source<'a> {
-    pub(crate) fn new(checkpoint: &'a Checkpoint, family: &'a Family) -> Self {
+    pub(crate) fn new(checkpoint: &'a Checkpoint, family: &'a Family, wants_draft_block: bool) -> Self {
         let in_use = |prefix: &&str| checkpoint.tensors().any(|tensor| tensor.name.starts_with(prefix));
         let decoder_prefix = DECODER_PREFIXES.into_iter().find(in_use).unwrap_or("model.");
-        Self { checkpoint, family, decoder_prefix, ignored: RefCell::default() }
+        Self { checkpoint, family, decoder_prefix, wants_draft_block, ignored: RefCell::default() }
+    }
+
+    /// Whether to build the block that follows the trunk.
+    pub(crate) fn uses_draft_block(&self) -> Result<bool> {
+        Ok(self.wants_draft_block && self.get(("nextn_predict_layers", &[]))?.is_some_and(|blocks: usize| blocks > 0))
     }
 
     /// Lets the file have tensors whose names begin so, although the model does not use them.

@@ -5,11 +5,11 @@ use std::time::Instant;
 use tensorweld_ops::sampling::Draw;
 
 use crate::engine::{Engine, Feed, Logits, Sequence};
+use crate::scheduler::Scheduler;
 use crate::{Error, Model, Result};
 
 /// Enough prompt to touch every weight and wake every thread, without doubling the time of a large model's run.
 const WARM_UP_TOKENS: usize = 32;
-const MAX_PARALLEL: usize = 16_384;
 
 /// What [`Model::bench`] measures.
 #[derive(Clone, Debug)]
@@ -23,7 +23,8 @@ pub struct BenchOptions {
     pub repeats: usize,
     /// Tokens that each sequence already holds when the clock starts.
     pub depth: usize,
-    /// Sequences that decode together, in as few steps as the batch size and the device allow.
+    /// Sequences that decode together, in as few steps as the batch size and the device allow. The model must have been
+    /// loaded for [as many](crate::LoadOptions::parallel).
     pub parallel: usize,
 }
 
@@ -44,21 +45,24 @@ pub struct BenchReport {
 }
 
 impl Model {
-    /// Times the model on random tokens, after a warm-up and without cached prefixes. Each step ends, as in greedy
+    /// Times the model on random tokens, after a warm-up and without drafts. It empties the prefix cache. Each step ends, as in greedy
     /// decoding, when the likeliest token is known.
     pub fn bench(&mut self, options: &BenchOptions) -> Result<BenchReport> {
         let &BenchOptions { prompt_tokens, new_tokens, repeats, depth, parallel } = options;
         if repeats == 0 {
             return Err(Error::InvalidOption("a benchmark needs at least one repeat".into()));
         }
-        if !(1..=MAX_PARALLEL).contains(&parallel) {
-            let reason = format!("parallel sequences must number from 1 to {MAX_PARALLEL}, not {parallel}");
+        let Scheduler { engine, cache, .. } = &mut self.scheduler;
+        if !(1..=engine.capacity.slots).contains(&parallel) {
+            let reason =
+                format!("parallel sequences must number from 1 to {} as loaded, not {parallel}", engine.capacity.slots);
             return Err(Error::InvalidOption(reason));
         }
+        cache.clear(engine);
         self.check_fits(depth.saturating_add(prompt_tokens.max(new_tokens)))?;
 
-        let sequences = (0..parallel).map(|_| self.engine.open()).collect();
-        let mut bench = Bench { engine: &mut self.engine, sequences, random: fastrand::Rng::with_seed(0) };
+        let sequences = (0..parallel).map(|_| Sequence::default()).collect();
+        let mut bench = Bench { engine: &mut self.scheduler.engine, sequences, random: fastrand::Rng::with_seed(0) };
         bench.prefill(0, prompt_tokens.min(WARM_UP_TOKENS))?;
         bench.decode(0, new_tokens.min(1))?;
         Ok(BenchReport {
@@ -129,7 +133,7 @@ impl Bench<'_> {
     }
 
     fn random_tokens(&mut self, count: usize) -> Vec<u32> {
-        let vocabulary = self.engine.vocabulary() as u32;
+        let vocabulary = self.engine.vocabulary as u32;
         (0..count).map(|_| self.random.u32(..vocabulary)).collect()
     }
 }

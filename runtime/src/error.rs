@@ -43,6 +43,13 @@ pub enum Error {
         /// The number of valid ids.
         vocabulary: usize,
     },
+    /// Too many requests are waiting. One may be submitted again when another has ended.
+    #[error("the queue is full, with {limit} requests waiting")]
+    #[non_exhaustive]
+    QueueFull {
+        /// The most that may wait.
+        limit: usize,
+    },
     /// There is nothing to continue.
     #[error("the prompt has no tokens")]
     EmptyPrompt,
@@ -60,6 +67,15 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 // These are functions, not `From`, to keep the inner crates' types out of the public API.
 impl Error {
+    /// The same failure of a step, for one more of its requests.
+    pub(crate) fn repeated(&self) -> Self {
+        match self {
+            Self::Device(message) => Self::Device(message.clone()),
+            Self::Resources(message) => Self::Resources(message.clone()),
+            other => Self::Model(other.to_string()),
+        }
+    }
+
     pub(crate) fn building(error: tensorweld_models::Error) -> Self {
         match error {
             tensorweld_models::Error::File(error) => Self::File(error),

@@ -7,8 +7,7 @@ use tensorweld_formats::Checkpoint;
 use tensorweld_text::{ChatTemplate, Tokenizer};
 
 use crate::device::Machine;
-use crate::engine::Engine;
-use crate::{DumpOptions, Info, KernelLanguage, KernelSource, LoadOptions, Model, Result, Sampling, inspect};
+use crate::{DumpOptions, Error, Info, KernelLanguage, KernelSource, LoadOptions, Model, Result, Sampling, inspect};
 
 /// How far loading has got. A GPU's kernels come before the weights; the CPU has none to compile.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -96,8 +95,23 @@ impl ModelFile {
 
     /// As [`load`](Self::load), reporting progress, possibly from several threads.
     pub fn load_with_progress(self, options: &LoadOptions, progress: impl Fn(LoadProgress) + Sync) -> Result<Model> {
-        let engine = Engine::load(&self.checkpoint, options, &Machine::this(), &progress)?;
-        Ok(Model::new(self, engine))
+        Model::load(self, options, &Machine::this(), &progress)
+    }
+
+    pub(crate) fn checkpoint(&self) -> &Checkpoint {
+        &self.checkpoint
+    }
+
+    /// A draft model's ids must mean what this model's do. Either may have special tokens that the other lacks.
+    pub(crate) fn check_drafter(&self, drafter: &Self) -> Result<()> {
+        /// Different vocabularies part long before this.
+        const COMPARED: u32 = 32_000;
+        let (ours, theirs) = (self.tokenizer()?, drafter.tokenizer()?);
+        let differs = |&id: &u32| matches!((ours.bytes(id), theirs.bytes(id)), (a, b) if a != b && !a.is_empty() && !b.is_empty());
+        (0..COMPARED).find(differs).map_or(Ok(()), |id| {
+            let path = drafter.path().display();
+            Err(Error::InvalidOption(format!("{path} cannot draft for this model: their tokenizers differ at id {id}")))
+        })
     }
 }
 

@@ -4,6 +4,7 @@
 
 mod bench;
 mod device;
+mod drafting;
 mod engine;
 mod error;
 mod file;
@@ -15,14 +16,16 @@ mod logits;
 mod model;
 mod options;
 mod placement;
+mod prefix;
 mod sampling;
+mod scheduler;
 mod units;
 
 pub use bench::{BenchOptions, BenchReport};
 pub use device::{Device, DeviceInfo, DeviceKind, Devices, devices};
 pub use error::{Error, Result};
 pub use file::{LoadProgress, ModelFile};
-pub use generate::{Event, Finish, GenerateOptions, Prompt, Reply};
+pub use generate::{Event, Finish, GenerateOptions, Prompt, Reply, RequestId};
 pub use inspect::{DeviceShare, DumpFormat, DumpOptions, Info, KernelLanguage, KernelSource, Stage, StepShape};
 pub use logits::LogitRows;
 pub use model::Model;

@@ -1,35 +1,62 @@
 //! Raw logits, for evaluation and for comparison with other implementations.
 
-use std::slice::Chunks;
-
-use crate::engine::Logits;
-use crate::model::feed;
+use crate::engine::{Engine, Feed, Guess, Logits, Sequence};
 use crate::{Error, Model, Result};
 
 /// The logits of a text, computed a batch at a time so that they need not all be in memory.
 pub struct LogitRows<'a> {
-    model: &'a mut Model,
-    batches: Chunks<'a, u32>,
+    engine: &'a mut Engine,
+    sequence: Sequence,
+    tokens: &'a [u32],
+    of_draft_block: bool,
 }
 
 impl Model {
     /// The logits after each of `tokens`. The ids and their number are checked here, before any work is done.
     pub fn logits<'a>(&'a mut self, tokens: &'a [u32]) -> Result<LogitRows<'a>> {
-        self.check_fits(tokens.len())?;
-        let vocabulary = self.vocabulary();
-        if let Some(&token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
-            return Err(Error::UnknownToken { token, vocabulary });
+        self.rows(tokens, false)
+    }
+
+    /// The logits of the model's own draft block (MTP) after each of `tokens` but the first.
+    pub fn draft_logits<'a>(&'a mut self, tokens: &'a [u32]) -> Result<LogitRows<'a>> {
+        if !self.scheduler.engine.has_draft_block {
+            let why = "the file has none that can be used, or it was loaded with no drafts or with a draft model";
+            return Err(Error::Model(format!("the model has no draft block (MTP): {why}")));
         }
-        self.engine.rewind(&mut self.sequence, 0);
-        self.engine.reserve(&mut self.sequence, tokens.len())?;
-        Ok(LogitRows { batches: tokens.chunks(self.engine.outputs()), model: self })
+        self.rows(tokens, true)
+    }
+
+    fn rows<'a>(&'a mut self, tokens: &'a [u32], of_draft_block: bool) -> Result<LogitRows<'a>> {
+        self.check_fits(tokens.len())?;
+        self.check_known(tokens)?;
+        let (engine, mut sequence) = (&mut self.scheduler.engine, Sequence::default());
+        self.scheduler.cache.reserve(engine, &mut sequence, tokens.len())?;
+        Ok(LogitRows { engine, sequence, tokens, of_draft_block })
     }
 }
 
 impl LogitRows<'_> {
     /// The next rows, as `[tokens, vocabulary]`, or `None` after the last.
     pub fn next_batch(&mut self) -> Result<Option<&[f32]>> {
-        let Model { engine, sequence, .. } = self.model;
-        self.batches.next().map(|tokens| feed(engine, sequence, tokens, Logits::All)).transpose()
+        let Self { engine, sequence, .. } = self;
+        match (&self.tokens[sequence.tokens().len()..], self.of_draft_block) {
+            ([], _) | ([_], true) => Ok(None),
+            // As in drafting, the block takes each token just before the trunk does.
+            (&[last, token, ..], true) => {
+                engine.extend(sequence, &[last], None)?;
+                engine.guess([Guess { sequence, position: sequence.tokens().len(), token }].into_iter())?;
+                engine.logits().map(Some)
+            }
+            (unread, false) => {
+                let tokens = &unread[..unread.len().min(engine.outputs())];
+                engine.step(&mut [Feed { sequence, tokens, logits: Logits::All }]).map(Some)
+            }
+        }
+    }
+}
+
+impl Drop for LogitRows<'_> {
+    fn drop(&mut self) {
+        self.engine.close(std::mem::take(&mut self.sequence));
     }
 }

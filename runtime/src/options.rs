@@ -1,6 +1,14 @@
 //! How a model is to be run.
 
-use crate::Device;
+use std::path::PathBuf;
+
+use crate::scheduler::Policy;
+use crate::{Device, Error};
+
+const DEFAULT_PARALLEL: usize = 8;
+const MAX_PARALLEL: usize = 16_384;
+const DEFAULT_QUEUE: usize = 256;
+const DEFAULT_DECODE_SHARE: f64 = 0.25;
 
 /// Declares an enum that parses from, and displays as, the given words.
 macro_rules! choices {
@@ -46,6 +54,10 @@ choices! {
         F16 = "f16",
         /// Single precision.
         F32 = "f32",
+        /// Eight bits and a scale for every 32 values, after a Hadamard rotation.
+        Int8 = "int8",
+        /// The same with four bits.
+        Int4 = "int4",
     }
 }
 
@@ -77,7 +89,7 @@ choices! {
     }
 }
 
-/// How to load a model. Neither `threads` nor `batch` changes a result.
+/// How to load a model. Only the devices, `kv_dtype`, `activations` and `instruction_set` change a result.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct LoadOptions {
@@ -105,4 +117,37 @@ pub struct LoadOptions {
     pub activations: Activations,
     /// The highest instruction set to use. The default is the best that the CPU has.
     pub instruction_set: Option<InstructionSet>,
+    /// Never guess ahead, and load nothing for that. By default, replies are drafted by copying from their context, and
+    /// by the model's own draft block (MTP) if it has one.
+    pub no_drafts: bool,
+    /// A smaller model with the same tokenizer, to draft in place of a draft block. It runs on the device of the head.
+    pub drafter: Option<PathBuf>,
+    /// The most requests that run at once, if memory and the batch allow. The default is 8.
+    pub parallel: Option<usize>,
+    /// The most requests that wait besides. The default is 256.
+    pub queue: Option<usize>,
+    /// The share of the time, from 0 to below 1, that replies have to themselves while a prompt is read. The default is
+    /// 0.25. They also get a token with each of its chunks.
+    pub decode_share: Option<f64>,
+    /// A folder for cached prefixes that are evicted, and for all of them when the model is dropped.
+    pub spill_dir: Option<PathBuf>,
+    /// The most that those may take. The default is 16 GiB.
+    pub spill_bytes: Option<u64>,
+}
+
+impl LoadOptions {
+    pub(crate) fn policy(&self) -> crate::Result<Policy> {
+        let parallel = self.parallel.unwrap_or(DEFAULT_PARALLEL);
+        let decode_share = self.decode_share.unwrap_or(DEFAULT_DECODE_SHARE);
+        if !(1..=MAX_PARALLEL).contains(&parallel) {
+            return Err(Error::InvalidOption(format!(
+                "parallel sequences must number from 1 to {MAX_PARALLEL}, not {parallel}"
+            )));
+        } else if !(0.0..1.0).contains(&decode_share) {
+            return Err(Error::InvalidOption(format!(
+                "the decode share must be at least 0 and below 1, not {decode_share}"
+            )));
+        }
+        Ok(Policy { parallel, queue: self.queue.unwrap_or(DEFAULT_QUEUE), decode_share, prefers_whole_batches: false })
+    }
 }

@@ -7,7 +7,7 @@ mod split;
 
 use std::ops::Range;
 
-pub(crate) use budget::Budget;
+pub(crate) use budget::{Budget, Capacity};
 use planner::{Planner, Purpose};
 use tensorweld_codegen::{Fused, Memory, Route};
 
@@ -23,6 +23,9 @@ pub(crate) struct Placement {
     /// With the context that fits.
     pub settings: Settings,
     pub budget: Budget,
+    /// The state that the budget has room for.
+    pub capacity: Capacity,
+    pub has_experts: bool,
     /// Why these devices, where it is more than the user's word.
     pub reason: Option<String>,
     /// What cut the context, if anything did.
@@ -43,6 +46,7 @@ pub(crate) struct Seat {
     pub expert_layers: usize,
     /// Routed experts that stay in the file.
     pub mapped_bytes: u64,
+    /// On the head's device, a draft model's is included.
     pub memory: Memory,
 }
 
@@ -61,6 +65,20 @@ impl Placement {
     /// The devices, in words.
     pub fn label(&self) -> String {
         self.seats.iter().map(|seat| seat.label.as_str()).collect::<Vec<_>>().join(" + ")
+    }
+
+    /// The device that has the head.
+    pub fn head(&self) -> &Seat {
+        self.seats.iter().find(|seat| seat.has_head).expect("the last run of stages ends with the head")
+    }
+
+    /// What does which arithmetic, in words that do not depend on the threads or on a GPU's number.
+    pub fn arithmetic(&self) -> String {
+        let describe = |seat: &Seat| match &seat.backend {
+            Backend::Gpu(gpu) => format!("{}, {}: {}", gpu.name, gpu.interface, seat.work()),
+            _ => format!("{}, {}: {}", seat.device, self.settings.cpu.isa, seat.work()),
+        };
+        self.seats.iter().map(describe).collect::<Vec<_>>().join("; ")
     }
 
     /// All that was decided for the user, for the start-up log.

@@ -5,7 +5,7 @@ mod drawer;
 use serde::Deserialize;
 use tensorweld_formats::{Checkpoint, Container, Metadata, read_json};
 
-pub(crate) use self::drawer::Drawer;
+pub(crate) use self::drawer::{Drawer, OwnedDraw, log_probability};
 use crate::{Error, Result};
 
 /// How the next token is chosen. The steps apply in this order: penalties, temperature, top-k, top-p, min-p.

@@ -1,11 +1,12 @@
 //! The embedding API: events, cancellation, and resuming from the previous call.
 
+use std::collections::HashMap;
 use std::fs;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::path::{Path, PathBuf};
 
 use tensorweld_runtime::{
-    Device, Error, Event, Finish, GenerateOptions, LoadOptions, Model, ModelFile, Reply, Sampling,
+    Chat, Device, Error, Event, Finish, GenerateOptions, LoadOptions, Message, Model, ModelFile, Reply, Sampling,
 };
 
 const ATTENTION: &str = "llama-f16.gguf";
@@ -139,4 +140,59 @@ fn a_model_can_move_to_another_thread() {
     let mut model = load(ATTENTION);
     let here = generate(&mut model, PROMPT).tokens;
     assert_eq!(std::thread::spawn(move || generate(&mut model, PROMPT).tokens).join().unwrap(), here);
+}
+
+#[test]
+fn requests_that_share_steps_get_the_replies_that_they_get_alone() {
+    let (mut model, prompts) = (load(RECURRENT), [PROMPT, "777", "0123400"]);
+    let ids = prompts.map(|prompt| model.submit(prompt, &options()).unwrap());
+    let cancelled = model.submit("5", &options()).unwrap();
+    model.cancel(cancelled);
+    // A call of `generate` meanwhile keeps the others' events for later.
+    assert_eq!(generate(&mut model, "42").tokens, generate(&mut load(RECURRENT), "42").tokens);
+
+    let (mut heard, mut replies) = (HashMap::<_, Vec<u32>>::new(), HashMap::new());
+    while model.pending() > 0 {
+        replies.extend(model.step(|id, event| {
+            if let Event::Token(token) = event {
+                heard.entry(id).or_default().push(token);
+            }
+            Continue(())
+        }));
+    }
+    assert_eq!(replies[&cancelled].as_ref().unwrap().finish, Finish::Cancelled);
+    for (id, prompt) in ids.iter().zip(prompts) {
+        let want = generate(&mut load(RECURRENT), prompt).tokens;
+        assert_eq!((&replies[id].as_ref().unwrap().tokens, &heard[id]), (&want, &want));
+    }
+}
+
+#[test]
+fn log_probabilities_are_those_of_the_logits() {
+    let (mut model, mut options) = (load(ATTENTION), options());
+    options.log_probabilities = true;
+    let reply = model.generate("012", &options, |_| Continue(())).unwrap();
+    let prompt = model.file().tokenizer().unwrap().encode("012").unwrap();
+    let (vocabulary, mut rows) = (model.vocabulary(), model.logits(&prompt).unwrap());
+    let odds: Vec<f64> =
+        rows.next_batch().unwrap().unwrap()[2 * vocabulary..].iter().map(|&x| f64::from(x).exp()).collect();
+    let want = (odds[reply.tokens[0] as usize] / odds.iter().sum::<f64>()).ln();
+    assert!(reply.log_probabilities.len() == 6 && (f64::from(reply.log_probabilities[0]) - want).abs() < 1e-5);
+}
+
+#[test]
+fn a_turn_with_a_rewritten_reply_reads_again_only_the_header_of_the_last() {
+    let mut load_options = LoadOptions::default();
+    load_options.devices = vec![Device::Cpu];
+    for name in [ATTENTION, RECURRENT] {
+        let mut model = ModelFile::open(fixture(name)).unwrap().load(&load_options).unwrap();
+        let mut chat = Chat::new([Message::system(PROMPT.repeat(9)), Message::user(PROMPT.repeat(5))]);
+        let mut turn = |chat: &Chat| model.generate(chat, &options(), |_| Continue(())).unwrap();
+        let first = turn(&chat).prompt_tokens;
+        chat.messages.extend([Message::assistant("Something else"), Message::user("And?")]);
+        assert!(turn(&chat).cached_tokens + 12 >= first, "{name}");
+
+        chat.messages.splice(1.., [Message::user("Another conversation")]);
+        assert!(turn(&chat).cached_tokens > 90, "{name} reads its instructions again");
+    }
 }

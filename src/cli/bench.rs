@@ -42,7 +42,8 @@ impl Bench {
         options.depth = depth;
         options.parallel = parallel;
 
-        let mut model = self.model.load(self.model.open(&self.source)?)?;
+        let file = self.model.open(&self.source)?;
+        let mut model = self.model.load(file, |load| (load.no_drafts, load.parallel) = (true, Some(parallel)))?;
         streams::note(format_args!("timing on {} at depth {depth}, median of {repeats}", model.device()));
         let report = model.bench(&options)?;
 

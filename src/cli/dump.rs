@@ -38,13 +38,13 @@ impl Dump {
     pub fn execute(self) -> Result<()> {
         let file = self.model.open(&self.source)?;
         if let Some((language, folder)) = self.emit.zip(self.out) {
-            return write_kernels(&file.kernels(&self.model.options(), language)?, &folder);
+            return write_kernels(&file.kernels(&self.model.options()?, language)?, &folder);
         }
         let mut options = DumpOptions::default();
         options.stage = self.stage;
         options.shape = self.shape;
         options.format = if self.json { DumpFormat::Json } else { self.format };
-        streams::print_line(file.dump(&self.model.options(), &options)?)
+        streams::print_line(file.dump(&self.model.options()?, &options)?)
     }
 }
 

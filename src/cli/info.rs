@@ -17,7 +17,7 @@ pub struct Info {
 
 impl Info {
     pub fn execute(self) -> Result<()> {
-        let info = self.source.info(&self.model.options())?;
+        let info = self.source.info(&self.model.options()?)?;
         streams::print_line(if self.json { serde_json::to_string(&info)? } else { info.to_string() })
     }
 }

@@ -19,6 +19,9 @@ pub struct Logits {
     /// Receives a float32 array with a row for each token and a column for each entry of the vocabulary
     #[arg(long, value_name = "FILE.npy")]
     out: PathBuf,
+    /// Write the logits of the model's own draft block, which has no row for the first token
+    #[arg(long, conflicts_with_all = ["no_drafts", "drafter"])]
+    mtp: bool,
     #[command(flatten)]
     model: ModelArgs,
 }
@@ -26,15 +29,15 @@ pub struct Logits {
 impl Logits {
     pub fn execute(self) -> Result<()> {
         let tokens = read_ids(&self.tokens)?;
-        let mut model = self.model.load(self.model.open(&self.source)?)?;
-        let vocabulary = model.vocabulary();
-        let mut rows = model.logits(&tokens)?;
+        let mut model = self.model.load(self.model.open(&self.source)?, |load| load.no_drafts = !self.mtp)?;
+        let (vocabulary, count) = (model.vocabulary(), tokens.len() - usize::from(self.mtp));
+        let mut rows = if self.mtp { model.draft_logits(&tokens)? } else { model.logits(&tokens)? };
 
         let cannot_write = || format!("cannot write {}", self.out.display());
         let file = BufWriter::new(File::create(&self.out).with_context(cannot_write)?);
-        let array = WriteOptions::<f32>::new().default_dtype().shape(&[tokens.len() as u64, vocabulary as u64]);
+        let array = WriteOptions::<f32>::new().default_dtype().shape(&[count as u64, vocabulary as u64]);
         let mut array = array.writer(file).begin_nd().with_context(cannot_write)?;
-        let bar = progress::tokens("computing", tokens.len());
+        let bar = progress::tokens("computing", count);
         while let Some(batch) = rows.next_batch()? {
             array.extend(batch.iter().copied()).with_context(cannot_write)?;
             bar.inc((batch.len() / vocabulary) as u64);

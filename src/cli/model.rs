@@ -1,6 +1,6 @@
 //! The arguments that name a model and say how to run it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
@@ -18,10 +18,7 @@ pub struct Source {
 impl Source {
     /// Opens the model's headers, downloading it first if it is a hub id that is not cached.
     pub fn open(&self) -> Result<ModelFile> {
-        let path = &self.model;
-        #[cfg(feature = "hub")]
-        let path = tensorweld::hub::resolve(path, progress::downloads())?;
-        Ok(ModelFile::open(path)?)
+        Ok(ModelFile::open(local(&self.model)?)?)
     }
 
     /// Describes the model. Of a hub id that is not cached, only the headers are downloaded.
@@ -31,6 +28,14 @@ impl Source {
         #[cfg(not(feature = "hub"))]
         Ok(self.open()?.info(options)?)
     }
+}
+
+/// The path of a model, which is downloaded first if it is a hub id that is not cached.
+fn local(model: &Path) -> Result<PathBuf> {
+    #[cfg(feature = "hub")]
+    return Ok(tensorweld::hub::resolve(model, progress::downloads())?);
+    #[cfg(not(feature = "hub"))]
+    Ok(model.to_owned())
 }
 
 #[derive(Args)]
@@ -58,7 +63,7 @@ pub struct ModelArgs {
     /// Most tokens in one step [default: 512]
     #[arg(long, value_name = "N")]
     batch: Option<usize>,
-    /// Type of the attention cache: f16 or f32
+    /// Type of the attention cache: f16, f32, int8 or int4
     #[arg(long, value_name = "TYPE", default_value_t)]
     kv_dtype: KvDtype,
     /// auto rounds activations to int8 in front of quantised weights; f32 never does
@@ -70,9 +75,21 @@ pub struct ModelArgs {
     /// A Jinja file that replaces the model's chat template
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
-    /// Decode one token at a time, which is all that this version does
+    /// Decode one token at a time; the reply is the same
     #[arg(long)]
     no_drafts: bool,
+    /// A smaller model with the same tokenizer, to draft with
+    #[arg(long, value_name = "MODEL")]
+    drafter: Option<PathBuf>,
+    /// Share of the time that replies have to themselves while another request's prompt is read [default: 0.25]
+    #[arg(long, value_name = "SHARE")]
+    decode_share: Option<f64>,
+    /// Keep cached prefixes in this folder when they are evicted and at exit, and reuse them after a restart
+    #[arg(long, value_name = "DIR")]
+    spill_dir: Option<PathBuf>,
+    /// Most GiB in that folder [default: 16]
+    #[arg(long, value_name = "GIB", requires = "spill_dir", value_parser = gibibytes)]
+    spill_gib: Option<u64>,
 }
 
 fn share(text: &str) -> Result<f64> {
@@ -87,8 +104,13 @@ fn size(text: &str) -> Result<u64> {
     text.trim().parse().map(|ByteSize(bytes)| bytes).ok().context("expected a size such as 24GB, 20GiB or 500MB")
 }
 
+fn gibibytes(text: &str) -> Result<u64> {
+    let count = text.trim().parse().ok().filter(|count: &f64| count.is_finite() && *count > 0.0);
+    Ok((count.context("expected a number above zero")? * f64::from(1 << 30)) as u64)
+}
+
 impl ModelArgs {
-    pub fn options(&self) -> LoadOptions {
+    pub fn options(&self) -> Result<LoadOptions> {
         let mut options = LoadOptions::default();
         options.devices = self.device.clone();
         options.split = self.split.clone();
@@ -100,7 +122,12 @@ impl ModelArgs {
         options.kv_dtype = self.kv_dtype;
         options.activations = self.activations;
         options.instruction_set = self.instruction_set;
-        options
+        options.no_drafts = self.no_drafts;
+        options.drafter = self.drafter.as_deref().filter(|_| !self.no_drafts).map(local).transpose()?;
+        options.decode_share = self.decode_share;
+        options.spill_dir = self.spill_dir.clone();
+        options.spill_bytes = self.spill_gib;
+        Ok(options)
     }
 
     /// Opens the model's headers, with the replacement template if there is one.
@@ -117,7 +144,10 @@ impl ModelArgs {
         Ok(file)
     }
 
-    pub fn load(&self, file: ModelFile) -> Result<Model> {
-        Ok(file.load_with_progress(&self.options(), progress::loading())?)
+    /// Loads the model, with what the command itself has to `settle` about the options.
+    pub fn load(&self, file: ModelFile, settle: impl FnOnce(&mut LoadOptions)) -> Result<Model> {
+        let mut options = self.options()?;
+        settle(&mut options);
+        Ok(file.load_with_progress(&options, progress::loading())?)
     }
 }

@@ -74,7 +74,7 @@ impl Run {
             try_template(&file, &chat)?;
         }
 
-        let model = self.model.load(file)?;
+        let model = self.model.load(file, |_| {})?;
         let mut responder = Responder { model, options, json: self.json, interrupt: Interrupt::install()? };
         let Some(text) = text else { return chat::converse(&mut responder, chat) };
         chat.messages.push(Message::user(&text));

@@ -108,7 +108,9 @@ fn info_places_a_model_on_devices_of_stated_sizes() {
     let shares = sized["placement"].as_array().unwrap();
     let column = |field: &str| shares.iter().map(|share| share[field].to_string()).collect::<Vec<_>>().join(" ");
     assert_eq!(column("device"), r#""cuda:0" "cuda:1" "cpu""#);
-    assert_eq!([column("first_layer"), column("layers"), column("expert_layers")], ["0 3 0", "3 1 0", "0 0 3"]);
+    assert_eq!([column("first_layer"), column("layers"), column("expert_layers")], ["0 3 0", "3 1 0", "0 0 4"]);
+    // The draft block has experts too, and a latent for each token.
+    assert_eq!(sized["draft_cache_bytes_per_token"], 2 * 80);
     assert!(column("limit_bytes").starts_with("40000000 10737418 "));
     assert!(shares.iter().all(|share| share["full_memory_bytes"].as_u64() <= share["limit_bytes"].as_u64()));
     // In halves: four latents of 64 + 16, and three indexer keys of 32.
@@ -137,4 +139,35 @@ fn a_plan_for_several_devices_shows_each_transfer() {
     let cut = steps.iter().position(|step| step["op"] == "send").unwrap();
     assert_eq!(steps[cut + 1]["op"], "receive");
     assert!(steps.iter().enumerate().all(|(at, step)| step["device"] == usize::from(at > cut)));
+}
+
+#[test]
+fn logits_with_mtp_are_the_draft_blocks() {
+    let (scratch, name) = (Scratch::new(), "glm-dsa.gguf");
+    let logits = |name: &str| {
+        let logits = tensorweld("logits", fixture(name)).option("--tokens", fixture(name).with_extension("tokens"));
+        logits.option("--out", scratch.path("out.npy")).flags("--mtp --activations f32 --kv-dtype f32")
+    };
+    logits(name).succeeds();
+    let (got, want) = (read_rows(&scratch.path("out.npy")), read_rows(&fixture(name).with_extension("mtp.npy")));
+    assert_eq!(got.len(), want.len());
+    assert!(got.concat().iter().zip(want.concat()).all(|(got, want)| (got - want).abs() < 1e-3));
+    logits(LLAMA).fails(&["no draft block"]);
+}
+
+#[test]
+fn a_drafter_changes_no_token_and_must_share_the_tokenizer() {
+    let run =
+        |flags| tensorweld("run", fixture(LLAMA)).flags("--raw -p Hello -n 80 --ignore-eos --seed 3").flags(flags);
+    let (plain, drafted) = (run("--no-drafts").json(), run("").option("--drafter", fixture(LLAMA)).json());
+    assert!(drafted["tokens"] == plain["tokens"] && plain["drafted"] == 0 && drafted["accepted"].as_u64() > Some(0));
+
+    let scratch = Scratch::new();
+    let mut other = std::fs::read(fixture(LLAMA)).unwrap();
+    let at = other.windows(18).position(|bytes| bytes == b"\x01\0\0\0\0\0\0\0!\x01\0\0\0\0\0\0\0\"").unwrap();
+    other.swap(at + 8, at + 17);
+    run("")
+        .option("--drafter", scratch.file("other.gguf", other))
+        .fails(&["other.gguf cannot draft", "differ at id 0"]);
+    run("--decode-share 1").fails(&["decode share", "below 1"]);
 }

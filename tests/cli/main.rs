@@ -8,4 +8,5 @@ mod gpu;
 mod hub;
 mod refusals;
 mod run;
+mod spill;
 mod support;

@@ -4,26 +4,25 @@ use crate::Tokenizer;
 
 /// Decodes a stream of tokens into whole characters, holding back a character that is split across tokens. Bytes that
 /// are not UTF-8 become U+FFFD, exactly as if the whole stream had been decoded at once.
-pub struct Decoder<'t> {
-    tokenizer: &'t Tokenizer,
+pub struct Decoder {
     pending: Vec<u8>,
     drop_space: bool,
 }
 
-impl<'t> Decoder<'t> {
+impl Decoder {
     /// For tokens that begin a text of their own, as a chat reply does.
-    pub fn starting(tokenizer: &'t Tokenizer) -> Self {
-        Self { tokenizer, pending: Vec::new(), drop_space: tokenizer.pads_first_word() }
+    pub fn starting(tokenizer: &Tokenizer) -> Self {
+        Self { pending: Vec::new(), drop_space: tokenizer.pads_first_word() }
     }
 
     /// For tokens that continue a text, where a leading space is real.
-    pub fn continuing(tokenizer: &'t Tokenizer) -> Self {
-        Self { tokenizer, pending: Vec::new(), drop_space: false }
+    pub fn continuing() -> Self {
+        Self { pending: Vec::new(), drop_space: false }
     }
 
     /// The text that this token completes, which may be none.
-    pub fn push(&mut self, id: u32) -> String {
-        self.pending.extend(self.tokenizer.bytes(id));
+    pub fn push(&mut self, tokenizer: &Tokenizer, id: u32) -> String {
+        self.pending.extend(tokenizer.bytes(id));
         if !self.pending.is_empty() && std::mem::take(&mut self.drop_space) && self.pending[0] == b' ' {
             self.pending.remove(0);
         }

@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 use tensorweld_formats::{Checkpoint, Container, read_text};
 
 use crate::tokenizer::{CONFIG, read_optional};
-use crate::{Chat, Error, Result, Role, Tokenizer, reasoning};
+use crate::{Chat, Error, Message, Result, Role, Tokenizer, reasoning};
 
 /// A compiled Jinja chat template, which renders as it does in `transformers`.
 #[derive(Debug)]
@@ -28,6 +28,9 @@ pub struct ChatPrompt {
     pub tokens: Vec<u32>,
     /// The template has opened `<think>`, so the reply begins with reasoning.
     pub opens_reasoning: bool,
+    /// Where other prompts are likely to part from this one, in tokens: after the instructions that open it, and after
+    /// its last message.
+    pub boundaries: [usize; 2],
 }
 
 impl ChatTemplate {
@@ -85,7 +88,21 @@ impl ChatTemplate {
             text = self.render(&variables)?;
         }
         let tokens = tokenizer.encode_shielded(&text, Some(shield))?;
-        Ok(ChatPrompt { tokens, opens_reasoning: reasoning::is_opened_by(&text) })
+
+        // A template that refuses either of these variants only loses a chance of reuse.
+        let mut variant = |name: &str, value| {
+            variables.insert(name.into(), value);
+            self.render(&variables).unwrap_or_default()
+        };
+        let unprompted = variant("add_generation_prompt", false.into());
+        let header = text.strip_prefix(&unprompted).filter(|_| !unprompted.is_empty()).unwrap_or_default();
+        let messages_end = tokens.len().saturating_sub(tokenizer.encode(header)?.len());
+        messages.truncate(messages.iter().take_while(|message| message.role == Role::System).count());
+        messages.push(Message::user(""));
+        let opening = tokenizer.encode(&variant("messages", json!(messages)))?;
+        let instructions_end = opening.iter().zip(&tokens).take_while(|(a, b)| a == b).count().min(messages_end);
+        let boundaries = [instructions_end, messages_end];
+        Ok(ChatPrompt { tokens, opens_reasoning: reasoning::is_opened_by(&text), boundaries })
     }
 }
 

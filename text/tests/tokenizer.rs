@@ -40,8 +40,8 @@ fn id(tokenizer: &Tokenizer, text: &str) -> u32 {
     ids[0]
 }
 
-fn decode(mut decoder: Decoder, ids: &[u32]) -> String {
-    ids.iter().map(|&id| decoder.push(id)).collect::<String>() + &decoder.finish()
+fn decode(tokenizer: &Tokenizer, mut decoder: Decoder, ids: &[u32]) -> String {
+    ids.iter().map(|&id| decoder.push(tokenizer, id)).collect::<String>() + &decoder.finish()
 }
 
 #[test]
@@ -111,7 +111,7 @@ fn decoding_gives_the_text_back() {
         (folder(json("sentencepiece.json"), &[]), "/sentencepiece"),
     ] {
         for (text, ids) in cases(pointer).iter().filter(|(text, _)| !text.contains("<|")) {
-            assert_eq!(&decode(Decoder::starting(&tokenizer), ids), text);
+            assert_eq!(&decode(&tokenizer, Decoder::starting(&tokenizer), ids), text);
         }
     }
 }
@@ -119,7 +119,7 @@ fn decoding_gives_the_text_back() {
 #[test]
 fn a_continuation_keeps_its_first_space() {
     let tokenizer = gguf(sentencepiece());
-    assert_eq!(decode(Decoder::continuing(&tokenizer), &tokenizer.encode("trees").unwrap()), " trees");
+    assert_eq!(decode(&tokenizer, Decoder::continuing(), &tokenizer.encode("trees").unwrap()), " trees");
 }
 
 #[test]
@@ -128,7 +128,7 @@ fn special_tokens_padding_and_unknown_ids_decode_to_nothing() {
     let mut ids = tokenizer.encode("<|im_start|><think>a</think><|im_end|>").unwrap();
     let padding = id(&tokenizer, "</think>") + 1;
     ids.extend([padding, padding + 1, u32::MAX]);
-    assert_eq!(decode(Decoder::continuing(&tokenizer), &ids), "<think>a</think>");
+    assert_eq!(decode(&tokenizer, Decoder::continuing(), &ids), "<think>a</think>");
 }
 
 #[test]
@@ -138,10 +138,13 @@ fn a_stream_of_any_bytes_decodes_as_the_whole_would() {
     proptest!(|(bytes in prop::collection::vec(bytes, 0..12))| {
         // The byte tokens follow the three special ones.
         let ids: Vec<u32> = bytes.iter().map(|&byte| u32::from(byte) + 3).collect();
-        prop_assert_eq!(decode(Decoder::continuing(&tokenizer), &ids), String::from_utf8_lossy(&bytes));
+        prop_assert_eq!(decode(&tokenizer, Decoder::continuing(), &ids), String::from_utf8_lossy(&bytes));
     });
-    let mut decoder = Decoder::continuing(&tokenizer);
-    assert_eq!("盆".bytes().map(|byte| decoder.push(u32::from(byte) + 3)).collect::<Vec<_>>(), ["", "", "盆"]);
+    let mut decoder = Decoder::continuing();
+    assert_eq!(
+        "盆".bytes().map(|byte| decoder.push(&tokenizer, u32::from(byte) + 3)).collect::<Vec<_>>(),
+        ["", "", "盆"]
+    );
 }
 
 #[test]

@@ -8,13 +8,15 @@ use std::ops::Range;
 
 use half::f16;
 use tensorweld_graph::{PAGE_TOKENS, Reduction, Segment, State, Type};
+use tensorweld_ops as ops;
 
+use super::coded::head_rows;
 use super::kernel::{Kernel, Launch};
 use super::math::{self, fold_lanes, load_partial};
 use super::shared::{Grid, carve};
 use super::simd::{LANES, Lanes, Simd};
 use super::tile::{self, Element, PANELS, TileRow, ZERO_ROW};
-use crate::host::{HeadLayout, StateView, TILE};
+use crate::host::{Coded, HeadLayout, StateView, TILE};
 
 /// The most queries that pass over a page together.
 const MOST_QUERIES: usize = 96;
@@ -84,27 +86,26 @@ impl<S: Simd, E: Cached> Kernel for Append<S, E> {
     fn run(&self, launch: Launch<'_, '_>) {
         let Launch { pool, batch, inputs, state, .. } = launch;
         let (mut cache, HeadLayout { key_width, value_width }) = (state.expect("append has state"), self.layout);
+        let coded = cache.coded();
+        let head_bytes = coded.map_or(self.layout.rows() * size_of::<TileRow<E>>(), Coded::bytes);
         for segment in batch.segments() {
             let positions = segment.positions();
             for (nth, &page) in batch.pages(segment).iter().enumerate().skip(positions.start / PAGE_TOKENS) {
                 let within = positions.start.max(nth * PAGE_TOKENS)..positions.end.min((nth + 1) * PAGE_TOKENS);
                 let heads_per_task = if within.len() < LANES { self.heads } else { 1 };
-                pool.for_chunks(
-                    cache.part_mut(page as usize),
-                    heads_per_task * self.layout.rows(),
-                    |task, heads, _| {
-                        for (head, page) in (task * heads_per_task..).zip(heads.chunks_mut(self.layout.rows())) {
-                            for position in within.clone() {
-                                let at = (segment.tokens.start + position - positions.start) * self.heads + head;
-                                let (key, value) = (
-                                    &inputs[1][at * key_width..][..key_width],
-                                    &inputs[inputs.len() - 1][at * value_width..][..value_width],
-                                );
-                                self.write(page, position % PAGE_TOKENS, key, value);
+                pool.for_chunks(cache.part_mut(page as usize), heads_per_task * head_bytes, |task, heads, _| {
+                    for (head, page) in (task * heads_per_task..).zip(heads.chunks_mut(head_bytes)) {
+                        for position in within.clone() {
+                            let at = (segment.tokens.start + position - positions.start) * self.heads + head;
+                            let key = &inputs[1][at * key_width..][..key_width];
+                            let value = &inputs[inputs.len() - 1][at * value_width..][..value_width];
+                            match coded {
+                                Some(coded) => coded.write(page, position % PAGE_TOKENS, key, value),
+                                None => self.write(bytemuck::cast_slice_mut(page), position % PAGE_TOKENS, key, value),
                             }
                         }
-                    },
-                );
+                    }
+                });
             }
         }
     }
@@ -113,6 +114,7 @@ impl<S: Simd, E: Cached> Kernel for Append<S, E> {
 pub(super) struct Attend<S, E> {
     s: S,
     scale: f32,
+    skips_first: bool,
     heads: usize,
     kv_heads: usize,
     layout: HeadLayout,
@@ -131,10 +133,10 @@ struct Task<'a> {
 }
 
 impl<S: Simd, E: Cached> Attend<S, E> {
-    pub fn new(s: S, scale: f32, operands: &[Type]) -> Self {
+    pub fn new(s: S, &ops::Attend { scale, skips_first }: &ops::Attend, operands: &[Type]) -> Self {
         let ([_, heads, key_width], [_, kv_heads, width]) = (operands[0].shape.padded(), operands[1].shape.padded());
         let layout = HeadLayout { key_width, value_width: width - key_width };
-        Self { s, scale, heads, kv_heads, layout, cache: PhantomData }
+        Self { s, scale, skips_first, heads, kv_heads, layout, cache: PhantomData }
     }
 
     #[allow(unsafe_code)]
@@ -163,13 +165,13 @@ impl<S: Simd, E: Cached> Attend<S, E> {
                 .zip(&queries[row_of(query) * key_width..])
                 .for_each(|(scaled, q)| *scaled = q * self.scale);
         }
+        let widened = carve(&mut scratch, self.layout.rows());
         totals.fill(ZERO_ROW);
         normalisers.fill([f32::NEG_INFINITY, 0.0]);
 
         let end = keys_seen(task.queries.end - 1);
         for (first_key, &page) in (0..end).step_by(PAGE_TOKENS).zip(task.pages) {
-            let head =
-                &cache.part::<TileRow<E>>(page as usize)[task.kv_head * self.layout.rows()..][..self.layout.rows()];
+            let head = head_rows::<S, E>(s, cache, self.layout, [page as usize, task.kv_head], widened);
             let (keys, values) = head.split_at(key_width);
             // Queries of earlier tokens see nothing in this page.
             let first = task.queries.clone().take_while(|&query| keys_seen(query) <= first_key).count();
@@ -179,6 +181,9 @@ impl<S: Simd, E: Cached> Attend<S, E> {
             tile::multiply(s, keys, &scaled[first * key_width..], key_width, weights);
             for (query, scores) in (task.queries.start + first..).zip(weights.iter_mut()) {
                 scores.as_flattened_mut()[PAGE_TOKENS.min(keys_seen(query) - first_key)..].fill(f32::NEG_INFINITY);
+                if self.skips_first && first_key == 0 && keys_seen(query) > 1 {
+                    scores[0][0] = f32::NEG_INFINITY;
+                }
             }
             softmax(s, weights, &mut normalisers[first..], factors);
             for (values, totals) in values.chunks(PAGE_TOKENS).zip(totals.chunks_mut(count)) {
@@ -246,11 +251,13 @@ fn fold<S: Simd>(s: S, totals: &mut [TileRow], partial: &[TileRow], factors: &[[
 
 impl<S: Simd, E: Cached> Kernel for Attend<S, E> {
     fn describe(&self) -> String {
-        format!("paged flash attention, {} bytes per cached value", size_of::<E>())
+        "paged flash attention".to_owned()
     }
 
     fn scratch_words(&self) -> usize {
-        MOST_QUERIES * (self.layout.key_width + (2 + self.layout.value_tiles()) * TILE + 4) + 3 * LANES
+        MOST_QUERIES * (self.layout.key_width + (2 + self.layout.value_tiles()) * TILE + 4)
+            + 3 * LANES
+            + self.layout.rows() * TILE
     }
 
     fn run(&self, launch: Launch<'_, '_>) {

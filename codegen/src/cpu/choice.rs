@@ -7,11 +7,12 @@ use std::sync::{Mutex, PoisonError};
 use tensorweld_graph::{PAGE_TOKENS, Type};
 use tensorweld_ops::{ChooseKeys, score_order};
 
+use super::coded::head_rows;
 use super::kernel::{Kernel, Launch};
 use super::shared::carve;
 use super::simd::{LANES, Simd};
 use super::tile::{self, Element, TileRow, ZERO_ROW};
-use crate::host::{StateView, TILE};
+use crate::host::{HeadLayout, StateView, TILE};
 
 /// The best `k` of a stream of scores, in room for twice as many. The order in which they come makes no difference.
 struct Best<'a> {
@@ -118,9 +119,11 @@ impl<S: Simd, E: Element> Indexer<S, E> {
         mut offer: impl FnMut(&[f32], usize),
     ) {
         let (s, affinities) = (self.s, carve::<TileRow>(&mut scratch, self.heads));
+        let (layout, widened) = (HeadLayout { key_width: self.width, value_width: 0 }, carve(&mut scratch, self.width));
         for nth in pages {
             affinities.fill(ZERO_ROW);
-            tile::multiply::<S, E>(s, cache.part(search.pages[nth] as usize), search.queries, self.width, affinities);
+            let keys = head_rows::<S, E>(s, cache, layout, [search.pages[nth] as usize, 0], widened);
+            tile::multiply(s, keys, search.queries, self.width, affinities);
             let (mut scores, affinities) = (ZERO_ROW, &*affinities);
             s.enter(
                 #[inline(always)]
@@ -141,11 +144,11 @@ impl<S: Simd, E: Element> Indexer<S, E> {
 
 impl<S: Simd, E: Element> Kernel for Indexer<S, E> {
     fn describe(&self) -> String {
-        format!("streaming choice of {} keys, {} bytes per cached value", self.k, size_of::<E>())
+        format!("streaming choice of {} keys", self.k)
     }
 
     fn scratch_words(&self) -> usize {
-        self.heads * TILE + 4 * self.k + LANES
+        (self.heads + self.width) * TILE + 4 * self.k + LANES
     }
 
     fn run(&self, launch: Launch<'_, '_>) {

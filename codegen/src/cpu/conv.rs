@@ -75,7 +75,9 @@ impl<S: Simd> Conv<S> {
                 self.accumulate(row_of(1, tap), x, y);
             }
         }
-        for (position, row) in segment.positions().zip(segment.tokens.clone()).rev().take(kept) {
+        for (position, row) in
+            segment.positions().zip(segment.tokens.clone()).rev().take(self.length - 1 + segment.tentative)
+        {
             // SAFETY: as above.
             unsafe { ring.cells(position % kept, strip.clone()) }.copy_from_slice(row_of(0, row));
         }

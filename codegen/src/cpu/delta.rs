@@ -3,16 +3,18 @@
 //! The columns of a head's state never mix, so it is stored and scanned as strips one vector wide, each of which stays in
 //! L1. A sum over the key's elements runs as four interleaved chains, joined as `(0 + 1) + (2 + 3)`.
 
-use tensorweld_graph::Type;
+use tensorweld_graph::{MOST_TENTATIVE, Type};
 use tensorweld_ops::HeadOrder;
 
 use super::kernel::{Kernel, Launch};
-use super::shared::Grid;
+use super::shared::{Grid, carve};
 use super::simd::{LANES, Lanes, Simd};
+use crate::host::log;
 
 const CHAINS: usize = 4;
 /// The tokens that each strip takes in turn, so that their queries and keys stay in cache.
 const TOKENS: usize = 16;
+const _: () = assert!(MOST_TENTATIVE < TOKENS, "a segment with tentative tokens takes one turn");
 
 pub(super) struct Delta<S> {
     s: S,
@@ -21,6 +23,7 @@ pub(super) struct Delta<S> {
     heads: usize,
     key_width: usize,
     value_width: usize,
+    operands: Vec<Type>,
 }
 
 /// One token's operands for one strip of one head.
@@ -38,7 +41,18 @@ impl<S: Simd> Delta<S> {
         let ([_, key_heads, _], [heads, key_width, value_width]) =
             (operands[1].shape.padded(), operands[5].shape.padded());
         let fits = key_width.is_multiple_of(CHAINS) && value_width.is_multiple_of(LANES);
-        fits.then_some(Self { s, order, key_heads, heads, key_width, value_width })
+        fits.then_some(Self { s, order, key_heads, heads, key_width, value_width, operands: operands.to_vec() })
+    }
+
+    fn token<'a>(&self, inputs: &[&'a [f32]], row: usize, head: usize, column: usize) -> Token<'a> {
+        let &[queries, keys, values, decays, betas, _] = inputs else {
+            unreachable!("the type rule takes six operands")
+        };
+        let (at, key_head) = (row * self.heads + head, self.order.key_head(head, self.key_heads, self.heads));
+        let [query, key] = [queries, keys]
+            .map(|x| x[(row * self.key_heads + key_head) * self.key_width..][..self.key_width].as_chunks().0);
+        let value = &values.as_chunks().0[at * (self.value_width / LANES) + column];
+        Token { query, key, value, decay: decays[at], beta: betas[at] }
     }
 
     fn update(&self, strip: &mut [[Lanes; CHAINS]], token: &Token<'_>, output: &mut Lanes) {
@@ -82,37 +96,41 @@ impl<S: Simd> Kernel for Delta<S> {
         format!("delta rule in strips of {LANES} columns")
     }
 
+    fn scratch_words(&self) -> usize {
+        self.key_width * LANES
+    }
+
     #[allow(unsafe_code)]
     fn run(&self, launch: Launch<'_, '_>) {
         let Launch { pool, batch, inputs, outputs, state, .. } = launch;
-        let &[queries, keys, values, decays, betas, _] = inputs else {
-            unreachable!("the type rule takes six operands")
-        };
         let (strips, depth) = (self.value_width / LANES, self.key_width / CHAINS);
-        let (queries, keys, values) = (queries.as_chunks().0, keys.as_chunks().0, values.as_chunks().0);
         let (mut memory, output) = (state.expect("a scan has state"), Grid::new(outputs[0].as_chunks_mut().0, strips));
 
         for segment in batch.segments() {
-            pool.for_chunks(memory.part_mut(segment.slot), strips * depth, |head, memory, _| {
-                let key_head = self.order.key_head(head, self.key_heads, self.heads);
-                for first in segment.tokens.clone().step_by(TOKENS) {
-                    for (column, strip) in memory.chunks_mut(depth).enumerate() {
-                        for row in (first..segment.tokens.end).take(TOKENS) {
-                            let (at, key_at) = (row * self.heads + head, (row * self.key_heads + key_head) * depth);
-                            let (query, key) = (&queries[key_at..][..depth], &keys[key_at..][..depth]);
-                            let token = Token {
-                                query,
-                                key,
-                                value: &values[at * strips + column],
-                                decay: decays[at],
-                                beta: betas[at],
-                            };
+            let ((value, logged), settled) = (memory.value_and_log(segment.slot), segment.settled());
+            let kept = log::operands(logged, &self.operands, inputs);
+            pool.for_chunks(bytemuck::cast_slice_mut(value), strips * depth, |head, value, mut scratch| {
+                let copy = carve(&mut scratch, depth);
+                for first in settled.clone().step_by(TOKENS) {
+                    for (column, strip) in value.chunks_mut(depth).enumerate() {
+                        let take = |strip: &mut _, row| {
                             // SAFETY: each head belongs to one task.
-                            self.update(strip, &token, unsafe { &mut output.cells(at, column..column + 1)[0] });
+                            let output = unsafe { &mut output.cells(row * self.heads + head, column..column + 1)[0] };
+                            self.update(strip, &self.token(inputs, row, head, column), output);
+                        };
+                        for row in (0..segment.replay).filter(|_| first == settled.start) {
+                            self.update(strip, &self.token(&kept, row, head, column), &mut [0.0; LANES]);
+                        }
+                        (first..settled.end).take(TOKENS).for_each(|row| take(strip, row));
+                        if segment.tentative > 0 {
+                            copy.copy_from_slice(strip);
+                            (settled.end..segment.tokens.end).for_each(|row| take(copy, row));
                         }
                     }
                 }
             });
+            drop(kept);
+            log::keep(logged, &self.operands, inputs, segment);
         }
     }
 }

@@ -15,7 +15,7 @@ use super::product::WeightStore;
 use super::shared::Grid;
 use crate::host::{Buffer, Constants, HostState};
 use crate::memory::row_words;
-use crate::{Bounds, CacheType, Executor, Fused, Member, Memory, Parcels, Plan, Result, StateLayout, Work};
+use crate::{Bounds, CacheType, Executor, Fused, Item, Member, Memory, Parcels, Plan, Result, StateLayout, Work};
 
 /// How to run on the CPU.
 #[derive(Debug, Clone, Copy)]
@@ -69,13 +69,15 @@ impl Compiled {
     /// What it takes, unless every token's output is requested. An embedding table stays in the file and is not
     /// counted, nor are mapped experts.
     pub fn memory(&self) -> Memory {
-        let Settings { batch, threads, cache, .. } = self.settings;
-        let state = StateLayout::of(self.fused.states(), cache);
+        let (Settings { batch, threads, cache, .. }, graph) = (self.settings, &self.fused.graph);
+        let state = StateLayout::of(graph, self.fused.states(), cache);
+        let drafts = self.fused.states().filter(|&(id, _)| graph.is_draft_state(id));
         Memory {
             weights: self.store.bytes(),
             working: 4 * (Plan::new(&self.fused, Bounds::prefill(batch)).words + threads * self.scratch_words()),
             slot: state.slot_bytes,
             page: state.page_bytes,
+            draft_page: StateLayout::of(graph, drafts, cache).page_bytes,
             page_extra: 0,
         }
     }
@@ -95,7 +97,7 @@ impl Compiled {
             arena: Buffer::new(4 * usual, "activations")?,
             constants: Constants::evaluate(&fused.graph, checkpoint)?,
             weights: store.fill(&mut pool, progress)?,
-            state: HostState::new(StateLayout::of(fused.states(), settings.cache)),
+            state: HostState::new(StateLayout::of(&fused.graph, fused.states(), settings.cache)),
             states: fused.steps.iter().map(|step| state_of(&step.work)).collect(),
             outputs: vec![0..0; fused.graph.outputs().len()],
             sampler: Sampler::default(),
@@ -134,6 +136,7 @@ impl Cpu {
     /// Only a part of a model has transfers, and needs `parcels`.
     #[allow(unsafe_code)]
     fn run_steps(&mut self, batch: &Batch, leg: usize, mut parcels: Option<&mut Parcels<'_>>) -> Result<()> {
+        let is_wanted = self.fused.phase(leg) == batch.phase;
         let Self { fused: Fused { graph, steps, legs }, pool, constants, weights, state, .. } = self;
         let plan = self.plans.iter().find(|plan| plan.bounds.admits(batch));
         let plan =
@@ -146,7 +149,7 @@ impl Cpu {
         }
 
         let arena = Grid::new(&mut self.arena.view_mut()[..plan.words], plan.words);
-        for at in legs[leg].clone() {
+        for at in legs[leg].clone().filter(|_| is_wanted) {
             let (step, kernel, declaration) = (&steps[at], &self.kernels[at], self.states[at]);
             let rows = batch.rows(step.rows);
             if rows == 0 {
@@ -198,15 +201,29 @@ impl Executor for Cpu {
     }
 
     fn run(&mut self, batch: &Batch) -> Result<()> {
-        self.run_steps(batch, 0, None)
+        (0..self.fused.legs.len()).try_for_each(|leg| self.run_steps(batch, leg, None))
     }
 
     fn output(&mut self, index: usize) -> Result<&[f32]> {
         Ok(&self.arena.view()[self.outputs[index].clone()])
     }
 
-    fn sample(&mut self, draws: &[Draw], tokens: &mut [Option<u32>]) -> Result<()> {
-        self.sampler.sample_rows(&self.arena.view()[self.outputs[0].clone()], draws, tokens);
+    fn sample(&mut self, output: usize, draws: &[Draw], tokens: &mut [Option<u32>]) -> Result<()> {
+        self.sampler.sample_rows(&self.arena.view()[self.outputs[output].clone()], draws, tokens);
         Ok(())
+    }
+
+    fn copy_state(&mut self, from: Item, to: usize) -> Result<()> {
+        self.state.copy(from, to);
+        Ok(())
+    }
+
+    fn read_state(&mut self, item: Item, out: &mut Vec<u8>) -> Result<()> {
+        self.state.read(item, out);
+        Ok(())
+    }
+
+    fn write_state(&mut self, item: Item, bytes: &mut &[u8]) -> Result<()> {
+        self.state.write(item, bytes)
     }
 }

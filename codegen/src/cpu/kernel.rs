@@ -108,7 +108,7 @@ impl<'a> ChooseKernels<'a> {
             Work::Receive | Work::Send => Ok(Arc::new(Transfer)),
             Work::Anchor(id) => match self.cache {
                 CacheType::F16 => self.anchor::<S, f16>(s, *id),
-                CacheType::F32 => self.anchor::<S, f32>(s, *id),
+                CacheType::F32 | CacheType::Int8 | CacheType::Int4 => self.anchor::<S, f32>(s, *id),
             },
         }
     }
@@ -130,7 +130,7 @@ impl<'a> ChooseKernels<'a> {
         } else if op.anchor::<ops::Append>().is_some() {
             Arc::new(Append::<S, E>::new(s, graph.state(id).expect("its type rule demands state")))
         } else if let Some(attend) = op.anchor::<ops::Attend>() {
-            Arc::new(Attend::<S, E>::new(s, attend.scale, &operands))
+            Arc::new(Attend::<S, E>::new(s, attend, &operands))
         } else if let Some(&settings) = op.anchor::<ops::AttendLatents>() {
             self.shared(id, || Latents::<S, E>::new(s, settings, &operands))
         } else if let Some(&ops::ChooseKeys { k }) = op.anchor() {

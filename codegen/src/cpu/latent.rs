@@ -10,6 +10,7 @@ use std::sync::{Mutex, PoisonError};
 use tensorweld_graph::{Batch, PAGE_TOKENS, Type};
 use tensorweld_ops::AttendLatents;
 
+use super::coded::widen_latent;
 use super::kernel::{Kernel, Launch};
 use super::math;
 use super::shared::{Grid, carve};
@@ -98,10 +99,24 @@ impl<S: Simd, E: Element> Latents<S, E> {
         mut scratch: &mut [f32],
     ) {
         let (s, tiles, count) = (self.s, self.width.div_ceil(TILE), CHUNK.min(question.keys() - chunk * CHUNK));
-        let mut latents: [&[TileRow<E>]; CHUNK] = [&[]; CHUNK];
-        for (nth, latent) in (chunk * CHUNK..).zip(&mut latents[..count]) {
+        let places = (chunk * CHUNK..).take(count).map(|nth| {
             let position = question.list.map_or(nth, |list| question.position.min(list[nth] as usize));
-            *latent = &cache.part(question.pages[position / PAGE_TOKENS] as usize)[position % PAGE_TOKENS..];
+            (question.pages[position / PAGE_TOKENS] as usize, position % PAGE_TOKENS)
+        });
+        let mut latents: [&[TileRow<E>]; CHUNK] = [&[]; CHUNK];
+        let decoded: &mut [TileRow] = carve(&mut scratch, CHUNK * tiles);
+        if let Some(coded) = cache.coded() {
+            // They are laid out as pages of floats would be.
+            let start = |nth: usize| nth / PAGE_TOKENS * PAGE_TOKENS * tiles + nth % PAGE_TOKENS;
+            for (nth, (page, token)) in places.enumerate() {
+                widen_latent(s, coded, cache.part(page), token, &mut decoded[start(nth)..]);
+            }
+            let decoded = &*decoded;
+            (0..count).for_each(|nth| {
+                latents[nth] = bytemuck::cast_slice(&decoded[start(nth)..][..(tiles - 1) * PAGE_TOKENS + 1])
+            });
+        } else {
+            latents.iter_mut().zip(places).for_each(|(latent, (page, token))| *latent = &cache.part(page)[token..]);
         }
         let widened: &mut [TileRow] = carve(&mut scratch, WIDENED * tiles);
         let scores: &mut [TileRow] = carve(&mut scratch, count);
@@ -119,6 +134,9 @@ impl<S: Simd, E: Element> Latents<S, E> {
                 lines.for_each(|line| s.prefetch(line.as_ptr()));
             }
             tile::multiply(s, question.queries, widened.as_flattened().as_flattened(), tiles * TILE, scores);
+        }
+        if self.settings.skips_first && chunk == 0 && count > 1 {
+            scores[0] = [[f32::NEG_INFINITY; LANES]; PANELS];
         }
         let (summary, sums) = to.split_at_mut(2);
         exponentiate(s, scores, summary);
@@ -213,11 +231,12 @@ fn exponentiate<S: Simd>(s: S, scores: &mut [TileRow], summary: &mut [TileRow]) 
 
 impl<S: Simd, E: Element> Kernel for Latents<S, E> {
     fn describe(&self) -> String {
-        format!("gathered attention in chunks of {CHUNK}, {} bytes per cached value", size_of::<E>())
+        format!("gathered attention in chunks of {CHUNK}")
     }
 
     fn scratch_words(&self) -> usize {
-        TILE * (self.width + 2 * self.softmax_rows() + WIDENED * self.width.div_ceil(TILE) + 3 * CHUNK) + LANES
+        TILE * (self.width + 2 * self.softmax_rows() + (WIDENED + CHUNK) * self.width.div_ceil(TILE) + 3 * CHUNK)
+            + LANES
     }
 
     fn run(&self, launch: Launch<'_, '_>) {

@@ -2,6 +2,7 @@
 
 mod attention;
 mod choice;
+mod coded;
 mod conv;
 mod delta;
 mod executor;

@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub use program::{Instruction, Program};
-use tensorweld_graph::{Graph, NodeId, Op, Rows, State};
+use tensorweld_graph::{Graph, NodeId, Op, Phase, Rows, State};
 
 /// A lowered graph, and the steps that compute it in order, or one device's part of them.
 #[derive(Debug, Clone)]
@@ -18,14 +18,14 @@ pub struct Fused {
     pub graph: Arc<Graph>,
     /// In a whole model, every node that varies by token is in exactly one step. Shared nodes are computed at load.
     pub steps: Vec<Step>,
-    /// The runs of steps between which other devices work. A whole model has one.
+    /// The runs of steps of one phase, between which other devices may work.
     pub legs: Vec<Range<usize>>,
 }
 
 impl Fused {
-    /// These steps, as one leg.
-    pub fn new(graph: Arc<Graph>, steps: Vec<Step>) -> Self {
-        Self { graph, legs: std::iter::once(0..steps.len()).collect(), steps }
+    /// The phase in which a leg runs.
+    pub fn phase(&self, leg: usize) -> Phase {
+        self.steps[self.legs[leg].start].phase(&self.graph)
     }
 
     /// The state declarations that these steps use.
@@ -51,6 +51,13 @@ pub struct Step {
     pub reads: Vec<NodeId>,
     /// The results that outlive it.
     pub writes: Vec<NodeId>,
+}
+
+impl Step {
+    /// The steps of the model in which it runs.
+    pub fn phase(&self, graph: &Graph) -> Phase {
+        self.writes.iter().chain(&self.reads).map(|&id| graph[id].phase).max().unwrap_or_default()
+    }
 }
 
 /// What a step computes.
@@ -110,7 +117,17 @@ pub struct Product {
 
 /// Groups linears that have one input, attaches their epilogues, and forms row programs from what is left.
 pub fn fuse(graph: Graph) -> Fused {
-    let anchors = products::group_linears(&graph).iter().map(|group| products::anchor_step(&graph, group)).collect();
-    let steps = schedule::form_row_programs(&graph, anchors);
-    Fused::new(graph.into(), steps)
+    let anchors = products::group_linears(&graph).into_iter().map(|group| products::anchor_step(&graph, &group));
+    let (trunk, draft) = anchors.partition(|step| step.phase(&graph) == Phase::Trunk);
+    let mut steps = schedule::form_row_programs(&graph, Phase::Trunk, trunk);
+    steps.extend(schedule::form_row_programs(&graph, Phase::Draft, draft));
+    let mut end = 0;
+    let runs = steps.chunk_by(|a, b| a.phase(&graph) == b.phase(&graph));
+    let legs = runs
+        .map(|run| {
+            end += run.len();
+            end - run.len()..end
+        })
+        .collect();
+    Fused { graph: graph.into(), steps, legs }
 }

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use tensorweld_graph::{Graph, NodeId, Op, Rows};
+use tensorweld_graph::{Graph, NodeId, Op, Phase, Rows};
 
 use super::{Program, Step, Work};
 
-/// Puts a row program in front of each anchor step that needs one.
+/// Puts a row program in front of each anchor step of one phase that needs one.
 ///
 /// Primitives run as late as they can, which keeps their results out of memory. But a program that must run anyway also
 /// prepares the next step's operands if it can, so that queries and keys, say, take one launch and not two.
-pub(super) fn form_row_programs(graph: &Graph, anchors: Vec<Step>) -> Vec<Step> {
+pub(super) fn form_row_programs(graph: &Graph, phase: Phase, anchors: Vec<Step>) -> Vec<Step> {
     let given = |id: NodeId| graph[id].ty.rows == Rows::Shared || matches!(graph[id].op, Op::Input(_));
     let mut schedule = Schedule { graph, done: graph.ids().map(given).collect(), steps: Vec::new() };
     let mut in_anchor_step = vec![false; schedule.done.len()];
@@ -30,7 +30,8 @@ pub(super) fn form_row_programs(graph: &Graph, anchors: Vec<Step>) -> Vec<Step> 
         schedule.push_programs(&nodes);
         schedule.push(step);
     }
-    let outputs: Vec<NodeId> = graph.outputs().iter().map(|(_, id)| *id).collect();
+    let outputs: Vec<NodeId> =
+        graph.outputs().iter().map(|(_, id)| *id).filter(|&id| graph[id].phase == phase).collect();
     schedule.push_programs(&schedule.missing(&outputs));
     schedule.steps
 }

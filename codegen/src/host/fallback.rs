@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use tensorweld_formats::{Bytes, Checkpoint};
 use tensorweld_graph::{
-    Anchor, Batch, Call, DType, Graph, Matrix, NodeId, Op, Operand, Result, StateRef, Type, Weight,
+    Anchor, Batch, Call, DType, Graph, Matrix, NodeId, Op, Operand, Result, Segment, StateKind, StateRef, Type, Weight,
 };
 
-use super::StateView;
+use super::{StateView, log};
 
 /// An anchor node, with the mapped bytes of the weights that it reads packed.
 pub(crate) struct Fallback {
@@ -32,24 +32,44 @@ impl Fallback {
     /// `inputs` and `output` hold the rows of every segment.
     pub fn run(&self, batch: &Batch, inputs: &[&[f32]], mut state: Option<StateView<'_>>, output: &mut [f32]) {
         for segment in batch.segments() {
-            let words = |ty: Type| {
-                let (rows, width) = (segment.rows(ty.rows), if ty.dtype == DType::State { 0 } else { ty.width() });
-                rows.start * width..rows.end * width
-            };
-            let operand = |at: usize| match &self.packed[at] {
-                Some((weight, bytes)) => Operand::Packed(Matrix { weight, bytes }),
-                None if self.types[at].dtype == DType::State => Operand::State,
-                None => Operand::Words(&inputs[at][words(self.types[at])]),
-            };
-            let operands: Vec<Operand> = (0..inputs.len()).map(operand).collect();
-            let output = &mut output[words(self.result)];
-            let mut call = |state: StateRef<'_>| {
-                self.anchor.reference(Call { segment, types: &self.types, operands: &operands, state, output });
-            };
             match &mut state {
-                Some(view) => view.lend(batch, segment, call),
-                None => call(StateRef::None),
+                None => self.call(segment, inputs, StateRef::None, output),
+                Some(view) if view.state.kind == StateKind::Recurrent => self.scan(segment, inputs, view, output),
+                Some(view) => view.lend(batch, segment, |state| self.call(segment, inputs, state, output)),
             }
         }
+    }
+
+    /// Replays the kept tokens and runs the settled ones on the state itself, and the tentative ones on a copy.
+    fn scan(&self, segment: &Segment, inputs: &[&[f32]], view: &mut StateView<'_>, output: &mut [f32]) {
+        let ((value, logged), &Segment { position, replay, .. }) = (view.value_and_log(segment.slot), segment);
+        let part = |tokens, position| Segment { tokens, position, tentative: 0, replay: 0, ..segment.clone() };
+        if replay > 0 {
+            let (inputs, mut unused) =
+                (log::operands(logged, &self.types, inputs), vec![0.0; replay * self.result.width()]);
+            self.call(&part(0..replay, position - replay), &inputs, StateRef::Value(value), &mut unused);
+        }
+        let settled = segment.settled();
+        self.call(&part(settled.clone(), position), inputs, StateRef::Value(value), output);
+        if segment.tentative > 0 {
+            let rest = part(settled.end..segment.tokens.end, position + settled.len());
+            self.call(&rest, inputs, StateRef::Value(&mut value.to_vec()), output);
+            log::keep(logged, &self.types, inputs, segment);
+        }
+    }
+
+    fn call(&self, segment: &Segment, inputs: &[&[f32]], state: StateRef<'_>, output: &mut [f32]) {
+        let words = |ty: Type| {
+            let (rows, width) = (segment.rows(ty.rows), if ty.dtype == DType::State { 0 } else { ty.width() });
+            rows.start * width..rows.end * width
+        };
+        let operand = |at: usize| match &self.packed[at] {
+            Some((weight, bytes)) => Operand::Packed(Matrix { weight, bytes }),
+            None if self.types[at].dtype == DType::State => Operand::State,
+            None => Operand::Words(&inputs[at][words(self.types[at])]),
+        };
+        let (operands, output): (Vec<Operand>, _) =
+            ((0..inputs.len()).map(operand).collect(), &mut output[words(self.result)]);
+        self.anchor.reference(Call { segment, types: &self.types, operands: &operands, state, output });
     }
 }

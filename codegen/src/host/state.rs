@@ -7,67 +7,12 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use half::f16;
-use tensorweld_graph::{Batch, Graph, NodeId, PAGE_TOKENS, RowStore, Segment, State, StateKind, StateRef};
+use tensorweld_graph::{
+    Batch, Graph, MOST_TENTATIVE, NodeId, PAGE_TOKENS, RowStore, Segment, State, StateKind, StateRef,
+};
 
-use super::Buffer;
-use crate::Result;
-
-/// The width of the matrices that the CPU's product kernels work on.
-pub(crate) const TILE: usize = 64;
-const _: () = assert!(TILE == PAGE_TOKENS, "a page of keys is one tile");
-
-/// The element type of paged state.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum CacheType {
-    /// Half precision. Larger values saturate.
-    F16,
-    /// Single precision.
-    F32,
-}
-
-impl CacheType {
-    /// The size of one element.
-    pub fn bytes(self) -> usize {
-        match self {
-            Self::F16 => 2,
-            Self::F32 => 4,
-        }
-    }
-}
-
-/// One head's part of a page, as rows of [`TILE`] elements, so that attention is two ordinary tile products.
-///
-/// First come the keys, transposed: a row per key element, a column per token. Then, for each `TILE` elements of the
-/// value, a row per token.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct HeadLayout {
-    pub key_width: usize,
-    pub value_width: usize,
-}
-
-impl HeadLayout {
-    pub fn of(state: State) -> Option<Self> {
-        let StateKind::Paged { key_width } = state.kind else { return None };
-        let key_width = key_width.min(state.shape.last());
-        Some(Self { key_width, value_width: state.shape.last() - key_width })
-    }
-
-    pub fn value_tiles(self) -> usize {
-        self.value_width.div_ceil(TILE)
-    }
-
-    pub fn rows(self) -> usize {
-        self.key_width + self.value_tiles() * PAGE_TOKENS
-    }
-
-    /// The index of an element of the head's `[key | value]` for a token of the page.
-    fn index(self, token: usize, element: usize) -> usize {
-        match element.checked_sub(self.key_width) {
-            None => element * TILE + token,
-            Some(at) => (self.key_width + at / TILE * PAGE_TOKENS + token) * TILE + at % TILE,
-        }
-    }
-}
+use super::{Buffer, CacheType, Coded, HeadLayout, TILE, log};
+use crate::{Item, Result, take_state};
 
 /// Where each declared state lies in a slot or a page.
 #[derive(Debug, Clone)]
@@ -84,18 +29,21 @@ pub struct StateLayout {
 impl StateLayout {
     /// Lays out the state that a graph declares.
     pub fn new(graph: &Graph, cache: CacheType) -> Self {
-        Self::of(graph.states(), cache)
+        Self::of(graph, graph.states(), cache)
     }
 
-    /// Lays out these declarations.
-    pub fn of(states: impl Iterator<Item = (NodeId, State)>, cache: CacheType) -> Self {
+    /// Lays out these of its declarations.
+    pub fn of(graph: &Graph, states: impl Iterator<Item = (NodeId, State)>, cache: CacheType) -> Self {
         let mut layout = Self { cache, slot_bytes: 0, page_bytes: 0, places: HashMap::new() };
         for (id, state) in states {
             let (width, heads) = (state.shape.width(), state.shape.width() / state.shape.last());
+            let head_bytes =
+                |head: HeadLayout| Coded::of(state, cache).map_or(head.rows() * TILE * cache.bits() / 8, Coded::bytes);
+            let log_words = || graph.users(id).map(|user| log::words(&graph.input_types(user))).sum::<usize>();
             let (end, bytes) = match (HeadLayout::of(state), state.kind) {
-                (Some(head), _) => (&mut layout.page_bytes, heads * head.rows() * TILE * cache.bytes()),
-                (None, StateKind::Recent { rows }) => (&mut layout.slot_bytes, rows * width * 4),
-                (None, _) => (&mut layout.slot_bytes, width * 4),
+                (Some(head), _) => (&mut layout.page_bytes, heads * head_bytes(head)),
+                (None, StateKind::Recent { rows }) => (&mut layout.slot_bytes, (rows + MOST_TENTATIVE) * width * 4),
+                (None, _) => (&mut layout.slot_bytes, (width + log_words()) * 4),
             };
             layout.places.insert(id, (state, *end..*end + bytes));
             *end += bytes.next_multiple_of(64);
@@ -133,6 +81,31 @@ impl HostState {
         }
     }
 
+    /// The slots or the pages, the index among them, and the size of each.
+    fn find(&mut self, item: Item) -> (&mut [Buffer], usize, usize) {
+        match item {
+            Item::Slot(index) => (&mut self.slots, index, self.layout.slot_bytes),
+            Item::Page(index) => (&mut self.pages, index, self.layout.page_bytes),
+        }
+    }
+
+    pub fn copy(&mut self, from: Item, to: usize) {
+        let (buffers, from, _) = self.find(from);
+        let [from, to] = buffers.get_disjoint_mut([from, to]).expect("both are reserved, and they differ");
+        to.view_mut::<u8>().copy_from_slice(from.view());
+    }
+
+    pub fn read(&mut self, item: Item, out: &mut Vec<u8>) {
+        let (buffers, index, size) = self.find(item);
+        out.extend_from_slice(&buffers[index].view()[..size]);
+    }
+
+    pub fn write(&mut self, item: Item, bytes: &mut &[u8]) -> Result<()> {
+        let (buffers, index, size) = self.find(item);
+        buffers[index].view_mut()[..size].copy_from_slice(take_state(bytes, size)?);
+        Ok(())
+    }
+
     /// The storage of one declaration.
     pub fn view(&mut self, declaration: NodeId) -> StateView<'_> {
         let (state, bytes) = self.layout.places[&declaration].clone();
@@ -150,7 +123,7 @@ pub(crate) struct StateView<'a> {
 }
 
 impl StateView<'_> {
-    /// Its part of the page or slot of this index. In recent state, position `p` is row `p mod rows`.
+    /// Its part of the page or slot of this index. In recent state, position `p` is row `p` modulo their number.
     pub fn part<T: bytemuck::Pod>(&self, index: usize) -> &[T] {
         bytemuck::cast_slice(&self.buffers[index].view::<u8>()[self.bytes.clone()])
     }
@@ -159,12 +132,22 @@ impl StateView<'_> {
         bytemuck::cast_slice_mut(&mut self.buffers[index].view_mut::<u8>()[self.bytes.clone()])
     }
 
-    /// Lends one segment's share to a reference.
+    /// How its pages hold codes, if they do.
+    pub fn coded(&self) -> Option<Coded> {
+        Coded::of(self.state, self.cache)
+    }
+
+    /// A slot's recurrent value, and its [log] of tentative tokens.
+    pub fn value_and_log(&mut self, slot: usize) -> (&mut [f32], &mut [f32]) {
+        let width = self.state.shape.width();
+        self.part_mut(slot).split_at_mut(width)
+    }
+
+    /// Lends one segment's share of paged or recent state to a reference.
     pub fn lend(&mut self, batch: &Batch, segment: &Segment, reference: impl FnOnce(StateRef<'_>)) {
-        match (HeadLayout::of(self.state), self.state.kind) {
-            (Some(head), _) => reference(StateRef::Rows(&mut Paged { view: self, head, pages: batch.pages(segment) })),
-            (None, StateKind::Recent { .. }) => reference(StateRef::Rows(&mut Ring(self.part_mut(segment.slot)))),
-            (None, _) => reference(StateRef::Value(self.part_mut(segment.slot))),
+        match HeadLayout::of(self.state) {
+            Some(head) => reference(StateRef::Rows(&mut Paged { view: self, head, pages: batch.pages(segment) })),
+            None => reference(StateRef::Rows(&mut Ring(self.part_mut(segment.slot)))),
         }
     }
 }
@@ -201,19 +184,31 @@ impl RowStore for Paged<'_, '_> {
     fn read(&self, position: usize, row: &mut [f32]) {
         for (element, value) in row.iter_mut().enumerate() {
             let (page, at) = self.locate(position, element);
-            *value = match self.view.cache {
-                CacheType::F16 => self.view.part::<f16>(page)[at].to_f32(),
-                CacheType::F32 => self.view.part::<f32>(page)[at],
+            *value = match (self.view.coded(), self.view.state.shape.last()) {
+                (Some(coded), width) => {
+                    let head = &self.view.part(page)[element / width * coded.bytes()..][..coded.bytes()];
+                    coded.read(head, position % PAGE_TOKENS, element % width)
+                }
+                _ if self.view.cache == CacheType::F16 => self.view.part::<f16>(page)[at].to_f32(),
+                _ => self.view.part::<f32>(page)[at],
             };
         }
     }
 
     fn write(&mut self, position: usize, row: &[f32]) {
+        if let Some(coded) = self.view.coded() {
+            let (heads, (page, _)) = (row.chunks(self.view.state.shape.last()), self.locate(position, 0));
+            for (head, page) in heads.zip(self.view.part_mut(page).chunks_mut(coded.bytes())) {
+                let (key, value) = head.split_at(coded.head.key_width);
+                coded.write(page, position % PAGE_TOKENS, key, value);
+            }
+            return;
+        }
         for (element, &value) in row.iter().enumerate() {
             let (page, at) = self.locate(position, element);
             match self.view.cache {
                 CacheType::F16 => self.view.part_mut(page)[at] = f16::from_f32(value).clamp(f16::MIN, f16::MAX),
-                CacheType::F32 => self.view.part_mut(page)[at] = value,
+                _ => self.view.part_mut(page)[at] = value,
             }
         }
     }

@@ -1,10 +1,12 @@
 //! The passes from graph to graph.
 
 mod lower_weights;
+mod rotate_cache;
 mod share;
 mod validate;
 
 pub use lower_weights::Rounding;
+pub use rotate_cache::rotate_cache;
 use tensorweld_formats::Hadamard;
 use tensorweld_graph::{Graph, Result};
 

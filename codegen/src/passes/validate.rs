@@ -35,6 +35,10 @@ fn check_state(graph: &Graph, id: NodeId) -> Result<()> {
     ensure!(handles <= 1, "{} has {handles} state operands; an anchor may have one", node.name);
 
     let Some(state) = graph.state(id) else { return Ok(()) };
+    // Its log of tentative tokens holds one anchor's operands.
+    let is_alone =
+        || node.ty.dtype != DType::State && graph.state_of(id).is_some_and(|it| graph.users(it).count() == 1);
+    ensure!(state.kind != StateKind::Recurrent || is_alone(), "{} must keep its recurrent state to itself", node.name);
     let suits = match node.op.name() {
         Append::NAME if types.len() == 2 && state.kind == (StateKind::Paged { key_width: 0 }) => true,
         Append::NAME => state.kind == StateKind::Paged { key_width: types[1].shape.last() },

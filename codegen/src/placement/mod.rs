@@ -15,7 +15,7 @@ use crate::{CacheType, Fused, Matrices, StateLayout, Step, Work};
 /// What decides a step's device.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Role {
-    /// Its layer. The embedding counts with the first, and the head is one past the last.
+    /// Its layer. The embedding counts with the first, and the head, with any draft block, is one past the last.
     pub stage: usize,
     /// Whether it multiplies by routed experts.
     pub is_routed: bool,
@@ -47,10 +47,12 @@ pub(crate) fn layer_of(name: &str) -> Option<usize> {
 impl Fused {
     /// Every step but the row programs, which have no place of their own. Stages never descend.
     fn roles(&self) -> impl Iterator<Item = (&Step, Role)> {
-        let head = self.steps.iter().filter_map(|step| layer_of(&step.name)).max().map_or(1, |last| last + 1);
+        let trunk = self.steps.iter().take_while(|step| step.rows != Rows::Outputs);
+        let head = trunk.filter_map(|step| layer_of(&step.name)).max().map_or(1, |last| last + 1);
         let anchors = self.steps.iter().filter(|step| !matches!(step.work, Work::Rows(_)));
         anchors.scan(0, move |stage, step| {
-            *stage = if step.rows == Rows::Outputs { head } else { layer_of(&step.name).unwrap_or(0).max(*stage) };
+            let own = if step.rows == Rows::Outputs { head } else { layer_of(&step.name).unwrap_or(0) };
+            *stage = own.clamp(*stage, head);
             let is_routed =
                 matches!(&step.work, Work::Products(units) if matches!(units[0].matrices, Matrices::Routed { .. }));
             Some((step, Role { stage: *stage, is_routed }))
@@ -64,7 +66,7 @@ impl Fused {
         for (step, role) in self.roles() {
             let inputs = || step.nodes.iter().flat_map(|&id| graph.inputs(id));
             let weights: usize = inputs().filter_map(|id| graph[id].op.weight()).map(Weight::byte_len).sum();
-            let state = StateLayout::of(inputs().filter_map(|id| states.remove_entry(&id)), cache);
+            let state = StateLayout::of(graph, inputs().filter_map(|id| states.remove_entry(&id)), cache);
             stages.resize(role.stage + 1, StageBytes::default());
             let StageBytes { experts, rest } = &mut stages[role.stage];
             *rest = rest.saturating_add(state.page_bytes.saturating_mul(pages)).saturating_add(state.slot_bytes);
@@ -79,7 +81,7 @@ impl Fused {
 /// results are first read. Only floats and indices cross, and no value's arithmetic changes.
 pub fn place(fused: &Fused, devices: usize, device_of: impl Fn(Role) -> usize) -> Result<Placed> {
     if devices == 1 {
-        return Ok(Placed { parts: vec![fused.clone()], route: Route::direct(&fused.graph) });
+        return Ok(Placed { parts: vec![fused.clone()], route: Route::direct(fused) });
     }
     let anchors: Vec<usize> = fused.roles().map(|(_, role)| device_of(role)).collect();
     route::connect(&fused.graph, programs::distribute(fused, &anchors), devices)

@@ -11,11 +11,12 @@ use tensorweld_ops::sampling::Draw;
 
 use super::{Leg, Parcels, Route};
 use crate::host::Buffer;
-use crate::{Bounds, Error, Executor, Result};
+use crate::{Bounds, Error, Executor, Item, Result};
 
 /// An executor that can share a model with others.
 pub trait Member: Executor {
-    /// Runs one of its legs, with the transfers at both ends. A step's legs come in order, with no other step between.
+    /// Runs one of its legs, with the transfers at both ends, unless the batch is of another phase. A step's legs come
+    /// in order, with no other step between.
     fn run_leg(&mut self, batch: &Batch, leg: usize, parcels: &mut Parcels<'_>) -> Result<()>;
 }
 
@@ -87,6 +88,12 @@ impl Pipeline {
         let line = Arc::new(Line { route, stations, failure: OnceLock::new() });
         let lanes = line.stations.iter().map(|_| Lane::new(line.clone(), limit.tokens)).collect::<Result<_>>()?;
         Ok(Self { line, lanes, steps: 0, limit, reserved: (0, 0), output: Vec::new() })
+    }
+
+    /// Waits for every step, and then visits the devices in order.
+    fn with_each(&mut self, mut visit: impl FnMut(&mut dyn Member) -> Result<()>) -> Result<()> {
+        self.finish()?;
+        self.line.stations.iter().try_for_each(|station| visit(&mut *station.lock().member))
     }
 }
 
@@ -194,12 +201,24 @@ impl Executor for Pipeline {
         Ok(&self.output)
     }
 
-    fn sample(&mut self, draws: &[Draw], tokens: &mut [Option<u32>]) -> Result<()> {
+    fn sample(&mut self, output: usize, draws: &[Draw], tokens: &mut [Option<u32>]) -> Result<()> {
         self.line.check()?;
         if draws.is_empty() {
             return Ok(());
         }
-        self.line.stations[self.line.route.outputs[0]].lock().member.sample(draws, tokens)
+        self.line.stations[self.line.route.outputs[output]].lock().member.sample(output, draws, tokens)
+    }
+
+    fn copy_state(&mut self, from: Item, to: usize) -> Result<()> {
+        self.with_each(|member| member.copy_state(from, to))
+    }
+
+    fn read_state(&mut self, item: Item, out: &mut Vec<u8>) -> Result<()> {
+        self.with_each(|member| member.read_state(item, out))
+    }
+
+    fn write_state(&mut self, item: Item, bytes: &mut &[u8]) -> Result<()> {
+        self.with_each(|member| member.write_state(item, bytes))
     }
 
     fn limit(&self) -> Option<Bounds> {

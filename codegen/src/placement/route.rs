@@ -31,14 +31,10 @@ pub struct Route {
 }
 
 impl Route {
-    pub(super) fn direct(graph: &Graph) -> Self {
-        let (legs, outputs) = (vec![Leg { device: 0, index: 0 }], vec![0; graph.outputs().len()]);
+    pub(super) fn direct(fused: &Fused) -> Self {
+        let legs = (0..fused.legs.len()).map(|index| Leg { device: 0, index }).collect();
+        let outputs = vec![0; fused.graph.outputs().len()];
         Self { legs, outputs, places: HashMap::new(), token_words: 0 }
-    }
-
-    /// The host's memory for transfers, when each device works on a step of `tokens` of its own.
-    pub fn host_bytes(&self, tokens: usize) -> usize {
-        4 * self.token_words * tokens * self.legs.iter().filter(|leg| leg.index == 0).count()
     }
 }
 
@@ -59,7 +55,8 @@ impl Parcels<'_> {
 
 /// Cuts steps into legs. A value is sent once, as its leg ends, and each device receives it once, when it needs it.
 pub(super) fn connect(graph: &Arc<Graph>, steps: Vec<(usize, Step)>, devices: usize) -> Result<Placed> {
-    let runs: Vec<&[(usize, Step)]> = steps.chunk_by(|a, b| a.0 == b.0).collect();
+    let runs: Vec<&[(usize, Step)]> =
+        steps.chunk_by(|a, b| a.0 == b.0 && a.1.phase(graph) == b.1.phase(graph)).collect();
     let (mut origins, mut held, mut keepers) = (HashMap::<NodeId, usize>::new(), HashSet::new(), HashMap::new());
     // What each leg sends, with the last leg that receives it.
     let mut sent = vec![BTreeMap::<NodeId, usize>::new(); runs.len()];

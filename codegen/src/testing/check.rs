@@ -3,6 +3,7 @@
 use std::slice::from_ref;
 
 use tensorweld_formats::Format;
+use tensorweld_graph::{Batch, MOST_TENTATIVE, PAGE_TOKENS};
 
 use super::{Case, random_text, run_texts};
 use crate::{CacheType, Executor, Rounding};
@@ -69,6 +70,30 @@ impl Check {
             if !again.iter().map(|x| x.to_bits()).eq(results.iter().map(|x| x.to_bits())) {
                 return Err(format!("{}: bits differ {company}, in steps of {chunks:?}", self.name));
             }
+        }
+        Ok(())
+    }
+
+    /// Whether they also come again when steps end in tentative tokens, of which the last few are wrong and taken back.
+    pub fn rollback(&self, executor: &mut dyn Executor, results: &[f32]) -> Result<(), String> {
+        if self.case.graph.states().next().is_none() {
+            return Ok(());
+        }
+        let (text, width) = (random_text(1, self.tokens), results.len() / self.tokens);
+        let pages: Vec<u32> = (0..(self.tokens + MOST_TENTATIVE).div_ceil(PAGE_TOKENS) as u32).collect();
+        executor.reserve(1, pages.len()).expect("memory for the state");
+        let (mut position, mut replay) = (0, 0);
+        for [right, wrong] in [[0, 15], [3, 2], [0, 0], [1, 0], [15, 0], [7, 8]].into_iter().cycle() {
+            let Some(kept) = text.get(position..=position + right) else { break };
+            let (tokens, mut batch) = ([kept, &random_text(3, wrong)].concat(), Batch::default());
+            batch.push(0, position, &tokens, &pages, tokens.len());
+            batch.speculate(replay, right + wrong);
+            executor.run(&batch).expect("a step within bounds");
+            let got = &executor.output(0).expect("a working device")[..kept.len() * width];
+            if got.iter().zip(&results[position * width..]).any(|(a, b)| a.to_bits() != b.to_bits()) {
+                return Err(format!("{}: bits differ after position {position}, with tentative tokens", self.name));
+            }
+            (position, replay) = (position + kept.len(), right);
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use tensorweld_formats::Format;
 use tensorweld_graph::{Reduction, Value};
 use tensorweld_ops::{AttendLatents, Route, append_keys, append_latents, attend_latents, choose_keys, gated_experts};
 use tensorweld_ops::{
-    HeadOrder, Layers, append, attend, causal_conv, delta_rule, l2_norm, linear, rms_norm, silu, softmax,
+    HeadOrder, Layers, append, attend, attend_from, causal_conv, delta_rule, l2_norm, linear, rms_norm, silu, softmax,
 };
 
 use super::{Check, ROTATED, Tensors, VOCABULARY, rows, set_scales};
@@ -164,11 +164,16 @@ pub fn attention() -> Vec<Check> {
     for [heads, kv_heads, key, value] in
         [[6, 2, 64, 64], [2, 2, 20, 72], [5, 1, 32, 128], [6, 1, 256, 256], [3, 3, 6, 7]]
     {
-        for cache in [CacheType::F16, CacheType::F32] {
+        let coded = match key {
+            20 | 256 => Some(CacheType::Int4),
+            64 | 6 => Some(CacheType::Int8),
+            _ => None,
+        };
+        for cache in [CacheType::F16, CacheType::F32].into_iter().chain(coded) {
             let tensors = Tensors::new(5).rows("q", heads * key).rows("k", kv_heads * key).rows("v", kv_heads * value);
             let case = tensors.build(|s| {
                 let (keys, values) = (rows(s, "k").reshape(&[kv_heads, key]), rows(s, "v").reshape(&[kv_heads, value]));
-                attend(rows(s, "q").reshape(&[heads, key]) * 12.0, append(s, keys, values))
+                attend_from(rows(s, "q").reshape(&[heads, key]) * 12.0, append(s, keys, values), key == 32)
             });
             checks.push(Check { cache, ..Check::new(format!("{heads} heads of {key}, {cache:?}"), case, 135, 1e-5) });
         }
@@ -229,7 +234,12 @@ pub fn sparse_attention() -> Vec<Check> {
             let (probes, weights) = (rows(s, "probe").reshape(&[9, 20]), rows(s, "weights"));
             let chosen = k.map(|k| choose_keys(probes, weights, append_keys(s, rows(s, "key")), k));
             let (queries, history) = (rows(s, "q").reshape(&[heads, width]), append_latents(s, rows(s, "latent")));
-            attend_latents(queries, history, chosen, AttendLatents { scale: 0.7, value_width })
+            attend_latents(
+                queries,
+                history,
+                chosen,
+                AttendLatents { scale: 0.7, value_width, skips_first: k.is_none() },
+            )
         });
         Check { cache, ..Check::new(format!("{heads} heads on latents of {width}, top {k:?}"), case, tokens, 1e-5) }
     };
@@ -237,6 +247,7 @@ pub fn sparse_attention() -> Vec<Check> {
         ([4, 160, 128], Some(16), 140, CacheType::F16),
         ([3, 22, 9], Some(150), 290, CacheType::F32),
         ([66, 72, 64], None, 135, CacheType::F16),
+        ([4, 160, 128], None, 135, CacheType::Int4),
     ];
     shapes.map(check).into()
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use tensorweld_codegen::{Bounds, Plan};
+use tensorweld_codegen::{Bounds, Item, Plan};
 use tensorweld_devices::{Binding, BufferId, Driver, Result, Target};
 use tensorweld_graph::{Batch, Input, NodeId, Op};
 
@@ -24,7 +24,7 @@ impl Growing {
             let buffer = driver.allocate(bytes, purpose)?;
             if let Some(old) = self.0.replace(Binding { buffer, bytes: 0..bytes }) {
                 if keep {
-                    driver.copy(old.buffer, buffer, old.bytes.end)?;
+                    driver.copy(&old, buffer, 0)?;
                 }
                 driver.free(old.buffer);
             }
@@ -51,8 +51,8 @@ impl StepLayout {
 
     fn input(&self, input: Input) -> Range<usize> {
         match input {
-            Input::Tokens => self.tokens.clone(),
-            Input::Coordinates => self.coordinates.clone(),
+            Input::Tokens | Input::DraftTokens => self.tokens.clone(),
+            Input::Coordinates | Input::DraftCoordinates => self.coordinates.clone(),
         }
     }
 }
@@ -63,6 +63,8 @@ pub(super) struct Buffers {
     arena: Vec<BufferId>,
     step: Growing,
     scratch: Growing,
+    /// What copies of state pass through, since wgpu cannot copy within one buffer.
+    relay: Growing,
     state: HashMap<NodeId, Vec<Growing>>,
     /// What the last step's write held.
     staging: Vec<u32>,
@@ -73,8 +75,8 @@ impl Buffers {
     pub fn new(driver: &mut dyn Driver, compiled: &Compiled, weights: Vec<BufferId>) -> Result<Self> {
         let (total, bank) = (compiled.arena_bytes(), compiled.settings.target.buffer_bytes);
         let arena = (0..total).step_by(bank).map(|start| driver.allocate(bank.min(total - start), "activations"));
-        let (arena, [step, scratch]) = (arena.collect::<Result<_>>()?, Default::default());
-        Ok(Self { weights, arena, step, scratch, state: HashMap::new(), staging: Vec::new() })
+        let (arena, [step, scratch, relay]) = (arena.collect::<Result<_>>()?, Default::default());
+        Ok(Self { weights, arena, step, scratch, relay, state: HashMap::new(), staging: Vec::new() })
     }
 
     /// Keeps the state that there is. Whether or not it succeeds, earlier bindings may be void.
@@ -88,6 +90,7 @@ impl Buffers {
                 bank.grow(driver, items * banking.item_bytes, true, purpose)?;
             }
         }
+        self.relay.grow(driver, compiled.state.largest_item(), false, "copies of state")?;
         let (scratch, longest) = (compiled.scratch(), room.pages.min(Room::of_context(compiled.settings).pages));
         self.scratch.grow(driver, scratch.bytes + longest * scratch.page_bytes, false, "scratch")?;
 
@@ -97,6 +100,27 @@ impl Buffers {
         let bytes = StepLayout::new(bounds).coordinates.end + 4 * table::words(bounds.tokens, entries);
         self.staging.reserve((bytes / 4).saturating_sub(self.staging.len()));
         self.step.grow(driver, bytes, false, "page tables")
+    }
+
+    /// Each declaration's part of a slot or a page.
+    pub fn parts<'a>(&'a self, compiled: &'a Compiled, item: Item) -> impl Iterator<Item = Binding> + 'a {
+        let (Item::Slot(index) | Item::Page(index)) = item;
+        let declarations = compiled.state.0.iter().filter(move |(_, it)| it.is_paged == matches!(item, Item::Page(_)));
+        declarations.map(move |(id, declared)| {
+            let (per_bank, size) = (declared.banking.per_bank, declared.banking.item_bytes);
+            let start = index % per_bank * size;
+            Binding { bytes: start..start + size, ..self.state[id][index / per_bank].whole() }
+        })
+    }
+
+    pub fn copy(&self, driver: &mut dyn Driver, compiled: &Compiled, from: Item, to: usize) -> Result<()> {
+        let to = if let Item::Slot(_) = from { Item::Slot(to) } else { Item::Page(to) };
+        for (from, to) in self.parts(compiled, from).zip(self.parts(compiled, to)) {
+            let relay = Binding { bytes: 0..from.bytes.len(), ..self.relay.whole() };
+            driver.copy(&from, relay.buffer, 0)?;
+            driver.copy(&relay, to.buffer, to.bytes.start)?;
+        }
+        Ok(())
     }
 
     /// Sends a batch's inputs and its table.

@@ -5,7 +5,9 @@ mod profile;
 
 use buffers::Buffers;
 pub use profile::Timing;
-use tensorweld_codegen::{Bounds, Constants, Error, Executor, Fused, Member, Parcels, Plan, Result, Work};
+use tensorweld_codegen::{
+    Bounds, Constants, Error, Executor, Fused, Item, Member, Parcels, Plan, Result, Work, take_state,
+};
 use tensorweld_devices::{Binding, Dispatch, Driver, KernelId, MatrixUnit, RecordingId};
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{Batch, NodeId, Rows};
@@ -31,8 +33,10 @@ pub struct Gpu {
     room: Room,
     /// One for each leg of each rung.
     recordings: Vec<RecordingId>,
-    /// With a recording for each rung.
+    /// With a recording for each rung of each output.
     sampling: Option<(Sampler, Vec<RecordingId>)>,
+    /// The most pages that it takes ahead of need.
+    most_pages: usize,
     /// The last step's rung, and its tokens and outputs.
     last: (usize, [u32; 2]),
     output: Vec<f32>,
@@ -61,11 +65,27 @@ impl Gpu {
 
         let first = Room::of_context(compiled.settings);
         let (room, recordings, sampling, last, output) = Default::default();
-        let mut gpu = Self { driver, compiled, kernels, buffers, room, recordings, sampling, last, output };
+        let mut gpu = Self {
+            driver,
+            compiled,
+            kernels,
+            buffers,
+            room,
+            recordings,
+            sampling,
+            most_pages: usize::MAX,
+            last,
+            output,
+        };
         gpu.grow(Room { pages: first.pages.min(FIRST_PAGES), ..first })?;
         gpu.prepare_sampling().map_err(failed)?;
         gpu.driver.finish().map_err(failed)?;
         Ok(gpu)
+    }
+
+    /// Keeps the cache from growing past this many pages before they are asked for.
+    pub fn within(self, most_pages: usize) -> Self {
+        Self { most_pages, ..self }
     }
 
     /// The steps that it runs.
@@ -75,11 +95,15 @@ impl Gpu {
 
     /// The arena never moves, so these recordings last.
     fn prepare_sampling(&mut self) -> tensorweld_devices::Result<()> {
-        let Some((logits, kernels)) = self.compiled.sampling else { return Ok(()) };
-        let (driver, vocabulary) = (&mut *self.driver, self.compiled.fused.graph[logits].ty.width());
+        let Some((logits, kernels)) = &self.compiled.sampling else { return Ok(()) };
+        let (driver, vocabulary) = (&mut *self.driver, self.compiled.fused.graph[logits[0]].ty.width());
         let sampler = Sampler::new(driver, vocabulary, kernels.map(|kernel| self.kernels[kernel]))?;
-        let record = |rung: &Rung| sampler.record(driver, self.buffers.value(&self.compiled, &rung.plan, logits));
-        let recordings = self.compiled.rungs.iter().map(record).collect::<tensorweld_devices::Result<_>>()?;
+        let mut recordings = Vec::new();
+        for &id in logits {
+            for Rung { plan, .. } in &self.compiled.rungs {
+                recordings.push(sampler.record(driver, self.buffers.value(&self.compiled, plan, id))?);
+            }
+        }
         self.sampling = Some((sampler, recordings));
         Ok(())
     }
@@ -200,6 +224,9 @@ impl Member for Gpu {
         if leg == 0 {
             self.begin(batch)?;
         }
+        if self.compiled.fused.phase(leg) != batch.phase {
+            return Ok(());
+        }
         let (legs, (rung, rows)) = (&self.compiled.fused.legs, self.last);
         let (steps, recording) = (legs[leg].clone(), self.recordings[rung * legs.len() + leg]);
         self.transfer(steps.start, false, parcels).map_err(failed)?;
@@ -215,7 +242,7 @@ impl Executor for Gpu {
             return Ok(());
         }
         // Growing copies the cache, so it takes half as much again, up to what these sequences can ever fill.
-        let most = needed.slots * Room::of_context(self.compiled.settings).pages;
+        let most = self.most_pages.min(needed.slots * Room::of_context(self.compiled.settings).pages);
         let ample = Room { pages: (self.room.pages * 3 / 2).min(most).max(needed.pages), ..needed };
         if pages > self.room.pages && ample != needed && self.compiled.state.holds(ample) && self.grow(ample).is_ok() {
             return Ok(());
@@ -225,7 +252,9 @@ impl Executor for Gpu {
 
     fn run(&mut self, batch: &Batch) -> Result<()> {
         self.begin(batch)?;
-        self.driver.run(self.recordings[self.last.0], self.last.1).map_err(failed)
+        let (fused, (rung, rows)) = (&self.compiled.fused, self.last);
+        let mut legs = (0..fused.legs.len()).filter(|&leg| fused.phase(leg) == batch.phase);
+        legs.try_for_each(|leg| self.driver.run(self.recordings[rung * fused.legs.len() + leg], rows)).map_err(failed)
     }
 
     fn finish(&mut self) -> Result<()> {
@@ -244,12 +273,34 @@ impl Executor for Gpu {
         Ok(&self.output)
     }
 
-    fn sample(&mut self, draws: &[Draw], tokens: &mut [Option<u32>]) -> Result<()> {
+    fn sample(&mut self, output: usize, draws: &[Draw], tokens: &mut [Option<u32>]) -> Result<()> {
         let (rung, [_, outputs]) = self.last;
         let sampling = self.sampling.as_mut().filter(|_| draws.len() == outputs as usize);
         let (sampler, recordings) = sampling
             .ok_or_else(|| tensorweld_graph::Error(format!("the step has no logits for {} draws", draws.len())))?;
-        sampler.sample(&mut *self.driver, recordings[rung], draws, tokens).map_err(failed)
+        sampler
+            .sample(&mut *self.driver, recordings[output * self.compiled.rungs.len() + rung], draws, tokens)
+            .map_err(failed)
+    }
+
+    fn copy_state(&mut self, from: Item, to: usize) -> Result<()> {
+        self.buffers.copy(&mut *self.driver, &self.compiled, from, to).map_err(failed)
+    }
+
+    fn read_state(&mut self, item: Item, out: &mut Vec<u8>) -> Result<()> {
+        for part in self.buffers.parts(&self.compiled, item) {
+            let start = out.len();
+            out.resize(start + part.bytes.len(), 0);
+            self.driver.read(&part, &mut out[start..]).map_err(failed)?;
+        }
+        Ok(())
+    }
+
+    fn write_state(&mut self, item: Item, bytes: &mut &[u8]) -> Result<()> {
+        for part in self.buffers.parts(&self.compiled, item) {
+            self.driver.write(part.buffer, part.bytes.start, take_state(bytes, part.bytes.len())?).map_err(failed)?;
+        }
+        Ok(())
     }
 
     fn limit(&self) -> Option<Bounds> {

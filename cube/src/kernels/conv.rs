@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 use tensorweld_devices::Access;
-use tensorweld_graph::Rows;
+use tensorweld_graph::{MOST_TENTATIVE, Rows};
 
 use super::banks::{Banking, Banks};
 use super::table::Table;
@@ -41,7 +41,7 @@ impl Kernel for Conv {
     }
 }
 
-/// Position `p` is row `p mod kept` of the history. A segment's first token does all the work that touches it.
+/// Position `p` is row `p mod ring` of the history. A segment's first token does all the work that touches it.
 #[cube]
 fn conv(
     table: &Table,
@@ -58,6 +58,7 @@ fn conv(
     }
     let (before, remaining, position, slot) =
         (table.before(row), table.remaining(row), table.position(row), table.slot(row));
+    let ring = comptime![kept + MOST_TENTATIVE];
     let count = select(before == 0, remaining.min(kept), select(before < kept, 0usize, 1usize));
     for nth in 0..count {
         let mut sum = 0.0f32;
@@ -68,15 +69,15 @@ fn conv(
             if before + nth >= age {
                 value = x[(row + nth - age) * channels + channel];
             } else if position + nth >= age {
-                value = history.read(slot, (position + nth - age) % kept * channels + channel);
+                value = history.read(slot, (position + nth - age) % ring * channels + channel);
             }
             sum = fma(value, taps[tap * channels + channel], sum);
         }
         y[(row + nth) * channels + channel] = sum;
     }
     if before == 0 {
-        for nth in remaining - count..remaining {
-            history.write(slot, (position + nth) % kept * channels + channel, x[(row + nth) * channels + channel]);
+        for nth in remaining - remaining.min(kept + table.tentative(row))..remaining {
+            history.write(slot, (position + nth) % ring * channels + channel, x[(row + nth) * channels + channel]);
         }
     }
 }

@@ -14,7 +14,7 @@ const LONGEST: usize = 3;
 const ONE: usize = 4;
 const HEADER: usize = 8;
 
-// A record for each token. The last two fields are about the output and the segment with the record's index.
+// A record for each token. The source and the start are about the output and the segment with the record's index.
 const POSITION: usize = 0;
 const BEFORE: usize = 1;
 const REMAINING: usize = 2;
@@ -22,7 +22,10 @@ const SLOT: usize = 3;
 const PAGE_TABLE: usize = 4;
 const OUTPUT_SOURCE: usize = 5;
 const SEGMENT_START: usize = 6;
+/// Of the token's segment: its tentative tokens, and above [`REPLAY_SHIFT`] bits, those that it replays.
+const SPECULATION: usize = 7;
 const RECORD: usize = 8;
+const REPLAY_SHIFT: usize = 8;
 
 /// The words of a table for this many tokens, whose page tables have `pages` entries between them.
 pub(crate) fn words(tokens: usize, pages: usize) -> usize {
@@ -56,6 +59,7 @@ pub(crate) fn write(batch: &Batch, out: &mut Vec<u32>) {
             set(row, REMAINING, segment.tokens.end - row);
             set(row, SLOT, segment.slot);
             set(row, PAGE_TABLE, page_table);
+            set(row, SPECULATION, segment.tentative | segment.replay << REPLAY_SHIFT);
         }
         for (output, row) in segment.outputs.clone().rev().zip(segment.tokens.clone().rev()) {
             set(output, OUTPUT_SOURCE, row);
@@ -120,6 +124,16 @@ impl Table {
     /// The tokens of its segment from this one on.
     pub fn remaining(&self, row: usize) -> usize {
         self.field(row, REMAINING)
+    }
+
+    /// How many of the last tokens of its segment may be taken back.
+    pub fn tentative(&self, row: usize) -> usize {
+        self.field(row, SPECULATION) % comptime![1usize << REPLAY_SHIFT]
+    }
+
+    /// How many logged tokens come before its segment.
+    pub fn replay(&self, row: usize) -> usize {
+        self.field(row, SPECULATION) / comptime![1usize << REPLAY_SHIFT]
     }
 
     pub fn slot(&self, row: usize) -> usize {

@@ -28,9 +28,9 @@ impl Lowering<'_> {
         let launch = if op.anchor::<ops::Embed>().is_some() {
             return Ok(self.embed(step));
         } else if let Some(attend) = op.anchor::<ops::Attend>() {
-            return self.attend(step, id, attend.scale);
+            return self.attend(step, id, attend.scale, attend.skips_first);
         } else if let Some(attend) = op.anchor::<ops::AttendLatents>() {
-            return self.attend(step, id, attend.scale);
+            return self.attend(step, id, attend.scale, attend.skips_first);
         } else if let Some(&ops::ChooseKeys { k }) = op.anchor() {
             let (shape, pages) = self.pages(id);
             return Ok(self.choose_keys(step, Search::new(shape, pages, types[1].width(), k)?));
@@ -105,12 +105,12 @@ impl Lowering<'_> {
         launches
     }
 
-    fn attend(&mut self, step: &Step, id: NodeId, scale: f32) -> Result<Vec<Launch>> {
+    fn attend(&mut self, step: &Step, id: NodeId, scale: f32, skips_first: bool) -> Result<Vec<Launch>> {
         let ((page, pages), [_, heads, value_width]) = (self.pages(id), self.graph[id].ty.shape.padded());
         let (target, bound) = (self.settings.target, self.bounds.tokens);
         let types = self.graph.input_types(id);
         let (key_width, listed) = (types[0].shape.last(), types.get(2).map(|chosen| chosen.width()));
-        let attention = Attention { page, heads, key_width, value_width, listed };
+        let attention = Attention { page, heads, key_width, value_width, listed, skips_first };
         let tiling = Tiling::new(attention, bound, target)?;
         let longest = Room::of_context(self.settings).pages.min(attention.most_pages());
         let page_bytes = bound * tiling.partial_bytes();

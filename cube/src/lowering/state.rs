@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use tensorweld_codegen::Fused;
-use tensorweld_graph::{NodeId, PAGE_TOKENS, Result, State, StateKind, ensure};
+use tensorweld_graph::{MOST_TENTATIVE, NodeId, PAGE_TOKENS, Result, State, StateKind, ensure};
 
 use crate::Settings;
 use crate::kernels::attention::cache::PageShape;
@@ -45,8 +45,11 @@ impl StateLayout {
         let declare = |(id, state): (NodeId, State)| {
             let item_bytes = match state.kind {
                 StateKind::Paged { .. } => page_shape(state, settings).bytes(),
-                StateKind::Recent { rows } => 4 * rows * state.shape.width(),
-                StateKind::Recurrent => DeltaShape::slot_bytes(state.shape.padded()),
+                StateKind::Recent { rows } => 4 * (rows + MOST_TENTATIVE) * state.shape.width(),
+                StateKind::Recurrent => {
+                    let keys = fused.graph.users(id).find_map(|scan| fused.graph.input_types(scan).get(1).copied());
+                    DeltaShape::slot_bytes(state.shape.padded(), keys.map_or(0, |keys| keys.shape.padded()[1]))
+                }
             };
             let per_bank = settings.target.buffer_bytes / item_bytes.max(1);
             ensure!(per_bank > 0, "{} is too large for this device's buffers; use --device cpu", fused.graph[id].name);
@@ -67,6 +70,11 @@ impl StateLayout {
         self.0.values().filter(|it| it.is_paged).map(|it| it.banking.item_bytes).fold(0, usize::max)
     }
 
+    /// The bytes of the largest part of a page or a slot.
+    pub fn largest_item(&self) -> usize {
+        self.0.values().map(|it| it.banking.item_bytes).fold(0, usize::max)
+    }
+
     pub fn holds(&self, room: Room) -> bool {
         self.0.values().all(|it| room.items(it.is_paged) <= it.banking.banks * it.banking.per_bank)
     }
@@ -75,5 +83,10 @@ impl StateLayout {
 pub(super) fn page_shape(state: State, settings: Settings) -> PageShape {
     let width = state.shape.last();
     let key_width = if let StateKind::Paged { key_width } = state.kind { key_width.min(width) } else { width };
-    PageShape { heads: state.shape.width() / width, key_width, value_width: width - key_width, element: settings.cache }
+    PageShape {
+        heads: state.shape.width() / width,
+        key_width,
+        value_width: width - key_width,
+        element: settings.cache.of(state),
+    }
 }

@@ -74,9 +74,10 @@ impl Driver for CudaDriver {
         self.context.enter(|| self.stream.write(memory.get() + offset as u64, bytes))
     }
 
-    fn copy(&mut self, from: BufferId, to: BufferId, bytes: usize) -> Result<()> {
-        let (from, to) = self.buffers.copyable(from, to, bytes)?;
-        self.context.enter(|| self.stream.copy(from, to, bytes))
+    fn copy(&mut self, from: &Binding, to: BufferId, offset: usize) -> Result<()> {
+        let (source, target) = self.buffers.copyable(from, to, offset)?;
+        let (source, target) = (source.get() + from.bytes.start as u64, target.get() + offset as u64);
+        self.context.enter(|| self.stream.copy(source, target, from.bytes.len()))
     }
 
     fn read(&mut self, from: &Binding, out: &mut [u8]) -> Result<()> {

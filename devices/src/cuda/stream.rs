@@ -83,12 +83,12 @@ impl Stream {
         Ok(())
     }
 
-    pub fn copy(&self, from: &Memory, to: &Memory, bytes: usize) -> Result<()> {
+    pub fn copy(&self, from: CUdeviceptr, to: CUdeviceptr, bytes: usize) -> Result<()> {
         if bytes == 0 {
             return Ok(());
         }
         // SAFETY: It touches no memory of the host.
-        check(unsafe { api::cuMemcpyDtoDAsync_v2(to.get(), from.get(), bytes, self.handle()) }, TRANSFER)
+        check(unsafe { api::cuMemcpyDtoDAsync_v2(to, from, bytes, self.handle()) }, TRANSFER)
     }
 
     /// Waits for all work, and fills `out` from an address on the device.

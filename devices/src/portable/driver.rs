@@ -123,10 +123,10 @@ impl Driver for WgpuDriver {
         guarded(&self.faults, &mut self.queue, |queue| queue.write(buffer, offset, bytes))
     }
 
-    fn copy(&mut self, from: BufferId, to: BufferId, bytes: usize) -> Result<()> {
-        let (from, to) = self.buffers.copyable(from, to, bytes)?;
+    fn copy(&mut self, from: &Binding, to: BufferId, offset: usize) -> Result<()> {
+        let (source, target) = self.buffers.copyable(from, to, offset)?;
         guarded(&self.faults, &mut self.queue, |queue| {
-            queue.copy(from, to, bytes);
+            queue.copy(source, from.bytes.clone(), target, offset);
             Ok(())
         })
     }

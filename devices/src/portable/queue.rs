@@ -72,9 +72,9 @@ impl Queue {
         self.queue.submit([encoder.finish()]);
     }
 
-    pub fn copy(&mut self, from: &wgpu::Buffer, to: &wgpu::Buffer, bytes: usize) {
+    pub fn copy(&mut self, from: &wgpu::Buffer, bytes: std::ops::Range<usize>, to: &wgpu::Buffer, offset: usize) {
         let mut encoder = self.device.create_command_encoder(&Default::default());
-        encoder.copy_buffer_to_buffer(from, 0, to, 0, bytes as u64);
+        encoder.copy_buffer_to_buffer(from, bytes.start as u64, to, offset as u64, bytes.len() as u64);
         self.queue.submit([encoder.finish()]);
     }
 

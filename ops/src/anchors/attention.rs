@@ -12,8 +12,13 @@ use crate::dense::{store, tensor};
 ///
 /// Consecutive query heads share a key head. The result is `[heads, value width]`.
 pub fn attend<'g>(queries: Value<'g>, history: Value<'g>) -> Value<'g> {
+    attend_from(queries, history, false)
+}
+
+/// [`attend`], with the choice of [`Attend::skips_first`].
+pub fn attend_from<'g>(queries: Value<'g>, history: Value<'g>, skips_first: bool) -> Value<'g> {
     let scale = (queries.shape().last() as f32).sqrt().recip();
-    history.scope().anchor(Attend { scale }, &[queries, history])
+    history.scope().anchor(Attend { scale, skips_first }, &[queries, history])
 }
 
 /// See [`attend`].
@@ -21,6 +26,9 @@ pub fn attend<'g>(queries: Value<'g>, history: Value<'g>) -> Value<'g> {
 pub struct Attend {
     /// Multiplies the scores before the softmax.
     pub scale: f32,
+    /// Whether later tokens cannot see the first. A draft block's history begins with the second.
+    #[serde(default)]
+    pub skips_first: bool,
 }
 
 impl Attend {
@@ -65,6 +73,8 @@ impl Anchor for Attend {
         for ((position, query), output) in call.segment.positions().zip(queries).zip(outputs) {
             let seen =
                 tensor(&rows[..(position + 1) * kv_heads * width], [position + 1, kv_heads, width]).swap_dims(0, 1);
+            let skipped = usize::from(self.skips_first).min(position);
+            let seen = seen.narrow(1, skipped, position + 1 - skipped);
             let (keys, values) = (seen.clone().narrow(2, 0, key_width), seen.narrow(2, key_width, width - key_width));
             let scores = tensor(query, [kv_heads, heads / kv_heads, key_width]).matmul(keys.transpose());
             store(softmax(scores * self.scale, 2).matmul(values), output);

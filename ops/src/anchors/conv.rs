@@ -1,7 +1,9 @@
 //! The short causal convolution in front of a recurrent mixer.
 
 use serde::Deserialize;
-use tensorweld_graph::{Anchor, Call, Cost, Node, Result, Rows, StateKind, Type, Value, Workload, arity, ensure};
+use tensorweld_graph::{
+    Anchor, Call, Cost, Node, Result, Rows, Scope, StateKind, Type, Value, Workload, arity, ensure,
+};
 
 use super::{expect_state, token_axes};
 
@@ -12,6 +14,12 @@ pub fn causal_conv<'g>(x: Value<'g>, taps: Value<'g>) -> Value<'g> {
     let s = taps.scope();
     let history = s.state(StateKind::Recent { rows: taps.shape().last() - 1 }, &[x.shape().width()]);
     s.anchor(CausalConv, &[x, taps.transpose(), history])
+}
+
+/// For each token, the row that `x` had for the token before it; zero for the first.
+pub fn previous<'g>(s: Scope<'g>, x: Value<'g>) -> Value<'g> {
+    let width = x.shape().width();
+    causal_conv(x, s.child("previous").constant(&[1.0, 0.0].repeat(width)).reshape(&[width, 2]))
 }
 
 /// See [`causal_conv`]. Here the taps are `[length, channels]`.

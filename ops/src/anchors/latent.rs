@@ -27,6 +27,9 @@ pub struct AttendLatents {
     pub scale: f32,
     /// How many leading elements of a latent are its value. The result is `[heads, value_width]`.
     pub value_width: usize,
+    /// As [`Attend::skips_first`](crate::Attend::skips_first). There must then be no choice of keys.
+    #[serde(default)]
+    pub skips_first: bool,
 }
 
 impl AttendLatents {
@@ -52,6 +55,7 @@ impl Anchor for AttendLatents {
         ensure!(self.value_width <= width, "latents of {width} have no value of {}", self.value_width);
         let lists = |chosen: &Type| chosen.dtype == DType::U32 && chosen.rows == Rows::Tokens;
         ensure!(inputs.get(2).is_none_or(lists), "the keys must be chosen by indices for each token");
+        ensure!(!self.skips_first || inputs.len() == 2, "a choice of keys cannot also skip the first");
         Ok(Type::f32(Rows::Tokens, Shape::new(&[heads, self.value_width])?))
     }
 
@@ -72,7 +76,7 @@ impl Anchor for AttendLatents {
         for ((position, queries), output) in tokens.zip(call.output.chunks_mut(heads * self.value_width)) {
             let seen: Vec<usize> = match lists.as_mut().and_then(Iterator::next) {
                 Some(chosen) => chosen.iter().take(position + 1).map(|&at| position.min(at as usize)).collect(),
-                None => (0..=position).collect(),
+                None => (usize::from(self.skips_first).min(position)..=position).collect(),
             };
             let mut latents = vec![0.0; seen.len() * width];
             seen.iter().zip(latents.chunks_mut(width)).for_each(|(&at, latent)| cache.read(at, latent));

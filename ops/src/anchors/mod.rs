@@ -11,9 +11,9 @@ mod rows;
 mod top_k;
 
 pub use append::{Append, append, append_keys, append_latents};
-pub use attention::{Attend, attend};
+pub use attention::{Attend, attend, attend_from};
 pub use choose_keys::{ChooseKeys, choose_keys};
-pub use conv::{CausalConv, causal_conv};
+pub use conv::{CausalConv, causal_conv, previous};
 pub use delta::{DeltaRule, HeadOrder, delta_rule};
 pub use latent::{AttendLatents, attend_latents};
 pub use linear::{Linear, expert_linear, linear};

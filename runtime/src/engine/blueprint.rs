@@ -3,7 +3,7 @@
 use std::thread::available_parallelism;
 
 use tensorweld_codegen::cpu::{self, Isa};
-use tensorweld_codegen::{CacheType, Fused, Rounding, fuse, lower};
+use tensorweld_codegen::{CacheType, Fused, Rounding, fuse, lower, rotate_cache};
 use tensorweld_cube as cube;
 use tensorweld_devices::Target;
 use tensorweld_formats::Checkpoint;
@@ -19,7 +19,28 @@ const DEFAULT_BATCH: usize = 512;
 pub(crate) struct Blueprint<'c> {
     pub checkpoint: &'c Checkpoint,
     pub model: Model,
+    pub drafter: Option<DraftModel>,
+    passes: Passes,
+}
+
+/// A separate model that drafts.
+pub(crate) struct DraftModel {
+    pub checkpoint: Checkpoint,
+    pub model: Model,
+    pub fused: Fused,
+}
+
+#[derive(Clone, Copy)]
+struct Passes {
     rounding: Rounding,
+    rotates_cache: bool,
+}
+
+impl Passes {
+    fn lower(self, graph: &Graph, checkpoint: &Checkpoint) -> Result<Graph> {
+        let rotated = self.rotates_cache.then(|| rotate_cache(graph)).transpose().map_err(Error::compiling)?;
+        lower(rotated.as_ref().unwrap_or(graph), checkpoint.hadamard(), self.rounding).map_err(Error::compiling)
+    }
 }
 
 /// What a backend is compiled with.
@@ -33,12 +54,26 @@ pub(crate) struct Settings {
 impl<'c> Blueprint<'c> {
     /// Reads headers only.
     pub fn new(checkpoint: &'c Checkpoint, options: &LoadOptions) -> Result<Self> {
-        let model = Families::default().build(checkpoint).map_err(Error::building)?;
+        let families = Families::default();
+        let model =
+            families.build_with(checkpoint, !options.no_drafts && options.drafter.is_none()).or_else(|why| {
+                let trunk = families.build(checkpoint).map_err(Error::building);
+                trunk.inspect(|_| tracing::warn!("the model's draft block is not used: {why}"))
+            })?;
         if let Some(context) = options.context.filter(|&context| context > model.context_length) {
             tracing::warn!("the context is {} tokens, the model's own limit, not {context}", model.context_length);
         }
         let is_exact = options.devices == [Device::Reference] || options.activations == Activations::F32;
-        Ok(Self { checkpoint, model, rounding: if is_exact { Rounding::None } else { Rounding::Int8 } })
+        let rounding = if is_exact { Rounding::None } else { Rounding::Int8 };
+        let passes = Passes { rounding, rotates_cache: cache_type(options.kv_dtype).is_coded() };
+
+        let mut drafter = None;
+        if let Some(path) = options.drafter.as_ref().filter(|_| !options.no_drafts) {
+            let checkpoint = Checkpoint::open(path)?;
+            let model = families.build(&checkpoint).map_err(Error::building)?;
+            drafter = Some(DraftModel { fused: fuse(passes.lower(&model.graph, &checkpoint)?), checkpoint, model });
+        }
+        Ok(Self { checkpoint, model, drafter, passes })
     }
 
     /// As they are before memory has a say.
@@ -49,17 +84,14 @@ impl<'c> Blueprint<'c> {
             isa: Isa::best(options.instruction_set.map(isa)),
             threads: count("threads", options.threads, MAX_THREADS)?.unwrap_or_else(default_threads),
             batch: count("the batch", options.batch, MAX_BATCH)?.unwrap_or(DEFAULT_BATCH).min(context),
-            cache: match options.kv_dtype {
-                KvDtype::F16 => CacheType::F16,
-                KvDtype::F32 => CacheType::F32,
-            },
+            cache: cache_type(options.kv_dtype),
             mapped_experts: false,
         };
         Ok(Settings { cpu, context })
     }
 
     pub fn lowered(&self) -> Result<Graph> {
-        lower(&self.model.graph, self.checkpoint.hadamard(), self.rounding).map_err(Error::compiling)
+        self.passes.lower(&self.model.graph, self.checkpoint)
     }
 
     pub fn fused(&self) -> Result<Fused> {
@@ -88,6 +120,15 @@ fn count(what: &str, given: Option<usize>, most: usize) -> Result<Option<usize>>
         Some(0) => Err(Error::InvalidOption(format!("{what} must be at least 1"))),
         Some(count) if count > most => Err(Error::InvalidOption(format!("{what} must be at most {most}, not {count}"))),
         _ => Ok(given),
+    }
+}
+
+fn cache_type(dtype: KvDtype) -> CacheType {
+    match dtype {
+        KvDtype::F16 => CacheType::F16,
+        KvDtype::F32 => CacheType::F32,
+        KvDtype::Int8 => CacheType::Int8,
+        KvDtype::Int4 => CacheType::Int4,
     }
 }
 

@@ -5,39 +5,47 @@ use std::path::{Path, PathBuf};
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
+use tensorweld_formats::Checkpoint;
 
 use super::*;
-use crate::Device;
-use crate::model::feed;
+use crate::device::Machine;
+use crate::placement::Placement;
+use crate::{Device, LoadOptions};
 
-const DENSE: &str = "llama-q4_0.gguf";
-const RECURRENT: &str = "bonsai2-tied.gguf";
+pub(crate) const DENSE: &str = "llama-q4_0.gguf";
+pub(crate) const RECURRENT: &str = "bonsai2-tied.gguf";
+pub(crate) const SPARSE: &str = "glm-dsa.gguf";
 
-fn path(name: &str) -> PathBuf {
+pub(crate) fn path(name: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/models").join(name)
 }
 
-fn on_cpu() -> LoadOptions {
+pub(crate) fn on_cpu() -> LoadOptions {
     LoadOptions { devices: vec![Device::Cpu], ..LoadOptions::default() }
 }
 
-fn load_with(path: &Path, options: &LoadOptions) -> Result<Engine> {
-    Engine::load(&Checkpoint::open(path)?, options, &Machine::this(), &|_| {})
+pub(crate) fn load_with(path: &Path, options: &LoadOptions) -> Result<Engine> {
+    Loaded::new(&Checkpoint::open(path)?, options, &Machine::this(), &|_| {}).map(|loaded| loaded.engine)
 }
 
-fn load(name: &str) -> Engine {
+pub(crate) fn load(name: &str) -> Engine {
     load_with(&path(name), &on_cpu()).unwrap()
 }
 
-fn text(seed: u64, length: usize) -> Vec<u32> {
+pub(crate) fn text(seed: u64, length: usize) -> Vec<u32> {
     let mut random = fastrand::Rng::with_seed(seed);
     (0..length).map(|_| random.u32(..300)).collect()
+}
+
+/// One step of a single sequence.
+fn feed<'e>(engine: &'e mut Engine, sequence: &mut Sequence, tokens: &[u32], logits: Logits) -> Result<&'e [f32]> {
+    engine.step(&mut [Feed { sequence, tokens, logits }])
 }
 
 /// The logits after the last token, from an engine that has seen nothing else.
 fn solo(name: &str, tokens: &[u32]) -> Vec<f32> {
     let mut engine = load(name);
-    let mut sequence = engine.open();
+    let mut sequence = Sequence::default();
     feed(&mut engine, &mut sequence, tokens, Logits::Last).unwrap().to_vec()
 }
 
@@ -45,7 +53,7 @@ fn solo(name: &str, tokens: &[u32]) -> Vec<f32> {
 fn a_step_mixes_prefill_and_decode_without_changing_either() {
     for name in [DENSE, RECURRENT] {
         let (mut engine, texts) = (load(name), [text(1, 70), text(2, 90), text(3, 2)]);
-        let [mut decoding, mut prefilling, mut short] = [(); 3].map(|()| engine.open());
+        let [mut decoding, mut prefilling, mut short] = [(); 3].map(|()| Sequence::default());
         feed(&mut engine, &mut decoding, &texts[0][..69], Logits::None).unwrap();
         let mut feeds = [
             Feed { sequence: &mut decoding, tokens: &texts[0][69..], logits: Logits::Last },
@@ -63,16 +71,16 @@ fn a_rewound_or_reopened_sequence_shows_no_trace_of_its_past() {
     for (name, kept) in [(DENSE, 65), (RECURRENT, 0)] {
         let (mut engine, old) = (load(name), text(1, 150));
         let new = [&old[..65], &text(2, 10)].concat();
-        let mut sequence = engine.open();
+        let mut sequence = Sequence::default();
         feed(&mut engine, &mut sequence, &old, Logits::None).unwrap();
         assert_eq!(engine.rewind(&mut sequence, 150), 150);
         assert_eq!(engine.rewind(&mut sequence, 65), kept);
         assert_eq!(feed(&mut engine, &mut sequence, &new[kept..], Logits::Last).unwrap(), solo(name, &new));
 
         engine.close(sequence);
-        let mut sequence = engine.open();
+        let mut sequence = Sequence::default();
         assert_eq!(feed(&mut engine, &mut sequence, &old[99..], Logits::Last).unwrap(), solo(name, &old[99..]));
-        assert_eq!((engine.slots.issued(), engine.pages.issued()), (1, 3), "state is reused, and grows only with use");
+        assert_eq!(engine.reserved, Capacity { slots: 1, pages: 3 }, "state is reused, and grows only with use");
     }
 }
 
@@ -80,7 +88,7 @@ fn a_rewound_or_reopened_sequence_shows_no_trace_of_its_past() {
 fn a_refused_step_leaves_its_sequences_as_they_were() {
     let options = LoadOptions { context: Some(8), ..on_cpu() };
     let mut engine = load_with(&path(RECURRENT), &options).unwrap();
-    let (mut sequence, tokens) = (engine.open(), text(1, 9));
+    let (mut sequence, tokens) = (Sequence::default(), text(1, 9));
     feed(&mut engine, &mut sequence, &tokens[..5], Logits::None).unwrap();
     let overflow = feed(&mut engine, &mut sequence, &tokens[5..], Logits::Last);
     assert!(matches!(overflow, Err(Error::ContextOverflow { needed: 9, context: 8 })));
@@ -117,7 +125,7 @@ fn a_model_with_a_mutated_header_is_refused_or_runs() {
                 let bare = Machine::with(Err(""), Err(""));
                 _ = Placement::for_inspection(&Blueprint::new(&checkpoint, &on_gpu)?, &on_gpu, &bare);
                 let mut engine = load_with(&path, &on_cpu())?;
-                let (mut sequence, vocabulary) = (engine.open(), engine.vocabulary());
+                let (mut sequence, vocabulary) = (Sequence::default(), engine.vocabulary);
                 Ok(feed(&mut engine, &mut sequence, &[0, 0], Logits::Last)?.len() == vocabulary)
             };
             match run() {

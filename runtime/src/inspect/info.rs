@@ -48,6 +48,8 @@ pub struct Info {
     pub base_memory_bytes: u64,
     /// The cache that each token of a sequence adds.
     pub cache_bytes_per_token: u64,
+    /// What it adds besides for a draft block or a draft model.
+    pub draft_cache_bytes_per_token: u64,
     /// Memory with one sequence that fills `context`.
     pub full_memory_bytes: u64,
     /// Weights and state that one decode step moves, with an empty cache.
@@ -86,7 +88,7 @@ pub struct DeviceShare {
 
 impl DeviceShare {
     fn new(placement: &Placement, index: usize, seat: &Seat) -> Self {
-        let Memory { weights, working, slot, page, page_extra } = seat.memory;
+        let Memory { weights, working, slot, page, draft_page, page_extra } = seat.memory;
         let (base, pages) = ((weights + working + slot) as u64, placement.settings.context.div_ceil(PAGE_TOKENS));
         Self {
             device: seat.device,
@@ -96,7 +98,7 @@ impl DeviceShare {
             weight_bytes: weights as u64,
             mapped_bytes: seat.mapped_bytes,
             base_memory_bytes: base,
-            cache_bytes_per_token: (page / PAGE_TOKENS) as u64,
+            cache_bytes_per_token: ((page - draft_page) / PAGE_TOKENS) as u64,
             full_memory_bytes: (pages as u64).saturating_mul((page + page_extra) as u64).saturating_add(base),
             limit_bytes: placement.budget.limit(index),
             work: seat.work(),
@@ -127,7 +129,11 @@ pub(crate) fn info(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Inf
     let placement = Placement::for_inspection(&blueprint, options, &machine)?;
     let model = &blueprint.model;
     let cost = |outputs| -> Cost {
-        let work = Workload { rows: 1, context: 0, cache_element_bytes: placement.settings.cpu.cache.bytes() as u64 };
+        let work = Workload {
+            rows: 1,
+            context: 0,
+            cache_element_bytes: placement.settings.cpu.cache.bits().div_ceil(8) as u64,
+        };
         model.graph.ids().map(|id| model.graph.cost(id, work, outputs)).sum()
     };
     let mut formats = BTreeMap::new();
@@ -153,6 +159,7 @@ pub(crate) fn info(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Inf
         device_reason: placement.reason.clone(),
         base_memory_bytes: total(|share| share.base_memory_bytes),
         cache_bytes_per_token: total(|share| share.cache_bytes_per_token),
+        draft_cache_bytes_per_token: (placement.head().memory.draft_page / PAGE_TOKENS) as u64,
         full_memory_bytes: total(|share| share.full_memory_bytes),
         refusal: placement.refusal.clone(),
         placement: shares,
@@ -166,6 +173,10 @@ impl fmt::Display for Info {
         let formats: Vec<String> =
             self.formats.iter().map(|(format, &size)| format!("{format} {}", bytes(size))).collect();
         let (base, per_token) = (bytes(self.base_memory_bytes), bytes(self.cache_bytes_per_token));
+        let for_drafts = match self.draft_cache_bytes_per_token {
+            0 => String::new(),
+            more => format!(" and {} for drafts", bytes(more)),
+        };
         let reason = self.device_reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
         let cut = if self.context < self.context_length {
             format!(" of the model's {}", self.context_length)
@@ -185,7 +196,7 @@ impl fmt::Display for Info {
             (
                 "memory",
                 format!(
-                    "{base} plus {per_token} a token: {} at {} tokens",
+                    "{base} plus {per_token} a token{for_drafts}: {} at {} tokens",
                     bytes(self.full_memory_bytes),
                     self.context
                 ),

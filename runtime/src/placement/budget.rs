@@ -5,13 +5,20 @@ use tensorweld_devices::Kind;
 use tensorweld_graph::PAGE_TOKENS;
 
 use super::planner::Purpose;
+use crate::Device;
 use crate::device::{Backend, HostMemory};
 use crate::units::bytes;
-use crate::{Device, Error, Result};
 
 /// A tenth of each pool, but no more than this, is left for what is not counted: a GPU driver's context, compiled
 /// kernels and staging, or the process itself and its tokenizer.
 const MOST_HEADROOM: u64 = 500_000_000;
+
+/// A number of slots, each for one sequence or snapshot, and of pages.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Capacity {
+    pub slots: usize,
+    pub pages: usize,
+}
 
 /// Every limit that a placement must keep.
 #[derive(Debug, Default)]
@@ -103,37 +110,41 @@ impl Budget {
         &self.0
     }
 
-    /// Refuses more sequences and pages than there is room for.
-    pub fn check(&self, slots: usize, pages: usize) -> Result<()> {
-        let Some(pool) = self.0.iter().find(|pool| pool.needed(slots, pages) > pool.bytes) else { return Ok(()) };
-        Err(Error::Resources(format!(
-            "the model needs {} for {slots} sequences with {} tokens in all, and {}; use fewer or shorter ones",
-            bytes(pool.needed(slots, pages)),
-            pages * PAGE_TOKENS,
-            pool.supply,
-        )))
+    /// Memory that state has once taken is never returned, so slots and pages get their shares beforehand. Up to `slots`
+    /// get as much as half of what one sequence of `tokens` leaves, and pages get the rest.
+    pub(super) fn capacity(&self, slots: usize, tokens: usize) -> Capacity {
+        let most = |pool: &Pool| {
+            let [_, slot, page] = pool.demand;
+            let spare = pool.spare(1).saturating_sub(page.saturating_mul(tokens.div_ceil(PAGE_TOKENS) as u64));
+            (spare / 2).checked_div(slot).map_or(slots, |more| 1 + more.min(slots as u64 - 1) as usize)
+        };
+        let slots = self.0.iter().map(most).fold(slots, usize::min);
+        Capacity { slots, pages: self.0.iter().map(|pool| pool.pages(slots)).fold(usize::MAX, usize::min) }
     }
 }
 
 impl Pool {
-    /// The least size that would hold this much state, headroom included.
-    fn needed(&self, slots: usize, pages: usize) -> u64 {
-        let parts = self.demand.iter().zip([1, slots, pages]).map(|(each, count)| each.saturating_mul(count as u64));
-        let taken = parts.fold(0, u64::saturating_add);
+    /// The least size that would hold one sequence of this length, headroom included.
+    pub fn needed_for(&self, tokens: usize) -> u64 {
+        let [base, slot, page] = self.demand;
+        let taken = page.saturating_mul(tokens.div_ceil(PAGE_TOKENS) as u64).saturating_add(base).saturating_add(slot);
         taken.saturating_add((taken / 9).min(MOST_HEADROOM))
     }
 
-    /// The least size that would hold one sequence of this length.
-    pub fn needed_for(&self, tokens: usize) -> u64 {
-        self.needed(1, tokens.div_ceil(PAGE_TOKENS))
+    /// What is left for pages beside this many slots.
+    fn spare(&self, slots: usize) -> u64 {
+        let [base, slot, _] = self.demand;
+        let usable = self.bytes - self.bytes.div_ceil(10).min(MOST_HEADROOM);
+        usable.saturating_sub(base).saturating_sub(slot.saturating_mul(slots as u64))
+    }
+
+    fn pages(&self, slots: usize) -> usize {
+        usize::try_from(self.spare(slots) / self.demand[2].max(1)).unwrap_or(usize::MAX)
     }
 
     /// The longest single sequence that fits, in whole pages.
     pub fn tokens(&self) -> usize {
-        let [base, slot, page] = self.demand;
-        let usable = self.bytes - self.bytes.div_ceil(10).min(MOST_HEADROOM);
-        let pages = usable.checked_sub(base.saturating_add(slot)).map_or(0, |spare| spare / page.max(1));
-        usize::try_from(pages).unwrap_or(usize::MAX).saturating_mul(PAGE_TOKENS)
+        self.pages(1).saturating_mul(PAGE_TOKENS)
     }
 
     /// Its size beside what a sequence of this length needs.

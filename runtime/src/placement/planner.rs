@@ -15,6 +15,8 @@ use crate::{Device, Error, LoadOptions, Result};
 const USUAL_CONTEXT: usize = 4096;
 /// A model is refused sooner than cut to fewer tokens.
 const LEAST_CONTEXT: usize = 256;
+/// The slots for cached recurrent state, besides those of running requests.
+const SNAPSHOTS: usize = 12;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Purpose {
@@ -65,7 +67,8 @@ impl<'a> Planner<'a> {
         }
         let trial = self.try_out(&options)?;
         let refusal = (!trial.fits()).then(|| self.refusal(&trial, &options));
-        let (tokens, mut placement) = (trial.tokens().max(trial.least), trial.placement);
+        let (tokens, mut placement) =
+            (trial.placement.capacity.pages.saturating_mul(PAGE_TOKENS).max(trial.least), trial.placement);
 
         let Placement { seats, settings: Settings { context, .. }, budget, cut, .. } = &mut placement;
         if let Some(pool) = budget.tightest().filter(|_| tokens < *context) {
@@ -124,7 +127,7 @@ impl<'a> Planner<'a> {
                 has_head: end == stages.len(),
                 expert_layers: if cpu == Some(at) { moved.len() } else { 0 },
                 mapped_bytes: 0,
-                memory: self.memory(&backend, &fused, settings)?,
+                memory: self.memory(&backend, &fused, end == stages.len(), settings)?,
                 backend,
                 fused,
             });
@@ -135,19 +138,36 @@ impl<'a> Planner<'a> {
         if cpu.is_some_and(|cpu| budget.pools_of(cpu).any(|pool| pool.tokens() < usual)) && with_experts().count() > 0 {
             settings.cpu.mapped_experts = true;
             for seat in seats.iter_mut().filter(|seat| seat.device == Device::Cpu) {
-                let memory = self.memory(&seat.backend, &seat.fused, settings)?;
+                let memory = self.memory(&seat.backend, &seat.fused, seat.has_head, settings)?;
                 (seat.mapped_bytes, seat.memory) = ((seat.memory.weights - memory.weights) as u64, memory);
             }
             charge(&mut budget, &seats);
         }
-        let placement = Placement { seats, route, settings, budget, reason: None, cut: None, refusal: None };
+        let (capacity, has_experts) =
+            (budget.capacity(options.policy()?.parallel + SNAPSHOTS, usual), with_experts().count() > 0);
+        let (reason, cut, refusal) = Default::default();
+        let placement = Placement { seats, route, settings, budget, capacity, has_experts, reason, cut, refusal };
         Ok(Trial { placement, least, usual, expert_layers: with_experts().count() })
     }
 
-    fn memory(&self, backend: &Backend, fused: &Fused, settings: Settings) -> Result<Memory> {
-        Ok(match backend.target() {
-            Some(target) => settings.for_gpu(fused.clone(), target)?.memory(),
-            None => settings.for_cpu(fused.clone(), self.blueprint.checkpoint)?.memory(),
+    fn memory(&self, backend: &Backend, fused: &Fused, has_head: bool, settings: Settings) -> Result<Memory> {
+        let of = |fused: &Fused, checkpoint| -> Result<Memory> {
+            Ok(match backend.target() {
+                Some(target) => settings.for_gpu(fused.clone(), target)?.memory(),
+                None => settings.for_cpu(fused.clone(), checkpoint)?.memory(),
+            })
+        };
+        let own = of(fused, self.blueprint.checkpoint)?;
+        let Some(drafter) = self.blueprint.drafter.as_ref().filter(|_| has_head) else { return Ok(own) };
+        let other = of(&drafter.fused, &drafter.checkpoint)?;
+        Ok(Memory {
+            weights: own.weights + other.weights,
+            working: own.working + other.working,
+            // It guesses on a fork of each sequence.
+            slot: own.slot + 2 * other.slot,
+            page: own.page + other.page,
+            draft_page: own.draft_page + other.page,
+            page_extra: own.page_extra + other.page_extra,
         })
     }
 

@@ -27,7 +27,7 @@ fn card(api: Api, bytes: u64) -> Adapter {
 
 fn on(devices: &str) -> LoadOptions {
     let devices = devices.split(',').map(|name| name.parse().unwrap()).collect();
-    LoadOptions { devices, batch: Some(16), threads: Some(1), ..LoadOptions::default() }
+    LoadOptions { devices, batch: Some(16), threads: Some(1), no_drafts: true, ..LoadOptions::default() }
 }
 
 fn plan(name: &str, options: &LoadOptions, machine: &Machine, purpose: Purpose) -> Result<Placement> {

@@ -10,10 +10,36 @@ pub(crate) struct Drawer {
     settings: Sampling,
     seed: u64,
     text: Vec<u32>,
+    prompt_length: usize,
     /// In ascending order of id. It stays empty if the settings penalise nothing.
     penalties: Vec<Penalty>,
     /// One for each penalty.
     counts: Vec<Counts>,
+}
+
+/// A draw that outlasts changes to its text.
+pub(crate) struct OwnedDraw {
+    penalties: Vec<Penalty>,
+    rest: Draw<'static>,
+}
+
+impl From<Draw<'_>> for OwnedDraw {
+    fn from(Draw { penalties, temperature, top_k, top_p, min_p, noise }: Draw<'_>) -> Self {
+        Self { penalties: penalties.to_vec(), rest: Draw { penalties: &[], temperature, top_k, top_p, min_p, noise } }
+    }
+}
+
+impl OwnedDraw {
+    pub fn draw(&self) -> Draw<'_> {
+        Draw { penalties: &self.penalties, ..self.rest }
+    }
+}
+
+/// The natural log of a token's probability under a row of logits.
+pub(crate) fn log_probability(logits: &[f32], token: u32) -> f32 {
+    let highest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let mass: f64 = logits.iter().map(|logit| f64::from((logit - highest).exp())).sum();
+    logits[token as usize] - highest - mass.ln() as f32
 }
 
 /// How often a token occurs.
@@ -28,7 +54,14 @@ impl Drawer {
         settings.validate()?;
         let mut window = prompt[prompt.len().saturating_sub(settings.repeat_window)..].to_vec();
         window.sort_unstable();
-        let mut drawer = Self { settings, seed, text: prompt, penalties: Vec::new(), counts: Vec::new() };
+        let mut drawer = Self {
+            settings,
+            seed,
+            prompt_length: prompt.len(),
+            text: prompt,
+            penalties: Vec::new(),
+            counts: Vec::new(),
+        };
         window.into_iter().for_each(|id| drawer.count(id, |counts| counts.in_window += 1));
         Ok(drawer)
     }
@@ -36,6 +69,10 @@ impl Drawer {
     /// The prompt and the reply so far.
     pub fn text(&self) -> &[u32] {
         &self.text
+    }
+
+    pub fn reply_length(&self) -> usize {
+        self.text.len() - self.prompt_length
     }
 
     /// The draw for the token that follows the text.
@@ -54,6 +91,15 @@ impl Drawer {
         }
     }
 
+    /// Undoes the last [`push`](Self::push).
+    pub fn pop(&mut self) {
+        if let Some(left) = (self.text.len() - 1).checked_sub(self.settings.repeat_window) {
+            self.count(self.text[left], |counts| counts.in_window += 1);
+        }
+        let token = self.text.pop().expect("a token was pushed");
+        self.count(token, |counts| *counts = Counts { in_window: counts.in_window - 1, in_reply: counts.in_reply - 1 });
+    }
+
     fn count(&mut self, id: u32, change: impl FnOnce(&mut Counts)) {
         let Sampling { repeat_penalty, presence_penalty, frequency_penalty, .. } = self.settings;
         if repeat_penalty == 1.0 && presence_penalty == 0.0 && frequency_penalty == 0.0 {
@@ -69,6 +115,10 @@ impl Drawer {
         self.penalties[at].factor = if in_window > 0 { repeat_penalty } else { 1.0 };
         self.penalties[at].offset =
             if in_reply > 0 { presence_penalty + frequency_penalty * in_reply as f32 } else { 0.0 };
+        if in_window == 0 && in_reply == 0 {
+            self.penalties.remove(at);
+            self.counts.remove(at);
+        }
     }
 }
 
@@ -83,6 +133,9 @@ mod tests {
         // Tokens 0 to 2 are in the prompt, 3 is twice in the reply, and 5 is nowhere.
         let mut drawer = Drawer::new(settings, 0, vec![0, 2, 1]).unwrap();
         [3, 4, 3].into_iter().for_each(|token| drawer.push(token));
+        // Drafts that were taken back leave no trace.
+        [5, 0, 3].into_iter().for_each(|token| drawer.push(token));
+        (0..3).for_each(|_| drawer.pop());
         let (mut logits, penalties) = ([4.0, 4.0, -4.0, 4.0, 4.0, 4.0], drawer.draw().penalties);
         assert!(penalties.is_sorted_by(|a, b| a.id < b.id));
         penalties.iter().for_each(|penalty| logits[penalty.id as usize] = penalty.apply(logits[penalty.id as usize]));

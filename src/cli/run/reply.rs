@@ -98,8 +98,8 @@ fn as_json(reply: &Reply) -> Value {
         "prompt_tokens": reply.prompt_tokens,
         "cached_tokens": reply.cached_tokens,
         "seed": reply.seed,
-        "drafted": 0,
-        "accepted": 0,
+        "drafted": reply.drafted,
+        "accepted": reply.accepted,
         "prefill_tok_s": reply.prefill_rate(),
         "decode_tok_s": reply.decode_rate(),
     })
@@ -115,5 +115,15 @@ fn summary(reply: &Reply) -> String {
         _ => "",
     };
     let prompt = format!("prompt {} tokens{cached}{}", reply.prompt_tokens, speed(reply.prefill_rate()));
-    format!("{stopped}{prompt}, reply {} tokens{}, seed {}", reply.tokens.len(), speed(reply.decode_rate()), reply.seed)
+    let drafts = if reply.drafted > 0 {
+        format!(" ({} of {} drafts right)", reply.accepted, reply.drafted)
+    } else {
+        String::new()
+    };
+    format!(
+        "{stopped}{prompt}, reply {} tokens{drafts}{}, seed {}",
+        reply.tokens.len(),
+        speed(reply.decode_rate()),
+        reply.seed
+    )
 }

@@ -7,7 +7,7 @@ use tensorweld_formats::Format;
 use tensorweld_graph::{PAGE_TOKENS, Rows};
 
 use crate::definition::{Definition, Kernel, Quad, UNITS};
-use crate::intrinsics::pack_halves;
+use crate::intrinsics::{pack_halves, unpack_half};
 use crate::kernels::banks::{Banking, Banks};
 use crate::kernels::product::matrix::widen;
 use crate::kernels::quads::{quad_of_run, view};
@@ -15,8 +15,13 @@ use crate::kernels::table::Table;
 
 type Halves = Vector<u32, Const<2>>;
 
-/// A page holds, for each head, its keys as `[quad, token]` and then its values as `[token, quad]`. So neighbouring
-/// units read neighbouring quads when each scores a token, and also when each sums a quad of the values.
+/// The quads of a coded piece: two groups, whose scales share the word after their codes.
+const PIECE_QUADS: usize = 2 * CacheType::GROUP / 4;
+
+/// A page holds, for each head, its keys as `[element, token]` and then its values as `[token, element]`. So neighbouring
+/// units read neighbouring elements when each scores a token, and also when each sums a quad of the values.
+///
+/// An *element* is a quad of floats, or a word of a coded piece. A *piece* is what one unit appends: a quad, or two groups.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct PageShape {
     pub heads: usize,
@@ -27,68 +32,176 @@ pub(crate) struct PageShape {
 
 impl PageShape {
     pub fn bytes(self) -> usize {
-        self.heads * self.token_quads() * PAGE_TOKENS * 4 * self.element.bytes()
+        let element_bytes = if self.element.is_coded() { 4 } else { self.element.bits() / 2 };
+        self.heads * self.token_pieces() * self.piece_elements() * PAGE_TOKENS * element_bytes
     }
 
     pub(super) fn key_quads(self) -> usize {
         self.key_width.div_ceil(4)
     }
 
-    pub(super) fn value_quads(self) -> usize {
-        self.value_width.div_ceil(4)
+    fn piece_quads(self) -> usize {
+        if self.element.is_coded() { PIECE_QUADS } else { 1 }
     }
 
-    fn token_quads(self) -> usize {
-        self.key_quads() + self.value_quads()
+    /// The quads of codes in a word.
+    fn word_quads(self) -> usize {
+        (8 / self.element.bits()).max(1)
+    }
+
+    fn piece_elements(self) -> usize {
+        if self.element.is_coded() { PIECE_QUADS / self.word_quads() + 1 } else { 1 }
+    }
+
+    fn pieces(self, is_key: bool) -> usize {
+        if is_key { self.key_width } else { self.value_width }.div_ceil(4 * self.piece_quads())
+    }
+
+    fn token_pieces(self) -> usize {
+        self.pieces(true) + self.pieces(false)
     }
 }
 
-/// All pages. The banks of the other element type have no buffers.
+/// All pages. The banks of the other element types have no buffers.
 #[derive(CubeType)]
 pub(super) struct Cache {
     halves: Banks<Halves>,
     floats: Banks<Quad<f32>>,
+    words: Banks<u32>,
     #[cube(comptime)]
     shape: PageShape,
 }
 
 impl Cache {
     pub fn declare(definition: &mut Definition, shape: PageShape, pages: Banking, access: Access) -> CacheExpand {
-        let of = |element| if shape.element == element { pages } else { Banking { banks: 0, ..pages } };
-        let halves = Banks::declare(definition, of(CacheType::F16), access);
-        CacheExpand { halves, floats: Banks::declare(definition, of(CacheType::F32), access), shape }
+        let only_if = |is_used| if is_used { pages } else { Banking { banks: 0, ..pages } };
+        let halves = Banks::declare(definition, only_if(shape.element == CacheType::F16), access);
+        let floats = Banks::declare(definition, only_if(shape.element == CacheType::F32), access);
+        CacheExpand {
+            halves,
+            floats,
+            words: Banks::declare(definition, only_if(shape.element.is_coded()), access),
+            shape,
+        }
     }
 }
 
 #[cube]
 impl Cache {
-    pub fn key_at(&self, head: usize, token: usize, quad: usize) -> usize {
-        (head * comptime![self.shape.token_quads()] + quad) * PAGE_TOKENS + token
+    pub fn key(&self, page: usize, head: usize, token: usize, quad: usize) -> Quad<f32> {
+        self.read(page, head, token, quad, true)
     }
 
-    pub fn value_at(&self, head: usize, token: usize, quad: usize) -> usize {
-        self.key_at(head, token * comptime![self.shape.value_quads()] + quad, comptime![self.shape.key_quads()])
+    pub fn value(&self, page: usize, head: usize, token: usize, quad: usize) -> Quad<f32> {
+        self.read(page, head, token, quad, false)
     }
 
-    pub fn read(&self, page: usize, at: usize) -> Quad<f32> {
+    /// Where a page has the `nth` element of a token's key or value.
+    fn at(&self, head: usize, token: usize, nth: usize, #[comptime] is_key: bool) -> usize {
+        let each = comptime![self.shape.piece_elements()];
+        let (keys, values) = (comptime![self.shape.pieces(true) * each], comptime![self.shape.pieces(false) * each]);
+        if is_key {
+            (head * comptime![keys + values] + nth) * PAGE_TOKENS + token
+        } else {
+            (head * comptime![keys + values] + keys) * PAGE_TOKENS + token * values + nth
+        }
+    }
+
+    fn read(&self, page: usize, head: usize, token: usize, nth: usize, #[comptime] is_key: bool) -> Quad<f32> {
         if comptime![self.shape.element == CacheType::F16] {
-            let words = self.halves.read(page, at);
+            let words = self.halves.read(page, self.at(head, token, nth, is_key));
             widen(words[0], words[1], comptime![Format::F16])
+        } else if comptime![self.shape.element == CacheType::F32] {
+            self.floats.read(page, self.at(head, token, nth, is_key))
         } else {
-            self.floats.read(page, at)
+            let (each, per_word) = (comptime![self.shape.piece_elements()], comptime![self.shape.word_quads()]);
+            let (first, within, bits) =
+                (nth / PIECE_QUADS * each, nth % PIECE_QUADS, comptime![self.shape.element.bits() as u32]);
+            let word = self.words.read(page, self.at(head, token, first + within / per_word, is_key));
+            let scales = self.words.read(page, self.at(head, token, first + each - 1, is_key));
+            let (codes, mut values) = (word >> ((within % per_word) as u32 * 16), Quad::<f32>::empty());
+            #[unroll]
+            for lane in 0..4usize {
+                let code = (codes >> comptime![lane as u32 * bits]) & comptime![(1u32 << bits) - 1];
+                values[lane] = f32::cast_from(code) - comptime![(1u32 << (bits - 1)) as f32];
+            }
+            values * Quad::new(unpack_half(scales, (within / (PIECE_QUADS / 2)) as u32))
         }
     }
 
-    fn write(&mut self, page: usize, at: usize, quad: Quad<f32>) {
-        if comptime![self.shape.element == CacheType::F16] {
-            let mut words = Halves::empty();
-            words[0] = pack_halves(quad[0], quad[1]);
-            words[1] = pack_halves(quad[2], quad[3]);
-            self.halves.write(page, at, words);
+    /// Stores a piece of one head of a token.
+    fn write(&mut self, place: &Place, piece: usize, from: &Array<Quad<f32>>, #[comptime] is_key: bool) {
+        let (shape, from) = (comptime![self.shape], view::<f32>(from));
+        let width = comptime![if is_key { shape.key_width } else { shape.value_width }];
+        let quads = comptime![shape.pieces(is_key) * shape.piece_quads()];
+        if comptime![shape.element.is_coded()] {
+            let (first, zero) =
+                (piece * comptime![shape.piece_elements()], comptime![(1u32 << (shape.element.bits() - 1)) as f32]);
+            let (group_quads, per_word) = (comptime![PIECE_QUADS / 2], comptime![shape.word_quads()]);
+            let mut scales = 0u32;
+            for group in 0..2usize {
+                let (start, mut low, mut high) =
+                    (piece * PIECE_QUADS + group * group_quads, Quad::new(0.0f32), Quad::new(0.0f32));
+                for nth in 0..group_quads {
+                    let quad = quad_of_run::<f32>(&from, place.run, start + nth, width, quads);
+                    low = low.min(quad);
+                    high = high.max(quad);
+                }
+                let (low, high) =
+                    (low[0].min(low[1]).min(low[2].min(low[3])), high[0].max(high[1]).max(high[2].max(high[3])));
+                let half = pack_halves(select(high > -low, high, low) * comptime![-1.0 / zero], 0.0f32);
+                scales |= half << (16 * group as u32);
+                let scale = unpack_half(half, 0u32);
+                let divisor = Quad::new(select(scale == 0.0, 1.0f32, scale));
+                for word in 0..comptime![group_quads / per_word] {
+                    let mut codes = 0u32;
+                    #[unroll]
+                    for nth in 0..per_word {
+                        let quad =
+                            quad_of_run::<f32>(&from, place.run, start + word * per_word + nth, width, quads) / divisor;
+                        #[unroll]
+                        for lane in 0..4usize {
+                            let code =
+                                (quad[lane] + comptime![zero + 0.5]).max(0.0f32).min(comptime![2.0 * zero - 1.0]);
+                            codes |=
+                                u32::cast_from(code) << comptime![((4 * nth + lane) * shape.element.bits()) as u32];
+                        }
+                    }
+                    let at = self.at(
+                        place.head,
+                        place.token,
+                        first + group * comptime![group_quads / per_word] + word,
+                        is_key,
+                    );
+                    self.words.write(place.page, at, codes);
+                }
+            }
+            let at = self.at(place.head, place.token, first + comptime![shape.piece_elements() - 1], is_key);
+            self.words.write(place.page, at, scales);
         } else {
-            self.floats.write(page, at, quad);
+            let (at, quad) = (
+                self.at(place.head, place.token, piece, is_key),
+                quad_of_run::<f32>(&from, place.run, piece, width, quads),
+            );
+            if comptime![shape.element == CacheType::F16] {
+                let mut words = Halves::empty();
+                words[0] = pack_halves(quad[0], quad[1]);
+                words[1] = pack_halves(quad[2], quad[3]);
+                self.halves.write(place.page, at, words);
+            } else {
+                self.floats.write(place.page, at, quad);
+            }
         }
     }
+}
+
+/// One head of one token: where it is kept, and its index among all heads of the step.
+#[derive(CubeType)]
+pub(super) struct Place {
+    page: usize,
+    head: usize,
+    token: usize,
+    run: usize,
 }
 
 /// Its buffers are the table, the pages, and the keys or the values or both.
@@ -101,7 +214,7 @@ pub(crate) struct Append {
 impl Append {
     /// For each token.
     pub fn cubes(&self) -> usize {
-        (self.shape.heads * self.shape.token_quads()).div_ceil(UNITS)
+        (self.shape.heads * self.shape.token_pieces()).div_ceil(UNITS)
     }
 }
 
@@ -111,7 +224,7 @@ impl Kernel for Append {
     }
 
     fn describe(&self) -> String {
-        format!("{:?} pages, a quad to a unit", self.shape.element)
+        format!("{:?} pages, a piece to a unit", self.shape.element)
     }
 
     fn define(&self, definition: &mut Definition) {
@@ -134,22 +247,20 @@ fn append(
     #[comptime] shape: PageShape,
 ) {
     let (row, unit) = (table.own_row(comptime![Rows::Tokens]), CUBE_POS_Y as usize * UNITS + UNIT_POS_X as usize);
-    let (key_quads, value_quads) = (comptime![shape.key_quads()], comptime![shape.value_quads()]);
-    let (head, nth) = (unit / comptime![shape.token_quads()], unit % comptime![shape.token_quads()]);
+    let (key_pieces, pieces) = (comptime![shape.pieces(true)], comptime![shape.token_pieces()]);
+    let (head, nth) = (unit / pieces, unit % pieces);
     if head < shape.heads {
-        let (position, run) = (table.position(row), row * shape.heads + head);
+        let position = table.position(row);
         let (page, token) = (table.page(row, position / PAGE_TOKENS), position % PAGE_TOKENS);
-        if comptime![key_quads > 0] {
-            if nth < key_quads {
-                let at = cache.key_at(head, token, nth);
-                cache.write(page, at, quad_of_run::<f32>(&view::<f32>(keys), run, nth, shape.key_width, key_quads));
+        let place = Place { page, head, token, run: row * shape.heads + head };
+        if comptime![key_pieces > 0] {
+            if nth < key_pieces {
+                cache.write(&place, nth, keys, true);
             }
         }
-        if comptime![value_quads > 0] {
-            if nth >= key_quads {
-                let (nth, values) = (nth - key_quads, view::<f32>(values));
-                let at = cache.value_at(head, token, nth);
-                cache.write(page, at, quad_of_run::<f32>(&values, run, nth, shape.value_width, value_quads));
+        if comptime![pieces > key_pieces] {
+            if nth >= key_pieces {
+                cache.write(&place, nth - key_pieces, values, false);
             }
         }
     }

@@ -88,7 +88,7 @@ impl Scorer {
                 let mut keys = Sequence::<Quad<f32>>::new();
                 #[unroll]
                 for key in 0..count {
-                    keys.push(self.cache.read(page, self.cache.key_at(0usize, first % PAGE_TOKENS + key, nth)));
+                    keys.push(self.cache.key(page, 0usize, first % PAGE_TOKENS + key, nth));
                 }
                 #[unroll]
                 for head in 0..HEADS_AT_ONCE {

@@ -35,6 +35,8 @@ pub(crate) struct Attention {
     pub value_width: usize,
     /// The length of each token's list, if it has one.
     pub listed: Option<usize>,
+    /// Whether later tokens cannot see the first.
+    pub skips_first: bool,
 }
 
 impl Attention {

@@ -120,7 +120,7 @@ impl Board {
             self.score(cache, own, page, head, seen);
         }
         sync_cube();
-        self.exponentiate(own, seen);
+        self.exponentiate(own, seen, nth);
         sync_cube();
         self.sum_values(cache, own, page, head, written)
     }
@@ -139,7 +139,7 @@ impl Board {
 
     fn latent(&self, cache: &Cache, token: usize, quad: usize) -> Quad<f32> {
         let place = self.places[token] as usize;
-        cache.read(place / PAGE_TOKENS, cache.value_at(0usize, place % PAGE_TOKENS, quad))
+        cache.value(place / PAGE_TOKENS, 0usize, place % PAGE_TOKENS, quad)
     }
 
     /// A team takes two latents, and its units take their quads in turns. Each has one FMA for each element, in order,
@@ -186,7 +186,7 @@ impl Board {
                 let mut keys = Sequence::<Quad<f32>>::new();
                 #[unroll]
                 for nth in 0..together {
-                    keys.push(cache.read(page, cache.key_at(head, token, round * together + nth)));
+                    keys.push(cache.key(page, head, token, round * together + nth));
                 }
                 #[unroll]
                 for turn in 0..turns {
@@ -211,7 +211,8 @@ impl Board {
     }
 
     /// A team's units take turns among the tokens. Each adds its eight as a tree, and then the team folds.
-    fn exponentiate(&self, own: &Queries, seen: usize) {
+    fn exponentiate(&self, own: &Queries, seen: usize, nth: usize) {
+        let skips_first = comptime![own.tiling.attention.skips_first];
         let (query, member) = (UNIT_POS_X as usize / TEAM, UNIT_POS_X as usize % TEAM);
         let (count, mut weights, mut summaries) = (comptime![own.tiling.queries()], self.weights, self.summaries);
         let (first, limit) = (query * PAGE_TOKENS + member, select(query < count, seen + own.token(query), 0usize));
@@ -221,6 +222,9 @@ impl Board {
         for turn in 0..turns {
             if turn * TEAM + member < limit {
                 scores[turn] = weights[first + turn * TEAM];
+            }
+            if comptime![skips_first && turn == 0] {
+                scores[turn] = select(nth == 0 && member == 0 && limit > 1, NO_SCORE, scores[turn]);
             }
             highest = highest.max(scores[turn]);
         }
@@ -255,7 +259,7 @@ impl Board {
                     values.push(if comptime![own.tiling.attention.has_latents()] {
                         self.latent(cache, token, own.value_quad())
                     } else {
-                        cache.read(page, cache.value_at(head, token, own.value_quad()))
+                        cache.value(page, head, token, own.value_quad())
                     });
                 }
                 #[unroll]

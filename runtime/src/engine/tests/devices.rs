@@ -3,12 +3,13 @@
 use std::ops::ControlFlow::Continue;
 use std::sync::Mutex;
 
+use tensorweld_codegen::Item;
 use tensorweld_devices::{Adapter, Api, testing};
 use tensorweld_ops::sampling::Sampler;
 
 use super::*;
 use crate::sampling::Drawer;
-use crate::{BenchOptions, GenerateOptions, Model, ModelFile, Sampling};
+use crate::{BenchOptions, GenerateOptions, LoadProgress, Model, ModelFile, Sampling};
 
 /// Every digit is a token of its own.
 const PROMPT: &str = "0123456789012";
@@ -39,8 +40,20 @@ impl Executor for Cramped {
         self.cpu.output(index)
     }
 
-    fn sample(&mut self, draws: &[Draw], tokens: &mut [Option<u32>]) -> tensorweld_codegen::Result<()> {
-        self.cpu.sample(draws, tokens)
+    fn sample(&mut self, output: usize, draws: &[Draw], tokens: &mut [Option<u32>]) -> tensorweld_codegen::Result<()> {
+        self.cpu.sample(output, draws, tokens)
+    }
+
+    fn copy_state(&mut self, from: Item, to: usize) -> tensorweld_codegen::Result<()> {
+        self.cpu.copy_state(from, to)
+    }
+
+    fn read_state(&mut self, item: Item, out: &mut Vec<u8>) -> tensorweld_codegen::Result<()> {
+        self.cpu.read_state(item, out)
+    }
+
+    fn write_state(&mut self, item: Item, bytes: &mut &[u8]) -> tensorweld_codegen::Result<()> {
+        self.cpu.write_state(item, bytes)
     }
 
     fn limit(&self) -> Option<Bounds> {
@@ -48,21 +61,25 @@ impl Executor for Cramped {
     }
 }
 
-fn model(name: &str, engine: Engine) -> Model {
-    Model::new(ModelFile::open(path(name)).unwrap(), engine)
+fn roomy() -> Model {
+    ModelFile::open(path(DENSE)).unwrap().load(&on_cpu()).unwrap()
 }
 
 fn cramped(shows_logits: bool) -> Model {
-    let checkpoint = Checkpoint::open(&path(DENSE)).unwrap();
-    let blueprint = Blueprint::new(&checkpoint, &on_cpu()).unwrap();
-    let placement = Placement::for_loading(&blueprint, &on_cpu(), &Machine::this()).unwrap();
-    let cpu = load::executor(&blueprint, &placement, &|_| {}).unwrap();
-    model(DENSE, Engine::new(&blueprint, placement, Box::new(Cramped { cpu, shows_logits })))
+    let mut model = roomy();
+    let Engine { executor, limit, .. } = &mut model.scheduler.engine;
+    (*executor, *limit) = (Box::new(Cramped { cpu: load(DENSE).executor, shows_logits }), CRAMPED);
+    model
 }
 
 fn reply(model: &mut Model, prompt: &str, sampling: &Sampling) -> Result<Vec<u32>> {
-    let options =
-        GenerateOptions { max_tokens: Some(8), sampling: Some(sampling.clone()), seed: Some(3), ignore_eos: true };
+    let options = GenerateOptions {
+        max_tokens: Some(8),
+        sampling: Some(sampling.clone()),
+        seed: Some(3),
+        ignore_eos: true,
+        ..GenerateOptions::default()
+    };
     model.generate(prompt, &options, |_| Continue(())).map(|reply| reply.tokens)
 }
 
@@ -76,10 +93,10 @@ fn logits(model: &mut Model, tokens: &[u32]) -> Vec<f32> {
 
 #[test]
 fn steps_are_cut_to_the_limit_of_the_device_and_only_logits_reads_logits() {
-    let (mut roomy, tokens, sampling) = (model(DENSE, load(DENSE)), text(1, 13), Sampling::default());
-    assert_eq!(logits(&mut cramped(true), &tokens), logits(&mut roomy, &tokens));
+    let (mut plain, tokens, sampling) = (roomy(), text(1, 13), Sampling::default());
+    assert_eq!(logits(&mut cramped(true), &tokens), logits(&mut plain, &tokens));
     let mut cramped = cramped(false);
-    assert_eq!(reply(&mut cramped, PROMPT, &sampling).unwrap(), reply(&mut roomy, PROMPT, &sampling).unwrap());
+    assert_eq!(reply(&mut cramped, PROMPT, &sampling).unwrap(), reply(&mut plain, PROMPT, &sampling).unwrap());
     cramped.bench(&BenchOptions { prompt_tokens: 12, new_tokens: 2, repeats: 1, depth: 6, parallel: 7 }).unwrap();
 }
 
@@ -88,17 +105,17 @@ fn a_model_still_works_after_its_cache_could_not_grow() {
     let (mut cramped, sampling) = (cramped(false), Sampling::default());
     let refused = reply(&mut cramped, &"7".repeat(8 * PAGE_TOKENS + 1), &sampling);
     assert!(matches!(&refused, Err(Error::Device(message)) if message == "no room"), "{refused:?}");
-    let fresh = reply(&mut model(DENSE, load(DENSE)), PROMPT, &sampling).unwrap();
+    let fresh = reply(&mut roomy(), PROMPT, &sampling).unwrap();
     assert_eq!(reply(&mut cramped, PROMPT, &sampling).unwrap(), fresh);
 }
 
-fn load_on(adapter: Adapter, name: &str, progress: &(dyn Fn(LoadProgress) + Sync)) -> Result<Engine> {
+fn load_on(adapter: Adapter, name: &str, progress: &(dyn Fn(LoadProgress) + Sync)) -> Result<Model> {
     let (device, machine) = match adapter.api {
         Api::Cuda => (Device::Cuda(0), Machine::with(Ok(vec![adapter]), Err(""))),
         Api::Wgpu => (Device::Wgpu(0), Machine::with(Err(""), Ok(vec![adapter]))),
     };
     let options = LoadOptions { devices: vec![device], batch: Some(16), ..LoadOptions::default() };
-    Engine::load(&Checkpoint::open(&path(name))?, &options, &machine, progress)
+    Model::load(ModelFile::open(path(name))?, &options, &machine, progress)
 }
 
 #[test]
@@ -112,13 +129,12 @@ fn a_gpu_generates_the_tokens_that_the_host_draws_from_its_logits() {
     ];
     for adapter in testing::adapters() {
         let heard = Mutex::new(Vec::new());
-        let engine = load_on(adapter, RECURRENT, &|progress| heard.lock().unwrap().push(progress)).unwrap();
+        let mut model = load_on(adapter, RECURRENT, &|progress| heard.lock().unwrap().push(progress)).unwrap();
         let heard = heard.into_inner().unwrap();
         assert!(heard.iter().any(|it| matches!(*it, LoadProgress::Kernels { done, total } if done == total)));
         assert!(heard.iter().any(|it| matches!(*it, LoadProgress::Weights { done, total } if done == total)));
         assert!(heard.is_sorted_by_key(|it| matches!(it, LoadProgress::Weights { .. })), "{heard:?}");
 
-        let mut model = model(RECURRENT, engine);
         let prompt = model.file().tokenizer().unwrap().encode_with_bos(PROMPT).unwrap();
         for sampling in &settings {
             let tokens = reply(&mut model, PROMPT, sampling).unwrap();
@@ -131,13 +147,13 @@ fn a_gpu_generates_the_tokens_that_the_host_draws_from_its_logits() {
         }
 
         // The cache grows under a sequence that is decoding, which must not notice.
-        let (mut engine, texts) = (model.engine, [text(1, 4), text(2, 3)]);
-        let [mut alone, mut first, mut second] = [(); 3].map(|()| engine.open());
-        let mut want = feed(&mut engine, &mut alone, &texts[0], Logits::Last).unwrap().to_vec();
+        let (engine, texts) = (&mut model.scheduler.engine, [text(1, 4), text(2, 3)]);
+        let [mut alone, mut first, mut second] = [(); 3].map(|()| Sequence::default());
+        let mut want = feed(engine, &mut alone, &texts[0], Logits::Last).unwrap().to_vec();
         engine.rewind(&mut alone, 0);
-        want.extend(feed(&mut engine, &mut alone, &texts[1], Logits::All).unwrap());
-        feed(&mut engine, &mut first, &texts[0][..3], Logits::None).unwrap();
-        engine.reserve(&mut alone, engine.context().min(40 * PAGE_TOKENS)).unwrap();
+        want.extend(feed(engine, &mut alone, &texts[1], Logits::All).unwrap());
+        feed(engine, &mut first, &texts[0][..3], Logits::None).unwrap();
+        engine.reserve(&mut alone, engine.context.min(40 * PAGE_TOKENS)).unwrap();
         let mut feeds = [
             Feed { sequence: &mut first, tokens: &texts[0][3..], logits: Logits::Last },
             Feed { sequence: &mut second, tokens: &texts[1], logits: Logits::All },

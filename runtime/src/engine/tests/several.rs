@@ -5,11 +5,9 @@ use tensorweld_devices::{Api, testing};
 
 use super::*;
 
-const SPARSE: &str = "glm-dsa.gguf";
-
 /// The logits after a prompt that is read in chunks that ask for nothing, and after two more tokens.
 fn read(mut engine: Engine, length: usize) -> Vec<f32> {
-    let (mut sequence, tokens) = (engine.open(), text(1, length + 2));
+    let (mut sequence, tokens) = (Sequence::default(), text(1, length + 2));
     for chunk in tokens[..length].chunks(7) {
         assert_eq!(engine.extend(&mut sequence, chunk, None).unwrap(), None);
     }
@@ -45,7 +43,11 @@ fn experts_on_a_device_of_their_own_change_no_bit() {
             Box::new(settings.for_cpu(part, &checkpoint).unwrap().load(&checkpoint, &|_, _| {}).unwrap())
         };
         let pipeline = Pipeline::new(placed.parts.into_iter().map(member).collect(), placed.route, 16).unwrap();
-        assert_eq!(read(Engine::new(&blueprint, placement, Box::new(pipeline)), 150), read(load(name), 150), "{name}");
+        assert_eq!(
+            read(Engine::new(&blueprint.model, Box::new(pipeline), settings, placement.capacity), 150),
+            read(load(name), 150),
+            "{name}"
+        );
     }
 }
 
@@ -67,11 +69,11 @@ fn a_gpu_shares_a_model_with_itself_and_with_the_cpu() {
 
 #[test]
 fn sequences_together_stay_within_the_memory_limit() {
-    let options = LoadOptions { memory_limits: vec![4_000_000], context: None, ..on(&[Device::Cpu]) };
+    let options = LoadOptions { memory_limits: vec![6_000_000], context: None, ..on(&[Device::Cpu]) };
     let mut engine = load_with(&path(SPARSE), &options).unwrap();
-    let ([mut first, mut second], context) = ([(); 2].map(|()| engine.open()), engine.context());
+    let ([mut first, mut second], context) = ([(); 2].map(|()| Sequence::default()), engine.context);
     engine.reserve(&mut first, context).unwrap();
-    assert!(matches!(engine.reserve(&mut second, 1), Err(Error::Resources(why)) if why.contains("--memory-limit")));
+    assert!(matches!(engine.reserve(&mut second, 1), Err(Error::Resources(why)) if why.contains("memory budget")));
     engine.close(first);
     engine.reserve(&mut second, context).unwrap();
 }

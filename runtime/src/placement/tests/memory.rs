@@ -30,8 +30,7 @@ fn the_context_is_the_longest_that_fits_and_the_log_says_so() {
     let spare = 45_000_000 - (weights + working + context / 64 * page);
     assert!(spare < page, "{spare} bytes are left over");
     assert_mentions(&cut.notes()[0], &[&format!("cut from 1048576 to {context} tokens"), "50.0 MB free"]);
-    cut.budget.check(1, context / 64).unwrap();
-    assert_mentions(&cut.budget.check(2, context / 64 + 1).unwrap_err().to_string(), &["2 sequences", "50.0 MB free"]);
+    assert_eq!(cut.capacity.pages, context / 64);
 
     // A context that was asked for is never cut.
     let asked = LoadOptions { context: Some(2 * context), ..on("cpu") };
@@ -115,4 +114,18 @@ fn sparse_attention_needs_no_buffer_that_grows_with_tokens_squared() {
         assert_eq!(deep, base);
         assert!(wide.working <= 4 * base.working && wide.page_extra == base.page_extra, "{wide:?} beside {base:?}");
     }
+}
+
+#[test]
+fn snapshots_and_a_draft_model_take_their_memory_from_the_budget() {
+    let place = |options: &LoadOptions, host| plan(DENSE, options, &with_cards(&[], host), Purpose::Loading).unwrap();
+    let (roomy, tight) = (place(&on("cpu"), 1000 * MB), place(&on("cpu"), 30 * MB));
+    let (Memory { weights, working, slot, page, .. }, Capacity { slots, pages }) =
+        (tight.seats[0].memory, tight.capacity);
+    assert!(1 < slots && slots < roomy.capacity.slots && tight.settings.context == 4096, "{slots} slots");
+    assert!(weights + working + slots * slot + pages * page <= 27_000_000);
+
+    let drafter = Some(crate::engine::tests::path(DENSE));
+    let doubled = place(&LoadOptions { drafter, no_drafts: false, ..on("cpu") }, 1000 * MB).seats[0].memory;
+    assert_eq!((doubled.weights, doubled.page), (2 * weights, 2 * page));
 }

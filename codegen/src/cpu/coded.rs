@@ -1,0 +1,62 @@
+//! Pages of integer codes. Kernels widen what they need of one into scratch, and go on as if it had held floats.
+
+use bytemuck::cast_slice;
+use half::f16;
+use tensorweld_graph::PAGE_TOKENS;
+
+use super::simd::{LANES, Lanes, Simd};
+use super::tile::{Element, PANELS, TileRow};
+use crate::CacheType;
+use crate::host::{Coded, HeadLayout, StateView};
+
+/// One head's rows of a page. If the cache is coded, `E` is `f32`, and `scratch` has room for them.
+pub(super) fn head_rows<'a, S: Simd, E: Element>(
+    s: S,
+    cache: &'a StateView<'_>,
+    layout: HeadLayout,
+    [page, head]: [usize; 2],
+    scratch: &'a mut [TileRow],
+) -> &'a [TileRow<E>] {
+    let rows = layout.rows();
+    let Some(coded) = cache.coded() else { return &cache.part(page)[head * rows..][..rows] };
+    widen(s, coded, &cache.part(page)[head * coded.bytes()..][..coded.bytes()], (0..rows).zip(&mut *scratch));
+    cast_slice(&scratch[..rows])
+}
+
+/// One token's value in a page of one head and no keys, as every [`PAGE_TOKENS`]th row of `to`.
+pub(super) fn widen_latent<S: Simd>(s: S, coded: Coded, page: &[u8], token: usize, to: &mut [TileRow]) {
+    let rows = (token..coded.head.rows()).step_by(PAGE_TOKENS);
+    widen(s, coded, page, rows.zip(to.iter_mut().step_by(PAGE_TOKENS)));
+}
+
+fn widen<'a, S: Simd>(s: S, coded: Coded, head: &[u8], rows: impl Iterator<Item = (usize, &'a mut TileRow)>) {
+    let (codes, scales) = head.split_at(coded.code_bytes());
+    let (codes, scales) = (codes.as_chunks::<LANES>().0, cast_slice::<u8, f16>(scales));
+    s.enter(
+        #[inline(always)]
+        move || {
+            let (zero, vectors) = (s.splat(coded.zero()), coded.row_bytes() / LANES);
+            for (row, to) in rows {
+                let (codes, mut factors) = (&codes[row * vectors..][..vectors], [zero; PANELS]);
+                if row < coded.head.key_width {
+                    let scales = &cast_slice::<f16, Lanes<f16>>(scales)[row / CacheType::GROUP * PANELS..][..PANELS];
+                    for (factor, scales) in factors.iter_mut().zip(scales) {
+                        *factor = s.load_f16(scales);
+                    }
+                } else {
+                    let [low, high] = *scales[coded.value_scales(row)..].first_chunk().expect("a row has two scales");
+                    let (low, high) = (s.load_f16(&[low; LANES]), s.load_f16(&[high; LANES]));
+                    factors = [low, low, high, high];
+                }
+                for (panel, to) in to.iter_mut().enumerate() {
+                    let codes = match (coded.bits, panel) {
+                        (8, _) => s.load_bytes(&codes[panel]),
+                        (_, 0 | 1) => s.and(s.load_bytes(&codes[panel]), s.splat_word(15)),
+                        _ => s.shift_right(s.load_bytes(&codes[panel - 2]), 4),
+                    };
+                    s.store(s.mul(s.sub(s.convert(codes), zero), factors[panel]), to);
+                }
+            }
+        },
+    );
+}

@@ -1,0 +1,123 @@
+use std::ops::Range;
+
+use super::*;
+use crate::prefix::PrefixCache;
+use crate::scheduler::Scheduler;
+use crate::scheduler::tests::*;
+use crate::{LoadOptions, Sampling};
+
+const ID: RequestId = RequestId(0);
+
+/// What a drafter guesses after `text`, which the engine reads in chunks of 7.
+fn guesses(drafter: &mut dyn Drafter, engine: &mut Engine, text: &[u32], count: usize) -> Vec<u32> {
+    let (mut sequence, mut drawer) = (Sequence::default(), Drawer::new(Sampling::default(), 1, text.to_vec()).unwrap());
+    engine.reserve(&mut sequence, text.len() + count).unwrap();
+    text[..text.len() - 1].chunks(7).for_each(|chunk| _ = engine.extend(&mut sequence, chunk, None).unwrap());
+    drafter.forecast(ID, text);
+    drafter
+        .draft(engine, &mut [Job { id: ID, sequence: &sequence, drawer: &mut drawer, end: text.len() + count }])
+        .unwrap();
+    drafter.forget(ID);
+    engine.close(sequence);
+    drawer.text()[text.len()..].to_vec()
+}
+
+#[test]
+fn a_copy_follows_the_longest_match_and_may_run_into_itself() {
+    let mut engine = load(DENSE);
+    let mut copy = |text: &[u32]| guesses(&mut Copies::default(), &mut engine, text, 4);
+    assert_eq!(copy(&[1, 2, 3, 10, 11, 12, 13, 2, 3, 20, 1, 2, 3]), [10, 11, 12, 13]);
+    assert_eq!(copy(&[2, 3, 10, 2, 3, 20, 21, 22, 23, 2, 3]), [20, 21, 22, 23]);
+    assert_eq!(copy(&[5, 6, 7, 5, 6]), [7, 5, 6, 7]);
+    assert!(copy(&[1, 2, 3, 1]).is_empty() && copy(&[1]).is_empty());
+}
+
+/// The lengths that are chosen while a text grows, if each drafted row adds `row_cost` to a step.
+fn lengths(text: &[u32], seen: Range<usize>, row_cost: f64) -> Vec<usize> {
+    let mut drafting = Drafting::default();
+    drafting.add(Copies::default(), 0.0);
+    let step = |end| {
+        let length = drafting.choose(ID, &text[..end], 1, MOST_TENTATIVE).map_or(0, |(_, length)| length);
+        drafting.costs(1).measure(length as f64, 1.0 + row_cost * length as f64);
+        length
+    };
+    seen.map(step).collect()
+}
+
+#[test]
+fn drafts_are_long_where_they_are_right_and_cheap_and_stop_where_they_are_not() {
+    let repeated = text(1, 100).repeat(2);
+    let last = |row_cost| *lengths(&repeated, 100..160, row_cost).last().unwrap();
+    assert!(last(0.05) == MOST_TENTATIVE && last(0.9) < MOST_TENTATIVE / 2 + 2, "{} and {}", last(0.05), last(0.9));
+
+    // Every pair has been seen before, and what follows is chance.
+    let noise: Vec<u32> = text(1, 2000).iter().map(|token| token % 10).collect();
+    assert!(lengths(&noise, 1000..2000, 0.3).iter().sum::<usize>() < 60);
+}
+
+/// Always promises that its inner drafter will be right three times.
+struct Eager<D>(D);
+
+impl<D: Drafter> Drafter for Eager<D> {
+    fn forecast(&mut self, _: RequestId, _: &[u32]) -> Forecast {
+        std::array::from_fn(|nth| if nth < 3 { 1e3 } else { 0.0 })
+    }
+
+    fn draft(&mut self, engine: &mut Engine, jobs: &mut [Job<'_>]) -> Result<()> {
+        self.0.draft(engine, jobs)
+    }
+}
+
+fn drafted_by(drafter: impl Drafter + 'static, name: &str) -> Outcome {
+    let sampling = Sampling { temperature: 1.2, repeat_penalty: 1.5, frequency_penalty: 0.4, ..Sampling::default() };
+    let run = |drafting| {
+        let mut scheduler = Scheduler::new(load(name), drafting, PrefixCache::default(), POLICY);
+        scheduler.complete(request(0, &text(1, 50), sampling.clone(), 90))
+    };
+    let mut drafting = Drafting::default();
+    drafting.add(Eager(drafter), 0.0);
+    let (got, want) = (run(drafting), run(Drafting::default()));
+    assert_eq!((&got.tokens, &got.log_probabilities), (&want.tokens, &want.log_probabilities), "{name}");
+    assert!(got.drafted > 50, "{got:?}");
+    got
+}
+
+#[test]
+fn a_model_that_drafts_for_itself_is_always_right_at_any_temperature() {
+    for name in [RECURRENT, DENSE] {
+        let outcome = drafted_by(DraftModel::new(load(name)), name);
+        assert_eq!(outcome.accepted, outcome.drafted, "{name}");
+    }
+}
+
+#[test]
+fn wrong_drafts_from_another_model_or_a_draft_block_change_nothing() {
+    drafted_by(DraftModel::new(load(DENSE)), RECURRENT);
+    drafted_by(DraftModel::new(load(RECURRENT)), DENSE);
+    drafted_by(DraftBlock::default(), SPARSE);
+    drafted_by(DraftBlock::default(), "qwen35-fused.gguf");
+}
+
+#[test]
+fn a_draft_block_guesses_alike_however_its_prompt_was_read() {
+    for name in [SPARSE, "qwen35-fused.gguf"] {
+        let prompt = text(1, 62);
+        let in_chunks = guesses(&mut DraftBlock::default(), &mut load(name), &prompt, 5);
+
+        let options = LoadOptions { devices: vec![crate::Device::Cpu; 2], ..on_cpu() };
+        let (mut engine, mut sequence) = (load_with(&path(name), &options).unwrap(), Sequence::default());
+        let mut drawer = Drawer::new(Sampling::default(), 1, prompt.clone()).unwrap();
+        engine.reserve(&mut sequence, 67).unwrap();
+        // Each token is preceded by wrong guesses, which the trunk must overwrite.
+        for (position, &token) in prompt[..61].iter().enumerate() {
+            (position..position + 3).for_each(|position| {
+                engine.guess([crate::engine::Guess { sequence: &sequence, position, token: 9 }].into_iter()).unwrap();
+            });
+            engine.extend(&mut sequence, &[token], None).unwrap();
+        }
+        DraftBlock::default()
+            .draft(&mut engine, &mut [Job { id: ID, sequence: &sequence, drawer: &mut drawer, end: 67 }])
+            .unwrap();
+        assert_eq!(drawer.text()[62..], in_chunks, "{name}");
+    }
+}

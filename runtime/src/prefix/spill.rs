@@ -1,0 +1,210 @@
+//! Prefixes on disk, as a tree of blocks in one folder. Whatever goes wrong there costs a miss and a line in the log.
+
+use std::collections::{BTreeSet, HashMap};
+use std::error::Error;
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use tensorweld_graph::PAGE_TOKENS;
+
+use super::block::{Digest, EXTENSION, Header, PARTIAL_EXTENSION};
+use crate::engine::{Engine, Sequence, common_length};
+
+/// This bounds the memory of the index, and the time to read it.
+const MOST_FILES: usize = 100_000;
+
+/// A file that counts against the limit.
+struct Stored {
+    bytes: u64,
+    used: SystemTime,
+    /// `None` if it is for another model, other settings or another version.
+    parent: Option<Digest>,
+}
+
+/// The blocks that hold the beginning of a text.
+#[derive(Default)]
+pub(crate) struct Chain {
+    blocks: Vec<Header>,
+    pub length: usize,
+}
+
+pub(crate) struct Spill {
+    folder: PathBuf,
+    key: Digest,
+    limit: u64,
+    bytes: u64,
+    files: HashMap<String, Stored>,
+    /// Least recently used first. A block is always more recent than those that follow it.
+    order: BTreeSet<(SystemTime, String)>,
+    children: HashMap<Digest, Vec<Header>>,
+    clock: SystemTime,
+}
+
+impl Spill {
+    /// Makes a folder within `parent` that only this user can enter, or makes sure of that.
+    pub fn prepare(parent: &Path) -> io::Result<PathBuf> {
+        let folder = parent.join("prefixes");
+        fs::create_dir_all(&folder)?;
+        #[cfg(unix)]
+        fs::set_permissions(&folder, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
+        Ok(folder)
+    }
+
+    /// Reads the headers in a prepared folder, and removes what is damaged or was left half written.
+    pub fn open(folder: PathBuf, key: Digest, limit: u64) -> Self {
+        let (files, order, children) = Default::default();
+        let mut spill = Self { folder, key, limit, bytes: 0, files, order, children, clock: SystemTime::now() };
+        for entry in fs::read_dir(&spill.folder).into_iter().flatten().flatten() {
+            let (path, name) = (entry.path(), entry.file_name().to_string_lossy().into_owned());
+            let read = || match path.extension().and_then(|extension| extension.to_str()) {
+                Some(EXTENSION) => Ok(Some((Header::of_file(&path, key)?, entry.metadata()?))),
+                Some(PARTIAL_EXTENSION) => Err(io::Error::other("it was left half written")),
+                _ => Ok(None),
+            };
+            match read() {
+                Ok(Some((header, file))) => spill.add(name, header, file.len(), file.modified().unwrap_or(spill.clock)),
+                Ok(None) => {}
+                Err(why) => spill.discard(&name, &why),
+            }
+        }
+        let foreign = spill.files.values().filter(|file| file.parent.is_none()).count();
+        if foreign > 0 {
+            tracing::info!(
+                "{foreign} files in {} are for other weights or settings, and are not used",
+                spill.folder.display()
+            );
+        }
+        spill.make_room(0, None);
+        spill
+    }
+
+    /// The longest beginning of `text` that can be resumed. With recurrent state, that ends at a slot.
+    pub fn find(&self, text: &[u32], can_truncate: bool) -> Chain {
+        let (mut pages, mut best, mut parent) = (Vec::new(), None, Some(self.key));
+        while let Some(children) = parent.take().and_then(|parent| self.children.get(&parent)) {
+            let (start, mut next) = (pages.len() * PAGE_TOKENS, None);
+            for child in children {
+                let common = common_length(child.tokens(), &text[start..]);
+                let is_usable = can_truncate || (child.has_slot() && common == child.tokens().len());
+                if is_usable && start + common > best.map_or(start, |(_, _, length)| start.max(length)) {
+                    best = Some((pages.len(), child, start + common));
+                }
+                next = next.or((common == PAGE_TOKENS && !child.has_slot()).then_some(*child));
+            }
+            parent = next.as_ref().map(Header::digest);
+            pages.extend(next);
+        }
+        best.map_or_else(Chain::default, |(before, last, length)| Chain {
+            blocks: [&pages[..before], &[*last]].concat(),
+            length,
+        })
+    }
+
+    /// Fills an empty sequence, which has room, with a chain that was found for `text`. If that fails, the block at fault
+    /// is gone and the sequence still empty.
+    pub fn load(&mut self, engine: &mut Engine, chain: &Chain, text: &[u32], sequence: &mut Sequence) -> bool {
+        for (nth, block) in chain.blocks.iter().enumerate() {
+            let mut restore = || -> Result<(), Box<dyn Error>> {
+                let mut state = &block.read(&self.folder)?[..];
+                engine.restore(sequence, Some(nth), &mut state)?;
+                if block.has_slot() {
+                    engine.restore(sequence, None, &mut state)?;
+                }
+                if state.is_empty() { Ok(()) } else { Err("it is too long".into()) }
+            };
+            if let Err(why) = restore() {
+                self.discard(&block.file_name(), &*why);
+                return false;
+            }
+        }
+        self.touch(&chain.blocks);
+        sequence.assume(&text[..chain.length], chain.blocks.last().map_or(0, |last| last.replay as usize));
+        true
+    }
+
+    /// Writes the blocks of a sequence that are not yet there, as far as the limit allows.
+    pub fn save(&mut self, engine: &mut Engine, sequence: &Sequence) {
+        let (began, pages) = (self.tick(), sequence.tokens().len().div_ceil(PAGE_TOKENS));
+        let (mut blocks, mut state) = (Vec::<Header>::new(), Vec::new());
+        for (nth, tokens) in sequence.tokens().chunks(PAGE_TOKENS).enumerate() {
+            let replay = (!engine.can_truncate && nth + 1 == pages).then(|| sequence.replay());
+            let block = Header::new(self.key, blocks.last().map_or(self.key, Header::digest), tokens, replay);
+            let mut write = || -> Result<(), Box<dyn Error>> {
+                if self.files.contains_key(&block.file_name()) {
+                    self.touch(&[block]);
+                    return Ok(());
+                }
+                state.clear();
+                engine.save(sequence, Some(nth), &mut state)?;
+                if block.has_slot() {
+                    engine.save(sequence, None, &mut state)?;
+                }
+                if !self.make_room(Header::file_bytes(&state), Some(began)) {
+                    return Err("it is larger than --spill-gib allows".into());
+                }
+                block.write(&self.folder, &state)?;
+                let now = self.tick();
+                self.add(block.file_name(), Some(block), Header::file_bytes(&state), now);
+                Ok(())
+            };
+            if let Err(why) = write() {
+                let (length, folder) = (sequence.tokens().len(), self.folder.display());
+                tracing::warn!("a prefix of {length} tokens was not saved in {folder}: {why}");
+                break;
+            }
+            blocks.push(block);
+        }
+        self.touch(&blocks);
+    }
+
+    fn tick(&mut self) -> SystemTime {
+        self.clock = SystemTime::now().max(self.clock + Duration::from_micros(1));
+        self.clock
+    }
+
+    /// Marks a chain as used, from its end to its start. The files' times carry that to the next process.
+    fn touch(&mut self, blocks: &[Header]) {
+        for name in blocks.iter().rev().map(Header::file_name) {
+            let now = self.tick();
+            let Some(file) = self.files.get_mut(&name) else { continue };
+            _ = File::options().write(true).open(self.folder.join(&name)).and_then(|file| file.set_modified(now));
+            self.order.remove(&(std::mem::replace(&mut file.used, now), name.clone()));
+            self.order.insert((now, name));
+        }
+    }
+
+    /// Removes the oldest files until one of `bytes` fits, but none that was used after `spared`.
+    fn make_room(&mut self, bytes: u64, spared: Option<SystemTime>) -> bool {
+        while bytes <= self.limit && (self.bytes + bytes > self.limit || self.files.len() >= MOST_FILES) {
+            let oldest = self.order.first().filter(|(used, _)| spared.is_none_or(|spared| *used < spared));
+            let Some((_, name)) = oldest.cloned() else { return false };
+            self.remove(&name);
+        }
+        bytes <= self.limit
+    }
+
+    fn add(&mut self, name: String, header: Option<Header>, bytes: u64, used: SystemTime) {
+        header.into_iter().for_each(|header| self.children.entry(header.parent).or_default().push(header));
+        (self.bytes, self.clock) = (self.bytes + bytes, self.clock.max(used));
+        self.order.insert((used, name.clone()));
+        self.files.insert(name, Stored { bytes, used, parent: header.map(|header| header.parent) });
+    }
+
+    fn discard(&mut self, name: &str, why: &dyn Error) {
+        tracing::warn!("{} cannot be used, and is removed: {why}", self.folder.join(name).display());
+        self.remove(name);
+    }
+
+    fn remove(&mut self, name: &str) {
+        _ = fs::remove_file(self.folder.join(name));
+        let Some(Stored { bytes, used, parent }) = self.files.remove(name) else { return };
+        self.bytes -= bytes;
+        self.order.remove(&(used, name.to_owned()));
+        if let Some((parent, mut siblings)) = parent.and_then(|parent| self.children.remove_entry(&parent)) {
+            siblings.retain(|sibling| sibling.file_name() != name);
+            self.children.extend((!siblings.is_empty()).then_some((parent, siblings)));
+        }
+    }
+}

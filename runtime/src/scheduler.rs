@@ -1,0 +1,166 @@
+//! Decides what each step holds: which requests run, how much of a prompt is read, and how far replies are drafted.
+//!
+//! None of that changes a token. A row's logits depend only on its own text, and its draw on the seed and that text.
+
+mod admission;
+mod pace;
+mod round;
+
+use std::collections::VecDeque;
+
+use pace::Pace;
+
+use crate::drafting::Drafting;
+use crate::engine::{Engine, Sequence};
+use crate::prefix::{Lineage, PrefixCache};
+use crate::sampling::Drawer;
+use crate::{Error, Finish, RequestId, Result};
+
+/// A text to continue.
+pub(crate) struct Request {
+    pub id: RequestId,
+    /// It holds the prompt, which leaves room in the context, and then the reply.
+    pub drawer: Drawer,
+    /// Where later prompts may part from this one: after its instructions, and after its last message.
+    pub boundaries: [usize; 2],
+    pub max_tokens: usize,
+    pub ignore_eos: bool,
+    pub wants_drafts: bool,
+    pub wants_log_probabilities: bool,
+}
+
+/// News of a request. The last is `Finished` or `Failed`.
+#[derive(Debug)]
+pub(crate) enum Update {
+    /// It has left the queue, and this much of its prompt was cached.
+    Started {
+        cached: usize,
+    },
+    /// This much of its prompt has been read, and there is more.
+    Read {
+        done: usize,
+    },
+    Drafted {
+        drafted: usize,
+        accepted: usize,
+    },
+    Token {
+        token: u32,
+        log_probability: Option<f32>,
+    },
+    Finished(Finish),
+    Failed(Error),
+}
+
+/// How requests share the model.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Policy {
+    /// The most that run at once.
+    pub parallel: usize,
+    /// The most that wait.
+    pub queue: usize,
+    /// The share of the time that replies get to themselves while a prompt is read.
+    pub decode_share: f64,
+    /// Whether long chunks are much quicker than short ones, as when experts share out their rows.
+    pub prefers_whole_batches: bool,
+}
+
+/// A request that waits or runs.
+struct Task {
+    request: Request,
+    /// Empty while it waits.
+    sequence: Sequence,
+    lineage: Lineage,
+    /// The lengths at which its state is still to be cached, last first. Each says whether it ends instructions.
+    snapshots: Vec<(usize, bool)>,
+    has_started: bool,
+}
+
+impl Task {
+    fn text(&self) -> &[u32] {
+        self.request.drawer.text()
+    }
+
+    fn unread(&self) -> usize {
+        self.text().len() - self.sequence.tokens().len()
+    }
+}
+
+pub(crate) struct Scheduler {
+    pub engine: Engine,
+    pub cache: PrefixCache,
+    drafting: Drafting,
+    policy: Policy,
+    pace: Pace,
+    waiting: VecDeque<Task>,
+    /// Oldest first.
+    running: Vec<Task>,
+    /// For the caller to take.
+    pub updates: Vec<(RequestId, Update)>,
+}
+
+impl Scheduler {
+    pub fn new(engine: Engine, drafting: Drafting, cache: PrefixCache, policy: Policy) -> Self {
+        // Every running request must find a row and an output in each step.
+        let policy = Policy { parallel: policy.parallel.min(engine.outputs()).min(engine.capacity.slots), ..policy };
+        let (waiting, running, updates) = Default::default();
+        Self { engine, cache, drafting, policy, pace: Pace::new(policy), waiting, running, updates }
+    }
+
+    pub fn submit(&mut self, request: Request) -> Result<()> {
+        let Policy { parallel, queue, .. } = self.policy;
+        if self.waiting.len() + self.running.len() >= parallel.saturating_add(queue) {
+            return Err(Error::QueueFull { limit: queue });
+        }
+        let (lineage, sequence) = (Lineage { request: request.id, parent: None }, Sequence::default());
+        let task = Task { request, sequence, lineage, snapshots: Vec::new(), has_started: false };
+        if task.request.max_tokens == 0 {
+            self.end(task, Ok(Finish::Length));
+        } else {
+            self.waiting.push_back(task);
+        }
+        Ok(())
+    }
+
+    /// Ends a request, if it has not ended. What was read of it stays in the cache.
+    pub fn cancel(&mut self, id: RequestId) {
+        let is_it = |task: &Task| task.request.id == id;
+        let running = self.running.iter().position(is_it).map(|at| self.running.remove(at));
+        if let Some(task) = running.or_else(|| self.waiting.remove(self.waiting.iter().position(is_it)?)) {
+            self.end(task, Ok(Finish::Cancelled));
+        }
+    }
+
+    /// Admits requests, or else runs one step of the model. `is_end` tells the tokens that end a reply.
+    pub fn step(&mut self, is_end: &dyn Fn(u32) -> bool) {
+        self.find_room();
+        if self.admit() || self.running.is_empty() {
+            return;
+        }
+        if let Err(error) = self.round(is_end) {
+            std::mem::take(&mut self.running).into_iter().for_each(|task| self.end(task, Err(error.repeated())));
+        }
+    }
+
+    fn end(&mut self, task: Task, outcome: Result<Finish>) {
+        self.drafting.forget(task.request.id);
+        match outcome {
+            Ok(_) => self.cache.insert(&mut self.engine, task.sequence, Some(task.lineage)),
+            Err(_) => self.engine.close(task.sequence),
+        }
+        self.updates.push((task.request.id, outcome.map_or_else(Update::Failed, Update::Finished)));
+    }
+}
+
+impl Drop for Scheduler {
+    /// Saves what is cached, with whatever was under way, if there is a folder for that.
+    fn drop(&mut self) {
+        if self.cache.spill.is_some() && !std::thread::panicking() {
+            std::mem::take(&mut self.running).into_iter().for_each(|task| self.end(task, Ok(Finish::Cancelled)));
+            self.cache.clear(&mut self.engine);
+        }
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests;

@@ -1,0 +1,106 @@
+mod caching;
+mod exactness;
+
+use std::collections::BTreeMap;
+
+use super::*;
+use crate::Sampling;
+pub(crate) use crate::engine::tests::{DENSE, RECURRENT, SPARSE, load, load_with, on_cpu, path, text};
+
+pub(crate) const POLICY: Policy = Policy { parallel: 4, queue: 100, decode_share: 0.25, prefers_whole_batches: false };
+
+/// All that became of one request.
+#[derive(Debug, Default)]
+pub(crate) struct Outcome {
+    pub cached: usize,
+    pub tokens: Vec<u32>,
+    pub log_probabilities: Vec<f32>,
+    pub drafted: usize,
+    pub accepted: usize,
+    pub finish: Option<Finish>,
+}
+
+pub(crate) type Outcomes = BTreeMap<RequestId, Outcome>;
+
+pub(crate) fn request(id: u64, prompt: &[u32], sampling: Sampling, max_tokens: usize) -> Request {
+    Request {
+        id: RequestId(id),
+        drawer: Drawer::new(sampling, id, prompt.to_vec()).unwrap(),
+        boundaries: [0, prompt.len().saturating_sub(5)],
+        max_tokens,
+        ignore_eos: true,
+        wants_drafts: true,
+        wants_log_probabilities: true,
+    }
+}
+
+impl Scheduler {
+    fn plain(engine: Engine, policy: Policy) -> Self {
+        Self::new(engine, Drafting::default(), PrefixCache::default(), policy)
+    }
+
+    /// A step, in which every 37th id ends a reply.
+    fn step_into(&mut self, outcomes: &mut Outcomes) {
+        self.step(&|token| token.is_multiple_of(37));
+        for (id, update) in self.updates.drain(..) {
+            let outcome = outcomes.entry(id).or_default();
+            assert!(outcome.finish.is_none(), "{update:?} comes after the end");
+            match update {
+                Update::Started { cached } => outcome.cached = cached,
+                Update::Read { .. } => {}
+                Update::Drafted { drafted, accepted } => {
+                    (outcome.drafted, outcome.accepted) = (outcome.drafted + drafted, outcome.accepted + accepted);
+                }
+                Update::Token { token, log_probability } => {
+                    outcome.tokens.push(token);
+                    outcome.log_probabilities.extend(log_probability);
+                }
+                Update::Finished(finish) => outcome.finish = Some(finish),
+                Update::Failed(error) => panic!("{id:?} failed: {error}"),
+            }
+        }
+    }
+
+    fn is_idle(&self) -> bool {
+        self.running.is_empty() && self.waiting.is_empty() && self.updates.is_empty()
+    }
+
+    /// Runs one request to its end.
+    pub(crate) fn complete(&mut self, request: Request) -> Outcome {
+        let (id, mut outcomes) = (request.id, Outcomes::new());
+        self.submit(request).unwrap();
+        while !self.is_idle() {
+            self.step_into(&mut outcomes);
+        }
+        outcomes.remove(&id).unwrap()
+    }
+}
+
+#[test]
+fn the_queue_is_bounded_and_a_waiting_request_can_be_cancelled() {
+    let mut scheduler = Scheduler::plain(load(DENSE), Policy { parallel: 1, queue: 1, ..POLICY });
+    let (mut outcomes, short) = (Outcomes::new(), |id| request(id, &[1, 2], Sampling::default(), 3));
+    (0..2).for_each(|id| scheduler.submit(short(id)).unwrap());
+    assert!(matches!(scheduler.submit(short(2)), Err(Error::QueueFull { limit: 1 })));
+    scheduler.cancel(RequestId(1));
+    scheduler.submit(short(2)).unwrap();
+    while !scheduler.is_idle() {
+        scheduler.step_into(&mut outcomes);
+    }
+    let ends: Vec<_> = outcomes.values().map(|outcome| (outcome.tokens.len(), outcome.finish.unwrap())).collect();
+    assert_eq!(ends, [(3, Finish::Length), (0, Finish::Cancelled), (3, Finish::Length)]);
+}
+
+#[test]
+fn a_long_prompt_holds_up_neither_a_reply_nor_a_short_prompt() {
+    let (mut engine, mut outcomes) = (load(DENSE), Outcomes::new());
+    engine.limit_batch(32);
+    let mut scheduler = Scheduler::plain(engine, POLICY);
+    for (id, length) in [(0, 1), (1, 2000), (2, 20)] {
+        scheduler.submit(request(id, &text(id, length), Sampling::default(), 40)).unwrap();
+    }
+    while outcomes.get(&RequestId(1)).is_none_or(|long| long.tokens.is_empty()) {
+        scheduler.step_into(&mut outcomes);
+    }
+    assert!([0, 2].iter().all(|&id| outcomes[&RequestId(id)].finish == Some(Finish::Length)));
+}

@@ -1,0 +1,112 @@
+//! What the prefix cache keeps, in memory and on disk.
+
+use std::fs;
+use std::path::Path;
+
+use super::*;
+use crate::placement::Capacity;
+use crate::prefix::Spill;
+
+fn ask(scheduler: &mut Scheduler, id: u64, prompt: &[u32]) -> Outcome {
+    scheduler.complete(request(id, prompt, Sampling::default(), 6))
+}
+
+#[test]
+fn a_turn_resumes_after_the_reply_or_before_a_rewritten_one() {
+    for (name, before_reply) in [(RECURRENT, 195), (SPARSE, 200), (DENSE, 200)] {
+        let (mut scheduler, first) = (Scheduler::plain(load(name), POLICY), text(1, 200));
+        let reply = ask(&mut scheduler, 0, &first).tokens;
+        assert_eq!(ask(&mut scheduler, 1, &[&first[..], &reply, &text(2, 30)].concat()).cached, 205, "{name}");
+        let rewritten = [&first[..], &[reply[0] ^ 1], &text(3, 30)].concat();
+        assert_eq!(ask(&mut scheduler, 2, &rewritten).cached, before_reply, "{name}");
+    }
+}
+
+#[test]
+fn recurrent_state_is_kept_after_instructions_and_where_prompts_part() {
+    let (mut scheduler, opening) = (Scheduler::plain(load(RECURRENT), POLICY), text(1, 200));
+    let mut cached = |id, common: usize| {
+        let prompt = [&opening[..common], &text(id, 60)].concat();
+        scheduler
+            .complete(Request { boundaries: [70, prompt.len()], ..request(id, &prompt, Sampling::default(), 2) })
+            .cached
+    };
+    assert_eq!([cached(2, 200), cached(3, 150), cached(4, 150)], [0, 70, 150]);
+}
+
+#[test]
+fn side_requests_do_not_evict_the_main_conversation() {
+    for name in [RECURRENT, DENSE] {
+        let (mut scheduler, mut main) = (Scheduler::plain(load(name), POLICY), text(1, 600));
+        scheduler.engine.capacity = Capacity { slots: 5, pages: 18 };
+        for turn in 0..4 {
+            let known = main.len();
+            main.extend(text(100 + turn, 20));
+            let cached = ask(&mut scheduler, 100 * turn, &main).cached;
+            assert!(turn == 0 || cached + 5 >= known, "{name} kept {cached} of {known} in turn {turn}");
+            (1..12).for_each(|side| _ = ask(&mut scheduler, 100 * turn + side, &text(1000 * turn + side + 1, 50)));
+        }
+    }
+}
+
+#[test]
+fn a_conversation_that_fills_the_memory_still_resumes() {
+    for name in [RECURRENT, DENSE] {
+        let (mut scheduler, first) = (Scheduler::plain(load(name), POLICY), text(1, 100));
+        (scheduler.engine.capacity, scheduler.policy.parallel) = (Capacity { slots: 1, pages: 2 }, 1);
+        let next = [&first[..], &ask(&mut scheduler, 0, &first).tokens, &[1, 2, 3]].concat();
+        let (resumed, fresh) =
+            (ask(&mut scheduler, 1, &next), ask(&mut Scheduler::plain(load(name), POLICY), 1, &next));
+        assert_eq!((resumed.cached, resumed.log_probabilities), (105, fresh.log_probabilities), "{name}");
+    }
+}
+
+#[test]
+fn many_requests_leave_a_bounded_cache() {
+    let mut scheduler = Scheduler::plain(load(DENSE), POLICY);
+    (0..200).for_each(|id| _ = ask(&mut scheduler, id, &text(id, 10)));
+    assert_eq!(scheduler.engine.in_use(), Capacity { slots: 0, pages: 48 });
+}
+
+fn restarted(name: &str, folder: &Path, limit: u64) -> Scheduler {
+    let spill = Spill::open(Spill::prepare(folder).unwrap(), [1; 32], limit);
+    Scheduler::new(load(name), Drafting::default(), PrefixCache::new(Some(spill)), POLICY)
+}
+
+fn files(folder: &Path) -> Vec<(std::path::PathBuf, Vec<u8>)> {
+    let paths = fs::read_dir(folder.join("prefixes")).unwrap().map(|entry| entry.unwrap().path());
+    paths.map(|path| (path.clone(), fs::read(path).unwrap())).collect()
+}
+
+#[test]
+fn damage_to_any_spilled_file_changes_no_reply_and_is_mended() {
+    for (name, whole) in [(RECURRENT, 145), (DENSE, 149)] {
+        let (folder, prompt) = (tempfile::tempdir().unwrap(), text(1, 150));
+        let run = || ask(&mut restarted(name, folder.path(), u64::MAX), 0, &prompt);
+        let (want, mut misses) = (run().log_probabilities, 0);
+        for (path, sound) in files(folder.path()) {
+            let flipped = |at: usize| [&sound[..at], &[!sound[at]], &sound[at + 1..]].concat();
+            for damaged in
+                [flipped(sound.len() / 2), flipped(12), flipped(95), sound[..sound.len() - 1].to_vec(), Vec::new()]
+            {
+                fs::write(&path, damaged).unwrap();
+                let got = run();
+                assert_eq!(got.log_probabilities, want, "{name}");
+                misses += usize::from(got.cached < whole);
+                assert_eq!(run().cached, whole, "{name}");
+            }
+        }
+        assert!(misses >= 15, "{misses} misses on {name}");
+    }
+}
+
+#[test]
+fn the_folder_keeps_within_its_limit_and_loses_the_ends_of_the_oldest_texts_first() {
+    let (folder, [old, new]) = (tempfile::tempdir().unwrap(), [text(1, 250), text(2, 250)]);
+    ask(&mut restarted(DENSE, folder.path(), u64::MAX), 0, &old);
+    let limit = 6 * files(folder.path())[0].1.len() as u64;
+    ask(&mut restarted(DENSE, folder.path(), limit), 0, &new);
+    assert_eq!(files(folder.path()).len(), 6);
+    let mut scheduler = restarted(DENSE, folder.path(), limit);
+    assert_eq!([ask(&mut scheduler, 0, &new).cached, ask(&mut scheduler, 1, &old).cached], [249, 128]);
+}

@@ -1,0 +1,210 @@
+//! Whatever else goes on, each request gets the tokens and log-probabilities of its plain run alone.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use fastrand::Rng;
+use tensorweld_devices::testing;
+use tensorweld_graph::{MOST_TENTATIVE, PAGE_TOKENS};
+use tensorweld_ops::sampling::Sampler;
+
+use super::*;
+use crate::drafting::{Drafter, Forecast, Job};
+use crate::engine::{Feed, Logits};
+use crate::placement::Capacity;
+use crate::prefix::Spill;
+use crate::sampling::log_probability;
+use crate::{Device, KvDtype, LoadOptions};
+
+/// The longest prompt and reply together.
+const PAGES: usize = 3;
+const MOST_REPLY: usize = 40;
+
+/// A request, and what it must get.
+struct Case {
+    prompt: Vec<u32>,
+    sampling: Sampling,
+    max_tokens: usize,
+    ignore_eos: bool,
+    solo: Outcome,
+}
+
+impl Case {
+    /// Its prompt may continue an earlier one, with all, some or none of that reply.
+    fn new(id: u64, earlier: &[Case], engine: &mut Engine, random: &mut Rng) -> Self {
+        let mut prompt = Vec::new();
+        if let Some(old) = random.choice(earlier).filter(|_| random.u8(..4) > 0) {
+            prompt = [&old.prompt[..], &old.solo.tokens].concat();
+            let cuts = [prompt.len(), old.prompt.len(), random.usize(..=prompt.len())];
+            prompt.truncate(random.choice(cuts).unwrap());
+        }
+        prompt.extend(text(random.u64(..), random.usize(1..70)));
+        prompt.truncate(PAGES * PAGE_TOKENS - MOST_REPLY);
+        let plain = Sampling::default();
+        let samplings = [
+            Sampling { temperature: 0.0, ..plain },
+            Sampling { temperature: 1.3, top_k: 30, top_p: 0.9, ..plain },
+            Sampling { repeat_penalty: 1.7, repeat_window: 6, frequency_penalty: 0.8, presence_penalty: 0.3, ..plain },
+        ];
+        let (sampling, max_tokens) = (random.choice(samplings).unwrap(), random.usize(1..=MOST_REPLY));
+        let mut case = Self { prompt, sampling, max_tokens, ignore_eos: random.bool(), solo: Outcome::default() };
+        case.run_alone(id, engine);
+        case
+    }
+
+    /// With no scheduler, cache or draft, and with the host's sampler.
+    fn run_alone(&mut self, id: u64, engine: &mut Engine) {
+        let (mut drawer, mut sequence) = (self.request(id).drawer, Sequence::default());
+        while self.solo.finish.is_none() {
+            let unread = &drawer.text()[sequence.tokens().len()..];
+            let tokens = &unread[..unread.len().min(engine.batch())];
+            let logits = engine.step(&mut [Feed { sequence: &mut sequence, tokens, logits: Logits::Last }]).unwrap();
+            if tokens.len() == unread.len() {
+                let token = Sampler::default().sample(logits, &drawer.draw()).unwrap();
+                drawer.push(token);
+                self.solo.tokens.push(token);
+                self.solo.log_probabilities.push(log_probability(logits, token));
+                let stop = (!self.ignore_eos && token.is_multiple_of(37)).then_some(Finish::Stop);
+                self.solo.finish = stop.or((drawer.reply_length() == self.max_tokens).then_some(Finish::Length));
+            }
+        }
+        engine.close(sequence);
+    }
+
+    fn request(&self, id: u64) -> Request {
+        Request { ignore_eos: self.ignore_eos, ..request(id, &self.prompt, self.sampling.clone(), self.max_tokens) }
+    }
+}
+
+/// Knows every reply, and gets one token in six wrong. At times it leaves the turn to the real drafters.
+struct Cheat(HashMap<RequestId, Vec<u32>>, Rng);
+
+impl Drafter for Cheat {
+    fn forecast(&mut self, _: RequestId, _: &[u32]) -> Forecast {
+        let length = self.1.usize(..=MOST_TENTATIVE + 6).saturating_sub(6);
+        std::array::from_fn(|nth| if nth < length { 1.0 } else { 0.0 })
+    }
+
+    fn draft(&mut self, _: &mut Engine, jobs: &mut [Job<'_>]) -> Result<()> {
+        for job in jobs {
+            for at in job.drawer.text().len()..job.end {
+                let right = self.0[&job.id].get(at).copied().filter(|_| self.1.u8(..6) > 0);
+                job.drawer.push(right.unwrap_or_else(|| self.1.u32(..300)));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// How often each thing happened that the test is about.
+#[derive(Debug, Default)]
+struct Seen {
+    shared_steps: usize,
+    right_drafts: usize,
+    wrong_drafts: usize,
+    cancellations: usize,
+    preemptions: usize,
+    evictions: usize,
+    hits: usize,
+    hits_after_restart: usize,
+}
+
+fn cache_in(folder: &Path) -> PrefixCache {
+    PrefixCache::new(Some(Spill::open(Spill::prepare(folder).unwrap(), [1; 32], u64::MAX)))
+}
+
+fn run_mix(scheduler: &mut Scheduler, seed: u64, seen: &mut Seen) {
+    let (mut random, mut cases, folder) = (Rng::with_seed(seed), Vec::new(), tempfile::tempdir().unwrap());
+    for id in 0..10 {
+        cases.push(Case::new(id, &cases, &mut scheduler.engine, &mut random));
+    }
+    let texts = (0..).zip(&cases).map(|(id, case)| (RequestId(id), [&case.prompt[..], &case.solo.tokens].concat()));
+    scheduler.drafting = Drafting::new(&scheduler.engine, None);
+    scheduler.drafting.add(Cheat(texts.collect(), random.fork()), 0.0);
+    scheduler.cache = cache_in(folder.path());
+    scheduler.engine.capacity = Capacity { slots: random.usize(3..8), pages: random.usize(PAGES..3 * PAGES) };
+    scheduler.policy.parallel = scheduler.engine.capacity.slots.min(4);
+
+    let mut run = |scheduler: &mut Scheduler, ids: Vec<u64>, seen: &mut Seen| {
+        let (mut outcomes, mut arrivals) = (Outcomes::new(), ids.into_iter().peekable());
+        while arrivals.peek().is_some() || !scheduler.is_idle() {
+            if let Some(id) = arrivals.next_if(|_| random.u8(..3) == 0) {
+                scheduler.submit(cases[id as usize].request(id)).unwrap();
+            }
+            if random.u8(..25) == 0 {
+                scheduler.cancel(RequestId(random.u64(..10)));
+            }
+            scheduler.engine.limit_batch(random.usize(4..=32));
+            scheduler.step_into(&mut outcomes);
+            seen.shared_steps += usize::from(scheduler.running.len() > 1);
+            seen.preemptions += usize::from(scheduler.waiting.front().is_some_and(|task| task.has_started));
+        }
+        for (id, got) in &outcomes {
+            let (want, is_cancelled) = (&cases[id.0 as usize].solo, got.finish == Some(Finish::Cancelled));
+            let length = if is_cancelled { got.tokens.len() } else { want.tokens.len() };
+            let bits = |scores: &[f32]| scores.iter().map(|score| score.to_bits()).collect::<Vec<_>>();
+            assert_eq!(got.tokens, want.tokens[..length], "{id:?} with seed {seed}");
+            assert_eq!(
+                bits(&got.log_probabilities),
+                bits(&want.log_probabilities[..length]),
+                "{id:?} with seed {seed}"
+            );
+            assert!(is_cancelled || got.finish == want.finish, "{id:?} with seed {seed}");
+            seen.cancellations += usize::from(is_cancelled);
+            seen.hits += usize::from(got.cached > 0);
+            seen.right_drafts += got.accepted;
+            seen.wrong_drafts += got.drafted - got.accepted;
+        }
+        outcomes
+    };
+    run(scheduler, (0..7).collect(), seen);
+    seen.evictions += std::fs::read_dir(folder.path().join("prefixes")).unwrap().count();
+
+    // A restart keeps nothing but the folder.
+    scheduler.cache.clear(&mut scheduler.engine);
+    assert_eq!(scheduler.engine.in_use(), Capacity { slots: 0, pages: 0 }, "state has leaked with seed {seed}");
+    scheduler.cache = cache_in(folder.path());
+    seen.hits_after_restart += usize::from(run(scheduler, vec![5, 7, 8, 9, 2], seen)[&RequestId(5)].cached > 0);
+    scheduler.cache.spill = None;
+    scheduler.cache.clear(&mut scheduler.engine);
+    scheduler.engine.limit_batch(32);
+}
+
+fn check(name: &str, devices: &[Device], kv_dtype: KvDtype, seeds: std::ops::Range<u64>, seen: &mut Seen) {
+    let options = LoadOptions { devices: devices.to_vec(), batch: Some(32), context: Some(256), kv_dtype, ..on_cpu() };
+    let mut scheduler = Scheduler::plain(load_with(&path(name), &options).unwrap(), POLICY);
+    println!("{name} on {devices:?} with {kv_dtype}");
+    seeds.for_each(|seed| run_mix(&mut scheduler, seed, seen));
+}
+
+fn assert_all_happened(seen: &Seen) {
+    assert!(!format!("{seen:?}").contains(": 0"), "{seen:?}");
+}
+
+#[test]
+fn on_the_cpu() {
+    for name in [RECURRENT, SPARSE, DENSE] {
+        let mut seen = Seen::default();
+        check(name, &[Device::Cpu], KvDtype::F16, 0..10, &mut seen);
+        assert_all_happened(&seen);
+    }
+}
+
+#[test]
+fn with_coded_caches_and_on_several_devices() {
+    let mut seen = Seen::default();
+    check("qwen35-fused.gguf", &[Device::Cpu; 2], KvDtype::Int8, 10..14, &mut seen);
+    check(SPARSE, &[Device::Cpu; 3], KvDtype::Int4, 14..18, &mut seen);
+    assert_all_happened(&seen);
+}
+
+#[test]
+fn on_every_gpu() {
+    for adapter in testing::adapters() {
+        let mut seen = Seen::default();
+        for (name, seed) in [(RECURRENT, 2), (SPARSE, 4), (DENSE, 6)] {
+            check(name, &[Device::of(&adapter)], KvDtype::F16, seed..seed + 2, &mut seen);
+        }
+        assert_all_happened(&seen);
+    }
+}
