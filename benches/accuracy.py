@@ -4,6 +4,7 @@
     accuracy.py tokens FOLDER MODEL...   token ids of awkward text, against the tokenizers library
     accuracy.py float FOLDER MODEL...    float-mode logits, against transformers
     accuracy.py kl FOLDER MODEL...       the fast path's distance from transformers, against llama.cpp's
+    accuracy.py cache FOLDER MODEL...    the KL that each type of cache adds, with float activations
     accuracy.py peer GGUF MODEL...       the fast path's logits, against llama.cpp's on the same weights
     accuracy.py medians GGUF MODEL...    the same for experts and chosen keys, where near ties flip at a few positions
 
@@ -25,6 +26,7 @@ ROOT = Path(__file__).resolve().parents[1]
 FLOAT_MODE = ("--activations", "f32", "--kv-dtype", "f32")
 # Limits on the relative L2 error of one position's logits.
 FLOAT_LIMIT, FAST_MEDIAN_LIMIT, FAST_LIMIT = 2e-4, 0.04, 0.15
+INT8_CACHE_LIMIT = 0.005  # about what Q8_0 weights cost
 STRETCH = 1024  # GLM's indexer drops no key in the first two
 KL_LIMIT = 1.1  # as a multiple of llama.cpp's
 AWKWARD_TEXTS = [
@@ -147,6 +149,18 @@ def check_kl(args: argparse.Namespace) -> Iterator[Verdict]:
         yield Verdict(model, ours <= KL_LIMIT * theirs, figures)
 
 
+def check_cache(args: argparse.Namespace) -> Iterator[Verdict]:
+    tokens = prose(args, 1024)
+    for model in args.models:
+        want = our_logits(args, model, tokens, *FLOAT_MODE)
+        costs = {
+            name: mean_kl(our_logits(args, model, tokens, "--activations", "f32", "--kv-dtype", name), want)
+            for name in ("f16", "int8", "int4")
+        }
+        figures = ", ".join(f"{name} {cost:.1e}" for name, cost in costs.items())
+        yield Verdict(model, costs["int8"] <= INT8_CACHE_LIMIT, f"mean KL from an f32 cache: {figures}")
+
+
 def errors_from_peer(args: argparse.Namespace, default_count: int) -> Iterator[tuple[Path, NDArray[Any]]]:
     from llama_cpp import Llama
 
@@ -175,6 +189,7 @@ CHECKS: dict[str, Callable[[argparse.Namespace], Iterator[Verdict]]] = {
     "tokens": check_tokens,
     "float": check_float,
     "kl": check_kl,
+    "cache": check_cache,
     "peer": check_peer,
     "medians": check_medians,
 }

@@ -111,7 +111,7 @@ def logits(s: Spec, parameters: dict[str, Array], tokens: list[int]) -> Array:
 
 
 def draft_logits(s: Spec, stored: dict[Tensor, Stored], tokens: list[int]) -> Array:
-    """Row t is the draft block's after token t + 1. transformers has no such block, so it runs as a model of one layer."""
+    """Row t is the draft block's after token t + 1. transformers has none, so it runs as a model of one layer."""
     by_name, block = {t.name: each for t, each in stored.items()}, f"blk.{s.layers}."
     latents, experts = (
         s.latents and s.latents._replace(top_k=len(tokens)),
