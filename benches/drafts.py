@@ -3,7 +3,7 @@
 
     drafts.py smol360-q8_0.gguf [FLAG...]
 
-Further flags go to `tensorweld run`. Runs alternate, and each ratio is the median over pairs of them.
+Further flags go to `tensorweld run`. The two take turns at going first, and each ratio is the median over the pairs.
 """
 
 import argparse
@@ -56,9 +56,11 @@ def main() -> None:
     parser.add_argument("--bin", type=Path, default=HERE.parent / "target" / "release" / "tensorweld")
     args, flags = parser.parse_known_args()
     for name, prompt in TASKS.items():
-        pairs = [
-            [reply(args.bin, args.model, prompt, *flags, *own) for own in (["--no-drafts"], [])] for _ in range(args.r)
-        ]
+        pairs = []
+        for nth in range(args.r):
+            order = [("--no-drafts",), ()][:: -1 if nth % 2 else 1]
+            replies = {own: reply(args.bin, args.model, prompt, *flags, *own) for own in order}
+            pairs.append((replies[("--no-drafts",)], replies[()]))
         if any(plain["tokens"] != drafted["tokens"] for plain, drafted in pairs):
             raise SystemExit(f"drafts changed the reply to {name}")
         ratios = sorted(drafted["decode_tok_s"] / plain["decode_tok_s"] for plain, drafted in pairs)
