@@ -76,6 +76,8 @@ impl Families {
         let (vocabulary, layers) = (logits.shape().width(), source.layers()?);
         let graph = builder.finish(&[(LOGITS, logits)])?;
         source.check_all_used(&graph, layers)?;
+        // The trunk needs little of a draft block, and the rest would count in its costs.
+        let graph = graph.rewrite(|live, id, inputs| live.add(&graph[id].name, graph[id].op.clone(), inputs))?;
         let context_length = source.context_length()?;
         Ok(Model { family: family.name, graph, context_length, vocabulary, layers })
     }

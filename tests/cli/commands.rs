@@ -128,7 +128,7 @@ fn a_model_runs_within_the_memory_limit_that_its_refusal_offered() {
         tensorweld("run", fixture("glm-dsa.gguf")).flags("--raw -p Hi -n 2").option("--memory-limit", limit)
     };
     let refusal = run("100kB").fails(&["too little memory", "--memory-limit allows 100 kB"]).stderr;
-    let offered = refusal.rsplit("--memory-limit ").next().unwrap().trim();
+    let offered = refusal.rsplit("--memory-limit ").next().unwrap().split([',', '\n']).next().unwrap();
     assert!(run(offered).succeeds().stderr.contains("the context is cut from 1048576 to "));
 }
 

@@ -95,7 +95,8 @@ impl ChatTemplate {
             self.render(&variables).unwrap_or_default()
         };
         let unprompted = variant("add_generation_prompt", false.into());
-        let header = text.strip_prefix(&unprompted).filter(|_| !unprompted.is_empty()).unwrap_or_default();
+        let common = text.char_indices().zip(unprompted.chars()).take_while(|((_, a), b)| a == b).last();
+        let header = common.map_or("", |((at, last), _)| &text[at + last.len_utf8()..]);
         let messages_end = tokens.len().saturating_sub(tokenizer.encode(header)?.len());
         messages.truncate(messages.iter().take_while(|message| message.role == Role::System).count());
         messages.push(Message::user(""));

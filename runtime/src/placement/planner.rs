@@ -25,9 +25,9 @@ pub(super) enum Purpose {
 }
 
 pub(super) struct Planner<'a> {
-    blueprint: &'a Blueprint<'a>,
+    pub blueprint: &'a Blueprint<'a>,
     pub machine: &'a Machine,
-    purpose: Purpose,
+    pub purpose: Purpose,
     fused: Fused,
 }
 

@@ -2,7 +2,8 @@
 
 use tensorweld_devices::{Api, Kind};
 
-use super::planner::{Planner, Trial};
+use super::planner::{Planner, Purpose, Trial};
+use crate::engine::Blueprint;
 use crate::units::size_flag;
 use crate::{Device, LoadOptions};
 
@@ -41,9 +42,10 @@ impl Planner<'_> {
         if trial.placement.settings.cpu.batch > SMALL_BATCH {
             offer(format!("--batch {SMALL_BATCH}"), &|it| it.batch = Some(SMALL_BATCH));
         }
-        let stated = trial.placement.budget.pools().iter().filter(|pool| pool.is_stated);
-        if let Some(limit) = stated.map(|pool| pool.needed_for(trial.least)).max() {
-            // Equal limits would change a split that followed unequal ones, so this too is tried.
+        // In an inspection any limit would do, since it stands for the device.
+        let pools =
+            trial.placement.budget.pools().iter().filter(|pool| pool.is_stated || self.purpose == Purpose::Loading);
+        if let Some(limit) = pools.map(|pool| pool.needed_for(trial.least)).max() {
             offer(format!("--memory-limit {}", size_flag(limit + 10)), &|it| it.memory_limits = vec![limit + 10]);
         }
         if !options.split.is_empty() {
@@ -58,7 +60,17 @@ impl Planner<'_> {
                 offer(format!("--device {}", names.join(",")), &|it| it.devices.clone_from(&devices));
             }
         }
+        flags.extend(self.fits_without_drafts(options).then(|| "--no-drafts".to_owned()));
         flags
+    }
+
+    /// A drafter is part of the blueprint, so that is made again.
+    fn fits_without_drafts(&self, options: &LoadOptions) -> bool {
+        let plain = LoadOptions { no_drafts: true, ..options.clone() };
+        let fits =
+            |blueprint: Blueprint| Planner::new(&blueprint, self.machine, self.purpose).is_ok_and(|it| it.fits(&plain));
+        let has_drafter = self.blueprint.drafter.is_some() || self.blueprint.model.has_draft_block();
+        has_drafter && Blueprint::new(self.blueprint.checkpoint, &plain).is_ok_and(fits)
     }
 
     fn fewest_cpu_experts(&self, trial: &Trial, options: &LoadOptions) -> Option<usize> {

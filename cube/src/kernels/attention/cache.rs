@@ -149,7 +149,8 @@ impl Cache {
                 }
                 let (low, high) =
                     (low[0].min(low[1]).min(low[2].min(low[3])), high[0].max(high[1]).max(high[2].max(high[3])));
-                let half = pack_halves(select(high > -low, high, low) * comptime![-1.0 / zero], 0.0f32);
+                let exact = select(high > -low, high, low) * comptime![-1.0 / zero];
+                let half = pack_halves(exact, exact) & 0xFFFF;
                 scales |= half << (16 * group as u32);
                 let scale = unpack_half(half, 0u32);
                 let divisor = Quad::new(select(scale == 0.0, 1.0f32, scale));

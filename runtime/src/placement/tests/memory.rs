@@ -99,6 +99,9 @@ fn a_refusal_offers_the_flags_that_make_the_model_fit() {
     assert_mentions(&message, &["cuda:0 (Card", "with 64 tokens of context"]);
     assert_mentions(&message, &offers);
 
+    let drafting = LoadOptions { no_drafts: false, ..options.clone() };
+    assert_mentions(&refusal(SPARSE, &drafting, &with_cards(&[needs(0)], 1000)), &["--no-drafts"]);
+
     let message = refusal(SPARSE, &options, &with_cards(&[1000], 1000));
     assert!(!message.contains("--") && message.contains("smaller quantisation"), "{message}");
 }
