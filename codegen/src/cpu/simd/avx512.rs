@@ -4,10 +4,10 @@ use std::arch::x86_64::*;
 
 use half::f16;
 
-use super::{Index, LANES, Lanes, Simd};
+use super::{Avx2, Index, Lanes, Simd};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Avx512(());
+pub(crate) struct Avx512(Avx2<false>);
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {
@@ -15,17 +15,14 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
-        present.then_some(Self(()))
+        Avx2::detect().filter(|_| present).map(Self)
     }
-}
 
-#[inline(always)]
-fn wrapped<I: Index>(indices: &Lanes<I>, length: usize) -> Lanes<u32> {
-    let mut words = [0; LANES];
-    for (word, index) in words.iter_mut().zip(indices) {
-        *word = index.modulo(length) as u32;
+    #[inline(always)]
+    fn join(self, [low, high]: [__m256i; 2]) -> __m512i {
+        // SAFETY: `self` exists only if the CPU has the instructions.
+        unsafe { _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high) }
     }
-    words
 }
 
 impl Simd for Avx512 {
@@ -46,23 +43,16 @@ impl Simd for Avx512 {
         unsafe { compiled(kernel) }
     }
 
+    // AVX2's reasons for single loads hold here too.
     #[inline(always)]
     fn gather<const N: usize, I: Index>(self, table: &[u32; N], indices: &Lanes<I>) -> __m512i {
-        // SAFETY: `self` exists only if the CPU has the instruction, and every index is below `N`.
-        unsafe { _mm512_i32gather_epi32::<4>(self.load_words(&wrapped(indices, N)), table.as_ptr().cast()) }
+        self.join(self.0.gather(table, indices))
     }
 
     #[inline(always)]
     fn gather_pairs<const N: usize, I: Index>(self, table: &[u64; N], indices: &Lanes<I>) -> [__m512i; 2] {
-        let (indices, table) = (wrapped(indices, N), table.as_ptr().cast());
-        // SAFETY: as above, and each load is half of the indices.
-        unsafe {
-            let first = _mm512_i32gather_epi64::<8>(_mm256_loadu_si256(indices.as_ptr().cast()), table);
-            let second = _mm512_i32gather_epi64::<8>(_mm256_loadu_si256(indices[8..].as_ptr().cast()), table);
-            let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
-            let odd = self.or(even, self.splat_word(1));
-            [_mm512_permutex2var_epi32(first, even, second), _mm512_permutex2var_epi32(first, odd, second)]
-        }
+        let [low, high] = self.0.gather_pairs(table, indices);
+        [self.join(low), self.join(high)]
     }
 
     intrinsics! {
