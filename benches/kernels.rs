@@ -92,7 +92,7 @@ fn sparse_attention(criterion: &mut Criterion) {
                         append_keys(s.child("indexer"), (rows(s, "k") * s.input(Input::Coordinates).sum()).sin());
                     let chosen = choose_keys(rows(s, "u").reshape(&[32, 128]), rows(s, "g"), keys, 2048);
                     if !attends {
-                        return chosen;
+                        return rows(s, "k").gather(chosen);
                     }
                     let settings = AttendLatents { scale: 0.0625, value_width: 512, skips_first: false };
                     attend_latents(
