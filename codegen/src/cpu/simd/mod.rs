@@ -48,6 +48,7 @@ pub(crate) trait Index: Copy + Into<u32> {
 
     /// Those of lanes `4 · quarter` and the next three.
     #[inline(always)]
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only AVX2 gathers so"))]
     fn four(indices: &Lanes<Self>, quarter: usize) -> [u32; 4] {
         let [a, b, c, d] = indices.as_chunks().0[quarter];
         [a.into(), b.into(), c.into(), d.into()]
