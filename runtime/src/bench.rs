@@ -59,10 +59,10 @@ impl Model {
             return Err(Error::InvalidOption(reason));
         }
         cache.clear(engine);
-        self.check_fits(depth.saturating_add(prompt_tokens.max(new_tokens)))?;
+        engine.check_fits(depth.saturating_add(prompt_tokens.max(new_tokens)))?;
 
         let sequences = (0..parallel).map(|_| Sequence::default()).collect();
-        let mut bench = Bench { engine: &mut self.scheduler.engine, sequences, random: fastrand::Rng::with_seed(0) };
+        let mut bench = Bench { engine, sequences, random: fastrand::Rng::with_seed(0) };
         bench.prefill(0, prompt_tokens.min(WARM_UP_TOKENS))?;
         bench.decode(0, new_tokens.min(1))?;
         Ok(BenchReport {

@@ -197,17 +197,22 @@ impl Engine {
         Ok(())
     }
 
+    /// Refuses a text of `needed` tokens before any of it is computed.
+    pub fn check_fits(&self, needed: usize) -> Result<()> {
+        if needed > self.context { Err(Error::ContextOverflow { needed, context: self.context }) } else { Ok(()) }
+    }
+
+    pub fn check_known(&self, tokens: &[u32]) -> Result<()> {
+        let unknown = tokens.iter().find(|&&token| token as usize >= self.vocabulary);
+        unknown.map_or(Ok(()), |&token| Err(Error::UnknownToken { token, vocabulary: self.vocabulary }))
+    }
+
     fn check(&self, feeds: &[Feed<'_>]) -> Result<()> {
-        let Self { context, vocabulary, limit: Bounds { tokens: limit, .. }, .. } = *self;
         for feed in feeds {
-            let needed = feed.sequence.tokens.len() + feed.tokens.len();
-            if needed > context {
-                return Err(Error::ContextOverflow { needed, context });
-            }
-            if let Some(&token) = feed.tokens.iter().find(|&&token| token as usize >= vocabulary) {
-                return Err(Error::UnknownToken { token, vocabulary });
-            }
+            self.check_fits(feed.sequence.tokens.len() + feed.tokens.len())?;
+            self.check_known(feed.tokens)?;
         }
+        let limit = self.limit.tokens;
         match feeds.iter().map(|feed| feed.tokens.len()).sum() {
             tokens if limit < tokens => Err(Error::InvalidOption(format!("a step takes {limit} tokens, not {tokens}"))),
             _ => Ok(()),

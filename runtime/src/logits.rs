@@ -27,9 +27,9 @@ impl Model {
     }
 
     fn rows<'a>(&'a mut self, tokens: &'a [u32], of_draft_block: bool) -> Result<LogitRows<'a>> {
-        self.check_fits(tokens.len())?;
-        self.check_known(tokens)?;
         let (engine, mut sequence) = (&mut self.scheduler.engine, Sequence::default());
+        engine.check_fits(tokens.len())?;
+        engine.check_known(tokens)?;
         self.scheduler.cache.reserve(engine, &mut sequence, tokens.len())?;
         Ok(LogitRows { engine, sequence, tokens, of_draft_block })
     }

@@ -75,18 +75,6 @@ impl Model {
     pub fn device_reason(&self) -> Option<&str> {
         self.device_reason.as_deref()
     }
-
-    /// Refuses a text of `needed` tokens before any of it is computed.
-    pub(crate) fn check_fits(&self, needed: usize) -> Result<()> {
-        let context = self.context();
-        if needed > context { Err(Error::ContextOverflow { needed, context }) } else { Ok(()) }
-    }
-
-    pub(crate) fn check_known(&self, tokens: &[u32]) -> Result<()> {
-        let vocabulary = self.vocabulary();
-        let unknown = tokens.iter().find(|&&token| token as usize >= vocabulary);
-        unknown.map_or(Ok(()), |&token| Err(Error::UnknownToken { token, vocabulary }))
-    }
 }
 
 fn spill_folder(options: &LoadOptions) -> Result<Option<PathBuf>> {

@@ -56,7 +56,7 @@ impl Model {
             // A prompt that fills the context exactly still needs one place for the reply.
             return Err(Error::ContextOverflow { needed: prompt.len().max(context + 1), context });
         }
-        self.check_known(&prompt)?;
+        self.scheduler.engine.check_known(&prompt)?;
         // A random seed is kept small enough to type, and for every JSON reader to hold.
         let seed = options.seed.unwrap_or_else(|| fastrand::u32(..).into());
         let sampling = options.sampling.clone().map_or_else(|| self.file.sampling(), Ok)?;

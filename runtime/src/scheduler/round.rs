@@ -9,7 +9,6 @@ use crate::sampling::{OwnedDraw, log_probability};
 use crate::{Error, Finish, Result};
 
 /// One running request's part in a step. It may be empty.
-#[derive(Default)]
 struct Part {
     /// Tokens of its text, and then any drafts.
     tokens: Vec<u32>,

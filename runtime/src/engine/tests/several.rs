@@ -1,7 +1,7 @@
 //! Models that are split over several devices.
 
 use tensorweld_codegen::{Member, Pipeline, Role, place};
-use tensorweld_devices::{Api, testing};
+use tensorweld_devices::testing;
 
 use super::*;
 
@@ -54,7 +54,7 @@ fn experts_on_a_device_of_their_own_change_no_bit() {
 #[test]
 fn a_gpu_shares_a_model_with_itself_and_with_the_cpu() {
     for adapter in testing::adapters() {
-        let gpu = if adapter.api == Api::Cuda { Device::Cuda(adapter.index) } else { Device::Wgpu(adapter.index) };
+        let gpu = Device::of(&adapter);
         let run = |options: LoadOptions| read(load_with(&path(SPARSE), &options).unwrap(), 40);
         let alone = run(on(&[gpu]));
         assert_eq!(run(on(&[gpu, gpu])), alone);
