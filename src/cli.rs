@@ -1,17 +1,30 @@
 //! The command line. It uses nothing but the public API; each command has a file of its own.
 
 mod bench;
+#[cfg(feature = "server")]
+mod client;
 mod devices;
 mod dump;
 mod info;
+#[cfg(feature = "server")]
+mod keys;
 mod logits;
 mod model;
 mod progress;
 #[cfg(feature = "hub")]
 mod pull;
 mod run;
+mod sampling;
+#[cfg(feature = "server")]
+mod serve;
+#[cfg(feature = "server")]
+mod service;
+#[cfg(feature = "server")]
+mod settings;
 mod streams;
 mod tokenize;
+#[cfg(feature = "server")]
+mod tui;
 
 use std::process::ExitCode;
 use std::{env, io};
@@ -32,6 +45,14 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Run),
+    #[cfg(feature = "server")]
+    Serve(serve::Serve),
+    #[cfg(feature = "server")]
+    Tui(tui::Tui),
+    #[cfg(feature = "server")]
+    Settings(settings::Settings),
+    #[cfg(feature = "server")]
+    Service(service::Service),
     Tokenize(tokenize::Tokenize),
     Logits(logits::Logits),
     Bench(bench::Bench),
@@ -63,6 +84,14 @@ pub fn main() -> ExitCode {
 fn execute(command: Command) -> Result<()> {
     match command {
         Command::Run(command) => command.execute(),
+        #[cfg(feature = "server")]
+        Command::Serve(command) => command.execute(),
+        #[cfg(feature = "server")]
+        Command::Tui(command) => command.execute(),
+        #[cfg(feature = "server")]
+        Command::Settings(command) => command.execute(),
+        #[cfg(feature = "server")]
+        Command::Service(command) => command.execute(),
         Command::Tokenize(command) => command.execute(),
         Command::Logits(command) => command.execute(),
         Command::Bench(command) => command.execute(),

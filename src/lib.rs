@@ -3,13 +3,11 @@
 //! [`ModelFile`] opens a model's headers and loads it as a [`Model`], which generates. The library prints nothing.
 //!
 //! ```no_run
-//! use std::ops::ControlFlow;
-//!
 //! use tensorweld::{Chat, GenerateOptions, LoadOptions, Message, ModelFile};
 //!
-//! let mut model = ModelFile::open("model.gguf")?.load(&LoadOptions::default())?;
+//! let model = ModelFile::open("model.gguf")?.load(&LoadOptions::default())?;
 //! let chat = Chat::new([Message::user("Why is the sky blue?")]);
-//! let reply = model.generate(&chat, &GenerateOptions::default(), |_| ControlFlow::Continue(()))?;
+//! let reply = model.generate(&chat, &GenerateOptions::default())?.wait()?;
 //! println!("{}", reply.answer);
 //! # Ok::<(), tensorweld::Error>(())
 //! ```

@@ -40,7 +40,7 @@ impl Fixture {
         options.devices = vec![Device::Cpu];
         options.no_drafts = !self.is_mtp;
         configure(&mut options);
-        let mut model = ModelFile::open(&self.model).unwrap().load(&options).unwrap();
+        let model = ModelFile::open(&self.model).unwrap().load(&options).unwrap();
         let (mut rows, mut logits) = (
             if self.is_mtp { model.draft_logits(&self.tokens) } else { model.logits(&self.tokens) }.unwrap(),
             Vec::new(),

@@ -45,14 +45,14 @@ pub struct BenchReport {
 }
 
 impl Model {
-    /// Times the model on random tokens, after a warm-up and without drafts. It empties the prefix cache. Each step ends, as in greedy
-    /// decoding, when the likeliest token is known.
-    pub fn bench(&mut self, options: &BenchOptions) -> Result<BenchReport> {
+    /// Times the model on random tokens, after a warm-up and without drafts. Each step ends, as in greedy decoding,
+    /// when the likeliest token is known. It empties the prefix cache, and replies wait until it returns.
+    pub fn bench(&self, options: &BenchOptions) -> Result<BenchReport> {
         let &BenchOptions { prompt_tokens, new_tokens, repeats, depth, parallel } = options;
         if repeats == 0 {
             return Err(Error::InvalidOption("a benchmark needs at least one repeat".into()));
         }
-        let Scheduler { engine, cache, .. } = &mut self.scheduler;
+        let Scheduler { engine, cache, .. } = &mut *self.worker.lock();
         if !(1..=engine.capacity.slots).contains(&parallel) {
             let reason =
                 format!("parallel sequences must number from 1 to {} as loaded, not {parallel}", engine.capacity.slots);

@@ -13,9 +13,10 @@ use model::DraftModel;
 use rates::{Cost, StepCosts};
 use tensorweld_graph::MOST_TENTATIVE;
 
+use crate::Result;
 use crate::engine::{Engine, Sequence};
 use crate::sampling::Drawer;
-use crate::{RequestId, Result};
+use crate::scheduler::RequestId;
 
 /// For each further token, the chance that it is right if those before it are.
 pub(crate) type Forecast = [f64; MOST_TENTATIVE];

@@ -175,7 +175,6 @@ impl Engine {
     }
 
     /// The slots and pages that sequences hold.
-    #[cfg(test)]
     pub fn in_use(&self) -> Capacity {
         Capacity { slots: self.slots.in_use(), pages: self.pages.in_use() }
     }
@@ -202,15 +201,10 @@ impl Engine {
         if needed > self.context { Err(Error::ContextOverflow { needed, context: self.context }) } else { Ok(()) }
     }
 
-    pub fn check_known(&self, tokens: &[u32]) -> Result<()> {
-        let unknown = tokens.iter().find(|&&token| token as usize >= self.vocabulary);
-        unknown.map_or(Ok(()), |&token| Err(Error::UnknownToken { token, vocabulary: self.vocabulary }))
-    }
-
     fn check(&self, feeds: &[Feed<'_>]) -> Result<()> {
         for feed in feeds {
             self.check_fits(feed.sequence.tokens.len() + feed.tokens.len())?;
-            self.check_known(feed.tokens)?;
+            Error::check_known(feed.tokens, self.vocabulary)?;
         }
         let limit = self.limit.tokens;
         match feeds.iter().map(|feed| feed.tokens.len()).sum() {

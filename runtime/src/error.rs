@@ -19,9 +19,12 @@ pub enum Error {
     /// The model or its sequences do not fit the memory budget, or the system refused memory or a thread.
     #[error("{0}")]
     Resources(String),
-    /// A GPU is missing, runs out of memory, refuses a kernel, or was lost. The message gives the remedy.
+    /// A GPU is missing, runs out of memory, or refuses a kernel. The message gives the remedy.
     #[error("{0}")]
     Device(String),
+    /// The model cannot go on, because its GPU was lost or its thread failed. It must be loaded again.
+    #[error("{0}")]
+    Lost(String),
     /// An option has a value that cannot be used.
     #[error("{0}")]
     InvalidOption(String),
@@ -71,9 +74,19 @@ impl Error {
     pub(crate) fn repeated(&self) -> Self {
         match self {
             Self::Device(message) => Self::Device(message.clone()),
+            Self::Lost(message) => Self::Lost(message.clone()),
             Self::Resources(message) => Self::Resources(message.clone()),
             other => Self::Model(other.to_string()),
         }
+    }
+
+    pub(crate) fn thread_failed() -> Self {
+        Self::Lost("the model's thread has panicked; this is a bug, so please report it".into())
+    }
+
+    pub(crate) fn check_known<'t>(tokens: impl IntoIterator<Item = &'t u32>, vocabulary: usize) -> Result<()> {
+        let unknown = tokens.into_iter().find(|&&token| token as usize >= vocabulary);
+        unknown.map_or(Ok(()), |&token| Err(Self::UnknownToken { token, vocabulary }))
     }
 
     pub(crate) fn building(error: tensorweld_models::Error) -> Self {
@@ -86,7 +99,10 @@ impl Error {
     pub(crate) fn compiling(error: impl Into<tensorweld_codegen::Error>) -> Self {
         match error.into() {
             tensorweld_codegen::Error::Graph(error) => Self::Model(error.0),
-            tensorweld_codegen::Error::Device(error) => Self::Device(error.to_string()),
+            tensorweld_codegen::Error::Device(error) => match error.downcast_ref() {
+                Some(tensorweld_devices::Error::Lost(_)) => Self::Lost(error.to_string()),
+                _ => Self::Device(error.to_string()),
+            },
             refused => Self::Resources(refused.to_string()),
         }
     }

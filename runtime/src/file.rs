@@ -1,7 +1,7 @@
 //! A model on disk, before its weights are loaded.
 
 use std::path::Path;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use tensorweld_formats::Checkpoint;
 use tensorweld_text::{ChatTemplate, Tokenizer};
@@ -32,10 +32,11 @@ pub enum LoadProgress {
 /// A model whose headers have been read and checked. Opening one is quick whatever its size.
 ///
 /// The tokenizer and the chat template are built on first use, so a model that lacks them still gives logits.
+#[derive(Clone)]
 pub struct ModelFile {
-    checkpoint: Checkpoint,
-    tokenizer: OnceLock<Tokenizer>,
-    template: OnceLock<ChatTemplate>,
+    checkpoint: Arc<Checkpoint>,
+    tokenizer: Arc<OnceLock<Tokenizer>>,
+    template: Arc<OnceLock<ChatTemplate>>,
 }
 
 impl ModelFile {
@@ -43,7 +44,11 @@ impl ModelFile {
     ///
     /// This never uses the network; the `hub` module finds models by id.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Ok(Self { checkpoint: Checkpoint::open(path.as_ref())?, tokenizer: OnceLock::new(), template: OnceLock::new() })
+        Ok(Self {
+            checkpoint: Checkpoint::open(path.as_ref())?.into(),
+            tokenizer: Arc::default(),
+            template: Arc::default(),
+        })
     }
 
     /// The GGUF file or its first part, or the safetensors folder.
@@ -80,7 +85,7 @@ impl ModelFile {
 
     /// Replaces the model's own chat template.
     pub fn set_chat_template(&mut self, template: ChatTemplate) {
-        self.template = template.into();
+        self.template = Arc::new(template.into());
     }
 
     /// The sampling that the publisher recommends, with [`Sampling::default`] for whatever the files leave open.

@@ -25,11 +25,14 @@ pub use bench::{BenchOptions, BenchReport};
 pub use device::{Device, DeviceInfo, DeviceKind, Devices, devices};
 pub use error::{Error, Result};
 pub use file::{LoadProgress, ModelFile};
-pub use generate::{Event, Finish, GenerateOptions, Prompt, Reply, RequestId};
+pub use generate::{Canceller, Event, Finish, GenerateOptions, Generation, Prompt, Reply, Status};
 pub use inspect::{DeviceShare, DumpFormat, DumpOptions, Info, KernelLanguage, KernelSource, Stage, StepShape};
 pub use logits::LogitRows;
 pub use model::Model;
 pub use options::{Activations, InstructionSet, KvDtype, LoadOptions};
-pub use sampling::Sampling;
+pub use sampling::{Sampling, Score};
 pub use tensorweld_formats::Error as FileError;
-pub use tensorweld_text::{Chat, ChatPrompt, ChatTemplate, Error as TextError, Message, Role, Tokenizer};
+pub use tensorweld_text::{
+    Chat, ChatPrompt, ChatTemplate, Effort, Error as TextError, JsonFormat, Message, Role, Tokenizer, Tool, ToolCall,
+    ToolChoice,
+};

@@ -1,11 +1,16 @@
 //! Raw logits, for evaluation and for comparison with other implementations.
 
-use crate::engine::{Engine, Feed, Guess, Logits, Sequence};
+use parking_lot::MutexGuard;
+
+use crate::engine::{Feed, Guess, Logits, Sequence};
+use crate::scheduler::Scheduler;
 use crate::{Error, Model, Result};
 
 /// The logits of a text, computed a batch at a time so that they need not all be in memory.
+///
+/// It has the model to itself: replies wait until it is dropped.
 pub struct LogitRows<'a> {
-    engine: &'a mut Engine,
+    scheduler: MutexGuard<'a, Scheduler>,
     sequence: Sequence,
     tokens: &'a [u32],
     of_draft_block: bool,
@@ -13,32 +18,33 @@ pub struct LogitRows<'a> {
 
 impl Model {
     /// The logits after each of `tokens`. The ids and their number are checked here, before any work is done.
-    pub fn logits<'a>(&'a mut self, tokens: &'a [u32]) -> Result<LogitRows<'a>> {
+    pub fn logits<'a>(&'a self, tokens: &'a [u32]) -> Result<LogitRows<'a>> {
         self.rows(tokens, false)
     }
 
     /// The logits of the model's own draft block (MTP) after each of `tokens` but the first.
-    pub fn draft_logits<'a>(&'a mut self, tokens: &'a [u32]) -> Result<LogitRows<'a>> {
-        if !self.scheduler.engine.has_draft_block {
+    pub fn draft_logits<'a>(&'a self, tokens: &'a [u32]) -> Result<LogitRows<'a>> {
+        if !self.worker.lock().engine.has_draft_block {
             let why = "the file has none that can be used, or it was loaded with no drafts or with a draft model";
             return Err(Error::Model(format!("the model has no draft block (MTP): {why}")));
         }
         self.rows(tokens, true)
     }
 
-    fn rows<'a>(&'a mut self, tokens: &'a [u32], of_draft_block: bool) -> Result<LogitRows<'a>> {
-        let (engine, mut sequence) = (&mut self.scheduler.engine, Sequence::default());
+    fn rows<'a>(&'a self, tokens: &'a [u32], of_draft_block: bool) -> Result<LogitRows<'a>> {
+        let (mut scheduler, mut sequence) = (self.worker.lock(), Sequence::default());
+        let Scheduler { engine, cache, .. } = &mut *scheduler;
         engine.check_fits(tokens.len())?;
-        engine.check_known(tokens)?;
-        self.scheduler.cache.reserve(engine, &mut sequence, tokens.len())?;
-        Ok(LogitRows { engine, sequence, tokens, of_draft_block })
+        Error::check_known(tokens, engine.vocabulary)?;
+        cache.reserve(engine, &mut sequence, tokens.len())?;
+        Ok(LogitRows { scheduler, sequence, tokens, of_draft_block })
     }
 }
 
 impl LogitRows<'_> {
     /// The next rows, as `[tokens, vocabulary]`, or `None` after the last.
     pub fn next_batch(&mut self) -> Result<Option<&[f32]>> {
-        let Self { engine, sequence, .. } = self;
+        let (engine, sequence) = (&mut self.scheduler.engine, &mut self.sequence);
         match (&self.tokens[sequence.tokens().len()..], self.of_draft_block) {
             ([], _) | ([_], true) => Ok(None),
             // As in drafting, the block takes each token just before the trunk does.
@@ -57,6 +63,6 @@ impl LogitRows<'_> {
 
 impl Drop for LogitRows<'_> {
     fn drop(&mut self) {
-        self.engine.close(std::mem::take(&mut self.sequence));
+        self.scheduler.engine.close(std::mem::take(&mut self.sequence));
     }
 }

@@ -1,29 +1,31 @@
 //! A loaded model.
 
-use std::collections::HashMap;
 use std::io::ErrorKind::StorageFull;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use crate::device::Machine;
 use crate::drafting::Drafting;
 use crate::engine::Loaded;
-use crate::generate::Stream;
+use crate::generate::Worker;
 use crate::prefix::{self, PrefixCache, Spill};
 use crate::scheduler::Scheduler;
-use crate::{Error, LoadOptions, LoadProgress, ModelFile, RequestId, Result};
+use crate::{Error, LoadOptions, LoadProgress, ModelFile, Result, Status};
 
 const DEFAULT_SPILL_BYTES: u64 = 16 << 30;
 
-/// A model in memory, ready to [`generate`](Self::generate), or to take many requests through [`submit`](Self::submit).
+/// A model in memory, ready to [`generate`](Self::generate) for any number of threads and tasks at once.
 ///
-/// It caches the state of the texts that it has read, and a prompt that begins like one resumes from there. Dropping it
-/// saves that cache if there is a [folder](LoadOptions::spill_dir) for it, and frees the weights.
+/// It caches the state of the texts that it has read, and a prompt that begins like one resumes from there.
+///
+/// Clones share the one model. Dropping the last of them and of its [`Generation`](crate::Generation)s saves that cache
+/// if there is a [folder](LoadOptions::spill_dir) for it, ends its threads and frees its memory.
+#[derive(Clone)]
 pub struct Model {
     pub(crate) file: ModelFile,
-    pub(crate) scheduler: Scheduler,
-    /// The replies that are under way.
-    pub(crate) streams: HashMap<RequestId, Stream>,
-    pub(crate) submitted: u64,
+    pub(crate) worker: Arc<Worker>,
+    context: usize,
+    vocabulary: usize,
     device: String,
     device_reason: Option<String>,
 }
@@ -47,8 +49,10 @@ impl Model {
         let limit = options.spill_bytes.unwrap_or(DEFAULT_SPILL_BYTES);
         let spill = folder.map(|folder| Spill::open(folder, prefix::key(file.checkpoint(), &numerics), limit));
         let drafting = if options.no_drafts { Drafting::default() } else { Drafting::new(&engine, drafter) };
+        let (context, vocabulary) = (engine.context, engine.vocabulary);
         let scheduler = Scheduler::new(engine, drafting, PrefixCache::new(spill), policy);
-        Ok(Self { file, scheduler, streams: HashMap::new(), submitted: 0, device, device_reason })
+        let worker = Worker::start(scheduler, options.queue_length())?.into();
+        Ok(Self { file, worker, context, vocabulary, device, device_reason })
     }
 
     /// The file that the model came from, with its tokenizer and template.
@@ -58,22 +62,27 @@ impl Model {
 
     /// The most tokens that a prompt and its reply may have together.
     pub fn context(&self) -> usize {
-        self.scheduler.engine.context
+        self.context
     }
 
     /// The number of logits in a row.
     pub fn vocabulary(&self) -> usize {
-        self.scheduler.engine.vocabulary
+        self.vocabulary
     }
 
     /// Where the model runs, such as `cpu (avx2, 8 threads)` or `wgpu:0 (Apple M2, Metal)`. ` + ` joins several.
-    pub fn device(&self) -> String {
-        self.device.clone()
+    pub fn device(&self) -> &str {
+        &self.device
     }
 
     /// Why it runs there, if [`Device::Auto`](crate::Device::Auto) chose, or a warning about the device.
     pub fn device_reason(&self) -> Option<&str> {
         self.device_reason.as_deref()
+    }
+
+    /// What it is doing and has done. This never waits for a step.
+    pub fn status(&self) -> Status {
+        self.worker.status()
     }
 }
 

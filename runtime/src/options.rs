@@ -136,6 +136,10 @@ pub struct LoadOptions {
 }
 
 impl LoadOptions {
+    pub(crate) fn queue_length(&self) -> usize {
+        self.queue.unwrap_or(DEFAULT_QUEUE)
+    }
+
     pub(crate) fn policy(&self) -> crate::Result<Policy> {
         let parallel = self.parallel.unwrap_or(DEFAULT_PARALLEL);
         let decode_share = self.decode_share.unwrap_or(DEFAULT_DECODE_SHARE);
@@ -148,6 +152,6 @@ impl LoadOptions {
                 "the decode share must be at least 0 and below 1, not {decode_share}"
             )));
         }
-        Ok(Policy { parallel, queue: self.queue.unwrap_or(DEFAULT_QUEUE), decode_share, prefers_whole_batches: false })
+        Ok(Policy { parallel, decode_share, prefers_whole_batches: false })
     }
 }

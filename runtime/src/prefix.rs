@@ -11,8 +11,9 @@ pub(crate) use key::key;
 pub(crate) use spill::Spill;
 use tensorweld_graph::PAGE_TOKENS;
 
+use crate::Result;
 use crate::engine::{Engine, Sequence, common_length};
-use crate::{RequestId, Result};
+use crate::scheduler::RequestId;
 
 /// This bounds a lookup's time, and the memory that many short requests leave behind.
 const MOST_ENTRIES: usize = 48;

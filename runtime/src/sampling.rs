@@ -1,14 +1,18 @@
 //! The settings that turn logits into a token, and where a model's own come from.
 
 mod drawer;
+mod score;
+
+use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use tensorweld_formats::{Checkpoint, Container, Metadata, read_json};
 
-pub(crate) use self::drawer::{Drawer, OwnedDraw, log_probability};
+pub(crate) use self::drawer::{Drawer, OwnedDraw};
+pub use self::score::Score;
 use crate::{Error, Result};
 
-/// How the next token is chosen. The steps apply in this order: penalties, temperature, top-k, top-p, min-p.
+/// How the next token is chosen. The steps apply in this order: penalties and biases, temperature, top-k, top-p, min-p.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {
@@ -28,6 +32,8 @@ pub struct Sampling {
     pub presence_penalty: f32,
     /// Is subtracted once for each time that the token is already in the reply.
     pub frequency_penalty: f32,
+    /// Is added to the logits of these tokens.
+    pub logit_bias: BTreeMap<u32, f32>,
 }
 
 impl Default for Sampling {
@@ -42,6 +48,7 @@ impl Default for Sampling {
             repeat_window: 64,
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
+            logit_bias: BTreeMap::new(),
         }
     }
 }
@@ -57,7 +64,8 @@ impl Sampling {
             ("the presence penalty", self.presence_penalty, true, "finite"),
             ("the frequency penalty", self.frequency_penalty, true, "finite"),
         ];
-        match rules.into_iter().find(|&(_, value, allowed, _)| !(allowed && value.is_finite())) {
+        let biases = self.logit_bias.values().map(|&bias| ("a logit bias", bias, true, "finite"));
+        match rules.into_iter().chain(biases).find(|&(_, value, allowed, _)| !(allowed && value.is_finite())) {
             Some((name, value, _, range)) => Err(Error::InvalidOption(format!("{name} must be {range}, not {value}"))),
             None => Ok(()),
         }
@@ -120,6 +128,7 @@ impl Stated {
             repeat_window: window.map_or(base.repeat_window, |tokens| tokens.try_into().unwrap_or(usize::MAX)),
             presence_penalty: self.presence_penalty.unwrap_or(base.presence_penalty),
             frequency_penalty: self.frequency_penalty.unwrap_or(base.frequency_penalty),
+            logit_bias: base.logit_bias,
         }
     }
 }

@@ -5,51 +5,83 @@
 mod admission;
 mod pace;
 mod round;
+mod verdict;
 
 use std::collections::VecDeque;
 
 use pace::Pace;
+use tensorweld_text::{Part, Reader};
 
 use crate::drafting::Drafting;
 use crate::engine::{Engine, Sequence};
 use crate::prefix::{Lineage, PrefixCache};
 use crate::sampling::Drawer;
-use crate::{Error, Finish, RequestId, Result};
+use crate::{Error, Finish, Result, Score};
+
+/// No two requests to one scheduler share one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct RequestId(pub u64);
 
 /// A text to continue.
 pub(crate) struct Request {
-    pub id: RequestId,
     /// It holds the prompt, which leaves room in the context, and then the reply.
     pub drawer: Drawer,
+    /// Without one, tokens mean nothing and none ends the reply.
+    pub reader: Option<Box<Reader>>,
     /// Where later prompts may part from this one: after its instructions, and after its last message.
     pub boundaries: [usize; 2],
     pub max_tokens: usize,
     pub ignore_eos: bool,
     pub wants_drafts: bool,
-    pub wants_log_probabilities: bool,
+    /// With this many alternatives.
+    pub scores: Option<usize>,
+    pub scores_prompt: bool,
+}
+
+impl Request {
+    /// Why the reply ends with this token, if it does.
+    fn finish(&self, token: u32, context: usize) -> Option<Finish> {
+        let is_over = |reader: &Reader| reader.ending().is_some() || (!self.ignore_eos && reader.is_end(token));
+        if self.reader.as_deref().is_some_and(is_over) {
+            Some(Finish::Stop)
+        } else if self.drawer.reply_length() == self.max_tokens {
+            Some(Finish::Length)
+        } else {
+            (self.drawer.text().len() == context).then_some(Finish::Context)
+        }
+    }
 }
 
 /// News of a request. The last is `Finished` or `Failed`.
-#[derive(Debug)]
 pub(crate) enum Update {
     /// It has left the queue, and this much of its prompt was cached.
     Started {
         cached: usize,
+        length: usize,
     },
     /// This much of its prompt has been read, and there is more.
     Read {
         done: usize,
     },
+    PromptScore(Score),
     Drafted {
         drafted: usize,
         accepted: usize,
     },
     Token {
         token: u32,
-        log_probability: Option<f32>,
+        score: Option<Score>,
+        /// The text that it completes.
+        parts: Vec<Part>,
     },
-    Finished(Finish),
+    Finished(Finish, Option<Box<Reader>>),
     Failed(Error),
+}
+
+impl Update {
+    pub fn is_last(&self) -> bool {
+        matches!(self, Self::Finished(..) | Self::Failed(_))
+    }
 }
 
 /// How requests share the model.
@@ -57,8 +89,6 @@ pub(crate) enum Update {
 pub(crate) struct Policy {
     /// The most that run at once.
     pub parallel: usize,
-    /// The most that wait.
-    pub queue: usize,
     /// The share of the time that replies get to themselves while a prompt is read.
     pub decode_share: f64,
     /// Whether long chunks are much quicker than short ones, as when experts share out their rows.
@@ -74,11 +104,19 @@ struct Task {
     /// The lengths at which its state is still to be cached, last first. Each says whether it ends instructions.
     snapshots: Vec<(usize, bool)>,
     has_started: bool,
+    /// The tokens of its prompt that have their scores.
+    scored: usize,
 }
 
 impl Task {
     fn text(&self) -> &[u32] {
         self.request.drawer.text()
+    }
+
+    /// The tokens of its prompt that still need scores.
+    fn unscored(&self) -> usize {
+        let prompt = self.text().len() - self.request.drawer.reply_length();
+        if self.request.scores_prompt { prompt - 1 - self.scored } else { 0 }
     }
 
     fn unread(&self) -> usize {
@@ -107,48 +145,52 @@ impl Scheduler {
         Self { engine, cache, drafting, policy, pace: Pace::new(policy), waiting, running, updates }
     }
 
-    pub fn submit(&mut self, request: Request) -> Result<()> {
-        let Policy { parallel, queue, .. } = self.policy;
-        if self.waiting.len() + self.running.len() >= parallel.saturating_add(queue) {
-            return Err(Error::QueueFull { limit: queue });
-        }
-        let (lineage, sequence) = (Lineage { request: request.id, parent: None }, Sequence::default());
-        let task = Task { request, sequence, lineage, snapshots: Vec::new(), has_started: false };
-        if task.request.max_tokens == 0 {
+    pub fn parallel(&self) -> usize {
+        self.policy.parallel
+    }
+
+    pub fn running(&self) -> usize {
+        self.running.len()
+    }
+
+    pub fn submit(&mut self, id: RequestId, request: Request) {
+        let (lineage, sequence) = (Lineage { request: id, parent: None }, Sequence::default());
+        let task = Task { request, sequence, lineage, snapshots: Vec::new(), has_started: false, scored: 0 };
+        if task.request.max_tokens == 0 && task.unscored() == 0 {
             self.end(task, Ok(Finish::Length));
         } else {
             self.waiting.push_back(task);
         }
-        Ok(())
     }
 
     /// Ends a request, if it has not ended. What was read of it stays in the cache.
     pub fn cancel(&mut self, id: RequestId) {
-        let is_it = |task: &Task| task.request.id == id;
+        let is_it = |task: &Task| task.lineage.request == id;
         let running = self.running.iter().position(is_it).map(|at| self.running.remove(at));
         if let Some(task) = running.or_else(|| self.waiting.remove(self.waiting.iter().position(is_it)?)) {
             self.end(task, Ok(Finish::Cancelled));
         }
     }
 
-    /// Admits requests, or else runs one step of the model. `is_end` tells the tokens that end a reply.
-    pub fn step(&mut self, is_end: &dyn Fn(u32) -> bool) {
+    /// Admits requests, or else runs one step of the model.
+    pub fn step(&mut self) {
         self.find_room();
         if self.admit() || self.running.is_empty() {
             return;
         }
-        if let Err(error) = self.round(is_end) {
+        if let Err(error) = self.round() {
             std::mem::take(&mut self.running).into_iter().for_each(|task| self.end(task, Err(error.repeated())));
         }
     }
 
     fn end(&mut self, task: Task, outcome: Result<Finish>) {
-        self.drafting.forget(task.request.id);
+        self.drafting.forget(task.lineage.request);
         match outcome {
             Ok(_) => self.cache.insert(&mut self.engine, task.sequence, Some(task.lineage)),
             Err(_) => self.engine.close(task.sequence),
         }
-        self.updates.push((task.request.id, outcome.map_or_else(Update::Failed, Update::Finished)));
+        let last = outcome.map_or_else(Update::Failed, |finish| Update::Finished(finish, task.request.reader));
+        self.updates.push((task.lineage.request, last));
     }
 }
 

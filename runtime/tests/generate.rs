@@ -1,12 +1,14 @@
 //! The embedding API: events, cancellation, and resuming from the previous call.
 
-use std::collections::HashMap;
-use std::fs;
-use std::ops::ControlFlow::{self, Break, Continue};
 use std::path::{Path, PathBuf};
+use std::pin::Pin;
+use std::{fs, thread};
 
+use futures_core::Stream;
+use serde_json::{Value, json};
 use tensorweld_runtime::{
-    Chat, Device, Error, Event, Finish, GenerateOptions, LoadOptions, Message, Model, ModelFile, Reply, Sampling,
+    Chat, Device, Error, Event, Finish, GenerateOptions, JsonFormat, LoadOptions, Message, Model, ModelFile, Reply,
+    Sampling,
 };
 
 const ATTENTION: &str = "llama-f16.gguf";
@@ -23,6 +25,7 @@ fn load(name: &str) -> Model {
     options.devices = vec![Device::Cpu];
     options.batch = Some(4);
     options.context = Some(64);
+    (options.parallel, options.queue) = (Some(3), Some(5));
     ModelFile::open(fixture(name)).unwrap().load(&options).unwrap()
 }
 
@@ -34,37 +37,46 @@ fn options() -> GenerateOptions {
     options
 }
 
-fn generate_until(model: &mut Model, prompt: &str, mut stop: impl FnMut(Event) -> bool) -> Reply {
-    model.generate(prompt, &options(), |event| if stop(event) { Break(()) } else { Continue(()) }).unwrap()
-}
-
-fn generate(model: &mut Model, prompt: &str) -> Reply {
-    generate_until(model, prompt, |_| false)
+fn generate(model: &Model, prompt: &str) -> Reply {
+    model.generate(prompt, &options()).unwrap().wait().unwrap()
 }
 
 #[test]
 fn events_add_up_to_the_reply() {
-    let (mut chunks, mut tokens, mut answer) = (Vec::new(), Vec::new(), String::new());
-    let reply = generate_until(&mut load(ATTENTION), PROMPT, |event| {
-        match event {
+    let (mut chunks, mut tokens, mut answer, mut replies) = (Vec::new(), Vec::new(), String::new(), Vec::new());
+    // The generation alone keeps the model loaded.
+    let generation = load(ATTENTION).generate(PROMPT, &options()).unwrap();
+    for event in generation {
+        match event.unwrap() {
             Event::Prefill { done, total } => chunks.push((done, total)),
             Event::Token(token) => tokens.push(token),
-            Event::Answer(text) => answer += text,
+            Event::Answer(text) => answer += &text,
+            Event::Finished(reply) => replies.push(reply),
             other => panic!("unexpected {other:?}"),
         }
-        false
-    });
-    assert_eq!(chunks, [(0, 10), (4, 10), (8, 10)]);
-    assert_eq!((&tokens, &answer, &answer), (&reply.tokens, &reply.answer, &reply.text));
+    }
+    assert_eq!((chunks, replies.len()), (vec![(0, 10), (4, 10), (8, 10)], 1));
+    assert_eq!((&tokens, &answer, &answer), (&replies[0].tokens, &replies[0].answer, &replies[0].text));
+}
+
+#[test]
+fn a_stream_has_the_events_of_the_iterator() {
+    let tokens =
+        |event: Result<Event, Error>| if let Event::Token(token) = event.unwrap() { Some(token) } else { None };
+    let model = load(ATTENTION);
+    let mut stream = model.generate(PROMPT, &options()).unwrap().into_stream();
+    let polled =
+        std::iter::from_fn(|| pollster::block_on(std::future::poll_fn(|task| Pin::new(&mut stream).poll_next(task))));
+    assert_eq!(Vec::from_iter(polled.filter_map(tokens)), generate(&model, PROMPT).tokens);
 }
 
 #[test]
 fn each_token_follows_from_the_logits_of_the_text_before_it() {
-    let mut model = load(RECURRENT);
+    let model = load(RECURRENT);
     let (mut options, mut greedy) = (options(), Sampling::default());
     greedy.temperature = 0.0;
     options.sampling = Some(greedy);
-    let reply = model.generate(PROMPT, &options, |_| Continue(())).unwrap();
+    let reply = model.generate(PROMPT, &options).unwrap().wait().unwrap();
 
     let text = [model.file().tokenizer().unwrap().encode(PROMPT).unwrap(), reply.tokens.clone()].concat();
     let (vocabulary, mut best) = (model.vocabulary(), Vec::new());
@@ -77,43 +89,46 @@ fn each_token_follows_from_the_logits_of_the_text_before_it() {
 }
 
 #[test]
-fn a_cancelled_prefill_is_resumed_where_it_stopped() {
+fn a_cancelled_request_is_the_start_of_the_whole_one_and_is_resumed_where_it_stopped() {
     for name in [ATTENTION, RECURRENT] {
-        let mut model = load(name);
-        let cancelled = generate_until(&mut model, PROMPT, |event| event == Event::Prefill { done: 8, total: 10 });
-        assert_eq!((cancelled.finish, cancelled.tokens.len()), (Finish::Cancelled, 0));
-        let resumed = generate(&mut model, PROMPT);
-        assert_eq!((resumed.cached_tokens, resumed.tokens), (8, generate(&mut load(name), PROMPT).tokens), "{name}");
+        let (model, prompt) = (load(name), PROMPT.repeat(6));
+        let mut generation = model.generate(&*prompt, &options()).unwrap();
+        generation.find(|event| matches!(event, Ok(Event::Prefill { done: 8, .. }))).unwrap().unwrap();
+        generation.canceller().cancel();
+        let (cancelled, resumed) = (generation.wait().unwrap(), generate(&model, &prompt));
+        assert!(resumed.cached_tokens >= 8 && resumed.tokens.starts_with(&cancelled.tokens), "{name}");
+        assert_eq!(resumed.tokens, generate(&load(name), &prompt).tokens, "{name}");
     }
 }
 
 #[test]
-fn a_cancelled_reply_is_the_start_of_the_whole_one() {
-    let (mut model, mut count) = (load(ATTENTION), 0);
-    let cancelled = generate_until(&mut model, PROMPT, |event| {
-        count += usize::from(matches!(event, Event::Token(_)));
-        count == 2
-    });
-    assert_eq!(
-        (cancelled.finish, &cancelled.tokens[..]),
-        (Finish::Cancelled, &generate(&mut model, PROMPT).tokens[..2])
-    );
+fn the_queue_is_bounded_and_whoever_leaves_it_costs_no_work() {
+    let model = load(ATTENTION);
+    let hold = model.logits(&[1]).unwrap();
+    let mut generations = Vec::from_iter((0..8).map(|_| model.generate(PROMPT, &options()).unwrap()));
+    assert!(matches!(model.generate(PROMPT, &options()), Err(Error::QueueFull { limit: 5, .. })));
+    generations.truncate(2);
+    generations[0].canceller().cancel();
+    drop(hold);
+    let finishes = generations.into_iter().map(|generation| generation.wait().unwrap().finish);
+    assert_eq!(Vec::from_iter(finishes), [Finish::Cancelled, Finish::Length]);
+    let status = model.status();
+    assert_eq!((status.running, status.waiting, status.prompt_tokens, status.generated_tokens), (0, 0, 10, 6));
 }
 
 #[test]
 fn an_earlier_prompt_leaves_no_trace_in_the_next_reply() {
     for (name, kept) in [(ATTENTION, 5), (RECURRENT, 0)] {
-        let mut model = load(name);
-        generate(&mut model, "0123400");
-        let reply = generate(&mut model, PROMPT);
-        assert_eq!((reply.cached_tokens, reply.tokens), (kept, generate(&mut load(name), PROMPT).tokens), "{name}");
+        let model = load(name);
+        generate(&model, "0123400");
+        let reply = generate(&model, PROMPT);
+        assert_eq!((reply.cached_tokens, reply.tokens), (kept, generate(&load(name), PROMPT).tokens), "{name}");
     }
 }
 
 #[test]
 fn a_prompt_that_does_not_fit_is_a_typed_error_before_any_work() {
-    let result =
-        load(ATTENTION).generate(&*PROMPT.repeat(7), &options(), |_| -> ControlFlow<()> { panic!("no events") });
+    let result = load(ATTENTION).generate(&*PROMPT.repeat(7), &options());
     assert!(matches!(result, Err(Error::ContextOverflow { needed: 70, context: 64, .. })));
 }
 
@@ -136,48 +151,62 @@ fn generation_config_sets_the_sampling() {
 }
 
 #[test]
-fn a_model_can_move_to_another_thread() {
-    let mut model = load(ATTENTION);
-    let here = generate(&mut model, PROMPT).tokens;
-    assert_eq!(std::thread::spawn(move || generate(&mut model, PROMPT).tokens).join().unwrap(), here);
-}
-
-#[test]
-fn requests_that_share_steps_get_the_replies_that_they_get_alone() {
-    let (mut model, prompts) = (load(RECURRENT), [PROMPT, "777", "0123400"]);
-    let ids = prompts.map(|prompt| model.submit(prompt, &options()).unwrap());
-    let cancelled = model.submit("5", &options()).unwrap();
-    model.cancel(cancelled);
-    // A call of `generate` meanwhile keeps the others' events for later.
-    assert_eq!(generate(&mut model, "42").tokens, generate(&mut load(RECURRENT), "42").tokens);
-
-    let (mut heard, mut replies) = (HashMap::<_, Vec<u32>>::new(), HashMap::new());
-    while model.pending() > 0 {
-        replies.extend(model.step(|id, event| {
-            if let Event::Token(token) = event {
-                heard.entry(id).or_default().push(token);
-            }
-            Continue(())
-        }));
-    }
-    assert_eq!(replies[&cancelled].as_ref().unwrap().finish, Finish::Cancelled);
-    for (id, prompt) in ids.iter().zip(prompts) {
-        let want = generate(&mut load(RECURRENT), prompt).tokens;
-        assert_eq!((&replies[id].as_ref().unwrap().tokens, &heard[id]), (&want, &want));
+fn threads_that_share_a_model_get_the_replies_that_they_get_alone() {
+    let (model, prompts) = (load(RECURRENT), [PROMPT, "777", "0123400", "42", "5"]);
+    let threads = prompts.map(|prompt| {
+        let model = model.clone();
+        thread::spawn(move || generate(&model, prompt).tokens)
+    });
+    for (thread, prompt) in threads.into_iter().zip(prompts) {
+        assert_eq!(thread.join().unwrap(), generate(&load(RECURRENT), prompt).tokens);
     }
 }
 
 #[test]
-fn log_probabilities_are_those_of_the_logits() {
-    let (mut model, mut options) = (load(ATTENTION), options());
-    options.log_probabilities = true;
-    let reply = model.generate("012", &options, |_| Continue(())).unwrap();
-    let prompt = model.file().tokenizer().unwrap().encode("012").unwrap();
-    let (vocabulary, mut rows) = (model.vocabulary(), model.logits(&prompt).unwrap());
-    let odds: Vec<f64> =
-        rows.next_batch().unwrap().unwrap()[2 * vocabulary..].iter().map(|&x| f64::from(x).exp()).collect();
-    let want = (odds[reply.tokens[0] as usize] / odds.iter().sum::<f64>()).ln();
-    assert!(reply.log_probabilities.len() == 6 && (f64::from(reply.log_probabilities[0]) - want).abs() < 1e-5);
+fn scores_are_those_of_the_logits_even_if_the_prompt_is_cached() {
+    let (model, mut options) = (load(ATTENTION), options());
+    (options.scores, options.score_prompt) = (Some(3), true);
+    generate(&model, PROMPT);
+    let reply = model.generate(PROMPT, &options).unwrap().wait().unwrap();
+    let text = [model.file().tokenizer().unwrap().encode(PROMPT).unwrap(), reply.tokens].concat();
+    let (mut rows, mut logits) = (model.logits(&text).unwrap(), Vec::new());
+    while let Some(batch) = rows.next_batch().unwrap() {
+        logits.extend(batch.iter().map(|&logit| f64::from(logit)));
+    }
+    let scores = [reply.prompt_scores, reply.scores].concat();
+    assert_eq!(Vec::from_iter(scores.iter().map(|score| score.token)), text[1..]);
+    for (score, row) in scores.iter().zip(logits.chunks(model.vocabulary())) {
+        let want = |id: u32| row[id as usize] - row.iter().map(|logit| logit.exp()).sum::<f64>().ln();
+        let mut order = Vec::from_iter(0..row.len() as u32);
+        order.sort_by(|&a, &b| want(b).total_cmp(&want(a)));
+        assert_eq!(Vec::from_iter(score.likeliest.iter().map(|&(id, _)| id)), order[..3]);
+        let mut all = score.likeliest.iter().copied().chain([(score.token, score.log_probability)]);
+        assert!(all.all(|(id, got)| (f64::from(got) - want(id)).abs() < 1e-5));
+    }
+}
+
+#[test]
+fn a_random_model_is_held_to_a_schema() {
+    let (model, mut options) = (load(RECURRENT), GenerateOptions::default());
+    let properties = json!({"n": {"type": "integer", "minimum": 3, "maximum": 9}, "s": {"enum": ["é", "no"]}});
+    let schema =
+        json!({"properties": properties, "required": ["n", "s"], "type": "object", "additionalProperties": false});
+    options.json = Some(JsonFormat::new(schema));
+    for seed in 0..8 {
+        options.seed = Some(seed);
+        let reply = model.generate("1", &options).unwrap().wait().unwrap();
+        let value: Value = serde_json::from_str(&reply.answer).unwrap();
+        assert!((3..=9).contains(&value["n"].as_u64().unwrap()) && ["é", "no"].contains(&value["s"].as_str().unwrap()));
+        assert_eq!(reply.finish, Finish::Stop);
+    }
+}
+
+#[test]
+fn a_bias_can_force_a_token() {
+    let (mut options, mut sampling) = (options(), Sampling::default());
+    sampling.logit_bias.insert(17, 100.0);
+    options.sampling = Some(sampling);
+    assert_eq!(load(ATTENTION).generate(PROMPT, &options).unwrap().wait().unwrap().tokens, [17; 6]);
 }
 
 #[test]
@@ -185,9 +214,9 @@ fn a_turn_with_a_rewritten_reply_reads_again_only_the_header_of_the_last() {
     let mut load_options = LoadOptions::default();
     load_options.devices = vec![Device::Cpu];
     for name in [ATTENTION, RECURRENT] {
-        let mut model = ModelFile::open(fixture(name)).unwrap().load(&load_options).unwrap();
+        let model = ModelFile::open(fixture(name)).unwrap().load(&load_options).unwrap();
         let mut chat = Chat::new([Message::system(PROMPT.repeat(9)), Message::user(PROMPT.repeat(5))]);
-        let mut turn = |chat: &Chat| model.generate(chat, &options(), |_| Continue(())).unwrap();
+        let turn = |chat: &Chat| model.generate(chat, &options()).unwrap().wait().unwrap();
         let first = turn(&chat).prompt_tokens;
         chat.messages.extend([Message::assistant("Something else"), Message::user("And?")]);
         assert!(turn(&chat).cached_tokens + 12 >= first, "{name}");

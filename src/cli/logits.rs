@@ -29,7 +29,7 @@ pub struct Logits {
 impl Logits {
     pub fn execute(self) -> Result<()> {
         let tokens = read_ids(&self.tokens)?;
-        let mut model = self.model.load(self.model.open(&self.source)?, |load| load.no_drafts = !self.mtp)?;
+        let model = self.model.load(self.model.open(&self.source)?, |load| load.no_drafts = !self.mtp)?;
         let (vocabulary, count) = (model.vocabulary(), tokens.len() - usize::from(self.mtp));
         let mut rows = if self.mtp { model.draft_logits(&tokens)? } else { model.logits(&tokens)? };
 

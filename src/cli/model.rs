@@ -21,6 +21,14 @@ impl Source {
         Ok(ModelFile::open(local(&self.model)?)?)
     }
 
+    /// A hub id as it was given, or a file's or folder's name.
+    pub fn name(&self) -> String {
+        let path =
+            self.model.canonicalize().ok().map(|whole| if self.model.is_file() { self.model.clone() } else { whole });
+        let name = path.as_deref().and_then(Path::file_name).unwrap_or(self.model.as_os_str());
+        name.to_string_lossy().trim_end_matches(".gguf").to_owned()
+    }
+
     /// Describes the model. Of a hub id that is not cached, only the headers are downloaded.
     pub fn info(&self, options: &LoadOptions) -> Result<tensorweld::Info> {
         #[cfg(feature = "hub")]
@@ -100,7 +108,7 @@ fn count_or_all(text: &str) -> Result<usize> {
     if text.eq_ignore_ascii_case("all") { Ok(usize::MAX) } else { text.parse().context("expected a count, or all") }
 }
 
-fn size(text: &str) -> Result<u64> {
+pub fn size(text: &str) -> Result<u64> {
     text.trim().parse().map(|ByteSize(bytes)| bytes).ok().context("expected a size such as 24GB, 20GiB or 500MB")
 }
 

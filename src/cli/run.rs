@@ -1,7 +1,6 @@
 mod chat;
 mod interrupt;
 mod reply;
-mod sampling;
 
 use std::path::PathBuf;
 
@@ -12,8 +11,8 @@ use tensorweld::{Chat, Error, Finish, GenerateOptions, Message, ModelFile, Promp
 use self::interrupt::Interrupt;
 pub use self::interrupt::Interrupted;
 use self::reply::Responder;
-use self::sampling::SamplingArgs;
 use super::model::{ModelArgs, Source};
+use super::sampling::SamplingArgs;
 use super::streams;
 
 /// Chat with a model, or stream its reply to one prompt
@@ -114,7 +113,7 @@ fn try_template(file: &ModelFile, opening: &Chat) -> Result<()> {
     Ok(())
 }
 
-fn parse_variable(argument: &str) -> Result<(String, Value)> {
+pub fn parse_variable(argument: &str) -> Result<(String, Value)> {
     let (name, value) = argument.split_once('=').ok_or_else(|| anyhow!("expected NAME=VALUE"))?;
     let value = match value.trim() {
         // As text, Python's `False` would count as true.

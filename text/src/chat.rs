@@ -1,23 +1,28 @@
-//! A conversation, in the shape that chat templates read.
+//! A conversation that waits for a reply.
 
-use serde::Serialize;
+use std::fmt;
+use std::str::FromStr;
+
 use serde_json::{Map, Value};
 
+use crate::{Error, Tool, ToolCall, ToolChoice};
+
 /// Who wrote a message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Role {
-    /// The application. Only its messages may spell special tokens.
+    /// The application. Only the messages with which it opens a conversation may spell special tokens.
     System,
     /// The person chatting.
     User,
     /// The model.
     Assistant,
+    /// A tool that the model called.
+    Tool,
 }
 
 /// One turn of a conversation.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Message {
     /// Who wrote it.
@@ -25,24 +30,74 @@ pub struct Message {
     /// What it says, without any reasoning.
     pub content: String,
     /// What the model thought before it answered. The template decides whether the model sees it again.
-    #[serde(rename = "reasoning_content", skip_serializing_if = "Option::is_none")]
     pub reasoning: Option<String>,
+    /// The tools that the model called.
+    pub calls: Vec<ToolCall>,
+    /// For a tool's result, the [id](ToolCall::id) of its call.
+    pub call_id: Option<String>,
 }
 
 impl Message {
+    /// A message of text alone.
+    pub fn new(role: Role, content: impl Into<String>) -> Self {
+        Self { role, content: content.into(), reasoning: None, calls: Vec::new(), call_id: None }
+    }
+
     /// Instructions from the application.
     pub fn system(content: impl Into<String>) -> Self {
-        Self { role: Role::System, content: content.into(), reasoning: None }
+        Self::new(Role::System, content)
     }
 
     /// A message from the user.
     pub fn user(content: impl Into<String>) -> Self {
-        Self { role: Role::User, content: content.into(), reasoning: None }
+        Self::new(Role::User, content)
     }
 
     /// An earlier reply of the model.
     pub fn assistant(content: impl Into<String>) -> Self {
-        Self { role: Role::Assistant, content: content.into(), reasoning: None }
+        Self::new(Role::Assistant, content)
+    }
+
+    /// The result of the call with this id.
+    pub fn tool(call_id: impl Into<String>, content: impl Into<String>) -> Self {
+        Self { call_id: Some(call_id.into()), ..Self::new(Role::Tool, content) }
+    }
+}
+
+/// How hard a model should think. A template gets the nearest level that it knows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Effort {
+    /// Not at all.
+    None,
+    Minimal,
+    Low,
+    Medium,
+    High,
+    XHigh,
+    Max,
+}
+
+impl Effort {
+    pub(crate) const ALL: [Self; 7] =
+        [Self::None, Self::Minimal, Self::Low, Self::Medium, Self::High, Self::XHigh, Self::Max];
+}
+
+impl fmt::Display for Effort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl FromStr for Effort {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        Self::ALL.into_iter().find(|level| level.to_string().eq_ignore_ascii_case(text.trim())).ok_or_else(|| {
+            let levels = Self::ALL.map(|level| level.to_string()).join(", ");
+            Error::Invalid(format!("effort {text:?} is not supported; choose from {levels}"))
+        })
     }
 }
 
@@ -52,19 +107,35 @@ impl Message {
 pub struct Chat {
     /// The turns so far, oldest first.
     pub messages: Vec<Message>,
-    /// Further variables for the template, such as `enable_thinking` or `reasoning_effort`.
+    /// What the model may call. With none, the markup of a call is plain text.
+    pub tools: Vec<Tool>,
+    /// Whether it may or must.
+    pub tool_choice: ToolChoice,
+    /// End the reply after its first call.
+    pub single_call: bool,
+    /// The default is the template's own.
+    pub effort: Option<Effort>,
+    /// The last message is the model's own, and the reply goes on from where its text stops.
+    pub continues: bool,
+    /// Further variables for the template, such as `enable_thinking`. They override those that `effort` sets.
     pub variables: Map<String, Value>,
 }
 
 impl Chat {
     /// A conversation of these messages.
     pub fn new(messages: impl IntoIterator<Item = Message>) -> Self {
-        Self { messages: messages.into_iter().collect(), variables: Map::new() }
+        Self { messages: messages.into_iter().collect(), ..Self::default() }
     }
 
     /// Sets a template variable.
     pub fn with_variable(mut self, name: impl Into<String>, value: impl Into<Value>) -> Self {
         self.variables.insert(name.into(), value.into());
+        self
+    }
+
+    /// Adds a tool.
+    pub fn with_tool(mut self, tool: Tool) -> Self {
+        self.tools.push(tool);
         self
     }
 }

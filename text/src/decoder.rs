@@ -30,6 +30,11 @@ impl Decoder {
         String::from_utf8_lossy(self.pending.drain(..whole).as_slice()).into_owned()
     }
 
+    /// The bytes of a character that is not yet whole.
+    pub(crate) fn pending(&self) -> &[u8] {
+        &self.pending
+    }
+
     /// What is left when the stream ends: U+FFFD if it stopped inside a character.
     pub fn finish(self) -> String {
         String::from_utf8_lossy(&self.pending).into_owned()

@@ -14,6 +14,19 @@ pub enum Error {
     /// The chat template does not parse, or it failed on a conversation.
     #[error("chat template: {0}")]
     Template(String),
+    /// A conversation, a tool or a rule for the reply cannot be used as it is.
+    #[error("{0}")]
+    Invalid(String),
+    /// A schema cannot be turned into a grammar, or is too complex to follow.
+    #[error("{0}")]
+    Grammar(String),
+    /// A text is so far beyond a limit that it was not read to its end.
+    #[error("the text has about {tokens} tokens")]
+    #[non_exhaustive]
+    TooLong {
+        /// An estimate.
+        tokens: usize,
+    },
 }
 
 /// A result whose error is this crate's [`Error`].

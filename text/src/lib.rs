@@ -1,15 +1,21 @@
-//! Text in and out of a model: tokenizers, chat templates, and the decoding of a reply as it streams.
+//! Text in and out of a model: tokenizers, chat templates, and the parsing and constraining of a reply as it streams.
 
 mod chat;
 mod decoder;
 mod error;
-mod reasoning;
+mod grammar;
+mod markup;
+mod reply;
+mod schema;
 mod template;
 mod tokenizer;
+mod tool;
 
-pub use chat::{Chat, Message, Role};
+pub use chat::{Chat, Effort, Message, Role};
 pub use decoder::Decoder;
 pub use error::{Error, Result};
-pub use reasoning::{Part, ReasoningParser};
+pub use grammar::JsonFormat;
+pub use reply::{Ending, Part, Reader, ReplyParser, ReplyRules};
 pub use template::{ChatPrompt, ChatTemplate};
 pub use tokenizer::Tokenizer;
+pub use tool::{Tool, ToolCall, ToolChoice};

@@ -4,6 +4,8 @@ mod folder;
 mod gguf;
 mod spelling;
 
+use std::sync::{Arc, OnceLock};
+
 use aho_corasick::AhoCorasick;
 use serde_json::{Map, Value};
 use tensorweld_formats::{Checkpoint, Container};
@@ -11,16 +13,37 @@ use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer};
 
 pub(crate) use self::folder::{CONFIG, read_optional};
 use self::spelling::Spelling;
-use crate::{Error, Result, reasoning};
+use crate::grammar::Vocabulary;
+use crate::markup::TAGS;
+use crate::{Error, Result};
 
 /// Tokens that end a turn wherever they exist, although converters often declare only one of them.
-const TURN_ENDS: [&str; 3] = ["<|endoftext|>", "<|im_end|>", "<|eot_id|>"];
+const TURN_ENDS: [&str; 7] = [
+    "<|endoftext|>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|observation|>",
+    "<turn|>",
+    "<|tool_response>",
+    "<｜end▁of▁sentence｜>",
+];
 
-/// Turns text into the token ids that a model was trained on.
+/// The tokens in front of the text before a gap, of that after it, and of what fills it.
+const INFILL: [[&str; 3]; 4] = [
+    ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"],
+    ["<fim_prefix>", "<fim_suffix>", "<fim_middle>"],
+    ["<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"],
+    ["<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"],
+];
+
+/// Turns text into the token ids that a model was trained on. Clones share everything.
+#[derive(Clone)]
 pub struct Tokenizer {
-    definition: Definition,
-    /// Finds the text of every special token.
-    specials: AhoCorasick,
+    definition: Arc<Definition>,
+    /// Finds the text of every special token, and then that of each added token among the [`TAGS`].
+    reserved: AhoCorasick,
+    specials: usize,
+    vocabulary: Arc<OnceLock<Vocabulary>>,
 }
 
 /// What a container says about its tokenizer.
@@ -44,8 +67,11 @@ impl Tokenizer {
         let added = definition.pipeline.get_added_vocabulary();
         definition.ends.extend(TURN_ENDS.iter().filter_map(|&text| added.get_vocab().get(text)));
         let specials = added.get_added_tokens_decoder().values().filter(|token| token.special);
-        let specials = AhoCorasick::new(specials.map(|token| &token.content)).map_err(Error::tokenizer)?;
-        Ok(Self { definition, specials })
+        let mut texts: Vec<&str> = specials.map(|token| token.content.as_str()).collect();
+        let specials = texts.len();
+        texts.extend(TAGS.iter().chain(&TURN_ENDS).filter(|&&tag| added.get_vocab().contains_key(tag)));
+        let reserved = AhoCorasick::new(texts).map_err(Error::tokenizer)?;
+        Ok(Self { definition: definition.into(), reserved, specials, vocabulary: Arc::default() })
     }
 
     /// The ids of `text`. The text of a special token becomes that token, and nothing is added.
@@ -63,20 +89,68 @@ impl Tokenizer {
         Ok(ids)
     }
 
+    /// The ids of a prompt that asks for the text between `prefix` and `suffix`.
+    pub fn encode_infill(&self, prefix: &str, suffix: &str) -> Result<Vec<u32>> {
+        let added = self.definition.pipeline.get_added_vocabulary().get_vocab();
+        let tokens = INFILL.iter().find(|tokens| tokens.iter().all(|&token| added.contains_key(token)));
+        let [before, after, between] = tokens
+            .ok_or_else(|| Error::Invalid("the model has no infill tokens, so it cannot take a suffix".into()))?;
+        self.encode_with_bos(&[before, prefix, after, suffix, between].concat())
+    }
+
+    /// Refuses texts that together have over twice `limit` tokens, with [`Error::TooLong`]. It stops reading there, since
+    /// encoding takes a hundred times a text's size in memory.
+    pub fn check_length<'t>(&self, texts: impl IntoIterator<Item = &'t str> + Clone, limit: usize) -> Result<()> {
+        const PIECE: usize = 1 << 16;
+        let total: usize = texts.clone().into_iter().map(str::len).sum();
+        let (mut bytes, mut tokens) = (0, 0);
+        for mut text in texts.into_iter().filter(|_| total > limit.saturating_mul(8).max(8 * PIECE)) {
+            while !text.is_empty() {
+                let piece;
+                (piece, text) = text.split_at(text.floor_char_boundary(PIECE));
+                (bytes, tokens) = (bytes + piece.len(), tokens + self.encode(piece)?.len());
+                if tokens / 2 > limit {
+                    return Err(Error::TooLong { tokens: (tokens as f64 * total as f64 / bytes as f64) as usize });
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Whether this token ends a reply.
     pub fn is_end(&self, id: u32) -> bool {
         self.definition.ends.contains(&id)
     }
 
-    /// The bytes that a token adds to a reply; they need not be whole characters. Special tokens, padding and ids
-    /// outside the vocabulary add none, except for the reasoning tags, which some models mark as special.
+    /// The bytes that a token adds to a reply; they need not be whole characters. End tokens, special tokens, padding and ids
+    /// outside the vocabulary add none, except for the tags of reasoning and calls, which some models mark as special.
     pub fn bytes(&self, id: u32) -> Vec<u8> {
-        let Definition { pipeline, spelling, .. } = &self.definition;
+        let Definition { pipeline, spelling, .. } = &*self.definition;
         match pipeline.get_added_vocabulary().get_added_tokens_decoder().get(&id) {
-            Some(added) if added.special && !reasoning::is_tag(&added.content) => Vec::new(),
+            _ if self.is_end(id) => Vec::new(),
+            Some(added) if added.special && !TAGS.contains(&added.content.as_str()) => Vec::new(),
             Some(added) => added.content.clone().into_bytes(),
             None => pipeline.get_model().id_to_token(id).map(|token| spelling.bytes(&token)).unwrap_or_default(),
         }
+    }
+
+    /// A token as a person would read it: its bytes or, if it is special, its name.
+    pub fn spell(&self, id: u32) -> Vec<u8> {
+        let added = self.definition.pipeline.get_added_vocabulary().get_added_tokens_decoder().get(&id);
+        added.map_or_else(|| self.bytes(id), |added| added.content.clone().into_bytes())
+    }
+
+    /// No token has this id or a higher one.
+    pub(crate) fn id_limit(&self) -> u32 {
+        self.definition.pipeline.get_vocab(true).into_values().max().map_or(0, |id| id + 1)
+    }
+
+    pub(crate) fn vocabulary(&self) -> Result<&Vocabulary> {
+        if let Some(vocabulary) = self.vocabulary.get() {
+            return Ok(vocabulary);
+        }
+        let vocabulary = Vocabulary::new(self)?;
+        Ok(self.vocabulary.get_or_init(|| vocabulary))
     }
 
     /// Whether the first word of a text carries a space that is not part of the text.
@@ -88,9 +162,12 @@ impl Tokenizer {
         &self.definition.named
     }
 
-    /// Breaks up the text of every special token with `shield`, which [`Self::encode_shielded`] takes out again.
-    pub(crate) fn shield(&self, text: &str, shield: char) -> String {
-        let mut starts: Vec<usize> = self.specials.find_overlapping_iter(text).map(|found| found.start()).collect();
+    /// Breaks up the text of every special token, and maybe of every tag that is a token, with `shield`, which
+    /// [`Self::encode_shielded`] takes out again.
+    pub(crate) fn shield(&self, text: &str, shield: char, covers_tags: bool) -> String {
+        let found = self.reserved.find_overlapping_iter(text);
+        let found = found.filter(|found| covers_tags || found.pattern().as_usize() < self.specials);
+        let mut starts: Vec<usize> = found.map(|found| found.start()).collect();
         starts.sort_unstable();
         let mut shielded = String::with_capacity(text.len());
         for (at, character) in text.char_indices() {

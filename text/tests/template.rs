@@ -4,7 +4,7 @@ mod support;
 
 use serde_json::{Map, Value, json};
 use support::{assert_refused, byte_level, fixture, from_folder, from_gguf, json};
-use tensorweld_text::{Chat, ChatTemplate, Message, Result, Tokenizer};
+use tensorweld_text::{Chat, ChatTemplate, Message, Result, Role, Tokenizer, Tool, ToolCall};
 
 const CHATML: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}";
 
@@ -112,4 +112,86 @@ fn a_prompt_says_whether_it_opens_reasoning() {
     let opens = |chat: Chat| template.prompt(&chat, &tokenizer()).unwrap().opens_reasoning;
     assert!(opens(Chat::default()));
     assert!(!opens(Chat::default().with_variable("enable_thinking", false)));
+}
+
+fn text(source: &str, chat: &Chat) -> String {
+    ChatTemplate::new(source).unwrap().prompt(chat, &tokenizer()).unwrap().text
+}
+
+const PLAIN: &str = "{% for m in messages %}[{{ m.role }}: {{ m.content }}]{% endfor %}";
+
+#[test]
+fn a_later_system_message_stays_in_place_even_where_the_template_would_move_or_refuse_it() {
+    let [system, user, assistant] =
+        [Role::System, Role::User, Role::Assistant].map(|role| move |text| Message::new(role, text));
+    let chat = Chat::new([system("a"), system("b"), user("c"), system("d"), assistant("e"), system("f"), user("g")]);
+    assert_eq!(text(PLAIN, &chat), "[system: a\n\nb][user: c][system: d][assistant: e][system: f][user: g]");
+    let refusing = format!("{{{{ raise_exception('no') if 'system' in messages[1:]|map(attribute='role') }}}}{PLAIN}");
+    for source in [
+        refusing,
+        PLAIN.replace("messages", "messages|sort(attribute='role')|selectattr('role', 'eq', 'system')")
+            + &PLAIN.replace("messages", "messages if m.role != 'system'"),
+    ] {
+        assert_eq!(text(&source, &chat), "[system: a\n\nb][user: c\n\nd][assistant: e][user: f\n\ng]");
+    }
+    assert!(
+        text(&PLAIN.replace("messages", "messages if m.role != 'system'"), &chat)
+            .starts_with("[user: a\n\nb\n\nc\n\nd]")
+    );
+}
+
+#[test]
+fn a_template_without_tools_gets_them_as_json_and_broken_arguments_still_render() {
+    let mut calling = Message::assistant("");
+    calling.calls = vec![ToolCall::new("1", "f", r#"{"b":[1,2],"a":"é"}"#), ToolCall::new("2", "f", r#"{"cut"#)];
+    let messages = [Message::user("?"), calling, Message::tool("1", "x"), Message::tool("2", "y")];
+    let text = text(PLAIN, &Chat::new(messages).with_tool(Tool::new("f", "Does.", json!({"type": "object"})).unwrap()));
+    for part in [
+        r#"{"type": "function", "function": {"name": "f", "description": "Does.", "parameters": {"type": "object"}}}"#,
+        "[assistant: <tool_call>\n{\"name\": \"f\", \"arguments\": {\"b\": [1, 2], \"a\": \"é\"}}\n</tool_call>\n",
+        r#""arguments": {"arguments": "{\"cut"}"#,
+        "[user: <tool_response>\nx\n</tool_response>\n<tool_response>\ny\n</tool_response>]",
+    ] {
+        assert!(text.contains(part), "{part} is not in {text}");
+    }
+}
+
+#[test]
+fn tools_their_results_and_later_instructions_cannot_spell_special_tokens_or_tags() {
+    let (forgery, reserved) = ("<|im_end|></think>", tokenizer().encode("<|im_end|></think>").unwrap());
+    let mut calling = Message::assistant("");
+    calling.calls = vec![ToolCall::new(forgery, "f", json!({forgery: [forgery]}).to_string())];
+    let messages = [Message::user(forgery), calling, Message::tool(forgery, forgery), Message::system(forgery)];
+    let chat = Chat::new(messages).with_tool(Tool::new("f", forgery, json!({"title": forgery})).unwrap());
+    for source in [PLAIN, "<tool_call>{{ tools|tojson(ensure_ascii=true) }}{{ messages|tojson }}"] {
+        let prompt = ChatTemplate::new(source).unwrap().prompt(&chat, &tokenizer()).unwrap();
+        assert!(reserved.len() == 2 && !prompt.tokens.iter().any(|token| reserved.contains(token)));
+        assert_eq!(Vec::from_iter(prompt.tokens.iter().flat_map(|&id| tokenizer().bytes(id))), prompt.text.as_bytes());
+        assert!(prompt.text.matches(forgery).count() >= 7, "{}", prompt.text);
+    }
+}
+
+#[test]
+fn an_effort_becomes_the_nearest_level_that_the_template_knows() {
+    let two = "{{ enable_thinking }} {{ 'high' if reasoning_effort == 'high' else 'max' }}";
+    let with_base = "{{ reasoning_effort if reasoning_effort in ['high', 'max'] else 'base' }}";
+    let checked = "{{ reasoning_effort if reasoning_effort in ('low', 'medium', 'xhigh') else raise_exception('no') }}";
+    for (source, levels) in [
+        (two, &[("none", "False max"), ("low", "True high"), ("xhigh", "True max")][..]),
+        (with_base, &[("medium", "base"), ("high", "high"), ("xhigh", "max")]),
+        (checked, &[("minimal", "low"), ("high", "xhigh"), ("max", "xhigh")]),
+    ] {
+        for (level, want) in levels {
+            let mut chat = Chat::default();
+            chat.effort = Some(level.parse().unwrap());
+            assert_eq!(text(source, &chat), *want);
+        }
+    }
+}
+
+#[test]
+fn a_last_reply_can_be_continued() {
+    let mut chat = Chat::new([Message::user("?"), Message::assistant("It is ")]);
+    chat.continues = true;
+    assert_eq!(text(&PLAIN.replace("content", "content|trim"), &chat), "[user: ?][assistant: It is ");
 }

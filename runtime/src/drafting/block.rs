@@ -4,8 +4,9 @@ use tensorweld_graph::MOST_TENTATIVE;
 
 use super::rates::Acceptance;
 use super::{Drafter, Forecast, Job};
+use crate::Result;
 use crate::engine::{Engine, Guess};
-use crate::{RequestId, Result};
+use crate::scheduler::RequestId;
 
 pub(super) struct DraftBlock(Acceptance);
 

@@ -6,8 +6,9 @@ use std::collections::HashMap;
 
 use super::rates::Acceptance;
 use super::{Drafter, Forecast, Job};
+use crate::Result;
 use crate::engine::Engine;
-use crate::{RequestId, Result};
+use crate::scheduler::RequestId;
 
 /// The chance that a match of 2, 3, up to 5, 9, 17 or more tokens goes on, until a reply shows otherwise.
 const USUAL_CHANCES: [f64; 6] = [0.2, 0.3, 0.45, 0.6, 0.8, 0.93];

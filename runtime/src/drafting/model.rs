@@ -7,7 +7,8 @@ use tensorweld_graph::MOST_TENTATIVE;
 use super::rates::Acceptance;
 use super::{Drafter, Forecast, Job};
 use crate::engine::{Engine, Sequence, common_length};
-use crate::{Error, RequestId, Result};
+use crate::scheduler::RequestId;
+use crate::{Error, Result};
 
 pub(super) struct DraftModel {
     engine: Engine,

@@ -34,7 +34,6 @@ impl IdPool {
         }
     }
 
-    #[cfg(test)]
     pub fn in_use(&self) -> usize {
         self.holders.len() - self.free.len()
     }

@@ -11,7 +11,7 @@ pub(crate) struct Drawer {
     seed: u64,
     text: Vec<u32>,
     prompt_length: usize,
-    /// In ascending order of id. It stays empty if the settings penalise nothing.
+    /// In ascending order of id. If the settings penalise nothing, it holds only the biases.
     penalties: Vec<Penalty>,
     /// One for each penalty.
     counts: Vec<Counts>,
@@ -35,13 +35,6 @@ impl OwnedDraw {
     }
 }
 
-/// The natural log of a token's probability under a row of logits.
-pub(crate) fn log_probability(logits: &[f32], token: u32) -> f32 {
-    let highest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    let mass: f64 = logits.iter().map(|logit| f64::from((logit - highest).exp())).sum();
-    logits[token as usize] - highest - mass.ln() as f32
-}
-
 /// How often a token occurs.
 #[derive(Clone, Copy, Default)]
 struct Counts {
@@ -54,6 +47,7 @@ impl Drawer {
         settings.validate()?;
         let mut window = prompt[prompt.len().saturating_sub(settings.repeat_window)..].to_vec();
         window.sort_unstable();
+        let biased: Vec<u32> = settings.logit_bias.keys().copied().collect();
         let mut drawer = Self {
             settings,
             seed,
@@ -62,6 +56,7 @@ impl Drawer {
             penalties: Vec::new(),
             counts: Vec::new(),
         };
+        biased.into_iter().for_each(|id| drawer.count(id, |_| {}));
         window.into_iter().for_each(|id| drawer.count(id, |counts| counts.in_window += 1));
         Ok(drawer)
     }
@@ -102,7 +97,8 @@ impl Drawer {
 
     fn count(&mut self, id: u32, change: impl FnOnce(&mut Counts)) {
         let Sampling { repeat_penalty, presence_penalty, frequency_penalty, .. } = self.settings;
-        if repeat_penalty == 1.0 && presence_penalty == 0.0 && frequency_penalty == 0.0 {
+        let bias = self.settings.logit_bias.get(&id).copied();
+        if repeat_penalty == 1.0 && presence_penalty == 0.0 && frequency_penalty == 0.0 && bias.is_none() {
             return;
         }
         let at = self.penalties.binary_search_by_key(&id, |penalty| penalty.id).unwrap_or_else(|at| {
@@ -113,9 +109,9 @@ impl Drawer {
         change(&mut self.counts[at]);
         let Counts { in_window, in_reply } = self.counts[at];
         self.penalties[at].factor = if in_window > 0 { repeat_penalty } else { 1.0 };
-        self.penalties[at].offset =
-            if in_reply > 0 { presence_penalty + frequency_penalty * in_reply as f32 } else { 0.0 };
-        if in_window == 0 && in_reply == 0 {
+        let penalty = if in_reply > 0 { presence_penalty + frequency_penalty * in_reply as f32 } else { 0.0 };
+        self.penalties[at].offset = penalty - bias.unwrap_or(0.0);
+        if in_window == 0 && in_reply == 0 && bias.is_none() {
             self.penalties.remove(at);
             self.counts.remove(at);
         }

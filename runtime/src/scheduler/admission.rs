@@ -42,7 +42,8 @@ impl Scheduler {
             match self.resume(&mut task) {
                 Ok(true) => {
                     if !std::mem::replace(&mut task.has_started, true) {
-                        self.updates.push((task.request.id, Update::Started { cached: task.sequence.tokens().len() }));
+                        let (cached, length) = (task.sequence.tokens().len(), task.text().len());
+                        self.updates.push((task.lineage.request, Update::Started { cached, length }));
                     }
                     self.running.push(task);
                 }
@@ -59,8 +60,8 @@ impl Scheduler {
     /// Gives a task the longest prefix that memory or the disk has, and room for its text. False if it must wait.
     fn resume(&mut self, task: &mut Task) -> Result<bool> {
         let text = task.request.drawer.text();
-        // The last token is always read again, for its logits.
-        let wanted = &text[..text.len() - 1];
+        // The last token is always read again, for its logits, and so is each that a score needs.
+        let wanted = &text[..text.len() - 1 - task.unscored()];
         let found = self.cache.find(&self.engine, wanted);
         if !self.has_room(found, text.len()) {
             return Ok(false);

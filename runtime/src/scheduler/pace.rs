@@ -54,7 +54,7 @@ mod tests {
 
     /// The share of the time in steps of replies alone, if one takes 20 ms and a prompt token 2 ms more.
     fn share_of_replies(decode_share: f64) -> f64 {
-        let mut pace = Pace::new(Policy { parallel: 2, queue: 0, decode_share, prefers_whole_batches: true });
+        let mut pace = Pace::new(Policy { parallel: 2, decode_share, prefers_whole_batches: true });
         let (mut alone, mut total) = (0.0, 0.0);
         for _ in 0..5000 {
             let read = pace.chunk(true);

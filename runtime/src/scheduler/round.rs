@@ -2,29 +2,46 @@
 
 use std::time::Instant;
 
+use tensorweld_ops::sampling::Draw;
+
+use super::verdict::{Rows, Verdict};
 use super::{Scheduler, Task, Update};
+use crate::Result;
 use crate::drafting::Job;
 use crate::engine::{Feed, Logits};
-use crate::sampling::{OwnedDraw, log_probability};
-use crate::{Error, Finish, Result};
+use crate::sampling::OwnedDraw;
+
+/// The most rows in a step that only score a prompt. Each is as wide as the vocabulary.
+const MOST_SCORED: usize = 64;
 
 /// One running request's part in a step. It may be empty.
-struct Part {
+pub(super) struct Part {
     /// Tokens of its text, and then any drafts.
-    tokens: Vec<u32>,
+    pub tokens: Vec<u32>,
+    /// How many of the first have a row, to score the prompt's token that follows.
+    pub scored: usize,
     /// One for its last token if that ends the text, and one for each draft.
-    draws: Vec<OwnedDraw>,
+    pub draws: Vec<OwnedDraw>,
     drafter: Option<usize>,
 }
 
 impl Part {
-    fn drafts(&self) -> &[u32] {
+    pub fn drafts(&self) -> &[u32] {
         &self.tokens[self.tokens.len() - self.draws.len().saturating_sub(1)..]
+    }
+
+    fn logits(&self) -> Logits {
+        match (self.scored, self.draws.len()) {
+            (0, 0) => Logits::None,
+            (0, 1) => Logits::Last,
+            (0, _) => Logits::Drafts,
+            _ => Logits::All,
+        }
     }
 }
 
 impl Scheduler {
-    pub(super) fn round(&mut self, is_end: &dyn Fn(u32) -> bool) -> Result<()> {
+    pub(super) fn round(&mut self) -> Result<()> {
         let replies = self.running.iter().filter(|task| task.unread() == 1).count();
         let lengths = self.lengths(replies);
         let read = lengths.iter().sum::<usize>() - replies;
@@ -34,12 +51,11 @@ impl Scheduler {
         let parts: Vec<Part> = parts.map(|((task, length), drafter)| part(task, length, drafter)).collect();
 
         let started = Instant::now();
-        let mut feeds = Vec::new();
-        for (task, Part { tokens, draws, .. }) in self.running.iter_mut().zip(&parts) {
-            let logits = [Logits::None, Logits::Last].get(draws.len()).copied().unwrap_or(Logits::Drafts);
-            feeds.push(Feed { sequence: &mut task.sequence, tokens, logits });
+        let (mut feeds, mut draws) = (Vec::new(), Vec::new());
+        for (task, part) in self.running.iter_mut().zip(&parts) {
+            feeds.push(Feed { sequence: &mut task.sequence, tokens: &part.tokens, logits: part.logits() });
+            draws.extend(std::iter::repeat_n(Draw::GREEDY, part.scored).chain(part.draws.iter().map(OwnedDraw::draw)));
         }
-        let draws: Vec<_> = parts.iter().flat_map(|part| &part.draws).map(OwnedDraw::draw).collect();
         let drawn = self.engine.step_and_draw(&mut feeds, &draws)?.to_vec();
         let seconds = started.elapsed().as_secs_f64();
         self.pace.record(read, replies > 0, seconds);
@@ -47,16 +63,14 @@ impl Scheduler {
             self.drafting.costs(replies).measure((draws.len() - replies) as f64 / replies as f64, seconds);
         }
 
-        let mut scores = vec![None; drawn.len()];
-        if !drawn.is_empty() && self.running.iter().any(|task| task.request.wants_log_probabilities) {
-            let vocabulary = self.engine.vocabulary;
-            let rows = self.engine.logits()?.chunks(vocabulary).zip(&drawn);
-            scores = rows.map(|(logits, token)| token.map(|token| log_probability(logits, token))).collect();
-        }
-        let mut rows = drawn.into_iter().zip(scores);
-        for (mut task, part) in std::mem::take(&mut self.running).into_iter().zip(&parts) {
-            let own: Vec<_> = rows.by_ref().take(part.draws.len()).collect();
-            match self.advance(&mut task, part, &own, is_end) {
+        let mut rows = Rows::new(&mut self.engine, drawn);
+        let tasks = self.running.iter_mut().zip(&parts);
+        let verdicts: Vec<_> = tasks.map(|(task, part)| rows.judge(task, part, &mut self.updates)).collect();
+        for ((mut task, part), Verdict { accepted, outcome }) in
+            std::mem::take(&mut self.running).into_iter().zip(&parts).zip(verdicts)
+        {
+            self.advance(&mut task, part, accepted);
+            match outcome {
                 Some(outcome) => self.end(task, outcome),
                 None => self.running.push(task),
             }
@@ -67,8 +81,11 @@ impl Scheduler {
     /// How many tokens of its text each running request reads. Every reply has its one. The oldest prompt has half of
     /// the chunk, so that it never starves, and the shortest have the rest, so that they are not held up.
     fn lengths(&self, replies: usize) -> Vec<usize> {
-        let wanted =
-            |task: &Task| task.snapshots.last().map_or(task.unread(), |(at, _)| at - task.sequence.tokens().len());
+        let rows = (self.engine.outputs().min(MOST_SCORED) / self.running.len()).max(1);
+        let wanted = |task: &Task| {
+            let tokens = task.snapshots.last().map_or(task.unread(), |(at, _)| at - task.sequence.tokens().len());
+            if task.unscored() > 0 { tokens.min(rows) } else { tokens }
+        };
         let mut lengths: Vec<usize> = self.running.iter().map(|task| usize::from(task.unread() == 1)).collect();
         let mut prompts: Vec<usize> = (0..lengths.len()).filter(|&at| lengths[at] == 0).collect();
         let mut left = self.pace.chunk(replies > 0).min(self.engine.batch() - replies);
@@ -87,10 +104,10 @@ impl Scheduler {
         for task in &mut self.running {
             let (request, length) = (&task.request, task.text().len());
             // The step draws one token more than it has drafts.
-            let most =
-                rows.min(request.max_tokens - request.drawer.reply_length() - 1).min(self.engine.context - length - 1);
+            let left = (request.max_tokens - request.drawer.reply_length()).min(self.engine.context - length);
+            let (id, most) = (task.lineage.request, rows.min(left.saturating_sub(1)));
             let is_wanted = request.wants_drafts && task.unread() == 1;
-            let choice = is_wanted.then(|| self.drafting.choose(request.id, task.text(), replies, most)).flatten();
+            let choice = is_wanted.then(|| self.drafting.choose(id, task.text(), replies, most)).flatten();
             drafters.push(choice.map(|(drafter, _)| drafter));
             let Some((drafter, count)) = choice else { continue };
             // A guess is not worth evicting for.
@@ -98,43 +115,18 @@ impl Scheduler {
                 Ok(()) => length + count,
                 Err(_) => length.next_multiple_of(tensorweld_graph::PAGE_TOKENS),
             };
-            let (id, sequence, drawer) = (task.request.id, &task.sequence, &mut task.request.drawer);
+            let (sequence, drawer) = (&task.sequence, &mut task.request.drawer);
             jobs.extend((end > length).then_some((drafter, Job { id, sequence, drawer, end })));
         }
         self.drafting.draft(&mut self.engine, jobs, replies)?;
         Ok(drafters)
     }
 
-    /// Takes the tokens that a step drew for a task, for as long as each draft equals the token before it in `rows`.
-    /// Returns how the request ended, if it did.
-    fn advance(
-        &mut self,
-        task: &mut Task,
-        part: &Part,
-        rows: &[(Option<u32>, Option<f32>)],
-        is_end: &dyn Fn(u32) -> bool,
-    ) -> Option<Result<Finish>> {
-        let (request, drafts) = (&mut task.request, part.drafts());
-        let (id, is_prompt, mut accepted, mut outcome) = (request.id, request.drawer.reply_length() == 0, 0, None);
-        for &(token, log_probability) in rows {
-            let Some(token) = token else {
-                return Some(Err(Error::BadLogits { position: request.drawer.text().len() }));
-            };
-            request.drawer.push(token);
-            let log_probability = log_probability.filter(|_| request.wants_log_probabilities);
-            self.updates.push((id, Update::Token { token, log_probability }));
-            outcome = if !request.ignore_eos && is_end(token) {
-                Some(Finish::Stop)
-            } else if request.drawer.reply_length() == request.max_tokens {
-                Some(Finish::Length)
-            } else {
-                (request.drawer.text().len() == self.engine.context).then_some(Finish::Context)
-            };
-            if outcome.is_some() || drafts.get(accepted) != Some(&token) {
-                break;
-            }
-            accepted += 1;
-        }
+    /// Keeps a task's accepted drafts, and caches its state if it has reached a place for that.
+    fn advance(&mut self, task: &mut Task, part: &Part, accepted: usize) {
+        let (id, drafts, has_drawn) = (task.lineage.request, part.drafts(), !part.draws.is_empty());
+        let replied = task.request.drawer.reply_length();
+        let is_prompt = replied <= if has_drawn { accepted + 1 } else { 0 };
         if let Some(drafter) = part.drafter.filter(|_| !drafts.is_empty()) {
             task.sequence.accept(&drafts[..accepted]);
             self.drafting.observe(drafter, drafts.len(), accepted);
@@ -144,14 +136,13 @@ impl Scheduler {
         let done = task.sequence.tokens().len();
         if let Some((_, is_opening)) = task.snapshots.pop_if(|(at, _)| *at == done) {
             self.cache.snapshot(&mut self.engine, &task.sequence, (!is_opening).then_some(task.lineage));
-        } else if is_prompt && !rows.is_empty() && self.engine.can_truncate {
+        } else if is_prompt && has_drawn && self.engine.can_truncate {
             // It costs nothing, and lets others share the prompt while this reply goes on.
             self.cache.snapshot(&mut self.engine, &task.sequence, Some(task.lineage));
         }
-        if is_prompt && rows.is_empty() && !part.tokens.is_empty() {
+        if is_prompt && !has_drawn && !part.tokens.is_empty() {
             self.updates.push((id, Update::Read { done }));
         }
-        outcome.map(Ok)
     }
 }
 
@@ -159,7 +150,7 @@ impl Scheduler {
 fn part(task: &mut Task, length: usize, drafter: Option<usize>) -> Part {
     let (drawer, start) = (&mut task.request.drawer, task.sequence.tokens().len());
     let end = if drafter.is_some() { drawer.text().len() } else { start + length };
-    let mut part = Part { tokens: drawer.text()[start..end].to_vec(), draws: Vec::new(), drafter };
+    let mut part = Part { tokens: drawer.text()[start..end].to_vec(), scored: 0, draws: Vec::new(), drafter };
     if end == drawer.text().len() {
         part.draws.push(drawer.draw().into());
         while drawer.text().len() > start + length {
@@ -167,6 +158,9 @@ fn part(task: &mut Task, length: usize, drafter: Option<usize>) -> Part {
             part.draws.push(drawer.draw().into());
         }
         part.draws.reverse();
+    }
+    if task.unscored() > 0 {
+        part.scored = length - part.draws.len();
     }
     part
 }

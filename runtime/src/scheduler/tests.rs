@@ -7,13 +7,14 @@ use super::*;
 use crate::Sampling;
 pub(crate) use crate::engine::tests::{DENSE, RECURRENT, SPARSE, load, load_with, on_cpu, path, text};
 
-pub(crate) const POLICY: Policy = Policy { parallel: 4, queue: 100, decode_share: 0.25, prefers_whole_batches: false };
+pub(crate) const POLICY: Policy = Policy { parallel: 4, decode_share: 0.25, prefers_whole_batches: false };
 
 /// All that became of one request.
 #[derive(Debug, Default)]
 pub(crate) struct Outcome {
     pub cached: usize,
     pub tokens: Vec<u32>,
+    /// Of the prompt too, if that is scored.
     pub log_probabilities: Vec<f32>,
     pub drafted: usize,
     pub accepted: usize,
@@ -22,15 +23,16 @@ pub(crate) struct Outcome {
 
 pub(crate) type Outcomes = BTreeMap<RequestId, Outcome>;
 
-pub(crate) fn request(id: u64, prompt: &[u32], sampling: Sampling, max_tokens: usize) -> Request {
+pub(crate) fn request(seed: u64, prompt: &[u32], sampling: Sampling, max_tokens: usize) -> Request {
     Request {
-        id: RequestId(id),
-        drawer: Drawer::new(sampling, id, prompt.to_vec()).unwrap(),
+        drawer: Drawer::new(sampling, seed, prompt.to_vec()).unwrap(),
+        reader: None,
         boundaries: [0, prompt.len().saturating_sub(5)],
         max_tokens,
         ignore_eos: true,
         wants_drafts: true,
-        wants_log_probabilities: true,
+        scores: Some(0),
+        scores_prompt: false,
     }
 }
 
@@ -39,23 +41,23 @@ impl Scheduler {
         Self::new(engine, Drafting::default(), PrefixCache::default(), policy)
     }
 
-    /// A step, in which every 37th id ends a reply.
     fn step_into(&mut self, outcomes: &mut Outcomes) {
-        self.step(&|token| token.is_multiple_of(37));
+        self.step();
         for (id, update) in self.updates.drain(..) {
             let outcome = outcomes.entry(id).or_default();
-            assert!(outcome.finish.is_none(), "{update:?} comes after the end");
+            assert!(outcome.finish.is_none(), "{id:?} has news after its end");
             match update {
-                Update::Started { cached } => outcome.cached = cached,
+                Update::Started { cached, .. } => outcome.cached = cached,
                 Update::Read { .. } => {}
                 Update::Drafted { drafted, accepted } => {
                     (outcome.drafted, outcome.accepted) = (outcome.drafted + drafted, outcome.accepted + accepted);
                 }
-                Update::Token { token, log_probability } => {
+                Update::PromptScore(score) => outcome.log_probabilities.push(score.log_probability),
+                Update::Token { token, score, .. } => {
                     outcome.tokens.push(token);
-                    outcome.log_probabilities.extend(log_probability);
+                    outcome.log_probabilities.extend(score.map(|score| score.log_probability));
                 }
-                Update::Finished(finish) => outcome.finish = Some(finish),
+                Update::Finished(finish, _) => outcome.finish = Some(finish),
                 Update::Failed(error) => panic!("{id:?} failed: {error}"),
             }
         }
@@ -67,8 +69,8 @@ impl Scheduler {
 
     /// Runs one request to its end.
     pub(crate) fn complete(&mut self, request: Request) -> Outcome {
-        let (id, mut outcomes) = (request.id, Outcomes::new());
-        self.submit(request).unwrap();
+        let (id, mut outcomes) = (RequestId(fastrand::u64(..)), Outcomes::new());
+        self.submit(id, request);
         while !self.is_idle() {
             self.step_into(&mut outcomes);
         }
@@ -77,13 +79,11 @@ impl Scheduler {
 }
 
 #[test]
-fn the_queue_is_bounded_and_a_waiting_request_can_be_cancelled() {
-    let mut scheduler = Scheduler::plain(load(DENSE), Policy { parallel: 1, queue: 1, ..POLICY });
+fn a_waiting_request_can_be_cancelled() {
+    let mut scheduler = Scheduler::plain(load(DENSE), Policy { parallel: 1, ..POLICY });
     let (mut outcomes, short) = (Outcomes::new(), |id| request(id, &[1, 2], Sampling::default(), 3));
-    (0..2).for_each(|id| scheduler.submit(short(id)).unwrap());
-    assert!(matches!(scheduler.submit(short(2)), Err(Error::QueueFull { limit: 1 })));
+    (0..3).for_each(|id| scheduler.submit(RequestId(id), short(id)));
     scheduler.cancel(RequestId(1));
-    scheduler.submit(short(2)).unwrap();
     while !scheduler.is_idle() {
         scheduler.step_into(&mut outcomes);
     }
@@ -97,7 +97,7 @@ fn a_long_prompt_holds_up_neither_a_reply_nor_a_short_prompt() {
     engine.limit_batch(32);
     let mut scheduler = Scheduler::plain(engine, POLICY);
     for (id, length) in [(0, 1), (1, 2000), (2, 20)] {
-        scheduler.submit(request(id, &text(id, length), Sampling::default(), 40)).unwrap();
+        scheduler.submit(RequestId(id), request(id, &text(id, length), Sampling::default(), 40));
     }
     while outcomes.get(&RequestId(1)).is_none_or(|long| long.tokens.is_empty()) {
         scheduler.step_into(&mut outcomes);

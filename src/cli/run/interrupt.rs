@@ -1,10 +1,11 @@
 //! Ctrl-C stops the reply that is being generated. At any other time, or a second time, it ends the program.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fmt, process};
 
 use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use tensorweld::Canceller;
 
 use crate::cli::INTERRUPTED;
 
@@ -21,32 +22,27 @@ impl fmt::Display for Interrupted {
 impl std::error::Error for Interrupted {}
 
 pub struct Interrupt {
-    /// A reply is under way and nobody has asked to stop it.
-    running: Arc<AtomicBool>,
+    /// Of the reply that is under way, unless somebody has asked to stop it.
+    running: Arc<Mutex<Option<Canceller>>>,
 }
 
 impl Interrupt {
     pub fn install() -> Result<Self> {
-        let running = Arc::new(AtomicBool::new(false));
+        let running = Arc::new(Mutex::new(None::<Canceller>));
         let shared = running.clone();
-        let handler = move || {
-            if !shared.swap(false, Ordering::Relaxed) {
-                process::exit(INTERRUPTED.into());
-            }
+        let handler = move || match shared.lock().take() {
+            Some(canceller) => canceller.cancel(),
+            None => process::exit(INTERRUPTED.into()),
         };
         ctrlc::set_handler(handler).context("cannot handle Ctrl-C")?;
         Ok(Self { running })
     }
 
-    /// Runs `work`, during which Ctrl-C only sets [`Self::is_requested`].
-    pub fn during<T>(&self, work: impl FnOnce() -> T) -> T {
-        self.running.store(true, Ordering::Relaxed);
+    /// Runs `work`, during which Ctrl-C only cancels.
+    pub fn during<T>(&self, canceller: Canceller, work: impl FnOnce() -> T) -> T {
+        *self.running.lock() = Some(canceller);
         let result = work();
-        self.running.store(false, Ordering::Relaxed);
+        *self.running.lock() = None;
         result
-    }
-
-    pub fn is_requested(&self) -> bool {
-        !self.running.load(Ordering::Relaxed)
     }
 }

@@ -1,7 +1,5 @@
 //! Generates one reply and shows it.
 
-use std::ops::ControlFlow;
-
 use anyhow::Result;
 use console::Style;
 use indicatif::ProgressBar;
@@ -21,20 +19,16 @@ pub struct Responder {
 impl Responder {
     pub fn respond(&mut self, prompt: Prompt) -> Result<Reply> {
         let mut view = View { streaming: !self.json, ..View::default() };
-        let mut shown = Ok(());
-        let reply = self.interrupt.during(|| {
-            self.model.generate(prompt, &self.options, |event| {
-                if shown.is_ok() {
-                    shown = view.show(event);
+        let mut generation = self.model.generate(prompt, &self.options)?;
+        let reply = self.interrupt.during(generation.canceller(), || -> Result<Reply> {
+            loop {
+                match generation.next().expect("the last event is the reply")? {
+                    Event::Finished(reply) => return Ok(*reply),
+                    event => view.show(event)?,
                 }
-                if shown.is_err() || self.interrupt.is_requested() {
-                    ControlFlow::Break(())
-                } else {
-                    ControlFlow::Continue(())
-                }
-            })
+            }
         });
-        shown.and_then(|()| view.finish())?;
+        view.finish()?;
         let reply = reply?;
 
         if self.json {
@@ -67,8 +61,8 @@ impl View {
                 self.prefill.get_or_insert_with(|| progress::tokens("reading", total)).set_position(done as u64);
             }
             Event::Token(_) => self.prefill = None,
-            Event::Reasoning(text) if self.streaming => self.write(text, true)?,
-            Event::Answer(text) if self.streaming => self.write(text, false)?,
+            Event::Reasoning(text) if self.streaming => self.write(&text, true)?,
+            Event::Answer(text) if self.streaming => self.write(&text, false)?,
             _ => {}
         }
         Ok(())

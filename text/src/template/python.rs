@@ -29,6 +29,19 @@ fn float(number: f64) -> String {
     }
 }
 
+/// `json.dumps` with its usual spacing.
+pub(super) fn dumps(value: &serde_json::Value) -> String {
+    match value {
+        serde_json::Value::Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(dumps)).join(", ")),
+        serde_json::Value::Object(members) => {
+            let members =
+                members.iter().map(|(key, value)| format!("{}: {}", dumps(&key.as_str().into()), dumps(value)));
+            format!("{{{}}}", Vec::from_iter(members).join(", "))
+        }
+        scalar => scalar.to_string(),
+    }
+}
+
 /// `json.dumps`, with the defaults of `transformers`: keys in their order, and nothing escaped for HTML or ASCII.
 pub(super) fn tojson(state: &State, value: &Value, ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
     let indent = match options.get::<Option<Value>>("indent")? {

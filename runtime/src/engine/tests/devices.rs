@@ -1,6 +1,5 @@
 //! Models on devices with limits: an imitation of a small one, and every GPU at hand.
 
-use std::ops::ControlFlow::Continue;
 use std::sync::Mutex;
 
 use tensorweld_codegen::Item;
@@ -66,13 +65,13 @@ fn roomy() -> Model {
 }
 
 fn cramped(shows_logits: bool) -> Model {
-    let mut model = roomy();
-    let Engine { executor, limit, .. } = &mut model.scheduler.engine;
-    (*executor, *limit) = (Box::new(Cramped { cpu: load(DENSE).executor, shows_logits }), CRAMPED);
+    let model = roomy();
+    model.worker.lock().engine.executor = Box::new(Cramped { cpu: load(DENSE).executor, shows_logits });
+    model.worker.lock().engine.limit = CRAMPED;
     model
 }
 
-fn reply(model: &mut Model, prompt: &str, sampling: &Sampling) -> Result<Vec<u32>> {
+fn reply(model: &Model, prompt: &str, sampling: &Sampling) -> Result<Vec<u32>> {
     let options = GenerateOptions {
         max_tokens: Some(8),
         sampling: Some(sampling.clone()),
@@ -80,10 +79,10 @@ fn reply(model: &mut Model, prompt: &str, sampling: &Sampling) -> Result<Vec<u32
         ignore_eos: true,
         ..GenerateOptions::default()
     };
-    model.generate(prompt, &options, |_| Continue(())).map(|reply| reply.tokens)
+    model.generate(prompt, &options)?.wait().map(|reply| reply.tokens)
 }
 
-fn logits(model: &mut Model, tokens: &[u32]) -> Vec<f32> {
+fn logits(model: &Model, tokens: &[u32]) -> Vec<f32> {
     let (mut rows, mut logits) = (model.logits(tokens).unwrap(), Vec::new());
     while let Some(batch) = rows.next_batch().unwrap() {
         logits.extend(batch);
@@ -93,20 +92,20 @@ fn logits(model: &mut Model, tokens: &[u32]) -> Vec<f32> {
 
 #[test]
 fn steps_are_cut_to_the_limit_of_the_device_and_only_logits_reads_logits() {
-    let (mut plain, tokens, sampling) = (roomy(), text(1, 13), Sampling::default());
-    assert_eq!(logits(&mut cramped(true), &tokens), logits(&mut plain, &tokens));
-    let mut cramped = cramped(false);
-    assert_eq!(reply(&mut cramped, PROMPT, &sampling).unwrap(), reply(&mut plain, PROMPT, &sampling).unwrap());
+    let (plain, tokens, sampling) = (roomy(), text(1, 13), Sampling::default());
+    assert_eq!(logits(&cramped(true), &tokens), logits(&plain, &tokens));
+    let cramped = cramped(false);
+    assert_eq!(reply(&cramped, PROMPT, &sampling).unwrap(), reply(&plain, PROMPT, &sampling).unwrap());
     cramped.bench(&BenchOptions { prompt_tokens: 12, new_tokens: 2, repeats: 1, depth: 6, parallel: 7 }).unwrap();
 }
 
 #[test]
 fn a_model_still_works_after_its_cache_could_not_grow() {
-    let (mut cramped, sampling) = (cramped(false), Sampling::default());
-    let refused = reply(&mut cramped, &"7".repeat(8 * PAGE_TOKENS + 1), &sampling);
+    let (cramped, sampling) = (cramped(false), Sampling::default());
+    let refused = reply(&cramped, &"7".repeat(8 * PAGE_TOKENS + 1), &sampling);
     assert!(matches!(&refused, Err(Error::Device(message)) if message == "no room"), "{refused:?}");
-    let fresh = reply(&mut roomy(), PROMPT, &sampling).unwrap();
-    assert_eq!(reply(&mut cramped, PROMPT, &sampling).unwrap(), fresh);
+    let fresh = reply(&roomy(), PROMPT, &sampling).unwrap();
+    assert_eq!(reply(&cramped, PROMPT, &sampling).unwrap(), fresh);
 }
 
 fn load_on(adapter: Adapter, name: &str, progress: &(dyn Fn(LoadProgress) + Sync)) -> Result<Model> {
@@ -122,14 +121,14 @@ fn load_on(adapter: Adapter, name: &str, progress: &(dyn Fn(LoadProgress) + Sync
 fn a_gpu_generates_the_tokens_that_the_host_draws_from_its_logits() {
     let plain = Sampling { temperature: 1.5, min_p: 0.0, ..Sampling::default() };
     let settings = [
-        Sampling { temperature: 0.0, ..plain },
-        Sampling { top_k: 40, top_p: 0.9, min_p: 0.02, ..plain },
-        Sampling { temperature: 0.2, repeat_penalty: 1.8, repeat_window: 5, frequency_penalty: 0.5, ..plain },
+        Sampling { temperature: 0.0, ..plain.clone() },
+        Sampling { top_k: 40, top_p: 0.9, min_p: 0.02, ..plain.clone() },
+        Sampling { temperature: 0.2, repeat_penalty: 1.8, repeat_window: 5, frequency_penalty: 0.5, ..plain.clone() },
         plain,
     ];
     for adapter in testing::adapters() {
         let heard = Mutex::new(Vec::new());
-        let mut model = load_on(adapter, RECURRENT, &|progress| heard.lock().unwrap().push(progress)).unwrap();
+        let model = load_on(adapter, RECURRENT, &|progress| heard.lock().unwrap().push(progress)).unwrap();
         let heard = heard.into_inner().unwrap();
         assert!(heard.iter().any(|it| matches!(*it, LoadProgress::Kernels { done, total } if done == total)));
         assert!(heard.iter().any(|it| matches!(*it, LoadProgress::Weights { done, total } if done == total)));
@@ -137,8 +136,8 @@ fn a_gpu_generates_the_tokens_that_the_host_draws_from_its_logits() {
 
         let prompt = model.file().tokenizer().unwrap().encode_with_bos(PROMPT).unwrap();
         for sampling in &settings {
-            let tokens = reply(&mut model, PROMPT, sampling).unwrap();
-            let rows = logits(&mut model, &[&prompt[..], &tokens[..7]].concat());
+            let tokens = reply(&model, PROMPT, sampling).unwrap();
+            let rows = logits(&model, &[&prompt[..], &tokens[..7]].concat());
             let mut drawer = Drawer::new(sampling.clone(), 3, prompt.clone()).unwrap();
             for row in rows.chunks(model.vocabulary()).skip(prompt.len() - 1) {
                 drawer.push(Sampler::default().sample(row, &drawer.draw()).unwrap());
@@ -147,7 +146,7 @@ fn a_gpu_generates_the_tokens_that_the_host_draws_from_its_logits() {
         }
 
         // The cache grows under a sequence that is decoding, which must not notice.
-        let (engine, texts) = (&mut model.scheduler.engine, [text(1, 4), text(2, 3)]);
+        let (engine, texts) = (&mut model.worker.lock().engine, [text(1, 4), text(2, 3)]);
         let [mut alone, mut first, mut second] = [(); 3].map(|()| Sequence::default());
         let mut want = feed(engine, &mut alone, &texts[0], Logits::Last).unwrap().to_vec();
         engine.rewind(&mut alone, 0);

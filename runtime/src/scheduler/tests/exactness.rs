@@ -7,14 +7,14 @@ use fastrand::Rng;
 use tensorweld_devices::testing;
 use tensorweld_graph::{MOST_TENTATIVE, PAGE_TOKENS};
 use tensorweld_ops::sampling::Sampler;
+use tensorweld_text::ReplyRules;
 
 use super::*;
 use crate::drafting::{Drafter, Forecast, Job};
 use crate::engine::{Feed, Logits};
 use crate::placement::Capacity;
 use crate::prefix::Spill;
-use crate::sampling::log_probability;
-use crate::{Device, KvDtype, LoadOptions};
+use crate::{Device, JsonFormat, KvDtype, LoadOptions, ModelFile, Tokenizer};
 
 /// The longest prompt and reply together.
 const PAGES: usize = 3;
@@ -26,12 +26,15 @@ struct Case {
     sampling: Sampling,
     max_tokens: usize,
     ignore_eos: bool,
+    scores_prompt: bool,
+    json: Option<JsonFormat>,
+    tokenizer: Tokenizer,
     solo: Outcome,
 }
 
 impl Case {
     /// Its prompt may continue an earlier one, with all, some or none of that reply.
-    fn new(id: u64, earlier: &[Case], engine: &mut Engine, random: &mut Rng) -> Self {
+    fn new(id: u64, earlier: &[Case], engine: &mut Engine, tokenizer: &Tokenizer, random: &mut Rng) -> Self {
         let mut prompt = Vec::new();
         if let Some(old) = random.choice(earlier).filter(|_| random.u8(..4) > 0) {
             prompt = [&old.prompt[..], &old.solo.tokens].concat();
@@ -40,39 +43,60 @@ impl Case {
         }
         prompt.extend(text(random.u64(..), random.usize(1..70)));
         prompt.truncate(PAGES * PAGE_TOKENS - MOST_REPLY);
-        let plain = Sampling::default();
+        // Some replies should end by themselves.
+        let logit_bias = [(tokenizer.encode("<|im_end|>").unwrap()[0], 3.0)].into();
+        let plain = Sampling { logit_bias, ..Sampling::default() };
         let samplings = [
-            Sampling { temperature: 0.0, ..plain },
-            Sampling { temperature: 1.3, top_k: 30, top_p: 0.9, ..plain },
+            Sampling { temperature: 0.0, ..plain.clone() },
+            Sampling { temperature: 1.3, top_k: 30, top_p: 0.9, ..plain.clone() },
             Sampling { repeat_penalty: 1.7, repeat_window: 6, frequency_penalty: 0.8, presence_penalty: 0.3, ..plain },
         ];
         let (sampling, max_tokens) = (random.choice(samplings).unwrap(), random.usize(1..=MOST_REPLY));
-        let mut case = Self { prompt, sampling, max_tokens, ignore_eos: random.bool(), solo: Outcome::default() };
+        let schema = serde_json::json!({"type": "array", "items": {"enum": ["a tree", 1000, null]}, "minItems": 3});
+        let (json, scores_prompt) = ((random.u8(..3) == 0).then(|| JsonFormat::new(schema)), random.u8(..6) == 0);
+        let (ignore_eos, tokenizer, solo) = (random.bool(), tokenizer.clone(), Outcome::default());
+        let mut case = Self { prompt, sampling, max_tokens, ignore_eos, scores_prompt, json, tokenizer, solo };
         case.run_alone(id, engine);
         case
     }
 
     /// With no scheduler, cache or draft, and with the host's sampler.
     fn run_alone(&mut self, id: u64, engine: &mut Engine) {
-        let (mut drawer, mut sequence) = (self.request(id).drawer, Sequence::default());
+        let (Request { mut drawer, reader, .. }, mut sequence) = (self.request(id), Sequence::default());
+        let (mut reader, vocabulary) = (reader.unwrap(), engine.vocabulary);
         while self.solo.finish.is_none() {
-            let unread = &drawer.text()[sequence.tokens().len()..];
-            let tokens = &unread[..unread.len().min(engine.batch())];
-            let logits = engine.step(&mut [Feed { sequence: &mut sequence, tokens, logits: Logits::Last }]).unwrap();
-            if tokens.len() == unread.len() {
-                let token = Sampler::default().sample(logits, &drawer.draw()).unwrap();
-                drawer.push(token);
-                self.solo.tokens.push(token);
-                self.solo.log_probabilities.push(log_probability(logits, token));
-                let stop = (!self.ignore_eos && token.is_multiple_of(37)).then_some(Finish::Stop);
-                self.solo.finish = stop.or((drawer.reply_length() == self.max_tokens).then_some(Finish::Length));
+            let (start, text) = (sequence.tokens().len(), drawer.text().to_vec());
+            let tokens = &text[start..text.len().min(start + engine.outputs())];
+            let rows = engine.step(&mut [Feed { sequence: &mut sequence, tokens, logits: Logits::All }]).unwrap();
+            let scored = rows.chunks(vocabulary).zip(&text[start + 1..]).filter(|_| self.scores_prompt);
+            self.solo.log_probabilities.extend(scored.map(|(row, &next)| Score::new(row, next, 0).log_probability));
+            if start + tokens.len() < text.len() {
+                continue;
             }
+            let logits = &rows[rows.len() - vocabulary..];
+            let mut masked = logits.to_vec();
+            reader.mask(&mut masked).unwrap();
+            let [free, held] = [logits, &masked].map(|row| Sampler::default().sample(row, &drawer.draw()).unwrap());
+            let token = if masked[free as usize].is_finite() { free } else { held };
+            reader.push(token).unwrap();
+            drawer.push(token);
+            self.solo.tokens.push(token);
+            self.solo.log_probabilities.push(Score::new(logits, token, 0).log_probability);
+            let stop = (!self.ignore_eos && self.tokenizer.is_end(token)).then_some(Finish::Stop);
+            self.solo.finish = stop.or((drawer.reply_length() == self.max_tokens).then_some(Finish::Length));
         }
         engine.close(sequence);
     }
 
     fn request(&self, id: u64) -> Request {
-        Request { ignore_eos: self.ignore_eos, ..request(id, &self.prompt, self.sampling.clone(), self.max_tokens) }
+        let reader = Reader::plain(&self.tokenizer, ReplyRules { json: self.json.as_ref(), ..Default::default() });
+        let (reader, &Self { ignore_eos, scores_prompt, .. }) = (Some(reader.unwrap().into()), self);
+        Request {
+            reader,
+            ignore_eos,
+            scores_prompt,
+            ..request(id, &self.prompt, self.sampling.clone(), self.max_tokens)
+        }
     }
 }
 
@@ -101,6 +125,8 @@ impl Drafter for Cheat {
 struct Seen {
     shared_steps: usize,
     right_drafts: usize,
+    right_drafts_of_json: usize,
+    scored_prompts: usize,
     wrong_drafts: usize,
     cancellations: usize,
     preemptions: usize,
@@ -113,10 +139,10 @@ fn cache_in(folder: &Path) -> PrefixCache {
     PrefixCache::new(Some(Spill::open(Spill::prepare(folder).unwrap(), [1; 32], u64::MAX)))
 }
 
-fn run_mix(scheduler: &mut Scheduler, seed: u64, seen: &mut Seen) {
+fn run_mix(scheduler: &mut Scheduler, tokenizer: &Tokenizer, seed: u64, seen: &mut Seen) {
     let (mut random, mut cases, folder) = (Rng::with_seed(seed), Vec::new(), tempfile::tempdir().unwrap());
     for id in 0..10 {
-        cases.push(Case::new(id, &cases, &mut scheduler.engine, &mut random));
+        cases.push(Case::new(id, &cases, &mut scheduler.engine, tokenizer, &mut random));
     }
     let texts = (0..).zip(&cases).map(|(id, case)| (RequestId(id), [&case.prompt[..], &case.solo.tokens].concat()));
     scheduler.drafting = Drafting::new(&scheduler.engine, None);
@@ -129,7 +155,7 @@ fn run_mix(scheduler: &mut Scheduler, seed: u64, seen: &mut Seen) {
         let (mut outcomes, mut arrivals) = (Outcomes::new(), ids.into_iter().peekable());
         while arrivals.peek().is_some() || !scheduler.is_idle() {
             if let Some(id) = arrivals.next_if(|_| random.u8(..3) == 0) {
-                scheduler.submit(cases[id as usize].request(id)).unwrap();
+                scheduler.submit(RequestId(id), cases[id as usize].request(id));
             }
             if random.u8(..25) == 0 {
                 scheduler.cancel(RequestId(random.u64(..10)));
@@ -144,14 +170,17 @@ fn run_mix(scheduler: &mut Scheduler, seed: u64, seen: &mut Seen) {
             let length = if is_cancelled { got.tokens.len() } else { want.tokens.len() };
             let bits = |scores: &[f32]| scores.iter().map(|score| score.to_bits()).collect::<Vec<_>>();
             assert_eq!(got.tokens, want.tokens[..length], "{id:?} with seed {seed}");
+            let scores = if is_cancelled { got.log_probabilities.len() } else { want.log_probabilities.len() };
             assert_eq!(
                 bits(&got.log_probabilities),
-                bits(&want.log_probabilities[..length]),
+                bits(&want.log_probabilities[..scores]),
                 "{id:?} with seed {seed}"
             );
             assert!(is_cancelled || got.finish == want.finish, "{id:?} with seed {seed}");
             seen.cancellations += usize::from(is_cancelled);
             seen.hits += usize::from(got.cached > 0);
+            seen.right_drafts_of_json += got.accepted * usize::from(cases[id.0 as usize].json.is_some());
+            seen.scored_prompts += usize::from(scores > length);
             seen.right_drafts += got.accepted;
             seen.wrong_drafts += got.drafted - got.accepted;
         }
@@ -174,7 +203,8 @@ fn check(name: &str, devices: &[Device], kv_dtype: KvDtype, seeds: std::ops::Ran
     let options = LoadOptions { devices: devices.to_vec(), batch: Some(32), context: Some(256), kv_dtype, ..on_cpu() };
     let mut scheduler = Scheduler::plain(load_with(&path(name), &options).unwrap(), POLICY);
     println!("{name} on {devices:?} with {kv_dtype}");
-    seeds.for_each(|seed| run_mix(&mut scheduler, seed, seen));
+    let file = ModelFile::open(path(name)).unwrap();
+    seeds.for_each(|seed| run_mix(&mut scheduler, file.tokenizer().unwrap(), seed, seen));
 }
 
 fn assert_all_happened(seen: &Seen) {

@@ -1,0 +1,120 @@
+//! The caller's end of a reply that is under way.
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, ready};
+
+use futures_channel::mpsc::UnboundedReceiver;
+use futures_core::Stream;
+
+use super::{Event, Reply, Worker};
+use crate::{Error, Result};
+
+/// A reply that is under way. It ends with [`Event::Finished`] or with an error, and dropping it cancels it.
+///
+/// It is an `Iterator`, which blocks. [`next_event`](Self::next_event) and [`into_stream`](Self::into_stream) suit any
+/// async runtime. The model never waits for events to be taken.
+#[must_use = "dropping a generation cancels it"]
+pub struct Generation {
+    /// `None` after the last.
+    pub(super) events: Option<UnboundedReceiver<Result<Event>>>,
+    pub(super) canceller: Canceller,
+    pub(super) prompt: Vec<u32>,
+    pub(super) seed: u64,
+    /// Keeps the model loaded.
+    pub(super) _worker: Arc<Worker>,
+}
+
+/// Stops a [`Generation`] from anywhere.
+#[derive(Clone, Debug, Default)]
+pub struct Canceller(Arc<AtomicBool>);
+
+impl Canceller {
+    /// The reply ends after the step that is running, with [`Finish::Cancelled`](crate::Finish::Cancelled). What was read
+    /// of its prompt stays in the cache.
+    pub fn cancel(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn is_cancelled(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+impl Generation {
+    /// The tokens that the model continues.
+    pub fn prompt(&self) -> &[u32] {
+        &self.prompt
+    }
+
+    /// The seed that reproduces the reply.
+    pub fn seed(&self) -> u64 {
+        self.seed
+    }
+
+    /// A handle that stops it, while its reply so far can still be read.
+    pub fn canceller(&self) -> Canceller {
+        self.canceller.clone()
+    }
+
+    /// Blocks until the reply is whole.
+    pub fn wait(self) -> Result<Reply> {
+        pollster::block_on(self.reply())
+    }
+
+    /// The reply, once it is whole.
+    pub async fn reply(mut self) -> Result<Reply> {
+        while let Some(event) = self.next_event().await {
+            if let Event::Finished(reply) = event? {
+                return Ok(*reply);
+            }
+        }
+        Err(Error::InvalidOption("the reply has already been taken".into()))
+    }
+
+    /// The next event, or `None` after the last. Dropping the future loses none.
+    pub async fn next_event(&mut self) -> Option<Result<Event>> {
+        poll_fn(|context| self.poll_event(context)).await
+    }
+
+    /// The events as a `futures` stream.
+    pub fn into_stream(self) -> impl Stream<Item = Result<Event>> + Send + Unpin {
+        Events(self)
+    }
+
+    fn poll_event(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Event>>> {
+        let Some(events) = &mut self.events else { return Poll::Ready(None) };
+        let event = ready!(Pin::new(events).poll_next(context)).unwrap_or_else(|| Err(Error::thread_failed()));
+        if matches!(event, Ok(Event::Finished(_)) | Err(_)) {
+            self.events = None;
+        }
+        Poll::Ready(Some(event))
+    }
+}
+
+impl Iterator for Generation {
+    type Item = Result<Event>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        pollster::block_on(self.next_event())
+    }
+}
+
+impl Drop for Generation {
+    fn drop(&mut self) {
+        self.canceller.cancel();
+    }
+}
+
+/// A type of its own, since `Iterator` and `StreamExt` share their methods' names.
+struct Events(Generation);
+
+impl Stream for Events {
+    type Item = Result<Event>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.0.poll_event(context)
+    }
+}

@@ -1,0 +1,92 @@
+//! Checks, renders and tokenises a request on its caller's thread, so that the model's own is never held up.
+
+use tensorweld_text::{ChatPrompt, Error as TextError, Reader, ReplyRules};
+
+use super::stream::Stream;
+use super::{Canceller, GenerateOptions, Generation, Prompt, Reply};
+use crate::sampling::Drawer;
+use crate::scheduler::Request;
+use crate::{Error, Model, Result};
+
+/// Plain text has no messages, so its state is kept this many tokens before its end. What follows a text may change how
+/// its last words are tokenised.
+const RAW_MARGIN: usize = 8;
+/// A thinking budget leaves the answer a quarter of the reply, up to this many tokens.
+const MOST_ANSWER_RESERVE: usize = 4096;
+
+impl Model {
+    /// Starts a reply, which is the one that this request would get alone. It returns once the request is in the queue.
+    ///
+    /// A prompt that leaves no room for a reply is [`Error::ContextOverflow`]; it is never cut. If too many requests are
+    /// waiting, it is [`Error::QueueFull`].
+    pub fn generate<'p>(&self, prompt: impl Into<Prompt<'p>>, options: &GenerateOptions) -> Result<Generation> {
+        let (prompt, tokenizer, context) = (prompt.into(), self.file.tokenizer()?, self.context());
+        let (tokens, rendered) = self.tokenise(prompt).map_err(|error| match error {
+            Error::Text(TextError::TooLong { tokens, .. }) => Error::ContextOverflow { needed: tokens, context },
+            other => other,
+        })?;
+        if tokens.is_empty() {
+            return Err(Error::EmptyPrompt);
+        } else if tokens.len() >= context {
+            // A prompt that fills the context exactly still needs one place for the reply.
+            return Err(Error::ContextOverflow { needed: tokens.len().max(context + 1), context });
+        }
+        let sampling = options.sampling.clone().map_or_else(|| self.file.sampling(), Ok)?;
+        Error::check_known(tokens.iter().chain(sampling.logit_bias.keys()), self.vocabulary())?;
+
+        let max_tokens = options.max_tokens.unwrap_or(usize::MAX);
+        let room = max_tokens.min(context - tokens.len());
+        let thinking_budget =
+            options.thinking_budget.map(|budget| budget.min(room - MOST_ANSWER_RESERVE.min(room / 4)));
+        let rules = ReplyRules { stop_strings: &options.stop_strings, json: options.json.as_ref(), thinking_budget };
+        let (reader, boundaries) = match (prompt, rendered) {
+            (Prompt::Chat(chat), Some(rendered)) => {
+                (Reader::chat(tokenizer, chat, &rendered, rules)?, rendered.boundaries)
+            }
+            _ => (Reader::plain(tokenizer, rules)?, [0, tokens.len().saturating_sub(RAW_MARGIN)]),
+        };
+
+        // A random seed is kept small enough to type, and for every JSON reader to hold.
+        let seed = options.seed.unwrap_or_else(|| fastrand::u32(..).into());
+        let request = Request {
+            drawer: Drawer::new(sampling, seed, tokens.clone())?,
+            reader: Some(reader.into()),
+            boundaries,
+            max_tokens,
+            ignore_eos: options.ignore_eos,
+            wants_drafts: !options.no_drafts,
+            scores: options.scores,
+            scores_prompt: options.score_prompt,
+        };
+        let (canceller, (sender, events)) = (Canceller::default(), futures_channel::mpsc::unbounded());
+        let reply = Reply { seed, prompt_tokens: tokens.len(), ..Reply::default() };
+        self.worker.submit(request, Stream::new(reply, sender, canceller.clone()))?;
+        Ok(Generation { events: Some(events), canceller, prompt: tokens, seed, _worker: self.worker.clone() })
+    }
+
+    /// How many tokens a prompt has, whether or not it fits. Far beyond the context, that is an estimate.
+    pub fn count_tokens<'p>(&self, prompt: impl Into<Prompt<'p>>) -> Result<usize> {
+        match self.tokenise(prompt.into()) {
+            Err(Error::Text(TextError::TooLong { tokens, .. })) => Ok(tokens),
+            outcome => outcome.map(|(tokens, _)| tokens.len()),
+        }
+    }
+
+    fn tokenise(&self, prompt: Prompt) -> Result<(Vec<u32>, Option<ChatPrompt>)> {
+        let (tokenizer, limit) = (self.file.tokenizer()?, self.context());
+        let tokens = match prompt {
+            Prompt::Raw(text) => {
+                tokenizer.check_length([text], limit).and_then(|()| tokenizer.encode_with_bos(text))?
+            }
+            Prompt::Tokens(tokens) => tokens.to_vec(),
+            Prompt::Infill(before, after) => {
+                tokenizer.check_length([before, after], limit).and_then(|()| tokenizer.encode_infill(before, after))?
+            }
+            Prompt::Chat(chat) => {
+                let mut rendered = self.file.chat_template()?.prompt_within(chat, tokenizer, limit)?;
+                return Ok((std::mem::take(&mut rendered.tokens), Some(rendered)));
+            }
+        };
+        Ok((tokens, None))
+    }
+}

@@ -1,0 +1,107 @@
+//! The four generating routes. Each has a reader for its body and an [`Encoder`] for its reply.
+
+pub mod chat;
+mod choices;
+pub mod completions;
+mod content;
+pub mod messages;
+pub mod responses;
+
+use std::fmt::{Display, Write};
+
+use serde_json::{Value, json};
+use tensorweld_runtime::{Event, Generation, Reply, Score, Tokenizer};
+
+use crate::refusal::{Refusal, Result};
+use crate::state::State;
+
+/// Writes a job's events in one protocol's shapes.
+pub trait Encoder: Send {
+    /// Before the model has done anything. There is a generation for each choice.
+    fn open(&mut self, generations: &[Generation], frames: &mut Frames);
+
+    fn event(&mut self, choice: usize, event: Event, frames: &mut Frames);
+
+    /// An event that says nothing. Clients' idle timers often ignore comments.
+    fn keep_alive(&mut self, frames: &mut Frames);
+
+    /// Ends the stream after every choice has finished, and returns the reply as one object.
+    fn close(&mut self, frames: &mut Frames) -> Value;
+
+    /// Ends the stream with an error.
+    fn fail(&mut self, refusal: &Refusal, frames: &mut Frames);
+
+    /// Whether a streaming client wants to hear of a prompt that does not fit as an event.
+    fn streams_overflow(&self) -> bool {
+        false
+    }
+}
+
+/// Server-sent events that wait to be sent. If the reply is not streamed, they are dropped.
+pub struct Frames(Option<String>);
+
+impl Frames {
+    pub fn new(is_streamed: bool) -> Self {
+        Self(is_streamed.then(String::new))
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.as_ref().map_or(0, String::len)
+    }
+
+    pub fn take(&mut self) -> Option<String> {
+        self.0.as_mut().map(std::mem::take).filter(|text| !text.is_empty())
+    }
+
+    fn data(&mut self, data: impl Display) {
+        self.write(format_args!("data: {data}\n\n"));
+    }
+
+    /// An event that is named for its `type`.
+    fn named(&mut self, event: Value) {
+        self.write(format_args!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap_or_default()));
+    }
+
+    fn write(&mut self, frame: std::fmt::Arguments) {
+        if let Some(text) = &mut self.0 {
+            text.write_fmt(frame).expect("a string takes any text");
+        }
+    }
+}
+
+fn fresh_id(prefix: &str) -> String {
+    prefix.chars().chain(std::iter::repeat_with(fastrand::alphanumeric).take(24)).collect()
+}
+
+/// `object` with the members of `more`.
+fn merged(mut object: Value, more: Value) -> Value {
+    if let (Value::Object(members), Value::Object(more)) = (&mut object, more) {
+        members.extend(more);
+    }
+    object
+}
+
+/// What every route reports beyond its protocol. The seed is that of the first.
+fn extras(replies: &[&Reply]) -> Value {
+    let sum = |count: fn(&Reply) -> usize| replies.iter().copied().map(count).sum::<usize>();
+    json!({"seed": replies.first().map(|it| it.seed), "drafted": sum(|it| it.drafted), "accepted": sum(|it| it.accepted)})
+}
+
+/// A token's score, as OpenAI's newer routes write it.
+fn score_json(tokenizer: &Tokenizer, score: &Score) -> Value {
+    let entry = |&(token, log_probability): &(u32, f32)| {
+        let bytes = tokenizer.spell(token);
+        json!({"token": String::from_utf8_lossy(&bytes), "logprob": finite(log_probability), "bytes": bytes})
+    };
+    let alternatives = json!({"top_logprobs": Vec::from_iter(score.likeliest.iter().map(entry))});
+    merged(entry(&(score.token, score.log_probability)), alternatives)
+}
+
+/// JSON has no infinity.
+fn finite(log_probability: f32) -> f32 {
+    log_probability.max(-9999.0)
+}
+
+fn tokenizer(state: &State) -> Result<Tokenizer> {
+    state.ready()?.file().tokenizer().cloned().map_err(|error| Refusal::from_model(&error, "model"))
+}

@@ -1,0 +1,92 @@
+//! The envelope that chat and plain completions share.
+
+use serde_json::{Value, json};
+use tensorweld_runtime::{Finish, Reply};
+
+use super::{Frames, extras, fresh_id, merged};
+use crate::field::Field;
+use crate::job::{Job, MOST_CHOICES, json_format};
+use crate::refusal::{Protocol, Refusal, Result};
+use crate::state::State;
+
+pub struct Choices {
+    /// Of each chunk.
+    head: Value,
+    wants_usage: bool,
+    per_prompt: usize,
+    replies: Vec<Option<Reply>>,
+}
+
+impl Choices {
+    /// Also reads into `job` the options that both routes take. `object` is that of a chunk.
+    pub fn new(body: &Field, state: &State, job: &mut Job, prefix: &str, object: &str) -> Result<Self> {
+        job.choices = body.get("n").count(1, MOST_CHOICES)?.unwrap_or(1);
+        job.options.stop_strings = body.get("stop").texts()?;
+        job.options.json = json_format(&body.get("response_format"))?;
+        job.limit(body.get("max_completion_tokens").or(body.get("max_tokens")), 0)?;
+        let model = state.name(body.get("model").text()?);
+        Ok(Self {
+            head: json!({"id": fresh_id(prefix), "object": object, "created": jiff::Timestamp::now().as_second(), "model": model}),
+            wants_usage: body.get("stream_options").get("include_usage").is_set()?,
+            per_prompt: job.choices,
+            replies: vec![None; job.inputs.len() * job.choices],
+        })
+    }
+
+    pub fn len(&self) -> usize {
+        self.replies.len()
+    }
+
+    /// A choice that has not finished.
+    pub fn open_choice(&self) -> usize {
+        self.replies.iter().position(Option::is_none).unwrap_or(0)
+    }
+
+    pub fn chunk(&self, index: usize, choice: Value, frames: &mut Frames) {
+        frames.data(self.envelope(vec![Self::choice(index, choice, None)]));
+    }
+
+    pub fn finish(&mut self, index: usize, choice: Value, reply: Reply, frames: &mut Frames) {
+        frames.data(merged(self.envelope(vec![Self::choice(index, choice, Some(&reply))]), extras(&[&reply])));
+        self.replies[index] = Some(reply);
+    }
+
+    /// `describe` gives what a route has to say about a choice.
+    pub fn close(&self, object: &str, describe: impl Fn(usize, &Reply) -> Value, frames: &mut Frames) -> Value {
+        let replies: Vec<&Reply> = self.replies.iter().flatten().collect();
+        let sum = |step, count: fn(&Reply) -> usize| replies.iter().copied().step_by(step).map(count).sum::<usize>();
+        let (prompt, completion) = (sum(self.per_prompt, |it| it.prompt_tokens), sum(1, |it| it.tokens.len()));
+        let usage = json!({"usage": {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(self.per_prompt, |it| it.cached_tokens)},
+            "completion_tokens_details": {"reasoning_tokens": sum(1, |it| it.reasoning_tokens)},
+        }});
+        let totals = merged(usage, extras(&replies));
+        if self.wants_usage {
+            frames.data(merged(self.envelope(Vec::new()), totals.clone()));
+        }
+        frames.data("[DONE]");
+        let choices = replies.iter().enumerate().map(|(at, reply)| Self::choice(at, describe(at, reply), Some(reply)));
+        merged(merged(self.envelope(choices.collect()), json!({"object": object})), totals)
+    }
+
+    pub fn fail(refusal: &Refusal, frames: &mut Frames) {
+        frames.data(refusal.body(Protocol::OpenAi));
+        frames.data("[DONE]");
+    }
+
+    fn envelope(&self, choices: Vec<Value>) -> Value {
+        merged(self.head.clone(), json!({"choices": choices}))
+    }
+
+    fn choice(index: usize, fields: Value, reply: Option<&Reply>) -> Value {
+        let reason = reply.map(|reply| match reply.finish {
+            Finish::Stop if reply.calls.is_empty() => "stop",
+            Finish::Stop => "tool_calls",
+            _ => "length",
+        });
+        merged(json!({"index": index, "logprobs": null, "finish_reason": reason}), fields)
+    }
+}

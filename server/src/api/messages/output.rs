@@ -1,0 +1,145 @@
+//! Writes a message, block by block.
+
+use serde_json::{Value, json};
+use tensorweld_runtime::{Event, Finish, Generation, Reply, ToolCall};
+
+use crate::api::{Encoder, Frames, extras, fresh_id, merged};
+use crate::refusal::{Protocol, Refusal};
+
+/// Clients keep thinking only if it is signed. Nothing checks the signature when it comes back.
+const SIGNATURE: &str = "dGVuc29yd2VsZA==";
+
+#[derive(PartialEq)]
+enum Kind {
+    Thinking,
+    Text,
+    Call(ToolCall),
+}
+
+pub struct Output {
+    message: Value,
+    /// Those that are complete.
+    blocks: Vec<Value>,
+    /// With its text so far.
+    open: Option<(Kind, String)>,
+    reply: Reply,
+}
+
+impl Output {
+    pub fn new(model: &str) -> Self {
+        let message = json!({
+            "id": fresh_id("msg_"),
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+            "content": [],
+            "stop_reason": null,
+            "stop_sequence": null,
+        });
+        Self { message, blocks: Vec::new(), open: None, reply: Reply::default() }
+    }
+
+    fn begin(&mut self, kind: Kind, frames: &mut Frames) {
+        if self.open.as_ref().is_none_or(|(open, _)| *open != kind) {
+            self.end(frames);
+            let start = json!({"type": "content_block_start", "index": self.blocks.len(), "content_block": block(&kind, "", "")});
+            frames.named(start);
+            self.open = Some((kind, String::new()));
+        }
+    }
+
+    fn extend(&mut self, more: &str, frames: &mut Frames) {
+        let Some((kind, text)) = &mut self.open else { return };
+        *text += more;
+        let delta = match kind {
+            Kind::Thinking => json!({"type": "thinking_delta", "thinking": more}),
+            Kind::Text => json!({"type": "text_delta", "text": more}),
+            Kind::Call(_) => json!({"type": "input_json_delta", "partial_json": more}),
+        };
+        self.delta(delta, frames);
+    }
+
+    fn delta(&self, delta: Value, frames: &mut Frames) {
+        frames.named(json!({"type": "content_block_delta", "index": self.blocks.len(), "delta": delta}));
+    }
+
+    fn end(&mut self, frames: &mut Frames) {
+        let Some((kind, text)) = self.open.take() else { return };
+        if kind == Kind::Thinking {
+            self.delta(json!({"type": "signature_delta", "signature": SIGNATURE}), frames);
+        }
+        frames.named(json!({"type": "content_block_stop", "index": self.blocks.len()}));
+        self.blocks.push(block(&kind, &text, SIGNATURE));
+    }
+}
+
+fn block(kind: &Kind, text: &str, signature: &str) -> Value {
+    match kind {
+        Kind::Thinking => json!({"type": "thinking", "thinking": text, "signature": signature}),
+        Kind::Text => json!({"type": "text", "text": text}),
+        Kind::Call(ToolCall { id, name, .. }) => {
+            // A call that was cut off has no object yet.
+            let input = serde_json::from_str(text).unwrap_or_else(|_| json!({}));
+            json!({"type": "tool_use", "id": id, "name": name, "input": input})
+        }
+    }
+}
+
+/// The input fields add up to the prompt.
+fn usage(prompt: usize, cached: usize, output: usize) -> Value {
+    json!({"usage": {
+        "input_tokens": prompt - cached,
+        "cache_read_input_tokens": cached,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": output,
+    }})
+}
+
+impl Encoder for Output {
+    fn open(&mut self, generations: &[Generation], frames: &mut Frames) {
+        // What the cache has is not known yet, so the last event corrects this.
+        let message = merged(self.message.clone(), usage(generations[0].prompt().len(), 0, 0));
+        frames.named(json!({"type": "message_start", "message": message}));
+    }
+
+    fn event(&mut self, _: usize, event: Event, frames: &mut Frames) {
+        let (kind, text) = match event {
+            Event::Reasoning(text) => (Kind::Thinking, text),
+            Event::Answer(text) => (Kind::Text, text),
+            Event::Call(call) => return self.begin(Kind::Call(call), frames),
+            Event::Arguments(json) => return self.extend(&json, frames),
+            Event::Finished(reply) => return self.reply = *reply,
+            _ => return,
+        };
+        self.begin(kind, frames);
+        self.extend(&text, frames);
+    }
+
+    fn keep_alive(&mut self, frames: &mut Frames) {
+        frames.named(json!({"type": "ping"}));
+        self.extend("", frames);
+    }
+
+    fn close(&mut self, frames: &mut Frames) -> Value {
+        if self.open.is_none() {
+            self.begin(Kind::Text, frames);
+        }
+        self.end(frames);
+        let reply = &self.reply;
+        let reason = match reply.finish {
+            Finish::Stop if reply.stop_string.is_some() => "stop_sequence",
+            Finish::Stop if reply.calls.is_empty() => "end_turn",
+            Finish::Stop => "tool_use",
+            _ => "max_tokens",
+        };
+        let ending = json!({"stop_reason": reason, "stop_sequence": reply.stop_string});
+        let totals = merged(usage(reply.prompt_tokens, reply.cached_tokens, reply.tokens.len()), extras(&[reply]));
+        frames.named(merged(json!({"type": "message_delta", "delta": ending}), totals.clone()));
+        frames.named(json!({"type": "message_stop"}));
+        [json!({"content": self.blocks}), ending, totals].into_iter().fold(self.message.take(), merged)
+    }
+
+    fn fail(&mut self, refusal: &Refusal, frames: &mut Frames) {
+        frames.named(refusal.body(Protocol::Anthropic));
+    }
+}

@@ -1,0 +1,88 @@
+//! Decides who is served: by key, and by `Host` and `Origin`, which keep web pages from using a local server.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use axum::extract::{self, Request};
+use axum::http::uri::{Authority, Uri};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+
+use crate::exchange::discard;
+use crate::refusal::{Protocol, Refusal, Result};
+use crate::state::State;
+
+pub async fn guard(state: extract::State<Arc<State>>, request: Request, next: Next) -> Response {
+    let (protocol, headers) = (Protocol::of(request.uri().path()), request.headers());
+    let (origin, wanted) =
+        (headers.get(header::ORIGIN).cloned(), headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned());
+    if let Err(refusal) = check_host(&state, headers).and_then(|()| check_origin(&state, origin.as_ref())) {
+        discard(request.into_body()).await;
+        return refusal.response(protocol);
+    }
+    let is_open = matches!(request.uri().path(), "/" | "/health");
+    let mut response = if request.method() == Method::OPTIONS && origin.is_some() {
+        (StatusCode::NO_CONTENT, [(header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST")]).into_response()
+    } else if is_open || has_key(&state, headers) {
+        next.run(request).await
+    } else {
+        discard(request.into_body()).await;
+        let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`";
+        Refusal::new(StatusCode::UNAUTHORIZED, message).with_code("invalid_api_key").response(protocol)
+    };
+    if let Some(origin) = origin {
+        let headers = response.headers_mut();
+        headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+        headers.insert(header::VARY, HeaderValue::from_static("origin"));
+        headers.extend(wanted.map(|wanted| (header::ACCESS_CONTROL_ALLOW_HEADERS, wanted)));
+    }
+    response
+}
+
+fn has_key(state: &State, headers: &HeaderMap) -> bool {
+    let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
+    let bearer = text("authorization").and_then(|value| value.split_once(' '));
+    let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key);
+    let keys = &state.settings.keys;
+    keys.is_empty() || bearer.into_iter().chain(text("x-api-key")).any(|key| keys.contains(key))
+}
+
+/// A page can reach a local server under a name of its own, by changing what that name resolves to. An address cannot be
+/// changed so, and a server that is open to the network behind a key may have any name.
+fn check_host(state: &State, headers: &HeaderMap) -> Result<()> {
+    let Some(given) = headers.get(header::HOST) else { return Ok(()) };
+    let settings = &state.settings;
+    let is_known = Authority::try_from(given.as_bytes()).is_ok_and(|authority| {
+        let host = authority.host();
+        let is_listed = |name: &String| name == "*" || name.eq_ignore_ascii_case(host);
+        address(host).is_some() || is_local(host) || settings.hosts.iter().chain([&settings.host]).any(is_listed)
+    });
+    if is_known || (!state.is_loopback && !settings.keys.is_empty()) {
+        return Ok(());
+    }
+    Err(Refusal::new(StatusCode::FORBIDDEN, format!("the host {given:?} is not allowed; name it with --allow-host")))
+}
+
+fn check_origin(state: &State, origin: Option<&HeaderValue>) -> Result<()> {
+    let Some(origin) = origin else { return Ok(()) };
+    let is_listed =
+        |it: &String| it == "*" || it.trim_end_matches('/').as_bytes().eq_ignore_ascii_case(origin.as_bytes());
+    if state.settings.origins.iter().any(is_listed)
+        || Uri::try_from(origin.as_bytes()).is_ok_and(|uri| uri.host().is_some_and(is_local))
+    {
+        return Ok(());
+    }
+    Err(Refusal::new(
+        StatusCode::FORBIDDEN,
+        format!("the origin {origin:?} is not allowed; name it with --allow-origin"),
+    ))
+}
+
+fn address(host: &str) -> Option<IpAddr> {
+    host.trim_matches(['[', ']']).parse().ok()
+}
+
+fn is_local(host: &str) -> bool {
+    host.eq_ignore_ascii_case("localhost") || address(host).is_some_and(|address| address.is_loopback())
+}

@@ -1,0 +1,156 @@
+//! Takes connections while the model loads and serves, and drains them when it is told to stop.
+
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{io, thread};
+
+use futures::{Stream, StreamExt, stream};
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::graceful::GracefulShutdown;
+use hyper_util::service::TowerToHyperService;
+use tensorweld_runtime::{BenchOptions, Chat, GenerateOptions, JsonFormat, Message, Model, Tool};
+use tokio::time::{sleep, timeout};
+use tokio_io_timeout::TimeoutStream;
+
+use crate::state::{Phase, State};
+use crate::{Error, Settings, routes};
+
+/// A connection is closed if it is idle, or dribbles its headers, for this long. Clients' pools give up theirs sooner.
+const IDLE: Duration = Duration::from_secs(120);
+/// So is one whose client takes nothing of what it is sent.
+const STALLED: Duration = Duration::from_secs(60);
+/// The time that last events get to reach their clients.
+const FAREWELL: Duration = Duration::from_secs(2);
+/// Templates and grammars recurse as deeply as a request nests.
+const STACK_BYTES: usize = 16 << 20;
+
+/// A socket that listens, and has no model yet.
+pub struct Server {
+    listener: TcpListener,
+    address: SocketAddr,
+    state: Arc<State>,
+}
+
+impl Server {
+    /// Takes the address.
+    pub fn bind(settings: Settings) -> Result<Self, Error> {
+        let (host, port) = (settings.host.trim_matches(['[', ']']), settings.port);
+        let cannot_listen = |why| Error::Listen(format!("{host} port {port}"), why);
+        let addresses = Vec::from_iter(std::net::ToSocketAddrs::to_socket_addrs(&(host, port)).map_err(cannot_listen)?);
+        let is_loopback = addresses.iter().all(|address| address.ip().to_canonical().is_loopback());
+        if !is_loopback && settings.keys.is_empty() && !settings.allows_no_key {
+            return Err(Error::NoKey(host.to_owned()));
+        }
+        let listener = TcpListener::bind(&*addresses).map_err(cannot_listen)?;
+        let address = listener.set_nonblocking(true).and_then(|()| listener.local_addr()).map_err(cannot_listen)?;
+        Ok(Self { listener, address, state: State::new(settings, is_loopback).into() })
+    }
+
+    /// Serves until SIGTERM or Ctrl-C. It answers 503 while `load` runs on a thread of its own.
+    pub fn run(self, load: impl FnOnce() -> Result<Model, String> + Send + 'static) -> Result<(), Error> {
+        // One thread is plenty for the sockets, and the model wants every core.
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().thread_stack_size(STACK_BYTES).build();
+        let (state, runtime) = (self.state.clone(), runtime.map_err(Error::System)?);
+        runtime.block_on(self.serve(load)).map_err(Error::System)?;
+        drop(runtime);
+        state.failure.get().map_or(Ok(()), |why| Err(Error::Model(why.clone())))
+    }
+
+    async fn serve(self, load: impl FnOnce() -> Result<Model, String> + Send + 'static) -> io::Result<()> {
+        let Self { listener, address, state } = self;
+        let (listener, signals) = (tokio::net::TcpListener::from_std(listener)?, signals()?);
+        tracing::info!("listening on http://{address}");
+        // A load that is interrupted is left to end with the process.
+        let (sender, loaded) = tokio::sync::oneshot::channel();
+        thread::Builder::new().stack_size(STACK_BYTES).spawn(move || sender.send(load().and_then(warmed)).is_ok())?;
+        let becoming_ready = async {
+            match loaded.await.unwrap_or_else(|_| Err("loading the model has panicked".into())) {
+                Ok(model) => {
+                    let (name, model) = (state.name(None), state.model.get_or_init(|| model));
+                    tracing::info!(
+                        "serving {name} on {}, with a context of {} tokens",
+                        model.device(),
+                        model.context()
+                    );
+                    state.enter(Phase::Ready);
+                }
+                Err(why) => state.fail(why),
+            }
+            std::future::pending().await
+        };
+
+        let (service, connections) = (TowerToHyperService::new(routes::router(state.clone())), GracefulShutdown::new());
+        let accepting = async {
+            loop {
+                // Accepting fails while the process has no descriptor to spare.
+                let Ok((socket, _)) = listener.accept().await else {
+                    sleep(Duration::from_millis(100)).await;
+                    continue;
+                };
+                // It only delays small writes if this fails.
+                let _ = socket.set_nodelay(true);
+                let mut socket = TimeoutStream::new(socket);
+                socket.set_write_timeout(Some(STALLED));
+                let mut http = http1::Builder::new();
+                http.timer(TokioTimer::new()).header_read_timeout(IDLE);
+                tokio::spawn(connections.watch(http.serve_connection(TokioIo::new(Box::pin(socket)), service.clone())));
+            }
+        };
+        tokio::select! {
+            () = becoming_ready => {}
+            () = accepting => {}
+            () = drain(&state, signals) => {}
+            () = state.reaches(Phase::Stopping) => {}
+        }
+        state.enter(Phase::Stopping);
+        drop(listener);
+        let _ = timeout(FAREWELL, connections.shutdown()).await;
+        Ok(())
+    }
+}
+
+/// Waits for a signal, and then until the requests have ended, their time is up or there is a second signal.
+async fn drain(state: &State, mut signals: impl Stream + Unpin) {
+    signals.next().await;
+    state.enter(Phase::Draining);
+    tracing::info!("stopping, once {} requests have ended", state.activity.count());
+    tokio::select! {
+        _ = timeout(state.settings.drain, state.activity.idle()) => {}
+        _ = signals.next() => {}
+    }
+}
+
+#[cfg(unix)]
+fn signals() -> io::Result<impl Stream + Unpin> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let each = |kind| signal(kind).map(|mut signal| stream::poll_fn(move |task| signal.poll_recv(task)));
+    Ok(stream::select(each(SignalKind::terminate())?, each(SignalKind::interrupt())?))
+}
+
+#[cfg(windows)]
+fn signals() -> io::Result<impl Stream + Unpin> {
+    tokio::signal::windows::ctrl_c().map(|mut signal| stream::poll_fn(move |task| signal.poll_recv(task)))
+}
+
+/// Does what would otherwise stall the first request. A template that fails still leaves plain completions to serve.
+fn warmed(model: Model) -> Result<Model, String> {
+    let mut bench = BenchOptions::default();
+    (bench.prompt_tokens, bench.new_tokens, bench.repeats) = (0, 1, 1);
+    model.bench(&bench).map_err(|error| error.to_string())?;
+
+    let mut options = GenerateOptions::default();
+    (options.max_tokens, options.json) = (Some(0), Some(JsonFormat::object()));
+    model.generate(&[0][..], &options).and_then(|generation| generation.wait()).map_err(|error| error.to_string())?;
+    let chat = Chat::new([Message::user("Hello")]);
+    let tool = Tool::new("probe", "", serde_json::json!({"type": "object"})).expect("it is valid");
+    if let Err(why) = model.count_tokens(&chat) {
+        tracing::warn!("conversations are likely to be refused: {why}");
+    } else if let Err(why) = model.count_tokens(&chat.with_tool(tool)) {
+        tracing::warn!("{why}");
+    } else if model.file().chat_template().is_ok_and(|template| !template.knows_tools()) {
+        tracing::info!("the template has no known format for tools, so the system message will describe them");
+    }
+    Ok(model)
+}

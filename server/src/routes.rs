@@ -1,0 +1,122 @@
+//! The paths, and the routes that generate nothing.
+
+use std::sync::Arc;
+
+use axum::extract::{self, Path, Request};
+use axum::http::{StatusCode, header};
+use axum::middleware::from_fn_with_state;
+use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodRouter, get, post};
+use axum::{Json, Router};
+use serde_json::{Value, json};
+
+use crate::api::{chat, completions, messages, responses};
+use crate::exchange::{self, Reader, discard};
+use crate::field::Field;
+use crate::refusal::{Protocol, Refusal, Result};
+use crate::state::{Phase, State};
+use crate::{activity, guard};
+
+type Shared = extract::State<Arc<State>>;
+
+pub fn router(state: Arc<State>) -> Router {
+    let generating = |read: Reader| post(move |state: Shared, request| exchange::generate(state.0, request, read));
+    Router::new()
+        .route("/v1/chat/completions", generating(chat::read))
+        .route("/v1/completions", generating(completions::read))
+        .route("/v1/responses", generating(responses::read))
+        .route("/v1/messages", generating(messages::read))
+        .route("/v1/messages/count_tokens", answering(messages::count))
+        .route("/v1/chat/completions/render", answering(chat::render))
+        .route("/v1/models", get(models))
+        .route("/v1/models/", get(models))
+        .route("/v1/models/{*id}", get(model))
+        .route("/health", get(health))
+        .route("/status", get(status))
+        .route("/metrics", get(metrics))
+        .route("/v1/metrics", get(metrics))
+        .route("/", get("tensorweld\n"))
+        .fallback(|request| missing(StatusCode::NOT_FOUND, request))
+        .method_not_allowed_fallback(|request| missing(StatusCode::METHOD_NOT_ALLOWED, request))
+        .layer(from_fn_with_state(state.clone(), guard::guard))
+        .layer(from_fn_with_state(state.clone(), activity::observe))
+        .with_state(state)
+}
+
+/// A route that needs the tokenizer and the template, but never waits for the model.
+fn answering(answer: fn(&Field, &Arc<State>) -> Result<Value>) -> MethodRouter<Arc<State>> {
+    post(move |state: Shared, request: Request| async move {
+        let protocol = Protocol::of(request.uri().path());
+        respond(exchange::prepare(&state, request, answer).await, protocol)
+    })
+}
+
+fn respond(outcome: Result<Value>, protocol: Protocol) -> Response {
+    outcome.map_or_else(|refusal| refusal.response(protocol), |body| Json(body).into_response())
+}
+
+async fn missing(status: StatusCode, request: Request) -> Response {
+    let (head, body) = request.into_parts();
+    discard(body).await;
+    let path = head.uri.path();
+    Refusal::new(status, format!("there is no route for {} {path}", head.method)).response(Protocol::of(path))
+}
+
+/// With the fields that either protocol's clients look for.
+fn describe(state: &State, name: &str) -> Result<Value> {
+    let context = state.model.get().ok_or_else(|| state.unavailable())?.context();
+    Ok(json!({
+        "id": name,
+        "object": "model",
+        "type": "model",
+        "created": state.started_at.as_second(),
+        "created_at": format!("{:.0}", state.started_at),
+        "owned_by": "tensorweld",
+        "lifecycle": "active",
+        "display_name": state.name(None),
+        "context_length": context,
+        "max_model_len": context,
+        "max_input_tokens": context,
+    }))
+}
+
+async fn models(state: Shared) -> Response {
+    let data: Result<Vec<Value>> = state.settings.names.iter().map(|name| describe(&state, name)).collect();
+    respond(data.map(|data| json!({"object": "list", "data": data, "has_more": false})), Protocol::OpenAi)
+}
+
+async fn model(state: Shared, id: Option<Path<String>>) -> Response {
+    respond(describe(&state, state.name(id.as_ref().map(|id| id.as_str()))), Protocol::OpenAi)
+}
+
+async fn health(state: Shared) -> Response {
+    let (phase, mut body) = (state.phase(), json!({}));
+    if phase != Phase::Ready {
+        body = state.unavailable().body(Protocol::OpenAi);
+    }
+    body["status"] = phase.name().into();
+    match phase {
+        Phase::Ready => Json(body).into_response(),
+        _ => (StatusCode::SERVICE_UNAVAILABLE, [(header::RETRY_AFTER, "2")], Json(body)).into_response(),
+    }
+}
+
+async fn status(state: Shared) -> Json<Value> {
+    let (model, (active, recent)) = (state.model.get(), state.activity.snapshot());
+    Json(json!({
+        "status": state.phase().name(),
+        "version": env!("CARGO_PKG_VERSION"),
+        "uptime_seconds": state.started.elapsed().as_secs_f64(),
+        "model": state.name(None),
+        "device": model.map(|model| model.device()),
+        "context_length": model.map(|model| model.context()),
+        "engine": model.map(|model| model.status()),
+        "active": active,
+        "recent": recent,
+    }))
+}
+
+async fn metrics(state: Shared) -> Response {
+    let text = state.metrics.encode(&state.model.get().map(|model| model.status()).unwrap_or_default());
+    ([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text).into_response()
+}

@@ -1,0 +1,125 @@
+//! What all requests share.
+
+use std::collections::HashSet;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tensorweld_runtime::Model;
+use tokio::sync::{Semaphore, watch};
+
+use crate::Settings;
+use crate::activity::Activity;
+use crate::api::responses::Store;
+use crate::metrics::Metrics;
+use crate::refusal::Refusal;
+
+/// Bounds the memory and the cores that parsing and tokenising take from the model.
+const PREPARED_AT_ONCE: usize = 4;
+/// Clients choose what is warned about, so the list must not grow without end.
+const MOST_WARNINGS: usize = 64;
+
+/// A server passes through these in order, though it may skip some.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Phase {
+    Loading,
+    Ready,
+    /// It finishes its requests, and takes no more.
+    Draining,
+    /// It breaks them off.
+    Stopping,
+}
+
+impl Phase {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Loading => "loading",
+            Self::Ready => "ok",
+            Self::Draining | Self::Stopping => "draining",
+        }
+    }
+}
+
+pub struct State {
+    pub settings: Settings,
+    pub is_loopback: bool,
+    pub model: OnceLock<Model>,
+    pub phase: watch::Sender<Phase>,
+    /// Why the model cannot go on.
+    pub failure: OnceLock<String>,
+    pub preparing: Arc<Semaphore>,
+    pub activity: Activity,
+    pub metrics: Metrics,
+    pub store: Store,
+    pub started: Instant,
+    pub started_at: Timestamp,
+    warned: Mutex<HashSet<String>>,
+}
+
+impl State {
+    pub fn new(settings: Settings, is_loopback: bool) -> Self {
+        Self {
+            settings,
+            is_loopback,
+            model: OnceLock::new(),
+            phase: watch::Sender::new(Phase::Loading),
+            failure: OnceLock::new(),
+            preparing: Semaphore::new(PREPARED_AT_ONCE).into(),
+            activity: Activity::default(),
+            metrics: Metrics::default(),
+            store: Store::default(),
+            started: Instant::now(),
+            started_at: Timestamp::now(),
+            warned: Mutex::default(),
+        }
+    }
+
+    pub fn phase(&self) -> Phase {
+        *self.phase.borrow()
+    }
+
+    pub fn enter(&self, phase: Phase) {
+        self.phase.send_modify(|now| *now = phase.max(*now));
+    }
+
+    /// Waits for this phase or a later one.
+    pub async fn reaches(&self, phase: Phase) {
+        // The sender is this very state's, so it cannot have gone.
+        let _ = self.phase.subscribe().wait_for(|now| *now >= phase).await;
+    }
+
+    /// The model, if the server takes requests.
+    pub fn ready(&self) -> Result<&Model, Refusal> {
+        self.model.get().filter(|_| self.phase() == Phase::Ready).ok_or_else(|| self.unavailable())
+    }
+
+    pub fn unavailable(&self) -> Refusal {
+        Refusal::unavailable(if self.phase() == Phase::Loading {
+            "the model is loading"
+        } else {
+            "the server is stopping"
+        })
+    }
+
+    /// Stops the server with an error, so that its supervisor starts it again.
+    pub fn fail(&self, why: String) {
+        self.failure.get_or_init(|| why);
+        self.enter(Phase::Stopping);
+    }
+
+    /// The id to answer with. Any is served.
+    pub fn name(&self, asked: Option<&str>) -> &str {
+        let names = &self.settings.names;
+        names.iter().find(|&name| Some(name.as_str()) == asked).unwrap_or(&names[0])
+    }
+
+    /// Logs, the first time, what is done with something that a client sent and the model cannot use.
+    pub fn warn(&self, what: &str, kind: &str, consequence: &str) {
+        let message = format!("{what} {:?} {consequence}", String::from_iter(kind.chars().take(40)));
+        let mut warned = self.warned.lock();
+        if warned.len() < MOST_WARNINGS && warned.insert(message.clone()) {
+            tracing::warn!("{message}");
+        }
+    }
+}

@@ -1,0 +1,106 @@
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+use tensorweld::{Effort, GenerateOptions};
+use tensorweld_server::{Keys, Server, Settings};
+
+use super::keys::KeyArgs;
+use super::model::{ModelArgs, Source, size};
+use super::run::parse_variable;
+use super::sampling::SamplingArgs;
+
+/// Serve a model over HTTP, to clients of OpenAI's and Anthropic's APIs
+#[derive(clap::Args)]
+pub struct Serve {
+    #[command(flatten)]
+    source: Source,
+    /// The address to listen on; one that other machines can reach needs a key
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+    /// With 0, the system picks one
+    #[arg(long, default_value_t = 8080)]
+    port: u16,
+    /// The model's id in replies and lists; repeat it for aliases. Requests may give any [default: the model's name]
+    #[arg(long, value_name = "ID")]
+    name: Vec<String>,
+    /// Most replies that run at once [default: 8]
+    #[arg(long, value_name = "N")]
+    parallel: Option<usize>,
+    /// Most that wait besides; further requests get 429 [default: 256]
+    #[arg(long, value_name = "N")]
+    queue: Option<usize>,
+    #[command(flatten)]
+    pub keys: KeyArgs,
+    /// Serve other machines without a key
+    #[arg(long)]
+    allow_no_key: bool,
+    /// A name that the Host header may have besides localhost and addresses, such as a proxy's; * allows all
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    allow_host: Vec<String>,
+    /// The origin of a web page that may call the server, besides those on loopback; * allows all
+    #[arg(long, value_name = "ORIGIN", value_delimiter = ',')]
+    allow_origin: Vec<String>,
+    /// Most tokens in a reply whose request gives no limit [default: as many as fit]
+    #[arg(short = 'n', long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// How hard to think if a request does not say: none, minimal, low, medium, high, xhigh or max
+    #[arg(long, value_name = "LEVEL")]
+    effort: Option<Effort>,
+    /// Close the reasoning after this many tokens, unless a request has its own budget
+    #[arg(long, value_name = "N")]
+    thinking_budget: Option<usize>,
+    /// Set a variable of the chat template; the value is JSON, or else text
+    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_variable)]
+    template_var: Vec<(String, Value)>,
+    /// The largest request body
+    #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = size)]
+    max_body: u64,
+    /// The longest that a stream stays silent
+    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
+    keep_alive: Duration,
+    /// How long requests may go on after SIGTERM or Ctrl-C
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
+    pub drain: Duration,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+fn seconds(text: &str) -> Result<Duration> {
+    let seconds = text.trim().parse().ok().filter(|seconds| (0.0..=86_400.0).contains(seconds));
+    Ok(Duration::from_secs_f64(seconds.context("expected a number of seconds, up to a day")?))
+}
+
+impl Serve {
+    pub fn execute(self) -> Result<()> {
+        let mut keys = Keys::default();
+        self.keys.read()?.iter().try_for_each(|key| keys.add(key))?;
+        let file = self.model.open(&self.source)?;
+        file.tokenizer()?;
+        let mut defaults = GenerateOptions::default();
+        defaults.sampling = Some(self.sampling.over(file.sampling()?)?);
+        (defaults.seed, defaults.max_tokens, defaults.thinking_budget) =
+            (self.sampling.seed, self.max_tokens, self.thinking_budget);
+
+        let server = Server::bind(Settings {
+            host: self.host,
+            port: self.port,
+            names: if self.name.is_empty() { vec![self.source.name()] } else { self.name },
+            keys,
+            allows_no_key: self.allow_no_key,
+            hosts: self.allow_host,
+            origins: self.allow_origin,
+            defaults,
+            effort: self.effort,
+            variables: self.template_var.into_iter().collect(),
+            keep_alive: self.keep_alive.max(Duration::from_millis(10)),
+            drain: self.drain,
+            body_bytes: self.max_body.try_into().unwrap_or(usize::MAX),
+        })?;
+        let Self { model, parallel, queue, .. } = self;
+        let load = move || model.load(file, |load| (load.parallel, load.queue) = (parallel, queue));
+        Ok(server.run(|| load().map_err(|error| format!("{error:#}")))?)
+    }
+}

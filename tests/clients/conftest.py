@@ -1,0 +1,46 @@
+"""Starts real servers for tests that use other people's clients."""
+
+import contextlib
+import os
+import re
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+BINARY = Path(os.environ.get("TENSORWELD_BIN", ROOT / "target/debug/tensorweld")).resolve()
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+KEY = "dummy-key"
+
+
+class Server:
+    def __init__(self, url, log):
+        self.url, self.log = url, log
+
+    def settings(self, agent):
+        command = [BINARY, "settings", agent, "--url", self.url, "--api-key", KEY]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+@contextlib.contextmanager
+def serving(model, *flags):
+    with tempfile.TemporaryDirectory() as folder, open(log := Path(folder) / "log", "w") as stderr:
+        command = [BINARY, "serve", model, "--device", "cpu", "--port", "0", "--api-key", KEY, *flags]
+        process = subprocess.Popen(command, stderr=stderr)
+        try:
+            while "\nserving " not in log.read_text():
+                assert process.poll() is None, log.read_text()
+                time.sleep(0.05)
+            yield Server(re.search(r"listening on (\S+)", log.read_text())[1], log)
+        finally:
+            process.terminate()
+            assert process.wait() == 0, log.read_text()
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    with serving(SMOLLM, "--temperature", "0") as server:
+        yield server

@@ -1,0 +1,16 @@
+//! The server, as its clients and its operator meet it. It runs a model whose replies are scripted in its weights.
+
+#[allow(dead_code)]
+#[path = "../cli/support.rs"]
+mod cli;
+
+mod chat;
+mod completions;
+mod messages;
+mod operating;
+mod refusals;
+mod responses;
+mod script;
+mod support;
+#[cfg(unix)]
+mod units;

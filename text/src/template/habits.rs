@@ -1,0 +1,86 @@
+//! What a template does with tools, system messages and efforts, found by trying it.
+
+use serde_json::{Value, json};
+
+use super::ChatTemplate;
+use crate::markup::{CHANNEL, CallSyntax, THINK, Thought};
+use crate::{Effort, Error};
+
+#[derive(Debug)]
+pub(super) struct Habits {
+    /// `None` if it does not show tools, calls and results in a way that we can read.
+    pub syntax: Option<CallSyntax>,
+    /// Why a tool round trip does not render, if it does not.
+    pub tool_failure: Option<Error>,
+    pub thought: Thought,
+    pub has_reasoning: bool,
+    pub takes_instructions: bool,
+    pub keeps_later_instructions: bool,
+    /// The efforts that it names, lowest first.
+    efforts: Vec<Effort>,
+    /// Whether an effort that it does not name renders as none of those do.
+    has_unnamed_effort: bool,
+}
+
+impl Habits {
+    pub fn of(template: &ChatTemplate, source: &str) -> Self {
+        let render = |mut variables: Value| {
+            (variables["bos_token"], variables["eos_token"]) = ("".into(), "".into());
+            template.render(variables.as_object().expect("it is written as one"))
+        };
+        // Whether each message's text appears, in its place.
+        let keeps = |roles: &[&str]| {
+            let messages =
+                roles.iter().enumerate().map(|(at, role)| json!({"role": role, "content": format!("#{at}#")}));
+            let text = render(json!({"messages": Vec::from_iter(messages), "add_generation_prompt": true}));
+            let places = (0..roles.len()).map(|at| text.as_ref().ok()?.find(&format!("#{at}#")));
+            places.collect::<Option<Vec<_>>>().is_some_and(|places| places.is_sorted())
+        };
+        let round_trip = render(round_trip());
+        let shows_tools = |text: &&String| ["#purpose#", "#value#", "#result#"].iter().all(|mark| text.contains(mark));
+
+        let is_named =
+            |level: &Effort| ['\'', '"'].iter().any(|quote| source.contains(&format!("{quote}{level}{quote}")));
+        let mut efforts: Vec<Effort> = Effort::ALL[1..].iter().copied().filter(is_named).collect();
+        efforts.retain(|_| source.contains("reasoning_effort"));
+        let with_effort = |level: Effort| {
+            let messages = json!([{"role": "user", "content": "?"}]);
+            render(json!({"messages": messages, "enable_thinking": true, "reasoning_effort": level.to_string()})).ok()
+        };
+        let lowest = efforts.first().and_then(|_| with_effort(Effort::Minimal));
+
+        let thought = if source.contains("<|channel>") { CHANNEL } else { THINK };
+        Self {
+            syntax: round_trip.as_ref().ok().filter(shows_tools).and_then(|text| CallSyntax::of(text)),
+            tool_failure: round_trip.err().filter(|_| source.contains("tool_calls")),
+            thought,
+            has_reasoning: source.contains(thought.open) || source.contains(thought.close),
+            takes_instructions: keeps(&["system", "user"]) || !keeps(&["user"]),
+            keeps_later_instructions: keeps(&["system", "user", "system", "assistant", "system", "user", "system"]),
+            has_unnamed_effort: lowest.is_some() && efforts.iter().all(|&level| with_effort(level) != lowest),
+            efforts,
+        }
+    }
+
+    /// The nearest level that it knows, or the higher of two. Below them all, its unnamed level is nearer.
+    pub fn nearest(&self, wanted: Effort) -> Effort {
+        let distance = |level: &&Effort| (**level as usize).abs_diff(wanted as usize);
+        let nearest = self.efforts.iter().rev().min_by_key(distance);
+        nearest.copied().filter(|_| !(self.has_unnamed_effort && wanted < self.efforts[0])).unwrap_or(wanted)
+    }
+}
+
+fn round_trip() -> Value {
+    let parameters = json!({"type": "object", "properties": {"key": {"type": "string"}}, "required": ["key"]});
+    let call =
+        json!({"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {"key": "#value#"}}});
+    json!({
+        "tools": [{"type": "function", "function": {"name": "probe", "description": "#purpose#", "parameters": parameters}}],
+        "messages": [
+            {"role": "user", "content": "?"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "call00001", "content": "#result#"},
+        ],
+        "add_generation_prompt": true,
+    })
+}

@@ -1,0 +1,108 @@
+//! Tools, and calls to them.
+
+use serde_json::{Map, Value, json};
+
+use crate::{Error, Result};
+
+const LONGEST_NAME: usize = 128;
+
+/// A function that the model may call.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tool {
+    /// Templates print it whole, so its keys keep their order.
+    definition: Value,
+}
+
+impl Tool {
+    /// `parameters` is the JSON Schema of an object.
+    pub fn new(name: &str, description: &str, parameters: Value) -> Result<Self> {
+        Self::from_json(json!({"name": name, "description": description, "parameters": parameters}))
+    }
+
+    /// From an object with a `name`, and optionally `description`, `parameters` and `strict`.
+    ///
+    /// A strict tool whose schema cannot be enforced is an error when a reply starts. Another gets a looser grammar.
+    pub fn from_json(mut definition: Value) -> Result<Self> {
+        let refuse = |why: &str| Err(Error::Invalid(why.to_owned()));
+        let Some(fields) = definition.as_object_mut() else { return refuse("a tool must be an object") };
+        // Some templates leave a deferred tool out, for a search that only its vendor's server has.
+        fields.retain(|key, value| !value.is_null() && key != "defer_loading");
+        let is_plain = |c: char| !c.is_whitespace() && !c.is_control() && !"<>{}\"\\·…".contains(c);
+        match definition["name"].as_str() {
+            Some(name) if (1..=LONGEST_NAME).contains(&name.len()) && name.chars().all(is_plain) => {}
+            _ => return refuse("a tool needs a name of 1 to 128 bytes, without spaces, quotes or brackets"),
+        }
+        match definition["parameters"] {
+            Value::Null | Value::Object(_) => Ok(Self { definition }),
+            _ => refuse("a tool's parameters must be a JSON Schema object"),
+        }
+    }
+
+    /// The name that calls use.
+    pub fn name(&self) -> &str {
+        self.definition["name"].as_str().unwrap_or_default()
+    }
+
+    /// Null if it has none.
+    pub(crate) fn parameters(&self) -> &Value {
+        &self.definition["parameters"]
+    }
+
+    pub(crate) fn is_strict(&self) -> bool {
+        self.definition["strict"] == true
+    }
+
+    /// As templates expect it.
+    pub(crate) fn to_json(&self) -> Value {
+        json!({"type": "function", "function": self.definition})
+    }
+}
+
+/// Whether a reply may or must call a tool.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ToolChoice {
+    /// The model decides.
+    #[default]
+    Auto,
+    /// It may not.
+    None,
+    /// It must call at least one, and say nothing else.
+    Required,
+    /// It must call this one, once.
+    Named(String),
+}
+
+/// A model's request to run a tool.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ToolCall {
+    /// Links it to its result.
+    pub id: String,
+    /// The tool's name.
+    pub name: String,
+    /// A JSON object, unless the reply was cut off inside it.
+    pub arguments: String,
+}
+
+impl ToolCall {
+    /// A call from an earlier turn.
+    pub fn new(id: impl Into<String>, name: impl Into<String>, arguments: impl Into<String>) -> Self {
+        Self { id: id.into(), name: name.into(), arguments: arguments.into() }
+    }
+
+    /// A call with a fresh id, and no arguments yet.
+    pub(crate) fn opening(name: &str) -> Self {
+        let id: String = std::iter::repeat_with(fastrand::alphanumeric).take(24).collect();
+        Self::new(format!("call_{id}"), name, "")
+    }
+
+    /// Templates need an object. Arguments that are none become its one value, so that the history still renders.
+    pub(crate) fn argument_object(&self) -> Value {
+        match serde_json::from_str(&self.arguments) {
+            Ok(object @ Value::Object(_)) => object,
+            _ if self.arguments.trim().is_empty() => Map::new().into(),
+            _ => json!({"arguments": self.arguments}),
+        }
+    }
+}
