@@ -52,7 +52,7 @@ def serving(binary: str, model: str, flags: list[str]) -> Iterator[tuple[int, in
 def send(port: int, path: str, body: dict[str, Any] | None = None) -> http.client.HTTPResponse:
     is_silent = body is not None and not body["stream"]
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=600 if is_silent else STALL_SECONDS)
-    connection.request("POST" if body else "GET", path, body and json.dumps(body), {"connection": "close"})
+    connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, {"connection": "close"})
     return connection.getresponse()
 
 

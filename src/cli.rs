@@ -1,6 +1,10 @@
-//! The command line. It uses nothing but the public API; each command has a file of its own.
+//! The command line, for programs that run it over a [`Registry`] of their own.
 
+// It uses nothing but the public API; each command has a file of its own.
+mod arrays;
 mod bench;
+mod capture;
+mod check;
 #[cfg(feature = "server")]
 mod client;
 mod devices;
@@ -10,6 +14,9 @@ mod info;
 mod keys;
 mod logits;
 mod model;
+mod models;
+mod perplexity;
+mod profile;
 mod progress;
 #[cfg(feature = "hub")]
 mod pull;
@@ -26,11 +33,13 @@ mod tokenize;
 #[cfg(feature = "server")]
 mod tui;
 
+use std::path::Path;
 use std::process::ExitCode;
 use std::{env, io};
 
 use anyhow::{Context, Result};
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use tensorweld::Registry;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
@@ -60,16 +69,27 @@ enum Command {
     #[cfg(feature = "hub")]
     Pull(pull::Pull),
     Dump(dump::Dump),
+    Profile(profile::Profile),
+    Check(check::Check),
+    Capture(capture::Capture),
+    Perplexity(perplexity::Perplexity),
+    Models(models::Models),
     Devices(devices::Devices),
+    /// Print the script that completes these commands in a shell
+    Completions {
+        shell: clap_complete::Shell,
+    },
 }
 
 /// The exit status that shells give a process stopped by Ctrl-C.
 const INTERRUPTED: u8 = 130;
 
-pub fn main() -> ExitCode {
-    quieten_mesa();
+/// Runs the command that the process was given, over these families and ops.
+///
+/// It is meant to be the whole of a `main`: it prints, logs, and handles signals.
+pub fn main(registry: Registry) -> ExitCode {
     let command = Cli::parse().command;
-    match start_logging().and_then(|()| execute(command)) {
+    match start_logging().and_then(|()| execute(command, registry)) {
         Ok(()) => ExitCode::SUCCESS,
         // The reader, such as `head`, has all it wants.
         Err(error) if error.is::<streams::Closed>() => ExitCode::SUCCESS,
@@ -81,7 +101,21 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn execute(command: Command) -> Result<()> {
+fn execute(mut command: Command, registry: Registry) -> Result<()> {
+    match &mut command {
+        #[cfg(feature = "server")]
+        Command::Serve(serve::Serve { model, .. }) => model.registry = registry.clone(),
+        Command::Run(run::Run { model, .. })
+        | Command::Logits(logits::Logits { model, .. })
+        | Command::Bench(bench::Bench { model, .. })
+        | Command::Info(info::Info { model, .. })
+        | Command::Dump(dump::Dump { model, .. })
+        | Command::Profile(profile::Profile { model, .. })
+        | Command::Check(check::Check { model, .. })
+        | Command::Capture(capture::Capture { model, .. })
+        | Command::Perplexity(perplexity::Perplexity { model, .. }) => model.registry = registry.clone(),
+        _ => {}
+    }
     match command {
         Command::Run(command) => command.execute(),
         #[cfg(feature = "server")]
@@ -99,16 +133,18 @@ fn execute(command: Command) -> Result<()> {
         #[cfg(feature = "hub")]
         Command::Pull(command) => command.execute(),
         Command::Dump(command) => command.execute(),
+        Command::Profile(command) => command.execute(),
+        Command::Check(command) => command.execute(),
+        Command::Capture(command) => command.execute(),
+        Command::Perplexity(command) => command.execute(),
+        Command::Models(command) => command.execute(&registry),
         Command::Devices(command) => command.execute(),
-    }
-}
-
-/// With no desktop, the Vulkan layer by which Mesa puts the display's GPU first prints lines that begin with `error:`.
-#[allow(unsafe_code)]
-fn quieten_mesa() {
-    if cfg!(target_os = "linux") && env::var_os("XDG_RUNTIME_DIR").is_none_or(|folder| folder.is_empty()) {
-        // SAFETY: This runs first in `main`, so there is no other thread.
-        unsafe { env::set_var("NODEVICE_SELECT", "1") };
+        Command::Completions { shell } => {
+            let (mut script, name) = (Vec::new(), env::args_os().next().unwrap_or_default());
+            let name = Path::new(&name).file_stem().unwrap_or("tensorweld".as_ref()).to_string_lossy();
+            clap_complete::generate(shell, &mut Cli::command(), name, &mut script);
+            streams::print_line(String::from_utf8(script)?)
+        }
     }
 }
 
@@ -116,6 +152,9 @@ fn start_logging() -> Result<()> {
     let filter = env::var("TENSORWELD_LOG").unwrap_or_else(|_| "tensorweld=info".into());
     let filter: Targets = filter.parse().context("TENSORWELD_LOG")?;
     let lines = tracing_subscriber::fmt::layer().without_time().with_target(false).with_level(false);
-    tracing_subscriber::registry().with(lines.log_internal_errors(false).with_writer(io::stderr)).with(filter).init();
-    Ok(())
+    tracing_subscriber::registry()
+        .with(lines.log_internal_errors(false).with_writer(io::stderr))
+        .with(filter)
+        .try_init()
+        .context("cannot start the log")
 }

@@ -12,9 +12,18 @@
 //! # Ok::<(), tensorweld::Error>(())
 //! ```
 
+#[cfg(feature = "cli")]
+pub mod cli;
+
+// The command line names the API as any other program would.
+#[cfg(feature = "cli")]
+extern crate self as tensorweld;
+
 pub use tensorweld_runtime::*;
 
 /// Compiles the code in the manual.
 #[cfg(doctest)]
 #[doc = include_str!("../docs/embedding.md")]
+#[doc = include_str!("../docs/adding-an-op.md")]
+#[doc = include_str!("../docs/adding-a-model.md")]
 struct Manual;

@@ -11,8 +11,8 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Parser, ValueEnum};
 use tensorweld_codegen::testing::{Check, SCHEDULES, random_text, suite};
-use tensorweld_codegen::{CacheType, Executor, Rounding, fuse, lower};
-use tensorweld_cube::{Ceilings, Compiled, Gpu, Settings};
+use tensorweld_codegen::{CacheType, Ceilings, Executor, Rounding, fuse, lower};
+use tensorweld_cube::{Compiled, Gpu, Settings, ceilings};
 use tensorweld_devices::{Adapter, Api, adapters};
 use tensorweld_formats::{Checkpoint, Format};
 use tensorweld_graph::{Batch, PAGE_TOKENS, Rows};
@@ -64,7 +64,7 @@ fn main() -> Result<()> {
     println!("{} ({}): {:?}", adapter.name, adapter.interface, adapter.target);
     let faults = if options.no_check { 0 } else { check_kernels(&adapter) };
 
-    let ceilings = Ceilings::measure(&mut *adapter.open()?)?;
+    let ceilings = ceilings(&mut *adapter.open()?)?;
     let [bandwidth, int8, float] = [ceilings.bandwidth, ceilings.int8, ceilings.float].map(|rate| rate / 1e9);
     let launch = 1e6 * ceilings.launch;
     println!(
@@ -90,7 +90,7 @@ fn check_kernels(adapter: &Adapter) -> usize {
     let run = |check: &Check| -> Result<f32> {
         let settings = Settings { target: adapter.target, batch: 512, context: 512, cache: check.cache };
         let compiled = Compiled::new(fuse(check.case.lowered(check.rounding)), settings)?;
-        let mut gpu = compiled.load(adapter.open()?, &check.case.checkpoint, &|_| {})?;
+        let mut gpu = compiled.load(adapter.open()?, &check.case.checkpoint, [tensorweld_codegen::UNREPORTED; 2])?;
         let got = check.results(&mut gpu);
         let exact = SCHEDULES.iter().try_for_each(|chunks| check.exactness(&mut gpu, chunks, &got));
         check.accuracy(&got, &check.expected()).and_then(|error| exact.map(|()| error)).map_err(anyhow::Error::msg)
@@ -119,7 +119,9 @@ fn time_model(adapter: &Adapter, options: &Options, ceilings: Ceilings) -> Resul
     let (context, start) = (depth + batch.max(PAGE_TOKENS), Instant::now());
     let compiled = Compiled::new(fused, Settings { target: adapter.target, batch, context, cache: CacheType::F16 })?;
     let weights = compiled.memory().weights as f64 / 1e9;
-    let mut gpu = compiled.load(adapter.open()?, &checkpoint, &|_| {}).context("try fewer --layers")?;
+    let mut gpu = compiled
+        .load(adapter.open()?, &checkpoint, [tensorweld_codegen::UNREPORTED; 2])
+        .context("try fewer --layers")?;
     println!("{layers} layers as {format}: {weights:.2} GB, compiled and loaded in {:.1?}", start.elapsed());
 
     let pages: Vec<u32> = (0..context.div_ceil(PAGE_TOKENS) as u32).collect();

@@ -1,14 +1,14 @@
 //! Prints one step's kernels against the device's ceilings, slowest first.
 
-use tensorweld_codegen::{Fused, Step, Work};
-use tensorweld_cube::{Ceilings, Timing};
+use tensorweld_codegen::{Ceilings, Fused, Step, Work};
+use tensorweld_cube::Timing;
 use tensorweld_graph::{Batch, Cost, DType, NodeId, Rows, Workload};
 
 /// The bytes that a step must move, activations included, and its multiply-accumulates.
 fn cost(Fused { graph, .. }: &Fused, step: &Step, batch: &Batch) -> Cost {
     let positions = batch.segments()[0].positions();
     let context = (positions.start + positions.end).div_ceil(2) as u64;
-    let work = Workload { rows: batch.rows(Rows::Tokens) as u64, cache_element_bytes: 2, context };
+    let work = Workload::new(batch.rows(Rows::Tokens) as u64, 2, context);
     let activations = |&id: &NodeId| {
         let ty = graph[id].ty;
         let size = match ty.dtype {

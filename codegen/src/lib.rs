@@ -14,15 +14,19 @@ mod placement;
 mod reference;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod watch;
+
+use std::ops::ControlFlow;
 
 pub use fusion::{Fused, Instruction, Matrices, Product, Program, Step, Unit, Work, fuse};
 pub use host::{CacheType, Constants, StateLayout};
 pub use memory::{ArenaLayout, Bounds, Memory, Plan};
-pub use passes::{Rounding, lower, rotate_cache};
+pub use passes::{Rounding, lower, lower_weights, rotate_cache};
 pub use placement::{Leg, Member, Parcels, Pipeline, Placed, Role, Route, StageBytes, place};
 pub use reference::Reference;
 use tensorweld_graph::Batch;
 use tensorweld_ops::sampling::Draw;
+pub use watch::{Ceilings, Watch};
 
 /// Why a graph cannot be compiled or run.
 #[derive(Debug, thiserror::Error)]
@@ -43,13 +47,25 @@ pub enum Error {
     /// The system refused a thread.
     #[error("cannot start a worker thread: {0}")]
     Thread(std::io::Error),
-    /// A GPU cannot be used, or has failed.
+    /// A GPU cannot be used, or has refused something.
     #[error(transparent)]
     Device(Box<dyn std::error::Error + Send + Sync>),
+    /// Every later call to the executor will fail too.
+    #[error("{0}")]
+    Lost(String),
+    /// The caller broke off the load.
+    #[error("loading was cancelled")]
+    Cancelled,
 }
 
 /// The result of compiling or running.
 pub type Result<T> = std::result::Result<T, Error>;
+
+/// Hears how much of a load is done, and the total, from any thread. It may break to cancel.
+pub type Report<'a> = &'a (dyn Fn(u64, u64) -> ControlFlow<()> + Sync);
+
+/// A [`Report`] that does nothing.
+pub const UNREPORTED: Report<'static> = &|_, _| ControlFlow::Continue(());
 
 /// One piece of the sequences' state, over all layers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -96,6 +112,15 @@ pub trait Executor: Send {
 
     /// Fills a slot or a page from the front of `bytes`, which an equal executor's `read_state` gave.
     fn write_state(&mut self, item: Item, bytes: &mut &[u8]) -> Result<()>;
+
+    /// Looks into the next step.
+    fn watch(&mut self, watch: &Watch) -> Result<()>;
+
+    /// Waits for that step, which was `batch`, and returns what each device saw of it.
+    fn seen(&mut self, batch: &Batch) -> Result<Vec<Watch>>;
+
+    /// Measures each device.
+    fn ceilings(&mut self) -> Result<Vec<Ceilings>>;
 
     /// The largest step that it runs, if its memory allows less than the batch that it was compiled for.
     fn limit(&self) -> Option<Bounds> {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use tensorweld_graph::{Batch, DType, NodeId, Rows, Type};
 
 use crate::Fused;
@@ -41,7 +41,7 @@ impl ArenaLayout {
 }
 
 /// The most rows that a plan has room for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Bounds {
     /// Tokens in a step.
     pub tokens: usize,

@@ -1,12 +1,16 @@
 //! The reference backend: every node's plain definition, in order, with no fusion and no threads.
 
+use std::time::Instant;
+
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{Batch, DType, Graph, NodeId, Op, Primitive, Rows};
 use tensorweld_ops::evaluate_row;
 use tensorweld_ops::sampling::{Draw, Sampler};
 
+use crate::cpu::{Isa, Pool, ceilings};
+use crate::fusion::is_computed;
 use crate::host::{Constants, Fallback, HostState};
-use crate::{CacheType, Executor, Item, Result, StateLayout};
+use crate::{CacheType, Ceilings, Executor, Item, Result, StateLayout, Watch};
 
 /// Runs a lowered graph slowly. Every faster backend is tested against it.
 pub struct Reference {
@@ -16,6 +20,7 @@ pub struct Reference {
     state: HostState,
     /// The rows of each node that is still needed.
     values: Vec<Vec<f32>>,
+    watch: Option<Watch>,
 }
 
 impl Reference {
@@ -29,12 +34,46 @@ impl Reference {
                 .collect::<std::result::Result<_, _>>()?,
             state: HostState::new(StateLayout::new(&graph, cache)),
             values: vec![Vec::new(); graph.ids().len()],
+            watch: None,
             graph,
         })
     }
 
+    /// Runs a step in which `settle` gives each computed node its rows. It may call for the node's definition, which
+    /// works from the rows that the operands were given.
+    pub fn run_with(
+        &mut self,
+        batch: &Batch,
+        mut settle: impl FnMut(NodeId, &mut dyn FnMut() -> Vec<f32>) -> Vec<f32>,
+    ) {
+        let (mut clock, mut steps) = (Instant::now(), 0..);
+        self.state.begin(batch);
+        for id in self.graph.ids() {
+            let step = is_computed(&self.graph, id).then(|| steps.next()).flatten();
+            if self.graph[id].phase != batch.phase || self.graph[id].ty.rows == Rows::Shared {
+                continue;
+            }
+            let mut compute = || self.evaluate(id, batch);
+            self.values[id.index()] = if step.is_some() { settle(id, &mut compute) } else { compute() };
+            for input in self.graph.inputs(id) {
+                if self.graph.users(input).max() == Some(id) && !self.graph.is_output(input) {
+                    self.values[input.index()] = Vec::new();
+                }
+            }
+            if let Some((watch, step)) = self.watch.as_mut().zip(step) {
+                watch.values.extend(watch.wanted.contains(&id).then(|| (id, self.values[id.index()].clone())));
+                watch.lap(step, &mut clock);
+            }
+        }
+    }
+
+    /// The floats of a shared value. Those of state and of a packed weight are empty.
+    pub fn constant(&self, id: NodeId) -> &[f32] {
+        self.constants.get(id)
+    }
+
     fn evaluate(&mut self, id: NodeId, batch: &Batch) -> Vec<f32> {
-        let Self { graph, constants, anchors, state, values } = self;
+        let Self { graph, constants, anchors, state, values, .. } = self;
         let (ty, inputs) = (graph[id].ty, graph.inputs(id));
         let whole =
             |id: NodeId| if graph[id].ty.rows == Rows::Shared { constants.get(id) } else { &values[id.index()] };
@@ -59,6 +98,7 @@ impl Reference {
                     &operands,
                     graph.state_of(id).map(|declaration| state.view(declaration)),
                     &mut output,
+                    None,
                 );
                 output
             }
@@ -73,21 +113,21 @@ impl Executor for Reference {
     }
 
     fn run(&mut self, batch: &Batch) -> Result<()> {
-        self.state.begin(batch);
-        for id in self.graph.ids() {
-            if self.graph[id].phase != batch.phase {
-                continue;
-            }
-            if self.graph[id].ty.rows != Rows::Shared {
-                self.values[id.index()] = self.evaluate(id, batch);
-            }
-            for input in self.graph.inputs(id) {
-                if self.graph.users(input).max() == Some(id) && !self.graph.is_output(input) {
-                    self.values[input.index()] = Vec::new();
-                }
-            }
-        }
+        self.run_with(batch, |_, compute| compute());
         Ok(())
+    }
+
+    fn watch(&mut self, watch: &Watch) -> Result<()> {
+        self.watch = Some(watch.clone());
+        Ok(())
+    }
+
+    fn seen(&mut self, _: &Batch) -> Result<Vec<Watch>> {
+        Ok(Vec::from_iter(self.watch.take()))
+    }
+
+    fn ceilings(&mut self) -> Result<Vec<Ceilings>> {
+        Ok(vec![ceilings(Isa::best(None), &mut Pool::new(1, 0)?)?])
     }
 
     fn output(&mut self, index: usize) -> Result<&[f32]> {

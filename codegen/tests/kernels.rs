@@ -93,7 +93,7 @@ fn mapped_experts_take_no_memory_and_give_the_same_bits() {
             let settings = Settings { isa: Isa::best(None), threads: 2, batch: 64, cache: *cache, mapped_experts };
             let compiled = Compiled::new(fuse(case.lowered(*rounding)), &case.checkpoint, settings).unwrap();
             assert_eq!(compiled.memory().weights == 0, mapped_experts);
-            let mut cpu = compiled.load(&case.checkpoint, &|_, _| {}).unwrap();
+            let mut cpu = compiled.load(&case.checkpoint, tensorweld_codegen::UNREPORTED).unwrap();
             run_texts(&mut cpu, &[random_text(1, 60)], &[1, 2, 57])
         });
         assert_eq!(packed, mapped);

@@ -1,6 +1,8 @@
 //! A model with its kernels chosen and its memory planned.
 
-use tensorweld_codegen::{ArenaLayout, Bounds, CacheType, Fused, Memory, Plan, Result};
+use std::collections::BTreeSet;
+
+use tensorweld_codegen::{ArenaLayout, Bounds, CacheType, Fused, Memory, Plan, Report, Result};
 use tensorweld_devices::{Driver, Source, Target};
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{NodeId, Rows, ensure};
@@ -26,16 +28,6 @@ pub struct Settings {
     pub context: usize,
     /// The element type of paged state.
     pub cache: CacheType,
-}
-
-/// How far loading has come.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[allow(missing_docs, reason = "each variant's text names its fields")]
-pub enum Progress {
-    /// `done` of `total` kernels are compiled.
-    Kernels { done: u64, total: u64 },
-    /// `done` of `total` bytes of weights are on the device.
-    Weights { done: u64, total: u64 },
 }
 
 /// Where values lie, and what is launched, for steps up to one size.
@@ -132,9 +124,11 @@ impl Compiled {
         steps.map(|launches| launches.iter().map(|launch| self.catalogue.describe(launch.kernel)).collect()).collect()
     }
 
-    /// Every distinct kernel.
-    pub fn sources(&self) -> Result<Vec<Source>> {
-        Ok(self.catalogue.sources(0, self.settings.target)?)
+    /// The distinct kernels that steps of this size launch or, with none, all that there are.
+    pub fn sources(&self, bounds: Option<Bounds>) -> Result<Vec<Source>> {
+        let launched = |bounds| self.rung(bounds).launches.steps.iter().flatten().map(|launch| launch.kernel).collect();
+        let kernels: BTreeSet<usize> = bounds.map_or_else(|| (0..self.catalogue.len()).collect(), launched);
+        Ok(self.catalogue.sources(Vec::from_iter(kernels), self.settings.target)?)
     }
 
     /// What it takes on the device.
@@ -165,13 +159,13 @@ impl Compiled {
         })
     }
 
-    /// Compiles the kernels for the device, and then uploads the weights. `progress` is called from any thread.
+    /// Compiles the kernels for the device, and then uploads the weights. It reports kernels, and then bytes.
     pub fn load(
         self,
         driver: Box<dyn Driver>,
         checkpoint: &Checkpoint,
-        progress: &(dyn Fn(Progress) + Sync),
+        [kernels, weights]: [Report<'_>; 2],
     ) -> Result<Gpu> {
-        Gpu::load(self, driver, checkpoint, progress)
+        Gpu::load(self, driver, checkpoint, kernels, weights)
     }
 }

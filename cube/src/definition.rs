@@ -2,7 +2,6 @@
 
 use std::fmt::Debug;
 
-use cubecl::cuda::CudaRuntime;
 use cubecl::prelude::*;
 use tensorweld_devices::{Access, Language, Target};
 use tensorweld_graph::{Rows, Type};
@@ -42,7 +41,8 @@ impl Definition {
     pub fn build(kernel: &dyn Kernel, target: Target, name: &str) -> (KernelDefinition, Vec<Access>) {
         let mut builder = KernelBuilder::new();
         // These describe tensor-core fragments, and nothing else reads them.
-        builder.runtime_properties(CudaRuntime::target_properties());
+        #[cfg(feature = "cuda")]
+        builder.runtime_properties(cubecl::cuda::CudaRuntime::target_properties());
         AddressType::U32.register(&mut builder.scope);
         let mut definition = Self { target, builder, buffers: Vec::new() };
         kernel.define(&mut definition);

@@ -3,14 +3,12 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use cubecl::cuda::CudaCompiler;
 use cubecl::ir::{ElemType, UIntKind};
 use cubecl::prelude::{ExecutionMode, KernelDefinition};
-use cubecl::wgpu::WgslCompiler;
 use cubecl::{Compiler, Info};
 use cubecl_cpp::shared::{Dialect, SharedMemory, type_vectorized_definitions};
 use cubecl_cpp::{ComputeKernel, MslCompiler};
-use tensorweld_devices::{Access, Language, Source, Target};
+use tensorweld_devices::{Language, Source, Target};
 use tensorweld_graph::{Error, Result, ensure};
 
 use crate::definition::{Definition, Kernel, UNITS};
@@ -21,18 +19,27 @@ pub(crate) fn emit(kernel: &dyn Kernel, target: Target, name: &str) -> Result<So
     let (definition, buffers) = Definition::build(kernel, target, name);
     let language = kernel.language(target);
     let (text, shared_bytes) = match language {
+        #[cfg(feature = "cuda")]
         Language::Cuda => {
-            let (text, shared_bytes) = print_cpp(compile::<CudaCompiler>(definition)?);
+            let (text, shared_bytes) = print_cpp(compile::<cubecl::cuda::CudaCompiler>(definition)?);
             // NVRTC has all that kernels use built in, so users need no headers.
             let text = text.replace("#include <cuda_runtime.h>\n", "").replace("#include <mma.h>\n", "");
             // Told the size of a cube, ptxas spills to fit one more on a multiprocessor. Any kernel fits once.
             (text.replace(&format!("__launch_bounds__({UNITS})"), " "), shared_bytes)
         }
         Language::Msl => print_cpp(compile::<MslCompiler>(definition)?),
+        #[cfg(feature = "wgpu")]
         Language::Wgsl => {
-            let mut shader = compile::<WgslCompiler>(definition)?;
+            let mut shader = compile::<cubecl::wgpu::WgslCompiler>(definition)?;
             shader.info = Info::default();
             (mark_constant_buffers(shader.to_string(), &buffers), shader.shared_memory_bytes())
+        }
+        #[cfg(not(all(feature = "cuda", feature = "wgpu")))]
+        _ => {
+            return Err(Error(format!(
+                "this build leaves out the feature that writes .{} kernels",
+                language.extension()
+            )));
         }
     };
     let Target { bindings, shared_bytes: room, .. } = target;
@@ -75,8 +82,9 @@ fn print_cpp<D: Dialect>(mut kernel: ComputeKernel<D>) -> (String, usize) {
 }
 
 /// cubecl declares every buffer writable, which costs barriers and the read-only cache.
-fn mark_constant_buffers(text: String, buffers: &[Access]) -> String {
-    let constant = buffers.iter().enumerate().filter(|(_, access)| **access == Access::Constant);
+#[cfg(feature = "wgpu")]
+fn mark_constant_buffers(text: String, buffers: &[tensorweld_devices::Access]) -> String {
+    let constant = buffers.iter().enumerate().filter(|(_, access)| **access == tensorweld_devices::Access::Constant);
     constant
         .fold(text, |text, (at, _)| text.replace(&format!("read_write> buffer_{at}_"), &format!("read> buffer_{at}_")))
 }

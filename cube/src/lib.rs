@@ -4,6 +4,7 @@
 //! chooses the kernels and plans the memory, from headers alone and with no device. Loading it gives a [`Gpu`].
 
 mod compiled;
+pub mod custom;
 mod definition;
 mod emit;
 mod executor;
@@ -13,10 +14,13 @@ mod lowering;
 mod timing;
 mod weights;
 
-pub use compiled::{Compiled, Progress, Settings};
+pub use compiled::{Compiled, Settings};
 pub use executor::{Gpu, Timing};
-pub use timing::Ceilings;
+pub use timing::ceilings;
 
 fn failed(cause: tensorweld_devices::Error) -> tensorweld_codegen::Error {
-    tensorweld_codegen::Error::Device(Box::new(cause))
+    match cause {
+        tensorweld_devices::Error::Lost(_) => tensorweld_codegen::Error::Lost(cause.to_string()),
+        _ => tensorweld_codegen::Error::Device(Box::new(cause)),
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use tensorweld_codegen::Result;
+use tensorweld_codegen::{Ceilings, Result};
 use tensorweld_devices::{Binding, Dispatch, Driver, Grid, MatrixUnit};
 
 use crate::emit::emit;
@@ -44,51 +44,34 @@ pub(crate) fn time(
     seconds
 }
 
-/// What a device did when asked for one thing alone.
-#[derive(Debug, Clone, Copy)]
-pub struct Ceilings {
-    /// Bytes read from its memory in a second.
-    pub bandwidth: f64,
-    /// Multiply-accumulates of int8 in a second, by `mma` where there are tensor cores and by dot products elsewhere.
-    pub int8: f64,
-    /// Multiply-accumulates of floats in a second.
-    pub float: f64,
-    /// The seconds from one launch to the next when they have almost nothing to do.
-    pub launch: f64,
-}
-
-impl Ceilings {
-    /// It takes about a second, and a gigabyte of device memory meanwhile.
-    pub fn measure(driver: &mut dyn Driver) -> Result<Self> {
-        let target = driver.target();
-        let bytes = STREAMED_BYTES.min(1 << target.buffer_bytes.ilog2());
-        let mut bindings = Vec::new();
-        for bytes in [bytes, 16] {
-            bindings
-                .push(Binding { buffer: driver.allocate(bytes, "a measurement").map_err(failed)?, bytes: 0..bytes });
-        }
-        // Zeros may be compressed, and they cost less power. These words are also modest floats.
-        let noise: Vec<u32> = (0..1 << 16).map(|at: u32| at.wrapping_mul(0x9e37_79b9) >> 8 | 0x3e00_0000).collect();
-        for offset in (0..bytes).step_by(4 * noise.len()) {
-            let noise = &noise[..noise.len().min((bytes - offset) / 4)];
-            driver.write(bindings[0].buffer, offset, bytemuck::cast_slice(noise)).map_err(failed)?;
-        }
-
-        let mut seconds = |probe: Probe, cubes: usize, launches: usize| -> Result<f64> {
-            let kernel = driver.compile(&[&emit(&probe, target, "probe")?], &|_| {}).map_err(failed)?[0];
-            let grid = Grid { count: 0, rows_per_cube: 1, fixed: [1, 1] };
-            let (dispatch, rows) = (Dispatch { kernel, bindings: bindings.clone(), grid }, [cubes as u32; 2]);
-            Ok(time(driver, vec![dispatch; launches], rows, Some(rows))? / launches as f64)
-        };
-        let launch = seconds(Probe::Read, 1, TINY_LAUNCHES)?;
-        let mut rate = |probe: Probe, cubes: usize| -> Result<f64> {
-            Ok((cubes * probe.work()) as f64 / seconds(probe, cubes, 1)?)
-        };
-        let integers = if target.matrix == Some(MatrixUnit::TensorCore) { Probe::TensorCores } else { Probe::Dots };
-        let bandwidth = rate(Probe::Read, bytes / Probe::Read.work())?;
-        let ceilings =
-            Self { bandwidth, int8: rate(integers, BUSY_CUBES)?, float: rate(Probe::Floats, BUSY_CUBES)?, launch };
-        bindings.iter().for_each(|binding| driver.free(binding.buffer));
-        Ok(ceilings)
+/// It takes about a second, and a gigabyte of device memory meanwhile.
+pub fn ceilings(driver: &mut dyn Driver) -> Result<Ceilings> {
+    let target = driver.target();
+    let bytes = STREAMED_BYTES.min(1 << target.buffer_bytes.ilog2());
+    let mut bindings = Vec::new();
+    for bytes in [bytes, 16] {
+        bindings.push(Binding { buffer: driver.allocate(bytes, "a measurement").map_err(failed)?, bytes: 0..bytes });
     }
+    // Zeros may be compressed, and they cost less power. These words are also modest floats.
+    let noise: Vec<u32> = (0..1 << 16).map(|at: u32| at.wrapping_mul(0x9e37_79b9) >> 8 | 0x3e00_0000).collect();
+    for offset in (0..bytes).step_by(4 * noise.len()) {
+        let noise = &noise[..noise.len().min((bytes - offset) / 4)];
+        driver.write(bindings[0].buffer, offset, bytemuck::cast_slice(noise)).map_err(failed)?;
+    }
+
+    let mut seconds = |probe: Probe, cubes: usize, launches: usize| -> Result<f64> {
+        let kernel = driver.compile(&[&emit(&probe, target, "probe")?], &|_| {}).map_err(failed)?[0];
+        let grid = Grid { count: 0, rows_per_cube: 1, fixed: [1, 1] };
+        let (dispatch, rows) = (Dispatch { kernel, bindings: bindings.clone(), grid }, [cubes as u32; 2]);
+        Ok(time(driver, vec![dispatch; launches], rows, Some(rows))? / launches as f64)
+    };
+    let launch = seconds(Probe::Read, 1, TINY_LAUNCHES)?;
+    let mut rate =
+        |probe: Probe, cubes: usize| -> Result<f64> { Ok((cubes * probe.work()) as f64 / seconds(probe, cubes, 1)?) };
+    let integers = if target.matrix == Some(MatrixUnit::TensorCore) { Probe::TensorCores } else { Probe::Dots };
+    let bandwidth = rate(Probe::Read, bytes / Probe::Read.work())?;
+    let ceilings =
+        Ceilings { bandwidth, int8: rate(integers, BUSY_CUBES)?, float: rate(Probe::Floats, BUSY_CUBES)?, launch };
+    bindings.iter().for_each(|binding| driver.free(binding.buffer));
+    Ok(ceilings)
 }

@@ -109,7 +109,7 @@ impl Driver for Spy {
 fn load(adapter: &Adapter, case: &Case, compiled: Compiled, script: Script) -> (Gpu, Arc<Mutex<Script>>) {
     let script = Arc::new(Mutex::new(script));
     let driver = Box::new(Spy(adapter.open().unwrap(), script.clone()));
-    (compiled.load(driver, &case.checkpoint, &|_| {}).unwrap(), script)
+    (compiled.load(driver, &case.checkpoint, [tensorweld_codegen::UNREPORTED; 2]).unwrap(), script)
 }
 
 #[test]

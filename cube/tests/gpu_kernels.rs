@@ -12,7 +12,8 @@ fn pass_within(checks: Vec<Check>, limit: impl Fn(Target) -> Target) {
         for check in &checks {
             let settings = Settings { target: limit(adapter.target), batch: 512, context: 320, cache: check.cache };
             let compiled = Compiled::new(fuse(check.case.lowered(check.rounding)), settings).unwrap();
-            let loaded = compiled.load(adapter.open().unwrap(), &check.case.checkpoint, &|_| {});
+            let loaded =
+                compiled.load(adapter.open().unwrap(), &check.case.checkpoint, [tensorweld_codegen::UNREPORTED; 2]);
             let mut gpu = loaded.unwrap_or_else(|fault| panic!("{}: {fault}", check.name));
             let got = check.results(&mut gpu);
             let exact = |_| SCHEDULES.iter().try_for_each(|chunks| check.exactness(&mut gpu, chunks, &got));
@@ -113,7 +114,8 @@ fn sines_stay_accurate_at_the_angles_of_the_longest_context() {
 fn a_kernel_has_the_same_source_every_time() {
     for (check, language) in suite::epilogues().iter().zip([Language::Cuda, Language::Msl, Language::Wgsl]) {
         let settings = Settings { target: Target::typical(language), batch: 512, context: 320, cache: check.cache };
-        let sources = || Compiled::new(fuse(check.case.lowered(check.rounding)), settings).unwrap().sources().unwrap();
+        let sources =
+            || Compiled::new(fuse(check.case.lowered(check.rounding)), settings).unwrap().sources(None).unwrap();
         assert!(sources() == sources(), "{} varies in {language:?}", check.name);
     }
 }

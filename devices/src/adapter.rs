@@ -1,6 +1,6 @@
 //! The GPUs of this machine, before they are opened.
 
-use crate::{Driver, Error, Language, Result, Target, cuda, portable};
+use crate::{Driver, Error, Language, Result, Target};
 
 /// A way to reach GPUs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -51,7 +51,9 @@ pub struct Adapter {
 /// The API's own name for a device.
 #[derive(Debug, Clone)]
 pub(crate) enum Handle {
-    Cuda(cuda::Device),
+    #[cfg(feature = "cuda")]
+    Cuda(crate::cuda::Device),
+    #[cfg(feature = "wgpu")]
     Wgpu(wgpu::Adapter),
     /// It is imaginary or unusable.
     None,
@@ -61,10 +63,17 @@ pub(crate) enum Handle {
 ///
 /// With no driver or no device, the error says how to get one.
 pub fn adapters(api: Api) -> Result<Vec<Adapter>> {
-    let mut found = match api {
-        Api::Cuda => cuda::adapters()?,
-        Api::Wgpu => portable::adapters()?,
-    };
+    let mut found: Vec<Adapter> = match api {
+        #[cfg(feature = "cuda")]
+        Api::Cuda => crate::cuda::adapters(),
+        #[cfg(feature = "wgpu")]
+        Api::Wgpu => crate::portable::adapters(),
+        #[cfg(not(all(feature = "cuda", feature = "wgpu")))]
+        _ => Err(Error::Unavailable(format!(
+            "this build leaves out the `{}` feature",
+            format!("{api:?}").to_lowercase()
+        ))),
+    }?;
     found.sort_by_key(|adapter| (adapter.kind == Kind::Software, adapter.unusable.is_some(), adapter.kind));
     for (index, adapter) in found.iter_mut().enumerate() {
         adapter.index = index;
@@ -105,8 +114,10 @@ impl Adapter {
             return Err(Error::Unavailable(format!("{} cannot be used: {reason}", self.name)));
         }
         match &self.handle {
-            Handle::Cuda(device) => Ok(Box::new(cuda::CudaDriver::open(self, device)?)),
-            Handle::Wgpu(adapter) => Ok(Box::new(portable::WgpuDriver::open(self, adapter)?)),
+            #[cfg(feature = "cuda")]
+            Handle::Cuda(device) => Ok(Box::new(crate::cuda::CudaDriver::open(self, device)?)),
+            #[cfg(feature = "wgpu")]
+            Handle::Wgpu(adapter) => Ok(Box::new(crate::portable::WgpuDriver::open(self, adapter)?)),
             Handle::None => Err(Error::Unavailable(format!("{} does not exist; use --device cpu", self.name))),
         }
     }

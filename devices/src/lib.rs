@@ -1,11 +1,15 @@
 //! Finds GPUs, and runs kernel source on them through CUDA or wgpu. Nothing here knows about models.
 
+#![cfg_attr(not(all(feature = "cuda", feature = "wgpu")), allow(dead_code, reason = "the backends share it"))]
+
 mod adapter;
 mod cache;
 mod compilation;
+#[cfg(feature = "cuda")]
 mod cuda;
 mod driver;
 mod error;
+#[cfg(feature = "wgpu")]
 mod portable;
 mod resources;
 mod target;

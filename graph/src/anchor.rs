@@ -4,9 +4,10 @@ use std::any::Any;
 use std::fmt::Debug;
 use std::iter::Sum;
 
-use crate::{Error, Node, Result, Segment, Type, Weight};
+use crate::{CpuKernel, Error, GpuKernel, Node, Result, Segment, Type, Weight};
 
-/// An op that is never decomposed. A type rule and a reference are enough for it to run, slowly, on the CPU.
+/// An op that is never decomposed. A type rule and a reference are enough: without a kernel for its
+/// device, it runs its reference on the CPU.
 ///
 /// An anchor takes at most one state operand. One whose result is state passes that operand on, updated.
 pub trait Anchor: Any + Debug + Send + Sync {
@@ -33,6 +34,16 @@ pub trait Anchor: Any + Debug + Send + Sync {
 
     /// Computes one segment, as plainly as possible.
     fn reference(&self, call: Call<'_, '_>);
+
+    /// What the CPU runs in place of the reference.
+    fn cpu_kernel(&self) -> Option<&dyn CpuKernel> {
+        None
+    }
+
+    /// What a GPU runs for operands of these types.
+    fn gpu_kernel(&self, _inputs: &[Type]) -> Option<GpuKernel> {
+        None
+    }
 }
 
 /// Exactly `N` operands.
@@ -42,6 +53,7 @@ pub fn arity<T: Copy, const N: usize>(inputs: &[T]) -> Result<[T; N]> {
 
 /// The size of a one-sequence step, for costing.
 #[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
 pub struct Workload {
     /// Rows of the op's result.
     pub rows: u64,
@@ -49,6 +61,13 @@ pub struct Workload {
     pub cache_element_bytes: u64,
     /// Tokens that each row attends to.
     pub context: u64,
+}
+
+impl Workload {
+    /// From its fields, in their order.
+    pub fn new(rows: u64, cache_element_bytes: u64, context: u64) -> Self {
+        Self { rows, cache_element_bytes, context }
+    }
 }
 
 /// The work of an op.
@@ -114,6 +133,7 @@ pub enum StateRef<'a> {
 }
 
 /// One segment of one step, as a reference sees it. The accessors panic if an operand is not what the type rule let in.
+#[non_exhaustive]
 pub struct Call<'a, 's> {
     /// Which tokens these are.
     pub segment: &'a Segment,
@@ -127,7 +147,18 @@ pub struct Call<'a, 's> {
     pub output: &'a mut [f32],
 }
 
-impl<'a> Call<'a, '_> {
+impl<'a, 's> Call<'a, 's> {
+    #[doc(hidden)]
+    pub fn new(
+        segment: &'a Segment,
+        types: &'a [Type],
+        operands: &'a [Operand<'a>],
+        state: StateRef<'s>,
+        output: &'a mut [f32],
+    ) -> Self {
+        Self { segment, types, operands, state, output }
+    }
+
     /// A float operand, row after row.
     pub fn floats(&self, operand: usize) -> &'a [f32] {
         let Operand::Words(words) = self.operands[operand] else { panic!("operand {operand} has no rows") };

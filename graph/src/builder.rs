@@ -133,6 +133,16 @@ impl<'g> Scope<'g> {
         state
     }
 
+    /// Declares a value for each sequence, zero at first, for one anchor to update token by token.
+    pub fn recurrent(self, axes: &[usize]) -> Value<'g> {
+        self.state(StateKind::Recurrent, axes)
+    }
+
+    /// Declares a row for each of a sequence's last few tokens, for an anchor to read and write by position.
+    pub fn recent(self, rows: usize, axes: &[usize]) -> Value<'g> {
+        self.state(StateKind::Recent { rows }, axes)
+    }
+
     /// Applies an anchor.
     pub fn anchor(self, anchor: impl Anchor, inputs: &[Value<'g>]) -> Value<'g> {
         self.node(anchor.name(), Ok(Op::Anchor(Arc::new(anchor))), inputs)

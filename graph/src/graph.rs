@@ -14,6 +14,7 @@ pub type NodeId = NodeIndex;
 
 /// One op and its result.
 #[derive(Debug, Clone)]
+#[non_exhaustive]
 pub struct Node {
     /// Unique in the graph, and made from the names that the model used.
     pub name: String,
@@ -39,8 +40,9 @@ impl Graph {
     pub fn add(&mut self, name: &str, op: Op, inputs: &[NodeId]) -> Result<NodeId> {
         let types: Vec<Type> = inputs.iter().map(|&input| self[input].ty).collect();
         let ty = op.infer(&types).map_err(|cause| {
-            let operands: Vec<&str> = inputs.iter().map(|&input| self[input].name.as_str()).collect();
-            Error(format!("{}({}): {cause}", op.name(), operands.join(", ")))
+            let operands =
+                Vec::from_iter(inputs.iter().map(|&input| format!("{}: {}", self[input].name, self[input].ty)));
+            Error(format!("{name} = {}({}): {cause}", op.name(), operands.join(", ")))
         })?;
         let name = self.unique(name);
         let inherited = inputs.iter().map(|&input| self[input].phase).max().unwrap_or_default();

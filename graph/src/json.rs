@@ -19,6 +19,11 @@ type Decoder = fn(Value) -> serde_json::Result<Arc<dyn Anchor>>;
 pub struct AnchorDecoders(HashMap<&'static str, Decoder>);
 
 impl AnchorDecoders {
+    /// Whether anchors of this name can be read.
+    pub fn contains(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
     /// Reads anchors of this name as `A`, from what [`Anchor::attributes`] wrote.
     pub fn register<A: Anchor + DeserializeOwned>(&mut self, name: &'static str) {
         self.0.insert(name, |attributes| Ok(Arc::new(from_value::<A>(attributes)?)));

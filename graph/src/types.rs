@@ -156,6 +156,16 @@ impl Type {
         Self { rows, shape, dtype: DType::F32 }
     }
 
+    /// This type with rows of another shape.
+    pub fn with_shape(&self, axes: &[usize]) -> Result<Self> {
+        Ok(Self { shape: Shape::new(axes)?, ..*self })
+    }
+
+    /// Whether it is a handle on state.
+    pub fn is_state(&self) -> bool {
+        self.dtype == DType::State
+    }
+
     /// The number of elements in a row.
     pub fn width(&self) -> usize {
         self.shape.width()

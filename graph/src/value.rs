@@ -29,9 +29,18 @@ impl<'g> Value<'g> {
 
     /// This value, after checking that its rows have exactly these axes.
     pub fn expect_shape(self, axes: &[usize]) -> Self {
+        self.check_shape("", axes)
+    }
+
+    /// As [`expect_shape`](Self::expect_shape), naming the op that needs them.
+    pub fn operand_of(self, op: &str, axes: &[usize]) -> Self {
+        self.check_shape(&format!(" for {op}"), axes)
+    }
+
+    fn check_shape(self, purpose: &str, axes: &[usize]) -> Self {
         let name = self.scope.builder.graph.borrow().as_ref().map(|graph| graph[self.id].name.clone()).ok();
         if let Some(name) = name.filter(|_| self.shape().axes() != axes) {
-            self.scope.fail(format!("{name} has shape {}; expected {axes:?}", self.shape()));
+            self.scope.fail(format!("{name} has shape {}; expected {axes:?}{purpose}", self.shape()));
         }
         self
     }
@@ -76,6 +85,11 @@ impl<'g> Value<'g> {
         self.reduce(Reduction::Sum, self.last_axis())
     }
 
+    /// The maximum.
+    pub fn max(self) -> Self {
+        self.reduce(Reduction::Max, self.last_axis())
+    }
+
     /// The mean.
     pub fn mean(self) -> Self {
         self.sum() / self.shape().last() as f32
@@ -106,7 +120,7 @@ impl<'g> Value<'g> {
     pub fn split<const N: usize>(self, lengths: [usize; N]) -> [Self; N] {
         let mut axes = self.shape().axes().to_vec();
         axes[self.last_axis()] = lengths.iter().sum();
-        let (whole, mut end) = (self.expect_shape(&axes), 0);
+        let (whole, mut end) = (self.operand_of("split", &axes), 0);
         lengths.map(|length| {
             end += length;
             whole.slice(end - length..end)

@@ -6,7 +6,7 @@ use tensorweld_ops::{Layers, embed, linear};
 use crate::{Result, Source};
 
 /// The safetensors names of the tensors that most layers have.
-pub(crate) const LAYER_NAMES: &[(&str, &str)] = &[
+pub const LAYER_NAMES: &[(&str, &str)] = &[
     ("attn_norm", "input_layernorm"),
     ("attn_q", "self_attn.q_proj"),
     ("attn_k", "self_attn.k_proj"),
@@ -20,15 +20,20 @@ pub(crate) const LAYER_NAMES: &[(&str, &str)] = &[
     ("ffn_down", "mlp.down_proj"),
 ];
 
-pub(crate) struct Decoder {
+/// A decoder's main sizes.
+pub struct Decoder {
+    /// In the trunk.
     pub layers: usize,
+    /// Of the residual stream.
     pub width: usize,
+    /// Of its norms.
     pub eps: f32,
     /// Whether the head reuses the embedding, where the settings say. Otherwise it does if it has no tensor.
     tied: Option<bool>,
 }
 
 impl Decoder {
+    /// From the usual keys. A file with another activation than SiLU, or with a sliding window, is refused.
     pub fn read(source: &Source<'_>) -> Result<Self> {
         source.require_if_present(("", &["hidden_act"]), "silu")?;
         source.require_if_present(("", &["use_sliding_window"]), false)?;
@@ -48,7 +53,7 @@ impl Decoder {
     /// Each token's row of the table `name`.
     pub fn look_up<'g>(&self, s: Scope<'g>, name: &str) -> Value<'g> {
         let table = s.weight(name);
-        embed(s.input(Input::Tokens), table.expect_shape(&[table.shape().axes()[0], self.width]))
+        embed(s.input(Input::Tokens), table.operand_of("embed", &[table.shape().axes()[0], self.width]))
     }
 
     /// The scope of each layer, in order.
@@ -75,13 +80,18 @@ pub(crate) fn dense_width(source: &Source<'_>) -> Result<usize> {
 
 /// The heads of grouped-query attention.
 #[derive(Clone, Copy)]
-pub(crate) struct Heads {
+#[non_exhaustive]
+pub struct Heads {
+    /// Query heads.
     pub queries: usize,
+    /// Key and value heads.
     pub keys: usize,
+    /// Of each.
     pub width: usize,
 }
 
 impl Heads {
+    /// From the usual keys.
     pub fn read(source: &Source<'_>, decoder: &Decoder) -> Result<Self> {
         let queries = source.size(("attention.head_count", &["num_attention_heads"]))?;
         let keys = source.size_or(("attention.head_count_kv", &["num_key_value_heads"]), queries)?;

@@ -1,7 +1,7 @@
 //! The table of known families, and building a model from a file's header.
 
 use tensorweld_formats::Checkpoint;
-use tensorweld_graph::{Builder, Error, Graph, Scope, Value};
+use tensorweld_graph::{Builder, Error, Graph, Rows, Scope, Value, ensure};
 
 use crate::{Result, Source, glm_dsa, llama, qwen3, qwen35};
 
@@ -12,7 +12,8 @@ pub const LOGITS: &str = "logits";
 pub(crate) const DRAFT_LOGITS: &str = "draft_logits";
 
 /// One architecture.
-#[derive(Clone, Copy)]
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
 pub struct Family {
     /// Its `general.architecture` in GGUF.
     pub name: &'static str,
@@ -22,6 +23,22 @@ pub struct Family {
     pub layer_names: &'static [&'static [(&'static str, &'static str)]],
     /// Builds the logits.
     pub build: for<'g> fn(Scope<'g>, &Source<'_>) -> Result<Value<'g>>,
+}
+
+impl Family {
+    /// One that is read from GGUF files of this architecture.
+    pub const fn new(name: &'static str, build: for<'g> fn(Scope<'g>, &Source<'_>) -> Result<Value<'g>>) -> Self {
+        Self { name, model_types: &[], layer_names: &[], build }
+    }
+
+    /// And from safetensors folders of these types. Of the tables of names, the first that has a tensor counts.
+    pub const fn with_safetensors(
+        self,
+        model_types: &'static [&'static str],
+        layer_names: &'static [&'static [(&'static str, &'static str)]],
+    ) -> Self {
+        Self { model_types, layer_names, ..self }
+    }
 }
 
 /// A model's graph, and what the runtime must know besides.
@@ -47,7 +64,7 @@ impl Model {
 }
 
 /// The families that can be built. The default holds the built-in ones.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct Families(Vec<Family>);
 
 impl Default for Families {
@@ -60,6 +77,11 @@ impl Families {
     /// Adds a family, ahead of any other that claims the same names.
     pub fn register(&mut self, family: Family) {
         self.0.insert(0, family);
+    }
+
+    /// Newest first.
+    pub fn iter(&self) -> impl Iterator<Item = &Family> {
+        self.0.iter()
     }
 
     /// Builds the model that a file describes, without reading its weights. A draft block is left out.
@@ -75,6 +97,12 @@ impl Families {
         let logits = (family.build)(builder.root(), &source)?;
         let (vocabulary, layers) = (logits.shape().width(), source.layers()?);
         let graph = builder.finish(&[(LOGITS, logits)])?;
+        let ty = graph[graph.outputs()[0].1].ty;
+        ensure!(
+            ty.rows == Rows::Outputs,
+            "the logits of {} are {ty}; put select_rows in front of the head",
+            family.name
+        );
         source.check_all_used(&graph, layers)?;
         // The trunk needs little of a draft block, and the rest would count in its costs.
         let graph = graph.rewrite(|live, id, inputs| live.add(&graph[id].name, graph[id].op.clone(), inputs))?;

@@ -12,11 +12,14 @@ mod qwen35;
 mod rope;
 mod source;
 
+pub use decoder::{Decoder, Heads, LAYER_NAMES};
 pub use family::{Families, Family, LOGITS, Model};
-pub use source::Source;
+pub use rope::read as read_rope;
+pub use source::{Key, Source};
 
 /// Why a file does not describe a model that can be built.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     /// A setting is missing or has the wrong type.
     #[error(transparent)]

@@ -14,7 +14,7 @@ const SCHEME: Key =
     ("rope.scaling.type", &["rope_parameters.rope_type", "rope_scaling.rope_type", "rope_scaling.type"]);
 
 /// The file's RoPE for heads of this width. Pair `i` follows the coordinate `axis(i)`.
-pub(crate) fn read<'g>(
+pub fn read<'g>(
     s: Scope<'g>,
     source: &Source<'_>,
     head_width: usize,

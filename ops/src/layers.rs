@@ -1,23 +1,23 @@
 //! Small composite ops, and layers that take their weights from a scope.
 
-use tensorweld_graph::{Reduction, Scope, Value};
+use tensorweld_graph::{Scope, Value};
 
 use crate::linear;
 
 /// Scales the last axis to unit root mean square, then by `gain`.
 pub fn rms_norm<'g>(x: Value<'g>, gain: Value<'g>, eps: f32) -> Value<'g> {
     let x = x.within(gain.scope());
-    x * ((x * x).mean() + eps).rsqrt() * gain.expect_shape(&[x.shape().last()])
+    x * ((x * x).mean() + eps).rsqrt() * gain.operand_of("rms_norm", &[x.shape().last()])
 }
 
 /// Centres the last axis and scales it to unit variance, then by `gain`, and adds `bias`.
 pub fn layer_norm<'g>(x: Value<'g>, gain: Value<'g>, bias: Value<'g>, eps: f32) -> Value<'g> {
-    rms_norm(x - x.mean(), gain, eps) + bias.expect_shape(&[x.shape().last()])
+    rms_norm(x - x.mean(), gain, eps) + bias.operand_of("layer_norm", &[x.shape().last()])
 }
 
 /// The softmax of the last axis.
 pub fn softmax(x: Value<'_>) -> Value<'_> {
-    let weights = (x - x.reduce(Reduction::Max, x.shape().rank() - 1)).exp();
+    let weights = (x - x.max()).exp();
     weights / weights.sum()
 }
 
@@ -50,8 +50,8 @@ pub trait Layers<'g> {
 
 impl<'g> Layers<'g> for Scope<'g> {
     fn linear(self, name: &str, x: Value<'g>, outputs: usize) -> Value<'g> {
-        let weight = self.weight(name).expect_shape(&[outputs, x.shape().last()]);
+        let weight = self.weight(name).operand_of("linear", &[outputs, x.shape().last()]);
         let (layer, product) = (weight.scope(), linear(x, weight));
-        if layer.has("bias") { product + layer.tensor("bias").expect_shape(&[outputs]) } else { product }
+        if layer.has("bias") { product + layer.tensor("bias").operand_of("linear", &[outputs]) } else { product }
     }
 }

@@ -4,6 +4,7 @@ use tensorweld_graph::{Input, Reduction, Scope, Value};
 
 /// Which elements of a head turn together.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Pairing {
     /// `i` and `i + pairs`.
     Halves,

@@ -1,18 +1,23 @@
 //! A loaded model and the state of its sequences. It runs the steps that it is given.
 
 mod blueprint;
+mod gpu;
 mod ids;
 mod load;
 mod sequence;
+mod watch;
 
 pub(crate) use blueprint::{Blueprint, Settings, default_threads};
 use ids::IdPool;
-pub(crate) use load::Loaded;
+#[cfg(feature = "testing")]
+pub(crate) use load::executor;
+pub(crate) use load::{Loaded, Progress};
 pub(crate) use sequence::{Sequence, common_length};
 use tensorweld_codegen::{Bounds, Executor};
 use tensorweld_graph::{Batch, PAGE_TOKENS, Phase, Rows, StateKind};
 use tensorweld_models::Model;
 use tensorweld_ops::sampling::Draw;
+pub(crate) use watch::{Layout, Watched};
 
 use crate::placement::Capacity;
 use crate::{Error, Result};

@@ -25,6 +25,9 @@ pub enum Error {
     /// The model cannot go on, because its GPU was lost or its thread failed. It must be loaded again.
     #[error("{0}")]
     Lost(String),
+    /// The caller broke off the load.
+    #[error("loading was cancelled")]
+    Cancelled,
     /// An option has a value that cannot be used.
     #[error("{0}")]
     InvalidOption(String),
@@ -92,17 +95,16 @@ impl Error {
     pub(crate) fn building(error: tensorweld_models::Error) -> Self {
         match error {
             tensorweld_models::Error::File(error) => Self::File(error),
-            tensorweld_models::Error::Graph(error) => Self::Model(error.0),
+            other => Self::Model(other.to_string()),
         }
     }
 
     pub(crate) fn compiling(error: impl Into<tensorweld_codegen::Error>) -> Self {
         match error.into() {
             tensorweld_codegen::Error::Graph(error) => Self::Model(error.0),
-            tensorweld_codegen::Error::Device(error) => match error.downcast_ref() {
-                Some(tensorweld_devices::Error::Lost(_)) => Self::Lost(error.to_string()),
-                _ => Self::Device(error.to_string()),
-            },
+            tensorweld_codegen::Error::Device(error) => Self::Device(error.to_string()),
+            tensorweld_codegen::Error::Lost(message) => Self::Lost(message),
+            tensorweld_codegen::Error::Cancelled => Self::Cancelled,
             refused => Self::Resources(refused.to_string()),
         }
     }

@@ -1,5 +1,6 @@
 //! A model on disk, before its weights are loaded.
 
+use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
@@ -7,7 +8,9 @@ use tensorweld_formats::Checkpoint;
 use tensorweld_text::{ChatTemplate, Tokenizer};
 
 use crate::device::Machine;
-use crate::{DumpOptions, Error, Info, KernelLanguage, KernelSource, LoadOptions, Model, Result, Sampling, inspect};
+use crate::{
+    Dump, DumpOptions, Error, Info, KernelLanguage, KernelSource, LoadOptions, Model, Result, Sampling, inspect,
+};
 
 /// How far loading has got. A GPU's kernels come before the weights; the CPU has none to compile.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -64,8 +67,8 @@ impl ModelFile {
     }
 
     /// The model's graph or plan, as it would be compiled with these options.
-    pub fn dump(&self, options: &LoadOptions, dump: &DumpOptions) -> Result<String> {
-        inspect::dump(&self.checkpoint, options, dump)
+    pub fn dump(&self, options: &LoadOptions, dump: &DumpOptions) -> Result<Dump> {
+        inspect::dump(self, options, dump)
     }
 
     /// The source of every kernel that a typical GPU would run with these options. It needs no GPU.
@@ -95,12 +98,21 @@ impl ModelFile {
 
     /// Chooses the device, compiles the plans and loads the weights.
     pub fn load(self, options: &LoadOptions) -> Result<Model> {
-        self.load_with_progress(options, |_| {})
+        self.load_with_progress(options, |_| ControlFlow::Continue(()))
     }
 
-    /// As [`load`](Self::load), reporting progress, possibly from several threads.
-    pub fn load_with_progress(self, options: &LoadOptions, progress: impl Fn(LoadProgress) + Sync) -> Result<Model> {
+    /// As [`load`](Self::load), reporting progress, possibly from several threads. If `progress` breaks, the
+    /// load ends with [`Error::Cancelled`], and what it had taken is freed.
+    pub fn load_with_progress(
+        self,
+        options: &LoadOptions,
+        progress: impl Fn(LoadProgress) -> ControlFlow<()> + Sync,
+    ) -> Result<Model> {
         Model::load(self, options, &Machine::this(), &progress)
+    }
+
+    pub(crate) fn name(&self) -> String {
+        self.path().file_name().unwrap_or(self.path().as_os_str()).to_string_lossy().into_owned()
     }
 
     pub(crate) fn checkpoint(&self) -> &Checkpoint {

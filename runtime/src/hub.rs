@@ -38,6 +38,11 @@ pub fn info(model: impl AsRef<Path>, options: &LoadOptions) -> Result<Info> {
     ModelFile::open(path)?.info(options)
 }
 
+/// The id of each model in the cache that is complete, with its quantisation if it is GGUF, and its path.
+pub fn cached() -> Vec<(String, PathBuf)> {
+    cache::list()
+}
+
 fn locate(path: &Path, obtain: impl AsyncFnOnce(&HubId) -> Outcome<PathBuf> + Send) -> Result<PathBuf> {
     let Some(id) = path.to_str().filter(|_| !path.exists()).and_then(HubId::parse) else {
         return Ok(path.to_owned());

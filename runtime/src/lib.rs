@@ -7,6 +7,7 @@ mod device;
 mod drafting;
 mod engine;
 mod error;
+pub mod extend;
 mod file;
 mod generate;
 #[cfg(feature = "hub")]
@@ -19,18 +20,26 @@ mod placement;
 mod prefix;
 mod sampling;
 mod scheduler;
+#[cfg(feature = "testing")]
+pub mod testing;
 mod units;
 
 pub use bench::{BenchOptions, BenchReport};
 pub use device::{Device, DeviceInfo, DeviceKind, Devices, devices};
 pub use error::{Error, Result};
+pub use extend::Registry;
 pub use file::{LoadProgress, ModelFile};
 pub use generate::{Canceller, Event, Finish, GenerateOptions, Generation, Prompt, Reply, Status};
-pub use inspect::{DeviceShare, DumpFormat, DumpOptions, Info, KernelLanguage, KernelSource, Stage, StepShape};
+pub use inspect::{
+    Captured, CheckOptions, CheckReport, DeviceCeilings, DeviceShare, Dump, DumpFormat, DumpOptions, Info,
+    KernelLanguage, KernelSource, Profile, ProfileOptions, Stage, StepCheck, StepProfile, StepShape,
+};
 pub use logits::LogitRows;
 pub use model::Model;
 pub use options::{Activations, InstructionSet, KvDtype, LoadOptions};
 pub use sampling::{Sampling, Score};
+#[cfg(feature = "unstable-kernels")]
+pub use tensorweld_cube::custom as kernels;
 pub use tensorweld_formats::Error as FileError;
 pub use tensorweld_text::{
     Chat, ChatPrompt, ChatTemplate, Effort, Error as TextError, JsonFormat, Message, Role, Tokenizer, Tool, ToolCall,

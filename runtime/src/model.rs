@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use crate::device::Machine;
 use crate::drafting::Drafting;
-use crate::engine::Loaded;
+use crate::engine::{Layout, Loaded, Progress};
 use crate::generate::Worker;
 use crate::prefix::{self, PrefixCache, Spill};
 use crate::scheduler::Scheduler;
-use crate::{Error, LoadOptions, LoadProgress, ModelFile, Result, Status};
+use crate::{Error, LoadOptions, ModelFile, Result, Status};
 
 const DEFAULT_SPILL_BYTES: u64 = 16 << 30;
 
@@ -24,6 +24,7 @@ const DEFAULT_SPILL_BYTES: u64 = 16 << 30;
 pub struct Model {
     pub(crate) file: ModelFile,
     pub(crate) worker: Arc<Worker>,
+    pub(crate) layout: Arc<Layout>,
     context: usize,
     vocabulary: usize,
     device: String,
@@ -31,19 +32,14 @@ pub struct Model {
 }
 
 impl Model {
-    pub(crate) fn load(
-        file: ModelFile,
-        options: &LoadOptions,
-        machine: &Machine,
-        progress: &(dyn Fn(LoadProgress) + Sync),
-    ) -> Result<Self> {
+    pub(crate) fn load(file: ModelFile, options: &LoadOptions, machine: &Machine, progress: Progress) -> Result<Self> {
         // Whatever can be found wrong should not wait for the weights.
         let (mut policy, folder) = (options.policy()?, spill_folder(options)?);
         if let Some(path) = options.drafter.as_ref().filter(|_| !options.no_drafts) {
             file.check_drafter(&ModelFile::open(path)?)?;
         }
         let loaded = Loaded::new(file.checkpoint(), options, machine, progress)?;
-        let Loaded { engine, drafter, device, device_reason, numerics, has_experts } = loaded;
+        let Loaded { engine, drafter, device, device_reason, numerics, has_experts, layout } = loaded;
         policy.prefers_whole_batches = has_experts;
 
         let limit = options.spill_bytes.unwrap_or(DEFAULT_SPILL_BYTES);
@@ -52,7 +48,7 @@ impl Model {
         let (context, vocabulary) = (engine.context, engine.vocabulary);
         let scheduler = Scheduler::new(engine, drafting, PrefixCache::new(spill), policy);
         let worker = Worker::start(scheduler, options.queue_length())?.into();
-        Ok(Self { file, worker, context, vocabulary, device, device_reason })
+        Ok(Self { file, worker, layout: layout.into(), context, vocabulary, device, device_reason })
     }
 
     /// The file that the model came from, with its tokenizer and template.

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use crate::scheduler::Policy;
-use crate::{Device, Error};
+use crate::{Device, Error, Registry};
 
 const DEFAULT_PARALLEL: usize = 8;
 const MAX_PARALLEL: usize = 16_384;
@@ -133,6 +133,8 @@ pub struct LoadOptions {
     pub spill_dir: Option<PathBuf>,
     /// The most that those may take. The default is 16 GiB.
     pub spill_bytes: Option<u64>,
+    /// The model families that can be loaded.
+    pub registry: Registry,
 }
 
 impl LoadOptions {

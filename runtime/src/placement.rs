@@ -111,7 +111,9 @@ impl Seat {
             1 => Some("the experts of 1 layer".to_owned()),
             count => Some(format!("the experts of {count} layers")),
         };
-        let parts = [layers, self.has_head.then(|| "the head".to_owned()), experts];
+        let ops = Some(Vec::from_iter(self.fused.cpu_ops()).join(", ")).filter(|ops| !ops.is_empty());
+        let ops = ops.map(|ops| format!("the ops without a GPU kernel ({ops})"));
+        let parts = [layers, self.has_head.then(|| "the head".to_owned()), experts, ops];
         parts.into_iter().flatten().collect::<Vec<_>>().join(" and ")
     }
 }

@@ -1,4 +1,3 @@
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -7,19 +6,21 @@ use tensorweld::{DumpFormat, DumpOptions, KernelLanguage, KernelSource, Stage, S
 use super::model::{ModelArgs, Source};
 use super::streams;
 
-/// Print a model's graph before or after fusion, or its compiled plan, or write its GPU kernels
+/// Print a model's graph after any pass, or its compiled plan, or write its GPU kernels
+///
+/// In place of a model, a .json file shows a dump that was saved.
 #[derive(clap::Args)]
 pub struct Dump {
     #[command(flatten)]
     source: Source,
-    /// graph, fused or plan
+    /// graph, rotated, lowered, shared, fused or plan
     #[arg(long, default_value_t = DumpOptions::default().stage)]
     stage: Stage,
     /// prefill or decode
     #[arg(long, default_value_t = DumpOptions::default().shape)]
     shape: StepShape,
-    /// text or json
-    #[arg(long, default_value_t = DumpOptions::default().format)]
+    /// text, json, dot or html
+    #[arg(long, default_value_t)]
     format: DumpFormat,
     /// The same as --format json
     #[arg(long, conflicts_with = "format")]
@@ -27,34 +28,38 @@ pub struct Dump {
     /// Write the source of every GPU kernel instead: cuda, msl or wgsl. This needs no GPU
     #[arg(long, value_name = "LANGUAGE", requires = "out", conflicts_with_all = ["stage", "shape", "format", "json"])]
     emit: Option<KernelLanguage>,
-    /// The folder for --emit, which is made if need be
-    #[arg(long, value_name = "DIR", requires = "emit")]
+    /// A file to write in place of stdout or, for --emit, a folder, which is made if need be
+    #[arg(long, value_name = "PATH")]
     out: Option<PathBuf>,
     #[command(flatten)]
-    model: ModelArgs,
+    pub model: ModelArgs,
 }
 
 impl Dump {
     pub fn execute(self) -> Result<()> {
-        let file = self.model.open(&self.source)?;
-        if let Some((language, folder)) = self.emit.zip(self.out) {
-            return write_kernels(&file.kernels(&self.model.options()?, language)?, &folder);
+        if let Some((language, folder)) = self.emit.zip(self.out.as_deref()) {
+            return write_kernels(&self.model.open(&self.source)?.kernels(&self.model.options()?, language)?, folder);
         }
-        let mut options = DumpOptions::default();
-        options.stage = self.stage;
-        options.shape = self.shape;
-        options.format = if self.json { DumpFormat::Json } else { self.format };
-        streams::print_line(file.dump(&self.model.options()?, &options)?)
+        let (format, mut options) = (if self.json { DumpFormat::Json } else { self.format }, DumpOptions::default());
+        (options.stage, options.shape) = (self.stage, self.shape);
+        options.no_kernels = matches!(format, DumpFormat::Text | DumpFormat::Dot);
+        let dump = match self.source.stored() {
+            Some(path) => tensorweld::Dump::from_json(&streams::read_text(path)?, &self.model.registry)
+                .with_context(|| path.display().to_string())?,
+            None => self.model.open(&self.source)?.dump(&self.model.options()?, &options)?,
+        };
+        let text = dump.render(format);
+        self.out.map_or_else(|| streams::print_line(&text), |path| streams::write_file(&path, &text))
     }
 }
 
 /// Writes a file for each kernel, and then prints their paths.
 fn write_kernels(kernels: &[KernelSource], folder: &Path) -> Result<()> {
-    fs::create_dir_all(folder).with_context(|| format!("cannot make the folder {}", folder.display()))?;
+    streams::make_folder(folder)?;
     let mut paths = Vec::new();
     for kernel in kernels {
         let path = folder.join(&kernel.file_name);
-        fs::write(&path, &kernel.text).with_context(|| format!("cannot write {}", path.display()))?;
+        streams::write_file(&path, &kernel.text)?;
         paths.push(path.display().to_string());
     }
     streams::print_line(paths.join("\n"))

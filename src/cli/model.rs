@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use clap::{ArgAction, Args};
-use tensorweld::{Activations, ChatTemplate, Device, InstructionSet, KvDtype, LoadOptions, Model, ModelFile};
+use tensorweld::{Activations, ChatTemplate, Device, InstructionSet, KvDtype, LoadOptions, Model, ModelFile, Registry};
 
 use super::{progress, streams};
 
@@ -21,7 +21,13 @@ impl Source {
         Ok(ModelFile::open(local(&self.model)?)?)
     }
 
+    /// The path, if it is not a model's but that of a dump or a profile.
+    pub fn stored(&self) -> Option<&Path> {
+        self.model.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")).then_some(&self.model)
+    }
+
     /// A hub id as it was given, or a file's or folder's name.
+    #[cfg(feature = "server")]
     pub fn name(&self) -> String {
         let path =
             self.model.canonicalize().ok().map(|whole| if self.model.is_file() { self.model.clone() } else { whole });
@@ -98,6 +104,8 @@ pub struct ModelArgs {
     /// Most GiB in that folder [default: 16]
     #[arg(long, value_name = "GIB", requires = "spill_dir", value_parser = gibibytes)]
     spill_gib: Option<u64>,
+    #[arg(skip)]
+    pub registry: Registry,
 }
 
 fn share(text: &str) -> Result<f64> {
@@ -135,6 +143,7 @@ impl ModelArgs {
         options.decode_share = self.decode_share;
         options.spill_dir = self.spill_dir.clone();
         options.spill_bytes = self.spill_gib;
+        options.registry = self.registry.clone();
         Ok(options)
     }
 

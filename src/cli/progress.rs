@@ -1,6 +1,7 @@
 //! Progress bars. They draw on stderr if it is a terminal, and vanish when dropped.
 
 use std::mem::discriminant;
+use std::ops::ControlFlow;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
@@ -21,7 +22,7 @@ pub fn tokens(message: &str, total: usize) -> ProgressBar {
 }
 
 /// Shows a bar for a GPU's kernels, and then one for the weights.
-pub fn loading() -> impl Fn(LoadProgress) + Sync {
+pub fn loading() -> impl Fn(LoadProgress) -> ControlFlow<()> + Sync {
     let current = Mutex::new((None, ProgressBar::hidden()));
     move |progress| {
         let (start, done, total): (fn() -> ProgressBar, _, _) = match progress {
@@ -29,7 +30,7 @@ pub fn loading() -> impl Fn(LoadProgress) + Sync {
                 (|| bar("{msg} {wide_bar} {pos} of {len} kernels", "compiling"), done, total)
             }
             LoadProgress::Weights { done, total } => (|| bytes("loading"), done, total),
-            _ => return,
+            _ => return ControlFlow::Continue(()),
         };
         let (stage, bar) = &mut *current.lock().unwrap_or_else(PoisonError::into_inner);
         if stage.replace(discriminant(&progress)) != Some(discriminant(&progress)) {
@@ -38,6 +39,7 @@ pub fn loading() -> impl Fn(LoadProgress) + Sync {
         }
         bar.set_length(total);
         bar.set_position(done);
+        ControlFlow::Continue(())
     }
 }
 

@@ -65,7 +65,7 @@ pub struct Serve {
     #[command(flatten)]
     sampling: SamplingArgs,
     #[command(flatten)]
-    model: ModelArgs,
+    pub model: ModelArgs,
 }
 
 fn seconds(text: &str) -> Result<Duration> {

@@ -64,6 +64,14 @@ pub fn read_text(path: &Path) -> Result<String> {
     Ok(text.into_owned())
 }
 
+pub fn write_file(path: &Path, text: &str) -> Result<()> {
+    fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub fn make_folder(path: &Path) -> Result<()> {
+    fs::create_dir_all(path).with_context(|| format!("cannot make the folder {}", path.display()))
+}
+
 /// Spells control characters as JSON does, so that escaped JSON is still the same JSON. Carriage returns, which could
 /// overwrite a line, are dropped.
 fn escape_controls(text: &str) -> String {

@@ -156,3 +156,20 @@ fn run_and_bench_work_on_each_gpu() {
         assert!(report["prefill_tok_s"].as_f64() > Some(0.0) && report["decode_tok_s"].as_f64() > Some(0.0));
     }
 }
+
+#[test]
+fn a_model_is_checked_and_profiled_on_each_gpu() {
+    for (device, _) in gpus() {
+        let on_gpu = |command| tensorweld(command, fixture(LLAMA)).option("--device", &device).flags("--batch 16");
+        let report = on_gpu("check").flags("-p 20").json();
+        assert!(
+            report["ok"] == true && report["steps"][1]["device"].as_str().unwrap().starts_with(&device),
+            "{report}"
+        );
+
+        let profile = on_gpu("profile").flags("-r 1").json();
+        let is_timed = |step: &Value| step["op"] != "products" || step["seconds"].as_f64() > Some(0.0);
+        assert!(profile["steps"].as_array().unwrap().iter().all(is_timed), "{profile}");
+        assert!(profile["ceilings"][0]["bytes_per_second"].as_f64() > Some(0.0), "{profile}");
+    }
+}

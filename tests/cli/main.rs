@@ -6,6 +6,7 @@ mod emulated_cuda;
 mod gpu;
 #[cfg(feature = "hub")]
 mod hub;
+mod inspect;
 mod refusals;
 mod run;
 mod spill;

@@ -27,7 +27,7 @@ class Server:
 
 @contextlib.contextmanager
 def serving(model, *flags):
-    with tempfile.TemporaryDirectory() as folder, open(log := Path(folder) / "log", "w") as stderr:
+    with tempfile.TemporaryDirectory() as folder, (log := Path(folder) / "log").open("w") as stderr:
         command = [BINARY, "serve", model, "--device", "cpu", "--port", "0", "--api-key", KEY, *flags]
         process = subprocess.Popen(command, stderr=stderr)
         try:

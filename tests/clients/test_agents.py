@@ -13,6 +13,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+
 from conftest import KEY, ROOT, serving
 
 AGENTS = os.environ.get("TENSORWELD_AGENTS")
@@ -20,7 +21,8 @@ pytestmark = pytest.mark.skipif(not AGENTS, reason="TENSORWELD_AGENTS is not set
 WIDTH = 32
 ANSWER = "The file holds the password."
 #: The model answers only if the tool's result reached it, and so did the reasoning that came before its call.
-CUE = """{% set cue = 'R' if 'swordfish' in messages|selectattr('role', 'eq', 'tool')|string and 'Read it' in messages|string
+CUE = """{% set cue = 'R' if 'swordfish' in messages|selectattr('role', 'eq', 'tool')|string
+    and 'Read it' in messages|string
     else 'F' if messages|selectattr('role', 'eq', 'tool')|list or not tools else 'C' %}
 """
 
@@ -90,7 +92,8 @@ def run(script, home, timeout=600, **variables):
 
 def codex(settings, home, flags=""):
     (home / ".codex").mkdir(exist_ok=True)
-    quiet = "\n[analytics]\nenabled = false\n[feedback]\nenabled = false\n[features]\nplugins = false\napps = false\ndaemon_updates = false\n"
+    quiet = "\n[analytics]\nenabled = false\n[feedback]\nenabled = false\n"
+    quiet += "[features]\nplugins = false\napps = false\ndaemon_updates = false\n"
     (home / ".codex/config.toml").write_text("check_for_update_on_startup = false\n" + settings + quiet)
     return run(f"codex exec --skip-git-repo-check {flags} 'What does note.txt hold?'", home)
 

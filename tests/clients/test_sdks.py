@@ -7,6 +7,7 @@ import anthropic
 import openai
 import pydantic
 import pytest
+
 from conftest import KEY, SMOLLM
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

@@ -7,8 +7,9 @@ import urllib.request
 from pathlib import Path
 
 import pytest
-from conftest import KEY, ROOT, serving
 from transformers import PreTrainedTokenizerFast
+
+from conftest import KEY, ROOT, serving
 
 TEMPLATES = sorted(Path(os.environ.get("TENSORWELD_TEMPLATES", ROOT / "../shared/templates")).glob("*.jinja"))
 MODEL = ROOT / "tests/fixtures/models/qwen3-sharded"

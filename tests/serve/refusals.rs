@@ -121,6 +121,8 @@ fn a_full_queue_is_429_and_those_in_it_hear_keep_alives_of_their_protocol() {
     assert_eq!(json!([responses["type"], messages["type"]]), json!(["response.in_progress", "ping"]));
     assert_eq!(server.ask("/v1/messages/count_tokens", &body(MESSAGES, "R", json!({})))["input_tokens"], 21);
 
+    assert_eq!(waiting[3].nth(4).unwrap()["delta"], json!({"type": "text_delta", "text": ""}));
+
     let [leaving, staying @ ..] = waiting;
     drop(leaving);
     eventually(|| server.engine("waiting") == 3);

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
 use smallvec::SmallVec;
 use tensorweld_formats::Checkpoint;
@@ -15,7 +16,10 @@ use super::product::WeightStore;
 use super::shared::Grid;
 use crate::host::{Buffer, Constants, HostState};
 use crate::memory::row_words;
-use crate::{Bounds, CacheType, Executor, Fused, Item, Member, Memory, Parcels, Plan, Result, StateLayout, Work};
+use crate::{
+    Bounds, CacheType, Ceilings, Executor, Fused, Item, Member, Memory, Parcels, Plan, Report, Result, StateLayout,
+    Watch, Work,
+};
 
 /// How to run on the CPU.
 #[derive(Debug, Clone, Copy)]
@@ -86,8 +90,8 @@ impl Compiled {
         self.kernels.iter().map(|kernel| kernel.scratch_words()).max().unwrap_or(0)
     }
 
-    /// Reads and repacks the weights, reporting the bytes done and the total from any thread.
-    pub fn load(self, checkpoint: &Checkpoint, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Cpu> {
+    /// Reads and repacks the weights, reporting bytes.
+    pub fn load(self, checkpoint: &Checkpoint, progress: Report<'_>) -> Result<Cpu> {
         let mut pool = Pool::new(self.settings.threads, self.scratch_words())?;
         let Self { fused, settings, kernels, store } = self;
         let plans = Bounds::ladder(settings.batch).map(|bounds| Plan::new(&fused, bounds));
@@ -101,6 +105,8 @@ impl Compiled {
             states: fused.steps.iter().map(|step| state_of(&step.work)).collect(),
             outputs: vec![0..0; fused.graph.outputs().len()],
             sampler: Sampler::default(),
+            isa: settings.isa,
+            watch: None,
             fused,
             kernels,
             plans,
@@ -124,6 +130,8 @@ pub struct Cpu {
     /// Where the last step left each of the graph's outputs.
     outputs: Vec<Range<usize>>,
     sampler: Sampler,
+    isa: Isa,
+    watch: Option<Watch>,
 }
 
 /// The words of the arena that a node fills in this batch, if it lives there.
@@ -137,7 +145,8 @@ impl Cpu {
     #[allow(unsafe_code)]
     fn run_steps(&mut self, batch: &Batch, leg: usize, mut parcels: Option<&mut Parcels<'_>>) -> Result<()> {
         let is_wanted = self.fused.phase(leg) == batch.phase;
-        let Self { fused: Fused { graph, steps, legs }, pool, constants, weights, state, .. } = self;
+        let Self { fused: Fused { graph, steps, legs }, pool, constants, weights, state, watch, .. } = self;
+        let mut clock = Instant::now();
         let plan = self.plans.iter().find(|plan| plan.bounds.admits(batch));
         let plan =
             plan.ok_or_else(|| tensorweld_graph::Error(format!("no plan takes {} tokens", batch.rows(Rows::Tokens))))?;
@@ -167,20 +176,26 @@ impl Cpu {
             if let (Work::Receive | Work::Send, Some(parcels)) = (&step.work, &mut parcels) {
                 step.reads.iter().for_each(|id| parcels.rows(*id).copy_from_slice(read(id)));
                 step.writes.iter().for_each(|id| write(id).copy_from_slice(parcels.rows(*id)));
-                continue;
+            } else {
+                let inputs: SmallVec<[&[f32]; 32]> = step.reads.iter().map(read).collect();
+                let mut outputs: SmallVec<[&mut [f32]; 8]> = step.writes.iter().map(write).collect();
+                let state = declaration.map(|declaration| state.view(declaration));
+                kernel.run(Launch {
+                    pool,
+                    batch,
+                    rows,
+                    inputs: &inputs,
+                    outputs: &mut outputs,
+                    weights: weights.view(),
+                    state,
+                });
             }
-            let inputs: SmallVec<[&[f32]; 32]> = step.reads.iter().map(read).collect();
-            let mut outputs: SmallVec<[&mut [f32]; 8]> = step.writes.iter().map(write).collect();
-            let state = declaration.map(|declaration| state.view(declaration));
-            kernel.run(Launch {
-                pool,
-                batch,
-                rows,
-                inputs: &inputs,
-                outputs: &mut outputs,
-                weights: weights.view(),
-                state,
-            });
+            if let Some(watch) = watch {
+                watch.values.extend(
+                    step.writes.iter().filter(|id| watch.wanted.contains(id)).map(|id| (*id, read(id).to_vec())),
+                );
+                watch.lap(at, &mut clock);
+            }
         }
         for (words, (_, id)) in self.outputs.iter_mut().zip(graph.outputs()) {
             *words = filled(graph, plan, batch, *id).unwrap_or_default();
@@ -211,6 +226,19 @@ impl Executor for Cpu {
     fn sample(&mut self, output: usize, draws: &[Draw], tokens: &mut [Option<u32>]) -> Result<()> {
         self.sampler.sample_rows(&self.arena.view()[self.outputs[output].clone()], draws, tokens);
         Ok(())
+    }
+
+    fn watch(&mut self, watch: &Watch) -> Result<()> {
+        self.watch = Some(watch.clone());
+        Ok(())
+    }
+
+    fn seen(&mut self, _: &Batch) -> Result<Vec<Watch>> {
+        Ok(Vec::from_iter(self.watch.take()))
+    }
+
+    fn ceilings(&mut self) -> Result<Vec<Ceilings>> {
+        Ok(vec![super::ceilings(self.isa, &mut self.pool)?])
     }
 
     fn copy_state(&mut self, from: Item, to: usize) -> Result<()> {

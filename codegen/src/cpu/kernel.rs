@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use half::f16;
 use tensorweld_formats::Checkpoint;
-use tensorweld_graph::{Batch, NodeId};
+use tensorweld_graph::{Batch, NodeId, Threads};
 use tensorweld_ops as ops;
 
 use super::attention::{Append, Attend, Cached};
@@ -51,11 +51,18 @@ pub(super) struct Launch<'a, 'o> {
 
 impl Kernel for Fallback {
     fn describe(&self) -> String {
-        "reference (slow: no CPU kernel takes this op with these shapes)".to_owned()
+        let slow = "reference (slow: no CPU kernel takes this op with these shapes)";
+        if self.has_kernel() { "the op's own kernel" } else { slow }.to_owned()
     }
 
     fn run(&self, launch: Launch<'_, '_>) {
-        Fallback::run(self, launch.batch, launch.inputs, launch.state, launch.outputs[0]);
+        Fallback::run(self, launch.batch, launch.inputs, launch.state, launch.outputs[0], Some(launch.pool));
+    }
+}
+
+impl Threads for Pool {
+    fn for_chunks(&mut self, values: &mut [f32], size: usize, work: &(dyn Fn(usize, &mut [f32]) + Sync)) {
+        Pool::for_chunks(self, values, size.max(1), |index, chunk, _| work(index, chunk));
     }
 }
 

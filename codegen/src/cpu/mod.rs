@@ -12,6 +12,7 @@ mod kernel;
 mod latent;
 mod math;
 mod pool;
+mod probe;
 mod product;
 mod rows;
 mod shared;
@@ -20,5 +21,7 @@ mod tile;
 
 pub use executor::{Compiled, Cpu, Settings};
 pub use isa::Isa;
+pub(crate) use pool::Pool;
+pub(crate) use probe::ceilings;
 
 const _: () = assert!(cfg!(target_endian = "little"), "weights are repacked as little-endian words");

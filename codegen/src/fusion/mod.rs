@@ -2,6 +2,7 @@
 
 mod products;
 mod program;
+mod reasons;
 mod schedule;
 
 use std::collections::BTreeSet;
@@ -23,6 +24,29 @@ pub struct Fused {
 }
 
 impl Fused {
+    /// No fusion: a step for each node that is computed for the tokens, as the reference runs them.
+    pub fn node_by_node(graph: Graph) -> Self {
+        let step = |id: NodeId| {
+            let (work, reads) = match graph[id].op {
+                Op::Anchor(_) => (Work::Anchor(id), graph.inputs(id)),
+                _ => {
+                    let (program, reads) = Program::extract(&graph, &[], &[id], &[id]);
+                    (Work::Rows(program), reads)
+                }
+            };
+            Step {
+                name: graph[id].name.clone(),
+                work,
+                rows: graph[id].ty.rows,
+                nodes: vec![id],
+                reads,
+                writes: vec![id],
+            }
+        };
+        let steps: Vec<Step> = graph.ids().filter(|&id| is_computed(&graph, id)).map(step).collect();
+        Self { legs: std::iter::once(0..steps.len()).collect(), steps, graph: graph.into() }
+    }
+
     /// The phase in which a leg runs.
     pub fn phase(&self, leg: usize) -> Phase {
         self.steps[self.legs[leg].start].phase(&self.graph)
@@ -54,6 +78,17 @@ pub struct Step {
 }
 
 impl Step {
+    /// Its kind, in dumps and profiles.
+    pub fn op(&self, graph: &Graph) -> &'static str {
+        match self.work {
+            Work::Rows(_) => "row_program",
+            Work::Products(_) => "products",
+            Work::Anchor(id) => graph[id].op.name(),
+            Work::Receive => "receive",
+            Work::Send => "send",
+        }
+    }
+
     /// The steps of the model in which it runs.
     pub fn phase(&self, graph: &Graph) -> Phase {
         self.writes.iter().chain(&self.reads).map(|&id| graph[id].phase).max().unwrap_or_default()
@@ -113,6 +148,11 @@ pub struct Product {
     pub input: usize,
     /// The weight's node.
     pub weight: NodeId,
+}
+
+/// Whether a node is worked out in each step, and is neither given to it nor fixed at load.
+pub(crate) fn is_computed(graph: &Graph, id: NodeId) -> bool {
+    graph[id].ty.rows != Rows::Shared && !matches!(graph[id].op, Op::Input(_))
 }
 
 /// Groups linears that have one input, attaches their epilogues, and forms row programs from what is left.

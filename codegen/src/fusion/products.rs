@@ -95,15 +95,19 @@ fn elementwise_followers(graph: &Graph, group: &[NodeId]) -> BTreeSet<NodeId> {
     let mut followers: BTreeSet<NodeId> = group.iter().copied().collect();
     let mut frontier: BTreeSet<NodeId> = group.iter().flat_map(|&id| graph.users(id)).collect();
     while let Some(id) = frontier.pop_first() {
-        let ty = graph[id].ty;
-        let at_hand = |input: NodeId| match graph[input].ty {
-            own if own.rows == Rows::Shared => (own.shape == ty.shape && ty.shape.rank() == 1) || own.width() == 1,
-            own => own == ty && (followers.contains(&input) || input < group[0]),
-        };
+        let at_hand = |input: NodeId| is_at_hand(graph, id, input, followers.contains(&input) || input < group[0]);
         if graph[id].op.primitive().is_some_and(|op| op.is_elementwise()) && graph.inputs(id).into_iter().all(at_hand) {
             followers.insert(id);
             frontier.extend(graph.users(id));
         }
     }
     followers
+}
+
+/// Whether an epilogue that computes `user` can read `input`, which `is_ready` by then unless it is shared.
+pub(super) fn is_at_hand(graph: &Graph, user: NodeId, input: NodeId, is_ready: bool) -> bool {
+    match (graph[input].ty, graph[user].ty) {
+        (own, ty) if own.rows == Rows::Shared => (own.shape == ty.shape && ty.shape.rank() == 1) || own.width() == 1,
+        (own, ty) => own == ty && is_ready,
+    }
 }

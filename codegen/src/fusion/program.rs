@@ -1,12 +1,11 @@
 //! A fused run of row primitives, in SSA form.
 
-use serde::Serialize;
 use tensorweld_graph::{Graph, NodeId, Primitive, Type};
 
 /// Values are numbered with the inputs first, then one per instruction.
 ///
 /// A program names no node, so identical layers have equal programs and can share one compiled kernel.
-#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Program {
     /// The types of the inputs.
     pub inputs: Vec<Type>,
@@ -17,14 +16,13 @@ pub struct Program {
 }
 
 /// One primitive applied to earlier values.
-#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Instruction {
     /// What it computes.
     pub primitive: Primitive,
     /// Its operands.
     pub arguments: Vec<usize>,
     /// The type of its result.
-    #[serde(rename = "type")]
     pub ty: Type,
 }
 

@@ -1,10 +1,11 @@
-//! Runs an anchor's reference over a whole step, one segment at a time.
+//! Runs an anchor's reference, or a CPU kernel from outside, over a whole step, one segment at a time.
 
 use std::sync::Arc;
 
 use tensorweld_formats::{Bytes, Checkpoint};
 use tensorweld_graph::{
-    Anchor, Batch, Call, DType, Graph, Matrix, NodeId, Op, Operand, Result, Segment, StateKind, StateRef, Type, Weight,
+    Anchor, Batch, Call, DType, Graph, Matrix, NodeId, Op, Operand, Result, Segment, StateKind, StateRef, Threads,
+    Type, Weight,
 };
 
 use super::{StateView, log};
@@ -29,36 +30,70 @@ impl Fallback {
         Ok(Some(Self { anchor: anchor.clone(), types: graph.input_types(id), packed, result: graph[id].ty }))
     }
 
-    /// `inputs` and `output` hold the rows of every segment.
-    pub fn run(&self, batch: &Batch, inputs: &[&[f32]], mut state: Option<StateView<'_>>, output: &mut [f32]) {
+    pub fn has_kernel(&self) -> bool {
+        self.anchor.cpu_kernel().is_some()
+    }
+
+    /// `inputs` and `output` hold the rows of every segment. Given threads, it runs the op's own kernel if there is one.
+    pub fn run(
+        &self,
+        batch: &Batch,
+        inputs: &[&[f32]],
+        mut state: Option<StateView<'_>>,
+        output: &mut [f32],
+        mut threads: Option<&mut dyn Threads>,
+    ) {
+        let mut compute = |call: Call<'_, '_>| match self.anchor.cpu_kernel().zip(threads.as_deref_mut()) {
+            Some((kernel, threads)) => kernel.run(call, threads),
+            None => self.anchor.reference(call),
+        };
+        let mut call = |segment: &Segment, inputs: &[&[f32]], state: StateRef<'_>, output: &mut [f32]| {
+            self.call(segment, inputs, state, output, &mut compute);
+        };
         for segment in batch.segments() {
             match &mut state {
-                None => self.call(segment, inputs, StateRef::None, output),
-                Some(view) if view.state.kind == StateKind::Recurrent => self.scan(segment, inputs, view, output),
-                Some(view) => view.lend(batch, segment, |state| self.call(segment, inputs, state, output)),
+                None => call(segment, inputs, StateRef::None, output),
+                Some(view) if view.state.kind == StateKind::Recurrent => {
+                    self.scan(segment, inputs, view, output, &mut call)
+                }
+                Some(view) => view.lend(batch, segment, |state| call(segment, inputs, state, output)),
             }
         }
     }
 
     /// Replays the kept tokens and runs the settled ones on the state itself, and the tentative ones on a copy.
-    fn scan(&self, segment: &Segment, inputs: &[&[f32]], view: &mut StateView<'_>, output: &mut [f32]) {
+    fn scan(
+        &self,
+        segment: &Segment,
+        inputs: &[&[f32]],
+        view: &mut StateView<'_>,
+        output: &mut [f32],
+        call: &mut impl FnMut(&Segment, &[&[f32]], StateRef<'_>, &mut [f32]),
+    ) {
         let ((value, logged), &Segment { position, replay, .. }) = (view.value_and_log(segment.slot), segment);
         let part = |tokens, position| Segment { tokens, position, tentative: 0, replay: 0, ..segment.clone() };
         if replay > 0 {
             let (inputs, mut unused) =
                 (log::operands(logged, &self.types, inputs), vec![0.0; replay * self.result.width()]);
-            self.call(&part(0..replay, position - replay), &inputs, StateRef::Value(value), &mut unused);
+            call(&part(0..replay, position - replay), &inputs, StateRef::Value(value), &mut unused);
         }
         let settled = segment.settled();
-        self.call(&part(settled.clone(), position), inputs, StateRef::Value(value), output);
+        call(&part(settled.clone(), position), inputs, StateRef::Value(value), output);
         if segment.tentative > 0 {
             let rest = part(settled.end..segment.tokens.end, position + settled.len());
-            self.call(&rest, inputs, StateRef::Value(&mut value.to_vec()), output);
+            call(&rest, inputs, StateRef::Value(&mut value.to_vec()), output);
             log::keep(logged, &self.types, inputs, segment);
         }
     }
 
-    fn call(&self, segment: &Segment, inputs: &[&[f32]], state: StateRef<'_>, output: &mut [f32]) {
+    fn call(
+        &self,
+        segment: &Segment,
+        inputs: &[&[f32]],
+        state: StateRef<'_>,
+        output: &mut [f32],
+        compute: &mut impl FnMut(Call<'_, '_>),
+    ) {
         let words = |ty: Type| {
             let (rows, width) = (segment.rows(ty.rows), if ty.dtype == DType::State { 0 } else { ty.width() });
             rows.start * width..rows.end * width
@@ -70,6 +105,6 @@ impl Fallback {
         };
         let (operands, output): (Vec<Operand>, _) =
             ((0..inputs.len()).map(operand).collect(), &mut output[words(self.result)]);
-        self.anchor.reference(Call { segment, types: &self.types, operands: &operands, state, output });
+        compute(Call::new(segment, &self.types, &operands, state, output));
     }
 }

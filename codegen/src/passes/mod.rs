@@ -12,6 +12,11 @@ use tensorweld_graph::{Graph, Result};
 
 /// Checks a model's graph, moves each weight's rotation and quantisation onto its input, and shares what repeats.
 pub fn lower(graph: &Graph, hadamard: Option<&Hadamard>, rounding: Rounding) -> Result<Graph> {
+    share::share_subexpressions(&lower_weights(graph, hadamard, rounding)?)
+}
+
+/// The same, before anything is shared.
+pub fn lower_weights(graph: &Graph, hadamard: Option<&Hadamard>, rounding: Rounding) -> Result<Graph> {
     validate::validate(graph)?;
-    share::share_subexpressions(&lower_weights::lower_weights(graph, hadamard, rounding)?)
+    lower_weights::lower_weights(graph, hadamard, rounding)
 }

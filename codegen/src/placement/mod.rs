@@ -4,11 +4,12 @@ mod pipeline;
 mod programs;
 mod route;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 pub use pipeline::{Member, Pipeline};
 pub use route::{Leg, Parcels, Route};
-use tensorweld_graph::{NodeId, Result, Rows, State, Weight};
+use tensorweld_graph::{NodeId, Op, Result, Rows, State, Weight};
+use tensorweld_ops::anchor_decoders;
 
 use crate::{CacheType, Fused, Matrices, StateLayout, Step, Work};
 
@@ -19,6 +20,8 @@ pub struct Role {
     pub stage: usize,
     /// Whether it multiplies by routed experts.
     pub is_routed: bool,
+    /// Whether it is an op from outside that brings no GPU kernel.
+    pub needs_cpu: bool,
 }
 
 /// The bytes that one layer, or the head, brings to its device.
@@ -50,13 +53,21 @@ impl Fused {
         let trunk = self.steps.iter().take_while(|step| step.rows != Rows::Outputs);
         let head = trunk.filter_map(|step| layer_of(&step.name)).max().map_or(1, |last| last + 1);
         let anchors = self.steps.iter().filter(|step| !matches!(step.work, Work::Rows(_)));
+        let built_in = anchor_decoders();
         anchors.scan(0, move |stage, step| {
             let own = if step.rows == Rows::Outputs { head } else { layer_of(&step.name).unwrap_or(0) };
             *stage = own.clamp(*stage, head);
             let is_routed =
                 matches!(&step.work, Work::Products(units) if matches!(units[0].matrices, Matrices::Routed { .. }));
-            Some((step, Role { stage: *stage, is_routed }))
+            let needs_cpu = matches!(step.work, Work::Anchor(id) if matches!(&self.graph[id].op, Op::Anchor(anchor)
+                if !built_in.contains(anchor.name()) && anchor.gpu_kernel(&self.graph.input_types(id)).is_none()));
+            Some((step, Role { stage: *stage, is_routed, needs_cpu }))
         })
+    }
+
+    /// The ops that only the CPU can run.
+    pub fn cpu_ops(&self) -> BTreeSet<&'static str> {
+        self.roles().filter(|(_, role)| role.needs_cpu).map(|(step, _)| step.op(&self.graph)).collect()
     }
 
     /// An estimate for each stage, with a sequence of `pages` pages, that needs no device.

@@ -11,7 +11,7 @@ use tensorweld_ops::sampling::Draw;
 
 use super::{Leg, Parcels, Route};
 use crate::host::Buffer;
-use crate::{Bounds, Error, Executor, Item, Result};
+use crate::{Bounds, Ceilings, Error, Executor, Item, Result, Watch};
 
 /// An executor that can share a model with others.
 pub trait Member: Executor {
@@ -158,7 +158,7 @@ impl Line {
     }
 
     fn check(&self) -> Result<()> {
-        self.failure.get().map_or(Ok(()), |failure| Err(Error::Device(failure.as_str().into())))
+        self.failure.get().map_or(Ok(()), |failure| Err(Error::Lost(failure.clone())))
     }
 }
 
@@ -219,6 +219,20 @@ impl Executor for Pipeline {
 
     fn write_state(&mut self, item: Item, bytes: &mut &[u8]) -> Result<()> {
         self.with_each(|member| member.write_state(item, bytes))
+    }
+
+    fn watch(&mut self, watch: &Watch) -> Result<()> {
+        self.with_each(|member| member.watch(watch))
+    }
+
+    fn seen(&mut self, batch: &Batch) -> Result<Vec<Watch>> {
+        let mut all = Vec::new();
+        self.with_each(|member| member.seen(batch).map(|own| all.extend(own))).map(|()| all)
+    }
+
+    fn ceilings(&mut self) -> Result<Vec<Ceilings>> {
+        let mut all = Vec::new();
+        self.with_each(|member| member.ceilings().map(|own| all.extend(own))).map(|()| all)
     }
 
     fn limit(&self) -> Option<Bounds> {

@@ -69,14 +69,19 @@ impl Tensors {
 
     /// Writes the file, and builds a graph over it with one output.
     pub fn build(self, model: impl for<'g> FnOnce(Scope<'g>) -> Value<'g>) -> Case {
+        self.try_build(model).expect("a valid graph")
+    }
+
+    /// The same, for a graph that may break a rule.
+    pub fn try_build(self, model: impl for<'g> FnOnce(Scope<'g>) -> Value<'g>) -> tensorweld_graph::Result<Case> {
         let folder = TempDir::new().expect("a temporary folder");
         let path = folder.path().join("case.gguf");
         self.file.write(&path);
         let file = File(Checkpoint::open(&path).expect("a valid file"));
         let builder = Builder::new(&file);
-        let graph = builder.finish(&[("result", model(builder.root()))]).expect("a valid graph");
+        let graph = builder.finish(&[("result", model(builder.root()))])?;
         drop(builder);
-        Case { graph, checkpoint: file.0, _folder: folder }
+        Ok(Case { graph, checkpoint: file.0, _folder: folder })
     }
 }
 
@@ -165,7 +170,9 @@ impl Case {
 
     /// The same, loaded.
     pub fn cpu(&self, rounding: Rounding, cache: CacheType, isa: Isa, threads: usize) -> Cpu {
-        self.compiled(rounding, cache, isa, threads).load(&self.checkpoint, &|_, _| {}).expect("a loadable graph")
+        self.compiled(rounding, cache, isa, threads)
+            .load(&self.checkpoint, crate::UNREPORTED)
+            .expect("a loadable graph")
     }
 }
 

@@ -1,12 +1,13 @@
 //! Loads a compiled model onto a device, and runs its plans.
 
 mod buffers;
+mod legs;
 mod profile;
 
 use buffers::Buffers;
 pub use profile::Timing;
 use tensorweld_codegen::{
-    Bounds, Constants, Error, Executor, Fused, Item, Member, Parcels, Plan, Result, Work, take_state,
+    Bounds, Ceilings, Constants, Error, Executor, Fused, Item, Plan, Report, Result, UNREPORTED, Watch, take_state,
 };
 use tensorweld_devices::{Binding, Dispatch, Driver, KernelId, MatrixUnit, RecordingId};
 use tensorweld_formats::Checkpoint;
@@ -18,7 +19,7 @@ use crate::kernels::sample::Sampler;
 use crate::kernels::table;
 use crate::lowering::state::{Room, StateLayout};
 use crate::lowering::{Catalogue, Launch};
-use crate::{Compiled, Progress, failed};
+use crate::{Compiled, failed};
 
 /// The pages that exist from the start.
 const FIRST_PAGES: usize = 32;
@@ -40,6 +41,7 @@ pub struct Gpu {
     /// The last step's rung, and its tokens and outputs.
     last: (usize, [u32; 2]),
     output: Vec<f32>,
+    watch: Option<Watch>,
 }
 
 impl Gpu {
@@ -47,7 +49,8 @@ impl Gpu {
         mut compiled: Compiled,
         mut driver: Box<dyn Driver>,
         checkpoint: &Checkpoint,
-        progress: &(dyn Fn(Progress) + Sync),
+        progress: Report<'_>,
+        uploaded: Report<'_>,
     ) -> Result<Self> {
         let kernels = match compile(&mut *driver, &compiled, 0, progress) {
             Err(Error::Device(cause)) if compiled.settings.target.matrix == Some(MatrixUnit::Simdgroup) => {
@@ -59,8 +62,7 @@ impl Gpu {
             outcome => outcome,
         }?;
         let constants = Constants::evaluate(&compiled.fused.graph, checkpoint)?;
-        let report = |done, total| progress(Progress::Weights { done, total });
-        let weights = compiled.store.upload(&mut *driver, checkpoint, &constants, &report)?;
+        let weights = compiled.store.upload(&mut *driver, checkpoint, &constants, uploaded)?;
         let buffers = Buffers::new(&mut *driver, &compiled, weights).map_err(failed)?;
 
         let first = Room::of_context(compiled.settings);
@@ -76,6 +78,7 @@ impl Gpu {
             most_pages: usize::MAX,
             last,
             output,
+            watch: None,
         };
         gpu.grow(Room { pages: first.pages.min(FIRST_PAGES), ..first })?;
         gpu.prepare_sampling().map_err(failed)?;
@@ -138,7 +141,7 @@ impl Gpu {
         let mut state = StateLayout::new(&compiled.fused, compiled.settings, room)?;
         let catalogued = compiled.catalogue.len();
         std::mem::swap(&mut compiled.state, &mut state);
-        match compiled.lower().and_then(|()| compile(&mut **driver, compiled, kernels.len(), &|_| {})) {
+        match compiled.lower().and_then(|()| compile(&mut **driver, compiled, kernels.len(), UNREPORTED)) {
             Ok(added) => {
                 kernels.extend(added);
                 Ok(())
@@ -162,24 +165,6 @@ impl Gpu {
         let mut binding = self.buffers.value(&self.compiled, &self.compiled.rungs[rung].plan, id);
         binding.bytes.end = binding.bytes.start + 4 * rows[usize::from(ty.rows == Rows::Outputs)] as usize * ty.width();
         binding
-    }
-
-    /// Does the step of this index, if it is a transfer in the direction of `is_sending`.
-    fn transfer(&mut self, at: usize, is_sending: bool, parcels: &mut Parcels<'_>) -> tensorweld_devices::Result<()> {
-        let step = &self.compiled.fused.steps[at];
-        let values = match step.work {
-            Work::Send if is_sending => &step.reads,
-            Work::Receive if !is_sending => &step.writes,
-            _ => return Ok(()),
-        };
-        for &id in values {
-            match (self.filled(id), bytemuck::cast_slice_mut(parcels.rows(id))) {
-                (_, []) => {}
-                (binding, bytes) if is_sending => self.driver.read(&binding, bytes)?,
-                (binding, bytes) => self.driver.write(binding.buffer, binding.bytes.start, bytes)?,
-            }
-        }
-        Ok(())
     }
 
     /// Sends a batch to the device, after checking all that kernels take on trust.
@@ -206,33 +191,14 @@ fn replay(Bounds { tokens, outputs }: Bounds) -> Option<[u32; 2]> {
 }
 
 /// Compiles the catalogue's kernels from `first` on.
-fn compile(
-    driver: &mut dyn Driver,
-    compiled: &Compiled,
-    first: usize,
-    progress: &(dyn Fn(Progress) + Sync),
-) -> Result<Vec<KernelId>> {
+fn compile(driver: &mut dyn Driver, compiled: &Compiled, first: usize, progress: Report<'_>) -> Result<Vec<KernelId>> {
     let total = (compiled.catalogue.len() - first) as u64;
-    let report = |done: usize| progress(Progress::Kernels { done: done as u64, total });
-    report(0);
-    let sources = compiled.catalogue.sources(first, compiled.settings.target)?;
-    driver.compile(&sources.iter().collect::<Vec<_>>(), &report).map_err(failed)
-}
-
-impl Member for Gpu {
-    fn run_leg(&mut self, batch: &Batch, leg: usize, parcels: &mut Parcels<'_>) -> Result<()> {
-        if leg == 0 {
-            self.begin(batch)?;
-        }
-        if self.compiled.fused.phase(leg) != batch.phase {
-            return Ok(());
-        }
-        let (legs, (rung, rows)) = (&self.compiled.fused.legs, self.last);
-        let (steps, recording) = (legs[leg].clone(), self.recordings[rung * legs.len() + leg]);
-        self.transfer(steps.start, false, parcels).map_err(failed)?;
-        self.driver.run(recording, rows).map_err(failed)?;
-        self.transfer(steps.end - 1, true, parcels).map_err(failed)
-    }
+    let report = |done: usize| progress(done as u64, total);
+    report(0).continue_value().ok_or(Error::Cancelled)?;
+    let sources = compiled.catalogue.sources((first..compiled.catalogue.len()).collect(), compiled.settings.target)?;
+    // A driver cannot be stopped while it compiles.
+    let kernels = driver.compile(&sources.iter().collect::<Vec<_>>(), &|done| _ = report(done)).map_err(failed)?;
+    report(sources.len()).continue_value().map(|()| kernels).ok_or(Error::Cancelled)
 }
 
 impl Executor for Gpu {
@@ -252,9 +218,12 @@ impl Executor for Gpu {
 
     fn run(&mut self, batch: &Batch) -> Result<()> {
         self.begin(batch)?;
-        let (fused, (rung, rows)) = (&self.compiled.fused, self.last);
-        let mut legs = (0..fused.legs.len()).filter(|&leg| fused.phase(leg) == batch.phase);
-        legs.try_for_each(|leg| self.driver.run(self.recordings[rung * fused.legs.len() + leg], rows)).map_err(failed)
+        for leg in 0..self.compiled.fused.legs.len() {
+            if self.compiled.fused.phase(leg) == batch.phase {
+                self.launch(leg).map_err(failed)?;
+            }
+        }
+        Ok(())
     }
 
     fn finish(&mut self) -> Result<()> {
@@ -281,6 +250,25 @@ impl Executor for Gpu {
         sampler
             .sample(&mut *self.driver, recordings[output * self.compiled.rungs.len() + rung], draws, tokens)
             .map_err(failed)
+    }
+
+    fn watch(&mut self, watch: &Watch) -> Result<()> {
+        self.watch = Some(watch.clone());
+        Ok(())
+    }
+
+    fn seen(&mut self, batch: &Batch) -> Result<Vec<Watch>> {
+        let mut watch = self.watch.take().unwrap_or_default();
+        for Timing { steps, seconds, .. } in
+            watch.is_timed.then(|| self.profile(batch)).transpose()?.unwrap_or_default()
+        {
+            watch.seconds.extend(steps.iter().map(|&step| (step, seconds / steps.len() as f64)));
+        }
+        Ok(vec![watch])
+    }
+
+    fn ceilings(&mut self) -> Result<Vec<Ceilings>> {
+        Ok(vec![crate::ceilings(&mut *self.driver)?])
     }
 
     fn copy_state(&mut self, from: Item, to: usize) -> Result<()> {

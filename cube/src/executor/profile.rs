@@ -29,7 +29,9 @@ impl Gpu {
         let (rung, rows) = (&self.compiled.rungs[self.last.0], self.last.1);
         let mut groups = BTreeMap::<Vec<usize>, Vec<usize>>::new();
         for (index, (launches, step)) in rung.launches.steps.iter().zip(&self.compiled.fused.steps).enumerate() {
-            if step.phase(&self.compiled.fused.graph) == batch.phase && (step.rows != Rows::Outputs || rows[1] > 0) {
+            let runs =
+                step.phase(&self.compiled.fused.graph) == batch.phase && (step.rows != Rows::Outputs || rows[1] > 0);
+            if runs && !launches.is_empty() {
                 groups.entry(launches.iter().map(|launch| launch.kernel).collect()).or_default().push(index);
             }
         }

@@ -1,11 +1,12 @@
 //! The launches of every anchor but the product.
 
 use tensorweld_codegen::{Bounds, Step};
-use tensorweld_graph::{Error, NodeId, PAGE_TOKENS, Result};
+use tensorweld_graph::{Error, GpuKernel, NodeId, Op, PAGE_TOKENS, Result, ensure};
 use tensorweld_ops as ops;
 
 use super::state::{Room, page_shape};
 use super::{Launch, Lowering, Operand};
+use crate::custom::Custom;
 use crate::definition::UNITS;
 use crate::kernels::attention::cache::{Append, PageShape};
 use crate::kernels::attention::choose::{Choose, Scores, Search};
@@ -57,9 +58,23 @@ impl Lowering<'_> {
             launch.grid.rows_per_cube = if self.bounds.tokens > Bounds::FEW { SCAN_ROWS } else { 1 };
             launch
         } else {
-            return Err(Error(format!("op {} of {} has no GPU kernel; use --device cpu", op.name(), step.name)));
+            let kernel = self.custom(step, id)?;
+            let cubes = kernel.kernel.cubes();
+            self.launch(kernel, step, operands, cubes)
         };
         Ok(vec![launch])
+    }
+
+    fn custom(&self, step: &Step, id: NodeId) -> Result<Custom> {
+        let (Op::Anchor(anchor), inputs) = (&self.graph[id].op, self.graph.input_types(id)) else {
+            unreachable!("it is an anchor's step")
+        };
+        let (op, name) = (anchor.name(), &step.name);
+        let kernel = anchor.gpu_kernel(&inputs).and_then(GpuKernel::into_inner);
+        let kernel = *kernel.ok_or_else(|| Error(format!("op {op} of {name} has no GPU kernel; use --device cpu")))?;
+        let is_plain = inputs.iter().enumerate().all(|(at, ty)| !ty.is_state() && !anchor.reads_packed(at));
+        ensure!(is_plain, "op {op} of {name} has state or a packed weight, so it cannot bring a GPU kernel");
+        Ok(Custom { op, kernel, inputs, axis: step.rows })
     }
 
     fn banking(&self, anchor: NodeId) -> Banking {

@@ -42,9 +42,7 @@ impl Catalogue {
         format!("{}: {}", self.name(index), self.kernels[index].describe())
     }
 
-    /// The source of every kernel from `first` on.
-    pub fn sources(&self, first: usize, target: Target) -> Result<Vec<Source>> {
-        let indices = (first..self.kernels.len()).into_par_iter();
-        indices.map(|index| emit(&*self.kernels[index], target, &self.name(index))).collect()
+    pub fn sources(&self, indices: Vec<usize>, target: Target) -> Result<Vec<Source>> {
+        indices.into_par_iter().map(|index| emit(&*self.kernels[index], target, &self.name(index))).collect()
     }
 }

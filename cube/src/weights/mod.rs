@@ -183,7 +183,7 @@ impl Store {
         driver: &mut dyn Driver,
         checkpoint: &Checkpoint,
         constants: &Constants,
-        progress: &dyn Fn(u64, u64),
+        progress: tensorweld_codegen::Report<'_>,
     ) -> Result<Vec<BufferId>> {
         let allocated = self.banks.iter().map(|&bytes| driver.allocate(bytes, "the weights").map_err(failed));
         let banks = allocated.collect::<Result<Vec<_>>>()?;
@@ -217,7 +217,7 @@ impl Store {
                     write(place, bytemuck::cast_slice(plane)).map_err(failed)?;
                 }
                 done += rows.len() as u64;
-                progress(done, total);
+                progress(done, total).continue_value().ok_or(tensorweld_codegen::Error::Cancelled)?;
             }
         }
         Ok(banks)

@@ -3,13 +3,13 @@
 use std::thread::available_parallelism;
 
 use tensorweld_codegen::cpu::{self, Isa};
-use tensorweld_codegen::{CacheType, Fused, Rounding, fuse, lower, rotate_cache};
-use tensorweld_cube as cube;
+use tensorweld_codegen::{CacheType, Fused, Rounding, fuse, lower, lower_weights, rotate_cache};
 use tensorweld_devices::Target;
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::Graph;
-use tensorweld_models::{Families, Model};
+use tensorweld_models::Model;
 
+use super::gpu;
 use crate::{Activations, Device, Error, InstructionSet, KvDtype, LoadOptions, Result};
 
 const MAX_THREADS: usize = 1024;
@@ -37,9 +37,12 @@ struct Passes {
 }
 
 impl Passes {
+    fn rotate(self, graph: &Graph) -> Result<Graph> {
+        if self.rotates_cache { rotate_cache(graph).map_err(Error::compiling) } else { Ok(graph.clone()) }
+    }
+
     fn lower(self, graph: &Graph, checkpoint: &Checkpoint) -> Result<Graph> {
-        let rotated = self.rotates_cache.then(|| rotate_cache(graph)).transpose().map_err(Error::compiling)?;
-        lower(rotated.as_ref().unwrap_or(graph), checkpoint.hadamard(), self.rounding).map_err(Error::compiling)
+        lower(&self.rotate(graph)?, checkpoint.hadamard(), self.rounding).map_err(Error::compiling)
     }
 }
 
@@ -54,7 +57,7 @@ pub(crate) struct Settings {
 impl<'c> Blueprint<'c> {
     /// Reads headers only.
     pub fn new(checkpoint: &'c Checkpoint, options: &LoadOptions) -> Result<Self> {
-        let families = Families::default();
+        let families = &options.registry.families;
         let model =
             families.build_with(checkpoint, !options.no_drafts && options.drafter.is_none()).or_else(|why| {
                 let trunk = families.build(checkpoint).map_err(Error::building);
@@ -63,17 +66,22 @@ impl<'c> Blueprint<'c> {
         if let Some(context) = options.context.filter(|&context| context > model.context_length) {
             tracing::warn!("the context is {} tokens, the model's own limit, not {context}", model.context_length);
         }
-        let is_exact = options.devices == [Device::Reference] || options.activations == Activations::F32;
-        let rounding = if is_exact { Rounding::None } else { Rounding::Int8 };
-        let passes = Passes { rounding, rotates_cache: cache_type(options.kv_dtype).is_coded() };
-
-        let mut drafter = None;
+        let mut blueprint = Self::of(checkpoint, model, options);
         if let Some(path) = options.drafter.as_ref().filter(|_| !options.no_drafts) {
             let checkpoint = Checkpoint::open(path)?;
             let model = families.build(&checkpoint).map_err(Error::building)?;
-            drafter = Some(DraftModel { fused: fuse(passes.lower(&model.graph, &checkpoint)?), checkpoint, model });
+            let fused = fuse(blueprint.passes.lower(&model.graph, &checkpoint)?);
+            blueprint.drafter = Some(DraftModel { fused, checkpoint, model });
         }
-        Ok(Self { checkpoint, model, drafter, passes })
+        Ok(blueprint)
+    }
+
+    /// For a graph that is already built.
+    pub fn of(checkpoint: &'c Checkpoint, model: Model, options: &LoadOptions) -> Self {
+        let is_exact = options.devices == [Device::Reference] || options.activations == Activations::F32;
+        let rounding = if is_exact { Rounding::None } else { Rounding::Int8 };
+        let passes = Passes { rounding, rotates_cache: cache_type(options.kv_dtype).is_coded() };
+        Self { checkpoint, model, drafter: None, passes }
     }
 
     /// As they are before memory has a say.
@@ -90,6 +98,16 @@ impl<'c> Blueprint<'c> {
         Ok(Settings { cpu, context })
     }
 
+    /// The graph with its cache rotated, if that is coded.
+    pub fn rotated(&self) -> Result<Graph> {
+        self.passes.rotate(&self.model.graph)
+    }
+
+    /// That with its weights lowered, before anything is shared.
+    pub fn unshared(&self) -> Result<Graph> {
+        lower_weights(&self.rotated()?, self.checkpoint.hadamard(), self.passes.rounding).map_err(Error::compiling)
+    }
+
     pub fn lowered(&self) -> Result<Graph> {
         self.passes.lower(&self.model.graph, self.checkpoint)
     }
@@ -104,9 +122,8 @@ impl Settings {
         cpu::Compiled::new(fused, checkpoint, self.cpu).map_err(Error::compiling)
     }
 
-    pub fn for_gpu(self, fused: Fused, target: Target) -> Result<cube::Compiled> {
-        let Self { cpu: cpu::Settings { batch, cache, .. }, context } = self;
-        cube::Compiled::new(fused, cube::Settings { target, batch, context, cache }).map_err(Error::compiling)
+    pub fn for_gpu(self, fused: Fused, target: Target) -> Result<gpu::Compiled> {
+        gpu::compile(fused, target, self).map_err(Error::compiling)
     }
 }
 

@@ -25,7 +25,8 @@ pub(crate) fn on_cpu() -> LoadOptions {
 }
 
 pub(crate) fn load_with(path: &Path, options: &LoadOptions) -> Result<Engine> {
-    Loaded::new(&Checkpoint::open(path)?, options, &Machine::this(), &|_| {}).map(|loaded| loaded.engine)
+    Loaded::new(&Checkpoint::open(path)?, options, &Machine::this(), &|_| std::ops::ControlFlow::Continue(()))
+        .map(|loaded| loaded.engine)
 }
 
 pub(crate) fn load(name: &str) -> Engine {

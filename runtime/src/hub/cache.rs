@@ -1,6 +1,7 @@
 //! Finds models in the Hugging Face cache, without a network client.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
@@ -41,11 +42,38 @@ pub(super) fn find(id: &HubId) -> Option<PathBuf> {
     snapshots.iter().find_map(|snapshot| in_snapshot(&snapshot.path(), id))
 }
 
-fn in_snapshot(snapshot: &Path, id: &HubId) -> Option<PathBuf> {
+/// A GGUF file's whole name picks it, so that stands for its quantisation.
+pub(super) fn list() -> Vec<(String, PathBuf)> {
+    let folders = |path: PathBuf| fs::read_dir(path).into_iter().flatten().flatten();
+    let mut found = BTreeMap::new();
+    for repository in folders(root()) {
+        let name = repository.file_name().to_string_lossy().into_owned();
+        let Some(id) = name.strip_prefix("models--").map(|id| id.replacen("--", "/", 1)) else { continue };
+        for snapshot in folders(repository.path().join("snapshots")).map(|snapshot| snapshot.path()) {
+            let names = file_names(&snapshot);
+            let names = Vec::from_iter(names.iter().map(String::as_str));
+            let files =
+                names.iter().filter(|name| name.to_lowercase().ends_with(".gguf")).map(|name| name.rsplit('/').next());
+            for quant in files.chain([None]) {
+                let Ok(choice) = choose(&names, quant) else { continue };
+                let id = quant.map_or_else(|| id.clone(), |quant| format!("{id}:{quant}"));
+                found.entry(snapshot.join(choice.entry())).or_insert(id);
+            }
+        }
+    }
+    let by_id: BTreeMap<String, PathBuf> = found.into_iter().map(|(path, id)| (id, path)).collect();
+    by_id.into_iter().collect()
+}
+
+fn file_names(snapshot: &Path) -> Vec<String> {
     let entries = WalkDir::new(snapshot).into_iter().flatten().filter(|entry| entry.path().is_file());
     let names =
         entries.filter_map(|entry| Some(entry.path().strip_prefix(snapshot).ok()?.to_str()?.replace('\\', "/")));
-    let names: Vec<String> = names.collect();
+    names.collect()
+}
+
+fn in_snapshot(snapshot: &Path, id: &HubId) -> Option<PathBuf> {
+    let names = file_names(snapshot);
     let choice = choose(&names.iter().map(String::as_str).collect::<Vec<_>>(), id.quant).ok()?;
     choice.announce(id);
     Some(snapshot.join(choice.entry()))

@@ -129,11 +129,7 @@ pub(crate) fn info(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Inf
     let placement = Placement::for_inspection(&blueprint, options, &machine)?;
     let model = &blueprint.model;
     let cost = |outputs| -> Cost {
-        let work = Workload {
-            rows: 1,
-            context: 0,
-            cache_element_bytes: placement.settings.cpu.cache.bits().div_ceil(8) as u64,
-        };
+        let work = Workload::new(1, placement.settings.cpu.cache.bits().div_ceil(8) as u64, 0);
         model.graph.ids().map(|id| model.graph.cost(id, work, outputs)).sum()
     };
     let mut formats = BTreeMap::new();

@@ -44,7 +44,7 @@ pub(crate) fn kernels(
     });
     let blueprint = Blueprint::new(checkpoint, options)?;
     let sources =
-        blueprint.settings(options)?.for_gpu(blueprint.fused()?, target)?.sources().map_err(Error::compiling)?;
+        blueprint.settings(options)?.for_gpu(blueprint.fused()?, target)?.sources(None).map_err(Error::compiling)?;
     let file = |Source { name, language, text, .. }| KernelSource {
         file_name: format!("{name}.{}", language.extension()),
         text,

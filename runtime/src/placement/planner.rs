@@ -113,8 +113,11 @@ impl<'a> Planner<'a> {
         let owner = |stage: usize| runs.partition_point(|run| run.end <= stage);
         let on_gpus = with_experts().filter(|&stage| backends[owner(stage)].target().is_some());
         let moved: Vec<usize> = on_gpus.take(options.cpu_experts).collect();
-        let seat_of =
-            |role: Role| cpu.filter(|_| role.is_routed && moved.contains(&role.stage)).unwrap_or(owner(role.stage));
+        let lacks_kernel = |role: Role| role.needs_cpu && backends[owner(role.stage)].target().is_some();
+        let seat_of = |role: Role| {
+            cpu.filter(|_| lacks_kernel(role) || role.is_routed && moved.contains(&role.stage))
+                .unwrap_or(owner(role.stage))
+        };
         let Placed { parts, route } = place(&self.fused, devices.len(), seat_of).map_err(Error::compiling)?;
 
         let mut seats = Vec::new();
@@ -188,7 +191,8 @@ impl<'a> Planner<'a> {
 
         let (owners, mut devices) = (devices.len(), devices.clone());
         let has_only_gpus = devices.iter().all(|device| matches!(device, Device::Cuda(_) | Device::Wgpu(_)));
-        if has_only_gpus && options.cpu_experts > 0 && stages.iter().any(|stage| stage.experts > 0) {
+        let moves_experts = options.cpu_experts > 0 && stages.iter().any(|stage| stage.experts > 0);
+        if has_only_gpus && (moves_experts || !self.fused.cpu_ops().is_empty()) {
             devices.push(Device::Cpu);
         }
         let backends: Vec<_> = devices.iter().map(|&device| Backend::named(device, self.machine)).collect();
@@ -207,7 +211,7 @@ impl<'a> Planner<'a> {
 struct Roster {
     devices: Vec<Device>,
     backends: Vec<Backend>,
-    /// How many were named, and own layers. The CPU may follow them, to hold experts.
+    /// How many were named, and own layers. The CPU may follow them, for experts and for ops without a GPU kernel.
     owners: usize,
     budget: Budget,
 }

@@ -20,7 +20,8 @@ const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 pub fn read(body: &Field, state: &Arc<State>) -> Result<(Job, Box<dyn Encoder>)> {
     body.get("mcp_servers").refuse("this server calls no other")?;
     let chat = conversation(body, state)?;
-    let encoder = output::Output::new(state.name(body.get("model").text()?));
+    let thinks = chat.variables.get("enable_thinking").map_or(chat.effort != Some(Effort::None), |flag| flag == true);
+    let encoder = output::Output::new(state.name(body.get("model").text()?), thinks);
     let mut job = Job::new(body, state, "messages", vec![Input::Chat(chat.into())])?;
     job.limit(body.get("max_tokens").required()?, 1)?;
     job.options.stop_strings = body.get("stop_sequences").texts()?;

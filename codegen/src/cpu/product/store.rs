@@ -2,15 +2,15 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use tensorweld_formats::{Bytes, Checkpoint};
 use tensorweld_graph::Weight;
 
-use crate::Result;
 use crate::cpu::pool::Pool;
 use crate::host::{Buffer, TILE};
+use crate::{Error, Report, Result};
 
 /// About how much of the file a task repacks before it lets those pages go.
 const TASK_BYTES: usize = 4 << 20;
@@ -97,7 +97,7 @@ impl WeightStore {
     }
 
     /// Reads and repacks every matrix, releasing the file's pages as it goes so that no weight is resident twice.
-    pub fn fill(self, pool: &mut Pool, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Buffer> {
+    pub fn fill(self, pool: &mut Pool, progress: Report<'_>) -> Result<Buffer> {
         let (mut buffer, done) = (Buffer::new(self.bytes, "the weights")?, AtomicU64::new(0));
         let (mut rest, mut tasks) = (buffer.view_mut::<u8>(), Vec::new());
         for (stack, file, repack) in &self.pending {
@@ -108,16 +108,21 @@ impl WeightStore {
                 tasks.push((stack, file, repack, tiles, packed));
             }
         }
+        let is_cancelled = AtomicBool::new(false);
         pool.for_chunks(&mut tasks, 1, |_, task, _| {
+            if is_cancelled.load(Relaxed) {
+                return;
+            }
             let (stack, file, repack, tiles, packed) = &mut task[0];
             for (tile, packed) in tiles.clone().zip(packed.chunks_mut(stack.tile_bytes())) {
                 repack(&file[stack.file_bytes(tile..tile + 1)], packed);
             }
             file.slice(stack.file_bytes(tiles.clone())).release();
-            progress(done.fetch_add(packed.len() as u64, Relaxed) + packed.len() as u64, self.bytes as u64);
+            let done = done.fetch_add(packed.len() as u64, Relaxed) + packed.len() as u64;
+            is_cancelled.fetch_or(progress(done, self.bytes as u64).is_break(), Relaxed);
         });
         // Faults map whole runs of pages, which reach into what a neighbouring task had already released.
         self.pending.iter().for_each(|(_, file, _)| file.release());
-        Ok(buffer)
+        if is_cancelled.into_inner() { Err(Error::Cancelled) } else { Ok(buffer) }
     }
 }

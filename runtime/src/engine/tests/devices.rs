@@ -3,6 +3,7 @@
 use std::sync::Mutex;
 
 use tensorweld_codegen::Item;
+use tensorweld_codegen::Watch;
 use tensorweld_devices::{Adapter, Api, testing};
 use tensorweld_ops::sampling::Sampler;
 
@@ -53,6 +54,18 @@ impl Executor for Cramped {
 
     fn write_state(&mut self, item: Item, bytes: &mut &[u8]) -> tensorweld_codegen::Result<()> {
         self.cpu.write_state(item, bytes)
+    }
+
+    fn watch(&mut self, watch: &Watch) -> tensorweld_codegen::Result<()> {
+        self.cpu.watch(watch)
+    }
+
+    fn seen(&mut self, batch: &Batch) -> tensorweld_codegen::Result<Vec<Watch>> {
+        self.cpu.seen(batch)
+    }
+
+    fn ceilings(&mut self) -> tensorweld_codegen::Result<Vec<tensorweld_codegen::Ceilings>> {
+        self.cpu.ceilings()
     }
 
     fn limit(&self) -> Option<Bounds> {
@@ -114,7 +127,10 @@ fn load_on(adapter: Adapter, name: &str, progress: &(dyn Fn(LoadProgress) + Sync
         Api::Wgpu => (Device::Wgpu(0), Machine::with(Err(""), Ok(vec![adapter]))),
     };
     let options = LoadOptions { devices: vec![device], batch: Some(16), ..LoadOptions::default() };
-    Model::load(ModelFile::open(path(name))?, &options, &machine, progress)
+    Model::load(ModelFile::open(path(name))?, &options, &machine, &|heard| {
+        progress(heard);
+        std::ops::ControlFlow::Continue(())
+    })
 }
 
 #[test]

@@ -40,7 +40,13 @@ fn experts_on_a_device_of_their_own_change_no_bit() {
         let device_of = |role: Role| if role.is_routed { 2 } else { role.stage.min(2) / 2 };
         let (placed, settings) = (place(&blueprint.fused().unwrap(), 3, device_of).unwrap(), placement.settings);
         let member = |part| -> Box<dyn Member> {
-            Box::new(settings.for_cpu(part, &checkpoint).unwrap().load(&checkpoint, &|_, _| {}).unwrap())
+            Box::new(
+                settings
+                    .for_cpu(part, &checkpoint)
+                    .unwrap()
+                    .load(&checkpoint, &|_, _| std::ops::ControlFlow::Continue(()))
+                    .unwrap(),
+            )
         };
         let pipeline = Pipeline::new(placed.parts.into_iter().map(member).collect(), placed.route, 16).unwrap();
         assert_eq!(

@@ -9,6 +9,10 @@ use crate::refusal::{Protocol, Refusal};
 /// Clients keep thinking only if it is signed. Nothing checks the signature when it comes back.
 const SIGNATURE: &str = "dGVuc29yd2VsZA==";
 
+/// Claude Code gives up after ten minutes of pings alone, but not on empty deltas. So after this many, a block is opened
+/// before the model has written anything.
+const PINGS_BEFORE_A_BLOCK: usize = 6;
+
 #[derive(PartialEq)]
 enum Kind {
     Thinking,
@@ -23,10 +27,13 @@ pub struct Output {
     /// With its text so far.
     open: Option<(Kind, String)>,
     reply: Reply,
+    /// Whether the reply is likely to begin with thinking.
+    thinks: bool,
+    pings: usize,
 }
 
 impl Output {
-    pub fn new(model: &str) -> Self {
+    pub fn new(model: &str, thinks: bool) -> Self {
         let message = json!({
             "id": fresh_id("msg_"),
             "type": "message",
@@ -36,7 +43,7 @@ impl Output {
             "stop_reason": null,
             "stop_sequence": null,
         });
-        Self { message, blocks: Vec::new(), open: None, reply: Reply::default() }
+        Self { message, blocks: Vec::new(), open: None, reply: Reply::default(), thinks, pings: 0 }
     }
 
     fn begin(&mut self, kind: Kind, frames: &mut Frames) {
@@ -117,6 +124,10 @@ impl Encoder for Output {
 
     fn keep_alive(&mut self, frames: &mut Frames) {
         frames.named(json!({"type": "ping"}));
+        self.pings += 1;
+        if self.open.is_none() && self.pings >= PINGS_BEFORE_A_BLOCK {
+            self.begin(if self.thinks { Kind::Thinking } else { Kind::Text }, frames);
+        }
         self.extend("", frames);
     }
 

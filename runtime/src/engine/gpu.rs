@@ -1,0 +1,75 @@
+//! The one place that knows whether this build has a GPU backend.
+
+#[cfg(not(any(feature = "cuda", feature = "wgpu")))]
+pub(crate) use absent::{Compiled, compile, load};
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+pub(crate) use present::{Compiled, compile, load};
+
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod present {
+    use tensorweld_codegen::{Fused, Member, Report, Result, cpu};
+    pub(crate) use tensorweld_cube::Compiled;
+    use tensorweld_devices::{Driver, Target};
+    use tensorweld_formats::Checkpoint;
+
+    use crate::engine::Settings;
+
+    pub fn compile(fused: Fused, target: Target, settings: Settings) -> Result<Compiled> {
+        let Settings { cpu: cpu::Settings { batch, cache, .. }, context } = settings;
+        Compiled::new(fused, tensorweld_cube::Settings { target, batch, context, cache })
+    }
+
+    pub fn load(
+        compiled: Compiled,
+        driver: Box<dyn Driver>,
+        checkpoint: &Checkpoint,
+        reports: [Report; 2],
+        pages: usize,
+    ) -> Result<Box<dyn Member>> {
+        Ok(Box::new(compiled.load(driver, checkpoint, reports)?.within(pages)))
+    }
+}
+
+#[cfg(not(any(feature = "cuda", feature = "wgpu")))]
+mod absent {
+    use tensorweld_codegen::{Bounds, Error, Fused, Member, Memory, Plan, Report, Result};
+    use tensorweld_devices::{Driver, Source, Target};
+    use tensorweld_formats::Checkpoint;
+
+    use crate::engine::Settings;
+
+    /// There is never one.
+    pub enum Compiled {}
+
+    pub fn compile(_: Fused, _: Target, _: Settings) -> Result<Compiled> {
+        Err(Error::Device("this build leaves out the `cuda` and `wgpu` features; use the CPU".into()))
+    }
+
+    pub fn load(
+        compiled: Compiled,
+        _: Box<dyn Driver>,
+        _: &Checkpoint,
+        _: [Report; 2],
+        _: usize,
+    ) -> Result<Box<dyn Member>> {
+        match compiled {}
+    }
+
+    impl Compiled {
+        pub fn memory(&self) -> Memory {
+            match *self {}
+        }
+
+        pub fn plan(&self, _: Bounds) -> &Plan {
+            match *self {}
+        }
+
+        pub fn launches(&self, _: Bounds) -> Vec<Vec<String>> {
+            match *self {}
+        }
+
+        pub fn sources(&self, _: Option<Bounds>) -> Result<Vec<Source>> {
+            match *self {}
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Token ids in, and .npy files in and out.
+
+use std::fs::File;
+use std::io::{BufReader, BufWriter};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use npyz::{AutoSerialize, NpyFile, NpyReader, NpyWriter, Order, WriteOptions, WriterBuilder};
+use tensorweld::ModelFile;
+
+use super::streams;
+
+/// A text, as text or as ids.
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+pub struct TextArgs {
+    /// Plain text, without the chat template
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// A file of such text
+    #[arg(short, long, value_name = "FILE")]
+    file: Option<PathBuf>,
+    /// A file of token ids, separated by white space
+    #[arg(long, value_name = "FILE")]
+    tokens: Option<PathBuf>,
+}
+
+impl TextArgs {
+    pub fn read(&self, model: &ModelFile) -> Result<Vec<u32>> {
+        if let Some(path) = &self.tokens {
+            return read_ids(path);
+        }
+        let text = self.file.as_deref().map(streams::read_text).transpose()?.or(self.prompt.clone());
+        Ok(model.tokenizer()?.encode_with_bos(&text.unwrap_or_default())?)
+    }
+}
+
+pub fn read_ids(path: &Path) -> Result<Vec<u32>> {
+    let mut ids = Vec::new();
+    for (line, text) in (1..).zip(streams::read_text(path)?.lines()) {
+        for word in text.split_whitespace() {
+            ids.push(word.parse().map_err(|_| {
+                anyhow!(
+                    "{}, line {line}: expected token ids separated by white space, but found `{word:.40}`",
+                    path.display()
+                )
+            })?);
+        }
+    }
+    ensure!(!ids.is_empty(), "{} holds no token ids", path.display());
+    Ok(ids)
+}
+
+/// An array that is written a part at a time.
+pub struct ArrayWriter<T: AutoSerialize> {
+    writer: NpyWriter<T, BufWriter<File>>,
+    failure: String,
+}
+
+impl<T: AutoSerialize> ArrayWriter<T> {
+    pub fn create(path: &Path, shape: &[usize]) -> Result<Self> {
+        let (failure, shape) =
+            (format!("cannot write {}", path.display()), Vec::from_iter(shape.iter().map(|&axis| axis as u64)));
+        let begin =
+            |file| WriteOptions::<T>::new().default_dtype().shape(&shape).writer(BufWriter::new(file)).begin_nd();
+        Ok(Self { writer: File::create(path).and_then(begin).with_context(|| failure.clone())?, failure })
+    }
+
+    pub fn extend(&mut self, values: impl IntoIterator<Item = T>) -> Result<()> {
+        self.writer.extend(values).with_context(|| self.failure.clone())
+    }
+
+    pub fn finish(self) -> Result<()> {
+        self.writer.finish().context(self.failure)
+    }
+}
+
+/// The floats of a file that must have this shape, in order.
+pub fn read_floats(path: &Path, shape: [usize; 2]) -> Result<NpyReader<f32, BufReader<File>>> {
+    let array = File::open(path).map(BufReader::new).and_then(NpyFile::new);
+    let array = array.with_context(|| format!("cannot read {}", path.display()))?;
+    let (found, is_by_rows) = (array.shape(), array.order() == Order::C);
+    ensure!(
+        found == shape.map(|axis| axis as u64) && is_by_rows,
+        "{} is {found:?}; expected {shape:?}, row after row",
+        path.display()
+    );
+    array.data().with_context(|| format!("{} must hold float32", path.display()))
+}

@@ -1,0 +1,45 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::arrays::{ArrayWriter, TextArgs};
+use super::model::{ModelArgs, Source};
+use super::streams;
+
+/// Write named values of a model's graph, over a text, to .npy files
+#[derive(clap::Args)]
+pub struct Capture {
+    #[command(flatten)]
+    source: Source,
+    /// A name from `tensorweld dump --stage shared`, such as blk.0.attn_q.linear; repeat it for more
+    #[arg(long, value_name = "NAME", required = true, value_delimiter = ',')]
+    value: Vec<String>,
+    #[command(flatten)]
+    text: TextArgs,
+    /// The folder for NAME.npy, which is made if need be
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    #[command(flatten)]
+    pub model: ModelArgs,
+}
+
+impl Capture {
+    pub fn execute(self) -> Result<()> {
+        let file = self.model.open(&self.source)?;
+        let tokens = self.text.read(&file)?;
+        let captured = self.model.load(file, |load| load.no_drafts = true)?.capture(&tokens, &self.value)?;
+        streams::make_folder(&self.out)?;
+        for (name, captured) in self.value.iter().zip(captured) {
+            let path = self.out.join(format!("{}.npy", name.replace(['/', '\\', ':'], "_")));
+            if captured.is_indices {
+                let mut array = ArrayWriter::create(&path, &captured.shape)?;
+                array.extend(captured.values.into_iter().map(f32::to_bits)).and_then(|()| array.finish())?;
+            } else {
+                let mut array = ArrayWriter::create(&path, &captured.shape)?;
+                array.extend(captured.values).and_then(|()| array.finish())?;
+            }
+            streams::print_line(path.display())?;
+        }
+        Ok(())
+    }
+}

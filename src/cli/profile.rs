@@ -1,0 +1,75 @@
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use tensorweld::{ProfileOptions, StepShape};
+
+use super::model::{ModelArgs, Source};
+use super::streams;
+
+/// Time each step of a model against its device's measured ceilings, worst loss first
+///
+/// In place of a model, a .json file shows a profile that was saved.
+#[derive(clap::Args)]
+pub struct Profile {
+    #[command(flatten)]
+    source: Source,
+    /// decode for one token, or prefill for a whole batch
+    #[arg(long, default_value_t = ProfileOptions::default().shape)]
+    shape: StepShape,
+    /// Tokens in the step, in place of a shape
+    #[arg(short = 'p', long, value_name = "N")]
+    prompt_tokens: Option<usize>,
+    /// Tokens already in the context
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    depth: usize,
+    /// Timed runs, of which the quicker half are averaged [default: as many as take two seconds]
+    #[arg(short = 'r', long, value_name = "N")]
+    repeats: Option<usize>,
+    /// Save the profile as JSON
+    #[arg(long, value_name = "FILE.json")]
+    out: Option<PathBuf>,
+    /// Write a trace for ui.perfetto.dev
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// Write a roofline picture
+    #[arg(long, value_name = "FILE.svg")]
+    roofline: Option<PathBuf>,
+    /// Print the difference from a profile that was saved
+    #[arg(long, value_name = "FILE.json", conflicts_with = "json")]
+    against: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    pub model: ModelArgs,
+}
+
+fn read(path: &Path) -> Result<tensorweld::Profile> {
+    tensorweld::Profile::from_json(&streams::read_text(path)?).with_context(|| path.display().to_string())
+}
+
+impl Profile {
+    pub fn execute(self) -> Result<()> {
+        let earlier = self.against.as_deref().map(read).transpose()?;
+        let profile = self.source.stored().map_or_else(|| self.measure(), read)?;
+        let json = serde_json::to_string(&profile)?;
+        streams::print_line(match earlier {
+            Some(earlier) => profile.against(&earlier),
+            None if self.json => json.clone(),
+            None => profile.to_string(),
+        })
+        .and(self.save(&profile, json))
+    }
+
+    fn measure(&self) -> Result<tensorweld::Profile> {
+        let mut options = ProfileOptions::default();
+        (options.shape, options.tokens, options.depth, options.repeats) =
+            (self.shape, self.prompt_tokens, self.depth, self.repeats);
+        Ok(self.model.load(self.model.open(&self.source)?, |load| load.no_drafts = true)?.profile(&options)?)
+    }
+
+    fn save(&self, profile: &tensorweld::Profile, json: String) -> Result<()> {
+        let files = [(&self.out, json), (&self.trace, profile.trace()), (&self.roofline, profile.roofline())];
+        files.iter().try_for_each(|(path, text)| path.iter().try_for_each(|path| streams::write_file(path, text)))
+    }
+}

@@ -1,0 +1,69 @@
+"""The HTML dump, in headless Chromium."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+from selenium import webdriver
+from selenium.webdriver.common.by import By
+from selenium.webdriver.support.wait import WebDriverWait
+
+from conftest import BINARY, ROOT
+
+MODELS = ROOT / "tests/fixtures/models"
+HOSTILE = "</script><b>"
+
+
+def dump(source, *flags):
+    return subprocess.run([BINARY, "dump", source, *flags], check=True, capture_output=True, text=True).stdout
+
+
+@pytest.fixture(scope="module")
+def browser():
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    flags = ["--headless", "--window-size=1300,900", "--disable-background-networking", "--disable-component-update"]
+    # Chromium's sandbox does not start as root.
+    for flag in flags + ["--no-sandbox"] * (os.geteuid() == 0):
+        options.add_argument(flag)
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+        yield driver
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    def show(source, *flags):
+        dump(source, "--format", "html", "--out", tmp_path / "page.html", *flags)
+        browser.get((tmp_path / "page.html").as_uri())
+        return lambda selector: browser.find_elements(By.CSS_SELECTOR, selector)
+
+    yield show
+    assert browser.get_log("browser") == []
+    assert browser.execute_script("return performance.getEntriesByType('resource')") == []
+
+
+def test_layers_fold_and_a_step_shows_how_it_was_made(browser, show):
+    find = show(MODELS / "llama-f16.gguf", "--device", "cuda")
+    assert [fold.text for fold in find("#steps summary b")].count("2 layers alike") == 1
+
+    find("#search")[0].send_keys("BLK.1.ffn_gate.weight")
+    [step] = find("#steps .step")
+    step.click()
+    WebDriverWait(browser, 10).until(lambda _: "blk.1.ffn_gate" in find("#detail")[0].text)
+    assert {"What went into it", "Why fusion stopped", "Buffers", "Generated source"} <= {
+        heading.get_attribute("textContent") for heading in find("#detail h3")
+    }
+    assert all(text in find("#detail")[0].text for text in ["blk.1.ffn_up.linear", "sigmoid", "__global__"])
+
+
+def test_a_name_stays_text(show, tmp_path):
+    stored = tmp_path / "graph.json"
+    stored.write_text(dump(MODELS / "llama-f16.gguf", "--stage", "graph", "--json").replace("token_embd", HOSTILE))
+    find = show(stored)
+    find("#search")[0].send_keys(HOSTILE)
+    assert find("#steps .step")
+    assert all(HOSTILE in step.text for step in find("#steps .step"))
+    assert HOSTILE in find("#steps")[0].text
+    assert (len(find("script")), find("b")) == (2, [])
