@@ -11,6 +11,7 @@ use tensorweld_codegen::testing::{Case, ROTATED, Tensors, random_text, rows};
 use tensorweld_codegen::{CacheType, Executor, Rounding};
 use tensorweld_formats::Format;
 use tensorweld_graph::{Batch, Input, PAGE_TOKENS};
+use tensorweld_ops::sampling::{Draw, Noise, Sampler};
 use tensorweld_ops::{AttendLatents, append_keys, append_latents, attend_latents, choose_keys};
 use tensorweld_ops::{HeadOrder, Layers, append, attend, causal_conv, delta_rule, l2_norm, rms_norm, silu};
 
@@ -130,9 +131,31 @@ fn row_programs(criterion: &mut Criterion) {
     });
 }
 
+/// Even logits are the hardest: no block can be passed over.
+fn sampling(criterion: &mut Criterion) {
+    let (mut random, mut sampler, plain) = (fastrand::Rng::with_seed(0), Sampler::default(), Draw::GREEDY);
+    let plain = Draw { temperature: 1.0, ..plain };
+    let mut group = criterion.benchmark_group("sampling");
+    for spread in [1.0, 3.0] {
+        let normal = |_| spread * ((0..12).map(|_| random.f32()).sum::<f32>() - 6.0);
+        let logits = Vec::from_iter((0..248_320).map(normal));
+        for (name, draw) in [
+            ("greedy", Draw::GREEDY),
+            ("no filter", plain),
+            ("min-p 0.05", Draw { min_p: 0.05, ..plain }),
+            ("top-p 0.9", Draw { top_p: 0.9, ..plain }),
+            ("top-k 20 and top-p 0.95", Draw { top_k: 20, top_p: 0.95, ..plain }),
+        ] {
+            group.bench_function(format!("{name}, spread {spread}"), |bencher| {
+                bencher.iter(|| sampler.sample(&logits, &Draw { noise: Noise::new(random.u64(..), 0), ..draw }));
+            });
+        }
+    }
+}
+
 criterion_group! {
     name = kernels;
     config = Criterion::default().sample_size(10).warm_up_time(Duration::from_millis(500)).measurement_time(Duration::from_secs(2));
-    targets = products, attention, sparse_attention, delta_net, row_programs
+    targets = products, attention, sparse_attention, delta_net, row_programs, sampling
 }
 criterion_main!(kernels);

@@ -1,6 +1,7 @@
 //! What it means to sample a token from a row of logits. [`Sampler`] is the definition that devices are tested against.
 
 mod noise;
+mod passes;
 mod sampler;
 
 pub use noise::Noise;

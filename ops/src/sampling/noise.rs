@@ -3,6 +3,8 @@
 //! With no generator state, a token does not depend on what was sampled before it, in which batch, or by a drafter.
 //! The hash uses only 32-bit operations, which every GPU language has.
 
+use std::ops::Range;
+
 /// No value of [`Noise::of`] is larger.
 pub(super) const LARGEST: f32 = 16.7;
 
@@ -27,14 +29,26 @@ impl Noise {
     pub fn of(self, token: u32) -> f32 {
         gumbel(absorb(self.key, token))
     }
+
+    /// At least the noise of each of these tokens. Noise grows with the hash, apart from the logarithms' rounding.
+    #[inline(always)]
+    pub(super) fn bound(self, tokens: Range<u32>) -> f32 {
+        let mut highest = 0;
+        for token in tokens {
+            highest = highest.max(absorb(self.key, token));
+        }
+        gumbel(highest) + 1e-3
+    }
 }
 
 /// The word is mixed before it meets the key, so that nearby keys and nearby words cannot cancel out.
+#[inline(always)]
 const fn absorb(key: u32, word: u32) -> u32 {
     mix(key.wrapping_add(0x9e37_79b9) ^ mix(word))
 }
 
 /// The finaliser of MurmurHash3.
+#[inline(always)]
 const fn mix(x: u32) -> u32 {
     let x = (x ^ (x >> 16)).wrapping_mul(0x85eb_ca6b);
     let x = (x ^ (x >> 13)).wrapping_mul(0xc2b2_ae35);
