@@ -2,6 +2,8 @@
 //!
 //! A tile is [`TILE`] outputs wide, in panels of one vector. Each lane is one output, so there is no horizontal sum.
 
+use std::ops::Range;
+
 use bytemuck::Pod;
 use half::{bf16, f16};
 
@@ -24,9 +26,43 @@ pub(super) fn prefetch_ahead<S: Simd, T>(s: S, item: &T) {
     s.prefetch(std::ptr::from_ref(item).cast::<u8>().wrapping_add(PREFETCH_DISTANCE));
 }
 
+/// Prefetches part of the next chunk of weights, a little at each step of a pass over this one. A burst would stall.
+#[derive(Clone, Copy)]
+pub(super) struct Ahead {
+    next: *const u8,
+    end: *const u8,
+    lines_per_step: usize,
+}
+
+impl Ahead {
+    /// One for each pass. Together they cover as much as `chunk` holds, just after it.
+    #[inline(always)]
+    pub fn shares<T>(chunk: &[T], passes: usize, steps: usize) -> impl Iterator<Item = Self> {
+        let (start, lines) = (chunk.as_ptr_range().end.cast::<u8>(), size_of_val(chunk).div_ceil(64 * passes));
+        let (lines_per_step, at) = (lines.div_ceil(steps), move |pass| start.wrapping_add(64 * lines * pass));
+        (0..passes).map(move |pass| Self { next: at(pass), end: at(pass + 1), lines_per_step })
+    }
+
+    #[inline(always)]
+    pub fn step<S: Simd>(&mut self, s: S, steps: usize) {
+        let end = self.end.min(self.next.wrapping_add(64 * steps * self.lines_per_step));
+        while self.next < end {
+            s.prefetch(self.next);
+            self.next = self.next.wrapping_add(64);
+        }
+    }
+}
+
 /// The most tokens whose sums a kernel keeps in registers.
 pub(super) const fn most_tokens<S: Simd>() -> usize {
     if S::REGISTERS < 8 { S::REGISTERS - 2 } else { 6 }
+}
+
+/// Cuts `0..length` into ranges whose lengths differ by at most one, the longer first.
+#[inline(always)]
+pub(super) fn even_parts(length: usize, parts: usize) -> impl Iterator<Item = Range<usize>> {
+    let (each, longer) = (length / parts.max(1), length % parts.max(1));
+    (0..parts).map(move |part| part * each + part.min(longer)..(part + 1) * each + (part + 1).min(longer))
 }
 
 /// How many panels fit in registers at once beside a token's inputs, if each needs this many vectors.

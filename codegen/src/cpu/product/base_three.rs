@@ -103,6 +103,7 @@ impl BaseThree {
 impl Block for BaseThree {
     type Group = Codes<34, 1>;
     const LIVE_VECTORS: usize = 5;
+    const MOST_PASSES: usize = 1;
 
     #[inline(always)]
     fn unpack<S: Simd, const P: usize, const STREAM: bool>(

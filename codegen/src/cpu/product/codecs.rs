@@ -43,6 +43,8 @@ pub(super) trait Block {
     const LIVE_VECTORS: usize;
     /// How many groups of activations it spans.
     const PARTS: usize = 1;
+    /// How often it can be unpacked in registers before a copy in L1 would be quicker.
+    const MOST_PASSES: usize = 4;
 
     /// Passes each quad of one part of `P` panels, from panel `first`, to `sink` with its index in the part.
     ///
@@ -91,6 +93,7 @@ impl<B: Divisible> Block for Fine<B> {
     type Group = Codes<{ FINE_QUADS + 2 }, 1>;
     const LIVE_VECTORS: usize = B::LIVE_VECTORS;
     const PARTS: usize = B::Group::QUADS / FINE_QUADS;
+    const MOST_PASSES: usize = B::MOST_PASSES;
 
     #[inline(always)]
     fn unpack<S: Simd, const P: usize, const STREAM: bool>(
@@ -119,7 +122,13 @@ macro_rules! panels {
         vectors
     }};
 }
-pub(super) use panels;
+
+/// Evaluates `$body` for each listed value of `$index`. Unlike a loop, it is certain to make the index a constant.
+macro_rules! unrolled {
+    ($index:ident in quads => $body:expr) => { unrolled!($index in [0 1 2 3 4 5 6 7] => $body) };
+    ($index:ident in [$($value:literal)*] => $body:expr) => {{ $({ let $index: usize = $value; $body; })* }};
+}
+pub(super) use {panels, unrolled};
 
 /// `WORDS` words of codes for each row, then each row's scale.
 #[derive(Clone, Copy)]

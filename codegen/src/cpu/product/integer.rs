@@ -5,13 +5,15 @@
 
 use std::marker::PhantomData;
 
-use super::codecs::{Block, Group, Sink, panels};
+use super::codecs::{Block, Group, Sink, panels, unrolled};
 use crate::cpu::shared::carve;
 use crate::cpu::simd::{LANES, Simd};
-use crate::cpu::tile::{self, PANELS, TileRow, most_tokens, with_shape};
+use crate::cpu::tile::{self, Ahead, PANELS, TileRow, even_parts, most_tokens, with_shape};
 
 /// Inputs unpacked at a time. As bytes, a tile of them takes half of a small L1 cache.
 const CHUNK: usize = 256;
+/// The weights that stay in L1 while several passes unpack them in registers.
+const PACKED_CHUNK_BYTES: usize = 9 << 10;
 
 /// The scratch memory that either product needs.
 pub(super) const SCRATCH_WORDS: usize = (CHUNK + 16) * PANELS * LANES;
@@ -21,14 +23,14 @@ pub(super) const SCRATCH_WORDS: usize = (CHUNK + 16) * PANELS * LANES;
 pub(super) struct Activations<'a> {
     pub words: &'a [u32],
     pub rows: usize,
-    /// The row that the first row of the result stands for.
+    /// The entry that the first row of the result starts with.
     pub first: usize,
 }
 
 impl Activations<'_> {
     #[inline(always)]
-    fn skip(self, rows: usize) -> Self {
-        Self { first: self.first + rows, ..self }
+    fn skip(self, entries: usize) -> Self {
+        Self { first: self.first + entries, ..self }
     }
 }
 
@@ -47,8 +49,11 @@ impl<G: Group> Block for Unpacked<'_, G> {
         _: usize,
         mut sink: impl Sink<S, P>,
     ) {
-        for quad in 0..G::QUADS {
-            sink(quad, panels!(s, |p| s.load_words(&self.0[quad][first + p])));
+        for run in 0..G::QUADS / 8 {
+            unrolled!(step in quads => {
+                let quad = 8 * run + step;
+                sink(quad, panels!(s, |p| s.load_words(&self.0[quad][first + p])));
+            });
         }
     }
 
@@ -82,23 +87,33 @@ pub(super) fn multiply<S: Simd, B: Block>(
     y: &mut [TileRow],
     mut scratch: &mut [f32],
 ) {
-    if y.len() <= few_tokens::<S>() {
-        return with_shape!(S, y.len(), up to few_tokens::<S>(), extra B::LIVE_VECTORS, |P, T| {
-            multiply_packed::<S, B, P, T>(s, tile, x, y)
-        });
+    let passes = y.len().div_ceil(few_tokens::<S>());
+    if passes <= B::MOST_PASSES {
+        let blocks = if passes == 1 { tile.len() } else { PACKED_CHUNK_BYTES / size_of::<B>() };
+        for (chunk, packed) in tile.chunks(blocks).enumerate() {
+            for rows in even_parts(y.len(), passes) {
+                let (x, y) = (x.skip(chunk * blocks * B::PARTS * x.rows + rows.start), &mut y[rows]);
+                with_shape!(S, y.len(), up to few_tokens::<S>(), extra B::LIVE_VECTORS, |P, T| {
+                    multiply_packed::<S, B, P, T>(s, packed, x, y)
+                });
+            }
+        }
+        return;
     }
-    let (quads, tokens) = (B::Group::QUADS, tokens_at_once::<S, B::Group>());
+    let (quads, passes) = (B::Group::QUADS, y.len().div_ceil(tokens_at_once::<S, B::Group>()));
     let groups = CHUNK / 4 / quads;
     let buffer = carve(&mut scratch, groups * (quads + 1));
     for (chunk, blocks) in tile.chunks(groups / B::PARTS).enumerate() {
         let unpacked = &mut buffer[..blocks.len() * B::PARTS * (quads + 1)];
         unpack_into(s, blocks, unpacked);
-        // Each pass over the unpacked chunk prefetches its share of the next one.
-        let share = size_of_val(blocks).div_ceil(64 * y.len().div_ceil(tokens));
-        for (pass, y) in y.chunks_mut(tokens).enumerate() {
-            let next = blocks.as_ptr_range().end.cast::<u8>();
-            (0..share).for_each(|line| s.prefetch(next.wrapping_add(64 * (pass * share + line))));
-            multiply_some::<S, B::Group>(s, unpacked, chunk * groups, x.skip(pass * tokens), y);
+        for (rows, ahead) in even_parts(y.len(), passes).zip(Ahead::shares(blocks, passes, groups * PANELS)) {
+            multiply_some::<S, B::Group>(
+                s,
+                unpacked,
+                x.skip(chunk * groups * x.rows + rows.start),
+                &mut y[rows],
+                ahead,
+            );
         }
     }
 }
@@ -128,32 +143,33 @@ fn multiply_packed<S: Simd, B: Block, const P: usize, const T: usize>(
 fn multiply_some<S: Simd, G: Group>(
     s: S,
     unpacked: &[TileRow<u32>],
-    first_group: usize,
     x: Activations<'_>,
     y: &mut [TileRow],
+    ahead: Ahead,
 ) {
     with_shape!(S, y.len(), up to tokens_at_once::<S, G>(), extra Unpacked::<G>::LIVE_VECTORS, |P, T| {
-        multiply_unpacked::<S, G, P, T>(s, unpacked, first_group, x, y)
+        multiply_unpacked::<S, G, P, T>(s, unpacked, x, y, ahead)
     });
 }
 
 fn multiply_unpacked<S: Simd, G: Group, const P: usize, const T: usize>(
     s: S,
     unpacked: &[TileRow<u32>],
-    first_group: usize,
     x: Activations<'_>,
     y: &mut [TileRow],
+    mut ahead: Ahead,
 ) {
     s.enter(
         #[inline(always)]
         move || {
             let (inputs, y) = (bytemuck::cast_slice::<u32, G::Input>(x.words), &mut y[..T]);
             for (group, block) in unpacked.chunks_exact(G::QUADS + 1).enumerate() {
-                let inputs = &inputs[(first_group + group) * x.rows + x.first..][..T];
+                let inputs = &inputs[group * x.rows + x.first..][..T];
                 for line in 0..size_of_val(inputs).div_ceil(64) {
                     s.prefetch(inputs.as_ptr_range().end.cast::<u8>().wrapping_add(64 * line));
                 }
                 for pass in 0..PANELS / P {
+                    ahead.step(s, P);
                     accumulate::<S, _, P, T>(s, &Unpacked::<G>(block, PhantomData), pass * P, 0, inputs, y);
                 }
             }

@@ -21,6 +21,7 @@ use tensorweld_formats::Format;
 use tensorweld_graph::DType;
 pub(super) use {fp4::*, i_quants::*, k_quants::*, linear::*, multiply::SCRATCH_WORDS, ternary::*};
 
+use super::codecs::unrolled;
 use super::matrix::{Multiply, Routines};
 use crate::cpu::simd::Simd;
 
@@ -49,12 +50,6 @@ pub(super) trait Codec: 'static {
     fn unpack<S: Simd>(panel: Panel<'_, S>, group: usize, sink: impl FnMut(usize, S::Ints)) -> [Scale<S>; 2];
 }
 
-/// Evaluates `$body` for each listed value of `$index`. Unlike a loop, it is certain to make the index a constant.
-macro_rules! unrolled {
-    ($index:ident in quads => $body:expr) => { unrolled!($index in [0 1 2 3 4 5 6 7] => $body) };
-    ($index:ident in [$($value:literal)*] => $body:expr) => {{ $({ let $index: usize = $value; $body; })* }};
-}
-
 /// `[$body; 2]`, with `$half` counting. Unlike `array::from_fn`, it is certain to be inlined.
 macro_rules! halves {
     ($half:ident => $body:expr) => {
@@ -70,7 +65,7 @@ macro_rules! halves {
         ]
     };
 }
-use {halves, unrolled};
+use halves;
 
 /// `None` unless the activations are floats, or int8 in groups of 32.
 pub(super) fn routines<S: Simd, C: Codec>(activations: DType) -> Option<Routines<S>> {

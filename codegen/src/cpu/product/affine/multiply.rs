@@ -3,14 +3,14 @@
 //! The integer sum under each scale is exact, and is folded into the result in ascending order by [`fold`]. One row
 //! multiplies codes as they are unpacked. More rows share a copy in L1, through loops that know no format.
 
-use bytemuck::{Pod, Zeroable, cast_ref, cast_slice};
+use bytemuck::{Pod, Zeroable, cast_slice};
 
 use super::super::integer::Activations;
 use super::panel::{Line, Panel};
 use super::{Codec, GROUP, QUADS, Scale, unrolled};
 use crate::cpu::shared::carve;
 use crate::cpu::simd::Simd;
-use crate::cpu::tile::{self, PANELS, PREFETCH_DISTANCE, TileRow, most_tokens, prefetch_ahead, with_shape};
+use crate::cpu::tile::{self, Ahead, PANELS, TileRow, even_parts, most_tokens, prefetch_ahead, with_shape};
 
 /// The groups that are unpacked at a time: whole blocks in every format, and two thirds of a small L1 cache.
 const CHUNK: usize = 8;
@@ -49,6 +49,19 @@ impl Summing {
         Self { halved: C::HALVED, run }
     }
 
+    /// The vectors in a sum: a narrow part needs a total beside it, unless it takes all the quads under a scale.
+    const fn vectors(self) -> usize {
+        if self.run == 0 || self.run == QUADS >> self.halved as usize { 1 } else { 2 }
+    }
+
+    /// The most tokens that are multiplied at once.
+    const fn tokens<S: Simd>(self) -> usize {
+        match self.run {
+            0 if S::NARROW_IS_QUICKER => 4,
+            _ => most_tokens::<S>() / self.vectors(),
+        }
+    }
+
     /// Adds quad number `quad` to a sum, which is a narrow part and a total.
     #[inline(always)]
     fn add<S: Simd>(self, s: S, [part, total]: &mut [S::Ints; 2], quad: usize, codes: S::Ints, bytes: S::Ints) {
@@ -69,9 +82,14 @@ impl Summing {
         if !self.halved {
             return [whole, 0.0];
         }
-        let bytes = &cast_ref::<Input, [u8; 4 * (QUADS + 2)]>(input)[..GROUP / 2];
-        let raised = bytes.iter().fold(0i32, |sum, byte| sum.wrapping_add(i32::from(byte ^ 0x80)));
-        let first = scale * (GROUP as i32 / 2 * 128).wrapping_sub(raised) as f32;
+        // Each byte is raised by 128 and joins one of four halfwords, which a product then adds up in the highest.
+        const EVEN_BYTES: u64 = 0x00FF_00FF_00FF_00FF;
+        let pairs = |at: usize| {
+            let raised = (u64::from(input[at + 1]) << 32 | u64::from(input[at])) ^ 0x8080_8080_8080_8080;
+            (raised & EVEN_BYTES) + (raised >> 8 & EVEN_BYTES)
+        };
+        let raised = ((pairs(0) + pairs(2)).wrapping_mul(0x0001_0001_0001_0001) >> 48) as i32;
+        let first = scale * (GROUP as i32 / 2 * 128 - raised) as f32;
         [first, whole - first]
     }
 }
@@ -138,7 +156,6 @@ fn unpack<S: Simd, C: Codec>(s: S, blocks: &[Line], buffer: &mut [Unpacked]) {
                 for (group, Unpacked { quads, scales }) in buffer.iter_mut().enumerate() {
                     for index in 0..PANELS {
                         let panel = Panel { s, block, index };
-                        stream::<S, C>(panel, group);
                         let halves = C::unpack(
                             panel,
                             group,
@@ -165,11 +182,6 @@ pub(super) struct Unpacker<S> {
     chunk_lines: usize,
 }
 
-/// The most tokens that are multiplied at once. A narrow sum takes two vectors.
-const fn tokens_at_once<S: Simd>() -> usize {
-    if S::NARROW_IS_QUICKER { 2 } else { most_tokens::<S>() }
-}
-
 impl<S: Simd> Unpacker<S> {
     pub fn of<C: Codec>(s: S) -> Self {
         let (summing, chunk_lines) = const { (Summing::of::<S, C>(), C::FORMAT.row_bytes(CHUNK * GROUP)) };
@@ -194,16 +206,12 @@ impl<S: Simd> Unpacker<S> {
             (false, _) => multiply_chunk::<S, false, 0>,
             (true, _) => multiply_chunk::<S, true, 0>,
         };
-        let (buffer, tokens) = (carve(&mut scratch, CHUNK), tokens_at_once::<S>());
-        // Unpacking prefetches the start of the next chunk. Each pass over this one takes a share of the rest.
-        let reached = PREFETCH_DISTANCE / size_of::<Line>();
-        let share = self.chunk_lines.saturating_sub(reached).div_ceil(y.len().div_ceil(tokens));
+        let (buffer, passes) = (carve(&mut scratch, CHUNK), y.len().div_ceil(self.summing.tokens::<S>()));
         for (chunk, lines) in tile.chunks(self.chunk_lines).enumerate() {
-            let (unpacked, next) = (self.unpack(lines, buffer), lines.as_ptr_range().end.wrapping_add(reached));
-            let inputs = &cast_slice(x.words)[chunk * CHUNK * x.rows + x.first..];
-            for (pass, y) in y.chunks_mut(tokens).enumerate() {
-                (0..share).for_each(|line| self.s.prefetch(next.wrapping_add(pass * share + line).cast()));
-                multiply(self.s, unpacked, &inputs[pass * tokens..], x.rows, y);
+            let (unpacked, inputs) =
+                (self.unpack(lines, buffer), &cast_slice(x.words)[chunk * CHUNK * x.rows + x.first..]);
+            for (rows, ahead) in even_parts(y.len(), passes).zip(Ahead::shares(lines, passes, CHUNK * PANELS)) {
+                multiply(self.s, unpacked, &inputs[rows.start..], x.rows, &mut y[rows], ahead);
             }
         }
     }
@@ -234,10 +242,13 @@ fn multiply_chunk<S: Simd, const HALVED: bool, const RUN: usize>(
     inputs: &[Input],
     stride: usize,
     y: &mut [TileRow],
+    ahead: Ahead,
 ) {
-    with_shape!(S, y.len(), up to tokens_at_once::<S>(), extra 1 + S::NARROW_IS_QUICKER as usize * T, |P, T| {
-        multiply_in_registers::<S, HALVED, RUN, P, T>(s, chunk, inputs, stride, y)
-    });
+    with_shape!(
+        S, y.len(), up to Summing { halved: HALVED, run: RUN }.tokens::<S>(),
+        extra 1 + (Summing { halved: HALVED, run: RUN }.vectors() - 1) * T,
+        |P, T| multiply_in_registers::<S, HALVED, RUN, P, T>(s, chunk, inputs, stride, y, ahead)
+    );
 }
 
 #[allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
@@ -247,6 +258,7 @@ fn multiply_in_registers<S: Simd, const HALVED: bool, const RUN: usize, const P:
     inputs: &[Input],
     stride: usize,
     y: &mut [TileRow],
+    mut ahead: Ahead,
 ) {
     s.enter(
         #[inline(always)]
@@ -261,6 +273,7 @@ fn multiply_in_registers<S: Simd, const HALVED: bool, const RUN: usize, const P:
                     minus_sums[t] = summing.minus_sums(&inputs[t]);
                 }
                 for pass in 0..PANELS / P {
+                    ahead.step(s, P);
                     for half in 0..1 + usize::from(HALVED) {
                         let mut sums = [[[s.splat_word(0); 2]; P]; T];
                         unrolled!(step in quads => if !HALVED || step < QUADS / 2 {
