@@ -45,6 +45,10 @@ typedef __m512i vector;
 #elif defined(__AVXVNNI__)
 typedef __m256i vector;
 #define DOT(sum, a, b) __asm__ volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
+#elif defined(__AVX512BW__)
+typedef __m512i vector;
+#define DOT(sum, a, b) \
+    __asm__ volatile("vpmaddubsw %2, %1, %%zmm15; vpaddw %%zmm15, %0, %0" : "+v"(sum) : "v"(a), "v"(b) : "xmm15")
 #else
 typedef __m256i vector;
 #define DOT(sum, a, b) \

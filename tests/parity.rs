@@ -88,13 +88,13 @@ impl Fixture {
 
     /// The sets that are chosen when they are the cap, which are those that this machine has.
     fn instruction_sets(&self) -> Vec<InstructionSet> {
-        use InstructionSet::{Avx2, Avx512, AvxVnni, Neon, Portable};
+        use InstructionSet::{Avx2, Avx512, Avx512Vnni, AvxVnni, Neon, Portable};
         let chosen = |set: &InstructionSet| {
             let mut options = LoadOptions::default();
             (options.devices, options.instruction_set) = (vec![Device::Cpu], Some(*set));
             ModelFile::open(&self.model).unwrap().info(&options).unwrap().device.contains(&format!("({set},"))
         };
-        let sets: Vec<_> = [Portable, Neon, Avx2, AvxVnni, Avx512].into_iter().filter(chosen).collect();
+        let sets: Vec<_> = [Portable, Neon, Avx2, AvxVnni, Avx512, Avx512Vnni].into_iter().filter(chosen).collect();
         assert!(sets.contains(&Portable));
         sets
     }

@@ -84,8 +84,10 @@ choices! {
         Avx2 = "avx2",
         /// AVX2 with AVX-VNNI.
         AvxVnni = "avx-vnni",
-        /// AVX-512 with VNNI.
+        /// AVX-512 F, BW and VL.
         Avx512 = "avx512",
+        /// The same with VNNI.
+        Avx512Vnni = "avx512-vnni",
     }
 }
 

@@ -83,7 +83,7 @@ pub struct ModelArgs {
     /// auto rounds activations to int8 in front of quantised weights; f32 never does
     #[arg(long, value_name = "TYPE", default_value_t)]
     activations: Activations,
-    /// Use no CPU instructions beyond: portable, neon, avx2, avx-vnni or avx512
+    /// Use no CPU instructions beyond: portable, neon, avx2, avx-vnni, avx512 or avx512-vnni
     #[arg(long, value_name = "SET", env = "TENSORWELD_INSTRUCTION_SET")]
     instruction_set: Option<InstructionSet>,
     /// A Jinja file that replaces the model's chat template

@@ -19,8 +19,10 @@ pub enum Isa {
     Avx2,
     /// The same, with AVX-VNNI.
     AvxVnni,
-    /// AVX-512 F, BW, VL and VNNI.
+    /// AVX-512 F, BW and VL.
     Avx512,
+    /// The same, with VNNI.
+    Avx512Vnni,
 }
 
 /// Work that is generic over the instruction set.
@@ -39,7 +41,7 @@ impl Isa {
 
             fn with<S: Simd>(self, _: S) {}
         }
-        let all = [Self::Portable, Self::Neon, Self::Avx2, Self::AvxVnni, Self::Avx512];
+        let all = [Self::Portable, Self::Neon, Self::Avx2, Self::AvxVnni, Self::Avx512, Self::Avx512Vnni];
         all.into_iter().filter(|isa| isa.dispatch(Probe).is_some()).collect()
     }
 
@@ -59,7 +61,9 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Self::AvxVnni => Avx2::<true>::detect().map(|s| work.with(s)),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => Avx512::detect().map(|s| work.with(s)),
+            Self::Avx512 => Avx512::<false>::detect().map(|s| work.with(s)),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Vnni => Avx512::<true>::detect().map(|s| work.with(s)),
             _ => None,
         }
     }
@@ -73,6 +77,7 @@ impl fmt::Display for Isa {
             Self::Avx2 => "avx2",
             Self::AvxVnni => "avx-vnni",
             Self::Avx512 => "avx512",
+            Self::Avx512Vnni => "avx512-vnni",
         })
     }
 }

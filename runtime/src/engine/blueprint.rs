@@ -156,5 +156,6 @@ fn isa(set: InstructionSet) -> Isa {
         InstructionSet::Avx2 => Isa::Avx2,
         InstructionSet::AvxVnni => Isa::AvxVnni,
         InstructionSet::Avx512 => Isa::Avx512,
+        InstructionSet::Avx512Vnni => Isa::Avx512Vnni,
     }
 }

@@ -1,5 +1,6 @@
-//! AVX-512 with VNNI: Ice Lake, Zen 4 and later.
+//! AVX-512 (Skylake servers and later), optionally with VNNI (Cascade Lake, Zen 4 and later).
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use half::f16;
@@ -7,14 +8,14 @@ use half::f16;
 use super::{Avx2, Index, Lanes, Simd};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Avx512(Avx2<false>);
+pub(crate) struct Avx512<const VNNI: bool>(Avx2<false>);
 
-impl Avx512 {
+impl<const VNNI: bool> Avx512<VNNI> {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512vnni");
+            && (!VNNI || is_x86_feature_detected!("avx512vnni"));
         Avx2::detect().filter(|_| present).map(Self)
     }
 
@@ -25,22 +26,45 @@ impl Avx512 {
     }
 }
 
-impl Simd for Avx512 {
+/// Hides a running sum from the compiler, which would otherwise regroup a long chain of additions and spill its terms.
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn in_order(mut sum: __m512i) -> __m512i {
+    // SAFETY: the assembly is empty.
+    unsafe { asm!("/* {} */", inout(zmm_reg) sum, options(pure, nomem, nostack, preserves_flags)) };
+    sum
+}
+
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn settled(mut x: __m512i) -> __m512i {
+    // SAFETY: the assembly is empty.
+    unsafe { asm!("/* {} */", inout(zmm_reg) x, options(nostack, preserves_flags)) };
+    x
+}
+
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type Floats = __m512;
     type Ints = __m512i;
 
     const REGISTERS: usize = 32;
-    const WIDE_BIAS: f32 = 128.0;
+    const WIDE_BIAS: f32 = if VNNI { 128.0 } else { 0.0 };
+    const NARROW_IS_QUICKER: bool = !VNNI;
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
+        #[inline(never)]
+        fn plain<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
         #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
         #[inline(never)]
-        fn compiled<R>(kernel: impl FnOnce() -> R) -> R {
+        fn with_vnni<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
         // SAFETY: `detect` found these features.
-        unsafe { compiled(kernel) }
+        unsafe { if VNNI { with_vnni(kernel) } else { plain(kernel) } }
     }
 
     // AVX2's reasons for single loads hold here too.
@@ -93,7 +117,7 @@ impl Simd for Avx512 {
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
         fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
-        fn add_words(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
+        fn add_words(a: __m512i, b: __m512i) -> __m512i { in_order(_mm512_add_epi32(a, b)) }
         fn shift_left(x: __m512i, bits: u32) -> __m512i { _mm512_sllv_epi32(x, _mm512_set1_epi32(bits as i32)) }
         fn shift_right(x: __m512i, bits: u32) -> __m512i { _mm512_srlv_epi32(x, _mm512_set1_epi32(bits as i32)) }
 
@@ -112,11 +136,25 @@ impl Simd for Avx512 {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), indices)
         }
 
-        fn dot_narrow(sum: __m512i, codes: __m512i, bytes: __m512i) -> __m512i { _mm512_dpbusd_epi32(sum, codes, bytes) }
-        fn finish_narrow(sum: __m512i) -> __m512i { sum }
-        fn wide_codes(signed: __m512i) -> __m512i { _mm512_xor_si512(signed, _mm512_set1_epi8(i8::MIN)) }
-        fn dot_wide(sum: __m512i, codes: __m512i, bytes: __m512i) -> __m512i { _mm512_dpbusd_epi32(sum, codes, bytes) }
+        fn dot_narrow(sum: __m512i, codes: __m512i, bytes: __m512i) -> __m512i {
+            if VNNI {
+                return _mm512_dpbusd_epi32(sum, codes, bytes);
+            }
+            in_order(_mm512_add_epi16(sum, _mm512_maddubs_epi16(codes, bytes)))
+        }
+        fn finish_narrow(sum: __m512i) -> __m512i { if VNNI { sum } else { _mm512_madd_epi16(sum, _mm512_set1_epi16(1)) } }
+        fn wide_codes(signed: __m512i) -> __m512i { if VNNI { _mm512_xor_si512(signed, _mm512_set1_epi8(i8::MIN)) } else { signed } }
+        fn dot_wide(sum: __m512i, codes: __m512i, bytes: __m512i) -> __m512i {
+            if VNNI {
+                return _mm512_dpbusd_epi32(sum, codes, bytes);
+            }
+            // Biased codes would saturate a pair's sum, so the codes' signs move onto the bytes instead.
+            let signed = _mm512_mask_sub_epi8(bytes, _mm512_movepi8_mask(codes), _mm512_setzero_si512(), bytes);
+            let pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(codes), signed);
+            in_order(_mm512_add_epi32(sum, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1))))
+        }
 
+        fn settle(x: __m512i) -> __m512i { settled(x) }
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
     }
 }
