@@ -16,6 +16,19 @@ pub struct Watch {
     pub values: HashMap<NodeId, Vec<f32>>,
     /// By the index of each of its fused steps that ran.
     pub seconds: HashMap<usize, f64>,
+    /// The same, on a CPU.
+    pub sharing: HashMap<usize, Sharing>,
+}
+
+/// How a step was shared among a CPU's threads.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Sharing {
+    /// The times that they waited for each other.
+    pub barriers: usize,
+    /// The most threads that could have had a part of it.
+    pub pieces: usize,
+    /// The time during which it was shared. For the rest, one thread worked alone.
+    pub seconds: f64,
 }
 
 impl Watch {

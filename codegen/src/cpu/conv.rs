@@ -4,9 +4,10 @@
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
 use tensorweld_graph::{Segment, Type};
 
-use super::kernel::{Kernel, Launch};
+use super::kernel::{Kernel, Launch, SEGMENTS_PER_JOB};
 use super::math::{load_partial, store_partial};
 use super::shared::Grid;
 use super::simd::{LANES, Simd};
@@ -52,7 +53,7 @@ impl<S: Simd> Conv<S> {
     /// Filters a strip of channels for a whole segment, then keeps its last rows in the ring of `kept` rows.
     ///
     /// # Safety
-    /// Nothing else may use these columns of `ring` or `output` meanwhile.
+    /// Nothing else may use these columns of `ring`, or of the segment's rows of `output`, meanwhile.
     unsafe fn filter(
         &self,
         segment: &Segment,
@@ -92,13 +93,17 @@ impl<S: Simd> Kernel for Conv<S> {
     fn run(&self, launch: Launch<'_, '_>) {
         let Launch { pool, batch, inputs, outputs, state, .. } = launch;
         let (mut history, output) = (state.expect("a convolution has state"), Grid::new(outputs[0], self.channels));
-        for segment in batch.segments() {
-            let ring = history.part_mut(segment.slot);
-            let (kept, ring) = (ring.len() / self.channels, Grid::new(ring, self.channels));
-            pool.run(self.channels.div_ceil(STRIP), &|task, _| {
-                let strip = task * STRIP..self.channels.min((task + 1) * STRIP);
-                // SAFETY: each task has a strip of its own.
-                unsafe { self.filter(segment, strip, inputs, (&ring, kept), &output) };
+        let strips = self.channels.div_ceil(STRIP);
+        for segments in batch.segments().chunks(SEGMENTS_PER_JOB) {
+            let rings: SmallVec<[_; SEGMENTS_PER_JOB]> = (history.slots_mut(segments))
+                .map(|(segment, ring)| (segment, ring.len() / self.channels, Grid::new(ring, self.channels)))
+                .collect();
+            pool.run(rings.len() * strips, &|task, _| {
+                let ((segment, kept, ring), first) = (&rings[task / strips], task % strips * STRIP);
+                // SAFETY: each task has a strip of its own, of one segment's ring and rows.
+                unsafe {
+                    self.filter(segment, first..self.channels.min(first + STRIP), inputs, (ring, *kept), &output)
+                };
             });
         }
     }

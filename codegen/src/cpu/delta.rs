@@ -3,10 +3,13 @@
 //! The columns of a head's state never mix, so it is stored and scanned as strips one vector wide, each of which stays in
 //! L1. A sum over the key's elements runs as four interleaved chains, joined as `(0 + 1) + (2 + 3)`.
 
-use tensorweld_graph::{MOST_TENTATIVE, Type};
+use std::ops::Range;
+
+use smallvec::SmallVec;
+use tensorweld_graph::{MOST_TENTATIVE, Segment, Type};
 use tensorweld_ops::HeadOrder;
 
-use super::kernel::{Kernel, Launch};
+use super::kernel::{Kernel, Launch, SEGMENTS_PER_JOB};
 use super::shared::{Grid, carve};
 use super::simd::{LANES, Lanes, Simd};
 use crate::host::log;
@@ -35,6 +38,13 @@ struct Token<'a> {
     beta: f32,
 }
 
+/// One segment's state, with a row for each head, and the log of its tentative tokens.
+struct Scan<'a> {
+    segment: &'a Segment,
+    value: Grid<'a, [Lanes; CHAINS]>,
+    logged: &'a mut [f32],
+}
+
 impl<S: Simd> Delta<S> {
     /// `None` for head widths that do not fill whole vectors.
     pub fn new(s: S, order: HeadOrder, operands: &[Type]) -> Option<Self> {
@@ -53,6 +63,42 @@ impl<S: Simd> Delta<S> {
             .map(|x| x[(row * self.key_heads + key_head) * self.key_width..][..self.key_width].as_chunks().0);
         let value = &values.as_chunks().0[at * (self.value_width / LANES) + column];
         Token { query, key, value, decay: decays[at], beta: betas[at] }
+    }
+
+    /// Takes some strips of one head through a segment.
+    ///
+    /// # Safety
+    /// Nothing else may use these strips of the state, or of the segment's rows of `output`, meanwhile.
+    #[allow(unsafe_code)]
+    unsafe fn scan(
+        &self,
+        Scan { segment, value, logged }: &Scan<'_>,
+        (head, columns): (usize, Range<usize>),
+        inputs: &[&[f32]],
+        output: &Grid<'_, Lanes>,
+        mut scratch: &mut [f32],
+    ) {
+        let (depth, settled) = (self.key_width / CHAINS, segment.settled());
+        let (copy, kept) = (carve(&mut scratch, depth), log::operands(logged, &self.operands, inputs));
+        // SAFETY: the caller has the strips.
+        let strips = unsafe { value.cells(head, columns.start * depth..columns.end * depth) };
+        for first in settled.clone().step_by(TOKENS) {
+            for (column, strip) in columns.clone().zip(strips.chunks_mut(depth)) {
+                let take = |strip: &mut _, row| {
+                    // SAFETY: as above.
+                    let output = unsafe { &mut output.cells(row * self.heads + head, column..column + 1)[0] };
+                    self.update(strip, &self.token(inputs, row, head, column), output);
+                };
+                for row in (0..segment.replay).filter(|_| first == settled.start) {
+                    self.update(strip, &self.token(&kept, row, head, column), &mut [0.0; LANES]);
+                }
+                (first..settled.end).take(TOKENS).for_each(|row| take(strip, row));
+                if segment.tentative > 0 {
+                    copy.copy_from_slice(strip);
+                    (settled.end..segment.tokens.end).for_each(|row| take(copy, row));
+                }
+            }
+        }
     }
 
     fn update(&self, strip: &mut [[Lanes; CHAINS]], token: &Token<'_>, output: &mut Lanes) {
@@ -105,32 +151,24 @@ impl<S: Simd> Kernel for Delta<S> {
         let Launch { pool, batch, inputs, outputs, state, .. } = launch;
         let (strips, depth) = (self.value_width / LANES, self.key_width / CHAINS);
         let (mut memory, output) = (state.expect("a scan has state"), Grid::new(outputs[0].as_chunks_mut().0, strips));
+        // Heads are cut into parts only when the threads would otherwise have too few tasks to finish together.
+        let per_task = (self.heads * strips / (4 * pool.threads())).clamp(1, strips);
+        let (parts, words) = (strips.div_ceil(per_task), memory.state.shape.width());
 
-        for segment in batch.segments() {
-            let ((value, logged), settled) = (memory.value_and_log(segment.slot), segment.settled());
-            let kept = log::operands(logged, &self.operands, inputs);
-            pool.for_chunks(bytemuck::cast_slice_mut(value), strips * depth, |head, value, mut scratch| {
-                let copy = carve(&mut scratch, depth);
-                for first in settled.clone().step_by(TOKENS) {
-                    for (column, strip) in value.chunks_mut(depth).enumerate() {
-                        let take = |strip: &mut _, row| {
-                            // SAFETY: each head belongs to one task.
-                            let output = unsafe { &mut output.cells(row * self.heads + head, column..column + 1)[0] };
-                            self.update(strip, &self.token(inputs, row, head, column), output);
-                        };
-                        for row in (0..segment.replay).filter(|_| first == settled.start) {
-                            self.update(strip, &self.token(&kept, row, head, column), &mut [0.0; LANES]);
-                        }
-                        (first..settled.end).take(TOKENS).for_each(|row| take(strip, row));
-                        if segment.tentative > 0 {
-                            copy.copy_from_slice(strip);
-                            (settled.end..segment.tokens.end).for_each(|row| take(copy, row));
-                        }
-                    }
-                }
+        for segments in batch.segments().chunks(SEGMENTS_PER_JOB) {
+            let scans: SmallVec<[Scan; SEGMENTS_PER_JOB]> = (memory.slots_mut(segments))
+                .map(|(segment, slot)| {
+                    let (value, logged) = slot.split_at_mut(words);
+                    Scan { segment, value: Grid::new(bytemuck::cast_slice_mut(value), strips * depth), logged }
+                })
+                .collect();
+            pool.run_pieces(scans.len() * self.heads * parts, scans.len() * self.heads * strips, &|task, scratch| {
+                let (head, first) = (task / parts, task % parts * per_task);
+                let (scan, columns) = (&scans[head / self.heads], first..strips.min(first + per_task));
+                // SAFETY: each task has strips of its own, of one head in one segment.
+                unsafe { self.scan(scan, (head % self.heads, columns), inputs, &output, scratch) };
             });
-            drop(kept);
-            log::keep(logged, &self.operands, inputs, segment);
+            scans.into_iter().for_each(|scan| log::keep(scan.logged, &self.operands, inputs, scan.segment));
         }
     }
 }

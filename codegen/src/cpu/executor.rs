@@ -17,8 +17,8 @@ use super::shared::Grid;
 use crate::host::{Buffer, Constants, HostState};
 use crate::memory::row_words;
 use crate::{
-    Bounds, CacheType, Ceilings, Executor, Fused, Item, Member, Memory, Parcels, Plan, Report, Result, StateLayout,
-    Watch, Work,
+    Bounds, CacheType, Ceilings, Executor, Fused, Item, Member, Memory, Parcels, Plan, Report, Result, Sharing,
+    StateLayout, Watch, Work,
 };
 
 /// How to run on the CPU.
@@ -194,6 +194,7 @@ impl Cpu {
                 watch.values.extend(
                     step.writes.iter().filter(|id| watch.wanted.contains(id)).map(|id| (*id, read(id).to_vec())),
                 );
+                watch.sharing.extend(pool.tally.replace(Sharing::default()).map(|sharing| (at, sharing)));
                 watch.lap(at, &mut clock);
             }
         }
@@ -229,11 +230,12 @@ impl Executor for Cpu {
     }
 
     fn watch(&mut self, watch: &Watch) -> Result<()> {
-        self.watch = Some(watch.clone());
+        (self.watch, self.pool.tally) = (Some(watch.clone()), Some(Sharing::default()));
         Ok(())
     }
 
     fn seen(&mut self, _: &Batch) -> Result<Vec<Watch>> {
+        self.pool.tally = None;
         Ok(Vec::from_iter(self.watch.take()))
     }
 

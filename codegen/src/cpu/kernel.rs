@@ -22,6 +22,9 @@ use super::simd::Simd;
 use crate::host::{Fallback, StateView};
 use crate::{CacheType, Fused, Program, Result, Step, Work};
 
+/// The most segments whose slots a kernel works on between two barriers.
+pub(super) const SEGMENTS_PER_JOB: usize = 32;
+
 /// One step, compiled.
 pub(super) trait Kernel: Send + Sync {
     /// What was chosen, for dumps.

@@ -13,6 +13,7 @@ use tensorweld_ops::AttendLatents;
 use super::coded::widen_latent;
 use super::kernel::{Kernel, Launch};
 use super::math;
+use super::pool::Pool;
 use super::shared::{Grid, carve};
 use super::simd::{LANES, Simd};
 use super::tile::{self, Element, PANELS, TileRow, ZERO_ROW};
@@ -23,6 +24,8 @@ const CHUNK: usize = 128;
 const WIDENED: usize = 6;
 /// The most chunks that are taken side by side.
 const WAVE: usize = 16;
+/// The rows of sums that a task folds, over all the chunks of a wave.
+const FOLDED_ROWS: usize = 256;
 
 pub(super) struct Latents<S, E> {
     s: S,
@@ -55,6 +58,9 @@ impl Question<'_> {
 /// A tile of heads' attention to some tokens, before it is normalised: a row of their highest scores, a row of their
 /// sums of `exp(score − highest)`, and then the sums of values as `[tile of the value, head]`.
 type Softmax = [TileRow];
+
+/// For each head, the factor of the running sums and that of a later chunk's.
+type Factors = [TileRow; 2];
 
 impl<S: Simd, E: Element> Latents<S, E> {
     pub fn new(s: S, settings: AttendLatents, operands: &[Type]) -> Self {
@@ -150,8 +156,8 @@ impl<S: Simd, E: Element> Latents<S, E> {
         }
     }
 
-    /// Adds a later chunk to a running softmax.
-    fn fold(&self, running: &mut Softmax, later: &Softmax) {
+    /// Joins a later chunk's summary to a running one, and returns what their sums must be multiplied by.
+    fn join(&self, running: &mut Softmax, later: &Softmax) -> Factors {
         let (s, mut factors) = (self.s, [ZERO_ROW; 2]);
         s.enter(
             #[inline(always)]
@@ -166,8 +172,18 @@ impl<S: Simd, E: Element> Latents<S, E> {
                     s.store(old, &mut factors[0][panel]);
                     s.store(new, &mut factors[1][panel]);
                 }
-                let heads = (0..self.heads.min(TILE)).cycle();
-                for ((totals, sums), head) in running[2..].iter_mut().zip(&later[2..]).zip(heads) {
+                factors
+            },
+        )
+    }
+
+    /// Adds a later chunk's sums to running ones. The first of each is row `first` of all the sums.
+    fn fold(&self, totals: &mut [TileRow], sums: &[TileRow], first: usize, factors: &Factors) {
+        let (s, heads) = (self.s, self.heads.min(TILE));
+        s.enter(
+            #[inline(always)]
+            move || {
+                for ((totals, sums), head) in totals.iter_mut().zip(sums).zip((0..heads).cycle().skip(first % heads)) {
                     let (old, new) =
                         (s.splat(factors[0].as_flattened()[head]), s.splat(factors[1].as_flattened()[head]));
                     for (total, sum) in totals.iter_mut().zip(sums) {
@@ -176,6 +192,24 @@ impl<S: Simd, E: Element> Latents<S, E> {
                 }
             },
         );
+    }
+
+    /// Adds a wave of chunks to a running softmax, which starts with them if they are the first.
+    fn fold_wave(&self, pool: &mut Pool, running: &mut Softmax, wave: &[TileRow], is_first: bool) {
+        let (chunks, mut factors) = (wave.chunks(running.len()), [[ZERO_ROW; 2]; WAVE]);
+        let (summary, totals) = running.split_at_mut(2);
+        if is_first {
+            summary.copy_from_slice(&wave[..2]);
+        }
+        let later = || chunks.clone().enumerate().skip(usize::from(is_first));
+        later().for_each(|(nth, later)| factors[nth] = self.join(summary, later));
+        let rows = FOLDED_ROWS / chunks.len();
+        pool.for_chunks(totals, rows, |task, totals, _| {
+            if is_first {
+                totals.copy_from_slice(&wave[2 + task * rows..][..totals.len()]);
+            }
+            later().for_each(|(nth, later)| self.fold(totals, &later[2 + task * rows..], task * rows, &factors[nth]));
+        });
     }
 
     #[allow(unsafe_code)]
@@ -252,7 +286,8 @@ impl<S: Simd, E: Element> Kernel for Latents<S, E> {
                 self.attend(&question, 0, &cache, running, scratch);
                 for chunk in 1..question.keys().div_ceil(CHUNK) {
                     self.attend(&question, chunk, &cache, later, scratch);
-                    self.fold(running, later);
+                    let factors = self.join(running, later);
+                    self.fold(&mut running[2..], &later[2..], 0, &factors);
                 }
                 self.finish(item, running, &output);
             });
@@ -268,9 +303,7 @@ impl<S: Simd, E: Element> Kernel for Latents<S, E> {
                 pool.for_chunks(wave, length, |nth, to, scratch| {
                     self.attend(&question, first + nth, &cache, to, scratch)
                 });
-                for (chunk, later) in (first..).zip(wave.chunks(length)) {
-                    if chunk == 0 { running.copy_from_slice(later) } else { self.fold(running, later) }
-                }
+                self.fold_wave(pool, running, wave, first == 0);
             }
             self.finish(item, running, &output);
         }

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use super::shared::Grid;
 use crate::host::Buffer;
-use crate::{Error, Result};
+use crate::{Error, Result, Sharing};
 
 /// How many times a waiting thread spins before it starts to yield its core.
 const SPINS: usize = 256;
@@ -91,12 +91,14 @@ pub(crate) struct Pool {
     board: Arc<Board>,
     workers: Vec<JoinHandle<()>>,
     scratch: Buffer,
+    /// Jobs are added to it, if it is there.
+    pub tally: Option<Sharing>,
 }
 
 impl Pool {
     pub fn new(threads: usize, scratch_words: usize) -> Result<Self> {
         let scratch = || Buffer::new(4 * scratch_words, "a thread's scratch space");
-        let mut pool = Self { board: Arc::default(), workers: Vec::new(), scratch: scratch()? };
+        let mut pool = Self { board: Arc::default(), workers: Vec::new(), scratch: scratch()?, tally: None };
         for index in 1..threads {
             let (board, scratch) = (pool.board.clone(), scratch()?);
             let worker = thread::Builder::new().name(format!("tensorweld-{index}")).spawn(move || board.serve(scratch));
@@ -111,10 +113,15 @@ impl Pool {
 
     /// Calls `run(task, scratch)` exactly once for each task below `tasks`, and returns when all calls have.
     pub fn run(&mut self, tasks: usize, run: &(dyn Fn(usize, &mut [f32]) + Sync)) {
+        self.run_pieces(tasks, tasks, run);
+    }
+
+    /// The same, for work that enough threads would have cut into as many tasks as `pieces`.
+    pub fn run_pieces(&mut self, tasks: usize, pieces: usize, run: &(dyn Fn(usize, &mut [f32]) + Sync)) {
         if tasks <= 1 || self.workers.is_empty() {
             return (0..tasks).for_each(|task| run(task, self.scratch.view_mut()));
         }
-        let (board, job) = (&self.board, Job { tasks, run });
+        let (board, job, started) = (&self.board, Job { tasks, run }, self.tally.map(|_| Instant::now()));
         board.job.store((&raw const job).cast_mut().cast(), Relaxed);
         board.unfinished.store(tasks, Relaxed);
         board.unclaimed.store(tasks, SeqCst);
@@ -123,6 +130,11 @@ impl Pool {
         }
         board.work(self.scratch.view_mut());
         wait_for(|| board.unfinished.load(Acquire) == 0, None);
+        if let (Some(tally), Some(started)) = (&mut self.tally, started) {
+            tally.barriers += 1;
+            tally.pieces = tally.pieces.max(pieces);
+            tally.seconds += started.elapsed().as_secs_f64();
+        }
         assert!(!board.panicked.swap(false, Relaxed), "a kernel panicked");
     }
 
@@ -137,7 +149,7 @@ impl Pool {
         let shrinking = || rounds().take_while(|&(_, length)| length > least);
         let (long, rest) =
             shrinking().fold((0, 0), |(tasks, _), (start, length)| (tasks + threads, start + threads * length));
-        self.run(long + (items - rest).div_ceil(least), &|task, scratch| {
+        self.run_pieces(long + (items - rest).div_ceil(least), items.div_ceil(least), &|task, scratch| {
             let (start, length) = match shrinking().nth(task / threads) {
                 Some((start, length)) => (start + task % threads * length, length),
                 None => (rest + (task - long) * least, least),

@@ -132,6 +132,15 @@ impl StateView<'_> {
         bytemuck::cast_slice_mut(&mut self.buffers[index].view_mut::<u8>()[self.bytes.clone()])
     }
 
+    /// Each of these segments with its part of its slot, in the order of the slots.
+    pub fn slots_mut<'s>(&'s mut self, segments: &'s [Segment]) -> impl Iterator<Item = (&'s Segment, &'s mut [f32])> {
+        let bytes = &self.bytes;
+        self.buffers.iter_mut().enumerate().filter_map(move |(slot, buffer)| {
+            let segment = segments.iter().find(|segment| segment.slot == slot)?;
+            Some((segment, bytemuck::cast_slice_mut(&mut buffer.view_mut::<u8>()[bytes.clone()])))
+        })
+    }
+
     /// How its pages hold codes, if they do.
     pub fn coded(&self) -> Option<Coded> {
         Coded::of(self.state, self.cache)

@@ -86,6 +86,15 @@ pub struct StepProfile {
     pub operations: u64,
     /// Its time if it ran at the ceiling that binds it.
     pub ideal_seconds: f64,
+    /// On a CPU, the times that its threads waited for each other.
+    #[serde(default)]
+    pub barriers: u64,
+    /// On a CPU, the part of its time in which one thread worked alone.
+    #[serde(default)]
+    pub serial_seconds: f64,
+    /// On a CPU, the most threads that could share the rest of one step.
+    #[serde(default)]
+    pub pieces: usize,
 }
 
 impl StepProfile {
@@ -100,6 +109,8 @@ impl StepProfile {
         (self.bytes, self.weight_bytes) =
             (self.bytes.saturating_add(other.bytes), self.weight_bytes.saturating_add(other.weight_bytes));
         (self.seconds, self.ideal_seconds) = (self.seconds + other.seconds, self.ideal_seconds + other.ideal_seconds);
+        (self.barriers, self.pieces) = (self.barriers.saturating_add(other.barriers), self.pieces.max(other.pieces));
+        self.serial_seconds += other.serial_seconds;
     }
 }
 

@@ -1,6 +1,6 @@
 //! Times a loaded model's steps, and counts their work.
 
-use tensorweld_codegen::{Ceilings, Step, Watch, Work};
+use tensorweld_codegen::{Ceilings, Sharing, Step, Watch, Work};
 use tensorweld_graph::{Cost, DType, Graph, Rows, Workload};
 
 use super::{DeviceCeilings, Profile, ProfileOptions, StepProfile, VERSION, kinds};
@@ -42,7 +42,11 @@ impl Model {
         let mut steps = Vec::from_iter(layout.steps().map(|(device, at, step)| {
             let of = |run: &Watched| run.seen[device].seconds.get(&at).copied();
             let seconds = mean(&|run| of(run).or(of(&timed)).unwrap_or(0.0));
-            StepProfile { device, seconds, ..count(graph, step, work, ceilings[device]) }
+            let sharing = |run: &Watched| run.seen[device].sharing.get(&at).copied();
+            let serial_seconds = mean(&|run| sharing(run).zip(of(run)).map_or(0.0, |(it, all)| all - it.seconds));
+            let Sharing { barriers, pieces, .. } = sharing(&timed).unwrap_or_default();
+            let counted = count(graph, step, work, ceilings[device]);
+            StepProfile { device, seconds, barriers: barriers as u64, serial_seconds, pieces, ..counted }
         }));
         let (name, seconds) = ("sample".to_owned(), mean(&|run| run.sampling_seconds));
         steps.push(StepProfile {
@@ -51,6 +55,7 @@ impl Model {
             device: layout.head,
             count: 1,
             seconds,
+            serial_seconds: if timed.seen[layout.head].sharing.is_empty() { 0.0 } else { seconds },
             ..StepProfile::default()
         });
 

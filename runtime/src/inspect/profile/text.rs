@@ -96,7 +96,12 @@ impl fmt::Display for Profile {
                 "ceilings of device {at}: {read:.1} GB/s, int8 {int8:.0} GMAC/s, float {float:.0} GMAC/s, {launch:.1} µs a launch"
             )?;
         }
-        self.table(f, "kind", [&self.total()].into_iter().chain(&self.kinds))?;
+        let total = self.total();
+        if total.barriers > 0 {
+            let serial = 100.0 * total.serial_seconds / self.wall_seconds;
+            writeln!(f, "threads: {} barriers, and one works alone for {serial:.2}% of the time", total.barriers)?;
+        }
+        self.table(f, "kind", [&total].into_iter().chain(&self.kinds))?;
         let mut steps = Vec::from_iter(&self.steps);
         steps.sort_by(|a, b| b.lost_seconds().total_cmp(&a.lost_seconds()));
         self.table(f, "worst steps", steps.into_iter().take(WORST_STEPS))
