@@ -154,6 +154,11 @@ fn pull_prints_a_path_in_the_cache_and_fetches_nothing_twice() {
         assert_eq!(fs::read(path.trim_end()).unwrap(), fs::read(fixture(LLAMA)).unwrap());
     }
     assert_eq!(hub.state().downloads, ["small/m-Q8_0.gguf"]);
+
+    let listed = command("models").env("HF_HUB_CACHE", &cache).json();
+    let [model] = &listed["models"].as_array().unwrap()[..] else { panic!("{listed}") };
+    let again = hub.tensorweld("pull", model["id"].as_str().unwrap()).env("HF_HUB_CACHE", &cache).succeeds().stdout;
+    assert_eq!(model["path"], again.trim_end());
 }
 
 #[test]
