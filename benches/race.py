@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
-"""Races tensorweld against llama.cpp and the machine's ceilings, and prints a Markdown table.
+"""Races tensorweld against llama.cpp, ik_llama.cpp and the machine's ceilings, and prints a Markdown table.
 
     race.py bonsai2-pq2_0.gguf bonsai2-ptq1_0.gguf --peer bonsai2-q2_0.gguf
+    race.py smol360-q8_0.gguf -p 512 -n 128 --ik ik_llama.cpp/build/bin/llama-bench
 
 The runs follow one another on the CPU, so that they see the same machine; leave it otherwise idle. Prefill is set
 against the int8 ceiling, and decode against the read ceiling. Needs a Unix, llama-cpp-python and a C compiler.
@@ -10,14 +11,16 @@ against the int8 ceiling, and decode against the read ceiling. Needs a Unix, lla
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 HERE = Path(__file__).resolve().parent
+RELEASE = HERE.parent / "target" / "release" / "tensorweld"
 COLUMNS = [
     "Engine",
     "Model",
@@ -35,7 +38,7 @@ COLUMNS = [
 class Run(NamedTuple):
     """What a command printed as JSON, and its peak resident memory."""
 
-    report: dict[str, float]
+    report: Any
     peak_bytes: int
 
 
@@ -69,7 +72,14 @@ def measure_ceilings(threads: int) -> dict[str, float] | None:
         except (OSError, subprocess.CalledProcessError):
             print("no ceilings: they need x86-64 and a C compiler with OpenMP", file=sys.stderr)
             return None
-        return run([program], OMP_NUM_THREADS=str(threads)).report
+        return dict(run([program], OMP_NUM_THREADS=str(threads)).report)
+
+
+def run_ik(program: Path, model: Path, sizes: Sequence[str], repack: int) -> Run:
+    """Its own defaults have flash attention, fused experts and its quickest latent attention on."""
+    tests, peak = run([program, "-m", model, *sizes, "-rtr", str(repack), "-o", "json"])
+    names = ["prefill_tok_s" if test["n_prompt"] else "decode_tok_s" for test in tests]
+    return Run({name: statistics.median(test["samples_ts"]) for name, test in zip(names, tests, strict=True)}, peak)
 
 
 def file_bytes(model: Path) -> int:
@@ -96,12 +106,13 @@ def row(entrant: Entrant, peer: Entrant, ceilings: dict[str, float] | None) -> l
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="+", type=Path)
-    parser.add_argument("--peer", type=Path, help="the file for llama.cpp; by default the first model")
+    parser.add_argument("--peer", type=Path, help="the file for the peers; by default the first model")
+    parser.add_argument("--ik", type=Path, metavar="PROGRAM", help="ik_llama.cpp's llama-bench")
     parser.add_argument("-p", type=int, default=128, help="prompt tokens")
     parser.add_argument("-n", type=int, default=16, help="new tokens")
     parser.add_argument("-r", type=int, default=3, help="repeats")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--bin", type=Path, default=HERE.parent / "target" / "release" / "tensorweld")
+    parser.add_argument("--bin", type=Path, default=RELEASE)
     args = parser.parse_args()
     if not args.bin.exists():
         parser.error(f"{args.bin} is missing; run `cargo build --release`")
@@ -118,13 +129,17 @@ def main() -> None:
     peer = Entrant(
         "llama.cpp", peer_model, run([sys.executable, HERE / "peer_bench.py", peer_model, *sizes]), costs[peer_model]
     )
+    others = [
+        Entrant(f"ik_llama.cpp -rtr {repack}", peer_model, run_ik(args.ik, peer_model, sizes, repack), peer.cost)
+        for repack in ([0, 1] if args.ik else [])
+    ]
 
     print(f"{args.threads} threads, {args.p} prompt and {args.n} new tokens, median of {args.r}.")
     if ceilings:
         print(f"Ceilings: {ceilings['int8_gmacs']:.0f} GMAC/s in int8, {ceilings['read_gbs']:.1f} GB/s read.")
     print()
     rule = ["---"] * 2 + ["---:"] * (len(COLUMNS) - 2)
-    for cells in [COLUMNS, rule, *(row(entrant, peer, ceilings) for entrant in [*ours, peer])]:
+    for cells in [COLUMNS, rule, *(row(entrant, peer, ceilings) for entrant in [*ours, peer, *others])]:
         print("|", " | ".join(cells), "|")
 
 
