@@ -34,7 +34,7 @@ def ours(args: argparse.Namespace, command: str, *flags: object, threads: int | 
 
 
 def peer(args: argparse.Namespace, *flags: object) -> Report:
-    program = [sys.executable, HERE / "peer_bench.py", args.peer or args.model]
+    program: list[str | Path] = [sys.executable, HERE / "peer_bench.py", args.peer or args.model]
     return dict(run([*program, *map(str, flags), "--threads", str(args.threads)]).report)
 
 

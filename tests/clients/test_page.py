@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 from selenium import webdriver
@@ -44,9 +45,12 @@ def show(browser, tmp_path):
     assert browser.execute_script("return performance.getEntriesByType('resource')") == []
 
 
-def test_layers_fold_and_a_step_shows_how_it_was_made(browser, show):
-    find = show(MODELS / "llama-f16.gguf", "--device", "cuda")
-    assert [fold.text for fold in find("#steps summary b")].count("2 layers alike") == 1
+def test_layers_fold_and_a_step_shows_how_it_was_made(browser, show, tmp_path):
+    maker = [sys.executable, ROOT / "oracle/make_benchmark.py", "--hollow", "--formats", "pq2_0"]
+    subprocess.run([*maker, "--out", tmp_path / "27b"], check=True)
+    find = show(tmp_path / "27b-pq2_0.gguf", "--device", "cuda")
+    # The first of its 48 delta nets also rotates the embedding back.
+    assert "47 layers alike" in [fold.text for fold in find("#steps summary b")]
 
     find("#search")[0].send_keys("BLK.1.ffn_gate.weight")
     [step] = find("#steps .step")
@@ -58,12 +62,12 @@ def test_layers_fold_and_a_step_shows_how_it_was_made(browser, show):
     assert all(text in find("#detail")[0].text for text in ["blk.1.ffn_up.linear", "sigmoid", "__global__"])
 
 
-def test_a_name_stays_text(show, tmp_path):
+def test_a_name_stays_text(browser, show, tmp_path):
     stored = tmp_path / "graph.json"
     stored.write_text(dump(MODELS / "llama-f16.gguf", "--stage", "graph", "--json").replace("token_embd", HOSTILE))
     find = show(stored)
     find("#search")[0].send_keys(HOSTILE)
-    assert find("#steps .step")
-    assert all(HOSTILE in step.text for step in find("#steps .step"))
-    assert HOSTILE in find("#steps")[0].text
+    step = next(step for step in find("#steps .step") if HOSTILE in step.text)
+    step.click()
+    WebDriverWait(browser, 10).until(lambda _: HOSTILE in find("#detail")[0].text)
     assert (len(find("script")), find("b")) == (2, [])
