@@ -13,8 +13,8 @@ use crate::kernels::probe::Probe;
 const LONG_ENOUGH: f64 = 0.02;
 /// More than any device's caches hold.
 const STREAMED_BYTES: usize = 1 << 30;
-/// Enough to fill any device several times.
-const BUSY_CUBES: usize = 4224;
+/// Grids to try in turn, until one takes long enough. The last fills any device several times, and would stall a slow one.
+const BUSY_CUBES: &[usize] = &[4, 66, 4224];
 const TINY_LAUNCHES: usize = 256;
 
 /// The seconds that `dispatches` take together, at the best of a few tries. A very slow run is tried once.
@@ -59,19 +59,28 @@ pub fn ceilings(driver: &mut dyn Driver) -> Result<Ceilings> {
         driver.write(bindings[0].buffer, offset, bytemuck::cast_slice(noise)).map_err(failed)?;
     }
 
-    let mut seconds = |probe: Probe, cubes: usize, launches: usize| -> Result<f64> {
+    // The work done each second by the first grid that takes long enough, or else by the last.
+    let mut rate = |probe: Probe, grids: &[usize], launches: usize| -> Result<f64> {
         let kernel = driver.compile(&[&emit(&probe, target, "probe")?], &|_| {}).map_err(failed)?[0];
         let grid = Grid { count: 0, rows_per_cube: 1, fixed: [1, 1] };
-        let (dispatch, rows) = (Dispatch { kernel, bindings: bindings.clone(), grid }, [cubes as u32; 2]);
-        Ok(time(driver, vec![dispatch; launches], rows, Some(rows))? / launches as f64)
+        let (dispatch, mut rate) = (Dispatch { kernel, bindings: bindings.clone(), grid }, 0.0);
+        for &cubes in grids {
+            let rows = [cubes as u32; 2];
+            let seconds = time(driver, vec![dispatch.clone(); launches], rows, Some(rows))?;
+            rate = (launches * cubes * probe.work()) as f64 / seconds;
+            if seconds > LONG_ENOUGH {
+                break;
+            }
+        }
+        Ok(rate)
     };
-    let launch = seconds(Probe::Read, 1, TINY_LAUNCHES)?;
-    let mut rate =
-        |probe: Probe, cubes: usize| -> Result<f64> { Ok((cubes * probe.work()) as f64 / seconds(probe, cubes, 1)?) };
     let integers = if target.matrix == Some(MatrixUnit::TensorCore) { Probe::TensorCores } else { Probe::Dots };
-    let bandwidth = rate(Probe::Read, bytes / Probe::Read.work())?;
-    let ceilings =
-        Ceilings { bandwidth, int8: rate(integers, BUSY_CUBES)?, float: rate(Probe::Floats, BUSY_CUBES)?, launch };
+    let ceilings = Ceilings {
+        launch: Probe::Read.work() as f64 / rate(Probe::Read, &[1], TINY_LAUNCHES)?,
+        bandwidth: rate(Probe::Read, &[bytes / Probe::Read.work()], 1)?,
+        int8: rate(integers, BUSY_CUBES, 1)?,
+        float: rate(Probe::Floats, BUSY_CUBES, 1)?,
+    };
     bindings.iter().for_each(|binding| driver.free(binding.buffer));
     Ok(ceilings)
 }
