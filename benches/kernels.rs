@@ -6,8 +6,7 @@
 use std::time::Duration;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use tensorweld_codegen::cpu::Isa;
-use tensorweld_codegen::testing::{Case, ROTATED, Tensors, random_text, rows};
+use tensorweld_codegen::testing::{Case, ROTATED, Tensors, instruction_sets, random_text, rows};
 use tensorweld_codegen::{CacheType, Executor, Rounding};
 use tensorweld_formats::Format;
 use tensorweld_graph::{Batch, Input, PAGE_TOKENS};
@@ -23,9 +22,7 @@ const STREAMED_BYTES: usize = 400 << 20;
 
 /// Times steps of each number of rows, at this depth in the sequence.
 fn time(criterion: &mut Criterion, name: &str, depth: usize, steps: &[(usize, Throughput)], case: impl Fn() -> Case) {
-    let wanted = std::env::var("TENSORWELD_INSTRUCTION_SET").ok();
-    let isa = Isa::available().into_iter().rfind(|isa| wanted.as_ref().is_none_or(|name| *name == isa.to_string()));
-    let isa = isa.expect("this CPU has that instruction set");
+    let isa = instruction_sets().pop().expect("every CPU has one");
     let pages: Vec<u32> = (0..(depth + 512).div_ceil(PAGE_TOKENS) as u32).collect();
     let step = |position: usize, count: usize| {
         let mut batch = Batch::default();

@@ -1,7 +1,9 @@
 //! Every CPU kernel, on every instruction set that this machine has, against the reference.
 
 use tensorweld_codegen::cpu::{Compiled, Isa, Settings};
-use tensorweld_codegen::testing::{Check, SCHEDULES, Tensors, VOCABULARY, random_text, rows, run_texts, suite};
+use tensorweld_codegen::testing::{
+    Check, SCHEDULES, Tensors, VOCABULARY, instruction_sets, random_text, rows, run_texts, suite,
+};
 use tensorweld_codegen::{CacheType, Rounding, fuse};
 use tensorweld_formats::Format;
 use tensorweld_graph::{Anchor, Call, StateKind, Type, Value};
@@ -11,7 +13,7 @@ use tensorweld_ops::{Route, expert_linear, linear};
 fn pass(checks: Vec<Check>) {
     for check in checks {
         let want = check.expected();
-        for isa in Isa::available() {
+        for isa in instruction_sets() {
             let cpu = |threads| check.case.cpu(check.rounding, check.cache, isa, threads);
             let got = check.results(&mut cpu(2));
             check.accuracy(&got, &want).unwrap_or_else(|fault| panic!("{fault} on {isa}"));
@@ -148,7 +150,7 @@ fn transcendental_functions_are_accurate_across_their_range() {
     for (name, op, exact) in functions {
         let tensors = Tensors::new(0).raw("x", &[VOCABULARY, 41], Format::F32, bytemuck::cast_slice(&sweep));
         let case = tensors.build(|s| op(rows(s, "x")));
-        for isa in Isa::available() {
+        for isa in instruction_sets() {
             let mut cpu = case.cpu(Rounding::None, CacheType::F32, isa, 1);
             for (&x, &y) in sweep.iter().zip(&run_texts(&mut cpu, std::slice::from_ref(&every_row), &[VOCABULARY])[0]) {
                 assert!((f64::from(y) / exact(x.into()) - 1.0).abs() < 6e-7, "{name}({x}) is {y} on {isa}");

@@ -21,6 +21,13 @@ pub const VOCABULARY: usize = 97;
 /// A matrix of this name counts as rotated, by the identity, so its activations take the format's own groups.
 pub const ROTATED: &str = "rotated";
 
+/// The instruction sets that this CPU has, slowest first, or only the one that `TENSORWELD_INSTRUCTION_SET` names.
+pub fn instruction_sets() -> Vec<Isa> {
+    let Ok(name) = std::env::var("TENSORWELD_INSTRUCTION_SET") else { return Isa::available() };
+    let named = Isa::available().into_iter().find(|isa| isa.to_string() == name);
+    vec![named.unwrap_or_else(|| panic!("this CPU does not have {name}"))]
+}
+
 /// Tensors for a test's file. Each is named `name.weight`.
 pub struct Tensors {
     file: Gguf,
