@@ -204,8 +204,8 @@ fn accumulate<S: Simd, B: Block, const P: usize, const T: usize>(
                     } else {
                         s.dot_narrow(sums[t][p], codes[p], bytes)
                     };
-                    // Left alone, the compiler unpacks a word's quads together, and spills sums to make room.
-                    if const { T > 1 && B::LIVE_VECTORS > 1 } {
+                    // Left alone, the compiler multiplies several quads together, and spills sums to make room.
+                    if const { T > 1 } {
                         sums[t][p] = s.settle(sums[t][p]);
                     }
                 }

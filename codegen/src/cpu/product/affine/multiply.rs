@@ -5,6 +5,7 @@
 
 use bytemuck::{Pod, Zeroable, cast_slice};
 
+use super::super::codecs::panels;
 use super::super::integer::Activations;
 use super::panel::{Line, Panel};
 use super::{Codec, GROUP, QUADS, Scale, unrolled};
@@ -62,16 +63,16 @@ impl Summing {
         }
     }
 
-    /// Adds quad number `quad` to a sum, which is a narrow part and a total.
+    /// Adds quad number `quad` to a sum, which is a narrow part and a total, and settles it.
     #[inline(always)]
     fn add<S: Simd>(self, s: S, [part, total]: &mut [S::Ints; 2], quad: usize, codes: S::Ints, bytes: S::Ints) {
         if self.run == 0 {
-            *total = s.dot_wide(*total, codes, bytes);
-            return;
-        }
-        *part = s.dot_narrow(*part, codes, bytes);
-        if (quad + 1).is_multiple_of(self.run) {
-            (*part, *total) = (s.splat_word(0), s.add_words(*total, s.finish_narrow(*part)));
+            *total = s.settle(s.dot_wide(*total, codes, bytes));
+        } else if (quad + 1).is_multiple_of(self.run) {
+            let run = s.finish_narrow(s.dot_narrow(*part, codes, bytes));
+            (*part, *total) = (s.splat_word(0), s.settle(s.add_words(*total, run)));
+        } else {
+            *part = s.settle(s.dot_narrow(*part, codes, bytes));
         }
     }
 
@@ -131,8 +132,6 @@ pub(super) fn one_row<S: Simd, C: Codec>(s: S, tile: &[Line], x: Activations<'_>
                             |quad, codes| {
                                 let sum = &mut sums[usize::from(C::HALVED && quad >= QUADS / 2)];
                                 summing.add(s, sum, quad, codes, s.splat_word(input[quad]));
-                                let latest = usize::from(summing.run == 0 || (quad + 1).is_multiple_of(summing.run));
-                                sum[latest] = s.settle(sum[latest]);
                             },
                         );
                         let mut result = fold(s, s.load(y), sums[0][1], scales[0], input, minus_sums[0]);
@@ -278,12 +277,14 @@ fn multiply_in_registers<S: Simd, const HALVED: bool, const RUN: usize, const P:
                         let mut sums = [[[s.splat_word(0); 2]; P]; T];
                         unrolled!(step in quads => if !HALVED || step < QUADS / 2 {
                             let quad = half * QUADS / 2 + step;
-                            for t in 0..T {
+                            let codes = panels!(s, |p| s.load_words(&quads[quad][pass * P + p]));
+                            // A loop would be too large to unroll, and would keep the sums in memory.
+                            unrolled!(t in [0 1 2 3 4 5] => if t < T {
                                 let bytes = s.splat_word(inputs[t][quad]);
                                 for p in 0..P {
-                                    summing.add(s, &mut sums[t][p], step, s.load_words(&quads[quad][pass * P + p]), bytes);
+                                    summing.add(s, &mut sums[t][p], step, codes[p], bytes);
                                 }
-                            }
+                            });
                         });
                         for p in 0..P {
                             let [scale, offset] = &scales[half];
