@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Compiles a model's CUDA kernels with NVRTC, which needs no GPU, and checks what comes out.
 
-Every kernel must compile for an H100, and the products for three other generations too. Products must use the integer
+Every kernel must compile for an H100, and the products for three other generations too. Products must use the
 instructions that they were written for, and must not spill registers. A decode step must take few enough launches.
 """
 
@@ -21,7 +21,7 @@ from pathlib import Path
 ARCHITECTURE = "sm_90a"
 OTHER_ARCHITECTURES = ["sm_80", "sm_89", "sm_120"]
 #: How the names of products begin, and the instructions of which their PTX must have one.
-PRODUCTS = {"product_few": ("dp4a", "mma.sync"), "product_many": ("mma.sync",)}
+PRODUCTS = {"product_few": ("dp4a", "mma.sync"), "product_many": ("mma.sync",), "product_narrow": ("fma.rn",)}
 MOST_LAUNCHES_PER_LAYER = 12
 
 
@@ -89,7 +89,7 @@ def check_kernel(kernel: Path, architecture: str, compiled: Compiled) -> list[st
     print(f"{title:32} {figures} {counts['dp4a']:5} dp4a {counts['mma.sync']:4} mma", flush=True)
 
     problems, wanted = [], instructions_of(kernel)
-    if wanted and not any(counts[name] for name in wanted):
+    if wanted and not any(f"{name}." in compiled.ptx for name in wanted):
         problems.append(f"{title} has no {' or '.join(wanted)}")
     if wanted and spills:
         problems.append(f"{title} spills {spills} bytes")

@@ -6,6 +6,7 @@
 mod model;
 mod report;
 
+use std::thread;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -93,6 +94,7 @@ fn check_kernels(adapter: &Adapter) -> usize {
         let mut gpu = compiled.load(adapter.open()?, &check.case.checkpoint, [tensorweld_codegen::UNREPORTED; 2])?;
         let got = check.results(&mut gpu);
         let exact = SCHEDULES.iter().try_for_each(|chunks| check.exactness(&mut gpu, chunks, &got));
+        let exact = exact.and_then(|()| check.rollback(&mut gpu, &got));
         check.accuracy(&got, &check.expected()).and_then(|error| exact.map(|()| error)).map_err(anyhow::Error::msg)
     };
     println!("\nAgainst the reference, and bit for bit across steps of every size:");
@@ -104,7 +106,13 @@ fn check_kernels(adapter: &Adapter) -> usize {
         }
         outcome.is_err()
     };
-    suite::all().map(report).filter(|&failed| failed).count()
+    // Most of the time goes to compiling, so the cores share out the cases.
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    let share = |first| suite::all().skip(first).step_by(cores).map(report).filter(|&failed| failed).count();
+    thread::scope(|scope| {
+        let threads: Vec<_> = (0..cores).map(|first| scope.spawn(move || share(first))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap_or(1)).sum()
+    })
 }
 
 fn time_model(adapter: &Adapter, options: &Options, ceilings: Ceilings) -> Result<()> {

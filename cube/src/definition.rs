@@ -6,11 +6,24 @@ use cubecl::prelude::*;
 use tensorweld_devices::{Access, Language, Target};
 use tensorweld_graph::{Rows, Type};
 
+use crate::intrinsics::{admit_next_launch, await_inputs};
+
 /// The units of every cube. All devices allow this many.
 pub(crate) const UNITS: usize = 256;
 
 /// Four values, moved as one.
 pub(crate) type Quad<T> = Vector<T, Const<4>>;
+
+/// What a kernel does while the launch before it runs, on a device that lets them overlap.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Start {
+    /// It does not start until that one ends. So its inputs never change, and the compiler may move their loads freely.
+    Late,
+    /// It takes its place on the device, and waits.
+    Idle,
+    /// It fetches what it can, and calls [`await_inputs`] itself.
+    Busy,
+}
 
 /// A kernel's whole configuration. Values with equal `Debug` text share one compiled kernel.
 pub(crate) trait Kernel: Debug + Send + Sync {
@@ -23,6 +36,10 @@ pub(crate) trait Kernel: Debug + Send + Sync {
     /// The language that it is written in, where a device takes two.
     fn language(&self, target: Target) -> Language {
         target.language
+    }
+
+    fn start(&self) -> Start {
+        Start::Idle
     }
 
     /// Declares its buffers, in the order in which they are bound, and expands its body.
@@ -45,6 +62,10 @@ impl Definition {
         builder.runtime_properties(cubecl::cuda::CudaRuntime::target_properties());
         AddressType::U32.register(&mut builder.scope);
         let mut definition = Self { target, builder, buffers: Vec::new() };
+        admit_next_launch::expand(definition.scope());
+        if kernel.start() == Start::Idle {
+            await_inputs::expand(definition.scope());
+        }
         kernel.define(&mut definition);
         // cubecl would declare these in the order of a hash table, and source that varies is never found in a cache.
         let scope = definition.scope();

@@ -8,16 +8,17 @@ use cubecl::prelude::{ExecutionMode, KernelDefinition};
 use cubecl::{Compiler, Info};
 use cubecl_cpp::shared::{Dialect, SharedMemory, type_vectorized_definitions};
 use cubecl_cpp::{ComputeKernel, MslCompiler};
-use tensorweld_devices::{Language, Source, Target};
+use tensorweld_devices::{Access, Language, Source, Target};
 use tensorweld_graph::{Error, Result, ensure};
 
-use crate::definition::{Definition, Kernel, UNITS};
+use crate::definition::{Definition, Kernel, Start, UNITS};
 use crate::intrinsics;
 
 /// The source of a kernel in the target's language, with `name` as its entry point. It is the same on every call.
 pub(crate) fn emit(kernel: &dyn Kernel, target: Target, name: &str) -> Result<Source> {
     let (definition, buffers) = Definition::build(kernel, target, name);
     let language = kernel.language(target);
+    let starts_early = language == Language::Cuda && kernel.start() != Start::Late;
     let (text, shared_bytes) = match language {
         #[cfg(feature = "cuda")]
         Language::Cuda => {
@@ -25,7 +26,8 @@ pub(crate) fn emit(kernel: &dyn Kernel, target: Target, name: &str) -> Result<So
             // NVRTC has all that kernels use built in, so users need no headers.
             let text = text.replace("#include <cuda_runtime.h>\n", "").replace("#include <mma.h>\n", "");
             // Told the size of a cube, ptxas spills to fit one more on a multiprocessor. Any kernel fits once.
-            (text.replace(&format!("__launch_bounds__({UNITS})"), " "), shared_bytes)
+            let text = text.replace(&format!("__launch_bounds__({UNITS})"), " ");
+            (if starts_early { mark_changing_buffers(text, &buffers) } else { text }, shared_bytes)
         }
         Language::Msl => print_cpp(compile::<MslCompiler>(definition)?),
         #[cfg(feature = "wgpu")]
@@ -50,7 +52,7 @@ pub(crate) fn emit(kernel: &dyn Kernel, target: Target, name: &str) -> Result<So
         buffers.len(),
     );
     let text = intrinsics::link(&text, language);
-    Ok(Source { name: name.to_owned(), language, text, buffers, units: UNITS as u32, shared_bytes })
+    Ok(Source { name: name.to_owned(), language, text, buffers, units: UNITS as u32, shared_bytes, starts_early })
 }
 
 fn compile<C: Compiler + Default>(definition: KernelDefinition) -> Result<C::Representation> {
@@ -81,10 +83,18 @@ fn print_cpp<D: Dialect>(mut kernel: ComputeKernel<D>) -> (String, usize) {
     (kernel.to_string().replacen("struct info_st", &format!("{vectors}\n\nstruct info_st"), 1), end)
 }
 
+/// cubecl promises that inputs never change, which would let their loads move above the wait for them. That holds only for
+/// constants and for the first buffer, which the host writes.
+#[cfg(feature = "cuda")]
+fn mark_changing_buffers(text: String, buffers: &[Access]) -> String {
+    let changing = buffers.iter().enumerate().skip(1).filter(|(_, access)| **access == Access::Read);
+    changing.fold(text, |text, (at, _)| text.replacen(&format!("__restrict__ buffer_{at}"), &format!("buffer_{at}"), 1))
+}
+
 /// cubecl declares every buffer writable, which costs barriers and the read-only cache.
 #[cfg(feature = "wgpu")]
-fn mark_constant_buffers(text: String, buffers: &[tensorweld_devices::Access]) -> String {
-    let constant = buffers.iter().enumerate().filter(|(_, access)| **access == tensorweld_devices::Access::Constant);
+fn mark_constant_buffers(text: String, buffers: &[Access]) -> String {
+    let constant = buffers.iter().enumerate().filter(|(_, access)| **access == Access::Constant);
     constant
         .fold(text, |text, (at, _)| text.replace(&format!("read_write> buffer_{at}_"), &format!("read> buffer_{at}_")))
 }

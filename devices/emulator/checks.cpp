@@ -51,12 +51,20 @@ void check(const std::byte* address, size_t bytes, size_t alignment, bool writin
   if (std::ranges::none_of(allocations, [&](Bytes each) { return holds(each, address, bytes); })) {
     fault("it %s %zu bytes outside its buffers and its shared memory", verb, bytes);
   }
+  check_overlap(address, bytes, writing);
 }
+
+struct Copy {
+  std::byte* to;
+  const std::byte* from;
+};
+std::vector<Copy> copies_in_flight[MOST_UNITS];
 
 }  // namespace
 
 void watch_cube(std::span<const Bytes> its_allocations, Bytes its_stacks, size_t shared_bytes) {
   allocations = its_allocations, stacks = its_stacks, shared = {dynamic_shared_mem, shared_bytes};
+  for (auto& copies : copies_in_flight) copies.clear();
   // Whatever is read before it is written is a NaN, or a huge index.
   memset(dynamic_shared_mem, 0xff, shared_bytes);
 }
@@ -68,6 +76,21 @@ unsigned update_atomically(unsigned* word, unsigned value, bool adding) {
   if (!holds(shared, word, 4)) check(reinterpret_cast<std::byte*>(word), 4, 4, true);
   return std::exchange(*word, adding ? *word + value : value);
 }
+
+// The copy may land at any time until it is waited for, so it counts as a write at both ends, with garbage between.
+void start_copy(unsigned shared_offset, const void* from) {
+  const Copy copy = {dynamic_shared_mem + shared_offset, static_cast<const std::byte*>(from)};
+  check(copy.from, 16, 16, false), check(copy.to, 16, 16, true);
+  memset(copy.to, 0xff, 16);
+  copies_in_flight[unit_index()].push_back(copy);
+}
+
+void await_copies() {
+  for (const auto [to, from] : copies_in_flight[unit_index()]) check(to, 16, 16, true), memcpy(to, from, 16);
+  copies_in_flight[unit_index()].clear();
+}
+
+unsigned shared_offset(const void* address) { return static_cast<const std::byte*>(address) - dynamic_shared_mem; }
 
 #define HOOKS(bytes)                                                                  \
   void __tsan_read##bytes(std::byte* address) { check(address, bytes, bytes, false); } \

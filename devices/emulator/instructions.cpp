@@ -1,4 +1,6 @@
 // Shuffles, dot products and matrix products.
+#include <bit>
+
 #include "machine.h"
 
 namespace emulator {
@@ -65,6 +67,32 @@ struct ByteProduct {
   }
 };
 
+// Likewise "Matrix Fragments for mma.m16n8k16", for f16 and f32.
+struct HalfProduct {
+  unsigned a[4], b[2], c[4];
+
+  static float half(const unsigned* registers, unsigned nth) {
+    return std::bit_cast<_Float16>(uint16_t(registers[nth / 2] >> nth % 2 * 16));
+  }
+
+  static void apply(HalfProduct* const lanes[LANES]) {
+    float left[16][16], right_by_column[8][16];
+    for (unsigned lane = 0; lane < LANES; lane++) {
+      const unsigned group = lane >> 2, first = lane % 4 * 2;
+      for (unsigned i = 0; i < 8; i++) left[group + (i & 2) * 4][first + (i & 1) + (i & 4) * 2] = half(lanes[lane]->a, i);
+      for (unsigned i = 0; i < 4; i++) right_by_column[group][first + (i & 1) + (i & 2) * 4] = half(lanes[lane]->b, i);
+    }
+    for (unsigned lane = 0; lane < LANES; lane++) {
+      for (unsigned i = 0; i < 4; i++) {
+        const unsigned row = lane / 4 + (i & 2) * 4, column = lane % 4 * 2 + (i & 1);
+        double sum = std::bit_cast<float>(lanes[lane]->c[i]);
+        for (unsigned k = 0; k < 16; k++) sum += left[row][k] * right_by_column[column][k];
+        lanes[lane]->c[i] = std::bit_cast<unsigned>(float(sum));
+      }
+    }
+  }
+};
+
 struct FloatProduct {
   float a[2], b[2], c[2];
 
@@ -87,6 +115,11 @@ void require_same_tile(const void* address, unsigned stride, int line) { with_wa
 
 FourSums multiply_bytes(unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1, FourSums c) {
   const ByteProduct done = with_warp(ByteProduct{{a0, a1, a2, a3}, {b0, b1}, {c.d0, c.d1, c.d2, c.d3}}, 0);
+  return {done.c[0], done.c[1], done.c[2], done.c[3]};
+}
+
+FourSums multiply_halves(unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1, FourSums c) {
+  const HalfProduct done = with_warp(HalfProduct{{a0, a1, a2, a3}, {b0, b1}, {c.d0, c.d1, c.d2, c.d3}}, 0);
   return {done.c[0], done.c[1], done.c[2], done.c[3]};
 }
 

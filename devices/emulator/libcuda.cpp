@@ -299,7 +299,8 @@ Result cuModuleGetFunction(Function** function, Module* module, const char* name
 }
 
 Result cuFuncSetAttribute(Function* function, int which, int value) {
-  enum { MOST_DYNAMIC_SHARED_BYTES = 8 };
+  enum { MOST_DYNAMIC_SHARED_BYTES = 8, PREFERRED_SHARED_PERCENT = 9 };
+  if (which == PREFERRED_SHARED_PERCENT) return -1 <= value && value <= 100 ? SUCCESS : INVALID_VALUE;
   if (which != MOST_DYNAMIC_SHARED_BYTES || size_t(value) > MOST_SHARED_BYTES) return INVALID_VALUE;
   return give(&function->most_shared_bytes, value);
 }
@@ -323,6 +324,14 @@ Result cuGraphAddKernelNode_v2(size_t* handle, Graph* graph, const size_t* after
   for (size_t earlier : std::span(after, count)) node.after.push_back(earlier - 1);
   graph->push_back(node);
   return give(handle, graph->size());
+}
+
+// The only edge that it knows is a programmatic one, from the programmatic port.
+Result cuGraphAddDependencies_v2(Graph* graph, const size_t* from, const size_t* to, const char* edge, size_t count) {
+  if (count != 1 || memcmp(edge, "\1\0\1\0\0\0\0", 8) != 0 || CAPABILITY < 90) return INVALID_VALUE;
+  Node& node = graph->at(*to - 1);
+  node.after.push_back(*from - 1);
+  return give(&node.launch.starts_early, true);
 }
 
 Result cuGraphInstantiateWithFlags(std::shared_ptr<Graph>** executable, Graph* graph, unsigned long long) {

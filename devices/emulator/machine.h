@@ -27,6 +27,7 @@ struct Launch {
   unsigned units;
   unsigned shared_bytes;
   std::vector<void*> arguments;
+  bool starts_early = false;
 };
 
 // units.cpp
@@ -46,5 +47,12 @@ void meet(WarpOperation operation, void* operands, int line);
 
 void watch_cube(std::span<const Bytes> allocations, Bytes stacks, size_t shared_bytes);
 void note_barrier();
+
+// overlap.cpp
+
+void begin_overlap(bool starts_early);
+void reset_waits();
+void check_overlap(const std::byte* address, size_t bytes, bool writing);
+void end_overlap();
 
 }  // namespace emulator

@@ -100,14 +100,17 @@ const char* run(const Launch& launch, std::span<const Bytes> allocations, bool b
   running = &launch;
   if (__builtin_setjmp(abandon)) return message;
 
+  begin_overlap(launch.starts_early);
   const auto [x, y, z] = launch.grid;
   const size_t cubes = size_t(x) * y * z;
   for (size_t done = 0; done < cubes; done++) {
     const size_t at = backwards ? cubes - 1 - done : done;
     cube = {unsigned(at % x), unsigned(at / x % y), unsigned(at / x / y)};
     watch_cube(allocations, {&stacks[0][0], sizeof stacks}, launch.shared_bytes);
+    reset_waits();
     run_cube(launch.units, backwards);
   }
+  end_overlap();
   return nullptr;
 }
 

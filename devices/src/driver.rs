@@ -19,6 +19,9 @@ pub struct Source {
     pub units: u32,
     /// Its shared memory. CUDA source declares that as dynamic.
     pub shared_bytes: usize,
+    /// Whether it may start while earlier launches of its recording run. Its CUDA then has `griddepcontrol.wait` before
+    /// it writes anything or reads what they write.
+    pub starts_early: bool,
 }
 
 /// How a kernel uses a buffer.

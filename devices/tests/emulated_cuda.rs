@@ -192,6 +192,26 @@ fn faults_in_kernels_lose_the_device() {
 
 #[test]
 #[ignore = "needs the emulator"]
+fn a_launch_that_starts_early_must_wait_before_it_reads_results_or_writes() {
+    let wait = r#"asm volatile("griddepcontrol.wait;" ::: "memory");"#;
+    let mirror_twice = |source: Source| -> Result<Vec<u32>> {
+        let mut driver = adapter().open()?;
+        let kernel = driver.compile(&[&Source { starts_early: true, ..source }], &|_| ())?[0];
+        let [one, a, b, c] = [&[1; 4][..], &[0; WIDTH], &[0; WIDTH], &[0; WIDTH]].map(|it| upload(&mut *driver, it));
+        let chain = vec![dispatch(kernel, &[&one, &a, &b]), dispatch(kernel, &[&one, &b, &c])];
+        let recording = driver.record(chain, Some([1, 0]))?;
+        driver.run(recording, [1, 0]).and_then(|()| driver.finish()).map(|()| download(&mut *driver, &c))
+    };
+    with_variables(&[], || {
+        let waiting_before = |text: &str| altered(text, &format!("{wait} {text}"));
+        assert_eq!(mirror_twice(waiting_before("board[threadIdx.x] =")).unwrap(), [2; WIDTH]);
+        assert_says(mirror_twice(waiting_before("__syncthreads();")), &["reads what an earlier launch writes"]);
+        assert_says(mirror_twice(altered("input[blockIdx.x * 256 + threadIdx.x]", "0")), &["writes before it has"]);
+    });
+}
+
+#[test]
+#[ignore = "needs the emulator"]
 fn a_kernel_may_have_as_much_shared_memory_as_the_card_allows() {
     let mut driver = adapter().open().unwrap();
     let far = altered("(dynamic_shared_mem)", "(dynamic_shared_mem + (99 << 10))");

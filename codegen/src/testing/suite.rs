@@ -230,8 +230,10 @@ pub fn stacks() -> Vec<Check> {
 pub fn sparse_attention() -> Vec<Check> {
     let check = |([heads, width, value_width], k, tokens, cache): ([usize; 3], Option<usize>, usize, CacheType)| {
         let tensors = Tensors::new(13).rows("q", heads * width).rows("latent", width);
-        let case = tensors.whole_rows("probe", 9 * 20).whole_rows("weights", 9).whole_rows("key", 20).build(|s| {
-            let (probes, weights) = (rows(s, "probe").reshape(&[9, 20]), rows(s, "weights"));
+        // Matrix units take only the second width.
+        let key = if heads == 4 { 20 } else { 32 };
+        let case = tensors.whole_rows("probe", 9 * key).whole_rows("weights", 9).whole_rows("key", key).build(|s| {
+            let (probes, weights) = (rows(s, "probe").reshape(&[9, key]), rows(s, "weights"));
             let chosen = k.map(|k| choose_keys(probes, weights, append_keys(s, rows(s, "key")), k));
             let (queries, history) = (rows(s, "q").reshape(&[heads, width]), append_latents(s, rows(s, "latent")));
             attend_latents(
@@ -246,6 +248,7 @@ pub fn sparse_attention() -> Vec<Check> {
     let shapes = [
         ([4, 160, 128], Some(16), 140, CacheType::F16),
         ([3, 22, 9], Some(150), 290, CacheType::F32),
+        ([11, 48, 32], Some(70), 200, CacheType::F16),
         ([66, 72, 64], None, 135, CacheType::F16),
         ([4, 160, 128], None, 135, CacheType::Int4),
     ];

@@ -1,13 +1,21 @@
-//! Instructions that every GPU language has and cubecl 0.10 cannot name.
+//! Instructions that cubecl 0.10 cannot name.
 //!
-//! A call is written as a comment with the function's name and then an `fma` of three words. [`link`] puts the name in
-//! place of `fma`, and adds the language's definitions.
+//! A call is written as a comment and then a *stand-in*: something that cubecl can name, with the same operands. [`link`]
+//! puts the comment's function in place of the stand-in, and adds the language's definitions.
 
 use cubecl::ir::{Arithmetic, FmaOperator, Instruction, NonSemantic};
 use cubecl::prelude::*;
 use tensorweld_devices::Language;
 
+use crate::definition::Quad;
+
 const MARK: &str = "intrinsic ";
+/// The stand-in for a function of three words.
+const FMA: &str = "fma(";
+/// The stand-in for a tensor core's product.
+const MMA: &str = "__mma_m16n8k32_int8_int8_int32(";
+/// These enclose text that only CUDA compiles.
+const CUDA_ONLY: [&str; 2] = ["/*cuda ", " cuda*/"];
 
 /// A function of the preludes.
 #[derive(Clone, Copy)]
@@ -23,22 +31,35 @@ pub(crate) fn link(text: &str, language: Language) -> String {
     let mark = format!("// {MARK}");
     let mut pieces = text.split(&mark);
     let mut linked = format!("{prelude}\n{}", pieces.next().unwrap_or_default());
-    for (name, rest) in pieces.filter_map(|piece| piece.split_once('\n')) {
-        linked += &rest.replacen("fma(", &format!("{name}("), 1);
+    for (line, rest) in pieces.filter_map(|piece| piece.split_once('\n')) {
+        let (stand_in, call) = line.split_once('=').unwrap_or_default();
+        linked += &rest.replacen(stand_in, call, 1);
     }
-    linked
+    if language == Language::Cuda { CUDA_ONLY.iter().fold(linked, |text, end| text.replace(end, "")) } else { linked }
+}
+
+/// Has `text` replace the next `stand_in`. With none, it is a statement.
+fn mark(scope: &mut Scope, stand_in: &str, text: &str) {
+    scope.register(NonSemantic::Comment { content: format!("{MARK}{stand_in}={text}") });
+}
+
+fn cuda_only(text: &str) -> String {
+    CUDA_ONLY.join(text)
+}
+
+/// `opening` is the call up to its three words.
+fn call_on_words(scope: &mut Scope, opening: &str, [a, b, c]: [NativeExpand<u32>; 3]) -> NativeExpand<u32> {
+    let result = scope.create_local(u32::as_type(scope));
+    mark(scope, FMA, opening);
+    scope
+        .register(Instruction::new(Arithmetic::Fma(FmaOperator { a: *a.expand, b: *b.expand, c: *c.expand }), *result));
+    result.into()
 }
 
 #[cube]
 #[allow(unused_variables, reason = "only the expansion reads them")]
 fn call(#[comptime] name: Name, a: u32, b: u32, c: u32) -> u32 {
-    intrinsic!(|scope| {
-        let result = scope.create_local(u32::as_type(scope));
-        let operands = FmaOperator { a: *a.expand, b: *b.expand, c: *c.expand };
-        scope.register(NonSemantic::Comment { content: format!("{MARK}{}", name.0) });
-        scope.register(Instruction::new(Arithmetic::Fma(operands), *result));
-        result.into()
-    })
+    intrinsic!(|scope| call_on_words(scope, &format!("{}(", name.0), [a, b, c]))
 }
 
 /// `sum` plus the dot product of two words of signed bytes. Sums are two's complement.
@@ -57,4 +78,75 @@ pub(crate) fn unpack_half(word: u32, which: u32) -> f32 {
 #[cube]
 pub(crate) fn pack_halves(low: f32, high: f32) -> u32 {
     call(comptime![Name("pack_halves")], u32::reinterpret(low), u32::reinterpret(high), 0u32)
+}
+
+/// Makes the next tensor-core product `mma.m16n8k16` on halves, whose registers are as many. Its sums are floats.
+#[cube]
+pub(crate) fn next_product_takes_halves() {
+    intrinsic!(|scope| mark(scope, MMA, "multiply_halves("))
+}
+
+/// Lets the next launch start, as far as its [`await_inputs`].
+#[cube]
+pub(crate) fn admit_next_launch() {
+    intrinsic!(|scope| mark(scope, "", &cuda_only("admit_next_launch();")))
+}
+
+/// Waits until earlier launches have ended. Before that, a kernel writes nothing, and reads only the table, constants
+/// and its own state. At least one of its cubes must wait, or later launches could overtake the earlier ones.
+#[cube]
+pub(crate) fn await_inputs() {
+    intrinsic!(|scope| mark(scope, "", &cuda_only("await_inputs();")))
+}
+
+/// Adds a constant to the index of the next access, in CUDA alone. Added this way it cannot wrap, so it costs no
+/// instruction and no register.
+#[cube]
+#[allow(unused_variables, reason = "only the expansion reads it")]
+pub(crate) fn displace_next_index(#[comptime] elements: usize) {
+    intrinsic!(|scope| mark(scope, "[", &format!("[{elements}ull + ")))
+}
+
+/// Asks for some elements of a buffer to be brought into the device's cache. All units of the cube make the call.
+#[cube]
+pub(crate) fn prefetch<T: CubePrimitive>(buffer: &Array<T>, first: usize, count: usize) {
+    call_on_buffer::<T>(comptime![Name("prefetch")], buffer, first as u32, count as u32, 0u32);
+}
+
+/// The same for one unit's element, `further` after `at`, in CUDA alone. It may be past the buffer's end.
+#[cube]
+pub(crate) fn touch<T: CubePrimitive>(buffer: &Array<T>, at: usize, #[comptime] further: usize) {
+    call_on_buffer::<T>(comptime![Name("touch")], buffer, at as u32, comptime![further as u32], 0u32);
+}
+
+/// Only CUDA's function is given the buffer.
+#[cube]
+#[allow(unused_variables, reason = "only the expansion reads them")]
+fn call_on_buffer<T: CubePrimitive>(#[comptime] name: Name, buffer: &Array<T>, a: u32, b: u32, c: u32) -> u32 {
+    intrinsic!(|scope| {
+        let buffer = format!("buffer_{},", buffer.expand.index().expect("a buffer has an index"));
+        call_on_words(scope, &format!("{}({}", name.0, cuda_only(&buffer)), [a, b, c])
+    })
+}
+
+/// Starts to copy a quad to shared memory, with both indices `further` on. It needs tensor cores. See [`await_copies`].
+#[cube]
+#[allow(unused_variables, reason = "only the expansion reads them")]
+pub(crate) fn start_copy(
+    to: &SharedMemory<Quad<u32>>,
+    from: &Array<Quad<u32>>,
+    at: u32,
+    source: u32,
+    further: u32,
+) -> u32 {
+    intrinsic!(|scope| {
+        let [to, from] = [to.expand, from.expand].map(|array| array.index().expect("an array has an index"));
+        call_on_words(scope, &format!("start_copy(shared_memory_{to}, buffer_{from}, "), [at, source, further])
+    })
+}
+
+/// Waits for this unit's copies.
+#[cube]
+pub(crate) fn await_copies() {
+    intrinsic!(|scope| mark(scope, "", "await_copies();"))
 }

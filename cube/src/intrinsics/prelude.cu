@@ -20,3 +20,61 @@ __device__ __forceinline__ unsigned nearest_half(unsigned bits) {
 __device__ __forceinline__ unsigned pack_halves(unsigned low, unsigned high, unsigned) {
   return nearest_half(low) | nearest_half(high) << 16;
 }
+
+__device__ __forceinline__ void multiply_halves(unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0,
+                                                unsigned b1, unsigned c0, unsigned c1, unsigned c2, unsigned c3,
+                                                unsigned& d0, unsigned& d1, unsigned& d2, unsigned& d3) {
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
+               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %11, %12, %13};"
+               : "=r"(d0), "=r"(d1), "=r"(d2), "=r"(d3)
+               : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1), "r"(c0), "r"(c1), "r"(c2), "r"(c3));
+}
+
+// Launches overlap from compute capability 9.0 on.
+__device__ __forceinline__ void admit_next_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ __forceinline__ void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+template <class T>
+__device__ __forceinline__ unsigned prefetch(const T* buffer, unsigned first, unsigned count, unsigned) {
+#if __CUDA_ARCH__ >= 900
+  const unsigned long long start = (unsigned long long)(buffer + first) & ~15ull;
+  const unsigned bytes = count * sizeof(T) & ~15u;
+  if (threadIdx.x == 0 && bytes > 0) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+  }
+#endif
+  return 0;
+}
+
+template <class T>
+__device__ __forceinline__ unsigned touch(const T* buffer, unsigned at, unsigned further, unsigned) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(buffer + at + further));
+  return 0;
+}
+
+template <class T>
+__device__ __forceinline__ unsigned start_copy(T* to, const T* from, unsigned at, unsigned source, unsigned further) {
+  to += further, from += further;
+#if __CUDA_ARCH__ >= 800
+  const unsigned address = __cvta_generic_to_shared(to + at);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from + source) : "memory");
+#else
+  to[at] = from[source];
+#endif
+  return 0;
+}
+
+__device__ __forceinline__ void await_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}

@@ -6,7 +6,8 @@ use tensorweld_graph::{MOST_TENTATIVE, Rows};
 
 use super::banks::{Banking, Banks};
 use super::table::Table;
-use crate::definition::{Definition, Kernel, UNITS};
+use crate::definition::{Definition, Kernel, Start, UNITS};
+use crate::intrinsics::await_inputs;
 
 /// Its buffers are the table, the signal, the taps, the history and the result.
 #[derive(Debug)]
@@ -30,6 +31,10 @@ impl Kernel for Conv {
 
     fn describe(&self) -> String {
         format!("{} taps, a channel to a unit", self.taps)
+    }
+
+    fn start(&self) -> Start {
+        Start::Busy
     }
 
     fn define(&self, definition: &mut Definition) {
@@ -60,18 +65,28 @@ fn conv(
         (table.before(row), table.remaining(row), table.position(row), table.slot(row));
     let ring = comptime![kept + MOST_TENTATIVE];
     let count = select(before == 0, remaining.min(kept), select(before < kept, 0usize, 1usize));
+    // The taps, and the history from its oldest row.
+    let (mut weights, mut past) = (Sequence::<f32>::new(), Array::<f32>::new(comptime![kept + 1]));
+    #[unroll]
+    for tap in 0..comptime![kept + 1] {
+        weights.push(taps[tap * channels + channel]);
+        past[tap] = 0.0;
+        if tap < kept && before == 0 && position + tap >= kept {
+            past[tap] = history.read(slot, (position + tap - kept) % ring * channels + channel);
+        }
+    }
+    await_inputs();
     for nth in 0..count {
         let mut sum = 0.0f32;
         #[unroll]
         for tap in 0..comptime![kept + 1] {
             let age = comptime![kept - tap];
-            let mut value = 0.0f32;
+            let mut value = past[tap];
             if before + nth >= age {
                 value = x[(row + nth - age) * channels + channel];
-            } else if position + nth >= age {
-                value = history.read(slot, (position + nth - age) % ring * channels + channel);
             }
-            sum = fma(value, taps[tap * channels + channel], sum);
+            sum = fma(value, weights[tap], sum);
+            past[tap] = past[comptime![kept.min(tap + 1)]];
         }
         y[(row + nth) * channels + channel] = sum;
     }

@@ -5,6 +5,7 @@ use tensorweld_devices::Access;
 use tensorweld_graph::{Batch, PAGE_TOKENS, Rows};
 
 use crate::definition::Definition;
+use crate::intrinsics::await_inputs;
 
 // The header.
 const TOKENS: usize = 0;
@@ -87,10 +88,18 @@ impl Table {
 
     /// The row of a cube that takes one. If the step has no such row, the cube ends here.
     pub fn own_row(&self, #[comptime] axis: Rows) -> usize {
-        if CUBE_POS_X as usize >= self.rows(axis) {
+        self.end_unless_within(CUBE_POS_X as usize, axis);
+        CUBE_POS_X as usize
+    }
+
+    /// Ends the cube if the step has no such row.
+    pub fn end_unless_within(&self, row: usize, #[comptime] axis: Rows) {
+        if row >= self.rows(axis) {
+            if row == 0 {
+                await_inputs();
+            }
             terminate!();
         }
-        CUBE_POS_X as usize
     }
 
     pub fn segments(&self) -> usize {

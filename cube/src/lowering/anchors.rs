@@ -54,8 +54,11 @@ impl Lowering<'_> {
         } else if let Some(&ops::DeltaRule { order }) = op.anchor() {
             let ([_, key_heads, _], [heads, key_width, value_width]) = (axes(1), axes(5));
             let shape = DeltaShape { key_heads, key_width, heads, value_width, order };
-            let mut launch = self.launch(Delta { shape, memory: self.banking(id) }, step, operands, shape.cubes());
-            launch.grid.rows_per_cube = if self.bounds.tokens > Bounds::FEW { SCAN_ROWS } else { 1 };
+            let is_long = self.bounds.tokens > Bounds::FEW;
+            let kernel = Delta::new(shape, self.banking(id), is_long);
+            let cubes = kernel.cubes();
+            let mut launch = self.launch(kernel, step, operands, cubes);
+            launch.grid.rows_per_cube = if is_long { SCAN_ROWS } else { 1 };
             launch
         } else {
             let kernel = self.custom(step, id)?;

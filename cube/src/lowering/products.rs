@@ -63,13 +63,15 @@ impl Lowering<'_> {
         singles.sort_by_key(|single| !single.pieces[0].is_float());
 
         let room = self.settings.target.bindings - usize::from(matches!(units[0].matrices, Matrices::Routed { .. }));
-        let mut parcels: Vec<Parcel> = Vec::new();
+        // With many rows, floats and integers want cubes of different shapes.
+        let (mut parcels, is_few) = (Vec::<Parcel>::new(), self.bound(step.rows) <= Bounds::FEW);
         for single in singles {
             let has_room = |parcel: &&mut Parcel| {
                 let tiles: usize = parcel.pieces.iter().chain(&single.pieces).map(|piece| piece.tiles.len()).sum();
                 // A kernel is promised that no two of its buffers overlap where it writes.
                 !parcel.results.contains(&single.results[0])
                     && parcel.matrices == single.matrices
+                    && (is_few || parcel.pieces[0].is_float() == single.pieces[0].is_float())
                     && parcel.operands.len() + single.operands.len() < room
                     && tiles <= MOST_CUBES
             };
@@ -94,6 +96,7 @@ impl Lowering<'_> {
             ProductSpec::new(layout, input, slots, self.settings.target, self.bound(step.rows))
         };
         let length = unit.products.iter().map(|product| self.stored(product).part_tiles).fold(usize::MAX, usize::min);
+        let has_one_input = unit.products.iter().all(|product| product.input == unit.products[0].input);
         let piece = |first: usize| {
             let mut operands = Vec::new();
             for product in &unit.products {
@@ -102,7 +105,12 @@ impl Lowering<'_> {
             }
             operands.extend(unit.operands.iter().map(|&read| step.reads[read]).chain([result]).map(Operand::Value));
             let (products, epilogue) = (unit.products.iter().map(spec).collect(), unit.epilogue.clone());
-            let piece = PieceSpec { products, epilogue, tiles: first % tiles..tiles.min(first % tiles + length) };
+            let piece = PieceSpec {
+                products,
+                has_one_input,
+                epilogue,
+                tiles: first % tiles..tiles.min(first % tiles + length),
+            };
             let matrices = first / tiles..matrices.min((first + length).div_ceil(tiles));
             Parcel { pieces: vec![piece], matrices, operands, results: vec![result] }
         };

@@ -3,6 +3,7 @@
 
 #include "interface.h"
 
+#define __CUDA_ARCH__ (10 * EMULATED_CAPABILITY)
 #define __global__
 #define __shared__
 #define __device__ __attribute__((always_inline))
@@ -30,8 +31,12 @@ BUILTIN T __shfl_xor_sync(unsigned members, T value, unsigned bits, int line = _
   return __shfl_sync(members, value, threadIdx.x ^ bits, line);
 }
 
+BUILTIN void __syncwarp(int line = __builtin_LINE()) { emulator::shuffle(0, 0, line); }
+
 BUILTIN unsigned atomicAdd(unsigned* word, unsigned value) { return emulator::update_atomically(word, value, true); }
 BUILTIN unsigned atomicExch(unsigned* word, unsigned value) { return emulator::update_atomically(word, value, false); }
+
+BUILTIN unsigned __cvta_generic_to_shared(const void* address) { return emulator::shared_offset(address); }
 
 BUILTIN unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 BUILTIN float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
@@ -64,7 +69,18 @@ BUILTIN void dp4a_s32_s32(unsigned& d, unsigned a, unsigned b, unsigned c) { d =
 BUILTIN void cvt_f32_f16(float& d, unsigned short a) { d = __builtin_bit_cast(_Float16, a); }
 BUILTIN void cvt_rn_f16_f32(unsigned short& d, float a) { d = __builtin_bit_cast(unsigned short, _Float16(a)); }
 
+BUILTIN void prefetch_global_L2(const void*) {}
+
+#if EMULATED_CAPABILITY >= 90
+BUILTIN void griddepcontrol_launch_dependents() {}
+BUILTIN void griddepcontrol_wait() { emulator::await_earlier_launches(); }
+BUILTIN void cp_async_bulk_prefetch_L2_global(unsigned long long, unsigned) {}
+#endif
+
 #if EMULATED_CAPABILITY >= 80
+BUILTIN void cp_async_cg_shared_global(unsigned to, const void* from) { emulator::start_copy(to, from); }
+BUILTIN void cp_async_wait_all() { emulator::await_copies(); }
+
 BUILTIN void mma_sync_aligned_m16n8k32_row_col_s32_s8_s8_s32(unsigned& d0, unsigned& d1, unsigned& d2, unsigned& d3,
                                                              unsigned a0, unsigned a1, unsigned a2, unsigned a3,
                                                              unsigned b0, unsigned b1,
@@ -73,6 +89,16 @@ BUILTIN void mma_sync_aligned_m16n8k32_row_col_s32_s8_s8_s32(unsigned& d0, unsig
   d0 = d.d0, d1 = d.d1, d2 = d.d2, d3 = d.d3;
 }
 #endif
+
+// Every kernel's prelude names this one, whatever the card.
+BUILTIN void mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32(unsigned& d0, unsigned& d1, unsigned& d2, unsigned& d3,
+                                                               unsigned a0, unsigned a1, unsigned a2, unsigned a3,
+                                                               unsigned b0, unsigned b1,
+                                                               unsigned c0, unsigned c1, unsigned c2, unsigned c3) {
+  if (EMULATED_CAPABILITY < 80) __builtin_trap();
+  const emulator::FourSums d = emulator::multiply_halves(a0, a1, a2, a3, b0, b1, {c0, c1, c2, c3});
+  d0 = d.d0, d1 = d.d1, d2 = d.d2, d3 = d.d3;
+}
 
 }  // namespace ptx
 

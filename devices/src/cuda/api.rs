@@ -31,6 +31,20 @@ functions! {
     cuGraphInstantiateWithFlags cuGraphExecDestroy cuGraphUpload cuGraphLaunch
 }
 
+/// Drivers have it from CUDA 12.3 on, so it is called only if [`has_early_edges`].
+pub(super) use sys::cuGraphAddDependencies_v2;
+
+/// Whether a graph can let a launch start before the one in front of it ends. Call it after [`start`].
+pub(super) fn has_early_edges() -> bool {
+    !lacks("cuGraphAddDependencies_v2")
+}
+
+/// Call it only if the library is present.
+fn lacks(name: &str) -> bool {
+    // SAFETY: The library is there, and the address is not used.
+    unsafe { sys::culib().get::<unsafe extern "C" fn()>(name.as_bytes()) }.is_err()
+}
+
 /// Of CUDA, NVRTC or a compute capability.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Version {
@@ -62,8 +76,6 @@ pub(super) fn start() -> Result<Version> {
         let remedy = "install it (a container needs --gpus all)";
         return Err(unavailable(format!("NVIDIA's driver is missing: {library} cannot be loaded"), remedy));
     }
-    // SAFETY: The library is there, and the address is not used.
-    let lacks = |name: &str| unsafe { sys::culib().get::<unsafe extern "C" fn()>(name.as_bytes()) }.is_err();
     let update = "update it to release 525 or later";
 
     let mut number = 0;

@@ -16,12 +16,16 @@ use crate::{Adapter, Api, Kind, Language, MatrixUnit, Result, Target};
 const OLDEST_CAPABILITY: Version = Version { major: 6, minor: 1 };
 /// The first with `mma.m16n8k32`.
 const TENSOR_CORES: Version = Version { major: 8, minor: 0 };
+/// The first with `griddepcontrol`.
+const EARLY_STARTS: Version = Version { major: 9, minor: 0 };
 
 /// A usable GPU.
 #[derive(Debug, Clone)]
 pub(crate) struct Device {
     pub(super) handle: CUdevice,
     pub(super) compiler: Compiler,
+    /// Whether launches in a graph can overlap.
+    pub(super) overlaps: bool,
 }
 
 /// In CUDA's own order, which puts the fastest first and follows `CUDA_VISIBLE_DEVICES`. There is at least one.
@@ -94,5 +98,6 @@ fn prepare(handle: CUdevice, driver: Version, capability: Version) -> Result<(De
         return Err(api::unavailable(why, "use a newer card"));
     }
     let compiler = Compiler::find(driver, capability)?;
-    Ok((Device { handle, compiler }, Context::retain(handle)?.free_bytes()?))
+    let overlaps = capability >= EARLY_STARTS && api::has_early_edges();
+    Ok((Device { handle, compiler, overlaps }, Context::retain(handle)?.free_bytes()?))
 }

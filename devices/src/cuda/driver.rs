@@ -13,6 +13,7 @@ use crate::{Adapter, Binding, BufferId, Dispatch, Driver, KernelId, RecordingId,
 pub(crate) struct CudaDriver {
     target: Target,
     compiler: Compiler,
+    overlaps: bool,
     recordings: Table<Recording>,
     kernels: Table<Kernel>,
     buffers: Buffers<Memory>,
@@ -32,6 +33,7 @@ impl CudaDriver {
         Ok(Self {
             target: adapter.target,
             compiler: device.compiler.clone(),
+            overlaps: device.overlaps,
             recordings: Table::new("recording"),
             kernels: Table::new("kernel"),
             buffers: Buffers::new(adapter.total_bytes),
@@ -95,7 +97,8 @@ impl Driver for CudaDriver {
 
     fn record(&mut self, dispatches: Vec<Dispatch>, replay: Option<[u32; 2]>) -> Result<RecordingId> {
         let launches = dispatches.iter().map(|dispatch| self.prepare(dispatch)).collect::<Result<Vec<_>>>()?;
-        let graph = self.context.enter(|| replay.map_or(Ok(None), |rows| Graph::new(&launches, rows, &self.stream)))?;
+        let chain = |rows| Graph::new(&launches, rows, self.overlaps, &self.stream);
+        let graph = self.context.enter(|| replay.map_or(Ok(None), chain))?;
         Ok(RecordingId(self.recordings.insert(Recording { launches, graph, buffers: buffers_of(&dispatches) })))
     }
 

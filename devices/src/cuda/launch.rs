@@ -5,8 +5,8 @@ use std::ffi::{CStr, CString, c_void};
 use std::ptr;
 
 use cudarc::driver::sys::{
-    CUDA_KERNEL_NODE_PARAMS, CUdeviceptr, CUfunction, CUfunction_attribute, CUgraphExec, CUjit_option, CUmodule,
-    CUresult,
+    CUDA_KERNEL_NODE_PARAMS, CUdeviceptr, CUfunction, CUfunction_attribute, CUgraphEdgeData, CUgraphExec, CUjit_option,
+    CUmodule, CUresult,
 };
 
 use super::api::{self, Owned, check, describe, error};
@@ -15,7 +15,11 @@ use crate::{Error, Grid, Result, Source};
 
 /// A kernel must ask for shared memory beyond this.
 const PLAIN_SHARED_BYTES: usize = 48 << 10;
+/// Kernels run side by side on a multiprocessor only if they divide its cache and its shared memory alike.
+const EARLY_SHARED_PERCENT: i32 = 50;
 const GRAPH: &str = "a graph of launches";
+/// A programmatic edge from the programmatic port: the second launch starts once every cube of the first allows it.
+const EARLY_EDGE: CUgraphEdgeData = CUgraphEdgeData { from_port: 1, to_port: 0, type_: 1, reserved: [0; 5] };
 
 pub(super) struct Kernel {
     pub name: String,
@@ -30,6 +34,7 @@ struct Entry {
     function: CUfunction,
     units: u32,
     shared_bytes: u32,
+    starts_early: bool,
 }
 
 // SAFETY: A function belongs to a context, not to a thread.
@@ -48,10 +53,16 @@ impl Kernel {
             // SAFETY: The function is live.
             result = unsafe { api::cuFuncSetAttribute(function, limit, source.shared_bytes as i32) };
         }
+        if result == CUresult::CUDA_SUCCESS && source.starts_early {
+            let share = CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+            // SAFETY: The function is live.
+            result = unsafe { api::cuFuncSetAttribute(function, share, EARLY_SHARED_PERCENT) };
+        }
         if result != CUresult::CUDA_SUCCESS {
             return Err(load_error(source, result, ""));
         }
-        let entry = Entry { function, units: source.units, shared_bytes: source.shared_bytes as u32 };
+        let &Source { units, shared_bytes, starts_early, .. } = source;
+        let entry = Entry { function, units, shared_bytes: shared_bytes as u32, starts_early };
         Ok(Self { name: source.name.clone(), buffers: source.buffers.len(), entry, _module: module })
     }
 }
@@ -112,7 +123,7 @@ impl Launch {
 
     pub fn queue(&self, stream: &Stream, rows: [u32; 2]) -> Result<()> {
         let [x @ 1..=u32::MAX, y, z] = self.grid.cubes(rows) else { return Ok(()) };
-        let Entry { function, units, shared_bytes } = self.entry;
+        let Entry { function, units, shared_bytes, .. } = self.entry;
         let (stream, arguments) = (stream.handle(), self.arguments.as_ptr().cast_mut());
         // SAFETY: The kernel takes these pointers and nothing else. They are only read, and only during the call.
         let result = unsafe {
@@ -149,7 +160,7 @@ pub(super) struct Graph {
 
 impl Graph {
     /// Built node by node, because capturing a stream forbids calls that other threads may be making.
-    pub fn new(launches: &[Launch], rows: [u32; 2], stream: &Stream) -> Result<Option<Self>> {
+    pub fn new(launches: &[Launch], rows: [u32; 2], overlaps: bool, stream: &Stream) -> Result<Option<Self>> {
         // SAFETY: The second function destroys what the first creates.
         let graph = unsafe { Owned::new(|graph| api::cuGraphCreate(graph, 0), api::cuGraphDestroy) };
         let graph = graph.map_err(|failure| error(failure, GRAPH, 0))?;
@@ -157,11 +168,16 @@ impl Graph {
         let mut last = None;
         for launch in launches {
             let Some(parameters) = launch.node(rows) else { continue };
+            let overlapped = last.take_if(|_| overlaps && launch.entry.starts_early);
             let (after, count) = last.as_ref().map_or((ptr::null(), 0), |node| (ptr::from_ref(node), 1));
             let mut node = ptr::null_mut();
             // SAFETY: The dependency is a node of this graph, and the arguments are copied during the call.
             let result = unsafe { api::cuGraphAddKernelNode_v2(&mut node, graph.get(), after, count, &parameters) };
             check(result, &launch.purpose)?;
+            if let Some(earlier) = overlapped {
+                // SAFETY: The driver has the function, and each of the three lists has one entry.
+                check(unsafe { api::cuGraphAddDependencies_v2(graph.get(), &earlier, &node, &EARLY_EDGE, 1) }, GRAPH)?;
+            }
             last = Some(node);
         }
         if last.is_none() {

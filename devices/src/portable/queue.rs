@@ -49,6 +49,7 @@ impl Queue {
             buffers: vec![Access::Write],
             units: 1,
             shared_bytes: 0,
+            starts_early: false,
         })?;
         let bindings = device.create_bind_group(&wgpu::BindGroupDescriptor {
             label: None,

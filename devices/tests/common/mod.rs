@@ -35,6 +35,7 @@ pub fn mirror(language: Language) -> Source {
         buffers: vec![Access::Constant, Access::Read, Access::Write],
         units: WIDTH as u32,
         shared_bytes: 4 * WIDTH,
+        starts_early: false,
     }
 }
 

@@ -13,7 +13,7 @@ use crate::kernels::product::matrix::widen;
 use crate::kernels::quads::{quad_of_run, view};
 use crate::kernels::table::Table;
 
-type Halves = Vector<u32, Const<2>>;
+pub(super) type Halves = Vector<u32, Const<2>>;
 
 /// The quads of a coded piece: two groups, whose scales share the word after their codes.
 const PIECE_QUADS: usize = 2 * CacheType::GROUP / 4;
@@ -96,6 +96,19 @@ impl Cache {
         self.read(page, head, token, quad, false)
     }
 
+    /// A quad of a key or a value as it is stored, if that is as halves.
+    pub fn halves(&self, page: usize, head: usize, token: usize, quad: usize, #[comptime] is_key: bool) -> Halves {
+        self.halves.read(page, self.at(head, token, quad, is_key))
+    }
+
+    /// Requests a head's part of a page. See [`prefetch`](crate::intrinsics::prefetch).
+    pub fn prefetch(&self, page: usize, head: usize) {
+        let count = comptime![self.shape.token_pieces() * self.shape.piece_elements() * PAGE_TOKENS];
+        self.halves.prefetch(page, head * count, count);
+        self.floats.prefetch(page, head * count, count);
+        self.words.prefetch(page, head * count, count);
+    }
+
     /// Where a page has the `nth` element of a token's key or value.
     fn at(&self, head: usize, token: usize, nth: usize, #[comptime] is_key: bool) -> usize {
         let each = comptime![self.shape.piece_elements()];
@@ -109,7 +122,7 @@ impl Cache {
 
     fn read(&self, page: usize, head: usize, token: usize, nth: usize, #[comptime] is_key: bool) -> Quad<f32> {
         if comptime![self.shape.element == CacheType::F16] {
-            let words = self.halves.read(page, self.at(head, token, nth, is_key));
+            let words = self.halves(page, head, token, nth, is_key);
             widen(words[0], words[1], comptime![Format::F16])
         } else if comptime![self.shape.element == CacheType::F32] {
             self.floats.read(page, self.at(head, token, nth, is_key))

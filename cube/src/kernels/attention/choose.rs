@@ -9,28 +9,27 @@ use tensorweld_devices::Access;
 use tensorweld_graph::{PAGE_TOKENS, Reduction, Result, Rows, ensure};
 use tensorweld_ops::ChooseKeys;
 
-use super::cache::{Cache, PageShape};
-use crate::definition::{Definition, Kernel, Quad, UNITS};
+use super::cache::PageShape;
+use super::scorer::Scorer;
+use crate::definition::{Definition, Kernel, UNITS};
 use crate::kernels::banks::Banking;
 use crate::kernels::math::score_order;
 use crate::kernels::prefix::Prefix;
-use crate::kernels::quads::{filled, quad_of_run, view};
+use crate::kernels::quads::filled;
 use crate::kernels::table::Table;
 use crate::kernels::team::{Teams, device_barrier};
 
 /// The keys that a unit takes in a round.
 const UNIT_KEYS: usize = 4;
 const ROUND: usize = UNIT_KEYS * UNITS;
-/// The heads whose products with a key are summed together.
-const HEADS_AT_ONCE: usize = 8;
 /// The list passes through registers.
 const MOST_CHOSEN: usize = 8192;
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Search {
-    page: PageShape,
-    pages: Banking,
-    heads: usize,
+    pub(super) page: PageShape,
+    pub(super) pages: Banking,
+    pub(super) heads: usize,
     k: usize,
 }
 
@@ -50,69 +49,6 @@ impl Search {
 
     fn capacity(self) -> usize {
         (2 * self.k + ROUND).next_multiple_of(UNITS)
-    }
-}
-
-#[derive(CubeType)]
-struct Scorer {
-    queries: Array<Quad<f32>>,
-    weights: Array<f32>,
-    cache: Cache,
-    #[cube(comptime)]
-    search: Search,
-}
-
-impl Scorer {
-    fn declare(definition: &mut Definition, search: Search) -> ScorerExpand {
-        let (queries, weights) = (definition.buffer(Access::Read), definition.buffer(Access::Read));
-        ScorerExpand {
-            queries,
-            weights,
-            cache: Cache::declare(definition, search.page, search.pages, Access::Read),
-            search,
-        }
-    }
-}
-
-#[cube]
-impl Scorer {
-    /// The scores of `count` keys of one page, from `first`. Each product is one FMA for each element, in order, and the
-    /// heads are added in order.
-    fn score(&self, table: &Table, row: usize, first: usize, #[comptime] count: usize) -> Array<f32> {
-        let (heads, shape) = (comptime![self.search.heads], comptime![self.search.page]);
-        let (page, quads) = (table.page(row, first / PAGE_TOKENS), comptime![shape.key_quads()]);
-        let mut scores = filled::<f32>(0.0f32, count);
-        for first_head in range_stepped(0usize, heads, HEADS_AT_ONCE) {
-            let mut products = filled::<f32>(0.0f32, comptime![HEADS_AT_ONCE * count]);
-            for nth in 0..quads {
-                let mut keys = Sequence::<Quad<f32>>::new();
-                #[unroll]
-                for key in 0..count {
-                    keys.push(self.cache.key(page, 0usize, first % PAGE_TOKENS + key, nth));
-                }
-                #[unroll]
-                for head in 0..HEADS_AT_ONCE {
-                    let run = row * heads + (first_head + head).min(heads - 1);
-                    let query = quad_of_run::<f32>(&view::<f32>(&self.queries), run, nth, shape.key_width, quads);
-                    #[unroll]
-                    for at in 0..comptime![4 * count] {
-                        let (key, sum) = (keys[comptime![at / 4]], comptime![head * count + at / 4]);
-                        products[sum] = fma(query[comptime![at % 4]], key[comptime![at % 4]], products[sum]);
-                    }
-                }
-            }
-            #[unroll]
-            for head in 0..HEADS_AT_ONCE {
-                if first_head + head < heads {
-                    let weight = self.weights[row * heads + first_head + head];
-                    #[unroll]
-                    for key in 0..count {
-                        scores[key] = fma(products[comptime![head * count + key]].max(0.0), weight, scores[key]);
-                    }
-                }
-            }
-        }
-        scores
     }
 }
 
@@ -146,9 +82,12 @@ fn score_keys(table: &Table, scorer: &Scorer, scratch: &mut Array<u32>, #[compti
     let row = table.own_row(comptime![Rows::Tokens]);
     let keys = table.position(row) + 1;
     if keys > search.k {
-        for key in range_stepped(CUBE_POS_Y as usize * UNITS + UNIT_POS_X as usize, keys, CUBE_COUNT_Y as usize * UNITS)
-        {
-            scratch[first_score(table, row, search) + key] = score_order(scorer.score(table, row, key, 1usize)[0]);
+        scorer.prepare(row);
+        for first in range_stepped(CUBE_POS_Y as usize * UNITS, keys, CUBE_COUNT_Y as usize * UNITS) {
+            let (key, scores) = (first + UNIT_POS_X as usize, scorer.score(table, row, first, 1usize));
+            if key < keys {
+                scratch[first_score(table, row, search) + key] = score_order(scores[0]);
+            }
         }
     }
 }
@@ -202,11 +141,13 @@ fn choose(
     }
     let (list, prefix, teams) = (row * 2 * capacity, Prefix::new(), Teams::new(plane));
     let (mut listed, mut bar) = (0usize.runtime(), 0u32.runtime());
+    if !is_scored {
+        scorer.prepare(row);
+    }
     for round in range_stepped(0usize, keys, ROUND) {
+        let scores = if is_scored { Array::<f32>::new(UNIT_KEYS) } else { scorer.score(table, row, round, UNIT_KEYS) };
         let (first, mut orders) = (round + unit * UNIT_KEYS, filled::<u32>(0u32, UNIT_KEYS));
         if first < keys {
-            let scores =
-                if is_scored { Array::<f32>::new(UNIT_KEYS) } else { scorer.score(table, row, first, UNIT_KEYS) };
             #[unroll]
             for nth in 0..UNIT_KEYS {
                 let order = if is_scored {

@@ -7,19 +7,23 @@ pub(crate) mod cache;
 pub(crate) mod choose;
 mod fold;
 mod page;
+mod scorer;
+mod tensor_core;
 
 use cache::{Cache, PageShape};
 use cubecl::prelude::*;
 pub(crate) use fold::Combine;
 use fold::{NO_SCORE, Softmax, first_partial, keys_seen, store_quad};
 use page::{Board, Queries, TEAM};
-use tensorweld_devices::{Access, Target};
+use tensorweld_codegen::CacheType;
+use tensorweld_devices::{Access, MatrixUnit, Target};
 use tensorweld_graph::{PAGE_TOKENS, Result, Rows, ensure};
 
 use super::banks::Banking;
 use super::quads::{UNMEASURED, filled, quad};
 use super::table::Table;
-use crate::definition::{Definition, Kernel, Quad, UNITS};
+use crate::definition::{Definition, Kernel, Quad, Start, UNITS};
+use crate::intrinsics::await_inputs;
 
 /// The most queries whose sums of values a unit keeps in registers.
 const MOST_SUMS: usize = 8;
@@ -57,17 +61,23 @@ pub(crate) struct Tiling {
     cube_heads: usize,
     /// A power of two. A cube's tokens never cross a multiple of it.
     cube_tokens: usize,
+    has_tensor_cores: bool,
 }
 
 impl Tiling {
     /// For steps of up to `bound` tokens.
     pub fn new(attention: Attention, bound: usize, target: Target) -> Result<Self> {
-        let mut tiling = Self { attention, cube_heads: 1, cube_tokens: 1 };
+        let Attention { key_width: key, value_width: value, page, .. } = attention;
+        let has_tensor_cores = target.matrix == Some(MatrixUnit::TensorCore)
+            && page.element == CacheType::F16
+            && tensor_core::takes(key, value);
+        let mut tiling = Self { attention, cube_heads: 1, cube_tokens: 1, has_tensor_cores };
         let fits = |tiling: Self| {
-            tiling.queries() <= (UNITS / TEAM).min(MOST_SUMS * tiling.value_teams())
+            tiling.queries() <= UNITS / TEAM
+                && tiling.value_quads() <= UNITS
+                && tiling.unit_sums() <= MOST_SUMS
                 && Board::bytes(tiling, target.plane) <= target.shared_bytes
         };
-        let Attention { key_width: key, value_width: value, .. } = attention;
         ensure!(fits(tiling), "keys of {key} and values of {value} are too wide for this GPU; use --device cpu");
         let group = attention.heads / attention.page.heads;
         let divisors = (1..=group).filter(|&cube_heads| group.is_multiple_of(cube_heads));
@@ -111,7 +121,7 @@ impl Tiling {
     }
 
     fn unit_sums(self) -> usize {
-        self.queries().div_ceil(self.value_teams())
+        if self.has_tensor_cores { self.shares().sums() } else { self.queries().div_ceil(self.value_teams()) }
     }
 }
 
@@ -131,9 +141,18 @@ impl Kernel for Attend {
     }
 
     fn describe(&self) -> String {
-        let Tiling { cube_heads, cube_tokens, .. } = self.tiling;
+        let Tiling { cube_heads, cube_tokens, has_tensor_cores, .. } = self.tiling;
         let pages = if self.split { "pages side by side" } else { "pages in turn" };
-        format!("{cube_heads} heads by {cube_tokens} tokens to a cube, {pages}")
+        let engine = if has_tensor_cores { "tensor cores" } else { "floats" };
+        format!("{cube_heads} heads by {cube_tokens} tokens to a cube, {pages}, by {engine}")
+    }
+
+    fn start(&self) -> Start {
+        match self.split {
+            false => Start::Late,
+            true if self.tiling.attention.has_latents() => Start::Idle,
+            true => Start::Busy,
+        }
     }
 
     fn define(&self, definition: &mut Definition) {
@@ -196,7 +215,7 @@ fn in_turn(
     for own in 0..count {
         if queries.stores(own) {
             let softmax = Softmax { peak: peaks[own], mass: masses[own], sums: totals[own] };
-            store_quad(y, queries.index(queries.summed(own)), queries.value_quad(), softmax, tiling);
+            store_quad(y, queries.index(queries.summed(own)), queries.value_quad(own), softmax, tiling);
         }
     }
 }
@@ -217,6 +236,10 @@ fn side_by_side(
     if CUBE_POS_Z as usize >= pages {
         terminate!();
     }
+    if comptime![!tiling.attention.has_latents()] {
+        cache.prefetch(table.page(queries.row, CUBE_POS_Z as usize), queries.key_head());
+        await_inputs();
+    }
     let board = Board::new(q, &queries, scale, plane);
     for nth in range_stepped(CUBE_POS_Z as usize, pages, CUBE_COUNT_Z as usize) {
         let sums = board.attend(table, cache, &queries, nth);
@@ -225,8 +248,8 @@ fn side_by_side(
             if queries.stores(own) {
                 let query = queries.summed(own);
                 let first = first_partial(table, queries.index(query), nth, tiling);
-                partials[first + queries.value_quad()] = sums[own];
-                if queries.value_quad() == 0 {
+                partials[first + queries.value_quad(own)] = sums[own];
+                if queries.value_quad(own) == 0 {
                     let softmax = board.softmax(query, sums[own]);
                     let trailer = quad::<f32>(softmax.peak, softmax.mass, 0.0f32, 0.0f32);
                     partials[first + comptime![tiling.value_quads()]] = trailer;

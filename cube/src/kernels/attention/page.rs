@@ -3,9 +3,9 @@
 use cubecl::prelude::*;
 use tensorweld_graph::{PAGE_TOKENS, Reduction};
 
-use super::Tiling;
 use super::cache::Cache;
 use super::fold::{NO_SCORE, Softmax};
+use super::{Tiling, tensor_core};
 use crate::definition::{Quad, UNITS};
 use crate::kernels::quads::{filled, quad, quad_of_run, total, view};
 use crate::kernels::table::Table;
@@ -17,6 +17,8 @@ pub(super) const TEAM: usize = 8;
 const SCORERS: usize = UNITS / PAGE_TOKENS;
 /// The quads of keys or of values that a unit requests before it uses any.
 const IN_FLIGHT: usize = 8;
+/// The room for a query's scores. The padding keeps the teams of a plane off each other's banks.
+pub(super) const SCORES: usize = PAGE_TOKENS + TEAM;
 
 /// A cube's queries. Those of tokens past its last repeat that token.
 #[derive(CubeType)]
@@ -45,14 +47,26 @@ impl Queries {
         (self.row + token) * comptime![self.tiling.attention.heads] + self.first_head + head
     }
 
-    /// The quad of every value that this unit sums.
-    pub fn value_quad(&self) -> usize {
-        UNIT_POS_X as usize % comptime![UNITS / self.tiling.value_teams()]
+    pub fn key_head(&self) -> usize {
+        self.first_head / comptime![self.tiling.attention.heads / self.tiling.attention.page.heads]
+    }
+
+    /// The quad of the values in one of this unit's sums.
+    pub fn value_quad(&self, #[comptime] own: usize) -> usize {
+        if comptime![self.tiling.has_tensor_cores] {
+            tensor_core::value_quad(own, comptime![self.tiling.shares()])
+        } else {
+            UNIT_POS_X as usize % comptime![UNITS / self.tiling.value_teams()]
+        }
     }
 
     fn unclamped(&self, #[comptime] own: usize) -> usize {
         let teams = comptime![self.tiling.value_teams()];
-        own * teams + UNIT_POS_X as usize / comptime![UNITS / teams]
+        if comptime![self.tiling.has_tensor_cores] {
+            tensor_core::query(own, comptime![self.tiling.shares()])
+        } else {
+            own * teams + UNIT_POS_X as usize / comptime![UNITS / teams]
+        }
     }
 
     /// The query of one of this unit's sums.
@@ -63,28 +77,33 @@ impl Queries {
     /// Whether that sum is part of a result.
     pub fn stores(&self, #[comptime] own: usize) -> bool {
         let (queries, quads) = (self.tokens * comptime![self.tiling.cube_heads], comptime![self.tiling.value_quads()]);
-        self.unclamped(own) < queries && self.value_quad() < quads
+        self.unclamped(own) < queries && self.value_quad(own) < quads
     }
 }
 
 /// A cube's shared memory.
 #[derive(CubeType)]
 pub(super) struct Board {
-    /// `[query, quad]`, already scaled.
-    queries: SharedMemory<Quad<f32>>,
+    /// `[query, quad]`, already scaled; or for tensor cores, [operands](tensor_core::operand_at) that are not.
+    pub queries: SharedMemory<Quad<f32>>,
     /// `[query, token]`: scores, and then their exponentials.
-    weights: SharedMemory<f32>,
+    pub weights: SharedMemory<f32>,
+    /// Where tensor cores take those exponentials instead.
+    pub operands: SharedMemory<Quad<u32>>,
     /// The peak and the mass of each query.
     summaries: SharedMemory<f32>,
     /// Where each latent is kept, counted in tokens through all pages.
-    places: SharedMemory<u32>,
+    pub places: SharedMemory<u32>,
     teams: Teams,
+    #[cube(comptime)]
+    pub scale: f32,
 }
 
 impl Board {
     pub fn bytes(tiling: Tiling, plane: usize) -> usize {
         let for_teams = if plane < TEAM { 4 * UNITS } else { 0 };
-        4 * tiling.queries() * (4 * tiling.key_quads() + PAGE_TOKENS + 4) + 4 * PAGE_TOKENS + for_teams
+        let operands = if tiling.has_tensor_cores { PAGE_TOKENS } else { 0 };
+        4 * tiling.queries() * (4 * tiling.key_quads() + SCORES + operands + 4) + 4 * PAGE_TOKENS + for_teams
     }
 }
 
@@ -96,18 +115,23 @@ impl Board {
         let mut queries = SharedMemory::<Quad<f32>>::new(comptime![count * quads]);
         for at in range_stepped(UNIT_POS_X as usize, comptime![count * quads], UNITS) {
             let quad = quad_of_run::<f32>(&view::<f32>(q), own.index(at / quads), at % quads, width, quads);
-            queries[at] = quad * Quad::new(scale);
+            if comptime![own.tiling.has_tensor_cores] {
+                let operand = Quad::<f32>::reinterpret(tensor_core::split(quad));
+                queries[tensor_core::operand_at(at / quads, at % quads, count)] = operand;
+            } else {
+                queries[at] = quad * Quad::new(scale);
+            }
         }
-        let weights = SharedMemory::new(comptime![count * PAGE_TOKENS]);
+        let weights = SharedMemory::new(comptime![count * SCORES]);
+        let operands = SharedMemory::new(comptime![count * PAGE_TOKENS / 4]);
         let (summaries, places) = (SharedMemory::new(comptime![2 * count]), SharedMemory::new(PAGE_TOKENS));
-        Board { queries, weights, summaries, places, teams: Teams::new(plane) }
+        Board { queries, weights, operands, summaries, places, teams: Teams::new(plane), scale }
     }
 
     /// This unit's sums of values over the `nth` page of its sequence or its list.
     pub fn attend(&self, table: &Table, cache: &Cache, own: &Queries, nth: usize) -> Array<Quad<f32>> {
         let attention = comptime![own.tiling.attention];
-        let (head, page) =
-            (own.first_head / comptime![attention.heads / attention.page.heads], table.page(own.row, nth));
+        let (head, page) = (own.key_head(), table.page(own.row, nth));
         // The tokens of this page that the first query sees, which may count some of later pages.
         let seen = own.keys - nth * PAGE_TOKENS;
         let written = (seen + own.tokens - 1).min(PAGE_TOKENS);
@@ -115,6 +139,10 @@ impl Board {
         if comptime![attention.has_latents()] {
             self.find_latents(table, own, nth * PAGE_TOKENS, written);
             sync_cube();
+        }
+        if comptime![own.tiling.has_tensor_cores] {
+            tensor_core::score(self, cache, page, head, own.tiling);
+        } else if comptime![attention.has_latents()] {
             self.score_latents(cache, own);
         } else {
             self.score(cache, own, page, head, seen);
@@ -122,7 +150,13 @@ impl Board {
         sync_cube();
         self.exponentiate(own, seen, nth);
         sync_cube();
-        self.sum_values(cache, own, page, head, written)
+        let mut sums = filled::<Quad<f32>>(Quad::new(0.0f32), comptime![own.tiling.unit_sums()]);
+        if comptime![own.tiling.has_tensor_cores] {
+            tensor_core::sum_values(self, cache, page, head, written, &mut sums, own.tiling);
+        } else {
+            self.sum_values(cache, own, page, head, written, &mut sums);
+        }
+        sums
     }
 
     fn find_latents(&self, table: &Table, own: &Queries, first: usize, count: usize) {
@@ -164,7 +198,7 @@ impl Board {
         for at in 0..comptime![2 * count] {
             let score = self.teams.fold(scores[at], TEAM, comptime![Reduction::Sum]);
             if member == 0 {
-                weights[comptime![at / 2 * PAGE_TOKENS + at % 2] + first] = score;
+                weights[comptime![at / 2 * SCORES + at % 2] + first] = score;
             }
         }
     }
@@ -204,7 +238,7 @@ impl Board {
             #[unroll]
             for turn in 0..turns {
                 if turn * SCORERS + scorer < count {
-                    weights[(turn * SCORERS + scorer) * PAGE_TOKENS + token] = scores[turn];
+                    weights[(turn * SCORERS + scorer) * SCORES + token] = scores[turn];
                 }
             }
         }
@@ -212,10 +246,10 @@ impl Board {
 
     /// A team's units take turns among the tokens. Each adds its eight as a tree, and then the team folds.
     fn exponentiate(&self, own: &Queries, seen: usize, nth: usize) {
-        let skips_first = comptime![own.tiling.attention.skips_first];
+        let (tiling, skips_first) = (comptime![own.tiling], comptime![own.tiling.attention.skips_first]);
         let (query, member) = (UNIT_POS_X as usize / TEAM, UNIT_POS_X as usize % TEAM);
         let (count, mut weights, mut summaries) = (comptime![own.tiling.queries()], self.weights, self.summaries);
-        let (first, limit) = (query * PAGE_TOKENS + member, select(query < count, seen + own.token(query), 0usize));
+        let (first, limit) = (query * SCORES + member, select(query < count, seen + own.token(query), 0usize));
         let turns = comptime![PAGE_TOKENS / TEAM];
         let (mut scores, mut highest) = (filled::<f32>(NO_SCORE, turns), NO_SCORE.runtime());
         #[unroll]
@@ -234,8 +268,16 @@ impl Board {
         for turn in 0..turns {
             let weight = select(turn * TEAM + member < limit, (scores[turn] - peak).exp(), 0.0f32);
             halves[comptime![turn / 2]] += weight;
-            if query < count {
-                weights[first + turn * TEAM] = weight;
+            scores[turn] = weight;
+        }
+        if query < count {
+            if comptime![tiling.has_tensor_cores] {
+                tensor_core::post_weights(self, &scores, query, member, count);
+            } else {
+                #[unroll]
+                for turn in 0..turns {
+                    weights[first + turn * TEAM] = scores[turn];
+                }
             }
         }
         let own_mass = total(quad::<f32>(halves[0], halves[1], halves[2], halves[3]));
@@ -247,9 +289,16 @@ impl Board {
     }
 
     /// One FMA for each token, in order. Past the `written` ones a page holds whatever its last owner left.
-    fn sum_values(&self, cache: &Cache, own: &Queries, page: usize, head: usize, written: usize) -> Array<Quad<f32>> {
+    fn sum_values(
+        &self,
+        cache: &Cache,
+        own: &Queries,
+        page: usize,
+        head: usize,
+        written: usize,
+        sums: &mut Array<Quad<f32>>,
+    ) {
         let count = comptime![own.tiling.unit_sums()];
-        let mut sums = filled::<Quad<f32>>(Quad::new(0.0f32), count);
         if own.stores(0usize) {
             for first in range_stepped(0usize, written, IN_FLIGHT) {
                 let mut values = Sequence::<Quad<f32>>::new();
@@ -257,14 +306,14 @@ impl Board {
                 for nth in 0..IN_FLIGHT {
                     let token = (first + nth).min(written - 1);
                     values.push(if comptime![own.tiling.attention.has_latents()] {
-                        self.latent(cache, token, own.value_quad())
+                        self.latent(cache, token, own.value_quad(0usize))
                     } else {
-                        cache.value(page, head, token, own.value_quad())
+                        cache.value(page, head, token, own.value_quad(0usize))
                     });
                 }
                 #[unroll]
                 for sum in 0..count {
-                    let at = own.summed(sum) * PAGE_TOKENS + first;
+                    let at = own.summed(sum) * SCORES + first;
                     #[unroll]
                     for nth in 0..IN_FLIGHT {
                         sums[sum] = fma(values[nth], Quad::new(self.weights[at + nth]), sums[sum]);
@@ -272,6 +321,5 @@ impl Board {
                 }
             }
         }
-        sums
     }
 }

@@ -6,8 +6,8 @@ use cubecl::prelude::*;
 use tensorweld_graph::{DType, Type};
 
 use super::block::Block;
-use super::many;
 use crate::definition::Quad;
+use crate::intrinsics::displace_next_index;
 use crate::kernels::quads::quad_of_run;
 use crate::weights::layout::{QUARTER, SPAN};
 
@@ -34,7 +34,9 @@ pub(crate) enum Stages {
         width: usize,
     },
     /// One stage of whole blocks of rows, in shared memory.
-    Staged,
+    Staged {
+        rows: usize,
+    },
 }
 
 impl Stages {
@@ -49,13 +51,17 @@ impl Stages {
         match self {
             Self::Int8 { count } => count,
             Self::Floats { width } => width.div_ceil(QUARTER),
-            Self::Staged => 1,
+            Self::Staged { .. } => 1,
         }
     }
 
     /// The quads of a stage that hold something.
     pub fn quads(self) -> usize {
         if matches!(self, Self::Floats { .. }) { QUARTER / 4 } else { STAGE_QUADS }
+    }
+
+    fn staged_rows(self) -> usize {
+        if let Self::Staged { rows } = self { rows } else { 0 }
     }
 
     fn float_width(self) -> usize {
@@ -81,9 +87,11 @@ pub(crate) struct Stage {
 impl Stage {
     pub fn quad(&self, row: usize, nth: usize) -> Quad<u32> {
         let (count, quads) = (comptime![self.stages.count()], comptime![self.stages.quads()]);
-        let width = comptime![self.stages.float_width()];
-        if comptime![self.stages == Stages::Staged] {
-            self.quads[(self.index * many::ROWS + row) * quads + nth]
+        let (width, staged_rows) = (comptime![self.stages.float_width()], comptime![self.stages.staged_rows()]);
+        if comptime![staged_rows == 1] {
+            self.quads[self.index * quads + nth]
+        } else if comptime![staged_rows > 0] {
+            self.quads[(self.index * staged_rows + row) * quads + nth]
         } else if comptime![width == 0] {
             self.quads[(self.block.row(row) / self.uses * count + self.index) * quads + nth]
         } else {
@@ -94,6 +102,30 @@ impl Stage {
                 width,
                 comptime![count * quads],
             )
+        }
+    }
+
+    /// A quad of int8 that is some stages, rows and quads further on. It is for CUDA alone.
+    pub fn displaced_quad(
+        &self,
+        row: usize,
+        nth: usize,
+        #[comptime] stages: usize,
+        #[comptime] rows: usize,
+        #[comptime] quads: usize,
+    ) -> Quad<u32> {
+        let staged_rows = comptime![self.stages.staged_rows()];
+        if comptime![staged_rows > 1] {
+            displace_next_index(comptime![(stages * staged_rows + rows) * STAGE_QUADS + quads]);
+            self.quad(row, nth)
+        } else if comptime![staged_rows == 1] {
+            displace_next_index(comptime![stages * STAGE_QUADS + quads]);
+            self.quad(row, nth)
+        } else {
+            let first =
+                (self.block.row(row + rows) / self.uses * comptime![self.stages.count()] + self.index) * STAGE_QUADS;
+            displace_next_index(comptime![stages * STAGE_QUADS + quads]);
+            self.quads[first + nth]
         }
     }
 

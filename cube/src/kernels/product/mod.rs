@@ -21,7 +21,7 @@ use std::ops::Range;
 use activations::Stages;
 use block::{Block, Selection};
 use cubecl::prelude::*;
-use many::Workspace;
+use many::{Shape, Workspace};
 use piece::Piece;
 use tensorweld_codegen::{Bounds, Program};
 use tensorweld_devices::{Access, Language, MatrixUnit, Target};
@@ -29,8 +29,16 @@ use tensorweld_graph::{DType, Rows, Type};
 
 use super::quads::UNMEASURED;
 use super::table::Table;
-use crate::definition::{Definition, Kernel, UNITS};
+use crate::definition::{Definition, Kernel, Quad, Start, UNITS};
 use crate::weights::layout::{Layout, PAIRS, TILE};
+
+/// See [`PieceSpec::is_narrow`].
+const NARROW_TILES: usize = 16;
+const NARROW_ROWS: usize = 8;
+/// From this many on, a launch fills a large device even if each plane takes two.
+const TALL_TILES: usize = 512;
+/// A longer row would take shared memory that the next launch needs for its early start.
+const MOST_STAGED_QUADS: usize = 2048;
 
 /// The arithmetic of a product.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -87,6 +95,12 @@ impl ProductSpec {
         self.stages.count().div_ceil(self.split_stages())
     }
 
+    /// The quads of the input that a cube of `rows` keeps whole in shared memory, if any.
+    fn staged_quads(self, rows: usize) -> usize {
+        let quads = self.stages.count() * self.stages.quads();
+        if rows == 1 && self.engine == Engine::TensorCore && quads <= MOST_STAGED_QUADS { quads } else { 0 }
+    }
+
     /// The words that a tensor core's lane loads for a tile and span.
     fn lane_words(self) -> usize {
         if self.engine == Engine::TensorCore { self.layout.loaded_words().iter().sum() } else { 1 }
@@ -97,6 +111,8 @@ impl ProductSpec {
 #[derive(Debug, Clone)]
 pub(crate) struct PieceSpec {
     pub products: Vec<ProductSpec>,
+    /// Whether they all read the same value.
+    pub has_one_input: bool,
     pub epilogue: Program,
     pub tiles: Range<usize>,
 }
@@ -104,6 +120,16 @@ pub(crate) struct PieceSpec {
 impl PieceSpec {
     pub fn is_float(&self) -> bool {
         self.products.iter().any(|product| product.engine == Engine::Floats)
+    }
+
+    /// The products that share a pass over their input.
+    fn together(&self) -> usize {
+        if self.has_one_input && self.products[0].engine == Engine::TensorCore { self.products.len() } else { 1 }
+    }
+
+    /// Whether it is in floats and has so few outputs that blocks of many rows would leave most of the device idle.
+    pub fn is_narrow(&self) -> bool {
+        self.products.iter().all(|product| product.engine == Engine::Floats) && self.tiles.len() <= NARROW_TILES
     }
 }
 
@@ -126,17 +152,36 @@ pub(crate) struct Products {
     axis: Rows,
     /// The rows of a cube.
     rows: usize,
+    /// If it is for many rows.
+    shape: Option<Shape>,
 }
 
 impl Products {
     /// For steps of up to `bound` rows.
     pub fn new(pieces: Vec<PieceSpec>, stack: Stack, axis: Rows, bound: usize) -> Self {
-        let mut kernel = Self { pieces, stack, axis, rows: many::ROWS };
-        if bound <= Bounds::FEW {
-            let most = if kernel.uses(Engine::TensorCore) { tensor_core::ROWS } else { 4 };
-            kernel.rows = if bound == 1 || kernel.stack.selection == Selection::Named { 1 } else { most };
+        let mut kernel = Self { pieces, stack, axis, rows: 1, shape: None };
+        let selection = kernel.stack.selection;
+        if bound > Bounds::FEW && selection == Selection::InOrder && kernel.pieces.iter().all(PieceSpec::is_narrow) {
+            kernel.rows = NARROW_ROWS;
+        } else if bound > Bounds::FEW {
+            let shape = kernel.best_shape();
+            (kernel.rows, kernel.shape) = (shape.rows(), Some(shape));
+        } else if bound > 1 && selection != Selection::Named {
+            kernel.rows = if kernel.uses(Engine::TensorCore) { tensor_core::ROWS } else { 4 };
         }
         kernel
+    }
+
+    fn best_shape(&self) -> Shape {
+        if self.products().any(|product| product.engine != Engine::TensorCore) {
+            Shape::PLAIN
+        } else if self.stack.selection == Selection::Listed {
+            Shape::for_tensor_cores(1, 32)
+        } else {
+            // Two tiles would spill with more rows, or beside other pieces.
+            let is_tall = matches!(&self.pieces[..], [only] if only.tiles.len() >= TALL_TILES);
+            Shape::for_tensor_cores(if is_tall { 2 } else { 1 }, 48)
+        }
     }
 
     fn products(&self) -> impl Iterator<Item = &ProductSpec> {
@@ -148,11 +193,17 @@ impl Products {
     }
 
     fn is_many(&self) -> bool {
-        self.rows == many::ROWS
+        self.shape.is_some()
+    }
+
+    /// The products of a piece share the registers.
+    fn shape_of(&self, piece: &PieceSpec) -> Option<Shape> {
+        let sharing = if self.uses(Engine::TensorCore) { piece.products.len() } else { 1 };
+        self.shape.map(|shape| Shape { plane_tiles: shape.plane_tiles.div_ceil(sharing), ..shape })
     }
 
     fn cubes_of(&self, piece: &PieceSpec) -> usize {
-        piece.tiles.len().div_ceil(if self.is_many() { many::TILES } else { 1 })
+        piece.tiles.len().div_ceil(self.shape_of(piece).map_or(1, Shape::tiles))
     }
 
     /// The rows for which it has one cube on the first axis, and its cubes on the other two.
@@ -170,7 +221,11 @@ impl Products {
 
 impl Kernel for Products {
     fn name(&self) -> &'static str {
-        if self.is_many() { "product_many" } else { "product_few" }
+        match self.shape {
+            Some(_) => "product_many",
+            None if self.pieces.iter().all(PieceSpec::is_narrow) => "product_narrow",
+            None => "product_few",
+        }
     }
 
     fn describe(&self) -> String {
@@ -183,13 +238,21 @@ impl Kernel for Products {
             };
             format!("{} by {engine} in {} splits", product.layout.format, product.splits())
         };
-        let outputs = if self.is_many() { many::TILES * TILE } else { TILE };
+        let outputs = self.shape_of(&self.pieces[0]).map_or(1, Shape::tiles) * TILE;
         let products: Vec<String> = self.products().map(product).collect();
         format!("{outputs} outputs by {} rows to a cube; {}", self.rows, products.join(", "))
     }
 
     fn language(&self, target: Target) -> Language {
         if target.language == Language::Wgsl && self.uses(Engine::Simdgroup) { Language::Msl } else { target.language }
+    }
+
+    fn start(&self) -> Start {
+        match self.stack.selection {
+            _ if self.is_many() => Start::Late,
+            Selection::InOrder => Start::Busy,
+            _ => Start::Idle,
+        }
     }
 
     fn define(&self, definition: &mut Definition) {
@@ -204,6 +267,8 @@ impl Kernel for Products {
             stack: self.stack.clone(),
             axis: self.axis,
             rows: self.rows,
+            shapes: self.pieces.iter().map(|piece| self.shape_of(piece)).collect(),
+            staged_quads: self.products().map(|product| product.staged_quads(self.rows)).fold(1, usize::max),
             turns: if self.uses(Engine::Simdgroup) { 1 } else { 2 },
             splits: self.products().map(|product| product.engine.most_splits()).max().unwrap_or(1),
         };
@@ -215,9 +280,11 @@ impl Kernel for Products {
 struct Grid {
     /// For each piece.
     cubes: Vec<usize>,
+    shapes: Vec<Option<Shape>>,
     stack: Stack,
     axis: Rows,
     rows: usize,
+    staged_quads: usize,
     turns: usize,
     splits: usize,
 }
@@ -227,9 +294,7 @@ fn products(table: &Table, list: &Array<u32>, pieces: &mut Sequence<Piece>, #[co
     let (selection, slots) = (comptime![grid.stack.selection], comptime![grid.stack.slots]);
     let (first_matrix, list) = (comptime![grid.stack.part.start], list.slice(0usize, UNMEASURED));
     let (rows, first_row, depth) = (table.rows(grid.axis), CUBE_POS_X as usize * grid.rows, CUBE_POS_Z as usize);
-    if first_row >= rows {
-        terminate!();
-    }
+    table.end_unless_within(first_row, grid.axis);
     if comptime![selection == Selection::Listed] {
         let (start, end) = (list[2 * (first_matrix + depth)] as usize, list[2 * (first_matrix + depth) + 1] as usize);
         for first in range_stepped(start + first_row, end, CUBE_COUNT_X as usize * grid.rows) {
@@ -244,7 +309,8 @@ fn products(table: &Table, list: &Array<u32>, pieces: &mut Sequence<Piece>, #[co
         }
     } else {
         let matrix = if comptime![slots == 1] { 0usize.runtime() } else { depth };
-        let (first, more) = (first_row * slots + first_matrix + matrix, rows - 1 - first_row);
+        let first = first_row * slots + first_matrix + matrix;
+        let more = if comptime![grid.rows == 1] { 0usize.runtime() } else { rows - 1 - first_row };
         multiply(pieces, &Block { matrix, first, more, list, selection, slots }, table.one(), grid);
     }
 }
@@ -252,16 +318,24 @@ fn products(table: &Table, list: &Array<u32>, pieces: &mut Sequence<Piece>, #[co
 /// This cube's outputs, for one block of rows.
 #[cube]
 fn multiply(pieces: &mut Sequence<Piece>, block: &Block, one: f32, #[comptime] grid: Grid) {
-    let (cube, work) = (CUBE_POS_Y as usize, Workspace::new(grid.turns));
+    let (cube, work) = (CUBE_POS_Y as usize, Workspace::new(grid.turns, grid.rows));
     let mut board = SharedMemory::<f32>::new(comptime![grid.splits * grid.rows * TILE]);
+    let mut row = SharedMemory::<Quad<u32>>::new(grid.staged_quads);
     #[unroll]
     for index in 0..pieces.len() {
         let first = comptime![grid.cubes[..index].iter().sum::<usize>()];
         if cube - first < comptime![grid.cubes[index]] {
-            if comptime![grid.rows == many::ROWS] {
-                many::tiles(pieces.index_mut(index), cube - first, block, one, &work);
+            if comptime![grid.shapes[index].is_some()] {
+                many::tiles(
+                    pieces.index_mut(index),
+                    cube - first,
+                    block,
+                    one,
+                    &work,
+                    comptime![grid.shapes[index].unwrap()],
+                );
             } else {
-                few::tile(pieces.index_mut(index), cube - first, block, one, &mut board, grid.rows);
+                few::tile(pieces.index_mut(index), cube - first, block, one, &mut board, &mut row, grid.rows);
             }
         }
     }

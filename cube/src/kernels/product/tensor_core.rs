@@ -5,7 +5,7 @@
 
 use cubecl::prelude::*;
 
-use super::activations::Stage;
+use super::activations::{SCALES_AT, Stage};
 use super::engines::Share;
 use super::matrix::Matrix;
 use crate::definition::Quad;
@@ -14,6 +14,10 @@ use crate::weights::layout::{QUARTER, SLOTS};
 
 /// The rows of one instruction.
 pub(crate) const ROWS: usize = 8;
+
+/// An integer sum that starts from this float's bits ends as the bits of the two's sum, which saves a conversion. A
+/// group's sum is below 2²², and a row's scale has two bits to spare, so nothing is rounded on the way.
+const BIAS: f32 = 12_582_912.0;
 
 pub(crate) type Sums = Vector<i32, Const<2>>;
 
@@ -31,68 +35,80 @@ pub(crate) fn load(matrix: &Matrix, span: usize, share: &Share) -> Sequence<Sequ
     loaded
 }
 
-/// Adds what [`load`] gave, unless `wanted` is false.
-///
-/// The groups of activations in a run of weights are folded first to last, then the run, and then its offset.
+/// What [`load`] gave, and each tile's weights as bytes.
+#[derive(CubeType, Clone)]
+pub(crate) struct Span {
+    loaded: Sequence<Sequence<u32>>,
+    weights: Sequence<Sequence<u32>>,
+}
+
+/// A lane's part of a stage, for one instruction's rows.
+#[derive(CubeType)]
+pub(crate) struct Eight {
+    quads: Sequence<Quad<u32>>,
+    /// Of the two rows whose sums it receives.
+    row_scales: Sequence<Quad<f32>>,
+    #[cube(comptime)]
+    nth: usize,
+}
+
 #[cube]
-pub(crate) fn add(
-    matrix: &Matrix,
-    loaded: &Sequence<Sequence<u32>>,
-    x: &Stage,
-    wanted: bool,
-    share: &Share,
-    sums: &mut Array<f32>,
-    #[comptime] group: usize,
-) {
-    let (scaling, rows, quarter) =
-        (comptime![matrix.layout.scheme().scaling], share.rows.len(), UNIT_POS_X as usize % 4);
-    let (steps, groups) = (comptime![group / QUARTER], comptime![scaling.run.div_ceil(group)]);
-    let (mut weights, mut ones) = (Sequence::<Sequence<u32>>::new(), Sequence::<u32>::new());
-    #[unroll]
-    for tile in 0..share.tiles.len() {
-        weights.push(matrix.unpack(&loaded[tile]));
-    }
-    // C++ cannot reinterpret a literal, so this is a variable.
-    let mut one_in_each_byte = 0u32;
-    one_in_each_byte |= 0x0101_0101;
-    #[unroll]
-    for _ in 0..2 * SLOTS {
-        ones.push(one_in_each_byte);
-    }
-    #[unroll]
-    for eight in 0..comptime![rows / 2] {
-        let own_row = share.rows[comptime![2 * eight]] / ROWS * ROWS + share.pair;
+impl Eight {
+    /// The share's `nth`, some stages after `x`. Unless it is `wanted`, it counts as zeros.
+    pub fn read(x: &Stage, share: &Share, wanted: bool, #[comptime] nth: usize, #[comptime] later: usize) -> Eight {
+        let (own_row, quarter) = (share.rows[0] / ROWS * ROWS + share.pair, UNIT_POS_X as usize % 4);
         let (mut quads, mut row_scales) = (Sequence::<Quad<u32>>::new(), Sequence::<Quad<f32>>::new());
         #[unroll]
-        for nth in 0..2usize {
-            quads.push(x.quad(own_row, 2 * quarter + nth));
-            row_scales.push(select(wanted, x.scales(share.rows[comptime![2 * eight + nth]]), Quad::new(0.0f32)));
+        for half in 0..2usize {
+            quads.push(x.displaced_quad(own_row, 2 * quarter, later, comptime![ROWS * nth], half));
+            let scales = x.displaced_quad(share.rows[0], 0usize, later, comptime![ROWS * nth + half], SCALES_AT);
+            row_scales.push(select(wanted, Quad::<f32>::reinterpret(scales), Quad::new(0.0f32)));
         }
+        Eight { quads, row_scales, nth }
+    }
+
+    /// Its codes, with zeros outside one of the `parts` of each 32 inputs. The first 16 are in the first two quarters.
+    fn codes(&self, #[comptime] part: usize, #[comptime] parts: usize) -> Sequence<u32> {
+        let (takes_part, mut codes) = (UNIT_POS_X as usize % 4 / comptime![4 / parts] == part, Sequence::<u32>::new());
+        #[unroll]
+        for slot in 0..SLOTS {
+            let (quad, lane) = (self.quads[comptime![slot / 4]], comptime![slot % 4]);
+            codes.push(if comptime![parts == 1] { quad[lane] } else { select(takes_part, quad[lane], 0u32) });
+        }
+        codes
+    }
+}
+
+#[cube]
+impl Span {
+    pub fn unpack(matrix: &Matrix, loaded: Sequence<Sequence<u32>>) -> Span {
+        let mut weights = Sequence::<Sequence<u32>>::new();
+        #[unroll]
+        for tile in 0..loaded.len() {
+            weights.push(matrix.unpack(&loaded[tile]));
+        }
+        Span { loaded, weights }
+    }
+
+    /// The groups of activations in a run of weights are folded first to last, then the run, and then its offset.
+    pub fn add(&self, matrix: &Matrix, x: &Eight, share: &Share, sums: &mut Array<f32>, #[comptime] group: usize) {
+        let (scaling, rows, eight) = (comptime![matrix.layout.scheme().scaling], share.rows.len(), comptime![x.nth]);
+        let (steps, groups) = (comptime![group / QUARTER], comptime![scaling.run.div_ceil(group)]);
+        let (ones, offsets) = (ones(), comptime![usize::from(scaling.has_offset)]);
         #[unroll]
         for part in 0..comptime![scaling.parts()] {
-            // The first 16 of each 32 inputs are in the first two quarters.
-            let (takes_part, mut codes) = (quarter / comptime![4 / scaling.parts()] == part, Sequence::<u32>::new());
-            #[unroll]
-            for slot in 0..SLOTS {
-                let (quad, lane) = (quads[comptime![slot / 4]], comptime![slot % 4]);
-                codes.push(if comptime![scaling.parts() == 1] {
-                    quad[lane]
-                } else {
-                    select(takes_part, quad[lane], 0u32)
-                });
-            }
+            let codes = x.codes(part, comptime![scaling.parts()]);
             #[unroll]
             for run in 0..comptime![4 / (groups * steps)] {
                 let first = comptime![run * groups * steps];
-                let plain =
-                    scaled_sums(&ones, &codes, &row_scales, first, comptime![usize::from(scaling.has_offset)], steps);
+                let plain = scaled_sums(&ones, &codes, &x.row_scales, first, offsets, steps);
                 let words = comptime![matrix.layout.loaded_words()[0] + scaling.halves()[0] * first / 4];
                 #[unroll]
                 for tile in 0..share.tiles.len() {
-                    let inner = scaled_sums(&weights[tile], &codes, &row_scales, first, groups, steps);
+                    let inner = scaled_sums(&self.weights[tile], &codes, &x.row_scales, first, groups, steps);
                     #[unroll]
                     for half in 0..2usize {
-                        let terms = matrix.terms(&loaded[tile], words, first, part, half);
+                        let terms = matrix.terms(&self.loaded[tile], words, first, part, half);
                         #[unroll]
                         for row in 0..2usize {
                             let sum = comptime![(2 * tile + half) * rows + 2 * eight + row];
@@ -106,6 +122,19 @@ pub(crate) fn add(
             }
         }
     }
+}
+
+/// Weights that are all 1.
+#[cube]
+fn ones() -> Sequence<u32> {
+    // C++ cannot reinterpret a literal, so this is a variable.
+    let (mut one_in_each_byte, mut ones) = (0u32, Sequence::<u32>::new());
+    one_in_each_byte |= 0x0101_0101;
+    #[unroll]
+    for _ in 0..2 * SLOTS {
+        ones.push(one_in_each_byte);
+    }
+    ones
 }
 
 /// `[half, row]`: the sums of some groups of `steps` times 32 inputs, each times its row's scale.
@@ -122,12 +151,17 @@ fn scaled_sums(
     #[unroll]
     for group in 0..groups {
         let step = comptime![first + group * steps];
-        let exact = multiply(weights, codes, step, steps);
+        let exact =
+            multiply(weights, codes, step, steps, comptime![if group == 0 { BIAS.to_bits() as i32 } else { 0 }]);
         #[unroll]
         for at in 0..4usize {
             let (half, scales) = (exact[comptime![at / 2]], row_scales[comptime![at % 2]]);
-            let (sum, scale) = (half[comptime![at % 2]] as f32, scales[step]);
-            sums[at] = if comptime![group == 0] { sum * scale } else { fma(sum, scale, sums[at]) };
+            let (sum, scale) = (half[comptime![at % 2]], scales[comptime![step]]);
+            sums[at] = if comptime![group == 0] {
+                fma(f32::reinterpret(sum), scale, scale * comptime![-BIAS])
+            } else {
+                fma(sum as f32, scale, sums[at])
+            };
         }
     }
     sums
@@ -140,8 +174,9 @@ fn multiply(
     codes: &Sequence<u32>,
     #[comptime] first: usize,
     #[comptime] steps: usize,
+    #[comptime] start: i32,
 ) -> Array<Sums> {
-    let mut sums = filled::<Sums>(Sums::new(0), 2usize);
+    let mut sums = filled::<Sums>(Sums::new(start), 2usize);
     #[unroll]
     for step in first..comptime![first + steps] {
         accumulate(weights, codes, step, &mut sums);

@@ -21,7 +21,8 @@ use tensorweld_graph::{DType, Primitive, Result, Rows};
 use super::product::interleaves;
 use super::table::Table;
 use super::team::{Teams, device_barrier};
-use crate::definition::{Definition, Kernel};
+use crate::definition::{Definition, Kernel, Quad, Start};
+use crate::intrinsics::{await_inputs, prefetch};
 
 /// Its buffers are the table, the inputs, the results and, if it needs any, scratch.
 #[derive(Debug)]
@@ -65,6 +66,10 @@ impl Kernel for RowProgram {
         format!("strips per row {strips}, values staged in {place} memory {staged}")
     }
 
+    fn start(&self) -> Start {
+        Start::Busy
+    }
+
     fn define(&self, definition: &mut Definition) {
         let (schedule, target) = (&self.schedule, definition.target);
         let table = Table::declare(definition);
@@ -97,6 +102,10 @@ impl Kernel for RowProgram {
         };
         let scope = definition.scope();
         let row = table.__expand_own_row_method(scope, self.axis);
+        for (at, ty) in schedule.program.inputs.iter().enumerate().filter(|(_, ty)| ty.rows == Rows::Shared) {
+            prefetch_constant::expand(scope, inputs.clone(), at, ty.width().div_ceil(4));
+        }
+        await_inputs::expand(scope);
         let teams = Teams::__expand_new(scope, target.plane);
         let values = ValuesExpand { inputs, staged, row, teams, schedule: schedule.clone() };
 
@@ -116,6 +125,14 @@ impl Kernel for RowProgram {
             write(scope, values.clone(), first);
             first += strips.count();
         }
+    }
+}
+
+/// Weights have pushed constants out of the cache since the last step.
+#[cube]
+fn prefetch_constant(inputs: &Sequence<Array<Quad<u32>>>, #[comptime] at: usize, #[comptime] quads: usize) {
+    if CUBE_POS_X == 0 && CUBE_POS_Y == 0 {
+        prefetch::<Quad<u32>>(&inputs[at], 0usize, quads);
     }
 }
 
