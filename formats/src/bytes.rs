@@ -45,6 +45,13 @@ impl Bytes {
         Self { source: Arc::clone(&self.source), range: start + range.start..start + range.end }
     }
 
+    /// Maps these pages in, where the system allows it. A prefetch of a page that is not mapped does nothing.
+    pub fn populate(&self) {
+        if let Source::Mapped(map) = &*self.source {
+            pages::populate(map, self.range.clone());
+        }
+    }
+
     /// Drops these pages from the resident set, where the system allows it. The bytes stay readable.
     ///
     /// Call it once weights have been repacked, so that the process does not hold them twice.

@@ -1,8 +1,17 @@
-//! The one thing here that depends on the operating system: giving mapped pages back.
+//! The one thing here that depends on the operating system: mapping a file's pages in, and giving them back.
 
 use std::ops::Range;
 
 use memmap2::Mmap;
+
+/// If the system declines, they are mapped when they are read.
+#[cfg(target_os = "linux")]
+pub(crate) fn populate(map: &Mmap, range: Range<usize>) {
+    map.advise_range(memmap2::Advice::PopulateRead, range.start, range.len()).ok();
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn populate(_map: &Mmap, _range: Range<usize>) {}
 
 /// Drops the pages under `range` from this process's resident set. Reading them again maps them back in.
 #[cfg(unix)]

@@ -10,11 +10,13 @@ use super::codecs::{Block, Codes, Divisible, Packed, Planes, Sink, field, panels
 use crate::cpu::simd::{LANES, Simd};
 use crate::cpu::tile::{PANELS, TileRow, prefetch_ahead};
 
+const LIVE_VECTORS: usize = 5;
+
 /// The file's first 24 bytes stay as they are. Its last eight digits become two-bit fields, in the same two bytes.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct BaseThree {
-    planes: Planes<6>,
+    planes: Planes<6, LIVE_VECTORS>,
     tails: TileRow<u16>,
 }
 
@@ -76,7 +78,7 @@ impl<S: Simd, const P: usize> Digits<S, P> {
 impl BaseThree {
     #[inline(always)]
     fn word<S: Simd, const P: usize, const STREAM: bool>(&self, s: S, first: usize, word: usize) -> Digits<S, P> {
-        Digits::first_pair(s, self.planes.load::<S, P, STREAM>(s, first, word))
+        Digits::first_pair(s, self.planes.load::<S, <Self as Block>::Group, P, STREAM>(s, first, word))
     }
 
     /// Passes the tail as `quad` and the one after it.
@@ -102,7 +104,7 @@ impl BaseThree {
 
 impl Block for BaseThree {
     type Group = Codes<34, 1>;
-    const LIVE_VECTORS: usize = 5;
+    const LIVE_VECTORS: usize = LIVE_VECTORS;
     const MOST_PASSES: usize = 1;
 
     #[inline(always)]
@@ -171,8 +173,8 @@ impl Divisible for BaseThree {
 
 impl Packed for BaseThree {
     #[inline(always)]
-    fn insert(&mut self, row: usize, file: &[u8]) {
-        self.planes.insert(row, &file[26..], file);
+    fn insert<S: Simd>(&mut self, row: usize, file: &[u8]) {
+        self.planes.insert::<S>(row, &file[26..], file);
         self.tails[row / LANES % PANELS][row % LANES] = u16::from_le_bytes([file[24], file[25]]);
     }
 

@@ -7,8 +7,8 @@
 use bytemuck::{Pod, Zeroable};
 use half::f16;
 
-use crate::cpu::simd::{LANES, Lanes, Simd};
-use crate::cpu::tile::{PANELS, TileRow, prefetch_ahead};
+use crate::cpu::simd::{LANES, Simd};
+use crate::cpu::tile::{PANELS, PREFETCH_DISTANCE, TileRow, panels_at_once, prefetch_ahead};
 
 /// What the integer kernel must know about unpacked codes. A weight is `(code − ZERO) · scale`.
 pub(super) trait Group: 'static {
@@ -63,7 +63,7 @@ pub(super) trait Block {
 /// A block as stored.
 pub(super) trait Packed: Block + Pod {
     /// Copies in one row's block from the file.
-    fn insert(&mut self, row: usize, file: &[u8]);
+    fn insert<S: Simd>(&mut self, row: usize, file: &[u8]);
 
     /// Rearranges the bits, once all rows are in.
     fn arrange(&mut self) {}
@@ -130,28 +130,36 @@ macro_rules! unrolled {
 }
 pub(super) use {panels, unrolled};
 
-/// `WORDS` words of codes for each row, then each row's scale.
+/// `WORDS` words of codes for each row, then each row's scale. `LIVE` is the format's [`Block::LIVE_VECTORS`].
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(super) struct Planes<const WORDS: usize> {
-    words: [[Lanes<u32>; WORDS]; PANELS],
+pub(super) struct Planes<const WORDS: usize, const LIVE: usize> {
+    /// See [`Self::place`].
+    words: [TileRow<u32>; WORDS],
     pub scales: TileRow<f16>,
 }
 
 #[allow(unsafe_code)]
 // SAFETY: both fields are arrays of plain numbers whose sizes are multiples of 64 bytes, so there is no padding.
-unsafe impl<const WORDS: usize> Zeroable for Planes<WORDS> {}
+unsafe impl<const WORDS: usize, const LIVE: usize> Zeroable for Planes<WORDS, LIVE> {}
 #[allow(unsafe_code)]
 // SAFETY: as above.
-unsafe impl<const WORDS: usize> Pod for Planes<WORDS> {}
+unsafe impl<const WORDS: usize, const LIVE: usize> Pod for Planes<WORDS, LIVE> {}
 
-impl<const WORDS: usize> Planes<WORDS> {
+impl<const WORDS: usize, const LIVE: usize> Planes<WORDS, LIVE> {
+    /// Vectors lie in the order in which one row loads them. Loads that hop about lose a third of the memory's rate.
     #[inline(always)]
-    pub fn insert(&mut self, row: usize, scale: &[u8], codes: &[u8]) {
+    fn place<S: Simd>(panel: usize, word: usize) -> usize {
+        let together = const { panels_at_once::<S>(1 + LIVE) };
+        (panel / together * WORDS + word) * together + panel % together
+    }
+
+    #[inline(always)]
+    pub fn insert<S: Simd>(&mut self, row: usize, scale: &[u8], codes: &[u8]) {
         let (panel, lane) = (row / LANES % PANELS, row % LANES);
         self.scales[panel][lane] = f16::from_le_bytes([scale[0], scale[1]]);
-        for (vector, word) in self.words[panel].iter_mut().zip(&codes.as_chunks().0[..WORDS]) {
-            vector[lane] = u32::from_le_bytes(*word);
+        for (word, bytes) in codes.as_chunks().0[..WORDS].iter().enumerate() {
+            self.words.as_flattened_mut()[Self::place::<S>(panel, word)][lane] = u32::from_le_bytes(*bytes);
         }
     }
 
@@ -168,18 +176,33 @@ impl<const WORDS: usize> Planes<WORDS> {
     }
 
     #[inline(always)]
-    pub fn load<S: Simd, const P: usize, const STREAM: bool>(&self, s: S, first: usize, word: usize) -> [S::Ints; P] {
+    pub fn load<S: Simd, G: Group, const P: usize, const STREAM: bool>(
+        &self,
+        s: S,
+        first: usize,
+        word: usize,
+    ) -> [S::Ints; P] {
         if STREAM {
             // In address order, not in the order of the loads, or the hardware's own prefetcher loses the stream.
             for line in &self.words.as_flattened()[first * WORDS + word * P..][..P] {
-                prefetch_ahead(s, line);
+                stream::<S, G, _>(s, line);
             }
             if first + P == PANELS && word + 1 == WORDS {
-                prefetch_ahead(s, &self.scales[0]);
-                prefetch_ahead(s, &self.scales[2]);
+                stream::<S, G, _>(s, &self.scales[0]);
+                stream::<S, G, _>(s, &self.scales[2]);
             }
         }
-        panels!(s, |p| s.load_words(&self.words[first + p][word]))
+        panels!(s, |p| s.load_words(&self.words.as_flattened()[Self::place::<S>(first + p, word)]))
+    }
+}
+
+/// Formats of four bits or more do so little with each line that prefetches to L1 would fill its queue of misses.
+#[inline(always)]
+fn stream<S: Simd, G: Group, T>(s: S, item: &T) {
+    if G::QUADS == FINE_QUADS {
+        s.prefetch_to_l2(std::ptr::from_ref(item).cast::<u8>().wrapping_add(PREFETCH_DISTANCE));
+    } else {
+        prefetch_ahead(s, item);
     }
 }
 
@@ -189,6 +212,9 @@ pub(super) fn field<S: Simd, const P: usize>(s: S, words: [S::Ints; P], shift: u
     panels!(s, |p| s.and(s.shift_right(words[p], shift), s.splat_word(u32::from_ne_bytes([mask; 4]))))
 }
 
+/// A loaded word, and a quad of it.
+const PLAIN_LIVE_VECTORS: usize = 2;
+
 /// Declares a format whose file block is a scale and then its codes, and whose words unpack one by one.
 macro_rules! scale_first {
     ($(#[$doc:meta])* $name:ident: $words:literal words of $group:ty, $(in $parts:literal parts,)?
@@ -197,7 +223,7 @@ macro_rules! scale_first {
         $(#[$doc])*
         #[derive(Clone, Copy, Pod, Zeroable)]
         #[repr(transparent)]
-        pub(super) struct $name(Planes<$words>);
+        pub(super) struct $name(Planes<$words, PLAIN_LIVE_VECTORS>);
 
         impl $name {
             /// Unpacks one of `PARTS` equal runs of words. Quads count from the run's start.
@@ -209,7 +235,7 @@ macro_rules! scale_first {
                 mut $sink: impl Sink<S, P>,
             ) {
                 for $word in 0..$words / PARTS {
-                    let $loaded = self.0.load::<S, P, STREAM>($s, first, part * ($words / PARTS) + $word);
+                    let $loaded = self.0.load::<S, $group, P, STREAM>($s, first, part * ($words / PARTS) + $word);
                     $unpack
                 }
             }
@@ -224,7 +250,7 @@ macro_rules! scale_first {
 
         impl Block for $name {
             type Group = $group;
-            const LIVE_VECTORS: usize = 2;
+            const LIVE_VECTORS: usize = PLAIN_LIVE_VECTORS;
 
             #[inline(always)]
             fn unpack<S: Simd, const P: usize, const STREAM: bool>(&self, s: S, first: usize, _: usize, sink: impl Sink<S, P>) {
@@ -239,8 +265,8 @@ macro_rules! scale_first {
 
         impl Packed for $name {
             #[inline(always)]
-            fn insert(&mut self, row: usize, file: &[u8]) {
-                self.0.insert(row, file, &file[2..]);
+            fn insert<S: Simd>(&mut self, row: usize, file: &[u8]) {
+                self.0.insert::<S>(row, file, &file[2..]);
             }
 
             #[inline(always)]

@@ -121,12 +121,22 @@ fn multiply_float<S: Simd, E: Element>(s: S, tile: &[u8], x: &Operand<'_>, y: &m
     }
 }
 
-fn repack_float<S: Simd, E: Element>(_: S, file: &[u8], tile: &mut [u8]) {
+/// Asks for the `nth` run of `bytes` after a tile's rows. A repack reads its rows side by side, which are more streams
+/// than the hardware's own prefetcher follows.
+#[inline(always)]
+pub(super) fn prefetch_next_tile<S: Simd>(s: S, rows: &[u8], nth: usize, bytes: usize) {
+    for line in 0..bytes.div_ceil(64) {
+        s.prefetch(rows.as_ptr_range().end.wrapping_add(nth * bytes + 64 * line));
+    }
+}
+
+fn repack_float<S: Simd, E: Element>(s: S, file: &[u8], tile: &mut [u8]) {
     // A cache line of each row at a time, so that reads and writes both stay in L1.
     const RUN: usize = 32;
     let (row_bytes, size) = (tile.len() / TILE, size_of::<E>());
     for (run, columns) in bytemuck::cast_slice_mut::<u8, [E; TILE]>(tile).chunks_mut(RUN).enumerate() {
         for (row, bytes) in file.chunks_exact(row_bytes).take(TILE).enumerate() {
+            prefetch_next_tile(s, file, run * TILE + row, RUN * size);
             for (column, element) in columns.iter_mut().zip(bytes[run * RUN * size..].chunks_exact(size)) {
                 column[row] = bytemuck::pod_read_unaligned(element);
             }
@@ -143,7 +153,8 @@ fn repack_quantised<S: Simd, B: Packed>(s: S, file: &[u8], tile: &mut [u8]) {
             let mut block = B::zeroed();
             for (group, packed) in bytemuck::cast_slice_mut::<u8, B>(tile).iter_mut().enumerate() {
                 for (row, bytes) in file.chunks_exact(row_bytes).enumerate() {
-                    block.insert(row, &bytes[group * block_bytes..][..block_bytes]);
+                    prefetch_next_tile(s, file, group * TILE + row, block_bytes);
+                    block.insert::<S>(row, &bytes[group * block_bytes..][..block_bytes]);
                 }
                 block.arrange();
                 *packed = block;

@@ -114,10 +114,12 @@ impl WeightStore {
                 return;
             }
             let (stack, file, repack, tiles, packed) = &mut task[0];
+            let rows = file.slice(stack.file_bytes(tiles.clone()));
+            rows.populate();
             for (tile, packed) in tiles.clone().zip(packed.chunks_mut(stack.tile_bytes())) {
                 repack(&file[stack.file_bytes(tile..tile + 1)], packed);
             }
-            file.slice(stack.file_bytes(tiles.clone())).release();
+            rows.release();
             let done = done.fetch_add(packed.len() as u64, Relaxed) + packed.len() as u64;
             is_cancelled.fetch_or(progress(done, self.bytes as u64).is_break(), Relaxed);
         });

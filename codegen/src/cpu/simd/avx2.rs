@@ -202,5 +202,6 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
         fn settle(x: Ints) -> Ints { settled(x) }
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+        fn prefetch_to_l2(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
     }
 }

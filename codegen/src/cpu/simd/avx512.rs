@@ -5,10 +5,11 @@ use std::arch::x86_64::*;
 
 use half::f16;
 
-use super::{Avx2, Index, Lanes, Simd};
+use super::vbmi::Vbmi;
+use super::{Avx2, Index, Lanes, Simd, SmallCodebook};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Avx512<const VNNI: bool>(Avx2<false>);
+pub(crate) struct Avx512<const VNNI: bool>(Avx2<false>, Option<Vbmi>);
 
 impl<const VNNI: bool> Avx512<VNNI> {
     pub fn detect() -> Option<Self> {
@@ -16,7 +17,7 @@ impl<const VNNI: bool> Avx512<VNNI> {
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512vl")
             && (!VNNI || is_x86_feature_detected!("avx512vnni"));
-        Avx2::detect().filter(|_| present).map(Self)
+        Avx2::detect().filter(|_| present).map(|avx2| Self(avx2, Vbmi::detect()))
     }
 
     #[inline(always)]
@@ -77,6 +78,17 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     fn gather_pairs<const N: usize, I: Index>(self, table: &[u64; N], indices: &Lanes<I>) -> [__m512i; 2] {
         let [low, high] = self.0.gather_pairs(table, indices);
         [self.join(low), self.join(high)]
+    }
+
+    /// Every CPU with VBMI that is still made has VNNI too.
+    #[inline(always)]
+    fn permute_points<const QUADS: usize>(
+        self,
+        book: &SmallCodebook,
+        indices: [&Lanes<u8>; 4],
+        signs: [__m512i; QUADS],
+    ) -> Option<[__m512i; QUADS]> {
+        if VNNI { Some(self.1?.points(book, indices, signs)) } else { None }
     }
 
     intrinsics! {
@@ -156,5 +168,6 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
 
         fn settle(x: __m512i) -> __m512i { settled(x) }
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+        fn prefetch_to_l2(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
     }
 }

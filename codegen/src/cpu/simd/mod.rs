@@ -1,7 +1,7 @@
 //! One vector trait for every instruction set, so that each algorithm is written once.
 //!
-//! A vector always has 16 lanes of 32 bits: one AVX-512 register, two of AVX2 or four of NEON. So weights and state have
-//! one layout, and sums have one order, on every machine.
+//! A vector always has 16 lanes of 32 bits: one AVX-512 register, two of AVX2 or four of NEON. So state has one layout,
+//! and sums have one order, on every machine.
 
 #![allow(unsafe_code)]
 
@@ -23,10 +23,14 @@ macro_rules! intrinsics {
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod codebook;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
+#[cfg(target_arch = "x86_64")]
+mod vbmi;
 
+pub(crate) use codebook::SmallCodebook;
 use half::f16;
 #[cfg(target_arch = "aarch64")]
 pub(crate) use neon::Neon;
@@ -163,6 +167,18 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         [self.load_words(&low), self.load_words(&high)]
     }
 
+    /// The codes of four points for each lane, as quads, if this CPU has permutes that are quicker than gathers. Each byte
+    /// of `signs` has its weight's sign in bit [`SmallCodebook::SIGN_BIT`].
+    #[inline(always)]
+    fn permute_points<const QUADS: usize>(
+        self,
+        _: &SmallCodebook,
+        _indices: [&Lanes<u8>; 4],
+        _signs: [Self::Ints; QUADS],
+    ) -> Option<[Self::Ints; QUADS]> {
+        None
+    }
+
     /// Adds to each lane the dot product of its four small unsigned `codes` with its four signed `bytes`.
     ///
     /// The sum starts as zeros and is read through [`Simd::finish_narrow`]. It may be held in 16 bits, so the number of
@@ -182,4 +198,10 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
 
     /// Asks for a cache line. The address may be invalid.
     fn prefetch(self, address: *const u8);
+
+    /// The same, but the line need come no nearer than L2.
+    #[inline(always)]
+    fn prefetch_to_l2(self, address: *const u8) {
+        self.prefetch(address);
+    }
 }

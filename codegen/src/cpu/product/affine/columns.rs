@@ -3,7 +3,9 @@
 use bytemuck::cast_slice_mut;
 use tensorweld_formats::Format;
 
+use super::super::matrix::prefetch_next_tile;
 use super::QUADS;
+use crate::cpu::simd::Simd;
 use crate::host::TILE;
 
 /// Room for the longest block, and for a word that starts in its last byte.
@@ -118,10 +120,11 @@ impl Fields<'_> {
 }
 
 /// Fills a tile from up to [`TILE`] rows of the file.
-pub(super) fn repack(format: Format, block: fn(&Rows, &mut Fields<'_>), file: &[u8], tile: &mut [u8]) {
+pub(super) fn repack<S: Simd>(s: S, format: Format, block: fn(&Rows, &mut Fields<'_>), file: &[u8], tile: &mut [u8]) {
     let (row_bytes, block_bytes, mut rows) = (tile.len() / TILE, format.block_bytes(), Rows([[0; ROW_BYTES]; TILE]));
     for (at, packed) in tile.chunks_mut(TILE * block_bytes).enumerate() {
-        for (row, bytes) in rows.0.iter_mut().zip(file.chunks_exact(row_bytes)) {
+        for (nth, (row, bytes)) in rows.0.iter_mut().zip(file.chunks_exact(row_bytes)).enumerate() {
+            prefetch_next_tile(s, file, at * TILE + nth, block_bytes);
             row[..block_bytes].copy_from_slice(&bytes[at * block_bytes..][..block_bytes]);
         }
         let mut fields = Fields(packed);

@@ -6,7 +6,7 @@ use super::columns::{Column, Fields, Rows};
 use super::panel::{Panel, biased, bits, centred, join, raised};
 use super::signs::{Signs, arrange, arrange_with_passenger};
 use super::{Codec, Scale, halves, unrolled};
-use crate::cpu::simd::{LANES, Lanes, Simd};
+use crate::cpu::simd::{LANES, Lanes, Simd, SmallCodebook};
 
 /// The entries of a codebook as little-endian integers, with each level changed.
 macro_rules! entries {
@@ -31,6 +31,8 @@ static IQ2_XS: [u64; 512] = entries!(IQ2_XS as u64);
 static IQ2_S: [u64; 1024] = entries!(IQ2_S as u64);
 static IQ3_XXS: [u32; 256] = entries!(IQ3_XXS as u32);
 static IQ3_S: [u32; 512] = entries!(IQ3_S as u32);
+static SMALL_IQ2_XXS: SmallCodebook = SmallCodebook::new(&codebooks::IQ2_XXS, 43);
+static SMALL_IQ3_XXS: SmallCodebook = SmallCodebook::new(&codebooks::IQ3_XXS, 62);
 const IQ4: [u8; 16] = raised(codebooks::IQ4, 0);
 
 /// `d`; for each group, the file's halfword and four indices.
@@ -126,7 +128,12 @@ impl Codec for Iq2Xxs {
     fn unpack<S: Simd>(p: Panel<'_, S>, group: usize, mut sink: impl FnMut(usize, S::Ints)) -> [Scale<S>; 2] {
         let (s, own) = (p.s, p.group(2, 8, group));
         let (mut signs, scale) = Signs::with_passenger(s, own.word(0), 43);
-        unrolled!(point in [0 1 2 3] => signs.apply(point, s.gather_pairs(&IQ2_XXS, own.bytes(4 + point)), &mut sink));
+        let points = four_indices(own, 4);
+        if let Some(quads) = s.permute_points::<8>(&SMALL_IQ2_XXS, points, signs.for_permutes(0)) {
+            unrolled!(quad in quads => sink(quad, quads[quad]));
+        } else {
+            unrolled!(point in [0 1 2 3] => signs.apply(point, s.gather_pairs(&IQ2_XXS, points[point]), &mut sink));
+        }
         [centred(s, odd(p, scale, 0.125), 43.0); 2]
     }
 }
@@ -216,9 +223,16 @@ impl Codec for Iq3Xxs {
     fn unpack<S: Simd>(p: Panel<'_, S>, group: usize, mut sink: impl FnMut(usize, S::Ints)) -> [Scale<S>; 2] {
         let (s, own) = (p.s, p.group(2, 12, group));
         let (mut signs, scale) = Signs::with_passenger(s, own.word(0), 62);
-        unrolled!(pair in [0 1 2 3] => {
-            signs.apply(pair, halves!(half => s.gather(&IQ3_XXS, own.bytes(4 + 2 * pair + half))), &mut sink);
+        let permuted = halves!(half => {
+            s.permute_points::<4>(&SMALL_IQ3_XXS, four_indices(own, 4 + 4 * half), signs.for_permutes(4 * half))
         });
+        if let [Some(first), Some(second)] = permuted {
+            unrolled!(quad in quads => sink(quad, [first, second][quad / 4][quad % 4]));
+        } else {
+            unrolled!(pair in [0 1 2 3] => {
+                signs.apply(pair, halves!(half => s.gather(&IQ3_XXS, own.bytes(4 + 2 * pair + half))), &mut sink);
+            });
+        }
         [centred(s, odd(p, scale, 0.25), 62.0); 2]
     }
 }
@@ -296,6 +310,11 @@ impl Codec for Iq4Xs {
         let scale = join(s, bits(s, p.half(2), 2 * group, 2), bits(s, p.word(4), 4 * group, 4), 4);
         [centred(s, biased(s, p.f16(0), scale, 32.0), S::WIDE_BIAS); 2]
     }
+}
+
+#[inline(always)]
+fn four_indices<S: Simd>(p: Panel<'_, S>, at: usize) -> [&Lanes<u8>; 4] {
+    [p.bytes(at), p.bytes(at + 1), p.bytes(at + 2), p.bytes(at + 3)]
 }
 
 /// The byte at `at`, below `high`.

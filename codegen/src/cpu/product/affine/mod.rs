@@ -79,5 +79,5 @@ pub(super) fn routines<S: Simd, C: Codec>(activations: DType) -> Option<Routines
         },
         _ => return None,
     };
-    Some(Routines { multiply, repack: |_, file, tile| columns::repack(C::FORMAT, C::repack, file, tile) })
+    Some(Routines { multiply, repack: |s, file, tile| columns::repack(s, C::FORMAT, C::repack, file, tile) })
 }

@@ -8,7 +8,7 @@
 
 use super::columns::exchange_position_bits;
 use super::unrolled;
-use crate::cpu::simd::Simd;
+use crate::cpu::simd::{Simd, SmallCodebook};
 
 /// Arranges a byte of signs for each eight inputs, the first of which is the highest.
 #[inline(always)]
@@ -29,6 +29,7 @@ pub(super) fn arrange_with_passenger(stored: u32) -> u32 {
 /// The signs that are still to be applied.
 pub(super) struct Signs<S: Simd> {
     s: S,
+    word: S::Ints,
     /// For even and for odd quads. A spare bit keeps every byte from being zero.
     next: [S::Ints; 2],
     zero: u8,
@@ -39,7 +40,7 @@ impl<S: Simd> Signs<S> {
     #[inline(always)]
     pub fn new(s: S, word: S::Ints, zero: u8) -> Self {
         let spare = s.splat_word(0x0101_0101);
-        Self { s, next: [s.or(s.shift_left(word, 4), spare), s.or(word, spare)], zero }
+        Self { s, word, next: [s.or(s.shift_left(word, 4), spare), s.or(word, spare)], zero }
     }
 
     /// Also returns the passenger.
@@ -49,6 +50,21 @@ impl<S: Simd> Signs<S> {
         let bytes = s.xor(halves, s.shift_left(halves, 8));
         let parities = s.and(s.xor(bytes, s.shift_left(bytes, 4)), s.splat_word(0xF000_0000));
         (Self::new(s, s.xor(word, parities), zero), s.shift_right(parities, 28))
+    }
+
+    /// Those of some quads from `first`, as [`Simd::permute_points`] takes them.
+    #[inline(always)]
+    pub fn for_permutes<const QUADS: usize>(&self, first: usize) -> [S::Ints; QUADS] {
+        let (s, to, mut moved) = (self.s, SmallCodebook::SIGN_BIT, [self.word; QUADS]);
+        for (quad, word) in (first..).zip(&mut moved) {
+            let from = 3 + quad % 2 * 4 - quad / 2;
+            *word = if from < to {
+                s.shift_left(*word, (to - from) as u32)
+            } else {
+                s.shift_right(*word, (from - to) as u32)
+            };
+        }
+        moved
     }
 
     /// Passes the codes of the next two quads, which are pair number `pair`.
