@@ -299,8 +299,7 @@ Result cuModuleGetFunction(Function** function, Module* module, const char* name
 }
 
 Result cuFuncSetAttribute(Function* function, int which, int value) {
-  enum { MOST_DYNAMIC_SHARED_BYTES = 8, PREFERRED_SHARED_PERCENT = 9 };
-  if (which == PREFERRED_SHARED_PERCENT) return -1 <= value && value <= 100 ? SUCCESS : INVALID_VALUE;
+  enum { MOST_DYNAMIC_SHARED_BYTES = 8 };
   if (which != MOST_DYNAMIC_SHARED_BYTES || size_t(value) > MOST_SHARED_BYTES) return INVALID_VALUE;
   return give(&function->most_shared_bytes, value);
 }

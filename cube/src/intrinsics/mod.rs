@@ -107,28 +107,6 @@ pub(crate) fn displace_next_index(#[comptime] elements: usize) {
     intrinsic!(|scope| mark(scope, "[", &format!("[{elements}ull + ")))
 }
 
-/// Asks for some elements of a buffer to be brought into the device's cache. All units of the cube make the call.
-#[cube]
-pub(crate) fn prefetch<T: CubePrimitive>(buffer: &Array<T>, first: usize, count: usize) {
-    call_on_buffer::<T>(comptime![Name("prefetch")], buffer, first as u32, count as u32, 0u32);
-}
-
-/// The same for one unit's element, `further` after `at`, in CUDA alone. It may be past the buffer's end.
-#[cube]
-pub(crate) fn touch<T: CubePrimitive>(buffer: &Array<T>, at: usize, #[comptime] further: usize) {
-    call_on_buffer::<T>(comptime![Name("touch")], buffer, at as u32, comptime![further as u32], 0u32);
-}
-
-/// Only CUDA's function is given the buffer.
-#[cube]
-#[allow(unused_variables, reason = "only the expansion reads them")]
-fn call_on_buffer<T: CubePrimitive>(#[comptime] name: Name, buffer: &Array<T>, a: u32, b: u32, c: u32) -> u32 {
-    intrinsic!(|scope| {
-        let buffer = format!("buffer_{},", buffer.expand.index().expect("a buffer has an index"));
-        call_on_words(scope, &format!("{}({}", name.0, cuda_only(&buffer)), [a, b, c])
-    })
-}
-
 /// Starts to copy a quad to shared memory, with both indices `further` on. It needs tensor cores. See [`await_copies`].
 #[cube]
 #[allow(unused_variables, reason = "only the expansion reads them")]

@@ -44,24 +44,6 @@ __device__ __forceinline__ void await_inputs() {
 }
 
 template <class T>
-__device__ __forceinline__ unsigned prefetch(const T* buffer, unsigned first, unsigned count, unsigned) {
-#if __CUDA_ARCH__ >= 900
-  const unsigned long long start = (unsigned long long)(buffer + first) & ~15ull;
-  const unsigned bytes = count * sizeof(T) & ~15u;
-  if (threadIdx.x == 0 && bytes > 0) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
-  }
-#endif
-  return 0;
-}
-
-template <class T>
-__device__ __forceinline__ unsigned touch(const T* buffer, unsigned at, unsigned further, unsigned) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(buffer + at + further));
-  return 0;
-}
-
-template <class T>
 __device__ __forceinline__ unsigned start_copy(T* to, const T* from, unsigned at, unsigned source, unsigned further) {
   to += further, from += further;
 #if __CUDA_ARCH__ >= 800

@@ -17,7 +17,3 @@ inline uint nearest_half(uint bits) {
 inline uint pack_halves(uint low, uint high, uint) {
   return nearest_half(low) | nearest_half(high) << 16;
 }
-
-inline uint prefetch(uint, uint, uint) {
-  return 0;
-}

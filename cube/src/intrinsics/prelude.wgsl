@@ -16,7 +16,3 @@ fn nearest_half(bits: u32) -> f32 {
 fn pack_halves(low: u32, high: u32, unused: u32) -> u32 {
     return pack2x16float(vec2(nearest_half(low), nearest_half(high)));
 }
-
-fn prefetch(first: u32, count: u32, unused: u32) -> u32 {
-    return 0u;
-}

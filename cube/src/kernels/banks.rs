@@ -4,7 +4,6 @@ use cubecl::prelude::*;
 use tensorweld_devices::Access;
 
 use crate::definition::Definition;
-use crate::intrinsics::prefetch;
 
 /// How items, which are pages or slots, are spread over buffers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -47,17 +46,6 @@ impl<T: CubePrimitive> Banks<T> {
                 }
             }
             value
-        }
-    }
-
-    /// See [`prefetch`]. Only the first bank is worth the code.
-    pub fn prefetch(&self, item: usize, first: usize, count: usize) {
-        if comptime![self.buffers.len() > 0] {
-            prefetch::<T>(
-                &self.buffers[0],
-                item * self.item_length + first,
-                select(item < self.per_bank, count, 0usize),
-            );
         }
     }
 

@@ -63,15 +63,15 @@ impl Lowering<'_> {
         singles.sort_by_key(|single| !single.pieces[0].is_float());
 
         let room = self.settings.target.bindings - usize::from(matches!(units[0].matrices, Matrices::Routed { .. }));
-        // With many rows, floats and integers want cubes of different shapes.
-        let (mut parcels, is_few) = (Vec::<Parcel>::new(), self.bound(step.rows) <= Bounds::FEW);
+        // With several rows, floats and integers want cubes of different shapes.
+        let (mut parcels, has_one_row) = (Vec::<Parcel>::new(), self.bound(step.rows) == 1);
         for single in singles {
             let has_room = |parcel: &&mut Parcel| {
                 let tiles: usize = parcel.pieces.iter().chain(&single.pieces).map(|piece| piece.tiles.len()).sum();
                 // A kernel is promised that no two of its buffers overlap where it writes.
                 !parcel.results.contains(&single.results[0])
                     && parcel.matrices == single.matrices
-                    && (is_few || parcel.pieces[0].is_float() == single.pieces[0].is_float())
+                    && (has_one_row || parcel.pieces[0].is_float() == single.pieces[0].is_float())
                     && parcel.operands.len() + single.operands.len() < room
                     && tiles <= MOST_CUBES
             };

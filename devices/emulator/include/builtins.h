@@ -69,12 +69,9 @@ BUILTIN void dp4a_s32_s32(unsigned& d, unsigned a, unsigned b, unsigned c) { d =
 BUILTIN void cvt_f32_f16(float& d, unsigned short a) { d = __builtin_bit_cast(_Float16, a); }
 BUILTIN void cvt_rn_f16_f32(unsigned short& d, float a) { d = __builtin_bit_cast(unsigned short, _Float16(a)); }
 
-BUILTIN void prefetch_global_L2(const void*) {}
-
 #if EMULATED_CAPABILITY >= 90
 BUILTIN void griddepcontrol_launch_dependents() {}
 BUILTIN void griddepcontrol_wait() { emulator::await_earlier_launches(); }
-BUILTIN void cp_async_bulk_prefetch_L2_global(unsigned long long, unsigned) {}
 #endif
 
 #if EMULATED_CAPABILITY >= 80

@@ -15,8 +15,6 @@ use crate::{Error, Grid, Result, Source};
 
 /// A kernel must ask for shared memory beyond this.
 const PLAIN_SHARED_BYTES: usize = 48 << 10;
-/// Kernels run side by side on a multiprocessor only if they divide its cache and its shared memory alike.
-const EARLY_SHARED_PERCENT: i32 = 50;
 const GRAPH: &str = "a graph of launches";
 /// A programmatic edge from the programmatic port: the second launch starts once every cube of the first allows it.
 const EARLY_EDGE: CUgraphEdgeData = CUgraphEdgeData { from_port: 1, to_port: 0, type_: 1, reserved: [0; 5] };
@@ -52,11 +50,6 @@ impl Kernel {
             let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             // SAFETY: The function is live.
             result = unsafe { api::cuFuncSetAttribute(function, limit, source.shared_bytes as i32) };
-        }
-        if result == CUresult::CUDA_SUCCESS && source.starts_early {
-            let share = CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
-            // SAFETY: The function is live.
-            result = unsafe { api::cuFuncSetAttribute(function, share, EARLY_SHARED_PERCENT) };
         }
         if result != CUresult::CUDA_SUCCESS {
             return Err(load_error(source, result, ""));

@@ -101,14 +101,6 @@ impl Cache {
         self.halves.read(page, self.at(head, token, quad, is_key))
     }
 
-    /// Requests a head's part of a page. See [`prefetch`](crate::intrinsics::prefetch).
-    pub fn prefetch(&self, page: usize, head: usize) {
-        let count = comptime![self.shape.token_pieces() * self.shape.piece_elements() * PAGE_TOKENS];
-        self.halves.prefetch(page, head * count, count);
-        self.floats.prefetch(page, head * count, count);
-        self.words.prefetch(page, head * count, count);
-    }
-
     /// Where a page has the `nth` element of a token's key or value.
     fn at(&self, head: usize, token: usize, nth: usize, #[comptime] is_key: bool) -> usize {
         let each = comptime![self.shape.piece_elements()];

@@ -23,7 +23,6 @@ use super::banks::Banking;
 use super::quads::{UNMEASURED, filled, quad};
 use super::table::Table;
 use crate::definition::{Definition, Kernel, Quad, Start, UNITS};
-use crate::intrinsics::await_inputs;
 
 /// The most queries whose sums of values a unit keeps in registers.
 const MOST_SUMS: usize = 8;
@@ -148,11 +147,7 @@ impl Kernel for Attend {
     }
 
     fn start(&self) -> Start {
-        match self.split {
-            false => Start::Late,
-            true if self.tiling.attention.has_latents() => Start::Idle,
-            true => Start::Busy,
-        }
+        if self.split { Start::Idle } else { Start::Late }
     }
 
     fn define(&self, definition: &mut Definition) {
@@ -235,10 +230,6 @@ fn side_by_side(
     let pages = (queries.keys - 1) / PAGE_TOKENS + 1;
     if CUBE_POS_Z as usize >= pages {
         terminate!();
-    }
-    if comptime![!tiling.attention.has_latents()] {
-        cache.prefetch(table.page(queries.row, CUBE_POS_Z as usize), queries.key_head());
-        await_inputs();
     }
     let board = Board::new(q, &queries, scale, plane);
     for nth in range_stepped(CUBE_POS_Z as usize, pages, CUBE_COUNT_Z as usize) {

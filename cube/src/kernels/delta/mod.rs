@@ -23,7 +23,7 @@ use crate::intrinsics::await_inputs;
 const TEAM: usize = 8;
 const _: () = assert!(MOST_TENTATIVE <= 2 * TEAM);
 /// The tokens that a long scan has in flight.
-const TOKENS_AHEAD: usize = 3;
+const TOKENS_AHEAD: usize = 4;
 /// Logged keys lie in a ring, by position. Cubes read the last step's while others write this step's, so it holds both.
 const KEY_RING: usize = 2 * (MOST_TENTATIVE + 1);
 

@@ -31,10 +31,6 @@ pub(crate) fn tile(
     #[comptime] rows: usize,
 ) {
     let (unit, cells, tiles) = (UNIT_POS_X as usize, comptime![rows * TILE], comptime![piece.tiles]);
-    #[unroll]
-    for index in 0..piece.products.len() {
-        piece.products[index].matrix.prefetch(block.matrix * tiles + tile);
-    }
     let mut totals = Sequence::<f32>::new();
     #[unroll]
     for index in 0..piece.products.len() {

@@ -5,7 +5,7 @@ use tensorweld_devices::Access;
 use tensorweld_formats::Format;
 
 use crate::definition::{Definition, Quad};
-use crate::intrinsics::{prefetch, touch, unpack_half};
+use crate::intrinsics::unpack_half;
 use crate::kernels::quads::{pick, quad};
 use crate::weights::layout::{Layout, PAIRS};
 use crate::weights::scheme::Packing;
@@ -49,42 +49,9 @@ pub(crate) struct Spot {
 
 #[cube]
 impl Matrix {
-    fn code_index(&self, spot: Spot, nth: usize) -> usize {
-        let span = spot.tile * comptime![self.layout.spans()] + spot.span;
-        (span * comptime![self.layout.unit_words()] + nth) * PAIRS + spot.pair
-    }
-
     fn code_quad(&self, spot: Spot, nth: usize) -> Quad<u32> {
-        self.codes[self.code_index(spot, nth)]
-    }
-
-    fn scale_index(&self, spot: Spot, word: usize) -> usize {
-        (spot.tile * comptime![self.layout.tile_bytes()[1] / (4 * PAIRS)] + word) * PAIRS + spot.pair
-    }
-
-    fn own_place(&self, spot: Spot, nth: usize) -> usize {
-        let plane = comptime![self.layout.scale_plane()];
-        spot.span * comptime![plane.own + plane.side] + (spot.span / 2 + 1) * plane.shared + nth
-    }
-
-    /// See [`prefetch`].
-    pub fn prefetch(&self, tile: usize) {
-        let (quads, words) = (comptime![self.layout.tile_bytes()[0] / 16], comptime![self.layout.tile_bytes()[1] / 4]);
-        prefetch::<Quad<u32>>(&self.codes, tile * quads, quads);
-        prefetch::<u32>(&self.scales, tile * words, words);
-    }
-
-    /// Has a plane request the span that is an even number `ahead` of this one, even past the tile's last. It reuses
-    /// the addresses of [`Self::load`], to save registers. See [`touch`].
-    pub fn touch(&self, spot: Spot, quarter: usize, #[comptime] ahead: usize) {
-        let (words, bytes) = (comptime![self.layout.unit_words()], comptime![self.layout.tile_bytes()[1]]);
-        #[unroll]
-        for run in 0..comptime![words.div_ceil(4)] {
-            let nth = if comptime![run < words / 4] { 4 * run + quarter } else { comptime![4 * run].runtime() };
-            touch::<Quad<u32>>(&self.codes, self.code_index(spot, nth), comptime![ahead * words * PAIRS]);
-        }
-        let further = comptime![ahead * bytes / 4 / self.layout.spans()];
-        touch::<u32>(&self.scales, self.scale_index(spot, self.own_place(spot, 0usize)), further);
+        let span = spot.tile * comptime![self.layout.spans()] + spot.span;
+        self.codes[(span * comptime![self.layout.unit_words()] + nth) * PAIRS + spot.pair]
     }
 
     /// One of a quarter's words.
@@ -98,12 +65,14 @@ impl Matrix {
 
     /// A word of the pair's, counted through the tile's plane of scales.
     pub fn scale_word(&self, spot: Spot, word: usize) -> u32 {
-        self.scales[self.scale_index(spot, word)]
+        let tile_words = comptime![self.layout.tile_bytes()[1] / (4 * PAIRS)];
+        self.scales[(spot.tile * tile_words + word) * PAIRS + spot.pair]
     }
 
     /// One of the words there that belong to the span alone.
     pub fn own_word(&self, spot: Spot, nth: usize) -> u32 {
-        self.scale_word(spot, self.own_place(spot, nth))
+        let plane = comptime![self.layout.scale_plane()];
+        self.scale_word(spot, spot.span * comptime![plane.own + plane.side] + (spot.span / 2 + 1) * plane.shared + nth)
     }
 
     /// A quarter's codes, still packed, and then any bits of its own from beside the scales. Floats are read by

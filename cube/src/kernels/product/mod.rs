@@ -161,8 +161,8 @@ impl Products {
     pub fn new(pieces: Vec<PieceSpec>, stack: Stack, axis: Rows, bound: usize) -> Self {
         let mut kernel = Self { pieces, stack, axis, rows: 1, shape: None };
         let selection = kernel.stack.selection;
-        if bound > Bounds::FEW && selection == Selection::InOrder && kernel.pieces.iter().all(PieceSpec::is_narrow) {
-            kernel.rows = NARROW_ROWS;
+        if selection == Selection::InOrder && kernel.pieces.iter().all(PieceSpec::is_narrow) {
+            kernel.rows = if bound > Bounds::FEW { NARROW_ROWS } else { 1 };
         } else if bound > Bounds::FEW {
             let shape = kernel.best_shape();
             (kernel.rows, kernel.shape) = (shape.rows(), Some(shape));

@@ -15,10 +15,6 @@ use crate::weights::layout::{QUARTER, SLOTS};
 /// The rows of one instruction.
 pub(crate) const ROWS: usize = 8;
 
-/// An integer sum that starts from this float's bits ends as the bits of the two's sum, which saves a conversion. A
-/// group's sum is below 2²², and a row's scale has two bits to spare, so nothing is rounded on the way.
-const BIAS: f32 = 12_582_912.0;
-
 pub(crate) type Sums = Vector<i32, Const<2>>;
 
 /// A lane's packed codes for each of its tiles, each followed by the words of its scales.
@@ -151,17 +147,12 @@ fn scaled_sums(
     #[unroll]
     for group in 0..groups {
         let step = comptime![first + group * steps];
-        let exact =
-            multiply(weights, codes, step, steps, comptime![if group == 0 { BIAS.to_bits() as i32 } else { 0 }]);
+        let exact = multiply(weights, codes, step, steps);
         #[unroll]
         for at in 0..4usize {
             let (half, scales) = (exact[comptime![at / 2]], row_scales[comptime![at % 2]]);
             let (sum, scale) = (half[comptime![at % 2]], scales[comptime![step]]);
-            sums[at] = if comptime![group == 0] {
-                fma(f32::reinterpret(sum), scale, scale * comptime![-BIAS])
-            } else {
-                fma(sum as f32, scale, sums[at])
-            };
+            sums[at] = if comptime![group == 0] { sum as f32 * scale } else { fma(sum as f32, scale, sums[at]) };
         }
     }
     sums
@@ -174,9 +165,8 @@ fn multiply(
     codes: &Sequence<u32>,
     #[comptime] first: usize,
     #[comptime] steps: usize,
-    #[comptime] start: i32,
 ) -> Array<Sums> {
-    let mut sums = filled::<Sums>(Sums::new(start), 2usize);
+    let mut sums = filled::<Sums>(Sums::new(0), 2usize);
     #[unroll]
     for step in first..comptime![first + steps] {
         accumulate(weights, codes, step, &mut sums);

@@ -22,7 +22,7 @@ use super::product::interleaves;
 use super::table::Table;
 use super::team::{Teams, device_barrier};
 use crate::definition::{Definition, Kernel, Quad, Start};
-use crate::intrinsics::{await_inputs, prefetch};
+use crate::intrinsics::await_inputs;
 
 /// Its buffers are the table, the inputs, the results and, if it needs any, scratch.
 #[derive(Debug)]
@@ -102,9 +102,6 @@ impl Kernel for RowProgram {
         };
         let scope = definition.scope();
         let row = table.__expand_own_row_method(scope, self.axis);
-        for (at, ty) in schedule.program.inputs.iter().enumerate().filter(|(_, ty)| ty.rows == Rows::Shared) {
-            prefetch_constant::expand(scope, inputs.clone(), at, ty.width().div_ceil(4));
-        }
         await_inputs::expand(scope);
         let teams = Teams::__expand_new(scope, target.plane);
         let values = ValuesExpand { inputs, staged, row, teams, schedule: schedule.clone() };
@@ -125,14 +122,6 @@ impl Kernel for RowProgram {
             write(scope, values.clone(), first);
             first += strips.count();
         }
-    }
-}
-
-/// Weights have pushed constants out of the cache since the last step.
-#[cube]
-fn prefetch_constant(inputs: &Sequence<Array<Quad<u32>>>, #[comptime] at: usize, #[comptime] quads: usize) {
-    if CUBE_POS_X == 0 && CUBE_POS_Y == 0 {
-        prefetch::<Quad<u32>>(&inputs[at], 0usize, quads);
     }
 }
 

@@ -160,10 +160,7 @@ pub(super) fn write_int8(
                 let stage = (values.row * spans + at / span_quads) * comptime![4 * STAGE_QUADS];
                 to[stage + word] = codes[0] & 0xff | (codes[1] & 0xff) << 8 | (codes[2] & 0xff) << 16 | codes[3] << 24;
                 if nth % SLOTS == 0 {
-                    // Tensor cores need a scale that stays exact when it is tripled.
-                    let scale = u32::reinterpret(peak / 127.0);
-                    to[stage + comptime![4 * SCALES_AT] + nth / SLOTS] =
-                        if interleaved { (scale + 2) & 0xffff_fffcu32 } else { scale };
+                    to[stage + comptime![4 * SCALES_AT] + nth / SLOTS] = u32::reinterpret(peak / 127.0);
                 }
             }
         }

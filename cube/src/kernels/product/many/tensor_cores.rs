@@ -1,6 +1,6 @@
 //! A pass over an input on tensor cores, for all the products that read it.
 //!
-//! The next stage is copied to shared memory in the background. Its weights wait in registers, and later ones in the cache.
+//! The next stage is copied to shared memory in the background. Its weights wait in registers.
 
 use cubecl::prelude::*;
 
@@ -13,9 +13,6 @@ use crate::kernels::product::engines::Share;
 use crate::kernels::product::piece::Product;
 use crate::kernels::product::tensor_core::{self, Eight, ROWS, Span};
 use crate::kernels::quads::filled;
-
-/// How far the requests to the cache run ahead of the loads.
-const SPANS_AHEAD: usize = 4;
 
 /// Appends this unit's totals of each product.
 #[cube]
@@ -94,10 +91,6 @@ fn fetch_weights(products: &Sequence<Product>, share: &Share, span: usize, to: &
     for index in 0..products.len() {
         let product = &products[index];
         let (loaded, words) = (tensor_core::load(&product.matrix, span, share), comptime![product.spec.lane_words()]);
-        #[unroll]
-        for tile in 0..tiles {
-            product.matrix.touch(share.spot(tile, span), UNIT_POS_X as usize % 4, SPANS_AHEAD);
-        }
         #[unroll]
         for at in 0..comptime![tiles * words] {
             to.index_mut(index)[at] = loaded[comptime![at / words]][comptime![at % words]];
