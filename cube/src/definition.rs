@@ -42,11 +42,6 @@ pub(crate) trait Kernel: Debug + Send + Sync {
         Start::Idle
     }
 
-    /// How many of its cubes the compiler must fit on a multiprocessor, if that is not left to it.
-    fn resident_cubes(&self) -> Option<usize> {
-        None
-    }
-
     /// Declares its buffers, in the order in which they are bound, and expands its body.
     fn define(&self, definition: &mut Definition);
 }

@@ -26,9 +26,7 @@ pub(crate) fn emit(kernel: &dyn Kernel, target: Target, name: &str) -> Result<So
             // NVRTC has all that kernels use built in, so users need no headers.
             let text = text.replace("#include <cuda_runtime.h>\n", "").replace("#include <mma.h>\n", "");
             // Told the size of a cube, ptxas spills to fit one more on a multiprocessor. Any kernel fits once.
-            let bounds =
-                kernel.resident_cubes().map_or(" ".into(), |cubes| format!("__launch_bounds__({UNITS}, {cubes})"));
-            let text = text.replace(&format!("__launch_bounds__({UNITS})"), &bounds);
+            let text = text.replace(&format!("__launch_bounds__({UNITS})"), " ");
             (if starts_early { mark_changing_buffers(text, &buffers) } else { text }, shared_bytes)
         }
         Language::Msl => print_cpp(compile::<MslCompiler>(definition)?),

@@ -173,14 +173,15 @@ impl Products {
     }
 
     fn best_shape(&self) -> Shape {
+        let is_tall = matches!(&self.pieces[..], [only] if only.tiles.len() >= TALL_TILES);
         if self.products().any(|product| product.engine != Engine::TensorCore) {
             Shape::PLAIN
-        } else if self.stack.selection == Selection::Listed {
-            Shape::for_tensor_cores(1, 32)
-        } else {
+        } else if is_tall && self.stack.selection != Selection::Listed {
             // Two tiles would spill with more rows, or beside other pieces.
-            let is_tall = matches!(&self.pieces[..], [only] if only.tiles.len() >= TALL_TILES);
-            Shape::for_tensor_cores(if is_tall { 2 } else { 1 }, 48)
+            Shape::for_tensor_cores(2, 48)
+        } else {
+            // Several such cubes fit a multiprocessor, and hide each other's waits.
+            Shape::for_tensor_cores(1, 32)
         }
     }
 

@@ -21,7 +21,7 @@ use tensorweld_graph::{DType, Primitive, Result, Rows};
 use super::product::interleaves;
 use super::table::Table;
 use super::team::{Teams, device_barrier};
-use crate::definition::{Definition, Kernel, Quad, Start};
+use crate::definition::{Definition, Kernel, Start};
 use crate::intrinsics::await_inputs;
 
 /// Its buffers are the table, the inputs, the results and, if it needs any, scratch.
