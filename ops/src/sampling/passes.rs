@@ -10,9 +10,17 @@ use super::Noise;
 pub(super) const BLOCK: usize = 256;
 const LANES: usize = 32;
 
+/// The bound makes `pass` a closure that is called directly. Any other is called through a shim, which the compiler may
+/// leave outside the function that has the vector instructions.
+#[inline(always)]
+fn vectorised<R>(cpu: Arch, pass: impl FnOnce() -> R) -> R {
+    cpu.dispatch(pass)
+}
+
 /// The highest logit of a block, or `None` if one is NaN.
 pub(super) fn peak(cpu: Arch, logits: &[f32]) -> Option<f32> {
-    cpu.dispatch(
+    vectorised(
+        cpu,
         #[inline(always)]
         || {
             // Integers in the order of the floats, since only their maximum is vectorised. It is its own inverse.
@@ -29,7 +37,8 @@ pub(super) fn peak(cpu: Arch, logits: &[f32]) -> Option<f32> {
 
 /// No token from `first` to the end of its block has more noise.
 pub(super) fn most_noise(cpu: Arch, noise: Noise, first: u32) -> f32 {
-    cpu.dispatch(
+    vectorised(
+        cpu,
         #[inline(always)]
         || noise.bound(first..first + BLOCK as u32),
     )
@@ -37,12 +46,13 @@ pub(super) fn most_noise(cpu: Arch, noise: Noise, first: u32) -> f32 {
 
 /// The sum of `exp(score(logit))` over a block, and the part of it from scores above `bar`. No score may be positive.
 pub(super) fn masses(cpu: Arch, logits: &[f32], score: impl Fn(f32) -> f32, bar: f32) -> [f32; 2] {
-    let (mut padded, mut sums) = ([f32::NEG_INFINITY; BLOCK], [[0.0; LANES]; 2]);
-    padded[..logits.len()].copy_from_slice(logits);
-    cpu.dispatch(
+    vectorised(
+        cpu,
         #[inline(always)]
         || {
-            let mut above = [0.0; BLOCK];
+            // Declared outside, these might overlap what `score` reads, and the loop would stay scalar.
+            let (mut padded, mut above, mut sums) = ([f32::NEG_INFINITY; BLOCK], [0.0; BLOCK], [[0.0; LANES]; 2]);
+            padded[..logits.len()].copy_from_slice(logits);
             for (value, above) in padded.iter_mut().zip(&mut above) {
                 let score = score(*value);
                 *value = exp(score);
@@ -56,9 +66,9 @@ pub(super) fn masses(cpu: Arch, logits: &[f32], score: impl Fn(f32) -> f32, bar:
                     (0..half).for_each(|lane| sums[lane] += sums[lane + half]);
                 }
             }
+            sums.map(|sums| sums[0])
         },
-    );
-    sums.map(|sums| sums[0])
+    )
 }
 
 /// For `x` up to zero. Below −60, where nothing counts beside the likeliest token's 1, it is that of −60.
