@@ -147,7 +147,7 @@ unsafe impl<const WORDS: usize, const LIVE: usize> Zeroable for Planes<WORDS, LI
 unsafe impl<const WORDS: usize, const LIVE: usize> Pod for Planes<WORDS, LIVE> {}
 
 impl<const WORDS: usize, const LIVE: usize> Planes<WORDS, LIVE> {
-    /// Vectors lie in the order in which one row loads them. Loads that hop about lose a third of the memory's rate.
+    /// Vectors lie in the order in which one row loads them. Loads that hop about lose up to a fifth of the speed.
     #[inline(always)]
     fn place<S: Simd>(panel: usize, word: usize) -> usize {
         let together = const { panels_at_once::<S>(1 + LIVE) };
@@ -196,7 +196,7 @@ impl<const WORDS: usize, const LIVE: usize> Planes<WORDS, LIVE> {
     }
 }
 
-/// Formats of four bits or more do so little with each line that prefetches to L1 would fill its queue of misses.
+/// On Zen 4, formats of four bits or more stream quicker with prefetches to L2, and the others do not.
 #[inline(always)]
 fn stream<S: Simd, G: Group, T>(s: S, item: &T) {
     if G::QUADS == FINE_QUADS {

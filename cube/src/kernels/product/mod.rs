@@ -1,4 +1,4 @@
-//! Matrix products. All those of a step are one launch, whose cubes are shared out among its results.
+//! Matrix products. Those of a step mostly share one launch, whose cubes are shared out among its results.
 //!
 //! The inputs are cut into *splits* at points that depend only on the weight's shape and the device. Each split is
 //! summed from zero, first input to last, and the splits are added in order. [`few`] runs them side by side and
