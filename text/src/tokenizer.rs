@@ -1,5 +1,7 @@
 //! A model's tokenizer, whichever container it came in.
 
+mod dialect;
+mod ends;
 mod folder;
 mod gguf;
 mod spelling;
@@ -17,17 +19,6 @@ use crate::grammar::Vocabulary;
 use crate::markup::TAGS;
 use crate::{Error, Result};
 
-/// Tokens that end a turn wherever they exist, although converters often declare only one of them.
-const TURN_ENDS: [&str; 7] = [
-    "<|endoftext|>",
-    "<|im_end|>",
-    "<|eot_id|>",
-    "<|observation|>",
-    "<turn|>",
-    "<|tool_response>",
-    "<｜end▁of▁sentence｜>",
-];
-
 /// The tokens in front of the text before a gap, of that after it, and of what fills it.
 const INFILL: [[&str; 3]; 4] = [
     ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"],
@@ -40,7 +31,7 @@ const INFILL: [[&str; 3]; 4] = [
 #[derive(Clone)]
 pub struct Tokenizer {
     definition: Arc<Definition>,
-    /// Finds the text of every special token, and then that of each added token among the [`TAGS`].
+    /// Finds the text of every special token and end token, and then that of each added token among the [`TAGS`].
     reserved: AhoCorasick,
     specials: usize,
     vocabulary: Arc<OnceLock<Vocabulary>>,
@@ -65,11 +56,12 @@ impl Tokenizer {
             Container::Safetensors => folder::read(checkpoint.path())?,
         };
         let added = definition.pipeline.get_added_vocabulary();
-        definition.ends.extend(TURN_ENDS.iter().filter_map(|&text| added.get_vocab().get(text)));
-        let specials = added.get_added_tokens_decoder().values().filter(|token| token.special);
-        let mut texts: Vec<&str> = specials.map(|token| token.content.as_str()).collect();
+        definition.ends.extend(ends::undeclared(&definition.pipeline));
+        let specials = added.get_added_tokens_decoder().iter();
+        let specials = specials.filter(|(id, token)| token.special || definition.ends.contains(id));
+        let mut texts: Vec<&str> = specials.map(|(_, token)| token.content.as_str()).collect();
         let specials = texts.len();
-        texts.extend(TAGS.iter().chain(&TURN_ENDS).filter(|&&tag| added.get_vocab().contains_key(tag)));
+        texts.extend(TAGS.iter().filter(|&&tag| added.get_vocab().contains_key(tag)));
         let reserved = AhoCorasick::new(texts).map_err(Error::tokenizer)?;
         Ok(Self { definition: definition.into(), reserved, specials, vocabulary: Arc::default() })
     }
@@ -155,7 +147,8 @@ impl Tokenizer {
 
     /// Whether the first word of a text carries a space that is not part of the text.
     pub(crate) fn pads_first_word(&self) -> bool {
-        self.definition.spelling == Spelling::SentencePiece
+        let is_padded = |ids: Vec<u32>| ids.first().is_some_and(|&id| self.bytes(id).starts_with(b" "));
+        self.definition.spelling == Spelling::SentencePiece && self.encode("a").is_ok_and(is_padded)
     }
 
     pub(crate) fn named_tokens(&self) -> &Map<String, Value> {

@@ -4,7 +4,7 @@ mod support;
 
 use proptest::prelude::*;
 use serde_json::{Value, json};
-use support::{assert_refused, byte_level, fixture, from_folder, from_gguf, json};
+use support::{assert_refused, byte_level, fixture, from_folder, from_gguf, gemma, json};
 use tensorweld_formats::testing::Gguf;
 use tensorweld_text::{Decoder, Tokenizer};
 
@@ -46,8 +46,11 @@ fn decode(tokenizer: &Tokenizer, mut decoder: Decoder, ids: &[u32]) -> String {
 
 #[test]
 fn every_pre_tokenizer_gives_the_original_ids() {
-    for name in ["qwen35", "qwen2", "llama-bpe", "smollm", "gpt-2"] {
+    for name in ["qwen35", "qwen2", "llama-bpe", "joyai-llm", "pixtral", "smollm", "gpt-2"] {
         assert_encodes(&gguf(byte_level().set("tokenizer.ggml.pre", name)), &format!("/byte_level/{name}"));
+    }
+    for (name, same) in [("glm4", "llama-bpe"), ("deepseek-v3", "joyai-llm"), ("tekken", "pixtral")] {
+        assert_encodes(&gguf(byte_level().set("tokenizer.ggml.pre", name)), &format!("/byte_level/{same}"));
     }
     assert_encodes(&gguf(byte_level().remove("tokenizer.ggml.pre")), "/byte_level/gpt-2");
 }
@@ -56,6 +59,14 @@ fn every_pre_tokenizer_gives_the_original_ids() {
 fn a_sentencepiece_vocabulary_gives_the_original_ids() {
     assert_encodes(&gguf(sentencepiece()), "/sentencepiece");
     assert_encodes(&gguf(sentencepiece().remove("tokenizer.ggml.scores")), "/sentencepiece");
+}
+
+#[test]
+fn gemma_merges_by_rank_and_adds_no_space() {
+    assert_encodes(&gguf(gemma()), "/gemma4");
+    assert_encodes(&gguf(gemma().remove("tokenizer.ggml.add_space_prefix")), "/gemma4");
+    assert_encodes(&gguf(gemma().set("tokenizer.ggml.model", "gpt2").set("tokenizer.ggml.pre", "gemma4")), "/gemma4");
+    assert_encodes(&folder(json("gemma4.json"), &[]), "/gemma4");
 }
 
 #[test]
@@ -82,6 +93,7 @@ fn bos_opens_a_text_once_and_only_where_the_model_wants_it() {
     assert_eq!(opening(&gguf(llama3()), "<|endoftext|>a"), [0; 0]);
     assert_eq!(opening(&gguf(llama3().set("tokenizer.ggml.add_bos_token", false)), "a"), [0; 0]);
     assert_eq!(opening(&gguf(sentencepiece()), "a"), [1]);
+    assert_eq!(opening(&gguf(gemma().set("tokenizer.ggml.add_bos_token", false)), "a"), [2]);
     assert_eq!(opening(&folder(json("sentencepiece.json"), &[]), "a"), [1]);
     assert_eq!(opening(&folder(json("byte-level.json"), &[]), "a"), [0; 0]);
     assert_eq!(opening(&folder(json("byte-level.json"), &[("tokenizer_config.json", config)]), "a"), [bos]);
@@ -103,14 +115,60 @@ fn every_declared_end_token_ends_a_reply() {
 }
 
 #[test]
+fn a_family_has_all_its_end_tokens_whichever_one_its_file_names() {
+    const NORMAL: i32 = 1;
+    const CONTROL: i32 = 3;
+    const VISIBLE: i32 = 4;
+    /// Each token's text and type, and whether it ends a reply.
+    type Tokens = &'static [(&'static str, i32, bool)];
+    let glm: Tokens = &[
+        ("<|endoftext|>", CONTROL, true),
+        ("<|user|>", CONTROL, true),
+        ("<|observation|>", CONTROL, true),
+        ("<|assistant|>", CONTROL, false),
+    ];
+    let qwen: Tokens = &[
+        ("<|endoftext|>", CONTROL, true),
+        ("<|im_end|>", CONTROL, true),
+        ("</s>", NORMAL, false),
+        ("<|user|>", CONTROL, false),
+    ];
+    let nemotron: Tokens = &[("</s>", CONTROL, true), ("<|im_end|>", CONTROL, true), ("</tool_call>", VISIBLE, false)];
+    let deepseek: Tokens = &[("<｜end▁of▁sentence｜>", CONTROL, true), ("<｜User｜>", CONTROL, false)];
+    let gemma: Tokens = &[
+        ("<eos>", NORMAL, true),
+        ("<turn|>", CONTROL, true),
+        ("<|tool_response>", VISIBLE, true),
+        ("<tool_call|>", VISIBLE, false),
+        ("</s>", VISIBLE, false),
+    ];
+    for (model, tokens) in [("gpt2", glm), ("gpt2", qwen), ("gpt2", nemotron), ("gpt2", deepseek), ("gemma4", gemma)] {
+        for (named, _) in (0u32..).zip(tokens).filter(|(_, token)| token.2) {
+            let file = Gguf::new("llama")
+                .set("tokenizer.ggml.model", model)
+                .set("tokenizer.ggml.tokens", Vec::from_iter(tokens.iter().map(|token| token.0)))
+                .set("tokenizer.ggml.token_type", Vec::from_iter(tokens.iter().map(|token| token.1)))
+                .set("tokenizer.ggml.merges", Vec::<&str>::new());
+            let tokenizer = gguf(file.set("tokenizer.ggml.eos_token_id", named));
+            for (id, &(text, _, ends)) in (0..).zip(tokens) {
+                assert_eq!(tokenizer.is_end(id), ends, "{text}, where token {named} is named");
+            }
+        }
+    }
+}
+
+#[test]
 fn decoding_gives_the_text_back() {
     for (tokenizer, pointer) in [
         (gguf(byte_level()), "/byte_level/gpt-2"),
         (folder(json("byte-level.json"), &[]), "/byte_level/gpt-2"),
         (gguf(sentencepiece()), "/sentencepiece"),
         (folder(json("sentencepiece.json"), &[]), "/sentencepiece"),
+        (gguf(gemma()), "/gemma4"),
+        (folder(json("gemma4.json"), &[]), "/gemma4"),
     ] {
-        for (text, ids) in cases(pointer).iter().filter(|(text, _)| !text.contains("<|")) {
+        // Special tokens decode to nothing, and a visible space to a plain one.
+        for (text, ids) in cases(pointer).iter().filter(|(text, _)| !text.contains("<|") && !text.contains('▁')) {
             assert_eq!(&decode(&tokenizer, Decoder::starting(&tokenizer), ids), text);
         }
     }
@@ -153,10 +211,11 @@ fn unusable_vocabularies_are_refused_by_their_cause() {
     for (file, cause) in [
         (Gguf::new("llama"), "no vocabulary"),
         (byte_level().set("tokenizer.ggml.model", "bert"), "\"bert\"; supported are"),
-        (byte_level().set("tokenizer.ggml.pre", "tekken"), "\"tekken\"; supported are qwen35"),
+        (byte_level().set("tokenizer.ggml.pre", "viking"), "\"viking\"; supported are qwen35"),
         (byte_level().remove("tokenizer.ggml.merges"), "tokenizer.ggml.merges"),
         (byte_level().set("tokenizer.ggml.token_type", vec![1, 1]), "token_type has 2 entries"),
         (sentencepiece().set("tokenizer.ggml.scores", vec![0.0]), "scores has 1 entries"),
+        (gemma().remove("tokenizer.ggml.merges"), "tokenizer.ggml.merges"),
         (merges("ab"), "\"ab\" is not a pair"),
         (merges("Q Q"), "QQ"),
         (merges("<|endoftext|> <|endoftext|>"), "gives no token"),

@@ -8,51 +8,10 @@ use tokenizers::pre_tokenizers::sequence::Sequence as Splitters;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper, SplitDelimiterBehavior};
 
+use super::dialect::Dialect;
 use super::spelling::{SPACE, Spelling};
 use super::{Definition, check_merge, split_merge};
 use crate::{Error, Result};
-
-const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
-const LLAMA3: &str = concat!(
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}",
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-);
-const QWEN2: &str = concat!(
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}",
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-);
-const QWEN35: &str = concat!(
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}",
-    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-);
-
-/// What a value of `tokenizer.ggml.pre` stands for. The file holds only the name.
-struct Dialect {
-    names: &'static [&'static str],
-    /// Patterns that cut text into words, one after the other.
-    splits: &'static [&'static str],
-    /// Text is composed to NFC first.
-    nfc: bool,
-    /// A word that is a token is taken whole, whatever the merges would make of it.
-    whole_words: bool,
-    /// Texts begin with BOS unless the file says otherwise.
-    bos: bool,
-}
-
-const DIALECTS: [Dialect; 6] = [
-    Dialect { names: &["qwen35"], splits: &[QWEN35], nfc: true, whole_words: false, bos: false },
-    Dialect { names: &["qwen2"], splits: &[QWEN2], nfc: true, whole_words: false, bos: false },
-    Dialect {
-        names: &["llama-bpe", "llama3", "llama-v3"],
-        splits: &[LLAMA3],
-        nfc: false,
-        whole_words: true,
-        bos: true,
-    },
-    Dialect { names: &["glm4", "glm5"], splits: &[LLAMA3], nfc: false, whole_words: true, bos: false },
-    Dialect { names: &["smollm"], splits: &[r"\p{N}", GPT2], nfc: false, whole_words: false, bos: false },
-    Dialect { names: &["gpt-2", "default"], splits: &[GPT2], nfc: false, whole_words: false, bos: false },
-];
 
 // Values of `tokenizer.ggml.token_type`.
 const NORMAL: i64 = 1;
@@ -64,6 +23,9 @@ const UNUSED: i64 = 5;
 /// Every cut of a SentencePiece token is looked up, at a cost quadratic in its length. Real ones are far shorter.
 const LONGEST_PIECE: usize = 1024;
 
+/// Control tokens of Gemma 4, which the converter leaves as normal ones unless the model's settings name them.
+const GEMMA_CONTROLS: [&str; 4] = ["<bos>", "<eos>", "<|turn>", "<turn|>"];
+
 struct Token<'a> {
     id: u32,
     text: &'a str,
@@ -71,15 +33,21 @@ struct Token<'a> {
 }
 
 pub(super) fn read(metadata: &Metadata) -> Result<Definition> {
-    let (build, spelling): (Build, _) = match metadata.get("tokenizer.ggml.model")? {
-        Some("gpt2") => (byte_level, Spelling::ByteLevel),
-        Some("llama") => (sentence_piece, Spelling::SentencePiece),
-        None | Some("none" | "no_vocab") => return Err(Error::tokenizer("the file has no vocabulary")),
-        Some(other) => {
-            return Err(Error::tokenizer(format!("tokenizer.ggml.model is {other:?}; supported are gpt2 and llama")));
+    let pre = metadata.get::<&str>("tokenizer.ggml.pre")?;
+    let (build, spelling, is_gemma): (Build, _, _) = match (metadata.get("tokenizer.ggml.model")?, pre) {
+        (Some("gemma4"), _) | (Some("gpt2"), Some("gemma4")) => (ranked_pieces, Spelling::SentencePiece, true),
+        (Some("gpt2"), _) => (byte_level, Spelling::ByteLevel, false),
+        (Some("llama"), _) => (sentence_piece, Spelling::SentencePiece, false),
+        (None | Some("none" | "no_vocab"), _) => return Err(Error::tokenizer("the file has no vocabulary")),
+        (Some(other), _) => {
+            let why = format!("tokenizer.ggml.model is {other:?}; supported are gpt2, llama and gemma4");
+            return Err(Error::tokenizer(why));
         }
     };
-    let tokens = tokens(metadata)?;
+    let mut tokens = tokens(metadata)?;
+    for token in tokens.iter_mut().filter(|token| is_gemma && GEMMA_CONTROLS.contains(&token.text)) {
+        token.kind = CONTROL;
+    }
     let (mut pipeline, usually_bos) = build(metadata, &tokens)?;
     let added = tokens.iter().filter(|token| matches!(token.kind, UNKNOWN | CONTROL | USER_DEFINED));
     let added = added.map(|token| AddedToken::from(token.text, token.kind != USER_DEFINED).normalized(false));
@@ -91,7 +59,8 @@ pub(super) fn read(metadata: &Metadata) -> Result<Definition> {
         Ok(id.and_then(|id| tokens.get(usize::try_from(id).ok()?)))
     };
     let (bos, eos) = (role("bos")?, role("eos")?);
-    let adds_bos = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_bos);
+    // Gemma 4 needs its BOS, although early files deny it.
+    let adds_bos = is_gemma || metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_bos);
     let named =
         [("bos_token", bos), ("eos_token", eos), ("unk_token", role("unknown")?), ("pad_token", role("padding")?)];
     Ok(Definition {
@@ -107,18 +76,10 @@ pub(super) fn read(metadata: &Metadata) -> Result<Definition> {
 type Build = fn(&Metadata, &[Token]) -> Result<(tokenizers::Tokenizer, bool)>;
 
 fn byte_level(metadata: &Metadata, tokens: &[Token]) -> Result<(tokenizers::Tokenizer, bool)> {
-    let name = metadata.get("tokenizer.ggml.pre")?.unwrap_or("default");
-    let dialect = DIALECTS.iter().find(|dialect| dialect.names.contains(&name)).ok_or_else(|| {
-        let known = DIALECTS.map(|dialect| dialect.names).concat().join(", ");
-        Error::tokenizer(format!("tokenizer.ggml.pre is {name:?}; supported are {known}"))
-    })?;
+    let dialect = Dialect::named(metadata.get("tokenizer.ggml.pre")?.unwrap_or("default"))?;
     let vocabulary = vocabulary(tokens);
-    let longest = vocabulary.keys().map(String::len).max().unwrap_or(0);
-    let merges = metadata.require::<Vec<&str>>("tokenizer.ggml.merges")?.into_iter().map(|merge| {
-        let (left, right) = split_merge(merge)?;
-        check_merge(left, right, longest).map(|()| (left.to_owned(), right.to_owned()))
-    });
-    let model = BPE::builder().vocab_and_merges(vocabulary, merges.collect::<Result<_>>()?);
+    let merges = listed_merges(metadata, &vocabulary)?;
+    let model = BPE::builder().vocab_and_merges(vocabulary, merges);
 
     let mut stages: Vec<PreTokenizerWrapper> = Vec::new();
     for &pattern in dialect.splits {
@@ -138,20 +99,44 @@ fn sentence_piece(metadata: &Metadata, tokens: &[Token]) -> Result<(tokenizers::
     let scores = per_token(metadata.get("tokenizer.ggml.scores")?, "scores", tokens.len(), 0.0)?;
     let vocabulary = vocabulary(tokens);
     let merges = implied_merges(tokens, &scores, &vocabulary);
+    let pads = metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
+    Ok((pieces(tokens, vocabulary, merges, pads)?, true))
+}
+
+/// Gemma 4's tokens are spelt as SentencePiece's, but join in the order of a list of merges. Its scores mean nothing.
+fn ranked_pieces(metadata: &Metadata, tokens: &[Token]) -> Result<(tokenizers::Tokenizer, bool)> {
+    let vocabulary = vocabulary(tokens);
+    let merges = listed_merges(metadata, &vocabulary)?;
+    let pads = metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(false);
+    Ok((pieces(tokens, vocabulary, merges, pads)?, true))
+}
+
+/// Merges the characters of a text that is not cut into words, and spells any that is no token in bytes. With `pads`, a
+/// space goes in front.
+fn pieces(tokens: &[Token], vocabulary: Vocab, merges: Merges, pads: bool) -> Result<tokenizers::Tokenizer> {
     let mut model = BPE::builder().vocab_and_merges(vocabulary, merges).byte_fallback(true).fuse_unk(true);
     if let Some(unknown) = tokens.iter().find(|token| token.kind == UNKNOWN) {
         model = model.unk_token(unknown.text.into());
     }
 
     let mut stages: Vec<NormalizerWrapper> = Vec::new();
-    if metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true) {
+    if pads {
         stages.push(Prepend::new(SPACE.into()).into());
     }
     stages.push(Replace::new(" ", SPACE).map_err(Error::tokenizer)?.into());
 
     let mut pipeline = tokenizers::Tokenizer::new(model.build().map_err(Error::tokenizer)?);
     pipeline.with_normalizer(Some(Normalizers::new(stages))).map_err(Error::tokenizer)?;
-    Ok((pipeline, true))
+    Ok(pipeline)
+}
+
+fn listed_merges(metadata: &Metadata, vocabulary: &Vocab) -> Result<Merges> {
+    let longest = vocabulary.keys().map(String::len).max().unwrap_or(0);
+    let merges = metadata.require::<Vec<&str>>("tokenizer.ggml.merges")?.into_iter().map(|merge| {
+        let (left, right) = split_merge(merge)?;
+        check_merge(left, right, longest).map(|()| (left.to_owned(), right.to_owned()))
+    });
+    merges.collect()
 }
 
 /// SentencePiece joins whichever neighbours make the token of highest score. As a list of merges, that is every cut of

@@ -21,6 +21,10 @@ pub fn byte_level() -> Gguf {
     Gguf::load(fixture("byte-level.gguf"))
 }
 
+pub fn gemma() -> Gguf {
+    Gguf::load(fixture("gemma4.gguf"))
+}
+
 /// Calls `open` on this GGUF file.
 pub fn from_gguf<T>(file: Gguf, open: fn(&Checkpoint) -> Result<T>) -> Result<T> {
     let folder = TempDir::new().unwrap();
