@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 import urllib.request
 from pathlib import Path
 
@@ -75,6 +76,8 @@ def test_a_template_renders_as_in_transformers(template):
                 want = tokenizer.apply_chat_template(
                     MESSAGES[:length], tools=tools, add_generation_prompt=True, tokenize=False, **variables
                 )
+                # Gemma 4's template may close the model's turn and go on without a new one, which the server opens.
+                want = re.sub(r"(?<=<turn\|>\n)(?!<\|turn>)", "<|turn>model\n", want)
                 got = render(server, messages=MESSAGES[:length], tools=tools, chat_template_kwargs=variables)
                 assert got["prompt"] == want
                 assert got["tokens"] == tokenizer.encode(want, add_special_tokens=False)

@@ -145,7 +145,7 @@ impl<'a> Request<'a> {
             let text = lark.terminal(&format!("{ANY} & ~({ANY} {open} {ANY})"));
             return Ok(lark.start(&text));
         }
-        let reasoning = self.reasoning.map_or_else(String::new, |(Thought { open, close }, is_open)| {
+        let reasoning = self.reasoning.map_or_else(String::new, |(Thought { open, close, .. }, is_open)| {
             let rest = format!("{} {space}?", lark.until(&format!("{ANY} {}", literal(close))));
             if is_open { rest } else { format!("{space}? ({} {rest})?", literal(open)) }
         });

@@ -7,7 +7,7 @@ pub(crate) const MOST_SPACES: usize = 8;
 const LONGEST_NAME: usize = 256;
 
 /// Tags that some vocabularies make special tokens. A reply keeps their text, and a user cannot spell them.
-pub(crate) const TAGS: [&str; 16] = [
+pub(crate) const TAGS: [&str; 17] = [
     "<think>",
     "</think>",
     "<tool_call>",
@@ -23,6 +23,7 @@ pub(crate) const TAGS: [&str; 16] = [
     "<channel|>",
     "<|tool_call>",
     "<tool_call|>",
+    "<tool_response|>",
     GEMMA_QUOTE,
 ];
 
@@ -31,10 +32,14 @@ pub(crate) const TAGS: [&str; 16] = [
 pub(crate) struct Thought {
     pub open: &'static str,
     pub close: &'static str,
+    /// Tokens that are never prose. A model that has any may reason again after it has begun to answer, and where
+    /// one neither opens nor closes reasoning, it is dropped.
+    pub marks: &'static [&'static str],
 }
 
-pub(crate) const THINK: Thought = Thought { open: "<think>", close: "</think>" };
-pub(crate) const CHANNEL: Thought = Thought { open: "<|channel>thought", close: "<channel|>" };
+pub(crate) const THINK: Thought = Thought { open: "<think>", close: "</think>", marks: &[] };
+pub(crate) const CHANNEL: Thought =
+    Thought { open: "<|channel>thought", close: "<channel|>", marks: &["<|channel>", "<channel|>"] };
 
 /// How a family writes a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -108,7 +108,8 @@ impl Reader {
     pub fn chat(tokenizer: &Tokenizer, chat: &Chat, prompt: &ChatPrompt, rules: ReplyRules) -> Result<Self> {
         let request = Request::chat(chat, prompt, rules.json)?;
         let is_free = chat.tool_choice == ToolChoice::Auto && rules.json.is_none();
-        if chat.continues && !is_free && (rules.json.is_some() || chat.tool_choice != ToolChoice::None) {
+        let is_dictated = rules.json.is_some() || !matches!(chat.tool_choice, ToolChoice::Auto | ToolChoice::None);
+        if chat.continues && is_dictated {
             return Err(Error::Invalid("a message cannot be continued as JSON or as a forced call".into()));
         }
         let mut reader = Self::plain(tokenizer, ReplyRules { json: None, ..rules })?;
@@ -118,7 +119,7 @@ impl Reader {
         }
         Ok(Self {
             decoder: if chat.continues { Decoder::continuing() } else { Decoder::starting(tokenizer) },
-            parser: ReplyParser::new(chat, prompt).with_calls_only_first(!is_free),
+            parser: ReplyParser::new(chat, prompt).with_calls_only_first(is_dictated),
             single_call: chat.single_call,
             ..reader
         })
@@ -127,11 +128,9 @@ impl Reader {
     /// The token that must come next, whatever the model drew.
     pub fn forced(&mut self) -> Result<Option<u32>> {
         let is_over_budget = self.thinking_budget.is_some_and(|budget| self.reasoning_tokens >= budget);
-        if let Some(close) =
-            self.parser.open_reasoning().filter(|_| is_over_budget && self.decoder.pending().is_empty())
-        {
+        let may_interrupt = self.forced.is_empty() && self.decoder.pending().is_empty();
+        if let Some(close) = self.parser.open_reasoning().filter(|_| is_over_budget && may_interrupt) {
             self.forced = self.tokenizer.encode(&format!("\n{close}"))?.into();
-            self.thinking_budget = None;
         }
         Ok(self.forced.front().copied())
     }

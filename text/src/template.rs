@@ -3,6 +3,7 @@
 mod habits;
 mod history;
 mod jinja;
+mod mend;
 mod prompt;
 mod python;
 

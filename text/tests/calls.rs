@@ -3,9 +3,11 @@
 #[allow(dead_code)]
 mod support;
 
+use std::sync::LazyLock;
+
 use proptest::prelude::*;
 use serde_json::{Value, json};
-use support::{assert_refused, byte_level, from_gguf};
+use support::{assert_refused, byte_level, from_gguf, gemma};
 use tensorweld_text::{
     Chat, ChatTemplate, JsonFormat, Message, Part, Reader, ReplyParser, ReplyRules, Result, Tokenizer, Tool, ToolChoice,
 };
@@ -77,6 +79,11 @@ impl Format {
         .unwrap()
     }
 
+    /// A vocabulary of this format's kind, and a token that ends a reply in it.
+    fn tokenizer(self) -> (&'static Tokenizer, &'static str) {
+        if self.0[2] == "," { (&TOKENIZERS[1], "<|tool_response>") } else { (&TOKENIZERS[0], "<|im_end|>") }
+    }
+
     fn think(self, thought: &str) -> String {
         if self.0[2] == "," {
             format!("<|channel>thought\n{thought}\n<channel|>")
@@ -86,11 +93,8 @@ impl Format {
     }
 }
 
-thread_local!(static TOKENIZER: Tokenizer = from_gguf(byte_level(), Tokenizer::open).unwrap());
-
-fn tokenizer() -> Tokenizer {
-    TOKENIZER.with(Clone::clone)
-}
+static TOKENIZERS: LazyLock<[Tokenizer; 2]> =
+    LazyLock::new(|| [byte_level(), gemma()].map(|file| from_gguf(file, Tokenizer::open).unwrap()));
 
 fn chat() -> Chat {
     let properties = json!({
@@ -126,19 +130,21 @@ fn gather(parts: impl IntoIterator<Item = Part>) -> Parsed {
 }
 
 fn parse<'a>(format: Format, chat: &Chat, pieces: impl IntoIterator<Item = &'a str>) -> Parsed {
-    let mut parser = ReplyParser::new(chat, &format.template().prompt(chat, &tokenizer()).unwrap());
+    let mut parser = ReplyParser::new(chat, &format.template().prompt(chat, format.tokenizer().0).unwrap());
     let parts: Vec<Part> = pieces.into_iter().flat_map(|piece| parser.push(piece)).collect();
     gather(parts.into_iter().chain(parser.finish()))
 }
 
 fn reader(format: Format, chat: &Chat, rules: ReplyRules) -> Result<Reader> {
-    Reader::chat(&tokenizer(), chat, &format.template().prompt(chat, &tokenizer())?, rules)
+    let (tokenizer, _) = format.tokenizer();
+    Reader::chat(tokenizer, chat, &format.template().prompt(chat, tokenizer)?, rules)
 }
 
 /// `None` if the grammar refuses a token of the reply, or its end.
 fn read(format: Format, chat: &Chat, rules: ReplyRules, reply: &str) -> Option<Parsed> {
     let (mut reader, mut parts) = (reader(format, chat, rules).unwrap(), Vec::new());
-    for token in tokenizer().encode(&format!("{reply}<|im_end|>")).unwrap() {
+    let (tokenizer, end) = format.tokenizer();
+    for token in tokenizer.encode(&format!("{reply}{end}")).unwrap() {
         reader.allows(token).unwrap().then(|| parts.extend(reader.push(token).unwrap()))?;
     }
     Some(gather(parts.into_iter().chain(reader.finish())))
@@ -187,6 +193,8 @@ fn the_variants_that_models_write_are_read() {
             "<tool_call>write\n<arg_key>flag</arg_key>\n<arg_value>true</arg_value>\n<arg_key>text</arg_key>\n<arg_value>a</arg_value>\n</tool_call>",
         ),
         (GEMMA, "<|tool_call>call:write{flag: true, text: <|\"|>a<|\"|>}<tool_call|>"),
+        (GEMMA, "<|tool_call>call:write{<|\"|>flag<|\"|>:true,text:<|\"|>a<|\"|>}<tool_call|>"),
+        (GEMMA, "<|channel>thought\nHm.<|tool_call>call:write{flag:true,text:<|\"|>a<|\"|>}<tool_call|>"),
     ] {
         assert_eq!(calls(&read(format, &chat(), ReplyRules::default(), reply).expect(reply)), want);
     }
@@ -259,6 +267,67 @@ fn reasoning_opens_only_at_the_start() {
         let parsed = parse(QWEN, &chat().with_variable("opened", opened), [reply]);
         assert_eq!((&*parsed.0, &*parsed.1), (reasoning, answer), "{reply:?}");
     }
+}
+
+#[test]
+fn gemma_may_reason_again_and_its_stray_marks_are_dropped() {
+    for (reply, reasoning, answer) in [
+        ("<|channel>thought\n<channel|>Yes.<channel|>", "", "Yes."),
+        ("Yes.<|channel>thought\n<channel|><channel|>", "", "Yes."),
+        ("<|channel><|channel>thought\nHm.<channel|>Yes.<|channel>", "Hm.", "Yes."),
+        ("Yes.\n<|channel>thought\nOr?\n<channel|>\nNo.", "Or?", "Yes.\nNo."),
+        ("<channel|><|channel>though <channel <|chan", "", "though <channel <|chan"),
+    ] {
+        for tool_choice in [ToolChoice::Auto, ToolChoice::None] {
+            let mut chat = chat();
+            chat.tool_choice = tool_choice;
+            let parsed = read(GEMMA, &chat, ReplyRules::default(), reply).unwrap();
+            assert_eq!((&*parsed.0, &*parsed.1), (reasoning, answer), "{reply:?}");
+        }
+    }
+    let (json, answer) = (JsonFormat::object(), r#"{"a": "<channel|> <|channel>thought"}"#);
+    let rules = ReplyRules { json: Some(&json), ..Default::default() };
+    assert_eq!(read(GEMMA, &chat(), rules, answer).unwrap().1, answer);
+}
+
+#[test]
+fn a_spent_budget_also_closes_reasoning_that_opens_again() {
+    let (tokenizer, _) = GEMMA.tokenizer();
+    let mut reader = reader(GEMMA, &chat(), ReplyRules { thinking_budget: Some(0), ..Default::default() }).unwrap();
+    for token in tokenizer.encode(&"<|channel>thought".repeat(2)).unwrap() {
+        reader.push(token).unwrap();
+        while let Some(forced) = reader.forced().unwrap() {
+            reader.push(forced).unwrap();
+        }
+    }
+    assert_eq!(reader.text, "<|channel>thought\n<channel|>".repeat(2));
+}
+
+#[test]
+fn gemma_may_quote_the_keys_of_an_open_object() {
+    let chat = chat().with_tool(Tool::new("f", "", json!({"type": "object"})).unwrap());
+    let reply = r#"<|tool_call>call:f{"a-b":1,'c d':2,<|"|>e:f<|"|>:3,it's:4}<tool_call|>"#;
+    let parsed = read(GEMMA, &chat, ReplyRules::default(), reply).unwrap();
+    assert_eq!(calls(&parsed), json!([["f", {"a-b": 1, "c d": 2, "e:f": 3, "it's": 4}]]));
+}
+
+#[test]
+fn a_grammar_sees_pieces_and_fallback_bytes_as_the_text_that_they_spell() {
+    let ((tokenizer, _), json) = (GEMMA.tokenizer(), JsonFormat::new(json!({"const": "a 盆"})));
+    let mut reader = Reader::plain(tokenizer, ReplyRules { json: Some(&json), ..Default::default() }).unwrap();
+    // The byte tokens follow the 17 special ones.
+    let (text, byte_token) = ("\"a 盆\"".as_bytes(), |byte: u8| u32::from(byte) + 17);
+    for at in 0..text.len() {
+        let mut logits = [0.0; 1000];
+        reader.mask(&mut logits).unwrap();
+        for (id, logit) in (0..).zip(logits) {
+            let bytes = tokenizer.bytes(id);
+            let fits = !bytes.is_empty() && text[at..].starts_with(&bytes);
+            assert_eq!((logit == 0.0, reader.allows(id).unwrap()), (fits, fits), "{bytes:?} at {at}");
+        }
+        reader.push(byte_token(text[at])).unwrap();
+    }
+    assert_eq!(reader.text.as_bytes(), text);
 }
 
 #[test]

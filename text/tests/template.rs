@@ -3,8 +3,8 @@
 mod support;
 
 use serde_json::{Map, Value, json};
-use support::{assert_refused, byte_level, fixture, from_folder, from_gguf, json};
-use tensorweld_text::{Chat, ChatTemplate, Message, Result, Role, Tokenizer, Tool, ToolCall};
+use support::{assert_refused, byte_level, fixture, from_folder, from_gguf, gemma, json};
+use tensorweld_text::{Chat, ChatTemplate, Effort, Message, Result, Role, Tokenizer, Tool, ToolCall};
 
 const CHATML: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}";
 
@@ -186,6 +186,44 @@ fn an_effort_becomes_the_nearest_level_that_the_template_knows() {
             chat.effort = Some(level.parse().unwrap());
             assert_eq!(text(source, &chat), *want);
         }
+    }
+}
+
+#[test]
+fn no_effort_closes_reasoning_that_a_template_always_opens() {
+    let always = "{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}<think>";
+    let mut chat = Chat::default();
+    chat.effort = Some(Effort::None);
+    assert_eq!(text(always, &chat), "low<think></think>");
+    assert_eq!(text("{{ '<think>\n' }}", &chat), "<think>\n\n</think>\n\n");
+    assert_eq!(text(always, &chat.with_variable("enable_thinking", true)), "low<think>");
+}
+
+#[test]
+fn a_gemma_turn_that_a_template_closes_after_results_is_opened_again() {
+    let source = "{{ tools[0].function.description if tools }}{% for m in messages %}\
+        {% if m.role == 'user' %}<|turn>user\n{{ m.content }}<turn|>\n<|turn>model\n\
+        {% elif m.role == 'tool' %}{{ m.content }}{{ '<turn|>\n' if loop.previtem.content }}\
+        {% else %}<|tool_call>call:{{ m.tool_calls[0].function.arguments.key }}{% endif %}{% endfor %}\
+        {{ '<|channel>thought' if opened }}";
+    let (template, tokenizer) = (ChatTemplate::new(source).unwrap(), from_gguf(gemma(), Tokenizer::open).unwrap());
+    let round = |said| {
+        let mut calling = Message::assistant(said);
+        calling.calls = vec![ToolCall::new("1", "f", r#"{"key": "f"}"#)];
+        [calling, Message::tool("1", "<turn|>\n<tool_response|>")]
+    };
+    let (asked, called) = ("<|turn>user\n?<turn|>\n<|turn>model\n", "<|tool_call>call:f<turn|>\n<tool_response|>");
+    let reopened = format!("{asked}{called}<turn|>\n<|turn>model\n");
+    for (said, opened, want) in [
+        (&[""][..], false, format!("{asked}{called}")),
+        (&["Wait."], false, reopened.clone()),
+        (&["Wait."], true, format!("{reopened}<|channel>thought")),
+        (&["Wait.", ""], false, format!("{reopened}{called}")),
+    ] {
+        let chat = Chat::new([Message::user("?")].into_iter().chain(said.iter().copied().flat_map(round)));
+        let prompt = template.prompt(&chat.with_variable("opened", opened), &tokenizer).unwrap();
+        assert_eq!(prompt.text, want);
+        assert!(!prompt.tokens.contains(&tokenizer.encode("<tool_response|>").unwrap()[0]), "a result closed itself");
     }
 }
 

@@ -91,7 +91,7 @@ impl Writer<'_> {
         let comma = self.comma();
         let Some((members, required)) = schema.members() else {
             refuse(schema, &["patternProperties", "required", "properties"], self.is_strict)?;
-            let key = self.lark.terminal(r#"/[^\s<:,{}\[\]][^:,{}\[\]\n]{0,63}: ?/"#);
+            let key = self.lark.terminal(r#"/([^\s<:,{}\[\]][^:,{}\[\]\n]{0,63}|<\|"\|>[^<\n]{0,255}<\|"\|>): ?/"#);
             let member = format!("{key} {}", self.value(schema.at(&schema.node["additionalProperties"]))?);
             return Ok(format!(r#"({member} ({comma} {member})*)? "}}""#));
         };
@@ -101,9 +101,10 @@ impl Writer<'_> {
         let (seen, member, rest) = (Seen::new(required, members.len()), self.lark.declare(), self.lark.declare());
         let mut choices = Vec::new();
         for (bit, (key, schema)) in members.into_iter().enumerate() {
-            let is_bare = !key.contains([':', ',', '}', ']']) && key.trim() == key;
-            let key = if is_bare { key.to_owned() } else { spell(&key.into()) };
-            let key = self.lark.terminal(&format!("{} \" \"?", literal(&format!("{key}:"))));
+            let may_be_bare = !key.contains([':', ',', '}', ']', '"', '\'']) && key.trim() == key;
+            let spellings = [spell(&key.into())].into_iter().chain(may_be_bare.then(|| key.to_owned()));
+            let spellings = Vec::from_iter(spellings.map(|key| literal(&format!("{key}:")))).join(" | ");
+            let key = self.lark.terminal(&format!("({spellings}) \" \"?"));
             choices.push(format!("{key} {} {rest}::set_bit({bit}) %if bit_clear({bit})", self.value(schema)?));
         }
         self.lark.define(&format!("{member}::_"), &choices.join(" | "));

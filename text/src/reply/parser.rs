@@ -31,7 +31,8 @@ struct Attempt {
 /// Splits a reply into [`Part`]s, dropping tags and the white space around them. It works a character at a time, so the
 /// result does not depend on how the text is cut into pieces.
 ///
-/// Only a tag at the very start opens reasoning. Within it, only a complete call to a declared tool counts as one.
+/// Only a tag at the very start opens reasoning, except that Gemma's channel may open anywhere. Within reasoning, only a
+/// complete call to a declared tool counts as one.
 pub struct ReplyParser {
     thought: Thought,
     syntax: CallSyntax,
@@ -99,6 +100,7 @@ impl ReplyParser {
             self.give_up();
         }
         if self.attempt.take().is_none() {
+            self.drop_mark();
             take(&mut self.tag).chars().for_each(|character| self.text(character));
             if self.place != Place::Reasoning {
                 self.parts.push(Part::Answer(take(&mut self.space)));
@@ -133,8 +135,12 @@ impl ReplyParser {
         while !self.tag.is_empty() {
             let (turn, call) = (self.turning_tag(), self.calling_tag());
             if let Some((_, place)) = turn.filter(|(tag, _)| *tag == self.tag) {
+                let space = take(&mut self.space);
+                if self.place == Place::Answer {
+                    // It parts this piece of the answer from the next.
+                    self.parts.push(Part::Answer(space));
+                }
                 (self.place, self.skips_space) = (place, true);
-                self.space.clear();
                 self.tag.clear();
             } else if call == Some(&self.tag) {
                 let (parser, opening) = (calls::parser(self.syntax), self.syntax.open());
@@ -142,9 +148,11 @@ impl ReplyParser {
                     Some(Attempt { parser, opening, text: String::new(), held: Parts::default(), is_announced: false });
                 self.calls_opened += 1;
                 self.tag.clear();
-            } else if turn.map(|(tag, _)| tag).into_iter().chain(call).any(|tag| tag.starts_with(&self.tag)) {
+            } else if turn.iter().map(|(tag, _)| tag).chain(&call).any(|tag| tag.starts_with(&self.tag))
+                || self.marks().iter().any(|&mark| mark.starts_with(&self.tag) && mark != self.tag)
+            {
                 return;
-            } else {
+            } else if !self.drop_mark() {
                 let first = self.tag.remove(0);
                 self.text(first);
             }
@@ -156,8 +164,20 @@ impl ReplyParser {
         match self.place {
             Place::Start => Some((self.thought.open, Place::Reasoning)),
             Place::Reasoning => Some((self.thought.close, Place::Answer)),
-            Place::Answer => None,
+            Place::Answer => (!self.marks().is_empty()).then_some((self.thought.open, Place::Reasoning)),
         }
+    }
+
+    /// What is dropped here. Inside an answer that a grammar holds, everything is text.
+    fn marks(&self) -> &'static [&'static str] {
+        let is_text = self.place == Place::Reasoning || (self.calls_only_first && self.has_answered);
+        if is_text { &[] } else { self.thought.marks }
+    }
+
+    /// Whether what is held began with such a mark.
+    fn drop_mark(&mut self) -> bool {
+        let mark = self.marks().iter().find(|&&mark| self.tag.starts_with(mark));
+        mark.map(|mark| self.tag.replace_range(..mark.len(), "")).is_some()
     }
 
     fn calling_tag(&self) -> Option<&'static str> {
@@ -170,7 +190,7 @@ impl ReplyParser {
             return;
         }
         self.space.push(character);
-        if character.is_whitespace() && (self.turning_tag().is_some() || self.calling_tag().is_some()) {
+        if character.is_whitespace() && (self.place != Place::Answer || self.calling_tag().is_some()) {
             return;
         }
         self.skips_space = false;

@@ -14,6 +14,8 @@ pub(super) struct Habits {
     pub tool_failure: Option<Error>,
     pub thought: Thought,
     pub has_reasoning: bool,
+    /// Whether it opens the reasoning even when it is told not to, as GLM-5.3's does.
+    pub always_reasons: bool,
     pub takes_instructions: bool,
     pub keeps_later_instructions: bool,
     /// The efforts that it names, lowest first.
@@ -50,11 +52,14 @@ impl Habits {
         let lowest = efforts.first().and_then(|_| with_effort(Effort::Minimal));
 
         let thought = if source.contains("<|channel>") { CHANNEL } else { THINK };
+        let messages = json!([{"role": "user", "content": "?"}]);
+        let unthinking = render(json!({"messages": messages, "enable_thinking": false, "add_generation_prompt": true}));
         Self {
             syntax: round_trip.as_ref().ok().filter(shows_tools).and_then(|text| CallSyntax::of(text)),
             tool_failure: round_trip.err().filter(|_| source.contains("tool_calls")),
             thought,
             has_reasoning: source.contains(thought.open) || source.contains(thought.close),
+            always_reasons: unthinking.is_ok_and(|text| text.trim_end().ends_with(thought.open)),
             takes_instructions: keeps(&["system", "user"]) || !keeps(&["user"]),
             keeps_later_instructions: keeps(&["system", "user", "system", "assistant", "system", "user", "system"]),
             has_unnamed_effort: lowest.is_some() && efforts.iter().all(|&level| with_effort(level) != lowest),

@@ -6,6 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::ChatTemplate;
 use super::history::{History, Shield};
+use super::mend::{close_reasoning, reopen_turns};
 use crate::markup::{CallSyntax, Thought};
 use crate::{Chat, Effort, Error, Result, Role, Tokenizer};
 
@@ -46,6 +47,7 @@ impl ChatTemplate {
         tokenizer.check_length(lengths, limit)?;
 
         let mut variables = self.variables(chat, tokenizer);
+        let is_unthinking = chat.effort == Some(Effort::None) && variables["enable_thinking"] == false;
         let plain = History::new(chat, habits, &Shield { tokenizer, mark: None });
         let [mark, cut] = absent_characters(&json!([plain.messages, plain.tools, variables]).to_string())?;
         let History { mut messages, tools } = History::new(chat, habits, &Shield { tokenizer, mark: Some(mark) });
@@ -66,7 +68,12 @@ impl ChatTemplate {
             variables.insert("add_generation_prompt".into(), is_prompted.into());
             // `tojson` may have escaped the mark.
             let escaped: String = mark.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect();
-            self.render(&variables).map(|text| text.replace(&escaped, &mark.to_string()))
+            let text = self.render(&variables)?.replace(&escaped, &mark.to_string());
+            Ok::<_, Error>(if habits.syntax == Some(CallSyntax::Gemma) {
+                reopen_turns(&text, is_prompted)
+            } else {
+                text
+            })
         };
         let is_prompted =
             !chat.continues && chat.variables.get("add_generation_prompt").is_none_or(|flag| flag != false);
@@ -75,6 +82,8 @@ impl ChatTemplate {
             text.truncate(
                 text.find(cut).ok_or_else(|| Error::Template("it leaves out the message to continue".into()))?,
             );
+        } else if is_prompted && is_unthinking && habits.always_reasons {
+            close_reasoning(&mut text, habits.thought);
         }
         tokenizer.check_length([text.as_str()], limit)?;
         let tokens = tokenizer.encode_shielded(&text, Some(mark))?;
@@ -107,8 +116,12 @@ impl ChatTemplate {
         variables.insert("documents".into(), Value::Null);
         if let Some(effort) = chat.effort {
             variables.insert("enable_thinking".into(), (effort != Effort::None).into());
-            if effort != Effort::None {
-                variables.insert("reasoning_effort".into(), self.habits().nearest(effort).to_string().into());
+            // Left without a level, a template that always reasons would ask for its highest.
+            if effort != Effort::None || self.habits().always_reasons {
+                variables.insert(
+                    "reasoning_effort".into(),
+                    self.habits().nearest(effort.max(Effort::Minimal)).to_string().into(),
+                );
             }
         }
         variables.extend(chat.variables.clone());

@@ -52,6 +52,11 @@ impl CallParser for Parser {
     }
 }
 
+/// The template leaves keys bare, but the model sometimes quotes them as JSON or Python would.
+fn unquoted(key: &str) -> &str {
+    ['"', '\''].into_iter().find_map(|quote| key.strip_prefix(quote)?.strip_suffix(quote)).unwrap_or(key)
+}
+
 impl Parser {
     fn open(&mut self, bracket: char, parts: &mut Parts) -> Progress {
         parts.arguments(bracket);
@@ -66,7 +71,7 @@ impl Parser {
         match character {
             '{' | '[' if word.is_empty() && !self.wants_key => return self.open(character, parts),
             '}' | ']' if word.is_empty() && self.is_empty => self.wants_key = false,
-            ':' if self.wants_key => parts.arguments(Value::from(word).to_string()),
+            ':' if self.wants_key => parts.arguments(Value::from(unquoted(word)).to_string()),
             ',' | '}' | ']' if self.wants_key || word.is_empty() => return Progress::Failed,
             ',' | '}' | ']' => parts.arguments(bare_value(word).unwrap_or_else(|| word.into()).to_string()),
             _ => {
