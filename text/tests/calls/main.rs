@@ -1,6 +1,8 @@
 //! Calls in every format are parsed as they stream, and grammars admit exactly what the parsers can read.
 
+mod channels;
 #[allow(dead_code)]
+#[path = "../support/mod.rs"]
 mod support;
 
 use std::sync::LazyLock;
@@ -267,67 +269,6 @@ fn reasoning_opens_only_at_the_start() {
         let parsed = parse(QWEN, &chat().with_variable("opened", opened), [reply]);
         assert_eq!((&*parsed.0, &*parsed.1), (reasoning, answer), "{reply:?}");
     }
-}
-
-#[test]
-fn gemma_may_reason_again_and_its_stray_marks_are_dropped() {
-    for (reply, reasoning, answer) in [
-        ("<|channel>thought\n<channel|>Yes.<channel|>", "", "Yes."),
-        ("Yes.<|channel>thought\n<channel|><channel|>", "", "Yes."),
-        ("<|channel><|channel>thought\nHm.<channel|>Yes.<|channel>", "Hm.", "Yes."),
-        ("Yes.\n<|channel>thought\nOr?\n<channel|>\nNo.", "Or?", "Yes.\nNo."),
-        ("<channel|><|channel>though <channel <|chan", "", "though <channel <|chan"),
-    ] {
-        for tool_choice in [ToolChoice::Auto, ToolChoice::None] {
-            let mut chat = chat();
-            chat.tool_choice = tool_choice;
-            let parsed = read(GEMMA, &chat, ReplyRules::default(), reply).unwrap();
-            assert_eq!((&*parsed.0, &*parsed.1), (reasoning, answer), "{reply:?}");
-        }
-    }
-    let (json, answer) = (JsonFormat::object(), r#"{"a": "<channel|> <|channel>thought"}"#);
-    let rules = ReplyRules { json: Some(&json), ..Default::default() };
-    assert_eq!(read(GEMMA, &chat(), rules, answer).unwrap().1, answer);
-}
-
-#[test]
-fn a_spent_budget_also_closes_reasoning_that_opens_again() {
-    let (tokenizer, _) = GEMMA.tokenizer();
-    let mut reader = reader(GEMMA, &chat(), ReplyRules { thinking_budget: Some(0), ..Default::default() }).unwrap();
-    for token in tokenizer.encode(&"<|channel>thought".repeat(2)).unwrap() {
-        reader.push(token).unwrap();
-        while let Some(forced) = reader.forced().unwrap() {
-            reader.push(forced).unwrap();
-        }
-    }
-    assert_eq!(reader.text, "<|channel>thought\n<channel|>".repeat(2));
-}
-
-#[test]
-fn gemma_may_quote_the_keys_of_an_open_object() {
-    let chat = chat().with_tool(Tool::new("f", "", json!({"type": "object"})).unwrap());
-    let reply = r#"<|tool_call>call:f{"a-b":1,'c d':2,<|"|>e:f<|"|>:3,it's:4}<tool_call|>"#;
-    let parsed = read(GEMMA, &chat, ReplyRules::default(), reply).unwrap();
-    assert_eq!(calls(&parsed), json!([["f", {"a-b": 1, "c d": 2, "e:f": 3, "it's": 4}]]));
-}
-
-#[test]
-fn a_grammar_sees_pieces_and_fallback_bytes_as_the_text_that_they_spell() {
-    let ((tokenizer, _), json) = (GEMMA.tokenizer(), JsonFormat::new(json!({"const": "a 盆"})));
-    let mut reader = Reader::plain(tokenizer, ReplyRules { json: Some(&json), ..Default::default() }).unwrap();
-    // The byte tokens follow the 17 special ones.
-    let (text, byte_token) = ("\"a 盆\"".as_bytes(), |byte: u8| u32::from(byte) + 17);
-    for at in 0..text.len() {
-        let mut logits = [0.0; 1000];
-        reader.mask(&mut logits).unwrap();
-        for (id, logit) in (0..).zip(logits) {
-            let bytes = tokenizer.bytes(id);
-            let fits = !bytes.is_empty() && text[at..].starts_with(&bytes);
-            assert_eq!((logit == 0.0, reader.allows(id).unwrap()), (fits, fits), "{bytes:?} at {at}");
-        }
-        reader.push(byte_token(text[at])).unwrap();
-    }
-    assert_eq!(reader.text.as_bytes(), text);
 }
 
 #[test]
