@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 
 import vocabulary
+from families.base import Family
 from packing import PACKINGS, Array, Stored
 from spec import CONV, EMBEDDING, ROUTED_SCALE, Experts, KeyedScaling, Latents, Llama3Scaling, Rotation, Spec, Tensor
 from tensors import tensor_table
@@ -42,10 +43,22 @@ def add_latents(w: gguf.GGUFWriter, s: Spec, latents: Latents) -> None:
     w.add_indexer_top_k(latents.top_k)
 
 
+def add_keys(w: gguf.GGUFWriter, s: Family) -> None:
+    for name, value in s.metadata().items():
+        key, kinds = f"{s.family}.{name}", gguf.GGUFValueType
+        if isinstance(value, np.ndarray):
+            w.add_key_value(key, value.tolist(), kinds.ARRAY, kinds.UINT64)
+        else:
+            w.add_key_value(key, value, kinds.UINT32 if type(value) is int else kinds.get_type(value))
+
+
 def add_settings(w: gguf.GGUFWriter, s: Spec) -> None:
-    w.add_name(f"Synthetic {s.architecture}")
+    w.add_name(f"Synthetic {s.family if isinstance(s, Family) else s.architecture}")
     w.add_file_type(PACKINGS[s.packing].file_type)
     w.add_quantization_version(2)
+    if isinstance(s, Family):
+        add_keys(w, s)
+        return
     w.add_block_count(s.layers + s.mtp)
     w.add_context_length(s.context)
     w.add_embedding_length(s.hidden)
@@ -110,7 +123,7 @@ def add_vocabulary(w: gguf.GGUFWriter, s: Spec) -> None:
     }
     tokens = [token for group in groups.values() for token in group]
     w.add_tokenizer_model("gpt2")
-    w.add_tokenizer_pre(vocabulary.PRE_TOKENIZERS[s.architecture])
+    w.add_tokenizer_pre(vocabulary.PRE_TOKENIZERS.get(s.architecture, "qwen2"))
     w.add_token_list(tokens)
     w.add_token_types([kind for kind, group in groups.items() for _ in group])
     w.add_token_merges([" ".join(pair) for pair in merges])

@@ -5,6 +5,14 @@
 glm-5.2   As UD-IQ2_XXS, of 238 GB. With --layers it has one dense layer and no draft block: 4 layers take 10.6 GB.
 glm-small Its types, attention and top-k, with a narrow residual and 8 experts, for comparing long prompts' logits.
 llama-8b  Llama 3 8B, with the types of Q4_K_M.
+
+For these, --layers also leaves out any draft block. The count given keeps about the real proportions of kinds:
+
+deepseek-v4-flash       MXFP4 experts, Q8_0 otherwise. 2 layers, of ratios 4 and 128, take 8.3 GB.
+glm-5.3-flash           Like UD-Q2_K_XL. 4 layers, the first dense, take 8.4 GB.
+qwen3.8-flash-next      Like UD-IQ4_XS. 4 layers, and an n-gram table cut to 2 GB, take 8.4 GB.
+nemotron-3.5-lightning  Like Q4_K_M. 9 layers take 4.8 GB.
+gemma-4-26b             Like Q4_K_M. 6 layers take 3.9 GB.
 """
 
 import argparse
@@ -20,6 +28,8 @@ from numpy.random import Generator
 
 import gguf_file
 import weights
+from families.base import Family
+from families.published import PUBLISHED
 from packing import PACKINGS, Array
 from spec import Experts, Latents, Rotation, Spec, Tensor
 from tensors import tensor_table
@@ -41,7 +51,8 @@ GLM_TYPES = (
     ("*", "q4_k"),
 )
 LLAMA_TYPES = tuple((pattern, "q6_k") for pattern in ("output.*", "blk.*[02468].attn_v.*", "blk.*[02468].ffn_down.*"))
-SHAPES = {
+SHAPES: dict[str, Spec] = {
+    **PUBLISHED,
     "glm-5.2": Spec(
         "glm-dsa",
         "iq2_xxs",
@@ -109,13 +120,23 @@ def pieces(rng: Generator, s: Spec, t: Tensor) -> Iterator[Array]:
         yield pool.take(rng.integers(0, len(pool), min(step, count - done)), axis=0)
 
 
+def table_of(s: Spec) -> list[Tensor]:
+    return s.table() if isinstance(s, Family) else tensor_table(s)
+
+
+def shortened(s: Spec, layers: int) -> Spec:
+    if isinstance(s, Family):
+        return s.shortened(layers)
+    return replace(s, layers=layers, experts=s.experts and s.experts._replace(dense_layers=1), mtp=False)
+
+
 def write(path: Path, s: Spec) -> None:
-    rng, table = np.random.default_rng(1), tensor_table(s)
+    rng, table = np.random.default_rng(1), table_of(s)
     gguf_file.stream(path, s, table, (pieces(rng, s, t) for t in table))
 
 
 def write_hollow(path: Path, s: Spec) -> None:
-    table = tensor_table(s)
+    table = table_of(s)
     gguf_file.stream(path, s, table, [])
     padded = (math.ceil(gguf_file.byte_count(s, t) / GGUF_DEFAULT_ALIGNMENT) * GGUF_DEFAULT_ALIGNMENT for t in table)
     os.truncate(path, path.stat().st_size + sum(padded))
@@ -132,8 +153,7 @@ def main() -> None:
     shape = SHAPES[args.shape]
     args.out.parent.mkdir(parents=True, exist_ok=True)
     if args.layers:
-        experts = shape.experts and shape.experts._replace(dense_layers=1)
-        shape = replace(shape, layers=args.layers, experts=experts, mtp=False)
+        shape = shortened(shape, args.layers)
     for name in (args.formats or FORMATS) if shape.rotation else [shape.packing]:
         spec = replace(shape, packing=name)
         (write_hollow if args.hollow else write)(Path(f"{args.out}-{name}.gguf"), spec)

@@ -18,7 +18,7 @@ import gguf_file
 import reference
 import vocabulary
 import weights
-from packing import DECODE_ONLY, PACKINGS, Array
+from packing import PACKINGS, UNSAMPLED, Array
 from spec import Experts, KeyedScaling, Latents, Llama3Scaling, Rotation, Spec
 from tensors import tensor_table
 
@@ -147,7 +147,7 @@ def make_blocks(path: Path) -> None:
     """One line for each format: its name, a few blocks in hexadecimal, and their values."""
     with path.open("w") as file:
         for name, packing in PACKINGS.items():
-            if name in DECODE_ONLY:
+            if name in UNSAMPLED:
                 continue
             count = 8 if packing.unit_weights == 1 else 2
             data, values = packing.draw(np.random.default_rng(1), count, 1.0)

@@ -107,17 +107,26 @@ def random_blocks(name: str, scale_at: int, has_minimum: bool = False) -> Packin
     return Packing(int(kind), int(gguf.LlamaFileType.GUESSED), weights, size, draw)
 
 
-#: These have their known answers in `ggml-blocks.jsonl`.
-DECODE_ONLY = {
+def draw_nothing(rng: Generator, count: int, rms: float) -> Stored:
+    raise NotImplementedError("integers are indices, which have no root mean square")
+
+
+#: `blocks.jsonl` leaves these out. The quantised ones have their known answers in `ggml-blocks.jsonl`.
+UNSAMPLED = {
     "q2_k": random_blocks("Q2_K", 80, has_minimum=True),
     "q3_k": random_blocks("Q3_K", 108),
     "q4_k": random_blocks("Q4_K", 0, has_minimum=True),
     "q5_k": random_blocks("Q5_K", 0, has_minimum=True),
     "q6_k": random_blocks("Q6_K", 208),
-    **{name: random_blocks(name.upper(), 0) for name in ("iq2_xxs", "iq2_s", "iq3_xxs", "iq4_xs")},
+    **{f"iq{name}": random_blocks(f"IQ{name.upper()}", 0) for name in ("2_xxs", "2_xs", "2_s", "3_xxs", "3_s")},
+    "iq4_xs": random_blocks("IQ4_XS", 0),
+    "iq4_nl": random_blocks("IQ4_NL", 0),
+    "q5_0": from_gguf("Q5_0", 8),
+    "mxfp4": from_gguf("MXFP4", 38),
+    "i32": Packing(int(gguf.GGMLQuantizationType.I32), 0, 1, 4, draw_nothing),
 }
 PACKINGS = {
-    **DECODE_ONLY,
+    **UNSAMPLED,
     "f32": from_gguf("F32", 0),
     "f16": from_gguf("F16", 1),
     "bf16": from_gguf("BF16", 32),

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 CONV = 4  # taps of the delta net's convolution
 ROUTED_SCALE = 2.5  # what GLM multiplies its experts' weights by
 EMBEDDING = "token_embd.weight"
+Architecture = Literal["llama", "qwen3", "qwen35", "glm-dsa", "deepseek4", "nemotron_h_moe", "gemma4"]
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Latents(NamedTuple):
 
 @dataclass(frozen=True)
 class Spec:
-    architecture: Literal["llama", "qwen3", "qwen35", "glm-dsa"]
+    architecture: Architecture
     packing: str  # of the large matrices; a key of `PACKINGS`
     exceptions: tuple[tuple[str, str], ...] = ()  # patterns of tensor names, and their packings; the first match counts
     layers: int = 2
@@ -118,8 +119,8 @@ class Tensor(NamedTuple):
     name: str  # in GGUF
     parameter: str  # in transformers; empty if it has no such parameter
     shape: tuple[int, ...]  # outermost first: (outputs, inputs), after any count of experts or heads
-    role: Literal["matrix", "small matrix", "norm", "decay", "floats"]
-    gain: float = 1.0  # a matrix's output on unit input, a norm's mean, and the size of anything else
+    role: Literal["matrix", "small matrix", "norm", "scale", "decay", "floats", "expert table", "rope divisors"]
+    gain: float = 1.0  # a matrix's output on unit input, a norm's or scale's mean, and the size of anything else
     value_rows: int = 0  # how many trailing rows are indexed by the delta net's value head
 
     @property
@@ -130,6 +131,8 @@ class Tensor(NamedTuple):
     def packing(self, spec: Spec) -> str:
         if self.role == "small matrix":  # Bonsai 2 keeps these out of the ternary format
             return "bf16" if spec.rotation else spec.packing
+        if self.role == "expert table":
+            return "i32"
         exceptions = (packing for pattern, packing in spec.exceptions if fnmatch(self.name, pattern))
         return next(exceptions, spec.packing) if self.role == "matrix" else "f32"
 

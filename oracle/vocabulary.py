@@ -1,4 +1,4 @@
-"""A synthetic byte-level BPE vocabulary of any size, with each family's real split pattern."""
+"""A synthetic byte-level BPE vocabulary of any size, with the split pattern of Llama, GLM or Qwen."""
 
 import itertools
 
@@ -13,7 +13,8 @@ TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 LIKE_LLAMA_3 = ("llama", "glm-dsa")
-PRE_TOKENIZERS = {"llama": "llama-bpe", "qwen3": "qwen2", "qwen35": "qwen35", "glm-dsa": "glm4"}  # `tokenizer.ggml.pre`
+#: `tokenizer.ggml.pre`. The other architectures get Qwen 2's.
+PRE_TOKENIZERS = {"llama": "llama-bpe", "qwen35": "qwen35", "glm-dsa": "glm4"}
 
 
 def split_pattern(s: Spec) -> str:

@@ -18,10 +18,15 @@ def draw(rng: Generator, s: Spec, t: Tensor) -> Stored:
     if t.role in ("matrix", "small matrix"):
         packing = PACKINGS[t.packing(s)]
         return packing.draw(rng, math.prod(t.shape) // packing.unit_weights, t.gain / math.sqrt(t.shape[-1]))
+    if t.role == "expert table" and s.experts:  # distinct experts for each token
+        table = rng.random((s.vocab, s.experts.routed), np.float32).argsort()[:, : s.experts.used].astype(np.int32)
+        return Stored(table, table)
     values = rng.standard_normal(t.shape)
+    if t.role == "rope divisors":  # Gemma's, which let only the first quarter of the pairs turn
+        values = np.where(np.arange(len(values)) < len(values) // 4, 1, 1e30)
     if t.role == "decay":  # memories from about one token to hundreds
         values = -rng.permutation(np.geomspace(0.003, 1, len(values)))
-    if t.role == "norm":
+    if t.role in ("norm", "scale"):
         values = np.exp(0.25 * values)
     if t.kind == "output_norm":  # mixed signs, or a tied head would only echo its input
         values *= rng.choice([-1, 1], len(values))
