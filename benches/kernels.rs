@@ -9,10 +9,11 @@ use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use tensorweld_codegen::testing::{Case, ROTATED, Tensors, instruction_sets, random_text, rows};
 use tensorweld_codegen::{CacheType, Executor, Rounding};
 use tensorweld_formats::Format;
+use tensorweld_graph::Extent;
 use tensorweld_graph::{Batch, Input, PAGE_TOKENS};
 use tensorweld_ops::sampling::{Draw, Noise, Sampler};
-use tensorweld_ops::{AttendLatents, append_keys, append_latents, attend_latents, choose_keys};
-use tensorweld_ops::{HeadOrder, Layers, append, attend, causal_conv, delta_rule, l2_norm, rms_norm, silu};
+use tensorweld_ops::{Attend, append_keys, append_latents, choose_keys};
+use tensorweld_ops::{HeadOrder, Layers, append, attend, causal_conv, l2_norm, rms_norm, scan, silu};
 
 const THREADS: usize = 2;
 const WIDTH: usize = 5120;
@@ -86,19 +87,18 @@ fn sparse_attention(criterion: &mut Criterion) {
                 let tensors = Tensors::new(1).rows("u", 32 * 128).rows("g", 32).rows("k", 128);
                 tensors.rows("q", 64 * 576).rows("c", 576).build(|s| {
                     // A key that depends on its position, so that the choice is spread over the whole cache.
-                    let keys =
-                        append_keys(s.child("indexer"), (rows(s, "k") * s.input(Input::Coordinates).sum()).sin());
+                    let keys = append_keys(
+                        s.child("indexer"),
+                        Extent::Whole,
+                        (rows(s, "k") * s.input(Input::Coordinates).sum()).sin(),
+                    );
                     let chosen = choose_keys(rows(s, "u").reshape(&[32, 128]), rows(s, "g"), keys, 2048);
                     if !attends {
                         return rows(s, "k").gather(chosen);
                     }
-                    let settings = AttendLatents { scale: 0.0625, value_width: 512, skips_first: false };
-                    attend_latents(
-                        rows(s, "q").reshape(&[64, 576]),
-                        append_latents(s, rows(s, "c")),
-                        Some(chosen),
-                        settings,
-                    )
+                    let (queries, history) =
+                        (rows(s, "q").reshape(&[64, 576]), append_latents(s, Extent::Whole, rows(s, "c")));
+                    Attend { value_width: Some(512), ..Attend::for_width(256) }.over(queries, history, Some(chosen))
                 })
             });
         }
@@ -112,7 +112,7 @@ fn delta_net(criterion: &mut Criterion) {
         Tensors::new(1).rows("x", 10240).rows("gates", 48).random("taps", &[10240, 4], Format::F32).build(|s| {
             let [q, k, v] = silu(causal_conv(rows(s, "x"), s.weight("taps"))).split([2048, 2048, 6144]);
             let ([q, k], gates) = ([q, k].map(|x| l2_norm(x.reshape(&[16, 128]), 1e-6)), rows(s, "gates").sigmoid());
-            delta_rule(s, [q, k, v.reshape(&[48, 128])], gates, gates, HeadOrder::Tiled)
+            scan(s, [q, k, v.reshape(&[48, 128])], gates, Some(gates), HeadOrder::Tiled)
         })
     });
 }

@@ -113,7 +113,22 @@ fn the_convolution_matches() {
 }
 
 #[test]
-fn the_delta_rule_matches() {
+fn windows_match_round_their_rings() {
+    pass(suite::windows());
+}
+
+#[test]
+fn blocks_are_pooled_chosen_and_attended_to() {
+    pass(suite::blocks());
+}
+
+#[test]
+fn bounds_and_balances_match() {
+    pass(suite::bounds_and_balances());
+}
+
+#[test]
+fn every_form_of_the_scan_matches() {
     pass(suite::scans());
 }
 
@@ -123,7 +138,7 @@ fn the_scans_cover_the_kernel_and_the_fallback() {
         let compiled = check.case.compiled(check.rounding, check.cache, Isa::Portable, 1);
         compiled.kernels().any(|kernel| kernel.contains("reference"))
     };
-    assert_eq!(suite::scans().iter().map(falls_back).collect::<Vec<_>>(), [false, false, true]);
+    assert_eq!(suite::scans().iter().map(falls_back).collect::<Vec<_>>(), [false, false, true, false, false]);
 }
 
 #[test]

@@ -52,6 +52,7 @@ pub struct Compiled {
 impl Compiled {
     /// Reads no weight. An op with no GPU kernel is an error.
     pub fn new(fused: Fused, settings: Settings) -> Result<Self> {
+        fused.check_batch(settings.batch)?;
         let store = Store::new(&fused, settings.target)?;
         let state = StateLayout::new(&fused, settings, Room::of_context(settings))?;
         let (catalogue, rungs, sampling) = Default::default();

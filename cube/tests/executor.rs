@@ -12,7 +12,7 @@ use tensorweld_devices::{
 use tensorweld_formats::Format;
 use tensorweld_graph::{Anchor, Batch, Call, Scope, Type, Value};
 use tensorweld_ops::sampling::Draw;
-use tensorweld_ops::{HeadOrder, Layers, append, attend, causal_conv, delta_rule, l2_norm, select_rows};
+use tensorweld_ops::{HeadOrder, Layers, append, attend, causal_conv, l2_norm, scan, select_rows};
 
 const IDS: usize = 600;
 
@@ -22,7 +22,7 @@ fn model(head_input: for<'g> fn(Value<'g>) -> Value<'g>) -> Case {
         let x = l2_norm(rows(s, "table"), 1e-6);
         let [q, k, v] = ["q", "k", "v"].map(|name| l2_norm(s.linear(name, x, 128).reshape(&[2, 64]), 1e-6));
         let gate = x.slice(0..2).sigmoid();
-        let scanned = delta_rule(s, [q, k, v], gate, gate, HeadOrder::Tiled);
+        let scanned = scan(s, [q, k, v], gate, Some(gate), HeadOrder::Tiled);
         let filtered = causal_conv(v.flatten(), s.weight("taps"));
         attend(q * 30.0, append(s, k, v)).flatten().concat(scanned.flatten()).concat(filtered)
     }

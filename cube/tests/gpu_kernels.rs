@@ -10,7 +10,7 @@ use tensorweld_formats::Format;
 fn pass_within(checks: Vec<Check>, limit: impl Fn(Target) -> Target) {
     for adapter in testing::adapters() {
         for check in &checks {
-            let settings = Settings { target: limit(adapter.target), batch: 512, context: 320, cache: check.cache };
+            let settings = Settings { target: limit(adapter.target), batch: 512, context: 640, cache: check.cache };
             let compiled = Compiled::new(fuse(check.case.lowered(check.rounding)), settings).unwrap();
             let loaded =
                 compiled.load(adapter.open().unwrap(), &check.case.checkpoint, [tensorweld_codegen::UNREPORTED; 2]);
@@ -90,7 +90,22 @@ fn the_convolution_matches() {
 }
 
 #[test]
-fn the_delta_rule_matches() {
+fn windows_match_round_their_rings() {
+    pass(suite::windows());
+}
+
+#[test]
+fn blocks_are_pooled_chosen_and_attended_to() {
+    pass(suite::blocks());
+}
+
+#[test]
+fn bounds_and_balances_match() {
+    pass(suite::bounds_and_balances());
+}
+
+#[test]
+fn every_form_of_the_scan_matches() {
     pass(suite::scans());
 }
 

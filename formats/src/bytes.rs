@@ -52,6 +52,13 @@ impl Bytes {
         }
     }
 
+    /// Tells the system, where it listens, that small parts of these bytes will be read in no order.
+    pub fn expect_scattered_reads(&self) {
+        if let Source::Mapped(map) = &*self.source {
+            pages::scatter(map, self.range.clone());
+        }
+    }
+
     /// Drops these pages from the resident set, where the system allows it. The bytes stay readable.
     ///
     /// Call it once weights have been repacked, so that the process does not hold them twice.

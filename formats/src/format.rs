@@ -80,10 +80,12 @@ pub enum Format {
     IQ4_NL,
     /// 256 indices of the same levels, with a six-bit scale for each 32.
     IQ4_XS,
+    /// Signed integers, in tables of indices. They are no weights, so no product takes them.
+    I32,
 }
 
 impl Format {
-    /// Every format.
+    /// Every format of weights.
     pub const ALL: [Format; 31] = [
         Self::F32,
         Self::F16,
@@ -131,7 +133,7 @@ impl Format {
     /// The weights and the bytes in one block.
     const fn block(self) -> (usize, usize) {
         match self {
-            Self::F32 => (1, 4),
+            Self::F32 | Self::I32 => (1, 4),
             Self::F16 | Self::BF16 => (1, 2),
             Self::Q8_0 => (32, 34),
             Self::Q4_0 | Self::IQ4_NL => (32, 18),
@@ -178,7 +180,7 @@ impl Format {
         inputs / self.block_weights() * self.block_bytes()
     }
 
-    /// Decodes whole blocks, exactly. `bytes` needs no alignment.
+    /// Decodes whole blocks, exactly; integers up to 2²⁴. `bytes` needs no alignment.
     ///
     /// # Panics
     ///
@@ -194,6 +196,7 @@ impl Format {
             Self::F32 => self.fill(bytes, out, |b, _| f32::from_bits(fields::u32_at(b, 0))),
             Self::F16 => self.fill(bytes, out, |b, _| fields::half_at(b, 0)),
             Self::BF16 => self.fill(bytes, out, |b, _| bf16::from_bits(fields::u16_at(b, 0)).to_f32()),
+            Self::I32 => self.fill(bytes, out, |b, _| fields::u32_at(b, 0).cast_signed() as f32),
             Self::Q8_0 => self.fill(bytes, out, linear::q8_0),
             Self::Q4_0 => self.fill(bytes, out, linear::q4_0),
             Self::PQ2_0 | Self::Q2_0 | Self::Q2_0Legacy => self.fill(bytes, out, linear::q2_0),

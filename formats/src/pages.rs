@@ -13,6 +13,15 @@ pub(crate) fn populate(map: &Mmap, range: Range<usize>) {
 #[cfg(not(target_os = "linux"))]
 pub(crate) fn populate(_map: &Mmap, _range: Range<usize>) {}
 
+/// Turns off reading ahead, so that a page which is touched is the only one that the disk is asked for.
+#[cfg(unix)]
+pub(crate) fn scatter(map: &Mmap, range: Range<usize>) {
+    map.advise_range(memmap2::Advice::Random, range.start, range.len()).ok();
+}
+
+#[cfg(not(unix))]
+pub(crate) fn scatter(_map: &Mmap, _range: Range<usize>) {}
+
 /// Drops the pages under `range` from this process's resident set. Reading them again maps them back in.
 #[cfg(unix)]
 #[allow(unsafe_code)]

@@ -114,7 +114,7 @@ pub enum Operand<'a> {
     State,
 }
 
-/// One sequence's paged or recent rows, by position.
+/// One sequence's paged or recent rows, by position. In a cache of blocks, only a block's last position has a row.
 pub trait RowStore {
     /// Reads the row of a position that is still kept.
     fn read(&self, position: usize, row: &mut [f32]);

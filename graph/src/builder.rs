@@ -117,6 +117,17 @@ impl<'g> Scope<'g> {
         })
     }
 
+    /// The matrix `self.name.weight`, seen as a stack of equal ones: `[matrices, outputs, inputs]`.
+    pub fn stack(self, name: &str, axes: [usize; 3]) -> Value<'g> {
+        let weight = self.builder.weights.find(&self.qualify(&format!("{name}.weight"))).and_then(|whole| {
+            let (Weight { tensor, shape, .. }, stack) = (&whole, Shape::new(&axes)?);
+            let fits = (shape.width(), shape.last()) == (stack.width(), stack.last());
+            crate::ensure!(fits, "tensor {tensor} is {shape}; expected the rows of {stack}");
+            Ok(Weight { shape: stack, ..whole })
+        });
+        self.child(name).node("weight", weight.map(Op::Weight), &[])
+    }
+
     /// A vector of literal floats.
     pub fn constant(self, values: &[f32]) -> Value<'g> {
         self.node("constant", Constant::vector(values).map(Op::Constant), &[])

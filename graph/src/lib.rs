@@ -12,6 +12,7 @@ mod json;
 mod kernel;
 mod op;
 mod primitive;
+mod state;
 mod types;
 mod value;
 
@@ -22,7 +23,8 @@ pub use error::{Error, Result};
 pub use graph::{Graph, Node, NodeId};
 pub use json::{AnchorDecoders, GRAPH_VERSION};
 pub use kernel::{CpuKernel, GpuKernel, Threads};
-pub use op::{Constant, Input, Op, Phase, State, StateKind, Weight};
+pub use op::{Constant, Input, Op, Phase, Weight};
 pub use primitive::{Binary, Primitive, Reduction, Unary};
+pub use state::{Extent, State, StateKind, WINDOWED_STEP};
 pub use types::{DType, Rows, Shape, Type};
 pub use value::Value;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tensorweld_formats::{Bytes, Checkpoint, Format, Rotation};
 
-use crate::{Anchor, DType, Error, Primitive, Result, Rows, Shape, Type, arity, ensure};
+use crate::{Anchor, DType, Error, Primitive, Result, Rows, Shape, State, Type, arity, ensure};
 
 /// A value that the runtime supplies with each step.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -107,33 +107,6 @@ impl Hash for Constant {
     }
 }
 
-/// How state grows with its sequence.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum StateKind {
-    /// A `[heads, width]` row for every token, in pages, stored in the cache's element type.
-    Paged {
-        /// How many leading values of each head are its key; the rest are its value. Either may be empty.
-        key_width: usize,
-    },
-    /// A row for each of the last few tokens.
-    Recent {
-        /// How many rows are kept, besides those of tentative tokens.
-        rows: usize,
-    },
-    /// One value per sequence, zero at first. Its element order belongs to the kernel that updates it.
-    Recurrent,
-}
-
-/// Per-sequence state. A model declares it and the runtime owns it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct State {
-    /// How it grows.
-    pub kind: StateKind,
-    /// The shape of one row, or of the recurrent value.
-    pub shape: Shape,
-}
-
 /// What a node computes.
 #[derive(Debug, Clone)]
 pub enum Op {
@@ -192,7 +165,7 @@ impl Op {
                 ensure!(values.len() == shape.width(), "{} values do not fill {shape}", values.len());
                 leaf(Rows::Shared, *shape, DType::F32)
             }
-            Self::State(state) => leaf(Rows::Shared, state.shape, DType::State),
+            Self::State(state) => state.check().and_then(|()| leaf(Rows::Shared, state.shape, DType::State)),
             Self::Row(primitive) => primitive.infer(inputs),
             Self::Anchor(anchor) => anchor.infer(inputs),
         }

@@ -12,6 +12,8 @@ pub enum Unary {
     Neg,
     /// `eˣ`
     Exp,
+    /// `√x`
+    Sqrt,
     /// `1 / √x`
     Rsqrt,
     /// `1 / (1 + e⁻ˣ)`
@@ -36,6 +38,10 @@ pub enum Binary {
     Mul,
     /// `a / b`
     Div,
+    /// The larger.
+    Max,
+    /// The smaller.
+    Min,
 }
 
 /// A fold along one axis.
@@ -73,6 +79,9 @@ pub enum Primitive {
     Gather,
     /// The normalised Sylvester-Walsh-Hadamard transform of each run of `block` elements.
     Hadamard { block: usize },
+    /// Scales a `[4, 4]` matrix until its rows and columns add up to about one. Each of the `rounds` divides the rows by
+    /// their sums, and then the columns; the first takes only the columns. Its second input is added to every sum.
+    Sinkhorn { rounds: usize },
     /// Rounds each run of `group` elements to −127..=127 times one scale.
     Quantise { group: usize },
 }
@@ -83,6 +92,7 @@ impl Primitive {
         match self {
             Self::Unary(Unary::Neg) => "neg",
             Self::Unary(Unary::Exp) => "exp",
+            Self::Unary(Unary::Sqrt) => "sqrt",
             Self::Unary(Unary::Rsqrt) => "rsqrt",
             Self::Unary(Unary::Sigmoid) => "sigmoid",
             Self::Unary(Unary::Softplus) => "softplus",
@@ -92,6 +102,8 @@ impl Primitive {
             Self::Binary(Binary::Sub) => "sub",
             Self::Binary(Binary::Mul) => "mul",
             Self::Binary(Binary::Div) => "div",
+            Self::Binary(Binary::Max) => "maximum",
+            Self::Binary(Binary::Min) => "minimum",
             Self::Reduce { reduction: Reduction::Sum, .. } => "sum",
             Self::Reduce { reduction: Reduction::Max, .. } => "max",
             Self::Reshape(_) => "reshape",
@@ -101,6 +113,7 @@ impl Primitive {
             Self::PairSwap => "pair_swap",
             Self::Gather => "gather",
             Self::Hadamard { .. } => "hadamard",
+            Self::Sinkhorn { .. } => "sinkhorn",
             Self::Quantise { .. } => "quantise",
         }
     }
@@ -127,6 +140,12 @@ impl Primitive {
             Self::Binary(_) => arity(&shapes).and_then(|[a, b]| a.broadcast(&b))?,
             Self::Concat { axis } => concatenated(&shapes, axis)?,
             Self::Gather => arity(&shapes).map(|[_, indices]| indices)?,
+            Self::Sinkhorn { rounds } => {
+                let [matrix, margin] = arity(&shapes)?;
+                ensure!(matrix.axes() == [4, 4] && margin.width() == 1, "expected a matrix of [4, 4] and a number");
+                ensure!((1..=1024).contains(&rounds), "{rounds} rounds are not 1 to 1024");
+                matrix
+            }
             _ => arity(&shapes).and_then(|[x]| self.map_shape(x))?,
         };
         let dtype = if let Self::Quantise { group } = *self { DType::Int8 { group } } else { DType::F32 };
@@ -139,7 +158,7 @@ impl Primitive {
             Ok(x)
         };
         match *self {
-            Self::Unary(_) | Self::Binary(_) | Self::Concat { .. } | Self::Gather => Ok(x),
+            Self::Unary(_) | Self::Binary(_) | Self::Concat { .. } | Self::Gather | Self::Sinkhorn { .. } => Ok(x),
             Self::Reduce { axis, .. } => x.with_axis(axis, 1),
             Self::Reshape(shape) => {
                 ensure!(shape.width() == x.width(), "expected {} values to make {shape}, found {x}", shape.width());

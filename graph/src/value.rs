@@ -2,7 +2,7 @@
 
 use std::ops::{self, Range};
 
-use crate::{Binary, NodeId, Op, Primitive, Reduction, Result, Scope, Shape, Unary};
+use crate::{Binary, NodeId, Op, Primitive, Reduction, Result, Scope, Shape, State, Unary};
 
 /// A value in a graph under construction. Unless a method names an axis, it works on the last one.
 #[derive(Clone, Copy)]
@@ -25,6 +25,12 @@ impl<'g> Value<'g> {
     /// The shape of a row. Once the builder has failed, every value is a scalar.
     pub fn shape(self) -> Shape {
         self.scope.builder.graph.borrow().as_ref().map_or(Shape::SCALAR, |graph| graph[self.id].ty.shape)
+    }
+
+    /// The declaration behind a handle on state.
+    #[doc(hidden)]
+    pub fn declaration(self) -> Option<State> {
+        self.scope.builder.graph.borrow().as_ref().ok()?.state(self.id)
     }
 
     /// This value, after checking that its rows have exactly these axes.
@@ -50,6 +56,11 @@ impl<'g> Value<'g> {
         self.unary(Unary::Exp)
     }
 
+    /// `√x`
+    pub fn sqrt(self) -> Self {
+        self.unary(Unary::Sqrt)
+    }
+
     /// `1 / √x`
     pub fn rsqrt(self) -> Self {
         self.unary(Unary::Rsqrt)
@@ -73,6 +84,21 @@ impl<'g> Value<'g> {
     /// The cosine.
     pub fn cos(self) -> Self {
         self.unary(Unary::Cos)
+    }
+
+    /// The larger of each element and the one of `other`.
+    pub fn maximum(self, other: Self) -> Self {
+        Self::row(Ok(Primitive::Binary(Binary::Max)), &[self, other])
+    }
+
+    /// Each element, raised to `least` if it is below that.
+    pub fn at_least(self, least: f32) -> Self {
+        self.maximum(self.scope.constant(&[least]))
+    }
+
+    /// Each element, lowered to `most` if it is above that.
+    pub fn at_most(self, most: f32) -> Self {
+        Self::row(Ok(Primitive::Binary(Binary::Min)), &[self, self.scope.constant(&[most])])
     }
 
     /// Folds an axis, which stays with length one.
@@ -150,6 +176,11 @@ impl<'g> Value<'g> {
     /// The normalised Hadamard transform of each run of `block` elements.
     pub fn hadamard(self, block: usize) -> Self {
         self.apply(Primitive::Hadamard { block })
+    }
+
+    /// Sinkhorn's balancing of a `[4, 4]` matrix, with `margin` added to every sum that divides.
+    pub fn sinkhorn(self, rounds: usize, margin: f32) -> Self {
+        Self::row(Ok(Primitive::Sinkhorn { rounds }), &[self, self.scope.constant(&[margin])])
     }
 
     fn last_axis(self) -> usize {

@@ -1,7 +1,7 @@
 //! What decoder-only families have in common: their main sizes, the embedding and the head.
 
 use tensorweld_graph::{Input, Scope, Value, ensure};
-use tensorweld_ops::{Layers, embed, linear};
+use tensorweld_ops::{Layers, embed, linear, rms_norm};
 
 use crate::{Result, Source};
 
@@ -40,7 +40,10 @@ impl Decoder {
         Ok(Self {
             layers: source.layers()?,
             width: source.size(("embedding_length", &["hidden_size"]))?,
-            eps: source.positive(("attention.layer_norm_rms_epsilon", &["rms_norm_eps"]), None)?,
+            eps: source.positive(
+                ("attention.layer_norm_rms_epsilon", &["rms_norm_eps"]),
+                source.get(("attention.layer_norm_epsilon", &[]))?,
+            )?,
             tied: source.get(("", &["tie_word_embeddings"]))?,
         })
     }
@@ -54,6 +57,11 @@ impl Decoder {
     pub fn look_up<'g>(&self, s: Scope<'g>, name: &str) -> Value<'g> {
         let table = s.weight(name);
         embed(s.input(Input::Tokens), table.operand_of("embed", &[table.shape().axes()[0], self.width]))
+    }
+
+    /// The RMS norm of `x` with the gain `name`.
+    pub fn norm<'g>(&self, s: Scope<'g>, name: &str, x: Value<'g>) -> Value<'g> {
+        rms_norm(x, s.weight(name), self.eps)
     }
 
     /// The scope of each layer, in order.
@@ -76,6 +84,20 @@ impl Decoder {
 pub(crate) fn dense_width(source: &Source<'_>) -> Result<usize> {
     source.require_if_present(("expert_count", &[]), 0usize)?;
     source.size(("feed_forward_length", &["intermediate_size"]))
+}
+
+/// Projections of `x`, which some files stack in the one matrix `fused`.
+pub(crate) fn project<'g, const N: usize>(
+    s: Scope<'g>,
+    fused: &str,
+    parts: [(&str, usize); N],
+    x: Value<'g>,
+) -> [Value<'g>; N] {
+    if s.has(&format!("{fused}.weight")) {
+        s.stacked(fused, parts).map(|weight| linear(x, weight))
+    } else {
+        parts.map(|(name, outputs)| s.linear(name, x, outputs))
+    }
 }
 
 /// The heads of grouped-query attention.

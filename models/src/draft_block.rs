@@ -9,8 +9,7 @@ use crate::family::DRAFT_LOGITS;
 
 /// Adds the block after the trunk, whose normalised vector for each token is `hidden`.
 ///
-/// `layer` takes the outermost scope, the block's scope and its input. It is built twice. The trunk's steps need only
-/// what it appends to its cache. Drafting steps run it whole, and its result stands in for the trunk's until that comes.
+/// `layer` takes the outermost scope, the block's scope and its input.
 pub(crate) fn draft_block<'g>(
     root: Scope<'g>,
     decoder: &Decoder,
@@ -18,22 +17,54 @@ pub(crate) fn draft_block<'g>(
     norm: impl Fn(Scope<'g>, &str, Value<'g>) -> Value<'g>,
     layer: impl Fn(Scope<'g>, Scope<'g>, Value<'g>) -> Result<Value<'g>>,
 ) -> Result<()> {
-    let block = |root: Scope<'g>, hidden: Option<Value<'g>>| -> Result<_> {
+    draft_block_over(root, decoder, hidden, &norm, layer, |root, nextn, x| [last_norm(root, nextn, &norm, x); 2])
+}
+
+/// The block's own last norm, or else the trunk's.
+pub(crate) fn last_norm<'g>(
+    root: Scope<'g>,
+    nextn: Scope<'g>,
+    norm: impl Fn(Scope<'g>, &str, Value<'g>) -> Value<'g>,
+    x: Value<'g>,
+) -> Value<'g> {
+    if nextn.has("shared_head_norm.weight") { norm(nextn, "shared_head_norm", x) } else { norm(root, "output_norm", x) }
+}
+
+/// The same for any `carried` value of the trunk: `[width]`, or `[streams, width]` with one projection for all.
+///
+/// From the outermost scope, the scope `nextn` and the layer's result, `finish` gives what stands in for `carried` and
+/// what the head reads. The layer is built twice. The trunk's steps need only what it appends to its cache, and drafting
+/// steps run it whole.
+pub(crate) fn draft_block_over<'g>(
+    root: Scope<'g>,
+    decoder: &Decoder,
+    carried: Value<'g>,
+    norm: impl Fn(Scope<'g>, &str, Value<'g>) -> Value<'g>,
+    layer: impl Fn(Scope<'g>, Scope<'g>, Value<'g>) -> Result<Value<'g>>,
+    finish: impl Fn(Scope<'g>, Scope<'g>, Value<'g>) -> [Value<'g>; 2],
+) -> Result<()> {
+    let (shape, width) = (carried.shape(), decoder.width);
+    let streams = shape.padded()[1];
+    let block = |root: Scope<'g>, carried: Option<Value<'g>>| -> Result<_> {
         let s = root.child(&format!("blk.{}", decoder.layers));
         let nextn = s.child("nextn");
         let has_own = nextn.has("embed_tokens.weight");
         let token = if has_own { decoder.look_up(nextn, "embed_tokens") } else { decoder.embedding(root) };
         // A drafting step has no vector yet. What it leaves here, it replaces below.
-        let before = previous(nextn, hidden.unwrap_or(token));
-        let joined = norm(nextn, "enorm", token).concat(norm(nextn, "hnorm", before));
-        Ok((nextn, layer(root, s, nextn.linear("eh_proj", joined, decoder.width))?))
+        let stand_in = || (1..streams).fold(token, |all, _| all.concat(token));
+        let before = previous(nextn, carried.map_or_else(stand_in, Value::flatten)).reshape(shape.axes());
+        let (token, before) = (norm(nextn, "enorm", token), norm(nextn, "hnorm", before).flatten());
+        let project =
+            |at: usize| nextn.linear("eh_proj", token.concat(before.slice(at * width..(at + 1) * width)), width);
+        let x = (1..streams).fold(project(0), |all, at| all.concat(project(at)));
+        Ok((nextn, layer(root, s, x.reshape(shape.axes()))?))
     };
-    block(root, Some(hidden))?;
+    block(root, Some(carried))?;
 
     let root = root.drafting();
     let (nextn, x) = block(root, None)?;
-    let hidden = norm(nextn, "shared_head_norm", x);
-    previous(nextn, hidden);
+    let [carried, hidden] = finish(root, nextn, x);
+    previous(nextn, carried.flatten());
     let logits = if nextn.has("shared_head_head.weight") {
         nextn.linear("shared_head_head", select_rows(hidden), root.weight("token_embd").shape().axes()[0])
     } else {

@@ -3,7 +3,7 @@
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{Builder, Error, Graph, Rows, Scope, Value, ensure};
 
-use crate::{Result, Source, glm_dsa, llama, qwen3, qwen35};
+use crate::{Result, Source, deepseek4, gemma4, glm_dsa, glm5_next, llama, nemotron_h, qwen3, qwen4exp, qwen35};
 
 /// The name of the graph output that holds `[outputs, vocabulary]` logits.
 pub const LOGITS: &str = "logits";
@@ -69,7 +69,19 @@ pub struct Families(Vec<Family>);
 
 impl Default for Families {
     fn default() -> Self {
-        Self(vec![llama::FAMILY, qwen3::FAMILY, qwen35::FAMILY, qwen35::MOE_FAMILY, glm_dsa::FAMILY])
+        Self(vec![
+            llama::FAMILY,
+            qwen3::FAMILY,
+            qwen35::FAMILY,
+            qwen35::MOE_FAMILY,
+            qwen4exp::FAMILY,
+            glm_dsa::FAMILY,
+            glm5_next::FAMILY,
+            glm5_next::OTHER_SPELLING,
+            deepseek4::FAMILY,
+            nemotron_h::FAMILY,
+            gemma4::FAMILY,
+        ])
     }
 }
 
@@ -93,6 +105,8 @@ impl Families {
     pub fn build_with(&self, checkpoint: &Checkpoint, wants_draft_block: bool) -> Result<Model> {
         let family = self.find(checkpoint.architecture())?;
         let source = Source::new(checkpoint, family, wants_draft_block);
+        let is_readable = source.is_gguf() || !family.model_types.is_empty();
+        ensure!(is_readable, "{} models are read from GGUF files only, not from safetensors", family.name);
         let builder = Builder::new(&source);
         let logits = (family.build)(builder.root(), &source)?;
         let (vocabulary, layers) = (logits.shape().width(), source.layers()?);

@@ -3,12 +3,19 @@
 //! A family's file states its mathematics. Devices, weight formats, batching and cache layout live elsewhere.
 
 mod decoder;
+mod deepseek4;
 mod draft_block;
 mod family;
+mod gemma4;
+mod glm5_next;
 mod glm_dsa;
+mod hyper;
 mod llama;
+mod mixture;
+mod nemotron_h;
 mod qwen3;
 mod qwen35;
+mod qwen4exp;
 mod rope;
 mod source;
 

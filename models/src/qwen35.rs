@@ -2,13 +2,10 @@
 //! feed-forward networks are dense or, as `qwen35moe`, mixtures of experts.
 
 use tensorweld_graph::{Error, Scope, Value, ensure};
-use tensorweld_ops::{HeadOrder, Layers, Pairing, Rope, Route};
-use tensorweld_ops::{
-    append, attend_from, causal_conv, delta_rule, gated_experts, gated_mlp, l2_norm, linear, rms_norm, select_rows,
-    shared_expert, silu, softmax,
-};
+use tensorweld_ops::{Activation, Attend, HeadOrder, Layers, Pairing, Rope, Route};
+use tensorweld_ops::{append, causal_conv, gated_mlp, l2_norm, rms_norm, scan, select_rows, silu, softmax};
 
-use crate::decoder::{Decoder, Heads, LAYER_NAMES, dense_width};
+use crate::decoder::{Decoder, Heads, LAYER_NAMES, dense_width, project};
 use crate::draft_block::draft_block;
 use crate::{Family, Result, Source, rope};
 
@@ -41,48 +38,61 @@ const OWN_NAMES: &[(&str, &str)] = &[
 
 fn build<'g>(s: Scope<'g>, source: &Source<'_>, ffn: FeedForward) -> Result<Value<'g>> {
     let cfg = Config::read(source)?;
-    let Config { decoder, sections, .. } = &cfg;
-    // Time, row and column take turns among the pairs, until the row's or column's section is used up.
-    let axis = |pair: usize| if sections.get(pair % 3).is_some_and(|&count| pair / 3 < count) { pair % 3 } else { 0 };
-    let rope_in = |s| rope::read(s, source, cfg.heads.width, Pairing::Halves, axis);
+    let (decoder, attend) = (&cfg.decoder, Attend::for_width(cfg.heads.width));
+    let attention = |s, rope: &Rope<'g>, attend: Attend, x| {
+        gated_attention(s, &cfg, rope, x, |[q, k, v]| attend.over(q, append(s, k, v), None))
+    };
     let add_feed_forward = |s, x: Value<'g>| x + ffn.apply(s, cfg.norm(s, "post_attention_norm", x));
 
-    let (rope, mut x) = (rope_in(s)?, decoder.embedding(s));
+    let (rope, mut x) = (cfg.rope(s, source)?, decoder.embedding(s));
     for (s, &recurrent) in decoder.blocks(s).zip(&cfg.recurrent) {
         let h = cfg.norm(s, "attn_norm", x);
         x = add_feed_forward(
             s,
-            x + if recurrent { delta_net(s, &cfg, h) } else { gated_attention(s, &cfg, &rope, h, false) },
+            x + if recurrent { delta_net(s, &cfg, h, silu) } else { attention(s, &rope, attend, h) },
         );
     }
     let logits = decoder.head(s, cfg.norm(s, "output_norm", select_rows(x)));
 
     if source.uses_draft_block()? {
         let layer = |root, s, x| {
-            Ok(add_feed_forward(s, x + gated_attention(s, &cfg, &rope_in(root)?, cfg.norm(s, "attn_norm", x), true)))
+            let (rope, from_second) = (cfg.rope(root, source)?, Attend { skips_first: true, ..attend });
+            Ok(add_feed_forward(s, x + attention(s, &rope, from_second, cfg.norm(s, "attn_norm", x))))
         };
         draft_block(s, decoder, cfg.norm(s, "output_norm", x), |s, name, x| cfg.norm(s, name, x), layer)?;
     }
     Ok(logits)
 }
 
-fn gated_attention<'g>(s: Scope<'g>, cfg: &Config, rope: &Rope<'g>, x: Value<'g>, skips_first: bool) -> Value<'g> {
+/// `attend` takes the queries, the keys and the values.
+pub(crate) fn gated_attention<'g>(
+    s: Scope<'g>,
+    cfg: &Config,
+    rope: &Rope<'g>,
+    x: Value<'g>,
+    attend: impl FnOnce([Value<'g>; 3]) -> Value<'g>,
+) -> Value<'g> {
     let Heads { queries: heads, keys: kv_heads, width: head_width } = cfg.heads;
     let [q, gate] =
         s.linear("attn_q", x, heads * 2 * head_width).reshape(&[heads, 2 * head_width]).split([head_width; 2]);
     let q = rope.apply(cfg.norm(s, "attn_q_norm", q));
     let k = rope.apply(cfg.norm(s, "attn_k_norm", cfg.heads.project(s, "attn_k", x, kv_heads)));
-    let v = cfg.heads.project(s, "attn_v", x, kv_heads);
-    let mixed = attend_from(q, append(s, k, v), skips_first) * gate.sigmoid();
+    let mixed = attend([q, k, cfg.heads.project(s, "attn_v", x, kv_heads)]) * gate.sigmoid();
     s.linear("attn_output", mixed.flatten(), cfg.decoder.width)
 }
 
-fn delta_net<'g>(s: Scope<'g>, cfg: &Config, x: Value<'g>) -> Value<'g> {
+/// `opening` is the activation of the output's gate.
+pub(crate) fn delta_net<'g>(
+    s: Scope<'g>,
+    cfg: &Config,
+    x: Value<'g>,
+    opening: fn(Value<'g>) -> Value<'g>,
+) -> Value<'g> {
     let (key_shape, value_shape) = ([cfg.key_heads, cfg.key_width], [cfg.value_heads, cfg.value_width]);
     let (keys, values, heads) = (cfg.key_heads * cfg.key_width, cfg.value_heads * cfg.value_width, cfg.value_heads);
     let channels = 2 * keys + values;
-    let [qkv, gate] = project_pair(s, "attn_qkv_gate", [("attn_qkv", channels), ("attn_gate", values)], x);
-    let [beta, alpha] = project_pair(s, "ssm_beta_alpha", [("ssm_beta", heads), ("ssm_alpha", heads)], x);
+    let [qkv, gate] = project(s, "attn_qkv_gate", [("attn_qkv", channels), ("attn_gate", values)], x);
+    let [beta, alpha] = project(s, "ssm_beta_alpha", [("ssm_beta", heads), ("ssm_alpha", heads)], x);
 
     let taps_shape: &[usize] = if cfg.converted { &[channels, cfg.taps] } else { &[channels, 1, cfg.taps] };
     let taps = s.weight("ssm_conv1d").expect_shape(taps_shape).reshape(&[channels, cfg.taps]);
@@ -94,28 +104,19 @@ fn delta_net<'g>(s: Scope<'g>, cfg: &Config, x: Value<'g>) -> Value<'g> {
     let (rate, order) = if cfg.converted { (rate, HeadOrder::Tiled) } else { (-rate.exp(), HeadOrder::Grouped) };
     let decay = (rate * (alpha + bias).softplus()).exp();
 
-    let y = delta_rule(s, [q, k, v.reshape(&value_shape)], decay, beta.sigmoid(), order);
-    let y = rms_norm(y, s.weight("ssm_norm"), cfg.decoder.eps) * silu(gate.reshape(&value_shape));
+    let y = scan(s, [q, k, v.reshape(&value_shape)], decay, Some(beta.sigmoid()), order);
+    let y = rms_norm(y, s.weight("ssm_norm"), cfg.decoder.eps) * opening(gate.reshape(&value_shape));
     s.linear("ssm_out", y.flatten(), cfg.decoder.width)
 }
 
-/// Two projections of `x`, which newer files stack in the one matrix `fused`.
-fn project_pair<'g>(s: Scope<'g>, fused: &str, parts: [(&str, usize); 2], x: Value<'g>) -> [Value<'g>; 2] {
-    if s.has(&format!("{fused}.weight")) {
-        s.stacked(fused, parts).map(|weight| linear(x, weight))
-    } else {
-        parts.map(|(name, outputs)| s.linear(name, x, outputs))
-    }
-}
-
 #[derive(Clone, Copy)]
-enum FeedForward {
+pub(crate) enum FeedForward {
     Dense { width: usize },
     Experts { count: usize, used: usize, width: usize, shared_width: usize },
 }
 
 impl FeedForward {
-    fn read_experts(source: &Source<'_>) -> Result<Self> {
+    pub fn read_experts(source: &Source<'_>) -> Result<Self> {
         let size = |key: &str| source.size((key, &[]));
         Ok(Self::Experts {
             count: size("expert_count")?,
@@ -125,24 +126,25 @@ impl FeedForward {
         })
     }
 
-    fn apply<'g>(self, s: Scope<'g>, x: Value<'g>) -> Value<'g> {
+    pub fn apply<'g>(self, s: Scope<'g>, x: Value<'g>) -> Value<'g> {
         match self {
             Self::Dense { width } => gated_mlp(s, x, width),
             Self::Experts { count, used, width, shared_width } => {
                 let route = Route::top(softmax(s.linear("ffn_gate_inp", x, count)), None, used).normalised();
                 // Files hold this as a matrix of one row, or as a vector.
                 let gate = (x * s.weight("ffn_gate_inp_shexp").flatten().expect_shape(x.shape().axes())).sum();
-                gated_experts(s, x, route, width) + shared_expert(s, x, shared_width) * gate.sigmoid()
+                route.apply(s, x, width, Activation::Silu)
+                    + Activation::Silu.shared_expert(s, x, shared_width) * gate.sigmoid()
             }
         }
     }
 }
 
-struct Config {
-    decoder: Decoder,
-    heads: Heads,
+pub(crate) struct Config {
+    pub decoder: Decoder,
+    pub heads: Heads,
     /// For each layer, whether it is a DeltaNet.
-    recurrent: Vec<bool>,
+    pub recurrent: Vec<bool>,
     /// How many RoPE pairs follow each coordinate.
     sections: Vec<usize>,
     taps: usize,
@@ -155,7 +157,7 @@ struct Config {
 }
 
 impl Config {
-    fn read(source: &Source<'_>) -> Result<Self> {
+    pub fn read(source: &Source<'_>) -> Result<Self> {
         let decoder = Decoder::read(source)?;
         let key_width = source.size(("ssm.state_size", &["linear_key_head_dim"]))?;
         let value_heads = source.size(("ssm.time_step_rank", &["linear_num_value_heads"]))?;
@@ -173,6 +175,12 @@ impl Config {
             value_width,
             converted: source.is_gguf(),
         })
+    }
+
+    /// Time, row and column take turns among the pairs, until the row's or column's section is used up.
+    pub fn rope<'g>(&self, s: Scope<'g>, source: &Source<'_>) -> Result<Rope<'g>> {
+        let has_room = |pair: usize| self.sections.get(pair % 3).is_some_and(|&count| pair / 3 < count);
+        rope::read(s, source, self.heads.width, Pairing::Halves, |pair| if has_room(pair) { pair % 3 } else { 0 })
     }
 
     fn norm<'g>(&self, s: Scope<'g>, name: &str, x: Value<'g>) -> Value<'g> {

@@ -23,10 +23,8 @@ pub fn read<'g>(
 ) -> Result<Rope<'g>> {
     let dims = source
         .size_or(("rope.dimension_count", &[]), (head_width as f32 * source.positive(PART, Some(1.0))?) as usize)?;
-    ensure!(dims.is_multiple_of(2) && dims <= head_width, "RoPE cannot turn {dims} values in heads of {head_width}");
-    let base = source.positive(BASE, Some(10_000.0))?;
-    let mut frequencies = Rope::frequencies(dims, base);
-    let magnitude = Scaling { source }.apply(&mut frequencies, base)?;
+    check_fits(dims, head_width)?;
+    let (frequencies, magnitude) = scaled_frequencies(source, dims, base(source)?)?;
 
     let mut frequencies = s.child("rope").constant(&frequencies);
     // GGUF's converter stores Llama 3's scaling as a divisor per pair.
@@ -35,6 +33,22 @@ pub fn read<'g>(
     }
     let rope = Rope::new(s, frequencies, axis, pairing);
     Ok(magnitude.map_or(rope, |magnitude| rope.stretched(magnitude)))
+}
+
+pub(crate) fn check_fits(dims: usize, head_width: usize) -> Result<()> {
+    ensure!(dims.is_multiple_of(2) && dims <= head_width, "RoPE cannot turn {dims} values in heads of {head_width}");
+    Ok(())
+}
+
+pub(crate) fn base(source: &Source<'_>) -> Result<f32> {
+    source.positive(BASE, Some(10_000.0))
+}
+
+/// Each pair's frequency under the file's scheme, and the scheme's gain on queries and keys, if it has one.
+pub(crate) fn scaled_frequencies(source: &Source<'_>, dims: usize, base: f32) -> Result<(Vec<f32>, Option<f32>)> {
+    let mut frequencies = Rope::frequencies(dims, base);
+    let magnitude = Scaling { source }.apply(&mut frequencies, base)?;
+    Ok((frequencies, magnitude))
 }
 
 struct Scaling<'s, 'a> {

@@ -40,7 +40,14 @@ impl<'a> Source<'a> {
 
     /// Whether to build the block that follows the trunk.
     pub(crate) fn uses_draft_block(&self) -> Result<bool> {
-        Ok(self.wants_draft_block && self.get(("nextn_predict_layers", &[]))?.is_some_and(|blocks: usize| blocks > 0))
+        let is_declared = self.get(("nextn_predict_layers", &[]))?.is_some_and(|blocks: usize| blocks > 0);
+        Ok(self.wants_draft_block && is_declared && self.has_tensor(self.layers()?, "nextn."))
+    }
+
+    /// Whether a block has a tensor whose GGUF name begins so.
+    fn has_tensor(&self, block: usize, prefix: &str) -> bool {
+        let prefix = format!("blk.{block}.{prefix}");
+        self.checkpoint.tensors().any(|tensor| tensor.name.starts_with(&prefix))
     }
 
     /// Lets the file have tensors whose names begin so, although the model does not use them.
@@ -66,6 +73,39 @@ impl<'a> Source<'a> {
     /// A setting, if present.
     pub fn get<T: FromValue<'a>>(&self, key: Key<'_>) -> Result<Option<T>> {
         Ok(self.checkpoint.metadata().get(&self.spelling(key))?)
+    }
+
+    /// A GGUF setting for each block, the draft's too, if present. A file may give one value for all.
+    pub(crate) fn per_block<T>(&self, key: &str) -> Result<Option<Vec<T>>>
+    where
+        T: FromValue<'a> + Clone,
+        Vec<T>: FromValue<'a>,
+    {
+        let (key, blocks) = ((key, &[][..]), self.layers()? + usize::from(self.uses_draft_block()?));
+        let values = self.get::<T>(key).map(|one| one.map(|one| vec![one; blocks])).or_else(|_| self.get(key))?;
+        let count = values.as_ref().map_or(blocks, Vec::len);
+        ensure!(count >= blocks, "{} covers {count} of the {blocks} blocks", self.spelling(key));
+        Ok(values)
+    }
+
+    /// A width or count for each block, from 0 to 2²⁰.
+    pub(crate) fn sizes(&self, key: &str) -> Result<Vec<usize>> {
+        let name = self.spelling((key, &[]));
+        let sizes: Vec<usize> = self.per_block(key)?.map_or_else(|| self.require(key), Ok)?;
+        ensure!(sizes.iter().all(|&size| size <= MAX_SIZE), "{name} holds a number above {MAX_SIZE}");
+        Ok(sizes)
+    }
+
+    /// A GGUF setting that must be there.
+    pub(crate) fn require<T: FromValue<'a>>(&self, key: &str) -> Result<T> {
+        Ok(self.checkpoint.metadata().require(&self.spelling((key, &[])))?)
+    }
+
+    /// Refuses a file whose GGUF setting is above zero, which selects `variant`.
+    pub(crate) fn refuse_variant(&self, key: &str, variant: &str) -> Result<()> {
+        let (found, key) = (self.get((key, &[]))?.unwrap_or(0usize), self.spelling((key, &[])));
+        ensure!(found == 0, "{key} is {found}; models with {variant} are not supported");
+        Ok(())
     }
 
     /// A width or count, from 1 to 2²⁰.
@@ -109,7 +149,10 @@ impl<'a> Source<'a> {
         let blocks = self.size_up_to(("block_count", &["num_hidden_layers"]), MAX_LAYERS)?;
         let drafts = self.get(("nextn_predict_layers", &[]))?.unwrap_or(0);
         ensure!(drafts < blocks, "nextn_predict_layers is {drafts}, which leaves none of the {blocks} blocks");
-        Ok(blocks - drafts)
+        // Some files keep the key although their draft block was dropped, and count only the trunk.
+        let ends_with_trunk =
+            drafts > 0 && self.has_tensor(blocks - drafts, "") && !self.has_tensor(blocks - drafts, "nextn.");
+        Ok(if ends_with_trunk { blocks } else { blocks - drafts })
     }
 
     pub(crate) fn context_length(&self) -> Result<usize> {
@@ -156,9 +199,16 @@ impl Weights for Source<'_> {
     fn find(&self, name: &str) -> tensorweld_graph::Result<Weight> {
         let name = self.safetensors_name(name).filter(|_| !self.is_gguf()).unwrap_or_else(|| name.to_owned());
         let tensor = self.checkpoint.tensor(&name).ok_or_else(|| Error(format!("tensor {name} is missing")))?;
+        let axes = if let [1, rest @ ..] = &tensor.shape[..]
+            && rest.len() == Shape::MAX_RANK
+        {
+            rest
+        } else {
+            &tensor.shape
+        };
         Ok(Weight {
             first_row: 0,
-            shape: Shape::new(&tensor.shape).map_err(|cause| Error(format!("tensor {name}: {cause}")))?,
+            shape: Shape::new(axes).map_err(|cause| Error(format!("tensor {name}: {cause}")))?,
             format: tensor.format,
             rotation: self.checkpoint.hadamard().and_then(|hadamard| hadamard.rotation(&name)),
             tensor: name,

@@ -2,7 +2,7 @@
 
 use tensorweld_graph::{Reduction, Scope, Value};
 
-use crate::{expert_linear, silu, top_k};
+use crate::{Activation, expert_linear, top_k};
 
 /// Each token's experts.
 #[derive(Clone, Copy)]
@@ -17,7 +17,11 @@ pub struct Route<'g> {
 impl<'g> Route<'g> {
     /// The `k` experts with the highest `scores + bias`. Their weights are the scores alone.
     pub fn top(scores: Value<'g>, bias: Option<Value<'g>>, k: usize) -> Self {
-        let chosen = top_k(bias.map_or(scores, |bias| scores + bias), k);
+        Self::given(scores, top_k(bias.map_or(scores, |bias| scores + bias), k))
+    }
+
+    /// These experts, weighted by their scores.
+    pub fn given(scores: Value<'g>, chosen: Value<'g>) -> Self {
         Self { chosen, weights: scores.gather(chosen), experts: scores.shape().width() }
     }
 
@@ -31,28 +35,29 @@ impl<'g> Route<'g> {
         Self { weights: self.weights * scale, ..self }
     }
 
+    /// The same experts, with each weight multiplied by its expert's own scale.
+    pub fn scaled_each(self, scales: Value<'g>) -> Self {
+        Self { weights: self.weights * scales.expect_shape(&[self.experts]).gather(self.chosen), ..self }
+    }
+
+    /// The mixture of networks with `hidden` units each. Some files stack each expert's gate and up matrices.
+    pub fn apply(self, s: Scope<'g>, x: Value<'g>, hidden: usize, activation: Activation) -> Value<'g> {
+        let stacked = s.has("ffn_gate_up_exps.weight");
+        let stacked = stacked.then(|| self.linear(s, "ffn_gate_up_exps", x, 2 * hidden).split([hidden; 2]));
+        let units = activation.apply(|part| match stacked {
+            Some(both) => both[usize::from(part == "up")],
+            None => self.linear(s, &format!("ffn_{part}_exps"), x, hidden),
+        });
+        self.mix(self.linear(s, "ffn_down_exps", units, x.shape().last()))
+    }
+
     /// The chosen experts' `name.weight · x`, as `[slots, outputs]`.
-    pub fn linear(self, s: Scope<'g>, name: &str, x: Value<'g>, outputs: usize) -> Value<'g> {
+    fn linear(self, s: Scope<'g>, name: &str, x: Value<'g>, outputs: usize) -> Value<'g> {
         expert_linear(x, s.weight(name).expect_shape(&[self.experts, outputs, x.shape().last()]), self.chosen)
     }
 
     /// The weighted sum of `[slots, width]`, in slot order.
-    pub fn mix(self, outputs: Value<'g>) -> Value<'g> {
+    fn mix(self, outputs: Value<'g>) -> Value<'g> {
         (outputs * self.weights.reshape(&[self.weights.shape().width(), 1])).reduce(Reduction::Sum, 0).flatten()
     }
-}
-
-/// The mixture of SwiGLU networks with `hidden` units each. Some files stack each expert's gate and up matrices.
-pub fn gated_experts<'g>(s: Scope<'g>, x: Value<'g>, route: Route<'g>, hidden: usize) -> Value<'g> {
-    let [gate, up] = if s.has("ffn_gate_up_exps.weight") {
-        route.linear(s, "ffn_gate_up_exps", x, 2 * hidden).split([hidden; 2])
-    } else {
-        ["ffn_gate_exps", "ffn_up_exps"].map(|name| route.linear(s, name, x, hidden))
-    };
-    route.mix(route.linear(s, "ffn_down_exps", silu(gate) * up, x.shape().last()))
-}
-
-/// The SwiGLU network that every token passes through beside its own experts.
-pub fn shared_expert<'g>(s: Scope<'g>, x: Value<'g>, hidden: usize) -> Value<'g> {
-    crate::layers::swiglu(s, "_shexp", x, hidden)
 }

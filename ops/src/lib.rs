@@ -12,7 +12,8 @@ mod rope;
 pub mod sampling;
 
 pub use anchors::*;
-pub use experts::{Route, gated_experts, shared_expert};
-pub use layers::{Layers, gated_mlp, l2_norm, layer_norm, rms_norm, silu, softmax};
+pub use experts::Route;
+pub use layers::{Activation, Layers, gated_mlp, gelu, group_rms_norm, l2_norm, layer_norm, merge, rms_norm};
+pub use layers::{silu, softmax, tanh, unit_rms};
 pub use primitives::evaluate_row;
 pub use rope::{Pairing, Rope};

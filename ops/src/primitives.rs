@@ -40,6 +40,7 @@ pub fn evaluate_row(primitive: Primitive, inputs: &[(&[f32], Shape)], shape: Sha
         Primitive::PairSwap => each_element(&|at| x[at ^ 1]),
         Primitive::Gather => inputs[1].0.iter().map(|index| x[(index.to_bits() as usize).min(x.len() - 1)]).collect(),
         Primitive::Hadamard { block } => x.chunks(block).flat_map(hadamard).collect(),
+        Primitive::Sinkhorn { rounds } => sinkhorn(x, rounds, inputs[1].0[0]),
         Primitive::Quantise { group } => x.chunks(group).flat_map(quantise).collect(),
     }
 }
@@ -48,6 +49,7 @@ fn unary(function: Unary, x: f64) -> f64 {
     match function {
         Unary::Neg => -x,
         Unary::Exp => x.exp(),
+        Unary::Sqrt => x.sqrt(),
         Unary::Rsqrt => x.sqrt().recip(),
         Unary::Sigmoid => (1.0 + (-x).exp()).recip(),
         Unary::Softplus => x.max(0.0) + (-x.abs()).exp().ln_1p(),
@@ -62,6 +64,8 @@ fn binary(function: Binary, a: f32, b: f32) -> f32 {
         Binary::Sub => a - b,
         Binary::Mul => a * b,
         Binary::Div => a / b,
+        Binary::Max => a.max(b),
+        Binary::Min => a.min(b),
     }
 }
 
@@ -83,6 +87,17 @@ fn hadamard(x: &[f32]) -> Vec<f32> {
         [1.0, -1.0].iter().flat_map(|sign| a.iter().zip(&b).map(move |(a, b)| a + sign * b)).collect()
     }
     unnormalised(x).iter().map(|y| (y / (x.len() as f64).sqrt()) as f32).collect()
+}
+
+fn sinkhorn(matrix: &[f32], rounds: usize, margin: f32) -> Vec<f32> {
+    let mut matrix = matrix.to_vec();
+    for half in 1..2 * rounds {
+        let line = |at: usize| if half % 2 == 0 { at / 4 } else { at % 4 };
+        let mut sums = [margin; 4];
+        matrix.iter().enumerate().for_each(|(at, x)| sums[line(at)] += x);
+        matrix.iter_mut().enumerate().for_each(|(at, x)| *x /= sums[line(at)]);
+    }
+    matrix
 }
 
 fn quantise(group: &[f32]) -> Vec<f32> {

@@ -19,6 +19,9 @@ pub struct Rope<'g> {
     /// Negated for the first element of each pair.
     signed_sin: Value<'g>,
     pairing: Pairing,
+    /// Of each pair.
+    coordinates: Value<'g>,
+    frequencies: Value<'g>,
 }
 
 impl<'g> Rope<'g> {
@@ -32,13 +35,40 @@ impl<'g> Rope<'g> {
         let (s, pairs) = (s.child("rope"), frequencies.shape().width());
         let one_hot: Vec<f32> = (0..3 * pairs).map(|at| f32::from(axis(at % pairs) == at / pairs)).collect();
         let coordinates = s.input(Input::Coordinates).reshape(&[3, 1]) * s.constant(&one_hot).reshape(&[3, pairs]);
-        let angle = coordinates.reduce(Reduction::Sum, 0).flatten() * frequencies;
+        Self::at(coordinates.reduce(Reduction::Sum, 0).flatten(), frequencies, pairing)
+    }
+
+    fn at(coordinates: Value<'g>, frequencies: Value<'g>, pairing: Pairing) -> Self {
+        let (angle, pairs) = (coordinates * frequencies, frequencies.shape().width());
         let spread = |first: Value<'g>, second: Value<'g>| match pairing {
             Pairing::Halves => first.concat(second),
             Pairing::Adjacent => first.reshape(&[pairs, 1]).concat(second.reshape(&[pairs, 1])).flatten(),
         };
         let (cos, sin) = (angle.cos(), angle.sin());
-        Self { cos: spread(cos, cos), signed_sin: spread(-sin, sin), pairing }
+        Self { cos: spread(cos, cos), signed_sin: spread(-sin, sin), pairing, coordinates, frequencies }
+    }
+
+    /// The rotation, unstretched, of the first token of a block that ends with this one.
+    pub fn at_start_of(self, block: usize) -> Self {
+        Self::at(self.coordinates - (block - 1) as f32, self.frequencies, self.pairing)
+    }
+
+    /// How many elements it turns.
+    pub fn width(&self) -> usize {
+        self.cos.shape().width()
+    }
+
+    /// The rotation that undoes this one.
+    pub fn reversed(self) -> Self {
+        Self { signed_sin: -self.signed_sin, ..self }
+    }
+
+    /// As [`apply`](Self::apply), but it turns the trailing elements.
+    pub fn apply_to_tail(&self, x: Value<'g>) -> Value<'g> {
+        match x.shape().last().saturating_sub(self.width()) {
+            0 => self.apply(x),
+            still => x.slice(0..still).concat(self.apply(x.slice(still..x.shape().last()))),
+        }
     }
 
     /// The same rotation, which also stretches what it turns by `magnitude`.
@@ -48,7 +78,7 @@ impl<'g> Rope<'g> {
 
     /// Turns the leading elements of each head of `[heads, width]`: `(a, b) → (a cos − b sin, b cos + a sin)`.
     pub fn apply(&self, x: Value<'g>) -> Value<'g> {
-        let (dims, width) = (self.cos.shape().width(), x.shape().last());
+        let (dims, width) = (self.width(), x.shape().last());
         let turning = x.slice(0..dims);
         let partner = match self.pairing {
             Pairing::Halves => turning.slice(dims / 2..dims).concat(turning.slice(0..dims / 2)),

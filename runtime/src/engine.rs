@@ -14,7 +14,7 @@ pub(crate) use load::executor;
 pub(crate) use load::{Loaded, Progress};
 pub(crate) use sequence::{Sequence, common_length};
 use tensorweld_codegen::{Bounds, Executor};
-use tensorweld_graph::{Batch, PAGE_TOKENS, Phase, Rows, StateKind};
+use tensorweld_graph::{Batch, PAGE_TOKENS, Phase, Rows};
 use tensorweld_models::Model;
 use tensorweld_ops::sampling::Draw;
 pub(crate) use watch::{Layout, Watched};
@@ -70,7 +70,7 @@ pub(crate) struct Engine {
     /// The most tokens in a sequence.
     pub context: usize,
     pub vocabulary: usize,
-    /// Whether all of the trunk's state is paged, so that cutting a sequence short is enough to go back.
+    /// Whether all of the trunk's state lies in pages, so that cutting a sequence short is enough to go back.
     pub can_truncate: bool,
     pub has_draft_block: bool,
     /// What the memory budget has room for.
@@ -89,8 +89,7 @@ impl Engine {
     fn new(model: &Model, executor: Box<dyn Executor>, settings: Settings, capacity: Capacity) -> Self {
         let (graph, batch) = (&model.graph, settings.cpu.batch);
         // A draft block's stale state can spoil only its guesses.
-        let can_truncate =
-            graph.states().all(|(id, it)| matches!(it.kind, StateKind::Paged { .. }) || graph.is_draft_state(id));
+        let can_truncate = graph.states().all(|(id, state)| state.grows() || graph.is_draft_state(id));
         Self {
             limit: executor.limit().unwrap_or(Bounds { tokens: batch, outputs: batch }),
             executor,

@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use half::f16;
-use tensorweld_graph::{PAGE_TOKENS, Reduction, Segment, State, Type};
+use tensorweld_graph::{PAGE_TOKENS, Reduction, Segment, Type};
 use tensorweld_ops as ops;
 
 use super::coded::head_rows;
@@ -16,7 +16,7 @@ use super::math::{self, fold_lanes, load_partial};
 use super::shared::{Grid, carve};
 use super::simd::{LANES, Lanes, Simd};
 use super::tile::{self, Element, PANELS, TileRow, ZERO_ROW};
-use crate::host::{Coded, HeadLayout, StateView, TILE};
+use crate::host::{Coded, HeadLayout, Pages, StateView, TILE};
 
 /// The most queries that pass over a page together.
 const MOST_QUERIES: usize = 96;
@@ -50,28 +50,24 @@ pub(super) struct Append<S, E> {
 }
 
 impl<S: Simd, E: Cached> Append<S, E> {
-    pub fn new(s: S, state: State) -> Self {
-        let layout = HeadLayout::of(state).expect("validation found pages");
-        Self { s, heads: state.shape.padded()[1], layout, cache: PhantomData }
+    pub fn new(s: S, layout: HeadLayout, operands: &[Type]) -> Self {
+        Self { s, heads: operands[0].shape.padded()[1], layout, cache: PhantomData }
     }
 
     /// Writes one head's key and value for the token in column `token` of its page.
     fn write(&self, page: &mut [TileRow<E>], token: usize, key: &[f32], value: &[f32]) {
-        let (s, (keys, values)) = (self.s, page.split_at_mut(self.layout.key_width));
+        let (s, tokens, (keys, values)) = (self.s, self.layout.tokens, page.split_at_mut(self.layout.key_rows()));
+        let keys = keys.as_flattened_mut().as_flattened_mut();
         s.enter(
             #[inline(always)]
             move || {
-                for (key, rows) in key.chunks(LANES).zip(keys.chunks_mut(LANES)) {
+                for (key, rows) in key.chunks(LANES).zip(keys.chunks_mut(LANES * tokens)) {
                     let mut rounded = [E::zeroed(); LANES];
                     E::store(s, load_partial(s, key, 0.0), &mut rounded);
-                    rows.iter_mut().zip(rounded).for_each(|(row, element)| row.as_flattened_mut()[token] = element);
+                    rows.chunks_mut(tokens).zip(rounded).for_each(|(row, element)| row[token] = element);
                 }
                 for (at, value) in value.chunks(LANES).enumerate() {
-                    E::store(
-                        s,
-                        load_partial(s, value, 0.0),
-                        &mut values[at / PANELS * PAGE_TOKENS + token][at % PANELS],
-                    );
+                    E::store(s, load_partial(s, value, 0.0), &mut values[at / PANELS * tokens + token][at % PANELS]);
                 }
             },
         );
@@ -85,23 +81,24 @@ impl<S: Simd, E: Cached> Kernel for Append<S, E> {
 
     fn run(&self, launch: Launch<'_, '_>) {
         let Launch { pool, batch, inputs, state, .. } = launch;
-        let (mut cache, HeadLayout { key_width, value_width }) = (state.expect("append has state"), self.layout);
-        let coded = cache.coded();
+        let (mut cache, HeadLayout { key_width, value_width, .. }) = (state.expect("append has state"), self.layout);
+        let (coded, extent) = (cache.coded(), cache.state.extent());
         let head_bytes = coded.map_or(self.layout.rows() * size_of::<TileRow<E>>(), Coded::bytes);
         for segment in batch.segments() {
-            let positions = segment.positions();
-            for (nth, &page) in batch.pages(segment).iter().enumerate().skip(positions.start / PAGE_TOKENS) {
+            let (positions, pages) = (segment.positions(), Pages::of(batch, segment));
+            for nth in positions.start / PAGE_TOKENS..positions.end.div_ceil(PAGE_TOKENS) {
                 let within = positions.start.max(nth * PAGE_TOKENS)..positions.end.min((nth + 1) * PAGE_TOKENS);
                 let heads_per_task = if within.len() < LANES { self.heads } else { 1 };
-                pool.for_chunks(cache.part_mut(page as usize), heads_per_task * head_bytes, |task, heads, _| {
+                pool.for_chunks(cache.page_mut(pages, nth), heads_per_task * head_bytes, |task, heads, _| {
                     for (head, page) in (task * heads_per_task..).zip(heads.chunks_mut(head_bytes)) {
-                        for position in within.clone() {
+                        for position in within.clone().filter(|&position| extent.has_row_at(position)) {
+                            let token = position % PAGE_TOKENS / extent.block();
                             let at = (segment.tokens.start + position - positions.start) * self.heads + head;
                             let key = &inputs[1][at * key_width..][..key_width];
                             let value = &inputs[inputs.len() - 1][at * value_width..][..value_width];
                             match coded {
-                                Some(coded) => coded.write(page, position % PAGE_TOKENS, key, value),
-                                None => self.write(bytemuck::cast_slice_mut(page), position % PAGE_TOKENS, key, value),
+                                Some(coded) => coded.write(page, token, key, value),
+                                None => self.write(bytemuck::cast_slice_mut(page), token, key, value),
                             }
                         }
                     }
@@ -113,8 +110,7 @@ impl<S: Simd, E: Cached> Kernel for Append<S, E> {
 
 pub(super) struct Attend<S, E> {
     s: S,
-    scale: f32,
-    skips_first: bool,
+    settings: ops::Attend,
     heads: usize,
     kv_heads: usize,
     layout: HeadLayout,
@@ -127,16 +123,15 @@ type Normaliser = [f32; 2];
 /// Some queries of one key head in one segment. Query `q` is of token `q / group`, for that key head's `q % group`th head.
 struct Task<'a> {
     segment: &'a Segment,
-    pages: &'a [u32],
+    pages: Pages<'a>,
     kv_head: usize,
     queries: Range<usize>,
 }
 
 impl<S: Simd, E: Cached> Attend<S, E> {
-    pub fn new(s: S, &ops::Attend { scale, skips_first }: &ops::Attend, operands: &[Type]) -> Self {
-        let ([_, heads, key_width], [_, kv_heads, width]) = (operands[0].shape.padded(), operands[1].shape.padded());
-        let layout = HeadLayout { key_width, value_width: width - key_width };
-        Self { s, scale, skips_first, heads, kv_heads, layout, cache: PhantomData }
+    pub fn new(s: S, settings: ops::Attend, layout: HeadLayout, operands: &[Type]) -> Self {
+        let ([_, heads, _], [_, kv_heads, _]) = (operands[0].shape.padded(), operands[1].shape.padded());
+        Self { s, settings, heads, kv_heads, layout, cache: PhantomData }
     }
 
     #[allow(unsafe_code)]
@@ -149,11 +144,11 @@ impl<S: Simd, E: Cached> Attend<S, E> {
         mut scratch: &mut [f32],
     ) {
         let (s, group, count) = (self.s, self.heads / self.kv_heads, task.queries.len());
-        let HeadLayout { key_width, value_width } = self.layout;
+        let HeadLayout { key_width, value_width, .. } = self.layout;
         let row_of = |query: usize| {
             (task.segment.tokens.start + query / group) * self.heads + task.kv_head * group + query % group
         };
-        let keys_seen = |query: usize| task.segment.position + query / group + 1;
+        let visible = |query: usize| self.settings.visible(task.segment.position + query / group);
 
         let scaled: &mut [f32] = carve(&mut scratch, count * key_width);
         let [weights, partial]: [&mut [TileRow]; 2] = [(); 2].map(|()| carve(&mut scratch, count));
@@ -163,27 +158,35 @@ impl<S: Simd, E: Cached> Attend<S, E> {
             scaled
                 .iter_mut()
                 .zip(&queries[row_of(query) * key_width..])
-                .for_each(|(scaled, q)| *scaled = q * self.scale);
+                .for_each(|(scaled, q)| *scaled = q * self.settings.scale);
         }
         let widened = carve(&mut scratch, self.layout.rows());
         totals.fill(ZERO_ROW);
         normalisers.fill([f32::NEG_INFINITY, 0.0]);
 
-        let end = keys_seen(task.queries.end - 1);
-        for (first_key, &page) in (0..end).step_by(PAGE_TOKENS).zip(task.pages) {
-            let head = head_rows::<S, E>(s, cache, self.layout, [page as usize, task.kv_head], widened);
-            let (keys, values) = head.split_at(key_width);
-            // Queries of earlier tokens see nothing in this page.
-            let first = task.queries.clone().take_while(|&query| keys_seen(query) <= first_key).count();
-            let (weights, partial, factors) = (&mut weights[first..], &mut partial[first..], &mut factors[first..]);
+        let (start, end) = (visible(task.queries.start).start, visible(task.queries.end - 1).end);
+        for nth in start / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS) {
+            let head =
+                head_rows::<S, E>(s, cache.coded(), self.layout, cache.page(task.pages, nth), task.kv_head, widened);
+            let ((keys, values), first_key) = (head.split_at(key_width), nth * PAGE_TOKENS);
+            // Queries of earlier tokens see nothing in this page, nor do those whose window has left it.
+            let first = task.queries.clone().take_while(|&query| visible(query).end <= first_key).count();
+            let last = count
+                - task
+                    .queries
+                    .clone()
+                    .rev()
+                    .take_while(|&query| visible(query).start >= first_key + PAGE_TOKENS)
+                    .count();
+            let (weights, partial, factors) =
+                (&mut weights[first..last], &mut partial[first..last], &mut factors[first..last]);
 
             weights.fill(ZERO_ROW);
             tile::multiply(s, keys, &scaled[first * key_width..], key_width, weights);
             for (query, scores) in (task.queries.start + first..).zip(weights.iter_mut()) {
-                scores.as_flattened_mut()[PAGE_TOKENS.min(keys_seen(query) - first_key)..].fill(f32::NEG_INFINITY);
-                if self.skips_first && first_key == 0 && keys_seen(query) > 1 {
-                    scores[0][0] = f32::NEG_INFINITY;
-                }
+                let (seen, scores) = (visible(query), scores.as_flattened_mut());
+                scores[..seen.start.saturating_sub(first_key)].fill(f32::NEG_INFINITY);
+                scores[PAGE_TOKENS.min(seen.end - first_key)..].fill(f32::NEG_INFINITY);
             }
             softmax(s, weights, &mut normalisers[first..], factors);
             for (values, totals) in values.chunks(PAGE_TOKENS).zip(totals.chunks_mut(count)) {
@@ -201,13 +204,20 @@ impl<S: Simd, E: Cached> Attend<S, E> {
 
         for (at, query) in task.queries.clone().enumerate() {
             // SAFETY: each query belongs to one task.
-            let output = unsafe { output.cells(row_of(query), 0..value_width) };
-            let inverse = normalisers[at][1].recip();
+            let output = unsafe { output.cells(row_of(query), 0..value_width + self.settings.trailer()) };
+            let (output, inverse) = conclude(output, value_width, normalisers[at]);
             for (output, totals) in output.chunks_mut(TILE).zip(totals.chunks(count)) {
                 output.iter_mut().zip(totals[at].as_flattened()).for_each(|(output, total)| *output = total * inverse);
             }
         }
     }
+}
+
+/// Writes the trailer of a head's result, if it has one. Returns the rest, and what its sums must be multiplied by.
+pub(super) fn conclude(result: &mut [f32], value_width: usize, [largest, sum]: Normaliser) -> (&mut [f32], f32) {
+    let (values, trailer) = result.split_at_mut(value_width);
+    trailer.iter_mut().zip([largest, sum, 0.0, 0.0]).for_each(|(to, number)| *to = number);
+    (values, if sum == 0.0 { 0.0 } else { sum.recip() })
 }
 
 /// Turns each query's scores for a page into `exp(score − their largest)`, and joins the page's normaliser to the running
@@ -262,7 +272,8 @@ impl<S: Simd, E: Cached> Kernel for Attend<S, E> {
 
     fn run(&self, launch: Launch<'_, '_>) {
         let Launch { pool, batch, rows, inputs, outputs, state, .. } = launch;
-        let (cache, output) = (state.expect("attention has state"), Grid::new(outputs[0], self.layout.value_width));
+        let cache = state.expect("attention has state");
+        let output = Grid::new(outputs[0], self.layout.value_width + self.settings.trailer());
         let queries = |segment: &Segment| segment.tokens.len() * (self.heads / self.kv_heads);
         let per_task = (rows * self.heads).div_ceil(pool.threads()).min(MOST_QUERIES);
         let blocks = |segment: &Segment| queries(segment).div_ceil(per_task);
@@ -274,7 +285,8 @@ impl<S: Simd, E: Cached> Kernel for Attend<S, E> {
                     // Later tokens have more keys, so they go first.
                     let start = (blocks(segment) - 1 - block) * per_task;
                     let queries = start..queries(segment).min(start + per_task);
-                    let task = Task { segment, pages: batch.pages(segment), kv_head: task % self.kv_heads, queries };
+                    let task =
+                        Task { segment, pages: Pages::of(batch, segment), kv_head: task % self.kv_heads, queries };
                     return self.attend(&task, inputs[0], &cache, &output, scratch);
                 }
                 block -= blocks(segment);

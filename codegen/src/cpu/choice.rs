@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
-use tensorweld_graph::{PAGE_TOKENS, Type};
+use tensorweld_graph::{Extent, Type};
 use tensorweld_ops::{ChooseKeys, score_order};
 
 use super::coded::head_rows;
@@ -12,7 +12,7 @@ use super::kernel::{Kernel, Launch};
 use super::shared::carve;
 use super::simd::{LANES, Simd};
 use super::tile::{self, Element, TileRow, ZERO_ROW};
-use crate::host::{HeadLayout, StateView, TILE};
+use crate::host::{HeadLayout, Pages, StateView, TILE};
 
 /// The best `k` of a stream of scores, in room for twice as many. The order in which they come makes no difference.
 struct Best<'a> {
@@ -84,13 +84,14 @@ impl Kernel for TopK {
     }
 }
 
-/// Scores a page at a time, so it needs no memory that grows with the context. Heads are summed in order.
+/// Scores a tile of keys at a time, so it needs no memory that grows with the context. Heads are summed in order.
 pub(super) struct Indexer<S, E> {
     s: S,
     heads: usize,
-    width: usize,
+    layout: HeadLayout,
+    extent: Extent,
     k: usize,
-    /// The entries of a token whose pages the threads share out.
+    /// The entries of a token whose tiles the threads share out.
     shared: Mutex<Vec<u64>>,
     cache: PhantomData<E>,
 }
@@ -99,31 +100,62 @@ pub(super) struct Indexer<S, E> {
 struct Search<'a> {
     queries: &'a [f32],
     weights: &'a [f32],
-    pages: &'a [u32],
+    pages: Pages<'a>,
     keys: usize,
 }
 
 impl<S: Simd, E: Element> Indexer<S, E> {
-    pub fn new(s: S, k: usize, operands: &[Type]) -> Self {
-        let [_, heads, width] = operands[0].shape.padded();
-        Self { s, heads, width, k, shared: Mutex::new(vec![0; 2 * k]), cache: PhantomData }
+    pub fn new(s: S, ChooseKeys { k, extent }: ChooseKeys, layout: HeadLayout, operands: &[Type]) -> Self {
+        Self {
+            s,
+            heads: operands[1].width(),
+            layout,
+            extent,
+            k,
+            shared: Mutex::new(vec![0; 2 * k]),
+            cache: PhantomData,
+        }
     }
 
-    /// Gives `offer` the scores of each of these pages, and its first position.
+    /// The `nth` tile of a sequence's keys: a page, or those of the blocks of several pages, put together in `scratch`.
+    fn keys<'a>(
+        &self,
+        search: &Search<'_>,
+        nth: usize,
+        cache: &'a StateView<'_>,
+        scratch: &'a mut [TileRow],
+    ) -> &'a [TileRow<E>] {
+        let HeadLayout { key_width, tokens, .. } = self.layout;
+        if tokens == TILE {
+            return head_rows::<S, E>(self.s, cache.coded(), self.layout, cache.page(search.pages, nth), 0, scratch);
+        }
+        let tile: &mut [TileRow<E>] = &mut bytemuck::cast_slice_mut(scratch)[..key_width];
+        for first in (0..TILE.min(search.keys - nth * TILE)).step_by(tokens) {
+            let page: &[E] = cache.page(search.pages, self.extent.locate(nth * TILE + first).0);
+            if tokens == LANES {
+                tile.iter_mut().zip(page.as_chunks().0).for_each(|(row, keys)| row[first / LANES] = *keys);
+            } else {
+                let rows = tile.iter_mut().map(|row| &mut row.as_flattened_mut()[first..first + tokens]);
+                rows.zip(page.chunks(tokens)).for_each(|(row, keys)| row.copy_from_slice(keys));
+            }
+        }
+        tile
+    }
+
+    /// Gives `offer` the scores of each of these tiles, and its first row.
     fn score(
         &self,
         search: &Search<'_>,
-        pages: Range<usize>,
+        tiles: Range<usize>,
         cache: &StateView<'_>,
         mut scratch: &mut [f32],
         mut offer: impl FnMut(&[f32], usize),
     ) {
         let (s, affinities) = (self.s, carve::<TileRow>(&mut scratch, self.heads));
-        let (layout, widened) = (HeadLayout { key_width: self.width, value_width: 0 }, carve(&mut scratch, self.width));
-        for nth in pages {
+        let (width, gathered) = (self.layout.key_width, carve(&mut scratch, self.layout.key_width));
+        for nth in tiles {
             affinities.fill(ZERO_ROW);
-            let keys = head_rows::<S, E>(s, cache, layout, [search.pages[nth] as usize, 0], widened);
-            tile::multiply(s, keys, search.queries, self.width, affinities);
+            tile::multiply(s, self.keys(search, nth, cache, gathered), search.queries, width, affinities);
             let (mut scores, affinities) = (ZERO_ROW, &*affinities);
             s.enter(
                 #[inline(always)]
@@ -137,7 +169,7 @@ impl<S: Simd, E: Element> Indexer<S, E> {
                     }
                 },
             );
-            offer(&scores.as_flattened()[..PAGE_TOKENS.min(search.keys - nth * PAGE_TOKENS)], nth * PAGE_TOKENS);
+            offer(&scores.as_flattened()[..TILE.min(search.keys - nth * TILE)], nth * TILE);
         }
     }
 }
@@ -148,39 +180,40 @@ impl<S: Simd, E: Element> Kernel for Indexer<S, E> {
     }
 
     fn scratch_words(&self) -> usize {
-        (self.heads + self.width) * TILE + 4 * self.k + LANES
+        (self.heads + self.layout.key_width) * TILE + 4 * self.k + LANES
     }
 
     fn run(&self, launch: Launch<'_, '_>) {
-        const POSITIONS: u64 = u32::MAX as u64;
+        const ROWS: u64 = u32::MAX as u64;
         let Launch { pool, batch, rows, inputs, outputs, state, .. } = launch;
-        let (cache, queries) = (state.expect("the indexer has state"), self.heads * self.width);
+        let (cache, queries) = (state.expect("the indexer has state"), self.heads * self.layout.key_width);
         // While every key has a place, nothing is scored.
         let search = |row: usize, chosen: &mut [f32]| {
             let (segment, position) = batch.locate(row);
-            let index = |at: usize| if at <= position { at as u32 } else { ChooseKeys::NONE };
+            let keys = self.extent.rows(position).end;
+            let index = |at: usize| if at < keys { at as u32 } else { ChooseKeys::NONE };
             chosen.iter_mut().enumerate().for_each(|(at, word)| *word = f32::from_bits(index(at)));
             let (queries, weights) = (&inputs[0][row * queries..], &inputs[1][row * self.heads..]);
-            (position >= self.k).then(|| Search { queries, weights, pages: batch.pages(segment), keys: position + 1 })
+            (keys > self.k).then(|| Search { queries, weights, pages: Pages::of(batch, segment), keys })
         };
         if rows >= 4 * pool.threads() {
             return pool.for_chunks(outputs[0], self.k, |row, chosen, mut scratch| {
                 let Some(search) = search(row, chosen) else { return };
-                let (mut best, pages) = (Best::new(carve(&mut scratch, 2 * self.k)), search.keys.div_ceil(PAGE_TOKENS));
-                self.score(&search, 0..pages, &cache, scratch, |scores, first| best.offer(scores, first));
-                best.finish(POSITIONS, chosen);
+                let (mut best, tiles) = (Best::new(carve(&mut scratch, 2 * self.k)), search.keys.div_ceil(TILE));
+                self.score(&search, 0..tiles, &cache, scratch, |scores, first| best.offer(scores, first));
+                best.finish(ROWS, chosen);
             });
         }
         let mut entries = self.shared.lock().unwrap_or_else(PoisonError::into_inner);
         for (row, chosen) in outputs[0].chunks_mut(self.k).enumerate() {
             let Some(search) = search(row, chosen) else { continue };
             let best = Mutex::new(Best::new(&mut entries));
-            pool.for_ranges(search.keys.div_ceil(PAGE_TOKENS), 1, |pages, scratch| {
+            pool.for_ranges(search.keys.div_ceil(TILE), 1, |tiles, scratch| {
                 let offer =
                     |scores: &[f32], first| best.lock().unwrap_or_else(PoisonError::into_inner).offer(scores, first);
-                self.score(&search, pages, &cache, scratch, offer);
+                self.score(&search, tiles, &cache, scratch, offer);
             });
-            best.into_inner().unwrap_or_else(PoisonError::into_inner).finish(POSITIONS, chosen);
+            best.into_inner().unwrap_or_else(PoisonError::into_inner).finish(ROWS, chosen);
         }
     }
 }

@@ -2,31 +2,30 @@
 
 use bytemuck::cast_slice;
 use half::f16;
-use tensorweld_graph::PAGE_TOKENS;
 
 use super::simd::{LANES, Lanes, Simd};
 use super::tile::{Element, PANELS, TileRow};
 use crate::CacheType;
-use crate::host::{Coded, HeadLayout, StateView};
+use crate::host::{Coded, HeadLayout};
 
 /// One head's rows of a page. If the cache is coded, `E` is `f32`, and `scratch` has room for them.
 pub(super) fn head_rows<'a, S: Simd, E: Element>(
     s: S,
-    cache: &'a StateView<'_>,
+    coded: Option<Coded>,
     layout: HeadLayout,
-    [page, head]: [usize; 2],
+    page: &'a [u8],
+    head: usize,
     scratch: &'a mut [TileRow],
 ) -> &'a [TileRow<E>] {
     let rows = layout.rows();
-    let Some(coded) = cache.coded() else { return &cache.part(page)[head * rows..][..rows] };
-    widen(s, coded, &cache.part(page)[head * coded.bytes()..][..coded.bytes()], (0..rows).zip(&mut *scratch));
+    let Some(coded) = coded else { return &cast_slice(page)[head * rows..][..rows] };
+    widen(s, coded, &page[head * coded.bytes()..][..coded.bytes()], (0..rows).zip(&mut *scratch));
     cast_slice(&scratch[..rows])
 }
 
-/// One token's value in a page of one head and no keys, as every [`PAGE_TOKENS`]th row of `to`.
-pub(super) fn widen_latent<S: Simd>(s: S, coded: Coded, page: &[u8], token: usize, to: &mut [TileRow]) {
-    let rows = (token..coded.head.rows()).step_by(PAGE_TOKENS);
-    widen(s, coded, page, rows.zip(to.iter_mut().step_by(PAGE_TOKENS)));
+/// One token's latent, from a head's part of a page.
+pub(super) fn widen_latent<S: Simd>(s: S, coded: Coded, head: &[u8], token: usize, to: &mut [TileRow]) {
+    widen(s, coded, head, (token..coded.head.rows()).step_by(coded.head.tokens).zip(to));
 }
 
 fn widen<'a, S: Simd>(s: S, coded: Coded, head: &[u8], rows: impl Iterator<Item = (usize, &'a mut TileRow)>) {

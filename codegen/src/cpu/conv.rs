@@ -5,12 +5,14 @@
 use std::ops::Range;
 
 use smallvec::SmallVec;
-use tensorweld_graph::{Segment, Type};
+use tensorweld_graph::{Batch, Segment, Type};
 
 use super::kernel::{Kernel, Launch, SEGMENTS_PER_JOB};
 use super::math::{load_partial, store_partial};
+use super::pool::Pool;
 use super::shared::Grid;
 use super::simd::{LANES, Simd};
+use crate::host::StateView;
 
 /// The channels in a task. Its taps and latest rows stay in L1.
 const STRIP: usize = 512;
@@ -18,13 +20,14 @@ const STRIP: usize = 512;
 pub(super) struct Conv<S> {
     s: S,
     length: usize,
+    spacing: usize,
     channels: usize,
 }
 
 impl<S: Simd> Conv<S> {
-    pub fn new(s: S, operands: &[Type]) -> Self {
+    pub fn new(s: S, spacing: usize, operands: &[Type]) -> Self {
         let [_, length, channels] = operands[1].shape.padded();
-        Self { s, length, channels }
+        Self { s, length, spacing, channels }
     }
 
     /// `y += taps ⊙ x`
@@ -67,7 +70,7 @@ impl<S: Simd> Conv<S> {
             // SAFETY: the caller has the columns, and this is the only slice of `output`.
             let y = unsafe { output.cells(row, strip.clone()) };
             y.fill(0.0);
-            for (tap, age) in (0..self.length).rev().enumerate() {
+            for (tap, age) in (0..self.length).rev().map(|nth| nth * self.spacing).enumerate() {
                 let x = match token.checked_sub(age) {
                     Some(_) => row_of(0, row - age),
                     // SAFETY: as above, for `ring`. Before the sequence's start, its rows are still zero.
@@ -76,9 +79,8 @@ impl<S: Simd> Conv<S> {
                 self.accumulate(row_of(1, tap), x, y);
             }
         }
-        for (position, row) in
-            segment.positions().zip(segment.tokens.clone()).rev().take(self.length - 1 + segment.tentative)
-        {
+        let needed = (self.length - 1) * self.spacing + segment.tentative;
+        for (position, row) in segment.positions().zip(segment.tokens.clone()).rev().take(needed) {
             // SAFETY: as above.
             unsafe { ring.cells(position % kept, strip.clone()) }.copy_from_slice(row_of(0, row));
         }
@@ -92,19 +94,30 @@ impl<S: Simd> Kernel for Conv<S> {
 
     fn run(&self, launch: Launch<'_, '_>) {
         let Launch { pool, batch, inputs, outputs, state, .. } = launch;
-        let (mut history, output) = (state.expect("a convolution has state"), Grid::new(outputs[0], self.channels));
-        let strips = self.channels.div_ceil(STRIP);
-        for segments in batch.segments().chunks(SEGMENTS_PER_JOB) {
-            let rings: SmallVec<[_; SEGMENTS_PER_JOB]> = (history.slots_mut(segments))
-                .map(|(segment, ring)| (segment, ring.len() / self.channels, Grid::new(ring, self.channels)))
-                .collect();
-            pool.run(rings.len() * strips, &|task, _| {
-                let ((segment, kept, ring), first) = (&rings[task / strips], task % strips * STRIP);
-                // SAFETY: each task has a strip of its own, of one segment's ring and rows.
-                unsafe {
-                    self.filter(segment, first..self.channels.min(first + STRIP), inputs, (ring, *kept), &output)
-                };
-            });
-        }
+        let (history, output) = (state.expect("a convolution has state"), Grid::new(outputs[0], self.channels));
+        for_strips(pool, batch, history, [self.channels, STRIP], |segment, strip, ring| {
+            // SAFETY: each call has a strip of its own, of one segment's ring and rows.
+            unsafe { self.filter(segment, strip, inputs, ring, &output) };
+        });
+    }
+}
+
+/// Calls `work` side by side for each `strip` of each segment's `channels`, with its ring of recent rows and their number.
+pub(super) fn for_strips(
+    pool: &mut Pool,
+    batch: &Batch,
+    mut recent: StateView<'_>,
+    [channels, strip]: [usize; 2],
+    work: impl Fn(&Segment, Range<usize>, (&Grid, usize)) + Sync,
+) {
+    let (strips, width) = (channels.div_ceil(strip), recent.state.shape.width());
+    for segments in batch.segments().chunks(SEGMENTS_PER_JOB) {
+        let rings: SmallVec<[_; SEGMENTS_PER_JOB]> = (recent.slots_mut(segments))
+            .map(|(segment, ring)| (segment, ring.len() / width, Grid::new(ring, width)))
+            .collect();
+        pool.run(rings.len() * strips, &|task, _| {
+            let ((segment, kept, ring), first) = (&rings[task / strips], task % strips * strip);
+            work(segment, first..channels.min(first + strip), (ring, *kept));
+        });
     }
 }

@@ -48,6 +48,7 @@ pub struct Compiled {
 impl Compiled {
     /// Reads no weight.
     pub fn new(fused: Fused, checkpoint: &Checkpoint, settings: Settings) -> Result<Self> {
+        fused.check_batch(settings.batch)?;
         let (mut store, isa) = (WeightStore::new(settings.mapped_experts), settings.isa);
         let kernels = isa.dispatch(ChooseKernels {
             fused: &fused,

@@ -24,6 +24,20 @@ impl Kernel for Embed {
     }
 }
 
+pub(super) struct LookUp {
+    pub width: usize,
+}
+
+impl Kernel for LookUp {
+    fn describe(&self) -> String {
+        "lookup of indices".to_owned()
+    }
+
+    fn run(&self, Launch { inputs, outputs, .. }: Launch<'_, '_>) {
+        tensorweld_ops::LookUp::fill(bytemuck::cast_slice(inputs[0]), inputs[1], self.width, outputs[0]);
+    }
+}
+
 pub(super) struct SelectRows {
     pub width: usize,
 }

@@ -9,17 +9,18 @@ use tensorweld_graph::{Batch, NodeId, Threads};
 use tensorweld_ops as ops;
 
 use super::attention::{Append, Attend, Cached};
+use super::blocks::Blocks;
 use super::choice::{Indexer, TopK};
 use super::conv::Conv;
-use super::delta::Delta;
-use super::fetch::{Embed, SelectRows};
+use super::fetch::{Embed, LookUp, SelectRows};
 use super::isa::WithSimd;
 use super::latent::Latents;
 use super::pool::Pool;
 use super::product::{Products, WeightStore};
 use super::rows::RowProgram;
+use super::scan::Scan;
 use super::simd::Simd;
-use crate::host::{Fallback, StateView};
+use crate::host::{Fallback, HeadLayout, StateView};
 use crate::{CacheType, Fused, Program, Result, Step, Work};
 
 /// The most segments whose slots a kernel works on between two barriers.
@@ -116,7 +117,7 @@ impl<'a> ChooseKernels<'a> {
                 Ok(Arc::new(Products::new(s, &self.fused.graph, step, units, self.checkpoint, self.store)?))
             }
             Work::Receive | Work::Send => Ok(Arc::new(Transfer)),
-            Work::Anchor(id) => match self.cache {
+            Work::Anchor(id) => match self.fused.graph.state(*id).map_or(self.cache, |state| self.cache.of(state)) {
                 CacheType::F16 => self.anchor::<S, f16>(s, *id),
                 CacheType::F32 | CacheType::Int8 | CacheType::Int4 => self.anchor::<S, f32>(s, *id),
             },
@@ -132,28 +133,35 @@ impl<'a> ChooseKernels<'a> {
     fn anchor<S: Simd, E: Cached>(&mut self, s: S, id: NodeId) -> Result<Arc<dyn Kernel>> {
         let graph = &self.fused.graph;
         let (op, operands) = (&graph[id].op, graph.input_types(id));
+        let layout = || graph.state(id).and_then(HeadLayout::of).expect("validation found a cache");
         Ok(if op.anchor::<ops::Embed>().is_some() {
             let weight = graph[graph.inputs(id)[1]].op.weight().expect("validation found a weight");
             Arc::new(Embed { weight: weight.clone(), bytes: weight.bytes(self.checkpoint)? })
         } else if op.anchor::<ops::SelectRows>().is_some() {
             Arc::new(SelectRows { width: operands[0].width() })
+        } else if op.anchor::<ops::LookUp>().is_some() {
+            Arc::new(LookUp { width: operands[1].shape.last() })
         } else if op.anchor::<ops::Append>().is_some() {
-            Arc::new(Append::<S, E>::new(s, graph.state(id).expect("its type rule demands state")))
-        } else if let Some(attend) = op.anchor::<ops::Attend>() {
-            Arc::new(Attend::<S, E>::new(s, attend, &operands))
-        } else if let Some(&settings) = op.anchor::<ops::AttendLatents>() {
-            self.shared(id, || Latents::<S, E>::new(s, settings, &operands))
-        } else if let Some(&ops::ChooseKeys { k }) = op.anchor() {
-            self.shared(id, || Indexer::<S, E>::new(s, k, &operands))
+            Arc::new(Append::<S, E>::new(s, layout(), &operands))
+        } else if let Some(&attend) = op.anchor::<ops::Attend>() {
+            match attend.value_width {
+                None => Arc::new(Attend::<S, E>::new(s, attend, layout(), &operands)),
+                Some(_) => self.shared(id, || Latents::<S, E>::new(s, attend, layout(), &operands)),
+            }
+        } else if let Some(&choice) = op.anchor::<ops::ChooseKeys>() {
+            self.shared(id, || Indexer::<S, E>::new(s, choice, layout(), &operands))
         } else if let Some(&ops::TopK { k }) = op.anchor() {
             Arc::new(TopK { width: operands[0].width(), k })
-        } else if op.anchor::<ops::CausalConv>().is_some() {
-            Arc::new(Conv::new(s, &operands))
-        } else if let Some(delta) = op.anchor::<ops::DeltaRule>().and_then(|rule| Delta::new(s, rule.order, &operands))
+        } else if let Some(&ops::CausalConv { spacing }) = op.anchor() {
+            Arc::new(Conv::new(s, spacing, &operands))
+        } else if op.anchor::<ops::Pool>().is_some() {
+            Arc::new(Blocks::new(s, &operands))
+        } else if let Some(scan) = op.anchor::<ops::Scan>().and_then(|it| Scan::new(s, it.shape(&operands), &operands))
         {
-            Arc::new(delta)
+            Arc::new(scan)
         } else {
-            Arc::new(Fallback::new(graph, id, self.checkpoint)?.expect("the step is an anchor"))
+            let own = Fallback::new(graph, id, self.checkpoint)?.expect("the step is an anchor");
+            Arc::new(if op.anchor::<ops::NGrams>().is_some() { own.with_scattered_reads() } else { own })
         })
     }
 }

@@ -1,15 +1,17 @@
-//! Latent attention over the chosen tokens.
+//! Attention over latents: all of them, a window, or the chosen ones.
 //!
 //! Latents are gathered as they lie, and never transposed: for the scores, the lanes of a tile are heads. A token's list
 //! is cut into *chunks*. Each starts a fresh softmax, and they are folded from first to last, whether one thread takes
 //! them in turn or several take them side by side.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
-use tensorweld_graph::{Batch, PAGE_TOKENS, Type};
-use tensorweld_ops::AttendLatents;
+use tensorweld_graph::{Batch, Type};
+use tensorweld_ops::{Attend, Sight};
 
+use super::attention::conclude;
 use super::coded::widen_latent;
 use super::kernel::{Kernel, Launch};
 use super::math;
@@ -17,7 +19,7 @@ use super::pool::Pool;
 use super::shared::{Grid, carve};
 use super::simd::{LANES, Simd};
 use super::tile::{self, Element, PANELS, TileRow, ZERO_ROW};
-use crate::host::{StateView, TILE};
+use crate::host::{HeadLayout, Pages, StateView, TILE};
 
 const CHUNK: usize = 128;
 /// The latents that are widened to floats at once. They stay in L1, and fill the registers of every instruction set.
@@ -29,9 +31,13 @@ const FOLDED_ROWS: usize = 256;
 
 pub(super) struct Latents<S, E> {
     s: S,
-    settings: AttendLatents,
+    settings: Attend,
+    layout: HeadLayout,
+    kv_heads: usize,
+    /// The query heads that share a latent.
     heads: usize,
-    width: usize,
+    key_width: usize,
+    value_width: usize,
     /// The length of each token's list, if it has one.
     listed: Option<usize>,
     /// For a token whose chunks the threads share out: its queries, its running [`Softmax`], and one for each chunk.
@@ -39,19 +45,20 @@ pub(super) struct Latents<S, E> {
     cache: PhantomData<E>,
 }
 
-/// Up to a tile of one token's heads.
+/// Up to a tile of one token's heads, which share a latent.
 struct Question<'a> {
     /// `[element]`, scaled, with a lane for each head.
     queries: &'a [TileRow],
     heads: usize,
-    pages: &'a [u32],
-    position: usize,
-    list: Option<&'a [u32]>,
+    kv_head: usize,
+    pages: Pages<'a>,
+    sight: Sight<'a>,
 }
 
 impl Question<'_> {
-    fn keys(&self) -> usize {
-        self.list.map_or(usize::MAX, <[u32]>::len).min(self.position + 1)
+    /// A token that sees nothing has one that is empty.
+    fn chunks(&self) -> usize {
+        self.sight.count().div_ceil(CHUNK).max(1)
     }
 }
 
@@ -63,17 +70,26 @@ type Softmax = [TileRow];
 type Factors = [TileRow; 2];
 
 impl<S: Simd, E: Element> Latents<S, E> {
-    pub fn new(s: S, settings: AttendLatents, operands: &[Type]) -> Self {
-        let ([_, heads, width], listed) = (operands[0].shape.padded(), operands.get(2).map(Type::width));
-        let kernel = Self { s, settings, heads, width, listed, shared: Mutex::default(), cache: PhantomData };
-        Self { shared: Mutex::new(vec![ZERO_ROW; width + (1 + WAVE) * kernel.softmax_rows()]), ..kernel }
+    pub fn new(s: S, settings: Attend, layout: HeadLayout, operands: &[Type]) -> Self {
+        let ([_, heads, _], [_, kv_heads, _]) = (operands[0].shape.padded(), operands[1].shape.padded());
+        let ([key_width, value_width], heads) = (settings.widths(operands[0], operands[1]), heads / kv_heads);
+        let (listed, shared, cache) = (operands.get(2).map(Type::width), Mutex::default(), PhantomData);
+        let kernel = Self { s, settings, layout, kv_heads, heads, key_width, value_width, listed, shared, cache };
+        Self { shared: Mutex::new(vec![ZERO_ROW; key_width + (1 + WAVE) * kernel.softmax_rows()]), ..kernel }
     }
 
     fn softmax_rows(&self) -> usize {
-        2 + self.settings.value_width.div_ceil(TILE) * self.heads.min(TILE)
+        2 + self.value_width.div_ceil(TILE) * self.heads.min(TILE)
     }
 
-    /// The question of an item, which counts tiles of heads through all tokens. Its queries are put in `tile`.
+    /// Items count tiles of heads through all tokens. These are one's heads, among those of the whole step.
+    fn heads_of(&self, item: usize) -> Range<usize> {
+        let tiles = self.heads.div_ceil(TILE);
+        let (group, first) = (item / tiles * self.heads, item % tiles * TILE);
+        group + first..group + self.heads.min(first + TILE)
+    }
+
+    /// An item's question. Its queries are put in `tile`.
     fn question<'a>(
         &self,
         item: usize,
@@ -81,18 +97,21 @@ impl<S: Simd, E: Element> Latents<S, E> {
         inputs: &[&'a [f32]],
         tile: &'a mut [TileRow],
     ) -> Question<'a> {
-        let tiles = self.heads.div_ceil(TILE);
-        let (row, first) = (item / tiles, item % tiles * TILE);
-        let (heads, (segment, position)) = (TILE.min(self.heads - first), batch.locate(row));
-        let queries = &inputs[0][(row * self.heads + first) * self.width..][..heads * self.width];
-        for (element, lanes) in tile.iter_mut().enumerate() {
-            *lanes = ZERO_ROW;
-            for (lane, query) in lanes.as_flattened_mut().iter_mut().zip(queries.chunks(self.width)) {
-                *lane = query[element] * self.settings.scale;
-            }
-        }
+        let heads = self.heads_of(item);
+        let (row, kv_head) = (heads.start / self.heads / self.kv_heads, heads.start / self.heads % self.kv_heads);
+        let (queries, (segment, position)) = (&inputs[0][heads.start * self.key_width..], batch.locate(row));
+        tile.fill(ZERO_ROW);
+        transpose(
+            queries,
+            self.key_width,
+            [heads.len(), self.key_width],
+            tile.as_flattened_mut().as_flattened_mut(),
+            TILE,
+            self.settings.scale,
+        );
         let list = self.listed.map(|length| bytemuck::cast_slice(&inputs[2][row * length..][..length]));
-        Question { queries: tile, heads, pages: batch.pages(segment), position, list }
+        let (pages, sight) = (Pages::of(batch, segment), self.settings.sight(position, list));
+        Question { queries: tile, heads: heads.len(), kv_head, pages, sight }
     }
 
     /// The softmax over one chunk.
@@ -104,54 +123,51 @@ impl<S: Simd, E: Element> Latents<S, E> {
         to: &mut Softmax,
         mut scratch: &mut [f32],
     ) {
-        let (s, tiles, count) = (self.s, self.width.div_ceil(TILE), CHUNK.min(question.keys() - chunk * CHUNK));
+        let (s, tiles, count) = (self.s, self.layout.value_tiles(), CHUNK.min(question.sight.count() - chunk * CHUNK));
         let places = (chunk * CHUNK..).take(count).map(|nth| {
-            let position = question.list.map_or(nth, |list| question.position.min(list[nth] as usize));
-            (question.pages[position / PAGE_TOKENS] as usize, position % PAGE_TOKENS)
+            let (page, token) = self.settings.extent.locate(question.sight.row(nth));
+            (cache.page::<u8>(question.pages, page), token)
         });
-        let mut latents: [&[TileRow<E>]; CHUNK] = [&[]; CHUNK];
+        // A latent's tiles are every `step`th row of its slice.
+        let (mut latents, mut step): ([&[TileRow<E>]; CHUNK], _) = ([&[]; CHUNK], self.layout.tokens);
         let decoded: &mut [TileRow] = carve(&mut scratch, CHUNK * tiles);
         if let Some(coded) = cache.coded() {
-            // They are laid out as pages of floats would be.
-            let start = |nth: usize| nth / PAGE_TOKENS * PAGE_TOKENS * tiles + nth % PAGE_TOKENS;
-            for (nth, (page, token)) in places.enumerate() {
-                widen_latent(s, coded, cache.part(page), token, &mut decoded[start(nth)..]);
+            for ((latent, (page, token)), to) in latents.iter_mut().zip(places).zip(decoded.chunks_mut(tiles)) {
+                widen_latent(s, coded, &page[question.kv_head * coded.bytes()..][..coded.bytes()], token, to);
+                (*latent, step) = (bytemuck::cast_slice(to), 1);
             }
-            let decoded = &*decoded;
-            (0..count).for_each(|nth| {
-                latents[nth] = bytemuck::cast_slice(&decoded[start(nth)..][..(tiles - 1) * PAGE_TOKENS + 1])
-            });
         } else {
-            latents.iter_mut().zip(places).for_each(|(latent, (page, token))| *latent = &cache.part(page)[token..]);
+            let rows = self.layout.rows();
+            for (latent, (page, token)) in latents.iter_mut().zip(places) {
+                *latent = &bytemuck::cast_slice(page)[question.kv_head * rows..][token..rows];
+            }
         }
-        let widened: &mut [TileRow] = carve(&mut scratch, WIDENED * tiles);
+        let key_start = self.layout.value_width - self.key_width;
+        let key_tiles = tiles - key_start / TILE;
+        let widened: &mut [TileRow] = carve(&mut scratch, WIDENED * key_tiles);
         let scores: &mut [TileRow] = carve(&mut scratch, count);
         let weights: &mut [f32] = carve(&mut scratch, TILE * CHUNK);
         let values: &mut [TileRow] = carve(&mut scratch, count);
 
         scores.fill(ZERO_ROW);
         for (at, scores) in scores.chunks_mut(WIDENED).enumerate() {
-            for (latent, widened) in latents[at * WIDENED..count].iter().zip(widened.chunks_mut(tiles)) {
-                widen(s, latent.iter().step_by(PAGE_TOKENS), widened);
+            for (latent, widened) in latents[at * WIDENED..count].iter().zip(widened.chunks_mut(key_tiles)) {
+                widen(s, latent[key_start / TILE * step..].iter().step_by(step), widened);
             }
             // Chosen latents lie anywhere, so the hardware cannot guess the next.
             for latent in latents[..count].iter().skip((at + 1) * WIDENED).take(WIDENED) {
-                let lines = latent.iter().step_by(PAGE_TOKENS).flat_map(|row| bytemuck::bytes_of(row).chunks(64));
+                let lines = latent.iter().step_by(step).flat_map(|row| bytemuck::bytes_of(row).chunks(64));
                 lines.for_each(|line| s.prefetch(line.as_ptr()));
             }
-            tile::multiply(s, question.queries, widened.as_flattened().as_flattened(), tiles * TILE, scores);
-        }
-        if self.settings.skips_first && chunk == 0 && count > 1 {
-            scores[0] = [[f32::NEG_INFINITY; LANES]; PANELS];
+            let keys = &widened.as_flattened().as_flattened()[key_start % TILE..];
+            tile::multiply_first(s, question.heads, question.queries, keys, key_tiles * TILE, scores);
         }
         let (summary, sums) = to.split_at_mut(2);
-        exponentiate(s, scores, summary);
-        for (head, weights) in weights.chunks_mut(CHUNK).take(question.heads).enumerate() {
-            weights.iter_mut().zip(&*scores).for_each(|(weight, scores)| *weight = scores.as_flattened()[head]);
-        }
+        exponentiate(s, question.heads.div_ceil(LANES), scores, summary);
+        transpose(scores.as_flattened().as_flattened(), TILE, [count, question.heads], weights, CHUNK, 1.0);
         sums.fill(ZERO_ROW);
         for (tile, sums) in sums.chunks_mut(self.heads.min(TILE)).enumerate() {
-            widen(s, latents[..count].iter().map(|latent| &latent[tile * PAGE_TOKENS]), values);
+            widen(s, latents[..count].iter().map(|latent| &latent[tile * step]), values);
             tile::multiply(s, values, weights, CHUNK, &mut sums[..question.heads]);
         }
     }
@@ -214,16 +230,25 @@ impl<S: Simd, E: Element> Latents<S, E> {
 
     #[allow(unsafe_code)]
     fn finish(&self, item: usize, softmax: &Softmax, output: &Grid<'_>) {
-        let tiles = self.heads.div_ceil(TILE);
-        let first = item % tiles * TILE;
-        for head in 0..TILE.min(self.heads - first) {
+        for (head, index) in self.heads_of(item).enumerate() {
             // SAFETY: each item has heads of its own, and is finished once.
-            let result =
-                unsafe { output.cells(item / tiles * self.heads + first + head, 0..self.settings.value_width) };
-            let inverse = softmax[1].as_flattened()[head].recip();
+            let result = unsafe { output.cells(index, 0..self.value_width + self.settings.trailer()) };
+            let (result, inverse) =
+                conclude(result, self.value_width, [0, 1].map(|at| softmax[at].as_flattened()[head]));
             for (result, sums) in result.chunks_mut(TILE).zip(softmax[2..].chunks(self.heads.min(TILE))) {
                 result.iter_mut().zip(sums[head].as_flattened()).for_each(|(result, sum)| *result = sum * inverse);
             }
+        }
+    }
+}
+
+/// `to[column, row] = from[row, column] · scale`, where rows start every `stride` floats. It goes in bands, whose lines
+/// stay in L1.
+fn transpose(from: &[f32], stride: usize, [rows, columns]: [usize; 2], to: &mut [f32], to_stride: usize, scale: f32) {
+    for band in (0..columns).step_by(LANES) {
+        for row in 0..rows {
+            let to = to[band * to_stride + row..].iter_mut().step_by(to_stride);
+            to.zip(&from[row * stride..][band..columns.min(band + LANES)]).for_each(|(to, from)| *to = from * scale);
         }
     }
 }
@@ -242,12 +267,13 @@ fn widen<'a, S: Simd, E: Element>(s: S, from: impl Iterator<Item = &'a TileRow<E
 }
 
 /// Turns each head's scores into `exp(score − highest)`, and gives `summary` the highest and the sum, which is in order.
-fn exponentiate<S: Simd>(s: S, scores: &mut [TileRow], summary: &mut [TileRow]) {
+fn exponentiate<S: Simd>(s: S, panels: usize, scores: &mut [TileRow], summary: &mut [TileRow]) {
+    summary.fill(ZERO_ROW);
     s.enter(
         #[inline(always)]
         move || {
-            for panel in 0..PANELS {
-                let (mut peak, mut mass) = (s.splat(f32::NEG_INFINITY), s.splat(0.0));
+            for panel in 0..panels.min(PANELS) {
+                let (mut peak, mut mass) = (s.splat(Attend::NO_SCORE), s.splat(0.0));
                 for scores in &*scores {
                     peak = s.max(peak, s.load(&scores[panel]));
                 }
@@ -269,22 +295,23 @@ impl<S: Simd, E: Element> Kernel for Latents<S, E> {
     }
 
     fn scratch_words(&self) -> usize {
-        TILE * (self.width + 2 * self.softmax_rows() + (WIDENED + CHUNK) * self.width.div_ceil(TILE) + 3 * CHUNK)
+        TILE * (self.key_width + 2 * self.softmax_rows() + (WIDENED + CHUNK) * self.layout.value_tiles() + 3 * CHUNK)
             + LANES
     }
 
     fn run(&self, launch: Launch<'_, '_>) {
         let Launch { pool, batch, rows, inputs, outputs, state, .. } = launch;
-        let (cache, output) = (state.expect("attention has state"), Grid::new(outputs[0], self.settings.value_width));
-        let (items, length) = (rows * self.heads.div_ceil(TILE), self.softmax_rows());
+        let cache = state.expect("attention has state");
+        let output = Grid::new(outputs[0], self.value_width + self.settings.trailer());
+        let (items, length) = (rows * self.kv_heads * self.heads.div_ceil(TILE), self.softmax_rows());
         if items >= 4 * pool.threads() {
             // Later tokens have more keys, so they go first.
             return pool.run(items, &|task, mut scratch| {
                 let item = items - 1 - task;
-                let question = self.question(item, batch, inputs, carve(&mut scratch, self.width));
+                let question = self.question(item, batch, inputs, carve(&mut scratch, self.key_width));
                 let [running, later] = [(); 2].map(|()| carve(&mut scratch, length));
                 self.attend(&question, 0, &cache, running, scratch);
-                for chunk in 1..question.keys().div_ceil(CHUNK) {
+                for chunk in 1..question.chunks() {
                     self.attend(&question, chunk, &cache, later, scratch);
                     let factors = self.join(running, later);
                     self.fold(&mut running[2..], &later[2..], 0, &factors);
@@ -293,11 +320,11 @@ impl<S: Simd, E: Element> Kernel for Latents<S, E> {
             });
         }
         let mut shared = self.shared.lock().unwrap_or_else(PoisonError::into_inner);
-        let (tile, softmaxes) = shared.split_at_mut(self.width);
+        let (tile, softmaxes) = shared.split_at_mut(self.key_width);
         let (running, wave) = softmaxes.split_at_mut(length);
         for item in 0..items {
             let question = self.question(item, batch, inputs, tile);
-            let chunks = question.keys().div_ceil(CHUNK);
+            let chunks = question.chunks();
             for first in (0..chunks).step_by(WAVE) {
                 let wave = &mut wave[..WAVE.min(chunks - first) * length];
                 pool.for_chunks(wave, length, |nth, to, scratch| {

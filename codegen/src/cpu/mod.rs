@@ -1,10 +1,10 @@
 //! The CPU backend: vectorised kernels, chosen at run time, on one persistent thread pool.
 
 mod attention;
+mod blocks;
 mod choice;
 mod coded;
 mod conv;
-mod delta;
 mod executor;
 mod fetch;
 mod isa;
@@ -15,6 +15,7 @@ mod pool;
 mod probe;
 mod product;
 mod rows;
+mod scan;
 mod shared;
 mod simd;
 mod tile;

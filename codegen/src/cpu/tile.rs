@@ -133,8 +133,30 @@ pub(super) fn multiply<S: Simd, E: Element>(s: S, w: &[TileRow<E>], x: &[f32], s
         let x = &x[at * most_tokens::<S>() * stride..];
         // Weights need registers only if several tokens use them.
         with_shape!(S, y.len(), up to most_tokens::<S>(), extra (T > 1) as usize, |P, T| {
-            multiply_in_registers::<S, E, P, T>(s, w, x, stride, y)
+            multiply_in_registers::<S, E, P, T>(s, w, x, stride, y, PANELS)
         });
+    }
+}
+
+/// The same, where only the first `outputs` of a tile are wanted. The rest of `y` may change too.
+pub(super) fn multiply_first<S: Simd>(
+    s: S,
+    outputs: usize,
+    w: &[TileRow],
+    x: &[f32],
+    stride: usize,
+    y: &mut [TileRow],
+) {
+    const T: usize = 6;
+    let (panels, (whole, rest)) = (outputs.div_ceil(LANES), y.as_chunks_mut::<T>());
+    if panels > PANELS / 2 {
+        return multiply(s, w, x, stride, y);
+    }
+    for (at, y) in whole.iter_mut().enumerate() {
+        multiply_in_registers::<S, f32, 1, T>(s, w, &x[at * T * stride..], stride, y, panels);
+    }
+    if !rest.is_empty() {
+        multiply(s, w, &x[whole.len() * T * stride..], stride, rest);
     }
 }
 
@@ -145,6 +167,7 @@ fn multiply_in_registers<S: Simd, E: Element, const P: usize, const T: usize>(
     x: &[f32],
     stride: usize,
     y: &mut [TileRow],
+    panels: usize,
 ) {
     s.enter(
         #[inline(always)]
@@ -153,7 +176,7 @@ fn multiply_in_registers<S: Simd, E: Element, const P: usize, const T: usize>(
             for t in 0..T {
                 rows[t] = &x[t * stride..][..w.len()];
             }
-            for first in (0..PANELS / P).map(|pass| pass * P) {
+            for first in (0..panels.min(PANELS) / P).map(|pass| pass * P) {
                 let mut sums = [[s.splat(0.0); P]; T];
                 for t in 0..T {
                     for p in 0..P {

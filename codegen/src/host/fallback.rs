@@ -30,6 +30,12 @@ impl Fallback {
         Ok(Some(Self { anchor: anchor.clone(), types: graph.input_types(id), packed, result: graph[id].ty }))
     }
 
+    /// Tells the system that its weights are tables, of which it reads a few rows.
+    pub fn with_scattered_reads(self) -> Self {
+        self.packed.iter().flatten().for_each(|(_, bytes)| bytes.expect_scattered_reads());
+        self
+    }
+
     pub fn has_kernel(&self) -> bool {
         self.anchor.cpu_kernel().is_some()
     }

@@ -13,4 +13,4 @@ pub(crate) use fallback::Fallback;
 pub use page::CacheType;
 pub(crate) use page::{Coded, HeadLayout, TILE};
 pub use state::StateLayout;
-pub(crate) use state::{HostState, StateView};
+pub(crate) use state::{HostState, Pages, StateView};

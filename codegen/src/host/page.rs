@@ -43,42 +43,52 @@ impl CacheType {
     }
 
     /// What one declaration takes. An indexer's keys are small and decide what is seen at all, so they keep eight bits.
+    /// Those of blocks are smaller still, and stay halves.
     pub fn of(self, state: State) -> Self {
-        let has_only_keys = HeadLayout::of(state).is_some_and(|head| head.value_width == 0);
-        if self == Self::Int4 && has_only_keys { Self::Int8 } else { self }
+        match HeadLayout::of(state).filter(|head| self.is_coded() && head.value_width == 0) {
+            None => self,
+            Some(head) if head.tokens == PAGE_TOKENS => Self::Int8,
+            Some(_) => Self::F16,
+        }
     }
 }
 
 /// One head's part of a page, as rows of [`TILE`] elements, so that attention is two ordinary tile products.
 ///
 /// First come the keys, transposed: a row per key element, a column per token. Then, for each `TILE` elements of the
-/// value, a row per token.
+/// value, a row per token. In a cache of blocks, the shorter rows of keys lie end to end.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct HeadLayout {
     pub key_width: usize,
     pub value_width: usize,
+    /// The tokens, or the blocks, of a page.
+    pub tokens: usize,
 }
 
 impl HeadLayout {
     pub fn of(state: State) -> Option<Self> {
-        let StateKind::Paged { key_width } = state.kind else { return None };
+        let StateKind::Paged { key_width, extent } = state.kind else { return None };
         let key_width = key_width.min(state.shape.last());
-        Some(Self { key_width, value_width: state.shape.last() - key_width })
+        Some(Self { key_width, value_width: state.shape.last() - key_width, tokens: extent.page_rows() })
     }
 
     pub fn value_tiles(self) -> usize {
         self.value_width.div_ceil(TILE)
     }
 
+    pub fn key_rows(self) -> usize {
+        (self.key_width * self.tokens).div_ceil(TILE)
+    }
+
     pub fn rows(self) -> usize {
-        self.key_width + self.value_tiles() * PAGE_TOKENS
+        self.key_rows() + self.value_tiles() * self.tokens
     }
 
     /// The index of an element of the head's `[key | value]` for a token of the page.
     pub fn index(self, token: usize, element: usize) -> usize {
         match element.checked_sub(self.key_width) {
-            None => element * TILE + token,
-            Some(at) => (self.key_width + at / TILE * PAGE_TOKENS + token) * TILE + at % TILE,
+            None => element * self.tokens + token,
+            Some(at) => (self.key_rows() + at / TILE * self.tokens + token) * TILE + at % TILE,
         }
     }
 }
@@ -94,7 +104,8 @@ pub(crate) struct Coded {
 impl Coded {
     /// `None` unless the state is paged and the type coded.
     pub fn of(state: State, cache: CacheType) -> Option<Self> {
-        HeadLayout::of(state).filter(|_| cache.is_coded()).map(|head| Self { head, bits: cache.of(state).bits() })
+        let cache = cache.of(state);
+        HeadLayout::of(state).filter(|_| cache.is_coded()).map(|head| Self { head, bits: cache.bits() })
     }
 
     pub fn zero(self) -> f32 {

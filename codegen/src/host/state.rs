@@ -1,15 +1,13 @@
 //! Sequence state in system memory.
 //!
-//! A slot is one buffer with the recent and recurrent state of every layer. A page is one buffer with every layer's rows
-//! for [`PAGE_TOKENS`] tokens. The runtime decides which sequence has which.
+//! A slot is one buffer with the windows and the recent and recurrent state of every layer. A page is one buffer with every
+//! other cache's rows for [`PAGE_TOKENS`](tensorweld_graph::PAGE_TOKENS) tokens. The runtime decides which sequence has which.
 
 use std::collections::HashMap;
 use std::ops::Range;
 
 use half::f16;
-use tensorweld_graph::{
-    Batch, Graph, MOST_TENTATIVE, NodeId, PAGE_TOKENS, RowStore, Segment, State, StateKind, StateRef,
-};
+use tensorweld_graph::{Batch, Graph, MOST_TENTATIVE, NodeId, RowStore, Segment, State, StateKind, StateRef};
 
 use super::{Buffer, CacheType, Coded, HeadLayout, TILE, log};
 use crate::{Item, Result, take_state};
@@ -21,7 +19,7 @@ pub struct StateLayout {
     pub cache: CacheType,
     /// The bytes that a sequence needs whatever its length.
     pub slot_bytes: usize,
-    /// The bytes for each [`PAGE_TOKENS`] tokens.
+    /// The bytes for each [`PAGE_TOKENS`](tensorweld_graph::PAGE_TOKENS) tokens.
     pub page_bytes: usize,
     places: HashMap<NodeId, (State, Range<usize>)>,
 }
@@ -37,14 +35,15 @@ impl StateLayout {
         let mut layout = Self { cache, slot_bytes: 0, page_bytes: 0, places: HashMap::new() };
         for (id, state) in states {
             let (width, heads) = (state.shape.width(), state.shape.width() / state.shape.last());
-            let head_bytes =
-                |head: HeadLayout| Coded::of(state, cache).map_or(head.rows() * TILE * cache.bits() / 8, Coded::bytes);
+            let floats = |head: HeadLayout| head.rows() * TILE * cache.of(state).bits() / 8;
+            let page_bytes = |head| heads * Coded::of(state, cache).map_or(floats(head), Coded::bytes);
             let log_words = || graph.users(id).map(|user| log::words(&graph.input_types(user))).sum::<usize>();
-            let (end, bytes) = match (HeadLayout::of(state), state.kind) {
-                (Some(head), _) => (&mut layout.page_bytes, heads * head_bytes(head)),
-                (None, StateKind::Recent { rows }) => (&mut layout.slot_bytes, (rows + MOST_TENTATIVE) * width * 4),
-                (None, _) => (&mut layout.slot_bytes, (width + log_words()) * 4),
+            let bytes = match (HeadLayout::of(state), state.kind) {
+                (Some(head), _) => state.extent().ring_pages().unwrap_or(1) * page_bytes(head),
+                (None, StateKind::Recent { rows }) => (rows + MOST_TENTATIVE) * width * 4,
+                (None, _) => (width + log_words()) * 4,
             };
+            let end = if state.grows() { &mut layout.page_bytes } else { &mut layout.slot_bytes };
             layout.places.insert(id, (state, *end..*end + bytes));
             *end += bytes.next_multiple_of(64);
         }
@@ -74,10 +73,12 @@ impl HostState {
         Ok(())
     }
 
-    /// Zeroes the slots of the sequences that begin in this batch.
+    /// Zeroes the slots of the sequences that begin in this batch, apart from their windows.
     pub fn begin(&mut self, batch: &Batch) {
         for segment in batch.segments().iter().filter(|segment| segment.position == 0) {
-            self.slots[segment.slot].view_mut::<u8>().fill(0);
+            for (_, bytes) in self.layout.places.values().filter(|(state, _)| HeadLayout::of(*state).is_none()) {
+                self.slots[segment.slot].view_mut::<u8>()[bytes.clone()].fill(0);
+            }
         }
     }
 
@@ -109,8 +110,21 @@ impl HostState {
     /// The storage of one declaration.
     pub fn view(&mut self, declaration: NodeId) -> StateView<'_> {
         let (state, bytes) = self.layout.places[&declaration].clone();
-        let buffers = if HeadLayout::of(state).is_some() { &mut self.pages } else { &mut self.slots };
-        StateView { state, cache: self.layout.cache, buffers, bytes }
+        let buffers = if state.grows() { &mut self.pages } else { &mut self.slots };
+        StateView { state, cache: self.layout.cache.of(state), buffers, bytes }
+    }
+}
+
+/// Where one sequence's caches lie.
+#[derive(Clone, Copy)]
+pub(crate) struct Pages<'a> {
+    slot: usize,
+    table: &'a [u32],
+}
+
+impl<'a> Pages<'a> {
+    pub fn of(batch: &'a Batch, segment: &Segment) -> Self {
+        Self { slot: segment.slot, table: batch.pages(segment) }
     }
 }
 
@@ -123,13 +137,30 @@ pub(crate) struct StateView<'a> {
 }
 
 impl StateView<'_> {
-    /// Its part of the page or slot of this index. In recent state, position `p` is row `p` modulo their number.
-    pub fn part<T: bytemuck::Pod>(&self, index: usize) -> &[T] {
-        bytemuck::cast_slice(&self.buffers[index].view::<u8>()[self.bytes.clone()])
+    /// The buffer and the bytes of a sequence's `nth` page.
+    fn locate(&self, pages: Pages<'_>, nth: usize) -> (usize, Range<usize>) {
+        let Some(ring) = self.state.extent().ring_pages() else {
+            return (pages.table[nth] as usize, self.bytes.clone());
+        };
+        let size = self.bytes.len() / ring;
+        let start = self.bytes.start + nth % ring * size;
+        (pages.slot, start..start + size)
     }
 
-    pub fn part_mut<T: bytemuck::Pod>(&mut self, index: usize) -> &mut [T] {
-        bytemuck::cast_slice_mut(&mut self.buffers[index].view_mut::<u8>()[self.bytes.clone()])
+    /// Its part of a sequence's `nth` page.
+    pub fn page<T: bytemuck::Pod>(&self, pages: Pages<'_>, nth: usize) -> &[T] {
+        let (buffer, bytes) = self.locate(pages, nth);
+        bytemuck::cast_slice(&self.buffers[buffer].view::<u8>()[bytes])
+    }
+
+    pub fn page_mut<T: bytemuck::Pod>(&mut self, pages: Pages<'_>, nth: usize) -> &mut [T] {
+        let (buffer, bytes) = self.locate(pages, nth);
+        bytemuck::cast_slice_mut(&mut self.buffers[buffer].view_mut::<u8>()[bytes])
+    }
+
+    /// Its part of a slot. In recent state, position `p` is row `p` modulo their number.
+    fn slot_mut(&mut self, slot: usize) -> &mut [f32] {
+        bytemuck::cast_slice_mut(&mut self.buffers[slot].view_mut::<u8>()[self.bytes.clone()])
     }
 
     /// Each of these segments with its part of its slot, in the order of the slots.
@@ -149,14 +180,14 @@ impl StateView<'_> {
     /// A slot's recurrent value, and its [log] of tentative tokens.
     pub fn value_and_log(&mut self, slot: usize) -> (&mut [f32], &mut [f32]) {
         let width = self.state.shape.width();
-        self.part_mut(slot).split_at_mut(width)
+        self.slot_mut(slot).split_at_mut(width)
     }
 
     /// Lends one segment's share of paged or recent state to a reference.
     pub fn lend(&mut self, batch: &Batch, segment: &Segment, reference: impl FnOnce(StateRef<'_>)) {
         match HeadLayout::of(self.state) {
-            Some(head) => reference(StateRef::Rows(&mut Paged { view: self, head, pages: batch.pages(segment) })),
-            None => reference(StateRef::Rows(&mut Ring(self.part_mut(segment.slot)))),
+            Some(head) => reference(StateRef::Rows(&mut Paged { view: self, head, pages: Pages::of(batch, segment) })),
+            None => reference(StateRef::Rows(&mut Ring(self.slot_mut(segment.slot)))),
         }
     }
 }
@@ -177,47 +208,56 @@ impl RowStore for Ring<'_> {
 struct Paged<'v, 'a> {
     view: &'v mut StateView<'a>,
     head: HeadLayout,
-    pages: &'v [u32],
+    pages: Pages<'v>,
 }
 
 impl Paged<'_, '_> {
-    /// The page, and the index in it, of one element of a position's row.
-    fn locate(&self, position: usize, element: usize) -> (usize, usize) {
+    /// Which page has a position's row, and the row's index there.
+    fn locate(&self, position: usize) -> (usize, usize) {
+        let extent = self.view.state.extent();
+        extent.locate(position / extent.block())
+    }
+
+    /// The index in a page of floats of one element of a row.
+    fn index(&self, token: usize, element: usize) -> usize {
         let width = self.view.state.shape.last();
-        let within_head = self.head.index(position % PAGE_TOKENS, element % width);
-        (self.pages[position / PAGE_TOKENS] as usize, element / width * self.head.rows() * TILE + within_head)
+        element / width * self.head.rows() * TILE + self.head.index(token, element % width)
     }
 }
 
 impl RowStore for Paged<'_, '_> {
     fn read(&self, position: usize, row: &mut [f32]) {
+        let ((nth, token), Self { view, pages, .. }) = (self.locate(position), self);
         for (element, value) in row.iter_mut().enumerate() {
-            let (page, at) = self.locate(position, element);
-            *value = match (self.view.coded(), self.view.state.shape.last()) {
+            *value = match (view.coded(), view.state.shape.last()) {
                 (Some(coded), width) => {
-                    let head = &self.view.part(page)[element / width * coded.bytes()..][..coded.bytes()];
-                    coded.read(head, position % PAGE_TOKENS, element % width)
+                    let head = &view.page(*pages, nth)[element / width * coded.bytes()..][..coded.bytes()];
+                    coded.read(head, token, element % width)
                 }
-                _ if self.view.cache == CacheType::F16 => self.view.part::<f16>(page)[at].to_f32(),
-                _ => self.view.part::<f32>(page)[at],
+                _ if view.cache == CacheType::F16 => view.page::<f16>(*pages, nth)[self.index(token, element)].to_f32(),
+                _ => view.page::<f32>(*pages, nth)[self.index(token, element)],
             };
         }
     }
 
     fn write(&mut self, position: usize, row: &[f32]) {
+        if !self.view.state.extent().has_row_at(position) {
+            return;
+        }
+        let ((nth, token), pages) = (self.locate(position), self.pages);
         if let Some(coded) = self.view.coded() {
-            let (heads, (page, _)) = (row.chunks(self.view.state.shape.last()), self.locate(position, 0));
-            for (head, page) in heads.zip(self.view.part_mut(page).chunks_mut(coded.bytes())) {
+            let heads = row.chunks(self.view.state.shape.last());
+            for (head, page) in heads.zip(self.view.page_mut(pages, nth).chunks_mut(coded.bytes())) {
                 let (key, value) = head.split_at(coded.head.key_width);
-                coded.write(page, position % PAGE_TOKENS, key, value);
+                coded.write(page, token, key, value);
             }
             return;
         }
         for (element, &value) in row.iter().enumerate() {
-            let (page, at) = self.locate(position, element);
+            let at = self.index(token, element);
             match self.view.cache {
-                CacheType::F16 => self.view.part_mut(page)[at] = f16::from_f32(value).clamp(f16::MIN, f16::MAX),
-                _ => self.view.part_mut(page)[at] = value,
+                CacheType::F16 => self.view.page_mut(pages, nth)[at] = f16::from_f32(value).clamp(f16::MIN, f16::MAX),
+                _ => self.view.page_mut(pages, nth)[at] = value,
             }
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use tensorweld_graph::{Graph, NodeId, Op, Primitive, Result};
-use tensorweld_ops::{Append, Attend, AttendLatents};
+use tensorweld_ops::{Append, Attend};
 
 /// Wider blocks spread little more.
 const MOST_BLOCK: usize = 256;
@@ -15,11 +15,14 @@ pub fn rotate_cache(graph: &Graph) -> Result<Graph> {
     // For keys and for values, of each declaration.
     let mut blocks = HashMap::<NodeId, [usize; 2]>::new();
     for id in graph.ids() {
-        let (op, widths) = (&graph[id].op, || [graph[graph.inputs(id)[0]].ty, graph[id].ty].map(|ty| ty.shape.last()));
-        if op.anchor::<Attend>().is_some() {
-            blocks.extend(graph.state_of(id).map(|state| (state, widths().map(|width| block(&[width])))));
-        } else if op.anchor::<AttendLatents>().is_some() {
-            blocks.extend(graph.state_of(id).map(|state| (state, [block(&widths()); 2])));
+        if let Some(attend) = graph[id].op.anchor::<Attend>() {
+            let types = graph.input_types(id);
+            let [keys, values] = attend.widths(types[0], types[1]);
+            let own = match attend.value_width {
+                None => [block(&[keys]), block(&[values])],
+                Some(_) => [block(&[keys, values, types[1].shape.last()]); 2],
+            };
+            blocks.extend(graph.state_of(id).map(|state| (state, own)));
         }
     }
     graph.rewrite(|rotated, id, inputs| {
@@ -39,7 +42,20 @@ pub fn rotate_cache(graph: &Graph) -> Result<Graph> {
             Some(&[keys, values]) => {
                 inputs[0] = rotate(rotated, inputs[0], keys)?;
                 let mixed = rotated.add(name, op.clone(), &inputs)?;
-                rotate(rotated, mixed, values)
+                let (width, trailer) = (graph[id].ty.shape.last(), op.anchor::<Attend>().map_or(0, Attend::trailer));
+                if trailer == 0 {
+                    return rotate(rotated, mixed, values);
+                }
+                let mut slice = |start, length| {
+                    rotated.add(
+                        &format!("{name}.slice"),
+                        Op::Row(Primitive::Slice { axis: 1, start, length }),
+                        &[mixed],
+                    )
+                };
+                let (results, trailer) = (slice(0, width - trailer)?, slice(width - trailer, trailer)?);
+                let results = rotate(rotated, results, values)?;
+                rotated.add(&format!("{name}.concat"), Op::Row(Primitive::Concat { axis: 1 }), &[results, trailer])
             }
         }
     })

@@ -1,7 +1,8 @@
 //! The rules that span more than one node. Type rules already hold by construction.
 
+use tensorweld_formats::Format;
 use tensorweld_graph::{DType, Graph, NodeId, Op, Result, Rows, StateKind, ensure};
-use tensorweld_ops::{Append, Attend, AttendLatents, CausalConv, ChooseKeys, DeltaRule, Embed, Linear};
+use tensorweld_ops::{Append, Attend, CausalConv, ChooseKeys, Embed, Linear, NGrams, Pool, Scan};
 
 pub(super) fn validate(graph: &Graph) -> Result<()> {
     for (name, id) in graph.outputs() {
@@ -19,6 +20,8 @@ fn check_weights(graph: &Graph, id: NodeId) -> Result<()> {
         let (input, packed) = (&graph[input], matches!(&node.op, Op::Anchor(anchor) if anchor.reads_packed(operand)));
         let weight = input.op.weight();
         ensure!(!packed || weight.is_some(), "{} needs a stored weight, not {}", node.name, input.name);
+        let is_table = weight.is_some_and(|weight| weight.format == Format::I32);
+        ensure!(!(packed && is_table), "{} needs weights, but {} holds integers", node.name, input.name);
         let rotated = weight.is_some_and(|weight| weight.rotation.is_some());
         ensure!(!rotated || (packed && undoes_rotation), "{} cannot read the rotated weight {}", node.name, input.name);
     }
@@ -39,16 +42,27 @@ fn check_state(graph: &Graph, id: NodeId) -> Result<()> {
     let is_alone =
         || node.ty.dtype != DType::State && graph.state_of(id).is_some_and(|it| graph.users(it).count() == 1);
     ensure!(state.kind != StateKind::Recurrent || is_alone(), "{} must keep its recurrent state to itself", node.name);
-    let suits = match node.op.name() {
-        Append::NAME if types.len() == 2 && state.kind == (StateKind::Paged { key_width: 0 }) => true,
-        Append::NAME => state.kind == StateKind::Paged { key_width: types[1].shape.last() },
-        AttendLatents::NAME => {
-            state.kind == StateKind::Paged { key_width: 0 } && state.shape.last() == state.shape.width()
+    let is_cache = |key_width, extent| state.kind == StateKind::Paged { key_width, extent };
+    let reaches = |earlier: usize| matches!(state.kind, StateKind::Recent { rows } if rows >= earlier);
+    let suits = if node.op.anchor::<Append>().is_some() {
+        let (key_width, extent) = (types[1].shape.last(), state.extent());
+        if types.len() == 2 {
+            is_cache(0, extent) || is_cache(key_width, extent)
+        } else {
+            is_cache(key_width, extent) && extent.block() == 1
         }
-        Attend::NAME | ChooseKeys::NAME => state.kind == StateKind::Paged { key_width: types[0].shape.last() },
-        CausalConv::NAME => matches!(state.kind, StateKind::Recent { rows } if rows + 1 >= types[1].shape.axes()[0]),
-        DeltaRule::NAME => state.kind == StateKind::Recurrent,
-        _ => true,
+    } else if let Some(attend) = node.op.anchor::<Attend>() {
+        is_cache(if attend.value_width.is_some() { 0 } else { types[0].shape.last() }, attend.extent)
+    } else if let Some(choose) = node.op.anchor::<ChooseKeys>() {
+        is_cache(types[0].shape.last(), choose.extent)
+    } else if let Some(conv) = node.op.anchor::<CausalConv>() {
+        reaches((types[1].shape.axes()[0] - 1) * conv.spacing)
+    } else if node.op.anchor::<Pool>().is_some() {
+        reaches(types[2].width() / types[2].shape.last() - 1)
+    } else if let Some(ngrams) = node.op.anchor::<NGrams>() {
+        reaches(ngrams.multipliers.len() - 1)
+    } else {
+        node.op.anchor::<Scan>().is_none() || state.kind == StateKind::Recurrent
     };
     ensure!(suits, "{} cannot use state declared as {:?}", node.name, state.kind);
     Ok(())

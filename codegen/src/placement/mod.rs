@@ -9,7 +9,7 @@ use std::collections::{BTreeSet, HashMap};
 pub use pipeline::{Member, Pipeline};
 pub use route::{Leg, Parcels, Route};
 use tensorweld_graph::{NodeId, Op, Result, Rows, State, Weight};
-use tensorweld_ops::anchor_decoders;
+use tensorweld_ops::{NGrams, anchor_decoders};
 
 use crate::{CacheType, Fused, Matrices, StateLayout, Step, Work};
 
@@ -20,7 +20,7 @@ pub struct Role {
     pub stage: usize,
     /// Whether it multiplies by routed experts.
     pub is_routed: bool,
-    /// Whether it is an op from outside that brings no GPU kernel.
+    /// Whether it is an op from outside that brings no GPU kernel, or the lookup of n-grams.
     pub needs_cpu: bool,
 }
 
@@ -60,7 +60,8 @@ impl Fused {
             let is_routed =
                 matches!(&step.work, Work::Products(units) if matches!(units[0].matrices, Matrices::Routed { .. }));
             let needs_cpu = matches!(step.work, Work::Anchor(id) if matches!(&self.graph[id].op, Op::Anchor(anchor)
-                if !built_in.contains(anchor.name()) && anchor.gpu_kernel(&self.graph.input_types(id)).is_none()));
+                if (anchor.name() == NGrams::NAME || !built_in.contains(anchor.name()))
+                    && anchor.gpu_kernel(&self.graph.input_types(id)).is_none()));
             Some((step, Role { stage: *stage, is_routed, needs_cpu }))
         })
     }
@@ -76,7 +77,8 @@ impl Fused {
         let mut states: HashMap<NodeId, State> = graph.states().collect();
         for (step, role) in self.roles() {
             let inputs = || step.nodes.iter().flat_map(|&id| graph.inputs(id));
-            let weights: usize = inputs().filter_map(|id| graph[id].op.weight()).map(Weight::byte_len).sum();
+            let held = inputs().filter(|_| step.op(graph) != NGrams::NAME);
+            let weights: usize = held.filter_map(|id| graph[id].op.weight()).map(Weight::byte_len).sum();
             let state = StateLayout::of(graph, inputs().filter_map(|id| states.remove_entry(&id)), cache);
             stages.resize(role.stage + 1, StageBytes::default());
             let StageBytes { experts, rest } = &mut stages[role.stage];

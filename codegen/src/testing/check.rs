@@ -3,7 +3,7 @@
 use std::slice::from_ref;
 
 use tensorweld_formats::Format;
-use tensorweld_graph::{Batch, MOST_TENTATIVE, PAGE_TOKENS};
+use tensorweld_graph::{Batch, MOST_TENTATIVE, PAGE_TOKENS, WINDOWED_STEP};
 
 use super::{Case, random_text, run_texts};
 use crate::{CacheType, Executor, Rounding};
@@ -38,9 +38,9 @@ impl Check {
         self.case.checkpoint.tensors().map(|tensor| tensor.format)
     }
 
-    /// The results for its text, in one step.
+    /// The results for its text, in as few steps as any model can take.
     pub fn results(&self, executor: &mut dyn Executor) -> Vec<f32> {
-        run_texts(executor, from_ref(&random_text(1, self.tokens)), &[self.tokens]).remove(0)
+        run_texts(executor, from_ref(&random_text(1, self.tokens)), &[WINDOWED_STEP]).remove(0)
     }
 
     /// The reference's.

@@ -14,6 +14,7 @@ use crate::intrinsics::await_inputs;
 pub(crate) struct Conv {
     pub channels: usize,
     pub taps: usize,
+    pub spacing: usize,
     pub history: Banking,
 }
 
@@ -42,7 +43,17 @@ impl Kernel for Conv {
         let (x, taps) = (definition.buffer(Access::Read), definition.buffer(Access::Constant));
         let history = Banks::declare(definition, self.history, Access::Write);
         let y = definition.buffer(Access::Write);
-        conv::expand(definition.scope(), table, x, taps, history, y, self.channels, self.taps - 1);
+        conv::expand(
+            definition.scope(),
+            table,
+            x,
+            taps,
+            history,
+            y,
+            self.channels,
+            (self.taps - 1) * self.spacing,
+            self.spacing,
+        );
     }
 }
 
@@ -56,6 +67,7 @@ fn conv(
     y: &mut Array<f32>,
     #[comptime] channels: usize,
     #[comptime] kept: usize,
+    #[comptime] spacing: usize,
 ) {
     let (row, channel) = (table.own_row(comptime![Rows::Tokens]), CUBE_POS_Y as usize * UNITS + UNIT_POS_X as usize);
     if channel >= channels {
@@ -69,7 +81,9 @@ fn conv(
     let (mut weights, mut past) = (Sequence::<f32>::new(), Array::<f32>::new(comptime![kept + 1]));
     #[unroll]
     for tap in 0..comptime![kept + 1] {
-        weights.push(taps[tap * channels + channel]);
+        if comptime![tap % spacing == 0] {
+            weights.push(taps[comptime![tap / spacing * channels] + channel]);
+        }
         past[tap] = 0.0;
         if tap < kept && before == 0 && position + tap >= kept {
             past[tap] = history.read(slot, (position + tap - kept) % ring * channels + channel);
@@ -80,12 +94,13 @@ fn conv(
         let mut sum = 0.0f32;
         #[unroll]
         for tap in 0..comptime![kept + 1] {
-            let age = comptime![kept - tap];
-            let mut value = past[tap];
-            if before + nth >= age {
-                value = x[(row + nth - age) * channels + channel];
+            if comptime![tap % spacing == 0] {
+                let (age, mut value) = (comptime![kept - tap], past[tap]);
+                if before + nth >= age {
+                    value = x[(row + nth - age) * channels + channel];
+                }
+                sum = fma(value, weights[comptime![tap / spacing]], sum);
             }
-            sum = fma(value, weights[tap], sum);
             past[tap] = past[comptime![kept.min(tap + 1)]];
         }
         y[(row + nth) * channels + channel] = sum;

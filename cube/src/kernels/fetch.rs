@@ -92,6 +92,39 @@ fn embed(table: &Table, ids: &Array<u32>, matrix: &Matrix, to: &mut Array<f32>, 
     }
 }
 
+/// Its buffers are the table, the ids, the table of indices and the result.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct LookUp {
+    pub ids: usize,
+    pub width: usize,
+    pub axis: Rows,
+}
+
+impl Kernel for LookUp {
+    fn name(&self) -> &'static str {
+        "look_up"
+    }
+
+    fn describe(&self) -> String {
+        "an index to a unit".to_owned()
+    }
+
+    fn define(&self, definition: &mut Definition) {
+        let (table, ids) = (Table::declare(definition), definition.buffer(Access::Read));
+        let (from, to) = (definition.buffer(Access::Constant), definition.buffer(Access::Write));
+        look_up::expand(definition.scope(), table, ids, from, to, *self);
+    }
+}
+
+#[cube]
+fn look_up(table: &Table, ids: &Array<u32>, from: &Array<f32>, to: &mut Array<u32>, #[comptime] kernel: LookUp) {
+    let row = table.own_row(kernel.axis);
+    let first = (ids[row] as usize).min(comptime![kernel.ids - 1]) * kernel.width;
+    for at in range_stepped(UNIT_POS_X as usize, kernel.width, UNITS) {
+        to[row * kernel.width + at] = u32::cast_from(from[first + at].max(0.0));
+    }
+}
+
 /// Its buffers are the table, the tokens' rows and the result.
 #[derive(Debug)]
 pub(crate) struct SelectRows {

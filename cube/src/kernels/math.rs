@@ -11,6 +11,7 @@ pub(crate) fn elementwise(#[comptime] primitive: Primitive, a: f32, b: f32) -> f
     match primitive {
         Primitive::Unary(Unary::Neg) => -a,
         Primitive::Unary(Unary::Exp) => a.exp(),
+        Primitive::Unary(Unary::Sqrt) => a.sqrt(),
         Primitive::Unary(Unary::Rsqrt) => a.inverse_sqrt(),
         Primitive::Unary(Unary::Sigmoid) => 1.0 / (1.0 + (-a).min(87.0).exp()),
         Primitive::Unary(Unary::Softplus) => a.max(0.0) + ln_1p((-a.abs()).exp()),
@@ -20,6 +21,8 @@ pub(crate) fn elementwise(#[comptime] primitive: Primitive, a: f32, b: f32) -> f
         Primitive::Binary(Binary::Sub) => a - b,
         Primitive::Binary(Binary::Mul) => a * b,
         Primitive::Binary(Binary::Div) => a / b,
+        Primitive::Binary(Binary::Max) => select(a < b, b, a),
+        Primitive::Binary(Binary::Min) => select(a > b, b, a),
         _ => comptime![unreachable!("{primitive:?} is not elementwise")],
     }
 }

@@ -13,8 +13,8 @@
 
 pub(crate) mod attention;
 pub(crate) mod banks;
+pub(crate) mod blocks;
 pub(crate) mod conv;
-pub(crate) mod delta;
 pub(crate) mod fetch;
 mod math;
 mod prefix;
@@ -24,5 +24,6 @@ mod quads;
 pub(crate) mod routing;
 pub(crate) mod rows;
 pub(crate) mod sample;
+pub(crate) mod scan;
 pub(crate) mod table;
 pub(crate) mod team;

@@ -12,10 +12,11 @@ use crate::kernels::attention::cache::{Append, PageShape};
 use crate::kernels::attention::choose::{Choose, Scores, Search};
 use crate::kernels::attention::{Attend, Attention, Combine, Tiling};
 use crate::kernels::banks::Banking;
+use crate::kernels::blocks::Blocks;
 use crate::kernels::conv::Conv;
-use crate::kernels::delta::{Delta, DeltaShape};
-use crate::kernels::fetch::{Embed, SelectRows};
+use crate::kernels::fetch::{Embed, LookUp, SelectRows};
 use crate::kernels::routing::TopK;
+use crate::kernels::scan::Scan;
 
 /// Split attention aims at this many cubes for a token: four to each multiprocessor of a large GPU.
 const ATTENTION_CUBES: usize = 528;
@@ -28,11 +29,12 @@ impl Lowering<'_> {
         let axes = |operand: usize| types[operand].shape.padded();
         let launch = if op.anchor::<ops::Embed>().is_some() {
             return Ok(self.embed(step));
-        } else if let Some(attend) = op.anchor::<ops::Attend>() {
-            return self.attend(step, id, attend.scale, attend.skips_first);
-        } else if let Some(attend) = op.anchor::<ops::AttendLatents>() {
-            return self.attend(step, id, attend.scale, attend.skips_first);
-        } else if let Some(&ops::ChooseKeys { k }) = op.anchor() {
+        } else if op.anchor::<ops::LookUp>().is_some() {
+            let [_, ids, width] = axes(1);
+            self.launch(LookUp { ids, width, axis: step.rows }, step, operands, 1)
+        } else if let Some(&settings) = op.anchor() {
+            return self.attend(step, id, settings);
+        } else if let Some(&ops::ChooseKeys { k, .. }) = op.anchor() {
             let (shape, pages) = self.pages(id);
             return Ok(self.choose_keys(step, Search::new(shape, pages, types[1].width(), k)?));
         } else if let Some(&ops::TopK { k }) = op.anchor() {
@@ -46,16 +48,18 @@ impl Lowering<'_> {
             let kernel = Append { shape, pages };
             let cubes = kernel.cubes();
             self.launch(kernel, step, operands, cubes)
-        } else if op.anchor::<ops::CausalConv>().is_some() {
+        } else if let Some(&ops::CausalConv { spacing }) = op.anchor() {
             let [_, taps, channels] = axes(1);
-            let kernel = Conv { channels, taps, history: self.banking(id) };
+            let kernel = Conv { channels, taps, spacing, history: self.banking(id) };
             let cubes = kernel.cubes();
             self.launch(kernel, step, operands, cubes)
-        } else if let Some(&ops::DeltaRule { order }) = op.anchor() {
-            let ([_, key_heads, _], [heads, key_width, value_width]) = (axes(1), axes(5));
-            let shape = DeltaShape { key_heads, key_width, heads, value_width, order };
+        } else if op.anchor::<ops::Pool>().is_some() {
+            let [block, parts, width] = axes(2);
+            let kernel = Blocks { block, parts, width, recent: self.banking(id) };
+            self.launch(kernel, step, operands, kernel.cubes())
+        } else if let Some(scan) = op.anchor::<ops::Scan>() {
             let is_long = self.bounds.tokens > Bounds::FEW;
-            let kernel = Delta::new(shape, self.banking(id), is_long);
+            let kernel = Scan::new(scan.shape(&types), self.banking(id), is_long);
             let cubes = kernel.cubes();
             let mut launch = self.launch(kernel, step, operands, cubes);
             launch.grid.rows_per_cube = if is_long { SCAN_ROWS } else { 1 };
@@ -86,7 +90,10 @@ impl Lowering<'_> {
 
     fn pages(&self, anchor: NodeId) -> (PageShape, Banking) {
         let state = self.graph.state(anchor).expect("its type rule demands state");
-        (page_shape(state, self.settings), self.banking(anchor))
+        // Kernels count a window's pages through the rings of all slots.
+        let (ring, Banking { item_bytes, per_bank, banks }) =
+            (state.extent().ring_pages().unwrap_or(1), self.banking(anchor));
+        (page_shape(state, self.settings), Banking { item_bytes: item_bytes / ring, per_bank: per_bank * ring, banks })
     }
 
     /// A launch for each part of the table.
@@ -123,25 +130,28 @@ impl Lowering<'_> {
         launches
     }
 
-    fn attend(&mut self, step: &Step, id: NodeId, scale: f32, skips_first: bool) -> Result<Vec<Launch>> {
-        let ((page, pages), [_, heads, value_width]) = (self.pages(id), self.graph[id].ty.shape.padded());
+    fn attend(&mut self, step: &Step, id: NodeId, settings: ops::Attend) -> Result<Vec<Launch>> {
+        let ((page, pages), [_, heads, _]) = (self.pages(id), self.graph[id].ty.shape.padded());
         let (target, bound) = (self.settings.target, self.bounds.tokens);
         let types = self.graph.input_types(id);
-        let (key_width, listed) = (types[0].shape.last(), types.get(2).map(|chosen| chosen.width()));
-        let attention = Attention { page, heads, key_width, value_width, listed, skips_first };
+        let ([key_width, value_width], listed) =
+            (settings.widths(types[0], types[1]), types.get(2).map(|chosen| chosen.width()));
+        let attention = Attention { page, heads, key_width, value_width, listed, settings };
         let tiling = Tiling::new(attention, bound, target)?;
-        let longest = Room::of_context(self.settings).pages.min(attention.most_pages());
+        let longest = Room::of_context(self.settings).pages.div_ceil(page.extent.block()).min(attention.most_pages());
         let page_bytes = bound * tiling.partial_bytes();
         let split = bound <= Bounds::FEW && longest * page_bytes <= self.most_scratch();
-        let (kernel, mut operands) = (Attend { tiling, pages, scale, split }, self.operands(step));
+        let (kernel, mut operands) = (Attend { tiling, pages, split }, self.operands(step));
         if !split {
             return Ok(vec![self.launch(kernel, step, operands, tiling.cubes())]);
         }
-        if listed.is_some() {
-            self.scratch.bytes = self.scratch.bytes.max(longest * page_bytes);
-        } else {
-            self.scratch.page_bytes = self.scratch.page_bytes.max(page_bytes);
-        }
+        let (fixed, growing) = match page.extent.block() {
+            _ if attention.is_bounded() => (longest * page_bytes, 0),
+            1 => (0, page_bytes),
+            block => (page_bytes, page_bytes.div_ceil(block)),
+        };
+        self.scratch.bytes = self.scratch.bytes.max(fixed);
+        self.scratch.page_bytes = self.scratch.page_bytes.max(growing);
         let result = operands.pop().expect("it has a result");
         operands.push(Operand::Scratch);
         let mut first = self.launch(kernel, step, operands, tiling.cubes());

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use tensorweld_codegen::Fused;
 use tensorweld_graph::{MOST_TENTATIVE, NodeId, PAGE_TOKENS, Result, State, StateKind, ensure};
+use tensorweld_ops::Scan;
 
 use crate::Settings;
 use crate::kernels::attention::cache::PageShape;
 use crate::kernels::banks::Banking;
-use crate::kernels::delta::DeltaShape;
+use crate::kernels::scan::Stored;
 
 /// A number of sequences, and of pages.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -44,16 +45,19 @@ impl StateLayout {
     pub fn new(fused: &Fused, settings: Settings, room: Room) -> Result<Self> {
         let declare = |(id, state): (NodeId, State)| {
             let item_bytes = match state.kind {
-                StateKind::Paged { .. } => page_shape(state, settings).bytes(),
+                StateKind::Paged { .. } => {
+                    state.extent().ring_pages().unwrap_or(1) * page_shape(state, settings).bytes()
+                }
                 StateKind::Recent { rows } => 4 * (rows + MOST_TENTATIVE) * state.shape.width(),
                 StateKind::Recurrent => {
-                    let keys = fused.graph.users(id).find_map(|scan| fused.graph.input_types(scan).get(1).copied());
-                    DeltaShape::slot_bytes(state.shape.padded(), keys.map_or(0, |keys| keys.shape.padded()[1]))
+                    let shape =
+                        |user| Some(fused.graph[user].op.anchor::<Scan>()?.shape(&fused.graph.input_types(user)));
+                    fused.graph.users(id).find_map(shape).map_or(4 * state.shape.width(), Stored::slot_bytes)
                 }
             };
             let per_bank = settings.target.buffer_bytes / item_bytes.max(1);
             ensure!(per_bank > 0, "{} is too large for this device's buffers; use --device cpu", fused.graph[id].name);
-            let is_paged = matches!(state.kind, StateKind::Paged { .. });
+            let is_paged = state.grows();
             let banks = room.items(is_paged).div_ceil(per_bank).max(1);
             Ok((id, Declared { is_paged, banking: Banking { item_bytes, per_bank, banks } }))
         };
@@ -82,11 +86,12 @@ impl StateLayout {
 
 pub(super) fn page_shape(state: State, settings: Settings) -> PageShape {
     let width = state.shape.last();
-    let key_width = if let StateKind::Paged { key_width } = state.kind { key_width.min(width) } else { width };
+    let key_width = if let StateKind::Paged { key_width, .. } = state.kind { key_width.min(width) } else { width };
     PageShape {
         heads: state.shape.width() / width,
         key_width,
         value_width: width - key_width,
         element: settings.cache.of(state),
+        extent: state.extent(),
     }
 }

@@ -80,6 +80,7 @@ impl Scheme {
             Format::F32 | Format::F16 | Format::BF16 => {
                 (Packing::Floats(format.block_bytes()), Scaling { run: 128, block: 0, ..halves(false) }, 1)
             }
+            Format::I32 => unreachable!("validation lets no kernel read integers as stored"),
             Format::Q8_0 => (signed(8, 0), halves(false), 1),
             Format::Q4_0 => (signed(4, 0), halves(false), 16),
             Format::Q5_0 => (signed(1, 4), halves(false), 8),

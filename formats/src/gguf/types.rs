@@ -23,8 +23,7 @@ pub(crate) mod value {
 }
 
 /// Types that ggml has and we do not, so that a refusal can name them.
-const UNSUPPORTED: &[(u32, &str)] =
-    &[(9, "Q8_1"), (15, "Q8_K"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64")];
+const UNSUPPORTED: &[(u32, &str)] = &[(9, "Q8_1"), (15, "Q8_K"), (24, "I8"), (25, "I16"), (27, "I64"), (28, "F64")];
 
 /// The ggml type id of a format.
 pub(crate) fn id(format: Format) -> u32 {
@@ -49,6 +48,7 @@ pub(crate) fn id(format: Format) -> u32 {
         Format::IQ3_S => 21,
         Format::IQ2_S => 22,
         Format::IQ4_XS => 23,
+        Format::I32 => 26,
         Format::IQ1_M => 29,
         Format::BF16 => 30,
         Format::TQ1_0 => 34,
@@ -65,7 +65,7 @@ pub(crate) fn id(format: Format) -> u32 {
 /// The format of a tensor with this type id. Id 42 gives [`Format::Q2_0`]: only offsets reveal the legacy layout.
 pub(super) fn format(path: &Path, tensor: &str, type_id: u32) -> Result<Format> {
     let formats = || Format::ALL.into_iter().filter(|&format| format != Format::Q2_0Legacy);
-    if let Some(format) = formats().find(|&format| id(format) == type_id) {
+    if let Some(format) = formats().chain([Format::I32]).find(|&format| id(format) == type_id) {
         return Ok(format);
     }
     let found = match UNSUPPORTED.iter().find(|(id, _)| *id == type_id) {

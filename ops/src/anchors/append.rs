@@ -1,29 +1,37 @@
 //! Adds each token's row to a paged cache. Attention then reads every key from there, the token's own too.
 
 use serde::Deserialize;
-use tensorweld_graph::{Anchor, Call, Cost, Node, Result, Rows, Scope, StateKind, Type, Value, Workload, ensure};
+use tensorweld_graph::{
+    Anchor, Call, Cost, Extent, Node, Op, Result, Rows, Scope, StateKind, Type, Value, Workload, ensure,
+};
 
 use super::{expect_state, token_axes};
 
 /// Declares a cache, adds each token's `[heads, width]` keys and values to it, and returns the history so far.
 pub fn append<'g>(s: Scope<'g>, keys: Value<'g>, values: Value<'g>) -> Value<'g> {
-    declare(s.child("kv"), keys.shape().last(), &[keys, values])
+    append_within(s, Extent::Whole, keys, values)
+}
+
+/// The same for a cache of any extent. One of blocks takes the row of each block's last token, here and below.
+pub fn append_within<'g>(s: Scope<'g>, extent: Extent, keys: Value<'g>, values: Value<'g>) -> Value<'g> {
+    declare(s.child("kv"), StateKind::Paged { key_width: keys.shape().last(), extent }, &[keys, values])
 }
 
 /// The same for one key per token, with no value. Such a cache is laid out to be scored from end to end.
-pub fn append_keys<'g>(s: Scope<'g>, keys: Value<'g>) -> Value<'g> {
-    let width = keys.shape().width();
-    declare(s.child("keys"), width, &[keys.reshape(&[1, width])])
+pub fn append_keys<'g>(s: Scope<'g>, extent: Extent, keys: Value<'g>) -> Value<'g> {
+    let key_width = keys.shape().width();
+    declare(s.child("keys"), StateKind::Paged { key_width, extent }, &[keys.reshape(&[1, key_width])])
 }
 
-/// The same for one latent per token. Such a cache is laid out to be read token by token.
-pub fn append_latents<'g>(s: Scope<'g>, latents: Value<'g>) -> Value<'g> {
-    declare(s.child("latents"), 0, &[latents.reshape(&[1, latents.shape().width()])])
+/// The same for a latent per token, or one for each head. Such a cache is laid out to be read row by row.
+pub fn append_latents<'g>(s: Scope<'g>, extent: Extent, latents: Value<'g>) -> Value<'g> {
+    let [_, heads, width] = latents.shape().padded();
+    declare(s.child("latents"), StateKind::Paged { key_width: 0, extent }, &[latents.reshape(&[heads, width])])
 }
 
-fn declare<'g>(s: Scope<'g>, key_width: usize, parts: &[Value<'g>]) -> Value<'g> {
+fn declare<'g>(s: Scope<'g>, kind: StateKind, parts: &[Value<'g>]) -> Value<'g> {
     let ([_, heads, _], width) = (parts[0].shape().padded(), parts.iter().map(|part| part.shape().last()).sum());
-    s.anchor(Append, &[&[s.state(StateKind::Paged { key_width }, &[heads, width])], parts].concat())
+    s.anchor(Append, &[&[s.state(kind, &[heads, width])], parts].concat())
 }
 
 /// See [`append`]. After the cache come the keys and the values, or only those that it has.
@@ -53,7 +61,8 @@ impl Anchor for Append {
     }
 
     fn cost(&self, inputs: &[&Node], work: Workload) -> Cost {
-        Cost { macs: 0, bytes: work.rows * inputs[0].ty.width() as u64 * work.cache_element_bytes }
+        let block = if let Op::State(state) = inputs[0].op { state.extent().block() } else { 1 };
+        Cost { macs: 0, bytes: work.rows * inputs[0].ty.width() as u64 * work.cache_element_bytes / block as u64 }
     }
 
     fn reference(&self, call: Call<'_, '_>) {

@@ -2,31 +2,36 @@
 
 use burn_tensor::activation::relu;
 use serde::{Deserialize, Serialize};
-use tensorweld_graph::{Anchor, Call, Cost, DType, Node, Result, Rows, Shape, Type, Value, Workload, arity, ensure};
+use tensorweld_graph::{Anchor, Call, Cost, DType, Extent, Node, Result, Rows, Shape, State, Type, Value};
+use tensorweld_graph::{Workload, arity, ensure};
 
 use super::token_axes;
 use super::top_k::ranking;
 use crate::dense::{store, tensor};
 
-/// The `k` positions up to each token's own with the highest `Σⱼ weightsⱼ · max(0, queriesⱼ · key)`, in ascending order.
+/// The `k` rows of a history with the highest `Σⱼ weightsⱼ · max(0, queriesⱼ · key)`, in ascending order.
 ///
 /// `queries` is `[heads, width]`, `weights` is `[heads]`, and `history` is from [`append_keys`](crate::append_keys). Ties
-/// go to the lower position. While there are fewer than `k`, the rest are [`ChooseKeys::NONE`].
+/// go to the earlier row. While there are fewer than `k`, the rest are [`ChooseKeys::NONE`].
 pub fn choose_keys<'g>(queries: Value<'g>, weights: Value<'g>, history: Value<'g>, k: usize) -> Value<'g> {
-    history.scope().anchor(ChooseKeys { k }, &[queries, weights, history])
+    let extent = history.declaration().map_or(Extent::Whole, State::extent);
+    history.scope().anchor(ChooseKeys { k, extent }, &[queries, weights, history])
 }
 
 /// See [`choose_keys`].
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct ChooseKeys {
     /// How many it keeps.
     pub k: usize,
+    /// That of its history, which is no window.
+    #[serde(default, skip_serializing_if = "Extent::is_whole")]
+    pub extent: Extent,
 }
 
 impl ChooseKeys {
     /// The name in dumps and registries.
     pub const NAME: &str = "choose_keys";
-    /// No position.
+    /// No row.
     pub const NONE: u32 = u32::MAX;
 }
 
@@ -44,11 +49,13 @@ impl Anchor for ChooseKeys {
         let [heads, width] = token_axes(queries, "queries")?;
         ensure!(token_axes(weights, "weights")? == [heads], "{heads} heads do not match the weights {weights}");
         ensure!(history.dtype == DType::State && history.width() == width, "{history} is no history for {queries}");
+        self.extent.check()?;
+        ensure!(self.extent.ring_pages().is_none(), "keys cannot be chosen from a window");
         Ok(Type { rows: Rows::Tokens, shape: Shape::new(&[self.k])?, dtype: DType::U32 })
     }
 
     fn cost(&self, inputs: &[&Node], work: Workload) -> Cost {
-        let scored = if work.context > self.k as u64 { work.context } else { 0 };
+        let scored = Some(work.context / self.extent.block() as u64).filter(|&rows| rows > self.k as u64).unwrap_or(0);
         let (queries, key) = (inputs[0].ty.width() as u64, inputs[2].ty.width() as u64);
         Cost { macs: work.rows * scored * queries, bytes: scored * key * work.cache_element_bytes }
     }
@@ -56,15 +63,16 @@ impl Anchor for ChooseKeys {
     fn reference(&self, call: Call<'_, '_>) {
         let ([_, heads, width], positions) = (call.types[0].shape.padded(), call.segment.positions());
         let tokens = call.floats(0).chunks(heads * width).zip(call.floats(1).chunks(heads));
-        let (cache, mut keys) = (call.state.rows(), vec![0.0; positions.end * width]);
-        keys.chunks_mut(width).enumerate().for_each(|(position, key)| cache.read(position, key));
+        let (cache, mut keys) = (call.state.rows(), vec![0.0; self.extent.rows(positions.end - 1).end * width]);
+        keys.chunks_mut(width).enumerate().for_each(|(row, key)| cache.read(self.extent.position(row), key));
 
         for ((position, (queries, weights)), output) in positions.zip(tokens).zip(call.output.chunks_mut(self.k)) {
-            let (seen, mut scores) =
-                (tensor(&keys[..(position + 1) * width], [position + 1, width]), vec![0.0; position + 1]);
-            let affinities = relu(tensor(queries, [heads, width]).matmul(seen.transpose()));
-            store(tensor(weights, [1, heads]).matmul(affinities), &mut scores);
-
+            let mut scores = vec![0.0; self.extent.rows(position).end];
+            if !scores.is_empty() {
+                let seen = tensor(&keys[..scores.len() * width], [scores.len(), width]);
+                let affinities = relu(tensor(queries, [heads, width]).matmul(seen.transpose()));
+                store(tensor(weights, [1, heads]).matmul(affinities), &mut scores);
+            }
             let mut chosen = ranking(&scores);
             chosen.resize(self.k, Self::NONE);
             chosen.sort();

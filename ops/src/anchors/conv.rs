@@ -1,6 +1,6 @@
 //! The short causal convolution in front of a recurrent mixer.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tensorweld_graph::{
     Anchor, Call, Cost, Node, Result, Rows, Scope, StateKind, Type, Value, Workload, arity, ensure,
 };
@@ -11,9 +11,14 @@ use super::{expect_state, token_axes};
 ///
 /// The last tap meets the current token, and tokens before the first are zero.
 pub fn causal_conv<'g>(x: Value<'g>, taps: Value<'g>) -> Value<'g> {
+    spaced_conv(x, taps, 1)
+}
+
+/// The same, with taps that lie `spacing` tokens apart.
+pub fn spaced_conv<'g>(x: Value<'g>, taps: Value<'g>, spacing: usize) -> Value<'g> {
     let s = taps.scope();
-    let history = s.state(StateKind::Recent { rows: taps.shape().last() - 1 }, &[x.shape().width()]);
-    s.anchor(CausalConv, &[x, taps.transpose(), history])
+    let history = s.state(StateKind::Recent { rows: (taps.shape().last() - 1) * spacing }, &[x.shape().width()]);
+    s.anchor(CausalConv { spacing }, &[x, taps.transpose(), history])
 }
 
 /// For each token, the row that `x` had for the token before it; zero for the first.
@@ -23,8 +28,11 @@ pub fn previous<'g>(s: Scope<'g>, x: Value<'g>) -> Value<'g> {
 }
 
 /// See [`causal_conv`]. Here the taps are `[length, channels]`.
-#[derive(Debug, Deserialize)]
-pub struct CausalConv;
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CausalConv {
+    /// The tokens from one tap to the next.
+    pub spacing: usize,
+}
 
 impl CausalConv {
     /// The name in dumps and registries.
@@ -36,11 +44,16 @@ impl Anchor for CausalConv {
         Self::NAME
     }
 
+    fn attributes(&self) -> serde_json::Value {
+        serde_json::json!(self)
+    }
+
     fn infer(&self, inputs: &[Type]) -> Result<Type> {
         let [x, taps, history] = arity(inputs)?;
         let ([channels], [length, filters]) = (token_axes(x, "the signal")?, taps.float_axes("the taps")?);
         ensure!(taps.rows == Rows::Shared && filters == channels, "{channels} channels do not match taps {taps}");
         ensure!(length >= 2, "a convolution needs at least two taps");
+        ensure!((1..=16).contains(&self.spacing), "taps must be 1 to 16 tokens apart, not {}", self.spacing);
         expect_state(history, &[channels])?;
         Ok(x)
     }
@@ -58,7 +71,7 @@ impl Anchor for CausalConv {
             call.segment.positions().zip(xs.chunks(channels)).zip(call.output.chunks_mut(channels))
         {
             y.fill(0.0);
-            for (age, tap) in taps.chunks(channels).rev().enumerate().take(position + 1) {
+            for (age, tap) in (0..=position).step_by(self.spacing).zip(taps.chunks(channels).rev()) {
                 if age > 0 {
                     history.read(position - age, &mut earlier);
                 }

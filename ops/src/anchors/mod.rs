@@ -4,20 +4,22 @@ mod append;
 mod attention;
 mod choose_keys;
 mod conv;
-mod delta;
-mod latent;
 mod linear;
+mod ngrams;
+mod pool;
 mod rows;
+mod scan;
 mod top_k;
 
-pub use append::{Append, append, append_keys, append_latents};
-pub use attention::{Attend, attend, attend_from};
+pub use append::{Append, append, append_keys, append_latents, append_within};
+pub use attention::{Attend, Sight, attend};
 pub use choose_keys::{ChooseKeys, choose_keys};
-pub use conv::{CausalConv, causal_conv, previous};
-pub use delta::{DeltaRule, HeadOrder, delta_rule};
-pub use latent::{AttendLatents, attend_latents};
+pub use conv::{CausalConv, causal_conv, previous, spaced_conv};
 pub use linear::{Linear, expert_linear, linear};
-pub use rows::{Embed, SelectRows, embed, select_rows};
+pub use ngrams::NGrams;
+pub use pool::{Pool, mean_pool, pool};
+pub use rows::{Embed, LookUp, SelectRows, embed, look_up, select_rows};
+pub use scan::{HeadOrder, Scan, ScanShape, scan};
 use tensorweld_graph::{AnchorDecoders, DType, Result, Rows, Type, ensure};
 pub use top_k::{TopK, score_order, top_k};
 
@@ -26,12 +28,14 @@ pub fn anchor_decoders() -> AnchorDecoders {
     let mut decoders = AnchorDecoders::default();
     decoders.register::<Append>(Append::NAME);
     decoders.register::<Attend>(Attend::NAME);
-    decoders.register::<AttendLatents>(AttendLatents::NAME);
     decoders.register::<CausalConv>(CausalConv::NAME);
     decoders.register::<ChooseKeys>(ChooseKeys::NAME);
-    decoders.register::<DeltaRule>(DeltaRule::NAME);
     decoders.register::<Embed>(Embed::NAME);
     decoders.register::<Linear>(Linear::NAME);
+    decoders.register::<LookUp>(LookUp::NAME);
+    decoders.register::<NGrams>(NGrams::NAME);
+    decoders.register::<Pool>(Pool::NAME);
+    decoders.register::<Scan>(Scan::NAME);
     decoders.register::<SelectRows>(SelectRows::NAME);
     decoders.register::<TopK>(TopK::NAME);
     decoders
@@ -41,6 +45,10 @@ pub fn anchor_decoders() -> AnchorDecoders {
 fn token_axes<const N: usize>(ty: Type, what: &str) -> Result<[usize; N]> {
     ensure!(ty.rows == Rows::Tokens, "{what} must have a row per token, not {ty}");
     ty.float_axes(what)
+}
+
+fn is_default<T: Default + PartialEq>(setting: &T) -> bool {
+    *setting == T::default()
 }
 
 fn expect_state(ty: Type, axes: &[usize]) -> Result<()> {

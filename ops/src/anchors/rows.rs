@@ -46,6 +46,44 @@ impl Anchor for Embed {
     }
 }
 
+/// The same for a small table of whole numbers, which it gives as indices. An id past the table's end means its last row.
+pub fn look_up<'g>(tokens: Value<'g>, table: Value<'g>) -> Value<'g> {
+    table.scope().anchor(LookUp, &[tokens, table])
+}
+
+/// See [`look_up`].
+#[derive(Debug, Deserialize)]
+pub struct LookUp;
+
+impl LookUp {
+    /// The name in dumps and registries.
+    pub const NAME: &str = "look_up";
+
+    /// The rows of `width` indices for these ids.
+    pub fn fill(ids: &[u32], table: &[f32], width: usize, indices: &mut [f32]) {
+        for (&id, indices) in ids.iter().zip(indices.chunks_mut(width)) {
+            let row = &table[(id as usize * width).min(table.len() - width)..];
+            indices.iter_mut().zip(row).for_each(|(word, &index)| *word = f32::from_bits(index as u32));
+        }
+    }
+}
+
+impl Anchor for LookUp {
+    fn name(&self) -> &'static str {
+        Self::NAME
+    }
+
+    fn infer(&self, inputs: &[Type]) -> Result<Type> {
+        let rows = Embed.infer(inputs)?;
+        ensure!(inputs[1].rows == Rows::Shared, "the table must be the same for every token");
+        Ok(Type { dtype: DType::U32, ..rows })
+    }
+
+    fn reference(&self, call: Call<'_, '_>) {
+        Self::fill(call.indices(0), call.floats(1), call.types[1].shape.last(), call.output);
+    }
+}
+
 /// Keeps the rows of the tokens whose outputs were requested, so that only those reach the head.
 pub fn select_rows(x: Value<'_>) -> Value<'_> {
     x.scope().anchor(SelectRows, &[x])

@@ -53,6 +53,7 @@ impl<S: Simd> Routines<S> {
             Format::F32 => Self::float::<f32>(activations),
             Format::F16 => Self::float::<f16>(activations),
             Format::BF16 => Self::float::<bf16>(activations),
+            Format::I32 => None,
             Format::Q8_0 => Self::quantised::<EightBit>(activations),
             Format::Q4_0 => Self::quantised::<FourBit>(activations),
             Format::PQ2_0 | Format::Q2_0Legacy => Self::divisible::<TwoBit128>(activations),

@@ -53,6 +53,7 @@ pub(super) enum Action {
     PairSwap,
     Hadamard(usize),
     Quantise(usize),
+    Sinkhorn(usize),
     /// From a run of this length.
     Gather(usize),
 }
@@ -137,12 +138,8 @@ impl Lowering {
                 self.whole(Action::Reduce(reduction, [along, after]), arguments[0], shape)
             }
             Primitive::PairSwap => self.whole(Action::PairSwap, arguments[0], shape),
-            Primitive::Gather => {
-                let (sources, target) = (vec![self.contiguous(x, x_shape), arguments[1].0], self.buffer(shape));
-                let action = Action::Gather(x_shape.width());
-                self.passes.push(Pass { action, loops: [1, 1, shape.width()], target, sources });
-                target
-            }
+            Primitive::Gather => self.with_second(Action::Gather(x_shape.width()), arguments, shape),
+            Primitive::Sinkhorn { rounds } => self.with_second(Action::Sinkhorn(rounds), arguments, shape),
             Primitive::Hadamard { block } => self.whole(Action::Hadamard(block), arguments[0], shape),
             Primitive::Quantise { group } => {
                 // Only products read int8, so this is always an output.
@@ -218,6 +215,14 @@ impl Lowering {
         let sources = vec![self.contiguous(x, x_shape)];
         let target = self.buffer(shape);
         self.passes.push(Pass { action, loops: [1, 1, x_shape.width()], target, sources });
+        target
+    }
+
+    /// One run over the result, from a whole value and a second that is contiguous already.
+    fn with_second(&mut self, action: Action, arguments: &[(View, Shape)], shape: Shape) -> View {
+        let sources = vec![self.contiguous(arguments[0].0, arguments[0].1), arguments[1].0];
+        let target = self.buffer(shape);
+        self.passes.push(Pass { action, loops: [1, 1, shape.width()], target, sources });
         target
     }
 

@@ -34,6 +34,7 @@ pub(crate) fn unary<S: Simd>(s: S, function: Unary, x: &[f32], y: &mut [f32]) {
         move || match function {
             Unary::Neg => map!(s, y, |x| math::neg(s, x)),
             Unary::Exp => map!(s, y, |x| math::exp(s, x)),
+            Unary::Sqrt => map!(s, y, |x| s.sqrt(x)),
             Unary::Rsqrt => map!(s, y, |x| s.div(s.splat(1.0), s.sqrt(x))),
             Unary::Sigmoid => map!(s, y, |x| math::sigmoid(s, x)),
             Unary::Softplus => map!(s, y, |x| math::softplus(s, x)),
@@ -47,7 +48,10 @@ pub(crate) fn unary<S: Simd>(s: S, function: Unary, x: &[f32], y: &mut [f32]) {
 pub(crate) fn binary<S: Simd>(s: S, function: Binary, a: Run<'_>, b: Run<'_>, y: &mut [f32]) {
     macro_rules! with {
         ($method:ident) => {
-            match (a, b) {
+            with!($method, a, b)
+        };
+        ($method:ident, $first:ident, $second:ident) => {
+            match ($first, $second) {
                 (Run::Each(a), Run::Each(b)) => map!(s, y, |a, b| s.$method(a, b)),
                 (Run::Each(a), Run::Broadcast(b)) => map!(s, y, |a| s.$method(a, s.splat(b))),
                 (Run::Broadcast(a), Run::Each(b)) => map!(s, y, |b| s.$method(s.splat(a), b)),
@@ -62,6 +66,9 @@ pub(crate) fn binary<S: Simd>(s: S, function: Binary, a: Run<'_>, b: Run<'_>, y:
             Binary::Sub => with!(sub),
             Binary::Mul => with!(mul),
             Binary::Div => with!(div),
+            // This way round, a NaN in the first operand is kept.
+            Binary::Max => with!(max, b, a),
+            Binary::Min => with!(min, b, a),
         },
     );
 }

@@ -52,6 +52,25 @@ pub(super) fn pair_swap<S: Simd>(s: S, x: &[f32], y: &mut [f32]) {
     );
 }
 
+/// The matrix is one vector. A sum adds neighbours first.
+pub(super) fn sinkhorn<S: Simd>(s: S, rounds: usize, margin: f32, x: &[f32], y: &mut [f32]) {
+    s.enter(
+        #[inline(always)]
+        move || {
+            let mut matrix = load_partial(s, x, 0.0);
+            for round in 0..rounds {
+                if round > 0 {
+                    let pairs = s.add(matrix, s.swap_lanes(matrix, 1));
+                    matrix = s.div(matrix, s.add(s.add(pairs, s.swap_lanes(pairs, 2)), s.splat(margin)));
+                }
+                let pairs = s.add(matrix, s.swap_lanes(matrix, 4));
+                matrix = s.div(matrix, s.add(s.add(pairs, s.swap_lanes(pairs, 8)), s.splat(margin)));
+            }
+            store_partial(s, matrix, y);
+        },
+    );
+}
+
 /// The butterflies at distances below 16 happen within a vector, and the others between vectors, two levels at a time.
 pub(super) fn hadamard<S: Simd>(s: S, block: usize, x: &[f32], y: &mut [f32]) {
     let signs: [Lanes; 4] = from_fn(|level| from_fn(|lane| if lane >> level & 1 == 0 { 1.0 } else { -1.0 }));

@@ -100,6 +100,7 @@ impl<S: Simd> RowProgram<S> {
                 Action::Reduce(reduction, axes) => mixing::reduce(s, reduction, axes, &x[..length], &mut y[..written]),
                 Action::PairSwap => mixing::pair_swap(s, &x[..length], &mut y[..length]),
                 Action::Hadamard(block) => mixing::hadamard(s, block, &x[..length], &mut y[..length]),
+                Action::Sinkhorn(rounds) => mixing::sinkhorn(s, rounds, other[0], x, &mut y[..length]),
                 Action::Gather(width) => {
                     (0..length).for_each(|k| y[k] = x[(other[k].to_bits() as usize).min(width - 1)])
                 }

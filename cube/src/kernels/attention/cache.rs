@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 use tensorweld_codegen::CacheType;
 use tensorweld_devices::Access;
 use tensorweld_formats::Format;
-use tensorweld_graph::{PAGE_TOKENS, Rows};
+use tensorweld_graph::{Extent, PAGE_TOKENS, Rows};
 
 use crate::definition::{Definition, Kernel, Quad, UNITS};
 use crate::intrinsics::{pack_halves, unpack_half};
@@ -28,12 +28,13 @@ pub(crate) struct PageShape {
     pub key_width: usize,
     pub value_width: usize,
     pub element: CacheType,
+    pub extent: Extent,
 }
 
 impl PageShape {
     pub fn bytes(self) -> usize {
         let element_bytes = if self.element.is_coded() { 4 } else { self.element.bits() / 2 };
-        self.heads * self.token_pieces() * self.piece_elements() * PAGE_TOKENS * element_bytes
+        self.heads * self.token_pieces() * self.piece_elements() * self.extent.page_rows() * element_bytes
     }
 
     pub(super) fn key_quads(self) -> usize {
@@ -88,6 +89,22 @@ impl Cache {
 
 #[cube]
 impl Cache {
+    /// Where the `nth` page of a token's sequence is kept. A window's are counted through the rings of all slots.
+    pub fn page(&self, table: &Table, row: usize, nth: usize) -> usize {
+        let ring = comptime![self.shape.extent.ring_pages()];
+        if comptime![ring.is_some()] {
+            table.slot(row) * comptime![ring.unwrap()] + nth % comptime![ring.unwrap()]
+        } else {
+            table.page(row, nth)
+        }
+    }
+
+    /// The page that has the `nth` key or latent of a token's sequence, and its index there.
+    pub fn locate(&self, table: &Table, row: usize, nth: usize) -> (usize, usize) {
+        let (block, tokens) = (comptime![self.shape.extent.block()], comptime![self.shape.extent.page_rows()]);
+        (self.page(table, row, (nth * block + comptime![block - 1]) / PAGE_TOKENS), nth % tokens)
+    }
+
     pub fn key(&self, page: usize, head: usize, token: usize, quad: usize) -> Quad<f32> {
         self.read(page, head, token, quad, true)
     }
@@ -105,10 +122,11 @@ impl Cache {
     fn at(&self, head: usize, token: usize, nth: usize, #[comptime] is_key: bool) -> usize {
         let each = comptime![self.shape.piece_elements()];
         let (keys, values) = (comptime![self.shape.pieces(true) * each], comptime![self.shape.pieces(false) * each]);
+        let tokens = comptime![self.shape.extent.page_rows()];
         if is_key {
-            (head * comptime![keys + values] + nth) * PAGE_TOKENS + token
+            (head * comptime![keys + values] + nth) * tokens + token
         } else {
-            (head * comptime![keys + values] + keys) * PAGE_TOKENS + token * values + nth
+            (head * comptime![keys + values] + keys) * tokens + token * values + nth
         }
     }
 
@@ -201,6 +219,12 @@ impl Cache {
     }
 }
 
+/// How many rows have been added to a cache, with this token's.
+#[cube]
+pub(super) fn rows_added(table: &Table, row: usize, #[comptime] shape: PageShape) -> usize {
+    (table.position(row) + 1) / comptime![shape.extent.block()]
+}
+
 /// One head of one token: where it is kept, and its index among all heads of the step.
 #[derive(CubeType)]
 pub(super) struct Place {
@@ -255,9 +279,9 @@ fn append(
     let (row, unit) = (table.own_row(comptime![Rows::Tokens]), CUBE_POS_Y as usize * UNITS + UNIT_POS_X as usize);
     let (key_pieces, pieces) = (comptime![shape.pieces(true)], comptime![shape.token_pieces()]);
     let (head, nth) = (unit / pieces, unit % pieces);
-    if head < shape.heads {
-        let position = table.position(row);
-        let (page, token) = (table.page(row, position / PAGE_TOKENS), position % PAGE_TOKENS);
+    let (position, block) = (table.position(row), comptime![shape.extent.block()]);
+    if head < shape.heads && (position + 1) % block == 0 {
+        let (page, token) = cache.locate(table, row, position / block);
         let place = Place { page, head, token, run: row * shape.heads + head };
         if comptime![key_pieces > 0] {
             if nth < key_pieces {

@@ -9,7 +9,7 @@ use tensorweld_devices::Access;
 use tensorweld_graph::{PAGE_TOKENS, Reduction, Result, Rows, ensure};
 use tensorweld_ops::ChooseKeys;
 
-use super::cache::PageShape;
+use super::cache::{PageShape, rows_added};
 use super::scorer::Scorer;
 use crate::definition::{Definition, Kernel, UNITS};
 use crate::kernels::banks::Banking;
@@ -80,7 +80,7 @@ fn first_score(table: &Table, row: usize, #[comptime] search: Search) -> usize {
 #[cube]
 fn score_keys(table: &Table, scorer: &Scorer, scratch: &mut Array<u32>, #[comptime] search: Search) {
     let row = table.own_row(comptime![Rows::Tokens]);
-    let keys = table.position(row) + 1;
+    let keys = rows_added(table, row, search.page);
     if keys > search.k {
         scorer.prepare(row);
         for first in range_stepped(CUBE_POS_Y as usize * UNITS, keys, CUBE_COUNT_Y as usize * UNITS) {
@@ -132,7 +132,7 @@ fn choose(
     #[comptime] plane: usize,
 ) {
     let (row, unit) = (table.own_row(comptime![Rows::Tokens]), UNIT_POS_X as usize);
-    let (keys, k, capacity) = (table.position(row) + 1, comptime![search.k], comptime![search.capacity()]);
+    let (keys, k, capacity) = (rows_added(table, row, search.page), comptime![search.k], comptime![search.capacity()]);
     if keys <= k {
         for at in range_stepped(unit, k, UNITS) {
             chosen[row * k + at] = select(at < keys, at as u32, comptime![ChooseKeys::NONE]);

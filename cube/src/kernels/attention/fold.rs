@@ -5,11 +5,13 @@ use tensorweld_devices::Access;
 use tensorweld_graph::{PAGE_TOKENS, Rows};
 
 use super::Tiling;
+use super::cache::rows_added;
 use crate::definition::{Definition, Kernel, Quad, UNITS};
+use crate::kernels::quads::quad;
 use crate::kernels::table::Table;
 
-/// Below every score, and finite, since some drivers assume that all values are.
-pub(super) const NO_SCORE: f32 = -1e30;
+/// Below every score.
+pub(super) const NO_SCORE: f32 = tensorweld_ops::Attend::NO_SCORE;
 /// The pages that a unit requests before it folds any.
 const IN_FLIGHT: usize = 8;
 
@@ -34,26 +36,62 @@ impl Softmax {
     }
 }
 
-/// How many keys a token attends to.
+/// Where a token's keys end, among the rows of its sequence or of its list.
 #[cube]
 pub(super) fn keys_seen(table: &Table, row: usize, #[comptime] tiling: Tiling) -> usize {
-    (table.position(row) + 1).min(comptime![tiling.attention.listed.unwrap_or(i32::MAX as usize)])
+    let (rows, listed) = (rows_added(table, row, tiling.attention.page), comptime![tiling.attention.listed]);
+    let run = comptime![tiling.attention.run()];
+    if comptime![listed.is_some()] { (rows / run).min(comptime![listed.unwrap()]) * run + rows % run } else { rows }
 }
 
-/// Partial results are `[row, head, page]`, with room for the pages of the step's longest sequence.
+/// Where they start, if they end at `keys`.
+#[cube]
+pub(super) fn first_seen(keys: usize, #[comptime] tiling: Tiling) -> usize {
+    let (mut first, window) = (0usize.runtime(), comptime![tiling.attention.window()]);
+    if comptime![tiling.attention.settings.skips_first] {
+        first = select(keys > 1, 1usize, 0usize);
+    }
+    if comptime![window.is_some()] {
+        first = first.max(keys - keys.min(comptime![window.unwrap()]));
+    }
+    first
+}
+
+/// The first page of those keys, and the one after their last.
+#[cube]
+pub(super) fn pages_seen(keys: usize, #[comptime] tiling: Tiling) -> (usize, usize) {
+    (first_seen(keys, tiling) / PAGE_TOKENS, (keys + comptime![PAGE_TOKENS - 1]) / PAGE_TOKENS)
+}
+
+/// Partial results are `[row, head, page]`, with room for the pages of the step's longest sequence. A window's are a ring.
 #[cube]
 pub(super) fn first_partial(table: &Table, query: usize, page: usize, #[comptime] tiling: Tiling) -> usize {
-    (query * table.longest().min(comptime![tiling.attention.most_pages()]) + page) * comptime![tiling.partial_quads()]
+    let (most, block) = (comptime![tiling.attention.most_pages()], comptime![tiling.attention.page.extent.block()]);
+    let room = ((table.longest() + comptime![block - 1]) / block).min(most);
+    let nth = if comptime![tiling.attention.window().is_some()] { page % most } else { page };
+    (query * room + nth) * comptime![tiling.partial_quads()]
 }
 
-/// Stores one quad of the result for the step's query of this index.
+/// Stores one quad of the result for the step's query of this index, and with the first, any trailer.
 #[cube]
-pub(super) fn store_quad(y: &mut Array<f32>, query: usize, quad: usize, softmax: Softmax, #[comptime] tiling: Tiling) {
-    let (width, result) = (comptime![tiling.attention.value_width], softmax.sums * Quad::new(1.0 / softmax.mass));
+#[allow(clippy::collapsible_if, reason = "the outer one is settled at compile time")]
+pub(super) fn store_quad(y: &mut Array<f32>, query: usize, nth: usize, softmax: Softmax, #[comptime] tiling: Tiling) {
+    let (width, trailer) = (comptime![tiling.attention.value_width], comptime![tiling.attention.settings.trailer()]);
+    // The mass is at least one, unless nothing was seen.
+    let (first, result) = (query * comptime![width + trailer], softmax.sums * Quad::new(1.0 / softmax.mass.max(0.5)));
     #[unroll]
     for lane in 0..4usize {
-        if 4 * quad + lane < width {
-            y[query * width + 4 * quad + lane] = result[lane];
+        if 4 * nth + lane < width {
+            y[first + 4 * nth + lane] = result[lane];
+        }
+    }
+    if comptime![trailer > 0] {
+        if nth == 0 {
+            let numbers = quad::<f32>(softmax.peak, softmax.mass, 0.0f32, 0.0f32);
+            #[unroll]
+            for lane in 0..trailer {
+                y[first + comptime![width + lane]] = numbers[lane];
+            }
         }
     }
 }
@@ -96,10 +134,10 @@ fn combine(table: &Table, partials: &Array<Quad<f32>>, y: &mut Array<f32>, #[com
     if unit / quads >= tiling.attention.heads {
         terminate!();
     }
-    let (query, pages) =
-        (row * tiling.attention.heads + unit / quads, (keys_seen(table, row, tiling) - 1) / PAGE_TOKENS + 1);
+    let query = row * tiling.attention.heads + unit / quads;
+    let (start, pages) = pages_seen(keys_seen(table, row, tiling), tiling);
     let (mut peak, mut mass, mut sums) = (NO_SCORE.runtime(), 0.0f32.runtime(), Quad::new(0.0f32));
-    for first in range_stepped(0usize, pages, IN_FLIGHT) {
+    for first in range_stepped(start, pages, IN_FLIGHT) {
         let mut loaded = Sequence::<Softmax>::new();
         #[unroll]
         for nth in 0..IN_FLIGHT {

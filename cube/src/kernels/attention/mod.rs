@@ -1,4 +1,4 @@
-//! Flash attention over pages. Where a token has a list of chosen latents, each 64 of those count as a page.
+//! Flash attention over pages. Of chosen latents, or those of blocks, each 64 count as a page.
 //!
 //! Each page starts a fresh softmax, and pages are folded first to last. For many rows one cube folds all the pages of
 //! its queries. For a few, cubes take pages side by side and [`Combine`] folds what they leave, to the same bits.
@@ -13,11 +13,11 @@ mod tensor_core;
 use cache::{Cache, PageShape};
 use cubecl::prelude::*;
 pub(crate) use fold::Combine;
-use fold::{NO_SCORE, Softmax, first_partial, keys_seen, store_quad};
+use fold::{NO_SCORE, Softmax, first_partial, keys_seen, pages_seen, store_quad};
 use page::{Board, Queries, TEAM};
 use tensorweld_codegen::CacheType;
 use tensorweld_devices::{Access, MatrixUnit, Target};
-use tensorweld_graph::{PAGE_TOKENS, Result, Rows, ensure};
+use tensorweld_graph::{Extent, PAGE_TOKENS, Result, Rows, ensure};
 
 use super::banks::Banking;
 use super::quads::{UNMEASURED, filled, quad};
@@ -38,14 +38,32 @@ pub(crate) struct Attention {
     pub value_width: usize,
     /// The length of each token's list, if it has one.
     pub listed: Option<usize>,
-    /// Whether later tokens cannot see the first.
-    pub skips_first: bool,
+    pub settings: tensorweld_ops::Attend,
 }
 
 impl Attention {
-    /// The most pages that a token's list makes.
+    /// Whether a token's pages are few however long its sequence is.
+    pub fn is_bounded(self) -> bool {
+        self.settings.most_seen(self.listed).is_some()
+    }
+
+    /// The most pages that a token's list makes, or that its window touches.
     pub fn most_pages(self) -> usize {
-        self.listed.map_or(i32::MAX as usize, |listed| listed.div_ceil(PAGE_TOKENS))
+        let slack = if self.window().is_some() { PAGE_TOKENS - 1 } else { 0 };
+        self.settings.most_seen(self.listed).map_or(i32::MAX as usize, |seen| (seen + slack).div_ceil(PAGE_TOKENS))
+    }
+
+    fn window(self) -> Option<usize> {
+        if let Extent::Window(tokens) = self.page.extent { Some(tokens) } else { None }
+    }
+
+    fn run(self) -> usize {
+        self.settings.run.unwrap_or(1)
+    }
+
+    /// Where a latent's key starts.
+    fn key_start(self) -> usize {
+        if self.has_latents() { self.page.value_width - self.key_width } else { 0 }
     }
 
     fn has_latents(self) -> bool {
@@ -78,10 +96,11 @@ impl Tiling {
                 && Board::bytes(tiling, target.plane) <= target.shared_bytes
         };
         ensure!(fits(tiling), "keys of {key} and values of {value} are too wide for this GPU; use --device cpu");
+        ensure!(attention.key_start().is_multiple_of(4), "no GPU kernel reads a key of {key} from these latents");
         let group = attention.heads / attention.page.heads;
         let divisors = (1..=group).filter(|&cube_heads| group.is_multiple_of(cube_heads));
         tiling = divisors.map(|cube_heads| Self { cube_heads, ..tiling }).rfind(|&it| fits(it)).unwrap_or(tiling);
-        let sharing = if attention.listed.is_some() { 1 } else { bound };
+        let sharing = if attention.listed.is_some() || page.extent.block() > 1 { 1 } else { bound };
         let powers = (0..=sharing.ilog2()).map(|power| Self { cube_tokens: 1 << power, ..tiling });
         Ok(powers.take_while(|&it| fits(it)).last().unwrap_or(tiling))
     }
@@ -129,7 +148,6 @@ impl Tiling {
 pub(crate) struct Attend {
     pub tiling: Tiling,
     pub pages: Banking,
-    pub scale: f32,
     /// Whether cubes on the third axis share out the pages.
     pub split: bool,
 }
@@ -158,10 +176,10 @@ impl Kernel for Attend {
         let (tiling, plane) = (self.tiling, definition.target.plane);
         if self.split {
             let partials = definition.buffer(Access::Write);
-            side_by_side::expand(definition.scope(), table, q, cache, lists, partials, tiling, self.scale, plane);
+            side_by_side::expand(definition.scope(), table, q, cache, lists, partials, tiling, plane);
         } else {
             let y = definition.buffer(Access::Write);
-            in_turn::expand(definition.scope(), table, q, cache, lists, y, tiling, self.scale, plane);
+            in_turn::expand(definition.scope(), table, q, cache, lists, y, tiling, plane);
         }
     }
 }
@@ -188,14 +206,14 @@ fn in_turn(
     lists: &Array<u32>,
     y: &mut Array<f32>,
     #[comptime] tiling: Tiling,
-    #[comptime] scale: f32,
     #[comptime] plane: usize,
 ) {
     let (queries, count) = (own_queries(table, lists, tiling), comptime![tiling.unit_sums()]);
-    let board = Board::new(q, &queries, scale, plane);
+    let board = Board::new(q, &queries, plane);
     let (mut peaks, mut masses) = (filled::<f32>(NO_SCORE, count), filled::<f32>(0.0f32, count));
     let mut totals = filled::<Quad<f32>>(Quad::new(0.0f32), count);
-    for nth in 0..(queries.keys - 1) / PAGE_TOKENS + 1 {
+    let (start, pages) = pages_seen(queries.keys, tiling);
+    for nth in start..pages {
         let sums = board.attend(table, cache, &queries, nth);
         #[unroll]
         for own in 0..count {
@@ -223,16 +241,15 @@ fn side_by_side(
     lists: &Array<u32>,
     partials: &mut Array<Quad<f32>>,
     #[comptime] tiling: Tiling,
-    #[comptime] scale: f32,
     #[comptime] plane: usize,
 ) {
     let queries = own_queries(table, lists, tiling);
-    let pages = (queries.keys - 1) / PAGE_TOKENS + 1;
-    if CUBE_POS_Z as usize >= pages {
+    let (start, pages) = pages_seen(queries.keys, tiling);
+    if start + CUBE_POS_Z as usize >= pages {
         terminate!();
     }
-    let board = Board::new(q, &queries, scale, plane);
-    for nth in range_stepped(CUBE_POS_Z as usize, pages, CUBE_COUNT_Z as usize) {
+    let board = Board::new(q, &queries, plane);
+    for nth in range_stepped(start + CUBE_POS_Z as usize, pages, CUBE_COUNT_Z as usize) {
         let sums = board.attend(table, cache, &queries, nth);
         #[unroll]
         for own in 0..comptime![tiling.unit_sums()] {

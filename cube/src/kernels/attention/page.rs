@@ -3,8 +3,8 @@
 use cubecl::prelude::*;
 use tensorweld_graph::{PAGE_TOKENS, Reduction};
 
-use super::cache::Cache;
-use super::fold::{NO_SCORE, Softmax};
+use super::cache::{Cache, rows_added};
+use super::fold::{NO_SCORE, Softmax, first_seen};
 use super::{Tiling, tensor_core};
 use crate::definition::{Quad, UNITS};
 use crate::kernels::quads::{filled, quad, quad_of_run, total, view};
@@ -25,7 +25,7 @@ pub(super) const SCORES: usize = PAGE_TOKENS + TEAM;
 pub(super) struct Queries {
     /// Of its first token.
     pub row: usize,
-    /// How many keys that token sees. Each later one sees one more.
+    /// Where that token's keys end. Each later one's end one further on.
     pub keys: usize,
     pub tokens: usize,
     pub first_head: usize,
@@ -81,6 +81,11 @@ impl Queries {
     }
 }
 
+#[cube]
+fn is_within(token: usize, start: usize, end: usize) -> bool {
+    token >= start && token < end
+}
+
 /// A cube's shared memory.
 #[derive(CubeType)]
 pub(super) struct Board {
@@ -109,9 +114,9 @@ impl Board {
 
 #[cube]
 impl Board {
-    pub fn new(q: &Array<Quad<f32>>, own: &Queries, #[comptime] scale: f32, #[comptime] plane: usize) -> Board {
+    pub fn new(q: &Array<Quad<f32>>, own: &Queries, #[comptime] plane: usize) -> Board {
         let (count, width) = (comptime![own.tiling.queries()], comptime![own.tiling.attention.key_width]);
-        let quads = comptime![own.tiling.key_quads()];
+        let (quads, scale) = (comptime![own.tiling.key_quads()], comptime![own.tiling.attention.settings.scale]);
         let mut queries = SharedMemory::<Quad<f32>>::new(comptime![count * quads]);
         for at in range_stepped(UNIT_POS_X as usize, comptime![count * quads], UNITS) {
             let quad = quad_of_run::<f32>(&view::<f32>(q), own.index(at / quads), at % quads, width, quads);
@@ -131,19 +136,19 @@ impl Board {
     /// This unit's sums of values over the `nth` page of its sequence or its list.
     pub fn attend(&self, table: &Table, cache: &Cache, own: &Queries, nth: usize) -> Array<Quad<f32>> {
         let attention = comptime![own.tiling.attention];
-        let (head, page) = (own.key_head(), table.page(own.row, nth));
+        let (head, page) = (own.key_head(), cache.page(table, own.row, nth));
         // The tokens of this page that the first query sees, which may count some of later pages.
         let seen = own.keys - nth * PAGE_TOKENS;
         let written = (seen + own.tokens - 1).min(PAGE_TOKENS);
         sync_cube();
         if comptime![attention.has_latents()] {
-            self.find_latents(table, own, nth * PAGE_TOKENS, written);
+            self.find_latents(table, cache, own, nth * PAGE_TOKENS, written);
             sync_cube();
         }
         if comptime![own.tiling.has_tensor_cores] {
             tensor_core::score(self, cache, page, head, own.tiling);
         } else if comptime![attention.has_latents()] {
-            self.score_latents(cache, own);
+            self.score_latents(cache, own, head);
         } else {
             self.score(cache, own, page, head, seen);
         }
@@ -159,31 +164,39 @@ impl Board {
         sums
     }
 
-    fn find_latents(&self, table: &Table, own: &Queries, first: usize, count: usize) {
-        let (unit, listed, mut places) = (UNIT_POS_X as usize, comptime![own.tiling.attention.listed], self.places);
+    fn find_latents(&self, table: &Table, cache: &Cache, own: &Queries, first: usize, count: usize) {
+        let (unit, attention, mut places) = (UNIT_POS_X as usize, comptime![own.tiling.attention], self.places);
         if unit < PAGE_TOKENS {
-            let mut position = first + unit.min(count - 1);
-            if comptime![listed.is_some()] {
-                let chosen = own.lists[own.row * comptime![listed.unwrap()] + position];
-                position = (chosen as usize).min(table.position(own.row));
+            let mut nth = first + unit.min(count - 1);
+            if comptime![attention.listed.is_some()] {
+                let (listed, run) = (comptime![attention.listed.unwrap()], comptime![attention.run()]);
+                let runs = rows_added(table, own.row, attention.page) / run;
+                // The unfinished run follows the chosen ones.
+                let mut chosen = runs;
+                if nth / run < runs.min(listed) {
+                    chosen = (own.lists[own.row * listed + nth / run] as usize).min(runs - 1);
+                }
+                nth = chosen * run + nth % run;
             }
-            places[unit] = (table.page(own.row, position / PAGE_TOKENS) * PAGE_TOKENS + position % PAGE_TOKENS) as u32;
+            let (page, token) = cache.locate(table, own.row, nth);
+            places[unit] = (page * PAGE_TOKENS + token) as u32;
         }
     }
 
-    fn latent(&self, cache: &Cache, token: usize, quad: usize) -> Quad<f32> {
+    fn latent(&self, cache: &Cache, head: usize, token: usize, quad: usize) -> Quad<f32> {
         let place = self.places[token] as usize;
-        cache.value(place / PAGE_TOKENS, 0usize, place % PAGE_TOKENS, quad)
+        cache.value(place / PAGE_TOKENS, head, place % PAGE_TOKENS, quad)
     }
 
     /// A team takes two latents, and its units take their quads in turns. Each has one FMA for each element, in order,
     /// and then the team folds.
-    fn score_latents(&self, cache: &Cache, own: &Queries) {
+    fn score_latents(&self, cache: &Cache, own: &Queries, head: usize) {
         let (count, quads) = (comptime![own.tiling.queries()], comptime![own.tiling.key_quads()]);
         let (first, member, mut weights) = (UNIT_POS_X as usize / TEAM * 2, UNIT_POS_X as usize % TEAM, self.weights);
         let mut scores = filled::<f32>(0.0f32, comptime![2 * count]);
         for quad in range_stepped(member, quads, TEAM) {
-            let (even, odd) = (self.latent(cache, first, quad), self.latent(cache, first + 1, quad));
+            let at = quad + comptime![own.tiling.attention.key_start() / 4];
+            let (even, odd) = (self.latent(cache, head, first, at), self.latent(cache, head, first + 1, at));
             #[unroll]
             for nth in 0..count {
                 let query = self.queries[nth * quads + quad];
@@ -246,19 +259,17 @@ impl Board {
 
     /// A team's units take turns among the tokens. Each adds its eight as a tree, and then the team folds.
     fn exponentiate(&self, own: &Queries, seen: usize, nth: usize) {
-        let (tiling, skips_first) = (comptime![own.tiling], comptime![own.tiling.attention.skips_first]);
+        let tiling = comptime![own.tiling];
         let (query, member) = (UNIT_POS_X as usize / TEAM, UNIT_POS_X as usize % TEAM);
         let (count, mut weights, mut summaries) = (comptime![own.tiling.queries()], self.weights, self.summaries);
         let (first, limit) = (query * SCORES + member, select(query < count, seen + own.token(query), 0usize));
+        let start = first_seen(own.keys + own.token(query), tiling).max(nth * PAGE_TOKENS) - nth * PAGE_TOKENS;
         let turns = comptime![PAGE_TOKENS / TEAM];
         let (mut scores, mut highest) = (filled::<f32>(NO_SCORE, turns), NO_SCORE.runtime());
         #[unroll]
         for turn in 0..turns {
-            if turn * TEAM + member < limit {
+            if is_within(turn * TEAM + member, start, limit) {
                 scores[turn] = weights[first + turn * TEAM];
-            }
-            if comptime![skips_first && turn == 0] {
-                scores[turn] = select(nth == 0 && member == 0 && limit > 1, NO_SCORE, scores[turn]);
             }
             highest = highest.max(scores[turn]);
         }
@@ -266,7 +277,7 @@ impl Board {
         let mut halves = filled::<f32>(0.0f32, 4usize);
         #[unroll]
         for turn in 0..turns {
-            let weight = select(turn * TEAM + member < limit, (scores[turn] - peak).exp(), 0.0f32);
+            let weight = select(is_within(turn * TEAM + member, start, limit), (scores[turn] - peak).exp(), 0.0f32);
             halves[comptime![turn / 2]] += weight;
             scores[turn] = weight;
         }
@@ -306,7 +317,7 @@ impl Board {
                 for nth in 0..IN_FLIGHT {
                     let token = (first + nth).min(written - 1);
                     values.push(if comptime![own.tiling.attention.has_latents()] {
-                        self.latent(cache, token, own.value_quad(0usize))
+                        self.latent(cache, head, token, own.value_quad(0usize))
                     } else {
                         cache.value(page, head, token, own.value_quad(0usize))
                     });

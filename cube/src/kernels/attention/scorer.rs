@@ -3,9 +3,8 @@
 use cubecl::prelude::*;
 use tensorweld_codegen::CacheType;
 use tensorweld_devices::{Access, MatrixUnit};
-use tensorweld_graph::PAGE_TOKENS;
 
-use super::cache::{Cache, Halves};
+use super::cache::{Cache, Halves, rows_added};
 use super::choose::Search;
 use super::tensor_core::{DEPTH, SIDE, joined, multiply, operand_at, split, zeros};
 use crate::definition::{Definition, Quad, UNITS};
@@ -66,7 +65,8 @@ impl Scorer {
     /// The cube scores keys from `start`, and each unit gets `count` neighbours: 1, 2 or 4. Those after the row's own
     /// key mean nothing.
     pub fn score(&self, table: &Table, row: usize, start: usize, #[comptime] count: usize) -> Array<f32> {
-        let (unit, keys, mut scores) = (UNIT_POS_X as usize, table.position(row) + 1, filled::<f32>(0.0f32, count));
+        let (unit, keys, mut scores) =
+            (UNIT_POS_X as usize, rows_added(table, row, comptime![self.search.page]), filled::<f32>(0.0f32, count));
         if comptime![self.has_tensor_cores] {
             for pass in 0..count {
                 let first = start + (unit / 32 * count + pass) * PASS;
@@ -86,17 +86,26 @@ impl Scorer {
         scores
     }
 
+    /// A key past the last stands for that, since its page may not exist.
+    fn locate(&self, table: &Table, row: usize, key: usize) -> (usize, usize) {
+        self.cache.locate(table, row, key.min(rows_added(table, row, comptime![self.search.page]) - 1))
+    }
+
     /// The eight scores of a pass that lanes `t`, `t + 4` and so on receive. A lane adds every eighth head in order, and
     /// then those lanes fold.
     fn by_tensor_cores(&self, table: &Table, row: usize, first: usize, #[comptime] count: usize) -> Sequence<f32> {
         let (heads, steps) = (comptime![self.search.heads], comptime![self.search.page.key_width / DEPTH]);
         let (group, lane, tiles) =
             (UNIT_POS_X as usize / 4 % SIDE, UNIT_POS_X as usize % 4, comptime![heads.div_ceil(SIDE)]);
-        let (page, mut keys) = (table.page(row, first / PAGE_TOKENS), Sequence::<Halves>::new());
+        let mut keys = Sequence::<Halves>::new();
         #[unroll]
-        for at in 0..comptime![4 * steps] {
-            let token = first % PAGE_TOKENS + key_in_pass(group / 2, comptime![at % 4 * 2] + group % 2, count);
-            keys.push(self.cache.halves(page, 0usize, token, comptime![at / 4 * 4] + lane, true));
+        for nth in 0..4usize {
+            let key = first + key_in_pass(group / 2, comptime![2 * nth] + group % 2, count);
+            let (page, token) = self.locate(table, row, key);
+            #[unroll]
+            for step in 0..steps {
+                keys.push(self.cache.halves(page, 0usize, token, comptime![4 * step] + lane, true));
+            }
         }
         let mut partial = filled::<f32>(0.0f32, SIDE);
         for tile in 0..tiles {
@@ -108,7 +117,7 @@ impl Scorer {
                 let query = self.operands[operand_at(head, lane, heads)];
                 #[unroll]
                 for nth in 0..4usize {
-                    let key = keys[comptime![4 * step + nth]];
+                    let key = keys[comptime![nth * steps + step]];
                     multiply(query, key[0], key[1], sums.index_mut(nth));
                 }
             }
@@ -133,14 +142,21 @@ impl Scorer {
     /// Each product is one FMA for each element, in order, and the heads are added in order.
     fn by_floats(&self, table: &Table, row: usize, first: usize, scores: &mut Array<f32>, #[comptime] count: usize) {
         let (heads, shape) = (comptime![self.search.heads], comptime![self.search.page]);
-        let (page, quads) = (table.page(row, first / PAGE_TOKENS), comptime![shape.key_quads()]);
+        let (mut pages, mut tokens, quads) =
+            (Sequence::<usize>::new(), Sequence::<usize>::new(), comptime![shape.key_quads()]);
+        #[unroll]
+        for key in 0..count {
+            let (page, token) = self.locate(table, row, first + key);
+            pages.push(page);
+            tokens.push(token);
+        }
         for first_head in range_stepped(0usize, heads, HEADS_AT_ONCE) {
             let mut products = filled::<f32>(0.0f32, comptime![HEADS_AT_ONCE * count]);
             for nth in 0..quads {
                 let mut keys = Sequence::<Quad<f32>>::new();
                 #[unroll]
                 for key in 0..count {
-                    keys.push(self.cache.key(page, 0usize, first % PAGE_TOKENS + key, nth));
+                    keys.push(self.cache.key(pages[key], 0usize, tokens[key], nth));
                 }
                 #[unroll]
                 for head in 0..HEADS_AT_ONCE {

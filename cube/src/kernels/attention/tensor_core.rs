@@ -127,7 +127,8 @@ fn read(
 ) -> Halves {
     if comptime![tiling.attention.has_latents()] {
         let place = board.places[token] as usize;
-        cache.halves(place / PAGE_TOKENS, 0usize, place % PAGE_TOKENS, nth, false)
+        let start = comptime![if is_key { tiling.attention.key_start() / 4 } else { 0 }];
+        cache.halves(place / PAGE_TOKENS, head, place % PAGE_TOKENS, nth + start, false)
     } else {
         cache.halves(page, head, token, nth, is_key)
     }

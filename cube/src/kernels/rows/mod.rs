@@ -113,6 +113,10 @@ impl Kernel for RowProgram {
                     let lengths = schedule.types[operand].shape.around(axis);
                     reduce::reduce::expand(scope, values.clone(), operand, lengths, reduction, offset);
                 }
+                Some(Primitive::Sinkhorn { rounds }) => {
+                    let (matrix, margin) = (schedule.arguments(value)[0], schedule.arguments(value)[1]);
+                    reduce::sinkhorn::expand(scope, values.clone(), matrix, margin, rounds, offset);
+                }
                 _ => strips::stage::expand(scope, values.clone(), schedule.strips(value, false), offset),
             }
             barrier::expand(scope, self.spills);

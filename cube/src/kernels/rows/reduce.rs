@@ -1,11 +1,11 @@
-//! Sums and maxima along an axis.
+//! Sums and maxima along an axis, and Sinkhorn's repeated sums.
 
 use cubecl::prelude::*;
 use tensorweld_graph::Reduction;
 
 use super::elements::{Values, elements};
-use crate::definition::UNITS;
-use crate::kernels::quads::filled;
+use crate::definition::{Quad, UNITS};
+use crate::kernels::quads::{filled, quad, total};
 use crate::kernels::team::{combine, identity};
 
 /// A team this wide reads a whole line of the cache at once.
@@ -34,8 +34,8 @@ pub(super) fn reduce(
 
     for round in 0..comptime![results.div_ceil(UNITS / team)] {
         let own = round * comptime![UNITS / team] + UNIT_POS_X as usize / team;
-        let result = own.min(results - 1);
-        let first = result / after * comptime![along * after] + result % after;
+        let nth = own.min(results - 1);
+        let first = nth / after * comptime![along * after] + nth % after;
         let (mut folded, mut run) = (filled::<f32>(identity, lanes), member);
         #[unroll(turns <= MOST_UNROLLED)]
         for _ in 0..turns {
@@ -50,9 +50,47 @@ pub(super) fn reduce(
             let high = combine(folded[2], folded[3], reduction);
             folded[0] = combine(combine(folded[0], folded[1], reduction), high, reduction);
         }
-        let total = values.teams.fold(folded[0], team, reduction);
+        let result = values.teams.fold(folded[0], team, reduction);
         if member == 0 && own < results {
-            values.staged[offset + own] = total;
+            values.staged[offset + own] = result;
+        }
+    }
+}
+
+/// Balances `matrix` in one unit's registers, a row to a quad, and stages it from `offset`.
+#[cube]
+pub(super) fn sinkhorn(
+    values: &mut Values,
+    #[comptime] matrix: usize,
+    #[comptime] margin: usize,
+    #[comptime] rounds: usize,
+    #[comptime] offset: usize,
+) {
+    if UNIT_POS_X == 0 {
+        let (mut rows, margin) = (Array::<Quad<f32>>::new(4usize), elements(values, 0usize, margin, 1usize, true)[0]);
+        #[unroll]
+        for row in 0..4usize {
+            let run = elements(values, comptime![4 * row].runtime(), matrix, 4usize, true);
+            rows[row] = quad::<f32>(run[0], run[1], run[2], run[3]);
+        }
+        for round in 0..rounds {
+            if round > 0 {
+                #[unroll]
+                for row in 0..4usize {
+                    let inverse = 1.0 / (total(rows[row]) + margin);
+                    rows[row] *= Quad::new(inverse);
+                }
+            }
+            let inverses = Quad::new(1.0f32) / ((rows[0] + rows[1]) + (rows[2] + rows[3]) + Quad::new(margin));
+            #[unroll]
+            for row in 0..4usize {
+                rows[row] *= inverses;
+            }
+        }
+        #[unroll]
+        for at in 0..16usize {
+            let row = rows[comptime![at / 4]];
+            values.staged[comptime![offset + at]] = row[comptime![at % 4]];
         }
     }
 }

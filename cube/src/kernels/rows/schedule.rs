@@ -32,6 +32,7 @@ impl Schedule {
             let mut users = program.instructions.iter().filter(|user| user.arguments.contains(&value));
             let staged = match instruction.primitive {
                 Primitive::Reduce { .. } if schedule.short_reduction(value).is_none() => true,
+                Primitive::Sinkhorn { .. } => true,
                 Primitive::Unary(Unary::Sin | Unary::Cos) => users.next().is_some(),
                 Primitive::Hadamard { block } => {
                     ensure!(block <= LARGEST_BLOCK, "no GPU kernel rotates blocks of {block}; use --device cpu");

@@ -2,16 +2,16 @@
 
 use cubecl::prelude::*;
 use tensorweld_graph::Reduction;
-use tensorweld_ops::HeadOrder;
+use tensorweld_ops::{HeadOrder, ScanShape};
 
-use super::{DeltaShape, KEY_RING, Operands, TEAM};
+use super::{KEY_RING, Operands, Stored, TEAM};
 use crate::definition::{Quad, UNITS};
 use crate::kernels::banks::Banks;
 use crate::kernels::quads::{filled, quad, quad_of_run, total, view};
 use crate::kernels::team::Teams;
 
 #[cube]
-fn key_head(head: usize, #[comptime] shape: DeltaShape) -> usize {
+fn key_head(head: usize, #[comptime] shape: ScanShape) -> usize {
     if comptime![shape.order == HeadOrder::Tiled] {
         head % shape.key_heads
     } else {
@@ -21,7 +21,7 @@ fn key_head(head: usize, #[comptime] shape: DeltaShape) -> usize {
 
 /// Whether a column is the first of those that share its keys.
 #[cube]
-fn logs_keys(column: usize, #[comptime] shape: DeltaShape) -> bool {
+fn logs_keys(column: usize, #[comptime] shape: ScanShape) -> bool {
     if comptime![shape.order == HeadOrder::Tiled] {
         column % shape.value_width == 0 && column / shape.value_width < shape.key_heads
     } else {
@@ -31,10 +31,11 @@ fn logs_keys(column: usize, #[comptime] shape: DeltaShape) -> bool {
 
 /// Where a slot has this unit's first quad of a logged key.
 #[cube]
-fn logged_key(position: usize, column: usize, #[comptime] shape: DeltaShape) -> usize {
+fn logged_key(position: usize, column: usize, #[comptime] shape: ScanShape) -> usize {
     let run = position % KEY_RING * shape.key_heads + key_head(column / shape.value_width, shape);
     let quads = comptime![shape.unit_quads()];
-    (comptime![shape.columns() * (quads + 1)] + run * quads) * TEAM + UNIT_POS_X as usize % TEAM
+    (comptime![shape.columns() * (quads + 1)] + run * comptime![shape.logged_quads()]) * TEAM
+        + UNIT_POS_X as usize % TEAM
 }
 
 /// A team's part of one slot's state.
@@ -50,7 +51,7 @@ pub(super) struct Columns {
     #[cube(comptime)]
     abreast: usize,
     #[cube(comptime)]
-    shape: DeltaShape,
+    shape: ScanShape,
 }
 
 /// What a unit needs of a token.
@@ -58,6 +59,8 @@ pub(super) struct Columns {
 struct Token {
     query: Array<Quad<f32>>,
     key: Array<Quad<f32>>,
+    /// If each row has its own.
+    decays: Array<Quad<f32>>,
     /// The decay, beta, and each column's value.
     scalars: Array<f32>,
 }
@@ -65,7 +68,7 @@ struct Token {
 #[cube]
 impl Columns {
     /// Those of this unit's team. Its cube is the one on the second axis.
-    pub fn new(slot: usize, teams: Teams, #[comptime] abreast: usize, #[comptime] shape: DeltaShape) -> Columns {
+    pub fn new(slot: usize, teams: Teams, #[comptime] abreast: usize, #[comptime] shape: ScanShape) -> Columns {
         let (all, own) =
             (comptime![shape.columns()], (CUBE_POS_Y as usize * UNITS + UNIT_POS_X as usize) / TEAM * abreast);
         let state = Array::new(comptime![abreast * shape.unit_quads()]);
@@ -94,8 +97,13 @@ impl Columns {
                     (select(kept % 2 == 0, pair[0], pair[2]), select(kept % 2 == 0, pair[1], pair[3]));
                 #[unroll]
                 for nth in 0..quads {
+                    let decays = if comptime![self.shape.decays_by_row] {
+                        memory.read(self.slot, key + comptime![(quads + nth) * TEAM])
+                    } else {
+                        Quad::new(decay)
+                    };
                     let (at, key) = (comptime![column * quads + nth], memory.read(self.slot, key + nth * TEAM));
-                    self.state[at] = fma(key, Quad::new(correction), self.state[at] * Quad::new(decay));
+                    self.state[at] = fma(key, Quad::new(correction), self.state[at] * decays);
                 }
             }
         }
@@ -117,7 +125,8 @@ impl Columns {
 
     fn blank_token(&self) -> Token {
         let quads = comptime![self.shape.unit_quads()];
-        Token { query: Array::new(quads), key: Array::new(quads), scalars: Array::new(comptime![2 + self.abreast]) }
+        let scalars = Array::new(comptime![2 + self.abreast]);
+        Token { query: Array::new(quads), key: Array::new(quads), decays: Array::new(quads), scalars }
     }
 
     fn fetch(&self, from: &Operands, row: usize, to: &mut Token) {
@@ -129,9 +138,14 @@ impl Columns {
             let (at, all) = (nth * TEAM + UNIT_POS_X as usize % TEAM, comptime![quads * TEAM]);
             to.query[nth] = quad_of_run::<f32>(&view::<f32>(&from.q), run, at, shape.key_width, all);
             to.key[nth] = quad_of_run::<f32>(&view::<f32>(&from.k), run, at, shape.key_width, all);
+            if comptime![shape.decays_by_row] {
+                to.decays[nth] = quad_of_run::<f32>(&view::<f32>(&from.row_decays), run, at, shape.key_width, all);
+            }
         }
-        to.scalars[0] = from.decay[gate];
-        to.scalars[1] = from.beta[gate];
+        to.scalars[0] = if comptime![shape.decays_by_row] { 1.0f32.runtime() } else { from.decay[gate] };
+        if comptime![shape.has_beta] {
+            to.scalars[1] = from.beta[gate];
+        }
         #[unroll]
         for column in 0..self.abreast {
             to.scalars[2 + column] = from.v[row * comptime![shape.columns()] + self.first + column];
@@ -148,11 +162,18 @@ impl Columns {
             #[unroll]
             for nth in 0..quads {
                 let at = comptime![column * quads + nth];
-                self.state[at] *= Quad::new(token.scalars[0]);
-                recalled = fma(self.state[at], token.key[nth], recalled);
+                self.state[at] *=
+                    if comptime![self.shape.decays_by_row] { token.decays[nth] } else { Quad::new(token.scalars[0]) };
+                if comptime![self.shape.has_beta] {
+                    recalled = fma(self.state[at], token.key[nth], recalled);
+                }
             }
-            corrections
-                .push((token.scalars[2 + column] - self.teams.fold(total(recalled), TEAM, sum)) * token.scalars[1]);
+            let value = token.scalars[2 + column];
+            corrections.push(if comptime![self.shape.has_beta] {
+                (value - self.teams.fold(total(recalled), TEAM, sum)) * token.scalars[1]
+            } else {
+                value
+            });
         }
         #[unroll]
         for column in 0..self.abreast {
@@ -237,6 +258,9 @@ impl Columns {
                 #[unroll]
                 for at in 0..quads {
                     memory.write(self.slot, key + at * TEAM, token.key[at]);
+                    if comptime![self.shape.decays_by_row] {
+                        memory.write(self.slot, key + comptime![(quads + at) * TEAM], token.decays[at]);
+                    }
                 }
             }
         }

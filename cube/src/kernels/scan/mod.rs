@@ -1,4 +1,4 @@
-//! The gated delta rule, with its state in registers from a segment's first token to its last.
+//! The scan, with its state in registers from a segment's first token to its last.
 //!
 //! The columns of a head's state are independent, and a team takes one or two. Its units take the key's quads in turns.
 //! A unit keeps a sum for each element of a quad; those fold as a tree, and then the team does.
@@ -12,7 +12,7 @@ use columns::Columns;
 use cubecl::prelude::*;
 use tensorweld_devices::Access;
 use tensorweld_graph::MOST_TENTATIVE;
-use tensorweld_ops::HeadOrder;
+use tensorweld_ops::ScanShape;
 
 use super::banks::{Banking, Banks};
 use super::table::Table;
@@ -27,21 +27,20 @@ const TOKENS_AHEAD: usize = 4;
 /// Logged keys lie in a ring, by position. Cubes read the last step's while others write this step's, so it holds both.
 const KEY_RING: usize = 2 * (MOST_TENTATIVE + 1);
 
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct DeltaShape {
-    pub key_heads: usize,
-    pub key_width: usize,
-    pub heads: usize,
-    pub value_width: usize,
-    pub order: HeadOrder,
+/// How a GPU holds a scan's state.
+pub(crate) trait Stored {
+    /// A slot is `[head, column, key and log]`, and then `[position, key head, logged quads]`. Keys are padded to give
+    /// every unit of a team as many quads.
+    fn slot_bytes(self) -> usize;
+    fn columns(self) -> usize;
+    fn unit_quads(self) -> usize;
+    /// A unit's share of a logged key, and then of its decays if each row has its own.
+    fn logged_quads(self) -> usize;
 }
 
-impl DeltaShape {
-    /// A slot is `[head, column, key and log]`, and then `[position, key head, key]`. Keys are padded to give every unit of
-    /// a team as many quads.
-    pub fn slot_bytes([heads, key_width, value_width]: [usize; 3], key_heads: usize) -> usize {
-        let key = key_width.next_multiple_of(4 * TEAM);
-        4 * (heads * value_width * (key + 4 * TEAM) + KEY_RING * key_heads * key)
+impl Stored for ScanShape {
+    fn slot_bytes(self) -> usize {
+        16 * TEAM * (self.columns() * (self.unit_quads() + 1) + KEY_RING * self.key_heads * self.logged_quads())
     }
 
     fn columns(self) -> usize {
@@ -51,20 +50,24 @@ impl DeltaShape {
     fn unit_quads(self) -> usize {
         self.key_width.div_ceil(4 * TEAM)
     }
+
+    fn logged_quads(self) -> usize {
+        self.unit_quads() * (1 + usize::from(self.decays_by_row))
+    }
 }
 
 /// Its buffers are the table, the anchor's operands and the result. Cubes on the first axis share out the segments.
 #[derive(Debug)]
-pub(crate) struct Delta {
-    shape: DeltaShape,
+pub(crate) struct Scan {
+    shape: ScanShape,
     memory: Banking,
     /// The columns of a team.
     abreast: usize,
 }
 
-impl Delta {
+impl Scan {
     /// A long scan is bound by its loads of queries and keys, which two columns of a head can share.
-    pub fn new(shape: DeltaShape, memory: Banking, is_long: bool) -> Self {
+    pub fn new(shape: ScanShape, memory: Banking, is_long: bool) -> Self {
         Self { shape, memory, abreast: if is_long && shape.value_width.is_multiple_of(2) { 2 } else { 1 } }
     }
 
@@ -74,9 +77,9 @@ impl Delta {
     }
 }
 
-impl Kernel for Delta {
+impl Kernel for Scan {
     fn name(&self) -> &'static str {
-        "delta"
+        "scan"
     }
 
     fn describe(&self) -> String {
@@ -90,9 +93,15 @@ impl Kernel for Delta {
     fn define(&self, definition: &mut Definition) {
         let (table, plane) = (Table::declare(definition), definition.target.plane);
         let [q, k] = [(); 2].map(|()| definition.buffer(Access::Read));
-        let [v, decay, beta] = [(); 3].map(|()| definition.buffer(Access::Read));
+        let v = definition.buffer(Access::Read);
+        // An operand that this form lacks is never read, so any buffer can stand for it.
+        let (decay, row_decays) = match self.shape.decays_by_row {
+            true => (v.clone(), definition.buffer(Access::Read)),
+            false => (definition.buffer(Access::Read), k.clone()),
+        };
+        let beta = if self.shape.has_beta { definition.buffer(Access::Read) } else { v.clone() };
         let memory = Banks::declare(definition, self.memory, Access::Write);
-        let (operands, y) = (OperandsExpand { q, k, v, decay, beta }, definition.buffer(Access::Write));
+        let (operands, y) = (OperandsExpand { q, k, v, decay, row_decays, beta }, definition.buffer(Access::Write));
         scan::expand(definition.scope(), table, operands, memory, y, self.shape, self.abreast, plane);
     }
 }
@@ -103,6 +112,7 @@ struct Operands {
     k: Array<Quad<f32>>,
     v: Array<f32>,
     decay: Array<f32>,
+    row_decays: Array<Quad<f32>>,
     beta: Array<f32>,
 }
 
@@ -112,7 +122,7 @@ fn scan(
     operands: &Operands,
     memory: &mut Banks<Quad<f32>>,
     y: &mut Array<f32>,
-    #[comptime] shape: DeltaShape,
+    #[comptime] shape: ScanShape,
     #[comptime] abreast: usize,
     #[comptime] plane: usize,
 ) {

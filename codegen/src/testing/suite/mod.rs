@@ -1,14 +1,14 @@
 //! The cases that every backend's kernels must pass, in groups. Sizes are awkward on purpose.
 
+mod stateful;
+
+pub use stateful::{attention, blocks, convolutions, scans, sparse_attention, windows};
 use tensorweld_formats::Format;
-use tensorweld_graph::{Reduction, Value};
-use tensorweld_ops::{AttendLatents, Route, append_keys, append_latents, attend_latents, choose_keys, gated_experts};
-use tensorweld_ops::{
-    HeadOrder, Layers, append, attend, attend_from, causal_conv, delta_rule, l2_norm, linear, rms_norm, silu, softmax,
-};
+use tensorweld_graph::{Input, Reduction, Value};
+use tensorweld_ops::{Activation, Layers, Route, gelu, linear, look_up, rms_norm, silu, softmax};
 
 use super::{Check, ROTATED, Tensors, VOCABULARY, rows, set_scales};
-use crate::{CacheType, Rounding};
+use crate::Rounding;
 
 /// Every group.
 pub fn all() -> impl Iterator<Item = Check> {
@@ -24,6 +24,9 @@ pub fn all() -> impl Iterator<Item = Check> {
         routers,
         stacks,
         sparse_attention,
+        windows,
+        blocks,
+        bounds_and_balances,
     ];
     groups.into_iter().flat_map(|group| group()).chain(random_programs(0..12))
 }
@@ -117,6 +120,17 @@ pub fn rotations() -> Vec<Check> {
     alone.chain(fused).collect()
 }
 
+/// Clamps and roots, in an epilogue and in a row program, and Sinkhorn's balancing.
+pub fn bounds_and_balances() -> Vec<Check> {
+    let case = Tensors::new(14).rows("x", 16).random("w", &[21, 16], Format::F16).build(|s| {
+        let (x, matrix) = (rows(s, "x"), (rows(s, "x") * 3.0).exp().reshape(&[4, 4]).transpose());
+        let bounded = gelu(linear(x, s.weight("w")).at_most(1.0).at_least(-0.5));
+        let balanced = matrix.sinkhorn(20, 1e-6).concat(matrix.sinkhorn(1, 0.5)).flatten();
+        balanced.concat(bounded).concat(x.maximum(x.pair_swap()).softplus().sqrt())
+    });
+    vec![Check::new("bounds and balances".to_owned(), case, 19, 2e-6)]
+}
+
 /// Applies one random primitive, or a few, to values in `pool`, all of which have 120 elements.
 fn random_op<'g>(random: &mut fastrand::Rng, pool: &[Value<'g>]) -> Value<'g> {
     const SHAPES: [&[usize]; 6] = [&[120], &[3, 40], &[60, 2], &[2, 3, 20], &[5, 4, 6], &[30, 1, 4]];
@@ -158,34 +172,6 @@ pub fn random_programs(seeds: std::ops::Range<u64>) -> Vec<Check> {
     seeds.map(check).collect()
 }
 
-/// Attention across pages, and with values beyond half precision, which saturate in the cache.
-pub fn attention() -> Vec<Check> {
-    let mut checks = Vec::new();
-    for [heads, kv_heads, key, value] in
-        [[6, 2, 64, 64], [2, 2, 20, 72], [5, 1, 32, 128], [6, 1, 256, 256], [3, 3, 6, 7]]
-    {
-        let coded = match key {
-            20 | 256 => Some(CacheType::Int4),
-            64 | 6 => Some(CacheType::Int8),
-            _ => None,
-        };
-        for cache in [CacheType::F16, CacheType::F32].into_iter().chain(coded) {
-            let tensors = Tensors::new(5).rows("q", heads * key).rows("k", kv_heads * key).rows("v", kv_heads * value);
-            let case = tensors.build(|s| {
-                let (keys, values) = (rows(s, "k").reshape(&[kv_heads, key]), rows(s, "v").reshape(&[kv_heads, value]));
-                attend_from(rows(s, "q").reshape(&[heads, key]) * 12.0, append(s, keys, values), key == 32)
-            });
-            checks.push(Check { cache, ..Check::new(format!("{heads} heads of {key}, {cache:?}"), case, 135, 1e-5) });
-        }
-    }
-    let case = Tensors::new(6).rows("x", 16).build(|s| {
-        let x = rows(s, "x").reshape(&[1, 16]);
-        attend(x, append(s, x, x * 1e6))
-    });
-    checks.push(Check { cache: CacheType::F16, ..Check::new("huge values in the cache".to_owned(), case, 9, 1e-5) });
-    checks
-}
-
 /// Routers whose scores have many ties. The second has more experts than a cube has units.
 pub fn routers() -> Vec<Check> {
     let check = |[experts, k]: [usize; 2]| {
@@ -196,7 +182,13 @@ pub fn routers() -> Vec<Check> {
         });
         Check::new(format!("top {k} of {experts}"), case, 70, 1e-6)
     };
-    [[11, 3], [300, 8], [5, 5]].map(check).into()
+    let table: Vec<i32> = (0..VOCABULARY as i32 * 3).map(|at| at * 7 % 11).collect();
+    let tensors = Tensors::new(10).rows("scores", 11);
+    let by_table = tensors
+        .raw("table", &[VOCABULARY, 3], Format::I32, bytemuck::cast_slice(&table))
+        .build(|s| Route::given(rows(s, "scores"), look_up(s.input(Input::Tokens), s.weight("table"))).weights);
+    let by_table = Check::new("experts from a table".to_owned(), by_table, 70, 0.0);
+    [[11, 3], [300, 8], [5, 5]].map(check).into_iter().chain([by_table]).collect()
 }
 
 /// Products with a matrix for each head, and with routed experts.
@@ -218,63 +210,9 @@ pub fn stacks() -> Vec<Check> {
                 .iter()
                 .fold(tensors, |all, name| all.random(&format!("ffn_{name}_exps"), &[7, 128, 160], up));
             let case = tensors.random("ffn_down_exps", &[7, 160, 128], down).build(|s| {
-                gated_experts(s, rows(s, "x"), Route::top(rows(s, "scores"), Some(s.constant(&bias)), 3), 128)
+                Route::top(rows(s, "scores"), Some(s.constant(&bias)), 3).apply(s, rows(s, "x"), 128, Activation::Silu)
             });
             Check { rounding: Rounding::Int8, ..Check::new(format!("experts in {up} and {down}"), case, 90, tolerance) }
         });
     per_head.into_iter().chain(routed).collect()
-}
-
-/// Latent attention over the indexer's choice, and over everything. The indexer's scores are whole numbers, so they are
-/// exact in any order, and many tie.
-pub fn sparse_attention() -> Vec<Check> {
-    let check = |([heads, width, value_width], k, tokens, cache): ([usize; 3], Option<usize>, usize, CacheType)| {
-        let tensors = Tensors::new(13).rows("q", heads * width).rows("latent", width);
-        // Matrix units take only the second width.
-        let key = if heads == 4 { 20 } else { 32 };
-        let case = tensors.whole_rows("probe", 9 * key).whole_rows("weights", 9).whole_rows("key", key).build(|s| {
-            let (probes, weights) = (rows(s, "probe").reshape(&[9, key]), rows(s, "weights"));
-            let chosen = k.map(|k| choose_keys(probes, weights, append_keys(s, rows(s, "key")), k));
-            let (queries, history) = (rows(s, "q").reshape(&[heads, width]), append_latents(s, rows(s, "latent")));
-            attend_latents(
-                queries,
-                history,
-                chosen,
-                AttendLatents { scale: 0.7, value_width, skips_first: k.is_none() },
-            )
-        });
-        Check { cache, ..Check::new(format!("{heads} heads on latents of {width}, top {k:?}"), case, tokens, 1e-5) }
-    };
-    let shapes = [
-        ([4, 160, 128], Some(16), 140, CacheType::F16),
-        ([3, 22, 9], Some(150), 290, CacheType::F32),
-        ([11, 48, 32], Some(70), 200, CacheType::F16),
-        ([66, 72, 64], None, 135, CacheType::F16),
-        ([4, 160, 128], None, 135, CacheType::Int4),
-    ];
-    shapes.map(check).into()
-}
-
-/// The causal convolution.
-pub fn convolutions() -> Vec<Check> {
-    let check = |[channels, taps]: [usize; 2]| {
-        let tensors = Tensors::new(7).rows("x", channels).random("taps", &[channels, taps], Format::F32);
-        let case = tensors.build(|s| causal_conv(rows(s, "x"), s.weight("taps")));
-        Check::new(format!("convolution of {channels} channels"), case, 21, 1e-6)
-    };
-    [[1100, 4], [7, 2], [48, 6]].map(check).into()
-}
-
-/// The delta rule.
-pub fn scans() -> Vec<Check> {
-    let check = |(order, key, value): (HeadOrder, usize, usize)| {
-        let tensors = Tensors::new(8).rows("q", 2 * key).rows("k", 2 * key).rows("v", 6 * value);
-        let case = tensors.rows("decay", 6).rows("beta", 6).build(|s| {
-            let [q, k] = ["q", "k"].map(|name| l2_norm(rows(s, name).reshape(&[2, key]), 1e-6));
-            let [decay, beta] = ["decay", "beta"].map(|name| (rows(s, name) + 1.5).sigmoid());
-            delta_rule(s, [q, k, rows(s, "v").reshape(&[6, value])], decay, beta, order)
-        });
-        Check::new(format!("delta rule, {order:?}, {key} by {value}"), case, 37, 2e-6)
-    };
-    [(HeadOrder::Tiled, 128, 48), (HeadOrder::Grouped, 12, 16), (HeadOrder::Tiled, 6, 10)].map(check).into()
 }

@@ -1,0 +1,143 @@
+//! DeepSeek-V4: attention to a short window and to compressed blocks of tokens, and a mixture of experts, between
+//! hyper-connections.
+
+use tensorweld_graph::{Extent, Scope, Value, ensure};
+use tensorweld_ops::{Activation, Attend, Layers, Pairing, Rope};
+use tensorweld_ops::{append_keys, append_latents, choose_keys, linear, merge, pool, select_rows, unit_rms};
+
+use crate::decoder::Decoder;
+use crate::draft_block::{draft_block_over, last_norm};
+use crate::glm_dsa::Indexer;
+use crate::hyper::HyperConnections;
+use crate::mixture::Mixture;
+use crate::{Family, Result, Source, rope};
+
+pub(crate) const FAMILY: Family = Family::new("deepseek4", build);
+
+/// The tokens of a block in layers that choose among their blocks. There, a row also covers the block before.
+const INDEXED_BLOCK: usize = 4;
+/// And in those that attend to all.
+const LONG_BLOCK: usize = 128;
+
+fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
+    let cfg = Config::read(source)?;
+    let Config { decoder, hyper, .. } = &cfg;
+    let norm = |s, name: &str, x| decoder.norm(s, name, x);
+    let ropes_in = |s: Scope<'g>| {
+        cfg.frequencies.each_ref().map(|own| Rope::new(s, s.child("rope").constant(own), |_| 0, Pairing::Adjacent))
+    };
+    let layer = |s, ropes: &[Rope<'g>; 2], layer: usize, streams| {
+        let (block, rope) = (cfg.blocks[layer], &ropes[usize::from(cfg.blocks[layer] > 0)]);
+        source.ignore(&format!("blk.{layer}.exp_probs_b_vl."));
+        let streams = hyper.around(s, "hc_attn", streams, |x| attention(s, &cfg, rope, block, norm(s, "attn_norm", x)));
+        hyper.around(s, "hc_ffn", streams, |x| cfg.mixture.apply(s, layer, norm(s, "ffn_norm", x), None))
+    };
+
+    let (ropes, mut streams) = (ropes_in(s), hyper.spread(decoder.embedding(s)));
+    for (nth, s) in decoder.blocks(s).enumerate() {
+        streams = layer(s, &ropes, nth, streams);
+    }
+    let logits = decoder.head(s, norm(s, "output_norm", hyper.merge(s, select_rows(streams))));
+
+    if source.uses_draft_block()? {
+        let layer = |root, s, streams| Ok(layer(s, &ropes_in(root), decoder.layers, streams));
+        let finish = |root, nextn, streams| [streams, last_norm(root, nextn, norm, hyper.merge(root, streams))];
+        draft_block_over(s, decoder, streams, norm, layer, finish)?;
+    }
+    Ok(logits)
+}
+
+/// One vector is a token's key and its value, so the result is turned back. `block` is zero if there is only the window.
+fn attention<'g>(s: Scope<'g>, cfg: &Config, rope: &Rope<'g>, block: usize, x: Value<'g>) -> Value<'g> {
+    let &Config { ref decoder, ref indexer, heads, head_width, groups, output_rank, .. } = cfg;
+    let query = decoder.norm(s, "attn_q_a_norm", s.linear("attn_q_a", x, cfg.query_rank));
+    let queries = s.linear("attn_q_b", query, heads * head_width).reshape(&[heads, head_width]);
+    let queries = rope.apply_to_tail(unit_rms(queries, decoder.eps));
+    let latent = rope.apply_to_tail(decoder.norm(s, "attn_kv_a_norm", s.linear("attn_kv", x, head_width)));
+
+    let attend = Attend { value_width: Some(head_width), is_partial: true, ..Attend::for_width(head_width) };
+    let mut partials = vec![attend.over(queries, append_latents(s, Extent::Window(cfg.window), latent), None)];
+    if block > 0 {
+        let compressed = |name, width| compress(s, name, cfg, &rope.at_start_of(block), [block, width], x);
+        let chosen = (block == INDEXED_BLOCK).then(|| {
+            let own = s.child("indexer");
+            let keys = append_keys(own, Extent::Blocks(block), compressed("indexer_compressor", indexer.width));
+            let (probes, weights) = indexer.probes(own, x, query);
+            choose_keys(rope.apply_to_tail(probes), weights, keys, indexer.top_k)
+        });
+        let rows = compressed("attn_compressor", head_width);
+        partials.push(attend.over(queries, append_latents(s.child("compressed"), Extent::Blocks(block), rows), chosen));
+    }
+    let mixed = rope.reversed().apply_to_tail(merge(&partials, s.weight("attn_sinks").expect_shape(&[heads])));
+
+    let group_width = heads * head_width / groups;
+    let low =
+        linear(mixed.reshape(&[groups, group_width]), s.stack("attn_output_a", [groups, output_rank, group_width]));
+    s.linear("attn_output_b", low.flatten(), decoder.width)
+}
+
+/// The row of each block's last token: a weighted mean over the block, normalised and turned.
+fn compress<'g>(
+    s: Scope<'g>,
+    name: &str,
+    cfg: &Config,
+    rope: &Rope<'g>,
+    [block, width]: [usize; 2],
+    x: Value<'g>,
+) -> Value<'g> {
+    let (parts, named) = (if block == INDEXED_BLOCK { 2 } else { 1 }, |part: &str| format!("{name}_{part}"));
+    let [values, scores] = ["kv", "gate"].map(|part| s.linear(&named(part), x, parts * width).reshape(&[parts, width]));
+    let pooled = pool(s.child(name), values, scores, s.weight(&named("ape")).reshape(&[block, parts, width]));
+    rope.apply_to_tail(cfg.decoder.norm(s, &named("norm"), pooled))
+}
+
+struct Config {
+    decoder: Decoder,
+    hyper: HyperConnections,
+    mixture: Mixture,
+    indexer: Indexer,
+    heads: usize,
+    head_width: usize,
+    query_rank: usize,
+    window: usize,
+    /// For each layer, the tokens of a compressed block, or zero.
+    blocks: Vec<usize>,
+    /// Of heads, each of which has its own output matrix of `output_rank`.
+    groups: usize,
+    output_rank: usize,
+    /// RoPE's, in layers without blocks and in those with.
+    frequencies: [Vec<f32>; 2],
+}
+
+impl Config {
+    fn read(source: &Source<'_>) -> Result<Self> {
+        let size = |key: &str| source.size((key, &[]));
+        let (decoder, indexer, head_width) =
+            (Decoder::read(source)?, Indexer::read(source)?, size("attention.key_length")?);
+        source.require_if_present(("attention.head_count_kv", &[]), 1usize)?;
+        source.require_if_present(("attention.value_length", &[]), head_width)?;
+        let blocks = source.sizes("attention.compress_ratios")?;
+        let other = blocks.iter().find(|block| ![0, INDEXED_BLOCK, LONG_BLOCK].contains(block)).unwrap_or(&0);
+        ensure!(*other == 0, "attention.compress_ratios holds {other}; only 0, 4 and 128 are supported");
+
+        let turning = size("rope.dimension_count")?;
+        rope::check_fits(turning, head_width.min(indexer.width))?;
+        let base = source.positive(("attention.compress_rope_freq_base", &[]), None)?;
+        // YaRN's gain does not apply.
+        let (stretched, _) = rope::scaled_frequencies(source, turning, base)?;
+        Ok(Self {
+            hyper: HyperConnections::read(source, &decoder)?,
+            mixture: Mixture::read(source, Activation::Silu)?,
+            heads: size("attention.head_count")?,
+            head_width,
+            query_rank: size("attention.q_lora_rank")?,
+            window: size("attention.sliding_window")?,
+            blocks,
+            groups: size("attention.output_group_count")?,
+            output_rank: size("attention.output_lora_rank")?,
+            frequencies: [Rope::frequencies(turning, rope::base(source)?), stretched],
+            indexer,
+            decoder,
+        })
+    }
+}
