@@ -8,7 +8,7 @@ use tensorweld_ops::{append_keys, append_latents, choose_keys, linear, merge, po
 use crate::decoder::Decoder;
 use crate::draft_block::{draft_block_over, last_norm};
 use crate::glm_dsa::Indexer;
-use crate::hyper::HyperConnections;
+use crate::hyper::{HyperConnections, spread};
 use crate::mixture::Mixture;
 use crate::{Family, Result, Source, rope};
 
@@ -33,7 +33,7 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
         hyper.around(s, "hc_ffn", streams, |x| cfg.mixture.apply(s, layer, norm(s, "ffn_norm", x), None))
     };
 
-    let (ropes, mut streams) = (ropes_in(s), hyper.spread(decoder.embedding(s)));
+    let (ropes, mut streams) = (ropes_in(s), spread(decoder.embedding(s)));
     for (nth, s) in decoder.blocks(s).enumerate() {
         streams = layer(s, &ropes, nth, streams);
     }

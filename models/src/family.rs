@@ -107,6 +107,7 @@ impl Families {
         let source = Source::new(checkpoint, family, wants_draft_block);
         let is_readable = source.is_gguf() || !family.model_types.is_empty();
         ensure!(is_readable, "{} models are read from GGUF files only, not from safetensors", family.name);
+        source.check_has_trunk()?;
         let builder = Builder::new(&source);
         let logits = (family.build)(builder.root(), &source)?;
         let (vocabulary, layers) = (logits.shape().width(), source.layers()?);

@@ -8,7 +8,7 @@ use tensorweld_ops::{select_rows, silu};
 use crate::decoder::Decoder;
 use crate::draft_block::draft_block;
 use crate::glm_dsa::{FeedForward, Indexer, Latents};
-use crate::hyper::{HyperConnections, mean};
+use crate::hyper::{HyperConnections, mean, spread};
 use crate::{Family, Result, Source};
 
 pub(crate) const FAMILY: Family = Family::new("glm5-next", build);
@@ -18,7 +18,7 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
     let cfg = Config::read(source)?;
     let Config { decoder, hyper, ffn, .. } = &cfg;
 
-    let (mut streams, mut chosen) = (hyper.spread(decoder.embedding(s)), None);
+    let (mut streams, mut chosen) = (spread(decoder.embedding(s)), None);
     for (layer, s) in decoder.blocks(s).enumerate() {
         streams = hyper.around(s, "hc_attn", streams, |x| {
             let x = decoder.norm(s, "attn_norm", x);

@@ -6,7 +6,7 @@ use tensorweld_ops::{Layers, softmax};
 use crate::decoder::Decoder;
 use crate::{Result, Source};
 
-const STREAMS: usize = 4;
+pub(crate) const STREAMS: usize = 4;
 
 pub(crate) struct HyperConnections {
     rounds: usize,
@@ -17,9 +17,7 @@ pub(crate) struct HyperConnections {
 
 impl HyperConnections {
     pub fn read(source: &Source<'_>, decoder: &Decoder) -> Result<Self> {
-        let key = ("hyper_connection.count", &[][..]);
-        let streams = source.size(key)?;
-        ensure!(streams == STREAMS, "{} is {streams}; only {STREAMS} streams are supported", source.spelling(key));
+        check_streams(source)?;
         let rounds = source.size(("hyper_connection.sinkhorn_iterations", &[]))?;
         Ok(Self { rounds, margin: source.positive(("hyper_connection.epsilon", &[]), None)?, eps: decoder.eps })
     }
@@ -46,11 +44,6 @@ impl HyperConnections {
         self.weigh(streams, read)
     }
 
-    /// Every stream starts as `x`.
-    pub fn spread<'g>(&self, x: Value<'g>) -> Value<'g> {
-        spread(x, STREAMS)
-    }
-
     /// A projection of all streams, normalised together, in parts that each have a scale.
     fn logits<'g, const N: usize>(
         &self,
@@ -72,12 +65,20 @@ impl HyperConnections {
     }
 }
 
+/// Refuses a file with another number of streams.
+pub(crate) fn check_streams(source: &Source<'_>) -> Result<()> {
+    let key = ("hyper_connection.count", &[][..]);
+    let streams = source.size(key)?;
+    ensure!(streams == STREAMS, "{} is {streams}; only {STREAMS} streams are supported", source.spelling(key));
+    Ok(())
+}
+
 /// `[streams, width]`, each of which is `x`.
-pub(crate) fn spread(x: Value<'_>, streams: usize) -> Value<'_> {
-    x * x.scope().constant(&vec![1.0; streams]).reshape(&[streams, 1])
+pub(crate) fn spread(x: Value<'_>) -> Value<'_> {
+    x * x.scope().constant(&[1.0; STREAMS]).reshape(&[STREAMS, 1])
 }
 
 /// The mean of `[streams, width]`.
 pub(crate) fn mean(streams: Value<'_>) -> Value<'_> {
-    streams.reduce(Reduction::Sum, 0).flatten() / streams.shape().axes()[0] as f32
+    streams.reduce(Reduction::Sum, 0).flatten() / STREAMS as f32
 }

@@ -1,4 +1,4 @@
-//! Qwen3.8 Flash Next: Qwen3.5's layers and experts around a gated residual of several streams, with attention over
+//! Qwen3.8 Flash Next: Qwen3.5's layers and experts around a gated residual of four streams, with attention over
 //! chosen blocks of tokens, and an embedding of n-grams.
 
 use tensorweld_graph::{Error, Extent, Input, Scope, Value, ensure};
@@ -8,7 +8,7 @@ use tensorweld_ops::{group_rms_norm, mean_pool, select_rows, silu, spaced_conv};
 use crate::decoder::project;
 use crate::draft_block::draft_block_over;
 use crate::glm_dsa::Indexer;
-use crate::hyper::{mean, spread};
+use crate::hyper::{STREAMS, check_streams, mean, spread};
 use crate::qwen35::{self, FeedForward, delta_net, gated_attention};
 use crate::{Family, Result, Source};
 
@@ -31,7 +31,7 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
 
     // It comes first so that a GPU, which leaves this lookup to the CPU, need not stop for it.
     let ngrams = look_up_ngrams(s, source, decoder.layers)?;
-    let (rope, mut streams) = (base.rope(s, source)?, spread(decoder.embedding(s), cfg.streams));
+    let (rope, mut streams) = (base.rope(s, source)?, spread(decoder.embedding(s)));
     for (nth, s) in decoder.blocks(s).enumerate() {
         if let Some(lookup) = ngrams.as_ref().filter(|lookup| lookup.layer == nth) {
             streams = add_ngrams(s, &cfg, lookup, streams);
@@ -115,7 +115,6 @@ fn add_ngrams<'g>(s: Scope<'g>, cfg: &Config, lookup: &Lookup<'g>, streams: Valu
 struct Config {
     base: qwen35::Config,
     ffn: FeedForward,
-    streams: usize,
     /// Of the gates on reading the streams.
     rank: usize,
     /// For each layer, the tokens of a block that its indexer scores, or zero.
@@ -125,15 +124,15 @@ struct Config {
 
 impl Config {
     fn read(source: &Source<'_>) -> Result<Self> {
-        let (base, size) = (qwen35::Config::read(source)?, |key: &str| source.size((key, &[])));
+        let base = qwen35::Config::read(source)?;
         let blocks = source.per_block("attention.compress_ratios")?.unwrap_or(vec![0; base.decoder.layers + 1]);
         let indexer = blocks.iter().any(|&block| block > 0).then(|| Indexer::read(source)).transpose()?;
         for (indexer, &block) in indexer.iter().cycle().zip(&blocks).filter(|&(_, &block)| block > 0) {
             indexer.blocks(block)?;
         }
-        let (streams, rank) = (size("hyper_connection.count")?, size("hyper_connection.low_rank")?);
-        ensure!((2..=64).contains(&streams), "hyper_connection.count is {streams}; 2 to 64 streams are supported");
-        Ok(Self { base, ffn: FeedForward::read_experts(source)?, streams, rank, blocks, indexer })
+        check_streams(source)?;
+        let rank = source.size(("hyper_connection.low_rank", &[]))?;
+        Ok(Self { base, ffn: FeedForward::read_experts(source)?, rank, blocks, indexer })
     }
 
     /// Normalises each stream on its own.
@@ -152,9 +151,9 @@ impl Config {
         let [norm, fused, down, inject] =
             ["norm", "down_inject", "down", "inject"].map(|part| format!("{name}_{part}"));
         let normalised = self.norm(s, &norm, streams);
-        let [low, write] = project(s, &fused, [(&down, self.rank), (&inject, self.streams)], normalised.flatten());
-        let write = (write / self.streams as f32).sigmoid() * 2.0;
-        streams + sublayer(self.gated_mean(s, name, normalised, low)) * write.reshape(&[self.streams, 1])
+        let [low, write] = project(s, &fused, [(&down, self.rank), (&inject, STREAMS)], normalised.flatten());
+        let write = (write / STREAMS as f32).sigmoid() * 2.0;
+        streams + sublayer(self.gated_mean(s, name, normalised, low)) * write.reshape(&[STREAMS, 1])
     }
 
     /// Reads the streams one last time.
@@ -165,7 +164,7 @@ impl Config {
 
     fn gated_mean<'g>(&self, s: Scope<'g>, name: &str, normalised: Value<'g>, low: Value<'g>) -> Value<'g> {
         let shape = normalised.shape();
-        let gates = s.linear(&format!("{name}_up"), silu(low / self.streams as f32), shape.width()).sigmoid();
+        let gates = s.linear(&format!("{name}_up"), silu(low / STREAMS as f32), shape.width()).sigmoid();
         mean(normalised * gates.reshape(shape.axes()))
     }
 }

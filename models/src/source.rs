@@ -44,6 +44,13 @@ impl<'a> Source<'a> {
         Ok(self.wants_draft_block && is_declared && self.has_tensor(self.layers()?, "nextn."))
     }
 
+    /// Refuses a file that holds a draft block and no trunk.
+    pub(crate) fn check_has_trunk(&self) -> Result<()> {
+        let is_draft = !self.has_tensor(0, "") && self.checkpoint.tensors().any(|it| it.name.contains(".nextn."));
+        ensure!(!is_draft, "this file holds only a draft block, which is read only from its model's own file");
+        Ok(())
+    }
+
     /// Whether a block has a tensor whose GGUF name begins so.
     fn has_tensor(&self, block: usize, prefix: &str) -> bool {
         let prefix = format!("blk.{block}.{prefix}");

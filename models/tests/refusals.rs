@@ -53,6 +53,50 @@ fn gguf_settings_and_tensors_must_agree() {
 }
 
 #[test]
+fn a_variant_that_is_not_implemented_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = |family: &str| Gguf::load(fixture(&format!("{family}.gguf")));
+    let with = |family: &str, key: &str, value: u32| file(family).set(&format!("{family}.{key}"), value);
+    let mut draft_alone = file("deepseek4");
+    draft_alone.tensors.retain(|tensor| !tensor.name.starts_with("blk.") || tensor.name.starts_with("blk.3."));
+    for (file, cause) in [
+        (with("gemma4", "embedding_length_per_layer_input", 256), "per-layer embeddings"),
+        (with("gemma4", "attention.shared_kv_layers", 1), "share their keys and values"),
+        (with("gemma4", "attention.sliding_window", 0), "gemma4.attention.sliding_window is 0"),
+        (with("nemotron_h_moe", "moe_latent_size", 32), "latent experts"),
+        (file("nemotron_h_moe").zeros("blk.1.ffn_latent_up.weight", &[64, 32], Format::F16), "blk.1.ffn_latent_up"),
+        (file("nemotron_h_moe").set("nemotron_h_moe.expert_used_count", vec![2u32; 6]), "expert_used_count"),
+        (with("deepseek4", "hyper_connection.count", 2), "count is 2; only 4 streams"),
+        (with("glm5next", "hyper_connection.count", 8), "count is 8; only 4 streams"),
+        (with("qwen4exp", "hyper_connection.count", 3), "count is 3; only 4 streams"),
+        (with("deepseek4", "attention.compress_ratios", 8), "compress_ratios holds 8"),
+        (file("deepseek4").set("deepseek4.attention.compress_ratios", vec![0u32]), "covers 1 of the 3 blocks"),
+        (draft_alone, "only a draft block"),
+        (with("glm5next", "rope.dimension_count", 16), "rope.dimension_count is 16"),
+        (with("glm5next", "attention.indexer.kpool", 3), "whole blocks of 3"),
+        (file("glm5next").set("glm5next.attention.indexer.kpool_select_tail", false), "kpool_select_tail is false"),
+        (file("qwen4exp").set("qwen4exp.ple.layers", vec![0u32, 1]), "ple.layers is [0, 1]"),
+        (file("qwen4exp").set("qwen4exp.ple.head_offsets", vec![0u32, 0, 0, 9000]), "no 109 rows from 9000"),
+    ] {
+        let path = folder.path().join("variant.gguf");
+        file.write(&path);
+        assert_refused(&path, cause);
+    }
+}
+
+#[test]
+fn a_file_whose_draft_block_was_dropped_loads_whether_or_not_it_still_counts_it() {
+    let folder = tempfile::tempdir().unwrap();
+    for blocks in [3u32, 4] {
+        let (mut file, path) = (Gguf::load(fixture("deepseek4.gguf")), folder.path().join("trunk.gguf"));
+        file.tensors.retain(|tensor| !tensor.name.starts_with("blk.3."));
+        file.set("deepseek4.block_count", blocks).write(&path);
+        let model = Families::default().build_with(&Checkpoint::open(&path).unwrap(), true).unwrap();
+        assert_eq!((model.layers, model.has_draft_block()), (3, false));
+    }
+}
+
+#[test]
 fn a_folder_is_refused_in_its_own_names() {
     for (name, key, value, cause) in [
         ("llama-biases", "num_attention_heads", json!(0), "num_attention_heads is 0"),
@@ -61,6 +105,7 @@ fn a_folder_is_refused_in_its_own_names() {
         ("llama-biases", "rope_scaling", json!({"type": "dynamic", "factor": 2}), "rope_scaling.type is \"dynamic\""),
         ("qwen3-sharded", "tie_word_embeddings", json!(false), "lm_head.weight is missing"),
         ("qwen3-sharded", "use_sliding_window", json!(true), "use_sliding_window is true"),
+        ("qwen3-sharded", "model_type", json!("gemma4"), "gemma4 models are read from GGUF files only"),
         ("qwen3-sharded", "model_type", json!("mamba"), "unknown architecture \"mamba\""),
     ] {
         let folder = tempfile::tempdir().unwrap();

@@ -40,6 +40,35 @@ fn what_fuses_and_why_it_stops_is_pinned() {
 }
 
 #[test]
+fn no_family_has_a_step_that_runs_on_the_reference() {
+    let families =
+        ["deepseek4", "gemma4", "glm-dsa", "glm5next", "nemotron_h_moe", "qwen35moe", "qwen4exp", "llama-f16"];
+    for name in families {
+        let plan = dump(fixture(&format!("{name}.gguf")), "--device cpu --stage plan");
+        assert!(plan.contains("row program") && !plan.contains("reference"), "{name}");
+    }
+}
+
+#[test]
+fn a_window_takes_no_memory_for_each_token_and_blocks_take_a_row_for_several() {
+    let per_token = |name: &str| {
+        let info = tensorweld("info", fixture(name)).flags("--device cpu --no-drafts").json();
+        info["cache_bytes_per_token"].as_u64().unwrap()
+    };
+    // Halves: one global layer's key and value of 64.
+    assert_eq!(per_token("gemma4.gguf"), 2 * 128);
+    // A latent of 64 and a key of 128 for every 4 tokens, and a page's room for one latent of the ratio 128.
+    assert_eq!(per_token("deepseek4.gguf"), 2 * (64 + 128) / 4 + 2 * 64 / 64);
+}
+
+#[test]
+fn a_gpu_leaves_the_table_of_n_grams_in_its_file() {
+    let info = tensorweld("info", fixture("qwen4exp.gguf")).flags("--device cuda").json();
+    let shares = list(&info, "placement").map(|share| (share["device"].clone(), share["weight_bytes"] == 0));
+    assert_eq!(Vec::from_iter(shares), [("cuda:0".into(), false), ("cpu".into(), true)]);
+}
+
+#[test]
 fn each_pass_shows_in_its_stage() {
     let counts = |op: &str| {
         ["graph", "rotated", "lowered", "shared"].map(|stage| {

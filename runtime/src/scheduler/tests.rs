@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use super::*;
 use crate::Sampling;
-pub(crate) use crate::engine::tests::{DENSE, RECURRENT, SPARSE, load, load_with, on_cpu, path, text};
+pub(crate) use crate::engine::tests::{DENSE, OTHERS, RECURRENT, SPARSE, load, load_with, on_cpu, path, text};
 
 pub(crate) const POLICY: Policy = Policy { parallel: 4, decode_share: 0.25, prefers_whole_batches: false };
 

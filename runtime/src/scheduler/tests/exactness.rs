@@ -221,6 +221,16 @@ fn on_the_cpu() {
 }
 
 #[test]
+fn with_every_other_family() {
+    for name in OTHERS {
+        let mut seen = Seen::default();
+        check(name, &[Device::Cpu], KvDtype::F16, 0..4, &mut seen);
+        check(name, &[Device::Cpu; 2], KvDtype::Int8, 4..6, &mut seen);
+        assert_all_happened(&seen);
+    }
+}
+
+#[test]
 fn with_coded_caches_and_on_several_devices() {
     let mut seen = Seen::default();
     check("qwen35-fused.gguf", &[Device::Cpu; 2], KvDtype::Int8, 10..14, &mut seen);
@@ -235,6 +245,16 @@ fn on_every_gpu() {
         for (name, seed) in [(RECURRENT, 2), (SPARSE, 4), (DENSE, 6)] {
             check(name, &[Device::of(&adapter)], KvDtype::F16, seed..seed + 2, &mut seen);
         }
+        assert_all_happened(&seen);
+    }
+}
+
+#[test]
+#[ignore = "a software adapter takes minutes"]
+fn on_every_gpu_with_every_other_family() {
+    for adapter in testing::adapters() {
+        let mut seen = Seen::default();
+        OTHERS.iter().for_each(|name| check(name, &[Device::of(&adapter)], KvDtype::F16, 2..3, &mut seen));
         assert_all_happened(&seen);
     }
 }
