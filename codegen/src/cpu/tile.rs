@@ -133,12 +133,33 @@ pub(super) fn multiply<S: Simd, E: Element>(s: S, w: &[TileRow<E>], x: &[f32], s
         let x = &x[at * most_tokens::<S>() * stride..];
         // Weights need registers only if several tokens use them.
         with_shape!(S, y.len(), up to most_tokens::<S>(), extra (T > 1) as usize, |P, T| {
-            multiply_in_registers::<S, E, P, T>(s, w, x, stride, y, PANELS)
+            multiply_in_registers::<S, E, PANELS, P, T>(s, w, x, stride, y, PANELS)
         });
     }
 }
 
-/// The same, where only the first `outputs` of a tile are wanted. The rest of `y` may change too.
+/// A float matrix whose outputs fit in this many panels stores no others, since zeros take as long to read as weights.
+pub(super) const NARROW: usize = PANELS / 2;
+
+/// [`multiply`] for such a matrix.
+pub(super) fn multiply_narrow<S: Simd, E: Element>(
+    s: S,
+    w: &[[Lanes<E>; NARROW]],
+    x: &[f32],
+    stride: usize,
+    y: &mut [TileRow],
+) {
+    const T: usize = 6;
+    let (whole, rest) = y.as_chunks_mut::<T>();
+    for (at, y) in whole.iter_mut().enumerate() {
+        multiply_in_registers::<S, E, NARROW, 1, T>(s, w, &x[at * T * stride..], stride, y, NARROW);
+    }
+    for (row, y) in (whole.len() * T..).zip(rest.chunks_mut(1)) {
+        multiply_in_registers::<S, E, NARROW, NARROW, 1>(s, w, &x[row * stride..], stride, y, NARROW);
+    }
+}
+
+/// [`multiply`], where only the first `outputs` of a tile are wanted. The rest of `y` may change too.
 pub(super) fn multiply_first<S: Simd>(
     s: S,
     outputs: usize,
@@ -153,7 +174,7 @@ pub(super) fn multiply_first<S: Simd>(
         return multiply(s, w, x, stride, y);
     }
     for (at, y) in whole.iter_mut().enumerate() {
-        multiply_in_registers::<S, f32, 1, T>(s, w, &x[at * T * stride..], stride, y, panels);
+        multiply_in_registers::<S, f32, PANELS, 1, T>(s, w, &x[at * T * stride..], stride, y, panels);
     }
     if !rest.is_empty() {
         multiply(s, w, &x[whole.len() * T * stride..], stride, rest);
@@ -161,9 +182,9 @@ pub(super) fn multiply_first<S: Simd>(
 }
 
 #[allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
-fn multiply_in_registers<S: Simd, E: Element, const P: usize, const T: usize>(
+fn multiply_in_registers<S: Simd, E: Element, const STORED: usize, const P: usize, const T: usize>(
     s: S,
-    w: &[TileRow<E>],
+    w: &[[Lanes<E>; STORED]],
     x: &[f32],
     stride: usize,
     y: &mut [TileRow],
@@ -176,7 +197,7 @@ fn multiply_in_registers<S: Simd, E: Element, const P: usize, const T: usize>(
             for t in 0..T {
                 rows[t] = &x[t * stride..][..w.len()];
             }
-            for first in (0..panels.min(PANELS) / P).map(|pass| pass * P) {
+            for first in (0..panels.min(STORED) / P).map(|pass| pass * P) {
                 let mut sums = [[s.splat(0.0); P]; T];
                 for t in 0..T {
                     for p in 0..P {

@@ -9,8 +9,8 @@ use super::affine;
 use super::base_three::BaseThree;
 use super::codecs::{Block, Divisible, EightBit, Fine, FourBit, Group, OneBit, Packed, TwoBit64, TwoBit128};
 use super::integer::{self, Activations};
-use crate::cpu::simd::Simd;
-use crate::cpu::tile::{self, Element, TileRow};
+use crate::cpu::simd::{LANES, Lanes, Simd};
+use crate::cpu::tile::{self, Element, NARROW, PANELS, TileRow};
 use crate::host::TILE;
 
 /// Bytes of a float tile that many rows pass over while it stays in L1.
@@ -48,11 +48,11 @@ pub(super) struct Routines<S> {
 
 impl<S: Simd> Routines<S> {
     /// `None` unless the activations are floats, or int8 in groups of 32 or of the weight's own size.
-    pub fn of(format: Format, activations: DType) -> Option<Self> {
+    pub fn of(format: Format, outputs: usize, activations: DType) -> Option<Self> {
         match format {
-            Format::F32 => Self::float::<f32>(activations),
-            Format::F16 => Self::float::<f16>(activations),
-            Format::BF16 => Self::float::<bf16>(activations),
+            Format::F32 => Self::float::<f32>(outputs, activations),
+            Format::F16 => Self::float::<f16>(outputs, activations),
+            Format::BF16 => Self::float::<bf16>(outputs, activations),
             Format::I32 => None,
             Format::Q8_0 => Self::quantised::<EightBit>(activations),
             Format::Q4_0 => Self::quantised::<FourBit>(activations),
@@ -84,8 +84,12 @@ impl<S: Simd> Routines<S> {
         }
     }
 
-    fn float<E: Element>(activations: DType) -> Option<Self> {
-        (activations == DType::F32).then_some(Self { multiply: multiply_float::<S, E>, repack: repack_float::<S, E> })
+    fn float<E: Element>(outputs: usize, activations: DType) -> Option<Self> {
+        (activations == DType::F32).then_some(if outputs <= NARROW * LANES {
+            Self { multiply: multiply_narrow::<S, E>, repack: repack_float::<S, E, { NARROW * LANES }> }
+        } else {
+            Self { multiply: multiply_float::<S, E>, repack: repack_float::<S, E, TILE> }
+        })
     }
 
     fn quantised<B: Packed>(activations: DType) -> Option<Self> {
@@ -122,6 +126,14 @@ fn multiply_float<S: Simd, E: Element>(s: S, tile: &[u8], x: &Operand<'_>, y: &m
     }
 }
 
+fn multiply_narrow<S: Simd, E: Element>(s: S, tile: &[u8], x: &Operand<'_>, y: &mut [TileRow], _: &mut [f32]) {
+    let ((x, stride), tile) = (x.floats(), cast_slice::<u8, [Lanes<E>; NARROW]>(&tile[..tile.len() / PANELS * NARROW]));
+    let chunk = if y.len() == 1 { tile.len() } else { FLOAT_CHUNK_BYTES / size_of::<[Lanes<E>; NARROW]>() };
+    for (at, w) in tile.chunks(chunk).enumerate() {
+        tile::multiply_narrow(s, w, &x[at * chunk..], stride, y);
+    }
+}
+
 /// Asks for the `nth` run of `bytes` after a tile's rows. A repack reads its rows side by side, which are more streams
 /// than the hardware's own prefetcher follows.
 #[inline(always)]
@@ -131,12 +143,14 @@ pub(super) fn prefetch_next_tile<S: Simd>(s: S, rows: &[u8], nth: usize, bytes: 
     }
 }
 
-fn repack_float<S: Simd, E: Element>(s: S, file: &[u8], tile: &mut [u8]) {
+/// With fewer `ROWS` than a tile has, only its start is filled.
+fn repack_float<S: Simd, E: Element, const ROWS: usize>(s: S, file: &[u8], tile: &mut [u8]) {
     // A cache line of each row at a time, so that reads and writes both stay in L1.
     const RUN: usize = 32;
     let (row_bytes, size) = (tile.len() / TILE, size_of::<E>());
-    for (run, columns) in bytemuck::cast_slice_mut::<u8, [E; TILE]>(tile).chunks_mut(RUN).enumerate() {
-        for (row, bytes) in file.chunks_exact(row_bytes).take(TILE).enumerate() {
+    let columns = bytemuck::cast_slice_mut::<u8, [E; ROWS]>(&mut tile[..ROWS * row_bytes]);
+    for (run, columns) in columns.chunks_mut(RUN).enumerate() {
+        for (row, bytes) in file.chunks_exact(row_bytes).take(ROWS).enumerate() {
             prefetch_next_tile(s, file, run * TILE + row, RUN * size);
             for (column, element) in columns.iter_mut().zip(bytes[run * RUN * size..].chunks_exact(size)) {
                 column[row] = bytemuck::pod_read_unaligned(element);

@@ -81,7 +81,8 @@ impl<S: Simd> Products<S> {
                 let input = Input::new(product.input, graph[step.reads[product.input]].ty);
                 let (format, dtype) = (weight.format, input.dtype);
                 let unsuited = || Error(format!("{}: {format} weights cannot take {dtype} inputs", step.name));
-                let routines = Routines::of(format, dtype).ok_or_else(unsuited)?;
+                let stack = Stack::of(weight);
+                let routines = Routines::of(format, stack.outputs, dtype).ok_or_else(unsuited)?;
                 let source = if store.maps_experts() && matches!(matrices, Matrices::Routed { .. }) {
                     Source::Mapped(weight.bytes(checkpoint)?)
                 } else {
@@ -92,7 +93,7 @@ impl<S: Simd> Products<S> {
                     inputs.push(input);
                     inputs.len() - 1
                 });
-                products.push(CompiledProduct { input, stack: Stack::of(weight), source, routines, format });
+                products.push(CompiledProduct { input, stack, source, routines, format });
             }
             let outputs = unit.epilogue.inputs[0].shape.last();
             compiled.push(CompiledUnit { products, epilogue: Epilogue::new(unit), outputs });

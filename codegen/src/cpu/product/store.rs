@@ -22,7 +22,7 @@ type Repack = Box<dyn Fn(&[u8], &mut [u8]) + Send + Sync>;
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Stack {
     pub matrices: usize,
-    outputs: usize,
+    pub outputs: usize,
     row_bytes: usize,
 }
 

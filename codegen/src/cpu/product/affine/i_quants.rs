@@ -3,6 +3,7 @@
 use tensorweld_formats::{Format, codebooks};
 
 use super::columns::{Column, Fields, Rows};
+use super::paired::{either, pairs, pairs_of_pairs, point_of, two_quads};
 use super::panel::{Panel, biased, bits, centred, join, raised};
 use super::signs::{Signs, arrange, arrange_with_passenger};
 use super::{Codec, Scale, halves, unrolled};
@@ -27,10 +28,10 @@ macro_rules! entries {
 static IQ1_S: [u64; 2048] = entries!(IQ1_S as u64, |level| level + 1);
 static IQ1_M: [u64; 2048] = entries!(IQ1_S as u64, |level| 8 * (level + 1));
 static IQ2_XXS: [u64; 256] = entries!(IQ2_XXS as u64);
-static IQ2_XS: [u64; 512] = entries!(IQ2_XS as u64);
-static IQ2_S: [u64; 1024] = entries!(IQ2_S as u64);
+static IQ2_XS: [u32; 256] = pairs(&codebooks::IQ2_XS);
+static IQ2_S: [u64; 256] = pairs_of_pairs(&codebooks::IQ2_S);
 static IQ3_XXS: [u32; 256] = entries!(IQ3_XXS as u32);
-static IQ3_S: [u32; 512] = entries!(IQ3_S as u32);
+static IQ3_S: [u32; 256] = pairs(&codebooks::IQ3_S);
 static SMALL_IQ2_XXS: SmallCodebook = SmallCodebook::new(&codebooks::IQ2_XXS, 43);
 static SMALL_IQ3_XXS: SmallCodebook = SmallCodebook::new(&codebooks::IQ3_XXS, 62);
 const IQ4: [u8; 16] = raised(codebooks::IQ4, 0);
@@ -167,7 +168,8 @@ impl Codec for Iq2Xs {
         let (s, own) = (p.s, p.group(2, 9, group));
         let (mut signs, high) = Signs::with_passenger(s, own.word(0), 43);
         unrolled!(point in [0 1 2 3] => {
-            signs.apply(point, s.gather_pairs(&IQ2_XS, &indices(own, 5 + point, bits(s, high, point, 1))), &mut sink);
+            let nibbles = point_of(s, s.gather(&IQ2_XS, own.bytes(5 + point)), bits(s, high, point, 1));
+            signs.apply(point, two_quads(s, nibbles), &mut sink);
         });
         halves!(half => centred(s, odd(p, bits(s, own.byte(4), 4 * half, 4), 0.125), 43.0))
     }
@@ -196,8 +198,8 @@ impl Codec for Iq2S {
         let (s, own) = (p.s, p.group(2, 10, group));
         let (mut signs, high) = (Signs::new(s, own.word(0), 43), own.byte(5));
         unrolled!(point in [0 1 2 3] => {
-            let indices = indices(own, 6 + point, bits(s, high, 2 * point, 2));
-            signs.apply(point, s.gather_pairs(&IQ2_S, &indices), &mut sink);
+            let pair = either(s, s.gather_pairs(&IQ2_S, own.bytes(6 + point)), bits(s, high, 2 * point + 1, 1));
+            signs.apply(point, two_quads(s, point_of(s, pair, bits(s, high, 2 * point, 1))), &mut sink);
         });
         halves!(half => centred(s, odd(p, bits(s, own.byte(4), 4 * half, 4), 0.125), 43.0))
     }
@@ -262,7 +264,7 @@ impl Codec for Iq3S {
         unrolled!(pair in [0 1 2 3] => {
             let quads = halves!(half => {
                 let quad = 2 * pair + half;
-                s.gather(&IQ3_S, &indices(own, 5 + quad, bits(s, high, quad, 1)))
+                point_of(s, s.gather(&IQ3_S, own.bytes(5 + quad)), bits(s, high, quad, 1))
             });
             signs.apply(pair, quads, &mut sink);
         });

@@ -9,6 +9,7 @@ mod i_quants;
 mod k_quants;
 mod linear;
 mod multiply;
+mod paired;
 mod panel;
 mod signs;
 mod ternary;
