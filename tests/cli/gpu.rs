@@ -132,6 +132,14 @@ fn emit_writes_a_file_for_each_kernel_with_no_gpu() {
 }
 
 #[test]
+fn emit_leaves_out_what_a_gpu_leaves_to_the_cpu() {
+    let scratch = Scratch::new();
+    let dump = without_gpus(tensorweld("dump", fixture("qwen4exp.gguf"))).flags("--emit cuda");
+    let printed = dump.option("--out", scratch.path("out")).succeeds().stdout;
+    assert!(printed.contains("scan") && printed.contains("sample_choose"), "{printed}");
+}
+
+#[test]
 fn emit_refuses_what_it_cannot_do() {
     let scratch = Scratch::new();
     let dump = |flags| tensorweld("dump", fixture(LLAMA)).flags(flags);

@@ -1,5 +1,6 @@
 //! The source of a model's GPU kernels, made with no GPU.
 
+use tensorweld_codegen::place;
 use tensorweld_devices::{Language, Source, Target};
 use tensorweld_formats::Checkpoint;
 
@@ -43,8 +44,10 @@ pub(crate) fn kernels(
         KernelLanguage::Wgsl => Language::Wgsl,
     });
     let blueprint = Blueprint::new(checkpoint, options)?;
-    let sources =
-        blueprint.settings(options)?.for_gpu(blueprint.fused()?, target)?.sources(None).map_err(Error::compiling)?;
+    // As when the model runs, the CPU takes the ops that have no GPU kernel.
+    let placed = place(&blueprint.fused()?, 2, |role| role.needs_cpu.into());
+    let on_gpu = placed.map_err(Error::compiling)?.parts.swap_remove(0);
+    let sources = blueprint.settings(options)?.for_gpu(on_gpu, target)?.sources(None).map_err(Error::compiling)?;
     let file = |Source { name, language, text, .. }| KernelSource {
         file_name: format!("{name}.{}", language.extension()),
         text,
