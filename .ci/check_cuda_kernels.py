@@ -3,6 +3,7 @@
 
 Every kernel must compile for an H100, and the products for three other generations too. Products must use the
 instructions that they were written for, and must not spill registers. A decode step must take few enough launches.
+With --only-compile, it is enough that every kernel compiles for an H100.
 """
 
 import argparse
@@ -77,8 +78,8 @@ def instructions_of(kernel: Path) -> tuple[str, ...]:
     return next((wanted for prefix, wanted in PRODUCTS.items() if kernel.name.startswith(prefix)), ())
 
 
-def check_kernel(kernel: Path, architecture: str, compiled: Compiled) -> list[str]:
-    """Prints the kernel's figures, and returns its problems."""
+def check_kernel(kernel: Path, architecture: str, compiled: Compiled, wanted: tuple[str, ...]) -> list[str]:
+    """Prints the kernel's figures, and returns its problems. `wanted` is as `instructions_of` gives it."""
     title = f"{kernel.stem} for {architecture}"
     if not compiled.ptx:
         return [f"{title} does not compile:\n{compiled.log}"]
@@ -88,7 +89,7 @@ def check_kernel(kernel: Path, architecture: str, compiled: Compiled) -> list[st
     figures = f"{registers:3} registers {stack:4} stack {spills:4} spilled"
     print(f"{title:32} {figures} {counts['dp4a']:5} dp4a {counts['mma.sync']:4} mma", flush=True)
 
-    problems, wanted = [], instructions_of(kernel)
+    problems = []
     if wanted and not any(f"{name}." in compiled.ptx for name in wanted):
         problems.append(f"{title} has no {' or '.join(wanted)}")
     if wanted and spills:
@@ -117,24 +118,29 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="+", type=Path, help="`oracle/make_benchmark.py --hollow` makes the 27B's")
     parser.add_argument("--bin", type=Path, default=Path("target/release/tensorweld"))
+    parser.add_argument("--only-compile", action="store_true")
     args = parser.parse_args()
     nvrtc, problems = Nvrtc(), []
     seen: set[str] = set()
 
     for model in args.models:
-        problems += check_launches(args.bin, model)
         with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
             kernels, jobs = emit(args.bin, model, Path(folder)), []
             absent = [prefix for prefix in PRODUCTS if not any(each.name.startswith(prefix) for each in kernels)]
-            problems += [f"{model.name} has no {prefix} kernel" for prefix in absent]
+            if not kernels:
+                problems.append(f"{model.name} has no kernels")
+            if not args.only_compile:
+                problems += check_launches(args.bin, model)
+                problems += [f"{model.name} has no {prefix} kernel" for prefix in absent]
             for kernel in kernels:
                 # Models that differ only in their weights' format share most kernels.
                 if (text := kernel.read_text().replace(kernel.stem, "")) not in seen:
                     seen.add(text)
-                    architectures = [ARCHITECTURE, *(OTHER_ARCHITECTURES if instructions_of(kernel) else [])]
-                    jobs += [(kernel, each, pool.submit(nvrtc.compile, kernel, each)) for each in architectures]
-            for kernel, architecture, job in jobs:
-                problems += check_kernel(kernel, architecture, job.result())
+                    wanted = () if args.only_compile else instructions_of(kernel)
+                    for each in [ARCHITECTURE, *(OTHER_ARCHITECTURES if wanted else [])]:
+                        jobs.append((kernel, each, wanted, pool.submit(nvrtc.compile, kernel, each)))
+            for kernel, architecture, wanted, job in jobs:
+                problems += check_kernel(kernel, architecture, job.result(), wanted)
 
     print(*problems, f"{len(seen)} kernels, {len(problems)} problems", sep="\n")
     sys.exit(bool(problems))
