@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use tensorweld_codegen::testing::{Case, ROTATED, Tensors, instruction_sets, random_text, rows};
+use tensorweld_codegen::testing::{Case, ROTATED, Tensors, instruction_sets, random_text, rows, suite};
 use tensorweld_codegen::{CacheType, Executor, Rounding};
 use tensorweld_formats::Format;
 use tensorweld_graph::Extent;
@@ -46,7 +46,7 @@ fn time(criterion: &mut Criterion, name: &str, depth: usize, steps: &[(usize, Th
 }
 
 fn products(criterion: &mut Criterion) {
-    for format in Format::ALL.into_iter().filter(|&format| format != Format::Q2_0Legacy) {
+    for format in suite::formats().filter(|&format| format != Format::Q2_0Legacy) {
         product(criterion, &format!("product/{format}"), "w", format);
         if format.coarse_group() > 32 {
             product(criterion, &format!("product/{format}, own groups"), ROTATED, format);

@@ -158,7 +158,11 @@ def write_folder(folder: Path, s: Spec, parameters: dict[str, Array]) -> dict[st
     rounded = {name: torch.from_numpy(value).to(DTYPES[s.packing]) for name, value in parameters.items()}
     config, tensors = text_config(s), rounded
     if s.architecture == "qwen35":  # published inside a vision model, whose own tensors a text engine must pass over
-        config = {"model_type": "qwen3_5", "text_config": config, "tie_word_embeddings": s.tied}
+        config = {
+            "model_type": config["model_type"].removesuffix("_text"),
+            "text_config": config,
+            "tie_word_embeddings": s.tied,
+        }
         tensors = {name.replace("model.", "model.language_model."): tensor for name, tensor in rounded.items()}
         tensors["model.visual.pos_embed.weight"] = torch.zeros(4, 8, dtype=DTYPES[s.packing])
     folder.mkdir(exist_ok=True)

@@ -23,7 +23,7 @@ fn fixtures() -> Vec<Fixture> {
     let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
     let models = paths.filter(|path| path.extension().is_none_or(|extension| extension == "gguf"));
     let fixtures: Vec<Fixture> = models.map(|model| Fixture::new(model, false)).collect();
-    assert!(fixtures.len() >= 26, "fixtures are missing");
+    assert!(fixtures.len() >= 28, "fixtures are missing");
     fixtures
 }
 

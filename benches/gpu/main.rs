@@ -55,7 +55,7 @@ enum Interface {
 }
 
 fn format(name: &str) -> Result<Format> {
-    let found = Format::ALL.into_iter().find(|format| format.to_string().eq_ignore_ascii_case(name));
+    let found = Format::GGUF.into_iter().find(|format| format.to_string().eq_ignore_ascii_case(name));
     found.context("it is no format's name")
 }
 

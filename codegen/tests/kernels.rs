@@ -32,7 +32,7 @@ fn lookups_match_in_every_format() {
 
 #[test]
 fn products_match_in_every_format() {
-    pass(suite::products());
+    pass(suite::products_in(Format::all()));
 }
 
 #[test]
@@ -89,7 +89,7 @@ fn an_expert_takes_more_rows_than_fit_a_job() {
 
 #[test]
 fn mapped_experts_take_no_memory_and_give_the_same_bits() {
-    for formats in [[Format::IQ2_XXS, Format::Q6_K], [Format::F16, Format::Q8_0]] {
+    for formats in [[Format::IQ2_XXS, Format::Q6_K], [Format::F16, Format::Q8_0], [Format::FP8, Format::MXFP4]] {
         let Check { case, rounding, cache, .. } = &experts(formats);
         let [packed, mapped] = [false, true].map(|mapped_experts| {
             let settings = Settings { isa: Isa::best(None), threads: 2, batch: 64, cache: *cache, mapped_experts };

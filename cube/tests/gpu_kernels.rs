@@ -36,7 +36,7 @@ fn lookups_match_in_every_format() {
 #[test]
 fn products_match_in_every_format() {
     // Float activations meet the weights that lookups give, so one format of each kind of scale is enough for them.
-    let kinds = [Format::PQ2_0, Format::Q2_K, Format::IQ3_XXS];
+    let kinds = [Format::PQ2_0, Format::Q2_K, Format::IQ3_XXS, Format::FP8];
     let wanted = |check: &Check| {
         check.rounding == Rounding::Int8 || check.formats().all(|format| format.is_float() || kinds.contains(&format))
     };

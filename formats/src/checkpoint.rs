@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::locate::{Location, locate};
 use crate::tensor::Tensors;
-use crate::{Bytes, Hadamard, Metadata, Result, TensorInfo, gguf, safetensors};
+use crate::{Blocks, Bytes, Hadamard, Metadata, Result, TensorInfo, gguf, safetensors};
 
 /// The kind of file that holds a model. It decides the names of keys and tensors, and some of their conventions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -93,9 +93,20 @@ impl Checkpoint {
         self.tensors.iter()
     }
 
-    /// A tensor's weights, row after row, as the file holds them.
+    /// A tensor's weights, row after row.
+    pub fn blocks(&self, tensor: &TensorInfo) -> Blocks {
+        tensor.blocks.clone()
+    }
+
+    /// The same in one piece, which is a copy if the file keeps codes and scales apart.
     pub fn bytes(&self, tensor: &TensorInfo) -> Bytes {
-        tensor.bytes.clone()
+        tensor.blocks.to_bytes()
+    }
+
+    /// Adds a tensor from memory, which may have a format that the container lacks.
+    #[cfg(feature = "testing")]
+    pub fn add(&mut self, name: &str, shape: &[usize], format: crate::Format, bytes: Vec<u8>) -> Result<()> {
+        self.tensors.push(&self.path, TensorInfo::new(name.to_owned(), shape.to_vec(), format, bytes.into()))
     }
 
     /// The transform in which the weights are stored, if the file declares one.

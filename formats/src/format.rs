@@ -1,9 +1,11 @@
 //! Weight formats, and the plain decoders that define them.
 
+mod affine;
 mod codebook_data;
 pub mod codebooks;
 mod fields;
 mod fp4;
+pub(crate) mod fp8;
 mod i_quants;
 mod k_quants;
 mod linear;
@@ -11,6 +13,7 @@ mod ternary;
 
 use std::fmt;
 
+pub use affine::Affine;
 use half::bf16;
 use serde::{Deserialize, Serialize};
 
@@ -82,11 +85,20 @@ pub enum Format {
     IQ4_XS,
     /// Signed integers, in tables of indices. They are no weights, so no product takes them.
     I32,
+    /// A scale in single precision, then 128 E4M3 floats.
+    FP8,
+    /// The same with 32.
+    FP8_32,
+    /// 32 E4M3 floats, scaled by a power of two.
+    MXFP8,
+    /// MLX's codes `q` of any width, with a scale `s` and a bias `b`; a weight is `q·s + b`.
+    #[serde(untagged)]
+    Affine(Affine),
 }
 
 impl Format {
-    /// Every format of weights.
-    pub const ALL: [Format; 31] = [
+    /// The formats of weights that GGUF files hold.
+    pub const GGUF: [Format; 31] = [
         Self::F32,
         Self::F16,
         Self::BF16,
@@ -119,6 +131,11 @@ impl Format {
         Self::IQ4_NL,
         Self::IQ4_XS,
     ];
+
+    /// Every format of weights.
+    pub fn all() -> impl Iterator<Item = Self> {
+        Self::GGUF.into_iter().chain([Self::FP8, Self::FP8_32, Self::MXFP8]).chain(Affine::all().map(Self::Affine))
+    }
 
     /// Weights in one block; 1 for floats.
     pub const fn block_weights(self) -> usize {
@@ -159,6 +176,10 @@ impl Format {
             Self::IQ2_S => (256, 82),
             Self::IQ3_XXS => (256, 98),
             Self::IQ4_XS => (256, 136),
+            Self::FP8 => (128, 132),
+            Self::FP8_32 => (32, 36),
+            Self::MXFP8 => (32, 33),
+            Self::Affine(it) => (it.group(), it.header_bytes() + it.group() * it.bits() / 8),
         }
     }
 
@@ -173,6 +194,16 @@ impl Format {
     /// Whether each weight is a float of its own, with no shared scale.
     pub const fn is_float(self) -> bool {
         matches!(self, Self::F32 | Self::F16 | Self::BF16)
+    }
+
+    /// Whether each weight is an E4M3 float, under a shared scale.
+    pub const fn is_fp8(self) -> bool {
+        matches!(self, Self::FP8 | Self::FP8_32 | Self::MXFP8)
+    }
+
+    /// Whether its codes are integers that fit a byte, and so can be multiplied with int8 activations.
+    pub const fn takes_int8(self) -> bool {
+        !self.is_float() && !self.is_fp8()
     }
 
     /// Bytes in a row of `inputs` weights, which must be whole blocks.
@@ -223,6 +254,10 @@ impl Format {
             Self::IQ3_S => self.fill(bytes, out, i_quants::iq3_s),
             Self::IQ4_NL => self.fill(bytes, out, i_quants::iq4_nl),
             Self::IQ4_XS => self.fill(bytes, out, i_quants::iq4_xs),
+            Self::FP8 | Self::FP8_32 => self.fill(bytes, out, fp8::fp8),
+            Self::MXFP8 => self.fill(bytes, out, fp8::mxfp8),
+            Self::Affine(affine) => (bytes.chunks_exact(self.block_bytes()).zip(out.chunks_exact_mut(affine.group())))
+                .for_each(|(block, weights)| affine.decode(block, weights)),
         }
     }
 
@@ -240,6 +275,7 @@ impl fmt::Display for Format {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Q2_0Legacy => f.pad("Q2_0 (legacy)"),
+            Self::Affine(affine) => affine.fmt(f),
             _ => f.pad(&format!("{self:?}")),
         }
     }

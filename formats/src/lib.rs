@@ -16,6 +16,7 @@
 //! # Ok::<(), tensorweld_formats::Error>(())
 //! ```
 
+mod blocks;
 mod bytes;
 mod checkpoint;
 mod error;
@@ -32,11 +33,12 @@ mod tensor;
 pub mod testing;
 mod value;
 
+pub use blocks::Blocks;
 pub use bytes::Bytes;
 pub use checkpoint::{Checkpoint, Container, has_whole_header};
 pub use error::{Error, Result};
 pub use files::{read_json, read_text};
-pub use format::{Format, codebooks};
+pub use format::{Affine, Format, codebooks};
 pub use gguf::split::PartName;
 pub use hadamard::{Hadamard, Regroup, Rotation};
 pub use metadata::Metadata;

@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::path::Path;
 
+use crate::blocks::Scales;
 use crate::error::{invalid, quoted};
-use crate::{Bytes, Format, Result};
+use crate::{Blocks, Bytes, Format, Result};
 
-/// A tensor's name, shape and format. [`crate::Checkpoint::bytes`] gives its weights.
+/// A tensor's name, shape and format. [`crate::Checkpoint::blocks`] gives its weights.
 #[derive(Clone, Debug)]
 pub struct TensorInfo {
     /// The name, as the file spells it.
@@ -15,18 +16,23 @@ pub struct TensorInfo {
     pub shape: Vec<usize>,
     /// How the weights are stored.
     pub format: Format,
-    pub(crate) bytes: Bytes,
+    pub(crate) blocks: Blocks,
 }
 
 impl TensorInfo {
+    /// One whose bytes are whole blocks.
+    pub(crate) fn new(name: String, shape: Vec<usize>, format: Format, bytes: Bytes) -> Self {
+        Self { name, shape, format, blocks: Blocks::new(format, bytes, Scales::Inside) }
+    }
+
     /// The number of weights.
     pub fn elements(&self) -> u64 {
         self.shape.iter().map(|&axis| axis as u64).product()
     }
 
-    /// The bytes that the weights take in the file, without padding.
+    /// The bytes that its blocks take, without padding.
     pub fn byte_len(&self) -> u64 {
-        self.bytes.len() as u64
+        self.blocks.byte_len() as u64
     }
 
     /// The length of the innermost axis.

@@ -76,7 +76,7 @@ impl Gguf {
     /// Appends a tensor.
     pub fn tensor(mut self, name: &str, shape: &[usize], format: Format, data: &[u8]) -> Self {
         let shape = shape.iter().map(|&axis| axis as u64).collect();
-        let type_id = types::id(format);
+        let type_id = types::id(format).expect("GGUF has the format");
         self.tensors.push(Tensor {
             name: name.to_owned(),
             shape,

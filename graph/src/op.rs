@@ -4,7 +4,7 @@ use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tensorweld_formats::{Bytes, Checkpoint, Format, Rotation};
+use tensorweld_formats::{Blocks, Bytes, Checkpoint, Format, Rotation};
 
 use crate::{Anchor, DType, Error, Primitive, Result, Rows, Shape, State, Type, arity, ensure};
 
@@ -62,13 +62,18 @@ impl Weight {
         self.format.row_bytes(self.shape.width())
     }
 
-    /// Its bytes, mapped but not yet read.
+    /// Its blocks in one piece, which is a copy if the file keeps codes and scales apart.
     pub fn bytes(&self, checkpoint: &Checkpoint) -> Result<Bytes> {
+        Ok(self.blocks(checkpoint)?.to_bytes())
+    }
+
+    /// Its blocks, mapped but not yet read.
+    pub fn blocks(&self, checkpoint: &Checkpoint) -> Result<Blocks> {
         let name = &self.tensor;
         let tensor = checkpoint.tensor(name).ok_or_else(|| Error(format!("tensor {name} is missing")))?;
-        let (all, start) = (checkpoint.bytes(tensor), self.first_row * self.format.row_bytes(self.shape.last()));
+        let (all, start) = (checkpoint.blocks(tensor), self.first_row * self.format.row_bytes(self.shape.last()));
         let range = start..start + self.byte_len();
-        ensure!(tensor.format == self.format && range.end <= all.len(), "tensor {name} does not match the graph");
+        ensure!(tensor.format == self.format && range.end <= all.byte_len(), "tensor {name} does not match the graph");
         Ok(all.slice(range))
     }
 }

@@ -1,7 +1,7 @@
 //! Qwen3.5 and Qwen3.8, the base of Bonsai 2: Gated DeltaNet layers, with gated attention in every few. Their
 //! feed-forward networks are dense or, as `qwen35moe`, mixtures of experts.
 
-use tensorweld_graph::{Error, Scope, Value, ensure};
+use tensorweld_graph::{Error, Scope, Value, Weights, ensure};
 use tensorweld_ops::{Activation, Attend, HeadOrder, Layers, Pairing, Rope, Route};
 use tensorweld_ops::{append, causal_conv, gated_mlp, l2_norm, rms_norm, scan, select_rows, silu, softmax};
 
@@ -18,8 +18,8 @@ pub(crate) const FAMILY: Family = Family {
 
 pub(crate) const MOE_FAMILY: Family = Family {
     name: "qwen35moe",
-    model_types: &[],
-    layer_names: &[],
+    model_types: &["qwen3_5_moe", "qwen3_5_moe_text"],
+    layer_names: &[LAYER_NAMES, OWN_NAMES, EXPERT_NAMES],
     build: |s, source| build(s, source, FeedForward::read_experts(source)?),
 };
 
@@ -34,6 +34,20 @@ const OWN_NAMES: &[(&str, &str)] = &[
     ("ssm_conv1d", "linear_attn.conv1d"),
     ("ssm_norm", "linear_attn.norm"),
     ("ssm_out", "linear_attn.out_proj"),
+];
+
+/// Routed experts come as transformers stacks them, or as MLX does.
+const EXPERT_NAMES: &[(&str, &str)] = &[
+    ("ffn_gate_inp", "mlp.gate"),
+    ("ffn_gate_up_exps.weight", "mlp.experts.gate_up_proj"),
+    ("ffn_down_exps.weight", "mlp.experts.down_proj"),
+    ("ffn_gate_exps", "mlp.switch_mlp.gate_proj"),
+    ("ffn_up_exps", "mlp.switch_mlp.up_proj"),
+    ("ffn_down_exps", "mlp.switch_mlp.down_proj"),
+    ("ffn_gate_inp_shexp", "mlp.shared_expert_gate"),
+    ("ffn_gate_shexp", "mlp.shared_expert.gate_proj"),
+    ("ffn_up_shexp", "mlp.shared_expert.up_proj"),
+    ("ffn_down_shexp", "mlp.shared_expert.down_proj"),
 ];
 
 fn build<'g>(s: Scope<'g>, source: &Source<'_>, ffn: FeedForward) -> Result<Value<'g>> {
@@ -94,14 +108,19 @@ pub(crate) fn delta_net<'g>(
     let [qkv, gate] = project(s, "attn_qkv_gate", [("attn_qkv", channels), ("attn_gate", values)], x);
     let [beta, alpha] = project(s, "ssm_beta_alpha", [("ssm_beta", heads), ("ssm_alpha", heads)], x);
 
-    let taps_shape: &[usize] = if cfg.converted { &[channels, cfg.taps] } else { &[channels, 1, cfg.taps] };
+    let taps_shape: &[usize] = match cfg.writer {
+        Writer::Transformers => &[channels, 1, cfg.taps],
+        Writer::Mlx => &[channels, cfg.taps, 1],
+        Writer::Gguf => &[channels, cfg.taps],
+    };
     let taps = s.weight("ssm_conv1d").expect_shape(taps_shape).reshape(&[channels, cfg.taps]);
     let [q, k, v] = silu(causal_conv(qkv, taps)).split([keys, keys, values]);
     let [q, k] = [q, k].map(|x| l2_norm(x.reshape(&key_shape), 1e-6));
     let q = q * (cfg.key_width as f32).sqrt().recip();
 
     let [rate, bias] = ["ssm_a", "ssm_dt.bias"].map(|name| s.tensor(name).expect_shape(&[heads]));
-    let (rate, order) = if cfg.converted { (rate, HeadOrder::Tiled) } else { (-rate.exp(), HeadOrder::Grouped) };
+    let (rate, order) =
+        if cfg.writer == Writer::Gguf { (rate, HeadOrder::Tiled) } else { (-rate.exp(), HeadOrder::Grouped) };
     let decay = (rate * (alpha + bias).softplus()).exp();
 
     let y = scan(s, [q, k, v.reshape(&value_shape)], decay, Some(beta.sigmoid()), order);
@@ -117,12 +136,12 @@ pub(crate) enum FeedForward {
 
 impl FeedForward {
     pub fn read_experts(source: &Source<'_>) -> Result<Self> {
-        let size = |key: &str| source.size((key, &[]));
+        let size = |gguf: &str, json: &str| source.size((gguf, &[json]));
         Ok(Self::Experts {
-            count: size("expert_count")?,
-            used: size("expert_used_count")?,
-            width: size("expert_feed_forward_length")?,
-            shared_width: size("expert_shared_feed_forward_length")?,
+            count: size("expert_count", "num_experts")?,
+            used: size("expert_used_count", "num_experts_per_tok")?,
+            width: size("expert_feed_forward_length", "moe_intermediate_size")?,
+            shared_width: size("expert_shared_feed_forward_length", "shared_expert_intermediate_size")?,
         })
     }
 
@@ -152,8 +171,28 @@ pub(crate) struct Config {
     key_width: usize,
     value_heads: usize,
     value_width: usize,
-    /// GGUF's converter adds 1 to norm gains, stores the decay rate as `−exp(A_log)` and reorders the value heads.
-    converted: bool,
+    writer: Writer,
+}
+
+/// Whose conventions the tensors follow.
+#[derive(Clone, Copy, PartialEq)]
+enum Writer {
+    Transformers,
+    /// It adds 1 to norm gains. Only the order of the convolution's axes shows that it has.
+    Mlx,
+    /// It adds 1 too, stores the decay rate as `−exp(A_log)` and reorders the value heads.
+    Gguf,
+}
+
+impl Writer {
+    fn of(source: &Source<'_>, layers: usize) -> Self {
+        let taps = (0..layers).find_map(|layer| source.find(&format!("blk.{layer}.ssm_conv1d.weight")).ok());
+        match taps {
+            _ if source.is_gguf() => Self::Gguf,
+            Some(taps) if taps.shape.last() == 1 => Self::Mlx,
+            _ => Self::Transformers,
+        }
+    }
 }
 
 impl Config {
@@ -166,6 +205,7 @@ impl Config {
         Ok(Self {
             recurrent: recurrent_layers(source, decoder.layers)?,
             heads: Heads::read(source, &decoder)?,
+            writer: Writer::of(source, decoder.layers),
             decoder,
             sections: source.get(("rope.dimension_sections", &["rope_parameters.mrope_section"]))?.unwrap_or_default(),
             taps: source.size(("ssm.conv_kernel", &["linear_conv_kernel_dim"]))?,
@@ -173,7 +213,6 @@ impl Config {
             key_width,
             value_heads,
             value_width,
-            converted: source.is_gguf(),
         })
     }
 
@@ -185,7 +224,7 @@ impl Config {
 
     fn norm<'g>(&self, s: Scope<'g>, name: &str, x: Value<'g>) -> Value<'g> {
         let gain = s.weight(name);
-        rms_norm(x, if self.converted { gain } else { gain + 1.0 }, self.decoder.eps)
+        rms_norm(x, if self.writer == Writer::Transformers { gain + 1.0 } else { gain }, self.decoder.eps)
     }
 }
 

@@ -15,8 +15,12 @@ const MAX_LAYERS: usize = 1024;
 /// Positions reach RoPE as floats, which count exactly up to here.
 const MAX_CONTEXT: usize = 1 << 24;
 
-/// Where transformers puts the decoder, in multimodal and in text-only checkpoints.
-const DECODER_PREFIXES: [&str; 2] = ["model.language_model.", "model."];
+/// Where the decoder and the head lie: in transformers' multimodal checkpoints, in MLX's, and in text-only ones.
+const PREFIXES: [[&str; 2]; 3] = [
+    ["model.language_model.", "lm_head."],
+    ["language_model.model.", "language_model.lm_head."],
+    ["model.", "lm_head."],
+];
 
 /// A setting's GGUF key, after the architecture's name, and its spellings in `config.json`.
 pub type Key<'k> = (&'k str, &'k [&'k str]);
@@ -26,6 +30,7 @@ pub struct Source<'a> {
     checkpoint: &'a Checkpoint,
     family: &'a Family,
     decoder_prefix: &'static str,
+    head_prefix: &'static str,
     wants_draft_block: bool,
     /// How the names begin of tensors that are rightly unused.
     ignored: RefCell<Vec<String>>,
@@ -33,9 +38,9 @@ pub struct Source<'a> {
 
 impl<'a> Source<'a> {
     pub(crate) fn new(checkpoint: &'a Checkpoint, family: &'a Family, wants_draft_block: bool) -> Self {
-        let in_use = |prefix: &&str| checkpoint.tensors().any(|tensor| tensor.name.starts_with(prefix));
-        let decoder_prefix = DECODER_PREFIXES.into_iter().find(in_use).unwrap_or("model.");
-        Self { checkpoint, family, decoder_prefix, wants_draft_block, ignored: RefCell::default() }
+        let in_use = |[prefix, _]: &[&str; 2]| checkpoint.tensors().any(|tensor| tensor.name.starts_with(prefix));
+        let [decoder_prefix, head_prefix] = PREFIXES.into_iter().find(in_use).unwrap_or(PREFIXES[2]);
+        Self { checkpoint, family, decoder_prefix, head_prefix, wants_draft_block, ignored: RefCell::default() }
     }
 
     /// Whether to build the block that follows the trunk.
@@ -167,14 +172,19 @@ impl<'a> Source<'a> {
         Ok(length.min(MAX_CONTEXT))
     }
 
-    /// Refuses a tensor in a trunk layer that the graph ignores: it belongs to a variant that would run wrongly.
+    /// Refuses a tensor that the graph ignores, in a trunk layer or beside the embedding or the head: it belongs to a
+    /// variant that would run wrongly.
     pub(crate) fn check_all_used(&self, graph: &Graph, layers: usize) -> Result<()> {
         let used: HashSet<&str> = graph.ids().filter_map(|id| Some(graph[id].op.weight()?.tensor.as_str())).collect();
         let prefix = if self.is_gguf() { "blk.".to_owned() } else { format!("{}layers.", self.decoder_prefix) };
         for name in self.checkpoint.tensors().map(|tensor| tensor.name.as_str()) {
             let layer = name.strip_prefix(&prefix).and_then(|rest| rest.split('.').next()?.parse::<usize>().ok());
+            let module = name.rsplit_once('.').filter(|_| !self.is_gguf());
+            let is_beside_used =
+                || module.is_some_and(|(module, _)| used.contains(format!("{module}.weight").as_str()));
             // Older checkpoints saved RoPE's table, which is recomputed.
-            let matters = layer.is_some_and(|layer| layer < layers) && !name.ends_with("rotary_emb.inv_freq");
+            let matters =
+                layer.map_or_else(is_beside_used, |layer| layer < layers) && !name.ends_with("rotary_emb.inv_freq");
             let is_ignored = || self.ignored.borrow().iter().any(|prefix| name.starts_with(prefix));
             ensure!(
                 !matters || used.contains(name) || is_ignored(),
@@ -191,14 +201,15 @@ impl<'a> Source<'a> {
             return match name.split_once('.')? {
                 ("token_embd", rest) => Some(format!("{prefix}embed_tokens.{rest}")),
                 ("output_norm", rest) => Some(format!("{prefix}norm.{rest}")),
-                ("output", rest) => Some(format!("lm_head.{rest}")),
+                ("output", rest) => Some(format!("{}{rest}", self.head_prefix)),
                 _ => None,
             };
         };
-        self.family.layer_names.iter().copied().flatten().find_map(|(gguf, own)| {
+        let mut spellings = self.family.layer_names.iter().copied().flatten().filter_map(|(gguf, own)| {
             let rest = name.strip_prefix(gguf).filter(|rest| rest.is_empty() || rest.starts_with('.'))?;
             Some(format!("{prefix}layers.{layer}.{own}{rest}"))
-        })
+        });
+        spellings.clone().find(|name| self.checkpoint.tensor(name).is_some()).or_else(|| spellings.next())
     }
 }
 

@@ -96,6 +96,29 @@ fn a_file_whose_draft_block_was_dropped_loads_whether_or_not_it_still_counts_it(
     }
 }
 
+fn copy_of(name: &str) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for file in fs::read_dir(fixture(name)).unwrap().map(Result::unwrap) {
+        fs::write(folder.path().join(file.file_name()), fs::read(file.path()).unwrap()).unwrap();
+    }
+    folder
+}
+
+#[test]
+fn a_scale_that_would_be_overlooked_is_named() {
+    for name in ["lm_head.pre_quant_scale", "model.layers.0.linear_attn.out_proj.pre_quant_scale"] {
+        let folder = copy_of("qwen35moe-scaled");
+        let header = json!({name: {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}).to_string();
+        let shard = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[0; 4]].concat();
+        fs::write(folder.path().join("more.safetensors"), shard).unwrap();
+        let path = folder.path().join("model.safetensors.index.json");
+        let mut index: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+        index["weight_map"][name] = "more.safetensors".into();
+        fs::write(path, index.to_string()).unwrap();
+        assert_refused(folder.path(), name);
+    }
+}
+
 #[test]
 fn a_folder_is_refused_in_its_own_names() {
     for (name, key, value, cause) in [
@@ -108,10 +131,7 @@ fn a_folder_is_refused_in_its_own_names() {
         ("qwen3-sharded", "model_type", json!("gemma4"), "gemma4 models are read from GGUF files only"),
         ("qwen3-sharded", "model_type", json!("mamba"), "unknown architecture \"mamba\""),
     ] {
-        let folder = tempfile::tempdir().unwrap();
-        for file in fs::read_dir(fixture(name)).unwrap().map(Result::unwrap) {
-            fs::write(folder.path().join(file.file_name()), fs::read(file.path()).unwrap()).unwrap();
-        }
+        let folder = copy_of(name);
         let path = folder.path().join("config.json");
         let mut config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
         config[key] = value;

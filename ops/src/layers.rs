@@ -119,7 +119,8 @@ pub fn gated_mlp<'g>(s: Scope<'g>, x: Value<'g>, hidden: usize) -> Value<'g> {
 
 /// Layers whose weights a [`Scope`] finds by name.
 pub trait Layers<'g> {
-    /// `name.weight · x`, which must give `outputs` values, plus `name.bias` if the file has one.
+    /// `name.weight · x`, which must give `outputs` values, times `name.multiplier`, over `name.divisor` and plus
+    /// `name.bias`, if the file has those.
     fn linear(self, name: &str, x: Value<'g>, outputs: usize) -> Value<'g>;
 }
 
@@ -127,6 +128,9 @@ impl<'g> Layers<'g> for Scope<'g> {
     fn linear(self, name: &str, x: Value<'g>, outputs: usize) -> Value<'g> {
         let weight = self.weight(name).operand_of("linear", &[outputs, x.shape().last()]);
         let (layer, product) = (weight.scope(), linear(x, weight));
-        if layer.has("bias") { product + layer.tensor("bias").operand_of("linear", &[outputs]) } else { product }
+        let own = |name: &str, width: usize| layer.has(name).then(|| layer.tensor(name).operand_of("linear", &[width]));
+        let product = own("multiplier", 1).map_or(product, |multiplier| product * multiplier);
+        let product = own("divisor", 1).map_or(product, |divisor| product / divisor);
+        own("bias", outputs).map_or(product, |bias| product + bias)
     }
 }

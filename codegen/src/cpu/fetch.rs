@@ -1,14 +1,14 @@
 //! Kernels that only fetch rows.
 
-use tensorweld_formats::Bytes;
-use tensorweld_graph::{Matrix, Weight};
+use tensorweld_formats::Blocks;
+use tensorweld_graph::Weight;
 
 use super::kernel::{Kernel, Launch};
 
 /// Decodes rows straight from the file, so only those that are used ever become resident.
 pub(super) struct Embed {
     pub weight: Weight,
-    pub bytes: Bytes,
+    pub blocks: Blocks,
 }
 
 impl Kernel for Embed {
@@ -17,10 +17,12 @@ impl Kernel for Embed {
     }
 
     fn run(&self, launch: Launch<'_, '_>) {
-        let (ids, table): (&[u32], _) =
-            (bytemuck::cast_slice(launch.inputs[0]), Matrix { weight: &self.weight, bytes: &self.bytes });
-        let width = self.weight.shape.last();
-        launch.pool.for_chunks(launch.outputs[0], width, |row, output, _| table.decode_rows(ids[row] as usize, output));
+        let (ids, Weight { format, shape, .. }): (&[u32], _) = (bytemuck::cast_slice(launch.inputs[0]), &self.weight);
+        let row_bytes = format.row_bytes(shape.last());
+        launch.pool.for_chunks(launch.outputs[0], shape.last(), |row, output, _| {
+            let start = ids[row] as usize * row_bytes;
+            format.decode(&self.blocks.read(start..start + row_bytes), output);
+        });
     }
 }
 

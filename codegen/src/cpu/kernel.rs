@@ -136,7 +136,7 @@ impl<'a> ChooseKernels<'a> {
         let layout = || graph.state(id).and_then(HeadLayout::of).expect("validation found a cache");
         Ok(if op.anchor::<ops::Embed>().is_some() {
             let weight = graph[graph.inputs(id)[1]].op.weight().expect("validation found a weight");
-            Arc::new(Embed { weight: weight.clone(), bytes: weight.bytes(self.checkpoint)? })
+            Arc::new(Embed { weight: weight.clone(), blocks: weight.blocks(self.checkpoint)? })
         } else if op.anchor::<ops::SelectRows>().is_some() {
             Arc::new(SelectRows { width: operands[0].width() })
         } else if op.anchor::<ops::LookUp>().is_some() {

@@ -37,7 +37,7 @@ pub(super) fn lower_weights(graph: &Graph, hadamard: Option<&Hadamard>, rounding
         if let Some(rotation) = weight.rotation.filter(|_| is_linear) {
             chain.rotate(rotation)?;
         }
-        if is_linear && rounding == Rounding::Int8 && !weight.format.is_float() {
+        if is_linear && rounding == Rounding::Int8 && weight.format.takes_int8() {
             // The weight's own, larger group is quicker, and enough once a rotation has spread the outliers. But an error
             // beside a cache or a scan also reaches every later token.
             let coarse = weight.rotation.is_some() && !by_state.contains(&graph.inputs(id)[0]);

@@ -31,18 +31,25 @@ pub fn instruction_sets() -> Vec<Isa> {
 /// Tensors for a test's file. Each is named `name.weight`.
 pub struct Tensors {
     file: Gguf,
+    /// Those whose format GGUF lacks.
+    others: Vec<(String, Vec<usize>, Format, Vec<u8>)>,
     random: Rng,
 }
 
 impl Tensors {
     /// No tensors yet.
     pub fn new(seed: u64) -> Self {
-        Self { file: Gguf::new("llama"), random: Rng::with_seed(seed) }
+        Self { file: Gguf::new("llama"), others: Vec::new(), random: Rng::with_seed(seed) }
     }
 
     /// Adds a tensor with these bytes.
-    pub fn raw(self, name: &str, shape: &[usize], format: Format, bytes: &[u8]) -> Self {
-        Self { file: self.file.tensor(&format!("{name}.weight"), shape, format, bytes), ..self }
+    pub fn raw(mut self, name: &str, shape: &[usize], format: Format, bytes: &[u8]) -> Self {
+        let name = format!("{name}.weight");
+        if format == Format::I32 || Format::GGUF.contains(&format) {
+            return Self { file: self.file.tensor(&name, shape, format, bytes), ..self };
+        }
+        self.others.push((name, shape.to_vec(), format, bytes.to_vec()));
+        self
     }
 
     /// Adds a tensor of floats between −1 and 1, or of blocks with random bytes and scales of either sign.
@@ -84,7 +91,10 @@ impl Tensors {
         let folder = TempDir::new().expect("a temporary folder");
         let path = folder.path().join("case.gguf");
         self.file.write(&path);
-        let file = File(Checkpoint::open(&path).expect("a valid file"));
+        let mut file = File(Checkpoint::open(&path).expect("a valid file"));
+        for (name, shape, format, bytes) in self.others {
+            file.0.add(&name, &shape, format, bytes).expect("a new name");
+        }
         let builder = Builder::new(&file);
         let graph = builder.finish(&[("result", model(builder.root()))])?;
         drop(builder);
@@ -97,18 +107,23 @@ pub fn random_blocks(random: &mut Rng, format: Format, count: usize, size: f32) 
     let mut bytes = vec![0; format.row_bytes(count)];
     random.fill(&mut bytes);
     for block in bytes.chunks_mut(format.block_bytes()) {
-        set_scales(format, block, || (2.0 * random.f32() - 1.0) * size);
+        set_scales(format, block, &mut || (2.0 * random.f32() - 1.0) * size);
     }
     bytes
 }
 
 /// Overwrites the floats in a block, which random bytes could make infinite, each with about the next of `values`.
 /// Where they multiply large integers, they are made smaller to match.
-fn set_scales(format: Format, block: &mut [u8], mut values: impl FnMut() -> f32) {
+fn set_scales(format: Format, block: &mut [u8], values: &mut dyn FnMut() -> f32) {
     let (halves, divisor): (&[usize], f32) = match format {
         Format::F32 => return block.copy_from_slice(&values().to_le_bytes()),
         Format::BF16 => return block.copy_from_slice(&bf16::from_f32(values()).to_le_bytes()),
-        Format::MXFP4 => return block[0] = (values().to_bits() >> 23) as u8,
+        Format::FP8 | Format::FP8_32 => return set_scales(Format::F32, &mut block[..4], values),
+        Format::Affine(affine) => {
+            let terms = block[..affine.header_bytes()].chunks_mut(affine.floats().block_bytes());
+            return terms.for_each(|term| set_scales(affine.floats(), term, values));
+        }
+        Format::MXFP4 | Format::MXFP8 => return block[0] = (values().to_bits() >> 23) as u8,
         Format::NVFP4 => return block[..4].fill_with(|| (values().abs().min(2.0) * 56.0) as u8),
         Format::IQ1_M => {
             let bits = f16::from_f32(values() / 8.0).to_bits();

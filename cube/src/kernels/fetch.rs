@@ -77,10 +77,7 @@ fn embed(table: &Table, ids: &Array<u32>, matrix: &Matrix, to: &mut Array<f32>, 
                 parts.push(first.or(second, is_first));
             }
             let terms = parts[0].or(parts[comptime![scaling.parts() - 1]], within % QUARTER < QUARTER / 2);
-            terms.weights(
-                select(is_first, quads[comptime![2 * slot]], quads[comptime![2 * slot + 1]]),
-                scaling.has_offset,
-            )
+            terms.weights(select(is_first, quads[comptime![2 * slot]], quads[comptime![2 * slot + 1]]), layout)
         };
         #[unroll]
         for lane in 0..4usize {

@@ -110,7 +110,7 @@ mod tests {
 
     #[test]
     fn weights_take_the_room_that_they_took_in_the_file() {
-        for format in Format::ALL {
+        for format in Format::all() {
             let bytes: usize = Layout { format, inputs: 256, interleaved: true }.tile_bytes().iter().sum();
             let extra = match format {
                 Format::IQ1_S => 4,

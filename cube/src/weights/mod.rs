@@ -201,22 +201,22 @@ impl Store {
         let (total, mut done) = (matrices.iter().map(|(weight, _)| weight.byte_len() as u64).sum(), 0);
         let mut planes = [Vec::new(), Vec::new()];
         for (weight, stored) in matrices {
-            let (file, layout) = (weight.bytes(checkpoint)?, stored.layout);
+            let (file, layout) = (weight.blocks(checkpoint)?, stored.layout);
             let file_tile = TILE * layout.format.row_bytes(layout.inputs);
             let at_once = (UPLOAD_BYTES / file_tile).next_power_of_two().min(stored.part_tiles);
             let starts = (0..stored.matrices)
                 .flat_map(|matrix| (0..stored.tiles).step_by(at_once).map(move |tile| (matrix, tile)));
             for (matrix, tile) in starts {
-                let (first, length) = (matrix * stored.tiles + tile, file.len() / stored.matrices);
+                let (first, length) = (matrix * stored.tiles + tile, file.byte_len() / stored.matrices);
                 let rows = file.slice(
                     matrix * length + tile * file_tile..matrix * length + length.min((tile + at_once) * file_tile),
                 );
-                repack_on_all_cores(layout, &rows, &mut planes);
+                repack_on_all_cores(layout, &rows.to_bytes(), &mut planes);
                 rows.release();
                 for (place, plane) in stored.tail(first).iter().zip(&planes).filter(|(_, plane)| !plane.is_empty()) {
                     write(place, bytemuck::cast_slice(plane)).map_err(failed)?;
                 }
-                done += rows.len() as u64;
+                done += rows.byte_len() as u64;
                 progress(done, total).continue_value().ok_or(tensorweld_codegen::Error::Cancelled)?;
             }
         }

@@ -1,10 +1,11 @@
-//! Takes a span of a file's blocks apart, into the fields that its [`Scheme`](super::scheme::Scheme) stores.
+//! Takes a span of a file's blocks apart, into the fields that its [`Scheme`] stores.
 
 use std::array::from_fn;
 
 use tensorweld_formats::Format;
 
 use super::layout::SPAN;
+use super::scheme::Scheme;
 
 /// A byte in every lane of a word.
 pub(super) const LANES: u32 = 0x0101_0101;
@@ -17,7 +18,7 @@ pub(super) struct Parts {
     /// For each eight weights.
     pub signs: [u8; 16],
     /// Block after block: the scale's half, and then the offset's.
-    pub halves: [u16; 8],
+    pub halves: [u16; 16],
     /// Each run's field of the scale, and of the offset.
     pub fields: [[u8; 8]; 2],
 }
@@ -75,6 +76,7 @@ pub(super) fn parse(format: Format, bytes: &[u8], half: usize) -> Parts {
 
 fn small_blocks(format: Format, bytes: &[u8]) -> Parts {
     let (size, quads, mut parts) = (format.block_bytes(), format.block_weights() / 4, Parts::default());
+    let halves = Scheme::of(format).scaling.block_halves();
     for (nth, (block, codes)) in bytes.chunks(size).zip(parts.codes.chunks_mut(quads)).enumerate() {
         let nibbles = |quad: usize| striped_quad(&block[size - 16..], 4, 16, quad);
         let five_bits = |quad: usize| packed_quad(&block[size - 20..], 1, quad) << 4 | nibbles(quad);
@@ -89,20 +91,22 @@ fn small_blocks(format: Format, bytes: &[u8]) -> Parts {
                 Format::PQ2_0 | Format::Q2_0 | Format::Q2_0Legacy => negated(packed_quad(&block[2..], 2, quad)),
                 Format::Q1_0 => packed_quad(&block[2..], 1, quad) ^ LANES,
                 Format::PTQ1_0 => digit_quad(block, 16, quad),
+                Format::FP8 | Format::FP8_32 | Format::MXFP8 => word_at(block, size - 4 * quads + 4 * quad),
+                Format::Affine(affine) => {
+                    let codes = u32::from_le_bytes(from_fn(|lane| affine.code(block, 4 * quad + lane)));
+                    if affine.bits() == 8 { codes ^ (128 * LANES) } else { codes }
+                }
                 _ => unreachable!("{format} has no small blocks"),
             };
         }
         match format {
-            Format::MXFP4 => parts.fields[0][nth] = block[0],
+            Format::MXFP4 | Format::MXFP8 => parts.fields[0][nth] = block[0],
             // A scale that is NaN counts as zero.
             Format::NVFP4 => {
                 (0..4).for_each(|run| parts.fields[0][4 * nth + run] = if block[run] == 0x7f { 0 } else { block[run] })
             }
-            Format::Q4_1 | Format::Q5_1 => {
-                (0..2).for_each(|term| parts.halves[2 * nth + term] = halfword_at(block, 2 * term))
-            }
             Format::PTQ1_0 => parts.halves[nth] = halfword_at(block, 26),
-            _ => parts.halves[nth] = halfword_at(block, 0),
+            _ => (0..halves).for_each(|half| parts.halves[halves * nth + half] = halfword_at(block, 2 * half)),
         }
     }
     parts

@@ -53,6 +53,8 @@ pub(crate) struct Scaling {
     pub has_offset: bool,
     /// The weights that share a half for the scale and one for the offset. Zero if there are none.
     pub block: usize,
+    /// The format of those halves. One of single precision takes the room of two.
+    pub floats: Format,
     /// The size of each run's own fields, which those halves multiply. Zero if there are none.
     pub bits: usize,
     pub coding: Coding,
@@ -64,14 +66,22 @@ pub(crate) struct Scheme {
     pub scaling: Scaling,
     /// What an unpacked byte is worth, in units of its scale. A power of two, so it costs no accuracy.
     pub byte_value: f32,
+    /// What was taken off each code to make it a signed byte, and so must join the offset.
+    pub lowered_by: f32,
 }
 
 impl Scheme {
     pub fn of(format: Format) -> Self {
         let block = format.block_weights();
-        let halves =
-            |has_offset| Scaling { run: block.min(128), has_offset, block, bits: 0, coding: Coding::Biased(0) };
-        let fields = |run, bits, coding| Scaling { run, has_offset: false, block, bits, coding };
+        let halves = |has_offset| Scaling {
+            run: block.min(128),
+            has_offset,
+            block,
+            floats: Format::F16,
+            bits: 0,
+            coding: Coding::Biased(0),
+        };
+        let fields = |run, bits, coding| Scaling { run, bits, coding, ..halves(false) };
         let minima = |run, bits| Scaling { has_offset: true, ..fields(run, bits, Coding::Biased(0)) };
         let signed = |high, low| Packing::Fields { high, low, signed: true };
         let unsigned = |high, low| Packing::Fields { high, low, signed: false };
@@ -106,8 +116,16 @@ impl Scheme {
             Format::IQ2_S => (points(8, 2, Signs::All), fields(16, 4, Coding::Odd), 8),
             Format::IQ3_XXS => (points(4, 0, Signs::Even), fields(32, 4, Coding::Odd), 4),
             Format::IQ3_S => (points(4, 1, Signs::All), fields(32, 4, Coding::Odd), 1),
+            // Their bytes are floats, which only the engine for floats takes.
+            Format::FP8 | Format::FP8_32 => (signed(8, 0), Scaling { floats: Format::F32, ..halves(false) }, 1),
+            Format::MXFP8 => (signed(8, 0), Scaling { block: 0, ..fields(32, 8, Coding::Exponent) }, 1),
+            Format::Affine(affine) => {
+                let [high, low] = affine.planes();
+                (unsigned(high, low), Scaling { floats: affine.floats(), ..halves(true) }, 1)
+            }
         };
-        Self { packing, scaling, byte_value: 1.0 / bytes_per_unit as f32 }
+        let lowered_by = if packing == unsigned(8, 0) { 128.0 } else { 0.0 };
+        Self { packing, scaling, byte_value: 1.0 / bytes_per_unit as f32, lowered_by }
     }
 }
 
@@ -150,12 +168,17 @@ impl Scaling {
         1 + usize::from(self.has_offset)
     }
 
+    /// The halves of one output's block.
+    pub fn block_halves(self) -> usize {
+        self.terms() * self.floats.block_bytes() / 2
+    }
+
     /// The halves of one output that belong to a span, and those that two spans share.
     pub fn halves(self) -> [usize; 2] {
         match self.block {
             0 => [0, 0],
-            256 => [0, self.terms()],
-            block => [128 / block * self.terms(), 0],
+            256 => [0, self.block_halves()],
+            block => [128 / block * self.block_halves(), 0],
         }
     }
 

@@ -70,11 +70,15 @@ pub(super) fn place(
         }
         let shape = entry.shape.iter().map(|&axis| axis as usize).collect();
         let bytes = data.slice(start as usize..end as usize);
-        tensors.push(path, TensorInfo { name: entry.name.to_owned(), shape, format, bytes })?;
+        tensors.push(path, TensorInfo::new(entry.name.to_owned(), shape, format, bytes))?;
         (previous, previous_end) = (entry.name, end);
     }
 
-    if tensors.iter().find(|tensor| tensor.format == Format::Q2_0Legacy).is_some_and(|t| has_scales_last(&t.bytes)) {
+    if tensors
+        .iter()
+        .find(|tensor| tensor.format == Format::Q2_0Legacy)
+        .is_some_and(|t| has_scales_last(&t.blocks.to_bytes()))
+    {
         unsupported!(
             path,
             "the Q2_0 blocks have their scales last, as OxiBonsai writes them; use the publisher's file"

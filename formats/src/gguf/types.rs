@@ -25,9 +25,9 @@ pub(crate) mod value {
 /// Types that ggml has and we do not, so that a refusal can name them.
 const UNSUPPORTED: &[(u32, &str)] = &[(9, "Q8_1"), (15, "Q8_K"), (24, "I8"), (25, "I16"), (27, "I64"), (28, "F64")];
 
-/// The ggml type id of a format.
-pub(crate) fn id(format: Format) -> u32 {
-    match format {
+/// The ggml type id of a format, if it has one.
+pub(crate) fn id(format: Format) -> Option<u32> {
+    Some(match format {
         Format::F32 => 0,
         Format::F16 => 1,
         Format::Q4_0 => 2,
@@ -59,13 +59,14 @@ pub(crate) fn id(format: Format) -> u32 {
         Format::Q2_0 | Format::Q2_0Legacy => 42,
         Format::PQ2_0 => 142,
         Format::PTQ1_0 => 143,
-    }
+        Format::FP8 | Format::FP8_32 | Format::MXFP8 | Format::Affine(_) => return None,
+    })
 }
 
 /// The format of a tensor with this type id. Id 42 gives [`Format::Q2_0`]: only offsets reveal the legacy layout.
 pub(super) fn format(path: &Path, tensor: &str, type_id: u32) -> Result<Format> {
-    let formats = || Format::ALL.into_iter().filter(|&format| format != Format::Q2_0Legacy);
-    if let Some(format) = formats().chain([Format::I32]).find(|&format| id(format) == type_id) {
+    let formats = || Format::GGUF.into_iter().filter(|&format| format != Format::Q2_0Legacy);
+    if let Some(format) = formats().chain([Format::I32]).find(|&format| id(format) == Some(type_id)) {
         return Ok(format);
     }
     let found = match UNSUPPORTED.iter().find(|(id, _)| *id == type_id) {

@@ -19,7 +19,7 @@ pub fn safetensors(tensors: &[(&str, &str, usize)]) -> Vec<u8> {
     [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &data].concat()
 }
 
-fn open(files: &[(&str, &[u8])]) -> Result<Checkpoint> {
+pub fn open(files: &[(&str, &[u8])]) -> Result<Checkpoint> {
     Checkpoint::open(folder(files).path())
 }
 
@@ -27,12 +27,13 @@ pub fn open_weights(bytes: &[u8]) -> Result<Checkpoint> {
     open(&[CONFIG, ("model.safetensors", bytes)])
 }
 
-fn open_config(config: &str) -> Result<Checkpoint> {
+pub fn open_config(config: &str) -> Result<Checkpoint> {
     open(&[("config.json", config.as_bytes()), ("model.safetensors", &safetensors(&[("a", "F32", 2)]))])
 }
 
 fn open_sharded(weight_map: serde_json::Value) -> Result<Checkpoint> {
-    let (index, shard) = (json!({"weight_map": weight_map}).to_string(), safetensors(&[("a", "F32", 2)]));
+    let (index, shard) =
+        (json!({"weight_map": weight_map}).to_string(), safetensors(&[("a", "F32", 2), ("c", "F32", 2)]));
     open(&[CONFIG, (INDEX, index.as_bytes()), ("1.safetensors", &shard), ("2.safetensors", &shard)])
 }
 
@@ -77,15 +78,6 @@ fn a_missing_or_unusable_config_is_named() {
 }
 
 #[test]
-fn quantised_checkpoints_are_refused_by_name() {
-    assert_refused(open_config(r#"{"quantization": {"bits": 4}}"#), "MLX quantization");
-    assert_refused(open_config(r#"{"quantization_config": {"quant_method": "fp8"}}"#), "the method `fp8`");
-    assert_refused(open_config(r#"{"text_config": {"quantization_config": {"bits": 4}}}"#), "quantization_config asks");
-    assert_refused(open_weights(&safetensors(&[("a.weight", "F8_E4M3", 8)])), "`a.weight` has the type F8_E4M3");
-    assert_refused(open_weights(&safetensors(&[("a.qweight", "I32", 2)])), "`a.qweight` has the type I32");
-}
-
-#[test]
 fn a_safetensors_file_cut_off_anywhere_says_so() {
     let bytes = safetensors(&[("a", "F32", 2)]);
     for length in 1..bytes.len() {
@@ -106,7 +98,7 @@ fn damaged_safetensors_files_are_named() {
 fn shards_must_match_their_index() {
     assert_refused(open_sharded(json!({"a": "1.safetensors", "b": "3.safetensors"})), "the shard `3.safetensors`");
     assert_refused(open_sharded(json!({"b": "1.safetensors"})), "`b` is not in its shard `1.safetensors`");
-    assert_refused(open_sharded(json!({"a": "1.safetensors", "b": "2.safetensors"})), "the tensor `a` appears twice");
+    assert_refused(open_sharded(json!({"a": "1.safetensors", "c": "2.safetensors"})), "the tensor `a` appears twice");
     assert_refused(open_sharded(json!({"a": "../1.safetensors"})), "a shard should be a file in the same folder");
     let lone_shard = open(&[CONFIG, ("model-00001-of-00002.safetensors", &safetensors(&[]))]);
     assert_refused(lone_shard, "model.safetensors.index.json is missing");

@@ -7,6 +7,7 @@ mod hadamard;
 mod metadata;
 mod mutations;
 mod q2_0;
+mod quantised;
 mod split;
 
 use std::fs;

@@ -15,14 +15,15 @@ use crate::{Device, LoadOptions};
 pub(crate) const DENSE: &str = "llama-q4_0.gguf";
 pub(crate) const RECURRENT: &str = "bonsai2-tied.gguf";
 pub(crate) const SPARSE: &str = "glm-dsa.gguf";
-/// One of each family that those leave out.
-pub(crate) const OTHERS: [&str; 7] = [
+/// One of each family that those leave out, and a quantised folder.
+pub(crate) const OTHERS: [&str; 8] = [
     "deepseek4.gguf",
     "gemma4.gguf",
     "glm5next.gguf",
     "nemotron_h_moe.gguf",
     "qwen4exp.gguf",
     "qwen35moe.gguf",
+    "qwen35moe-mlx",
     "qwen3-yarn.gguf",
 ];
 

@@ -19,9 +19,11 @@ pub(crate) fn key(checkpoint: &Checkpoint, numerics: &str) -> Digest {
     checkpoint.metadata().canonical(&mut add);
     for tensor in checkpoint.tensors() {
         add(format!("{} {} {:?}", tensor.name, tensor.format, tensor.shape).as_bytes());
-        let bytes = checkpoint.bytes(tensor);
-        bytes.chunks(bytes.len().div_ceil(PIECES).max(1)).for_each(|part| add(&part[..part.len().min(PIECE_BYTES)]));
-        bytes.release();
+        for bytes in checkpoint.blocks(tensor).parts() {
+            let pieces = bytes.chunks(bytes.len().div_ceil(PIECES).max(1));
+            pieces.for_each(|piece| add(&piece[..piece.len().min(PIECE_BYTES)]));
+            bytes.release();
+        }
     }
     let in_folder = fs::read_dir(checkpoint.path()).into_iter().flatten().flatten().map(|entry| entry.path());
     let files = in_folder.chain([checkpoint.path().to_owned()]).filter(|path| path.is_file());

@@ -5,10 +5,10 @@ use half::{bf16, f16};
 use tensorweld_formats::Format;
 use tensorweld_graph::DType;
 
-use super::affine;
 use super::base_three::BaseThree;
 use super::codecs::{Block, Divisible, EightBit, Fine, FourBit, Group, OneBit, Packed, TwoBit64, TwoBit128};
 use super::integer::{self, Activations};
+use super::{affine, fp8};
 use crate::cpu::simd::{LANES, Lanes, Simd};
 use crate::cpu::tile::{self, Element, NARROW, PANELS, TileRow};
 use crate::host::TILE;
@@ -81,6 +81,10 @@ impl<S: Simd> Routines<S> {
             Format::IQ3_S => affine::routines::<S, affine::Iq3S>(activations),
             Format::IQ4_NL => affine::routines::<S, affine::Iq4Nl>(activations),
             Format::IQ4_XS => affine::routines::<S, affine::Iq4Xs>(activations),
+            Format::FP8 => fp8::routines::<S, 4, 128>(activations),
+            Format::FP8_32 => fp8::routines::<S, 4, 32>(activations),
+            Format::MXFP8 => fp8::routines::<S, 1, 32>(activations),
+            Format::Affine(format) => affine::mlx::routines::<S>(format, activations),
         }
     }
 

@@ -6,6 +6,7 @@ mod affine;
 mod base_three;
 mod codecs;
 mod epilogue;
+mod fp8;
 mod integer;
 mod jobs;
 mod matrix;
@@ -21,7 +22,7 @@ use operand::Input;
 use smallvec::SmallVec;
 pub(crate) use store::WeightStore;
 use store::{Stack, Tiles};
-use tensorweld_formats::{Bytes, Checkpoint, Format};
+use tensorweld_formats::{Blocks, Checkpoint, Format};
 use tensorweld_graph::{Error, Graph};
 
 use super::kernel::{Kernel, Launch};
@@ -61,7 +62,7 @@ struct CompiledProduct<S> {
 enum Source {
     Packed(Tiles),
     /// In the file, from which each is repacked whenever it is used.
-    Mapped(Bytes),
+    Mapped(Blocks),
 }
 
 impl<S: Simd> Products<S> {
@@ -84,7 +85,7 @@ impl<S: Simd> Products<S> {
                 let stack = Stack::of(weight);
                 let routines = Routines::of(format, stack.outputs, dtype).ok_or_else(unsuited)?;
                 let source = if store.maps_experts() && matches!(matrices, Matrices::Routed { .. }) {
-                    Source::Mapped(weight.bytes(checkpoint)?)
+                    Source::Mapped(weight.blocks(checkpoint)?)
                 } else {
                     let repack = Box::new(move |file: &[u8], tile: &mut [u8]| (routines.repack)(s, file, tile));
                     Source::Packed(store.place(weight, checkpoint, repack)?)
@@ -143,11 +144,11 @@ impl<S: Simd> CompiledProduct<S> {
             Source::Packed(tiles) => tiles.get(weights, tile),
             Source::Mapped(file) => {
                 let (rows, packed) =
-                    (&file[self.stack.file_bytes(tile..tile + 1)], carve(&mut scratch, self.stack.tile_bytes()));
+                    (file.read(self.stack.file_bytes(tile..tile + 1)), carve(&mut scratch, self.stack.tile_bytes()));
                 if rows.len() < packed.len() {
                     packed.fill(0);
                 }
-                (self.routines.repack)(s, rows, packed);
+                (self.routines.repack)(s, &rows, packed);
                 packed
             }
         };
@@ -171,7 +172,7 @@ impl<S: Simd> Kernel for Products<S> {
     fn scratch_words(&self) -> usize {
         let gathered = if self.is_routed() { self.inputs.iter().map(Input::scratch_words).sum() } else { 0 };
         let own = self.units.iter().map(CompiledUnit::scratch_words).max().unwrap_or(0);
-        gathered + own + integer::SCRATCH_WORDS.max(affine::SCRATCH_WORDS)
+        gathered + own + integer::SCRATCH_WORDS.max(affine::SCRATCH_WORDS).max(fp8::SCRATCH_WORDS)
     }
 
     #[allow(unsafe_code)]

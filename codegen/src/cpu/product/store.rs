@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use tensorweld_formats::{Bytes, Checkpoint};
+use tensorweld_formats::{Blocks, Checkpoint};
 use tensorweld_graph::Weight;
 
 use crate::cpu::pool::Pool;
@@ -64,7 +64,7 @@ impl Tiles {
 /// The matrices that a plan will need. Nothing is read until [`WeightStore::fill`].
 pub(crate) struct WeightStore {
     placed: HashMap<Weight, Tiles>,
-    pending: Vec<(Stack, Bytes, Repack)>,
+    pending: Vec<(Stack, Blocks, Repack)>,
     bytes: usize,
     maps_experts: bool,
 }
@@ -92,7 +92,7 @@ impl WeightStore {
         let tiles = Tiles { start: self.bytes, tile_bytes: stack.tile_bytes() };
         self.bytes += stack.tiles() * stack.tile_bytes();
         self.placed.insert(weight.clone(), tiles);
-        self.pending.push((stack, weight.bytes(checkpoint)?, repack));
+        self.pending.push((stack, weight.blocks(checkpoint)?, repack));
         Ok(tiles)
     }
 
@@ -117,7 +117,7 @@ impl WeightStore {
             let rows = file.slice(stack.file_bytes(tiles.clone()));
             rows.populate();
             for (tile, packed) in tiles.clone().zip(packed.chunks_mut(stack.tile_bytes())) {
-                repack(&file[stack.file_bytes(tile..tile + 1)], packed);
+                repack(&file.read(stack.file_bytes(tile..tile + 1)), packed);
             }
             rows.release();
             let done = done.fetch_add(packed.len() as u64, Relaxed) + packed.len() as u64;

@@ -154,6 +154,17 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Replaces each byte, which is below 16, by that entry of the table.
     fn look_up(self, table: &[u8; 16], indices: Self::Ints) -> Self::Ints;
 
+    /// E4M3 floats over 256, which is what their bits are worth in a half.
+    #[inline(always)]
+    fn load_e4m3(self, from: &Lanes<u8>) -> Self::Floats {
+        let bytes = self.load_bytes(from);
+        let magnitude = self.shift_left(self.and(bytes, self.splat_word(0x7F)), 20);
+        // Read as if it were normal, a subnormal has a leading one too many, and only then is the other less.
+        let normal = self.as_floats(self.add_words(magnitude, self.splat_word((127 - 15) << 23)));
+        let unsigned = self.min(normal, self.sub(self.add(normal, normal), self.splat(1.0 / 16384.0)));
+        self.as_floats(self.or(self.as_ints(unsigned), self.shift_left(self.shift_right(bytes, 7), 31)))
+    }
+
     /// The entry at each index, modulo `N`, which is a power of two.
     #[inline(always)]
     fn gather<const N: usize, I: Index>(self, table: &[u32; N], indices: &Lanes<I>) -> Self::Ints {

@@ -3,7 +3,7 @@
 mod stateful;
 
 pub use stateful::{attention, blocks, convolutions, scans, sparse_attention, windows};
-use tensorweld_formats::Format;
+use tensorweld_formats::{Affine, Format};
 use tensorweld_graph::{Input, Reduction, Value};
 use tensorweld_ops::{Activation, Layers, Route, gelu, linear, look_up, rms_norm, silu, softmax};
 
@@ -31,6 +31,14 @@ pub fn all() -> impl Iterator<Item = Check> {
     groups.into_iter().flat_map(|group| group()).chain(random_programs(0..12))
 }
 
+/// Every format but MLX's, and enough of those to have each width of codes, each group and each kind of scales.
+pub fn formats() -> impl Iterator<Item = Format> {
+    // There are nine for each width of codes.
+    let some =
+        Affine::all().enumerate().filter(|(nth, _)| nth % 9 == nth / 9 * 4 % 9).map(|(_, it)| Format::Affine(it));
+    Format::all().filter(|format| !matches!(format, Format::Affine(_))).chain(some)
+}
+
 fn awkward_width(format: Format) -> usize {
     if format.is_float() { 301 } else { 3 * format.block_weights().max(128) }
 }
@@ -40,19 +48,26 @@ pub fn lookups() -> Vec<Check> {
     let check = |format: Format| {
         let width = awkward_width(format);
         let case = Tensors::new(1).random("table", &[VOCABULARY, width], format).build(|s| rows(s, "table"));
-        Check::new(format!("lookup in {format}"), case, 53, 0.0)
+        // Their sums are not exact in single precision, so fusing or regrouping them moves the last bit.
+        let tolerance = if matches!(format, Format::Affine(_)) { 3e-7 } else { 0.0 };
+        Check::new(format!("lookup in {format}"), case, 53, tolerance)
     };
-    Format::ALL.map(check).into()
+    formats().map(check).collect()
 }
 
 /// A product in each format, with each kind of activations. It is neither a whole number of tiles nor of chunks.
 pub fn products() -> Vec<Check> {
+    products_in(formats())
+}
+
+/// The same in these formats.
+pub fn products_in(formats: impl Iterator<Item = Format>) -> Vec<Check> {
     let kinds = [("w", Rounding::Int8), (ROTATED, Rounding::Int8), ("w", Rounding::None)];
     let of_format = |format: Format| {
         let (outputs, inputs) = (83, awkward_width(format));
         // A rotation changes a product only by allowing larger groups.
         let differs = move |&(name, rounding): &(&str, Rounding)| {
-            rounding == Rounding::None || !format.is_float() && (name != ROTATED || format.coarse_group() > 32)
+            rounding == Rounding::None || format.takes_int8() && (name != ROTATED || format.coarse_group() > 32)
         };
         kinds.into_iter().filter(differs).map(move |(name, rounding)| {
             let tensors = Tensors::new(1).rows_off_ties("x", inputs).random(name, &[outputs, inputs], format);
@@ -60,7 +75,7 @@ pub fn products() -> Vec<Check> {
             Check { rounding, ..Check::new(format!("{name} in {format}, {rounding:?}"), case, 53, 2e-6) }
         })
     };
-    Format::ALL.into_iter().flat_map(of_format).collect()
+    formats.flat_map(of_format).collect()
 }
 
 /// The largest codes against the largest activations, which must not saturate.
@@ -71,7 +86,7 @@ pub fn extremes() -> Vec<Check> {
             (0..VOCABULARY * width).map(|at| if (at / width).is_multiple_of(2) { 1.0 } else { -1.0 }).collect();
         let row = |codes: u8| {
             let mut block = vec![codes; format.block_bytes()];
-            set_scales(format, &mut block, || 1.0);
+            set_scales(format, &mut block, &mut || 1.0);
             block.repeat(width / format.block_weights())
         };
         let case = Tensors::new(1)
@@ -80,7 +95,7 @@ pub fn extremes() -> Vec<Check> {
             .build(|s| s.linear(ROTATED, rows(s, "x"), 32));
         Check { rounding: Rounding::Int8, ..Check::new(format!("extremes of {format}"), case, 9, 1e-6) }
     };
-    Format::ALL.into_iter().filter(|format| !format.is_float()).map(check).collect()
+    formats().filter(|format| format.takes_int8()).map(check).collect()
 }
 
 /// Products of mixed formats under one epilogue, over several blocks of rows, and rows long enough to be split.

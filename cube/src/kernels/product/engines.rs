@@ -115,7 +115,7 @@ pub(crate) fn fold_group(
         #[unroll]
         for row in 0..comptime![if scaling.has_offset { rows } else { 0 }] {
             plain.push(
-                sum_of_codes(x, share.rows[row], 2 * quarter + part, comptime![scaling.run / 16]) * row_scales[row],
+                sum_of_codes(x, share.rows[row], 2 * quarter + part, comptime![2 / scaling.parts()]) * row_scales[row],
             );
         }
         #[unroll]
@@ -203,7 +203,7 @@ pub(crate) fn add_floats(
                     scales[comptime![output * scaling.parts()]],
                     scales[comptime![(output + 1) * scaling.parts() - 1]],
                 );
-                weights.push(early.or(late, slot < SLOTS / 2).weights(codes[output], scaling.has_offset));
+                weights.push(early.or(late, slot < SLOTS / 2).weights(codes[output], comptime![matrix.layout]));
             }
             #[unroll]
             for at in 0..comptime![2 * tiles * (SLOTS - 1)] {

@@ -1,11 +1,13 @@
 //! Loads a matrix's scales, and decodes those of a run.
 
 use cubecl::prelude::*;
+use tensorweld_formats::Format;
 
 use super::matrix::{Matrix, MatrixExpand, Spot, bytes_as_floats};
 use crate::definition::Quad;
 use crate::intrinsics::unpack_half;
-use crate::weights::layout::QUARTER;
+use crate::kernels::quads::quad;
+use crate::weights::layout::{Layout, QUARTER};
 use crate::weights::scheme::Coding;
 
 /// A run's weights are their bytes times `scale`, plus `offset` if the format has one.
@@ -25,10 +27,18 @@ impl Terms {
         }
     }
 
-    /// The weights that four signed bytes stand for.
-    pub fn weights(&self, bytes: u32, #[comptime] has_offset: bool) -> Quad<f32> {
-        let (levels, scale) = (bytes_as_floats(bytes), Quad::new(self.scale));
-        if has_offset { fma(levels, scale, Quad::new(self.offset)) } else { levels * scale }
+    /// The weights that four bytes stand for.
+    pub fn weights(&self, bytes: u32, #[comptime] layout: Layout) -> Quad<f32> {
+        let levels = if comptime![layout.format.is_fp8()] {
+            quad::<f32>(e4m3(bytes), e4m3(bytes >> 8), e4m3(bytes >> 16), e4m3(bytes >> 24))
+        } else {
+            bytes_as_floats(bytes)
+        };
+        if comptime![layout.scheme().scaling.has_offset] {
+            fma(levels, Quad::new(self.scale), Quad::new(self.offset))
+        } else {
+            levels * Quad::new(self.scale)
+        }
     }
 }
 
@@ -61,10 +71,9 @@ impl Matrix {
         let (scaling, mut words) = (comptime![self.layout.scheme().scaling], Sequence::<u32>::new());
         if comptime![scaling.halves()[0] > 0] {
             #[unroll]
-            for term in 0..comptime![scaling.terms()] {
-                words.push(
-                    self.own_word(spot, group / comptime![scaling.block / QUARTER] * comptime![scaling.terms()] + term),
-                );
+            for nth in 0..comptime![scaling.block_halves()] {
+                let block = group / comptime![scaling.block / QUARTER];
+                words.push(self.own_word(spot, block * comptime![scaling.block_halves()] + nth));
             }
         } else {
             self.load_scales(spot, &mut words);
@@ -88,7 +97,11 @@ impl Matrix {
         } else {
             scale
         };
-        Terms { scale, offset }
+        if comptime![scheme.lowered_by > 0.0] {
+            Terms { scale, offset: offset + scale * comptime![scheme.lowered_by] }
+        } else {
+            Terms { scale, offset }
+        }
     }
 
     #[allow(clippy::too_many_arguments, reason = "all but two are settled at compile time")]
@@ -104,7 +117,8 @@ impl Matrix {
     ) -> f32 {
         let (scaling, mut value) = (comptime![self.layout.scheme().scaling], factor.runtime());
         if comptime![scaling.block > 0] {
-            value *= unpack_half(words[comptime![first + term]], comptime![half as u32]);
+            value *=
+                block_float(words, comptime![first + term * scaling.floats.block_bytes() / 2], half, scaling.floats);
         }
         if comptime![scaling.bits > 0] {
             let bit = comptime![scaling.field_bit(term, part)];
@@ -119,6 +133,32 @@ impl Matrix {
         }
         value
     }
+}
+
+/// One output's float, in its half of word `at` and, if it has single precision, of the next.
+#[cube]
+fn block_float(
+    words: &Sequence<u32>,
+    #[comptime] at: usize,
+    #[comptime] half: usize,
+    #[comptime] format: Format,
+) -> f32 {
+    let shift = comptime![16 * half as u32];
+    if comptime![format == Format::F16] {
+        unpack_half(words[at], comptime![half as u32])
+    } else if comptime![format == Format::BF16] {
+        f32::reinterpret(words[at] >> shift << 16)
+    } else {
+        f32::reinterpret(words[at] >> shift & 0xffff | words[comptime![at + 1]] >> shift << 16)
+    }
+}
+
+/// The lowest byte.
+#[cube]
+fn e4m3(bytes: u32) -> f32 {
+    // Read as if it were normal, a subnormal has a leading one too many, and only then is the other less.
+    let normal = f32::reinterpret(((bytes & 0x7f) << 20) + 0x3c00_0000);
+    f32::reinterpret(u32::reinterpret(normal.min(normal + normal - 0.015625)) | (bytes & 0x80) << 24)
 }
 
 #[cube]

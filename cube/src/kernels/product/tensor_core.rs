@@ -90,7 +90,7 @@ impl Span {
     pub fn add(&self, matrix: &Matrix, x: &Eight, share: &Share, sums: &mut Array<f32>, #[comptime] group: usize) {
         let (scaling, rows, eight) = (comptime![matrix.layout.scheme().scaling], share.rows.len(), comptime![x.nth]);
         let (steps, groups) = (comptime![group / QUARTER], comptime![scaling.run.div_ceil(group)]);
-        let (ones, offsets) = (ones(), comptime![usize::from(scaling.has_offset)]);
+        let (ones, offsets) = (ones(), comptime![if scaling.has_offset { groups } else { 0 }]);
         #[unroll]
         for part in 0..comptime![scaling.parts()] {
             let codes = x.codes(part, comptime![scaling.parts()]);

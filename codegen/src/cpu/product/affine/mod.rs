@@ -8,6 +8,7 @@ mod fp4;
 mod i_quants;
 mod k_quants;
 mod linear;
+pub(super) mod mlx;
 mod multiply;
 mod paired;
 mod panel;

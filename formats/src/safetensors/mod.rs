@@ -1,5 +1,7 @@
 //! Safetensors folders: `config.json`, and weights in one file or in shards.
 
+mod quantised;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
@@ -7,15 +9,14 @@ use ::safetensors::Dtype;
 use ::safetensors::tensor::Metadata as Header;
 use serde::Deserialize;
 
-use crate::error::{invalid, quoted, unsupported};
+use crate::error::{invalid, quoted};
 use crate::tensor::Tensors;
-use crate::{Bytes, Format, Metadata, Result, TensorInfo, files, read_json};
+use crate::{Bytes, Format, Metadata, Result, files, read_json};
 
 /// The file that says which shard holds each tensor.
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 /// The format's own limit on its JSON header.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
-const SUPPORTED: &str = "only F32, F16 and BF16 safetensors are supported";
 
 /// Where a folder keeps its weights.
 pub(crate) enum Weights {
@@ -30,37 +31,42 @@ struct Index {
     weight_map: BTreeMap<String, String>,
 }
 
+/// A tensor as a file holds it, which may be one part of a quantised matrix.
+struct Stored {
+    name: String,
+    dtype: Dtype,
+    shape: Vec<usize>,
+    bytes: Bytes,
+}
+
+impl Stored {
+    fn floats(&self) -> Option<Format> {
+        match self.dtype {
+            Dtype::F32 => Some(Format::F32),
+            Dtype::F16 => Some(Format::F16),
+            Dtype::BF16 => Some(Format::BF16),
+            _ => None,
+        }
+    }
+}
+
 pub(crate) fn read(folder: &Path, weights: &Weights) -> Result<(Metadata, Tensors)> {
     let config = folder.join("config.json");
     if !config.exists() {
         invalid!(folder, "config.json is missing; safetensors weights need it beside them");
     }
     let metadata = Metadata::from_json(&config, &read_json(&config)?)?;
-    refuse_quantized(&metadata)?;
-    let mut tensors = Tensors::default();
+    quantised::check_method(&metadata)?;
+    let mut tensors = Vec::new();
     match weights {
         Weights::Single(file) => _ = read_file(file, &mut tensors)?,
         Weights::Sharded => read_shards(folder, &mut tensors)?,
     }
+    let tensors = quantised::join(folder, &metadata, &tensors)?;
     Ok((metadata, tensors))
 }
 
-/// Quantised checkpoints keep scales in tensors of their own, so reading them as plain ones would give garbage.
-fn refuse_quantized(config: &Metadata) -> Result<()> {
-    let has = |object: &str| config.keys().any(|key| key.strip_prefix(object).is_some_and(|key| key.starts_with('.')));
-    if has("quantization") {
-        unsupported!(config.path(), "the weights have MLX quantization; {SUPPORTED}");
-    }
-    for object in ["quantization_config", "text_config.quantization_config"] {
-        if has(object) {
-            let method = config.get(&format!("{object}.quant_method"))?.unwrap_or("unnamed");
-            unsupported!(config.path(), "{object} asks for the method {}; {SUPPORTED}", quoted(method));
-        }
-    }
-    Ok(())
-}
-
-fn read_shards(folder: &Path, tensors: &mut Tensors) -> Result<()> {
+fn read_shards(folder: &Path, tensors: &mut Vec<Stored>) -> Result<()> {
     let path = folder.join(INDEX);
     let Index { weight_map } = read_json(&path)?;
     let mut headers = BTreeMap::new();
@@ -81,22 +87,12 @@ fn read_shards(folder: &Path, tensors: &mut Tensors) -> Result<()> {
 }
 
 /// Adds one file's tensors, and returns its header.
-fn read_file(path: &Path, tensors: &mut Tensors) -> Result<Header> {
+fn read_file(path: &Path, tensors: &mut Vec<Stored>) -> Result<Header> {
     let (header, data) = split_file(path, &Bytes::map(path)?)?;
     for name in header.offset_keys() {
         let Some(info) = header.info(&name) else { continue };
-        let format = match info.dtype {
-            Dtype::F32 => Format::F32,
-            Dtype::F16 => Format::F16,
-            Dtype::BF16 => Format::BF16,
-            // Position ids, masks and counters, which training code saves and inference never reads.
-            Dtype::BOOL | Dtype::U8 | Dtype::I8 | Dtype::I16 | Dtype::I32 | Dtype::I64 if !name.ends_with("weight") => {
-                continue;
-            }
-            other => unsupported!(path, "the tensor {} has the type {other:?}; {SUPPORTED}", quoted(&name)),
-        };
         let (start, end) = info.data_offsets;
-        tensors.push(path, TensorInfo { name, shape: info.shape.clone(), format, bytes: data.slice(start..end) })?;
+        tensors.push(Stored { name, dtype: info.dtype, shape: info.shape.clone(), bytes: data.slice(start..end) });
     }
     Ok(header)
 }

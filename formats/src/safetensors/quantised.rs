@@ -1,0 +1,233 @@
+//! Joins the codes and the scales of each quantised layer `P` into one tensor, `P.weight`.
+//!
+//! Formats mix within a file, so each layer's is decided from its tensors. NVFP4's scale for a whole layer fits in no
+//! block, and becomes the tensor `P.multiplier` or `P.divisor`.
+
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
+
+use ::safetensors::Dtype;
+
+use super::Stored;
+use crate::blocks::{Grid, Scales};
+use crate::error::{invalid, quoted, unsupported};
+use crate::tensor::Tensors;
+use crate::{Affine, Blocks, Format, Metadata, Result, TensorInfo};
+
+const CONFIGS: [&str; 2] = ["quantization_config", "text_config.quantization_config"];
+const METHODS: [&str; 3] = ["fp8", "compressed-tensors", "modelopt"];
+const SUPPORTED: &str = "safetensors may hold floats, MLX's formats, FP8 (E4M3) or NVFP4";
+/// They say how the publisher rounds activations and the cache, which leaves the weights as they are.
+const ACTIVATION_SCALES: [&str; 4] = [".input_scale", ".input_global_scale", ".k_scale", ".v_scale"];
+
+/// Refuses a method that is not known, since its tensors may look like those of one that is.
+pub(super) fn check_method(config: &Metadata) -> Result<()> {
+    let has = |object: &str| config.keys().any(|key| key.strip_prefix(object).is_some_and(|key| key.starts_with('.')));
+    for object in CONFIGS.into_iter().filter(|object| has(object)) {
+        // MLX repeats its settings here with no method, and ModelOpt may name only its algorithm.
+        let is_implied = has("quantization") || config.contains(&format!("{object}.quant_algo"));
+        match config.get(&format!("{object}.quant_method"))? {
+            Some(method) if METHODS.contains(&method) => {}
+            None if is_implied => {}
+            method => {
+                let method = quoted(method.unwrap_or("unnamed"));
+                unsupported!(config.path(), "{object} asks for the method {method}; {SUPPORTED}");
+            }
+        }
+        if has(&format!("{object}.transform_config")) {
+            unsupported!(config.path(), "{object} has a transform_config; rotated safetensors are not supported");
+        }
+    }
+    Ok(())
+}
+
+/// The tensors that a model sees.
+pub(super) fn join(folder: &Path, config: &Metadata, stored: &[Stored]) -> Result<Tensors> {
+    let mut by_name = HashMap::new();
+    if let Some(twice) = stored.iter().find(|&it| by_name.insert(it.name.as_str(), it).is_some()) {
+        invalid!(folder, "the tensor {} appears twice", quoted(&twice.name));
+    }
+    let (mut tensors, mut taken) = (Tensors::default(), HashSet::new());
+    for codes in stored.iter().filter(|it| it.floats().is_none()) {
+        if let Some((name, "weight" | "weight_packed")) = codes.name.rsplit_once('.') {
+            let mut layer = Layer { folder, config, by_name: &by_name, taken: &mut taken, name, codes };
+            layer.tensors()?.into_iter().try_for_each(|tensor| tensors.push(folder, tensor))?;
+        }
+    }
+    let is_weight = |name: &str| !taken.contains(name) && !ACTIVATION_SCALES.iter().any(|end| name.ends_with(end));
+    for it @ Stored { name, shape, bytes, .. } in stored.iter().filter(|it| is_weight(&it.name)) {
+        match (it.floats(), it.dtype) {
+            (Some(format), _) => {
+                tensors.push(folder, TensorInfo::new(name.clone(), shape.clone(), format, bytes.clone()))?;
+            }
+            // Position ids, masks and counters, which training code saves and inference never reads.
+            (_, Dtype::BOOL | Dtype::U8 | Dtype::I8 | Dtype::I16 | Dtype::I32 | Dtype::I64)
+                if !name.ends_with("weight") && !name.ends_with(".trellis") => {}
+            _ => return refuse_type(folder, it),
+        }
+    }
+    Ok(tensors)
+}
+
+fn refuse_type<T>(folder: &Path, tensor: &Stored) -> Result<T> {
+    unsupported!(folder, "the tensor {} has the type {:?}; {SUPPORTED}", quoted(&tensor.name), tensor.dtype)
+}
+
+/// A layer whose weights are not floats.
+struct Layer<'a, 'l> {
+    folder: &'a Path,
+    config: &'a Metadata,
+    by_name: &'l HashMap<&'a str, &'a Stored>,
+    /// The names of the tensors that are part of another.
+    taken: &'l mut HashSet<&'a str>,
+    name: &'a str,
+    codes: &'a Stored,
+}
+
+impl<'a> Layer<'a, '_> {
+    fn tensors(&mut self) -> Result<Vec<TensorInfo>> {
+        self.taken.insert(&self.codes.name);
+        match self.codes.dtype {
+            _ if self.codes.shape.len() < 2 || self.codes.bytes.is_empty() => refuse_type(self.folder, self.codes),
+            Dtype::U32 => Ok(vec![self.mlx()?]),
+            Dtype::F8_E4M3 => Ok(vec![self.fp8()?]),
+            Dtype::U8 => self.nvfp4(),
+            _ => refuse_type(self.folder, self.codes),
+        }
+    }
+
+    fn mlx(&mut self) -> Result<TensorInfo> {
+        let own = format!("quantization.{}", self.name);
+        let has_own = ["bits", "group_size", "mode"].iter().any(|key| self.config.contains(&format!("{own}.{key}")));
+        let key = |key: &str| format!("{}.{key}", if has_own { &own } else { "quantization" });
+        let mode = self.config.get(&key("mode"))?.unwrap_or("affine");
+        let (bits, group) = match mode {
+            "affine" => (4, 64),
+            "mxfp4" => (4, 32),
+            "mxfp8" => (8, 32),
+            "nvfp4" => (4, 16),
+            _ => unsupported!(self.config.path(), "MLX's quantization mode {} is not supported", quoted(mode)),
+        };
+        let (bits, group) =
+            (self.config.get(&key("bits"))?.unwrap_or(bits), self.config.get(&key("group_size"))?.unwrap_or(group));
+        let scales = self.part(&["scales"])?;
+        let format = match (mode, bits, group, scales.dtype) {
+            ("affine", ..) => scales.floats().and_then(|floats| Affine::new(bits, group, floats)).map(Format::Affine),
+            ("mxfp4", 4, 32, Dtype::U8) => Some(Format::MXFP4),
+            ("mxfp8", 8, 32, Dtype::U8) => Some(Format::MXFP8),
+            ("nvfp4", 4, 16, Dtype::U8) => Some(Format::NVFP4),
+            _ => None,
+        };
+        let Some(format) = format else {
+            let (layer, found) = (quoted(self.name), format!("{bits} bits in groups of {group}"));
+            unsupported!(self.folder, "{layer} has MLX's {mode} with {found} and {:?} scales", scales.dtype);
+        };
+        let biases = (mode == "affine").then(|| self.part(&["biases"])).transpose()?;
+        if let Some(biases) = biases.filter(|biases| biases.dtype != scales.dtype) {
+            invalid!(self.folder, "the tensor {} differs in type from its scales", quoted(&biases.name));
+        }
+        self.grouped(format, [bits, group], [scales].into_iter().chain(biases))
+    }
+
+    fn nvfp4(&mut self) -> Result<Vec<TensorInfo>> {
+        let scales = self.part(&["weight_scale"])?;
+        if scales.dtype != Dtype::F8_E4M3 {
+            return refuse_type(self.folder, scales);
+        }
+        let global = self.part(&["weight_scale_2", "weight_global_scale"])?;
+        let Some(floats) = global.floats() else { return refuse_type(self.folder, global) };
+        if global.bytes.len() != floats.block_bytes() {
+            invalid!(self.folder, "the tensor {} is {:?}; expected one number", quoted(&global.name), global.shape);
+        }
+        let role = if global.name.ends_with("_2") { "multiplier" } else { "divisor" };
+        let global = TensorInfo::new(format!("{}.{role}", self.name), vec![1], floats, global.bytes.clone());
+        Ok(vec![self.grouped(Format::NVFP4, [4, 16], [scales])?, global])
+    }
+
+    fn fp8(&mut self) -> Result<TensorInfo> {
+        let scales = self.part(&["weight_scale_inv", "weight_scale"])?;
+        if scales.floats().is_none() && !matches!(scales.dtype, Dtype::F8_E8M0 | Dtype::U8) {
+            return refuse_type(self.folder, scales);
+        }
+        let [rows, inputs] = self.codes.shape[..] else {
+            unsupported!(self.folder, "the tensor {} is a stack of FP8 matrices", quoted(&self.codes.name));
+        };
+        let (block, found) = (self.block_size()?, &scales.shape[..]);
+        let [height, width] = match found {
+            [] | [1] => [rows, inputs],
+            _ if found == [rows, 1] || found == [rows] => [1, inputs],
+            _ => block.unwrap_or([rows, inputs]),
+        };
+        let grid = [rows.div_ceil(height), inputs.div_ceil(width)];
+        if found != grid && (grid[1] > 1 || found.iter().product::<usize>() != grid[0]) {
+            invalid!(self.folder, "the tensor {} is {found:?}; expected {grid:?}", quoted(&scales.name));
+        }
+        let format = if inputs.is_multiple_of(128) && width.is_multiple_of(128) { Format::FP8 } else { Format::FP8_32 };
+        self.check_width(format, width)?;
+        let (cell, blocks_per_row) = ([height, width / format.block_weights()], inputs / format.block_weights());
+        let grid = Grid { bytes: scales.bytes.clone(), floats: scales.floats(), cell, blocks_per_row, first: 0 };
+        self.weight(format, inputs, Scales::Grid(grid))
+    }
+
+    /// The rows and the inputs that share an FP8 scale, if the settings say.
+    fn block_size(&self) -> Result<Option<[usize; 2]>> {
+        let is_size = |key: &&str| key.ends_with(".weight_block_size") || key.ends_with(".weights.block_structure");
+        let Some(key) = self.config.keys().find(is_size) else { return Ok(None) };
+        match self.config.require::<Vec<usize>>(key)?[..] {
+            [height, width] if height > 0 && width > 0 => Ok(Some([height, width])),
+            ref found => Err(self.config.bad_value(key, "two sizes", format!("{found:?}"))),
+        }
+    }
+
+    /// The first of these parts that the layer has.
+    fn part(&mut self, names: &[&str]) -> Result<&'a Stored> {
+        let name = |part: &str| format!("{}.{part}", self.name);
+        let Some(&part) = names.iter().find_map(|part| self.by_name.get(name(part).as_str())) else {
+            let missing = names.iter().map(|part| quoted(&name(part))).collect::<Vec<_>>().join(" or ");
+            invalid!(self.folder, "the tensor {} is quantised, but {missing} is missing", quoted(&self.codes.name));
+        };
+        self.taken.insert(&part.name);
+        Ok(part)
+    }
+
+    /// Codes of `bits`, and `parts` with a number for each `group` of them.
+    fn grouped(
+        &self,
+        format: Format,
+        [bits, group]: [usize; 2],
+        parts: impl IntoIterator<Item = &'a Stored>,
+    ) -> Result<TensorInfo> {
+        let row_bits = self.codes.shape[self.codes.shape.len() - 1] * self.codes.dtype.bitsize();
+        let (inputs, mut scales) = (row_bits / bits, Vec::new());
+        for Stored { name, shape, bytes, .. } in parts {
+            if !row_bits.is_multiple_of(bits * group) || *shape != self.shape(inputs / group) {
+                let (name, codes) = (quoted(name), &self.codes.shape);
+                invalid!(
+                    self.folder,
+                    "{name} is {shape:?}, which does not fit {codes:?} with {bits} bits in groups of {group}"
+                );
+            }
+            scales.push(bytes.clone());
+        }
+        self.weight(format, inputs, Scales::Each(scales))
+    }
+
+    fn weight(&self, format: Format, inputs: usize, scales: Scales) -> Result<TensorInfo> {
+        self.check_width(format, inputs)?;
+        let blocks = Blocks::new(format, self.codes.bytes.clone(), scales);
+        Ok(TensorInfo { name: format!("{}.weight", self.name), shape: self.shape(inputs), format, blocks })
+    }
+
+    fn check_width(&self, format: Format, width: usize) -> Result<()> {
+        let (layer, block) = (quoted(self.name), format.block_weights());
+        if !width.is_multiple_of(block) {
+            unsupported!(self.folder, "{layer} has runs of {width} weights; {format} needs a multiple of {block}");
+        }
+        Ok(())
+    }
+
+    /// That of the codes, with another last axis.
+    fn shape(&self, last: usize) -> Vec<usize> {
+        [&self.codes.shape[..self.codes.shape.len() - 1], &[last]].concat()
+    }
+}
