@@ -1,19 +1,22 @@
 //! The product of an FP8 tile, whose codes span too many powers of two for integers, with float activations.
 //!
-//! A block is its rows' scales, of `SCALE` bytes each, and then a line of codes for each of its `INPUTS`. Each weight is
-//! scaled and then added with one FMA, in ascending order. One row does so in registers; more share a copy in L1.
+//! A block is its rows' scales, of `SCALE` bytes each, and then a line of codes for each of its `INPUTS`. A chunk of
+//! inputs is summed in ascending order, and then scaled, since converting codes already competes with FMAs for their
+//! ports. One row converts in registers; more share a copy in L1.
 
 use bytemuck::{cast_ref, cast_slice};
 use tensorweld_graph::DType;
 
 use super::matrix::{Operand, Routines, prefetch_next_tile};
 use crate::cpu::shared::carve;
-use crate::cpu::simd::{Lanes, Simd};
-use crate::cpu::tile::{self, PANELS, TileRow, prefetch_ahead};
+use crate::cpu::simd::{LANES, Lanes, Simd};
+use crate::cpu::tile::{self, PANELS, TileRow, ZERO_ROW, prefetch_ahead};
 use crate::host::TILE;
 
-/// The most inputs that are decoded at a time: half of a small L1 cache.
+/// The most inputs in a sum. As floats, a tile of them takes half of a small L1 cache.
 const CHUNK: usize = 64;
+/// The rows whose sums are taken together.
+const ROWS: usize = 6;
 pub(super) const SCRATCH_WORDS: usize = CHUNK * TILE;
 
 type Line = TileRow<u8>;
@@ -32,7 +35,8 @@ fn repack<S: Simd, const SCALE: usize, const INPUTS: usize>(s: S, file: &[u8], t
             prefetch_next_tile(s, file, at * TILE + row, size);
             let (scale, codes) = bytes[at * size..][..size].split_at(SCALE);
             scales[row * SCALE..][..SCALE].copy_from_slice(scale);
-            lines.as_chunks_mut::<TILE>().0.iter_mut().zip(codes).for_each(|(line, &code)| line[row] = code);
+            let place = row - row % LANES + S::e4m3_place(row % LANES);
+            lines.as_chunks_mut::<TILE>().0.iter_mut().zip(codes).for_each(|(line, &code)| line[place] = code);
         }
     }
 }
@@ -44,67 +48,78 @@ fn multiply<S: Simd, const SCALE: usize, const INPUTS: usize>(
     y: &mut [TileRow],
     mut scratch: &mut [f32],
 ) {
-    let ((x, stride), blocks) = (x.floats(), cast_slice::<u8, Line>(tile).chunks_exact(SCALE + INPUTS));
-    if let [y] = y {
-        return s.enter(
-            #[inline(always)]
-            move || {
-                let mut sums = [s.load(&y[0]), s.load(&y[1]), s.load(&y[2]), s.load(&y[3])];
-                for (block, x) in blocks.zip(x.chunks_exact(INPUTS)) {
-                    let scales = scales::<S, SCALE>(s, block);
-                    for (line, &x) in block[SCALE..].iter().zip(x) {
-                        prefetch_ahead(s, line);
-                        for (panel, sum) in sums.iter_mut().enumerate() {
-                            *sum = s.mul_add(weights(s, line, &scales, panel), s.splat(x), *sum);
-                        }
-                    }
-                }
-                for (sum, y) in sums.into_iter().zip(y) {
-                    s.store(sum, y);
-                }
-            },
-        );
-    }
-    let floats = carve(&mut scratch, CHUNK.min(INPUTS));
-    for (at, block) in blocks.enumerate() {
-        for first in (0..INPUTS).step_by(CHUNK) {
-            decode::<S, SCALE>(s, block, first, floats);
-            tile::multiply::<S, f32>(s, floats, &x[at * INPUTS + first..], stride, y);
+    let ((x, stride), length) = (x.floats(), CHUNK.min(INPUTS));
+    let floats = carve(&mut scratch, length);
+    for (at, block) in cast_slice::<u8, Line>(tile).chunks_exact(SCALE + INPUTS).enumerate() {
+        let (scales, lines) = block.split_at(SCALE);
+        for (first, lines) in (at * INPUTS..).step_by(length).zip(lines.chunks_exact(length)) {
+            if let [y] = y {
+                one_row::<S, SCALE>(s, scales, lines, &x[first..], y);
+                continue;
+            }
+            decode(s, lines, floats);
+            for (row, y) in (0..).step_by(ROWS).zip(y.chunks_mut(ROWS)) {
+                let sums = &mut [ZERO_ROW; ROWS][..y.len()];
+                tile::multiply::<S, f32>(s, floats, &x[row * stride + first..], stride, sums);
+                add_scaled::<S, SCALE>(s, scales, sums, y);
+            }
         }
     }
 }
 
-fn decode<S: Simd, const SCALE: usize>(s: S, block: &[Line], first: usize, floats: &mut [TileRow]) {
+fn one_row<S: Simd, const SCALE: usize>(s: S, scales: &[Line], lines: &[Line], x: &[f32], y: &mut TileRow) {
     s.enter(
         #[inline(always)]
         move || {
-            let scales = scales::<S, SCALE>(s, block);
-            for (line, floats) in block[SCALE + first..].iter().zip(floats) {
+            let mut sums = [s.splat(0.0); PANELS];
+            for (line, &x) in lines.iter().zip(x) {
                 prefetch_ahead(s, line);
-                for (panel, floats) in floats.iter_mut().enumerate() {
-                    s.store(weights(s, line, &scales, panel), floats);
+                for (sum, codes) in sums.iter_mut().zip(line) {
+                    *sum = s.mul_add(s.load_e4m3(codes), s.splat(x), *sum);
+                }
+            }
+            for (panel, y) in y.iter_mut().enumerate() {
+                s.store(s.mul_add(sums[panel], scale::<S, SCALE>(s, scales, panel), s.load(y)), y);
+            }
+        },
+    );
+}
+
+fn decode<S: Simd>(s: S, lines: &[Line], floats: &mut [TileRow]) {
+    s.enter(
+        #[inline(always)]
+        move || {
+            for (line, floats) in lines.iter().zip(floats) {
+                prefetch_ahead(s, line);
+                for (codes, floats) in line.iter().zip(floats) {
+                    s.store(s.load_e4m3(codes), floats);
                 }
             }
         },
     );
 }
 
-/// A block's scales, which make up for the factor that [`Simd::load_e4m3`] leaves out.
-#[inline(always)]
-fn scales<S: Simd, const SCALE: usize>(s: S, block: &[Line]) -> [S::Floats; PANELS] {
-    let mut scales = [s.splat(256.0); PANELS];
-    for (panel, scale) in scales.iter_mut().enumerate() {
-        prefetch_ahead(s, &block[panel % SCALE]);
-        let stored = match SCALE {
-            1 => s.as_floats(s.shift_left(s.load_bytes(&block[0][panel]), 23)),
-            _ => s.load(cast_ref::<Line, Lanes>(&block[panel])),
-        };
-        *scale = s.mul(*scale, stored);
-    }
-    scales
+fn add_scaled<S: Simd, const SCALE: usize>(s: S, scales: &[Line], sums: &[TileRow], y: &mut [TileRow]) {
+    s.enter(
+        #[inline(always)]
+        move || {
+            for panel in 0..PANELS {
+                let scale = scale::<S, SCALE>(s, scales, panel);
+                for (sums, y) in sums.iter().zip(&mut *y) {
+                    s.store(s.mul_add(s.load(&sums[panel]), scale, s.load(&y[panel])), &mut y[panel]);
+                }
+            }
+        },
+    );
 }
 
+/// It makes up for the factor that [`Simd::load_e4m3`] leaves out.
 #[inline(always)]
-fn weights<S: Simd>(s: S, line: &Line, scales: &[S::Floats; PANELS], panel: usize) -> S::Floats {
-    s.mul(s.load_e4m3(&line[panel]), scales[panel])
+fn scale<S: Simd, const SCALE: usize>(s: S, scales: &[Line], panel: usize) -> S::Floats {
+    prefetch_ahead(s, &scales[panel % SCALE]);
+    let stored = match SCALE {
+        1 => s.as_floats(s.shift_left(s.load_bytes(&scales[0][panel]), 23)),
+        _ => s.load(cast_ref::<Line, Lanes>(&scales[panel])),
+    };
+    s.mul(stored, s.splat(256.0))
 }

@@ -56,14 +56,6 @@ fn settled([mut low, mut high]: Ints) -> Ints {
     [low, high]
 }
 
-/// Extending the sign puts it in place, and leaves a copy in the exponent's top bit, which is cleared.
-#[target_feature(enable = "avx2")]
-#[inline]
-pub(super) fn e4m3_as_halves(from: &Lanes<u8>) -> __m256i {
-    let extended = _mm256_cvtepi8_epi16(bytemuck::cast(*from));
-    _mm256_and_si256(_mm256_slli_epi16::<7>(extended), _mm256_set1_epi16(!0x4000))
-}
-
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type Floats = Floats;
     type Ints = Ints;
@@ -123,13 +115,21 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         }
     }
 
+    /// A halfword has a lane of each register, which spares shuffles.
+    #[inline(always)]
+    fn e4m3_place(lane: usize) -> usize {
+        lane % 8 * 2 + lane / 8
+    }
+
     intrinsics! {
         fn splat(x: f32) -> Floats { [_mm256_set1_ps(x); 2] }
         fn load(from: &Lanes) -> Floats { halves!(|h| _mm256_loadu_ps(from.as_ptr().add(8 * h))) }
         fn load_f16(from: &Lanes<f16>) -> Floats { halves!(|h| _mm256_cvtph_ps(_mm_loadu_si128(from.as_ptr().add(8 * h).cast()))) }
         fn load_e4m3(from: &Lanes<u8>) -> Floats {
-            let halves = e4m3_as_halves(from);
-            [_mm256_cvtph_ps(_mm256_castsi256_si128(halves)), _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(halves))]
+            // Each signed byte times 128 has its bits in place, and a copy of its sign atop the exponent.
+            let pairs = _mm_loadu_si128(from.as_ptr().cast());
+            let moved = [_mm_maddubs_epi16(_mm_set1_epi16(128), pairs), _mm_srai_epi16::<1>(pairs)];
+            halves!(|h| _mm256_cvtph_ps(_mm_and_si128(moved[h], _mm_set1_epi16(!0x407F))))
         }
         fn store(x: Floats, to: &mut Lanes) { halves!(|h| _mm256_storeu_ps(to.as_mut_ptr().add(8 * h), x[h])); }
         fn store_f16(x: Floats, to: &mut Lanes<f16>) {

@@ -94,7 +94,11 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     intrinsics! {
         fn splat(x: f32) -> __m512 { _mm512_set1_ps(x) }
         fn load(from: &Lanes) -> __m512 { _mm512_loadu_ps(from.as_ptr()) }
-        fn load_e4m3(from: &Lanes<u8>) -> __m512 { _mm512_cvtph_ps(super::avx2::e4m3_as_halves(from)) }
+        fn load_e4m3(from: &Lanes<u8>) -> __m512 {
+            // Each signed byte times 128 has its bits in place, and a copy of its sign atop the exponent.
+            let moved = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.as_ptr().cast())));
+            _mm512_cvtph_ps(_mm256_and_si256(moved, _mm256_set1_epi16(!0x4000)))
+        }
         fn load_f16(from: &Lanes<f16>) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(from.as_ptr().cast())) }
         fn store(x: __m512, to: &mut Lanes) { _mm512_storeu_ps(to.as_mut_ptr(), x) }
         fn store_f16(x: __m512, to: &mut Lanes<f16>) {

@@ -154,6 +154,12 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Replaces each byte, which is below 16, by that entry of the table.
     fn look_up(self, table: &[u8; 16], indices: Self::Ints) -> Self::Ints;
 
+    /// The byte from which [`Simd::load_e4m3`] fills a lane.
+    #[inline(always)]
+    fn e4m3_place(lane: usize) -> usize {
+        lane
+    }
+
     /// E4M3 floats over 256, which is what their bits are worth in a half.
     #[inline(always)]
     fn load_e4m3(self, from: &Lanes<u8>) -> Self::Floats {
