@@ -186,12 +186,11 @@ enum Writer {
 
 impl Writer {
     fn of(source: &Source<'_>, layers: usize) -> Self {
-        let taps = (0..layers).find_map(|layer| source.find(&format!("blk.{layer}.ssm_conv1d.weight")).ok());
-        match taps {
-            _ if source.is_gguf() => Self::Gguf,
-            Some(taps) if taps.shape.last() == 1 => Self::Mlx,
-            _ => Self::Transformers,
+        if source.is_gguf() {
+            return Self::Gguf;
         }
+        let taps = (0..layers).find_map(|layer| source.find(&format!("blk.{layer}.ssm_conv1d.weight")).ok());
+        if taps.is_some_and(|taps| taps.shape.last() == 1) { Self::Mlx } else { Self::Transformers }
     }
 }
 

@@ -18,10 +18,16 @@ fn assert_refused(path: &Path, cause: &str) {
     assert!(message.contains(cause), "{message:?} does not say {cause:?}");
 }
 
+fn assert_file_refused(file: Gguf, cause: &str) {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("broken.gguf");
+    file.write(&path);
+    assert_refused(&path, cause);
+}
+
 #[test]
 fn gguf_settings_and_tensors_must_agree() {
     let (llama, qwen35) = (|| Gguf::load(fixture("llama-f16.gguf")), || Gguf::load(fixture("qwen35-fused.gguf")));
-    let folder = tempfile::tempdir().unwrap();
     for (file, cause) in [
         (llama().set("llama.attention.head_count_kv", 0), "llama.attention.head_count_kv is 0"),
         (llama().set("llama.attention.head_count_kv", 3), "4 attention heads cannot share 3"),
@@ -46,15 +52,12 @@ fn gguf_settings_and_tensors_must_agree() {
         (qwen35().set("qwen35.nextn_predict_layers", 4), "leaves none"),
         (qwen35().set("qwen35.attention.recurrent_layers", vec![false]), "kinds of 1 of its 3 layers"),
     ] {
-        let path = folder.path().join("broken.gguf");
-        file.write(&path);
-        assert_refused(&path, cause);
+        assert_file_refused(file, cause);
     }
 }
 
 #[test]
 fn a_variant_that_is_not_implemented_is_named() {
-    let folder = tempfile::tempdir().unwrap();
     let file = |family: &str| Gguf::load(fixture(&format!("{family}.gguf")));
     let with = |family: &str, key: &str, value: u32| file(family).set(&format!("{family}.{key}"), value);
     let mut draft_alone = file("deepseek4");
@@ -78,9 +81,7 @@ fn a_variant_that_is_not_implemented_is_named() {
         (file("qwen4exp").set("qwen4exp.ple.layers", vec![0u32, 1]), "ple.layers is [0, 1]"),
         (file("qwen4exp").set("qwen4exp.ple.head_offsets", vec![0u32, 0, 0, 9000]), "no 109 rows from 9000"),
     ] {
-        let path = folder.path().join("variant.gguf");
-        file.write(&path);
-        assert_refused(&path, cause);
+        assert_file_refused(file, cause);
     }
 }
 

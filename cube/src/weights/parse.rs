@@ -70,13 +70,13 @@ fn digit_quad(block: &[u8], run: usize, quad: usize) -> u32 {
 }
 
 /// `bytes` are the blocks of a span or, where a block has two spans, the block of which `half` is wanted.
-pub(super) fn parse(format: Format, bytes: &[u8], half: usize) -> Parts {
-    if format.block_weights() <= SPAN { small_blocks(format, bytes) } else { large_block(format, bytes, half) }
+pub(super) fn parse(format: Format, scheme: Scheme, bytes: &[u8], half: usize) -> Parts {
+    if format.block_weights() <= SPAN { small_blocks(format, scheme, bytes) } else { large_block(format, bytes, half) }
 }
 
-fn small_blocks(format: Format, bytes: &[u8]) -> Parts {
+fn small_blocks(format: Format, scheme: Scheme, bytes: &[u8]) -> Parts {
     let (size, quads, mut parts) = (format.block_bytes(), format.block_weights() / 4, Parts::default());
-    let halves = Scheme::of(format).scaling.block_halves();
+    let halves = scheme.scaling.block_halves();
     for (nth, (block, codes)) in bytes.chunks(size).zip(parts.codes.chunks_mut(quads)).enumerate() {
         let nibbles = |quad: usize| striped_quad(&block[size - 16..], 4, 16, quad);
         let five_bits = |quad: usize| packed_quad(&block[size - 20..], 1, quad) << 4 | nibbles(quad);

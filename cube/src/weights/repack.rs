@@ -22,7 +22,7 @@ pub(super) fn repack_tile(layout: Layout, rows: &[u8], codes: &mut [u32], scales
             if let Packing::Floats(size) = scheme.packing {
                 to.add_floats(size, bytes);
             } else {
-                let parts = parse(format, &bytes[..length], span % spans_at_once);
+                let parts = parse(format, scheme, &bytes[..length], span % spans_at_once);
                 to.add_codes(&parts);
                 to.add_scales(&parts);
             }

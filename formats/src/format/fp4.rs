@@ -2,6 +2,7 @@
 
 use super::codebooks::FP4;
 use super::fields::striped;
+use super::fp8::e4m3;
 
 /// An exponent with a bias of 127, 32 nibbles.
 pub(super) fn mxfp4(block: &[u8], j: usize) -> f32 {
@@ -14,11 +15,6 @@ pub(super) fn mxfp4(block: &[u8], j: usize) -> f32 {
 
 /// An unsigned E4M3 scale for each 16 weights, 64 nibbles. A scale that is NaN counts as zero.
 pub(super) fn nvfp4(block: &[u8], j: usize) -> f32 {
-    let scale = block[j / 16];
-    let units = match (scale >> 3 & 15, u32::from(scale & 7)) {
-        _ if scale == 0x7F => 0,
-        (0, mantissa) => mantissa,
-        (exponent, mantissa) => (8 + mantissa) << (exponent - 1),
-    };
-    units as f32 / 1024.0 * f32::from(FP4[usize::from(striped(&block[4..], 4, 8, j))])
+    let scale = if block[j / 16] == 0x7F { 0.0 } else { e4m3(block[j / 16] & 0x7F) };
+    scale / 2.0 * f32::from(FP4[usize::from(striped(&block[4..], 4, 8, j))])
 }

@@ -13,7 +13,7 @@ pub(super) fn mxfp8(block: &[u8], j: usize) -> f32 {
 }
 
 /// The two codes for NaN, which no quantiser writes, count as ±480.
-fn e4m3(code: u8) -> f32 {
+pub(super) fn e4m3(code: u8) -> f32 {
     let units = match (code >> 3 & 15, u32::from(code & 7)) {
         (0, mantissa) => mantissa,
         (exponent, mantissa) => (8 + mantissa) << (exponent - 1),

@@ -90,9 +90,15 @@ impl<S: Simd> Routines<S> {
 
     fn float<E: Element>(outputs: usize, activations: DType) -> Option<Self> {
         (activations == DType::F32).then_some(if outputs <= NARROW * LANES {
-            Self { multiply: multiply_narrow::<S, E>, repack: repack_float::<S, E, { NARROW * LANES }> }
+            Self {
+                multiply: |s, w, x, y, _| multiply_float(s, w, x, y, tile::multiply_narrow::<S, E>),
+                repack: repack_float::<S, E, { NARROW * LANES }>,
+            }
         } else {
-            Self { multiply: multiply_float::<S, E>, repack: repack_float::<S, E, TILE> }
+            Self {
+                multiply: |s, w, x, y, _| multiply_float(s, w, x, y, tile::multiply::<S, E>),
+                repack: repack_float::<S, E, TILE>,
+            }
         })
     }
 
@@ -122,19 +128,21 @@ fn multiply_int8<S: Simd, B: Block + Pod>(s: S, tile: &[u8], x: &Operand<'_>, y:
     integer::multiply::<S, B>(s, cast_slice(tile), x.int8(), y, scratch);
 }
 
-fn multiply_float<S: Simd, E: Element>(s: S, tile: &[u8], x: &Operand<'_>, y: &mut [TileRow], _: &mut [f32]) {
-    let ((x, stride), tile) = (x.floats(), cast_slice::<u8, TileRow<E>>(tile));
-    let chunk = if y.len() == 1 { tile.len() } else { FLOAT_CHUNK_BYTES / size_of::<TileRow<E>>() };
-    for (at, w) in tile.chunks(chunk).enumerate() {
-        tile::multiply(s, w, &x[at * chunk..], stride, y);
-    }
-}
+/// As [`tile::multiply`].
+type MultiplyChunk<S, E, const STORED: usize> = fn(S, &[[Lanes<E>; STORED]], &[f32], usize, &mut [TileRow]);
 
-fn multiply_narrow<S: Simd, E: Element>(s: S, tile: &[u8], x: &Operand<'_>, y: &mut [TileRow], _: &mut [f32]) {
-    let ((x, stride), tile) = (x.floats(), cast_slice::<u8, [Lanes<E>; NARROW]>(&tile[..tile.len() / PANELS * NARROW]));
-    let chunk = if y.len() == 1 { tile.len() } else { FLOAT_CHUNK_BYTES / size_of::<[Lanes<E>; NARROW]>() };
+/// Passes a tile that stores this many panels to `multiply`, a chunk at a time.
+fn multiply_float<S: Simd, E: Element, const STORED: usize>(
+    s: S,
+    tile: &[u8],
+    x: &Operand<'_>,
+    y: &mut [TileRow],
+    multiply: MultiplyChunk<S, E, STORED>,
+) {
+    let ((x, stride), tile) = (x.floats(), cast_slice(&tile[..tile.len() / PANELS * STORED]));
+    let chunk = if y.len() == 1 { tile.len() } else { FLOAT_CHUNK_BYTES / size_of::<[Lanes<E>; STORED]>() };
     for (at, w) in tile.chunks(chunk).enumerate() {
-        tile::multiply_narrow(s, w, &x[at * chunk..], stride, y);
+        multiply(s, w, &x[at * chunk..], stride, y);
     }
 }
 

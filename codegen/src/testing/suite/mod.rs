@@ -33,9 +33,9 @@ pub fn all() -> impl Iterator<Item = Check> {
 
 /// Every format but MLX's, and enough of those to have each width of codes, each group and each kind of scales.
 pub fn formats() -> impl Iterator<Item = Format> {
-    // There are nine for each width of codes.
-    let some =
-        Affine::all().enumerate().filter(|(nth, _)| nth % 9 == nth / 9 * 4 % 9).map(|(_, it)| Format::Affine(it));
+    use Format::{BF16, F16, F32};
+    let some = [(1, 32, BF16), (2, 64, F16), (3, 128, F32), (4, 64, BF16), (5, 128, F16), (6, 32, F32), (8, 128, BF16)]
+        .map(|(bits, group, floats)| Format::Affine(Affine::new(bits, group, floats).expect("MLX has this format")));
     Format::all().filter(|format| !matches!(format, Format::Affine(_))).chain(some)
 }
 

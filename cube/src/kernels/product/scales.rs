@@ -169,8 +169,7 @@ fn decode(field: u32, #[comptime] coding: Coding) -> f32 {
         // The highest means NaN, which no quantiser writes.
         f32::reinterpret(field.min(254) << 23)
     } else if comptime![coding == Coding::SmallFloat] {
-        let (exponent, mantissa) = (field >> 3 & 15, field & 7);
-        (select(exponent == 0, mantissa, mantissa + 8) << (exponent.max(1) - 1)) as f32 / 512.0
+        e4m3(field & 0x7f)
     } else {
         field as f32 - comptime![if let Coding::Biased(bias) = coding { bias as f32 } else { 0.0 }]
     }

@@ -101,18 +101,24 @@ impl Fields<'_> {
         (0..count).for_each(|word| self.word(&file.at(at + 4 * word)));
     }
 
-    /// Writes one group's share of `source` as a *plane*: as many words as a field has bits, in which the bytes of word
-    /// `quad % width` hold a quad in their field `quad / width`.
+    /// Writes one group's share of `source` as a [plane](Self::plane_of).
     pub(super) fn plane<const WORDS: usize>(&mut self, source: &Striped<WORDS>, group: usize) {
         let &Striped { ref words, width, run } = source;
-        let (per_byte, mask) = (8 / width, 0x0101_0101 * ((1 << width) - 1));
+        self.plane_of(width, |quad| {
+            let (quad, per_byte) = (group * QUADS + quad, 8 / width);
+            let stripe = quad / run;
+            (&words[stripe / per_byte * run + quad % run], stripe % per_byte * width)
+        });
+    }
+
+    /// Writes a *plane*: as many words as a field has bits, in which the bytes of word `quad % width` hold a quad in
+    /// their field `quad / width`. `source` gives the column that has a quad, and its lowest bit in each byte.
+    pub(super) fn plane_of<'c>(&mut self, width: usize, source: impl Fn(usize) -> (&'c Column, usize)) {
         for word in 0..width {
             let mut column = Column::ZERO;
-            for field in 0..per_byte {
-                let quad = group * QUADS + field * width + word;
-                let stripe = quad / run;
-                let from = &words[stripe / per_byte * run + quad % run];
-                column.insert(field * width, from, stripe % per_byte * width, mask);
+            for field in 0..8 / width {
+                let (from, bit) = source(field * width + word);
+                column.insert(field * width, from, bit, 0x0101_0101 * ((1 << width) - 1));
             }
             self.word(&column);
         }

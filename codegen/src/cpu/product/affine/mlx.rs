@@ -72,14 +72,7 @@ fn repack(format: Affine, file: &Rows, fields: &mut Fields<'_>) {
             let byte = |stream: u32, nth: usize| (stream >> (first % 8 + nth * bits) & mask) << (8 * nth);
             file.at(first / 8).map(|stream| byte(stream, 0) | byte(stream, 1) | byte(stream, 2) | byte(stream, 3))
         });
-        for (width, from) in [(high, low), (low, 0)] {
-            for word in 0..width {
-                let mut column = Column::ZERO;
-                for (field, quad) in quads[word..].iter().step_by(width).enumerate() {
-                    column.insert(field * width, quad, from, 0x0101_0101 * ((1 << width) - 1));
-                }
-                fields.word(&column);
-            }
-        }
+        fields.plane_of(high, |quad| (&quads[quad], low));
+        fields.plane_of(low, |quad| (&quads[quad], 0));
     }
 }

@@ -1,7 +1,7 @@
 //! Codebooks of more than 256 points, folded so that an index's low byte alone finds an entry.
 //!
 //! Scalar loads reach those bytes directly. A whole index would be joined in a vector and then extracted lane by lane,
-//! which takes nearly twice as long. So an entry holds every point with that byte, and the high bits choose in vectors.
+//! which takes 1.7 times as long on Zen 3. So an entry holds every point with that byte, and vectors choose among them.
 //!
 //! A point takes a nibble in each of four bytes: the magnitude, if it has four weights, or else two bits for each quad.
 

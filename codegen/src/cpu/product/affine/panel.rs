@@ -53,7 +53,7 @@ impl<'a, S: Simd> Panel<'a, S> {
         self.s.load_bytes(self.bytes(at))
     }
 
-    /// A quad of the [plane](super::columns::Fields::plane) at `at`, moved up to bit `to` of each byte.
+    /// A quad of the [plane](super::columns::Fields::plane_of) at `at`, moved up to bit `to` of each byte.
     #[inline(always)]
     pub(super) fn plane(self, at: usize, width: usize, quad: usize, to: usize) -> S::Ints {
         let (s, word, from) = (self.s, self.word(at + 4 * (quad % width)), quad / width * width);
