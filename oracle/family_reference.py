@@ -9,6 +9,7 @@ import transformers
 from families.base import STREAMS, Family
 from families.glm5next import Glm5Next
 from packing import Array, Stored
+from reference import draft_inputs
 
 #: The least gap between the last winner and the first loser of a top-k, in standard deviations of the scores.
 ROUTER_MARGIN, INDEXER_MARGIN = 0.05, 0.02
@@ -63,25 +64,23 @@ def build(s: Family, stored: dict[str, Stored]) -> torch.nn.Module:
 
 class Reference:
     def __init__(self, s: Family, stored: dict[str, Stored]) -> None:
-        self.spec, self.stored, self.trunk = s, stored, build(s, stored)
+        self.spec, self.trunk = s, build(s, stored)
         if s.mtp:
+            self.inputs = draft_inputs(s, stored)
             self.draft = build(s.drafter(), {t.name: stored[s.draft_name(t.name)] for t in s.drafter().table()})
 
     def draft_input(self, ids: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
         """Each token joined with each stream of the position before it, which for the first are zero."""
         s = self.spec
 
-        def weight(name: str) -> torch.Tensor:
-            return torch.from_numpy(self.stored[f"blk.{s.layers}.nextn.{name}.weight"].values)
-
         def norm(name: str, x: torch.Tensor) -> torch.Tensor:
-            return torch.rms_norm(x, [s.hidden], eps=s.eps) * weight(name).reshape(-1, s.hidden)
+            return torch.rms_norm(x, [s.hidden], eps=s.eps) * self.inputs[name].reshape(-1, s.hidden)
 
         before = hidden.reshape(*ids.shape, -1, s.hidden).roll(1, dims=1)
         before[:, 0] = 0
         token = self.trunk.get_input_embeddings()(ids)[:, :, None].expand_as(before)
         joined = torch.cat([norm("enorm", token), norm("hnorm", before)], dim=-1)
-        return joined @ weight("eh_proj").reshape(s.hidden, -1).T
+        return joined @ self.inputs["eh_proj"].T
 
     def run(self, sequences: Array) -> list[Array]:
         """The trunk's logits, then any draft block's. Row t of those is from token t + 1, and predicts the next."""

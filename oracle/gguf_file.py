@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 
 import vocabulary
-from families.base import Family
+from families.base import Family, Settings
 from packing import PACKINGS, Array, Stored
 from spec import CONV, EMBEDDING, ROUTED_SCALE, Experts, KeyedScaling, Latents, Llama3Scaling, Rotation, Spec, Tensor
 from tensors import tensor_table
@@ -43,9 +43,9 @@ def add_latents(w: gguf.GGUFWriter, s: Spec, latents: Latents) -> None:
     w.add_indexer_top_k(latents.top_k)
 
 
-def add_keys(w: gguf.GGUFWriter, s: Family) -> None:
-    for name, value in s.metadata().items():
-        key, kinds = f"{s.family}.{name}", gguf.GGUFValueType
+def add_keys(w: gguf.GGUFWriter, prefix: str, settings: Settings) -> None:
+    for name, value in settings.items():
+        key, kinds = f"{prefix}.{name}", gguf.GGUFValueType
         if isinstance(value, np.ndarray):
             w.add_key_value(key, value.tolist(), kinds.ARRAY, kinds.UINT64)
         else:
@@ -57,7 +57,7 @@ def add_settings(w: gguf.GGUFWriter, s: Spec) -> None:
     w.add_file_type(PACKINGS[s.packing].file_type)
     w.add_quantization_version(2)
     if isinstance(s, Family):
-        add_keys(w, s)
+        add_keys(w, s.family, s.metadata())
         return
     w.add_block_count(s.layers + s.mtp)
     w.add_context_length(s.context)
@@ -115,17 +115,19 @@ def add_rotation(w: gguf.GGUFWriter, s: Spec, rotation: Rotation) -> None:
 
 def add_vocabulary(w: gguf.GGUFWriter, s: Spec) -> None:
     ordinary, merges = vocabulary.ordinary_tokens(s)
-    groups = {
-        gguf.TokenType.NORMAL: ordinary,
-        gguf.TokenType.CONTROL: vocabulary.CONTROL,
-        gguf.TokenType.USER_DEFINED: vocabulary.USER_DEFINED,
-        gguf.TokenType.UNUSED: [f"[PAD{index}]" for index in range(s.vocab - s.padding, s.vocab)],
-    }
-    tokens = [token for group in groups.values() for token in group]
+    (unused, markers), kinds = vocabulary.last_tokens(s), gguf.TokenType
+    groups = [
+        (kinds.NORMAL, ordinary),
+        (kinds.CONTROL, vocabulary.CONTROL),
+        (kinds.USER_DEFINED, vocabulary.USER_DEFINED),
+        (kinds.UNUSED, unused),
+        (kinds.CONTROL, markers),
+    ]
+    tokens = [token for _, group in groups for token in group]
     w.add_tokenizer_model("gpt2")
     w.add_tokenizer_pre(vocabulary.PRE_TOKENIZERS.get(s.architecture, "qwen2"))
     w.add_token_list(tokens)
-    w.add_token_types([kind for kind, group in groups.items() for _ in group])
+    w.add_token_types([kind for kind, group in groups for _ in group])
     w.add_token_merges([" ".join(pair) for pair in merges])
     w.add_bos_token_id(tokens.index(vocabulary.BOS))
     w.add_eos_token_id(tokens.index(vocabulary.EOS))
@@ -145,10 +147,17 @@ def stream(path: Path, s: Spec, table: list[Tensor], data: Iterable[Iterable[Arr
     if s.rotation:
         add_rotation(w, s, s.rotation)
     add_vocabulary(w, s)
-    for t in table:
-        size, packing = byte_count(s, t), PACKINGS[t.packing(s)]
+    finish(w, path, [(t.name, t.shape, t.packing(s)) for t in table], data)
+
+
+def finish(
+    w: gguf.GGUFWriter, path: Path, table: list[tuple[str, tuple[int, ...], str]], data: Iterable[Iterable[Array]]
+) -> None:
+    """Writes the keys that `w` has, and tensors with these names, shapes and packings."""
+    for name, shape, kind in table:
+        size = math.prod(shape) // PACKINGS[kind].unit_weights * PACKINGS[kind].unit_bytes
         # A plain integer as the type, because the gguf package does not know the Bonsai ones.
-        w.add_tensor_info(t.name, t.shape, np.dtype(np.float32), size, packing.type_id)  # type: ignore[arg-type]
+        w.add_tensor_info(name, shape, np.dtype(np.float32), size, PACKINGS[kind].type_id)  # type: ignore[arg-type]
     w.write_header_to_file()
     w.write_kv_data_to_file()
     w.write_ti_data_to_file()

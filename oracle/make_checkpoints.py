@@ -3,6 +3,7 @@
 
 qwen35moe-mlx     Converted, quantised and run by mlx-lm.
 qwen35moe-scaled  FP8 and NVFP4 in each publisher's layout, in two shards. transformers runs the dequantised weights.
+qwen35moe-exl3    EXL3 in every codebook, with padding. Like the last, it has a tensor for each expert.
 mlx-blocks        One small matrix in each of MLX's formats, beside what MLX dequantises it to.
 """
 
@@ -20,16 +21,18 @@ import mlx_lm
 import numpy as np
 import torch
 
+import exl3
 import reference
 import vocabulary
 import weights
-from make_fixtures import POSITIONS, PROMPT, QWEN35
+from make_fixtures import PROMPT, QWEN35
 from packing import Array
-from spec import Experts
+from spec import Experts, Spec
 from tensors import tensor_table
 
 # Every expert is used, so that rounding cannot flip a choice.
 SPEC = replace(QWEN35, packing="bf16", hidden=128, ffn=64, experts=Experts(2, 2, 64), shards=1)
+POSITIONS = 66
 BLOCK = [48, 64]  # cuts rows short, and differs between the axes
 MLX_LAYERS: dict[str, dict[str, Any]] = {
     "embed_tokens": {"bits": 3, "group_size": 32},
@@ -69,38 +72,84 @@ def nvfp4(w: torch.Tensor, divides: bool) -> Quantised:
     return shared | {"weight": codes, "weight_scale_2": unit}, values * unit
 
 
+def smoothed(w: torch.Tensor) -> Quantised:
+    """NVFP4 after AWQ, which scales the inputs."""
+    scales = torch.linspace(0.5, 2, w.shape[1])
+    tensors, values = nvfp4(w / scales, divides=False)
+    return tensors | {"pre_quant_scale": scales}, values * scales
+
+
 SCALED_LAYERS: dict[str, Callable[[torch.Tensor], Quantised]] = {
     "in_proj_qkv": partial(fp8, name="weight_scale_inv", cell=BLOCK),
     "q_proj": partial(fp8, name="weight_scale_inv", cell=BLOCK, dtype=torch.float8_e8m0fnu),
     "in_proj_z": partial(fp8, name="weight_scale", cell=[1, 0], dtype=torch.bfloat16),
     "k_proj": partial(fp8, name="weight_scale", cell=[0, 0]),
+    "v_proj": smoothed,
+    "down_proj": partial(fp8, name="weight_scale_inv", cell=BLOCK),
     **dict.fromkeys(["out_proj", "gate_proj", "lm_head"], partial(nvfp4, divides=False)),
-    **dict.fromkeys(["o_proj", "up_proj", "down_proj"], partial(nvfp4, divides=True)),
+    **dict.fromkeys(["o_proj", "up_proj"], partial(nvfp4, divides=True)),
 }
 
 
-def make_scaled(folder: Path, parameters: dict[str, Array], tokens: list[int]) -> Array:
-    rounded = reference.write_folder(folder, SPEC, parameters)
+def exl3_layers() -> dict[str, Callable[[torch.Tensor], Quantised]]:
+    rng = np.random.default_rng(2)
+    kinds: dict[str, tuple[float, str, bool]] = {
+        "in_proj_qkv": (1.5, "mul1", False),
+        "in_proj_z": (1, "mcg", True),
+        "out_proj": (2, "3inst", False),
+        "q_proj": (1, "3inst", False),
+        "k_proj": (5, "mul1", False),
+        "gate_proj": (2, "3inst", False),
+        "up_proj": (1, "mcg", False),
+        "down_proj": (1.5, "mul1", False),
+        "lm_head": (3, "mcg", False),
+    }
+    return {name: partial(exl3.layer, rng, *kind) for name, kind in kinds.items()}
+
+
+def matrices(name: str, value: Array) -> dict[str, Array]:
+    """The modules that a parameter is stored as, each with its view of it. Experts come one by one."""
+    module, _, end = name.rpartition(".")
+    if not module.endswith(".experts"):
+        return {module: value} if end == "weight" else {}
+    projections = ["gate_proj", "up_proj"] if end == "gate_up_proj" else [end]
+    cut = (zip(projections, np.split(expert, len(projections)), strict=True) for expert in value)
+    return {f"{module}.{index}.{own}": part for index, parts in enumerate(cut) for own, part in parts}
+
+
+def make_quantised(
+    s: Spec,
+    layers: dict[str, Callable[[torch.Tensor], Quantised]],
+    settings: dict[str, Any],
+    folder: Path,
+    tokens: list[int],
+) -> Array:
+    rounded = reference.write_folder(folder, s, draw_parameters(s))
     tensors: dict[str, torch.Tensor] = {}
     for name, value in rounded.items():
-        module, _, end = name.rpartition(".")
-        if end == "weight" and (quantise := SCALED_LAYERS.get(module.rpartition(".")[2])):
-            parts, values = quantise(torch.tensor(value))
+        quantised = {
+            module: view for module, view in matrices(name, value).items() if module.rpartition(".")[2] in layers
+        }
+        for module, view in quantised.items():
+            parts, view[:] = layers[module.rpartition(".")[2]](torch.tensor(view))
             tensors |= {f"{module}.{part}": tensor for part, tensor in parts.items()}
-            rounded[name] = values.numpy()
-        else:
+        if not quantised:
             tensors[name] = torch.tensor(value).bfloat16()
     (folder / "model.safetensors").unlink()
     reference.write_shards(folder, 2, tensors)
-    quantisation = {"quantization_config": {"quant_method": "fp8", "weight_block_size": BLOCK}}
-    reference.write_json(folder / "config.json", reference.text_config(SPEC) | quantisation)
-    return reference.logits(SPEC, rounded, tokens)
+    reference.write_json(folder / "config.json", reference.text_config(s) | {"quantization_config": settings})
+    return reference.logits(s, rounded, tokens)
 
 
-def make_mlx(folder: Path, parameters: dict[str, Array], tokens: list[int]) -> Array:
+def draw_parameters(s: Spec) -> dict[str, Array]:
+    rng = np.random.default_rng(1)
+    return weights.parameters(s, {t: weights.draw(rng, s, t) for t in tensor_table(s)})
+
+
+def make_mlx(folder: Path, tokens: list[int]) -> Array:
     with tempfile.TemporaryDirectory() as scratch:
         plain, converted = Path(scratch) / "plain", Path(scratch) / "converted"
-        reference.write_folder(plain, SPEC, parameters)
+        reference.write_folder(plain, SPEC, draw_parameters(SPEC))
         mlx_lm.convert(
             str(plain),
             str(converted),
@@ -139,12 +188,16 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path(__file__).resolve().parents[1] / "tests" / "fixtures")
     args = parser.parse_args()
     make_blocks(args.out / "mlx-blocks")
-    for name, make in [("qwen35moe-mlx", make_mlx), ("qwen35moe-scaled", make_scaled)]:
-        rng, folder = np.random.default_rng(1), args.out / "models" / name
-        parameters = weights.parameters(SPEC, {t: weights.draw(rng, SPEC, t) for t in tensor_table(SPEC)})
-        tokens = vocabulary.tokenizer(SPEC).encode(PROMPT).ids
-        tokens += rng.integers(0, SPEC.vocab - SPEC.padding, POSITIONS - len(tokens)).tolist()
-        np.save(folder.with_suffix(".logits.npy"), make(folder, parameters, tokens))
+    fp8_settings, narrow = {"quant_method": "fp8", "weight_block_size": BLOCK}, replace(SPEC, hidden=48, value_heads=4)
+    makers: dict[str, Callable[[Path, list[int]], Array]] = {
+        "qwen35moe-mlx": make_mlx,
+        "qwen35moe-scaled": partial(make_quantised, SPEC, SCALED_LAYERS, fp8_settings),
+        "qwen35moe-exl3": partial(make_quantised, narrow, exl3_layers(), {"quant_method": "exl3"}),
+    }
+    for name, make in makers.items():
+        folder, tokens = args.out / "models" / name, vocabulary.tokenizer(SPEC).encode(PROMPT).ids
+        tokens += np.random.default_rng(2).integers(0, SPEC.vocab - SPEC.padding, POSITIONS - len(tokens)).tolist()
+        np.save(folder.with_suffix(".logits.npy"), make(folder, tokens))
         folder.with_suffix(".tokens").write_text(" ".join(map(str, tokens)) + "\n")
 
 

@@ -39,9 +39,11 @@ MODELS = {
     "deepseek4": quantised(
         DeepSeek4(experts=Experts(5, 2, 32), mtp=True), ("*hc_*", "f32"), ("blk.[23].*_exps.*", "mxfp4")
     ),
-    "glm5next": quantised(Glm5Next(experts=Experts(6, 2, 32, dense_layers=1), unsloth=True, mtp=True)),
+    "glm5next": quantised(
+        Glm5Next(experts=Experts(6, 2, 32, dense_layers=1), unsloth=True, mtp=True, padding=3, sees_images=True)
+    ),
     "qwen4exp": quantised(
-        Qwen4Exp(vocab=320, padding=7, ffn=32, value_heads=4, experts=Experts(4, 2, 32), mtp=True),
+        Qwen4Exp(vocab=320, padding=7, ffn=32, value_heads=4, experts=Experts(4, 2, 32), mtp=True, sees_images=True),
         ("per_layer_*", "iq4_nl"),
     ),
     "nemotron_h_moe": quantised(Nemotron(experts=Experts(5, 2, 32), mtp=True)),

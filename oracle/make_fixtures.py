@@ -35,7 +35,7 @@ BONSAI2 = replace(QWEN35, layers=3, hidden=256, ffn=384, head_dim=256, state=128
 QWEN3 = Spec("qwen3", "bf16", hidden=128, ffn=384, head_dim=64, rope_base=1e6)
 # Neither the vocabulary nor the keys fill whole panels of 16 outputs, and no width is a multiple of 128.
 LLAMA = Spec("llama", "f16", hidden=96, ffn=160, heads=4, kv_heads=1, head_dim=24, eps=1e-5)
-LLAMA3 = Spec("llama", "bf16", eps=1e-5, rope_scaling=Llama3Scaling(8.0, 1.0, 4.0, 64))
+LLAMA3 = Spec("llama", "bf16", layers=1, ffn=32, eps=1e-5, rope_scaling=Llama3Scaling(8.0, 1.0, 4.0, 64))
 # Rounding in front of a router or an indexer would flip near ties, so only the last layer's experts are quantised.
 LAST_EXPERTS = (("blk.3.ffn_down_*", "q8_0"), ("blk.3.ffn_*", "q4_0"))
 GLM = Spec("glm-dsa", "f16", LAST_EXPERTS, layers=4, kv_heads=1, head_dim=48, context=1 << 20, eps=1e-5, mtp=True)
@@ -45,13 +45,15 @@ MODELS = {
     "qwen35moe": replace(QWEN35, experts=Experts(8, 3, 32)),
     "bonsai2-pq2_0": replace(BONSAI2, packing="pq2_0"),
     "bonsai2-ptq1_0": replace(BONSAI2, packing="ptq1_0"),
-    "bonsai2-q2_0": replace(BONSAI2, packing="q2_0"),
+    "bonsai2-q2_0": replace(SMALL_BONSAI2, packing="q2_0", rotation=Rotation(128)),
     "bonsai2-tied": replace(
-        SMALL_BONSAI2, packing="ptq1_0", tied=True, state=32, value_heads=8, rotation=Rotation(256)
+        SMALL_BONSAI2, packing="ptq1_0", tied=True, state=32, value_heads=8, rotation=Rotation(256), sees_images=True
     ),
-    "bonsai2-identity": replace(SMALL_BONSAI2, packing="q2_0", rotation=Rotation(64, signed=False, v_grouped=False)),
+    "bonsai2-identity": replace(
+        SMALL_BONSAI2, packing="q2_0", hidden=128, ffn=128, rotation=Rotation(64, signed=False, v_grouped=False)
+    ),
     "qwen35-fused": replace(QWEN35, packing="q8_0", layers=3, recurrent=(False, True, True), fused=True, mtp=True),
-    "qwen35-safetensors": replace(QWEN35, packing="bf16", shards=1),
+    "qwen35-safetensors": replace(QWEN35, packing="bf16", shards=1, sees_images=True),
     "qwen3-q1_0": replace(QWEN3, packing="q1_0"),
     "qwen3-q2_0-legacy": replace(QWEN3, packing="q2_0_legacy", tied=True),
     "qwen3-sharded": replace(QWEN3, hidden=64, ffn=96, head_dim=32, tied=True, shards=3),
@@ -61,7 +63,9 @@ MODELS = {
     "llama-q8_0": replace(LLAMA, packing="q8_0", tied=True),
     "llama-q4_0": replace(LLAMA, packing="q4_0"),
     # Floats may be rotated too, and matrices that share an input need not all be.
-    "llama-rotated": Spec("llama", "f16", rotation=Rotation(32, True, False, ("token_embd", "attn_k", "ffn_up"))),
+    "llama-rotated": Spec(
+        "llama", "f16", layers=1, rotation=Rotation(32, True, False, ("token_embd", "attn_k", "ffn_up"))
+    ),
     "llama-biases": Spec("llama", "f16", hidden=40, ffn=72, head_dim=20, biases=True, shards=1),
     "llama3-rope": LLAMA3,
     "llama3-rope-safetensors": replace(LLAMA3, shards=1),
@@ -131,7 +135,7 @@ def make_model(stem: Path, s: Spec, check: bool) -> None:
     stem.with_suffix(".tokens").write_text(" ".join(map(str, tokens)) + "\n")
     np.save(stem.with_suffix(".logits.npy"), want)
     if s.mtp:
-        np.save(stem.with_suffix(".mtp.npy"), reference.draft_logits(s, stored, tokens))
+        np.save(stem.with_suffix(".mtp.npy"), reference.Draft(s, stored).logits(reference.model(s, parameters), tokens))
 
     print(f"{stem.name}: {len(set(want.argmax(1)))} distinct best tokens", flush=True)
     for feature, misread in mistakes(s):

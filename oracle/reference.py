@@ -110,32 +110,40 @@ def logits(s: Spec, parameters: dict[str, Array], tokens: list[int]) -> Array:
     return run(model(s, parameters), tokens)
 
 
-def draft_logits(s: Spec, stored: dict[Tensor, Stored], tokens: list[int]) -> Array:
-    """Row t is the draft block's after token t + 1. transformers has none, so it runs as a model of one layer."""
-    by_name, block = {t.name: each for t, each in stored.items()}, f"blk.{s.layers}."
-    latents, experts = (
-        s.latents and s.latents._replace(top_k=len(tokens)),
-        s.experts and s.experts._replace(dense_layers=0),
-    )
-    layer = replace(s, layers=1, recurrent=(False,), mtp=False, latents=latents, experts=experts)
-    renamed = {"output_norm.weight": f"{block}nextn.shared_head_norm.weight"}
-    own = {t: by_name[renamed.get(t.name, t.name.replace("blk.0.", block))] for t in tensor_table(layer)}
+class Draft:
+    """A draft block. transformers has none, so it runs as a model of one layer."""
 
-    def weight(name: str) -> torch.Tensor:
-        return torch.from_numpy(by_name[f"{block}nextn.{name}.weight"].values).flatten()
-
-    trunk, ids = model(s, weights.parameters(s, stored)).model, torch.tensor([tokens])
-    with torch.no_grad():
-        parts = {
-            "enorm": trunk.embed_tokens(ids)[:, 1:],
-            "hnorm": trunk(ids, use_cache=False).last_hidden_state[:, :-1],
-        }
-        joined = torch.cat([torch.rms_norm(x, [s.hidden], weight(name), s.eps) for name, x in parts.items()], dim=-1)
-        inputs = joined @ weight("eh_proj").reshape(s.hidden, -1).T
-        result: Array = (
-            model(layer, weights.parameters(layer, own))(inputs_embeds=inputs, use_cache=False).logits[0].numpy()
+    def __init__(self, s: Spec, stored: dict[Tensor, Stored]) -> None:
+        by_name, block = {t.name: each for t, each in stored.items()}, f"blk.{s.layers}."
+        latents, experts = (
+            s.latents and s.latents._replace(top_k=s.context),
+            s.experts and s.experts._replace(dense_layers=0),
         )
-    return result
+        layer = replace(s, layers=1, recurrent=(False,), mtp=False, latents=latents, experts=experts)
+        renamed = {"output_norm.weight": f"{block}nextn.shared_head_norm.weight"}
+        own = {t: by_name[renamed.get(t.name, t.name.replace("blk.0.", block))] for t in tensor_table(layer)}
+        self.spec, self.model, self.inputs = s, model(layer, weights.parameters(layer, own)), draft_inputs(s, by_name)
+
+    def logits(self, trunk: torch.nn.Module, tokens: list[int]) -> Array:
+        """Row t is the block's after token t + 1."""
+        s, ids = self.spec, torch.tensor([tokens])
+        with torch.no_grad():
+            parts = {
+                "enorm": trunk.model.embed_tokens(ids)[:, 1:],
+                "hnorm": trunk.model(ids, use_cache=False).last_hidden_state[:, :-1],
+            }
+            joined = torch.cat([torch.rms_norm(x, [s.hidden], self.inputs[key], s.eps) for key, x in parts.items()], -1)
+            result: Array = (
+                self.model(inputs_embeds=joined @ self.inputs["eh_proj"].T, use_cache=False).logits[0].numpy()
+            )
+        return result
+
+
+def draft_inputs(s: Spec, stored: dict[str, Stored]) -> dict[str, torch.Tensor]:
+    """The weights that join a token with the trunk's vector."""
+    shapes = {"enorm": [-1], "hnorm": [-1], "eh_proj": [s.hidden, -1]}
+    values = {name: torch.from_numpy(stored[f"blk.{s.layers}.nextn.{name}.weight"].values) for name in shapes}
+    return {name: values[name].reshape(shape) for name, shape in shapes.items()}
 
 
 def write_json(path: Path, contents: dict[str, Any]) -> None:

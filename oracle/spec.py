@@ -70,6 +70,7 @@ class Spec:
     head_dim: int = 32
     vocab: int = 300
     padding: int = 0  # unused ids at the end of the vocabulary
+    sees_images: bool = False  # the last three of those mark images
     context: int = 4096
     eps: float = 1e-6
     rope_base: float = 1e4

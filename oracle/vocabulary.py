@@ -12,6 +12,11 @@ TEMPLATE = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
+#: Before an image, in each of its places, and after it.
+IMAGE_MARKERS = {
+    "qwen35": ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"],
+    "glm-dsa": ["<|begin_of_image|>", "<|image|>", "<|end_of_image|>"],
+}
 LIKE_LLAMA_3 = ("llama", "glm-dsa")
 #: `tokenizer.ggml.pre`. The other architectures get Qwen 2's.
 PRE_TOKENIZERS = {"llama": "llama-bpe", "qwen35": "qwen35", "glm-dsa": "glm4"}
@@ -42,6 +47,12 @@ def ordinary_tokens(s: Spec) -> tuple[list[str], list[tuple[str, str]]]:
     return symbols + [stem + letter for stem, letter in merges], merges
 
 
+def last_tokens(s: Spec) -> tuple[list[str], list[str]]:
+    """The padding that is unused, and then any markers of images."""
+    markers = IMAGE_MARKERS[s.architecture] if s.sees_images else []
+    return [f"[PAD{index}]" for index in range(s.vocab - s.padding, s.vocab - len(markers))], markers
+
+
 def tokenizer(s: Spec) -> Tokenizer:
     tokens, merges = ordinary_tokens(s)
     ids = {token: index for index, token in enumerate(tokens)}
@@ -51,4 +62,6 @@ def tokenizer(s: Spec) -> Tokenizer:
     result.decoder = decoders.ByteLevel()
     result.add_special_tokens(CONTROL)
     result.add_tokens([AddedToken(token, normalized=False) for token in USER_DEFINED])
+    if s.sees_images:
+        result.add_special_tokens([token for group in last_tokens(s) for token in group])
     return result

@@ -118,6 +118,11 @@ fn windows_match_round_their_rings() {
 }
 
 #[test]
+fn attention_to_whole_steps_matches() {
+    pass(suite::whole_steps());
+}
+
+#[test]
 fn blocks_are_pooled_chosen_and_attended_to() {
     pass(suite::blocks());
 }

@@ -11,7 +11,7 @@ use crate::Gpu;
 use crate::kernels::product::activations::row_words;
 use crate::kernels::sample::Sampler;
 use crate::lowering::state::{Room, StateLayout};
-use crate::lowering::{Catalogue, Launches, Lowering, Scratch};
+use crate::lowering::{Catalogue, Launches, Lowering, MOST_CUBES, Scratch};
 use crate::weights::Store;
 
 /// A step gives at most this much output. Every token's logits would otherwise outweigh all other activations.
@@ -64,7 +64,7 @@ impl Compiled {
     /// Makes the rungs for the present settings and state.
     pub(crate) fn lower(&mut self) -> Result<()> {
         let limit = self.limit()?;
-        let mut ladder = Bounds::ladder(limit.tokens).to_vec();
+        let mut ladder = self.fused.ladder(limit.tokens);
         ladder.iter_mut().for_each(|bounds| bounds.outputs = bounds.outputs.min(limit.outputs));
         ladder.dedup();
 
@@ -81,7 +81,8 @@ impl Compiled {
         let outputs = fused.graph.outputs().iter().map(|&(_, id)| id);
         let is_logits =
             |&id: &NodeId| fused.graph[id].ty.rows == Rows::Outputs && self.rungs[0].plan.place(id).is_some();
-        let logits: Vec<NodeId> = outputs.take_while(is_logits).collect();
+        let logits: Vec<NodeId> =
+            outputs.take(if fused.joined_run().is_some() { 0 } else { 2 }).take_while(is_logits).collect();
         let kernels =
             logits.first().map(|&id| Sampler::kernels(fused.graph[id].ty.width()).map(|it| catalogue.add(it)));
         self.sampling = kernels.map(|kernels| (logits, kernels));
@@ -95,9 +96,13 @@ impl Compiled {
             let written = steps.iter().filter(|step| step.rows == axis).flat_map(|step| &step.writes);
             written.map(|&id| 4 * row_words(graph[id].ty)).fold(1, usize::max)
         };
-        let (token, output) = (widest(Rows::Tokens), widest(Rows::Outputs));
+        let (token, output) = (widest(Rows::Tokens).max(4 * graph.vector_width()), widest(Rows::Outputs));
         ensure!(token.max(output) <= room, "a row is too wide for this device's buffers; use --device cpu");
-        let tokens = self.settings.batch.min(room / token);
+        let tokens = self.settings.batch.min(room / token).min(MOST_CUBES);
+        if let Some(run) = self.fused.joined_run() {
+            let outputs = (tokens / run).min(room / output).max(1);
+            return Ok(Bounds { tokens: outputs * run, outputs });
+        }
         Ok(Bounds { tokens, outputs: (room.min(MOST_OUTPUT_BYTES) / output).clamp(1, tokens) })
     }
 
@@ -140,7 +145,7 @@ impl Compiled {
         let drafts = self.state.0.iter().filter(|&(&id, it)| it.is_paged && self.fused.graph.is_draft_state(id));
         Memory {
             weights: self.store.bytes(),
-            working: self.arena_bytes() + scratch.bytes + sampling + self.state.largest_item(),
+            working: self.arena_bytes() + self.vector_bytes() + scratch.bytes + sampling + self.state.largest_item(),
             slot: self.state.item_bytes(false),
             page: self.state.item_bytes(true),
             draft_page: drafts.map(|(_, declared)| declared.banking.item_bytes).sum(),
@@ -150,6 +155,11 @@ impl Compiled {
 
     pub(crate) fn arena_bytes(&self) -> usize {
         self.rungs.iter().map(|rung| 4 * rung.plan.words).fold(0, usize::max)
+    }
+
+    /// The room for a step's vectors.
+    pub(crate) fn vector_bytes(&self) -> usize {
+        4 * self.fused.graph.vector_width() * self.rungs[self.rungs.len() - 1].plan.bounds.tokens
     }
 
     /// Enough for every rung.

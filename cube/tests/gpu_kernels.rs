@@ -38,7 +38,8 @@ fn products_match_in_every_format() {
     // Float activations meet the weights that lookups give, so one format of each kind of scale is enough for them.
     let kinds = [Format::PQ2_0, Format::Q2_K, Format::IQ3_XXS, Format::FP8];
     let wanted = |check: &Check| {
-        check.rounding == Rounding::Int8 || check.formats().all(|format| format.is_float() || kinds.contains(&format))
+        let is_own_kind = |format: Format| format.is_float() || format.band_rows() > 1 || kinds.contains(&format);
+        check.rounding == Rounding::Int8 || check.formats().all(is_own_kind)
     };
     pass(suite::products().into_iter().filter(wanted).collect());
 }
@@ -92,6 +93,11 @@ fn the_convolution_matches() {
 #[test]
 fn windows_match_round_their_rings() {
     pass(suite::windows());
+}
+
+#[test]
+fn attention_to_whole_steps_matches() {
+    pass(suite::whole_steps());
 }
 
 #[test]

@@ -2,8 +2,9 @@
 
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use crate::locate::{Location, locate};
+use crate::locate::{Location, locate, projectors_beside};
 use crate::tensor::Tensors;
 use crate::{Blocks, Bytes, Hadamard, Metadata, Result, TensorInfo, gguf, safetensors};
 
@@ -35,14 +36,14 @@ pub fn has_whole_header(start: &[u8]) -> bool {
 }
 
 /// A model's settings and mapped tensors.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Checkpoint {
     path: PathBuf,
     container: Container,
     architecture: String,
-    metadata: Metadata,
+    metadata: Arc<Metadata>,
     tensors: Tensors,
-    hadamard: Option<Hadamard>,
+    hadamard: Option<Arc<Hadamard>>,
 }
 
 impl Checkpoint {
@@ -60,12 +61,26 @@ impl Checkpoint {
         };
         let architecture = metadata.require::<&str>(architecture_key)?.to_owned();
         let hadamard = Hadamard::read(&architecture, &metadata, &tensors)?;
-        Ok(Self { path, container, architecture, metadata, tensors, hadamard })
+        Ok(Self { path, container, architecture, metadata: metadata.into(), tensors, hadamard: hadamard.map(Arc::new) })
+    }
+
+    /// This checkpoint with another's tensors too, each with `prefix` in front of its name.
+    pub fn joined(&self, prefix: &str, other: &Self) -> Result<Self> {
+        let mut both = self.clone();
+        for tensor in other.tensors() {
+            both.tensors.push(&self.path, TensorInfo { name: format!("{prefix}{}", tensor.name), ..tensor.clone() })?;
+        }
+        Ok(both)
     }
 
     /// The GGUF file or its first part, or the safetensors folder.
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// The files that may be its vision projector, likeliest first.
+    pub fn projectors(&self) -> Vec<PathBuf> {
+        projectors_beside(&self.path)
     }
 
     /// The kind of file.
@@ -111,6 +126,6 @@ impl Checkpoint {
 
     /// The transform in which the weights are stored, if the file declares one.
     pub fn hadamard(&self) -> Option<&Hadamard> {
-        self.hadamard.as_ref()
+        self.hadamard.as_deref()
     }
 }

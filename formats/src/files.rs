@@ -33,9 +33,12 @@ pub fn read_text(path: &Path) -> Result<String> {
 
 /// Reads a JSON file, within the limits of [`read_text`].
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let text = read_text(path)?;
+    parse_json(path, &read_text(path)?)
+}
+
+pub(crate) fn parse_json<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
     refuse_failed_download(path, text.as_bytes())?;
-    match serde_json::from_str(&text) {
+    match serde_json::from_str(text) {
         Ok(value) => Ok(value),
         Err(error) if error.is_data() => invalid!(path, "unexpected contents: {error}"),
         Err(error) => invalid!(path, "not valid JSON: {error}"),

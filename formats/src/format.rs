@@ -10,12 +10,14 @@ mod i_quants;
 mod k_quants;
 mod linear;
 mod ternary;
+mod trellis;
 
 use std::fmt;
 
 pub use affine::Affine;
 use half::bf16;
 use serde::{Deserialize, Serialize};
+pub use trellis::{Codebook, Trellis};
 
 /// How a tensor's weights are stored. A row is a run of whole blocks; `d` is a block's scale, a little-endian f16.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -94,6 +96,9 @@ pub enum Format {
     /// MLX's codes `q` of any width, with a scale `s` and a bias `b`; a weight is `q·s + b`.
     #[serde(untagged)]
     Affine(Affine),
+    /// EXL3's. A block is a row's share of a ring, and has no meaning apart from the other rows of its band.
+    #[serde(untagged)]
+    Trellis(Trellis),
 }
 
 impl Format {
@@ -134,7 +139,13 @@ impl Format {
 
     /// Every format of weights.
     pub fn all() -> impl Iterator<Item = Self> {
-        Self::GGUF.into_iter().chain([Self::FP8, Self::FP8_32, Self::MXFP8]).chain(Affine::all().map(Self::Affine))
+        let plain = Self::GGUF.into_iter().chain([Self::FP8, Self::FP8_32, Self::MXFP8]);
+        plain.chain(Affine::all().map(Self::Affine)).chain(Trellis::all().map(Self::Trellis))
+    }
+
+    /// The rows that can be decoded only together.
+    pub const fn band_rows(self) -> usize {
+        if let Self::Trellis(_) = self { Trellis::SIDE } else { 1 }
     }
 
     /// Weights in one block; 1 for floats.
@@ -180,6 +191,7 @@ impl Format {
             Self::FP8_32 => (32, 36),
             Self::MXFP8 => (32, 33),
             Self::Affine(it) => (it.group(), it.header_bytes() + it.group() * it.bits() / 8),
+            Self::Trellis(it) => (Trellis::SIDE, it.ring_bytes() / Trellis::SIDE),
         }
     }
 
@@ -203,7 +215,7 @@ impl Format {
 
     /// Whether its codes are integers that fit a byte, and so can be multiplied with int8 activations.
     pub const fn takes_int8(self) -> bool {
-        !self.is_float() && !self.is_fp8()
+        !self.is_float() && !self.is_fp8() && !matches!(self, Self::Trellis(_))
     }
 
     /// Bytes in a row of `inputs` weights, which must be whole blocks.
@@ -211,7 +223,7 @@ impl Format {
         inputs / self.block_weights() * self.block_bytes()
     }
 
-    /// Decodes whole blocks, exactly; integers up to 2²⁴. `bytes` needs no alignment.
+    /// Decodes whole blocks, or one band of a trellis, exactly; integers up to 2²⁴. `bytes` needs no alignment.
     ///
     /// # Panics
     ///
@@ -258,6 +270,7 @@ impl Format {
             Self::MXFP8 => self.fill(bytes, out, fp8::mxfp8),
             Self::Affine(affine) => (bytes.chunks_exact(self.block_bytes()).zip(out.chunks_exact_mut(affine.group())))
                 .for_each(|(block, weights)| affine.decode(block, weights)),
+            Self::Trellis(trellis) => trellis.decode(bytes, out),
         }
     }
 
@@ -276,6 +289,7 @@ impl fmt::Display for Format {
         match self {
             Self::Q2_0Legacy => f.pad("Q2_0 (legacy)"),
             Self::Affine(affine) => affine.fmt(f),
+            Self::Trellis(trellis) => trellis.fmt(f),
             _ => f.pad(&format!("{self:?}")),
         }
     }

@@ -1,5 +1,6 @@
 //! From the path that a user gives to the files of one model.
 
+use std::cmp::Reverse;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -35,9 +36,8 @@ fn in_folder(folder: &Path) -> Result<Location> {
     if folder.join(INDEX).exists() {
         return found(Weights::Sharded);
     }
-    // A vision projector is a GGUF too, but not a model.
     let mut models = files_with_extension(folder, "gguf")?;
-    models.retain(|file| !file_name(file).to_lowercase().contains("mmproj"));
+    models.retain(|file| !is_projector(&file_name(file)));
     if models.is_empty() {
         models = files_with_extension(folder, "safetensors")?;
     }
@@ -56,6 +56,38 @@ fn in_folder(folder: &Path) -> Result<Location> {
             invalid!(folder, "this folder holds {} models; name one of them: {}", names.len(), names.join(", "))
         }
     }
+}
+
+/// Whether a GGUF file of this name is a vision projector, and so no model.
+pub fn is_projector(name: &str) -> bool {
+    name.to_lowercase().contains("mmproj")
+}
+
+/// How many words of a projector's name say which model it is for, if the model's name has them all.
+fn likeness(projector: &str, model: &str) -> Option<usize> {
+    let words = |name: &str| {
+        let name = name.to_lowercase().replace("mmproj", "");
+        let is_neutral = |word: &str| ["", "gguf", "model", "f16", "bf16", "f32", "q8_0"].contains(&word);
+        name.split(['-', '.', ' '])
+            .map(|word| word.trim_matches('_'))
+            .filter(|word| !is_neutral(word))
+            .map(String::from)
+            .collect()
+    };
+    let (own, model): (Vec<String>, Vec<String>) = (words(projector), words(model));
+    own.iter().all(|word| model.contains(word)).then_some(own.len())
+}
+
+/// Those in a model's folder whose names are of no other model. Publishers put the parts of a split model one level down.
+pub(crate) fn projectors_beside(model: &Path) -> Vec<PathBuf> {
+    let model = std::path::absolute(model).unwrap_or_default();
+    let folders =
+        model.ancestors().skip(usize::from(model.is_file())).take(1 + usize::from(model_of(&model).is_some()));
+    let files = folders.flat_map(|folder| files_with_extension(folder, "gguf").unwrap_or_default());
+    let ranked = |file: PathBuf| Some((likeness(&file_name(&file), &file_name(&model))?, file));
+    let mut found: Vec<_> = files.filter(|file| is_projector(&file_name(file))).filter_map(ranked).collect();
+    found.sort_by_key(|(likeness, file)| (Reverse(*likeness), fs::metadata(file).map_or(0, |about| about.len())));
+    found.into_iter().map(|(_, file)| file).collect()
 }
 
 /// A safetensors file that has no index beside it must be the whole model.

@@ -7,19 +7,31 @@ use serde_json::Value as Json;
 
 use crate::error::{invalid, quoted};
 use crate::value::Items;
-use crate::{Error, FromValue, Result, Value};
+use crate::{Error, FromValue, Result, Value, files};
 
 /// A GGUF file's keys as they are, or a `config.json` flattened with dots (`text_config.rope_parameters.rope_theta`).
 ///
 /// In JSON, `null` counts as absent, and an object is not a key of its own. An array whose items are not all
 /// numbers, all flags or all strings is flattened like an object, by index.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Metadata {
     path: PathBuf,
     values: BTreeMap<String, Value>,
 }
 
 impl Metadata {
+    /// The settings in a JSON file.
+    pub fn open(path: &Path) -> Result<Self> {
+        // Python writes this word, which JSON lacks.
+        let text = files::read_text(path)?.replace(" Infinity", " 1e308");
+        Self::from_json(path, &files::parse_json(path, &text)?)
+    }
+
+    /// Adds the fields of an object, under `key`.
+    pub fn with(mut self, key: &str, json: &Json) -> Result<Self> {
+        self.flatten(key, json).map(|()| self)
+    }
+
     /// The value of `key`, or `None` if it is absent. A value of the wrong type or range is an error.
     pub fn get<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>> {
         let convert = |value| T::from_value(value).map_err(|found| self.bad_value(key, T::expected(), found));

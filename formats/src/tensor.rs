@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use crate::blocks::Scales;
+use crate::blocks::Storage;
 use crate::error::{invalid, quoted};
 use crate::{Blocks, Bytes, Format, Result};
 
@@ -22,7 +22,7 @@ pub struct TensorInfo {
 impl TensorInfo {
     /// One whose bytes are whole blocks.
     pub(crate) fn new(name: String, shape: Vec<usize>, format: Format, bytes: Bytes) -> Self {
-        Self { name, shape, format, blocks: Blocks::new(format, bytes, Scales::Inside) }
+        Self { name, shape, format, blocks: Blocks::new(Storage::Whole(bytes)) }
     }
 
     /// The number of weights.
@@ -42,7 +42,7 @@ impl TensorInfo {
 }
 
 /// Tensors in file order, with distinct names.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Tensors {
     list: Vec<TensorInfo>,
     by_name: HashMap<String, usize>,

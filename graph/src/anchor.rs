@@ -95,11 +95,11 @@ pub struct Matrix<'a> {
 }
 
 impl Matrix<'_> {
-    /// Decodes as many whole rows as fill `out`, starting at row `first`.
+    /// Decodes as many whole rows as fill `out`, starting at row `first`. For EXL3, both are multiples of 16.
     pub fn decode_rows(&self, first: usize, out: &mut [f32]) {
-        let format = self.weight.format;
-        let start = first * format.row_bytes(self.weight.shape.last());
-        format.decode(&self.bytes[start..][..format.row_bytes(out.len())], out);
+        let (format, width) = (self.weight.format, self.weight.shape.last());
+        let bands = self.bytes[first * format.row_bytes(width)..].chunks(format.band_rows() * format.row_bytes(width));
+        out.chunks_mut(format.band_rows() * width).zip(bands).for_each(|(out, band)| format.decode(band, out));
     }
 }
 

@@ -58,19 +58,29 @@ pub struct Batch {
     pub phase: Phase,
     tokens: Vec<u32>,
     coordinates: Vec<[f32; 3]>,
+    /// A row for each token, if the graph has [`Input::Vectors`].
+    vectors: Vec<f32>,
+    vector_width: usize,
+    has_vectors: bool,
     segments: Vec<Segment>,
     pages: Vec<u32>,
     outputs: usize,
 }
 
 impl Batch {
+    /// An empty one for a graph with [`Input::Vectors`] of this width, which is zero if it has none.
+    pub fn with_vectors(vector_width: usize) -> Self {
+        Self { vector_width, ..Self::default() }
+    }
+
     /// Empties the batch and keeps its memory.
     pub fn clear(&mut self) {
         self.tokens.clear();
         self.coordinates.clear();
+        self.vectors.clear();
         self.segments.clear();
         self.pages.clear();
-        self.outputs = 0;
+        (self.outputs, self.has_vectors) = (0, false);
     }
 
     /// Becomes a copy of `other`, in the memory that it has.
@@ -79,6 +89,8 @@ impl Batch {
         self.coordinates.clone_from(&other.coordinates);
         self.segments.clone_from(&other.segments);
         self.pages.clone_from(&other.pages);
+        self.vectors.clone_from(&other.vectors);
+        (self.vector_width, self.has_vectors) = (other.vector_width, other.has_vectors);
         (self.phase, self.outputs) = (other.phase, other.outputs);
     }
 
@@ -100,6 +112,7 @@ impl Batch {
         };
         self.tokens.extend_from_slice(tokens);
         self.coordinates.extend(segment.positions().map(|position| [position as f32; 3]));
+        self.vectors.resize(self.tokens.len() * self.vector_width, 0.0);
         self.pages.extend_from_slice(pages);
         self.outputs += outputs;
         self.segments.push(segment);
@@ -114,6 +127,23 @@ impl Batch {
         assert!(replay.max(tentative) <= MOST_TENTATIVE && replay <= segment.position);
         assert!(tentative == 0 || tentative + 1 == segment.tokens.len());
         (segment.replay, segment.tentative) = (replay, tentative);
+    }
+
+    /// The coordinates of the last segment's tokens, which are their positions until they are changed here.
+    pub fn coordinates_mut(&mut self) -> &mut [[f32; 3]] {
+        &mut self.coordinates[self.segments.last().map_or(0..0, |segment| segment.tokens.clone())]
+    }
+
+    /// The row of [`Input::Vectors`] of the last segment's `nth` token.
+    pub fn vector_mut(&mut self, nth: usize) -> &mut [f32] {
+        let row = self.segments.last().expect("a segment was pushed").tokens.start + nth;
+        self.has_vectors = true;
+        &mut self.vectors[row * self.vector_width..][..self.vector_width]
+    }
+
+    /// False if [`Input::Vectors`] is all zeros.
+    pub fn has_vectors(&self) -> bool {
+        self.has_vectors
     }
 
     /// The segments, in row order. Their slots are distinct.
@@ -146,6 +176,7 @@ impl Batch {
         match input {
             Input::Tokens | Input::DraftTokens => bytemuck::cast_slice(&self.tokens),
             Input::Coordinates | Input::DraftCoordinates => self.coordinates.as_flattened(),
+            Input::Vectors(_) => &self.vectors,
         }
     }
 }

@@ -21,13 +21,26 @@ pub struct Builder<'g> {
     /// The declarations so far, by their scopes' paths.
     states: RefCell<HashMap<String, NodeId>>,
     outputs: RefCell<Vec<(String, NodeId)>>,
+    /// What leaves each layer, by its scope's path.
+    taps: RefCell<HashMap<String, NodeId>>,
 }
 
 impl<'g> Builder<'g> {
     /// An empty graph over these weights.
     pub fn new(weights: &'g dyn Weights) -> Self {
         let (graph, paths) = (RefCell::new(Ok(Graph::default())), RefCell::new(vec![String::new()]));
-        Self { weights, graph, paths, states: RefCell::default(), outputs: RefCell::default() }
+        let (states, outputs, taps) = Default::default();
+        Self { weights, graph, paths, states, outputs, taps }
+    }
+
+    /// The first error so far.
+    pub fn check(&self) -> Result<()> {
+        self.graph.borrow().as_ref().map(drop).map_err(Error::clone)
+    }
+
+    /// Whether some state that has been declared lies in its sequence's slot.
+    pub fn uses_slots(&self) -> bool {
+        self.graph.borrow().as_ref().is_ok_and(|graph| graph.states().any(|(_, state)| !state.grows()))
     }
 
     /// The outermost scope.
@@ -69,6 +82,24 @@ impl<'g> Scope<'g> {
         Self { phase: Phase::Draft, ..self }
     }
 
+    /// Whether it is as drafting steps see it.
+    #[doc(hidden)]
+    pub fn is_drafting(self) -> bool {
+        self.phase == Phase::Draft
+    }
+
+    /// Marks `residual` as what leaves this layer, for a DFlash drafter to read, and returns it.
+    pub fn tap(self, residual: Value<'g>) -> Value<'g> {
+        self.builder.taps.borrow_mut().insert(self.qualify(""), residual.id);
+        residual
+    }
+
+    /// What was [marked](Self::tap) in a scope of this name.
+    #[doc(hidden)]
+    pub fn tapped(self) -> Option<Value<'g>> {
+        self.builder.taps.borrow().get(&self.qualify("")).map(|&id| Value { scope: self, id })
+    }
+
     /// Adds an output to the graph.
     pub fn output(self, name: &str, value: Value<'g>) {
         self.builder.outputs.borrow_mut().push((name.to_owned(), value.id));
@@ -79,6 +110,7 @@ impl<'g> Scope<'g> {
         let (name, input) = match (input, self.phase) {
             (Input::Tokens, Phase::Trunk) => ("tokens", input),
             (Input::Coordinates, Phase::Trunk) => ("coordinates", input),
+            (Input::Vectors(_), _) => ("vectors", input),
             (Input::Tokens | Input::DraftTokens, _) => ("draft_tokens", Input::DraftTokens),
             (Input::Coordinates | Input::DraftCoordinates, _) => ("draft_coordinates", Input::DraftCoordinates),
         };

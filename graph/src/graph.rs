@@ -7,7 +7,7 @@ use petgraph::Direction::{Incoming, Outgoing};
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::{Dfs, EdgeRef, Reversed};
 
-use crate::{Cost, DType, Error, Op, Phase, Result, Rows, State, StateKind, Type, WINDOWED_STEP, Workload};
+use crate::{Cost, DType, Error, Input, Op, Phase, Result, Rows, State, StateKind, Type, WINDOWED_STEP, Workload};
 
 /// A node's place in its graph. Ids ascend in an order of execution.
 pub type NodeId = NodeIndex;
@@ -131,6 +131,12 @@ impl Graph {
     /// The most tokens that its state has room for in one step.
     pub fn longest_step(&self) -> usize {
         if self.states().any(|(_, state)| state.extent().ring_pages().is_some()) { WINDOWED_STEP } else { usize::MAX }
+    }
+
+    /// The width of its [`Input::Vectors`], or zero.
+    pub fn vector_width(&self) -> usize {
+        let width = |id| if let Op::Input(Input::Vectors(width)) = self[id].op { Some(width) } else { None };
+        self.ids().find_map(width).unwrap_or(0)
     }
 
     /// The declaration of the state that a node is, reads or updates.

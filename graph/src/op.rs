@@ -16,6 +16,8 @@ pub enum Input {
     Tokens,
     /// `f32[tokens, 3]`: RoPE's time, row and column. For text, each equals the token's position.
     Coordinates,
+    /// `f32[tokens, width]`: what arrives in place of an id, such as a part of an image. It is zero for text.
+    Vectors(usize),
     /// [`Tokens`](Self::Tokens), in a drafting step.
     DraftTokens,
     /// [`Coordinates`](Self::Coordinates), in a drafting step.
@@ -165,6 +167,7 @@ impl Op {
             Self::Input(Input::Coordinates | Input::DraftCoordinates) => {
                 leaf(Rows::Tokens, Shape::new(&[3])?, DType::F32)
             }
+            Self::Input(Input::Vectors(width)) => leaf(Rows::Tokens, Shape::new(&[*width])?, DType::F32),
             Self::Weight(weight) => leaf(Rows::Shared, weight.shape, DType::F32),
             Self::Constant(Constant { shape, values }) => {
                 ensure!(values.len() == shape.width(), "{} values do not fill {shape}", values.len());

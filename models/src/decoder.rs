@@ -1,9 +1,9 @@
 //! What decoder-only families have in common: their main sizes, the embedding and the head.
 
 use tensorweld_graph::{Input, Scope, Value, ensure};
-use tensorweld_ops::{Layers, embed, linear, rms_norm};
+use tensorweld_ops::{Layers, embed, linear, rms_norm, stacked_linears};
 
-use crate::{Result, Source};
+use crate::{Result, Source, Tower};
 
 /// The safetensors names of the tensors that most layers have.
 pub const LAYER_NAMES: &[(&str, &str)] = &[
@@ -30,6 +30,8 @@ pub struct Decoder {
     pub eps: f32,
     /// Whether the head reuses the embedding, where the settings say. Otherwise it does if it has no tensor.
     tied: Option<bool>,
+    pub(crate) sees_images: bool,
+    is_gguf: bool,
 }
 
 impl Decoder {
@@ -37,7 +39,13 @@ impl Decoder {
     pub fn read(source: &Source<'_>) -> Result<Self> {
         source.require_if_present(("", &["hidden_act"]), "silu")?;
         source.require_if_present(("", &["use_sliding_window"]), false)?;
+        Self::read_sizes(source)
+    }
+
+    pub(crate) fn read_sizes(source: &Source<'_>) -> Result<Self> {
         Ok(Self {
+            sees_images: source.extras.images,
+            is_gguf: source.is_gguf(),
             layers: source.layers()?,
             width: source.size(("embedding_length", &["hidden_size"]))?,
             eps: source.positive(
@@ -50,7 +58,13 @@ impl Decoder {
 
     /// `[tokens, width]`
     pub fn embedding<'g>(&self, s: Scope<'g>) -> Value<'g> {
-        self.look_up(s, "token_embd")
+        let rows = self.look_up(s, "token_embd");
+        if !self.sees_images || s.is_drafting() {
+            return rows;
+        }
+        let [vectors, is_given, _] =
+            s.input(Input::Vectors(self.width + Tower::TRAILER.len())).split([self.width, 1, 3]);
+        rows * (-is_given + 1.0) + vectors
     }
 
     /// Each token's row of the table `name`.
@@ -62,6 +76,11 @@ impl Decoder {
     /// The RMS norm of `x` with the gain `name`.
     pub fn norm<'g>(&self, s: Scope<'g>, name: &str, x: Value<'g>) -> Value<'g> {
         rms_norm(x, s.weight(name), self.eps)
+    }
+
+    /// The negative rates of a scan's decay. Safetensors hold their logarithms.
+    pub(crate) fn decay_rates<'g>(&self, s: Scope<'g>) -> Value<'g> {
+        if self.is_gguf { s.tensor("ssm_a") } else { -s.tensor("ssm_a").exp() }
     }
 
     /// The scope of each layer, in order.
@@ -94,7 +113,7 @@ pub(crate) fn project<'g, const N: usize>(
     x: Value<'g>,
 ) -> [Value<'g>; N] {
     if s.has(&format!("{fused}.weight")) {
-        s.stacked(fused, parts).map(|weight| linear(x, weight))
+        stacked_linears(s, fused, parts, x)
     } else {
         parts.map(|(name, outputs)| s.linear(name, x, outputs))
     }

@@ -10,9 +10,9 @@ use crate::draft_block::{draft_block_over, last_norm};
 use crate::glm_dsa::Indexer;
 use crate::hyper::{HyperConnections, spread};
 use crate::mixture::Mixture;
-use crate::{Family, Result, Source, rope};
+use crate::{Family, Result, Source, folders, rope};
 
-pub(crate) const FAMILY: Family = Family::new("deepseek4", build);
+pub(crate) const FAMILY: Family = Family::new("deepseek4", build).with_folders(&folders::deepseek4::FOLDER);
 
 /// The tokens of a block in layers that choose among their blocks. There, a row also covers the block before.
 const INDEXED_BLOCK: usize = 4;
@@ -35,13 +35,16 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
 
     let (ropes, mut streams) = (ropes_in(s), spread(decoder.embedding(s)));
     for (nth, s) in decoder.blocks(s).enumerate() {
-        streams = layer(s, &ropes, nth, streams);
+        streams = s.tap(layer(s, &ropes, nth, streams));
     }
     let logits = decoder.head(s, norm(s, "output_norm", hyper.merge(s, select_rows(streams))));
 
     if source.uses_draft_block()? {
         let layer = |root, s, streams| Ok(layer(s, &ropes_in(root), decoder.layers, streams));
-        let finish = |root, nextn, streams| [streams, last_norm(root, nextn, norm, hyper.merge(root, streams))];
+        let finish = |root, nextn: Scope<'g>, streams| {
+            let merged = hyper.merge(if nextn.has("output_hc_fn.weight") { nextn } else { root }, streams);
+            [streams, last_norm(root, nextn, norm, merged)]
+        };
         draft_block_over(s, decoder, streams, norm, layer, finish)?;
     }
     Ok(logits)

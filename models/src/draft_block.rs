@@ -54,8 +54,12 @@ pub(crate) fn draft_block_over<'g>(
         let stand_in = || (1..streams).fold(token, |all, _| all.concat(token));
         let before = previous(nextn, carried.map_or_else(stand_in, Value::flatten)).reshape(shape.axes());
         let (token, before) = (norm(nextn, "enorm", token), norm(nextn, "hnorm", before).flatten());
-        let project =
-            |at: usize| nextn.linear("eh_proj", token.concat(before.slice(at * width..(at + 1) * width)), width);
+        // Some folders hold the two halves of the projection apart.
+        let of_token = nextn.has("e_proj.weight").then(|| nextn.linear("e_proj", token, width));
+        let project = |at: usize| match (of_token, before.slice(at * width..(at + 1) * width)) {
+            (Some(of_token), stream) => of_token + nextn.linear("h_proj", stream, width),
+            (None, stream) => nextn.linear("eh_proj", token.concat(stream), width),
+        };
         let x = (1..streams).fold(project(0), |all, at| all.concat(project(at)));
         Ok((nextn, layer(root, s, x.reshape(shape.axes()))?))
     };

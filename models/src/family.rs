@@ -3,7 +3,11 @@
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{Builder, Error, Graph, Rows, Scope, Value, ensure};
 
-use crate::{Result, Source, deepseek4, gemma4, glm_dsa, glm5_next, llama, nemotron_h, qwen3, qwen4exp, qwen35};
+use crate::dflash::{self, BlockDrafter};
+use crate::folders::Folder;
+use crate::names::Names;
+use crate::{Result, Source, Tower};
+use crate::{deepseek4, gemma4, glm_dsa, glm5_next, llama, nemotron_h, qwen3, qwen4exp, qwen35};
 
 /// The name of the graph output that holds `[outputs, vocabulary]` logits.
 pub const LOGITS: &str = "logits";
@@ -23,12 +27,13 @@ pub struct Family {
     pub layer_names: &'static [&'static [(&'static str, &'static str)]],
     /// Builds the logits.
     pub build: for<'g> fn(Scope<'g>, &Source<'_>) -> Result<Value<'g>>,
+    folder: Option<&'static Folder>,
 }
 
 impl Family {
     /// One that is read from GGUF files of this architecture.
     pub const fn new(name: &'static str, build: for<'g> fn(Scope<'g>, &Source<'_>) -> Result<Value<'g>>) -> Self {
-        Self { name, model_types: &[], layer_names: &[], build }
+        Self { name, model_types: &[], layer_names: &[], build, folder: None }
     }
 
     /// And from safetensors folders of these types. Of the tables of names, the first that has a tensor counts.
@@ -38,6 +43,10 @@ impl Family {
         layer_names: &'static [&'static [(&'static str, &'static str)]],
     ) -> Self {
         Self { model_types, layer_names, ..self }
+    }
+
+    pub(crate) const fn with_folders(self, folder: &'static Folder) -> Self {
+        Self { folder: Some(folder), ..self.with_safetensors(folder.model_types, folder.names) }
     }
 }
 
@@ -54,6 +63,19 @@ pub struct Model {
     pub vocabulary: usize,
     /// The number of layers in the trunk.
     pub layers: usize,
+    /// If its drafting steps are DFlash's.
+    pub block_drafter: Option<BlockDrafter>,
+}
+
+/// What to build besides the trunk.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Extras<'a> {
+    /// The file's own draft block, if it has one.
+    pub draft_block: bool,
+    /// A [DFlash drafter](BlockDrafter::is_in), in place of that.
+    pub block_drafter: Option<&'a Checkpoint>,
+    /// Rows that arrive as vectors, from a [`Tower`](crate::Tower).
+    pub images: bool,
 }
 
 impl Model {
@@ -96,21 +118,28 @@ impl Families {
         self.0.iter()
     }
 
-    /// Builds the model that a file describes, without reading its weights. A draft block is left out.
+    /// Builds the model that a file describes, without reading its weights.
     pub fn build(&self, checkpoint: &Checkpoint) -> Result<Model> {
-        self.build_with(checkpoint, false)
+        self.build_with(checkpoint, Extras::default())
     }
 
-    /// As [`build`](Self::build), but with the draft block if it is wanted and the file has one.
-    pub fn build_with(&self, checkpoint: &Checkpoint, wants_draft_block: bool) -> Result<Model> {
+    /// As [`build`](Self::build), with more than the trunk.
+    pub fn build_with(&self, checkpoint: &Checkpoint, extras: Extras<'_>) -> Result<Model> {
+        Self::check_is_model(checkpoint)?;
         let family = self.find(checkpoint.architecture())?;
-        let source = Source::new(checkpoint, family, wants_draft_block);
+        let source = Source::new(checkpoint, family.name, Names::of_decoder(checkpoint, family.layer_names), extras);
         let is_readable = source.is_gguf() || !family.model_types.is_empty();
         ensure!(is_readable, "{} models are read from GGUF files only, not from safetensors", family.name);
         source.check_has_trunk()?;
-        let builder = Builder::new(&source);
+        let folder = family.folder.filter(|_| !source.is_gguf());
+        let source = source.with_keys(folder.map_or(&[], |folder| folder.keys));
+        let derived = folder.map(|folder| source.derive(folder)).transpose()?;
+        let source = source.with_metadata(derived.as_ref().unwrap_or(checkpoint.metadata()))?;
+        let weights = dflash::Pair::new(&source);
+        let builder = Builder::new(&weights);
         let logits = (family.build)(builder.root(), &source)?;
         let (vocabulary, layers) = (logits.shape().width(), source.layers()?);
+        let block_drafter = weights.add_drafter(&builder, vocabulary)?;
         let graph = builder.finish(&[(LOGITS, logits)])?;
         let ty = graph[graph.outputs()[0].1].ty;
         ensure!(
@@ -118,11 +147,19 @@ impl Families {
             "the logits of {} are {ty}; put select_rows in front of the head",
             family.name
         );
-        source.check_all_used(&graph, layers)?;
+        source.check_all_used(&graph, layers, "")?;
+        weights.check_drafter(&graph)?;
         // The trunk needs little of a draft block, and the rest would count in its costs.
         let graph = graph.rewrite(|live, id, inputs| live.add(&graph[id].name, graph[id].op.clone(), inputs))?;
         let context_length = source.context_length()?;
-        Ok(Model { family: family.name, graph, context_length, vocabulary, layers })
+        Ok(Model { family: family.name, graph, context_length, vocabulary, layers, block_drafter })
+    }
+
+    /// Refuses a file that only adds to a model.
+    pub fn check_is_model(checkpoint: &Checkpoint) -> Result<()> {
+        ensure!(!BlockDrafter::is_in(checkpoint), "this is a DFlash drafter; name its model, and pass it as --drafter");
+        ensure!(!Tower::is_alone_in(checkpoint), "this is a vision projector; name its model, and pass it as --mmproj");
+        Ok(())
     }
 
     fn find(&self, architecture: &str) -> Result<&Family> {

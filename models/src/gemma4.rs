@@ -6,13 +6,12 @@ use tensorweld_ops::{Activation, Attend, Layers, Pairing, Rope, Route};
 use tensorweld_ops::{append_within, rms_norm, select_rows, softmax, tanh, unit_rms};
 
 use crate::decoder::{Decoder, Heads};
-use crate::{Family, Result, Source, rope};
+use crate::{Family, Result, Source, folders, rope};
 
-pub(crate) const FAMILY: Family = Family::new("gemma4", build);
+pub(crate) const FAMILY: Family = Family::new("gemma4", build).with_folders(&folders::gemma4::FOLDER);
 
 fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
-    source.refuse_variant("embedding_length_per_layer_input", "per-layer embeddings, such as Gemma's E2B and E4B,")?;
-    source.refuse_variant("attention.shared_kv_layers", "layers that share their keys and values")?;
+    refuse_variants(source)?;
     let (cfg, experts) = (Decoder::read(source)?, Experts::read(source)?);
     let (ffn_widths, kv_heads) = (source.sizes("feed_forward_length")?, source.sizes("attention.head_count_kv")?);
     let (queries, kinds) =
@@ -34,10 +33,16 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
         if s.has("layer_output_scale.weight") {
             x = x * s.weight("layer_output_scale").expect_shape(&[1]);
         }
+        s.tap(x);
     }
     let logits = cfg.head(s, cfg.norm(s, "output_norm", select_rows(x)));
     let cap = source.get::<f32>(("final_logit_softcapping", &[]))?.filter(|&cap| cap > 0.0);
     Ok(cap.map_or(logits, |cap| tanh(logits / cap) * cap))
+}
+
+pub(crate) fn refuse_variants(source: &Source<'_>) -> Result<()> {
+    source.refuse_variant("embedding_length_per_layer_input", "per-layer embeddings, such as Gemma's E2B and E4B,")?;
+    source.refuse_variant("attention.shared_kv_layers", "layers that share their keys and values")
 }
 
 fn attention<'g>(s: Scope<'g>, cfg: &Decoder, kind: &Kind<'g>, heads: Heads, x: Value<'g>) -> Value<'g> {
@@ -56,7 +61,7 @@ struct Kind<'g> {
 }
 
 impl<'g> Kind<'g> {
-    /// The file's `rope_freqs` stop most of its pairs from turning.
+    /// Most of its pairs do not turn, which GGUF says in `rope_freqs`.
     fn global(s: Scope<'g>, source: &Source<'_>) -> Result<Self> {
         let head_width = source.size(("attention.key_length", &[]))?;
         source.require_if_present(("attention.value_length", &[]), head_width)?;

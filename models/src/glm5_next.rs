@@ -9,9 +9,9 @@ use crate::decoder::Decoder;
 use crate::draft_block::draft_block;
 use crate::glm_dsa::{FeedForward, Indexer, Latents};
 use crate::hyper::{HyperConnections, mean, spread};
-use crate::{Family, Result, Source};
+use crate::{Family, Result, Source, folders};
 
-pub(crate) const FAMILY: Family = Family::new("glm5-next", build);
+pub(crate) const FAMILY: Family = Family::new("glm5-next", build).with_folders(&folders::glm::NEXT);
 pub(crate) const OTHER_SPELLING: Family = Family::new("glm5next", build);
 
 fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
@@ -34,6 +34,7 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
             sparse_attention(s, &cfg, x, &mut chosen)
         });
         streams = hyper.around(s, "hc_ffn", streams, |x| ffn.apply(s, layer, decoder.norm(s, "ffn_norm", x), None));
+        s.tap(streams);
     }
     let logits = decoder.head(s, decoder.norm(s, "output_norm", select_rows(mean(streams))));
 
@@ -59,7 +60,7 @@ fn delta_attention<'g>(s: Scope<'g>, cfg: &Config, x: Value<'g>) -> Value<'g> {
     let low_rank = |name: &str| s.linear(&format!("{name}_b"), s.linear(&format!("{name}_a"), x, head_width), width);
 
     let time = (low_rank("ssm_f") + s.tensor("ssm_dt.bias").expect_shape(&[width])).reshape(&shape);
-    let rate = s.tensor("ssm_a").reshape(&[heads, 1]);
+    let rate = cfg.decoder.decay_rates(s).reshape(&[heads, 1]);
     let decay = cfg.decay_bound.map_or_else(|| time.softplus() * rate, |bound| (time * -rate).sigmoid() * bound).exp();
 
     let y = scan(s, [q, k, v], decay, Some(s.linear("ssm_beta", x, heads).sigmoid()), HeadOrder::Grouped);

@@ -7,9 +7,9 @@ use tensorweld_ops::{append_keys, append_latents, choose_keys, layer_norm, linea
 use crate::decoder::Decoder;
 use crate::draft_block::draft_block;
 use crate::mixture::Mixture;
-use crate::{Family, Result, Source, rope};
+use crate::{Family, Result, Source, folders, rope};
 
-pub(crate) const FAMILY: Family = Family::new("glm-dsa", build);
+pub(crate) const FAMILY: Family = Family::new("glm-dsa", build).with_folders(&folders::glm::DSA);
 
 /// For the norms inside attention. The file's epsilon is for those on the residual.
 const INNER_EPS: f32 = 1e-6;
@@ -42,6 +42,7 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
             source.ignore(&format!("blk.{layer}.indexer."));
         }
         x = add_feed_forward(s, layer, x + latents.attend(s, Attend::default(), Some(&rope), [h, query], chosen));
+        s.tap(x);
     }
     let logits = decoder.head(s, decoder.norm(s, "output_norm", select_rows(x)));
 

@@ -4,25 +4,31 @@
 
 mod decoder;
 mod deepseek4;
+mod dflash;
 mod draft_block;
 mod family;
+mod folders;
 mod gemma4;
 mod glm5_next;
 mod glm_dsa;
 mod hyper;
 mod llama;
 mod mixture;
+mod names;
 mod nemotron_h;
 mod qwen3;
 mod qwen35;
 mod qwen4exp;
 mod rope;
 mod source;
+mod tower;
 
 pub use decoder::{Decoder, Heads, LAYER_NAMES};
-pub use family::{Families, Family, LOGITS, Model};
+pub use dflash::BlockDrafter;
+pub use family::{Extras, Families, Family, LOGITS, Model};
 pub use rope::read as read_rope;
 pub use source::{Key, Source};
+pub use tower::{PositionGrid, Tower};
 
 /// Why a file does not describe a model that can be built.
 #[derive(Debug, thiserror::Error)]

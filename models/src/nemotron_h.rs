@@ -1,15 +1,15 @@
 //! Nemotron 3 Nano and 3.5 Lightning: each layer is one of Mamba-2, a mixture of experts, and attention without RoPE.
 
 use tensorweld_graph::{Scope, Value, ensure};
-use tensorweld_ops::{Activation, HeadOrder, Layers, append, attend, causal_conv, group_rms_norm, linear, scan};
-use tensorweld_ops::{select_rows, silu};
+use tensorweld_ops::{Activation, HeadOrder, Layers, append, attend, causal_conv, group_rms_norm, scan};
+use tensorweld_ops::{select_rows, silu, stacked_linears};
 
 use crate::decoder::{Decoder, Heads};
 use crate::draft_block::draft_block;
 use crate::mixture::Mixture;
-use crate::{Family, Result, Source};
+use crate::{Family, Result, Source, folders};
 
-pub(crate) const FAMILY: Family = Family::new("nemotron_h_moe", build);
+pub(crate) const FAMILY: Family = Family::new("nemotron_h_moe", build).with_folders(&folders::nemotron_h::FOLDER);
 
 fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
     source.refuse_variant("moe_latent_size", "latent experts")?;
@@ -24,10 +24,11 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
     for (layer, s) in decoder.blocks(s).enumerate() {
         let h = decoder.norm(s, "attn_norm", x);
         x = match (ffn_widths[layer], kv_heads[layer]) {
-            (0, 0) => x + mamba.apply(s, h, decoder.eps),
+            (0, 0) => x + mamba.apply(s, &decoder, h),
             (0, _) => x + attention(s, heads(layer), h),
             _ => mixture.apply(s, layer, h, Some(x)),
         };
+        s.tap(x);
     }
     let logits = decoder.head(s, decoder.norm(s, "output_norm", select_rows(x)));
 
@@ -67,13 +68,13 @@ impl Mamba {
     }
 
     /// To the scan, C is the query, B the key, and the signal times its time step the value.
-    fn apply<'g>(&self, s: Scope<'g>, x: Value<'g>, eps: f32) -> Value<'g> {
+    fn apply<'g>(&self, s: Scope<'g>, decoder: &Decoder, x: Value<'g>) -> Value<'g> {
         let Self { heads, width, groups, state_width, taps } = *self;
         let (keys, channels) = (groups * state_width, width + 2 * groups * state_width);
         let parts = [("ssm_in_gate", width), ("ssm_in_signal", channels), ("ssm_in_step", heads)];
-        let [gate, signal, step] = s.stacked("ssm_in", parts).map(|weight| linear(x, weight));
+        let [gate, signal, step] = stacked_linears(s, "ssm_in", parts, x);
 
-        let mut filtered = causal_conv(signal, s.weight("ssm_conv1d").expect_shape(&[channels, taps]));
+        let mut filtered = causal_conv(signal, s.weight("ssm_conv1d").reshape(&[channels, taps]));
         if s.has("ssm_conv1d.bias") {
             filtered = filtered + s.tensor("ssm_conv1d.bias").expect_shape(&[channels]);
         }
@@ -82,10 +83,10 @@ impl Mamba {
             (signal.reshape(&[heads, width / heads]), [b, c].map(|x| x.reshape(&[groups, state_width])));
 
         let step = (step + s.tensor("ssm_dt.bias").expect_shape(&[heads])).softplus();
-        let decay = (step * s.tensor("ssm_a").reshape(&[heads])).exp();
+        let decay = (step * decoder.decay_rates(s).reshape(&[heads])).exp();
         let y = scan(s, [c, b, signal * step.reshape(&[heads, 1])], decay, None, HeadOrder::Grouped);
         let y = (y + signal * s.tensor("ssm_d").reshape(&[heads, 1])).flatten() * silu(gate);
-        let y = group_rms_norm(y.reshape(&[groups, width / groups]), s.weight("ssm_norm"), eps);
+        let y = group_rms_norm(y.reshape(&[groups, width / groups]), s.weight("ssm_norm"), decoder.eps);
         s.linear("ssm_out", y.flatten(), x.shape().last())
     }
 }

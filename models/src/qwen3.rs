@@ -6,7 +6,7 @@ use tensorweld_ops::{Layers, Pairing, Rope, append, attend, gated_mlp, rms_norm,
 use crate::decoder::{Decoder, Heads, LAYER_NAMES, dense_width};
 use crate::{Family, Result, Source, rope};
 
-pub(crate) const FAMILY: Family = Family { name: "qwen3", model_types: &["qwen3"], layer_names: &[LAYER_NAMES], build };
+pub(crate) const FAMILY: Family = Family::new("qwen3", build).with_safetensors(&["qwen3"], &[LAYER_NAMES]);
 
 fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
     let (cfg, ffn_width) = (Decoder::read(source)?, dense_width(source)?);
@@ -16,7 +16,7 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
     let mut x = cfg.embedding(s);
     for s in cfg.blocks(s) {
         x = x + attention(s, &cfg, heads, &rope, rms_norm(x, s.weight("attn_norm"), cfg.eps));
-        x = x + gated_mlp(s, rms_norm(x, s.weight("ffn_norm"), cfg.eps), ffn_width);
+        x = s.tap(x + gated_mlp(s, rms_norm(x, s.weight("ffn_norm"), cfg.eps), ffn_width));
     }
     Ok(cfg.head(s, rms_norm(select_rows(x), s.weight("output_norm"), cfg.eps)))
 }

@@ -7,23 +7,18 @@ use tensorweld_ops::{append, causal_conv, gated_mlp, l2_norm, rms_norm, scan, se
 
 use crate::decoder::{Decoder, Heads, LAYER_NAMES, dense_width, project};
 use crate::draft_block::draft_block;
+use crate::folders::EXPERT_NAMES;
 use crate::{Family, Result, Source, rope};
 
-pub(crate) const FAMILY: Family = Family {
-    name: "qwen35",
-    model_types: &["qwen3_5", "qwen3_5_text"],
-    layer_names: &[LAYER_NAMES, OWN_NAMES],
-    build: |s, source| build(s, source, FeedForward::Dense { width: dense_width(source)? }),
-};
+pub(crate) const FAMILY: Family =
+    Family::new("qwen35", |s, source| build(s, source, FeedForward::Dense { width: dense_width(source)? }))
+        .with_safetensors(&["qwen3_5", "qwen3_5_text"], &[LAYER_NAMES, OWN_NAMES]);
 
-pub(crate) const MOE_FAMILY: Family = Family {
-    name: "qwen35moe",
-    model_types: &["qwen3_5_moe", "qwen3_5_moe_text"],
-    layer_names: &[LAYER_NAMES, OWN_NAMES, EXPERT_NAMES],
-    build: |s, source| build(s, source, FeedForward::read_experts(source)?),
-};
+pub(crate) const MOE_FAMILY: Family =
+    Family::new("qwen35moe", |s, source| build(s, source, FeedForward::read_experts(source)?))
+        .with_safetensors(&["qwen3_5_moe", "qwen3_5_moe_text"], &[LAYER_NAMES, OWN_NAMES, EXPERT_NAMES]);
 
-const OWN_NAMES: &[(&str, &str)] = &[
+pub(crate) const OWN_NAMES: &[(&str, &str)] = &[
     ("post_attention_norm", "post_attention_layernorm"),
     ("attn_qkv", "linear_attn.in_proj_qkv"),
     ("attn_gate", "linear_attn.in_proj_z"),
@@ -34,20 +29,10 @@ const OWN_NAMES: &[(&str, &str)] = &[
     ("ssm_conv1d", "linear_attn.conv1d"),
     ("ssm_norm", "linear_attn.norm"),
     ("ssm_out", "linear_attn.out_proj"),
-];
-
-/// Routed experts come as transformers stacks them, or as MLX does.
-const EXPERT_NAMES: &[(&str, &str)] = &[
-    ("ffn_gate_inp", "mlp.gate"),
-    ("ffn_gate_up_exps.weight", "mlp.experts.gate_up_proj"),
-    ("ffn_down_exps.weight", "mlp.experts.down_proj"),
-    ("ffn_gate_exps", "mlp.switch_mlp.gate_proj"),
-    ("ffn_up_exps", "mlp.switch_mlp.up_proj"),
-    ("ffn_down_exps", "mlp.switch_mlp.down_proj"),
-    ("ffn_gate_inp_shexp", "mlp.shared_expert_gate"),
-    ("ffn_gate_shexp", "mlp.shared_expert.gate_proj"),
-    ("ffn_up_shexp", "mlp.shared_expert.up_proj"),
-    ("ffn_down_shexp", "mlp.shared_expert.down_proj"),
+    ("nextn.enorm", "mtp.pre_fc_norm_embedding"),
+    ("nextn.hnorm", "mtp.pre_fc_norm_hidden"),
+    ("nextn.eh_proj", "mtp.fc"),
+    ("nextn.shared_head_norm", "mtp.norm"),
 ];
 
 fn build<'g>(s: Scope<'g>, source: &Source<'_>, ffn: FeedForward) -> Result<Value<'g>> {
@@ -61,10 +46,8 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>, ffn: FeedForward) -> Result<Valu
     let (rope, mut x) = (cfg.rope(s, source)?, decoder.embedding(s));
     for (s, &recurrent) in decoder.blocks(s).zip(&cfg.recurrent) {
         let h = cfg.norm(s, "attn_norm", x);
-        x = add_feed_forward(
-            s,
-            x + if recurrent { delta_net(s, &cfg, h, silu) } else { attention(s, &rope, attend, h) },
-        );
+        x = x + if recurrent { delta_net(s, &cfg, h, silu) } else { attention(s, &rope, attend, h) };
+        x = s.tap(add_feed_forward(s, x));
     }
     let logits = decoder.head(s, cfg.norm(s, "output_norm", select_rows(x)));
 
@@ -118,9 +101,8 @@ pub(crate) fn delta_net<'g>(
     let [q, k] = [q, k].map(|x| l2_norm(x.reshape(&key_shape), 1e-6));
     let q = q * (cfg.key_width as f32).sqrt().recip();
 
-    let [rate, bias] = ["ssm_a", "ssm_dt.bias"].map(|name| s.tensor(name).expect_shape(&[heads]));
-    let (rate, order) =
-        if cfg.writer == Writer::Gguf { (rate, HeadOrder::Tiled) } else { (-rate.exp(), HeadOrder::Grouped) };
+    let [rate, bias] = [cfg.decoder.decay_rates(s), s.tensor("ssm_dt.bias")].map(|each| each.expect_shape(&[heads]));
+    let order = if cfg.writer == Writer::Gguf { HeadOrder::Tiled } else { HeadOrder::Grouped };
     let decay = (rate * (alpha + bias).softplus()).exp();
 
     let y = scan(s, [q, k, v.reshape(&value_shape)], decay, Some(beta.sigmoid()), order);
@@ -180,7 +162,7 @@ enum Writer {
     Transformers,
     /// It adds 1 to norm gains. Only the order of the convolution's axes shows that it has.
     Mlx,
-    /// It adds 1 too, stores the decay rate as `−exp(A_log)` and reorders the value heads.
+    /// It adds 1 too, and reorders the value heads.
     Gguf,
 }
 
@@ -221,16 +203,19 @@ impl Config {
         rope::read(s, source, self.heads.width, Pairing::Halves, |pair| if has_room(pair) { pair % 3 } else { 0 })
     }
 
-    fn norm<'g>(&self, s: Scope<'g>, name: &str, x: Value<'g>) -> Value<'g> {
-        let gain = s.weight(name);
-        rms_norm(x, if self.writer == Writer::Transformers { gain + 1.0 } else { gain }, self.decoder.eps)
+    pub fn gain<'g>(&self, s: Scope<'g>, name: &str) -> Value<'g> {
+        if self.writer == Writer::Transformers { s.weight(name) + 1.0 } else { s.weight(name) }
+    }
+
+    pub fn norm<'g>(&self, s: Scope<'g>, name: &str, x: Value<'g>) -> Value<'g> {
+        rms_norm(x, self.gain(s, name), self.decoder.eps)
     }
 }
 
 fn recurrent_layers(source: &Source<'_>, layers: usize) -> Result<Vec<bool>> {
     let is_recurrent = |kind: &str| match kind {
         "linear_attention" => Ok(true),
-        "full_attention" => Ok(false),
+        "full_attention" | "indexed_attention" => Ok(false),
         other => Err(Error(format!("layer_types holds {other:?}; expected linear_attention or full_attention"))),
     };
     let flags: Vec<bool> = if let Some(flags) = source.get(("attention.recurrent_layers", &[]))? {

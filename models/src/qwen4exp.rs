@@ -10,9 +10,9 @@ use crate::draft_block::draft_block_over;
 use crate::glm_dsa::Indexer;
 use crate::hyper::{STREAMS, check_streams, mean, spread};
 use crate::qwen35::{self, FeedForward, delta_net, gated_attention};
-use crate::{Family, Result, Source};
+use crate::{Family, Result, Source, folders};
 
-pub(crate) const FAMILY: Family = Family::new("qwen4exp", build);
+pub(crate) const FAMILY: Family = Family::new("qwen4exp", build).with_folders(&folders::qwen4exp::FOLDER);
 
 fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
     let cfg = Config::read(source)?;
@@ -36,7 +36,7 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
         if let Some(lookup) = ngrams.as_ref().filter(|lookup| lookup.layer == nth) {
             streams = add_ngrams(s, &cfg, lookup, streams);
         }
-        streams = layer(s, &rope, nth, streams);
+        streams = s.tap(layer(s, &rope, nth, streams));
     }
     let logits = decoder.head(s, cfg.merge(s, "output_hc", select_rows(streams)));
 
@@ -56,9 +56,11 @@ fn attention<'g>(s: Scope<'g>, cfg: &Config, rope: &Rope<'g>, block: usize, x: V
             return attend.over(q, append(s, k, v), None);
         };
         let own = s.child("indexer");
-        let key = decoder.norm(own, "k_norm", mean_pool(own, own.linear("k_proj", x, width), block));
-        let keys = append_keys(own, Extent::Blocks(block), rope.at_start_of(block).apply(key));
-        let probes = decoder.norm(own, "q_norm", own.linear("q_proj", x, heads * width).reshape(&[heads, width]));
+        let [probes, key] = project(own, "qk_proj", [("q_proj", heads * width), ("k_proj", width)], x);
+        let key = cfg.base.norm(own, "k_norm", mean_pool(own, key, block));
+        let first = if decoder.sees_images { rope.remembered_at_start_of(own, block) } else { rope.at_start_of(block) };
+        let keys = append_keys(own, Extent::Blocks(block), first.apply(key));
+        let probes = cfg.base.norm(own, "q_norm", probes.reshape(&[heads, width]));
         let equal_weights = probes.slice(0..1).flatten() * 0.0 + 1.0;
         let chosen = choose_keys(rope.apply(probes), equal_weights, keys, top_k / block);
 
@@ -89,7 +91,8 @@ fn look_up_ngrams<'g>(s: Scope<'g>, source: &Source<'_>, layers: usize) -> Resul
     ensure!(agree, "the multipliers and the heads under ple do not match its ngram_size of {longest}");
 
     let ngrams = NGrams { multipliers, heads, boundary: source.require("ple.eos_token_id")? };
-    let table = s.weight("per_layer_token_embd");
+    let owner = if source.is_gguf() { String::new() } else { format!("blk.{layer}.") };
+    let table = s.weight(&format!("{owner}per_layer_token_embd"));
     let mut embedding = ngrams.embed(s.input(Input::Tokens), table);
     if table.scope().has("scale") {
         embedding = embedding * table.scope().tensor("scale").expect_shape(&[1]);
@@ -137,7 +140,7 @@ impl Config {
 
     /// Normalises each stream on its own.
     fn norm<'g>(&self, s: Scope<'g>, name: &str, x: Value<'g>) -> Value<'g> {
-        group_rms_norm(x, s.weight(name), self.base.decoder.eps)
+        group_rms_norm(x, self.base.gain(s, name), self.base.decoder.eps)
     }
 
     /// Passes `[streams, width]` through a sublayer, whose gates' tensors are named after `name`.

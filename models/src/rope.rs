@@ -10,7 +10,7 @@ use crate::{Result, Source};
 
 const BASE: Key = ("rope.freq_base", &["rope_parameters.rope_theta", "rope_theta"]);
 const PART: Key = ("", &["rope_parameters.partial_rotary_factor", "partial_rotary_factor"]);
-const SCHEME: Key =
+pub(crate) const SCHEME: Key =
     ("rope.scaling.type", &["rope_parameters.rope_type", "rope_scaling.rope_type", "rope_scaling.type"]);
 
 /// The file's RoPE for heads of this width. Pair `i` follows the coordinate `axis(i)`.
@@ -75,6 +75,12 @@ impl Scaling<'_, '_> {
             Some("none" | "default") => {}
             // Older GGUF files give a factor alone, and mean linear scaling.
             None | Some("linear") => slow(factor(Some(1.0))?, &|_, _| 1.0),
+            // The pairs keep the frequencies of a whole head, and the slowest stop.
+            Some("proportional") => {
+                slow(factor(Some(1.0))?, &|_, _| 1.0);
+                let turning = (pairs * self.setting("turning", "partial_rotary_factor", Some(1.0))?) as usize;
+                frequencies.iter_mut().skip(turning).for_each(|frequency| *frequency = 0.0);
+            }
             Some("llama3") => {
                 let (low, high) =
                     (self.setting("", "low_freq_factor", None)?, self.setting("", "high_freq_factor", None)?);

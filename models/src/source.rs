@@ -3,50 +3,77 @@
 use std::cell::RefCell;
 use std::collections::HashSet;
 
-use tensorweld_formats::{Checkpoint, Container, FromValue};
+use tensorweld_formats::{Checkpoint, Container, FromValue, Metadata};
 use tensorweld_graph::{Error, Graph, Shape, Weight, Weights, ensure};
 
-use crate::{Family, Result};
+use crate::folders::Folder;
+use crate::names::{Names, Tables, has_prefix};
+use crate::{Extras, Result};
 
 /// The largest width or count that a setting may give.
 const MAX_SIZE: usize = 1 << 20;
 /// The most layers in a model.
-const MAX_LAYERS: usize = 1024;
+pub(crate) const MAX_LAYERS: usize = 1024;
 /// Positions reach RoPE as floats, which count exactly up to here.
 const MAX_CONTEXT: usize = 1 << 24;
 
-/// Where the decoder and the head lie: in transformers' multimodal checkpoints, in MLX's, and in text-only ones.
-const PREFIXES: [[&str; 2]; 3] = [
-    ["model.language_model.", "lm_head."],
-    ["language_model.model.", "language_model.lm_head."],
-    ["model.", "lm_head."],
-];
+/// What a folder's derived settings lie under.
+const DERIVED: &str = "derived";
 
 /// A setting's GGUF key, after the architecture's name, and its spellings in `config.json`.
 pub type Key<'k> = (&'k str, &'k [&'k str]);
 
 /// A file, as a family reads it.
 pub struct Source<'a> {
-    checkpoint: &'a Checkpoint,
-    family: &'a Family,
-    decoder_prefix: &'static str,
-    head_prefix: &'static str,
-    wants_draft_block: bool,
+    pub(crate) checkpoint: &'a Checkpoint,
+    metadata: &'a Metadata,
+    /// More spellings of settings.
+    keys: Tables,
+    /// What the file holds, for errors.
+    kind: &'static str,
+    names: Names,
+    pub(crate) extras: Extras<'a>,
     /// How the names begin of tensors that are rightly unused.
     ignored: RefCell<Vec<String>>,
 }
 
 impl<'a> Source<'a> {
-    pub(crate) fn new(checkpoint: &'a Checkpoint, family: &'a Family, wants_draft_block: bool) -> Self {
-        let in_use = |[prefix, _]: &[&str; 2]| checkpoint.tensors().any(|tensor| tensor.name.starts_with(prefix));
-        let [decoder_prefix, head_prefix] = PREFIXES.into_iter().find(in_use).unwrap_or(PREFIXES[2]);
-        Self { checkpoint, family, decoder_prefix, head_prefix, wants_draft_block, ignored: RefCell::default() }
+    pub(crate) fn new(checkpoint: &'a Checkpoint, kind: &'static str, names: Names, extras: Extras<'a>) -> Self {
+        Self {
+            checkpoint,
+            metadata: checkpoint.metadata(),
+            keys: &[],
+            kind,
+            names,
+            extras,
+            ignored: RefCell::default(),
+        }
+    }
+
+    pub(crate) fn with_keys(self, keys: Tables) -> Self {
+        Self { keys, ..self }
+    }
+
+    /// With the final settings, which also say where the trunk ends.
+    pub(crate) fn with_metadata(self, metadata: &'a Metadata) -> Result<Self> {
+        let source = Self { metadata, ..self };
+        let layers = source.layers()?;
+        Ok(Self { names: source.names.with_trunk_of(layers, source.checkpoint), ..source })
+    }
+
+    /// The file's settings, and the GGUF ones that follow from them.
+    pub(crate) fn derive(&self, folder: &Folder) -> Result<Metadata> {
+        Ok(self.metadata.clone().with(DERIVED, &(folder.derive)(self)?)?)
     }
 
     /// Whether to build the block that follows the trunk.
     pub(crate) fn uses_draft_block(&self) -> Result<bool> {
+        if !self.is_gguf() {
+            let first_norm = format!("blk.{}.nextn.enorm.weight", self.layers()?);
+            return Ok(self.extras.draft_block && self.find(&first_norm).is_ok());
+        }
         let is_declared = self.get(("nextn_predict_layers", &[]))?.is_some_and(|blocks: usize| blocks > 0);
-        Ok(self.wants_draft_block && is_declared && self.has_tensor(self.layers()?, "nextn."))
+        Ok(self.extras.draft_block && is_declared && self.has_tensor(self.layers()?, "nextn."))
     }
 
     /// Refuses a file that holds a draft block and no trunk.
@@ -58,13 +85,17 @@ impl<'a> Source<'a> {
 
     /// Whether a block has a tensor whose GGUF name begins so.
     fn has_tensor(&self, block: usize, prefix: &str) -> bool {
-        let prefix = format!("blk.{block}.{prefix}");
-        self.checkpoint.tensors().any(|tensor| tensor.name.starts_with(&prefix))
+        has_prefix(self.checkpoint, &format!("blk.{block}.{prefix}"))
+    }
+
+    /// The name in this file of the tensor `name` of a layer, whether or not it is there.
+    pub(crate) fn own_name(&self, layer: usize, name: &str) -> String {
+        self.names.spellings(&format!("blk.{layer}.{name}")).into_iter().next().unwrap_or_default()
     }
 
     /// Lets the file have tensors whose names begin so, although the model does not use them.
     pub fn ignore(&self, prefix: &str) {
-        self.ignored.borrow_mut().push(prefix.to_owned());
+        self.ignored.borrow_mut().extend(self.names.spellings(prefix).into_iter().chain([prefix.to_owned()]));
     }
 
     /// Whether the tensors have been through GGUF's converter, which reorders and rescales some of them.
@@ -77,14 +108,16 @@ impl<'a> Source<'a> {
         if self.is_gguf() {
             return format!("{}.{gguf}", self.checkpoint.architecture());
         }
-        let mut spellings = json.iter().flat_map(|key| [format!("text_config.{key}"), (*key).to_owned()]);
-        let held = spellings.find(|key| self.checkpoint.metadata().contains(key));
-        held.unwrap_or_else(|| json.first().copied().unwrap_or_default().to_owned())
+        let more = self.keys.iter().copied().flatten().filter(|(key, _)| *key == gguf).map(|(_, own)| own);
+        let own = Vec::from_iter(json.iter().chain(more).copied());
+        let nested = own.iter().flat_map(|key| [format!("text_config.{key}"), (*key).to_owned()]);
+        let held = [format!("{DERIVED}.{gguf}")].into_iter().chain(nested).find(|key| self.metadata.contains(key));
+        held.unwrap_or_else(|| own.first().copied().unwrap_or_default().to_owned())
     }
 
     /// A setting, if present.
     pub fn get<T: FromValue<'a>>(&self, key: Key<'_>) -> Result<Option<T>> {
-        Ok(self.checkpoint.metadata().get(&self.spelling(key))?)
+        Ok(self.metadata.get(&self.spelling(key))?)
     }
 
     /// A GGUF setting for each block, the draft's too, if present. A file may give one value for all.
@@ -110,7 +143,7 @@ impl<'a> Source<'a> {
 
     /// A GGUF setting that must be there.
     pub(crate) fn require<T: FromValue<'a>>(&self, key: &str) -> Result<T> {
-        Ok(self.checkpoint.metadata().require(&self.spelling((key, &[])))?)
+        Ok(self.metadata.require(&self.spelling((key, &[])))?)
     }
 
     /// Refuses a file whose GGUF setting is above zero, which selects `variant`.
@@ -130,16 +163,16 @@ impl<'a> Source<'a> {
         if self.get::<usize>(key)?.is_some() || default == 0 { self.size(key) } else { Ok(default) }
     }
 
-    fn size_up_to(&self, key: Key<'_>, most: usize) -> Result<usize> {
+    pub(crate) fn size_up_to(&self, key: Key<'_>, most: usize) -> Result<usize> {
         let key = self.spelling(key);
-        let size: usize = self.checkpoint.metadata().require(&key)?;
+        let size: usize = self.metadata.require(&key)?;
         ensure!((1..=most).contains(&size), "{key} is {size}; expected 1 to {most}");
         Ok(size)
     }
 
     /// A finite number above zero, which is required unless there is a default.
     pub fn positive(&self, key: Key<'_>, default: Option<f32>) -> Result<f32> {
-        let (name, metadata) = (self.spelling(key), self.checkpoint.metadata());
+        let (name, metadata) = (self.spelling(key), self.metadata);
         let number: f32 = self.get(key)?.or(default).map_or_else(|| metadata.require(&name), Ok)?;
         ensure!(number > 0.0 && number.is_finite(), "{name} is {number}; expected a positive number");
         Ok(number)
@@ -174,9 +207,14 @@ impl<'a> Source<'a> {
 
     /// Refuses a tensor that the graph ignores, in a trunk layer or beside the embedding or the head: it belongs to a
     /// variant that would run wrongly.
-    pub(crate) fn check_all_used(&self, graph: &Graph, layers: usize) -> Result<()> {
-        let used: HashSet<&str> = graph.ids().filter_map(|id| Some(graph[id].op.weight()?.tensor.as_str())).collect();
-        let prefix = if self.is_gguf() { "blk.".to_owned() } else { format!("{}layers.", self.decoder_prefix) };
+    ///
+    /// The graph has `joined_as` in front of the names of this file's tensors.
+    pub(crate) fn check_all_used(&self, graph: &Graph, layers: usize, joined_as: &str) -> Result<()> {
+        let used = HashSet::<&str>::from_iter(
+            graph.ids().filter_map(|id| graph[id].op.weight()?.tensor.strip_prefix(joined_as)),
+        );
+        let Names { prefix, layers: [gguf, own], .. } = self.names;
+        let prefix = if self.is_gguf() { gguf.to_owned() } else { format!("{prefix}{own}") };
         for name in self.checkpoint.tensors().map(|tensor| tensor.name.as_str()) {
             let layer = name.strip_prefix(&prefix).and_then(|rest| rest.split('.').next()?.parse::<usize>().ok());
             let module = name.rsplit_once('.').filter(|_| !self.is_gguf());
@@ -189,47 +227,31 @@ impl<'a> Source<'a> {
             ensure!(
                 !matters || used.contains(name) || is_ignored(),
                 "tensor {name} is not part of a {} model",
-                self.family.name
+                self.kind
             );
         }
         Ok(())
-    }
-
-    fn safetensors_name(&self, name: &str) -> Option<String> {
-        let prefix = self.decoder_prefix;
-        let Some((layer, name)) = name.strip_prefix("blk.").and_then(|rest| rest.split_once('.')) else {
-            return match name.split_once('.')? {
-                ("token_embd", rest) => Some(format!("{prefix}embed_tokens.{rest}")),
-                ("output_norm", rest) => Some(format!("{prefix}norm.{rest}")),
-                ("output", rest) => Some(format!("{}{rest}", self.head_prefix)),
-                _ => None,
-            };
-        };
-        let mut spellings = self.family.layer_names.iter().copied().flatten().filter_map(|(gguf, own)| {
-            let rest = name.strip_prefix(gguf).filter(|rest| rest.is_empty() || rest.starts_with('.'))?;
-            Some(format!("{prefix}layers.{layer}.{own}{rest}"))
-        });
-        spellings.clone().find(|name| self.checkpoint.tensor(name).is_some()).or_else(|| spellings.next())
     }
 }
 
 impl Weights for Source<'_> {
     fn find(&self, name: &str) -> tensorweld_graph::Result<Weight> {
-        let name = self.safetensors_name(name).filter(|_| !self.is_gguf()).unwrap_or_else(|| name.to_owned());
-        let tensor = self.checkpoint.tensor(&name).ok_or_else(|| Error(format!("tensor {name} is missing")))?;
-        let axes = if let [1, rest @ ..] = &tensor.shape[..]
-            && rest.len() == Shape::MAX_RANK
-        {
-            rest
-        } else {
-            &tensor.shape
+        let spellings = if self.is_gguf() { Vec::new() } else { self.names.spellings(name) };
+        let held = spellings.iter().find(|name| self.checkpoint.tensor(name).is_some());
+        let name = held.or(spellings.first()).map_or(name, String::as_str);
+        let tensor = self.checkpoint.tensor(name).ok_or_else(|| Error(format!("tensor {name} is missing")))?;
+        let axes = match &tensor.shape[..] {
+            [1, rest @ ..] if rest.len() == Shape::MAX_RANK => rest.to_vec(),
+            // A convolution that takes each window once is a matrix.
+            [outputs, window @ ..] if window.len() >= Shape::MAX_RANK => vec![*outputs, window.iter().product()],
+            axes => axes.to_vec(),
         };
         Ok(Weight {
             first_row: 0,
-            shape: Shape::new(axes).map_err(|cause| Error(format!("tensor {name}: {cause}")))?,
+            shape: Shape::new(&axes).map_err(|cause| Error(format!("tensor {name}: {cause}")))?,
             format: tensor.format,
-            rotation: self.checkpoint.hadamard().and_then(|hadamard| hadamard.rotation(&name)),
-            tensor: name,
+            rotation: self.checkpoint.hadamard().and_then(|hadamard| hadamard.rotation(name)),
+            tensor: name.to_owned(),
         })
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 use tensorweld_formats::testing::Gguf;
 use tensorweld_formats::{Checkpoint, Format};
-use tensorweld_models::Families;
+use tensorweld_models::{Extras, Families};
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/models").join(name)
@@ -92,7 +92,9 @@ fn a_file_whose_draft_block_was_dropped_loads_whether_or_not_it_still_counts_it(
         let (mut file, path) = (Gguf::load(fixture("deepseek4.gguf")), folder.path().join("trunk.gguf"));
         file.tensors.retain(|tensor| !tensor.name.starts_with("blk.3."));
         file.set("deepseek4.block_count", blocks).write(&path);
-        let model = Families::default().build_with(&Checkpoint::open(&path).unwrap(), true).unwrap();
+        let model = Families::default()
+            .build_with(&Checkpoint::open(&path).unwrap(), Extras { draft_block: true, ..Extras::default() })
+            .unwrap();
         assert_eq!((model.layers, model.has_draft_block()), (3, false));
     }
 }
@@ -107,7 +109,7 @@ fn copy_of(name: &str) -> tempfile::TempDir {
 
 #[test]
 fn a_scale_that_would_be_overlooked_is_named() {
-    for name in ["lm_head.pre_quant_scale", "model.layers.0.linear_attn.out_proj.pre_quant_scale"] {
+    for name in ["lm_head.output_scale", "model.layers.0.linear_attn.out_proj.output_scale"] {
         let folder = copy_of("qwen35moe-scaled");
         let header = json!({name: {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}).to_string();
         let shard = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[0; 4]].concat();
@@ -129,7 +131,13 @@ fn a_folder_is_refused_in_its_own_names() {
         ("llama-biases", "rope_scaling", json!({"type": "dynamic", "factor": 2}), "rope_scaling.type is \"dynamic\""),
         ("qwen3-sharded", "tie_word_embeddings", json!(false), "lm_head.weight is missing"),
         ("qwen3-sharded", "use_sliding_window", json!(true), "use_sliding_window is true"),
-        ("qwen3-sharded", "model_type", json!("gemma4"), "gemma4 models are read from GGUF files only"),
+        ("qwen3-sharded", "model_type", json!("glm5next"), "glm5next models are read from GGUF files only"),
+        ("../folders/glm_moe_dsa", "n_group", json!(2), "routing by groups"),
+        ("../folders/glm_moe_dsa", "scoring_func", json!("tanh"), "scoring_func is \"tanh\""),
+        ("../folders/glm_moe_dsa", "index_topk", json!(null), "index_topk"),
+        ("../folders/deepseek_v4", "hc_mult", json!(2), "hc_mult is 2"),
+        ("../folders/gemma4", "num_kv_shared_layers", json!(1), "num_kv_shared_layers is 1"),
+        ("../folders/qwen4_exp", "ple_layer_ids", json!([1]), "layers.0.ple.ple_embedding.layer_multipliers"),
         ("qwen3-sharded", "model_type", json!("mamba"), "unknown architecture \"mamba\""),
     ] {
         let folder = copy_of(name);

@@ -2,7 +2,8 @@
 
 use tensorweld_graph::{Reduction, Scope, Value};
 
-use crate::{Activation, expert_linear, top_k};
+use crate::stored::Stored;
+use crate::{Activation, top_k};
 
 /// Each token's experts.
 #[derive(Clone, Copy)]
@@ -53,7 +54,7 @@ impl<'g> Route<'g> {
 
     /// The chosen experts' `name.weight · x`, as `[slots, outputs]`.
     fn linear(self, s: Scope<'g>, name: &str, x: Value<'g>, outputs: usize) -> Value<'g> {
-        expert_linear(x, s.weight(name).expect_shape(&[self.experts, outputs, x.shape().last()]), self.chosen)
+        Stored { weight: s.weight(name), experts: Some((self.experts, self.chosen)) }.apply(x, outputs)
     }
 
     /// The weighted sum of `[slots, width]`, in slot order.

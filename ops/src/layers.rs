@@ -1,10 +1,10 @@
 //! Small composite ops, and layers that take their weights from a scope.
 
-use std::f32::consts::FRAC_2_PI;
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use tensorweld_graph::{Scope, Value};
 
-use crate::{Attend, linear};
+use crate::{Attend, Layers};
 
 /// Scales the last axis to unit root mean square, then by `gain`.
 pub fn rms_norm<'g>(x: Value<'g>, gain: Value<'g>, eps: f32) -> Value<'g> {
@@ -53,6 +53,15 @@ pub fn gelu(x: Value<'_>) -> Value<'_> {
     x * (x * (x * x * (0.044715 * slope) + slope)).sigmoid()
 }
 
+/// GELU itself, within 2e-7 · |x|. The error function is formula 7.1.26 of Abramowitz and Stegun.
+pub fn exact_gelu(x: Value<'_>) -> Value<'_> {
+    let size = x.maximum(-x);
+    let t = x.scope().constant(&[1.0]) / (size * (0.327_591_1 * FRAC_1_SQRT_2) + 1.0);
+    let terms = [-1.453_152, 1.421_413_8, -0.284_496_72, 0.254_829_6];
+    let series = terms.into_iter().fold(t * 1.061_405_4, |sum, term| (sum + term) * t);
+    x.at_least(0.0) - size * series * (x * x * -0.5).exp() * 0.5
+}
+
 /// One softmax over all that some [partial](Attend::is_partial) attentions saw, and over a logit for each head that has
 /// no value: its sink.
 pub fn merge<'g>(partials: &[Value<'g>], sinks: Value<'g>) -> Value<'g> {
@@ -81,7 +90,7 @@ pub enum Activation {
 
 impl Activation {
     /// `project` gives the product with the matrix `gate` or `up`.
-    pub(crate) fn apply<'g>(self, project: impl Fn(&str) -> Value<'g>) -> Value<'g> {
+    pub fn apply<'g>(self, project: impl Fn(&str) -> Value<'g>) -> Value<'g> {
         match self {
             Self::Silu => silu(project("gate")) * project("up"),
             Self::ClampedSilu(limit) => {
@@ -115,22 +124,4 @@ impl Activation {
 /// The SwiGLU feed-forward network, with `hidden` units.
 pub fn gated_mlp<'g>(s: Scope<'g>, x: Value<'g>, hidden: usize) -> Value<'g> {
     Activation::Silu.mlp(s, x, hidden)
-}
-
-/// Layers whose weights a [`Scope`] finds by name.
-pub trait Layers<'g> {
-    /// `name.weight · x`, which must give `outputs` values, times `name.multiplier`, over `name.divisor` and plus
-    /// `name.bias`, if the file has those.
-    fn linear(self, name: &str, x: Value<'g>, outputs: usize) -> Value<'g>;
-}
-
-impl<'g> Layers<'g> for Scope<'g> {
-    fn linear(self, name: &str, x: Value<'g>, outputs: usize) -> Value<'g> {
-        let weight = self.weight(name).operand_of("linear", &[outputs, x.shape().last()]);
-        let (layer, product) = (weight.scope(), linear(x, weight));
-        let own = |name: &str, width: usize| layer.has(name).then(|| layer.tensor(name).operand_of("linear", &[width]));
-        let product = own("multiplier", 1).map_or(product, |multiplier| product * multiplier);
-        let product = own("divisor", 1).map_or(product, |divisor| product / divisor);
-        own("bias", outputs).map_or(product, |bias| product + bias)
-    }
 }

@@ -10,10 +10,12 @@ mod layers;
 mod primitives;
 mod rope;
 pub mod sampling;
+mod stored;
 
 pub use anchors::*;
 pub use experts::Route;
-pub use layers::{Activation, Layers, gated_mlp, gelu, group_rms_norm, l2_norm, layer_norm, merge, rms_norm};
+pub use layers::{Activation, exact_gelu, gated_mlp, gelu, group_rms_norm, l2_norm, layer_norm, merge, rms_norm};
 pub use layers::{silu, softmax, tanh, unit_rms};
 pub use primitives::evaluate_row;
 pub use rope::{Pairing, Rope};
+pub use stored::{Layers, stacked_linears};

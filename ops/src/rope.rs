@@ -2,6 +2,8 @@
 
 use tensorweld_graph::{Input, Reduction, Scope, Value};
 
+use crate::delayed;
+
 /// Which elements of a head turn together.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
@@ -51,6 +53,12 @@ impl<'g> Rope<'g> {
     /// The rotation, unstretched, of the first token of a block that ends with this one.
     pub fn at_start_of(self, block: usize) -> Self {
         Self::at(self.coordinates - (block - 1) as f32, self.frequencies, self.pairing)
+    }
+
+    /// The same where coordinates need not count up, as in images. It keeps the last ones in state of this scope.
+    pub fn remembered_at_start_of(self, s: Scope<'g>, block: usize) -> Self {
+        let coordinates = if block > 1 { delayed(s, self.coordinates, block - 1) } else { self.coordinates };
+        Self::at(coordinates, self.frequencies, self.pairing)
     }
 
     /// How many elements it turns.

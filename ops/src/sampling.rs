@@ -4,6 +4,8 @@ mod noise;
 mod passes;
 mod sampler;
 
+use std::cmp::Reverse;
+
 pub use noise::Noise;
 pub use sampler::Sampler;
 
@@ -28,6 +30,17 @@ impl Draw<'_> {
     /// The likeliest token.
     pub const GREEDY: Self =
         Self { penalties: &[], temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, noise: Noise::new(0, 0) };
+
+    /// The token that it would take if these, each with its logit, were the only ones, and no filter dropped any.
+    pub fn among(&self, candidates: impl IntoIterator<Item = (u32, f32)>) -> Option<u32> {
+        let score = |(id, logit): (u32, f32)| {
+            let penalty = self.penalties.binary_search_by_key(&id, |penalty| penalty.id);
+            let logit = penalty.map_or(logit, |at| self.penalties[at].apply(logit));
+            (if self.temperature == 0.0 { logit } else { logit / self.temperature + self.noise.of(id) }, Reverse(id))
+        };
+        let scores = candidates.into_iter().map(score).filter(|(score, _)| score.is_finite());
+        scores.reduce(|best, other| if other > best { other } else { best }).map(|(_, Reverse(id))| id)
+    }
 }
 
 /// A change to one token's logit.

@@ -2,6 +2,7 @@
 
 mod block;
 mod copies;
+mod dflash;
 mod model;
 mod rates;
 
@@ -9,6 +10,7 @@ use std::time::Instant;
 
 use block::DraftBlock;
 use copies::Copies;
+pub(crate) use dflash::Dflash;
 use model::DraftModel;
 use rates::{Cost, StepCosts};
 use tensorweld_graph::MOST_TENTATIVE;
@@ -39,6 +41,11 @@ pub(crate) trait Drafter: Send {
     /// Adds to each job's text as many guesses as it has, up to the job's end. `engine` is the model's own.
     fn draft(&mut self, engine: &mut Engine, jobs: &mut [Job<'_>]) -> Result<()>;
 
+    /// If it always guesses this many tokens at once, however few are wanted.
+    fn block(&self) -> Option<usize> {
+        None
+    }
+
     /// Hears how much of one of its drafts was right.
     fn observe(&mut self, _drafted: usize, _accepted: usize) {}
 
@@ -46,22 +53,29 @@ pub(crate) trait Drafter: Send {
     fn forget(&mut self, _id: RequestId) {}
 }
 
+/// How many times a draft of this length takes a drafter's cost.
+fn passes(drafter: &dyn Drafter, length: usize) -> f64 {
+    drafter.block().map_or(length as f64, |_| 1.0)
+}
+
 /// Chooses a drafter and a length for each reply, from what has been measured.
 #[derive(Default)]
 pub(crate) struct Drafting {
-    /// Each with the time that it takes for a token, as a share of a plain step.
+    /// Each with the time that it takes for a token, or for its block, as a share of a plain step.
     drafters: Vec<(Box<dyn Drafter>, Cost)>,
     /// For each number of sequences in a step.
     costs: Vec<StepCosts>,
 }
 
 impl Drafting {
-    /// Copies, and the draft model or else the model's own block.
+    /// Copies, and the draft model, DFlash or the model's own block.
     pub fn new(engine: &Engine, draft_model: Option<Engine>) -> Self {
         let mut drafting = Self::default();
         drafting.add(Copies::default(), 0.0);
         if let Some(model) = draft_model {
             drafting.add(DraftModel::new(model), 0.15);
+        } else if let Some(drafter) = &engine.block_drafter {
+            drafting.add(Dflash::new(drafter.clone()), 0.3);
         } else if engine.has_draft_block {
             drafting.add(DraftBlock::default(), 0.05);
         }
@@ -79,12 +93,12 @@ impl Drafting {
         for (index, (drafter, cost)) in self.drafters.iter_mut().enumerate() {
             let forecast = drafter.forecast(id, text);
             cost.relax();
-            let Some(token_cost) = row_cost.map(|row_cost| row_cost + cost.value()) else { continue };
+            let Some(row_cost) = row_cost else { continue };
             let (mut chance, mut tokens) = (1.0, 1.0);
             for (length, next) in (1..=most).zip(forecast) {
                 chance *= next;
                 tokens += chance;
-                let speed = tokens / (1.0 + length as f64 * token_cost);
+                let speed = tokens / (1.0 + length as f64 * row_cost + passes(&**drafter, length) * cost.value());
                 if speed > best.0 {
                     best = (speed, Some((index, length)));
                 }
@@ -102,10 +116,15 @@ impl Drafting {
             drafter.draft(engine, &mut own)?;
             let longest = own.iter().map(|job| job.drawer.text().len() - job.sequence.tokens().len() - 1).max();
             if let Some((length, plain)) = longest.filter(|&length| length > 0).zip(plain_seconds) {
-                cost.measure(started.elapsed().as_secs_f64() / plain / length as f64);
+                cost.measure(started.elapsed().as_secs_f64() / plain / passes(&**drafter, length));
             }
         }
         Ok(())
+    }
+
+    /// See [`Drafter::block`].
+    pub fn block(&self, drafter: usize) -> Option<usize> {
+        self.drafters[drafter].0.block()
     }
 
     pub fn observe(&mut self, drafter: usize, drafted: usize, accepted: usize) {

@@ -1,24 +1,29 @@
 //! A loaded model and the state of its sequences. It runs the steps that it is given.
 
 mod blueprint;
+mod encoder;
 mod gpu;
 mod ids;
 mod load;
+mod projector;
 mod sequence;
 mod watch;
 
 pub(crate) use blueprint::{Blueprint, Settings, default_threads};
+use encoder::Encoder;
 use ids::IdPool;
 #[cfg(feature = "testing")]
 pub(crate) use load::executor;
 pub(crate) use load::{Loaded, Progress};
+pub(crate) use projector::Projector;
 pub(crate) use sequence::{Sequence, common_length};
 use tensorweld_codegen::{Bounds, Executor};
 use tensorweld_graph::{Batch, PAGE_TOKENS, Phase, Rows};
-use tensorweld_models::Model;
+use tensorweld_models::{BlockDrafter, Model};
 use tensorweld_ops::sampling::Draw;
 pub(crate) use watch::{Layout, Watched};
 
+use crate::pictures::{Sight, is_stand_in};
 use crate::placement::Capacity;
 use crate::{Error, Result};
 
@@ -58,11 +63,11 @@ impl Feed<'_> {
     }
 }
 
-/// One sequence's part in a step of the draft block: a token at or past its end, for which it has room.
+/// One sequence's part in a drafting step: a token, or DFlash's block, at or past its end. It has room for that.
 pub(crate) struct Guess<'a> {
     pub sequence: &'a Sequence,
     pub position: usize,
-    pub token: u32,
+    pub tokens: &'a [u32],
 }
 
 pub(crate) struct Engine {
@@ -73,6 +78,9 @@ pub(crate) struct Engine {
     /// Whether all of the trunk's state lies in pages, so that cutting a sequence short is enough to go back.
     pub can_truncate: bool,
     pub has_draft_block: bool,
+    /// If that is DFlash.
+    pub block_drafter: Option<BlockDrafter>,
+    encoder: Option<Encoder>,
     /// What the memory budget has room for.
     pub capacity: Capacity,
     /// What the executor has room for. A request that it refused does not count, so smaller ones can follow.
@@ -82,6 +90,8 @@ pub(crate) struct Engine {
     slots: IdPool,
     pages: IdPool,
     batch: Batch,
+    /// One feed's tokens, as the model knows them.
+    known: Vec<u32>,
     drawn: Vec<Option<u32>>,
 }
 
@@ -97,11 +107,14 @@ impl Engine {
             vocabulary: model.vocabulary,
             can_truncate,
             has_draft_block: model.has_draft_block(),
+            block_drafter: model.block_drafter.clone(),
+            encoder: None,
             capacity,
             reserved: Capacity { slots: 0, pages: 0 },
             slots: IdPool::default(),
             pages: IdPool::default(),
-            batch: Batch::default(),
+            batch: Batch::with_vectors(graph.vector_width()),
+            known: Vec::new(),
             drawn: Vec::new(),
         }
     }
@@ -138,20 +151,26 @@ impl Engine {
         Ok(drawn.first().copied().flatten())
     }
 
-    /// Runs a step of the draft block, which has a row of logits for each guess: those of the token after it.
+    /// How it sees images, if it does.
+    pub fn sight(&self) -> Option<Sight> {
+        self.encoder.as_ref().map(|encoder| encoder.sight)
+    }
+
+    /// Runs a drafting step. A guess of one token has a row of logits for the token after it, and a block has one for each
+    /// mask.
     pub fn guess<'s>(&mut self, guesses: impl Iterator<Item = Guess<'s>>) -> Result<()> {
         self.batch.clear();
         self.batch.phase = Phase::Draft;
-        for Guess { sequence, position, token } in guesses {
-            self.batch.push(
-                sequence.slot() as usize,
-                position,
-                &[token],
-                &sequence.pages[..=position / PAGE_TOKENS],
-                1,
-            );
+        for Guess { sequence, position, tokens } in guesses {
+            self.push(sequence, position, tokens, (tokens.len() - 1).max(1));
+            sequence.pictures.locate(position, self.batch.coordinates_mut());
         }
         self.executor.run(&self.batch).map_err(Error::compiling)
+    }
+
+    /// For each mask of the last step, what [`BlockDrafter::scores`] reads.
+    pub fn candidates(&mut self) -> Result<&[f32]> {
+        self.executor.output(BlockDrafter::OUTPUT).map_err(Error::compiling)
     }
 
     /// The last step's logits.
@@ -191,13 +210,22 @@ impl Engine {
         for feed in feeds.iter_mut().filter(|feed| !feed.tokens.is_empty()) {
             let (position, length) = (feed.sequence.tokens.len(), feed.sequence.tokens.len() + feed.tokens.len());
             self.reserve(feed.sequence, length)?;
-            let pages = &feed.sequence.pages[..length.div_ceil(PAGE_TOKENS)];
-            self.batch.push(feed.sequence.slot() as usize, position, feed.tokens, pages, feed.outputs());
+            self.look_ahead(feed.sequence, feed.tokens.len())?;
+            self.push(feed.sequence, position, feed.tokens, feed.outputs());
+            encoder::show(&mut self.batch, &feed.sequence.pictures);
             self.batch.speculate(feed.sequence.replay, feed.tentative());
         }
         self.executor.run(&self.batch).map_err(Error::compiling)?;
         feeds.iter_mut().filter(|feed| !feed.tokens.is_empty()).for_each(Feed::settle);
         Ok(())
+    }
+
+    /// To a draft model, which has no pictures, an image's places are all token 0.
+    fn push(&mut self, sequence: &Sequence, position: usize, tokens: &[u32], outputs: usize) {
+        self.known.clear();
+        self.known.extend(tokens.iter().map(|&id| sequence.pictures.token(id)));
+        let pages = &sequence.pages[..(position + tokens.len()).div_ceil(PAGE_TOKENS)];
+        self.batch.push(sequence.slot() as usize, position, &self.known, pages, outputs);
     }
 
     /// Refuses a text of `needed` tokens before any of it is computed.
@@ -208,7 +236,7 @@ impl Engine {
     fn check(&self, feeds: &[Feed<'_>]) -> Result<()> {
         for feed in feeds {
             self.check_fits(feed.sequence.tokens.len() + feed.tokens.len())?;
-            Error::check_known(feed.tokens, self.vocabulary)?;
+            Error::check_known(feed.tokens.iter().filter(|&&id| !is_stand_in(id)), self.vocabulary)?;
         }
         let limit = self.limit.tokens;
         match feeds.iter().map(|feed| feed.tokens.len()).sum() {

@@ -13,6 +13,9 @@ pub enum Error {
     /// The tokenizer or the chat template failed.
     #[error(transparent)]
     Text(#[from] tensorweld_text::Error),
+    /// An image cannot be read.
+    #[error(transparent)]
+    Image(#[from] tensorweld_images::Error),
     /// A hub id could not be turned into files.
     #[error("{0}")]
     Hub(String),
@@ -85,6 +88,10 @@ impl Error {
 
     pub(crate) fn thread_failed() -> Self {
         Self::Lost("the model's thread has panicked; this is a bug, so please report it".into())
+    }
+
+    pub(crate) fn blind() -> Self {
+        Self::InvalidOption("this model cannot see images: it has no vision projector; name one with --mmproj".into())
     }
 
     pub(crate) fn check_known<'t>(tokens: impl IntoIterator<Item = &'t u32>, vocabulary: usize) -> Result<()> {

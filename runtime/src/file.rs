@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use tensorweld_formats::Checkpoint;
+use tensorweld_models::{BlockDrafter, Families};
 use tensorweld_text::{ChatTemplate, Tokenizer};
 
 use crate::device::Machine;
@@ -78,7 +79,8 @@ impl ModelFile {
 
     /// The model's tokenizer.
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
-        get_or_build(&self.tokenizer, || Tokenizer::open(&self.checkpoint))
+        let tokenizer = get_or_build(&self.tokenizer, || Tokenizer::open(&self.checkpoint));
+        tokenizer.map_err(|why| Families::check_is_model(&self.checkpoint).map_or_else(Error::building, |()| why))
     }
 
     /// The template that turns conversations into prompts.
@@ -123,6 +125,11 @@ impl ModelFile {
     pub(crate) fn check_drafter(&self, drafter: &Self) -> Result<()> {
         /// Different vocabularies part long before this.
         const COMPARED: u32 = 32_000;
+        // A DFlash folder has no tokenizer.
+        if BlockDrafter::is_in(&drafter.checkpoint) && !drafter.checkpoint.metadata().contains("tokenizer.ggml.tokens")
+        {
+            return Ok(());
+        }
         let (ours, theirs) = (self.tokenizer()?, drafter.tokenizer()?);
         let differs = |&id: &u32| matches!((ours.bytes(id), theirs.bytes(id)), (a, b) if a != b && !a.is_empty() && !b.is_empty());
         (0..COMPARED).find(differs).map_or(Ok(()), |id| {

@@ -12,7 +12,7 @@ use tensorweld_text::{Chat, JsonFormat};
 pub use worker::Status;
 pub(crate) use worker::Worker;
 
-use crate::Sampling;
+use crate::{Image, Sampling};
 
 /// What the model is asked to continue. Made from a `&str`, a `&[u32]` or a `&Chat`.
 #[derive(Clone, Copy, Debug)]
@@ -56,6 +56,9 @@ pub struct GenerateOptions {
     pub sampling: Option<Sampling>,
     /// The same seed, prompt and sampling give the same reply. The default is a random one.
     pub seed: Option<u64>,
+    /// For a prompt that is no [`Chat`]: an image for each run of its [image token](crate::Tokenizer::image_token). A run is
+    /// one token, or as many as the image takes.
+    pub images: Vec<Image>,
     /// The answer ends in front of the first of these: at most 64, of 1,024 bytes each. Reasoning and calls go past them.
     pub stop_strings: Vec<String>,
     /// Holds the answer to JSON. The model is not told, so the prompt should ask for it too.

@@ -16,6 +16,7 @@ mod inspect;
 mod logits;
 mod model;
 mod options;
+mod pictures;
 mod placement;
 mod prefix;
 mod sampling;
@@ -41,6 +42,7 @@ pub use sampling::{Sampling, Score};
 #[cfg(feature = "unstable-kernels")]
 pub use tensorweld_cube::custom as kernels;
 pub use tensorweld_formats::Error as FileError;
+pub use tensorweld_images::{Error as ImageError, Image};
 pub use tensorweld_text::{
     Chat, ChatPrompt, ChatTemplate, Effort, Error as TextError, JsonFormat, Message, Role, Tokenizer, Tool, ToolCall,
     ToolChoice,

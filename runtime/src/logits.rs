@@ -1,10 +1,12 @@
 //! Raw logits, for evaluation and for comparison with other implementations.
 
 use parking_lot::MutexGuard;
+use tensorweld_ops::sampling::Draw;
 
+use crate::drafting::Dflash;
 use crate::engine::{Feed, Guess, Logits, Sequence};
 use crate::scheduler::Scheduler;
-use crate::{Error, Model, Result};
+use crate::{Error, Image, Model, Result};
 
 /// The logits of a text, computed a batch at a time so that they need not all be in memory.
 ///
@@ -12,37 +14,58 @@ use crate::{Error, Model, Result};
 pub struct LogitRows<'a> {
     scheduler: MutexGuard<'a, Scheduler>,
     sequence: Sequence,
-    tokens: &'a [u32],
+    tokens: Vec<u32>,
     of_draft_block: bool,
 }
 
 impl Model {
     /// The logits after each of `tokens`. The ids and their number are checked here, before any work is done.
-    pub fn logits<'a>(&'a self, tokens: &'a [u32]) -> Result<LogitRows<'a>> {
-        self.rows(tokens, false)
+    pub fn logits(&self, tokens: &[u32]) -> Result<LogitRows<'_>> {
+        self.rows(tokens, &[], false)
     }
 
-    /// The logits of the model's own draft block (MTP) after each of `tokens` but the first.
-    pub fn draft_logits<'a>(&'a self, tokens: &'a [u32]) -> Result<LogitRows<'a>> {
+    /// The same with images, which take their places as [`GenerateOptions::images`](crate::GenerateOptions::images) do.
+    pub fn logits_with_images(&self, tokens: &[u32], images: &[Image]) -> Result<LogitRows<'_>> {
+        self.rows(tokens, images, false)
+    }
+
+    /// The logits of the model's own draft block (MTP) after each of `tokens` but the first. With a DFlash drafter, each of
+    /// those is an anchor, and has a row for every mask of its block.
+    pub fn draft_logits(&self, tokens: &[u32]) -> Result<LogitRows<'_>> {
         if !self.worker.lock().engine.has_draft_block {
             let why = "the file has none that can be used, or it was loaded with no drafts or with a draft model";
             return Err(Error::Model(format!("the model has no draft block (MTP): {why}")));
         }
-        self.rows(tokens, true)
+        self.rows(tokens, &[], true)
     }
 
-    fn rows<'a>(&'a self, tokens: &'a [u32], of_draft_block: bool) -> Result<LogitRows<'a>> {
-        let (mut scheduler, mut sequence) = (self.worker.lock(), Sequence::default());
+    fn rows(&self, tokens: &[u32], images: &[Image], of_draft_block: bool) -> Result<LogitRows<'_>> {
+        Error::check_known(tokens, self.vocabulary())?;
+        let (mut tokens, mut sequence) = (tokens.to_vec(), Sequence::default());
+        sequence.pictures = self.place(images, &mut tokens, &mut [])?;
+        let tokens = sequence.pictures.text(&tokens)?;
+        let mut scheduler = self.worker.lock();
         let Scheduler { engine, cache, .. } = &mut *scheduler;
-        engine.check_fits(tokens.len())?;
-        Error::check_known(tokens, engine.vocabulary)?;
-        cache.reserve(engine, &mut sequence, tokens.len())?;
+        let block = engine.block_drafter.as_ref().filter(|_| of_draft_block).map_or(1, |drafter| drafter.block);
+        if block > engine.outputs() {
+            return Err(Error::InvalidOption(format!("the drafter's blocks need a batch of {block}")));
+        }
+        engine.check_fits(tokens.len() + block - 1)?;
+        cache.reserve(engine, &mut sequence, tokens.len() + block - 1)?;
         Ok(LogitRows { scheduler, sequence, tokens, of_draft_block })
     }
 }
 
 impl LogitRows<'_> {
-    /// The next rows, as `[tokens, vocabulary]`, or `None` after the last.
+    /// The axes of all rows together, the vocabulary last.
+    pub fn shape(&self) -> Vec<usize> {
+        let engine = &self.scheduler.engine;
+        let masks = engine.block_drafter.as_ref().filter(|_| self.of_draft_block).map(|drafter| drafter.block - 1);
+        let tokens = self.tokens.len().saturating_sub(self.of_draft_block.into());
+        [tokens].into_iter().chain(masks).chain([engine.vocabulary]).collect()
+    }
+
+    /// The next rows, as `[rows, vocabulary]`, or `None` after the last.
     pub fn next_batch(&mut self) -> Result<Option<&[f32]>> {
         let (engine, sequence) = (&mut self.scheduler.engine, &mut self.sequence);
         match (&self.tokens[sequence.tokens().len()..], self.of_draft_block) {
@@ -50,7 +73,9 @@ impl LogitRows<'_> {
             // As in drafting, the block takes each token just before the trunk does.
             (&[last, token, ..], true) => {
                 engine.extend(sequence, &[last], None)?;
-                engine.guess([Guess { sequence, position: sequence.tokens().len(), token }].into_iter())?;
+                let block = engine.block_drafter.as_ref().map(|model| Dflash::tokens(model, engine, sequence, token));
+                let (position, tokens) = (sequence.tokens().len(), &block.unwrap_or(vec![token]));
+                engine.guess([Guess { sequence, position, tokens }].into_iter())?;
                 engine.logits().map(Some)
             }
             (unread, false) => {
@@ -58,6 +83,16 @@ impl LogitRows<'_> {
                 engine.step(&mut [Feed { sequence, tokens, logits: Logits::All }]).map(Some)
             }
         }
+    }
+
+    /// What a DFlash drafter would draft from its last batch, at a temperature of zero. Otherwise it is empty.
+    pub fn greedy_draft(&mut self) -> Result<Vec<u32>> {
+        let (engine, read) = (&mut self.scheduler.engine, self.sequence.tokens().len());
+        let Some(model) = engine.block_drafter.clone().filter(|_| self.of_draft_block && read > 0) else {
+            return Ok(Vec::new());
+        };
+        let choose = |before: &mut u32, row| Draw::GREEDY.among(model.scores(row, *before)).inspect(|&it| *before = it);
+        Ok(engine.candidates()?.chunks(model.row_width()).scan(self.tokens[read], choose).collect())
     }
 }
 

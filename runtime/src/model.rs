@@ -8,9 +8,10 @@ use crate::device::Machine;
 use crate::drafting::Drafting;
 use crate::engine::{Layout, Loaded, Progress};
 use crate::generate::Worker;
+use crate::pictures::{Pictures, Sight};
 use crate::prefix::{self, PrefixCache, Spill};
 use crate::scheduler::Scheduler;
-use crate::{Error, LoadOptions, ModelFile, Result, Status};
+use crate::{Error, Image, LoadOptions, ModelFile, Result, Status};
 
 const DEFAULT_SPILL_BYTES: u64 = 16 << 30;
 
@@ -27,6 +28,7 @@ pub struct Model {
     pub(crate) layout: Arc<Layout>,
     context: usize,
     vocabulary: usize,
+    sight: Option<Sight>,
     device: String,
     device_reason: Option<String>,
 }
@@ -39,16 +41,17 @@ impl Model {
             file.check_drafter(&ModelFile::open(path)?)?;
         }
         let loaded = Loaded::new(file.checkpoint(), options, machine, progress)?;
-        let Loaded { engine, drafter, device, device_reason, numerics, has_experts, layout } = loaded;
+        let Loaded { engine, drafter, device, device_reason, numerics, companions, has_experts, layout } = loaded;
         policy.prefers_whole_batches = has_experts;
 
         let limit = options.spill_bytes.unwrap_or(DEFAULT_SPILL_BYTES);
-        let spill = folder.map(|folder| Spill::open(folder, prefix::key(file.checkpoint(), &numerics), limit));
+        let files = [file.checkpoint()].into_iter().chain(&companions);
+        let spill = folder.map(|folder| Spill::open(folder, prefix::key(files, &numerics), limit));
         let drafting = if options.no_drafts { Drafting::default() } else { Drafting::new(&engine, drafter) };
-        let (context, vocabulary) = (engine.context, engine.vocabulary);
+        let (context, vocabulary, sight) = (engine.context, engine.vocabulary, engine.sight());
         let scheduler = Scheduler::new(engine, drafting, PrefixCache::new(spill), policy);
         let worker = Worker::start(scheduler, options.queue_length())?.into();
-        Ok(Self { file, worker, layout: layout.into(), context, vocabulary, device, device_reason })
+        Ok(Self { file, worker, layout: layout.into(), context, vocabulary, sight, device, device_reason })
     }
 
     /// The file that the model came from, with its tokenizer and template.
@@ -64,6 +67,20 @@ impl Model {
     /// The number of logits in a row.
     pub fn vocabulary(&self) -> usize {
         self.vocabulary
+    }
+
+    /// Whether it has a vision tower.
+    pub fn sees_images(&self) -> bool {
+        self.sight.is_some()
+    }
+
+    /// See [`Pictures::place`].
+    pub(crate) fn place(&self, images: &[Image], tokens: &mut Vec<u32>, marks: &mut [usize]) -> Result<Pictures> {
+        if images.is_empty() {
+            return Ok(Pictures::default());
+        }
+        let sight = self.sight.ok_or_else(Error::blind)?;
+        Pictures::place((sight, self.file.tokenizer()?.image_token()?), images, tokens, marks, self.context)
     }
 
     /// Where the model runs, such as `cpu (avx2, 8 threads)` or `wgpu:0 (Apple M2, Metal)`. ` + ` joins several.

@@ -91,7 +91,8 @@ choices! {
     }
 }
 
-/// How to load a model. Only the devices, `kv_dtype`, `activations` and `instruction_set` change a result.
+/// How to load a model. Only the devices, `kv_dtype`, `activations`, `instruction_set` and the settings for images
+/// change a result.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct LoadOptions {
@@ -122,8 +123,18 @@ pub struct LoadOptions {
     /// Never guess ahead, and load nothing for that. By default, replies are drafted by copying from their context, and
     /// by the model's own draft block (MTP) if it has one.
     pub no_drafts: bool,
-    /// A smaller model with the same tokenizer, to draft in place of a draft block. It runs on the device of the head.
+    /// A DFlash drafter for this model, or a smaller model with the same tokenizer, to draft in place of a draft block. It
+    /// runs on the device of the head.
     pub drafter: Option<PathBuf>,
+    /// A vision projector: a GGUF file, or a folder that has a tower. By default it is the model's own tower, or an
+    /// `mmproj` file beside the model.
+    pub projector: Option<PathBuf>,
+    /// Load no projector.
+    pub no_images: bool,
+    /// Run the projector on the CPU, and not on the device of the head.
+    pub projector_on_cpu: bool,
+    /// Images are scaled down to this many tokens. The default is the publisher's limit, but at most 4,096 on a GPU.
+    pub image_tokens: Option<usize>,
     /// The most requests that run at once, if memory and the batch allow. The default is 8.
     pub parallel: Option<usize>,
     /// The most requests that wait besides. The default is 256.

@@ -46,7 +46,7 @@ pub(crate) struct Seat {
     pub expert_layers: usize,
     /// Routed experts that stay in the file.
     pub mapped_bytes: u64,
-    /// On the head's device, a draft model's is included.
+    /// On the head's device, a draft model's and a vision tower's are included.
     pub memory: Memory,
 }
 

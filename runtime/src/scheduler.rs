@@ -14,6 +14,7 @@ use tensorweld_text::{Part, Reader};
 
 use crate::drafting::Drafting;
 use crate::engine::{Engine, Sequence};
+use crate::pictures::Pictures;
 use crate::prefix::{Lineage, PrefixCache};
 use crate::sampling::Drawer;
 use crate::{Error, Finish, Result, Score};
@@ -26,6 +27,8 @@ pub(crate) struct RequestId(pub u64);
 pub(crate) struct Request {
     /// It holds the prompt, which leaves room in the context, and then the reply.
     pub drawer: Drawer,
+    /// Those of the prompt.
+    pub pictures: Pictures,
     /// Without one, tokens mean nothing and none ends the reply.
     pub reader: Option<Box<Reader>>,
     /// Where later prompts may part from this one: after its instructions, and after its last message.
@@ -175,12 +178,24 @@ impl Scheduler {
     /// Admits requests, or else runs one step of the model.
     pub fn step(&mut self) {
         self.find_room();
-        if self.admit() || self.running.is_empty() {
+        if self.admit() || self.look_ahead() || self.running.is_empty() {
             return;
         }
         if let Err(error) = self.round() {
             std::mem::take(&mut self.running).into_iter().for_each(|task| self.end(task, Err(error.repeated())));
         }
+    }
+
+    /// Encodes images before the step that reads them, so that they neither count in its time nor fail other requests.
+    /// True if one has failed.
+    fn look_ahead(&mut self) -> bool {
+        let batch = self.engine.batch();
+        let mut tasks = self.running.iter_mut().enumerate();
+        let failure = tasks.find_map(|(at, task)| Some((at, self.engine.look_ahead(&mut task.sequence, batch).err()?)));
+        let Some((at, error)) = failure else { return false };
+        let task = self.running.remove(at);
+        self.end(task, Err(error));
+        true
     }
 
     fn end(&mut self, task: Task, outcome: Result<Finish>) {

@@ -120,7 +120,14 @@ fn examine(
             ..LoadOptions::default()
         };
         let graph = check.case.graph.clone();
-        let model = Model { family: "test", graph, context_length: 512, vocabulary: VOCABULARY, layers: 1 };
+        let model = Model {
+            family: "test",
+            graph,
+            context_length: 512,
+            vocabulary: VOCABULARY,
+            layers: 1,
+            block_drafter: None,
+        };
         let blueprint = Blueprint::of(&check.case.checkpoint, model, &options);
         let placement = Placement::for_loading(&blueprint, &options, &Machine::this())?;
         Ok::<_, Error>((placement.label(), executor(&blueprint, &placement, [UNREPORTED; 2])?))

@@ -4,6 +4,7 @@ pub mod chat;
 mod choices;
 pub mod completions;
 mod content;
+mod image;
 pub mod messages;
 pub mod responses;
 

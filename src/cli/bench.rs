@@ -43,7 +43,7 @@ impl Bench {
         options.parallel = parallel;
 
         let file = self.model.open(&self.source)?;
-        let model = self.model.load(file, |load| (load.no_drafts, load.parallel) = (true, Some(parallel)))?;
+        let model = self.model.load(file, false, |load| (load.no_drafts, load.parallel) = (true, Some(parallel)))?;
         streams::note(format_args!("timing on {} at depth {depth}, median of {repeats}", model.device()));
         let report = model.bench(&options)?;
 

@@ -27,7 +27,7 @@ impl Capture {
     pub fn execute(self) -> Result<()> {
         let file = self.model.open(&self.source)?;
         let tokens = self.text.read(&file)?;
-        let captured = self.model.load(file, |load| load.no_drafts = true)?.capture(&tokens, &self.value)?;
+        let captured = self.model.load(file, false, |load| load.no_drafts = true)?.capture(&tokens, &self.value)?;
         streams::make_folder(&self.out)?;
         for (name, captured) in self.value.iter().zip(captured) {
             let path = self.out.join(format!("{}.npy", name.replace(['/', '\\', ':'], "_")));

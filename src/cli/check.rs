@@ -24,7 +24,7 @@ pub struct Check {
 
 impl Check {
     pub fn execute(self) -> Result<()> {
-        let model = self.model.load(self.model.open(&self.source)?, |load| load.no_drafts = true)?;
+        let model = self.model.load(self.model.open(&self.source)?, false, |load| load.no_drafts = true)?;
         let mut options = CheckOptions::default();
         options.tokens = self.prompt_tokens.unwrap_or(options.tokens.min(model.context()));
         options.tolerance = self.tolerance;

@@ -92,9 +92,21 @@ pub struct ModelArgs {
     /// Decode one token at a time; the reply is the same
     #[arg(long)]
     no_drafts: bool,
-    /// A smaller model with the same tokenizer, to draft with
+    /// A DFlash drafter, or a smaller model with the same tokenizer, to draft with
     #[arg(long, value_name = "MODEL")]
     drafter: Option<PathBuf>,
+    /// A vision projector [default: the model's own tower, or an mmproj file beside it]
+    #[arg(long, value_name = "FILE")]
+    mmproj: Option<PathBuf>,
+    /// Load no projector
+    #[arg(long, conflicts_with = "mmproj")]
+    no_mmproj: bool,
+    /// Run the projector on the CPU, which leaves a GPU's memory to the model
+    #[arg(long)]
+    mmproj_cpu: bool,
+    /// Scale images down to this many tokens [default: the publisher's limit; at most 4096 on a GPU]
+    #[arg(long, value_name = "N")]
+    image_tokens: Option<usize>,
     /// Share of the time that replies have to themselves while another request's prompt is read [default: 0.25]
     #[arg(long, value_name = "SHARE")]
     decode_share: Option<f64>,
@@ -140,6 +152,10 @@ impl ModelArgs {
         options.instruction_set = self.instruction_set;
         options.no_drafts = self.no_drafts;
         options.drafter = self.drafter.as_deref().filter(|_| !self.no_drafts).map(local).transpose()?;
+        options.projector = self.mmproj.clone();
+        options.no_images = self.no_mmproj;
+        options.projector_on_cpu = self.mmproj_cpu;
+        options.image_tokens = self.image_tokens;
         options.decode_share = self.decode_share;
         options.spill_dir = self.spill_dir.clone();
         options.spill_bytes = self.spill_gib;
@@ -161,9 +177,11 @@ impl ModelArgs {
         Ok(file)
     }
 
-    /// Loads the model, with what the command itself has to `settle` about the options.
-    pub fn load(&self, file: ModelFile, settle: impl FnOnce(&mut LoadOptions)) -> Result<Model> {
+    /// Loads the model, with what the command itself has to `settle` about the options. Unless it `has_images`, it looks
+    /// for no projector.
+    pub fn load(&self, file: ModelFile, has_images: bool, settle: impl FnOnce(&mut LoadOptions)) -> Result<Model> {
         let mut options = self.options()?;
+        options.no_images |= !has_images && self.mmproj.is_none();
         settle(&mut options);
         Ok(file.load_with_progress(&options, progress::loading())?)
     }

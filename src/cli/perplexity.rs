@@ -59,7 +59,7 @@ impl Perplexity {
         );
         tokens.truncate(window * (tokens.len() / window).min(self.windows.unwrap_or(usize::MAX)));
 
-        let model = self.model.load(file, |load| load.no_drafts = true)?;
+        let model = self.model.load(file, false, |load| load.no_drafts = true)?;
         let (shape @ [_, vocabulary], mut scores) = ([tokens.len(), model.vocabulary()], Scores::default());
         let mut saved = self.against.as_deref().map(|path| read_floats(path, shape)).transpose()?;
         let mut out = self.out.as_deref().map(|path| ArrayWriter::create(path, &shape)).transpose()?;

@@ -65,7 +65,7 @@ impl Profile {
         let mut options = ProfileOptions::default();
         (options.shape, options.tokens, options.depth, options.repeats) =
             (self.shape, self.prompt_tokens, self.depth, self.repeats);
-        Ok(self.model.load(self.model.open(&self.source)?, |load| load.no_drafts = true)?.profile(&options)?)
+        Ok(self.model.load(self.model.open(&self.source)?, false, |load| load.no_drafts = true)?.profile(&options)?)
     }
 
     fn save(&self, profile: &tensorweld::Profile, json: String) -> Result<()> {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use serde_json::Value;
-use tensorweld::{Chat, Error, Finish, GenerateOptions, Message, ModelFile, Prompt, TextError};
+use tensorweld::{Chat, Error, Finish, GenerateOptions, Image, Message, ModelFile, Prompt, TextError};
 
 use self::interrupt::Interrupt;
 pub use self::interrupt::Interrupted;
@@ -29,6 +29,9 @@ pub struct Run {
     /// Continue the prompt as plain text, without the chat template
     #[arg(long, requires = "input", conflicts_with_all = ["system", "think", "no_think", "template_var"])]
     raw: bool,
+    /// A PNG, JPEG or WebP image, in front of the first message; may be repeated
+    #[arg(long, value_name = "FILE")]
+    image: Vec<PathBuf>,
     /// Instructions that open the conversation
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
@@ -59,6 +62,7 @@ pub struct Run {
 impl Run {
     pub fn execute(self) -> Result<()> {
         let text = self.prompt_text()?;
+        let images = self.image.iter().map(Image::open).collect::<Result<Vec<_>, _>>()?;
         let file = self.model.open(&self.source)?;
         let mut options = GenerateOptions::default();
         options.max_tokens = self.max_tokens;
@@ -73,10 +77,13 @@ impl Run {
             try_template(&file, &chat)?;
         }
 
-        let model = self.model.load(file, |_| {})?;
+        let model = self.model.load(file, !images.is_empty(), |_| {})?;
+        ensure!(images.is_empty() || model.sees_images(), "this model has no vision projector; name one with --mmproj");
+        options.images = if self.raw { images.clone() } else { Vec::new() };
         let mut responder = Responder { model, options, json: self.json, interrupt: Interrupt::install()? };
-        let Some(text) = text else { return chat::converse(&mut responder, chat) };
-        chat.messages.push(Message::user(&text));
+        let first = images.into_iter().fold(Message::user(""), Message::with_image);
+        let Some(text) = text else { return chat::converse(&mut responder, chat, first) };
+        chat.messages.push(first.with_text(&text));
         let reply = responder.respond(if self.raw { Prompt::Raw(&text) } else { Prompt::Chat(&chat) })?;
         if reply.finish == Finish::Cancelled { Err(Interrupted.into()) } else { Ok(()) }
     }

@@ -100,7 +100,7 @@ impl Serve {
             body_bytes: self.max_body.try_into().unwrap_or(usize::MAX),
         })?;
         let Self { model, parallel, queue, .. } = self;
-        let load = move || model.load(file, |load| (load.parallel, load.queue) = (parallel, queue));
+        let load = move || model.load(file, true, |load| (load.parallel, load.queue) = (parallel, queue));
         Ok(server.run(|| load().map_err(|error| format!("{error:#}")))?)
     }
 }

@@ -134,7 +134,7 @@ fn an_id_downloads_one_quantisation_says_which_and_then_needs_no_network() {
     let hub = Hub::with_ggufs(&["m-F16.gguf", "m-PQ2_0.gguf", "m-mmproj-PQ2_0.gguf"]);
     let first = hub.tensorweld("run", REPO).flags("-p Hi -n 4 --seed 1").succeeds();
     assert!(first.stderr.contains("using m-PQ2_0.gguf") && first.stderr.contains("downloading m-PQ2_0.gguf"));
-    assert_eq!(hub.state().downloads, ["m-PQ2_0.gguf"]);
+    assert_eq!(hub.state().downloads, ["m-mmproj-PQ2_0.gguf", "m-PQ2_0.gguf"]);
 
     hub.state().requests = 0;
     assert_eq!(hub.tensorweld("run", REPO).flags("-p Hi -n 4 --seed 1").succeeds().stdout, first.stdout);

@@ -2,10 +2,12 @@
 
 mod chat;
 mod commands;
+mod drafters;
 mod emulated_cuda;
 mod gpu;
 #[cfg(feature = "hub")]
 mod hub;
+mod images;
 mod inspect;
 mod refusals;
 mod run;

@@ -6,6 +6,7 @@ mod cli;
 
 mod chat;
 mod completions;
+mod images;
 mod messages;
 mod operating;
 mod refusals;

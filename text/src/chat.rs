@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use serde_json::{Map, Value};
+use tensorweld_images::Image;
 
 use crate::{Error, Tool, ToolCall, ToolChoice};
 
@@ -29,6 +30,8 @@ pub struct Message {
     pub role: Role,
     /// What it says, without any reasoning.
     pub content: String,
+    /// What a user or a tool shows, in order, each with the bytes of `content` that come before it.
+    pub images: Vec<(usize, Image)>,
     /// What the model thought before it answered. The template decides whether the model sees it again.
     pub reasoning: Option<String>,
     /// The tools that the model called.
@@ -40,7 +43,7 @@ pub struct Message {
 impl Message {
     /// A message of text alone.
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), reasoning: None, calls: Vec::new(), call_id: None }
+        Self { role, content: content.into(), images: Vec::new(), reasoning: None, calls: Vec::new(), call_id: None }
     }
 
     /// Instructions from the application.
@@ -61,6 +64,18 @@ impl Message {
     /// The result of the call with this id.
     pub fn tool(call_id: impl Into<String>, content: impl Into<String>) -> Self {
         Self { call_id: Some(call_id.into()), ..Self::new(Role::Tool, content) }
+    }
+
+    /// Adds an image after what it has so far.
+    pub fn with_image(mut self, image: Image) -> Self {
+        self.images.push((self.content.len(), image));
+        self
+    }
+
+    /// Adds text after what it has so far.
+    pub fn with_text(mut self, text: &str) -> Self {
+        self.content += text;
+        self
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod habits;
 mod history;
+mod images;
 mod jinja;
 mod mend;
 mod prompt;

@@ -27,6 +27,10 @@ const INFILL: [[&str; 3]; 4] = [
     ["<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"],
 ];
 
+/// The tokens before an image, in each of its places, and after it.
+const IMAGE: [[&str; 3]; 2] =
+    [["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"], ["<|begin_of_image|>", "<|image|>", "<|end_of_image|>"]];
+
 /// Turns text into the token ids that a model was trained on. Clones share everything.
 #[derive(Clone)]
 pub struct Tokenizer {
@@ -83,11 +87,23 @@ impl Tokenizer {
 
     /// The ids of a prompt that asks for the text between `prefix` and `suffix`.
     pub fn encode_infill(&self, prefix: &str, suffix: &str) -> Result<Vec<u32>> {
-        let added = self.definition.pipeline.get_added_vocabulary().get_vocab();
-        let tokens = INFILL.iter().find(|tokens| tokens.iter().all(|&token| added.contains_key(token)));
-        let [before, after, between] = tokens
+        let [before, after, between] = (self.first_known(&INFILL))
             .ok_or_else(|| Error::Invalid("the model has no infill tokens, so it cannot take a suffix".into()))?;
         self.encode_with_bos(&[before, prefix, after, suffix, between].concat())
+    }
+
+    /// The token that stands in a prompt for an image, or for each part of one.
+    pub fn image_token(&self) -> Result<u32> {
+        Ok(self.definition.pipeline.get_added_vocabulary().get_vocab()[self.image_markers()?[1]])
+    }
+
+    pub(crate) fn image_markers(&self) -> Result<[&'static str; 3]> {
+        self.first_known(&IMAGE).ok_or_else(|| Error::Invalid("the model has no tokens for images".into()))
+    }
+
+    fn first_known(&self, sets: &[[&'static str; 3]]) -> Option<[&'static str; 3]> {
+        let added = self.definition.pipeline.get_added_vocabulary().get_vocab();
+        sets.iter().copied().find(|tokens| tokens.iter().all(|&token| added.contains_key(token)))
     }
 
     /// Refuses texts that together have over twice `limit` tokens, with [`Error::TooLong`]. It stops reading there, since

@@ -148,7 +148,7 @@ impl<S: Simd, E: Cached> Attend<S, E> {
         let row_of = |query: usize| {
             (task.segment.tokens.start + query / group) * self.heads + task.kv_head * group + query % group
         };
-        let visible = |query: usize| self.settings.visible(task.segment.position + query / group);
+        let visible = |query: usize| self.settings.visible(task.segment, task.segment.position + query / group);
 
         let scaled: &mut [f32] = carve(&mut scratch, count * key_width);
         let [weights, partial]: [&mut [TileRow]; 2] = [(); 2].map(|()| carve(&mut scratch, count));
@@ -189,15 +189,11 @@ impl<S: Simd, E: Cached> Attend<S, E> {
                 scores[PAGE_TOKENS.min(seen.end - first_key)..].fill(f32::NEG_INFINITY);
             }
             softmax(s, weights, &mut normalisers[first..], factors);
-            for (values, totals) in values.chunks(PAGE_TOKENS).zip(totals.chunks_mut(count)) {
+            for (nth, (values, totals)) in values.chunks(PAGE_TOKENS).zip(totals.chunks_mut(count)).enumerate() {
+                let (values, weights) =
+                    (&values[..PAGE_TOKENS.min(end - first_key)], weights.as_flattened().as_flattened());
                 partial.fill(ZERO_ROW);
-                tile::multiply(
-                    s,
-                    &values[..PAGE_TOKENS.min(end - first_key)],
-                    weights.as_flattened().as_flattened(),
-                    TILE,
-                    partial,
-                );
+                tile::multiply_first(s, value_width - nth * TILE, values, weights, TILE, partial);
                 fold(s, &mut totals[first..], partial, factors);
             }
         }

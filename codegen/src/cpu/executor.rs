@@ -77,9 +77,10 @@ impl Compiled {
         let (Settings { batch, threads, cache, .. }, graph) = (self.settings, &self.fused.graph);
         let state = StateLayout::of(graph, self.fused.states(), cache);
         let drafts = self.fused.states().filter(|&(id, _)| graph.is_draft_state(id));
+        let usual = self.fused.joined_run().map_or(Bounds::prefill(batch), |_| self.fused.ladder(batch)[0]);
         Memory {
             weights: self.store.bytes(),
-            working: 4 * (Plan::new(&self.fused, Bounds::prefill(batch)).words + threads * self.scratch_words()),
+            working: 4 * (Plan::new(&self.fused, usual).words + threads * self.scratch_words()),
             slot: state.slot_bytes,
             page: state.page_bytes,
             draft_page: StateLayout::of(graph, drafts, cache).page_bytes,
@@ -95,7 +96,7 @@ impl Compiled {
     pub fn load(self, checkpoint: &Checkpoint, progress: Report<'_>) -> Result<Cpu> {
         let mut pool = Pool::new(self.settings.threads, self.scratch_words())?;
         let Self { fused, settings, kernels, store } = self;
-        let plans = Bounds::ladder(settings.batch).map(|bounds| Plan::new(&fused, bounds));
+        let plans = Vec::from_iter(fused.ladder(settings.batch).into_iter().map(|bounds| Plan::new(&fused, bounds)));
         let usual = plans[..plans.len() - 1].iter().map(|plan| plan.words).max().unwrap_or(0);
         let state_of = |work: &Work| if let Work::Anchor(id) = work { fused.graph.state_of(*id) } else { None };
         Ok(Cpu {
@@ -122,7 +123,7 @@ pub struct Cpu {
     kernels: Vec<Arc<dyn Kernel>>,
     /// The state declaration that each step uses.
     states: Vec<Option<NodeId>>,
-    plans: [Plan; 4],
+    plans: Vec<Plan>,
     pool: Pool,
     arena: Buffer,
     constants: Constants,
@@ -152,7 +153,7 @@ impl Cpu {
         let plan =
             plan.ok_or_else(|| tensorweld_graph::Error(format!("no plan takes {} tokens", batch.rows(Rows::Tokens))))?;
         if self.arena.view::<f32>().len() < plan.words {
-            self.arena = Buffer::new(4 * plan.words, "the logits of a whole batch")?;
+            self.arena = Buffer::new(4 * plan.words, "a step with all its outputs")?;
         }
         if leg == 0 {
             state.begin(batch);

@@ -40,8 +40,11 @@ impl Kernel for LookUp {
     }
 }
 
+/// It also joins rows.
 pub(super) struct SelectRows {
     pub width: usize,
+    /// The tokens of an output.
+    pub run: usize,
 }
 
 impl Kernel for SelectRows {
@@ -51,9 +54,27 @@ impl Kernel for SelectRows {
 
     fn run(&self, launch: Launch<'_, '_>) {
         for segment in launch.batch.segments() {
-            let kept = &mut launch.outputs[0][segment.outputs.start * self.width..segment.outputs.end * self.width];
-            let end = segment.tokens.end * self.width;
+            let (joined, end) = (self.run * self.width, segment.tokens.end * self.width);
+            let kept = &mut launch.outputs[0][segment.outputs.start * joined..segment.outputs.end * joined];
             kept.copy_from_slice(&launch.inputs[0][end - kept.len()..end]);
+        }
+    }
+}
+
+pub(super) struct Earlier {
+    pub op: tensorweld_ops::Earlier,
+    pub width: usize,
+}
+
+impl Kernel for Earlier {
+    fn describe(&self) -> String {
+        "copy".to_owned()
+    }
+
+    fn run(&self, Launch { batch, inputs, outputs, .. }: Launch<'_, '_>) {
+        for segment in batch.segments() {
+            let rows = segment.tokens.start * self.width..segment.tokens.end * self.width;
+            self.op.fill(&inputs[0][rows.clone()], self.width, &mut outputs[0][rows]);
         }
     }
 }

@@ -12,7 +12,7 @@ use super::attention::{Append, Attend, Cached};
 use super::blocks::Blocks;
 use super::choice::{Indexer, TopK};
 use super::conv::Conv;
-use super::fetch::{Embed, LookUp, SelectRows};
+use super::fetch::{Earlier, Embed, LookUp, SelectRows};
 use super::isa::WithSimd;
 use super::latent::Latents;
 use super::pool::Pool;
@@ -138,7 +138,11 @@ impl<'a> ChooseKernels<'a> {
             let weight = graph[graph.inputs(id)[1]].op.weight().expect("validation found a weight");
             Arc::new(Embed { weight: weight.clone(), blocks: weight.blocks(self.checkpoint)? })
         } else if op.anchor::<ops::SelectRows>().is_some() {
-            Arc::new(SelectRows { width: operands[0].width() })
+            Arc::new(SelectRows { width: operands[0].width(), run: 1 })
+        } else if let Some(&ops::JoinRows { run }) = op.anchor() {
+            Arc::new(SelectRows { width: operands[0].width(), run })
+        } else if let Some(&op) = op.anchor() {
+            Arc::new(Earlier { op, width: operands[0].width() })
         } else if op.anchor::<ops::LookUp>().is_some() {
             Arc::new(LookUp { width: operands[1].shape.last() })
         } else if op.anchor::<ops::Append>().is_some() {

@@ -110,7 +110,7 @@ impl<S: Simd, E: Element> Latents<S, E> {
             self.settings.scale,
         );
         let list = self.listed.map(|length| bytemuck::cast_slice(&inputs[2][row * length..][..length]));
-        let (pages, sight) = (Pages::of(batch, segment), self.settings.sight(position, list));
+        let (pages, sight) = (Pages::of(batch, segment), self.settings.sight(segment, position, list));
         Question { queries: tile, heads: heads.len(), kv_head, pages, sight }
     }
 

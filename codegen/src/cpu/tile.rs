@@ -160,10 +160,10 @@ pub(super) fn multiply_narrow<S: Simd, E: Element>(
 }
 
 /// [`multiply`], where only the first `outputs` of a tile are wanted. The rest of `y` may change too.
-pub(super) fn multiply_first<S: Simd>(
+pub(super) fn multiply_first<S: Simd, E: Element>(
     s: S,
     outputs: usize,
-    w: &[TileRow],
+    w: &[TileRow<E>],
     x: &[f32],
     stride: usize,
     y: &mut [TileRow],
@@ -174,7 +174,7 @@ pub(super) fn multiply_first<S: Simd>(
         return multiply(s, w, x, stride, y);
     }
     for (at, y) in whole.iter_mut().enumerate() {
-        multiply_in_registers::<S, f32, PANELS, 1, T>(s, w, &x[at * T * stride..], stride, y, panels);
+        multiply_in_registers::<S, E, PANELS, 1, T>(s, w, &x[at * T * stride..], stride, y, panels);
     }
     if !rest.is_empty() {
         multiply(s, w, &x[whole.len() * T * stride..], stride, rest);

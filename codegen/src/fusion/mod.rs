@@ -11,6 +11,9 @@ use std::sync::Arc;
 
 pub use program::{Instruction, Program};
 use tensorweld_graph::{Graph, NodeId, Op, Phase, Result, Rows, State, ensure};
+use tensorweld_ops::JoinRows;
+
+use crate::Bounds;
 
 /// A lowered graph, and the steps that compute it in order, or one device's part of them.
 #[derive(Debug, Clone)]
@@ -52,6 +55,17 @@ impl Fused {
         let most = self.graph.longest_step();
         ensure!(tokens <= most, "a model with windows takes at most {most} tokens in a step, not {tokens}");
         Ok(())
+    }
+
+    /// How many tokens make an output, if it joins rows.
+    pub fn joined_run(&self) -> Option<usize> {
+        self.graph.ids().find_map(|id| Some(self.graph[id].op.anchor::<JoinRows>()?.run))
+    }
+
+    /// The bounds to plan for, as [`Bounds::ladder`]. A graph that joins rows has only long steps, with all their outputs.
+    pub fn ladder(&self, tokens: usize) -> Vec<Bounds> {
+        let joined = |run: usize| vec![Bounds { tokens, outputs: tokens.div_ceil(run) }];
+        self.joined_run().map_or_else(|| Bounds::ladder(tokens).to_vec(), joined)
     }
 
     /// The phase in which a leg runs.

@@ -25,12 +25,14 @@ pub struct Check {
     pub tokens: usize,
     /// The error allowed, relative to the largest result.
     pub tolerance: f32,
+    /// Whether its results are meant to depend on where steps begin and end.
+    pub sees_steps: bool,
 }
 
 impl Check {
     /// With nothing rounded.
     pub fn new(name: String, case: Case, tokens: usize, tolerance: f32) -> Self {
-        Self { name, case, rounding: Rounding::None, cache: CacheType::F32, tokens, tolerance }
+        Self { name, case, rounding: Rounding::None, cache: CacheType::F32, tokens, tolerance, sees_steps: false }
     }
 
     /// The format of each of its tensors.
@@ -61,13 +63,19 @@ impl Check {
         })
     }
 
-    /// Whether the bits of `results` come again in steps of `chunks`, beside another text and alone.
+    /// Whether the bits of `results` come again in steps of `chunks`, beside another text and alone. If it sees steps,
+    /// whether it matches the reference in those.
     pub fn exactness(&self, executor: &mut dyn Executor, chunks: &[usize], results: &[f32]) -> Result<(), String> {
         let texts = [random_text(2, self.tokens * 2 / 3), random_text(1, self.tokens)];
         // The second run also finds the first one's state in its slot and pages.
         for (texts, company) in [(&texts[..], "beside a mate"), (&texts[1..], "alone")] {
             let again = run_texts(executor, texts, chunks).pop().expect("a result for each text");
-            if !again.iter().map(|x| x.to_bits()).eq(results.iter().map(|x| x.to_bits())) {
+            if self.sees_steps {
+                let want =
+                    run_texts(&mut self.case.reference(self.rounding, self.cache), &texts[texts.len() - 1..], chunks);
+                self.accuracy(&again, &want[0])
+                    .map_err(|fault| format!("{fault}, {company}, in steps of {chunks:?}"))?;
+            } else if !again.iter().map(|x| x.to_bits()).eq(results.iter().map(|x| x.to_bits())) {
                 return Err(format!("{}: bits differ {company}, in steps of {chunks:?}", self.name));
             }
         }
@@ -76,7 +84,7 @@ impl Check {
 
     /// Whether they also come again when steps end in tentative tokens, of which the last few are wrong and taken back.
     pub fn rollback(&self, executor: &mut dyn Executor, results: &[f32]) -> Result<(), String> {
-        if self.case.graph.states().next().is_none() {
+        if self.sees_steps || self.case.graph.states().next().is_none() {
             return Ok(());
         }
         let (text, width) = (random_text(1, self.tokens), results.len() / self.tokens);

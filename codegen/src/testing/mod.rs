@@ -118,6 +118,7 @@ fn set_scales(format: Format, block: &mut [u8], values: &mut dyn FnMut() -> f32)
     let (halves, divisor): (&[usize], f32) = match format {
         Format::F32 => return block.copy_from_slice(&values().to_le_bytes()),
         Format::BF16 => return block.copy_from_slice(&bf16::from_f32(values()).to_le_bytes()),
+        Format::Trellis(_) => return,
         Format::FP8 | Format::FP8_32 => return set_scales(Format::F32, &mut block[..4], values),
         Format::Affine(affine) => {
             let terms = block[..affine.header_bytes()].chunks_mut(affine.floats().block_bytes());

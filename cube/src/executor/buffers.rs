@@ -50,10 +50,7 @@ impl StepLayout {
     }
 
     fn input(&self, input: Input) -> Range<usize> {
-        match input {
-            Input::Tokens | Input::DraftTokens => self.tokens.clone(),
-            Input::Coordinates | Input::DraftCoordinates => self.coordinates.clone(),
-        }
+        if matches!(input, Input::Tokens | Input::DraftTokens) { &self.tokens } else { &self.coordinates }.clone()
     }
 }
 
@@ -62,6 +59,10 @@ pub(super) struct Buffers {
     /// In banks as large as a buffer can be.
     arena: Vec<BufferId>,
     step: Growing,
+    /// Apart from the rest of a step, since text leaves them zero and need not send them.
+    vectors: Growing,
+    /// How many of their first floats may not be zero.
+    unclear: usize,
     scratch: Growing,
     /// What copies of state pass through, since wgpu cannot copy within one buffer.
     relay: Growing,
@@ -75,8 +76,10 @@ impl Buffers {
     pub fn new(driver: &mut dyn Driver, compiled: &Compiled, weights: Vec<BufferId>) -> Result<Self> {
         let (total, bank) = (compiled.arena_bytes(), compiled.settings.target.buffer_bytes);
         let arena = (0..total).step_by(bank).map(|start| driver.allocate(bank.min(total - start), "activations"));
-        let (arena, [step, scratch, relay]) = (arena.collect::<Result<_>>()?, Default::default());
-        Ok(Self { weights, arena, step, scratch, relay, state: HashMap::new(), staging: Vec::new() })
+        let (arena, [step, mut vectors, scratch, relay]) = (arena.collect::<Result<_>>()?, <[Growing; 4]>::default());
+        vectors.grow(driver, compiled.vector_bytes(), false, "images")?;
+        let unclear = compiled.vector_bytes() / 4;
+        Ok(Self { weights, arena, step, vectors, unclear, scratch, relay, state: HashMap::new(), staging: Vec::new() })
     }
 
     /// Keeps the state that there is. Whether or not it succeeds, earlier bindings may be void.
@@ -125,6 +128,7 @@ impl Buffers {
 
     /// Sends a batch's inputs and its table.
     pub fn write_step(&mut self, driver: &mut dyn Driver, bounds: Bounds, batch: &Batch) -> Result<()> {
+        self.write_vectors(driver, batch)?;
         let layout = StepLayout::new(bounds);
         self.staging.clear();
         for input in [Input::Tokens, Input::Coordinates] {
@@ -133,6 +137,16 @@ impl Buffers {
         }
         table::write(batch, &mut self.staging);
         driver.write(self.step.whole().buffer, 0, bytemuck::cast_slice(&self.staging))
+    }
+
+    fn write_vectors(&mut self, driver: &mut dyn Driver, batch: &Batch) -> Result<()> {
+        let (buffer, given) = (self.vectors.whole().buffer, batch.input(Input::Vectors(0)));
+        let given = if batch.has_vectors() { given } else { &[] };
+        if self.unclear > given.len() {
+            driver.write(buffer, 4 * given.len(), &vec![0; 4 * (self.unclear - given.len())])?;
+        }
+        self.unclear = given.len();
+        if given.is_empty() { Ok(()) } else { driver.write(buffer, 0, bytemuck::cast_slice(given)) }
     }
 
     /// The table, and then the operands.
@@ -159,6 +173,7 @@ impl Buffers {
                 let bytes = start % bank..start % bank + (4 * words.len()).next_multiple_of(Target::ALIGNMENT);
                 Binding { buffer: self.arena[start / bank], bytes }
             }
+            (None, Op::Input(Input::Vectors(_))) => self.vectors.whole(),
             (None, Op::Input(input)) => {
                 Binding { bytes: StepLayout::new(plan.bounds).input(*input), ..self.step.whole() }
             }

@@ -1,4 +1,4 @@
-//! Kernels that only fetch rows: from a table by id, or from the step by request.
+//! Kernels that only fetch rows: from a table by id, or from elsewhere in the step.
 
 use std::ops::Range;
 
@@ -18,6 +18,8 @@ use crate::weights::layout::{Layout, PAIRS, QUARTER, SLOTS, SPAN, TILE};
 pub(crate) struct Embed {
     pub layout: Layout,
     pub tiles: Range<usize>,
+    /// In a row. The third axis counts them.
+    pub ids: usize,
     pub axis: Rows,
 }
 
@@ -46,7 +48,8 @@ impl Kernel for Embed {
 
 #[cube]
 fn embed(table: &Table, ids: &Array<u32>, matrix: &Matrix, to: &mut Array<f32>, #[comptime] kernel: Embed) {
-    let (row, unit) = (table.own_row(comptime![kernel.axis]), CUBE_POS_Y as usize * UNITS + UNIT_POS_X as usize);
+    let row = table.own_row(comptime![kernel.axis]) * comptime![kernel.ids] + CUBE_POS_Z as usize;
+    let unit = CUBE_POS_Y as usize * UNITS + UNIT_POS_X as usize;
     let (layout, id, quarter) = (comptime![kernel.layout], ids[row] as usize, unit % 4);
     let spot = Spot { tile: id / TILE - comptime![kernel.tiles.start], pair: id % PAIRS, span: unit / 4 };
     if spot.tile >= comptime![kernel.tiles.len()] || spot.span >= comptime![layout.spans()] {
@@ -122,22 +125,37 @@ fn look_up(table: &Table, ids: &Array<u32>, from: &Array<f32>, to: &mut Array<u3
     }
 }
 
-/// Its buffers are the table, the tokens' rows and the result.
-#[derive(Debug)]
-pub(crate) struct SelectRows {
+/// Copies tokens' rows to other places. Its buffers are the table, those rows and the result.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct CopyRows {
+    /// Of a token's row.
     pub width: usize,
+    pub choice: Choice,
 }
 
-impl SelectRows {
-    /// For each output.
-    pub fn cubes(&self) -> usize {
-        self.width.div_ceil(UNITS)
+/// Which rows a row of the result has.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Choice {
+    /// Each output has those of this many tokens, counted from the end of its segment.
+    Requested(usize),
+    /// Each token has that of the one so far before it in its segment, or zeros.
+    Earlier(usize),
+}
+
+impl CopyRows {
+    fn run(self) -> usize {
+        if let Choice::Requested(run) = self.choice { run } else { 1 }
+    }
+
+    /// For each row of the result.
+    pub fn cubes(self) -> usize {
+        (self.run() * self.width).div_ceil(UNITS)
     }
 }
 
-impl Kernel for SelectRows {
+impl Kernel for CopyRows {
     fn name(&self) -> &'static str {
-        "select_rows"
+        if let Choice::Earlier(_) = self.choice { "earlier" } else { "select_rows" }
     }
 
     fn describe(&self) -> String {
@@ -147,14 +165,39 @@ impl Kernel for SelectRows {
     fn define(&self, definition: &mut Definition) {
         let table = Table::declare(definition);
         let (from, to) = (definition.buffer(Access::Read), definition.buffer(Access::Write));
-        select_rows::expand(definition.scope(), table, from, to, self.width);
+        match self.choice {
+            Choice::Requested(run) => select_rows::expand(definition.scope(), table, from, to, self.width, run),
+            Choice::Earlier(lag) => earlier::expand(definition.scope(), table, from, to, self.width, lag),
+        }
     }
 }
 
 #[cube]
-fn select_rows(table: &Table, from: &Array<f32>, to: &mut Array<f32>, #[comptime] width: usize) {
+fn select_rows(
+    table: &Table,
+    from: &Array<f32>,
+    to: &mut Array<f32>,
+    #[comptime] width: usize,
+    #[comptime] run: usize,
+) {
     let (output, at) = (table.own_row(comptime![Rows::Outputs]), CUBE_POS_Y as usize * UNITS + UNIT_POS_X as usize);
+    if at < comptime![run * width] {
+        let mut first = table.source(output);
+        if comptime![run > 1] {
+            first -= table.remaining(first) * comptime![run - 1];
+        }
+        to[output * comptime![run * width] + at] = from[first * width + at];
+    }
+}
+
+#[cube]
+fn earlier(table: &Table, from: &Array<f32>, to: &mut Array<f32>, #[comptime] width: usize, #[comptime] lag: usize) {
+    let (row, at) = (table.own_row(comptime![Rows::Tokens]), CUBE_POS_Y as usize * UNITS + UNIT_POS_X as usize);
     if at < width {
-        to[output * width + at] = from[table.source(output) * width + at];
+        let mut value = 0.0f32;
+        if table.before(row) >= lag {
+            value = from[(row - lag) * width + at];
+        }
+        to[row * width + at] = value;
     }
 }

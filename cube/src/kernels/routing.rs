@@ -9,7 +9,10 @@ use super::prefix::Prefix;
 use super::table::Table;
 use crate::definition::{Definition, Kernel, UNITS};
 
-/// A cube takes a row, and a unit finds a score's rank by counting. Its buffers are the table, the scores and the result.
+/// Beyond this many scores, counting takes longer than a tournament.
+const MOST_RANKED: usize = 1024;
+
+/// A cube takes a row. Its buffers are the table, the scores and the result.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct TopK {
     pub width: usize,
@@ -29,10 +32,12 @@ impl Kernel for TopK {
     fn define(&self, definition: &mut Definition) {
         let table = Table::declare(definition);
         let (scores, best) = (definition.buffer(Access::Read), definition.buffer(Access::Write));
-        top_k::expand(definition.scope(), table, scores, best, *self);
+        let method = if self.width <= MOST_RANKED { top_k::expand } else { tournament::expand };
+        method(definition.scope(), table, scores, best, *self);
     }
 }
 
+/// A unit finds a score's rank by counting.
 #[cube]
 fn top_k(table: &Table, scores: &Array<f32>, best: &mut Array<u32>, #[comptime] kernel: TopK) {
     let (row, width) = (table.own_row(kernel.axis), comptime![kernel.width]);
@@ -48,6 +53,79 @@ fn top_k(table: &Table, scores: &Array<f32>, best: &mut Array<u32>, #[comptime] 
         }
         if rank < kernel.k {
             best[row * kernel.k + rank] = at as u32;
+        }
+    }
+}
+
+/// A score's [order](score_order), and its index.
+#[derive(CubeType, Clone, Copy)]
+struct Entrant {
+    order: u32,
+    index: u32,
+}
+
+#[cube]
+impl Entrant {
+    fn beats(&self, other: Entrant) -> bool {
+        self.order > other.order || self.order == other.order && self.index < other.index
+    }
+}
+
+/// Writes to `heats[place]` the best of every `stride`th score from `first` on, if `bar` beats it or `is_open`.
+#[cube]
+#[allow(clippy::too_many_arguments, reason = "one is settled at compile time")]
+fn run_heat(
+    scores: &Slice<f32>,
+    first: usize,
+    stride: usize,
+    bar: Entrant,
+    is_open: bool,
+    heats: &mut SharedMemory<u32>,
+    place: usize,
+    #[comptime] width: usize,
+) {
+    let (mut order, mut index) = (0u32.runtime(), u32::MAX.runtime());
+    for at in range_stepped(first, width, stride) {
+        let own = Entrant { order: score_order(scores[at]), index: at as u32 };
+        if (is_open || bar.beats(own)) && own.beats(Entrant { order, index }) {
+            order = own.order;
+            index = own.index;
+        }
+    }
+    heats[2 * place] = order;
+    heats[2 * place + 1] = index;
+}
+
+#[cube]
+fn winner(heats: &SharedMemory<u32>, first: usize) -> Entrant {
+    let (mut order, mut index) = (0u32.runtime(), u32::MAX.runtime());
+    for place in first..first + UNITS {
+        let own = Entrant { order: heats[2 * place], index: heats[2 * place + 1] };
+        if own.beats(Entrant { order, index }) {
+            order = own.order;
+            index = own.index;
+        }
+    }
+    Entrant { order, index }
+}
+
+/// Each unit has a share of the scores, and its best. When one wins, all units search that share for the next best.
+#[cube]
+fn tournament(table: &Table, scores: &Array<f32>, best: &mut Array<u32>, #[comptime] kernel: TopK) {
+    let (row, unit, width) = (table.own_row(kernel.axis), UNIT_POS_X as usize, comptime![kernel.width]);
+    let (scores, mut heats) = (scores.slice(row * width, (row + 1) * width), SharedMemory::<u32>::new(4 * UNITS));
+    run_heat(&scores, unit, UNITS, Entrant { order: 0u32, index: 0u32 }, true, &mut heats, unit, width);
+    for rank in 0..kernel.k {
+        sync_cube();
+        let won = winner(&heats, 0usize);
+        let share = won.index as usize % UNITS;
+        run_heat(&scores, share + unit * UNITS, UNITS * UNITS, won, false, &mut heats, UNITS + unit, width);
+        sync_cube();
+        if unit == share {
+            let next = winner(&heats, UNITS);
+            heats[2 * unit] = next.order;
+            heats[2 * unit + 1] = next.index;
+            best[row * kernel.k + rank] = won.index;
         }
     }
 }

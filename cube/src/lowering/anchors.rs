@@ -14,7 +14,7 @@ use crate::kernels::attention::{Attend, Attention, Combine, Tiling};
 use crate::kernels::banks::Banking;
 use crate::kernels::blocks::Blocks;
 use crate::kernels::conv::Conv;
-use crate::kernels::fetch::{Embed, LookUp, SelectRows};
+use crate::kernels::fetch::{Choice, CopyRows, Embed, LookUp};
 use crate::kernels::routing::TopK;
 use crate::kernels::scan::Scan;
 
@@ -22,6 +22,11 @@ use crate::kernels::scan::Scan;
 const ATTENTION_CUBES: usize = 528;
 /// A step of many rows has a cube of the scan for each this many, and its segments share those out.
 const SCAN_ROWS: u32 = 32;
+
+fn row_choice(op: &Op) -> Option<Choice> {
+    let run = op.anchor().map(|ops::SelectRows| 1).or(op.anchor().map(|&ops::JoinRows { run }| run));
+    run.map(Choice::Requested).or(op.anchor().map(|&ops::Earlier { lag }| Choice::Earlier(lag)))
+}
 
 impl Lowering<'_> {
     pub(super) fn anchor(&mut self, step: &Step, id: NodeId) -> Result<Vec<Launch>> {
@@ -39,10 +44,9 @@ impl Lowering<'_> {
             return Ok(self.choose_keys(step, Search::new(shape, pages, types[1].width(), k)?));
         } else if let Some(&ops::TopK { k }) = op.anchor() {
             self.launch(TopK { width: types[0].width(), k, axis: step.rows }, step, operands, 1)
-        } else if op.anchor::<ops::SelectRows>().is_some() {
-            let kernel = SelectRows { width: types[0].width() };
-            let cubes = kernel.cubes();
-            self.launch(kernel, step, operands, cubes)
+        } else if let Some(choice) = row_choice(op) {
+            let kernel = CopyRows { width: types[0].width(), choice };
+            self.launch(kernel, step, operands, kernel.cubes())
         } else if op.anchor::<ops::Append>().is_some() {
             let (shape, pages) = self.pages(id);
             let kernel = Append { shape, pages };
@@ -101,10 +105,13 @@ impl Lowering<'_> {
         let stored = self.store.matrix(self.graph[step.reads[1]].op.weight().expect("validation found a weight"));
         let part = |first: usize| {
             let tiles = first..stored.tiles.min(first + stored.part_tiles);
-            let kernel = Embed { layout: stored.layout, tiles, axis: step.rows };
+            let count = self.graph[step.reads[0]].ty.width();
+            let kernel = Embed { layout: stored.layout, tiles, ids: count, axis: step.rows };
             let ([ids, result], cubes) = ([step.reads[0], step.writes[0]].map(Operand::Value), kernel.cubes());
             let operands = [ids].into_iter().chain(stored.places(first).map(Operand::Stored)).chain([result]).collect();
-            self.launch(kernel, step, operands, cubes)
+            let mut launch = self.launch(kernel, step, operands, cubes);
+            launch.grid.fixed[1] = count as u32;
+            launch
         };
         (0..stored.tiles).step_by(stored.part_tiles).map(part).collect()
     }

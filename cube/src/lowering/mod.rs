@@ -17,7 +17,7 @@ use crate::kernels::rows::RowProgram;
 use crate::weights::{Place, Store};
 
 /// The most cubes on an axis of a launch.
-const MOST_CUBES: usize = 65_535;
+pub(crate) const MOST_CUBES: usize = 65_535;
 
 /// What is bound to a kernel after the table.
 #[derive(Debug, Clone)]

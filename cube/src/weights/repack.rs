@@ -1,5 +1,7 @@
 //! Rearranges a file's rows into the device's [`Layout`], losing nothing.
 
+use tensorweld_formats::Trellis;
+
 use super::layout::{Layout, PAIRS, SLOTS, SPAN};
 use super::parse::{LANES, Parts, parse, word_at};
 use super::scheme::{Packing, Scheme, Signs};
@@ -11,6 +13,9 @@ pub(super) fn repack_tile(layout: Layout, rows: &[u8], codes: &mut [u32], scales
     let (length, mut padded) = (format.row_bytes(spans_at_once * SPAN), [0; 4 * SPAN]);
     codes.fill(0);
     scales.fill(0);
+    if let Packing::Runs(trellis) = scheme.packing {
+        return repack_runs(trellis, rows, codes);
+    }
     for (output, row) in rows.chunks(format.row_bytes(layout.inputs)).enumerate() {
         for (span, codes) in codes.chunks_mut(span_words).enumerate() {
             let mut bytes = &row[span / spans_at_once * length..];
@@ -32,6 +37,20 @@ pub(super) fn repack_tile(layout: Layout, rows: &[u8], codes: &mut [u32], scales
         // Each byte's five digits become a fraction of 256, from which multiplications take them in turn.
         for byte in bytemuck::cast_slice_mut::<u32, u8>(codes) {
             *byte = (u16::from(*byte) * 256).div_ceil(243) as u8;
+        }
+    }
+}
+
+fn repack_runs(trellis: Trellis, band: &[u8], codes: &mut [u32]) {
+    let size = trellis.run_halfwords();
+    for (rings, codes) in
+        band.chunks(SPAN / Trellis::SIDE * trellis.ring_bytes()).zip(codes.chunks_mut(4 * PAIRS * size))
+    {
+        for (nth, ring) in rings.chunks(trellis.ring_bytes()).enumerate() {
+            for at in 0..PAIRS * size {
+                let (own, halfword) = (nth % 2 * size + at % size, u32::from(Trellis::halfword(ring, at)));
+                codes[Layout::word_at(size, at / size, nth / 2, own / 2)] |= halfword << (16 - own % 2 * 16);
+            }
         }
     }
 }
@@ -98,7 +117,7 @@ impl Span<'_> {
                 Packing::Points { width, .. } if (4 * slot).is_multiple_of(width) => {
                     self.add_point(parts, quarter, slot)
                 }
-                Packing::Points { .. } | Packing::Floats(_) => {}
+                Packing::Points { .. } | Packing::Floats(_) | Packing::Runs(_) => {}
             }
         }
     }

@@ -2,7 +2,7 @@
 //!
 //! A weight is its byte times its run's scale, plus that run's offset if there is one.
 
-use tensorweld_formats::{Format, codebooks};
+use tensorweld_formats::{Format, Trellis, codebooks};
 
 /// How a format's codes are packed into words.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -20,6 +20,8 @@ pub(crate) enum Packing {
     Points { width: usize, high_bits: usize, signs: Signs },
     /// Floats of this many bytes.
     Floats(usize),
+    /// A pair's runs of two rings, in order, with a word's first halfword on top.
+    Runs(Trellis),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -90,6 +92,7 @@ impl Scheme {
             Format::F32 | Format::F16 | Format::BF16 => {
                 (Packing::Floats(format.block_bytes()), Scaling { run: 128, block: 0, ..halves(false) }, 1)
             }
+            Format::Trellis(trellis) => (Packing::Runs(trellis), Scaling { run: 128, block: 0, ..halves(false) }, 1),
             Format::I32 => unreachable!("validation lets no kernel read integers as stored"),
             Format::Q8_0 => (signed(8, 0), halves(false), 1),
             Format::Q4_0 => (signed(4, 0), halves(false), 16),
@@ -139,6 +142,7 @@ impl Packing {
             Self::Levels => 8,
             Self::Points { width, signs, .. } => 2 * (8 / width + usize::from(signs != Signs::None)),
             Self::Floats(bytes) => 16 * bytes,
+            Self::Runs(trellis) => trellis.run_halfwords(),
         }
     }
 

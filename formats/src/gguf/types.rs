@@ -59,7 +59,7 @@ pub(crate) fn id(format: Format) -> Option<u32> {
         Format::Q2_0 | Format::Q2_0Legacy => 42,
         Format::PQ2_0 => 142,
         Format::PTQ1_0 => 143,
-        Format::FP8 | Format::FP8_32 | Format::MXFP8 | Format::Affine(_) => return None,
+        Format::FP8 | Format::FP8_32 | Format::MXFP8 | Format::Affine(_) | Format::Trellis(_) => return None,
     })
 }
 

@@ -1,5 +1,8 @@
 //! Safetensors folders: `config.json`, and weights in one file or in shards.
 
+mod integers;
+mod latents;
+mod pieces;
 mod quantised;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -55,15 +58,15 @@ pub(crate) fn read(folder: &Path, weights: &Weights) -> Result<(Metadata, Tensor
     if !config.exists() {
         invalid!(folder, "config.json is missing; safetensors weights need it beside them");
     }
-    let metadata = Metadata::from_json(&config, &read_json(&config)?)?;
+    let metadata = Metadata::open(&config)?;
     quantised::check_method(&metadata)?;
     let mut tensors = Vec::new();
     match weights {
         Weights::Single(file) => _ = read_file(file, &mut tensors)?,
         Weights::Sharded => read_shards(folder, &mut tensors)?,
     }
-    let tensors = quantised::join(folder, &metadata, &tensors)?;
-    Ok((metadata, tensors))
+    let joined = pieces::join(folder, &quantised::join(folder, &metadata, &tensors)?)?;
+    integers::add(folder, &tensors, latents::cut(folder, &metadata, &joined)?, metadata)
 }
 
 fn read_shards(folder: &Path, tensors: &mut Vec<Stored>) -> Result<()> {

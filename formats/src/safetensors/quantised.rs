@@ -3,26 +3,34 @@
 //! Formats mix within a file, so each layer's is decided from its tensors. NVFP4's scale for a whole layer fits in no
 //! block, and becomes the tensor `P.multiplier` or `P.divisor`.
 
+mod exl3;
+
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use ::safetensors::Dtype;
 
 use super::Stored;
-use crate::blocks::{Grid, Scales};
+use crate::blocks::{Apart, Grid, Scales, Storage};
 use crate::error::{invalid, quoted, unsupported};
 use crate::tensor::Tensors;
 use crate::{Affine, Blocks, Format, Metadata, Result, TensorInfo};
 
 const CONFIGS: [&str; 2] = ["quantization_config", "text_config.quantization_config"];
-const METHODS: [&str; 3] = ["fp8", "compressed-tensors", "modelopt"];
-const SUPPORTED: &str = "safetensors may hold floats, MLX's formats, FP8 (E4M3) or NVFP4";
+const METHODS: [&str; 4] = ["fp8", "compressed-tensors", "modelopt", "exl3"];
+const SUPPORTED: &str = "safetensors may hold floats, MLX's formats, FP8 (E4M3), NVFP4 or EXL3";
 /// They say how the publisher rounds activations and the cache, which leaves the weights as they are.
 const ACTIVATION_SCALES: [&str; 4] = [".input_scale", ".input_global_scale", ".k_scale", ".v_scale"];
 
 /// Refuses a method that is not known, since its tensors may look like those of one that is.
 pub(super) fn check_method(config: &Metadata) -> Result<()> {
     let has = |object: &str| config.keys().any(|key| key.strip_prefix(object).is_some_and(|key| key.starts_with('.')));
+    if config.keys().any(|key| key.contains("hybrid_tr3_tail")) {
+        unsupported!(
+            config.path(),
+            "hybrid_tr3_tail marks TR3 weights that are cut for ranks, which are not supported"
+        );
+    }
     for object in CONFIGS.into_iter().filter(|object| has(object)) {
         // MLX repeats its settings here with no method, and ModelOpt may name only its algorithm.
         let is_implied = has("quantization") || config.contains(&format!("{object}.quant_algo"));
@@ -49,7 +57,7 @@ pub(super) fn join(folder: &Path, config: &Metadata, stored: &[Stored]) -> Resul
     }
     let (mut tensors, mut taken) = (Tensors::default(), HashSet::new());
     for codes in stored.iter().filter(|it| it.floats().is_none()) {
-        if let Some((name, "weight" | "weight_packed")) = codes.name.rsplit_once('.') {
+        if let Some((name, "weight" | "weight_packed" | "trellis")) = codes.name.rsplit_once('.') {
             let mut layer = Layer { folder, config, by_name: &by_name, taken: &mut taken, name, codes };
             layer.tensors()?.into_iter().try_for_each(|tensor| tensors.push(folder, tensor))?;
         }
@@ -62,7 +70,7 @@ pub(super) fn join(folder: &Path, config: &Metadata, stored: &[Stored]) -> Resul
             }
             // Position ids, masks and counters, which training code saves and inference never reads.
             (_, Dtype::BOOL | Dtype::U8 | Dtype::I8 | Dtype::I16 | Dtype::I32 | Dtype::I64)
-                if !name.ends_with("weight") && !name.ends_with(".trellis") => {}
+                if !name.ends_with("weight") => {}
             _ => return refuse_type(folder, it),
         }
     }
@@ -89,9 +97,11 @@ impl<'a> Layer<'a, '_> {
         self.taken.insert(&self.codes.name);
         match self.codes.dtype {
             _ if self.codes.shape.len() < 2 || self.codes.bytes.is_empty() => refuse_type(self.folder, self.codes),
+            _ if self.codes.name.ends_with(".trellis") => self.exl3(),
             Dtype::U32 => Ok(vec![self.mlx()?]),
             Dtype::F8_E4M3 => Ok(vec![self.fp8()?]),
             Dtype::U8 => self.nvfp4(),
+            Dtype::I8 if self.by_name.contains_key(format!("{}.scale", self.name).as_str()) => Ok(vec![self.mxfp4()?]),
             _ => refuse_type(self.folder, self.codes),
         }
     }
@@ -144,8 +154,16 @@ impl<'a> Layer<'a, '_> {
         Ok(vec![self.grouped(Format::NVFP4, [4, 16], [scales])?, global])
     }
 
+    /// As DeepSeek packs its experts.
+    fn mxfp4(&mut self) -> Result<TensorInfo> {
+        match self.part(&["scale"])? {
+            scales @ Stored { dtype: Dtype::F8_E8M0 | Dtype::U8, .. } => self.grouped(Format::MXFP4, [4, 32], [scales]),
+            scales => refuse_type(self.folder, scales),
+        }
+    }
+
     fn fp8(&mut self) -> Result<TensorInfo> {
-        let scales = self.part(&["weight_scale_inv", "weight_scale"])?;
+        let scales = self.part(&["weight_scale_inv", "weight_scale", "scale"])?;
         if scales.floats().is_none() && !matches!(scales.dtype, Dtype::F8_E8M0 | Dtype::U8) {
             return refuse_type(self.folder, scales);
         }
@@ -165,7 +183,7 @@ impl<'a> Layer<'a, '_> {
         let format = if inputs.is_multiple_of(128) && width.is_multiple_of(128) { Format::FP8 } else { Format::FP8_32 };
         self.check_width(format, width)?;
         let (cell, blocks_per_row) = ([height, width / format.block_weights()], inputs / format.block_weights());
-        let grid = Grid { bytes: scales.bytes.clone(), floats: scales.floats(), cell, blocks_per_row, first: 0 };
+        let grid = Grid { bytes: scales.bytes.clone(), floats: scales.floats(), cell, blocks_per_row };
         self.weight(format, inputs, Scales::Grid(grid))
     }
 
@@ -214,7 +232,7 @@ impl<'a> Layer<'a, '_> {
 
     fn weight(&self, format: Format, inputs: usize, scales: Scales) -> Result<TensorInfo> {
         self.check_width(format, inputs)?;
-        let blocks = Blocks::new(format, self.codes.bytes.clone(), scales);
+        let blocks = Blocks::new(Storage::Apart(Apart { format, codes: self.codes.bytes.clone(), scales }));
         Ok(TensorInfo { name: format!("{}.weight", self.name), shape: self.shape(inputs), format, blocks })
     }
 

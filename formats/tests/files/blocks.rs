@@ -98,14 +98,14 @@ fn code_3_means_twice_the_scale() {
 }
 
 #[test]
-fn the_three_bonsai_packings_hold_the_same_weights() {
-    let packings = [("pq2_0", Format::PQ2_0), ("ptq1_0", Format::PTQ1_0), ("q2_0", Format::Q2_0)];
-    let [first, second, third] = packings.map(|(name, format)| {
+fn both_ternary_packings_hold_the_same_weights() {
+    let packings = [("pq2_0", Format::PQ2_0), ("ptq1_0", Format::PTQ1_0)];
+    let [first, second] = packings.map(|(name, format)| {
         let checkpoint = Checkpoint::open(&fixture(&format!("models/bonsai2-{name}.gguf"))).unwrap();
         let tensor = checkpoint.tensor("blk.2.ffn_down.weight").unwrap();
         assert_eq!((tensor.format, tensor.shape.as_slice()), (format, &[256, 384][..]));
         decode(format, &checkpoint.bytes(tensor))
     });
     assert!(first.iter().any(|&weight| weight != 0.0));
-    assert!(first == second && first == third);
+    assert!(first == second);
 }

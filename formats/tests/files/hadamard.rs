@@ -70,7 +70,7 @@ fn identity_mode_has_no_signs_and_regrouping_is_off_by_default() {
     let checkpoint = Checkpoint::open(&fixture("models/bonsai2-identity.gguf")).unwrap();
     let hadamard = checkpoint.hadamard().unwrap();
     assert_eq!(hadamard.rotation(SSM_OUT), Some(Rotation { block: 64, signed: false, regroup: None }));
-    assert_eq!(hadamard.signs(256), None);
+    assert_eq!(hadamard.signs(128), None);
 }
 
 #[test]

@@ -1,7 +1,8 @@
 //! Safetensors whose codes and scales are tensors of their own.
 
+use half::f16;
 use serde_json::{Value, json};
-use tensorweld_formats::{Checkpoint, Format, Result};
+use tensorweld_formats::{Checkpoint, Codebook, Format, Result};
 
 use crate::folders::{open, open_config};
 use crate::{assert_refused, fixture};
@@ -41,11 +42,13 @@ fn every_mlx_format_decodes_as_mlx_does() {
 
 #[test]
 fn any_run_of_blocks_reads_as_it_does_in_the_whole() {
-    for name in ["mlx-blocks", "models/qwen35moe-scaled"] {
+    for name in ["mlx-blocks", "models/qwen35moe-scaled", "models/qwen35moe-exl3"] {
         let checkpoint = Checkpoint::open(&fixture(name)).unwrap();
         for tensor in checkpoint.tensors().filter(|tensor| !tensor.format.is_float()) {
             let (blocks, whole) = (checkpoint.blocks(tensor), checkpoint.bytes(tensor));
-            let (size, tail) = (tensor.format.block_bytes(), blocks.slice(whole.len() / 2..whole.len()));
+            let (format, tail) = (tensor.format, blocks.slice(whole.len() / 2..whole.len()));
+            let band = format.band_rows() * format.row_bytes(tensor.shape[tensor.shape.len() - 1]);
+            let size = if format.band_rows() > 1 { band } else { format.block_bytes() };
             for start in (0..whole.len() / 2).step_by(size) {
                 assert_eq!(
                     *tail.read(start..start + size),
@@ -71,7 +74,7 @@ fn every_format_is_saved_as_a_name_and_read_back() {
 #[test]
 fn unknown_methods_and_types_are_refused_by_name() {
     assert_refused(open_config(r#"{"quantization_config": {"quant_method": "awq"}}"#), "the method `awq`");
-    assert_refused(open_config(r#"{"quantization_config": {"quant_method": "exl3"}}"#), "the method `exl3`");
+    assert_refused(open_config(r#"{"hybrid_tr3_tail": {"tp": 4}}"#), "TR3 weights that are cut for ranks");
     assert_refused(open_config(r#"{"text_config": {"quantization_config": {"bits": 4}}}"#), "quantization_config asks");
     let rotated = r#"{"quantization_config": {"quant_method": "compressed-tensors", "transform_config": {"a": 1}}}"#;
     assert_refused(open_config(rotated), "transform_config");
@@ -92,7 +95,7 @@ fn a_missing_or_misshapen_scale_is_named() {
         (&[mlx, scales], "`a.biases` is missing"),
         (&[mlx, scales, ("a.biases", "F16", &[2, 4])], "`a.biases` is [2, 4], which does not fit [2, 16]"),
         (&[mlx, scales, ("a.biases", "F32", &[2, 2])], "`a.biases` differs in type"),
-        (&[fp8], "`a.weight_scale_inv` or `a.weight_scale` is missing"),
+        (&[fp8], "`a.weight_scale_inv` or `a.weight_scale` or `a.scale` is missing"),
         (&[fp8, ("a.weight_scale_inv", "F32", &[2, 2])], "is [2, 2]; expected [1, 2]"),
         (&[fp8, ("a.weight_scale_inv", "F32", &[0])], "is [0]; expected [1, 2]"),
         (&[("a.weight", "F8_E4M3", &[1, 40]), ("a.weight_scale", "F32", &[1])], "runs of 40 weights"),
@@ -109,5 +112,32 @@ fn a_missing_or_misshapen_scale_is_named() {
     ] {
         let tensors = [mlx, scales, ("a.biases", "F16", &[2, 2])];
         assert_refused(open_with(json!({"quantization": settings}), &tensors), cause);
+    }
+}
+
+#[test]
+fn exl3s_codebooks_give_the_known_answers() {
+    let weights = [Codebook::ThreeInst, Codebook::Mcg, Codebook::Mul1].map(|codebook| codebook.weight(0x1234));
+    assert_eq!(weights, [0xC066, 0x3E0F, 0xB89E].map(|bits| f16::from_bits(bits).to_f32()));
+}
+
+#[test]
+fn a_broken_trellis_or_stack_of_experts_is_named() {
+    let (trellis, inputs) = (("a.trellis", "I16", &[8, 8, 32][..]), ("a.suh", "F16", &[128][..]));
+    let (outputs, expert) = (("a.svh", "F16", &[128][..]), ("a.experts.0.up.weight", "F16", &[2, 2][..]));
+    for (tensors, cause) in [
+        (&[trellis, inputs][..], "`a.svh` or `a.sv` is missing"),
+        (&[trellis, outputs, ("a.suh", "F16", &[64])], "`a.suh` is [64]; expected 128 scales"),
+        (&[("a.trellis", "I16", &[8, 8, 40])], "2.5 bits for each weight"),
+        (&[("a.trellis", "I16", &[8, 4, 32])], "multiples of 128"),
+        (&[("a.trellis", "I16", &[8, 8])], "`a.trellis` has the type I16"),
+        (&[trellis, ("a.mcg", "I32", &[]), ("a.mul1", "I32", &[])], "both of the codebooks"),
+        (&[("a.rank0.trellis", "I16", &[8, 8, 32])], "part of a TR3 layer"),
+        (&[expert, ("a.experts.2.up.weight", "F16", &[2, 2])], "`a.experts.1.up.weight` is missing"),
+        (&[expert, ("a.experts.1.up.weight", "F32", &[2, 2])], "it must be [2, 2] in F16"),
+        (&[("t.shard_0.weight", "F16", &[2, 2]), ("t.shard_1.weight", "F16", &[3, 2])], "it must be [2, 2] in F16"),
+        (&[("a.kv_b_proj.weight", "F16", &[2, 2])], "qk_nope_head_dim"),
+    ] {
+        assert_refused(open_with(json!({}), tensors), cause);
     }
 }

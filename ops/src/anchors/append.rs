@@ -17,7 +17,13 @@ pub fn append_within<'g>(s: Scope<'g>, extent: Extent, keys: Value<'g>, values: 
     declare(s.child("kv"), StateKind::Paged { key_width: keys.shape().last(), extent }, &[keys, values])
 }
 
-/// The same for one key per token, with no value. Such a cache is laid out to be scored from end to end.
+/// Writes over what the step has added to a history, once that has been attended to. So the layers of a graph that reads a
+/// whole sequence in one step can share one cache.
+pub fn append_over<'g>(s: Scope<'g>, history: Value<'g>, keys: Value<'g>, values: Value<'g>) -> Value<'g> {
+    s.child("kv").anchor(Append, &[history, keys, values])
+}
+
+/// As [`append_within`], for one key per token, with no value. Such a cache is laid out to be scored from end to end.
 pub fn append_keys<'g>(s: Scope<'g>, extent: Extent, keys: Value<'g>) -> Value<'g> {
     let key_width = keys.shape().width();
     declare(s.child("keys"), StateKind::Paged { key_width, extent }, &[keys.reshape(&[1, key_width])])

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use tensorweld_graph::{Anchor, Call, Cost, DType, Error, Extent, Node, Result, Rows, Shape, State, Type, Value};
-use tensorweld_graph::{Workload, ensure};
+use tensorweld_graph::{Anchor, Call, Cost, DType, Error, Extent, Node, Result, Rows, Segment, Shape, State, Type};
+use tensorweld_graph::{Value, Workload, ensure};
 
 use super::{is_default, token_axes};
 use crate::dense::{store, tensor};
@@ -34,6 +34,12 @@ pub struct Attend {
     /// Whether each head's result is followed by a [`TRAILER`](Self::TRAILER), so that it can be [merged](crate::merge).
     #[serde(skip_serializing_if = "is_default")]
     pub is_partial: bool,
+    /// Whether a token also sees those after it in its step. Then its result depends on where steps end.
+    #[serde(skip_serializing_if = "is_default")]
+    pub sees_ahead: bool,
+    /// A window, for a history that is kept whole.
+    #[serde(skip_serializing_if = "is_default")]
+    pub reach: Option<usize>,
     /// That of its history.
     #[serde(skip_serializing_if = "is_default")]
     pub extent: Extent,
@@ -59,27 +65,29 @@ impl Attend {
         history.scope().anchor(Self { extent, ..self }, &operands)
     }
 
-    /// The rows that the token at `position` may see.
-    pub fn visible(&self, position: usize) -> Range<usize> {
-        let rows = self.extent.rows(position);
-        rows.start.max(usize::from(self.skips_first && rows.end > 1))..rows.end
+    /// How many tokens it sees up to its own, if that is limited.
+    pub fn window(&self) -> Option<usize> {
+        if let Extent::Window(tokens) = self.extent { Some(tokens) } else { self.reach }
+    }
+
+    /// The rows that a segment's token at `position` may see.
+    pub fn visible(&self, segment: &Segment, position: usize) -> Range<usize> {
+        let rows = self.window().map_or(self.extent, Extent::Window).rows(position);
+        let end = if self.sees_ahead { segment.positions().end } else { rows.end };
+        rows.start.max(usize::from(self.skips_first && rows.end > 1))..end
     }
 
     /// The rows that it does see, given its list if it has one.
-    pub fn sight<'a>(&self, position: usize, list: Option<&'a [u32]>) -> Sight<'a> {
-        let (visible, run) = (self.visible(position), self.run.unwrap_or(1));
+    pub fn sight<'a>(&self, segment: &Segment, position: usize, list: Option<&'a [u32]>) -> Sight<'a> {
+        let (visible, run) = (self.visible(segment, position), self.run.unwrap_or(1));
         let Some(list) = list else { return Sight { list: &[], run, rest: visible } };
         let runs = visible.end / run;
         Sight { list: &list[..list.len().min(runs)], run, rest: runs * run..visible.end }
     }
 
-    /// The most rows that a token sees, with a list of this length.
+    /// The most rows that a token sees up to its own, with a list of this length.
     pub fn most_seen(&self, listed: Option<usize>) -> Option<usize> {
-        match (listed, self.extent) {
-            (Some(listed), _) => Some((listed + 1) * self.run.unwrap_or(1) - 1),
-            (None, Extent::Window(tokens)) => Some(tokens),
-            (None, _) => None,
-        }
+        listed.map(|listed| (listed + 1) * self.run.unwrap_or(1) - 1).or(self.window())
     }
 
     /// The width of a key and of a value, for operands that passed the type rule.
@@ -135,6 +143,9 @@ impl Anchor for Attend {
         ensure!(heads.is_multiple_of(kv_heads), "{heads} query heads cannot share {kv_heads} key heads evenly");
         self.extent.check()?;
         Extent::Blocks(self.run.unwrap_or(1)).check()?;
+        Extent::Window(self.reach.unwrap_or(1)).check()?;
+        let is_plain = !self.sees_ahead && self.reach.is_none();
+        ensure!(is_plain || self.value_width.is_none(), "attention to latents is causal, and has its history's extent");
         let is_gathered = inputs.len() == 3 || self.extent.block() > 1;
         ensure!(self.value_width.is_some() || !is_gathered, "only latents can be chosen, or kept for blocks");
         if let Some(chosen) = inputs.get(2) {
@@ -163,14 +174,15 @@ impl Anchor for Attend {
         let tokens = call.segment.positions().zip(call.floats(0).chunks(heads * key_width));
         let (cache, result_width) = (call.state.rows(), value_width + self.trailer());
 
-        let kept = self.extent.rows(call.segment.position).start..self.visible(call.segment.positions().end - 1).end;
+        let kept =
+            self.extent.rows(call.segment.position).start..self.extent.rows(call.segment.positions().end - 1).end;
         let mut rows = vec![0.0; kept.len() * kv_heads * width];
         for (row, to) in kept.clone().zip(rows.chunks_mut(kv_heads * width)) {
             cache.read(self.extent.position(row), to);
         }
 
         for ((position, queries), output) in tokens.zip(call.output.chunks_mut(heads * result_width)) {
-            let sight = self.sight(position, lists.as_mut().and_then(Iterator::next));
+            let sight = self.sight(call.segment, position, lists.as_mut().and_then(Iterator::next));
             let (mut values, mut peaks, mut masses) =
                 (vec![0.0; heads * value_width], vec![Self::NO_SCORE; heads], vec![0.0; heads]);
             if sight.count() > 0 {

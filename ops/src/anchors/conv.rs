@@ -23,8 +23,13 @@ pub fn spaced_conv<'g>(x: Value<'g>, taps: Value<'g>, spacing: usize) -> Value<'
 
 /// For each token, the row that `x` had for the token before it; zero for the first.
 pub fn previous<'g>(s: Scope<'g>, x: Value<'g>) -> Value<'g> {
+    delayed(s.child("previous"), x, 1)
+}
+
+/// The same for the token that is `lag` before it, up to 16.
+pub fn delayed<'g>(s: Scope<'g>, x: Value<'g>, lag: usize) -> Value<'g> {
     let width = x.shape().width();
-    causal_conv(x, s.child("previous").constant(&[1.0, 0.0].repeat(width)).reshape(&[width, 2]))
+    spaced_conv(x, s.constant(&[1.0, 0.0].repeat(width)).reshape(&[width, 2]), lag)
 }
 
 /// See [`causal_conv`]. Here the taps are `[length, channels]`.

@@ -11,14 +11,14 @@ mod rows;
 mod scan;
 mod top_k;
 
-pub use append::{Append, append, append_keys, append_latents, append_within};
+pub use append::{Append, append, append_keys, append_latents, append_over, append_within};
 pub use attention::{Attend, Sight, attend};
 pub use choose_keys::{ChooseKeys, choose_keys};
-pub use conv::{CausalConv, causal_conv, previous, spaced_conv};
+pub use conv::{CausalConv, causal_conv, delayed, previous, spaced_conv};
 pub use linear::{Linear, expert_linear, linear};
 pub use ngrams::NGrams;
 pub use pool::{Pool, mean_pool, pool};
-pub use rows::{Embed, LookUp, SelectRows, embed, look_up, select_rows};
+pub use rows::{Earlier, Embed, JoinRows, LookUp, SelectRows, earlier_in_step, embed, join_rows, look_up, select_rows};
 pub use scan::{HeadOrder, Scan, ScanShape, scan};
 use tensorweld_graph::{AnchorDecoders, DType, Result, Rows, Type, ensure};
 pub use top_k::{TopK, score_order, top_k};
@@ -30,7 +30,9 @@ pub fn anchor_decoders() -> AnchorDecoders {
     decoders.register::<Attend>(Attend::NAME);
     decoders.register::<CausalConv>(CausalConv::NAME);
     decoders.register::<ChooseKeys>(ChooseKeys::NAME);
+    decoders.register::<Earlier>(Earlier::NAME);
     decoders.register::<Embed>(Embed::NAME);
+    decoders.register::<JoinRows>(JoinRows::NAME);
     decoders.register::<Linear>(Linear::NAME);
     decoders.register::<LookUp>(LookUp::NAME);
     decoders.register::<NGrams>(NGrams::NAME);

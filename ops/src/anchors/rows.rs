@@ -1,9 +1,11 @@
-//! Anchors that only fetch rows: from a table by id, or from the step by request.
+//! Anchors that only fetch rows: from a table by id, or from elsewhere in the step.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tensorweld_graph::{Anchor, Call, Cost, DType, Node, Result, Rows, Shape, Type, Value, Workload, arity, ensure};
 
-/// The row of `table`, which is `[vocabulary, width]`, for each token id.
+use super::token_axes;
+
+/// The row of `table`, which is `[vocabulary, width]`, for each id. Several ids in a row give `[ids, width]`.
 pub fn embed<'g>(tokens: Value<'g>, table: Value<'g>) -> Value<'g> {
     table.scope().anchor(Embed, &[tokens, table])
 }
@@ -24,9 +26,9 @@ impl Anchor for Embed {
 
     fn infer(&self, inputs: &[Type]) -> Result<Type> {
         let [ids, table] = arity(inputs)?;
-        ensure!(ids.dtype == DType::U32 && ids.width() == 1, "expected one id per row, found {ids}");
+        ensure!(ids.dtype == DType::U32, "expected ids, found {ids}");
         let [_, width] = table.float_axes("the table")?;
-        Ok(Type::f32(ids.rows, Shape::new(&[width])?))
+        Ok(Type::f32(ids.rows, Shape::new(&[ids.width(), width][usize::from(ids.width() == 1)..])?))
     }
 
     fn reads_packed(&self, operand: usize) -> bool {
@@ -35,7 +37,7 @@ impl Anchor for Embed {
 
     fn cost(&self, inputs: &[&Node], work: Workload) -> Cost {
         let row_bytes = inputs[1].op.weight().map_or(0, |table| table.format.row_bytes(table.shape.last()));
-        Cost { macs: 0, bytes: work.rows * row_bytes as u64 }
+        Cost { macs: 0, bytes: work.rows * (inputs[0].ty.width() * row_bytes) as u64 }
     }
 
     fn reference(&self, call: Call<'_, '_>) {
@@ -75,6 +77,7 @@ impl Anchor for LookUp {
 
     fn infer(&self, inputs: &[Type]) -> Result<Type> {
         let rows = Embed.infer(inputs)?;
+        ensure!(inputs[0].width() == 1, "expected one id per row, found {}", inputs[0]);
         ensure!(inputs[1].rows == Rows::Shared, "the table must be the same for every token");
         Ok(Type { dtype: DType::U32, ..rows })
     }
@@ -112,5 +115,84 @@ impl Anchor for SelectRows {
     fn reference(&self, call: Call<'_, '_>) {
         let rows = call.floats(0);
         call.output.copy_from_slice(&rows[rows.len() - call.output.len()..]);
+    }
+}
+
+/// Makes an output's row, `[run, width]`, of each `run` tokens' rows. Every segment requests an output for each run.
+pub fn join_rows(x: Value<'_>, run: usize) -> Value<'_> {
+    x.scope().anchor(JoinRows { run }, &[x])
+}
+
+/// See [`join_rows`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct JoinRows {
+    /// The tokens of an output.
+    pub run: usize,
+}
+
+impl JoinRows {
+    /// The name in dumps and registries.
+    pub const NAME: &str = "join_rows";
+}
+
+impl Anchor for JoinRows {
+    fn name(&self) -> &'static str {
+        Self::NAME
+    }
+
+    fn attributes(&self) -> serde_json::Value {
+        serde_json::json!(self)
+    }
+
+    fn infer(&self, inputs: &[Type]) -> Result<Type> {
+        let rows = SelectRows.infer(inputs)?;
+        rows.with_shape(&[self.run, rows.width()])
+    }
+
+    fn reference(&self, call: Call<'_, '_>) {
+        SelectRows.reference(call);
+    }
+}
+
+/// For each token, the row of the one that is `lag` before it in the same step, or zero if the step has none.
+pub fn earlier_in_step(x: Value<'_>, lag: usize) -> Value<'_> {
+    x.scope().anchor(Earlier { lag }, &[x])
+}
+
+/// See [`earlier_in_step`]. Its result depends on where steps begin, so it is only for blocks that are drafted whole.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Earlier {
+    /// In tokens.
+    pub lag: usize,
+}
+
+impl Earlier {
+    /// The name in dumps and registries.
+    pub const NAME: &str = "earlier";
+
+    /// Fills one segment's rows of `width`.
+    pub fn fill(&self, rows: &[f32], width: usize, result: &mut [f32]) {
+        let (zeros, rest) = result.split_at_mut(self.lag.saturating_mul(width).min(rows.len()));
+        zeros.fill(0.0);
+        rest.copy_from_slice(&rows[..rest.len()]);
+    }
+}
+
+impl Anchor for Earlier {
+    fn name(&self) -> &'static str {
+        Self::NAME
+    }
+
+    fn attributes(&self) -> serde_json::Value {
+        serde_json::json!(self)
+    }
+
+    fn infer(&self, inputs: &[Type]) -> Result<Type> {
+        let [x] = arity(inputs)?;
+        token_axes::<1>(x, "the signal").map(|_| x)
+    }
+
+    fn reference(&self, call: Call<'_, '_>) {
+        self.fill(call.floats(0), call.types[0].width(), call.output);
     }
 }

@@ -29,7 +29,7 @@ impl Drafter for DraftBlock {
             }
             engine.guess(open.iter().map(|job| {
                 let position = job.drawer.text().len() - 1;
-                Guess { sequence: job.sequence, position, token: job.drawer.text()[position] }
+                Guess { sequence: job.sequence, position, tokens: &job.drawer.text()[position..] }
             }))?;
             let drawn = engine.draw(&Vec::from_iter(open.iter().map(|job| job.drawer.draw())))?;
             for (job, token) in open.iter_mut().zip(drawn) {

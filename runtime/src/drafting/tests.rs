@@ -69,14 +69,19 @@ impl<D: Drafter> Drafter for Eager<D> {
 }
 
 fn drafted_by(drafter: impl Drafter + 'static, name: &str) -> Outcome {
+    drafted_in(load(name), drafter, name)
+}
+
+/// `engine` is the model of that name, with whatever the drafter needs.
+fn drafted_in(engine: Engine, drafter: impl Drafter + 'static, name: &str) -> Outcome {
     let sampling = Sampling { temperature: 1.2, repeat_penalty: 1.5, frequency_penalty: 0.4, ..Sampling::default() };
-    let run = |drafting| {
-        let mut scheduler = Scheduler::new(load(name), drafting, PrefixCache::default(), POLICY);
+    let run = |engine, drafting| {
+        let mut scheduler = Scheduler::new(engine, drafting, PrefixCache::default(), POLICY);
         scheduler.complete(request(0, &text(1, 50), sampling.clone(), 90))
     };
     let mut drafting = Drafting::default();
     drafting.add(Eager(drafter), 0.0);
-    let (got, want) = (run(drafting), run(Drafting::default()));
+    let (got, want) = (run(engine, drafting), run(load(name), Drafting::default()));
     assert_eq!((&got.tokens, &got.log_probabilities), (&want.tokens, &want.log_probabilities), "{name}");
     assert!(got.drafted > 50, "{got:?}");
     got
@@ -111,7 +116,9 @@ fn a_draft_block_guesses_alike_however_its_prompt_was_read() {
         // Each token is preceded by wrong guesses, which the trunk must overwrite.
         for (position, &token) in prompt[..61].iter().enumerate() {
             (position..position + 3).for_each(|position| {
-                engine.guess([crate::engine::Guess { sequence: &sequence, position, token: 9 }].into_iter()).unwrap();
+                engine
+                    .guess([crate::engine::Guess { sequence: &sequence, position, tokens: &[9] }].into_iter())
+                    .unwrap();
             });
             engine.extend(&mut sequence, &[token], None).unwrap();
         }
@@ -119,5 +126,40 @@ fn a_draft_block_guesses_alike_however_its_prompt_was_read() {
             .draft(&mut engine, &mut [Job { id: ID, sequence: &sequence, drawer: &mut drawer, end: 67 }])
             .unwrap();
         assert_eq!(drawer.text()[62..], in_chunks, "{name}");
+    }
+}
+
+fn dflash(name: &str) -> (Engine, Dflash) {
+    let engine = load_with(&path(name), &with_dflash(name)).unwrap();
+    let drafter = Dflash::new(engine.block_drafter.clone().unwrap());
+    (engine, drafter)
+}
+
+#[test]
+fn dflash_changes_nothing_and_leaves_prefixes_as_easy_to_cut() {
+    for name in [RECURRENT, DENSE] {
+        let (engine, drafter) = dflash(name);
+        assert_eq!(engine.can_truncate, name == DENSE);
+        drafted_in(engine, drafter, name);
+    }
+}
+
+#[test]
+fn dflash_guesses_alike_from_a_cached_prefix_and_beside_another_reply() {
+    for name in [RECURRENT, DENSE] {
+        let ((mut engine, mut drafter), texts) = (dflash(name), [text(1, 70), text(2, 30)]);
+        let alone = texts.each_ref().map(|text| guesses(&mut drafter, &mut engine, text, 15));
+        assert!(alone[0].len() >= 7 && alone[0] != alone[1]);
+
+        let forks = texts.each_ref().map(|text| {
+            let mut sequence = Sequence::default();
+            engine.extend(&mut sequence, &text[..text.len() - 1], None).unwrap();
+            engine.fork(&sequence, text.len() - 1, text.len() + 15).unwrap()
+        });
+        let mut drawers = texts.clone().map(|text| Drawer::new(Sampling::default(), 1, text).unwrap());
+        let jobs = forks.iter().zip(&mut drawers);
+        let jobs = jobs.map(|(sequence, drawer)| Job { id: ID, sequence, end: drawer.text().len() + 15, drawer });
+        drafter.draft(&mut engine, &mut Vec::from_iter(jobs)).unwrap();
+        assert_eq!([0, 1].map(|nth| drawers[nth].text()[texts[nth].len()..].to_vec()), alone, "{name}");
     }
 }

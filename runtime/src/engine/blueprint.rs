@@ -7,19 +7,22 @@ use tensorweld_codegen::{CacheType, Fused, Rounding, fuse, lower, lower_weights,
 use tensorweld_devices::Target;
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::Graph;
-use tensorweld_models::Model;
+use tensorweld_models::{BlockDrafter, Extras, Model, Tower};
 
 use super::gpu;
+use super::projector::Projector;
 use crate::{Activations, Device, Error, InstructionSet, KvDtype, LoadOptions, Result};
 
 const MAX_THREADS: usize = 1024;
 const MAX_BATCH: usize = 16_384;
 const DEFAULT_BATCH: usize = 512;
 
-pub(crate) struct Blueprint<'c> {
-    pub checkpoint: &'c Checkpoint,
+pub(crate) struct Blueprint {
+    /// With the tensors of a DFlash drafter.
+    pub checkpoint: Checkpoint,
     pub model: Model,
     pub drafter: Option<DraftModel>,
+    pub projector: Option<Projector>,
     passes: Passes,
 }
 
@@ -31,17 +34,23 @@ pub(crate) struct DraftModel {
 }
 
 #[derive(Clone, Copy)]
-struct Passes {
-    rounding: Rounding,
-    rotates_cache: bool,
+pub(super) struct Passes {
+    pub rounding: Rounding,
+    pub rotates_cache: bool,
 }
 
 impl Passes {
+    fn new(options: &LoadOptions) -> Self {
+        let is_exact = options.devices == [Device::Reference] || options.activations == Activations::F32;
+        let rounding = if is_exact { Rounding::None } else { Rounding::Int8 };
+        Self { rounding, rotates_cache: cache_type(options.kv_dtype).is_coded() }
+    }
+
     fn rotate(self, graph: &Graph) -> Result<Graph> {
         if self.rotates_cache { rotate_cache(graph).map_err(Error::compiling) } else { Ok(graph.clone()) }
     }
 
-    fn lower(self, graph: &Graph, checkpoint: &Checkpoint) -> Result<Graph> {
+    pub fn lower(self, graph: &Graph, checkpoint: &Checkpoint) -> Result<Graph> {
         lower(&self.rotate(graph)?, checkpoint.hadamard(), self.rounding).map_err(Error::compiling)
     }
 }
@@ -54,34 +63,40 @@ pub(crate) struct Settings {
     pub context: usize,
 }
 
-impl<'c> Blueprint<'c> {
-    /// Reads headers only.
-    pub fn new(checkpoint: &'c Checkpoint, options: &LoadOptions) -> Result<Self> {
-        let families = &options.registry.families;
-        let model =
-            families.build_with(checkpoint, !options.no_drafts && options.drafter.is_none()).or_else(|why| {
-                let trunk = families.build(checkpoint).map_err(Error::building);
-                trunk.inspect(|_| tracing::warn!("the model's draft block is not used: {why}"))
-            })?;
+impl Blueprint {
+    /// Reads headers only. A projector on its own gives its tower, to be looked at.
+    pub fn new(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Self> {
+        if Tower::is_alone_in(checkpoint) {
+            return Ok(Self::of(checkpoint, Tower::build(checkpoint, None).map_err(Error::building)?.model, options));
+        }
+        let (families, passes) = (&options.registry.families, Passes::new(options));
+        let projector = Projector::find(checkpoint, options, passes)?;
+        let drafter = options.drafter.as_deref().filter(|_| !options.no_drafts).map(Checkpoint::open).transpose()?;
+        let block_drafter = drafter.as_ref().filter(|it| BlockDrafter::is_in(it));
+        let extras =
+            Extras { draft_block: !options.no_drafts && drafter.is_none(), block_drafter, images: projector.is_some() };
+        let model = families.build_with(checkpoint, extras).or_else(|why| {
+            let trunk =
+                families.build_with(checkpoint, Extras { draft_block: false, ..extras }).map_err(Error::building);
+            trunk.inspect(|_| tracing::warn!("the model's draft block is not used: {why}"))
+        })?;
         if let Some(context) = options.context.filter(|&context| context > model.context_length) {
             tracing::warn!("the context is {} tokens, the model's own limit, not {context}", model.context_length);
         }
-        let mut blueprint = Self::of(checkpoint, model, options);
-        if let Some(path) = options.drafter.as_ref().filter(|_| !options.no_drafts) {
-            let checkpoint = Checkpoint::open(path)?;
+        let mut blueprint = Self { projector, ..Self::of(checkpoint, model, options) };
+        if let Some(own) = block_drafter {
+            blueprint.checkpoint = checkpoint.joined(BlockDrafter::PREFIX, own)?;
+        } else if let Some(checkpoint) = drafter {
             let model = families.build(&checkpoint).map_err(Error::building)?;
-            let fused = fuse(blueprint.passes.lower(&model.graph, &checkpoint)?);
+            let fused = fuse(passes.lower(&model.graph, &checkpoint)?);
             blueprint.drafter = Some(DraftModel { fused, checkpoint, model });
         }
         Ok(blueprint)
     }
 
     /// For a graph that is already built.
-    pub fn of(checkpoint: &'c Checkpoint, model: Model, options: &LoadOptions) -> Self {
-        let is_exact = options.devices == [Device::Reference] || options.activations == Activations::F32;
-        let rounding = if is_exact { Rounding::None } else { Rounding::Int8 };
-        let passes = Passes { rounding, rotates_cache: cache_type(options.kv_dtype).is_coded() };
-        Self { checkpoint, model, drafter: None, passes }
+    pub fn of(checkpoint: &Checkpoint, model: Model, options: &LoadOptions) -> Self {
+        Self { checkpoint: checkpoint.clone(), model, drafter: None, projector: None, passes: Passes::new(options) }
     }
 
     /// As they are before memory has a say.
@@ -111,7 +126,7 @@ impl<'c> Blueprint<'c> {
     }
 
     pub fn lowered(&self) -> Result<Graph> {
-        self.passes.lower(&self.model.graph, self.checkpoint)
+        self.passes.lower(&self.model.graph, &self.checkpoint)
     }
 
     pub fn fused(&self) -> Result<Fused> {
@@ -134,7 +149,7 @@ pub(crate) fn default_threads() -> usize {
     num_cpus::get_physical().min(available_parallelism().map_or(1, usize::from))
 }
 
-fn count(what: &str, given: Option<usize>, most: usize) -> Result<Option<usize>> {
+pub(super) fn count(what: &str, given: Option<usize>, most: usize) -> Result<Option<usize>> {
     match given {
         Some(0) => Err(Error::InvalidOption(format!("{what} must be at least 1"))),
         Some(count) if count > most => Err(Error::InvalidOption(format!("{what} must be at most {most}, not {count}"))),

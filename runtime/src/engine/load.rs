@@ -4,8 +4,9 @@ use std::ops::ControlFlow;
 
 use tensorweld_codegen::{Executor, Fused, Member, Pipeline, Reference, Report, place};
 use tensorweld_formats::Checkpoint;
+use tensorweld_models::Families;
 
-use super::{Blueprint, Engine, Layout, gpu};
+use super::{Blueprint, Encoder, Engine, Layout, Projector, Settings, gpu};
 use crate::device::{Backend, Machine};
 use crate::placement::{Capacity, Placement};
 use crate::{Error, LoadOptions, LoadProgress, Result};
@@ -19,34 +20,47 @@ pub(crate) struct Loaded {
     pub drafter: Option<Engine>,
     pub device: String,
     pub device_reason: Option<String>,
-    /// All that decides the bits and the layout of its state, apart from its file.
+    /// All that decides the bits and the layout of its state, apart from its files.
     pub numerics: String,
+    /// The other files that leave their mark on its state.
+    pub companions: Vec<Checkpoint>,
     pub has_experts: bool,
     pub layout: Layout,
 }
 
 impl Loaded {
     pub fn new(checkpoint: &Checkpoint, options: &LoadOptions, machine: &Machine, progress: Progress) -> Result<Self> {
+        Families::check_is_model(checkpoint).map_err(Error::building)?;
         let blueprint = Blueprint::new(checkpoint, options)?;
         let placement = Placement::for_loading(&blueprint, options, machine)?;
         placement.notes().iter().for_each(|note| tracing::info!("{note}"));
         let Placement { settings, capacity, .. } = placement;
         let kernels = |done, total| progress(LoadProgress::Kernels { done, total });
         let progress: [Report; 2] = [&kernels, &|done, total| progress(LoadProgress::Weights { done, total })];
-        let engine = Engine::new(&blueprint.model, executor(&blueprint, &placement, progress)?, settings, capacity);
+        let mut engine = Engine::new(&blueprint.model, executor(&blueprint, &placement, progress)?, settings, capacity);
+        let head = &placement.head().backend;
+        engine.encoder = blueprint.projector.as_ref().map(|it| encoder(it, head, settings, progress)).transpose()?;
 
         let mut drafter = None;
         if let Some(own) = &blueprint.drafter {
-            let executor = member(&placement.head().backend, &own.fused, &own.checkpoint, &placement, progress)?;
+            let executor = member(head, &own.fused, &own.checkpoint, (settings, capacity.pages), progress)?;
             drafter =
                 Some(Engine::new(&own.model, executor, settings, Capacity { slots: 2 * capacity.slots, ..capacity }));
         }
         let (activations, cache, block) = (options.activations, options.kv_dtype, engine.has_draft_block);
-        let numerics =
+        let mut numerics =
             format!("{activations} activations, {cache} cache, draft block {block}, {}", placement.arithmetic());
+        let mut companions = Vec::new();
+        if let Some((projector, sight)) = blueprint.projector.as_ref().zip(engine.sight()) {
+            numerics += &format!("; {:?}, on the CPU {}", sight.patching, projector.is_on_cpu);
+            companions.push(projector.checkpoint.clone());
+        }
+        if let Some(path) = options.drafter.as_ref().filter(|_| engine.block_drafter.is_some()) {
+            companions.push(Checkpoint::open(path)?);
+        }
         let (device, has_experts) = (placement.label(), placement.has_experts);
         let layout = layout(&blueprint, &placement)?;
-        Ok(Self { engine, drafter, device, device_reason: placement.reason, numerics, has_experts, layout })
+        Ok(Self { engine, drafter, device, device_reason: placement.reason, numerics, companions, has_experts, layout })
     }
 }
 
@@ -57,7 +71,7 @@ fn layout(blueprint: &Blueprint, Placement { seats, route, settings, .. }: &Plac
         parts[0].1 = Fused::node_by_node(blueprint.lowered()?);
         route = place(&parts[0].1, 1, |_| 0).map_err(Error::compiling)?.route;
     }
-    Ok(Layout { parts, route, head, cache: settings.cpu.cache })
+    Ok(Layout { parts, route, head, cache: settings.cpu.cache, checkpoint: blueprint.checkpoint.clone() })
 }
 
 /// `progress` hears of kernels, and then of bytes.
@@ -66,12 +80,12 @@ pub(crate) fn executor(
     placement: &Placement,
     progress: [Report; 2],
 ) -> Result<Box<dyn Executor>> {
-    let (checkpoint, cpu) = (blueprint.checkpoint, placement.settings.cpu);
+    let (checkpoint, cpu) = (&blueprint.checkpoint, placement.settings.cpu);
     if let Backend::Reference = placement.head().backend {
         return Ok(Box::new(Reference::load(blueprint.lowered()?, checkpoint, cpu.cache).map_err(Error::compiling)?));
     }
-    let members =
-        placement.seats.iter().map(|seat| member(&seat.backend, &seat.fused, checkpoint, placement, progress));
+    let room = (placement.settings, placement.capacity.pages);
+    let members = placement.seats.iter().map(|seat| member(&seat.backend, &seat.fused, checkpoint, room, progress));
     let mut members = members.collect::<Result<Vec<_>>>()?;
     if members.len() == 1 {
         return Ok(members.remove(0));
@@ -79,11 +93,26 @@ pub(crate) fn executor(
     Ok(Box::new(Pipeline::new(members, placement.route.clone(), cpu.batch).map_err(Error::compiling)?))
 }
 
+fn encoder(projector: &Projector, head: &Backend, model: Settings, progress: [Report; 2]) -> Result<Encoder> {
+    let (Projector { checkpoint, tower, fused, .. }, path) = (projector, projector.checkpoint.path().display());
+    let backend = if projector.is_on_cpu && head.target().is_some() { &Backend::Cpu } else { head };
+    tracing::info!("images are read by the tower in {path}");
+    let tokens = projector.most_tokens(backend.target().is_some());
+    let settings = projector.settings(model, tokens);
+    let executor: Box<dyn Executor> = if let Backend::Reference = backend {
+        Box::new(Reference::load((*fused.graph).clone(), checkpoint, settings.cpu.cache).map_err(Error::compiling)?)
+    } else {
+        member(backend, fused, checkpoint, (settings, usize::MAX), progress)?
+    };
+    Ok(Encoder::new(tower, executor, tokens, model.context))
+}
+
+/// A GPU takes no more than `pages` ahead of need.
 fn member(
     backend: &Backend,
     fused: &Fused,
     checkpoint: &Checkpoint,
-    Placement { settings, capacity, .. }: &Placement,
+    (settings, pages): (Settings, usize),
     progress: [Report; 2],
 ) -> Result<Box<dyn Member>> {
     let Backend::Gpu(adapter) = backend else {
@@ -92,5 +121,5 @@ fn member(
     };
     let compiled = settings.for_gpu(fused.clone(), adapter.target)?;
     let driver = adapter.open().map_err(|error| Error::Device(error.to_string()))?;
-    gpu::load(compiled, driver, checkpoint, progress, capacity.pages).map_err(Error::compiling)
+    gpu::load(compiled, driver, checkpoint, progress, pages).map_err(Error::compiling)
 }

@@ -6,6 +6,7 @@ use tensorweld_codegen::Item;
 use tensorweld_graph::PAGE_TOKENS;
 
 use super::Engine;
+use crate::pictures::Pictures;
 use crate::{Error, Result};
 
 /// A text that the model has read, and the state that it left. It must go back to its engine.
@@ -16,6 +17,8 @@ pub(crate) struct Sequence {
     pub(super) tokens: Vec<u32>,
     /// How many of its last tokens its recurrent state has only logged.
     pub(super) replay: usize,
+    /// Those of the text that it is reading.
+    pub pictures: Pictures,
 }
 
 impl Sequence {
@@ -107,6 +110,7 @@ impl Engine {
     pub fn retire(&mut self, sequence: &mut Sequence) {
         self.pages.give_back(sequence.pages.drain(sequence.tokens.len().div_ceil(PAGE_TOKENS)..));
         self.slots.give_back(sequence.slot.take_if(|_| self.can_truncate));
+        sequence.pictures = Pictures::default();
     }
 
     /// A retired sequence that stays as this one is now. It shares every page, and copies any recurrent state.
@@ -148,7 +152,8 @@ impl Engine {
     fn sharing(&mut self, source: &Sequence, tokens: usize, pages: usize) -> Sequence {
         self.pages.share(&source.pages[..pages]);
         let replay = if self.can_truncate { 0 } else { source.replay };
-        Sequence { slot: None, pages: source.pages[..pages].to_vec(), tokens: source.tokens[..tokens].to_vec(), replay }
+        let (pages, tokens) = (source.pages[..pages].to_vec(), source.tokens[..tokens].to_vec());
+        Sequence { pages, tokens, replay, ..Sequence::default() }
     }
 
     fn copy(&mut self, from: &Sequence, to: &Sequence, nth: Option<usize>) -> Result<()> {

@@ -35,6 +35,12 @@ pub(crate) fn on_cpu() -> LoadOptions {
     LoadOptions { devices: vec![Device::Cpu], ..LoadOptions::default() }
 }
 
+/// With the DFlash drafter of [`RECURRENT`] or of [`DENSE`].
+pub(crate) fn with_dflash(name: &str) -> LoadOptions {
+    let file = if name == DENSE { "llama-q4_0" } else { name };
+    LoadOptions { drafter: Some(path("../drafters").join(file)), ..on_cpu() }
+}
+
 pub(crate) fn load_with(path: &Path, options: &LoadOptions) -> Result<Engine> {
     Loaded::new(&Checkpoint::open(path)?, options, &Machine::this(), &|_| std::ops::ControlFlow::Continue(()))
         .map(|loaded| loaded.engine)

@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use tensorweld_codegen::{CacheType, Ceilings, Fused, Route, Step, Watch};
+use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{Graph, Phase};
 use tensorweld_ops::sampling::Draw;
 
@@ -17,6 +18,8 @@ pub(crate) struct Layout {
     /// The device that samples.
     pub head: usize,
     pub cache: CacheType,
+    /// With every tensor of the graph.
+    pub checkpoint: Checkpoint,
 }
 
 impl Layout {

@@ -4,9 +4,10 @@ use tensorweld_text::{ChatPrompt, Error as TextError, Reader, ReplyRules};
 
 use super::stream::Stream;
 use super::{Canceller, GenerateOptions, Generation, Prompt, Reply};
+use crate::pictures::Pictures;
 use crate::sampling::Drawer;
 use crate::scheduler::Request;
-use crate::{Error, Model, Result};
+use crate::{Error, Image, Model, Result};
 
 /// Plain text has no messages, so its state is kept this many tokens before its end. What follows a text may change how
 /// its last words are tokenised.
@@ -21,7 +22,7 @@ impl Model {
     /// waiting, it is [`Error::QueueFull`].
     pub fn generate<'p>(&self, prompt: impl Into<Prompt<'p>>, options: &GenerateOptions) -> Result<Generation> {
         let (prompt, tokenizer, context) = (prompt.into(), self.file.tokenizer()?, self.context());
-        let (tokens, rendered) = self.tokenise(prompt).map_err(|error| match error {
+        let (tokens, rendered, pictures) = self.tokenise(prompt, &options.images).map_err(|error| match error {
             Error::Text(TextError::TooLong { tokens, .. }) => Error::ContextOverflow { needed: tokens, context },
             other => other,
         })?;
@@ -49,7 +50,8 @@ impl Model {
         // A random seed is kept small enough to type, and for every JSON reader to hold.
         let seed = options.seed.unwrap_or_else(|| fastrand::u32(..).into());
         let request = Request {
-            drawer: Drawer::new(sampling, seed, tokens.clone())?,
+            drawer: Drawer::new(sampling, seed, pictures.text(&tokens)?)?,
+            pictures,
             reader: Some(reader.into()),
             boundaries,
             max_tokens,
@@ -66,15 +68,17 @@ impl Model {
 
     /// How many tokens a prompt has, whether or not it fits. Far beyond the context, that is an estimate.
     pub fn count_tokens<'p>(&self, prompt: impl Into<Prompt<'p>>) -> Result<usize> {
-        match self.tokenise(prompt.into()) {
-            Err(Error::Text(TextError::TooLong { tokens, .. })) => Ok(tokens),
-            outcome => outcome.map(|(tokens, _)| tokens.len()),
+        match self.tokenise(prompt.into(), &[]) {
+            Err(Error::Text(TextError::TooLong { tokens, .. }) | Error::ContextOverflow { needed: tokens, .. }) => {
+                Ok(tokens)
+            }
+            outcome => outcome.map(|(tokens, ..)| tokens.len()),
         }
     }
 
-    fn tokenise(&self, prompt: Prompt) -> Result<(Vec<u32>, Option<ChatPrompt>)> {
+    fn tokenise(&self, prompt: Prompt, images: &[Image]) -> Result<(Vec<u32>, Option<ChatPrompt>, Pictures)> {
         let (tokenizer, limit) = (self.file.tokenizer()?, self.context());
-        let tokens = match prompt {
+        let mut tokens = match prompt {
             Prompt::Raw(text) => {
                 tokenizer.check_length([text], limit).and_then(|()| tokenizer.encode_with_bos(text))?
             }
@@ -82,11 +86,19 @@ impl Model {
             Prompt::Infill(before, after) => {
                 tokenizer.check_length([before, after], limit).and_then(|()| tokenizer.encode_infill(before, after))?
             }
+            Prompt::Chat(_) if !images.is_empty() => {
+                return Err(Error::InvalidOption("a conversation's images belong in its messages".into()));
+            }
+            Prompt::Chat(chat) if !self.sees_images() && chat.messages.iter().any(|it| !it.images.is_empty()) => {
+                return Err(Error::blind());
+            }
             Prompt::Chat(chat) => {
                 let mut rendered = self.file.chat_template()?.prompt_within(chat, tokenizer, limit)?;
-                return Ok((std::mem::take(&mut rendered.tokens), Some(rendered)));
+                let pictures = self.place(&rendered.images, &mut rendered.tokens, &mut rendered.boundaries)?;
+                return Ok((std::mem::take(&mut rendered.tokens), Some(rendered), pictures));
             }
         };
-        Ok((tokens, None))
+        let pictures = self.place(images, &mut tokens, &mut [])?;
+        Ok((tokens, None, pictures))
     }
 }

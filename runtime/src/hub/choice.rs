@@ -1,6 +1,6 @@
 //! Picks the files of one model out of a repository's.
 
-use tensorweld_formats::PartName;
+use tensorweld_formats::{PartName, is_projector};
 
 use super::id::HubId;
 
@@ -9,17 +9,18 @@ use super::id::HubId;
 const PREFERRED: [&str; 10] = ["PQ2_0", "PTQ1_0", "Q2_0", "Q1_0", "Q4_K_M", "Q8_0", "Q4_0", "BF16", "F16", "F32"];
 
 /// The files beside safetensors weights that are ever read.
-const SETTINGS: [&str; 7] = [
+const SETTINGS: [&str; 8] = [
     "config.json",
     "generation_config.json",
     "model.safetensors.index.json",
+    "preprocessor_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
 ];
 
-/// The files of one model. The weights come last, so that a download which has them all is complete.
+/// The files of one model, and its projector. The weights come last, so that a download which has them all is complete.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Choice<'a> {
     pub(super) files: Vec<&'a str>,
@@ -43,10 +44,12 @@ impl Choice<'_> {
 
 /// Only models with all their parts are considered. The error is a clause that says what there is instead.
 pub(super) fn choose<'a>(files: &[&'a str], quant: Option<&str>) -> Result<Choice<'a>, String> {
-    let is_gguf = |file: &str| file.to_lowercase().ends_with(".gguf") && !file.to_lowercase().contains("mmproj");
-    let ggufs = whole_models(files, is_gguf);
+    let is_gguf = |file: &str| file.to_lowercase().ends_with(".gguf");
+    let ggufs = whole_models(files, |file| is_gguf(file) && !is_projector(file));
+    let projectors = files.iter().copied().filter(|file| is_gguf(file) && is_projector(file) && !file.contains('/'));
+    let projector = projectors.min_by_key(|file| PREFERRED.iter().take_while(|quant| !mentions(file, quant)).count());
     let named = |quant: &str| ggufs.iter().filter(|parts| mentions(parts[0], quant)).min_by_key(|parts| parts[0].len());
-    let gguf = |parts: &Vec<&'a str>| Choice { files: parts.clone(), gguf: Some(parts[0]) };
+    let gguf = |parts: &Vec<&'a str>| Choice { files: [projector.as_slice(), parts].concat(), gguf: Some(parts[0]) };
 
     let choice = match quant {
         Some(quant) => named(quant).map(gguf),
@@ -105,16 +108,16 @@ mod tests {
 
     #[test]
     fn without_a_name_the_choice_is_a_small_file_that_runs() {
-        assert_eq!(chosen(&BONSAI, None), ["B-PQ2_0.gguf"]);
+        assert_eq!(chosen(&BONSAI, None), ["B-mmproj-Q8_0.gguf", "B-PQ2_0.gguf"]);
         assert_eq!(chosen(&["m.f16.gguf", "m.q4_k_m.gguf", "m.q8_0.gguf"], None), ["m.q4_k_m.gguf"]);
-        assert_eq!(chosen(&["only.gguf", "mmproj.gguf"], None), ["only.gguf"]);
+        assert_eq!(chosen(&["only.gguf", "mmproj.gguf"], None), ["mmproj.gguf", "only.gguf"]);
         assert!(choose(&["m-Q5_K_M.gguf", "m-Q6_K.gguf"], None).unwrap_err().ends_with("m-Q5_K_M.gguf, m-Q6_K.gguf"));
     }
 
     #[test]
     fn a_name_matches_whole_words_of_models_only() {
-        assert_eq!(chosen(&BONSAI, Some("ptq1_0")), ["B-PTQ1_0.gguf"]);
-        assert_eq!(chosen(&BONSAI, Some("B-F16.gguf")), ["B-F16.gguf"]);
+        assert_eq!(chosen(&BONSAI, Some("ptq1_0"))[1..], ["B-PTQ1_0.gguf"]);
+        assert_eq!(chosen(&BONSAI, Some("B-F16.gguf"))[1..], ["B-F16.gguf"]);
         assert_eq!(chosen(&["m-BF16.gguf", "m-x-F16.gguf"], Some("F16")), ["m-x-F16.gguf"]);
         assert_eq!(chosen(&["m-Q4_0_4_4.gguf", "m-x-y-z-Q4_0.gguf"], Some("Q4_0")), ["m-x-y-z-Q4_0.gguf"]);
         for quant in ["Q2_0", "Q8_0"] {

@@ -146,7 +146,7 @@ fn plan(blueprint: &Blueprint, options: &LoadOptions, dump: &DumpOptions) -> Res
                 "the reference device runs a graph node by node, and has no plan".to_owned(),
             ));
         } else {
-            let compiled = settings.for_cpu(fused.clone(), blueprint.checkpoint)?;
+            let compiled = settings.for_cpu(fused.clone(), &blueprint.checkpoint)?;
             Steps::planned(fused, &Plan::new(fused, bounds), compiled.kernels())
         };
         parts.push((label.clone(), fused, steps));

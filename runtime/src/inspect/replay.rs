@@ -55,9 +55,10 @@ impl Model {
 
     /// The reference, and the whole text as one step for it.
     pub(super) fn reference(&self, tokens: &[u32]) -> Result<(Reference, Batch)> {
-        let (pages, mut batch) = (Vec::from_iter(0..tokens.len().div_ceil(PAGE_TOKENS) as u32), Batch::default());
+        let pages = Vec::from_iter(0..tokens.len().div_ceil(PAGE_TOKENS) as u32);
+        let mut batch = Batch::with_vectors(self.layout.graph().vector_width());
         batch.push(0, 0, tokens, &pages, tokens.len());
-        let reference = Reference::load(self.layout.graph().clone(), self.file.checkpoint(), self.layout.cache);
+        let reference = Reference::load(self.layout.graph().clone(), &self.layout.checkpoint, self.layout.cache);
         let mut reference = reference.map_err(Error::compiling)?;
         reference.reserve(1, pages.len()).map_err(Error::compiling)?;
         Ok((reference, batch))

@@ -8,7 +8,7 @@ use tensorweld_graph::PAGE_TOKENS;
 use super::split::{self, Room};
 use super::{Budget, Placement, Seat};
 use crate::device::{Backend, Machine, automatic};
-use crate::engine::{Blueprint, Settings};
+use crate::engine::{Blueprint, Projector, Settings};
 use crate::{Device, Error, LoadOptions, Result};
 
 /// When no context is given, `auto` passes over a GPU, and experts stay in the file, to make room for this many tokens.
@@ -25,7 +25,7 @@ pub(super) enum Purpose {
 }
 
 pub(super) struct Planner<'a> {
-    pub blueprint: &'a Blueprint<'a>,
+    pub blueprint: &'a Blueprint,
     pub machine: &'a Machine,
     pub purpose: Purpose,
     fused: Fused,
@@ -54,7 +54,7 @@ impl Trial {
 }
 
 impl<'a> Planner<'a> {
-    pub fn new(blueprint: &'a Blueprint<'a>, machine: &'a Machine, purpose: Purpose) -> Result<Self> {
+    pub fn new(blueprint: &'a Blueprint, machine: &'a Machine, purpose: Purpose) -> Result<Self> {
         Ok(Self { blueprint, machine, purpose, fused: blueprint.fused()? })
     }
 
@@ -154,15 +154,22 @@ impl<'a> Planner<'a> {
     }
 
     fn memory(&self, backend: &Backend, fused: &Fused, has_head: bool, settings: Settings) -> Result<Memory> {
-        let of = |fused: &Fused, checkpoint| -> Result<Memory> {
+        let of = |fused: &Fused, checkpoint, settings: Settings| -> Result<Memory> {
             Ok(match backend.target() {
                 Some(target) => settings.for_gpu(fused.clone(), target)?.memory(),
                 None => settings.for_cpu(fused.clone(), checkpoint)?.memory(),
             })
         };
-        let own = of(fused, self.blueprint.checkpoint)?;
+        let mut own = of(fused, &self.blueprint.checkpoint, settings)?;
+        let is_here = |it: &&Projector| has_head && !(it.is_on_cpu && backend.target().is_some());
+        if let Some(projector) = self.blueprint.projector.as_ref().filter(is_here) {
+            let settings = projector.settings(settings, projector.budgeted_tokens());
+            let tower = of(&projector.fused, &projector.checkpoint, settings)?;
+            own.weights += tower.weights;
+            own.working += tower.working + (tower.page + tower.page_extra) * settings.context.div_ceil(PAGE_TOKENS);
+        }
         let Some(drafter) = self.blueprint.drafter.as_ref().filter(|_| has_head) else { return Ok(own) };
-        let other = of(&drafter.fused, &drafter.checkpoint)?;
+        let other = of(&drafter.fused, &drafter.checkpoint, settings)?;
         Ok(Memory {
             weights: own.weights + other.weights,
             working: own.working + other.working,

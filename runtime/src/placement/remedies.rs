@@ -70,7 +70,7 @@ impl Planner<'_> {
         let fits =
             |blueprint: Blueprint| Planner::new(&blueprint, self.machine, self.purpose).is_ok_and(|it| it.fits(&plain));
         let has_drafter = self.blueprint.drafter.is_some() || self.blueprint.model.has_draft_block();
-        has_drafter && Blueprint::new(self.blueprint.checkpoint, &plain).is_ok_and(fits)
+        has_drafter && Blueprint::new(&self.blueprint.checkpoint, &plain).is_ok_and(fits)
     }
 
     fn fewest_cpu_experts(&self, trial: &Trial, options: &LoadOptions) -> Option<usize> {

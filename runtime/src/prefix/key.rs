@@ -12,10 +12,15 @@ const PIECES: usize = 8;
 const PIECE_BYTES: usize = 4096;
 
 /// Covers the settings, the tensors' types and shapes, samples of their bytes, and when the files were last changed.
-pub(crate) fn key(checkpoint: &Checkpoint, numerics: &str) -> Digest {
+pub(crate) fn key<'c>(checkpoints: impl IntoIterator<Item = &'c Checkpoint>, numerics: &str) -> Digest {
     let mut hasher = blake3::Hasher::new();
     let mut add = |bytes: &[u8]| _ = hasher.update(&(bytes.len() as u64).to_le_bytes()).update(bytes);
     add(numerics.as_bytes());
+    checkpoints.into_iter().for_each(|checkpoint| describe(checkpoint, &mut add));
+    hasher.finalize().into()
+}
+
+fn describe(checkpoint: &Checkpoint, mut add: impl FnMut(&[u8])) {
     checkpoint.metadata().canonical(&mut add);
     for tensor in checkpoint.tensors() {
         add(format!("{} {} {:?}", tensor.name, tensor.format, tensor.shape).as_bytes());
@@ -29,5 +34,4 @@ pub(crate) fn key(checkpoint: &Checkpoint, numerics: &str) -> Digest {
     let files = in_folder.chain([checkpoint.path().to_owned()]).filter(|path| path.is_file());
     let changed = files.filter_map(|path| path.metadata().ok()?.modified().ok()?.duration_since(UNIX_EPOCH).ok()).max();
     add(&changed.unwrap_or_default().as_nanos().to_le_bytes());
-    hasher.finalize().into()
 }

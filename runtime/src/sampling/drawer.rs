@@ -4,6 +4,7 @@ use tensorweld_ops::sampling::{Draw, Noise, Penalty};
 
 use super::Sampling;
 use crate::Result;
+use crate::pictures::is_stand_in;
 
 /// The draws of one reply. A new token changes at most two penalties, so its cost does not grow with the text.
 pub(crate) struct Drawer {
@@ -98,7 +99,8 @@ impl Drawer {
     fn count(&mut self, id: u32, change: impl FnOnce(&mut Counts)) {
         let Sampling { repeat_penalty, presence_penalty, frequency_penalty, .. } = self.settings;
         let bias = self.settings.logit_bias.get(&id).copied();
-        if repeat_penalty == 1.0 && presence_penalty == 0.0 && frequency_penalty == 0.0 && bias.is_none() {
+        let is_plain = repeat_penalty == 1.0 && presence_penalty == 0.0 && frequency_penalty == 0.0 && bias.is_none();
+        if is_plain || is_stand_in(id) {
             return;
         }
         let at = self.penalties.binary_search_by_key(&id, |penalty| penalty.id).unwrap_or_else(|at| {

@@ -74,6 +74,7 @@ impl Scheduler {
             task.sequence = sequence;
             task.lineage.parent = if task.has_started { task.lineage.parent } else { parent };
         }
+        task.sequence.pictures = task.request.pictures.clone();
         let cached = task.sequence.tokens().len();
         if found.common > cached {
             tracing::debug!(

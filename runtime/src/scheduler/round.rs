@@ -111,9 +111,10 @@ impl Scheduler {
             drafters.push(choice.map(|(drafter, _)| drafter));
             let Some((drafter, count)) = choice else { continue };
             // A guess is not worth evicting for.
-            let end = match self.engine.reserve(&mut task.sequence, length + count) {
+            let room = (length + count.max(self.drafting.block(drafter).unwrap_or(0))).min(self.engine.context);
+            let end = match self.engine.reserve(&mut task.sequence, room) {
                 Ok(()) => length + count,
-                Err(_) => length.next_multiple_of(tensorweld_graph::PAGE_TOKENS),
+                Err(_) => length.next_multiple_of(tensorweld_graph::PAGE_TOKENS).min(length + count),
             };
             let (sequence, drawer) = (&task.sequence, &mut task.request.drawer);
             jobs.extend((end > length).then_some((drafter, Job { id, sequence, drawer, end })));

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 
 use super::*;
 use crate::Sampling;
-pub(crate) use crate::engine::tests::{DENSE, OTHERS, RECURRENT, SPARSE, load, load_with, on_cpu, path, text};
+pub(crate) use crate::engine::tests::{
+    DENSE, OTHERS, RECURRENT, SPARSE, load, load_with, on_cpu, path, text, with_dflash,
+};
 
 pub(crate) const POLICY: Policy = Policy { parallel: 4, decode_share: 0.25, prefers_whole_batches: false };
 
@@ -26,6 +28,7 @@ pub(crate) type Outcomes = BTreeMap<RequestId, Outcome>;
 pub(crate) fn request(seed: u64, prompt: &[u32], sampling: Sampling, max_tokens: usize) -> Request {
     Request {
         drawer: Drawer::new(sampling, seed, prompt.to_vec()).unwrap(),
+        pictures: Pictures::default(),
         reader: None,
         boundaries: [0, prompt.len().saturating_sub(5)],
         max_tokens,

@@ -44,7 +44,8 @@ impl<'e> Rows<'e> {
             let start = task.sequence.tokens().len() + part.drafts().len() - part.tokens.len();
             // A task that was preempted reads some of its prompt twice.
             for nth in task.scored.saturating_sub(start)..part.scored {
-                let (token, alternatives) = (task.text()[start + nth + 1], task.request.scores.unwrap_or(0));
+                let token = task.request.pictures.token(task.text()[start + nth + 1]);
+                let alternatives = task.request.scores.unwrap_or(0);
                 updates.push((id, Update::PromptScore(Score::new(self.logits(first + nth)?, token, alternatives))));
                 task.scored += 1;
             }

@@ -62,7 +62,8 @@ fn conversation(body: &Field, state: &State) -> Result<Chat> {
 
 fn message(item: &Field, state: &State) -> Result<Message> {
     // Templates that take a list of parts put nothing between them.
-    let mut message = Message::new(content::role(item, state)?, content::text(&item.get("content"), "", state)?);
+    let mut message = Message::new(content::role(item, state)?, "");
+    content::add(&mut message, &item.get("content"), "", state)?;
     if message.role == Role::Tool {
         message.call_id = item.get("tool_call_id").text()?.map(String::from);
     } else if message.role == Role::Assistant {

@@ -1,24 +1,47 @@
 //! What the three conversational routes read alike: content, roles, tools and the choice among them.
 
 use serde_json::Value;
-use tensorweld_runtime::{Chat, Role, Tool, ToolChoice};
+use tensorweld_runtime::{Chat, Message, Role, Tool, ToolChoice};
 
+use super::image;
 use crate::field::Field;
 use crate::refusal::Result;
 use crate::state::State;
 
 pub const LEFT_OUT: &str = "is not supported, and is left out";
 
-/// The text of a string, or of a list of parts with `separator` between them.
-pub fn text(content: &Field, separator: &str, state: &State) -> Result<String> {
+/// Adds a string to a message, or a list of parts with `separator` between their texts.
+pub fn add(message: &mut Message, content: &Field, separator: &str, state: &State) -> Result<()> {
     match content.value {
-        Value::String(text) => Ok(text.clone()),
+        Value::String(text) => message.content += text,
         Value::Null | Value::Array(_) => {
-            let parts = content.items()?.filter_map(|part| part_text(&part, state).transpose());
-            Ok(parts.collect::<Result<Vec<_>>>()?.join(separator))
+            let mut gap = "";
+            for part in content.items()? {
+                if add_image(message, &part, state)? {
+                    gap = "";
+                } else if let Some(text) = part_text(&part, state)? {
+                    message.content.extend([std::mem::replace(&mut gap, separator), text]);
+                }
+            }
         }
-        _ => Err(content.invalid("expected a string or a list of parts")),
+        _ => return Err(content.invalid("expected a string or a list of parts")),
     }
+    Ok(())
+}
+
+/// The same for what can hold no image.
+pub fn text(content: &Field, separator: &str, state: &State) -> Result<String> {
+    let mut message = Message::assistant("");
+    add(&mut message, content, separator, state).map(|()| message.content)
+}
+
+/// False if the part is no image, or the message cannot hold one.
+pub fn add_image(message: &mut Message, part: &Field, state: &State) -> Result<bool> {
+    let is_taken = image::is_image(part) && matches!(message.role, Role::User | Role::Tool);
+    if is_taken {
+        message.images.push((message.content.len(), image::read(part, state)?));
+    }
+    Ok(is_taken)
 }
 
 /// `None` for a part that means nothing to the model.
@@ -33,9 +56,9 @@ pub fn part_text<'a>(part: &Field<'a>, state: &State) -> Result<Option<&'a str>>
         "refusal" => part.get("refusal").text(),
         "tool_reference" => part.get("tool_name").text(),
         "document" if part.value["source"]["type"] == "text" => part.get("source").get("data").text(),
-        "image" | "image_url" | "input_image" => Err(part.invalid("this model cannot see images; it takes only text")),
+        _ if image::is_image(part) => Err(part.invalid("only a user's message or a tool's result can hold an image")),
         kind @ ("input_audio" | "audio_url" | "video_url" | "file" | "input_file" | "document") => {
-            Err(part.invalid(format!("this model cannot read a part of type {kind}; it takes only text")))
+            Err(part.invalid(format!("this model cannot read a part of type {kind}")))
         }
         kind => {
             state.warn("content of type", kind, LEFT_OUT);

@@ -75,7 +75,7 @@ fn thinking(body: &Field, state: &State) -> Result<Chat> {
 /// A user's message becomes its tools' results, and then its text.
 fn add_message(messages: &mut Vec<Message>, item: &Field, state: &State) -> Result<()> {
     let (mut message, blocks) = (Message::new(content::role(item, state)?, ""), item.get("content").required()?);
-    let (mut texts, mut thoughts, mut has_results) = (Vec::new(), Vec::new(), false);
+    let (mut gap, mut thoughts, mut has_results) = ("", Vec::new(), false);
     for block in if blocks.value.is_string() { vec![blocks] } else { blocks.items()?.collect() } {
         match block.value["type"].as_str() {
             Some("thinking") => thoughts.extend(block.get("thinking").text()?.filter(|text| !text.is_empty())),
@@ -86,16 +86,22 @@ fn add_message(messages: &mut Vec<Message>, item: &Field, state: &State) -> Resu
             }
             Some("tool_result") => {
                 let label = if block.get("is_error").is_set()? { "Error: " } else { "" };
-                let result = content::text(&block.get("content"), BETWEEN_BLOCKS, state)?;
-                messages.push(Message::tool(block.get("tool_use_id").required_text()?, format!("{label}{result}")));
+                let mut result = Message::tool("", label);
+                content::add(&mut result, &block.get("content"), BETWEEN_BLOCKS, state)?;
+                result.call_id = Some(block.get("tool_use_id").required_text()?.to_owned());
+                messages.push(result);
                 has_results = true;
             }
-            _ => texts.extend(content::part_text(&block, state)?.filter(|text| !text.is_empty())),
+            _ if content::add_image(&mut message, &block, state)? => gap = "",
+            _ => {
+                if let Some(text) = content::part_text(&block, state)?.filter(|text| !text.is_empty()) {
+                    message.content.extend([std::mem::replace(&mut gap, BETWEEN_BLOCKS), text]);
+                }
+            }
         }
     }
-    message.content = texts.join(BETWEEN_BLOCKS);
     message.reasoning = (!thoughts.is_empty()).then(|| thoughts.join(BETWEEN_BLOCKS));
-    messages.extend((!has_results || !texts.is_empty()).then_some(message));
+    messages.extend((!has_results || !message.content.is_empty() || !message.images.is_empty()).then_some(message));
     Ok(())
 }
 

@@ -100,10 +100,11 @@ fn add_item(messages: &mut Vec<Message>, item: &Field, state: &State) -> Result<
         *text += &if text.is_empty() || more.is_empty() { more } else { format!("{BETWEEN_PARTS}{more}") }
     };
     let text = |key| content::text(&item.get(key), BETWEEN_PARTS, state);
+    let filled = |mut message, key| content::add(&mut message, &item.get(key), BETWEEN_PARTS, state).map(|()| message);
     match item.get("type").text()?.unwrap_or("message") {
         "message" => match content::role(item, state)? {
             Role::Assistant => append(&mut turn(messages).content, text("content")?),
-            role => messages.push(Message::new(role, text("content")?)),
+            role => messages.push(filled(Message::new(role, ""), "content")?),
         },
         "reasoning" => {
             if let Some(thought) = [text("content")?, text("summary")?].into_iter().find(|text| !text.is_empty()) {
@@ -119,7 +120,7 @@ fn add_item(messages: &mut Vec<Message>, item: &Field, state: &State) -> Result<
             turn(messages).calls.push(ToolCall::new(item.get("call_id").required_text()?, name, arguments));
         }
         "function_call_output" | "custom_tool_call_output" => {
-            messages.push(Message::tool(item.get("call_id").required_text()?, text("output")?));
+            messages.push(filled(Message::tool(item.get("call_id").required_text()?, ""), "output")?);
         }
         "item_reference" => {
             return Err(item.invalid("items are not kept by id; send the item itself, with `store` false"));

@@ -12,7 +12,8 @@ use crate::cli::streams;
 
 const HELP: &str = "Ctrl-C stops a reply, /clear starts over, and Ctrl-D or /exit leaves.";
 
-pub fn converse(responder: &mut Responder, opening: Chat) -> Result<()> {
+/// The text of the first message is added to `first`.
+pub fn converse(responder: &mut Responder, opening: Chat, first: Message) -> Result<()> {
     let interactive = io::stdin().is_terminal();
     let mut lines: Box<dyn Iterator<Item = Result<String>>> = if interactive {
         streams::note(format_args!("Running on {}. {HELP}", responder.model.device()));
@@ -28,7 +29,11 @@ pub fn converse(responder: &mut Responder, opening: Chat) -> Result<()> {
             "/exit" => break,
             "/clear" => chat = opening.clone(),
             "/help" => streams::note(HELP),
-            text => match take_turn(responder, &mut chat, text) {
+            text => match take_turn(
+                responder,
+                if chat == opening { first.clone() } else { Message::user("") }.with_text(text),
+                &mut chat,
+            ) {
                 // A person can shorten the message or start over; a script has to be told.
                 Err(error) if interactive && matches!(error.downcast_ref(), Some(Error::ContextOverflow { .. })) => {
                     streams::report(&error);
@@ -42,9 +47,9 @@ pub fn converse(responder: &mut Responder, opening: Chat) -> Result<()> {
 }
 
 /// Adds the message and its reply to the chat, or neither if no reply began. A stopped reply is kept as far as it got.
-fn take_turn(responder: &mut Responder, chat: &mut Chat, text: &str) -> Result<()> {
+fn take_turn(responder: &mut Responder, message: Message, chat: &mut Chat) -> Result<()> {
     let mut longer = chat.clone();
-    longer.messages.push(Message::user(text));
+    longer.messages.push(message);
     let reply = responder.respond((&longer).into())?;
     if !reply.tokens.is_empty() {
         longer.messages.push(reply.message());

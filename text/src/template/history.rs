@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::habits::Habits;
+use super::images::Gallery;
 use super::python::dumps;
 use crate::{Chat, Message, Role, Tokenizer, ToolCall, ToolChoice};
 
@@ -17,6 +18,7 @@ pub(super) struct History {
 pub(super) struct Shield<'a> {
     pub tokenizer: &'a Tokenizer,
     pub mark: Option<char>,
+    pub gallery: Option<&'a Gallery>,
 }
 
 impl Shield<'_> {
@@ -35,16 +37,23 @@ impl Shield<'_> {
         }
     }
 
-    fn message(&self, message: &Message) -> Message {
+    fn message(&self, message: &Message, image_numbers: &mut impl Iterator<Item = usize>) -> Message {
         // Templates look for the tags of reasoning in what the model wrote.
-        let content = self.text(&message.content, message.role != Role::Assistant);
+        let shield = |text: &str| self.text(text, message.role != Role::Assistant);
+        let content =
+            self.gallery.map_or_else(|| shield(&message.content), |it| it.content(message, image_numbers, shield));
         let reasoning = message.reasoning.as_ref().map(|reasoning| self.text(reasoning, false));
         let call = |call: &ToolCall| {
             let arguments = self.json(&call.argument_object()).to_string();
             ToolCall::new(self.text(&call.id, true), self.text(&call.name, true), arguments)
         };
         let call_id = message.call_id.as_ref().map(|id| self.text(id, true));
-        Message { role: message.role, content, reasoning, calls: message.calls.iter().map(call).collect(), call_id }
+        Message {
+            reasoning,
+            calls: message.calls.iter().map(call).collect(),
+            call_id,
+            ..Message::new(message.role, content)
+        }
     }
 }
 
@@ -54,7 +63,8 @@ impl History {
         let opening = chat.messages.iter().take_while(|message| message.role == Role::System).count();
         let mut instructions: Vec<String> = chat.messages[..opening].iter().map(|it| it.content.clone()).collect();
         let mut tools: Vec<Value> = chat.tools.iter().map(|tool| shield.json(&tool.to_json())).collect();
-        let mut turns: Vec<Message> = chat.messages[opening..].iter().map(|message| shield.message(message)).collect();
+        let mut numbers = 0..;
+        let mut turns = Vec::from_iter(chat.messages[opening..].iter().map(|it| shield.message(it, &mut numbers)));
         if habits.syntax.is_none() {
             let is_offered = !tools.is_empty() && chat.tool_choice != ToolChoice::None;
             instructions.extend(is_offered.then(|| describe(&tools)));

@@ -3,9 +3,11 @@
 use std::collections::HashSet;
 
 use serde_json::{Map, Value, json};
+use tensorweld_images::Image;
 
 use super::ChatTemplate;
 use super::history::{History, Shield};
+use super::images::Gallery;
 use super::mend::{close_reasoning, reopen_turns};
 use crate::markup::{CallSyntax, Thought};
 use crate::{Chat, Effort, Error, Result, Role, Tokenizer};
@@ -18,6 +20,8 @@ pub struct ChatPrompt {
     pub text: String,
     /// Its tokens.
     pub tokens: Vec<u32>,
+    /// What each [image token](Tokenizer::image_token) among them stands for. A model repeats that token to fit.
+    pub images: Vec<Image>,
     /// The template has opened the reasoning, so the reply begins inside it.
     pub opens_reasoning: bool,
     /// Where other prompts are likely to part from this one, in tokens: after the instructions that open it, and after
@@ -48,9 +52,11 @@ impl ChatTemplate {
 
         let mut variables = self.variables(chat, tokenizer);
         let is_unthinking = chat.effort == Some(Effort::None) && variables["enable_thinking"] == false;
-        let plain = History::new(chat, habits, &Shield { tokenizer, mark: None });
-        let [mark, cut] = absent_characters(&json!([plain.messages, plain.tools, variables]).to_string())?;
-        let History { mut messages, tools } = History::new(chat, habits, &Shield { tokenizer, mark: Some(mark) });
+        let plain = History::new(chat, habits, &Shield { tokenizer, mark: None, gallery: None });
+        let [mark, cut, frame] = absent_characters(&json!([plain.messages, plain.tools, variables]).to_string())?;
+        let gallery = Gallery::new(chat, tokenizer, frame)?;
+        let shield = Shield { tokenizer, mark: Some(mark), gallery: Some(&gallery) };
+        let History { mut messages, tools } = History::new(chat, habits, &shield);
         if chat.continues {
             let is_text =
                 chat.messages.last().is_some_and(|last| last.role == Role::Assistant && last.calls.is_empty());
@@ -66,18 +72,14 @@ impl ChatTemplate {
         let mut render = |messages: &[Value], is_prompted: bool| {
             variables.insert("messages".into(), messages.into());
             variables.insert("add_generation_prompt".into(), is_prompted.into());
-            // `tojson` may have escaped the mark.
-            let escaped: String = mark.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect();
-            let text = self.render(&variables)?.replace(&escaped, &mark.to_string());
-            Ok::<_, Error>(if habits.syntax == Some(CallSyntax::Gemma) {
-                reopen_turns(&text, is_prompted)
-            } else {
-                text
-            })
+            let (text, images) =
+                gallery.resolve(&[mark, frame].into_iter().fold(self.render(&variables)?, unescape))?;
+            let is_gemma = habits.syntax == Some(CallSyntax::Gemma);
+            Ok::<_, Error>((if is_gemma { reopen_turns(&text, is_prompted) } else { text }, images))
         };
         let is_prompted =
             !chat.continues && chat.variables.get("add_generation_prompt").is_none_or(|flag| flag != false);
-        let mut text = render(&messages, is_prompted)?;
+        let (mut text, images) = render(&messages, is_prompted)?;
         if chat.continues {
             text.truncate(
                 text.find(cut).ok_or_else(|| Error::Template("it leaves out the message to continue".into()))?,
@@ -89,19 +91,20 @@ impl ChatTemplate {
         let tokens = tokenizer.encode_shielded(&text, Some(mark))?;
 
         // A template that refuses either of these variants only loses a chance of reuse.
-        let unprompted = render(&messages, false).unwrap_or_default();
+        let (unprompted, _) = render(&messages, false).unwrap_or_default();
         let common = text.char_indices().zip(unprompted.chars()).take_while(|((_, a), b)| a == b).last();
         let header = common.map_or("", |((at, last), _)| &text[at + last.len_utf8()..]);
         let messages_end = tokens.len().saturating_sub(tokenizer.encode_shielded(header, Some(mark))?.len());
         messages.truncate(usize::from(messages.first().is_some_and(|first| first["role"] == "system")));
         messages.push(json!({"role": "user", "content": ""}));
-        let opening = tokenizer.encode_shielded(&render(&messages, false).unwrap_or_default(), Some(mark))?;
+        let opening = tokenizer.encode_shielded(&render(&messages, false).unwrap_or_default().0, Some(mark))?;
         let instructions_end = opening.iter().zip(&tokens).take_while(|(a, b)| a == b).count().min(messages_end);
 
         let ends_with = |tag| !chat.continues && text.trim_end().ends_with(tag);
         let (thought, opens_reasoning) = (habits.thought, ends_with(habits.thought.open));
         Ok(ChatPrompt {
             tokens,
+            images,
             opens_reasoning,
             boundaries: [instructions_end, messages_end],
             may_reason: opens_reasoning || (habits.has_reasoning && !ends_with(thought.close)),
@@ -129,10 +132,16 @@ impl ChatTemplate {
     }
 }
 
+/// `tojson` may have escaped a mark.
+fn unescape(text: String, mark: char) -> String {
+    let escaped: String = mark.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect();
+    text.replace(&escaped, &mark.to_string())
+}
+
 /// Private-use characters that `text` does not contain. Normalisers and templates pass those through untouched.
-fn absent_characters(text: &str) -> Result<[char; 2]> {
+fn absent_characters(text: &str) -> Result<[char; 3]> {
     let private = '\u{F0000}'..='\u{10FFFD}';
     let used: HashSet<char> = text.chars().filter(|character| private.contains(character)).collect();
-    let absent: Vec<char> = private.filter(|character| !used.contains(character)).take(2).collect();
+    let absent: Vec<char> = private.filter(|character| !used.contains(character)).take(3).collect();
     absent.try_into().map_err(|_| Error::Template("the conversation holds every private-use character".into()))
 }

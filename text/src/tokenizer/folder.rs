@@ -22,10 +22,10 @@ pub(super) fn read(folder: &Path) -> Result<Definition> {
     let named = named_tokens([&config, &read_optional(folder, "special_tokens_map.json")?]);
     let id_of = |name: &str| pipeline.token_to_id(named.get(name)?.as_str()?);
 
-    let bos = match config["add_bos_token"].as_bool() {
-        Some(true) => id_of("bos_token"),
-        _ => opening_token(&pipeline)?,
-    };
+    // Gemma 4 needs its BOS, whatever the settings say.
+    let is_gemma =
+        read_optional(folder, "config.json")?["model_type"].as_str().is_some_and(|it| it.starts_with("gemma4"));
+    let bos = if is_gemma || config["add_bos_token"] == true { id_of("bos_token") } else { opening_token(&pipeline)? };
     let mut ends = Vec::from_iter(id_of("eos_token"));
     for file in ["config.json", "generation_config.json"] {
         let settings = read_optional(folder, file)?;

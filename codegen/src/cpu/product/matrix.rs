@@ -8,7 +8,7 @@ use tensorweld_graph::DType;
 use super::base_three::BaseThree;
 use super::codecs::{Block, Divisible, EightBit, Fine, FourBit, Group, OneBit, Packed, TwoBit64, TwoBit128};
 use super::integer::{self, Activations};
-use super::{affine, fp8};
+use super::{affine, fp8, trellis};
 use crate::cpu::simd::{LANES, Lanes, Simd};
 use crate::cpu::tile::{self, Element, NARROW, PANELS, TileRow};
 use crate::host::TILE;
@@ -85,6 +85,7 @@ impl<S: Simd> Routines<S> {
             Format::FP8_32 => fp8::routines::<S, 4, 32>(activations),
             Format::MXFP8 => fp8::routines::<S, 1, 32>(activations),
             Format::Affine(format) => affine::mlx::routines::<S>(format, activations),
+            Format::Trellis(format) => trellis::routines(format, activations),
         }
     }
 

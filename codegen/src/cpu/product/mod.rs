@@ -12,6 +12,7 @@ mod jobs;
 mod matrix;
 mod operand;
 mod store;
+mod trellis;
 
 use std::sync::{Mutex, PoisonError};
 
@@ -172,7 +173,9 @@ impl<S: Simd> Kernel for Products<S> {
     fn scratch_words(&self) -> usize {
         let gathered = if self.is_routed() { self.inputs.iter().map(Input::scratch_words).sum() } else { 0 };
         let own = self.units.iter().map(CompiledUnit::scratch_words).max().unwrap_or(0);
-        gathered + own + integer::SCRATCH_WORDS.max(affine::SCRATCH_WORDS).max(fp8::SCRATCH_WORDS)
+        gathered
+            + own
+            + integer::SCRATCH_WORDS.max(affine::SCRATCH_WORDS).max(fp8::SCRATCH_WORDS).max(trellis::SCRATCH_WORDS)
     }
 
     #[allow(unsafe_code)]

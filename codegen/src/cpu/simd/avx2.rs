@@ -175,7 +175,11 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn or(a: Ints, b: Ints) -> Ints { halves!(|h| _mm256_or_si256(a[h], b[h])) }
         fn xor(a: Ints, b: Ints) -> Ints { halves!(|h| _mm256_xor_si256(a[h], b[h])) }
         fn add_words(a: Ints, b: Ints) -> Ints { halves!(|h| in_order(_mm256_add_epi32(a[h], b[h]))) }
+        fn mul_words(a: Ints, b: Ints) -> Ints { halves!(|h| _mm256_mullo_epi32(a[h], b[h])) }
         fn shift_left(x: Ints, bits: u32) -> Ints { halves!(|h| _mm256_sllv_epi32(x[h], _mm256_set1_epi32(bits as i32))) }
+        fn shift_right_signed(x: Ints, bits: u32) -> Ints {
+            halves!(|h| _mm256_srav_epi32(x[h], _mm256_set1_epi32(bits as i32)))
+        }
         fn shift_right(x: Ints, bits: u32) -> Ints { halves!(|h| _mm256_srlv_epi32(x[h], _mm256_set1_epi32(bits as i32))) }
 
         fn times_low_byte(x: Ints, factor: u8) -> Ints { halves!(|h| _mm256_maddubs_epi16(x[h], _mm256_set1_epi16(factor.into()))) }

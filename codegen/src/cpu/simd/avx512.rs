@@ -135,7 +135,9 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
         fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
         fn add_words(a: __m512i, b: __m512i) -> __m512i { in_order(_mm512_add_epi32(a, b)) }
+        fn mul_words(a: __m512i, b: __m512i) -> __m512i { _mm512_mullo_epi32(a, b) }
         fn shift_left(x: __m512i, bits: u32) -> __m512i { _mm512_sllv_epi32(x, _mm512_set1_epi32(bits as i32)) }
+        fn shift_right_signed(x: __m512i, bits: u32) -> __m512i { _mm512_srav_epi32(x, _mm512_set1_epi32(bits as i32)) }
         fn shift_right(x: __m512i, bits: u32) -> __m512i { _mm512_srlv_epi32(x, _mm512_set1_epi32(bits as i32)) }
 
         fn times_low_byte(x: __m512i, factor: u8) -> __m512i { _mm512_maddubs_epi16(x, _mm512_set1_epi16(factor.into())) }

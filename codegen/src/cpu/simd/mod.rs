@@ -138,7 +138,10 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn xor(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     /// Wraps around.
     fn add_words(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// Wraps around.
+    fn mul_words(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn shift_left(self, x: Self::Ints, bits: u32) -> Self::Ints;
+    fn shift_right_signed(self, x: Self::Ints, bits: u32) -> Self::Ints;
     fn shift_right(self, x: Self::Ints, bits: u32) -> Self::Ints;
 
     /// Each halfword becomes its low byte times `factor`, which is below 128.

@@ -119,7 +119,11 @@ impl Simd for Neon {
         fn or(a: Ints, b: Ints) -> Ints { quarters!(|q| vorrq_u32(a[q], b[q])) }
         fn xor(a: Ints, b: Ints) -> Ints { quarters!(|q| veorq_u32(a[q], b[q])) }
         fn add_words(a: Ints, b: Ints) -> Ints { quarters!(|q| vaddq_u32(a[q], b[q])) }
+        fn mul_words(a: Ints, b: Ints) -> Ints { quarters!(|q| vmulq_u32(a[q], b[q])) }
         fn shift_left(x: Ints, bits: u32) -> Ints { quarters!(|q| vshlq_u32(x[q], vdupq_n_s32(bits as i32))) }
+        fn shift_right_signed(x: Ints, bits: u32) -> Ints {
+            quarters!(|q| vreinterpretq_u32_s32(vshlq_s32(vreinterpretq_s32_u32(x[q]), vdupq_n_s32(-(bits as i32)))))
+        }
         fn shift_right(x: Ints, bits: u32) -> Ints { quarters!(|q| vshlq_u32(x[q], vdupq_n_s32(-(bits as i32)))) }
 
         fn times_low_byte(x: Ints, factor: u8) -> Ints {

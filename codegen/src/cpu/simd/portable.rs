@@ -76,7 +76,9 @@ impl Simd for Portable {
         fn or(a: Ints, b: Ints) -> Ints { from_fn(|i| a[i] | b[i]) }
         fn xor(a: Ints, b: Ints) -> Ints { from_fn(|i| a[i] ^ b[i]) }
         fn add_words(a: Ints, b: Ints) -> Ints { from_fn(|i| a[i].wrapping_add(b[i])) }
+        fn mul_words(a: Ints, b: Ints) -> Ints { from_fn(|i| a[i].wrapping_mul(b[i])) }
         fn shift_left(x: Ints, bits: u32) -> Ints { x.map(|x| x << bits) }
+        fn shift_right_signed(x: Ints, bits: u32) -> Ints { x.map(|x| (x as i32 >> bits) as u32) }
         fn shift_right(x: Ints, bits: u32) -> Ints { x.map(|x| x >> bits) }
 
         fn times_low_byte(x: Ints, factor: u8) -> Ints { x.map(|x| (x & 0x00FF_00FF) * u32::from(factor)) }

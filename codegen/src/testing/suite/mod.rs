@@ -2,10 +2,10 @@
 
 mod stateful;
 
-pub use stateful::{attention, blocks, convolutions, scans, sparse_attention, windows};
-use tensorweld_formats::{Affine, Format};
+pub use stateful::{attention, blocks, convolutions, scans, sparse_attention, whole_steps, windows};
+use tensorweld_formats::{Affine, Codebook, Format, Trellis};
 use tensorweld_graph::{Input, Reduction, Value};
-use tensorweld_ops::{Activation, Layers, Route, gelu, linear, look_up, rms_norm, silu, softmax};
+use tensorweld_ops::{Activation, Layers, Route, embed, gelu, linear, look_up, rms_norm, silu, softmax, top_k};
 
 use super::{Check, ROTATED, Tensors, VOCABULARY, rows, set_scales};
 use crate::Rounding;
@@ -25,25 +25,29 @@ pub fn all() -> impl Iterator<Item = Check> {
         stacks,
         sparse_attention,
         windows,
+        whole_steps,
         blocks,
         bounds_and_balances,
     ];
     groups.into_iter().flat_map(|group| group()).chain(random_programs(0..12))
 }
 
-/// Every format but MLX's, and enough of those to have each width of codes, each group and each kind of scales.
+/// Every format but MLX's and EXL3's, and enough of those to have each width of codes, each group, each kind of scales
+/// and each way of decoding.
 pub fn formats() -> impl Iterator<Item = Format> {
     use Format::{BF16, F16, F32};
     let some = [(1, 32, BF16), (2, 64, F16), (3, 128, F32), (4, 64, BF16), (5, 128, F16), (6, 32, F32), (8, 128, BF16)]
         .map(|(bits, group, floats)| Format::Affine(Affine::new(bits, group, floats).expect("MLX has this format")));
-    Format::all().filter(|format| !matches!(format, Format::Affine(_))).chain(some)
+    let trellises = [Trellis::new(8, Codebook::ThreeInst), Trellis::new(5, Codebook::Mul1)];
+    let others = Format::all().filter(|format| !matches!(format, Format::Affine(_) | Format::Trellis(_)));
+    others.chain(some).chain(trellises.into_iter().flatten().map(Format::Trellis))
 }
 
 fn awkward_width(format: Format) -> usize {
     if format.is_float() { 301 } else { 3 * format.block_weights().max(128) }
 }
 
-/// An embedding table in each format.
+/// An embedding table in each format that can be one.
 pub fn lookups() -> Vec<Check> {
     let check = |format: Format| {
         let width = awkward_width(format);
@@ -52,7 +56,10 @@ pub fn lookups() -> Vec<Check> {
         let tolerance = if matches!(format, Format::Affine(_)) { 3e-7 } else { 0.0 };
         Check::new(format!("lookup in {format}"), case, 53, tolerance)
     };
-    formats().map(check).collect()
+    let tensors = Tensors::new(1).rows("scores", 9).random("table", &[9, 140], Format::F16);
+    let several = tensors.build(|s| embed(top_k(rows(s, "scores"), 3), s.weight("table")));
+    let tables = formats().filter(|format| format.band_rows() == 1);
+    tables.map(check).chain([Check::new("several ids in a row".to_owned(), several, 53, 0.0)]).collect()
 }
 
 /// A product in each format, with each kind of activations. It is neither a whole number of tiles nor of chunks.
@@ -64,7 +71,7 @@ pub fn products() -> Vec<Check> {
 pub fn products_in(formats: impl Iterator<Item = Format>) -> Vec<Check> {
     let kinds = [("w", Rounding::Int8), (ROTATED, Rounding::Int8), ("w", Rounding::None)];
     let of_format = |format: Format| {
-        let (outputs, inputs) = (83, awkward_width(format));
+        let (outputs, inputs) = (83usize.next_multiple_of(format.band_rows()), awkward_width(format));
         // A rotation changes a product only by allowing larger groups.
         let differs = move |&(name, rounding): &(&str, Rounding)| {
             rounding == Rounding::None || format.takes_int8() && (name != ROTATED || format.coarse_group() > 32)
@@ -203,7 +210,7 @@ pub fn routers() -> Vec<Check> {
         .raw("table", &[VOCABULARY, 3], Format::I32, bytemuck::cast_slice(&table))
         .build(|s| Route::given(rows(s, "scores"), look_up(s.input(Input::Tokens), s.weight("table"))).weights);
     let by_table = Check::new("experts from a table".to_owned(), by_table, 70, 0.0);
-    [[11, 3], [300, 8], [5, 5]].map(check).into_iter().chain([by_table]).collect()
+    [[11, 3], [300, 8], [5, 5], [1300, 9]].map(check).into_iter().chain([by_table]).collect()
 }
 
 /// Products with a matrix for each head, and with routed experts.

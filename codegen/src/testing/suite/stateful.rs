@@ -3,7 +3,7 @@
 use tensorweld_formats::Format;
 use tensorweld_graph::Extent;
 use tensorweld_ops::{Attend, HeadOrder, append, append_keys, append_latents, append_within, attend, choose_keys};
-use tensorweld_ops::{l2_norm, merge, pool, scan, spaced_conv};
+use tensorweld_ops::{append_over, earlier_in_step, l2_norm, merge, pool, scan, spaced_conv};
 
 use crate::CacheType;
 use crate::testing::{Check, Tensors, rows};
@@ -87,6 +87,28 @@ pub fn windows() -> Vec<Check> {
         (130, true, 200, CacheType::Int4),
     ];
     shapes.map(check).into()
+}
+
+/// What drafters of blocks and vision towers do: attention to the whole step, windows on a cache that is kept whole, one
+/// cache for two layers, and rows from earlier in the step.
+pub fn whole_steps() -> Vec<Check> {
+    let check = |(width, extent, reach, sees_ahead): (usize, Extent, Option<usize>, bool)| {
+        let case = Tensors::new(18).rows("q", 4 * width).rows("k", 2 * width).rows("v", 2 * width).build(|s| {
+            let ([keys, values], queries) = (["k", "v"].map(|it| rows(s, it).reshape(&[2, width])), rows(s, "q"));
+            let (attend, history) =
+                (Attend { sees_ahead, reach, ..Attend::for_width(4) }, append_within(s, extent, keys, values));
+            let mixed = attend.over(queries.reshape(&[4, width]), history, None);
+            if width == 72 {
+                return attend.over(mixed, append_over(s, history, values, keys), None);
+            }
+            if sees_ahead { mixed.flatten() + earlier_in_step(queries, 2) } else { mixed }
+        });
+        let name = format!("heads of {width} in {extent:?} within {reach:?}, ahead {sees_ahead}");
+        Check { cache: CacheType::F16, sees_steps: sees_ahead, ..Check::new(name, case, 140, 1e-5) }
+    };
+    [(72, Extent::Whole, None, true), (32, Extent::Window(70), None, true), (32, Extent::Whole, Some(20), false)]
+        .map(check)
+        .into()
 }
 
 /// Pooling; attention to the rows of blocks, all or chosen; and attention to the tokens of chosen blocks.

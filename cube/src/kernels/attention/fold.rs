@@ -44,6 +44,12 @@ pub(super) fn keys_seen(table: &Table, row: usize, #[comptime] tiling: Tiling) -
     if comptime![listed.is_some()] { (rows / run).min(comptime![listed.unwrap()]) * run + rows % run } else { rows }
 }
 
+/// How many it sees beyond those.
+#[cube]
+pub(super) fn keys_ahead(table: &Table, row: usize, #[comptime] tiling: Tiling) -> usize {
+    if comptime![tiling.attention.settings.sees_ahead] { table.remaining(row) - 1 } else { 0usize.runtime() }
+}
+
 /// Where they start, if they end at `keys`.
 #[cube]
 pub(super) fn first_seen(keys: usize, #[comptime] tiling: Tiling) -> usize {
@@ -59,8 +65,8 @@ pub(super) fn first_seen(keys: usize, #[comptime] tiling: Tiling) -> usize {
 
 /// The first page of those keys, and the one after their last.
 #[cube]
-pub(super) fn pages_seen(keys: usize, #[comptime] tiling: Tiling) -> (usize, usize) {
-    (first_seen(keys, tiling) / PAGE_TOKENS, (keys + comptime![PAGE_TOKENS - 1]) / PAGE_TOKENS)
+pub(super) fn pages_seen(keys: usize, ahead: usize, #[comptime] tiling: Tiling) -> (usize, usize) {
+    (first_seen(keys, tiling) / PAGE_TOKENS, (keys + ahead + comptime![PAGE_TOKENS - 1]) / PAGE_TOKENS)
 }
 
 /// Partial results are `[row, head, page]`, with room for the pages of the step's longest sequence. A window's are a ring.
@@ -135,7 +141,7 @@ fn combine(table: &Table, partials: &Array<Quad<f32>>, y: &mut Array<f32>, #[com
         terminate!();
     }
     let query = row * tiling.attention.heads + unit / quads;
-    let (start, pages) = pages_seen(keys_seen(table, row, tiling), tiling);
+    let (start, pages) = pages_seen(keys_seen(table, row, tiling), keys_ahead(table, row, tiling), tiling);
     let (mut peak, mut mass, mut sums) = (NO_SCORE.runtime(), 0.0f32.runtime(), Quad::new(0.0f32));
     for first in range_stepped(start, pages, IN_FLIGHT) {
         let mut loaded = Sequence::<Softmax>::new();

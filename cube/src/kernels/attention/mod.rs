@@ -13,11 +13,11 @@ mod tensor_core;
 use cache::{Cache, PageShape};
 use cubecl::prelude::*;
 pub(crate) use fold::Combine;
-use fold::{NO_SCORE, Softmax, first_partial, keys_seen, pages_seen, store_quad};
+use fold::{NO_SCORE, Softmax, first_partial, keys_ahead, keys_seen, pages_seen, store_quad};
 use page::{Board, Queries, TEAM};
-use tensorweld_codegen::CacheType;
+use tensorweld_codegen::{Bounds, CacheType};
 use tensorweld_devices::{Access, MatrixUnit, Target};
-use tensorweld_graph::{Extent, PAGE_TOKENS, Result, Rows, ensure};
+use tensorweld_graph::{PAGE_TOKENS, Result, Rows, ensure};
 
 use super::banks::Banking;
 use super::quads::{UNMEASURED, filled, quad};
@@ -47,14 +47,15 @@ impl Attention {
         self.settings.most_seen(self.listed).is_some()
     }
 
-    /// The most pages that a token's list makes, or that its window touches.
+    /// The most pages that a token's list makes, or that its window touches in a step of a few rows.
     pub fn most_pages(self) -> usize {
-        let slack = if self.window().is_some() { PAGE_TOKENS - 1 } else { 0 };
+        let ahead = if self.settings.sees_ahead { Bounds::FEW } else { 0 };
+        let slack = if self.window().is_some() { PAGE_TOKENS - 1 + ahead } else { 0 };
         self.settings.most_seen(self.listed).map_or(i32::MAX as usize, |seen| (seen + slack).div_ceil(PAGE_TOKENS))
     }
 
     fn window(self) -> Option<usize> {
-        if let Extent::Window(tokens) = self.page.extent { Some(tokens) } else { None }
+        self.settings.window()
     }
 
     fn run(self) -> usize {
@@ -195,7 +196,15 @@ fn own_queries(table: &Table, lists: &Array<u32>, #[comptime] tiling: Tiling) ->
     }
     let tokens = (tiling.cube_tokens - phase).min(table.remaining(row));
     let (first_head, lists) = (CUBE_POS_Y as usize * tiling.cube_heads, lists.slice(0usize, UNMEASURED));
-    Queries { row, keys: keys_seen(table, row, tiling), tokens, first_head, lists, tiling }
+    Queries {
+        row,
+        keys: keys_seen(table, row, tiling),
+        ahead: keys_ahead(table, row, tiling),
+        tokens,
+        first_head,
+        lists,
+        tiling,
+    }
 }
 
 #[cube]
@@ -212,7 +221,7 @@ fn in_turn(
     let board = Board::new(q, &queries, plane);
     let (mut peaks, mut masses) = (filled::<f32>(NO_SCORE, count), filled::<f32>(0.0f32, count));
     let mut totals = filled::<Quad<f32>>(Quad::new(0.0f32), count);
-    let (start, pages) = pages_seen(queries.keys, tiling);
+    let (start, pages) = pages_seen(queries.keys, queries.ahead, tiling);
     for nth in start..pages {
         let sums = board.attend(table, cache, &queries, nth);
         #[unroll]
@@ -244,7 +253,7 @@ fn side_by_side(
     #[comptime] plane: usize,
 ) {
     let queries = own_queries(table, lists, tiling);
-    let (start, pages) = pages_seen(queries.keys, tiling);
+    let (start, pages) = pages_seen(queries.keys, queries.ahead, tiling);
     if start + CUBE_POS_Z as usize >= pages {
         terminate!();
     }

@@ -27,6 +27,8 @@ pub(super) struct Queries {
     pub row: usize,
     /// Where that token's keys end. Each later one's end one further on.
     pub keys: usize,
+    /// How many more that token sees, if all see to the end of their segment.
+    pub ahead: usize,
     pub tokens: usize,
     pub first_head: usize,
     /// Every row's chosen positions, if there are any.
@@ -39,6 +41,11 @@ pub(super) struct Queries {
 impl Queries {
     fn token(&self, query: usize) -> usize {
         (query / comptime![self.tiling.cube_heads]).min(self.tokens - 1)
+    }
+
+    /// How many keys a token sees beyond the first one's own.
+    fn beyond(&self, token: usize) -> usize {
+        if comptime![self.tiling.attention.settings.sees_ahead] { self.ahead } else { token }
     }
 
     /// Its place among all queries of the step.
@@ -137,9 +144,7 @@ impl Board {
     pub fn attend(&self, table: &Table, cache: &Cache, own: &Queries, nth: usize) -> Array<Quad<f32>> {
         let attention = comptime![own.tiling.attention];
         let (head, page) = (own.key_head(), cache.page(table, own.row, nth));
-        // The tokens of this page that the first query sees, which may count some of later pages.
-        let seen = own.keys - nth * PAGE_TOKENS;
-        let written = (seen + own.tokens - 1).min(PAGE_TOKENS);
+        let written = (own.keys + own.beyond(own.tokens - 1) - nth * PAGE_TOKENS).min(PAGE_TOKENS);
         sync_cube();
         if comptime![attention.has_latents()] {
             self.find_latents(table, cache, own, nth * PAGE_TOKENS, written);
@@ -150,10 +155,10 @@ impl Board {
         } else if comptime![attention.has_latents()] {
             self.score_latents(cache, own, head);
         } else {
-            self.score(cache, own, page, head, seen);
+            self.score(cache, own, page, head, written);
         }
         sync_cube();
-        self.exponentiate(own, seen, nth);
+        self.exponentiate(own, nth);
         sync_cube();
         let mut sums = filled::<Quad<f32>>(Quad::new(0.0f32), comptime![own.tiling.unit_sums()]);
         if comptime![own.tiling.has_tensor_cores] {
@@ -222,12 +227,12 @@ impl Board {
     }
 
     /// A score is one FMA for each element of the key, in order.
-    fn score(&self, cache: &Cache, own: &Queries, page: usize, head: usize, seen: usize) {
+    fn score(&self, cache: &Cache, own: &Queries, page: usize, head: usize, written: usize) {
         let (count, quads) = (comptime![own.tiling.queries()], comptime![own.tiling.key_quads()]);
         let (token, scorer) = (UNIT_POS_X as usize % PAGE_TOKENS, UNIT_POS_X as usize / PAGE_TOKENS);
         let together = comptime![(1..=IN_FLIGHT).rfind(|&run| quads.is_multiple_of(run)).unwrap()];
         let (turns, mut weights) = (comptime![count.div_ceil(SCORERS)], self.weights);
-        if scorer < count && token < seen + own.tokens - 1 {
+        if scorer < count && token < written {
             let mut scores = filled::<f32>(0.0f32, turns);
             for round in 0..comptime![quads / together] {
                 let mut keys = Sequence::<Quad<f32>>::new();
@@ -258,11 +263,12 @@ impl Board {
     }
 
     /// A team's units take turns among the tokens. Each adds its eight as a tree, and then the team folds.
-    fn exponentiate(&self, own: &Queries, seen: usize, nth: usize) {
+    fn exponentiate(&self, own: &Queries, nth: usize) {
         let tiling = comptime![own.tiling];
         let (query, member) = (UNIT_POS_X as usize / TEAM, UNIT_POS_X as usize % TEAM);
         let (count, mut weights, mut summaries) = (comptime![own.tiling.queries()], self.weights, self.summaries);
-        let (first, limit) = (query * SCORES + member, select(query < count, seen + own.token(query), 0usize));
+        let seen = own.keys + own.beyond(own.token(query)) - nth * PAGE_TOKENS;
+        let (first, limit) = (query * SCORES + member, select(query < count, seen, 0usize));
         let start = first_seen(own.keys + own.token(query), tiling).max(nth * PAGE_TOKENS) - nth * PAGE_TOKENS;
         let turns = comptime![PAGE_TOKENS / TEAM];
         let (mut scores, mut highest) = (filled::<f32>(NO_SCORE, turns), NO_SCORE.runtime());

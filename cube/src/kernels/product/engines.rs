@@ -3,10 +3,12 @@
 //! A unit has a pair of outputs in each of its tiles, and some rows. Its sums are indexed `[tile, half, row]`.
 
 use cubecl::prelude::*;
+use tensorweld_formats::Format;
 
 use super::activations::Stage;
 use super::matrix::{Matrix, Spot};
 use super::scales::Terms;
+use super::trellis::add_runs;
 use crate::definition::Quad;
 use crate::intrinsics::dot_bytes;
 use crate::kernels::quads::{filled, pick};
@@ -158,6 +160,24 @@ pub(crate) fn add_floats(
     sums: &mut Array<f32>,
     #[comptime] unrolled: bool,
 ) {
+    let trellis = comptime![if let Format::Trellis(trellis) = matrix.layout.format { Some(trellis) } else { None }];
+    if comptime![trellis.is_some()] {
+        add_runs(matrix, x, stage, share, sums, comptime![trellis.unwrap()]);
+    } else {
+        add_scaled(matrix, x, stage, share, sums, unrolled);
+    }
+}
+
+/// The same for floats, and for codes with scales.
+#[cube]
+fn add_scaled(
+    matrix: &Matrix,
+    x: &Stage,
+    stage: usize,
+    share: &Share,
+    sums: &mut Array<f32>,
+    #[comptime] unrolled: bool,
+) {
     let (span, quarter, tiles) = (stage / 4, stage % 4, share.tiles.len());
     let is_float = comptime![matrix.layout.format.is_float()];
     // As `[slot, tile, half]`. They move down after each slot, so that a rolled loop needs no index into registers.
@@ -216,7 +236,7 @@ pub(crate) fn add_floats(
 }
 
 #[cube]
-fn add_slot(weights: &Sequence<Quad<f32>>, x: &Stage, slot: usize, share: &Share, sums: &mut Array<f32>) {
+pub(super) fn add_slot(weights: &Sequence<Quad<f32>>, x: &Stage, slot: usize, share: &Share, sums: &mut Array<f32>) {
     let rows = share.rows.len();
     #[unroll]
     for row in 0..rows {

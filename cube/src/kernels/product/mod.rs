@@ -14,6 +14,7 @@ mod piece;
 pub(crate) mod scales;
 mod simdgroup;
 pub(crate) mod tensor_core;
+mod trellis;
 mod unpack;
 
 use std::ops::Range;

@@ -2,6 +2,9 @@
 
 use std::collections::HashMap;
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use fastrand::Rng;
 use tensorweld_devices::testing;
@@ -10,19 +13,22 @@ use tensorweld_ops::sampling::Sampler;
 use tensorweld_text::ReplyRules;
 
 use super::*;
-use crate::drafting::{Drafter, Forecast, Job};
+use crate::drafting::{Dflash, Drafter, Forecast, Job};
 use crate::engine::{Feed, Logits};
 use crate::placement::Capacity;
 use crate::prefix::Spill;
-use crate::{Device, JsonFormat, KvDtype, LoadOptions, ModelFile, Tokenizer};
+use crate::{Device, Image, JsonFormat, KvDtype, LoadOptions, ModelFile, Tokenizer};
 
 /// The longest prompt and reply together.
 const PAGES: usize = 3;
 const MOST_REPLY: usize = 40;
+/// The first three are equally large.
+const IMAGES: [&str; 4] = ["files/grey.png", "files/palette.png", "files/clear.webp", "tall.png"];
 
 /// A request, and what it must get.
 struct Case {
     prompt: Vec<u32>,
+    pictures: Pictures,
     sampling: Sampling,
     max_tokens: usize,
     ignore_eos: bool,
@@ -35,16 +41,31 @@ struct Case {
 impl Case {
     /// Its prompt may continue an earlier one, with all, some or none of that reply.
     fn new(id: u64, earlier: &[Case], engine: &mut Engine, tokenizer: &Tokenizer, random: &mut Rng) -> Self {
-        let mut prompt = Vec::new();
+        let (mut prompt, mut images) = (Vec::new(), Vec::new());
         if let Some(old) = random.choice(earlier).filter(|_| random.u8(..4) > 0) {
             prompt = [&old.prompt[..], &old.solo.tokens].concat();
             let cuts = [prompt.len(), old.prompt.len(), random.usize(..=prompt.len())];
             prompt.truncate(random.choice(cuts).unwrap());
+            images
+                .extend(old.pictures.all.iter().filter(|it| it.places.start < prompt.len()).map(|it| it.image.clone()));
         }
-        prompt.extend(text(random.u64(..), random.usize(1..70)));
-        prompt.truncate(PAGES * PAGE_TOKENS - MOST_REPLY);
         // Some replies should end by themselves.
-        let logit_bias = [(tokenizer.encode("<|im_end|>").unwrap()[0], 3.0)].into();
+        let mut logit_bias = BTreeMap::from([(tokenizer.encode("<|im_end|>").unwrap()[0], 3.0)]);
+        let mut pictures = Pictures::default();
+        if let Some(sight) = engine.sight() {
+            let pad = tokenizer.image_token().unwrap();
+            logit_bias.insert(pad, -100.0);
+            // An image that was cut into grows back. None has more than 12 tokens.
+            prompt.dedup_by(|a, b| a == b && *a == pad);
+            if prompt.len() + 12 * images.len() < 100 {
+                prompt.extend([1, pad, 2]);
+                images.push(Image::open(path("../images").join(random.choice(IMAGES).unwrap())).unwrap());
+            }
+            pictures = Pictures::place((sight, pad), &images, &mut prompt, &mut [], usize::MAX).unwrap();
+        }
+        let words = text(random.u64(..), random.usize(1..70));
+        prompt.extend(words.into_iter().filter(|&word| images.is_empty() || word != pictures.pad));
+        prompt.truncate(PAGES * PAGE_TOKENS - MOST_REPLY);
         let plain = Sampling { logit_bias, ..Sampling::default() };
         let samplings = [
             Sampling { temperature: 0.0, ..plain.clone() },
@@ -55,7 +76,8 @@ impl Case {
         let schema = serde_json::json!({"type": "array", "items": {"enum": ["a tree", 1000, null]}, "minItems": 3});
         let (json, scores_prompt) = ((random.u8(..3) == 0).then(|| JsonFormat::new(schema)), random.u8(..6) == 0);
         let (ignore_eos, tokenizer, solo) = (random.bool(), tokenizer.clone(), Outcome::default());
-        let mut case = Self { prompt, sampling, max_tokens, ignore_eos, scores_prompt, json, tokenizer, solo };
+        let mut case =
+            Self { prompt, pictures, sampling, max_tokens, ignore_eos, scores_prompt, json, tokenizer, solo };
         case.run_alone(id, engine);
         case
     }
@@ -64,11 +86,12 @@ impl Case {
     fn run_alone(&mut self, id: u64, engine: &mut Engine) {
         let (Request { mut drawer, reader, .. }, mut sequence) = (self.request(id), Sequence::default());
         let (mut reader, vocabulary) = (reader.unwrap(), engine.vocabulary);
+        sequence.pictures = self.pictures.clone();
         while self.solo.finish.is_none() {
             let (start, text) = (sequence.tokens().len(), drawer.text().to_vec());
             let tokens = &text[start..text.len().min(start + engine.outputs())];
             let rows = engine.step(&mut [Feed { sequence: &mut sequence, tokens, logits: Logits::All }]).unwrap();
-            let scored = rows.chunks(vocabulary).zip(&text[start + 1..]).filter(|_| self.scores_prompt);
+            let scored = rows.chunks(vocabulary).zip(self.prompt.iter().skip(start + 1)).filter(|_| self.scores_prompt);
             self.solo.log_probabilities.extend(scored.map(|(row, &next)| Score::new(row, next, 0).log_probability));
             if start + tokens.len() < text.len() {
                 continue;
@@ -95,7 +118,8 @@ impl Case {
             reader,
             ignore_eos,
             scores_prompt,
-            ..request(id, &self.prompt, self.sampling.clone(), self.max_tokens)
+            pictures: self.pictures.clone(),
+            ..request(id, &self.pictures.text(&self.prompt).unwrap(), self.sampling.clone(), self.max_tokens)
         }
     }
 }
@@ -117,6 +141,28 @@ impl Drafter for Cheat {
             }
         }
         Ok(())
+    }
+}
+
+/// Has DFlash draft in many steps, however wrong it is, and counts its guesses.
+struct Keen(Dflash, Rng, Arc<AtomicUsize>);
+
+impl Drafter for Keen {
+    fn forecast(&mut self, _: RequestId, _: &[u32]) -> Forecast {
+        let length = self.1.usize(..=2 * MOST_TENTATIVE).saturating_sub(MOST_TENTATIVE);
+        std::array::from_fn(|nth| if nth < length { 2.0 } else { 0.0 })
+    }
+
+    fn draft(&mut self, engine: &mut Engine, jobs: &mut [Job<'_>]) -> Result<()> {
+        self.0.draft(engine, jobs)
+    }
+
+    fn block(&self) -> Option<usize> {
+        self.0.block()
+    }
+
+    fn observe(&mut self, drafted: usize, _: usize) {
+        self.2.fetch_add(drafted, Relaxed);
     }
 }
 
@@ -147,6 +193,10 @@ fn run_mix(scheduler: &mut Scheduler, tokenizer: &Tokenizer, seed: u64, seen: &m
     let texts = (0..).zip(&cases).map(|(id, case)| (RequestId(id), [&case.prompt[..], &case.solo.tokens].concat()));
     scheduler.drafting = Drafting::new(&scheduler.engine, None);
     scheduler.drafting.add(Cheat(texts.collect(), random.fork()), 0.0);
+    let guesses = Arc::new(AtomicUsize::new(0));
+    if let Some(model) = scheduler.engine.block_drafter.clone() {
+        scheduler.drafting.add(Keen(Dflash::new(model), random.fork(), guesses.clone()), 0.0);
+    }
     scheduler.cache = cache_in(folder.path());
     scheduler.engine.capacity = Capacity { slots: random.usize(3..8), pages: random.usize(PAGES..3 * PAGES) };
     scheduler.policy.parallel = scheduler.engine.capacity.slots.min(4);
@@ -197,12 +247,17 @@ fn run_mix(scheduler: &mut Scheduler, tokenizer: &Tokenizer, seed: u64, seen: &m
     scheduler.cache.spill = None;
     scheduler.cache.clear(&mut scheduler.engine);
     scheduler.engine.limit_batch(32);
+    assert!(scheduler.engine.block_drafter.is_none() || guesses.load(Relaxed) > 20, "DFlash was idle with seed {seed}");
 }
 
 fn check(name: &str, devices: &[Device], kv_dtype: KvDtype, seeds: std::ops::Range<u64>, seen: &mut Seen) {
-    let options = LoadOptions { devices: devices.to_vec(), batch: Some(32), context: Some(256), kv_dtype, ..on_cpu() };
+    check_with(name, LoadOptions { devices: devices.to_vec(), kv_dtype, ..on_cpu() }, seeds, seen);
+}
+
+fn check_with(name: &str, options: LoadOptions, seeds: std::ops::Range<u64>, seen: &mut Seen) {
+    let options = LoadOptions { batch: Some(32), context: Some(256), ..options };
     let mut scheduler = Scheduler::plain(load_with(&path(name), &options).unwrap(), POLICY);
-    println!("{name} on {devices:?} with {kv_dtype}");
+    println!("{name} on {:?} with {}", options.devices, options.kv_dtype);
     let file = ModelFile::open(path(name)).unwrap();
     seeds.for_each(|seed| run_mix(&mut scheduler, file.tokenizer().unwrap(), seed, seen));
 }
@@ -238,12 +293,34 @@ fn with_coded_caches_and_on_several_devices() {
     assert_all_happened(&seen);
 }
 
+fn with_tower(name: &str, options: LoadOptions) -> LoadOptions {
+    LoadOptions { projector: Some(path("../images").join(name).with_extension("mmproj.gguf")), ..options }
+}
+
+#[test]
+fn with_dflash_and_with_images() {
+    let (mut seen, split) = (Seen::default(), vec![Device::Cpu; 2]);
+    check_with(RECURRENT, with_tower(RECURRENT, with_dflash(RECURRENT)), 0..4, &mut seen);
+    check_with(DENSE, with_dflash(DENSE), 0..3, &mut seen);
+    check_with(
+        DENSE,
+        LoadOptions { devices: split.clone(), kv_dtype: KvDtype::Int8, ..with_dflash(DENSE) },
+        3..5,
+        &mut seen,
+    );
+    for name in ["qwen4exp.gguf", "glm5next.gguf"] {
+        check_with(name, with_tower(name, LoadOptions { devices: split.clone(), ..on_cpu() }), 0..2, &mut seen);
+    }
+    assert_all_happened(&seen);
+}
+
 #[test]
 fn on_every_gpu() {
     for adapter in testing::adapters() {
         let mut seen = Seen::default();
-        for (name, seed) in [(RECURRENT, 2), (SPARSE, 4), (DENSE, 6)] {
-            check(name, &[Device::of(&adapter)], KvDtype::F16, seed..seed + 2, &mut seen);
+        let both = with_tower(RECURRENT, with_dflash(RECURRENT));
+        for (name, options, seed) in [(RECURRENT, both, 2), (SPARSE, on_cpu(), 4), (DENSE, with_dflash(DENSE), 6)] {
+            check_with(name, LoadOptions { devices: vec![Device::of(&adapter)], ..options }, seed..seed + 2, &mut seen);
         }
         assert_all_happened(&seen);
     }

@@ -1,9 +1,12 @@
 //! Every fixture model against transformers' logits, on every instruction set and GPU that this machine has.
 
+mod drafters;
+mod folders;
+
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use tensorweld::{Activations, Device, InstructionSet, KvDtype, LoadOptions, ModelFile};
+use tensorweld::{Activations, Device, Image, InstructionSet, KvDtype, LoadOptions, ModelFile};
 use tensorweld_devices::{Adapter, Api, Kind, testing};
 
 /// What a software adapter, which is slow to compile kernels, runs by default.
@@ -16,35 +19,75 @@ struct Fixture {
     expected: Vec<f32>,
     /// Whether those are its draft block's, which has no row for the first token.
     is_mtp: bool,
+    /// If its tokens have the places of images.
+    projector: Option<PathBuf>,
+}
+
+fn folder(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+}
+
+fn read_ids(text: &str) -> Vec<u32> {
+    text.split_whitespace().map(|id| id.parse().unwrap()).collect()
+}
+
+fn read_floats(path: PathBuf) -> Vec<f32> {
+    npyz::NpyFile::new(File::open(path).unwrap()).unwrap().into_vec().unwrap()
+}
+
+/// The relative L2 error of each row, from the least to the largest.
+fn row_errors(got: &[f32], want: &[f32], width: usize) -> Vec<f32> {
+    assert_eq!(got.len(), want.len());
+    let error = |(got, want): (&[f32], &[f32])| {
+        let distance: f32 = got.iter().zip(want).map(|(got, want)| (got - want).powi(2)).sum();
+        (distance / want.iter().map(|want| want * want).sum::<f32>()).sqrt()
+    };
+    let mut errors: Vec<f32> = got.chunks(width).zip(want.chunks(width)).map(error).collect();
+    errors.sort_by(f32::total_cmp);
+    errors
+}
+
+fn devices() -> Vec<Device> {
+    [Device::Reference, Device::Cpu].into_iter().chain(testing::adapters().iter().map(device_of)).collect()
 }
 
 fn fixtures() -> Vec<Fixture> {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/models");
-    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
-    let models = paths.filter(|path| path.extension().is_none_or(|extension| extension == "gguf"));
-    let fixtures: Vec<Fixture> = models.map(|model| Fixture::new(model, false)).collect();
-    assert!(fixtures.len() >= 28, "fixtures are missing");
-    fixtures
+    let paths = fs::read_dir(folder("models")).unwrap().map(|entry| entry.unwrap().path());
+    let models = Vec::from_iter(paths.filter(|path| path.extension().is_none_or(|extension| extension == "gguf")));
+    let with_images = Vec::from_iter(models.iter().filter_map(|model| Fixture::with_images(model)));
+    assert!(models.len() >= 29 && with_images.len() >= 4, "fixtures are missing");
+    models.into_iter().map(|model| Fixture::new(model, false)).chain(with_images).collect()
 }
 
 impl Fixture {
     fn new(model: PathBuf, is_mtp: bool) -> Self {
-        let tokens = fs::read_to_string(model.with_extension("tokens")).unwrap();
-        let expected = File::open(model.with_extension(if is_mtp { "mtp.npy" } else { "logits.npy" })).unwrap();
-        let tokens = tokens.split_whitespace().map(|id| id.parse().unwrap()).collect();
-        Self { model, tokens, expected: npyz::NpyFile::new(expected).unwrap().into_vec().unwrap(), is_mtp }
+        let tokens = read_ids(&fs::read_to_string(model.with_extension("tokens")).unwrap());
+        let expected = read_floats(model.with_extension(if is_mtp { "mtp.npy" } else { "logits.npy" }));
+        Self { model, tokens, expected, is_mtp, projector: None }
+    }
+
+    fn with_images(model: &Path) -> Option<Self> {
+        let stem = folder("images").join(model.file_name()?);
+        let projector =
+            ["mmproj", "mmproj.gguf"].map(|end| stem.with_extension(end)).into_iter().find(|it| it.exists());
+        projector.is_some().then(|| Self { model: model.to_owned(), projector, ..Self::new(stem, false) })
     }
 
     fn logits(&self, configure: impl FnOnce(&mut LoadOptions)) -> Vec<f32> {
         let mut options = LoadOptions::default();
         options.devices = vec![Device::Cpu];
         options.no_drafts = !self.is_mtp;
+        options.projector = self.projector.clone();
         configure(&mut options);
-        let model = ModelFile::open(&self.model).unwrap().load(&options).unwrap();
-        let (mut rows, mut logits) = (
-            if self.is_mtp { model.draft_logits(&self.tokens) } else { model.logits(&self.tokens) }.unwrap(),
-            Vec::new(),
-        );
+        let (model, mut logits) = (ModelFile::open(&self.model).unwrap().load(&options).unwrap(), Vec::new());
+        let images = self.projector.iter().flat_map(|_| ["images/wide.png", "images/tall.png"]);
+        let images = Vec::from_iter(images.map(|name| Image::open(folder(name)).unwrap()));
+        let rows = if self.is_mtp {
+            model.draft_logits(&self.tokens)
+        } else {
+            model.logits_with_images(&self.tokens, &images)
+        };
+        let mut rows = rows.unwrap();
         while let Some(batch) = rows.next_batch().unwrap() {
             logits.extend(batch);
         }
@@ -53,20 +96,13 @@ impl Fixture {
 
     /// The median and the largest relative L2 error of a position.
     fn errors(&self, logits: &[f32]) -> (f32, f32) {
-        assert_eq!(logits.len(), self.expected.len());
-        let error = |(got, want): (&[f32], &[f32])| {
-            let distance: f32 = got.iter().zip(want).map(|(got, want)| (got - want).powi(2)).sum();
-            (distance / want.iter().map(|want| want * want).sum::<f32>()).sqrt()
-        };
-        let vocabulary = logits.len() / (self.tokens.len() - usize::from(self.is_mtp));
-        let mut errors: Vec<f32> = logits.chunks(vocabulary).zip(self.expected.chunks(vocabulary)).map(error).collect();
+        let errors = row_errors(logits, &self.expected, logits.len() / (self.tokens.len() - usize::from(self.is_mtp)));
         assert!(errors.iter().all(|error| error.is_finite()), "{:?} gives NaN", self.model);
-        errors.sort_by(f32::total_cmp);
         (errors[errors.len() / 2], errors[errors.len() - 1])
     }
 
     fn is_one_of_few(&self) -> bool {
-        FEW.iter().any(|name| self.model.ends_with(name))
+        self.projector.is_none() && FEW.iter().any(|name| self.model.ends_with(name))
     }
 
     /// Holds a GPU to the CPU's bounds, and to the same bits at every batch size.
@@ -151,9 +187,8 @@ fn the_fast_path_is_close_and_has_the_same_bits_at_every_batch_size_and_thread_c
 
 #[test]
 fn draft_blocks_match_transformers() {
-    let devices: Vec<_> =
-        [Device::Reference, Device::Cpu].into_iter().chain(testing::adapters().iter().map(device_of)).collect();
-    for model in fixtures().into_iter().map(|it| it.model).filter(|model| model.with_extension("mtp.npy").exists()) {
+    let (devices, models) = (devices(), fixtures().into_iter().filter(|it| it.projector.is_none()).map(|it| it.model));
+    for model in models.filter(|model| model.with_extension("mtp.npy").exists()) {
         let fixture = Fixture::new(model, true);
         for &device in &devices {
             let logits = fixture.logits(|o| {
@@ -163,6 +198,19 @@ fn draft_blocks_match_transformers() {
             let (_, largest) = fixture.errors(&logits);
             assert!(largest <= 1e-4, "{:?} on {device}: {largest}", fixture.model);
         }
+    }
+}
+
+#[test]
+fn images_match_transformers_with_the_tower_on_either_device() {
+    let fixture = Fixture::with_images(&folder("models/bonsai2-tied.gguf")).unwrap();
+    for (adapter, on_cpu) in testing::adapters().iter().flat_map(|adapter| [(adapter, false), (adapter, true)]) {
+        let logits = fixture.logits(|o| {
+            (o.devices, o.activations, o.kv_dtype) = (vec![device_of(adapter)], Activations::F32, KvDtype::F32);
+            (o.projector_on_cpu, o.batch) = (on_cpu, Some(7));
+        });
+        let (_, largest) = fixture.errors(&logits);
+        assert!(largest <= 1e-4, "on {}: {largest}", adapter.name);
     }
 }
 

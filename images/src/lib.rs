@@ -1,0 +1,18 @@
+//! Images, and the way from one to the patches that a vision tower reads.
+
+mod file;
+mod fit;
+mod patches;
+mod resample;
+
+pub use file::Image;
+pub use fit::{Canvas, Fit};
+pub use patches::{Patching, PixelOrder};
+
+/// Why an image cannot be used. It displays as a message that names the cause.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(String);
+
+/// The result of reading an image.
+pub type Result<T> = std::result::Result<T, Error>;

@@ -1,0 +1,55 @@
+//! Antialiased bicubic resizing, with the roundings of the processors that towers are trained behind.
+//!
+//! They round to bytes after each axis, and use weights in fixed point. The `image` crate does neither, which moves logits.
+
+use image::RgbImage;
+
+const FRACTION_BITS: u32 = 22;
+
+/// Keys' kernel with a = −0.5.
+fn cubic(x: f64) -> f64 {
+    match x.abs() {
+        x @ ..1.0 => (1.5 * x - 2.5) * x * x + 1.0,
+        x @ ..2.0 => (((x - 5.0) * x + 8.0) * x - 4.0) * -0.5,
+        _ => 0.0,
+    }
+}
+
+/// Resizes the middle axis of `[outer, from, inner]`.
+fn along(bytes: Vec<u8>, [from, to]: [usize; 2], inner: usize) -> Vec<u8> {
+    if from == to {
+        return bytes;
+    }
+    let scale = from as f64 / to as f64;
+    let taps = |at: usize| {
+        let (centre, spread) = ((at as f64 + 0.5) * scale, scale.max(1.0));
+        let sources = (centre - 2.0 * spread + 0.5) as usize..from.min((centre + 2.0 * spread + 0.5) as usize);
+        let weights = sources.clone().map(|source| cubic((source as f64 - centre + 0.5) * spread.recip()));
+        let total: f64 = weights.clone().sum();
+        let fixed = weights.map(|weight| (weight / total * f64::from(1 << FRACTION_BITS)).round() as i32);
+        (sources.start, Vec::from_iter(fixed))
+    };
+    let (taps, mut sums) = (Vec::from_iter((0..to).map(taps)), vec![0; inner]);
+    let mut resized = Vec::with_capacity(bytes.len() / from * to);
+    for line in bytes.chunks(from * inner) {
+        for (first, weights) in &taps {
+            sums.fill(1 << (FRACTION_BITS - 1));
+            for (source, weight) in line[first * inner..].chunks(inner).zip(weights) {
+                sums.iter_mut().zip(source).for_each(|(sum, &level)| *sum += i32::from(level) * weight);
+            }
+            resized.extend(sums.iter().map(|sum| (sum >> FRACTION_BITS).clamp(0, 255) as u8));
+        }
+    }
+    resized
+}
+
+/// `[height, width, 3]`
+pub(crate) fn resize(image: RgbImage, [height, width]: [usize; 2]) -> Vec<u8> {
+    let [rows, columns] = [image.height(), image.width()].map(|side| side as usize);
+    // Pillow 13 begins with the height if that shrinks much more than the width, and the order shows in the rounding.
+    if rows.saturating_sub(height) > 2 * columns.saturating_sub(width) {
+        along(along(image.into_raw(), [rows, height], 3 * columns), [columns, width], 3)
+    } else {
+        along(along(image.into_raw(), [columns, width], 3), [rows, height], 3 * width)
+    }
+}

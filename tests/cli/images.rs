@@ -1,0 +1,107 @@
+//! `--image` and `--mmproj`.
+
+use std::fs;
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+use tensorweld_formats::testing::Gguf;
+
+use crate::support::*;
+
+const MODEL: &str = "bonsai2-tied.gguf";
+const PROJECTOR: &str = "bonsai2-tied.mmproj.gguf";
+
+fn images(name: &str) -> PathBuf {
+    fixture("../images").join(name)
+}
+
+fn ask(model: PathBuf, image: &str) -> Invocation {
+    tensorweld("run", model).flags("-p Hello -n 6 --temperature 0 --ignore-eos").option("--image", images(image))
+}
+
+fn ask_named(image: &str) -> Invocation {
+    ask(fixture(MODEL), image).option("--mmproj", images(PROJECTOR))
+}
+
+#[test]
+fn an_image_goes_in_front_of_the_first_message() {
+    let (reply, markers) = (ask_named("wide.png").json(), "<|vision_start|><|image_pad|><|vision_end|>");
+    let (model, projector) = (fixture(MODEL), images(PROJECTOR));
+    let run = || tensorweld("run", &model).flags("-n 6 --temperature 0 --ignore-eos").option("--mmproj", &projector);
+    let raw = run()
+        .flags("--raw")
+        .option("-p", format!("<|im_start|>user\n{markers}Hello<|im_end|>\n<|im_start|>assistant\n"));
+    for same in [raw, run().stdin("Hello\n")] {
+        let same = same.option("--image", images("wide.png")).json();
+        assert_eq!((&same["tokens"], &same["prompt_tokens"]), (&reply["tokens"], &reply["prompt_tokens"]));
+    }
+    assert_ne!(ask_named("tall.png").json()["tokens"], reply["tokens"]);
+
+    let length = |reply: Value| reply["prompt_tokens"].as_u64().unwrap();
+    assert_eq!(length(reply) - length(ask_named("wide.png").flags("--image-tokens 1").json()), 7);
+}
+
+#[test]
+fn the_projector_is_found_beside_the_model_or_in_it() {
+    let scratch = Scratch::new();
+    let copy = |name: &str, from: PathBuf| scratch.file(name, fs::read(from).unwrap());
+    let model = copy("Tree-2B-PTQ1_0.gguf", fixture(MODEL));
+    copy("Bush-2B-mmproj-F16.gguf", images(PROJECTOR));
+    copy("mmproj-F16.gguf", images("qwen4exp.mmproj.gguf"));
+    let output = ask(model.clone(), "wide.png").fails(&["no vision projector", "--mmproj"]);
+    assert!(output.stderr.contains("passed over") && !output.stderr.contains("Bush"), "{}", output.stderr);
+    copy("mmproj-tree-2b-Q8_0.gguf", images(PROJECTOR));
+    assert_eq!(ask(model, "wide.png").json()["tokens"], ask_named("wide.png").json()["tokens"]);
+
+    let (text, tower) = (fixture("qwen35-safetensors"), images("qwen35-safetensors.mmproj"));
+    let read = |path: PathBuf| serde_json::from_slice::<Value>(&fs::read(path).unwrap()).unwrap();
+    let mut config = read(text.join("config.json"));
+    config["vision_config"] = read(tower.join("config.json"))["vision_config"].take();
+    scratch.file("config.json", config.to_string());
+    copy("preprocessor_config.json", tower.join("preprocessor_config.json"));
+    copy("tower.safetensors", tower.join("model.safetensors"));
+    ["tokenizer.json", "tokenizer_config.json"].iter().for_each(|name| _ = copy(name, text.join(name)));
+    // The text's file has a tensor of the tower's, which is renamed.
+    let mut weights = fs::read(text.join("model.safetensors")).unwrap();
+    let at = weights.windows(6).position(|name| name == b"visual").unwrap();
+    weights[at] = b'V';
+    scratch.file("text.safetensors", weights);
+    let shards = json!({"model.language_model.norm.weight": "text.safetensors", "model.visual.pos_embed.weight": "tower.safetensors"});
+    scratch.file("model.safetensors.index.json", json!({"weight_map": shards}).to_string());
+    let named = ask(text, "wide.png").option("--mmproj", tower).json();
+    assert_eq!(ask(scratch.path(""), "wide.png").json()["tokens"], named["tokens"]);
+}
+
+#[test]
+fn a_tower_can_be_dumped() {
+    let plan = tensorweld("dump", images(PROJECTOR)).flags("--stage plan --shape prefill").succeeds().stdout;
+    assert!(plan.contains("join_rows") && plan.contains("v.blk.1.attn_qkv") && !plan.contains("slow"), "{plan}");
+}
+
+#[test]
+fn a_projector_or_an_image_that_does_not_fit_is_refused_with_the_cause() {
+    let (scratch, file) = (Scratch::new(), || Gguf::load(images(PROJECTOR)));
+    let with = |projector| ask(fixture(MODEL), "wide.png").option("--mmproj", projector);
+    with(images("qwen4exp.mmproj.gguf")).fails(&["cannot be this model's projector", "a width of 128, not 256"]);
+    with(images("glm5next.mmproj.gguf")).fails(&["a glm5v tower, which no qwen35 model uses"]);
+    with(fixture(LLAMA)).fails(&["a llama model, and no vision tower"]);
+    for (edited, cause) in [
+        (file().set("clip.projector_type", "gemma3"), "its type is \"gemma3\""),
+        (file().set("clip.vision.is_deepstack_layers", vec![false, true]), "deepstack"),
+        (file().set("clip.vision.image_std", vec![0.5f32, 0.0, 0.5]), "image_std"),
+        (file().remove_tensor("mm.2.weight"), "mm.2.weight is missing"),
+    ] {
+        with(scratch.file("edited.gguf", edited.to_bytes())).fails(&["edited.gguf", cause]);
+    }
+    tensorweld("run", images(PROJECTOR)).flags("--raw -p Hello").fails(&["this is a vision projector"]);
+
+    let cut = scratch.file("cut.png", &fs::read(images("wide.png")).unwrap()[..999]);
+    ask_named("wide.png").option("--image", cut).fails(&["cut.png: the image is corrupt"]);
+    ask_named("wide.png").flags("--raw").fails(&["places for 0 images, but 1 were given"]);
+    ask_named("wide.png").flags("--context 20").fails(&["does not fit"]);
+    let logits = tensorweld("logits", fixture(MODEL))
+        .option("--mmproj", images(PROJECTOR))
+        .option("--out", scratch.path("out.npy"));
+    let logits = logits.option("--tokens", scratch.file("ids", "1 318 318 2")).option("--image", images("wide.png"));
+    logits.fails(&["image 1 takes 8 tokens, but has 2 pads"]);
+}
