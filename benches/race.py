@@ -17,7 +17,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 HERE = Path(__file__).resolve().parent
 RELEASE = HERE.parent / "target" / "release" / "tensorweld"
@@ -49,9 +49,9 @@ class Entrant(NamedTuple):
     cost: dict[str, float]  # from `tensorweld info`
 
 
-def run(command: Sequence[str | Path], **environment: str) -> Run:
+def run(command: Sequence[str | Path], log: TextIO | None = None, **environment: str) -> Run:
     print("running", *command, file=sys.stderr)
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | environment) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, env=os.environ | environment) as process:
         assert process.stdout
         output = process.stdout.read()
         # Only wait4 gives the usage of one child apart from that of the children before it.
