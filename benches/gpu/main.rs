@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{Parser, ValueEnum};
 use tensorweld_codegen::testing::{Check, SCHEDULES, random_text, suite};
 use tensorweld_codegen::{CacheType, Ceilings, Executor, Rounding, fuse, lower};
-use tensorweld_cube::{Compiled, Gpu, Settings, ceilings};
+use tensorweld_cube::{Compiled, Gpu, Precision, Settings, ceilings};
 use tensorweld_devices::{Adapter, Api, adapters};
 use tensorweld_formats::{Checkpoint, Format};
 use tensorweld_graph::{Batch, PAGE_TOKENS, Rows};
@@ -89,7 +89,13 @@ fn choose(options: &Options) -> Result<Adapter> {
 /// Prints a line for each case, and returns how many failed.
 fn check_kernels(adapter: &Adapter) -> usize {
     let run = |check: &Check| -> Result<f32> {
-        let settings = Settings { target: adapter.target, batch: 512, context: 512, cache: check.cache };
+        let settings = Settings {
+            target: adapter.target,
+            batch: 512,
+            context: 512,
+            cache: check.cache,
+            precision: Precision::Single,
+        };
         let compiled = Compiled::new(fuse(check.case.lowered(check.rounding)), settings)?;
         let mut gpu = compiled.load(adapter.open()?, &check.case.checkpoint, [tensorweld_codegen::UNREPORTED; 2])?;
         let got = check.results(&mut gpu);
@@ -125,7 +131,10 @@ fn time_model(adapter: &Adapter, options: &Options, ceilings: Ceilings) -> Resul
     let fused = fuse(lower(&graph, checkpoint.hadamard(), Rounding::Int8)?);
 
     let (context, start) = (depth + batch.max(PAGE_TOKENS), Instant::now());
-    let compiled = Compiled::new(fused, Settings { target: adapter.target, batch, context, cache: CacheType::F16 })?;
+    let compiled = Compiled::new(
+        fused,
+        Settings { target: adapter.target, batch, context, cache: CacheType::F16, precision: Precision::Half },
+    )?;
     let weights = compiled.memory().weights as f64 / 1e9;
     let mut gpu = compiled
         .load(adapter.open()?, &checkpoint, [tensorweld_codegen::UNREPORTED; 2])

@@ -29,6 +29,8 @@ pub struct Memory {
 pub struct ArenaLayout {
     /// The size of a row.
     pub row_words: fn(Type) -> usize,
+    /// A value of int8 has room for a multiple of this many rows.
+    pub int8_rows: usize,
     /// Values start on multiples of this.
     pub alignment: usize,
     /// No value crosses a multiple of this unless it is larger, so the arena can be several allocations.
@@ -37,7 +39,7 @@ pub struct ArenaLayout {
 
 impl ArenaLayout {
     /// System memory: one allocation, with values on cache lines.
-    pub const HOST: Self = Self { row_words, alignment: 16, bank: usize::MAX };
+    pub const HOST: Self = Self { row_words, int8_rows: 1, alignment: 16, bank: usize::MAX };
 }
 
 /// The most rows that a plan has room for.
@@ -115,6 +117,8 @@ impl Plan {
         for (at, step) in steps.iter().enumerate() {
             for id in &step.writes {
                 let rows = if graph[*id].ty.rows == Rows::Outputs { bounds.outputs } else { bounds.tokens };
+                let is_int8 = matches!(graph[*id].ty.dtype, DType::Int8 { .. });
+                let rows = if is_int8 { rows.next_multiple_of(layout.int8_rows) } else { rows };
                 let words = rows * (layout.row_words)(graph[*id].ty);
                 let start = arena.place(words, at, last_read[id.index()]);
                 places[id.index()] = Some(start..start + words);

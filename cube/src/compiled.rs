@@ -17,6 +17,17 @@ use crate::weights::Store;
 /// A step gives at most this much output. Every token's logits would otherwise outweigh all other activations.
 const MOST_OUTPUT_BYTES: usize = 64 << 20;
 
+/// What a GPU may round the operands of its matrix products and its attention to.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Precision {
+    /// Nothing but what the graph quantises. Every kernel is a portable one.
+    Single,
+    /// Half precision, wherever tensor cores can use that.
+    Half,
+    /// The same, but activations in front of FP8 weights are rounded to FP8 too.
+    Fp8,
+}
+
 /// How to run on a GPU.
 #[derive(Debug, Clone, Copy)]
 pub struct Settings {
@@ -28,6 +39,8 @@ pub struct Settings {
     pub context: usize,
     /// The element type of paged state.
     pub cache: CacheType,
+    /// What operands may be rounded to.
+    pub precision: Precision,
 }
 
 /// Where values lie, and what is launched, for steps up to one size.
@@ -51,7 +64,10 @@ pub struct Compiled {
 
 impl Compiled {
     /// Reads no weight. An op with no GPU kernel is an error.
-    pub fn new(fused: Fused, settings: Settings) -> Result<Self> {
+    pub fn new(fused: Fused, mut settings: Settings) -> Result<Self> {
+        if settings.precision == Precision::Single {
+            settings.target = Target { gemm: None, attention: None, ..settings.target };
+        }
         fused.check_batch(settings.batch)?;
         let store = Store::new(&fused, settings.target)?;
         let state = StateLayout::new(&fused, settings, Room::of_context(settings))?;
@@ -74,7 +90,8 @@ impl Compiled {
             let (graph, scratch) = (&fused.graph, Scratch::default());
             let launches =
                 Lowering { settings: *settings, bounds, graph, store, state, catalogue, scratch }.lower(fused)?;
-            Ok(Rung { plan: Plan::with_layout(fused, bounds, ArenaLayout { row_words, alignment, bank }), launches })
+            let layout = ArenaLayout { row_words, int8_rows: 1, alignment, bank };
+            Ok(Rung { plan: Plan::with_layout(fused, bounds, layout), launches })
         };
         self.rungs = ladder.into_iter().map(rung).collect::<Result<_>>()?;
 

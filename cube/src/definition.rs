@@ -7,8 +7,9 @@ use tensorweld_devices::{Access, Language, Target};
 use tensorweld_graph::{Rows, Type};
 
 use crate::intrinsics::{admit_next_launch, await_inputs};
+use crate::template::Template;
 
-/// The units of every cube. All devices allow this many.
+/// The units of every cube but a template's. All devices allow this many.
 pub(crate) const UNITS: usize = 256;
 
 /// Four values, moved as one.
@@ -42,6 +43,11 @@ pub(crate) trait Kernel: Debug + Send + Sync {
         Start::Idle
     }
 
+    /// The CUDA template that it calls, if it is not written wholly in cubecl.
+    fn template(&self) -> Option<Template> {
+        None
+    }
+
     /// Declares its buffers, in the order in which they are bound, and expands its body.
     fn define(&self, definition: &mut Definition);
 }
@@ -51,6 +57,8 @@ pub(crate) struct Definition {
     pub target: Target,
     builder: KernelBuilder,
     buffers: Vec<Access>,
+    /// How many arrays [`pointer`](Self::pointer) has named.
+    pub(crate) pointers: u32,
 }
 
 impl Definition {
@@ -61,8 +69,10 @@ impl Definition {
         #[cfg(feature = "cuda")]
         builder.runtime_properties(cubecl::cuda::CudaRuntime::target_properties());
         AddressType::U32.register(&mut builder.scope);
-        let mut definition = Self { target, builder, buffers: Vec::new() };
-        admit_next_launch::expand(definition.scope());
+        let mut definition = Self { target, builder, buffers: Vec::new(), pointers: 0 };
+        if kernel.template().is_none() {
+            admit_next_launch::expand(definition.scope());
+        }
         if kernel.start() == Start::Idle {
             await_inputs::expand(definition.scope());
         }

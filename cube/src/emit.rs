@@ -12,21 +12,24 @@ use tensorweld_devices::{Access, Language, Source, Target};
 use tensorweld_graph::{Error, Result, ensure};
 
 use crate::definition::{Definition, Kernel, Start, UNITS};
-use crate::intrinsics;
+use crate::intrinsics::{self, replace_once};
+use crate::template::Template;
 
 /// The source of a kernel in the target's language, with `name` as its entry point. It is the same on every call.
 pub(crate) fn emit(kernel: &dyn Kernel, target: Target, name: &str) -> Result<Source> {
     let (definition, buffers) = Definition::build(kernel, target, name);
     let language = kernel.language(target);
     let starts_early = language == Language::Cuda && kernel.start() != Start::Late;
+    let template = kernel.template();
     let (text, shared_bytes) = match language {
         #[cfg(feature = "cuda")]
         Language::Cuda => {
             let (text, shared_bytes) = print_cpp(compile::<cubecl::cuda::CudaCompiler>(definition)?);
             // NVRTC has all that kernels use built in, so users need no headers.
-            let text = text.replace("#include <cuda_runtime.h>\n", "").replace("#include <mma.h>\n", "");
-            // Told the size of a cube, ptxas spills to fit one more on a multiprocessor. Any kernel fits once.
-            let text = text.replace(&format!("__launch_bounds__({UNITS})"), " ");
+            let text = replace_once(&text, "#include <cuda_runtime.h>\n", "").replace("#include <mma.h>\n", "");
+            // Told only the size of a cube, ptxas spills to fit one more on a multiprocessor. Any kernel fits once.
+            let bounds = template.as_ref().map_or(" ".to_owned(), |it| format!("__launch_bounds__({}, 1) ", it.units));
+            let text = replace_once(&text, &format!("__launch_bounds__({UNITS})"), &bounds);
             (if starts_early { mark_changing_buffers(text, &buffers) } else { text }, shared_bytes)
         }
         Language::Msl => print_cpp(compile::<MslCompiler>(definition)?),
@@ -44,15 +47,18 @@ pub(crate) fn emit(kernel: &dyn Kernel, target: Target, name: &str) -> Result<So
             )));
         }
     };
-    let Target { bindings, shared_bytes: room, .. } = target;
+    let Target { bindings, shared_bytes: room, card, .. } = target;
+    let room = card.filter(|_| template.is_some()).map_or(room, |card| card.shared_bytes);
+    let shared_bytes = template.as_ref().map_or(shared_bytes, |it| it.shared_bytes.max(shared_bytes));
     ensure!(
         buffers.len() <= bindings && shared_bytes <= room,
         "kernel {name} needs {} buffers and {shared_bytes} bytes of shared memory, and the device has {bindings} and \
          {room}; run this model with --device cpu",
         buffers.len(),
     );
-    let text = intrinsics::link(&text, language);
-    Ok(Source { name: name.to_owned(), language, text, buffers, units: UNITS as u32, shared_bytes, starts_early })
+    let text = intrinsics::link(&text, language, &template.as_ref().map_or(String::new(), Template::text));
+    let units = template.map_or(UNITS, |it| it.units) as u32;
+    Ok(Source { name: name.to_owned(), language, text, buffers, units, shared_bytes, starts_early })
 }
 
 fn compile<C: Compiler + Default>(definition: KernelDefinition) -> Result<C::Representation> {
@@ -80,7 +86,7 @@ fn print_cpp<D: Dialect>(mut kernel: ComputeKernel<D>) -> (String, usize) {
     let define = |item| fmt::from_fn(|f| type_vectorized_definitions(f, &[item].into())).to_string();
     let vectors = String::from_iter(kernel.items.drain().map(define).collect::<BTreeSet<_>>());
     let vectors = vectors.replace("__align__", "alignas");
-    (kernel.to_string().replacen("struct info_st", &format!("{vectors}\n\nstruct info_st"), 1), end)
+    (replace_once(&kernel.to_string(), "struct info_st", &format!("{vectors}\n\nstruct info_st")), end)
 }
 
 /// cubecl promises that inputs never change, which would let their loads move above the wait for them. That holds only for
@@ -88,7 +94,8 @@ fn print_cpp<D: Dialect>(mut kernel: ComputeKernel<D>) -> (String, usize) {
 #[cfg(feature = "cuda")]
 fn mark_changing_buffers(text: String, buffers: &[Access]) -> String {
     let changing = buffers.iter().enumerate().skip(1).filter(|(_, access)| **access == Access::Read);
-    changing.fold(text, |text, (at, _)| text.replacen(&format!("__restrict__ buffer_{at}"), &format!("buffer_{at}"), 1))
+    changing
+        .fold(text, |text, (at, _)| replace_once(&text, &format!("__restrict__ buffer_{at}"), &format!("buffer_{at}")))
 }
 
 /// cubecl declares every buffer writable, which costs barriers and the read-only cache.

@@ -11,10 +11,12 @@ mod executor;
 mod intrinsics;
 mod kernels;
 mod lowering;
+#[allow(dead_code, unused_imports, reason = "the kernels that use it follow")]
+mod template;
 mod timing;
 mod weights;
 
-pub use compiled::{Compiled, Settings};
+pub use compiled::{Compiled, Precision, Settings};
 pub use executor::{Gpu, Timing};
 pub use timing::ceilings;
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use tensorweld_codegen::testing::{Case, Tensors, rows, run_texts};
 use tensorweld_codegen::{Bounds, CacheType, Executor, Rounding, fuse};
-use tensorweld_cube::{Compiled, Gpu, Settings};
+use tensorweld_cube::{Compiled, Gpu, Precision, Settings};
 use tensorweld_devices::{
     Adapter, Binding, BufferId, Dispatch, Driver, Error, KernelId, Language, MatrixUnit, RecordingId, Result, Source,
     Target, testing,
@@ -32,7 +32,10 @@ fn model(head_input: for<'g> fn(Value<'g>) -> Value<'g>) -> Case {
 }
 
 fn compile(case: &Case, target: Target, context: usize) -> tensorweld_codegen::Result<Compiled> {
-    Compiled::new(fuse(case.lowered(Rounding::Int8)), Settings { target, batch: 128, context, cache: CacheType::F16 })
+    Compiled::new(
+        fuse(case.lowered(Rounding::Int8)),
+        Settings { target, batch: 128, context, cache: CacheType::F16, precision: Precision::Half },
+    )
 }
 
 fn text(seed: u64, length: usize) -> Vec<u32> {

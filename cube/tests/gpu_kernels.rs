@@ -2,7 +2,7 @@
 
 use tensorweld_codegen::testing::{Check, SCHEDULES, Tensors, VOCABULARY, rows, suite};
 use tensorweld_codegen::{Rounding, fuse};
-use tensorweld_cube::{Compiled, Settings};
+use tensorweld_cube::{Compiled, Precision, Settings};
 use tensorweld_devices::{Language, Target, testing};
 use tensorweld_formats::Format;
 
@@ -10,7 +10,13 @@ use tensorweld_formats::Format;
 fn pass_within(checks: Vec<Check>, limit: impl Fn(Target) -> Target) {
     for adapter in testing::adapters() {
         for check in &checks {
-            let settings = Settings { target: limit(adapter.target), batch: 512, context: 640, cache: check.cache };
+            let settings = Settings {
+                target: limit(adapter.target),
+                batch: 512,
+                context: 640,
+                cache: check.cache,
+                precision: Precision::Single,
+            };
             let compiled = Compiled::new(fuse(check.case.lowered(check.rounding)), settings).unwrap();
             let loaded =
                 compiled.load(adapter.open().unwrap(), &check.case.checkpoint, [tensorweld_codegen::UNREPORTED; 2]);
@@ -134,7 +140,13 @@ fn sines_stay_accurate_at_the_angles_of_the_longest_context() {
 #[test]
 fn a_kernel_has_the_same_source_every_time() {
     for (check, language) in suite::epilogues().iter().zip([Language::Cuda, Language::Msl, Language::Wgsl]) {
-        let settings = Settings { target: Target::typical(language), batch: 512, context: 320, cache: check.cache };
+        let settings = Settings {
+            target: Target::typical(language),
+            batch: 512,
+            context: 320,
+            cache: check.cache,
+            precision: Precision::Single,
+        };
         let sources =
             || Compiled::new(fuse(check.case.lowered(check.rounding)), settings).unwrap().sources(None).unwrap();
         assert!(sources() == sources(), "{} varies in {language:?}", check.name);

@@ -184,7 +184,9 @@ Result cuDeviceGetName(char* name, int bytes, int) { return snprintf(name, bytes
 Result cuDeviceTotalMem_v2(size_t* bytes, int) { return give(bytes, TOTAL_BYTES); }
 
 Result cuDeviceGetAttribute(int* value, int which, int) {
-  enum { INTEGRATED = 18, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 };
+  enum { MULTIPROCESSORS = 16, INTEGRATED = 18, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76, SHARED_BYTES = 97 };
+  if (which == MULTIPROCESSORS) return give(value, 4);
+  if (which == SHARED_BYTES) return give(value, (CAPABILITY == 90 ? 227 : CAPABILITY == 80 ? 163 : 99) << 10);
   if (which == CAPABILITY_MAJOR) return give(value, CAPABILITY / 10);
   if (which == CAPABILITY_MINOR) return give(value, CAPABILITY % 10);
   return which == INTEGRATED ? give(value, 0) : INVALID_VALUE;

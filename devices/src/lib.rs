@@ -19,4 +19,4 @@ pub mod testing;
 pub use adapter::{Adapter, Api, Kind, adapters};
 pub use driver::{Access, Binding, BufferId, Dispatch, Driver, Grid, KernelId, RecordingId, Source};
 pub use error::{Error, Result};
-pub use target::{Language, MatrixUnit, Target};
+pub use target::{Card, Language, MatrixUnit, Pipeline, Target};

@@ -99,6 +99,20 @@ pub struct Step {
 }
 
 impl Step {
+    /// The row program that computes `writes`, from those of `nodes` that they need. Both ascend, and neither is empty.
+    pub fn row_program(graph: &Graph, nodes: &[NodeId], writes: Vec<NodeId>) -> Self {
+        let mut needed = BTreeSet::from_iter(writes.iter().copied());
+        for &id in nodes.iter().rev() {
+            if graph.users(id).any(|user| needed.contains(&user)) {
+                needed.insert(id);
+            }
+        }
+        let nodes = Vec::from_iter(needed);
+        let (program, reads) = Program::extract(graph, &[], &nodes, &writes);
+        let last = &graph[nodes[nodes.len() - 1]];
+        Self { name: last.name.clone(), work: Work::Rows(program), rows: last.ty.rows, nodes, reads, writes }
+    }
+
     /// Its kind, in dumps and profiles.
     pub fn op(&self, graph: &Graph) -> &'static str {
         match self.work {

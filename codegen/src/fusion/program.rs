@@ -29,12 +29,7 @@ pub struct Instruction {
 impl Program {
     /// Extracts `nodes`, which are primitives in ascending order. The program's inputs are `given`, then whatever else
     /// the nodes read; those others are returned beside it.
-    pub(crate) fn extract(
-        graph: &Graph,
-        given: &[NodeId],
-        nodes: &[NodeId],
-        results: &[NodeId],
-    ) -> (Self, Vec<NodeId>) {
+    pub fn extract(graph: &Graph, given: &[NodeId], nodes: &[NodeId], results: &[NodeId]) -> (Self, Vec<NodeId>) {
         let mut inputs = given.to_vec();
         for input in nodes.iter().flat_map(|&node| graph.inputs(node)) {
             if !nodes.contains(&input) && !inputs.contains(&input) {

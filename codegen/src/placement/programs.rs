@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use tensorweld_graph::{DType, Graph, NodeId};
 
-use crate::{Fused, Program, Step, Work};
+use crate::{Fused, Step, Work};
 
 /// Every step with its device, in an order of execution. `anchors` has the device of each step that is no row program.
 pub(super) fn distribute(Fused { graph, steps, .. }: &Fused, anchors: &[usize]) -> Vec<(usize, Step)> {
@@ -57,7 +57,7 @@ impl Stops<'_> {
         for &id in step.writes.iter().filter(|&&id| matches!(graph[id].ty.dtype, DType::Int8 { .. })) {
             let (stops, floats) = (self.first_readers(id), graph.inputs(id)[0]);
             for &stop in &stops[1..] {
-                self.add(program(graph, &[id], vec![id]), stop);
+                self.add(Step::row_program(graph, &[id], vec![id]), stop);
             }
             if stops.len() > 1 && step.nodes.contains(&floats) {
                 writes.insert(floats);
@@ -72,20 +72,7 @@ impl Stops<'_> {
             results.push(id);
         }
         for (stop, results) in by_device.into_values() {
-            self.add(program(graph, &step.nodes, results), stop);
+            self.add(Step::row_program(graph, &step.nodes, results), stop);
         }
     }
-}
-
-/// The step that computes `writes`, from those of `nodes` that they need. Both ascend.
-fn program(graph: &Graph, nodes: &[NodeId], writes: Vec<NodeId>) -> Step {
-    let mut needed = BTreeSet::from_iter(writes.iter().copied());
-    for &id in nodes.iter().rev() {
-        if graph.users(id).any(|user| needed.contains(&user)) {
-            needed.insert(id);
-        }
-    }
-    let nodes = Vec::from_iter(needed);
-    let ((program, reads), last) = (Program::extract(graph, &[], &nodes, &writes), &graph[nodes[nodes.len() - 1]]);
-    Step { name: last.name.clone(), work: Work::Rows(program), rows: last.ty.rows, nodes, reads, writes }
 }

@@ -19,10 +19,20 @@ const CUDA_ONLY: [&str; 2] = ["/*cuda ", " cuda*/"];
 
 /// A function of the preludes.
 #[derive(Clone, Copy)]
-struct Name(&'static str);
+pub(crate) struct Name(pub &'static str);
 
-/// Resolves the calls in source that cubecl printed.
-pub(crate) fn link(text: &str, language: Language) -> String {
+/// Replaces the first `from` in source that cubecl printed.
+///
+/// # Panics
+///
+/// If there is none. An edit that missed in silence could be a race that shows only on hardware.
+pub(crate) fn replace_once(text: &str, from: &str, to: &str) -> String {
+    let (before, after) = text.split_once(from).unwrap_or_else(|| panic!("cubecl no longer prints {from:?}"));
+    [before, to, after].concat()
+}
+
+/// Resolves the calls in source that cubecl printed. `headers` follow the language's prelude.
+pub(crate) fn link(text: &str, language: Language, headers: &str) -> String {
     let prelude = match language {
         Language::Cuda => include_str!("prelude.cu"),
         Language::Msl => include_str!("prelude.metal"),
@@ -30,10 +40,10 @@ pub(crate) fn link(text: &str, language: Language) -> String {
     };
     let mark = format!("// {MARK}");
     let mut pieces = text.split(&mark);
-    let mut linked = format!("{prelude}\n{}", pieces.next().unwrap_or_default());
+    let mut linked = format!("{prelude}\n{headers}{}", pieces.next().unwrap_or_default());
     for (line, rest) in pieces.filter_map(|piece| piece.split_once('\n')) {
         let (stand_in, call) = line.split_once('=').unwrap_or_default();
-        linked += &rest.replacen(stand_in, call, 1);
+        linked += &replace_once(rest, stand_in, call);
     }
     if language == Language::Cuda { CUDA_ONLY.iter().fold(linked, |text, end| text.replace(end, "")) } else { linked }
 }
@@ -43,12 +53,17 @@ fn mark(scope: &mut Scope, stand_in: &str, text: &str) {
     scope.register(NonSemantic::Comment { content: format!("{MARK}{stand_in}={text}") });
 }
 
+/// Puts a line of C++ into a CUDA kernel.
+pub(crate) fn statement(scope: &mut Scope, text: &str) {
+    mark(scope, "", text);
+}
+
 fn cuda_only(text: &str) -> String {
     CUDA_ONLY.join(text)
 }
 
 /// `opening` is the call up to its three words.
-fn call_on_words(scope: &mut Scope, opening: &str, [a, b, c]: [NativeExpand<u32>; 3]) -> NativeExpand<u32> {
+pub(crate) fn call_on_words(scope: &mut Scope, opening: &str, [a, b, c]: [NativeExpand<u32>; 3]) -> NativeExpand<u32> {
     let result = scope.create_local(u32::as_type(scope));
     mark(scope, FMA, opening);
     scope
@@ -56,9 +71,10 @@ fn call_on_words(scope: &mut Scope, opening: &str, [a, b, c]: [NativeExpand<u32>
     result.into()
 }
 
+/// Calls a function of a prelude, or of a template's headers.
 #[cube]
 #[allow(unused_variables, reason = "only the expansion reads them")]
-fn call(#[comptime] name: Name, a: u32, b: u32, c: u32) -> u32 {
+pub(crate) fn call(#[comptime] name: Name, a: u32, b: u32, c: u32) -> u32 {
     intrinsic!(|scope| call_on_words(scope, &format!("{}(", name.0), [a, b, c]))
 }
 

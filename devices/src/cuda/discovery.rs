@@ -10,7 +10,7 @@ use super::api::{self, Version, check};
 use super::compiler::Compiler;
 use super::context::Context;
 use crate::adapter::Handle;
-use crate::{Adapter, Api, Kind, Language, MatrixUnit, Result, Target};
+use crate::{Adapter, Api, Card, Kind, Result, Target};
 
 /// The first with `dp4a`.
 const OLDEST_CAPABILITY: Version = Version { major: 6, minor: 1 };
@@ -70,6 +70,11 @@ fn describe(ordinal: i32, driver: Version) -> Result<Adapter> {
         minor: attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
     };
     let integrated = attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
+    let card = Card {
+        capability: (10 * capability.major + capability.minor) as u32,
+        multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+        shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
+    };
 
     let usable = prepare(handle, driver, capability);
     Ok(Adapter {
@@ -81,11 +86,7 @@ fn describe(ordinal: i32, driver: Version) -> Result<Adapter> {
         vendor: Adapter::NVIDIA,
         total_bytes: Some(total as u64),
         free_bytes: usable.as_ref().ok().map(|(_, free)| *free),
-        // Every card has the typical limits, so it runs the very kernels that are checked without one.
-        target: Target {
-            matrix: (capability >= TENSOR_CORES).then_some(MatrixUnit::TensorCore),
-            ..Target::typical(Language::Cuda)
-        },
+        target: Target::cuda((capability >= TENSOR_CORES).then_some(card)),
         unusable: usable.as_ref().err().map(ToString::to_string),
         handle: usable.map_or(Handle::None, |(device, _)| Handle::Cuda(device)),
     })

@@ -130,5 +130,6 @@ fn target(adapter: &wgpu::Adapter, apple_silicon: bool) -> Target {
         buffer_bytes: largest as usize / Target::ALIGNMENT * Target::ALIGNMENT,
         // On Metal, wgpu takes one of the slots that it advertises for the lengths of the others.
         bindings: bindings.saturating_sub(usize::from(info.backend == Backend::Metal)),
+        ..Target::typical(Language::Wgsl)
     }
 }

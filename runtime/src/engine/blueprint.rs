@@ -61,6 +61,8 @@ pub(crate) struct Settings {
     /// Its batch and cache type hold for GPUs too.
     pub cpu: cpu::Settings,
     pub context: usize,
+    #[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), allow(dead_code, reason = "only GPUs read it"))]
+    pub activations: Activations,
 }
 
 impl Blueprint {
@@ -112,7 +114,7 @@ impl Blueprint {
             cache: cache_type(options.kv_dtype),
             mapped_experts: false,
         };
-        Ok(Settings { cpu, context })
+        Ok(Settings { cpu, context, activations: options.activations })
     }
 
     /// The graph with its cache rotated, if that is coded.

@@ -9,14 +9,20 @@ pub(crate) use present::{Compiled, compile, load};
 mod present {
     use tensorweld_codegen::{Fused, Member, Report, Result, cpu};
     pub(crate) use tensorweld_cube::Compiled;
+    use tensorweld_cube::Precision;
     use tensorweld_devices::{Driver, Target};
     use tensorweld_formats::Checkpoint;
 
+    use crate::Activations;
     use crate::engine::Settings;
 
     pub fn compile(fused: Fused, target: Target, settings: Settings) -> Result<Compiled> {
-        let Settings { cpu: cpu::Settings { batch, cache, .. }, context } = settings;
-        Compiled::new(fused, tensorweld_cube::Settings { target, batch, context, cache })
+        let Settings { cpu: cpu::Settings { batch, cache, .. }, context, activations } = settings;
+        let precision = match activations {
+            Activations::Auto => Precision::Half,
+            Activations::F32 => Precision::Single,
+        };
+        Compiled::new(fused, tensorweld_cube::Settings { target, batch, context, cache, precision })
     }
 
     pub fn load(

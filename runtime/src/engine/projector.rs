@@ -58,9 +58,9 @@ impl Projector {
     }
 
     /// For images of up to `tokens`, given the model's own settings.
-    pub fn settings(&self, Settings { cpu, context }: Settings, tokens: usize) -> Settings {
+    pub fn settings(&self, Settings { cpu, context, activations }: Settings, tokens: usize) -> Settings {
         let patches = tokens.min(context) * self.tower.patching.window();
         let cache = if cpu.cache == CacheType::F32 { CacheType::F32 } else { CacheType::F16 };
-        Settings { cpu: cpu::Settings { batch: patches, cache, ..cpu }, context: patches }
+        Settings { cpu: cpu::Settings { batch: patches, cache, ..cpu }, context: patches, activations }
     }
 }
