@@ -17,6 +17,7 @@ pub(crate) mod blocks;
 pub(crate) mod conv;
 pub(crate) mod fetch;
 mod math;
+mod mma;
 mod prefix;
 pub(crate) mod probe;
 pub(crate) mod product;

@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 use tensorweld_devices::Access;
 
-use super::product::tensor_core::{self, Sums};
+use super::mma::{self, Sums};
 use super::quads::filled;
 use crate::definition::{Definition, Kernel, Quad, UNITS};
 use crate::intrinsics::dot_bytes;
@@ -30,7 +30,7 @@ impl Probe {
             * match self {
                 Self::Read => 16,
                 Self::Dots => 4 * ROUNDS,
-                Self::TensorCores => ROUNDS * TILE * tensor_core::ROWS * QUARTER / 32,
+                Self::TensorCores => ROUNDS * TILE * mma::COLUMNS * QUARTER / 32,
                 Self::Floats => ROUNDS,
             }
     }
@@ -101,7 +101,7 @@ fn multiply_tiles(loaded: &Sequence<Quad<u32>>) -> u32 {
     for _ in 0..ROUNDS {
         #[unroll]
         for chain in 0..CHAINS {
-            tensor_core::accumulate(&words, &words, chain, chains.index_mut(chain));
+            mma::accumulate(&words, &words, chain, chains.index_mut(chain));
         }
     }
     let mut digest = 0i32;

@@ -1,16 +1,11 @@
-//! The launches of every anchor but the product.
+//! The launches of every anchor but the product and attention.
 
 use tensorweld_codegen::{Bounds, Step};
-use tensorweld_graph::{Error, GpuKernel, NodeId, Op, PAGE_TOKENS, Result, ensure};
+use tensorweld_graph::{Error, GpuKernel, NodeId, Op, Result, ensure};
 use tensorweld_ops as ops;
 
-use super::state::{Room, page_shape};
 use super::{Launch, Lowering, Operand};
 use crate::custom::Custom;
-use crate::definition::UNITS;
-use crate::kernels::attention::cache::{Append, PageShape};
-use crate::kernels::attention::choose::{Choose, Scores, Search};
-use crate::kernels::attention::{Attend, Attention, Combine, Tiling};
 use crate::kernels::banks::Banking;
 use crate::kernels::blocks::Blocks;
 use crate::kernels::conv::Conv;
@@ -18,8 +13,6 @@ use crate::kernels::fetch::{Choice, CopyRows, Embed, LookUp};
 use crate::kernels::routing::TopK;
 use crate::kernels::scan::Scan;
 
-/// Split attention aims at this many cubes for a token: four to each multiprocessor of a large GPU.
-const ATTENTION_CUBES: usize = 528;
 /// A step of many rows has a cube of the scan for each this many, and its segments share those out.
 const SCAN_ROWS: u32 = 32;
 
@@ -37,21 +30,17 @@ impl Lowering<'_> {
         } else if op.anchor::<ops::LookUp>().is_some() {
             let [_, ids, width] = axes(1);
             self.launch(LookUp { ids, width, axis: step.rows }, step, operands, 1)
-        } else if let Some(&settings) = op.anchor() {
-            return self.attend(step, id, settings);
+        } else if op.anchor::<ops::Attend>().is_some() {
+            return self.attend(step, id);
         } else if let Some(&ops::ChooseKeys { k, .. }) = op.anchor() {
-            let (shape, pages) = self.pages(id);
-            return Ok(self.choose_keys(step, Search::new(shape, pages, types[1].width(), k)?));
+            return self.choose_keys(step, id, k);
         } else if let Some(&ops::TopK { k }) = op.anchor() {
             self.launch(TopK { width: types[0].width(), k, axis: step.rows }, step, operands, 1)
         } else if let Some(choice) = row_choice(op) {
             let kernel = CopyRows { width: types[0].width(), choice };
             self.launch(kernel, step, operands, kernel.cubes())
         } else if op.anchor::<ops::Append>().is_some() {
-            let (shape, pages) = self.pages(id);
-            let kernel = Append { shape, pages };
-            let cubes = kernel.cubes();
-            self.launch(kernel, step, operands, cubes)
+            self.append(step, id)
         } else if let Some(&ops::CausalConv { spacing }) = op.anchor() {
             let [_, taps, channels] = axes(1);
             let kernel = Conv { channels, taps, spacing, history: self.banking(id) };
@@ -88,16 +77,8 @@ impl Lowering<'_> {
         Ok(Custom { op, kernel, inputs, axis: step.rows })
     }
 
-    fn banking(&self, anchor: NodeId) -> Banking {
+    pub(super) fn banking(&self, anchor: NodeId) -> Banking {
         self.state.0[&self.graph.state_of(anchor).expect("its type rule demands state")].banking
-    }
-
-    fn pages(&self, anchor: NodeId) -> (PageShape, Banking) {
-        let state = self.graph.state(anchor).expect("its type rule demands state");
-        // Kernels count a window's pages through the rings of all slots.
-        let (ring, Banking { item_bytes, per_bank, banks }) =
-            (state.extent().ring_pages().unwrap_or(1), self.banking(anchor));
-        (page_shape(state, self.settings), Banking { item_bytes: item_bytes / ring, per_bank: per_bank * ring, banks })
     }
 
     /// A launch for each part of the table.
@@ -114,57 +95,5 @@ impl Lowering<'_> {
             launch
         };
         (0..stored.tiles).step_by(stored.part_tiles).map(part).collect()
-    }
-
-    /// The scratch that kernels for a few rows may ask for, of each kind. Both kinds lie in one buffer.
-    fn most_scratch(&self) -> usize {
-        self.settings.target.buffer_bytes / 2
-    }
-
-    fn choose_keys(&mut self, step: &Step, search: Search) -> Vec<Launch> {
-        let (bound, longest, mut launches) = (self.bounds.tokens, Room::of_context(self.settings).pages, Vec::new());
-        let is_scored = bound <= Bounds::FEW && bound * longest * Search::PAGE_BYTES <= self.most_scratch();
-        let mut operands = self.operands(step);
-        self.scratch.bytes = self.scratch.bytes.max(bound * search.list_bytes());
-        if is_scored {
-            self.scratch.page_bytes = self.scratch.page_bytes.max(bound * Search::PAGE_BYTES);
-            let reads = operands[..step.reads.len()].iter().cloned().chain([Operand::Scratch]).collect();
-            let cubes = (longest * PAGE_TOKENS).div_ceil(UNITS).min(ATTENTION_CUBES.div_ceil(bound.min(4)));
-            launches.push(self.launch(Scores(search), step, reads, cubes));
-        }
-        operands.push(Operand::Scratch);
-        launches.push(self.launch(Choose { search, is_scored }, step, operands, 1));
-        launches
-    }
-
-    fn attend(&mut self, step: &Step, id: NodeId, settings: ops::Attend) -> Result<Vec<Launch>> {
-        let ((page, pages), [_, heads, _]) = (self.pages(id), self.graph[id].ty.shape.padded());
-        let (target, bound) = (self.settings.target, self.bounds.tokens);
-        let types = self.graph.input_types(id);
-        let ([key_width, value_width], listed) =
-            (settings.widths(types[0], types[1]), types.get(2).map(|chosen| chosen.width()));
-        let attention = Attention { page, heads, key_width, value_width, listed, settings };
-        let tiling = Tiling::new(attention, bound, target)?;
-        let longest = Room::of_context(self.settings).pages.div_ceil(page.extent.block()).min(attention.most_pages());
-        let page_bytes = bound * tiling.partial_bytes();
-        let split = bound <= Bounds::FEW && longest * page_bytes <= self.most_scratch();
-        let (kernel, mut operands) = (Attend { tiling, pages, split }, self.operands(step));
-        if !split {
-            return Ok(vec![self.launch(kernel, step, operands, tiling.cubes())]);
-        }
-        let (fixed, growing) = match page.extent.block() {
-            _ if attention.is_bounded() => (longest * page_bytes, 0),
-            1 => (0, page_bytes),
-            block => (page_bytes, page_bytes.div_ceil(block)),
-        };
-        self.scratch.bytes = self.scratch.bytes.max(fixed);
-        self.scratch.page_bytes = self.scratch.page_bytes.max(growing);
-        let result = operands.pop().expect("it has a result");
-        operands.push(Operand::Scratch);
-        let mut first = self.launch(kernel, step, operands, tiling.cubes());
-        first.grid.fixed[1] = ATTENTION_CUBES.div_ceil(tiling.cubes() * bound.min(4)).min(longest) as u32;
-        let combine = Combine::new(tiling);
-        let cubes = combine.cubes();
-        Ok(vec![first, self.launch(combine, step, vec![Operand::Scratch, result], cubes)])
     }
 }

@@ -1,6 +1,7 @@
 //! Turns fused steps into launches, for one bound on their rows.
 
 mod anchors;
+mod attention;
 mod catalogue;
 mod products;
 pub(crate) mod state;

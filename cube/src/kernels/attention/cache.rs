@@ -65,7 +65,7 @@ impl PageShape {
 
 /// All pages. The banks of the other element types have no buffers.
 #[derive(CubeType)]
-pub(super) struct Cache {
+pub(crate) struct Cache {
     halves: Banks<Halves>,
     floats: Banks<Quad<f32>>,
     words: Banks<u32>,
@@ -203,18 +203,40 @@ impl Cache {
             let at = self.at(place.head, place.token, first + comptime![shape.piece_elements() - 1], is_key);
             self.words.write(place.page, at, scales);
         } else {
-            let (at, quad) = (
-                self.at(place.head, place.token, piece, is_key),
-                quad_of_run::<f32>(&from, place.run, piece, width, quads),
-            );
-            if comptime![shape.element == CacheType::F16] {
-                let mut words = Halves::empty();
-                words[0] = pack_halves(quad[0], quad[1]);
-                words[1] = pack_halves(quad[2], quad[3]);
-                self.halves.write(place.page, at, words);
-            } else {
-                self.floats.write(place.page, at, quad);
-            }
+            self.write_quad(place, piece, quad_of_run::<f32>(&from, place.run, piece, width, quads), is_key);
+        }
+    }
+
+    fn write_quad(&mut self, place: &Place, nth: usize, quad: Quad<f32>, #[comptime] is_key: bool) {
+        let at = self.at(place.head, place.token, nth, is_key);
+        if comptime![self.shape.element == CacheType::F16] {
+            let mut words = Halves::empty();
+            words[0] = pack_halves(quad[0], quad[1]);
+            words[1] = pack_halves(quad[2], quad[3]);
+            self.halves.write(place.page, at, words);
+        } else {
+            self.floats.write(place.page, at, quad);
+        }
+    }
+
+    /// Appends the `nth` quad of one head's key or value of a token, to a cache that is not quantised. A latent is a value.
+    ///
+    /// Every quad of the head must be appended, with zeros past its width. A token that ends no block stores nothing.
+    /// Lowering has the operands of [`declare`](Self::declare) from `Lowering::pages`.
+    pub fn append_quad(
+        &mut self,
+        table: &Table,
+        row: usize,
+        head: usize,
+        nth: usize,
+        quad: Quad<f32>,
+        #[comptime] is_key: bool,
+    ) {
+        let position = table.position(row);
+        let block = comptime![self.shape.extent.block()];
+        if (position + 1) % block == 0 {
+            let (page, token) = self.locate(table, row, position / block);
+            self.write_quad(&Place { page, head, token, run: row * self.shape.heads + head }, nth, quad, is_key);
         }
     }
 }

@@ -102,18 +102,76 @@ pub(super) fn store_quad(y: &mut Array<f32>, query: usize, nth: usize, softmax: 
     }
 }
 
-/// Finishes split attention. Its buffers are the table, the scratch and the result.
-#[derive(Debug)]
-pub(crate) struct Combine(Tiling);
+/// How an attention leaves its partial results in scratch.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct SplitKv(Tiling);
 
-impl Combine {
+impl SplitKv {
     pub fn new(tiling: Tiling) -> Self {
         Self(Tiling { cube_heads: 1, cube_tokens: 1, ..tiling })
     }
+}
 
+/// The partial results of split-KV attention, for a kernel that combines them. Its one buffer is the scratch.
+#[derive(CubeType)]
+pub(crate) struct Partials {
+    quads: Array<Quad<f32>>,
+    #[cube(comptime)]
+    tiling: Tiling,
+}
+
+impl Partials {
+    pub fn declare(definition: &mut Definition, split: SplitKv) -> PartialsExpand {
+        PartialsExpand { quads: definition.buffer(Access::Read), tiling: split.0 }
+    }
+}
+
+#[cube]
+impl Partials {
+    /// The `nth` quad of the result for one head of a token. The quad after those of the values is the trailer.
+    pub fn result_quad(&self, table: &Table, row: usize, head: usize, nth: usize) -> Quad<f32> {
+        let quads = comptime![self.tiling.value_quads()];
+        let softmax = self.combine(table, row, head, nth.min(quads - 1));
+        let values = softmax.sums * Quad::new(1.0 / softmax.mass.max(0.5));
+        select(nth < quads, values, quad::<f32>(softmax.peak, softmax.mass, 0.0f32, 0.0f32))
+    }
+
+    fn combine(&self, table: &Table, row: usize, head: usize, own: usize) -> Softmax {
+        let tiling = comptime![self.tiling];
+        let quads = comptime![tiling.value_quads()];
+        let query = row * tiling.attention.heads + head;
+        let (start, pages) = pages_seen(keys_seen(table, row, tiling), keys_ahead(table, row, tiling), tiling);
+        let (mut peak, mut mass, mut sums) = (NO_SCORE.runtime(), 0.0f32.runtime(), Quad::new(0.0f32));
+        for first in range_stepped(start, pages, IN_FLIGHT) {
+            let mut loaded = Sequence::<Softmax>::new();
+            #[unroll]
+            for nth in 0..IN_FLIGHT {
+                let at = first_partial(table, query, (first + nth).min(pages - 1), tiling);
+                let trailer = self.quads[at + quads];
+                loaded.push(Softmax { peak: trailer[0], mass: trailer[1], sums: self.quads[at + own] });
+            }
+            #[unroll]
+            for nth in 0..IN_FLIGHT {
+                if first + nth < pages {
+                    let folded = Softmax { peak, mass, sums }.fold(loaded[nth]);
+                    peak = folded.peak;
+                    mass = folded.mass;
+                    sums = folded.sums;
+                }
+            }
+        }
+        Softmax { peak, mass, sums }
+    }
+}
+
+/// Finishes split attention. Its buffers are the table, the scratch and the result.
+#[derive(Debug)]
+pub(crate) struct Combine(pub SplitKv);
+
+impl Combine {
     /// For each token.
     pub fn cubes(&self) -> usize {
-        (self.0.attention.heads * self.0.value_quads()).div_ceil(UNITS)
+        (self.0.0.attention.heads * self.0.0.value_quads()).div_ceil(UNITS)
     }
 }
 
@@ -128,38 +186,18 @@ impl Kernel for Combine {
 
     fn define(&self, definition: &mut Definition) {
         let table = Table::declare(definition);
-        let (partials, y) = (definition.buffer(Access::Read), definition.buffer(Access::Write));
-        combine::expand(definition.scope(), table, partials, y, self.0);
+        let (partials, y) = (Partials::declare(definition, self.0), definition.buffer(Access::Write));
+        combine::expand(definition.scope(), table, partials, y, self.0.0);
     }
 }
 
 #[cube]
-fn combine(table: &Table, partials: &Array<Quad<f32>>, y: &mut Array<f32>, #[comptime] tiling: Tiling) {
+fn combine(table: &Table, partials: &Partials, y: &mut Array<f32>, #[comptime] tiling: Tiling) {
     let (row, unit) = (table.own_row(comptime![Rows::Tokens]), CUBE_POS_Y as usize * UNITS + UNIT_POS_X as usize);
     let quads = comptime![tiling.value_quads()];
     if unit / quads >= tiling.attention.heads {
         terminate!();
     }
-    let query = row * tiling.attention.heads + unit / quads;
-    let (start, pages) = pages_seen(keys_seen(table, row, tiling), keys_ahead(table, row, tiling), tiling);
-    let (mut peak, mut mass, mut sums) = (NO_SCORE.runtime(), 0.0f32.runtime(), Quad::new(0.0f32));
-    for first in range_stepped(start, pages, IN_FLIGHT) {
-        let mut loaded = Sequence::<Softmax>::new();
-        #[unroll]
-        for nth in 0..IN_FLIGHT {
-            let at = first_partial(table, query, (first + nth).min(pages - 1), tiling);
-            let trailer = partials[at + quads];
-            loaded.push(Softmax { peak: trailer[0], mass: trailer[1], sums: partials[at + unit % quads] });
-        }
-        #[unroll]
-        for nth in 0..IN_FLIGHT {
-            if first + nth < pages {
-                let folded = Softmax { peak, mass, sums }.fold(loaded[nth]);
-                peak = folded.peak;
-                mass = folded.mass;
-                sums = folded.sums;
-            }
-        }
-    }
-    store_quad(y, query, unit % quads, Softmax { peak, mass, sums }, tiling);
+    let softmax = partials.combine(table, row, unit / quads, unit % quads);
+    store_quad(y, row * tiling.attention.heads + unit / quads, unit % quads, softmax, tiling);
 }

@@ -12,7 +12,8 @@ mod tensor_core;
 
 use cache::{Cache, PageShape};
 use cubecl::prelude::*;
-pub(crate) use fold::Combine;
+#[allow(unused_imports, reason = "row programs will begin with the combine")]
+pub(crate) use fold::{Combine, Partials, PartialsExpand, SplitKv};
 use fold::{NO_SCORE, Softmax, first_partial, keys_ahead, keys_seen, pages_seen, store_quad};
 use page::{Board, Queries, TEAM};
 use tensorweld_codegen::{Bounds, CacheType};

@@ -12,7 +12,7 @@ use super::cache::{Cache, Halves};
 use super::page::{Board, SCORES, TEAM};
 use crate::definition::{Quad, UNITS};
 use crate::intrinsics::{displace_next_index, next_product_takes_halves, pack_halves, unpack_half};
-use crate::kernels::product::tensor_core::{Sums, accumulate};
+use crate::kernels::mma::{Sums, accumulate};
 use crate::kernels::quads::{filled, quad};
 
 const PLANES: usize = UNITS / 32;
