@@ -1,12 +1,14 @@
 //! Where a matrix's weights lie on the device.
 //!
 //! A *tile* is 16 outputs and a *span* is 128 inputs. Within both, a unit takes one *pair* of outputs, `p` and `p + 8`,
-//! and one *quarter* of the inputs: eight *slots* of four. That is a lane's share of a tensor core's operand, so weights
-//! go from memory to the instruction without passing through shared memory.
+//! and one *quarter* of the inputs: eight *slots* of four. That is a lane's share of a tensor core's operand.
 //!
 //! The unit's 16 quads of weights are numbered `2 · slot + half`, where `half` picks one of the pair. Codes are
-//! packed so that a shift and a mask give a quad as four signed bytes. Scales lie in a plane of their own, where each
-//! word has a halfword for both outputs of a pair.
+//! packed so that a shift and a mask give a quad as four signed bytes.
+//!
+//! A tile is its spans in order. A span's *record* is its codes, its scales, and any side bits. Scales that two spans
+//! share lie between their records, so any run of spans is one copy. Outside the codes, memory is *lines* of a word for
+//! each pair, and a word of scales has a halfword for both outputs.
 
 use tensorweld_formats::Format;
 
@@ -17,14 +19,27 @@ pub(crate) const PAIRS: usize = TILE / 2;
 pub(crate) const SPAN: usize = 128;
 pub(crate) const QUARTER: usize = SPAN / 4;
 pub(crate) const SLOTS: usize = QUARTER / 4;
+pub(crate) const LINE_BYTES: usize = 4 * PAIRS;
+
+/// Which kernels a matrix is arranged for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Order {
+    /// The portable ones. A quarter is 32 inputs in a row, and neighbouring pairs lie side by side.
+    Portable,
+    /// Tensor cores that multiply bytes. Each quarter has two slots of every 32 inputs, and lanes lie in order.
+    Bytes,
+    /// Tensor cores that multiply halves. A quarter is 32 inputs in a row, so a lane needs few scales, and lanes lie in
+    /// order. A last line has each output's *magnitude*: the upper halfword of the power of two by which its weights are
+    /// divided to fit half precision. BF16 weights are stored so divided, as F16.
+    Halves,
+}
 
 /// The layout of a matrix of any height.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Layout {
     pub format: Format,
     pub inputs: usize,
-    /// Whether each quarter has two slots of every 32 inputs, as tensor cores need. If not, it has 32 in a row.
-    pub interleaved: bool,
+    pub order: Order,
 }
 
 impl Layout {
@@ -42,11 +57,22 @@ impl Layout {
         self.scheme().packing.unit_words()
     }
 
-    /// Where one of a unit's `words` lies among those of its tile and span. Memory is read in quads of words, with
-    /// neighbouring pairs side by side. Words that do not fill a quad share one with the other quarters.
-    pub fn word_at(words: usize, pair: usize, quarter: usize, word: usize) -> usize {
-        if word / 4 < words / 4 {
-            4 * ((word / 4 * 4 + quarter) * PAIRS + pair) + word % 4
+    /// Whether its floats are stored divided by their output's magnitude.
+    pub fn is_rescaled(self) -> bool {
+        self.order == Order::Halves && self.format == Format::BF16
+    }
+
+    /// How many quads lie between those of neighbouring pairs, and between those of neighbouring quarters.
+    pub fn quad_strides(self) -> (usize, usize) {
+        if self.order == Order::Portable { (1, PAIRS) } else { (4, 1) }
+    }
+
+    /// Where one of a unit's words lies in its span's record. Memory is read in quads of words. Words that do not fill a
+    /// quad share one with the other quarters.
+    pub fn word_at(self, pair: usize, quarter: usize, word: usize) -> usize {
+        let (pair_stride, quarter_stride) = self.quad_strides();
+        if word / 4 < self.unit_words() / 4 {
+            4 * (word / 4 * 4 * PAIRS + pair * pair_stride + quarter * quarter_stride) + word % 4
         } else {
             4 * (word * PAIRS + pair) + quarter
         }
@@ -54,53 +80,64 @@ impl Layout {
 
     /// Which of a span's 32 quads of inputs is in a slot.
     pub fn input_quad(self, quarter: usize, slot: usize) -> usize {
-        if self.interleaved { slot / 2 * SLOTS + 2 * quarter + slot % 2 } else { quarter * SLOTS + slot }
+        if self.order == Order::Bytes { slot / 2 * SLOTS + 2 * quarter + slot % 2 } else { quarter * SLOTS + slot }
     }
 
-    pub fn scale_plane(self) -> ScalePlane {
+    pub fn lines(self) -> Lines {
         let Scheme { packing, scaling, .. } = self.scheme();
-        let ([halves, shared], fields) =
-            (scaling.halves(), if packing.holds_scales() { 0 } else { scaling.field_halfwords() });
-        ScalePlane { shared, own: halves + fields, side: packing.side_bits() / 8 }
+        let [halves, shared] = scaling.halves();
+        let fields = if packing.holds_scales() { 0 } else { scaling.field_halfwords() };
+        Lines { codes: 4 * packing.unit_words(), own: halves + fields, side: packing.side_bits() / 8, shared }
     }
 
     /// The words that a unit holds for a span: its packed codes, and its scales.
     pub fn loaded_words(self) -> [usize; 2] {
-        let (packing, plane) = (self.scheme().packing, self.scale_plane());
+        let (packing, lines) = (self.scheme().packing, self.lines());
         [
-            packing.unit_words() + usize::from(plane.side > 0),
-            plane.shared + plane.own + usize::from(packing.holds_scales()),
+            packing.unit_words() + usize::from(lines.side > 0),
+            lines.shared + lines.own + usize::from(packing.holds_scales()),
         ]
     }
 
-    /// The bytes of codes, and of scales, for one tile.
-    pub fn tile_bytes(self) -> [usize; 2] {
-        let ScalePlane { shared, own, side } = self.scale_plane();
-        let words = [4 * self.unit_words() * self.spans(), (own + side) * self.spans() + shared * self.spans() / 2];
-        words.map(|words| 4 * PAIRS * words)
+    /// The line that follows a tile's spans.
+    pub fn magnitudes_at(self) -> usize {
+        self.lines().record_at(self.spans())
+    }
+
+    pub fn tile_bytes(self) -> usize {
+        LINE_BYTES * (self.magnitudes_at() + usize::from(self.order == Order::Halves))
     }
 }
 
-/// A pair's words in a tile's plane of scales, which are [`PAIRS`] apart. Each two spans have the words that they share,
-/// and then each has its own scales and its side bits.
+/// The parts of a tile, counted in lines.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct ScalePlane {
-    pub shared: usize,
+pub(crate) struct Lines {
+    /// A span's codes.
+    pub codes: usize,
+    /// The scales that belong to one span.
     pub own: usize,
+    /// The bits of a span's codes that lie beside its scales.
     pub side: usize,
+    /// The scales that two spans share.
+    pub shared: usize,
 }
 
-impl ScalePlane {
+impl Lines {
+    pub fn record(self) -> usize {
+        self.codes + self.own + self.side
+    }
+
+    pub fn record_at(self, span: usize) -> usize {
+        span * self.record() + span.div_ceil(2) * self.shared
+    }
+
     pub fn shared_at(self, span: usize) -> usize {
-        span / 2 * (self.shared + 2 * (self.own + self.side))
+        self.record_at(span / 2 * 2) + self.record()
     }
 
-    pub fn own_at(self, span: usize) -> usize {
-        self.shared_at(span) + self.shared + span % 2 * (self.own + self.side)
-    }
-
-    pub fn side_at(self, span: usize) -> usize {
-        self.own_at(span) + self.own
+    /// What a kernel must read for one span, or for an even number from an even one.
+    pub fn run(self, spans: usize) -> usize {
+        self.record_at(spans)
     }
 }
 
@@ -111,13 +148,15 @@ mod tests {
     #[test]
     fn weights_take_the_room_that_they_took_in_the_file() {
         for format in Format::all() {
-            let bytes: usize = Layout { format, inputs: 256, interleaved: true }.tile_bytes().iter().sum();
             let extra = match format {
                 Format::IQ1_S => 4,
                 Format::IQ1_M | Format::IQ4_XS => 2,
                 _ => 0,
             };
-            assert_eq!(bytes, TILE * (format.row_bytes(256) + extra), "{format}");
+            for (order, magnitude) in [(Order::Portable, 0), (Order::Bytes, 0), (Order::Halves, 2)] {
+                let bytes = Layout { format, inputs: 256, order }.tile_bytes();
+                assert_eq!(bytes, TILE * (format.row_bytes(256) + extra + magnitude), "{format}");
+            }
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Where weights and constants go on the device, planned from headers, and their upload.
 
 pub(crate) mod layout;
+mod magnitude;
 mod parse;
 mod repack;
 pub(crate) mod scheme;
@@ -8,7 +9,7 @@ pub(crate) mod scheme;
 use std::collections::HashMap;
 use std::ops::Range;
 
-use layout::{Layout, TILE};
+use layout::{Layout, Order, TILE};
 use rayon::prelude::*;
 use scheme::codebook;
 use tensorweld_codegen::{Constants, Fused, Result, Work};
@@ -51,24 +52,21 @@ pub(crate) struct Stored {
     pub tiles: usize,
     /// The tiles in every part but the last. If there are several, it is a power of two of tiles, or of matrices.
     pub part_tiles: usize,
-    /// The codes and the scales of each part.
-    parts: Vec<[Place; 2]>,
+    parts: Vec<Place>,
     codebook: Option<Place>,
 }
 
 impl Stored {
-    /// The codes and the scales from a tile to the end of its part.
-    fn tail(&self, tile: usize) -> [Place; 2] {
-        let mut places = self.parts[tile / self.part_tiles].clone();
-        for (place, bytes) in places.iter_mut().zip(self.layout.tile_bytes()) {
-            place.bytes.start += tile % self.part_tiles * bytes;
-        }
-        places
+    /// The tiles from this one to the end of its part.
+    fn tail(&self, tile: usize) -> Place {
+        let mut place = self.parts[tile / self.part_tiles].clone();
+        place.bytes.start += tile % self.part_tiles * self.layout.tile_bytes();
+        place
     }
 
-    /// What a kernel binds to read from a tile on.
+    /// What a kernel binds to read from a tile on: the tiles as quads and again as words, and any codebook.
     pub fn places(&self, tile: usize) -> impl Iterator<Item = Place> + use<> {
-        self.tail(tile).into_iter().chain(self.codebook.clone())
+        [self.tail(tile), self.tail(tile)].into_iter().chain(self.codebook.clone())
     }
 }
 
@@ -95,7 +93,10 @@ impl Store {
                 Work::Products(units) => {
                     for product in units.iter().flat_map(|unit| &unit.products) {
                         let input = graph[step.reads[product.input]].ty;
-                        store.add_matrix(weight(product.weight), interleaves(target, input))?;
+                        store.add_matrix(
+                            weight(product.weight),
+                            if interleaves(target, input) { Order::Bytes } else { Order::Portable },
+                        )?;
                     }
                 }
                 Work::Anchor(id) if graph[*id].op.anchor::<Embed>().is_some() => packed.push(step.reads[1]),
@@ -107,7 +108,7 @@ impl Store {
             }
             tables.append(&mut packed);
         }
-        tables.into_iter().try_for_each(|table| store.add_matrix(weight(table), false))?;
+        tables.into_iter().try_for_each(|table| store.add_matrix(weight(table), Order::Portable))?;
         Ok(store)
     }
 
@@ -126,13 +127,13 @@ impl Store {
     }
 
     /// Makes room for a matrix. One that is read twice, as a tied head is, keeps its first layout.
-    fn add_matrix(&mut self, weight: &Weight, interleaved: bool) -> tensorweld_graph::Result<()> {
+    fn add_matrix(&mut self, weight: &Weight, order: Order) -> tensorweld_graph::Result<()> {
         if self.matrices.contains_key(weight) {
             return Ok(());
         }
         let [matrices, outputs, inputs] = weight.shape.padded();
-        let (layout, tiles) = (Layout { format: weight.format, inputs, interleaved }, outputs.div_ceil(TILE));
-        let (all, fitting) = (matrices * tiles, self.limit / layout.tile_bytes()[0]);
+        let (layout, tiles) = (Layout { format: weight.format, inputs, order }, outputs.div_ceil(TILE));
+        let (all, fitting) = (matrices * tiles, self.limit / layout.tile_bytes());
         let (unit, fitting) = if matrices > 1 { (tiles, fitting) } else { (1, fitting.min(MOST_TILES)) };
         let part_tiles =
             if all <= fitting { all } else { (fitting / unit).checked_ilog2().map_or(1, |power| unit << power) };
@@ -146,7 +147,7 @@ impl Store {
             self.limit
         );
         let sizes = (0..all).step_by(part_tiles).map(|first| part_tiles.min(all - first));
-        let parts = sizes.map(|tiles| layout.tile_bytes().map(|bytes| self.place(tiles * bytes))).collect();
+        let parts = sizes.map(|tiles| self.place(tiles * layout.tile_bytes())).collect();
         let codebook = self.add_codebook(weight.format);
         self.matrices.insert(weight.clone(), Stored { layout, matrices, tiles, part_tiles, parts, codebook });
         Ok(())
@@ -197,9 +198,9 @@ impl Store {
 
         // In the order of their use, which is close to that of the file.
         let mut matrices: Vec<_> = self.matrices.iter().collect();
-        matrices.sort_by_key(|(_, stored)| (stored.parts[0][0].bank, stored.parts[0][0].bytes.start));
+        matrices.sort_by_key(|(_, stored)| (stored.parts[0].bank, stored.parts[0].bytes.start));
         let (total, mut done) = (matrices.iter().map(|(weight, _)| weight.byte_len() as u64).sum(), 0);
-        let mut planes = [Vec::new(), Vec::new()];
+        let mut tiles = Vec::new();
         for (weight, stored) in matrices {
             let (file, layout) = (weight.blocks(checkpoint)?, stored.layout);
             let file_tile = TILE * layout.format.row_bytes(layout.inputs);
@@ -211,11 +212,9 @@ impl Store {
                 let rows = file.slice(
                     matrix * length + tile * file_tile..matrix * length + length.min((tile + at_once) * file_tile),
                 );
-                repack_on_all_cores(layout, &rows.to_bytes(), &mut planes);
+                repack_on_all_cores(layout, &rows.to_bytes(), &mut tiles);
                 rows.release();
-                for (place, plane) in stored.tail(first).iter().zip(&planes).filter(|(_, plane)| !plane.is_empty()) {
-                    write(place, bytemuck::cast_slice(plane)).map_err(failed)?;
-                }
+                write(&stored.tail(first), bytemuck::cast_slice(&tiles)).map_err(failed)?;
                 done += rows.byte_len() as u64;
                 progress(done, total).continue_value().ok_or(tensorweld_codegen::Error::Cancelled)?;
             }
@@ -224,16 +223,11 @@ impl Store {
     }
 }
 
-/// Repacks rows into the planes of codes and scales.
-fn repack_on_all_cores(layout: Layout, rows: &[u8], [codes, scales]: &mut [Vec<u32>; 2]) {
+/// Repacks rows into tiles.
+fn repack_on_all_cores(layout: Layout, rows: &[u8], tiles: &mut Vec<u32>) {
     let file_tile = TILE * layout.format.row_bytes(layout.inputs);
-    let (tiles, [code_words, scale_words]) =
-        (rows.len().div_ceil(file_tile), layout.tile_bytes().map(|bytes| bytes / 4));
-    codes.resize(tiles * code_words, 0);
-    scales.resize(tiles * scale_words, 0);
-    let mut scales = &mut scales[..];
-    let work: Vec<_> = (rows.chunks(file_tile).zip(codes.chunks_mut(code_words)))
-        .map(|(rows, codes)| (rows, codes, scales.split_off_mut(..scale_words).expect("each tile has its scales")))
-        .collect();
-    work.into_par_iter().for_each(|(rows, codes, scales)| repack::repack_tile(layout, rows, codes, scales));
+    let tile_words = layout.tile_bytes() / 4;
+    tiles.resize(rows.len().div_ceil(file_tile) * tile_words, 0);
+    let work = rows.par_chunks(file_tile).zip(tiles.par_chunks_mut(tile_words));
+    work.for_each(|(rows, tile)| repack::repack_tile(layout, rows, tile));
 }

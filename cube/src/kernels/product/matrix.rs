@@ -6,14 +6,16 @@ use tensorweld_formats::Format;
 
 use crate::definition::{Definition, Quad};
 use crate::intrinsics::unpack_half;
-use crate::kernels::quads::{pick, quad};
-use crate::weights::layout::{Layout, PAIRS};
+use crate::kernels::quads::quad;
+use crate::weights::layout::{LINE_BYTES, Layout, PAIRS};
 use crate::weights::scheme::Packing;
 
 #[derive(CubeType)]
 pub(crate) struct Matrix {
-    codes: Array<Quad<u32>>,
-    scales: Array<u32>,
+    /// The tiles, for reading codes.
+    pub quads: Array<Quad<u32>>,
+    /// The same tiles, for reading scales.
+    pub words: Array<u32>,
     /// Its codebook, if that has entries of four bytes.
     pub quad_points: Sequence<Array<u32>>,
     /// Its codebook, if that has entries of eight.
@@ -23,9 +25,9 @@ pub(crate) struct Matrix {
 }
 
 impl Matrix {
-    /// Its buffers are the codes, the scales and any codebook.
+    /// Its buffers are the tiles, twice, and any codebook.
     pub fn declare(definition: &mut Definition, layout: Layout) -> MatrixExpand {
-        let (codes, scales) = (definition.buffer(Access::Constant), definition.buffer(Access::Constant));
+        let (quads, words) = (definition.buffer(Access::Constant), definition.buffer(Access::Constant));
         let entry_bytes = match layout.scheme().packing {
             Packing::Levels => Some(4),
             Packing::Points { width, .. } => Some(width),
@@ -35,7 +37,7 @@ impl Matrix {
             definition.sequence(entry_bytes.filter(|&bytes| bytes == 4), |it, _| it.buffer(Access::Constant));
         let long_points =
             definition.sequence(entry_bytes.filter(|&bytes| bytes == 8), |it, _| it.buffer(Access::Constant));
-        MatrixExpand { codes, scales, quad_points, long_points, layout }
+        MatrixExpand { quads, words, quad_points, long_points, layout }
     }
 }
 
@@ -49,30 +51,44 @@ pub(crate) struct Spot {
 
 #[cube]
 impl Matrix {
-    fn code_quad(&self, spot: Spot, nth: usize) -> Quad<u32> {
-        let span = spot.tile * comptime![self.layout.spans()] + spot.span;
-        self.codes[(span * comptime![self.layout.unit_words()] + nth) * PAIRS + spot.pair]
+    /// The first line of a tile.
+    fn tile_at(&self, spot: Spot) -> usize {
+        spot.tile * comptime![self.layout.tile_bytes() / LINE_BYTES]
+    }
+
+    /// The first line of a span's record.
+    fn record_at(&self, spot: Spot) -> usize {
+        let lines = comptime![self.layout.lines()];
+        self.tile_at(spot) + spot.span * comptime![lines.record()] + (spot.span + 1) / 2 * lines.shared
+    }
+
+    /// The `nth` quad of a quarter's words.
+    fn code_quad(&self, spot: Spot, quarter: usize, nth: usize) -> Quad<u32> {
+        let strides = comptime![self.layout.quad_strides()];
+        let own = spot.pair * comptime![strides.0] + quarter * comptime![strides.1];
+        self.quads[2 * self.record_at(spot) + own + nth * comptime![4 * PAIRS]]
     }
 
     /// One of a quarter's words.
     pub fn code_word(&self, spot: Spot, quarter: usize, #[comptime] word: usize) -> u32 {
         if comptime![word / 4 < self.layout.unit_words() / 4] {
-            self.code_quad(spot, comptime![word / 4 * 4] + quarter)[comptime![word % 4]]
+            self.code_quad(spot, quarter, comptime![word / 4])[comptime![word % 4]]
         } else {
-            pick::<u32>(self.code_quad(spot, word), quarter)
+            self.words[self.record_at(spot) * PAIRS + 4 * spot.pair + quarter + comptime![4 * PAIRS * word]]
         }
     }
 
-    /// A word of the pair's, counted through the tile's plane of scales.
-    pub fn scale_word(&self, spot: Spot, word: usize) -> u32 {
-        let tile_words = comptime![self.layout.tile_bytes()[1] / (4 * PAIRS)];
-        self.scales[(spot.tile * tile_words + word) * PAIRS + spot.pair]
+    /// One of the pair's words of scales that its span shares with the one beside it.
+    pub fn shared_word(&self, spot: Spot, nth: usize) -> u32 {
+        let lines = comptime![self.layout.lines()];
+        let first = self.tile_at(spot) + spot.span / 2 * comptime![lines.run(2)] + comptime![lines.record()];
+        self.words[(first + nth) * PAIRS + spot.pair]
     }
 
-    /// One of the words there that belong to the span alone.
+    /// One of those that belong to the span alone. Its side bits follow them.
     pub fn own_word(&self, spot: Spot, nth: usize) -> u32 {
-        let plane = comptime![self.layout.scale_plane()];
-        self.scale_word(spot, spot.span * comptime![plane.own + plane.side] + (spot.span / 2 + 1) * plane.shared + nth)
+        let codes = comptime![self.layout.lines().codes];
+        self.words[(codes + self.record_at(spot) + nth) * PAIRS + spot.pair]
     }
 
     /// A quarter's codes, still packed, and then any bits of its own from beside the scales. Floats are read by
@@ -83,7 +99,7 @@ impl Matrix {
         let mut packed = Sequence::<u32>::new();
         #[unroll]
         for nth in 0..comptime![words / 4] {
-            let loaded = self.code_quad(spot, 4 * nth + quarter);
+            let loaded = self.code_quad(spot, quarter, nth);
             #[unroll]
             for word in 0..4usize {
                 packed.push(loaded[word]);
@@ -94,7 +110,7 @@ impl Matrix {
             packed.push(self.code_word(spot, quarter, word));
         }
         if comptime![side_bits > 0] {
-            let (bit, own) = (quarter * side_bits, comptime![self.layout.scale_plane().own]);
+            let (bit, own) = (quarter * side_bits, comptime![self.layout.lines().own]);
             packed.push(self.own_word(spot, own + bit / 32) >> (bit % 32) as u32);
         }
         packed
@@ -105,11 +121,26 @@ impl Matrix {
         let format = comptime![self.layout.format];
         if comptime![format == Format::F32] {
             let (first, second) =
-                (self.code_quad(spot, 8 * slot + quarter), self.code_quad(spot, 8 * slot + quarter + 4));
+                (self.code_quad(spot, quarter, 2 * slot), self.code_quad(spot, quarter, 2 * slot + 1));
             (Quad::<f32>::reinterpret(first), Quad::<f32>::reinterpret(second))
         } else {
-            let words = self.code_quad(spot, 4 * slot + quarter);
-            (widen(words[0], words[1], format), widen(words[2], words[3], format))
+            let words = self.code_quad(spot, quarter, slot);
+            (self.floats_of(spot, words, 0usize), self.floats_of(spot, words, 1usize))
+        }
+    }
+
+    /// One output's weights in a slot of 16-bit floats.
+    fn floats_of(&self, spot: Spot, words: Quad<u32>, #[comptime] half: usize) -> Quad<f32> {
+        let is_rescaled = comptime![self.layout.is_rescaled()];
+        let format = comptime![if is_rescaled { Format::F16 } else { self.layout.format }];
+        let stored = widen(words[half], words[comptime![2 + half]], format);
+        let ordered = quad::<f32>(stored[0], stored[2], stored[1], stored[3]);
+        if is_rescaled {
+            let line = comptime![self.layout.magnitudes_at()];
+            let both = self.words[(line + self.tile_at(spot)) * PAIRS + spot.pair];
+            ordered * Quad::new(f32::reinterpret(both >> comptime![16 * half as u32] << 16))
+        } else {
+            ordered
         }
     }
 }

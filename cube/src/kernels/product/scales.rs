@@ -46,10 +46,10 @@ impl Terms {
 impl Matrix {
     /// Appends the words with a span's scales for both outputs: those that it shares, and then its own.
     pub fn load_scales(&self, spot: Spot, words: &mut Sequence<u32>) {
-        let (scheme, plane) = (comptime![self.layout.scheme()], comptime![self.layout.scale_plane()]);
+        let (scheme, lines) = (comptime![self.layout.scheme()], comptime![self.layout.lines()]);
         #[unroll]
-        for nth in 0..plane.shared {
-            words.push(self.scale_word(spot, spot.span / 2 * comptime![plane.shared_at(2)] + nth));
+        for nth in 0..lines.shared {
+            words.push(self.shared_word(spot, nth));
         }
         if comptime![scheme.packing.holds_scales()] {
             let (size, mut fields) = (comptime![scheme.packing.unit_words() / 2], 0u32.runtime());
@@ -61,7 +61,7 @@ impl Matrix {
             words.push(fields);
         }
         #[unroll]
-        for nth in 0..plane.own {
+        for nth in 0..lines.own {
             words.push(self.own_word(spot, nth));
         }
     }
