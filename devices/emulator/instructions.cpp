@@ -1,136 +1,109 @@
-// Shuffles, dot products and matrix products.
+// Shuffles, votes, and the arithmetic that kernels do not inline, which keeps them quick to compile.
+#include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "machine.h"
 
 namespace emulator {
 namespace {
 
-// Calls `Operands::apply` once the whole warp has arrived.
-template <class Operands>
-Operands with_warp(Operands own, int line) {
-  meet([](void* const lanes[LANES]) { Operands::apply(reinterpret_cast<Operands* const*>(lanes)); }, &own, line);
-  return own;
+struct Exchange {
+  unsigned value, from_lane, members, result;
+};
+Exchange exchanges[MAX_UNITS];
+
+void shuffle_values(unsigned first) {
+  Exchange* const lanes = exchanges + first;
+  const unsigned members = exchanges[current].members;
+  for_each_bit(members, [&](unsigned lane) {
+    const unsigned from = lanes[lane].from_lane;
+    lanes[lane].result = members >> from & 1 ? lanes[from].value : 0xffffffff;
+  });
 }
 
-// A register's elements are numbered from its low end.
-int8_t element(const unsigned* registers, unsigned nth) { return int8_t(registers[nth / 4] >> nth % 4 * 8); }
+template <Reduction reduction>
+void reduce_values(unsigned first) {
+  Exchange* const lanes = exchanges + first;
+  const unsigned members = lanes[current_lane()].members;
+  unsigned total = 0;
+  for_each_bit(members, [&](unsigned lane) {
+    const unsigned value = lanes[lane].value;
+    total = reduction == Reduction::add ? total + value : reduction == Reduction::max ? std::max(total, value) : total | value;
+  });
+  for_each_bit(members, [&](unsigned lane) { lanes[lane].result = total; });
+}
 
-struct Shuffle {
-  unsigned value, from_lane, result;
+unsigned exchange(WarpOperation operation, Exchange own, int line) {
+  exchanges[current] = own;
+  meet(operation, line, own.members);
+  return exchanges[current].result;
+}
 
-  static void apply(Shuffle* const lanes[LANES]) {
-    for (unsigned lane = 0; lane < LANES; lane++) lanes[lane]->result = lanes[lanes[lane]->from_lane]->value;
-  }
-};
+float half_of(unsigned word, unsigned nth) { return std::bit_cast<_Float16>(uint16_t(word >> 16 * nth)); }
 
-struct Tile {
-  const void* address;
-  unsigned stride;
-
-  static void apply(Tile* const lanes[LANES]) {
-    for (unsigned lane = 1; lane < LANES; lane++) {
-      if (lanes[lane]->address != lanes[0]->address || lanes[lane]->stride != lanes[0]->stride) {
-        fault("lane %u gives a fragment another address or stride", lane);
-      }
-    }
-  }
-};
-
-// The rows and columns are those of "Matrix Fragments for mma.m16n8k32" in NVIDIA's PTX ISA, for s8 and s32.
-struct ByteProduct {
-  unsigned a[4], b[2], c[4];
-
-  static void apply(ByteProduct* const lanes[LANES]) {
-    int8_t left[16][32], right_by_column[8][32];
-    for (unsigned lane = 0; lane < LANES; lane++) {
-      const unsigned group = lane >> 2, in_group = lane % 4;
-      for (unsigned i = 0; i < 16; i++) {
-        const unsigned row = i < 4 || (8 <= i && i < 12) ? group : group + 8;
-        const unsigned column = in_group * 4 + (i & 3) + (i < 8 ? 0 : 16);
-        left[row][column] = element(lanes[lane]->a, i);
-      }
-      for (unsigned i = 0; i < 8; i++) {
-        const unsigned row = in_group * 4 + (i & 3) + (i < 4 ? 0 : 16), column = group;
-        right_by_column[column][row] = element(lanes[lane]->b, i);
-      }
-    }
-    for (unsigned lane = 0; lane < LANES; lane++) {
-      const unsigned group = lane >> 2, in_group = lane % 4;
-      for (unsigned i = 0; i < 4; i++) {
-        const unsigned row = i < 2 ? group : group + 8, column = in_group * 2 + (i & 1);
-        int sum = 0;
-        for (unsigned k = 0; k < 32; k++) sum += left[row][k] * right_by_column[column][k];
-        lanes[lane]->c[i] += sum;
-      }
-    }
-  }
-};
-
-// Likewise "Matrix Fragments for mma.m16n8k16", for f16 and f32.
-struct HalfProduct {
-  unsigned a[4], b[2], c[4];
-
-  static float half(const unsigned* registers, unsigned nth) {
-    return std::bit_cast<_Float16>(uint16_t(registers[nth / 2] >> nth % 2 * 16));
-  }
-
-  static void apply(HalfProduct* const lanes[LANES]) {
-    float left[16][16], right_by_column[8][16];
-    for (unsigned lane = 0; lane < LANES; lane++) {
-      const unsigned group = lane >> 2, first = lane % 4 * 2;
-      for (unsigned i = 0; i < 8; i++) left[group + (i & 2) * 4][first + (i & 1) + (i & 4) * 2] = half(lanes[lane]->a, i);
-      for (unsigned i = 0; i < 4; i++) right_by_column[group][first + (i & 1) + (i & 2) * 4] = half(lanes[lane]->b, i);
-    }
-    for (unsigned lane = 0; lane < LANES; lane++) {
-      for (unsigned i = 0; i < 4; i++) {
-        const unsigned row = lane / 4 + (i & 2) * 4, column = lane % 4 * 2 + (i & 1);
-        double sum = std::bit_cast<float>(lanes[lane]->c[i]);
-        for (unsigned k = 0; k < 16; k++) sum += left[row][k] * right_by_column[column][k];
-        lanes[lane]->c[i] = std::bit_cast<unsigned>(float(sum));
-      }
-    }
-  }
-};
-
-struct FloatProduct {
-  float a[2], b[2], c[2];
-
-  static void apply(FloatProduct* const lanes[LANES]) {
-    float left[64], right[64];
-    for (unsigned at = 0; at < 64; at++) left[at] = lanes[at / 2]->a[at % 2], right[at] = lanes[at / 2]->b[at % 2];
-    for (unsigned at = 0; at < 64; at++) {
-      for (unsigned k = 0; k < 8; k++) lanes[at / 2]->c[at % 2] += left[at / 8 * 8 + k] * right[k * 8 + at % 8];
-    }
-  }
-};
+// Rounding to an odd float first makes the two roundings act as one.
+unsigned nearest_half(double value) {
+  constexpr uint64_t DROPPED = (1 << 29) - 1;
+  const uint64_t bits = std::bit_cast<uint64_t>(value);
+  float odd = std::bit_cast<double>((bits | ((bits & DROPPED) + DROPPED)) & ~DROPPED);
+  return std::bit_cast<uint16_t>(_Float16(odd));
+}
 
 }  // namespace
 
-unsigned shuffle(unsigned value, unsigned from_lane, int line) {
-  return with_warp(Shuffle{value, from_lane, 0}, line).result;
+unsigned shuffle(unsigned members, unsigned value, unsigned from_lane, int line) {
+  return exchange(shuffle_values, {value, from_lane % LANES, members, 0}, line);
 }
 
-void require_same_tile(const void* address, unsigned stride, int line) { with_warp(Tile{address, stride}, line); }
-
-FourSums multiply_bytes(unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1, FourSums c) {
-  const ByteProduct done = with_warp(ByteProduct{{a0, a1, a2, a3}, {b0, b1}, {c.d0, c.d1, c.d2, c.d3}}, 0);
-  return {done.c[0], done.c[1], done.c[2], done.c[3]};
+unsigned reduce(unsigned members, unsigned value, Reduction reduction, int line) {
+  static constexpr WarpOperation OPERATIONS[] = {reduce_values<Reduction::add>, reduce_values<Reduction::max>,
+                                                 reduce_values<Reduction::bitwise_or>};
+  return exchange(OPERATIONS[int(reduction)], {value, 0, members, 0}, line);
 }
 
-FourSums multiply_halves(unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1, FourSums c) {
-  const HalfProduct done = with_warp(HalfProduct{{a0, a1, a2, a3}, {b0, b1}, {c.d0, c.d1, c.d2, c.d3}}, 0);
-  return {done.c[0], done.c[1], done.c[2], done.c[3]};
-}
-
-Pair multiply_floats(Pair a, Pair b, Pair c, int line) {
-  const auto done = with_warp(FloatProduct{{a.first, a.second}, {b.first, b.second}, {c.first, c.second}}, line);
-  return {done.c[0], done.c[1]};
-}
+void synchronise_members(unsigned members) { meet(nullptr, 0, members); }
 
 unsigned dot_bytes(unsigned a, unsigned b, unsigned sum) {
-  for (unsigned nth = 0; nth < 4; nth++) sum += element(&a, nth) * element(&b, nth);
+  for (unsigned shift = 0; shift < 32; shift += 8) sum += int8_t(a >> shift) * int8_t(b >> shift);
   return sum;
 }
+
+unsigned permute_bytes(unsigned low, unsigned high, unsigned selector) {
+  const uint64_t bytes = uint64_t(high) << 32 | low;
+  unsigned result = 0;
+  for (unsigned nth = 0; nth < 4; nth++, selector >>= 4) {
+    const int8_t byte = bytes >> 8 * (selector & 7);
+    result |= uint8_t(selector & 8 ? byte >> 7 : byte) << 8 * nth;
+  }
+  return result;
+}
+
+unsigned look_up_bits(unsigned a, unsigned b, unsigned c, unsigned table) {
+  const auto choose = [](unsigned selector, unsigned set, unsigned clear) { return (selector & set) | (~selector & clear); };
+  const auto by_c = [&](unsigned row) { return choose(c, -(table >> (row + 1) & 1), -(table >> row & 1)); };
+  return choose(a, choose(b, by_c(6), by_c(4)), choose(b, by_c(2), by_c(0)));
+}
+
+unsigned multiply_add_halves(unsigned a, unsigned b, unsigned c) {
+  const auto own = [&](unsigned nth) { return nearest_half(double(half_of(a, nth) * half_of(b, nth)) + half_of(c, nth)); };
+  return own(0) | own(1) << 16;
+}
+
+unsigned nearest_e4m3(float value) {
+  if (std::isnan(value)) return 0x7f;
+  const float size = std::min(std::abs(value), 448.0f);
+  const int exponent = std::max(std::ilogb(size), -6);
+  // A fraction that rounds up to 16 eighths carries into the exponent.
+  const int eighths = std::lrint(std::ldexp(size, 3 - exponent));
+  return std::signbit(value) << 7 | (8 * (exponent + 6) + eighths);
+}
+
+unsigned e4m3_as_half(unsigned byte) {
+  if ((byte & 0x7f) == 0x7f) return 0x7fff;
+  return nearest_half(256 * half_of((byte & 0x80) << 8 | (byte & 0x7f) << 7, 0));
+}
+
+float power_of_two(float exponent) { return exponent < -126 ? 0 : std::exp2(exponent); }
 
 }  // namespace emulator

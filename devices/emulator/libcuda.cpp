@@ -34,6 +34,8 @@ long setting(const char* name, long otherwise) {
 const size_t TOTAL_BYTES = 16ul << 30;
 const int VERSION = setting("EMULATED_CUDA_VERSION", 13000);
 const int CAPABILITY = setting("EMULATED_CUDA_CAPABILITY", 90);
+const int MULTIPROCESSOR_COUNT = setting("EMULATED_CUDA_MULTIPROCESSORS", 4);
+const size_t SHARED_LIMIT = shared_bytes_of_card(CAPABILITY);
 const Result INIT_RESULT = Result(setting("EMULATED_CUDA_INIT_RESULT", SUCCESS));
 size_t free_bytes = setting("EMULATED_CUDA_FREE_BYTES", TOTAL_BYTES);
 long launches_until_lost = setting("EMULATED_CUDA_LAUNCHES", -1);
@@ -125,11 +127,11 @@ Result queue_copy(Stream* stream, Heap& to_heap, void* to, Heap& from_heap, cons
 Result prepare(const NodeParameters& given, Node& node) {
   const auto& [function, grid, cube, shared_bytes, arguments, extra] = given;
   const bool grid_fits = grid.x - 1 < INT32_MAX && grid.y - 1 < 65535 && grid.z - 1 < 65535;
-  const bool cube_fits = cube.x - 1 < MOST_UNITS && cube.x % LANES == 0 && cube.y == 1 && cube.z == 1;
+  const bool cube_fits = cube.x - 1 < MAX_UNITS && cube.x % LANES == 0 && cube.y == 1 && cube.z == 1;
   if (!grid_fits || !cube_fits || shared_bytes > function->most_shared_bytes || extra) return INVALID_VALUE;
   node = {function->name, {function->entry, grid, cube.x, shared_bytes, {}}, {}};
-  for (void* address : std::span(arguments, function->entry.parameters)) {
-    node.launch.arguments.push_back(*static_cast<void**>(address));
+  for (size_t nth = 0; const unsigned bytes = function->entry.parameter_bytes[nth]; nth++) {
+    memcpy(node.launch.arguments.emplace_back((bytes + 7) / 8).data(), arguments[nth], bytes);
   }
   return SUCCESS;
 }
@@ -137,7 +139,9 @@ Result prepare(const NodeParameters& given, Node& node) {
 Result execute(const Node& node, Stream* stream) {
   if (launches_until_lost-- == 0) return ECC_UNCORRECTABLE;
   std::vector<Bytes> allocations;
-  for (void* address : node.launch.arguments) allocations.push_back(device.around(address));
+  for (const auto& words : node.launch.arguments) {
+    for (const uint64_t word : words) allocations.push_back(device.around(reinterpret_cast<void*>(word)));
+  }
   // The parity of the count's bits has no period, so a kernel in a repeated list runs in both directions.
   const char* fault = run(node.launch, allocations, __builtin_parityl(stream->launches++));
   if (fault) explanation = "in kernel " + node.kernel + ", " + fault;
@@ -185,8 +189,8 @@ Result cuDeviceTotalMem_v2(size_t* bytes, int) { return give(bytes, TOTAL_BYTES)
 
 Result cuDeviceGetAttribute(int* value, int which, int) {
   enum { MULTIPROCESSORS = 16, INTEGRATED = 18, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76, SHARED_BYTES = 97 };
-  if (which == MULTIPROCESSORS) return give(value, 4);
-  if (which == SHARED_BYTES) return give(value, (CAPABILITY == 90 ? 227 : CAPABILITY == 80 ? 163 : 99) << 10);
+  if (which == MULTIPROCESSORS) return give(value, MULTIPROCESSOR_COUNT);
+  if (which == SHARED_BYTES) return give(value, SHARED_LIMIT);
   if (which == CAPABILITY_MAJOR) return give(value, CAPABILITY / 10);
   if (which == CAPABILITY_MINOR) return give(value, CAPABILITY % 10);
   return which == INTEGRATED ? give(value, 0) : INVALID_VALUE;
@@ -302,7 +306,7 @@ Result cuModuleGetFunction(Function** function, Module* module, const char* name
 
 Result cuFuncSetAttribute(Function* function, int which, int value) {
   enum { MOST_DYNAMIC_SHARED_BYTES = 8 };
-  if (which != MOST_DYNAMIC_SHARED_BYTES || size_t(value) > MOST_SHARED_BYTES) return INVALID_VALUE;
+  if (which != MOST_DYNAMIC_SHARED_BYTES || size_t(value) > SHARED_LIMIT) return INVALID_VALUE;
   return give(&function->most_shared_bytes, value);
 }
 

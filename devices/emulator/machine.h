@@ -1,4 +1,4 @@
-// The emulated GPU, which runs one launch at a time.
+// The emulated GPU, which runs one launch at a time, and one cube of that launch at a time.
 #pragma once
 
 #include <cstddef>
@@ -11,8 +11,16 @@
 namespace emulator {
 
 constexpr unsigned LANES = 32;
-constexpr unsigned MOST_UNITS = 1024;
-constexpr size_t MOST_SHARED_BYTES = 227 << 10;
+constexpr unsigned ALL_LANES = 0xffffffff;
+constexpr unsigned MAX_WARPS = 32;
+constexpr unsigned MAX_UNITS = MAX_WARPS * LANES;
+constexpr size_t MAX_SHARED_BYTES = 227 << 10;
+
+// The shared memory that a cube may have on a card, whose compute capability is written as 89 for 8.9.
+constexpr size_t shared_bytes_of_card(int capability) {
+  if (capability == 90) return MAX_SHARED_BYTES;
+  return (capability == 80 ? 163 : capability < 80 ? 64 : 99) << 10;
+}
 
 using Bytes = std::span<const std::byte>;
 
@@ -26,33 +34,75 @@ struct Launch {
   Index grid;
   unsigned units;
   unsigned shared_bytes;
-  std::vector<void*> arguments;
+  // The bytes of each parameter, padded to whole words.
+  std::vector<std::vector<uint64_t>> arguments;
   bool starts_early = false;
 };
 
-// units.cpp
-
 // Runs a launch that may touch only `allocations`, and returns its fault or null. `backwards` reverses the order of
-// cubes and units, so that a kernel which depends on that order gives unsteady results.
+// cubes, warps and lanes, so that a kernel which depends on that order gives unsteady results.
 const char* run(const Launch& launch, std::span<const Bytes> allocations, bool backwards);
 
-// Abandons the launch.
-[[noreturn, gnu::format(printf, 1, 2)]] void fault(const char* format, ...);
+#pragma GCC visibility push(hidden)
 
-// Waits for the other lanes of the warp; `operation` is then called once, with every lane's operands.
-using WarpOperation = void (*)(void* const operands[LANES]);
-void meet(WarpOperation operation, void* operands, int line);
+// Calls `visit` with the index of each set bit.
+void for_each_bit(unsigned bits, auto visit) {
+  for (; bits; bits &= bits - 1) visit(unsigned(__builtin_ctz(bits)));
+}
+
+// units.cpp
+
+// Not a power of two, so that the tops of the stacks fall in different sets of the cache.
+constexpr size_t STACK_BYTES = (256 << 10) + 832;
+extern std::byte stacks[MAX_UNITS][STACK_BYTES];
+
+extern const Launch* running;
+// The unit that is running.
+extern unsigned current;
+inline unsigned current_warp() { return current / LANES; }
+inline unsigned current_lane() { return current % LANES; }
+
+// Abandons the launch.
+[[noreturn, gnu::cold, gnu::format(printf, 1, 2)]] void fault(const char* format, ...);
+
+// Waits for the lanes in `members`. One of them then calls `operation`, with the warp's first unit. A null operation
+// only synchronises, so lanes may meet at different lines and need not wait for those that have ended.
+using WarpOperation = void (*)(unsigned first_unit);
+void meet(WarpOperation operation, int line, unsigned members = ALL_LANES);
+
+// Units that are blocked until something happens.
+class Waiters {
+  unsigned warps = 0;
+  unsigned lanes[MAX_WARPS] = {};
+
+ public:
+  // Blocks the current unit. A deadlock is reported with `reason`, followed by `detail`.
+  void wait(const char* reason, unsigned detail);
+  void wake_all();
+};
 
 // checks.cpp
 
-void watch_cube(std::span<const Bytes> allocations, Bytes stacks, size_t shared_bytes);
-void note_barrier();
+void watch_launch(std::span<const Bytes> allocations);
+// Checks an access to device memory.
+void check_global(const void* address, size_t bytes, size_t alignment, bool writing);
+
+// barriers.cpp
+
+void reset_barriers();
+void require_copies_awaited();
+
+// warpgroups.cpp
+
+void reset_warpgroups();
+void require_warpgroups_agreed();
 
 // overlap.cpp
 
 void begin_overlap(bool starts_early);
-void reset_waits();
 void check_overlap(const std::byte* address, size_t bytes, bool writing);
 void end_overlap();
+
+#pragma GCC visibility pop
 
 }  // namespace emulator

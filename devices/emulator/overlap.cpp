@@ -1,9 +1,8 @@
 // Launches that start early. They run in turn all the same, and fault on whatever a real overlap could spoil.
-#include <algorithm>
 #include <bitset>
 #include <unordered_map>
 
-#include "machine.h"
+#include "order.h"
 
 namespace emulator {
 namespace {
@@ -11,48 +10,67 @@ namespace {
 // A set of words of device memory.
 class Words {
   static constexpr size_t PAGE = 1024;
-  std::unordered_map<uintptr_t, std::bitset<PAGE>> pages;
+  using Page = std::bitset<PAGE>;
+  std::unordered_map<uintptr_t, Page> pages;
+  // The page that was last asked for, which is null if it is empty.
+  uintptr_t last_number = 0;
+  Page* last_page = nullptr;
+
+  Page* find(uintptr_t number) {
+    if (number != last_number) {
+      const auto page = pages.find(number);
+      last_number = number;
+      last_page = page == pages.end() ? nullptr : &page->second;
+    }
+    return last_page;
+  }
 
  public:
-  void add(uintptr_t word) { pages[word / PAGE].set(word % PAGE); }
-
-  bool has(uintptr_t word) const {
-    const auto page = pages.find(word / PAGE);
-    return page != pages.end() && page->second[word % PAGE];
+  void add(uintptr_t word) {
+    if (!find(word / PAGE)) last_page = &pages[word / PAGE];
+    last_page->set(word % PAGE);
   }
+
+  bool has(uintptr_t word) { return find(word / PAGE) && last_page->test(word % PAGE); }
 
   void add_all(const Words& others) {
     for (const auto& [page, bits] : others.pages) pages[page] |= bits;
+    last_number = 0;
   }
 };
 
 // Written by this launch, and by the earlier ones that could still be running.
 Words written, unsettled;
 bool is_early, any_has_waited;
-bool has_waited[MOST_UNITS];
 
-}  // namespace
-
-void begin_overlap(bool starts_early) {
-  starts_early ? unsettled.add_all(written) : void(unsettled = {});
-  written = {}, is_early = starts_early, any_has_waited = false;
-}
-
-void reset_waits() { std::ranges::fill(has_waited, false); }
-
-void await_earlier_launches() { has_waited[unit_index()] = any_has_waited = true; }
-
-void check_overlap(const std::byte* address, size_t bytes, bool writing) {
-  const bool is_ahead = is_early && !has_waited[unit_index()];
-  if (is_ahead && writing) fault("it writes before it has waited for earlier launches");
-  if (!is_ahead && !writing) return;
-  for (uintptr_t word = uintptr_t(address) / 4; 4 * word < uintptr_t(address) + bytes; word++) {
+[[gnu::noinline]] void check_words(uintptr_t address, size_t bytes, bool writing) {
+  for (uintptr_t word = address / 4; 4 * word < address + bytes; word++) {
     if (writing) {
       written.add(word);
     } else if (unsettled.has(word)) {
       fault("it reads what an earlier launch writes, before it has waited");
     }
   }
+}
+
+}  // namespace
+
+void begin_overlap(bool starts_early) {
+  starts_early ? unsettled.add_all(written) : void(unsettled = {});
+  written = {};
+  is_early = starts_early;
+  any_has_waited = false;
+}
+
+void await_earlier_launches() {
+  any_has_waited = true;
+  note_wait();
+}
+
+void check_overlap(const std::byte* address, size_t bytes, bool writing) {
+  const bool is_ahead = is_early && !follows_wait();
+  if (is_ahead && writing) fault("it writes before it has waited for earlier launches");
+  if (is_ahead || writing) check_words(uintptr_t(address), bytes, writing);
 }
 
 void end_overlap() {

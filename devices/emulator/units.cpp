@@ -1,139 +1,261 @@
-// Runs the units of a cube as fibers. A warp runs all the way to the next barrier before another starts.
-#include <ucontext.h>
-
+// Runs the units of a cube as fibers. A warp runs until all its lanes are blocked before another starts, so warps drift
+// as far apart as their barriers allow.
+#include <algorithm>
 #include <cstdarg>
 #include <cstdio>
+#include <string>
+#include <utility>
 
-#include "machine.h"
+#include "fiber.h"
+#include "order.h"
+#include "shared.h"
 
 namespace emulator {
+
+alignas(64) std::byte stacks[MAX_UNITS][STACK_BYTES];
+const Launch* running;
+unsigned current;
+
 namespace {
 
-// `setcontext` makes a system call, so it only reaches each stack once, and GCC's own jumps do the rest.
-using Place = void* [5];
-[[noreturn, gnu::noipa]] void jump(Place to) { __builtin_longjmp(to, 1); }
-
-enum class State { fresh, at_warp_operation, at_barrier, finished };
-
-struct Unit {
-  Place start, paused;
-  State state;
-  int line;
+struct Meeting {
   WarpOperation operation;
-  void* operands;
+  int line;
+  unsigned members;
+
+  bool operator==(const Meeting&) const = default;
 };
 
-// Not a power of two, so that the tops of the stacks fall in different sets of the cache.
-constexpr size_t STACK_BYTES = (256 << 10) + 832;
-alignas(64) std::byte stacks[MOST_UNITS][STACK_BYTES];
+struct Unit {
+  Fiber fiber;
+  Meeting meeting;
+  const char* reason;
+  unsigned detail;
+};
 
-Unit units[MOST_UNITS];
-unsigned current;
+// Sets of lanes.
+struct Warp {
+  unsigned live, ready;
+  // Those at a warp-wide operation, and those among them that are at the same one as the first to arrive.
+  unsigned meeting, agreeing;
+  Meeting first_meeting;
+};
+
+Unit units[MAX_UNITS];
+Warp warps[MAX_WARPS];
+unsigned ready_warps, live_units;
+bool is_backwards;
 Index cube;
-const Launch* running;
-Place scheduler, abandon;
-char message[256];
 
-void pause_at(State state, int line) {
-  Unit& unit = units[current];
-  unit.state = state, unit.line = line;
-  if (!__builtin_setjmp(unit.paused)) jump(scheduler);
+struct {
+  Waiters waiters;
+  unsigned arrived;
+  int line;
+} cube_barrier;
+
+Fiber host;
+unsigned prepared_fibers;
+void* abandon[5];
+char message[1024];
+
+unsigned first_in_order(unsigned bits) { return is_backwards ? 31 - __builtin_clz(bits) : __builtin_ctz(bits); }
+
+void make_ready(unsigned warp, unsigned lanes) {
+  warps[warp].ready |= lanes;
+  ready_warps |= 1u << warp;
 }
 
-void resume(unsigned index) {
-  current = index;
-  if (!__builtin_setjmp(scheduler)) jump(units[index].state == State::fresh ? units[index].start : units[index].paused);
+Fiber& take_lane(unsigned warp) {
+  const unsigned lane = first_in_order(warps[warp].ready);
+  warps[warp].ready &= ~(1u << lane);
+  current = warp * LANES + lane;
+  return units[current].fiber;
 }
 
-void fiber() {
-  if (!__builtin_setjmp(units[current].start)) jump(scheduler);
-  running->entry.call();
-  pause_at(State::finished, 0);
-}
-
-void make_fiber(unsigned index) {
-  ucontext_t context;
-  getcontext(&context);
-  context.uc_stack = {.ss_sp = stacks[index], .ss_flags = 0, .ss_size = STACK_BYTES};
-  makecontext(&context, fiber, 0);
-  current = index;
-  if (!__builtin_setjmp(scheduler)) setcontext(&context);
-}
-
-void require_together(unsigned first, unsigned count) {
-  const Unit& leader = units[first];
-  for (current = first + 1; current < first + count; current++) {
-    const Unit& unit = units[current];
-    const bool same_operation = leader.state != State::at_warp_operation || unit.operation == leader.operation;
-    if (unit.state != leader.state || unit.line != leader.line || !same_operation) {
-      fault("it diverges from unit %u, at line %d against %d (0 is the end)", first, unit.line, leader.line);
-    }
+// Passes to the next unit that is ready, or to the host if there is none.
+void pause() {
+  Fiber& own = units[current].fiber;
+  unsigned warp = current_warp();
+  if (!warps[warp].ready) {
+    ready_warps &= ~(1u << warp);
+    if (!ready_warps) return own.switch_to(host);
+    const unsigned lower = (1u << warp) - 1;
+    const unsigned ahead = ready_warps & (is_backwards ? lower : ~lower);
+    warp = first_in_order(ahead ? ahead : ready_warps);
   }
-  current = first;
+  Fiber& next = take_lane(warp);
+  if (&next != &own) own.switch_to(next);
 }
 
-void run_warp(unsigned first, bool backwards) {
+// Ends a meeting in the current warp, if all its members have come.
+void try_to_end(const Meeting& meeting) {
+  Warp& warp = warps[current_warp()];
+  const unsigned first = current - current_lane();
+  const unsigned needed = meeting.operation ? meeting.members : meeting.members & warp.live;
+  if (needed & ~warp.meeting) return;
+  if (needed & ~warp.agreeing) {
+    bool agree = true;
+    for_each_bit(needed, [&](unsigned lane) { agree &= units[first + lane].meeting == meeting; });
+    if (!agree) return;
+  }
+  if (meeting.members == ALL_LANES) {
+    synchronise_warp();
+  } else {
+    synchronise_lanes(needed);
+  }
+  if (meeting.operation) {
+    meeting.operation(first);
+    // What the operation itself has read also precedes whatever the lanes do next.
+    if (meeting.members == ALL_LANES) synchronise_warp();
+  }
+  warp.meeting &= ~needed;
+  warp.agreeing &= ~needed;
+  make_ready(current_warp(), needed);
+}
+
+void try_to_end_cube_barrier() {
+  if (cube_barrier.arrived == 0 || cube_barrier.arrived < live_units) return;
+  cube_barrier.arrived = 0;
+  synchronise_cube();
+  cube_barrier.waiters.wake_all();
+}
+
+void run_units() {
   while (true) {
-    for (unsigned lane = 0; lane < LANES; lane++) resume(first + (backwards ? LANES - 1 - lane : lane));
-    require_together(first, LANES);
-    if (units[first].state != State::at_warp_operation) return;
-    void* operands[LANES];
-    for (unsigned lane = 0; lane < LANES; lane++) operands[lane] = units[first + lane].operands;
-    units[first].operation(operands);
+    running->entry.call();
+    Warp& warp = warps[current_warp()];
+    warp.live &= ~(1u << current_lane());
+    live_units--;
+    if (warp.meeting) try_to_end(units[current - current_lane() + __builtin_ctz(warp.meeting)].meeting);
+    try_to_end_cube_barrier();
+    pause();
   }
 }
 
-void run_cube(unsigned count, bool backwards) {
-  for (unsigned unit = 0; unit < count; unit++) units[unit].state = State::fresh;
-  do {
-    note_barrier();
-    for (unsigned done = 0; done < count; done += LANES) run_warp(backwards ? count - LANES - done : done, backwards);
-    require_together(0, count);
-  } while (units[0].state != State::finished);
+std::string state_of(unsigned index) {
+  const Unit& unit = units[index];
+  const Warp& warp = warps[index / LANES];
+  const unsigned lane = 1u << index % LANES;
+  if (!(warp.live & lane)) return "has ended";
+  if (warp.meeting & lane) return "is at a warp-wide operation at line " + std::to_string(unit.meeting.line);
+  return std::string("waits ") + unit.reason + " " + std::to_string(unit.detail);
+}
+
+[[noreturn]] void report_deadlock() {
+  // A lane that waits at a barrier holds up the rest of its warp, but the barrier is then the cause.
+  std::string waits;
+  for (unsigned warp = 0; warp < running->units / LANES; warp++) {
+    const unsigned blocked = warps[warp].live & ~warps[warp].meeting;
+    if (warps[warp].meeting && !blocked) {
+      current = warp * LANES + __builtin_ctz(warps[warp].meeting);
+      const Meeting& meeting = units[current].meeting;
+      for_each_bit(meeting.members, [&](unsigned lane) {
+        const unsigned other = warp * LANES + lane;
+        if (warps[warp].meeting >> lane & 1 && units[other].meeting == meeting) return;
+        fault("it diverges at line %d from unit %u, which %s", meeting.line, other, state_of(other).c_str());
+      });
+    }
+    if (!blocked) continue;
+    current = warp * LANES + __builtin_ctz(blocked);
+    waits += "; warp " + std::to_string(warp) + (warps[warp].meeting ? " diverges, and " : " ") + state_of(current);
+  }
+  fault("the cube is deadlocked%s", waits.c_str());
+}
+
+void run_cube() {
+  reset_order();
+  reset_shared_memory();
+  reset_barriers();
+  reset_warpgroups();
+  cube_barrier = {};
+  live_units = running->units;
+  ready_warps = 0;
+  for (unsigned warp = 0; warp < running->units / LANES; warp++) {
+    warps[warp] = {.live = ALL_LANES, .ready = 0, .meeting = 0, .agreeing = 0, .first_meeting = {}};
+    make_ready(warp, ALL_LANES);
+  }
+  host.switch_to(take_lane(first_in_order(ready_warps)));
+  if (live_units > 0) report_deadlock();
+  require_warpgroups_agreed();
+  require_copies_awaited();
 }
 
 }  // namespace
 
 const char* run(const Launch& launch, std::span<const Bytes> allocations, bool backwards) {
-  static unsigned fibers = 0;
-  while (fibers < launch.units) make_fiber(fibers++);
+  for (; prepared_fibers < launch.units; prepared_fibers++) {
+    units[prepared_fibers].fiber.prepare(stacks[prepared_fibers], run_units);
+  }
   running = &launch;
-  if (__builtin_setjmp(abandon)) return message;
+  is_backwards = backwards;
+  if (__builtin_setjmp(abandon)) {
+    prepared_fibers = 0;
+    running = nullptr;
+    return message;
+  }
 
+  watch_launch(allocations);
   begin_overlap(launch.starts_early);
   const auto [x, y, z] = launch.grid;
   const size_t cubes = size_t(x) * y * z;
   for (size_t done = 0; done < cubes; done++) {
     const size_t at = backwards ? cubes - 1 - done : done;
     cube = {unsigned(at % x), unsigned(at / x % y), unsigned(at / x / y)};
-    watch_cube(allocations, {&stacks[0][0], sizeof stacks}, launch.shared_bytes);
-    reset_waits();
-    run_cube(launch.units, backwards);
+    run_cube();
   }
   end_overlap();
+  running = nullptr;
   return nullptr;
 }
 
-void fault(const char* format, ...) {
+[[gnu::noipa]] void fault(const char* format, ...) {
   const int used = snprintf(message, sizeof message, "unit %u of cube (%u, %u, %u): ", current, cube.x, cube.y, cube.z);
   va_list values;
   va_start(values, format);
   vsnprintf(message + used, sizeof message - used, format, values);
   va_end(values);
-  jump(abandon);
+  __builtin_longjmp(abandon, 1);
 }
 
-void meet(WarpOperation operation, void* operands, int line) {
-  units[current].operation = operation, units[current].operands = operands;
-  pause_at(State::at_warp_operation, line);
+void meet(WarpOperation operation, int line, unsigned members) {
+  Warp& warp = warps[current_warp()];
+  const unsigned lane = 1u << current_lane();
+  if (!(members & lane)) fault("its lane is not in the mask at line %d", line);
+  const Meeting meeting = {operation, operation ? line : 0, members};
+  units[current].meeting = meeting;
+  if (!warp.meeting) warp.first_meeting = meeting;
+  warp.meeting |= lane;
+  if (meeting == warp.first_meeting) warp.agreeing |= lane;
+  if (!(members & warp.live & ~warp.meeting)) {
+    if (meeting != warp.first_meeting) warp.agreeing = 0;
+    try_to_end(meeting);
+  }
+  pause();
 }
 
-void barrier(int line) { pause_at(State::at_barrier, line); }
+void Waiters::wait(const char* reason, unsigned detail) {
+  units[current].reason = reason;
+  units[current].detail = detail;
+  warps |= 1u << current_warp();
+  lanes[current_warp()] |= 1u << current_lane();
+  if (this == &cube_barrier.waiters) try_to_end_cube_barrier();
+  pause();
+}
+
+void Waiters::wake_all() {
+  for_each_bit(std::exchange(warps, 0), [&](unsigned warp) { make_ready(warp, std::exchange(lanes[warp], 0)); });
+}
+
+void synchronise_units(int line) {
+  if (cube_barrier.arrived++ == 0) cube_barrier.line = line;
+  if (line != cube_barrier.line) fault("it diverges, at __syncthreads at line %d against %d", line, cube_barrier.line);
+  cube_barrier.waiters.wait("at __syncthreads at line", line);
+}
 
 unsigned unit_index() { return current; }
 Index cube_index() { return cube; }
 unsigned cube_size() { return running->units; }
 Index grid_size() { return running->grid; }
-void* argument(unsigned nth) { return running->arguments[nth]; }
+const void* argument(unsigned nth) { return running->arguments[nth].data(); }
 
 }  // namespace emulator

@@ -178,7 +178,7 @@ fn faults_in_kernels_lose_the_device() {
         ("board[255 - threadIdx.x]", "board[256]", "reads 4 bytes outside its buffers and its shared memory"),
         ("addend[0]", "*(const unsigned*)((const char*)addend + 2 * addend[0])", "misaligned"),
         ("__syncthreads();", "", "races with another unit"),
-        ("__syncthreads();", "if (threadIdx.x < 32) return; __syncthreads();", "diverges"),
+        ("__syncthreads();", "if (threadIdx.x < 32) __syncthreads();\n__syncthreads();", "diverges"),
         ("addend[0]", "(threadIdx.x % 2 ? __shfl_xor_sync(-1, 1u, 1) : 0)", "diverges"),
         ("addend[0]", "(1u << 32 * addend[0])", "shifts by 32"),
     ];

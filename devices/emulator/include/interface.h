@@ -1,6 +1,9 @@
 // What compiled kernels and the emulated driver know of each other. System headers would slow compilation.
 #pragma once
 
+// The linker puts these at the two ends of a module.
+extern "C" [[gnu::visibility("hidden")]] const char __ehdr_start[], _end[];
+
 namespace emulator {
 
 struct Index {
@@ -10,8 +13,11 @@ struct Index {
 // A module exports one of these for each kernel, under the name `emulated_NAME`.
 struct Entry {
   void (*call)();
-  unsigned parameters;
+  // The size of each parameter, and then a zero.
+  const unsigned* parameter_bytes;
   int capability;
+  // The module's own memory, which holds its constants.
+  const char *module_start, *module_end;
 };
 
 // These never change while a unit runs.
@@ -19,38 +25,69 @@ struct Entry {
 [[gnu::const]] Index cube_index();
 [[gnu::const]] unsigned cube_size();
 [[gnu::const]] Index grid_size();
-[[gnu::const]] void* argument(unsigned nth);
+[[gnu::const]] const void* argument(unsigned nth);
+[[gnu::const]] unsigned shared_address(const void* pointer);
 
-// Every unit of the cube must wait at the same line.
-void barrier(int line);
+// The memory of the `__shared__` variable that has this key.
+void* shared_variable(unsigned key, unsigned bytes);
 
-// Stores `value`, added to the old one if `adding`, and returns the old one.
-unsigned update_atomically(unsigned* word, unsigned value, bool adding);
-
+// Every unit of the cube that has not ended must wait at the same line.
+void synchronise_units(int line);
+void synchronise_members(unsigned members);
+void arrive_at_named_barrier(unsigned id, unsigned units, bool waits);
 void await_earlier_launches();
+void fence_async_proxy();
 
-// Copies 16 bytes to shared memory in the background.
-void start_copy(unsigned shared_offset, const void* from);
-void await_copies();
-[[gnu::const]] unsigned shared_offset(const void* address);
+// These take the shared address of an mbarrier.
+void init_barrier(unsigned barrier, unsigned arrivals);
+void expect_bytes(unsigned barrier, unsigned bytes);
+void arrive_at_barrier(unsigned barrier);
+void arrive_after_copies(unsigned barrier);
+void await_phase(unsigned barrier, unsigned parity);
 
-// All 32 lanes of a warp must make each of these calls together.
-unsigned shuffle(unsigned value, unsigned from_lane, int line);
-void require_same_tile(const void* address, unsigned stride, int line);
+// Copies to a shared address, in the background.
+void start_bulk_copy(unsigned to, const void* from, unsigned bytes, unsigned barrier);
+void start_copy(unsigned to, const void* from, unsigned bytes, unsigned source_bytes);
+void commit_copies();
+void await_copies(unsigned pending_groups);
 
-struct FourSums {
-  unsigned d0, d1, d2, d3;
-};
-FourSums multiply_bytes(unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1, FourSums c);
-// The sums are the bits of floats.
-FourSums multiply_halves(unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1, FourSums c);
+// Returns the old value of the word.
+enum class Atomic { exchange, add, increment, max, signed_max, bitwise_or };
+unsigned update_atomically(void* word, unsigned value, Atomic operation);
+
+// The lanes in `members` must make each of these calls together.
+enum class Reduction { add, max, bitwise_or };
+unsigned shuffle(unsigned members, unsigned value, unsigned from_lane, int line);
+unsigned reduce(unsigned members, unsigned value, Reduction reduction, int line);
+
+// All 32 lanes must make each of these calls together. Sums are integers for s8, and otherwise the bits of floats.
+enum class Element { f16, bf16, s8, e4m3 };
+using FourWords = unsigned __attribute__((vector_size(16)));
+FourWords multiply_matrices(Element element, FourWords a, unsigned b0, unsigned b1, FourWords c);
+FourWords load_matrices(unsigned address, unsigned count, bool transposed);
 
 // A lane's part of an 8 × 8 matrix: the elements `2 * lane` and `2 * lane + 1`, counted row by row.
 struct Pair {
   float first, second;
 };
 Pair multiply_floats(Pair a, Pair b, Pair c, int line);
+void require_same_tile(const void* address, unsigned stride, int line);
+
+// All four warps of a warpgroup must make each of these calls.
+void fence_products();
+// A is in four registers, or if that pointer is null, has a descriptor as B does.
+void start_product(Element element, unsigned columns, void* sums, const unsigned* a_registers, unsigned long long a,
+                   unsigned long long b, bool keeps_sums, bool is_b_transposed);
+void commit_products();
+void await_products(unsigned pending_groups);
+void set_registers(unsigned count, bool increases);
 
 [[gnu::const]] unsigned dot_bytes(unsigned a, unsigned b, unsigned sum);
+[[gnu::const]] unsigned permute_bytes(unsigned low, unsigned high, unsigned selector);
+[[gnu::const]] unsigned look_up_bits(unsigned a, unsigned b, unsigned c, unsigned table);
+[[gnu::const]] unsigned multiply_add_halves(unsigned a, unsigned b, unsigned c);
+[[gnu::const]] unsigned nearest_e4m3(float value);
+[[gnu::const]] unsigned e4m3_as_half(unsigned byte);
+[[gnu::const]] float power_of_two(float exponent);
 
 }  // namespace emulator

@@ -1,0 +1,114 @@
+// Matrix instructions of one warp. Each lane leaves its operands in its own places, and finds its results there.
+#include "shared.h"
+#include "tensor_core.h"
+
+namespace emulator {
+namespace {
+
+struct Product {
+  LeftOperand left;
+  uint32_t right[2][LANES];
+  Column sums[8];
+};
+Product products[MAX_WARPS];
+
+template <Element element>
+void multiply_fragments(unsigned first) {
+  Product& product = products[first / LANES];
+  const auto* right = reinterpret_cast<const std::byte*>(product.right);
+  const bool is_narrow = element == Element::e4m3 && running->entry.capability == 89;
+  TensorCore<element>(product.left).multiply({right, right + 4 * LANES}, product.sums, is_narrow ? FP8_SUM_BITS : ~0u);
+}
+
+unsigned row_addresses[MAX_UNITS];
+FourWords loaded[MAX_UNITS];
+
+template <unsigned COUNT, bool TRANSPOSED>
+void load_rows(unsigned first) {
+  for (unsigned nth = 0; nth < COUNT; nth++) {
+    uint16_t matrix[8][8];
+    for (unsigned row = 0; row < 8; row++) {
+      const unsigned offset = offset_of(row_addresses[first + 8 * nth + row], PIECE_BYTES, PIECE_BYTES);
+      read_as_warp(offset);
+      memcpy(matrix[row], dynamic_shared_mem + offset, PIECE_BYTES);
+    }
+#pragma GCC unroll 32
+    for (unsigned lane = 0; lane < LANES; lane++) {
+      const unsigned group = lane / 4;
+      const unsigned pair = lane % 4 * 2;
+      loaded[first + lane][nth] = TRANSPOSED ? matrix[pair][group] | matrix[pair + 1][group] << 16
+                                             : matrix[group][pair] | matrix[group][pair + 1] << 16;
+    }
+  }
+}
+
+struct Tile {
+  const void* address;
+  unsigned stride;
+};
+Tile tiles[MAX_UNITS];
+
+void compare_tiles(unsigned first) {
+  for (unsigned lane = 1; lane < LANES; lane++) {
+    if (tiles[first + lane].address != tiles[first].address || tiles[first + lane].stride != tiles[first].stride) {
+      fault("lane %u gives a fragment another address or stride", lane);
+    }
+  }
+}
+
+struct FloatProduct {
+  float left[64], right[64], sums[64];
+};
+FloatProduct float_products[MAX_WARPS];
+
+void multiply_float_fragments(unsigned first) {
+  auto& [left, right, sums] = float_products[first / LANES];
+  for (unsigned row = 0; row < 8; row++) {
+    for (unsigned k = 0; k < 8; k++) {
+      for (unsigned column = 0; column < 8; column++) sums[8 * row + column] += left[8 * row + k] * right[8 * k + column];
+    }
+  }
+}
+
+}  // namespace
+
+FourWords multiply_matrices(Element element, FourWords a, unsigned b0, unsigned b1, FourWords c) {
+  static constexpr WarpOperation BY_ELEMENT[] = {multiply_fragments<Element::f16>, multiply_fragments<Element::bf16>,
+                                                 multiply_fragments<Element::s8>, multiply_fragments<Element::e4m3>};
+  Product& product = products[current_warp()];
+  const unsigned lane = current_lane();
+  for (unsigned nth = 0; nth < 4; nth++) {
+    product.left.of(lane, nth) = a[nth];
+    sum_of(product.sums, lane, nth) = c[nth];
+  }
+  product.right[0][lane] = b0;
+  product.right[1][lane] = b1;
+  meet(BY_ELEMENT[int(element)], 0);
+  const auto sum = [&](unsigned nth) { return sum_of(product.sums, lane, nth); };
+  return FourWords{sum(0), sum(1), sum(2), sum(3)};
+}
+
+FourWords load_matrices(unsigned address, unsigned count, bool transposed) {
+  static constexpr WarpOperation FORMS[2][3] = {{load_rows<1, false>, load_rows<2, false>, load_rows<4, false>},
+                                                {load_rows<1, true>, load_rows<2, true>, load_rows<4, true>}};
+  row_addresses[current] = address;
+  meet(FORMS[transposed][count / 2], 0);
+  return loaded[current];
+}
+
+void require_same_tile(const void* address, unsigned stride, int line) {
+  tiles[current] = {address, stride};
+  meet(compare_tiles, line);
+}
+
+Pair multiply_floats(Pair a, Pair b, Pair c, int line) {
+  auto& [left, right, sums] = float_products[current_warp()];
+  const unsigned at = 2 * current_lane();
+  memcpy(left + at, &a, sizeof a);
+  memcpy(right + at, &b, sizeof b);
+  memcpy(sums + at, &c, sizeof c);
+  meet(multiply_float_fragments, line);
+  return {sums[at], sums[at + 1]};
+}
+
+}  // namespace emulator
