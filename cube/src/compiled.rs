@@ -9,13 +9,22 @@ use tensorweld_graph::{NodeId, Rows, ensure};
 
 use crate::Gpu;
 use crate::kernels::product::activations::row_words;
+use crate::kernels::product::pipeline::packed::{CORE_ROWS, Packed};
 use crate::kernels::sample::Sampler;
+use crate::lowering::operands::choose_operands;
 use crate::lowering::state::{Room, StateLayout};
 use crate::lowering::{Catalogue, Launches, Lowering, MOST_CUBES, Scratch};
 use crate::weights::Store;
 
 /// A step gives at most this much output. Every token's logits would otherwise outweigh all other activations.
 const MOST_OUTPUT_BYTES: usize = 64 << 20;
+/// The most tokens in a step that is replayed as a graph. In a larger one the host runs ahead of the device anyway.
+pub(crate) const MAX_REPLAYED_TOKENS: usize = 64;
+/// A GEMM's patches suit one size of step, so its plans lie closer together: for many sequences, and for short prompts.
+const MIDDLE_RUNGS: [Bounds; 2] = [
+    Bounds { tokens: MAX_REPLAYED_TOKENS, outputs: MAX_REPLAYED_TOKENS },
+    Bounds { tokens: 512, outputs: MAX_REPLAYED_TOKENS },
+];
 
 /// What a GPU may round the operands of its matrix products and its attention to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -64,12 +73,13 @@ pub struct Compiled {
 
 impl Compiled {
     /// Reads no weight. An op with no GPU kernel is an error.
-    pub fn new(fused: Fused, mut settings: Settings) -> Result<Self> {
+    pub fn new(mut fused: Fused, mut settings: Settings) -> Result<Self> {
         if settings.precision == Precision::Single {
             settings.target = Target { gemm: None, attention: None, ..settings.target };
         }
         fused.check_batch(settings.batch)?;
-        let store = Store::new(&fused, settings.target)?;
+        choose_operands(&mut fused, settings);
+        let store = Store::new(&fused, settings)?;
         let state = StateLayout::new(&fused, settings, Room::of_context(settings))?;
         let (catalogue, rungs, sampling) = Default::default();
         let mut compiled = Self { fused, settings, store, state, catalogue, rungs, sampling };
@@ -81,17 +91,19 @@ impl Compiled {
     pub(crate) fn lower(&mut self) -> Result<()> {
         let limit = self.limit()?;
         let mut ladder = self.fused.ladder(limit.tokens);
+        if self.settings.target.gemm.is_some() && self.fused.joined_run().is_none() {
+            let between = MIDDLE_RUNGS.into_iter().filter(|bounds| bounds.tokens < limit.tokens);
+            ladder.splice(2..2, between);
+        }
         ladder.iter_mut().for_each(|bounds| bounds.outputs = bounds.outputs.min(limit.outputs));
         ladder.dedup();
 
         let Self { fused, settings, store, state, catalogue, .. } = self;
-        let (alignment, bank) = (Target::ALIGNMENT / 4, settings.target.buffer_bytes / 4);
         let rung = |bounds: Bounds| {
             let (graph, scratch) = (&fused.graph, Scratch::default());
             let launches =
                 Lowering { settings: *settings, bounds, graph, store, state, catalogue, scratch }.lower(fused)?;
-            let layout = ArenaLayout { row_words, int8_rows: 1, alignment, bank };
-            Ok(Rung { plan: Plan::with_layout(fused, bounds, layout), launches })
+            Ok(Rung { plan: Plan::with_layout(fused, bounds, arena_layout(settings.target)), launches })
         };
         self.rungs = ladder.into_iter().map(rung).collect::<Result<_>>()?;
 
@@ -111,7 +123,7 @@ impl Compiled {
         let (Fused { graph, steps, .. }, room) = (&self.fused, self.settings.target.buffer_bytes);
         let widest = |axis: Rows| {
             let written = steps.iter().filter(|step| step.rows == axis).flat_map(|step| &step.writes);
-            written.map(|&id| 4 * row_words(graph[id].ty)).fold(1, usize::max)
+            written.map(|&id| 4 * (arena_layout(self.settings.target).row_words)(graph[id].ty)).fold(1, usize::max)
         };
         let (token, output) = (widest(Rows::Tokens).max(4 * graph.vector_width()), widest(Rows::Outputs));
         ensure!(token.max(output) <= room, "a row is too wide for this device's buffers; use --device cpu");
@@ -195,5 +207,16 @@ impl Compiled {
         [kernels, weights]: [Report<'_>; 2],
     ) -> Result<Gpu> {
         Gpu::load(self, driver, checkpoint, kernels, weights)
+    }
+}
+
+/// How values are stored on a device. Its int8 has the form that its products read.
+fn arena_layout(target: Target) -> ArenaLayout {
+    let portable =
+        ArenaLayout { row_words, int8_rows: 1, alignment: Target::ALIGNMENT / 4, bank: target.buffer_bytes / 4 };
+    if target.gemm.is_some() {
+        ArenaLayout { row_words: Packed::row_words, int8_rows: CORE_ROWS, ..portable }
+    } else {
+        portable
     }
 }

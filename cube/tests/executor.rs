@@ -196,7 +196,8 @@ fn dot_products_take_over_when_the_matrix_kernel_does_not_compile() {
     let (case, texts) = (model(|x| x), [text(1, 20)]);
     for adapter in testing::adapters() {
         let [plain, fallen_back] = [None, Some(MatrixUnit::Simdgroup)].map(|matrix| {
-            let compiled = compile(&case, Target { matrix, ..adapter.target }, 256).unwrap();
+            let compiled =
+                compile(&case, Target { matrix, gemm: None, attention: None, ..adapter.target }, 256).unwrap();
             let (mut gpu, script) =
                 load(&adapter, &case, compiled, Script { refuses_matrices: true, ..Script::default() });
             assert_eq!(script.lock().unwrap().calls[0] == "refuse", matrix.is_some());

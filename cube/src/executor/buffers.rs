@@ -9,8 +9,8 @@ use tensorweld_graph::{Batch, Input, NodeId, Op};
 
 use crate::Compiled;
 use crate::kernels::table;
-use crate::lowering::Operand;
 use crate::lowering::state::Room;
+use crate::lowering::{MAX_COUNTERS, Operand};
 
 /// A buffer that can be replaced by a larger one.
 #[derive(Default)]
@@ -64,6 +64,7 @@ pub(super) struct Buffers {
     /// How many of their first floats may not be zero.
     unclear: usize,
     scratch: Growing,
+    counters: Growing,
     /// What copies of state pass through, since wgpu cannot copy within one buffer.
     relay: Growing,
     state: HashMap<NodeId, Vec<Growing>>,
@@ -76,10 +77,23 @@ impl Buffers {
     pub fn new(driver: &mut dyn Driver, compiled: &Compiled, weights: Vec<BufferId>) -> Result<Self> {
         let (total, bank) = (compiled.arena_bytes(), compiled.settings.target.buffer_bytes);
         let arena = (0..total).step_by(bank).map(|start| driver.allocate(bank.min(total - start), "activations"));
-        let (arena, [step, mut vectors, scratch, relay]) = (arena.collect::<Result<_>>()?, <[Growing; 4]>::default());
+        let (arena, [step, mut vectors, scratch, mut counters, relay]) =
+            (arena.collect::<Result<_>>()?, <[Growing; 5]>::default());
+        counters.grow(driver, 4 * MAX_COUNTERS, false, "counters")?;
         vectors.grow(driver, compiled.vector_bytes(), false, "images")?;
         let unclear = compiled.vector_bytes() / 4;
-        Ok(Self { weights, arena, step, vectors, unclear, scratch, relay, state: HashMap::new(), staging: Vec::new() })
+        Ok(Self {
+            weights,
+            arena,
+            step,
+            vectors,
+            unclear,
+            scratch,
+            counters,
+            relay,
+            state: HashMap::new(),
+            staging: Vec::new(),
+        })
     }
 
     /// Keeps the state that there is. Whether or not it succeeds, earlier bindings may be void.
@@ -160,6 +174,11 @@ impl Buffers {
                 Operand::Stored(place) => bindings.push(place.binding(&self.weights)),
                 Operand::State(id) => bindings.extend(self.state[id].iter().map(Growing::whole)),
                 Operand::Scratch => bindings.push(self.scratch.whole()),
+                Operand::ScratchFrom(start) => {
+                    let whole = self.scratch.whole();
+                    bindings.push(Binding { bytes: *start..whole.bytes.end, ..whole });
+                }
+                Operand::Counters => bindings.push(self.counters.whole()),
             }
         }
         bindings

@@ -14,7 +14,7 @@ use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{Batch, NodeId, Rows};
 use tensorweld_ops::sampling::Draw;
 
-use crate::compiled::Rung;
+use crate::compiled::{MAX_REPLAYED_TOKENS, Rung};
 use crate::kernels::sample::Sampler;
 use crate::kernels::table;
 use crate::lowering::state::{Room, StateLayout};
@@ -185,9 +185,9 @@ impl Gpu {
     }
 }
 
-/// Small steps are replayed as graphs. In a large one the host runs ahead of the device anyway.
+/// Small steps are replayed as graphs.
 fn replay(Bounds { tokens, outputs }: Bounds) -> Option<[u32; 2]> {
-    (tokens <= Bounds::FEW).then_some([tokens as u32, outputs as u32])
+    (tokens <= MAX_REPLAYED_TOKENS).then_some([tokens as u32, outputs as u32])
 }
 
 /// Compiles the catalogue's kernels from `first` on.

@@ -3,17 +3,19 @@
 //! A call is written as a comment and then a *stand-in*: something that cubecl can name, with the same operands. [`link`]
 //! puts the comment's function in place of the stand-in, and adds the language's definitions.
 
+pub(crate) mod halves;
+
 use cubecl::ir::{Arithmetic, FmaOperator, Instruction, NonSemantic};
 use cubecl::prelude::*;
 use tensorweld_devices::Language;
-
-use crate::definition::Quad;
 
 const MARK: &str = "intrinsic ";
 /// The stand-in for a function of three words.
 const FMA: &str = "fma(";
 /// The stand-in for a tensor core's product.
 const MMA: &str = "__mma_m16n8k32_int8_int8_int32(";
+/// Ends a statement's line, which a comment cannot.
+const LINE_END: &str = "/*end*/";
 /// These enclose text that only CUDA compiles.
 const CUDA_ONLY: [&str; 2] = ["/*cuda ", " cuda*/"];
 
@@ -43,7 +45,7 @@ pub(crate) fn link(text: &str, language: Language, headers: &str) -> String {
     let mut linked = format!("{prelude}\n{headers}{}", pieces.next().unwrap_or_default());
     for (line, rest) in pieces.filter_map(|piece| piece.split_once('\n')) {
         let (stand_in, call) = line.split_once('=').unwrap_or_default();
-        linked += &replace_once(rest, stand_in, call);
+        linked += &replace_once(rest, stand_in, &call.replace(LINE_END, "\n"));
     }
     if language == Language::Cuda { CUDA_ONLY.iter().fold(linked, |text, end| text.replace(end, "")) } else { linked }
 }
@@ -55,7 +57,7 @@ fn mark(scope: &mut Scope, stand_in: &str, text: &str) {
 
 /// Puts a line of C++ into a CUDA kernel.
 pub(crate) fn statement(scope: &mut Scope, text: &str) {
-    mark(scope, "", text);
+    mark(scope, "", &format!("{text}{LINE_END}"));
 }
 
 fn cuda_only(text: &str) -> String {
@@ -121,26 +123,4 @@ pub(crate) fn await_inputs() {
 #[allow(unused_variables, reason = "only the expansion reads it")]
 pub(crate) fn displace_next_index(#[comptime] elements: usize) {
     intrinsic!(|scope| mark(scope, "[", &format!("[{elements}ull + ")))
-}
-
-/// Starts to copy a quad to shared memory, with both indices `further` on. It needs tensor cores. See [`await_copies`].
-#[cube]
-#[allow(unused_variables, reason = "only the expansion reads them")]
-pub(crate) fn start_copy(
-    to: &SharedMemory<Quad<u32>>,
-    from: &Array<Quad<u32>>,
-    at: u32,
-    source: u32,
-    further: u32,
-) -> u32 {
-    intrinsic!(|scope| {
-        let [to, from] = [to.expand, from.expand].map(|array| array.index().expect("an array has an index"));
-        call_on_words(scope, &format!("start_copy(shared_memory_{to}, buffer_{from}, "), [at, source, further])
-    })
-}
-
-/// Waits for this unit's copies.
-#[cube]
-pub(crate) fn await_copies() {
-    intrinsic!(|scope| mark(scope, "", "await_copies();"))
 }

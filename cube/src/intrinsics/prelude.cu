@@ -43,20 +43,42 @@ __device__ __forceinline__ void await_inputs() {
 #endif
 }
 
-template <class T>
-__device__ __forceinline__ unsigned start_copy(T* to, const T* from, unsigned at, unsigned source, unsigned further) {
-  to += further, from += further;
 #if __CUDA_ARCH__ >= 800
-  const unsigned address = __cvta_generic_to_shared(to + at);
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from + source) : "memory");
-#else
-  to[at] = from[source];
-#endif
-  return 0;
+__device__ __forceinline__ unsigned nearest_halves(unsigned low, unsigned high, unsigned) {
+  unsigned result;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(result) : "f"(__uint_as_float(high)), "f"(__uint_as_float(low)));
+  return result;
 }
 
-__device__ __forceinline__ void await_copies() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
+__device__ __forceinline__ unsigned add_halves(unsigned a, unsigned b, unsigned) {
+  unsigned result;
+  asm("add.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  return result;
 }
+
+__device__ __forceinline__ unsigned mul_halves(unsigned a, unsigned b, unsigned) {
+  unsigned result;
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  return result;
+}
+
+__device__ __forceinline__ unsigned fma_halves(unsigned a, unsigned b, unsigned c) {
+  unsigned result;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+__device__ __forceinline__ unsigned mask_and_flip(unsigned word, unsigned mask, unsigned flipped) {
+  unsigned result;
+  asm("lop3.b32 %0, %1, %2, %3, %4;" : "=r"(result) : "r"(word), "r"(mask), "r"(flipped), "n"((0xf0 & 0xcc) ^ 0xaa));
+  return result;
+}
+#endif
+
+#if __CUDA_ARCH__ >= 890
+__device__ __forceinline__ unsigned nearest_e4m3(unsigned low, unsigned high, unsigned) {
+  unsigned short result;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(result) : "f"(__uint_as_float(high)), "f"(__uint_as_float(low)));
+  return result;
+}
+#endif

@@ -73,10 +73,8 @@ fn embed(table: &Table, ids: &Array<u32>, matrix: &Matrix, to: &mut Array<f32>, 
             let (words, mut parts) = (matrix.load_group_scales(spot, group), Sequence::<Terms>::new());
             #[unroll]
             for part in 0..comptime![scaling.parts()] {
-                let (first, second) = (
-                    matrix.terms(&words, 0usize, group, part, 0usize),
-                    matrix.terms(&words, 0usize, group, part, 1usize),
-                );
+                let (first, second) =
+                    (matrix.terms(&words, group, part, 0usize), matrix.terms(&words, group, part, 1usize));
                 parts.push(first.or(second, is_first));
             }
             let terms = parts[0].or(parts[comptime![scaling.parts() - 1]], within % QUARTER < QUARTER / 2);

@@ -83,7 +83,8 @@ impl Lowering<'_> {
 
     /// A launch for each part of the table.
     fn embed(&mut self, step: &Step) -> Vec<Launch> {
-        let stored = self.store.matrix(self.graph[step.reads[1]].op.weight().expect("validation found a weight"));
+        let table = self.graph[step.reads[1]].op.weight().and_then(|weight| self.store.table(weight));
+        let stored = table.expect("every table is stored");
         let part = |first: usize| {
             let tiles = first..stored.tiles.min(first + stored.part_tiles);
             let count = self.graph[step.reads[0]].ty.width();

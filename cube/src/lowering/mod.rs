@@ -3,6 +3,7 @@
 mod anchors;
 mod attention;
 mod catalogue;
+pub(crate) mod operands;
 mod products;
 pub(crate) mod state;
 
@@ -20,6 +21,9 @@ use crate::weights::{Place, Store};
 /// The most cubes on an axis of a launch.
 pub(crate) const MOST_CUBES: usize = 65_535;
 
+/// The words of [`Operand::Counters`].
+pub(crate) const MAX_COUNTERS: usize = 1 << 14;
+
 /// What is bound to a kernel after the table.
 #[derive(Debug, Clone)]
 pub(crate) enum Operand {
@@ -29,6 +33,10 @@ pub(crate) enum Operand {
     /// Every bank of a declaration.
     State(NodeId),
     Scratch,
+    /// The scratch from this byte on.
+    ScratchFrom(usize),
+    /// [`MAX_COUNTERS`] words that are zero when a launch starts, and again when it ends.
+    Counters,
 }
 
 #[derive(Debug, Clone)]
@@ -66,8 +74,9 @@ pub(crate) struct Lowering<'a> {
 impl Lowering<'_> {
     pub fn lower(mut self, fused: &Fused) -> Result<Launches> {
         let steps = fused.steps.iter().map(|step| match &step.work {
+            Work::Rows(_) if step.writes.is_empty() => Ok(Vec::new()),
             Work::Rows(program) => self.row_program(step, program).map(|launch| vec![launch]),
-            Work::Products(units) => Ok(self.products(step, units)),
+            Work::Products(units) => self.products(step, units),
             Work::Anchor(id) => self.anchor(step, *id),
             Work::Receive | Work::Send => Ok(Vec::new()),
         });

@@ -1,119 +1,102 @@
 //! Cuts a step's products into pieces that each fit their buffers, and packs those into as few launches as it can.
 
+mod pipelines;
+mod portable;
+
 use std::ops::Range;
 
-use tensorweld_codegen::{Bounds, Matrices, Product, Step, Unit};
-use tensorweld_graph::NodeId;
+use tensorweld_codegen::{Matrices, Product, Step, Unit};
+use tensorweld_graph::{NodeId, Result};
 
+use super::operands::weight_order;
 use super::{Launch, Lowering, MOST_CUBES, Operand};
-use crate::kernels::product::block::Selection;
-use crate::kernels::product::{PieceSpec, ProductSpec, Products, Stack};
-use crate::kernels::routing::ByExpert;
 use crate::weights::Stored;
 
-/// Pieces that are launched together.
-struct Parcel {
-    pieces: Vec<PieceSpec>,
-    /// Of a stack.
+/// A piece of a unit: some tiles of one matrix, or some whole matrices of a stack.
+struct Cut<'a> {
+    unit: &'a Unit,
+    result: NodeId,
+    /// Its first tile, counted through the stack.
+    first_tile: usize,
+    /// In each of its matrices.
+    tiles: Range<usize>,
     matrices: Range<usize>,
-    operands: Vec<Operand>,
-    results: Vec<NodeId>,
 }
 
 impl Lowering<'_> {
-    pub(super) fn products(&mut self, step: &Step, units: &[Unit]) -> Vec<Launch> {
-        let (bound, matrices) = (self.bound(step.rows), self.stored(&units[0].products[0]).matrices);
-        let ([_, slots, _], mut launches) = (self.graph[step.writes[0]].ty.shape.padded(), Vec::new());
-        let (selection, list) = match units[0].matrices {
-            Matrices::One | Matrices::PerHead => (Selection::InOrder, None),
-            Matrices::Routed { chosen } if bound <= Bounds::FEW => {
-                (Selection::Named, Some(Operand::Value(step.reads[chosen])))
-            }
-            Matrices::Routed { chosen } => {
-                let kernel = ByExpert { experts: matrices, slots, axis: step.rows };
-                self.scratch.bytes = self.scratch.bytes.max(kernel.scratch_bytes(bound));
-                launches.push(self.launch(
-                    kernel,
-                    step,
-                    vec![Operand::Value(step.reads[chosen]), Operand::Scratch],
-                    matrices,
-                ));
-                launches[0].grid.rows_per_cube = bound as u32;
-                (Selection::Listed, Some(Operand::Scratch))
-            }
-        };
-        for Parcel { pieces, matrices: part, operands, .. } in self.parcels(step, units) {
-            let kernel = Products::new(pieces, Stack { selection, slots, matrices, part }, step.rows, bound);
-            let (rows, [across, deep]) = kernel.grid();
-            let mut launch = self.launch(kernel, step, list.iter().cloned().chain(operands).collect(), across);
-            (launch.grid.rows_per_cube, launch.grid.fixed[1]) = (rows as u32, deep as u32);
-            launches.push(launch);
+    pub(super) fn products(&mut self, step: &Step, units: &[Unit]) -> Result<Vec<Launch>> {
+        let cuts = units.iter().zip(&step.writes).flat_map(|(unit, &result)| self.cut(step, unit, result)).collect();
+        match self.settings.target.card.zip(self.settings.target.gemm) {
+            Some(device) => self.pipelined_products(step, cuts, device),
+            None => Ok(self.portable_products(step, cuts)),
         }
-        launches
     }
 
-    fn stored(&self, product: &Product) -> &Stored {
-        self.store.matrix(self.graph[product.weight].op.weight().expect("validation found a weight"))
+    fn stored(&self, step: &Step, product: &Product) -> &Stored {
+        let order = weight_order(self.graph, step, product, self.settings);
+        self.store.matrix(self.graph[product.weight].op.weight().expect("validation found a weight"), order)
     }
 
-    fn parcels(&self, step: &Step, units: &[Unit]) -> Vec<Parcel> {
-        let singles = units.iter().zip(&step.writes).flat_map(|(unit, &result)| self.pieces(step, unit, result));
-        let mut singles: Vec<Parcel> = singles.collect();
-        // Float products are narrow and slow, so their cubes start first.
-        singles.sort_by_key(|single| !single.pieces[0].is_float());
+    /// The results that each row of a step has.
+    fn slots(&self, step: &Step) -> usize {
+        self.graph[step.writes[0]].ty.shape.padded()[1]
+    }
 
-        let room = self.settings.target.bindings - usize::from(matches!(units[0].matrices, Matrices::Routed { .. }));
-        // With several rows, floats and integers want cubes of different shapes.
-        let (mut parcels, has_one_row) = (Vec::<Parcel>::new(), self.bound(step.rows) == 1);
-        for single in singles {
-            let has_room = |parcel: &&mut Parcel| {
-                let tiles: usize = parcel.pieces.iter().chain(&single.pieces).map(|piece| piece.tiles.len()).sum();
+    fn cut<'a>(&self, step: &Step, unit: &'a Unit, result: NodeId) -> Vec<Cut<'a>> {
+        let &Stored { matrices, tiles, .. } = self.stored(step, &unit.products[0]);
+        let length =
+            unit.products.iter().map(|product| self.stored(step, product).part_tiles).fold(usize::MAX, usize::min);
+        let cut = |first_tile: usize| Cut {
+            unit,
+            result,
+            first_tile,
+            tiles: first_tile % tiles..tiles.min(first_tile % tiles + length),
+            matrices: first_tile / tiles..matrices.min((first_tile + length).div_ceil(tiles)),
+        };
+        (0..matrices * tiles).step_by(length).map(cut).collect()
+    }
+
+    /// Each product's input and matrix, then the epilogue's other operands, then the result.
+    fn cut_operands(&self, step: &Step, cut: &Cut<'_>, input: impl Fn(&Product) -> Operand) -> Vec<Operand> {
+        let mut operands = Vec::new();
+        for product in &cut.unit.products {
+            operands.push(input(product));
+            operands.extend(self.stored(step, product).places(cut.first_tile).map(Operand::Stored));
+        }
+        operands.extend(cut.unit.operands.iter().map(|&read| step.reads[read]).chain([cut.result]).map(Operand::Value));
+        operands
+    }
+
+    /// Groups the cuts that one launch can take, of those that `can_join`. A launch has `other_buffers` besides.
+    fn group<'a>(
+        &self,
+        step: &Step,
+        cuts: Vec<Cut<'a>>,
+        other_buffers: usize,
+        can_join: impl Fn(&Cut<'a>, &Cut<'a>) -> bool,
+    ) -> Vec<Vec<Cut<'a>>> {
+        let mut groups = Vec::<Vec<Cut<'a>>>::new();
+        for cut in cuts {
+            let has_room = |group: &&mut Vec<Cut<'a>>| {
+                let joined = || group.iter().chain([&cut]);
+                let buffers: usize = joined().map(|it| self.cut_operands(step, it, |_| Operand::Scratch).len()).sum();
                 // A kernel is promised that no two of its buffers overlap where it writes.
-                !parcel.results.contains(&single.results[0])
-                    && parcel.matrices == single.matrices
-                    && (has_one_row || parcel.pieces[0].is_float() == single.pieces[0].is_float())
-                    && parcel.operands.len() + single.operands.len() < room
-                    && tiles <= MOST_CUBES
+                group.iter().all(|other| other.result != cut.result)
+                    && group[0].matrices == cut.matrices
+                    && can_join(&group[0], &cut)
+                    && buffers + other_buffers <= self.settings.target.bindings
+                    && joined().map(|it| it.tiles.len()).sum::<usize>() <= MOST_CUBES
             };
-            match parcels.iter_mut().find(has_room) {
-                Some(parcel) => {
-                    parcel.pieces.extend(single.pieces);
-                    parcel.operands.extend(single.operands);
-                    parcel.results.extend(single.results);
-                }
-                None => parcels.push(single),
+            match groups.iter_mut().find(has_room) {
+                Some(group) => group.push(cut),
+                None => groups.push(vec![cut]),
             }
         }
-        parcels
+        groups
     }
+}
 
-    /// A parcel for each piece of a unit: some tiles of one matrix, or some whole matrices of a stack.
-    fn pieces(&self, step: &Step, unit: &Unit, result: NodeId) -> Vec<Parcel> {
-        let (&Stored { matrices, tiles, .. }, [_, slots, _]) =
-            (self.stored(&unit.products[0]), self.graph[result].ty.shape.padded());
-        let spec = |product: &Product| {
-            let (input, layout) = (self.graph[step.reads[product.input]].ty, self.stored(product).layout);
-            ProductSpec::new(layout, input, slots, self.settings.target, self.bound(step.rows))
-        };
-        let length = unit.products.iter().map(|product| self.stored(product).part_tiles).fold(usize::MAX, usize::min);
-        let has_one_input = unit.products.iter().all(|product| product.input == unit.products[0].input);
-        let piece = |first: usize| {
-            let mut operands = Vec::new();
-            for product in &unit.products {
-                operands.push(Operand::Value(step.reads[product.input]));
-                operands.extend(self.stored(product).places(first).map(Operand::Stored));
-            }
-            operands.extend(unit.operands.iter().map(|&read| step.reads[read]).chain([result]).map(Operand::Value));
-            let (products, epilogue) = (unit.products.iter().map(spec).collect(), unit.epilogue.clone());
-            let piece = PieceSpec {
-                products,
-                has_one_input,
-                epilogue,
-                tiles: first % tiles..tiles.min(first % tiles + length),
-            };
-            let matrices = first / tiles..matrices.min((first + length).div_ceil(tiles));
-            Parcel { pieces: vec![piece], matrices, operands, results: vec![result] }
-        };
-        (0..matrices * tiles).step_by(length).map(piece).collect()
-    }
+/// The indices that name each row's experts, if a unit has them.
+fn chosen(step: &Step, unit: &Unit) -> Option<Operand> {
+    if let Matrices::Routed { chosen } = unit.matrices { Some(Operand::Value(step.reads[chosen])) } else { None }
 }

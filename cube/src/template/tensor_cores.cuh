@@ -13,12 +13,15 @@ DEVICE void mma(int* d, const unsigned* a, unsigned b0, unsigned b1) {
       : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-#if __CUDA_ARCH__ >= 890
+// Only cards with FP8 tensor cores are given kernels that call this.
 DEVICE void mma_fp8(float* d, const unsigned* a, unsigned b0, unsigned b1) {
+#if __CUDA_ARCH__ >= 890
   asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
+#else
+  __trap();
 #endif
+}
 
 // These keep the compiler from moving the writes or reads of registers across a fence or a wait of wgmma.
 template <int N> DEVICE void pin(float (&d)[N]) {
@@ -67,7 +70,7 @@ DEVICE void wgmma_commit() {}
 template <int PENDING> DEVICE void wgmma_await() { __syncwarp(); }
 
 // d = a b, plus d if `keep` is set.
-template <bool TRANSPOSED = false, class Sum, int N>
+template <bool TRANSPOSED = false, bool IS_FP8 = false, class Sum, int N>
 DEVICE void wgmma(Sum (&d)[N], const unsigned* a, Descriptor b, int keep) {
   const int core = lane_index() / 8;
   if (!keep) {
@@ -79,9 +82,16 @@ DEVICE void wgmma(Sum (&d)[N], const unsigned* a, Descriptor b, int keep) {
     const bool has_sixteen = i + 4 < N;
     unsigned cores[4];
     load_cores<TRANSPOSED>(cores, b, core % 2, i / 4 + (has_sixteen ? core / 2 : 0));
-    mma(d + i, a, cores[0], cores[1]);
-    if (has_sixteen) mma(d + i + 4, a, cores[2], cores[3]);
+#pragma unroll
+    for (int j = 0; j < (has_sixteen ? 2 : 1); j++) {
+      if constexpr (IS_FP8) mma_fp8(d + i + 4 * j, a, cores[2 * j], cores[2 * j + 1]);
+      else mma(d + i + 4 * j, a, cores[2 * j], cores[2 * j + 1]);
+    }
   }
+}
+
+template <int N> DEVICE void wgmma_fp8(float (&d)[N], const unsigned* a, Descriptor b, int keep) {
+  wgmma<false, true>(d, a, b, keep);
 }
 
 template <int N> DEVICE void wgmma_transposed(float (&d)[N], const unsigned* a, Descriptor b, int keep) {

@@ -90,15 +90,6 @@ impl Layout {
         Lines { codes: 4 * packing.unit_words(), own: halves + fields, side: packing.side_bits() / 8, shared }
     }
 
-    /// The words that a unit holds for a span: its packed codes, and its scales.
-    pub fn loaded_words(self) -> [usize; 2] {
-        let (packing, lines) = (self.scheme().packing, self.lines());
-        [
-            packing.unit_words() + usize::from(lines.side > 0),
-            lines.shared + lines.own + usize::from(packing.holds_scales()),
-        ]
-    }
-
     /// The line that follows a tile's spans.
     pub fn magnitudes_at(self) -> usize {
         self.lines().record_at(self.spans())

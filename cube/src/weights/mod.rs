@@ -18,8 +18,8 @@ use tensorweld_formats::{Checkpoint, Format};
 use tensorweld_graph::{DType, NodeId, Rows, Weight, ensure};
 use tensorweld_ops::Embed;
 
-use crate::failed;
-use crate::kernels::product::interleaves;
+use crate::lowering::operands::weight_order;
+use crate::{Settings, failed};
 
 /// Weights share buffers up to this size. Drivers round each allocation up, some to 2 MiB.
 const BANK_BYTES: usize = 1 << 30;
@@ -75,15 +75,16 @@ pub(crate) struct Store {
     limit: usize,
     /// The size of each buffer.
     banks: Vec<usize>,
-    matrices: HashMap<Weight, Stored>,
+    /// A weight that meets two kinds of arithmetic is stored for each.
+    matrices: HashMap<(Weight, Order), Stored>,
     constants: HashMap<NodeId, Place>,
     codebooks: HashMap<Format, Place>,
 }
 
 impl Store {
-    pub fn new(Fused { graph, steps, .. }: &Fused, target: Target) -> tensorweld_graph::Result<Self> {
+    pub fn new(Fused { graph, steps, .. }: &Fused, settings: Settings) -> tensorweld_graph::Result<Self> {
         let (banks, matrices, constants, codebooks) = Default::default();
-        let mut store = Self { limit: target.buffer_bytes, banks, matrices, constants, codebooks };
+        let mut store = Self { limit: settings.target.buffer_bytes, banks, matrices, constants, codebooks };
         let weight = |id: NodeId| graph[id].op.weight().expect("validation found a weight");
         // Products come first, so that a table which is also the head has the layout that they need.
         let mut tables = Vec::new();
@@ -92,11 +93,7 @@ impl Store {
             match &step.work {
                 Work::Products(units) => {
                     for product in units.iter().flat_map(|unit| &unit.products) {
-                        let input = graph[step.reads[product.input]].ty;
-                        store.add_matrix(
-                            weight(product.weight),
-                            if interleaves(target, input) { Order::Bytes } else { Order::Portable },
-                        )?;
+                        store.add_matrix(weight(product.weight), weight_order(graph, step, product, settings))?;
                     }
                 }
                 Work::Anchor(id) if graph[*id].op.anchor::<Embed>().is_some() => packed.push(step.reads[1]),
@@ -108,7 +105,11 @@ impl Store {
             }
             tables.append(&mut packed);
         }
-        tables.into_iter().try_for_each(|table| store.add_matrix(weight(table), Order::Portable))?;
+        for table in tables.into_iter().map(weight) {
+            if store.table(table).is_none() {
+                store.add_matrix(table, Order::Portable)?;
+            }
+        }
         Ok(store)
     }
 
@@ -126,9 +127,9 @@ impl Store {
         Place { bank, bytes: self.banks[bank] - bytes..self.banks[bank] }
     }
 
-    /// Makes room for a matrix. One that is read twice, as a tied head is, keeps its first layout.
+    /// Makes room for a matrix, unless it has some.
     fn add_matrix(&mut self, weight: &Weight, order: Order) -> tensorweld_graph::Result<()> {
-        if self.matrices.contains_key(weight) {
+        if self.matrices.contains_key(&(weight.clone(), order)) {
             return Ok(());
         }
         let [matrices, outputs, inputs] = weight.shape.padded();
@@ -149,7 +150,7 @@ impl Store {
         let sizes = (0..all).step_by(part_tiles).map(|first| part_tiles.min(all - first));
         let parts = sizes.map(|tiles| self.place(tiles * layout.tile_bytes())).collect();
         let codebook = self.add_codebook(weight.format);
-        self.matrices.insert(weight.clone(), Stored { layout, matrices, tiles, part_tiles, parts, codebook });
+        self.matrices.insert((weight.clone(), order), Stored { layout, matrices, tiles, part_tiles, parts, codebook });
         Ok(())
     }
 
@@ -170,8 +171,14 @@ impl Store {
         }
     }
 
-    pub fn matrix(&self, weight: &Weight) -> &Stored {
-        &self.matrices[weight]
+    pub fn matrix(&self, weight: &Weight, order: Order) -> &Stored {
+        &self.matrices[&(weight.clone(), order)]
+    }
+
+    /// A matrix in any order, for looking up its rows.
+    pub fn table(&self, weight: &Weight) -> Option<&Stored> {
+        let orders = [Order::Portable, Order::Bytes, Order::Halves];
+        orders.into_iter().find_map(|order| self.matrices.get(&(weight.clone(), order)))
     }
 
     pub fn constant(&self, id: NodeId) -> &Place {
@@ -197,7 +204,7 @@ impl Store {
         }
 
         // In the order of their use, which is close to that of the file.
-        let mut matrices: Vec<_> = self.matrices.iter().collect();
+        let mut matrices: Vec<_> = self.matrices.iter().map(|((weight, _), stored)| (weight, stored)).collect();
         matrices.sort_by_key(|(_, stored)| (stored.parts[0].bank, stored.parts[0].bytes.start));
         let (total, mut done) = (matrices.iter().map(|(weight, _)| weight.byte_len() as u64).sum(), 0);
         let mut tiles = Vec::new();

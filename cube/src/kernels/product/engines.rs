@@ -122,7 +122,7 @@ pub(crate) fn fold_group(
         }
         #[unroll]
         for output in 0..comptime![2 * share.tiles.len()] {
-            let terms = matrix.terms(&words[comptime![output / 2]], 0usize, quarter, part, comptime![output % 2]);
+            let terms = matrix.terms(&words[comptime![output / 2]], quarter, part, comptime![output % 2]);
             #[unroll]
             for row in 0..rows {
                 let at = comptime![output * rows + row];
@@ -197,7 +197,6 @@ fn add_scaled(
             for nth in 0..comptime![2 * scaling.parts()] {
                 scales.push(matrix.terms(
                     &words,
-                    0usize,
                     quarter,
                     comptime![nth % scaling.parts()],
                     comptime![nth / scaling.parts()],

@@ -1,5 +1,7 @@
 //! Matrix products. Those of a step mostly share one launch, whose cubes are shared out among its results.
 //!
+//! NVIDIA's tensor cores have [`pipeline`]. The rest is the portable kernel, and the reading of weights that both share.
+//!
 //! The inputs are cut into *splits* at points that depend only on the weight's shape and the device. Each split is
 //! summed from zero, first input to last, and the splits are added in order. [`few`] runs them side by side and
 //! [`many`] one after another, so both give the same bits.
@@ -7,13 +9,14 @@
 pub(crate) mod activations;
 pub(crate) mod block;
 mod engines;
+mod epilogue;
 mod few;
 mod many;
 pub(crate) mod matrix;
 mod piece;
+pub(crate) mod pipeline;
 pub(crate) mod scales;
 mod simdgroup;
-pub(crate) mod tensor_core;
 mod trellis;
 mod unpack;
 
@@ -22,7 +25,7 @@ use std::ops::Range;
 use activations::Stages;
 use block::{Block, Selection};
 use cubecl::prelude::*;
-use many::{Shape, Workspace};
+use many::Workspace;
 use piece::Piece;
 use tensorweld_codegen::{Bounds, Program};
 use tensorweld_devices::{Access, Language, MatrixUnit, Target};
@@ -30,36 +33,21 @@ use tensorweld_graph::{DType, Rows, Type};
 
 use super::quads::UNMEASURED;
 use super::table::Table;
-use crate::definition::{Definition, Kernel, Quad, Start, UNITS};
+use crate::definition::{Definition, Kernel, Start, UNITS};
 use crate::weights::layout::{Layout, PAIRS, TILE};
 
 /// See [`PieceSpec::is_narrow`].
 const NARROW_TILES: usize = 16;
 const NARROW_ROWS: usize = 8;
-/// From this many on, a launch fills a large device even if each plane takes two.
-const TALL_TILES: usize = 512;
-/// A longer row would take shared memory that the next launch needs for its early start.
-const MOST_STAGED_QUADS: usize = 2048;
+/// As many as a cube runs side by side.
+const MOST_SPLITS: usize = UNITS / PAIRS;
 
 /// The arithmetic of a product.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Engine {
-    TensorCore,
     Simdgroup,
     Dots,
     Floats,
-}
-
-impl Engine {
-    /// As many as a cube runs side by side.
-    fn most_splits(self) -> usize {
-        if self == Self::TensorCore { UNITS / 32 } else { UNITS / PAIRS }
-    }
-}
-
-/// Whether int8 activations, and the weights that they meet, have the order that tensor cores take.
-pub(crate) fn interleaves(target: Target, input: Type) -> bool {
-    matches!(input.dtype, DType::Int8 { .. }) && target.matrix == Some(MatrixUnit::TensorCore)
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -76,7 +64,6 @@ pub(crate) struct ProductSpec {
 impl ProductSpec {
     pub fn new(layout: Layout, input: Type, slots: usize, target: Target, bound: usize) -> Self {
         let (group, engine) = match (input.dtype, target.matrix) {
-            (DType::Int8 { group }, Some(MatrixUnit::TensorCore)) => (group, Engine::TensorCore),
             (DType::Int8 { group }, Some(MatrixUnit::Simdgroup))
                 if bound > Bounds::FEW && layout.scheme().scaling.parts() == 1 =>
             {
@@ -89,22 +76,11 @@ impl ProductSpec {
     }
 
     fn split_stages(self) -> usize {
-        self.stages.count().div_ceil(self.engine.most_splits())
+        self.stages.count().div_ceil(MOST_SPLITS)
     }
 
     fn splits(self) -> usize {
         self.stages.count().div_ceil(self.split_stages())
-    }
-
-    /// The quads of the input that a cube of `rows` keeps whole in shared memory, if any.
-    fn staged_quads(self, rows: usize) -> usize {
-        let quads = self.stages.count() * self.stages.quads();
-        if rows == 1 && self.engine == Engine::TensorCore && quads <= MOST_STAGED_QUADS { quads } else { 0 }
-    }
-
-    /// The words that a tensor core's lane loads for a tile and span.
-    fn lane_words(self) -> usize {
-        if self.engine == Engine::TensorCore { self.layout.loaded_words().iter().sum() } else { 1 }
     }
 }
 
@@ -112,22 +88,11 @@ impl ProductSpec {
 #[derive(Debug, Clone)]
 pub(crate) struct PieceSpec {
     pub products: Vec<ProductSpec>,
-    /// Whether they all read the same value.
-    pub has_one_input: bool,
     pub epilogue: Program,
     pub tiles: Range<usize>,
 }
 
 impl PieceSpec {
-    pub fn is_float(&self) -> bool {
-        self.products.iter().any(|product| product.engine == Engine::Floats)
-    }
-
-    /// The products that share a pass over their input.
-    fn together(&self) -> usize {
-        if self.has_one_input && self.products[0].engine == Engine::TensorCore { self.products.len() } else { 1 }
-    }
-
     /// Whether it is in floats and has so few outputs that blocks of many rows would leave most of the device idle.
     pub fn is_narrow(&self) -> bool {
         self.products.iter().all(|product| product.engine == Engine::Floats) && self.tiles.len() <= NARROW_TILES
@@ -153,37 +118,23 @@ pub(crate) struct Products {
     axis: Rows,
     /// The rows of a cube.
     rows: usize,
-    /// If it is for many rows.
-    shape: Option<Shape>,
+    /// Whether [`many`] computes it. Otherwise [`few`] does.
+    is_many: bool,
 }
 
 impl Products {
     /// For steps of up to `bound` rows.
     pub fn new(pieces: Vec<PieceSpec>, stack: Stack, axis: Rows, bound: usize) -> Self {
-        let mut kernel = Self { pieces, stack, axis, rows: 1, shape: None };
+        let mut kernel = Self { pieces, stack, axis, rows: 1, is_many: false };
         let selection = kernel.stack.selection;
         if selection == Selection::InOrder && kernel.pieces.iter().all(PieceSpec::is_narrow) {
             kernel.rows = if bound > Bounds::FEW { NARROW_ROWS } else { 1 };
         } else if bound > Bounds::FEW {
-            let shape = kernel.best_shape();
-            (kernel.rows, kernel.shape) = (shape.rows(), Some(shape));
+            (kernel.rows, kernel.is_many) = (many::ROWS, true);
         } else if bound > 1 && selection != Selection::Named {
-            kernel.rows = if kernel.uses(Engine::TensorCore) { tensor_core::ROWS } else { 4 };
+            kernel.rows = 4;
         }
         kernel
-    }
-
-    fn best_shape(&self) -> Shape {
-        let is_tall = matches!(&self.pieces[..], [only] if only.tiles.len() >= TALL_TILES);
-        if self.products().any(|product| product.engine != Engine::TensorCore) {
-            Shape::PLAIN
-        } else if is_tall && self.stack.selection != Selection::Listed {
-            // Two tiles would spill with more rows, or beside other pieces.
-            Shape::for_tensor_cores(2, 48)
-        } else {
-            // Several such cubes fit a multiprocessor, and hide each other's waits.
-            Shape::for_tensor_cores(1, 32)
-        }
     }
 
     fn products(&self) -> impl Iterator<Item = &ProductSpec> {
@@ -194,18 +145,12 @@ impl Products {
         self.products().any(|product| product.engine == engine)
     }
 
-    fn is_many(&self) -> bool {
-        self.shape.is_some()
-    }
-
-    /// The products of a piece share the registers.
-    fn shape_of(&self, piece: &PieceSpec) -> Option<Shape> {
-        let sharing = if self.uses(Engine::TensorCore) { piece.products.len() } else { 1 };
-        self.shape.map(|shape| Shape { plane_tiles: shape.plane_tiles.div_ceil(sharing), ..shape })
+    fn cube_tiles(&self) -> usize {
+        if self.is_many { many::TILES } else { 1 }
     }
 
     fn cubes_of(&self, piece: &PieceSpec) -> usize {
-        piece.tiles.len().div_ceil(self.shape_of(piece).map_or(1, Shape::tiles))
+        piece.tiles.len().div_ceil(self.cube_tiles())
     }
 
     /// The rows for which it has one cube on the first axis, and its cubes on the other two.
@@ -223,24 +168,23 @@ impl Products {
 
 impl Kernel for Products {
     fn name(&self) -> &'static str {
-        match self.shape {
-            Some(_) => "product_many",
-            None if self.pieces.iter().all(PieceSpec::is_narrow) => "product_narrow",
-            None => "product_few",
+        match self.is_many {
+            true => "product_many",
+            false if self.pieces.iter().all(PieceSpec::is_narrow) => "product_narrow",
+            false => "product_few",
         }
     }
 
     fn describe(&self) -> String {
         let product = |product: &ProductSpec| {
             let engine = match product.engine {
-                Engine::TensorCore => "tensor cores",
                 Engine::Simdgroup => "simdgroup matrices",
                 Engine::Dots => "integer dots",
                 Engine::Floats => "floats",
             };
             format!("{} by {engine} in {} splits", product.layout.format, product.splits())
         };
-        let outputs = self.shape_of(&self.pieces[0]).map_or(1, Shape::tiles) * TILE;
+        let outputs = self.cube_tiles() * TILE;
         let products: Vec<String> = self.products().map(product).collect();
         format!("{outputs} outputs by {} rows to a cube; {}", self.rows, products.join(", "))
     }
@@ -251,7 +195,7 @@ impl Kernel for Products {
 
     fn start(&self) -> Start {
         match self.stack.selection {
-            _ if self.is_many() => Start::Late,
+            _ if self.is_many => Start::Late,
             Selection::InOrder => Start::Busy,
             _ => Start::Idle,
         }
@@ -269,10 +213,8 @@ impl Kernel for Products {
             stack: self.stack.clone(),
             axis: self.axis,
             rows: self.rows,
-            shapes: self.pieces.iter().map(|piece| self.shape_of(piece)).collect(),
-            staged_quads: self.products().map(|product| product.staged_quads(self.rows)).fold(1, usize::max),
+            is_many: self.is_many,
             turns: if self.uses(Engine::Simdgroup) { 1 } else { 2 },
-            splits: self.products().map(|product| product.engine.most_splits()).max().unwrap_or(1),
         };
         products::expand(definition.scope(), table, list, pieces, grid);
     }
@@ -282,13 +224,11 @@ impl Kernel for Products {
 struct Grid {
     /// For each piece.
     cubes: Vec<usize>,
-    shapes: Vec<Option<Shape>>,
+    is_many: bool,
     stack: Stack,
     axis: Rows,
     rows: usize,
-    staged_quads: usize,
     turns: usize,
-    splits: usize,
 }
 
 #[cube]
@@ -321,23 +261,15 @@ fn products(table: &Table, list: &Array<u32>, pieces: &mut Sequence<Piece>, #[co
 #[cube]
 fn multiply(pieces: &mut Sequence<Piece>, block: &Block, one: f32, #[comptime] grid: Grid) {
     let (cube, work) = (CUBE_POS_Y as usize, Workspace::new(grid.turns, grid.rows));
-    let mut board = SharedMemory::<f32>::new(comptime![grid.splits * grid.rows * TILE]);
-    let mut row = SharedMemory::<Quad<u32>>::new(grid.staged_quads);
+    let mut board = SharedMemory::<f32>::new(comptime![MOST_SPLITS * grid.rows * TILE]);
     #[unroll]
     for index in 0..pieces.len() {
         let first = comptime![grid.cubes[..index].iter().sum::<usize>()];
         if cube - first < comptime![grid.cubes[index]] {
-            if comptime![grid.shapes[index].is_some()] {
-                many::tiles(
-                    pieces.index_mut(index),
-                    cube - first,
-                    block,
-                    one,
-                    &work,
-                    comptime![grid.shapes[index].unwrap()],
-                );
+            if comptime![grid.is_many] {
+                many::tiles(pieces.index_mut(index), cube - first, block, one, &work);
             } else {
-                few::tile(pieces.index_mut(index), cube - first, block, one, &mut board, &mut row, grid.rows);
+                few::tile(pieces.index_mut(index), cube - first, block, one, &mut board, grid.rows);
             }
         }
     }

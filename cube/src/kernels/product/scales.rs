@@ -44,56 +44,47 @@ impl Terms {
 
 #[cube]
 impl Matrix {
-    /// Appends the words with a span's scales for both outputs: those that it shares, and then its own.
-    pub fn load_scales(&self, spot: Spot, words: &mut Sequence<u32>) {
-        let (scheme, lines) = (comptime![self.layout.scheme()], comptime![self.layout.lines()]);
+    /// The words with both outputs' scales for one group of 32 inputs.
+    pub fn load_group_scales(&self, spot: Spot, group: usize) -> Sequence<u32> {
+        let scheme = comptime![self.layout.scheme()];
+        let (scaling, lines) = (comptime![scheme.scaling], comptime![self.layout.lines()]);
+        let mut words = Sequence::<u32>::new();
         #[unroll]
         for nth in 0..lines.shared {
             words.push(self.shared_word(spot, nth));
         }
-        if comptime![scheme.packing.holds_scales()] {
-            let (size, mut fields) = (comptime![scheme.packing.unit_words() / 2], 0u32.runtime());
-            #[unroll]
-            for nth in 0..8usize {
-                let signs = self.code_word(spot, comptime![nth % 4], comptime![(nth / 4 + 1) * size - 1]);
-                fields |= signs >> 28 << comptime![4 * nth as u32];
-            }
-            words.push(fields);
-        }
-        #[unroll]
-        for nth in 0..lines.own {
-            words.push(self.own_word(spot, nth));
-        }
-    }
-
-    /// The same for only one group of 32 inputs, which spares loads where each block has its own halves.
-    pub fn load_group_scales(&self, spot: Spot, group: usize) -> Sequence<u32> {
-        let (scaling, mut words) = (comptime![self.layout.scheme().scaling], Sequence::<u32>::new());
         if comptime![scaling.halves()[0] > 0] {
             #[unroll]
             for nth in 0..comptime![scaling.block_halves()] {
                 let block = group / comptime![scaling.block / QUARTER];
                 words.push(self.own_word(spot, block * comptime![scaling.block_halves()] + nth));
             }
+        } else if comptime![scheme.packing.holds_scales()] {
+            let size = comptime![scheme.packing.unit_words() / 2];
+            let first = self.code_word(spot, group, comptime![size - 1]);
+            let second = self.code_word(spot, group, comptime![2 * size - 1]);
+            words.push((first >> 28 | second >> 28 << 16) << (4 * group) as u32);
         } else {
-            self.load_scales(spot, &mut words);
+            #[unroll]
+            for nth in 0..lines.own {
+                words.push(self.own_word(spot, nth));
+            }
         }
         words
     }
 
-    /// The terms of one output, for one part of a group of 32 inputs. The words of its block start at `first`.
+    /// The terms of one output, for one part of a group of 32 inputs, from that group's words.
     pub fn terms(
         &self,
         words: &Sequence<u32>,
-        #[comptime] first: usize,
         group: usize,
         #[comptime] part: usize,
         #[comptime] half: usize,
     ) -> Terms {
         let scheme = comptime![self.layout.scheme()];
-        let scale = self.term(words, first, group, part, half, 0usize, comptime![scheme.byte_value]);
+        let scale = self.term(words, group, part, half, 0usize, comptime![scheme.byte_value]);
         let offset = if comptime![scheme.scaling.has_offset] {
-            self.term(words, first, group, part, half, 1usize, 1.0f32)
+            self.term(words, group, part, half, 1usize, 1.0f32)
         } else {
             scale
         };
@@ -104,11 +95,9 @@ impl Matrix {
         }
     }
 
-    #[allow(clippy::too_many_arguments, reason = "all but two are settled at compile time")]
     fn term(
         &self,
         words: &Sequence<u32>,
-        #[comptime] first: usize,
         group: usize,
         #[comptime] part: usize,
         #[comptime] half: usize,
@@ -117,12 +106,11 @@ impl Matrix {
     ) -> f32 {
         let (scaling, mut value) = (comptime![self.layout.scheme().scaling], factor.runtime());
         if comptime![scaling.block > 0] {
-            value *=
-                block_float(words, comptime![first + term * scaling.floats.block_bytes() / 2], half, scaling.floats);
+            value *= block_float(words, comptime![term * scaling.floats.block_bytes() / 2], half, scaling.floats);
         }
         if comptime![scaling.bits > 0] {
             let bit = comptime![scaling.field_bit(term, part)];
-            let (at, shift) = (comptime![first + scaling.halves()[1] + bit / 16], comptime![16 * half as u32]);
+            let (at, shift) = (comptime![scaling.halves()[1] + bit / 16], comptime![16 * half as u32]);
             let mut string = words[at] >> shift & 0xffff;
             if comptime![scaling.bits > 4] {
                 string |= words[comptime![at + 1]] >> shift << 16;

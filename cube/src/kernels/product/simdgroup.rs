@@ -9,16 +9,12 @@ use half::f16;
 
 use super::activations::Stage;
 use super::engines::{Share, fold_group};
-use super::many::Shape;
+use super::many::{PLANE_ROWS, PLANE_TILES, ROWS, TILES};
 use super::matrix::{Matrix, Spot, bytes_as_floats};
 use crate::definition::UNITS;
 use crate::kernels::quads::{pick, quad};
 use crate::weights::layout::{PAIRS, QUARTER, SPAN, TILE};
 
-const TILES: usize = Shape::PLAIN.tiles();
-const ROWS: usize = Shape::PLAIN.rows();
-const PLANE_TILES: usize = Shape::PLAIN.plane_tiles;
-const PLANE_ROWS: usize = Shape::PLAIN.plane_rows;
 const SIDE: usize = 8;
 const PLANE: usize = 32;
 /// A plane's fragments of sums, down the outputs and across the rows.

@@ -18,7 +18,7 @@ use tensorweld_codegen::Program;
 use tensorweld_devices::{Access, Target};
 use tensorweld_graph::{DType, Primitive, Result, Rows};
 
-use super::product::interleaves;
+use super::product::pipeline::packed::Packed;
 use super::table::Table;
 use super::team::{Teams, device_barrier};
 use crate::definition::{Definition, Kernel, Start};
@@ -79,9 +79,11 @@ impl Kernel for RowProgram {
         let writers = schedule.program.results.iter().zip(self.results()).map(|(&value, strips)| -> Writer {
             let ty = schedule.types[value];
             if let DType::Int8 { group } = ty.dtype {
-                let (to, interleaved) = (definition.buffer(Access::Write), interleaves(target, ty));
+                let to = definition.buffer(Access::Write);
+                let packed = Packed::of(ty).filter(|_| target.gemm.is_some());
+                let rows = table.clone().__expand_rows_method(definition.scope(), self.axis);
                 Box::new(move |scope, values, first| {
-                    strips::write_int8::expand(scope, values, to, strips, first, group, interleaved);
+                    strips::write_int8::expand(scope, values, to, rows, strips, first, group, packed);
                 })
             } else if ty.width().is_multiple_of(4) {
                 let to = definition.buffer(Access::Write);

@@ -1,14 +1,14 @@
 //! Makes a value strip by strip, and stores it as floats or as int8.
 
 use cubecl::prelude::*;
-use tensorweld_graph::Reduction;
 
 use super::elements::{Values, elements};
 use super::schedule::Strips;
 use crate::definition::{Quad, UNITS};
-use crate::kernels::product::activations::{SCALES_AT, STAGE_QUADS};
+use crate::kernels::product::activations::{quantise, store_in_stage};
+use crate::kernels::product::pipeline::packed::{Packed, Place};
 use crate::kernels::quads::{UNMEASURED, quad};
-use crate::weights::layout::{SLOTS, SPAN};
+use crate::weights::layout::SPAN;
 
 /// The index in its row of the quad that this unit has in a strip's layer.
 #[cube]
@@ -135,42 +135,32 @@ pub(super) fn write_quads(
     }
 }
 
-/// Quantises into the stages that products read. Along the last axis, the last stage is padded with zeros.
+/// Quantises into what products read: portable stages, or if it is `packed`, the GEMM's form for a step of `rows`. Along
+/// the last axis, the last span is padded with zeros.
 #[cube]
 pub(super) fn write_int8(
     values: &Values,
     to: &mut Array<u32>,
+    rows: usize,
     #[comptime] strips: Strips,
     #[comptime] earlier: usize,
     #[comptime] group: usize,
-    #[comptime] interleaved: bool,
+    #[comptime] packed: Option<Packed>,
 ) {
-    let (spans, span_quads) = (comptime![strips.padded_width() / SPAN], comptime![SPAN / 4]);
-    let nth = UNIT_POS_X as usize % span_quads;
-    let word = if interleaved { nth % SLOTS / 2 * SLOTS + nth / SLOTS * 2 + nth % 2 } else { nth };
     for strip in range_stepped(first_strip(earlier), comptime![strips.count()], CUBE_COUNT_Y as usize) {
         let quads = make(values, strip, strips);
         #[unroll]
         for layer in 0..comptime![strips.layers()] {
             let at = own_quad(strip, layer, strips);
             let x = select(4 * at % strips.padded_run < strips.run, quads[layer], Quad::new(0.0f32));
-            let peak = values.teams.fold(magnitude(x), comptime![group / 4], comptime![Reduction::Max]);
-            let codes = Quad::<u32>::reinterpret(Quad::<i32>::cast_from((x * Quad::new(127.0 / peak)).round()));
-            if at < comptime![spans * span_quads] {
-                let stage = (values.row * spans + at / span_quads) * comptime![4 * STAGE_QUADS];
-                to[stage + word] = codes[0] & 0xff | (codes[1] & 0xff) << 8 | (codes[2] & 0xff) << 16 | codes[3] << 24;
-                if nth % SLOTS == 0 {
-                    to[stage + comptime![4 * SCALES_AT] + nth / SLOTS] = u32::reinterpret(peak / 127.0);
+            let bytes = quantise(x, &values.teams, group, comptime![packed.is_some_and(Packed::has_sums)]);
+            if at < comptime![strips.padded_width() / 4] {
+                if comptime![packed.is_some()] {
+                    Place::among(values.row, rows, comptime![packed.unwrap()]).store_bytes(to, at, bytes);
+                } else {
+                    store_in_stage(to, values.row, at, bytes, comptime![strips.padded_width() / SPAN]);
                 }
             }
         }
     }
-}
-
-/// The largest magnitude, but enough to keep `127 / magnitude` finite. A NaN, which a maximum would drop, is infinite.
-#[cube]
-fn magnitude(x: Quad<f32>) -> f32 {
-    let bits = Quad::<u32>::reinterpret(x) & Quad::new(0x7fff_ffffu32);
-    let largest = bits[0].max(bits[1]).max(bits[2].max(bits[3]));
-    f32::reinterpret(largest.clamp(comptime![(f32::MIN_POSITIVE * 127.0).to_bits()], 0x7f80_0000u32))
 }

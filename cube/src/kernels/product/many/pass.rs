@@ -1,8 +1,8 @@
-//! A pass over an input without tensor cores. The next stage waits in registers.
+//! A pass over an input. The next stage waits in registers.
 
 use cubecl::prelude::*;
 
-use super::{Shape, Workspace, end_split};
+use super::{PLANE_ROWS, ROWS, Workspace, end_split};
 use crate::definition::{Quad, UNITS};
 use crate::kernels::product::Engine;
 use crate::kernels::product::activations::{STAGE_QUADS, Stage, Stages};
@@ -20,9 +20,8 @@ pub(super) fn multiply(
     block: &Block,
     one: f32,
     work: &Workspace,
-    #[comptime] shape: Shape,
 ) -> Array<f32> {
-    let (matrix, spec, rows) = (&product.matrix, comptime![product.spec], comptime![shape.rows()]);
+    let (matrix, spec, rows) = (&product.matrix, comptime![product.spec], comptime![ROWS]);
     let (last, quads) = (comptime![spec.stages.count() - 1], comptime![spec.stages.quads()]);
     let (mut totals, mut sums) = (filled::<f32>(0.0f32, share.size()), filled::<f32>(0.0f32, share.size()));
     let (mut staged, mut next) = (work.staged, Array::<Quad<u32>>::new(comptime![(rows * quads).div_ceil(UNITS)]));
@@ -44,7 +43,7 @@ pub(super) fn multiply(
         let x = Stage { quads: staged.to_slice(), block: block.clone(), index: turn, uses: 1usize, stages };
         if comptime![spec.engine == Engine::Simdgroup] {
             work.halves.add(matrix, &x, stage, own_tile, share, &mut sums, spec.group);
-        } else if share.rows[0] / shape.plane_rows * shape.plane_rows <= block.more {
+        } else if share.rows[0] / PLANE_ROWS * PLANE_ROWS <= block.more {
             // Most experts have too few rows for all planes.
             if comptime![spec.engine == Engine::Dots] {
                 add_dots(matrix, &x, stage, share, &mut sums, spec.group, false);
