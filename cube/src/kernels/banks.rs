@@ -31,6 +31,25 @@ impl<T: CubePrimitive> Banks<T> {
     }
 }
 
+impl<T: CubePrimitive> BanksExpand<T> {
+    /// A C++ expression for the first byte of an item, given one for its index.
+    pub fn address(&self, item: &str, item_bytes: usize) -> String {
+        let in_bank = |(bank, buffer): (usize, NativeExpand<Array<T>>)| {
+            let first = bank * self.per_bank;
+            let start = format!(
+                "(const unsigned char*){} + ({item} - {first}) * {item_bytes}ull",
+                Definition::name_of(&buffer)
+            );
+            if bank + 1 < self.buffers.len() {
+                format!("{item} < {} ? {start} : ", first + self.per_bank)
+            } else {
+                start
+            }
+        };
+        self.buffers.iter_cloned().enumerate().map(in_bank).collect()
+    }
+}
+
 #[cube]
 impl<T: CubePrimitive> Banks<T> {
     pub fn read(&self, item: usize, at: usize) -> T {

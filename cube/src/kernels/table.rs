@@ -1,5 +1,7 @@
 //! The table that tells kernels what a step holds, so that a plan itself has no length or position.
 
+use std::cmp::Reverse;
+
 use cubecl::prelude::*;
 use tensorweld_devices::Access;
 use tensorweld_graph::{Batch, PAGE_TOKENS, Rows};
@@ -15,7 +17,7 @@ const LONGEST: usize = 3;
 const ONE: usize = 4;
 const HEADER: usize = 8;
 
-// A record for each token. The source and the start are about the output and the segment with the record's index.
+// A record for each token. The source and the starts are about the output and the segment with the record's index.
 const POSITION: usize = 0;
 const BEFORE: usize = 1;
 const REMAINING: usize = 2;
@@ -25,7 +27,9 @@ const OUTPUT_SOURCE: usize = 5;
 const SEGMENT_START: usize = 6;
 /// Of the token's segment: its tentative tokens, and above [`REPLAY_SHIFT`] bits, those that it replays.
 const SPECULATION: usize = 7;
-const RECORD: usize = 8;
+const ROW_BY_LENGTH: usize = 8;
+const START_BY_LENGTH: usize = 9;
+const RECORD: usize = 10;
 const REPLAY_SHIFT: usize = 8;
 
 /// The words of a table for this many tokens, whose page tables have `pages` entries between them.
@@ -48,6 +52,7 @@ pub(crate) fn write(batch: &Batch, out: &mut Vec<u32>) {
         out[start + field] = value as u32;
     }
     out[start + ONE] = 1f32.to_bits();
+    write_order(batch, start, out);
 
     for (index, segment) in segments().enumerate() {
         let page_table = out.len() - start;
@@ -66,6 +71,27 @@ pub(crate) fn write(batch: &Batch, out: &mut Vec<u32>) {
             set(output, OUTPUT_SOURCE, row);
         }
     }
+}
+
+/// Fills in the order of the segments by length, in the records of the table that begins at `start`.
+fn write_order(batch: &Batch, start: usize, out: &mut Vec<u32>) {
+    // The room that page tables will take holds the indices while they are sorted, so that a step allocates nothing.
+    let segments = batch.segments();
+    let records_end = out.len();
+    out.extend((0..segments.len() as u32).filter(|&index| !segments[index as usize].tokens.is_empty()));
+    let (records, order) = out[start..].split_at_mut(records_end - start);
+    order.sort_unstable_by_key(|&index| {
+        let segment = &segments[index as usize];
+        (segment.tokens.len(), Reverse(segment.position), index)
+    });
+    let sorted = || order.iter().map(|&index| &segments[index as usize]);
+    for (place, row) in sorted().flat_map(|segment| segment.tokens.clone()).enumerate() {
+        records[words(row, 0) + ROW_BY_LENGTH] = place as u32;
+    }
+    for (place, segment) in sorted().rev().enumerate() {
+        records[words(place, 0) + START_BY_LENGTH] = segment.tokens.start as u32;
+    }
+    out.truncate(records_end);
 }
 
 /// A kernel's view of the table.
@@ -157,6 +183,16 @@ impl Table {
     /// The token that an output row stands for.
     pub fn source(&self, output: usize) -> usize {
         self.field(output, OUTPUT_SOURCE)
+    }
+
+    /// The row that a token would have if the shortest segments came first, and of equal ones the deepest.
+    pub fn row_by_length(&self, row: usize) -> usize {
+        self.field(row, ROW_BY_LENGTH)
+    }
+
+    /// The first token of the `nth` longest segment.
+    pub fn start_by_length(&self, nth: usize) -> usize {
+        self.field(nth, START_BY_LENGTH)
     }
 
     /// A segment's first token.

@@ -93,5 +93,6 @@ pub(super) fn page_shape(state: State, settings: Settings) -> PageShape {
         value_width: width - key_width,
         element: settings.cache.of(state),
         extent: state.extent(),
+        is_for_flash: settings.target.attention.is_some(),
     }
 }

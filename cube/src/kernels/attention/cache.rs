@@ -18,10 +18,17 @@ pub(super) type Halves = Vector<u32, Const<2>>;
 /// The quads of a coded piece: two groups, whose scales share the word after their codes.
 const PIECE_QUADS: usize = 2 * CacheType::GROUP / 4;
 
+/// Flash attention's instructions take this many columns at a time.
+pub(super) const FLASH_COLUMNS: usize = 16;
+
 /// A page holds, for each head, its keys as `[element, token]` and then its values as `[token, element]`. So neighbouring
 /// units read neighbouring elements when each scores a token, and also when each sums a quad of the values.
 ///
 /// An *element* is a quad of floats, or a word of a coded piece. A *piece* is what one unit appends: a quad, or two groups.
+///
+/// For flash attention, rows of halves are padded with zeros to [`FLASH_COLUMNS`]. Keys and values are then both in the
+/// *cores* that tensor cores read, `[token / 8, column / 8, 8 tokens, 8 columns]`, so that one copy stages them. Latents
+/// stay `[token, element]`, since they may be gathered.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct PageShape {
     pub heads: usize,
@@ -29,6 +36,8 @@ pub(crate) struct PageShape {
     pub value_width: usize,
     pub element: CacheType,
     pub extent: Extent,
+    /// Whether the device has flash attention.
+    pub is_for_flash: bool,
 }
 
 impl PageShape {
@@ -54,8 +63,21 @@ impl PageShape {
         if self.element.is_coded() { PIECE_QUADS / self.word_quads() + 1 } else { 1 }
     }
 
+    fn is_padded(self) -> bool {
+        self.is_for_flash && self.element == CacheType::F16 && self.value_width > 0
+    }
+
+    fn is_in_cores(self) -> bool {
+        self.is_padded() && self.key_width > 0 && self.extent.block() == 1
+    }
+
+    fn width(self, is_key: bool) -> usize {
+        if is_key { self.key_width } else { self.value_width }
+    }
+
     fn pieces(self, is_key: bool) -> usize {
-        if is_key { self.key_width } else { self.value_width }.div_ceil(4 * self.piece_quads())
+        let padding = if self.is_padded() { FLASH_COLUMNS } else { 1 };
+        self.width(is_key).next_multiple_of(padding).div_ceil(4 * self.piece_quads())
     }
 
     fn token_pieces(self) -> usize {
@@ -84,6 +106,13 @@ impl Cache {
             words: Banks::declare(definition, only_if(shape.element.is_coded()), access),
             shape,
         }
+    }
+}
+
+impl CacheExpand {
+    /// A C++ expression for the first byte of a page of halves.
+    pub(super) fn address(&self, page: &str) -> String {
+        self.halves.address(page, self.shape.bytes())
     }
 }
 
@@ -119,18 +148,23 @@ impl Cache {
     }
 
     /// Where a page has the `nth` element of a token's key or value.
-    fn at(&self, head: usize, token: usize, nth: usize, #[comptime] is_key: bool) -> usize {
+    pub fn at(&self, head: usize, token: usize, nth: usize, #[comptime] is_key: bool) -> usize {
         let each = comptime![self.shape.piece_elements()];
         let (keys, values) = (comptime![self.shape.pieces(true) * each], comptime![self.shape.pieces(false) * each]);
         let tokens = comptime![self.shape.extent.page_rows()];
-        if is_key {
+        if comptime![self.shape.is_in_cores()] {
+            let start = (head * comptime![keys + values] + comptime![if is_key { 0 } else { keys }]) * tokens;
+            let quads = comptime![if is_key { keys } else { values }];
+            start + token / 8 * comptime![8 * quads] + nth / 2 * 16 + token % 8 * 2 + nth % 2
+        } else if is_key {
             (head * comptime![keys + values] + nth) * tokens + token
         } else {
             (head * comptime![keys + values] + keys) * tokens + token * values + nth
         }
     }
 
-    fn read(&self, page: usize, head: usize, token: usize, nth: usize, #[comptime] is_key: bool) -> Quad<f32> {
+    /// The `nth` quad of a token's key or value.
+    pub fn read(&self, page: usize, head: usize, token: usize, nth: usize, #[comptime] is_key: bool) -> Quad<f32> {
         if comptime![self.shape.element == CacheType::F16] {
             let words = self.halves(page, head, token, nth, is_key);
             widen(words[0], words[1], comptime![Format::F16])
@@ -155,7 +189,7 @@ impl Cache {
     /// Stores a piece of one head of a token.
     fn write(&mut self, place: &Place, piece: usize, from: &Array<Quad<f32>>, #[comptime] is_key: bool) {
         let (shape, from) = (comptime![self.shape], view::<f32>(from));
-        let width = comptime![if is_key { shape.key_width } else { shape.value_width }];
+        let width = comptime![shape.width(is_key)];
         let quads = comptime![shape.pieces(is_key) * shape.piece_quads()];
         if comptime![shape.element.is_coded()] {
             let (first, zero) =
@@ -236,7 +270,15 @@ impl Cache {
         let block = comptime![self.shape.extent.block()];
         if (position + 1) % block == 0 {
             let (page, token) = self.locate(table, row, position / block);
-            self.write_quad(&Place { page, head, token, run: row * self.shape.heads + head }, nth, quad, is_key);
+            let place = Place { page, head, token, run: row * self.shape.heads + head };
+            self.write_quad(&place, nth, quad, is_key);
+            let quads = comptime![self.shape.width(is_key).div_ceil(4)];
+            #[unroll]
+            for padding in quads..comptime![self.shape.pieces(is_key)] {
+                if nth + 1 == quads {
+                    self.write_quad(&place, padding, Quad::new(0.0f32), is_key);
+                }
+            }
         }
     }
 }

@@ -3,9 +3,10 @@
 use cubecl::prelude::*;
 use tensorweld_graph::{PAGE_TOKENS, Reduction};
 
-use super::cache::{Cache, rows_added};
-use super::fold::{NO_SCORE, Softmax, first_seen};
-use super::{Tiling, tensor_core};
+use super::cache::Cache;
+use super::portable::Tiling;
+use super::softmax::{NO_SCORE, Softmax, Summary};
+use super::visible::{Interval, Lists, visible_keys};
 use crate::definition::{Quad, UNITS};
 use crate::kernels::quads::{filled, quad, quad_of_run, total, view};
 use crate::kernels::table::Table;
@@ -18,62 +19,48 @@ const SCORERS: usize = UNITS / PAGE_TOKENS;
 /// The quads of keys or of values that a unit requests before it uses any.
 const IN_FLIGHT: usize = 8;
 /// The room for a query's scores. The padding keeps the teams of a plane off each other's banks.
-pub(super) const SCORES: usize = PAGE_TOKENS + TEAM;
+const SCORES: usize = PAGE_TOKENS + TEAM;
 
 /// A cube's queries. Those of tokens past its last repeat that token.
 #[derive(CubeType)]
 pub(super) struct Queries {
     /// Of its first token.
     pub row: usize,
-    /// Where that token's keys end. Each later one's end one further on.
-    pub keys: usize,
-    /// How many more that token sees, if all see to the end of their segment.
-    pub ahead: usize,
     pub tokens: usize,
+    /// What any of them sees.
+    pub keys: Interval,
     pub first_head: usize,
-    /// Every row's chosen positions, if there are any.
-    pub lists: Slice<u32>,
     #[cube(comptime)]
     pub tiling: Tiling,
 }
 
 #[cube]
 impl Queries {
-    fn token(&self, query: usize) -> usize {
-        (query / comptime![self.tiling.cube_heads]).min(self.tokens - 1)
+    pub fn row_of(&self, query: usize) -> usize {
+        self.row + (query / comptime![self.tiling.cube_heads]).min(self.tokens - 1)
     }
 
-    /// How many keys a token sees beyond the first one's own.
-    fn beyond(&self, token: usize) -> usize {
-        if comptime![self.tiling.attention.settings.sees_ahead] { self.ahead } else { token }
+    pub fn head_of(&self, query: usize) -> usize {
+        self.first_head + query % comptime![self.tiling.cube_heads]
     }
 
     /// Its place among all queries of the step.
     pub fn index(&self, query: usize) -> usize {
-        let (token, head) = (self.token(query), query % comptime![self.tiling.cube_heads]);
-        (self.row + token) * comptime![self.tiling.attention.heads] + self.first_head + head
+        self.row_of(query) * comptime![self.tiling.attention.heads] + self.head_of(query)
     }
 
     pub fn key_head(&self) -> usize {
-        self.first_head / comptime![self.tiling.attention.heads / self.tiling.attention.page.heads]
+        self.first_head / comptime![self.tiling.attention.group()]
     }
 
-    /// The quad of the values in one of this unit's sums.
-    pub fn value_quad(&self, #[comptime] own: usize) -> usize {
-        if comptime![self.tiling.has_tensor_cores] {
-            tensor_core::value_quad(own, comptime![self.tiling.shares()])
-        } else {
-            UNIT_POS_X as usize % comptime![UNITS / self.tiling.value_teams()]
-        }
+    /// The quad of the values in this unit's sums.
+    pub fn value_quad(&self) -> usize {
+        UNIT_POS_X as usize % comptime![UNITS / self.tiling.value_teams()]
     }
 
     fn unclamped(&self, #[comptime] own: usize) -> usize {
         let teams = comptime![self.tiling.value_teams()];
-        if comptime![self.tiling.has_tensor_cores] {
-            tensor_core::query(own, comptime![self.tiling.shares()])
-        } else {
-            own * teams + UNIT_POS_X as usize / comptime![UNITS / teams]
-        }
+        own * teams + UNIT_POS_X as usize / comptime![UNITS / teams]
     }
 
     /// The query of one of this unit's sums.
@@ -83,8 +70,9 @@ impl Queries {
 
     /// Whether that sum is part of a result.
     pub fn stores(&self, #[comptime] own: usize) -> bool {
-        let (queries, quads) = (self.tokens * comptime![self.tiling.cube_heads], comptime![self.tiling.value_quads()]);
-        self.unclamped(own) < queries && self.value_quad(own) < quads
+        let queries = self.tokens * comptime![self.tiling.cube_heads];
+        let quads = comptime![self.tiling.attention.value_quads()];
+        self.unclamped(own) < queries && self.value_quad() < quads
     }
 }
 
@@ -96,26 +84,21 @@ fn is_within(token: usize, start: usize, end: usize) -> bool {
 /// A cube's shared memory.
 #[derive(CubeType)]
 pub(super) struct Board {
-    /// `[query, quad]`, already scaled; or for tensor cores, [operands](tensor_core::operand_at) that are not.
-    pub queries: SharedMemory<Quad<f32>>,
+    /// `[query, quad]`, already scaled.
+    queries: SharedMemory<Quad<f32>>,
     /// `[query, token]`: scores, and then their exponentials.
-    pub weights: SharedMemory<f32>,
-    /// Where tensor cores take those exponentials instead.
-    pub operands: SharedMemory<Quad<u32>>,
-    /// The peak and the mass of each query.
+    weights: SharedMemory<f32>,
+    /// The highest score and the sum of weights of each query.
     summaries: SharedMemory<f32>,
     /// Where each latent is kept, counted in tokens through all pages.
-    pub places: SharedMemory<u32>,
+    places: SharedMemory<u32>,
     teams: Teams,
-    #[cube(comptime)]
-    pub scale: f32,
 }
 
 impl Board {
     pub fn bytes(tiling: Tiling, plane: usize) -> usize {
         let for_teams = if plane < TEAM { 4 * UNITS } else { 0 };
-        let operands = if tiling.has_tensor_cores { PAGE_TOKENS } else { 0 };
-        4 * tiling.queries() * (4 * tiling.key_quads() + SCORES + operands + 4) + 4 * PAGE_TOKENS + for_teams
+        4 * tiling.queries() * (4 * tiling.key_quads() + SCORES + 4) + 4 * PAGE_TOKENS + for_teams
     }
 }
 
@@ -127,63 +110,39 @@ impl Board {
         let mut queries = SharedMemory::<Quad<f32>>::new(comptime![count * quads]);
         for at in range_stepped(UNIT_POS_X as usize, comptime![count * quads], UNITS) {
             let quad = quad_of_run::<f32>(&view::<f32>(q), own.index(at / quads), at % quads, width, quads);
-            if comptime![own.tiling.has_tensor_cores] {
-                let operand = Quad::<f32>::reinterpret(tensor_core::split(quad));
-                queries[tensor_core::operand_at(at / quads, at % quads, count)] = operand;
-            } else {
-                queries[at] = quad * Quad::new(scale);
-            }
+            queries[at] = quad * Quad::new(scale);
         }
         let weights = SharedMemory::new(comptime![count * SCORES]);
-        let operands = SharedMemory::new(comptime![count * PAGE_TOKENS / 4]);
         let (summaries, places) = (SharedMemory::new(comptime![2 * count]), SharedMemory::new(PAGE_TOKENS));
-        Board { queries, weights, operands, summaries, places, teams: Teams::new(plane), scale }
+        Board { queries, weights, summaries, places, teams: Teams::new(plane) }
     }
 
     /// This unit's sums of values over the `nth` page of its sequence or its list.
-    pub fn attend(&self, table: &Table, cache: &Cache, own: &Queries, nth: usize) -> Array<Quad<f32>> {
-        let attention = comptime![own.tiling.attention];
-        let (head, page) = (own.key_head(), cache.page(table, own.row, nth));
-        let written = (own.keys + own.beyond(own.tokens - 1) - nth * PAGE_TOKENS).min(PAGE_TOKENS);
+    pub fn attend(&self, table: &Table, cache: &Cache, lists: &Lists, own: &Queries, nth: usize) -> Array<Quad<f32>> {
+        let head = own.key_head();
+        let page = cache.page(table, own.row, nth);
+        let written = (own.keys.end - nth * PAGE_TOKENS).min(PAGE_TOKENS);
         sync_cube();
-        if comptime![attention.has_latents()] {
-            self.find_latents(table, cache, own, nth * PAGE_TOKENS, written);
+        if comptime![own.tiling.attention.has_latents()] {
+            self.find_latents(table, cache, lists, own.row, nth * PAGE_TOKENS, written);
             sync_cube();
-        }
-        if comptime![own.tiling.has_tensor_cores] {
-            tensor_core::score(self, cache, page, head, own.tiling);
-        } else if comptime![attention.has_latents()] {
             self.score_latents(cache, own, head);
         } else {
             self.score(cache, own, page, head, written);
         }
         sync_cube();
-        self.exponentiate(own, nth);
+        self.exponentiate(table, own, nth);
         sync_cube();
         let mut sums = filled::<Quad<f32>>(Quad::new(0.0f32), comptime![own.tiling.unit_sums()]);
-        if comptime![own.tiling.has_tensor_cores] {
-            tensor_core::sum_values(self, cache, page, head, written, &mut sums, own.tiling);
-        } else {
-            self.sum_values(cache, own, page, head, written, &mut sums);
-        }
+        self.sum_values(cache, own, page, head, written, &mut sums);
         sums
     }
 
-    fn find_latents(&self, table: &Table, cache: &Cache, own: &Queries, first: usize, count: usize) {
-        let (unit, attention, mut places) = (UNIT_POS_X as usize, comptime![own.tiling.attention], self.places);
+    fn find_latents(&self, table: &Table, cache: &Cache, lists: &Lists, row: usize, first: usize, count: usize) {
+        let unit = UNIT_POS_X as usize;
+        let mut places = self.places;
         if unit < PAGE_TOKENS {
-            let mut nth = first + unit.min(count - 1);
-            if comptime![attention.listed.is_some()] {
-                let (listed, run) = (comptime![attention.listed.unwrap()], comptime![attention.run()]);
-                let runs = rows_added(table, own.row, attention.page) / run;
-                // The unfinished run follows the chosen ones.
-                let mut chosen = runs;
-                if nth / run < runs.min(listed) {
-                    chosen = (own.lists[own.row * listed + nth / run] as usize).min(runs - 1);
-                }
-                nth = chosen * run + nth % run;
-            }
-            let (page, token) = cache.locate(table, own.row, nth);
+            let (page, token) = lists.locate(table, cache, row, first + unit.min(count - 1));
             places[unit] = (page * PAGE_TOKENS + token) as u32;
         }
     }
@@ -223,7 +182,7 @@ impl Board {
 
     /// A query's softmax over the last page, given its sums.
     pub fn softmax(&self, query: usize, sums: Quad<f32>) -> Softmax {
-        Softmax { peak: self.summaries[2 * query], mass: self.summaries[2 * query + 1], sums }
+        Softmax { summary: Summary { max: self.summaries[2 * query], sum: self.summaries[2 * query + 1] }, sums }
     }
 
     /// A score is one FMA for each element of the key, in order.
@@ -263,13 +222,14 @@ impl Board {
     }
 
     /// A team's units take turns among the tokens. Each adds its eight as a tree, and then the team folds.
-    fn exponentiate(&self, own: &Queries, nth: usize) {
+    fn exponentiate(&self, table: &Table, own: &Queries, nth: usize) {
         let tiling = comptime![own.tiling];
         let (query, member) = (UNIT_POS_X as usize / TEAM, UNIT_POS_X as usize % TEAM);
         let (count, mut weights, mut summaries) = (comptime![own.tiling.queries()], self.weights, self.summaries);
-        let seen = own.keys + own.beyond(own.token(query)) - nth * PAGE_TOKENS;
-        let (first, limit) = (query * SCORES + member, select(query < count, seen, 0usize));
-        let start = first_seen(own.keys + own.token(query), tiling).max(nth * PAGE_TOKENS) - nth * PAGE_TOKENS;
+        let seen = visible_keys(table, own.row_of(query), tiling.attention);
+        let first = query * SCORES + member;
+        let start = seen.first.max(nth * PAGE_TOKENS) - nth * PAGE_TOKENS;
+        let limit = select(query < count, seen.end - nth * PAGE_TOKENS, 0usize);
         let turns = comptime![PAGE_TOKENS / TEAM];
         let (mut scores, mut highest) = (filled::<f32>(NO_SCORE, turns), NO_SCORE.runtime());
         #[unroll]
@@ -288,13 +248,9 @@ impl Board {
             scores[turn] = weight;
         }
         if query < count {
-            if comptime![tiling.has_tensor_cores] {
-                tensor_core::post_weights(self, &scores, query, member, count);
-            } else {
-                #[unroll]
-                for turn in 0..turns {
-                    weights[first + turn * TEAM] = scores[turn];
-                }
+            #[unroll]
+            for turn in 0..turns {
+                weights[first + turn * TEAM] = scores[turn];
             }
         }
         let own_mass = total(quad::<f32>(halves[0], halves[1], halves[2], halves[3]));
@@ -323,9 +279,9 @@ impl Board {
                 for nth in 0..IN_FLIGHT {
                     let token = (first + nth).min(written - 1);
                     values.push(if comptime![own.tiling.attention.has_latents()] {
-                        self.latent(cache, head, token, own.value_quad(0usize))
+                        self.latent(cache, head, token, own.value_quad())
                     } else {
-                        cache.value(page, head, token, own.value_quad(0usize))
+                        cache.value(page, head, token, own.value_quad())
                     });
                 }
                 #[unroll]

@@ -1,0 +1,275 @@
+//! Flash attention in both its forms, against the reference and against its own bits under other schedules.
+
+use std::ops::Range;
+
+use tensorweld_codegen::testing::{Case, Check, Tensors, random_text, rows, suite};
+use tensorweld_codegen::{Bounds, CacheType, Executor, Item, Rounding, UNREPORTED, fuse};
+use tensorweld_cube::{Compiled, Gpu, Precision, Settings};
+use tensorweld_devices::{Card, Language, Target, testing};
+use tensorweld_graph::{Batch, Extent, PAGE_TOKENS};
+use tensorweld_ops::{Attend, append, append_keys, append_latents, choose_keys};
+
+/// The standard deviation of the scores, which no case here exceeds.
+const SCORE_SPREAD: f32 = 4.0;
+/// Tokens per text and step. They reach every plan, and cross pages at many offsets.
+const SCHEDULE: &[usize] = &[1, 8, 3, 64, 1, 16, 29, 2, 100];
+
+/// The error allowed, relative to the largest value.
+///
+/// Rounding to a half errs by at most `u` = 2⁻¹¹ relatively, with a deviation below `u / √3`. So rounding a query moves a
+/// score, and so its weight relatively, by `SCORE_SPREAD · u / √3` in deviation, of which four are allowed. Rounding the
+/// weights adds `u`. A quantised cache's keys and values are rounded too, which adds as much again.
+fn tolerance(cache: CacheType) -> f32 {
+    let roundings: f32 = if cache.is_coded() { 2.0 } else { 1.0 };
+    (4.0 * SCORE_SPREAD * (roundings / 3.0).sqrt() + roundings) / 2048.0
+}
+
+fn compile(case: &Case, cache: CacheType, target: Target, context: usize) -> Compiled {
+    let settings = Settings { target, batch: 512, context, cache, precision: Precision::Half };
+    Compiled::new(fuse(case.lowered(Rounding::None)), settings).unwrap()
+}
+
+fn launches(compiled: &Compiled, tokens: usize) -> Vec<String> {
+    compiled.launches(Bounds::prefill(tokens)).concat()
+}
+
+fn uses_flash(compiled: &Compiled) -> bool {
+    [1, 16, 512].into_iter().all(|tokens| launches(compiled, tokens).iter().any(|launch| launch.starts_with("flash")))
+}
+
+/// Calls `test` with the case loaded on every card with tensor cores: in its own form, and in that of an sm_89 card. Few
+/// multiprocessors make each cube take several items.
+fn on_every_form(case: &Case, cache: CacheType, context: usize, mut test: impl FnMut(&mut Gpu) -> Result<(), String>) {
+    for adapter in testing::adapters() {
+        let Some(own) = adapter.target.card else { continue };
+        let mut cards = vec![own];
+        cards.extend(Card::typical(89).filter(|card| card.pipeline() != own.pipeline()));
+        for card in cards {
+            let card = Card { multiprocessors: 3, ..card };
+            let target = Target { card: Some(card), attention: Some(card.pipeline()), ..adapter.target };
+            let compiled = compile(case, cache, target, context);
+            assert!(uses_flash(&compiled), "it would test the portable kernels");
+            let mut gpu = compiled.load(adapter.open().unwrap(), &case.checkpoint, [UNREPORTED; 2]).unwrap();
+            test(&mut gpu).unwrap_or_else(|fault| panic!("{fault} on {} as sm_{}", adapter.name, card.capability));
+        }
+    }
+}
+
+/// Fills a slot and some pages with NaNs, as an earlier sequence or a draft might have left them.
+fn poison(gpu: &mut Gpu, pages: usize) {
+    gpu.reserve(1, pages).unwrap();
+    for item in (0..pages).map(Item::Page).chain([Item::Slot(0)]) {
+        let mut bytes = Vec::new();
+        gpu.read_state(item, &mut bytes).unwrap();
+        bytes.fill(0xff);
+        gpu.write_state(item, &mut &bytes[..]).unwrap();
+    }
+}
+
+/// Each is accurate over poisoned pages, and its bits depend on neither the schedule, a batch mate nor drafts.
+fn pass(checks: impl IntoIterator<Item = Check>) {
+    for check in checks {
+        let check = Check { tolerance: tolerance(check.cache), ..check };
+        let expected = check.expected();
+        on_every_form(&check.case, check.cache, 640, |gpu| {
+            poison(gpu, check.tokens.div_ceil(PAGE_TOKENS));
+            let got = check.results(gpu);
+            check.accuracy(&got, &expected)?;
+            check.exactness(gpu, SCHEDULE, &got)?;
+            check.rollback(gpu, &got)
+        });
+    }
+}
+
+/// The suite's cases that attend over a cache which flash attention reads.
+fn for_flash(checks: Vec<Check>) -> impl Iterator<Item = Check> {
+    checks.into_iter().filter(|check| check.cache != CacheType::F32)
+}
+
+/// Grouped heads. The queries are `gain` times larger than usual, and the keys as many times smaller.
+fn grouped([heads, kv_heads, width]: [usize; 3], gain: f32, attend: Attend) -> Case {
+    let tensors = Tensors::new(21).rows("q", heads * width).rows("k", kv_heads * width).rows("v", kv_heads * width);
+    tensors.build(|s| {
+        let [keys, values] = ["k", "v"].map(|name| rows(s, name).reshape(&[kv_heads, width]));
+        // A product of two elements has a deviation of a third.
+        let queries = rows(s, "q").reshape(&[heads, width]) * (3.0 * SCORE_SPREAD * gain);
+        Attend { scale: Attend::for_width(width).scale, ..attend }.over(queries, append(s, keys / gain, values), None)
+    })
+}
+
+/// Heads on one latent each token, of which the indexer chooses `k`.
+fn chosen_latents([heads, width, key_width, value_width]: [usize; 4], k: usize) -> Case {
+    let tensors = Tensors::new(22).rows("q", heads * key_width).rows("latent", width);
+    tensors.whole_rows("probe", 2 * 16).whole_rows("weights", 2).whole_rows("key", 16).build(|s| {
+        let keys = append_keys(s, Extent::Whole, rows(s, "key"));
+        let chosen = choose_keys(rows(s, "probe").reshape(&[2, 16]), rows(s, "weights"), keys, k);
+        let queries = rows(s, "q").reshape(&[heads, key_width]) * (3.0 * SCORE_SPREAD);
+        let attend = Attend { value_width: Some(value_width), ..Attend::for_width(key_width) };
+        attend.over(queries, append_latents(s, Extent::Whole, rows(s, "latent")), Some(chosen))
+    })
+}
+
+fn with_halves(name: &str, case: Case, tokens: usize) -> Check {
+    Check { cache: CacheType::F16, ..Check::new(name.to_owned(), case, tokens, 0.0) }
+}
+
+#[test]
+fn grouped_heads_match_at_any_width_in_every_cache() {
+    pass(for_flash(suite::attention()));
+}
+
+#[test]
+fn latents_match_over_the_same_choice() {
+    pass(for_flash(suite::sparse_attention()));
+}
+
+#[test]
+fn windows_with_sinks_match_round_their_rings() {
+    pass(for_flash(suite::windows()));
+}
+
+#[test]
+fn attention_to_whole_steps_matches() {
+    pass(for_flash(suite::whole_steps()));
+}
+
+#[test]
+fn blocks_and_runs_match() {
+    pass(for_flash(suite::blocks()));
+}
+
+#[test]
+fn values_too_wide_for_one_warp_match() {
+    pass([
+        with_halves("heads of 512", grouped([2, 1, 512], 1.0, Attend::default()), 70),
+        with_halves("latents of 576", chosen_latents([20, 576, 576, 512], 8), 12),
+    ]);
+}
+
+#[test]
+fn a_list_of_several_chunks_matches_with_a_key_anywhere_in_its_latent() {
+    pass([with_halves("a key of 10 in a latent of 37", chosen_latents([2, 37, 10, 21], 270), 290)]);
+}
+
+#[test]
+fn queries_beyond_the_range_of_halves_match() {
+    pass([with_halves("huge queries", grouped([2, 1, 16], 2e5, Attend::default()), 20)]);
+}
+
+/// A sequence whose first pages repeat, so that it is deep at little cost.
+struct DeepSequence {
+    /// What follows those pages.
+    text: Vec<u32>,
+    depth: usize,
+    pages: Vec<u32>,
+}
+
+impl DeepSequence {
+    /// The distinct pages of its history.
+    const DISTINCT: usize = 3;
+
+    fn new(history_pages: usize, tokens: usize) -> Self {
+        let history = (0..history_pages).map(|page| page * page / 7 % Self::DISTINCT);
+        let own = Self::DISTINCT..Self::DISTINCT + tokens.div_ceil(PAGE_TOKENS);
+        let pages = history.chain(own).map(|page| page as u32).collect();
+        Self { text: random_text(1, tokens), depth: history_pages * PAGE_TOKENS, pages }
+    }
+
+    fn fill_history(&self, executor: &mut dyn Executor, slots: usize) {
+        executor.reserve(slots, self.pages.len()).unwrap();
+        let mut batch = Batch::default();
+        let pages = Vec::from_iter(0..Self::DISTINCT as u32);
+        batch.push(0, 0, &random_text(2, Self::DISTINCT * PAGE_TOKENS), &pages, 1);
+        executor.run(&batch).unwrap();
+    }
+
+    /// One step with a segment for each range of the text. They share its pages.
+    fn run(&self, executor: &mut dyn Executor, segments: &[Range<usize>]) -> Vec<f32> {
+        let mut batch = Batch::default();
+        for (slot, range) in segments.iter().enumerate() {
+            batch.push(slot, self.depth + range.start, &self.text[range.clone()], &self.pages, range.len());
+        }
+        executor.run(&batch).unwrap();
+        executor.output(0).unwrap().to_vec()
+    }
+}
+
+/// Runs a text in turn, and then parts of it again in steps of every kind, whose segments are split or not.
+fn pass_at_depth(name: &str, history_pages: usize, attend: Attend) {
+    const TOKENS: usize = 200;
+    let sequence = DeepSequence::new(history_pages, TOKENS);
+    let check = with_halves(name, grouped([1, 1, 16], 1.0, attend), TOKENS);
+    let check = Check { tolerance: tolerance(check.cache), ..check };
+    let whole = std::slice::from_ref(&(0..TOKENS));
+    let mut reference = check.case.reference(Rounding::None, check.cache);
+    sequence.fill_history(&mut reference, 1);
+    let expected = sequence.run(&mut reference, whole);
+
+    let decoding = |count: usize| (0..count).map(|nth| 3 * nth..3 * nth + 1);
+    let steps: [Vec<Range<usize>>; 5] = [
+        decoding(1).collect(),
+        vec![60..68, 199..200],
+        vec![30..80, 128..131],
+        decoding(2).chain([10..150, 150..170]).collect(),
+        decoding(35).chain(Some(110..200)).collect(),
+    ];
+    on_every_form(&check.case, check.cache, sequence.depth + TOKENS, |gpu| {
+        sequence.fill_history(gpu, 36);
+        let got = sequence.run(gpu, whole);
+        check.accuracy(&got, &expected)?;
+        let width = got.len() / TOKENS;
+        for segments in &steps {
+            let first = segments.iter().flat_map(|range| &got[range.start * width..range.end * width]);
+            if !sequence.run(gpu, segments).iter().map(|x| x.to_bits()).eq(first.map(|x| x.to_bits())) {
+                return Err(format!("{name}: bits differ in a step of {segments:?}"));
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn bits_are_the_same_across_chunks_of_every_early_length() {
+    // The text crosses the boundary at 8,192.
+    pass_at_depth("a deep sequence", 127, Attend::default());
+}
+
+#[test]
+fn bits_are_the_same_as_a_window_leaves_a_chunk() {
+    pass_at_depth("a deep window", 23, Attend { reach: Some(550), ..Attend::default() });
+}
+
+/// The widest shapes of published models.
+fn published_shapes() -> [Case; 3] {
+    [
+        grouped([24, 4, 256], 1.0, Attend::default()),
+        grouped([16, 2, 512], 1.0, Attend::default()),
+        chosen_latents([64, 576, 576, 512], 2048),
+    ]
+}
+
+#[test]
+fn published_shapes_fit_every_card() {
+    for case in published_shapes() {
+        for card in [80, 86, 90, 120].map(Card::typical) {
+            let compiled = compile(&case, CacheType::F16, Target::cuda(card), 8192);
+            assert!(uses_flash(&compiled), "{card:?}");
+            let largest = compiled.sources(None).unwrap().iter().map(|source| source.shared_bytes).max();
+            assert!(largest <= card.map(|card| card.shared_bytes), "{card:?}");
+        }
+    }
+}
+
+#[test]
+fn kernels_do_not_depend_on_the_context() {
+    for case in published_shapes() {
+        for language in [Language::Cuda, Language::Wgsl] {
+            let [short, long] = [8192, 262_144].map(|it| compile(&case, CacheType::F16, Target::typical(language), it));
+            assert!(short.sources(None).unwrap() == long.sources(None).unwrap(), "{language:?}");
+            for tokens in [1, 16, 512] {
+                assert_eq!(launches(&short, tokens), launches(&long, tokens));
+            }
+            assert!(launches(&long, 16).iter().any(|launch| launch.contains("_split")), "{language:?}");
+        }
+    }
+}
