@@ -2,14 +2,14 @@
 
 mod blueprint;
 mod encoder;
-mod gpu;
+pub(crate) mod gpu;
 mod ids;
 mod load;
 mod projector;
 mod sequence;
 mod watch;
 
-pub(crate) use blueprint::{Blueprint, Settings, default_threads};
+pub(crate) use blueprint::{Blueprint, GPU_BATCH, Settings, default_threads};
 use encoder::Encoder;
 use ids::IdPool;
 #[cfg(feature = "testing")]

@@ -74,7 +74,12 @@ impl ModelFile {
 
     /// The source of every kernel that a typical GPU would run with these options. It needs no GPU.
     pub fn kernels(&self, options: &LoadOptions, language: KernelLanguage) -> Result<Vec<KernelSource>> {
-        inspect::kernels(&self.checkpoint, options, language)
+        inspect::kernels(&self.checkpoint, options, language.typical_target())
+    }
+
+    /// As [`kernels`](Self::kernels) in CUDA, for the best-known card of an architecture such as `sm_89`.
+    pub fn cuda_kernels(&self, options: &LoadOptions, architecture: &str) -> Result<Vec<KernelSource>> {
+        inspect::kernels(&self.checkpoint, options, inspect::cuda_target(architecture)?)
     }
 
     /// The model's tokenizer.

@@ -112,7 +112,8 @@ pub struct LoadOptions {
     /// The most tokens in a prompt and its reply, which must fit in memory. The default is the model's own limit, cut to
     /// what fits. Memory for the cache is taken as tokens arrive.
     pub context: Option<usize>,
-    /// The most tokens in one step, at most 16,384. The default is 512. A GPU may take fewer.
+    /// The most tokens in one step, at most 16,384. The default is 2,048 on one GPU that has room, and otherwise 512. A
+    /// GPU may take fewer.
     pub batch: Option<usize>,
     /// The element type of the key-value cache.
     pub kv_dtype: KvDtype,

@@ -12,7 +12,7 @@ use planner::{Planner, Purpose};
 use tensorweld_codegen::{Fused, Memory, Route};
 
 use crate::device::{Backend, Machine};
-use crate::engine::{Blueprint, Settings};
+use crate::engine::{Blueprint, Settings, gpu};
 use crate::units::bytes;
 use crate::{Device, Error, LoadOptions, Result};
 
@@ -48,6 +48,8 @@ pub(crate) struct Seat {
     pub mapped_bytes: u64,
     /// On the head's device, a draft model's and a vision tower's are included.
     pub memory: Memory,
+    /// A GPU's part as it was compiled to find its memory, if the settings still hold.
+    pub compiled: Option<gpu::Compiled>,
 }
 
 impl Placement {

@@ -129,8 +129,8 @@ fn examine(
             block_drafter: None,
         };
         let blueprint = Blueprint::of(&check.case.checkpoint, model, &options);
-        let placement = Placement::for_loading(&blueprint, &options, &Machine::this())?;
-        Ok::<_, Error>((placement.label(), executor(&blueprint, &placement, [UNREPORTED; 2])?))
+        let mut placement = Placement::for_loading(&blueprint, &options, &Machine::this())?;
+        Ok::<_, Error>((placement.label(), executor(&blueprint, &mut placement, [UNREPORTED; 2])?))
     };
     let ((backend, mut executor), single) = (load(3)?, (device == Device::Cpu).then(|| load(1)).transpose()?);
     check.name.clone_from(&backend);

@@ -1,6 +1,6 @@
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tensorweld::{DumpFormat, DumpOptions, KernelLanguage, KernelSource, Stage, StepShape};
 
 use super::model::{ModelArgs, Source};
@@ -28,6 +28,9 @@ pub struct Dump {
     /// Write the source of every GPU kernel instead: cuda, msl or wgsl. This needs no GPU
     #[arg(long, value_name = "LANGUAGE", requires = "out", conflicts_with_all = ["stage", "shape", "format", "json"])]
     emit: Option<KernelLanguage>,
+    /// The card that --emit cuda writes for, such as sm_80, sm_89 or sm_120 [default: sm_90]
+    #[arg(long, value_name = "ARCHITECTURE", requires = "emit")]
+    arch: Option<String>,
     /// A file to write in place of stdout or, for --emit, a folder, which is made if need be
     #[arg(long, value_name = "PATH")]
     out: Option<PathBuf>,
@@ -38,7 +41,14 @@ pub struct Dump {
 impl Dump {
     pub fn execute(self) -> Result<()> {
         if let Some((language, folder)) = self.emit.zip(self.out.as_deref()) {
-            return write_kernels(&self.model.open(&self.source)?.kernels(&self.model.options()?, language)?, folder);
+            ensure!(self.arch.is_none() || language == KernelLanguage::Cuda, "--arch is only for --emit cuda");
+            let file = self.model.open(&self.source)?;
+            let options = self.model.options()?;
+            let kernels = match &self.arch {
+                Some(architecture) => file.cuda_kernels(&options, architecture),
+                None => file.kernels(&options, language),
+            };
+            return write_kernels(&kernels?, folder);
         }
         let (format, mut options) = (if self.json { DumpFormat::Json } else { self.format }, DumpOptions::default());
         (options.stage, options.shape) = (self.stage, self.shape);

@@ -74,7 +74,7 @@ pub struct ModelArgs {
     /// Most tokens in a prompt and its reply together [default: the model's own limit, cut to what fits]
     #[arg(long, value_name = "N")]
     context: Option<usize>,
-    /// Most tokens in one step [default: 512]
+    /// Most tokens in one step [default: 2048 on one GPU that has room, otherwise 512]
     #[arg(long, value_name = "N")]
     batch: Option<usize>,
     /// Type of the attention cache: f16, f32, int8 or int4

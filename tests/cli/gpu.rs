@@ -140,11 +140,24 @@ fn emit_leaves_out_what_a_gpu_leaves_to_the_cpu() {
 }
 
 #[test]
+fn emit_writes_for_the_architecture_that_is_named() {
+    let scratch = Scratch::new();
+    let has_wgmma = |architecture: &str| {
+        let dump = without_gpus(tensorweld("dump", fixture(LLAMA))).flags("--emit cuda --batch 1");
+        let printed = dump.option("--arch", architecture).option("--out", scratch.path(architecture)).succeeds().stdout;
+        printed.lines().any(|file| fs::read_to_string(file).unwrap().contains("#define WARPGROUP"))
+    };
+    assert_eq!(["sm_90a", "sm_89"].map(has_wgmma), [true, false]);
+}
+
+#[test]
 fn emit_refuses_what_it_cannot_do() {
     let scratch = Scratch::new();
     let dump = |flags| tensorweld("dump", fixture(LLAMA)).flags(flags);
     dump("--emit cuda").fails(&["required"]);
     dump("--emit glsl").option("--out", scratch.path("out")).fails(&["glsl", "cuda, msl, wgsl"]);
+    dump("--emit cuda --arch sm_75").option("--out", scratch.path("out")).fails(&["sm_75", "sm_80, sm_86, sm_89"]);
+    dump("--emit msl --arch sm_89").option("--out", scratch.path("out")).fails(&["only for --emit cuda"]);
     dump("--emit cuda --stage graph").option("--out", scratch.path("out")).fails(&["--stage"]);
     dump("--emit wgsl").option("--out", scratch.file("taken", "")).fails(&["cannot make the folder", "taken"]);
 }

@@ -5,26 +5,24 @@ mod magnitude;
 mod parse;
 mod repack;
 pub(crate) mod scheme;
+mod upload;
 
 use std::collections::HashMap;
 use std::ops::Range;
 
 use layout::{Layout, Order, TILE};
-use rayon::prelude::*;
 use scheme::codebook;
-use tensorweld_codegen::{Constants, Fused, Result, Work};
-use tensorweld_devices::{Binding, BufferId, Driver, Target};
-use tensorweld_formats::{Checkpoint, Format};
+use tensorweld_codegen::{Fused, Work};
+use tensorweld_devices::{Binding, BufferId, Target};
+use tensorweld_formats::Format;
 use tensorweld_graph::{DType, NodeId, Rows, Weight, ensure};
 use tensorweld_ops::Embed;
 
+use crate::Settings;
 use crate::lowering::operands::weight_order;
-use crate::{Settings, failed};
 
 /// Weights share buffers up to this size. Drivers round each allocation up, some to 2 MiB.
 const BANK_BYTES: usize = 1 << 30;
-/// The repacked bytes that are in system memory at once.
-const UPLOAD_BYTES: usize = 32 << 20;
 /// A part of a matrix has a multiple of this many tiles, which keeps every binding aligned.
 const FEWEST_TILES: usize = 8;
 /// A launch has at most 65,535 cubes on an axis.
@@ -184,57 +182,4 @@ impl Store {
     pub fn constant(&self, id: NodeId) -> &Place {
         &self.constants[&id]
     }
-
-    /// Allocates the buffers and fills them. `progress` hears the file's bytes that are done, and their total.
-    pub fn upload(
-        &self,
-        driver: &mut dyn Driver,
-        checkpoint: &Checkpoint,
-        constants: &Constants,
-        progress: tensorweld_codegen::Report<'_>,
-    ) -> Result<Vec<BufferId>> {
-        let allocated = self.banks.iter().map(|&bytes| driver.allocate(bytes, "the weights").map_err(failed));
-        let banks = allocated.collect::<Result<Vec<_>>>()?;
-        let mut write = |place: &Place, bytes: &[u8]| driver.write(banks[place.bank], place.bytes.start, bytes);
-        for (&id, place) in &self.constants {
-            write(place, bytemuck::cast_slice(constants.get(id))).map_err(failed)?;
-        }
-        for (&format, place) in &self.codebooks {
-            write(place, bytemuck::cast_slice(&codebook(format))).map_err(failed)?;
-        }
-
-        // In the order of their use, which is close to that of the file.
-        let mut matrices: Vec<_> = self.matrices.iter().map(|((weight, _), stored)| (weight, stored)).collect();
-        matrices.sort_by_key(|(_, stored)| (stored.parts[0].bank, stored.parts[0].bytes.start));
-        let (total, mut done) = (matrices.iter().map(|(weight, _)| weight.byte_len() as u64).sum(), 0);
-        let mut tiles = Vec::new();
-        for (weight, stored) in matrices {
-            let (file, layout) = (weight.blocks(checkpoint)?, stored.layout);
-            let file_tile = TILE * layout.format.row_bytes(layout.inputs);
-            let at_once = (UPLOAD_BYTES / file_tile).next_power_of_two().min(stored.part_tiles);
-            let starts = (0..stored.matrices)
-                .flat_map(|matrix| (0..stored.tiles).step_by(at_once).map(move |tile| (matrix, tile)));
-            for (matrix, tile) in starts {
-                let (first, length) = (matrix * stored.tiles + tile, file.byte_len() / stored.matrices);
-                let rows = file.slice(
-                    matrix * length + tile * file_tile..matrix * length + length.min((tile + at_once) * file_tile),
-                );
-                repack_on_all_cores(layout, &rows.to_bytes(), &mut tiles);
-                rows.release();
-                write(&stored.tail(first), bytemuck::cast_slice(&tiles)).map_err(failed)?;
-                done += rows.byte_len() as u64;
-                progress(done, total).continue_value().ok_or(tensorweld_codegen::Error::Cancelled)?;
-            }
-        }
-        Ok(banks)
-    }
-}
-
-/// Repacks rows into tiles.
-fn repack_on_all_cores(layout: Layout, rows: &[u8], tiles: &mut Vec<u32>) {
-    let file_tile = TILE * layout.format.row_bytes(layout.inputs);
-    let tile_words = layout.tile_bytes() / 4;
-    tiles.resize(rows.len().div_ceil(file_tile) * tile_words, 0);
-    let work = rows.par_chunks(file_tile).zip(tiles.par_chunks_mut(tile_words));
-    work.for_each(|(rows, tile)| repack::repack_tile(layout, rows, tile));
 }

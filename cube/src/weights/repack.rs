@@ -1,5 +1,7 @@
 //! Rearranges a file's rows into the device's [`Layout`].
 
+use std::array::from_fn;
+
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use tensorweld_formats::{Format, Trellis};
@@ -8,6 +10,9 @@ use super::layout::{Layout, Lines, Order, PAIRS, SLOTS, SPAN};
 use super::magnitude::{largest_float, magnitude, span_bound};
 use super::parse::{LANES, Parts, parse, word_at};
 use super::scheme::{Packing, Scheme, Signs};
+
+/// The words that a unit takes of a span of F32.
+const MAX_UNIT_WORDS: usize = 64;
 
 /// Fills one tile from up to 16 rows as the file has them. What is missing counts as zero.
 pub(super) fn repack_tile(layout: Layout, rows: &[u8], tile: &mut [u32]) {
@@ -46,22 +51,25 @@ fn repack_row(layout: Layout, output: usize, row: &[u8], tile: &mut [u32]) -> f3
     let length = format.row_bytes(spans_at_once * SPAN);
     let mut padded = [0; 4 * SPAN];
     let mut bound = if has_magnitude && format.is_float() { largest_float(format, row) } else { 0.0 };
+    let mut to = Span::first(layout, output, tile);
+    let rescaling = if layout.is_rescaled() { magnitude(bound) } else { 1.0 };
     for span in 0..layout.spans() {
-        let mut bytes = &row[span / spans_at_once * length..];
+        // A block has at most two spans.
+        let (block, half) = if spans_at_once == 1 { (span, 0) } else { (span / 2, span % 2) };
+        let mut bytes = &row[block * length..];
         if bytes.len() < length {
             padded[..bytes.len()].copy_from_slice(bytes);
             bytes = &padded;
         }
-        let lines = layout.lines();
-        let mut to = Span { layout, scheme, lines, pair: output % PAIRS, half: output / PAIRS, span, tile };
+        to.move_to(span);
         if layout.is_rescaled() {
-            to.add_halves(bytemuck::cast_slice(&rescaled(bytes, magnitude(bound))));
+            to.add_halves(bytemuck::cast_slice(&rescaled(bytes, rescaling)));
         } else if format == Format::F32 {
             to.add_singles(bytes);
         } else if format.is_float() {
             to.add_halves(bytes);
         } else {
-            let parts = parse(format, scheme, &bytes[..length], span % spans_at_once);
+            let parts = parse(format, scheme, &bytes[..length], half);
             to.add_codes(&parts);
             to.add_scales(&parts);
             if has_magnitude {
@@ -77,7 +85,7 @@ fn rescaled(bytes: &[u8], magnitude: f32) -> [f16; SPAN] {
     let (halfwords, inverse) = (&bytes.as_chunks::<2>().0[..SPAN], magnitude.recip());
     let float = |at: usize| f32::from_bits(u32::from(u16::from_le_bytes(halfwords[at])) << 16) * inverse;
     let mut halves = [f16::ZERO; SPAN];
-    halves.convert_from_f32_slice(&std::array::from_fn::<f32, SPAN, _>(float));
+    halves.convert_from_f32_slice(&from_fn::<f32, SPAN, _>(float));
     halves
 }
 
@@ -100,9 +108,15 @@ struct Span<'a> {
     layout: Layout,
     scheme: Scheme,
     lines: Lines,
+    /// The halves of scales that are the span's own, and those that two spans share.
+    scale_halves: [usize; 2],
     pair: usize,
     half: usize,
-    span: usize,
+    /// Where each quarter's words lie in a record.
+    places: [[u16; MAX_UNIT_WORDS]; 4],
+    /// The lines of the span's record and of its shared scales.
+    record_at: usize,
+    shared_at: usize,
     tile: &'a mut [u32],
 }
 
@@ -111,15 +125,46 @@ fn slots() -> impl Iterator<Item = (usize, usize)> {
     (0..4).flat_map(|quarter| (0..SLOTS).map(move |slot| (quarter, slot)))
 }
 
-impl Span<'_> {
+impl<'a> Span<'a> {
+    fn first(layout: Layout, output: usize, tile: &'a mut [u32]) -> Self {
+        let scheme = layout.scheme();
+        let pair = output % PAIRS;
+        let mut places = [[0; MAX_UNIT_WORDS]; 4];
+        for (quarter, places) in places.iter_mut().enumerate() {
+            for (word, place) in places[..scheme.packing.unit_words()].iter_mut().enumerate() {
+                *place = layout.word_at(pair, quarter, word) as u16;
+            }
+        }
+        let lines = layout.lines();
+        let scale_halves = scheme.scaling.halves();
+        Self {
+            layout,
+            scheme,
+            lines,
+            scale_halves,
+            pair,
+            half: output / PAIRS,
+            places,
+            record_at: 0,
+            shared_at: 0,
+            tile,
+        }
+    }
+
+    fn move_to(&mut self, span: usize) {
+        self.record_at = self.lines.record_at(span);
+        self.shared_at = self.lines.shared_at(span);
+    }
+
+    #[inline]
     fn add(&mut self, quarter: usize, word: usize, bits: u32) {
-        self.tile[self.lines.record_at(self.span) * PAIRS + self.layout.word_at(self.pair, quarter, word)] += bits;
+        self.tile[self.record_at * PAIRS + usize::from(self.places[quarter][word])] += bits;
     }
 
     /// Adds to a unit's bits beside the scales.
     fn add_side(&mut self, quarter: usize, bits: u32) {
         let bit = quarter * self.scheme.packing.side_bits();
-        let line = self.lines.record_at(self.span) + self.lines.codes + self.lines.own + bit / 32;
+        let line = self.record_at + self.lines.codes + self.lines.own + bit / 32;
         self.tile[line * PAIRS + self.pair] += bits << (bit % 32);
     }
 
@@ -134,40 +179,72 @@ impl Span<'_> {
 
     /// A slot is both outputs' inputs 0 and 2, and then their inputs 1 and 3. That is the order in which codes unpack.
     fn add_halves(&mut self, bytes: &[u8]) {
-        for (quarter, slot) in slots() {
+        let bytes = &bytes[..2 * SPAN];
+        slots().for_each(|(quarter, slot)| {
             let from = 8 * self.layout.input_quad(quarter, slot);
             let (early, late) = (word_at(bytes, from), word_at(bytes, from + 4));
             self.add(quarter, 4 * slot + self.half, early & 0xffff | late << 16);
             self.add(quarter, 4 * slot + 2 + self.half, early >> 16 | late & 0xffff_0000);
-        }
+        });
     }
 
     fn add_codes(&mut self, parts: &Parts) {
-        for (quarter, slot) in slots() {
-            let (input, nth) = (self.layout.input_quad(quarter, slot), 2 * slot + self.half);
-            let (quad, packing) = (parts.codes[input], self.scheme.packing);
-            let mut add_plane = |first_word: usize, bits: usize, fields: u32| {
-                self.add(quarter, first_word + nth * bits / 8, fields << (8 - bits - nth * bits % 8));
-            };
-            match packing {
-                Packing::Fields { high, low: 0, .. } => add_plane(0, high, quad),
+        for quarter in 0..4 {
+            let quads: [u32; SLOTS] = from_fn(|slot| parts.codes[self.layout.input_quad(quarter, slot)]);
+            match self.scheme.packing {
+                Packing::Fields { high, low: 0, .. } => self.add_plane(quarter, 0, high, quads),
                 Packing::Fields { high, low, .. } => {
-                    add_plane(0, high, quad >> low & (((1 << high) - 1) * LANES));
-                    add_plane(2 * high, low, quad & (((1 << low) - 1) * LANES));
+                    self.add_plane(quarter, 0, high, quads.map(|quad| quad >> low & (((1 << high) - 1) * LANES)));
+                    self.add_plane(quarter, 2 * high, low, quads.map(|quad| quad & (((1 << low) - 1) * LANES)));
                 }
-                Packing::Signs => add_plane(0, 1, quad),
-                Packing::BaseThree if nth < 15 => self.add(quarter, nth / 5, quad * [81, 27, 9, 3, 1][nth % 5]),
-                Packing::BaseThree => self.add_side(quarter, (quad | quad >> 6 | quad >> 12 | quad >> 18) & 0xff),
+                Packing::Signs => self.add_plane(quarter, 0, 1, quads),
+                Packing::BaseThree if self.half == 0 => self.add_digits::<0>(quarter, quads),
+                Packing::BaseThree => self.add_digits::<1>(quarter, quads),
                 Packing::Levels => {
-                    let bytes = quad | quad >> 4;
-                    self.add(quarter, slot, (bytes & 0xff | bytes >> 8 & 0xff00) << (16 * self.half));
+                    for (slot, quad) in quads.into_iter().enumerate() {
+                        let bytes = quad | quad >> 4;
+                        self.add(quarter, slot, (bytes & 0xff | bytes >> 8 & 0xff00) << (16 * self.half));
+                    }
                 }
-                Packing::Points { width, .. } if (4 * slot).is_multiple_of(width) => {
-                    self.add_point(parts, quarter, slot)
+                Packing::Points { width, .. } => {
+                    (0..SLOTS).step_by(width / 4).for_each(|slot| self.add_point(parts, quarter, slot))
                 }
-                Packing::Points { .. } | Packing::Floats(_) | Packing::Runs(_) => {}
+                Packing::Floats(_) | Packing::Runs(_) => {}
             }
         }
+    }
+
+    /// Adds each slot's fields to a plane of `bits` that starts at `first_word`.
+    #[inline(always)]
+    fn add_plane(&mut self, quarter: usize, first_word: usize, bits: usize, quads: [u32; SLOTS]) {
+        match bits {
+            1 => self.add_fields::<1>(quarter, first_word, quads),
+            2 => self.add_fields::<2>(quarter, first_word, quads),
+            4 => self.add_fields::<4>(quarter, first_word, quads),
+            _ => (0..SLOTS).for_each(|slot| self.add(quarter, first_word + 2 * slot + self.half, quads[slot])),
+        }
+    }
+
+    /// The same, for fields so narrow that both outputs of a slot share a word.
+    #[inline(always)]
+    fn add_fields<const BITS: usize>(&mut self, quarter: usize, first_word: usize, quads: [u32; SLOTS]) {
+        for (word, slots) in quads.chunks_exact(4 / BITS).enumerate() {
+            let fields = slots.iter().fold(0, |earlier, quad| earlier << (2 * BITS) | quad);
+            self.add(quarter, first_word + word, fields << (BITS * (1 - self.half)));
+        }
+    }
+
+    /// A word has five of the unit's quads as digits in base three, and the last quad lies beside the scales.
+    #[inline(always)]
+    fn add_digits<const HALF: usize>(&mut self, quarter: usize, quads: [u32; SLOTS]) {
+        let mut words = [0; 3];
+        for (slot, quad) in quads.into_iter().enumerate() {
+            match 2 * slot + HALF {
+                15 => self.add_side(quarter, (quad | quad >> 6 | quad >> 12 | quad >> 18) & 0xff),
+                nth => words[nth / 5] += quad * [81, 27, 9, 3, 1][nth % 5],
+            }
+        }
+        words.into_iter().enumerate().for_each(|(word, digits)| self.add(quarter, word, digits));
     }
 
     /// The point that starts in this slot.
@@ -194,11 +271,11 @@ impl Span<'_> {
 
     fn add_scales(&mut self, parts: &Parts) {
         let scaling = self.scheme.scaling;
-        let own_at = self.lines.record_at(self.span) + self.lines.codes;
-        let shared_at = self.lines.shared_at(self.span);
+        let own_at = self.record_at + self.lines.codes;
+        let shared_at = self.shared_at;
         let mut set =
             |line: usize, halfword: u16| self.tile[line * PAIRS + self.pair] |= u32::from(halfword) << (16 * self.half);
-        let [own, shared] = scaling.halves();
+        let [own, shared] = self.scale_halves;
         (0..own).for_each(|nth| set(own_at + nth, parts.halves[nth]));
         (0..shared).for_each(|nth| set(shared_at + nth, parts.halves[nth]));
         if scaling.bits > 0 && !self.scheme.packing.holds_scales() {

@@ -39,6 +39,19 @@ impl Backend {
         }
     }
 
+    /// Whether long steps pay, if they fit. A small integrated GPU gains nothing, and might trip its watchdog.
+    pub fn suits_long_steps(&self) -> bool {
+        match self {
+            Self::Reference | Self::Cpu => false,
+            Self::Typical(..) => true,
+            Self::Gpu(adapter) => match adapter.kind {
+                Kind::Discrete => true,
+                Kind::Integrated => adapter.target.matrix.is_some(),
+                _ => false,
+            },
+        }
+    }
+
     /// What the user should know about a device that they named.
     pub fn warning(&self) -> Option<&str> {
         match self {
@@ -78,7 +91,10 @@ fn usable(machine: &Machine, api: Api, index: usize) -> Result<&Adapter, String>
 
 /// The first real GPU that `judge` accepts, or else the CPU, with the reasons. CUDA's come before wgpu's, and cards
 /// before integrated ones. A rejection continues a sentence that begins with the GPU's name.
-pub(crate) fn automatic(machine: &Machine, judge: impl Fn(Device) -> Result<String, String>) -> (Device, String) {
+pub(crate) fn automatic(
+    machine: &Machine,
+    mut judge: impl FnMut(Device) -> Result<String, String>,
+) -> (Device, String) {
     let cuda = machine.adapters(Api::Cuda);
     let cuda_works = cuda.is_ok_and(|cards| cards.iter().any(|card| card.unusable.is_none()));
     let all = [Api::Cuda, Api::Wgpu].into_iter().flat_map(|api| machine.adapters(api).unwrap_or_default());

@@ -16,6 +16,8 @@ use crate::{Activations, Device, Error, InstructionSet, KvDtype, LoadOptions, Re
 const MAX_THREADS: usize = 1024;
 const MAX_BATCH: usize = 16_384;
 const DEFAULT_BATCH: usize = 512;
+/// The default on one GPU that has room for it.
+pub(crate) const GPU_BATCH: usize = 2048;
 
 pub(crate) struct Blueprint {
     /// With the tensors of a DFlash drafter.

@@ -32,18 +32,19 @@ impl Loaded {
     pub fn new(checkpoint: &Checkpoint, options: &LoadOptions, machine: &Machine, progress: Progress) -> Result<Self> {
         Families::check_is_model(checkpoint).map_err(Error::building)?;
         let blueprint = Blueprint::new(checkpoint, options)?;
-        let placement = Placement::for_loading(&blueprint, options, machine)?;
+        let mut placement = Placement::for_loading(&blueprint, options, machine)?;
         placement.notes().iter().for_each(|note| tracing::info!("{note}"));
         let Placement { settings, capacity, .. } = placement;
         let kernels = |done, total| progress(LoadProgress::Kernels { done, total });
         let progress: [Report; 2] = [&kernels, &|done, total| progress(LoadProgress::Weights { done, total })];
-        let mut engine = Engine::new(&blueprint.model, executor(&blueprint, &placement, progress)?, settings, capacity);
+        let mut engine =
+            Engine::new(&blueprint.model, executor(&blueprint, &mut placement, progress)?, settings, capacity);
         let head = &placement.head().backend;
         engine.encoder = blueprint.projector.as_ref().map(|it| encoder(it, head, settings, progress)).transpose()?;
 
         let mut drafter = None;
         if let Some(own) = &blueprint.drafter {
-            let executor = member(head, &own.fused, &own.checkpoint, (settings, capacity.pages), progress)?;
+            let executor = member(head, &own.fused, None, &own.checkpoint, (settings, capacity.pages), progress)?;
             drafter =
                 Some(Engine::new(&own.model, executor, settings, Capacity { slots: 2 * capacity.slots, ..capacity }));
         }
@@ -77,7 +78,7 @@ fn layout(blueprint: &Blueprint, Placement { seats, route, settings, .. }: &Plac
 /// `progress` hears of kernels, and then of bytes.
 pub(crate) fn executor(
     blueprint: &Blueprint,
-    placement: &Placement,
+    placement: &mut Placement,
     progress: [Report; 2],
 ) -> Result<Box<dyn Executor>> {
     let (checkpoint, cpu) = (&blueprint.checkpoint, placement.settings.cpu);
@@ -85,7 +86,10 @@ pub(crate) fn executor(
         return Ok(Box::new(Reference::load(blueprint.lowered()?, checkpoint, cpu.cache).map_err(Error::compiling)?));
     }
     let room = (placement.settings, placement.capacity.pages);
-    let members = placement.seats.iter().map(|seat| member(&seat.backend, &seat.fused, checkpoint, room, progress));
+    let members = placement
+        .seats
+        .iter_mut()
+        .map(|seat| member(&seat.backend, &seat.fused, seat.compiled.take(), checkpoint, room, progress));
     let mut members = members.collect::<Result<Vec<_>>>()?;
     if members.len() == 1 {
         return Ok(members.remove(0));
@@ -102,15 +106,16 @@ fn encoder(projector: &Projector, head: &Backend, model: Settings, progress: [Re
     let executor: Box<dyn Executor> = if let Backend::Reference = backend {
         Box::new(Reference::load((*fused.graph).clone(), checkpoint, settings.cpu.cache).map_err(Error::compiling)?)
     } else {
-        member(backend, fused, checkpoint, (settings, usize::MAX), progress)?
+        member(backend, fused, None, checkpoint, (settings, usize::MAX), progress)?
     };
     Ok(Encoder::new(tower, executor, tokens, model.context))
 }
 
-/// A GPU takes no more than `pages` ahead of need.
+/// A GPU takes no more than `pages` ahead of need. Its part is compiled here, unless it is given as `compiled`.
 fn member(
     backend: &Backend,
     fused: &Fused,
+    compiled: Option<gpu::Compiled>,
     checkpoint: &Checkpoint,
     (settings, pages): (Settings, usize),
     progress: [Report; 2],
@@ -119,7 +124,7 @@ fn member(
         let compiled = settings.for_cpu(fused.clone(), checkpoint)?;
         return Ok(Box::new(compiled.load(checkpoint, progress[1]).map_err(Error::compiling)?));
     };
-    let compiled = settings.for_gpu(fused.clone(), adapter.target)?;
+    let compiled = compiled.map_or_else(|| settings.for_gpu(fused.clone(), adapter.target), Ok)?;
     let driver = adapter.open().map_err(|error| Error::Device(error.to_string()))?;
     gpu::load(compiled, driver, checkpoint, progress, pages).map_err(Error::compiling)
 }

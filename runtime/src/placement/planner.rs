@@ -8,13 +8,15 @@ use tensorweld_graph::PAGE_TOKENS;
 use super::split::{self, Room};
 use super::{Budget, Placement, Seat};
 use crate::device::{Backend, Machine, automatic};
-use crate::engine::{Blueprint, Projector, Settings};
+use crate::engine::{Blueprint, GPU_BATCH, Projector, Settings, gpu};
 use crate::{Device, Error, LoadOptions, Result};
 
 /// When no context is given, `auto` passes over a GPU, and experts stay in the file, to make room for this many tokens.
 const USUAL_CONTEXT: usize = 4096;
 /// A model is refused sooner than cut to fewer tokens.
 const LEAST_CONTEXT: usize = 256;
+/// Long steps may take one part in this many of the room for the KV cache, if that cuts the context.
+const CACHE_PARTS: usize = 10;
 /// The slots for cached recurrent state, besides those of running requests.
 const SNAPSHOTS: usize = 12;
 
@@ -60,12 +62,18 @@ impl<'a> Planner<'a> {
 
     pub fn plan(&self, options: &LoadOptions) -> Result<Placement> {
         let (mut options, mut reason) = (options.clone(), None);
+        let mut accepted = None;
         if let [] | [Device::Auto] = options.devices[..] {
             let on = |device| LoadOptions { devices: vec![device], ..options.clone() };
-            let (device, why) = automatic(self.machine, |device| self.judge(&on(device)));
+            let judge = |device| {
+                let (trial, why) = self.judge(&on(device))?;
+                accepted = Some(trial);
+                Ok(why)
+            };
+            let (device, why) = automatic(self.machine, judge);
             (options, reason) = (on(device), Some(why));
         }
-        let trial = self.try_out(&options)?;
+        let trial = accepted.map_or_else(|| self.try_out(&options), Ok)?;
         let refusal = (!trial.fits()).then(|| self.refusal(&trial, &options));
         let (tokens, mut placement) =
             (trial.placement.capacity.pages.saturating_mul(PAGE_TOKENS).max(trial.least), trial.placement);
@@ -75,25 +83,53 @@ impl<'a> Planner<'a> {
             let (device, supply) = (seats[pool.seats[0]].device, &pool.supply);
             *cut = Some(format!("the context is cut from {context} to {tokens} tokens to fit {device}: {supply}"));
             *context = tokens;
+            seats.iter_mut().for_each(|seat| seat.compiled = None);
         }
         let warning = seats.iter().find_map(|seat| seat.backend.warning()).map(str::to_owned);
         Ok(Placement { reason: reason.or(warning), refusal, ..placement })
     }
 
     /// Why `auto` should take a GPU, or why not.
-    fn judge(&self, options: &LoadOptions) -> std::result::Result<String, String> {
+    fn judge(&self, options: &LoadOptions) -> std::result::Result<(Trial, String), String> {
         let trial = self.try_out(options).map_err(|why| format!("cannot run this model: {why}"))?;
-        match trial.placement.budget.pools_of(0).min_by_key(|pool| pool.tokens()) {
+        let reason = match trial.placement.budget.pools_of(0).min_by_key(|pool| pool.tokens()) {
             Some(pool) if pool.tokens() < trial.usual => {
                 Err(format!("has too little memory: {}", pool.compare(trial.usual)))
             }
             Some(pool) => Ok(pool.compare(trial.usual)),
             None => Ok("the GPU does not tell its memory".to_owned()),
-        }
+        };
+        Ok((trial, reason?))
     }
 
     /// Places the model on the devices that `options` names, whether or not it fits.
     pub fn try_out(&self, options: &LoadOptions) -> Result<Trial> {
+        let long_steps = LoadOptions { batch: Some(GPU_BATCH), ..options.clone() };
+        let long = self.may_take_long_steps(options).then(|| self.try_as_given(&long_steps).ok()).flatten();
+        let Some(long) = long.filter(|long| long.placement.seats.len() == 1) else {
+            return self.try_as_given(options);
+        };
+        let Placement { capacity, settings, .. } = long.placement;
+        let has_whole_context = capacity.pages >= settings.context.div_ceil(PAGE_TOKENS);
+        if has_whole_context && capacity.slots == options.policy()?.parallel + SNAPSHOTS {
+            return Ok(long);
+        }
+        let short = self.try_as_given(options)?;
+        let other = short.placement.capacity;
+        let keeps_pages = has_whole_context || capacity.pages >= other.pages - other.pages / CACHE_PARTS;
+        Ok(if long.tokens() >= long.usual && keeps_pages && capacity.slots >= other.slots { long } else { short })
+    }
+
+    /// Whether the batch is left open, on one GPU whose memory is known. Several devices work on a prompt together only
+    /// if it has several steps.
+    fn may_take_long_steps(&self, options: &LoadOptions) -> bool {
+        let ([device], None) = (&options.devices[..], options.batch) else { return false };
+        let backend = Backend::named(*device, self.machine);
+        let hides_memory = matches!(&backend, Backend::Gpu(gpu) if gpu.free_bytes.or(gpu.total_bytes).is_none());
+        backend.suits_long_steps() && !(hides_memory && options.memory_limits.is_empty())
+    }
+
+    fn try_as_given(&self, options: &LoadOptions) -> Result<Trial> {
         let mut settings = self.blueprint.settings(options)?;
         let [least, usual] =
             [LEAST_CONTEXT, USUAL_CONTEXT].map(|it| options.context.unwrap_or(it).min(settings.context));
@@ -123,6 +159,7 @@ impl<'a> Planner<'a> {
         let mut seats = Vec::new();
         for (at, ((device, backend), fused)) in devices.into_iter().zip(backends).zip(parts).enumerate() {
             let Range { start, end } = runs.get(at).cloned().unwrap_or(0..0);
+            let compiled = backend.target().map(|target| settings.for_gpu(fused.clone(), target)).transpose()?;
             seats.push(Seat {
                 device,
                 label: backend.label(device, settings.cpu),
@@ -130,7 +167,8 @@ impl<'a> Planner<'a> {
                 has_head: end == stages.len(),
                 expert_layers: if cpu == Some(at) { moved.len() } else { 0 },
                 mapped_bytes: 0,
-                memory: self.memory(&backend, &fused, end == stages.len(), settings)?,
+                memory: self.memory(&backend, &fused, compiled.as_ref(), end == stages.len(), settings)?,
+                compiled,
                 backend,
                 fused,
             });
@@ -141,7 +179,7 @@ impl<'a> Planner<'a> {
         if cpu.is_some_and(|cpu| budget.pools_of(cpu).any(|pool| pool.tokens() < usual)) && with_experts().count() > 0 {
             settings.cpu.mapped_experts = true;
             for seat in seats.iter_mut().filter(|seat| seat.device == Device::Cpu) {
-                let memory = self.memory(&seat.backend, &seat.fused, seat.has_head, settings)?;
+                let memory = self.memory(&seat.backend, &seat.fused, None, seat.has_head, settings)?;
                 (seat.mapped_bytes, seat.memory) = ((seat.memory.weights - memory.weights) as u64, memory);
             }
             charge(&mut budget, &seats);
@@ -153,14 +191,22 @@ impl<'a> Planner<'a> {
         Ok(Trial { placement, least, usual, expert_layers: with_experts().count() })
     }
 
-    fn memory(&self, backend: &Backend, fused: &Fused, has_head: bool, settings: Settings) -> Result<Memory> {
+    /// `compiled` is `fused` on this backend, if that is at hand.
+    fn memory(
+        &self,
+        backend: &Backend,
+        fused: &Fused,
+        compiled: Option<&gpu::Compiled>,
+        has_head: bool,
+        settings: Settings,
+    ) -> Result<Memory> {
         let of = |fused: &Fused, checkpoint, settings: Settings| -> Result<Memory> {
             Ok(match backend.target() {
                 Some(target) => settings.for_gpu(fused.clone(), target)?.memory(),
                 None => settings.for_cpu(fused.clone(), checkpoint)?.memory(),
             })
         };
-        let mut own = of(fused, &self.blueprint.checkpoint, settings)?;
+        let mut own = compiled.map_or_else(|| of(fused, &self.blueprint.checkpoint, settings), |it| Ok(it.memory()))?;
         let is_here = |it: &&Projector| has_head && !(it.is_on_cpu && backend.target().is_some());
         if let Some(projector) = self.blueprint.projector.as_ref().filter(is_here) {
             let settings = projector.settings(settings, projector.budgeted_tokens());

@@ -132,3 +132,27 @@ fn snapshots_and_a_draft_model_take_their_memory_from_the_budget() {
     let doubled = place(&LoadOptions { drafter, no_drafts: false, ..on("cpu") }, 1000 * MB).seats[0].memory;
     assert_eq!((doubled.weights, doubled.page), (2 * weights, 2 * page));
 }
+
+#[test]
+fn steps_are_long_only_on_one_real_gpu_with_room() {
+    let open = |devices| LoadOptions { batch: None, context: Some(4096), ..on(devices) };
+    let batch = |options: &LoadOptions, machine: &Machine| load(options, machine).settings.cpu.batch;
+    let roomy = with_cards(&[1000 * MB; 2], 1000 * MB);
+    assert_eq!(["cuda", "auto"].map(|devices| batch(&open(devices), &roomy)), [2048; 2]);
+    assert_eq!(["cpu", "cuda:0,cuda:1", "cuda,cpu"].map(|devices| batch(&open(devices), &roomy)), [512; 3]);
+    assert_eq!(batch(&LoadOptions { cpu_experts: 1, ..open("cuda") }, &roomy), 512);
+    assert_eq!(batch(&LoadOptions { batch: Some(100), ..open("cuda") }, &roomy), 100);
+
+    let unmeasured = Adapter::imaginary(Api::Wgpu, Kind::Discrete, "Card");
+    for adapter in [unmeasured, gpu(Api::Wgpu, Kind::Software, "Software", 1000 * MB)] {
+        assert_eq!(batch(&open("wgpu"), &Machine::with(Err(NO_DRIVER), Ok(vec![adapter]))), 512);
+    }
+
+    let needed = load(&open("cuda"), &roomy).budget.pools_of(0).next().unwrap().needed_for(4096);
+    let on_card = |options: &LoadOptions, bytes| batch(options, &with_cards(&[bytes], 1000 * MB));
+    assert_eq!([needed - 1000, needed + 1000].map(|bytes| on_card(&open("cuda"), bytes)), [512, 2048]);
+
+    // Where the context is cut either way, long steps must cost little of it.
+    let longest = LoadOptions { context: None, ..open("cuda") };
+    assert_eq!([needed + 1000, 20 * needed].map(|bytes| on_card(&longest, bytes)), [512, 2048]);
+}
