@@ -5,7 +5,7 @@ use std::ops::Range;
 use tensorweld_codegen::testing::{Case, Check, Tensors, random_text, rows, suite};
 use tensorweld_codegen::{Bounds, CacheType, Executor, Item, Rounding, UNREPORTED, fuse};
 use tensorweld_cube::{Compiled, Gpu, Precision, Settings};
-use tensorweld_devices::{Card, Language, Target, testing};
+use tensorweld_devices::{Adapter, Card, Language, Target, testing};
 use tensorweld_graph::{Batch, Extent, PAGE_TOKENS};
 use tensorweld_ops::{Attend, append, append_keys, append_latents, choose_keys};
 
@@ -37,19 +37,28 @@ fn uses_flash(compiled: &Compiled) -> bool {
     [1, 16, 512].into_iter().all(|tokens| launches(compiled, tokens).iter().any(|launch| launch.starts_with("flash")))
 }
 
-/// Calls `test` with the case loaded on every card with tensor cores: in its own form, and in that of an sm_89 card. Few
+/// The adapters that can run flash attention.
+fn adapters() -> Vec<Adapter> {
+    testing::adapters().into_iter().filter(|adapter| adapter.target.card.is_some()).collect()
+}
+
+/// Calls `test` with the case loaded on each of them: in the card's own form, and in that of an sm_89 card. Few
 /// multiprocessors make each cube take several items.
-fn on_every_form(case: &Case, cache: CacheType, context: usize, mut test: impl FnMut(&mut Gpu) -> Result<(), String>) {
-    for adapter in testing::adapters() {
-        let Some(own) = adapter.target.card else { continue };
-        let mut cards = vec![own];
-        cards.extend(Card::typical(89).filter(|card| card.pipeline() != own.pipeline()));
-        for card in cards {
+fn on_every_form(
+    check: &Check,
+    context: usize,
+    buffer_bytes: usize,
+    mut test: impl FnMut(&mut Gpu) -> Result<(), String>,
+) {
+    for adapter in adapters() {
+        let own = adapter.target.card.unwrap();
+        let other = Card::typical(89).filter(|card| card.pipeline() != own.pipeline());
+        for card in [own].into_iter().chain(other) {
             let card = Card { multiprocessors: 3, ..card };
-            let target = Target { card: Some(card), attention: Some(card.pipeline()), ..adapter.target };
-            let compiled = compile(case, cache, target, context);
-            assert!(uses_flash(&compiled), "it would test the portable kernels");
-            let mut gpu = compiled.load(adapter.open().unwrap(), &case.checkpoint, [UNREPORTED; 2]).unwrap();
+            let target = Target { buffer_bytes, card: Some(card), attention: Some(card.pipeline()), ..adapter.target };
+            let compiled = compile(&check.case, check.cache, target, context);
+            assert!(uses_flash(&compiled), "{} would test the portable kernels", check.name);
+            let mut gpu = compiled.load(adapter.open().unwrap(), &check.case.checkpoint, [UNREPORTED; 2]).unwrap();
             test(&mut gpu).unwrap_or_else(|fault| panic!("{fault} on {} as sm_{}", adapter.name, card.capability));
         }
     }
@@ -68,10 +77,13 @@ fn poison(gpu: &mut Gpu, pages: usize) {
 
 /// Each is accurate over poisoned pages, and its bits depend on neither the schedule, a batch mate nor drafts.
 fn pass(checks: impl IntoIterator<Item = Check>) {
+    if adapters().is_empty() {
+        return;
+    }
     for check in checks {
         let check = Check { tolerance: tolerance(check.cache), ..check };
         let expected = check.expected();
-        on_every_form(&check.case, check.cache, 640, |gpu| {
+        on_every_form(&check, 640, Target::LARGEST_BUFFER, |gpu| {
             poison(gpu, check.tokens.div_ceil(PAGE_TOKENS));
             let got = check.results(gpu);
             check.accuracy(&got, &expected)?;
@@ -81,9 +93,11 @@ fn pass(checks: impl IntoIterator<Item = Check>) {
     }
 }
 
-/// The suite's cases that attend over a cache which flash attention reads.
-fn for_flash(checks: Vec<Check>) -> impl Iterator<Item = Check> {
-    checks.into_iter().filter(|check| check.cache != CacheType::F32)
+/// The cases of a suite that have these names.
+fn named(mut checks: Vec<Check>, names: &[&str]) -> Vec<Check> {
+    checks.retain(|check| names.contains(&check.name.as_str()));
+    assert_eq!(checks.len(), names.len(), "the suite lacks one of {names:?}");
+    checks
 }
 
 /// Grouped heads. The queries are `gain` times larger than usual, and the keys as many times smaller.
@@ -97,14 +111,14 @@ fn grouped([heads, kv_heads, width]: [usize; 3], gain: f32, attend: Attend) -> C
     })
 }
 
-/// Heads on one latent each token, of which the indexer chooses `k`.
-fn chosen_latents([heads, width, key_width, value_width]: [usize; 4], k: usize) -> Case {
+/// Heads on one latent each token, of which the indexer chooses `k` runs.
+fn chosen_latents([heads, width, key_width, value_width]: [usize; 4], k: usize, run: usize) -> Case {
     let tensors = Tensors::new(22).rows("q", heads * key_width).rows("latent", width);
     tensors.whole_rows("probe", 2 * 16).whole_rows("weights", 2).whole_rows("key", 16).build(|s| {
-        let keys = append_keys(s, Extent::Whole, rows(s, "key"));
+        let keys = append_keys(s, if run > 1 { Extent::Blocks(run) } else { Extent::Whole }, rows(s, "key"));
         let chosen = choose_keys(rows(s, "probe").reshape(&[2, 16]), rows(s, "weights"), keys, k);
         let queries = rows(s, "q").reshape(&[heads, key_width]) * (3.0 * SCORE_SPREAD);
-        let attend = Attend { value_width: Some(value_width), ..Attend::for_width(key_width) };
+        let attend = Attend { value_width: Some(value_width), run: Some(run), ..Attend::for_width(key_width) };
         attend.over(queries, append_latents(s, Extent::Whole, rows(s, "latent")), Some(chosen))
     })
 }
@@ -115,40 +129,49 @@ fn with_halves(name: &str, case: Case, tokens: usize) -> Check {
 
 #[test]
 fn grouped_heads_match_at_any_width_in_every_cache() {
-    pass(for_flash(suite::attention()));
+    let halves = ["6 heads of 256, F16", "5 heads of 32, F16", "3 heads of 6, F16"];
+    pass(named(suite::attention(), &[&halves[..], &["6 heads of 64, Int8", "2 heads of 20, Int4"]].concat()));
 }
 
 #[test]
-fn latents_match_over_the_same_choice() {
-    pass(for_flash(suite::sparse_attention()));
+fn latents_match_for_more_heads_than_a_warpgroup_takes() {
+    pass(named(suite::sparse_attention(), &["66 heads on latents of 72, top None"]));
 }
 
 #[test]
 fn windows_with_sinks_match_round_their_rings() {
-    pass(for_flash(suite::windows()));
+    pass(named(suite::windows(), &["a window of 65 keys, F16", "a window of 130 latents, Int4"]));
 }
 
 #[test]
 fn attention_to_whole_steps_matches() {
-    pass(for_flash(suite::whole_steps()));
+    pass(suite::whole_steps().into_iter().filter(|check| check.sees_steps));
 }
 
 #[test]
-fn blocks_and_runs_match() {
-    pass(for_flash(suite::blocks()));
+fn blocks_match_from_before_the_first_is_whole() {
+    pass(named(suite::blocks(), &["top Some(5) blocks of 4, as rows, F16"]));
+}
+
+#[test]
+#[ignore = "takes minutes on the emulator"]
+fn every_case_of_the_suites_matches() {
+    let suites = [suite::attention, suite::sparse_attention, suite::windows, suite::whole_steps, suite::blocks];
+    pass(suites.into_iter().flat_map(|suite| suite()).filter(|check| check.cache != CacheType::F32));
 }
 
 #[test]
 fn values_too_wide_for_one_warp_match() {
     pass([
         with_halves("heads of 512", grouped([2, 1, 512], 1.0, Attend::default()), 70),
-        with_halves("latents of 576", chosen_latents([20, 576, 576, 512], 8), 12),
+        with_halves("latents of 576", chosen_latents([20, 576, 576, 512], 8, 1), 12),
     ]);
 }
 
 #[test]
 fn a_list_of_several_chunks_matches_with_a_key_anywhere_in_its_latent() {
-    pass([with_halves("a key of 10 in a latent of 37", chosen_latents([2, 37, 10, 21], 270), 290)]);
+    // The chosen runs fill the first chunk, so only a token with an unfinished run sees the second.
+    pass([with_halves("a key of 10 in a latent of 37", chosen_latents([2, 37, 10, 21], 64, 4), 290)]);
 }
 
 #[test]
@@ -167,18 +190,20 @@ struct DeepSequence {
 impl DeepSequence {
     /// The distinct pages of its history.
     const DISTINCT: usize = 3;
+    /// The distance between the pages that it uses, which spreads them over small buffers.
+    const SPACING: usize = 3;
 
     fn new(history_pages: usize, tokens: usize) -> Self {
         let history = (0..history_pages).map(|page| page * page / 7 % Self::DISTINCT);
         let own = Self::DISTINCT..Self::DISTINCT + tokens.div_ceil(PAGE_TOKENS);
-        let pages = history.chain(own).map(|page| page as u32).collect();
+        let pages = history.chain(own).map(|page| (Self::SPACING * page) as u32).collect();
         Self { text: random_text(1, tokens), depth: history_pages * PAGE_TOKENS, pages }
     }
 
     fn fill_history(&self, executor: &mut dyn Executor, slots: usize) {
         executor.reserve(slots, self.pages.len()).unwrap();
         let mut batch = Batch::default();
-        let pages = Vec::from_iter(0..Self::DISTINCT as u32);
+        let pages = Vec::from_iter((0..Self::DISTINCT).map(|page| (Self::SPACING * page) as u32));
         batch.push(0, 0, &random_text(2, Self::DISTINCT * PAGE_TOKENS), &pages, 1);
         executor.run(&batch).unwrap();
     }
@@ -195,8 +220,11 @@ impl DeepSequence {
 }
 
 /// Runs a text in turn, and then parts of it again in steps of every kind, whose segments are split or not.
-fn pass_at_depth(name: &str, history_pages: usize, attend: Attend) {
+fn pass_at_depth(name: &str, history_pages: usize, attend: Attend, buffer_bytes: usize) {
     const TOKENS: usize = 200;
+    if adapters().is_empty() {
+        return;
+    }
     let sequence = DeepSequence::new(history_pages, TOKENS);
     let check = with_halves(name, grouped([1, 1, 16], 1.0, attend), TOKENS);
     let check = Check { tolerance: tolerance(check.cache), ..check };
@@ -213,7 +241,7 @@ fn pass_at_depth(name: &str, history_pages: usize, attend: Attend) {
         decoding(2).chain([10..150, 150..170]).collect(),
         decoding(35).chain(Some(110..200)).collect(),
     ];
-    on_every_form(&check.case, check.cache, sequence.depth + TOKENS, |gpu| {
+    on_every_form(&check, sequence.depth + TOKENS, buffer_bytes, |gpu| {
         sequence.fill_history(gpu, 36);
         let got = sequence.run(gpu, whole);
         check.accuracy(&got, &expected)?;
@@ -231,12 +259,17 @@ fn pass_at_depth(name: &str, history_pages: usize, attend: Attend) {
 #[test]
 fn bits_are_the_same_across_chunks_of_every_early_length() {
     // The text crosses the boundary at 8,192.
-    pass_at_depth("a deep sequence", 127, Attend::default());
+    pass_at_depth("a deep sequence", 127, Attend::default(), Target::LARGEST_BUFFER);
+}
+
+#[test]
+fn bits_are_the_same_where_buffers_hold_neither_the_cache_nor_every_partial_result() {
+    pass_at_depth("small buffers", 31, Attend::default(), 48 << 10);
 }
 
 #[test]
 fn bits_are_the_same_as_a_window_leaves_a_chunk() {
-    pass_at_depth("a deep window", 23, Attend { reach: Some(550), ..Attend::default() });
+    pass_at_depth("a deep window", 23, Attend { reach: Some(550), ..Attend::default() }, Target::LARGEST_BUFFER);
 }
 
 /// The widest shapes of published models.
@@ -244,7 +277,7 @@ fn published_shapes() -> [Case; 3] {
     [
         grouped([24, 4, 256], 1.0, Attend::default()),
         grouped([16, 2, 512], 1.0, Attend::default()),
-        chosen_latents([64, 576, 576, 512], 2048),
+        chosen_latents([64, 576, 576, 512], 2048, 1),
     ]
 }
 

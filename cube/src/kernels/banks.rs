@@ -4,6 +4,7 @@ use cubecl::prelude::*;
 use tensorweld_devices::Access;
 
 use crate::definition::Definition;
+use crate::intrinsics::displace_next_index;
 
 /// How items, which are pages or slots, are spread over buffers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -53,19 +54,31 @@ impl<T: CubePrimitive> BanksExpand<T> {
 #[cube]
 impl<T: CubePrimitive> Banks<T> {
     pub fn read(&self, item: usize, at: usize) -> T {
+        self.read_displaced(item, at, 0usize)
+    }
+
+    /// Reads some elements after `at`, at no cost in instructions. Only CUDA takes a displacement other than zero.
+    pub fn read_displaced(&self, item: usize, at: usize, #[comptime] displacement: usize) -> T {
         if comptime![self.buffers.len() == 1] {
-            self.buffers[0][item * self.item_length + at]
+            self.element(0usize, item * self.item_length + at, displacement)
         } else {
             let (bank, index) = (item / self.per_bank, item % self.per_bank * self.item_length + at);
-            let mut value = self.buffers[0][index];
+            let mut value = self.element(0usize, index, displacement);
             #[unroll]
             for other in 1..self.buffers.len() {
                 if bank == other {
-                    value = self.buffers[other][index];
+                    value = self.element(other, index, displacement);
                 }
             }
             value
         }
+    }
+
+    fn element(&self, #[comptime] bank: usize, index: usize, #[comptime] displacement: usize) -> T {
+        if comptime![displacement > 0] {
+            displace_next_index(displacement);
+        }
+        self.buffers[bank][index]
     }
 
     pub fn write(&mut self, item: usize, at: usize, value: T) {

@@ -16,7 +16,8 @@ use crate::kernels::table::Table;
 pub(super) type Halves = Vector<u32, Const<2>>;
 
 /// The quads of a coded piece: two groups, whose scales share the word after their codes.
-const PIECE_QUADS: usize = 2 * CacheType::GROUP / 4;
+const PIECE_QUADS: usize = 2 * GROUP_QUADS;
+const GROUP_QUADS: usize = CacheType::GROUP / 4;
 
 /// Flash attention's instructions take this many columns at a time.
 pub(super) const FLASH_COLUMNS: usize = 16;
@@ -27,8 +28,8 @@ pub(super) const FLASH_COLUMNS: usize = 16;
 /// An *element* is a quad of floats, or a word of a coded piece. A *piece* is what one unit appends: a quad, or two groups.
 ///
 /// For flash attention, rows of halves are padded with zeros to [`FLASH_COLUMNS`]. Keys and values are then both in the
-/// *cores* that tensor cores read, `[token / 8, column / 8, 8 tokens, 8 columns]`, so that one copy stages them. Latents
-/// stay `[token, element]`, since they may be gathered.
+/// *cores* that tensor cores read, `[token / 8, column / 8, 8 tokens, 8 columns]`, so that one copy stages them. Quantised
+/// values are `[element, token]`, like keys. Latents stay `[token, element]`, since they may be gathered.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct PageShape {
     pub heads: usize,
@@ -69,6 +70,11 @@ impl PageShape {
 
     fn is_in_cores(self) -> bool {
         self.is_padded() && self.key_width > 0 && self.extent.block() == 1
+    }
+
+    /// Whether the keys, or the values, are `[element, token]` if they are not in cores.
+    fn is_by_element(self, is_key: bool) -> bool {
+        is_key || (self.is_for_flash && self.element.is_coded() && self.key_width > 0)
     }
 
     fn width(self, is_key: bool) -> usize {
@@ -156,15 +162,14 @@ impl Cache {
             let start = (head * comptime![keys + values] + comptime![if is_key { 0 } else { keys }]) * tokens;
             let quads = comptime![if is_key { keys } else { values }];
             start + token / 8 * comptime![8 * quads] + nth / 2 * 16 + token % 8 * 2 + nth % 2
-        } else if is_key {
-            (head * comptime![keys + values] + nth) * tokens + token
+        } else if comptime![self.shape.is_by_element(is_key)] {
+            (head * comptime![keys + values] + comptime![if is_key { 0 } else { keys }] + nth) * tokens + token
         } else {
             (head * comptime![keys + values] + keys) * tokens + token * values + nth
         }
     }
 
-    /// The `nth` quad of a token's key or value.
-    pub fn read(&self, page: usize, head: usize, token: usize, nth: usize, #[comptime] is_key: bool) -> Quad<f32> {
+    fn read(&self, page: usize, head: usize, token: usize, nth: usize, #[comptime] is_key: bool) -> Quad<f32> {
         if comptime![self.shape.element == CacheType::F16] {
             let words = self.halves(page, head, token, nth, is_key);
             widen(words[0], words[1], comptime![Format::F16])
@@ -172,17 +177,54 @@ impl Cache {
             self.floats.read(page, self.at(head, token, nth, is_key))
         } else {
             let (each, per_word) = (comptime![self.shape.piece_elements()], comptime![self.shape.word_quads()]);
-            let (first, within, bits) =
-                (nth / PIECE_QUADS * each, nth % PIECE_QUADS, comptime![self.shape.element.bits() as u32]);
+            let (first, within) = (nth / PIECE_QUADS * each, nth % PIECE_QUADS);
             let word = self.words.read(page, self.at(head, token, first + within / per_word, is_key));
             let scales = self.words.read(page, self.at(head, token, first + each - 1, is_key));
-            let (codes, mut values) = (word >> ((within % per_word) as u32 * 16), Quad::<f32>::empty());
+            self.dequantise(word, within % per_word, unpack_half(scales, (within / GROUP_QUADS) as u32))
+        }
+    }
+
+    /// The `nth` quad of a word of codes.
+    fn dequantise(&self, word: u32, nth: usize, scale: f32) -> Quad<f32> {
+        let bits = comptime![self.shape.element.bits() as u32];
+        let codes = word >> (nth as u32 * 16);
+        let mut values = Quad::<f32>::empty();
+        #[unroll]
+        for lane in 0..4usize {
+            let code = (codes >> comptime![lane as u32 * bits]) & comptime![(1u32 << bits) - 1];
+            values[lane] = f32::cast_from(code) - comptime![(1u32 << (bits - 1)) as f32];
+        }
+        values * Quad::new(scale)
+    }
+
+    /// The elements of a quantised key or value that share one scale. It is for CUDA alone.
+    pub fn read_group(
+        &self,
+        page: usize,
+        head: usize,
+        token: usize,
+        group: usize,
+        values: &mut Array<f32>,
+        #[comptime] is_key: bool,
+    ) {
+        let each = comptime![self.shape.piece_elements()];
+        let per_word = comptime![self.shape.word_quads()];
+        let words = comptime![GROUP_QUADS / per_word];
+        let stride = comptime![if self.shape.is_by_element(is_key) { self.shape.extent.page_rows() } else { 1 }];
+        let scales = self.words.read(page, self.at(head, token, group / 2 * each + each - 1, is_key));
+        let scale = unpack_half(scales, (group % 2) as u32);
+        let first = self.at(head, token, group / 2 * each + group % 2 * words, is_key);
+        #[unroll]
+        for word in 0..words {
+            let codes = self.words.read_displaced(page, first, comptime![word * stride]);
             #[unroll]
-            for lane in 0..4usize {
-                let code = (codes >> comptime![lane as u32 * bits]) & comptime![(1u32 << bits) - 1];
-                values[lane] = f32::cast_from(code) - comptime![(1u32 << (bits - 1)) as f32];
+            for nth in 0..per_word {
+                let quad = self.dequantise(codes, nth, scale);
+                #[unroll]
+                for lane in 0..4usize {
+                    values[comptime![4 * (word * per_word + nth) + lane]] = quad[lane];
+                }
             }
-            values * Quad::new(unpack_half(scales, (within / (PIECE_QUADS / 2)) as u32))
         }
     }
 

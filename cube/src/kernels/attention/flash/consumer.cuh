@@ -125,6 +125,9 @@ struct Consumer {
     constexpr int OWN_CORES = (CORES + 3) / 4;
 #pragma unroll
     for (int own = 0; own < 2; own++) {
+      // A decoding token fills few of a tile's rows. The results of the others are never stored.
+      scales[own] = 1;
+      if (item.first_query + 16 * (warp % QUERY_WARPS) + 8 * own >= item.end_query) continue;
       const int query = item.first_query + in_tile(own);
       const float* from = hooks.queries + index_of(item, query) * Shape::KEY_WIDTH;
       float values[8 * OWN_CORES];

@@ -3,10 +3,9 @@
 use std::f32::consts::LOG2_E;
 
 use cubecl::prelude::*;
-use tensorweld_codegen::CacheType;
 use tensorweld_devices::Access;
 
-use crate::definition::{Definition, Quad};
+use crate::definition::Definition;
 use crate::kernels::attention::cache::{Cache, CacheExpand};
 use crate::kernels::attention::chunks::{chunk_of, chunk_start};
 use crate::kernels::attention::softmax::{Summary, SummaryExpand};
@@ -142,7 +141,7 @@ impl Hooks<'_> {
             self.function(name, "int page, int head, int token, int group, float* values", |it| {
                 let [page, head, token, group] = ["page", "head", "token", "group"].map(|name| it.index(name));
                 let values = it.pointer("values");
-                read_group::expand(it.scope(), cache.clone(), page, head, token, group, values, is_key);
+                cache.clone().__expand_read_group_method(it.scope(), page, head, token, group, values, is_key);
             });
         }
     }
@@ -197,29 +196,5 @@ fn segment(table: &Table, nth: usize, #[comptime] split: SplitKv) -> Segment {
         first_chunk: select(is_split, chunks.first, 0usize),
         end_chunk: select(is_split, chunks.end, 1usize),
         is_split: select(is_split, 1usize, 0usize),
-    }
-}
-
-/// The elements of a key or a value that share one scale.
-#[cube]
-fn read_group(
-    cache: &Cache,
-    page: usize,
-    head: usize,
-    token: usize,
-    group: usize,
-    values: &mut Array<f32>,
-    #[comptime] is_key: bool,
-) {
-    let quads = comptime![CacheType::GROUP / 4];
-    let mut loaded = Sequence::<Quad<f32>>::new();
-    #[unroll]
-    for nth in 0..quads {
-        loaded.push(cache.read(page, head, token, group * quads + nth, is_key));
-    }
-    #[unroll]
-    for at in 0..comptime![4 * quads] {
-        let quad = loaded[comptime![at / 4]];
-        values[at] = quad[comptime![at % 4]];
     }
 }

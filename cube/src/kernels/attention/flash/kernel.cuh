@@ -34,7 +34,7 @@ template <class Shape, class Hooks> DEVICE void flash_attention(const Hooks& hoo
   const int warp = warp_index();
   if (warp >= Shape::CONSUMER_WARPS) {
     if constexpr (SHARES_REGISTERS) give_up_registers<PRODUCER_REGISTERS>();
-    Producer<Shape, Hooks>{hooks, ring, int(threadIdx.x) - 32 * Shape::CONSUMER_WARPS}.run(work, item);
+    Producer<Shape, Hooks>{hooks, ring, (threadIdx.x - 32 * Shape::CONSUMER_WARPS) % PRODUCER_UNITS}.run(work, item);
   } else {
     if constexpr (SHARES_REGISTERS) take_registers<CONSUMER_REGISTERS>();
     Consumer<Shape, Hooks>{hooks, ring, queries, meeting, warp}.run(work, item);

@@ -24,7 +24,7 @@ DEVICE EightHalves nearest_halves(const float* eight) {
 }
 
 // Where a matrix of this many columns has a row's first eight. Each next eight are a core further on.
-template <int COLUMNS> DEVICE unsigned char* row_in_cores(unsigned char* matrix, int row) {
+template <int COLUMNS> DEVICE unsigned char* row_in_cores(unsigned char* matrix, unsigned row) {
   return matrix + row / 8 * (16 * COLUMNS) + row % 8 * 16;
 }
 
@@ -32,13 +32,12 @@ template <class Shape> using FlashRing = Ring<Shape::STAGES, Shape::STAGE_BYTES>
 
 template <class Shape, class Hooks>
 struct Producer {
-  static constexpr int UNITS_PER_KEY = PRODUCER_UNITS / Shape::BLOCK_KEYS;
   template <bool IS_KEY> static constexpr int COLUMNS = IS_KEY ? Shape::STAGED_KEY_COLUMNS : Shape::STAGED_VALUE_COLUMNS;
 
   const Hooks& hooks;
   FlashRing<Shape> ring;
   // Among the producers.
-  const int unit;
+  const unsigned unit;
 
   DEVICE void run(Work<Shape> work, Item item) {
     do {
@@ -88,6 +87,7 @@ struct Producer {
   // Two neighbouring units copy 32 bytes of one row at a time, which is a whole sector of a latent.
   DEVICE void gather_values(const Item& item, int block, bool is_whole) {
     constexpr int CORES = COLUMNS<false> / 8;
+    constexpr int UNITS_PER_KEY = PRODUCER_UNITS / Shape::BLOCK_KEYS;
     constexpr int STORED_STRIDE = Shape::HAS_LATENTS ? 16 : CORE_BYTES;
     const int row = unit / 2 % Shape::BLOCK_KEYS;
     const int first_core = unit / 2 / Shape::BLOCK_KEYS * 2 + unit % 2;
@@ -113,39 +113,50 @@ struct Producer {
     publish_stage();
   }
 
-  // A unit takes a row's groups in turn with others. Values beyond the range of halves saturate, as an F16 cache's do.
+  // A warp takes eight rows of four groups at a time, which coalesces its loads and spreads its stores over the banks.
+  // Nothing branches, so that the loads of a whole stage can be in flight together.
   template <bool IS_KEY> DEVICE void dequantise(const Item& item, int block) {
     constexpr int GROUP_COLUMNS = Shape::QUANTISED_GROUP;
-    constexpr float MAX_HALF = 65504.0f;
     constexpr int GROUPS = (COLUMNS<IS_KEY> + GROUP_COLUMNS - 1) / GROUP_COLUMNS;
-    const int row = unit % Shape::BLOCK_KEYS;
-    const bool is_seen = block + row >= item.keys.first && block + row < item.keys.end;
-    unsigned page = 0;
-    unsigned token = 0;
-    if (is_seen) hooks.locate(item.first_query / Shape::GROUP, block + row, page, token);
+    constexpr int ROWS_AT_ONCE = Shape::BLOCK_KEYS < 32 ? Shape::BLOCK_KEYS : 32;
+    constexpr int GROUPS_AT_ONCE = PRODUCER_UNITS / ROWS_AT_ONCE;
+    constexpr int OWN_ROWS = Shape::BLOCK_KEYS / ROWS_AT_ONCE;
+    constexpr float MAX_HALF = 65504.0f;
+    const int first_row = unit / (8 * GROUPS_AT_ONCE) * 8 + unit % 8;
+
+    // Values saturate, as an F16 cache's do. A row that is not seen reads the first page, and saturates at zero.
+    unsigned pages[OWN_ROWS] = {};
+    unsigned tokens[OWN_ROWS] = {};
+    float limits[OWN_ROWS] = {};
+#pragma unroll
+    for (int own = 0; own < OWN_ROWS; own++) {
+      const int key = block + first_row + own * ROWS_AT_ONCE;
+      if (key >= item.keys.first && key < item.keys.end) {
+        hooks.locate(item.first_query / Shape::GROUP, key, pages[own], tokens[own]);
+        limits[own] = MAX_HALF;
+      }
+    }
     await_stage();
 
-    unsigned char* to = row_in_cores<COLUMNS<IS_KEY>>(ring.stage(), row);
-#pragma unroll 1
-    for (int group = unit / Shape::BLOCK_KEYS; group < GROUPS; group += UNITS_PER_KEY) {
-      const auto store = [&](int nth, EightHalves halves) ALWAYS_INLINE {
-        const int core = GROUP_COLUMNS / 8 * group + nth;
-        if (COLUMNS<IS_KEY> % GROUP_COLUMNS == 0 || 8 * core < COLUMNS<IS_KEY>) *(EightHalves*)(to + core * CORE_BYTES) = halves;
-      };
-      if (is_seen) {
-        alignas(16) float values[GROUP_COLUMNS];
+#pragma unroll
+    for (int first_group = 0; first_group < GROUPS; first_group += GROUPS_AT_ONCE) {
+      const unsigned group = first_group + unit / 8 % GROUPS_AT_ONCE;
+#pragma unroll
+      for (int own = 0; own < OWN_ROWS; own++) {
+        float values[GROUP_COLUMNS];
         if constexpr (IS_KEY) {
-          hooks.read_key_group(page, item.kv_head, token, group, values);
+          hooks.read_key_group(pages[own], item.kv_head, tokens[own], min(group, GROUPS - 1u), values);
         } else {
-          hooks.read_value_group(page, item.kv_head, token, group, values);
+          hooks.read_value_group(pages[own], item.kv_head, tokens[own], min(group, GROUPS - 1u), values);
         }
 #pragma unroll
-        for (int i = 0; i < GROUP_COLUMNS; i++) values[i] = min(max(values[i], -MAX_HALF), MAX_HALF);
+        for (float& value : values) value = min(max(value, -limits[own]), limits[own]);
+        unsigned char* to = row_in_cores<COLUMNS<IS_KEY>>(ring.stage(), first_row + own * ROWS_AT_ONCE);
 #pragma unroll
-        for (int nth = 0; nth < GROUP_COLUMNS / 8; nth++) store(nth, nearest_halves(values + 8 * nth));
-      } else {
-#pragma unroll
-        for (int nth = 0; nth < GROUP_COLUMNS / 8; nth++) store(nth, {});
+        for (int nth = 0; nth < GROUP_COLUMNS / 8; nth++) {
+          const unsigned core = GROUP_COLUMNS / 8 * group + nth;
+          if (8 * core < COLUMNS<IS_KEY>) *(EightHalves*)(to + core * CORE_BYTES) = nearest_halves(values + 8 * nth);
+        }
       }
     }
     publish_stage();
