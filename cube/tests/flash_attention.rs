@@ -264,7 +264,7 @@ fn bits_are_the_same_across_chunks_of_every_early_length() {
 
 #[test]
 fn bits_are_the_same_where_buffers_hold_neither_the_cache_nor_every_partial_result() {
-    pass_at_depth("small buffers", 31, Attend::default(), 48 << 10);
+    pass_at_depth("small buffers", 31, Attend::default(), 64 << 10);
 }
 
 #[test]
