@@ -5,6 +5,10 @@
 
 #include "machine.h"
 
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
 namespace emulator {
 namespace {
 
@@ -40,14 +44,27 @@ unsigned exchange(WarpOperation operation, Exchange own, int line) {
   return exchanges[current].result;
 }
 
-float half_of(unsigned word, unsigned nth) { return std::bit_cast<_Float16>(uint16_t(word >> 16 * nth)); }
+using Doubles = double __attribute__((vector_size(16)));
+using DoubleBits = uint64_t __attribute__((vector_size(16)));
 
-// Rounding to an odd float first makes the two roundings act as one.
-unsigned nearest_half(double value) {
+Doubles widen_pair(unsigned halves) {
+#ifdef __F16C__
+  return _mm_cvtps_pd(_mm_cvtph_ps(_mm_cvtsi32_si128(halves)));
+#else
+  return Doubles{std::bit_cast<_Float16>(uint16_t(halves)), std::bit_cast<_Float16>(uint16_t(halves >> 16))};
+#endif
+}
+
+unsigned nearest_halves(Doubles values) {
+#ifdef __F16C__
+  // Rounding to an odd float first makes the two roundings act as one.
   constexpr uint64_t DROPPED = (1 << 29) - 1;
-  const uint64_t bits = std::bit_cast<uint64_t>(value);
-  float odd = std::bit_cast<double>((bits | ((bits & DROPPED) + DROPPED)) & ~DROPPED);
-  return std::bit_cast<uint16_t>(_Float16(odd));
+  const DoubleBits bits = DoubleBits(values);
+  const Doubles odd = Doubles((bits | ((bits & DROPPED) + DROPPED)) & ~DROPPED);
+  return _mm_cvtsi128_si32(_mm_cvtps_ph(_mm_cvtpd_ps(odd), _MM_FROUND_TO_NEAREST_INT));
+#else
+  return std::bit_cast<uint16_t>(_Float16(values[0])) | std::bit_cast<uint16_t>(_Float16(values[1])) << 16;
+#endif
 }
 
 }  // namespace
@@ -86,8 +103,7 @@ unsigned look_up_bits(unsigned a, unsigned b, unsigned c, unsigned table) {
 }
 
 unsigned multiply_add_halves(unsigned a, unsigned b, unsigned c) {
-  const auto own = [&](unsigned nth) { return nearest_half(double(half_of(a, nth) * half_of(b, nth)) + half_of(c, nth)); };
-  return own(0) | own(1) << 16;
+  return nearest_halves(widen_pair(a) * widen_pair(b) + widen_pair(c));
 }
 
 unsigned nearest_e4m3(float value) {
@@ -101,7 +117,7 @@ unsigned nearest_e4m3(float value) {
 
 unsigned e4m3_as_half(unsigned byte) {
   if ((byte & 0x7f) == 0x7f) return 0x7fff;
-  return nearest_half(256 * half_of((byte & 0x80) << 8 | (byte & 0x7f) << 7, 0));
+  return nearest_halves(256 * widen_pair((byte & 0x80) << 8 | (byte & 0x7f) << 7));
 }
 
 float power_of_two(float exponent) { return exponent < -126 ? 0 : std::exp2(exponent); }

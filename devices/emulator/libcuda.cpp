@@ -298,8 +298,8 @@ Result cuModuleLoadDataEx(Module** module, const Elf64_Ehdr* image, unsigned cou
 
 Result cuModuleGetFunction(Function** function, Module* module, const char* name) {
   NEED_WORKING_CONTEXT;
-  const auto* entry = static_cast<const Entry*>(dlsym(module->library, ("emulated_" + std::string(name)).c_str()));
-  if (!entry) return NOT_FOUND;
+  const auto* entry = static_cast<const Entry*>(dlsym(module->library, "emulated_entry"));
+  if (!entry || strcmp(entry->name, name) != 0) return NOT_FOUND;
   if (entry->capability != CAPABILITY) return NO_BINARY_FOR_GPU;
   return give(function, &module->functions.emplace_back(Function{name, *entry}));
 }

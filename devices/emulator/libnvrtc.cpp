@@ -1,6 +1,7 @@
 // Stands in for NVRTC. The "cubin" that it makes is a shared library for the host, compiled by GCC.
 //
-// The build defines COMPILER, SOURCE_FOLDER and DRIVER_LIBRARY.
+// The build defines COMPILER, SOURCE_FOLDER, MODULE_FOLDER and DRIVER_LIBRARY. kernel.flags has the options that
+// decide results, those that call the checks, and last those that turn off passes which cost more time than they save.
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
@@ -9,6 +10,7 @@
 #include <sstream>
 #include <string>
 
+#include "include/interface.h"
 #include "translate.h"
 
 namespace {
@@ -28,16 +30,28 @@ struct Program {
 
 string contents(const string& path) { return (std::ostringstream() << std::ifstream(path).rdbuf()).str(); }
 
+// Many models have the same kernel under different names, so modules are kept without theirs.
 Status compile(Program& program, int capability) {
-  string folder = std::filesystem::temp_directory_path() / "emulated-nvrtc-XXXXXX";
-  if (!mkdtemp(folder.data())) return INTERNAL_ERROR;
-  std::ofstream(folder + "/kernel.cpp") << emulator::export_kernels(emulator::translate(program.text));
-  const string definition = " -DEMULATED_CAPABILITY=" + std::to_string(capability);
-  const bool failed = std::system(("cd '" + folder + "' && " + COMMAND + definition + " 2>log").c_str());
-  program.log = contents(folder + "/log");
-  program.image = contents(folder + "/kernel.so");
-  std::filesystem::remove_all(folder);
-  return failed ? COMPILATION : SUCCESS;
+  string text = emulator::translate(program.text);
+  const string name = emulator::export_kernel(text).substr(0, emulator::MAX_NAME_BYTES - 1);
+  const string key = std::to_string(capability) + "-" + std::to_string(std::hash<string>()(text));
+  const string module = MODULE_FOLDER "/" + key + ".so";
+  if (!std::filesystem::exists(module)) {
+    std::filesystem::create_directories(MODULE_FOLDER);
+    string folder = MODULE_FOLDER "/XXXXXX";
+    if (!mkdtemp(folder.data())) return INTERNAL_ERROR;
+    std::ofstream(folder + "/kernel.cpp") << text;
+    const string definition = " -DEMULATED_CAPABILITY=" + std::to_string(capability);
+    const bool failed = std::system(("cd '" + folder + "' && " + COMMAND + definition + " 2>log").c_str());
+    program.log = contents(folder + "/log");
+    if (!failed) std::filesystem::rename(folder + "/kernel.so", module);
+    std::filesystem::remove_all(folder);
+    if (failed) return COMPILATION;
+  }
+  program.image = contents(module);
+  const size_t place = program.image.find(UNNAMED_KERNEL);
+  if (place != string::npos) strcpy(&program.image[place], name.c_str());
+  return SUCCESS;
 }
 
 Status give(auto* place, auto value) { return *place = value, SUCCESS; }

@@ -66,7 +66,7 @@ inline unsigned current_lane() { return current % LANES; }
 [[noreturn, gnu::cold, gnu::format(printf, 1, 2)]] void fault(const char* format, ...);
 
 // Waits for the lanes in `members`. One of them then calls `operation`, with the warp's first unit. A null operation
-// only synchronises, so lanes may meet at different lines and need not wait for those that have ended.
+// only synchronises, and does not wait for lanes that have ended. All must give the same `line`.
 using WarpOperation = void (*)(unsigned first_unit);
 void meet(WarpOperation operation, int line, unsigned members = ALL_LANES);
 

@@ -203,14 +203,16 @@ string translate(string text) {
   });
 }
 
-string export_kernels(string text) {
+string export_kernel(string& text) {
   const string marker = "__global__ void", bounds = "__launch_bounds__";
-  for (size_t start = 0; (start = text.find(marker, start)) != string::npos;) {
-    start = text.find_first_not_of(' ', start + marker.size());
-    if (text.compare(start, bounds.size(), bounds) == 0) start = closing(text, start + bounds.size()) + 1;
-    text += "\nEXPORT_KERNEL(" + text.substr(start, text.find('(', start) - start) + ")";
-  }
-  return text;
+  size_t start = text.find(marker);
+  if (start == string::npos) return "";
+  start = text.find_first_not_of(SPACES, start + marker.size());
+  if (text.compare(start, bounds.size(), bounds) == 0) start = closing(text, start + bounds.size()) + 1;
+  const string name = text.substr(start, text.find('(', start) - start);
+  text.replace(start, name.size(), " emulated_kernel");
+  text += "\nEXPORT_KERNEL(emulated_kernel)\n";
+  return trimmed(name);
 }
 
 }  // namespace emulator

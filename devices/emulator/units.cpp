@@ -73,7 +73,7 @@ Fiber& take_lane(unsigned warp) {
 }
 
 // Passes to the next unit that is ready, or to the host if there is none.
-void pause() {
+[[gnu::always_inline]] inline void pause() {
   Fiber& own = units[current].fiber;
   unsigned warp = current_warp();
   if (!warps[warp].ready) {
@@ -88,7 +88,7 @@ void pause() {
 }
 
 // Ends a meeting in the current warp, if all its members have come.
-void try_to_end(const Meeting& meeting) {
+[[gnu::noinline]] void try_to_end(const Meeting& meeting) {
   Warp& warp = warps[current_warp()];
   const unsigned first = current - current_lane();
   const unsigned needed = meeting.operation ? meeting.members : meeting.members & warp.live;
@@ -221,14 +221,19 @@ void meet(WarpOperation operation, int line, unsigned members) {
   Warp& warp = warps[current_warp()];
   const unsigned lane = 1u << current_lane();
   if (!(members & lane)) fault("its lane is not in the mask at line %d", line);
-  const Meeting meeting = {operation, operation ? line : 0, members};
-  units[current].meeting = meeting;
-  if (!warp.meeting) warp.first_meeting = meeting;
+  // Field by field, since a load of the whole would wait for these stores.
+  Meeting& own = units[current].meeting;
+  own.operation = operation;
+  own.line = line;
+  own.members = members;
+  Meeting& first = warp.first_meeting;
+  if (!warp.meeting) first = own;
   warp.meeting |= lane;
-  if (meeting == warp.first_meeting) warp.agreeing |= lane;
+  const bool agrees = operation == first.operation && line == first.line && members == first.members;
+  if (agrees) warp.agreeing |= lane;
   if (!(members & warp.live & ~warp.meeting)) {
-    if (meeting != warp.first_meeting) warp.agreeing = 0;
-    try_to_end(meeting);
+    if (!agrees) warp.agreeing = 0;
+    try_to_end(own);
   }
   pause();
 }

@@ -9,7 +9,7 @@ use std::process::Command;
 use std::{env, fs, thread};
 
 use common::{WIDTH, dispatch, download, mirror, upload};
-use tensorweld_devices::{Adapter, Api, Driver, Error, Language, Result, Source, adapters};
+use tensorweld_devices::{Access, Adapter, Api, Driver, Error, Language, Result, Source, adapters};
 
 /// Runs `body` in a process of its own, with these variables set. A driver reads them once, and stays lost once lost.
 fn with_variables(variables: &[(&str, &str)], body: impl FnOnce()) {
@@ -249,4 +249,148 @@ fn a_cached_kernel_is_compiled_again_only_if_it_is_damaged() {
         fs::write(&path, &fs::read(&path).unwrap()[..1000]).unwrap();
         assert_ne!(run_and_find_file().1, first);
     });
+}
+
+/// Runs `common/pipeline.cu` with a part of its text replaced, after a launch that writes its input.
+fn run_pipeline(from: &str, to: &str) -> Result<Vec<f32>> {
+    const HALVES_FROM_ONE: [u32; 4] = [0x3c00, 0x4000, 0x4200, 0x4400];
+    let text = include_str!("common/pipeline.cu");
+    assert_eq!(text.matches(from).count(), 1, "{from}");
+    let pipeline = Source {
+        name: "pipeline".into(),
+        text: text.replace(from, to),
+        buffers: vec![Access::Read, Access::Write],
+        units: 384,
+        starts_early: true,
+        ..mirror(Language::Cuda)
+    };
+    let mut driver = adapter().open()?;
+    let kernels = driver.compile(&[&mirror(Language::Cuda), &pipeline], &|_| ())?;
+    let reversed = Vec::from_iter((0..WIDTH).rev().map(|word| HALVES_FROM_ONE[word / 64] * 0x1_0001));
+    let [zero, source, input, output] =
+        [&[0; 4][..], &reversed, &[0; WIDTH], &[0; 128]].map(|words| upload(&mut *driver, words));
+    let chain = vec![dispatch(kernels[0], &[&zero, &source, &input]), dispatch(kernels[1], &[&input, &output])];
+    let recording = driver.record(chain, Some([1, 0]))?;
+    driver.run(recording, [1, 0])?;
+    driver.finish()?;
+    Ok(download(&mut *driver, &output).into_iter().map(f32::from_bits).collect())
+}
+
+#[test]
+#[ignore = "needs the emulator"]
+fn faults_in_pipelines_lose_the_device() {
+    let release = "if (threadIdx.x % 32 == 0) arrive(empty + 8 * slot);";
+    let await_full = "await(full + 8 * slot, round / STAGES % 2);";
+    let await_empty = "await(empty + 8 * slot, round / STAGES % 2 ^ 1);";
+    let await_products = "    await_products();";
+    let rewrite = |fence: &str| {
+        let word = "((volatile unsigned*)dynamic_shared_mem)[64 * slot]";
+        format!(r#"{await_full} if (threadIdx.x == 0) {word} = {word}; {fence} asm volatile("bar.sync 1, 128;");"#)
+    };
+    let faults = [
+        (await_full, "", "races with a copy"),
+        (await_full, "await(full + 8 * slot, 0);", "deadlock"),
+        (await_empty, "", "races with a copy"),
+        (release, "", "deadlocked; warp 0 waits for the mbarrier at byte 512"),
+        ("threadIdx.x, CONSUMERS)", "threadIdx.x, 1)", "deadlock"),
+        (await_products, &format!("{release} await_products(); continue;"), "no barrier orders it after a read"),
+        (await_products, "sums[1] = 0; await_products();", "changes the sums"),
+        (await_products, "ones[1] = 0; await_products();", "changes the registers of A"),
+        ("    fence_products();", "", "no wgmma.fence"),
+        (await_full, &rewrite(""), "no fence.proxy.async follows the write"),
+        (", fence();", ";", "no fence.proxy.async follows the initialisation"),
+        ("__syncthreads();", "", "holds no mbarrier"),
+        ("expect(full + 8 * slot, STAGE_BYTES)", "expect(full + 8 * slot, 512)", "waits for the bytes"),
+        ("STAGE_BYTES, STAGE_BYTES,", "STAGE_BYTES, 248,", "multiple of 16"),
+        ("input + round * STAGE_BYTES", "input + 8", "misaligned"),
+        ("input + round * STAGE_BYTES", "input + 784", "outside its buffers"),
+        ("copy(stages + slot * STAGE_BYTES", "copy(stages + 1024", "outside its 1024 of shared memory"),
+        ("    await_inputs();", "", "reads what an earlier launch writes"),
+        ("u32 40;", "u32 128;", "give up registers"),
+        ("    start_product(", "if (threadIdx.x != 5) start_product(", "its warp diverges"),
+        ("    start_product(", "if (threadIdx.x >= 32) start_product(", "of its warpgroup"),
+        (await_full, &format!("if (round == 3) break; {await_full}"), "ends with a bulk copy"),
+    ];
+    with_variables(&[], || {
+        // Each of 16 inputs adds 1 + 2 + 3 + 4.
+        assert_eq!(run_pipeline(release, release).unwrap(), [160.0; 128]);
+        assert_eq!(run_pipeline(await_full, &rewrite("fence();")).unwrap(), [160.0; 128]);
+        let read_early = "if (round == 3) return output[threadIdx.x] = sums[0], await_products(); await_products();";
+        assert!(run_pipeline(await_products, read_early).unwrap().iter().all(|sum| sum.is_nan()));
+        for (from, to, cause) in faults {
+            assert_says(run_pipeline(from, to), &["the GPU was lost", "in kernel pipeline", cause]);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs the emulator"]
+fn barriers_order_only_the_units_that_take_part() {
+    let halves = |barrier: &str| {
+        altered("__syncthreads();", &format!(r#"asm volatile("{barrier}" :: "r"(1 + threadIdx.x / 128));"#))
+    };
+    with_variables(&[], || {
+        assert_mirrors(&mut *adapter().open().unwrap(), &halves("bar.sync 1, 256;"));
+        assert_says(run_on_a_row(&mut *adapter().open().unwrap(), &halves("bar.sync %0, 128;")), &["races"]);
+        assert_says(run_on_a_row(&mut *adapter().open().unwrap(), &halves("bar.arrive 1, 256;")), &["races"]);
+        assert_says(run_on_a_row(&mut *adapter().open().unwrap(), &halves("bar.sync %0, 256;")), &["deadlocked"]);
+        assert_says(run_on_a_row(&mut *adapter().open().unwrap(), &altered("__syncthreads", "__syncwarp")), &["races"]);
+
+        let early_exit = altered("__syncthreads();", "if (threadIdx.x >= 32) return; __syncthreads();");
+        let words = run_on_a_row(&mut *adapter().open().unwrap(), &early_exit).unwrap();
+        assert_eq!(words[31..33], [225, 0]);
+    });
+}
+
+#[test]
+#[ignore = "needs the emulator"]
+fn a_background_copy_is_seen_only_after_its_wait() {
+    let copying = |wait: &str| {
+        let copy = r#"if (threadIdx.x < 64) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+            :: "r"(__cvta_generic_to_shared(board + 4 * threadIdx.x)), "l"(input + 4 * threadIdx.x));"#;
+        let store = "board[threadIdx.x] = input[blockIdx.x * 256 + threadIdx.x];";
+        altered(store, &format!(r#"{copy} asm volatile("cp.async.commit_group; {wait}");"#))
+    };
+    with_variables(&[], || {
+        assert_mirrors(&mut *adapter().open().unwrap(), &copying("cp.async.wait_group 0;"));
+        let result = run_on_a_row(&mut *adapter().open().unwrap(), &copying("cp.async.wait_group 1;"));
+        assert_says(result, &["races with a copy"]);
+    });
+}
+
+#[test]
+#[ignore = "needs the emulator"]
+fn each_card_has_its_own_shared_memory_and_instructions() {
+    with_variables(&[("EMULATED_CUDA_CAPABILITY", "89"), ("EMULATED_CUDA_MULTIPROCESSORS", "7")], || {
+        assert_eq!(adapter().target.card.map(|card| (card.multiprocessors, card.shared_bytes)), Some((7, 99 << 10)));
+        let large = Source { shared_bytes: 100 << 10, ..mirror(Language::Cuda) };
+        assert_says(adapter().open().unwrap().compile(&[&large], &|_| ()), &["kernel mirror"]);
+        assert_says(run_pipeline("ROUNDS = 4", "ROUNDS = 4"), &["wgmma_mma_async"]);
+    });
+}
+
+/// The expected values are worked out from the instructions' definitions in the PTX ISA.
+#[test]
+#[ignore = "needs the emulator"]
+fn conversions_and_bit_operations_follow_the_ptx_isa() {
+    let cases = [
+        // 448 is the largest E4M3, and 17 lies halfway between 16 and 18.
+        ("cvt.rn.satfinite.e4m3x2.f32 pair, 1000.0, -17.0; mov.b32 %0, pair", 0x7ed8),
+        // 1.5 and 0.5 of the least subnormal round to even.
+        ("cvt.rn.satfinite.e4m3x2.f32 pair, 0.0029296875, 0.0009765625; mov.b32 %0, pair", 0x0200),
+        ("cvt.rn.f16x2.e4m3x2 %0, 0xfe01", 0xdf00_1800),
+        ("cvt.rn.f16x2.f32 %0, 1.0, -2.0", 0x3c00_c000),
+        // 1.5 × 683 is a tie, which the least subnormal breaks upward. Two roundings would lose that.
+        ("fma.rn.f16x2 %0, 0x3e003e00, 0x61566156, 0x00010000", 0x6401_6400),
+        ("sub.f16x2 %0, 0x64036400, 0x64006400", 0x4200_0000),
+        ("prmt.b32 %0, 0x83828180, 0x07060504, 0xc841", 0x00ff_0481),
+        ("lop3.b32 %0, 0xf0, 0xcc, 0xaa, 0x96", 0x96),
+    ];
+    let statement = |(nth, (code, _)): (usize, &(&str, u32))| {
+        format!(r#"if (threadIdx.x == {nth}) asm("{{.reg .b16 pair; {code};}}" : "=r"(output[{nth}]));"#)
+    };
+    let statements = String::from_iter(cases.iter().enumerate().map(statement));
+    let source = altered("__syncthreads();", &format!("{statements} return;"));
+    let words = run_on_a_row(&mut *adapter().open().unwrap(), &source).unwrap();
+    assert_eq!(words[..cases.len()], cases.map(|(_, want)| want));
 }

@@ -10,8 +10,12 @@ struct Index {
   unsigned x, y, z;
 };
 
-// A module exports one of these for each kernel, under the name `emulated_NAME`.
+constexpr unsigned MAX_NAME_BYTES = 128;
+#define UNNAMED_KERNEL "(the name is written here after compilation)"
+
+// A module has one kernel, and exports this as `emulated_entry`.
 struct Entry {
+  char name[MAX_NAME_BYTES];
   void (*call)();
   // The size of each parameter, and then a zero.
   const unsigned* parameter_bytes;

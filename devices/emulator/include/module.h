@@ -1,4 +1,4 @@
-// Every module begins with this file, and ends by exporting its kernels.
+// Every module begins with this file, and ends by exporting its kernel.
 #pragma once
 
 #include "builtins.h"
@@ -19,9 +19,9 @@ constexpr unsigned PARAMETER_BYTES[] = {sizeof(Parameter)..., 0};
 template <auto kernel, class... Parameter>
 constexpr Entry entry_of(void (*)(Parameter...)) {
   const auto call = [] { call_with_arguments<kernel>(kernel, Indices<__integer_pack(sizeof...(Parameter))...>()); };
-  return {call, PARAMETER_BYTES<Parameter...>, EMULATED_CAPABILITY, __ehdr_start, _end};
+  return {UNNAMED_KERNEL, call, PARAMETER_BYTES<Parameter...>, EMULATED_CAPABILITY, __ehdr_start, _end};
 }
 
 }  // namespace emulator
 
-#define EXPORT_KERNEL(name) extern "C" const emulator::Entry emulated_##name = emulator::entry_of<name>(name);
+#define EXPORT_KERNEL(name) extern "C" const emulator::Entry emulated_entry = emulator::entry_of<name>(name);

@@ -23,7 +23,8 @@ BUILTIN void setp_ne_b32(unsigned& d, unsigned a, unsigned b) { d = a != b; }
 BUILTIN void dp4a_s32_s32(auto& d, unsigned a, unsigned b, unsigned c) { d = emulator::dot_bytes(a, b, c); }
 BUILTIN void prmt_b32(auto& d, unsigned a, unsigned b, unsigned c) { d = emulator::permute_bytes(a, b, c); }
 BUILTIN void lop3_b32(auto& d, unsigned a, unsigned b, unsigned c, unsigned table) {
-  d = table == 0xea ? (a & b) | c : emulator::look_up_bits(a, b, c, table);
+  // The tables that unpack codes are worth inlining.
+  d = table == 0xea ? (a & b) | c : table == 0x6a ? (a & b) ^ c : emulator::look_up_bits(a, b, c, table);
 }
 
 BUILTIN void ex2_approx_ftz_f32(float& d, float a) { d = emulator::power_of_two(a); }
