@@ -31,7 +31,7 @@ struct Meeting {
 //   STAGES, STAGE_BYTES  the ring. A stage is the activations of each span of a run, and then each tile's run
 //   IN_TURN              see above
 //   KEEPS_IN_SHARED      whether totals wait for later parts in shared memory, or in registers
-//   TRADES_REGISTERS     whether the copying warp has a whole warpgroup, which gives its registers to the others
+//   TRADED_REGISTERS     if not 0, the copying warp has a whole warpgroup, which leaves this many to each other lane
 //   IS_STACK, IS_ROUTED  whether there are several matrices, and whether an earlier launch chooses among them
 // A product's form also has CHUNK, the bytes of eight rows of a span. A piece's has FIRST_TILE and FIRST_PART: the
 // tiles of the pieces before it, and the parts of those tiles.
@@ -51,6 +51,8 @@ struct Gemm {
 
   Ring<G::STAGES, G::STAGE_BYTES> ring;
   int warp, lane;
+  // Its next patch, counted from the first of the piece in hand.
+  unsigned at;
   int row_blocks, packed_rows;
   // Whether the producer has waited for earlier launches.
   bool has_waited;
@@ -104,8 +106,13 @@ struct Gemm {
     return ring.stage() + P::RUN * X_BYTES<P> + min(warp, STAGED_TILES<Q> - 1) * P::RUN_BYTES;
   }
 
-  template <class P>
-  DEVICE unsigned magnitudes(const P& product, int stored_tile) const { return P::magnitudes_of(product.tile(stored_tile), lane / 4); }
+  // The lane, as a value that is new each time. Otherwise the compiler keeps each of a patch's rows and addresses in a
+  // register from one patch to the next.
+  DEVICE int fresh_lane() const {
+    int copy[] = {lane};
+    pin(copy);
+    return copy[0];
+  }
 
   DEVICE void release(int slot) {
     if (lane == 0) arrive(ring.empty + slot);
@@ -116,6 +123,7 @@ struct Gemm {
   DEVICE void sum_halves(const P& product, float (&sums)[SUMS], int first, int spans, unsigned magnitudes) {
     unsigned a[2][16];
     int earlier_slot = 0;
+    pin(sums);
 #pragma unroll 1
     for (int done = 0; done < spans; done += P::RUN) {
       await(ring.full + ring.slot, ring.parity);
@@ -135,7 +143,7 @@ struct Gemm {
           pin(a[half]);
           wgmma_begin();
 #pragma unroll
-          for (int i = 0; i < 4; i++) wgmma(sums, a[half] + 4 * i, x + 16 * (4 * half + i), span + half + i > 0 || done > 0);
+          for (int i = 0; i < 4; i++) wgmma(sums, a[half] + 4 * i, x + 16 * (4 * half + i), true);
           wgmma_commit();
         }
       }
@@ -152,9 +160,7 @@ struct Gemm {
   DEVICE void sum_bytes(const P& product, float (&sums)[SUMS], int first, int spans) {
     constexpr int TOGETHER = ROWS <= 16 && P::RUN % 2 == 0 ? 2 : 1;
     constexpr int GROUP_STEPS = P::STEPS / P::GROUPS;
-    typename SumOf<P::ARITHMETIC>::Type exact[TOGETHER][SUMS];
-#pragma unroll
-    for (int i = 0; i < SUMS; i++) sums[i] = 0;
+    typename SumOf<P::ARITHMETIC>::Type exact[TOGETHER][SUMS] = {};
 #pragma unroll 1
     for (int done = 0; done < spans; done += P::RUN, ring.advance()) {
       await(ring.full + ring.slot, ring.parity);
@@ -213,49 +219,31 @@ struct Gemm {
 
   template <class Q, class P>
   DEVICE void sum_split(const P& product, float (&sums)[SUMS], int first, int spans, unsigned magnitudes) {
+#pragma unroll
+    for (int i = 0; i < SUMS; i++) sums[i] = 0;
     if constexpr (P::ARITHMETIC == HALVES) sum_halves<Q>(product, sums, first, spans, magnitudes);
     else sum_bytes<Q>(product, sums, first, spans);
   }
 
-  // The rows' magnitudes follow the last span of the activations.
+  // A total with its magnitudes restored. Those of the rows follow the last span of the activations.
   template <class P>
-  DEVICE void restore_all(const P& product, float (&sums)[SUMS], const RowBlock& block, unsigned magnitudes) const {
-    const float2* rows = (const float2*)(product.x + size_t(P::SPANS * (packed_rows / 8)) * P::CHUNK) + block.first / 2;
-#pragma unroll
-    for (int i = 0; i < SUMS; i += 4) {
-      const float2 x = __ldcg(rows + min(i + lane % 4, (block.count - 1) / 2));
-#pragma unroll
-      for (int j = 0; j < 4; j++) sums[i + j] = restore(sums[i + j], magnitudes, j / 2, j & 1 ? x.y : x.x);
-    }
+  DEVICE float restored(const P& product, float total, unsigned magnitudes, int half, int packed_row) const {
+    if constexpr (P::ARITHMETIC != HALVES) return total;
+    const float* rows = (const float*)(product.x + size_t(P::SPANS * (packed_rows / 8)) * P::CHUNK);
+    return restore(total, magnitudes, half, rows[packed_row]);
   }
 
   // Leaves a part's sums among those of its tile, and returns whether all the others are there too.
   template <class Q>
-  DEVICE bool hand_in(const float (&sums)[SUMS], float4* parts, int part, int rows, unsigned* counter) const {
+  DEVICE bool hand_in(const float (&sums)[SUMS], float4* parts, int part, unsigned* counter) const {
 #pragma unroll
-    for (int i = 0; i < SUMS; i += 4) {
-      if (2 * i < rows) parts[8 * (part * SUMS + i)] = make_float4(sums[i], sums[i + 1], sums[i + 2], sums[i + 3]);
-    }
+    for (int i = 0; i < SUMS; i += 4) parts[8 * (part * SUMS + i)] = make_float4(sums[i], sums[i + 1], sums[i + 2], sums[i + 3]);
     __threadfence();
     __syncwarp();
     const unsigned earlier = lane == 0 ? atomicInc(counter, Q::PARTS - 1) : 0;
     const bool is_last = __shfl_sync(ALL_LANES, earlier, 0) == Q::PARTS - 1;
     if (is_last) __threadfence();
     return is_last;
-  }
-
-  template <class P>
-  DEVICE void add_parts(float (&sums)[SUMS], const float4* parts, int rows) const {
-#pragma unroll
-    for (int split = 0; split < P::SPLITS; split++) {
-#pragma unroll
-      for (int i = 0; i < SUMS; i += 4) {
-        const float4 part = __ldcg(parts + 8 * ((P::FIRST_PART + split) * SUMS + (2 * i < rows ? i : 0)));
-        const float four[4] = {part.x, part.y, part.z, part.w};
-#pragma unroll
-        for (int j = 0; j < 4; j++) sums[i + j] = split == 0 ? four[j] : __fadd_rn(sums[i + j], four[j]);
-      }
-    }
   }
 
   // A lane's sums of the part in hand, and the totals of each product so far.
@@ -278,17 +266,10 @@ struct Gemm {
 
   // The last product's totals stay in `sums`.
   template <class Q, class P>
-  DEVICE void end_product(const P& product, Totals<Q>& totals, const RowBlock& block, unsigned magnitudes) const {
-    if constexpr (P::ARITHMETIC == HALVES) restore_all(product, totals.sums, block, magnitudes);
-    if constexpr (P::INDEX + 1 < Q::PRODUCTS) totals.keep(P::INDEX);
-  }
-
-  template <class Q, class P>
-  DEVICE void sum_in_turn(const P& product, Totals<Q>& totals, const RowBlock& block, int stored_tile) {
-    const unsigned own_magnitudes = magnitudes(product, stored_tile);
+  DEVICE void sum_in_turn(const P& product, Totals<Q>& totals, unsigned magnitudes) {
 #pragma unroll 1
     for (int split = 0;; split++) {
-      sum_split<Q>(product, totals.sums, split * P::SPLIT_SPANS, P::split_spans(split), own_magnitudes);
+      sum_split<Q>(product, totals.sums, split * P::SPLIT_SPANS, P::split_spans(split), magnitudes);
       if (P::SPLITS > 1 && split > 0) {
 #pragma unroll
         for (int i = 0; i < SUMS; i++) totals.sums[i] = __fadd_rn(totals.kept(P::INDEX, i), totals.sums[i]);
@@ -296,14 +277,31 @@ struct Gemm {
       if (P::SPLITS == 1 || split == P::SPLITS - 1) break;
       totals.keep(P::INDEX);
     }
-    end_product(product, totals, block, own_magnitudes);
+    if constexpr (P::INDEX + 1 < Q::PRODUCTS) totals.keep(P::INDEX);
   }
 
   template <class Q, class P>
-  DEVICE void sum_own_part(const P& product, Totals<Q>& totals, int part, int stored_tile) {
+  DEVICE void sum_own_part(const P& product, Totals<Q>& totals, int part, unsigned magnitudes) {
     if (Q::PRODUCTS > 1 && !P::has_part(part)) return;
     const int split = P::split_of(part);
-    sum_split<Q>(product, totals.sums, split * P::SPLIT_SPANS, P::split_spans(split), magnitudes(product, stored_tile));
+    sum_split<Q>(product, totals.sums, split * P::SPLIT_SPANS, P::split_spans(split), magnitudes);
+  }
+
+  // A product's totals for the four sums from `i`, from wherever its parts have left them.
+  template <class Q, class P>
+  DEVICE void four_totals(float* four, Totals<Q>& totals, const float4* parts, int i) const {
+    if constexpr (PARTS_ABREAST<Q> == 1) {
+#pragma unroll
+      for (int j = 0; j < 4; j++) four[j] = P::INDEX + 1 < Q::PRODUCTS ? totals.kept(P::INDEX, i + j) : totals.sums[i + j];
+    } else {
+#pragma unroll
+      for (int split = 0; split < P::SPLITS; split++) {
+        const float4 part = __ldcg(parts + 8 * ((P::FIRST_PART + split) * SUMS + i));
+        const float own[] = {part.x, part.y, part.z, part.w};
+#pragma unroll
+        for (int j = 0; j < 4; j++) four[j] = split == 0 ? own[j] : __fadd_rn(four[j], own[j]);
+      }
+    }
   }
 
   template <class Q, class Combine, class Store, class... P, class ResultRow>
@@ -311,45 +309,56 @@ struct Gemm {
                       const Meeting& meeting, ResultRow result_row) {
     const int tile = patch.first_tile + warp;
     const int stored_tile = block.matrix * Q::TILES + min(tile, Q::TILES - 1);
-    Totals<Q> totals;
-    totals.in_shared = (float*)(ring.stages + G::STAGES * G::STAGE_BYTES) + threadIdx.x;
-    float(&sums)[SUMS] = totals.sums;
+    const unsigned magnitudes[] = {P::magnitudes_of(piece.P::tile(stored_tile), lane / 4)...};
+    // Registers that had no value would count as in use from the kernel's first instruction.
+    Totals<Q> totals{(float*)(ring.stages + G::STAGES * G::STAGE_BYTES) + threadIdx.x, {}, {}};
+    float4* parts = nullptr;
     if constexpr (PARTS_ABREAST<Q> == 1) {
-      (sum_in_turn<Q, P>(piece, totals, block, stored_tile), ...);
+      (sum_in_turn<Q, P>(piece, totals, magnitudes[P::INDEX]), ...);
       if (tile >= Q::TILES) return;
     } else {
-      (sum_own_part<Q, P>(piece, totals, patch.part, stored_tile), ...);
+      (sum_own_part<Q, P>(piece, totals, patch.part, magnitudes[P::INDEX]), ...);
       if (tile >= Q::TILES) return;
       const int first_part = (Q::FIRST_PART + tile * Q::PARTS) * row_blocks + patch.row_block * Q::PARTS;
-      float4* const parts = meeting.sums + size_t(first_part) * 8 * SUMS + lane;
+      parts = meeting.sums + size_t(first_part) * 8 * SUMS + lane;
       unsigned* const counter = meeting.counters + (Q::FIRST_TILE + tile) * row_blocks + patch.row_block;
-      if (!hand_in<Q>(sums, parts, patch.part, block.count, counter)) return;
-      ((add_parts<P>(sums, parts, block.count), end_product<Q, P>(piece, totals, block, magnitudes<P>(piece, stored_tile))), ...);
+      if (!hand_in<Q>(totals.sums, parts, patch.part, counter)) return;
     }
 
-    // The epilogue's loads come before its stores, so that they are in flight together.
-    const auto nth_row = [&](int i) ALWAYS_INLINE { return i / 4 * 8 + 2 * (lane % 4) + i % 2; };
-    const auto row = [&](int i) ALWAYS_INLINE {
-      int found;
-      result_row(block, min(nth_row(i), block.count - 1), found);
-      return found;
-    };
-    const auto output = [&](int i) ALWAYS_INLINE { return 16 * tile + lane / 4 + (i & 2) * 4; };
+    // A batch's loads come before its stores, so that they are in flight together.
+    constexpr int BATCH = SUMS < 16 ? SUMS : 16;
+    const int own_lane = fresh_lane();
+    const auto nth_row = [&](int i) ALWAYS_INLINE { return i / 4 * 8 + 2 * (own_lane % 4) + i % 2; };
+    const auto output = [&](int i) ALWAYS_INLINE { return 16 * tile + own_lane / 4 + (i & 2) * 4; };
 #pragma unroll
-    for (int i = 0; i < SUMS; i++) {
-      const float own[] = {(P::INDEX + 1 < Q::PRODUCTS ? totals.kept(P::INDEX, i) : sums[i])...};
-      piece.combine(row(i), output(i), own, sums + i);
-    }
+    for (int first = 0; first < SUMS; first += BATCH) {
+      // The branch also keeps the compiler from starting every batch's loads at once, for which it has no registers.
+      if (2 * first >= block.count) break;
+      int rows[BATCH];
+      float results[BATCH];
 #pragma unroll
-    for (int i = 0; i < SUMS; i++) {
-      if (nth_row(i) < block.count) piece.store(row(i), output(i), sums + i);
+      for (int i = first; i < first + BATCH && i < SUMS; i += 4) {
+        float fours[Q::PRODUCTS][4];
+        (four_totals<Q, P>(fours[P::INDEX], totals, parts, i), ...);
+#pragma unroll
+        for (int j = 0; j < 4; j++) {
+          const int nth = min(nth_row(i + j), block.count - 1);
+          const float own[] = {restored<P>(piece, fours[P::INDEX][j], magnitudes[P::INDEX], j / 2, block.first + nth)...};
+          result_row(block, nth, rows[i + j - first]);
+          piece.combine(rows[i + j - first], output(j), own, results + (i + j - first));
+        }
+      }
+#pragma unroll
+      for (int i = first; i < first + BATCH && i < SUMS; i++) {
+        if (nth_row(i) < block.count) piece.store(rows[i - first], output(i), results + (i - first));
+      }
     }
   }
 
-  // Takes this block's patches of a piece. `at` counts from the piece's first patch, and then from the next one's.
+  // Takes this block's patches of a piece.
   // Neighbouring blocks share weights, so that those come from memory once. In a stack they share activations.
   template <bool PRODUCES, class Q, class Combine, class Store, class... P, class FindBlock, class ResultRow>
-  DEVICE void take_patches(const Piece<Q, Combine, Store, P...>& piece, unsigned& at, const Meeting& meeting,
+  DEVICE void take_patches(const Piece<Q, Combine, Store, P...>& piece, const Meeting& meeting,
                            FindBlock find_block, ResultRow result_row) {
     constexpr unsigned PARTS = PARTS_ABREAST<Q>;
     constexpr unsigned COLUMNS = PARTS * ((Q::TILES + WARPS - 1) / WARPS);
@@ -380,7 +389,6 @@ DEVICE void gemm(CountRows count_rows, FindBlock find_block, ResultRow result_ro
   constexpr int WARPS = Gemm<G>::WARPS;
   Barrier* const full = (Barrier*)dynamic_shared_mem;
   Barrier* const empty = full + G::STAGES;
-  Gemm<G> own{{dynamic_shared_mem + Gemm<G>::BARRIER_BYTES, full, empty}, warp_index(), lane_index()};
   if (threadIdx.x < G::STAGES) {
     init(full + threadIdx.x, FILL_ARRIVALS);
     init(empty + threadIdx.x, WARPS);
@@ -388,25 +396,26 @@ DEVICE void gemm(CountRows count_rows, FindBlock find_block, ResultRow result_ro
   }
   __syncthreads();
 
-  const auto count = [&]() ALWAYS_INLINE {
+  const auto start = [&]() ALWAYS_INLINE {
+    Gemm<G> own{{dynamic_shared_mem + Gemm<G>::BARRIER_BYTES, full, empty}, warp_index(), lane_index(), blockIdx.y};
     count_rows(own.row_blocks, own.packed_rows);
     own.row_blocks = __shfl_sync(ALL_LANES, own.row_blocks, 0);
+    return own;
   };
-  unsigned at = blockIdx.y;
-  if (own.warp >= WARPS) {
-    if constexpr (G::TRADES_REGISTERS) give_up_registers<40>();
-    if (own.warp > WARPS) return;
+  if (warp_index() >= WARPS) {
+    if constexpr (G::TRADED_REGISTERS > 0) give_up_registers<40>();
+    if (warp_index() > WARPS) return;
+    if constexpr (G::IS_ROUTED) await_inputs();
+    Gemm<G> own = start();
     own.has_waited = G::IS_ROUTED;
-    if (own.has_waited) await_inputs();
-    count();
-    (own.template take_patches<true>(pieces, at, meeting, find_block, result_row), ...);
+    (own.template take_patches<true>(pieces, meeting, find_block, result_row), ...);
     // Not before the last weights are requested: the next launch would take bandwidth that this one can still use.
     admit_next_launch();
     end_all_fills();
   } else {
-    if constexpr (G::TRADES_REGISTERS) take_registers<232>();
+    if constexpr (G::TRADED_REGISTERS > 0) take_registers<G::TRADED_REGISTERS>();
     await_inputs();
-    count();
-    (own.template take_patches<false>(pieces, at, meeting, find_block, result_row), ...);
+    Gemm<G> own = start();
+    (own.template take_patches<false>(pieces, meeting, find_block, result_row), ...);
   }
 }

@@ -160,7 +160,7 @@ impl Kernel for Gemm {
             ("STAGE_BYTES", self.tiling.stage_bytes(&self.pieces)),
             ("IN_TURN", self.tiling.in_turn.into()),
             ("KEEPS_IN_SHARED", self.tiling.keeps_in_shared.into()),
-            ("TRADES_REGISTERS", self.tiling.trades_registers().into()),
+            ("TRADED_REGISTERS", self.tiling.traded_registers().unwrap_or(0)),
             ("IS_STACK", (self.order.matrices > 1).into()),
             ("IS_ROUTED", routed),
         ];

@@ -3,6 +3,8 @@
 //! Every tiling that fits the card's registers and shared memory is timed by a model, whose constants were fitted to
 //! trials on an H100. Whole waves matter most: 160 patches on 132 multiprocessors take as long as 264.
 
+use std::ops::RangeInclusive;
+
 use tensorweld_devices::{Card, Pipeline};
 
 use super::packed::CORE_ROWS;
@@ -11,15 +13,18 @@ use super::{Arithmetic, Matmul, Piece};
 use crate::lowering::MAX_COUNTERS;
 use crate::weights::layout::LINE_BYTES;
 
-/// The rows of a patch, each with the most warpgroups that it may have.
-const PATCHES: [(usize, usize); 7] = [(8, 5), (16, 5), (32, 5), (64, 3), (96, 2), (128, 2), (176, 2)];
+/// The rows of a patch, each with the warpgroups that it may have.
+const PATCHES: [(usize, RangeInclusive<usize>); 7] =
+    [(8, 1..=5), (16, 1..=5), (32, 1..=5), (64, 1..=3), (96, 2..=2), (128, 2..=2), (176, 2..=2)];
 /// As in `gemm.cuh`.
 const BARRIER_BYTES: usize = 256;
 const MAX_STAGES: usize = 16;
 /// A stage has several spans only if it stays within this, and the ring still has four.
 const MAX_LONG_STAGE_BYTES: usize = 56 << 10;
 /// The registers that a lane needs besides its sums and operands.
-const SPARE_REGISTERS: usize = 38;
+const SPARE_REGISTERS: usize = 36;
+/// Each of a multiprocessor's four schedulers has this many for one lane of each of its warps.
+const SCHEDULER_REGISTERS: usize = 512;
 
 /// The size of a patch, and the ring that feeds it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -50,8 +55,8 @@ impl Tiling {
     /// The quickest that fits, if any does.
     pub fn choose(work: Workload<'_>, pipeline: Pipeline) -> Option<Self> {
         let mut candidates = Vec::new();
-        for (rows, max_warpgroups) in PATCHES {
-            for warpgroups in 1..=max_warpgroups {
+        for (rows, allowed) in PATCHES {
+            for warpgroups in allowed {
                 for (in_turn, keeps_in_shared) in [(true, false), (true, true), (false, false)] {
                     let room = work.card.shared_bytes;
                     candidates.push(Self { rows, warpgroups, in_turn, keeps_in_shared, pipeline, room });
@@ -65,12 +70,14 @@ impl Tiling {
         timed.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(tiling, _)| tiling)
     }
 
-    pub fn trades_registers(self) -> bool {
-        self.pipeline == Pipeline::Warpgroup && self.warpgroups == 2 && self.rows >= 96
+    /// The registers of a lane that multiplies, if the copying warp's warpgroup gives up all but 40 of its own.
+    pub fn traded_registers(self) -> Option<usize> {
+        let trades = self.pipeline == Pipeline::Warpgroup && matches!(self.warpgroups, 2 | 3);
+        trades.then(|| (SCHEDULER_REGISTERS - 40) / self.warpgroups / 8 * 8)
     }
 
     pub fn units(self) -> usize {
-        128 * self.warpgroups + if self.trades_registers() { 128 } else { 32 }
+        128 * self.warpgroups + if self.traded_registers().is_some() { 128 } else { 32 }
     }
 
     /// The spans of a product that one stage has.
@@ -98,9 +105,9 @@ impl Tiling {
         BARRIER_BYTES + self.stages(pieces) * self.stage_bytes(pieces) + self.kept_bytes(pieces)
     }
 
-    /// The sets of totals that wait while a product's parts are summed, or all products' parts are added.
+    /// The sets of totals that wait in a block while it sums one product of a piece.
     fn kept_sets(self, piece: &Piece, index: usize) -> usize {
-        index + usize::from(self.in_turn && piece.products[index].splits() > 1)
+        if self.in_turn { index + usize::from(piece.products[index].splits() > 1) } else { 0 }
     }
 
     fn kept_bytes(self, pieces: &[Piece]) -> usize {
@@ -109,8 +116,7 @@ impl Tiling {
     }
 
     fn fits(self, work: Workload<'_>) -> bool {
-        // Each of a multiprocessor's four schedulers has 512 registers for a lane of each of its warps.
-        let registers = if self.trades_registers() { 232 } else { (512 / (self.warpgroups + 1) / 8 * 8).min(255) };
+        let registers = self.traded_registers().unwrap_or(SCHEDULER_REGISTERS / (self.warpgroups + 1) / 8 * 8);
         let has_registers = |piece: &Piece| (0..piece.products.len()).all(|it| self.registers(piece, it) <= registers);
         let tiles: usize = work.pieces.iter().map(|piece| piece.tiles.len()).sum();
         let can_meet = !work.order.is_routed && tiles * work.order.max_blocks(work.rows, self.rows) <= MAX_COUNTERS;
@@ -122,9 +128,10 @@ impl Tiling {
         let product = piece.products[index];
         let sums = self.rows / 2;
         let kept = if self.keeps_in_shared { 0 } else { sums * self.kept_sets(piece, index) };
-        let words = product.layout.unit_words().min(16);
+        let words = product.layout.unit_words().min(48);
         let working = match product.arithmetic {
-            Arithmetic::Halves => 32 + words,
+            // ptxas gives two spans' operands registers of their own, and unpacks ahead.
+            Arithmetic::Halves => 32 * self.run(piece, product).min(2) + words + 12,
             arithmetic => (sums + 16 + 256 / arithmetic.group()) * if self.rows <= 16 { 2 } else { 1 },
         };
         sums + kept + working + SPARE_REGISTERS
