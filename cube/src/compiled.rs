@@ -5,17 +5,20 @@ use std::collections::BTreeSet;
 use tensorweld_codegen::{ArenaLayout, Bounds, CacheType, Fused, Memory, Plan, Report, Result};
 use tensorweld_devices::{Driver, Source, Target};
 use tensorweld_formats::Checkpoint;
-use tensorweld_graph::{NodeId, Rows, ensure};
+use tensorweld_graph::{DType, NodeId, Rows, ensure};
 
 use crate::Gpu;
 use crate::kernels::product::activations::row_words;
+use crate::kernels::product::pipeline::Arithmetic;
 use crate::kernels::product::pipeline::packed::{CORE_ROWS, Packed};
 use crate::kernels::sample::Sampler;
-use crate::lowering::operands::choose_operands;
+use crate::lowering::operands::{choose_operands, each_arithmetic};
 use crate::lowering::state::{Room, StateLayout};
 use crate::lowering::{Catalogue, Launches, Lowering, MOST_CUBES, Scratch};
 use crate::weights::Store;
 
+/// Raise this whenever a kernel's order of sums or the layout of state changes, so that spilled prefixes are recomputed.
+const ARITHMETIC_REVISION: u32 = 2;
 /// A step gives at most this much output. Every token's logits would otherwise outweigh all other activations.
 const MOST_OUTPUT_BYTES: usize = 64 << 20;
 /// The most tokens in a step that is replayed as a graph. In a larger one the host runs ahead of the device anyway.
@@ -138,6 +141,35 @@ impl Compiled {
     /// The steps.
     pub fn fused(&self) -> &Fused {
         &self.fused
+    }
+
+    /// What its kernels are made for.
+    pub fn target(&self) -> Target {
+        self.settings.target
+    }
+
+    /// All that decides the bits of its results and the layout of its state, apart from the model, the settings and the
+    /// kind of device.
+    pub fn arithmetic(&self) -> String {
+        let Target { card, gemm, attention, .. } = self.settings.target;
+        let [gemm, attention] =
+            [gemm, attention].map(|it| it.map_or("portable kernels".to_owned(), |it| it.to_string()));
+        let multiprocessors = card.map_or(String::new(), |card| format!(", {} multiprocessors", card.multiprocessors));
+        format!("revision {ARITHMETIC_REVISION}, products by {gemm}, attention by {attention}{multiprocessors}")
+    }
+
+    /// Whether any of its products takes FP8 activations.
+    pub fn uses_fp8(&self) -> bool {
+        each_arithmetic(&self.fused, self.settings).any(|(_, arithmetic)| arithmetic.is_fp8())
+    }
+
+    /// The graph's int8 values that no product here reads as int8, since it multiplies their floats in half precision.
+    pub fn unquantised(&self) -> Vec<NodeId> {
+        let graph = &self.fused.graph;
+        let inputs = each_arithmetic(&self.fused, self.settings).filter(|&(id, _)| graph[id].ty.dtype != DType::F32);
+        let (int8, halves): (Vec<_>, Vec<_>) = inputs.partition(|(_, it)| matches!(it, Arithmetic::Int8 { .. }));
+        let int8 = BTreeSet::from_iter(int8.into_iter().map(|(id, _)| id));
+        halves.into_iter().map(|(id, _)| id).filter(|id| !int8.contains(id)).collect()
     }
 
     /// The rung for steps of this size, or the largest.

@@ -11,7 +11,7 @@ mod executor;
 mod intrinsics;
 mod kernels;
 mod lowering;
-#[allow(dead_code, unused_imports, reason = "the kernels that use it follow")]
+mod self_check;
 mod template;
 mod timing;
 mod weights;

@@ -167,6 +167,8 @@ void* load_library(const Elf64_Ehdr* image) {
 
 }  // namespace
 
+const long emulator::FLAW = setting("EMULATED_CUDA_FLAW", 0);
+
 extern "C" {
 
 Result cuInit(unsigned) { return INIT_RESULT; }
@@ -184,7 +186,9 @@ Result cuGetErrorString(Result result, const char** text) {
 
 Result cuDeviceGetCount(int* count) { return give(count, 1); }
 Result cuDeviceGet(int* handle, int ordinal) { return ordinal == 0 ? give(handle, 0) : INVALID_VALUE; }
-Result cuDeviceGetName(char* name, int bytes, int) { return snprintf(name, bytes, "CUDA emulator"), SUCCESS; }
+Result cuDeviceGetName(char* name, int bytes, int) {
+  return FLAW ? snprintf(name, bytes, "CUDA emulator with flaw %ld", FLAW) : snprintf(name, bytes, "CUDA emulator"), SUCCESS;
+}
 Result cuDeviceTotalMem_v2(size_t* bytes, int) { return give(bytes, TOTAL_BYTES); }
 
 Result cuDeviceGetAttribute(int* value, int which, int) {

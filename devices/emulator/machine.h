@@ -22,6 +22,12 @@ constexpr size_t shared_bytes_of_card(int capability) {
   return (capability == 80 ? 163 : capability < 80 ? 64 : 99) << 10;
 }
 
+// A flaw in the tensor cores, for testing the engine's own check of them. With 1, wgmma and mma.sync differ in their
+// last bits. With 2, both keep only a few bits of their float sums.
+extern const long FLAW;
+
+inline uint32_t sound_sum_bits(bool is_wgmma) { return FLAW == 2 ? ~0u << 19 : FLAW == 1 && is_wgmma ? ~0u << 4 : ~0u; }
+
 using Bytes = std::span<const std::byte>;
 
 inline bool holds(Bytes outer, const void* start, size_t bytes) {

@@ -17,7 +17,8 @@ void multiply_fragments(unsigned first) {
   Product& product = products[first / LANES];
   const auto* right = reinterpret_cast<const std::byte*>(product.right);
   const bool is_narrow = element == Element::e4m3 && running->entry.capability == 89;
-  TensorCore<element>(product.left).multiply({right, right + 4 * LANES}, product.sums, is_narrow ? FP8_SUM_BITS : ~0u);
+  TensorCore<element>(product.left).multiply({right, right + 4 * LANES}, product.sums,
+                                              is_narrow ? FP8_SUM_BITS : sound_sum_bits(false));
 }
 
 unsigned row_addresses[MAX_UNITS];

@@ -89,7 +89,8 @@ struct Instruction {
     for (unsigned other = 0; other < form.columns / 8; other++) {
       const auto core = [&](unsigned summed) { return dynamic_shared_mem + Descriptor{form.b}.core(summed, other); };
       Column* const sums = accumulator->sums + 8 * other;
-      tensor_core.template multiply<TRANSPOSED>({core(0), core(1)}, sums, element == Element::e4m3 ? FP8_SUM_BITS : ~0u);
+      const uint32_t kept = element == Element::e4m3 ? FP8_SUM_BITS : sound_sum_bits(true);
+      tensor_core.template multiply<TRANSPOSED>({core(0), core(1)}, sums, kept);
     }
   }
 

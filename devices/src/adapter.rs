@@ -1,6 +1,6 @@
 //! The GPUs of this machine, before they are opened.
 
-use crate::{Driver, Error, Language, Result, Target};
+use crate::{CacheEntry, Driver, Error, Language, Result, Source, Target};
 
 /// A way to reach GPUs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -106,6 +106,17 @@ impl Adapter {
             unusable: None,
             handle: Handle::None,
         }
+    }
+
+    /// Where the cache keeps what a check of these kernels found on this kind of device, with this driver and compiler.
+    pub fn verdict(&self, sources: &[Source]) -> CacheEntry {
+        let compiler = match &self.handle {
+            #[cfg(feature = "cuda")]
+            Handle::Cuda(device) => device.compiler_identity(),
+            _ => String::new(),
+        };
+        let texts = sources.iter().map(|source| source.text.as_str());
+        CacheEntry::new("verdicts", &Vec::from_iter([&*self.name, &self.interface, &compiler].into_iter().chain(texts)))
     }
 
     /// Starts a driver, with its own queue, buffers and kernels.

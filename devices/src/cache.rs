@@ -1,17 +1,17 @@
-//! Compiled kernels on disk. The cache only saves time, so nothing that goes wrong here is an error.
+//! Compiled kernels, and the verdicts on them, on disk. The cache only saves time, so nothing that goes wrong here is an error.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 /// One file, which holds the BLAKE3 hash of its contents and then the contents.
-pub(crate) struct Entry {
+pub struct Entry {
     path: Option<PathBuf>,
 }
 
 impl Entry {
     /// The entry for whatever `key` determines, in the subfolder `api`.
-    pub fn new(api: &str, key: &[&str]) -> Self {
+    pub(crate) fn new(api: &str, key: &[&str]) -> Self {
         let chosen = env::var_os("TENSORWELD_CACHE_DIR").filter(|folder| !folder.is_empty()).map(PathBuf::from);
         let folder = chosen.or_else(|| Some(dirs::cache_dir()?.join("tensorweld")));
         Self { path: folder.map(|folder| folder.join("kernels-v1").join(api).join(file_name(key))) }

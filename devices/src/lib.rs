@@ -17,6 +17,7 @@ mod target;
 pub mod testing;
 
 pub use adapter::{Adapter, Api, Kind, adapters};
+pub use cache::Entry as CacheEntry;
 pub use driver::{Access, Binding, BufferId, Dispatch, Driver, Grid, KernelId, RecordingId, Source};
 pub use error::{Error, Result};
 pub use target::{Card, Language, MatrixUnit, Pipeline, Target};

@@ -1,5 +1,7 @@
 //! What kernels may assume about a device.
 
+use std::fmt;
+
 /// A language of kernel source.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Language {
@@ -38,6 +40,12 @@ pub enum Pipeline {
     Warpgroup,
     /// `cp.async` and `mma.sync`, from compute capability 8.0 on.
     Warp,
+}
+
+impl fmt::Display for Pipeline {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(if *self == Self::Warpgroup { "wgmma" } else { "mma.sync" })
+    }
 }
 
 /// An NVIDIA card, as far as tuned kernels are shaped for it.

@@ -65,11 +65,15 @@ choices! {
     /// Whether activations may be rounded.
     #[derive(Default)]
     Activations, "activation type" {
-        /// To int8 in front of quantised weights, which is several times faster.
+        /// To int8 in front of quantised weights, or to half precision on a GPU's tensor cores, which is several times
+        /// faster.
         #[default]
         Auto = "auto",
         /// Never.
         F32 = "f32",
+        /// As `Auto`, and to FP8 in front of FP8 weights, which is faster and less accurate. It needs such weights, and an
+        /// NVIDIA card with FP8 tensor cores.
+        Fp8 = "fp8",
     }
 }
 

@@ -80,7 +80,7 @@ pub struct ModelArgs {
     /// Type of the attention cache: f16, f32, int8 or int4
     #[arg(long, value_name = "TYPE", default_value_t)]
     kv_dtype: KvDtype,
-    /// auto rounds activations to int8 in front of quantised weights; f32 never does
+    /// auto rounds activations to int8 or 16 bits; fp8 also to FP8 in front of FP8 weights; f32 never rounds them
     #[arg(long, value_name = "TYPE", default_value_t)]
     activations: Activations,
     /// Use no CPU instructions beyond: portable, neon, avx2, avx-vnni, avx512 or avx512-vnni

@@ -36,3 +36,40 @@ fn a_card_that_is_lost_ends_the_reply_where_it_was() {
     let cut = run("auto").env("EMULATED_CUDA_LAUNCHES", "300").fails(&["the GPU was lost", "start again"]).stdout;
     assert!(!cut.is_empty() && cut.len() < whole.len() && whole.starts_with(cut.trim_end()), "{cut:?} of {whole:?}");
 }
+
+#[test]
+#[ignore = "needs the emulator"]
+fn a_pipeline_that_fails_its_check_is_dropped_with_a_warning() {
+    let scratch = Scratch::new();
+    let reply = |flaw: &str| {
+        let run = tensorweld("run", fixture(LLAMA)).flags("--raw -n 8 --temperature 0 --device cuda --batch 16 --json");
+        let run = run.option("-p", "0123456789".repeat(8)).option("--spill-dir", scratch.path("spill"));
+        let output = run.env("EMULATED_CUDA_FLAW", flaw).succeeds();
+        (serde_json::from_str::<serde_json::Value>(&output.stdout).unwrap(), output.stderr)
+    };
+    let (sound, log) = reply("0");
+    assert!(!log.contains("will be slower"), "{log}");
+    let products = ["matrix products will be slower, as the kernels with wgmma fail", "other bits for a few rows"];
+    let all = ["attention will be slower, as the kernels with mma.sync fail", "where the portable kernel gives"];
+    for (flaw, warnings, causes) in [("1", 1, products), ("2", 4, all)] {
+        // The second run finds the verdicts and the prefix that the first has left.
+        for is_first in [true, false] {
+            let (got, log) = reply(flaw);
+            assert!(
+                log.matches("will be slower").count() == warnings && causes.iter().all(|it| log.contains(it)),
+                "{log}"
+            );
+            assert_eq!(got["tokens"], sound["tokens"], "with flaw {flaw}");
+            assert_eq!(got["cached_tokens"] == 0, is_first, "{got}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the emulator"]
+fn fp8_activations_are_refused_where_nothing_would_take_them() {
+    run("cuda").flags("--activations fp8").fails(&["--activations fp8", "needs FP8 weights", "cuda:0"]);
+    let older = run("cuda").flags("--activations fp8").env("EMULATED_CUDA_CAPABILITY", "86");
+    older.fails(&["--activations fp8", "compute capability 8.9"]);
+    run("cpu").flags("--activations fp8").fails(&["--activations fp8", "not cpu"]);
+}

@@ -34,7 +34,6 @@ fn attention_of(graph: &Graph, id: NodeId, settings: Settings) -> Option<Attenti
 }
 
 /// The distinct shapes among a model's attentions that run on `settings.target.attention`, at every row count.
-#[allow(dead_code, reason = "the check of pipelines will build its cases from them")]
 pub(crate) fn flash_shapes(fused: &Fused, settings: Settings) -> Vec<Attention> {
     let anchors = fused.steps.iter().filter_map(|step| if let Work::Anchor(id) = step.work { Some(id) } else { None });
     let shapes = anchors.filter_map(|id| attention_of(&fused.graph, id, settings));

@@ -7,6 +7,7 @@ pub(crate) mod operands;
 mod products;
 pub(crate) mod state;
 
+pub(crate) use attention::flash_shapes;
 pub(crate) use catalogue::Catalogue;
 use state::StateLayout;
 use tensorweld_codegen::{Bounds, Fused, Program, Step, Work};

@@ -17,10 +17,23 @@ use crate::weights::layout::Order;
 pub(crate) fn arithmetic(graph: &Graph, step: &Step, product: &Product, settings: Settings) -> Option<Arithmetic> {
     let card = settings.target.card.filter(|_| settings.target.gemm.is_some())?;
     let format = graph[product.weight].op.weight().expect("validation found a weight").format;
-    // The step may read the floats already, so the linear's own operand is asked.
+    Some(Arithmetic::choose(format, graph[graph_input(graph, step, product)].ty.dtype, card, settings.precision))
+}
+
+/// What the graph gives a product, where its step may read the floats behind that.
+fn graph_input(graph: &Graph, step: &Step, product: &Product) -> NodeId {
     let operands = step.nodes.iter().map(|&id| graph.inputs(id)).find(|inputs| inputs.get(1) == Some(&product.weight));
-    let input = operands.expect("a product has its linear")[0];
-    Some(Arithmetic::choose(format, graph[input].ty.dtype, card, settings.precision))
+    operands.expect("a product has its linear")[0]
+}
+
+/// For each product on tensor cores, what the graph gives it and how it multiplies.
+pub(crate) fn each_arithmetic(fused: &Fused, settings: Settings) -> impl Iterator<Item = (NodeId, Arithmetic)> {
+    fused.steps.iter().flat_map(move |step| {
+        let units = if let Work::Products(units) = &step.work { &units[..] } else { &[] };
+        units.iter().flat_map(|unit| &unit.products).filter_map(move |product| {
+            Some((graph_input(&fused.graph, step, product), arithmetic(&fused.graph, step, product, settings)?))
+        })
+    })
 }
 
 /// How the weight of such a product is arranged.

@@ -77,6 +77,11 @@ impl Compiler {
         Ok(image)
     }
 
+    /// Its version and its options.
+    pub fn identity(&self) -> String {
+        format!("{} {}", self.nvrtc.version, self.options().join(" "))
+    }
+
     fn options(&self) -> [&str; 2] {
         [&self.architecture, NO_CONTRACTION]
     }

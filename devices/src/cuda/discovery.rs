@@ -28,6 +28,12 @@ pub(crate) struct Device {
     pub(super) overlaps: bool,
 }
 
+impl Device {
+    pub(crate) fn compiler_identity(&self) -> String {
+        self.compiler.identity()
+    }
+}
+
 /// In CUDA's own order, which puts the fastest first and follows `CUDA_VISIBLE_DEVICES`. There is at least one.
 pub(crate) fn adapters() -> Result<Vec<Adapter>> {
     let driver = api::start()?;

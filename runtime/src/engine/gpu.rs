@@ -21,6 +21,7 @@ mod present {
         let precision = match activations {
             Activations::Auto => Precision::Half,
             Activations::F32 => Precision::Single,
+            Activations::Fp8 => Precision::Fp8,
         };
         Compiled::new(fused, tensorweld_cube::Settings { target, batch, context, cache, precision })
     }
@@ -39,8 +40,9 @@ mod present {
 #[cfg(not(any(feature = "cuda", feature = "wgpu")))]
 mod absent {
     use tensorweld_codegen::{Bounds, Error, Fused, Member, Memory, Plan, Report, Result};
-    use tensorweld_devices::{Driver, Source, Target};
+    use tensorweld_devices::{Adapter, Driver, Source, Target};
     use tensorweld_formats::Checkpoint;
+    use tensorweld_graph::NodeId;
 
     use crate::engine::Settings;
 
@@ -62,6 +64,30 @@ mod absent {
     }
 
     impl Compiled {
+        pub fn fused(&self) -> &Fused {
+            match *self {}
+        }
+
+        pub fn target(&self) -> Target {
+            match *self {}
+        }
+
+        pub fn checked_target(&self, _: &Adapter, _: &Checkpoint) -> Result<Target> {
+            match *self {}
+        }
+
+        pub fn arithmetic(&self) -> String {
+            match *self {}
+        }
+
+        pub fn uses_fp8(&self) -> bool {
+            match *self {}
+        }
+
+        pub fn unquantised(&self) -> Vec<NodeId> {
+            match *self {}
+        }
+
         pub fn memory(&self) -> Memory {
             match *self {}
         }

@@ -1,9 +1,11 @@
 //! Loads each device's part of a model, and joins them into one engine.
 
+use std::collections::HashSet;
 use std::ops::ControlFlow;
 
 use tensorweld_codegen::{Executor, Fused, Member, Pipeline, Reference, Report, place};
 use tensorweld_formats::Checkpoint;
+use tensorweld_graph::NodeId;
 use tensorweld_models::Families;
 
 use super::{Blueprint, Encoder, Engine, Layout, Projector, Settings, gpu};
@@ -37,20 +39,34 @@ impl Loaded {
         let Placement { settings, capacity, .. } = placement;
         let kernels = |done, total| progress(LoadProgress::Kernels { done, total });
         let progress: [Report; 2] = [&kernels, &|done, total| progress(LoadProgress::Weights { done, total })];
+        let mut kernels_used = Vec::new();
+        let mut unquantised = HashSet::new();
+        for seat in &mut placement.seats {
+            seat.compiled = checked(&seat.backend, &seat.fused, seat.compiled.take(), &blueprint.checkpoint, settings)?;
+            if let Some(compiled) = &seat.compiled {
+                seat.fused = compiled.fused().clone();
+                kernels_used.push(compiled.arithmetic());
+                unquantised.extend(compiled.unquantised());
+            }
+        }
         let mut engine =
             Engine::new(&blueprint.model, executor(&blueprint, &mut placement, progress)?, settings, capacity);
         let head = &placement.head().backend;
-        engine.encoder = blueprint.projector.as_ref().map(|it| encoder(it, head, settings, progress)).transpose()?;
+        if let Some(projector) = &blueprint.projector {
+            engine.encoder = Some(encoder(projector, head, settings, progress, &mut kernels_used)?);
+        }
 
         let mut drafter = None;
         if let Some(own) = &blueprint.drafter {
-            let executor = member(head, &own.fused, None, &own.checkpoint, (settings, capacity.pages), progress)?;
+            let compiled = checked(head, &own.fused, None, &own.checkpoint, settings)?;
+            let executor = member(head, &own.fused, compiled, &own.checkpoint, (settings, capacity.pages), progress)?;
             drafter =
                 Some(Engine::new(&own.model, executor, settings, Capacity { slots: 2 * capacity.slots, ..capacity }));
         }
         let (activations, cache, block) = (options.activations, options.kv_dtype, engine.has_draft_block);
         let mut numerics =
             format!("{activations} activations, {cache} cache, draft block {block}, {}", placement.arithmetic());
+        numerics.extend(kernels_used.iter().map(|kernels| format!("; {kernels}")));
         let mut companions = Vec::new();
         if let Some((projector, sight)) = blueprint.projector.as_ref().zip(engine.sight()) {
             numerics += &format!("; {:?}, on the CPU {}", sight.patching, projector.is_on_cpu);
@@ -60,19 +76,23 @@ impl Loaded {
             companions.push(Checkpoint::open(path)?);
         }
         let (device, has_experts) = (placement.label(), placement.has_experts);
-        let layout = layout(&blueprint, &placement)?;
+        let layout = layout(&blueprint, &placement, unquantised)?;
         Ok(Self { engine, drafter, device, device_reason: placement.reason, numerics, companions, has_experts, layout })
     }
 }
 
-fn layout(blueprint: &Blueprint, Placement { seats, route, settings, .. }: &Placement) -> Result<Layout> {
+fn layout(
+    blueprint: &Blueprint,
+    Placement { seats, route, settings, .. }: &Placement,
+    unquantised: HashSet<NodeId>,
+) -> Result<Layout> {
     let mut parts = Vec::from_iter(seats.iter().map(|seat| (seat.label.clone(), seat.fused.clone())));
     let (mut route, head) = (route.clone(), seats.iter().position(|seat| seat.has_head).unwrap_or(0));
     if let Backend::Reference = seats[head].backend {
         parts[0].1 = Fused::node_by_node(blueprint.lowered()?);
         route = place(&parts[0].1, 1, |_| 0).map_err(Error::compiling)?.route;
     }
-    Ok(Layout { parts, route, head, cache: settings.cpu.cache, checkpoint: blueprint.checkpoint.clone() })
+    Ok(Layout { parts, route, head, unquantised, cache: settings.cpu.cache, checkpoint: blueprint.checkpoint.clone() })
 }
 
 /// `progress` hears of kernels, and then of bytes.
@@ -97,7 +117,14 @@ pub(crate) fn executor(
     Ok(Box::new(Pipeline::new(members, placement.route.clone(), cpu.batch).map_err(Error::compiling)?))
 }
 
-fn encoder(projector: &Projector, head: &Backend, model: Settings, progress: [Report; 2]) -> Result<Encoder> {
+/// On a GPU, it adds its arithmetic to `kernels_used`.
+fn encoder(
+    projector: &Projector,
+    head: &Backend,
+    model: Settings,
+    progress: [Report; 2],
+    kernels_used: &mut Vec<String>,
+) -> Result<Encoder> {
     let (Projector { checkpoint, tower, fused, .. }, path) = (projector, projector.checkpoint.path().display());
     let backend = if projector.is_on_cpu && head.target().is_some() { &Backend::Cpu } else { head };
     tracing::info!("images are read by the tower in {path}");
@@ -106,9 +133,25 @@ fn encoder(projector: &Projector, head: &Backend, model: Settings, progress: [Re
     let executor: Box<dyn Executor> = if let Backend::Reference = backend {
         Box::new(Reference::load((*fused.graph).clone(), checkpoint, settings.cpu.cache).map_err(Error::compiling)?)
     } else {
-        member(backend, fused, None, checkpoint, (settings, usize::MAX), progress)?
+        let compiled = checked(backend, fused, None, checkpoint, settings)?;
+        kernels_used.extend(compiled.as_ref().map(gpu::Compiled::arithmetic));
+        member(backend, fused, compiled, checkpoint, (settings, usize::MAX), progress)?
     };
     Ok(Encoder::new(tower, executor, tokens, model.context))
+}
+
+/// A GPU's part, compiled for those of its pipelines that pass their check on it. `compiled` is reused if all do.
+fn checked(
+    backend: &Backend,
+    fused: &Fused,
+    compiled: Option<gpu::Compiled>,
+    checkpoint: &Checkpoint,
+    settings: Settings,
+) -> Result<Option<gpu::Compiled>> {
+    let Backend::Gpu(adapter) = backend else { return Ok(None) };
+    let compiled = compiled.map_or_else(|| settings.for_gpu(fused.clone(), adapter.target), Ok)?;
+    let target = compiled.checked_target(adapter, checkpoint).map_err(Error::compiling)?;
+    Ok(Some(if target == compiled.target() { compiled } else { settings.for_gpu(fused.clone(), target)? }))
 }
 
 /// A GPU takes no more than `pages` ahead of need. Its part is compiled here, unless it is given as `compiled`.

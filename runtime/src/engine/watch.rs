@@ -1,10 +1,11 @@
 //! Steps that are looked into, for profiles and checks.
 
+use std::collections::HashSet;
 use std::time::Instant;
 
 use tensorweld_codegen::{CacheType, Ceilings, Fused, Route, Step, Watch};
 use tensorweld_formats::Checkpoint;
-use tensorweld_graph::{Graph, Phase};
+use tensorweld_graph::{Graph, NodeId, Phase};
 use tensorweld_ops::sampling::Draw;
 
 use super::{Engine, Feed};
@@ -17,6 +18,8 @@ pub(crate) struct Layout {
     pub route: Route,
     /// The device that samples.
     pub head: usize,
+    /// The graph's int8 values in place of which a GPU multiplies the floats behind them.
+    pub unquantised: HashSet<NodeId>,
     pub cache: CacheType,
     /// With every tensor of the graph.
     pub checkpoint: Checkpoint,

@@ -72,10 +72,17 @@ impl Model {
         let (mut recording, (mut reference, batch)) =
             (self.record(&tokens, self.readable())?, self.reference(&tokens)?);
         let (layout, graph, mut errors) = (&self.layout, self.layout.graph(), HashMap::new());
+        // Where the device rounds nothing to int8, neither does the reference.
+        let mut unrounded = HashMap::new();
         reference.run_with(&batch, |id, compute| {
-            let (want, got) = (compute(), recording.values.remove(&id));
+            let got = recording.values.remove(&id);
+            let want = unrounded.remove(&id).unwrap_or_else(compute);
             errors.extend(got.as_ref().map(|got| (id, error(graph[id].ty, got, &want))));
-            got.unwrap_or(want)
+            let rows = got.unwrap_or(want);
+            unrounded.extend(
+                graph.users(id).filter(|user| layout.unquantised.contains(user)).map(|user| (user, rows.clone())),
+            );
+            rows
         });
 
         let entry = |name: &str, op: &str, device: usize, error| StepCheck {

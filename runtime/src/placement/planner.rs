@@ -9,7 +9,7 @@ use super::split::{self, Room};
 use super::{Budget, Placement, Seat};
 use crate::device::{Backend, Machine, automatic};
 use crate::engine::{Blueprint, GPU_BATCH, Projector, Settings, gpu};
-use crate::{Device, Error, LoadOptions, Result};
+use crate::{Activations, Device, Error, LoadOptions, Result};
 
 /// When no context is given, `auto` passes over a GPU, and experts stay in the file, to make room for this many tokens.
 const USUAL_CONTEXT: usize = 4096;
@@ -173,6 +173,11 @@ impl<'a> Planner<'a> {
                 fused,
             });
         }
+        if options.activations == Activations::Fp8
+            && !seats.iter().flat_map(|it| &it.compiled).any(gpu::Compiled::uses_fp8)
+        {
+            return Err(fp8_refusal(&seats));
+        }
         let charge =
             |budget: &mut Budget, seats: &[Seat]| budget.charge(&Vec::from_iter(seats.iter().map(|it| it.memory)));
         charge(&mut budget, &seats);
@@ -258,6 +263,18 @@ impl<'a> Planner<'a> {
         let budget = Budget::new(&Vec::from_iter(backends.iter().zip(limits)), self.machine.memory, self.purpose);
         Ok(Roster { devices, backends, owners, budget })
     }
+}
+
+/// Why no product would take FP8 activations.
+fn fp8_refusal(seats: &[Seat]) -> Error {
+    let has_fp8 = |seat: &Seat| seat.backend.target().and_then(|target| target.card).is_some_and(|card| card.has_fp8());
+    let why = match seats.iter().find(|seat| has_fp8(seat)) {
+        None => format!("needs an NVIDIA card of compute capability 8.9 or later through CUDA, not {}", seats[0].label),
+        Some(seat) => {
+            format!("needs FP8 weights, on data-centre cards with a scale for each 128, and {} has none", seat.label)
+        }
+    };
+    Error::InvalidOption(format!("--activations fp8 {why}; use --activations auto"))
 }
 
 /// The devices that take part.

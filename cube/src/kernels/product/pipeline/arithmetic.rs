@@ -30,7 +30,7 @@ impl Arithmetic {
         match input {
             // No card gains from scaling every 16 inputs.
             DType::Int8 { group } if scaling.parts() == 1 && pays(group) => Self::Int8 { group },
-            _ if precision == Precision::Fp8 && format.is_fp8() && pays(scaling.run) => {
+            _ if precision == Precision::Fp8 && card.has_fp8() && format.is_fp8() && pays(scaling.run) => {
                 Self::Fp8 { group: scaling.run }
             }
             _ => Self::Halves,

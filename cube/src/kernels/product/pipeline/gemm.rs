@@ -88,11 +88,10 @@ impl Kernel for Gemm {
 
     fn describe(&self) -> String {
         let Tiling { rows, warpgroups, in_turn, pipeline, .. } = self.tiling;
-        let instruction = if pipeline == Pipeline::Warpgroup { "wgmma" } else { "mma.sync" };
         let parts = if in_turn { "in turn" } else { "side by side" };
         let stages = self.tiling.stages(&self.pieces);
         let patch = format!("{} outputs by {rows} rows", 4 * TILE * warpgroups);
-        format!("{patch} to a patch by {instruction}, {stages} stages, splits {parts}; {}", describe(&self.pieces))
+        format!("{patch} to a patch by {pipeline}, {stages} stages, splits {parts}; {}", describe(&self.pieces))
     }
 
     fn start(&self) -> Start {
