@@ -1,8 +1,10 @@
-//! Flash attention in both its forms, against the reference and against its own bits under other schedules.
+//! Flash attention in both its forms, against the reference and against its own bits under other schedules. The
+//! portable kernels are in `gpu_kernels.rs`, but for what only a long context shows.
 
 use std::ops::Range;
 
-use tensorweld_codegen::testing::{Case, Check, Tensors, random_text, rows, suite};
+use half::f16;
+use tensorweld_codegen::testing::{Case, Check, Tensors, VOCABULARY, random_text, rows, suite};
 use tensorweld_codegen::{Bounds, CacheType, Executor, Item, Rounding, UNREPORTED, fuse};
 use tensorweld_cube::{Compiled, Gpu, Precision, Settings};
 use tensorweld_devices::{Adapter, Card, Language, Target, testing};
@@ -16,9 +18,9 @@ const SCHEDULE: &[usize] = &[1, 8, 3, 64, 1, 16, 29, 2, 100];
 
 /// The error allowed, relative to the largest value.
 ///
-/// Rounding to a half errs by at most `u` = 2⁻¹¹ relatively, with a deviation below `u / √3`. So rounding a query moves a
-/// score, and so its weight relatively, by `SCORE_SPREAD · u / √3` in deviation, of which four are allowed. Rounding the
-/// weights adds `u`. A quantised cache's keys and values are rounded too, which adds as much again.
+/// Rounding to a half errs by at most `u` = 2⁻¹¹ relatively, with a deviation below `u / √3`. So rounding a query moves
+/// a score, and so its weight relatively, by `SCORE_SPREAD · u / √3` in deviation, of which four are allowed. Rounding
+/// the weights adds `u`. A quantised cache's keys and values are rounded too, which adds as much again.
 fn tolerance(cache: CacheType) -> f32 {
     let roundings: f32 = if cache.is_coded() { 2.0 } else { 1.0 };
     (4.0 * SCORE_SPREAD * (roundings / 3.0).sqrt() + roundings) / 2048.0
@@ -34,7 +36,9 @@ fn launches(compiled: &Compiled, tokens: usize) -> Vec<String> {
 }
 
 fn uses_flash(compiled: &Compiled) -> bool {
-    [1, 16, 512].into_iter().all(|tokens| launches(compiled, tokens).iter().any(|launch| launch.starts_with("flash")))
+    [1, 16, 64, 512]
+        .into_iter()
+        .all(|tokens| launches(compiled, tokens).iter().any(|launch| launch.starts_with("flash")))
 }
 
 /// The adapters that can run flash attention.
@@ -179,97 +183,157 @@ fn queries_beyond_the_range_of_halves_match() {
     pass([with_halves("huge queries", grouped([2, 1, 16], 2e5, Attend::default()), 20)]);
 }
 
-/// A sequence whose first pages repeat, so that it is deep at little cost.
+/// One narrow head over a sequence whose first pages repeat, so that it is deep at little cost.
 struct DeepSequence {
-    /// What follows those pages.
+    check: Check,
+    window: Option<usize>,
+    /// The tokens of the pages that repeat.
+    repeated: Vec<u32>,
+    /// Which of those pages each page of its history is.
+    history: Vec<usize>,
+    /// What follows the history.
     text: Vec<u32>,
-    depth: usize,
-    pages: Vec<u32>,
 }
 
 impl DeepSequence {
-    /// The distinct pages of its history.
-    const DISTINCT: usize = 3;
-    /// The distance between the pages that it uses, which spreads them over small buffers.
-    const SPACING: usize = 3;
+    const WIDTH: usize = 16;
+    const REPEATED_PAGES: usize = 3;
+    const TOKENS: usize = 200;
 
-    fn new(history_pages: usize, tokens: usize) -> Self {
-        let history = (0..history_pages).map(|page| page * page / 7 % Self::DISTINCT);
-        let own = Self::DISTINCT..Self::DISTINCT + tokens.div_ceil(PAGE_TOKENS);
-        let pages = history.chain(own).map(|page| (Self::SPACING * page) as u32).collect();
-        Self { text: random_text(1, tokens), depth: history_pages * PAGE_TOKENS, pages }
+    fn new(history_pages: usize, window: Option<usize>, tolerance: f32) -> Self {
+        let case = grouped([1, 1, Self::WIDTH], 1.0, Attend { reach: window, ..Attend::default() });
+        let name = format!("{history_pages} pages within {window:?}");
+        Self {
+            check: Check { tolerance, ..with_halves(&name, case, Self::TOKENS) },
+            window,
+            repeated: random_text(2, Self::REPEATED_PAGES * PAGE_TOKENS),
+            history: (0..history_pages).map(|page| page * page / 7 % Self::REPEATED_PAGES).collect(),
+            text: random_text(1, Self::TOKENS),
+        }
     }
 
-    fn fill_history(&self, executor: &mut dyn Executor, slots: usize) {
-        executor.reserve(slots, self.pages.len()).unwrap();
+    fn depth(&self) -> usize {
+        self.history.len() * PAGE_TOKENS
+    }
+
+    fn context(&self) -> usize {
+        self.depth() + Self::TOKENS
+    }
+
+    /// It uses every third page, which spreads them over small buffers.
+    fn page_table(pages: impl Iterator<Item = usize>) -> Vec<u32> {
+        pages.map(|page| 3 * page as u32).collect()
+    }
+
+    /// The text's results in doubles. The reference's sums of so many floats would err more than the kernels' do.
+    fn expected(&self) -> Vec<f32> {
+        let checkpoint = &self.check.case.checkpoint;
+        let [queries, keys, values] = ["q", "k", "v"].map(|name| {
+            let bytes = checkpoint.bytes(checkpoint.tensor(&format!("{name}.weight")).unwrap());
+            let floats = bytes.chunks(4).map(bytemuck::pod_read_unaligned::<f32>);
+            Vec::from_iter(floats.map(|x| if name == "q" { f64::from(x) } else { f16::from_f32(x).to_f64() }))
+        });
+        let scale = f64::from(3.0 * SCORE_SPREAD) / (Self::WIDTH as f64).sqrt();
+        let history = self.history.iter().flat_map(|page| &self.repeated[page * PAGE_TOKENS..][..PAGE_TOKENS]);
+        let tokens = Vec::from_iter(history.chain(&self.text).map(|&token| token as usize));
+
+        let mut results = Vec::new();
+        for end in self.depth() + 1..=self.context() {
+            let mut counts = [0.0; VOCABULARY];
+            tokens[self.window.map_or(0, |window| end - window)..end].iter().for_each(|&token| counts[token] += 1.0);
+            let query = &queries[tokens[end - 1] * Self::WIDTH..][..Self::WIDTH];
+            let score = |key: &[f64]| scale * query.iter().zip(key).map(|(q, k)| q * k).sum::<f64>();
+            let weights =
+                Vec::from_iter(keys.chunks(Self::WIDTH).zip(counts).map(|(key, count)| count * score(key).exp()));
+            for column in 0..Self::WIDTH {
+                let sum: f64 = values.chunks(Self::WIDTH).zip(&weights).map(|(value, it)| value[column] * it).sum();
+                results.push((sum / weights.iter().sum::<f64>()) as f32);
+            }
+        }
+        results
+    }
+
+    fn fill_history(&self, gpu: &mut Gpu, slots: usize) {
+        gpu.reserve(slots, self.context().div_ceil(PAGE_TOKENS)).unwrap();
         let mut batch = Batch::default();
-        let pages = Vec::from_iter((0..Self::DISTINCT).map(|page| (Self::SPACING * page) as u32));
-        batch.push(0, 0, &random_text(2, Self::DISTINCT * PAGE_TOKENS), &pages, 1);
-        executor.run(&batch).unwrap();
+        batch.push(0, 0, &self.repeated, &Self::page_table(0..Self::REPEATED_PAGES), 1);
+        gpu.run(&batch).unwrap();
     }
 
     /// One step with a segment for each range of the text. They share its pages.
-    fn run(&self, executor: &mut dyn Executor, segments: &[Range<usize>]) -> Vec<f32> {
+    fn run(&self, gpu: &mut Gpu, segments: &[Range<usize>]) -> Vec<f32> {
+        let own_pages = (Self::REPEATED_PAGES..).take(Self::TOKENS.div_ceil(PAGE_TOKENS));
+        let pages = Self::page_table(self.history.iter().copied().chain(own_pages));
         let mut batch = Batch::default();
         for (slot, range) in segments.iter().enumerate() {
-            batch.push(slot, self.depth + range.start, &self.text[range.clone()], &self.pages, range.len());
+            batch.push(slot, self.depth() + range.start, &self.text[range.clone()], &pages, range.len());
         }
-        executor.run(&batch).unwrap();
-        executor.output(0).unwrap().to_vec()
+        gpu.run(&batch).unwrap();
+        gpu.output(0).unwrap().to_vec()
     }
-}
 
-/// Runs a text in turn, and then parts of it again in steps of every kind, whose segments are split or not.
-fn pass_at_depth(name: &str, history_pages: usize, attend: Attend, buffer_bytes: usize) {
-    const TOKENS: usize = 200;
-    if adapters().is_empty() {
-        return;
-    }
-    let sequence = DeepSequence::new(history_pages, TOKENS);
-    let check = with_halves(name, grouped([1, 1, 16], 1.0, attend), TOKENS);
-    let check = Check { tolerance: tolerance(check.cache), ..check };
-    let whole = std::slice::from_ref(&(0..TOKENS));
-    let mut reference = check.case.reference(Rounding::None, check.cache);
-    sequence.fill_history(&mut reference, 1);
-    let expected = sequence.run(&mut reference, whole);
+    /// Whether the text is accurate in one step, and has those bits again in steps of every kind, split or not.
+    fn judge(&self, gpu: &mut Gpu) -> Result<(), String> {
+        self.fill_history(gpu, 36);
+        let got = self.run(gpu, std::slice::from_ref(&(0..Self::TOKENS)));
+        self.check.accuracy(&got, &self.expected())?;
 
-    let decoding = |count: usize| (0..count).map(|nth| 3 * nth..3 * nth + 1);
-    let steps: [Vec<Range<usize>>; 5] = [
-        decoding(1).collect(),
-        vec![60..68, 199..200],
-        vec![30..80, 128..131],
-        decoding(2).chain([10..150, 150..170]).collect(),
-        decoding(35).chain(Some(110..200)).collect(),
-    ];
-    on_every_form(&check, sequence.depth + TOKENS, buffer_bytes, |gpu| {
-        sequence.fill_history(gpu, 36);
-        let got = sequence.run(gpu, whole);
-        check.accuracy(&got, &expected)?;
-        let width = got.len() / TOKENS;
-        for segments in &steps {
+        let decoding = |count: usize| (0..count).map(|nth| 3 * nth..3 * nth + 1);
+        let steps: [Vec<Range<usize>>; 5] = [
+            decoding(1).collect(),
+            vec![60..68, 199..200],
+            vec![30..80, 128..131],
+            decoding(2).chain([10..150, 150..170]).collect(),
+            decoding(35).chain(Some(110..200)).collect(),
+        ];
+        let width = Self::WIDTH;
+        for segments in steps {
             let first = segments.iter().flat_map(|range| &got[range.start * width..range.end * width]);
-            if !sequence.run(gpu, segments).iter().map(|x| x.to_bits()).eq(first.map(|x| x.to_bits())) {
-                return Err(format!("{name}: bits differ in a step of {segments:?}"));
+            if !self.run(gpu, &segments).iter().map(|x| x.to_bits()).eq(first.map(|x| x.to_bits())) {
+                return Err(format!("{}: bits differ in a step of {segments:?}", self.check.name));
             }
         }
         Ok(())
-    });
+    }
+}
+
+fn pass_at_depth(history_pages: usize, window: Option<usize>, buffer_bytes: usize) {
+    let sequence = DeepSequence::new(history_pages, window, tolerance(CacheType::F16));
+    on_every_form(&sequence.check, sequence.context(), buffer_bytes, |gpu| sequence.judge(gpu));
 }
 
 #[test]
 fn bits_are_the_same_across_chunks_of_every_early_length() {
     // The text crosses the boundary at 8,192.
-    pass_at_depth("a deep sequence", 127, Attend::default(), Target::LARGEST_BUFFER);
+    pass_at_depth(127, None, Target::LARGEST_BUFFER);
+}
+
+#[test]
+#[ignore = "takes minutes on the emulator"]
+fn bits_are_the_same_in_a_very_long_context() {
+    // The text crosses the boundary at 163,840.
+    pass_at_depth(2559, None, Target::LARGEST_BUFFER);
 }
 
 #[test]
 fn bits_are_the_same_where_buffers_hold_neither_the_cache_nor_every_partial_result() {
-    pass_at_depth("small buffers", 31, Attend::default(), 64 << 10);
+    pass_at_depth(31, None, 64 << 10);
 }
 
 #[test]
 fn bits_are_the_same_as_a_window_leaves_a_chunk() {
-    pass_at_depth("a deep window", 23, Attend { reach: Some(550), ..Attend::default() }, Target::LARGEST_BUFFER);
+    pass_at_depth(23, Some(550), Target::LARGEST_BUFFER);
+}
+
+#[test]
+fn the_portable_kernels_keep_their_bits_where_chunks_have_several_pages() {
+    let sequence = DeepSequence::new(129, None, 1e-5);
+    let Check { case, cache, .. } = &sequence.check;
+    for adapter in testing::adapters() {
+        let compiled = compile(case, *cache, Target { attention: None, ..adapter.target }, sequence.context());
+        let mut gpu = compiled.load(adapter.open().unwrap(), &case.checkpoint, [UNREPORTED; 2]).unwrap();
+        sequence.judge(&mut gpu).unwrap_or_else(|fault| panic!("{fault} on {}", adapter.name));
+    }
 }
 
 /// The widest shapes of published models.
@@ -299,7 +363,7 @@ fn kernels_do_not_depend_on_the_context() {
         for language in [Language::Cuda, Language::Wgsl] {
             let [short, long] = [8192, 262_144].map(|it| compile(&case, CacheType::F16, Target::typical(language), it));
             assert!(short.sources(None).unwrap() == long.sources(None).unwrap(), "{language:?}");
-            for tokens in [1, 16, 512] {
+            for tokens in [1, 16, 64, 512] {
                 assert_eq!(launches(&short, tokens), launches(&long, tokens));
             }
             assert!(launches(&long, 16).iter().any(|launch| launch.contains("_split")), "{language:?}");

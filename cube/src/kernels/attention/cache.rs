@@ -22,14 +22,16 @@ const GROUP_QUADS: usize = CacheType::GROUP / 4;
 /// Flash attention's instructions take this many columns at a time.
 pub(super) const FLASH_COLUMNS: usize = 16;
 
-/// A page holds, for each head, its keys as `[element, token]` and then its values as `[token, element]`. So neighbouring
-/// units read neighbouring elements when each scores a token, and also when each sums a quad of the values.
+/// A page holds, for each head, its keys as `[element, token]` and then its values as `[token, element]`. So
+/// neighbouring units read neighbouring elements when each scores a token, and also when each sums a quad of the
+/// values.
 ///
-/// An *element* is a quad of floats, or a word of a coded piece. A *piece* is what one unit appends: a quad, or two groups.
+/// An *element* is a quad of floats, or a word of a coded piece. A *piece* is what one unit appends: a quad, or two
+/// groups.
 ///
 /// For flash attention, rows of halves are padded with zeros to [`FLASH_COLUMNS`]. Keys and values are then both in the
-/// *cores* that tensor cores read, `[token / 8, column / 8, 8 tokens, 8 columns]`, so that one copy stages them. Quantised
-/// values are `[element, token]`, like keys. Latents stay `[token, element]`, since they may be gathered.
+/// *cores* that tensor cores read, `[token / 8, column / 8, 8 tokens, 8 columns]`, so that one copy stages them.
+/// Quantised values are `[element, token]`, like keys. Latents stay `[token, element]`, since they may be gathered.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct PageShape {
     pub heads: usize,
@@ -295,7 +297,8 @@ impl Cache {
         }
     }
 
-    /// Appends the `nth` quad of one head's key or value of a token, to a cache that is not quantised. A latent is a value.
+    /// Appends the `nth` quad of one head's key or value of a token, to a cache that is not quantised. A latent is a
+    /// value.
     ///
     /// Every quad of the head must be appended, with zeros past its width. A token that ends no block stores nothing.
     /// Lowering has the operands of [`declare`](Self::declare) from `Lowering::pages`.

@@ -1,5 +1,5 @@
-//! Where a softmax starts afresh. The boundaries depend on a key's position alone, so a token has the same bits whether its
-//! chunks run side by side or in turn.
+//! Where a softmax starts afresh. The boundaries depend on a key's position alone, so a token has the same bits whether
+//! its chunks run side by side or in turn.
 
 use cubecl::prelude::*;
 use tensorweld_graph::PAGE_TOKENS;
@@ -10,8 +10,8 @@ const K: usize = 1024;
 /// Longer than any context, so that the number of chunks has a bound.
 const REST: usize = 1 << 30;
 
-/// From which key on chunks have which length. Ending a chunk costs flash attention as much as some 200 keys, so these are
-/// few: 18 at a depth of 16,384, 60 at 137,000 and never more than 107.
+/// From which key on chunks have which length. Ending a chunk costs flash attention as much as some 200 keys, so these
+/// are few: 18 at a depth of 16,384, 60 at 137,000 and never more than 107.
 const COARSE: &[(usize, usize)] = &[
     (0, 256),
     (K, 512),

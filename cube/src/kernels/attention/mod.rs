@@ -1,7 +1,7 @@
 //! Attention over a paged KV cache: [`flash`] on NVIDIA's tensor cores, and [`portable`] kernels everywhere else.
 //!
-//! Both cut a token's keys into [`chunks`] at points that depend on position alone. Each chunk starts a fresh softmax, and
-//! chunks are folded first to last, whether they ran in turn or side by side ([`split`]).
+//! Both cut a token's keys into [`chunks`] at points that depend on position alone. Each chunk starts a fresh softmax,
+//! and chunks are folded first to last, whether they ran in turn or side by side ([`split`]).
 
 pub(crate) mod cache;
 pub(crate) mod choose;

@@ -1,7 +1,9 @@
-//! Attention in plain FMAs, for any device and any cache. Of chosen latents, or those of blocks, each 64 count as a page.
+//! Attention in plain FMAs, for any device and any cache. Of chosen latents, or those of blocks, each 64 count as a
+//! page.
 //!
-//! Each page starts a fresh softmax. A chunk's pages are folded first to last, and then so are the chunks: for many rows
-//! by the one cube that has their queries, and for a few by [`Combine`](super::Combine), after they ran side by side.
+//! Each page starts a fresh softmax. A chunk's pages are folded first to last, and then so are the chunks: for many
+//! rows by the one cube that has their queries, and for a few by [`Combine`](super::Combine), after they ran side by
+//! side.
 
 use cubecl::prelude::*;
 use tensorweld_devices::{Access, Target};

@@ -1,8 +1,8 @@
 //! The indexer's products on NVIDIA's tensor cores, by `mma.m16n8k16`.
 //!
 //! Keys go from the cache straight to the instruction. A query is the sum of two halves, which keeps 22 bits. Those are
-//! the instruction's rows `g` and `g + 8`, so a *tile* is eight queries, and lane `4g + t` of a plane adds both parts of
-//! query `g`'s results. A result depends on no other query.
+//! the instruction's rows `g` and `g + 8`, so a *tile* is eight queries, and lane `4g + t` of a plane adds both parts
+//! of query `g`'s results. A result depends on no other query.
 
 use cubecl::prelude::*;
 

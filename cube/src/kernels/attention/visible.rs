@@ -15,8 +15,8 @@ pub(super) struct Interval {
     pub end: usize,
 }
 
-/// The keys that a token sees, among the rows of its sequence or of its list. Neither bound falls along a segment, unless
-/// tokens have lists.
+/// The keys that a token sees, among the rows of its sequence or of its list. Neither bound falls along a segment,
+/// unless tokens have lists.
 #[cube]
 pub(super) fn visible_keys(table: &Table, row: usize, #[comptime] attention: Attention) -> Interval {
     let run = comptime![attention.run()];

@@ -1,11 +1,11 @@
 // The warps of flash attention that compute.
 //
-// A warp takes 16 queries of a tile, and Shape::SUM_COLUMNS of their values. If those are not all, another warp computes
-// the same scores for the rest. A unit has two queries, 8 apart: its element 4i + j of `scores` or `sums` belongs to query
-// j >> 1 and column 8i + 2 (lane % 4) + (j & 1).
+// A warp takes 16 queries of a tile, and Shape::SUM_COLUMNS of their values. If those are not all, another warp
+// computes the same scores for the rest. A unit has two queries, 8 apart: its element 4i + j of `scores` or `sums`
+// belongs to query j >> 1 and column 8i + 2 (lane % 4) + (j & 1).
 //
-// A chunk is an online softmax from a fresh state, a block of keys at a time. A block that a query does not see leaves its
-// state exactly as it was, so nothing depends on which other queries share the tile.
+// A chunk is an online softmax from a fresh state, a block of keys at a time. A block that a query does not see leaves
+// its state exactly as it was, so nothing depends on which other queries share the tile.
 
 // Finite, so that a query which sees nothing of a chunk merges as exactly nothing. It equals `Attend::NO_SCORE`.
 constexpr float NO_SCORE = -1e30f;
@@ -51,6 +51,7 @@ struct Consumer {
   static constexpr int SUMS = Shape::SUM_COLUMNS / 2;
   static constexpr int SCORES = Shape::BLOCK_KEYS / 2;
   static constexpr int QUERY_WARPS = Shape::TILE_QUERIES / 16;
+  static constexpr int VALUE_PARTS = Shape::CONSUMER_WARPS / QUERY_WARPS;
 #ifdef WARPGROUP
   // The warps that issue an instruction together.
   static constexpr int TEAM_WARPS = 4;
@@ -109,7 +110,7 @@ struct Consumer {
   }
 
   DEVICE int first_warp_of_team() const { return warp % QUERY_WARPS / TEAM_WARPS * TEAM_WARPS; }
-  DEVICE int first_column() const { return Shape::CONSUMER_WARPS > QUERY_WARPS ? warp / QUERY_WARPS * Shape::SUM_COLUMNS : 0; }
+  DEVICE int first_column() const { return VALUE_PARTS > 1 ? warp / QUERY_WARPS * Shape::SUM_COLUMNS : 0; }
   // The place in the tile of one of the unit's two queries.
   DEVICE int in_tile(int own) const { return 16 * (warp % QUERY_WARPS) + 8 * own + lane_index() / 4; }
   static DEVICE int head_of(const Item& item, int query) { return item.kv_head * Shape::GROUP + query % Shape::GROUP; }
@@ -153,7 +154,9 @@ struct Consumer {
 #pragma unroll
       for (int i = 0; i < OWN_CORES; i++) {
         const int core = 4 * i + lane_index() % 4;
-        if (first_column() == 0 && core < CORES) *(EightHalves*)(to + core * CORE_BYTES) = nearest_halves(values + 8 * i);
+        if (first_column() == 0 && core < CORES) {
+          *(EightHalves*)(to + core * CORE_BYTES) = nearest_halves(values + 8 * i);
+        }
       }
     }
   }
@@ -258,7 +261,8 @@ struct Consumer {
     const Descriptor left = describe(own_queries + zero, CORE_BYTES, 16 * Shape::QUERY_COLUMNS);
     await(ring.full + ring.slot, ring.parity);
     // A latent's key is its last columns.
-    const Descriptor keys = describe(ring.stage() + 16 * (STAGED_COLUMNS - Shape::QUERY_COLUMNS), CORE_BYTES, 16 * STAGED_COLUMNS);
+    const unsigned char* first_core = ring.stage() + 16 * (STAGED_COLUMNS - Shape::QUERY_COLUMNS);
+    const Descriptor keys = describe(first_core, CORE_BYTES, 16 * STAGED_COLUMNS);
     wgmma_begin();
 #pragma unroll
     for (int i = 0; i < Shape::QUERY_COLUMNS / 16; i++) {
@@ -335,7 +339,7 @@ struct Consumer {
 
   // Whether the column `further` on from this unit's first is among `width`.
   DEVICE bool is_within(int further, int width) const {
-    return width >= Shape::CONSUMER_WARPS / QUERY_WARPS * Shape::SUM_COLUMNS || own_column() + further < width;
+    return width >= VALUE_PARTS * Shape::SUM_COLUMNS || own_column() + further < width;
   }
 
   DEVICE void store_partial(const Item& item, int own, int chunk, Summary summary) {

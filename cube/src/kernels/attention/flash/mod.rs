@@ -42,7 +42,8 @@ pub(crate) struct FlashTiling {
 }
 
 impl FlashTiling {
-    /// For steps of up to `bound` tokens. `None` if the attention runs on the portable kernels, which holds for any bound.
+    /// For steps of up to `bound` tokens. `None` if the attention runs on the portable kernels, which holds for any
+    /// bound.
     pub fn new(attention: Attention, bound: usize, target: Target) -> Option<Self> {
         let (pipeline, card) = target.attention.zip(target.card)?;
         if attention.page.element == CacheType::F32 || attention.value_width > 2 * MAX_SUM_COLUMNS {
@@ -136,8 +137,8 @@ pub(crate) struct Flash {
 }
 
 impl Flash {
-    /// The cubes of a launch for up to `bound` tokens in sequences of up to `pages`, on the grid's second axis. Any number
-    /// gives the same results.
+    /// The cubes of a launch for up to `bound` tokens in sequences of up to `pages`, on the grid's second axis. Any
+    /// number gives the same results.
     pub fn cubes(&self, bound: usize, pages: usize, multiprocessors: usize) -> usize {
         let attention = self.tiling.attention;
         let tiles = bound * attention.page.heads * attention.group().div_ceil(self.tiling.tile_queries);

@@ -1,7 +1,7 @@
 // The warps of flash attention that fill the ring.
 //
-// A stage holds one block's keys, its values, or its latents, as halves in cores: [key / 8][column / 8][8 keys][8]. A page
-// may hold anything outside an item's keys, and zero times NaN is NaN, so values from there are staged as zeros.
+// A stage holds one block's keys, its values, or its latents, as halves in cores: [key / 8][column / 8][8 keys][8]. A
+// page may hold anything outside an item's keys, and zero times NaN is NaN, so values from there are staged as zeros.
 
 constexpr int PRODUCER_WARPS = 4;
 constexpr int PRODUCER_UNITS = 32 * PRODUCER_WARPS;
@@ -32,7 +32,8 @@ template <class Shape> using FlashRing = Ring<Shape::STAGES, Shape::STAGE_BYTES>
 
 template <class Shape, class Hooks>
 struct Producer {
-  template <bool IS_KEY> static constexpr int COLUMNS = IS_KEY ? Shape::STAGED_KEY_COLUMNS : Shape::STAGED_VALUE_COLUMNS;
+  template <bool IS_KEY>
+  static constexpr int COLUMNS = IS_KEY ? Shape::STAGED_KEY_COLUMNS : Shape::STAGED_VALUE_COLUMNS;
 
   const Hooks& hooks;
   FlashRing<Shape> ring;

@@ -1,8 +1,9 @@
 // How the cubes of flash attention share out a step. The grid is fixed, so each finds its own work in the step's table.
 //
 // A KV head's queries are numbered [row of the step][head in its group], and a *tile* is up to Shape::TILE_QUERIES of
-// them that read the same keys. An *item* is one tile of one KV head, with one chunk of keys if its segment is split and
-// otherwise with all. Items are numbered with the longest first, and dealt to the cubes forwards and backwards in turn.
+// them that read the same keys. An *item* is one tile of one KV head, with one chunk of keys if its segment is split
+// and otherwise with all. Items are numbered with the longest first, and dealt to the cubes forwards and backwards in
+// turn.
 
 struct Segment {
   unsigned first_row;
@@ -91,7 +92,8 @@ struct Work {
     const int end_row = first_row + (Shape::HAS_LISTS ? 1 : segment.tokens);
 
     Item item;
-    item.first_query = first_row * Shape::GROUP + (Shape::HAS_LISTS ? tile % TILES_PER_TOKEN : tile) * Shape::TILE_QUERIES;
+    const int tiles_before = Shape::HAS_LISTS ? tile % TILES_PER_TOKEN : tile;
+    item.first_query = first_row * Shape::GROUP + tiles_before * Shape::TILE_QUERIES;
     item.end_query = min(item.first_query + Shape::TILE_QUERIES, end_row * Shape::GROUP);
     item.kv_head = nth % Shape::KV_HEADS;
     item.is_split = segment.is_split;
