@@ -11,7 +11,7 @@ use crate::kernels::blocks::Blocks;
 use crate::kernels::conv::Conv;
 use crate::kernels::fetch::{Choice, CopyRows, Embed, LookUp};
 use crate::kernels::routing::TopK;
-use crate::kernels::scan::Scan;
+use crate::kernels::scan::{Scan, StagedScan};
 
 /// A step of many rows has a cube of the scan for each this many, and its segments share those out.
 const SCAN_ROWS: u32 = 32;
@@ -51,18 +51,31 @@ impl Lowering<'_> {
             let kernel = Blocks { block, parts, width, recent: self.banking(id) };
             self.launch(kernel, step, operands, kernel.cubes())
         } else if let Some(scan) = op.anchor::<ops::Scan>() {
-            let is_long = self.bounds.tokens > Bounds::FEW;
-            let kernel = Scan::new(scan.shape(&types), self.banking(id), is_long);
-            let cubes = kernel.cubes();
-            let mut launch = self.launch(kernel, step, operands, cubes);
-            launch.grid.rows_per_cube = if is_long { SCAN_ROWS } else { 1 };
-            launch
+            self.scan(step, scan.shape(&types), self.banking(id))
         } else {
             let kernel = self.custom(step, id)?;
             let cubes = kernel.kernel.cubes();
             self.launch(kernel, step, operands, cubes)
         };
         Ok(vec![launch])
+    }
+
+    fn scan(&mut self, step: &Step, shape: ops::ScanShape, memory: Banking) -> Launch {
+        let operands = self.operands(step);
+        let is_long = self.bounds.tokens > Bounds::FEW;
+        let mut launch = match StagedScan::new(shape, memory, self.settings.target).filter(|_| is_long) {
+            Some(kernel) => {
+                let cubes = kernel.cubes();
+                self.launch(kernel, step, operands, cubes)
+            }
+            None => {
+                let kernel = Scan { shape, memory };
+                let cubes = kernel.cubes();
+                self.launch(kernel, step, operands, cubes)
+            }
+        };
+        launch.grid.rows_per_cube = if is_long { SCAN_ROWS } else { 1 };
+        launch
     }
 
     fn custom(&self, step: &Step, id: NodeId) -> Result<Custom> {

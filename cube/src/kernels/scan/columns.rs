@@ -2,51 +2,31 @@
 
 use cubecl::prelude::*;
 use tensorweld_graph::Reduction;
-use tensorweld_ops::{HeadOrder, ScanShape};
+use tensorweld_ops::ScanShape;
 
-use super::{KEY_RING, Operands, Stored, TEAM};
-use crate::definition::{Quad, UNITS};
+use super::operands::{Keyed, Operands, Token, column_of_group};
+use super::{KEY_RING, Stored, TEAM};
+use crate::definition::Quad;
 use crate::kernels::banks::Banks;
-use crate::kernels::quads::{filled, quad, quad_of_run, total, view};
+use crate::kernels::quads::{filled, quad};
+use crate::kernels::table::Table;
 use crate::kernels::team::Teams;
-
-#[cube]
-fn key_head(head: usize, #[comptime] shape: ScanShape) -> usize {
-    if comptime![shape.order == HeadOrder::Tiled] {
-        head % shape.key_heads
-    } else {
-        head / comptime![shape.heads / shape.key_heads]
-    }
-}
-
-/// Whether a column is the first of those that share its keys.
-#[cube]
-fn logs_keys(column: usize, #[comptime] shape: ScanShape) -> bool {
-    if comptime![shape.order == HeadOrder::Tiled] {
-        column % shape.value_width == 0 && column / shape.value_width < shape.key_heads
-    } else {
-        column % comptime![shape.columns() / shape.key_heads] == 0
-    }
-}
-
-/// Where a slot has this unit's first quad of a logged key.
-#[cube]
-fn logged_key(position: usize, column: usize, #[comptime] shape: ScanShape) -> usize {
-    let run = position % KEY_RING * shape.key_heads + key_head(column / shape.value_width, shape);
-    let quads = comptime![shape.unit_quads()];
-    (comptime![shape.columns() * (quads + 1)] + run * comptime![shape.logged_quads()]) * TEAM
-        + UNIT_POS_X as usize % TEAM
-}
 
 /// A team's part of one slot's state.
 #[derive(CubeType)]
 pub(super) struct Columns {
     /// `[column, quad]`
     state: Array<Quad<f32>>,
-    first: usize,
+    /// Each column's correction for the token that is being taken in.
+    corrections: Array<f32>,
+    /// This unit's part of each column's result for the last token.
+    answers: Array<f32>,
+    /// Where each column lies in a row of values.
+    indices: Sequence<usize>,
+    /// The key head that they share.
+    group: usize,
     /// False for teams past the last column, which repeat it.
     is_own: bool,
-    slot: usize,
     teams: Teams,
     #[cube(comptime)]
     abreast: usize,
@@ -54,221 +34,250 @@ pub(super) struct Columns {
     shape: ScanShape,
 }
 
-/// What a unit needs of a token.
-#[derive(CubeType)]
-struct Token {
-    query: Array<Quad<f32>>,
-    key: Array<Quad<f32>>,
-    /// If each row has its own.
-    decays: Array<Quad<f32>>,
-    /// The decay, beta, and each column's value.
-    scalars: Array<f32>,
-}
-
 #[cube]
 impl Columns {
-    /// Those of this unit's team. Its cube is the one on the second axis.
-    pub fn new(slot: usize, teams: Teams, #[comptime] abreast: usize, #[comptime] shape: ScanShape) -> Columns {
-        let (all, own) =
-            (comptime![shape.columns()], (CUBE_POS_Y as usize * UNITS + UNIT_POS_X as usize) / TEAM * abreast);
+    /// Several columns need planes of at least a team.
+    pub fn new(
+        indices: Sequence<usize>,
+        group: usize,
+        is_own: bool,
+        teams: Teams,
+        #[comptime] shape: ScanShape,
+    ) -> Columns {
+        let abreast = comptime![indices.len()];
         let state = Array::new(comptime![abreast * shape.unit_quads()]);
-        Columns { state, first: own.min(all - abreast), is_own: own < all, slot, teams, abreast, shape }
+        let corrections = Array::new(abreast);
+        let answers = filled::<f32>(0.0f32, abreast);
+        Columns { state, corrections, answers, indices, group, is_own, teams, abreast, shape }
     }
 
-    /// Where a slot has this unit's first quad of a column. Its log follows its last.
+    /// Where a slot has the first quad of a column. Its log follows its last.
     fn place(&self, #[comptime] column: usize) -> usize {
-        (self.first + column) * comptime![(self.shape.unit_quads() + 1) * TEAM] + UNIT_POS_X as usize % TEAM
+        self.indices[column] * comptime![(self.shape.unit_quads() + 1) * TEAM]
     }
 
-    /// Reads the state, and replays the logged tokens that were kept.
-    pub fn load(&mut self, memory: &Banks<Quad<f32>>, position: usize, replay: usize) {
+    /// Where a slot has this unit's first quad of a logged key.
+    fn logged_key(&self, position: usize) -> usize {
+        let shape = comptime![self.shape];
+        let run = position % KEY_RING * shape.key_heads + self.group;
+        let state_quads = comptime![shape.columns() * (shape.unit_quads() + 1)];
+        (state_quads + run * comptime![shape.logged_quads()]) * TEAM + UNIT_POS_X as usize % TEAM
+    }
+
+    /// Reads the state of the segment that begins at row `start`, and replays the logged tokens that were kept.
+    pub fn load(&mut self, table: &Table, memory: &Banks<Quad<f32>>, start: usize) {
         let quads = comptime![self.shape.unit_quads()];
+        let slot = table.slot(start);
+        let position = table.position(start);
+        let replay = table.replay(start);
         #[unroll]
         for at in 0..comptime![self.abreast * quads] {
-            let stored = memory.read(self.slot, self.place(comptime![at / quads]) + comptime![at % quads * TEAM]);
+            let first = self.place(comptime![at / quads]) + UNIT_POS_X as usize % TEAM;
+            let stored = memory.read(slot, first + comptime![at % quads * TEAM]);
             self.state[at] = select(position == 0, Quad::new(0.0f32), stored);
         }
         for kept in 0..replay {
-            let key = logged_key(position - replay + kept, self.first, self.shape);
+            let key = self.logged_key(position - replay + kept);
             #[unroll]
             for column in 0..self.abreast {
-                let pair = memory.read(self.slot, (self.place(column) / TEAM + quads) * TEAM + kept / 2);
-                let (correction, decay) =
-                    (select(kept % 2 == 0, pair[0], pair[2]), select(kept % 2 == 0, pair[1], pair[3]));
+                let pair = memory.read(slot, self.place(column) + quads * TEAM + kept / 2);
+                let correction = select(kept % 2 == 0, pair[0], pair[2]);
+                let decay = select(kept % 2 == 0, pair[1], pair[3]);
                 #[unroll]
                 for nth in 0..quads {
                     let decays = if comptime![self.shape.decays_by_row] {
-                        memory.read(self.slot, key + comptime![(quads + nth) * TEAM])
+                        memory.read(slot, key + comptime![(quads + nth) * TEAM])
                     } else {
                         Quad::new(decay)
                     };
-                    let (at, key) = (comptime![column * quads + nth], memory.read(self.slot, key + nth * TEAM));
+                    let at = comptime![column * quads + nth];
+                    let key = memory.read(slot, key + nth * TEAM);
                     self.state[at] = fma(key, Quad::new(correction), self.state[at] * decays);
                 }
             }
         }
     }
 
-    pub fn store(&self, memory: &mut Banks<Quad<f32>>) {
-        let quads = comptime![self.shape.unit_quads()];
-        if self.is_own {
-            #[unroll]
-            for at in 0..comptime![self.abreast * quads] {
-                memory.write(
-                    self.slot,
-                    self.place(comptime![at / quads]) + comptime![at % quads * TEAM],
-                    self.state[at],
-                );
+    /// Reads a token's operands from device memory.
+    pub fn fetch(&self, from: &Operands, row: usize) -> Token {
+        let mut token = Token::blank(self.abreast, self.shape);
+        #[unroll]
+        for nth in 0..comptime![self.shape.unit_quads()] {
+            let at = nth * TEAM + UNIT_POS_X as usize % TEAM;
+            token.query[nth] = from.quad(comptime![Keyed::Query], row, self.group, at);
+            token.key[nth] = from.quad(comptime![Keyed::Key], row, self.group, at);
+            if comptime![self.shape.decays_by_row] {
+                token.decays[nth] = from.quad(comptime![Keyed::Decays], row, self.group, at);
             }
         }
+        #[unroll]
+        for column in 0..self.abreast {
+            token.gates[column] = from.gates(row, self.indices[column]);
+        }
+        token
     }
 
-    fn blank_token(&self) -> Token {
+    /// This unit's part of a column's dot product with a query or a key.
+    fn dot(&self, #[comptime] column: usize, with: &Array<Quad<f32>>) -> f32 {
         let quads = comptime![self.shape.unit_quads()];
-        let scalars = Array::new(comptime![2 + self.abreast]);
-        Token { query: Array::new(quads), key: Array::new(quads), decays: Array::new(quads), scalars }
-    }
-
-    fn fetch(&self, from: &Operands, row: usize, to: &mut Token) {
-        let shape = comptime![self.shape];
-        let (quads, head) = (comptime![shape.unit_quads()], self.first / shape.value_width);
-        let (run, gate) = (row * shape.key_heads + key_head(head, shape), row * shape.heads + head);
+        let mut even = 0.0f32;
+        let mut odd = 0.0f32;
         #[unroll]
         for nth in 0..quads {
-            let (at, all) = (nth * TEAM + UNIT_POS_X as usize % TEAM, comptime![quads * TEAM]);
-            to.query[nth] = quad_of_run::<f32>(&view::<f32>(&from.q), run, at, shape.key_width, all);
-            to.key[nth] = quad_of_run::<f32>(&view::<f32>(&from.k), run, at, shape.key_width, all);
-            if comptime![shape.decays_by_row] {
-                to.decays[nth] = quad_of_run::<f32>(&view::<f32>(&from.row_decays), run, at, shape.key_width, all);
-            }
+            let state = self.state[comptime![column * quads + nth]];
+            let other = with[nth];
+            even = fma(state[2], other[2], fma(state[0], other[0], even));
+            odd = fma(state[3], other[3], fma(state[1], other[1], odd));
         }
-        to.scalars[0] = if comptime![shape.decays_by_row] { 1.0f32.runtime() } else { from.decay[gate] };
-        if comptime![shape.has_beta] {
-            to.scalars[1] = from.beta[gate];
-        }
-        #[unroll]
-        for column in 0..self.abreast {
-            to.scalars[2 + column] = from.v[row * comptime![shape.columns()] + self.first + column];
-        }
+        even + odd
     }
 
-    /// Takes in a token, stores its results, and gives each column's correction.
-    fn advance(&mut self, token: &Token, row: usize, y: &mut Array<f32>) -> Sequence<f32> {
-        let (quads, sum) = (comptime![self.shape.unit_quads()], comptime![Reduction::Sum]);
-        let (member, mut corrections, mut result) = (UNIT_POS_X as usize % TEAM, Sequence::<f32>::new(), 0.0f32);
+    /// The first half of a token's work, which needs no query: decays the state and finds the corrections.
+    ///
+    /// A head's decay is applied after the dot product, so that it fills the wait for the team's fold.
+    pub fn correct(&mut self, token: &Token) {
+        let quads = comptime![self.shape.unit_quads()];
         #[unroll]
         for column in 0..self.abreast {
-            let mut recalled = Quad::new(0.0f32);
-            #[unroll]
-            for nth in 0..quads {
-                let at = comptime![column * quads + nth];
-                self.state[at] *=
-                    if comptime![self.shape.decays_by_row] { token.decays[nth] } else { Quad::new(token.scalars[0]) };
-                if comptime![self.shape.has_beta] {
-                    recalled = fma(self.state[at], token.key[nth], recalled);
+            let gates = token.gates[column];
+            if comptime![self.shape.decays_by_row] {
+                #[unroll]
+                for nth in 0..quads {
+                    self.state[comptime![column * quads + nth]] *= token.decays[nth];
                 }
             }
-            let value = token.scalars[2 + column];
-            corrections.push(if comptime![self.shape.has_beta] {
-                (value - self.teams.fold(total(recalled), TEAM, sum)) * token.scalars[1]
+            self.corrections[column] = if comptime![self.shape.has_beta] {
+                let recalled = self.teams.fold(self.dot(column, &token.key), TEAM, comptime![Reduction::Sum]);
+                fma(gates[1], recalled, gates[0])
             } else {
-                value
-            });
+                gates[0]
+            };
+            if comptime![!self.shape.decays_by_row] {
+                #[unroll]
+                for nth in 0..quads {
+                    self.state[comptime![column * quads + nth]] *= Quad::new(gates[2]);
+                }
+            }
         }
+    }
+
+    /// The second half: adds the corrections to the state, and finds this unit's parts of the results.
+    pub fn update(&mut self, token: &Token) {
+        let quads = comptime![self.shape.unit_quads()];
         #[unroll]
         for column in 0..self.abreast {
-            let mut answer = Quad::new(0.0f32);
             #[unroll]
             for nth in 0..quads {
                 let at = comptime![column * quads + nth];
-                self.state[at] = fma(token.key[nth], Quad::new(corrections[column]), self.state[at]);
-                answer = fma(self.state[at], token.query[nth], answer);
+                self.state[at] = fma(token.key[nth], Quad::new(self.corrections[column]), self.state[at]);
             }
-            result = select(member == column, self.teams.fold(total(answer), TEAM, sum), result);
-        }
-        if member < self.abreast && self.is_own {
-            y[row * comptime![self.shape.columns()] + self.first + member] = result;
-        }
-        corrections
-    }
-
-    /// Takes in the rows from `start` to `end`. Up to `ahead` of them are in flight.
-    pub fn settle(
-        &mut self,
-        operands: &Operands,
-        start: usize,
-        end: usize,
-        y: &mut Array<f32>,
-        #[comptime] ahead: usize,
-    ) {
-        let mut tokens = Sequence::<Token>::new();
-        #[unroll]
-        for nth in 0..ahead {
-            tokens.push(self.blank_token());
-            if comptime![nth + 1 < ahead] {
-                self.fetch(operands, (start + nth).min(end - 1), tokens.index_mut(nth));
-            }
-        }
-        let whole = end - (end - start) % ahead;
-        for row in range_stepped(start, whole, ahead) {
-            #[unroll]
-            for nth in 0..ahead {
-                self.fetch(
-                    operands,
-                    (row + nth + comptime![ahead - 1]).min(end - 1),
-                    tokens.index_mut(comptime![(nth + ahead - 1) % ahead]),
-                );
-                self.advance(&tokens[nth], row + nth, y);
-            }
-        }
-        #[unroll]
-        for nth in 0..comptime![ahead - 1] {
-            if whole + nth < end {
-                self.advance(&tokens[nth], whole + nth, y);
-            }
+            self.answers[column] = self.dot(column, &token.query);
         }
     }
 
-    /// Takes in `count` tentative rows from `start`, and logs them.
-    pub fn attempt(
+    /// Folds the results of the last [`update`](Self::update), and stores them in `row` if they are `wanted`.
+    pub fn store_results(&self, row: usize, wanted: bool, y: &mut Array<f32>) {
+        let member = UNIT_POS_X as usize % TEAM;
+        let mut parts = Sequence::<f32>::new();
+        let mut own_column = self.indices[0];
+        #[unroll]
+        for column in 0..self.abreast {
+            parts.push(self.answers[column]);
+            own_column = select(member == column, self.indices[column], own_column);
+        }
+        let result = if comptime![self.abreast == 1] {
+            self.teams.fold(parts[0], TEAM, comptime![Reduction::Sum])
+        } else {
+            fold_and_scatter(parts, 1usize)
+        };
+        if wanted && member < self.abreast && self.is_own {
+            y[row * comptime![self.shape.columns()] + own_column] = result;
+        }
+    }
+
+    /// Takes in a token, and stores its results.
+    pub fn advance(&mut self, token: &Token, row: usize, y: &mut Array<f32>) {
+        self.correct(token);
+        self.update(token);
+        self.store_results(row, true, y);
+    }
+
+    /// Ends the segment that begins at row `start`, once its settled tokens are in: stores the state, and then takes in
+    /// the tentative tokens and logs them.
+    pub fn finish(
         &mut self,
+        table: &Table,
         operands: &Operands,
         memory: &mut Banks<Quad<f32>>,
         start: usize,
-        count: usize,
-        position: usize,
         y: &mut Array<f32>,
     ) {
-        let (quads, member) = (comptime![self.shape.unit_quads()], UNIT_POS_X as usize % TEAM);
-        let (mut token, mut logged) = (self.blank_token(), filled::<Quad<f32>>(Quad::new(0.0f32), self.abreast));
-        for nth in 0..count {
-            self.fetch(operands, start + nth, &mut token);
-            let (corrections, decay) = (self.advance(&token, start + nth, y), token.scalars[0]);
+        let quads = comptime![self.shape.unit_quads()];
+        let member = UNIT_POS_X as usize % TEAM;
+        let slot = table.slot(start);
+        let tentative = table.tentative(start);
+        let settled = table.remaining(start) - tentative;
+        if settled > 0 && self.is_own {
+            #[unroll]
+            for at in 0..comptime![self.abreast * quads] {
+                let place = self.place(comptime![at / quads]) + member + comptime![at % quads * TEAM];
+                memory.write(slot, place, self.state[at]);
+            }
+        }
+
+        let logs_keys = self.is_own && self.indices[0] == column_of_group(self.group, 0usize.runtime(), self.shape);
+        let mut logged = filled::<Quad<f32>>(Quad::new(0.0f32), self.abreast);
+        for nth in 0..tentative {
+            let row = start + settled + nth;
+            let token = self.fetch(operands, row);
+            self.advance(&token, row, y);
             #[unroll]
             for column in 0..self.abreast {
                 let earlier = logged[column];
+                let gates = token.gates[column];
                 if nth == 2 * member {
-                    logged[column] = quad::<f32>(corrections[column], decay, 0.0f32, 0.0f32);
+                    logged[column] = quad::<f32>(self.corrections[column], gates[2], 0.0f32, 0.0f32);
                 } else if nth == 2 * member + 1 {
-                    logged[column] = quad::<f32>(earlier[0], earlier[1], corrections[column], decay);
+                    logged[column] = quad::<f32>(earlier[0], earlier[1], self.corrections[column], gates[2]);
                 }
             }
-            if self.is_own && logs_keys(self.first, self.shape) {
-                let key = logged_key(position + nth, self.first, self.shape);
+            if logs_keys {
+                let key = self.logged_key(table.position(row));
                 #[unroll]
                 for at in 0..quads {
-                    memory.write(self.slot, key + at * TEAM, token.key[at]);
+                    memory.write(slot, key + at * TEAM, token.key[at]);
                     if comptime![self.shape.decays_by_row] {
-                        memory.write(self.slot, key + comptime![(quads + at) * TEAM], token.decays[at]);
+                        memory.write(slot, key + comptime![(quads + at) * TEAM], token.decays[at]);
                     }
                 }
             }
         }
-        if count > 0 && self.is_own {
+        if tentative > 0 && self.is_own {
             #[unroll]
             for column in 0..self.abreast {
-                memory.write(self.slot, self.place(column) + quads * TEAM, logged[column]);
+                memory.write(slot, self.place(column) + member + quads * TEAM, logged[column]);
             }
         }
+    }
+}
+
+/// Sums each of `parts` over a team, and leaves the `n`th sum in its `n`th unit. The tree is that of [`Teams::fold`], but
+/// two sums share each shuffle: a unit keeps one of them, and hands its part of the other to the unit `distance` away.
+#[cube]
+fn fold_and_scatter(parts: Sequence<f32>, #[comptime] distance: usize) -> f32 {
+    if comptime![distance == TEAM] {
+        parts[0]
+    } else {
+        let count = comptime![parts.len()];
+        let keeps_first = UNIT_POS_X as usize & distance == 0;
+        let mut sums = Sequence::<f32>::new();
+        #[unroll]
+        for pair in 0..comptime![count.div_ceil(2)] {
+            let first = parts[comptime![2 * pair]];
+            let second = parts[comptime![(2 * pair + 1).min(count - 1)]];
+            let handed = plane_shuffle_xor(select(keeps_first, second, first), comptime![distance as u32]);
+            sums.push(select(keeps_first, first, second) + handed);
+        }
+        fold_and_scatter(sums, comptime![2 * distance])
     }
 }

@@ -1,15 +1,21 @@
 //! The scan, with its state in registers from a segment's first token to its last.
 //!
-//! The columns of a head's state are independent, and a team takes one or two. Its units take the key's quads in turns.
-//! A unit keeps a sum for each element of a quad; those fold as a tree, and then the team does.
+//! The columns of a head's state are independent. A team of eight units takes a column, or several that share their keys,
+//! and its units take the key's quads in turns. In a dot product, a unit sums its even and its odd elements apart, in
+//! ascending order. It adds the two, and the team folds those as a tree. [`Scan`] and [`StagedScan`] differ only in how
+//! operands reach the registers, so they give the same bits.
 //!
 //! The state is stored as it was before any tentative tokens. Those are logged, for the next step to replay: each column
 //! keeps their corrections and decays, two tokens to a unit, and the slot keeps their keys.
 
 mod columns;
+mod operands;
+mod staged;
 
 use columns::Columns;
 use cubecl::prelude::*;
+use operands::{Operands, key_head};
+pub(crate) use staged::StagedScan;
 use tensorweld_devices::Access;
 use tensorweld_graph::MOST_TENTATIVE;
 use tensorweld_ops::ScanShape;
@@ -22,8 +28,8 @@ use crate::intrinsics::await_inputs;
 
 const TEAM: usize = 8;
 const _: () = assert!(MOST_TENTATIVE <= 2 * TEAM);
-/// The tokens that a long scan has in flight.
-const TOKENS_AHEAD: usize = 4;
+/// The columns that a cube of [`Scan`] takes.
+const CUBE_COLUMNS: usize = UNITS / TEAM;
 /// Logged keys lie in a ring, by position. Cubes read the last step's while others write this step's, so it holds both.
 const KEY_RING: usize = 2 * (MOST_TENTATIVE + 1);
 
@@ -33,6 +39,8 @@ pub(crate) trait Stored {
     /// every unit of a team as many quads.
     fn slot_bytes(self) -> usize;
     fn columns(self) -> usize;
+    /// The columns that share a key head.
+    fn group_columns(self) -> usize;
     fn unit_quads(self) -> usize;
     /// A unit's share of a logged key, and then of its decays if each row has its own.
     fn logged_quads(self) -> usize;
@@ -47,6 +55,10 @@ impl Stored for ScanShape {
         self.heads * self.value_width
     }
 
+    fn group_columns(self) -> usize {
+        self.columns() / self.key_heads
+    }
+
     fn unit_quads(self) -> usize {
         self.key_width.div_ceil(4 * TEAM)
     }
@@ -56,24 +68,19 @@ impl Stored for ScanShape {
     }
 }
 
+/// The scan for a few rows: a team takes one column, and reads its operands straight from device memory.
+///
 /// Its buffers are the table, the anchor's operands and the result. Cubes on the first axis share out the segments.
 #[derive(Debug)]
 pub(crate) struct Scan {
-    shape: ScanShape,
-    memory: Banking,
-    /// The columns of a team.
-    abreast: usize,
+    pub shape: ScanShape,
+    pub memory: Banking,
 }
 
 impl Scan {
-    /// A long scan is bound by its loads of queries and keys, which two columns of a head can share.
-    pub fn new(shape: ScanShape, memory: Banking, is_long: bool) -> Self {
-        Self { shape, memory, abreast: if is_long && shape.value_width.is_multiple_of(2) { 2 } else { 1 } }
-    }
-
     /// For each segment.
     pub fn cubes(&self) -> usize {
-        self.shape.columns().div_ceil(self.abreast * UNITS / TEAM)
+        self.shape.columns().div_ceil(CUBE_COLUMNS)
     }
 }
 
@@ -83,7 +90,7 @@ impl Kernel for Scan {
     }
 
     fn describe(&self) -> String {
-        format!("{} floats of state in each unit's registers", 4 * self.abreast * self.shape.unit_quads())
+        format!("{} floats of state in each unit's registers", 4 * self.shape.unit_quads())
     }
 
     fn start(&self) -> Start {
@@ -91,29 +98,13 @@ impl Kernel for Scan {
     }
 
     fn define(&self, definition: &mut Definition) {
-        let (table, plane) = (Table::declare(definition), definition.target.plane);
-        let [q, k] = [(); 2].map(|()| definition.buffer(Access::Read));
-        let v = definition.buffer(Access::Read);
-        // An operand that this form lacks is never read, so any buffer can stand for it.
-        let (decay, row_decays) = match self.shape.decays_by_row {
-            true => (v.clone(), definition.buffer(Access::Read)),
-            false => (definition.buffer(Access::Read), k.clone()),
-        };
-        let beta = if self.shape.has_beta { definition.buffer(Access::Read) } else { v.clone() };
+        let table = Table::declare(definition);
+        let operands = Operands::declare(definition, self.shape);
         let memory = Banks::declare(definition, self.memory, Access::Write);
-        let (operands, y) = (OperandsExpand { q, k, v, decay, row_decays, beta }, definition.buffer(Access::Write));
-        scan::expand(definition.scope(), table, operands, memory, y, self.shape, self.abreast, plane);
+        let y = definition.buffer(Access::Write);
+        let plane = definition.target.plane;
+        scan::expand(definition.scope(), table, operands, memory, y, self.shape, plane);
     }
-}
-
-#[derive(CubeType)]
-struct Operands {
-    q: Array<Quad<f32>>,
-    k: Array<Quad<f32>>,
-    v: Array<f32>,
-    decay: Array<f32>,
-    row_decays: Array<Quad<f32>>,
-    beta: Array<f32>,
 }
 
 #[cube]
@@ -123,21 +114,24 @@ fn scan(
     memory: &mut Banks<Quad<f32>>,
     y: &mut Array<f32>,
     #[comptime] shape: ScanShape,
-    #[comptime] abreast: usize,
     #[comptime] plane: usize,
 ) {
-    let (teams, ahead) = (Teams::new(plane), comptime![if abreast > 1 { TOKENS_AHEAD } else { 1 }]);
+    let teams = Teams::new(plane);
+    let own = CUBE_POS_Y as usize * CUBE_COLUMNS + UNIT_POS_X as usize / TEAM;
+    let column = own.min(comptime![shape.columns() - 1]);
+    let mut indices = Sequence::<usize>::new();
+    indices.push(column);
+    let group = key_head(column / shape.value_width, shape);
+    let mut columns = Columns::new(indices, group, own == column, teams, shape);
     for segment in range_stepped(CUBE_POS_X as usize, table.segments(), CUBE_COUNT_X as usize) {
         let start = table.start(segment);
-        let (tentative, position) = (table.tentative(start), table.position(start));
-        let settled = table.remaining(start) - tentative;
-        let mut columns = Columns::new(table.slot(start), teams.clone(), abreast, shape);
-        columns.load(memory, position, table.replay(start));
+        let settled = table.remaining(start) - table.tentative(start);
+        columns.load(table, memory, start);
         await_inputs();
-        if settled > 0 {
-            columns.settle(operands, start, start + settled, y, ahead);
-            columns.store(memory);
+        for row in start..start + settled {
+            let token = columns.fetch(operands, row);
+            columns.advance(&token, row, y);
         }
-        columns.attempt(operands, memory, start + settled, tentative, position + settled, y);
+        columns.finish(table, operands, memory, start, y);
     }
 }
