@@ -1,5 +1,6 @@
 //! The memory plan: where in one arena each step's results lie, for steps up to a given size.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -106,16 +107,28 @@ impl Plan {
 
     /// Plans the memory of `fused`. Graph outputs stay until the next step.
     pub fn with_layout(fused: &Fused, bounds: Bounds, layout: ArenaLayout) -> Self {
+        Self::with_aliases(fused, bounds, layout, &BTreeMap::new())
+    }
+
+    /// The same, but each key of `aliases` is a result that takes no memory of its own. It lies where its value does,
+    /// which is a result of the same size and no alias itself.
+    pub fn with_aliases(
+        fused: &Fused,
+        bounds: Bounds,
+        layout: ArenaLayout,
+        aliases: &BTreeMap<NodeId, NodeId>,
+    ) -> Self {
         let Fused { graph, steps, .. } = fused;
+        let owner = |id: &NodeId| aliases.get(id).unwrap_or(id).index();
         let mut last_read = vec![0; graph.ids().len()];
         for (at, step) in steps.iter().enumerate() {
-            step.reads.iter().for_each(|id| last_read[id.index()] = at);
+            step.reads.iter().chain(&step.writes).for_each(|id| last_read[owner(id)] = at);
         }
-        graph.outputs().iter().for_each(|(_, id)| last_read[id.index()] = steps.len());
+        graph.outputs().iter().for_each(|(_, id)| last_read[owner(id)] = steps.len());
 
         let (mut arena, mut places) = (FirstFit::new(layout), vec![None; last_read.len()]);
         for (at, step) in steps.iter().enumerate() {
-            for id in &step.writes {
+            for id in step.writes.iter().filter(|id| !aliases.contains_key(id)) {
                 let rows = if graph[*id].ty.rows == Rows::Outputs { bounds.outputs } else { bounds.tokens };
                 let is_int8 = matches!(graph[*id].ty.dtype, DType::Int8 { .. });
                 let rows = if is_int8 { rows.next_multiple_of(layout.int8_rows) } else { rows };
@@ -123,6 +136,9 @@ impl Plan {
                 let start = arena.place(words, at, last_read[id.index()]);
                 places[id.index()] = Some(start..start + words);
             }
+        }
+        for alias in aliases.keys() {
+            places[alias.index()] = places[owner(alias)].clone();
         }
         Self { bounds, words: arena.size, places }
     }

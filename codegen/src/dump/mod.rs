@@ -142,6 +142,16 @@ impl Steps {
         Self { gpu: Some(GpuSummary { device, launches: total, most_launches_per_layer }), ..steps }
     }
 
+    /// Adds, for each step, what a GPU fused beyond it. In a step with no launch, that replaces the reasons why it ends.
+    pub fn add_merges(&mut self, notes: Vec<Vec<String>>) {
+        for (step, notes) in self.nodes.iter_mut().zip(notes).filter(|(_, notes)| !notes.is_empty()) {
+            if step.launches.as_ref().is_some_and(Vec::is_empty) {
+                step.stopped.clear();
+            }
+            step.stopped.extend(notes);
+        }
+    }
+
     /// Adds a GPU kernel's text, for the steps that launch the entry point `name`.
     pub fn add_source(&mut self, name: &str, extension: &str, text: String) {
         let (file, label) = (format!("{name}.{extension}"), format!("{name}:"));
