@@ -14,7 +14,7 @@ use crate::kernels::product::pipeline::packed::{CORE_ROWS, Packed};
 use crate::kernels::sample::Sampler;
 use crate::lowering::operands::{choose_operands, each_arithmetic};
 use crate::lowering::state::{Room, StateLayout};
-use crate::lowering::{Catalogue, Launches, Lowering, MOST_CUBES, Scratch};
+use crate::lowering::{Catalogue, Launches, Lowering, MOST_CUBES, Merges, Scratch};
 use crate::weights::Store;
 
 /// Raise this whenever a kernel's order of sums or the layout of state changes, so that spilled prefixes are recomputed.
@@ -103,10 +103,9 @@ impl Compiled {
 
         let Self { fused, settings, store, state, catalogue, .. } = self;
         let rung = |bounds: Bounds| {
-            let (graph, scratch) = (&fused.graph, Scratch::default());
-            let launches =
-                Lowering { settings: *settings, bounds, graph, store, state, catalogue, scratch }.lower(fused)?;
-            Ok(Rung { plan: Plan::with_layout(fused, bounds, arena_layout(settings.target)), launches })
+            let launches = Lowering::new(*settings, bounds, &fused.graph, store, state, catalogue).lower(fused)?;
+            let Merges { fused, aliases, .. } = &launches.merges;
+            Ok(Rung { plan: Plan::with_aliases(fused, bounds, arena_layout(settings.target), aliases), launches })
         };
         self.rungs = ladder.into_iter().map(rung).collect::<Result<_>>()?;
 
@@ -189,6 +188,11 @@ impl Compiled {
     pub fn launches(&self, bounds: Bounds) -> Vec<Vec<String>> {
         let steps = self.rung(bounds).launches.steps.iter();
         steps.map(|launches| launches.iter().map(|launch| self.catalogue.describe(launch.kernel)).collect()).collect()
+    }
+
+    /// For each fused step, what became of it in steps of this size, if it does not simply have launches of its own.
+    pub fn merges(&self, bounds: Bounds) -> Vec<Vec<String>> {
+        self.rung(bounds).launches.merges.notes.clone()
     }
 
     /// The distinct kernels that steps of this size launch or, with none, all that there are.

@@ -24,6 +24,8 @@ pub(crate) enum Start {
     Idle,
     /// It fetches what it can, and calls [`await_inputs`] itself.
     Busy,
+    /// The same, and every load stays on its side of the wait. A load of what is known to be constant would sink past it.
+    Prefetching,
 }
 
 /// A kernel's whole configuration. Values with equal `Debug` text share one compiled kernel.
@@ -99,6 +101,11 @@ impl Definition {
             Access::Constant | Access::Read => self.builder.input_array(element).into(),
             Access::Write => self.builder.output_array(element).into(),
         }
+    }
+
+    /// The C++ name of the buffer that was declared last.
+    pub fn last_buffer(&self) -> String {
+        format!("buffer_{}", self.buffers.len() - 1)
     }
 
     /// Declares the next buffer as a value of the graph that is only read.

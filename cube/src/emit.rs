@@ -30,7 +30,7 @@ pub(crate) fn emit(kernel: &dyn Kernel, target: Target, name: &str) -> Result<So
             // Told only the size of a cube, ptxas spills to fit one more on a multiprocessor. Any kernel fits once.
             let bounds = template.as_ref().map_or(" ".to_owned(), |it| format!("__launch_bounds__({}, 1) ", it.units));
             let text = replace_once(&text, &format!("__launch_bounds__({UNITS})"), &bounds);
-            (if starts_early { mark_changing_buffers(text, &buffers) } else { text }, shared_bytes)
+            (if starts_early { mark_changing_buffers(text, &buffers, kernel.start()) } else { text }, shared_bytes)
         }
         Language::Msl => print_cpp(compile::<MslCompiler>(definition)?),
         #[cfg(feature = "wgpu")]
@@ -92,8 +92,11 @@ fn print_cpp<D: Dialect>(mut kernel: ComputeKernel<D>) -> (String, usize) {
 /// cubecl promises that inputs never change, which would let their loads move above the wait for them. That holds only for
 /// constants and for the first buffer, which the host writes.
 #[cfg(feature = "cuda")]
-fn mark_changing_buffers(text: String, buffers: &[Access]) -> String {
-    let changing = buffers.iter().enumerate().skip(1).filter(|(_, access)| **access == Access::Read);
+fn mark_changing_buffers(text: String, buffers: &[Access], start: Start) -> String {
+    let changing = buffers.iter().enumerate().filter(|&(at, &access)| match start {
+        Start::Prefetching => access != Access::Write,
+        _ => at > 0 && access == Access::Read,
+    });
     changing
         .fold(text, |text, (at, _)| replace_once(&text, &format!("__restrict__ buffer_{at}"), &format!("buffer_{at}")))
 }

@@ -141,7 +141,13 @@ impl Buffers {
     }
 
     /// Sends a batch's inputs and its table.
-    pub fn write_step(&mut self, driver: &mut dyn Driver, bounds: Bounds, batch: &Batch) -> Result<()> {
+    pub fn write_step(
+        &mut self,
+        driver: &mut dyn Driver,
+        bounds: Bounds,
+        batch: &Batch,
+        is_watched: bool,
+    ) -> Result<()> {
         self.write_vectors(driver, batch)?;
         let layout = StepLayout::new(bounds);
         self.staging.clear();
@@ -149,7 +155,7 @@ impl Buffers {
             self.staging.extend(bytemuck::cast_slice(batch.input(input)) as &[u32]);
             self.staging.resize(layout.input(input).end / 4, 0);
         }
-        table::write(batch, &mut self.staging);
+        table::write(batch, is_watched, &mut self.staging);
         driver.write(self.step.whole().buffer, 0, bytemuck::cast_slice(&self.staging))
     }
 

@@ -22,7 +22,7 @@ impl Gpu {
             let ran = self.driver.run(recording, rows).and_then(|()| self.driver.finish());
             self.driver.forget(recording);
             ran?;
-            for &id in fused.steps[at].writes.iter().filter(|id| watch.wanted.contains(id)) {
+            for &id in rung.launches.merges.fused.steps[at].writes.iter().filter(|id| watch.wanted.contains(id)) {
                 let binding = self.filled(id);
                 let mut values = vec![0.0; binding.bytes.len() / 4];
                 if !values.is_empty() {

@@ -181,7 +181,10 @@ impl Gpu {
             return Err(refuse("lies outside the state that was reserved").into());
         }
         self.last = (rung, rows);
-        self.buffers.write_step(&mut *self.driver, self.compiled.rungs[rung].plan.bounds, batch).map_err(failed)
+        let is_watched = self.watch.as_ref().is_some_and(|watch| !watch.wanted.is_empty());
+        self.buffers
+            .write_step(&mut *self.driver, self.compiled.rungs[rung].plan.bounds, batch, is_watched)
+            .map_err(failed)
     }
 }
 

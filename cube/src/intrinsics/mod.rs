@@ -104,6 +104,37 @@ pub(crate) fn next_product_takes_halves() {
     intrinsic!(|scope| mark(scope, MMA, "multiply_halves("))
 }
 
+/// `a / b` within two units in the last place, as graphics APIs give it. On CUDA an exact division has a branch, which no
+/// load and no other division can overlap.
+#[cube]
+pub(crate) fn divide(a: f32, b: f32) -> f32 {
+    f32::reinterpret(call(comptime![Name("divide_floats")], u32::reinterpret(a), u32::reinterpret(b), 0u32))
+}
+
+/// `1 / x` within a unit in the last place, if both are normal. On CUDA it is one instruction.
+#[cube]
+pub(crate) fn reciprocal(x: f32) -> f32 {
+    f32::reinterpret(call(comptime![Name("reciprocal")], u32::reinterpret(x), 0u32, 0u32))
+}
+
+/// Has CUDA's compiler request a word by this point. Left alone, it moves each load down to its first use.
+#[cube]
+pub(crate) fn pin(word: u32) {
+    call(comptime![Name("pin")], word, 0u32, 0u32);
+}
+
+/// Adds `share` to a counter, on CUDA. If that makes `total`, it resets the counter and gives 1, and otherwise 0.
+///
+/// It releases the stores before it to the whole device, and acquires those before every earlier addition.
+#[cube]
+#[allow(unused_variables, reason = "only the expansion reads them")]
+pub(crate) fn count_arrival(counters: &mut Array<u32>, at: u32, share: u32, total: u32) -> u32 {
+    intrinsic!(|scope| {
+        let buffer = counters.expand.index().expect("an array has an index");
+        call_on_words(scope, &format!("count_arrival(buffer_{buffer}, "), [at, share, total])
+    })
+}
+
 /// Lets the next launch start, as far as its [`await_inputs`].
 #[cube]
 pub(crate) fn admit_next_launch() {

@@ -30,6 +30,35 @@ __device__ __forceinline__ void multiply_halves(unsigned a0, unsigned a1, unsign
                : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1), "r"(c0), "r"(c1), "r"(c2), "r"(c3));
 }
 
+__device__ __forceinline__ unsigned divide_floats(unsigned a, unsigned b, unsigned) {
+  float result;
+  asm("div.full.f32 %0, %1, %2;" : "=f"(result) : "f"(__uint_as_float(a)), "f"(__uint_as_float(b)));
+  return __float_as_uint(result);
+}
+
+__device__ __forceinline__ unsigned reciprocal(unsigned bits, unsigned, unsigned) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(__uint_as_float(bits)));
+  return __float_as_uint(result);
+}
+
+// The move holds the load in place until ptxas, which drops it.
+__device__ __forceinline__ unsigned pin(unsigned word, unsigned, unsigned) {
+  unsigned copy;
+  asm volatile("mov.b32 %0, %1;" : "=r"(copy) : "r"(word));
+  return copy;
+}
+
+#if __CUDA_ARCH__ >= 700
+__device__ __forceinline__ unsigned count_arrival(unsigned* counters, unsigned at, unsigned share, unsigned total) {
+  unsigned earlier;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(counters + at), "r"(share) : "memory");
+  const bool is_last = earlier + share == total;
+  if (is_last) counters[at] = 0;
+  return is_last;
+}
+#endif
+
 // Launches overlap from compute capability 9.0 on.
 __device__ __forceinline__ void admit_next_launch() {
 #if __CUDA_ARCH__ >= 900

@@ -10,6 +10,14 @@ inline uint unpack_half(uint word, uint which, uint) {
   return as_type<uint>(float(as_type<half>(ushort(word >> 16 * which))));
 }
 
+inline uint divide_floats(uint a, uint b, uint) {
+  return as_type<uint>(as_type<float>(a) / as_type<float>(b));
+}
+
+inline uint reciprocal(uint bits, uint, uint) {
+  return as_type<uint>(1.0f / as_type<float>(bits));
+}
+
 inline uint nearest_half(uint bits) {
   return as_type<ushort>(half(clamp(as_type<float>(bits), -65504.0f, 65504.0f)));
 }

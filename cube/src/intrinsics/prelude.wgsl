@@ -6,6 +6,14 @@ fn unpack_half(word: u32, which: u32, unused: u32) -> u32 {
     return bitcast<u32>(unpack2x16float(word >> (16u * which)).x);
 }
 
+fn divide_floats(a: u32, b: u32, unused: u32) -> u32 {
+    return bitcast<u32>(bitcast<f32>(a) / bitcast<f32>(b));
+}
+
+fn reciprocal(bits: u32, unused: u32, also_unused: u32) -> u32 {
+    return bitcast<u32>(1.0 / bitcast<f32>(bits));
+}
+
 // Drivers may round a conversion either way, so the value is first rounded to what a half holds exactly.
 fn nearest_half(bits: u32) -> f32 {
     let value = clamp(bitcast<f32>(bits), -65504.0, 65504.0);

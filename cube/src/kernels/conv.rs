@@ -1,16 +1,28 @@
-//! The causal convolution. A unit takes one channel of one token, and sums its taps from the oldest.
+//! The causal convolution, which row programs compute as they read it. A unit takes a quad of channels of one token, and
+//! sums its taps from the oldest.
+//!
+//! Position `p` is row `p mod ring` of the history. The ring holds the rows that a segment reads and a few more, so in a
+//! step of a few rows, one launch can read it and write it. In a longer step [`Remember`] writes it afterwards.
 
 use cubecl::prelude::*;
+use tensorweld_codegen::Bounds;
 use tensorweld_devices::Access;
-use tensorweld_graph::{MOST_TENTATIVE, Rows};
+use tensorweld_graph::MOST_TENTATIVE;
 
 use super::banks::{Banking, Banks};
+use super::quads::{quad_of_run, view};
 use super::table::Table;
-use crate::definition::{Definition, Kernel, Start, UNITS};
+use crate::definition::{Definition, Kernel, Quad, Start, UNITS};
 use crate::intrinsics::await_inputs;
 
-/// Its buffers are the table, the signal, the taps, the history and the result.
-#[derive(Debug)]
+/// The rows of a ring of recent tokens, besides those that are read.
+pub(crate) const SPARE_ROWS: usize = Bounds::FEW;
+const _: () = assert!(MOST_TENTATIVE <= SPARE_ROWS);
+/// The rows that a unit requests before it writes any to the history.
+const ROWS_IN_FLIGHT: usize = 4;
+
+/// The sizes of a convolution.
+#[derive(Debug, Clone, Copy)]
 pub(crate) struct Conv {
     pub channels: usize,
     pub taps: usize,
@@ -19,19 +31,142 @@ pub(crate) struct Conv {
 }
 
 impl Conv {
-    /// For each token.
-    pub fn cubes(&self) -> usize {
-        self.channels.div_ceil(UNITS)
+    /// The cubes that write a segment's history.
+    pub fn cubes(self) -> usize {
+        self.quads().div_ceil(UNITS)
+    }
+
+    fn quads(self) -> usize {
+        self.channels.div_ceil(4)
+    }
+
+    /// How many tokens back a tap reaches.
+    fn age(self, tap: usize) -> usize {
+        (self.taps - 1 - tap) * self.spacing
+    }
+
+    fn ring(self) -> usize {
+        self.age(0) + SPARE_ROWS
     }
 }
 
-impl Kernel for Conv {
+/// A convolution's buffers: the signal, the taps and the history.
+#[derive(CubeType)]
+pub(crate) struct Convolver {
+    signal: Array<Quad<f32>>,
+    taps: Array<Quad<f32>>,
+    history: Banks<Quad<f32>>,
+    #[cube(comptime)]
+    conv: Conv,
+}
+
+impl Convolver {
+    pub fn declare(definition: &mut Definition, conv: Conv) -> ConvolverExpand {
+        let signal = definition.buffer(Access::Read);
+        let taps = definition.buffer(Access::Constant);
+        ConvolverExpand { signal, taps, history: Banks::declare(definition, conv.history, Access::Write), conv }
+    }
+}
+
+/// What a quad of the result needs that earlier launches do not write.
+#[derive(CubeType)]
+pub(crate) struct Prefetched {
+    /// The tokens of its segment before this one.
+    before: usize,
+    /// For each tap, its weights and then what the history has for it.
+    pub quads: Sequence<Quad<f32>>,
+}
+
+#[cube]
+impl Convolver {
+    fn place(&self, position: usize, quad: usize) -> usize {
+        position % comptime![self.conv.ring()] * comptime![self.conv.quads()] + quad
+    }
+
+    fn read(&self, buffer: &Array<Quad<f32>>, row: usize, quad: usize) -> Quad<f32> {
+        let conv = comptime![self.conv];
+        quad_of_run::<f32>(&view::<f32>(buffer), row, quad, conv.channels, comptime![conv.quads()])
+    }
+
+    /// It may come before the wait for earlier launches.
+    #[allow(dead_code, reason = "row programs call only its expansion")]
+    pub fn prefetch(&self, table: &Table, row: usize, quad: usize) -> Prefetched {
+        let before = table.before(row);
+        let slot = table.slot(row);
+        let position = table.position(row);
+        let mut fetched = Sequence::<Quad<f32>>::new();
+        #[unroll]
+        for tap in 0..comptime![self.conv.taps] {
+            let age = comptime![self.conv.age(tap)];
+            let mut past = Quad::new(0.0f32);
+            if comptime![age > 0] && before < age && position >= age {
+                past = self.history.read(slot, self.place(position - age, quad));
+            }
+            fetched.push(self.read(&self.taps, tap, quad));
+            fetched.push(past);
+        }
+        Prefetched { before, quads: fetched }
+    }
+
+    /// A quad of the result.
+    #[allow(dead_code, reason = "row programs call only its expansion")]
+    pub fn convolve(&self, row: usize, quad: usize, fetched: &Prefetched) -> Quad<f32> {
+        let mut values = Sequence::<Quad<f32>>::new();
+        #[unroll]
+        for tap in 0..comptime![self.conv.taps] {
+            let age = comptime![self.conv.age(tap)];
+            let own = self.read(&self.signal, row - fetched.before.min(age), quad);
+            values.push(select(fetched.before < age, fetched.quads[comptime![2 * tap + 1]], own));
+        }
+        let mut sums = Quad::new(0.0f32);
+        #[unroll]
+        for tap in 0..comptime![self.conv.taps] {
+            sums = fma(values[tap], fetched.quads[comptime![2 * tap]], sums);
+        }
+        sums
+    }
+
+    /// Writes the `nth` cube's channels of each segment's last rows to the history, with enough before any tentative ones.
+    /// Cubes on the first axis share out the segments.
+    pub fn remember(&mut self, table: &Table, nth: usize) {
+        let quad = nth * UNITS + UNIT_POS_X as usize;
+        for segment in range_stepped(CUBE_POS_X as usize, table.segments(), CUBE_COUNT_X as usize) {
+            let start = table.start(segment);
+            let length = table.remaining(start);
+            let position = table.position(start);
+            let slot = table.slot(start);
+            let kept = length.min(table.tentative(start) + comptime![self.conv.age(0)]);
+            await_inputs();
+            if quad < comptime![self.conv.quads()] {
+                for first in range_stepped(length - kept, length, ROWS_IN_FLIGHT) {
+                    let mut signals = Sequence::<Quad<f32>>::new();
+                    #[unroll]
+                    for later in 0..ROWS_IN_FLIGHT {
+                        signals.push(self.read(&self.signal, start + (first + later).min(length - 1), quad));
+                    }
+                    #[unroll]
+                    for later in 0..ROWS_IN_FLIGHT {
+                        if first + later < length {
+                            self.history.write(slot, self.place(position + first + later, quad), signals[later]);
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Writes the history in a long step. Its buffers are the table and the convolution's.
+#[derive(Debug)]
+pub(crate) struct Remember(pub Conv);
+
+impl Kernel for Remember {
     fn name(&self) -> &'static str {
-        "conv"
+        "conv_history"
     }
 
     fn describe(&self) -> String {
-        format!("{} taps, a channel to a unit", self.taps)
+        format!("keeps the last {} rows of each segment", self.0.age(0))
     }
 
     fn start(&self) -> Start {
@@ -40,74 +175,12 @@ impl Kernel for Conv {
 
     fn define(&self, definition: &mut Definition) {
         let table = Table::declare(definition);
-        let (x, taps) = (definition.buffer(Access::Read), definition.buffer(Access::Constant));
-        let history = Banks::declare(definition, self.history, Access::Write);
-        let y = definition.buffer(Access::Write);
-        conv::expand(
-            definition.scope(),
-            table,
-            x,
-            taps,
-            history,
-            y,
-            self.channels,
-            (self.taps - 1) * self.spacing,
-            self.spacing,
-        );
+        let convolver = Convolver::declare(definition, self.0);
+        remember::expand(definition.scope(), table, convolver);
     }
 }
 
-/// Position `p` is row `p mod ring` of the history. A segment's first token does all the work that touches it.
 #[cube]
-fn conv(
-    table: &Table,
-    x: &Array<f32>,
-    taps: &Array<f32>,
-    history: &mut Banks<f32>,
-    y: &mut Array<f32>,
-    #[comptime] channels: usize,
-    #[comptime] kept: usize,
-    #[comptime] spacing: usize,
-) {
-    let (row, channel) = (table.own_row(comptime![Rows::Tokens]), CUBE_POS_Y as usize * UNITS + UNIT_POS_X as usize);
-    if channel >= channels {
-        terminate!();
-    }
-    let (before, remaining, position, slot) =
-        (table.before(row), table.remaining(row), table.position(row), table.slot(row));
-    let ring = comptime![kept + MOST_TENTATIVE];
-    let count = select(before == 0, remaining.min(kept), select(before < kept, 0usize, 1usize));
-    // The taps, and the history from its oldest row.
-    let (mut weights, mut past) = (Sequence::<f32>::new(), Array::<f32>::new(comptime![kept + 1]));
-    #[unroll]
-    for tap in 0..comptime![kept + 1] {
-        if comptime![tap % spacing == 0] {
-            weights.push(taps[comptime![tap / spacing * channels] + channel]);
-        }
-        past[tap] = 0.0;
-        if tap < kept && before == 0 && position + tap >= kept {
-            past[tap] = history.read(slot, (position + tap - kept) % ring * channels + channel);
-        }
-    }
-    await_inputs();
-    for nth in 0..count {
-        let mut sum = 0.0f32;
-        #[unroll]
-        for tap in 0..comptime![kept + 1] {
-            if comptime![tap % spacing == 0] {
-                let (age, mut value) = (comptime![kept - tap], past[tap]);
-                if before + nth >= age {
-                    value = x[(row + nth - age) * channels + channel];
-                }
-                sum = fma(value, weights[comptime![tap / spacing]], sum);
-            }
-            past[tap] = past[comptime![kept.min(tap + 1)]];
-        }
-        y[(row + nth) * channels + channel] = sum;
-    }
-    if before == 0 {
-        for nth in remaining - remaining.min(kept + table.tentative(row))..remaining {
-            history.write(slot, (position + nth) % ring * channels + channel, x[(row + nth) * channels + channel]);
-        }
-    }
+fn remember(table: &Table, convolver: &mut Convolver) {
+    convolver.remember(table, CUBE_POS_Y as usize);
 }

@@ -5,6 +5,8 @@ use std::f32::consts::TAU;
 use cubecl::prelude::*;
 use tensorweld_graph::{Binary, Primitive, Unary};
 
+use crate::intrinsics::{divide, reciprocal};
+
 /// An elementwise primitive of one or two operands.
 #[cube]
 pub(crate) fn elementwise(#[comptime] primitive: Primitive, a: f32, b: f32) -> f32 {
@@ -13,14 +15,14 @@ pub(crate) fn elementwise(#[comptime] primitive: Primitive, a: f32, b: f32) -> f
         Primitive::Unary(Unary::Exp) => a.exp(),
         Primitive::Unary(Unary::Sqrt) => a.sqrt(),
         Primitive::Unary(Unary::Rsqrt) => a.inverse_sqrt(),
-        Primitive::Unary(Unary::Sigmoid) => 1.0 / (1.0 + (-a).min(87.0).exp()),
+        Primitive::Unary(Unary::Sigmoid) => reciprocal(1.0 + (-a).min(87.0).exp()),
         Primitive::Unary(Unary::Softplus) => a.max(0.0) + ln_1p((-a.abs()).exp()),
         Primitive::Unary(Unary::Sin) => sine(a.abs(), select(a < 0.0, 2u32, 0u32)),
         Primitive::Unary(Unary::Cos) => sine(a.abs(), 1u32),
         Primitive::Binary(Binary::Add) => a + b,
         Primitive::Binary(Binary::Sub) => a - b,
         Primitive::Binary(Binary::Mul) => a * b,
-        Primitive::Binary(Binary::Div) => a / b,
+        Primitive::Binary(Binary::Div) => divide(a, b),
         Primitive::Binary(Binary::Max) => select(a < b, b, a),
         Primitive::Binary(Binary::Min) => select(a > b, b, a),
         _ => comptime![unreachable!("{primitive:?} is not elementwise")],

@@ -7,12 +7,15 @@ use tensorweld_graph::Rows;
 use super::math::score_order;
 use super::prefix::Prefix;
 use super::table::Table;
-use crate::definition::{Definition, Kernel, UNITS};
+use crate::definition::{Definition, Kernel, Quad, UNITS};
 
-/// Beyond this many scores, counting takes longer than a tournament.
-const MOST_RANKED: usize = 1024;
+/// The neighbouring scores that [`rank`] rules in or out together.
+const GROUP: usize = 8;
+/// Up to this many groups, the loop over them is unrolled.
+const MAX_UNROLLED_GROUPS: usize = 16;
 
-/// A cube takes a row. Its buffers are the table, the scores and the result.
+/// The best of more scores than a row program [ranks](rank). A cube takes a row. Its buffers are the table, the scores and
+/// the result.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct TopK {
     pub width: usize,
@@ -32,27 +35,80 @@ impl Kernel for TopK {
     fn define(&self, definition: &mut Definition) {
         let table = Table::declare(definition);
         let (scores, best) = (definition.buffer(Access::Read), definition.buffer(Access::Write));
-        let method = if self.width <= MOST_RANKED { top_k::expand } else { tournament::expand };
-        method(definition.scope(), table, scores, best, *self);
+        tournament::expand(definition.scope(), table, scores, best, *self);
     }
 }
 
-/// A unit finds a score's rank by counting.
+/// The shared memory that [`rank`] takes.
+pub(crate) fn rank_shared_bytes(width: usize, k: usize) -> usize {
+    let groups = width.div_ceil(GROUP);
+    (4 * 2 * groups + 4 * (GROUP + 1) * k.min(groups)).next_multiple_of(16) + 32
+}
+
+/// Stores the indices of a row's `k` best scores, best first. Each unit brings the quad of scores with its own index.
+///
+/// Ranks are found by counting, twice. The groups are ranked by their best scores, and then only the members of the best
+/// `k` groups are ranked, since no other score can be among the best `k`.
 #[cube]
-fn top_k(table: &Table, scores: &Array<f32>, best: &mut Array<u32>, #[comptime] kernel: TopK) {
-    let (row, width) = (table.own_row(kernel.axis), comptime![kernel.width]);
-    let mut orders = SharedMemory::<u32>::new(width);
-    for at in range_stepped(UNIT_POS_X as usize, width, UNITS) {
-        orders[at] = score_order(scores[row * width + at]);
+pub(crate) fn rank(
+    scores: Quad<f32>,
+    best: &mut Array<u32>,
+    row: usize,
+    #[comptime] width: usize,
+    #[comptime] k: usize,
+) {
+    let unit = UNIT_POS_X as usize;
+    let groups = comptime![width.div_ceil(GROUP)];
+    let chosen = comptime![k.min(groups)];
+    let mut peaks = SharedMemory::<u32>::new(comptime![2 * groups]);
+    let mut finalists = SharedMemory::<u32>::new(comptime![chosen * GROUP]);
+    let mut starts = SharedMemory::<u32>::new(chosen);
+
+    // The padding loses every tie, by its index.
+    let mut orders = Quad::<u32>::empty();
+    #[unroll]
+    for lane in 0..4usize {
+        orders[lane] = select(4 * unit + lane < width, score_order(scores[lane]), 0u32);
+    }
+    if unit < 2 * groups {
+        peaks[unit] = orders[0].max(orders[1]).max(orders[2].max(orders[3]));
     }
     sync_cube();
-    for at in range_stepped(UNIT_POS_X as usize, width, UNITS) {
-        let (own, mut rank) = (orders[at], 0usize.runtime());
-        for other in 0..width {
-            rank += select(orders[other] > own || orders[other] == own && other < at, 1usize, 0usize);
+
+    if unit < 2 * groups {
+        let own = Entrant { order: peaks[unit].max(peaks[unit ^ 1]), index: UNIT_POS_X / 2 };
+        let mut place = 0usize.runtime();
+        #[unroll(groups <= 4 * MAX_UNROLLED_GROUPS)]
+        for group in 0..groups {
+            let other = Entrant { order: peaks[2 * group].max(peaks[2 * group + 1]), index: group as u32 };
+            place += select(other.beats(own), 1usize, 0usize);
         }
-        if rank < kernel.k {
-            best[row * kernel.k + rank] = at as u32;
+        if place < chosen {
+            #[unroll]
+            for lane in 0..4usize {
+                finalists[place * GROUP + unit % 2 * 4 + lane] = orders[lane];
+            }
+            if unit % 2 == 0 {
+                starts[place] = 4 * UNIT_POS_X;
+            }
+        }
+    }
+    sync_cube();
+
+    for at in range_stepped(unit, comptime![chosen * GROUP], UNITS) {
+        let own = Entrant { order: finalists[at], index: starts[at / GROUP] + (at % GROUP) as u32 };
+        let mut place = 0usize.runtime();
+        #[unroll(chosen <= MAX_UNROLLED_GROUPS)]
+        for group in 0..chosen {
+            let start = starts[group];
+            #[unroll]
+            for member in 0..GROUP {
+                let other = Entrant { order: finalists[group * GROUP + member], index: start + member as u32 };
+                place += select(other.beats(own), 1usize, 0usize);
+            }
+        }
+        if place < k {
+            best[row * k + place] = own.index;
         }
     }
 }

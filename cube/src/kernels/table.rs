@@ -15,6 +15,7 @@ const OUTPUTS: usize = 1;
 const SEGMENTS: usize = 2;
 const LONGEST: usize = 3;
 const ONE: usize = 4;
+const IS_WATCHED: usize = 5;
 const HEADER: usize = 8;
 
 // A record for each token. The source and the starts are about the output and the segment with the record's index.
@@ -43,7 +44,7 @@ pub(crate) fn longest(batch: &Batch) -> usize {
 }
 
 /// Appends a batch's table to `out`.
-pub(crate) fn write(batch: &Batch, out: &mut Vec<u32>) {
+pub(crate) fn write(batch: &Batch, is_watched: bool, out: &mut Vec<u32>) {
     let (start, tokens) = (out.len(), batch.rows(Rows::Tokens));
     let segments = || batch.segments().iter().filter(|segment| !segment.tokens.is_empty());
     out.resize(start + words(tokens, 0), 0);
@@ -52,6 +53,7 @@ pub(crate) fn write(batch: &Batch, out: &mut Vec<u32>) {
         out[start + field] = value as u32;
     }
     out[start + ONE] = 1f32.to_bits();
+    out[start + IS_WATCHED] = is_watched.into();
     write_order(batch, start, out);
 
     for (index, segment) in segments().enumerate() {
@@ -140,6 +142,11 @@ impl Table {
     /// The number 1, unknown to the compiler. `fma(x, one, sum)` is an addition that fast math cannot reorder.
     pub fn one(&self) -> f32 {
         f32::reinterpret(self.words[ONE])
+    }
+
+    /// Whether the host will read values that no launch does.
+    pub fn is_watched(&self) -> bool {
+        self.words[IS_WATCHED] != 0
     }
 
     fn field(&self, record: usize, #[comptime] field: usize) -> usize {

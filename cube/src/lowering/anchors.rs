@@ -1,4 +1,4 @@
-//! The launches of every anchor but the product and attention.
+//! The launches of every anchor but the product, attention, and those that become row programs.
 
 use tensorweld_codegen::{Bounds, Step};
 use tensorweld_graph::{Error, GpuKernel, NodeId, Op, Result, ensure};
@@ -8,7 +8,6 @@ use super::{Launch, Lowering, Operand};
 use crate::custom::Custom;
 use crate::kernels::banks::Banking;
 use crate::kernels::blocks::Blocks;
-use crate::kernels::conv::Conv;
 use crate::kernels::fetch::{Choice, CopyRows, Embed, LookUp};
 use crate::kernels::routing::TopK;
 use crate::kernels::scan::{Scan, StagedScan};
@@ -41,11 +40,6 @@ impl Lowering<'_> {
             self.launch(kernel, step, operands, kernel.cubes())
         } else if op.anchor::<ops::Append>().is_some() {
             self.append(step, id)
-        } else if let Some(&ops::CausalConv { spacing }) = op.anchor() {
-            let [_, taps, channels] = axes(1);
-            let kernel = Conv { channels, taps, spacing, history: self.banking(id) };
-            let cubes = kernel.cubes();
-            self.launch(kernel, step, operands, cubes)
         } else if op.anchor::<ops::Pool>().is_some() {
             let [block, parts, width] = axes(2);
             let kernel = Blocks { block, parts, width, recent: self.banking(id) };
@@ -61,7 +55,7 @@ impl Lowering<'_> {
     }
 
     fn scan(&mut self, step: &Step, shape: ops::ScanShape, memory: Banking) -> Launch {
-        let operands = self.operands(step);
+        let mut operands = self.operands(step);
         let is_long = self.bounds.tokens > Bounds::FEW;
         let mut launch = match StagedScan::new(shape, memory, self.settings.target).filter(|_| is_long) {
             Some(kernel) => {
@@ -69,7 +63,7 @@ impl Lowering<'_> {
                 self.launch(kernel, step, operands, cubes)
             }
             None => {
-                let kernel = Scan { shape, memory };
+                let kernel = Scan { shape, memory, tail: self.take_tail(&mut operands) };
                 let cubes = kernel.cubes();
                 self.launch(kernel, step, operands, cubes)
             }

@@ -3,12 +3,19 @@
 mod anchors;
 mod attention;
 mod catalogue;
+mod merges;
 pub(crate) mod operands;
 mod products;
+mod rows;
 pub(crate) mod state;
+
+use std::collections::HashMap;
 
 pub(crate) use attention::flash_shapes;
 pub(crate) use catalogue::Catalogue;
+use merges::Fate;
+pub(crate) use merges::Merges;
+use rows::OfferedTail;
 use state::StateLayout;
 use tensorweld_codegen::{Bounds, Fused, Program, Step, Work};
 use tensorweld_devices::Grid;
@@ -16,7 +23,7 @@ use tensorweld_graph::{DType, Graph, NodeId, Result, Rows, ensure};
 
 use crate::Settings;
 use crate::definition::Kernel;
-use crate::kernels::rows::RowProgram;
+use crate::kernels::rows::{RowProgram, Tail};
 use crate::weights::{Place, Store};
 
 /// The most cubes on an axis of a launch.
@@ -60,33 +67,58 @@ pub(crate) struct Scratch {
 pub(crate) struct Launches {
     pub steps: Vec<Vec<Launch>>,
     pub scratch: Scratch,
+    pub merges: Merges,
 }
 
 pub(crate) struct Lowering<'a> {
-    pub settings: Settings,
-    pub bounds: Bounds,
-    pub graph: &'a Graph,
-    pub store: &'a Store,
-    pub state: &'a StateLayout,
-    pub catalogue: &'a mut Catalogue,
-    pub scratch: Scratch,
+    settings: Settings,
+    bounds: Bounds,
+    graph: &'a Graph,
+    store: &'a Store,
+    state: &'a StateLayout,
+    catalogue: &'a mut Catalogue,
+    scratch: Scratch,
+    /// By their programs, and the text of their axes and ends.
+    row_kernels: HashMap<(Program, String), RowProgram>,
+    /// What the step being lowered may take, if its kernel can have a tail.
+    offered_tail: Option<OfferedTail>,
 }
 
-impl Lowering<'_> {
+impl<'a> Lowering<'a> {
+    pub fn new(
+        settings: Settings,
+        bounds: Bounds,
+        graph: &'a Graph,
+        store: &'a Store,
+        state: &'a StateLayout,
+        catalogue: &'a mut Catalogue,
+    ) -> Self {
+        let (scratch, row_kernels, offered_tail) = Default::default();
+        Self { settings, bounds, graph, store, state, catalogue, scratch, row_kernels, offered_tail }
+    }
+
     pub fn lower(mut self, fused: &Fused) -> Result<Launches> {
-        let steps = fused.steps.iter().map(|step| match &step.work {
-            Work::Rows(_) if step.writes.is_empty() => Ok(Vec::new()),
-            Work::Rows(program) => self.row_program(step, program).map(|launch| vec![launch]),
-            Work::Products(units) => self.products(step, units),
-            Work::Anchor(id) => self.anchor(step, *id),
-            Work::Receive | Work::Send => Ok(Vec::new()),
-        });
-        let steps: Vec<Vec<Launch>> = steps.collect::<Result<_>>()?;
+        let mut merges = self.merge(fused)?;
+        let mut steps = Vec::new();
+        for (at, step) in fused.steps.iter().enumerate() {
+            let (guest, tail) = self.tail_after(&merges, at)?.unzip();
+            self.offered_tail = tail;
+            steps.push(match (&merges.fates[at], &step.work) {
+                (Fate::Rows(rows), _) => self.row_program(step, rows)?,
+                (Fate::Plain, Work::Products(units)) => self.products(step, units)?,
+                (Fate::Plain, &Work::Anchor(id)) => self.anchor(step, id)?,
+                (Fate::Uncombined, &Work::Anchor(id)) => vec![self.attend_uncombined(step, id)?],
+                _ => Vec::new(),
+            });
+            if let Some(guest) = guest.filter(|_| self.offered_tail.is_none()) {
+                merges.absorb(guest, at);
+            }
+        }
         for (step, launches) in fused.steps.iter().zip(&steps) {
             let fits = launches.iter().flat_map(|launch| launch.grid.fixed).all(|cubes| cubes as usize <= MOST_CUBES);
             ensure!(fits, "{} is too wide for a GPU's grid; use --device cpu", step.name);
         }
-        Ok(Launches { steps, scratch: self.scratch })
+        Ok(Launches { steps, scratch: self.scratch, merges })
     }
 
     fn bound(&self, axis: Rows) -> usize {
@@ -101,23 +133,19 @@ impl Lowering<'_> {
 
     /// A step's reads and then its writes. State that is written is among the reads.
     fn operands(&self, step: &Step) -> Vec<Operand> {
-        let is_state = |id: &NodeId| self.graph[*id].ty.dtype == DType::State;
-        let read = |id: &NodeId| match self.graph.state_of(*id).filter(|_| is_state(id)) {
-            Some(declaration) => Operand::State(declaration),
-            None => Operand::Value(*id),
-        };
-        step.reads.iter().chain(step.writes.iter().filter(|id| !is_state(id))).map(read).collect()
+        let values = step.writes.iter().filter(|&&id| self.graph[id].ty.dtype != DType::State);
+        step.reads.iter().chain(values).map(|&id| self.operand(id)).collect()
     }
 
-    fn row_program(&mut self, step: &Step, program: &Program) -> Result<Launch> {
-        let (kernel, bound) = (RowProgram::new(program, step.rows, self.settings.target)?, self.bound(step.rows));
-        let mut operands = self.operands(step);
-        if kernel.scratch_bytes() > 0 {
-            operands.push(Operand::Scratch);
-            self.scratch.bytes = self.scratch.bytes.max(bound * kernel.scratch_bytes());
-        }
-        // Many rows fill the device by themselves.
-        let cubes = if bound <= Bounds::FEW { kernel.most_cubes() } else { 1 };
-        Ok(self.launch(kernel, step, operands, cubes))
+    fn operand(&self, id: NodeId) -> Operand {
+        let declaration = self.graph.state_of(id).filter(|_| self.graph[id].ty.dtype == DType::State);
+        declaration.map_or(Operand::Value(id), Operand::State)
+    }
+
+    /// Takes the tail that is on offer, if there is one, and adds its operands to the launch's.
+    fn take_tail(&mut self, operands: &mut Vec<Operand>) -> Option<Tail> {
+        let offered = self.offered_tail.take()?;
+        operands.extend(offered.operands);
+        Some(offered.tail)
     }
 }

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use tensorweld_codegen::Fused;
-use tensorweld_graph::{MOST_TENTATIVE, NodeId, PAGE_TOKENS, Result, State, StateKind, ensure};
+use tensorweld_graph::{NodeId, PAGE_TOKENS, Result, State, StateKind, ensure};
 use tensorweld_ops::Scan;
 
 use crate::Settings;
 use crate::kernels::attention::cache::PageShape;
 use crate::kernels::banks::Banking;
+use crate::kernels::conv::SPARE_ROWS;
 use crate::kernels::scan::Stored;
 
 /// A number of sequences, and of pages.
@@ -48,7 +49,7 @@ impl StateLayout {
                 StateKind::Paged { .. } => {
                     state.extent().ring_pages().unwrap_or(1) * page_shape(state, settings).bytes()
                 }
-                StateKind::Recent { rows } => 4 * (rows + MOST_TENTATIVE) * state.shape.width(),
+                StateKind::Recent { rows } => 4 * (rows + SPARE_ROWS) * state.shape.width().next_multiple_of(4),
                 StateKind::Recurrent => {
                     let shape =
                         |user| Some(fused.graph[user].op.anchor::<Scan>()?.shape(&fused.graph.input_types(user)));

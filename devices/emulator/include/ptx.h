@@ -27,6 +27,12 @@ BUILTIN void lop3_b32(auto& d, unsigned a, unsigned b, unsigned c, unsigned tabl
   d = table == 0xea ? (a & b) | c : table == 0x6a ? (a & b) ^ c : emulator::look_up_bits(a, b, c, table);
 }
 
+BUILTIN void atom_acq_rel_gpu_global_add_u32(unsigned& d, unsigned* word, unsigned a) {
+  d = emulator::update_atomically(word, a, emulator::Atomic::add);
+}
+
+BUILTIN void div_full_f32(float& d, float a, float b) { d = a / b; }
+BUILTIN void rcp_approx_ftz_f32(float& d, float a) { d = 1 / a; }
 BUILTIN void ex2_approx_ftz_f32(float& d, float a) { d = emulator::power_of_two(a); }
 BUILTIN void cvt_f32_f16(float& d, unsigned short a) { d = __builtin_bit_cast(_Float16, a); }
 BUILTIN void cvt_rn_f16_f32(unsigned short& d, float a) { d = half_bits(a); }

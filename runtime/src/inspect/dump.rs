@@ -138,6 +138,7 @@ fn plan(blueprint: &Blueprint, options: &LoadOptions, dump: &DumpOptions) -> Res
             let compiled = settings.for_gpu(fused.clone(), target)?;
             let mut steps =
                 Steps::launched(compiled.fused(), compiled.plan(bounds), label.clone(), compiled.launches(bounds));
+            steps.add_merges(compiled.merges(bounds));
             let sources =
                 (!dump.no_kernels).then(|| compiled.sources(Some(bounds))).transpose().map_err(Error::compiling)?;
             sources.into_iter().flatten().for_each(|it| steps.add_source(&it.name, it.language.extension(), it.text));

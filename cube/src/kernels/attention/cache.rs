@@ -15,6 +15,9 @@ use crate::kernels::table::Table;
 
 pub(super) type Halves = Vector<u32, Const<2>>;
 
+/// Where a token goes that ends no block.
+const NO_PAGE: usize = u32::MAX as usize;
+
 /// The quads of a coded piece: two groups, whose scales share the word after their codes.
 const PIECE_QUADS: usize = 2 * GROUP_QUADS;
 const GROUP_QUADS: usize = CacheType::GROUP / 4;
@@ -297,6 +300,22 @@ impl Cache {
         }
     }
 
+    /// The page that a token is appended to and its index there, from the table alone. If the token ends no block, the
+    /// page is [`NO_PAGE`].
+    #[allow(dead_code, reason = "row programs call only its expansion")]
+    pub fn destination(&self, table: &Table, row: usize) -> (usize, usize) {
+        let position = table.position(row);
+        let block = comptime![self.shape.extent.block()];
+        let mut page = NO_PAGE.runtime();
+        let mut token = 0usize.runtime();
+        if (position + 1) % block == 0 {
+            let (own_page, own_token) = self.locate(table, row, position / block);
+            page = own_page;
+            token = own_token;
+        }
+        (page, token)
+    }
+
     /// Appends the `nth` quad of one head's key or value of a token, to a cache that is not quantised. A latent is a
     /// value.
     ///
@@ -304,18 +323,15 @@ impl Cache {
     /// Lowering has the operands of [`declare`](Self::declare) from `Lowering::pages`.
     pub fn append_quad(
         &mut self,
-        table: &Table,
-        row: usize,
+        page: usize,
+        token: usize,
         head: usize,
         nth: usize,
         quad: Quad<f32>,
         #[comptime] is_key: bool,
     ) {
-        let position = table.position(row);
-        let block = comptime![self.shape.extent.block()];
-        if (position + 1) % block == 0 {
-            let (page, token) = self.locate(table, row, position / block);
-            let place = Place { page, head, token, run: row * self.shape.heads + head };
+        if page != NO_PAGE {
+            let place = Place { page, head, token, run: 0usize };
             self.write_quad(&place, nth, quad, is_key);
             let quads = comptime![self.shape.width(is_key).div_ceil(4)];
             #[unroll]

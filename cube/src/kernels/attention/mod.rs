@@ -18,7 +18,6 @@ mod visible;
 use cache::PageShape;
 pub(crate) use flash::{Flash, FlashTiling};
 pub(crate) use portable::{Attend, Tiling};
-#[allow(unused_imports, reason = "row programs will begin with the combine")]
 pub(crate) use split::{Combine, Partials, PartialsExpand, SplitKv};
 
 /// What a token attends with, and to.

@@ -1,58 +1,222 @@
 //! A row program as one kernel.
 //!
-//! Most values are never stored: an element is computed where it is wanted, from the elements behind it. The few that
-//! are *staged* come first, each followed by a barrier. Then the results are made in *strips*, which a row's cubes share
-//! out. A unit has four neighbouring elements of a strip, and rotates and quantises them in registers.
+//! Results are made in *strips* of 1,024 elements. A unit has four neighbouring elements of a strip, and rotates and
+//! quantises them in registers. The cubes of a row have [jobs](jobs), most often one strip each, and a cube computes only
+//! what its own job needs: straight-line [code] in which all loads come first, and a team of units sums whatever they all
+//! want summed. The few values that cannot be had that way are *staged* in shared memory, each followed by a barrier.
+//!
+//! A program may also do the work of its neighbours: see [`Source`], [`Sink`] and [`Tail`].
 
+mod code;
 mod elements;
+mod ends;
+mod expand;
+mod jobs;
 mod reduce;
 mod schedule;
 mod strips;
+mod tail;
 
+use std::collections::BTreeSet;
+use std::fmt;
+use std::ops::Range;
+use std::rc::Rc;
 use std::sync::Arc;
 
+use cubecl::frontend::branch::{RangeExpand, for_expand, if_expand};
 use cubecl::prelude::*;
-use elements::ValuesExpand;
-use schedule::{Schedule, Strips};
+pub(crate) use ends::{Appended, Sink, Source};
+use ends::{Reader, Writer};
+use expand::{Expander, Index};
+use jobs::Job;
+use schedule::Schedule;
+pub(crate) use tail::Tail;
 use tensorweld_codegen::Program;
-use tensorweld_devices::{Access, Target};
-use tensorweld_graph::{DType, Primitive, Result, Rows};
+use tensorweld_devices::{Access, Language, Target};
+use tensorweld_graph::{Result, Rows};
 
-use super::product::pipeline::packed::Packed;
-use super::table::Table;
-use super::team::{Teams, device_barrier};
-use crate::definition::{Definition, Kernel, Start};
+use super::attention::cache::Cache;
+use super::conv::Conv;
+use super::routing::rank_shared_bytes;
+use super::table::{Table, TableExpand};
+use super::team::Teams;
+use crate::definition::{Definition, Kernel, Start, UNITS};
 use crate::intrinsics::await_inputs;
 
-/// Its buffers are the table, the inputs, the results and, if it needs any, scratch.
-#[derive(Debug)]
+/// The elements of a strip, unless a Hadamard block is longer.
+pub(crate) const STRIP: usize = 4 * UNITS;
+
+/// How a program meets memory.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Ends {
+    /// For each input.
+    pub sources: Vec<Source>,
+    pub caches: Vec<Appended>,
+    /// For each result.
+    pub sinks: Vec<Sink>,
+}
+
+/// Its buffers are the table, those of each source, each cache and each sink and, if it needs any, scratch.
+#[derive(Clone)]
 pub(crate) struct RowProgram {
     schedule: Arc<Schedule>,
+    ends: Ends,
+    jobs: Arc<[Job]>,
+    /// The jobs from this one on run only when values are watched.
+    first_watched: usize,
+    /// The inputs whose convolutions' histories it writes, in cubes after those of the jobs.
+    remembered: Vec<(usize, Conv)>,
     axis: Rows,
     /// Whether the staged values are too large for shared memory.
     spills: bool,
+    /// All that its source depends on.
+    signature: Arc<str>,
+}
+
+impl fmt::Debug for RowProgram {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.signature)
+    }
 }
 
 impl RowProgram {
-    pub fn new(program: &Program, axis: Rows, target: Target) -> Result<Self> {
-        let schedule = Schedule::new(program)?;
-        let spills = 4 * schedule.staged_floats + Teams::SHARED_BYTES > target.shared_bytes;
-        Ok(Self { schedule: Arc::new(schedule), axis, spills })
+    /// With `has_many_rows`, a convolution's history is left to a [later launch](super::conv::Remember).
+    pub fn new(program: &Program, ends: Ends, axis: Rows, has_many_rows: bool, target: Target) -> Result<Self> {
+        let conv =
+            |(input, source): (usize, &Source)| if let Source::Conv(it) = *source { Some((input, it)) } else { None };
+        let convs = Vec::from_iter(ends.sources.iter().enumerate().filter_map(conv));
+        let schedule = Schedule::new(program, convs.iter().map(|&(input, _)| input).collect())?;
+        let values = |is_watched: bool| -> BTreeSet<usize> {
+            let results = program.results.iter().zip(&ends.sinks);
+            results.filter(|(_, sink)| (**sink == Sink::Watched) == is_watched).map(|(&value, _)| value).collect()
+        };
+        let mut jobs = Job::deal(&schedule, values(false), has_many_rows);
+        let first_watched = jobs.len();
+        jobs.extend(values(true).into_iter().map(|value| Job::spread(&schedule, value).looped()));
+
+        let ranking = program.results.iter().zip(&ends.sinks).map(|(&value, sink)| match *sink {
+            Sink::TopK { k } => rank_shared_bytes(schedule.width(value), k),
+            _ => 0,
+        });
+        let other_bytes = Teams::SHARED_BYTES + ranking.sum::<usize>();
+        let spills = 4 * staged_floats(&schedule, &jobs) + other_bytes > target.shared_bytes;
+        let jobs: Arc<[Job]> =
+            jobs.into_iter().map(|job| if spills && !job.staged.is_empty() { job.looped() } else { job }).collect();
+        let remembered = if has_many_rows { Vec::new() } else { convs };
+        let deal = Vec::from_iter(jobs.iter().map(|job| (job.made[0].value, job.made.len(), job.cubes)));
+        let signature = format!("RowProgram({program:?}, {ends:?}, {axis:?}, {deal:?}, {})", remembered.len()).into();
+        Ok(Self { schedule: Arc::new(schedule), ends, jobs, first_watched, remembered, axis, spills, signature })
     }
 
     /// The scratch that each row needs.
     pub fn scratch_bytes(&self) -> usize {
-        if self.spills { 4 * self.schedule.staged_floats } else { 0 }
+        if self.spills { 4 * self.jobs.len() * staged_floats(&self.schedule, &self.jobs) } else { 0 }
     }
 
-    /// The most cubes that can share a row. Each of them stages everything.
-    pub fn most_cubes(&self) -> usize {
-        if self.spills { 1 } else { self.results().map(Strips::count).sum() }
+    /// For each row.
+    pub fn cubes(&self) -> usize {
+        let jobs = self.jobs.iter().map(|job| job.cubes);
+        jobs.chain(self.remembered.iter().map(|(_, conv)| conv.cubes())).sum()
     }
 
-    fn results(&self) -> impl Iterator<Item = Strips> {
-        self.schedule.program.results.iter().map(|&value| self.schedule.strips(value, true))
+    /// How many times over it reads an input, in the strips of an unwatched step. None if it may be very often.
+    pub fn passes_over(&self, input: usize) -> Option<usize> {
+        let strips = |job: &Job| {
+            let loads = job.loads(input).count();
+            (job.staged.is_empty() && (loads == 0 || !job.repeats_work())).then_some(loads * job.rounds)
+        };
+        let read = self.jobs[..self.first_watched].iter().map(strips).sum::<Option<usize>>()?;
+        Some(read.div_ceil(self.schedule.width(input).div_ceil(STRIP)))
     }
+
+    /// Declares the buffers that follow the table. `given` may supply an input's reader, which then has none.
+    fn declare(
+        &self,
+        definition: &mut Definition,
+        given: impl Fn(&mut Definition, usize) -> Option<Reader>,
+    ) -> Rc<Declared> {
+        let Schedule { program, types, .. } = &*self.schedule;
+        let mut readers = Vec::new();
+        for (input, &source) in self.ends.sources.iter().enumerate() {
+            readers.push(given(definition, input).unwrap_or_else(|| Reader::declare(definition, source, types[input])));
+        }
+        let caches = self.ends.caches.iter().map(|it| Cache::declare(definition, it.shape, it.pages, Access::Write));
+        let caches = Vec::from_iter(caches);
+        let sinks = program.results.iter().zip(&self.ends.sinks);
+        let writers = sinks.map(|(&value, &sink)| Writer::declare(definition, sink, types[value], &caches)).collect();
+        let pins_loads = definition.target.language == Language::Cuda;
+        Rc::new(Declared { schedule: self.schedule.clone(), readers, writers, pins_loads })
+    }
+
+    /// Expands every job, for the cube with this index in its row. Returns the index after the jobs' last cube.
+    fn expand_jobs(&self, scope: &mut Scope, values: &ValuesExpand, cube: &Index, waits: bool) -> usize {
+        let floats = staged_floats(&self.schedule, &self.jobs);
+        let mut first = 0;
+        for (index, job) in self.jobs.iter().enumerate() {
+            let is_watched = index >= self.first_watched;
+            let mut values = values.clone();
+            let own = first..first + job.cubes;
+            let runs = takes_job::expand(scope, values.table.clone(), cube.clone(), own, is_watched);
+            if_expand(scope, runs, |scope| {
+                if self.spills {
+                    values.staged = part_of::expand(scope, values.staged.clone(), index * floats, floats);
+                }
+                let round = (job.cubes == job.rounds).then(|| subtract::expand(scope, cube.clone(), first));
+                self.expand_job(scope, job, is_watched, &values, round, waits);
+            });
+            first += job.cubes;
+        }
+        first
+    }
+
+    /// A cube that is given no `round` does them all.
+    fn expand_job(
+        &self,
+        scope: &mut Scope,
+        job: &Job,
+        is_watched: bool,
+        values: &ValuesExpand,
+        round: Option<Index>,
+        waits: bool,
+    ) {
+        let mut expander = Expander::new(&job.code, values, round);
+        expander.request(scope, false);
+        let outputs = self.schedule.program.results.iter().zip(&self.ends.sinks).zip(&values.program.writers);
+        let outputs = outputs.filter(|&((&value, &sink), _)| {
+            (sink == Sink::Watched) == is_watched && job.made.iter().any(|strip| strip.value == value)
+        });
+        let outputs = outputs.map(|((&value, _), writer)| (value, writer, writer.prepare(scope, values)));
+        let outputs = Vec::from_iter(outputs);
+        let make = |scope: &mut Scope, mut expander: Expander<'_>| {
+            for strip in &job.made {
+                let made = expander.strip(scope, strip);
+                for (_, writer, facts) in outputs.iter().filter(|(value, ..)| *value == strip.value) {
+                    writer.write(scope, made.clone(), facts);
+                }
+            }
+        };
+
+        if waits {
+            await_inputs::expand(scope);
+        }
+        expander.request(scope, true);
+        job.expand_stages(scope, values, self.spills);
+        if expander.argument.is_some() {
+            return make(scope, expander);
+        }
+        expander.invariants(scope);
+        for_expand(scope, RangeExpand::<usize>::new(0usize.into(), job.rounds.into(), false), false, |scope, round| {
+            let mut expander = expander.clone();
+            expander.argument = Some(round);
+            expander.request(scope, true);
+            make(scope, expander);
+        });
+    }
+}
+
+/// The most floats that a job stages.
+fn staged_floats(schedule: &Schedule, jobs: &[Job]) -> usize {
+    jobs.iter().map(|job| schedule.offset(usize::MAX, &job.staged)).fold(1, usize::max)
 }
 
 impl Kernel for RowProgram {
@@ -61,74 +225,103 @@ impl Kernel for RowProgram {
     }
 
     fn describe(&self) -> String {
-        let (staged, place) = (self.schedule.staged().count(), if self.spills { "device" } else { "shared" });
-        let strips: usize = self.results().map(Strips::count).sum();
-        format!("strips per row {strips}, values staged in {place} memory {staged}")
+        let staged = BTreeSet::from_iter(self.jobs.iter().flat_map(|job| &job.staged)).len();
+        let place = if self.spills { "device" } else { "shared" };
+        let sources = self.ends.sources.iter().filter_map(|source| match source {
+            Source::Memory => None,
+            Source::Conv(_) => Some(", begins with a convolution"),
+            Source::Combine(_) => Some(", begins with attention's combine"),
+        });
+        let appends = self.ends.caches.iter().map(|_| ", ends with an append");
+        let ranks =
+            self.ends.sinks.iter().filter(|sink| matches!(sink, Sink::TopK { .. })).map(|_| ", ends with top-k");
+        let merged = String::from_iter(sources.chain(appends).chain(ranks));
+        format!("cubes per row {}, values staged in {place} memory {staged}{merged}", self.cubes())
     }
 
     fn start(&self) -> Start {
-        Start::Busy
+        Start::Prefetching
     }
 
     fn define(&self, definition: &mut Definition) {
-        let (schedule, target) = (&self.schedule, definition.target);
         let table = Table::declare(definition);
-        let inputs = definition.sequence(&schedule.program.inputs, |definition, &ty| definition.value(ty));
-        // Results come in three types, so each is declared now and kept until its turn.
-        type Writer = Box<dyn FnOnce(&mut Scope, ValuesExpand, usize)>;
-        let writers = schedule.program.results.iter().zip(self.results()).map(|(&value, strips)| -> Writer {
-            let ty = schedule.types[value];
-            if let DType::Int8 { group } = ty.dtype {
-                let to = definition.buffer(Access::Write);
-                let packed = Packed::of(ty).filter(|_| target.gemm.is_some());
-                let rows = table.clone().__expand_rows_method(definition.scope(), self.axis);
-                Box::new(move |scope, values, first| {
-                    strips::write_int8::expand(scope, values, to, rows, strips, first, group, packed);
-                })
-            } else if ty.width().is_multiple_of(4) {
-                let to = definition.buffer(Access::Write);
-                Box::new(move |scope, values, first| strips::write_quads::expand(scope, values, to, strips, first))
-            } else {
-                let to = definition.buffer(Access::Write);
-                Box::new(move |scope, values, first| strips::write_floats::expand(scope, values, to, strips, first))
-            }
-        });
-        let writers: Vec<Writer> = writers.collect();
-
-        let floats = schedule.staged_floats.max(1);
+        let program = self.declare(definition, |_, _| None);
         let staged = if self.spills {
             let scratch = definition.buffer(Access::Write);
-            own_scratch::expand(definition.scope(), scratch, floats)
+            own_scratch::expand(definition.scope(), scratch, self.scratch_bytes() / 4)
         } else {
-            shared::expand(definition.scope(), floats)
+            shared::expand(definition.scope(), staged_floats(&self.schedule, &self.jobs))
         };
-        let scope = definition.scope();
-        let row = table.__expand_own_row_method(scope, self.axis);
-        await_inputs::expand(scope);
-        let teams = Teams::__expand_new(scope, target.plane);
-        let values = ValuesExpand { inputs, staged, row, teams, schedule: schedule.clone() };
+        let row = table.clone().__expand_own_row_method(definition.scope(), self.axis);
+        let values = Values::assemble(definition, table.clone(), row, staged, program);
 
-        for (value, offset) in schedule.staged() {
-            match schedule.primitive(value) {
-                Some(Primitive::Reduce { reduction, axis }) if schedule.short_reduction(value).is_none() => {
-                    let operand = schedule.arguments(value)[0];
-                    let lengths = schedule.types[operand].shape.around(axis);
-                    reduce::reduce::expand(scope, values.clone(), operand, lengths, reduction, offset);
-                }
-                Some(Primitive::Sinkhorn { rounds }) => {
-                    let (matrix, margin) = (schedule.arguments(value)[0], schedule.arguments(value)[1]);
-                    reduce::sinkhorn::expand(scope, values.clone(), matrix, margin, rounds, offset);
-                }
-                _ => strips::stage::expand(scope, values.clone(), schedule.strips(value, false), offset),
-            }
-            barrier::expand(scope, self.spills);
-        }
-        let mut first = 0;
-        for (write, strips) in writers.into_iter().zip(self.results()) {
-            write(scope, values.clone(), first);
-            first += strips.count();
+        let scope = definition.scope();
+        let cube = cube_in_row::expand(scope);
+        let mut first = self.expand_jobs(scope, &values, &cube, true);
+        for &(input, conv) in &self.remembered {
+            let Reader::Conv(convolver) = &values.program.readers[input] else { unreachable!("it is a convolution") };
+            let runs = takes_job::expand(scope, table.clone(), cube.clone(), first..first + conv.cubes(), false);
+            if_expand(scope, runs, |scope| {
+                let nth = subtract::expand(scope, cube.clone(), first);
+                convolver.clone().__expand_remember_method(scope, table.clone(), nth);
+            });
+            first += conv.cubes();
         }
     }
+}
+
+/// A program with its buffers.
+struct Declared {
+    schedule: Arc<Schedule>,
+    readers: Vec<Reader>,
+    writers: Vec<Writer>,
+    /// Whether loads that are requested early must be [pinned](crate::intrinsics::pin) there.
+    pins_loads: bool,
+}
+
+/// What a cube needs in order to compute the values of its row.
+#[derive(CubeType)]
+#[allow(dead_code, reason = "some fields are read only from its expansion")]
+struct Values {
+    table: Table,
+    row: usize,
+    staged: SliceMut<f32>,
+    teams: Teams,
+    #[cube(comptime)]
+    program: Rc<Declared>,
+    /// In a pass that stages a value, those that are staged already.
+    #[cube(comptime)]
+    ready: BTreeSet<usize>,
+}
+
+impl Values {
+    fn assemble(
+        definition: &mut Definition,
+        table: TableExpand,
+        row: Index,
+        staged: SliceExpand<f32, ReadWrite>,
+        program: Rc<Declared>,
+    ) -> ValuesExpand {
+        let plane = definition.target.plane;
+        let teams = Teams::__expand_new(definition.scope(), plane);
+        ValuesExpand { table, row, staged, teams, program, ready: BTreeSet::new() }
+    }
+}
+
+#[cube]
+fn cube_in_row() -> usize {
+    CUBE_POS_Y as usize
+}
+
+#[cube]
+fn takes_job(table: &Table, cube: usize, #[comptime] cubes: Range<usize>, #[comptime] is_watched: bool) -> bool {
+    let is_own = cube >= comptime![cubes.start] && cube < comptime![cubes.end];
+    if is_watched { is_own && table.is_watched() } else { is_own }
+}
+
+#[cube]
+fn subtract(from: usize, #[comptime] amount: usize) -> usize {
+    from - amount
 }
 
 #[cube]
@@ -143,10 +336,6 @@ fn own_scratch(scratch: &mut Array<f32>, #[comptime] floats: usize) -> SliceMut<
 }
 
 #[cube]
-fn barrier(#[comptime] for_device_memory: bool) {
-    if for_device_memory {
-        device_barrier();
-    } else {
-        sync_cube();
-    }
+fn part_of(whole: &mut SliceMut<f32>, #[comptime] start: usize, #[comptime] length: usize) -> SliceMut<f32> {
+    whole.slice_mut(start, comptime![start + length])
 }

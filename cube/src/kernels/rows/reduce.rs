@@ -1,57 +1,47 @@
-//! Sums and maxima along an axis, and Sinkhorn's repeated sums.
+//! The passes that stage sums and maxima along an axis, and Sinkhorn's repeated sums.
 
 use cubecl::prelude::*;
-use tensorweld_graph::Reduction;
 
-use super::elements::{Values, elements};
+use super::Values;
+use super::elements::MAX_UNROLLED_TURNS;
+use super::expand::elements;
+use super::schedule::ReductionOrder;
 use crate::definition::{Quad, UNITS};
+use crate::intrinsics::reciprocal;
 use crate::kernels::quads::{filled, quad, total};
 use crate::kernels::team::{combine, identity};
 
-/// A team this wide reads a whole line of the cache at once.
-const NARROWEST_TEAM: usize = 8;
-/// Loops this short are unrolled, so that all their loads are in flight together.
-const MOST_UNROLLED: usize = 6;
-
-/// Folds the middle of the `lengths` of `operand`, and stages the results from `offset`.
-///
-/// A team takes each result. Its units take turns along the axis, four elements at a time where those are neighbours.
-/// Each keeps a running result per element of the four. Those fold as a tree, and then the team does.
+/// Stages all results of a reduction from `offset`. A short loop is unrolled, so that its loads are in flight together.
 #[cube]
-pub(super) fn reduce(
-    values: &mut Values,
-    #[comptime] operand: usize,
-    #[comptime] lengths: [usize; 3],
-    #[comptime] reduction: Reduction,
-    #[comptime] offset: usize,
-) {
-    let (along, after, results) = (comptime![lengths[1]], comptime![lengths[2]], comptime![lengths[0] * lengths[2]]);
-    let lanes = comptime![if after == 1 && along.is_multiple_of(4) { 4usize } else { 1 }];
-    let runs = comptime![along / lanes];
-    let team = comptime![(UNITS / results.next_power_of_two()).max(NARROWEST_TEAM).min(runs.next_power_of_two())];
-    let (turns, member) = (comptime![runs.div_ceil(team)], UNIT_POS_X as usize % team);
-    let identity = comptime![identity(reduction)];
+pub(super) fn reduce(values: &mut Values, #[comptime] order: ReductionOrder, #[comptime] offset: usize) {
+    let runs = comptime![order.runs()];
+    let turns = comptime![order.turns()];
+    let teams = comptime![UNITS / order.team];
+    let identity = comptime![identity(order.reduction)];
+    let member = UNIT_POS_X as usize % order.team;
 
-    for round in 0..comptime![results.div_ceil(UNITS / team)] {
-        let own = round * comptime![UNITS / team] + UNIT_POS_X as usize / team;
-        let nth = own.min(results - 1);
-        let first = nth / after * comptime![along * after] + nth % after;
-        let (mut folded, mut run) = (filled::<f32>(identity, lanes), member);
-        #[unroll(turns <= MOST_UNROLLED)]
+    for round in 0..comptime![order.results.div_ceil(teams)] {
+        let own = round * teams + UNIT_POS_X as usize / order.team;
+        let nth = own.min(order.results - 1);
+        let first = nth / order.after * comptime![order.along * order.after] + nth % order.after;
+        let mut folded = filled::<f32>(identity, order.lanes);
+        let mut run = member;
+        #[unroll(turns <= MAX_UNROLLED_TURNS)]
         for _ in 0..turns {
-            let terms = elements(values, first + run.min(runs - 1) * comptime![lanes * after], operand, lanes, true);
+            let at = first + run.min(runs - 1) * comptime![order.lanes * order.after];
+            let terms = elements(values, at, order.operand, order.lanes);
             #[unroll]
-            for lane in 0..lanes {
-                folded[lane] = combine(folded[lane], select(run < runs, terms[lane], identity), reduction);
+            for lane in 0..order.lanes {
+                folded[lane] = combine(folded[lane], select(run < runs, terms[lane], identity), order.reduction);
             }
-            run += team;
+            run += order.team;
         }
-        if comptime![lanes == 4] {
-            let high = combine(folded[2], folded[3], reduction);
-            folded[0] = combine(combine(folded[0], folded[1], reduction), high, reduction);
+        if comptime![order.lanes == 4] {
+            let high = combine(folded[2], folded[3], order.reduction);
+            folded[0] = combine(combine(folded[0], folded[1], order.reduction), high, order.reduction);
         }
-        let result = values.teams.fold(folded[0], team, reduction);
-        if member == 0 && own < results {
+        let result = values.teams.fold(folded[0], order.team, order.reduction);
+        if member == 0 && own < order.results {
             values.staged[offset + own] = result;
         }
     }
@@ -67,21 +57,24 @@ pub(super) fn sinkhorn(
     #[comptime] offset: usize,
 ) {
     if UNIT_POS_X == 0 {
-        let (mut rows, margin) = (Array::<Quad<f32>>::new(4usize), elements(values, 0usize, margin, 1usize, true)[0]);
+        let mut rows = Array::<Quad<f32>>::new(4usize);
+        let margin = elements(values, 0usize, margin, 1usize)[0];
         #[unroll]
         for row in 0..4usize {
-            let run = elements(values, comptime![4 * row].runtime(), matrix, 4usize, true);
+            let run = elements(values, comptime![4 * row].runtime(), matrix, 4usize);
             rows[row] = quad::<f32>(run[0], run[1], run[2], run[3]);
         }
         for round in 0..rounds {
             if round > 0 {
                 #[unroll]
                 for row in 0..4usize {
-                    let inverse = 1.0 / (total(rows[row]) + margin);
+                    let inverse = reciprocal(total(rows[row]) + margin);
                     rows[row] *= Quad::new(inverse);
                 }
             }
-            let inverses = Quad::new(1.0f32) / ((rows[0] + rows[1]) + (rows[2] + rows[3]) + Quad::new(margin));
+            let sums = (rows[0] + rows[1]) + (rows[2] + rows[3]) + Quad::new(margin);
+            let inverses =
+                quad::<f32>(reciprocal(sums[0]), reciprocal(sums[1]), reciprocal(sums[2]), reciprocal(sums[3]));
             #[unroll]
             for row in 0..4usize {
                 rows[row] *= inverses;

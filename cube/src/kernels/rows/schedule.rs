@@ -1,15 +1,19 @@
-//! Decides which values of a row program are staged, and where each element's operands lie.
+//! The shapes of a row program's values: where each element's operands lie, and in which order reductions sum.
+
+use std::collections::BTreeSet;
 
 use tensorweld_codegen::Program;
-use tensorweld_graph::{DType, Primitive, Reduction, Result, Shape, Type, Unary, ensure};
+use tensorweld_graph::{Primitive, Reduction, Result, Shape, Type, Unary, ensure};
 
 use crate::definition::UNITS;
 use crate::weights::layout::{QUARTER, SPAN};
 
-/// A value is staged when more loads and operations than this lie behind each of its elements.
-const MOST_INLINED: usize = 48;
-/// A reduction over no more runs of whole quads than this is a loop in each unit.
-const MOST_LOOPED: usize = 16;
+/// A value is costly when more loads and operations than this lie behind each of its elements.
+const MAX_CHEAP_COST: usize = 48;
+/// A reduction along no more elements than this is summed by each unit that wants it.
+const MAX_SUMMED_ALONE: usize = 16;
+/// A team this wide reads a whole line of the cache at once.
+const NARROWEST_TEAM: usize = 8;
 /// A unit keeps its share of a Hadamard block in registers.
 const LARGEST_BLOCK: usize = 1 << 15;
 
@@ -17,50 +21,59 @@ const LARGEST_BLOCK: usize = 1 << 15;
 pub(super) struct Schedule {
     pub program: Program,
     pub types: Vec<Type>,
-    /// For each value that is staged, the index of its first float.
-    offsets: Vec<Option<usize>>,
-    pub staged_floats: usize,
+    /// The inputs that are convolutions, computed as they are read.
+    pub convolved: BTreeSet<usize>,
+    costly: Vec<bool>,
 }
 
 impl Schedule {
-    pub fn new(program: &Program) -> Result<Self> {
+    pub fn new(program: &Program, convolved: BTreeSet<usize>) -> Result<Self> {
         let types: Vec<Type> = program.types().collect();
-        let mut schedule = Self { program: program.clone(), offsets: vec![None; types.len()], types, staged_floats: 0 };
+        let mut schedule = Self { program: program.clone(), convolved, costly: vec![false; types.len()], types };
         let mut costs = vec![1; program.inputs.len()];
         for instruction in &program.instructions {
-            let (value, cost) = (costs.len(), 1 + instruction.arguments.iter().map(|&it| costs[it]).sum::<usize>());
-            let mut users = program.instructions.iter().filter(|user| user.arguments.contains(&value));
-            let staged = match instruction.primitive {
-                Primitive::Reduce { .. } if schedule.short_reduction(value).is_none() => true,
-                Primitive::Sinkhorn { .. } => true,
-                Primitive::Unary(Unary::Sin | Unary::Cos) => users.next().is_some(),
+            let value = costs.len();
+            let mut cost = 1 + instruction.arguments.iter().map(|&it| costs[it]).sum::<usize>();
+            schedule.costly[value] = match instruction.primitive {
+                Primitive::Reduce { .. } => {
+                    let order = schedule.order(value);
+                    cost *= order.along;
+                    order.team > 1 || cost > MAX_CHEAP_COST
+                }
+                Primitive::Sinkhorn { .. } | Primitive::Unary(Unary::Sin | Unary::Cos) => true,
                 Primitive::Hadamard { block } => {
                     ensure!(block <= LARGEST_BLOCK, "no GPU kernel rotates blocks of {block}; use --device cpu");
-                    users.any(|user| user.ty.dtype == DType::F32)
+                    true
                 }
                 Primitive::Quantise { group } => {
                     let fits = group >= QUARTER && SPAN.is_multiple_of(group);
                     ensure!(fits, "no GPU kernel quantises groups of {group}; use --device cpu");
                     false
                 }
-                _ => cost > MOST_INLINED && users.next().is_some(),
+                _ => cost > MAX_CHEAP_COST,
             };
-            if staged {
-                schedule.offsets[value] = Some(schedule.staged_floats);
-                schedule.staged_floats += instruction.ty.width();
-            }
-            costs.push(if staged { 1 } else { cost * schedule.short_reduction(value).map_or(1, |_| 2) });
+            costs.push(if schedule.costly[value] { 1 } else { cost });
         }
         Ok(schedule)
     }
 
-    /// The staged values in order, with their offsets.
-    pub fn staged(&self) -> impl Iterator<Item = (usize, usize)> {
-        self.offsets.iter().enumerate().filter_map(|(value, offset)| Some((value, (*offset)?)))
+    /// Whether a value is worth staging, where it would otherwise be computed many times over.
+    pub fn is_costly(&self, value: usize) -> bool {
+        self.costly[value]
     }
 
-    pub fn offset(&self, value: usize) -> Option<usize> {
-        self.offsets[value]
+    /// Adds `value` to the staged ones, with every costly value that it needs.
+    pub fn stage(&self, value: usize, staged: &mut BTreeSet<usize>) {
+        let mut needed = BTreeSet::from([value]);
+        while let Some(next) = needed.pop_last().filter(|&next| self.primitive(next).is_some()) {
+            needed.extend(self.arguments(next));
+            staged.extend(self.is_costly(next).then_some(next));
+        }
+    }
+
+    /// The index of a staged value's first float. For an index past all values, that is the floats of them all.
+    pub fn offset(&self, value: usize, staged: &BTreeSet<usize>) -> usize {
+        staged.range(..value).map(|&earlier| self.width(earlier)).sum()
     }
 
     pub fn width(&self, value: usize) -> usize {
@@ -76,25 +89,43 @@ impl Schedule {
         &self.program.instructions[value - self.program.inputs.len()].arguments
     }
 
-    /// A reduction whose results are each summed in order, where they are wanted.
-    pub fn short_reduction(&self, value: usize) -> Option<ShortReduction> {
-        let Some(Primitive::Reduce { reduction, axis }) = self.primitive(value) else { return None };
-        let [_, along, after] = self.types[self.arguments(value)[0]].shape.around(axis);
-        (along <= MOST_LOOPED && after.is_multiple_of(4)).then_some(ShortReduction { reduction, along, after })
+    /// Whether a value's quads can be made together.
+    pub fn has_quads(&self, value: usize) -> bool {
+        let is_joined = matches!(self.primitive(value), Some(Primitive::Concat { .. }));
+        self.width(value).is_multiple_of(4) && (!is_joined || self.operands(value).iter().all(Operand::keeps_quads))
     }
 
-    /// How strips of a value are made. Unless it `is_ready`, they are what stages it.
-    pub fn strips(&self, value: usize, is_ready: bool) -> Strips {
-        let (width, run) = (self.width(value), self.width(value).next_multiple_of(4));
-        let plain = Strips { source: value, is_ready, block: 1, width, run, padded_run: run };
+    /// How the reduction `value` sums.
+    pub fn order(&self, value: usize) -> ReductionOrder {
+        let Some(Primitive::Reduce { reduction, axis }) = self.primitive(value) else { unreachable!("it reduces") };
+        let operand = self.arguments(value)[0];
+        let [before, along, after] = self.types[operand].shape.around(axis);
+        let results = before * after;
+        let lanes = if after == 1 && along.is_multiple_of(4) && along > MAX_SUMMED_ALONE { 4 } else { 1 };
+        let runs = along / lanes;
+        // The units that hold a head's elements in a strip are as many as this, and aligned.
+        let holders = (1 << runs.trailing_zeros()).min(UNITS);
+        let team = if along <= MAX_SUMMED_ALONE {
+            1
+        } else if results > 1 && lanes == 4 && holders >= NARROWEST_TEAM {
+            holders
+        } else {
+            (UNITS / results.next_power_of_two()).max(NARROWEST_TEAM).min(runs.next_power_of_two())
+        };
+        ReductionOrder { reduction, operand, results, along, after, lanes, team }
+    }
+
+    /// How the strips of a value are made.
+    pub fn strips(&self, value: usize) -> Strips {
+        let width = self.width(value);
+        let run = width.next_multiple_of(4);
+        let plain = Strips { source: value, block: 1, width, run, padded_run: run };
         match self.primitive(value) {
             Some(Primitive::Quantise { .. }) => {
                 let run = self.types[value].shape.last();
-                Strips { run, padded_run: run.next_multiple_of(SPAN), ..self.strips(self.arguments(value)[0], true) }
+                Strips { run, padded_run: run.next_multiple_of(SPAN), ..self.strips(self.arguments(value)[0]) }
             }
-            Some(Primitive::Hadamard { block }) if !is_ready || self.offset(value).is_none() => {
-                Strips { source: self.arguments(value)[0], is_ready: true, block, ..plain }
-            }
+            Some(Primitive::Hadamard { block }) => Strips { source: self.arguments(value)[0], block, ..plain },
             _ => plain,
         }
     }
@@ -125,12 +156,6 @@ impl Schedule {
         };
         arguments.iter().map(operand).collect()
     }
-
-    /// The elements of a concatenation after which its parts come round again.
-    pub fn period(&self, value: usize) -> Option<usize> {
-        let Some(Primitive::Concat { axis }) = self.primitive(value) else { return None };
-        Some(self.width(value) / self.types[value].shape.around(axis)[0])
-    }
 }
 
 fn broadcast(own: Shape, shape: Shape) -> Vec<(usize, usize)> {
@@ -142,19 +167,38 @@ fn broadcast(own: Shape, shape: Shape) -> Vec<(usize, usize)> {
     shape.padded().into_iter().zip(strides.map(|(length, stride)| if length == 1 { 0 } else { stride })).collect()
 }
 
+/// The order of a reduction's sums, which depends on its shape alone.
+///
+/// A team takes each result. Its units take turns along the axis, a *run* of `lanes` neighbouring elements at a time, and
+/// each keeps a running result for each lane. Those fold as a tree, and then the team does.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct ShortReduction {
+pub(super) struct ReductionOrder {
     pub reduction: Reduction,
+    /// The value that is reduced.
+    pub operand: usize,
+    pub results: usize,
+    /// The length of the axis.
     pub along: usize,
+    /// The stride of the axis.
     pub after: usize,
+    pub lanes: usize,
+    pub team: usize,
+}
+
+impl ReductionOrder {
+    pub fn runs(self) -> usize {
+        self.along / self.lanes
+    }
+
+    pub fn turns(self) -> usize {
+        self.runs().div_ceil(self.team)
+    }
 }
 
 /// A value's strips: the elements of `source`, rotated in blocks.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Strips {
     pub source: usize,
-    /// False if `source` is computed in order to stage it.
-    pub is_ready: bool,
     pub block: usize,
     pub width: usize,
     /// In the strips, each `run` elements take the room of `padded_run`.

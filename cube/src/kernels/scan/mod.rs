@@ -21,6 +21,7 @@ use tensorweld_graph::MOST_TENTATIVE;
 use tensorweld_ops::ScanShape;
 
 use super::banks::{Banking, Banks};
+use super::rows::Tail;
 use super::table::Table;
 use super::team::Teams;
 use crate::definition::{Definition, Kernel, Quad, Start, UNITS};
@@ -75,6 +76,8 @@ impl Stored for ScanShape {
 pub(crate) struct Scan {
     pub shape: ScanShape,
     pub memory: Banking,
+    /// Only for one row.
+    pub tail: Option<Tail>,
 }
 
 impl Scan {
@@ -90,7 +93,8 @@ impl Kernel for Scan {
     }
 
     fn describe(&self) -> String {
-        format!("{} floats of state in each unit's registers", 4 * self.shape.unit_quads())
+        let tail = self.tail.as_ref().map_or(String::new(), Tail::describe);
+        format!("{} floats of state in each unit's registers{tail}", 4 * self.shape.unit_quads())
     }
 
     fn start(&self) -> Start {
@@ -103,8 +107,19 @@ impl Kernel for Scan {
         let memory = Banks::declare(definition, self.memory, Access::Write);
         let y = definition.buffer(Access::Write);
         let plane = definition.target.plane;
-        scan::expand(definition.scope(), table, operands, memory, y, self.shape, plane);
+        scan::expand(definition.scope(), table.clone(), operands, memory, y, self.shape, plane);
+        if let Some(tail) = &self.tail {
+            let (first, end) = own_columns::expand(definition.scope(), self.shape);
+            tail.define(definition, table, first..end);
+        }
     }
+}
+
+/// Where this cube's columns start and end.
+#[cube]
+fn own_columns(#[comptime] shape: ScanShape) -> (usize, usize) {
+    let first = CUBE_POS_Y as usize * CUBE_COLUMNS;
+    (first, (first + CUBE_COLUMNS).min(comptime![shape.columns()]))
 }
 
 #[cube]

@@ -54,10 +54,13 @@ impl Lowering<'_> {
         let Some(gemvs) = gemvs.collect::<Option<Vec<Gemv>>>() else { return self.gemms(step, &groups, order, device) };
 
         let mut launches = Vec::new();
-        for (kernel, group) in gemvs.into_iter().zip(&groups) {
+        for (mut kernel, group) in gemvs.into_iter().zip(&groups) {
             let input = |product: &Product| Operand::Value(step.reads[product.input]);
             let mut operands = Vec::from_iter(chosen(step, group[0].unit));
             operands.extend(group.iter().flat_map(|cut| self.cut_operands(step, cut, input)));
+            if groups.len() == 1 && group.len() == 1 {
+                kernel.tail = self.take_tail(&mut operands);
+            }
             let [cubes, slots] = kernel.grid();
             let mut launch = self.launch(kernel, step, operands, cubes);
             launch.grid.fixed[1] = slots as u32;

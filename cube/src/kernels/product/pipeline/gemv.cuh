@@ -4,7 +4,7 @@
 // The row lies in shared memory, and every column of the B operand is that row. A span of it is [step / 2][word of a
 // core][4 cores], so that a lane loads two steps at once. With bytes, four scales and four sums follow.
 //
-// The form G has MAX_SLOTS, and the offsets in shared memory BOARD_AT and RINGS_AT; the barriers come first.
+// The form G has MAX_SLOTS, and the offsets in shared memory RINGS_AT and BARRIERS_AT; the board comes first.
 // A piece's form also has BLOCK_TILES and RING_BYTES. A product's has SLOTS, the runs that a ring holds, and
 // SPAN_BYTES, the size of a span of the row. With halves, the row's magnitude follows its last span.
 
@@ -23,7 +23,7 @@ struct Stream {
         first_span(P::split_of(warp % Q::PARTS) * P::SPLIT_SPANS),
         runs(P::split_spans(P::split_of(warp % Q::PARTS)) / P::RUN),
         ring(dynamic_shared_mem + G::RINGS_AT + warp * Q::RING_BYTES),
-        full((Barrier*)dynamic_shared_mem + warp * G::MAX_SLOTS) {}
+        full((Barrier*)(dynamic_shared_mem + G::BARRIERS_AT) + warp * G::MAX_SLOTS) {}
 
   DEVICE void request(int run, int slot) const {
     begin_fill(full + slot, P::RUN_BYTES);
@@ -131,7 +131,7 @@ DEVICE void gemv(const Piece<Q, Combine, Store, P...>& piece, StageRows stage_ro
   stage_rows();
   __syncthreads();
 
-  float* const board = (float*)(dynamic_shared_mem + G::BOARD_AT);
+  float* const board = (float*)dynamic_shared_mem;
   float sums[4] = {};
   ((P::has_part(part) ? Stream<G, Q, P>(piece, stored_tile, warp).sum(sums, magnitudes) : void()), ...);
   if (lane % 4 == 0) {

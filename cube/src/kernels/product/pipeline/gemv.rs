@@ -12,6 +12,7 @@ use super::{Matmul, Operands, Piece, define_form, describe};
 use crate::definition::{Definition, Kernel, Quad, Start, UNITS};
 use crate::intrinsics::await_inputs;
 use crate::kernels::quads::UNMEASURED;
+use crate::kernels::rows::Tail;
 use crate::kernels::table::Table;
 use crate::template::Template;
 use crate::weights::layout::TILE;
@@ -24,9 +25,9 @@ const MAX_SLOTS: usize = 8;
 const MAX_RING_BYTES: usize = 140 << 10;
 /// Several spans are copied at once only within this.
 const MAX_RUN_BYTES: usize = 3 << 10;
-/// Shared memory has the barriers, a line of the board for each warp, each staged row after its peaks, and the rings.
-const BOARD_AT: usize = MAX_WARPS * MAX_SLOTS * 8;
-const ROWS_AT: usize = BOARD_AT + MAX_WARPS * 24 * 4;
+/// Shared memory has a line of the board for each warp, each staged row after its peaks, the rings, and the barriers.
+const ROWS_AT: usize = MAX_WARPS * 24 * 4;
+const BARRIER_BYTES: usize = MAX_WARPS * MAX_SLOTS * 8;
 const PEAKS_BYTES: usize = 4 * 32;
 
 /// How a product gets its row.
@@ -41,7 +42,7 @@ pub(crate) enum Input {
 }
 
 /// Its buffers are the table; the chosen experts, if rows are routed; and for each piece, every product's input and
-/// matrix, and then the epilogue's.
+/// matrix, and then the epilogue's; and any tail's.
 ///
 /// The second axis counts the cubes of one piece after another, and the third counts slots.
 #[derive(Debug)]
@@ -58,6 +59,8 @@ pub(crate) struct Gemv {
     pipeline: Pipeline,
     /// The shared memory that it may use.
     room: usize,
+    /// Only if its one piece is the whole result.
+    pub tail: Option<Tail>,
 }
 
 impl Gemv {
@@ -73,8 +76,17 @@ impl Gemv {
         if pieces.iter().flat_map(|piece| &piece.products).any(|product| product.arithmetic.is_fp8()) {
             return None;
         }
-        let mut kernel =
-            Self { pieces, inputs, cube_tiles: Vec::new(), order, bound, axis, pipeline, room: card.shared_bytes };
+        let mut kernel = Self {
+            pieces,
+            inputs,
+            cube_tiles: Vec::new(),
+            order,
+            bound,
+            axis,
+            pipeline,
+            room: card.shared_bytes - BARRIER_BYTES,
+            tail: None,
+        };
         let limits = Vec::from_iter(kernel.pieces.iter().map(|piece| kernel.max_cube_tiles(piece)));
         if limits.contains(&0) {
             return None;
@@ -161,6 +173,12 @@ impl Gemv {
         self.pieces[piece].products.iter().map(bytes).fold(0, usize::max).next_multiple_of(128)
     }
 
+    /// A tail's arrays overlay all that comes before.
+    fn barriers_at(&self) -> usize {
+        let rings = (0..self.pieces.len()).map(|piece| self.busy_warps(piece) * self.ring_bytes(piece));
+        (self.rings_at() + rings.fold(0, usize::max)).max(Tail::SHARED_BYTES)
+    }
+
     /// Defines `piece_{index}`, and its hook `stage_{index}`, which reads the input of the C++ variable `slot`.
     fn define_piece(&self, definition: &mut Definition, index: usize) {
         let piece = &self.pieces[index];
@@ -201,7 +219,8 @@ impl Kernel for Gemv {
 
     fn describe(&self) -> String {
         let outputs = Vec::from_iter(self.cube_tiles.iter().map(|tiles| (TILE * tiles).to_string())).join(" or ");
-        format!("{outputs} outputs to a cube of {} warps; {}", self.warps(), describe(&self.pieces))
+        let tail = self.tail.as_ref().map_or(String::new(), Tail::describe);
+        format!("{outputs} outputs to a cube of {} warps; {}{tail}", self.warps(), describe(&self.pieces))
     }
 
     fn start(&self) -> Start {
@@ -209,13 +228,12 @@ impl Kernel for Gemv {
     }
 
     fn template(&self) -> Option<Template> {
-        let rings = (0..self.pieces.len()).map(|piece| self.busy_warps(piece) * self.ring_bytes(piece));
         Some(Template {
             pipeline: self.pipeline,
             instructions: Vec::new(),
             headers: vec![include_str!("product.cuh"), include_str!("gemv.cuh")],
             units: 32 * self.warps(),
-            shared_bytes: self.rings_at() + rings.fold(0, usize::max),
+            shared_bytes: self.barriers_at() + BARRIER_BYTES,
         })
     }
 
@@ -223,14 +241,14 @@ impl Kernel for Gemv {
         let table = Table::declare(definition);
         let chosen = if self.order.is_routed { definition.buffer(Access::Read) } else { table.words.clone() };
         let (matrix, slot) =
-            find_matrix::expand(definition.scope(), table, chosen, self.order, self.bound.clone(), self.axis);
+            find_matrix::expand(definition.scope(), table.clone(), chosen, self.order, self.bound.clone(), self.axis);
         definition.statement("int matrix, slot;");
         definition.assign("matrix", matrix);
-        definition.assign("slot", slot);
+        definition.assign("slot", slot.clone());
         define_form(
             definition,
             "form",
-            &[("MAX_SLOTS", MAX_SLOTS), ("BOARD_AT", BOARD_AT), ("RINGS_AT", self.rings_at())],
+            &[("MAX_SLOTS", MAX_SLOTS), ("BARRIERS_AT", self.barriers_at()), ("RINGS_AT", self.rings_at())],
         );
         let mut first = 0;
         for index in 0..self.pieces.len() {
@@ -239,7 +257,19 @@ impl Kernel for Gemv {
             definition.statement(format!("if (blockIdx.y - {first} < {}) {call};", self.cubes_of(index)));
             first += self.cubes_of(index);
         }
+        if let Some(tail) = &self.tail {
+            let outputs = self.pieces[0].epilogue.inputs[0].shape.last();
+            let (first, end) = own_outputs::expand(definition.scope(), slot, TILE * self.cube_tiles[0], outputs);
+            tail.define(definition, table, first..end);
+        }
     }
+}
+
+/// Where this cube's elements of the result start and end, in a launch of one piece.
+#[cube]
+fn own_outputs(slot: usize, #[comptime] cube_outputs: usize, #[comptime] outputs: usize) -> (usize, usize) {
+    let first = CUBE_POS_Y as usize * cube_outputs;
+    (slot * outputs + first, slot * outputs + (first + cube_outputs).min(outputs))
 }
 
 /// This cube's matrix, counted from the first that is bound, and its slot. It ends here if it has none.
