@@ -5,6 +5,7 @@
     accuracy.py float FOLDER MODEL...    float-mode logits, against transformers
     accuracy.py kl FOLDER MODEL...       the fast path's distance from transformers, against llama.cpp's
     accuracy.py cache FOLDER MODEL...    the KL that each type of cache adds, with float activations
+    accuracy.py rounding FOLDER MODEL... the KL that each of --activations adds to float mode on the CPU
     accuracy.py peer GGUF MODEL...       the fast path's logits, against llama.cpp's on the same weights
     accuracy.py medians GGUF MODEL...    the same for experts and chosen keys, where near ties flip at a few positions
 
@@ -27,6 +28,7 @@ FLOAT_MODE = ("--activations", "f32", "--kv-dtype", "f32")
 # Limits on the relative L2 error of one position's logits.
 FLOAT_LIMIT, FAST_MEDIAN_LIMIT, FAST_LIMIT = 2e-4, 0.04, 0.15
 INT8_CACHE_LIMIT = 0.005  # about what Q8_0 weights cost
+ROUNDING_LIMITS = {"auto": 0.005, "fp8": 0.05}
 STRETCH = 1024  # GLM's indexer drops no key in the first two
 KL_LIMIT = 1.1  # as a multiple of llama.cpp's
 AWKWARD_TEXTS = [
@@ -161,6 +163,17 @@ def check_cache(args: argparse.Namespace) -> Iterator[Verdict]:
         yield Verdict(model, costs["int8"] <= INT8_CACHE_LIMIT, f"mean KL from an f32 cache: {figures}")
 
 
+def check_rounding(args: argparse.Namespace) -> Iterator[Verdict]:
+    tokens = prose(args, 256)
+    on_cpu = argparse.Namespace(bin=args.bin, device="cpu")
+    for model in args.models:
+        want = our_logits(on_cpu, model, tokens, *FLOAT_MODE)
+        for name in args.activations:
+            cost = mean_kl(our_logits(args, model, tokens, "--activations", name), want)
+            figures = f"mean KL from float mode over {len(tokens)} tokens, with {name}: {cost:.1e}"
+            yield Verdict(model, cost <= ROUNDING_LIMITS[name], figures)
+
+
 def errors_from_peer(args: argparse.Namespace, default_count: int) -> Iterator[tuple[Path, NDArray[Any]]]:
     from llama_cpp import Llama
 
@@ -190,6 +203,7 @@ CHECKS: dict[str, Callable[[argparse.Namespace], Iterator[Verdict]]] = {
     "float": check_float,
     "kl": check_kl,
     "cache": check_cache,
+    "rounding": check_rounding,
     "peer": check_peer,
     "medians": check_medians,
 }
@@ -203,6 +217,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, default=ROOT / "LICENSE", help="natural text; by default the licence")
     parser.add_argument("--tokens", type=int, help="positions; each check has its own default")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--activations", nargs="+", choices=ROUNDING_LIMITS, default=["auto"], help="for `rounding`")
     parser.add_argument("--bin", type=Path, default=ROOT / "target" / "release" / "tensorweld")
     args = parser.parse_args()
     if not args.bin.exists():
