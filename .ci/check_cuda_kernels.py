@@ -1,146 +1,154 @@
 #!/usr/bin/env python3
 """Compiles a model's CUDA kernels with NVRTC, which needs no GPU, and checks what comes out.
 
-Every kernel must compile for an H100, and the products for three other generations too. Products must use the
-instructions that they were written for, and must not spill registers. A decode step must take few enough launches.
-With --only-compile, it is enough that every kernel compiles for an H100.
+Every kernel must compile for an H100 and fit its shared memory. The tensor-core kernels (GEMM, GEMV and flash
+attention) must use the instructions that they were written for, with no spills and no serialised wgmma. Those that are
+made for other architectures must compile and fit too. The kernels must be the same at the model's full context as at
+8,192 tokens.
 """
 
 import argparse
-import ctypes
-import importlib.metadata
 import json
 import os
 import re
-import subprocess
 import sys
-import tempfile
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
-ARCHITECTURE = "sm_90a"
-OTHER_ARCHITECTURES = ["sm_80", "sm_89", "sm_120"]
-#: How the names of products begin, and the instructions of which their PTX must have one.
-PRODUCTS = {"product_few": ("dp4a", "mma.sync"), "product_many": ("mma.sync",), "product_narrow": ("fma.rn",)}
-MOST_LAUNCHES_PER_LAYER = 12
+from cuda_kernels import HOPPER, Compiled, Kernel, Nvrtc, dump, emit
+
+#: The most shared memory that a cube can ask for, from "Compute Capabilities" in NVIDIA's programming guide.
+SHARED_KIB = {HOPPER: 227, "sm_80": 163, "sm_89": 99, "sm_120": 99}
+MULTIPROCESSOR_REGISTERS = 65536
+#: How the names of tensor-core kernels begin, and what their PTX must have on an H100.
+TUNED = {
+    "gemm": ("wgmma.mma_async", "cp.async.bulk"),
+    "gemv": ("mma.sync", "cp.async.bulk"),
+    "flash": ("wgmma.mma_async", "cp.async.bulk"),
+}
+#: What it must have on other cards.
+WITHOUT_WGMMA = ("mma.sync", "cp.async.cg")
+SHORT_CONTEXT = 8192
 
 
-@dataclass(frozen=True)
-class Compiled:
-    """`ptx` is empty if the compilation failed. `log` includes the report of ptxas."""
-
-    ptx: str
-    log: str
-
-    def figure(self, pattern: str) -> int:
-        """The sum of the numbers in the log that `pattern` captures, of which there must be one."""
-        numbers = re.findall(pattern, self.log)
-        if not numbers:
-            raise ValueError(f"ptxas did not report {pattern!r}:\n{self.log}")
-        return sum(map(int, numbers))
+def family_of(kernel: Kernel) -> str | None:
+    return next((prefix for prefix in TUNED if kernel.name.startswith(prefix)), None)
 
 
-class Nvrtc:
-    """The library that pip's nvidia-cuda-nvrtc installs."""
-
-    def __init__(self) -> None:
-        files = importlib.metadata.files("nvidia-cuda-nvrtc") or []
-
-        def load(prefix: str) -> ctypes.CDLL:
-            return ctypes.CDLL(str(next(file for file in files if file.name.startswith(prefix)).locate()))
-
-        # NVRTC asks the loader for this one by name.
-        self._builtins = load("libnvrtc-builtins.so")
-        self._library = load("libnvrtc.so")
-
-    def compile(self, path: Path, architecture: str) -> Compiled:
-        # The engine's own options come first. A compilation that is found in NVRTC's cache has no report.
-        words = [f"--gpu-architecture={architecture}", "--fmad=false", "--ptxas-options=--verbose", "--no-cache"]
-        options = (ctypes.c_char_p * len(words))(*(word.encode() for word in words))
-        program = ctypes.c_void_p()
-        self._library.nvrtcCreateProgram(ctypes.byref(program), path.read_bytes(), path.name.encode(), 0, None, None)
-        failed = self._library.nvrtcCompileProgram(program, len(options), options)
-        compiled = Compiled("" if failed else self._fetch(program, "PTX"), self._fetch(program, "ProgramLog"))
-        self._library.nvrtcDestroyProgram(ctypes.byref(program))
-        return compiled
-
-    def _fetch(self, program: ctypes.c_void_p, what: str) -> str:
-        size = ctypes.c_size_t()
-        self._library[f"nvrtcGet{what}Size"](program, ctypes.byref(size))
-        text = ctypes.create_string_buffer(size.value + 1)
-        self._library[f"nvrtcGet{what}"](program, text)
-        return text.value.decode()
-
-
-def instructions_of(kernel: Path) -> tuple[str, ...]:
-    """Empty unless it is a product."""
-    return next((wanted for prefix, wanted in PRODUCTS.items() if kernel.name.startswith(prefix)), ())
-
-
-def check_kernel(kernel: Path, architecture: str, compiled: Compiled, wanted: tuple[str, ...]) -> list[str]:
-    """Prints the kernel's figures, and returns its problems. `wanted` is as `instructions_of` gives it."""
-    title = f"{kernel.stem} for {architecture}"
+def check_kernel(title: str, kernel: Kernel, architecture: str, compiled: Compiled, is_strict: bool) -> list[str]:
+    """Prints the kernel's figures, and returns its problems. Only an H100's spills are problems."""
     if not compiled.ptx:
         return [f"{title} does not compile:\n{compiled.log}"]
-    registers, stack = compiled.figure(r"Used (\d+) registers"), compiled.figure(r"(\d+) bytes stack frame")
+    units, shared_bytes = kernel.launch()
+    shared_bytes += sum(map(int, re.findall(r"(\d+) bytes smem", compiled.log)))
+    registers = compiled.figure(r"Used (\d+) registers")
+    stack = compiled.figure(r"(\d+) bytes stack frame")
     spills = compiled.figure(r"(\d+) bytes spill")
-    counts = {name: compiled.ptx.count(f"{name}.") for name in ("dp4a", "mma.sync")}
-    figures = f"{registers:3} registers {stack:4} stack {spills:4} spilled"
-    print(f"{title:32} {figures} {counts['dp4a']:5} dp4a {counts['mma.sync']:4} mma", flush=True)
+    figures = f"{units:4} units {registers:3} registers {stack:4} stack {spills:4} spilled {shared_bytes:6} shared"
+    print(f"{title:56} {figures}", flush=True)
 
     problems = []
-    if wanted and not any(f"{name}." in compiled.ptx for name in wanted):
-        problems.append(f"{title} has no {' or '.join(wanted)}")
-    if wanted and spills:
-        problems.append(f"{title} spills {spills} bytes")
-    return problems
+    if shared_bytes > SHARED_KIB[architecture] << 10:
+        problems.append(f"takes {shared_bytes} bytes of shared memory")
+    if units * registers > MULTIPROCESSOR_REGISTERS:
+        problems.append(f"takes {registers} registers for each of {units} units")
+    # A warp that asks for registers which its cube was never given waits for ever.
+    if "setmaxnreg" in compiled.ptx and registers != MULTIPROCESSOR_REGISTERS // units // 8 * 8:
+        problems.append(f"trades registers, and starts with only {registers}")
+    if is_strict and (family := family_of(kernel)):
+        wanted = TUNED[family] if architecture == HOPPER else WITHOUT_WGMMA
+        problems += [f"has no {name}" for name in wanted if name not in compiled.ptx]
+        problems += [f"makes ptxas warn: {line}" for line in re.findall(r"Potential Performance Loss.*", compiled.log)]
+        if spills and architecture == HOPPER:
+            problems.append(f"spills {spills} bytes")
+    return [f"{title} {problem}" for problem in problems]
 
 
-def dump(binary: Path, model: Path, *flags: str) -> bytes:
-    return subprocess.run([binary, "dump", model, *flags], stdout=subprocess.PIPE, check=True).stdout
-
-
-def check_launches(binary: Path, model: Path) -> list[str]:
+def check_launches(binary: Path, model: Path, allowed: int | None) -> list[str]:
     plan = json.loads(dump(binary, model, "--device", "cuda", "--stage", "plan", "--shape", "decode", "--json"))
     most = plan["most_launches_per_layer"]
     summary = f"a decode step of {model.name} takes {plan['launches']} launches, at most {most} in a layer"
     print(summary, flush=True)
-    return [] if 0 < most <= MOST_LAUNCHES_PER_LAYER else [f"{summary}, and {MOST_LAUNCHES_PER_LAYER} are allowed"]
+    return [] if allowed is None or 0 < most <= allowed else [f"{summary}, and {allowed} are allowed"]
 
 
-def emit(binary: Path, model: Path, folder: Path) -> list[Path]:
-    dump(binary, model, "--emit", "cuda", "--out", str(folder))
-    return sorted(folder.glob("*.cu"))
+def check_plans(binary: Path, model: Path, kernels: list[Kernel]) -> list[str]:
+    problems = [f"{model.name} has no {family} kernel" for family in TUNED if family not in map(family_of, kernels)]
+    short = emit(binary, model, HOPPER, "--context", str(SHORT_CONTEXT))
+    differing = {kernel.identity: kernel.kind for kernel in kernels + short}
+    for identity in {kernel.identity for kernel in kernels} & {kernel.identity for kernel in short}:
+        del differing[identity]
+    if differing:
+        kinds = ", ".join(sorted(set(differing.values())))
+        problems.append(f"{model.name} has other kernels at its full context than at {SHORT_CONTEXT}: {kinds}")
+    return problems
+
+
+def sampled(kernels: list[Kernel], count: int | None) -> list[Kernel]:
+    """All the other kernels, and `count` of each kind of tensor-core kernel, evenly spaced from its last."""
+    if count is None:
+        return kernels
+    totals = Counter(kernel.kind for kernel in kernels)
+    later: Counter[str] = Counter()
+    chosen = []
+    for kernel in reversed(kernels):
+        if not family_of(kernel) or later[kernel.kind] * count % totals[kernel.kind] < count:
+            chosen.append(kernel)
+        later[kernel.kind] += 1
+    return chosen[::-1]
+
+
+def model_and_limit(text: str) -> tuple[Path, int | None]:
+    path, _, limit = text.rpartition("=")
+    return (Path(path), int(limit)) if path and limit.isdigit() else (Path(text), None)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="+", type=Path, help="`oracle/make_benchmark.py --hollow` makes the 27B's")
+    parser.add_argument(
+        "models",
+        nargs="+",
+        type=model_and_limit,
+        metavar="MODEL[=N]",
+        help="as from `oracle/make_benchmark.py --hollow`, with the launches that a decode layer may take",
+    )
     parser.add_argument("--bin", type=Path, default=Path("target/release/tensorweld"))
-    parser.add_argument("--only-compile", action="store_true")
+    parser.add_argument("--architectures", nargs="+", choices=SHARED_KIB, default=list(SHARED_KIB))
+    parser.add_argument(
+        "--sample",
+        type=int,
+        metavar="N",
+        help="compile only N of each kind of tensor-core kernel for an H100, and one for each other architecture",
+    )
+    parser.add_argument("--only-compile", action="store_true", help="it is enough that kernels compile and fit an H100")
     args = parser.parse_args()
-    nvrtc, problems = Nvrtc(), []
-    seen: set[str] = set()
+    nvrtc = Nvrtc()
+    problems = []
+    seen: set[tuple[str, str]] = set()
 
-    for model in args.models:
-        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
-            kernels, jobs = emit(args.bin, model, Path(folder)), []
-            absent = [prefix for prefix in PRODUCTS if not any(each.name.startswith(prefix) for each in kernels)]
-            if not kernels:
-                problems.append(f"{model.name} has no kernels")
-            if not args.only_compile:
-                problems += check_launches(args.bin, model)
-                problems += [f"{model.name} has no {prefix} kernel" for prefix in absent]
-            for kernel in kernels:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for model, allowed_launches in args.models:
+            jobs = []
+            for architecture in [HOPPER] if args.only_compile else args.architectures:
+                kernels = emit(args.bin, model, architecture)
+                if not kernels:
+                    problems.append(f"{model.name} has no kernels")
+                if architecture != HOPPER:
+                    kernels = sampled([kernel for kernel in kernels if family_of(kernel)], args.sample and 1)
+                else:
+                    if not args.only_compile:
+                        problems += check_launches(args.bin, model, allowed_launches)
+                        problems += check_plans(args.bin, model, kernels)
+                    kernels = sampled(kernels, args.sample)
                 # Models that differ only in their weights' format share most kernels.
-                if (text := kernel.read_text().replace(kernel.stem, "")) not in seen:
-                    seen.add(text)
-                    wanted = () if args.only_compile else instructions_of(kernel)
-                    for each in [ARCHITECTURE, *(OTHER_ARCHITECTURES if wanted else [])]:
-                        jobs.append((kernel, each, wanted, pool.submit(nvrtc.compile, kernel, each)))
-            for kernel, architecture, wanted, job in jobs:
-                problems += check_kernel(kernel, architecture, job.result(), wanted)
+                for kernel in kernels:
+                    if (architecture, kernel.identity) not in seen:
+                        seen.add((architecture, kernel.identity))
+                        jobs.append((kernel, architecture, pool.submit(nvrtc.compile, kernel, architecture)))
+            for kernel, architecture, job in jobs:
+                title = f"{model.stem}: {kernel.name} for {architecture}"
+                problems += check_kernel(title, kernel, architecture, job.result(), not args.only_compile)
 
     print(*problems, f"{len(seen)} kernels, {len(problems)} problems", sep="\n")
     sys.exit(bool(problems))

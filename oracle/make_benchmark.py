@@ -4,7 +4,7 @@
 27b       Ternary Bonsai 2, of 6 to 7.6 GB. Its three formats get the same weights, so their logits can be compared.
 glm-5.2   As UD-IQ2_XXS, of 238 GB. With --layers it has one dense layer and no draft block: 4 layers take 10.6 GB.
 glm-small Its types, attention and top-k, with a narrow residual and 8 experts, for comparing long prompts' logits.
-llama-8b  Llama 3 8B, with the types of Q4_K_M.
+llama-8b  Llama 3 8B, with the types of Q4_K_M and the context of Llama 3.1. `--formats bf16` has only that type.
 
 For these, --layers also leaves out any draft block. The count given keeps about the real proportions of kinds:
 
@@ -82,6 +82,7 @@ SHAPES: dict[str, Spec] = {
         kv_heads=8,
         head_dim=128,
         vocab=128256,
+        context=131072,
     ),
     "27b": Spec(
         "qwen35",
@@ -114,8 +115,10 @@ def pieces(rng: Generator, s: Spec, t: Tensor) -> Iterator[Array]:
         yield weights.draw(rng, s, t).data
         return
     packing, step = PACKINGS[t.packing(s)], 1 << 17
-    pool = packing.draw(rng, 4096, t.gain / math.sqrt(t.shape[-1])).data
-    count = math.prod(t.shape) // packing.unit_weights
+    # A float is a unit of its own, which is too little to pick at a time.
+    units = math.gcd(t.shape[-1], 64) if packing.unit_weights == 1 else 1
+    pool = packing.draw(rng, 4096 * units, t.gain / math.sqrt(t.shape[-1])).data.reshape(4096, -1)
+    count = math.prod(t.shape) // (packing.unit_weights * units)
     for done in range(0, count, step):
         yield pool.take(rng.integers(0, len(pool), min(step, count - done)), axis=0)
 
@@ -147,15 +150,15 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="PREFIX")
     parser.add_argument("--shape", choices=SHAPES, default="27b")
     parser.add_argument("--layers", type=int, help="fewer layers than the real model has, for quick runs")
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, help="of the 27B; by default all")
+    parser.add_argument("--formats", nargs="+", choices=PACKINGS, metavar="FORMAT", help="of all matrices")
     parser.add_argument("--hollow", action="store_true", help="a sparse file with no weights, which is enough for dump")
     args = parser.parse_args()
     shape = SHAPES[args.shape]
     args.out.parent.mkdir(parents=True, exist_ok=True)
     if args.layers:
         shape = shortened(shape, args.layers)
-    for name in (args.formats or FORMATS) if shape.rotation else [shape.packing]:
-        spec = replace(shape, packing=name)
+    for name in args.formats or (FORMATS if shape.rotation else [shape.packing]):
+        spec = shape if name == shape.packing else replace(shape, packing=name, exceptions=())
         (write_hollow if args.hollow else write)(Path(f"{args.out}-{name}.gguf"), spec)
 
 

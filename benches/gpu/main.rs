@@ -1,24 +1,26 @@
-//! The whole picture of a GPU in a few minutes: `cargo bench --bench gpu`.
+//! The whole picture of a GPU: `cargo bench --bench gpu`.
 //!
-//! It checks every kernel against the reference, measures the device's ceilings, and times the steps of Bonsai 2 27B
-//! against them, kernel by kernel. It needs no model: it writes one with random weights under `target/`, and removes it.
+//! It checks every kernel against the reference. Then it writes published models with random weights, one at a time, loads
+//! each as a user would, times it, and profiles its kernels. llama.cpp runs the same work, if it is installed.
 
-mod model;
-mod report;
+mod cases;
+mod checks;
+mod scripts;
 
-use std::thread;
+use std::fs;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
+use cases::{Case, Kind, Work};
 use clap::{Parser, ValueEnum};
-use tensorweld_codegen::testing::{Check, SCHEDULES, random_text, suite};
-use tensorweld_codegen::{CacheType, Ceilings, Executor, Rounding, fuse, lower};
-use tensorweld_cube::{Compiled, Gpu, Precision, Settings, ceilings};
+use scripts::Scripts;
+use tensorweld::{BenchOptions, Device, LoadOptions, Model, ModelFile, ProfileOptions};
+use tensorweld_cube::Precision;
 use tensorweld_devices::{Adapter, Api, adapters};
-use tensorweld_formats::{Checkpoint, Format};
-use tensorweld_graph::{Batch, PAGE_TOKENS, Rows};
-use tensorweld_models::Families;
-use tensorweld_ops::sampling::Draw;
+
+/// Beyond this depth, a work runs once and is not profiled, since each run must read the whole prompt again.
+const MAX_REPEATED_DEPTH: usize = 32_768;
 
 #[derive(Parser)]
 struct Options {
@@ -28,21 +30,36 @@ struct Options {
     /// The device's place in that interface's list.
     #[arg(long, default_value_t = 0)]
     index: usize,
-    /// The matrices' format.
-    #[arg(long, default_value = "PQ2_0", value_parser = format)]
-    format: Format,
-    /// Fewer fit a small device. Below 16, a large cache holds some of a kernel's weights.
+    /// Only the models whose names contain one of these: 27b-pq2_0, 27b-ptq1_0, llama-q4_k_m, llama-bf16, gemma-4, glm-5.2.
+    #[arg(long, value_delimiter = ',')]
+    models: Vec<String>,
+    /// Time this model instead, on all the work of the 27B.
+    #[arg(long, conflicts_with_all = ["models", "layers"])]
+    file: Option<PathBuf>,
+    /// Fewer layers fit a small device. Below 16, a large cache holds some of a kernel's weights.
+    #[arg(long)]
+    layers: Option<usize>,
+    /// Cuts every greater depth to this.
+    #[arg(long)]
+    depth: Option<usize>,
+    /// The decode steps of a run.
     #[arg(long, default_value_t = 64)]
-    layers: usize,
-    /// The tokens of a prefill step.
-    #[arg(long, default_value_t = 512)]
-    batch: usize,
-    /// The tokens that are already in the sequence, for the long steps.
-    #[arg(long, default_value_t = 8192)]
-    depth: usize,
-    /// Only time.
+    steps: usize,
+    /// A folder in which to keep the models for later runs. They take 80 GB. By default each is removed after its turn.
+    #[arg(long)]
+    keep: Option<PathBuf>,
+    /// A Python with numpy and gguf, and perhaps llama-cpp-python.
+    #[arg(long, default_value = "python3")]
+    python: PathBuf,
+    /// Do not check the kernels.
     #[arg(long)]
     no_check: bool,
+    /// Do not profile the kernels.
+    #[arg(long)]
+    no_profile: bool,
+    /// Do not race llama.cpp.
+    #[arg(long)]
+    no_peer: bool,
     /// Cargo passes this.
     #[arg(long, hide = true)]
     bench: bool,
@@ -54,29 +71,64 @@ enum Interface {
     Wgpu,
 }
 
-fn format(name: &str) -> Result<Format> {
-    let found = Format::GGUF.into_iter().find(|format| format.to_string().eq_ignore_ascii_case(name));
-    found.context("it is no format's name")
-}
-
 fn main() -> Result<()> {
     let options = Options::parse();
-    let adapter = choose(&options)?;
+    let cases = chosen_cases(&options)?;
+    let adapter = choose_adapter(&options)?;
     println!("{} ({}): {:?}", adapter.name, adapter.interface, adapter.target);
-    let faults = if options.no_check { 0 } else { check_kernels(&adapter) };
+    let mut faults = 0;
+    if !options.no_check {
+        println!("\nPortable kernels, against the reference and bit for bit across steps of every size:");
+        faults += checks::check_kernels(&adapter, Precision::Single);
+        if adapter.target.card.is_some() {
+            println!("\nTensor-core kernels, bit for bit across steps of every size:");
+            faults += checks::check_kernels(&adapter, Precision::Half);
+        }
+    }
 
-    let ceilings = ceilings(&mut *adapter.open()?)?;
-    let [bandwidth, int8, float] = [ceilings.bandwidth, ceilings.int8, ceilings.float].map(|rate| rate / 1e9);
-    let launch = 1e6 * ceilings.launch;
-    println!(
-        "\nCeilings: {bandwidth:.1} GB/s, int8 {int8:.0} GMAC/s, float {float:.0} GMAC/s, {launch:.2} µs a launch"
-    );
-    time_model(&adapter, &options, ceilings)?;
-    ensure!(faults == 0, "{faults} of the checks failed");
+    let scripts = Scripts { python: options.python.clone() };
+    let has_peer = !options.no_peer && scripts.has_peer();
+    if !has_peer && !options.no_peer {
+        println!("\nTo race llama.cpp, install llama-cpp-python with a GPU backend for {}.", options.python.display());
+    }
+    let device = if adapter.api == Api::Cuda { Device::Cuda(adapter.index) } else { Device::Wgpu(adapter.index) };
+    let race = Race { options: &options, scripts, device, has_peer };
+    let mut rows = Vec::new();
+    for case in &cases {
+        if let Err(cause) = race.run(case, &mut rows) {
+            println!("\nFAILED: {}: {cause:#}", case.name);
+            faults += 1;
+        }
+    }
+    println!("\n| Model | Work | Ours | llama.cpp | Ratio |\n|---|---|---:|---:|---:|");
+    rows.iter().for_each(|row| println!("{row}"));
+    ensure!(faults == 0, "{faults} of the checks and models failed");
     Ok(())
 }
 
-fn choose(options: &Options) -> Result<Adapter> {
+fn chosen_cases(options: &Options) -> Result<Vec<Case>> {
+    let mut cases = cases::all();
+    for part in &options.models {
+        ensure!(cases.iter().any(|case| case.name.contains(part)), "no model's name contains {part:?}");
+    }
+    cases.retain(|case| options.models.is_empty() || options.models.iter().any(|part| case.name.contains(part)));
+    if options.file.is_some() {
+        cases.truncate(1);
+        cases[0].name = "--file";
+    }
+    for case in &mut cases {
+        case.layers = options.layers.into_iter().chain(case.layers).min();
+        case.works.iter_mut().for_each(|work| work.depth = work.depth.min(options.depth.unwrap_or(usize::MAX)));
+        let mut seen = Vec::new();
+        case.works.retain(|work| {
+            seen.push(*work);
+            !seen[..seen.len() - 1].contains(work)
+        });
+    }
+    Ok(cases)
+}
+
+fn choose_adapter(options: &Options) -> Result<Adapter> {
     let has_cuda = || adapters(Api::Cuda).is_ok_and(|found| found.iter().any(|adapter| adapter.unusable.is_none()));
     let api = match options.api {
         Some(Interface::Cuda) => Api::Cuda,
@@ -86,95 +138,111 @@ fn choose(options: &Options) -> Result<Adapter> {
     adapters(api)?.into_iter().nth(options.index).context("there is no device with that index")
 }
 
-/// Prints a line for each case, and returns how many failed.
-fn check_kernels(adapter: &Adapter) -> usize {
-    let run = |check: &Check| -> Result<f32> {
-        let settings = Settings {
-            target: adapter.target,
-            batch: 512,
-            context: 512,
-            cache: check.cache,
-            precision: Precision::Single,
-        };
-        let compiled = Compiled::new(fuse(check.case.lowered(check.rounding)), settings)?;
-        let mut gpu = compiled.load(adapter.open()?, &check.case.checkpoint, [tensorweld_codegen::UNREPORTED; 2])?;
-        let got = check.results(&mut gpu);
-        let exact = SCHEDULES.iter().try_for_each(|chunks| check.exactness(&mut gpu, chunks, &got));
-        let exact = exact.and_then(|()| check.rollback(&mut gpu, &got));
-        check.accuracy(&got, &check.expected()).and_then(|error| exact.map(|()| error)).map_err(anyhow::Error::msg)
-    };
-    println!("\nAgainst the reference, and bit for bit across steps of every size:");
-    let report = |check: Check| {
-        let outcome = run(&check);
-        match &outcome {
-            Ok(error) => println!("  ok      {error:7.1e}  {}", check.name),
-            Err(fault) => println!("  FAILED           {fault:#}"),
-        }
-        outcome.is_err()
-    };
-    // Most of the time goes to compiling, so the cores share out the cases.
-    let cores = thread::available_parallelism().map_or(1, usize::from);
-    let share = |first| suite::all().skip(first).step_by(cores).map(report).filter(|&failed| failed).count();
-    thread::scope(|scope| {
-        let threads: Vec<_> = (0..cores).map(|first| scope.spawn(move || share(first))).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap_or(1)).sum()
-    })
+struct Race<'a> {
+    options: &'a Options,
+    scripts: Scripts,
+    device: Device,
+    has_peer: bool,
 }
 
-fn time_model(adapter: &Adapter, options: &Options, ceilings: Ceilings) -> Result<()> {
-    let &Options { format, layers, batch, depth, .. } = options;
-    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
-    let path = folder.path().join("random.gguf");
-    model::write(&path, format, layers);
-    let checkpoint = Checkpoint::open(&path)?;
-    let graph = Families::default().build(&checkpoint)?.graph;
-    let fused = fuse(lower(&graph, checkpoint.hadamard(), Rounding::Int8)?);
+/// What we reached on one model.
+struct Figures {
+    /// Tokens per second for each work, or nothing for one that does not fit the context or the memory.
+    rates: Vec<Option<f64>>,
+    /// From opening the file to a model that is ready, with its kernels cached.
+    load_seconds: f64,
+}
 
-    let (context, start) = (depth + batch.max(PAGE_TOKENS), Instant::now());
-    let compiled = Compiled::new(
-        fused,
-        Settings { target: adapter.target, batch, context, cache: CacheType::F16, precision: Precision::Half },
-    )?;
-    let weights = compiled.memory().weights as f64 / 1e9;
-    let mut gpu = compiled
-        .load(adapter.open()?, &checkpoint, [tensorweld_codegen::UNREPORTED; 2])
-        .context("try fewer --layers")?;
-    println!("{layers} layers as {format}: {weights:.2} GB, compiled and loaded in {:.1?}", start.elapsed());
-
-    let pages: Vec<u32> = (0..context.div_ceil(PAGE_TOKENS) as u32).collect();
-    gpu.reserve(1, pages.len())?;
-    let batch = gpu.limit().map_or(batch, |limit| limit.tokens);
-    let steps =
-        [(1, 1, 1), (8, 8, 1), (batch, 1, 0), (1, 1, depth), (batch, 1, depth)].map(|(tokens, outputs, position)| {
-            let (mut step, tokens) = (Batch::default(), tokens.min(batch));
-            step.push(0, position, &random_text(1, tokens), &pages, outputs.min(tokens));
-            step
+impl Race<'_> {
+    /// Adds a model's rows to the table. Ours are added even if llama.cpp fails.
+    fn run(&self, case: &Case, rows: &mut Vec<String>) -> Result<()> {
+        let scratch = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+        let folder = self.options.keep.as_deref().unwrap_or(scratch.path());
+        fs::create_dir_all(folder)?;
+        let file =
+            |format| self.options.file.clone().map_or_else(|| self.scripts.write_model(case, format, folder), Ok);
+        let Figures { rates, load_seconds } = self.time(&file(case.format)?, &case.works)?;
+        let peer_rates = self.has_peer.then(|| self.scripts.time_peer(&file(case.peer_format)?, &case.works));
+        let peer_rates = peer_rates.transpose().unwrap_or_else(|cause| {
+            println!("\n{}: {cause:#}", case.name);
+            None
         });
-    // Timing kernels apart spoils the state, so whole steps come first.
-    let wholes: Vec<f64> = steps.iter().map(|step| time_whole(&mut gpu, step)).collect::<Result<_>>()?;
-    for (step, seconds) in steps.into_iter().zip(wholes) {
-        let (tokens, position) = (step.rows(Rows::Tokens), step.segments()[0].position);
-        let rate = tokens as f64 / seconds;
-        println!("\n{tokens} rows at position {position}: {:.3} ms with sampling, {rate:.1} tokens/s", 1e3 * seconds);
-        let timings = gpu.profile(&step)?;
-        report::print(gpu.fused(), &step, timings, ceilings);
+
+        let name = case.layers.map_or(case.name.to_owned(), |layers| format!("{}, {layers} layers", case.name));
+        rows.push(format!("| {name} | Load, with kernels cached | {load_seconds:.1} s | | |"));
+        for (nth, (work, ours)) in case.works.iter().zip(rates).enumerate() {
+            let theirs = peer_rates.as_ref().and_then(|rates| *rates.get(nth)?);
+            let ratio = ours.zip(theirs).map_or(String::new(), |(ours, theirs)| format!("{:.2}", ours / theirs));
+            rows.push(format!("| | {work} | {} | {} | {ratio} |", figure(*work, ours), figure(*work, theirs)));
+        }
+        Ok(())
     }
-    Ok(())
+
+    /// Single sequences run with the default options. The model is then loaded again, for as many as the rest need.
+    fn time(&self, path: &Path, works: &[Work]) -> Result<Figures> {
+        let mut load = LoadOptions::default();
+        load.devices = vec![self.device];
+        let mut rates = vec![None; works.len()];
+        let mut load_seconds = 0.0;
+        for is_batched in [false, true] {
+            load.parallel = works.iter().map(|work| work.sequences).max().filter(|&most| is_batched && most > 1);
+            let started = Instant::now();
+            let model = ModelFile::open(path)?.load(&load).context("if it does not fit, try --layers")?;
+            load_seconds = started.elapsed().as_secs_f64();
+            println!("\n== {}: loaded in {load_seconds:.1} s, with a context of {}", path.display(), model.context());
+            for (work, rate) in works.iter().zip(&mut rates).filter(|(work, _)| (work.sequences > 1) == is_batched) {
+                *rate = self.time_work(&model, *work)?;
+            }
+        }
+        Ok(Figures { rates, load_seconds })
+    }
+
+    fn time_work(&self, model: &Model, work: Work) -> Result<Option<f64>> {
+        let mut bench = BenchOptions::default();
+        bench.depth = work.depth;
+        bench.parallel = work.sequences;
+        bench.prompt_tokens = if work.kind == Kind::Prefill { work.tokens } else { 0 };
+        if work.kind == Kind::Decode {
+            bench.new_tokens = self.options.steps;
+            bench.draft_tokens = work.tokens - 1;
+        } else {
+            bench.new_tokens = 0;
+        }
+        if work.depth > MAX_REPEATED_DEPTH {
+            bench.repeats = 1;
+        }
+        let rate = match model.bench(&bench) {
+            Ok(report) => report.prefill_tok_s.or(report.decode_tok_s),
+            Err(cause @ tensorweld::Error::Lost(_)) => return Err(cause.into()),
+            Err(cause) => {
+                println!("\n{work} is left out: {cause}");
+                return Ok(None);
+            }
+        };
+        println!("\n{work}: {}", figure(work, rate));
+
+        if !self.options.no_profile && work.depth <= MAX_REPEATED_DEPTH && work.sequences == 1 {
+            let mut profile = ProfileOptions::default();
+            profile.tokens = Some(work.tokens);
+            profile.depth = work.depth;
+            match model.profile(&profile) {
+                Ok(profile) => print!("{profile}"),
+                // The model's steps are shorter than this prompt.
+                Err(tensorweld::Error::InvalidOption(_)) => {}
+                Err(cause) => return Err(cause.into()),
+            }
+        }
+        Ok(rate)
+    }
 }
 
-/// The median seconds of a step as a user's reply takes it, with its write, its sampling and its wait.
-fn time_whole(gpu: &mut Gpu, step: &Batch) -> Result<f64> {
-    let draws = vec![Draw { temperature: 0.7, top_k: 20, top_p: 0.95, ..Draw::GREEDY }; step.rows(Rows::Outputs)];
-    let (mut tokens, mut times) = (vec![None; draws.len()], Vec::new());
-    while times.len() < 2 || times.iter().sum::<f64>() < 1.0 {
-        let start = Instant::now();
-        gpu.run(step)?;
-        gpu.sample(0, &draws, &mut tokens)?;
-        times.push(start.elapsed().as_secs_f64());
+/// A rate in tokens per second or, for drafted rows, the time of a step.
+fn figure(work: Work, rate: Option<f64>) -> String {
+    match rate {
+        None => String::new(),
+        Some(rate) if work.kind == Kind::Decode && work.tokens > 1 => {
+            format!("{:.1} ms", 1e3 * work.tokens as f64 / rate)
+        }
+        Some(rate) => format!("{rate:.0} tok/s"),
     }
-    if tokens.contains(&None) {
-        bail!("the logits are not numbers");
-    }
-    times.sort_by(f64::total_cmp);
-    Ok(times[(times.len() - 1) / 2])
 }

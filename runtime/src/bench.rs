@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use tensorweld_graph::MOST_TENTATIVE;
 use tensorweld_ops::sampling::Draw;
 
 use crate::engine::{Engine, Feed, Logits, Sequence};
@@ -26,11 +27,14 @@ pub struct BenchOptions {
     /// Sequences that decode together, in as few steps as the batch size and the device allow. The model must have been
     /// loaded for [as many](crate::LoadOptions::parallel).
     pub parallel: usize,
+    /// Draft tokens that each decode step verifies besides its own token, at most 15. All are accepted, and count as
+    /// decoded. Making them is not timed.
+    pub draft_tokens: usize,
 }
 
 impl Default for BenchOptions {
     fn default() -> Self {
-        Self { prompt_tokens: 512, new_tokens: 128, repeats: 3, depth: 0, parallel: 1 }
+        Self { prompt_tokens: 512, new_tokens: 128, repeats: 3, depth: 0, parallel: 1, draft_tokens: 0 }
     }
 }
 
@@ -45,10 +49,10 @@ pub struct BenchReport {
 }
 
 impl Model {
-    /// Times the model on random tokens, after a warm-up and without drafts. Each step ends, as in greedy decoding,
+    /// Times the model on random tokens, after a warm-up and with no drafter. Each step ends, as in greedy decoding,
     /// when the likeliest token is known. It empties the prefix cache, and replies wait until it returns.
     pub fn bench(&self, options: &BenchOptions) -> Result<BenchReport> {
-        let &BenchOptions { prompt_tokens, new_tokens, repeats, depth, parallel } = options;
+        let &BenchOptions { prompt_tokens, new_tokens, repeats, depth, parallel, draft_tokens } = options;
         if repeats == 0 {
             return Err(Error::InvalidOption("a benchmark needs at least one repeat".into()));
         }
@@ -58,16 +62,24 @@ impl Model {
                 format!("parallel sequences must number from 1 to {} as loaded, not {parallel}", engine.capacity.slots);
             return Err(Error::InvalidOption(reason));
         }
+        let max_drafts = MOST_TENTATIVE.min(engine.outputs() - 1);
+        if draft_tokens > max_drafts {
+            return Err(Error::InvalidOption(format!(
+                "a step can verify {max_drafts} draft tokens, not {draft_tokens}"
+            )));
+        }
+        let step_tokens = 1 + draft_tokens;
+        let decoded = new_tokens.saturating_mul(step_tokens);
         cache.clear(engine);
-        engine.check_fits(depth.saturating_add(prompt_tokens.max(new_tokens)))?;
+        engine.check_fits(depth.saturating_add(prompt_tokens.max(decoded)))?;
 
         let sequences = (0..parallel).map(|_| Sequence::default()).collect();
         let mut bench = Bench { engine, sequences, random: fastrand::Rng::with_seed(0) };
         bench.prefill(0, prompt_tokens.min(WARM_UP_TOKENS))?;
-        bench.decode(0, new_tokens.min(1))?;
+        bench.decode(0, new_tokens.min(1), step_tokens)?;
         Ok(BenchReport {
             prefill_tok_s: median_rate(prompt_tokens, repeats, || bench.prefill(depth, prompt_tokens))?,
-            decode_tok_s: median_rate(new_tokens * parallel, repeats, || bench.decode(depth, new_tokens))?,
+            decode_tok_s: median_rate(decoded * parallel, repeats, || bench.decode(depth, new_tokens, step_tokens))?,
         })
     }
 }
@@ -97,19 +109,21 @@ impl Bench<'_> {
         Ok(started.elapsed().as_secs_f64())
     }
 
-    /// Seconds for `steps` steps of one token in every sequence.
-    fn decode(&mut self, depth: usize, steps: usize) -> Result<f64> {
-        (0..self.sequences.len()).try_for_each(|index| self.prepare(index, depth, steps))?;
-        let draws = vec![Draw::GREEDY; self.sequences.len().min(self.engine.outputs())];
+    /// Seconds for `steps` steps of `step_tokens` in every sequence. All but the first of a step's tokens are drafts.
+    fn decode(&mut self, depth: usize, steps: usize, step_tokens: usize) -> Result<f64> {
+        (0..self.sequences.len()).try_for_each(|index| self.prepare(index, depth, steps * step_tokens))?;
+        let at_once = self.sequences.len().min(self.engine.outputs() / step_tokens);
+        let draws = vec![Draw::GREEDY; at_once * step_tokens];
+        let logits = if step_tokens > 1 { Logits::Drafts } else { Logits::Last };
         let started = Instant::now();
         for _ in 0..steps {
-            let tokens = self.random_tokens(self.sequences.len());
-            let feeds = self.sequences.iter_mut().zip(tokens.chunks(1));
-            let mut feeds: Vec<_> =
-                feeds.map(|(sequence, tokens)| Feed { sequence, tokens, logits: Logits::Last }).collect();
-            for together in feeds.chunks_mut(draws.len()) {
-                self.engine.step_and_draw(together, &draws[..together.len()])?;
+            let tokens = self.random_tokens(self.sequences.len() * step_tokens);
+            let feeds = self.sequences.iter_mut().zip(tokens.chunks(step_tokens));
+            let mut feeds: Vec<_> = feeds.map(|(sequence, tokens)| Feed { sequence, tokens, logits }).collect();
+            for together in feeds.chunks_mut(at_once) {
+                self.engine.step_and_draw(together, &draws[..together.len() * step_tokens])?;
             }
+            feeds.into_iter().for_each(|feed| feed.sequence.accept(&feed.tokens[1..]));
         }
         Ok(started.elapsed().as_secs_f64())
     }

@@ -109,7 +109,11 @@ fn steps_are_cut_to_the_limit_of_the_device_and_only_logits_reads_logits() {
     assert_eq!(logits(&cramped(true), &tokens), logits(&plain, &tokens));
     let cramped = cramped(false);
     assert_eq!(reply(&cramped, PROMPT, &sampling).unwrap(), reply(&plain, PROMPT, &sampling).unwrap());
-    cramped.bench(&BenchOptions { prompt_tokens: 12, new_tokens: 2, repeats: 1, depth: 6, parallel: 7 }).unwrap();
+    let bench = BenchOptions { prompt_tokens: 12, new_tokens: 2, repeats: 1, depth: 6, parallel: 7, draft_tokens: 0 };
+    cramped.bench(&bench).unwrap();
+    let drafting = |draft_tokens| BenchOptions { draft_tokens, ..bench.clone() };
+    assert!(cramped.bench(&drafting(1)).unwrap().decode_tok_s.is_some());
+    assert!(matches!(cramped.bench(&drafting(15)), Err(Error::InvalidOption(_))));
 }
 
 #[test]

@@ -1,0 +1,42 @@
+//! Runs every kernel case against the reference, and bit for bit across steps of every size.
+
+use std::thread;
+
+use anyhow::Result;
+use tensorweld_codegen::fuse;
+use tensorweld_codegen::testing::{Check, SCHEDULES, suite};
+use tensorweld_cube::{Compiled, Precision, Settings};
+use tensorweld_devices::Adapter;
+
+/// Prints a line for each case, and returns how many failed.
+///
+/// The cases' tolerances are for single precision. With less, an error is printed and need only be finite.
+pub fn check_kernels(adapter: &Adapter, precision: Precision) -> usize {
+    let run = |check: &Check| -> Result<f32> {
+        let settings = Settings { target: adapter.target, batch: 512, context: 512, cache: check.cache, precision };
+        let compiled = Compiled::new(fuse(check.case.lowered(check.rounding)), settings)?;
+        let mut gpu = compiled.load(adapter.open()?, &check.case.checkpoint, [tensorweld_codegen::UNREPORTED; 2])?;
+        let got = check.results(&mut gpu);
+        let exact = SCHEDULES.iter().try_for_each(|chunks| check.exactness(&mut gpu, chunks, &got));
+        let exact = exact.and_then(|()| check.rollback(&mut gpu, &got));
+        check.accuracy(&got, &check.expected()).and_then(|error| exact.map(|()| error)).map_err(anyhow::Error::msg)
+    };
+    let report = |mut check: Check| {
+        if precision != Precision::Single {
+            check.tolerance = f32::MAX;
+        }
+        let outcome = run(&check);
+        match &outcome {
+            Ok(error) => println!("  ok      {error:7.1e}  {}", check.name),
+            Err(fault) => println!("  FAILED           {fault:#}"),
+        }
+        outcome.is_err()
+    };
+    // Most of the time goes to compiling, so the cores share out the cases.
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    let share = |first| suite::all().skip(first).step_by(cores).map(report).filter(|&failed| failed).count();
+    thread::scope(|scope| {
+        let threads: Vec<_> = (0..cores).map(|first| scope.spawn(move || share(first))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap_or(1)).sum()
+    })
+}
