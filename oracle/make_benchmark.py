@@ -115,9 +115,11 @@ def pieces(rng: Generator, s: Spec, t: Tensor) -> Iterator[Array]:
         yield weights.draw(rng, s, t).data
         return
     packing, step = PACKINGS[t.packing(s)], 1 << 17
+    pool = packing.draw(rng, 4096, t.gain / math.sqrt(t.shape[-1])).data
     # A float is a unit of its own, which is too little to pick at a time.
     units = math.gcd(t.shape[-1], 64) if packing.unit_weights == 1 else 1
-    pool = packing.draw(rng, 4096 * units, t.gain / math.sqrt(t.shape[-1])).data.reshape(4096, -1)
+    if units > 1:
+        pool = pool[rng.integers(0, len(pool), (len(pool), units))].reshape(len(pool), -1)
     count = math.prod(t.shape) // (packing.unit_weights * units)
     for done in range(0, count, step):
         yield pool.take(rng.integers(0, len(pool), min(step, count - done)), axis=0)
