@@ -203,6 +203,7 @@ impl Cache {
     }
 
     /// The elements of a quantised key or value that share one scale. It is for CUDA alone.
+    #[allow(dead_code, reason = "a hook calls its expansion")]
     pub fn read_group(
         &self,
         page: usize,
