@@ -258,3 +258,13 @@ fn every_value_of_a_merged_step_can_be_watched() {
         }
     }
 }
+
+/// The last cube to arrive would make every strip, one after another.
+#[test]
+fn a_program_whose_strips_all_need_one_element_is_no_tail() {
+    let case = Tensors::new(10).rows("x", 128).random("w", &[1024, 128], Format::F16).build(|s| {
+        let y = s.linear("w", rows(s, "x"), 1024).reshape(&[1, 1024]);
+        y * s.constant(&[1.0, 2.0, 3.0]).reshape(&[3, 1])
+    });
+    assert_launches(&check("a broadcast", case, HALF_TOLERANCE), Language::Cuda, Bounds::DECODE, &["gemv", "rows_"]);
+}

@@ -123,6 +123,12 @@ pub(crate) fn pin(word: u32) {
     call(comptime![Name("pin")], word, 0u32, 0u32);
 }
 
+/// Keeps CUDA's compiler from moving the loads before this point into a later branch. All units of a plane must call it.
+#[cube]
+pub(crate) fn issue_loads() {
+    intrinsic!(|scope| mark(scope, "", &cuda_only("__syncwarp();")))
+}
+
 /// Adds `share` to a counter, on CUDA. If that makes `total`, it resets the counter and gives 1, and otherwise 0.
 ///
 /// It releases the stores before it to the whole device, and acquires those before every earlier addition.

@@ -3,17 +3,21 @@
 use std::collections::HashMap;
 
 use rayon::prelude::*;
+use tensorweld_codegen::Program;
 use tensorweld_devices::{Source, Target};
 use tensorweld_graph::Result;
 
 use crate::definition::Kernel;
 use crate::emit::emit;
+use crate::kernels::rows::RowProgram;
 
 /// Kernels keep their indices as others are added.
 #[derive(Default)]
 pub(crate) struct Catalogue {
     kernels: Vec<Box<dyn Kernel>>,
     indices: HashMap<String, usize>,
+    /// The row programs that have been planned, launched or not, by their programs and the text of all else that matters.
+    pub row_programs: HashMap<(Program, String), RowProgram>,
 }
 
 impl Catalogue {

@@ -9,21 +9,19 @@ mod products;
 mod rows;
 pub(crate) mod state;
 
-use std::collections::HashMap;
-
 pub(crate) use attention::flash_shapes;
 pub(crate) use catalogue::Catalogue;
 use merges::Fate;
 pub(crate) use merges::Merges;
 use rows::OfferedTail;
 use state::StateLayout;
-use tensorweld_codegen::{Bounds, Fused, Program, Step, Work};
+use tensorweld_codegen::{Bounds, Fused, Step, Work};
 use tensorweld_devices::Grid;
 use tensorweld_graph::{DType, Graph, NodeId, Result, Rows, ensure};
 
 use crate::Settings;
 use crate::definition::Kernel;
-use crate::kernels::rows::{RowProgram, Tail};
+use crate::kernels::rows::Tail;
 use crate::weights::{Place, Store};
 
 /// The most cubes on an axis of a launch.
@@ -78,8 +76,6 @@ pub(crate) struct Lowering<'a> {
     state: &'a StateLayout,
     catalogue: &'a mut Catalogue,
     scratch: Scratch,
-    /// By their programs, and the text of their axes and ends.
-    row_kernels: HashMap<(Program, String), RowProgram>,
     /// What the step being lowered may take, if its kernel can have a tail.
     offered_tail: Option<OfferedTail>,
 }
@@ -93,8 +89,7 @@ impl<'a> Lowering<'a> {
         state: &'a StateLayout,
         catalogue: &'a mut Catalogue,
     ) -> Self {
-        let (scratch, row_kernels, offered_tail) = Default::default();
-        Self { settings, bounds, graph, store, state, catalogue, scratch, row_kernels, offered_tail }
+        Self { settings, bounds, graph, store, state, catalogue, scratch: Scratch::default(), offered_tail: None }
     }
 
     pub fn lower(mut self, fused: &Fused) -> Result<Launches> {

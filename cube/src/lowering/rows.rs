@@ -73,13 +73,13 @@ pub(super) struct OfferedTail {
 impl Lowering<'_> {
     /// Layers repeat, so each distinct program is planned once.
     pub(super) fn row_kernel(&mut self, rows: &RowStep) -> Result<RowProgram> {
-        let key = (rows.program.clone(), format!("{:?} {:?}", rows.axis, rows.ends));
-        if let Some(kernel) = self.row_kernels.get(&key) {
+        let has_many_rows = self.bound(rows.axis) > Bounds::FEW;
+        let key = (rows.program.clone(), format!("{:?} {:?} {has_many_rows}", rows.axis, rows.ends));
+        if let Some(kernel) = self.catalogue.row_programs.get(&key) {
             return Ok(kernel.clone());
         }
-        let has_many_rows = self.bound(rows.axis) > Bounds::FEW;
         let kernel = RowProgram::new(&rows.program, rows.ends.clone(), rows.axis, has_many_rows, self.settings.target)?;
-        Ok(self.row_kernels.entry(key).or_insert(kernel).clone())
+        Ok(self.catalogue.row_programs.entry(key).or_insert(kernel).clone())
     }
 
     /// Whether the device can bind all its operands, with the table and scratch.

@@ -24,6 +24,8 @@ use crate::kernels::team::Teams;
 const MAX_CUBES: usize = 32;
 /// Cubes that need elements from more places than this wait for the gaps between them too.
 const MAX_PERIODS: usize = 64;
+/// The most cubes that may wait for one element. Whoever stores it last would do all their jobs, one after another.
+const MAX_READERS: usize = 2;
 
 /// Its buffers follow the producer's: the program's, without the table and the produced input, and then the counters.
 #[derive(Debug, Clone)]
@@ -70,7 +72,9 @@ impl Tail {
         };
         let choices = (1..=MAX_PERIODS).filter(|periods| width.is_multiple_of(4 * periods)).map(needs);
         let needs = choices.min_by_key(|it| it.periods * it.ranges.iter().map(Range::len).sum::<usize>())?;
-        Some(Self { program, input, needs })
+        let readers = |element: usize| needs.ranges.iter().filter(|range| range.contains(&element)).count();
+        let is_spread = needs.ranges.iter().all(|range| readers(range.start) <= MAX_READERS);
+        is_spread.then_some(Self { program, input, needs })
     }
 
     /// To follow the producer's description.

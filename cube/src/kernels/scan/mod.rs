@@ -25,7 +25,7 @@ use super::rows::Tail;
 use super::table::Table;
 use super::team::Teams;
 use crate::definition::{Definition, Kernel, Quad, Start, UNITS};
-use crate::intrinsics::await_inputs;
+use crate::intrinsics::{await_inputs, issue_loads};
 
 const TEAM: usize = 8;
 const _: () = assert!(MOST_TENTATIVE <= 2 * TEAM);
@@ -143,7 +143,13 @@ fn scan(
         let settled = table.remaining(start) - table.tentative(start);
         columns.load(table, memory, start);
         await_inputs();
-        for row in start..start + settled {
+        // With a branch between, the query is requested along with the key, and not only after the first fold.
+        let first = columns.fetch(operands, start);
+        issue_loads();
+        if settled > 0 {
+            columns.advance(&first, start, y);
+        }
+        for row in start + 1..start + settled {
             let token = columns.fetch(operands, row);
             columns.advance(&token, row, y);
         }
