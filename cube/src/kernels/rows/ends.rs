@@ -93,7 +93,10 @@ pub(super) fn read_combined(
     quad: usize,
     #[comptime] head_quads: usize,
 ) -> Quad<u32> {
-    Quad::<u32>::reinterpret(partials.result_quad(table, row, quad / head_quads, quad % head_quads))
+    let combined = partials.result_quad(table, row, quad / head_quads, quad % head_quads);
+    // A zero that the compiler does not know keeps fast math from joining the combine's arithmetic to the program's.
+    let zero = u32::reinterpret(table.one()) ^ comptime![1f32.to_bits()];
+    Quad::<u32>::reinterpret(combined) ^ Quad::new(zero)
 }
 
 /// A declared [`Sink`].

@@ -81,14 +81,14 @@ impl Job {
         }
     }
 
-    /// The jobs for `values`. With a few rows, cubes repeat work in order to finish sooner. Many rows fill the device by
-    /// themselves, so then work that a row's strips share is done once.
-    pub fn deal(schedule: &Schedule, values: impl IntoIterator<Item = usize>, has_many_rows: bool) -> Vec<Self> {
+    /// The jobs for `values`. Cubes repeat work in order to finish sooner, unless it `shares_work`: then what a row's
+    /// strips have in common is done once, which suits rows that fill the device by themselves.
+    pub fn deal(schedule: &Schedule, values: impl IntoIterator<Item = usize>, shares_work: bool) -> Vec<Self> {
         let mut jobs = Vec::new();
         let mut unrolled = Vec::new();
         for value in values {
             let job = Self::spread(schedule, value);
-            if !has_many_rows || !job.repeats_work() {
+            if !shares_work || !job.repeats_work() {
                 jobs.push(job);
             } else if job.staged.is_empty() && job.rounds * job.made[0].layers.len() <= MAX_UNROLLED_STRIPS {
                 unrolled.push(value);

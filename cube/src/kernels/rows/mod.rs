@@ -90,7 +90,9 @@ impl RowProgram {
             let results = program.results.iter().zip(&ends.sinks);
             results.filter(|(_, sink)| (**sink == Sink::Watched) == is_watched).map(|(&value, _)| value).collect()
         };
-        let mut jobs = Job::deal(&schedule, values(false), has_many_rows);
+        // Other compilers may regroup arithmetic as its surroundings suggest, so there all steps get the same code.
+        let shares_work = has_many_rows && target.language == Language::Cuda;
+        let mut jobs = Job::deal(&schedule, values(false), shares_work);
         let first_watched = jobs.len();
         jobs.extend(values(true).into_iter().map(|value| Job::spread(&schedule, value).looped()));
 
