@@ -113,7 +113,7 @@ impl Merges {
         let writes = std::mem::take(&mut steps[guest].writes);
         steps[host].writes.extend(writes);
         self.notes[guest].push(format!("{what} runs in the launch of {}", steps[host].name));
-        self.notes[host].push(format!("its launch also does the work of {}", steps[guest].name));
+        self.notes[host].push(format!("but on this GPU, its launch also does the work of {}", steps[guest].name));
     }
 
     /// Gives `host` all the work of `guest`.
@@ -259,7 +259,7 @@ impl Lowering<'_> {
             && self.begin_with(merges, host, id, Source::Combine(split), 1)?
         {
             merges.fates[at] = Fate::Uncombined;
-            merges.move_writes(at, host, "its combine");
+            merges.move_writes(at, host, "but on this GPU, its combine");
         }
         Ok(())
     }

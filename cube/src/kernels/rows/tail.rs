@@ -79,7 +79,8 @@ impl Tail {
 
     /// To follow the producer's description.
     pub fn describe(&self) -> String {
-        format!("; the last cubes to arrive run a row program of {} strips", self.needs.ranges.len())
+        let strips = self.needs.ranges.len();
+        format!("; the last cubes to arrive run a row program of {strips} strip{}", if strips == 1 { "" } else { "s" })
     }
 
     /// Declares its buffers, and expands its body. All of a cube's units get here, after they have waited for earlier
