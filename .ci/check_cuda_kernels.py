@@ -25,7 +25,8 @@ MULTIPROCESSOR_REGISTERS = 65536
 TUNED = {
     "gemm": ("wgmma.mma_async", "cp.async.bulk"),
     "gemv": ("mma.sync", "cp.async.bulk"),
-    "flash": ("wgmma.mma_async", "cp.async.bulk"),
+    # Chosen keys are gathered by cp.async, and all others come by bulk copies.
+    "flash": ("wgmma.mma_async", "cp.async"),
 }
 #: What it must have on other cards.
 WITHOUT_WGMMA = ("mma.sync", "cp.async.cg")

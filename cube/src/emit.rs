@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::sync::{PoisonError, RwLock};
 
 use cubecl::ir::{ElemType, UIntKind};
 use cubecl::prelude::{ExecutionMode, KernelDefinition};
@@ -17,6 +18,20 @@ use crate::template::Template;
 
 /// The source of a kernel in the target's language, with `name` as its entry point. It is the same on every call.
 pub(crate) fn emit(kernel: &dyn Kernel, target: Target, name: &str) -> Result<Source> {
+    // cubecl numbers its C++ temporaries by one counter for all threads, which each compilation resets. The few kernels
+    // that have any are written again, alone.
+    static TEMPORARIES: RwLock<()> = RwLock::new(());
+    let together = TEMPORARIES.read().unwrap_or_else(PoisonError::into_inner);
+    let source = write_source(kernel, target, name)?;
+    drop(together);
+    if !source.text.contains("_tmp_") {
+        return Ok(source);
+    }
+    let _alone = TEMPORARIES.write().unwrap_or_else(PoisonError::into_inner);
+    write_source(kernel, target, name)
+}
+
+fn write_source(kernel: &dyn Kernel, target: Target, name: &str) -> Result<Source> {
     let (definition, buffers) = Definition::build(kernel, target, name);
     let language = kernel.language(target);
     let starts_early = language == Language::Cuda && kernel.start() != Start::Late;
