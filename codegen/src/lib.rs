@@ -26,7 +26,7 @@ pub use placement::{Leg, Member, Parcels, Pipeline, Placed, Role, Route, StageBy
 pub use reference::Reference;
 use tensorweld_graph::Batch;
 use tensorweld_ops::sampling::Draw;
-pub use watch::{Ceilings, Sharing, Watch};
+pub use watch::{Ceilings, Multiplier, Sharing, Watch};
 
 /// Why a graph cannot be compiled or run.
 #[derive(Debug, thiserror::Error)]

@@ -24,15 +24,15 @@ pub struct Reference {
 }
 
 impl Reference {
-    /// Matrices stay mapped in the checkpoint's layout.
-    pub fn load(graph: Graph, checkpoint: &Checkpoint, cache: CacheType) -> Result<Self> {
+    /// Matrices stay mapped in the checkpoint's layout. A step may have up to `batch` tokens.
+    pub fn load(graph: Graph, checkpoint: &Checkpoint, cache: CacheType, batch: usize) -> Result<Self> {
         Ok(Self {
             constants: Constants::evaluate(&graph, checkpoint)?,
             anchors: graph
                 .ids()
                 .map(|id| Fallback::new(&graph, id, checkpoint))
                 .collect::<std::result::Result<_, _>>()?,
-            state: HostState::new(StateLayout::new(&graph, cache)),
+            state: HostState::new(StateLayout::of(&graph, graph.states(), cache, batch)),
             values: vec![Vec::new(); graph.ids().len()],
             watch: None,
             graph,

@@ -18,6 +18,19 @@ pub struct Watch {
     pub seconds: HashMap<usize, f64>,
     /// The same, on a CPU.
     pub sharing: HashMap<usize, Sharing>,
+    /// Those that ran on tensor cores, which may multiply another type than they read.
+    pub multipliers: HashMap<usize, Multiplier>,
+}
+
+/// The type in which a step multiplies, as far as that decides its ceiling.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Multiplier {
+    /// Int8, or FP8, which is as quick.
+    Byte,
+    /// Half precision.
+    Half,
+    /// Single precision.
+    Float,
 }
 
 /// How a step was shared among a CPU's threads.
@@ -46,8 +59,21 @@ pub struct Ceilings {
     pub bandwidth: f64,
     /// Multiply-accumulates of int8 in a second, by its quickest instruction.
     pub int8: f64,
+    /// Multiply-accumulates of halves in a second, if it has tensor cores.
+    pub half: Option<f64>,
     /// Multiply-accumulates of floats in a second.
     pub float: f64,
     /// The seconds from one launch to the next when they have almost nothing to do.
     pub launch: f64,
+}
+
+impl Ceilings {
+    /// The multiply-accumulates of a second.
+    pub fn rate(self, multiplier: Multiplier) -> f64 {
+        match multiplier {
+            Multiplier::Byte => self.int8,
+            Multiplier::Half => self.half.unwrap_or(self.float),
+            Multiplier::Float => self.float,
+        }
+    }
 }

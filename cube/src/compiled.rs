@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use tensorweld_codegen::{ArenaLayout, Bounds, CacheType, Fused, Memory, Plan, Report, Result};
+use tensorweld_codegen::{ArenaLayout, Bounds, CacheType, Fused, Memory, Multiplier, Plan, Report, Result};
 use tensorweld_devices::{Driver, Source, Target};
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{DType, NodeId, Rows, ensure};
@@ -12,7 +12,7 @@ use crate::kernels::product::activations::row_words;
 use crate::kernels::product::pipeline::Arithmetic;
 use crate::kernels::product::pipeline::packed::{CORE_ROWS, Packed};
 use crate::kernels::sample::Sampler;
-use crate::lowering::operands::{choose_operands, each_arithmetic};
+use crate::lowering::operands::{choose_operands, each_arithmetic, multiplier};
 use crate::lowering::state::{Room, StateLayout};
 use crate::lowering::{Catalogue, Launches, Lowering, MOST_CUBES, Merges, Scratch};
 use crate::weights::Store;
@@ -80,7 +80,6 @@ impl Compiled {
         if settings.precision == Precision::Single {
             settings.target = Target { gemm: None, attention: None, ..settings.target };
         }
-        fused.check_batch(settings.batch)?;
         choose_operands(&mut fused, settings);
         let store = Store::new(&fused, settings)?;
         let state = StateLayout::new(&fused, settings, Room::of_context(settings))?;
@@ -160,6 +159,12 @@ impl Compiled {
     /// Whether any of its products takes FP8 activations.
     pub fn uses_fp8(&self) -> bool {
         each_arithmetic(&self.fused, self.settings).any(|(_, arithmetic)| arithmetic.is_fp8())
+    }
+
+    /// The fused steps that run on tensor cores, each with the slowest type that it multiplies in.
+    pub(crate) fn multipliers(&self) -> impl Iterator<Item = (usize, Multiplier)> {
+        let steps = self.fused.steps.iter().enumerate();
+        steps.filter_map(|(index, step)| Some((index, multiplier(&self.fused.graph, step, self.settings)?)))
     }
 
     /// The graph's int8 values that no product here reads as int8, since it multiplies their floats in half precision.

@@ -74,11 +74,12 @@ pub fn ceilings(driver: &mut dyn Driver) -> Result<Ceilings> {
         }
         Ok(rate)
     };
-    let integers = if target.matrix == Some(MatrixUnit::TensorCore) { Probe::TensorCores } else { Probe::Dots };
+    let has_tensor_cores = target.matrix == Some(MatrixUnit::TensorCore);
     let ceilings = Ceilings {
         launch: Probe::Read.work() as f64 / rate(Probe::Read, &[1], TINY_LAUNCHES)?,
         bandwidth: rate(Probe::Read, &[bytes / Probe::Read.work()], 1)?,
-        int8: rate(integers, BUSY_CUBES, 1)?,
+        int8: rate(if has_tensor_cores { Probe::Int8Tiles } else { Probe::Dots }, BUSY_CUBES, 1)?,
+        half: has_tensor_cores.then(|| rate(Probe::HalfTiles, BUSY_CUBES, 1)).transpose()?,
         float: rate(Probe::Floats, BUSY_CUBES, 1)?,
     };
     bindings.iter().for_each(|binding| driver.free(binding.buffer));

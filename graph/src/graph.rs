@@ -7,7 +7,7 @@ use petgraph::Direction::{Incoming, Outgoing};
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::{Dfs, EdgeRef, Reversed};
 
-use crate::{Cost, DType, Error, Input, Op, Phase, Result, Rows, State, StateKind, Type, WINDOWED_STEP, Workload};
+use crate::{Cost, DType, Error, Input, Op, Phase, Result, Rows, State, StateKind, Type, Workload};
 
 /// A node's place in its graph. Ids ascend in an order of execution.
 pub type NodeId = NodeIndex;
@@ -126,11 +126,6 @@ impl Graph {
     /// Every state declaration.
     pub fn states(&self) -> impl Iterator<Item = (NodeId, State)> + '_ {
         self.ids().filter_map(|id| if let Op::State(state) = self[id].op { Some((id, state)) } else { None })
-    }
-
-    /// The most tokens that its state has room for in one step.
-    pub fn longest_step(&self) -> usize {
-        if self.states().any(|(_, state)| state.extent().ring_pages().is_some()) { WINDOWED_STEP } else { usize::MAX }
     }
 
     /// The width of its [`Input::Vectors`], or zero.

@@ -25,6 +25,6 @@ pub use json::{AnchorDecoders, GRAPH_VERSION};
 pub use kernel::{CpuKernel, GpuKernel, Threads};
 pub use op::{Constant, Input, Op, Phase, Weight};
 pub use primitive::{Binary, Primitive, Reduction, Unary};
-pub use state::{Extent, State, StateKind, WINDOWED_STEP};
+pub use state::{Extent, LEAST_RING_STEP, State, StateKind};
 pub use types::{DType, Rows, Shape, Type};
 pub use value::Value;

@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{PAGE_TOKENS, Result, Shape, ensure};
 
-/// The most tokens in a step of a model with windows. A step appends before it attends, so a ring has room for them.
-pub const WINDOWED_STEP: usize = 512;
+/// A step appends before it attends, so a window's ring has room for a step besides. It has room for at least this many
+/// tokens, so that spilled prefixes serve every shorter batch.
+pub const LEAST_RING_STEP: usize = 512;
 
 /// The most tokens in a window or a block.
 const LONGEST_EXTENT: usize = 1 << 20;
@@ -64,9 +65,15 @@ impl Extent {
         (self.position(row) / PAGE_TOKENS, row % self.page_rows())
     }
 
-    /// The pages of a window's ring.
-    pub fn ring_pages(self) -> Option<usize> {
-        if let Self::Window(tokens) = self { Some((tokens - 1 + WINDOWED_STEP).div_ceil(PAGE_TOKENS)) } else { None }
+    /// Whether it keeps only the last tokens.
+    pub fn is_window(self) -> bool {
+        matches!(self, Self::Window(_))
+    }
+
+    /// The pages of a window's ring, for steps of up to `batch` tokens.
+    pub fn ring_pages(self, batch: usize) -> Option<usize> {
+        let Self::Window(tokens) = self else { return None };
+        Some((tokens - 1 + batch.max(LEAST_RING_STEP)).div_ceil(PAGE_TOKENS))
     }
 
     /// Refuses a size that the methods above cannot take.
@@ -116,7 +123,7 @@ impl State {
 
     /// Whether it lies in its sequence's pages. Otherwise it lies in the slot, and cannot go back to an earlier token.
     pub fn grows(self) -> bool {
-        matches!(self.kind, StateKind::Paged { extent, .. } if extent.ring_pages().is_none())
+        matches!(self.kind, StateKind::Paged { extent, .. } if !extent.is_window())
     }
 
     pub(crate) fn check(self) -> Result<()> {

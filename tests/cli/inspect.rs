@@ -169,6 +169,8 @@ fn every_kind_of_model_passes_its_check_and_damaged_weights_do_not() {
         (BONSAI, "-p 8"),
         ("glm-dsa.gguf", "-p 40 --kv-dtype int8"),
         ("qwen35moe.gguf", "-p 8 --device cpu,cpu"),
+        // The reference takes all the tokens in one step, which its windows must have room for.
+        ("gemma4.gguf", "-p 600"),
         (LLAMA, ""),
     ] {
         let report = tensorweld("check", fixture(name)).flags(flags).json();

@@ -238,6 +238,17 @@ fn gpus_match_transformers_and_have_the_same_bits_at_every_batch_size() {
 }
 
 #[test]
+fn the_ring_of_a_window_has_room_for_a_long_step() {
+    let mut fixture = Fixture::new(folder("models/gemma4.gguf"), false);
+    fixture.tokens = fixture.tokens.iter().copied().cycle().take(700).collect();
+    for device in devices().into_iter().filter(|&device| device != Device::Reference) {
+        let [long, short] =
+            [640, 16].map(|batch| fixture.logits(|o| (o.devices, o.batch) = (vec![device], Some(batch))));
+        assert!(same_bits(&long, &short), "{device}");
+    }
+}
+
+#[test]
 #[ignore = "it takes many minutes"]
 fn software_adapters_pass_on_the_other_fixtures_too() {
     for adapter in testing::adapters().iter().filter(|adapter| adapter.kind == Kind::Software) {

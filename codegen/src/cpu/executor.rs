@@ -48,7 +48,6 @@ pub struct Compiled {
 impl Compiled {
     /// Reads no weight.
     pub fn new(fused: Fused, checkpoint: &Checkpoint, settings: Settings) -> Result<Self> {
-        fused.check_batch(settings.batch)?;
         let (mut store, isa) = (WeightStore::new(settings.mapped_experts), settings.isa);
         let kernels = isa.dispatch(ChooseKernels {
             fused: &fused,
@@ -75,7 +74,7 @@ impl Compiled {
     /// counted, nor are mapped experts.
     pub fn memory(&self) -> Memory {
         let (Settings { batch, threads, cache, .. }, graph) = (self.settings, &self.fused.graph);
-        let state = StateLayout::of(graph, self.fused.states(), cache);
+        let state = StateLayout::of(graph, self.fused.states(), cache, self.settings.batch);
         let drafts = self.fused.states().filter(|&(id, _)| graph.is_draft_state(id));
         let usual = self.fused.joined_run().map_or(Bounds::prefill(batch), |_| self.fused.ladder(batch)[0]);
         Memory {
@@ -83,7 +82,7 @@ impl Compiled {
             working: 4 * (Plan::new(&self.fused, usual).words + threads * self.scratch_words()),
             slot: state.slot_bytes,
             page: state.page_bytes,
-            draft_page: StateLayout::of(graph, drafts, cache).page_bytes,
+            draft_page: StateLayout::of(graph, drafts, cache, self.settings.batch).page_bytes,
             page_extra: 0,
         }
     }
@@ -103,7 +102,7 @@ impl Compiled {
             arena: Buffer::new(4 * usual, "activations")?,
             constants: Constants::evaluate(&fused.graph, checkpoint)?,
             weights: store.fill(&mut pool, progress)?,
-            state: HostState::new(StateLayout::of(&fused.graph, fused.states(), settings.cache)),
+            state: HostState::new(StateLayout::of(&fused.graph, fused.states(), settings.cache, settings.batch)),
             states: fused.steps.iter().map(|step| state_of(&step.work)).collect(),
             outputs: vec![0..0; fused.graph.outputs().len()],
             sampler: Sampler::default(),

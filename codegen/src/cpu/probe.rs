@@ -46,7 +46,7 @@ impl WithSimd for Probe<'_> {
         };
         let lanes = (threads * ROUNDS * chains * LANES) as f64;
         let (bandwidth, launch) = (STREAMED_BYTES as f64 / reading, best(TINY_JOBS, &|_| {}));
-        Ok(Ceilings { bandwidth, int8: 4.0 * lanes / integers, float: lanes / floats, launch })
+        Ok(Ceilings { bandwidth, int8: 4.0 * lanes / integers, half: None, float: lanes / floats, launch })
     }
 }
 

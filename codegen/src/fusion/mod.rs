@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub use program::{Instruction, Program};
-use tensorweld_graph::{Graph, NodeId, Op, Phase, Result, Rows, State, ensure};
+use tensorweld_graph::{Graph, NodeId, Op, Phase, Rows, State};
 use tensorweld_ops::JoinRows;
 
 use crate::Bounds;
@@ -48,13 +48,6 @@ impl Fused {
         };
         let steps: Vec<Step> = graph.ids().filter(|&id| is_computed(&graph, id)).map(step).collect();
         Self { legs: std::iter::once(0..steps.len()).collect(), steps, graph: graph.into() }
-    }
-
-    /// Refuses steps of more tokens than the graph's windows have room for.
-    pub fn check_batch(&self, tokens: usize) -> Result<()> {
-        let most = self.graph.longest_step();
-        ensure!(tokens <= most, "a model with windows takes at most {most} tokens in a step, not {tokens}");
-        Ok(())
     }
 
     /// How many tokens make an output, if it joins rows.

@@ -21,25 +21,21 @@ pub struct StateLayout {
     pub slot_bytes: usize,
     /// The bytes for each [`PAGE_TOKENS`](tensorweld_graph::PAGE_TOKENS) tokens.
     pub page_bytes: usize,
+    batch: usize,
     places: HashMap<NodeId, (State, Range<usize>)>,
 }
 
 impl StateLayout {
-    /// Lays out the state that a graph declares.
-    pub fn new(graph: &Graph, cache: CacheType) -> Self {
-        Self::of(graph, graph.states(), cache)
-    }
-
-    /// Lays out these of its declarations.
-    pub fn of(graph: &Graph, states: impl Iterator<Item = (NodeId, State)>, cache: CacheType) -> Self {
-        let mut layout = Self { cache, slot_bytes: 0, page_bytes: 0, places: HashMap::new() };
+    /// Lays out these of a graph's declarations, for steps of up to `batch` tokens.
+    pub fn of(graph: &Graph, states: impl Iterator<Item = (NodeId, State)>, cache: CacheType, batch: usize) -> Self {
+        let mut layout = Self { cache, slot_bytes: 0, page_bytes: 0, batch, places: HashMap::new() };
         for (id, state) in states {
             let (width, heads) = (state.shape.width(), state.shape.width() / state.shape.last());
             let floats = |head: HeadLayout| head.rows() * TILE * cache.of(state).bits() / 8;
             let page_bytes = |head| heads * Coded::of(state, cache).map_or(floats(head), Coded::bytes);
             let log_words = || graph.users(id).map(|user| log::words(&graph.input_types(user))).sum::<usize>();
             let bytes = match (HeadLayout::of(state), state.kind) {
-                (Some(head), _) => state.extent().ring_pages().unwrap_or(1) * page_bytes(head),
+                (Some(head), _) => state.extent().ring_pages(batch).unwrap_or(1) * page_bytes(head),
                 (None, StateKind::Recent { rows }) => (rows + MOST_TENTATIVE) * width * 4,
                 (None, _) => (width + log_words()) * 4,
             };
@@ -111,7 +107,8 @@ impl HostState {
     pub fn view(&mut self, declaration: NodeId) -> StateView<'_> {
         let (state, bytes) = self.layout.places[&declaration].clone();
         let buffers = if state.grows() { &mut self.pages } else { &mut self.slots };
-        StateView { state, cache: self.layout.cache.of(state), buffers, bytes }
+        let ring = state.extent().ring_pages(self.layout.batch);
+        StateView { state, cache: self.layout.cache.of(state), ring, buffers, bytes }
     }
 }
 
@@ -132,6 +129,8 @@ impl<'a> Pages<'a> {
 pub(crate) struct StateView<'a> {
     pub state: State,
     pub cache: CacheType,
+    /// The pages of its ring, if it is a window.
+    ring: Option<usize>,
     buffers: &'a mut [Buffer],
     bytes: Range<usize>,
 }
@@ -139,7 +138,7 @@ pub(crate) struct StateView<'a> {
 impl StateView<'_> {
     /// The buffer and the bytes of a sequence's `nth` page.
     fn locate(&self, pages: Pages<'_>, nth: usize) -> (usize, Range<usize>) {
-        let Some(ring) = self.state.extent().ring_pages() else {
+        let Some(ring) = self.ring else {
             return (pages.table[nth] as usize, self.bytes.clone());
         };
         let size = self.bytes.len() / ring;

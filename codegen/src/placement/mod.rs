@@ -72,14 +72,14 @@ impl Fused {
     }
 
     /// An estimate for each stage, with a sequence of `pages` pages, that needs no device.
-    pub fn stage_bytes(&self, cache: CacheType, pages: usize) -> Vec<StageBytes> {
+    pub fn stage_bytes(&self, cache: CacheType, batch: usize, pages: usize) -> Vec<StageBytes> {
         let (graph, mut stages) = (&self.graph, Vec::new());
         let mut states: HashMap<NodeId, State> = graph.states().collect();
         for (step, role) in self.roles() {
             let inputs = || step.nodes.iter().flat_map(|&id| graph.inputs(id));
             let held = inputs().filter(|_| step.op(graph) != NGrams::NAME);
             let weights: usize = held.filter_map(|id| graph[id].op.weight()).map(Weight::byte_len).sum();
-            let state = StateLayout::of(graph, inputs().filter_map(|id| states.remove_entry(&id)), cache);
+            let state = StateLayout::of(graph, inputs().filter_map(|id| states.remove_entry(&id)), cache, batch);
             stages.resize(role.stage + 1, StageBytes::default());
             let StageBytes { experts, rest } = &mut stages[role.stage];
             *rest = rest.saturating_add(state.page_bytes.saturating_mul(pages)).saturating_add(state.slot_bytes);

@@ -3,7 +3,7 @@
 use std::slice::from_ref;
 
 use tensorweld_formats::Format;
-use tensorweld_graph::{Batch, MOST_TENTATIVE, PAGE_TOKENS, WINDOWED_STEP};
+use tensorweld_graph::{Batch, MOST_TENTATIVE, PAGE_TOKENS};
 
 use super::{Case, random_text, run_texts};
 use crate::{CacheType, Executor, Rounding};
@@ -40,9 +40,9 @@ impl Check {
         self.case.checkpoint.tensors().map(|tensor| tensor.format)
     }
 
-    /// The results for its text, in as few steps as any model can take.
+    /// The results for its text, in the longest steps that every case is loaded for.
     pub fn results(&self, executor: &mut dyn Executor) -> Vec<f32> {
-        run_texts(executor, from_ref(&random_text(1, self.tokens)), &[WINDOWED_STEP]).remove(0)
+        run_texts(executor, from_ref(&random_text(1, self.tokens)), &[super::BATCH]).remove(0)
     }
 
     /// The reference's.

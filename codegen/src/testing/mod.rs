@@ -18,6 +18,9 @@ use crate::{CacheType, Executor, Reference, Rounding, fuse, lower};
 /// The rows of a table made by [`Tensors::rows`].
 pub const VOCABULARY: usize = 97;
 
+/// The most tokens in a step of a case.
+const BATCH: usize = 512;
+
 /// A matrix of this name counts as rotated, by the identity, so its activations take the format's own groups.
 pub const ROTATED: &str = "rotated";
 
@@ -182,12 +185,12 @@ impl Case {
 
     /// The reference backend. It rounds activations exactly where the CPU does.
     pub fn reference(&self, rounding: Rounding, cache: CacheType) -> Reference {
-        Reference::load(self.lowered(rounding), &self.checkpoint, cache).expect("a loadable graph")
+        Reference::load(self.lowered(rounding), &self.checkpoint, cache, BATCH).expect("a loadable graph")
     }
 
-    /// The CPU's kernels, for steps of up to 512 tokens.
+    /// The CPU's kernels.
     pub fn compiled(&self, rounding: Rounding, cache: CacheType, isa: Isa, threads: usize) -> Compiled {
-        let settings = Settings { isa, threads, batch: 512, cache, mapped_experts: false };
+        let settings = Settings { isa, threads, batch: BATCH, cache, mapped_experts: false };
         Compiled::new(fuse(self.lowered(rounding)), &self.checkpoint, settings).expect("a compilable graph")
     }
 

@@ -267,6 +267,7 @@ impl Executor for Gpu {
         {
             watch.seconds.extend(steps.iter().map(|&step| (step, seconds / steps.len() as f64)));
         }
+        watch.multipliers.extend(self.compiled.multipliers());
         Ok(vec![watch])
     }
 

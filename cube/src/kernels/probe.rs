@@ -6,7 +6,7 @@ use tensorweld_devices::Access;
 use super::mma::{self, Sums};
 use super::quads::filled;
 use crate::definition::{Definition, Kernel, Quad, UNITS};
-use crate::intrinsics::dot_bytes;
+use crate::intrinsics::{dot_bytes, next_product_takes_halves};
 use crate::weights::layout::{QUARTER, TILE};
 
 /// The loads, or the chains of arithmetic, that each unit keeps in flight.
@@ -18,7 +18,8 @@ const ROUNDS: usize = 512;
 pub(crate) enum Probe {
     Read,
     Dots,
-    TensorCores,
+    Int8Tiles,
+    HalfTiles,
     Floats,
 }
 
@@ -30,7 +31,8 @@ impl Probe {
             * match self {
                 Self::Read => 16,
                 Self::Dots => 4 * ROUNDS,
-                Self::TensorCores => ROUNDS * TILE * mma::COLUMNS * QUARTER / 32,
+                Self::Int8Tiles => ROUNDS * TILE * mma::COLUMNS * QUARTER / 32,
+                Self::HalfTiles => ROUNDS * TILE * mma::COLUMNS * (QUARTER / 2) / 32,
                 Self::Floats => ROUNDS,
             }
     }
@@ -60,8 +62,8 @@ fn probe(data: &Array<Quad<u32>>, sink: &mut Array<u32>, #[comptime] kind: Probe
         loaded.push(data[first + chain * UNITS + UNIT_POS_X as usize]);
     }
     let mut digest = 0u32;
-    if comptime![kind == Probe::TensorCores] {
-        digest = multiply_tiles(&loaded);
+    if comptime![matches!(kind, Probe::Int8Tiles | Probe::HalfTiles)] {
+        digest = multiply_tiles(&loaded, comptime![kind == Probe::HalfTiles]);
     } else {
         let mut sums = filled::<u32>(0u32, CHAINS);
         for _ in 0..comptime![if kind == Probe::Read { 1 } else { ROUNDS / 4 }] {
@@ -88,7 +90,7 @@ fn probe(data: &Array<Quad<u32>>, sink: &mut Array<u32>, #[comptime] kind: Probe
 }
 
 #[cube]
-fn multiply_tiles(loaded: &Sequence<Quad<u32>>) -> u32 {
+fn multiply_tiles(loaded: &Sequence<Quad<u32>>, #[comptime] takes_halves: bool) -> u32 {
     let (mut chains, mut words) = (Sequence::<Array<Sums>>::new(), Sequence::<u32>::new());
     #[unroll]
     for chain in 0..CHAINS {
@@ -101,6 +103,9 @@ fn multiply_tiles(loaded: &Sequence<Quad<u32>>) -> u32 {
     for _ in 0..ROUNDS {
         #[unroll]
         for chain in 0..CHAINS {
+            if takes_halves {
+                next_product_takes_halves();
+            }
             mma::accumulate(&words, &words, chain, chains.index_mut(chain));
         }
     }

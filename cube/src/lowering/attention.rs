@@ -33,11 +33,15 @@ fn attention_of(graph: &Graph, id: NodeId, settings: Settings) -> Option<Attenti
     Some(Attention { page, heads, key_width, value_width, listed, settings: attend })
 }
 
-/// The distinct shapes among a model's attentions that run on `settings.target.attention`, at every row count.
+/// The shape of a step that is an attention, if it runs on `settings.target.attention`. That holds at every row count.
+pub(super) fn flash_shape(graph: &Graph, step: &Step, settings: Settings) -> Option<Attention> {
+    let Work::Anchor(id) = step.work else { return None };
+    attention_of(graph, id, settings).filter(|&shape| FlashTiling::new(shape, 1, settings.target).is_some())
+}
+
+/// The distinct ones in a model.
 pub(crate) fn flash_shapes(fused: &Fused, settings: Settings) -> Vec<Attention> {
-    let anchors = fused.steps.iter().filter_map(|step| if let Work::Anchor(id) = step.work { Some(id) } else { None });
-    let shapes = anchors.filter_map(|id| attention_of(&fused.graph, id, settings));
-    let tuned = shapes.filter(|&shape| FlashTiling::new(shape, 1, settings.target).is_some());
+    let tuned = fused.steps.iter().filter_map(|step| flash_shape(&fused.graph, step, settings));
     BTreeMap::from_iter(tuned.map(|shape| (format!("{shape:?}"), shape))).into_values().collect()
 }
 
@@ -60,11 +64,11 @@ impl Lowering<'_> {
     /// The shape and the banks of the KV cache that an anchor appends to or reads. Its buffers are bound by
     /// [`Operand::State`] of `graph.state_of(anchor)`.
     pub(super) fn pages(&self, anchor: NodeId) -> (PageShape, Banking) {
-        let state = self.graph.state(anchor).expect("its type rule demands state");
+        let shape = page_shape(self.graph.state(anchor).expect("its type rule demands state"), self.settings);
         // Kernels count a window's pages through the rings of all slots.
-        let ring = state.extent().ring_pages().unwrap_or(1);
+        let ring = shape.ring.unwrap_or(1);
         let Banking { item_bytes, per_bank, banks } = self.banking(anchor);
-        (page_shape(state, self.settings), Banking { item_bytes: item_bytes / ring, per_bank: per_bank * ring, banks })
+        (shape, Banking { item_bytes: item_bytes / ring, per_bank: per_bank * ring, banks })
     }
 
     pub(super) fn append(&mut self, step: &Step, id: NodeId) -> Launch {

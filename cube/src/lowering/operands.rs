@@ -6,9 +6,10 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use tensorweld_codegen::{Fused, Matrices, Product, Step, Work};
+use tensorweld_codegen::{Fused, Matrices, Multiplier, Product, Step, Work};
 use tensorweld_graph::{DType, Graph, NodeId, Primitive};
 
+use super::attention::flash_shape;
 use crate::Settings;
 use crate::kernels::product::pipeline::Arithmetic;
 use crate::weights::layout::Order;
@@ -34,6 +35,16 @@ pub(crate) fn each_arithmetic(fused: &Fused, settings: Settings) -> impl Iterato
             Some((graph_input(&fused.graph, step, product), arithmetic(&fused.graph, step, product, settings)?))
         })
     })
+}
+
+/// The slowest type that a step multiplies in, if it runs on tensor cores.
+pub(crate) fn multiplier(graph: &Graph, step: &Step, settings: Settings) -> Option<Multiplier> {
+    let Work::Products(units) = &step.work else {
+        return flash_shape(graph, step, settings).map(|_| Multiplier::Half);
+    };
+    let products = units.iter().flat_map(|unit| &unit.products);
+    let all: Vec<_> = products.map(|product| arithmetic(graph, step, product, settings)).collect::<Option<_>>()?;
+    Some(if all.contains(&Arithmetic::Halves) { Multiplier::Half } else { Multiplier::Byte })
 }
 
 /// How the weight of such a product is arranged.

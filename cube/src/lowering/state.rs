@@ -47,7 +47,8 @@ impl StateLayout {
         let declare = |(id, state): (NodeId, State)| {
             let item_bytes = match state.kind {
                 StateKind::Paged { .. } => {
-                    state.extent().ring_pages().unwrap_or(1) * page_shape(state, settings).bytes()
+                    let shape = page_shape(state, settings);
+                    shape.ring.unwrap_or(1) * shape.bytes()
                 }
                 StateKind::Recent { rows } => 4 * (rows + SPARE_ROWS) * state.shape.width().next_multiple_of(4),
                 StateKind::Recurrent => {
@@ -94,6 +95,7 @@ pub(super) fn page_shape(state: State, settings: Settings) -> PageShape {
         value_width: width - key_width,
         element: settings.cache.of(state),
         extent: state.extent(),
+        ring: state.extent().ring_pages(settings.batch),
         is_for_flash: settings.target.attention.is_some(),
     }
 }

@@ -150,7 +150,7 @@ impl Anchor for Attend {
         ensure!(self.value_width.is_some() || !is_gathered, "only latents can be chosen, or kept for blocks");
         if let Some(chosen) = inputs.get(2) {
             ensure!(chosen.dtype == DType::U32 && chosen.rows == Rows::Tokens, "rows must be chosen by indices");
-            ensure!(!self.skips_first && self.extent.ring_pages().is_none(), "a choice cannot be limited further");
+            ensure!(!self.skips_first && !self.extent.is_window(), "a choice cannot be limited further");
         }
         Ok(Type::f32(Rows::Tokens, Shape::new(&[heads, self.widths(queries, history)[1] + self.trailer()])?))
     }

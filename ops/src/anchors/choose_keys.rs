@@ -50,7 +50,7 @@ impl Anchor for ChooseKeys {
         ensure!(token_axes(weights, "weights")? == [heads], "{heads} heads do not match the weights {weights}");
         ensure!(history.dtype == DType::State && history.width() == width, "{history} is no history for {queries}");
         self.extent.check()?;
-        ensure!(self.extent.ring_pages().is_none(), "keys cannot be chosen from a window");
+        ensure!(!self.extent.is_window(), "keys cannot be chosen from a window");
         Ok(Type { rows: Rows::Tokens, shape: Shape::new(&[self.k])?, dtype: DType::U32 })
     }
 

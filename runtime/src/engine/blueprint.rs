@@ -107,12 +107,10 @@ impl Blueprint {
     pub fn settings(&self, options: &LoadOptions) -> Result<Settings> {
         let limit = self.model.context_length;
         let context = count("the context", options.context, usize::MAX)?.unwrap_or(limit).min(limit);
-        let models = [&self.model].into_iter().chain(self.drafter.as_ref().map(|drafter| &drafter.model));
-        let longest_step = models.map(|model| model.graph.longest_step()).fold(context, usize::min);
         let cpu = cpu::Settings {
             isa: Isa::best(options.instruction_set.map(isa)),
             threads: count("threads", options.threads, MAX_THREADS)?.unwrap_or_else(default_threads),
-            batch: count("the batch", options.batch, MAX_BATCH)?.unwrap_or(DEFAULT_BATCH).min(longest_step),
+            batch: count("the batch", options.batch, MAX_BATCH)?.unwrap_or(DEFAULT_BATCH).min(context),
             cache: cache_type(options.kv_dtype),
             mapped_experts: false,
         };

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 
 use tensorweld_codegen::{Executor, Fused, Member, Pipeline, Reference, Report, place};
 use tensorweld_formats::Checkpoint;
-use tensorweld_graph::NodeId;
+use tensorweld_graph::{LEAST_RING_STEP, NodeId};
 use tensorweld_models::Families;
 
 use super::{Blueprint, Encoder, Engine, Layout, Projector, Settings, gpu};
@@ -67,6 +67,10 @@ impl Loaded {
         let mut numerics =
             format!("{activations} activations, {cache} cache, draft block {block}, {}", placement.arithmetic());
         numerics.extend(kernels_used.iter().map(|kernels| format!("; {kernels}")));
+        let has_windows = blueprint.model.graph.states().any(|(_, state)| state.extent().is_window());
+        if has_windows && settings.cpu.batch > LEAST_RING_STEP {
+            numerics += &format!("; rings for steps of {}", settings.cpu.batch);
+        }
         let mut companions = Vec::new();
         if let Some((projector, sight)) = blueprint.projector.as_ref().zip(engine.sight()) {
             numerics += &format!("; {:?}, on the CPU {}", sight.patching, projector.is_on_cpu);
@@ -103,7 +107,9 @@ pub(crate) fn executor(
 ) -> Result<Box<dyn Executor>> {
     let (checkpoint, cpu) = (&blueprint.checkpoint, placement.settings.cpu);
     if let Backend::Reference = placement.head().backend {
-        return Ok(Box::new(Reference::load(blueprint.lowered()?, checkpoint, cpu.cache).map_err(Error::compiling)?));
+        return Ok(Box::new(
+            Reference::load(blueprint.lowered()?, checkpoint, cpu.cache, cpu.batch).map_err(Error::compiling)?,
+        ));
     }
     let room = (placement.settings, placement.capacity.pages);
     let members = placement
@@ -131,7 +137,10 @@ fn encoder(
     let tokens = projector.most_tokens(backend.target().is_some());
     let settings = projector.settings(model, tokens);
     let executor: Box<dyn Executor> = if let Backend::Reference = backend {
-        Box::new(Reference::load((*fused.graph).clone(), checkpoint, settings.cpu.cache).map_err(Error::compiling)?)
+        Box::new(
+            Reference::load((*fused.graph).clone(), checkpoint, settings.cpu.cache, settings.cpu.batch)
+                .map_err(Error::compiling)?,
+        )
     } else {
         let compiled = checked(backend, fused, None, checkpoint, settings)?;
         kernels_used.extend(compiled.as_ref().map(gpu::Compiled::arithmetic));

@@ -58,10 +58,21 @@ pub struct DeviceCeilings {
     pub bytes_per_second: f64,
     /// Multiply-accumulates of int8.
     pub int8_per_second: f64,
+    /// Multiply-accumulates of halves, if it has tensor cores.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub half_per_second: Option<f64>,
     /// Multiply-accumulates of floats.
     pub float_per_second: f64,
     /// From one launch to the next, when they have nothing to do.
     pub launch_seconds: f64,
+}
+
+impl DeviceCeilings {
+    /// Each type that it multiplies, with its multiply-accumulates in a second.
+    fn rates(&self) -> impl Iterator<Item = (&'static str, f64)> + Clone {
+        let half = self.half_per_second.map(|rate| ("half", rate));
+        [Some(("int8", self.int8_per_second)), half, Some(("float", self.float_per_second))].into_iter().flatten()
+    }
 }
 
 /// A fused step, or all steps of one kind.

@@ -58,7 +58,8 @@ impl Model {
         let pages = Vec::from_iter(0..tokens.len().div_ceil(PAGE_TOKENS) as u32);
         let mut batch = Batch::with_vectors(self.layout.graph().vector_width());
         batch.push(0, 0, tokens, &pages, tokens.len());
-        let reference = Reference::load(self.layout.graph().clone(), &self.layout.checkpoint, self.layout.cache);
+        let reference =
+            Reference::load(self.layout.graph().clone(), &self.layout.checkpoint, self.layout.cache, tokens.len());
         let mut reference = reference.map_err(Error::compiling)?;
         reference.reserve(1, pages.len()).map_err(Error::compiling)?;
         Ok((reference, batch))

@@ -133,7 +133,7 @@ impl<'a> Planner<'a> {
         let mut settings = self.blueprint.settings(options)?;
         let [least, usual] =
             [LEAST_CONTEXT, USUAL_CONTEXT].map(|it| options.context.unwrap_or(it).min(settings.context));
-        let stages = self.fused.stage_bytes(settings.cpu.cache, usual.div_ceil(PAGE_TOKENS));
+        let stages = self.fused.stage_bytes(settings.cpu.cache, settings.cpu.batch, usual.div_ceil(PAGE_TOKENS));
         let Roster { devices, backends, owners, mut budget } = self.roster(options, &stages)?;
         let cpu = devices.iter().position(|&device| device == Device::Cpu);
 

@@ -42,6 +42,8 @@ pub(crate) struct PageShape {
     pub value_width: usize,
     pub element: CacheType,
     pub extent: Extent,
+    /// The pages of its ring, if it is a window.
+    pub ring: Option<usize>,
     /// Whether the device has flash attention.
     pub is_for_flash: bool,
 }
@@ -131,7 +133,7 @@ impl CacheExpand {
 impl Cache {
     /// Where the `nth` page of a token's sequence is kept. A window's are counted through the rings of all slots.
     pub fn page(&self, table: &Table, row: usize, nth: usize) -> usize {
-        let ring = comptime![self.shape.extent.ring_pages()];
+        let ring = comptime![self.shape.ring];
         if comptime![ring.is_some()] {
             table.slot(row) * comptime![ring.unwrap()] + nth % comptime![ring.unwrap()]
         } else {

@@ -1,6 +1,6 @@
 //! Times a loaded model's steps, and counts their work.
 
-use tensorweld_codegen::{Ceilings, Sharing, Step, Watch, Work};
+use tensorweld_codegen::{Ceilings, Multiplier, Sharing, Step, Watch, Work};
 use tensorweld_graph::{Cost, DType, Graph, Rows, Workload};
 
 use super::{DeviceCeilings, Profile, ProfileOptions, StepProfile, VERSION, kinds};
@@ -45,7 +45,7 @@ impl Model {
             let sharing = |run: &Watched| run.seen[device].sharing.get(&at).copied();
             let serial_seconds = mean(&|run| sharing(run).zip(of(run)).map_or(0.0, |(it, all)| all - it.seconds));
             let Sharing { barriers, pieces, .. } = sharing(&timed).unwrap_or_default();
-            let counted = count(graph, step, work, ceilings[device]);
+            let counted = count(graph, step, work, ceilings[device], timed.seen[device].multipliers.get(&at).copied());
             StepProfile { device, seconds, barriers: barriers as u64, serial_seconds, pieces, ..counted }
         }));
         let (name, seconds) = ("sample".to_owned(), mean(&|run| run.sampling_seconds));
@@ -59,13 +59,15 @@ impl Model {
             ..StepProfile::default()
         });
 
-        let named = |((device, _), Ceilings { bandwidth, int8, float, launch }): (&(String, _), _)| DeviceCeilings {
-            device: device.clone(),
-            bytes_per_second: bandwidth,
-            int8_per_second: int8,
-            float_per_second: float,
-            launch_seconds: launch,
-        };
+        let named =
+            |((device, _), Ceilings { bandwidth, int8, half, float, launch }): (&(String, _), _)| DeviceCeilings {
+                device: device.clone(),
+                bytes_per_second: bandwidth,
+                int8_per_second: int8,
+                half_per_second: half,
+                float_per_second: float,
+                launch_seconds: launch,
+            };
         let (ceilings, wall_seconds) =
             (layout.parts.iter().zip(ceilings).map(named).collect(), mean(&|run| run.seconds));
         Ok(Profile {
@@ -109,8 +111,14 @@ fn run(
     Ok((runs, timed))
 }
 
-/// All that can be said of a step without running it.
-fn count(graph: &Graph, step: &Step, work: Workload, ceilings: Ceilings) -> StepProfile {
+/// All that can be said of a step without running it. Unless its device names a `multiplier`, that is the type it reads.
+fn count(
+    graph: &Graph,
+    step: &Step,
+    work: Workload,
+    ceilings: Ceilings,
+    multiplier: Option<Multiplier>,
+) -> StepProfile {
     let Cost { macs, bytes } = step.nodes.iter().map(|&id| graph.cost(id, work, 1)).sum();
     let rows = if step.rows == Rows::Outputs { 1 } else { work.rows };
     let shared = step.reads.iter().map(|&id| graph[id].ty).filter(|ty| ty.rows == Rows::Shared);
@@ -124,7 +132,7 @@ fn count(graph: &Graph, step: &Step, work: Workload, ceilings: Ceilings) -> Step
     let has_state = step.nodes.iter().any(|&id| graph.state_of(id).is_some());
     let (bytes, operations) = (bytes + gains as u64, macs + rows * elements as u64);
     let is_int8 = step.reads.iter().any(|&id| matches!(graph[id].ty.dtype, DType::Int8 { .. }));
-    let peak = if is_int8 { ceilings.int8 } else { ceilings.float };
+    let peak = ceilings.rate(multiplier.unwrap_or(if is_int8 { Multiplier::Byte } else { Multiplier::Float }));
     StepProfile {
         name: step.name.clone(),
         op: step.op(graph).into(),

@@ -54,10 +54,10 @@ impl Profile {
         let point =
             |kind: &StepProfile| [kind.bytes as f64, 1e9 * kind.seconds].map(|per| kind.operations as f64 / per);
         // Each has its device, its name, its slope in GB/s and its height in Gop/s.
-        let roofs = self.ceilings.iter().enumerate().flat_map(|(at, it)| {
-            [("int8", it.int8_per_second), ("float", it.float_per_second)]
-                .map(|(name, peak)| (at, name, it.bytes_per_second / 1e9, peak / 1e9))
-        });
+        let roofs =
+            self.ceilings.iter().enumerate().flat_map(|(at, it)| {
+                it.rates().map(move |(name, peak)| (at, name, it.bytes_per_second / 1e9, peak / 1e9))
+            });
         let points =
             kinds.iter().map(|kind| point(kind)).chain(roofs.clone().map(|(.., slope, peak)| [peak / slope, peak]));
         let (x, y) = (

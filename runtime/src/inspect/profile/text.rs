@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::{DeviceCeilings, Profile, StepProfile};
+use super::{Profile, StepProfile};
 use crate::units::bytes;
 
 const WORST_STEPS: usize = 8;
@@ -86,15 +86,10 @@ impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let rate = self.tokens as f64 / self.wall_seconds;
         writeln!(f, "{}: {:.3} ms, {rate:.2} tok/s", self.title(), 1e3 * self.wall_seconds)?;
-        for (at, DeviceCeilings { bytes_per_second, int8_per_second, float_per_second, launch_seconds, .. }) in
-            self.ceilings.iter().enumerate()
-        {
-            let [read, int8, float] = [bytes_per_second, int8_per_second, float_per_second].map(|rate| rate / 1e9);
-            let launch = 1e6 * launch_seconds;
-            writeln!(
-                f,
-                "ceilings of device {at}: {read:.1} GB/s, int8 {int8:.0} GMAC/s, float {float:.0} GMAC/s, {launch:.1} µs a launch"
-            )?;
+        for (at, ceilings) in self.ceilings.iter().enumerate() {
+            write!(f, "ceilings of device {at}: {:.1} GB/s", ceilings.bytes_per_second / 1e9)?;
+            ceilings.rates().try_for_each(|(name, rate)| write!(f, ", {name} {:.0} GMAC/s", rate / 1e9))?;
+            writeln!(f, ", {:.1} µs a launch", 1e6 * ceilings.launch_seconds)?;
         }
         let total = self.total();
         if total.barriers > 0 {
