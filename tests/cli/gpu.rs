@@ -107,8 +107,9 @@ fn info_sizes_a_model_for_a_gpu_that_is_missing_and_says_so() {
     assert_eq!(half["device"], "cuda:0 (a typical GPU)");
     assert!(half["device_reason"].as_str().unwrap().starts_with("cannot use cuda:0: "));
     assert!(half["base_memory_bytes"].as_u64() > half["weight_bytes"].as_u64());
-    // Two layers each keep a key and a value of 24 elements, which take two bytes more.
-    assert_eq!(single["cache_bytes_per_token"], half["cache_bytes_per_token"].as_u64().unwrap() + 2 * 2 * 24 * 2);
+    // Two layers each keep a key and a value of 24 elements. For flash attention, halves are padded to 32.
+    assert_eq!(single["cache_bytes_per_token"], 2 * 2 * 24 * 4);
+    assert_eq!(half["cache_bytes_per_token"], 2 * 2 * 32 * 2);
 }
 
 #[test]

@@ -59,7 +59,7 @@ impl Matrix {
     /// The first line of a span's record.
     fn record_at(&self, spot: Spot) -> usize {
         let lines = comptime![self.layout.lines()];
-        self.tile_at(spot) + spot.span * comptime![lines.record()] + (spot.span + 1) / 2 * lines.shared
+        self.tile_at(spot) + spot.span * comptime![lines.record()] + spot.span.div_ceil(2) * lines.shared
     }
 
     /// The `nth` quad of a quarter's words.

@@ -122,7 +122,7 @@ fn sort_rows(
     for expert in unit * unit_experts..(unit + 1) * unit_experts {
         let count = tallies[expert].fetch_add(0u32);
         own_rows += whole_cores(count as usize) as u32;
-        own_blocks += (count + block_rows - 1) / block_rows;
+        own_blocks += count.div_ceil(block_rows);
     }
     let prefix = Prefix::new();
     let (rows_before, _) = prefix.sums(own_rows);
