@@ -82,7 +82,8 @@ fn a_named_gpu_that_is_missing_is_an_error_with_the_remedy() {
 
 #[test]
 fn a_plan_for_a_gpu_counts_its_launches_with_no_gpu() {
-    for flags in ["--device cuda", "--device wgpu", "--device cuda --shape prefill"] {
+    // A GEMM's rows are packed by a launch of their own.
+    for (flags, bound) in [("--device cuda", 9), ("--device wgpu", 12), ("--device cuda --shape prefill", 13)] {
         let dump = || without_gpus(tensorweld("dump", fixture(BONSAI))).flags(flags);
         let (plan, text) = (dump().json(), dump().succeeds().stdout);
         let steps = plan["nodes"].as_array().unwrap();
@@ -93,7 +94,7 @@ fn a_plan_for_a_gpu_counts_its_launches_with_no_gpu() {
             named.filter(|step| step["op"] != "select_rows").map(launches).sum::<usize>()
         };
         let (total, most) = (steps.iter().map(launches).sum::<usize>(), in_layer(0).max(in_layer(1)));
-        assert!(4 < most && most <= 12 && most < total, "{most} of {total}");
+        assert!(4 < most && most <= bound && most < total, "{most} of {total}");
         assert_eq!((&plan["launches"], &plan["most_launches_per_layer"]), (&json!(total), &json!(most)));
         assert!(text.contains(&format!("\n{total} launches, at most {most} per layer, on ")), "{text}");
         assert_eq!(text.lines().filter(|line| line.starts_with("  launch ")).count(), total);

@@ -130,12 +130,14 @@ struct Gemm {
 #pragma unroll
       for (int span = 0; span < P::RUN; span++) {
         unsigned words[P::WORDS];
-        product.load_span(staged_run<Q, P>(), first + done, span, magnitudes, words);
+        if constexpr (!P::IS_FLOATS) product.load_span(staged_run<Q, P>(), first + done, span, magnitudes, words);
         const Descriptor x = describe(ring.stage() + span * X_BYTES<P>, 128, P::CHUNK);
 #pragma unroll
         for (int half = 0; half < 2; half++) {
           wgmma_await<1>();
           if (span == 0 && half == 1 && done > 0) release(earlier_slot);
+          // Halves are loaded straight into the operands. Doing that before the wait makes ptxas serialise `wgmma`.
+          if constexpr (P::IS_FLOATS) product.load_span(staged_run<Q, P>(), first + done, span, magnitudes, words);
           unsigned operands[32];
           product.unpack(words, operands);
 #pragma unroll

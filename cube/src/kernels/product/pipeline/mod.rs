@@ -128,6 +128,7 @@ impl Piece {
                 ("ARITHMETIC", product.arithmetic.number()),
                 ("GROUP", product.arithmetic.group()),
                 ("HAS_OFFSET", product.layout.scheme().scaling.has_offset.into()),
+                ("IS_FLOATS", product.layout.format.is_float().into()),
                 ("SPANS", product.layout.spans()),
                 ("SPLIT_SPANS", product.split_spans),
                 ("RECORD", LINE_BYTES * lines.record()),

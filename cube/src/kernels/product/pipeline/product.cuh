@@ -8,6 +8,7 @@ enum { HALVES, INT8, FP8 };
 //   INDEX, FIRST_PART   its place among the products of its piece, and that of its first split among all of theirs
 //   ARITHMETIC, GROUP   HALVES; or INT8 or FP8, with a scale for each GROUP activations
 //   HAS_OFFSET          whether a group of bytes adds an offset
+//   IS_FLOATS           whether its weights are plain floats
 //   SPANS, SPLIT_SPANS  the spans of a tile, and of every split but the last
 //   RECORD, SHARED      the bytes of a span's own weights, and of the scales that two spans share
 //   TILE_BYTES          the distance between tiles

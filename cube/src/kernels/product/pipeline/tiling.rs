@@ -12,6 +12,7 @@ use super::sort::RowOrder;
 use super::{Arithmetic, Matmul, Piece};
 use crate::lowering::MAX_COUNTERS;
 use crate::weights::layout::LINE_BYTES;
+use crate::weights::scheme::Packing;
 
 /// The rows of a patch, each with the warpgroups that it may have.
 const PATCHES: [(usize, RangeInclusive<usize>); 7] =
@@ -83,7 +84,9 @@ impl Tiling {
     /// The spans of a product that one stage has.
     pub fn run(self, piece: &Piece, product: Matmul) -> usize {
         let is_short = |run: &usize| self.bytes_of(piece, product, *run) <= MAX_LONG_STAGE_BYTES.min(self.room / 4);
-        product.runs().find(|run| self.rows <= 64 && is_short(run)).unwrap_or(1)
+        // A codebook's lookups take the registers that a second span would need beside many sums.
+        let max_rows = if matches!(product.layout.scheme().packing, Packing::Points { .. }) { 32 } else { 64 };
+        product.runs().find(|run| self.rows <= max_rows && is_short(run)).unwrap_or(1)
     }
 
     fn bytes_of(self, piece: &Piece, product: Matmul, run: usize) -> usize {
