@@ -24,8 +24,8 @@ use tensorweld::extend::{
 };
 use tensorweld::testing::OpTest;
 use tensorweld::{
-    CheckOptions, Device, Dump, DumpFormat, DumpOptions, Error, GenerateOptions, KvDtype, LoadOptions, LoadProgress,
-    Model, ModelFile, ProfileOptions, Registry, Stage,
+    Activations, CheckOptions, Device, Dump, DumpFormat, DumpOptions, Error, GenerateOptions, KvDtype, LoadOptions,
+    LoadProgress, Model, ModelFile, ProfileOptions, Registry, Stage,
 };
 use tensorweld_devices::{Api, testing};
 
@@ -86,7 +86,9 @@ fn the_example_family_matches_transformers_on_every_backend() {
     );
     let (tokens, want) = (fixture_tokens(OLMO2), fixture_logits(OLMO2).concat());
     for device in devices() {
-        let (model, mut got) = (load(OLMO2, family::OLMO2, device).unwrap(), Vec::new());
+        let mut float_mode = options(family::OLMO2, device);
+        float_mode.activations = Activations::F32;
+        let (model, mut got) = (ModelFile::open(fixture(OLMO2)).unwrap().load(&float_mode).unwrap(), Vec::new());
         let mut rows = model.logits(&tokens).unwrap();
         while let Some(batch) = rows.next_batch().unwrap() {
             got.extend_from_slice(batch);
