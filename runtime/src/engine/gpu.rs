@@ -100,6 +100,10 @@ mod absent {
             match *self {}
         }
 
+        pub fn merges(&self, _: Bounds) -> Vec<Vec<String>> {
+            match *self {}
+        }
+
         pub fn sources(&self, _: Option<Bounds>) -> Result<Vec<Source>> {
             match *self {}
         }
