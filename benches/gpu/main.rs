@@ -45,7 +45,7 @@ struct Options {
     /// The decode steps of a run.
     #[arg(long, default_value_t = 64)]
     steps: usize,
-    /// A folder in which to keep the models for later runs. They take about 70 GB. By default each is removed after its turn.
+    /// A folder in which to keep the models for later runs. By default each is removed after its turn.
     #[arg(long)]
     keep: Option<PathBuf>,
     /// A Python with numpy and gguf, and perhaps llama-cpp-python.
