@@ -88,7 +88,8 @@ fn the_example_family_matches_transformers_on_every_backend() {
     for device in devices() {
         let mut float_mode = options(family::OLMO2, device);
         float_mode.activations = Activations::F32;
-        let (model, mut got) = (ModelFile::open(fixture(OLMO2)).unwrap().load(&float_mode).unwrap(), Vec::new());
+        let model = ModelFile::open(fixture(OLMO2)).unwrap().load(&float_mode).unwrap();
+        let mut got = Vec::new();
         let mut rows = model.logits(&tokens).unwrap();
         while let Some(batch) = rows.next_batch().unwrap() {
             got.extend_from_slice(batch);

@@ -77,8 +77,8 @@ impl Buffers {
     pub fn new(driver: &mut dyn Driver, compiled: &Compiled, weights: Vec<BufferId>) -> Result<Self> {
         let (total, bank) = (compiled.arena_bytes(), compiled.settings.target.buffer_bytes);
         let arena = (0..total).step_by(bank).map(|start| driver.allocate(bank.min(total - start), "activations"));
-        let (arena, [step, mut vectors, scratch, mut counters, relay]) =
-            (arena.collect::<Result<_>>()?, <[Growing; 5]>::default());
+        let arena = arena.collect::<Result<_>>()?;
+        let [step, mut vectors, scratch, mut counters, relay] = <[Growing; 5]>::default();
         counters.grow(driver, 4 * MAX_COUNTERS, false, "counters")?;
         vectors.grow(driver, compiled.vector_bytes(), false, "images")?;
         let unclear = compiled.vector_bytes() / 4;

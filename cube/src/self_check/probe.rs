@@ -1,11 +1,11 @@
 //! A small graph that is run through a pipeline and through the portable kernels.
 
 use tensorweld_codegen::{Error, Executor, Fused, Result, UNREPORTED};
-use tensorweld_devices::{Adapter, Target};
+use tensorweld_devices::Adapter;
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{Batch, PAGE_TOKENS};
 
-use crate::{Compiled, Gpu, Settings, failed};
+use crate::{Compiled, Gpu, Precision, Settings, failed};
 
 /// The error allowed, relative to the largest result. Weights that are rounded to halves account for a fifth of it.
 const TOLERANCE: f32 = 4e-3;
@@ -52,9 +52,8 @@ impl Probe {
     fn judge(&self, tuned: Compiled, adapter: &Adapter, checkpoint: &Checkpoint) -> Result<Verdict> {
         let load = |compiled: Compiled| compiled.load(adapter.open().map_err(failed)?, checkpoint, [UNREPORTED; 2]);
         let rows = self.settings.batch;
-        let target = Target { gemm: None, attention: None, ..self.settings.target };
-        let want =
-            self.run(&mut load(Compiled::new(self.fused.clone(), Settings { target, ..self.settings })?)?, &[rows])?;
+        let portable = Compiled::new(self.fused.clone(), Settings { precision: Precision::Single, ..self.settings })?;
+        let want = self.run(&mut load(portable)?, &[rows])?;
         let largest = want.iter().fold(0.0f32, |largest, x| largest.max(x.abs()));
         if largest == 0.0 || !want.iter().all(|x| x.is_finite()) {
             return Ok(Verdict::Unknown);

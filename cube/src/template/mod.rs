@@ -76,7 +76,8 @@ impl Definition {
 
     /// A C++ pointer as an array. It may lead to any memory, or to registers if all indices are constants.
     pub fn pointer<T: CubePrimitive>(&mut self, expression: impl Display) -> NativeExpand<Array<T>> {
-        let (id, element) = (FIRST_POINTER + self.pointers, T::as_type(self.scope()));
+        let id = FIRST_POINTER + self.pointers;
+        let element = T::as_type(self.scope());
         self.pointers += 1;
         let scalar = if element.is_float() { "float" } else { "uint32" };
         let name = match element.vector_size() {

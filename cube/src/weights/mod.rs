@@ -131,8 +131,10 @@ impl Store {
             return Ok(());
         }
         let [matrices, outputs, inputs] = weight.shape.padded();
-        let (layout, tiles) = (Layout { format: weight.format, inputs, order }, outputs.div_ceil(TILE));
-        let (all, fitting) = (matrices * tiles, self.limit / layout.tile_bytes());
+        let layout = Layout { format: weight.format, inputs, order };
+        let tiles = outputs.div_ceil(TILE);
+        let all = matrices * tiles;
+        let fitting = self.limit / layout.tile_bytes();
         let (unit, fitting) = if matrices > 1 { (tiles, fitting) } else { (1, fitting.min(MOST_TILES)) };
         let part_tiles =
             if all <= fitting { all } else { (fitting / unit).checked_ilog2().map_or(1, |power| unit << power) };

@@ -45,7 +45,8 @@ pub(super) fn repack_tile(layout: Layout, rows: &[u8], tile: &mut [u32]) {
 
 /// Adds one output to its tile, and returns its magnitude.
 fn repack_row(layout: Layout, output: usize, row: &[u8], tile: &mut [u32]) -> f32 {
-    let (format, scheme) = (layout.format, layout.scheme());
+    let format = layout.format;
+    let scheme = layout.scheme();
     let has_magnitude = layout.order == Order::Halves && format != Format::F16;
     let spans_at_once = format.block_weights().div_ceil(SPAN);
     let length = format.row_bytes(spans_at_once * SPAN);
@@ -82,7 +83,8 @@ fn repack_row(layout: Layout, output: usize, row: &[u8], tile: &mut [u32]) -> f3
 
 /// A span of BF16, divided by its magnitude. That is exact for weights down to 2⁻³⁰ of the output's largest.
 fn rescaled(bytes: &[u8], magnitude: f32) -> [f16; SPAN] {
-    let (halfwords, inverse) = (&bytes.as_chunks::<2>().0[..SPAN], magnitude.recip());
+    let halfwords = &bytes.as_chunks::<2>().0[..SPAN];
+    let inverse = magnitude.recip();
     let float = |at: usize| f32::from_bits(u32::from(u16::from_le_bytes(halfwords[at])) << 16) * inverse;
     let mut halves = [f16::ZERO; SPAN];
     halves.convert_from_f32_slice(&from_fn::<f32, SPAN, _>(float));

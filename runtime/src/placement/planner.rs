@@ -123,10 +123,10 @@ impl<'a> Planner<'a> {
     /// Whether the batch is left open, on one GPU whose memory is known. Several devices work on a prompt together only
     /// if it has several steps.
     fn may_take_long_steps(&self, options: &LoadOptions) -> bool {
-        let ([device], None) = (&options.devices[..], options.batch) else { return false };
+        let [device] = &options.devices[..] else { return false };
         let backend = Backend::named(*device, self.machine);
         let hides_memory = matches!(&backend, Backend::Gpu(gpu) if gpu.free_bytes.or(gpu.total_bytes).is_none());
-        backend.suits_long_steps() && !(hides_memory && options.memory_limits.is_empty())
+        options.batch.is_none() && backend.suits_long_steps() && !(hides_memory && options.memory_limits.is_empty())
     }
 
     fn try_as_given(&self, options: &LoadOptions) -> Result<Trial> {

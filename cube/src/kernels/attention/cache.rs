@@ -184,7 +184,8 @@ impl Cache {
             self.floats.read(page, self.at(head, token, nth, is_key))
         } else {
             let (each, per_word) = (comptime![self.shape.piece_elements()], comptime![self.shape.word_quads()]);
-            let (first, within) = (nth / PIECE_QUADS * each, nth % PIECE_QUADS);
+            let first = nth / PIECE_QUADS * each;
+            let within = nth % PIECE_QUADS;
             let word = self.words.read(page, self.at(head, token, first + within / per_word, is_key));
             let scales = self.words.read(page, self.at(head, token, first + each - 1, is_key));
             self.dequantise(word, within % per_word, unpack_half(scales, (within / GROUP_QUADS) as u32))

@@ -71,7 +71,8 @@ impl Epilogue {
         #[unroll]
         for index in 0..comptime![self.program.instructions.len()] {
             let step = comptime![self.program.instructions[index].clone()];
-            let (a, b) = (comptime![step.arguments[0]], comptime![step.arguments[step.arguments.len() - 1]]);
+            let a = comptime![step.arguments[0]];
+            let b = comptime![step.arguments[step.arguments.len() - 1]];
             values.push(elementwise(comptime![step.primitive], values[a], values[b]));
         }
         values[comptime![self.program.results[0]]]

@@ -27,7 +27,8 @@ pub(crate) struct Matrix {
 impl Matrix {
     /// Its buffers are the tiles, twice, and any codebook.
     pub fn declare(definition: &mut Definition, layout: Layout) -> MatrixExpand {
-        let (quads, words) = (definition.buffer(Access::Constant), definition.buffer(Access::Constant));
+        let quads = definition.buffer(Access::Constant);
+        let words = definition.buffer(Access::Constant);
         let entry_bytes = match layout.scheme().packing {
             Packing::Levels => Some(4),
             Packing::Points { width, .. } => Some(width),
@@ -110,7 +111,8 @@ impl Matrix {
             packed.push(self.code_word(spot, quarter, word));
         }
         if comptime![side_bits > 0] {
-            let (bit, own) = (quarter * side_bits, comptime![self.layout.lines().own]);
+            let bit = quarter * side_bits;
+            let own = comptime![self.layout.lines().own];
             packed.push(self.own_word(spot, own + bit / 32) >> (bit % 32) as u32);
         }
         packed

@@ -47,7 +47,8 @@ impl Matrix {
     /// The words with both outputs' scales for one group of 32 inputs.
     pub fn load_group_scales(&self, spot: Spot, group: usize) -> Sequence<u32> {
         let scheme = comptime![self.layout.scheme()];
-        let (scaling, lines) = (comptime![scheme.scaling], comptime![self.layout.lines()]);
+        let scaling = comptime![scheme.scaling];
+        let lines = comptime![self.layout.lines()];
         let mut words = Sequence::<u32>::new();
         #[unroll]
         for nth in 0..lines.shared {
@@ -110,7 +111,8 @@ impl Matrix {
         }
         if comptime![scaling.bits > 0] {
             let bit = comptime![scaling.field_bit(term, part)];
-            let (at, shift) = (comptime![scaling.halves()[1] + bit / 16], comptime![16 * half as u32]);
+            let at = comptime![scaling.halves()[1] + bit / 16];
+            let shift = comptime![16 * half as u32];
             let mut string = words[at] >> shift & 0xffff;
             if comptime![scaling.bits > 4] {
                 string |= words[comptime![at + 1]] >> shift << 16;

@@ -87,7 +87,8 @@ fn decode_halves(low: u32, high: u32, #[comptime] codebook: Codebook) -> u32 {
         let offset = comptime![in_both_halves(Codebook::BYTE_TERMS[1] - 1024.0 * Codebook::BYTE_TERMS[0])];
         fma_halves(pick_bytes(first, second, 0x5410u32), step, offset)
     } else {
-        let (mask, flipped) = (comptime![Codebook::HALF_MASKS[0]], comptime![Codebook::HALF_MASKS[1]]);
+        let mask = comptime![Codebook::HALF_MASKS[0]];
+        let flipped = comptime![Codebook::HALF_MASKS[1]];
         let (first, second) = (mask_and_flip(low, mask, flipped), mask_and_flip(high, mask, flipped));
         add_halves(pick_bytes(first, second, 0x5410u32), pick_bytes(first, second, 0x7632u32))
     }

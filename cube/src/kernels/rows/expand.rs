@@ -160,7 +160,8 @@ impl<'a> Expander<'a> {
             Node::Prefetch { input, quad } => {
                 let Reader::Conv(conv) = &values.program.readers[input] else { unreachable!("it is a convolution") };
                 let quad = self.index(scope, quad);
-                let (table, row) = (values.table.clone(), values.row.clone());
+                let table = values.table.clone();
+                let row = values.row.clone();
                 Expanded::Prefetched(conv.clone().__expand_prefetch_method(scope, table, row, quad))
             }
             Node::Load { input, quad, prefetched } => Expanded::Quad(self.load(scope, input, quad, prefetched)),
@@ -199,7 +200,8 @@ impl<'a> Expander<'a> {
     fn load(&mut self, scope: &mut Scope, input: usize, quad: Id, prefetched: Option<Id>) -> NativeExpand<Quad<u32>> {
         let values = self.values;
         let quad = self.index(scope, quad);
-        let (table, row) = (values.table.clone(), values.row.clone());
+        let table = values.table.clone();
+        let row = values.row.clone();
         match (&values.program.readers[input], prefetched.map(|id| self.node(scope, id))) {
             (Reader::Memory { buffer, row_quads }, _) => {
                 read_memory::expand(scope, buffer.clone(), row, quad, *row_quads)

@@ -21,7 +21,9 @@ pub(super) fn multiply(
     one: f32,
     work: &Workspace,
 ) -> Array<f32> {
-    let (matrix, spec, rows) = (&product.matrix, comptime![product.spec], comptime![ROWS]);
+    let matrix = &product.matrix;
+    let spec = comptime![product.spec];
+    let rows = comptime![ROWS];
     let (last, quads) = (comptime![spec.stages.count() - 1], comptime![spec.stages.quads()]);
     let (mut totals, mut sums) = (filled::<f32>(0.0f32, share.size()), filled::<f32>(0.0f32, share.size()));
     let (mut staged, mut next) = (work.staged, Array::<Quad<u32>>::new(comptime![(rows * quads).div_ceil(UNITS)]));

@@ -148,7 +148,8 @@ impl Kernel for Gemm {
             hook.assign("block.result", found.result);
         });
         definition.hook("result_row", "const RowBlock& block, int nth, int& row", |hook| {
-            let (first, nth) = (hook.index("block.result"), hook.index("nth"));
+            let first = hook.index("block.result");
+            let nth = hook.index("nth");
             let row = blocks.__expand_result_row_method(hook.scope(), first, nth);
             hook.assign("row", row);
         });
@@ -212,8 +213,10 @@ impl RowBlocks {
 
     /// One whose matrix is not bound has no rows.
     fn find(&self, nth: usize) -> RowBlock {
-        let (order, block_rows) = (comptime![self.order], comptime![self.block_rows]);
-        let (first_matrix, matrices) = (comptime![self.bound.start], comptime![self.bound.len()]);
+        let order = comptime![self.order];
+        let block_rows = comptime![self.block_rows];
+        let first_matrix = comptime![self.bound.start];
+        let matrices = comptime![self.bound.len()];
         if comptime![order.is_routed] {
             let listed = self.listed[0][nth + 1];
             let matrix = listed[0] as usize - first_matrix;

@@ -281,7 +281,8 @@ fn find_matrix(
     #[comptime] bound: Range<usize>,
     #[comptime] axis: Rows,
 ) -> (usize, usize) {
-    let (first, count) = (comptime![bound.start], comptime![bound.len()]);
+    let first = comptime![bound.start];
+    let count = comptime![bound.len()];
     let nth = if comptime![order.matrices == 1 && order.slots == 1] { 0usize.runtime() } else { CUBE_POS_Z as usize };
     // A step always has a token, and reading the table would delay the first weights.
     if comptime![axis == Rows::Outputs] {

@@ -155,7 +155,8 @@ impl Piece {
         let parameters = "int row, int output, const float* totals, float* result";
         definition.hook(format!("{name}_combine"), parameters, |hook| {
             let (row, output) = (hook.index("row"), hook.index("output"));
-            let (totals, result) = (hook.pointer("totals"), hook.pointer("result"));
+            let totals = hook.pointer("totals");
+            let result = hook.pointer("result");
             combine::expand(hook.scope(), epilogue.clone(), row, output, totals, result, self.products.len());
         });
         definition.hook(format!("{name}_store"), "int row, int output, const float* result", |hook| {

@@ -24,14 +24,16 @@ pub(super) fn define_hooks(definition: &mut Definition, name: &str, product: Mat
     let parameters = "const unsigned char* spans, int which, unsigned magnitudes, unsigned* words";
     definition.hook(format!("{name}_load"), parameters, |hook| {
         let staged = MatrixExpand { quads: hook.pointer("spans"), words: hook.pointer("spans"), ..matrix.clone() };
-        let (span, magnitudes) = (hook.index("which"), hook.index("magnitudes"));
+        let span = hook.index("which");
+        let magnitudes = hook.index("magnitudes");
         let loaded = load::expand(hook.scope(), staged, span, magnitudes, product.arithmetic);
         count = loaded.len();
         let words = hook.pointer("words");
         write_all::expand(hook.scope(), loaded, words);
     });
     definition.hook(format!("{name}_unpack"), "const unsigned* words, unsigned* operands", |hook| {
-        let (words, operands) = (hook.pointer("words"), hook.pointer("operands"));
+        let words = hook.pointer("words");
+        let operands = hook.pointer("operands");
         let unpacked = unpack::expand(hook.scope(), matrix, words, count, product.arithmetic);
         write_all::expand(hook.scope(), unpacked, operands);
     });
@@ -187,7 +189,9 @@ fn scaled_halves(levels: &Sequence<u32>, terms: &Array<u32>, #[comptime] layout:
     let mut operands = Sequence::<u32>::new();
     #[unroll]
     for at in 0..comptime![4 * SLOTS] {
-        let (slot, odd, half) = (comptime![at / 4], comptime![at / 2 % 2], comptime![at % 2]);
+        let slot = comptime![at / 4];
+        let odd = comptime![at / 2 % 2];
+        let half = comptime![at % 2];
         let level = levels[comptime![2 * (2 * slot + half) + odd]];
         let scale_at = comptime![4 * (slot * scaling.parts() / SLOTS) + 2 * half];
         operands.push(if comptime![scaling.has_offset] {
@@ -208,7 +212,8 @@ fn levels(matrix: &Matrix, packed: &Sequence<u32>) -> Sequence<u32> {
     let mut levels = Sequence::<u32>::new();
     #[unroll]
     for at in 0..comptime![4 * SLOTS] {
-        let (nth, shift) = (comptime![at / 2], comptime![8 * (at % 2) as u32]);
+        let nth = comptime![at / 2];
+        let shift = comptime![8 * (at % 2) as u32];
         levels.push(if comptime![fields.is_some()] {
             let (bits, is_signed) = (comptime![fields.unwrap().0], comptime![fields.unwrap().1]);
             let bias = comptime![if is_signed { 1u32 << (bits - 1) } else { 0 }];
