@@ -9,6 +9,8 @@ mod projector;
 mod sequence;
 mod watch;
 
+use std::collections::HashMap;
+
 pub(crate) use blueprint::{Blueprint, GPU_BATCH, Settings, default_threads};
 use encoder::Encoder;
 use ids::IdPool;
@@ -25,6 +27,7 @@ pub(crate) use watch::{Layout, Watched};
 
 use crate::pictures::{Sight, is_stand_in};
 use crate::placement::Capacity;
+use crate::prefix::Scope;
 use crate::{Error, Result};
 
 /// Which of a feed's tokens need logits.
@@ -88,6 +91,8 @@ pub(crate) struct Engine {
     /// The largest step, which a device may keep below the batch that was asked for.
     limit: Bounds,
     slots: IdPool,
+    /// For each slot, the scope of the last sequence that ran in it.
+    slot_scopes: HashMap<u32, Scope>,
     pages: IdPool,
     batch: Batch,
     /// One feed's tokens, as the model knows them.
@@ -112,6 +117,7 @@ impl Engine {
             capacity,
             reserved: Capacity { slots: 0, pages: 0 },
             slots: IdPool::default(),
+            slot_scopes: HashMap::new(),
             pages: IdPool::default(),
             batch: Batch::with_vectors(graph.vector_width()),
             known: Vec::new(),
@@ -210,6 +216,7 @@ impl Engine {
         for feed in feeds.iter_mut().filter(|feed| !feed.tokens.is_empty()) {
             let (position, length) = (feed.sequence.tokens.len(), feed.sequence.tokens.len() + feed.tokens.len());
             self.reserve(feed.sequence, length)?;
+            self.claim_slot(feed.sequence)?;
             self.look_ahead(feed.sequence, feed.tokens.len())?;
             self.push(feed.sequence, position, feed.tokens, feed.outputs());
             encoder::show(&mut self.batch, &feed.sequence.pictures);

@@ -69,6 +69,11 @@ pub struct GenerateOptions {
     pub ignore_eos: bool,
     /// Decode one token at a time. The reply is the same either way.
     pub no_drafts: bool,
+    /// Requests share cached prefixes, in memory and on disk, only if their salts are equal. A cache hit shows that
+    /// somebody sent the same text, so give users who must not learn each other's prompts different salts.
+    pub cache_salt: String,
+    /// Take nothing from the prefix cache, and leave nothing in it. The reply is the same either way.
+    pub no_cache: bool,
     /// [Score](crate::Score) each token, with this many alternatives. On a GPU, that reads the logits back.
     pub scores: Option<usize>,
     /// Score the prompt's tokens too, from the second on. The whole prompt is then read, cached or not.

@@ -5,9 +5,11 @@
 
 mod block;
 mod key;
+mod scope;
 mod spill;
 
 pub(crate) use key::key;
+pub(crate) use scope::Scope;
 pub(crate) use spill::Spill;
 use tensorweld_graph::PAGE_TOKENS;
 
@@ -58,8 +60,9 @@ impl PrefixCache {
         Self { spill, ..Self::default() }
     }
 
-    pub fn find(&self, engine: &Engine, text: &[u32]) -> Found {
-        self.entries.iter().fold(Found::default(), |best, Entry { id, sequence, .. }| {
+    pub fn find(&self, engine: &Engine, scope: Scope, text: &[u32]) -> Found {
+        let visible = self.entries.iter().filter(|entry| scope.shares_with(entry.sequence.scope));
+        visible.fold(Found::default(), |best, Entry { id, sequence, .. }| {
             let length = common_length(sequence.tokens(), text);
             let (is_usable, common) =
                 (engine.can_truncate || length == sequence.tokens().len(), best.common.max(length));
@@ -132,6 +135,9 @@ impl PrefixCache {
 
     /// Keeps the present state of a running sequence, unless that would push out something worth more.
     pub fn snapshot(&mut self, engine: &mut Engine, sequence: &Sequence, lineage: Option<Lineage>) {
+        if sequence.scope == Scope::Uncached {
+            return;
+        }
         let worth = self.clock + sequence.tokens().len();
         loop {
             match engine.snapshot(sequence) {
@@ -147,9 +153,10 @@ impl PrefixCache {
         engine.retire(&mut sequence);
         let (worth, can_truncate) = (self.clock + sequence.tokens().len(), engine.can_truncate);
         let covers = |a: &Sequence, b: &Sequence| {
-            if can_truncate { a.tokens().starts_with(b.tokens()) } else { a.tokens() == b.tokens() }
+            let has_text = if can_truncate { a.tokens().starts_with(b.tokens()) } else { a.tokens() == b.tokens() };
+            a.scope == b.scope && has_text
         };
-        if sequence.tokens().is_empty() {
+        if sequence.tokens().is_empty() || sequence.scope == Scope::Uncached {
             return engine.close(sequence);
         } else if let Some(entry) = self.entries.iter_mut().find(|entry| covers(&entry.sequence, &sequence)) {
             entry.worth = entry.worth.max(worth);

@@ -15,7 +15,7 @@ use tensorweld_text::{Part, Reader};
 use crate::drafting::Drafting;
 use crate::engine::{Engine, Sequence};
 use crate::pictures::Pictures;
-use crate::prefix::{Lineage, PrefixCache};
+use crate::prefix::{Lineage, PrefixCache, Scope};
 use crate::sampling::Drawer;
 use crate::{Error, Finish, Result, Score};
 
@@ -33,6 +33,7 @@ pub(crate) struct Request {
     pub reader: Option<Box<Reader>>,
     /// Where later prompts may part from this one: after its instructions, and after its last message.
     pub boundaries: [usize; 2],
+    pub scope: Scope,
     pub max_tokens: usize,
     pub ignore_eos: bool,
     pub wants_drafts: bool,

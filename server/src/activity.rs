@@ -14,6 +14,7 @@ use serde::Serialize;
 use tensorweld_runtime::{Event, Finish};
 use tokio::sync::Notify;
 
+use crate::keys::Caller;
 use crate::state::State;
 
 const MOST_RECENT: usize = 32;
@@ -23,6 +24,9 @@ const LEFT: u16 = 499;
 /// What is known of a request. Counts are sums over its choices.
 #[derive(Clone, Default, Serialize)]
 pub struct Facts {
+    /// `None` if it had no valid key.
+    #[serde(skip)]
+    caller: Option<Caller>,
     id: u64,
     route: String,
     /// `received`, `queued`, `prefill` or `decode`, and at the end why it ended.
@@ -58,10 +62,13 @@ impl Activity {
         }
     }
 
-    pub fn snapshot(&self) -> (Vec<Facts>, VecDeque<Facts>) {
+    /// One caller's active and recent requests.
+    pub fn snapshot(&self, caller: Caller) -> (Vec<Facts>, Vec<Facts>) {
+        let is_own = |facts: &Facts| facts.caller == Some(caller);
         let now =
             |(arrived, facts): &(Instant, Facts)| Facts { seconds: arrived.elapsed().as_secs_f64(), ..facts.clone() };
-        (self.active.lock().values().map(now).collect(), self.recent.lock().clone())
+        let active = self.active.lock().values().map(now).filter(is_own).collect();
+        (active, self.recent.lock().iter().filter(|facts| is_own(facts)).cloned().collect())
     }
 }
 
@@ -95,7 +102,9 @@ pub async fn observe(state: extract::State<Arc<State>>, mut request: Request, ne
         return response;
     }
     let (id, arrived) = (state.activity.issued.fetch_add(1, Ordering::Relaxed) + 1, Instant::now());
-    state.activity.active.lock().insert(id, (arrived, Facts { id, route, state: "received", ..Facts::default() }));
+    let caller = state.settings.keys.identify(request.headers());
+    let facts = Facts { caller, id, route, state: "received", ..Facts::default() };
+    state.activity.active.lock().insert(id, (arrived, facts));
     let entry = Arc::new(Entry { state: state.0, id, arrived });
     request.extensions_mut().insert(entry.clone());
     let mut response = next.run(request).await;

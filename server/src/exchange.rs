@@ -22,6 +22,7 @@ use crate::activity::{Entry, Progress};
 use crate::api::{Encoder, Frames};
 use crate::field::Field;
 use crate::job::Job;
+use crate::keys::Caller;
 use crate::refusal::{OVERFLOW, Protocol, Refusal, Result};
 use crate::state::{Phase, State};
 
@@ -33,7 +34,7 @@ const DISCARD_TIME: Duration = Duration::from_secs(5);
 const CHUNK_BYTES: usize = 16 << 10;
 
 /// Reads one route's body.
-pub type Reader = fn(&Field, &Arc<State>) -> Result<(Job, Box<dyn Encoder>)>;
+pub type Reader = fn(&Field, &Arc<State>, Caller) -> Result<(Job, Box<dyn Encoder>)>;
 
 /// Reads the rest of a body that is refused. A client that is still sending would see a reset, and not the reason.
 pub async fn discard(body: Body) {
@@ -86,8 +87,12 @@ pub async fn prepare<T: Send + 'static>(
 pub async fn generate(state: Arc<State>, request: Request, read: Reader) -> Response {
     let protocol = Protocol::of(request.uri().path());
     let entry = request.extensions().get::<Arc<Entry>>().expect("every POST is observed").clone();
+    let caller = *request.extensions().get::<Caller>().expect("the guard has found its key");
     let prepared = prepare(&state, request, move |body, state| {
-        let (job, encoder) = read(body, state)?;
+        let (mut job, encoder) = read(body, state, caller)?;
+        if !state.settings.shares_cache {
+            job.options.cache_salt = caller.cache_salt(&job.options.cache_salt);
+        }
         Ok((job.start(state.ready()?), job.is_streamed, job.field, encoder))
     });
     let (generations, is_streamed, field, encoder) = match prepared.await {

@@ -13,7 +13,7 @@ use crate::exchange::discard;
 use crate::refusal::{Protocol, Refusal, Result};
 use crate::state::State;
 
-pub async fn guard(state: extract::State<Arc<State>>, request: Request, next: Next) -> Response {
+pub async fn guard(state: extract::State<Arc<State>>, mut request: Request, next: Next) -> Response {
     let (protocol, headers) = (Protocol::of(request.uri().path()), request.headers());
     let (origin, wanted) =
         (headers.get(header::ORIGIN).cloned(), headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned());
@@ -24,7 +24,10 @@ pub async fn guard(state: extract::State<Arc<State>>, request: Request, next: Ne
     let is_open = matches!(request.uri().path(), "/" | "/health");
     let mut response = if request.method() == Method::OPTIONS && origin.is_some() {
         (StatusCode::NO_CONTENT, [(header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST")]).into_response()
-    } else if is_open || has_key(&state, headers) {
+    } else if is_open {
+        next.run(request).await
+    } else if let Some(caller) = state.settings.keys.identify(headers) {
+        request.extensions_mut().insert(caller);
         next.run(request).await
     } else {
         discard(request.into_body()).await;
@@ -38,14 +41,6 @@ pub async fn guard(state: extract::State<Arc<State>>, request: Request, next: Ne
         headers.extend(wanted.map(|wanted| (header::ACCESS_CONTROL_ALLOW_HEADERS, wanted)));
     }
     response
-}
-
-fn has_key(state: &State, headers: &HeaderMap) -> bool {
-    let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
-    let bearer = text("authorization").and_then(|value| value.split_once(' '));
-    let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key);
-    let keys = &state.settings.keys;
-    keys.is_empty() || bearer.into_iter().chain(text("x-api-key")).any(|key| keys.contains(key))
 }
 
 /// A page can reach a local server under a name of its own, by changing what that name resolves to. An address cannot be
@@ -83,6 +78,7 @@ fn address(host: &str) -> Option<IpAddr> {
     host.trim_matches(['[', ']']).parse().ok()
 }
 
-fn is_local(host: &str) -> bool {
+/// Whether a name or an address can only mean this machine.
+pub fn is_local(host: &str) -> bool {
     host.eq_ignore_ascii_case("localhost") || address(host).is_some_and(|address| address.is_loopback())
 }

@@ -37,6 +37,8 @@ impl Job {
             seed => seed.map(|seed| seed as u64).or(options.seed),
         };
         options.no_drafts = body.get("draft").flag()? == Some(false);
+        options.cache_salt = body.get("cache_salt").text()?.unwrap_or_default().to_owned();
+        options.no_cache = body.get("cache_prompt").flag()? == Some(false);
         options.ignore_eos = body.get("ignore_eos").is_set()?;
         let budget = body.get("thinking_budget").or(body.get("thinking").get("budget_tokens"));
         let budget = budget.or(body.get("thinking_token_budget")).or(body.get("reasoning").get("max_tokens"));

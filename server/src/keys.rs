@@ -1,7 +1,8 @@
-//! API keys, which are kept only as digests.
+//! API keys, which are kept only as digests, and the callers that they tell apart.
 
 use std::fmt;
 
+use axum::http::HeaderMap;
 use sha2::{Digest, Sha256};
 use subtle::{Choice, ConstantTimeEq};
 
@@ -10,6 +11,19 @@ use crate::Error;
 /// The keys of which a request must have one.
 #[derive(Default)]
 pub struct Keys(Vec<[u8; 32]>);
+
+/// The key that a request came with. What one caller leaves in the server is hidden from all others.
+///
+/// The guard puts it among the extensions of every request that needs a key. Without keys, all are the same caller.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Caller(Option<[u8; 32]>);
+
+impl Caller {
+    /// The cache salt of a request that gives `salt`. No salt that another caller gives leads to the same one.
+    pub fn cache_salt(self, salt: &str) -> String {
+        self.0.iter().flatten().map(|byte| format!("{byte:02x}")).chain([salt.to_owned()]).collect()
+    }
+}
 
 impl Keys {
     /// Adds one, without the white space around it.
@@ -26,10 +40,22 @@ impl Keys {
         self.0.is_empty()
     }
 
+    /// Who sent these headers, or `None` if they lack a key that is needed.
+    pub(crate) fn identify(&self, headers: &HeaderMap) -> Option<Caller> {
+        if self.is_empty() {
+            return Some(Caller::default());
+        }
+        let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
+        let bearer = text("authorization").and_then(|value| value.split_once(' '));
+        let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key);
+        bearer.into_iter().chain(text("x-api-key")).find_map(|key| self.find(key))
+    }
+
     /// Its time tells nothing about any key.
-    pub(crate) fn contains(&self, offered: &str) -> bool {
+    fn find(&self, offered: &str) -> Option<Caller> {
         let digest: [u8; 32] = Sha256::digest(offered.trim()).into();
-        self.0.iter().fold(Choice::from(0), |found, key| found | key.ct_eq(&digest)).into()
+        let is_known = self.0.iter().fold(Choice::from(0), |found, key| found | key.ct_eq(&digest));
+        bool::from(is_known).then_some(Caller(Some(digest)))
     }
 }
 

@@ -34,7 +34,9 @@ pub struct Settings {
     pub names: Vec<String>,
     /// With none, anybody who can connect is served.
     pub keys: Keys,
-    /// Listen beyond loopback even without a key.
+    /// Let all keys use one prefix cache. Each can then tell which texts the others have sent.
+    pub shares_cache: bool,
+    /// Serve other machines, directly or through a proxy, even without a key.
     pub allows_no_key: bool,
     /// Names that `Host` may have, besides `localhost` and addresses.
     pub hosts: Vec<String>,
@@ -60,9 +62,9 @@ pub enum Error {
     /// The address is taken, unknown or forbidden.
     #[error("cannot listen on {0}: {1}")]
     Listen(String, io::Error),
-    /// The address is open to others, and there is no key.
+    /// The address, or a proxy in front of it, is open to others, and there is no key.
     #[error(
-        "other machines can reach {0}, so it needs a key: give --api-key-file, --api-key or TENSORWELD_API_KEY, or \
+        "other machines can reach the server at {0}, so it needs a key: give --api-key-file, --api-key or TENSORWELD_API_KEY, or \
          serve everybody with --allow-no-key"
     )]
     NoKey(String),

@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 use tokio_io_timeout::TimeoutStream;
 
 use crate::state::{Phase, State};
-use crate::{Error, Settings, routes};
+use crate::{Error, Settings, guard, routes};
 
 /// A connection is closed if it is idle, or dribbles its headers, for this long. Clients' pools give up theirs sooner.
 const IDLE: Duration = Duration::from_secs(120);
@@ -40,8 +40,11 @@ impl Server {
         let cannot_listen = |why| Error::Listen(format!("{host} port {port}"), why);
         let addresses = Vec::from_iter(std::net::ToSocketAddrs::to_socket_addrs(&(host, port)).map_err(cannot_listen)?);
         let is_loopback = addresses.iter().all(|address| address.ip().to_canonical().is_loopback());
-        if !is_loopback && settings.keys.is_empty() && !settings.allows_no_key {
-            return Err(Error::NoKey(host.to_owned()));
+        // A name that is not this machine's own stands for a proxy or a tunnel, and so for its whole audience.
+        let proxy = settings.hosts.iter().map(String::as_str).find(|name| !guard::is_local(name));
+        let public_name = if is_loopback { proxy } else { Some(host) };
+        if let Some(name) = public_name.filter(|_| settings.keys.is_empty() && !settings.allows_no_key) {
+            return Err(Error::NoKey(name.to_owned()));
         }
         let listener = TcpListener::bind(&*addresses).map_err(cannot_listen)?;
         let address = listener.set_nonblocking(true).and_then(|()| listener.local_addr()).map_err(cannot_listen)?;

@@ -7,12 +7,13 @@ use axum::http::{StatusCode, header};
 use axum::middleware::from_fn_with_state;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use serde_json::{Value, json};
 
 use crate::api::{chat, completions, messages, responses};
 use crate::exchange::{self, Reader, discard};
 use crate::field::Field;
+use crate::keys::Caller;
 use crate::refusal::{Protocol, Refusal, Result};
 use crate::state::{Phase, State};
 use crate::{activity, guard};
@@ -101,8 +102,8 @@ async fn health(state: Shared) -> Response {
     }
 }
 
-async fn status(state: Shared) -> Json<Value> {
-    let (model, (active, recent)) = (state.model.get(), state.activity.snapshot());
+async fn status(state: Shared, Extension(caller): Extension<Caller>) -> Json<Value> {
+    let (model, (active, recent)) = (state.model.get(), state.activity.snapshot(caller));
     Json(json!({
         "status": state.phase().name(),
         "version": env!("CARGO_PKG_VERSION"),

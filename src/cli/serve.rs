@@ -32,10 +32,13 @@ pub struct Serve {
     queue: Option<usize>,
     #[command(flatten)]
     pub keys: KeyArgs,
-    /// Serve other machines without a key
+    /// Let all keys use one prefix cache; each can then tell which texts the others have sent
+    #[arg(long)]
+    share_cache: bool,
+    /// Serve other machines, or a proxy, without a key
     #[arg(long)]
     allow_no_key: bool,
-    /// A name that the Host header may have besides localhost and addresses, such as a proxy's; * allows all
+    /// A name that the Host header may have besides localhost and addresses, such as a proxy's; * allows all. It needs a key
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     allow_host: Vec<String>,
     /// The origin of a web page that may call the server, besides those on loopback; * allows all
@@ -89,6 +92,7 @@ impl Serve {
             port: self.port,
             names: if self.name.is_empty() { vec![self.source.name()] } else { self.name },
             keys,
+            shares_cache: self.share_cache,
             allows_no_key: self.allow_no_key,
             hosts: self.allow_host,
             origins: self.allow_origin,

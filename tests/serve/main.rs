@@ -7,6 +7,7 @@ mod cli;
 mod chat;
 mod completions;
 mod images;
+mod isolation;
 mod messages;
 mod operating;
 mod refusals;

@@ -81,9 +81,6 @@ fn work_stops_when_its_client_leaves_and_a_retry_goes_on_from_the_prefill() {
 #[cfg(unix)]
 #[test]
 fn sigterm_lets_replies_end_refuses_new_ones_and_saves_the_cache() {
-    let terminate = |server: &Server| {
-        assert!(std::process::Command::new("kill").arg(server.child.id().to_string()).status().unwrap().success())
-    };
     let scratch = Scratch::new();
     let model = scratch.file("m.gguf", crate::script::model().to_bytes());
     let start = || {
@@ -94,7 +91,7 @@ fn sigterm_lets_replies_end_refuses_new_ones_and_saves_the_cache() {
     let (mut server, request) = (start(), body(CHAT, &"R".repeat(300), json!({})));
     let (blocker, waiting) =
         (server.open(CHAT, &body(CHAT, "L", json!({"draft": false}))), server.open(CHAT, &request));
-    terminate(&server);
+    server.terminate();
     eventually(|| server.get("/health").status == 503);
     let refused = server.post(MESSAGES, &body(MESSAGES, "R", json!({})));
     assert!(refused.headers.contains_key("retry-after") && refused.json()["error"]["type"] == "overloaded_error");
@@ -106,9 +103,9 @@ fn sigterm_lets_replies_end_refuses_new_ones_and_saves_the_cache() {
     let mut server = start();
     assert!(server.ask(CHAT, &request)["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64() > Some(250));
     let streams = ROUTES.map(|route| server.open(route, &body(route, "L", json!({"draft": false}))));
-    terminate(&server);
+    server.terminate();
     server.logged("stopping");
-    terminate(&server);
+    server.terminate();
     let errors = streams.map(|stream| {
         let events = Vec::from_iter(stream);
         joined(&events, "/error/type") + &joined(&events, "/response/error/code")
@@ -121,6 +118,10 @@ fn sigterm_lets_replies_end_refuses_new_ones_and_saves_the_cache() {
 fn a_server_that_cannot_be_safe_or_cannot_load_does_not_start() {
     let (serve, scratch) = (|flags| tensorweld("serve", fixture(LLAMA)).flags(flags), Scratch::new());
     serve("--host 0.0.0.0 --port 0").fails(&["needs a key", "--allow-no-key"]);
+    for names in ["llm.example.com", "localhost,*", "192.0.2.1"] {
+        serve("--port 0").option("--allow-host", names).fails(&["needs a key", "--allow-no-key"]);
+    }
+    Server::start(serve("--allow-host llm.example.com --allow-no-key"));
     serve("--port 0").env("TENSORWELD_API_KEY", " ").fails(&["API key"]);
     serve("--port 0 --parallel 0").fails(&["parallel"]);
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();

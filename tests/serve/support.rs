@@ -144,6 +144,12 @@ impl Server {
         self.open(path, body).collect()
     }
 
+    /// Sends SIGTERM.
+    #[cfg(unix)]
+    pub fn terminate(&self) {
+        assert!(std::process::Command::new("kill").arg(self.child.id().to_string()).status().unwrap().success());
+    }
+
     /// A figure of the model's status.
     pub fn engine(&self, key: &str) -> u64 {
         self.get("/status").json()["engine"][key].as_u64().unwrap()

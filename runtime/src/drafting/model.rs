@@ -13,7 +13,7 @@ use crate::{Error, Result};
 pub(super) struct DraftModel {
     engine: Engine,
     sequences: HashMap<RequestId, Sequence>,
-    /// That of the last request to end, whose text the next may well continue.
+    /// That of the last request to end, whose text the next may well continue if it is of the same scope.
     spare: Sequence,
     acceptance: Acceptance,
 }
@@ -26,7 +26,14 @@ impl DraftModel {
     /// Reads at most a batch of the text that it has not seen, so a long prompt holds no reply up for long.
     fn continue_text(&mut self, job: &mut Job<'_>, vocabulary: usize) -> Result<()> {
         let (engine, text) = (&mut self.engine, job.drawer.text());
-        let sequence = self.sequences.entry(job.id).or_insert_with(|| std::mem::take(&mut self.spare));
+        let sequence = self.sequences.entry(job.id).or_insert_with(|| {
+            let mut spare = std::mem::take(&mut self.spare);
+            if !job.sequence.scope.shares_with(spare.scope) {
+                engine.rewind(&mut spare, 0);
+            }
+            spare.scope = job.sequence.scope;
+            spare
+        });
         let known = common_length(sequence.tokens(), &text[..text.len() - 1]);
         let unread = &text[engine.rewind(sequence, known)..];
         if unread.len() > engine.batch() {

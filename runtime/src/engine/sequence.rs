@@ -7,6 +7,7 @@ use tensorweld_graph::PAGE_TOKENS;
 
 use super::Engine;
 use crate::pictures::Pictures;
+use crate::prefix::Scope;
 use crate::{Error, Result};
 
 /// A text that the model has read, and the state that it left. It must go back to its engine.
@@ -19,6 +20,8 @@ pub(crate) struct Sequence {
     pub(super) replay: usize,
     /// Those of the text that it is reading.
     pub pictures: Pictures,
+    /// Who may reuse its state.
+    pub scope: Scope,
 }
 
 impl Sequence {
@@ -149,11 +152,26 @@ impl Engine {
         self.executor.write_state(sequence.item(nth), bytes).map_err(Error::compiling)
     }
 
+    /// A sequence that resumes from pages alone finds in its slot what the drafter kept for the slot's last user. That
+    /// steers its drafts, whose acceptance is reported, so it is zeroed if it comes from another scope.
+    pub(super) fn claim_slot(&mut self, sequence: &Sequence) -> Result<()> {
+        let last_user = self.slot_scopes.get(&sequence.slot());
+        let is_foreign = last_user.is_some_and(|&scope| scope != sequence.scope);
+        if is_foreign && self.can_truncate && self.has_draft_block && !sequence.tokens.is_empty() {
+            let mut state = Vec::new();
+            self.save(sequence, None, &mut state)?;
+            state.fill(0);
+            self.restore(sequence, None, &mut &state[..])?;
+        }
+        self.slot_scopes.insert(sequence.slot(), sequence.scope);
+        Ok(())
+    }
+
     fn sharing(&mut self, source: &Sequence, tokens: usize, pages: usize) -> Sequence {
         self.pages.share(&source.pages[..pages]);
         let replay = if self.can_truncate { 0 } else { source.replay };
         let (pages, tokens) = (source.pages[..pages].to_vec(), source.tokens[..tokens].to_vec());
-        Sequence { pages, tokens, replay, ..Sequence::default() }
+        Sequence { pages, tokens, replay, scope: source.scope, ..Sequence::default() }
     }
 
     fn copy(&mut self, from: &Sequence, to: &Sequence, nth: Option<usize>) -> Result<()> {

@@ -5,6 +5,7 @@ use tensorweld_text::{ChatPrompt, Error as TextError, Reader, ReplyRules};
 use super::stream::Stream;
 use super::{Canceller, GenerateOptions, Generation, Prompt, Reply};
 use crate::pictures::Pictures;
+use crate::prefix::Scope;
 use crate::sampling::Drawer;
 use crate::scheduler::Request;
 use crate::{Error, Image, Model, Result};
@@ -54,6 +55,7 @@ impl Model {
             pictures,
             reader: Some(reader.into()),
             boundaries,
+            scope: if options.no_cache { Scope::Uncached } else { Scope::of_salt(&options.cache_salt) },
             max_tokens,
             ignore_eos: options.ignore_eos,
             wants_drafts: !options.no_drafts,

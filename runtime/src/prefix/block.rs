@@ -31,7 +31,7 @@ pub(super) struct Header {
     pub replay: u32,
     /// Of the model and its arithmetic.
     key: Digest,
-    /// The digest of the whole page before it, without a slot. For the first, the key.
+    /// The digest of the whole page before it, without a slot. For the first, the root of its scope.
     pub parent: Digest,
     /// Zero past `count`.
     tokens: [u32; PAGE_TOKENS],

@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use tensorweld_graph::PAGE_TOKENS;
 
+use super::Scope;
 use super::block::{Digest, EXTENSION, Header, PARTIAL_EXTENSION};
 use crate::engine::{Engine, Sequence, common_length};
 
@@ -81,8 +82,8 @@ impl Spill {
     }
 
     /// The longest beginning of `text` that can be resumed. With recurrent state, that ends at a slot.
-    pub fn find(&self, text: &[u32], can_truncate: bool) -> Chain {
-        let (mut pages, mut best, mut parent) = (Vec::new(), None, Some(self.key));
+    pub fn find(&self, scope: Scope, text: &[u32], can_truncate: bool) -> Chain {
+        let (mut pages, mut best, mut parent) = (Vec::new(), None, scope.root(self.key));
         while let Some(children) = parent.take().and_then(|parent| self.children.get(&parent)) {
             let (start, mut next) = (pages.len() * PAGE_TOKENS, None);
             for child in children {
@@ -126,11 +127,12 @@ impl Spill {
 
     /// Writes the blocks of a sequence that are not yet there, as far as the limit allows.
     pub fn save(&mut self, engine: &mut Engine, sequence: &Sequence) {
+        let Some(root) = sequence.scope.root(self.key) else { return };
         let (began, pages) = (self.tick(), sequence.tokens().len().div_ceil(PAGE_TOKENS));
         let (mut blocks, mut state) = (Vec::<Header>::new(), Vec::new());
         for (nth, tokens) in sequence.tokens().chunks(PAGE_TOKENS).enumerate() {
             let replay = (!engine.can_truncate && nth + 1 == pages).then(|| sequence.replay());
-            let block = Header::new(self.key, blocks.last().map_or(self.key, Header::digest), tokens, replay);
+            let block = Header::new(self.key, blocks.last().map_or(root, Header::digest), tokens, replay);
             let mut write = || -> Result<(), Box<dyn Error>> {
                 if self.files.contains_key(&block.file_name()) {
                     self.touch(&[block]);

@@ -7,7 +7,7 @@ use tensorweld_graph::PAGE_TOKENS;
 use super::{Scheduler, Task, Update};
 use crate::Result;
 use crate::engine::Sequence;
-use crate::prefix::Found;
+use crate::prefix::{Found, Scope};
 
 /// A snapshot must spare a later prompt at least this many tokens, beyond the one before it.
 const LEAST_GAIN: usize = 16;
@@ -62,18 +62,20 @@ impl Scheduler {
         let text = task.request.drawer.text();
         // The last token is always read again, for its logits, and so is each that a score needs.
         let wanted = &text[..text.len() - 1 - task.unscored()];
-        let found = self.cache.find(&self.engine, wanted);
+        let scope = task.request.scope;
+        let found = self.cache.find(&self.engine, scope, wanted);
         if !self.has_room(found, text.len()) {
             return Ok(false);
         }
-        if let Some(sequence) = self.load(wanted, found.length) {
+        if let Some(sequence) = self.load(scope, wanted, found.length) {
             task.sequence = sequence;
         } else {
-            let found = self.cache.find(&self.engine, wanted);
+            let found = self.cache.find(&self.engine, scope, wanted);
             let (sequence, parent) = self.cache.resume(&mut self.engine, found, text.len(), self.running.is_empty())?;
             task.sequence = sequence;
             task.lineage.parent = if task.has_started { task.lineage.parent } else { parent };
         }
+        task.sequence.scope = scope;
         task.sequence.pictures = task.request.pictures.clone();
         let cached = task.sequence.tokens().len();
         if found.common > cached {
@@ -96,9 +98,9 @@ impl Scheduler {
     }
 
     /// A sequence from the disk, if that has clearly more of `wanted` than memory has.
-    fn load(&mut self, wanted: &[u32], in_memory: usize) -> Option<Sequence> {
+    fn load(&mut self, scope: Scope, wanted: &[u32], in_memory: usize) -> Option<Sequence> {
         let find = |this: &Self| {
-            let chain = this.cache.spill.as_ref()?.find(wanted, this.engine.can_truncate);
+            let chain = this.cache.spill.as_ref()?.find(scope, wanted, this.engine.can_truncate);
             (chain.length > in_memory + in_memory / 16).then_some(chain)
         };
         find(self).filter(|_| self.has_room(Found::default(), wanted.len() + 1))?;

@@ -31,6 +31,7 @@ pub(crate) fn request(seed: u64, prompt: &[u32], sampling: Sampling, max_tokens:
         pictures: Pictures::default(),
         reader: None,
         boundaries: [0, prompt.len().saturating_sub(5)],
+        scope: Scope::Unsalted,
         max_tokens,
         ignore_eos: true,
         wants_drafts: true,

@@ -11,10 +11,11 @@ use super::choices::Choices;
 use super::{Encoder, content};
 use crate::field::Field;
 use crate::job::{self, Input, Job, MOST_ALTERNATIVES};
+use crate::keys::Caller;
 use crate::refusal::{Refusal, Result};
 use crate::state::State;
 
-pub fn read(body: &Field, state: &Arc<State>) -> Result<(Job, Box<dyn Encoder>)> {
+pub fn read(body: &Field, state: &Arc<State>, _: Caller) -> Result<(Job, Box<dyn Encoder>)> {
     body.get("audio").refuse("this model writes only text")?;
     body.get("web_search_options").refuse("this server does not search the web")?;
     body.get("functions").refuse("declare functions in `tools`")?;

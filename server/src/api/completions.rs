@@ -9,13 +9,14 @@ use super::choices::Choices;
 use super::{Encoder, Frames, finite};
 use crate::field::Field;
 use crate::job::{Input, Job, MOST_ALTERNATIVES};
+use crate::keys::Caller;
 use crate::refusal::{Refusal, Result};
 use crate::state::State;
 
 /// As at OpenAI. A base model seldom stops by itself.
 const DEFAULT_MAX_TOKENS: usize = 16;
 
-pub fn read(body: &Field, state: &Arc<State>) -> Result<(Job, Box<dyn Encoder>)> {
+pub fn read(body: &Field, state: &Arc<State>, _: Caller) -> Result<(Job, Box<dyn Encoder>)> {
     let (prompt, suffix, tokenizer) = (body.get("prompt").required()?, body.get("suffix"), super::tokenizer(state)?);
     let is_batch = prompt.value.as_array().and_then(|items| items.first()).is_some_and(|first| !first.is_number());
     let prompts = if is_batch { prompt.items()?.collect() } else { vec![prompt] };

@@ -10,6 +10,7 @@ use tensorweld_runtime::{Chat, Effort, Message, Role, ToolCall, ToolChoice};
 use super::{Encoder, content};
 use crate::field::Field;
 use crate::job::{self, Input, Job};
+use crate::keys::Caller;
 use crate::refusal::{Refusal, Result};
 use crate::state::State;
 
@@ -17,7 +18,7 @@ const BETWEEN_BLOCKS: &str = "\n\n";
 /// A system block that begins so may change with every request, which would defeat the prefix cache.
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 
-pub fn read(body: &Field, state: &Arc<State>) -> Result<(Job, Box<dyn Encoder>)> {
+pub fn read(body: &Field, state: &Arc<State>, _: Caller) -> Result<(Job, Box<dyn Encoder>)> {
     body.get("mcp_servers").refuse("this server calls no other")?;
     let chat = conversation(body, state)?;
     let thinks = chat.variables.get("enable_thinking").map_or(chat.effort != Some(Effort::None), |flag| flag == true);

@@ -13,12 +13,13 @@ use tensorweld_runtime::{Message, Role, ToolCall};
 use super::{Encoder, content, fresh_id};
 use crate::field::Field;
 use crate::job::{self, Input, Job, MOST_ALTERNATIVES};
+use crate::keys::Caller;
 use crate::refusal::Result;
 use crate::state::State;
 
 const BETWEEN_PARTS: &str = "\n\n";
 
-pub fn read(body: &Field, state: &Arc<State>) -> Result<(Job, Box<dyn Encoder>)> {
+pub fn read(body: &Field, state: &Arc<State>, _: Caller) -> Result<(Job, Box<dyn Encoder>)> {
     body.get("background").refuse("background responses are not supported")?;
     body.get("conversation").refuse("conversations are not kept; send the history, or previous_response_id")?;
     body.get("prompt").refuse("stored prompts are not supported; send instructions")?;
