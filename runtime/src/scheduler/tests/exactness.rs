@@ -262,35 +262,40 @@ fn check_with(name: &str, options: LoadOptions, seeds: std::ops::Range<u64>, see
     seeds.for_each(|seed| run_mix(&mut scheduler, file.tokenizer().unwrap(), seed, seen));
 }
 
-fn assert_all_happened(seen: &Seen) {
-    assert!(!format!("{seen:?}").contains(": 0"), "{seen:?}");
+/// Calls `run` with a first seed, and with further ones until all that the test is about has happened. The scheduler
+/// paces itself by the clock, so the seeds alone do not decide whether a request is ever preempted or cancelled.
+fn until_all_happened(run: impl Fn(u64, &mut Seen)) {
+    let mut seen = Seen::default();
+    let has_all_happened = (0..8).any(|attempt| {
+        run(100 * attempt, &mut seen);
+        !format!("{seen:?}").contains(": 0")
+    });
+    assert!(has_all_happened, "{seen:?}");
 }
 
 #[test]
 fn on_the_cpu() {
     for name in [RECURRENT, SPARSE, DENSE] {
-        let mut seen = Seen::default();
-        check(name, &[Device::Cpu], KvDtype::F16, 0..10, &mut seen);
-        assert_all_happened(&seen);
+        until_all_happened(|seed, seen| check(name, &[Device::Cpu], KvDtype::F16, seed..seed + 10, seen));
     }
 }
 
 #[test]
 fn with_every_other_family() {
     for name in OTHERS {
-        let mut seen = Seen::default();
-        check(name, &[Device::Cpu], KvDtype::F16, 0..4, &mut seen);
-        check(name, &[Device::Cpu; 2], KvDtype::Int8, 4..6, &mut seen);
-        assert_all_happened(&seen);
+        until_all_happened(|seed, seen| {
+            check(name, &[Device::Cpu], KvDtype::F16, seed..seed + 4, seen);
+            check(name, &[Device::Cpu; 2], KvDtype::Int8, seed + 4..seed + 6, seen);
+        });
     }
 }
 
 #[test]
 fn with_coded_caches_and_on_several_devices() {
-    let mut seen = Seen::default();
-    check("qwen35-fused.gguf", &[Device::Cpu; 2], KvDtype::Int8, 10..14, &mut seen);
-    check(SPARSE, &[Device::Cpu; 3], KvDtype::Int4, 14..18, &mut seen);
-    assert_all_happened(&seen);
+    until_all_happened(|seed, seen| {
+        check("qwen35-fused.gguf", &[Device::Cpu; 2], KvDtype::Int8, seed + 10..seed + 14, seen);
+        check(SPARSE, &[Device::Cpu; 3], KvDtype::Int4, seed + 14..seed + 18, seen);
+    });
 }
 
 fn with_tower(name: &str, options: LoadOptions) -> LoadOptions {
@@ -299,30 +304,29 @@ fn with_tower(name: &str, options: LoadOptions) -> LoadOptions {
 
 #[test]
 fn with_dflash_and_with_images() {
-    let (mut seen, split) = (Seen::default(), vec![Device::Cpu; 2]);
-    check_with(RECURRENT, with_tower(RECURRENT, with_dflash(RECURRENT)), 0..4, &mut seen);
-    check_with(DENSE, with_dflash(DENSE), 0..3, &mut seen);
-    check_with(
-        DENSE,
-        LoadOptions { devices: split.clone(), kv_dtype: KvDtype::Int8, ..with_dflash(DENSE) },
-        3..5,
-        &mut seen,
-    );
-    for name in ["qwen4exp.gguf", "glm5next.gguf"] {
-        check_with(name, with_tower(name, LoadOptions { devices: split.clone(), ..on_cpu() }), 0..2, &mut seen);
-    }
-    assert_all_happened(&seen);
+    until_all_happened(|seed, seen| {
+        let split = |options| LoadOptions { devices: vec![Device::Cpu; 2], ..options };
+        check_with(RECURRENT, with_tower(RECURRENT, with_dflash(RECURRENT)), seed..seed + 4, seen);
+        check_with(DENSE, with_dflash(DENSE), seed..seed + 3, seen);
+        let quantised = LoadOptions { kv_dtype: KvDtype::Int8, ..with_dflash(DENSE) };
+        check_with(DENSE, split(quantised), seed + 3..seed + 5, seen);
+        for name in ["qwen4exp.gguf", "glm5next.gguf"] {
+            check_with(name, with_tower(name, split(on_cpu())), seed..seed + 2, seen);
+        }
+    });
 }
 
 #[test]
 fn on_every_gpu() {
     for adapter in testing::adapters() {
-        let mut seen = Seen::default();
-        let both = with_tower(RECURRENT, with_dflash(RECURRENT));
-        for (name, options, seed) in [(RECURRENT, both, 2), (SPARSE, on_cpu(), 4), (DENSE, with_dflash(DENSE), 6)] {
-            check_with(name, LoadOptions { devices: vec![Device::of(&adapter)], ..options }, seed..seed + 2, &mut seen);
-        }
-        assert_all_happened(&seen);
+        until_all_happened(|seed, seen| {
+            let both = with_tower(RECURRENT, with_dflash(RECURRENT));
+            let cases =
+                [(RECURRENT, both, seed + 2), (SPARSE, on_cpu(), seed + 4), (DENSE, with_dflash(DENSE), seed + 6)];
+            for (name, options, seed) in cases {
+                check_with(name, LoadOptions { devices: vec![Device::of(&adapter)], ..options }, seed..seed + 2, seen);
+            }
+        });
     }
 }
 
@@ -330,8 +334,10 @@ fn on_every_gpu() {
 #[ignore = "a software adapter takes minutes"]
 fn on_every_gpu_with_every_other_family() {
     for adapter in testing::adapters() {
-        let mut seen = Seen::default();
-        OTHERS.iter().for_each(|name| check(name, &[Device::of(&adapter)], KvDtype::F16, 2..3, &mut seen));
-        assert_all_happened(&seen);
+        until_all_happened(|seed, seen| {
+            for name in OTHERS {
+                check(name, &[Device::of(&adapter)], KvDtype::F16, seed + 2..seed + 3, seen);
+            }
+        });
     }
 }
