@@ -8,7 +8,7 @@ mod worker;
 
 pub use generation::{Canceller, Generation};
 pub use reply::{Event, Finish, Reply};
-use tensorweld_text::{Chat, JsonFormat};
+use tensorweld_text::{Chat, Grammar, JsonFormat};
 pub use worker::Status;
 pub(crate) use worker::Worker;
 
@@ -63,6 +63,8 @@ pub struct GenerateOptions {
     pub stop_strings: Vec<String>,
     /// Holds the answer to JSON. The model is not told, so the prompt should ask for it too.
     pub json: Option<JsonFormat>,
+    /// Holds the answer to a regular expression, a choice of texts or a grammar, in place of `json`.
+    pub grammar: Option<Grammar>,
     /// Closes the reasoning after this many tokens, or sooner if the answer would have no room.
     pub thinking_budget: Option<usize>,
     /// Go on past the tokens that end a reply.

@@ -44,6 +44,6 @@ pub use tensorweld_cube::custom as kernels;
 pub use tensorweld_formats::Error as FileError;
 pub use tensorweld_images::{Error as ImageError, Image};
 pub use tensorweld_text::{
-    Chat, ChatPrompt, ChatTemplate, Effort, Error as TextError, JsonFormat, Message, Role, Tokenizer, Tool, ToolCall,
-    ToolChoice,
+    Chat, ChatPrompt, ChatTemplate, Effort, Error as TextError, Grammar, JsonFormat, Message, Role, Tokenizer, Tool,
+    ToolCall, ToolChoice,
 };

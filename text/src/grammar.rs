@@ -39,6 +39,28 @@ impl JsonFormat {
     }
 }
 
+/// The language that an answer must be in.
+#[derive(Clone, Debug)]
+pub struct Grammar(pub(crate) String);
+
+impl Grammar {
+    /// The texts that a regular expression matches from their beginning to their end.
+    pub fn regex(pattern: &str) -> Result<Self> {
+        Ok(Self(format!("start: /{}/", pattern.replace('/', "\\/"))))
+    }
+
+    /// Exactly one of these texts.
+    pub fn choice(texts: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
+        let texts = Vec::from_iter(texts.into_iter().map(|text| literal(text.as_ref())));
+        Ok(Self(format!("start: {}", texts.join(" | "))))
+    }
+
+    /// A context-free grammar in GBNF or Lark.
+    pub fn parse(source: &str) -> Result<Self> {
+        Ok(Self(source.to_owned()))
+    }
+}
+
 /// How closely a tool's grammar follows its schema.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Rigour {

@@ -14,7 +14,7 @@ mod tool;
 pub use chat::{Chat, Effort, Message, Role};
 pub use decoder::Decoder;
 pub use error::{Error, Result};
-pub use grammar::JsonFormat;
+pub use grammar::{Grammar, JsonFormat};
 pub use reply::{Ending, Part, Reader, ReplyParser, ReplyRules};
 pub use template::{ChatPrompt, ChatTemplate};
 pub use tokenizer::Tokenizer;

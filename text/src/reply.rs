@@ -52,6 +52,8 @@ pub struct ReplyRules<'a> {
     pub stop_strings: &'a [String],
     /// The answer is JSON.
     pub json: Option<&'a JsonFormat>,
+    /// The answer is in this language.
+    pub grammar: Option<&'a crate::Grammar>,
     /// Reasoning is closed after this many tokens.
     pub thinking_budget: Option<usize>,
 }
@@ -89,6 +91,9 @@ impl Reader {
     /// For the continuation of a plain text.
     pub fn plain(tokenizer: &Tokenizer, rules: ReplyRules) -> Result<Self> {
         let constraint = rules.json.map(|json| Request::json(json).compile(tokenizer)).transpose()?;
+        let compile =
+            |grammar: &crate::Grammar| tokenizer.vocabulary()?.compile(grammar.0.clone()).map_err(Error::Grammar);
+        let constraint = constraint.or(rules.grammar.map(compile).transpose()?);
         Ok(Self {
             tokenizer: tokenizer.clone(),
             decoder: Decoder::continuing(),

@@ -40,7 +40,12 @@ impl Model {
         let room = max_tokens.min(context - tokens.len());
         let thinking_budget =
             options.thinking_budget.map(|budget| budget.min(room - MOST_ANSWER_RESERVE.min(room / 4)));
-        let rules = ReplyRules { stop_strings: &options.stop_strings, json: options.json.as_ref(), thinking_budget };
+        let rules = ReplyRules {
+            stop_strings: &options.stop_strings,
+            json: options.json.as_ref(),
+            grammar: options.grammar.as_ref(),
+            thinking_budget,
+        };
         let (reader, boundaries) = match (prompt, rendered) {
             (Prompt::Chat(chat), Some(rendered)) => {
                 (Reader::chat(tokenizer, chat, &rendered, rules)?, rendered.boundaries)
