@@ -3,16 +3,20 @@
 use std::fmt;
 use std::io::Cursor;
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Rgb, RgbImage};
+use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits, Rgb, RgbImage};
 
 use crate::{Error, Result};
 
 const MOST_PIXELS: u64 = 100_000_000;
 /// Of the longer side to the shorter.
 const MOST_RATIO: u64 = 200;
+/// Of what a decoder holds besides pixels, such as a colour profile, which a small file can inflate to any size.
+const MAX_METADATA_BYTES: u64 = 32 << 20;
+/// Decoding takes up to 12 bytes a pixel, so a process decodes larger images than this one at a time.
+const MAX_CONCURRENT_PIXELS: u64 = 16_000_000;
 
 /// A PNG, JPEG or WebP image of up to 100 million pixels. Clones share it.
 ///
@@ -45,7 +49,10 @@ fn jpeg_has_end(bytes: &[u8]) -> bool {
 
 /// A decoder that has read the header, and how to turn what it decodes.
 fn decoder(bytes: &[u8]) -> Result<(impl ImageDecoder, Orientation)> {
-    let reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format().map_err(explain)?;
+    let mut reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format().map_err(explain)?;
+    let mut limits = Limits::default();
+    limits.max_alloc = Some(MAX_METADATA_BYTES);
+    reader.limits(limits);
     // Its decoder would make the rest grey.
     if reader.format() == Some(ImageFormat::Jpeg) && !jpeg_has_end(bytes) {
         return Err(Error("the image is corrupt: the file is cut off".to_owned()));
@@ -94,6 +101,11 @@ impl Image {
         self.0.size[1]
     }
 
+    /// Its height times its width.
+    pub fn pixel_count(&self) -> u64 {
+        self.height() as u64 * self.width() as u64
+    }
+
     /// A hash of its pixels and their shape, however they were encoded.
     #[doc(hidden)]
     pub fn digest(&self) -> Result<[u8; 32]> {
@@ -106,6 +118,9 @@ impl Image {
     }
 
     pub(crate) fn pixels(&self) -> Result<RgbImage> {
+        static LARGE_DECODE: Mutex<()> = Mutex::new(());
+        let is_large = self.pixel_count() > MAX_CONCURRENT_PIXELS;
+        let _turn = is_large.then(|| LARGE_DECODE.lock().unwrap_or_else(PoisonError::into_inner));
         let (decoder, orientation) = decoder(&self.0.bytes)?;
         let mut image = DynamicImage::from_decoder(decoder).map_err(explain)?;
         image.apply_orientation(orientation);

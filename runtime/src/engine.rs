@@ -13,6 +13,7 @@ use std::collections::HashMap;
 
 pub(crate) use blueprint::{Blueprint, GPU_BATCH, Settings, default_threads};
 use encoder::Encoder;
+pub(crate) use encoder::Encoding;
 use ids::IdPool;
 #[cfg(feature = "testing")]
 pub(crate) use load::executor;
@@ -217,7 +218,7 @@ impl Engine {
             let (position, length) = (feed.sequence.tokens.len(), feed.sequence.tokens.len() + feed.tokens.len());
             self.reserve(feed.sequence, length)?;
             self.claim_slot(feed.sequence)?;
-            self.look_ahead(feed.sequence, feed.tokens.len())?;
+            self.encode_images(feed.sequence, feed.tokens.len())?;
             self.push(feed.sequence, position, feed.tokens, feed.outputs());
             encoder::show(&mut self.batch, &feed.sequence.pictures);
             self.batch.speculate(feed.sequence.replay, feed.tentative());

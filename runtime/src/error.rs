@@ -28,8 +28,8 @@ pub enum Error {
     /// The model cannot go on, because its GPU was lost or its thread failed. It must be loaded again.
     #[error("{0}")]
     Lost(String),
-    /// The caller broke off the load.
-    #[error("loading was cancelled")]
+    /// The caller broke off the load, or cancelled the request's [group](crate::Group).
+    #[error("the work was cancelled")]
     Cancelled,
     /// An option has a value that cannot be used.
     #[error("{0}")]

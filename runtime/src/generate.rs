@@ -1,12 +1,14 @@
 //! From a prompt to a streamed reply.
 
 mod generation;
+mod group;
 mod prepare;
 mod reply;
 mod stream;
 mod worker;
 
 pub use generation::{Canceller, Generation};
+pub use group::Group;
 pub use reply::{Event, Finish, Reply};
 use tensorweld_text::{Chat, Grammar, JsonFormat};
 pub use worker::Status;
@@ -76,6 +78,8 @@ pub struct GenerateOptions {
     pub cache_salt: String,
     /// Take nothing from the prefix cache, and leave nothing in it. The reply is the same either way.
     pub no_cache: bool,
+    /// The replies that this one belongs with.
+    pub group: Option<Group>,
     /// [Score](crate::Score) each token, with this many alternatives. On a GPU, that reads the logits back.
     pub scores: Option<usize>,
     /// Score the prompt's tokens too, from the second on. The whole prompt is then read, cached or not.

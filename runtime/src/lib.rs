@@ -30,7 +30,7 @@ pub use device::{Device, DeviceInfo, DeviceKind, Devices, devices};
 pub use error::{Error, Result};
 pub use extend::Registry;
 pub use file::{LoadProgress, ModelFile};
-pub use generate::{Canceller, Event, Finish, GenerateOptions, Generation, Prompt, Reply, Status};
+pub use generate::{Canceller, Event, Finish, GenerateOptions, Generation, Group, Prompt, Reply, Status};
 pub use inspect::{
     Captured, CheckOptions, CheckReport, DeviceCeilings, DeviceShare, Dump, DumpFormat, DumpOptions, Info,
     KernelLanguage, KernelSource, Profile, ProfileOptions, Stage, StepCheck, StepProfile, StepShape,

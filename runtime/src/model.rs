@@ -50,6 +50,9 @@ impl Model {
         let drafting = if options.no_drafts { Drafting::default() } else { Drafting::new(&engine, drafter) };
         let (context, vocabulary, sight) = (engine.context, engine.vocabulary, engine.sight());
         let scheduler = Scheduler::new(engine, drafting, PrefixCache::new(spill), policy);
+        if let Some(wanted) = options.parallel.filter(|&wanted| wanted > scheduler.parallel()) {
+            tracing::warn!("{}", scheduler.why_fewer_than(wanted));
+        }
         let worker = Worker::start(scheduler, options.queue_length())?.into();
         Ok(Self { file, worker, layout: layout.into(), context, vocabulary, sight, device, device_reason })
     }
@@ -91,6 +94,12 @@ impl Model {
     /// Why it runs there, if [`Device::Auto`](crate::Device::Auto) chose, or a warning about the device.
     pub fn device_reason(&self) -> Option<&str> {
         self.device_reason.as_deref()
+    }
+
+    /// Moves the prefix cache to its [folder](LoadOptions::spill_dir), if it has one, as dropping the model would. Replies
+    /// that are under way are saved too, and then go on.
+    pub fn save_cache(&self) {
+        self.worker.lock().save_cache();
     }
 
     /// What it is doing and has done. This never waits for a step.

@@ -7,9 +7,12 @@ use std::ops::Range;
 
 use tensorweld_images::{Image, Patching};
 
+use crate::engine::Encoding;
 use crate::{Error, Result};
 
 const STAND_IN: u32 = 1 << 31;
+/// Of all images in one prompt. Each is decoded, however small its file and however few its tokens.
+const MAX_PROMPT_PIXELS: u64 = 2_000_000_000;
 
 pub(crate) fn is_stand_in(id: u32) -> bool {
     id >= STAND_IN
@@ -31,6 +34,8 @@ pub(crate) struct Picture {
     columns: Option<usize>,
     /// A row for each place, from when the first is read until the last is.
     pub vectors: Vec<f32>,
+    /// From when its vectors are asked for.
+    pub encoding: Option<Encoding>,
 }
 
 #[derive(Clone, Default)]
@@ -58,6 +63,12 @@ impl Pictures {
                 "the prompt has places for {places} images, but {count} were given"
             )));
         }
+        let pixels: u64 = images.iter().map(Image::pixel_count).sum();
+        if pixels > MAX_PROMPT_PIXELS {
+            return Err(Error::InvalidOption(format!(
+                "the prompt's images have {pixels} pixels together; the limit is {MAX_PROMPT_PIXELS}"
+            )));
+        }
         let (mut all, mut length) = (Vec::<Picture>::new(), 0);
         for run in runs() {
             let Some(image) = images.get(all.len()).filter(|_| run[0] == pad) else {
@@ -73,7 +84,7 @@ impl Pictures {
             marks.iter_mut().filter(|mark| **mark > length).for_each(|mark| *mark += places.len() - given);
             length = places.end;
             let columns = sight.has_coordinates.then_some(canvas.grid[1]);
-            all.push(Picture { image: image.clone(), places, columns, vectors: Vec::new() });
+            all.push(Picture { image: image.clone(), places, columns, vectors: Vec::new(), encoding: None });
         }
         if length > context {
             return Err(Error::ContextOverflow { needed: length, context });
@@ -89,9 +100,8 @@ impl Pictures {
     /// The same tokens with stand-ins. This decodes each image that has not been yet.
     pub fn text(&self, tokens: &[u32]) -> Result<Vec<u32>> {
         let mut text = tokens.to_vec();
-        for (nth, Picture { image, places, .. }) in (1..).zip(&self.all) {
-            let digest =
-                image.digest().map_err(|why| Error::InvalidOption(format!("image {nth} of the prompt: {why}")))?;
+        for Picture { image, places, .. } in &self.all {
+            let digest = image.digest()?;
             let ids = &mut text[places.clone()];
             let mut hash =
                 blake3::Hasher::new().update(&digest).update(&(ids.len() as u64).to_le_bytes()).finalize_xof();

@@ -4,6 +4,7 @@
 //! rises to it. So a long conversation outlasts many short requests, and still ages out once it is over.
 
 mod block;
+mod build;
 mod key;
 mod scope;
 mod spill;

@@ -17,7 +17,7 @@ use crate::engine::{Engine, Sequence};
 use crate::pictures::Pictures;
 use crate::prefix::{Lineage, PrefixCache, Scope};
 use crate::sampling::Drawer;
-use crate::{Error, Finish, Result, Score};
+use crate::{Error, Finish, Group, Result, Score};
 
 /// No two requests to one scheduler share one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -33,6 +33,7 @@ pub(crate) struct Request {
     pub reader: Option<Box<Reader>>,
     /// Where later prompts may part from this one: after its instructions, and after its last message.
     pub boundaries: [usize; 2],
+    pub group: Group,
     pub scope: Scope,
     pub max_tokens: usize,
     pub ignore_eos: bool,
@@ -126,6 +127,21 @@ impl Task {
     fn unread(&self) -> usize {
         self.text().len() - self.sequence.tokens().len()
     }
+
+    /// Those of its unread tokens that need not wait for an image.
+    fn readable(&self) -> usize {
+        self.unread().min(self.sequence.readable())
+    }
+
+    /// Whether the next step reads just its last token.
+    fn is_decoding(&self) -> bool {
+        self.unread() == 1 && self.readable() == 1
+    }
+
+    /// Whether it has not yet read all its images. One that waits has read none.
+    fn has_images_ahead(&self) -> bool {
+        self.request.pictures.all.last().is_some_and(|last| last.places.end > self.sequence.tokens().len())
+    }
 }
 
 pub(crate) struct Scheduler {
@@ -151,6 +167,22 @@ impl Scheduler {
 
     pub fn parallel(&self) -> usize {
         self.policy.parallel
+    }
+
+    /// Tells the user why it runs fewer requests at once than were `wanted`.
+    pub fn why_fewer_than(&self, wanted: usize) -> String {
+        let parallel = self.parallel();
+        let cause = if parallel == self.engine.capacity.slots {
+            "the memory budget has room for no more sequences; lower --context or raise --memory-limit"
+        } else {
+            "a step has no more rows of logits, which --batch and the device limit"
+        };
+        format!("--parallel is lowered from {wanted} to {parallel}, as {cause}")
+    }
+
+    /// Whether every running request waits for an image, so that a step would do nothing.
+    pub fn waits_for_images(&self) -> bool {
+        !self.running.is_empty() && self.running.iter().all(|task| task.readable() == 0)
     }
 
     pub fn running(&self) -> usize {
@@ -179,7 +211,7 @@ impl Scheduler {
     /// Admits requests, or else runs one step of the model.
     pub fn step(&mut self) {
         self.find_room();
-        if self.admit() || self.look_ahead() || self.running.is_empty() {
+        if self.admit() || self.look_ahead() || self.running.is_empty() || self.waits_for_images() {
             return;
         }
         if let Err(error) = self.round() {
@@ -187,8 +219,7 @@ impl Scheduler {
         }
     }
 
-    /// Encodes images before the step that reads them, so that they neither count in its time nor fail other requests.
-    /// True if one has failed.
+    /// Has the images encoded that the next steps will read. True if one has failed, which ends only its own request.
     fn look_ahead(&mut self) -> bool {
         let batch = self.engine.batch();
         let mut tasks = self.running.iter_mut().enumerate();
@@ -197,6 +228,14 @@ impl Scheduler {
         let task = self.running.remove(at);
         self.end(task, Err(error));
         true
+    }
+
+    /// Moves what is cached to the disk, with the state of running requests, if there is a folder for that.
+    pub fn save_cache(&mut self) {
+        if self.cache.spill.is_some() {
+            (0..self.running.len()).rev().for_each(|at| self.preempt(at));
+            self.cache.clear(&mut self.engine);
+        }
     }
 
     fn end(&mut self, task: Task, outcome: Result<Finish>) {
@@ -211,11 +250,9 @@ impl Scheduler {
 }
 
 impl Drop for Scheduler {
-    /// Saves what is cached, with whatever was under way, if there is a folder for that.
     fn drop(&mut self) {
-        if self.cache.spill.is_some() && !std::thread::panicking() {
-            std::mem::take(&mut self.running).into_iter().for_each(|task| self.end(task, Ok(Finish::Cancelled)));
-            self.cache.clear(&mut self.engine);
+        if !std::thread::panicking() {
+            self.save_cache();
         }
     }
 }

@@ -89,6 +89,25 @@ mod unix {
         assert!(again == tokens && unread == whole && log.contains("half written"), "{log}");
     }
 
+    /// macOS refuses a program whose bytes no longer match their signature.
+    #[cfg(target_os = "linux")]
+    #[test]
+    fn another_build_reuses_nothing() {
+        let (scratch, model) = (Scratch::new(), fixture(LLAMA));
+        let (tokens, whole, _) = outcome(run(&model, &scratch));
+        let with_suffix = |suffix: &str| {
+            let (original, mut copied) = (run(&model, &scratch), command(""));
+            copied.command = Command::new("sh");
+            let script =
+                format!(r#"cp "$0" "$COPY" && printf '{suffix}' >> "$COPY" && exec "$COPY" "$@" --device cpu"#);
+            copied.command.arg("-c").arg(script).arg(original.command.get_program()).args(original.command.get_args());
+            outcome(copied.env("COPY", scratch.path("program")))
+        };
+        assert_eq!(with_suffix("").1, 1);
+        let (again, unread, log) = with_suffix("x");
+        assert!(again == tokens && unread == whole && log.contains("another build"), "{log}");
+    }
+
     #[test]
     fn only_the_user_can_read_what_is_spilled() {
         let scratch = Scratch::new();

@@ -1,7 +1,7 @@
 use std::ops::Range;
 
 use super::*;
-use crate::prefix::PrefixCache;
+use crate::prefix::{PrefixCache, Scope};
 use crate::scheduler::Scheduler;
 use crate::scheduler::tests::*;
 use crate::{LoadOptions, Sampling};
@@ -162,4 +162,50 @@ fn dflash_guesses_alike_from_a_cached_prefix_and_beside_another_reply() {
         drafter.draft(&mut engine, &mut Vec::from_iter(jobs)).unwrap();
         assert_eq!([0, 1].map(|nth| drawers[nth].text()[texts[nth].len()..].to_vec()), alone, "{name}");
     }
+}
+
+fn in_scope(salt: &str) -> Sequence {
+    let mut sequence = Sequence::default();
+    sequence.scope = Scope::of_salt(salt);
+    sequence
+}
+
+#[test]
+fn a_draft_block_sees_nothing_that_another_scope_left_in_its_slot() {
+    let logits_after = |salt: &str, other_text: &[u32]| {
+        let mut engine = load(SPARSE);
+        let mut cached = in_scope("own");
+        engine.extend(&mut cached, &text(1, 20), None).unwrap();
+        engine.retire(&mut cached);
+        let mut other = in_scope(salt);
+        engine.extend(&mut other, other_text, None).unwrap();
+        engine.close(other);
+
+        let mut resumed = engine.fork(&cached, 20, 22).unwrap();
+        engine.extend(&mut resumed, &[5], None).unwrap();
+        engine.guess([crate::engine::Guess { sequence: &resumed, position: 21, tokens: &[6] }].into_iter()).unwrap();
+        engine.logits().unwrap().to_vec()
+    };
+    assert_ne!(logits_after("own", &text(2, 20)), logits_after("own", &text(3, 20)));
+    assert_eq!(logits_after("other", &text(2, 20)), logits_after("other", &text(3, 20)));
+}
+
+#[test]
+fn a_draft_model_reads_again_what_another_scope_sent() {
+    let mut engine = load(DENSE);
+    let mut small = load(DENSE);
+    small.limit_batch(16);
+    let mut drafter = DraftModel::new(small);
+    let mut steps_without_drafts = |salt: &str| {
+        let sequence = in_scope(salt);
+        let mut drawer = Drawer::new(Sampling::default(), 1, text(1, 40)).unwrap();
+        let steps = (0..).find(|_| {
+            let job = Job { id: ID, sequence: &sequence, drawer: &mut drawer, end: 41 };
+            drafter.draft(&mut engine, &mut [job]).unwrap();
+            drawer.reply_length() > 0
+        });
+        drafter.forget(ID);
+        steps.unwrap()
+    };
+    assert_eq!(["a", "a", "b"].map(&mut steps_without_drafts), [2, 0, 2]);
 }

@@ -1,38 +1,51 @@
 //! Runs a vision tower, and puts its vectors into the model's steps.
 
+mod thread;
+
 use std::time::Instant;
 
 use tensorweld_codegen::Executor;
 use tensorweld_graph::{Batch, PAGE_TOKENS};
-use tensorweld_images::Image;
+use tensorweld_images::{Image, Patching};
 use tensorweld_models::{PositionGrid, Tower};
+use thread::EncoderThread;
+pub(crate) use thread::Encoding;
 
 use super::{Engine, Sequence};
 use crate::pictures::{Pictures, Sight};
 use crate::{Error, Result};
 
 pub(crate) struct Encoder {
-    executor: Box<dyn Executor>,
     pub sight: Sight,
+    thread: EncoderThread,
+}
+
+/// What the encoder's thread owns.
+struct LoadedTower {
+    executor: Box<dyn Executor>,
+    patching: Patching,
     positions: Option<PositionGrid>,
     row_width: usize,
 }
 
 impl Encoder {
     /// For images of up to `tokens`, which the executor has been compiled for unless it says otherwise.
-    pub fn new(tower: &Tower, executor: Box<dyn Executor>, mut tokens: usize, context: usize) -> Self {
+    pub fn new(tower: &Tower, executor: Box<dyn Executor>, mut tokens: usize, context: usize) -> Result<Self> {
         if let Some(limit) = executor.limit().filter(|limit| limit.outputs < tokens.min(context)) {
             tracing::info!("images are scaled down to {} tokens, the most that the GPU's buffers hold", limit.outputs);
             tokens = limit.outputs;
         }
         let (patching, positions) = (tower.patching.within(tokens), tower.positions.clone());
         let sight = Sight { patching, has_coordinates: positions.is_some() };
-        Self { executor, sight, positions, row_width: tower.model.graph.vector_width() }
+        let mut tower = LoadedTower { executor, patching, positions, row_width: tower.model.graph.vector_width() };
+        Ok(Self { sight, thread: EncoderThread::start(move |image| tower.encode(image))? })
     }
+}
 
+impl LoadedTower {
     /// A vector for each of an image's tokens. They depend on nothing else.
     fn encode(&mut self, image: &Image) -> Result<Vec<f32>> {
-        let (patching, mut batch) = (self.sight.patching, Batch::with_vectors(self.row_width));
+        let (patching, mut batch) = (self.patching, Batch::with_vectors(self.row_width));
         let (canvas, start) = (patching.canvas(image), Instant::now());
         let patches = canvas.tokens() * patching.window();
         let pages = Vec::from_iter(0..patches.div_ceil(PAGE_TOKENS) as u32);
@@ -61,15 +74,34 @@ impl Encoder {
 }
 
 impl Engine {
-    /// Encodes the images among a sequence's next `tokens`, and drops the vectors of those that it has read.
+    /// Asks for the images among a sequence's next `tokens`, takes the vectors of those that are ready, and drops the
+    /// vectors of those that it has read. It does not wait.
     pub fn look_ahead(&mut self, sequence: &mut Sequence, tokens: usize) -> Result<()> {
-        let (start, Some(encoder)) = (sequence.tokens.len(), &mut self.encoder) else { return Ok(()) };
+        let (start, Some(encoder)) = (sequence.tokens.len(), &self.encoder) else { return Ok(()) };
         for picture in &mut sequence.pictures.all {
             if picture.places.end <= start {
-                picture.vectors = Vec::new();
+                (picture.vectors, picture.encoding) = (Vec::new(), None);
             } else if picture.places.start < start + tokens && picture.vectors.is_empty() {
-                picture.vectors = encoder.encode(&picture.image)?;
+                match &picture.encoding {
+                    Some(encoding) => picture.vectors = encoding.take().transpose()?.unwrap_or_default(),
+                    None => picture.encoding = Some(encoder.thread.submit(picture.image.clone())),
+                }
             }
+        }
+        Ok(())
+    }
+
+    /// Blocks until the images that were asked for are ready.
+    pub fn wait_for_images(&self) {
+        self.encoder.iter().for_each(|encoder| encoder.thread.wait());
+    }
+
+    /// As [`look_ahead`](Self::look_ahead), but it waits until all those tokens can be read.
+    pub(super) fn encode_images(&mut self, sequence: &mut Sequence, tokens: usize) -> Result<()> {
+        self.look_ahead(sequence, tokens)?;
+        if sequence.readable() < tokens {
+            self.wait_for_images();
+            self.look_ahead(sequence, tokens)?;
         }
         Ok(())
     }

@@ -146,7 +146,7 @@ fn encoder(
         kernels_used.extend(compiled.as_ref().map(gpu::Compiled::arithmetic));
         member(backend, fused, compiled, checkpoint, (settings, usize::MAX), progress)?
     };
-    Ok(Encoder::new(tower, executor, tokens, model.context))
+    Encoder::new(tower, executor, tokens, model.context)
 }
 
 /// A GPU's part, compiled for those of its pipelines that pass their check on it. `compiled` is reused if all do.

@@ -37,6 +37,13 @@ impl Sequence {
         self.replay
     }
 
+    /// How many more tokens it can read before it reaches an image that has no vectors yet.
+    pub fn readable(&self) -> usize {
+        let done = self.tokens.len();
+        let missing = self.pictures.all.iter().find(|it| it.places.end > done && it.vectors.is_empty());
+        missing.map_or(usize::MAX, |picture| picture.places.start.saturating_sub(done))
+    }
+
     /// Keeps the first tentative tokens of its last step, which are these.
     pub fn accept(&mut self, tokens: &[u32]) {
         self.tokens.extend(tokens);

@@ -22,6 +22,9 @@ impl Model {
     /// A prompt that leaves no room for a reply is [`Error::ContextOverflow`]; it is never cut. If too many requests are
     /// waiting, it is [`Error::QueueFull`].
     pub fn generate<'p>(&self, prompt: impl Into<Prompt<'p>>, options: &GenerateOptions) -> Result<Generation> {
+        let group = options.group.clone().unwrap_or_default();
+        let still_wanted = || if group.is_cancelled() { Err(Error::Cancelled) } else { Ok(()) };
+        still_wanted()?;
         let (prompt, tokenizer, context) = (prompt.into(), self.file.tokenizer()?, self.context());
         let (tokens, rendered, pictures) = self.tokenise(prompt, &options.images).map_err(|error| match error {
             Error::Text(TextError::TooLong { tokens, .. }) => Error::ContextOverflow { needed: tokens, context },
@@ -36,6 +39,7 @@ impl Model {
         let sampling = options.sampling.clone().map_or_else(|| self.file.sampling(), Ok)?;
         Error::check_known(tokens.iter().chain(sampling.logit_bias.keys()), self.vocabulary())?;
 
+        still_wanted()?;
         let max_tokens = options.max_tokens.unwrap_or(usize::MAX);
         let room = max_tokens.min(context - tokens.len());
         let thinking_budget =
@@ -53,6 +57,12 @@ impl Model {
             _ => (Reader::plain(tokenizer, rules)?, [0, tokens.len().saturating_sub(RAW_MARGIN)]),
         };
 
+        for (nth, picture) in (1..).zip(&pictures.all) {
+            still_wanted()?;
+            picture.image.digest().map_err(|why| Error::InvalidOption(format!("image {nth} of the prompt: {why}")))?;
+        }
+        still_wanted()?;
+
         // A random seed is kept small enough to type, and for every JSON reader to hold.
         let seed = options.seed.unwrap_or_else(|| fastrand::u32(..).into());
         let request = Request {
@@ -60,6 +70,7 @@ impl Model {
             pictures,
             reader: Some(reader.into()),
             boundaries,
+            group: group.clone(),
             scope: if options.no_cache { Scope::Uncached } else { Scope::of_salt(&options.cache_salt) },
             max_tokens,
             ignore_eos: options.ignore_eos,
@@ -69,7 +80,7 @@ impl Model {
         };
         let (canceller, (sender, events)) = (Canceller::default(), futures_channel::mpsc::unbounded());
         let reply = Reply { seed, prompt_tokens: tokens.len(), ..Reply::default() };
-        self.worker.submit(request, Stream::new(reply, sender, canceller.clone()))?;
+        self.worker.submit(request, Stream::new(reply, sender, canceller.clone(), group))?;
         Ok(Generation { events: Some(events), canceller, prompt: tokens, seed, _worker: self.worker.clone() })
     }
 

@@ -5,7 +5,7 @@ use std::time::Instant;
 use futures_channel::mpsc::UnboundedSender;
 use tensorweld_text::{Ending, Part, Reader};
 
-use super::{Canceller, Event, Finish, Reply};
+use super::{Canceller, Event, Finish, Group, Reply};
 use crate::Result;
 use crate::scheduler::Update;
 
@@ -13,13 +13,18 @@ use crate::scheduler::Update;
 pub(crate) struct Stream {
     reply: Reply,
     events: UnboundedSender<Result<Event>>,
-    pub canceller: Canceller,
+    canceller: Canceller,
+    group: Group,
     started: Instant,
 }
 
 impl Stream {
-    pub fn new(reply: Reply, events: UnboundedSender<Result<Event>>, canceller: Canceller) -> Self {
-        Self { reply, events, canceller, started: Instant::now() }
+    pub fn new(reply: Reply, events: UnboundedSender<Result<Event>>, canceller: Canceller, group: Group) -> Self {
+        Self { reply, events, canceller, group, started: Instant::now() }
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.canceller.is_cancelled() || self.group.is_cancelled()
     }
 
     pub fn take(&mut self, update: Update) {

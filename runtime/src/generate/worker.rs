@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 use serde::Serialize;
@@ -11,6 +12,9 @@ use tensorweld_graph::PAGE_TOKENS;
 use super::stream::Stream;
 use crate::scheduler::{Request, RequestId, Scheduler, Update};
 use crate::{Error, Result};
+
+/// While every running request waits for an image, the thread looks this often for its vectors and for cancellations.
+const IMAGE_POLL: Duration = Duration::from_millis(2);
 
 /// What a model is doing, and what it has done since it was loaded.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -24,6 +28,8 @@ pub struct Status {
     pub parallel: usize,
     /// The most that can wait besides.
     pub queue: usize,
+    /// How long the present step has taken so far. It is zero between steps.
+    pub step_milliseconds: u64,
     /// Places for tokens that running requests and cached prefixes hold.
     pub cache_tokens: usize,
     /// The places that the memory budget has.
@@ -47,6 +53,7 @@ struct Shared {
     scheduler: Mutex<Scheduler>,
     /// Nobody holds it for long.
     status: Mutex<Status>,
+    step_started: Mutex<Option<Instant>>,
 }
 
 pub(crate) struct Worker {
@@ -59,7 +66,7 @@ impl Worker {
     pub fn start(scheduler: Scheduler, queue: usize) -> Result<Self> {
         let cache_capacity = scheduler.engine.capacity.pages.saturating_mul(PAGE_TOKENS);
         let status = Status { parallel: scheduler.parallel(), queue, cache_capacity, ..Status::default() };
-        let shared = Arc::new(Shared { scheduler: scheduler.into(), status: status.into() });
+        let shared = Arc::new(Shared { scheduler: scheduler.into(), status: status.into(), step_started: None.into() });
         let ((sender, inbox), own) = (mpsc::channel(), shared.clone());
         // Grammars recurse as deeply as a schema nests.
         let thread =
@@ -80,7 +87,8 @@ impl Worker {
     }
 
     pub fn status(&self) -> Status {
-        self.shared.status.lock().clone()
+        let step = self.shared.step_started.lock().map_or(Duration::ZERO, |started| started.elapsed());
+        Status { step_milliseconds: step.as_millis() as u64, ..self.shared.status.lock().clone() }
     }
 
     /// Takes the model for other work than generating, which waits meanwhile.
@@ -102,19 +110,21 @@ impl Drop for Worker {
 impl Shared {
     fn work(&self, inbox: &mpsc::Receiver<Submission>) {
         let (mut streams, mut ids) = (BTreeMap::<RequestId, Stream>::new(), (0..).map(RequestId));
+        let mut is_blocked = false;
         while let Ok(first) = streams.is_empty().then(|| inbox.recv()).transpose() {
+            let first = first.or_else(|| is_blocked.then(|| inbox.recv_timeout(IMAGE_POLL).ok())?);
             let mut scheduler = self.scheduler.lock();
+            *self.step_started.lock() = Some(Instant::now());
             for ((request, stream), id) in first.into_iter().chain(inbox.try_iter()).zip(&mut ids) {
                 scheduler.submit(id, request);
                 streams.insert(id, stream);
             }
-            streams
-                .iter()
-                .filter(|(_, stream)| stream.canceller.is_cancelled())
-                .for_each(|(&id, _)| scheduler.cancel(id));
+            streams.iter().filter(|(_, stream)| stream.is_cancelled()).for_each(|(&id, _)| scheduler.cancel(id));
             if scheduler.updates.is_empty() {
                 scheduler.step();
             }
+            is_blocked = scheduler.waits_for_images();
+            *self.step_started.lock() = None;
             // Whoever hears that a request has ended finds its place free.
             self.status.lock().record(&scheduler);
             for (id, update) in scheduler.updates.drain(..) {

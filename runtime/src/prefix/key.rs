@@ -6,15 +6,18 @@ use std::time::UNIX_EPOCH;
 use tensorweld_formats::Checkpoint;
 
 use super::block::Digest;
+use super::build;
 
 /// Reading all of a large model would take minutes, so this many pieces of each tensor are read, evenly spread.
 const PIECES: usize = 8;
 const PIECE_BYTES: usize = 4096;
 
-/// Covers the settings, the tensors' types and shapes, samples of their bytes, and when the files were last changed.
+/// Covers this build of the engine, the settings, the tensors' types and shapes, samples of their bytes, and when the
+/// files were last changed.
 pub(crate) fn key<'c>(checkpoints: impl IntoIterator<Item = &'c Checkpoint>, numerics: &str) -> Digest {
     let mut hasher = blake3::Hasher::new();
     let mut add = |bytes: &[u8]| _ = hasher.update(&(bytes.len() as u64).to_le_bytes()).update(bytes);
+    add(&build::digest());
     add(numerics.as_bytes());
     checkpoints.into_iter().for_each(|checkpoint| describe(checkpoint, &mut add));
     hasher.finalize().into()

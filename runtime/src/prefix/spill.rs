@@ -73,7 +73,7 @@ impl Spill {
         let foreign = spill.files.values().filter(|file| file.parent.is_none()).count();
         if foreign > 0 {
             tracing::info!(
-                "{foreign} files in {} are for other weights or settings, and are not used",
+                "{foreign} files in {} are for other weights or settings, or another build, and are not used",
                 spill.folder.display()
             );
         }

@@ -1,6 +1,6 @@
 //! Moves requests between the queue and the model, as memory allows.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use tensorweld_graph::PAGE_TOKENS;
 
@@ -23,22 +23,52 @@ impl Scheduler {
                 at += 1;
                 continue;
             };
-            let mut newest = self.running.pop().expect("one is running");
-            if self.running.is_empty() {
-                return self.end(newest, Err(error));
+            let newest = self.running.len() - 1;
+            if newest == 0 {
+                let alone = self.running.remove(0);
+                return self.end(alone, Err(error));
             }
-            tracing::debug!("a request of {} tokens is preempted: {error}", newest.text().len());
-            self.cache.insert(&mut self.engine, std::mem::take(&mut newest.sequence), Some(newest.lineage));
-            self.waiting.push_front(newest);
+            tracing::debug!("a request of {} tokens is preempted: {error}", self.running[newest].text().len());
+            self.preempt(newest);
         }
     }
 
-    /// Starts waiting requests in their order. True if there is news of any.
+    /// Puts a running request back at the head of the queue, and its state in the cache.
+    pub(super) fn preempt(&mut self, at: usize) {
+        let mut task = self.running.remove(at);
+        self.cache.insert(&mut self.engine, std::mem::take(&mut task.sequence), Some(task.lineage));
+        self.waiting.push_front(task);
+    }
+
+    /// Takes the waiting request whose turn it is, with its place in the queue, if it may run now.
+    ///
+    /// That is the first of those whose groups have the fewest running. If every place is taken, a group that has two
+    /// more gives up its newest. Requests that wait for the vision tower hold at most half of the places.
+    fn take_next(&mut self) -> Option<(usize, Task)> {
+        self.waiting.front()?;
+        let mut counts = HashMap::<usize, usize>::new();
+        self.running.iter().for_each(|task| *counts.entry(task.request.group.id()).or_default() += 1);
+        let running_in_group = |task: &Task| counts.get(&task.request.group.id()).copied().unwrap_or(0);
+
+        let with_images = self.running.iter().filter(|task| task.has_images_ahead()).count();
+        let may_start = |task: &Task| !task.has_images_ahead() || with_images < self.policy.parallel.div_ceil(2);
+        let candidates = self.waiting.iter().enumerate().filter(|(_, task)| may_start(task));
+        let (place, next) = candidates.min_by_key(|(_, task)| running_in_group(task))?;
+        if self.running.len() < self.policy.parallel {
+            return Some((place, self.waiting.remove(place)?));
+        }
+        let (yielding, task) = self.running.iter().enumerate().max_by_key(|(_, task)| running_in_group(task))?;
+        if running_in_group(task) < running_in_group(next) + 2 {
+            return None;
+        }
+        self.preempt(yielding);
+        Some((place + 1, self.waiting.remove(place + 1)?))
+    }
+
+    /// Starts waiting requests while there is room. True if there is news of any.
     pub(super) fn admit(&mut self) -> bool {
         let known = self.updates.len();
-        while self.running.len() < self.policy.parallel
-            && let Some(mut task) = self.waiting.pop_front()
-        {
+        while let Some((place, mut task)) = self.take_next() {
             match self.resume(&mut task) {
                 Ok(true) => {
                     if !std::mem::replace(&mut task.has_started, true) {
@@ -49,7 +79,7 @@ impl Scheduler {
                 }
                 Err(error) if self.running.is_empty() => self.end(task, Err(error)),
                 Ok(false) | Err(_) => {
-                    self.waiting.push_front(task);
+                    self.waiting.insert(place, task);
                     break;
                 }
             }
@@ -67,7 +97,7 @@ impl Scheduler {
         if !self.has_room(found, text.len()) {
             return Ok(false);
         }
-        if let Some(sequence) = self.load(scope, wanted, found.length) {
+        if let Some(sequence) = self.load(scope, wanted, found.length, text.len()) {
             task.sequence = sequence;
         } else {
             let found = self.cache.find(&self.engine, scope, wanted);
@@ -97,15 +127,15 @@ impl Scheduler {
         self.running.is_empty() || (pages <= self.engine.capacity.pages && slots <= self.engine.capacity.slots)
     }
 
-    /// A sequence from the disk, if that has clearly more of `wanted` than memory has.
-    fn load(&mut self, scope: Scope, wanted: &[u32], in_memory: usize) -> Option<Sequence> {
+    /// A sequence from the disk, if that has clearly more of `wanted` than memory has. It has room for `room` tokens.
+    fn load(&mut self, scope: Scope, wanted: &[u32], in_memory: usize, room: usize) -> Option<Sequence> {
         let find = |this: &Self| {
             let chain = this.cache.spill.as_ref()?.find(scope, wanted, this.engine.can_truncate);
             (chain.length > in_memory + in_memory / 16).then_some(chain)
         };
-        find(self).filter(|_| self.has_room(Found::default(), wanted.len() + 1))?;
+        find(self).filter(|_| self.has_room(Found::default(), room))?;
         let mut sequence = Sequence::default();
-        self.cache.reserve(&mut self.engine, &mut sequence, wanted.len() + 1).ok()?;
+        self.cache.reserve(&mut self.engine, &mut sequence, room).ok()?;
         while let Some(chain) = find(self) {
             if self
                 .cache

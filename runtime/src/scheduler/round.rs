@@ -42,7 +42,7 @@ impl Part {
 
 impl Scheduler {
     pub(super) fn round(&mut self) -> Result<()> {
-        let replies = self.running.iter().filter(|task| task.unread() == 1).count();
+        let replies = self.running.iter().filter(|task| task.is_decoding()).count();
         let lengths = self.lengths(replies);
         let read = lengths.iter().sum::<usize>() - replies;
         // Beside a prompt, a row costs as much as a prompt token, and is better spent on one.
@@ -84,10 +84,12 @@ impl Scheduler {
         let rows = (self.engine.outputs().min(MOST_SCORED) / self.running.len()).max(1);
         let wanted = |task: &Task| {
             let tokens = task.snapshots.last().map_or(task.unread(), |(at, _)| at - task.sequence.tokens().len());
+            let tokens = tokens.min(task.readable());
             if task.unscored() > 0 { tokens.min(rows) } else { tokens }
         };
-        let mut lengths: Vec<usize> = self.running.iter().map(|task| usize::from(task.unread() == 1)).collect();
-        let mut prompts: Vec<usize> = (0..lengths.len()).filter(|&at| lengths[at] == 0).collect();
+        let mut lengths: Vec<usize> = self.running.iter().map(|task| usize::from(task.is_decoding())).collect();
+        let is_prefilling = |&at: &usize| lengths[at] == 0 && self.running[at].readable() > 0;
+        let mut prompts: Vec<usize> = (0..lengths.len()).filter(is_prefilling).collect();
         let mut left = self.pace.chunk(replies > 0).min(self.engine.batch() - replies);
         let oldest = prompts.first().map(|&at| (at, left.div_ceil(2)));
         prompts.sort_by_key(|&at| self.running[at].unread());
@@ -106,7 +108,7 @@ impl Scheduler {
             // The step draws one token more than it has drafts.
             let left = (request.max_tokens - request.drawer.reply_length()).min(self.engine.context - length);
             let (id, most) = (task.lineage.request, rows.min(left.saturating_sub(1)));
-            let is_wanted = request.wants_drafts && task.unread() == 1;
+            let is_wanted = request.wants_drafts && task.is_decoding();
             let choice = is_wanted.then(|| self.drafting.choose(id, task.text(), replies, most)).flatten();
             drafters.push(choice.map(|(drafter, _)| drafter));
             let Some((drafter, count)) = choice else { continue };

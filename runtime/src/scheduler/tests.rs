@@ -1,5 +1,6 @@
 mod caching;
 mod exactness;
+mod sharing;
 
 use std::collections::BTreeMap;
 
@@ -31,6 +32,7 @@ pub(crate) fn request(seed: u64, prompt: &[u32], sampling: Sampling, max_tokens:
         pictures: Pictures::default(),
         reader: None,
         boundaries: [0, prompt.len().saturating_sub(5)],
+        group: Group::default(),
         scope: Scope::Unsalted,
         max_tokens,
         ignore_eos: true,
@@ -46,6 +48,7 @@ impl Scheduler {
     }
 
     fn step_into(&mut self, outcomes: &mut Outcomes) {
+        self.engine.wait_for_images();
         self.step();
         for (id, update) in self.updates.drain(..) {
             let outcome = outcomes.entry(id).or_default();

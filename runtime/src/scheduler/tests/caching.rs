@@ -110,3 +110,22 @@ fn the_folder_keeps_within_its_limit_and_loses_the_ends_of_the_oldest_texts_firs
     let mut scheduler = restarted(DENSE, folder.path(), limit);
     assert_eq!([ask(&mut scheduler, 0, &new).cached, ask(&mut scheduler, 1, &old).cached], [249, 128]);
 }
+
+#[test]
+fn pages_snapshots_and_files_stay_within_their_scope() {
+    for name in [RECURRENT, DENSE] {
+        let (folder, prompt) = (tempfile::tempdir().unwrap(), text(1, 150));
+        let is_hit = |scheduler: &mut Scheduler, scope| {
+            scheduler.complete(Request { scope, ..request(0, &prompt, Sampling::default(), 2) }).cached > 0
+        };
+        let [a, b, c] = ["a", "b", "c"].map(Scope::of_salt);
+        let mut scheduler = restarted(name, folder.path(), u64::MAX);
+        let hits = [Scope::Uncached, Scope::Uncached, a, b, a, b].map(|scope| is_hit(&mut scheduler, scope));
+        assert_eq!(hits, [false, false, false, false, true, true], "{name}");
+
+        drop(scheduler);
+        let mut scheduler = restarted(name, folder.path(), u64::MAX);
+        let hits = [Scope::Uncached, Scope::Unsalted, c, a, b].map(|scope| is_hit(&mut scheduler, scope));
+        assert_eq!(hits, [false, false, false, true, true], "{name}");
+    }
+}
