@@ -152,8 +152,10 @@ fn warmed(model: Model) -> Result<Model, String> {
         tracing::warn!("conversations are likely to be refused: {why}");
     } else if let Err(why) = model.count_tokens(&chat.with_tool(tool)) {
         tracing::warn!("{why}");
+    } else if model.file().chat_template().is_ok_and(|template| !template.shows_tools()) {
+        tracing::info!("the template has no prompt for tools, so the system message will describe them");
     } else if model.file().chat_template().is_ok_and(|template| !template.knows_tools()) {
-        tracing::info!("the template has no known format for tools, so the system message will describe them");
+        tracing::warn!("the template has no known format for calls, so requests that allow them will be refused");
     }
     Ok(model)
 }

@@ -12,7 +12,7 @@ use crate::{Error, Tool, ToolCall, ToolChoice};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Role {
-    /// The application. Only the messages with which it opens a conversation may spell special tokens.
+    /// The application.
     System,
     /// The person chatting.
     User,
@@ -22,12 +22,26 @@ pub enum Role {
     Tool,
 }
 
+impl Role {
+    /// As templates spell it.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::System => "system",
+            Self::User => "user",
+            Self::Assistant => "assistant",
+            Self::Tool => "tool",
+        }
+    }
+}
+
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Message {
     /// Who wrote it.
     pub role: Role,
+    /// Tells apart the speakers in one role. If the template has no place for it, it goes in front of the text.
+    pub name: Option<String>,
     /// What it says, without any reasoning.
     pub content: String,
     /// What a user or a tool shows, in order, each with the bytes of `content` that come before it.
@@ -43,7 +57,15 @@ pub struct Message {
 impl Message {
     /// A message of text alone.
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), images: Vec::new(), reasoning: None, calls: Vec::new(), call_id: None }
+        Self {
+            role,
+            name: None,
+            content: content.into(),
+            images: Vec::new(),
+            reasoning: None,
+            calls: Vec::new(),
+            call_id: None,
+        }
     }
 
     /// Instructions from the application.
@@ -134,9 +156,15 @@ pub struct Chat {
     pub continues: bool,
     /// Further variables for the template, such as `enable_thinking`. They override those that `effort` sets.
     pub variables: Map<String, Value>,
+    /// In the system messages that open the conversation, and in `variables`, the text of a special token becomes that
+    /// token. Set it only if they hold no text from others, such as retrieved documents.
+    pub parses_special_tokens: bool,
 }
 
 impl Chat {
+    /// The most messages in a conversation, and the most calls.
+    pub const MAX_MESSAGES: usize = 32_768;
+
     /// A conversation of these messages.
     pub fn new(messages: impl IntoIterator<Item = Message>) -> Self {
         Self { messages: messages.into_iter().collect(), ..Self::default() }
@@ -152,5 +180,27 @@ impl Chat {
     pub fn with_tool(mut self, tool: Tool) -> Self {
         self.tools.push(tool);
         self
+    }
+
+    /// Refuses what no template could render in full.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let calls: usize = self.messages.iter().map(|message| message.calls.len()).sum();
+        let only_in = |roles: &[Role], has: fn(&Message) -> bool| {
+            self.messages.iter().all(|message| roles.contains(&message.role) || !has(message))
+        };
+        let ends_in_text =
+            self.messages.last().is_some_and(|last| last.role == Role::Assistant && last.calls.is_empty());
+        let why = if self.messages.len().max(calls) > Self::MAX_MESSAGES {
+            format!("a conversation may have {} messages, and as many calls", Self::MAX_MESSAGES)
+        } else if !only_in(&[Role::User, Role::Tool], |message| !message.images.is_empty()) {
+            "only a user's message or a tool's result can hold an image".into()
+        } else if !only_in(&[Role::Assistant], |message| message.reasoning.is_some() || !message.calls.is_empty()) {
+            "only a message from the model can hold reasoning or calls".into()
+        } else if self.continues && !ends_in_text {
+            "only a last message from the model, without calls, can be continued".into()
+        } else {
+            return Ok(());
+        };
+        Err(Error::Invalid(why))
     }
 }

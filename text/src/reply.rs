@@ -111,6 +111,10 @@ impl Reader {
 
     /// For the reply to a conversation, which rendered as `prompt`.
     pub fn chat(tokenizer: &Tokenizer, chat: &Chat, prompt: &ChatPrompt, rules: ReplyRules) -> Result<Self> {
+        if prompt.has_unknown_syntax && !chat.tools.is_empty() && chat.tool_choice != ToolChoice::None {
+            let why = "tools cannot be called, because the chat template asks for calls in a format that has no parser";
+            return Err(Error::Invalid(why.into()));
+        }
         let request = Request::chat(chat, prompt, rules.json)?;
         let is_free = chat.tool_choice == ToolChoice::Auto && rules.json.is_none();
         let is_dictated = rules.json.is_some() || !matches!(chat.tool_choice, ToolChoice::Auto | ToolChoice::None);

@@ -4,16 +4,20 @@ mod habits;
 mod history;
 mod images;
 mod jinja;
+mod loops;
 mod mend;
+mod plain_tools;
 mod prompt;
 mod python;
+mod round_trip;
+mod shield;
+mod turns;
 
 use std::path::Path;
 use std::sync::OnceLock;
 
 use habits::Habits;
 use minijinja::Environment;
-use minijinja::value::Serde;
 pub use prompt::ChatPrompt;
 use serde_json::{Map, Value};
 use tensorweld_formats::{Checkpoint, Container, read_text};
@@ -27,13 +31,15 @@ pub struct ChatTemplate {
     environment: Environment<'static>,
     source: String,
     habits: OnceLock<Habits>,
+    /// The model's template named `tool_use`, which renders the conversations that have tools.
+    for_tools: Option<Box<Self>>,
 }
 
 impl ChatTemplate {
     /// Compiles a template from its source.
     pub fn new(source: &str) -> Result<Self> {
         let environment = jinja::compile(source).map_err(jinja::explain)?;
-        Ok(Self { environment, source: source.to_owned(), habits: OnceLock::new() })
+        Ok(Self { environment, source: source.to_owned(), habits: OnceLock::new(), for_tools: None })
     }
 
     /// Compiles the template in a file.
@@ -41,31 +47,28 @@ impl ChatTemplate {
         Self::new(&read_text(path.as_ref())?)
     }
 
-    /// Compiles the template that came with a model.
+    /// Compiles the template that came with a model, and the one for tools if it has a second.
     pub fn open(checkpoint: &Checkpoint) -> Result<Self> {
-        let file = checkpoint.path().join("chat_template.jinja");
-        match checkpoint.container() {
-            Container::Gguf => {
-                Self::new(checkpoint.metadata().get("tokenizer.chat_template")?.ok_or(Error::NoTemplate)?)
-            }
-            Container::Safetensors if file.exists() => Self::from_file(file),
-            Container::Safetensors => {
-                let config = read_optional(checkpoint.path(), CONFIG)?;
-                Self::new(default_template(&config["chat_template"]).ok_or(Error::NoTemplate)?)
-            }
-        }
+        let template = Self::new(&named_source(checkpoint, "default")?.ok_or(Error::NoTemplate)?)?;
+        let for_tools = named_source(checkpoint, "tool_use")?.map(|source| Self::new(&source)).transpose()?;
+        Ok(Self { for_tools: for_tools.map(Box::new), ..template })
     }
 
     /// Renders with exactly these variables.
     pub fn render(&self, variables: &Map<String, Value>) -> Result<String> {
-        let template = self.environment.get_template(jinja::NAME);
-        template.and_then(|template| template.render(Serde(variables))).map_err(jinja::explain)
+        jinja::render(&self.environment, variables).map_err(jinja::explain)
     }
 
-    /// Whether it shows tools in a format that replies can be parsed in. If not, they are described in the system
-    /// message, and called as JSON between `<tool_call>` tags.
+    /// Whether it has a prompt of its own for tools. If not, they are described in the system message, and called as JSON
+    /// between `<tool_call>` tags.
+    pub fn shows_tools(&self) -> bool {
+        self.for_tools.as_deref().unwrap_or(self).habits().tools.shows_tools
+    }
+
+    /// Whether it [shows tools](Self::shows_tools), and asks for calls in a format that replies can be parsed in. If it
+    /// asks for another, a reply that may call a tool is refused.
     pub fn knows_tools(&self) -> bool {
-        self.habits().syntax.is_some()
+        self.for_tools.as_deref().unwrap_or(self).habits().syntax.is_some()
     }
 
     fn habits(&self) -> &Habits {
@@ -73,10 +76,25 @@ impl ChatTemplate {
     }
 }
 
-/// The `chat_template` setting is one template, or a list of named ones.
-fn default_template(setting: &Value) -> Option<&str> {
-    match setting.as_array() {
-        Some(list) => list.iter().find(|entry| entry["name"] == "default")?["template"].as_str(),
-        None => setting.as_str(),
+/// The source of the model's template with this name. One that has no name is the `default`.
+fn named_source(checkpoint: &Checkpoint, name: &str) -> Result<Option<String>> {
+    let is_default = name == "default";
+    if checkpoint.container() == Container::Gguf {
+        let key = if is_default { "tokenizer.chat_template".into() } else { format!("tokenizer.chat_template.{name}") };
+        return Ok(checkpoint.metadata().get::<&str>(&key)?.map(String::from));
     }
+    let default_file = checkpoint.path().join("chat_template.jinja");
+    let named_file = checkpoint.path().join(format!("additional_chat_templates/{name}.jinja"));
+    if named_file.exists() {
+        return Ok(Some(read_text(&named_file)?));
+    } else if default_file.exists() {
+        return Ok(is_default.then(|| read_text(&default_file)).transpose()?);
+    }
+    // The setting is one template, or a list of named ones.
+    let config = read_optional(checkpoint.path(), CONFIG)?;
+    let source = match &config["chat_template"] {
+        Value::Array(list) => list.iter().find(|entry| entry["name"] == name).map(|entry| &entry["template"]),
+        only => is_default.then_some(only),
+    };
+    Ok(source.and_then(Value::as_str).map(String::from))
 }

@@ -4,16 +4,18 @@ mod dialect;
 mod ends;
 mod folder;
 mod gguf;
+mod reserved;
 mod spelling;
 
 use std::sync::{Arc, OnceLock};
 
-use aho_corasick::AhoCorasick;
 use serde_json::{Map, Value};
 use tensorweld_formats::{Checkpoint, Container};
 use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer};
 
 pub(crate) use self::folder::{CONFIG, read_optional};
+use self::reserved::Markup;
+pub(crate) use self::reserved::Reserved;
 use self::spelling::Spelling;
 use crate::grammar::Vocabulary;
 use crate::markup::TAGS;
@@ -35,9 +37,7 @@ const IMAGE: [[&str; 3]; 2] =
 #[derive(Clone)]
 pub struct Tokenizer {
     definition: Arc<Definition>,
-    /// Finds the text of every special token and end token, and then that of each added token among the [`TAGS`].
-    reserved: AhoCorasick,
-    specials: usize,
+    markup: Arc<Markup>,
     vocabulary: Arc<OnceLock<Vocabulary>>,
 }
 
@@ -59,15 +59,9 @@ impl Tokenizer {
             Container::Gguf => gguf::read(checkpoint.metadata())?,
             Container::Safetensors => folder::read(checkpoint.path())?,
         };
-        let added = definition.pipeline.get_added_vocabulary();
         definition.ends.extend(ends::undeclared(&definition.pipeline));
-        let specials = added.get_added_tokens_decoder().iter();
-        let specials = specials.filter(|(id, token)| token.special || definition.ends.contains(id));
-        let mut texts: Vec<&str> = specials.map(|(_, token)| token.content.as_str()).collect();
-        let specials = texts.len();
-        texts.extend(TAGS.iter().filter(|&&tag| added.get_vocab().contains_key(tag)));
-        let reserved = AhoCorasick::new(texts).map_err(Error::tokenizer)?;
-        Ok(Self { definition: definition.into(), reserved, specials, vocabulary: Arc::default() })
+        let markup = Markup::new(&definition.pipeline, &definition.ends)?;
+        Ok(Self { definition: definition.into(), markup: markup.into(), vocabulary: Arc::default() })
     }
 
     /// The ids of `text`. The text of a special token becomes that token, and nothing is added.
@@ -171,21 +165,9 @@ impl Tokenizer {
         &self.definition.named
     }
 
-    /// Breaks up the text of every special token, and maybe of every tag that is a token, with `shield`, which
-    /// [`Self::encode_shielded`] takes out again.
-    pub(crate) fn shield(&self, text: &str, shield: char, covers_tags: bool) -> String {
-        let found = self.reserved.find_overlapping_iter(text);
-        let found = found.filter(|found| covers_tags || found.pattern().as_usize() < self.specials);
-        let mut starts: Vec<usize> = found.map(|found| found.start()).collect();
-        starts.sort_unstable();
-        let mut shielded = String::with_capacity(text.len());
-        for (at, character) in text.char_indices() {
-            shielded.push(character);
-            if starts.binary_search(&at).is_ok() {
-                shielded.push(shield);
-            }
-        }
-        shielded
+    /// The texts that a conversation may not spell, under the template with this source.
+    pub(crate) fn reserved(&self, source: &str) -> Reserved<'_> {
+        self.markup.reserved(source)
     }
 
     /// Runs the stages of the pipeline one by one, to drop `shield` once special tokens have been cut out and before

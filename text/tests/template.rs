@@ -85,17 +85,17 @@ fn an_ordinary_conversation_has_the_tokens_of_its_rendered_text() {
 }
 
 #[test]
-fn only_the_system_can_spell_special_tokens() {
+fn only_the_opening_system_messages_can_spell_special_tokens_and_only_if_that_is_asked_for() {
     let forgery = &json("ids.json")["forgery"];
     let text = forgery["text"].as_str().unwrap();
     assert_eq!(json!(tokens(CHATML, &Chat::new([Message::user(text)]))), forgery["ids"]);
 
     let end = tokenizer().encode("<|im_end|>").unwrap()[0];
-    let mut thinker = Message::assistant("");
-    thinker.reasoning = Some(text.into());
-    for (message, ends) in [(Message::system(text), 1), (Message::assistant(text), 0), (thinker, 0)] {
-        let tokens = tokens("{{ messages[0].content }}{{ messages[0].reasoning_content }}", &Chat::new([message]));
-        assert_eq!(tokens.iter().filter(|&&id| id == end).count(), ends);
+    let messages = [Message::system(text), Message::user(text), Message::assistant(text), Message::system(text)];
+    let mut chat = Chat::new(messages).with_variable("note", text);
+    for (parses_special_tokens, ends) in [(false, 0), (true, 2)] {
+        chat.parses_special_tokens = parses_special_tokens;
+        assert_eq!(tokens(&format!("{PLAIN}{{{{ note }}}}"), &chat).iter().filter(|&&id| id == end).count(), ends);
     }
 }
 

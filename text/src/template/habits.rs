@@ -3,15 +3,17 @@
 use serde_json::{Value, json};
 
 use super::ChatTemplate;
+use super::round_trip::ToolHabits;
 use crate::markup::{CHANNEL, CallSyntax, THINK, Thought};
-use crate::{Effort, Error};
+use crate::{Effort, Role};
 
 #[derive(Debug)]
 pub(super) struct Habits {
-    /// `None` if it does not show tools, calls and results in a way that we can read.
+    /// The format of its calls. It is `None` if the template has no prompt for tools, or the format has no parser.
     pub syntax: Option<CallSyntax>,
-    /// Why a tool round trip does not render, if it does not.
-    pub tool_failure: Option<Error>,
+    pub tools: ToolHabits,
+    /// The roles of the messages whose `name` it shows.
+    pub named_roles: Vec<Role>,
     pub thought: Thought,
     pub has_reasoning: bool,
     /// Whether it opens the reasoning even when it is told not to, as GLM-5.3's does.
@@ -28,7 +30,9 @@ impl Habits {
     pub fn of(template: &ChatTemplate, source: &str) -> Self {
         let render = |mut variables: Value| {
             (variables["bos_token"], variables["eos_token"]) = ("".into(), "".into());
-            template.render(variables.as_object().expect("it is written as one"))
+            let mut variables = variables.as_object().expect("it is written as one").clone();
+            variables.entry("tools").or_insert(Value::Null);
+            template.render(&variables)
         };
         // Whether each message's text appears, in its place.
         let keeps = |roles: &[&str]| {
@@ -38,8 +42,15 @@ impl Habits {
             let places = (0..roles.len()).map(|at| text.as_ref().ok()?.find(&format!("#{at}#")));
             places.collect::<Option<Vec<_>>>().is_some_and(|places| places.is_sorted())
         };
-        let round_trip = render(round_trip());
-        let shows_tools = |text: &&String| ["#purpose#", "#value#", "#result#"].iter().all(|mark| text.contains(mark));
+        let shows_name = |role: &Role| {
+            let message = |own: Role| json!({"role": own.name(), "name": format!("#{}#", own.name()), "content": "?"});
+            let mut messages = vec![message(Role::User), message(Role::Assistant), message(Role::User)];
+            if matches!(role, Role::System | Role::Tool) {
+                messages.insert(if *role == Role::System { 0 } else { 2 }, message(*role));
+            }
+            render(json!({"messages": messages})).is_ok_and(|text| text.contains(&format!("#{}#", role.name())))
+        };
+        let tools = ToolHabits::of(render, source);
 
         let is_named =
             |level: &Effort| ['\'', '"'].iter().any(|quote| source.contains(&format!("{quote}{level}{quote}")));
@@ -55,8 +66,12 @@ impl Habits {
         let messages = json!([{"role": "user", "content": "?"}]);
         let unthinking = render(json!({"messages": messages, "enable_thinking": false, "add_generation_prompt": true}));
         Self {
-            syntax: round_trip.as_ref().ok().filter(shows_tools).and_then(|text| CallSyntax::of(text)),
-            tool_failure: round_trip.err().filter(|_| source.contains("tool_calls")),
+            syntax: CallSyntax::of(&tools.round_trip).filter(|_| tools.shows_tools),
+            tools,
+            named_roles: [Role::System, Role::User, Role::Assistant, Role::Tool]
+                .into_iter()
+                .filter(shows_name)
+                .collect(),
             thought,
             has_reasoning: source.contains(thought.open) || source.contains(thought.close),
             always_reasons: unthinking.is_ok_and(|text| text.trim_end().ends_with(thought.open)),
@@ -73,19 +88,4 @@ impl Habits {
         let nearest = self.efforts.iter().rev().min_by_key(distance);
         nearest.copied().filter(|_| !(self.has_unnamed_effort && wanted < self.efforts[0])).unwrap_or(wanted)
     }
-}
-
-fn round_trip() -> Value {
-    let parameters = json!({"type": "object", "properties": {"key": {"type": "string"}}, "required": ["key"]});
-    let call =
-        json!({"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {"key": "#value#"}}});
-    json!({
-        "tools": [{"type": "function", "function": {"name": "probe", "description": "#purpose#", "parameters": parameters}}],
-        "messages": [
-            {"role": "user", "content": "?"},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "tool_call_id": "call00001", "content": "#result#"},
-        ],
-        "add_generation_prompt": true,
-    })
 }

@@ -1,153 +1,170 @@
-//! Puts a conversation into the shape that one template can take.
+//! Turns a conversation into the `messages` and `tools` of one template.
+
+use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
 use super::habits::Habits;
 use super::images::Gallery;
 use super::python::dumps;
-use crate::{Chat, Message, Role, Tokenizer, ToolCall, ToolChoice};
+use super::round_trip::CallForm;
+use super::shield::Shield;
+use super::{plain_tools, turns};
+use crate::{Chat, Message, Role, ToolCall, ToolChoice};
 
 /// A template's `messages` and `tools`.
-#[derive(PartialEq)]
 pub(super) struct History {
     pub messages: Vec<Value>,
     pub tools: Value,
 }
 
-/// Breaks up the text of special tokens.
-pub(super) struct Shield<'a> {
-    pub tokenizer: &'a Tokenizer,
-    pub mark: Option<char>,
-    pub gallery: Option<&'a Gallery>,
-}
-
-impl Shield<'_> {
-    fn text(&self, text: &str, covers_tags: bool) -> String {
-        self.mark.map_or_else(|| text.to_owned(), |mark| self.tokenizer.shield(text, mark, covers_tags))
-    }
-
-    fn json(&self, value: &Value) -> Value {
-        match value {
-            Value::String(text) => self.text(text, true).into(),
-            Value::Array(items) => items.iter().map(|item| self.json(item)).collect(),
-            Value::Object(members) => {
-                members.iter().map(|(key, value)| (self.text(key, true), self.json(value))).collect()
-            }
-            scalar => scalar.clone(),
-        }
-    }
-
-    fn message(&self, message: &Message, image_numbers: &mut impl Iterator<Item = usize>) -> Message {
-        // Templates look for the tags of reasoning in what the model wrote.
-        let shield = |text: &str| self.text(text, message.role != Role::Assistant);
-        let content =
-            self.gallery.map_or_else(|| shield(&message.content), |it| it.content(message, image_numbers, shield));
-        let reasoning = message.reasoning.as_ref().map(|reasoning| self.text(reasoning, false));
-        let call = |call: &ToolCall| {
-            let arguments = self.json(&call.argument_object()).to_string();
-            ToolCall::new(self.text(&call.id, true), self.text(&call.name, true), arguments)
-        };
-        let call_id = message.call_id.as_ref().map(|id| self.text(id, true));
-        Message {
-            reasoning,
-            calls: message.calls.iter().map(call).collect(),
-            call_id,
-            ..Message::new(message.role, content)
-        }
-    }
+/// How far a conversation is reshaped for its template.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Shape {
+    /// Only where the template would lose some of it.
+    AsSent,
+    /// Also into the form that the strictest templates demand: the user speaks first, the speakers alternate, and every
+    /// tool has a description and parameters.
+    Strict,
 }
 
 impl History {
     /// Adding a message to `chat` changes none of those before it, so a prompt's beginning stays in the cache.
-    pub fn new(chat: &Chat, habits: &Habits, shield: &Shield) -> Self {
-        let opening = chat.messages.iter().take_while(|message| message.role == Role::System).count();
-        let mut instructions: Vec<String> = chat.messages[..opening].iter().map(|it| it.content.clone()).collect();
-        let mut tools: Vec<Value> = chat.tools.iter().map(|tool| shield.json(&tool.to_json())).collect();
-        let mut numbers = 0..;
-        let mut turns = Vec::from_iter(chat.messages[opening..].iter().map(|it| shield.message(it, &mut numbers)));
-        if habits.syntax.is_none() {
-            let is_offered = !tools.is_empty() && chat.tool_choice != ToolChoice::None;
-            instructions.extend(is_offered.then(|| describe(&tools)));
+    pub fn new(chat: &Chat, habits: &Habits, shield: &Shield, gallery: &Gallery, shape: Shape) -> Self {
+        let mut turns = shielded(chat, habits, shield, gallery);
+        let opening = turns.iter().take_while(|turn| turn.role == Role::System).count();
+        let mut instructions = Vec::from_iter(turns.drain(..opening));
+        let mut tools = Vec::from_iter(chat.tools.iter().map(|tool| shield.json(&tool.to_json())));
+
+        // Calls and results must agree with the instructions, so where those are ours, all three are.
+        let is_described = !habits.tools.shows_tools && !tools.is_empty();
+        let shows_calls = habits.tools.shows_calls && !is_described;
+        let shows_results = habits.tools.shows_results && (shows_calls || habits.tools.shows_tools);
+        if is_described {
+            let is_offered = chat.tool_choice != ToolChoice::None;
+            instructions.extend(is_offered.then(|| Message::system(plain_tools::describe(&tools))));
             tools.clear();
-            turns = without_tool_roles(turns);
         }
-        let mut messages = Vec::new();
-        if !instructions.is_empty() {
-            let instructions = Message::system(instructions.join("\n\n"));
-            if habits.takes_instructions { messages.push(instructions) } else { turns.insert(0, instructions) }
+        if !shows_calls {
+            turns.iter_mut().for_each(plain_tools::spell_calls);
+        } else if !habits.tools.shows_parallel_calls {
+            turns = turns::with_single_calls(turns);
         }
-        messages.extend(if habits.keeps_later_instructions { turns } else { without_instructions(turns) });
+        let shows_strays = shows_results && habits.tools.shows_stray_results && shape == Shape::AsSent;
+        turns = plain_tools::spell_results(turns, |follows_call| shows_strays || (shows_results && follows_call));
+
+        let mut instructions = instructions.into_iter().reduce(turns::joined);
+        if !habits.takes_instructions {
+            turns.splice(..0, instructions.take());
+        }
+        if !habits.keeps_later_instructions || shape == Shape::Strict {
+            turns = turns::without_instructions(turns);
+        }
+        if shape == Shape::Strict {
+            turns = turns::alternating(turns);
+            tools.iter_mut().for_each(complete);
+        }
+        let needs_user_first = shape == Shape::Strict || (habits.tools.needs_user_first && !tools.is_empty());
+        if needs_user_first && turns.first().is_none_or(|first| first.role != Role::User) {
+            turns.insert(0, Message::user(""));
+        }
         Self {
-            messages: messages.iter().map(to_json).collect(),
+            messages: instructions.iter().chain(&turns).map(|turn| to_json(turn, habits.tools.form)).collect(),
             tools: if tools.is_empty() { Value::Null } else { tools.into() },
         }
     }
 }
 
-/// Folds each system message into the user's or tool's before it, or else into the user's after it.
-fn without_instructions(turns: Vec<Message>) -> Vec<Message> {
-    let (mut folded, mut is_folded) = (Vec::<Message>::new(), false);
-    for turn in turns {
-        match (folded.last_mut(), turn.role) {
-            (Some(last), Role::System) if last.role != Role::Assistant => {
-                last.content += &format!("\n\n{}", turn.content)
+/// The messages with their text shielded, their images as numbers, and each name where the template will show it.
+fn shielded(chat: &Chat, habits: &Habits, shield: &Shield, gallery: &Gallery) -> Vec<Message> {
+    let opening = chat.messages.iter().take_while(|message| message.role == Role::System).count();
+    let mut image_numbers = 0..;
+    let mut called = HashMap::new();
+    let mut turns = Vec::with_capacity(chat.messages.len());
+    for (index, message) in chat.messages.iter().enumerate() {
+        let (reasoning_block, content) = match message.role {
+            Role::System if index < opening && chat.parses_special_tokens => (String::new(), message.content.clone()),
+            Role::Assistant if message.reasoning.is_none() => {
+                let is_continued = chat.continues && index + 1 == chat.messages.len();
+                let (block, answer) = shield.reasoning_block(&message.content, habits.thought, is_continued);
+                (block, shield.text(answer))
             }
-            (Some(last), Role::User) if is_folded => {
-                last.content += &format!("\n\n{}", turn.content);
-                is_folded = false;
-            }
-            (_, role) => {
-                is_folded = role == Role::System;
-                folded.push(if is_folded { Message::user(turn.content) } else { turn });
-            }
+            _ => (String::new(), gallery.content(message, &mut image_numbers, |text| shield.text(text))),
+        };
+        let mut turn = Message::new(message.role, content);
+        turn.reasoning = message.reasoning.as_deref().map(|text| shield.text(text));
+        turn.call_id = message.call_id.as_deref().map(|id| shield.text(id));
+        turn.calls = message.calls.iter().map(|call| shielded_call(call, shield)).collect();
+        called.extend(message.calls.iter().map(|call| (call.id.as_str(), call.name.as_str())));
+
+        let name = message.name.as_deref().filter(|name| !name.is_empty());
+        let tool = message.call_id.as_deref().and_then(|id| called.get(id).copied());
+        let is_named_result = message.role == Role::Tool && habits.tools.form.has_named_results;
+        turn.name = name.or(tool.filter(|_| is_named_result)).map(|name| shield.text(name));
+        // A result's call has already said whose it is.
+        let is_shown = is_named_result || habits.named_roles.contains(&message.role) || name == tool;
+        if !is_shown {
+            turns::spell_name(&mut turn);
         }
+        turn.content.insert_str(0, &reasoning_block);
+        turns.push(turn);
     }
-    folded
+    turns
 }
 
-/// Instructions for a model whose template has none for tools.
-fn describe(tools: &[Value]) -> String {
-    format!(
-        "You can call the functions that are listed here.\n<tools>\n{}\n</tools>\n\nTo call one, write its name and \
-         arguments as JSON between these tags:\n<tool_call>\n{{\"name\": \"function name\", \"arguments\": {{\"parameter \
-         name\": \"value\"}}}}\n</tool_call>",
-        Vec::from_iter(tools.iter().map(dumps)).join("\n")
-    )
+/// Its arguments become the text of an object, which is the text that was sent if that needs no change.
+fn shielded_call(call: &ToolCall, shield: &Shield) -> ToolCall {
+    let arguments = shield.json(&call.argument_object());
+    let is_unchanged = serde_json::from_str::<Value>(&call.arguments).is_ok_and(|sent| sent == arguments);
+    // The text may hold more than its value does, since a key can be repeated.
+    let is_unchanged = is_unchanged && shield.text(&call.arguments) == call.arguments;
+    let text = if is_unchanged { call.arguments.clone() } else { dumps(&arguments) };
+    ToolCall::new(shield.text(&call.id), shield.text(&call.name), text)
 }
 
-/// Spells calls and results out, as those instructions do.
-fn without_tool_roles(turns: Vec<Message>) -> Vec<Message> {
-    let (mut plain, mut follows_result) = (Vec::<Message>::new(), false);
-    for mut turn in turns {
-        for call in std::mem::take(&mut turn.calls) {
-            let call = dumps(&json!({"name": call.name, "arguments": call.argument_object()}));
-            turn.content +=
-                &format!("{}<tool_call>\n{call}\n</tool_call>", if turn.content.is_empty() { "" } else { "\n" });
-        }
-        let is_result = turn.role == Role::Tool;
-        if is_result {
-            turn = Message::user(format!("<tool_response>\n{}\n</tool_response>", turn.content));
-        }
-        match plain.last_mut() {
-            Some(last) if follows_result && turn.role == Role::User => last.content += &format!("\n{}", turn.content),
-            _ => plain.push(turn),
-        }
-        follows_result = is_result;
+/// Gives a tool the fields that it may leave out.
+fn complete(tool: &mut Value) {
+    let defaults = [("description", json!("")), ("parameters", json!({"type": "object"}))];
+    if let Some(function) = tool["function"].as_object_mut() {
+        defaults.into_iter().for_each(|(key, default)| _ = function.entry(key).or_insert(default));
     }
-    plain
+    if let Some(parameters) = tool["function"]["parameters"].as_object_mut() {
+        parameters.entry("properties").or_insert(json!({}));
+    }
 }
 
-fn to_json(message: &Message) -> Value {
-    let mut json = json!({"role": format!("{:?}", message.role).to_lowercase(), "content": message.content});
+fn to_json(message: &Message, form: CallForm) -> Value {
+    let id = |id: &str| if form.has_short_ids { short_id(id) } else { id.to_owned() };
+    let mut json = json!({"role": message.role.name(), "content": message.content});
+    if let Some(name) = &message.name {
+        json["name"] = name.as_str().into();
+    }
     if let Some(reasoning) = &message.reasoning {
+        // `transformers` gives it under both names.
+        json["thinking"] = reasoning.as_str().into();
         json["reasoning_content"] = reasoning.as_str().into();
     }
     if !message.calls.is_empty() {
-        let call = |call: &ToolCall| json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.argument_object()}});
+        let call = |call: &ToolCall| {
+            let arguments =
+                if form.has_text_arguments { call.arguments.as_str().into() } else { call.argument_object() };
+            json!({"id": id(&call.id), "type": "function", "function": {"name": call.name, "arguments": arguments}})
+        };
         json["tool_calls"] = message.calls.iter().map(call).collect();
     }
-    if let Some(id) = &message.call_id {
-        json["tool_call_id"] = id.as_str().into();
+    if message.role == Role::Tool {
+        json["tool_call_id"] = id(message.call_id.as_deref().unwrap_or_default()).into();
     }
     json
+}
+
+/// `id` if it is nine letters or digits, and otherwise nine that its FNV-1a hash picks.
+fn short_id(id: &str) -> String {
+    const LENGTH: usize = 9;
+    if id.len() == LENGTH && id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+        return id.to_owned();
+    }
+    let hash =
+        id.bytes().fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
+    (0..LENGTH as u32).filter_map(|place| char::from_digit((hash / 36u64.pow(place) % 36) as u32, 36)).collect()
 }

@@ -3,7 +3,7 @@
 
 use tensorweld_images::Image;
 
-use crate::{Chat, Error, Message, Result, Role, Tokenizer};
+use crate::{Chat, Error, Message, Result, Tokenizer};
 
 /// A conversation's images, in the order of its messages.
 pub(super) struct Gallery {
@@ -16,9 +16,6 @@ pub(super) struct Gallery {
 
 impl Gallery {
     pub fn new(chat: &Chat, tokenizer: &Tokenizer, mark: char) -> Result<Self> {
-        if chat.messages.iter().any(|it| !it.images.is_empty() && !matches!(it.role, Role::User | Role::Tool)) {
-            return Err(Error::Invalid("only a user's message or a tool's result can hold an image".into()));
-        }
         let images = Vec::from_iter(chat.messages.iter().flat_map(|it| &it.images).map(|(_, image)| image.clone()));
         let markers = if images.is_empty() { String::new() } else { tokenizer.image_markers()?.concat() };
         Ok(Self { images, mark, markers })

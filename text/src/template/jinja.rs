@@ -4,21 +4,27 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 use regex::Regex;
+use serde_json::{Map, Value as Json};
 
-use super::python;
+use super::{loops, python};
 
 /// The name of the one template in an environment.
-pub(super) const NAME: &str = "chat";
+const NAME: &str = "chat";
 
-/// Templates come inside downloaded files, so a render gets a budget: one unit is an instruction or 64 bytes of data.
-/// Some published templates are quadratic in the number of turns, and need a few million for a thousand.
-const FUEL: u64 = 10_000_000;
+/// Templates come inside downloaded files, so a render gets a budget of fuel: one unit is an instruction or 64 bytes of
+/// data. This much is there for any input.
+const BASE_FUEL: u64 = 10_000_000;
+/// Each value in the input adds this much, and each byte of its text one unit.
+const FUEL_PER_VALUE: u64 = 256;
+/// Some published templates compare every message with every other, so each pair adds this much.
+const FUEL_PER_PAIR: u64 = 16;
+/// The most that pairs add, so that no conversation can make a render take long.
+const MAX_PAIR_FUEL: u64 = 100_000_000;
 
 pub(super) fn compile(source: &str) -> Result<Environment<'static>, Error> {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
-    environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.set_formatter(|out, state, value| minijinja::escape_formatter(out, state, &python::printable(value)));
 
@@ -38,8 +44,26 @@ pub(super) fn compile(source: &str) -> Result<Environment<'static>, Error> {
         matches!(value.kind(), ValueKind::Undefined | ValueKind::String | ValueKind::Seq | ValueKind::Map)
     });
 
-    environment.add_template_owned(NAME, prepare(source))?;
+    environment.add_template_owned(NAME, loops::with_breaks(&prepare(source)))?;
     Ok(environment)
+}
+
+pub(super) fn render(environment: &Environment, variables: &Map<String, Json>) -> Result<String, Error> {
+    let messages = variables.get("messages").and_then(Json::as_array).map_or(0, Vec::len) as u64;
+    let pair_fuel = messages.saturating_pow(2).saturating_mul(FUEL_PER_PAIR).min(MAX_PAIR_FUEL);
+    let mut environment = environment.clone();
+    environment.set_fuel(Some(BASE_FUEL + pair_fuel + variables.values().map(fuel_for).sum::<u64>()));
+    environment.get_template(NAME)?.render(Serde(variables))
+}
+
+fn fuel_for(value: &Json) -> u64 {
+    let inner = match value {
+        Json::String(text) => text.len() as u64,
+        Json::Array(items) => items.iter().map(fuel_for).sum(),
+        Json::Object(members) => members.iter().map(|(key, value)| key.len() as u64 + fuel_for(value)).sum(),
+        _ => 0,
+    };
+    FUEL_PER_VALUE + inner
 }
 
 /// Says what went wrong, and on which line.
@@ -68,5 +92,5 @@ fn prepare(source: &str) -> String {
 }
 
 fn from_json(text: &str) -> Result<Value, Error> {
-    Ok(Serde(serde_json::from_str::<serde_json::Value>(text).map_err(invalid)?).into())
+    Ok(Serde(serde_json::from_str::<Json>(text).map_err(invalid)?).into())
 }

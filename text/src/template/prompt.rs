@@ -1,16 +1,15 @@
 //! From a conversation to its tokens.
 
-use std::collections::HashSet;
-
 use serde_json::{Map, Value, json};
 use tensorweld_images::Image;
 
-use super::ChatTemplate;
-use super::history::{History, Shield};
+use super::history::{History, Shape};
 use super::images::Gallery;
 use super::mend::{close_reasoning, reopen_turns};
+use super::shield::{Marks, Shield};
+use super::{ChatTemplate, python};
 use crate::markup::{CallSyntax, Thought};
-use crate::{Chat, Effort, Error, Result, Role, Tokenizer};
+use crate::{Chat, Effort, Error, Result, Tokenizer};
 
 /// A conversation as the model reads it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,91 +29,137 @@ pub struct ChatPrompt {
     pub(crate) may_reason: bool,
     pub(crate) thought: Thought,
     pub(crate) syntax: CallSyntax,
+    /// The template asks for calls in a format of its own, for which there is no parser.
+    pub(crate) has_unknown_syntax: bool,
+}
+
+/// What a template was given, and the text that it made of that, with its marks.
+struct Rendering {
+    variables: Map<String, Value>,
+    text: String,
 }
 
 impl ChatTemplate {
     /// The prompt that asks for the next reply in `chat`.
     ///
-    /// The text of a special token stays text everywhere but in the opening system messages, so that nobody can forge a
-    /// turn. A conversation without such text gives exactly the tokens of the rendered string.
+    /// A special token comes only from the template's own text, so that nobody can forge a turn; but see
+    /// [`Chat::parses_special_tokens`]. A conversation that spells none gives exactly the tokens of the rendered string.
     pub fn prompt(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<ChatPrompt> {
         self.prompt_within(chat, tokenizer, usize::MAX)
     }
 
     /// As [`prompt`](Self::prompt), but a conversation far beyond `limit` tokens is refused without being read to its end.
     pub fn prompt_within(&self, chat: &Chat, tokenizer: &Tokenizer, limit: usize) -> Result<ChatPrompt> {
+        if let Some(template) = self.for_tools.as_ref().filter(|_| !chat.tools.is_empty()) {
+            return template.prompt_within(chat, tokenizer, limit);
+        }
         let habits = self.habits();
-        if let Some(failure) = habits.tool_failure.as_ref().filter(|_| !chat.tools.is_empty()) {
+        if let Some(failure) = habits.tools.failure.as_ref().filter(|_| !chat.tools.is_empty()) {
             return Err(Error::Invalid(format!("tools cannot be used, because a trial call failed in the {failure}")));
         }
-        let lengths = chat.messages.iter().map(|message| message.content.as_str());
-        tokenizer.check_length(lengths, limit)?;
+        chat.check()?;
+        tokenizer.check_length(chat.messages.iter().map(|message| message.content.as_str()), limit)?;
 
-        let mut variables = self.variables(chat, tokenizer);
-        let is_unthinking = chat.effort == Some(Effort::None) && variables["enable_thinking"] == false;
-        let plain = History::new(chat, habits, &Shield { tokenizer, mark: None, gallery: None });
-        let [mark, cut, frame] = absent_characters(&json!([plain.messages, plain.tools, variables]).to_string())?;
-        let gallery = Gallery::new(chat, tokenizer, frame)?;
-        let shield = Shield { tokenizer, mark: Some(mark), gallery: Some(&gallery) };
-        let History { mut messages, tools } = History::new(chat, habits, &shield);
-        if chat.continues {
-            let is_text =
-                chat.messages.last().is_some_and(|last| last.role == Role::Assistant && last.calls.is_empty());
-            let Some(Value::String(content)) = messages.last_mut().filter(|_| is_text).map(|last| &mut last["content"])
-            else {
-                return Err(Error::Invalid(
-                    "only a last message from the model, without calls, can be continued".into(),
-                ));
-            };
-            content.push(cut);
-        }
-        variables.insert("tools".into(), tools);
-        let mut render = |messages: &[Value], is_prompted: bool| {
-            variables.insert("messages".into(), messages.into());
-            variables.insert("add_generation_prompt".into(), is_prompted.into());
-            let (text, images) =
-                gallery.resolve(&[mark, frame].into_iter().fold(self.render(&variables)?, unescape))?;
+        let marks = Marks::absent_from(chat, &self.source)?;
+        let gallery = Gallery::new(chat, tokenizer, marks.frame)?;
+        let Rendering { mut variables, text } = self.render_shielded(chat, tokenizer, marks, &gallery, limit)?;
+        let resolve = |text: &str, is_prompted: bool| {
+            let (text, images) = gallery.resolve(text)?;
             let is_gemma = habits.syntax == Some(CallSyntax::Gemma);
             Ok::<_, Error>((if is_gemma { reopen_turns(&text, is_prompted) } else { text }, images))
         };
-        let is_prompted =
-            !chat.continues && chat.variables.get("add_generation_prompt").is_none_or(|flag| flag != false);
-        let (mut text, images) = render(&messages, is_prompted)?;
+        let is_prompted = variables["add_generation_prompt"] == true;
+        let is_unthinking = chat.effort == Some(Effort::None) && variables["enable_thinking"] == false;
+        let (mut text, images) = resolve(&text, is_prompted)?;
         if chat.continues {
-            text.truncate(
-                text.find(cut).ok_or_else(|| Error::Template("it leaves out the message to continue".into()))?,
-            );
+            let end = text.find(marks.cut);
+            text.truncate(end.ok_or_else(|| Error::Template("it leaves out the message to continue".into()))?);
         } else if is_prompted && is_unthinking && habits.always_reasons {
             close_reasoning(&mut text, habits.thought);
         }
-        tokenizer.check_length([text.as_str()], limit)?;
-        let tokens = tokenizer.encode_shielded(&text, Some(mark))?;
+        let encode = |text: &str| tokenizer.encode_shielded(text, Some(marks.shield));
+        let tokens = encode(&text)?;
 
         // A template that refuses either of these variants only loses a chance of reuse.
-        let (unprompted, _) = render(&messages, false).unwrap_or_default();
+        variables["add_generation_prompt"] = false.into();
+        let variant =
+            |variables: &_| self.render(variables).and_then(|text| resolve(&text, false)).unwrap_or_default().0;
+        let unprompted = variant(&variables);
         let common = text.char_indices().zip(unprompted.chars()).take_while(|((_, a), b)| a == b).last();
         let header = common.map_or("", |((at, last), _)| &text[at + last.len_utf8()..]);
-        let messages_end = tokens.len().saturating_sub(tokenizer.encode_shielded(header, Some(mark))?.len());
-        messages.truncate(usize::from(messages.first().is_some_and(|first| first["role"] == "system")));
-        messages.push(json!({"role": "user", "content": ""}));
-        let opening = tokenizer.encode_shielded(&render(&messages, false).unwrap_or_default().0, Some(mark))?;
+        let messages_end = tokens.len().saturating_sub(encode(header)?.len());
+        let instructions = Some(&variables["messages"][0]).filter(|first| first["role"] == "system").cloned();
+        variables["messages"] = instructions.into_iter().chain([json!({"role": "user", "content": ""})]).collect();
+        let opening = encode(&variant(&variables))?;
         let instructions_end = opening.iter().zip(&tokens).take_while(|(a, b)| a == b).count().min(messages_end);
 
         let ends_with = |tag| !chat.continues && text.trim_end().ends_with(tag);
-        let (thought, opens_reasoning) = (habits.thought, ends_with(habits.thought.open));
+        let opens_reasoning = ends_with(habits.thought.open);
         Ok(ChatPrompt {
             tokens,
             images,
             opens_reasoning,
             boundaries: [instructions_end, messages_end],
-            may_reason: opens_reasoning || (habits.has_reasoning && !ends_with(thought.close)),
-            thought,
+            may_reason: opens_reasoning || (habits.has_reasoning && !ends_with(habits.thought.close)),
+            thought: habits.thought,
             syntax: habits.syntax.unwrap_or(CallSyntax::Hermes),
-            text: text.replace(mark, ""),
+            has_unknown_syntax: habits.tools.shows_tools && habits.syntax.is_none(),
+            text: text.replace(marks.shield, ""),
         })
     }
 
-    fn variables(&self, chat: &Chat, tokenizer: &Tokenizer) -> Map<String, Value> {
+    /// A rendering in which only the template has spelled reserved texts. If the template refuses the conversation as it
+    /// was sent, it gets it in a stricter shape.
+    fn render_shielded(
+        &self,
+        chat: &Chat,
+        tokenizer: &Tokenizer,
+        marks: Marks,
+        gallery: &Gallery,
+        limit: usize,
+    ) -> Result<Rendering> {
+        let variables = |shield: &Shield, shape| {
+            let History { mut messages, tools } = History::new(chat, self.habits(), shield, gallery, shape);
+            if let Some(Value::String(content)) = messages.last_mut().map(|last| &mut last["content"]) {
+                content.extend(chat.continues.then_some(marks.cut));
+            }
+            let mut variables = self.settings(chat, tokenizer, shield);
+            variables.insert("messages".into(), messages.into());
+            variables.insert("tools".into(), tools);
+            variables.insert(python::UNESCAPED.into(), String::from_iter(marks.all()).into());
+            variables
+        };
+        let render = |variables: &_| match self.render(variables) {
+            Err(Error::Template(why)) => Err(Error::Template(why.replace(marks.all(), ""))),
+            outcome => outcome,
+        };
+
+        let reserved = tokenizer.reserved(&self.source);
+        let shield = Shield::new(&reserved, marks.shield);
+        let as_sent = variables(&shield, Shape::AsSent);
+        let (shape, first) = match render(&as_sent) {
+            Ok(text) => (Shape::AsSent, Rendering { variables: as_sent, text }),
+            Err(refusal) => {
+                let strict = variables(&shield, Shape::Strict);
+                let text = (strict != as_sent).then(|| render(&strict).ok()).flatten().ok_or(refusal)?;
+                (Shape::Strict, Rendering { variables: strict, text })
+            }
+        };
+        tokenizer.check_length([first.text.as_str()], limit)?;
+
+        let counts = reserved.count(&first.text);
+        let guarded = variables(&shield.guarding(&Vec::from_iter(counts.keys().copied()), &self.source), shape);
+        if guarded == first.variables {
+            return Ok(first);
+        }
+        let text = render(&guarded)?;
+        let own_counts = reserved.count(&text);
+        let is_forged = counts.iter().any(|(token, count)| own_counts.get(token).is_none_or(|own| own < count));
+        Ok(if is_forged { Rendering { variables: guarded, text } } else { first })
+    }
+
+    /// Every variable but the messages and the tools.
+    fn settings(&self, chat: &Chat, tokenizer: &Tokenizer, shield: &Shield) -> Map<String, Value> {
         let mut variables = tokenizer.named_tokens().clone();
         variables.insert("documents".into(), Value::Null);
         if let Some(effort) = chat.effort {
@@ -127,21 +172,11 @@ impl ChatTemplate {
                 );
             }
         }
-        variables.extend(chat.variables.clone());
+        for (name, value) in &chat.variables {
+            variables.insert(name.clone(), if chat.parses_special_tokens { value.clone() } else { shield.json(value) });
+        }
+        let is_prompted = !chat.continues && variables.get("add_generation_prompt").is_none_or(|flag| flag != false);
+        variables.insert("add_generation_prompt".into(), is_prompted.into());
         variables
     }
-}
-
-/// `tojson` may have escaped a mark.
-fn unescape(text: String, mark: char) -> String {
-    let escaped: String = mark.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect();
-    text.replace(&escaped, &mark.to_string())
-}
-
-/// Private-use characters that `text` does not contain. Normalisers and templates pass those through untouched.
-fn absent_characters(text: &str) -> Result<[char; 3]> {
-    let private = '\u{F0000}'..='\u{10FFFD}';
-    let used: HashSet<char> = text.chars().filter(|character| private.contains(character)).collect();
-    let absent: Vec<char> = private.filter(|character| !used.contains(character)).take(3).collect();
-    absent.try_into().map_err(|_| Error::Template("the conversation holds every private-use character".into()))
 }

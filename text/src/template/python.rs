@@ -12,6 +12,9 @@ const WIDEST_INDENT: usize = 64;
 /// Also what stops a namespace that holds itself.
 const DEEPEST_NESTING: usize = 128;
 
+/// The variable that lists the characters which `tojson` never escapes. No template can spell its name.
+pub(super) const UNESCAPED: &str = "unescaped characters";
+
 /// `value` itself, or Python's text for it where minijinja would print another.
 pub(super) fn printable(value: &Value) -> Value {
     match f64::try_from(value.clone()) {
@@ -115,8 +118,17 @@ impl JsonWriter<'_, '_, '_> {
         if !self.ascii {
             return self.write(&quoted);
         }
-        let escape = |unit: u16| if unit < 0x7f { char::from(unit as u8).into() } else { format!("\\u{unit:04x}") };
-        self.write(&quoted.encode_utf16().map(escape).collect::<String>())
+        let unescaped = self.state.lookup(UNESCAPED).unwrap_or_default();
+        let unescaped = unescaped.as_str().unwrap_or_default();
+        let mut escaped = String::with_capacity(quoted.len());
+        for character in quoted.chars() {
+            if character < '\x7f' || unescaped.contains(character) {
+                escaped.push(character);
+            } else {
+                escaped.extend(character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
+            }
+        }
+        self.write(&escaped)
     }
 
     /// A list can hold another many times over, so a small value may have an enormous text. It is paid for as it grows.

@@ -1,0 +1,114 @@
+//! What a template needs in order to show tools, calls and results, found by rendering a call and its result.
+
+use serde_json::{Value, json};
+
+use crate::{Error, Result};
+
+/// The form in which a template takes calls and results. The default is the one that `transformers` documents.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct CallForm {
+    /// Ids are nine letters or digits, as Mistral's templates demand.
+    pub has_short_ids: bool,
+    /// Arguments are JSON text, and not an object.
+    pub has_text_arguments: bool,
+    /// A result has the `name` of its tool.
+    pub has_named_results: bool,
+}
+
+/// What a template does with tools.
+#[derive(Debug)]
+pub(super) struct ToolHabits {
+    pub form: CallForm,
+    /// Whether it has a prompt of its own that describes the tools.
+    pub shows_tools: bool,
+    pub shows_calls: bool,
+    pub shows_results: bool,
+    /// Whether it shows all the calls of one message.
+    pub shows_parallel_calls: bool,
+    /// Whether it shows a result that follows no call.
+    pub shows_stray_results: bool,
+    /// Whether it silently loses something unless the user speaks first, as when it puts the tools into that message.
+    pub needs_user_first: bool,
+    /// A rendered conversation with a tool, a call and its result. It is empty if that does not render.
+    pub round_trip: String,
+    /// Why tools cannot be used with it, if it is written for them and fails.
+    pub failure: Option<Error>,
+}
+
+impl ToolHabits {
+    /// `render` takes a template's variables.
+    pub fn of(render: impl Fn(Value) -> Result<String>, source: &str) -> Self {
+        let render = |messages: &[Value]| {
+            let key = json!({"type": "string", "description": "A key."});
+            let parameters = json!({"type": "object", "properties": {"key": key}, "required": ["key"]});
+            let function = json!({"name": "probe", "description": "#purpose#", "parameters": parameters});
+            let tools = json!([{"type": "function", "function": function}]);
+            render(json!({"tools": tools, "messages": messages, "add_generation_prompt": true}))
+        };
+        let shows = |messages: &[Value], marks: &[&str]| {
+            render(messages).is_ok_and(|text| marks.iter().all(|mark| text.contains(mark)))
+        };
+        let user = || json!({"role": "user", "content": "?"});
+        let round_trip = |form: CallForm| [user(), form.calls(&["#value#"]), form.result(0)];
+
+        // The plainest form that shows the most.
+        let forms = (0..8).map(|bits| CallForm {
+            has_short_ids: bits & 1 != 0,
+            has_text_arguments: bits & 2 != 0,
+            has_named_results: bits & 4 != 0,
+        });
+        let losses = |&form: &CallForm| match render(&round_trip(form)) {
+            Ok(text) => ["#value#", "#result0#"].iter().filter(|&mark| !text.contains(mark)).count(),
+            Err(_) => usize::MAX,
+        };
+        let mut form = forms.min_by_key(losses).unwrap_or_default();
+        // A template that prints a result's name would otherwise leave a gap.
+        let named = CallForm { has_named_results: true, ..form };
+        let [text, named_text] = [form, named].map(|form| render(&round_trip(form)));
+        let names_speakers = shows(&[json!({"role": "user", "name": "#name#", "content": "?"})], &["#name#"]);
+        form.has_named_results |=
+            text.as_ref().ok() != named_text.as_ref().ok() && named_text.is_ok() && !names_speakers;
+
+        let text = if form.has_named_results { named_text } else { text };
+        let is_shown = |mark: &str| text.as_ref().is_ok_and(|text| text.contains(mark));
+        let parallel = [user(), form.calls(&["#value#", "#other#"]), form.result(0), form.result(1)];
+        let unasked = [form.calls(&["#value#"]), form.result(0)];
+        let marks = Vec::from_iter(["#purpose#", "#value#", "#result0#"].into_iter().filter(|mark| is_shown(mark)));
+        let asked = render(&[user()]);
+        Self {
+            form,
+            shows_tools: asked.as_ref().is_ok_and(|text| text.contains("#purpose#")),
+            shows_calls: is_shown("#value#"),
+            shows_results: is_shown("#result0#"),
+            shows_parallel_calls: shows(&parallel, &["#value#", "#other#"]),
+            shows_stray_results: shows(&[user(), form.result(0)], &["#result0#"]),
+            needs_user_first: render(&unasked).is_ok() && !shows(&unasked, &marks),
+            round_trip: text.as_ref().cloned().unwrap_or_default(),
+            failure: asked.and(text).err().filter(|_| source.contains("tool_calls")),
+        }
+    }
+}
+
+impl CallForm {
+    /// A message with a call for each of these values.
+    fn calls(self, values: &[&str]) -> Value {
+        let call = |(index, value)| {
+            let arguments = json!({"key": value});
+            let arguments = if self.has_text_arguments { arguments.to_string().into() } else { arguments };
+            json!({"id": self.id(index), "type": "function", "function": {"name": "probe", "arguments": arguments}})
+        };
+        json!({"role": "assistant", "content": "", "tool_calls": Vec::from_iter(values.iter().enumerate().map(call))})
+    }
+
+    fn result(self, index: usize) -> Value {
+        let mut result = json!({"role": "tool", "tool_call_id": self.id(index), "content": format!("#result{index}#")});
+        if self.has_named_results {
+            result["name"] = "probe".into();
+        }
+        result
+    }
+
+    fn id(self, index: usize) -> String {
+        format!("{}{index}", if self.has_short_ids { "call0000" } else { "call_0000000" })
+    }
+}

@@ -1,0 +1,155 @@
+//! Keeps a conversation's text from becoming special tokens.
+//!
+//! A template sees each reserved text broken up by a mark, which the tokenizer drops once it has cut out the special
+//! tokens. That misses a token that is put together while rendering, as from a template's `<`, a schema's key and its
+//! `>`. So a conversation is rendered a second time, under a [guard](Shield::guarding) that lets no token begin, end or
+//! pass through its text. If the first rendering has a token that the second lacks, the second is used.
+
+use std::collections::HashSet;
+use std::sync::LazyLock;
+
+use regex::Regex;
+use serde_json::Value;
+
+use crate::markup::Thought;
+use crate::tokenizer::Reserved;
+use crate::{Chat, Error, Result};
+
+/// Characters that occur nowhere in a conversation or its template, not even as JSON escapes.
+#[derive(Clone, Copy)]
+pub(super) struct Marks {
+    /// Breaks up reserved text.
+    pub shield: char,
+    /// Ends a message that the reply continues.
+    pub cut: char,
+    /// Stands on each side of an image's number.
+    pub frame: char,
+}
+
+impl Marks {
+    pub fn absent_from(chat: &Chat, source: &str) -> Result<Self> {
+        static ESCAPE: LazyLock<Regex> = LazyLock::new(|| {
+            Regex::new(r"(?i-u)\\u(d[89ab][0-9a-f]{2})\\+u(d[c-f][0-9a-f]{2})").expect("the pattern is valid")
+        });
+        let mut used = HashSet::new();
+        let mut note = |text: &str| {
+            used.extend(text.chars().filter(|character| character.len_utf16() == 2));
+            for escape in ESCAPE.captures_iter(text) {
+                let units = escape.extract::<2>().1.map(|unit| u16::from_str_radix(unit, 16).unwrap_or_default());
+                used.extend(char::decode_utf16(units).flatten());
+            }
+        };
+        note(source);
+        note(&Value::from(chat.variables.clone()).to_string());
+        chat.tools.iter().for_each(|tool| note(&tool.to_json().to_string()));
+        for message in &chat.messages {
+            note(&message.content);
+            [&message.name, &message.reasoning, &message.call_id].into_iter().flatten().for_each(|text| note(text));
+            message.calls.iter().flat_map(|call| [&call.id, &call.name, &call.arguments]).for_each(|text| note(text));
+        }
+        // Private-use and unassigned characters, which normalisers and templates pass through untouched.
+        let candidates = ('\u{F0000}'..='\u{10FFFF}').chain('\u{40000}'..'\u{E0000}');
+        match Vec::from_iter(candidates.filter(|character| !used.contains(character)).take(3))[..] {
+            [shield, cut, frame] => Ok(Self { shield, cut, frame }),
+            _ => Err(Error::Invalid("the conversation holds every private-use and unassigned character".into())),
+        }
+    }
+
+    pub fn all(self) -> [char; 3] {
+        [self.shield, self.cut, self.frame]
+    }
+}
+
+/// Puts marks into the texts of a conversation.
+pub(super) struct Shield<'a> {
+    reserved: &'a Reserved<'a>,
+    mark: char,
+    /// A mark follows each of these characters, with which the guarded tokens begin.
+    firsts: Vec<char>,
+    /// A mark precedes each of these, with which they end.
+    lasts: Vec<char>,
+    /// The guarded tokens that the template may begin and leave for a value to go on with, in lower case.
+    unfinished: Vec<String>,
+}
+
+impl<'a> Shield<'a> {
+    /// Breaks up only whole reserved texts, so that a template treats all other text as it does in `transformers`.
+    pub fn new(reserved: &'a Reserved<'a>, mark: char) -> Self {
+        Self { reserved, mark, firsts: Vec::new(), lasts: Vec::new(), unfinished: Vec::new() }
+    }
+
+    /// Also breaks up whatever could become part of these tokens, under the template with this source.
+    pub fn guarding(&self, tokens: &[&str], source: &str) -> Self {
+        let whole: HashSet<usize> = self.reserved.find(source).map(|found| found.start).collect();
+        let is_unfinished = |token: &str| {
+            let starts = source.match_indices(&token[..token.ceil_char_boundary(1)]).map(|(at, _)| at);
+            starts.filter(|at| !whole.contains(at)).any(|at| {
+                let common = source[at..].chars().zip(token.chars()).take_while(|(ours, theirs)| ours == theirs);
+                let length: usize = common.map(|(character, _)| character.len_utf8()).sum();
+                // These end a literal, or open an expression or a placeholder within one.
+                source[at + length..].trim_start().starts_with(['\'', '"', '{', '%'])
+            })
+        };
+        let distinct = |pick: fn(&&str) -> Option<char>| {
+            Vec::from_iter(HashSet::<char>::from_iter(tokens.iter().filter_map(pick)))
+        };
+        Self {
+            firsts: distinct(|token| token.chars().next()),
+            lasts: distinct(|token| token.chars().next_back()),
+            unfinished: tokens.iter().filter(|token| is_unfinished(token)).map(|it| it.to_lowercase()).collect(),
+            ..*self
+        }
+    }
+
+    pub fn text(&self, text: &str) -> String {
+        let starts = self.reserved.find(text).map(|found| found.start);
+        let mut starts = Vec::from_iter(starts.chain(self.inside_token(text)));
+        starts.sort_unstable();
+        if starts.is_empty() && self.firsts.is_empty() {
+            return text.to_owned();
+        }
+        let mut shielded = String::with_capacity(text.len());
+        for (at, character) in text.char_indices() {
+            if self.lasts.contains(&character) {
+                shielded.push(self.mark);
+            }
+            shielded.push(character);
+            if self.firsts.contains(&character) || starts.binary_search(&at).is_ok() {
+                shielded.push(self.mark);
+            }
+        }
+        shielded
+    }
+
+    pub fn json(&self, value: &Value) -> Value {
+        match value {
+            Value::String(text) => self.text(text).into(),
+            Value::Array(items) => items.iter().map(|item| self.json(item)).collect(),
+            Value::Object(members) => members.iter().map(|(key, value)| (self.text(key), self.json(value))).collect(),
+            scalar => scalar.clone(),
+        }
+    }
+
+    /// Splits an earlier reply into the block of reasoning that opens it, shielded, and the rest, as it was. The block
+    /// keeps its tags, which templates look for, unless they are special tokens. It may lack its end if `is_unfinished`.
+    pub fn reasoning_block<'t>(&self, reply: &'t str, thought: Thought, is_unfinished: bool) -> (String, &'t str) {
+        let is_special = |tag| self.reserved.find(tag).any(|found| found.is_special);
+        let opened = reply.trim_start().strip_prefix(thought.open);
+        let Some(rest) = opened.filter(|_| !is_special(thought.open) && !is_special(thought.close)) else {
+            return (String::new(), reply);
+        };
+        let opening = &reply[..reply.len() - rest.len()];
+        match rest.split_once(thought.close) {
+            Some((reasoning, answer)) => ([opening, &self.text(reasoning), thought.close].concat(), answer),
+            None if is_unfinished => (opening.to_owned(), rest),
+            None => (String::new(), reply),
+        }
+    }
+
+    /// Where `text` begins after its white space, if all of it could stand in the middle of a token.
+    fn inside_token(&self, text: &str) -> Option<usize> {
+        let word = text.trim();
+        let is_inside = |token: &String| word.len() < token.len() && token.contains(&word.to_lowercase());
+        (!word.is_empty() && self.unfinished.iter().any(is_inside)).then(|| text.len() - text.trim_start().len())
+    }
+}

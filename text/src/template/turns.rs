@@ -1,0 +1,96 @@
+//! Regroups messages for templates that would lose or refuse them as they are. No text is left out.
+
+use std::collections::{HashMap, VecDeque};
+
+use crate::{Message, Role};
+
+/// Moves a message's name to the front of its text.
+pub(super) fn spell_name(message: &mut Message) {
+    if let Some(name) = message.name.take() {
+        message.content = format!("{name}: {}", message.content);
+    }
+}
+
+/// One message in the role of `first`, with the text of both, and the calls of both.
+pub(super) fn joined(mut first: Message, second: Message) -> Message {
+    join(&mut first, second);
+    first
+}
+
+fn join(first: &mut Message, mut second: Message) {
+    if second.name != first.name {
+        spell_name(&mut second);
+    }
+    let append = |text: &mut String, more: &str| text.extend([if text.is_empty() { "" } else { "\n\n" }, more]);
+    append(&mut first.content, &second.content);
+    if let Some(reasoning) = second.reasoning {
+        append(first.reasoning.get_or_insert_default(), &reasoning);
+    }
+    first.calls.extend(second.calls);
+}
+
+/// Folds each system message into the user's or tool's before it, or else into the user's after it.
+pub(super) fn without_instructions(turns: Vec<Message>) -> Vec<Message> {
+    let mut folded = Vec::<Message>::new();
+    let mut is_folded = false;
+    for mut turn in turns {
+        match (folded.last_mut(), turn.role) {
+            (Some(last), Role::System) if last.role != Role::Assistant => join(last, turn),
+            (Some(last), Role::User) if is_folded => {
+                join(last, turn);
+                is_folded = false;
+            }
+            (_, role) => {
+                is_folded = role == Role::System;
+                if is_folded {
+                    spell_name(&mut turn);
+                    turn.role = Role::User;
+                }
+                folded.push(turn);
+            }
+        }
+    }
+    folded
+}
+
+/// Leaves out empty replies, joins neighbours of one role, and folds a user's message into the result before it.
+pub(super) fn alternating(turns: Vec<Message>) -> Vec<Message> {
+    let count = turns.len();
+    let mut joined = Vec::<Message>::new();
+    for (index, turn) in turns.into_iter().enumerate() {
+        match (joined.last_mut(), turn.role) {
+            // An empty last reply may be the one to continue.
+            _ if turn == Message::assistant("") && index + 1 < count => {}
+            (Some(last), Role::User) if last.role != Role::Assistant => join(last, turn),
+            (Some(last), Role::Assistant) if last.role == Role::Assistant => join(last, turn),
+            _ => joined.push(turn),
+        }
+    }
+    joined
+}
+
+/// Gives each call a message of its own, followed by its result.
+pub(super) fn with_single_calls(turns: Vec<Message>) -> Vec<Message> {
+    let mut single = Vec::new();
+    let mut turns = turns.into_iter().peekable();
+    while let Some(mut turn) = turns.next() {
+        if turn.calls.len() < 2 {
+            single.push(turn);
+            continue;
+        }
+        let mut results = Vec::new();
+        let mut places = HashMap::<String, VecDeque<usize>>::new();
+        while let Some(result) = turns.next_if(|next| next.role == Role::Tool) {
+            places.entry(result.call_id.clone().unwrap_or_default()).or_default().push_back(results.len());
+            results.push(Some(result));
+        }
+        for call in std::mem::take(&mut turn.calls) {
+            let place = places.get_mut(&call.id).and_then(VecDeque::pop_front);
+            // The first message keeps the text.
+            single.push(Message { calls: vec![call], ..std::mem::replace(&mut turn, Message::assistant("")) });
+            single.extend(place.and_then(|place| results[place].take()));
+        }
+        single.extend(results.into_iter().flatten());
+    }
+    single
+}
