@@ -12,6 +12,7 @@ mod dump;
 mod info;
 #[cfg(feature = "server")]
 mod keys;
+mod log;
 mod logits;
 mod model;
 mod models;
@@ -33,9 +34,10 @@ mod tokenize;
 #[cfg(feature = "server")]
 mod tui;
 
+use std::env;
+use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
-use std::{env, io};
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser, Subcommand};
@@ -89,7 +91,7 @@ const INTERRUPTED: u8 = 130;
 /// It is meant to be the whole of a `main`: it prints, logs, and handles signals.
 pub fn main(registry: Registry) -> ExitCode {
     let command = Cli::parse().command;
-    match start_logging().and_then(|()| execute(command, registry)) {
+    let status = match start_logging().and_then(|()| execute(command, registry)) {
         Ok(()) => ExitCode::SUCCESS,
         // The reader, such as `head`, has all it wants.
         Err(error) if error.is::<streams::Closed>() => ExitCode::SUCCESS,
@@ -98,7 +100,10 @@ pub fn main(registry: Registry) -> ExitCode {
             streams::report(&error);
             ExitCode::FAILURE
         }
-    }
+    };
+    // There is nowhere to report a failure to write to stderr.
+    let _ = log::Stderr.flush();
+    status
 }
 
 fn execute(mut command: Command, registry: Registry) -> Result<()> {
@@ -153,7 +158,7 @@ fn start_logging() -> Result<()> {
     let filter: Targets = filter.parse().context("TENSORWELD_LOG")?;
     let lines = tracing_subscriber::fmt::layer().without_time().with_target(false).with_level(false);
     tracing_subscriber::registry()
-        .with(lines.log_internal_errors(false).with_writer(io::stderr))
+        .with(lines.log_internal_errors(false).with_writer(|| log::Stderr))
         .with(filter)
         .try_init()
         .context("cannot start the log")

@@ -26,8 +26,9 @@ pub trait Encoder: Send {
     /// An event that says nothing. Clients' idle timers often ignore comments.
     fn keep_alive(&mut self, frames: &mut Frames);
 
-    /// Ends the stream after every choice has finished, and returns the reply as one object.
-    fn close(&mut self, frames: &mut Frames) -> Value;
+    /// Ends the stream after every choice has finished, and returns the reply as the text of one JSON object.
+    /// If the reply is streamed, that is not used.
+    fn close(&mut self, frames: &mut Frames) -> String;
 
     /// Ends the stream with an error.
     fn fail(&mut self, refusal: &Refusal, frames: &mut Frames);
@@ -35,6 +36,11 @@ pub trait Encoder: Send {
     /// Whether a streaming client wants to hear of a prompt that does not fit as an event.
     fn streams_overflow(&self) -> bool {
         false
+    }
+
+    /// The memory that it takes for a token's log-probability, and for each alternative's, by the end of the reply.
+    fn score_bytes(&self) -> usize {
+        256
     }
 }
 
@@ -46,8 +52,8 @@ impl Frames {
         Self(is_streamed.then(String::new))
     }
 
-    pub fn len(&self) -> usize {
-        self.0.as_ref().map_or(0, String::len)
+    fn is_streamed(&self) -> bool {
+        self.0.is_some()
     }
 
     pub fn take(&mut self) -> Option<String> {
@@ -80,6 +86,22 @@ fn merged(mut object: Value, more: Value) -> Value {
         members.extend(more);
     }
     object
+}
+
+/// The text of `object`, which has members, with one more whose value is already text. Parsed, a long list of
+/// log-probabilities would take ten times the memory.
+fn with_member(object: &Value, key: &str, value: impl Display) -> String {
+    let text = object.to_string();
+    format!("{},\"{key}\":{value}}}", text.strip_suffix('}').expect("it is an object"))
+}
+
+/// The text of a list, of which only one item exists at a time.
+fn list_text(items: impl Iterator<Item = impl Display>) -> String {
+    let mut text = String::from("[");
+    for (nth, item) in items.enumerate() {
+        write!(text, "{}{item}", if nth == 0 { "" } else { "," }).expect("a string takes any text");
+    }
+    text + "]"
 }
 
 /// What every route reports beyond its protocol. The seed is that of the first.

@@ -9,7 +9,7 @@ use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
-use crate::exchange::discard;
+use crate::body::discard;
 use crate::refusal::{Protocol, Refusal, Result};
 use crate::state::State;
 
@@ -18,7 +18,7 @@ pub async fn guard(state: extract::State<Arc<State>>, mut request: Request, next
     let (origin, wanted) =
         (headers.get(header::ORIGIN).cloned(), headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned());
     if let Err(refusal) = check_host(&state, headers).and_then(|()| check_origin(&state, origin.as_ref())) {
-        discard(request.into_body()).await;
+        discard(request.into_body());
         return refusal.response(protocol);
     }
     let is_open = matches!(request.uri().path(), "/" | "/health");
@@ -30,7 +30,7 @@ pub async fn guard(state: extract::State<Arc<State>>, mut request: Request, next
         request.extensions_mut().insert(caller);
         next.run(request).await
     } else {
-        discard(request.into_body()).await;
+        discard(request.into_body());
         let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`";
         Refusal::new(StatusCode::UNAUTHORIZED, message).with_code("invalid_api_key").response(protocol)
     };

@@ -57,13 +57,7 @@ impl Job {
 
     /// Starts every reply, or none. Those to one prompt have consecutive seeds.
     pub fn start(&self, model: &Model) -> Result<Vec<Generation>> {
-        let (status, count) = (model.status(), self.inputs.len() * self.choices);
-        let most = status.parallel.saturating_add(status.queue);
-        if count > most {
-            return Err(
-                Refusal::invalid(format!("this asks for {count} replies, and the server holds {most}")).with_param("n")
-            );
-        }
+        check_replies(self.inputs.len() * self.choices, "n", model)?;
         let (mut options, mut generations) = (self.options.clone(), Vec::new());
         let seed = options.seed.unwrap_or_else(|| fastrand::u32(..).into());
         for input in &self.inputs {
@@ -81,6 +75,18 @@ impl Job {
         }
         Ok(generations)
     }
+}
+
+/// Refuses more replies than could ever be in the model's queue together.
+pub fn check_replies(count: usize, param: &str, model: &Model) -> Result<()> {
+    let status = model.status();
+    let most = status.parallel.saturating_add(status.queue);
+    if count > most {
+        return Err(
+            Refusal::invalid(format!("this asks for {count} replies, and the server holds {most}")).with_param(param)
+        );
+    }
+    Ok(())
 }
 
 fn sampling(body: &Field, mut sampling: Sampling, model: &Model) -> Result<Sampling> {

@@ -4,13 +4,18 @@
 
 mod activity;
 mod api;
+mod body;
+mod budget;
+mod connections;
 mod exchange;
 mod field;
 mod guard;
 mod job;
 mod keys;
+mod lanes;
 mod listen;
 mod metrics;
+mod preparation;
 mod refusal;
 mod routes;
 mod state;
@@ -54,6 +59,8 @@ pub struct Settings {
     pub drain: Duration,
     /// The largest body.
     pub body_bytes: usize,
+    /// The memory that all requests together may take outside the model.
+    pub request_bytes: usize,
 }
 
 /// Why a server cannot start or go on.

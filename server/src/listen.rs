@@ -6,7 +6,9 @@ use std::time::Duration;
 use std::{io, thread};
 
 use futures::{Stream, StreamExt, stream};
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
@@ -14,6 +16,7 @@ use tensorweld_runtime::{BenchOptions, Chat, GenerateOptions, JsonFormat, Messag
 use tokio::time::{sleep, timeout};
 use tokio_io_timeout::TimeoutStream;
 
+use crate::connections::{Connection, Connections};
 use crate::state::{Phase, State};
 use crate::{Error, Settings, guard, routes};
 
@@ -23,6 +26,8 @@ const IDLE: Duration = Duration::from_secs(120);
 const STALLED: Duration = Duration::from_secs(60);
 /// The time that last events get to reach their clients.
 const FAREWELL: Duration = Duration::from_secs(2);
+/// Of a request's line and headers. It is also the most that a connection buffers in each direction.
+const MAX_HEAD_BYTES: usize = 64 << 10;
 /// Templates and grammars recurse as deeply as a request nests.
 const STACK_BYTES: usize = 16 << 20;
 
@@ -57,7 +62,10 @@ impl Server {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().thread_stack_size(STACK_BYTES).build();
         let (state, runtime) = (self.state.clone(), runtime.map_err(Error::System)?);
         runtime.block_on(self.serve(load)).map_err(Error::System)?;
-        drop(runtime);
+        // Threads that are still preparing a request are left to end with the process. They may keep the model from being
+        // dropped, which would have saved its cache.
+        runtime.shutdown_background();
+        state.model.get().inspect(|model| model.save_cache());
         state.failure.get().map_or(Ok(()), |why| Err(Error::Model(why.clone())))
     }
 
@@ -72,10 +80,9 @@ impl Server {
             match loaded.await.unwrap_or_else(|_| Err("loading the model has panicked".into())) {
                 Ok(model) => {
                     let (name, model) = (state.name(None), state.model.get_or_init(|| model));
+                    let (device, context, parallel) = (model.device(), model.context(), model.status().parallel);
                     tracing::info!(
-                        "serving {name} on {}, with a context of {} tokens",
-                        model.device(),
-                        model.context()
+                        "serving {name} on {device}, with a context of {context} tokens and --parallel {parallel}"
                     );
                     state.enter(Phase::Ready);
                 }
@@ -84,26 +91,10 @@ impl Server {
             std::future::pending().await
         };
 
-        let (service, connections) = (TowerToHyperService::new(routes::router(state.clone())), GracefulShutdown::new());
-        let accepting = async {
-            loop {
-                // Accepting fails while the process has no descriptor to spare.
-                let Ok((socket, _)) = listener.accept().await else {
-                    sleep(Duration::from_millis(100)).await;
-                    continue;
-                };
-                // It only delays small writes if this fails.
-                let _ = socket.set_nodelay(true);
-                let mut socket = TimeoutStream::new(socket);
-                socket.set_write_timeout(Some(STALLED));
-                let mut http = http1::Builder::new();
-                http.timer(TokioTimer::new()).header_read_timeout(IDLE);
-                tokio::spawn(connections.watch(http.serve_connection(TokioIo::new(Box::pin(socket)), service.clone())));
-            }
-        };
+        let connections = GracefulShutdown::new();
         tokio::select! {
             () = becoming_ready => {}
-            () = accepting => {}
+            () = accept(&listener, &state, &connections) => {}
             () = drain(&state, signals) => {}
             () = state.reaches(Phase::Stopping) => {}
         }
@@ -111,6 +102,43 @@ impl Server {
         drop(listener);
         let _ = timeout(FAREWELL, connections.shutdown()).await;
         Ok(())
+    }
+}
+
+/// Serves each connection in a task of its own. It never returns.
+async fn accept(listener: &tokio::net::TcpListener, state: &Arc<State>, shutdown: &GracefulShutdown) {
+    let router = TowerToHyperService::new(routes::router(state.clone()));
+    let mut connections = Connections::default();
+    loop {
+        let socket = match listener.accept().await {
+            Ok((socket, _)) => socket,
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
+            // The process has no descriptor to spare.
+            Err(_) if connections.close_oldest() => {
+                tokio::task::yield_now().await;
+                continue;
+            }
+            Err(_) => {
+                sleep(Duration::from_millis(100)).await;
+                continue;
+            }
+        };
+        // It only delays small writes if this fails.
+        let _ = socket.set_nodelay(true);
+        let mut socket = TimeoutStream::new(socket);
+        socket.set_write_timeout(Some(STALLED));
+
+        let connection = Connection::new();
+        let (router, own) = (router.clone(), connection.clone());
+        let service = service_fn(move |mut request: hyper::Request<Incoming>| {
+            own.touch();
+            request.extensions_mut().insert(own.clone());
+            router.call(request)
+        });
+        let mut http = http1::Builder::new();
+        http.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(MAX_HEAD_BYTES);
+        let task = tokio::spawn(shutdown.watch(http.serve_connection(TokioIo::new(Box::pin(socket)), service)));
+        connections.add(&connection, task.abort_handle());
     }
 }
 

@@ -43,6 +43,11 @@ impl Refusal {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
     }
 
+    /// Other requests are in the way.
+    pub fn busy(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, message).with_code("rate_limit_exceeded")
+    }
+
     pub fn with_param(self, param: impl Into<String>) -> Self {
         Self { param: Some(param.into()), ..self }
     }
@@ -60,9 +65,7 @@ impl Refusal {
                 let message = format!("prompt is too long: {needed} tokens > {context} maximum");
                 Self::invalid(message).with_param(prompt).with_code(OVERFLOW)
             }
-            Error::QueueFull { .. } => {
-                Self::new(StatusCode::TOO_MANY_REQUESTS, message).with_code("rate_limit_exceeded")
-            }
+            Error::QueueFull { .. } => Self::busy(message),
             Error::Lost(_) | Error::Device(_) | Error::Resources(_) => Self::unavailable(message),
             Error::BadLogits { .. } => Self::new(StatusCode::UNPROCESSABLE_ENTITY, message),
             Error::Text(TextError::Grammar(_)) | Error::InvalidOption(_) => Self::invalid(message),

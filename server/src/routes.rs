@@ -11,8 +11,8 @@ use axum::{Extension, Json, Router};
 use serde_json::{Value, json};
 
 use crate::api::{chat, completions, messages, responses};
-use crate::exchange::{self, Reader, discard};
-use crate::field::Field;
+use crate::body::discard;
+use crate::exchange::{self, Answerer, Reader};
 use crate::keys::Caller;
 use crate::refusal::{Protocol, Refusal, Result};
 use crate::state::{Phase, State};
@@ -45,11 +45,8 @@ pub fn router(state: Arc<State>) -> Router {
 }
 
 /// A route that needs the tokenizer and the template, but never waits for the model.
-fn answering(answer: fn(&Field, &Arc<State>) -> Result<Value>) -> MethodRouter<Arc<State>> {
-    post(move |state: Shared, request: Request| async move {
-        let protocol = Protocol::of(request.uri().path());
-        respond(exchange::prepare(&state, request, answer).await, protocol)
-    })
+fn answering(answerer: Answerer) -> MethodRouter<Arc<State>> {
+    post(move |state: Shared, request| exchange::answer(state.0, request, answerer))
 }
 
 fn respond(outcome: Result<Value>, protocol: Protocol) -> Response {
@@ -58,7 +55,7 @@ fn respond(outcome: Result<Value>, protocol: Protocol) -> Response {
 
 async fn missing(status: StatusCode, request: Request) -> Response {
     let (head, body) = request.into_parts();
-    discard(body).await;
+    discard(body);
     let path = head.uri.path();
     Refusal::new(status, format!("there is no route for {} {path}", head.method)).response(Protocol::of(path))
 }
@@ -91,15 +88,14 @@ async fn model(state: Shared, id: Option<Path<String>>) -> Response {
 }
 
 async fn health(state: Shared) -> Response {
-    let (phase, mut body) = (state.phase(), json!({}));
-    if phase != Phase::Ready {
-        body = state.unavailable().body(Protocol::OpenAi);
-    }
-    body["status"] = phase.name().into();
-    match phase {
-        Phase::Ready => Json(body).into_response(),
-        _ => (StatusCode::SERVICE_UNAVAILABLE, [(header::RETRY_AFTER, "2")], Json(body)).into_response(),
-    }
+    let (status, refusal) = match (state.phase(), state.stall()) {
+        (Phase::Ready, None) => return Json(json!({"status": Phase::Ready.name()})).into_response(),
+        (Phase::Ready, Some(why)) => ("stalled", Refusal::unavailable(why)),
+        (phase, _) => (phase.name(), state.unavailable()),
+    };
+    let mut body = refusal.body(Protocol::OpenAi);
+    body["status"] = status.into();
+    (refusal.status, [(header::RETRY_AFTER, "2")], Json(body)).into_response()
 }
 
 async fn status(state: Shared, Extension(caller): Extension<Caller>) -> Json<Value> {
@@ -112,6 +108,7 @@ async fn status(state: Shared, Extension(caller): Extension<Caller>) -> Json<Val
         "device": model.map(|model| model.device()),
         "context_length": model.map(|model| model.context()),
         "engine": model.map(|model| model.status()),
+        "request_bytes": state.budget.used(),
         "active": active,
         "recent": recent,
     }))

@@ -2,21 +2,25 @@
 
 use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tensorweld_runtime::Model;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 
 use crate::Settings;
 use crate::activity::Activity;
 use crate::api::responses::Store;
+use crate::budget::{Budget, Weight};
+use crate::lanes::Lanes;
 use crate::metrics::Metrics;
 use crate::refusal::Refusal;
 
-/// Bounds the memory and the cores that parsing and tokenising take from the model.
-const PREPARED_AT_ONCE: usize = 4;
+/// A server is stalled if one step of its model has taken longer than clients wait for a reply.
+const MAX_STEP_TIME: Duration = Duration::from_secs(300);
+/// So is one that has begun no light request for this long, because others are still being prepared.
+const MAX_JAM_TIME: Duration = Duration::from_secs(10);
 /// Clients choose what is warned about, so the list must not grow without end.
 const MOST_WARNINGS: usize = 64;
 
@@ -48,7 +52,8 @@ pub struct State {
     pub phase: watch::Sender<Phase>,
     /// Why the model cannot go on.
     pub failure: OnceLock<String>,
-    pub preparing: Arc<Semaphore>,
+    pub budget: Arc<Budget>,
+    pub lanes: Lanes,
     pub activity: Activity,
     pub metrics: Metrics,
     pub store: Store,
@@ -60,12 +65,13 @@ pub struct State {
 impl State {
     pub fn new(settings: Settings, is_loopback: bool) -> Self {
         Self {
+            budget: Budget::new(settings.request_bytes),
             settings,
             is_loopback,
             model: OnceLock::new(),
             phase: watch::Sender::new(Phase::Loading),
             failure: OnceLock::new(),
-            preparing: Semaphore::new(PREPARED_AT_ONCE).into(),
+            lanes: Lanes::default(),
             activity: Activity::default(),
             metrics: Metrics::default(),
             store: Store::default(),
@@ -100,6 +106,17 @@ impl State {
         } else {
             "the server is stopping"
         })
+    }
+
+    /// Why even a small request would not be answered, though the server takes it.
+    pub fn stall(&self) -> Option<String> {
+        let step = Duration::from_millis(self.model.get()?.status().step_milliseconds);
+        let jam = self.lanes.preparing(Weight::Light).jammed_for();
+        if step > MAX_STEP_TIME {
+            Some(format!("the model has been in one step for {} seconds", step.as_secs()))
+        } else {
+            (jam > MAX_JAM_TIME).then(|| format!("no request has been read for {} seconds", jam.as_secs()))
+        }
     }
 
     /// Stops the server with an error, so that its supervisor starts it again.

@@ -1,14 +1,17 @@
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use tensorweld::{Effort, GenerateOptions};
 use tensorweld_server::{Keys, Server, Settings};
 
 use super::keys::KeyArgs;
+use super::log;
 use super::model::{ModelArgs, Source, size};
 use super::run::parse_variable;
 use super::sampling::SamplingArgs;
+
+const MIN_REQUEST_MEMORY: u64 = 1 << 20;
 
 /// Serve a model over HTTP, to clients of OpenAI's and Anthropic's APIs
 #[derive(clap::Args)]
@@ -59,6 +62,9 @@ pub struct Serve {
     /// The largest request body
     #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = size)]
     max_body: u64,
+    /// Memory for all requests' bodies and unsent replies together [default: 1GiB, or 16 times --max-body]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    request_memory: Option<u64>,
     /// The longest that a stream stays silent
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
     keep_alive: Duration,
@@ -87,6 +93,8 @@ impl Serve {
         (defaults.seed, defaults.max_tokens, defaults.thinking_budget) =
             (self.sampling.seed, self.max_tokens, self.thinking_budget);
 
+        let request_memory = self.request_memory.unwrap_or(self.max_body.saturating_mul(16).max(1 << 30));
+        ensure!(request_memory >= MIN_REQUEST_MEMORY, "--request-memory must be at least 1MiB");
         let server = Server::bind(Settings {
             host: self.host,
             port: self.port,
@@ -102,7 +110,9 @@ impl Serve {
             keep_alive: self.keep_alive.max(Duration::from_millis(10)),
             drain: self.drain,
             body_bytes: self.max_body.try_into().unwrap_or(usize::MAX),
+            request_bytes: request_memory.try_into().unwrap_or(usize::MAX),
         })?;
+        log::never_block().context("cannot start the log's thread")?;
         let Self { model, parallel, queue, .. } = self;
         let load = move || model.load(file, true, |load| (load.parallel, load.queue) = (parallel, queue));
         Ok(server.run(|| load().map_err(|error| format!("{error:#}")))?)

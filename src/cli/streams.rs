@@ -53,7 +53,7 @@ pub fn report(error: &anyhow::Error) {
 
 fn log(line: impl Display) {
     // There is nowhere to report a failure to write to stderr.
-    let _ = writeln!(io::stderr(), "{line}");
+    let _ = super::log::Stderr.write_all(format!("{line}\n").as_bytes());
 }
 
 /// Reads a text file: UTF-8, or what its byte order mark says, as PowerShell writes UTF-16.

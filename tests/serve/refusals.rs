@@ -29,7 +29,7 @@ fn bad_bodies_are_refused_while_a_reply_goes_on() {
         raw("{\"a\": ", 400, "not valid JSON");
         raw("[]", 400, "must be a JSON object");
         raw(&"{\"a\":".repeat(100_000), 400, "127 levels");
-        raw(&"[".repeat(5 << 20), 413, "commas and brackets");
+        raw(&"[".repeat(5 << 20), 413, "objects and lists");
         assert_eq!(raw(&" ".repeat(20 << 20), 413, "larger than")["type"] == "request_too_large", route == MESSAGES);
         raw("{}", 400, "required");
 

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use tensorweld_runtime::{Finish, Reply};
 
-use super::{Frames, extras, fresh_id, merged};
+use super::{Frames, extras, fresh_id, list_text, merged, with_member};
 use crate::field::Field;
 use crate::job::{Job, MOST_CHOICES, json_format};
 use crate::refusal::{Protocol, Refusal, Result};
@@ -51,8 +51,13 @@ impl Choices {
         self.replies[index] = Some(reply);
     }
 
-    /// `describe` gives what a route has to say about a choice.
-    pub fn close(&self, object: &str, describe: impl Fn(usize, &Reply) -> Value, frames: &mut Frames) -> Value {
+    /// `describe` gives what a route has to say about a choice, and apart from that the text of its `logprobs`.
+    pub fn close(
+        &self,
+        object: &str,
+        describe: impl Fn(usize, &Reply) -> (Value, String),
+        frames: &mut Frames,
+    ) -> String {
         let replies: Vec<&Reply> = self.replies.iter().flatten().collect();
         let sum = |step, count: fn(&Reply) -> usize| replies.iter().copied().step_by(step).map(count).sum::<usize>();
         let (prompt, completion) = (sum(self.per_prompt, |it| it.prompt_tokens), sum(1, |it| it.tokens.len()));
@@ -68,8 +73,19 @@ impl Choices {
             frames.data(merged(self.envelope(Vec::new()), totals.clone()));
         }
         frames.data("[DONE]");
-        let choices = replies.iter().enumerate().map(|(at, reply)| Self::choice(at, describe(at, reply), Some(reply)));
-        merged(merged(self.envelope(choices.collect()), json!({"object": object})), totals)
+        if frames.is_streamed() {
+            return String::new();
+        }
+        let choices = replies.iter().enumerate().map(|(at, reply)| {
+            let (fields, logprobs) = describe(at, reply);
+            let choice = merged(json!({"index": at, "finish_reason": finish_reason(reply)}), fields);
+            with_member(&choice, "logprobs", logprobs)
+        });
+        with_member(
+            &merged(merged(self.head.clone(), json!({"object": object})), totals),
+            "choices",
+            list_text(choices),
+        )
     }
 
     pub fn fail(refusal: &Refusal, frames: &mut Frames) {
@@ -82,11 +98,14 @@ impl Choices {
     }
 
     fn choice(index: usize, fields: Value, reply: Option<&Reply>) -> Value {
-        let reason = reply.map(|reply| match reply.finish {
-            Finish::Stop if reply.calls.is_empty() => "stop",
-            Finish::Stop => "tool_calls",
-            _ => "length",
-        });
-        merged(json!({"index": index, "logprobs": null, "finish_reason": reason}), fields)
+        merged(json!({"index": index, "logprobs": null, "finish_reason": reply.map(finish_reason)}), fields)
+    }
+}
+
+fn finish_reason(reply: &Reply) -> &'static str {
+    match reply.finish {
+        Finish::Stop if reply.calls.is_empty() => "stop",
+        Finish::Stop => "tool_calls",
+        _ => "length",
     }
 }

@@ -8,17 +8,22 @@ use tensorweld_runtime::{Event, Generation, Score, Tokenizer};
 use super::choices::Choices;
 use super::{Encoder, Frames, finite};
 use crate::field::Field;
-use crate::job::{Input, Job, MOST_ALTERNATIVES};
+use crate::job::{Input, Job, MOST_ALTERNATIVES, check_replies};
 use crate::keys::Caller;
 use crate::refusal::{Refusal, Result};
 use crate::state::State;
 
 /// As at OpenAI. A base model seldom stops by itself.
 const DEFAULT_MAX_TOKENS: usize = 16;
+/// Of the copies that a request makes the server keep: of `suffix` for each prompt, and of an echo for each reply.
+const MAX_COPIED_BYTES: usize = 64 << 20;
 
 pub fn read(body: &Field, state: &Arc<State>, _: Caller) -> Result<(Job, Box<dyn Encoder>)> {
     let (prompt, suffix, tokenizer) = (body.get("prompt").required()?, body.get("suffix"), super::tokenizer(state)?);
     let is_batch = prompt.value.as_array().and_then(|items| items.first()).is_some_and(|first| !first.is_number());
+    let count = if is_batch { prompt.value.as_array().map_or(0, Vec::len) } else { 1 };
+    check_replies(count, "prompt", state.ready()?)?;
+    check_copies(&suffix, count * suffix.text()?.map_or(0, str::len))?;
     let prompts = if is_batch { prompt.items()?.collect() } else { vec![prompt] };
     let inputs = prompts.iter().map(|prompt| input(prompt, &suffix)).collect::<Result<Vec<_>>>()?;
     if matches!(inputs[0], Input::Infill(..)) {
@@ -36,20 +41,32 @@ pub fn read(body: &Field, state: &Arc<State>, _: Caller) -> Result<(Job, Box<dyn
     let echoes = body.get("echo").is_set()?;
     job.options.scores = body.get("logprobs").count(0, MOST_ALTERNATIVES)?;
     job.options.score_prompt = echoes && job.options.scores.is_some();
+    // A longer prompt is about to be refused.
+    let context = state.ready()?.context();
     let echo = |input: &Input| match input {
         Input::Text(text) | Input::Infill(text, _) if echoes => text.clone(),
         Input::Tokens(tokens) if echoes => {
-            String::from_utf8_lossy(&Vec::from_iter(tokens.iter().flat_map(|&id| tokenizer.spell(id)))).into()
+            String::from_utf8_lossy(&Vec::from_iter(tokens.iter().take(context).flat_map(|&id| tokenizer.spell(id))))
+                .into()
         }
         _ => String::new(),
     };
-    let texts = job
-        .inputs
-        .iter()
-        .flat_map(|input| std::iter::repeat_n(Text { text: echo(input), ..Text::default() }, job.choices));
-    let (texts, wants_scores, scores_prompt) =
-        (texts.collect(), job.options.scores.is_some(), job.options.score_prompt);
+    let mut texts = Vec::new();
+    let mut echoed_bytes = 0;
+    for text in job.inputs.iter().map(echo) {
+        echoed_bytes += job.choices * text.len();
+        check_copies(&body.get("echo"), echoed_bytes)?;
+        texts.extend(std::iter::repeat_n(Text { text, ..Text::default() }, job.choices));
+    }
+    let (wants_scores, scores_prompt) = (job.options.scores.is_some(), job.options.score_prompt);
     Ok((job, Box::new(Output { choices, tokenizer, texts, wants_scores, scores_prompt })))
+}
+
+fn check_copies(field: &Field, bytes: usize) -> Result<()> {
+    if bytes > MAX_COPIED_BYTES {
+        return Err(field.invalid(format!("its copies for all replies take more than {MAX_COPIED_BYTES} bytes")));
+    }
+    Ok(())
 }
 
 fn input(prompt: &Field, suffix: &Field) -> Result<Input> {
@@ -92,9 +109,9 @@ struct Output {
 }
 
 impl Output {
-    /// A choice from these bytes and tokens on.
-    fn describe(&self, choice: usize, (bytes, tokens): (usize, usize)) -> Value {
-        let (text, tokens) = (&self.texts[choice].text[bytes..], &self.texts[choice].tokens[tokens..]);
+    /// The scores of a choice from this token on.
+    fn logprobs(&self, choice: usize, first: usize) -> Value {
+        let tokens = &self.texts[choice].tokens[first..];
         let spell = |token: u32| String::from_utf8_lossy(&self.tokenizer.spell(token)).into_owned();
         let alternatives = |score: &Score| {
             let mut spelled = Map::new();
@@ -106,20 +123,28 @@ impl Output {
         };
         let scores = || tokens.iter().map(|(_, _, score)| score.as_ref());
         let logprobs = self.wants_scores.then(|| {
-            json!({
+            let mut lists = json!({
                 "tokens": Vec::from_iter(tokens.iter().map(|&(token, ..)| spell(token))),
                 "token_logprobs": Vec::from_iter(scores().map(|score| score.map(|it| finite(it.log_probability)))),
-                "top_logprobs": Vec::from_iter(scores().map(|score| score.map(alternatives))),
+                "top_logprobs": null,
                 "text_offset": Vec::from_iter(tokens.iter().map(|&(_, offset, _)| offset)),
-            })
+            });
+            // The macro would copy it.
+            lists["top_logprobs"] = scores().map(|score| score.map(alternatives)).collect();
+            lists
         });
-        json!({"text": text, "logprobs": logprobs})
+        logprobs.into()
     }
 
-    fn unsent(&mut self, choice: usize) -> Value {
+    fn unsent(&mut self, choice: usize, frames: &Frames) -> Value {
+        if !frames.is_streamed() {
+            return Value::Null;
+        }
         let Text { text, tokens, sent, .. } = &mut self.texts[choice];
-        let from = std::mem::replace(sent, (text.len(), tokens.len()));
-        self.describe(choice, from)
+        let (bytes, first) = std::mem::replace(sent, (text.len(), tokens.len()));
+        let mut fields = json!({"text": text[bytes..]});
+        fields["logprobs"] = self.logprobs(choice, first);
+        fields
     }
 }
 
@@ -138,11 +163,11 @@ impl Encoder for Output {
             }
             Event::Answer(text) => {
                 self.texts[choice].text += &text;
-                let unsent = self.unsent(choice);
+                let unsent = self.unsent(choice, frames);
                 self.choices.chunk(choice, unsent, frames);
             }
             Event::Finished(reply) => {
-                let unsent = self.unsent(choice);
+                let unsent = self.unsent(choice, frames);
                 self.choices.finish(choice, unsent, *reply, frames);
             }
             _ => {}
@@ -153,8 +178,10 @@ impl Encoder for Output {
         self.choices.chunk(self.choices.open_choice(), json!({"text": ""}), frames);
     }
 
-    fn close(&mut self, frames: &mut Frames) -> Value {
-        self.choices.close("text_completion", |choice, _| self.describe(choice, (0, 0)), frames)
+    fn close(&mut self, frames: &mut Frames) -> String {
+        let whole =
+            |choice: usize, _: &_| (json!({"text": self.texts[choice].text}), self.logprobs(choice, 0).to_string());
+        self.choices.close("text_completion", whole, frames)
     }
 
     fn fail(&mut self, refusal: &Refusal, frames: &mut Frames) {

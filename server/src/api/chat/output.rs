@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use tensorweld_runtime::{Event, Generation, Reply, Score, Tokenizer, ToolCall};
 
 use crate::api::choices::Choices;
-use crate::api::{Encoder, Frames, merged, score_json};
+use crate::api::{Encoder, Frames, list_text, merged, score_json, with_member};
 use crate::refusal::Refusal;
 
 pub struct Output {
@@ -20,17 +20,22 @@ impl Output {
         Self { progress: vec![Default::default(); choices.len()], choices, tokenizer, wants_scores }
     }
 
-    fn scores(&self, scores: &[Score]) -> Value {
+    fn scores(&self, scores: &[Score]) -> impl Iterator<Item = Value> {
         let written = scores.iter().filter(|score| !self.tokenizer.is_end(score.token));
-        json!({"content": Vec::from_iter(written.map(|score| score_json(&self.tokenizer, score))), "refusal": null})
+        written.map(|score| score_json(&self.tokenizer, score))
     }
 
     fn delta(&mut self, choice: usize, delta: Value) -> Value {
         let scores = std::mem::take(&mut self.progress[choice].1);
-        json!({"delta": delta, "logprobs": (!scores.is_empty()).then(|| self.scores(&scores))})
+        let mut fields = json!({"delta": delta});
+        if !scores.is_empty() {
+            fields["logprobs"] = json!({"content": null, "refusal": null});
+            fields["logprobs"]["content"] = self.scores(&scores).collect();
+        }
+        fields
     }
 
-    fn whole(&self, reply: &Reply) -> Value {
+    fn whole(&self, reply: &Reply) -> (Value, String) {
         let content = (reply.calls.is_empty() || !reply.answer.is_empty()).then_some(&reply.answer);
         let mut message = json!({"role": "assistant", "content": content, "refusal": null});
         if !reply.reasoning.is_empty() {
@@ -39,7 +44,11 @@ impl Output {
         if !reply.calls.is_empty() {
             message["tool_calls"] = reply.calls.iter().map(call_json).collect();
         }
-        json!({"message": message, "logprobs": self.wants_scores.then(|| self.scores(&reply.scores))})
+        let logprobs = match self.wants_scores {
+            true => with_member(&json!({"refusal": null}), "content", list_text(self.scores(&reply.scores))),
+            false => Value::Null.to_string(),
+        };
+        (json!({"message": message}), logprobs)
     }
 }
 
@@ -57,6 +66,7 @@ impl Encoder for Output {
     fn event(&mut self, choice: usize, event: Event, frames: &mut Frames) {
         let (calls, scores) = &mut self.progress[choice];
         let delta = match event {
+            Event::Score(_) if !frames.is_streamed() => return,
             Event::Score(score) => return scores.push(score),
             Event::Reasoning(text) => json!({"reasoning_content": text}),
             Event::Answer(text) => json!({"content": text}),
@@ -79,7 +89,7 @@ impl Encoder for Output {
         self.choices.chunk(self.choices.open_choice(), json!({"delta": {}}), frames);
     }
 
-    fn close(&mut self, frames: &mut Frames) -> Value {
+    fn close(&mut self, frames: &mut Frames) -> String {
         self.choices.close("chat.completion", |_, reply| self.whole(reply), frames)
     }
 

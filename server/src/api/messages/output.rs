@@ -131,7 +131,7 @@ impl Encoder for Output {
         self.extend("", frames);
     }
 
-    fn close(&mut self, frames: &mut Frames) -> Value {
+    fn close(&mut self, frames: &mut Frames) -> String {
         if self.open.is_none() {
             self.begin(Kind::Text, frames);
         }
@@ -147,7 +147,7 @@ impl Encoder for Output {
         let totals = merged(usage(reply.prompt_tokens, reply.cached_tokens, reply.tokens.len()), extras(&[reply]));
         frames.named(merged(json!({"type": "message_delta", "delta": ending}), totals.clone()));
         frames.named(json!({"type": "message_stop"}));
-        [json!({"content": self.blocks}), ending, totals].into_iter().fold(self.message.take(), merged)
+        [json!({"content": self.blocks}), ending, totals].into_iter().fold(self.message.take(), merged).to_string()
     }
 
     fn fail(&mut self, refusal: &Refusal, frames: &mut Frames) {

@@ -194,7 +194,7 @@ impl Encoder for Output {
         self.send_response("in_progress", frames);
     }
 
-    fn close(&mut self, frames: &mut Frames) -> Value {
+    fn close(&mut self, frames: &mut Frames) -> String {
         let reply = take(&mut self.reply);
         let status = if reply.finish == Finish::Stop { "completed" } else { "incomplete" };
         self.end(status, frames);
@@ -216,7 +216,7 @@ impl Encoder for Output {
             self.state.store.insert(self.response["id"].as_str().unwrap_or_default(), &items);
         }
         self.send_response(status, frames);
-        self.response.take()
+        self.response.take().to_string()
     }
 
     fn fail(&mut self, refusal: &Refusal, frames: &mut Frames) {
@@ -234,5 +234,10 @@ impl Encoder for Output {
 
     fn streams_overflow(&self) -> bool {
         true
+    }
+
+    /// They are kept as values, which the last events repeat.
+    fn score_bytes(&self) -> usize {
+        3 << 10
     }
 }

@@ -1,0 +1,136 @@
+//! Receives a request's body and parses it, within the memory budget.
+
+use std::time::Duration;
+
+use axum::body::{Body, BodyDataStream, HttpBody};
+use axum::http::StatusCode;
+use futures::StreamExt;
+use serde_json::Value;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use crate::budget::Account;
+use crate::refusal::{Refusal, Result};
+
+const MAX_VALUES: usize = 1 << 21;
+/// Of objects and lists, which cost more than other values.
+const MAX_CONTAINERS: usize = 1 << 19;
+/// What a parsed value takes with its key and its place in a table, however short its text.
+const VALUE_BYTES: usize = 128;
+/// What an object or a list takes besides.
+const CONTAINER_BYTES: usize = 256;
+const MAX_UPLOAD_TIME: Duration = Duration::from_secs(300);
+const MAX_UPLOAD_PAUSE: Duration = Duration::from_secs(30);
+const DISCARD_TIME: Duration = Duration::from_secs(30);
+
+/// Reads the rest of a refused body in the background. A client that is still sending would otherwise see a reset, and
+/// not the reason.
+pub fn discard(body: Body) {
+    discard_chunks(body.into_data_stream());
+}
+
+fn discard_chunks(chunks: BodyDataStream) {
+    tokio::spawn(timeout(DISCARD_TIME, chunks.take_while(|chunk| std::future::ready(chunk.is_ok())).count()));
+}
+
+/// A body that is arriving. Whatever is left of it when this is dropped is discarded.
+pub struct Upload(Option<BodyDataStream>);
+
+impl Upload {
+    pub fn new(body: Body) -> Self {
+        Self(Some(body.into_data_stream()))
+    }
+
+    /// Memory is taken as the bytes arrive, so a client gains nothing by announcing a large body and not sending it.
+    pub async fn receive(mut self, limit: usize, account: &Account) -> Result<Vec<u8>> {
+        let too_large =
+            || Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is larger than {limit} bytes"));
+        let too_slow = |_| Refusal::new(StatusCode::REQUEST_TIMEOUT, "the body took too long to arrive");
+        let chunks = self.0.as_mut().expect("it is not being dropped");
+        if HttpBody::size_hint(chunks).lower() > limit as u64 {
+            return Err(too_large());
+        }
+        let deadline = Instant::now() + MAX_UPLOAD_TIME;
+        let mut bytes = Vec::new();
+        while let Some(chunk) =
+            timeout_at(deadline.min(Instant::now() + MAX_UPLOAD_PAUSE), chunks.next()).await.map_err(too_slow)?
+        {
+            let chunk = chunk.map_err(|why| Refusal::invalid(format!("cannot read the body: {why}")))?;
+            if bytes.len() + chunk.len() > limit {
+                return Err(too_large());
+            }
+            // Each stage of a request's preparation holds its text and a copy.
+            account.take(2 * chunk.len(), "its body")?;
+            bytes.extend_from_slice(&chunk);
+        }
+        self.0 = None;
+        Ok(bytes)
+    }
+}
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        self.0.take().map(discard_chunks);
+    }
+}
+
+/// How much a JSON text holds, counted without parsing it.
+#[derive(Debug, Default, PartialEq, Eq)]
+struct Census {
+    values: usize,
+    containers: usize,
+}
+
+impl Census {
+    /// It stops at the first count that passes its limit.
+    fn of(text: &[u8]) -> Self {
+        let mut census = Self::default();
+        let mut bytes = text.iter();
+        while let Some(byte) = bytes.next().filter(|_| census.is_within_limits()) {
+            match byte {
+                b',' => census.values += 1,
+                b'[' | b'{' => census = Self { values: census.values + 1, containers: census.containers + 1 },
+                b'"' => {
+                    while bytes.find(|byte| matches!(byte, b'"' | b'\\')) == Some(&b'\\') {
+                        bytes.next();
+                    }
+                }
+                _ => {}
+            }
+        }
+        census
+    }
+
+    fn is_within_limits(&self) -> bool {
+        self.values <= MAX_VALUES && self.containers <= MAX_CONTAINERS
+    }
+}
+
+/// Takes the memory that the parsed values of a JSON text need beyond the text itself.
+pub fn charge_values(text: &[u8], account: &Account) -> Result<()> {
+    let census = Census::of(text);
+    if !census.is_within_limits() {
+        let message = format!("the body has more than {MAX_VALUES} values, or {MAX_CONTAINERS} objects and lists");
+        return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+    }
+    account.take(census.values * VALUE_BYTES + census.containers * CONTAINER_BYTES, "its JSON values")
+}
+
+pub fn parse(bytes: &[u8], account: &Account) -> Result<Value> {
+    charge_values(bytes, account)?;
+    match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)) {
+        Ok(object @ Value::Object(_)) => Ok(object),
+        Ok(_) => Err(Refusal::invalid("the body must be a JSON object")),
+        Err(why) => Err(Refusal::invalid(format!("the body is not valid JSON of at most 127 levels: {why}"))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn punctuation_within_strings_is_not_counted() {
+        let census = Census::of(br#"{"a,[": "\\", "b": ["\",{", 2]}"#);
+        assert_eq!(census, Census { values: 4, containers: 2 });
+    }
+}

@@ -1,0 +1,73 @@
+//! The open connections. Those that are idle or still sending a request cost their clients nothing, so the oldest of
+//! them makes way when there are too many, or when the process has no descriptor left.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use tokio::task::AbortHandle;
+use tokio::time::Instant;
+
+/// Of connections that no request is being answered on.
+const MAX_UNSERVED: usize = 1024;
+
+/// One connection, as the requests on it know it.
+pub struct Connection {
+    /// When it was opened, or last began a request.
+    last_used: Mutex<Instant>,
+    /// Each [`Served`] holds a clone.
+    served: Arc<()>,
+}
+
+/// Keeps a connection from being closed to make way for another.
+pub struct Served(#[expect(dead_code, reason = "it counts by existing")] Arc<()>);
+
+impl Connection {
+    pub fn new() -> Arc<Self> {
+        Arc::new(Self { last_used: Instant::now().into(), served: Arc::default() })
+    }
+
+    pub fn touch(&self) {
+        *self.last_used.lock() = Instant::now();
+    }
+
+    pub fn serve(&self) -> Served {
+        Served(self.served.clone())
+    }
+
+    fn is_served(&self) -> bool {
+        Arc::strong_count(&self.served) > 1
+    }
+}
+
+#[derive(Default)]
+pub struct Connections {
+    open: BTreeMap<u64, (Weak<Connection>, AbortHandle)>,
+    issued: u64,
+}
+
+impl Connections {
+    /// `task` serves the connection, and owns its socket.
+    pub fn add(&mut self, connection: &Arc<Connection>, task: AbortHandle) {
+        self.open.retain(|_, (_, task)| !task.is_finished());
+        if self.open.len() >= MAX_UNSERVED && self.unserved().count() >= MAX_UNSERVED {
+            self.close_oldest();
+        }
+        self.issued += 1;
+        self.open.insert(self.issued, (Arc::downgrade(connection), task));
+    }
+
+    /// False if every connection is being served.
+    pub fn close_oldest(&mut self) -> bool {
+        let oldest = self.unserved().min().and_then(|(_, id)| self.open.remove(&id));
+        oldest.map(|(_, task)| task.abort()).is_some()
+    }
+
+    fn unserved(&self) -> impl Iterator<Item = (Instant, u64)> {
+        self.open.iter().filter_map(|(&id, (connection, _))| {
+            let connection = connection.upgrade().filter(|connection| !connection.is_served())?;
+            let last_used = *connection.last_used.lock();
+            Some((last_used, id))
+        })
+    }
+}

@@ -1,0 +1,148 @@
+//! Takes a request from its first byte to the model's queue: parsing, reading, rendering, tokenising, compiling its
+//! grammar and decoding its images.
+//!
+//! Each stage runs in the lane for what is known by then of the request's weight. A request is dropped between stages, and
+//! between its images and its choices, if its client has left or the server is stopping.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::Request;
+use serde_json::Value;
+use tensorweld_runtime::{Group, Message};
+use tokio::time::timeout;
+
+use crate::body::{self, Upload};
+use crate::budget::{Account, Weight};
+use crate::connections::{Connection, Served};
+use crate::job::{Input, Job};
+use crate::lanes::Turn;
+use crate::refusal::{Refusal, Result};
+use crate::state::{Phase, State};
+
+/// For one stage, not counting its wait for a thread.
+const MAX_STAGE_TIME: Duration = Duration::from_secs(120);
+/// This many requests may wait for a lane, or as many as the model holds if that is more.
+const MAX_WAITING: usize = 256;
+/// What any request takes, in buffers and futures.
+const BASE_BYTES: usize = 16 << 10;
+/// What each reply takes for a token of its prompt, and for an entry of `logit_bias`.
+const PROMPT_TOKEN_BYTES: usize = 8;
+const BIAS_BYTES: usize = 48;
+/// A request whose images have more pixels together is heavy. A 4K screenshot has 8.3 million.
+const MAX_ORDINARY_PIXELS: u64 = 10_000_000;
+
+/// What a request holds from the arrival of its body until its client has the last byte of the reply.
+pub struct Claim {
+    pub account: Account,
+    _connection: Served,
+}
+
+/// Cancels a request's replies, and the work on them, when it is dropped.
+#[derive(Default)]
+pub struct Interest(pub Group);
+
+impl Drop for Interest {
+    fn drop(&mut self) {
+        self.0.cancel();
+    }
+}
+
+pub struct Preparation {
+    state: Arc<State>,
+    pub claim: Arc<Claim>,
+    /// It is kept from one stage to the next, unless the weight changes.
+    turn: Option<(Weight, Turn)>,
+}
+
+impl Preparation {
+    /// Receives a request's body, and parses it.
+    pub async fn begin(state: &Arc<State>, request: Request) -> Result<(Self, Value)> {
+        let connection = request.extensions().get::<Arc<Connection>>().expect("every request has one").clone();
+        let upload = Upload::new(request.into_body());
+        state.ready()?;
+        let account = Account::new(&state.budget);
+        account.take(BASE_BYTES, "its buffers")?;
+        let bytes = unless_stopping(state, upload.receive(state.settings.body_bytes, &account)).await?;
+
+        let claim = Arc::new(Claim { account, _connection: connection.serve() });
+        let mut preparation = Self { state: state.clone(), claim, turn: None };
+        let body = preparation.run(Weight::Light, move |_, account| body::parse(&bytes, account)).await?;
+        Ok((preparation, body))
+    }
+
+    /// Runs one stage in the lane for the memory that the request has taken, or for `least` if that is heavier.
+    pub async fn run<T: Send + 'static>(
+        &mut self,
+        least: Weight,
+        stage: impl FnOnce(&Arc<State>, &Account) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let weight = least.max(self.claim.account.weight());
+        let turn = match self.turn.take().filter(|(held, _)| *held == weight) {
+            Some((_, turn)) => turn,
+            None => unless_stopping(&self.state, self.wait_for_turn(weight)).await?,
+        };
+        let (state, claim) = (self.state.clone(), self.claim.clone());
+        let work = async {
+            let outcome = timeout(MAX_STAGE_TIME, turn.run(move || stage(&state, &claim.account))).await;
+            let seconds = MAX_STAGE_TIME.as_secs();
+            outcome
+                .map_err(|_| Refusal::invalid(format!("preparing the request takes more than {seconds} seconds")))??
+        };
+        let outcome = unless_stopping(&self.state, work).await;
+        self.turn = Some((weight, turn));
+        outcome
+    }
+
+    async fn wait_for_turn(&self, weight: Weight) -> Result<Turn> {
+        let lane = self.state.lanes.preparing(weight);
+        let status = self.state.ready()?.status();
+        if lane.waiting() >= MAX_WAITING.max(status.parallel.saturating_add(status.queue)) {
+            return Err(Refusal::busy("too many requests of this size are waiting to be read"));
+        }
+        Ok(lane.turn().await)
+    }
+}
+
+async fn unless_stopping<T>(state: &State, work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::select! {
+        biased;
+        outcome = work => outcome,
+        () = state.reaches(Phase::Draining) => Err(state.unavailable()),
+    }
+}
+
+/// Takes the memory that a job's replies need before they begin, and returns the least weight of starting them.
+pub fn charge_replies(job: &Job, context: usize, account: &Account) -> Result<Weight> {
+    let biases = job.options.sampling.as_ref().map_or(0, |sampling| sampling.logit_bias.len());
+    let reply_bytes = |input| PROMPT_TOKEN_BYTES * max_tokens(input).min(context) + BIAS_BYTES * biases;
+    account.take(job.choices * job.inputs.iter().map(reply_bytes).sum::<usize>(), "the prompts of its replies")?;
+
+    let chats = job.inputs.iter().filter_map(|input| if let Input::Chat(chat) = input { Some(chat) } else { None });
+    let images = chats.clone().flat_map(|chat| &chat.messages).flat_map(|message| &message.images);
+    let pixels: u64 = images.map(|(_, image)| image.pixel_count()).sum();
+    // A short schema or pattern can take long to compile, and each reply compiles its own.
+    let is_constrained =
+        job.options.json.is_some() || job.options.grammar.is_some() || chats.clone().any(|chat| !chat.tools.is_empty());
+    Ok(if pixels > MAX_ORDINARY_PIXELS || (is_constrained && job.inputs.len() * job.choices > 1) {
+        Weight::Heavy
+    } else if pixels > 0 || is_constrained {
+        Weight::Ordinary
+    } else {
+        Weight::Light
+    })
+}
+
+/// No text has more tokens than bytes.
+fn max_tokens(input: &Input) -> usize {
+    let of_message = |message: &Message| {
+        let calls: usize = message.calls.iter().map(|call| call.arguments.len()).sum();
+        message.content.len() + message.reasoning.as_ref().map_or(0, String::len) + calls
+    };
+    match input {
+        Input::Chat(chat) => chat.messages.iter().map(of_message).sum(),
+        Input::Text(text) => text.len(),
+        Input::Tokens(tokens) => tokens.len(),
+        Input::Infill(before, after) => before.len() + after.len(),
+    }
+}
