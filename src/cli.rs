@@ -16,6 +16,7 @@ mod log;
 mod logits;
 mod model;
 mod models;
+mod output;
 mod perplexity;
 mod profile;
 mod progress;

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use npyz::{AutoSerialize, NpyFile, NpyReader, NpyWriter, Order, WriteOptions, WriterBuilder};
 use tensorweld::ModelFile;
 
+use super::output::Output;
 use super::streams;
 
 /// A text, as text or as ids.
@@ -26,6 +27,10 @@ pub struct TextArgs {
 }
 
 impl TextArgs {
+    pub fn path(&self) -> Option<&Path> {
+        self.file.as_deref().or(self.tokens.as_deref())
+    }
+
     pub fn read(&self, model: &ModelFile) -> Result<Vec<u32>> {
         if let Some(path) = &self.tokens {
             return read_ids(path);
@@ -54,24 +59,25 @@ pub fn read_ids(path: &Path) -> Result<Vec<u32>> {
 /// An array that is written a part at a time.
 pub struct ArrayWriter<T: AutoSerialize> {
     writer: NpyWriter<T, BufWriter<File>>,
-    failure: String,
+    output: Output,
 }
 
 impl<T: AutoSerialize> ArrayWriter<T> {
-    pub fn create(path: &Path, shape: &[usize]) -> Result<Self> {
-        let (failure, shape) =
-            (format!("cannot write {}", path.display()), Vec::from_iter(shape.iter().map(|&axis| axis as u64)));
+    pub fn new(output: Output, shape: &[usize]) -> Result<Self> {
+        let shape = Vec::from_iter(shape.iter().map(|&axis| axis as u64));
         let begin =
             |file| WriteOptions::<T>::new().default_dtype().shape(&shape).writer(BufWriter::new(file)).begin_nd();
-        Ok(Self { writer: File::create(path).and_then(begin).with_context(|| failure.clone())?, failure })
+        Ok(Self { writer: output.file().and_then(begin).with_context(|| output.failure.clone())?, output })
     }
 
     pub fn extend(&mut self, values: impl IntoIterator<Item = T>) -> Result<()> {
-        self.writer.extend(values).with_context(|| self.failure.clone())
+        self.writer.extend(values).with_context(|| self.output.failure.clone())
     }
 
-    pub fn finish(self) -> Result<()> {
-        self.writer.finish().context(self.failure)
+    /// `trailer` follows the array in its file.
+    pub fn finish(self, trailer: &[u8]) -> Result<()> {
+        self.writer.finish().with_context(|| self.output.failure.clone())?;
+        self.output.finish(trailer)
     }
 }
 

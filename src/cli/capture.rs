@@ -27,16 +27,18 @@ impl Capture {
     pub fn execute(self) -> Result<()> {
         let file = self.model.open(&self.source)?;
         let tokens = self.text.read(&file)?;
+        let mut files = self.model.files(file.path())?.reading(self.text.path());
         let captured = self.model.load(file, false, |load| load.no_drafts = true)?.capture(&tokens, &self.value)?;
         streams::make_folder(&self.out)?;
         for (name, captured) in self.value.iter().zip(captured) {
             let path = self.out.join(format!("{}.npy", name.replace(['/', '\\', ':'], "_")));
+            let output = files.create(&path)?;
             if captured.is_indices {
-                let mut array = ArrayWriter::create(&path, &captured.shape)?;
-                array.extend(captured.values.into_iter().map(f32::to_bits)).and_then(|()| array.finish())?;
+                let mut array = ArrayWriter::new(output, &captured.shape)?;
+                array.extend(captured.values.into_iter().map(f32::to_bits)).and_then(|()| array.finish(&[]))?;
             } else {
-                let mut array = ArrayWriter::create(&path, &captured.shape)?;
-                array.extend(captured.values).and_then(|()| array.finish())?;
+                let mut array = ArrayWriter::new(output, &captured.shape)?;
+                array.extend(captured.values).and_then(|()| array.finish(&[]))?;
             }
             streams::print_line(path.display())?;
         }

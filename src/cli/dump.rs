@@ -4,6 +4,7 @@ use anyhow::{Context, Result, ensure};
 use tensorweld::{DumpFormat, DumpOptions, KernelLanguage, KernelSource, Stage, StepShape};
 
 use super::model::{ModelArgs, Source};
+use super::output::Files;
 use super::streams;
 
 /// Print a model's graph after any pass, or its compiled plan, or write its GPU kernels
@@ -48,28 +49,31 @@ impl Dump {
                 Some(architecture) => file.cuda_kernels(&options, architecture),
                 None => file.kernels(&options, language),
             };
-            return write_kernels(&kernels?, folder);
+            return write_kernels(&kernels?, folder, self.model.files(file.path())?);
         }
         let (format, mut options) = (if self.json { DumpFormat::Json } else { self.format }, DumpOptions::default());
         (options.stage, options.shape) = (self.stage, self.shape);
         options.no_kernels = matches!(format, DumpFormat::Text | DumpFormat::Dot);
-        let dump = match self.source.stored() {
-            Some(path) => tensorweld::Dump::from_json(&streams::read_text(path)?, &self.model.registry)
-                .with_context(|| path.display().to_string())?,
-            None => self.model.open(&self.source)?.dump(&self.model.options()?, &options)?,
+        let create = |input: &Path| self.out.as_deref().map(|path| self.model.files(input)?.create(path)).transpose();
+        let (output, dump) = if let Some(path) = self.source.stored() {
+            let dump = tensorweld::Dump::from_json(&streams::read_text(path)?, &self.model.registry);
+            (create(path)?, dump.with_context(|| path.display().to_string())?)
+        } else {
+            let file = self.model.open(&self.source)?;
+            (create(file.path())?, file.dump(&self.model.options()?, &options)?)
         };
         let text = dump.render(format);
-        self.out.map_or_else(|| streams::print_line(&text), |path| streams::write_file(&path, &text))
+        output.map_or_else(|| streams::print_line(&text), |output| output.finish(text.as_bytes()))
     }
 }
 
 /// Writes a file for each kernel, and then prints their paths.
-fn write_kernels(kernels: &[KernelSource], folder: &Path) -> Result<()> {
+fn write_kernels(kernels: &[KernelSource], folder: &Path, mut files: Files) -> Result<()> {
     streams::make_folder(folder)?;
     let mut paths = Vec::new();
     for kernel in kernels {
         let path = folder.join(&kernel.file_name);
-        streams::write_file(&path, &kernel.text)?;
+        files.create(&path)?.finish(kernel.text.as_bytes())?;
         paths.push(path.display().to_string());
     }
     streams::print_line(paths.join("\n"))

@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use tensorweld::Image;
 
 use super::arrays::{ArrayWriter, read_ids};
@@ -35,13 +35,16 @@ impl Logits {
     pub fn execute(self) -> Result<()> {
         let (tokens, images) =
             (read_ids(&self.tokens)?, self.image.iter().map(Image::open).collect::<Result<Vec<_>, _>>()?);
-        let model =
-            self.model.load(self.model.open(&self.source)?, !images.is_empty(), |load| load.no_drafts = !self.mtp)?;
+        let file = self.model.open(&self.source)?;
+        let mut files = self.model.files(file.path())?.reading([&self.tokens]).reading(&self.image);
+        let output = files.create(&self.out)?;
+        let drafts_output = self.drafts.as_deref().map(|path| files.create(path)).transpose()?;
+        let model = self.model.load(file, !images.is_empty(), |load| load.no_drafts = !self.mtp)?;
         let mut rows =
             if self.mtp { model.draft_logits(&tokens)? } else { model.logits_with_images(&tokens, &images)? };
 
         let (shape, mut drafts) = (rows.shape(), String::new());
-        let (mut array, bar) = (ArrayWriter::create(&self.out, &shape)?, progress::tokens("computing", shape[0]));
+        let (mut array, bar) = (ArrayWriter::new(output, &shape)?, progress::tokens("computing", shape[0]));
         for anchor in 1.. {
             let Some(batch) = rows.next_batch()? else { break };
             array.extend(batch.iter().copied())?;
@@ -49,9 +52,7 @@ impl Logits {
             drafts += &rows.greedy_draft()?.iter().fold(anchor.to_string(), |line, id| format!("{line} {id}"));
             drafts.push('\n');
         }
-        self.drafts
-            .iter()
-            .try_for_each(|path| std::fs::write(path, &drafts).with_context(|| path.display().to_string()))?;
-        array.finish()
+        array.finish(&[])?;
+        drafts_output.map_or(Ok(()), |output| output.finish(drafts.as_bytes()))
     }
 }

@@ -7,6 +7,7 @@ use bytesize::ByteSize;
 use clap::{ArgAction, Args};
 use tensorweld::{Activations, ChatTemplate, Device, InstructionSet, KvDtype, LoadOptions, Model, ModelFile, Registry};
 
+use super::output::Files;
 use super::{progress, streams};
 
 #[derive(Args)]
@@ -175,6 +176,12 @@ impl ModelArgs {
             file.set_chat_template(template);
         }
         Ok(file)
+    }
+
+    /// The files that a command reads for this model, or for the stored dump or profile at `path`.
+    pub fn files(&self, path: &Path) -> Result<Files> {
+        let others = [self.options()?.drafter, self.mmproj.clone(), self.chat_template.clone()];
+        Ok(Files::default().reading([path]).reading(others.iter().flatten()))
     }
 
     /// Loads the model, with what the command itself has to `settle` about the options. Unless it `has_images`, it looks

@@ -1,3 +1,5 @@
+mod baseline;
+
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -43,6 +45,8 @@ struct Scores {
     /// Under the saved logits.
     saved_surprises: Vec<f64>,
     divergences: Vec<f64>,
+    /// From the saved row before. Only saved logits without a label need these.
+    shifted_divergences: Vec<f64>,
     /// 1 where both find the same token likeliest.
     agreements: Vec<f64>,
 }
@@ -59,10 +63,16 @@ impl Perplexity {
         );
         tokens.truncate(window * (tokens.len() / window).min(self.windows.unwrap_or(usize::MAX)));
 
+        let mut files = self.model.files(file.path())?.reading(self.text.path());
+        let output = self.out.as_deref().map(|path| files.create(path)).transpose()?;
         let model = self.model.load(file, false, |load| load.no_drafts = true)?;
         let (shape @ [_, vocabulary], mut scores) = ([tokens.len(), model.vocabulary()], Scores::default());
         let mut saved = self.against.as_deref().map(|path| read_floats(path, shape)).transpose()?;
-        let mut out = self.out.as_deref().map(|path| ArrayWriter::create(path, &shape)).transpose()?;
+        let is_labelled =
+            self.against.as_deref().map(|path| baseline::check_label(path, &tokens, window)).transpose()?;
+        let unlabelled = self.against.as_deref().filter(|_| is_labelled == Some(false));
+        let mut out = output.map(|output| ArrayWriter::new(output, &shape)).transpose()?;
+        let mut row_before = None;
         let bar = progress::tokens("reading", tokens.len());
         for text in tokens.chunks(window) {
             let (mut rows, mut position) = (model.logits(text)?, 0);
@@ -73,14 +83,22 @@ impl Perplexity {
                     let other = other.transpose().context("cannot read the saved logits")?;
                     position += 1;
                     if let Some(&next) = text.get(position).filter(|_| position > skip) {
-                        scores.add(row, other.as_deref(), next as usize);
+                        scores.add(row, other.as_deref(), row_before.as_deref(), next as usize);
                     }
+                    row_before = other.filter(|_| unlabelled.is_some());
                     bar.inc(1);
                 }
             }
         }
         bar.finish_and_clear();
-        out.map(ArrayWriter::finish).transpose()?;
+        ensure!(
+            scores.surprises.iter().chain(&scores.divergences).all(|score| !score.is_nan()),
+            "some logits are not numbers"
+        );
+        if let Some(path) = unlabelled.filter(|_| !scores.shifted_divergences.is_empty()) {
+            baseline::check_alignment(path, mean(&scores.divergences).0, mean(&scores.shifted_divergences).0)?;
+        }
+        out.map(|out| out.finish(&baseline::label(&tokens, window))).transpose()?;
         scores.print(self.json)
     }
 }
@@ -91,6 +109,11 @@ fn log_softmax(logits: &[f32]) -> Vec<f64> {
     logits.iter().map(|&logit| f64::from(logit) - total).collect()
 }
 
+/// KL(p ‖ q), of log-probabilities.
+fn divergence(p: &[f64], q: &[f64]) -> f64 {
+    p.iter().zip(q).filter(|(p, _)| **p != f64::NEG_INFINITY).map(|(p, q)| p.exp() * (p - q)).sum()
+}
+
 /// With its standard error.
 fn mean(values: &[f64]) -> (f64, f64) {
     let (count, mean) = (values.len() as f64, values.iter().sum::<f64>() / values.len() as f64);
@@ -98,13 +121,13 @@ fn mean(values: &[f64]) -> (f64, f64) {
 }
 
 impl Scores {
-    fn add(&mut self, logits: &[f32], saved: Option<&[f32]>, next: usize) {
+    fn add(&mut self, logits: &[f32], saved: Option<&[f32]>, saved_before: Option<&[f32]>, next: usize) {
         let own = log_softmax(logits);
         self.surprises.push(-own[next]);
         if let Some(saved) = saved.map(log_softmax) {
             let likeliest = |row: &[f64]| (0..row.len()).max_by(|&a, &b| row[a].total_cmp(&row[b]));
-            let possible = saved.iter().zip(&own).filter(|(p, _)| **p != f64::NEG_INFINITY);
-            self.divergences.push(possible.map(|(p, q)| p.exp() * (p - q)).sum());
+            self.divergences.push(divergence(&saved, &own));
+            self.shifted_divergences.extend(saved_before.map(|before| divergence(&log_softmax(before), &own)));
             self.agreements.push(f64::from(likeliest(&saved) == likeliest(&own)));
             self.saved_surprises.push(-saved[next]);
         }
@@ -112,10 +135,6 @@ impl Scores {
 
     fn print(mut self, as_json: bool) -> Result<()> {
         let ((surprise, error), scored) = (mean(&self.surprises), self.surprises.len());
-        ensure!(
-            self.surprises.iter().chain(&self.divergences).all(|score| !score.is_nan()),
-            "some logits are not numbers"
-        );
         let (perplexity, error) = (surprise.exp(), surprise.exp() * error);
         let mut json = json!({"perplexity": perplexity, "perplexity_error": error, "scored_tokens": scored});
         let mut text = format!("perplexity {perplexity:.4} ± {error:.4} over {scored} tokens");

@@ -1,9 +1,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use tensorweld::{ProfileOptions, StepShape};
+use tensorweld::{ModelFile, ProfileOptions, StepShape};
 
 use super::model::{ModelArgs, Source};
+use super::output::Output;
 use super::streams;
 
 /// Time each step of a model against its device's measured ceilings, worst loss first
@@ -51,25 +52,35 @@ fn read(path: &Path) -> Result<tensorweld::Profile> {
 impl Profile {
     pub fn execute(self) -> Result<()> {
         let earlier = self.against.as_deref().map(read).transpose()?;
-        let profile = self.source.stored().map_or_else(|| self.measure(), read)?;
+        let (outputs, profile) = if let Some(path) = self.source.stored() {
+            (self.create_outputs(path)?, read(path)?)
+        } else {
+            let file = self.model.open(&self.source)?;
+            (self.create_outputs(file.path())?, self.measure(file)?)
+        };
         let json = serde_json::to_string(&profile)?;
-        streams::print_line(match earlier {
+        let printed = streams::print_line(match earlier {
             Some(earlier) => profile.against(&earlier),
             None if self.json => json.clone(),
             None => profile.to_string(),
-        })
-        .and(self.save(&profile, json))
+        });
+        for (output, text) in outputs.into_iter().zip([json, profile.trace(), profile.roofline()]) {
+            output.map(|output| output.finish(text.as_bytes())).transpose()?;
+        }
+        printed
     }
 
-    fn measure(&self) -> Result<tensorweld::Profile> {
+    fn measure(&self, file: ModelFile) -> Result<tensorweld::Profile> {
         let mut options = ProfileOptions::default();
         (options.shape, options.tokens, options.depth, options.repeats) =
             (self.shape, self.prompt_tokens, self.depth, self.repeats);
-        Ok(self.model.load(self.model.open(&self.source)?, false, |load| load.no_drafts = true)?.profile(&options)?)
+        Ok(self.model.load(file, false, |load| load.no_drafts = true)?.profile(&options)?)
     }
 
-    fn save(&self, profile: &tensorweld::Profile, json: String) -> Result<()> {
-        let files = [(&self.out, json), (&self.trace, profile.trace()), (&self.roofline, profile.roofline())];
-        files.iter().try_for_each(|(path, text)| path.iter().try_for_each(|path| streams::write_file(path, text)))
+    /// Those for the profile, its trace and its roofline.
+    fn create_outputs(&self, input: &Path) -> Result<Vec<Option<Output>>> {
+        let mut files = self.model.files(input)?.reading(&self.against);
+        let paths = [&self.out, &self.trace, &self.roofline];
+        paths.into_iter().map(|path| path.as_deref().map(|path| files.create(path)).transpose()).collect()
     }
 }

@@ -2,9 +2,11 @@ mod chat;
 mod interrupt;
 mod reply;
 
+use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, bail, ensure};
+use same_file::Handle;
 use serde_json::Value;
 use tensorweld::{Chat, Error, Finish, GenerateOptions, Image, Message, ModelFile, Prompt, TextError};
 
@@ -13,21 +15,24 @@ pub use self::interrupt::Interrupted;
 use self::reply::Responder;
 use super::model::{ModelArgs, Source};
 use super::sampling::SamplingArgs;
-use super::streams;
+use super::{output, streams};
 
 /// Chat with a model, or stream its reply to one prompt
 #[derive(clap::Args)]
 pub struct Run {
     #[command(flatten)]
     source: Source,
-    /// Answer this and exit
+    /// Answer this and exit; any piped text comes in front of it
     #[arg(short, long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
     prompt: Option<String>,
     /// Answer the text in this file and exit
     #[arg(short = 'f', long, value_name = "FILE", group = "input")]
     prompt_file: Option<PathBuf>,
+    /// Take each piped line as a message of one conversation, and not the whole pipe as one message
+    #[arg(long, conflicts_with_all = ["input", "raw"])]
+    lines: bool,
     /// Continue the prompt as plain text, without the chat template
-    #[arg(long, requires = "input", conflicts_with_all = ["system", "think", "no_think", "template_var"])]
+    #[arg(long, conflicts_with_all = ["system", "think", "no_think", "template_var"])]
     raw: bool,
     /// A PNG, JPEG or WebP image, in front of the first message; may be repeated
     #[arg(long, value_name = "FILE")]
@@ -88,12 +93,26 @@ impl Run {
         if reply.finish == Finish::Cancelled { Err(Interrupted.into()) } else { Ok(()) }
     }
 
-    /// A raw prompt is taken byte for byte. A message should not depend on the line ends of the user's editor.
+    /// The piped text and then the prompt, or `None` for a conversation.
     fn prompt_text(&self) -> Result<Option<String>> {
-        let Some(path) = &self.prompt_file else { return Ok(self.prompt.clone()) };
-        let text = streams::read_text(path)?;
-        ensure!(!text.is_empty(), "{} is empty", path.display());
-        Ok(Some(if self.raw { text } else { text.trim_end().replace("\r\n", "\n") }))
+        // A raw prompt is taken byte for byte. A message should not depend on the line ends of the user's editor.
+        let tidied = |text: String| if self.raw { text } else { text.trim_end().replace("\r\n", "\n") };
+        let mut prompt = self.prompt.clone();
+        if let Some(path) = &self.prompt_file {
+            let text = streams::read_text(path)?;
+            ensure!(!text.is_empty(), "{} is empty", path.display());
+            prompt = Some(tidied(text));
+        }
+        let file_is_stdin =
+            self.prompt_file.as_ref().is_some_and(|it| it.is_file() && output::is_same(it, Handle::stdin()));
+        if self.lines || file_is_stdin || io::stdin().is_terminal() {
+            ensure!(prompt.is_some() || !self.raw, "--raw needs a prompt: give -p TEXT, -f FILE or a pipe");
+            return Ok(prompt);
+        }
+        let piped = tidied(streams::read_stdin()?);
+        ensure!(prompt.is_some() || !piped.is_empty(), "stdin is empty; pipe a message, or give -p TEXT or -f FILE");
+        let parts = Vec::from_iter([piped].into_iter().chain(prompt).filter(|part| !part.is_empty()));
+        Ok(Some(parts.join(if self.raw { "" } else { "\n\n" })))
     }
 
     /// The conversation before the user's first message.

@@ -9,6 +9,7 @@ use clap::parser::ValueSource;
 use clap::{Args, FromArgMatches};
 
 use self::unit::Unit;
+use super::output::Files;
 use super::serve::Serve;
 use super::{keys, streams};
 
@@ -154,9 +155,8 @@ impl Place {
 
     fn install(&self, text: &str) -> Result<()> {
         let (path, was_installed) = (self.path()?, self.installed()?.is_some());
-        let written =
-            fs::create_dir_all(path.parent().expect("it is in a folder")).and_then(|()| fs::write(&path, text));
-        written.with_context(|| format!("cannot write {}", path.display()))?;
+        streams::make_folder(path.parent().expect("it is in a folder"))?;
+        Files::default().create(&path)?.finish(text.as_bytes())?;
         streams::note(format_args!("wrote {}", path.display()));
         if self.manager == Manager::Launchd {
             if was_installed {

@@ -3,12 +3,16 @@
 //! Replies, names and error messages hold text from downloaded files, so none of it reaches a terminal unescaped.
 
 use std::fmt::{self, Display};
-use std::fs;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal, Read, Write};
 use std::path::Path;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use console::{Style, style};
+
+const STDIN_PATIENCE: Duration = Duration::from_secs(3);
 
 /// The reader of stdout has gone.
 #[derive(Debug)]
@@ -59,13 +63,28 @@ fn log(line: impl Display) {
 /// Reads a text file: UTF-8, or what its byte order mark says, as PowerShell writes UTF-16.
 pub fn read_text(path: &Path) -> Result<String> {
     let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let (text, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    ensure!(!malformed, "{} is not {} text", path.display(), encoding.name());
-    Ok(text.into_owned())
+    decode(&bytes, path.display())
 }
 
-pub fn write_file(path: &Path, text: &str) -> Result<()> {
-    fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
+/// Reads all of stdin likewise. If that takes long it says so, since a script may have left the pipe open by mistake.
+pub fn read_stdin() -> Result<String> {
+    let (reading, ended) = mpsc::channel::<()>();
+    // The note is only a courtesy.
+    let _ = thread::Builder::new().spawn(move || {
+        if ended.recv_timeout(STDIN_PATIENCE) == Err(RecvTimeoutError::Timeout) {
+            note("waiting for the end of stdin, which is part of the prompt");
+        }
+    });
+    let mut bytes = Vec::new();
+    io::stdin().read_to_end(&mut bytes).context("cannot read stdin")?;
+    drop(reading);
+    decode(&bytes, "stdin")
+}
+
+fn decode(bytes: &[u8], source: impl Display) -> Result<String> {
+    let (text, encoding, malformed) = encoding_rs::UTF_8.decode(bytes);
+    ensure!(!malformed, "{source} is not {} text", encoding.name());
+    Ok(text.into_owned())
 }
 
 pub fn make_folder(path: &Path) -> Result<()> {

@@ -1,11 +1,15 @@
-//! `run` without a prompt, on piped lines.
+//! `run` on a pipe: as one message, or with `--lines` as a conversation.
 
 use serde_json::Value;
 
 use crate::support::*;
 
+fn piped(text: &str) -> Invocation {
+    tensorweld("run", fixture(LLAMA)).flags("-n 6 --seed 1 --ignore-eos").stdin(text)
+}
+
 fn chat(lines: &str) -> Invocation {
-    tensorweld("run", fixture(LLAMA)).flags("-n 6 --seed 1 --ignore-eos").stdin(lines)
+    piped(lines).flags("--lines")
 }
 
 fn replies(chat: Invocation) -> Vec<Value> {
@@ -20,7 +24,8 @@ fn a_turn_resumes_from_the_last_and_gives_what_a_fresh_start_would() {
     let turns = [("user", "One"), ("assistant", first["answer"].as_str().unwrap()), ("user", "Two")];
     let prompt = turns.map(|(role, text)| format!("<|im_start|>{role}\n{text}<|im_end|>\n")).concat();
     let scratch = Scratch::new();
-    let fresh = chat("").flags("--raw").option("-f", scratch.file("prompt", prompt + "<|im_start|>assistant\n")).json();
+    let fresh =
+        piped("").flags("--raw").option("-f", scratch.file("prompt", prompt + "<|im_start|>assistant\n")).json();
     assert_eq!((&second["prompt_tokens"], &second["tokens"]), (&fresh["prompt_tokens"], &fresh["tokens"]));
 }
 
@@ -49,4 +54,22 @@ fn reasoning_is_marked_and_goes_back_to_the_template_apart_from_the_answer() {
 #[test]
 fn a_piped_conversation_that_outgrows_the_context_fails() {
     chat(&format!("One\n{}\n", "7".repeat(80))).flags("--context 64").fails(&["64"]);
+}
+
+#[test]
+fn a_pipe_is_one_message_and_comes_in_front_of_the_prompt() {
+    let scratch = Scratch::new();
+    let template = scratch
+        .file("t.jinja", "{% if messages[0].content != 'Hello' %}{{ raise_exception(messages|tojson) }}{% endif %}x");
+    let sends = |run: Invocation, text: &str| {
+        run.option("--chat-template", &template).fails(&[&format!(r#"[{{"role": "user", "content": "{text}"}}]"#)]);
+    };
+    sends(piped("One\r\n/exit\n\nTwo\n"), r"One\n/exit\n\nTwo");
+    sends(piped("Notes\n").flags("-p Why?"), r"Notes\n\nWhy?");
+    sends(piped("Notes").option("-f", scratch.file("question", "Why?\n")), r"Notes\n\nWhy?");
+    sends(piped("").flags("-p Why?"), "Why?");
+    piped("\n").fails(&["stdin is empty"]);
+
+    let raw = |run: Invocation| run.flags("--raw").json()["tokens"].take();
+    assert_eq!(raw(piped("One\n").flags("-p Two")), raw(piped("One\nTwo")));
 }

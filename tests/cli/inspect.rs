@@ -233,6 +233,20 @@ fn perplexity_and_kl_follow_their_definitions() {
     let report = run("--kv-dtype int4").option("--against", fixture("llama-f16.logits.npy")).json();
     assert!(kl > 1e-4 && is_near(&report["kl"]["mean"], kl) && is_near(&report["saved_perplexity"], want), "{report}");
     run("--window 8 --windows 2").option("--against", scratch.path("own.npy")).fails(&["own.npy", "expected [16, "]);
+
+    // The same count of other tokens, against a baseline with a label and against transformers', which has none.
+    let against = |ids: &[u32], baseline| {
+        let ids = scratch.file("other.tokens", String::from_iter(ids.iter().map(|id| format!("{id} "))));
+        tensorweld("perplexity", fixture(LLAMA)).option("--tokens", ids).option("--against", baseline)
+    };
+    let mut other = tokens.clone();
+    other[3] ^= 1;
+    against(&tokens, scratch.path("own.npy")).succeeds();
+    against(&other, scratch.path("own.npy")).fails(&["another text", "token 3"]);
+    other.reverse();
+    against(&other, fixture("llama-f16.logits.npy")).fails(&["another text"]);
+    run("--window 8 --windows 2").option("--out", scratch.path("short.npy")).succeeds();
+    run("--window 16 --windows 1").option("--against", scratch.path("short.npy")).fails(&["--window 8, not 16"]);
     run("--window 1").fails(&["no token is left"]);
 }
 

@@ -9,6 +9,7 @@ mod gpu;
 mod hub;
 mod images;
 mod inspect;
+mod outputs;
 mod refusals;
 mod run;
 mod spill;

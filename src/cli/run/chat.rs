@@ -1,4 +1,4 @@
-//! A conversation: a message from each line of input, typed or piped.
+//! A conversation: a message from each line of input, typed or, with `--lines`, piped.
 
 use std::io::{self, IsTerminal};
 
