@@ -7,6 +7,8 @@ mod content;
 mod image;
 pub mod messages;
 pub mod responses;
+mod signature;
+mod toolbox;
 
 use std::fmt::{Display, Write};
 
@@ -76,8 +78,11 @@ impl Frames {
     }
 }
 
+/// An id that nobody can guess, with 192 bits from the system's generator.
 fn fresh_id(prefix: &str) -> String {
-    prefix.chars().chain(std::iter::repeat_with(fastrand::alphanumeric).take(24)).collect()
+    let mut bytes = [0u8; 24];
+    getrandom::fill(&mut bytes).expect("the system has a source of randomness");
+    bytes.iter().fold(prefix.to_owned(), |id, byte| id + &format!("{byte:02x}"))
 }
 
 /// `object` with the members of `more`.

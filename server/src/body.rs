@@ -10,6 +10,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::budget::Account;
 use crate::refusal::{Refusal, Result};
+use crate::surrogates;
 
 const MAX_VALUES: usize = 1 << 21;
 /// Of objects and lists, which cost more than other values.
@@ -115,9 +116,10 @@ pub fn charge_values(text: &[u8], account: &Account) -> Result<()> {
     account.take(census.values * VALUE_BYTES + census.containers * CONTAINER_BYTES, "its JSON values")
 }
 
-pub fn parse(bytes: &[u8], account: &Account) -> Result<Value> {
-    charge_values(bytes, account)?;
-    match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)) {
+pub fn parse(mut bytes: Vec<u8>, account: &Account) -> Result<Value> {
+    charge_values(&bytes, account)?;
+    surrogates::mend(&mut bytes);
+    match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)) {
         Ok(object @ Value::Object(_)) => Ok(object),
         Ok(_) => Err(Refusal::invalid("the body must be a JSON object")),
         Err(why) => Err(Refusal::invalid(format!("the body is not valid JSON of at most 127 levels: {why}"))),

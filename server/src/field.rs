@@ -3,8 +3,12 @@
 use std::fmt::Display;
 
 use serde_json::{Map, Value};
+use tensorweld_runtime::Chat;
 
 use crate::refusal::{Refusal, Result};
+
+/// The most entries in a list of messages, parts, tools or the like.
+const MAX_ITEMS: usize = Chat::MAX_MESSAGES;
 
 #[derive(Clone)]
 pub struct Field<'a> {
@@ -16,6 +20,10 @@ pub struct Field<'a> {
 impl<'a> Field<'a> {
     pub fn named(value: &'a Value, path: &str) -> Self {
         Self { value, path: path.to_owned() }
+    }
+
+    pub fn path(&self) -> &str {
+        &self.path
     }
 
     pub fn get(&self, key: &str) -> Self {
@@ -38,8 +46,26 @@ impl<'a> Field<'a> {
 
     /// For a known field that cannot be honoured. False and empty ask for nothing.
     pub fn refuse(&self, why: &str) -> Result<()> {
-        let is_empty = self.is_absent() || self.value == false || self.value.as_array().is_some_and(Vec::is_empty);
+        let is_empty = match self.value {
+            Value::Null | Value::Bool(false) => true,
+            Value::String(text) => text.is_empty(),
+            Value::Array(items) => items.is_empty(),
+            Value::Object(members) => members.is_empty(),
+            _ => false,
+        };
         if is_empty { Ok(()) } else { Err(self.invalid(why)) }
+    }
+
+    /// For a known field of which only these values can be honoured.
+    pub fn refuse_unless<T>(&self, honoured: &[T], why: &str) -> Result<()>
+    where
+        Value: PartialEq<T>,
+    {
+        if self.is_absent() || honoured.iter().any(|value| self.value == value) {
+            Ok(())
+        } else {
+            Err(self.invalid(why))
+        }
     }
 
     pub fn required(self) -> Result<Self> {
@@ -93,6 +119,9 @@ impl<'a> Field<'a> {
     /// An absent list is empty.
     pub fn items(&self) -> Result<impl Iterator<Item = Self> + use<'a>> {
         let (items, path) = (self.read("a list", Value::as_array)?, self.path.clone());
+        if let Some(count) = items.map(Vec::len).filter(|&count| count > MAX_ITEMS) {
+            return Err(self.invalid(format!("a list may have {MAX_ITEMS} entries, not {count}")));
+        }
         Ok(items
             .into_iter()
             .flatten()

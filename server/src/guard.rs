@@ -23,7 +23,7 @@ pub async fn guard(state: extract::State<Arc<State>>, mut request: Request, next
     }
     let is_open = matches!(request.uri().path(), "/" | "/health");
     let mut response = if request.method() == Method::OPTIONS && origin.is_some() {
-        (StatusCode::NO_CONTENT, [(header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST")]).into_response()
+        (StatusCode::NO_CONTENT, [(header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST, DELETE")]).into_response()
     } else if is_open {
         next.run(request).await
     } else if let Some(caller) = state.settings.keys.identify(headers) {

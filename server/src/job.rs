@@ -1,7 +1,9 @@
 //! The one request that every route reads its body into, and the fields that they all share.
 
-use serde_json::Value;
-use tensorweld_runtime::{Chat, Effort, GenerateOptions, Generation, JsonFormat, Model, Prompt, Sampling};
+pub mod format;
+mod sampling;
+
+use tensorweld_runtime::{Chat, Effort, GenerateOptions, Generation, Model, Prompt};
 
 use crate::field::Field;
 use crate::refusal::{Refusal, Result};
@@ -31,7 +33,8 @@ impl Job {
     /// With the server's defaults, and over them what every route takes: sampling, `seed`, `draft` and the like.
     pub fn new(body: &Field, state: &State, field: &'static str, inputs: Vec<Input>) -> Result<Self> {
         let mut options = state.settings.defaults.clone();
-        options.sampling = Some(sampling(body, options.sampling.take().unwrap_or_default(), state.ready()?)?);
+        sampling::refuse_unsupported(body)?;
+        options.sampling = Some(sampling::read(body, options.sampling.take().unwrap_or_default(), state.ready()?)?);
         options.seed = match body.get("seed").integer()? {
             Some(-1) => None,
             seed => seed.map(|seed| seed as u64).or(options.seed),
@@ -42,16 +45,26 @@ impl Job {
         options.ignore_eos = body.get("ignore_eos").is_set()?;
         let budget = body.get("thinking_budget").or(body.get("thinking").get("budget_tokens"));
         let budget = budget.or(body.get("thinking_token_budget")).or(body.get("reasoning").get("max_tokens"));
+        let budget = budget.or(body.get("reasoning_budget_tokens")).or(body.get("thinking_budget_tokens"));
         if let Some(tokens) = budget.integer()? {
             // A negative budget lifts the server's.
             options.thinking_budget = usize::try_from(tokens).ok();
         }
-        body.get("grammar").refuse("grammars are not supported; give a JSON schema")?;
+        options.stop_strings = body.get("stop").texts()?;
         Ok(Self { inputs, field, choices: 1, options, is_streamed: body.get("stream").is_set()? })
     }
 
-    pub fn limit(&mut self, field: Field, least: usize) -> Result<()> {
-        self.options.max_tokens = field.count(least, usize::MAX)?.or(self.options.max_tokens);
+    /// Sets the most tokens in a reply to the lower of the route's own `field` and llama.cpp's `n_predict`. In either, -1
+    /// leaves only the server's limit.
+    pub fn limit(&mut self, body: &Field, field: Field, state: &State) -> Result<()> {
+        let mut limits = Vec::new();
+        for field in [field, body.get("n_predict")] {
+            limits.extend(match field.integer()? {
+                Some(-1) => state.settings.defaults.max_tokens.or(Some(usize::MAX)),
+                _ => field.count(0, usize::MAX)?,
+            });
+        }
+        self.options.max_tokens = limits.into_iter().min().or(self.options.max_tokens);
         Ok(())
     }
 
@@ -89,39 +102,6 @@ pub fn check_replies(count: usize, param: &str, model: &Model) -> Result<()> {
     Ok(())
 }
 
-fn sampling(body: &Field, mut sampling: Sampling, model: &Model) -> Result<Sampling> {
-    type Place = fn(&mut Sampling) -> &mut f32;
-    let numbers: [(&str, Place); 7] = [
-        ("temperature", |it| &mut it.temperature),
-        ("top_p", |it| &mut it.top_p),
-        ("min_p", |it| &mut it.min_p),
-        ("presence_penalty", |it| &mut it.presence_penalty),
-        ("frequency_penalty", |it| &mut it.frequency_penalty),
-        ("repetition_penalty", |it| &mut it.repeat_penalty),
-        ("repeat_penalty", |it| &mut it.repeat_penalty),
-    ];
-    for (name, place) in numbers {
-        if let Some(number) = body.get(name).number()? {
-            *place(&mut sampling) = number;
-            sampling.validate().map_err(|why| body.get(name).invalid(why))?;
-        }
-    }
-    // Other servers write "no limit" as -1.
-    let count =
-        |name: &str, unlimited| Ok(body.get(name).integer()?.map(|count| count.try_into().unwrap_or(unlimited)));
-    sampling.top_k = count("top_k", 0)?.unwrap_or(sampling.top_k);
-    sampling.repeat_window = count("repeat_last_n", usize::MAX)?.unwrap_or(sampling.repeat_window);
-
-    let biases = body.get("logit_bias");
-    for (id, bias) in biases.object()?.into_iter().flatten() {
-        let id = id.parse::<u32>().ok().filter(|&id| (id as usize) < model.vocabulary());
-        let entry = id.zip(bias.as_f64().filter(|bias| bias.abs() <= 100.0).map(|bias| bias as f32));
-        let expected = || format!("expected token ids below {}, each with a bias from -100 to 100", model.vocabulary());
-        sampling.logit_bias.extend([entry.ok_or_else(|| biases.invalid(expected()))?]);
-    }
-    Ok(sampling)
-}
-
 pub fn effort(field: &Field) -> Result<Option<Effort>> {
     field.text()?.map(|text| text.parse().map_err(|why| field.invalid(why))).transpose()
 }
@@ -132,26 +112,11 @@ pub fn conversation(body: &Field, state: &State, effort: Option<Effort>) -> Resu
     (chat.effort, chat.variables) = (effort.or(state.settings.effort), state.settings.variables.clone());
     chat.variables
         .retain(|name, _| effort.is_none() || !matches!(name.as_str(), "enable_thinking" | "reasoning_effort"));
-    chat.variables.extend(body.get("chat_template_kwargs").object()?.cloned().unwrap_or_default());
+    let variables = body.get("chat_template_kwargs");
+    for name in ["messages", "tools"] {
+        variables.get(name).refuse("give this in the request itself")?;
+    }
+    chat.variables.extend(variables.object()?.cloned().unwrap_or_default());
+    chat.parses_special_tokens = state.settings.parses_special_tokens;
     Ok(chat)
-}
-
-/// `format` has a `type`. The schema is beside that, or under `json_schema`.
-pub fn json_format(format: &Field) -> Result<Option<JsonFormat>> {
-    if format.object()?.is_none() {
-        return Ok(None);
-    }
-    let (kind, holder) = (format.get("type"), format.get("json_schema").or(format.clone()));
-    let schema = holder.get("schema");
-    match kind.required_text()? {
-        "text" => Ok(None),
-        "json_object" if schema.is_absent() => Ok(Some(JsonFormat::object())),
-        "json_object" | "json_schema" => {
-            let schema = schema.required()?.object()?.cloned().map_or(Value::Null, Value::Object);
-            let mut json = JsonFormat::new(schema);
-            json.strict = holder.get("strict").is_set()?;
-            Ok(Some(json))
-        }
-        _ => Err(kind.invalid("expected text, json_object or json_schema")),
-    }
 }

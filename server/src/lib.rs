@@ -19,6 +19,7 @@ mod preparation;
 mod refusal;
 mod routes;
 mod state;
+mod surrogates;
 
 use std::io;
 use std::time::Duration;
@@ -53,6 +54,8 @@ pub struct Settings {
     pub effort: Option<Effort>,
     /// Template variables that a request may override.
     pub variables: Map<String, Value>,
+    /// Whether opening system messages and template variables may spell special tokens.
+    pub parses_special_tokens: bool,
     /// The longest that a stream stays silent.
     pub keep_alive: Duration,
     /// How long requests may go on after a signal to stop.

@@ -67,7 +67,7 @@ impl Preparation {
 
         let claim = Arc::new(Claim { account, _connection: connection.serve() });
         let mut preparation = Self { state: state.clone(), claim, turn: None };
-        let body = preparation.run(Weight::Light, move |_, account| body::parse(&bytes, account)).await?;
+        let body = preparation.run(Weight::Light, move |_, account| body::parse(bytes, account)).await?;
         Ok((preparation, body))
     }
 

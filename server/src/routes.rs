@@ -22,10 +22,12 @@ type Shared = extract::State<Arc<State>>;
 
 pub fn router(state: Arc<State>) -> Router {
     let generating = |read: Reader| post(move |state: Shared, request| exchange::generate(state.0, request, read));
+    let not_found = |request| missing(StatusCode::NOT_FOUND, request);
     Router::new()
         .route("/v1/chat/completions", generating(chat::read))
         .route("/v1/completions", generating(completions::read))
         .route("/v1/responses", generating(responses::read))
+        .route("/v1/responses/{id}", get(responses::retrieve).delete(responses::delete).post(not_found))
         .route("/v1/messages", generating(messages::read))
         .route("/v1/messages/count_tokens", answering(messages::count))
         .route("/v1/chat/completions/render", answering(chat::render))
@@ -37,7 +39,7 @@ pub fn router(state: Arc<State>) -> Router {
         .route("/metrics", get(metrics))
         .route("/v1/metrics", get(metrics))
         .route("/", get("tensorweld\n"))
-        .fallback(|request| missing(StatusCode::NOT_FOUND, request))
+        .fallback(not_found)
         .method_not_allowed_fallback(|request| missing(StatusCode::METHOD_NOT_ALLOWED, request))
         .layer(from_fn_with_state(state.clone(), guard::guard))
         .layer(from_fn_with_state(state.clone(), activity::observe))

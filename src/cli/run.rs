@@ -49,6 +49,9 @@ pub struct Run {
     /// Set a variable of the chat template, such as reasoning_effort=low; the value is JSON, or else text
     #[arg(long, value_name = "NAME=VALUE", value_parser = parse_variable)]
     template_var: Vec<(String, Value)>,
+    /// Let --system and --template-var spell special tokens
+    #[arg(long, conflicts_with = "raw")]
+    parse_special: bool,
     /// Most tokens in a reply [default: as many as fit]
     #[arg(short = 'n', long, value_name = "N")]
     max_tokens: Option<usize>,
@@ -122,6 +125,7 @@ impl Run {
             chat = chat.with_variable("enable_thinking", self.think);
         }
         chat.variables.extend(self.template_var.clone());
+        chat.parses_special_tokens = self.parse_special;
         chat
     }
 }

@@ -59,6 +59,9 @@ pub struct Serve {
     /// Set a variable of the chat template; the value is JSON, or else text
     #[arg(long, value_name = "NAME=VALUE", value_parser = parse_variable)]
     template_var: Vec<(String, Value)>,
+    /// Let opening system messages and template variables spell special tokens; unsafe if they hold text from others
+    #[arg(long)]
+    parse_special: bool,
     /// The largest request body
     #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = size)]
     max_body: u64,
@@ -107,6 +110,7 @@ impl Serve {
             defaults,
             effort: self.effort,
             variables: self.template_var.into_iter().collect(),
+            parses_special_tokens: self.parse_special,
             keep_alive: self.keep_alive.max(Duration::from_millis(10)),
             drain: self.drain,
             body_bytes: self.max_body.try_into().unwrap_or(usize::MAX),

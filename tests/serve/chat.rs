@@ -195,3 +195,16 @@ fn schemas_drafts_and_company_change_no_seeded_reply_of_a_random_model() {
     }
     assert_ne!(together["choices"][0]["message"], together["choices"][1]["message"]);
 }
+
+#[test]
+fn a_custom_tool_is_called_with_free_text() {
+    let server = Server::scripted("");
+    let request = body(CHAT, "P", json!({"tools": [{"type": "custom", "custom": {"name": "apply_patch"}}]}));
+    let input = "*** a\n\"b\"";
+    let call = server.ask(CHAT, &request)["choices"][0]["message"]["tool_calls"][0].take();
+    assert_eq!(json!([call["type"], call["custom"]]), json!(["custom", {"name": "apply_patch", "input": input}]));
+    let events = server.stream(CHAT, &request);
+    let deltas = ["type", "custom/name", "custom/input"]
+        .map(|key| joined(&events, &format!("/choices/0/delta/tool_calls/0/{key}")));
+    assert_eq!(deltas, ["custom", "apply_patch", input]);
+}

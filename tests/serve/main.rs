@@ -6,6 +6,7 @@ mod cli;
 
 mod chat;
 mod completions;
+mod fuzz;
 mod images;
 mod isolation;
 mod messages;
@@ -14,5 +15,6 @@ mod refusals;
 mod responses;
 mod script;
 mod support;
+mod texts;
 #[cfg(unix)]
 mod units;

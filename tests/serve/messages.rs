@@ -1,5 +1,7 @@
 use serde_json::{Value, json};
 
+use crate::cli::{Scratch, tensorweld};
+use crate::script;
 use crate::support::{MESSAGES, Server, body, joined, tools};
 
 const COUNT: &str = "/v1/messages/count_tokens";
@@ -87,7 +89,6 @@ fn stop_reasons_prefixes_choices_and_formats_are_honoured() {
         ending(with_tools("H", json!({"tool_choice": {"type": "tool", "name": "clock"}, "thinking_budget": 0}))),
         json!(["clock", "tool_use", null])
     );
-    assert_eq!(ending(with_tools("R", json!({"tool_choice": {"type": "tool", "name": "web_search"}})))[1], "end_turn");
     assert_eq!(
         ending(with_tools("C", json!({"tool_choice": {"type": "auto", "disable_parallel_tool_use": true}})))[0],
         "weather"
@@ -100,4 +101,92 @@ fn stop_reasons_prefixes_choices_and_formats_are_honoured() {
     let budgeted =
         server.ask(MESSAGES, &body(MESSAGES, "T", json!({"thinking": {"type": "enabled", "budget_tokens": 2}})));
     assert_eq!(budgeted["content"][0]["thinking"], "Let me");
+}
+
+#[test]
+fn only_thinking_turns_reasoning_on_and_an_effort_says_how_much() {
+    let scratch = Scratch::new();
+    let source =
+        "{{ 'T' if enable_thinking else 'no' }}{{ reasoning_effort }}{{ messages|map(attribute='content')|join }}";
+    let model = scratch.file("script.gguf", script::model().set("tokenizer.chat_template", source).to_bytes());
+    let server = Server::start(tensorweld("serve", model));
+    let calling = json!({"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {}}]});
+    let result = json!({"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1"}]});
+    let setting = json!({"role": "system", "output_config": {"effort": "medium"}});
+    let low = json!({"effort": "low"});
+    let length = |more: Value| server.ask(COUNT, &body(MESSAGES, "", more))["input_tokens"].as_u64().unwrap() as usize;
+    for (more, prompt) in [
+        (json!({"output_config": low}), "no"),
+        (json!({"output_config": low, "thinking": {"type": "adaptive"}}), "Tlow"),
+        (json!({"output_config": low, "thinking": {"type": "between_tools"}}), "no"),
+        (json!({"thinking": {"type": "adaptive"}}), "T"),
+        (json!({"thinking": {"type": "adaptive"}, "messages": [{"role": "user", "content": ""}, setting]}), "Tmedium"),
+    ] {
+        assert_eq!(length(more.clone()), prompt.len(), "{more}");
+    }
+    let after_result = |kind| length(json!({"messages": [calling, result], "thinking": {"type": kind}}));
+    assert_eq!(after_result("between_tools"), after_result("adaptive"));
+    assert_ne!(after_result("between_tools"), after_result("disabled"));
+}
+
+#[test]
+fn omitted_thinking_is_not_shown_but_comes_back_in_its_signature() {
+    let server = Server::scripted("");
+    let request = |display| body(MESSAGES, "T", json!({"thinking": {"type": "adaptive", "display": display}}));
+    let [shown, omitted] = ["summarized", "omitted"].map(|it| server.ask(MESSAGES, &request(it))["content"].take());
+    assert_eq!(json!([shown[0]["thinking"], omitted[0]["thinking"]]), json!(["Let me see now.", ""]));
+    let events = server.stream(MESSAGES, &request("omitted"));
+    assert_eq!(joined(&events, "/delta/thinking") + &joined(&events, "/delta/signature"), omitted[0]["signature"]);
+
+    let length = |content: &Value, keep: Value| {
+        let turn = [json!({"role": "assistant", "content": content}), json!({"role": "user", "content": "R"})];
+        let management = json!({"edits": [{"type": "clear_thinking_20251015", "keep": keep}]});
+        let request =
+            json!({"messages": [turn[1], turn[0], turn[1], turn[0], turn[1]], "context_management": management});
+        server.ask(COUNT, &request)["input_tokens"].as_u64().unwrap() as usize
+    };
+    assert_eq!(length(&omitted, json!("all")), length(&shown, json!("all")));
+    let cleared = length(&shown, json!("all")) - length(&shown, json!({"type": "thinking_turns", "value": 1}));
+    assert_eq!(cleared, "<think>Let me see now.</think>".len());
+}
+
+#[test]
+fn no_tokens_fill_the_cache_and_a_full_context_has_its_own_stop_reason() {
+    let server = Server::scripted("--context 64");
+    let warming = server.ask(MESSAGES, &body(MESSAGES, "L", json!({"max_tokens": 0})));
+    assert_eq!(json!([warming["content"], warming["stop_reason"]]), json!([[], "max_tokens"]));
+    let full = server.ask(MESSAGES, &body(MESSAGES, "L", json!({})));
+    assert_eq!(
+        json!([full["stop_reason"], full["usage"]["input_tokens"]]),
+        json!(["model_context_window_exceeded", 1])
+    );
+}
+
+#[test]
+fn a_tool_that_anthropic_defines_is_called_as_any_other_until_it_is_removed() {
+    let server = Server::scripted("");
+    let forced = json!({"type": "tool", "name": "bash"});
+    let mut request =
+        json!({"tools": [{"type": "bash_20250124", "name": "bash"}], "tool_choice": forced, "thinking_budget": 0});
+    let reply = server.ask(MESSAGES, &body(MESSAGES, "H", request.clone()));
+    assert_eq!(
+        json!([reply["content"].as_array().unwrap().last().unwrap()["name"], reply["stop_reason"]]),
+        json!(["bash", "tool_use"])
+    );
+    let removal = json!({"type": "tool_removal", "tool": {"type": "tool_reference", "name": "bash"}});
+    request["messages"] = json!([{"role": "user", "content": "H"}, {"role": "system", "content": [removal]}]);
+    assert!(server.post(MESSAGES, &body(MESSAGES, "", request)).text().contains("is named bash"));
+}
+
+#[test]
+fn a_thread_and_a_forced_server_tool_are_refused() {
+    let server = Server::scripted("");
+    for (more, cause) in [
+        (json!({"thread": {"type": "create"}}), "capability_rejected: beta_header:message-threads-2026-08-12"),
+        (json!({"tool_choice": {"type": "tool", "name": "web_search"}}), "tool_choice: no tool that this server can"),
+    ] {
+        let answer = server.post(MESSAGES, &with_tools("R", more));
+        assert_eq!(answer.status, 400);
+        assert!(answer.text().contains(cause), "{cause}");
+    }
 }

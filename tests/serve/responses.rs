@@ -22,7 +22,7 @@ fn items_stream_in_order_and_the_last_event_holds_them_all() {
     let item = |inner: &str| format!("output_item.added {inner} output_item.done");
     let call = item("function_call_arguments.delta function_call_arguments.done");
     let message = item("content_part.added output_text.delta output_text.done content_part.done");
-    let reasoning = item("reasoning_text.delta reasoning_text.done");
+    let reasoning = item("content_part.added reasoning_text.delta reasoning_text.done content_part.done");
     assert_eq!(order.join(" "), format!("created in_progress {reasoning} {message} {call} {call} completed"));
 
     let output = &events.last().unwrap()["response"]["output"];
@@ -110,5 +110,83 @@ fn a_reply_that_is_cut_is_incomplete_and_a_streamed_overflow_is_an_event() {
     assert_eq!(
         json!([failed["type"], failed["response"]["error"]["code"]]),
         json!(["response.failed", "context_length_exceeded"])
+    );
+}
+
+#[test]
+fn a_stored_response_and_its_items_belong_to_their_key_and_salt() {
+    let server = Server::scripted("--api-key own --api-key other");
+    let send = |key, method, path: &str, body: Value| {
+        let answer = server.send(method, path, &[("x-api-key", key)], &body.to_string());
+        (answer.status, answer.json())
+    };
+    let (_, first) = send("own", "POST", RESPONSES, body(RESPONSES, "T", json!({})));
+    let path = format!("{RESPONSES}/{}", first["id"].as_str().unwrap());
+    let after = |[reasoning, message]: [Value; 2]| json!({"input": [{"role": "user", "content": "T"}, reasoning, message, {"role": "user", "content": "R"}]});
+    let output = &first["output"];
+    let referring = after([json!({"type": "item_reference", "id": output[0]["id"]}), json!({"id": output[1]["id"]})]);
+    let continuing = json!({"input": "R", "previous_response_id": first["id"]});
+
+    for request in [&referring, &continuing] {
+        assert_eq!(send("other", "POST", RESPONSES, request.clone()).0, 400);
+        let mut salted = request.clone();
+        salted["cache_salt"] = "salt".into();
+        assert_eq!(send("own", "POST", RESPONSES, salted).0, 400);
+    }
+    assert_eq!(["GET", "DELETE"].map(|method| send("other", method, &path, Value::Null).0), [404, 404]);
+
+    let lengths = [referring, continuing.clone(), after([output[0].clone(), output[1].clone()])]
+        .map(|request| send("own", "POST", RESPONSES, request).1["usage"]["input_tokens"].as_u64().unwrap());
+    assert_eq!(lengths, [lengths[2]; 3]);
+    assert_eq!(send("own", "GET", &path, Value::Null), (200, first.clone()));
+    assert_eq!(send("own", "DELETE", &path, Value::Null).1["deleted"], true);
+    assert_eq!((send("own", "GET", &path, Value::Null).0, send("own", "POST", RESPONSES, continuing).0), (404, 400));
+}
+
+#[test]
+fn references_cannot_stand_for_more_than_the_store_holds() {
+    let server = Server::scripted("");
+    let padded = json!({"id": "large", "role": "user", "content": "R", "padding": "a".repeat(1 << 20)});
+    server.ask(RESPONSES, &json!({"input": [padded]}));
+    let refusal = server.post(RESPONSES, &json!({"input": vec![json!({"id": "large"}); 1000]})).json();
+    assert_eq!(refusal["error"]["message"], "input[63]: the stored items of a conversation may take 64 MiB");
+}
+
+#[test]
+fn tools_that_items_bring_can_be_called_and_so_can_a_clients_search_for_them() {
+    let server = Server::scripted("");
+    let files = json!({"type": "namespace", "name": "mcp__files__", "tools": [{"type": "function", "name": "list"}]});
+    let asking = json!({"role": "user", "content": "N"});
+    for kind in ["additional_tools", "tool_search_output"] {
+        let reply = server.ask(RESPONSES, &json!({"input": [{"type": kind, "tools": [files]}, asking]}));
+        assert_eq!(
+            json!([reply["output"][0]["namespace"], reply["output"][0]["name"]]),
+            json!(["mcp__files__", "list"])
+        );
+    }
+    let parameters = json!({"type": "object", "properties": {"query": {"const": "files"}}, "required": ["query"], "additionalProperties": false});
+    let search = json!({"type": "tool_search", "execution": "client", "parameters": parameters});
+    let forced =
+        json!({"tools": [search], "tool_choice": "required", "parallel_tool_calls": false, "thinking_budget": 0});
+    let call = server.ask(RESPONSES, &body(RESPONSES, "H", forced))["output"].as_array_mut().unwrap().pop().unwrap();
+    assert_eq!(
+        json!([call["type"], call["execution"], call["arguments"]]),
+        json!(["tool_search_call", "client", {"query": "files"}])
+    );
+}
+
+#[test]
+fn truncation_drops_the_oldest_messages_only_when_they_do_not_fit() {
+    let server = Server::scripted("--context 200");
+    let input = Value::from_iter((0..8).map(|_| json!({"role": "user", "content": "0123456789aR"})));
+    let request = |input: &Value, truncation| json!({"instructions": "Hi", "input": input, "truncation": truncation});
+    let length = |request| server.ask(RESPONSES, &request)["usage"]["input_tokens"].take();
+    // The instructions take 12 tokens, each message 20, and the reply's header 12.
+    assert_eq!(length(request(&input, "auto")), 12 + 8 * 20 + 12);
+    let longer = Value::from([input.as_array().unwrap().clone(), vec![input[0].clone()]].concat());
+    assert_eq!(length(request(&longer, "auto")), 12 + 6 * 20 + 12);
+    assert_eq!(
+        server.post(RESPONSES, &request(&longer, "disabled")).json()["error"]["code"],
+        "context_length_exceeded"
     );
 }

@@ -14,6 +14,9 @@ pub struct Tool {
 }
 
 impl Tool {
+    /// The most tools that a conversation may offer.
+    pub const MAX_COUNT: usize = 1024;
+
     /// `parameters` is the JSON Schema of an object.
     pub fn new(name: &str, description: &str, parameters: Value) -> Result<Self> {
         Self::from_json(json!({"name": name, "description": description, "parameters": parameters}))

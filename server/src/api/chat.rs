@@ -7,8 +7,10 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use tensorweld_runtime::{Chat, Effort, Message, Role, ToolCall};
 
+use super::Encoder;
 use super::choices::Choices;
-use super::{Encoder, content};
+use super::content::{self, Writer};
+use super::toolbox::{self, CallKind, Catalogue, Toolbox};
 use crate::field::Field;
 use crate::job::{self, Input, Job, MOST_ALTERNATIVES};
 use crate::keys::Caller;
@@ -16,30 +18,43 @@ use crate::refusal::{Refusal, Result};
 use crate::state::State;
 
 pub fn read(body: &Field, state: &Arc<State>, _: Caller) -> Result<(Job, Box<dyn Encoder>)> {
-    body.get("audio").refuse("this model writes only text")?;
-    body.get("web_search_options").refuse("this server does not search the web")?;
-    body.get("functions").refuse("declare functions in `tools`")?;
-    if let Some(other) = body.get("modalities").items()?.find(|modality| modality.value != "text") {
-        return Err(other.invalid("this model writes only text"));
-    }
-    let mut job = Job::new(body, state, "messages", vec![Input::Chat(conversation(body, state)?.into())])?;
+    let (chat, catalogue) = conversation(body, state)?;
+    let mut job = Job::new(body, state, "messages", vec![Input::Chat(chat.into())])?;
     let alternatives = body.get("top_logprobs").count(0, MOST_ALTERNATIVES)?.unwrap_or(0);
     job.options.scores = (body.get("logprobs").is_set()? || alternatives > 0).then_some(alternatives);
     let choices = Choices::new(body, state, &mut job, "chatcmpl-", "chat.completion.chunk")?;
-    let encoder = output::Output::new(choices, super::tokenizer(state)?, job.options.scores.is_some());
+    let encoder = output::Output::new(choices, catalogue, super::tokenizer(state)?, job.options.scores.is_some());
     Ok((job, Box::new(encoder)))
 }
 
 /// The prompt that the same body would be answered from.
 pub fn render(body: &Field, state: &Arc<State>) -> Result<Value> {
-    let (chat, model) = (conversation(body, state)?, state.ready()?);
+    let (chat, _) = conversation(body, state)?;
+    let model = state.ready()?;
     let (template, tokenizer) = (model.file().chat_template(), super::tokenizer(state)?);
     let prompt = template.and_then(|template| Ok(template.prompt_within(&chat, &tokenizer, model.context())?));
     let prompt = prompt.map_err(|error| Refusal::from_model(&error, "messages"))?;
     Ok(json!({"prompt": prompt.text, "tokens": prompt.tokens}))
 }
 
-fn conversation(body: &Field, state: &State) -> Result<Chat> {
+fn refuse_unsupported(body: &Field) -> Result<()> {
+    body.get("audio").refuse("this model writes only text")?;
+    body.get("modalities").items()?.try_for_each(|it| it.refuse_unless(&["text"], "this model writes only text"))?;
+    // An empty object asks for a search.
+    if !body.get("web_search_options").is_absent() {
+        return Err(body.get("web_search_options").invalid("this server does not search the web"));
+    }
+    body.get("moderation").refuse("this server has no moderation model")?;
+    body.get("functions").refuse("declare functions in `tools`")?;
+    body.get("function_call").refuse_unless(&["auto", "none"], "choose a function with `tool_choice`")?;
+    body.get("chat_template").refuse("the server's template is fixed; see its --chat-template")?;
+    body.get("documents").refuse("put documents into a message, or into chat_template_kwargs")?;
+    body.get("add_special_tokens").refuse("the template alone writes special tokens")?;
+    body.get("echo").refuse("only plain completions echo their prompt")
+}
+
+fn conversation(body: &Field, state: &State) -> Result<(Chat, Catalogue)> {
+    refuse_unsupported(body)?;
     let effort = job::effort(&body.get("reasoning_effort").or(body.get("reasoning").get("effort")))?;
     let is_off = body.value["thinking"]["type"] == "disabled" || body.value["reasoning"]["enabled"] == false;
     let mut chat = job::conversation(body, state, if is_off { Some(Effort::None) } else { effort })?;
@@ -48,33 +63,73 @@ fn conversation(body: &Field, state: &State) -> Result<Chat> {
     if chat.messages.is_empty() {
         return Err(messages.invalid("expected at least one message"));
     }
+    content::steer(&mut chat, &body.get("verbosity"), &body.get("response_format"))?;
     chat.continues = body.get("continue_final_message").is_set()?;
     chat.variables
         .extend(body.get("add_generation_prompt").flag()?.map(|flag| ("add_generation_prompt".into(), flag.into())));
-    for tool in body.get("tools").items()? {
+    let catalogue = tools(&body.get("tools"), state)?.fill(&mut chat);
+    toolbox::choose(&mut chat, body, &catalogue)?;
+    Ok((chat, catalogue))
+}
+
+fn tools(tools: &Field, state: &State) -> Result<Toolbox> {
+    let mut toolbox = Toolbox::default();
+    for tool in tools.items()? {
         match tool.get("type").text()?.unwrap_or("function") {
-            "function" => content::add_tool(&mut chat, &tool.get("function"), tool.value["function"].clone())?,
-            kind => state.warn("a tool of type", kind, content::LEFT_OUT),
+            "function" => {
+                toolbox.add(&tool.get("function"), tool.value["function"].clone(), None, CallKind::Function)?
+            }
+            "custom" => {
+                let custom = tool.get("custom");
+                let definition = json!({
+                    "name": custom.value["name"],
+                    "description": custom.get("description").text()?,
+                    "parameters": toolbox::free_text_parameters(&custom.get("format"))?,
+                });
+                toolbox.add(&custom, definition, None, CallKind::Custom)?;
+            }
+            kind => toolbox::leave_out(kind, state),
         }
     }
-    content::choose_tools(&mut chat, body)?;
-    Ok(chat)
+    Ok(toolbox)
 }
 
 fn message(item: &Field, state: &State) -> Result<Message> {
+    item.get("audio").refuse("this model cannot hear audio")?;
     // Templates that take a list of parts put nothing between them.
-    let mut message = Message::new(content::role(item, state)?, "");
-    content::add(&mut message, &item.get("content"), "", state)?;
+    let mut message =
+        Writer::new(Message::new(content::role(item, state)?, ""), "", state).finish(&item.get("content"))?;
+    message.name = item.get("name").text()?.map(String::from);
+    content::append(&mut message.content, item.get("refusal").text()?.unwrap_or_default());
     if message.role == Role::Tool {
-        message.call_id = item.get("tool_call_id").text()?.map(String::from);
-    } else if message.role == Role::Assistant {
-        message.reasoning = item.get("reasoning_content").or(item.get("reasoning")).text()?.map(String::from);
-        for call in item.get("tool_calls").items()? {
-            let (id, function) =
-                (call.get("id").text()?.unwrap_or_default(), call.get("function").or(call.get("custom")));
-            let arguments = content::arguments(&function.get("arguments").or(function.get("input")));
-            message.calls.push(ToolCall::new(id, function.get("name").required_text()?, arguments));
-        }
+        // The result of a `function_call` has no id, and nor has that call.
+        message.call_id = Some(item.get("tool_call_id").text()?.unwrap_or_default().to_owned());
+    }
+
+    let reasoning = item.get("reasoning_content").or(item.get("reasoning")).or(item.get("thinking"));
+    let [calls, only_call] = ["tool_calls", "function_call"].map(|key| item.get(key));
+    if message.role != Role::Assistant {
+        let fields = [reasoning, calls, only_call];
+        return fields
+            .iter()
+            .try_for_each(|it| it.refuse("only a message of the assistant can hold this"))
+            .map(|()| message);
+    }
+    message.reasoning = reasoning.text()?.map(String::from).or(message.reasoning);
+    let function_call = |id, function: &Field| {
+        Ok(ToolCall::new(id, function.get("name").required_text()?, content::arguments(&function.get("arguments"))))
+    };
+    if only_call.object()?.is_some() {
+        message.calls.push(function_call("", &only_call)?);
+    }
+    for call in calls.items()? {
+        let id = call.get("id").text()?.unwrap_or_default();
+        let custom = call.get("custom");
+        message.calls.push(if custom.is_absent() {
+            function_call(id, &call.get("function"))?
+        } else {
+            ToolCall::new(id, custom.get("name").required_text()?, toolbox::free_text_arguments(&custom.get("input"))?)
+        });
     }
     Ok(message)
 }

@@ -5,7 +5,7 @@ use tensorweld_runtime::{Finish, Reply};
 
 use super::{Frames, extras, fresh_id, list_text, merged, with_member};
 use crate::field::Field;
-use crate::job::{Job, MOST_CHOICES, json_format};
+use crate::job::{Job, MOST_CHOICES, format};
 use crate::refusal::{Protocol, Refusal, Result};
 use crate::state::State;
 
@@ -20,10 +20,13 @@ pub struct Choices {
 impl Choices {
     /// Also reads into `job` the options that both routes take. `object` is that of a chunk.
     pub fn new(body: &Field, state: &State, job: &mut Job, prefix: &str, object: &str) -> Result<Self> {
-        job.choices = body.get("n").count(1, MOST_CHOICES)?.unwrap_or(1);
-        job.options.stop_strings = body.get("stop").texts()?;
-        job.options.json = json_format(&body.get("response_format"))?;
-        job.limit(body.get("max_completion_tokens").or(body.get("max_tokens")), 0)?;
+        job.choices = body.get("n").or(body.get("n_cmpl")).count(1, MOST_CHOICES)?.unwrap_or(1);
+        format::read(&mut job.options, body, body.get("response_format"))?;
+        job.limit(body, body.get("max_completion_tokens").or(body.get("max_tokens")), state)?;
+        if body.get("best_of").count(1, usize::MAX)?.is_some_and(|count| count != job.choices) {
+            let why = "choosing among replies is not supported; ask for `n` with `logprobs`";
+            return Err(body.get("best_of").invalid(why));
+        }
         let model = state.name(body.get("model").text()?);
         Ok(Self {
             head: json!({"id": fresh_id(prefix), "object": object, "created": jiff::Timestamp::now().as_second(), "model": model}),

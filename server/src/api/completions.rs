@@ -29,15 +29,15 @@ pub fn read(body: &Field, state: &Arc<State>, _: Caller) -> Result<(Job, Box<dyn
     if matches!(inputs[0], Input::Infill(..)) {
         tokenizer.encode_infill("", "").map_err(|why| suffix.invalid(why))?;
     }
+    let has_text = inputs.iter().any(|input| !matches!(input, Input::Tokens(_)));
+    if has_text && tokenizer.encode_with_bos("").is_ok_and(|tokens| !tokens.is_empty()) {
+        let why = "this model's texts begin with a special token; to leave it out, send token ids";
+        body.get("add_special_tokens").refuse_unless(&[true], why)?;
+    }
 
     let mut job = Job::new(body, state, "prompt", inputs)?;
     job.options.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
     let choices = Choices::new(body, state, &mut job, "cmpl-", "text_completion")?;
-    if body.get("best_of").count(1, usize::MAX)?.is_some_and(|count| count != job.choices) {
-        return Err(body
-            .get("best_of")
-            .invalid("choosing among replies is not supported; ask for `n` with `logprobs`"));
-    }
     let echoes = body.get("echo").is_set()?;
     job.options.scores = body.get("logprobs").count(0, MOST_ALTERNATIVES)?;
     job.options.score_prompt = echoes && job.options.scores.is_some();

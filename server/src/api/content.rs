@@ -1,70 +1,170 @@
-//! What the three conversational routes read alike: content, roles, tools and the choice among them.
+//! What the three conversational routes read alike: roles, and the parts of a message.
 
 use serde_json::Value;
-use tensorweld_runtime::{Chat, Message, Role, Tool, ToolChoice};
+use tensorweld_runtime::{Chat, Message, Role};
 
-use super::image;
+use super::{image, signature};
 use crate::field::Field;
+use crate::job::format;
 use crate::refusal::Result;
 use crate::state::State;
+use crate::surrogates;
 
-pub const LEFT_OUT: &str = "is not supported, and is left out";
+pub const BETWEEN_PARTS: &str = "\n\n";
 
-/// Adds a string to a message, or a list of parts with `separator` between their texts.
-pub fn add(message: &mut Message, content: &Field, separator: &str, state: &State) -> Result<()> {
-    match content.value {
-        Value::String(text) => message.content += text,
-        Value::Null | Value::Array(_) => {
-            let mut gap = "";
-            for part in content.items()? {
-                if add_image(message, &part, state)? {
-                    gap = "";
-                } else if let Some(text) = part_text(&part, state)? {
-                    message.content.extend([std::mem::replace(&mut gap, separator), text]);
-                }
+/// The types of the blocks that tell what Anthropic's own tools did.
+const RECORDS: [&str; 12] = [
+    "server_tool_use",
+    "web_search_tool_result",
+    "web_fetch_tool_result",
+    "advisor_tool_result",
+    "code_execution_tool_result",
+    "bash_code_execution_tool_result",
+    "text_editor_code_execution_tool_result",
+    "tool_search_tool_result",
+    "mcp_tool_use",
+    "mcp_tool_result",
+    "mcp_tool_listing",
+    "browser_state",
+];
+
+/// Adds parts to a message. It refuses any that it cannot show to the model.
+pub struct Writer<'a> {
+    pub message: Message,
+    separator: &'a str,
+    /// Whether the last part was text, so that the next text needs the separator.
+    follows_text: bool,
+    state: &'a State,
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(message: Message, separator: &'a str, state: &'a State) -> Self {
+        Self { message, separator, follows_text: false, state }
+    }
+
+    /// The message, with `content` added.
+    pub fn finish(mut self, content: &Field) -> Result<Message> {
+        self.content(content).map(|()| self.message)
+    }
+
+    /// Adds a string, or a list of parts.
+    pub fn content(&mut self, content: &Field) -> Result<()> {
+        parts(content)?.try_for_each(|part| self.part(&part))
+    }
+
+    pub fn part(&mut self, part: &Field) -> Result<()> {
+        if let Value::String(text) = part.value {
+            self.text(text);
+            return Ok(());
+        }
+        match part.get("type").required_text()? {
+            "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => {
+                self.text(part.get("text").required_text()?);
             }
+            "refusal" => self.text(part.get("refusal").required_text()?),
+            "tool_reference" => self.text(part.get("tool_name").required_text()?),
+            "search_result" => self.source(part, &[("title", "Title"), ("source", "Source")], &part.get("content"))?,
+            "document" => self.document(part)?,
+            "thinking" => self.thinking(part)?,
+            // Neither is for the model to read: one is another model's, encrypted, and one marks a change of model.
+            "redacted_thinking" | "fallback" => {}
+            _ if image::is_image(part) => self.image(part)?,
+            kind if RECORDS.contains(&kind) => self.text(&record(part)?),
+            kind => return Err(part.invalid(format!("this model cannot read a part of type {kind:.64} here"))),
         }
+        Ok(())
+    }
+
+    pub fn text(&mut self, text: &str) {
+        if !text.is_empty() {
+            self.message.content.extend([if self.follows_text { self.separator } else { "" }, text]);
+            self.follows_text = true;
+        }
+    }
+
+    fn image(&mut self, part: &Field) -> Result<()> {
+        if !matches!(self.message.role, Role::User | Role::Tool) {
+            return Err(part.invalid("only a user's message or a tool's result can hold an image"));
+        }
+        let oversized = part.get("transformations").get("oversized_image");
+        oversized.refuse_unless(&["downsize"], "a large image is always made smaller")?;
+        self.message.images.push((self.message.content.len(), image::read(part, self.state)?));
+        self.follows_text = false;
+        Ok(())
+    }
+
+    fn document(&mut self, part: &Field) -> Result<()> {
+        let source = part.get("source");
+        let content = match source.get("type").text()? {
+            Some("text") => source.get("data"),
+            Some("content") => source.get("content"),
+            _ => return Err(source.invalid("this model can read a document only as text, or as blocks of content")),
+        };
+        self.source(part, &[("title", "Title"), ("context", "Context")], &content.required()?)
+    }
+
+    /// Adds `content` under a heading, which has a line for each of these keys of `part` and their labels.
+    fn source(&mut self, part: &Field, labels: &[(&str, &str)], content: &Field) -> Result<()> {
+        part.get("citations").get("enabled").refuse("this server makes no citations")?;
+        let mut heading = String::new();
+        for (key, label) in labels {
+            heading.extend(part.get(key).text()?.map(|text| format!("{label}: {text}\n")));
+        }
+        if !heading.is_empty() {
+            self.text(&(heading + "\n"));
+            self.follows_text = false;
+        }
+        self.content(content)
+    }
+
+    fn thinking(&mut self, part: &Field) -> Result<()> {
+        if self.message.role != Role::Assistant {
+            return Err(part.invalid("only a message of the assistant can hold thinking"));
+        }
+        let shown = part.get("thinking").text()?.filter(|text| !text.is_empty()).map(String::from);
+        let thinking = shown.or(part.get("signature").text()?.and_then(signature::omitted_thinking));
+        if let Some(thinking) = thinking {
+            append(self.message.reasoning.get_or_insert_default(), &thinking);
+        }
+        Ok(())
+    }
+}
+
+/// The parts of `content`. A string is one part.
+pub fn parts<'a>(content: &Field<'a>) -> Result<impl Iterator<Item = Field<'a>> + use<'a>> {
+    let (only, list) = match content.value {
+        Value::String(_) => (Some(content.clone()), None),
+        Value::Null | Value::Array(_) => (None, Some(content.items()?)),
         _ => return Err(content.invalid("expected a string or a list of parts")),
-    }
-    Ok(())
+    };
+    Ok(only.into_iter().chain(list.into_iter().flatten()))
 }
 
-/// The same for what can hold no image.
-pub fn text(content: &Field, separator: &str, state: &State) -> Result<String> {
-    let mut message = Message::assistant("");
-    add(&mut message, content, separator, state).map(|()| message.content)
+/// The text of content that can hold no image.
+pub fn text(content: &Field, state: &State) -> Result<String> {
+    Ok(Writer::new(Message::system(""), BETWEEN_PARTS, state).finish(content)?.content)
 }
 
-/// False if the part is no image, or the message cannot hold one.
-pub fn add_image(message: &mut Message, part: &Field, state: &State) -> Result<bool> {
-    let is_taken = image::is_image(part) && matches!(message.role, Role::User | Role::Tool);
-    if is_taken {
-        message.images.push((message.content.len(), image::read(part, state)?));
-    }
-    Ok(is_taken)
+/// Adds a paragraph to `text`.
+pub fn append(text: &mut String, more: &str) {
+    text.extend([if text.is_empty() || more.is_empty() { "" } else { BETWEEN_PARTS }, more]);
 }
 
-/// `None` for a part that means nothing to the model.
-pub fn part_text<'a>(part: &Field<'a>, state: &State) -> Result<Option<&'a str>> {
-    if let Value::String(text) = part.value {
-        return Ok(Some(text));
-    }
-    match part.get("type").required_text()? {
-        "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => {
-            part.get("text").required_text().map(Some)
-        }
-        "refusal" => part.get("refusal").text(),
-        "tool_reference" => part.get("tool_name").text(),
-        "document" if part.value["source"]["type"] == "text" => part.get("source").get("data").text(),
-        _ if image::is_image(part) => Err(part.invalid("only a user's message or a tool's result can hold an image")),
-        kind @ ("input_audio" | "audio_url" | "video_url" | "file" | "input_file" | "document") => {
-            Err(part.invalid(format!("this model cannot read a part of type {kind}")))
-        }
-        kind => {
-            state.warn("content of type", kind, LEFT_OUT);
-            Ok(None)
+/// What another server's own tool did, as JSON text, without the members that only that server can read.
+pub fn record(field: &Field) -> Result<String> {
+    fn readable(value: &Value) -> Option<Value> {
+        match value {
+            Value::Object(_) if value["type"] == "base64" => None,
+            Value::Object(members) => {
+                let kept = members.iter().filter(|(key, _)| !key.starts_with("encrypted_") && *key != "cache_control");
+                kept.map(|(key, value)| Some((key, readable(value)?))).collect()
+            }
+            Value::Array(items) => items.iter().map(readable).collect(),
+            scalar => Some(scalar.clone()),
         }
     }
+    let json = readable(field.value).ok_or_else(|| field.invalid("this model cannot read the file in this record"))?;
+    Ok(json.to_string())
 }
 
 pub fn role(message: &Field, state: &State) -> Result<Role> {
@@ -83,51 +183,46 @@ pub fn role(message: &Field, state: &State) -> Result<Role> {
 /// A call's arguments in history, which some clients send as an object.
 pub fn arguments(field: &Field) -> String {
     match field.value {
-        Value::String(text) => text.clone(),
+        Value::String(text) => {
+            let mut json = text.clone().into_bytes();
+            surrogates::mend(&mut json);
+            String::from_utf8(json).expect("only ASCII has changed")
+        }
         Value::Null => String::new(),
         other => other.to_string(),
     }
 }
 
-pub fn add_tool(chat: &mut Chat, field: &Field, definition: Value) -> Result<()> {
-    chat.tools.push(Tool::from_json(definition).map_err(|why| field.invalid(why))?);
+/// Tells the model, after the conversation's opening instructions, how long to answer and what its format is for.
+pub fn steer(chat: &mut Chat, verbosity: &Field, format: &Field) -> Result<()> {
+    let length = match verbosity.text()? {
+        Some("low") => Some("Keep your answers brief."),
+        None | Some("medium") => None,
+        Some("high") => Some("Give full and detailed answers."),
+        Some(_) => return Err(verbosity.invalid("expected low, medium or high")),
+    };
+    let purpose = format::details(format).get("description").text()?.filter(|text| !text.is_empty());
+    let purpose = purpose.map(|text| format!("Answer in JSON, in the format that this describes: {text}"));
+    let opening = opening_length(chat);
+    chat.messages.splice(opening..opening, length.map(String::from).into_iter().chain(purpose).map(Message::system));
     Ok(())
 }
 
-/// OpenAI's `tool_choice` and `parallel_tool_calls`, once the tools are known.
-pub fn choose_tools(chat: &mut Chat, body: &Field) -> Result<()> {
-    let field = body.get("tool_choice");
-    chat.single_call = body.get("parallel_tool_calls").flag()? == Some(false);
-    let name = |choice: &Field<'_>| {
-        choice.get("function").get("name").or(choice.get("name")).text().map(|it| it.map(String::from))
-    };
-    let mut mode = field.clone();
-    if field.value["type"] == "allowed_tools" {
-        let allowed = field.get("allowed_tools").or(field.clone());
-        let names = allowed.get("tools").items()?.map(|tool| name(&tool)).collect::<Result<Vec<_>>>()?;
-        chat.tools.retain(|tool| names.iter().flatten().any(|name| name == tool.name()));
-        mode = allowed.get("mode");
-    }
-    let choice = match (mode.value.as_str(), name(&mode)?) {
-        (Some("auto"), _) => ToolChoice::Auto,
-        (Some("none"), _) => ToolChoice::None,
-        (Some("required"), _) => ToolChoice::Required,
-        (_, Some(name)) => ToolChoice::Named(name),
-        _ if mode.is_absent() => ToolChoice::Auto,
-        _ => return Err(field.invalid("expected auto, none, required or a function's name")),
-    };
-    set_choice(chat, choice, &field)
+/// The number of system messages that open a conversation.
+pub fn opening_length(chat: &Chat) -> usize {
+    chat.messages.iter().take_while(|message| message.role == Role::System).count()
 }
 
-pub fn set_choice(chat: &mut Chat, choice: ToolChoice, field: &Field) -> Result<()> {
-    match &choice {
-        ToolChoice::Required if chat.tools.is_empty() => {
-            return Err(field.invalid("a call is required, but there are no tools"));
+/// Leaves reasoning only in the last `turns` turns of the model. Each user's message begins a turn.
+pub fn keep_reasoning(chat: &mut Chat, turns: usize) {
+    let mut later_turns = 0;
+    let mut has_replied = false;
+    for message in chat.messages.iter_mut().rev() {
+        match message.role {
+            Role::User => later_turns += usize::from(std::mem::take(&mut has_replied)),
+            Role::Assistant => has_replied = true,
+            _ => {}
         }
-        ToolChoice::Named(name) if chat.tools.iter().all(|tool| tool.name() != name) => {
-            return Err(field.invalid(format!("no tool is named {name:.128}")));
-        }
-        _ => chat.tool_choice = choice,
+        message.reasoning.take_if(|_| later_turns >= turns);
     }
-    Ok(())
 }

@@ -1,15 +1,21 @@
 //! `POST /v1/responses`.
 
+mod items;
 mod output;
 mod store;
+mod stored;
 mod tools;
 
 use std::sync::Arc;
 
 use serde_json::{Value, json};
 pub use store::Store;
-use tensorweld_runtime::{Message, Role, ToolCall};
+pub use stored::{delete, retrieve};
+use tensorweld_runtime::{Chat, Message, Model, Role};
 
+use self::items::History;
+use self::stored::Transcript;
+use super::toolbox::{self, Toolbox};
 use super::{Encoder, content, fresh_id};
 use crate::field::Field;
 use crate::job::{self, Input, Job, MOST_ALTERNATIVES};
@@ -17,43 +23,103 @@ use crate::keys::Caller;
 use crate::refusal::Result;
 use crate::state::State;
 
-const BETWEEN_PARTS: &str = "\n\n";
+/// The variables with which published templates show the reasoning of earlier turns, and their values for that.
+const KEEPING_REASONING: [(&str, bool); 4] = [
+    ("preserve_thinking", true),
+    ("clear_thinking", false),
+    ("drop_thinking", false),
+    ("truncate_history_thinking", false),
+];
 
-pub fn read(body: &Field, state: &Arc<State>, _: Caller) -> Result<(Job, Box<dyn Encoder>)> {
-    body.get("background").refuse("background responses are not supported")?;
-    body.get("conversation").refuse("conversations are not kept; send the history, or previous_response_id")?;
-    body.get("prompt").refuse("stored prompts are not supported; send instructions")?;
-    let (input, previous) = (body.get("input").required()?, body.get("previous_response_id"));
-    let unknown = || {
-        previous.invalid("no such response is stored; send the whole history").with_code("previous_response_not_found")
-    };
-    let earlier = previous.text()?.map(|id| state.store.get(id).ok_or_else(unknown)).transpose()?.unwrap_or_default();
+pub fn read(body: &Field, state: &Arc<State>, caller: Caller) -> Result<(Job, Box<dyn Encoder>)> {
+    refuse_unsupported(body)?;
+    let input = body.get("input").required()?;
     let spoken = json!([{"role": "user", "content": input.value.as_str()}]);
     let input = if input.value.is_string() { Field::named(&spoken, "input") } else { input };
 
-    let mut chat = job::conversation(body, state, job::effort(&body.get("reasoning").get("effort"))?)?;
-    chat.messages.extend(body.get("instructions").text()?.filter(|text| !text.is_empty()).map(Message::system));
-    let mut history = Vec::new();
-    for item in Field::named(&earlier, "previous_response_id").items()?.chain(input.items()?) {
-        add_item(&mut chat.messages, &item, state)?;
-        history.push(item.value);
-    }
-    if chat.messages.is_empty() {
+    let instructions = body.get("instructions").text()?.filter(|text| !text.is_empty()).map(Message::system);
+    let mut history =
+        History { messages: Vec::from_iter(instructions), toolbox: Toolbox::default(), effort: None, state };
+    tools::add(&mut history.toolbox, &body.get("tools"), state)?;
+    history.toolbox.replaces = true;
+    let transcript = Transcript::read(body, &input, state, caller, |item| history.add(item))?;
+    if history.messages.is_empty() {
         return Err(input.invalid("expected at least one message"));
     }
-    let catalogue = tools::read(&mut chat, body, state)?;
+
+    let effort = history.effort.or(job::effort(&body.get("reasoning").get("effort"))?);
+    let mut chat = job::conversation(body, state, effort)?;
+    chat.messages = history.messages;
+    let catalogue = history.toolbox.fill(&mut chat);
+    toolbox::choose(&mut chat, body, &catalogue)?;
+    let format = body.get("text").get("format");
+    content::steer(&mut chat, &body.get("text").get("verbosity"), &format)?;
+    show_reasoning(&mut chat, &body.get("reasoning").get("context"))?;
+    match body.get("truncation").text()? {
+        None | Some("disabled") => {}
+        Some("auto") => truncate(&mut chat, state.ready()?),
+        Some(_) => return Err(body.get("truncation").invalid("expected auto or disabled")),
+    }
 
     let mut job = Job::new(body, state, "input", vec![Input::Chat(chat.into())])?;
-    job.limit(body.get("max_output_tokens"), 1)?;
-    job.options.json = job::json_format(&body.get("text").get("format"))?;
+    job.limit(body, body.get("max_output_tokens"), state)?;
+    if body.get("prompt_cache_options").get("prewarm").is_set()? {
+        job.options.max_tokens = Some(0);
+    }
+    job::format::read(&mut job.options, body, format)?;
     let alternatives = body.get("top_logprobs").count(0, MOST_ALTERNATIVES)?.unwrap_or(0);
     let wants_scores = body.get("include").items()?.any(|item| item.value == "message.output_text.logprobs");
     job.options.scores = (wants_scores || alternatives > 0).then_some(alternatives);
 
-    let history = (body.get("store").flag()? != Some(false)).then(|| history.into_iter().cloned().collect());
-    let encoder =
-        output::Output::new(opening(body, state)?, catalogue, history, state.clone(), super::tokenizer(state)?);
-    Ok((job, Box::new(encoder)))
+    let mut response = opening(body, state)?;
+    response["store"] = transcript.is_kept.into();
+    Ok((job, Box::new(output::Output::new(response, catalogue, transcript, super::tokenizer(state)?))))
+}
+
+fn refuse_unsupported(body: &Field) -> Result<()> {
+    body.get("background").refuse("background responses are not supported")?;
+    body.get("conversation").refuse("conversations are not kept; send the history, or previous_response_id")?;
+    body.get("prompt").refuse("stored prompts are not supported; send instructions")?;
+    body.get("moderation").refuse("this server has no moderation model")?;
+    body.get("context_management").refuse("this server does not compact a conversation; see truncation")?;
+    body.get("image").get("context_compression").refuse_unless(&["auto", "disabled"], "images are not compressed")?;
+    body.get("reasoning").get("mode").refuse_unless(&["standard"], "this model has only the standard mode")?;
+    body.get("reasoning").get("experimental").refuse("persistent reasoning is not supported")
+}
+
+/// Applies `reasoning.context`, which says whose reasoning the model sees again.
+fn show_reasoning(chat: &mut Chat, context: &Field) -> Result<()> {
+    match context.text()? {
+        None | Some("auto") => {}
+        Some("current_turn") => {
+            let earlier = chat.messages.iter_mut().rev().skip_while(|message| message.role != Role::User);
+            earlier.for_each(|message| message.reasoning = None);
+        }
+        Some("all_turns") => {
+            KEEPING_REASONING
+                .into_iter()
+                .for_each(|(name, flag)| _ = chat.variables.entry(name).or_insert(flag.into()));
+        }
+        Some(_) => return Err(context.invalid("expected auto, current_turn or all_turns")),
+    }
+    Ok(())
+}
+
+/// If a conversation does not fit, drops its oldest messages after the instructions, until a quarter of the context is
+/// free for the reply. The last message stays, and so does the call of a result that stays.
+fn truncate(chat: &mut Chat, model: &Model) {
+    let exceeds = |chat: &Chat, room: usize| model.count_tokens(chat).is_ok_and(|tokens| tokens >= room);
+    if !exceeds(chat, model.context()) {
+        return;
+    }
+    let opening = content::opening_length(chat);
+    let starts = Vec::from_iter((opening..chat.messages.len()).filter(|&at| chat.messages[at].role != Role::Tool));
+    let first_fitting = starts.partition_point(|&start| {
+        let mut shorter = chat.clone();
+        shorter.messages.drain(opening..start);
+        exceeds(&shorter, model.context() - model.context() / 4)
+    });
+    chat.messages.drain(opening..*starts.get(first_fitting).or(starts.last()).unwrap_or(&opening));
 }
 
 /// The response before it has any output. It repeats much of its request.
@@ -71,7 +137,7 @@ fn opening(body: &Field, state: &State) -> Result<Value> {
         "tools": [],
         "tool_choice": "auto",
         "parallel_tool_calls": true,
-        "store": true,
+        "truncation": "disabled",
     });
     let repeated = [
         "instructions",
@@ -83,50 +149,8 @@ fn opening(body: &Field, state: &State) -> Result<Value> {
         "text",
         "top_p",
     ];
-    for key in repeated.into_iter().chain(["tools", "tool_choice", "parallel_tool_calls", "store"]) {
+    for key in repeated.into_iter().chain(["tools", "tool_choice", "parallel_tool_calls", "truncation"]) {
         response[key] = Some(&body.value[key]).filter(|given| !given.is_null()).unwrap_or(&response[key]).clone();
     }
     Ok(response)
-}
-
-/// Adjacent reasoning, messages and calls of the model make one turn.
-fn add_item(messages: &mut Vec<Message>, item: &Field, state: &State) -> Result<()> {
-    fn turn(messages: &mut Vec<Message>) -> &mut Message {
-        if messages.last().is_none_or(|last| last.role != Role::Assistant) {
-            messages.push(Message::assistant(""));
-        }
-        messages.last_mut().expect("there is one")
-    }
-    let append = |text: &mut String, more: String| {
-        *text += &if text.is_empty() || more.is_empty() { more } else { format!("{BETWEEN_PARTS}{more}") }
-    };
-    let text = |key| content::text(&item.get(key), BETWEEN_PARTS, state);
-    let filled = |mut message, key| content::add(&mut message, &item.get(key), BETWEEN_PARTS, state).map(|()| message);
-    match item.get("type").text()?.unwrap_or("message") {
-        "message" => match content::role(item, state)? {
-            Role::Assistant => append(&mut turn(messages).content, text("content")?),
-            role => messages.push(filled(Message::new(role, ""), "content")?),
-        },
-        "reasoning" => {
-            if let Some(thought) = [text("content")?, text("summary")?].into_iter().find(|text| !text.is_empty()) {
-                append(turn(messages).reasoning.get_or_insert_default(), thought);
-            }
-        }
-        kind @ ("function_call" | "custom_tool_call") => {
-            let name = tools::flat_name(item.get("namespace").text()?, item.get("name").required_text()?);
-            let arguments = match kind {
-                "function_call" => content::arguments(&item.get("arguments")),
-                _ => json!({"input": item.get("input").text()?}).to_string(),
-            };
-            turn(messages).calls.push(ToolCall::new(item.get("call_id").required_text()?, name, arguments));
-        }
-        "function_call_output" | "custom_tool_call_output" => {
-            messages.push(filled(Message::tool(item.get("call_id").required_text()?, ""), "output")?);
-        }
-        "item_reference" => {
-            return Err(item.invalid("items are not kept by id; send the item itself, with `store` false"));
-        }
-        kind => state.warn("an item of type", kind, content::LEFT_OUT),
-    }
-    Ok(())
 }

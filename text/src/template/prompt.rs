@@ -58,9 +58,18 @@ impl ChatTemplate {
             return Err(Error::Invalid(format!("tools cannot be used, because a trial call failed in the {failure}")));
         }
         chat.check()?;
-        tokenizer.check_length(chat.messages.iter().map(|message| message.content.as_str()), limit)?;
+        // Parsed and copied, JSON takes a hundred times its size, so it is measured first. Reasoning is not, since templates
+        // may drop it.
+        let tools = chat.tools.iter().map(|tool| tool.to_json().to_string());
+        let settings = Vec::from_iter(tools.chain(chat.variables.values().map(Value::to_string)));
+        let contents = chat.messages.iter().map(|message| &message.content);
+        let arguments = chat.messages.iter().flat_map(|message| &message.calls).map(|call| &call.arguments);
+        let texts = contents.chain(arguments).chain(&settings).map(String::as_str);
+        tokenizer.check_length(texts.clone(), limit)?;
 
-        let marks = Marks::absent_from(chat, &self.source)?;
+        let notes = chat.messages.iter().flat_map(|it| [&it.name, &it.reasoning, &it.call_id]).flatten();
+        let labels = chat.messages.iter().flat_map(|it| &it.calls).flat_map(|call| [&call.id, &call.name]);
+        let marks = Marks::absent_from(texts.chain(notes.chain(labels).chain([&self.source]).map(String::as_str)))?;
         let gallery = Gallery::new(chat, tokenizer, marks.frame)?;
         let Rendering { mut variables, text } = self.render_shielded(chat, tokenizer, marks, &gallery, limit)?;
         let resolve = |text: &str, is_prompted: bool| {

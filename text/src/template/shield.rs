@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use crate::markup::Thought;
 use crate::tokenizer::Reserved;
-use crate::{Chat, Error, Result};
+use crate::{Error, Result};
 
 /// Characters that occur nowhere in a conversation or its template, not even as JSON escapes.
 #[derive(Clone, Copy)]
@@ -27,25 +27,17 @@ pub(super) struct Marks {
 }
 
 impl Marks {
-    pub fn absent_from(chat: &Chat, source: &str) -> Result<Self> {
+    pub fn absent_from<'t>(texts: impl Iterator<Item = &'t str>) -> Result<Self> {
         static ESCAPE: LazyLock<Regex> = LazyLock::new(|| {
             Regex::new(r"(?i-u)\\u(d[89ab][0-9a-f]{2})\\+u(d[c-f][0-9a-f]{2})").expect("the pattern is valid")
         });
         let mut used = HashSet::new();
-        let mut note = |text: &str| {
+        for text in texts {
             used.extend(text.chars().filter(|character| character.len_utf16() == 2));
             for escape in ESCAPE.captures_iter(text) {
                 let units = escape.extract::<2>().1.map(|unit| u16::from_str_radix(unit, 16).unwrap_or_default());
                 used.extend(char::decode_utf16(units).flatten());
             }
-        };
-        note(source);
-        note(&Value::from(chat.variables.clone()).to_string());
-        chat.tools.iter().for_each(|tool| note(&tool.to_json().to_string()));
-        for message in &chat.messages {
-            note(&message.content);
-            [&message.name, &message.reasoning, &message.call_id].into_iter().flatten().for_each(|text| note(text));
-            message.calls.iter().flat_map(|call| [&call.id, &call.name, &call.arguments]).for_each(|text| note(text));
         }
         // Private-use and unassigned characters, which normalisers and templates pass through untouched.
         let candidates = ('\u{F0000}'..='\u{10FFFF}').chain('\u{40000}'..'\u{E0000}');

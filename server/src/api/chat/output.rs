@@ -4,20 +4,32 @@ use serde_json::{Value, json};
 use tensorweld_runtime::{Event, Generation, Reply, Score, Tokenizer, ToolCall};
 
 use crate::api::choices::Choices;
+use crate::api::toolbox::{self, CallKind, Catalogue};
 use crate::api::{Encoder, Frames, list_text, merged, score_json, with_member};
 use crate::refusal::Refusal;
 
 pub struct Output {
     choices: Choices,
+    catalogue: Catalogue,
     tokenizer: Tokenizer,
     wants_scores: bool,
-    /// For each choice, the calls that have begun and the scores that wait for the next delta.
-    progress: Vec<(usize, Vec<Score>)>,
+    /// One for each choice.
+    progress: Vec<Progress>,
+}
+
+#[derive(Clone, Default)]
+struct Progress {
+    /// How many calls have begun.
+    calls: usize,
+    /// The arguments so far, if the last call is to a custom tool. Its input is inside JSON until the call is whole.
+    custom_arguments: Option<String>,
+    /// The scores that wait for the next delta.
+    scores: Vec<Score>,
 }
 
 impl Output {
-    pub fn new(choices: Choices, tokenizer: Tokenizer, wants_scores: bool) -> Self {
-        Self { progress: vec![Default::default(); choices.len()], choices, tokenizer, wants_scores }
+    pub fn new(choices: Choices, catalogue: Catalogue, tokenizer: Tokenizer, wants_scores: bool) -> Self {
+        Self { progress: vec![Default::default(); choices.len()], choices, catalogue, tokenizer, wants_scores }
     }
 
     fn scores(&self, scores: &[Score]) -> impl Iterator<Item = Value> {
@@ -26,7 +38,7 @@ impl Output {
     }
 
     fn delta(&mut self, choice: usize, delta: Value) -> Value {
-        let scores = std::mem::take(&mut self.progress[choice].1);
+        let scores = std::mem::take(&mut self.progress[choice].scores);
         let mut fields = json!({"delta": delta});
         if !scores.is_empty() {
             fields["logprobs"] = json!({"content": null, "refusal": null});
@@ -42,7 +54,7 @@ impl Output {
             message["reasoning_content"] = reply.reasoning.as_str().into();
         }
         if !reply.calls.is_empty() {
-            message["tool_calls"] = reply.calls.iter().map(call_json).collect();
+            message["tool_calls"] = reply.calls.iter().map(|call| self.call_json(call)).collect();
         }
         let logprobs = match self.wants_scores {
             true => with_member(&json!({"refusal": null}), "content", list_text(self.scores(&reply.scores))),
@@ -50,10 +62,28 @@ impl Output {
         };
         (json!({"message": message}), logprobs)
     }
-}
 
-fn call_json(call: &ToolCall) -> Value {
-    json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}})
+    fn is_custom(&self, call: &ToolCall) -> bool {
+        self.catalogue.origin(&call.name).kind == CallKind::Custom
+    }
+
+    fn call_json(&self, call: &ToolCall) -> Value {
+        let ToolCall { id, name, arguments, .. } = call;
+        if self.is_custom(call) {
+            json!({"id": id, "type": "custom", "custom": {"name": name, "input": toolbox::free_text(arguments)}})
+        } else {
+            json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
+        }
+    }
+
+    /// Sends the input of the last call, if that was held back.
+    fn end_call(&mut self, choice: usize, frames: &mut Frames) {
+        let Progress { calls, custom_arguments, .. } = &mut self.progress[choice];
+        if let Some(arguments) = custom_arguments.take() {
+            let call = json!({"index": *calls - 1, "custom": {"input": toolbox::free_text(&arguments)}});
+            self.choices.chunk(choice, json!({"delta": {"tool_calls": [call]}}), frames);
+        }
+    }
 }
 
 impl Encoder for Output {
@@ -64,17 +94,23 @@ impl Encoder for Output {
     }
 
     fn event(&mut self, choice: usize, event: Event, frames: &mut Frames) {
-        let (calls, scores) = &mut self.progress[choice];
+        if matches!(event, Event::Call(_) | Event::Finished(_)) {
+            self.end_call(choice, frames);
+        }
+        let calls = self.progress[choice].calls;
         let delta = match event {
-            Event::Score(_) if !frames.is_streamed() => return,
-            Event::Score(score) => return scores.push(score),
+            Event::Score(score) => return self.progress[choice].scores.push(score),
             Event::Reasoning(text) => json!({"reasoning_content": text}),
             Event::Answer(text) => json!({"content": text}),
             Event::Call(call) => {
-                *calls += 1;
-                json!({"tool_calls": [merged(json!({"index": *calls - 1}), call_json(&call))]})
+                self.progress[choice].calls += 1;
+                self.progress[choice].custom_arguments = self.is_custom(&call).then(String::new);
+                json!({"tool_calls": [merged(json!({"index": calls}), self.call_json(&call))]})
             }
-            Event::Arguments(json) => json!({"tool_calls": [{"index": *calls - 1, "function": {"arguments": json}}]}),
+            Event::Arguments(json) => match &mut self.progress[choice].custom_arguments {
+                Some(arguments) => return arguments.push_str(&json),
+                None => json!({"tool_calls": [{"index": calls - 1, "function": {"arguments": json}}]}),
+            },
             Event::Finished(reply) => {
                 let last = self.delta(choice, json!({}));
                 return self.choices.finish(choice, last, *reply, frames);

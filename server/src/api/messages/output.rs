@@ -3,11 +3,8 @@
 use serde_json::{Value, json};
 use tensorweld_runtime::{Event, Finish, Generation, Reply, ToolCall};
 
-use crate::api::{Encoder, Frames, extras, fresh_id, merged};
+use crate::api::{Encoder, Frames, extras, fresh_id, merged, signature};
 use crate::refusal::{Protocol, Refusal};
-
-/// Clients keep thinking only if it is signed. Nothing checks the signature when it comes back.
-const SIGNATURE: &str = "dGVuc29yd2VsZA==";
 
 /// Claude Code gives up after ten minutes of pings alone, but not on empty deltas. So after this many, a block is opened
 /// before the model has written anything.
@@ -29,11 +26,13 @@ pub struct Output {
     reply: Reply,
     /// Whether the reply is likely to begin with thinking.
     thinks: bool,
+    /// Whether thinking goes into its block's signature, and not into its text.
+    omits_thinking: bool,
     pings: usize,
 }
 
 impl Output {
-    pub fn new(model: &str, thinks: bool) -> Self {
+    pub fn new(model: &str, thinks: bool, omits_thinking: bool) -> Self {
         let message = json!({
             "id": fresh_id("msg_"),
             "type": "message",
@@ -43,7 +42,7 @@ impl Output {
             "stop_reason": null,
             "stop_sequence": null,
         });
-        Self { message, blocks: Vec::new(), open: None, reply: Reply::default(), thinks, pings: 0 }
+        Self { message, blocks: Vec::new(), open: None, reply: Reply::default(), thinks, omits_thinking, pings: 0 }
     }
 
     fn begin(&mut self, kind: Kind, frames: &mut Frames) {
@@ -59,6 +58,7 @@ impl Output {
         let Some((kind, text)) = &mut self.open else { return };
         *text += more;
         let delta = match kind {
+            Kind::Thinking if self.omits_thinking && !more.is_empty() => return,
             Kind::Thinking => json!({"type": "thinking_delta", "thinking": more}),
             Kind::Text => json!({"type": "text_delta", "text": more}),
             Kind::Call(_) => json!({"type": "input_json_delta", "partial_json": more}),
@@ -72,11 +72,14 @@ impl Output {
 
     fn end(&mut self, frames: &mut Frames) {
         let Some((kind, text)) = self.open.take() else { return };
+        let is_omitted = kind == Kind::Thinking && self.omits_thinking;
+        let (shown, omitted) = if is_omitted { ("", text.as_str()) } else { (text.as_str(), "") };
+        let signature = signature::sign(omitted);
         if kind == Kind::Thinking {
-            self.delta(json!({"type": "signature_delta", "signature": SIGNATURE}), frames);
+            self.delta(json!({"type": "signature_delta", "signature": signature}), frames);
         }
         frames.named(json!({"type": "content_block_stop", "index": self.blocks.len()}));
-        self.blocks.push(block(&kind, &text, SIGNATURE));
+        self.blocks.push(block(&kind, shown, &signature));
     }
 }
 
@@ -132,7 +135,7 @@ impl Encoder for Output {
     }
 
     fn close(&mut self, frames: &mut Frames) -> String {
-        if self.open.is_none() {
+        if self.open.is_none() && !self.reply.tokens.is_empty() {
             self.begin(Kind::Text, frames);
         }
         self.end(frames);
@@ -141,6 +144,7 @@ impl Encoder for Output {
             Finish::Stop if reply.stop_string.is_some() => "stop_sequence",
             Finish::Stop if reply.calls.is_empty() => "end_turn",
             Finish::Stop => "tool_use",
+            Finish::Context => "model_context_window_exceeded",
             _ => "max_tokens",
         };
         let ending = json!({"stop_reason": reason, "stop_sequence": reply.stop_string});

@@ -1,32 +1,40 @@
 //! Writes a response, item by item.
 
 use std::mem::take;
-use std::sync::Arc;
 
 use serde_json::{Value, json};
 use tensorweld_runtime::{Event, Finish, Generation, Reply, Tokenizer};
 
-use super::tools::{Catalogue, Origin};
+use super::stored::Transcript;
+use crate::api::toolbox::{self, CallKind, Catalogue, Origin};
 use crate::api::{Encoder, Frames, extras, fresh_id, merged, score_json};
 use crate::refusal::{OVERFLOW, Refusal};
-use crate::state::State;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
     Reasoning,
     Message,
-    Function,
-    Custom,
+    Call(CallKind),
 }
 
 impl Kind {
-    /// The prefixes of its id and of its text's events.
-    fn names(self) -> (&'static str, &'static str) {
+    fn id_prefix(self) -> &'static str {
         match self {
-            Self::Reasoning => ("rs_", "reasoning_text"),
-            Self::Message => ("msg_", "output_text"),
-            Self::Function => ("fc_", "function_call_arguments"),
-            Self::Custom => ("ctc_", "custom_tool_call_input"),
+            Self::Reasoning => "rs_",
+            Self::Message => "msg_",
+            Self::Call(CallKind::Function) => "fc_",
+            Self::Call(CallKind::Custom) => "ctc_",
+            Self::Call(CallKind::Search) => "tsc_",
+        }
+    }
+
+    /// What the names of the events that stream its text begin with. Other calls have JSON to parse first.
+    fn text_events(self) -> Option<&'static str> {
+        match self {
+            Self::Reasoning => Some("reasoning_text"),
+            Self::Message => Some("output_text"),
+            Self::Call(CallKind::Function) => Some("function_call_arguments"),
+            Self::Call(_) => None,
         }
     }
 }
@@ -40,12 +48,34 @@ struct Item {
     scores: Vec<Value>,
 }
 
+impl Item {
+    /// The one part of its content, unless it is a call.
+    fn part(&self) -> Option<Value> {
+        match self.kind {
+            Kind::Reasoning => Some(json!({"type": "reasoning_text", "text": self.text})),
+            Kind::Message => {
+                Some(json!({"type": "output_text", "text": self.text, "annotations": [], "logprobs": self.scores}))
+            }
+            Kind::Call(_) => None,
+        }
+    }
+
+    /// As a client that has followed the events so far has it.
+    fn streamed(&self) -> Value {
+        let mut json = self.json.clone();
+        if let Some(part) = self.part() {
+            json["content"] = json!([part]);
+        } else if self.kind == Kind::Call(CallKind::Function) {
+            json["arguments"] = self.text.as_str().into();
+        }
+        json
+    }
+}
+
 pub struct Output {
     response: Value,
     catalogue: Catalogue,
-    /// The items before this response's, if it is to be stored.
-    history: Option<Vec<Value>>,
-    state: Arc<State>,
+    transcript: Transcript,
     tokenizer: Tokenizer,
     sequence: usize,
     items: Vec<Value>,
@@ -56,15 +86,9 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn new(
-        response: Value,
-        catalogue: Catalogue,
-        history: Option<Vec<Value>>,
-        state: Arc<State>,
-        tokenizer: Tokenizer,
-    ) -> Self {
+    pub fn new(response: Value, catalogue: Catalogue, transcript: Transcript, tokenizer: Tokenizer) -> Self {
         let (sequence, items, open, scores, reply) = Default::default();
-        Self { response, catalogue, history, state, tokenizer, sequence, items, open, scores, reply }
+        Self { response, catalogue, transcript, tokenizer, sequence, items, open, scores, reply }
     }
 
     fn send(&mut self, name: &str, fields: Value, frames: &mut Frames) {
@@ -86,11 +110,11 @@ impl Output {
 
     fn begin(&mut self, kind: Kind, fields: Value, frames: &mut Frames) {
         self.end("completed", frames);
-        let json = merged(json!({"id": fresh_id(kind.names().0), "status": "in_progress"}), fields);
+        let json = merged(json!({"id": fresh_id(kind.id_prefix()), "status": "in_progress"}), fields);
         self.send("output_item.added", json!({"output_index": self.items.len(), "item": json}), frames);
         let item = Item { kind, json, text: String::new(), scores: Vec::new() };
-        if kind == Kind::Message {
-            self.send_inner(&item, "content_part.added", json!({"part": text_part(&item)}), frames);
+        if let Some(part) = item.part() {
+            self.send_inner(&item, "content_part.added", json!({"part": part}), frames);
         }
         self.open = Some(item);
     }
@@ -103,39 +127,38 @@ impl Output {
             delta["logprobs"] = scores.as_slice().into();
             item.scores.extend(scores);
         }
-        // A custom tool's input is inside JSON until its call is whole.
-        if item.kind != Kind::Custom {
-            self.send_inner(&item, &format!("{}.delta", item.kind.names().1), delta, frames);
+        if let Some(events) = item.kind.text_events() {
+            self.send_inner(&item, &format!("{events}.delta"), delta, frames);
         }
         self.open = Some(item);
     }
 
     fn end(&mut self, status: &str, frames: &mut Frames) {
         let Some(item) = self.open.take() else { return };
-        let (text, done) = (&item.text, format!("{}.done", item.kind.names().1));
-        let content = match item.kind {
-            Kind::Reasoning => {
-                self.send_inner(&item, &done, json!({"text": text}), frames);
-                json!({"content": [{"type": "reasoning_text", "text": text}]})
-            }
+        let text = &item.text;
+        let mut json = item.streamed();
+        json["status"] = status.into();
+        match item.kind {
+            Kind::Reasoning => self.send_inner(&item, "reasoning_text.done", json!({"text": text}), frames),
             Kind::Message => {
-                self.send_inner(&item, &done, json!({"text": text, "logprobs": item.scores}), frames);
-                self.send_inner(&item, "content_part.done", json!({"part": text_part(&item)}), frames);
-                json!({"content": [text_part(&item)]})
+                self.send_inner(&item, "output_text.done", json!({"text": text, "logprobs": item.scores}), frames);
             }
-            Kind::Function => {
-                self.send_inner(&item, &done, json!({"name": item.json["name"], "arguments": text}), frames);
-                json!({"arguments": text})
+            Kind::Call(CallKind::Function) => {
+                let done = json!({"name": item.json["name"], "arguments": text});
+                self.send_inner(&item, "function_call_arguments.done", done, frames);
             }
-            Kind::Custom => {
-                let arguments: Value = serde_json::from_str(text).unwrap_or_default();
-                let input = arguments["input"].as_str().unwrap_or_default();
-                self.send_inner(&item, "custom_tool_call_input.delta", json!({"delta": input}), frames);
-                self.send_inner(&item, &done, json!({"input": input}), frames);
-                json!({"input": input})
+            Kind::Call(CallKind::Custom) => {
+                json["input"] = toolbox::free_text(text).into();
+                self.send_inner(&item, "custom_tool_call_input.delta", json!({"delta": json["input"]}), frames);
+                self.send_inner(&item, "custom_tool_call_input.done", json!({"input": json["input"]}), frames);
             }
-        };
-        let json = merged(merged(item.json, content), json!({"status": status}));
+            Kind::Call(CallKind::Search) => {
+                json["arguments"] = serde_json::from_str(text).unwrap_or_else(|_| json!({}))
+            }
+        }
+        if let Some(part) = item.part() {
+            self.send_inner(&item, "content_part.done", json!({"part": part}), frames);
+        }
         self.send("output_item.done", json!({"output_index": self.items.len(), "item": json}), frames);
         self.items.push(json);
     }
@@ -152,10 +175,6 @@ impl Output {
     }
 }
 
-fn text_part(item: &Item) -> Value {
-    json!({"type": "output_text", "text": item.text, "annotations": [], "logprobs": item.scores})
-}
-
 impl Encoder for Output {
     fn open(&mut self, _: &[Generation], frames: &mut Frames) {
         self.send_response("created", frames);
@@ -168,21 +187,17 @@ impl Encoder for Output {
             Event::Reasoning(text) => self.write(Kind::Reasoning, &text, frames),
             Event::Answer(text) => self.write(Kind::Message, &text, frames),
             Event::Call(call) => {
-                let Origin { namespace, name, is_custom } = self.catalogue.get(&call.name).cloned().unwrap_or_default();
-                let (kind, mut fields) = match is_custom {
-                    true => (
-                        Kind::Custom,
-                        json!({"type": "custom_tool_call", "call_id": call.id, "name": name, "input": ""}),
-                    ),
-                    false => (
-                        Kind::Function,
-                        json!({"type": "function_call", "call_id": call.id, "name": name, "arguments": ""}),
-                    ),
+                let Origin { namespace, name, kind } = self.catalogue.origin(&call.name);
+                let mut fields = match kind {
+                    CallKind::Function => json!({"type": "function_call", "name": name, "arguments": ""}),
+                    CallKind::Custom => json!({"type": "custom_tool_call", "name": name, "input": ""}),
+                    CallKind::Search => json!({"type": "tool_search_call", "execution": "client", "arguments": {}}),
                 };
+                fields["call_id"] = call.id.into();
                 if let Some(namespace) = namespace {
                     fields["namespace"] = namespace.into();
                 }
-                self.begin(kind, fields, frames);
+                self.begin(Kind::Call(kind), fields, frames);
             }
             Event::Arguments(json) => self.extend(&json, frames),
             Event::Finished(reply) => self.reply = *reply,
@@ -191,6 +206,8 @@ impl Encoder for Output {
     }
 
     fn keep_alive(&mut self, frames: &mut Frames) {
+        // OpenAI's SDKs replace what they have gathered with the response in this event.
+        self.response["output"] = self.items.iter().cloned().chain(self.open.as_ref().map(Item::streamed)).collect();
         self.send_response("in_progress", frames);
     }
 
@@ -211,10 +228,7 @@ impl Encoder for Output {
             },
         });
         self.response = merged(merged(self.response.take(), ending), extras(&[&reply]));
-        if let Some(history) = self.history.take() {
-            let items = history.into_iter().chain(take(&mut self.items)).collect();
-            self.state.store.insert(self.response["id"].as_str().unwrap_or_default(), &items);
-        }
+        self.transcript.keep(&self.response);
         self.send_response(status, frames);
         self.response.take().to_string()
     }

@@ -1,82 +1,79 @@
-//! Offers this protocol's kinds of tool to the model as plain functions.
-
-use std::collections::HashMap;
+//! This protocol's kinds of tool.
 
 use serde_json::{Value, json};
-use tensorweld_runtime::Chat;
 
-use crate::api::content;
+use crate::api::toolbox::{self, CallKind, Toolbox};
 use crate::field::Field;
 use crate::refusal::Result;
 use crate::state::State;
 
-/// What the client calls a tool.
-#[derive(Clone, Default)]
-pub struct Origin {
-    pub namespace: Option<String>,
-    pub name: String,
-    /// It takes free text, which the model gives as the argument `input`.
-    pub is_custom: bool,
-}
+/// What the model calls a client's tool that searches for further tools.
+pub const SEARCH: &str = "tool_search";
 
-/// By the names that the model sees.
-pub type Catalogue = HashMap<String, Origin>;
+/// The kinds that a client asks for on purpose, and that this server can neither run nor offer as a function.
+const REFUSED: [&str; 11] = [
+    "file_search",
+    "code_interpreter",
+    "mcp",
+    "computer",
+    "computer_use_preview",
+    "local_shell",
+    "shell",
+    "apply_patch",
+    "clock",
+    "programmatic_tool_calling",
+    "video_read",
+];
 
-pub fn flat_name(namespace: Option<&str>, name: &str) -> String {
-    namespace.map_or_else(|| name.to_owned(), |namespace| format!("{}__{name}", namespace.trim_end_matches('_')))
-}
-
-pub fn read(chat: &mut Chat, body: &Field, state: &State) -> Result<Catalogue> {
-    let mut catalogue = Catalogue::new();
-    add(chat, &mut catalogue, &body.get("tools"), None, state)?;
-    content::choose_tools(chat, body)?;
-    Ok(catalogue)
-}
-
-fn add(
-    chat: &mut Chat,
-    catalogue: &mut Catalogue,
-    tools: &Field,
-    namespace: Option<&str>,
-    state: &State,
-) -> Result<()> {
+/// Adds a list of tools, and returns the names that the model sees.
+pub fn add(toolbox: &mut Toolbox, tools: &Field, state: &State) -> Result<Vec<String>> {
+    let mut names = Vec::new();
     for tool in tools.items()? {
-        let kind = tool.get("type").required_text()?;
-        let (description, parameters) = match kind {
-            "function" => (tool.value["description"].clone(), tool.value["parameters"].clone()),
-            "custom" => free_text(&tool)?,
-            "namespace" => {
-                add(chat, catalogue, &tool.get("tools"), Some(tool.get("name").required_text()?), state)?;
-                continue;
-            }
-            _ => {
-                state.warn("a tool of type", kind, content::LEFT_OUT);
-                continue;
-            }
-        };
-        let name = tool.get("name").required_text()?;
-        let flat = flat_name(namespace, name);
-        let strict = tool.get("strict").is_set()?.then_some(true);
-        content::add_tool(
-            chat,
-            &tool,
-            json!({"name": flat, "description": description, "parameters": parameters, "strict": strict}),
-        )?;
-        catalogue.insert(
-            flat,
-            Origin { namespace: namespace.map(String::from), name: name.to_owned(), is_custom: kind == "custom" },
-        );
+        if tool.get("type").required_text()? != "namespace" {
+            names.extend(add_one(toolbox, &tool, None, &Value::Null, state)?);
+            continue;
+        }
+        let namespace = Some(tool.get("name").required_text()?);
+        // The namespace is described once, with its first tool.
+        let mut about = Value::from(tool.get("description").text()?.filter(|text| !text.is_empty()));
+        for inner in tool.get("tools").items()? {
+            names.extend(add_one(toolbox, &inner, namespace, &about.take(), state)?);
+        }
     }
-    Ok(())
+    Ok(names)
 }
 
-/// The description and the parameters of a custom tool.
-fn free_text(tool: &Field) -> Result<(Value, Value)> {
-    let grammar = tool.get("format").get("definition").text()?;
-    let about = grammar.map_or_else(
-        || "The tool's whole input.".to_owned(),
-        |grammar| format!("The tool's whole input, in this grammar:\n{grammar}"),
-    );
-    let parameters = json!({"type": "object", "properties": {"input": {"type": "string", "description": about}}, "required": ["input"]});
-    Ok((tool.value["description"].clone(), parameters))
+fn add_one(
+    toolbox: &mut Toolbox,
+    tool: &Field,
+    namespace: Option<&str>,
+    about_namespace: &Value,
+    state: &State,
+) -> Result<Option<String>> {
+    let (kind, parameters) = match tool.get("type").required_text()? {
+        "function" => (CallKind::Function, tool.value["parameters"].clone()),
+        "custom" => (CallKind::Custom, toolbox::free_text_parameters(&tool.get("format"))?),
+        SEARCH if tool.value["execution"] == "client" => (CallKind::Search, tool.value["parameters"].clone()),
+        kind if REFUSED.contains(&kind) || namespace.is_some() => {
+            let why = format!("a tool of type {kind:.64} is not supported here; declare a function in its place");
+            return Err(tool.invalid(why));
+        }
+        kind => {
+            toolbox::leave_out(kind, state);
+            return Ok(None);
+        }
+    };
+    toolbox::check_callers(tool)?;
+    let name = if kind == CallKind::Search { SEARCH } else { tool.get("name").required_text()? };
+    let name = toolbox::flat_name(namespace, name);
+    let group = format!("About all the tools whose names begin with {:.128}", toolbox::flat_name(namespace, ""));
+    let notes = [("The schema of its result", &tool.value["output_schema"]), (group.as_str(), about_namespace)];
+    let definition = json!({
+        "name": name,
+        "description": toolbox::described(tool.get("description").text()?, &notes),
+        "parameters": parameters,
+        "strict": tool.get("strict").is_set()?.then_some(true),
+    });
+    toolbox.add(tool, definition, namespace, kind)?;
+    Ok(Some(name))
 }
