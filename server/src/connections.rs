@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::task::AbortHandle;
@@ -10,6 +11,8 @@ use tokio::time::Instant;
 
 /// Of connections that no request is being answered on.
 const MAX_UNSERVED: usize = 1024;
+/// A connection gets this long to send its request before it may be closed.
+const MIN_AGE: Duration = Duration::from_millis(200);
 
 /// One connection, as the requests on it know it.
 pub struct Connection {
@@ -50,16 +53,15 @@ impl Connections {
     /// `task` serves the connection, and owns its socket.
     pub fn add(&mut self, connection: &Arc<Connection>, task: AbortHandle) {
         self.open.retain(|_, (_, task)| !task.is_finished());
-        if self.open.len() >= MAX_UNSERVED && self.unserved().count() >= MAX_UNSERVED {
-            self.close_oldest();
-        }
+        while self.open.len() >= MAX_UNSERVED && self.unserved().count() >= MAX_UNSERVED && self.close_oldest() {}
         self.issued += 1;
         self.open.insert(self.issued, (Arc::downgrade(connection), task));
     }
 
-    /// False if every connection is being served.
+    /// False if every connection is being served, or is new.
     pub fn close_oldest(&mut self) -> bool {
-        let oldest = self.unserved().min().and_then(|(_, id)| self.open.remove(&id));
+        let oldest = self.unserved().min().filter(|(last_used, _)| last_used.elapsed() >= MIN_AGE);
+        let oldest = oldest.and_then(|(_, id)| self.open.remove(&id));
         oldest.map(|(_, task)| task.abort()).is_some()
     }
 

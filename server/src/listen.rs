@@ -27,7 +27,9 @@ const STALLED: Duration = Duration::from_secs(60);
 /// The time that last events get to reach their clients.
 const FAREWELL: Duration = Duration::from_secs(2);
 /// Of a request's line and headers. It is also the most that a connection buffers in each direction.
-const MAX_HEAD_BYTES: usize = 64 << 10;
+const MAX_HEAD_BYTES: usize = 256 << 10;
+/// Connections that wait to be accepted. Past this, a client's system tries again only after a second.
+const BACKLOG: i32 = 4096;
 /// Templates and grammars recurse as deeply as a request nests.
 const STACK_BYTES: usize = 16 << 20;
 
@@ -52,6 +54,7 @@ impl Server {
             return Err(Error::NoKey(name.to_owned()));
         }
         let listener = TcpListener::bind(&*addresses).map_err(cannot_listen)?;
+        socket2::SockRef::from(&listener).listen(BACKLOG).map_err(cannot_listen)?;
         let address = listener.set_nonblocking(true).and_then(|()| listener.local_addr()).map_err(cannot_listen)?;
         Ok(Self { listener, address, state: State::new(settings, is_loopback).into() })
     }

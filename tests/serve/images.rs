@@ -20,7 +20,7 @@ fn file(name: &str) -> Vec<u8> {
 }
 
 /// An image as a route spells it.
-fn image(route: &str, bytes: &[u8]) -> Value {
+pub fn image(route: &str, bytes: &[u8]) -> Value {
     let data = BASE64_STANDARD.encode(bytes);
     let url = format!("data:image/png;base64,{data}");
     match route {

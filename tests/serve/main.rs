@@ -9,6 +9,7 @@ mod completions;
 mod fuzz;
 mod images;
 mod isolation;
+mod limits;
 mod messages;
 mod operating;
 mod refusals;

@@ -142,6 +142,17 @@ fn a_server_that_cannot_be_safe_or_cannot_load_does_not_start() {
 }
 
 #[test]
+fn a_lowered_parallel_is_said_at_start() {
+    let serve =
+        |flags| Server::start(tensorweld("serve", fixture("bonsai2-tied.gguf")).flags("--parallel 64").flags(flags));
+    for (flags, cause) in [("--memory-limit 8MB", "memory budget"), ("--batch 16", "--batch")] {
+        let server = serve(flags);
+        let (parallel, log) = (server.engine("parallel"), server.logged("serving"));
+        assert!(log.contains(&format!("--parallel is lowered from 64 to {parallel}")) && log.contains(cause), "{log}");
+    }
+}
+
+#[test]
 #[ignore = "needs the emulator"]
 fn a_lost_device_ends_the_process_with_an_error() {
     let invocation =

@@ -6,7 +6,7 @@ use crate::cli::{LLAMA, Scratch, fixture, tensorweld};
 use crate::support::{Answer, CHAT, COMPLETIONS, MESSAGES, RESPONSES, ROUTES, Server, body, eventually};
 
 #[track_caller]
-fn assert_refused(route: &str, answer: Answer, status: u16, cause: &str) -> Value {
+pub fn assert_refused(route: &str, answer: Answer, status: u16, cause: &str) -> Value {
     let (got, mut json) = (answer.status, answer.json());
     let error = json["error"].take();
     assert!(got == status && error["message"].as_str().unwrap().contains(cause), "{route}: {got} {error}");

@@ -91,6 +91,11 @@ impl Server {
         server
     }
 
+    /// One whose log is left to the caller.
+    pub fn at(child: Child, url: &str) -> Self {
+        Self { child, url: url.to_owned(), log: mpsc::channel().1, _scratch: None }
+    }
+
     /// The log up to the next line that has `text`.
     pub fn logged(&self, text: &str) -> String {
         let mut lines = String::new();
