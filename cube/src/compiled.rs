@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use tensorweld_codegen::{ArenaLayout, Bounds, CacheType, Fused, Memory, Multiplier, Plan, Report, Result};
-use tensorweld_devices::{Driver, Source, Target};
+use tensorweld_devices::{Driver, RowWork, Source, Target};
 use tensorweld_formats::Checkpoint;
-use tensorweld_graph::{DType, NodeId, Rows, ensure};
+use tensorweld_graph::{DType, NodeId, Rows, Workload, ensure};
 
 use crate::Gpu;
 use crate::kernels::product::activations::row_words;
@@ -17,8 +17,6 @@ use crate::lowering::state::{Room, StateLayout};
 use crate::lowering::{Catalogue, Launches, Lowering, MOST_CUBES, Merges, Scratch};
 use crate::weights::Store;
 
-/// Raise this whenever a kernel's order of sums or the layout of state changes, so that spilled prefixes are recomputed.
-const ARITHMETIC_REVISION: u32 = 2;
 /// A step gives at most this much output. Every token's logits would otherwise outweigh all other activations.
 const MOST_OUTPUT_BYTES: usize = 64 << 20;
 /// The most tokens in a step that is replayed as a graph. In a larger one the host runs ahead of the device anyway.
@@ -99,6 +97,9 @@ impl Compiled {
         }
         ladder.iter_mut().for_each(|bounds| bounds.outputs = bounds.outputs.min(limit.outputs));
         ladder.dedup();
+        if !self.settings.target.has_one_row_kernels && ladder.len() > 1 {
+            ladder.remove(0);
+        }
 
         let Self { fused, settings, store, state, catalogue, .. } = self;
         let rung = |bounds: Bounds| {
@@ -133,6 +134,7 @@ impl Compiled {
             let outputs = (tokens / run).min(room / output).max(1);
             return Ok(Bounds { tokens: outputs * run, outputs });
         }
+        let tokens = tokens.min(self.settings.target.max_step_rows);
         Ok(Bounds { tokens, outputs: (room.min(MOST_OUTPUT_BYTES) / output).clamp(1, tokens) })
     }
 
@@ -146,14 +148,31 @@ impl Compiled {
         self.settings.target
     }
 
-    /// All that decides the bits of its results and the layout of its state, apart from the model, the settings and the
-    /// kind of device.
+    /// All that decides the bits of its results and the layout of its state, apart from the model, the settings, the
+    /// kind of device and this build.
     pub fn arithmetic(&self) -> String {
-        let Target { card, gemm, attention, .. } = self.settings.target;
+        let Target { card, gemm, attention, matrix, has_one_row_kernels, max_step_rows, .. } = self.settings.target;
         let [gemm, attention] =
             [gemm, attention].map(|it| it.map_or("portable kernels".to_owned(), |it| it.to_string()));
         let multiprocessors = card.map_or(String::new(), |card| format!(", {} multiprocessors", card.multiprocessors));
-        format!("revision {ARITHMETIC_REVISION}, products by {gemm}, attention by {attention}{multiprocessors}")
+        format!(
+            "products by {gemm}, attention by {attention}{multiprocessors}, matrix unit {matrix:?}, one-row kernels \
+             {has_one_row_kernels}, at most {max_step_rows} rows"
+        )
+    }
+
+    /// What each of the `launches` of a fused step does for a row.
+    pub(crate) fn row_work(&self, step: usize, launches: usize) -> RowWork {
+        /// No window is shorter, so up to here attention's work grows in proportion to the context.
+        const SHORT_CONTEXT: u64 = 128;
+        let macs = |context: u64| {
+            let of_node = |&id: &NodeId| self.fused.graph.cost(id, Workload::new(1, 0, context), 1).macs;
+            self.fused.steps[step].nodes.iter().map(of_node).sum::<u64>().div_ceil(launches.max(1) as u64)
+        };
+        let (fixed, longest) = (macs(0), self.settings.context as u64);
+        // An indexer does nothing in a short context.
+        let slopes = [SHORT_CONTEXT, longest].map(|context| macs(context).saturating_sub(fixed).div_ceil(context));
+        RowWork { fixed, per_token: slopes[0].max(slopes[1]), max: macs(longest) }
     }
 
     /// Whether any of its products takes FP8 activations.

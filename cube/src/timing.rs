@@ -63,7 +63,8 @@ pub fn ceilings(driver: &mut dyn Driver) -> Result<Ceilings> {
     let mut rate = |probe: Probe, grids: &[usize], launches: usize| -> Result<f64> {
         let kernel = driver.compile(&[&emit(&probe, target, "probe")?], &|_| {}).map_err(failed)?[0];
         let grid = Grid { count: 0, rows_per_cube: 1, fixed: [1, 1] };
-        let (dispatch, mut rate) = (Dispatch { kernel, bindings: bindings.clone(), grid }, 0.0);
+        let (dispatch, mut rate) =
+            (Dispatch { kernel, bindings: bindings.clone(), grid, work: Default::default() }, 0.0);
         for &cubes in grids {
             let rows = [cubes as u32; 2];
             let seconds = time(driver, vec![dispatch.clone(); launches], rows, Some(rows))?;

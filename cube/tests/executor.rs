@@ -6,8 +6,8 @@ use tensorweld_codegen::testing::{Case, Tensors, rows, run_texts};
 use tensorweld_codegen::{Bounds, CacheType, Executor, Rounding, fuse};
 use tensorweld_cube::{Compiled, Gpu, Precision, Settings};
 use tensorweld_devices::{
-    Adapter, Binding, BufferId, Dispatch, Driver, Error, KernelId, Language, MatrixUnit, RecordingId, Result, Source,
-    Target, testing,
+    Adapter, Binding, BufferId, Dispatch, Driver, Error, KernelId, Language, MatrixUnit, RecordingId, Result, RowWork,
+    Source, Target, testing,
 };
 use tensorweld_formats::Format;
 use tensorweld_graph::{Anchor, Batch, Call, Scope, Type, Value};
@@ -49,6 +49,9 @@ struct Script {
     /// How many more allocations succeed before one fails.
     allocations: Option<usize>,
     refuses_matrices: bool,
+    /// Of each launch of each recording.
+    work: Vec<Vec<RowWork>>,
+    context: usize,
 }
 
 /// A real driver that notes what it is asked, and fails on cue.
@@ -96,10 +99,14 @@ impl Driver for Spy {
         }
     }
     fn record(&mut self, dispatches: Vec<Dispatch>, replay: Option<[u32; 2]>) -> Result<RecordingId> {
+        self.1.lock().unwrap().work.push(dispatches.iter().map(|dispatch| dispatch.work).collect());
         self.note("record").record(dispatches, replay)
     }
     fn forget(&mut self, recording: RecordingId) {
         self.note("forget").forget(recording)
+    }
+    fn set_context(&mut self, tokens: usize) {
+        self.1.lock().unwrap().context = tokens;
     }
     fn run(&mut self, recording: RecordingId, rows: [u32; 2]) -> Result<()> {
         self.note("run").run(recording, rows)
@@ -229,4 +236,19 @@ fn an_op_without_a_kernel_is_refused_by_name() {
     let case = model(|x| x.scope().anchor(Copied, &[x]));
     let message = compile(&case, Target::typical(Language::Cuda), 256).err().unwrap().to_string();
     assert!(message.contains("op copied") && message.contains("--device cpu"), "{message}");
+}
+
+#[test]
+fn the_driver_is_told_the_work_of_products_and_of_attention_at_its_depth() {
+    let case = model(|x| x);
+    for adapter in testing::adapters().into_iter().filter(|adapter| adapter.api == tensorweld_devices::Api::Wgpu) {
+        let (mut gpu, script) = load(&adapter, &case, compile(&case, adapter.target, 256).unwrap(), Script::default());
+        run_texts(&mut gpu, &[text(1, 128)], &[128]);
+        let script = script.lock().unwrap();
+        let macs = |context| script.work[0].iter().map(|work| work.at(context)).sum::<u64>();
+        assert_eq!(script.context, 128);
+        // Two heads multiply 64 values of each key and 64 of each value.
+        assert_eq!(macs(200) - macs(100), 100 * 2 * 128);
+        assert!(macs(0) >= (3 * 128 + IDS as u64) * 384);
+    }
 }

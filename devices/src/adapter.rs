@@ -1,6 +1,6 @@
 //! The GPUs of this machine, before they are opened.
 
-use crate::{CacheEntry, Driver, Error, Language, Result, Source, Target};
+use crate::{CacheEntry, Driver, Error, Language, Result, Source, Target, unified};
 
 /// A way to reach GPUs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -75,8 +75,10 @@ pub fn adapters(api: Api) -> Result<Vec<Adapter>> {
         ))),
     }?;
     found.sort_by_key(|adapter| (adapter.kind == Kind::Software, adapter.unusable.is_some(), adapter.kind));
+    let meminfo = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
     for (index, adapter) in found.iter_mut().enumerate() {
         adapter.index = index;
+        unified::count_page_cache_as_free(adapter, &meminfo);
     }
     Ok(found)
 }
@@ -108,13 +110,20 @@ impl Adapter {
         }
     }
 
-    /// Where the cache keeps what a check of these kernels found on this kind of device, with this driver and compiler.
-    pub fn verdict(&self, sources: &[Source]) -> CacheEntry {
-        let compiler = match &self.handle {
+    /// The name and the version of what turns its kernels into machine code. Metal's comes with the system, and is empty.
+    pub fn compiler(&self) -> String {
+        match &self.handle {
             #[cfg(feature = "cuda")]
             Handle::Cuda(device) => device.compiler_identity(),
-            _ => String::new(),
-        };
+            #[cfg(feature = "wgpu")]
+            Handle::Wgpu(adapter) => [adapter.get_info().driver, adapter.get_info().driver_info].concat(),
+            Handle::None => String::new(),
+        }
+    }
+
+    /// Where the cache keeps what a check of these kernels found on this kind of device, with this driver and compiler.
+    pub fn verdict(&self, sources: &[Source]) -> CacheEntry {
+        let compiler = self.compiler();
         let texts = sources.iter().map(|source| source.text.as_str());
         CacheEntry::new("verdicts", &Vec::from_iter([&*self.name, &self.interface, &compiler].into_iter().chain(texts)))
     }

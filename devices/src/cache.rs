@@ -11,7 +11,7 @@ pub struct Entry {
 
 impl Entry {
     /// The entry for whatever `key` determines, in the subfolder `api`.
-    pub(crate) fn new(api: &str, key: &[&str]) -> Self {
+    pub fn new(api: &str, key: &[&str]) -> Self {
         let chosen = env::var_os("TENSORWELD_CACHE_DIR").filter(|folder| !folder.is_empty()).map(PathBuf::from);
         let folder = chosen.or_else(|| Some(dirs::cache_dir()?.join("tensorweld")));
         Self { path: folder.map(|folder| folder.join("kernels-v1").join(api).join(file_name(key))) }

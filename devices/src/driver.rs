@@ -74,6 +74,24 @@ impl Grid {
     }
 }
 
+/// The multiply-accumulates that a launch does for each row, as far as they are worth counting.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct RowWork {
+    /// With an empty context.
+    pub fixed: u64,
+    /// For each token of the context.
+    pub per_token: u64,
+    /// With the longest context. A window or a choice of keys reaches this early.
+    pub max: u64,
+}
+
+impl RowWork {
+    /// With a context of this many tokens.
+    pub fn at(self, context: usize) -> u64 {
+        self.max.min(self.per_token.saturating_mul(context as u64).saturating_add(self.fixed))
+    }
+}
+
 /// One launch.
 #[derive(Debug, Clone)]
 pub struct Dispatch {
@@ -83,6 +101,8 @@ pub struct Dispatch {
     pub bindings: Vec<Binding>,
     /// How many cubes.
     pub grid: Grid,
+    /// What it costs, for drivers that must keep their submissions short.
+    pub work: RowWork,
 }
 
 /// An open GPU with one queue: calls take effect in order, and each launch sees what earlier ones wrote.
@@ -119,6 +139,9 @@ pub trait Driver: Send {
 
     /// Frees a recording.
     fn forget(&mut self, recording: RecordingId);
+
+    /// Says how many tokens the longest sequence of the next runs has, which their [work](Dispatch::work) depends on.
+    fn set_context(&mut self, _tokens: usize) {}
 
     /// Queues a recording's launches for these row counts.
     fn run(&mut self, recording: RecordingId, rows: [u32; 2]) -> Result<()>;

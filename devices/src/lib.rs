@@ -15,9 +15,10 @@ mod resources;
 mod target;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod unified;
 
 pub use adapter::{Adapter, Api, Kind, adapters};
 pub use cache::Entry as CacheEntry;
-pub use driver::{Access, Binding, BufferId, Dispatch, Driver, Grid, KernelId, RecordingId, Source};
+pub use driver::{Access, Binding, BufferId, Dispatch, Driver, Grid, KernelId, RecordingId, RowWork, Source};
 pub use error::{Error, Result};
 pub use target::{Card, Language, MatrixUnit, Pipeline, Target};

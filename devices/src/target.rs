@@ -106,6 +106,10 @@ pub struct Target {
     pub gemm: Option<Pipeline>,
     /// The pipeline of its flash attention. Without one, attention runs on the portable kernels.
     pub attention: Option<Pipeline>,
+    /// Whether a step of one token has kernels of its own. Otherwise it uses those for a few rows.
+    pub has_one_row_kernels: bool,
+    /// The most tokens in a model's step, if kernels for more would give other bits.
+    pub max_step_rows: usize,
 }
 
 impl Target {
@@ -121,8 +125,7 @@ impl Target {
             Language::Msl => (Some(MatrixUnit::Simdgroup), 32, 32 << 10, 31),
             Language::Wgsl => (None, 8, 32 << 10, 31),
         };
-        let buffer_bytes = Self::LARGEST_BUFFER;
-        Self { language, matrix, plane, shared_bytes, buffer_bytes, bindings, card: None, gemm: None, attention: None }
+        Self { language, matrix, plane, shared_bytes, bindings, ..Self::cuda(None) }
     }
 
     /// An NVIDIA GPU, with tensor cores if `card` is given. Portable kernels have the same limits on all of them.
@@ -137,6 +140,8 @@ impl Target {
             card,
             gemm: card.map(Card::pipeline),
             attention: card.map(Card::pipeline),
+            has_one_row_kernels: true,
+            max_step_rows: usize::MAX,
         }
     }
 }

@@ -6,6 +6,7 @@ pub(crate) mod gpu;
 mod ids;
 mod load;
 mod projector;
+mod row_check;
 mod sequence;
 mod watch;
 

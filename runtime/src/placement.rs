@@ -77,7 +77,11 @@ impl Placement {
     /// What does which arithmetic, in words that do not depend on the threads or on a GPU's number.
     pub fn arithmetic(&self) -> String {
         let describe = |seat: &Seat| match &seat.backend {
-            Backend::Gpu(gpu) => format!("{}, {}: {}", gpu.name, gpu.interface, seat.work()),
+            Backend::Gpu(gpu) => {
+                let system =
+                    sysinfo::System::os_version().filter(|_| cfg!(target_vendor = "apple")).unwrap_or_default();
+                format!("{}, {}, {}{system}: {}", gpu.name, gpu.interface, gpu.compiler(), seat.work())
+            }
             _ => format!("{}, {}: {}", seat.device, self.settings.cpu.isa, seat.work()),
         };
         self.seats.iter().map(describe).collect::<Vec<_>>().join("; ")

@@ -192,7 +192,11 @@ impl Scheduler {
     pub fn submit(&mut self, id: RequestId, request: Request) {
         let (lineage, sequence) = (Lineage { request: id, parent: None }, Sequence::default());
         let task = Task { request, sequence, lineage, snapshots: Vec::new(), has_started: false, scored: 0 };
-        self.waiting.push_back(task);
+        if task.request.max_tokens == 0 && task.unscored() == 0 && task.request.scope == Scope::Uncached {
+            self.end(task, Ok(Finish::Length));
+        } else {
+            self.waiting.push_back(task);
+        }
     }
 
     /// Ends a request, if it has not ended. What was read of it stays in the cache.

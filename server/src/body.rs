@@ -107,7 +107,7 @@ impl Census {
 }
 
 /// Takes the memory that the parsed values of a JSON text need beyond the text itself.
-pub fn charge_values(text: &[u8], account: &Account) -> Result<()> {
+fn charge_values(text: &[u8], account: &Account) -> Result<()> {
     let census = Census::of(text);
     if !census.is_within_limits() {
         let message = format!("the body has more than {MAX_VALUES} values, or {MAX_CONTAINERS} objects and lists");

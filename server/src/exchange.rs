@@ -21,7 +21,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
 use crate::activity::{Entry, Progress};
-use crate::api::{Encoder, Frames};
+use crate::api::{Encoder, Frames, responses};
 use crate::budget::Weight;
 use crate::field::Field;
 use crate::job::Job;
@@ -131,6 +131,10 @@ impl Exchange {
         let entry = request.extensions().get::<Arc<Entry>>().expect("every POST is observed").clone();
         let caller = *request.extensions().get::<Caller>().expect("the guard has found its key");
         let (mut preparation, body) = Preparation::begin(&state, request).await?;
+        let weighing = preparation.run(Weight::Light, move |state, account| {
+            account.take(2 * responses::recalled_bytes(&body, state, caller), "its stored history").map(|()| body)
+        });
+        let body = weighing.await?;
         let reading = preparation.run(Weight::Light, move |state, account| {
             let (job, encoder) = read(&Field::named(&body, ""), state, caller)?;
             check_scores(&job, encoder.score_bytes(), state)?;

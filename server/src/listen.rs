@@ -176,6 +176,7 @@ fn warmed(model: Model) -> Result<Model, String> {
 
     let mut options = GenerateOptions::default();
     (options.max_tokens, options.json) = (Some(0), Some(JsonFormat::object()));
+    options.no_cache = true;
     model.generate(&[0][..], &options).and_then(|generation| generation.wait()).map_err(|error| error.to_string())?;
     let chat = Chat::new([Message::user("Hello")]);
     let tool = Tool::new("probe", "", serde_json::json!({"type": "object"})).expect("it is valid");

@@ -17,7 +17,7 @@ impl Gpu {
         };
         let rung = &self.compiled.rungs[rung];
         for at in fused.legs[leg].clone() {
-            let dispatches = rung.launches.steps[at].iter().map(|launch| self.dispatch(&rung.plan, launch)).collect();
+            let dispatches = self.dispatches(rung, at);
             let recording = self.driver.record(dispatches, None)?;
             let ran = self.driver.run(recording, rows).and_then(|()| self.driver.finish());
             self.driver.forget(recording);

@@ -7,11 +7,11 @@ mod profile;
 use buffers::Buffers;
 pub use profile::Timing;
 use tensorweld_codegen::{
-    Bounds, Ceilings, Constants, Error, Executor, Fused, Item, Plan, Report, Result, UNREPORTED, Watch, take_state,
+    Bounds, Ceilings, Constants, Error, Executor, Fused, Item, Report, Result, UNREPORTED, Watch, take_state,
 };
 use tensorweld_devices::{Binding, Dispatch, Driver, KernelId, MatrixUnit, RecordingId};
 use tensorweld_formats::Checkpoint;
-use tensorweld_graph::{Batch, NodeId, Rows};
+use tensorweld_graph::{Batch, NodeId, PAGE_TOKENS, Rows};
 use tensorweld_ops::sampling::Draw;
 
 use crate::compiled::{MAX_REPLAYED_TOKENS, Rung};
@@ -123,11 +123,10 @@ impl Gpu {
         } else {
             self.buffers.grow(&mut *self.driver, &self.compiled, self.room).map_err(failed)?;
         }
-        for Rung { plan, launches } in &self.compiled.rungs {
+        for rung in &self.compiled.rungs {
             for leg in &self.compiled.fused.legs {
-                let launches = launches.steps[leg.clone()].iter().flatten();
-                let dispatches = launches.map(|launch| self.dispatch(plan, launch)).collect();
-                self.recordings.push(self.driver.record(dispatches, replay(plan.bounds)).map_err(failed)?);
+                let dispatches = leg.clone().flat_map(|step| self.dispatches(rung, step)).collect();
+                self.recordings.push(self.driver.record(dispatches, replay(rung.plan.bounds)).map_err(failed)?);
             }
         }
         grown.map_err(failed)
@@ -154,9 +153,15 @@ impl Gpu {
         }
     }
 
-    fn dispatch(&self, plan: &Plan, launch: &Launch) -> Dispatch {
-        let bindings = self.buffers.bind(&self.compiled, plan, &launch.operands);
-        Dispatch { kernel: self.kernels[launch.kernel], bindings, grid: launch.grid }
+    /// The launches of one fused step, which are taken to share its work equally.
+    fn dispatches(&self, rung: &Rung, step: usize) -> Vec<Dispatch> {
+        let launches = &rung.launches.steps[step];
+        let work = self.compiled.row_work(step, launches.len());
+        let dispatch = |launch: &Launch| {
+            let bindings = self.buffers.bind(&self.compiled, &rung.plan, &launch.operands);
+            Dispatch { kernel: self.kernels[launch.kernel], bindings, grid: launch.grid, work }
+        };
+        launches.iter().map(dispatch).collect()
     }
 
     /// The rows of floats or indices that a value has in the last step.
@@ -181,6 +186,7 @@ impl Gpu {
             return Err(refuse("lies outside the state that was reserved").into());
         }
         self.last = (rung, rows);
+        self.driver.set_context(table::longest(batch) * PAGE_TOKENS);
         let is_watched = self.watch.as_ref().is_some_and(|watch| !watch.wanted.is_empty());
         self.buffers
             .write_step(&mut *self.driver, self.compiled.rungs[rung].plan.bounds, batch, is_watched)

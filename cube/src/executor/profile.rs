@@ -37,8 +37,7 @@ impl Gpu {
         }
         let mut timings = Vec::new();
         for (kernels, steps) in groups {
-            let launches = steps.iter().flat_map(|&step| &rung.launches.steps[step]);
-            let dispatches = launches.map(|launch| self.dispatch(&rung.plan, launch)).collect();
+            let dispatches = steps.iter().flat_map(|&step| self.dispatches(rung, step)).collect();
             let seconds = time(&mut *self.driver, dispatches, rows, replay(rung.plan.bounds))?;
             let kernels = kernels.into_iter().map(|kernel| self.compiled.catalogue.name(kernel)).collect();
             timings.push(Timing { kernels, steps, seconds });

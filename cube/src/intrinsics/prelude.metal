@@ -1,6 +1,12 @@
 #include <metal_stdlib>
 using namespace metal;
 
+// wgpu compiles with fast math, and only the source can turn that off.
+#if __METAL_VERSION__ >= 320
+#pragma METAL fp math_mode(safe)
+#endif
+#pragma METAL fp contract(off)
+
 inline uint dot_bytes(uint a, uint b, uint sum) {
   const int4 terms = int4(as_type<char4>(a)) * int4(as_type<char4>(b));
   return sum + uint(terms.x + terms.y + terms.z + terms.w);
@@ -10,12 +16,13 @@ inline uint unpack_half(uint word, uint which, uint) {
   return as_type<uint>(float(as_type<half>(ushort(word >> 16 * which))));
 }
 
+// These two divide as the kernels from WGSL do, whose bits they must match.
 inline uint divide_floats(uint a, uint b, uint) {
-  return as_type<uint>(as_type<float>(a) / as_type<float>(b));
+  return as_type<uint>(fast::divide(as_type<float>(a), as_type<float>(b)));
 }
 
 inline uint reciprocal(uint bits, uint, uint) {
-  return as_type<uint>(1.0f / as_type<float>(bits));
+  return as_type<uint>(fast::divide(1.0f, as_type<float>(bits)));
 }
 
 inline uint nearest_half(uint bits) {

@@ -1,6 +1,7 @@
 //! The places where people have NVRTC.
 
 use std::env;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 /// Names the library, or its folder. No other is then looked for.
@@ -11,22 +12,49 @@ const NAMES: [&str; 2] =
     if cfg!(windows) { ["nvrtc64_130_0.dll", "nvrtc64_120_0.dll"] } else { ["libnvrtc.so.13", "libnvrtc.so.12"] };
 
 /// The variables that name a toolkit, a conda environment or a Python one.
-const PREFIX_VARIABLES: [&str; 4] = ["CUDA_PATH", "CUDA_HOME", "VIRTUAL_ENV", "CONDA_PREFIX"];
+const PREFIX_VARIABLES: [&str; 5] = ["CUDA_PATH", "CUDA_HOME", "VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONUSERBASE"];
 
-/// Patterns for the folders of libraries under such a prefix.
-const FOLDERS: &[&str] = if cfg!(windows) {
-    &[
-        "bin",
-        "bin/x64",
-        "Library/bin",
-        "Library/bin/x64",
-        "Lib/site-packages/nvidia/cu*/bin",
-        "Lib/site-packages/nvidia/cu*/bin/*",
-        "Lib/site-packages/torch/lib",
-    ]
-} else {
-    &["lib64", "lib", "targets/*/lib", "lib/python3*/*-packages/nvidia/cu*/lib"]
+/// Where one kind of system keeps libraries. All are patterns.
+struct Layout {
+    /// The folders of libraries under a prefix.
+    folders: &'static [&'static str],
+    /// The folders of Python's packages under a prefix.
+    packages: &'static [&'static str],
+    /// The folders of libraries under those.
+    in_packages: &'static [&'static str],
+    /// Prefixes that `PATH` does not lead to, each under the folder that a variable names.
+    prefixes: &'static [(&'static str, &'static str)],
+}
+
+const UNIX: Layout = Layout {
+    folders: &["lib64", "lib", "targets/*/lib"],
+    packages: &["lib/python3*/*-packages", "lib64/python3*/*-packages"],
+    in_packages: &["nvidia/cu*/lib"],
+    prefixes: &[
+        ("HOME", ".local"),
+        ("PYENV_ROOT", "versions/*"),
+        ("HOME", ".pyenv/versions/*"),
+        ("HOME", ".local/share/mise/installs/python/*"),
+    ],
 };
+
+const WINDOWS: Layout = Layout {
+    folders: &["bin", "bin/x64", "Library/bin", "Library/bin/x64"],
+    // The second is that of `pip install --user`, which pip also falls back to.
+    packages: &["Lib/site-packages", "Python3*/site-packages"],
+    in_packages: &["nvidia/cu*/bin", "nvidia/cu*/bin/*", "torch/lib"],
+    prefixes: &[
+        ("APPDATA", "Python"),
+        ("LOCALAPPDATA", "Programs/Python/Python3*"),
+        ("LOCALAPPDATA", "Python/pythoncore-*"),
+        ("LOCALAPPDATA", "Packages/PythonSoftwareFoundation.Python.3*/LocalCache/local-packages"),
+        ("PYENV_ROOT", "versions/*"),
+        ("USERPROFILE", ".pyenv/pyenv-win/versions/*"),
+    ],
+};
+
+/// The Pythons of pyenv and of asdf, beside the folder of shims that is in `PATH`.
+const BESIDE_SHIMS: [&str; 2] = ["versions/*", "installs/python/*"];
 
 /// Libraries to try, in order. A bare name is left to the system's loader.
 pub(super) fn candidates() -> Vec<PathBuf> {
@@ -36,7 +64,8 @@ pub(super) fn candidates() -> Vec<PathBuf> {
         return if inside.is_empty() { vec![chosen] } else { inside };
     }
     let mut found = Vec::from(NAMES.map(PathBuf::from));
-    for library in prefixes().iter().flat_map(|prefix| libraries_under(prefix)) {
+    let layout = if cfg!(windows) { WINDOWS } else { UNIX };
+    for library in layout.prefixes(|name| env::var_os(name)).iter().flat_map(|prefix| layout.libraries_under(prefix)) {
         if !found.contains(&library) {
             found.push(library);
         }
@@ -50,27 +79,37 @@ pub(super) fn builtins_beside(library: &Path) -> Vec<PathBuf> {
     library.parent().filter(|folder| folder.is_absolute()).map_or_else(Vec::new, |folder| matches(folder, pattern))
 }
 
-fn prefixes() -> Vec<PathBuf> {
-    let mut prefixes: Vec<_> = PREFIX_VARIABLES.iter().filter_map(env::var_os).map(PathBuf::from).collect();
-    // This finds the Python that `pip` installs into, whether or not an environment is active.
-    for folder in env::split_paths(&env::var_os("PATH").unwrap_or_default()) {
-        if ["python3", "python.exe", "nvcc"].iter().any(|program| folder.join(program).is_file()) {
-            prefixes.extend(folder.ancestors().take(2).map(Path::to_owned));
+impl Layout {
+    /// `variable` reads the environment.
+    fn prefixes(&self, variable: impl Fn(&str) -> Option<OsString>) -> Vec<PathBuf> {
+        let mut prefixes: Vec<_> = PREFIX_VARIABLES.into_iter().filter_map(&variable).map(PathBuf::from).collect();
+        // This finds the Python that `pip` installs into, whether or not an environment is active.
+        for folder in env::split_paths(&variable("PATH").unwrap_or_default()) {
+            if ["python3", "python.exe", "nvcc"].iter().any(|program| folder.join(program).is_file()) {
+                prefixes.extend(folder.ancestors().take(2).map(Path::to_owned));
+            }
+            if let Some(root) = folder.parent().filter(|_| folder.ends_with("shims")) {
+                prefixes.extend(BESIDE_SHIMS.iter().flat_map(|pattern| matches(root, pattern)));
+            }
         }
+        for (name, pattern) in self.prefixes {
+            prefixes.extend(variable(name).iter().flat_map(|folder| matches(folder.as_ref(), pattern)));
+        }
+        if cfg!(unix) {
+            prefixes.extend(["/usr/local/cuda", "/opt/cuda", "/usr/local"].map(PathBuf::from));
+            prefixes.extend(matches(Path::new("/usr/local"), "cuda-*"));
+        }
+        // Code is never loaded from wherever the program happens to run.
+        prefixes.retain(|prefix| prefix.is_absolute());
+        prefixes
     }
-    if cfg!(unix) {
-        prefixes.extend(dirs::home_dir().map(|home| home.join(".local")));
-        prefixes.extend(["/usr/local/cuda", "/opt/cuda", "/usr/local"].map(PathBuf::from));
-        prefixes.extend(matches(Path::new("/usr/local"), "cuda-*"));
-    }
-    // Code is never loaded from wherever the program happens to run.
-    prefixes.retain(|prefix| prefix.is_absolute());
-    prefixes
-}
 
-fn libraries_under(prefix: &Path) -> Vec<PathBuf> {
-    let folders: Vec<_> = FOLDERS.iter().flat_map(|pattern| matches(prefix, pattern)).collect();
-    folders.iter().flat_map(|folder| libraries_in(folder)).collect()
+    fn libraries_under(&self, prefix: &Path) -> Vec<PathBuf> {
+        let all = |folder: &Path, patterns: &[&str]| Vec::from_iter(patterns.iter().flat_map(|it| matches(folder, it)));
+        let mut folders = all(prefix, self.folders);
+        folders.extend(all(prefix, self.packages).iter().flat_map(|packages| all(packages, self.in_packages)));
+        folders.iter().flat_map(|folder| libraries_in(folder)).collect()
+    }
 }
 
 fn libraries_in(folder: &Path) -> impl Iterator<Item = PathBuf> {
@@ -104,7 +143,32 @@ mod tests {
             fs::create_dir_all(file.parent().unwrap()).unwrap();
             fs::write(file, "").unwrap();
         }
-        assert_eq!(libraries_under(prefix.path()), files[..3]);
+        assert_eq!(UNIX.libraries_under(prefix.path()), files[..3]);
         assert_eq!(builtins_beside(&files[0]), files[3..4]);
+    }
+
+    #[test]
+    fn pip_installs_are_found_under_pyenv_and_in_the_users_own_folders() {
+        let store = "Packages/PythonSoftwareFoundation.Python.3.12_qbz5n2kfra8p0/LocalCache/local-packages/Python312";
+        for (layout, variable, value, packages) in [
+            (UNIX, "HOME", "", ".pyenv/versions/3.12.4/lib/python3.12"),
+            (UNIX, "HOME", "", ".local/lib/python3.12"),
+            (UNIX, "PYENV_ROOT", "pyenv", "pyenv/versions/3.13.0/lib/python3.13"),
+            (UNIX, "PATH", "pyenv/shims", "pyenv/versions/3.13.0/lib/python3.13"),
+            (UNIX, "PYTHONUSERBASE", "base", "base/lib64/python3.13"),
+            (WINDOWS, "APPDATA", "", "Python/Python312"),
+            (WINDOWS, "LOCALAPPDATA", "", "Programs/Python/Python313/Lib"),
+            (WINDOWS, "LOCALAPPDATA", "", store),
+            (WINDOWS, "USERPROFILE", "", ".pyenv/pyenv-win/versions/3.12.4/Lib"),
+        ] {
+            let root = tempfile::tempdir().unwrap();
+            let inner = if layout.folders == WINDOWS.folders { "bin/x86_64" } else { "lib" };
+            let folder = root.path().join(packages).join("site-packages/nvidia/cu13").join(inner);
+            fs::create_dir_all(&folder).unwrap();
+            fs::write(folder.join(NAMES[0]), "").unwrap();
+            let prefixes = layout.prefixes(|name| (name == variable).then(|| root.path().join(value).into()));
+            let mut found = prefixes.iter().flat_map(|prefix| layout.libraries_under(prefix));
+            assert!(found.any(|library| library == folder.join(NAMES[0])), "{packages}");
+        }
     }
 }

@@ -7,16 +7,12 @@ use wgpu::{BufferUsages, Features};
 use super::faults::{Faults, catch_panic, scoped};
 use super::pipelines::{Compiler, Kernel};
 use super::queue::{Queue, create_buffer};
+use super::submissions;
 use crate::compilation::compile_all;
 use crate::resources::{Buffers, Table, buffers_of};
-use crate::{Adapter, Binding, BufferId, Dispatch, Driver, Error, Grid, KernelId, RecordingId, Result, Source, Target};
-
-/// The launches of a run's first submission: few, so that the GPU starts early. Later ones double up to the longest,
-/// which is short enough for the systems that reset a GPU after two seconds in one submission.
-const FIRST_SUBMISSION: usize = 16;
-const LONGEST_SUBMISSION: usize = 128;
-/// Beyond this many rows, launches take so long that no submission grows.
-const MANY_ROWS: u32 = 32;
+use crate::{
+    Adapter, Binding, BufferId, Dispatch, Driver, Error, Grid, KernelId, RecordingId, Result, RowWork, Source, Target,
+};
 
 pub(crate) struct WgpuDriver {
     target: Target,
@@ -28,6 +24,8 @@ pub(crate) struct WgpuDriver {
     recordings: Table<Recording>,
     /// Whether freed buffers may still hold memory, which wgpu releases at the next wait.
     freeing: bool,
+    /// See [`Driver::set_context`].
+    context: usize,
 }
 
 struct Recording {
@@ -39,6 +37,7 @@ struct Launch {
     pipeline: wgpu::ComputePipeline,
     bindings: wgpu::BindGroup,
     grid: Grid,
+    work: RowWork,
 }
 
 impl WgpuDriver {
@@ -66,6 +65,7 @@ impl WgpuDriver {
             kernels: Table::new("kernel"),
             recordings: Table::new("recording"),
             freeing: false,
+            context: 0,
         })
     }
 
@@ -82,7 +82,7 @@ impl WgpuDriver {
         let descriptor = wgpu::BindGroupDescriptor { label: None, layout: &kernel.layout, entries: &entries };
         let bindings = scoped(device, || device.create_bind_group(&descriptor))
             .map_err(|cause| Error::Refused(format!("cannot bind the buffers of kernel {}: {cause}", kernel.name)))?;
-        Ok(Launch { pipeline: kernel.pipeline.clone(), bindings, grid: dispatch.grid })
+        Ok(Launch { pipeline: kernel.pipeline.clone(), bindings, grid: dispatch.grid, work: dispatch.work })
     }
 }
 
@@ -155,14 +155,18 @@ impl Driver for WgpuDriver {
         self.recordings.remove(recording.0);
     }
 
+    fn set_context(&mut self, tokens: usize) {
+        self.context = tokens;
+    }
+
     fn run(&mut self, recording: RecordingId, rows: [u32; 2]) -> Result<()> {
         let recording = self.recordings.get(recording.0)?;
         self.buffers.all_exist(&recording.buffers)?;
-        let longest = if rows[0].max(rows[1]) > MANY_ROWS { FIRST_SUBMISSION } else { LONGEST_SUBMISSION };
+        let launches = recording.launches.iter().filter(|launch| rows[launch.grid.count] > 0);
+        let macs = launches.clone().map(|it| it.work.at(self.context).saturating_mul(rows[it.grid.count].into()));
         guarded(&self.faults, &mut self.queue, |queue| {
-            let mut launches = recording.launches.iter().filter(|launch| rows[launch.grid.count] > 0).peekable();
-            let mut length = FIRST_SUBMISSION;
-            while launches.peek().is_some() {
+            let mut launches = launches;
+            for length in submissions::lengths(macs, rows[0].max(rows[1])) {
                 queue.compute(|pass| {
                     for launch in launches.by_ref().take(length) {
                         let [x, y, z] = launch.grid.cubes(rows);
@@ -171,7 +175,6 @@ impl Driver for WgpuDriver {
                         pass.dispatch_workgroups(x, y, z);
                     }
                 });
-                length = longest.min(2 * length);
             }
             Ok(())
         })

@@ -5,6 +5,7 @@ mod driver;
 mod faults;
 mod pipelines;
 mod queue;
+mod submissions;
 mod system;
 
 pub(crate) use discovery::adapters;

@@ -42,7 +42,7 @@ pub fn mirror(language: Language) -> Source {
 /// A launch with a cube for each row of the first count.
 pub fn dispatch(kernel: KernelId, bindings: &[&Binding]) -> Dispatch {
     let bindings = bindings.iter().copied().cloned().collect();
-    Dispatch { kernel, bindings, grid: Grid { count: 0, rows_per_cube: 1, fixed: [1, 1] } }
+    Dispatch { kernel, bindings, grid: Grid { count: 0, rows_per_cube: 1, fixed: [1, 1] }, work: Default::default() }
 }
 
 /// A new buffer that holds these words.

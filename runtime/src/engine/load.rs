@@ -8,6 +8,7 @@ use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{LEAST_RING_STEP, NodeId};
 use tensorweld_models::Families;
 
+use super::row_check::RowCheck;
 use super::{Blueprint, Encoder, Engine, Layout, Projector, Settings, gpu};
 use crate::device::{Backend, Machine};
 use crate::placement::{Capacity, Placement};
@@ -41,16 +42,24 @@ impl Loaded {
         let progress: [Report; 2] = [&kernels, &|done, total| progress(LoadProgress::Weights { done, total })];
         let mut kernels_used = Vec::new();
         let mut unquantised = HashSet::new();
-        for seat in &mut placement.seats {
-            seat.compiled = checked(&seat.backend, &seat.fused, seat.compiled.take(), &blueprint.checkpoint, settings)?;
-            if let Some(compiled) = &seat.compiled {
-                seat.fused = compiled.fused().clone();
-                kernels_used.push(compiled.arithmetic());
-                unquantised.extend(compiled.unquantised());
+        let mut row_check = RowCheck::begin(&mut placement, &blueprint.checkpoint)?;
+        let mut engine = loop {
+            kernels_used.clear();
+            for seat in &mut placement.seats {
+                seat.compiled =
+                    checked(&seat.backend, &seat.fused, seat.compiled.take(), &blueprint.checkpoint, settings)?;
+                if let Some(compiled) = &seat.compiled {
+                    seat.fused = compiled.fused().clone();
+                    kernels_used.push(compiled.arithmetic());
+                    unquantised.extend(compiled.unquantised());
+                }
             }
-        }
-        let mut engine =
-            Engine::new(&blueprint.model, executor(&blueprint, &mut placement, progress)?, settings, capacity);
+            let mut engine =
+                Engine::new(&blueprint.model, executor(&blueprint, &mut placement, progress)?, settings, capacity);
+            if row_check.passes(&mut engine, &mut placement)? {
+                break engine;
+            }
+        };
         let head = &placement.head().backend;
         if let Some(projector) = &blueprint.projector {
             engine.encoder = Some(encoder(projector, head, settings, progress, &mut kernels_used)?);

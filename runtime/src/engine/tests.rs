@@ -1,4 +1,5 @@
 mod devices;
+mod row_check;
 mod several;
 
 use std::path::{Path, PathBuf};

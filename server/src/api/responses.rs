@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 pub use store::Store;
-pub use stored::{delete, retrieve};
+pub use stored::{delete, recalled_bytes, retrieve};
 use tensorweld_runtime::{Chat, Message, Model, Role};
 
 use self::items::History;

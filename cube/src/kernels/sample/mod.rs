@@ -71,6 +71,7 @@ impl Sampler {
             kernel,
             bindings: bindings.iter().copied().cloned().collect(),
             grid: Grid { count: 0, rows_per_cube: 1, fixed: [cubes as u32, 1] },
+            work: Default::default(),
         };
         let dispatches = vec![
             dispatch(survey, &[requests, &logits, penalised, summaries], self.vocabulary.div_ceil(BLOCK)),

@@ -60,8 +60,8 @@ impl Transcript {
             read(&Field::named(&recall(item, &previous)?, previous.path()))?;
         }
         for field in input.items()? {
-            let [kind, role, id] = ["type", "role", "id"].map(|key| field.get(key));
-            if kind.value == "item_reference" || (kind.is_absent() && role.is_absent() && !id.is_absent()) {
+            if is_reference(field.value) {
+                let id = field.get("id");
                 let item = state.store.item(caller, salt, id.required_text()?);
                 let item = item.ok_or_else(|| id.invalid("no such item is stored; send the item itself"))?;
                 read(&Field::named(&recall(&item, &field)?, field.path()))?;
@@ -85,6 +85,19 @@ impl Transcript {
             self.state.store.insert(self.caller, stored);
         }
     }
+}
+
+fn is_reference(item: &Value) -> bool {
+    item["type"] == "item_reference" || (item["type"].is_null() && item["role"].is_null() && !item["id"].is_null())
+}
+
+/// The size of the stored items that a body stands for, up to the most that it may. A short body can thus be heavy.
+pub fn recalled_bytes(body: &Value, state: &State, caller: Caller) -> usize {
+    let salt = Salt::new(body["cache_salt"].as_str().unwrap_or_default());
+    let earlier = body["previous_response_id"].as_str().and_then(|id| state.store.history(caller, salt, id));
+    let references = body["input"].as_array().into_iter().flatten().filter(|item| is_reference(item));
+    let referred = references.filter_map(|item| state.store.item(caller, salt, item["id"].as_str()?));
+    earlier.into_iter().flatten().chain(referred).map(|item| item.bytes()).sum::<usize>().min(MAX_HISTORY_BYTES)
 }
 
 type Id = std::result::Result<Path<String>, PathRejection>;

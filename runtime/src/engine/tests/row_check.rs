@@ -1,0 +1,113 @@
+//! The check that steps of every size give the same bits, and what is done if they do not.
+
+use tensorweld_codegen::{Ceilings, Item, Watch};
+use tensorweld_devices::{Adapter, Api, Kind, Language, MatrixUnit, Target, testing};
+
+use super::*;
+use crate::engine::row_check::Mismatch;
+
+type Outcome<T> = tensorweld_codegen::Result<T>;
+
+/// The CPU, with one logit wrong in its last bit in steps of some sizes.
+struct Skewed {
+    cpu: Box<dyn Executor>,
+    is_skewed: fn(usize) -> bool,
+    rows: usize,
+    logits: Vec<f32>,
+}
+
+impl Executor for Skewed {
+    fn reserve(&mut self, slots: usize, pages: usize) -> Outcome<()> {
+        self.cpu.reserve(slots, pages)
+    }
+
+    fn run(&mut self, batch: &Batch) -> Outcome<()> {
+        self.rows = batch.rows(Rows::Tokens);
+        self.cpu.run(batch)
+    }
+
+    fn output(&mut self, index: usize) -> Outcome<&[f32]> {
+        self.logits = self.cpu.output(index)?.to_vec();
+        if (self.is_skewed)(self.rows) {
+            self.logits[0] = self.logits[0].next_up();
+        }
+        Ok(&self.logits)
+    }
+
+    fn sample(&mut self, output: usize, draws: &[Draw], tokens: &mut [Option<u32>]) -> Outcome<()> {
+        self.cpu.sample(output, draws, tokens)
+    }
+
+    fn copy_state(&mut self, from: Item, to: usize) -> Outcome<()> {
+        self.cpu.copy_state(from, to)
+    }
+
+    fn read_state(&mut self, item: Item, out: &mut Vec<u8>) -> Outcome<()> {
+        self.cpu.read_state(item, out)
+    }
+
+    fn write_state(&mut self, item: Item, bytes: &mut &[u8]) -> Outcome<()> {
+        self.cpu.write_state(item, bytes)
+    }
+
+    fn watch(&mut self, watch: &Watch) -> Outcome<()> {
+        self.cpu.watch(watch)
+    }
+
+    fn seen(&mut self, batch: &Batch) -> Outcome<Vec<Watch>> {
+        self.cpu.seen(batch)
+    }
+
+    fn ceilings(&mut self) -> Outcome<Vec<Ceilings>> {
+        self.cpu.ceilings()
+    }
+}
+
+#[test]
+fn one_wrong_bit_is_found_and_exact_arithmetic_passes_in_every_family() {
+    let found = |is_skewed| {
+        let mut engine = load(RECURRENT);
+        engine.executor = Box::new(Skewed { cpu: load(RECURRENT).executor, is_skewed, rows: 0, logits: Vec::new() });
+        engine.find_mismatch().unwrap()
+    };
+    assert_eq!(found(|rows| rows == 1), Some(Mismatch::OneRow));
+    assert_eq!(found(|rows| rows > Bounds::FEW), Some(Mismatch::ManyRows));
+    for name in [DENSE, RECURRENT, SPARSE].into_iter().chain(OTHERS) {
+        let mut engine = load(name);
+        assert_eq!((engine.find_mismatch().unwrap(), engine.in_use().pages), (None, 0), "{name}");
+    }
+}
+
+#[test]
+fn kernels_are_given_up_one_kind_at_a_time() {
+    let mut target = Target::typical(Language::Msl);
+    let mut after = |mismatch: Mismatch| {
+        let has_remedy = mismatch.narrow(&mut target).is_some();
+        has_remedy.then_some((target.matrix, target.has_one_row_kernels, target.max_step_rows))
+    };
+    assert_eq!(after(Mismatch::OneRow), Some((Some(MatrixUnit::Simdgroup), false, usize::MAX)));
+    assert_eq!(after(Mismatch::ManyRows), Some((None, false, usize::MAX)));
+    assert_eq!(after(Mismatch::ManyRows), Some((None, false, 16)));
+    assert_eq!(after(Mismatch::ManyRows), Some((None, false, 1)));
+    assert_eq!(after(Mismatch::OneRow), None);
+}
+
+#[test]
+fn a_gpu_that_has_given_up_kernels_runs_steps_of_every_size_on_one_plan() {
+    for adapter in testing::adapters().into_iter().filter(|adapter| adapter.api == Api::Wgpu) {
+        let mut narrowed: Adapter = adapter.clone();
+        (narrowed.target.has_one_row_kernels, narrowed.target.max_step_rows) = (false, Bounds::FEW);
+        // As hardware, it is checked while it loads.
+        narrowed.kind = Kind::Discrete;
+        let options = LoadOptions { devices: vec![Device::Wgpu(0)], context: Some(64), ..LoadOptions::default() };
+        let checkpoint = Checkpoint::open(&path(DENSE)).unwrap();
+        let blueprint = Blueprint::new(&checkpoint, &options).unwrap();
+        let machine = Machine::with(Err("none"), Ok(vec![narrowed]));
+
+        let placement = Placement::for_loading(&blueprint, &options, &machine).unwrap();
+        let compiled = placement.seats[0].compiled.as_ref().unwrap();
+        assert_eq!(compiled.launches(Bounds::DECODE), compiled.launches(Bounds::prefill(512)));
+        let loaded = Loaded::new(&checkpoint, &options, &machine, &|_| std::ops::ControlFlow::Continue(())).unwrap();
+        assert_eq!(loaded.engine.batch(), Bounds::FEW);
+    }
+}
