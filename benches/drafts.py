@@ -46,7 +46,7 @@ TASKS = {
 
 def reply(binary: Path, model: Path, prompt: str, *flags: str) -> dict[str, Any]:
     command: list[str | Path] = [binary, "run", model, "-p", prompt, "-n", "200", "--seed", "1", "--json", *flags]
-    return dict(json.loads(subprocess.run(command, capture_output=True, check=True).stdout))
+    return dict(json.loads(subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True).stdout))
 
 
 def main() -> None:

@@ -51,7 +51,9 @@ class Entrant(NamedTuple):
 
 def run(command: Sequence[str | Path], log: TextIO | None = None, **environment: str) -> Run:
     print("running", *command, file=sys.stderr)
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, env=os.environ | environment) as process:
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, env=os.environ | environment
+    ) as process:
         assert process.stdout
         output = process.stdout.read()
         # Only wait4 gives the usage of one child apart from that of the children before it.

@@ -169,7 +169,8 @@ impl Compiled {
             let of_node = |&id: &NodeId| self.fused.graph.cost(id, Workload::new(1, 0, context), 1).macs;
             self.fused.steps[step].nodes.iter().map(of_node).sum::<u64>().div_ceil(launches.max(1) as u64)
         };
-        let (fixed, longest) = (macs(0), self.settings.context as u64);
+        let fixed = macs(0);
+        let longest = self.settings.context as u64;
         // An indexer does nothing in a short context.
         let slopes = [SHORT_CONTEXT, longest].map(|context| macs(context).saturating_sub(fixed).div_ceil(context));
         RowWork { fixed, per_token: slopes[0].max(slopes[1]), max: macs(longest) }

@@ -70,7 +70,9 @@ impl Upload {
 
 impl Drop for Upload {
     fn drop(&mut self) {
-        self.0.take().map(discard_chunks);
+        if let Some(chunks) = self.0.take() {
+            discard_chunks(chunks);
+        }
     }
 }
 

@@ -61,8 +61,9 @@ impl Connections {
     /// False if every connection is being served, or is new.
     pub fn close_oldest(&mut self) -> bool {
         let oldest = self.unserved().min().filter(|(last_used, _)| last_used.elapsed() >= MIN_AGE);
-        let oldest = oldest.and_then(|(_, id)| self.open.remove(&id));
-        oldest.map(|(_, task)| task.abort()).is_some()
+        let Some((_, task)) = oldest.and_then(|(_, id)| self.open.remove(&id)) else { return false };
+        task.abort();
+        true
     }
 
     fn unserved(&self) -> impl Iterator<Item = (Instant, u64)> {

@@ -147,7 +147,8 @@ impl Exchange {
         if !state.settings.shares_cache {
             job.options.cache_salt = caller.cache_salt(&job.options.cache_salt);
         }
-        let (field, is_streamed, score_bytes) = (job.field, job.is_streamed, encoder.score_bytes());
+        let Job { field, is_streamed, .. } = job;
+        let score_bytes = encoder.score_bytes();
         let (generations, writer) = preparation.run(weight, move |state, _| start(&job, encoder, state)).await?;
 
         match &writer.outcome {
@@ -183,7 +184,8 @@ impl Exchange {
 
     fn streamed(mut self) -> Response {
         let (sender, mut receiver) = mpsc::unbounded_channel::<String>();
-        let (claim, entry) = (self.claim.clone(), self.entry.clone());
+        let claim = self.claim.clone();
+        let entry = self.entry.clone();
         let unread = self.unread.clone();
         tokio::spawn(async move {
             tokio::select! {
@@ -331,7 +333,8 @@ fn start(job: &Job, encoder: Box<dyn Encoder>, state: &State) -> Result<(Vec<Gen
 /// Refuses at once several replies whose log-probabilities would not fit if they ran to their limit. Without a limit
 /// below the context, or for one reply, it is only the reply that they really have that must fit.
 fn check_scores(job: &Job, score_bytes: usize, state: &State) -> Result<()> {
-    let (replies, context) = (job.inputs.len() * job.choices, state.ready()?.context());
+    let replies = job.inputs.len() * job.choices;
+    let context = state.ready()?.context();
     let tokens = job.options.max_tokens.filter(|&tokens| tokens < context && replies > 1);
     let Some((tokens, alternatives)) = tokens.zip(job.options.scores) else { return Ok(()) };
     let scores = replies.saturating_mul(tokens).saturating_mul(1 + alternatives);

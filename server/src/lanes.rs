@@ -16,7 +16,7 @@ use crate::refusal::{Refusal, Result};
 /// tokenising, compiling and decoding take from the model.
 const PREPARING_THREADS: [usize; 3] = [4, 4, 2];
 /// Those that write large replies.
-const WRITING_THREADS: usize = 2;
+const WRITING_THREADS: usize = 4;
 
 pub struct Lanes {
     preparing: [Lane; 3],

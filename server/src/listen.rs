@@ -68,7 +68,9 @@ impl Server {
         // Threads that are still preparing a request are left to end with the process. They may keep the model from being
         // dropped, which would have saved its cache.
         runtime.shutdown_background();
-        state.model.get().inspect(|model| model.save_cache());
+        if let Some(model) = state.model.get() {
+            model.save_cache();
+        }
         state.failure.get().map_or(Ok(()), |why| Err(Error::Model(why.clone())))
     }
 
@@ -132,7 +134,8 @@ async fn accept(listener: &tokio::net::TcpListener, state: &Arc<State>, shutdown
         socket.set_write_timeout(Some(STALLED));
 
         let connection = Connection::new();
-        let (router, own) = (router.clone(), connection.clone());
+        let router = router.clone();
+        let own = connection.clone();
         let service = service_fn(move |mut request: hyper::Request<Incoming>| {
             own.touch();
             request.extensions_mut().insert(own.clone());

@@ -82,7 +82,8 @@ impl Preparation {
             Some((_, turn)) => turn,
             None => unless_stopping(&self.state, self.wait_for_turn(weight)).await?,
         };
-        let (state, claim) = (self.state.clone(), self.claim.clone());
+        let state = self.state.clone();
+        let claim = self.claim.clone();
         let work = async {
             let outcome = timeout(MAX_STAGE_TIME, turn.run(move || stage(&state, &claim.account))).await;
             let seconds = MAX_STAGE_TIME.as_secs();

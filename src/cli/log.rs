@@ -1,5 +1,7 @@
 //! Stderr. A server must go on when nobody reads it, so there its lines pass through a queue that drops what does not fit.
 
+#![cfg_attr(not(feature = "server"), allow(dead_code, reason = "only the server uses the queue"))]
+
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -47,7 +49,6 @@ impl Write for Stderr {
 }
 
 /// From now on, no thread that logs or panics waits for stderr's reader.
-#[cfg(feature = "server")]
 pub fn never_block() -> io::Result<()> {
     std::thread::Builder::new().name("tensorweld-log".into()).spawn(write_queued)?;
     IS_QUEUED.store(true, Ordering::Relaxed);
@@ -58,7 +59,6 @@ pub fn never_block() -> io::Result<()> {
     Ok(())
 }
 
-#[cfg(feature = "server")]
 fn write_queued() {
     let mut queue = QUEUE.lock();
     loop {

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::cli::{Scratch, fixture, tensorweld};
 use crate::refusals::assert_refused;
-use crate::support::{CHAT, COMPLETIONS, MESSAGES, Server, body, eventually};
+use crate::support::{CHAT, COMPLETIONS, MESSAGES, RESPONSES, Server, body, eventually};
 
 /// Announces a body of `length` bytes, and sends those that are given.
 fn begin_upload(server: &Server, route: &str, length: usize, sent: &str) -> TcpStream {
@@ -34,6 +34,7 @@ fn large_bodies_fill_only_their_part_of_the_memory() {
     let server = Server::scripted("--request-memory 24MiB");
     let padded = |megabytes: usize| body(CHAT, "R", json!({"padding": "a,[".repeat((megabytes << 20) / 3)}));
     assert_refused(CHAT, server.post(CHAT, &padded(10)), 413, "--request-memory");
+    eventually(|| request_bytes(&server) == 0);
 
     let stalled = begin_upload(&server, CHAT, 9 << 20, &" ".repeat(8 << 20));
     eventually(|| request_bytes(&server) >= 16 << 20);
@@ -87,6 +88,17 @@ fn an_endless_reply_ends_when_its_scores_or_its_unread_events_fill_the_memory() 
     assert!(unread.text().contains("the events that its client has not read"));
     eventually(|| request_bytes(&server) == 0);
     assert_serves(&server);
+}
+
+#[test]
+fn stored_history_counts_towards_a_short_requests_memory() {
+    let server = Server::scripted("--request-memory 4MiB");
+    let item = json!({"id": "long", "role": "user", "content": "R", "padding": "a".repeat(1 << 20)});
+    server.ask(RESPONSES, &json!({"input": [item]}));
+    let references = |count| json!({"input": vec![json!({"id": "long"}); count]});
+    eventually(|| request_bytes(&server) == 0);
+    server.ask(RESPONSES, &references(1));
+    assert_refused(RESPONSES, server.post(RESPONSES, &references(2)), 413, "its stored history");
 }
 
 #[test]

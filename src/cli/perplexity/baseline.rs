@@ -27,7 +27,8 @@ pub fn check_label(path: &Path, tokens: &[u32], window: usize) -> Result<bool> {
         return Ok(false);
     }
     let words = Vec::from_iter(found.as_chunks().0.iter().copied().map(u32::from_le_bytes));
-    let (path, saved_window) = (path.display(), words[tokens.len()]);
+    let path = path.display();
+    let saved_window = words[tokens.len()];
     if let Some(at) = tokens.iter().zip(&words).position(|(own, saved)| own != saved) {
         bail!(
             "{path} holds the logits of another text: its token {at} is {}, and this text's is {}",

@@ -237,6 +237,7 @@ impl Encoder for Output {
         // Codex retries every code but these two.
         let code = match refusal.code {
             Some(OVERFLOW) => OVERFLOW,
+            Some(code @ "rate_limit_exceeded") => code,
             _ if refusal.status.is_client_error() => "invalid_prompt",
             _ => "server_error",
         };
