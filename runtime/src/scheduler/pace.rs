@@ -27,10 +27,15 @@ impl Pace {
     pub fn chunk(&self, has_replies: bool) -> usize {
         match has_replies {
             true if self.owed_seconds > 0.0 => 0,
-            true => LEAST_SHARED_CHUNK.max((self.tokens_per_second * SHARED_CHUNK_SECONDS) as usize),
+            true => self.shared_chunk(),
             false if self.policy.prefers_whole_batches => usize::MAX,
             false => LEAST_CHUNK.max((self.tokens_per_second * CHUNK_SECONDS) as usize),
         }
+    }
+
+    /// The most for a step that somebody else is waiting for.
+    pub fn shared_chunk(&self) -> usize {
+        LEAST_SHARED_CHUNK.max((self.tokens_per_second * SHARED_CHUNK_SECONDS) as usize)
     }
 
     /// Takes in a step that read this many prompt tokens.

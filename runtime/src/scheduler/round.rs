@@ -91,6 +91,12 @@ impl Scheduler {
         let is_prefilling = |&at: &usize| lengths[at] == 0 && self.running[at].readable() > 0;
         let mut prompts: Vec<usize> = (0..lengths.len()).filter(is_prefilling).collect();
         let mut left = self.pace.chunk(replies > 0).min(self.engine.batch() - replies);
+        // A short prompt gets its first token only when the step ends, so a long one must not fill that step.
+        let shared = self.pace.shared_chunk();
+        let is_short = |&at: &usize| self.running[at].unread() <= shared / 2;
+        if prompts.iter().any(is_short) && !prompts.iter().all(is_short) {
+            left = left.min(shared);
+        }
         let oldest = prompts.first().map(|&at| (at, left.div_ceil(2)));
         prompts.sort_by_key(|&at| self.running[at].unread());
         for (at, most) in oldest.into_iter().chain(prompts.into_iter().map(|at| (at, usize::MAX))) {

@@ -79,3 +79,15 @@ fn a_scored_prompt_that_resumes_from_the_disk_gets_all_its_pages() {
     finish_all(&mut scheduler, &mut outcomes);
     assert_eq!(outcomes[&RequestId(1)].log_probabilities, scheduler.complete(scored()).log_probabilities);
 }
+
+#[test]
+fn a_short_prompt_does_not_wait_for_a_whole_batch_of_a_long_one() {
+    let mut scheduler = Scheduler::plain(load(DENSE), Policy { prefers_whole_batches: true, ..POLICY });
+    scheduler.submit(RequestId(0), request(0, &text(0, 2000), Sampling::default(), 1));
+    scheduler.submit(RequestId(1), request(1, &text(1, 5), Sampling::default(), 1));
+    let mut outcomes = Outcomes::new();
+    while outcomes.get(&RequestId(1)).is_none_or(|short| short.finish.is_none()) {
+        scheduler.step_into(&mut outcomes);
+    }
+    assert!((1..16).contains(&scheduler.running[0].sequence.tokens().len()));
+}
