@@ -4,6 +4,7 @@ use crate::Tokenizer;
 
 /// Decodes a stream of tokens into whole characters, holding back a character that is split across tokens. Bytes that
 /// are not UTF-8 become U+FFFD, exactly as if the whole stream had been decoded at once.
+#[derive(Clone)]
 pub struct Decoder {
     pending: Vec<u8>,
     drop_space: bool,
@@ -22,7 +23,11 @@ impl Decoder {
 
     /// The text that this token completes, which may be none.
     pub fn push(&mut self, tokenizer: &Tokenizer, id: u32) -> String {
-        self.pending.extend(tokenizer.bytes(id));
+        self.push_bytes(&tokenizer.bytes(id))
+    }
+
+    pub(crate) fn push_bytes(&mut self, bytes: &[u8]) -> String {
+        self.pending.extend(bytes);
         if !self.pending.is_empty() && std::mem::take(&mut self.drop_space) && self.pending[0] == b' ' {
             self.pending.remove(0);
         }

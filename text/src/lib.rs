@@ -15,7 +15,7 @@ pub use chat::{Chat, Effort, Message, Role};
 pub use decoder::Decoder;
 pub use error::{Error, Result};
 pub use grammar::{Grammar, JsonFormat};
-pub use reply::{Ending, Part, Reader, ReplyParser, ReplyRules};
+pub use reply::{Ending, Part, Reader, ReplyRules};
 pub use template::{ChatPrompt, ChatTemplate};
 pub use tokenizer::Tokenizer;
 pub use tool::{Tool, ToolCall, ToolChoice};

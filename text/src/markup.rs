@@ -1,17 +1,22 @@
-//! The tags with which models mark their reasoning and their calls. Parsers and grammars both read these tables.
+//! The tags with which models mark their reasoning and their calls.
 //!
-//! In a pattern, `·` stands for optional white space and `…` for a name.
-
-/// The most white space that `·` stands for. Without a bound, a constrained model could emit it for ever.
-pub(crate) const MOST_SPACES: usize = 8;
-const LONGEST_NAME: usize = 256;
+//! In a pattern, `·` stands for optional white space, `…` for a tool's name or an argument's key, and `¤` for a call's id,
+//! which is read and dropped.
 
 /// Tags that some vocabularies make special tokens. A reply keeps their text, and a user cannot spell them.
-pub(crate) const TAGS: [&str; 17] = [
+pub(crate) const TAGS: [&str; 50] = [
     "<think>",
     "</think>",
+    "[THINK]",
+    "[/THINK]",
+    "<seed:think>",
+    "</seed:think>",
+    "<|START_THINKING|>",
+    "<|END_THINKING|>",
     "<tool_call>",
     "</tool_call>",
+    "<tool_calls>",
+    "</tool_calls>",
     "<tool_response>",
     "</tool_response>",
     "<arg_key>",
@@ -19,6 +24,31 @@ pub(crate) const TAGS: [&str; 17] = [
     "<arg_value>",
     "</arg_value>",
     "｜DSML｜",
+    "<｜tool▁calls▁begin｜>",
+    "<｜tool▁calls▁end｜>",
+    "<｜tool▁call▁begin｜>",
+    "<｜tool▁call▁end｜>",
+    "<｜tool▁sep｜>",
+    "<|tool_calls_section_begin|>",
+    "<|tool_calls_section_end|>",
+    "<|tool_call_begin|>",
+    "<|tool_call_argument_begin|>",
+    "<|tool_call_start|>",
+    "<|tool_call_end|>",
+    "<minimax:tool_call>",
+    "</minimax:tool_call>",
+    "<seed:tool_call>",
+    "</seed:tool_call>",
+    "[TOOL_CALLS]",
+    "[CALL_ID]",
+    "[ARGS]",
+    "<|tools_prefix|>",
+    "<|tools_suffix|>",
+    "<|START_ACTION|>",
+    "<|END_ACTION|>",
+    "<|function_call|>",
+    "<|tool_call|>",
+    PYTHON_TAG,
     "<|channel>",
     "<channel|>",
     "<|tool_call>",
@@ -26,6 +56,10 @@ pub(crate) const TAGS: [&str; 17] = [
     "<tool_response|>",
     GEMMA_QUOTE,
 ];
+
+/// Llama 3 may write this in front of a call.
+pub(crate) const PYTHON_TAG: &str = "<|python_tag|>";
+pub(crate) const GEMMA_QUOTE: &str = "<|\"|>";
 
 /// The tags around reasoning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,151 +71,185 @@ pub(crate) struct Thought {
     pub marks: &'static [&'static str],
 }
 
-pub(crate) const THINK: Thought = Thought { open: "<think>", close: "</think>", marks: &[] };
-pub(crate) const CHANNEL: Thought =
-    Thought { open: "<|channel>thought", close: "<channel|>", marks: &["<|channel>", "<channel|>"] };
-
-/// How a family writes a call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum CallSyntax {
-    /// A JSON object with `name` and `arguments`.
-    Hermes,
-    /// `call:NAME{key:value}`, with bare keys and strings between [`GEMMA_QUOTE`]s.
-    Gemma,
-    Tagged(&'static Tagged),
+impl Thought {
+    /// The tags that the template with this source uses, or else `<think>`.
+    pub fn of(source: &str) -> Self {
+        let plain = |open, close| Self { open, close, marks: &[] };
+        let others = [
+            Self { open: "<|channel>thought", close: "<channel|>", marks: &["<|channel>", "<channel|>"] },
+            plain("[THINK]", "[/THINK]"),
+            plain("<seed:think>", "</seed:think>"),
+            plain("<|START_THINKING|>", "<|END_THINKING|>"),
+        ];
+        let is_used = |thought: &Self| source.contains(thought.marks.first().unwrap_or(&thought.open));
+        others.into_iter().find(is_used).unwrap_or(plain("<think>", "</think>"))
+    }
 }
 
-pub(crate) const HERMES_CLOSE: &str = "·</tool_call>";
-pub(crate) const GEMMA_NAME: &str = "·call:…{";
-pub(crate) const GEMMA_CLOSE: &str = "·<tool_call|>";
-pub(crate) const GEMMA_QUOTE: &str = "<|\"|>";
-
-/// A syntax with tags around each argument, and strings left raw.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Tagged {
+/// How a family writes its calls: `open`, then one call or several with `between`, then `close`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct CallSyntax {
     pub open: &'static str,
-    pub name: &'static str,
-    /// What begins an argument. After a name or a value comes this, or `end`.
-    pub next: &'static str,
-    /// The rest of an argument's heading. A second name in it is `true` for a string; without one, the schema decides.
+    pub call: Call,
+    /// `None` if each call has its own `open` and `close`.
+    pub between: Option<&'static str>,
+    pub close: &'static str,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Call {
+    /// A JSON object with the name and the arguments under these keys.
+    Object { name: &'static str, arguments: &'static str },
+    /// A heading with the name in it, then the arguments, then `end`.
+    Headed { heading: &'static str, arguments: Arguments, end: &'static str },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Arguments {
+    Json,
+    /// Like JSON, but with bare keys, and raw strings between [`GEMMA_QUOTE`]s.
+    Gemma,
+    /// Python's keyword arguments, in their parentheses.
+    Python,
+    Tagged(Tagged),
+}
+
+/// Tags around each argument, with strings left raw and other values in JSON.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Tagged {
     pub key: &'static str,
+    /// What follows `key` in front of a string, and in front of any other value. Without these, the schema decides.
+    pub flags: Option<[&'static str; 2]>,
     pub value_end: &'static str,
-    pub end: &'static str,
-    /// What ends a block of calls, if one `open` may be followed by several.
-    pub close: Option<&'static str>,
-    /// Whether a value has a newline at each end, and may be one of Python's constants.
+    /// Whether a value has a newline at each end.
     pub is_padded: bool,
 }
 
-const QWEN: Tagged = Tagged {
-    open: "<tool_call>",
-    name: "·<function=…>",
-    next: "·<parameter=",
-    key: "…>",
-    value_end: "</parameter>",
-    end: "·</function>·</tool_call>",
-    close: None,
-    is_padded: true,
-};
+const OBJECT: Call = Call::Object { name: "name", arguments: "arguments" };
+const COHERE_OBJECT: Call = Call::Object { name: "tool_name", arguments: "parameters" };
 
-const GLM: Tagged = Tagged {
-    open: "<tool_call>",
-    name: "·…",
-    next: "·<arg_key>",
-    key: "…</arg_key>·<arg_value>",
-    value_end: "</arg_value>",
-    end: "·</tool_call>",
-    close: None,
-    is_padded: false,
+const fn single(open: &'static str, call: Call, close: &'static str) -> CallSyntax {
+    CallSyntax { open, call, between: None, close }
+}
+
+const fn block(open: &'static str, call: Call, between: &'static str, close: &'static str) -> CallSyntax {
+    CallSyntax { open, call, between: Some(between), close }
+}
+
+const fn json_after(heading: &'static str, end: &'static str) -> Call {
+    Call::Headed { heading, arguments: Arguments::Json, end }
+}
+
+const fn tagged(heading: &'static str, key: &'static str, value_end: &'static str, end: &'static str) -> Call {
+    Call::Headed {
+        heading,
+        arguments: Arguments::Tagged(Tagged { key, flags: None, value_end, is_padded: false }),
+        end,
+    }
+}
+
+const FUNCTION_TAGS: Call = Call::Headed {
+    heading: "<function=…>",
+    arguments: Arguments::Tagged(Tagged {
+        key: "<parameter=…>",
+        flags: None,
+        value_end: "</parameter>",
+        is_padded: true,
+    }),
+    end: "</function>",
 };
 
 macro_rules! dsml {
-    ($mark:literal, $block:literal) => {
-        Tagged {
-            open: concat!("<", $mark, $block, ">"),
-            name: concat!("·<", $mark, "invoke name=\"…\">"),
-            next: concat!("·<", $mark, "parameter name=\""),
-            key: "…\" string=\"…\">",
+    ($mark:literal, $block:literal) => {{
+        let tags = Tagged {
+            key: concat!("<", $mark, "parameter name=\"…\" string=\""),
+            flags: Some(["true\">", "false\">"]),
             value_end: concat!("</", $mark, "parameter>"),
-            end: concat!("·</", $mark, "invoke>"),
-            close: Some(concat!("·</", $mark, $block, ">")),
             is_padded: false,
-        }
-    };
+        };
+        let heading = concat!("<", $mark, "invoke name=\"…\">");
+        let call = Call::Headed { heading, arguments: Arguments::Tagged(tags), end: concat!("</", $mark, "invoke>") };
+        block(concat!("<", $mark, $block, ">·"), call, "·", concat!("·</", $mark, $block, ">"))
+    }};
 }
 
 impl CallSyntax {
-    /// The syntax of the calls in a rendered conversation.
-    pub fn of(rendered: &str) -> Option<Self> {
-        [
-            ("<｜DSML｜ invoke", Self::Tagged(&dsml!("｜DSML｜ ", "calls"))),
-            ("<｜DSML｜invoke", Self::Tagged(&dsml!("｜DSML｜", "tool_calls"))),
-            ("<|tool_call>call:", Self::Gemma),
-            ("<parameter=", Self::Tagged(&QWEN)),
-            ("<arg_key>", Self::Tagged(&GLM)),
-            ("\"arguments\"", Self::Hermes),
-        ]
-        .into_iter()
-        .find_map(|(sign, syntax)| (rendered.contains(sign) && rendered.contains(syntax.open())).then_some(syntax))
+    /// Qwen2.5 and Qwen3, and any model whose template says nothing of tools.
+    pub const HERMES: Self = single("<tool_call>·", OBJECT, "·</tool_call>");
+    pub const GEMMA: Self = single(
+        "<|tool_call>·",
+        Call::Headed { heading: "call:…", arguments: Arguments::Gemma, end: "" },
+        "·<tool_call|>",
+    );
+
+    /// A syntax comes before any whose calls could be found inside its own.
+    pub const ALL: [Self; 24] = [
+        Self::HERMES,
+        Self::GEMMA,
+        // Qwen3.5, Qwen3-Coder and Nemotron; then Seed-OSS.
+        single("<tool_call>·", FUNCTION_TAGS, "·</tool_call>"),
+        single("<seed:tool_call>·", FUNCTION_TAGS, "·</seed:tool_call>"),
+        // GLM.
+        single("<tool_call>", tagged("…", "<arg_key>…</arg_key>·<arg_value>", "</arg_value>", "</tool_call>"), ""),
+        // MiniMax.
+        block(
+            "<minimax:tool_call>·",
+            tagged("<invoke name=\"…\">", "<parameter name=\"…\">", "</parameter>", "</invoke>"),
+            "·",
+            "·</minimax:tool_call>",
+        ),
+        // DeepSeek V4.1, V4, V3.2, R1 and V3.1.
+        dsml!("｜DSML｜ ", "calls"),
+        dsml!("｜DSML｜", "tool_calls"),
+        dsml!("｜DSML｜", "function_calls"),
+        block(
+            "<｜tool▁calls▁begin｜>·",
+            json_after("<｜tool▁call▁begin｜>function<｜tool▁sep｜>…·```json·", "·```·<｜tool▁call▁end｜>"),
+            "·",
+            "·<｜tool▁calls▁end｜>",
+        ),
+        block(
+            "<｜tool▁calls▁begin｜>·",
+            json_after("<｜tool▁call▁begin｜>…<｜tool▁sep｜>·", "·<｜tool▁call▁end｜>"),
+            "·",
+            "·<｜tool▁calls▁end｜>",
+        ),
+        // Kimi K2.
+        block(
+            "<|tool_calls_section_begin|>·",
+            json_after("<|tool_call_begin|>·functions.…:¤·<|tool_call_argument_begin|>·", "·<|tool_call_end|>"),
+            "·",
+            "·<|tool_calls_section_end|>",
+        ),
+        // Mistral: today's, Small 3.2's and the older models'.
+        single("[TOOL_CALLS]", json_after("…[ARGS]·", ""), ""),
+        single("[TOOL_CALLS]", json_after("…[CALL_ID]¤[ARGS]·", ""), ""),
+        block("[TOOL_CALLS]·[·", OBJECT, "·,·", "·]"),
+        // Apriel, Granite 3.3, Apertus, and Command A and R+.
+        block("<tool_calls>·[·", OBJECT, "·,·", "·]·</tool_calls>"),
+        block("<|tool_call|>·[·", OBJECT, "·,·", "·]"),
+        block("<|tools_prefix|>·[·", json_after("{·\"…\"·:·", "·}"), "·,·", "·]·<|tools_suffix|>"),
+        block("<|START_ACTION|>·[·", COHERE_OBJECT, "·,·", "·]·<|END_ACTION|>"),
+        block("Action:·```json·[·", COHERE_OBJECT, "·,·", "·]·```"),
+        // LFM2.
+        block(
+            "<|tool_call_start|>·[·",
+            Call::Headed { heading: "…", arguments: Arguments::Python, end: "" },
+            "·,·",
+            "·]·<|tool_call_end|>",
+        ),
+        // GigaChat, Functionary, and Llama 3.1 to 3.3.
+        single("<|function_call|>·", OBJECT, ""),
+        single("", json_after("<function=…>·", "·</function>"), ""),
+        single("", Call::Object { name: "name", arguments: "parameters" }, ""),
+    ];
+
+    /// The text that its calls begin with. It is empty if they are bare JSON.
+    pub fn first_tag(&self) -> &'static str {
+        let pattern = match self.call {
+            Call::Headed { heading, .. } if self.open.is_empty() => heading,
+            _ => self.open,
+        };
+        pattern.split(['·', '…']).next().unwrap_or_default()
     }
-
-    /// The tag that begins a call.
-    pub fn open(self) -> &'static str {
-        match self {
-            Self::Hermes => "<tool_call>",
-            Self::Gemma => "<|tool_call>",
-            Self::Tagged(tags) => tags.open,
-        }
-    }
-}
-
-/// How a text that arrives a character at a time compares with a pattern.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Match<'t> {
-    No,
-    /// It may yet.
-    Partial,
-    /// With its names, trimmed.
-    Whole(Vec<&'t str>),
-}
-
-pub(crate) fn is_space(character: char) -> bool {
-    matches!(character, ' ' | '\t' | '\r' | '\n')
-}
-
-/// Compares `text` with `patterns`, one after the other. The last must end with a literal character.
-pub(crate) fn compare<'t>(mut text: &'t str, patterns: &[&str]) -> Match<'t> {
-    let (mut pattern, mut names) = (patterns.iter().flat_map(|pattern| pattern.chars()), Vec::new());
-    while let Some(expected) = pattern.next() {
-        match expected {
-            _ if text.is_empty() => return Match::Partial,
-            '·' => text = &text[text.chars().take(MOST_SPACES).take_while(|&c| is_space(c)).count()..],
-            '…' => match pattern.clone().find(|&next| next != '·').and_then(|next| text.find(next)) {
-                Some(length) => {
-                    names.push(text[..length].trim());
-                    text = &text[length..];
-                }
-                None if text.len() <= LONGEST_NAME => return Match::Partial,
-                None => return Match::No,
-            },
-            _ => match text.strip_prefix(expected) {
-                Some(rest) => text = rest,
-                None => return Match::No,
-            },
-        }
-    }
-    Match::Whole(names)
-}
-
-/// The first of `choices` that `text` is, with its names. `Err(true)` if it may yet be one, and `Err(false)` if not.
-pub(crate) fn choose<'t>(text: &'t str, choices: &[&[&str]]) -> Result<(usize, Vec<&'t str>), bool> {
-    let mut is_possible = false;
-    for (index, patterns) in choices.iter().enumerate() {
-        match compare(text, patterns) {
-            Match::Whole(names) => return Ok((index, names)),
-            Match::Partial => is_possible = true,
-            Match::No => {}
-        }
-    }
-    Err(is_possible)
 }

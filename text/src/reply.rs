@@ -3,14 +3,18 @@
 mod calls;
 mod parser;
 mod stops;
+mod syntax;
+mod values;
 
 use std::collections::VecDeque;
 
-pub use parser::ReplyParser;
+use parser::Parser;
+pub(crate) use parser::call_syntax_of;
 use stops::Stops;
+use syntax::Syntax;
 
-use crate::grammar::{Constraint, Request};
-use crate::{Chat, ChatPrompt, Decoder, Error, JsonFormat, Result, Tokenizer, ToolCall, ToolChoice};
+use crate::grammar::{Channel, Probe};
+use crate::{Chat, ChatPrompt, Decoder, Error, Grammar, JsonFormat, Result, Tokenizer, ToolCall};
 
 /// A piece of a reply. Its text is never empty.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,10 +43,6 @@ impl Parts {
             (_, part) => self.0.push(part),
         }
     }
-
-    fn arguments(&mut self, json: impl Into<String>) {
-        self.push(Part::Arguments(json.into()));
-    }
 }
 
 /// What a reply is held to, besides what its conversation says about tools.
@@ -53,7 +53,7 @@ pub struct ReplyRules<'a> {
     /// The answer is JSON.
     pub json: Option<&'a JsonFormat>,
     /// The answer is in this language.
-    pub grammar: Option<&'a crate::Grammar>,
+    pub grammar: Option<&'a Grammar>,
     /// Reasoning is closed after this many tokens.
     pub thinking_budget: Option<usize>,
 }
@@ -67,18 +67,22 @@ pub enum Ending {
     Call,
 }
 
-/// Follows one reply. All that it says depends only on the tokens that it was given, so it keeps drafts exact.
+/// Follows one reply. All that it says depends only on the tokens that it was given, and on where it had to
+/// [steer](Self::steer). Those are the same with and without drafts, so it keeps drafts exact.
 pub struct Reader {
     tokenizer: Tokenizer,
     decoder: Decoder,
-    parser: ReplyParser,
+    parser: Parser,
     stops: Stops,
-    /// What holds now: the grammar of the whole reply, or that of the call which the model has opened.
-    constraint: Option<Constraint>,
-    /// The latter, at its start.
-    call_grammar: Option<Constraint>,
+    /// Whether any token may be refused.
+    is_constrained: bool,
+    /// Whether the answer must be JSON, a call or in a grammar.
+    is_dictated: bool,
+    /// Whether a token has been refused since the last call ended.
+    is_steered: bool,
     single_call: bool,
     thinking_budget: Option<usize>,
+    reasoning_close: &'static str,
     /// What remains of the tokens that close the reasoning.
     forced: VecDeque<u32>,
     /// All that was decoded, tags included.
@@ -90,102 +94,129 @@ pub struct Reader {
 impl Reader {
     /// For the continuation of a plain text.
     pub fn plain(tokenizer: &Tokenizer, rules: ReplyRules) -> Result<Self> {
-        let constraint = rules.json.map(|json| Request::json(json).compile(tokenizer)).transpose()?;
-        let compile =
-            |grammar: &crate::Grammar| tokenizer.vocabulary()?.compile(grammar.0.clone()).map_err(Error::Grammar);
-        let constraint = constraint.or(rules.grammar.map(compile).transpose()?);
+        Self::new(tokenizer, &Syntax::plain(rules), rules)
+    }
+
+    /// For the reply to a conversation, which rendered as `prompt`.
+    pub fn chat(tokenizer: &Tokenizer, chat: &Chat, prompt: &ChatPrompt, rules: ReplyRules) -> Result<Self> {
+        Ok(Self {
+            decoder: if chat.continues { Decoder::continuing() } else { Decoder::starting(tokenizer) },
+            single_call: chat.single_call,
+            reasoning_close: prompt.thought.close,
+            ..Self::new(tokenizer, &Syntax::chat(chat, prompt, rules)?, rules)?
+        })
+    }
+
+    fn new(tokenizer: &Tokenizer, syntax: &Syntax, rules: ReplyRules) -> Result<Self> {
+        if syntax.is_constrained() {
+            // Sorting it here, once, spares the model's thread.
+            tokenizer.vocabulary();
+        }
         Ok(Self {
             tokenizer: tokenizer.clone(),
             decoder: Decoder::continuing(),
-            parser: ReplyParser::plain(),
             stops: Stops::new(rules.stop_strings)?,
-            constraint,
-            call_grammar: None,
+            parser: Parser::new(syntax.compile()?),
+            is_constrained: syntax.is_constrained(),
+            is_dictated: syntax.is_dictated(),
+            is_steered: false,
             single_call: false,
             thinking_budget: rules.thinking_budget,
+            reasoning_close: "",
             forced: VecDeque::new(),
             text: String::new(),
             reasoning_tokens: 0,
         })
     }
 
-    /// For the reply to a conversation, which rendered as `prompt`.
-    pub fn chat(tokenizer: &Tokenizer, chat: &Chat, prompt: &ChatPrompt, rules: ReplyRules) -> Result<Self> {
-        if prompt.has_unknown_syntax && !chat.tools.is_empty() && chat.tool_choice != ToolChoice::None {
-            let why = "tools cannot be called, because the chat template asks for calls in a format that has no parser";
-            return Err(Error::Invalid(why.into()));
-        }
-        let request = Request::chat(chat, prompt, rules.json)?;
-        let is_free = chat.tool_choice == ToolChoice::Auto && rules.json.is_none();
-        let is_dictated = rules.json.is_some() || !matches!(chat.tool_choice, ToolChoice::Auto | ToolChoice::None);
-        if chat.continues && is_dictated {
-            return Err(Error::Invalid("a message cannot be continued as JSON or as a forced call".into()));
-        }
-        let mut reader = Self::plain(tokenizer, ReplyRules { json: None, ..rules })?;
-        if !chat.tools.is_empty() || rules.json.is_some() {
-            let grammar = if is_free { &mut reader.call_grammar } else { &mut reader.constraint };
-            *grammar = Some(request.compile(tokenizer)?);
-        }
-        Ok(Self {
-            decoder: if chat.continues { Decoder::continuing() } else { Decoder::starting(tokenizer) },
-            parser: ReplyParser::new(chat, prompt).with_calls_only_first(is_dictated),
-            single_call: chat.single_call,
-            ..reader
-        })
-    }
-
     /// The token that must come next, whatever the model drew.
     pub fn forced(&mut self) -> Result<Option<u32>> {
         let is_over_budget = self.thinking_budget.is_some_and(|budget| self.reasoning_tokens >= budget);
-        let may_interrupt = self.forced.is_empty() && self.decoder.pending().is_empty();
-        if let Some(close) = self.parser.open_reasoning().filter(|_| is_over_budget && may_interrupt) {
-            self.forced = self.tokenizer.encode(&format!("\n{close}"))?.into();
+        if is_over_budget && self.is_reasoning() && self.forced.is_empty() && self.decoder.pending().is_empty() {
+            self.forced = self.tokenizer.encode(&format!("\n{}", self.reasoning_close))?.into();
         }
         Ok(self.forced.front().copied())
     }
 
-    /// Whether this token may come next. That is much quicker to find than a [`mask`](Self::mask).
-    pub fn allows(&mut self, token: u32) -> Result<bool> {
-        self.constraint.as_mut().map_or(Ok(true), |constraint| constraint.allows(token, self.tokenizer.is_end(token)))
+    /// Whether this token may come next. Until the reader has had to steer, that holds for every token which leaves the
+    /// reply able to become valid, so a valid reply is never changed.
+    pub fn allows(&self, token: u32) -> Result<bool> {
+        if !self.is_constrained {
+            return Ok(true);
+        }
+        let mut probe = self.probe(self.is_steered);
+        let bytes = self.tokenizer.bytes(token);
+        if self.tokenizer.is_end(token) {
+            Ok(probe.may_end())
+        } else if bytes.is_empty() {
+            Ok(self.is_reasoning() || (!self.is_dictated && self.parser.machine.channel() == Some(Channel::Answer)))
+        } else {
+            let is_read = probe.read(&bytes, &mut 0);
+            if probe.machine.is_overwhelmed() { Err(failure(TOO_AMBIGUOUS)) } else { Ok(is_read) }
+        }
     }
 
-    /// Sets the logit of each token that may not come next to minus infinity.
-    pub fn mask(&mut self, logits: &mut [f32]) -> Result<()> {
-        self.constraint.as_mut().map_or(Ok(()), |constraint| constraint.mask(&self.tokenizer, logits))
+    /// For when the token that the model drew is not allowed. Sets the logit of each token that may not come next to minus
+    /// infinity, so that another can be drawn.
+    ///
+    /// The reply that the model meant is now known to be invalid, so nothing is lost by being firm. From here to the end
+    /// of the call or the reply, the model is held to the keys that the schema lists, and to plain spellings with little
+    /// white space. Left with all that is valid, it could make up keys for ever and never reach a required one.
+    pub fn steer(&mut self, logits: &mut [f32]) -> Result<()> {
+        self.is_steered = true;
+        let allowed_tokens = |is_steered: bool| {
+            let probe = self.probe(is_steered);
+            let mut tokens = self.tokenizer.vocabulary().allowed(&probe, logits);
+            tokens.extend(self.tokenizer.end_tokens().iter().filter(|_| probe.may_end()));
+            let scored = tokens.into_iter().filter_map(|token| Some((token as usize, *logits.get(token as usize)?)));
+            Some(Vec::from_iter(scored.filter(|&(_, logit)| logit > f32::NEG_INFINITY))).filter(|it| !it.is_empty())
+        };
+        // The model may be in the middle of something that it would not have been offered.
+        let allowed = allowed_tokens(true).or_else(|| allowed_tokens(false));
+        let allowed = allowed.ok_or_else(|| failure("no token of the vocabulary can continue it"))?;
+        logits.fill(f32::NEG_INFINITY);
+        allowed.into_iter().for_each(|(token, logit)| logits[token] = logit);
+        Ok(())
     }
 
-    /// Takes the next token, and returns the parts that it makes certain.
+    /// Takes the next token, which must be allowed, and returns the parts that it makes certain.
     pub fn push(&mut self, token: u32) -> Result<Vec<Part>> {
         self.forced.pop_front();
-        match &mut self.constraint {
-            // If the reply goes on past its end, it does so freely.
-            Some(_) if self.tokenizer.is_end(token) => self.constraint = None,
-            Some(constraint) => constraint.advance(token)?,
-            None => {}
+        let was_reasoning = self.is_reasoning();
+        let earlier_calls = self.parser.call_count;
+        let bytes = self.tokenizer.bytes(token);
+        // Spellings that were not offered stay closed, unless the token was allowed for want of any other.
+        let is_steered = self.is_steered && self.probe(true).read(&bytes, &mut 0);
+        let text = self.decoder.push_bytes(&bytes);
+        self.text += &text;
+        let mut parts = Parts::default();
+        if !self.parser.push(&text, is_steered, &mut parts) {
+            return Err(failure(if self.parser.machine.is_overwhelmed() {
+                TOO_AMBIGUOUS
+            } else {
+                "a token breaks it"
+            }));
         }
-        let (was_reasoning, calls) = (self.parser.open_reasoning().is_some(), self.parser.calls_opened());
-        let text = self.decoder.push(&self.tokenizer, token);
-        let parts = self.read(&text);
-        self.reasoning_tokens += usize::from(was_reasoning || self.parser.open_reasoning().is_some());
-
-        if let Some(grammar) = &self.call_grammar {
-            match self.parser.open_call() {
-                None => self.constraint = None,
-                // A token may run on past the opening tag. If it does so wrongly, the tag was a mere mention.
-                Some(rest) if self.parser.calls_opened() > calls => {
-                    self.constraint = grammar.after(&[rest.as_bytes(), self.decoder.pending()].concat());
-                }
-                Some(_) => {}
-            }
+        self.reasoning_tokens += usize::from(was_reasoning || self.is_reasoning());
+        self.is_steered &= self.parser.call_count == earlier_calls;
+        // If the reply goes on past its end, it does so freely.
+        if self.is_dictated && self.tokenizer.is_end(token) {
+            self.parser.finish(&mut parts);
+            self.parser = Parser::plain();
+            self.is_constrained = false;
+            self.is_dictated = false;
         }
-        Ok(parts)
+        Ok(self.stops.filter(parts.0))
     }
 
     /// The parts that were held back, once no token will follow.
     pub fn finish(&mut self) -> Vec<Part> {
         let rest = std::mem::replace(&mut self.decoder, Decoder::continuing()).finish();
-        let mut parts = self.read(&rest);
-        parts.extend(self.stops.filter(self.parser.finish()));
+        self.text += &rest;
+        let mut parts = Parts::default();
+        self.parser.push(&rest, false, &mut parts);
+        self.parser.finish(&mut parts);
+        let mut parts = self.stops.filter(parts.0);
         parts.extend(self.stops.finish());
         parts
     }
@@ -197,12 +228,22 @@ impl Reader {
 
     /// Why the reply is over, if the text says so.
     pub fn ending(&self) -> Option<Ending> {
-        let call = (self.single_call && self.parser.has_whole_call()).then_some(Ending::Call);
+        let call = (self.single_call && self.parser.call_count > 0).then_some(Ending::Call);
         self.stops.found().map(|text| Ending::StopString(text.to_owned())).or(call)
     }
 
-    fn read(&mut self, text: &str) -> Vec<Part> {
-        self.text += text;
-        self.stops.filter(self.parser.push(text))
+    fn is_reasoning(&self) -> bool {
+        self.parser.machine.channel() == Some(Channel::Reasoning)
     }
+
+    fn probe(&self, is_steered: bool) -> Probe<'_> {
+        let Parser { context, machine, .. } = &self.parser;
+        Probe { context, machine: machine.clone(), decoder: self.decoder.clone(), is_steered }
+    }
+}
+
+const TOO_AMBIGUOUS: &str = "the grammar has too many ways to read it";
+
+fn failure(cause: &str) -> Error {
+    Error::Grammar(format!("the reply cannot be held to its format: {cause}"))
 }

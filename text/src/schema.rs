@@ -1,122 +1,120 @@
-//! What a tool's JSON Schema says about its arguments, as far as formats other than JSON need to know.
+//! JSON Schemas, compiled so that a value can be checked while it is being written.
+//!
+//! A *node* is a set of values, and the union of its *branches*. A branch has one JSON type and no choice left in it, so
+//! a [`Cursor`] can tell after every character whether the value can still become valid. It sees keys and strings after
+//! their escapes are decoded, and members in any order. Hence one compiled schema serves JSON and every call format.
 
-use serde_json::{Map, Value, json};
+mod automaton;
+mod branch;
+mod compile;
+mod cursor;
+mod document;
+mod formats;
+mod keywords;
+mod numbers;
+mod pattern;
+mod shape;
+mod strings;
+mod work;
 
-/// Bounds the work on a schema whose references branch or loop.
-const MOST_VISITS: usize = 256;
+use std::collections::BTreeSet;
+use std::ops::Range;
 
-/// A part of a schema.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Schema<'a> {
-    root: &'a Value,
-    pub node: &'a Value,
+pub(crate) use automaton::character_sets;
+use branch::Branch;
+pub(crate) use branch::{Kind, Kinds};
+pub(crate) use cursor::{Cursor, Step};
+pub(crate) use pattern::parse_regex;
+use serde_json::Value;
+pub(crate) use strings::with_prefix;
+use work::Work;
+
+/// The most arrays and objects around a value. JSON readers commonly stop at 128, and a reply adds levels of its own.
+const MAX_DEPTH: usize = 100;
+/// The size of one schema, as compact JSON.
+const MAX_SCHEMA_BYTES: usize = 256 << 10;
+/// The height of a node or a branch that has no value.
+const IMPOSSIBLE: usize = MAX_DEPTH + 1;
+
+/// Why a schema cannot be compiled.
+type Refusal = String;
+
+/// What becomes of a keyword that cannot be enforced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Rigour {
+    /// The schema is refused.
+    Strict,
+    /// That keyword alone is left out.
+    Lenient,
+    /// It is left out, and `additionalProperties: false` is only a preference. A key that the model made up then reaches
+    /// the client as written, and is not bent into a declared one.
+    Open,
 }
 
-impl<'a> Schema<'a> {
-    pub fn new(root: &'a Value) -> Self {
-        Self { root, node: root }
-    }
+/// The index of a node in [`Schemas`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct NodeId(usize);
 
-    pub fn at(self, node: &'a Value) -> Self {
-        Self { node, ..self }
-    }
-
-    /// The schemas of which a value must match one, with references and unions followed. One that cannot be followed
-    /// admits anything.
-    pub fn alternatives(self) -> Vec<Self> {
-        let (mut pending, mut found) = (vec![self.node], Vec::new());
-        for _ in 0..MOST_VISITS {
-            let Some(node) = pending.pop() else { return found };
-            let is_typed = ["type", "properties"].iter().any(|key| node.get(key).is_some());
-            let union = ["anyOf", "oneOf"].iter().find_map(|key| node[key].as_array());
-            match (node["$ref"].as_str(), union.or(node["allOf"].as_array().filter(|all| all.len() == 1))) {
-                (Some(target), _) => {
-                    pending.push(
-                        target.strip_prefix('#').and_then(|path| self.root.pointer(path)).unwrap_or(&Value::Null),
-                    );
-                }
-                (None, Some(members)) if !is_typed => pending.extend(members.iter().rev()),
-                _ => found.push(self.at(node)),
-            }
-        }
-        vec![self.at(&Value::Null)]
-    }
-
-    /// The schema of an object's member.
-    pub fn property(self, key: &str) -> Self {
-        let alternatives = self.alternatives();
-        let declared = alternatives.iter().find_map(|object| object.node["properties"].get(key));
-        self.at(declared.unwrap_or(&self.node["additionalProperties"]))
-    }
-
-    /// The values that this alternative lists, if it does.
-    pub fn constants(self) -> Option<&'a [Value]> {
-        self.node.get("const").map(std::slice::from_ref).or_else(|| self.node["enum"].as_array().map(Vec::as_slice))
-    }
-
-    /// Whether this alternative admits values of a type. Integers count as `number`.
-    pub fn is(self, name: &str) -> bool {
-        let is_it = |given: &Value| given == name || (given == "integer" && name == "number");
-        match (&self.node["type"], self.constants()) {
-            (_, Some(values)) => values.iter().any(|value| type_name(value) == name),
-            (Value::Array(names), _) => names.iter().any(is_it),
-            (Value::Null, _) => self.node.get("properties").is_none() || name == "object",
-            (given, _) => is_it(given),
-        }
-    }
-
-    /// Whether any alternative does.
-    pub fn admits(self, name: &str) -> bool {
-        self.alternatives().iter().any(|alternative| alternative.is(name))
-    }
-
-    pub fn admits_other_than_strings(self) -> bool {
-        ["null", "boolean", "number", "array", "object"].iter().any(|name| self.admits(name))
-    }
-
-    /// The members of an object that can have no others, required ones first, and how many are required. A model that
-    /// is shown a list of properties is held to it, unless the schema asks for more.
-    pub fn members(self) -> Option<(Vec<(&'a str, Self)>, usize)> {
-        let is_closed = match self.node.get("additionalProperties") {
-            Some(extra) => extra == false,
-            None => self.node.get("properties").is_some() && self.node.get("patternProperties").is_none(),
-        };
-        let required: Vec<&str> =
-            self.node["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
-        let properties = self.node["properties"].as_object().into_iter().flatten();
-        let mut members: Vec<_> = properties.map(|(key, node)| (key.as_str(), self.at(node))).collect();
-        // A grammar keeps track of members in 64 bits.
-        if !is_closed || members.len() > 64 {
-            return None;
-        }
-        members.sort_by_key(|(key, _)| !required.contains(key));
-        let count = members.iter().filter(|(key, _)| required.contains(key)).count();
-        required.iter().all(|key| self.node["properties"].get(key).is_some()).then_some((members, count))
-    }
-
-    /// This part as a schema of its own, with the definitions that it may refer to.
-    pub fn standalone(self) -> Value {
-        let mut schema = match self.node {
-            Value::Object(fields) => fields.clone(),
-            Value::Bool(false) => return json!({"enum": []}),
-            _ => Map::new(),
-        };
-        if self.node.to_string().contains("\"$ref\"") {
-            schema.extend(
-                ["$defs", "definitions"].iter().filter_map(|&key| Some((key.into(), self.root.get(key)?.clone()))),
-            );
-        }
-        schema.into()
-    }
+/// The compiled schemas of one request, which share a bound on the work of compiling.
+pub(crate) struct Schemas {
+    /// Each node's indices in `branches`.
+    nodes: Vec<Range<usize>>,
+    branches: Vec<Branch>,
+    /// For each node, the levels of arrays and objects in its shallowest value.
+    node_heights: Vec<usize>,
+    branch_heights: Vec<usize>,
+    /// Characters at which some string's rules change. Those between two of them are treated alike.
+    pub boundaries: BTreeSet<char>,
+    work: Work,
 }
 
-pub(crate) fn type_name(value: &Value) -> &'static str {
-    match value {
-        Value::Null => "null",
-        Value::Bool(_) => "boolean",
-        Value::Number(_) => "number",
-        Value::String(_) => "string",
-        Value::Array(_) => "array",
-        Value::Object(_) => "object",
+impl Schemas {
+    pub fn new() -> Self {
+        Self {
+            nodes: Vec::new(),
+            branches: Vec::new(),
+            node_heights: Vec::new(),
+            branch_heights: Vec::new(),
+            boundaries: BTreeSet::new(),
+            work: Work::FOR_A_REQUEST,
+        }
+    }
+
+    /// Compiles the values of `kinds` that `schema` admits. After a refusal, all earlier nodes are as they were.
+    pub fn add(&mut self, schema: &Value, kinds: Kinds, rigour: Rigour) -> Result<NodeId, Refusal> {
+        let bytes = schema.to_string().len();
+        if bytes > MAX_SCHEMA_BYTES {
+            return Err(format!("it has {bytes} bytes, and the limit is {MAX_SCHEMA_BYTES}"));
+        }
+        let node_count = self.nodes.len();
+        let branch_count = self.branches.len();
+        let mut work = self.work;
+        let root = work.share(|work| compile::compile(self, schema, kinds, rigour, work));
+        self.work = work;
+        if root.is_err() {
+            self.nodes.truncate(node_count);
+            self.node_heights.truncate(node_count);
+            self.branches.truncate(branch_count);
+            self.branch_heights.truncate(branch_count);
+        }
+        root
+    }
+
+    /// The kinds of value that an object of this node may have under `key`.
+    pub fn member_kinds(&self, object: NodeId, key: &str) -> Kinds {
+        let members = self.branches_of(object).filter_map(|index| match &self.branches[index] {
+            Branch::Object(object) => Some(object.node_of(key)),
+            _ => None,
+        });
+        members.flat_map(|member| self.branches_of(member)).map(|index| self.branches[index].kind()).collect()
+    }
+
+    fn branches_of(&self, node: NodeId) -> Range<usize> {
+        self.nodes[node.0].clone()
+    }
+
+    /// Whether the node has a value that may stand inside `depth` arrays and objects.
+    fn fits(&self, node: NodeId, depth: usize) -> bool {
+        self.node_heights[node.0] + depth <= MAX_DEPTH
     }
 }

@@ -119,6 +119,10 @@ impl Tokenizer {
         Ok(())
     }
 
+    pub(crate) fn end_tokens(&self) -> &[u32] {
+        &self.definition.ends
+    }
+
     /// Whether this token ends a reply.
     pub fn is_end(&self, id: u32) -> bool {
         self.definition.ends.contains(&id)
@@ -147,12 +151,8 @@ impl Tokenizer {
         self.definition.pipeline.get_vocab(true).into_values().max().map_or(0, |id| id + 1)
     }
 
-    pub(crate) fn vocabulary(&self) -> Result<&Vocabulary> {
-        if let Some(vocabulary) = self.vocabulary.get() {
-            return Ok(vocabulary);
-        }
-        let vocabulary = Vocabulary::new(self)?;
-        Ok(self.vocabulary.get_or_init(|| vocabulary))
+    pub(crate) fn vocabulary(&self) -> &Vocabulary {
+        self.vocabulary.get_or_init(|| Vocabulary::new(self))
     }
 
     /// Whether the first word of a text carries a space that is not part of the text.

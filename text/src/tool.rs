@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use crate::{Error, Result};
 
-const LONGEST_NAME: usize = 128;
+pub(crate) const MAX_NAME_BYTES: usize = 128;
 
 /// A function that the model may call.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,7 +24,8 @@ impl Tool {
 
     /// From an object with a `name`, and optionally `description`, `parameters` and `strict`.
     ///
-    /// A strict tool whose schema cannot be enforced is an error when a reply starts. Another gets a looser grammar.
+    /// A strict tool whose schema cannot be enforced is an error when a reply starts. In another, only the keywords that
+    /// cannot be enforced are left out.
     pub fn from_json(mut definition: Value) -> Result<Self> {
         let refuse = |why: &str| Err(Error::Invalid(why.to_owned()));
         let Some(fields) = definition.as_object_mut() else { return refuse("a tool must be an object") };
@@ -32,7 +33,7 @@ impl Tool {
         fields.retain(|key, value| !value.is_null() && key != "defer_loading");
         let is_plain = |c: char| !c.is_whitespace() && !c.is_control() && !"<>{}\"\\·…".contains(c);
         match definition["name"].as_str() {
-            Some(name) if (1..=LONGEST_NAME).contains(&name.len()) && name.chars().all(is_plain) => {}
+            Some(name) if (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_plain) => {}
             _ => return refuse("a tool needs a name of 1 to 128 bytes, without spaces, quotes or brackets"),
         }
         match definition["parameters"] {

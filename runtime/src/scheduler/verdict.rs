@@ -82,7 +82,7 @@ impl<'e> Rows<'e> {
             return Ok(drawn);
         }
         let mut logits = self.logits(row)?.to_vec();
-        reader.mask(&mut logits)?;
+        reader.steer(&mut logits)?;
         Sampler::default().sample(&logits, &drawer.draw()).ok_or_else(no_token)
     }
 

@@ -1,85 +1,252 @@
-//! Turns each family's calls into a name and a stream of JSON.
+//! The grammar of calls, built from a family's [`CallSyntax`].
 
-mod gemma;
-mod hermes;
-mod tagged;
+use super::values::{Dialect, Values, fed, gap, quoted, verbatim};
+use crate::grammar::{Action, Channel, CharSet, Control, Names, Rule, choice, sequence};
+use crate::markup::{Arguments, Call, CallSyntax, PYTHON_TAG, Tagged};
+use crate::schema::{Kind, Step};
 
-use serde_json::Value;
+const MAX_ID_CHARACTERS: u32 = 64;
 
-use super::{Part, Parts};
-use crate::markup::CallSyntax;
-use crate::{Tool, ToolCall};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Progress {
-    More,
-    /// A call is complete, in a block that is not.
-    Called,
-    Done,
-    /// It breaks the syntax, or names no declared tool.
-    Failed,
+/// When markup stops being text and becomes a call, which its schema then holds.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Commitment {
+    /// Once the whole opening has been written, and must go on to a declared tool's name.
+    BeforeName,
+    /// Once the whole opening has named a declared tool. A call to another counts when it is complete.
+    AtName,
+    /// Only when it is complete.
+    AtEnd,
 }
 
-impl Progress {
-    /// From the refusal of [`choose`](crate::markup::choose).
-    fn while_possible(is_possible: bool) -> Self {
-        if is_possible { Self::More } else { Self::Failed }
+/// Writes the rules of calls in one syntax.
+#[derive(Clone, Copy)]
+pub(super) struct Calls {
+    pub syntax: CallSyntax,
+    pub names: Names,
+    pub commitment: Commitment,
+    /// Whether a block may hold only one call.
+    pub is_single: bool,
+    /// The index of the first of [`Dialect::rules`] in the grammar.
+    pub first_rule: usize,
+}
+
+impl Calls {
+    /// A block of calls, with its opening and closing tags.
+    pub fn whole(self) -> Rule {
+        let open = match self.is_bare() {
+            true => sequence![Action::Unsteered, PYTHON_TAG, gap()].optional(),
+            false => pattern(self.syntax.open),
+        };
+        // A model that stops without the closing tag has still said all that it meant.
+        let close = choice![pattern(self.syntax.close), sequence![Action::Unsteered, gap(), Rule::end()]];
+        sequence![open, self.block(if self.syntax.close.is_empty() { Rule::EMPTY } else { close })]
     }
-}
 
-/// Reads what follows a call's opening tag.
-pub(super) trait CallParser: Send {
-    fn push(&mut self, character: char, tools: &[Tool], parts: &mut Parts) -> Progress;
-}
-
-pub(super) fn parser(syntax: CallSyntax) -> Box<dyn CallParser> {
-    match syntax {
-        CallSyntax::Hermes => Box::<hermes::Parser>::default(),
-        CallSyntax::Gemma => Box::<gemma::Parser>::default(),
-        CallSyntax::Tagged(tags) => Box::new(tagged::Parser::new(tags)),
-    }
-}
-
-/// Begins a call, if the tool exists, and returns its index.
-fn announce(name: &str, tools: &[Tool], parts: &mut Parts) -> Option<usize> {
-    let index = tools.iter().position(|tool| tool.name() == name)?;
-    parts.push(Part::Call(ToolCall::opening(name)));
-    Some(index)
-}
-
-/// A character as it stands inside a JSON string.
-fn escaped(character: char) -> String {
-    let quoted = Value::from(character.to_string()).to_string();
-    quoted[1..quoted.len() - 1].to_owned()
-}
-
-/// A value that is not quoted: JSON, or one of the constants that Python's templates print.
-fn bare_value(text: &str) -> Option<Value> {
-    match text.trim() {
-        "True" => Some(true.into()),
-        "False" => Some(false.into()),
-        "None" => Some(Value::Null),
-        text => serde_json::from_str(text).ok(),
-    }
-}
-
-/// Follows strings and brackets through JSON text.
-#[derive(Clone, Copy, Default)]
-struct JsonScanner {
-    depth: usize,
-    is_in_string: bool,
-    is_escaped: bool,
-}
-
-impl JsonScanner {
-    fn push(&mut self, character: char) {
-        match character {
-            _ if self.is_escaped => self.is_escaped = false,
-            '\\' => self.is_escaped = self.is_in_string,
-            '"' => self.is_in_string = !self.is_in_string,
-            '{' | '[' if !self.is_in_string => self.depth += 1,
-            '}' | ']' if !self.is_in_string => self.depth = self.depth.saturating_sub(1),
-            _ => {}
+    /// A block whose opening tag was forgotten, if enough of it remains to tell it from prose.
+    pub fn without_opening(self) -> Option<Rule> {
+        let CallSyntax { open, call, close, .. } = self.syntax;
+        let at_line_start = Rule::After(CharSet::of("\n>"));
+        match call {
+            _ if self.is_bare() => Some(sequence![at_line_start, self.block(sequence![gap(), Rule::end()])]),
+            _ if open.is_empty() => None,
+            Call::Headed { heading, .. } if heading.starts_with('<') => {
+                Some(self.block(choice![pattern(close), Rule::EMPTY]))
+            }
+            Call::Headed { end, .. } if end.contains('<') => Some(sequence![at_line_start, self.block(pattern(close))]),
+            _ => close.contains('<').then(|| sequence![at_line_start, self.block(pattern(close))]),
         }
     }
+
+    /// Whether calls are JSON objects with no tag in front.
+    pub fn is_bare(self) -> bool {
+        self.syntax.first_tag().is_empty()
+    }
+
+    fn block(self, close: Rule) -> Rule {
+        let call =
+            |tail| sequence![Action::Channel(Channel::Arguments), self.call(tail), Action::EndCall, Control::Commit];
+        let Some(between) = self.syntax.between else { return call(close) };
+        let further = sequence![pattern(between), call(Rule::EMPTY)].repeat(0, self.is_single.then_some(0));
+        sequence![call(Rule::EMPTY), further, close, Control::Commit]
+    }
+
+    /// One call, and the `tail` without which it is not complete.
+    fn call(self, tail: Rule) -> Rule {
+        let (heading, arguments, end) = match self.syntax.call {
+            Call::Object { name, arguments } => return sequence![self.object(name, arguments), tail],
+            Call::Headed { heading, arguments, end } => (heading, arguments, end),
+        };
+        let (before, after) = heading.split_once('…').expect("a heading has a name in it");
+        let name = sequence![Action::BeginName(self.names), fed(CharSet::any()).repeat(1, None), self.end_name()];
+        let before = match before {
+            // The tag alone is no whole opening, and after a space it is only mentioned.
+            "" => sequence![Action::Unsteered, "\n"].optional(),
+            _ => sequence![pattern(before), self.commit_before_name()],
+        };
+        let heading = sequence![before, name, pattern(after)];
+        let (bracket, arguments) = match arguments {
+            Arguments::Tagged(tags) => {
+                let commit = if after.is_empty() { Rule::EMPTY } else { self.commit_at_name() };
+                return sequence![heading, commit, self.tagged_arguments(tags, end, tail)];
+            }
+            Arguments::Json => ("{", verbatim(self.values(Dialect::Json).object())),
+            Arguments::Gemma => ("{", self.values(Dialect::Gemma).object()),
+            Arguments::Python => ("(", self.values(Dialect::Python).keyword_arguments()),
+        };
+        let name_is_over =
+            if after.is_empty() { Rule::Before { next: CharSet::of(bracket), or_end: false } } else { Rule::EMPTY };
+        sequence![heading, name_is_over, self.commit_at_name(), arguments, pattern(end), tail]
+    }
+
+    /// A call as a JSON object. Its members may come in any order, with an id or a type among them.
+    fn object(self, name_key: &str, arguments_key: &str) -> Rule {
+        let key = |key: &str| sequence![format!("\"{key}\"").as_str(), gap(), ":", gap()];
+        let comma = || sequence![gap(), ",", gap()];
+        let extra = sequence![choice![key("id"), key("type"), key("tool_call_id")], "\"", id(), "\""];
+        let extras = sequence![Action::Unsteered, comma(), extra.clone()].many();
+        let other_key = if arguments_key == "arguments" { "parameters" } else { "arguments" };
+        let arguments_key = choice![key(arguments_key), sequence![Action::Unsteered, key(other_key)]];
+        let arguments = verbatim(self.values(Dialect::Json).object());
+        let name = sequence![Action::BeginName(self.names), quoted('"', self.end_name())];
+
+        // An answer in JSON may well have a name, so a bare call needs its arguments to be one.
+        let name_first = if self.is_bare() {
+            sequence![
+                key(name_key),
+                name.clone(),
+                extras.clone(),
+                comma(),
+                arguments_key.clone(),
+                self.commit_at_name(),
+                arguments.clone()
+            ]
+        } else {
+            let no_arguments = sequence![
+                Action::Unsteered,
+                Rule::Before { next: CharSet::of("}"), or_end: false },
+                Step::Begin(Kind::Object),
+                Step::End(Kind::Object)
+            ];
+            let rest =
+                choice![sequence![comma(), arguments_key.clone(), arguments.clone()], sequence![gap(), no_arguments]];
+            sequence![
+                key(name_key),
+                self.commit_before_name(),
+                name.clone(),
+                self.commit_at_name(),
+                extras.clone(),
+                rest
+            ]
+        };
+        let name_last = sequence![
+            Action::Unsteered,
+            arguments_key,
+            Action::ExpectAnyTool,
+            arguments,
+            extras.clone(),
+            comma(),
+            key(name_key),
+            name
+        ];
+        let first_extras = sequence![Action::Unsteered, extra, comma()].many();
+        sequence!["{", gap(), first_extras, choice![name_first, name_last], extras, gap(), "}"]
+    }
+
+    /// The arguments of a tagged call, with its `end` and `tail`.
+    ///
+    /// A raw string may hold any tag. It ends at the first closing tag that is followed by a whole tag of the next key, or
+    /// by all that ends the call.
+    fn tagged_arguments(self, tags: Tagged, end: &str, tail: Rule) -> Rule {
+        let (key_open, key_close) = tags.key.split_once('…').expect("it has a key in it");
+        let (key_close, value_open) = key_close.split_at(key_close.find('·').unwrap_or(key_close.len()));
+        let next = sequence![Step::Key, fenced(key_open)];
+        let last = sequence![Step::End(Kind::Object), fenced(end), tail];
+
+        let key = sequence![
+            Action::BeginValue,
+            fed(CharSet::except("\n")).lazily(),
+            Step::EndKey,
+            key_close,
+            Control::EndValue
+        ];
+        let argument = sequence![key, pattern(value_open), self.tagged_value(tags), tags.value_end, gap()];
+        let further = sequence![next.clone(), Control::EndValue, argument.clone()];
+        let arguments = sequence![next, self.commit_at_name(), argument, further.many()];
+        sequence![
+            Step::Begin(Kind::Object),
+            gap(),
+            choice![sequence![arguments, last.clone(), Control::EndValue], last]
+        ]
+    }
+
+    /// A value up to its closing tag.
+    fn tagged_value(self, tags: Tagged) -> Rule {
+        let json = self.values(Dialect::Json);
+        let python = self.values(Dialect::Python);
+        let spaced = |value: Rule| sequence![gap(), value, gap(), Action::BeginClosing];
+        let [first_newline, last_newline] = match tags.is_padded {
+            true => [choice!["\n", Rule::not_before("\n")], Rule::from("\n").optional()],
+            false => [Rule::EMPTY, Rule::EMPTY],
+        };
+        let string_end = sequence![Action::BeginClosing, Step::End(Kind::String), last_newline];
+        let string = sequence![first_newline, fed(CharSet::any()).lazily(), string_end];
+        let readings = match tags.flags {
+            Some([is_string, is_other]) => {
+                choice![
+                    sequence![Step::Begin(Kind::String), is_string, string],
+                    sequence![is_other, spaced(verbatim(json.any()))]
+                ]
+            }
+            // Templates print some values as Python does. That reading of a list or a map is for where no string may be.
+            None => {
+                let other = |value: Rule| sequence![Action::MayBeOtherThanString, spaced(value)];
+                let typed =
+                    choice![verbatim(json.other_than_string()), sequence![Action::Unsteered, python.constant()]];
+                let as_printed = sequence![Action::Unsteered, other(python.other_than_string())];
+                sequence![
+                    Action::Untyped,
+                    choice![other(typed), sequence![Step::Begin(Kind::String), string], as_printed]
+                ]
+            }
+        };
+        sequence![Action::BeginValue, readings]
+    }
+
+    fn values(self, dialect: Dialect) -> Values {
+        Values { dialect, first_rule: self.first_rule }
+    }
+
+    /// A call that may yet be text is not checked, unless its tool is strict: nothing could steer it.
+    fn end_name(self) -> Action {
+        Action::EndName { checks_all: self.commitment != Commitment::AtEnd }
+    }
+
+    fn commit_before_name(self) -> Rule {
+        if self.commitment == Commitment::BeforeName { Control::Commit.into() } else { Rule::EMPTY }
+    }
+
+    fn commit_at_name(self) -> Rule {
+        if self.commitment == Commitment::AtEnd { Rule::EMPTY } else { Control::CommitIfDeclared.into() }
+    }
+}
+
+/// The rule of a [pattern](crate::markup) that has no name in it.
+fn pattern(text: &str) -> Rule {
+    let piece = |piece: &str| match piece.chars().last() {
+        Some('·') => sequence![piece.trim_end_matches('·'), gap()],
+        Some('¤') => sequence![piece.trim_end_matches('¤'), id()],
+        _ => piece.into(),
+    };
+    Rule::Sequence(text.split_inclusive(['·', '¤']).map(piece).collect())
+}
+
+fn id() -> Rule {
+    Rule::Char(CharSet::new([('0', '9'), ('A', 'Z'), ('a', 'z'), ('_', '_'), ('-', '-')], false))
+        .repeat(1, Some(MAX_ID_CHARACTERS))
+}
+
+/// A tag that follows a value. Its first two characters tell the next key's tag from the end of the call.
+fn fenced(tag: &str) -> Rule {
+    let (first, rest) = tag.split_at(tag.char_indices().nth(2).map_or(tag.len(), |(index, _)| index));
+    sequence![first, Control::Fence, rest]
 }

@@ -4,7 +4,8 @@ use serde_json::{Value, json};
 
 use super::ChatTemplate;
 use super::round_trip::ToolHabits;
-use crate::markup::{CHANNEL, CallSyntax, THINK, Thought};
+use crate::markup::{CallSyntax, Thought};
+use crate::reply::call_syntax_of;
 use crate::{Effort, Role};
 
 #[derive(Debug)]
@@ -62,11 +63,11 @@ impl Habits {
         };
         let lowest = efforts.first().and_then(|_| with_effort(Effort::Minimal));
 
-        let thought = if source.contains("<|channel>") { CHANNEL } else { THINK };
+        let thought = Thought::of(source);
         let messages = json!([{"role": "user", "content": "?"}]);
         let unthinking = render(json!({"messages": messages, "enable_thinking": false, "add_generation_prompt": true}));
         Self {
-            syntax: CallSyntax::of(&tools.round_trip).filter(|_| tools.shows_tools),
+            syntax: call_syntax_of(&tools.round_trip, "#value#").filter(|_| tools.shows_tools),
             tools,
             named_roles: [Role::System, Role::User, Role::Assistant, Role::Tool]
                 .into_iter()

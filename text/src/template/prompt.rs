@@ -74,7 +74,7 @@ impl ChatTemplate {
         let Rendering { mut variables, text } = self.render_shielded(chat, tokenizer, marks, &gallery, limit)?;
         let resolve = |text: &str, is_prompted: bool| {
             let (text, images) = gallery.resolve(text)?;
-            let is_gemma = habits.syntax == Some(CallSyntax::Gemma);
+            let is_gemma = self.source.contains(CallSyntax::GEMMA.first_tag());
             Ok::<_, Error>((if is_gemma { reopen_turns(&text, is_prompted) } else { text }, images))
         };
         let is_prompted = variables["add_generation_prompt"] == true;
@@ -111,7 +111,7 @@ impl ChatTemplate {
             boundaries: [instructions_end, messages_end],
             may_reason: opens_reasoning || (habits.has_reasoning && !ends_with(habits.thought.close)),
             thought: habits.thought,
-            syntax: habits.syntax.unwrap_or(CallSyntax::Hermes),
+            syntax: habits.syntax.unwrap_or(CallSyntax::HERMES),
             has_unknown_syntax: habits.tools.shows_tools && habits.syntax.is_none(),
             text: text.replace(marks.shield, ""),
         })

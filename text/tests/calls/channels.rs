@@ -1,9 +1,12 @@
 //! What is peculiar to Gemma: its channels, its keys and its vocabulary.
 
 use serde_json::json;
-use tensorweld_text::{JsonFormat, Reader, ReplyRules, Tool, ToolChoice};
+use tensorweld_text::{JsonFormat, Reader, ReplyRules, Tokenizer, Tool, ToolChoice};
 
-use crate::{GEMMA, calls, chat, read, reader};
+use crate::formats::GEMMA;
+use crate::models::{MODEL, read};
+use crate::support::{from_gguf, gemma};
+use crate::{FREE, as_json, chat};
 
 #[test]
 fn gemma_may_reason_again_and_its_stray_marks_are_dropped() {
@@ -17,20 +20,20 @@ fn gemma_may_reason_again_and_its_stray_marks_are_dropped() {
         for tool_choice in [ToolChoice::Auto, ToolChoice::None] {
             let mut chat = chat();
             chat.tool_choice = tool_choice;
-            let parsed = read(GEMMA, &chat, ReplyRules::default(), reply).unwrap();
-            assert_eq!((&*parsed.0, &*parsed.1), (reasoning, answer), "{reply:?}");
+            let parsed = read(GEMMA, &chat, FREE, reply).unwrap();
+            assert_eq!((&*parsed.reasoning, &*parsed.answer), (reasoning, answer), "{reply:?}");
         }
     }
     let (json, answer) = (JsonFormat::object(), r#"{"a": "<channel|> <|channel>thought"}"#);
-    let rules = ReplyRules { json: Some(&json), ..Default::default() };
-    assert_eq!(read(GEMMA, &chat(), rules, answer).unwrap().1, answer);
+    let rules = as_json(&json);
+    assert_eq!(read(GEMMA, &chat(), rules, answer).unwrap().answer, answer);
 }
 
 #[test]
 fn a_spent_budget_also_closes_reasoning_that_opens_again() {
-    let (tokenizer, _) = GEMMA.tokenizer();
-    let mut reader = reader(GEMMA, &chat(), ReplyRules { thinking_budget: Some(0), ..Default::default() }).unwrap();
-    for token in tokenizer.encode(&"<|channel>thought".repeat(2)).unwrap() {
+    let mut reader =
+        MODEL.reader(GEMMA, &chat(), ReplyRules { thinking_budget: Some(0), ..Default::default() }).unwrap();
+    for token in MODEL.tokenizer.encode(&"<|channel>thought".repeat(2)).unwrap() {
         reader.push(token).unwrap();
         while let Some(forced) = reader.forced().unwrap() {
             reader.push(forced).unwrap();
@@ -43,19 +46,20 @@ fn a_spent_budget_also_closes_reasoning_that_opens_again() {
 fn gemma_may_quote_the_keys_of_an_open_object() {
     let chat = chat().with_tool(Tool::new("f", "", json!({"type": "object"})).unwrap());
     let reply = r#"<|tool_call>call:f{"a-b":1,'c d':2,<|"|>e:f<|"|>:3,it's:4}<tool_call|>"#;
-    let parsed = read(GEMMA, &chat, ReplyRules::default(), reply).unwrap();
-    assert_eq!(calls(&parsed), json!([["f", {"a-b": 1, "c d": 2, "e:f": 3, "it's": 4}]]));
+    let parsed = read(GEMMA, &chat, FREE, reply).unwrap();
+    assert_eq!(parsed.parsed_calls(), json!([["f", {"a-b": 1, "c d": 2, "e:f": 3, "it's": 4}]]));
 }
 
 #[test]
 fn a_grammar_sees_pieces_and_fallback_bytes_as_the_text_that_they_spell() {
-    let ((tokenizer, _), json) = (GEMMA.tokenizer(), JsonFormat::new(json!({"const": "a 盆"})));
-    let mut reader = Reader::plain(tokenizer, ReplyRules { json: Some(&json), ..Default::default() }).unwrap();
+    let tokenizer = &from_gguf(gemma(), Tokenizer::open).unwrap();
+    let json = JsonFormat::new(json!({"const": "a 盆"}));
+    let mut reader = Reader::plain(tokenizer, as_json(&json)).unwrap();
     // The byte tokens follow the 17 special ones.
     let (text, byte_token) = ("\"a 盆\"".as_bytes(), |byte: u8| u32::from(byte) + 17);
     for at in 0..text.len() {
         let mut logits = [0.0; 1000];
-        reader.mask(&mut logits).unwrap();
+        reader.steer(&mut logits).unwrap();
         for (id, logit) in (0..).zip(logits) {
             let bytes = tokenizer.bytes(id);
             let fits = !bytes.is_empty() && text[at..].starts_with(&bytes);

@@ -97,10 +97,12 @@ impl Case {
                 continue;
             }
             let logits = &rows[rows.len() - vocabulary..];
-            let mut masked = logits.to_vec();
-            reader.mask(&mut masked).unwrap();
-            let [free, held] = [logits, &masked].map(|row| Sampler::default().sample(row, &drawer.draw()).unwrap());
-            let token = if masked[free as usize].is_finite() { free } else { held };
+            let mut token = Sampler::default().sample(logits, &drawer.draw()).unwrap();
+            if !reader.allows(token).unwrap() {
+                let mut masked = logits.to_vec();
+                reader.steer(&mut masked).unwrap();
+                token = Sampler::default().sample(&masked, &drawer.draw()).unwrap();
+            }
             reader.push(token).unwrap();
             drawer.push(token);
             self.solo.tokens.push(token);

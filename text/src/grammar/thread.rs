@@ -1,0 +1,402 @@
+//! One path through a grammar, and what its actions do.
+
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, Hash};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use rustc_hash::FxBuildHasher;
+use serde_json::Value;
+
+use super::output::{Entry, Event, Log};
+use super::{Action, Channel, Names, Program};
+use crate::schema::{Cursor, Kind, Kinds, NodeId, Schemas, Step, with_prefix};
+use crate::tool::MAX_NAME_BYTES;
+
+/// The most rules that are open at once.
+const MAX_STACK: usize = 1000;
+/// The longest run of white space between two parts of a value or a call.
+const MAX_SPACES: usize = 1024;
+/// A steered model may write one character of white space, or a newline and this much indentation.
+const MAX_STEERED_INDENT: usize = 32;
+
+/// A tool that a reply may call.
+pub(crate) struct Offer {
+    pub name: String,
+    pub arguments: NodeId,
+    pub is_strict: bool,
+}
+
+/// All that the threads of one reply share.
+pub(crate) struct Context {
+    pub(super) program: Program,
+    schemas: Schemas,
+    /// Sorted by name.
+    tools: Vec<Offer>,
+    /// Where the reply may make up a name, the node of any object.
+    unchecked_arguments: Option<NodeId>,
+    /// Of every run of characters that are treated alike, at least one is here or follows one that is.
+    boundaries: BTreeSet<char>,
+}
+
+impl Context {
+    pub fn new(program: Program, mut schemas: Schemas, mut tools: Vec<Offer>, any_object: Option<NodeId>) -> Self {
+        tools.sort_by(|first, second| first.name.cmp(&second.name));
+        let mut boundaries = std::mem::take(&mut schemas.boundaries);
+        boundaries.extend(('\0'..='\u{80}').chain(program.boundaries()));
+        boundaries.extend(tools.iter().flat_map(|tool| tool.name.chars()));
+        Self { program, schemas, tools, unchecked_arguments: any_object, boundaries }
+    }
+
+    /// Characters that stand for all those among some code points.
+    pub(super) fn samples(&self, codes: RangeInclusive<u32>) -> impl Iterator<Item = char> {
+        let first = char::from_u32(*codes.start()).filter(|_| !codes.is_empty());
+        let later = first.into_iter().flat_map(|first| self.boundaries.range(first..).copied());
+        first.into_iter().chain(later.take_while(move |&boundary| u32::from(boundary) <= *codes.end()))
+    }
+}
+
+/// What is the same for every thread at one point in the text.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Position {
+    /// The number of characters that have been read.
+    pub count: usize,
+    pub last: Option<char>,
+    /// The length of the run of white space that ends here.
+    spaces: usize,
+    /// Whether that run is a newline and indentation.
+    is_indent: bool,
+}
+
+impl Position {
+    pub fn after(self, character: char) -> Self {
+        let is_space = matches!(character, ' ' | '\t' | '\r' | '\n');
+        let is_indent = if self.spaces == 0 { character == '\n' } else { self.is_indent && character != '\n' };
+        Self {
+            count: self.count + 1,
+            last: Some(character),
+            spaces: if is_space { self.spaces + 1 } else { 0 },
+            is_indent,
+        }
+    }
+}
+
+/// What an action works with.
+pub(super) struct Scene<'a> {
+    pub context: &'a Context,
+    pub position: Position,
+    pub is_steered: bool,
+    /// `None` while a text is only being tried.
+    pub log: Option<&'a mut Log>,
+}
+
+impl Scene<'_> {
+    /// The same scene, in which nothing is written.
+    fn trial(&self) -> Scene<'_> {
+        Scene { log: None, ..*self }
+    }
+}
+
+/// A rule that waits for another.
+struct Frame {
+    return_to: usize,
+    below: Option<Arc<Frame>>,
+    depth: usize,
+    hash: u64,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Thread {
+    /// The index of its next instruction.
+    pub place: usize,
+    stack: Option<Arc<Frame>>,
+    /// A hash of what the cursor has been given, and of the tool.
+    history: u64,
+
+    pub channel: Channel,
+    pub output: Entry,
+    is_verbatim: bool,
+    /// Whether the array or object that is being written has an item or a member yet.
+    needs_comma: bool,
+
+    /// `None` while nothing is checked.
+    cursor: Option<Cursor>,
+    /// The kinds that the next value may have, for one that is [untyped](Action::Untyped).
+    expected_kinds: Option<Kinds>,
+    /// The digits of a `\u` escape so far, and how many there are.
+    hex: (u32, u32),
+
+    /// While a name is being read, the tools that it may name.
+    names: Option<Names>,
+    /// The name that is being read, or else the last key of unchecked arguments.
+    word: String,
+    is_in_key: bool,
+    /// The index of the declared tool that is being called.
+    pub tool: Option<usize>,
+    has_early_arguments: bool,
+
+    /// Shared by the readings of one value that ends at a tag.
+    pub value: u64,
+    pub is_closing: bool,
+    pub is_ghost: bool,
+}
+
+fn hash(value: impl Hash) -> u64 {
+    FxBuildHasher.hash_one(value)
+}
+
+impl Thread {
+    /// Two threads with one identity have the same future, so the less preferred is dropped.
+    pub fn identity(&self) -> u64 {
+        let name = self.names.map(|_| &self.word);
+        hash((self.place, self.stack.as_ref().map(|frame| frame.hash), self.history, self.is_ghost, name))
+    }
+
+    pub fn cost(&self, context: &Context) -> usize {
+        1 + self.cursor.as_ref().map_or(0, |cursor| cursor.cost(&context.schemas))
+    }
+
+    pub fn is_strict(&self, context: &Context) -> bool {
+        self.tool.map_or(self.has_early_arguments, |tool| context.tools[tool].is_strict)
+    }
+
+    /// Enters the rule at `entry`, unless too many are open.
+    pub fn call(&mut self, entry: usize) -> bool {
+        let below = self.stack.take();
+        let depth = below.as_ref().map_or(1, |frame| frame.depth + 1);
+        let hash = hash((self.place, below.as_ref().map(|frame| frame.hash)));
+        self.stack = Some(Arc::new(Frame { return_to: self.place, below, depth, hash }));
+        self.place = entry;
+        depth <= MAX_STACK
+    }
+
+    pub fn leave_rule(&mut self) {
+        let frame = self.stack.take().expect("only a rule that was called returns");
+        self.place = frame.return_to;
+        self.stack = frame.below.clone();
+    }
+
+    /// Takes note that it has read a character.
+    pub fn read(&mut self, character: char, scene: &mut Scene) {
+        if self.is_verbatim {
+            self.write(Event::Char(self.channel, character), scene);
+        }
+    }
+
+    /// Performs an action. After `false`, the thread has failed.
+    pub fn act(&mut self, action: Action, scene: &mut Scene) -> bool {
+        let context = scene.context;
+        let last = scene.position.last.unwrap_or_default();
+        match action {
+            Action::Channel(channel) => self.channel = channel,
+            Action::Echo => self.write(Event::Char(self.channel, last), scene),
+            Action::Verbatim(is_on) => self.is_verbatim = is_on,
+            Action::LimitSpace => {
+                let Position { spaces, is_indent, .. } = scene.position;
+                let is_tidy = spaces == 1 || (is_indent && spaces <= 1 + MAX_STEERED_INDENT);
+                return if scene.is_steered { is_tidy } else { spaces <= MAX_SPACES };
+            }
+            Action::Unsteered => return !scene.is_steered,
+            Action::Expect(node) => self.cursor = Some(Cursor::new([node])),
+            Action::Step(step) => return self.step(step, scene),
+            Action::Feed => return self.feed(last, scene),
+            Action::BeginEscape => return self.may_escape(scene),
+            Action::FeedEscape => return self.feed(unescaped(last), scene),
+            Action::HexDigit => {
+                self.hex = (self.hex.0 << 4 | last.to_digit(16).unwrap_or(0), self.hex.1 + 1);
+                return escaped_codes(self.hex).into_iter().any(|codes| self.may_feed(codes, scene));
+            }
+            Action::FeedHex => {
+                let (units, digits) = std::mem::take(&mut self.hex);
+                let code = if digits == 8 { paired(units >> 16, units & 0xffff) } else { units };
+                return char::from_u32(code).is_some_and(|character| self.feed(character, scene));
+            }
+            Action::Untyped => {
+                let tool = self.tool.filter(|_| self.cursor.is_none());
+                self.expected_kinds =
+                    tool.map(|tool| context.schemas.member_kinds(context.tools[tool].arguments, &self.word));
+            }
+            Action::MayBeOtherThanString => {
+                let kinds = [Kind::Null, Kind::True, Kind::False, Kind::Number, Kind::Array, Kind::Object];
+                return kinds.into_iter().any(|kind| self.clone().step(Step::Begin(kind), &mut scene.trial()));
+            }
+            Action::BeginName(names) => {
+                self.names = Some(names);
+                self.word.clear();
+            }
+            Action::EndName { checks_all } => return self.end_name(checks_all, scene),
+            Action::ExpectAnyTool => {
+                let checked =
+                    context.tools.iter().filter(|tool| tool.is_strict || context.unchecked_arguments.is_none());
+                self.cursor = Some(Cursor::new(checked.map(|tool| tool.arguments).chain(context.unchecked_arguments)));
+                self.has_early_arguments = true;
+            }
+            Action::EndCall => {
+                self.write(Event::EndCall, scene);
+                *self = Self {
+                    stack: self.stack.take(),
+                    place: self.place,
+                    channel: self.channel,
+                    output: self.output,
+                    ..Self::default()
+                };
+            }
+            Action::BeginValue => self.value = hash((scene.position.count, self.identity())),
+            Action::BeginClosing => self.is_closing = true,
+        }
+        true
+    }
+
+    fn write(&mut self, event: Event, scene: &mut Scene) {
+        if let Some(log) = &mut scene.log {
+            self.output = log.append(self.output, event);
+        }
+    }
+
+    fn step(&mut self, step: Step, scene: &mut Scene) -> bool {
+        // A raw string can spell anything, so it is only the last resort for a value of another declared type.
+        if let (Step::Begin(kind), Some(expected)) = (step, self.expected_kinds.take())
+            && expected.has(Kind::String)
+            && !expected.has(kind)
+        {
+            return false;
+        }
+        match &mut self.cursor {
+            Some(cursor) => {
+                self.history = hash((self.history, step));
+                if !cursor.take(&scene.context.schemas, step, scene.is_steered) {
+                    self.cursor = None;
+                    self.is_ghost = true;
+                    if !self.is_closing {
+                        return false;
+                    }
+                }
+            }
+            None if self.is_in_key && self.word.len() <= MAX_NAME_BYTES => {
+                self.word.extend(if let Step::Character(character) = step { Some(character) } else { None });
+            }
+            None => {}
+        }
+        match step {
+            Step::Key => {
+                self.is_in_key = true;
+                self.word.clear();
+            }
+            Step::EndKey => self.is_in_key = false,
+            _ => {}
+        }
+        if !self.is_verbatim && scene.log.is_some() {
+            self.transcribe(step, scene);
+        }
+        true
+    }
+
+    /// Writes the JSON of a step.
+    fn transcribe(&mut self, step: Step, scene: &mut Scene) {
+        let quoted;
+        let json = match step {
+            Step::Begin(Kind::Null) => "null",
+            Step::Begin(Kind::True) => "true",
+            Step::Begin(Kind::False) => "false",
+            Step::Begin(Kind::String) | Step::End(Kind::String) => "\"",
+            Step::Begin(Kind::Array) => "[",
+            Step::End(Kind::Array) => "]",
+            Step::Begin(Kind::Object) => "{",
+            Step::End(Kind::Object) => "}",
+            Step::Begin(_) | Step::End(_) => "",
+            Step::Item if self.needs_comma => ",",
+            Step::Item => "",
+            Step::Key if self.needs_comma => ",\"",
+            Step::Key => "\"",
+            Step::EndKey => "\":",
+            Step::Character(character) => {
+                quoted = Value::from(character.to_string()).to_string();
+                &quoted[1..quoted.len() - 1]
+            }
+        };
+        json.chars().for_each(|character| self.write(Event::Char(self.channel, character), scene));
+        self.needs_comma = !matches!(step, Step::Begin(Kind::Array | Kind::Object));
+    }
+
+    fn feed(&mut self, character: char, scene: &mut Scene) -> bool {
+        let Some(names) = self.names else { return self.step(Step::Character(character), scene) };
+        self.word.push(character);
+        let mut declared = with_prefix(&scene.context.tools, &self.word, |tool| &tool.name);
+        (names == Names::Any && is_identifier(&self.word)) || declared.any(|tool| self.may_call(tool, scene.context))
+    }
+
+    fn may_feed(&self, codes: RangeInclusive<u32>, scene: &Scene) -> bool {
+        scene.context.samples(codes).any(|character| self.clone().feed(character, &mut scene.trial()))
+    }
+
+    /// A steered model escapes a character of a name, a key or an `enum` only if JSON leaves it no choice.
+    fn may_escape(&self, scene: &Scene) -> bool {
+        let is_spelled_out = self.names.is_some()
+            || self.cursor.as_ref().is_some_and(|cursor| cursor.is_spelled_out(&scene.context.schemas));
+        let codes: &[RangeInclusive<u32>] = match scene.is_steered && is_spelled_out {
+            true => &[0..=0x1f, 0x22..=0x22, 0x5c..=0x5c],
+            false => &[0x20..=0x10_ffff, 0..=0x1f],
+        };
+        codes.iter().any(|codes| self.may_feed(codes.clone(), scene))
+    }
+
+    /// False if arguments came before the name, and this tool insists on others.
+    fn may_call(&self, tool: &Offer, context: &Context) -> bool {
+        let is_checked = self.has_early_arguments && (tool.is_strict || context.unchecked_arguments.is_none());
+        !is_checked || self.cursor.as_ref().is_some_and(|cursor| cursor.has_met(tool.arguments))
+    }
+
+    fn end_name(&mut self, checks_all: bool, scene: &mut Scene) -> bool {
+        let tools = &scene.context.tools;
+        self.tool = tools.binary_search_by(|tool| tool.name.cmp(&self.word)).ok();
+        let tool = self.tool.map(|index| &tools[index]);
+        let is_known = match tool {
+            Some(tool) => self.may_call(tool, scene.context),
+            None => self.names == Some(Names::Any) && is_identifier(&self.word),
+        };
+        self.names = None;
+        self.history = hash(self.tool);
+        self.cursor = tool.filter(|tool| checks_all || tool.is_strict).map(|tool| Cursor::new([tool.arguments]));
+        let name = std::mem::take(&mut self.word);
+        self.write(Event::Name(name.into()), scene);
+        is_known
+    }
+}
+
+fn is_identifier(name: &str) -> bool {
+    name.len() <= MAX_NAME_BYTES
+        && name.starts_with(|first: char| first.is_ascii_alphabetic() || first == '_')
+        && name.chars().all(|character| character.is_ascii_alphanumeric() || "_-.:/".contains(character))
+}
+
+fn unescaped(letter: char) -> char {
+    match letter {
+        'b' => '\u{8}',
+        'f' => '\u{c}',
+        'n' => '\n',
+        'r' => '\r',
+        't' => '\t',
+        _ => letter,
+    }
+}
+
+fn paired(high: u32, low: u32) -> u32 {
+    0x1_0000 + ((high & 0x3ff) << 10 | low & 0x3ff)
+}
+
+/// The code points whose escapes begin with some hexadecimal digits. More than four digits are of a surrogate pair.
+fn escaped_codes((value, digits): (u32, u32)) -> [RangeInclusive<u32>; 3] {
+    let missing_bits = 4 * (digits.next_multiple_of(4) - digits);
+    let first = value << missing_bits;
+    let last = first | ((1 << missing_bits) - 1);
+    let none = || RangeInclusive::new(1, 0);
+    if digits > 4 {
+        let high = first >> 16;
+        return [paired(high, (first & 0xffff).max(0xdc00))..=paired(high, last & 0xffff), none(), none()];
+    }
+    let pairs = match first <= 0xdbff && last >= 0xd800 {
+        true => paired(first.max(0xd800), 0xdc00)..=paired(last.min(0xdbff), 0xdfff),
+        false => none(),
+    };
+    [first..=last.min(0xd7ff), first.max(0xe000)..=last, pairs]
+}

@@ -1,0 +1,281 @@
+//! Turns the parts of one schema document into unions of shapes, following its references and its `anyOf` and kin.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use percent_encoding::percent_decode_str;
+use rustc_hash::FxHashMap;
+use serde_json::{Map, Value};
+
+use super::branch::{Kind, Kinds};
+use super::keywords::{MALFORMED, UNSUPPORTED, keys, typed};
+use super::numbers::Numbers;
+use super::pattern::Pattern;
+use super::shape::{MemberRules, Shape, Term};
+use super::work::Work;
+use super::{Refusal, Rigour};
+
+/// The most schemas that lead to each other, through `$ref`, `allOf` and their kin, while they describe one value.
+const MAX_INDIRECTIONS: usize = 64;
+/// The most shapes in a union.
+const MAX_ALTERNATIVES: usize = 2048;
+/// How far into objects the branches of a `oneOf` are compared.
+const MAX_COMPARED_DEPTH: usize = 3;
+
+type Union<'a> = Rc<Vec<Shape<'a>>>;
+
+pub(super) struct Document<'a, 'w> {
+    root: &'a Value,
+    pub rigour: Rigour,
+    pub work: &'w mut Work,
+    /// The schemas that have an `$anchor` or an `$id`, by the reference to each. One that is ambiguous has `None`.
+    named: BTreeMap<String, Option<&'a Value>>,
+    /// An `$id` below the root changes what the references inside it mean.
+    has_inner_base: bool,
+    /// `None` while the term is being read.
+    unions: FxHashMap<(*const Value, bool), Option<Union<'a>>>,
+    indirections: usize,
+    patterns: BTreeMap<String, Result<Rc<Pattern>, Refusal>>,
+    /// The branches of each `oneOf` that has yet to be shown to be disjoint.
+    unchecked: Vec<Vec<Vec<Shape<'a>>>>,
+}
+
+impl<'a, 'w> Document<'a, 'w> {
+    pub fn new(root: &'a Value, rigour: Rigour, work: &'w mut Work) -> Self {
+        let mut named = BTreeMap::new();
+        let mut has_inner_base = false;
+        let mut pending = vec![root];
+        while let Some(value) = pending.pop() {
+            let id = value["$id"].as_str();
+            has_inner_base |= !std::ptr::eq(value, root) && id.is_some_and(|id| !id.starts_with('#'));
+            let anchor = value["$anchor"].as_str().map(|anchor| format!("#{anchor}"));
+            for name in anchor.into_iter().chain(id.map(str::to_owned)) {
+                named.entry(name).and_modify(|known| *known = None).or_insert(Some(value));
+            }
+            pending.extend(value.as_array().into_iter().flatten());
+            pending.extend(value.as_object().into_iter().flat_map(Map::values));
+        }
+        let (unions, indirections, patterns, unchecked) = Default::default();
+        Self { root, rigour, work, named, has_inner_base, unions, indirections, patterns, unchecked }
+    }
+
+    /// Leaves out a keyword that cannot be enforced, or refuses the schema if it is strict.
+    pub fn relax(&self, keyword: &str, why: &str) -> Result<(), Refusal> {
+        match self.rigour {
+            // The keyword of an inner schema has been named already.
+            Rigour::Strict if why.starts_with('`') => Err(why.to_owned()),
+            Rigour::Strict => Err(format!("`{keyword}`: {why}")),
+            Rigour::Lenient | Rigour::Open => Ok(()),
+        }
+    }
+
+    pub fn pattern(&mut self, source: &str) -> Result<Rc<Pattern>, Refusal> {
+        let parse = || self.work.share(|work| Pattern::parse(source, work)).map(Rc::new);
+        self.patterns.entry(source.to_owned()).or_insert_with(parse).clone()
+    }
+
+    /// Shapes whose union is the values that meet all of `terms`.
+    pub fn all_of(&mut self, terms: &[Term<'a>]) -> Result<Vec<Shape<'a>>, Refusal> {
+        terms.iter().try_fold(vec![Shape::any()], |shapes, &term| {
+            let union = self.union(term)?;
+            self.product(&shapes, &union)
+        })
+    }
+
+    fn product(&mut self, first: &[Shape<'a>], second: &[Shape<'a>]) -> Result<Vec<Shape<'a>>, Refusal> {
+        let mut shapes = Vec::new();
+        for own in first {
+            for other in second {
+                self.work.spend(own.size() + other.size() + own.intervals.len() * other.intervals.len())?;
+                shapes.extend(own.and(other));
+            }
+            if shapes.len() > MAX_ALTERNATIVES {
+                return Err(format!("a value has more than {MAX_ALTERNATIVES} alternatives"));
+            }
+        }
+        Ok(shapes)
+    }
+
+    fn union(&mut self, term: Term<'a>) -> Result<Union<'a>, Refusal> {
+        match self.unions.get(&term.identity()) {
+            Some(Some(known)) => return Ok(known.clone()),
+            Some(None) => return Err("it leads back to itself".into()),
+            None if self.indirections == MAX_INDIRECTIONS => {
+                return Err(format!("one value is described through more than {MAX_INDIRECTIONS} schemas in a row"));
+            }
+            None => self.unions.insert(term.identity(), None),
+        };
+        self.indirections += 1;
+        let shapes = match term {
+            Term::Constant(value) => Ok(Shape::of_constants([value])),
+            Term::Schema(Value::Object(schema)) => self.read(schema),
+            Term::Schema(Value::Bool(false)) => Ok(Vec::new()),
+            Term::Schema(Value::Bool(true)) => Ok(vec![Shape::any()]),
+            Term::Schema(_) if self.rigour != Rigour::Strict => Ok(vec![Shape::any()]),
+            Term::Schema(_) => Err("a schema must be an object or a boolean".into()),
+        };
+        self.indirections -= 1;
+        let union = Rc::new(shapes?);
+        self.unions.insert(term.identity(), Some(union.clone()));
+        Ok(union)
+    }
+
+    fn read(&mut self, schema: &'a Map<String, Value>) -> Result<Vec<Shape<'a>>, Refusal> {
+        let mut shapes = vec![Shape::any()];
+        // `oneOf` comes last, since its neighbours may be what keeps its branches apart.
+        let others = schema.keys().filter(|keyword| *keyword != "oneOf");
+        for keyword in others.chain(schema.keys().filter(|keyword| *keyword == "oneOf")) {
+            match self.apply(&shapes, schema, keyword) {
+                Ok(Some(narrowed)) => shapes = narrowed,
+                Ok(None) => {}
+                Err(why) => self.relax(keyword, &why)?,
+            }
+        }
+        Ok(shapes)
+    }
+
+    /// Narrows `shapes` by one keyword, if it asks for anything.
+    fn apply(
+        &mut self,
+        shapes: &[Shape<'a>],
+        schema: &'a Map<String, Value>,
+        keyword: &str,
+    ) -> Result<Option<Vec<Shape<'a>>>, Refusal> {
+        let value = &schema[keyword];
+        let list = || value.as_array().ok_or(MALFORMED);
+        let asked = match keyword {
+            "$ref" => self.all_of(&[Term::Schema(self.resolve(value.as_str().ok_or(MALFORMED)?)?)])?,
+            "allOf" => self.all_of(&Vec::from_iter(list()?.iter().map(Term::Schema)))?,
+            "anyOf" | "oneOf" => return self.any_of(shapes, list()?, keyword == "oneOf").map(Some),
+            "const" => Shape::of_constants([value]),
+            "enum" => Shape::of_constants(list()?),
+            "not" => vec![complement(value)?],
+            "dependentRequired" | "dependentSchemas" | "dependencies" => self.dependencies(value)?,
+            _ => match self.assertion(schema, keyword)? {
+                Some(shape) => vec![shape],
+                None => return Ok(None),
+            },
+        };
+        self.product(shapes, &asked).map(Some)
+    }
+
+    fn resolve(&self, reference: &str) -> Result<&'a Value, Refusal> {
+        let local = self.root["$id"].as_str().and_then(|id| reference.strip_prefix(id)).unwrap_or(reference);
+        let fragment = local.strip_prefix('#').map(|fragment| percent_decode_str(fragment).decode_utf8_lossy());
+        let target = match fragment {
+            Some(_) if self.has_inner_base && self.rigour == Rigour::Strict => {
+                return Err("it cannot be followed in a schema that has an `$id` below its root".into());
+            }
+            Some(pointer) if pointer.is_empty() || pointer.starts_with('/') => self.root.pointer(&pointer),
+            Some(anchor) => self.named.get(&format!("#{anchor}")).copied().flatten(),
+            None => self.named.get(reference).copied().flatten(),
+        };
+        target
+            .ok_or_else(|| format!("{:?} names no part of the schema", String::from_iter(reference.chars().take(200))))
+    }
+
+    fn any_of(&mut self, shapes: &[Shape<'a>], branches: &'a [Value], is_one: bool) -> Result<Vec<Shape<'a>>, Refusal> {
+        // This is how an enum gives each of its values a title.
+        if let Some(texts) = branches.iter().map(titled_text).collect::<Option<Vec<_>>>() {
+            let constants = Shape::of_constants(texts);
+            if constants.iter().any(|shape| shape.texts.as_ref().is_some_and(|texts| texts.len() == branches.len())) {
+                return self.product(shapes, &constants);
+            }
+        }
+        let mut unions = Vec::new();
+        for branch in branches {
+            let union = self.union(Term::Schema(branch))?;
+            unions.push(self.product(shapes, &union)?);
+        }
+        let all = unions.concat();
+        if is_one && self.rigour == Rigour::Strict {
+            self.unchecked.push(unions);
+        }
+        Ok(all)
+    }
+
+    /// For each key, either an object lacks it, or it has all that depends on it.
+    fn dependencies(&mut self, value: &'a Value) -> Result<Vec<Shape<'a>>, Refusal> {
+        let mut shapes = vec![Shape::any()];
+        for (key, dependent) in value.as_object().ok_or(MALFORMED)? {
+            let present = Shape { required: [key.as_str()].into(), ..Shape::of(Kind::Object) };
+            let asked = match dependent {
+                Value::Array(_) => vec![Shape { required: keys(dependent)?.into_iter().collect(), ..Shape::any() }],
+                _ => self.all_of(&[Term::Schema(dependent)])?,
+            };
+            let absent =
+                MemberRules { properties: Some([(key.as_str(), Term::nothing())].into()), ..Default::default() };
+            let mut either = self.product(&[present], &asked)?;
+            either.push(Shape { members: vec![absent.into()], ..Shape::any() });
+            shapes = self.product(&shapes, &either)?;
+        }
+        Ok(shapes)
+    }
+
+    /// A `oneOf` is compiled as an `anyOf`, which is the same thing only if no value meets two of its branches. This waits
+    /// until the whole document has been read, since a branch may refer to its own `oneOf`.
+    pub fn check_disjoint(&mut self) -> Result<(), Refusal> {
+        while let Some(branches) = self.unchecked.pop() {
+            for (index, branch) in branches.iter().enumerate() {
+                for (other_index, other) in branches[..index].iter().enumerate() {
+                    let overlap = format!("a value may meet both branch {} and branch {}", other_index + 1, index + 1);
+                    match self.product(branch, other).and_then(|both| self.has_no_value(&both, MAX_COMPARED_DEPTH)) {
+                        Ok(true) => {}
+                        Ok(false) => self.relax("oneOf", &overlap)?,
+                        Err(why) => self.relax("oneOf", &why)?,
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the shapes are certain to be empty, as far as their types, bounds and required members show.
+    fn has_no_value(&mut self, shapes: &[Shape<'a>], depth: usize) -> Result<bool, Refusal> {
+        for shape in shapes {
+            let mut kinds = shape.kinds;
+            if kinds.has(Kind::Number) && Numbers::new(&shape.intervals, shape.step.as_ref()).is_none() {
+                kinds = kinds.without(Kind::Number.into());
+            }
+            if kinds == Kinds::NONE {
+                continue;
+            }
+            let members = shape.required.iter().map(|&key| shape.member_terms(Some(key), None));
+            let needed: Vec<_> = match depth {
+                1.. if kinds == Kind::Object.into() => members.collect(),
+                1.. if kinds == Kind::Array.into() && shape.item_count.min > 0 => {
+                    vec![shape.item_terms(0)]
+                }
+                _ => return Ok(false),
+            };
+            let mut lacks_a_part = false;
+            for terms in needed {
+                lacks_a_part =
+                    lacks_a_part || self.all_of(&terms).and_then(|part| self.has_no_value(&part, depth - 1))?;
+            }
+            if !lacks_a_part {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
+
+/// The string that a schema names in `const`, if it says nothing else that could matter.
+fn titled_text(schema: &Value) -> Option<&Value> {
+    let is_harmless = |(keyword, value): (&String, &Value)| {
+        matches!(keyword.as_str(), "const" | "title" | "description") || (keyword == "type" && value == "string")
+    };
+    schema.as_object()?.iter().all(is_harmless).then(|| &schema["const"]).filter(|text| text.is_string())
+}
+
+/// The values that a schema refuses, if it does no more than name types.
+fn complement<'a>(schema: &Value) -> Result<Shape<'a>, Refusal> {
+    let admitted = match schema {
+        Value::Bool(flag) => Shape::of(if *flag { Kinds::ALL } else { Kinds::NONE }),
+        Value::Object(keywords) if keywords.is_empty() => Shape::any(),
+        Value::Object(keywords) if keywords.keys().all(|keyword| keyword == "type") => typed(&schema["type"])?,
+        _ => return Err(UNSUPPORTED.into()),
+    };
+    if admitted.step.is_some() { Err(UNSUPPORTED.into()) } else { Ok(Shape::of(Kinds::ALL.without(admitted.kinds))) }
+}

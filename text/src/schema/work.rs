@@ -1,0 +1,26 @@
+//! The bound on compiling. It counts operations and not time, so a schema meets the same fate on every machine.
+
+use super::Refusal;
+
+/// The units of work that remain. One is about a small allocation or a lookup in a map.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Work(usize);
+
+impl Work {
+    pub const FOR_A_REQUEST: Self = Self(8_000_000);
+
+    pub fn spend(&mut self, units: usize) -> Result<(), Refusal> {
+        let is_affordable = units < self.0;
+        self.0 = self.0.saturating_sub(units);
+        if is_affordable { Ok(()) } else { Err("it is too complex".into()) }
+    }
+
+    /// Runs `job` with half of what remains, so that a job which runs out leaves enough for the others.
+    pub fn share<T>(&mut self, job: impl FnOnce(&mut Self) -> T) -> T {
+        let mut half = Self(self.0 / 2);
+        self.0 -= half.0;
+        let outcome = job(&mut half);
+        self.0 += half.0;
+        outcome
+    }
+}

@@ -1,0 +1,130 @@
+//! Feeds damaged schemas, grammars and calls to the parsers. Nothing may panic or be stranded, and strict output stays
+//! valid. `TENSORWELD_FUZZ_SECONDS` makes each test go on for that long.
+
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use serde_json::{Value, json};
+use tensorweld_text::{Grammar, JsonFormat, Reader, ReplyRules, ToolChoice};
+
+use crate::formats::FORMATS;
+use crate::models::{MODEL, Reply};
+use crate::spelling::Speller;
+use crate::{FREE, as_json, assert_valid, chat_with, lenient, random_schemas};
+
+fn fuzz(quick_cases: u64, case: impl Fn(&mut Rng)) {
+    let seconds = std::env::var("TENSORWELD_FUZZ_SECONDS").map_or(0, |seconds| seconds.parse().unwrap());
+    let deadline = Instant::now() + Duration::from_secs(seconds);
+    let seeds = (0..).take_while(|&seed| seed < quick_cases || Instant::now() < deadline);
+    let count = seeds.inspect(|&seed| case(&mut Rng::with_seed(seed))).count();
+    println!("{count} cases");
+}
+
+const KEYWORDS: &str = "type enum const minimum maximum exclusiveMinimum exclusiveMaximum multipleOf minLength maxLength \
+    pattern items prefixItems minItems maxItems properties required additionalProperties patternProperties propertyNames \
+    minProperties maxProperties dependentRequired dependentSchemas anyOf oneOf allOf not $ref $anchor";
+
+/// Sets a random keyword, somewhere in a schema, to something that may or may not suit it.
+fn damage(schema: &mut Value, random: &mut Rng) {
+    let mut inner: Vec<&mut Value> = match schema {
+        Value::Object(members) => members.values_mut().collect(),
+        Value::Array(items) => items.iter_mut().collect(),
+        _ => return,
+    };
+    inner.retain(|value| value.is_object() || value.is_array());
+    if let Some(value) = random.choice(inner).filter(|_| random.bool()) {
+        return damage(value, random);
+    }
+    let [first, second] = [(); 2].map(|()| random_schemas::any(random, 1).0);
+    let odd = json!([0, 1, 2, -1, 0.5, 1e308, 1e-300, u64::MAX, true, false, null, "#", "#/properties/p", "integer", "^a|b$", "[", "(a|b)*a(a|b){12}", ["p", "limit"], ["object", "null"], {"p": ["path"]}]);
+    let value = match random.u8(..5) {
+        0 => first,
+        1 => json!([first, second]),
+        2 => json!({"p": first, "^pa": second}),
+        _ => random.choice(odd.as_array().unwrap()).unwrap().clone(),
+    };
+    if let Value::Object(members) = schema {
+        members.insert(random.choice(Vec::from_iter(KEYWORDS.split(' '))).unwrap().into(), value);
+    }
+}
+
+/// Cuts pieces out of a text, and puts in pieces of itself and of `other`.
+fn shred(text: &str, other: &str, random: &mut Rng) -> Vec<u8> {
+    let mut bytes = text.as_bytes().to_vec();
+    for _ in 0..random.usize(..4) {
+        let source = random.choice([text, other]).unwrap().as_bytes();
+        let start = random.usize(..source.len());
+        let piece = source[start..].iter().take(random.usize(..40)).copied();
+        let place = random.usize(..=bytes.len());
+        bytes.splice(place..(place + random.usize(..8)).min(bytes.len()), piece);
+    }
+    bytes
+}
+
+#[test]
+fn damaged_schemas() {
+    fuzz(60, |random| {
+        let (mut schema, _) = random_schemas::any(random, 2);
+        (0..random.usize(1..4)).for_each(|_| damage(&mut schema, random));
+        let _ = Reader::plain(&MODEL.tokenizer, as_json(&lenient(schema.clone())));
+        let Ok(reader) = Reader::plain(&MODEL.tokenizer, as_json(&JsonFormat::new(schema.clone()))) else { return };
+        if let Some(reply) = MODEL.wander(reader, random.bool(), 100, random) {
+            let value = serde_json::from_str(&reply.answer).unwrap();
+            // The other validator judges only what it takes for a schema.
+            if jsonschema::validator_for(&schema).is_ok() {
+                assert_valid(&schema, &value);
+            }
+        }
+    });
+}
+
+#[test]
+fn damaged_calls() {
+    fuzz(100, |random| {
+        let format = random.choice(FORMATS).unwrap();
+        let (schema, arguments) = random_schemas::object(random, 1);
+        let name = random.choice(["f", "f", "g"]).unwrap();
+        let calls = format.calls(&[(name, &arguments), ("f", &arguments)], &mut Speller::random(random));
+        let thought = format.think(&calls);
+        let written = shred(&[random.choice(["", "a <b>\n", &thought]).unwrap(), &calls].concat(), &thought, random);
+        let is_strict = random.bool();
+        let choice =
+            random.choice([ToolChoice::Auto, ToolChoice::Auto, ToolChoice::Required, ToolChoice::None]).unwrap();
+        let mut reader = MODEL.reader(format, &chat_with(&schema, is_strict, choice), FREE).unwrap();
+
+        // The model keeps to its text wherever it may.
+        let mut parts = Vec::new();
+        for wanted in written.into_iter().map(u32::from).chain([MODEL.end(); 50]) {
+            let mut token = wanted;
+            if !reader.allows(wanted).unwrap() {
+                let mut logits = Vec::from_iter((0..=MODEL.end()).map(|_| random.f32()));
+                reader.steer(&mut logits).unwrap_or_else(|why| panic!("{why} after {:?} under {schema}", reader.text));
+                token = (0..).zip(logits).max_by(|first, second| first.1.total_cmp(&second.1)).unwrap().0;
+            }
+            parts.extend(reader.push(token).unwrap());
+            if token == MODEL.end() {
+                let calls = Reply::of(parts.into_iter().chain(reader.finish())).parsed_calls();
+                calls.as_array().unwrap().iter().filter(|_| is_strict).for_each(|call| assert_valid(&schema, &call[1]));
+                return;
+            }
+        }
+    });
+}
+
+#[test]
+fn damaged_grammars() {
+    const GBNF: &str =
+        "root ::= (item \",\"){1,3} [^a-c\\n]? # é\nitem ::= \"(\" root* \")\" | [0-9\\u00e9]+ . | item \"x\" |";
+    const LARK: &str = "?start: item~1..3 [A]\nitem: \"(\" start* \")\"i | item A\n | /[0-9]{2}|\\p{L}/i\nA: \"a\"..\"c\"\n%import common.WS\n%ignore WS";
+    const REGEX: &str = r"^(?:[\w-]{1,3}|\u00e9?(b*)*[^\s\]]\x41{2,})\.(?i:é)$";
+    fuzz(100, |random| {
+        let source = random.choice([GBNF, LARK, REGEX]).unwrap();
+        let damaged =
+            String::from_utf8_lossy(&shred(source, random.choice([GBNF, LARK, REGEX]).unwrap(), random)).into_owned();
+        let _ = Reader::plain(&MODEL.tokenizer, as_json(&JsonFormat::new(json!({"pattern": damaged}))));
+        if let Ok(grammar) = if source == REGEX { Grammar::regex(&damaged) } else { Grammar::parse(&damaged) } {
+            let reader = Reader::plain(&MODEL.tokenizer, ReplyRules { grammar: Some(&grammar), ..FREE }).unwrap();
+            MODEL.wander(reader, random.bool(), 6, random);
+        }
+    });
+}
