@@ -166,8 +166,7 @@ fn no_tokens_fill_the_cache_and_a_full_context_has_its_own_stop_reason() {
 fn a_tool_that_anthropic_defines_is_called_as_any_other_until_it_is_removed() {
     let server = Server::scripted("");
     let forced = json!({"type": "tool", "name": "bash"});
-    let mut request =
-        json!({"tools": [{"type": "bash_20250124", "name": "bash"}], "tool_choice": forced, "thinking_budget": 0});
+    let mut request = json!({"tools": [{"type": "bash_20250124", "name": "bash"}], "tool_choice": forced, "thinking_budget": 0, "temperature": 0});
     let reply = server.ask(MESSAGES, &body(MESSAGES, "H", request.clone()));
     assert_eq!(
         json!([reply["content"].as_array().unwrap().last().unwrap()["name"], reply["stop_reason"]]),

@@ -13,6 +13,7 @@ mod formats;
 mod keywords;
 mod numbers;
 mod pattern;
+mod refusal;
 mod shape;
 mod strings;
 mod work;
@@ -25,6 +26,7 @@ use branch::Branch;
 pub(crate) use branch::{Kind, Kinds};
 pub(crate) use cursor::{Cursor, Step};
 pub(crate) use pattern::parse_regex;
+use refusal::Refusal;
 use serde_json::Value;
 pub(crate) use strings::with_prefix;
 use work::Work;
@@ -36,9 +38,6 @@ const MAX_SCHEMA_BYTES: usize = 256 << 10;
 /// The height of a node or a branch that has no value.
 const IMPOSSIBLE: usize = MAX_DEPTH + 1;
 
-/// Why a schema cannot be compiled.
-type Refusal = String;
-
 /// What becomes of a keyword that cannot be enforced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Rigour {
@@ -46,8 +45,10 @@ pub(crate) enum Rigour {
     Strict,
     /// That keyword alone is left out.
     Lenient,
-    /// It is left out, and `additionalProperties: false` is only a preference. A key that the model made up then reaches
-    /// the client as written, and is not bent into a declared one.
+    /// So is a keyword that is malformed. A request brings tools from many sources, and one must not break the others.
+    Forgiving,
+    /// Besides, `additionalProperties: false` is only a preference. A key that the model made up then reaches the client
+    /// as written, and is not bent into a declared one.
     Open,
 }
 
@@ -84,7 +85,7 @@ impl Schemas {
     pub fn add(&mut self, schema: &Value, kinds: Kinds, rigour: Rigour) -> Result<NodeId, Refusal> {
         let bytes = schema.to_string().len();
         if bytes > MAX_SCHEMA_BYTES {
-            return Err(format!("it has {bytes} bytes, and the limit is {MAX_SCHEMA_BYTES}"));
+            return Err(format!("it has {bytes} bytes, and the limit is {MAX_SCHEMA_BYTES}").into());
         }
         let node_count = self.nodes.len();
         let branch_count = self.branches.len();

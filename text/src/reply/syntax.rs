@@ -138,7 +138,7 @@ impl<'a> Syntax<'a> {
                 Some(tool.parameters()).filter(|parameters| !parameters.is_null()).unwrap_or(&no_parameters);
             let rigour = match (tool.is_strict(), self.is_call_forced()) {
                 (true, _) => Rigour::Strict,
-                (false, true) => Rigour::Lenient,
+                (false, true) => Rigour::Forgiving,
                 (false, false) => Rigour::Open,
             };
             let arguments = match schemas.add(parameters, Kind::Object.into(), rigour) {

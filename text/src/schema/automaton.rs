@@ -42,7 +42,7 @@ impl Automaton {
         if regexes.is_empty() {
             return Ok(Self { runs: vec![('\0', 0)], columns: 1, transitions: vec![0], matches: vec![0] });
         } else if regexes.len() > MAX_PARTS {
-            return Err(format!("more than {MAX_PARTS} patterns apply to one text"));
+            return Err(format!("more than {MAX_PARTS} patterns apply to one text").into());
         }
         let alphabet = Alphabet::new(&regexes, work)?;
         let dfa = lazy_dfa(&Vec::from_iter(regexes.iter().map(|regex| alphabet.anywhere(regex))), work)?;
@@ -137,7 +137,7 @@ impl Automaton {
 }
 
 fn too_complex<E>(_: E) -> Refusal {
-    "it is too complex".into()
+    Refusal::too_complex()
 }
 
 /// Turns a bit for each part that matches into a bit for each pattern that does.

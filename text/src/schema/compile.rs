@@ -44,8 +44,8 @@ pub(super) fn compile(
     }
     match schemas.fits(root, 0) {
         true => Ok(root),
-        false if kinds == Kinds::ALL => Err(format!("it admits no value within {MAX_DEPTH} levels of nesting")),
-        false => Err(format!("it admits no object within {MAX_DEPTH} levels of nesting")),
+        false if kinds == Kinds::ALL => Err(format!("it admits no value within {MAX_DEPTH} levels of nesting").into()),
+        false => Err(format!("it admits no object within {MAX_DEPTH} levels of nesting").into()),
     }
 }
 
@@ -166,7 +166,7 @@ impl<'a> Compiler<'a, '_> {
                 Ok(matching) => break matching,
                 Err(why) => why,
             };
-            self.document.relax("pattern", &why)?;
+            self.document.relax("pattern", why.clone())?;
             // The one that is too complex even alone is left out, or else the last.
             let culprit = patterns.iter().position(|it| self.automaton(std::slice::from_ref(it)).is_err());
             patterns.remove(culprit.or(patterns.len().checked_sub(1)).ok_or(why)?);
@@ -190,7 +190,7 @@ impl<'a> Compiler<'a, '_> {
         let mut alternatives = self.document.all_of(&shape.keys)?;
         alternatives.retain(|key| key.kinds.has(Kind::String));
         if alternatives.len() > 1 {
-            self.document.relax("propertyNames", "it has several alternatives")?;
+            self.document.relax("propertyNames", "it has several alternatives".into())?;
             return Ok(Shape::any());
         }
         let mut key = alternatives.pop().unwrap_or_else(|| Shape { texts: Some(BTreeSet::new()), ..Shape::any() });
@@ -198,7 +198,7 @@ impl<'a> Compiler<'a, '_> {
             let max = if key.length.max == usize::MAX { String::new() } else { key.length.max.to_string() };
             match self.document.pattern(&format!("^[^]{{{},{max}}}$", key.length.min)) {
                 Ok(pattern) => key.patterns.push(pattern),
-                Err(why) => self.document.relax("propertyNames", &why)?,
+                Err(why) => self.document.relax("propertyNames", why)?,
             }
         }
         Ok(key)
@@ -212,7 +212,7 @@ impl<'a> Compiler<'a, '_> {
             Ok(automaton) => (automaton, true),
             Err(why) => {
                 self.document
-                    .relax(if key.patterns.is_empty() { "patternProperties" } else { "propertyNames" }, &why)?;
+                    .relax(if key.patterns.is_empty() { "patternProperties" } else { "propertyNames" }, why)?;
                 (self.automaton(&[])?, false)
             }
         };

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use serde_json::{Map, Value};
 
 use super::branch::{Kind, Kinds};
-use super::keywords::{MALFORMED, UNSUPPORTED, keys, typed};
+use super::keywords::{keys, typed};
 use super::numbers::Numbers;
 use super::pattern::Pattern;
 use super::shape::{MemberRules, Shape, Term};
@@ -60,13 +60,9 @@ impl<'a, 'w> Document<'a, 'w> {
     }
 
     /// Leaves out a keyword that cannot be enforced, or refuses the schema if it is strict.
-    pub fn relax(&self, keyword: &str, why: &str) -> Result<(), Refusal> {
-        match self.rigour {
-            // The keyword of an inner schema has been named already.
-            Rigour::Strict if why.starts_with('`') => Err(why.to_owned()),
-            Rigour::Strict => Err(format!("`{keyword}`: {why}")),
-            Rigour::Lenient | Rigour::Open => Ok(()),
-        }
+    pub fn relax(&self, keyword: &str, why: Refusal) -> Result<(), Refusal> {
+        let is_refused = self.rigour == Rigour::Strict || (self.rigour == Rigour::Lenient && why.is_malformed);
+        if is_refused { Err(why.about(keyword)) } else { Ok(()) }
     }
 
     pub fn pattern(&mut self, source: &str) -> Result<Rc<Pattern>, Refusal> {
@@ -90,7 +86,7 @@ impl<'a, 'w> Document<'a, 'w> {
                 shapes.extend(own.and(other));
             }
             if shapes.len() > MAX_ALTERNATIVES {
-                return Err(format!("a value has more than {MAX_ALTERNATIVES} alternatives"));
+                return Err(format!("a value has more than {MAX_ALTERNATIVES} alternatives").into());
             }
         }
         Ok(shapes)
@@ -101,7 +97,9 @@ impl<'a, 'w> Document<'a, 'w> {
             Some(Some(known)) => return Ok(known.clone()),
             Some(None) => return Err("it leads back to itself".into()),
             None if self.indirections == MAX_INDIRECTIONS => {
-                return Err(format!("one value is described through more than {MAX_INDIRECTIONS} schemas in a row"));
+                return Err(
+                    format!("one value is described through more than {MAX_INDIRECTIONS} schemas in a row").into()
+                );
             }
             None => self.unions.insert(term.identity(), None),
         };
@@ -111,8 +109,8 @@ impl<'a, 'w> Document<'a, 'w> {
             Term::Schema(Value::Object(schema)) => self.read(schema),
             Term::Schema(Value::Bool(false)) => Ok(Vec::new()),
             Term::Schema(Value::Bool(true)) => Ok(vec![Shape::any()]),
-            Term::Schema(_) if self.rigour != Rigour::Strict => Ok(vec![Shape::any()]),
-            Term::Schema(_) => Err("a schema must be an object or a boolean".into()),
+            Term::Schema(_) if matches!(self.rigour, Rigour::Forgiving | Rigour::Open) => Ok(vec![Shape::any()]),
+            Term::Schema(_) => Err(Refusal::malformed("a schema must be an object or a boolean")),
         };
         self.indirections -= 1;
         let union = Rc::new(shapes?);
@@ -128,7 +126,7 @@ impl<'a, 'w> Document<'a, 'w> {
             match self.apply(&shapes, schema, keyword) {
                 Ok(Some(narrowed)) => shapes = narrowed,
                 Ok(None) => {}
-                Err(why) => self.relax(keyword, &why)?,
+                Err(why) => self.relax(keyword, why)?,
             }
         }
         Ok(shapes)
@@ -142,9 +140,9 @@ impl<'a, 'w> Document<'a, 'w> {
         keyword: &str,
     ) -> Result<Option<Vec<Shape<'a>>>, Refusal> {
         let value = &schema[keyword];
-        let list = || value.as_array().ok_or(MALFORMED);
+        let list = || value.as_array().ok_or_else(Refusal::bad_value);
         let asked = match keyword {
-            "$ref" => self.all_of(&[Term::Schema(self.resolve(value.as_str().ok_or(MALFORMED)?)?)])?,
+            "$ref" => self.all_of(&[Term::Schema(self.resolve(value.as_str().ok_or_else(Refusal::bad_value)?)?)])?,
             "allOf" => self.all_of(&Vec::from_iter(list()?.iter().map(Term::Schema)))?,
             "anyOf" | "oneOf" => return self.any_of(shapes, list()?, keyword == "oneOf").map(Some),
             "const" => Shape::of_constants([value]),
@@ -170,8 +168,8 @@ impl<'a, 'w> Document<'a, 'w> {
             Some(anchor) => self.named.get(&format!("#{anchor}")).copied().flatten(),
             None => self.named.get(reference).copied().flatten(),
         };
-        target
-            .ok_or_else(|| format!("{:?} names no part of the schema", String::from_iter(reference.chars().take(200))))
+        let cause = format!("`{reference:.200}` names no part of the schema");
+        target.ok_or_else(|| if local.starts_with('#') { Refusal::malformed(cause) } else { cause.into() })
     }
 
     fn any_of(&mut self, shapes: &[Shape<'a>], branches: &'a [Value], is_one: bool) -> Result<Vec<Shape<'a>>, Refusal> {
@@ -197,7 +195,7 @@ impl<'a, 'w> Document<'a, 'w> {
     /// For each key, either an object lacks it, or it has all that depends on it.
     fn dependencies(&mut self, value: &'a Value) -> Result<Vec<Shape<'a>>, Refusal> {
         let mut shapes = vec![Shape::any()];
-        for (key, dependent) in value.as_object().ok_or(MALFORMED)? {
+        for (key, dependent) in value.as_object().ok_or_else(Refusal::bad_value)? {
             let present = Shape { required: [key.as_str()].into(), ..Shape::of(Kind::Object) };
             let asked = match dependent {
                 Value::Array(_) => vec![Shape { required: keys(dependent)?.into_iter().collect(), ..Shape::any() }],
@@ -221,8 +219,8 @@ impl<'a, 'w> Document<'a, 'w> {
                     let overlap = format!("a value may meet both branch {} and branch {}", other_index + 1, index + 1);
                     match self.product(branch, other).and_then(|both| self.has_no_value(&both, MAX_COMPARED_DEPTH)) {
                         Ok(true) => {}
-                        Ok(false) => self.relax("oneOf", &overlap)?,
-                        Err(why) => self.relax("oneOf", &why)?,
+                        Ok(false) => self.relax("oneOf", overlap.into())?,
+                        Err(why) => self.relax("oneOf", why)?,
                     }
                 }
             }
@@ -275,7 +273,11 @@ fn complement<'a>(schema: &Value) -> Result<Shape<'a>, Refusal> {
         Value::Bool(flag) => Shape::of(if *flag { Kinds::ALL } else { Kinds::NONE }),
         Value::Object(keywords) if keywords.is_empty() => Shape::any(),
         Value::Object(keywords) if keywords.keys().all(|keyword| keyword == "type") => typed(&schema["type"])?,
-        _ => return Err(UNSUPPORTED.into()),
+        _ => return Err(Refusal::unsupported()),
     };
-    if admitted.step.is_some() { Err(UNSUPPORTED.into()) } else { Ok(Shape::of(Kinds::ALL.without(admitted.kinds))) }
+    if admitted.step.is_some() {
+        Err(Refusal::unsupported())
+    } else {
+        Ok(Shape::of(Kinds::ALL.without(admitted.kinds)))
+    }
 }

@@ -12,9 +12,6 @@ use super::numbers::{Bound, Interval, decimal};
 use super::shape::{ItemRules, MemberRules, Shape, Term};
 use super::{Refusal, Rigour};
 
-pub(super) const MALFORMED: &str = "its value is malformed";
-pub(super) const UNSUPPORTED: &str = "it is not supported";
-
 type Schema = Map<String, Value>;
 
 impl<'a> Document<'a, '_> {
@@ -37,12 +34,13 @@ impl<'a> Document<'a, '_> {
                 shape.intervals = vec![Interval { low: None, high: bound(schema, keyword, "exclusiveMaximum")? }];
             }
             "multipleOf" => {
-                shape.step = Some(value.as_number().map(decimal).filter(Signed::is_positive).ok_or(MALFORMED)?)
+                shape.step =
+                    Some(value.as_number().map(decimal).filter(Signed::is_positive).ok_or_else(Refusal::bad_value)?)
             }
             "minLength" | "maxLength" => shape.length = count(keyword, value)?,
             "minItems" | "maxItems" => shape.item_count = count(keyword, value)?,
             "minProperties" | "maxProperties" => shape.member_count = count(keyword, value)?,
-            "pattern" => shape.patterns.push(self.pattern(value.as_str().ok_or(MALFORMED)?)?),
+            "pattern" => shape.patterns.push(self.pattern(value.as_str().ok_or_else(Refusal::bad_value)?)?),
             "format" => {
                 let format = value.as_str().unwrap_or_default();
                 let Some(pattern) = pattern_of(format) else { return Ok(None) };
@@ -61,17 +59,19 @@ impl<'a> Document<'a, '_> {
             "propertyNames" => shape.keys.push(Term::Schema(value)),
             // pydantic reads this member to choose a branch, even where the branch has a default for it.
             "discriminator" => shape.required.extend(value["propertyName"].as_str()),
-            "uniqueItems" if *value != false => return Err(UNSUPPORTED.into()),
-            "unevaluatedItems" | "unevaluatedProperties" if *value != true => return Err(UNSUPPORTED.into()),
-            "if" if schema.contains_key("then") || schema.contains_key("else") => return Err(UNSUPPORTED.into()),
-            "contains" | "$dynamicRef" | "$recursiveRef" => return Err(UNSUPPORTED.into()),
+            "uniqueItems" if *value != false => return Err(Refusal::unsupported()),
+            "unevaluatedItems" | "unevaluatedProperties" if *value != true => return Err(Refusal::unsupported()),
+            "if" if schema.contains_key("then") || schema.contains_key("else") => return Err(Refusal::unsupported()),
+            "contains" | "$dynamicRef" | "$recursiveRef" => return Err(Refusal::unsupported()),
             _ => return Ok(None),
         }
         Ok(Some(shape))
     }
 
     fn member_rules(&mut self, schema: &'a Schema) -> Result<MemberRules<'a>, Refusal> {
-        let entries = |keyword: &str| schema.get(keyword).map(|value| value.as_object().ok_or(MALFORMED)).transpose();
+        let entries = |keyword: &str| {
+            schema.get(keyword).map(|value| value.as_object().ok_or_else(Refusal::bad_value)).transpose()
+        };
         let term = |(key, value): (&'a String, &'a Value)| (key.as_str(), Term::Schema(value));
         let additional = schema.get("additionalProperties");
         let mut rules = MemberRules {
@@ -88,7 +88,7 @@ impl<'a> Document<'a, '_> {
             match self.pattern(source) {
                 Ok(pattern) => rules.patterns.push((pattern, Term::Schema(value))),
                 Err(why) => {
-                    self.relax("patternProperties", &why)?;
+                    self.relax("patternProperties", why)?;
                     // The keys that it covered would count as additional.
                     rules.additional = Some(Term::Schema(&Value::Bool(true)));
                 }
@@ -115,7 +115,7 @@ pub(super) fn typed<'a>(names: &Value) -> Result<Shape<'a>, Refusal> {
             Some("string") => &[Kind::String],
             Some("array") => &[Kind::Array],
             Some("object") => &[Kind::Object],
-            _ => return Err(MALFORMED.into()),
+            _ => return Err(Refusal::malformed(format!("{:.64} is no type", name.to_string()))),
         });
     }
     let is_named = |wanted: &str| names.iter().any(|name| name == wanted);
@@ -129,18 +129,19 @@ fn bound(schema: &Schema, keyword: &str, exclusive: &str) -> Result<Option<Bound
     match &schema[keyword] {
         Value::Number(number) => Ok(Some(Bound { value: decimal(number), is_exclusive })),
         Value::Bool(_) if keyword == exclusive => Ok(None),
-        _ => Err(MALFORMED.into()),
+        _ => Err(Refusal::bad_value()),
     }
 }
 
 fn count(keyword: &str, value: &Value) -> Result<Count, Refusal> {
-    let limit = value.as_f64().filter(|limit| *limit >= 0.0 && limit.fract() == 0.0).ok_or(MALFORMED)? as usize;
+    let limit =
+        value.as_f64().filter(|limit| *limit >= 0.0 && limit.fract() == 0.0).ok_or_else(Refusal::bad_value)? as usize;
     Ok(if keyword.starts_with("min") { Count { min: limit, ..Count::ANY } } else { Count { max: limit, ..Count::ANY } })
 }
 
 pub(super) fn keys(list: &Value) -> Result<Vec<&str>, Refusal> {
     let keys = list.as_array().and_then(|keys| keys.iter().map(Value::as_str).collect());
-    keys.ok_or_else(|| MALFORMED.into())
+    keys.ok_or_else(Refusal::bad_value)
 }
 
 /// Before 2020, a tuple's items were listed in `items`, and the rest were described by `additionalItems`.
@@ -148,7 +149,7 @@ fn item_rules(schema: &Schema) -> Result<ItemRules<'_>, Refusal> {
     let (prefix, rest) = match (schema.get("prefixItems"), schema.get("items")) {
         (None, Some(Value::Array(prefix))) => (&prefix[..], schema.get("additionalItems")),
         (None, rest) => (&[][..], rest),
-        (Some(prefix), rest) => (&prefix.as_array().ok_or(MALFORMED)?[..], rest),
+        (Some(prefix), rest) => (&prefix.as_array().ok_or_else(Refusal::bad_value)?[..], rest),
     };
     Ok(ItemRules { prefix: prefix.iter().map(Term::Schema).collect(), rest: rest.map(Term::Schema) })
 }

@@ -113,7 +113,11 @@ impl Numbers {
             Some(least(low?, step)..=-least(negated_high?, step))
         };
         let intervals = Vec::from_iter(intervals.iter().filter_map(closed).filter(|interval| !interval.is_empty()));
-        (!intervals.is_empty()).then(|| Self { intervals, step: step.cloned() })
+        // An `enum` of integers is steered as integers are.
+        let is_integer =
+            |interval: &RangeInclusive<BigDecimal>| interval.start() == interval.end() && interval.end().is_integer();
+        let step = step.cloned().or_else(|| intervals.iter().all(is_integer).then(BigDecimal::one));
+        (!intervals.is_empty()).then_some(Self { intervals, step })
     }
 
     pub fn interval_count(&self) -> usize {

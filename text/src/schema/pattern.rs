@@ -43,11 +43,11 @@ impl Pattern {
 }
 
 /// Reads a regular expression that has no lookaround and no backreference.
-pub(crate) fn parse_regex(source: &str) -> Result<Hir, Refusal> {
+pub(crate) fn parse_regex(source: &str) -> Result<Hir, String> {
     parse(&translate(source)?)
 }
 
-fn parse(translated: &str) -> Result<Hir, Refusal> {
+fn parse(translated: &str) -> Result<Hir, String> {
     ParserBuilder::new().nest_limit(MAX_NESTING).build().parse(translated).map_err(|error| match error {
         regex_syntax::Error::Parse(error) => error.kind().to_string(),
         regex_syntax::Error::Translate(error) => error.kind().to_string(),
@@ -76,7 +76,7 @@ fn outermost(translated: &str) -> impl Iterator<Item = (usize, char)> {
 
 /// Rewrites what JavaScript and Rust read differently. In JavaScript `\d` and `\w` are ASCII, classes do not nest, and a
 /// brace that begins no count is a character.
-fn translate(source: &str) -> Result<String, Refusal> {
+fn translate(source: &str) -> Result<String, String> {
     if source.len() > MAX_PATTERN_BYTES {
         return Err(format!("it has {} bytes, and the limit is {MAX_PATTERN_BYTES}", source.len()));
     }

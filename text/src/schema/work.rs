@@ -12,7 +12,7 @@ impl Work {
     pub fn spend(&mut self, units: usize) -> Result<(), Refusal> {
         let is_affordable = units < self.0;
         self.0 = self.0.saturating_sub(units);
-        if is_affordable { Ok(()) } else { Err("it is too complex".into()) }
+        if is_affordable { Ok(()) } else { Err(Refusal::too_complex()) }
     }
 
     /// Runs `job` with half of what remains, so that a job which runs out leaves enough for the others.

@@ -102,11 +102,16 @@ fn a_keyword_that_cannot_be_enforced_is_named_if_strict_and_else_left_out_alone(
         let too_long = if value.is_string() { json!("abc") } else { json!([1, 2, 3]) };
         let values = [json!({"odd": value, "mode": "a"}), json!({"odd": value, "mode": "b"}), json!({"odd": too_long})];
         let relaxed = lenient(schema.clone());
-        assert_eq!(
-            values.each_ref().map(|it| admits(as_json(&relaxed), &it.to_string())),
-            [true, false, false],
-            "{keyword}"
-        );
+        // A schema that breaks the standard is forgiven only in a tool.
+        if matches!(keyword, "$ref" | "minLength") {
+            assert_refused(Reader::plain(&MODEL.tokenizer, as_json(&relaxed)), keyword);
+        } else {
+            assert_eq!(
+                values.each_ref().map(|it| admits(as_json(&relaxed), &it.to_string())),
+                [true, false, false],
+                "{keyword}"
+            );
+        }
         assert_refused(
             Reader::plain(&MODEL.tokenizer, as_json(&JsonFormat::new(schema.clone()))),
             &format!("`{keyword}`"),
