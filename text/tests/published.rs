@@ -3,25 +3,14 @@
 #[allow(dead_code)]
 mod support;
 
-use std::path::{Path, PathBuf};
-
 use serde_json::{Value, json};
-use support::{byte_level, from_gguf, gemma};
+use support::{byte_level, from_gguf, gemma, published_templates};
 use tensorweld_text::{
     Chat, ChatTemplate, Effort, Message, Part, Reader, ReplyRules, Tokenizer, Tool, ToolCall, ToolChoice,
 };
 
 /// What follows a turn of calls in each family.
 const ENDS: [&str; 4] = ["<|im_end|>", "<|observation|>", "<|tool_response>", "<｜end▁of▁sentence｜>"];
-
-fn templates() -> Vec<PathBuf> {
-    let beside = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/templates");
-    let folder = std::env::var_os("TENSORWELD_TEMPLATES").map_or_else(beside, PathBuf::from);
-    let paths = folder.read_dir().expect("TENSORWELD_TEMPLATES names a folder").map(|entry| entry.unwrap().path());
-    let paths = Vec::from_iter(paths.filter(|path| path.extension().is_some_and(|it| it == "jinja")));
-    assert!(!paths.is_empty(), "{} has no templates", folder.display());
-    paths
-}
 
 #[test]
 #[ignore = "needs a folder of publishers' templates, in TENSORWELD_TEMPLATES"]
@@ -39,7 +28,7 @@ fn a_rendered_turn_of_reasoning_and_calls_passes_its_grammar_and_parses_back() {
     calling.reasoning = Some("Two\ncalls.".into());
     calling.calls = vec![ToolCall::new("1", "read", arguments.to_string()), ToolCall::new("2", "wait", "{}")];
 
-    for path in templates() {
+    for path in published_templates() {
         let is_gemma = std::fs::read_to_string(&path).unwrap().contains("<|turn>");
         let tokenizer = from_gguf(if is_gemma { gemma() } else { byte_level() }, Tokenizer::open).unwrap();
         let template = ChatTemplate::from_file(&path).unwrap();

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::habits::Habits;
 use super::images::Gallery;
+use super::plain_tools::Link;
 use super::python::dumps;
 use super::round_trip::CallForm;
 use super::shield::Shield;
@@ -50,8 +51,12 @@ impl History {
         } else if !habits.tools.shows_parallel_calls {
             turns = turns::with_single_calls(turns);
         }
-        let shows_strays = shows_results && habits.tools.shows_stray_results && shape == Shape::AsSent;
-        turns = plain_tools::spell_results(turns, |follows_call| shows_strays || (shows_results && follows_call));
+        let loosest = match shape {
+            Shape::AsSent if habits.tools.shows_stray_results => Link::Stray,
+            Shape::AsSent => Link::ByPlace,
+            Shape::Strict => Link::ById,
+        };
+        turns = plain_tools::spell_results(turns, shows_results.then_some(loosest));
 
         let mut instructions = instructions.into_iter().reduce(turns::joined);
         if !habits.takes_instructions {

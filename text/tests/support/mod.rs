@@ -17,6 +17,17 @@ pub fn json(name: &str) -> Value {
     read_json(&fixture(name)).unwrap()
 }
 
+/// The publishers' templates in the folder that `TENSORWELD_TEMPLATES` names, or else beside the repository.
+#[allow(dead_code)]
+pub fn published_templates() -> Vec<PathBuf> {
+    let beside = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/templates");
+    let folder = std::env::var_os("TENSORWELD_TEMPLATES").map_or_else(beside, PathBuf::from);
+    let paths = folder.read_dir().expect("TENSORWELD_TEMPLATES names a folder").map(|entry| entry.unwrap().path());
+    let paths = Vec::from_iter(paths.filter(|path| path.extension().is_some_and(|it| it == "jinja")));
+    assert!(!paths.is_empty(), "{} has no templates", folder.display());
+    paths
+}
+
 pub fn byte_level() -> Gguf {
     Gguf::load(fixture("byte-level.gguf"))
 }

@@ -1,0 +1,153 @@
+//! A conversation reaches each template in a shape that it can show in full.
+
+#[allow(dead_code)]
+mod support;
+
+use serde_json::json;
+use support::{assert_refused, byte_level, from_folder, from_gguf};
+use tensorweld_text::{Chat, ChatTemplate, Message, Reader, ReplyRules, Tokenizer, Tool, ToolCall, ToolChoice};
+
+const TOOLS: &str = "{% for tool in tools or [] %}({{ tool.function.description }}){% endfor %}";
+
+fn tokenizer() -> Tokenizer {
+    from_gguf(byte_level(), Tokenizer::open).unwrap()
+}
+
+fn text(source: &str, chat: &Chat) -> String {
+    ChatTemplate::new(source).unwrap().prompt(chat, &tokenizer()).unwrap().text
+}
+
+/// A template that shows tools, and then each message's role, `more` and its content.
+fn showing(more: &str) -> String {
+    format!("{TOOLS}{{% for m in messages %}}[{{{{ m.role }}}} {more}{{{{ m.content }}}}]{{% endfor %}}")
+}
+
+/// Two calls, whose results come in the other order.
+fn round_trip() -> Chat {
+    let mut calling = Message::assistant("");
+    calling.calls = vec![ToolCall::new("call_first", "f", r#"{"a":1}"#), ToolCall::new("second002", "g", r#"{"b":2}"#)];
+    let messages = [Message::user("?"), calling, Message::tool("second002", "y"), Message::tool("call_first", "x")];
+    Chat::new(messages).with_tool(Tool::new("f", "Does.", json!({"type": "object"})).unwrap())
+}
+
+#[test]
+fn a_template_keeps_its_own_tool_prompt_and_calls_without_a_parser_are_refused() {
+    let source =
+        showing("{% for call in m.tool_calls %}§{{ call.function.name }}{{ call.function.arguments }}{% endfor %}");
+    let mut chat = round_trip();
+    let prompt = ChatTemplate::new(&source).unwrap().prompt(&chat, &tokenizer()).unwrap();
+    assert_eq!(prompt.text, "(Does.)[user ?][assistant §f{'a': 1}§g{'b': 2}][tool y][tool x]");
+    assert_refused(Reader::chat(&tokenizer(), &chat, &prompt, ReplyRules::default()), "format that has no parser");
+    chat.tool_choice = ToolChoice::None;
+    Reader::chat(&tokenizer(), &chat, &prompt, ReplyRules::default()).unwrap();
+}
+
+#[test]
+fn a_template_that_takes_one_call_gets_each_with_its_result() {
+    let first = "{{ m.tool_calls[0].function.arguments|tojson if m.tool_calls }}";
+    for more in [first.to_owned(), format!("{{{{ raise_exception('One.') if m.tool_calls|length > 1 }}}}{first}")] {
+        let source = showing(&more.replace("m.tool_calls|length", "(m.tool_calls or [])|length"));
+        assert_eq!(
+            text(&source, &round_trip()),
+            r#"(Does.)[user ?][assistant {"a": 1}][tool x][assistant {"b": 2}][tool y]"#
+        );
+    }
+}
+
+#[test]
+fn arguments_are_text_and_results_have_names_where_the_template_needs_that() {
+    let source = showing(
+        "{% for call in m.tool_calls %}{{ '' + call.function.arguments }}{% endfor %}{{ m.name + '=' if m.role == 'tool' }}",
+    );
+    assert_eq!(text(&source, &round_trip()), r#"(Does.)[user ?][assistant {"a":1}{"b":2}][tool g=y][tool f=x]"#);
+}
+
+#[test]
+fn ids_have_nine_characters_where_the_template_demands_that() {
+    let source = showing(
+        "{% for id in (m.tool_calls or [])|map(attribute='id')|list + [m.tool_call_id] if id %}\
+         {{ raise_exception('Nine.') if id|length != 9 or not id.isalnum() }}#{{ id }}#{% endfor %}{{ m.tool_calls|tojson }}",
+    );
+    let text = text(&source, &round_trip());
+    let [first, second, second_result, first_result] = Vec::from_iter(text.split('#').skip(1).step_by(2))[..] else {
+        panic!("{text}")
+    };
+    assert!(first == first_result && [second, second_result] == ["second002"; 2] && first != second, "{text}");
+}
+
+#[test]
+fn a_conversation_that_a_template_refuses_gets_a_first_user_and_alternating_speakers() {
+    let calls = showing("{{ m.tool_calls|map(attribute='function.arguments')|list if m.tool_calls }}");
+    let needs_user =
+        format!("{{{{ raise_exception('No query.') if 'user' not in messages|map(attribute='role') }}}}{calls}");
+    let mut compacted = round_trip();
+    compacted.messages[0] = Message::system("So far.");
+    assert_eq!(
+        text(&needs_user, &compacted),
+        "(Does.)[system So far.][user ][assistant [{'a': 1}, {'b': 2}]][tool y][tool x]"
+    );
+
+    let alternating = showing("{{ raise_exception('Alternate.') if (m.role == 'user') != (loop.index is odd) }}");
+    let chat = Chat::new([Message::user("a"), Message::user("b"), Message::assistant("c"), Message::assistant("d")]);
+    assert_eq!(text(&alternating, &chat), "[user a\n\nb][assistant c\n\nd]");
+}
+
+#[test]
+fn a_name_goes_where_the_template_puts_it_or_else_in_front_of_the_text() {
+    let mut message = Message::user("Hi");
+    message.name = Some("Ann".into());
+    let chat = Chat::new([message]);
+    assert_eq!(
+        [text(&showing("{{ m.name }}/"), &chat), text(&showing(""), &chat)],
+        ["[user Ann/Hi]", "[user Ann: Hi]"]
+    );
+}
+
+#[test]
+fn only_a_block_that_opens_a_reply_is_its_reasoning() {
+    let source = "{% for m in messages %}[{{ m.content.split('</think>')[-1] }}]{% endfor %}";
+    let chat = Chat::new(["<think>a</think>b</think>c", "The tag </think> ends it."].map(Message::assistant));
+    assert_eq!(text(source, &chat), "[b</think>c][The tag </think> ends it.]");
+}
+
+#[test]
+fn the_template_named_tool_use_renders_conversations_with_tools() {
+    let named = json!([{"name": "tool_use", "template": TOOLS}, {"name": "default", "template": "plain"}]);
+    let file = byte_level().set("tokenizer.chat_template", "plain").set("tokenizer.chat_template.tool_use", TOOLS);
+    for template in [
+        from_folder(&[("tokenizer_config.json", json!({"chat_template": named}))], ChatTemplate::open).unwrap(),
+        from_gguf(file, ChatTemplate::open).unwrap(),
+    ] {
+        let texts = [Chat::default(), round_trip()].map(|chat| template.prompt(&chat, &tokenizer()).unwrap().text);
+        assert_eq!(texts, ["plain", "(Does.)"]);
+    }
+}
+
+#[test]
+fn a_search_from_every_message_ends_at_its_flag() {
+    // Run to their ends, these loops would take several times the step limit.
+    let source = "{% for m in messages %}{% set ns = namespace(found=false, stopped=false) %}\
+        {% for i in range(loop.index0, -1, -1) %}{% if not ns.found %}{% set ns.found = true %}a{% endif %}{% endfor %}\
+        {% for i in range(messages|length) %}{% if ns.stopped %}{% else %}{% set ns.stopped = true %}b{% endif %}{% endfor %}\
+        {% endfor %}";
+    let variables = json!({"messages": vec![0; 10_000]});
+    assert_eq!(ChatTemplate::new(source).unwrap().render(variables.as_object().unwrap()).unwrap(), "ab".repeat(10_000));
+
+    for (body, want) in [
+        ("{% if not ns.found %}a{% set ns.found = true %}{% else %}b{% endif %}", "abb"),
+        ("{% if not ns.found %}a{% set ns.found = true %}{% endif %}b", "abbb"),
+        ("{% if ns.found %}b{% else %}a{% set ns.found = true %}{% endif %}", "abb"),
+        ("{% if not ns.found %}a{% set ns.found = true %}{% endif %}{% if true %}b{% endif %}", "abbb"),
+    ] {
+        let source = format!("{{% set ns = namespace(found=false) %}}{{% for i in range(3) %}}{body}{{% endfor %}}");
+        assert_eq!(text(&source, &Chat::default()), want);
+    }
+}
+
+#[test]
+fn the_step_limit_grows_with_the_conversation() {
+    // This copies 2 GB, where an input of no size may copy 640 MB.
+    let source = "{% set ns = namespace(all='') %}{% for m in messages %}{% set ns.all = ns.all + m %}{% endfor %}{{ ns.all|length }}";
+    let variables = json!({"messages": vec!["a".repeat(1000); 2000]});
+    assert_eq!(ChatTemplate::new(source).unwrap().render(variables.as_object().unwrap()).unwrap(), "2000000");
+}
