@@ -4,21 +4,18 @@ They need `npm install @openai/codex @anthropic-ai/claude-code`, and TENSORWELD_
 Each runs in an empty environment with a scratch home, and knows no address but the server's. The model is scripted.
 """
 
-import itertools
 import os
 import shutil
 import subprocess
 from pathlib import Path
 
-import gguf
-import numpy as np
 import pytest
 
-from conftest import KEY, ROOT, serving
+from conftest import KEY, serving
+from scripted import scripted_model
 
 AGENTS = os.environ.get("TENSORWELD_AGENTS")
 pytestmark = pytest.mark.skipif(not AGENTS, reason="TENSORWELD_AGENTS is not set")
-WIDTH = 32
 ANSWER = "The file holds the password."
 #: The model answers only if the tool's result reached it, and so did the reasoning that came before its call.
 CUE = """{% set cue = 'R' if 'swordfish' in messages|selectattr('role', 'eq', 'tool')|string
@@ -27,8 +24,7 @@ CUE = """{% set cue = 'R' if 'swordfish' in messages|selectattr('role', 'eq', 't
 """
 
 
-def scripted_model(path, tool, parameter):
-    """Each token has one successor, so the cue that ends a prompt picks the reply."""
+def calling_model(path, tool, parameter):
     call = [
         f"<tool_call>\n<function={tool}>\n<parameter={parameter}>\ncat ",
         "note.txt\n</parameter>\n</function>\n</tool_call>",
@@ -38,40 +34,7 @@ def scripted_model(path, tool, parameter):
         ["<0x52>", ANSWER[:9], ANSWER[9:]],
         ["<0x46>", "Nothing."],
     ]
-    tokens = [f"<0x{byte:02X}>" for byte in range(256)] + ["<|im_start|>", "<|im_end|>", " "]
-    tokens += [piece for script in scripts for piece in script[1:]]
-    embedding, head = np.zeros((2, len(tokens), WIDTH), np.float32)
-    embedding[:, 0], head[257, 0] = 1, 4
-    for dimension, (before, after) in enumerate((link for script in scripts for link in itertools.pairwise(script)), 1):
-        embedding[tokens.index(before)], head[tokens.index(after), dimension] = np.eye(WIDTH)[dimension], 4
-
-    writer = gguf.GGUFWriter(path, "llama")
-    sizes = {
-        "block_count": 1,
-        "context_length": 400_000,
-        "embedding_length": WIDTH,
-        "feed_forward_length": WIDTH,
-        "attention.head_count": 1,
-    }
-    for key, size in sizes.items():
-        writer.add_uint32(f"llama.{key}", size)
-    writer.add_layer_norm_rms_eps(1e-6)
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list([token.replace(" ", "▁") for token in tokens])
-    writer.add_token_types([6] * 256 + [3] * 2 + [1] * (len(tokens) - 258))
-    writer.add_add_space_prefix(False)
-    writer.add_chat_template(CUE + (ROOT / "tests/serve/template.jinja").read_text())
-    tensors = {"token_embd": embedding, "output": head}
-    tensors |= {name: np.ones(WIDTH, np.float32) for name in ["output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"]}
-    matrices = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
-    tensors |= {f"blk.0.{name}": np.zeros((WIDTH, WIDTH), np.float32) for name in matrices}
-    for name, values in tensors.items():
-        writer.add_tensor(f"{name}.weight", values)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
+    return scripted_model(path, scripts, CUE)
 
 
 def run(script, home, timeout=600, **variables):
@@ -120,10 +83,10 @@ def assert_completed(outcome, server, route):
 
 
 def test_codex(tmp_path):
-    with serving(scripted_model(tmp_path / "model.gguf", "exec_command", "cmd")) as server:
+    with serving(calling_model(tmp_path / "model.gguf", "exec_command", "cmd")) as server:
         assert_completed(codex(server.settings("codex"), tmp_path), server, "/v1/responses")
 
 
 def test_claude_code(tmp_path):
-    with serving(scripted_model(tmp_path / "model.gguf", "Bash", "command")) as server:
+    with serving(calling_model(tmp_path / "model.gguf", "Bash", "command")) as server:
         assert_completed(claude(server.settings("claude-code"), tmp_path), server, "/v1/messages")

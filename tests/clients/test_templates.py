@@ -1,6 +1,5 @@
 """Publishers' chat templates give the bytes and the token ids that transformers gives."""
 
-import copy
 import json
 import os
 import re
@@ -56,13 +55,18 @@ MESSAGES = [
 
 
 def render(server, **body):
-    body = copy.deepcopy(body)
+    body = json.loads(json.dumps(body))
     for made in (made for message in body["messages"] for made in message.get("tool_calls", [])):
         made["function"]["arguments"] = json.dumps(made["function"]["arguments"])
     request = urllib.request.Request(
         f"{server.url}/v1/chat/completions/render", json.dumps(body).encode(), {"x-api-key": KEY}
     )
     return json.load(urllib.request.urlopen(request))
+
+
+def reopened(prompt: str) -> str:
+    """Gemma 4's template may close the model's turn and go on without a new one, which the server opens."""
+    return re.sub(r"(?<=<turn\|>\n)(?!<\|turn>)", "<|turn>model\n", prompt)
 
 
 @pytest.mark.parametrize("template", TEMPLATES, ids=lambda path: path.stem)
@@ -76,8 +80,7 @@ def test_a_template_renders_as_in_transformers(template):
                 want = tokenizer.apply_chat_template(
                     MESSAGES[:length], tools=tools, add_generation_prompt=True, tokenize=False, **variables
                 )
-                # Gemma 4's template may close the model's turn and go on without a new one, which the server opens.
-                want = re.sub(r"(?<=<turn\|>\n)(?!<\|turn>)", "<|turn>model\n", want)
+                want = reopened(want)
                 got = render(server, messages=MESSAGES[:length], tools=tools, chat_template_kwargs=variables)
                 assert got["prompt"] == want
                 assert got["tokens"] == tokenizer.encode(want, add_special_tokens=False)
@@ -93,3 +96,10 @@ def test_a_template_renders_as_in_transformers(template):
         )["prompt"]
         places = [prompt.index(f"#{number}") for number in range(5)]
         assert places == sorted(places)
+
+        # An agent's long history, as it is and once it has been compacted to leave no message of the user.
+        history = [*MESSAGES[:2], *MESSAGES[7:9] * 750]
+        want = tokenizer.apply_chat_template(history, tools=TOOLS, add_generation_prompt=True, tokenize=False)
+        assert render(server, messages=history, tools=TOOLS)["prompt"] == reopened(want)
+        compacted = render(server, messages=[MESSAGES[0], *MESSAGES[7:9]], tools=TOOLS)["prompt"]
+        assert all(text in compacted for text in ["Be brief.", "Again.", "done"])
