@@ -39,6 +39,7 @@ pub use checkpoint::{Checkpoint, Container, has_whole_header};
 pub use error::{Error, Result};
 pub use files::{read_json, read_text};
 pub use format::{Affine, Codebook, Format, Trellis, codebooks};
+pub use gguf::is_accessory;
 pub use gguf::split::PartName;
 pub use hadamard::{Hadamard, Regroup, Rotation};
 pub use locate::is_projector;

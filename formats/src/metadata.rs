@@ -1,6 +1,6 @@
 //! A model's settings, by key, from either container.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use serde_json::Value as Json;
@@ -17,6 +17,7 @@ use crate::{Error, FromValue, Result, Value, files};
 pub struct Metadata {
     path: PathBuf,
     values: BTreeMap<String, Value>,
+    nulls: BTreeSet<String>,
 }
 
 impl Metadata {
@@ -48,6 +49,11 @@ impl Metadata {
         self.values.contains_key(key)
     }
 
+    /// Whether `key` is written as `null`, which for some settings is not the same as leaving it out.
+    pub fn is_null(&self, key: &str) -> bool {
+        self.nulls.contains(key)
+    }
+
     /// Every key, in alphabetical order.
     pub fn keys(&self) -> impl Iterator<Item = &str> {
         self.entries().map(|(key, _)| key)
@@ -66,7 +72,8 @@ impl Metadata {
         }
     }
 
-    pub(crate) fn entries(&self) -> impl Iterator<Item = (&str, &Value)> {
+    /// Every key with its value, in alphabetical order.
+    pub fn entries(&self) -> impl Iterator<Item = (&str, &Value)> {
         self.values.iter().map(|(key, value)| (key.as_str(), value))
     }
 
@@ -81,7 +88,7 @@ impl Metadata {
     }
 
     pub(crate) fn new(path: &Path) -> Self {
-        Self { path: path.to_owned(), values: BTreeMap::new() }
+        Self { path: path.to_owned(), values: BTreeMap::new(), nulls: BTreeSet::new() }
     }
 
     pub(crate) fn insert(&mut self, key: &str, value: Value) -> Result<()> {
@@ -113,7 +120,10 @@ impl Metadata {
         match json {
             Json::Object(fields) => fields.iter().try_for_each(|(name, json)| nested(name, json)),
             Json::Array(list) => list.iter().enumerate().try_for_each(|(index, json)| nested(&index.to_string(), json)),
-            _ => Ok(()),
+            _ => {
+                self.nulls.insert(key.to_owned());
+                Ok(())
+            }
         }
     }
 }

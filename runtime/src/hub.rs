@@ -1,39 +1,45 @@
-//! Models by their Hugging Face id, `owner/repo[:quant]`.
+//! Models by their Hugging Face id, `owner/repo[@revision][:quant]`.
 //!
-//! Downloads go to the cache that the Python tools use. `HF_HOME`, `HF_HUB_CACHE`, `HF_ENDPOINT`, `HF_TOKEN` and
-//! `HF_HUB_OFFLINE` have their usual meanings.
+//! Downloads go to the cache that the Python tools use. `HF_HOME`, `HF_HUB_CACHE`, `HF_ENDPOINT`, `HF_TOKEN`,
+//! `HF_HUB_DOWNLOAD_TIMEOUT` and `HF_HUB_OFFLINE` have their usual meanings.
 
 mod cache;
 mod choice;
+mod client;
 mod download;
+mod environment;
 mod headers;
 mod id;
+mod listing;
 mod remote;
 
-use std::env;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 
+use self::cache::{Cached, Repository, State};
+use self::client::Client;
 pub use self::download::Download;
 use self::id::HubId;
-use self::remote::Outcome;
+use self::remote::Remote;
 use crate::{Error, Info, LoadOptions, ModelFile, Result};
+
+/// The error is a clause that says why.
+type Outcome<T> = std::result::Result<T, String>;
 
 /// The local path of a model that is given by path or by hub id, for [`ModelFile::open`].
 ///
 /// A path that exists wins. An id is looked up in the cache, and only downloaded if it is not there, so a model that
 /// has run once never needs the network again.
 pub fn resolve(model: impl AsRef<Path>, progress: impl Fn(Download) + Send + Sync + 'static) -> Result<PathBuf> {
-    locate(model.as_ref(), async |id| download::model(id, progress).await)
+    locate(model.as_ref(), |remote| download::model(remote, &progress))
 }
 
 /// What [`ModelFile::info`] says of a model that is given by path or by hub id. Of an id that is not in the cache, only
 /// the headers are downloaded.
 pub fn info(model: impl AsRef<Path>, options: &LoadOptions) -> Result<Info> {
-    let folder = OnceLock::new();
-    let path = locate(model.as_ref(), async |id| {
+    let mut folder = None;
+    let path = locate(model.as_ref(), |remote| {
         let made = tempfile::tempdir().map_err(|cause| format!("its headers cannot be stored: {cause}"))?;
-        headers::copy(id, folder.get_or_init(|| made).path()).await
+        headers::copy(remote, folder.insert(made).path())
     })?;
     ModelFile::open(path)?.info(options)
 }
@@ -43,40 +49,51 @@ pub fn cached() -> Vec<(String, PathBuf)> {
     cache::list()
 }
 
-fn locate(path: &Path, obtain: impl AsyncFnOnce(&HubId) -> Outcome<PathBuf> + Send) -> Result<PathBuf> {
+/// Downloads the newest version of a model, or whatever is missing of it, and returns its local path.
+pub fn pull(id: &str, progress: impl Fn(Download) + Send + Sync + 'static) -> Result<PathBuf> {
+    let not_an_id = || Error::Hub(format!("{id:?} is not a hub id like owner/repo[@revision][:quant]"));
+    let id = HubId::parse(id).ok_or_else(not_an_id)?;
+    if environment::is_offline()
+        && let Some(cached) = Repository::of(&id).find(&id)
+    {
+        return Ok(cached.path);
+    }
+    let pull = || download::model(&Remote::find(Client::new()?, &id)?, &progress);
+    pull().map_err(|reason| Error::Hub(format!("cannot pull {id}: {reason}")))
+}
+
+fn locate(path: &Path, obtain: impl FnOnce(&Remote) -> Outcome<PathBuf>) -> Result<PathBuf> {
     let Some(id) = path.to_str().filter(|_| !path.exists()).and_then(HubId::parse) else {
         return Ok(path.to_owned());
     };
-    if let Some(cached) = cache::find(&id) {
-        return Ok(cached);
+    if let Some(cached) = Repository::of(&id).find(&id) {
+        let path = complete(&id, cached, obtain);
+        id.announce(&path);
+        return Ok(path);
     }
     // `models/lama` beside a folder `models` is far more likely a slip than an id.
-    if id.quant.is_none() && Path::new(id.owner).is_dir() {
+    if id.quant.is_none() && id.revision.is_none() && Path::new(id.owner).is_dir() {
         return Err(Error::Hub(format!("{id}: no such file or folder; if this is a hub id, pull it first")));
     }
-    online(async || obtain(&id).await)
-        .map_err(|reason| Error::Hub(format!("{id} is not a local file or folder, and {reason}")))
+    let fetch = || {
+        let remote = Remote::find(Client::new()?, &id)?;
+        id.announce(Path::new(remote.choice.entry()));
+        obtain(&remote)
+    };
+    fetch().map_err(|reason| Error::Hub(format!("{id} is not a local file or folder, and {reason}")))
 }
 
-/// Downloads the newest version of a model, or whatever is missing of it, and returns its local path.
-pub fn pull(id: &str, progress: impl Fn(Download) + Send + Sync + 'static) -> Result<PathBuf> {
-    let id = HubId::parse(id).ok_or_else(|| Error::Hub(format!("{id:?} is not a hub id like owner/repo[:quant]")))?;
-    if is_offline()
-        && let Some(cached) = cache::find(&id)
-    {
-        return Ok(cached);
-    }
-    online(async || download::model(&id, progress).await)
-        .map_err(|reason| Error::Hub(format!("cannot pull {id}: {reason}")))
-}
-
-fn online(work: impl AsyncFnOnce() -> Outcome<PathBuf> + Send) -> Outcome<PathBuf> {
-    if is_offline() {
-        return Err("it is not in the cache while HF_HUB_OFFLINE is set".into());
-    }
-    remote::wait(work)
-}
-
-fn is_offline() -> bool {
-    env::var("HF_HUB_OFFLINE").is_ok_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()))
+/// Fetches what another tool left out of a snapshot, from the same commit, so that its weights still serve. The model can
+/// run without those files, so a failure is only a warning.
+fn complete(id: &HubId, cached: Cached, obtain: impl FnOnce(&Remote) -> Outcome<PathBuf>) -> PathBuf {
+    let lack = match cached.state {
+        State::Lacks(file) => format!("lacks {file}"),
+        State::Unknown if !environment::is_offline() => "may lack some files".to_owned(),
+        State::Unknown | State::Complete => return cached.path,
+    };
+    let completed = Client::new().and_then(|client| obtain(&Remote::at(client.impatient(), id, cached.commit)?));
+    completed.unwrap_or_else(|reason| {
+        tracing::warn!("the cached copy of {id} {lack}: {reason}");
+        cached.path
+    })
 }

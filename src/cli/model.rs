@@ -12,7 +12,8 @@ use super::{progress, streams};
 
 #[derive(Args)]
 pub struct Source {
-    /// A GGUF file, any part or the folder of a split one, a safetensors folder, or a hub id like owner/repo[:quant]
+    /// A GGUF file, any part or the folder of a split one, a safetensors folder, or a hub id like
+    /// owner/repo[@revision][:quant]
     model: PathBuf,
 }
 

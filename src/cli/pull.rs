@@ -6,7 +6,7 @@ use super::{progress, streams};
 /// Download or update a model from the Hugging Face hub, and print its path
 #[derive(clap::Args)]
 pub struct Pull {
-    /// A hub id like owner/repo[:quant]
+    /// A hub id like owner/repo[@revision][:quant]
     id: String,
 }
 

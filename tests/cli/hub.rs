@@ -1,140 +1,22 @@
 //! Hub ids, against a stand-in for the hub on loopback.
 
+mod mock;
+
 use std::fs;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
-use std::thread;
 
-use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 use tensorweld_formats::testing::Gguf;
-use tiny_http::{Header, Method, Request, Response, ResponseBox, Server};
 
+use self::mock::*;
 use crate::support::*;
-
-const REPO: &str = "acme/tiny";
-const TOKEN: &str = "open-sesame";
-
-/// Serves one repository, and has a cache folder to go with it.
-struct Hub {
-    server: Arc<Server>,
-    state: Arc<Mutex<State>>,
-    home: Scratch,
-}
-
-#[derive(Default)]
-struct State {
-    files: Vec<(String, Vec<u8>)>,
-    commit: usize,
-    private: bool,
-    /// A file whose download is answered with an error page.
-    failing: Option<&'static str>,
-    /// Makes the next download of weights end after this many bytes.
-    breaks_after: Option<usize>,
-    ignores_ranges: bool,
-    bytes_sent: usize,
-    requests: usize,
-    downloads: Vec<String>,
-}
-
-impl Hub {
-    fn serving(files: Vec<(String, Vec<u8>)>) -> Self {
-        let server = Arc::new(Server::http("127.0.0.1:0").unwrap());
-        let state = Arc::new(Mutex::new(State { files, ..State::default() }));
-        let hub = Self { server: server.clone(), state: state.clone(), home: Scratch::new() };
-        thread::spawn(move || {
-            for request in server.incoming_requests() {
-                let response = state.lock().unwrap().answer(&request);
-                let _ = request.respond(response.with_chunked_threshold(usize::MAX));
-            }
-        });
-        hub
-    }
-
-    /// The same model under each name.
-    fn with_ggufs(names: &[&str]) -> Self {
-        Self::serving(names.iter().map(|name| (name.to_string(), fs::read(fixture(LLAMA)).unwrap())).collect())
-    }
-
-    /// A safetensors model in three shards, among files that nobody needs.
-    fn with_safetensors() -> Self {
-        let files = fs::read_dir(fixture("qwen3-sharded")).unwrap().map(Result::unwrap);
-        let files = files.map(|file| (file.file_name().into_string().unwrap(), fs::read(file.path()).unwrap()));
-        Self::serving(files.chain(["README.md", "onnx/model.onnx"].map(|name| (name.into(), vec![0]))).collect())
-    }
-
-    fn tensorweld(&self, command: &str, model: &str) -> Invocation {
-        let mut invocation =
-            tensorweld(command, model).env("HF_HOME", self.home.path("hf")).env("NO_PROXY", "127.0.0.1");
-        for name in ["HF_HUB_OFFLINE", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN", "HF_TOKEN_PATH"] {
-            invocation.command.env_remove(name);
-        }
-        invocation.command.current_dir(self.home.path(""));
-        invocation.env("HF_ENDPOINT", format!("http://{}", self.server.server_addr()))
-    }
-
-    fn state(&self) -> std::sync::MutexGuard<'_, State> {
-        self.state.lock().unwrap()
-    }
-}
-
-impl Drop for Hub {
-    fn drop(&mut self) {
-        self.server.unblock();
-    }
-}
-
-fn sha256(bytes: &[u8]) -> String {
-    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
-impl State {
-    fn answer(&mut self, request: &Request) -> ResponseBox {
-        self.requests += 1;
-        if self.private && !request.headers().iter().any(|header| header.value == format!("Bearer {TOKEN}").as_str()) {
-            return Response::empty(401).boxed();
-        }
-        if request.url().starts_with(&format!("/api/models/{REPO}/tree/main")) {
-            let entry = |(path, bytes): &(String, Vec<u8>)| {
-                let lfs = (!path.ends_with(".json")).then(|| json!({"oid": sha256(bytes), "size": bytes.len()}));
-                json!({"type": "file", "oid": sha256(bytes)[..40], "path": path, "size": bytes.len(), "lfs": lfs})
-            };
-            let listing: Value = self.files.iter().map(entry).collect();
-            return Response::from_string(listing.to_string()).boxed();
-        }
-        let wanted = request.url().strip_prefix(&format!("/{REPO}/resolve/main/"));
-        let Some(index) = self.files.iter().position(|(name, _)| Some(name.as_str()) == wanted) else {
-            return Response::empty(404).boxed();
-        };
-        let (name, mut bytes) = self.files[index].clone();
-        let header = |name: &str, value: String| Header::from_bytes(name, value).unwrap();
-        let etag = header("etag", format!("\"{}\"", sha256(&bytes)));
-        if *request.method() == Method::Get {
-            if self.failing == Some(&name) {
-                return Response::from_string("Forbidden").with_status_code(403).boxed();
-            }
-            let range = request.headers().iter().find(|header| header.field.equiv("range") && !self.ignores_ranges);
-            if let Some((first, last)) = range.and_then(|range| range.value.as_str()["bytes=".len()..].split_once('-'))
-            {
-                bytes = bytes[first.parse().unwrap()..=last.parse().unwrap()].to_vec();
-            }
-            bytes.truncate(self.breaks_after.take().unwrap_or(usize::MAX));
-            self.bytes_sent += bytes.len();
-            self.downloads.push(name);
-        }
-        Response::from_data(bytes)
-            .with_header(etag)
-            .with_header(header("x-repo-commit", format!("{:040}", self.commit)))
-            .boxed()
-    }
-}
 
 #[test]
 fn an_id_downloads_one_quantisation_says_which_and_then_needs_no_network() {
-    let hub = Hub::with_ggufs(&["m-F16.gguf", "m-PQ2_0.gguf", "m-mmproj-PQ2_0.gguf"]);
+    let hub = Hub::with_ggufs(&["m-F16.gguf", "m-PQ2_0.gguf"]);
+    hub.state().commits[0].push(("m-mmproj-PQ2_0.gguf".into(), Gguf::new("clip").to_bytes()));
     let first = hub.tensorweld("run", REPO).flags("-p Hi -n 4 --seed 1").succeeds();
     assert!(first.stderr.contains("using m-PQ2_0.gguf") && first.stderr.contains("downloading m-PQ2_0.gguf"));
-    assert_eq!(hub.state().downloads, ["m-mmproj-PQ2_0.gguf", "m-PQ2_0.gguf"]);
+    assert_eq!(hub.state().downloads, ["m-PQ2_0.gguf", "m-mmproj-PQ2_0.gguf"]);
 
     hub.state().requests = 0;
     assert_eq!(hub.tensorweld("run", REPO).flags("-p Hi -n 4 --seed 1").succeeds().stdout, first.stdout);
@@ -165,7 +47,8 @@ fn pull_prints_a_path_in_the_cache_and_fetches_nothing_twice() {
 fn a_quantisation_stays_cached_when_the_repository_moves_on() {
     let hub = Hub::with_ggufs(&["m-F16.gguf", "m-Q8_0.gguf"]);
     hub.tensorweld("pull", "acme/tiny:F16").succeeds();
-    hub.state().commit += 1;
+    let files = hub.state().commits[0].clone();
+    hub.state().commits.push(files);
     hub.tensorweld("pull", "acme/tiny:Q8_0").succeeds();
     hub.tensorweld("info", "acme/tiny:F16").env("HF_HUB_OFFLINE", "1").succeeds();
 }
@@ -173,9 +56,8 @@ fn a_quantisation_stays_cached_when_the_repository_moves_on() {
 #[test]
 fn a_safetensors_download_takes_only_what_it_needs_and_goes_on_after_a_failure() {
     let hub = Hub::with_safetensors();
-    hub.state().failing = Some("model-00002-of-00003.safetensors");
+    hub.state().faults = [None, Some(Fault::Status(403, "0"))].into();
     hub.tensorweld("pull", REPO).fails(&["refused access"]);
-    hub.state().failing = None;
     let tokens = ids(&hub.tensorweld("tokenize", REPO).stdin(PROMPT).succeeds().stdout);
     assert_eq!(tokens[..30], fixture_tokens("qwen3-sharded")[..30]);
 
@@ -184,27 +66,164 @@ fn a_safetensors_download_takes_only_what_it_needs_and_goes_on_after_a_failure()
 }
 
 #[test]
-fn a_broken_download_goes_on_where_it_ended_and_a_damaged_one_starts_again() {
+fn a_download_outlasts_breaks_stalls_and_busy_servers_and_gets_no_byte_twice() {
+    let model = fs::read(fixture(LLAMA)).unwrap();
+    let hub = Hub::with_ggufs(&["m.gguf"]);
+    let date = "Sun, 06 Nov 1994 08:49:37 GMT";
+    let faults = [Fault::Break(1000), Fault::Status(429, "1"), Fault::Stall(500), Fault::Status(503, date)];
+    hub.state().faults = faults.map(Some).into();
+    let output = hub.tensorweld("pull", REPO).env("HF_HUB_DOWNLOAD_TIMEOUT", "1").succeeds();
+    for said in ["429 Too Many Requests; trying again in 1.0 s", "at byte 1500 (nothing arrived for 1 s)"] {
+        assert!(output.stderr.contains(said), "{}", output.stderr);
+    }
+    assert!(fs::read(output.stdout.trim_end()).unwrap() == model);
+    assert_eq!(hub.state().bytes_sent, model.len());
+}
+
+#[test]
+fn a_server_that_stays_busy_or_keeps_sending_damage_is_named() {
+    let hub = Hub::with_ggufs(&["m.gguf"]);
+    for (faults, cause) in [
+        (vec![Fault::Status(429, "0"); 5], "429 Too Many Requests"),
+        (vec![Fault::Status(429, "86400")], "a wait of 86400 seconds"),
+        (vec![Fault::Damage; 2], "another SHA-256"),
+    ] {
+        hub.state().faults = faults.into_iter().map(Some).collect();
+        hub.tensorweld("pull", "acme/tiny:m.gguf").fails(&[cause]);
+        assert!(hub.state().faults.is_empty());
+    }
+    hub.tensorweld("info", "acme/tiny:m.gguf").env("HF_HUB_OFFLINE", "1").fails(&["HF_HUB_OFFLINE"]);
+}
+
+#[test]
+fn a_later_pull_goes_on_where_one_failed_and_a_damaged_file_starts_again() {
     let model = fs::read(fixture(LLAMA)).unwrap();
     for (ignores_ranges, damage, more) in [(false, false, 0), (true, false, 1000), (false, true, model.len())] {
         let hub = Hub::with_ggufs(&["m.gguf"]);
         hub.state().ignores_ranges = ignores_ranges;
-        hub.state().breaks_after = Some(1000);
-        hub.tensorweld("pull", REPO).fails(&["m.gguf broke off at byte 1000", "try again"]);
-        let blobs =
-            || fs::read_dir(hub.home.path("hf/hub/models--acme--tiny/blobs")).unwrap().map(|blob| blob.unwrap().path());
+        hub.state().faults = [Fault::Break(1000), Fault::Status(403, "0")].map(Some).into();
+        hub.tensorweld("pull", "acme/tiny:m.gguf").fails(&["refused access"]);
+        let blobs = || fs::read_dir(hub.cached("blobs")).unwrap().map(|blob| blob.unwrap().path());
         if damage {
             fs::write(blobs().next().unwrap(), [0; 1000]).unwrap();
         }
-        let path = hub.tensorweld("pull", REPO).succeeds().stdout;
-        assert!(fs::read(path.trim_end()).unwrap() == model);
-        assert_eq!((hub.state().bytes_sent, blobs().count()), (model.len() + more, 1));
+        assert!(fs::read(hub.pull("acme/tiny:m.gguf")).unwrap() == model);
+        assert_eq!(Vec::from_iter(blobs()), [hub.cached("blobs").join(sha256(&model))]);
+        assert_eq!(hub.state().bytes_sent, model.len() + more);
+    }
+}
+
+#[test]
+fn a_huge_file_is_asked_for_in_ranges_that_the_hub_serves() {
+    let hub = Hub::with_ggufs(&["m.gguf"]);
+    hub.state().claimed_size = Some(400_000_000_000);
+    hub.tensorweld("pull", "acme/tiny:m.gguf").fails(&[]);
+    assert!((1 << 20..50_000_000_000).contains(&hub.state().longest_range));
+}
+
+/// The files of the main branch, with other weights in one shard.
+fn retrained(hub: &Hub) -> Files {
+    let mut files = hub.state().commits[0].clone();
+    let (_, shard) = files.iter_mut().find(|(name, _)| name == "part #2.safetensors").unwrap();
+    shard.iter_mut().rev().take(4096).for_each(|byte| *byte = 0);
+    files
+}
+
+#[test]
+fn a_pull_takes_one_commit_and_the_next_brings_only_what_changed() {
+    let hub = Hub::with_safetensors();
+    hub.state().next_commit = Some(retrained(&hub));
+    for index in [0, 1] {
+        hub.state().downloads.clear();
+        let snapshot = hub.pull(REPO);
+        assert_eq!(snapshot, hub.cached("snapshots").join(commit(index)));
+        assert_eq!(fs::read_to_string(hub.cached("refs/main")).unwrap(), commit(index));
+        for file in fs::read_dir(&snapshot).unwrap().map(Result::unwrap) {
+            let held = (file.file_name().into_string().unwrap(), fs::read(file.path()).unwrap());
+            assert!(hub.state().commits[index].contains(&held), "{} of commit {index}", held.0);
+        }
+        let offline = hub.tensorweld("pull", REPO).env("HF_HUB_OFFLINE", "1").succeeds().stdout;
+        assert_eq!(Path::new(offline.trim_end()), snapshot);
+    }
+    assert_eq!(hub.state().downloads, ["part #2.safetensors"]);
+}
+
+#[test]
+fn a_revision_has_its_own_snapshot_and_never_stands_in_for_the_main_branch() {
+    let hub = Hub::with_ggufs(&["m-F16.gguf", "m-Q8_0.gguf"]);
+    let files = hub.state().commits[0].clone();
+    hub.state().commits.push(files);
+    hub.pull("acme/tiny:Q8_0");
+    for revision in [&commit(0), "v1", "refs/pr/1"] {
+        let id = format!("acme/tiny@{revision}:F16");
+        assert_eq!(hub.pull(&id), hub.cached("snapshots").join(commit(0)).join("m-F16.gguf"));
+        hub.tensorweld("info", &id).env("HF_HUB_OFFLINE", "1").succeeds();
+        hub.tensorweld("info", "acme/tiny:F16").env("HF_HUB_OFFLINE", "1").fails(&["HF_HUB_OFFLINE"]);
+    }
+    let listed = hub.command("models").json();
+    let ids = Vec::from_iter(listed["models"].as_array().unwrap().iter().map(|model| model["id"].as_str().unwrap()));
+    assert_eq!(ids, ["acme/tiny:m-Q8_0.gguf", "acme/tiny@refs/pr/1:m-F16.gguf"]);
+}
+
+#[test]
+fn a_snapshot_that_lacks_a_file_is_completed() {
+    for (file, keeps_listing) in [("tokenizer.json", true), ("tokenizer.json", false), ("tokenizer_config.json", false)]
+    {
+        let hub = Hub::with_safetensors();
+        let missing = hub.pull(REPO).join(file);
+        fs::remove_file(missing.canonicalize().unwrap()).unwrap();
+        if !keeps_listing {
+            fs::remove_dir_all(hub.cached("trees")).unwrap();
+        }
+        if file == "tokenizer.json" {
+            assert_eq!(hub.command("models").json()["models"], serde_json::json!([]));
+        }
+        hub.state().downloads.clear();
+        hub.tensorweld("tokenize", REPO).stdin(PROMPT).succeeds();
+        assert!(missing.exists());
+        assert_eq!(hub.state().downloads, [file]);
+
+        hub.state().requests = 0;
+        hub.tensorweld("tokenize", REPO).stdin(PROMPT).succeeds();
+        assert_eq!(hub.state().requests, 0);
+    }
+}
+
+#[test]
+fn neither_a_drafter_nor_a_lossy_file_becomes_the_model_even_when_it_is_cached() {
+    let mut draft_block = Gguf::load(fixture("deepseek4.gguf"));
+    draft_block.tensors.retain(|tensor| tensor.name.starts_with("blk.3."));
+    let hub = Hub::with_ggufs(&["m-F16.gguf", "m-Q1_0.gguf"]);
+    hub.state().commits[0].extend([
+        ("m-Q4_K_M.gguf".into(), fs::read(fixture("../drafters/bonsai2-tied.gguf")).unwrap()),
+        ("m-MTP-Q8_0.gguf".into(), draft_block.to_bytes()),
+    ]);
+    assert!(hub.pull(REPO).ends_with("m-F16.gguf"));
+    hub.tensorweld("pull", "acme/tiny:Q4_K_M").fails(&["no Q4_K_M file of the model"]);
+    for name in ["m-Q4_K_M.gguf", "m-MTP-Q8_0.gguf", "m-Q1_0.gguf"] {
+        fs::remove_dir_all(hub.cached("snapshots")).unwrap();
+        assert!(hub.pull(&format!("acme/tiny:{name}")).ends_with(name));
+        assert!(hub.tensorweld("info", REPO).succeeds().stderr.contains("using m-F16.gguf"), "{name}");
+    }
+}
+
+#[test]
+fn the_cache_and_the_login_token_are_where_python_has_them() {
+    let hub = Hub::with_ggufs(&["m.gguf"]);
+    hub.state().private = true;
+    for (setting, folder) in [("~/a", "a"), ("$HOME/b", "b"), ("", ".cache/huggingface")] {
+        let home = hub.home.path("user");
+        fs::create_dir_all(home.join(folder)).unwrap();
+        fs::write(home.join(folder).join("token"), format!("{TOKEN}\r\n")).unwrap();
+        let pull = hub.tensorweld("pull", REPO).env("HF_HOME", setting).env("XDG_CACHE_HOME", "");
+        let path = pull.env("HOME", &home).env("USERPROFILE", &home).succeeds().stdout;
+        assert!(Path::new(&path).starts_with(home.join(folder).join("hub")), "{path}");
     }
 }
 
 #[test]
 fn a_split_model_is_described_from_its_headers_and_pulled_whole() {
-    let model = Gguf::load(fixture(LLAMA)).zeros("ballast", &[1 << 20], tensorweld_formats::Format::F32);
+    let model = Gguf::load(fixture(LLAMA)).zeros("v.ballast", &[1 << 20], tensorweld_formats::Format::F32);
     let sizes = [0, 3, model.tensors.len() - 3];
     let parts = model.split(&sizes).into_iter().enumerate();
     let hub = Hub::serving(
@@ -241,7 +260,8 @@ fn a_private_repository_needs_the_token() {
 fn what_the_hub_lacks_is_named() {
     let hub = Hub::with_ggufs(&["m-F16.gguf", "../m-Q4_0.gguf"]);
     hub.tensorweld("info", "acme/absent").fails(&["acme/absent is not a local file", "no such model"]);
-    hub.tensorweld("pull", "acme/tiny:Q4_0").fails(&["no Q4_0 file; it has m-F16.gguf"]);
+    hub.tensorweld("pull", "acme/tiny:Q4_0").fails(&["no Q4_0 file of the model; it has m-F16.gguf"]);
+    hub.tensorweld("pull", "acme/tiny@v9").fails(&["acme/tiny@v9", "no such revision"]);
     hub.tensorweld("pull", "tiny").fails(&["owner/repo"]);
 }
 

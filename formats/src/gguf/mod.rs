@@ -42,6 +42,20 @@ pub(crate) fn is_cut_off(start: &[u8]) -> bool {
     read_header(Path::new(""), &mut reader).is_err() && reader.has_run_out
 }
 
+/// Whether the start of a file is the header of something that only adds to a model: a projector, a drafter, a draft
+/// block, an adapter or an importance matrix. It is false of whatever is not a whole GGUF header.
+pub fn is_accessory(start: &[u8]) -> bool {
+    const ARCHITECTURES: [&str; 5] = ["clip", "dflash", "dspark", "eagle", "assistant"];
+    let Ok((metadata, entries)) = read_header(Path::new(""), &mut Reader::new(Path::new(""), start)) else {
+        return false;
+    };
+    let text = |key: &str| metadata.get::<&str>(key).ok().flatten();
+    let has_tensor = |part: &str| entries.iter().any(|entry| entry.name.contains(part));
+    text("general.type").is_some_and(|kind| ["adapter", "imatrix", "mmproj"].contains(&kind))
+        || text("general.architecture").is_some_and(|name| ARCHITECTURES.iter().any(|word| name.contains(word)))
+        || has_tensor(".nextn.") && !has_tensor("blk.0.")
+}
+
 fn read_header<'a>(path: &Path, reader: &mut Reader<'a>) -> Result<(Metadata, Vec<Entry<'a>>)> {
     check_magic_and_version(path, reader)?;
     let tensor_count = reader.count("tensors", MAX_TENSORS)?;

@@ -3,14 +3,12 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use hf_hub::progress::{DownloadEvent, FileStatus, ProgressEvent, ProgressHandler};
 use sha2::{Digest, Sha256};
 
-use super::cache;
-use super::id::HubId;
-use super::remote::{Outcome, Remote, RemoteFile, explain};
+use super::cache::Repository;
+use super::remote::Remote;
+use super::{Outcome, environment};
 
 /// How far the download of one file has come. Files that are already cached are not reported.
 #[derive(Clone, Copy, Debug)]
@@ -24,101 +22,71 @@ pub struct Download<'a> {
     pub total: u64,
 }
 
-/// Returns the path to open.
-pub(super) async fn model(id: &HubId<'_>, progress: impl Fn(Download) + Send + Sync + 'static) -> Outcome<PathBuf> {
-    let (remote, blobs, progress) = (Remote::find(id).await?, cache::repository(id).join("blobs"), Arc::new(progress));
-    let mut snapshot = PathBuf::new();
-    for file in &remote.files {
-        let is_new = file.is_large && !cache::has_blob(id, &file.name, file.size);
-        let blob = if is_new { Some(fetch_blob(&remote, file, &blobs, &*progress).await?) } else { None };
-
-        // hf-hub, which cannot resume, finds a blob with the hash that the hub names. Failing that, it downloads afresh.
-        let reporter = Reporter { file: file.name.clone(), total: file.size, progress: progress.clone() };
-        let request = remote.repository.download_file().filename(&file.name).progress(reporter);
-        let path = request.send().await.map_err(explain)?;
-        let is_unused =
-            |blob: &PathBuf| fs::read_link(&path).is_ok_and(|linked| linked.file_name() != blob.file_name());
-        if let Some(blob) = blob.filter(is_unused) {
-            tracing::warn!("{} was damaged on its way, and was downloaded again", file.name);
-            fs::remove_file(blob).map_err(unwritable)?;
+/// Returns the path to open. The revision points to the new snapshot only once that is complete.
+pub(super) fn model(remote: &Remote, progress: &dyn Fn(Download)) -> Outcome<PathBuf> {
+    let repository = Repository::of(&remote.id);
+    let snapshot = repository.snapshot(&remote.commit);
+    repository.store_listing(&remote.commit, &remote.listing).map_err(unwritable)?;
+    for name in &remote.choice.files {
+        let entry = &remote.listing.files[name];
+        let _lock = repository.lock(name, entry).map_err(unwritable)?;
+        let copy = repository.copy_of(&remote.commit, name, entry);
+        if copy.is_none() {
+            fetch_blob(remote, name, &repository.blob(entry), progress)?;
         }
-        check_size(&path, &file.name, file.size)?;
-        snapshot = path.ancestors().nth(Path::new(&file.name).components().count()).unwrap_or(&path).to_owned();
+        if copy != Some(snapshot.join(name)) {
+            repository.link(&remote.commit, name, entry).map_err(unwritable)?;
+        }
     }
-    Ok(snapshot.join(&remote.entry))
+    if remote.is_current {
+        repository.point(remote.id.reference(), &remote.commit).map_err(unwritable)?;
+    }
+    Ok(snapshot.join(remote.choice.entry()))
 }
 
 fn unwritable(cause: io::Error) -> String {
-    explain(cause.into())
+    format!("the cache in {} cannot be written: {cause}", environment::cache().display())
 }
 
-/// Completes a file among the cache's blobs, and names it by its hash.
-async fn fetch_blob(
-    remote: &Remote,
-    file: &RemoteFile,
-    blobs: &Path,
-    progress: &impl Fn(Download),
-) -> Outcome<PathBuf> {
-    let partial = blobs.join(format!("{}.partial", file.version));
-    fs::create_dir_all(blobs).map_err(unwritable)?;
-    let mut copy =
-        File::options().read(true).write(true).create(true).truncate(false).open(&partial).map_err(unwritable)?;
-    copy.try_lock().map_err(|_| "another process is downloading it".to_owned())?;
-
-    let (mut hash, mut buffer, mut held) = (Sha256::new(), vec![0; 1 << 20], 0);
-    while let count @ 1.. = copy.read(&mut buffer).map_err(unwritable)? {
-        hash.update(&buffer[..count]);
-        held += count as u64;
-    }
-    let take = |at: u64, piece: &[u8]| {
-        if at == 0 {
-            hash.reset();
-            copy.set_len(0).and_then(|()| copy.rewind())?;
+/// Completes a file beside `blob`, and gives it that name if it is sound. A damaged one is downloaded once more.
+fn fetch_blob(remote: &Remote, name: &str, blob: &Path, progress: &dyn Fn(Download)) -> Outcome<()> {
+    let partial = blob.with_extension("incomplete");
+    let expected = remote.listing.files[name].sha256();
+    for may_repeat in [true, false] {
+        let found = complete(remote, name, &partial, progress)?;
+        if expected.is_none_or(|expected| expected.eq_ignore_ascii_case(&found)) {
+            return fs::rename(&partial, blob).map_err(unwritable);
         }
-        hash.update(piece);
-        progress(Download { file: &file.name, done: at + piece.len() as u64, total: file.size });
-        copy.write_all(piece).map(|()| true)
+        fs::remove_file(&partial).map_err(unwritable)?;
+        if may_repeat {
+            tracing::warn!("{name} was damaged on its way, and is downloaded again");
+        }
+    }
+    Err(format!("{name} twice arrived with another SHA-256 than the hub lists"))
+}
+
+/// Appends what `partial` lacks, and returns the SHA-256 of the whole.
+fn complete(remote: &Remote, name: &str, partial: &Path, progress: &dyn Fn(Download)) -> Outcome<String> {
+    let entry = &remote.listing.files[name];
+    let mut hash = Sha256::new();
+    let mut open = || -> io::Result<(File, u64)> {
+        fs::create_dir_all(partial.parent().unwrap_or(partial))?;
+        // Without a hash, bytes from an earlier try could not be checked.
+        let mut file =
+            File::options().read(true).write(true).create(true).truncate(entry.sha256().is_none()).open(partial)?;
+        let mut buffer = vec![0; 1 << 20];
+        while let count @ 1.. = file.read(&mut buffer)? {
+            hash.update(&buffer[..count]);
+        }
+        file.stream_position().map(|held| (file, held))
     };
-    if held < file.size {
-        remote.read(file, held..file.size, take).await?;
-    }
-    let blob = blobs.join(hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect::<String>());
-    copy.sync_all().and_then(|()| fs::rename(&partial, &blob)).map_err(unwritable)?;
-    Ok(blob)
-}
-
-/// hf-hub caches whatever the server answers, an error page too, and would never fetch that file again.
-fn check_size(path: &Path, file: &str, expected: u64) -> Outcome<()> {
-    let found = fs::metadata(path).map_err(unwritable)?.len();
-    if found == expected {
-        return Ok(());
-    }
-    for stale in path.canonicalize().into_iter().chain([path.to_owned()]) {
-        // Failing to tidy up must not hide the cause.
-        let _ = fs::remove_file(stale);
-    }
-    Err(format!("the hub sent {found} bytes for {file}, which has {expected}; try again"))
-}
-
-/// Passes hf-hub's events for one file on to the caller.
-struct Reporter<F> {
-    file: String,
-    total: u64,
-    progress: Arc<F>,
-}
-
-impl<F: Fn(Download) + Send + Sync> ProgressHandler for Reporter<F> {
-    fn on_progress(&self, event: &ProgressEvent) {
-        let done = match event {
-            // A cached file has one event only, which says that it is complete.
-            ProgressEvent::Download(DownloadEvent::Progress { files }) => {
-                files.iter().find(|file| file.status != FileStatus::Complete).map(|file| file.bytes_completed)
-            }
-            ProgressEvent::Download(DownloadEvent::AggregateProgress { bytes_completed, .. }) => Some(*bytes_completed),
-            _ => None,
-        };
-        if let Some(done) = done {
-            (self.progress)(Download { file: &self.file, done, total: self.total });
-        }
-    }
+    let (mut file, mut done) = open().map_err(unwritable)?;
+    remote.read(name, done..entry.size, |piece| {
+        hash.update(piece);
+        done += piece.len() as u64;
+        progress(Download { file: name, done, total: entry.size });
+        file.write_all(piece).map_err(unwritable)
+    })?;
+    file.sync_all().map_err(unwritable)?;
+    Ok(hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
 }

@@ -1,118 +1,108 @@
-//! A repository on the hub: the files of one model in it, and their bytes.
+//! One commit of a repository on the hub: the files of one model in it, and their bytes.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
-use std::error::Error;
 use std::ops::Range;
-use std::path::{Component, Path};
-use std::{iter, panic, thread};
 
-use futures::{StreamExt, TryStreamExt};
-use hf_hub::repository::{HFRepository, RepoTreeEntry, RepoTypeModel};
-use hf_hub::{HFClient, HFError};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
 
-use super::cache;
-use super::choice::choose;
-use super::id::HubId;
+use super::Outcome;
+use super::cache::Repository;
+use super::choice::{Choice, choose};
+use super::client::Client;
+use super::headers;
+use super::id::{HubId, is_commit};
+use super::listing::{Listing, TreeItem};
 
-/// The error is a clause that says why.
-pub(super) type Outcome<T> = Result<T, String>;
+/// The hub lists 1,000 files to a page, and allows 100,000 in a repository.
+const MAX_PAGES: usize = 1000;
+/// What is escaped in one segment of a URL's path.
+const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
-/// Runs asynchronous work to its end. It has a thread of its own, since the caller's may belong to another runtime.
-pub(super) fn wait<T: Send>(work: impl AsyncFnOnce() -> Outcome<T> + Send) -> Outcome<T> {
-    let run = || {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        runtime.map_err(|cause| format!("the network cannot be used: {cause}"))?.block_on(work())
-    };
-    thread::scope(|scope| scope.spawn(run).join()).unwrap_or_else(|payload| panic::resume_unwind(payload))
+/// One model of a repository. Its listing and all its files are those of one commit, even if the branch moves on.
+pub(super) struct Remote<'a> {
+    client: Client,
+    pub id: HubId<'a>,
+    pub commit: String,
+    pub listing: Listing,
+    pub choice: Choice,
+    /// Whether the hub has just said that the id's revision is at this commit.
+    pub is_current: bool,
+    /// The starts of files that have been looked into, so that no byte is downloaded twice.
+    beginnings: RefCell<HashMap<String, Vec<u8>>>,
 }
 
-#[derive(Clone)]
-pub(super) struct RemoteFile {
-    pub name: String,
-    pub size: u64,
-    /// Changes with its contents.
-    pub version: String,
-    /// Whether the cache names it by its SHA-256.
-    pub is_large: bool,
+#[derive(Deserialize)]
+struct Revision {
+    sha: String,
 }
 
-/// One model of a repository.
-pub(super) struct Remote {
-    pub repository: HFRepository<RepoTypeModel>,
-    /// The weights come last.
-    pub files: Vec<RemoteFile>,
-    /// What to open, from the folder that holds the files.
-    pub entry: String,
-}
-
-impl Remote {
-    pub async fn find(id: &HubId<'_>) -> Outcome<Self> {
-        let client = HFClient::builder().cache_dir(cache::root()).retry_max_attempts(3).build().map_err(explain)?;
-        let repository = client.model(id.owner, id.repo);
-        let listing: Vec<_> =
-            repository.list_tree().recursive(true).send().map_err(explain)?.try_collect().await.map_err(explain)?;
-        let all: HashMap<String, RemoteFile> =
-            listing.into_iter().filter_map(file).map(|file| (file.name.clone(), file)).collect();
-        let mut names: Vec<&str> = all.keys().map(String::as_str).collect();
-        names.sort_unstable();
-        let choice = choose(&names, id.quant)?;
-        choice.announce(id);
-        let files = choice.files.iter().map(|&name| all[name].clone()).collect();
-        Ok(Self { repository, files, entry: choice.entry().to_owned() })
-    }
-
-    /// Gives `take` each piece of a range of a file, and where in the file it lies, until `take` returns false. A server
-    /// that knows no ranges starts from the beginning.
-    pub async fn read(
-        &self,
-        file: &RemoteFile,
-        range: Range<u64>,
-        mut take: impl FnMut(u64, &[u8]) -> std::io::Result<bool>,
-    ) -> Outcome<()> {
-        let wanted = Some(range.clone()).filter(|range| *range != (0..file.size));
-        let request = self.repository.download_file_stream().filename(&file.name).maybe_range(wanted);
-        let (length, mut pieces) = request.send().await.map_err(explain)?;
-        let Range { start: mut at, end } = if length == Some(file.size) { 0..file.size } else { range };
-        while let Some(piece) = pieces.next().await {
-            let piece =
-                piece.map_err(|cause| format!("{} broke off at byte {at}: {cause}; try again to go on", file.name))?;
-            if at + piece.len() as u64 > end {
-                return Err(format!("the hub sent more of {} than it should have; try again", file.name));
-            }
-            if !take(at, &piece).map_err(|cause| explain(cause.into()))? {
-                return Ok(());
-            }
-            at += piece.len() as u64;
+impl<'a> Remote<'a> {
+    /// At the commit that the id's revision has now.
+    pub fn find(client: Client, id: &HubId<'a>) -> Outcome<Self> {
+        let revision = utf8_percent_encode(id.reference(), SEGMENT);
+        let (Revision { sha }, _) = client.json(&format!("api/models/{}/{}/revision/{revision}", id.owner, id.repo))?;
+        if !is_commit(&sha) {
+            return Err("the hub named no commit for it".into());
         }
-        if at < end { Err(format!("{} broke off at byte {at}; try again to go on", file.name)) } else { Ok(()) }
+        Ok(Self { is_current: true, ..Self::at(client, id, sha)? })
     }
-}
 
-/// Names and versions become paths, so one that could lead elsewhere is no file of ours.
-fn file(entry: RepoTreeEntry) -> Option<RemoteFile> {
-    let RepoTreeEntry::File { path, size, oid, lfs, .. } = entry else { return None };
-    let is_plain = Path::new(&path).components().all(|part| matches!(part, Component::Normal(_)))
-        && oid.chars().all(|c| c.is_ascii_alphanumeric());
-    is_plain.then_some(RemoteFile { name: path, size, version: oid, is_large: lfs.is_some() })
-}
+    /// At this commit, whatever the id's revision has now.
+    pub fn at(client: Client, id: &HubId<'a>, commit: String) -> Outcome<Self> {
+        let listing = list(&client, &format!("api/models/{}/{}/tree/{commit}", id.owner, id.repo))?;
+        let mut remote = Self {
+            client,
+            id: *id,
+            commit,
+            listing,
+            choice: Choice::default(),
+            is_current: false,
+            beginnings: RefCell::default(),
+        };
+        remote.choice = choose(&remote.listing.names(), id, |name| remote.beginning(name))?;
+        Ok(remote)
+    }
 
-pub(super) fn explain(error: HFError) -> String {
-    // The hub answers alike for a repository that does not exist and for one that is hidden from us.
-    const ABSENT: &str = "the hub has no such model; if it is private or gated, set HF_TOKEN";
-    const REFUSED: &str = "the hub refused access to it; if it is gated, accept its terms there and set HF_TOKEN";
-    match &error {
-        HFError::EntryNotFound { .. } => ABSENT.into(),
-        HFError::AuthRequired { .. } | HFError::Forbidden { .. } => REFUSED.into(),
-        // Listing a repository reports bare statuses.
-        HFError::Http { context } if matches!(context.status.as_u16(), 401 | 404) => ABSENT.into(),
-        HFError::Http { context } if context.status == 403 => REFUSED.into(),
-        HFError::Request { url, .. } => {
-            let root_cause = iter::successors(Some(&error as &dyn Error), |&error| error.source()).last();
-            format!("the request for {} failed: {}", url.as_deref().unwrap_or("it"), root_cause.unwrap_or(&error))
+    /// Gives `take` the bytes in a range of a file, in order.
+    pub fn read(&self, name: &str, mut range: Range<u64>, mut take: impl FnMut(&[u8]) -> Outcome<()>) -> Outcome<()> {
+        if let Some(start) = self.beginnings.borrow().get(name)
+            && let Some(held @ [_, ..]) = start.get(range.start as usize..start.len().min(range.end as usize))
+        {
+            take(held)?;
+            range.start += held.len() as u64;
         }
-        HFError::Io(cause) => format!("the cache in {} cannot be written: {cause}", cache::root().display()),
-        HFError::Url(cause) => format!("HF_ENDPOINT is not a URL: {cause}"),
-        HFError::CacheLockTimeout { .. } => "another process is downloading it".into(),
-        _ => format!("the download failed: {error}"),
+        let path = Vec::from_iter(name.split('/').map(|part| utf8_percent_encode(part, SEGMENT).to_string())).join("/");
+        let route = format!("{}/{}/resolve/{}/{path}", self.id.owner, self.id.repo, self.commit);
+        self.client.read(&route, name, range, take)
     }
+
+    /// All of a listed file of settings, and at least the header of weights. The cache's copy serves if there is one.
+    pub fn beginning(&self, name: &str) -> Outcome<Vec<u8>> {
+        let entry = &self.listing.files[name];
+        if let Some(cached) = Repository::of(&self.id).copy_of(&self.commit, name, entry) {
+            return headers::of_file(&cached, name);
+        }
+        let bytes = headers::beginning(name, entry.size, |range, bytes| {
+            self.read(name, range, |piece| {
+                bytes.extend(piece);
+                Ok(())
+            })
+        })?;
+        self.beginnings.borrow_mut().insert(name.to_owned(), bytes.clone());
+        Ok(bytes)
+    }
+}
+
+fn list(client: &Client, route: &str) -> Outcome<Listing> {
+    let mut items = Vec::new();
+    let mut query = "recursive=true".to_owned();
+    for _ in 0..MAX_PAGES {
+        let (page, next) = client.json::<Vec<TreeItem>>(&format!("{route}?{query}"))?;
+        items.extend(page);
+        let Some(next) = next else { return Ok(Listing::new(items)) };
+        query = next;
+    }
+    Err(format!("the list of its files is longer than {MAX_PAGES} pages"))
 }
