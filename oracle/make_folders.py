@@ -87,27 +87,33 @@ def published_config(s: Spec, saved: Settings) -> Settings:
     return {key: value for key, value in saved.items() if key not in newer} | older | limit
 
 
-def make(folder: Path, s: Spec, tokens: list[int]) -> dict[str, Array]:
-    """Returns the logits of the trunk and of any draft block."""
+def draw(model_type: str, s: Spec, floats: Path) -> tuple[Settings, dict[str, torch.Tensor]]:
+    """Returns the settings and the tensors to store. Writes the same model to `floats`, with no layer quantised."""
     model, plain = fixture_models.draw(s), {}
     stored: dict[str, torch.Tensor] = {}
     if isinstance(s, Qwen4Exp):
         model.config.split_ngram_parts = 3  # the last is shorter
-    with tempfile.TemporaryDirectory() as name:
-        scratch, layers = Path(name), LAYERS.get(folder.name, {})
-        model.save_pretrained(scratch)
-        config = published_config(s, json.loads((scratch / "config.json").read_text()))
-        for saved, tensor in load_file(scratch / "model.safetensors").items():
-            name = published_name(folder.name, saved)
-            module = name.removesuffix(".weight")
-            if quantise := next((each for pattern, each in layers.items() if re.search(pattern, module)), None):
-                parts, plain[name] = quantise(tensor)
-                stored |= {f"{module}.{part}": each for part, each in parts.items()}
-            elif "visual" not in name:
-                stored[name] = tensor.bfloat16() if tensor.is_floating_point() else tensor
-                plain[name] = stored[name].to(tensor.dtype)
-        reference.write_shards(scratch, 1, plain)
-        reference.write_json(scratch / "config.json", config)
+    layers = LAYERS.get(model_type, {})
+    model.save_pretrained(floats)
+    config = published_config(s, json.loads((floats / "config.json").read_text()))
+    for saved, tensor in load_file(floats / "model.safetensors").items():
+        name = published_name(model_type, saved)
+        module = name.removesuffix(".weight")
+        if quantise := next((each for pattern, each in layers.items() if re.search(pattern, module)), None):
+            parts, plain[name] = quantise(tensor)
+            stored |= {f"{module}.{part}": each for part, each in parts.items()}
+        elif "visual" not in name:
+            stored[name] = tensor.bfloat16() if tensor.is_floating_point() else tensor
+            plain[name] = stored[name].to(tensor.dtype)
+    reference.write_shards(floats, 1, plain)
+    reference.write_json(floats / "config.json", config)
+    return config, stored
+
+
+def make(folder: Path, s: Spec, tokens: list[int]) -> dict[str, Array]:
+    """Returns the logits of the trunk and of any draft block."""
+    with tempfile.TemporaryDirectory() as scratch:
+        config, stored = draw(folder.name, s, Path(scratch))
         kind = getattr(transformers, s.model_class) if isinstance(s, Family) else transformers.AutoModelForCausalLM
         loaded = kind.from_pretrained(scratch, attn_implementation="eager", experts_implementation="eager")
     logits = {"logits": reference.run(loaded, tokens)}
@@ -116,7 +122,9 @@ def make(folder: Path, s: Spec, tokens: list[int]) -> dict[str, Array]:
         stored |= {published_name(folder.name, name): each for name, each in block.items()}
     folder.mkdir(parents=True, exist_ok=True)
     reference.write_shards(folder, 1, stored)
-    quantised = {"quantization_config": {"quant_method": "fp8", "weight_block_size": BLOCK}} if layers else {}
+    quantised = (
+        {"quantization_config": {"quant_method": "fp8", "weight_block_size": BLOCK}} if folder.name in LAYERS else {}
+    )
     reference.write_json(folder / "config.json", config | quantised)
     return logits
 

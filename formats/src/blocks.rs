@@ -71,7 +71,7 @@ impl Blocks {
     /// # Panics
     ///
     /// If `range` is out of bounds.
-    pub fn read(&self, range: Range<usize>) -> Cow<'_, [u8]> {
+    pub fn read<'s>(&'s self, range: Range<usize>) -> Cow<'s, [u8]> {
         let range = self.absolute(range);
         match &*self.storage {
             Storage::Whole(bytes) => Cow::Borrowed(&bytes[range]),
@@ -82,7 +82,11 @@ impl Blocks {
             }
             Storage::Stack(members) => {
                 let pieces = shares(members, range).map(|(member, range)| member.read(range));
-                pieces.reduce(|all, piece| [all, piece].concat().into()).unwrap_or_default()
+                let append = |mut all: Cow<'s, [u8]>, piece: Cow<'s, [u8]>| {
+                    all.to_mut().extend_from_slice(&piece);
+                    all
+                };
+                pieces.reduce(append).unwrap_or_default()
             }
             Storage::Transposed(it) => Cow::Owned(it.read(in_units(range, it.floats().block_bytes()))),
         }

@@ -31,18 +31,34 @@ pub fn read_text(path: &Path) -> Result<String> {
     }
 }
 
-/// Reads a JSON file, within the limits of [`read_text`].
+/// Reads a JSON file, within the limits of [`read_text`]. It may hold the `Infinity` that Python writes.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    parse_json(path, &read_text(path)?)
-}
-
-pub(crate) fn parse_json<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
+    let text = read_text(path)?;
     refuse_failed_download(path, text.as_bytes())?;
-    match serde_json::from_str(text) {
+    let retry = |error: serde_json::Error| {
+        if error.is_syntax() { serde_json::from_str(&without_infinities(&text)) } else { Err(error) }
+    };
+    match serde_json::from_str(&text).or_else(retry) {
         Ok(value) => Ok(value),
         Err(error) if error.is_data() => invalid!(path, "unexpected contents: {error}"),
         Err(error) => invalid!(path, "not valid JSON: {error}"),
     }
+}
+
+/// Outside strings, `Infinity` becomes a number too large to matter.
+fn without_infinities(text: &str) -> String {
+    let mut plain = String::with_capacity(text.len());
+    let mut is_in_string = false;
+    for piece in text.split_inclusive('"') {
+        if is_in_string {
+            plain.push_str(piece);
+        } else {
+            plain.push_str(&piece.replace("Infinity", "1e308"));
+        }
+        let backslashes = piece.bytes().rev().skip(1).take_while(|&byte| byte == b'\\').count();
+        is_in_string = !is_in_string || backslashes % 2 == 1;
+    }
+    plain
 }
 
 /// Opens a regular file. Opening a named pipe would wait for a writer, and a device cannot be mapped.

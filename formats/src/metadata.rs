@@ -23,9 +23,7 @@ pub struct Metadata {
 impl Metadata {
     /// The settings in a JSON file.
     pub fn open(path: &Path) -> Result<Self> {
-        // Python writes this word, which JSON lacks.
-        let text = files::read_text(path)?.replace(" Infinity", " 1e308");
-        Self::from_json(path, &files::parse_json(path, &text)?)
+        Self::from_json(path, &files::read_json(path)?)
     }
 
     /// Adds the fields of an object, under `key`.
@@ -109,8 +107,13 @@ impl Metadata {
     fn flatten(&mut self, key: &str, json: &Json) -> Result<()> {
         /// Real keys are a tenth of this. Without a limit, flattening would copy a huge prefix for every field.
         const MAX_KEY_BYTES: usize = 1024;
+        /// A file may have a few keys for each of tens of thousands of quantised experts.
+        const MAX_KEYS: usize = 1 << 19;
         if key.len() > MAX_KEY_BYTES {
             invalid!(self.path, "the key {} is longer than the limit of {MAX_KEY_BYTES} bytes", quoted(key));
+        }
+        if self.values.len() + self.nulls.len() >= MAX_KEYS {
+            invalid!(self.path, "it has more settings than the limit of {MAX_KEYS}");
         }
         let list = json.as_array().map_or(std::slice::from_ref(json), Vec::as_slice);
         if let Some(items) = items_of_one_kind(list) {

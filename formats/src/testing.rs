@@ -1,4 +1,4 @@
-//! A GGUF writer and editor, with which tests make unusual and broken files. It panics on misuse.
+//! Writers and editors of GGUF and safetensors, with which tests make unusual and broken files. They panic on misuse.
 //!
 //! ```no_run
 //! use tensorweld_formats::testing::Gguf;
@@ -6,10 +6,13 @@
 //! Gguf::load("good.gguf").set("llama.attention.head_count", 0).remove_tensor("output_norm.weight").write("bad.gguf");
 //! ```
 
+mod safetensors;
+
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
+pub use self::safetensors::{Safetensors, StoredTensor};
 use crate::gguf::types::{self, value};
 use crate::gguf::{DEFAULT_ALIGNMENT, MAGIC};
 use crate::value::{Item, Items};

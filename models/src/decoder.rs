@@ -35,10 +35,17 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    /// From the usual keys. A file with another activation than SiLU, or with a sliding window, is refused.
+    /// From the usual keys. A file with another activation than SiLU, with a sliding window, or whose tokens see later
+    /// ones is refused.
     pub fn read(source: &Source<'_>) -> Result<Self> {
-        source.require_if_present(("", &["hidden_act"]), "silu")?;
         source.require_if_present(("", &["use_sliding_window"]), false)?;
+        Self::read_with_windows(source)
+    }
+
+    /// The same for a family that reads its windows itself.
+    pub(crate) fn read_with_windows(source: &Source<'_>) -> Result<Self> {
+        require_silu(source, "hidden_act")?;
+        source.require_if_present(("attention.causal", &["is_causal"]), true)?;
         Self::read_sizes(source)
     }
 
@@ -97,6 +104,12 @@ impl Decoder {
             linear(x, table.within(s.child("output")))
         }
     }
+}
+
+/// Refuses a folder whose `field` names another activation than SiLU, which transformers also calls `swish`.
+pub(crate) fn require_silu(source: &Source<'_>, field: &str) -> Result<()> {
+    let key = ("", &[field][..]);
+    if source.get(key)? == Some("swish") { Ok(()) } else { source.require_if_present(key, "silu") }
 }
 
 /// The hidden units of each layer's feed-forward network, in a model without experts.

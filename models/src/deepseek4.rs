@@ -10,9 +10,11 @@ use crate::draft_block::{draft_block_over, last_norm};
 use crate::glm_dsa::Indexer;
 use crate::hyper::{HyperConnections, spread};
 use crate::mixture::Mixture;
+use crate::rope::{Scaled, Settings};
 use crate::{Family, Result, Source, folders, rope};
 
-pub(crate) const FAMILY: Family = Family::new("deepseek4", build).with_folders(&folders::deepseek4::FOLDER);
+pub(crate) const FAMILY: Family =
+    Family::new("deepseek4", build).with_folders(&folders::deepseek4::FOLDER).with_harmless_keys(&[]);
 
 /// The tokens of a block in layers that choose among their blocks. There, a row also covers the block before.
 const INDEXED_BLOCK: usize = 4;
@@ -24,7 +26,9 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
     let Config { decoder, hyper, .. } = &cfg;
     let norm = |s, name: &str, x| decoder.norm(s, name, x);
     let ropes_in = |s: Scope<'g>| {
-        cfg.frequencies.each_ref().map(|own| Rope::new(s, s.child("rope").constant(own), |_| 0, Pairing::Adjacent))
+        cfg.ropes.each_ref().map(|Scaled { frequencies, gain }| {
+            Rope::new(s, s.child("rope").constant(frequencies), |_| 0, Pairing::Adjacent).stretched(*gain)
+        })
     };
     let layer = |s, ropes: &[Rope<'g>; 2], layer: usize, streams| {
         let (block, rope) = (cfg.blocks[layer], &ropes[usize::from(cfg.blocks[layer] > 0)]);
@@ -108,8 +112,8 @@ struct Config {
     /// Of heads, each of which has its own output matrix of `output_rank`.
     groups: usize,
     output_rank: usize,
-    /// RoPE's, in layers without blocks and in those with.
-    frequencies: [Vec<f32>; 2],
+    /// In layers without blocks and in those with.
+    ropes: [Scaled; 2],
 }
 
 impl Config {
@@ -124,10 +128,9 @@ impl Config {
         ensure!(*other == 0, "attention.compress_ratios holds {other}; only 0, 4 and 128 are supported");
 
         let turning = size("rope.dimension_count")?;
+        // To llama.cpp, every layer has a window.
+        source.require_if_present(("rope.dimension_count_swa", &[]), turning)?;
         rope::check_fits(turning, head_width.min(indexer.width))?;
-        let base = source.positive(("attention.compress_rope_freq_base", &[]), None)?;
-        // YaRN's gain does not apply.
-        let (stretched, _) = rope::scaled_frequencies(source, turning, base)?;
         Ok(Self {
             hyper: HyperConnections::read(source, &decoder)?,
             mixture: Mixture::read(source, Activation::Silu)?,
@@ -138,9 +141,24 @@ impl Config {
             blocks,
             groups: size("attention.output_group_count")?,
             output_rank: size("attention.output_lora_rank")?,
-            frequencies: [Rope::frequencies(turning, rope::base(source)?), stretched],
+            ropes: ropes(source, turning)?,
             indexer,
             decoder,
         })
     }
+}
+
+/// The RoPE of layers without blocks, and that of layers with. A file with one scheme scales only the second.
+fn ropes(source: &Source<'_>, turning: usize) -> Result<[Scaled; 2]> {
+    let compressed_base = source.positive(("attention.compress_rope_freq_base", &[]), None)?;
+    if source.has_object("rope_parameters.main") && !source.has_object("rope_scaling") {
+        let [main, compressed] = ["main", "compress"].map(|kind| Settings::of_kind(source, kind));
+        return Ok([main.scaled(turning, main.base()?)?, compressed.scaled(turning, compressed_base)?]);
+    }
+    let settings = Settings::of(source)?;
+    let base = source.positive(("rope.freq_base", &["rope_theta"]), Some(10_000.0))?;
+    // YaRN's usual gain does not apply, and llama.cpp applies none at all.
+    let gain = if source.is_gguf() { None } else { settings.get("", "attention_factor")? };
+    let compressed = Scaled { gain: gain.unwrap_or(1.0), ..settings.scaled(turning, compressed_base)? };
+    Ok([Scaled { frequencies: Rope::frequencies(turning, base), gain: 1.0 }, compressed])
 }

@@ -10,7 +10,7 @@ pub use selector::BlockDrafter;
 use tensorweld_graph::{Error, Extent, Scope, Value, ensure};
 use tensorweld_ops::{Attend, Layers, Pairing, Rope, append_within, earlier_in_step, gated_mlp, select_rows, tanh};
 
-use crate::decoder::{Decoder, Heads, dense_width};
+use crate::decoder::{Decoder, Heads, dense_width, require_silu};
 use crate::family::DRAFT_LOGITS;
 use crate::hyper::mean;
 use crate::{Result, Source, rope};
@@ -86,7 +86,8 @@ fn setting<T>(gguf: &str, json: &str, read: impl FnOnce(crate::Key<'_>) -> T) ->
 impl Config {
     /// Windows are rings in a sequence's slot if the model `uses_slots`. Otherwise prefixes could not be cut short.
     fn read(source: &Source<'_>, uses_slots: bool) -> Result<Self> {
-        source.require_if_present(("", &["hidden_act"]), "silu")?;
+        require_silu(source, "hidden_act")?;
+        source.require_if_present(("hidden_activation", &[]), "silu")?;
         let (decoder, size) = (Decoder::read_sizes(source)?, |key| setting(key, key, |key| source.size(key)));
         let (heads, scale) =
             (Heads::read(source, &decoder)?, |gguf, json| setting(gguf, json, |key| source.positive(key, Some(1.0))));

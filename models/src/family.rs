@@ -6,6 +6,8 @@ use tensorweld_graph::{Builder, Error, Graph, Rows, Scope, Value, ensure};
 use crate::dflash::{self, BlockDrafter};
 use crate::folders::Folder;
 use crate::names::Names;
+use crate::source::with_defaults;
+use crate::unused::Usage;
 use crate::{Result, Source, Tower};
 use crate::{deepseek4, gemma4, glm_dsa, glm5_next, llama, nemotron_h, qwen3, qwen4exp, qwen35};
 
@@ -28,12 +30,14 @@ pub struct Family {
     /// Builds the logits.
     pub build: for<'g> fn(Scope<'g>, &Source<'_>) -> Result<Value<'g>>,
     folder: Option<&'static Folder>,
+    /// For a built-in family, the GGUF keys that it rightly leaves unread, though they matter to others.
+    harmless_keys: Option<&'static [&'static str]>,
 }
 
 impl Family {
     /// One that is read from GGUF files of this architecture.
     pub const fn new(name: &'static str, build: for<'g> fn(Scope<'g>, &Source<'_>) -> Result<Value<'g>>) -> Self {
-        Self { name, model_types: &[], layer_names: &[], build, folder: None }
+        Self { name, model_types: &[], layer_names: &[], build, folder: None, harmless_keys: None }
     }
 
     /// And from safetensors folders of these types. Of the tables of names, the first that has a tensor counts.
@@ -43,6 +47,10 @@ impl Family {
         layer_names: &'static [&'static [(&'static str, &'static str)]],
     ) -> Self {
         Self { model_types, layer_names, ..self }
+    }
+
+    pub(crate) const fn with_harmless_keys(self, keys: &'static [&'static str]) -> Self {
+        Self { harmless_keys: Some(keys), ..self }
     }
 
     pub(crate) const fn with_folders(self, folder: &'static Folder) -> Self {
@@ -132,7 +140,11 @@ impl Families {
         ensure!(is_readable, "{} models are read from GGUF files only, not from safetensors", family.name);
         source.check_has_trunk()?;
         let folder = family.folder.filter(|_| !source.is_gguf());
-        let source = source.with_keys(folder.map_or(&[], |folder| folder.keys));
+        let completed = folder.map(|folder| with_defaults(checkpoint.metadata(), folder.defaults)).transpose()?;
+        let source = match folder.zip(completed.as_ref()) {
+            Some((folder, metadata)) => source.in_folder(folder, metadata),
+            None => source,
+        };
         let derived = folder.map(|folder| source.derive(folder)).transpose()?;
         let source = source.with_metadata(derived.as_ref().unwrap_or(checkpoint.metadata()))?;
         let weights = dflash::Pair::new(&source);
@@ -147,11 +159,13 @@ impl Families {
             "the logits of {} are {ty}; put select_rows in front of the head",
             family.name
         );
-        source.check_all_used(&graph, layers, "")?;
+        let context_length = source.context_length()?;
+        let usage = Usage::new(&source, &graph, layers, "");
+        usage.check_layers()?;
+        family.harmless_keys.map(|harmless| usage.check_rest_of_decoder(harmless)).transpose()?;
         weights.check_drafter(&graph)?;
         // The trunk needs little of a draft block, and the rest would count in its costs.
         let graph = graph.rewrite(|live, id, inputs| live.add(&graph[id].name, graph[id].op.clone(), inputs))?;
-        let context_length = source.context_length()?;
         Ok(Model { family: family.name, graph, context_length, vocabulary, layers, block_drafter })
     }
 

@@ -1,9 +1,11 @@
-//! How safetensors folders differ from GGUF files, for the families that are written in GGUF's terms alone.
+//! How safetensors folders differ from GGUF files, and what transformers assumes where `config.json` is silent.
 
 pub(crate) mod deepseek4;
 pub(crate) mod gemma4;
 pub(crate) mod glm;
+pub(crate) mod llama;
 pub(crate) mod nemotron_h;
+pub(crate) mod qwen;
 pub(crate) mod qwen4exp;
 
 use serde_json::Value as Json;
@@ -18,6 +20,8 @@ pub(crate) struct Folder {
     pub names: Tables,
     /// GGUF's keys, and their spellings in `config.json`.
     pub keys: Tables,
+    /// An object of the values that transformers gives to the fields which `config.json` leaves out.
+    pub defaults: &'static str,
     /// An object of the GGUF settings that have no such spelling. It also refuses variants.
     pub derive: fn(&Source<'_>) -> Result<Json>,
 }
@@ -64,8 +68,9 @@ const COMMON_KEYS: &[(&str, &str)] = &[
     ("attention.indexer.top_k", "index_topk"),
     ("attention.q_lora_rank", "q_lora_rank"),
     ("attention.sliding_window", "sliding_window"),
-    ("expert_count", "n_routed_experts"),
+    ("expert_count", "num_local_experts"),
     ("expert_count", "num_experts"),
+    ("expert_count", "n_routed_experts"),
     ("expert_feed_forward_length", "moe_intermediate_size"),
     ("expert_group_count", "n_group"),
     ("expert_shared_count", "n_shared_experts"),
@@ -74,7 +79,6 @@ const COMMON_KEYS: &[(&str, &str)] = &[
     ("hyper_connection.count", "hc_mult"),
     ("hyper_connection.epsilon", "hc_eps"),
     ("hyper_connection.sinkhorn_iterations", "hc_sinkhorn_iters"),
-    ("rope.dimension_count", "qk_rope_head_dim"),
     ("swiglu_clamp_exp", "swiglu_limit"),
 ];
 
@@ -91,6 +95,11 @@ fn with_mixture(source: &Source<'_>, usual_scoring: &str, mut settings: Json) ->
     settings["expert_weights_norm"] = source.get(("", &["norm_topk_prob"]))?.unwrap_or(true).into();
     settings["expert_weights_scale"] = source.positive(("", &["routed_scaling_factor"]), None)?.into();
     Ok(settings)
+}
+
+/// For a family whose settings all have a spelling.
+fn derive_nothing(_: &Source<'_>) -> Result<Json> {
+    Ok(Json::Null)
 }
 
 /// Whether a layer has a tensor. That tells its kind more simply than the settings do, whose spellings have changed.

@@ -6,9 +6,12 @@ use tensorweld_ops::{Activation, Attend, Layers, Pairing, Rope, Route};
 use tensorweld_ops::{append_within, rms_norm, select_rows, softmax, tanh, unit_rms};
 
 use crate::decoder::{Decoder, Heads};
+use crate::mixture::refuse_groups;
+use crate::rope::Settings;
 use crate::{Family, Result, Source, folders, rope};
 
-pub(crate) const FAMILY: Family = Family::new("gemma4", build).with_folders(&folders::gemma4::FOLDER);
+pub(crate) const FAMILY: Family =
+    Family::new("gemma4", build).with_folders(&folders::gemma4::FOLDER).with_harmless_keys(&[]);
 
 fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
     refuse_variants(source)?;
@@ -36,7 +39,9 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
         s.tap(x);
     }
     let logits = cfg.head(s, cfg.norm(s, "output_norm", select_rows(x)));
-    let cap = source.get::<f32>(("final_logit_softcapping", &[]))?.filter(|&cap| cap > 0.0);
+    // llama.cpp has a cap of its own for a file that names none.
+    let cap = source.get::<f32>(("final_logit_softcapping", &[]))?.or(source.is_gguf().then_some(30.0));
+    let cap = cap.filter(|&cap| cap > 0.0);
     Ok(cap.map_or(logits, |cap| tanh(logits / cap) * cap))
 }
 
@@ -65,16 +70,23 @@ impl<'g> Kind<'g> {
     fn global(s: Scope<'g>, source: &Source<'_>) -> Result<Self> {
         let head_width = source.size(("attention.key_length", &[]))?;
         source.require_if_present(("attention.value_length", &[]), head_width)?;
-        Ok(Self { extent: Extent::Whole, head_width, rope: rope::read(s, source, head_width, Pairing::Halves, |_| 0)? })
+        let rope = Settings::of_kind(source, "full_attention").whole_rope(s, head_width, Pairing::Halves)?;
+        Ok(Self { extent: Extent::Whole, head_width, rope })
     }
 
     fn windowed(s: Scope<'g>, source: &Source<'_>) -> Result<Self> {
         let head_width = source.size(("attention.key_length_swa", &[]))?;
         source.require_if_present(("attention.value_length_swa", &[]), head_width)?;
-        let turning = source.size_or(("rope.dimension_count_swa", &[]), head_width)?;
-        rope::check_fits(turning, head_width)?;
-        let frequencies = Rope::frequencies(turning, source.positive(("rope.freq_base_swa", &[]), Some(10_000.0))?);
-        let rope = Rope::new(s, s.child("rope").constant(&frequencies), |_| 0, Pairing::Halves);
+        let settings = Settings::of_kind(source, "sliding_attention");
+        let rope = if source.is_gguf() {
+            // GGUF's scheme is for global layers alone.
+            let turning = source.size_or(("rope.dimension_count_swa", &[]), head_width)?;
+            rope::check_fits(turning, head_width)?;
+            let frequencies = Rope::frequencies(turning, source.positive(("rope.freq_base_swa", &[]), Some(10_000.0))?);
+            Rope::new(s, s.child("rope").constant(&frequencies), |_| 0, Pairing::Halves).stretched(settings.gain()?)
+        } else {
+            settings.whole_rope(s, head_width, Pairing::Halves)?
+        };
         Ok(Self { extent: Extent::Window(source.size(("attention.sliding_window", &[]))?), head_width, rope })
     }
 }
@@ -91,6 +103,7 @@ impl Experts {
         if source.get(("expert_count", &[]))?.unwrap_or(0usize) == 0 {
             return Ok(None);
         }
+        refuse_groups(source)?;
         Ok(Some(Self { count: size("count")?, used: size("used_count")?, width: size("feed_forward_length")? }))
     }
 

@@ -7,12 +7,16 @@ use tensorweld_ops::{select_rows, silu};
 
 use crate::decoder::Decoder;
 use crate::draft_block::draft_block;
-use crate::glm_dsa::{FeedForward, Indexer, Latents};
+use crate::glm_dsa::{FeedForward, INNER_EPS, Indexer, Latents};
 use crate::hyper::{HyperConnections, mean, spread};
 use crate::{Family, Result, Source, folders};
 
-pub(crate) const FAMILY: Family = Family::new("glm5-next", build).with_folders(&folders::glm::NEXT);
-pub(crate) const OTHER_SPELLING: Family = Family::new("glm5next", build);
+/// It has no RoPE.
+const HARMLESS_KEYS: &[&str] = &["rope.*"];
+
+pub(crate) const FAMILY: Family =
+    Family::new("glm5-next", build).with_folders(&folders::glm::NEXT).with_harmless_keys(HARMLESS_KEYS);
+pub(crate) const OTHER_SPELLING: Family = Family::new("glm5next", build).with_harmless_keys(HARMLESS_KEYS);
 
 fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
     let cfg = Config::read(source)?;
@@ -73,7 +77,7 @@ fn sparse_attention<'g>(s: Scope<'g>, cfg: &Config, x: Value<'g>, chosen: &mut O
     let (query, Config { indexer, pool: block, .. }) = (cfg.latents.query(s, x), cfg);
     chosen.get_or_insert_with(|| {
         let (own, row) = (s.child("indexer"), [1, indexer.width]);
-        let (key, scores) = (indexer.key(own, x), s.linear("indexer_compressor_gate", x, indexer.width));
+        let (key, scores) = (indexer.key(own, x, cfg.key_eps), s.linear("indexer_compressor_gate", x, indexer.width));
         let bias = s.weight("indexer_compressor_ape").reshape(&[*block, 1, indexer.width]);
         let pooled = pool(own, key.reshape(&row), scores.reshape(&row), bias);
         let (queries, weights) = indexer.probes(own, x, query);
@@ -95,6 +99,8 @@ struct Config {
     decay_bound: Option<f32>,
     latents: Latents,
     indexer: Indexer,
+    /// Of the norm of the indexer's key.
+    key_eps: f32,
     /// For each layer, whether it has an indexer. Those that it does not cover have.
     indexes: Vec<bool>,
     /// The tokens of a pool.
@@ -120,6 +126,7 @@ impl Config {
             decay_bound: source.get(("kda.gate_lower_bound", &[]))?,
             latents: Latents::read(source, decoder.eps)?,
             indexes: source.get(("attention.indexer.types", &[]))?.unwrap_or_default(),
+            key_eps: source.positive(("attention.layer_norm_epsilon", &[]), Some(INNER_EPS))?,
             pools_kept: indexer.blocks(pool)?,
             indexer,
             pool,

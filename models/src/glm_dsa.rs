@@ -9,10 +9,11 @@ use crate::draft_block::draft_block;
 use crate::mixture::Mixture;
 use crate::{Family, Result, Source, folders, rope};
 
-pub(crate) const FAMILY: Family = Family::new("glm-dsa", build).with_folders(&folders::glm::DSA);
+pub(crate) const FAMILY: Family =
+    Family::new("glm-dsa", build).with_folders(&folders::glm::DSA).with_harmless_keys(&[]);
 
 /// For the norms inside attention. The file's epsilon is for those on the residual.
-const INNER_EPS: f32 = 1e-6;
+pub(crate) const INNER_EPS: f32 = 1e-6;
 
 fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
     let (decoder, latents) = (Decoder::read(source)?, Latents::read(source, INNER_EPS)?);
@@ -20,7 +21,7 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
     let indexes = indexing_layers(source, decoder.layers)?;
     source.require_if_present(("attention.head_count_kv", &[]), 1usize)?;
     // A scaled RoPE would also change attention's scale here.
-    source.require_if_present(("rope.scaling.type", &[]), "none")?;
+    rope::Settings::of(source)?.require_plain()?;
     let (rope_width, head_width, index_width) =
         (source.size(("rope.dimension_count", &[]))?, latents.head_width, indexer.width);
     let fits = rope_width < head_width && rope_width <= index_width;
@@ -35,7 +36,7 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
         if indexes[layer] {
             // The rotation changes no score. It spreads outliers, which would otherwise round badly in the cache.
             let (s, turn) = (s.child("indexer"), |x| rope.apply(x).hadamard(1 << index_width.trailing_zeros()));
-            let key = indexer.key(s, h);
+            let key = indexer.key(s, h, INNER_EPS);
             let (queries, weights) = indexer.probes(s, h, query);
             chosen = Some(choose_keys(turn(queries), weights, append_keys(s, Extent::Whole, turn(key)), indexer.top_k));
         } else {
@@ -131,8 +132,8 @@ impl Indexer {
         Ok(Self { heads: size("head_count")?, width: size("key_length")?, top_k: size("top_k")? })
     }
 
-    pub fn key<'g>(&self, s: Scope<'g>, x: Value<'g>) -> Value<'g> {
-        layer_norm(s.linear("attn_k", x, self.width), s.weight("k_norm"), s.tensor("k_norm.bias"), INNER_EPS)
+    pub fn key<'g>(&self, s: Scope<'g>, x: Value<'g>, eps: f32) -> Value<'g> {
+        layer_norm(s.linear("attn_k", x, self.width), s.weight("k_norm"), s.tensor("k_norm.bias"), eps)
     }
 
     /// Its queries, from the low-rank one, and their weights.

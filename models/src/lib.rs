@@ -22,6 +22,8 @@ mod qwen4exp;
 mod rope;
 mod source;
 mod tower;
+mod unused;
+mod windows;
 
 pub use decoder::{Decoder, Heads, LAYER_NAMES};
 pub use dflash::BlockDrafter;

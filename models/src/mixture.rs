@@ -24,8 +24,7 @@ impl Mixture {
     /// The file's clamps, if it has any, make the activation a clamped SiLU.
     pub fn read(source: &Source<'_>, activation: Activation) -> Result<Self> {
         let size = |key: &str| source.size((key, &[]));
-        let groups = source.get(("expert_group_count", &[]))?.unwrap_or(1usize);
-        ensure!(groups <= 1, "expert_group_count is {groups}; routing by groups of experts is not supported");
+        refuse_groups(source)?;
         let (width, shared) = (size("expert_feed_forward_length")?, source.get::<u32>(("expert_shared_count", &[]))?);
         let routed = source.per_block::<f32>("swiglu_clamp_exp")?;
         let others = source.per_block("swiglu_clamp_shexp")?.or(routed.clone());
@@ -78,4 +77,12 @@ impl Mixture {
         };
         if self.normalises_weights { route.normalised() } else { route }.scaled(self.weight_scale)
     }
+}
+
+/// Refuses a file whose experts are chosen by groups.
+pub(crate) fn refuse_groups(source: &Source<'_>) -> Result<()> {
+    let key = ("expert_group_count", &[][..]);
+    let groups = source.get(key)?.unwrap_or(1usize);
+    ensure!(groups <= 1, "{} is {groups}; routing by groups of experts is not supported", source.spelling(key));
+    Ok(())
 }

@@ -9,10 +9,12 @@ use crate::draft_block::draft_block;
 use crate::mixture::Mixture;
 use crate::{Family, Result, Source, folders};
 
-pub(crate) const FAMILY: Family = Family::new("nemotron_h_moe", build).with_folders(&folders::nemotron_h::FOLDER);
+pub(crate) const FAMILY: Family =
+    Family::new("nemotron_h_moe", build).with_folders(&folders::nemotron_h::FOLDER).with_harmless_keys(&["rope.*"]);
 
 fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
     source.refuse_variant("moe_latent_size", "latent experts")?;
+    source.require_if_present(("expert_gating_func", &[]), 2u32)?;
     let (decoder, mamba) = (Decoder::read(source)?, Mamba::read(source)?);
     let mixture = Mixture::read(source, Activation::SquaredRelu)?;
     let (ffn_widths, kv_heads) = (source.sizes("feed_forward_length")?, source.sizes("attention.head_count_kv")?);

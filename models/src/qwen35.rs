@@ -5,35 +5,20 @@ use tensorweld_graph::{Error, Scope, Value, Weights, ensure};
 use tensorweld_ops::{Activation, Attend, HeadOrder, Layers, Pairing, Rope, Route};
 use tensorweld_ops::{append, causal_conv, gated_mlp, l2_norm, rms_norm, scan, select_rows, silu, softmax};
 
-use crate::decoder::{Decoder, Heads, LAYER_NAMES, dense_width, project};
+use crate::decoder::{Decoder, Heads, dense_width, project};
 use crate::draft_block::draft_block;
-use crate::folders::EXPERT_NAMES;
-use crate::{Family, Result, Source, rope};
+use crate::mixture::refuse_groups;
+use crate::{Family, Result, Source, folders, rope};
 
 pub(crate) const FAMILY: Family =
     Family::new("qwen35", |s, source| build(s, source, FeedForward::Dense { width: dense_width(source)? }))
-        .with_safetensors(&["qwen3_5", "qwen3_5_text"], &[LAYER_NAMES, OWN_NAMES]);
+        .with_folders(&folders::qwen::QWEN35)
+        .with_harmless_keys(&[]);
 
 pub(crate) const MOE_FAMILY: Family =
     Family::new("qwen35moe", |s, source| build(s, source, FeedForward::read_experts(source)?))
-        .with_safetensors(&["qwen3_5_moe", "qwen3_5_moe_text"], &[LAYER_NAMES, OWN_NAMES, EXPERT_NAMES]);
-
-pub(crate) const OWN_NAMES: &[(&str, &str)] = &[
-    ("post_attention_norm", "post_attention_layernorm"),
-    ("attn_qkv", "linear_attn.in_proj_qkv"),
-    ("attn_gate", "linear_attn.in_proj_z"),
-    ("ssm_alpha", "linear_attn.in_proj_a"),
-    ("ssm_beta", "linear_attn.in_proj_b"),
-    ("ssm_a", "linear_attn.A_log"),
-    ("ssm_dt.bias", "linear_attn.dt_bias"),
-    ("ssm_conv1d", "linear_attn.conv1d"),
-    ("ssm_norm", "linear_attn.norm"),
-    ("ssm_out", "linear_attn.out_proj"),
-    ("nextn.enorm", "mtp.pre_fc_norm_embedding"),
-    ("nextn.hnorm", "mtp.pre_fc_norm_hidden"),
-    ("nextn.eh_proj", "mtp.fc"),
-    ("nextn.shared_head_norm", "mtp.norm"),
-];
+        .with_folders(&folders::qwen::QWEN35_MOE)
+        .with_harmless_keys(&[]);
 
 fn build<'g>(s: Scope<'g>, source: &Source<'_>, ffn: FeedForward) -> Result<Value<'g>> {
     let cfg = Config::read(source)?;
@@ -113,13 +98,17 @@ pub(crate) fn delta_net<'g>(
 #[derive(Clone, Copy)]
 pub(crate) enum FeedForward {
     Dense { width: usize },
-    Experts { count: usize, used: usize, width: usize, shared_width: usize },
+    Experts { count: usize, used: usize, width: usize, shared_width: usize, normalises_weights: bool },
 }
 
 impl FeedForward {
     pub fn read_experts(source: &Source<'_>) -> Result<Self> {
         let size = |gguf: &str, json: &str| source.size((gguf, &[json]));
+        refuse_groups(source)?;
+        source.require_if_present(("expert_gating_func", &[]), 1u32)?;
+        source.require_if_present(("expert_weights_scale", &[]), 1f32)?;
         Ok(Self::Experts {
+            normalises_weights: source.get(("expert_weights_norm", &[]))?.unwrap_or(true),
             count: size("expert_count", "num_experts")?,
             used: size("expert_used_count", "num_experts_per_tok")?,
             width: size("expert_feed_forward_length", "moe_intermediate_size")?,
@@ -130,8 +119,9 @@ impl FeedForward {
     pub fn apply<'g>(self, s: Scope<'g>, x: Value<'g>) -> Value<'g> {
         match self {
             Self::Dense { width } => gated_mlp(s, x, width),
-            Self::Experts { count, used, width, shared_width } => {
-                let route = Route::top(softmax(s.linear("ffn_gate_inp", x, count)), None, used).normalised();
+            Self::Experts { count, used, width, shared_width, normalises_weights } => {
+                let route = Route::top(softmax(s.linear("ffn_gate_inp", x, count)), None, used);
+                let route = if normalises_weights { route.normalised() } else { route };
                 // Files hold this as a matrix of one row, or as a vector.
                 let gate = (x * s.weight("ffn_gate_inp_shexp").flatten().expect_shape(x.shape().axes())).sum();
                 route.apply(s, x, width, Activation::Silu)
@@ -146,21 +136,23 @@ pub(crate) struct Config {
     pub heads: Heads,
     /// For each layer, whether it is a DeltaNet.
     pub recurrent: Vec<bool>,
-    /// How many RoPE pairs follow each coordinate.
-    sections: Vec<usize>,
+    /// The coordinate that each RoPE pair follows.
+    axes: Vec<usize>,
     taps: usize,
     key_heads: usize,
     key_width: usize,
     value_heads: usize,
     value_width: usize,
     writer: Writer,
+    /// Whether the file holds each norm's gain less 1.
+    pub has_centred_gains: bool,
 }
 
 /// Whose conventions the tensors follow.
 #[derive(Clone, Copy, PartialEq)]
 enum Writer {
     Transformers,
-    /// It adds 1 to norm gains. Only the order of the convolution's axes shows that it has.
+    /// It adds 1 to Qwen3.5's norm gains. Only the order of the convolution's axes shows that it has.
     Mlx,
     /// It adds 1 too, and reorders the value heads.
     Gguf,
@@ -183,12 +175,15 @@ impl Config {
         let value_heads = source.size(("ssm.time_step_rank", &["linear_num_value_heads"]))?;
         let value_width = source.size_or(("", &["linear_value_head_dim"]), key_width)?;
         source.require_if_present(("ssm.inner_size", &[]), value_heads * value_width)?;
+        let writer = Writer::of(source, decoder.layers);
+        let heads = Heads::read(source, &decoder)?;
         Ok(Self {
             recurrent: recurrent_layers(source, decoder.layers)?,
-            heads: Heads::read(source, &decoder)?,
-            writer: Writer::of(source, decoder.layers),
+            axes: rope_axes(source, heads.width)?,
+            heads,
+            writer,
+            has_centred_gains: writer == Writer::Transformers,
             decoder,
-            sections: source.get(("rope.dimension_sections", &["rope_parameters.mrope_section"]))?.unwrap_or_default(),
             taps: source.size(("ssm.conv_kernel", &["linear_conv_kernel_dim"]))?,
             key_heads: source.size(("ssm.group_count", &["linear_num_key_heads"]))?,
             key_width,
@@ -197,19 +192,43 @@ impl Config {
         })
     }
 
-    /// Time, row and column take turns among the pairs, until the row's or column's section is used up.
+    /// Whether MLX's tools have converted the file.
+    pub fn is_from_mlx(&self) -> bool {
+        self.writer == Writer::Mlx
+    }
+
     pub fn rope<'g>(&self, s: Scope<'g>, source: &Source<'_>) -> Result<Rope<'g>> {
-        let has_room = |pair: usize| self.sections.get(pair % 3).is_some_and(|&count| pair / 3 < count);
-        rope::read(s, source, self.heads.width, Pairing::Halves, |pair| if has_room(pair) { pair % 3 } else { 0 })
+        rope::read(s, source, self.heads.width, Pairing::Halves, |pair| self.axes[pair])
     }
 
     pub fn gain<'g>(&self, s: Scope<'g>, name: &str) -> Value<'g> {
-        if self.writer == Writer::Transformers { s.weight(name) + 1.0 } else { s.weight(name) }
+        if self.has_centred_gains { s.weight(name) + 1.0 } else { s.weight(name) }
     }
 
     pub fn norm<'g>(&self, s: Scope<'g>, name: &str, x: Value<'g>) -> Value<'g> {
         rms_norm(x, self.gain(s, name), self.decoder.eps)
     }
+}
+
+/// Time, row and column take turns among the pairs, until the row's or column's section is used up.
+fn rope_axes(source: &Source<'_>, head_width: usize) -> Result<Vec<usize>> {
+    let settings = rope::Settings::of(source)?;
+    let pairs = settings.dims(head_width)? / 2;
+    let sections: Vec<usize> = settings.get("dimension_sections", "mrope_section")?.unwrap_or(vec![11, 11, 10]);
+    let has_room = |pair: usize| sections.get(pair % 3).is_some_and(|&count| pair / 3 < count);
+
+    // llama.cpp repeats the sections, and gives a pair without room a fourth coordinate, which stands still in text.
+    let total = sections.iter().fold(0, |total, &count| usize::saturating_add(total, count));
+    let period = if source.is_gguf() { total.max(1) } else { pairs };
+    let order = ("rope.section_order", &[][..]);
+    if source.get(order)?.unwrap_or("tyxz") == "tyxz" {
+        let is_covered = !source.is_gguf() || (0..pairs).all(|pair| has_room(pair % period));
+        ensure!(is_covered, "rope.dimension_sections is {sections:?}, which leaves pairs to a fourth coordinate");
+    } else if source.extras.images {
+        // Another order changes nothing in text.
+        source.require_if_present(order, "tyxz")?;
+    }
+    Ok((0..pairs).map(|pair| pair % period).map(|pair| if has_room(pair) { pair % 3 } else { 0 }).collect())
 }
 
 fn recurrent_layers(source: &Source<'_>, layers: usize) -> Result<Vec<bool>> {

@@ -1,18 +1,20 @@
 //! Qwen3.8 Flash Next: Qwen3.5's layers and experts around a gated residual of four streams, with attention over
 //! chosen blocks of tokens, and an embedding of n-grams.
 
-use tensorweld_graph::{Error, Extent, Input, Scope, Value, ensure};
+use tensorweld_graph::{Error, Extent, Input, Scope, Value, Weights, ensure};
 use tensorweld_ops::{Attend, Layers, NGrams, Rope, append, append_keys, append_latents, choose_keys};
 use tensorweld_ops::{group_rms_norm, mean_pool, select_rows, silu, spaced_conv};
 
-use crate::decoder::project;
+use crate::decoder::{project, require_silu};
 use crate::draft_block::draft_block_over;
 use crate::glm_dsa::Indexer;
 use crate::hyper::{STREAMS, check_streams, mean, spread};
 use crate::qwen35::{self, FeedForward, delta_net, gated_attention};
 use crate::{Family, Result, Source, folders};
 
-pub(crate) const FAMILY: Family = Family::new("qwen4exp", build).with_folders(&folders::qwen4exp::FOLDER);
+pub(crate) const FAMILY: Family = Family::new("qwen4exp", build)
+    .with_folders(&folders::qwen4exp::FOLDER)
+    .with_harmless_keys(&["ple.layer_multipliers"]);
 
 fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
     let cfg = Config::read(source)?;
@@ -23,7 +25,7 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
             source.ignore(&format!("blk.{layer}.indexer."));
         }
         let streams = cfg.around(s, "hc_attn", streams, |x| match is_recurrent {
-            true => delta_net(s, base, x, Value::sigmoid),
+            true => delta_net(s, base, x, if cfg.has_sigmoid_gate { Value::sigmoid } else { silu }),
             false => attention(s, &cfg, rope, cfg.blocks[layer], x),
         });
         cfg.around(s, "hc_ffn", streams, |x| cfg.ffn.apply(s, x))
@@ -123,11 +125,20 @@ struct Config {
     /// For each layer, the tokens of a block that its indexer scores, or zero.
     blocks: Vec<usize>,
     indexer: Option<Indexer>,
+    /// Whether the gate on a delta net's output is a sigmoid, as in every GGUF file, or SiLU.
+    has_sigmoid_gate: bool,
 }
 
 impl Config {
     fn read(source: &Source<'_>) -> Result<Self> {
-        let base = qwen35::Config::read(source)?;
+        let mut base = qwen35::Config::read(source)?;
+        if base.is_from_mlx() {
+            base.has_centred_gains = has_centred_gains(source, base.decoder.layers)?;
+        }
+        let has_sigmoid_gate = source.is_gguf() || source.get(("", &["output_gate_type"]))? == Some("sigmoid");
+        if !has_sigmoid_gate {
+            require_silu(source, "output_gate_type")?;
+        }
         let blocks = source.per_block("attention.compress_ratios")?.unwrap_or(vec![0; base.decoder.layers + 1]);
         let indexer = blocks.iter().any(|&block| block > 0).then(|| Indexer::read(source)).transpose()?;
         for (indexer, &block) in indexer.iter().cycle().zip(&blocks).filter(|&(_, &block)| block > 0) {
@@ -135,7 +146,7 @@ impl Config {
         }
         check_streams(source)?;
         let rank = source.size(("hyper_connection.low_rank", &[]))?;
-        Ok(Self { base, ffn: FeedForward::read_experts(source)?, rank, blocks, indexer })
+        Ok(Self { base, ffn: FeedForward::read_experts(source)?, rank, blocks, indexer, has_sigmoid_gate })
     }
 
     /// Normalises each stream on its own.
@@ -170,4 +181,21 @@ impl Config {
         let gates = s.linear(&format!("{name}_up"), silu(low / STREAMS as f32), shape.width()).sigmoid();
         mean(normalised * gates.reshape(shape.axes()))
     }
+}
+
+/// mlx-vlm leaves norm gains as transformers has them, less 1, but other conversions to MLX add the 1. Nothing but their
+/// values tells them apart: in the published model, some kinds of gain average about zero without it.
+fn has_centred_gains(source: &Source<'_>, layers: usize) -> Result<bool> {
+    for kind in ["hc_attn_norm", "hc_ffn_norm", "attn_q_norm", "indexer.q_norm"] {
+        let mut gains = Vec::new();
+        for weight in (0..layers).filter_map(|layer| source.find(&format!("blk.{layer}.{kind}.weight")).ok()) {
+            let start = gains.len();
+            gains.resize(start + weight.shape.width(), 0.0);
+            weight.format.decode(&weight.blocks(source.checkpoint)?.to_bytes(), &mut gains[start..]);
+        }
+        if gains.iter().sum::<f32>() < 0.5 * gains.len() as f32 {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }

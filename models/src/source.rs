@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::HashSet;
 
 use tensorweld_formats::{Checkpoint, Container, FromValue, Metadata};
-use tensorweld_graph::{Error, Graph, Shape, Weight, Weights, ensure};
+use tensorweld_graph::{Error, Shape, Weight, Weights, ensure};
 
 use crate::folders::Folder;
 use crate::names::{Names, Tables, has_prefix};
@@ -19,6 +19,8 @@ const MAX_CONTEXT: usize = 1 << 24;
 
 /// What a folder's derived settings lie under.
 const DERIVED: &str = "derived";
+/// And what transformers' defaults for its fields lie under.
+const DEFAULTS: &str = "default";
 
 /// A setting's GGUF key, after the architecture's name, and its spellings in `config.json`.
 pub type Key<'k> = (&'k str, &'k [&'k str]);
@@ -30,11 +32,20 @@ pub struct Source<'a> {
     /// More spellings of settings.
     keys: Tables,
     /// What the file holds, for errors.
-    kind: &'static str,
-    names: Names,
+    pub(crate) kind: &'static str,
+    pub(crate) names: Names,
     pub(crate) extras: Extras<'a>,
     /// How the names begin of tensors that are rightly unused.
-    ignored: RefCell<Vec<String>>,
+    pub(crate) ignored: RefCell<Vec<String>>,
+    /// The GGUF keys that have been asked for.
+    pub(crate) asked: RefCell<HashSet<String>>,
+    /// Whether the settings are those in `text_config` alone.
+    is_nested: bool,
+}
+
+/// A folder's settings, with an object of the values that transformers gives to absent fields.
+pub(crate) fn with_defaults(metadata: &Metadata, defaults: &str) -> Result<Metadata> {
+    Ok(metadata.clone().with(DEFAULTS, &serde_json::from_str(defaults).expect("the defaults are JSON"))?)
 }
 
 impl<'a> Source<'a> {
@@ -47,16 +58,25 @@ impl<'a> Source<'a> {
             names,
             extras,
             ignored: RefCell::default(),
+            asked: RefCell::default(),
+            is_nested: false,
         }
     }
 
-    pub(crate) fn with_keys(self, keys: Tables) -> Self {
-        Self { keys, ..self }
+    /// Reading a folder of a built-in family, whose `metadata` has been through [`with_defaults`].
+    pub(crate) fn in_folder(self, folder: &Folder, metadata: &'a Metadata) -> Self {
+        let is_nested = metadata.keys().any(|key| key.starts_with("text_config."));
+        Self { keys: folder.keys, metadata, is_nested, ..self }
+    }
+
+    /// With other settings than the file's own.
+    pub(crate) fn with_settings(self, metadata: &'a Metadata) -> Self {
+        Self { metadata, ..self }
     }
 
     /// With the final settings, which also say where the trunk ends.
     pub(crate) fn with_metadata(self, metadata: &'a Metadata) -> Result<Self> {
-        let source = Self { metadata, ..self };
+        let source = self.with_settings(metadata);
         let layers = source.layers()?;
         Ok(Self { names: source.names.with_trunk_of(layers, source.checkpoint), ..source })
     }
@@ -84,7 +104,7 @@ impl<'a> Source<'a> {
     }
 
     /// Whether a block has a tensor whose GGUF name begins so.
-    fn has_tensor(&self, block: usize, prefix: &str) -> bool {
+    pub(crate) fn has_tensor(&self, block: usize, prefix: &str) -> bool {
         has_prefix(self.checkpoint, &format!("blk.{block}.{prefix}"))
     }
 
@@ -106,13 +126,40 @@ impl<'a> Source<'a> {
     /// The key under which this file holds a setting or, failing that, would hold it.
     pub fn spelling(&self, (gguf, json): Key<'_>) -> String {
         if self.is_gguf() {
+            self.asked.borrow_mut().insert(gguf.to_owned());
             return format!("{}.{gguf}", self.checkpoint.architecture());
         }
         let more = self.keys.iter().copied().flatten().filter(|(key, _)| *key == gguf).map(|(_, own)| own);
         let own = Vec::from_iter(json.iter().chain(more).copied());
-        let nested = own.iter().flat_map(|key| [format!("text_config.{key}"), (*key).to_owned()]);
-        let held = [format!("{DERIVED}.{gguf}")].into_iter().chain(nested).find(|key| self.metadata.contains(key));
-        held.unwrap_or_else(|| own.first().copied().unwrap_or_default().to_owned())
+        let stated = own.iter().flat_map(|field| self.places(field));
+        // A field that is `null` has no default, and nor has one that an object of RoPE's settings leaves out.
+        let is_open = |field: &str| {
+            !self.is_null(field)
+                && !field
+                    .rsplit_once('.')
+                    .is_some_and(|(object, _)| object.starts_with("rope_") && self.has_object(object))
+        };
+        let defaults = own.iter().filter(|field| is_open(field)).map(|field| format!("{DEFAULTS}.{field}"));
+        let mut keys = [format!("{DERIVED}.{gguf}")].into_iter().chain(stated).chain(defaults);
+        keys.find(|key| self.metadata.contains(key))
+            .unwrap_or_else(|| own.first().and_then(|field| self.places(field).last()).unwrap_or_default())
+    }
+
+    /// The keys that may hold a field of `config.json`.
+    fn places(&self, field: &str) -> impl Iterator<Item = String> + use<> {
+        let is_outside = !self.is_nested || field == "tie_word_embeddings";
+        [format!("text_config.{field}")].into_iter().chain(is_outside.then(|| field.to_owned()))
+    }
+
+    /// Whether `config.json` has a field as `null`.
+    pub(crate) fn is_null(&self, field: &str) -> bool {
+        self.places(field).any(|key| self.metadata.is_null(&key))
+    }
+
+    /// Whether `config.json` has a field as an object that is not empty.
+    pub(crate) fn has_object(&self, field: &str) -> bool {
+        let mut starts = self.places(field).map(|key| key + ".");
+        !self.is_gguf() && starts.any(|start| self.metadata.keys().any(|key| key.starts_with(&start)))
     }
 
     /// A setting, if present.
@@ -200,43 +247,24 @@ impl<'a> Source<'a> {
         Ok(if ends_with_trunk { blocks } else { blocks - drafts })
     }
 
-    pub(crate) fn context_length(&self) -> Result<usize> {
-        let length = self.size_up_to(("context_length", &["max_position_embeddings"]), u32::MAX as usize)?;
-        Ok(length.min(MAX_CONTEXT))
+    /// The longest sequence that the file allows.
+    pub(crate) fn stated_context(&self) -> Result<usize> {
+        self.size_up_to(("context_length", &["max_position_embeddings"]), u32::MAX as usize)
     }
 
-    /// Refuses a tensor that the graph ignores, in a trunk layer or beside the embedding or the head: it belongs to a
-    /// variant that would run wrongly.
-    ///
-    /// The graph has `joined_as` in front of the names of this file's tensors.
-    pub(crate) fn check_all_used(&self, graph: &Graph, layers: usize, joined_as: &str) -> Result<()> {
-        let used = HashSet::<&str>::from_iter(
-            graph.ids().filter_map(|id| graph[id].op.weight()?.tensor.strip_prefix(joined_as)),
-        );
-        let Names { prefix, layers: [gguf, own], .. } = self.names;
-        let prefix = if self.is_gguf() { gguf.to_owned() } else { format!("{prefix}{own}") };
-        for name in self.checkpoint.tensors().map(|tensor| tensor.name.as_str()) {
-            let layer = name.strip_prefix(&prefix).and_then(|rest| rest.split('.').next()?.parse::<usize>().ok());
-            let module = name.rsplit_once('.').filter(|_| !self.is_gguf());
-            let is_beside_used =
-                || module.is_some_and(|(module, _)| used.contains(format!("{module}.weight").as_str()));
-            // Older checkpoints saved RoPE's table, which is recomputed.
-            let matters =
-                layer.map_or_else(is_beside_used, |layer| layer < layers) && !name.ends_with("rotary_emb.inv_freq");
-            let is_ignored = || self.ignored.borrow().iter().any(|prefix| name.starts_with(prefix));
-            ensure!(
-                !matters || used.contains(name) || is_ignored(),
-                "tensor {name} is not part of a {} model",
-                self.kind
-            );
-        }
-        Ok(())
+    pub(crate) fn context_length(&self) -> Result<usize> {
+        Ok(self.stated_context()?.min(MAX_CONTEXT))
     }
 }
 
 impl Weights for Source<'_> {
     fn find(&self, name: &str) -> tensorweld_graph::Result<Weight> {
-        let spellings = if self.is_gguf() { Vec::new() } else { self.names.spellings(name) };
+        let spellings = match name {
+            _ if !self.is_gguf() => self.names.spellings(name),
+            // A quantiser's scale for the whole head.
+            "output.multiplier" => vec!["output.scale".to_owned()],
+            _ => Vec::new(),
+        };
         let held = spellings.iter().find(|name| self.checkpoint.tensor(name).is_some());
         let name = held.or(spellings.first()).map_or(name, String::as_str);
         let tensor = self.checkpoint.tensor(name).ok_or_else(|| Error(format!("tensor {name} is missing")))?;

@@ -4,6 +4,7 @@
 
 mod glm;
 mod positions;
+mod processor;
 mod qwen;
 mod settings;
 
@@ -15,6 +16,8 @@ use tensorweld_images::{Fit, Patching, PixelOrder};
 use tensorweld_ops::{Attend, Layers, Pairing, Rope, append, append_over, linear};
 
 use crate::names::{Names, Tables, has_prefix};
+use crate::source::with_defaults;
+use crate::unused::Usage;
 use crate::{Extras, Model, Result, Source};
 
 /// One design of tower, with what its publisher's processor does by default.
@@ -28,6 +31,8 @@ struct Kind {
     tokens: [usize; 2],
     colours: [[f32; 3]; 2],
     eps: f32,
+    /// An object of the values that transformers gives to the fields which `config.json` leaves out.
+    defaults: &'static str,
     /// Whether a table of positions is added to the patches, and the model's RoPE follows rows and columns.
     has_grid: bool,
     /// From the embedded patches to the tokens' vectors.
@@ -73,7 +78,7 @@ impl Tower {
 
     /// Whether it is that, or a folder with a tower's tensors and settings.
     pub fn is_in(checkpoint: &Checkpoint) -> bool {
-        let has_settings = checkpoint.metadata().contains("vision_config.depth");
+        let has_settings = checkpoint.metadata().keys().any(|key| key.starts_with("vision_config."));
         Self::is_alone_in(checkpoint) || has_settings && PREFIXES.iter().any(|it| has_prefix(checkpoint, it))
     }
 
@@ -89,7 +94,8 @@ impl Tower {
 
         let prefix = PREFIXES.into_iter().find(|prefix| has_prefix(projector, prefix)).unwrap_or_default();
         let names = Names { prefix, head: "", layers: ["v.blk.", "blocks."], tables: kind.names, draft_block: None };
-        let source = Source::new(projector, kind.name, names, Extras::default());
+        let metadata = with_defaults(projector.metadata(), kind.defaults)?;
+        let source = Source::new(projector, kind.name, names, Extras::default()).with_settings(&metadata);
         let cfg = Config::read(&source, kind)?;
         model.map(|model| check_match(kind, &cfg, model)).transpose()?;
 
@@ -97,7 +103,9 @@ impl Tower {
         let builder = Builder::new(&source);
         let patches = embed_patches(builder.root().child("v"), &cfg, kind.has_grid);
         let graph = builder.finish(&[("vectors", (kind.build)(builder.root(), &source, &cfg, patches)?)])?;
-        source.check_all_used(&graph, cfg.layers, "")?;
+        let usage = Usage::new(&source, &graph, cfg.layers, "");
+        usage.check_layers()?;
+        usage.check_rest(&["audio.*"], &["a.", "mm.a.", "v.position_embd.weight"])?;
         let Config { patching, layers, output_width: vocabulary, .. } = cfg;
         let context_length = patching.most_tokens() * patching.window();
         let model = Model { family: kind.name, graph, context_length, vocabulary, layers, block_drafter: None };
@@ -134,7 +142,7 @@ struct Attention<'g> {
 impl<'g> Attention<'g> {
     fn new(s: Scope<'g>, cfg: &Config) -> Self {
         let head_width = cfg.width / cfg.heads;
-        let frequencies = s.child("rope").constant(&Rope::frequencies(head_width / 2, 10_000.0).repeat(2));
+        let frequencies = s.child("rope").constant(&Rope::frequencies(head_width / 2, cfg.rope_base).repeat(2));
         let rope = Rope::new(s, frequencies, |pair| 1 + pair / (head_width / 4), Pairing::Halves);
         Self { rope, heads: [cfg.heads, head_width], history: None }
     }

@@ -14,7 +14,7 @@ fn fixture(name: &str) -> PathBuf {
 
 #[track_caller]
 fn assert_refused(path: &Path, cause: &str) {
-    let message = Families::default().build(&Checkpoint::open(path).unwrap()).unwrap_err().to_string();
+    let message = Families::default().build(&Checkpoint::open(path).unwrap()).map(drop).expect_err(cause).to_string();
     assert!(message.contains(cause), "{message:?} does not say {cause:?}");
 }
 
@@ -47,6 +47,11 @@ fn gguf_settings_and_tensors_must_agree() {
         (llama().reshape("blk.1.ffn_norm.weight", &[1]), "blk.1.ffn_norm.weight has shape [1]; expected [96]"),
         (llama().reshape("output.weight", &[301, 96]), "output.weight has shape [301, 96]; expected [300, 96]"),
         (llama().zeros("blk.0.attn_sinks.weight", &[4], Format::F32), "blk.0.attn_sinks.weight is not part of a llama"),
+        (llama().set("llama.block_count", 1), "tensor blk.1."),
+        (llama().set("llama.residual_scale", 0.5), "llama.residual_scale is 0.5"),
+        (llama().zeros("rope_factors_long.weight", &[12], Format::F32), "rope_factors_long.weight is not part of"),
+        (llama().zeros("output_norm.bias", &[96], Format::F32), "output_norm.bias is not part of"),
+        (llama().zeros("token_embd.scale", &[1], Format::F32), "token_embd.scale is not part of"),
         (qwen35().set("qwen35.ssm.group_count", 0), "qwen35.ssm.group_count is 0"),
         (qwen35().set("qwen35.ssm.group_count", 1), "blk.1.attn_qkv_gate.weight is [512, 64]; expected 448 rows"),
         (qwen35().set("qwen35.nextn_predict_layers", 4), "leaves none"),
@@ -83,6 +88,15 @@ fn a_variant_that_is_not_implemented_is_named() {
     ] {
         assert_file_refused(file, cause);
     }
+}
+
+#[test]
+fn keys_that_only_describe_a_model_are_let_through() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("noted.gguf");
+    let file = Gguf::load(fixture("glm5next.gguf")).set("glm5next.attention.indexer.index_share_mtp", true);
+    file.set("glm5next.attention.max_alibi_bias", 0f32).set("glm5next.rope.freq_base", 1e4).write(&path);
+    Families::default().build(&Checkpoint::open(&path).unwrap()).unwrap();
 }
 
 #[test]
@@ -128,9 +142,9 @@ fn a_folder_is_refused_in_its_own_names() {
         ("llama-biases", "num_attention_heads", json!(0), "num_attention_heads is 0"),
         ("llama-biases", "hidden_act", json!("gelu"), "hidden_act is \"gelu\""),
         ("llama-biases", "num_hidden_layers", json!(3), "model.layers.2.input_layernorm.weight is missing"),
-        ("llama-biases", "rope_scaling", json!({"type": "dynamic", "factor": 2}), "rope_scaling.type is \"dynamic\""),
+        ("llama-biases", "rope_scaling", json!({"type": "longrope"}), "rope_scaling.type is \"longrope\""),
         ("qwen3-sharded", "tie_word_embeddings", json!(false), "lm_head.weight is missing"),
-        ("qwen3-sharded", "use_sliding_window", json!(true), "use_sliding_window is true"),
+        ("qwen3-sharded", "attention_chunk_size", json!(8), "attention_chunk_size is 8"),
         ("qwen3-sharded", "model_type", json!("glm5next"), "glm5next models are read from GGUF files only"),
         ("../folders/glm_moe_dsa", "n_group", json!(2), "routing by groups"),
         ("../folders/glm_moe_dsa", "scoring_func", json!("tanh"), "scoring_func is \"tanh\""),

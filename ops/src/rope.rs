@@ -24,6 +24,8 @@ pub struct Rope<'g> {
     /// Of each pair.
     coordinates: Value<'g>,
     frequencies: Value<'g>,
+    /// What it is [stretched](Self::stretched) by.
+    magnitude: f32,
 }
 
 impl<'g> Rope<'g> {
@@ -47,18 +49,18 @@ impl<'g> Rope<'g> {
             Pairing::Adjacent => first.reshape(&[pairs, 1]).concat(second.reshape(&[pairs, 1])).flatten(),
         };
         let (cos, sin) = (angle.cos(), angle.sin());
-        Self { cos: spread(cos, cos), signed_sin: spread(-sin, sin), pairing, coordinates, frequencies }
+        Self { cos: spread(cos, cos), signed_sin: spread(-sin, sin), pairing, coordinates, frequencies, magnitude: 1.0 }
     }
 
-    /// The rotation, unstretched, of the first token of a block that ends with this one.
+    /// The rotation of the first token of a block that ends with this one.
     pub fn at_start_of(self, block: usize) -> Self {
-        Self::at(self.coordinates - (block - 1) as f32, self.frequencies, self.pairing)
+        Self::at(self.coordinates - (block - 1) as f32, self.frequencies, self.pairing).stretched(self.magnitude)
     }
 
     /// The same where coordinates need not count up, as in images. It keeps the last ones in state of this scope.
     pub fn remembered_at_start_of(self, s: Scope<'g>, block: usize) -> Self {
         let coordinates = if block > 1 { delayed(s, self.coordinates, block - 1) } else { self.coordinates };
-        Self::at(coordinates, self.frequencies, self.pairing)
+        Self::at(coordinates, self.frequencies, self.pairing).stretched(self.magnitude)
     }
 
     /// How many elements it turns.
@@ -81,7 +83,11 @@ impl<'g> Rope<'g> {
 
     /// The same rotation, which also stretches what it turns by `magnitude`.
     pub fn stretched(self, magnitude: f32) -> Self {
-        Self { cos: self.cos * magnitude, signed_sin: self.signed_sin * magnitude, ..self }
+        if magnitude == 1.0 {
+            return self;
+        }
+        let (cos, signed_sin) = (self.cos * magnitude, self.signed_sin * magnitude);
+        Self { cos, signed_sin, magnitude: self.magnitude * magnitude, ..self }
     }
 
     /// Turns the leading elements of each head of `[heads, width]`: `(a, b) → (a cos − b sin, b cos + a sin)`.

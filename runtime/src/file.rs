@@ -9,6 +9,7 @@ use tensorweld_models::{BlockDrafter, Families};
 use tensorweld_text::{ChatTemplate, Tokenizer};
 
 use crate::device::Machine;
+use crate::sampling::Rules;
 use crate::{
     Dump, DumpOptions, Error, Info, KernelLanguage, KernelSource, LoadOptions, Model, Result, Sampling, inspect,
 };
@@ -41,6 +42,7 @@ pub struct ModelFile {
     checkpoint: Arc<Checkpoint>,
     tokenizer: Arc<OnceLock<Tokenizer>>,
     template: Arc<OnceLock<ChatTemplate>>,
+    rules: Arc<OnceLock<Arc<Rules>>>,
 }
 
 impl ModelFile {
@@ -52,6 +54,7 @@ impl ModelFile {
             checkpoint: Checkpoint::open(path.as_ref())?.into(),
             tokenizer: Arc::default(),
             template: Arc::default(),
+            rules: Arc::default(),
         })
     }
 
@@ -122,6 +125,11 @@ impl ModelFile {
         self.path().file_name().unwrap_or(self.path().as_os_str()).to_string_lossy().into_owned()
     }
 
+    /// What the publisher asks of every reply, whatever its sampling.
+    pub(crate) fn rules(&self) -> Result<&Arc<Rules>> {
+        get_or_build(&self.rules, || Rules::read(&self.checkpoint).map(Arc::new))
+    }
+
     pub(crate) fn checkpoint(&self) -> &Checkpoint {
         &self.checkpoint
     }
@@ -144,10 +152,13 @@ impl ModelFile {
     }
 }
 
-fn get_or_build<T>(cell: &OnceLock<T>, build: impl FnOnce() -> tensorweld_text::Result<T>) -> Result<&T> {
+fn get_or_build<T, E: Into<Error>>(
+    cell: &OnceLock<T>,
+    build: impl FnOnce() -> std::result::Result<T, E>,
+) -> Result<&T> {
     if let Some(value) = cell.get() {
         return Ok(value);
     }
-    let value = build()?;
+    let value = build().map_err(Into::into)?;
     Ok(cell.get_or_init(|| value))
 }

@@ -52,8 +52,8 @@ impl<'a> From<&'a Chat> for Prompt<'a> {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct GenerateOptions {
-    /// The most tokens to generate. Without a limit, the reply may fill the context. With 0, the prompt is only
-    /// read into the prefix cache.
+    /// The most tokens to generate. The default is the model's `max_new_tokens`; without that, the reply may fill the
+    /// context. With 0, the prompt is only read into the prefix cache.
     pub max_tokens: Option<usize>,
     /// How tokens are chosen. The default is the model's own [`sampling`](crate::ModelFile::sampling).
     pub sampling: Option<Sampling>,

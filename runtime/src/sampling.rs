@@ -1,14 +1,17 @@
 //! The settings that turn logits into a token, and where a model's own come from.
 
 mod drawer;
+mod rules;
 mod score;
 
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
+use serde_json::Value as Json;
 use tensorweld_formats::{Checkpoint, Container, Metadata, read_json};
 
 pub(crate) use self::drawer::{Drawer, OwnedDraw};
+pub(crate) use self::rules::Rules;
 pub use self::score::Score;
 use crate::{Error, Result};
 
@@ -78,6 +81,10 @@ impl Sampling {
             Container::Safetensors if config.exists() => read_json(&config)?,
             Container::Safetensors => Stated::default(),
         };
+        if let Some(setting) = stated.unsupported() {
+            let path = checkpoint.path().display();
+            return Err(Error::Model(format!("{path} asks for {setting}, a way of sampling that is not supported")));
+        }
         Ok(stated.over(Self::default()))
     }
 }
@@ -97,7 +104,35 @@ struct Stated {
     /// Negative means the whole text.
     #[serde(skip, default = "whole_text")]
     repeat_window: Option<i64>,
+    #[serde(flatten)]
+    others: BTreeMap<String, Json>,
 }
+
+/// Filters that are not implemented, each with the number that turns it off. They count unless `do_sample` is false.
+const UNSUPPORTED_FILTERS: [(&str, f64); 6] = [
+    ("typical_p", 1.0),
+    ("epsilon_cutoff", 0.0),
+    ("eta_cutoff", 0.0),
+    ("top_h", 1.0),
+    ("general.sampling.mirostat", 0.0),
+    ("general.sampling.xtc_probability", 0.0),
+];
+/// The same for searches and for changes to logits, which always count. Those with no such number are off when absent.
+const UNSUPPORTED_SEARCHES: [(&str, Option<f64>); 13] = [
+    ("num_beams", Some(1.0)),
+    ("guidance_scale", Some(1.0)),
+    ("penalty_alpha", Some(0.0)),
+    ("encoder_repetition_penalty", Some(1.0)),
+    ("encoder_no_repeat_ngram_size", Some(0.0)),
+    ("dola_layers", None),
+    ("constraints", None),
+    ("force_words_ids", None),
+    ("forced_bos_token_id", None),
+    ("forced_eos_token_id", None),
+    ("exponential_decay_length_penalty", None),
+    ("watermarking_config", None),
+    ("token_healing", None),
+];
 
 /// The repetition penalty of `transformers` has no window.
 fn whole_text() -> Option<i64> {
@@ -106,7 +141,12 @@ fn whole_text() -> Option<i64> {
 
 impl Stated {
     fn in_gguf(metadata: &Metadata) -> Result<Self> {
+        let mut others = BTreeMap::new();
+        for (key, _) in UNSUPPORTED_FILTERS {
+            others.insert(key.to_owned(), metadata.get::<f64>(key)?.into());
+        }
         Ok(Self {
+            others,
             temperature: metadata.get("general.sampling.temp")?,
             top_k: metadata.get("general.sampling.top_k")?,
             top_p: metadata.get("general.sampling.top_p")?,
@@ -114,6 +154,15 @@ impl Stated {
             repetition_penalty: metadata.get("general.sampling.penalty_repeat")?,
             repeat_window: metadata.get("general.sampling.penalty_last_n")?,
             ..Self::default()
+        })
+    }
+
+    /// A setting that would change replies and is not implemented, with its value.
+    fn unsupported(&self) -> Option<String> {
+        let filters = UNSUPPORTED_FILTERS.into_iter().filter(|_| self.do_sample != Some(false));
+        filters.map(|(name, off)| (name, Some(off))).chain(UNSUPPORTED_SEARCHES).find_map(|(name, off)| {
+            let value = self.others.get(name).filter(|value| !matches!(value, Json::Null | Json::Bool(false)))?;
+            (off.is_none() || value.as_f64() != off).then(|| format!("{name} = {value}"))
         })
     }
 

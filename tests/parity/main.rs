@@ -2,6 +2,7 @@
 
 mod drafters;
 mod folders;
+mod settings;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};

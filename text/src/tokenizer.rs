@@ -47,6 +47,8 @@ struct Definition {
     spelling: Spelling,
     /// The token that opens every plain text, if the model wants one.
     bos: Option<u32>,
+    /// The token that closes every plain text, if the model wants one.
+    closing: Option<u32>,
     ends: Vec<u32>,
     /// `bos_token`, `eos_token` and their kin, as templates name them.
     named: Map<String, Value>,
@@ -70,12 +72,13 @@ impl Tokenizer {
     }
 
     /// The ids of a text that the model is to continue: [`encode`](Self::encode), after the beginning-of-sequence
-    /// token if the model wants one and the text does not already start with it.
+    /// token if the model wants one and the text does not already start with it. A few models ask for an end token too.
     pub fn encode_with_bos(&self, text: &str) -> Result<Vec<u32>> {
         let mut ids = self.encode(text)?;
         if let Some(bos) = self.definition.bos.filter(|bos| ids.first() != Some(bos)) {
             ids.insert(0, bos);
         }
+        ids.extend(self.definition.closing.filter(|closing| ids.last() != Some(closing)));
         Ok(ids)
     }
 
@@ -119,13 +122,14 @@ impl Tokenizer {
         Ok(())
     }
 
-    pub(crate) fn end_tokens(&self) -> &[u32] {
-        &self.definition.ends
-    }
-
     /// Whether this token ends a reply.
     pub fn is_end(&self, id: u32) -> bool {
         self.definition.ends.contains(&id)
+    }
+
+    /// The tokens that end a reply.
+    pub fn end_tokens(&self) -> &[u32] {
+        &self.definition.ends
     }
 
     /// The bytes that a token adds to a reply; they need not be whole characters. End tokens, special tokens, padding and ids

@@ -100,6 +100,15 @@ fn bos_opens_a_text_once_and_only_where_the_model_wants_it() {
 }
 
 #[test]
+fn a_text_is_closed_only_where_the_model_wants_it() {
+    let last = |tokenizer: Tokenizer| tokenizer.is_end(tokenizer.encode_with_bos("a").unwrap().pop().unwrap());
+    let config = json!({"add_eos_token": true, "eos_token": "</s>"});
+    assert!(last(gguf(sentencepiece().set("tokenizer.ggml.add_eos_token", true))));
+    assert!(last(folder(json("sentencepiece.json"), &[("tokenizer_config.json", config)])));
+    assert!(!last(gguf(sentencepiece())) && !last(folder(json("sentencepiece.json"), &[])));
+}
+
+#[test]
 fn every_declared_end_token_ends_a_reply() {
     let ends = |tokenizer: &Tokenizer| (0..1000).filter(|&id| tokenizer.is_end(id)).collect::<Vec<_>>();
     let declared = byte_level().set("tokenizer.ggml.eos_token_id", 5).set("tokenizer.ggml.eot_token_id", 7);
@@ -142,7 +151,17 @@ fn a_family_has_all_its_end_tokens_whichever_one_its_file_names() {
         ("<tool_call|>", VISIBLE, false),
         ("</s>", VISIBLE, false),
     ];
-    for (model, tokens) in [("gpt2", glm), ("gpt2", qwen), ("gpt2", nemotron), ("gpt2", deepseek), ("gemma4", gemma)] {
+    let llama: Tokens = &[
+        ("<|end_of_text|>", CONTROL, true),
+        ("<|eom_id|>", CONTROL, true),
+        ("<|eot_id|>", NORMAL, true),
+        ("<|python_tag|>", CONTROL, false),
+    ];
+    let coder: Tokens =
+        &[("<|file_sep|>", VISIBLE, true), ("<|end|>", CONTROL, true), ("<|fim_middle|>", CONTROL, false)];
+    let harmony: Tokens = &[("<|return|>", CONTROL, true), ("<|call|>", CONTROL, true), ("<|end|>", CONTROL, false)];
+    let byte_level = [glm, qwen, nemotron, deepseek, llama, coder, harmony].map(|tokens| ("gpt2", tokens));
+    for (model, tokens) in byte_level.into_iter().chain([("gemma4", gemma)]) {
         for (named, _) in (0u32..).zip(tokens).filter(|(_, token)| token.2) {
             let file = Gguf::new("llama")
                 .set("tokenizer.ggml.model", model)

@@ -93,7 +93,8 @@ fn read_shards(folder: &Path, tensors: &mut Vec<Stored>) -> Result<()> {
 fn read_file(path: &Path, tensors: &mut Vec<Stored>) -> Result<Header> {
     let (header, data) = split_file(path, &Bytes::map(path)?)?;
     for name in header.offset_keys() {
-        let Some(info) = header.info(&name) else { continue };
+        // Nothing bounds the other axes of an empty tensor, and no model has a use for one.
+        let Some(info) = header.info(&name).filter(|info| !info.shape.contains(&0)) else { continue };
         let (start, end) = info.data_offsets;
         tensors.push(Stored { name, dtype: info.dtype, shape: info.shape.clone(), bytes: data.slice(start..end) });
     }

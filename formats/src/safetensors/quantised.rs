@@ -56,9 +56,11 @@ pub(super) fn join(folder: &Path, config: &Metadata, stored: &[Stored]) -> Resul
         invalid!(folder, "the tensor {} appears twice", quoted(&twice.name));
     }
     let (mut tensors, mut taken) = (Tensors::default(), HashSet::new());
+    let is_block_size = |key: &&str| key.ends_with(".weight_block_size") || key.ends_with(".weights.block_structure");
+    let block_size_key = config.keys().find(is_block_size);
     for codes in stored.iter().filter(|it| it.floats().is_none()) {
         if let Some((name, "weight" | "weight_packed" | "trellis")) = codes.name.rsplit_once('.') {
-            let mut layer = Layer { folder, config, by_name: &by_name, taken: &mut taken, name, codes };
+            let mut layer = Layer { folder, config, block_size_key, by_name: &by_name, taken: &mut taken, name, codes };
             layer.tensors()?.into_iter().try_for_each(|tensor| tensors.push(folder, tensor))?;
         }
     }
@@ -85,6 +87,8 @@ fn refuse_type<T>(folder: &Path, tensor: &Stored) -> Result<T> {
 struct Layer<'a, 'l> {
     folder: &'a Path,
     config: &'a Metadata,
+    /// The setting that gives the size of FP8's blocks.
+    block_size_key: Option<&'a str>,
     by_name: &'l HashMap<&'a str, &'a Stored>,
     /// The names of the tensors that are part of another.
     taken: &'l mut HashSet<&'a str>,
@@ -96,7 +100,7 @@ impl<'a> Layer<'a, '_> {
     fn tensors(&mut self) -> Result<Vec<TensorInfo>> {
         self.taken.insert(&self.codes.name);
         match self.codes.dtype {
-            _ if self.codes.shape.len() < 2 || self.codes.bytes.is_empty() => refuse_type(self.folder, self.codes),
+            _ if self.codes.shape.len() < 2 => refuse_type(self.folder, self.codes),
             _ if self.codes.name.ends_with(".trellis") => self.exl3(),
             Dtype::U32 => Ok(vec![self.mlx()?]),
             Dtype::F8_E4M3 => Ok(vec![self.fp8()?]),
@@ -189,8 +193,7 @@ impl<'a> Layer<'a, '_> {
 
     /// The rows and the inputs that share an FP8 scale, if the settings say.
     fn block_size(&self) -> Result<Option<[usize; 2]>> {
-        let is_size = |key: &&str| key.ends_with(".weight_block_size") || key.ends_with(".weights.block_structure");
-        let Some(key) = self.config.keys().find(is_size) else { return Ok(None) };
+        let Some(key) = self.block_size_key else { return Ok(None) };
         match self.config.require::<Vec<usize>>(key)?[..] {
             [height, width] if height > 0 && width > 0 => Ok(Some([height, width])),
             ref found => Err(self.config.bad_value(key, "two sizes", format!("{found:?}"))),

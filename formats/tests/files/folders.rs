@@ -119,3 +119,18 @@ fn a_folder_without_exactly_one_model_says_what_it_holds() {
     assert_refused(open(&[("a.gguf", &model), ("b.gguf", &model)]), "holds 2 models; name one of them: a.gguf, b.gguf");
     assert_refused(Checkpoint::open(&fixture("absent.gguf")), "cannot read");
 }
+
+#[test]
+fn pythons_infinity_is_a_number_only_outside_strings() {
+    let checkpoint = open_config(r#"{"model_type": "a \" Infinity\\", "limits": [-Infinity,Infinity]}"#).unwrap();
+    assert_eq!(checkpoint.architecture(), r#"a " Infinity\"#);
+    assert_eq!(checkpoint.metadata().require::<Vec<f64>>("limits").unwrap(), [-1e308, 1e308]);
+}
+
+#[test]
+fn empty_tensors_are_passed_over_whatever_their_other_axes() {
+    let empty = json!({"dtype": "F32", "shape": [1u64 << 63, 0], "data_offsets": [0, 0]});
+    let header = json!({"t.shard_0.weight": empty, "t.shard_1.weight": empty}).to_string();
+    let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat();
+    assert_eq!(open_weights(&file).unwrap().tensors().count(), 0);
+}

@@ -97,7 +97,7 @@ fn a_missing_or_misshapen_scale_is_named() {
         (&[mlx, scales, ("a.biases", "F32", &[2, 2])], "`a.biases` differs in type"),
         (&[fp8], "`a.weight_scale_inv` or `a.weight_scale` or `a.scale` is missing"),
         (&[fp8, ("a.weight_scale_inv", "F32", &[2, 2])], "is [2, 2]; expected [1, 2]"),
-        (&[fp8, ("a.weight_scale_inv", "F32", &[0])], "is [0]; expected [1, 2]"),
+        (&[fp8, ("a.weight_scale_inv", "F32", &[0])], "or `a.scale` is missing"),
         (&[("a.weight", "F8_E4M3", &[1, 40]), ("a.weight_scale", "F32", &[1])], "runs of 40 weights"),
         (&[nvfp4, groups], "`a.weight_scale_2` or `a.weight_global_scale` is missing"),
         (&[nvfp4, groups, ("a.weight_scale_2", "F32", &[2])], "expected one number"),

@@ -5,6 +5,7 @@ use tensorweld_graph::{Builder, Error, Graph, Weight, Weights, ensure};
 use super::{BlockDrafter, Config, SCOPE, build};
 use crate::decoder::{Decoder, LAYER_NAMES};
 use crate::names::{Names, has_prefix};
+use crate::unused::Usage;
 use crate::{Extras, Result, Source};
 
 const OWN_NAMES: &[(&str, &str)] = &[
@@ -23,6 +24,9 @@ const OWN_NAMES: &[(&str, &str)] = &[
 
 /// Other drafters that are stored as DFlash is, by a tensor that only they have.
 const VARIANTS: [(&str, &str); 2] = [("markov", "a DSpark drafter"), ("d2t", "a drafter with a reduced vocabulary")];
+
+/// Copies of the model's embedding and head, which are borrowed instead, and the codebooks, which the host reads.
+const UNGRAPHED_TENSORS: [&str; 4] = ["token_embd.", "output.", "selector_predecessor.", "selector_successor."];
 
 pub(crate) struct Pair<'a> {
     target: &'a Source<'a>,
@@ -67,7 +71,9 @@ impl<'a> Pair<'a> {
 
     pub fn check_drafter(&self, graph: &Graph) -> Result<()> {
         let Some(own) = &self.drafter else { return Ok(()) };
-        Ok(own.check_all_used(graph, own.layers()?, BlockDrafter::PREFIX).map_err(|why| refusal(own, &why))?)
+        let usage = Usage::new(own, graph, own.layers()?, BlockDrafter::PREFIX);
+        let checked = usage.check_layers().and_then(|()| usage.check_rest(&[], &UNGRAPHED_TENSORS));
+        Ok(checked.map_err(|why| refusal(own, &why))?)
     }
 }
 

@@ -4,10 +4,17 @@ use serde_json::{Value as Json, json};
 use tensorweld_graph::ensure;
 
 use super::{COMMON_KEYS, DRAFT_INPUT_NAMES, Folder, count_where, with_mixture};
+use crate::decoder::require_silu;
+use crate::source::MAX_LAYERS;
 use crate::{Result, Source};
 
-pub(crate) const FOLDER: Folder =
-    Folder { model_types: &["nemotron_h"], names: &[NAMES, DRAFT_INPUT_NAMES], keys: &[COMMON_KEYS, KEYS], derive };
+pub(crate) const FOLDER: Folder = Folder {
+    model_types: &["nemotron_h"],
+    names: &[NAMES, DRAFT_INPUT_NAMES],
+    keys: &[COMMON_KEYS, KEYS],
+    defaults: DEFAULTS,
+    derive,
+};
 
 const NAMES: &[(&str, &str)] = &[
     ("token_embd", "embeddings"),
@@ -41,25 +48,36 @@ const KEYS: &[(&str, &str)] = &[
     ("attention.layer_norm_rms_epsilon", "layer_norm_epsilon"),
     ("expert_shared_feed_forward_length", "moe_shared_expert_intermediate_size"),
     ("moe_latent_size", "moe_latent_size"),
+    ("ssm.conv_kernel", "mamba_d_conv"),
     ("ssm.conv_kernel", "conv_kernel"),
+    ("ssm.group_count", "mamba_n_groups"),
     ("ssm.group_count", "n_groups"),
     ("ssm.state_size", "ssm_state_size"),
     ("ssm.time_step_rank", "mamba_num_heads"),
 ];
 
+const DEFAULTS: &str = r#"{
+    "hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
+    "max_position_embeddings": 4096, "ssm_state_size": 128, "mamba_num_heads": 128, "mamba_head_dim": 64,
+    "n_groups": 8, "conv_kernel": 4, "use_conv_bias": true, "n_routed_experts": 8, "moe_intermediate_size": 7688,
+    "moe_shared_expert_intermediate_size": 7688, "num_experts_per_tok": 2, "routed_scaling_factor": 1.0,
+    "layer_norm_epsilon": 1e-05
+}"#;
+
 fn derive(source: &Source<'_>) -> Result<Json> {
     source.require_if_present(("", &["mlp_hidden_act"]), "relu2")?;
-    source.require_if_present(("", &["mamba_hidden_act"]), "silu")?;
-    source.require_if_present(("", &["time_step_limit.0"]), 0f32)?;
-    let limits: Vec<f64> = source.get(("", &["time_step_limit"]))?.unwrap_or_default();
-    ensure!(
-        matches!(limits[..], [] | [0.0, 1e30..=f64::MAX]),
-        "time_step_limit is {limits:?}; a limit is not supported"
-    );
+    require_silu(source, "mamba_hidden_act")?;
+    // transformers writes an infinite limit as an object, so that each item is a key of its own.
+    source.require_if_present(("", &["mamba_dt_limit.0", "time_step_limit.0"]), 0f32)?;
+    let key = ("", &["mamba_dt_limit", "time_step_limit"][..]);
+    let limits: Vec<f64> = source.get(key)?.unwrap_or_default();
+    let is_unlimited = matches!(limits[..], [] | [0.0, 1e30..=f64::MAX]);
+    ensure!(is_unlimited, "{} is {limits:?}; a limit is not supported", source.spelling(key));
 
     let size = |key: &str| source.size(("", &[key]));
-    let kinds = source.get::<Vec<&str>>(("", &["layers_block_type"]))?;
-    let layers = kinds.map_or_else(|| source.layers(), |kinds| Ok(kinds.len()))?;
+    let kinds = source.get::<Vec<&str>>(("", &["layer_types", "layers_block_type"]))?.map(|kinds| kinds.len());
+    let letters = source.get::<&str>(("", &["hybrid_override_pattern"]))?.map(str::len);
+    let layers = kinds.or(letters).map_or_else(|| source.layers(), Ok)?.min(MAX_LAYERS + 1);
     let settings = json!({
         "block_count": layers,
         "attention.head_count_kv": count_where(source, layers, "attn_q.weight", size("num_key_value_heads")?),

@@ -2,13 +2,15 @@
 
 use serde_json::{Value as Json, json};
 
+use super::qwen::QWEN35_NAMES;
 use super::{EXPERT_NAMES, Folder};
-use crate::{LAYER_NAMES, Result, Source, qwen35};
+use crate::{LAYER_NAMES, Result, Source};
 
 pub(crate) const FOLDER: Folder = Folder {
     model_types: &["qwen4_exp", "qwen4_exp_text"],
-    names: &[LAYER_NAMES, qwen35::OWN_NAMES, EXPERT_NAMES, NAMES],
+    names: &[LAYER_NAMES, QWEN35_NAMES, EXPERT_NAMES, NAMES],
     keys: &[KEYS],
+    defaults: DEFAULTS,
     derive,
 };
 
@@ -47,6 +49,7 @@ const KEYS: &[(&str, &str)] = &[
     ("attention.indexer.head_count", "indexer_n_heads"),
     ("attention.indexer.key_length", "indexer_head_dim"),
     ("attention.indexer.top_k", "indexer_budget"),
+    ("expert_weights_norm", "norm_topk_prob"),
     ("hyper_connection.count", "hc_count"),
     ("hyper_connection.low_rank", "hc_lowrank"),
     ("ple.conv_kernel", "ple_conv_kernel_size"),
@@ -55,9 +58,17 @@ const KEYS: &[(&str, &str)] = &[
     ("ple.ngram_size", "ngram_size"),
 ];
 
+const DEFAULTS: &str = r#"{
+    "hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2, "num_attention_heads": 16,
+    "max_position_embeddings": 32768, "rms_norm_eps": 1e-06, "head_dim": 256, "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
+    "num_experts": 512, "num_experts_per_tok": 10, "hc_count": 4, "hc_lowrank": 320, "ple_conv_kernel_size": 4,
+    "ngram_size": 3, "heads_per_ngram": 8
+}"#;
+
 fn derive(source: &Source<'_>) -> Result<Json> {
-    source.require_if_present(("", &["output_gate_type"]), "sigmoid")?;
-    source.require_if_present(("", &["norm_topk_prob"]), true)?;
+    source.require_if_present(("", &["indexer_kv_heads"]), 1usize)?;
     let ordinals: Vec<usize> = source.get(("", &["ple_layer_ids"]))?.unwrap_or_default();
     let layers = Vec::from_iter(ordinals.iter().map(|nth| nth.wrapping_sub(1)));
     let Some(&layer) = layers.first() else { return Ok(json!({})) };

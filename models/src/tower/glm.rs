@@ -1,10 +1,12 @@
 //! GLM-5.3-Flash's tower.
 
-use tensorweld_graph::{Scope, Value};
+use tensorweld_graph::{Scope, Value, Weights};
 use tensorweld_images::{Fit, PixelOrder};
 use tensorweld_ops::{Activation, Layers, exact_gelu, join_rows, layer_norm, rms_norm};
 
+use super::processor::CLIP_COLOURS;
 use super::{Attention, BLOCK_NAMES, Config, Kind};
+use crate::decoder::require_silu;
 use crate::{Result, Source};
 
 pub(super) const KIND: Kind = Kind {
@@ -13,9 +15,12 @@ pub(super) const KIND: Kind = Kind {
     names: &[BLOCK_NAMES, OWN_NAMES],
     fit: Fit::Pad,
     tokens: [16, 8000],
-    // CLIP's.
-    colours: [[0.481_454_66, 0.457_827_5, 0.408_210_73], [0.268_629_54, 0.261_302_6, 0.275_777_1]],
+    colours: CLIP_COLOURS,
     eps: 1e-5,
+    defaults: r#"{"vision_config": {
+        "depth": 24, "hidden_size": 1024, "num_heads": 16, "patch_size": 14, "spatial_merge_size": 2,
+        "out_hidden_size": 1536
+    }}"#,
     has_grid: false,
     build,
 };
@@ -36,7 +41,11 @@ const OWN_NAMES: &[(&str, &str)] = &[
 ];
 
 fn build<'g>(s: Scope<'g>, source: &Source<'_>, cfg: &Config, mut x: Value<'g>) -> Result<Value<'g>> {
-    source.require_if_present(("", &["vision_config.hidden_act"]), "silu")?;
+    require_silu(source, "vision_config.hidden_act")?;
+    source.require_if_present(("use_gelu", &[]), false)?;
+    source.require_if_present(("use_silu", &[]), true)?;
+    let has_biases = source.find("v.blk.0.attn_qkv.bias").is_ok();
+    source.require_if_present(("", &["vision_config.attention_bias"]), has_biases)?;
     let limit = source.positive(("vision.swiglu_clamp", &["vision_config.swiglu_limit"]), Some(10.0))?;
     let norm = |s: Scope<'g>, name: &str, x| rms_norm(x, s.weight(name), cfg.eps);
     let mlp = |s: Scope<'g>, prefix: &str, x: Value<'g>| {

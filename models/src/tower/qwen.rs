@@ -15,6 +15,10 @@ pub(super) const KIND: Kind = Kind {
     tokens: [64, 16_384],
     colours: [[0.5; 3]; 2],
     eps: 1e-6,
+    defaults: r#"{"vision_config": {
+        "depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "patch_size": 16,
+        "spatial_merge_size": 2, "out_hidden_size": 3584
+    }}"#,
     has_grid: true,
     build,
 };
@@ -33,6 +37,8 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>, cfg: &Config, mut x: Value<'g>) 
     let listed: Vec<usize> = source.get(("", &["vision_config.deepstack_visual_indexes"]))?.unwrap_or_default();
     ensure!(!flags.contains(&true) && listed.is_empty(), "it has deepstack layers, as Qwen3-VL's do");
     source.require_if_present(("", &["vision_config.hidden_act"]), "gelu_pytorch_tanh")?;
+    source.require_if_present(("use_gelu", &[]), true)?;
+    source.require_if_present(("use_silu", &[]), false)?;
     let ffn_width = source.size(("vision.feed_forward_length", &["vision_config.intermediate_size"]))?;
     let norm = |s: Scope<'g>, name: &str, x| layer_norm(x, s.weight(name), s.child(name).tensor("bias"), cfg.eps);
 

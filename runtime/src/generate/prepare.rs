@@ -40,12 +40,13 @@ impl Model {
         Error::check_known(tokens.iter().chain(sampling.logit_bias.keys()), self.vocabulary())?;
 
         still_wanted()?;
-        let max_tokens = options.max_tokens.unwrap_or(usize::MAX);
+        let own_rules = self.file.rules()?;
+        let max_tokens = options.max_tokens.or(own_rules.max_new_tokens).unwrap_or(usize::MAX);
         let room = max_tokens.min(context - tokens.len());
         let thinking_budget =
             options.thinking_budget.map(|budget| budget.min(room - MOST_ANSWER_RESERVE.min(room / 4)));
         let rules = ReplyRules {
-            stop_strings: &options.stop_strings,
+            stop_strings: &[&options.stop_strings, own_rules.stop_strings()].concat(),
             json: options.json.as_ref(),
             grammar: options.grammar.as_ref(),
             thinking_budget,
@@ -65,8 +66,9 @@ impl Model {
 
         // A random seed is kept small enough to type, and for every JSON reader to hold.
         let seed = options.seed.unwrap_or_else(|| fastrand::u32(..).into());
+        let drawer = Drawer::new(sampling, seed, pictures.text(&tokens)?)?;
         let request = Request {
-            drawer: Drawer::new(sampling, seed, pictures.text(&tokens)?)?,
+            drawer: drawer.under(own_rules, tokenizer.end_tokens(), self.vocabulary()),
             pictures,
             reader: Some(reader.into()),
             boundaries,

@@ -1,8 +1,10 @@
 //! Turns settings and a growing text into the draw for each next token.
 
+use std::sync::Arc;
+
 use tensorweld_ops::sampling::{Draw, Noise, Penalty};
 
-use super::Sampling;
+use super::{Rules, Sampling};
 use crate::Result;
 use crate::pictures::is_stand_in;
 
@@ -16,6 +18,18 @@ pub(crate) struct Drawer {
     penalties: Vec<Penalty>,
     /// One for each penalty.
     counts: Vec<Counts>,
+    /// If the model's files have rules that bias tokens.
+    ruled: Option<Ruled>,
+}
+
+/// A model's rules, and what they make of the text so far.
+struct Ruled {
+    rules: Arc<Rules>,
+    /// The tokens that end a reply.
+    ends: Vec<u32>,
+    vocabulary: usize,
+    /// The drawer's own penalties, with the rules' biases on top.
+    penalties: Vec<Penalty>,
 }
 
 /// A draw that outlasts changes to its text.
@@ -56,10 +70,33 @@ impl Drawer {
             text: prompt,
             penalties: Vec::new(),
             counts: Vec::new(),
+            ruled: None,
         };
         biased.into_iter().for_each(|id| drawer.count(id, |_| {}));
         window.into_iter().for_each(|id| drawer.count(id, |counts| counts.in_window += 1));
         Ok(drawer)
+    }
+
+    /// One that also keeps a model's rules. `ends` are the tokens that end a reply.
+    pub fn under(mut self, rules: &Arc<Rules>, ends: &[u32], vocabulary: usize) -> Self {
+        let ruled = || Ruled { rules: rules.clone(), ends: ends.to_vec(), vocabulary, penalties: Vec::new() };
+        self.ruled = rules.have_biases().then(ruled);
+        self.apply_rules();
+        self
+    }
+
+    fn apply_rules(&mut self) {
+        let reply_length = self.reply_length();
+        let Some(Ruled { rules, ends, vocabulary, penalties }) = &mut self.ruled else { return };
+        penalties.clone_from(&self.penalties);
+        for (id, bias) in rules.biases(&self.text, reply_length, ends) {
+            match self.penalties.binary_search_by_key(&id, |penalty| penalty.id) {
+                Ok(at) => penalties[at].offset -= bias,
+                Err(_) if (id as usize) < *vocabulary => penalties.push(Penalty { id, factor: 1.0, offset: -bias }),
+                Err(_) => {}
+            }
+        }
+        penalties.sort_by_key(|penalty| penalty.id);
     }
 
     /// The prompt and the reply so far.
@@ -75,7 +112,8 @@ impl Drawer {
     pub fn draw(&self) -> Draw<'_> {
         let Sampling { temperature, top_k, top_p, min_p, .. } = self.settings;
         let noise = Noise::new(self.seed, self.text.len());
-        Draw { penalties: &self.penalties, temperature, top_k, top_p, min_p, noise }
+        let penalties = self.ruled.as_ref().map_or(&self.penalties, |ruled| &ruled.penalties);
+        Draw { penalties, temperature, top_k, top_p, min_p, noise }
     }
 
     /// Adds a token to the reply.
@@ -85,6 +123,7 @@ impl Drawer {
         if let Some(left) = (self.text.len() - 1).checked_sub(self.settings.repeat_window) {
             self.count(self.text[left], |counts| counts.in_window -= 1);
         }
+        self.apply_rules();
     }
 
     /// Undoes the last [`push`](Self::push).
@@ -94,6 +133,7 @@ impl Drawer {
         }
         let token = self.text.pop().expect("a token was pushed");
         self.count(token, |counts| *counts = Counts { in_window: counts.in_window - 1, in_reply: counts.in_reply - 1 });
+        self.apply_rules();
     }
 
     fn count(&mut self, id: u32, change: impl FnOnce(&mut Counts)) {

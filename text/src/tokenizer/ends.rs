@@ -2,23 +2,39 @@
 
 use tokenizers::Tokenizer as Pipeline;
 
-/// These end a turn wherever they are added tokens. GLM's `<|observation|>` and Gemma's `<|tool_response>` follow calls.
-const TURN_ENDS: [&str; 8] = [
-    "<|endoftext|>",
-    "<|im_end|>",
-    "<|eot_id|>",
-    "<|observation|>",
-    "<eos>",
-    "<turn|>",
-    "<|tool_response>",
-    "<｜end▁of▁sentence｜>",
+/// These end a turn wherever they are added tokens: they are the names that llama.cpp knows. Gemma's `<|tool_response>`
+/// follows a call.
+#[rustfmt::skip]
+const TURN_ENDS: [&str; 22] = [
+    "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|ifm|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>",
+    "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<eos>", "<turn|>", "<|tool_response>", "<end_of_turn>",
+    "<end_of_utterance>", "<｜end▁of▁sentence｜>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]",
 ];
+/// These end a completion of code: padding, and the start of another repository or file.
+#[rustfmt::skip]
+const CODE_ENDS: [&str; 11] = [
+    "<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]", "<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>",
+    "<reponame>", "<|file_sep|>",
+];
+/// In a vocabulary with both of a pair, `<|end|>` closes a message, and the turn goes on.
+const HARMONY: [[&str; 2]; 2] = [["<|return|>", "<|call|>"], ["<|calls|>", "<|flush|>"]];
 
-pub(super) fn undeclared(pipeline: &Pipeline) -> impl Iterator<Item = u32> {
+/// Whether a token with this text ends a reply, even if its converter took it for ordinary text.
+pub(super) fn is_named_so(text: &str) -> bool {
+    TURN_ENDS.contains(&text) || CODE_ENDS.contains(&text)
+}
+
+pub(super) fn undeclared(pipeline: &Pipeline) -> Vec<u32> {
     let added = pipeline.get_added_vocabulary();
+    let has = |text: &&str| added.get_vocab().contains_key(*text);
+    let closes_messages = HARMONY.iter().any(|pair| pair.iter().all(has));
+    let mut texts = Vec::from_iter(TURN_ENDS.into_iter().filter(|&text| text != "<|end|>" || !closes_messages));
+    texts.extend(CODE_ENDS);
     // Nemotron ends a text with it, but to Gemma and Qwen it is a piece of HTML.
-    let text_end = Some("</s>").filter(|text| added.is_special_token(text));
-    // GLM has no token that closes a turn: it opens the next one.
-    let next_turn = Some("<|user|>").filter(|_| added.get_vocab().contains_key("<|observation|>"));
-    TURN_ENDS.into_iter().chain(text_end).chain(next_turn).filter_map(|text| added.get_vocab().get(text).copied())
+    texts.extend(Some("</s>").filter(|text| added.is_special_token(text)));
+    // GLM has no token that closes a turn: it opens the next one, or the result of a call.
+    if has(&"<|observation|>") {
+        texts.extend(["<|user|>", "<|observation|>"]);
+    }
+    texts.into_iter().filter_map(|text| added.get_vocab().get(text).copied()).collect()
 }

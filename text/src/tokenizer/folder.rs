@@ -25,13 +25,19 @@ pub(super) fn read(folder: &Path) -> Result<Definition> {
     // Gemma 4 needs its BOS, whatever the settings say.
     let is_gemma =
         read_optional(folder, "config.json")?["model_type"].as_str().is_some_and(|it| it.starts_with("gemma4"));
-    let bos = if is_gemma || config["add_bos_token"] == true { id_of("bos_token") } else { opening_token(&pipeline)? };
+    let [opening, closing] = enclosing_tokens(&pipeline)?;
+    let bos = if is_gemma || config["add_bos_token"] == true { id_of("bos_token") } else { opening };
+    let closing = if config["add_eos_token"] == true { id_of("eos_token") } else { closing };
     let mut ends = Vec::from_iter(id_of("eos_token"));
     for file in ["config.json", "generation_config.json"] {
         let settings = read_optional(folder, file)?;
-        ends.extend([&settings["eos_token_id"], &settings["text_config"]["eos_token_id"]].into_iter().flat_map(ids));
+        for stated in [&settings["eos_token_id"], &settings["text_config"]["eos_token_id"]] {
+            let not_ids =
+                || Error::tokenizer(format!("eos_token_id in {file} should be a token id, or a list of them"));
+            ends.extend(ids(stated).ok_or_else(not_ids)?);
+        }
     }
-    Ok(Definition { pipeline, spelling, bos, ends, named })
+    Ok(Definition { pipeline, spelling, bos, closing, ends, named })
 }
 
 /// A JSON file of the folder, or `null` if there is none.
@@ -87,15 +93,17 @@ fn named_tokens(files: [&Value; 2]) -> Map<String, Value> {
         .collect()
 }
 
-/// The token that the post-processor puts in front of a text, if any.
-fn opening_token(pipeline: &Pipeline) -> Result<Option<u32>> {
+/// The tokens that the post-processor puts in front of a text and after it, if any.
+fn enclosing_tokens(pipeline: &Pipeline) -> Result<[Option<u32>; 2]> {
     let processor = serde_json::to_value(pipeline.get_post_processor()).map_err(Error::tokenizer)?;
     let mut stages = processor["processors"].as_array().into_iter().flatten().chain([&processor]);
-    Ok(stages.find_map(|stage| pipeline.token_to_id(stage["single"][0]["SpecialToken"]["id"].as_str()?)))
+    let pieces = stages.find_map(|stage| stage["single"].as_array()).map_or(&[][..], Vec::as_slice);
+    Ok([pieces.first(), pieces.last()].map(|piece| pipeline.token_to_id(piece?["SpecialToken"]["id"].as_str()?)))
 }
 
-/// One id, or a list of them.
-fn ids(value: &Value) -> impl Iterator<Item = u32> {
+/// One id, or a list of them. `null` and negative numbers stand for no token.
+fn ids(value: &Value) -> Option<Vec<u32>> {
     let list = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-    list.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok())
+    let numbers: Option<Vec<i64>> = list.iter().filter(|id| !id.is_null()).map(Value::as_i64).collect();
+    Some(numbers?.into_iter().filter_map(|id| id.try_into().ok()).collect())
 }

@@ -10,7 +10,7 @@ use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper, SplitDelimi
 
 use super::dialect::Dialect;
 use super::spelling::{SPACE, Spelling};
-use super::{Definition, check_merge, split_merge};
+use super::{Definition, check_merge, ends, split_merge};
 use crate::{Error, Result};
 
 // Values of `tokenizer.ggml.token_type`.
@@ -45,8 +45,16 @@ pub(super) fn read(metadata: &Metadata) -> Result<Definition> {
         }
     };
     let mut tokens = tokens(metadata)?;
-    for token in tokens.iter_mut().filter(|token| is_gemma && GEMMA_CONTROLS.contains(&token.text)) {
-        token.kind = CONTROL;
+    for token in &mut tokens {
+        if is_gemma && GEMMA_CONTROLS.contains(&token.text) || token.kind == NORMAL && ends::is_named_so(token.text) {
+            token.kind = CONTROL;
+        }
+    }
+    // Only a SentencePiece vocabulary has its own rule for a space in front, which is `add_space_prefix`.
+    let scheme = metadata.get::<&str>("tokenizer.ggml.metaspace.prepend_scheme")?.filter(|&scheme| scheme != "never");
+    if let Some(scheme) = scheme.filter(|_| is_gemma || spelling == Spelling::ByteLevel) {
+        let why = format!("tokenizer.ggml.metaspace.prepend_scheme is {scheme:?}; only \"never\" is supported");
+        return Err(Error::tokenizer(why));
     }
     let (mut pipeline, usually_bos) = build(metadata, &tokens)?;
     let added = tokens.iter().filter(|token| matches!(token.kind, UNKNOWN | CONTROL | USER_DEFINED));
@@ -61,13 +69,16 @@ pub(super) fn read(metadata: &Metadata) -> Result<Definition> {
     let (bos, eos) = (role("bos")?, role("eos")?);
     // Gemma 4 needs its BOS, although early files deny it.
     let adds_bos = is_gemma || metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_bos);
+    let adds_eos = metadata.get("tokenizer.ggml.add_eos_token")?.unwrap_or(false);
+    let ends = [eos, role("eot")?, role("eom")?, role("fim_pad")?, role("fim_rep")?, role("fim_sep")?];
     let named =
         [("bos_token", bos), ("eos_token", eos), ("unk_token", role("unknown")?), ("pad_token", role("padding")?)];
     Ok(Definition {
         pipeline,
         spelling,
         bos: bos.filter(|_| adds_bos).map(|token| token.id),
-        ends: [eos, role("eot")?, role("eom")?].into_iter().flatten().map(|token| token.id).collect(),
+        closing: eos.filter(|_| adds_eos).map(|token| token.id),
+        ends: ends.into_iter().flatten().map(|token| token.id).collect(),
         named: named.into_iter().filter_map(|(name, token)| Some((name.into(), token?.text.into()))).collect(),
     })
 }

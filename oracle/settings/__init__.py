@@ -1,0 +1,1 @@
+"""Variants of the fixture models' settings, and what transformers and llama.cpp make of each."""
