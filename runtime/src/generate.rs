@@ -64,6 +64,8 @@ pub struct GenerateOptions {
     pub images: Vec<Image>,
     /// The answer ends in front of the first of these: at most 64, of 1,024 bytes each. Reasoning and calls go past them.
     pub stop_strings: Vec<String>,
+    /// The reply ends at the first of these tokens, even with `ignore_eos`. Its text is left out.
+    pub stop_tokens: Vec<u32>,
     /// Holds the answer to JSON. The model is not told, so the prompt should ask for it too.
     pub json: Option<JsonFormat>,
     /// Holds the answer to a regular expression, a choice of texts or a grammar, in place of `json`.

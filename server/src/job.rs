@@ -51,6 +51,10 @@ impl Job {
             options.thinking_budget = usize::try_from(tokens).ok();
         }
         options.stop_strings = body.get("stop").texts()?;
+        for id in body.get("stop_token_ids").items()? {
+            let last = state.ready()?.vocabulary() - 1;
+            options.stop_tokens.extend(id.required()?.count(0, last)?.map(|id| id as u32));
+        }
         Ok(Self { inputs, field, choices: 1, options, is_streamed: body.get("stream").is_set()? })
     }
 

@@ -98,7 +98,9 @@ def test_a_template_renders_as_in_transformers(template):
         assert places == sorted(places)
 
         # An agent's long history, as it is and once it has been compacted to leave no message of the user.
-        history = [*MESSAGES[:2], *MESSAGES[7:9] * 750]
+        long = render(server, messages=[*MESSAGES[:2], *MESSAGES[7:9] * 750], tools=TOOLS)["prompt"]
+        assert long.count("Again.") == long.count("done") == 750
+        history = [*MESSAGES[:2], *MESSAGES[7:9] * 20]
         want = tokenizer.apply_chat_template(history, tools=TOOLS, add_generation_prompt=True, tokenize=False)
         assert render(server, messages=history, tools=TOOLS)["prompt"] == reopened(want)
         compacted = render(server, messages=[MESSAGES[0], *MESSAGES[7:9]], tools=TOOLS)["prompt"]

@@ -52,7 +52,11 @@ fn seeds(stored: &Value) -> Vec<(&'static str, Value)> {
             "H",
             json!({"prompt": [[72], [74]], "echo": true, "logprobs": 1, "guided_regex": "a+"}),
         ),
-        with_options(COMPLETIONS, "H", json!({"suffix": "R", "logit_bias": [[72, false]], "grammar": "start: \"a\""})),
+        with_options(
+            COMPLETIONS,
+            "H",
+            json!({"suffix": "R", "logit_bias": [[72, false]], "grammar": "root ::= \"a\""}),
+        ),
         with_options(
             RESPONSES,
             "C",

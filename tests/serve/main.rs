@@ -15,6 +15,7 @@ mod operating;
 mod refusals;
 mod responses;
 mod script;
+mod spellings;
 mod support;
 mod texts;
 #[cfg(unix)]

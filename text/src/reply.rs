@@ -6,7 +6,7 @@ mod stops;
 mod syntax;
 mod values;
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 
 use parser::Parser;
 pub(crate) use parser::call_syntax_of;
@@ -63,6 +63,8 @@ pub struct ReplyRules<'a> {
 pub enum Ending {
     /// The answer reached this stop string.
     StopString(String),
+    /// The model wrote a [stop token](Reader::with_stop_tokens).
+    StopToken,
     /// The only call that was allowed is complete.
     Call,
 }
@@ -74,6 +76,8 @@ pub struct Reader {
     decoder: Decoder,
     parser: Parser,
     stops: Stops,
+    stop_tokens: HashSet<u32>,
+    has_stop_token: bool,
     /// Whether any token may be refused.
     is_constrained: bool,
     /// Whether the answer must be JSON, a call or in a grammar.
@@ -116,6 +120,8 @@ impl Reader {
             tokenizer: tokenizer.clone(),
             decoder: Decoder::continuing(),
             stops: Stops::new(rules.stop_strings)?,
+            stop_tokens: HashSet::new(),
+            has_stop_token: false,
             parser: Parser::new(syntax.compile()?),
             is_constrained: syntax.is_constrained(),
             is_dictated: syntax.is_dictated(),
@@ -127,6 +133,11 @@ impl Reader {
             text: String::new(),
             reasoning_tokens: 0,
         })
+    }
+
+    /// Ends the reply at each of these tokens too. Its text is left out.
+    pub fn with_stop_tokens(self, tokens: &[u32]) -> Self {
+        Self { stop_tokens: tokens.iter().copied().collect(), ..self }
     }
 
     /// The token that must come next, whatever the model drew.
@@ -146,7 +157,7 @@ impl Reader {
         }
         let mut probe = self.probe(self.is_steered);
         let bytes = self.tokenizer.bytes(token);
-        if self.tokenizer.is_end(token) {
+        if self.tokenizer.is_end(token) || (bytes.is_empty() && self.stop_tokens.contains(&token)) {
             Ok(probe.may_end())
         } else if bytes.is_empty() {
             Ok(self.is_reasoning() || (!self.is_dictated && self.parser.machine.channel() == Some(Channel::Answer)))
@@ -181,7 +192,10 @@ impl Reader {
 
     /// Takes the next token, which must be allowed, and returns the parts that it makes certain.
     pub fn push(&mut self, token: u32) -> Result<Vec<Part>> {
-        self.forced.pop_front();
+        if self.forced.pop_front().is_none() && self.stop_tokens.contains(&token) {
+            self.has_stop_token = true;
+            return Ok(Vec::new());
+        }
         let was_reasoning = self.is_reasoning();
         let earlier_calls = self.parser.call_count;
         let bytes = self.tokenizer.bytes(token);
@@ -229,7 +243,11 @@ impl Reader {
     /// Why the reply is over, if the text says so.
     pub fn ending(&self) -> Option<Ending> {
         let call = (self.single_call && self.parser.call_count > 0).then_some(Ending::Call);
-        self.stops.found().map(|text| Ending::StopString(text.to_owned())).or(call)
+        self.stops
+            .found()
+            .map(|text| Ending::StopString(text.to_owned()))
+            .or(call)
+            .or(self.has_stop_token.then_some(Ending::StopToken))
     }
 
     fn is_reasoning(&self) -> bool {

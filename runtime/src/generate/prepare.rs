@@ -37,7 +37,10 @@ impl Model {
             return Err(Error::ContextOverflow { needed: tokens.len().max(context + 1), context });
         }
         let sampling = options.sampling.clone().map_or_else(|| self.file.sampling(), Ok)?;
-        Error::check_known(tokens.iter().chain(sampling.logit_bias.keys()), self.vocabulary())?;
+        Error::check_known(
+            tokens.iter().chain(sampling.logit_bias.keys()).chain(&options.stop_tokens),
+            self.vocabulary(),
+        )?;
 
         still_wanted()?;
         let own_rules = self.file.rules()?;
@@ -70,7 +73,7 @@ impl Model {
         let request = Request {
             drawer: drawer.under(own_rules, tokenizer.end_tokens(), self.vocabulary()),
             pictures,
-            reader: Some(reader.into()),
+            reader: Some(reader.with_stop_tokens(&options.stop_tokens).into()),
             boundaries,
             group: group.clone(),
             scope: if options.no_cache { Scope::Uncached } else { Scope::of_salt(&options.cache_salt) },

@@ -10,8 +10,6 @@ use crate::markup::{CallSyntax, Thought};
 use crate::schema::{Kind, Kinds, NodeId, Rigour, Schemas};
 use crate::{Chat, ChatPrompt, Error, Result, Tool, ToolChoice};
 
-const MAX_TOOLS: usize = 1024;
-
 /// How a reply may begin to reason.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Opening {
@@ -77,7 +75,7 @@ impl<'a> Syntax<'a> {
                 format!("the tool choice names {name:?}, which is no declared tool")
             }
             ToolChoice::Required if tool_count == 0 => "the tool choice requires a call, but there are no tools".into(),
-            _ if tool_count > MAX_TOOLS => format!("there may be {MAX_TOOLS} tools, not {tool_count}"),
+            _ if tool_count > Tool::MAX_COUNT => format!("there may be {} tools, not {tool_count}", Tool::MAX_COUNT),
             _ if tool_count > 0 && prompt.has_unknown_syntax => {
                 "tools cannot be called, because the chat template asks for calls in a format that has no parser".into()
             }
