@@ -43,6 +43,22 @@ fn a_template_keeps_its_own_tool_prompt_and_calls_without_a_parser_are_refused()
 }
 
 #[test]
+fn calls_that_a_template_leaves_out_are_written_as_its_prompt_asks() {
+    let calls = [r#"{"name": "f", "arguments": {"a": 1}}"#, r#"{"name": "g", "arguments": {"b": 2}}"#];
+    for (tag, written) in [
+        ("<tool_call>", calls.map(|call| format!("<tool_call>\n{call}\n</tool_call>")).join("\n")),
+        ("<|tool_call|>", format!("<|tool_call|>[{}]", calls.join(","))),
+    ] {
+        let source = format!("Use {tag}.{}", showing(""));
+        assert!(ChatTemplate::new(&source).unwrap().knows_tools());
+        assert_eq!(
+            text(&source, &round_trip()),
+            format!("Use {tag}.(Does.)[user ?][assistant {written}][tool y][tool x]")
+        );
+    }
+}
+
+#[test]
 fn a_template_that_takes_one_call_gets_each_with_its_result() {
     let first = "{{ m.tool_calls[0].function.arguments|tojson if m.tool_calls }}";
     for more in [first.to_owned(), format!("{{{{ raise_exception('One.') if m.tool_calls|length > 1 }}}}{first}")] {

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::ChatTemplate;
 use super::round_trip::ToolHabits;
+use super::{ChatTemplate, plain_tools};
 use crate::markup::{CallSyntax, Thought};
 use crate::reply::call_syntax_of;
 use crate::{Effort, Role};
@@ -52,6 +52,10 @@ impl Habits {
             render(json!({"messages": messages})).is_ok_and(|text| text.contains(&format!("#{}#", role.name())))
         };
         let tools = ToolHabits::of(render, source);
+        let syntax = match tools.shows_calls {
+            true => call_syntax_of(&tools.round_trip, "#value#"),
+            false => plain_tools::asked_syntax(&tools.round_trip),
+        };
 
         let is_named =
             |level: &Effort| ['\'', '"'].iter().any(|quote| source.contains(&format!("{quote}{level}{quote}")));
@@ -67,7 +71,7 @@ impl Habits {
         let messages = json!([{"role": "user", "content": "?"}]);
         let unthinking = render(json!({"messages": messages, "enable_thinking": false, "add_generation_prompt": true}));
         Self {
-            syntax: call_syntax_of(&tools.round_trip, "#value#").filter(|_| tools.shows_tools),
+            syntax: syntax.filter(|_| tools.shows_tools),
             tools,
             named_roles: [Role::System, Role::User, Role::Assistant, Role::Tool]
                 .into_iter()

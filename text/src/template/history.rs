@@ -11,6 +11,7 @@ use super::python::dumps;
 use super::round_trip::CallForm;
 use super::shield::Shield;
 use super::{plain_tools, turns};
+use crate::markup::CallSyntax;
 use crate::{Chat, Message, Role, ToolCall, ToolChoice};
 
 /// A template's `messages` and `tools`.
@@ -47,7 +48,9 @@ impl History {
             tools.clear();
         }
         if !shows_calls {
-            turns.iter_mut().for_each(plain_tools::spell_calls);
+            turns
+                .iter_mut()
+                .for_each(|turn| plain_tools::spell_calls(turn, habits.syntax.unwrap_or(CallSyntax::HERMES)));
         } else if !habits.tools.shows_parallel_calls {
             turns = turns::with_single_calls(turns);
         }

@@ -3,7 +3,7 @@
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
-use regex::Regex;
+use regex::{Captures, Regex};
 use serde_json::{Map, Value as Json};
 
 use super::{loops, python};
@@ -26,10 +26,13 @@ pub(super) fn compile(source: &str) -> Result<Environment<'static>, Error> {
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    environment.set_formatter(|out, state, value| minijinja::escape_formatter(out, state, &python::printable(value)));
+    environment.set_formatter(|out, state, value| {
+        let value = python::printable(state, value)?;
+        minijinja::escape_formatter(out, state, &value)
+    });
 
     environment.add_filter("string", |state: &minijinja::State, value: &Value| {
-        minijinja::filters::string(state, &python::printable(value))
+        minijinja::filters::string(state, &python::printable(state, value)?)
     });
     environment.add_filter("tojson", python::tojson);
     environment.add_filter("fromjson", from_json);
@@ -44,7 +47,7 @@ pub(super) fn compile(source: &str) -> Result<Environment<'static>, Error> {
         matches!(value.kind(), ValueKind::Undefined | ValueKind::String | ValueKind::Seq | ValueKind::Map)
     });
 
-    environment.add_template_owned(NAME, loops::with_breaks(&prepare(source)))?;
+    environment.add_template_owned(NAME, loops::with_breaks(&with_printed_operands(&prepare(source))))?;
     Ok(environment)
 }
 
@@ -89,6 +92,22 @@ pub(super) fn invalid(cause: impl ToString) -> Error {
 fn prepare(source: &str) -> String {
     let generation = Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})").expect("the pattern is valid");
     generation.replace_all(&source.replace("\r\n", "\n").replace('\r', "\n"), "${1}with${2}").into_owned()
+}
+
+/// Passes each variable that follows a `~` through the `string` filter, since the operator prints floats as Rust does.
+fn with_printed_operands(source: &str) -> String {
+    let tag = Regex::new(r"(?s)\{\{.*?\}\}|\{%.*?%\}").expect("the pattern is valid");
+    let string_or_operand = Regex::new(r#"(?s)'(?:\\.|[^'\\])*(?:'|$)|"(?:\\.|[^"\\])*(?:"|$)|(~\s*[A-Za-z_][\w.]*)"#);
+    let string_or_operand = string_or_operand.expect("the pattern is valid");
+    let rewrite = |tag: &Captures| {
+        let printed = string_or_operand.replace_all(&tag[0], |found: &Captures| {
+            let rest = tag[0][found.get_match().end()..].trim_start();
+            let is_whole = ["~", ")", "}}", "-}}", "%}", "-%}"].iter().any(|end| rest.starts_with(end));
+            [&found[0], if found.get(1).is_some() && is_whole { "|string" } else { "" }].concat()
+        });
+        printed.into_owned()
+    };
+    tag.replace_all(source, rewrite).into_owned()
 }
 
 fn from_json(text: &str) -> Result<Value, Error> {

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::python::dumps;
 use super::turns;
+use crate::markup::{Call, CallSyntax};
 use crate::{Message, Role};
 
 /// Instructions for a model whose template has none for tools.
@@ -18,13 +19,29 @@ pub(super) fn describe(tools: &[Value]) -> String {
     )
 }
 
-/// Moves a message's calls to the end of its text, written as those instructions say.
-pub(super) fn spell_calls(turn: &mut Message) {
-    for call in std::mem::take(&mut turn.calls) {
-        let call = dumps(&json!({"name": call.name, "arguments": call.argument_object()}));
-        let gap = if turn.content.is_empty() { "" } else { "\n" };
-        turn.content.extend([gap, "<tool_call>\n", &call, "\n</tool_call>"]);
+/// The format that a template's prompt for tools asks for, if the template shows no call itself and we can write one.
+pub(super) fn asked_syntax(prompt: &str) -> Option<CallSyntax> {
+    let has_objects = |syntax: &CallSyntax| matches!(syntax.call, Call::Object { .. }) && !syntax.open.is_empty();
+    // Other formats have the same tag around their own kind of call.
+    let is_asked = |syntax: &CallSyntax| {
+        prompt.contains(syntax.first_tag()) && !prompt.contains("<function=") && !prompt.contains("<arg_key>")
+    };
+    CallSyntax::ALL.into_iter().filter(has_objects).find(is_asked)
+}
+
+/// Moves a message's calls to the end of its text. They are written in `syntax` if its calls are JSON objects, and
+/// otherwise as our own instructions say.
+pub(super) fn spell_calls(turn: &mut Message, syntax: CallSyntax) {
+    let Call::Object { name, arguments } = syntax.call else { return spell_calls(turn, CallSyntax::HERMES) };
+    if turn.calls.is_empty() {
+        return;
     }
+    let space = if syntax == CallSyntax::HERMES { "\n" } else { "" };
+    let [open, close] = [syntax.open, syntax.close].map(|pattern| pattern.replace('·', space));
+    let between = syntax.between.map_or_else(|| format!("{close}\n{open}"), |pattern| pattern.replace('·', space));
+    let calls = turn.calls.drain(..).map(|call| dumps(&json!({name: call.name, arguments: call.argument_object()})));
+    let calls = Vec::from_iter(calls).join(&between);
+    turn.content.extend([if turn.content.is_empty() { "" } else { "\n" }, &open, &calls, &close]);
 }
 
 /// How a result relates to the calls that it follows, from the closest to the loosest.

@@ -1,9 +1,11 @@
 //! Python's way of writing values, which is what models saw in training.
 
 use std::collections::BTreeSet;
+use std::sync::LazyLock;
 
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, State, Value};
+use regex::{Captures, Regex};
 
 use super::jinja::invalid;
 
@@ -16,11 +18,34 @@ const DEEPEST_NESTING: usize = 128;
 pub(super) const UNESCAPED: &str = "unescaped characters";
 
 /// `value` itself, or Python's text for it where minijinja would print another.
-pub(super) fn printable(value: &Value) -> Value {
-    match f64::try_from(value.clone()) {
-        Ok(number) if value.kind() == ValueKind::Number && !value.is_integer() => float(number).into(),
+pub(super) fn printable(state: &State, value: &Value) -> Result<Value, Error> {
+    Ok(match value.kind() {
+        ValueKind::Number => number(value).into(),
+        ValueKind::Seq | ValueKind::Map => container(&minijinja::filters::string(state, value)?.to_string()).into(),
         _ => value.clone(),
-    }
+    })
+}
+
+fn number(value: &Value) -> String {
+    f64::try_from(value.clone()).ok().filter(|_| !value.is_integer()).map_or_else(|| value.to_string(), float)
+}
+
+/// Python's text for a list or a map, from minijinja's, which has bare exponents and leaves invisible characters as they are.
+fn container(text: &str) -> String {
+    static PATTERNS: LazyLock<[Regex; 2]> = LazyLock::new(|| {
+        let string_or_float = r#"'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[0-9.]+e-?[0-9]+"#;
+        let invisible = r"[\p{Cf}\p{Z}--[ ]]";
+        [string_or_float, invisible].map(|pattern| Regex::new(pattern).expect("the pattern is valid"))
+    });
+    let [string_or_float, invisible] = &*PATTERNS;
+    let text =
+        string_or_float.replace_all(text, |found: &Captures| found[0].parse().map_or_else(|_| found[0].into(), float));
+    let escape = |found: &Captures| match found[0].chars().next().map_or(0, u32::from) {
+        code @ ..0x100 => format!("\\x{code:02x}"),
+        code @ ..0x1_0000 => format!("\\u{code:04x}"),
+        code => format!("\\U{code:08x}"),
+    };
+    invisible.replace_all(&text, escape).into_owned()
 }
 
 /// Python's `repr`. Rust's `Debug` picks the same digits and the same notation, but writes exponents bare.
@@ -84,7 +109,7 @@ impl JsonWriter<'_, '_, '_> {
             ValueKind::Map => self.entries(value, ["{", "}"], depth),
             ValueKind::None | ValueKind::Undefined => self.write("null"),
             ValueKind::Bool => self.write(if value.is_true() { "true" } else { "false" }),
-            ValueKind::Number => self.write(&printable(value).to_string()),
+            ValueKind::Number => self.write(&number(value)),
             _ => self.string(&value.to_string()),
         }
     }
