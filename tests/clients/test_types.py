@@ -22,7 +22,7 @@ from openai.types import chat, completion_create_params, responses
 from conftest import KEY, Server, serving
 from scripted import scripted_model
 
-#: What may be ignored, as `field`, `parent.field`, `field=value` or a type. docs/serving.md gives the same list.
+#: What may be ignored, as `field`, `parent.field`, `field=value` or a type. docs/requests.md gives the same list.
 HARMLESS = {
     # Any model is served, and the packages send these three as headers.
     *("model", "betas", "user_profile_id", "workspace_id"),

@@ -161,6 +161,18 @@ fn a_search_from_every_message_ends_at_its_flag() {
 }
 
 #[test]
+fn reasoning_that_a_template_drops_may_be_many_times_the_limit_but_not_endless() {
+    let template = ChatTemplate::new(&showing("")).unwrap();
+    let prompt = |bytes: usize| {
+        let mut reply = Message::assistant("a");
+        reply.reasoning = Some("b".repeat(bytes));
+        template.prompt_within(&Chat::new([reply]), &tokenizer(), 100)
+    };
+    assert_eq!(prompt(100_000).unwrap().text, "[assistant a]");
+    assert_refused(prompt(8_000_000), "about 2000000 tokens");
+}
+
+#[test]
 fn the_step_limit_grows_with_the_conversation() {
     // This copies 2 GB, where an input of no size may copy 640 MB.
     let source = "{% set ns = namespace(all='') %}{% for m in messages %}{% set ns.all = ns.all + m %}{% endfor %}{{ ns.all|length }}";

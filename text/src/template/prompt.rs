@@ -11,6 +11,13 @@ use super::{ChatTemplate, python};
 use crate::markup::{CallSyntax, Thought};
 use crate::{Chat, Effort, Error, Result, Tokenizer};
 
+/// Templates may drop reasoning, names and ids, so a conversation may have this many contexts' worth of them.
+const MAX_OPTIONAL_CONTEXTS: usize = 16;
+/// It may always have this many tokens of them.
+const MIN_OPTIONAL_TOKENS: usize = 1 << 20;
+/// For estimates.
+const USUAL_TOKEN_BYTES: usize = 4;
+
 /// A conversation as the model reads it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -58,18 +65,7 @@ impl ChatTemplate {
             return Err(Error::Invalid(format!("tools cannot be used, because a trial call failed in the {failure}")));
         }
         chat.check()?;
-        // Parsed and copied, JSON takes a hundred times its size, so it is measured first. Reasoning is not, since templates
-        // may drop it.
-        let tools = chat.tools.iter().map(|tool| tool.to_json().to_string());
-        let settings = Vec::from_iter(tools.chain(chat.variables.values().map(Value::to_string)));
-        let contents = chat.messages.iter().map(|message| &message.content);
-        let arguments = chat.messages.iter().flat_map(|message| &message.calls).map(|call| &call.arguments);
-        let texts = contents.chain(arguments).chain(&settings).map(String::as_str);
-        tokenizer.check_length(texts.clone(), limit)?;
-
-        let notes = chat.messages.iter().flat_map(|it| [&it.name, &it.reasoning, &it.call_id]).flatten();
-        let labels = chat.messages.iter().flat_map(|it| &it.calls).flat_map(|call| [&call.id, &call.name]);
-        let marks = Marks::absent_from(texts.chain(notes.chain(labels).chain([&self.source]).map(String::as_str)))?;
+        let marks = self.measure(chat, tokenizer, limit)?;
         let gallery = Gallery::new(chat, tokenizer, marks.frame)?;
         let Rendering { mut variables, text } = self.render_shielded(chat, tokenizer, marks, &gallery, limit)?;
         let resolve = |text: &str, is_prompted: bool| {
@@ -115,6 +111,25 @@ impl ChatTemplate {
             has_unknown_syntax: habits.tools.shows_tools && habits.syntax.is_none(),
             text: text.replace(marks.shield, ""),
         })
+    }
+
+    /// Refuses a conversation that is far beyond `limit` before it is parsed and copied, which takes up to a hundred times
+    /// its size. Otherwise it finds marks for it.
+    fn measure(&self, chat: &Chat, tokenizer: &Tokenizer, limit: usize) -> Result<Marks> {
+        let tools = chat.tools.iter().map(|tool| tool.to_json().to_string());
+        let settings = Vec::from_iter(tools.chain(chat.variables.values().map(Value::to_string)));
+        let calls = chat.messages.iter().flat_map(|message| &message.calls);
+        let contents = chat.messages.iter().map(|message| &message.content);
+        let shown = contents.chain(calls.clone().map(|call| &call.arguments)).chain(&settings).map(String::as_str);
+        tokenizer.check_length(shown.clone(), limit)?;
+
+        let optional = chat.messages.iter().flat_map(|it| [&it.name, &it.reasoning, &it.call_id]).flatten();
+        let optional = optional.chain(calls.flat_map(|call| [&call.id, &call.name])).map(String::as_str);
+        let tokens = optional.clone().map(str::len).sum::<usize>() / USUAL_TOKEN_BYTES;
+        if tokens > limit.saturating_mul(MAX_OPTIONAL_CONTEXTS).max(MIN_OPTIONAL_TOKENS) {
+            return Err(Error::TooLong { tokens });
+        }
+        Marks::absent_from(shown.chain(optional).chain([self.source.as_str()]))
     }
 
     /// A rendering in which only the template has spelled reserved texts. If the template refuses the conversation as it
