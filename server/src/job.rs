@@ -75,22 +75,14 @@ impl Job {
     /// Starts every reply, or none. Those to one prompt have consecutive seeds.
     pub fn start(&self, model: &Model) -> Result<Vec<Generation>> {
         check_replies(self.inputs.len() * self.choices, "n", model)?;
-        let (mut options, mut generations) = (self.options.clone(), Vec::new());
-        let seed = options.seed.unwrap_or_else(|| fastrand::u32(..).into());
-        for input in &self.inputs {
-            let prompt = match input {
-                Input::Chat(chat) => Prompt::Chat(chat),
-                Input::Text(text) => Prompt::Raw(text),
-                Input::Tokens(tokens) => Prompt::Tokens(tokens),
-                Input::Infill(before, after) => Prompt::Infill(before, after),
-            };
-            for choice in 0..self.choices {
-                options.seed = Some(seed.wrapping_add(choice as u64));
-                generations
-                    .push(model.generate(prompt, &options).map_err(|error| Refusal::from_model(&error, self.field))?);
-            }
-        }
-        Ok(generations)
+        let prompts = self.inputs.iter().map(|input| match input {
+            Input::Chat(chat) => Prompt::Chat(chat),
+            Input::Text(text) => Prompt::Raw(text),
+            Input::Tokens(tokens) => Prompt::Tokens(tokens),
+            Input::Infill(before, after) => Prompt::Infill(before, after),
+        });
+        let generations = model.generate_batch(&Vec::from_iter(prompts), self.choices, &self.options);
+        generations.map_err(|error| Refusal::from_model(&error, self.field))
     }
 }
 

@@ -122,10 +122,10 @@ pub fn charge_replies(job: &Job, context: usize, account: &Account) -> Result<We
     let chats = job.inputs.iter().filter_map(|input| if let Input::Chat(chat) = input { Some(chat) } else { None });
     let images = chats.clone().flat_map(|chat| &chat.messages).flat_map(|message| &message.images);
     let pixels: u64 = images.map(|(_, image)| image.pixel_count()).sum();
-    // A short schema or pattern can take long to compile, and each reply compiles its own.
+    // A short schema or pattern can take long to compile.
     let is_constrained =
         job.options.json.is_some() || job.options.grammar.is_some() || chats.clone().any(|chat| !chat.tools.is_empty());
-    Ok(if pixels > MAX_ORDINARY_PIXELS || (is_constrained && job.inputs.len() * job.choices > 1) {
+    Ok(if pixels > MAX_ORDINARY_PIXELS {
         Weight::Heavy
     } else if pixels > 0 || is_constrained {
         Weight::Ordinary

@@ -182,6 +182,13 @@ impl CallSyntax {
         "·<tool_call|>",
     );
 
+    pub const LFM2: Self = block(
+        "<|tool_call_start|>·[·",
+        Call::Headed { heading: "…", arguments: Arguments::Python, end: "" },
+        "·,·",
+        "·]·<|tool_call_end|>",
+    );
+
     /// A syntax comes before any whose calls could be found inside its own.
     pub const ALL: [Self; 24] = [
         Self::HERMES,
@@ -225,19 +232,13 @@ impl CallSyntax {
         single("[TOOL_CALLS]", json_after("…[ARGS]·", ""), ""),
         single("[TOOL_CALLS]", json_after("…[CALL_ID]¤[ARGS]·", ""), ""),
         block("[TOOL_CALLS]·[·", OBJECT, "·,·", "·]"),
-        // Apriel, Granite 3.3, Apertus, and Command A and R+.
-        block("<tool_calls>·[·", OBJECT, "·,·", "·]·</tool_calls>"),
+        // Granite 3.3, Apriel, Apertus, and Command A and R+.
         block("<|tool_call|>·[·", OBJECT, "·,·", "·]"),
+        block("<tool_calls>·[·", OBJECT, "·,·", "·]·</tool_calls>"),
         block("<|tools_prefix|>·[·", json_after("{·\"…\"·:·", "·}"), "·,·", "·]·<|tools_suffix|>"),
         block("<|START_ACTION|>·[·", COHERE_OBJECT, "·,·", "·]·<|END_ACTION|>"),
         block("Action:·```json·[·", COHERE_OBJECT, "·,·", "·]·```"),
-        // LFM2.
-        block(
-            "<|tool_call_start|>·[·",
-            Call::Headed { heading: "…", arguments: Arguments::Python, end: "" },
-            "·,·",
-            "·]·<|tool_call_end|>",
-        ),
+        Self::LFM2,
         // GigaChat, Functionary, and Llama 3.1 to 3.3.
         single("<|function_call|>·", OBJECT, ""),
         single("", json_after("<function=…>·", "·</function>"), ""),

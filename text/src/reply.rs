@@ -71,6 +71,7 @@ pub enum Ending {
 
 /// Follows one reply. All that it says depends only on the tokens that it was given, and on where it had to
 /// [steer](Self::steer). Those are the same with and without drafts, so it keeps drafts exact.
+#[derive(Clone)]
 pub struct Reader {
     tokenizer: Tokenizer,
     decoder: Decoder,
@@ -260,7 +261,7 @@ impl Reader {
     }
 }
 
-const TOO_AMBIGUOUS: &str = "the grammar has too many ways to read it";
+const TOO_AMBIGUOUS: &str = "there are too many ways to read it";
 
 fn failure(cause: &str) -> Error {
     Error::Grammar(format!("the reply cannot be held to its format: {cause}"))

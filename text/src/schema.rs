@@ -18,9 +18,11 @@ mod shape;
 mod strings;
 mod work;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::sync::Arc;
 
+use automaton::Automaton;
 pub(crate) use automaton::character_sets;
 use branch::Branch;
 pub(crate) use branch::{Kind, Kinds};
@@ -66,6 +68,8 @@ pub(crate) struct Schemas {
     branch_heights: Vec<usize>,
     /// Characters at which some string's rules change. Those between two of them are treated alike.
     pub boundaries: BTreeSet<char>,
+    /// By the sources of their patterns. The tools of a request often use the same formats.
+    automata: BTreeMap<Vec<String>, Result<Arc<Automaton>, Refusal>>,
     work: Work,
 }
 
@@ -77,6 +81,7 @@ impl Schemas {
             node_heights: Vec::new(),
             branch_heights: Vec::new(),
             boundaries: BTreeSet::new(),
+            automata: BTreeMap::new(),
             work: Work::FOR_A_REQUEST,
         }
     }

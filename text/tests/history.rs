@@ -48,6 +48,7 @@ fn calls_that_a_template_leaves_out_are_written_as_its_prompt_asks() {
     for (tag, written) in [
         ("<tool_call>", calls.map(|call| format!("<tool_call>\n{call}\n</tool_call>")).join("\n")),
         ("<|tool_call|>", format!("<|tool_call|>[{}]", calls.join(","))),
+        ("List of tools: ", "<|tool_call_start|>[f(a=1),g(b=2)]<|tool_call_end|>".to_owned()),
     ] {
         let source = format!("Use {tag}.{}", showing(""));
         assert!(ChatTemplate::new(&source).unwrap().knows_tools());

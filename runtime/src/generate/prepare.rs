@@ -3,12 +3,12 @@
 use tensorweld_text::{ChatPrompt, Error as TextError, Reader, ReplyRules};
 
 use super::stream::Stream;
-use super::{Canceller, GenerateOptions, Generation, Prompt, Reply};
+use super::{Canceller, GenerateOptions, Generation, Group, Prompt, Reply};
 use crate::pictures::Pictures;
 use crate::prefix::Scope;
 use crate::sampling::Drawer;
 use crate::scheduler::Request;
-use crate::{Error, Image, Model, Result};
+use crate::{Error, Image, Model, Result, Sampling};
 
 /// Plain text has no messages, so its state is kept this many tokens before its end. What follows a text may change how
 /// its last words are tokenised.
@@ -16,16 +16,62 @@ const RAW_MARGIN: usize = 8;
 /// A thinking budget leaves the answer a quarter of the reply, up to this many tokens.
 const MOST_ANSWER_RESERVE: usize = 4096;
 
+/// What the replies to one prompt share.
+#[derive(Clone)]
+struct Prepared {
+    tokens: Vec<u32>,
+    pictures: Pictures,
+    sampling: Sampling,
+    reader: Reader,
+    boundaries: [usize; 2],
+    max_tokens: usize,
+}
+
 impl Model {
     /// Starts a reply, which is the one that this request would get alone. It returns once the request is in the queue.
     ///
     /// A prompt that leaves no room for a reply is [`Error::ContextOverflow`]; it is never cut. If too many requests are
     /// waiting, it is [`Error::QueueFull`].
     pub fn generate<'p>(&self, prompt: impl Into<Prompt<'p>>, options: &GenerateOptions) -> Result<Generation> {
+        let mut generations = self.generate_batch(&[prompt.into()], 1, options)?;
+        Ok(generations.pop().expect("one was asked for"))
+    }
+
+    /// Starts `choices` replies to each prompt, in that order, or none if any cannot start. Those to one prompt have
+    /// consecutive seeds. Each is the reply that [`generate`](Self::generate) would give with its seed, but a prompt is
+    /// rendered and a schema compiled only once.
+    pub fn generate_batch(
+        &self,
+        prompts: &[Prompt],
+        choices: usize,
+        options: &GenerateOptions,
+    ) -> Result<Vec<Generation>> {
         let group = options.group.clone().unwrap_or_default();
+        // A random seed is kept small enough to type, and for every JSON reader to hold.
+        let first_seed = options.seed.unwrap_or_else(|| fastrand::u32(..).into());
+        let mut plain_reader = None;
+        let mut generations = Vec::new();
+        for &prompt in prompts {
+            let prepared = self.prepare(prompt, options, &group, &mut plain_reader)?;
+            for choice in 0..choices {
+                generations.push(self.submit(&prepared, first_seed.wrapping_add(choice as u64), options, &group)?);
+            }
+        }
+        Ok(generations)
+    }
+
+    /// `plain_reader` keeps the reader of a prompt that is no conversation, which serves any other such prompt too.
+    fn prepare(
+        &self,
+        prompt: Prompt,
+        options: &GenerateOptions,
+        group: &Group,
+        plain_reader: &mut Option<Reader>,
+    ) -> Result<Prepared> {
         let still_wanted = || if group.is_cancelled() { Err(Error::Cancelled) } else { Ok(()) };
         still_wanted()?;
-        let (prompt, tokenizer, context) = (prompt.into(), self.file.tokenizer()?, self.context());
+        let tokenizer = self.file.tokenizer()?;
+        let context = self.context();
         let (tokens, rendered, pictures) = self.tokenise(prompt, &options.images).map_err(|error| match error {
             Error::Text(TextError::TooLong { tokens, .. }) => Error::ContextOverflow { needed: tokens, context },
             other => other,
@@ -58,7 +104,10 @@ impl Model {
             (Prompt::Chat(chat), Some(rendered)) => {
                 (Reader::chat(tokenizer, chat, &rendered, rules)?, rendered.boundaries)
             }
-            _ => (Reader::plain(tokenizer, rules)?, [0, tokens.len().saturating_sub(RAW_MARGIN)]),
+            _ => {
+                let reader = plain_reader.take().map_or_else(|| Reader::plain(tokenizer, rules), Ok)?;
+                (plain_reader.insert(reader).clone(), [0, tokens.len().saturating_sub(RAW_MARGIN)])
+            }
         };
 
         for (nth, picture) in (1..).zip(&pictures.all) {
@@ -66,14 +115,17 @@ impl Model {
             picture.image.digest().map_err(|why| Error::InvalidOption(format!("image {nth} of the prompt: {why}")))?;
         }
         still_wanted()?;
+        let reader = reader.with_stop_tokens(&options.stop_tokens);
+        Ok(Prepared { tokens, pictures, sampling, reader, boundaries, max_tokens })
+    }
 
-        // A random seed is kept small enough to type, and for every JSON reader to hold.
-        let seed = options.seed.unwrap_or_else(|| fastrand::u32(..).into());
+    fn submit(&self, prepared: &Prepared, seed: u64, options: &GenerateOptions, group: &Group) -> Result<Generation> {
+        let Prepared { tokens, pictures, sampling, reader, boundaries, max_tokens } = prepared.clone();
         let drawer = Drawer::new(sampling, seed, pictures.text(&tokens)?)?;
         let request = Request {
-            drawer: drawer.under(own_rules, tokenizer.end_tokens(), self.vocabulary()),
+            drawer: drawer.under(self.file.rules()?, self.file.tokenizer()?.end_tokens(), self.vocabulary()),
             pictures,
-            reader: Some(reader.with_stop_tokens(&options.stop_tokens).into()),
+            reader: Some(reader.into()),
             boundaries,
             group: group.clone(),
             scope: if options.no_cache { Scope::Uncached } else { Scope::of_salt(&options.cache_salt) },
@@ -83,9 +135,10 @@ impl Model {
             scores: options.scores,
             scores_prompt: options.score_prompt,
         };
-        let (canceller, (sender, events)) = (Canceller::default(), futures_channel::mpsc::unbounded());
+        let canceller = Canceller::default();
+        let (sender, events) = futures_channel::mpsc::unbounded();
         let reply = Reply { seed, prompt_tokens: tokens.len(), ..Reply::default() };
-        self.worker.submit(request, Stream::new(reply, sender, canceller.clone(), group))?;
+        self.worker.submit(request, Stream::new(reply, sender, canceller.clone(), group.clone()))?;
         Ok(Generation { events: Some(events), canceller, prompt: tokens, seed, _worker: self.worker.clone() })
     }
 

@@ -3,15 +3,14 @@
 //! The threads are kept in order of preference. Between two characters each rests in front of an instruction that needs
 //! the next one, so the actions that follow a character have been performed by the time that it has been read.
 
+use std::cell::Cell;
+
 use rustc_hash::FxHashSet;
 
 use super::output::Log;
 use super::program::Instruction;
-use super::thread::{Position, Scene, Thread};
+use super::thread::{MAX_WORK_PER_CHARACTER, Position, Scene, Thread};
 use super::{Channel, Context, Control};
-
-/// The instructions that one character may take. Only a user's grammar that is wildly ambiguous comes near it.
-const MAX_INSTRUCTIONS_PER_CHARACTER: usize = 50_000;
 
 /// A place in a grammar. A clone is cheap.
 #[derive(Clone)]
@@ -66,7 +65,7 @@ impl Machine {
 
     /// Whether the last character failed for want of work, and not because the grammar forbids it.
     pub fn is_overwhelmed(&self) -> bool {
-        self.threads.is_empty() && self.cost > MAX_INSTRUCTIONS_PER_CHARACTER
+        self.cost > MAX_WORK_PER_CHARACTER
     }
 
     /// Where the text goes if all that is still tentative comes to nothing.
@@ -83,27 +82,18 @@ impl Machine {
         let after = if let Input::Char(character) = input { before.after(character) } else { before };
         let mut pending = std::mem::take(&mut self.threads);
         pending.reverse();
-        let scene = Scene { context, position: before, is_steered, log };
-        let mut round = Round {
-            scene,
-            input,
-            before,
-            after,
-            pending,
-            resting: Vec::new(),
-            seen: FxHashSet::default(),
-            instructions: 0,
-        };
+        let work = Cell::new(0);
+        let scene = Scene { context, position: before, is_steered, log, work: &work };
+        let mut round = Round { scene, input, before, after, pending, resting: Vec::new(), seen: FxHashSet::default() };
         while let Some(thread) = round.pending.pop() {
             round.advance(thread);
         }
         self.position = after;
-        self.cost = round.instructions;
-        if round.instructions > MAX_INSTRUCTIONS_PER_CHARACTER {
+        self.cost = work.get();
+        if self.is_overwhelmed() {
             return false;
         }
         self.threads = round.resting;
-        self.cost += self.threads.iter().map(|thread| thread.cost(context)).sum::<usize>();
         if self.threads.iter().any(|thread| thread.is_ghost) {
             let open_values = Vec::from_iter(self.real_threads().map(|thread| thread.value));
             self.threads.retain(|thread| open_values.contains(&thread.value));
@@ -132,7 +122,6 @@ struct Round<'a> {
     resting: Vec<Thread>,
     /// The identities of the threads that have forked or come to rest, each with whether it had read the character.
     seen: FxHashSet<(u64, bool)>,
-    instructions: usize,
 }
 
 impl Round<'_> {
@@ -142,8 +131,7 @@ impl Round<'_> {
         let next = if let Input::Char(character) = self.input { Some(character) } else { None };
         let mut has_read = self.input == Input::Nothing;
         self.scene.position = self.before;
-        while self.instructions <= MAX_INSTRUCTIONS_PER_CHARACTER {
-            self.instructions += 1;
+        while self.scene.spend(1) {
             let instruction = &program.instructions[thread.place];
             let needs_input = matches!(
                 instruction,

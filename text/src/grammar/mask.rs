@@ -6,7 +6,7 @@ use super::{Context, Machine};
 use crate::{Decoder, Tokenizer};
 
 /// The work of one search, in a machine's instructions.
-const MAX_WORK: usize = 400_000;
+const MAX_WORK: usize = 200_000;
 /// Where so many tokens are allowed that trying them all would take longer, only this many of the likeliest are tried.
 const LIKELIEST: usize = 2048;
 /// A longer token is never offered, so that the search's recursion is bounded.
@@ -25,15 +25,27 @@ impl Probe<'_> {
     /// Reads some bytes, and adds the work to `work`. After `false` the probe is of no further use.
     pub fn read(&mut self, bytes: &[u8], work: &mut usize) -> bool {
         let Self { context, machine, decoder, is_steered } = self;
-        let mut try_read = |machine: &mut Machine, character| {
+        let try_read = |character| {
             let is_read = machine.try_read(context, character, *is_steered);
             *work += machine.cost;
             is_read
         };
+        if !decoder.push_bytes(bytes).chars().all(try_read) {
+            return false;
+        } else if decoder.pending().is_empty() {
+            return true;
+        }
         // Half a character is allowed if some way to complete it is.
-        decoder.push_bytes(bytes).chars().all(|character| try_read(machine, character))
-            && (decoder.pending().is_empty()
-                || context.samples(completions(decoder.pending())).any(|it| try_read(&mut machine.clone(), it)))
+        let limit = *work + MAX_WORK;
+        for character in context.samples(completions(decoder.pending())) {
+            let mut trial = machine.clone();
+            let is_read = trial.try_read(context, character, *is_steered);
+            *work += trial.cost;
+            if is_read || *work > limit {
+                return is_read;
+            }
+        }
+        false
     }
 
     pub fn may_end(&self) -> bool {

@@ -14,7 +14,7 @@ pub(crate) enum Event {
 pub(super) type Entry = Option<u32>;
 
 /// A tree of events, in which each thread holds a leaf.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Log {
     /// Each with the one before it.
     events: Vec<(Entry, Event)>,

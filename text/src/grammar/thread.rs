@@ -1,5 +1,6 @@
 //! One path through a grammar, and what its actions do.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::hash::{BuildHasher, Hash};
 use std::ops::RangeInclusive;
@@ -13,6 +14,8 @@ use super::{Action, Channel, Names, Program};
 use crate::schema::{Cursor, Kind, Kinds, NodeId, Schemas, Step, with_prefix};
 use crate::tool::MAX_NAME_BYTES;
 
+/// The instructions that one character may take, on the model's thread. Only a wildly ambiguous grammar or schema needs more.
+pub(super) const MAX_WORK_PER_CHARACTER: usize = 50_000;
 /// The most rules that are open at once.
 const MAX_STACK: usize = 1000;
 /// The longest run of white space between two parts of a value or a call.
@@ -88,9 +91,17 @@ pub(super) struct Scene<'a> {
     pub is_steered: bool,
     /// `None` while a text is only being tried.
     pub log: Option<&'a mut Log>,
+    /// The work on this character so far, in instructions.
+    pub work: &'a Cell<usize>,
 }
 
 impl Scene<'_> {
+    /// Adds to the work on this character. After `false`, that has passed its limit.
+    pub fn spend(&self, instructions: usize) -> bool {
+        self.work.update(|work| work + instructions);
+        self.work.get() <= MAX_WORK_PER_CHARACTER
+    }
+
     /// The same scene, in which nothing is written.
     fn trial(&self) -> Scene<'_> {
         Scene { log: None, ..*self }
@@ -150,10 +161,6 @@ impl Thread {
     pub fn identity(&self) -> u64 {
         let name = self.names.map(|_| &self.word);
         hash((self.place, self.stack.as_ref().map(|frame| frame.hash), self.history, self.is_ghost, name))
-    }
-
-    pub fn cost(&self, context: &Context) -> usize {
-        1 + self.cursor.as_ref().map_or(0, |cursor| cursor.cost(&context.schemas))
     }
 
     pub fn is_strict(&self, context: &Context) -> bool {
@@ -263,6 +270,9 @@ impl Thread {
         }
         match &mut self.cursor {
             Some(cursor) => {
+                if !scene.spend(cursor.cost(&scene.context.schemas)) {
+                    return false;
+                }
                 self.history = hash((self.history, step));
                 if !cursor.take(&scene.context.schemas, step, scene.is_steered) {
                     self.cursor = None;

@@ -1,5 +1,7 @@
 //! Turns a reply's text into its parts while it streams.
 
+use std::sync::Arc;
+
 use super::syntax::{Syntax, any_call};
 use super::{Part, Parts, ReplyRules};
 use crate::ToolCall;
@@ -8,8 +10,9 @@ use crate::markup::CallSyntax;
 
 /// Splits a reply into [`Part`]s, dropping tags and the white space around them. It works a character at a time, so the
 /// result does not depend on how the text is cut into pieces.
+#[derive(Clone)]
 pub(super) struct Parser {
-    pub context: Context,
+    pub context: Arc<Context>,
     pub machine: Machine,
     log: Log,
     /// The arguments of a call that has yet to name its tool. It is `None` from the name to the end of the call.
@@ -21,7 +24,13 @@ pub(super) struct Parser {
 impl Parser {
     pub fn new(context: Context) -> Self {
         let machine = Machine::new(&context);
-        Self { context, machine, log: Log::default(), early_arguments: Some(String::new()), call_count: 0 }
+        Self {
+            context: context.into(),
+            machine,
+            log: Log::default(),
+            early_arguments: Some(String::new()),
+            call_count: 0,
+        }
     }
 
     /// For a text in which tags mean nothing.

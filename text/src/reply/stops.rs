@@ -7,7 +7,7 @@ const MOST_STRINGS: usize = 64;
 const LONGEST_STRING: usize = 1024;
 
 /// Withholds only what may begin a stop string, and drops everything from the first whole one on.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Stops {
     strings: Vec<String>,
     held: String,

@@ -57,7 +57,7 @@ impl FromIterator<Kind> for Kinds {
 }
 
 /// Inclusive bounds on a number of characters, items or members.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Count {
     pub min: usize,
     pub max: usize,

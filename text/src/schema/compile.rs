@@ -27,8 +27,8 @@ pub(super) fn compile(
     work: &mut Work,
 ) -> Result<NodeId, Refusal> {
     let first_branch = schemas.branches.len();
-    let (nodes, queue, automata) = Default::default();
-    let mut compiler = Compiler { document: Document::new(schema, rigour, work), schemas, nodes, queue, automata };
+    let (nodes, queue, string_sets) = Default::default();
+    let mut compiler = Compiler { document: Document::new(schema, rigour, work), schemas, nodes, queue, string_sets };
     let root = compiler.enqueue(vec![Term::Schema(schema)], kinds);
     while let Some(job) = compiler.queue.pop_front() {
         compiler.build(job)?;
@@ -83,8 +83,8 @@ struct Compiler<'a, 'w> {
     /// By the identities of their terms.
     nodes: FxHashMap<Vec<(*const Value, bool)>, NodeId>,
     queue: VecDeque<Job<'a>>,
-    /// By the sources of their patterns.
-    automata: BTreeMap<Vec<String>, Result<Arc<Automaton>, Refusal>>,
+    /// By their automata and their bounds on length.
+    string_sets: FxHashMap<(*const Automaton, Count), Arc<Matching>>,
 }
 
 impl<'a> Compiler<'a, '_> {
@@ -143,7 +143,7 @@ impl<'a> Compiler<'a, '_> {
             self.schemas.boundaries.extend(automaton.boundaries());
             Ok(Arc::new(automaton))
         };
-        self.automata.entry(sources).or_insert_with(build).clone()
+        self.schemas.automata.entry(sources).or_insert_with(build).clone()
     }
 
     /// Notes the characters of a text that must be spelled exactly.
@@ -153,9 +153,14 @@ impl<'a> Compiler<'a, '_> {
         Ok(text.to_owned())
     }
 
-    fn matching(&mut self, patterns: &[Rc<Pattern>], length: Count) -> Result<Matching, Refusal> {
+    fn matching(&mut self, patterns: &[Rc<Pattern>], length: Count) -> Result<Arc<Matching>, Refusal> {
         let automaton = self.automaton(patterns)?;
-        self.document.work.share(|work| Matching::new(automaton, patterns.len(), length, work))
+        let identity = (Arc::as_ptr(&automaton), length);
+        if let Some(known) = self.string_sets.get(&identity) {
+            return Ok(known.clone());
+        }
+        let matching = self.document.work.share(|work| Matching::new(automaton, patterns.len(), length, work))?;
+        Ok(self.string_sets.entry(identity).or_insert(matching.into()).clone())
     }
 
     /// `None` if the shape has no string.

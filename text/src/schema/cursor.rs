@@ -72,10 +72,11 @@ impl Cursor {
         self.container.candidates.iter().any(|candidate| candidate.child == node)
     }
 
-    /// About how many times more work the next step is than with one simple branch.
+    /// About the work of the next step, in units of one simple branch.
     pub fn cost(&self, schemas: &Schemas) -> usize {
         let cost = |&(branch, _): &(usize, State)| match &schemas.branches[branch] {
             Branch::Number(numbers) => 8 * numbers.interval_count(),
+            Branch::Object(object) => 1 + object.named.len() / 16,
             _ => 1,
         };
         self.container.candidates.len() + self.scalar.branches.iter().map(cost).sum::<usize>()

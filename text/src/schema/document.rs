@@ -146,6 +146,10 @@ impl<'a, 'w> Document<'a, 'w> {
             "allOf" => self.all_of(&Vec::from_iter(list()?.iter().map(Term::Schema)))?,
             "anyOf" | "oneOf" => return self.any_of(shapes, list()?, keyword == "oneOf").map(Some),
             "const" => Shape::of_constants([value]),
+            // Each number is an alternative that every digit is checked against.
+            "enum" if list()?.iter().filter(|value| value.is_number()).count() > MAX_ALTERNATIVES => {
+                return Err(format!("it has more than {MAX_ALTERNATIVES} numbers").into());
+            }
             "enum" => Shape::of_constants(list()?),
             "not" => vec![complement(value)?],
             "dependentRequired" | "dependentSchemas" | "dependencies" => self.dependencies(value)?,

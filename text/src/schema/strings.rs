@@ -10,7 +10,7 @@ use super::work::Work;
 pub(super) enum Strings {
     /// Those of an `enum`, sorted.
     Listed(Vec<String>),
-    Matching(Matching),
+    Matching(Arc<Matching>),
 }
 
 /// The items of a sorted list whose text begins with `prefix`.
@@ -37,7 +37,7 @@ pub(super) struct Matching {
 
 impl Matching {
     pub fn new(automaton: Arc<Automaton>, patterns: usize, length: Count, work: &mut Work) -> Result<Self, Refusal> {
-        work.spend(automaton.size() / 4)?;
+        work.spend(4 * automaton.state_count() + automaton.size() / 8)?;
         let distances = automaton.distances(|state| automaton.matches[state].count_ones() as usize == patterns);
         let is_near = |distance: &Option<usize>| distance.is_some_and(|distance| distance <= length.max - length.min);
         let mut short_of_min = vec![Vec::from_iter(distances.iter().map(is_near))];

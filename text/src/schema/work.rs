@@ -7,7 +7,7 @@ use super::Refusal;
 pub(super) struct Work(usize);
 
 impl Work {
-    pub const FOR_A_REQUEST: Self = Self(8_000_000);
+    pub const FOR_A_REQUEST: Self = Self(4_000_000);
 
     pub fn spend(&mut self, units: usize) -> Result<(), Refusal> {
         let is_affordable = units < self.0;

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::python::dumps;
 use super::turns;
 use crate::markup::{Call, CallSyntax};
-use crate::{Message, Role};
+use crate::{Message, Role, ToolCall};
 
 /// Instructions for a model whose template has none for tools.
 pub(super) fn describe(tools: &[Value]) -> String {
@@ -26,22 +26,32 @@ pub(super) fn asked_syntax(prompt: &str) -> Option<CallSyntax> {
     let is_asked = |syntax: &CallSyntax| {
         prompt.contains(syntax.first_tag()) && !prompt.contains("<function=") && !prompt.contains("<arg_key>")
     };
-    CallSyntax::ALL.into_iter().filter(has_objects).find(is_asked)
+    // LFM2's prompt names no format, and only lists the tools under this heading.
+    let unnamed = prompt.contains("List of tools: ").then_some(CallSyntax::LFM2);
+    CallSyntax::ALL.into_iter().filter(has_objects).find(is_asked).or(unnamed)
 }
 
-/// Moves a message's calls to the end of its text. They are written in `syntax` if its calls are JSON objects, and
-/// otherwise as our own instructions say.
+/// Moves a message's calls to the end of its text, written in a syntax that [`asked_syntax`] gives.
 pub(super) fn spell_calls(turn: &mut Message, syntax: CallSyntax) {
-    let Call::Object { name, arguments } = syntax.call else { return spell_calls(turn, CallSyntax::HERMES) };
     if turn.calls.is_empty() {
         return;
     }
     let space = if syntax == CallSyntax::HERMES { "\n" } else { "" };
     let [open, close] = [syntax.open, syntax.close].map(|pattern| pattern.replace('·', space));
     let between = syntax.between.map_or_else(|| format!("{close}\n{open}"), |pattern| pattern.replace('·', space));
-    let calls = turn.calls.drain(..).map(|call| dumps(&json!({name: call.name, arguments: call.argument_object()})));
+    let calls = turn.calls.drain(..).map(|call| match syntax.call {
+        Call::Object { name, arguments } => dumps(&json!({name: call.name, arguments: call.argument_object()})),
+        Call::Headed { .. } => as_python(&call),
+    });
     let calls = Vec::from_iter(calls).join(&between);
     turn.content.extend([if turn.content.is_empty() { "" } else { "\n" }, &open, &calls, &close]);
+}
+
+/// A call with keyword arguments, whose values are JSON.
+fn as_python(call: &ToolCall) -> String {
+    let arguments = call.argument_object();
+    let arguments = arguments.as_object().into_iter().flatten().map(|(key, value)| format!("{key}={}", dumps(value)));
+    format!("{}({})", call.name, Vec::from_iter(arguments).join(", "))
 }
 
 /// How a result relates to the calls that it follows, from the closest to the loosest.
