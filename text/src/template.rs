@@ -9,6 +9,7 @@ mod mend;
 mod plain_tools;
 mod prompt;
 mod python;
+mod rewrite;
 mod round_trip;
 mod shield;
 mod turns;

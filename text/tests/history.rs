@@ -162,6 +162,16 @@ fn a_search_from_every_message_ends_at_its_flag() {
 }
 
 #[test]
+fn an_item_of_a_slice_is_found_at_once() {
+    // Walking the slice for each item would take several times the step limit.
+    let source = "{% set rest = messages[1:] %}{% set tail = word[1:] %}{{ tail[0] }}{{ tail }}\
+        {% for i in range(rest|length) %}{{ rest[i] }}{% endfor %}";
+    let variables = json!({"messages": vec![0; 30_001], "word": "abc"});
+    let text = ChatTemplate::new(source).unwrap().render(variables.as_object().unwrap()).unwrap();
+    assert_eq!(text, format!("bbc{}", "0".repeat(30_000)));
+}
+
+#[test]
 fn reasoning_that_a_template_drops_may_be_many_times_the_limit_but_not_endless() {
     let template = ChatTemplate::new(&showing("")).unwrap();
     let prompt = |bytes: usize| {

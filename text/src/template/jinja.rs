@@ -3,10 +3,9 @@
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
-use regex::{Captures, Regex};
 use serde_json::{Map, Value as Json};
 
-use super::{loops, python};
+use super::{python, rewrite};
 
 /// The name of the one template in an environment.
 const NAME: &str = "chat";
@@ -34,6 +33,10 @@ pub(super) fn compile(source: &str) -> Result<Environment<'static>, Error> {
     environment.add_filter("string", |state: &minijinja::State, value: &Value| {
         minijinja::filters::string(state, &python::printable(state, value)?)
     });
+    environment.add_filter(rewrite::INDEXABLE, |value: Value| match value.kind() {
+        ValueKind::Iterable => value.try_iter().map(Value::from_iter),
+        _ => Ok(value),
+    });
     environment.add_filter("tojson", python::tojson);
     environment.add_filter("fromjson", from_json);
     environment.add_filter("from_json", from_json);
@@ -47,7 +50,7 @@ pub(super) fn compile(source: &str) -> Result<Environment<'static>, Error> {
         matches!(value.kind(), ValueKind::Undefined | ValueKind::String | ValueKind::Seq | ValueKind::Map)
     });
 
-    environment.add_template_owned(NAME, loops::with_breaks(&with_printed_operands(&prepare(source))))?;
+    environment.add_template_owned(NAME, rewrite::for_minijinja(source))?;
     Ok(environment)
 }
 
@@ -85,29 +88,6 @@ pub(super) fn explain(error: Error) -> crate::Error {
 
 pub(super) fn invalid(cause: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, cause.to_string())
-}
-
-/// Jinja2 reads every kind of line end as `\n`. `generation` blocks only mark text for training, so they become plain
-/// blocks, which trim white space in the same way.
-fn prepare(source: &str) -> String {
-    let generation = Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})").expect("the pattern is valid");
-    generation.replace_all(&source.replace("\r\n", "\n").replace('\r', "\n"), "${1}with${2}").into_owned()
-}
-
-/// Passes each variable that follows a `~` through the `string` filter, since the operator prints floats as Rust does.
-fn with_printed_operands(source: &str) -> String {
-    let tag = Regex::new(r"(?s)\{\{.*?\}\}|\{%.*?%\}").expect("the pattern is valid");
-    let string_or_operand = Regex::new(r#"(?s)'(?:\\.|[^'\\])*(?:'|$)|"(?:\\.|[^"\\])*(?:"|$)|(~\s*[A-Za-z_][\w.]*)"#);
-    let string_or_operand = string_or_operand.expect("the pattern is valid");
-    let rewrite = |tag: &Captures| {
-        let printed = string_or_operand.replace_all(&tag[0], |found: &Captures| {
-            let rest = tag[0][found.get_match().end()..].trim_start();
-            let is_whole = ["~", ")", "}}", "-}}", "%}", "-%}"].iter().any(|end| rest.starts_with(end));
-            [&found[0], if found.get(1).is_some() && is_whole { "|string" } else { "" }].concat()
-        });
-        printed.into_owned()
-    };
-    tag.replace_all(source, rewrite).into_owned()
 }
 
 fn from_json(text: &str) -> Result<Value, Error> {
