@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Writes tests/fixtures/text/schemas.json: typical schemas as pydantic and zod write them, each with a valid value.
 
-The MCP SDKs describe their tools through those two. The zod half runs in Node, and its packages go into a temporary folder.
+The MCP SDKs describe their tools through those two. The zod half runs in Node, with packages in a temporary folder.
 """
 
 import json

@@ -34,7 +34,7 @@ pub(crate) use strings::with_prefix;
 use work::Work;
 
 /// The most arrays and objects around a value. JSON readers commonly stop at 128, and a reply adds levels of its own.
-const MAX_DEPTH: usize = 100;
+pub(crate) const MAX_DEPTH: usize = 100;
 /// The size of one schema, as compact JSON.
 const MAX_SCHEMA_BYTES: usize = 256 << 10;
 /// The height of a node or a branch that has no value.

@@ -203,7 +203,7 @@ impl Round<'_> {
                 return false;
             }
             Control::Fence if thread.is_ghost && (self.scene.is_steered || thread.is_strict(self.scene.context)) => {
-                self.pending.retain(|other| !is_sibling(other));
+                self.pending.retain(|other| !is_sibling(other) || other.is_closing);
                 return false;
             }
             Control::Fence => {}

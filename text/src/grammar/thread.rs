@@ -11,13 +11,15 @@ use serde_json::Value;
 
 use super::output::{Entry, Event, Log};
 use super::{Action, Channel, Names, Program};
-use crate::schema::{Cursor, Kind, Kinds, NodeId, Schemas, Step, with_prefix};
+use crate::schema::{Cursor, Kind, Kinds, MAX_DEPTH, NodeId, Schemas, Step, with_prefix};
 use crate::tool::MAX_NAME_BYTES;
 
 /// The instructions that one character may take, on the model's thread. Only a wildly ambiguous grammar or schema needs more.
 pub(super) const MAX_WORK_PER_CHARACTER: usize = 50_000;
 /// The most rules that are open at once.
 const MAX_STACK: usize = 1000;
+/// What is kept of an unchecked key, and the longest unchecked number.
+const MAX_WORD_BYTES: usize = 512;
 /// The longest run of white space between two parts of a value or a call.
 const MAX_SPACES: usize = 1024;
 /// A steered model may write one character of white space, or a newline and this much indentation.
@@ -139,9 +141,12 @@ pub(super) struct Thread {
 
     /// While a name is being read, the tools that it may name.
     names: Option<Names>,
-    /// The name that is being read, or else the last key of unchecked arguments.
+    /// The name that is being read, or else the last key or number of unchecked arguments.
     word: String,
-    is_in_key: bool,
+    /// The step that began that key or number, until it ends.
+    open_word: Option<Step>,
+    /// The arrays and objects that are open.
+    depth: usize,
     /// The index of the declared tool that is being called.
     pub tool: Option<usize>,
     has_early_arguments: bool,
@@ -268,35 +273,46 @@ impl Thread {
         {
             return false;
         }
-        match &mut self.cursor {
-            Some(cursor) => {
-                if !scene.spend(cursor.cost(&scene.context.schemas)) {
-                    return false;
-                }
-                self.history = hash((self.history, step));
-                if !cursor.take(&scene.context.schemas, step, scene.is_steered) {
-                    self.cursor = None;
-                    self.is_ghost = true;
-                    if !self.is_closing {
-                        return false;
-                    }
-                }
+        if let Some(cursor) = &mut self.cursor {
+            if !scene.spend(cursor.cost(&scene.context.schemas)) {
+                return false;
             }
-            None if self.is_in_key && self.word.len() <= MAX_NAME_BYTES => {
-                self.word.extend(if let Step::Character(character) = step { Some(character) } else { None });
+            self.history = hash((self.history, step));
+            if !cursor.take(&scene.context.schemas, step, scene.is_steered) {
+                self.cursor = None;
+                self.is_ghost = true;
             }
-            None => {}
+            if self.is_ghost && !self.is_closing {
+                return false;
+            }
+        } else if !self.follow_unchecked(step) {
+            return false;
         }
         match step {
-            Step::Key => {
-                self.is_in_key = true;
-                self.word.clear();
-            }
-            Step::EndKey => self.is_in_key = false,
+            Step::Begin(Kind::Array | Kind::Object) => self.depth += 1,
+            Step::End(Kind::Array | Kind::Object) => self.depth -= 1,
             _ => {}
         }
         if !self.is_verbatim && scene.log.is_some() {
             self.transcribe(step, scene);
+        }
+        true
+    }
+
+    /// Keeps the text of a key or a number that no cursor sees. After `false`, a client could not read the value.
+    fn follow_unchecked(&mut self, step: Step) -> bool {
+        match (step, self.open_word) {
+            (Step::Key | Step::Begin(Kind::Number), _) => {
+                self.open_word = Some(step);
+                self.word.clear();
+            }
+            (Step::Character(character), Some(opening)) if self.word.len() < MAX_WORD_BYTES => {
+                self.word.push(character);
+                return opening == Step::Key || !self.word.parse().is_ok_and(f64::is_infinite);
+            }
+            (Step::Character(_), opening) => return opening != Some(Step::Begin(Kind::Number)),
+            (Step::Begin(Kind::Array | Kind::Object), _) => return self.depth < MAX_DEPTH,
+            _ => self.open_word = None,
         }
         true
     }

@@ -102,6 +102,9 @@ fn shifted(value: &BigDecimal, exponent: i64) -> BigDecimal {
 pub(super) struct Numbers {
     intervals: Vec<RangeInclusive<BigDecimal>>,
     step: Option<BigDecimal>,
+    /// The bound on a number that has a point or an exponent. It will be read as an `f64`, whose rounding must not take it
+    /// out of the set.
+    float_spelling_limit: Option<BigDecimal>,
 }
 
 impl Numbers {
@@ -117,7 +120,14 @@ impl Numbers {
         let is_integer =
             |interval: &RangeInclusive<BigDecimal>| interval.start() == interval.end() && interval.end().is_integer();
         let step = step.cloned().or_else(|| intervals.iter().all(is_integer).then(BigDecimal::one));
-        (!intervals.is_empty()).then_some(Self { intervals, step })
+        let is_rounded = |bound: &BigDecimal| bound.to_f64().is_none_or(|float| shortest_decimal(float) != *bound);
+        let has_rounded_bound =
+            intervals.iter().any(|interval| is_rounded(interval.start()) || is_rounded(interval.end()));
+        let float_spelling_limit = match &step {
+            Some(step) if !step.is_one() => Some(float_limit(step)),
+            _ => has_rounded_bound.then(|| float_limit(&BigDecimal::one())),
+        };
+        (!intervals.is_empty()).then_some(Self { intervals, step, float_spelling_limit })
     }
 
     pub fn interval_count(&self) -> usize {
@@ -145,7 +155,7 @@ impl Numbers {
         let unsigned = text.trim_start_matches('-');
         let limit = match is_steered {
             true => self.step.as_ref().map(float_limit),
-            false => self.float_spelling_limit().filter(|_| text.contains(['.', 'e', 'E'])),
+            false => self.float_spelling_limit.clone().filter(|_| text.contains(['.', 'e', 'E'])),
         };
         let mut magnitudes = self.intervals.iter().filter_map(|interval| {
             let (low, high) = match text.starts_with('-') {
@@ -163,11 +173,6 @@ impl Numbers {
         }
     }
 
-    /// The bound on a number that has a point or an exponent, and so will be read as an `f64`.
-    fn float_spelling_limit(&self) -> Option<BigDecimal> {
-        self.step.as_ref().filter(|step| !step.is_one()).map(float_limit)
-    }
-
     fn is_on_step(&self, value: &BigDecimal) -> bool {
         self.step.as_ref().is_none_or(|step| (value % step).is_zero())
     }
@@ -183,7 +188,7 @@ impl Numbers {
             let least = self.step.as_ref().map_or_else(|| low.clone(), |step| round_up(&low, step));
             least <= *range.end() && least < shifted(&end, shift)
         };
-        let limit = self.float_spelling_limit();
+        let limit = &self.float_spelling_limit;
         let is_scientific = |shift: i64| {
             may_have_exponent && whole.len() == 1 && limit.as_ref().is_none_or(|limit| shifted(&end, shift) <= *limit)
         };

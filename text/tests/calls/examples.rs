@@ -111,6 +111,14 @@ fn a_call_to_an_undeclared_tool_arrives_as_written_unless_tools_are_strict_or_fo
 }
 
 #[test]
+fn a_call_to_an_undeclared_tool_is_text_if_no_client_could_read_its_arguments() {
+    for value in ["1e999".to_owned(), "[".repeat(200) + &"]".repeat(200)] {
+        let written = format!(r#"<tool_call>{{"name": "other", "arguments": {{"a": {value}}}}}</tool_call>"#);
+        assert_eq!(read(HERMES, &chat(), FREE, &written), text(&written));
+    }
+}
+
+#[test]
 fn a_made_up_key_arrives_as_written_unless_the_tool_is_strict_or_forced() {
     let parameters = json!({"properties": {"force": {"type": "boolean"}}, "additionalProperties": false});
     for format in MAIN_FORMATS {

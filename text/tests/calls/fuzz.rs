@@ -1,6 +1,7 @@
 //! Feeds damaged schemas, grammars and calls to the parsers. Nothing may panic or be stranded, and strict output stays
-//! valid. `TENSORWELD_FUZZ_SECONDS` makes each test go on for that long.
+//! valid. `TENSORWELD_FUZZ_SECONDS` makes each test go on for that long, and `TENSORWELD_FUZZ_SEED` sets its first seed.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
@@ -13,10 +14,15 @@ use crate::spelling::Speller;
 use crate::{FREE, as_json, assert_valid, chat_with, lenient, random_schemas};
 
 fn fuzz(quick_cases: u64, case: impl Fn(&mut Rng)) {
-    let seconds = std::env::var("TENSORWELD_FUZZ_SECONDS").map_or(0, |seconds| seconds.parse().unwrap());
-    let deadline = Instant::now() + Duration::from_secs(seconds);
-    let seeds = (0..).take_while(|&seed| seed < quick_cases || Instant::now() < deadline);
-    let count = seeds.inspect(|&seed| case(&mut Rng::with_seed(seed))).count();
+    let setting = |name: &str| std::env::var(name).map_or(0, |number| number.parse::<u64>().unwrap());
+    let deadline = Instant::now() + Duration::from_secs(setting("TENSORWELD_FUZZ_SECONDS"));
+    let mut count = 0;
+    while count < quick_cases || Instant::now() < deadline {
+        let seed = setting("TENSORWELD_FUZZ_SEED") + count;
+        let outcome = catch_unwind(AssertUnwindSafe(|| case(&mut Rng::with_seed(seed))));
+        assert!(outcome.is_ok(), "seed {seed} fails");
+        count += 1;
+    }
     println!("{count} cases");
 }
 
