@@ -100,6 +100,11 @@ impl<'a> Syntax<'a> {
         matches!(self.choice, ToolChoice::Required | ToolChoice::Named(_))
     }
 
+    /// Whether a call must name a declared tool.
+    fn holds_names(&self) -> bool {
+        self.is_call_forced() || self.tools.iter().all(|tool| tool.is_strict())
+    }
+
     pub fn compile(&self) -> Result<Context> {
         if self.rules.json.is_some() && self.rules.grammar.is_some() {
             return Err(Error::Invalid("an answer cannot be held to both a JSON format and a grammar".into()));
@@ -121,7 +126,7 @@ impl<'a> Syntax<'a> {
         }
         let reply = if self.is_dictated() { self.dictated(json, first_rule) } else { self.free(first_rule) };
         let program = Program::compile(&reply, &rules).map_err(Error::Grammar)?;
-        Ok(Context::new(program, schemas, offers, (!self.is_call_forced()).then_some(any_object)))
+        Ok(Context::new(program, schemas, offers, (!self.holds_names()).then_some(any_object)))
     }
 
     /// One tool's schema does not break the others': unless it is strict, it gives way to that of any object.
@@ -152,8 +157,7 @@ impl<'a> Syntax<'a> {
 
     /// The calls that begin with a whole opening in the answer.
     fn calls(&self, first_rule: usize) -> Calls {
-        let holds_name = self.is_call_forced() || self.tools.iter().all(|tool| tool.is_strict());
-        let (names, commitment) = match holds_name {
+        let (names, commitment) = match self.holds_names() {
             true => (Names::Declared, Commitment::BeforeName),
             false => (Names::Any, Commitment::AtName),
         };
