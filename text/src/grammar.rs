@@ -5,24 +5,27 @@
 //! what a constraint admits and what the parser reads cannot differ.
 
 mod action;
+mod context;
+mod escapes;
 mod machine;
 mod mask;
 mod output;
 mod program;
 mod rule;
+mod scene;
 mod source;
 mod thread;
 
 use std::sync::Arc;
 
 pub(crate) use action::{Action, Channel, Control, Names};
+pub(crate) use context::{Context, Offer};
 pub(crate) use machine::Machine;
 pub(crate) use mask::{Probe, Vocabulary};
 pub(crate) use output::{Event, Log};
 pub(crate) use program::Program;
 pub(crate) use rule::{CharSet, Rule, choice, sequence};
 use serde_json::{Value, json};
-pub(crate) use thread::{Context, Offer};
 
 use crate::schema::parse_regex;
 use crate::{Error, Result};

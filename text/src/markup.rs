@@ -4,7 +4,7 @@
 //! which is read and dropped.
 
 /// Tags that some vocabularies make special tokens. A reply keeps their text, and a user cannot spell them.
-pub(crate) const TAGS: [&str; 50] = [
+pub(crate) const TAGS: [&str; 52] = [
     "<think>",
     "</think>",
     "[THINK]",
@@ -17,6 +17,8 @@ pub(crate) const TAGS: [&str; 50] = [
     "</tool_call>",
     "<tool_calls>",
     "</tool_calls>",
+    "<TOOLCALL>",
+    "</TOOLCALL>",
     "<tool_response>",
     "</tool_response>",
     "<arg_key>",
@@ -190,7 +192,7 @@ impl CallSyntax {
     );
 
     /// A syntax comes before any whose calls could be found inside its own.
-    pub const ALL: [Self; 24] = [
+    pub const ALL: [Self; 25] = [
         Self::HERMES,
         Self::GEMMA,
         // Qwen3.5, Qwen3-Coder and Nemotron; then Seed-OSS.
@@ -232,8 +234,9 @@ impl CallSyntax {
         single("[TOOL_CALLS]", json_after("…[ARGS]·", ""), ""),
         single("[TOOL_CALLS]", json_after("…[CALL_ID]¤[ARGS]·", ""), ""),
         block("[TOOL_CALLS]·[·", OBJECT, "·,·", "·]"),
-        // Granite 3.3, Apriel, Apertus, and Command A and R+.
+        // Granite 3.3, Nemotron Nano 2, Apriel, Apertus, and Command A and R+.
         block("<|tool_call|>·[·", OBJECT, "·,·", "·]"),
+        block("<TOOLCALL>·[·", OBJECT, "·,·", "·]·</TOOLCALL>"),
         block("<tool_calls>·[·", OBJECT, "·,·", "·]·</tool_calls>"),
         block("<|tools_prefix|>·[·", json_after("{·\"…\"·:·", "·}"), "·,·", "·]·<|tools_suffix|>"),
         block("<|START_ACTION|>·[·", COHERE_OBJECT, "·,·", "·]·<|END_ACTION|>"),

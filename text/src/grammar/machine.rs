@@ -9,7 +9,8 @@ use rustc_hash::FxHashSet;
 
 use super::output::Log;
 use super::program::Instruction;
-use super::thread::{MAX_WORK_PER_CHARACTER, Position, Scene, Thread};
+use super::scene::{MAX_WORK_PER_CHARACTER, Position, Scene};
+use super::thread::Thread;
 use super::{Channel, Context, Control};
 
 /// A place in a grammar. A clone is cheap.
@@ -211,7 +212,9 @@ impl Round<'_> {
                 let has_real_sibling = self.pending.iter().any(|other| is_sibling(other) && !other.is_ghost);
                 self.pending.retain(|other| !is_sibling(other));
                 let may_go_on = !thread.is_ghost || (has_real_sibling && !thread.is_strict(self.scene.context));
-                (thread.value, thread.is_closing, thread.is_ghost) = Default::default();
+                thread.value = 0;
+                thread.is_closing = false;
+                thread.is_ghost = false;
                 return may_go_on;
             }
         }

@@ -1,7 +1,5 @@
 //! One path through a grammar, and what its actions do.
 
-use std::cell::Cell;
-use std::collections::BTreeSet;
 use std::hash::{BuildHasher, Hash};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -9,106 +7,17 @@ use std::sync::Arc;
 use rustc_hash::FxBuildHasher;
 use serde_json::Value;
 
-use super::output::{Entry, Event, Log};
-use super::{Action, Channel, Names, Program};
-use crate::schema::{Cursor, Kind, Kinds, MAX_DEPTH, NodeId, Schemas, Step, with_prefix};
+use super::escapes::{HexEscape, unescaped};
+use super::output::{Entry, Event};
+use super::scene::Scene;
+use super::{Action, Channel, Context, Names, Offer};
+use crate::schema::{Cursor, Kind, Kinds, MAX_DEPTH, Step, with_prefix};
 use crate::tool::MAX_NAME_BYTES;
 
-/// The instructions that one character may take, on the model's thread. Only a wildly ambiguous grammar or schema needs more.
-pub(super) const MAX_WORK_PER_CHARACTER: usize = 50_000;
 /// The most rules that are open at once.
 const MAX_STACK: usize = 1000;
 /// What is kept of an unchecked key, and the longest unchecked number.
 const MAX_WORD_BYTES: usize = 512;
-/// The longest run of white space between two parts of a value or a call.
-const MAX_SPACES: usize = 1024;
-/// A steered model may write one character of white space, or a newline and this much indentation.
-const MAX_STEERED_INDENT: usize = 32;
-
-/// A tool that a reply may call.
-pub(crate) struct Offer {
-    pub name: String,
-    pub arguments: NodeId,
-    pub is_strict: bool,
-}
-
-/// All that the threads of one reply share.
-pub(crate) struct Context {
-    pub(super) program: Program,
-    schemas: Schemas,
-    /// Sorted by name.
-    tools: Vec<Offer>,
-    /// Where the reply may make up a name, the node of any object.
-    unchecked_arguments: Option<NodeId>,
-    /// Of every run of characters that are treated alike, at least one is here or follows one that is.
-    boundaries: BTreeSet<char>,
-}
-
-impl Context {
-    pub fn new(program: Program, mut schemas: Schemas, mut tools: Vec<Offer>, any_object: Option<NodeId>) -> Self {
-        tools.sort_by(|first, second| first.name.cmp(&second.name));
-        let mut boundaries = std::mem::take(&mut schemas.boundaries);
-        boundaries.extend(('\0'..='\u{80}').chain(program.boundaries()));
-        boundaries.extend(tools.iter().flat_map(|tool| tool.name.chars()));
-        Self { program, schemas, tools, unchecked_arguments: any_object, boundaries }
-    }
-
-    /// Characters that stand for all those among some code points.
-    pub(super) fn samples(&self, codes: RangeInclusive<u32>) -> impl Iterator<Item = char> {
-        let first = char::from_u32(*codes.start()).filter(|_| !codes.is_empty());
-        let later = first.into_iter().flat_map(|first| self.boundaries.range(first..).copied());
-        first.into_iter().chain(later.take_while(move |&boundary| u32::from(boundary) <= *codes.end()))
-    }
-}
-
-/// What is the same for every thread at one point in the text.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Position {
-    /// The number of characters that have been read.
-    pub count: usize,
-    pub last: Option<char>,
-    /// The length of the run of white space that ends here.
-    spaces: usize,
-    /// Whether that run is a newline and indentation.
-    is_indent: bool,
-}
-
-impl Position {
-    pub fn after(self, character: char) -> Self {
-        let is_space = matches!(character, ' ' | '\t' | '\r' | '\n');
-        let is_indent = if self.spaces == 0 { character == '\n' } else { self.is_indent && character != '\n' };
-        Self {
-            count: self.count + 1,
-            last: Some(character),
-            spaces: if is_space { self.spaces + 1 } else { 0 },
-            is_indent,
-        }
-    }
-}
-
-/// What an action works with.
-pub(super) struct Scene<'a> {
-    pub context: &'a Context,
-    pub position: Position,
-    pub is_steered: bool,
-    /// `None` while a text is only being tried.
-    pub log: Option<&'a mut Log>,
-    /// The work on this character so far, in instructions.
-    pub work: &'a Cell<usize>,
-}
-
-impl Scene<'_> {
-    /// Adds to the work on this character. After `false`, that has passed its limit.
-    pub fn spend(&self, instructions: usize) -> bool {
-        self.work.update(|work| work + instructions);
-        self.work.get() <= MAX_WORK_PER_CHARACTER
-    }
-
-    /// The same scene, in which nothing is written.
-    fn trial(&self) -> Scene<'_> {
-        Scene { log: None, ..*self }
-    }
-}
 
 /// A rule that waits for another.
 struct Frame {
@@ -136,8 +45,7 @@ pub(super) struct Thread {
     cursor: Option<Cursor>,
     /// The kinds that the next value may have, for one that is [untyped](Action::Untyped).
     expected_kinds: Option<Kinds>,
-    /// The digits of a `\u` escape so far, and how many there are.
-    hex: (u32, u32),
+    hex: HexEscape,
 
     /// While a name is being read, the tools that it may name.
     names: Option<Names>,
@@ -203,11 +111,7 @@ impl Thread {
             Action::Channel(channel) => self.channel = channel,
             Action::Echo => self.write(Event::Char(self.channel, last), scene),
             Action::Verbatim(is_on) => self.is_verbatim = is_on,
-            Action::LimitSpace => {
-                let Position { spaces, is_indent, .. } = scene.position;
-                let is_tidy = spaces == 1 || (is_indent && spaces <= 1 + MAX_STEERED_INDENT);
-                return if scene.is_steered { is_tidy } else { spaces <= MAX_SPACES };
-            }
+            Action::LimitSpace => return scene.position.has_room_for_space(scene.is_steered),
             Action::Unsteered => return !scene.is_steered,
             Action::Expect(node) => self.cursor = Some(Cursor::new([node])),
             Action::Step(step) => return self.step(step, scene),
@@ -215,13 +119,11 @@ impl Thread {
             Action::BeginEscape => return self.may_escape(scene),
             Action::FeedEscape => return self.feed(unescaped(last), scene),
             Action::HexDigit => {
-                self.hex = (self.hex.0 << 4 | last.to_digit(16).unwrap_or(0), self.hex.1 + 1);
-                return escaped_codes(self.hex).into_iter().any(|codes| self.may_feed(codes, scene));
+                self.hex.push(last);
+                return self.hex.possible_codes().into_iter().any(|codes| self.may_feed(codes, scene));
             }
             Action::FeedHex => {
-                let (units, digits) = std::mem::take(&mut self.hex);
-                let code = if digits == 8 { paired(units >> 16, units & 0xffff) } else { units };
-                return char::from_u32(code).is_some_and(|character| self.feed(character, scene));
+                return std::mem::take(&mut self.hex).character().is_some_and(|character| self.feed(character, scene));
             }
             Action::Untyped => {
                 let tool = self.tool.filter(|_| self.cursor.is_none());
@@ -393,36 +295,4 @@ fn is_identifier(name: &str) -> bool {
     name.len() <= MAX_NAME_BYTES
         && name.starts_with(|first: char| first.is_ascii_alphabetic() || first == '_')
         && name.chars().all(|character| character.is_ascii_alphanumeric() || "_-.:/".contains(character))
-}
-
-fn unescaped(letter: char) -> char {
-    match letter {
-        'b' => '\u{8}',
-        'f' => '\u{c}',
-        'n' => '\n',
-        'r' => '\r',
-        't' => '\t',
-        _ => letter,
-    }
-}
-
-fn paired(high: u32, low: u32) -> u32 {
-    0x1_0000 + ((high & 0x3ff) << 10 | low & 0x3ff)
-}
-
-/// The code points whose escapes begin with some hexadecimal digits. More than four digits are of a surrogate pair.
-fn escaped_codes((value, digits): (u32, u32)) -> [RangeInclusive<u32>; 3] {
-    let missing_bits = 4 * (digits.next_multiple_of(4) - digits);
-    let first = value << missing_bits;
-    let last = first | ((1 << missing_bits) - 1);
-    let none = || RangeInclusive::new(1, 0);
-    if digits > 4 {
-        let high = first >> 16;
-        return [paired(high, (first & 0xffff).max(0xdc00))..=paired(high, last & 0xffff), none(), none()];
-    }
-    let pairs = match first <= 0xdbff && last >= 0xd800 {
-        true => paired(first.max(0xd800), 0xdc00)..=paired(last.min(0xdbff), 0xdfff),
-        false => none(),
-    };
-    [first..=last.min(0xd7ff), first.max(0xe000)..=last, pairs]
 }

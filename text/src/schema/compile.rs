@@ -27,8 +27,13 @@ pub(super) fn compile(
     work: &mut Work,
 ) -> Result<NodeId, Refusal> {
     let first_branch = schemas.branches.len();
-    let (nodes, queue, string_sets) = Default::default();
-    let mut compiler = Compiler { document: Document::new(schema, rigour, work), schemas, nodes, queue, string_sets };
+    let mut compiler = Compiler {
+        document: Document::new(schema, rigour, work),
+        schemas,
+        nodes: FxHashMap::default(),
+        queue: VecDeque::new(),
+        string_sets: FxHashMap::default(),
+    };
     let root = compiler.enqueue(vec![Term::Schema(schema)], kinds);
     while let Some(job) = compiler.queue.pop_front() {
         compiler.build(job)?;

@@ -55,8 +55,17 @@ impl<'a, 'w> Document<'a, 'w> {
             pending.extend(value.as_array().into_iter().flatten());
             pending.extend(value.as_object().into_iter().flat_map(Map::values));
         }
-        let (unions, indirections, patterns, unchecked) = Default::default();
-        Self { root, rigour, work, named, has_inner_base, unions, indirections, patterns, unchecked }
+        Self {
+            root,
+            rigour,
+            work,
+            named,
+            has_inner_base,
+            unions: FxHashMap::default(),
+            indirections: 0,
+            patterns: BTreeMap::new(),
+            unchecked: Vec::new(),
+        }
     }
 
     /// Leaves out a keyword that cannot be enforced, or refuses the schema if it is strict.

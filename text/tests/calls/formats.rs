@@ -58,7 +58,7 @@ pub const LFM2: Format = block(["<|tool_call_start|>[", ", ", "]<|tool_call_end|
 /// One format for each way to write arguments.
 pub const MAIN_FORMATS: [Format; 6] = [QWEN, GLM, DSML, HERMES, GEMMA, LFM2];
 
-pub const FORMATS: [Format; 24] = [
+pub const FORMATS: [Format; 25] = [
     QWEN,
     GLM,
     DSML,
@@ -92,6 +92,7 @@ pub const FORMATS: [Format; 24] = [
     each("[TOOL_CALLS]NAME[ARGS]ARGUMENTS", Style::Json, ""),
     each("[TOOL_CALLS]NAME[CALL_ID]a1B2c3D4e[ARGS]ARGUMENTS", Style::Json, ""),
     block(["[TOOL_CALLS][", ", ", "]"], r#"{"name": "NAME", "arguments": ARGUMENTS, "id": "a1B2c3D4e"}"#, Style::Json),
+    block(["<TOOLCALL>[", ", ", "]</TOOLCALL>"], OBJECT, Style::Json),
     block(["<tool_calls>[", ", ", "]</tool_calls>"], OBJECT, Style::Json),
     block(["<|tool_call|>[", ", ", "]"], OBJECT, Style::Json),
     block(["<|tools_prefix|>[", ", ", "]<|tools_suffix|>"], r#"{"NAME": ARGUMENTS}"#, Style::Json),

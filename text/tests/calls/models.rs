@@ -78,7 +78,7 @@ impl Model {
         let longer = BTreeSet::from_iter(pieces.into_iter().filter(|piece| piece.len() > 1));
         let pieces = Vec::from_iter((0..=255).map(|byte| vec![byte]).chain(longer));
         // GPT-2's alphabet: printable Latin-1 stands for itself, and the other bytes follow from U+0100.
-        let mut unprintable = ('\u{100}'..).into_iter();
+        let mut unprintable = '\u{100}'..;
         let symbols = Vec::from_iter((0..=255).map(|byte| match byte {
             0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff => char::from(byte),
             _ => unprintable.next().unwrap(),

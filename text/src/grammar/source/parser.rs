@@ -48,22 +48,15 @@ pub(in crate::grammar) fn parse(source: &str) -> Parsed<Vec<Rule>> {
     static GBNF_DEFINITION: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"(?m)^[ \t]*[\w-]+\s*::=").expect("it is valid"));
     let is_lark = !GBNF_DEFINITION.is_match(source);
-    let (indices, rules, ignored, is_in_terminal, regex_bytes) = Default::default();
-    let mut parser = Parser {
-        rest: source.trim_start_matches('\u{feff}'),
-        is_lark,
-        indices,
-        rules,
-        ignored,
-        is_in_terminal,
-        regex_bytes,
-    };
+    let rest = source.trim_start_matches('\u{feff}');
+    let mut parser = Parser { rest, is_lark, ..Parser::default() };
     parser.index_of(if is_lark { "start" } else { "root" });
     let line = |parser: &Parser| 1 + source[..source.len() - parser.rest.len()].matches('\n').count();
     parser.definitions().map_err(|why| format!("line {}: {why}", line(&parser)))?;
     parser.finish()
 }
 
+#[derive(Default)]
 struct Parser<'a> {
     rest: &'a str,
     is_lark: bool,
