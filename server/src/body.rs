@@ -92,11 +92,7 @@ impl Census {
             match byte {
                 b',' => census.values += 1,
                 b'[' | b'{' => census = Self { values: census.values + 1, containers: census.containers + 1 },
-                b'"' => {
-                    while bytes.find(|byte| matches!(byte, b'"' | b'\\')) == Some(&b'\\') {
-                        bytes.next();
-                    }
-                }
+                b'"' => bytes = after_string(bytes.as_slice()).iter(),
                 _ => {}
             }
         }
@@ -106,6 +102,17 @@ impl Census {
     fn is_within_limits(&self) -> bool {
         self.values <= MAX_VALUES && self.containers <= MAX_CONTAINERS
     }
+}
+
+/// What follows the JSON string that `text` is the inside of.
+fn after_string(mut text: &[u8]) -> &[u8] {
+    while let Some(at) = memchr::memchr2(b'"', b'\\', text) {
+        if text[at] == b'"' {
+            return &text[at + 1..];
+        }
+        text = text.get(at + 2..).unwrap_or_default();
+    }
+    &[]
 }
 
 /// Takes the memory that the parsed values of a JSON text need beyond the text itself.

@@ -5,7 +5,7 @@
 pub fn mend(json: &mut [u8]) {
     const ESCAPE_BYTES: usize = br"\ufffd".len();
     let mut at = 0;
-    while let Some(skipped) = json.get(at..).and_then(|rest| rest.iter().position(|&byte| byte == b'\\')) {
+    while let Some(skipped) = json.get(at..).and_then(|rest| memchr::memchr(b'\\', rest)) {
         at += skipped;
         at += match escaped_unit(&json[at..]) {
             Some(0xd800..=0xdbff) if matches!(escaped_unit(&json[at + ESCAPE_BYTES..]), Some(0xdc00..=0xdfff)) => {
