@@ -81,7 +81,7 @@ pub(crate) enum Control {
     Prevail,
     /// Ends this thread and all less preferred ones.
     Refuse,
-    /// The closing tags have become unmistakable. Under a strict schema, a ghost ends the readings in which its value goes on, so
+    /// The closing tags have become unmistakable. Under a strict schema, a ghost ends the other readings of its value, so
     /// that the last character is refused.
     Fence,
     /// The closing tags are complete, which ends the less preferred readings of the value. A ghost that gets here takes

@@ -204,7 +204,8 @@ impl Round<'_> {
                 return false;
             }
             Control::Fence if thread.is_ghost && (self.scene.is_steered || thread.is_strict(self.scene.context)) => {
-                self.pending.retain(|other| !is_sibling(other) || other.is_closing);
+                // If this string could not end here, a longer one that is closing now may be the only way out.
+                self.pending.retain(|other| !is_sibling(other) || (other.is_closing && thread.is_string_refused));
                 return false;
             }
             Control::Fence => {}
@@ -215,6 +216,7 @@ impl Round<'_> {
                 thread.value = 0;
                 thread.is_closing = false;
                 thread.is_ghost = false;
+                thread.is_string_refused = false;
                 return may_go_on;
             }
         }

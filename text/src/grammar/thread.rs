@@ -63,6 +63,8 @@ pub(super) struct Thread {
     pub value: u64,
     pub is_closing: bool,
     pub is_ghost: bool,
+    /// Whether it became a ghost at the end of its string, and not at the tag that follows.
+    pub is_string_refused: bool,
 }
 
 fn hash(value: impl Hash) -> u64 {
@@ -183,6 +185,7 @@ impl Thread {
             if !cursor.take(&scene.context.schemas, step, scene.is_steered) {
                 self.cursor = None;
                 self.is_ghost = true;
+                self.is_string_refused = step == Step::End(Kind::String);
             }
             if self.is_ghost && !self.is_closing {
                 return false;

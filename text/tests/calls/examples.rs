@@ -188,6 +188,14 @@ fn a_raw_string_never_swallows_the_end_of_a_call_that_lacks_an_argument() {
 }
 
 #[test]
+fn a_raw_string_that_was_too_short_to_close_can_close_at_its_limit() {
+    let text = "x</arg_value>";
+    let parameters = json!({"properties": {"a": {"type": "string", "minLength": text.len(), "maxLength": text.len()}}});
+    let reply = read(GLM, &chat_with(&parameters, true, ToolChoice::Auto), FREE, &GLM.call("f", &json!({"a": text})));
+    assert_eq!(reply.unwrap().parsed_calls(), json!([["f", {"a": text}]]));
+}
+
+#[test]
 fn arguments_stream_before_their_call_ends() {
     for format in FORMATS {
         let written = format.call("write", &json!({"text": "a long text", "flag": true}));
