@@ -87,7 +87,8 @@ impl Values {
         let end = Step::End(Kind::String);
         let spelling = match self.dialect {
             Dialect::Json => quoted('"', end),
-            Dialect::Python => choice![quoted('"', end), quoted('\'', end)],
+            // LFM2's template leaves line breaks and tabs as they are.
+            Dialect::Python => Rule::Choice(['"', '\''].map(|quote| quoted_with(quote, "\t\r\n", end)).into()),
             Dialect::Gemma => choice![gemma_string(end, ",}]"), sequence![Action::Unsteered, quoted('"', end)]],
         };
         sequence![Step::Begin(Kind::String), spelling]
@@ -111,6 +112,11 @@ pub(super) fn verbatim(json: Rule) -> Rule {
 
 /// A text between quotes, with JSON's escapes. The escape of half a surrogate pair spells no character, and is refused.
 pub(super) fn quoted(quote: char, end: impl Into<Rule>) -> Rule {
+    quoted_with(quote, "", end)
+}
+
+/// The same, but the control characters in `unescaped` may also stand as they are.
+fn quoted_with(quote: char, unescaped: &str, end: impl Into<Rule>) -> Rule {
     let digit = |digits: &str| sequence![Rule::one_of(digits), Action::HexDigit];
     let any_digit = || digit("0123456789abcdefABCDEF");
     let surrogate = |second: &str| sequence![digit("dD"), digit(second), any_digit(), any_digit()];
@@ -119,7 +125,8 @@ pub(super) fn quoted(quote: char, end: impl Into<Rule>) -> Rule {
         sequence![Rule::one_of(&format!("{quote}\"\\/bfnrt")), Action::FeedEscape],
         sequence!["u", choice![any_digit().repeat(4, Some(4)), pair], Action::FeedHex],
     ];
-    let plain = CharSet::new([('\0', '\u{1f}'), ('\\', '\\'), (quote, quote)], true);
+    let escaped = ('\0'..' ').filter(|&control| !unescaped.contains(control)).chain(['\\', quote]);
+    let plain = CharSet::except(&String::from_iter(escaped));
     let quote = Rule::from(quote.to_string().as_str());
     sequence![quote.clone(), choice![fed(plain), sequence![Action::BeginEscape, "\\", escape]].many(), end, quote]
 }

@@ -3,7 +3,7 @@
 use serde_json::json;
 use tensorweld_text::{Chat, JsonFormat, Message, Part, Tool, ToolChoice};
 
-use crate::formats::{DSML, FORMATS, GEMMA, GLM, HERMES, LLAMA, MAIN_FORMATS, QWEN, Style};
+use crate::formats::{DSML, FORMATS, GEMMA, GLM, HERMES, LFM2, LLAMA, MAIN_FORMATS, QWEN, Style};
 use crate::models::{MODEL, Reply, read};
 use crate::spelling::Speller;
 use crate::{FREE, as_json, chat, chat_with};
@@ -58,6 +58,8 @@ fn the_variants_that_models_write_are_read() {
         let reply = read(format, &chat(), FREE, written).expect(written);
         assert_eq!(reply.parsed_calls(), json!([["write", {"flag": true, "text": "a"}]]), "{written}");
     }
+    let lines = read(LFM2, &chat(), FREE, "<|tool_call_start|>[write(flag=True, text='a\nb')]<|tool_call_end|>");
+    assert_eq!(lines.unwrap().parsed_calls(), json!([["write", {"flag": true, "text": "a\nb"}]]));
     let bare = read(HERMES, &chat(), FREE, r#"<tool_call>{"name": "write_nothing"}</tool_call>"#).unwrap();
     assert_eq!(bare.parsed_calls(), json!([["write_nothing", {}]]));
     let python = QWEN.call("write", &json!({"flag": true, "text": "[1]", "rows": "[{'id': 1}]"}));
