@@ -1,6 +1,6 @@
 //! Times the compiling of schemas, and the work that a constraint adds to each token.
 //!
-//! `cargo bench -p tensorweld-text -- MODEL` uses the tokenizer of MODEL, which is a GGUF file or a folder.
+//! `cargo bench -p tensorweld-text -- MODEL` uses the tokenizer of MODEL, the absolute path of a GGUF file or a folder.
 
 use std::path::Path;
 use std::time::Instant;
