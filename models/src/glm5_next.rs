@@ -77,7 +77,8 @@ fn sparse_attention<'g>(s: Scope<'g>, cfg: &Config, x: Value<'g>, chosen: &mut O
     let (query, Config { indexer, pool: block, .. }) = (cfg.latents.query(s, x), cfg);
     chosen.get_or_insert_with(|| {
         let (own, row) = (s.child("indexer"), [1, indexer.width]);
-        let (key, scores) = (indexer.key(own, x, cfg.key_eps), s.linear("indexer_compressor_gate", x, indexer.width));
+        let key = indexer.key(own, x, cfg.key_eps);
+        let scores = s.linear("indexer_compressor_gate", x, indexer.width);
         let bias = s.weight("indexer_compressor_ape").reshape(&[*block, 1, indexer.width]);
         let pooled = pool(own, key.reshape(&row), scores.reshape(&row), bias);
         let (queries, weights) = indexer.probes(own, x, query);

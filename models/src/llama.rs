@@ -10,7 +10,8 @@ pub(crate) const FAMILY: Family =
     Family::new("llama", build).with_folders(&folders::llama::FOLDER).with_harmless_keys(&[]);
 
 fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
-    let (cfg, ffn_width) = (Decoder::read_with_windows(source)?, dense_width(source)?);
+    let cfg = Decoder::read_with_windows(source)?;
+    let ffn_width = dense_width(source)?;
     let heads = Heads::read(source, &cfg)?;
     // GGUF's converter interleaves the two halves of each query and key head.
     let pairing = if source.is_gguf() { Pairing::Adjacent } else { Pairing::Halves };

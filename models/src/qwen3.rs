@@ -10,7 +10,8 @@ pub(crate) const FAMILY: Family =
     Family::new("qwen3", build).with_folders(&folders::qwen::QWEN3).with_harmless_keys(&[]);
 
 fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> Result<Value<'g>> {
-    let (cfg, ffn_width) = (Decoder::read_with_windows(source)?, dense_width(source)?);
+    let cfg = Decoder::read_with_windows(source)?;
+    let ffn_width = dense_width(source)?;
     let heads = Heads::read(source, &cfg)?;
     let rope = rope::Settings::of(source)?.whole_rope(s, heads.width, Pairing::Halves)?;
     let extents = windows::extents(source, cfg.layers, false)?;

@@ -100,7 +100,8 @@ impl<'a> Usage<'a> {
     }
 
     fn check_keys(&self, harmless: &[&str]) -> Result<()> {
-        let (source, metadata) = (self.source, self.source.checkpoint.metadata());
+        let source = self.source;
+        let metadata = self.source.checkpoint.metadata();
         let prefix = format!("{}.", source.checkpoint.architecture());
         for (key, value) in metadata.entries() {
             let Some(name) = key.strip_prefix(&prefix) else { continue };

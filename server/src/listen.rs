@@ -85,7 +85,9 @@ impl Server {
             match loaded.await.unwrap_or_else(|_| Err("loading the model has panicked".into())) {
                 Ok(model) => {
                     let (name, model) = (state.name(None), state.model.get_or_init(|| model));
-                    let (device, context, parallel) = (model.device(), model.context(), model.status().parallel);
+                    let device = model.device();
+                    let context = model.context();
+                    let parallel = model.status().parallel;
                     tracing::info!(
                         "serving {name} on {device}, with a context of {context} tokens and --parallel {parallel}"
                     );

@@ -101,7 +101,8 @@ async fn health(state: Shared) -> Response {
 }
 
 async fn status(state: Shared, Extension(caller): Extension<Caller>) -> Json<Value> {
-    let (model, (active, recent)) = (state.model.get(), state.activity.snapshot(caller));
+    let model = state.model.get();
+    let (active, recent) = state.activity.snapshot(caller);
     Json(json!({
         "status": state.phase().name(),
         "version": env!("CARGO_PKG_VERSION"),

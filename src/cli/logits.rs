@@ -44,7 +44,8 @@ impl Logits {
             if self.mtp { model.draft_logits(&tokens)? } else { model.logits_with_images(&tokens, &images)? };
 
         let (shape, mut drafts) = (rows.shape(), String::new());
-        let (mut array, bar) = (ArrayWriter::new(output, &shape)?, progress::tokens("computing", shape[0]));
+        let mut array = ArrayWriter::new(output, &shape)?;
+        let bar = progress::tokens("computing", shape[0]);
         for anchor in 1.. {
             let Some(batch) = rows.next_batch()? else { break };
             array.extend(batch.iter().copied())?;

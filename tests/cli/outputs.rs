@@ -98,7 +98,8 @@ fn links_permissions_and_pipes_stay_what_they_are() {
     use std::os::unix::fs::{PermissionsExt, symlink};
     let scratch = Scratch::new();
     let dump = |path: &Path| tensorweld("dump", fixture(LLAMA)).option("--out", path).succeeds().stdout;
-    let (file, link) = (scratch.file("file", "old"), scratch.path("link"));
+    let file = scratch.file("file", "old");
+    let link = scratch.path("link");
     fs::set_permissions(&file, PermissionsExt::from_mode(0o640)).unwrap();
     symlink("file", &link).unwrap();
     dump(&link);

@@ -28,7 +28,8 @@ fn files(scratch: &Scratch) -> Vec<PathBuf> {
 
 #[test]
 fn a_restart_reuses_only_what_the_same_weights_and_numerics_left() {
-    let (scratch, model) = (Scratch::new(), fixture(RECURRENT));
+    let scratch = Scratch::new();
+    let model = fixture(RECURRENT);
     let (tokens, whole, _) = outcome(run(&model, &scratch));
     let (again, unread, _) = outcome(run(&model, &scratch).flags("--threads 1 --batch 7"));
     assert!(whole > 150 && unread < 16 && again == tokens, "{unread} of {whole} were read again");
@@ -43,7 +44,8 @@ fn a_restart_reuses_only_what_the_same_weights_and_numerics_left() {
 
 #[test]
 fn a_corrupt_file_costs_a_miss_and_a_line() {
-    let (scratch, model) = (Scratch::new(), fixture(RECURRENT));
+    let scratch = Scratch::new();
+    let model = fixture(RECURRENT);
     let (tokens, whole, _) = outcome(run(&model, &scratch));
     for path in files(&scratch) {
         let mut bytes = fs::read(&path).unwrap();
@@ -80,7 +82,8 @@ mod unix {
 
     #[test]
     fn a_failed_or_killed_write_costs_a_miss_and_a_line() {
-        let (scratch, model) = (Scratch::new(), fixture(RECURRENT));
+        let scratch = Scratch::new();
+        let model = fixture(RECURRENT);
         let (tokens, whole, log) = outcome(with_small_files(run(&model, &scratch), false));
         assert!(log.contains("was not saved") && files(&scratch).is_empty(), "{log}");
 
@@ -93,10 +96,12 @@ mod unix {
     #[cfg(target_os = "linux")]
     #[test]
     fn another_build_reuses_nothing() {
-        let (scratch, model) = (Scratch::new(), fixture(LLAMA));
+        let scratch = Scratch::new();
+        let model = fixture(LLAMA);
         let (tokens, whole, _) = outcome(run(&model, &scratch));
         let with_suffix = |suffix: &str| {
-            let (original, mut copied) = (run(&model, &scratch), command(""));
+            let original = run(&model, &scratch);
+            let mut copied = command("");
             copied.command = Command::new("sh");
             let script =
                 format!(r#"cp "$0" "$COPY" && printf '{suffix}' >> "$COPY" && exec "$COPY" "$@" --device cpu"#);

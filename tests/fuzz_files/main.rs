@@ -164,7 +164,8 @@ fn fuzz(write: impl Fn(&mut Rng, &Path) -> (PathBuf, Role)) {
     let start = Instant::now();
     let goes_on = |seed: &u64| duration.map_or(seed - first < QUICK_CASES, |duration| start.elapsed() < duration);
 
-    let (mut cases, mut ran) = (0, 0);
+    let mut cases = 0;
+    let mut ran = 0;
     let mut failures = Vec::new();
     for seed in (first..).take_while(goes_on) {
         let scratch = TempDir::new().unwrap();

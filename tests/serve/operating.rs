@@ -147,7 +147,8 @@ fn a_lowered_parallel_is_said_at_start() {
         |flags| Server::start(tensorweld("serve", fixture("bonsai2-tied.gguf")).flags("--parallel 64").flags(flags));
     for (flags, cause) in [("--memory-limit 8MB", "memory budget"), ("--batch 16", "--batch")] {
         let server = serve(flags);
-        let (parallel, log) = (server.engine("parallel"), server.logged("serving"));
+        let parallel = server.engine("parallel");
+        let log = server.logged("serving");
         assert!(log.contains(&format!("--parallel is lowered from 64 to {parallel}")) && log.contains(cause), "{log}");
     }
 }

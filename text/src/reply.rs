@@ -179,7 +179,9 @@ impl Reader {
         let allowed_tokens = |is_steered: bool| {
             let probe = self.probe(is_steered);
             let mut tokens = self.tokenizer.vocabulary().allowed(&probe, logits);
-            tokens.extend(self.tokenizer.end_tokens().iter().filter(|_| probe.may_end()));
+            if probe.may_end() {
+                tokens.extend(self.tokenizer.end_tokens());
+            }
             let scored = tokens.into_iter().filter_map(|token| Some((token as usize, *logits.get(token as usize)?)));
             Some(Vec::from_iter(scored.filter(|&(_, logit)| logit > f32::NEG_INFINITY))).filter(|it| !it.is_empty())
         };

@@ -45,7 +45,8 @@ impl Encoder {
 impl LoadedTower {
     /// A vector for each of an image's tokens. They depend on nothing else.
     fn encode(&mut self, image: &Image) -> Result<Vec<f32>> {
-        let (patching, mut batch) = (self.patching, Batch::with_vectors(self.row_width));
+        let patching = self.patching;
+        let mut batch = Batch::with_vectors(self.row_width);
         let (canvas, start) = (patching.canvas(image), Instant::now());
         let patches = canvas.tokens() * patching.window();
         let pages = Vec::from_iter(0..patches.div_ceil(PAGE_TOKENS) as u32);
@@ -77,7 +78,8 @@ impl Engine {
     /// Asks for the images among a sequence's next `tokens`, takes the vectors of those that are ready, and drops the
     /// vectors of those that it has read. It does not wait.
     pub fn look_ahead(&mut self, sequence: &mut Sequence, tokens: usize) -> Result<()> {
-        let (start, Some(encoder)) = (sequence.tokens.len(), &self.encoder) else { return Ok(()) };
+        let start = sequence.tokens.len();
+        let Some(encoder) = &self.encoder else { return Ok(()) };
         for picture in &mut sequence.pictures.all {
             if picture.places.end <= start {
                 (picture.vectors, picture.encoding) = (Vec::new(), None);

@@ -183,7 +183,8 @@ fn split_name(file: &str) -> (&str, usize) {
 
 /// Whether `word` is a whole word of the name, in any case: `Q2_0` is neither in `PQ2_0` nor in `Q2_0_g64`.
 fn mentions(name: &str, word: &str) -> bool {
-    let (name, word) = (name.to_lowercase(), word.to_lowercase());
+    let name = name.to_lowercase();
+    let word = word.to_lowercase();
     name.match_indices(&word).any(|(at, _)| {
         !name[..at].ends_with(char::is_alphanumeric)
             && !name[at + word.len()..].starts_with(|c: char| c.is_alphanumeric() || c == '_')

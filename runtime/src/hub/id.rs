@@ -20,7 +20,8 @@ impl<'a> HubId<'a> {
     /// `None` for whatever can only be meant as a path. The revision may also follow the quantisation.
     pub fn parse(text: &'a str) -> Option<Self> {
         let part_after = |mark: char| text.split_once(mark).and_then(|(_, rest)| rest.split([':', '@']).next());
-        let (revision, quant) = (part_after('@'), part_after(':'));
+        let revision = part_after('@');
+        let quant = part_after(':');
         let (owner, repo) = text.split([':', '@']).next()?.split_once('/')?;
         let mut names = [owner, repo].into_iter().chain(quant).chain(revision.into_iter().flat_map(|it| it.split('/')));
         let has_each_once = [':', '@'].into_iter().all(|mark| text.matches(mark).count() <= 1);

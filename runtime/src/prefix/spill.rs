@@ -83,7 +83,9 @@ impl Spill {
 
     /// The longest beginning of `text` that can be resumed. With recurrent state, that ends at a slot.
     pub fn find(&self, scope: Scope, text: &[u32], can_truncate: bool) -> Chain {
-        let (mut pages, mut best, mut parent) = (Vec::new(), None, scope.root(self.key));
+        let mut pages = Vec::new();
+        let mut best = None;
+        let mut parent = scope.root(self.key);
         while let Some(children) = parent.take().and_then(|parent| self.children.get(&parent)) {
             let (start, mut next) = (pages.len() * PAGE_TOKENS, None);
             for child in children {

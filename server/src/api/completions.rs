@@ -58,7 +58,8 @@ pub fn read(body: &Field, state: &Arc<State>, _: Caller) -> Result<(Job, Box<dyn
         check_copies(&body.get("echo"), echoed_bytes)?;
         texts.extend(std::iter::repeat_n(Text { text, ..Text::default() }, job.choices));
     }
-    let (wants_scores, scores_prompt) = (job.options.scores.is_some(), job.options.score_prompt);
+    let wants_scores = job.options.scores.is_some();
+    let scores_prompt = job.options.score_prompt;
     Ok((job, Box::new(Output { choices, tokenizer, texts, wants_scores, scores_prompt })))
 }
 

@@ -34,6 +34,11 @@ impl Context {
         Self { program, schemas, tools, unchecked_arguments: any_object, boundaries }
     }
 
+    /// Whether arguments that come in front of this tool's name must meet its schema.
+    pub(super) fn checks_early_arguments(&self, tool: &Offer) -> bool {
+        tool.is_strict || self.unchecked_arguments.is_none()
+    }
+
     /// Characters that stand for all those among some code points.
     pub(super) fn samples(&self, codes: RangeInclusive<u32>) -> impl Iterator<Item = char> {
         let first = char::from_u32(*codes.start()).filter(|_| !codes.is_empty());

@@ -142,8 +142,7 @@ impl Thread {
             }
             Action::EndName { checks_all } => return self.end_name(checks_all, scene),
             Action::ExpectAnyTool => {
-                let checked =
-                    context.tools.iter().filter(|tool| tool.is_strict || context.unchecked_arguments.is_none());
+                let checked = context.tools.iter().filter(|tool| context.checks_early_arguments(tool));
                 self.cursor = Some(Cursor::new(checked.map(|tool| tool.arguments).chain(context.unchecked_arguments)));
                 self.has_early_arguments = true;
             }
@@ -273,7 +272,7 @@ impl Thread {
 
     /// False if arguments came before the name, and this tool insists on others.
     fn may_call(&self, tool: &Offer, context: &Context) -> bool {
-        let is_checked = self.has_early_arguments && (tool.is_strict || context.unchecked_arguments.is_none());
+        let is_checked = self.has_early_arguments && context.checks_early_arguments(tool);
         !is_checked || self.cursor.as_ref().is_some_and(|cursor| cursor.has_met(tool.arguments))
     }
 

@@ -81,7 +81,8 @@ fn files(folder: &Path) -> Vec<(std::path::PathBuf, Vec<u8>)> {
 #[test]
 fn damage_to_any_spilled_file_changes_no_reply_and_is_mended() {
     for (name, whole) in [(RECURRENT, 145), (DENSE, 149)] {
-        let (folder, prompt) = (tempfile::tempdir().unwrap(), text(1, 150));
+        let folder = tempfile::tempdir().unwrap();
+        let prompt = text(1, 150);
         let run = || ask(&mut restarted(name, folder.path(), u64::MAX), 0, &prompt);
         let (want, mut misses) = (run().log_probabilities, 0);
         for (path, sound) in files(folder.path()) {
@@ -114,7 +115,8 @@ fn the_folder_keeps_within_its_limit_and_loses_the_ends_of_the_oldest_texts_firs
 #[test]
 fn pages_snapshots_and_files_stay_within_their_scope() {
     for name in [RECURRENT, DENSE] {
-        let (folder, prompt) = (tempfile::tempdir().unwrap(), text(1, 150));
+        let folder = tempfile::tempdir().unwrap();
+        let prompt = text(1, 150);
         let is_hit = |scheduler: &mut Scheduler, scope| {
             scheduler.complete(Request { scope, ..request(0, &prompt, Sampling::default(), 2) }).cached > 0
         };
