@@ -6,14 +6,16 @@
 use std::time::Duration;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use tensorweld_codegen::testing::{Case, ROTATED, Tensors, instruction_sets, random_text, rows, suite};
-use tensorweld_codegen::{CacheType, Executor, Rounding};
+use tensorweld_codegen::sampling::{Noise, SamplingParams};
+use tensorweld_codegen::{Executor, KvCacheType, Rounding};
+use tensorweld_cpu::testing::{OnCpu, instruction_sets};
 use tensorweld_formats::Format;
 use tensorweld_graph::Extent;
 use tensorweld_graph::{Batch, Input, PAGE_TOKENS};
-use tensorweld_ops::sampling::{Draw, Noise, Sampler};
 use tensorweld_ops::{Attend, append_keys, append_latents, choose_keys};
 use tensorweld_ops::{HeadOrder, Layers, append, attend, causal_conv, l2_norm, rms_norm, scan, silu};
+use tensorweld_reference::Sampler;
+use tensorweld_reference::testing::{Case, ROTATED, Tensors, random_tokens, rows, suite};
 
 const THREADS: usize = 2;
 const WIDTH: usize = 5120;
@@ -27,14 +29,14 @@ fn time(criterion: &mut Criterion, name: &str, depth: usize, steps: &[(usize, Th
     let pages: Vec<u32> = (0..(depth + 512).div_ceil(PAGE_TOKENS) as u32).collect();
     let step = |position: usize, count: usize| {
         let mut batch = Batch::default();
-        batch.push(0, position, &random_text(1, count), &pages, 0);
+        batch.push(0, position, &random_tokens(1, count), &pages, 0);
         batch
     };
     let (mut group, mut loaded) = (criterion.benchmark_group(name), None);
     for (count, throughput) in steps {
         group.throughput(throughput.clone()).bench_function(format!("{count} rows"), |bencher| {
             let cpu = loaded.get_or_insert_with(|| {
-                let mut cpu = case().cpu(Rounding::Int8, CacheType::F16, isa, THREADS);
+                let mut cpu = case().cpu(Rounding::Int8, KvCacheType::F16, isa, THREADS);
                 cpu.reserve(1, pages.len()).unwrap();
                 (0..depth).step_by(512).for_each(|position| cpu.run(&step(position, 512)).unwrap());
                 cpu
@@ -130,21 +132,22 @@ fn row_programs(criterion: &mut Criterion) {
 
 /// Even logits are the hardest: no block can be passed over.
 fn sampling(criterion: &mut Criterion) {
-    let (mut random, mut sampler, plain) = (fastrand::Rng::with_seed(0), Sampler::default(), Draw::GREEDY);
-    let plain = Draw { temperature: 1.0, ..plain };
+    let (mut random, mut sampler, plain) = (fastrand::Rng::with_seed(0), Sampler::default(), SamplingParams::GREEDY);
+    let plain = SamplingParams { temperature: 1.0, ..plain };
     let mut group = criterion.benchmark_group("sampling");
     for spread in [1.0, 3.0] {
         let normal = |_| spread * ((0..12).map(|_| random.f32()).sum::<f32>() - 6.0);
         let logits = Vec::from_iter((0..248_320).map(normal));
         for (name, draw) in [
-            ("greedy", Draw::GREEDY),
+            ("greedy", SamplingParams::GREEDY),
             ("no filter", plain),
-            ("min-p 0.05", Draw { min_p: 0.05, ..plain }),
-            ("top-p 0.9", Draw { top_p: 0.9, ..plain }),
-            ("top-k 20 and top-p 0.95", Draw { top_k: 20, top_p: 0.95, ..plain }),
+            ("min-p 0.05", SamplingParams { min_p: 0.05, ..plain }),
+            ("top-p 0.9", SamplingParams { top_p: 0.9, ..plain }),
+            ("top-k 20 and top-p 0.95", SamplingParams { top_k: 20, top_p: 0.95, ..plain }),
         ] {
             group.bench_function(format!("{name}, spread {spread}"), |bencher| {
-                bencher.iter(|| sampler.sample(&logits, &Draw { noise: Noise::new(random.u64(..), 0), ..draw }));
+                bencher
+                    .iter(|| sampler.sample(&logits, &SamplingParams { noise: Noise::new(random.u64(..), 0), ..draw }));
             });
         }
     }

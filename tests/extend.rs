@@ -27,7 +27,7 @@ use tensorweld::{
     Activations, CheckOptions, Device, Dump, DumpFormat, DumpOptions, Error, GenerateOptions, KvDtype, LoadOptions,
     LoadProgress, Model, ModelFile, ProfileOptions, Registry, Stage,
 };
-use tensorweld_devices::{Api, testing};
+use tensorweld_driver::{Api, testing};
 
 const OLMO2: &str = "../olmo2";
 

@@ -4,9 +4,9 @@ use std::thread;
 
 use anyhow::Result;
 use tensorweld_codegen::fuse;
-use tensorweld_codegen::testing::{Check, SCHEDULES, suite};
-use tensorweld_cube::{Compiled, Precision, Settings};
-use tensorweld_devices::Adapter;
+use tensorweld_driver::Adapter;
+use tensorweld_gpu::{Compiled, Precision, Settings};
+use tensorweld_reference::testing::{Check, SCHEDULES, suite};
 
 /// Prints a line for each case, and returns how many failed.
 ///
@@ -15,7 +15,7 @@ pub fn check_kernels(adapter: &Adapter, precision: Precision) -> usize {
     let run = |check: &Check| -> Result<f32> {
         let settings = Settings { target: adapter.target, batch: 512, context: 512, cache: check.cache, precision };
         let compiled = Compiled::new(fuse(check.case.lowered(check.rounding)), settings)?;
-        let mut gpu = compiled.load(adapter.open()?, &check.case.checkpoint, [tensorweld_codegen::UNREPORTED; 2])?;
+        let mut gpu = compiled.load(adapter.open()?, &check.case.checkpoint, [tensorweld_codegen::NO_PROGRESS; 2])?;
         let got = check.results(&mut gpu);
         let exact = SCHEDULES.iter().try_for_each(|chunks| check.exactness(&mut gpu, chunks, &got));
         let exact = exact.and_then(|()| check.rollback(&mut gpu, &got));

@@ -16,8 +16,8 @@ use cases::{Case, Kind, Work};
 use clap::{Parser, ValueEnum};
 use scripts::Scripts;
 use tensorweld::{BenchOptions, Device, LoadOptions, Model, ModelFile, ProfileOptions};
-use tensorweld_cube::Precision;
-use tensorweld_devices::{Adapter, Api, adapters};
+use tensorweld_driver::{Adapter, Api, adapters};
+use tensorweld_gpu::Precision;
 
 /// Beyond this depth, a work runs once and is not profiled, since each run must read the whole prompt again.
 const MAX_REPEATED_DEPTH: usize = 32_768;

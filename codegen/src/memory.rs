@@ -45,43 +45,51 @@ impl ArenaLayout {
 
 /// The most rows that a plan has room for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Bounds {
+pub struct Bucket {
     /// Tokens in a step.
     pub tokens: usize,
     /// Requested output rows in a step.
     pub outputs: usize,
 }
 
-impl Bounds {
+impl Bucket {
     /// One token.
     pub const DECODE: Self = Self { tokens: 1, outputs: 1 };
     /// The rows of a step that verifies a draft or decodes several sequences.
-    pub const FEW: usize = 16;
+    pub const SMALL_BATCH: usize = 16;
 
     /// A chunk of prompts, with an output for a few sequences.
     pub fn prefill(tokens: usize) -> Self {
-        Self { tokens, outputs: tokens.min(Self::FEW) }
+        Self { tokens, outputs: tokens.min(Self::SMALL_BATCH) }
     }
 
-    /// The bounds to plan for when a step has at most `tokens`, smallest first. The last gives every token's output,
+    /// The bucket to plan for when a step has at most `tokens`, smallest first. The last gives every token's output,
     /// which can take more memory than all else together.
-    pub fn ladder(tokens: usize) -> [Self; 4] {
-        [Self::DECODE, Self::prefill(tokens.min(Self::FEW)), Self::prefill(tokens), Self { tokens, outputs: tokens }]
+    pub fn up_to(tokens: usize) -> [Self; 4] {
+        [
+            Self::DECODE,
+            Self::prefill(tokens.min(Self::SMALL_BATCH)),
+            Self::prefill(tokens),
+            Self { tokens, outputs: tokens },
+        ]
     }
 
     /// Whether a batch fits.
+    #[inline]
     pub fn admits(&self, batch: &Batch) -> bool {
         batch.rows(Rows::Tokens) <= self.tokens && batch.rows(Rows::Outputs) <= self.outputs
     }
 }
 
 /// The 32-bit words that a group of int8 takes: its bytes, its scale and its scaled sum.
-pub(crate) fn group_words(group: usize) -> usize {
+#[inline]
+pub fn group_words(group: usize) -> usize {
     group / 4 + 2
 }
 
 /// The 32-bit words that a row takes.
-pub(crate) fn row_words(ty: Type) -> usize {
+#[inline]
+pub fn row_words(ty: Type) -> usize {
     match ty.dtype {
         DType::F32 | DType::U32 => ty.width(),
         DType::Int8 { group } => ty.width() / group * group_words(group),
@@ -93,7 +101,7 @@ pub(crate) fn row_words(ty: Type) -> usize {
 #[derive(Debug)]
 pub struct Plan {
     /// The largest step that it has room for.
-    pub bounds: Bounds,
+    pub bucket: Bucket,
     /// The size of the arena, in 32-bit words.
     pub words: usize,
     places: Vec<Option<Range<usize>>>,
@@ -101,20 +109,20 @@ pub struct Plan {
 
 impl Plan {
     /// Plans the memory of `fused` on the host.
-    pub fn new(fused: &Fused, bounds: Bounds) -> Self {
-        Self::with_layout(fused, bounds, ArenaLayout::HOST)
+    pub fn new(fused: &Fused, bucket: Bucket) -> Self {
+        Self::with_layout(fused, bucket, ArenaLayout::HOST)
     }
 
     /// Plans the memory of `fused`. Graph outputs stay until the next step.
-    pub fn with_layout(fused: &Fused, bounds: Bounds, layout: ArenaLayout) -> Self {
-        Self::with_aliases(fused, bounds, layout, &BTreeMap::new())
+    pub fn with_layout(fused: &Fused, bucket: Bucket, layout: ArenaLayout) -> Self {
+        Self::with_aliases(fused, bucket, layout, &BTreeMap::new())
     }
 
     /// The same, but each key of `aliases` is a result that takes no memory of its own. It lies where its value does,
     /// which is a result of the same size and no alias itself.
     pub fn with_aliases(
         fused: &Fused,
-        bounds: Bounds,
+        bucket: Bucket,
         layout: ArenaLayout,
         aliases: &BTreeMap<NodeId, NodeId>,
     ) -> Self {
@@ -129,7 +137,7 @@ impl Plan {
         let (mut arena, mut places) = (FirstFit::new(layout), vec![None; last_read.len()]);
         for (at, step) in steps.iter().enumerate() {
             for id in step.writes.iter().filter(|id| !aliases.contains_key(id)) {
-                let rows = if graph[*id].ty.rows == Rows::Outputs { bounds.outputs } else { bounds.tokens };
+                let rows = if graph[*id].ty.rows == Rows::Outputs { bucket.outputs } else { bucket.tokens };
                 let is_int8 = matches!(graph[*id].ty.dtype, DType::Int8 { .. });
                 let rows = if is_int8 { rows.next_multiple_of(layout.int8_rows) } else { rows };
                 let words = rows * (layout.row_words)(graph[*id].ty);
@@ -140,17 +148,18 @@ impl Plan {
         for alias in aliases.keys() {
             places[alias.index()] = places[owner(alias)].clone();
         }
-        Self { bounds, words: arena.size, places }
+        Self { bucket, words: arena.size, places }
     }
 
     /// The words that hold a node, if a step writes it.
+    #[inline]
     pub fn place(&self, id: NodeId) -> Option<Range<usize>> {
         self.places[id.index()].clone()
     }
 }
 
 /// Places buffers, in the order of their first use, each at the lowest offset that is free.
-pub(crate) struct FirstFit {
+pub struct FirstFit {
     layout: ArenaLayout,
     /// Ranges in use, ascending, each with the last time that it is needed.
     live: Vec<(Range<usize>, usize)>,

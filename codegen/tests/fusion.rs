@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use tensorweld_codegen::{Bounds, Fused, Plan, Rounding, Step, Work, fuse, lower};
+use tensorweld_codegen::{Bucket, Fused, Plan, Rounding, Step, Work, fuse, lower};
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{DType, Graph, Op, Rows};
 use tensorweld_models::Families;
@@ -45,9 +45,9 @@ fn a_rotated_gated_mlp_is_four_steps() {
 fn products_of_one_input_share_a_step_and_a_rotation() {
     let fused = fused("bonsai2-pq2_0.gguf");
     let at = step_named(&fused, "blk.0.attn_qkv.linear");
-    let Work::Products(units) = &fused.steps[at].work else { panic!("not a step of products") };
+    let Work::Matmuls(units) = &fused.steps[at].work else { panic!("not a step of matmuls") };
     // The two ternary matrices read the rotated bytes, and beta and alpha the plain floats.
-    assert_eq!(units.iter().map(|unit| unit.products[0].input).collect::<Vec<_>>(), [0, 0, 1, 1]);
+    assert_eq!(units.iter().map(|unit| unit.matmuls[0].input).collect::<Vec<_>>(), [0, 0, 1, 1]);
     assert_eq!(ops(&fused, &fused.steps[at - 1]).matches("hadamard quantise").count(), 1);
 }
 
@@ -76,10 +76,10 @@ fn every_value_is_written_once_and_keeps_its_place_until_its_last_reader() {
         let fused = fused(name);
         let mut computed: Vec<_> = fused.steps.iter().flat_map(|step| step.nodes.clone()).collect();
         computed.sort();
-        let varies = |id: &_| fused.graph[*id].ty.rows != Rows::Shared && !matches!(fused.graph[*id].op, Op::Input(_));
+        let varies = |id: &_| fused.graph[*id].ty.rows != Rows::Shared && !matches!(fused.graph[*id].op, Op::Input(..));
         assert_eq!(computed, fused.graph.ids().filter(varies).collect::<Vec<_>>(), "{name}");
 
-        for bounds in Bounds::ladder(20) {
+        for bounds in Bucket::up_to(20) {
             let plan = Plan::new(&fused, bounds);
             let (mut owner, mut total) = (vec![None; plan.words], 0);
             for step in &fused.steps {

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use crate::{Input, Phase, Rows};
+use crate::{EntryId, Input, Rows};
 
 /// Tokens in one page of paged state. Attention also reads keys in chunks of this size, so it fixes the order of sums.
 pub const PAGE_TOKENS: usize = 64;
 
 /// The most tokens of a segment that can be taken back. State keeps room for that many.
-pub const MOST_TENTATIVE: usize = 15;
+pub const MAX_DRAFT_TOKENS: usize = 15;
 
 /// Consecutive tokens of one sequence.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -24,8 +24,8 @@ pub struct Segment {
     /// Its page table within [`Batch::pages`], covering every position up to its last.
     pub pages: Range<usize>,
     /// How many of its last tokens may be taken back. Recurrent state only logs them.
-    pub tentative: usize,
-    /// How many tentative tokens of its sequence's last segment were kept. They end at `position`, and recurrent state
+    pub drafts: usize,
+    /// How many draft tokens of its sequence's last segment were kept. They end at `position`, and recurrent state
     /// takes them in from its log first.
     pub replay: usize,
 }
@@ -40,9 +40,9 @@ impl Segment {
         }
     }
 
-    /// The rows of its tokens that are not tentative.
-    pub fn settled(&self) -> Range<usize> {
-        self.tokens.start..self.tokens.end - self.tentative
+    /// The rows of its tokens that are not drafts.
+    pub fn committed(&self) -> Range<usize> {
+        self.tokens.start..self.tokens.end - self.drafts
     }
 
     /// The positions of its tokens in their sequence.
@@ -54,8 +54,8 @@ impl Segment {
 /// The tokens of all sequences in one step, on one axis.
 #[derive(Debug, Clone, Default)]
 pub struct Batch {
-    /// Which part of the graph it is for.
-    pub phase: Phase,
+    /// The entry point of the graph that it runs.
+    pub entry: EntryId,
     tokens: Vec<u32>,
     coordinates: Vec<[f32; 3]>,
     /// A row for each token, if the graph has [`Input::Vectors`].
@@ -91,7 +91,7 @@ impl Batch {
         self.pages.clone_from(&other.pages);
         self.vectors.clone_from(&other.vectors);
         (self.vector_width, self.has_vectors) = (other.vector_width, other.has_vectors);
-        (self.phase, self.outputs) = (other.phase, other.outputs);
+        (self.entry, self.outputs) = (other.entry, other.outputs);
     }
 
     /// Adds text tokens that continue the sequence in `slot` from `position`, and requests the last `outputs` rows.
@@ -107,7 +107,7 @@ impl Batch {
             slot,
             position,
             pages: self.pages.len()..self.pages.len() + pages.len(),
-            tentative: 0,
+            drafts: 0,
             replay: 0,
         };
         self.tokens.extend_from_slice(tokens);
@@ -118,15 +118,15 @@ impl Batch {
         self.segments.push(segment);
     }
 
-    /// Sets the last segment's [`replay`](Segment::replay) and [`tentative`](Segment::tentative).
+    /// Sets the last segment's [`replay`](Segment::replay) and [`drafts`](Segment::drafts).
     ///
     /// # Panics
-    /// If there are tentative tokens and they are not all but the first, or if either count is too large.
-    pub fn speculate(&mut self, replay: usize, tentative: usize) {
+    /// If there are draft tokens and they are not all but the first, or if either count is too large.
+    pub fn speculate(&mut self, replay: usize, drafts: usize) {
         let segment = self.segments.last_mut().expect("a segment was pushed");
-        assert!(replay.max(tentative) <= MOST_TENTATIVE && replay <= segment.position);
-        assert!(tentative == 0 || tentative + 1 == segment.tokens.len());
-        (segment.replay, segment.tentative) = (replay, tentative);
+        assert!(replay.max(drafts) <= MAX_DRAFT_TOKENS && replay <= segment.position);
+        assert!(drafts == 0 || drafts + 1 == segment.tokens.len());
+        (segment.replay, segment.drafts) = (replay, drafts);
     }
 
     /// The coordinates of the last segment's tokens, which are their positions until they are changed here.
@@ -174,8 +174,8 @@ impl Batch {
     /// A graph input as 32-bit words. Token ids are carried bit for bit.
     pub fn input(&self, input: Input) -> &[f32] {
         match input {
-            Input::Tokens | Input::DraftTokens => bytemuck::cast_slice(&self.tokens),
-            Input::Coordinates | Input::DraftCoordinates => self.coordinates.as_flattened(),
+            Input::Tokens => bytemuck::cast_slice(&self.tokens),
+            Input::Coordinates => self.coordinates.as_flattened(),
             Input::Vectors(_) => &self.vectors,
         }
     }

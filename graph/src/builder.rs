@@ -4,7 +4,10 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::{Anchor, Constant, Error, Graph, Input, NodeId, Op, Phase, Result, Shape, State, StateKind, Value, Weight};
+use crate::{
+    Anchor, Constant, DRAFT_ENTRY, EntryId, Error, Graph, Input, NodeId, Op, Result, Shape, State, StateKind, Value,
+    Weight,
+};
 
 /// Where a model's weights come from. Names are GGUF's, such as `blk.0.attn_q.weight`, whatever the file calls them.
 pub trait Weights {
@@ -45,7 +48,7 @@ impl<'g> Builder<'g> {
 
     /// The outermost scope.
     pub fn root(&'g self) -> Scope<'g> {
-        Scope { builder: self, path: 0, phase: Phase::Trunk }
+        Scope { builder: self, path: 0, entry: EntryId::MAIN, layer: None }
     }
 
     /// The graph with these outputs and then those that scopes added, or the first error met in building it.
@@ -65,27 +68,34 @@ pub struct Scope<'g> {
     pub(crate) builder: &'g Builder<'g>,
     /// An index into the builder's paths. Later scopes have higher ones.
     pub(crate) path: usize,
-    pub(crate) phase: Phase,
+    pub(crate) entry: EntryId,
+    /// The layer that its nodes belong to.
+    pub(crate) layer: Option<usize>,
 }
 
 impl<'g> Scope<'g> {
-    /// The scope `self.name`.
+    /// The scope `self.name`. The first number in a path, as in `blk.3`, is the layer of all that is built in it.
     pub fn child(self, name: &str) -> Self {
         let path = self.qualify(name);
         let mut paths = self.builder.paths.borrow_mut();
         paths.push(path);
-        Self { path: paths.len() - 1, ..self }
+        Self { path: paths.len() - 1, layer: self.layer.or_else(|| layer_in_path(name)), ..self }
     }
 
-    /// This scope as drafting steps see it: with inputs of their own, and the state that it has already declared.
+    /// This scope in the entry point of this name: with inputs of its own, and the state that it has already declared.
+    pub fn entry(self, name: &str) -> Self {
+        let entry = self.builder.graph.borrow_mut().as_mut().map_or(self.entry, |graph| graph.add_entry(name));
+        Self { entry, ..self }
+    }
+
+    /// This scope in the [entry point](Self::entry) of a built-in drafter.
     pub fn drafting(self) -> Self {
-        Self { phase: Phase::Draft, ..self }
+        self.entry(DRAFT_ENTRY)
     }
 
-    /// Whether it is as drafting steps see it.
-    #[doc(hidden)]
+    /// Whether it is in the entry point of a built-in drafter.
     pub fn is_drafting(self) -> bool {
-        self.phase == Phase::Draft
+        self.builder.graph.borrow().as_ref().is_ok_and(|graph| graph.entry_name(self.entry) == DRAFT_ENTRY)
     }
 
     /// Marks `residual` as what leaves this layer, for a DFlash drafter to read, and returns it.
@@ -105,16 +115,13 @@ impl<'g> Scope<'g> {
         self.builder.outputs.borrow_mut().push((name.to_owned(), value.id));
     }
 
-    /// A per-step input.
+    /// An input of this scope's entry point.
     pub fn input(self, input: Input) -> Value<'g> {
-        let (name, input) = match (input, self.phase) {
-            (Input::Tokens, Phase::Trunk) => ("tokens", input),
-            (Input::Coordinates, Phase::Trunk) => ("coordinates", input),
-            (Input::Vectors(_), _) => ("vectors", input),
-            (Input::Tokens | Input::DraftTokens, _) => ("draft_tokens", Input::DraftTokens),
-            (Input::Coordinates | Input::DraftCoordinates, _) => ("draft_coordinates", Input::DraftCoordinates),
+        let name = match &*self.builder.graph.borrow() {
+            Ok(graph) if self.entry != EntryId::MAIN => format!("{}_{}", graph.entry_name(self.entry), input.name()),
+            _ => input.name().to_owned(),
         };
-        self.node(name, Ok(Op::Input(input)), &[])
+        self.node(&name, Ok(Op::Input(input, self.entry)), &[])
     }
 
     /// Whether the file has the tensor `self.name`.
@@ -168,7 +175,7 @@ impl<'g> Scope<'g> {
     /// Declares per-sequence state.
     pub fn state(self, kind: StateKind, axes: &[usize]) -> Value<'g> {
         let (path, mut states) = (self.qualify("state"), self.builder.states.borrow_mut());
-        if let Some(&id) = states.get(&path).filter(|_| self.phase == Phase::Draft) {
+        if let Some(&id) = states.get(&path).filter(|_| self.entry != EntryId::MAIN) {
             return Value { scope: self, id };
         }
         let state = self.node("state", Shape::new(axes).map(|shape| Op::State(State { kind, shape })), &[]);
@@ -202,7 +209,10 @@ impl<'g> Scope<'g> {
         if let Ok(graph) = state.as_mut() {
             let inputs: Vec<NodeId> = inputs.iter().map(|input| input.id).collect();
             match op.and_then(|op| graph.add(&self.qualify(name), op, &inputs)) {
-                Ok(added) => id = added,
+                Ok(added) => {
+                    graph.set_layer(added, self.layer);
+                    id = added;
+                }
                 Err(error) => *state = Err(error),
             }
         }
@@ -215,4 +225,9 @@ impl<'g> Scope<'g> {
             path => format!("{path}.{name}"),
         }
     }
+}
+
+/// The first part of a dotted path that is a number.
+pub(crate) fn layer_in_path(path: &str) -> Option<usize> {
+    path.split('.').find_map(|part| part.parse().ok())
 }

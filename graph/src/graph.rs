@@ -7,7 +7,9 @@ use petgraph::Direction::{Incoming, Outgoing};
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::{Dfs, EdgeRef, Reversed};
 
-use crate::{Cost, DType, Error, Input, Op, Phase, Result, Rows, State, StateKind, Type, Workload};
+use crate::{
+    Cost, DRAFT_ENTRY, DType, EntryId, Error, Input, MAIN_ENTRY, Op, Result, Rows, State, StateKind, Type, Workload,
+};
 
 /// A node's place in its graph. Ids ascend in an order of execution.
 pub type NodeId = NodeIndex;
@@ -22,8 +24,10 @@ pub struct Node {
     pub op: Op,
     /// The type of its result.
     pub ty: Type,
-    /// The steps that compute it, which follows from the inputs that it depends on.
-    pub phase: Phase,
+    /// The entry point that computes it, which is that of the inputs that it depends on.
+    pub entry: EntryId,
+    /// The layer of the model that it belongs to. The embedding and the head have none.
+    pub layer: Option<usize>,
 }
 
 /// A well-typed DAG with named outputs. A node can be added only after its inputs.
@@ -32,6 +36,8 @@ pub struct Graph {
     /// An edge runs from an operand to its user and holds the operand's index.
     dag: DiGraph<Node, usize>,
     outputs: Vec<(String, NodeId)>,
+    /// The names of the entry points after the main one.
+    other_entries: Vec<String>,
     name_uses: HashMap<String, usize>,
 }
 
@@ -45,9 +51,9 @@ impl Graph {
             Error(format!("{name} = {}({}): {cause}", op.name(), operands.join(", ")))
         })?;
         let name = self.unique(name);
-        let inherited = inputs.iter().map(|&input| self[input].phase).max().unwrap_or_default();
-        let phase = if let Op::Input(input) = op { input.phase() } else { inherited };
-        let id = self.dag.add_node(Node { name, op, ty, phase });
+        let inherited = inputs.iter().map(|&input| self[input].entry).max().unwrap_or_default();
+        let entry = if let Op::Input(_, entry) = op { entry } else { inherited };
+        let id = self.dag.add_node(Node { name, op, ty, entry, layer: None });
         for (operand, &input) in inputs.iter().enumerate() {
             self.dag.add_edge(input, id, operand);
         }
@@ -61,6 +67,40 @@ impl Graph {
             1 => name.to_owned(),
             nth => self.unique(&format!("{name}_{nth}")),
         }
+    }
+
+    pub(crate) fn set_layer(&mut self, id: NodeId, layer: Option<usize>) {
+        self.dag[id].layer = layer;
+    }
+
+    /// The entry point of this name, which is added if the graph lacks it.
+    pub fn add_entry(&mut self, name: &str) -> EntryId {
+        self.entry(name).unwrap_or_else(|| {
+            self.other_entries.push(name.to_owned());
+            EntryId(self.other_entries.len())
+        })
+    }
+
+    /// Every entry point with its name, the main one first.
+    pub fn entries(&self) -> impl Iterator<Item = (EntryId, &str)> {
+        let names = [MAIN_ENTRY].into_iter().chain(self.other_entries.iter().map(String::as_str));
+        (0..).map(EntryId).zip(names)
+    }
+
+    /// The entry point of this name.
+    pub fn entry(&self, name: &str) -> Option<EntryId> {
+        self.entries().find(|(_, own)| *own == name).map(|(entry, _)| entry)
+    }
+
+    /// The name of one of this graph's entry points.
+    pub fn entry_name(&self, entry: EntryId) -> &str {
+        entry.0.checked_sub(1).map_or(MAIN_ENTRY, |index| &self.other_entries[index])
+    }
+
+    /// The node of the output of this name.
+    pub fn output(&self, name: &str) -> Result<NodeId> {
+        let output = self.outputs.iter().find(|(own, _)| own == name);
+        output.map(|&(_, id)| id).ok_or_else(|| Error(format!("the graph has no output named {name}")))
     }
 
     /// Names a node as an output.
@@ -120,7 +160,7 @@ impl Graph {
 
     /// Whether a state declaration belongs to a draft block, so that the trunk's outputs do not depend on it.
     pub fn is_draft_state(&self, declaration: NodeId) -> bool {
-        self.users(declaration).any(|user| self[user].phase == Phase::Draft)
+        self.users(declaration).any(|user| self.entry_name(self[user].entry) == DRAFT_ENTRY)
     }
 
     /// Every state declaration.
@@ -130,7 +170,7 @@ impl Graph {
 
     /// The width of its [`Input::Vectors`], or zero.
     pub fn vector_width(&self) -> usize {
-        let width = |id| if let Op::Input(Input::Vectors(width)) = self[id].op { Some(width) } else { None };
+        let width = |id| if let Op::Input(Input::Vectors(width), _) = self[id].op { Some(width) } else { None };
         self.ids().find_map(width).unwrap_or(0)
     }
 
@@ -152,7 +192,7 @@ impl Graph {
     pub fn cost(&self, id: NodeId, work: Workload, outputs: u64) -> Cost {
         let rows = if self[id].ty.rows == Rows::Outputs { outputs } else { work.rows };
         match &self[id].op {
-            Op::Anchor(anchor) if rows > 0 && self[id].phase == Phase::Trunk => {
+            Op::Anchor(anchor) if rows > 0 && self[id].entry == EntryId::MAIN => {
                 let inputs: Vec<&Node> = self.inputs(id).into_iter().map(|input| &self[input]).collect();
                 anchor.cost(&inputs, Workload { rows, ..work })
             }
@@ -161,13 +201,16 @@ impl Graph {
     }
 
     /// Copies the live nodes, in order, into a new graph. For each, `rewrite` receives the new graph, the old id and the
-    /// new ids of its inputs, and returns the node that stands for it.
+    /// new ids of its inputs, and returns the node that stands for it. The nodes that it adds join the old one's layer.
     pub fn rewrite(&self, mut rewrite: impl FnMut(&mut Self, NodeId, &[NodeId]) -> Result<NodeId>) -> Result<Self> {
-        let (mut graph, live) = (Self::default(), self.live());
+        let mut graph = Self { other_entries: self.other_entries.clone(), ..Self::default() };
+        let live = self.live();
         let mut moved = vec![NodeId::end(); live.len()];
         for id in self.ids().filter(|id| live[id.index()]) {
             let inputs: Vec<NodeId> = self.inputs(id).iter().map(|input| moved[input.index()]).collect();
+            let first_added = graph.ids().len();
             moved[id.index()] = rewrite(&mut graph, id, &inputs)?;
+            graph.ids().skip(first_added).for_each(|added| graph.set_layer(added, self[id].layer));
         }
         graph.outputs = self.outputs.iter().map(|(name, id)| (name.clone(), moved[id.index()])).collect();
         Ok(graph)

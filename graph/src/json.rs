@@ -7,7 +7,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Value, from_value, json};
 
-use crate::{Anchor, Error, Graph, NodeId, Op, Result, Type, ensure};
+use crate::builder::layer_in_path;
+use crate::{Anchor, DRAFT_ENTRY, EntryId, Error, Graph, MAIN_ENTRY, NodeId, Op, Result, Type, ensure};
 
 /// The version that dumps carry. Every earlier version must stay readable.
 pub const GRAPH_VERSION: u32 = 1;
@@ -44,6 +45,12 @@ struct StoredNode {
     kind: Kind,
     #[serde(default, skip_serializing_if = "Value::is_null")]
     attributes: Value,
+    /// For an input, its entry point, unless that is the main one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    entry: Option<String>,
+    /// Where a dump leaves it out, the node's name gives it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    layer: Option<usize>,
     inputs: Vec<usize>,
     #[serde(rename = "type")]
     ty: Type,
@@ -71,7 +78,7 @@ impl Serialize for Graph {
         let stored = |id: NodeId| {
             let node = &self[id];
             let (kind, attributes) = match &node.op {
-                Op::Input(input) => (Kind::Input, json!(input)),
+                Op::Input(input, _) => (Kind::Input, json!(input)),
                 Op::Weight(weight) => (Kind::Weight, json!(weight)),
                 Op::Constant(constant) => (Kind::Constant, json!(constant)),
                 Op::State(state) => (Kind::State, json!(state)),
@@ -79,7 +86,17 @@ impl Serialize for Graph {
                 Op::Anchor(anchor) => (Kind::Anchor, anchor.attributes()),
             };
             let inputs = self.inputs(id).into_iter().map(NodeId::index).collect();
-            StoredNode { name: node.name.clone(), op: node.op.name().to_owned(), kind, attributes, inputs, ty: node.ty }
+            let names_entry = matches!(node.op, Op::Input(..)) && node.entry != EntryId::MAIN;
+            StoredNode {
+                name: node.name.clone(),
+                op: node.op.name().to_owned(),
+                kind,
+                attributes,
+                entry: names_entry.then(|| self.entry_name(node.entry).to_owned()),
+                layer: node.layer,
+                inputs,
+                ty: node.ty,
+            }
         };
         let outputs = self.outputs().iter().map(|(name, id)| StoredOutput { name: name.clone(), node: id.index() });
         StoredGraph { version: GRAPH_VERSION, nodes: self.ids().map(stored).collect(), outputs: outputs.collect() }
@@ -96,7 +113,9 @@ impl Graph {
         let mut graph = Self::default();
         for node in stored.nodes {
             let inputs = node.inputs.iter().map(|&input| graph.existing(input)).collect::<Result<Vec<_>>>()?;
-            let id = graph.add(&node.name, node.decode(anchors)?, &inputs)?;
+            let op = node.decode(&mut graph, anchors)?;
+            let id = graph.add(&node.name, op, &inputs)?;
+            graph.set_layer(id, node.layer.or_else(|| layer_in_path(&node.name)));
             ensure!(graph[id].ty == node.ty, "{} is stored as {} but computes {}", node.name, node.ty, graph[id].ty);
         }
         for output in stored.outputs {
@@ -112,10 +131,17 @@ impl Graph {
 }
 
 impl StoredNode {
-    fn decode(&self, anchors: &AnchorDecoders) -> Result<Op> {
+    fn decode(&self, graph: &mut Graph, anchors: &AnchorDecoders) -> Result<Op> {
         let attributes = self.attributes.clone();
         let op = match self.kind {
-            Kind::Input => from_value(attributes).map(Op::Input),
+            // An input of the draft entry point may also be stored as `draft_tokens` or `draft_coordinates`.
+            Kind::Input => match attributes.as_str().and_then(|name| name.strip_prefix("draft_")) {
+                Some(name) => from_value(name.into()).map(|input| Op::Input(input, graph.add_entry(DRAFT_ENTRY))),
+                None => {
+                    let entry = graph.add_entry(self.entry.as_deref().unwrap_or(MAIN_ENTRY));
+                    from_value(attributes).map(|input| Op::Input(input, entry))
+                }
+            },
             Kind::Weight => from_value(attributes).map(Op::Weight),
             Kind::Constant => from_value(attributes).map(Op::Constant),
             Kind::State => from_value(attributes).map(Op::State),

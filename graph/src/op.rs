@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tensorweld_formats::{Blocks, Bytes, Checkpoint, Format, Rotation};
 
-use crate::{Anchor, DType, Error, Primitive, Result, Rows, Shape, State, Type, arity, ensure};
+use crate::{Anchor, DType, EntryId, Error, Primitive, Result, Rows, Shape, State, Type, arity, ensure};
 
 /// A value that the runtime supplies with each step.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -18,27 +18,17 @@ pub enum Input {
     Coordinates,
     /// `f32[tokens, width]`: what arrives in place of an id, such as a part of an image. It is zero for text.
     Vectors(usize),
-    /// [`Tokens`](Self::Tokens), in a drafting step.
-    DraftTokens,
-    /// [`Coordinates`](Self::Coordinates), in a drafting step.
-    DraftCoordinates,
 }
 
 impl Input {
-    /// The steps that supply it.
-    pub fn phase(self) -> Phase {
-        if matches!(self, Self::DraftTokens | Self::DraftCoordinates) { Phase::Draft } else { Phase::Trunk }
+    /// The name of its node in the main entry point.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tokens => "tokens",
+            Self::Coordinates => "coordinates",
+            Self::Vectors(_) => "vectors",
+        }
     }
-}
-
-/// Which part of a graph a step runs. The parts share weights and state, and no value.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Phase {
-    /// The model itself. It also keeps the state of a draft block up to date.
-    #[default]
-    Trunk,
-    /// A draft block, which guesses ahead of the trunk.
-    Draft,
 }
 
 /// Consecutive rows of a tensor in the model's file, or all of it.
@@ -117,8 +107,8 @@ impl Hash for Constant {
 /// What a node computes.
 #[derive(Debug, Clone)]
 pub enum Op {
-    /// A per-step input.
-    Input(Input),
+    /// An input of an entry point.
+    Input(Input, EntryId),
     /// A tensor of the file.
     Weight(Weight),
     /// Literal floats.
@@ -135,7 +125,7 @@ impl Op {
     /// The name in dumps.
     pub fn name(&self) -> &'static str {
         match self {
-            Self::Input(_) => "input",
+            Self::Input(..) => "input",
             Self::Weight(_) => "weight",
             Self::Constant(_) => "constant",
             Self::State(_) => "state",
@@ -163,11 +153,9 @@ impl Op {
     pub(crate) fn infer(&self, inputs: &[Type]) -> Result<Type> {
         let leaf = |rows, shape, dtype| arity(inputs).map(|[]| Type { rows, shape, dtype });
         match self {
-            Self::Input(Input::Tokens | Input::DraftTokens) => leaf(Rows::Tokens, Shape::SCALAR, DType::U32),
-            Self::Input(Input::Coordinates | Input::DraftCoordinates) => {
-                leaf(Rows::Tokens, Shape::new(&[3])?, DType::F32)
-            }
-            Self::Input(Input::Vectors(width)) => leaf(Rows::Tokens, Shape::new(&[*width])?, DType::F32),
+            Self::Input(Input::Tokens, _) => leaf(Rows::Tokens, Shape::SCALAR, DType::U32),
+            Self::Input(Input::Coordinates, _) => leaf(Rows::Tokens, Shape::new(&[3])?, DType::F32),
+            Self::Input(Input::Vectors(width), _) => leaf(Rows::Tokens, Shape::new(&[*width])?, DType::F32),
             Self::Weight(weight) => leaf(Rows::Shared, weight.shape, DType::F32),
             Self::Constant(Constant { shape, values }) => {
                 ensure!(values.len() == shape.width(), "{} values do not fill {shape}", values.len());

@@ -8,7 +8,7 @@ use crate::{PAGE_TOKENS, Result, Shape, ensure};
 
 /// A step appends before it attends, so a window's ring has room for a step besides. It has room for at least this many
 /// tokens, so that spilled prefixes serve every shorter batch.
-pub const LEAST_RING_STEP: usize = 512;
+pub const MIN_RING_BATCH: usize = 512;
 
 /// The most tokens in a window or a block.
 const LONGEST_EXTENT: usize = 1 << 20;
@@ -73,7 +73,7 @@ impl Extent {
     /// The pages of a window's ring, for steps of up to `batch` tokens.
     pub fn ring_pages(self, batch: usize) -> Option<usize> {
         let Self::Window(tokens) = self else { return None };
-        Some((tokens - 1 + batch.max(LEAST_RING_STEP)).div_ceil(PAGE_TOKENS))
+        Some((tokens - 1 + batch.max(MIN_RING_BATCH)).div_ceil(PAGE_TOKENS))
     }
 
     /// Refuses a size that the methods above cannot take.
@@ -99,7 +99,7 @@ pub enum StateKind {
     },
     /// A row for each of the last few tokens.
     Recent {
-        /// How many rows are kept, besides those of tentative tokens.
+        /// How many rows are kept, besides those of draft tokens.
         rows: usize,
     },
     /// One value per sequence, zero at first. Its element order belongs to the kernel that updates it.

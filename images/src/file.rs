@@ -10,9 +10,9 @@ use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Li
 
 use crate::{Error, Result};
 
-const MOST_PIXELS: u64 = 100_000_000;
+const MAX_PIXELS: u64 = 100_000_000;
 /// Of the longer side to the shorter.
-const MOST_RATIO: u64 = 200;
+const MAX_RATIO: u64 = 200;
 /// Of what a decoder holds besides pixels, such as a colour profile, which a small file can inflate to any size.
 const MAX_METADATA_BYTES: u64 = 32 << 20;
 /// Decoding takes up to 12 bytes a pixel, so a process decodes larger images than this one at a time.
@@ -60,11 +60,11 @@ fn decoder(bytes: &[u8]) -> Result<(impl ImageDecoder, Orientation)> {
     let mut decoder = reader.into_decoder().map_err(explain)?;
     let (width, height) = decoder.dimensions();
     let [short, long] = [width.min(height), width.max(height)].map(u64::from);
-    if short * long > MOST_PIXELS {
-        return Err(Error(format!("the image has {width} × {height} pixels; the limit is {MOST_PIXELS} in all")));
-    } else if short == 0 || long > MOST_RATIO * short {
+    if short * long > MAX_PIXELS {
+        return Err(Error(format!("the image has {width} × {height} pixels; the limit is {MAX_PIXELS} in all")));
+    } else if short == 0 || long > MAX_RATIO * short {
         return Err(Error(format!(
-            "the image is {width} × {height}; a side may be at most {MOST_RATIO} times the other"
+            "the image is {width} × {height}; a side may be at most {MAX_RATIO} times the other"
         )));
     }
     let orientation = decoder.orientation().map_err(explain)?;

@@ -3,7 +3,7 @@
 use tensorweld_graph::{Input, Scope, Value, ensure};
 use tensorweld_ops::{Layers, embed, linear, rms_norm, stacked_linears};
 
-use crate::{Result, Source, Tower};
+use crate::{Result, Source, VisionTower};
 
 /// The safetensors names of the tensors that most layers have.
 pub const LAYER_NAMES: &[(&str, &str)] = &[
@@ -70,7 +70,7 @@ impl Decoder {
             return rows;
         }
         let [vectors, is_given, _] =
-            s.input(Input::Vectors(self.width + Tower::TRAILER.len())).split([self.width, 1, 3]);
+            s.input(Input::Vectors(self.width + VisionTower::TRAILER.len())).split([self.width, 1, 3]);
         rows * (-is_given + 1.0) + vectors
     }
 

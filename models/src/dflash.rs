@@ -6,7 +6,7 @@ mod pair;
 mod selector;
 
 pub(crate) use pair::Pair;
-pub use selector::BlockDrafter;
+pub use selector::DFlash;
 use tensorweld_graph::{Error, Extent, Scope, Value, ensure};
 use tensorweld_ops::{Attend, Layers, Pairing, Rope, append_within, earlier_in_step, gated_mlp, select_rows, tanh};
 
@@ -141,7 +141,7 @@ impl Config {
                 let tap = part(bases, width).reshape(&[groups, group]) + part(changes, groups).reshape(&[groups, 1]);
                 tap.flatten() * if lag == 0 { signal } else { earlier_in_step(signal, lag) }
             };
-            (1..taps.min(BlockDrafter::MOST_TOKENS)).fold(term(0), |sum, lag| sum + term(lag))
+            (1..taps.min(DFlash::MAX_TOKENS)).fold(term(0), |sum, lag| sum + term(lag))
         };
         convolve(taps, sublayer(convolve(0, x)))
     }

@@ -3,19 +3,19 @@
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{Builder, Error, Graph, Rows, Scope, Value, ensure};
 
-use crate::dflash::{self, BlockDrafter};
+use crate::dflash::{self, DFlash};
 use crate::folders::Folder;
 use crate::names::Names;
 use crate::source::with_defaults;
 use crate::unused::Usage;
-use crate::{Result, Source, Tower};
+use crate::{Result, Source, VisionTower};
 use crate::{deepseek4, gemma4, glm_dsa, glm5_next, llama, nemotron_h, qwen3, qwen4exp, qwen35};
 
 /// The name of the graph output that holds `[outputs, vocabulary]` logits.
 pub const LOGITS: &str = "logits";
 
 /// The name of the second output, which a draft block has: the logits of the token after each drafted one.
-pub(crate) const DRAFT_LOGITS: &str = "draft_logits";
+pub const DRAFT_LOGITS: &str = "draft_logits";
 
 /// One architecture.
 #[derive(Debug, Clone, Copy)]
@@ -72,7 +72,7 @@ pub struct Model {
     /// The number of layers in the trunk.
     pub layers: usize,
     /// If its drafting steps are DFlash's.
-    pub block_drafter: Option<BlockDrafter>,
+    pub dflash: Option<DFlash>,
 }
 
 /// What to build besides the trunk.
@@ -80,9 +80,9 @@ pub struct Model {
 pub struct Extras<'a> {
     /// The file's own draft block, if it has one.
     pub draft_block: bool,
-    /// A [DFlash drafter](BlockDrafter::is_in), in place of that.
-    pub block_drafter: Option<&'a Checkpoint>,
-    /// Rows that arrive as vectors, from a [`Tower`](crate::Tower).
+    /// A [DFlash drafter](DFlash::is_in), in place of that.
+    pub dflash: Option<&'a Checkpoint>,
+    /// Rows that arrive as vectors, from a [`VisionTower`](crate::VisionTower).
     pub images: bool,
 }
 
@@ -151,9 +151,9 @@ impl Families {
         let builder = Builder::new(&weights);
         let logits = (family.build)(builder.root(), &source)?;
         let (vocabulary, layers) = (logits.shape().width(), source.layers()?);
-        let block_drafter = weights.add_drafter(&builder, vocabulary)?;
+        let dflash = weights.add_drafter(&builder, vocabulary)?;
         let graph = builder.finish(&[(LOGITS, logits)])?;
-        let ty = graph[graph.outputs()[0].1].ty;
+        let ty = graph[graph.output(LOGITS)?].ty;
         ensure!(
             ty.rows == Rows::Outputs,
             "the logits of {} are {ty}; put select_rows in front of the head",
@@ -166,13 +166,16 @@ impl Families {
         weights.check_drafter(&graph)?;
         // The trunk needs little of a draft block, and the rest would count in its costs.
         let graph = graph.rewrite(|live, id, inputs| live.add(&graph[id].name, graph[id].op.clone(), inputs))?;
-        Ok(Model { family: family.name, graph, context_length, vocabulary, layers, block_drafter })
+        Ok(Model { family: family.name, graph, context_length, vocabulary, layers, dflash })
     }
 
     /// Refuses a file that only adds to a model.
     pub fn check_is_model(checkpoint: &Checkpoint) -> Result<()> {
-        ensure!(!BlockDrafter::is_in(checkpoint), "this is a DFlash drafter; name its model, and pass it as --drafter");
-        ensure!(!Tower::is_alone_in(checkpoint), "this is a vision projector; name its model, and pass it as --mmproj");
+        ensure!(!DFlash::is_in(checkpoint), "this is a DFlash drafter; name its model, and pass it as --drafter");
+        ensure!(
+            !VisionTower::is_alone_in(checkpoint),
+            "this is a vision projector; name its model, and pass it as --mmproj"
+        );
         Ok(())
     }
 

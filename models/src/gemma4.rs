@@ -2,7 +2,7 @@
 //! experts beside it. Every sublayer is normalised on both sides.
 
 use tensorweld_graph::{Extent, Scope, Value};
-use tensorweld_ops::{Activation, Attend, Layers, Pairing, Rope, Route};
+use tensorweld_ops::{Activation, Attend, Layers, Pairing, Rope, Routing};
 use tensorweld_ops::{append_within, rms_norm, select_rows, softmax, tanh, unit_rms};
 
 use crate::decoder::{Decoder, Heads};
@@ -111,7 +111,7 @@ impl Experts {
     fn apply<'g>(&self, s: Scope<'g>, cfg: &Decoder, x: Value<'g>) -> Value<'g> {
         let gain = s.child("ffn_gate_inp").tensor("scale") / (cfg.width as f32).sqrt();
         let scores = softmax(s.linear("ffn_gate_inp", rms_norm(x, gain, cfg.eps), self.count));
-        let mut route = Route::top(scores, None, self.used).normalised();
+        let mut route = Routing::top(scores, None, self.used).normalised();
         if s.has("ffn_down_exps.scale") {
             route = route.scaled_each(s.tensor("ffn_down_exps.scale"));
         }

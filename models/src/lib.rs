@@ -26,11 +26,11 @@ mod unused;
 mod windows;
 
 pub use decoder::{Decoder, Heads, LAYER_NAMES};
-pub use dflash::BlockDrafter;
-pub use family::{Extras, Families, Family, LOGITS, Model};
+pub use dflash::DFlash;
+pub use family::{DRAFT_LOGITS, Extras, Families, Family, LOGITS, Model};
 pub use rope::read as read_rope;
 pub use source::{Key, Source};
-pub use tower::{PositionGrid, Tower};
+pub use tower::{PositionGrid, VisionTower};
 
 /// Why a file does not describe a model that can be built.
 #[derive(Debug, thiserror::Error)]

@@ -1,7 +1,7 @@
 //! The mixture of experts that DeepSeek introduced: a biased choice, scaled weights, and experts that all tokens share.
 
 use tensorweld_graph::{Error, Input, Scope, Value, ensure};
-use tensorweld_ops::{Activation, Layers, Route, look_up, softmax};
+use tensorweld_ops::{Activation, Layers, Routing, look_up, softmax};
 
 use crate::{Result, Source};
 
@@ -65,15 +65,15 @@ impl Mixture {
         if self.shared_width > 0 { sum + self.activation(layer).shared_expert(s, x, self.shared_width) } else { sum }
     }
 
-    fn route<'g>(&self, s: Scope<'g>, layer: usize, x: Value<'g>) -> Route<'g> {
+    fn route<'g>(&self, s: Scope<'g>, layer: usize, x: Value<'g>) -> Routing<'g> {
         let logits = s.linear("ffn_gate_inp", x, self.count);
         let route = if layer < self.table_layers {
             let table = s.weight("ffn_gate_tid2eid");
             let table = table.expect_shape(&[table.shape().axes()[0], self.used]);
-            Route::given((self.scoring)(logits), look_up(s.input(Input::Tokens), table))
+            Routing::given((self.scoring)(logits), look_up(s.input(Input::Tokens), table))
         } else {
             let bias = s.has("exp_probs_b.bias").then(|| s.tensor("exp_probs_b.bias").expect_shape(&[self.count]));
-            Route::top((self.scoring)(logits), bias, self.used)
+            Routing::top((self.scoring)(logits), bias, self.used)
         };
         if self.normalises_weights { route.normalised() } else { route }.scaled(self.weight_scale)
     }

@@ -2,7 +2,7 @@
 //! feed-forward networks are dense or, as `qwen35moe`, mixtures of experts.
 
 use tensorweld_graph::{Error, Scope, Value, Weights, ensure};
-use tensorweld_ops::{Activation, Attend, HeadOrder, Layers, Pairing, Rope, Route};
+use tensorweld_ops::{Activation, Attend, HeadOrder, Layers, Pairing, Rope, Routing};
 use tensorweld_ops::{append, causal_conv, gated_mlp, l2_norm, rms_norm, scan, select_rows, silu, softmax};
 
 use crate::decoder::{Decoder, Heads, dense_width, project};
@@ -120,7 +120,7 @@ impl FeedForward {
         match self {
             Self::Dense { width } => gated_mlp(s, x, width),
             Self::Experts { count, used, width, shared_width, normalises_weights } => {
-                let route = Route::top(softmax(s.linear("ffn_gate_inp", x, count)), None, used);
+                let route = Routing::top(softmax(s.linear("ffn_gate_inp", x, count)), None, used);
                 let route = if normalises_weights { route.normalised() } else { route };
                 // Files hold this as a matrix of one row, or as a vector.
                 let gate = (x * s.weight("ffn_gate_inp_shexp").flatten().expect_shape(x.shape().axes())).sum();

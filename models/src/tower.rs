@@ -53,7 +53,7 @@ const BLOCK_NAMES: &[(&str, &str)] = &[
 
 /// A tower, and how to prepare its input.
 #[derive(Debug)]
-pub struct Tower {
+pub struct VisionTower {
     /// Its tokens are patches, and its "vocabulary" is the width of a vector.
     pub model: Model,
     /// The first floats of each patch's row.
@@ -62,7 +62,10 @@ pub struct Tower {
     pub positions: Option<PositionGrid>,
 }
 
-impl Tower {
+impl VisionTower {
+    /// The name of the graph's output, which has an embedding for each image token.
+    pub const OUTPUT: &str = "vectors";
+
     /// What follows a vector in the input of a model that sees images. It tells it from text, and keeps rows aligned.
     pub const TRAILER: [f32; 4] = [1.0, 0.0, 0.0, 0.0];
 
@@ -102,13 +105,13 @@ impl Tower {
         let positions = kind.has_grid.then(|| PositionGrid::new(&source, cfg.width)).transpose()?;
         let builder = Builder::new(&source);
         let patches = embed_patches(builder.root().child("v"), &cfg, kind.has_grid);
-        let graph = builder.finish(&[("vectors", (kind.build)(builder.root(), &source, &cfg, patches)?)])?;
+        let graph = builder.finish(&[(Self::OUTPUT, (kind.build)(builder.root(), &source, &cfg, patches)?)])?;
         let usage = Usage::new(&source, &graph, cfg.layers, "");
         usage.check_layers()?;
         usage.check_rest(&["audio.*"], &["a.", "mm.a.", "v.position_embd.weight"])?;
         let Config { patching, layers, output_width: vocabulary, .. } = cfg;
         let context_length = patching.most_tokens() * patching.window();
-        let model = Model { family: kind.name, graph, context_length, vocabulary, layers, block_drafter: None };
+        let model = Model { family: kind.name, graph, context_length, vocabulary, layers, dflash: None };
         Ok(Self { model, patching, positions })
     }
 }

@@ -7,7 +7,7 @@ use crate::{Activation, top_k};
 
 /// Each token's experts.
 #[derive(Clone, Copy)]
-pub struct Route<'g> {
+pub struct Routing<'g> {
     /// Their indices, best first.
     pub chosen: Value<'g>,
     /// What each one's output is multiplied by.
@@ -15,7 +15,7 @@ pub struct Route<'g> {
     experts: usize,
 }
 
-impl<'g> Route<'g> {
+impl<'g> Routing<'g> {
     /// The `k` experts with the highest `scores + bias`. Their weights are the scores alone.
     pub fn top(scores: Value<'g>, bias: Option<Value<'g>>, k: usize) -> Self {
         Self::given(scores, top_k(bias.map_or(scores, |bias| scores + bias), k))

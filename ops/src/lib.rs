@@ -9,11 +9,10 @@ mod experts;
 mod layers;
 mod primitives;
 mod rope;
-pub mod sampling;
 mod stored;
 
 pub use anchors::*;
-pub use experts::Route;
+pub use experts::Routing;
 pub use layers::{Activation, exact_gelu, gated_mlp, gelu, group_rms_norm, l2_norm, layer_norm, merge, rms_norm};
 pub use layers::{silu, softmax, tanh, unit_rms};
 pub use primitives::evaluate_row;

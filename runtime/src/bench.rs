@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use tensorweld_graph::MOST_TENTATIVE;
-use tensorweld_ops::sampling::Draw;
+use tensorweld_codegen::sampling::SamplingParams;
+use tensorweld_graph::MAX_DRAFT_TOKENS;
 
 use crate::engine::{Engine, Feed, Logits, Sequence};
 use crate::scheduler::Scheduler;
@@ -62,7 +62,7 @@ impl Model {
                 format!("parallel sequences must number from 1 to {} as loaded, not {parallel}", engine.capacity.slots);
             return Err(Error::InvalidOption(reason));
         }
-        let max_drafts = MOST_TENTATIVE.min(engine.outputs() - 1);
+        let max_drafts = MAX_DRAFT_TOKENS.min(engine.outputs() - 1);
         if draft_tokens > max_drafts {
             return Err(Error::InvalidOption(format!(
                 "a step can verify {max_drafts} draft tokens, not {draft_tokens}"
@@ -105,7 +105,7 @@ impl Bench<'_> {
     fn prefill(&mut self, depth: usize, count: usize) -> Result<f64> {
         self.prepare(0, depth, count)?;
         let started = Instant::now();
-        self.extend(0, count, Some(Draw::GREEDY))?;
+        self.extend(0, count, Some(SamplingParams::GREEDY))?;
         Ok(started.elapsed().as_secs_f64())
     }
 
@@ -113,7 +113,7 @@ impl Bench<'_> {
     fn decode(&mut self, depth: usize, steps: usize, step_tokens: usize) -> Result<f64> {
         (0..self.sequences.len()).try_for_each(|index| self.prepare(index, depth, steps * step_tokens))?;
         let at_once = self.sequences.len().min(self.engine.outputs() / step_tokens);
-        let draws = vec![Draw::GREEDY; at_once * step_tokens];
+        let draws = vec![SamplingParams::GREEDY; at_once * step_tokens];
         let logits = if step_tokens > 1 { Logits::Drafts } else { Logits::Last };
         let started = Instant::now();
         for _ in 0..steps {
@@ -137,7 +137,7 @@ impl Bench<'_> {
     }
 
     /// Feeds random tokens a batch at a time, and draws after the last.
-    fn extend(&mut self, index: usize, count: usize, draw: Option<Draw>) -> Result<()> {
+    fn extend(&mut self, index: usize, count: usize, draw: Option<SamplingParams>) -> Result<()> {
         let tokens = self.random_tokens(count);
         let mut chunks = tokens.chunks(self.engine.batch());
         while let Some(chunk) = chunks.next() {

@@ -11,7 +11,7 @@ pub(crate) use choice::{Backend, automatic};
 pub use list::{DeviceInfo, DeviceKind, Devices, devices};
 pub(crate) use machine::{HostMemory, Machine};
 use serde::{Serialize, Serializer};
-use tensorweld_devices::{Adapter, Api};
+use tensorweld_driver::{Adapter, Api};
 
 use crate::{Error, Result};
 

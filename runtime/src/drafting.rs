@@ -13,7 +13,7 @@ use copies::Copies;
 pub(crate) use dflash::Dflash;
 use model::DraftModel;
 use rates::{Cost, StepCosts};
-use tensorweld_graph::MOST_TENTATIVE;
+use tensorweld_graph::MAX_DRAFT_TOKENS;
 
 use crate::Result;
 use crate::engine::{Engine, Sequence};
@@ -21,7 +21,7 @@ use crate::sampling::Drawer;
 use crate::scheduler::RequestId;
 
 /// For each further token, the chance that it is right if those before it are.
-pub(crate) type Forecast = [f64; MOST_TENTATIVE];
+pub(crate) type Forecast = [f64; MAX_DRAFT_TOKENS];
 
 /// A reply to draft for. Its sequence holds all of its text but the last token.
 pub(crate) struct Job<'a> {
@@ -74,7 +74,7 @@ impl Drafting {
         drafting.add(Copies::default(), 0.0);
         if let Some(model) = draft_model {
             drafting.add(DraftModel::new(model), 0.15);
-        } else if let Some(drafter) = &engine.block_drafter {
+        } else if let Some(drafter) = &engine.dflash {
             drafting.add(Dflash::new(drafter.clone()), 0.3);
         } else if engine.has_draft_block {
             drafting.add(DraftBlock::default(), 0.05);

@@ -21,10 +21,10 @@ pub(crate) use load::executor;
 pub(crate) use load::{Loaded, Progress};
 pub(crate) use projector::Projector;
 pub(crate) use sequence::{Sequence, common_length};
-use tensorweld_codegen::{Bounds, Executor};
-use tensorweld_graph::{Batch, PAGE_TOKENS, Phase, Rows};
-use tensorweld_models::{BlockDrafter, Model};
-use tensorweld_ops::sampling::Draw;
+use tensorweld_codegen::sampling::SamplingParams;
+use tensorweld_codegen::{Bucket, Executor};
+use tensorweld_graph::{Batch, DRAFT_ENTRY, EntryId, PAGE_TOKENS, Rows};
+use tensorweld_models::{DFlash, DRAFT_LOGITS, LOGITS, Model};
 pub(crate) use watch::{Layout, Watched};
 
 use crate::pictures::{Sight, is_stand_in};
@@ -84,14 +84,15 @@ pub(crate) struct Engine {
     pub can_truncate: bool,
     pub has_draft_block: bool,
     /// If that is DFlash.
-    pub block_drafter: Option<BlockDrafter>,
+    pub dflash: Option<DFlash>,
+    draft_entry: Option<EntryId>,
     encoder: Option<Encoder>,
     /// What the memory budget has room for.
     pub capacity: Capacity,
     /// What the executor has room for. A request that it refused does not count, so smaller ones can follow.
     reserved: Capacity,
     /// The largest step, which a device may keep below the batch that was asked for.
-    limit: Bounds,
+    limit: Bucket,
     slots: IdPool,
     /// For each slot, the scope of the last sequence that ran in it.
     slot_scopes: HashMap<u32, Scope>,
@@ -108,13 +109,14 @@ impl Engine {
         // A draft block's stale state can spoil only its guesses.
         let can_truncate = graph.states().all(|(id, state)| state.grows() || graph.is_draft_state(id));
         Self {
-            limit: executor.limit().unwrap_or(Bounds { tokens: batch, outputs: batch }),
+            limit: executor.limit().unwrap_or(Bucket { tokens: batch, outputs: batch }),
             executor,
             context: settings.context.min(model.context_length),
             vocabulary: model.vocabulary,
             can_truncate,
             has_draft_block: model.has_draft_block(),
-            block_drafter: model.block_drafter.clone(),
+            dflash: model.dflash.clone(),
+            draft_entry: graph.entry(DRAFT_ENTRY),
             encoder: None,
             capacity,
             reserved: Capacity { slots: 0, pages: 0 },
@@ -147,13 +149,18 @@ impl Engine {
 
     /// As [`step`](Self::step), but the logits stay on the device, where each row gives a token by its own draw. A row
     /// that holds NaN, or no finite highest logit, gives `None`.
-    pub fn step_and_draw(&mut self, feeds: &mut [Feed<'_>], draws: &[Draw]) -> Result<&[Option<u32>]> {
+    pub fn step_and_draw(&mut self, feeds: &mut [Feed<'_>], draws: &[SamplingParams]) -> Result<&[Option<u32>]> {
         self.start(feeds)?;
         self.draw(draws)
     }
 
     /// Continues one sequence by a step, and returns the token that `draw` takes from its last logits.
-    pub fn extend(&mut self, sequence: &mut Sequence, tokens: &[u32], draw: Option<Draw>) -> Result<Option<u32>> {
+    pub fn extend(
+        &mut self,
+        sequence: &mut Sequence,
+        tokens: &[u32],
+        draw: Option<SamplingParams>,
+    ) -> Result<Option<u32>> {
         let logits = if draw.is_some() { Logits::Last } else { Logits::None };
         let drawn = self.step_and_draw(&mut [Feed { sequence, tokens, logits }], draw.as_slice())?;
         Ok(drawn.first().copied().flatten())
@@ -168,7 +175,7 @@ impl Engine {
     /// mask.
     pub fn guess<'s>(&mut self, guesses: impl Iterator<Item = Guess<'s>>) -> Result<()> {
         self.batch.clear();
-        self.batch.phase = Phase::Draft;
+        self.batch.entry = self.draft_entry.expect("only a model with a built-in drafter drafts");
         for Guess { sequence, position, tokens } in guesses {
             self.push(sequence, position, tokens, (tokens.len() - 1).max(1));
             sequence.pictures.locate(position, self.batch.coordinates_mut());
@@ -176,21 +183,25 @@ impl Engine {
         self.executor.run(&self.batch).map_err(Error::compiling)
     }
 
-    /// For each mask of the last step, what [`BlockDrafter::scores`] reads.
+    /// For each mask of the last step, what [`DFlash::scores`] reads.
     pub fn candidates(&mut self) -> Result<&[f32]> {
-        self.executor.output(BlockDrafter::OUTPUT).map_err(Error::compiling)
+        self.executor.output(DFlash::OUTPUT).map_err(Error::compiling)
+    }
+
+    fn logits_name(&self) -> &'static str {
+        if self.batch.entry == EntryId::MAIN { LOGITS } else { DRAFT_LOGITS }
     }
 
     /// The last step's logits.
     pub fn logits(&mut self) -> Result<&[f32]> {
-        self.executor.output(self.batch.phase as usize).map_err(Error::compiling)
+        self.executor.output(self.logits_name()).map_err(Error::compiling)
     }
 
     /// A token from each row of the last step's logits.
-    pub fn draw(&mut self, draws: &[Draw]) -> Result<&[Option<u32>]> {
+    pub fn draw(&mut self, draws: &[SamplingParams]) -> Result<&[Option<u32>]> {
         assert_eq!(draws.len(), self.batch.rows(Rows::Outputs), "each requested row needs a draw");
         self.drawn.resize(draws.len(), None);
-        self.executor.sample(self.batch.phase as usize, draws, &mut self.drawn).map_err(Error::compiling)?;
+        self.executor.sample(self.logits_name(), draws, &mut self.drawn).map_err(Error::compiling)?;
         Ok(&self.drawn)
     }
 
@@ -214,7 +225,7 @@ impl Engine {
     fn start(&mut self, feeds: &mut [Feed<'_>]) -> Result<()> {
         self.check(feeds)?;
         self.batch.clear();
-        self.batch.phase = Phase::Trunk;
+        self.batch.entry = EntryId::MAIN;
         for feed in feeds.iter_mut().filter(|feed| !feed.tokens.is_empty()) {
             let (position, length) = (feed.sequence.tokens.len(), feed.sequence.tokens.len() + feed.tokens.len());
             self.reserve(feed.sequence, length)?;

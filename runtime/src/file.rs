@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use tensorweld_formats::Checkpoint;
-use tensorweld_models::{BlockDrafter, Families};
+use tensorweld_models::{DFlash, Families};
 use tensorweld_text::{ChatTemplate, Tokenizer};
 
 use crate::device::Machine;
@@ -139,8 +139,7 @@ impl ModelFile {
         /// Different vocabularies part long before this.
         const COMPARED: u32 = 32_000;
         // A DFlash folder has no tokenizer.
-        if BlockDrafter::is_in(&drafter.checkpoint) && !drafter.checkpoint.metadata().contains("tokenizer.ggml.tokens")
-        {
+        if DFlash::is_in(&drafter.checkpoint) && !drafter.checkpoint.metadata().contains("tokenizer.ggml.tokens") {
             return Ok(());
         }
         let (ours, theirs) = (self.tokenizer()?, drafter.tokenizer()?);

@@ -39,9 +39,9 @@ pub use logits::LogitRows;
 pub use model::Model;
 pub use options::{Activations, InstructionSet, KvDtype, LoadOptions};
 pub use sampling::{Sampling, Score};
-#[cfg(feature = "unstable-kernels")]
-pub use tensorweld_cube::custom as kernels;
 pub use tensorweld_formats::Error as FileError;
+#[cfg(feature = "unstable-kernels")]
+pub use tensorweld_gpu::custom as kernels;
 pub use tensorweld_images::{Error as ImageError, Image};
 pub use tensorweld_text::{
     Chat, ChatPrompt, ChatTemplate, Effort, Error as TextError, Grammar, JsonFormat, Message, Role, Tokenizer, Tool,

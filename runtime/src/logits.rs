@@ -1,7 +1,7 @@
 //! Raw logits, for evaluation and for comparison with other implementations.
 
 use parking_lot::MutexGuard;
-use tensorweld_ops::sampling::Draw;
+use tensorweld_codegen::sampling::SamplingParams;
 
 use crate::drafting::Dflash;
 use crate::engine::{Feed, Guess, Logits, Sequence};
@@ -46,7 +46,7 @@ impl Model {
         let tokens = sequence.pictures.text(&tokens)?;
         let mut scheduler = self.worker.lock();
         let Scheduler { engine, cache, .. } = &mut *scheduler;
-        let block = engine.block_drafter.as_ref().filter(|_| of_draft_block).map_or(1, |drafter| drafter.block);
+        let block = engine.dflash.as_ref().filter(|_| of_draft_block).map_or(1, |drafter| drafter.block);
         if block > engine.outputs() {
             return Err(Error::InvalidOption(format!("the drafter's blocks need a batch of {block}")));
         }
@@ -60,7 +60,7 @@ impl LogitRows<'_> {
     /// The axes of all rows together, the vocabulary last.
     pub fn shape(&self) -> Vec<usize> {
         let engine = &self.scheduler.engine;
-        let masks = engine.block_drafter.as_ref().filter(|_| self.of_draft_block).map(|drafter| drafter.block - 1);
+        let masks = engine.dflash.as_ref().filter(|_| self.of_draft_block).map(|drafter| drafter.block - 1);
         let tokens = self.tokens.len().saturating_sub(self.of_draft_block.into());
         [tokens].into_iter().chain(masks).chain([engine.vocabulary]).collect()
     }
@@ -73,7 +73,7 @@ impl LogitRows<'_> {
             // As in drafting, the block takes each token just before the trunk does.
             (&[last, token, ..], true) => {
                 engine.extend(sequence, &[last], None)?;
-                let block = engine.block_drafter.as_ref().map(|model| Dflash::tokens(model, engine, sequence, token));
+                let block = engine.dflash.as_ref().map(|model| Dflash::tokens(model, engine, sequence, token));
                 let (position, tokens) = (sequence.tokens().len(), &block.unwrap_or(vec![token]));
                 engine.guess([Guess { sequence, position, tokens }].into_iter())?;
                 engine.logits().map(Some)
@@ -88,10 +88,12 @@ impl LogitRows<'_> {
     /// What a DFlash drafter would draft from its last batch, at a temperature of zero. Otherwise it is empty.
     pub fn greedy_draft(&mut self) -> Result<Vec<u32>> {
         let (engine, read) = (&mut self.scheduler.engine, self.sequence.tokens().len());
-        let Some(model) = engine.block_drafter.clone().filter(|_| self.of_draft_block && read > 0) else {
+        let Some(model) = engine.dflash.clone().filter(|_| self.of_draft_block && read > 0) else {
             return Ok(Vec::new());
         };
-        let choose = |before: &mut u32, row| Draw::GREEDY.among(model.scores(row, *before)).inspect(|&it| *before = it);
+        let choose = |before: &mut u32, row| {
+            SamplingParams::GREEDY.among(model.scores(row, *before)).inspect(|&it| *before = it)
+        };
         Ok(engine.candidates()?.chunks(model.row_width()).scan(self.tokens[read], choose).collect())
     }
 }

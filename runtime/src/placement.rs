@@ -9,7 +9,7 @@ use std::ops::Range;
 
 pub(crate) use budget::{Budget, Capacity};
 use planner::{Planner, Purpose};
-use tensorweld_codegen::{Fused, Memory, Route};
+use tensorweld_codegen::{Fused, Memory, PipelineSchedule};
 
 use crate::device::{Backend, Machine};
 use crate::engine::{Blueprint, Settings, gpu};
@@ -19,7 +19,7 @@ use crate::{Device, Error, LoadOptions, Result};
 /// A model's place on a machine.
 pub(crate) struct Placement {
     pub seats: Vec<Seat>,
-    pub route: Route,
+    pub route: PipelineSchedule,
     /// With the context that fits.
     pub settings: Settings,
     pub budget: Budget,

@@ -19,7 +19,7 @@ use crate::engine::{Engine, Sequence, common_length};
 use crate::scheduler::RequestId;
 
 /// This bounds a lookup's time, and the memory that many short requests leave behind.
-const MOST_ENTRIES: usize = 48;
+const MAX_ENTRIES: usize = 48;
 
 /// The request that an entry is from, and the one whose entry that had resumed.
 #[derive(Debug, Clone, Copy)]
@@ -168,7 +168,7 @@ impl PrefixCache {
             .for_each(|entry| engine.close(entry.sequence));
         self.issued += 1;
         self.entries.push(Entry { id: self.issued, sequence, worth, lineage, is_on_disk: false });
-        if let Some(at) = self.least(|_| true).filter(|_| self.entries.len() > MOST_ENTRIES) {
+        if let Some(at) = self.least(|_| true).filter(|_| self.entries.len() > MAX_ENTRIES) {
             self.remove(engine, at);
         }
     }

@@ -10,7 +10,7 @@ mod verdict;
 use std::collections::VecDeque;
 
 use pace::Pace;
-use tensorweld_text::{Part, Reader};
+use tensorweld_text::{Part, ReplyParser};
 
 use crate::drafting::Drafting;
 use crate::engine::{Engine, Sequence};
@@ -30,7 +30,7 @@ pub(crate) struct Request {
     /// Those of the prompt.
     pub pictures: Pictures,
     /// Without one, tokens mean nothing and none ends the reply.
-    pub reader: Option<Box<Reader>>,
+    pub reader: Option<Box<ReplyParser>>,
     /// Where later prompts may part from this one: after its instructions, and after its last message.
     pub boundaries: [usize; 2],
     pub group: Group,
@@ -46,7 +46,7 @@ pub(crate) struct Request {
 impl Request {
     /// Why the reply ends with this token, if it does.
     fn finish(&self, token: u32, context: usize) -> Option<Finish> {
-        let is_over = |reader: &Reader| reader.ending().is_some() || (!self.ignore_eos && reader.is_end(token));
+        let is_over = |reader: &ReplyParser| reader.ending().is_some() || (!self.ignore_eos && reader.is_end(token));
         if self.reader.as_deref().is_some_and(is_over) {
             Some(Finish::Stop)
         } else if self.drawer.reply_length() == self.max_tokens {
@@ -79,7 +79,7 @@ pub(crate) enum Update {
         /// The text that it completes.
         parts: Vec<Part>,
     },
-    Finished(Finish, Option<Box<Reader>>),
+    Finished(Finish, Option<Box<ReplyParser>>),
     Failed(Error),
 }
 

@@ -2,12 +2,12 @@
 
 use std::fmt;
 
-use tensorweld_codegen::cpu::Isa;
-use tensorweld_codegen::testing::{Check, SCHEDULES, Tensors, VOCABULARY, rows};
-use tensorweld_codegen::{Rounding, UNREPORTED};
+use tensorweld_codegen::{NO_PROGRESS, Rounding};
+use tensorweld_cpu::Isa;
 use tensorweld_formats::Format;
 use tensorweld_graph::{Scope, Value};
 use tensorweld_models::Model;
+use tensorweld_reference::testing::{Check, SCHEDULES, Tensors, VOCABULARY, rows};
 
 use crate::device::Machine;
 use crate::engine::{Blueprint, executor};
@@ -120,17 +120,11 @@ fn examine(
             ..LoadOptions::default()
         };
         let graph = check.case.graph.clone();
-        let model = Model {
-            family: "test",
-            graph,
-            context_length: 512,
-            vocabulary: VOCABULARY,
-            layers: 1,
-            block_drafter: None,
-        };
+        let model =
+            Model { family: "test", graph, context_length: 512, vocabulary: VOCABULARY, layers: 1, dflash: None };
         let blueprint = Blueprint::of(&check.case.checkpoint, model, &options);
         let mut placement = Placement::for_loading(&blueprint, &options, &Machine::this())?;
-        Ok::<_, Error>((placement.label(), executor(&blueprint, &mut placement, [UNREPORTED; 2])?))
+        Ok::<_, Error>((placement.label(), executor(&blueprint, &mut placement, [NO_PROGRESS; 2])?))
     };
     let ((backend, mut executor), single) = (load(3)?, (device == Device::Cpu).then(|| load(1)).transpose()?);
     check.name.clone_from(&backend);

@@ -17,7 +17,7 @@ use tokio::sync::Notify;
 use crate::keys::Caller;
 use crate::state::State;
 
-const MOST_RECENT: usize = 32;
+const MAX_RECENT: usize = 32;
 /// The status that nginx logs for a client that has left.
 const LEFT: u16 = 499;
 
@@ -187,7 +187,7 @@ impl Drop for Entry {
 
         let mut recent = activity.recent.lock();
         recent.push_front(facts);
-        recent.truncate(MOST_RECENT);
+        recent.truncate(MAX_RECENT);
         activity.ended.notify_one();
     }
 }

@@ -1,4 +1,4 @@
-//! Bounds the memory that requests take in the server: their bodies, what is parsed from them, and their replies until
+//! Bucket the memory that requests take in the server: their bodies, what is parsed from them, and their replies until
 //! the client has read them. The model has a budget of its own.
 //!
 //! Large requests may take only a part of it, so small ones find room whatever else arrives.

@@ -9,8 +9,8 @@ use crate::field::Field;
 use crate::refusal::{Refusal, Result};
 use crate::state::State;
 
-pub const MOST_CHOICES: usize = 128;
-pub const MOST_ALTERNATIVES: usize = 20;
+pub const MAX_CHOICES: usize = 128;
+pub const MAX_ALTERNATIVES: usize = 20;
 
 pub enum Input {
     Chat(Box<Chat>),

@@ -22,7 +22,7 @@ const MAX_STEP_TIME: Duration = Duration::from_secs(300);
 /// So is one that has begun no light request for this long, because others are still being prepared.
 const MAX_JAM_TIME: Duration = Duration::from_secs(10);
 /// Clients choose what is warned about, so the list must not grow without end.
-const MOST_WARNINGS: usize = 64;
+const MAX_WARNINGS: usize = 64;
 
 /// A server passes through these in order, though it may skip some.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -135,7 +135,7 @@ impl State {
     pub fn warn(&self, what: &str, kind: &str, consequence: &str) {
         let message = format!("{what} {:?} {consequence}", String::from_iter(kind.chars().take(40)));
         let mut warned = self.warned.lock();
-        if warned.len() < MOST_WARNINGS && warned.insert(message.clone()) {
+        if warned.len() < MAX_WARNINGS && warned.insert(message.clone()) {
             tracing::warn!("{message}");
         }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use serde_json::{Value, json};
-use tensorweld_devices::{Api, Kind, testing};
+use tensorweld_driver::{Api, Kind, testing};
 
 use crate::support::*;
 
@@ -191,7 +191,7 @@ fn a_model_is_checked_and_profiled_on_each_gpu() {
         );
 
         let profile = on_gpu("profile").flags("-r 1").json();
-        let is_timed = |step: &Value| step["op"] != "products" || step["seconds"].as_f64() > Some(0.0);
+        let is_timed = |step: &Value| step["op"] != "matmul" || step["seconds"].as_f64() > Some(0.0);
         assert!(profile["steps"].as_array().unwrap().iter().all(is_timed), "{profile}");
         assert!(profile["ceilings"][0]["bytes_per_second"].as_f64() > Some(0.0), "{profile}");
     }

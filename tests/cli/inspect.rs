@@ -25,7 +25,7 @@ fn what_fuses_and_why_it_stops_is_pinned() {
             let ops = list(step, "fused")
                 .map(|line| line.as_str().unwrap().split([' ', '(']).skip_while(|&word| word != "=").nth(1).unwrap());
             let reasons = list(step, "stopped")
-                .filter(|_| step["op"] == "products")
+                .filter(|_| step["op"] == "matmul")
                 .map(|why| format!("\n    {}", why.as_str().unwrap()));
             format!(
                 "{}: {}{}\n",

@@ -8,7 +8,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use tensorweld::{Activations, Device, Image, InstructionSet, KvDtype, LoadOptions, ModelFile};
-use tensorweld_devices::{Adapter, Api, Kind, testing};
+use tensorweld_driver::{Adapter, Api, Kind, testing};
 
 /// What a software adapter, which is slow to compile kernels, runs by default.
 const FEW: [&str; 3] = ["bonsai2-tied.gguf", "glm-dsa.gguf", "llama-f16.gguf"];

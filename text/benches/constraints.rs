@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use serde_json::{Map, Value, json};
 use tensorweld_formats::{Checkpoint, read_json};
-use tensorweld_text::{Chat, ChatTemplate, JsonFormat, Message, Reader, ReplyRules, Tokenizer, Tool};
+use tensorweld_text::{Chat, ChatTemplate, JsonFormat, Message, ReplyParser, ReplyRules, Tokenizer, Tool};
 
 /// The median time of `job`, in microseconds.
 fn microseconds<T>(mut job: impl FnMut() -> T) -> f64 {
@@ -45,7 +45,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let model = std::env::args().skip(1).find(|argument| !argument.starts_with('-')).ok_or("name a model")?;
     let tokenizer = Tokenizer::open(&Checkpoint::open(Path::new(&model))?)?;
     let reader =
-        |format: &JsonFormat| Reader::plain(&tokenizer, ReplyRules { json: Some(format), ..Default::default() });
+        |format: &JsonFormat| ReplyParser::plain(&tokenizer, ReplyRules { json: Some(format), ..Default::default() });
     let typical: Map<String, Value> =
         read_json(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/text/schemas.json"))?;
 
@@ -77,8 +77,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             .push(Tool::from_json(json!({"name": format!("f{index}"), "parameters": case["schema"], "strict": true}))?);
     }
     let prompt = ChatTemplate::new("{{ messages }}")?.prompt(&chat, &tokenizer)?;
-    Reader::chat(&tokenizer, &chat, &prompt, ReplyRules::default())?;
-    let compile = microseconds(|| Reader::chat(&tokenizer, &chat, &prompt, ReplyRules::default()));
+    ReplyParser::chat(&tokenizer, &chat, &prompt, ReplyRules::default())?;
+    let compile = microseconds(|| ReplyParser::chat(&tokenizer, &chat, &prompt, ReplyRules::default()));
     println!("{:<34}{:>12.2}", "128 of those, as tools", compile / 1e3);
 
     for (name, schema) in hard_schemas() {

@@ -5,12 +5,12 @@ use crate::Tokenizer;
 /// Decodes a stream of tokens into whole characters, holding back a character that is split across tokens. Bytes that
 /// are not UTF-8 become U+FFFD, exactly as if the whole stream had been decoded at once.
 #[derive(Clone)]
-pub struct Decoder {
+pub struct Detokenizer {
     pending: Vec<u8>,
     drop_space: bool,
 }
 
-impl Decoder {
+impl Detokenizer {
     /// For tokens that begin a text of their own, as a chat reply does.
     pub fn starting(tokenizer: &Tokenizer) -> Self {
         Self { pending: Vec::new(), drop_space: tokenizer.pads_first_word() }

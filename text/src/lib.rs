@@ -12,10 +12,10 @@ mod tokenizer;
 mod tool;
 
 pub use chat::{Chat, Effort, Message, Role};
-pub use decoder::Decoder;
+pub use decoder::Detokenizer;
 pub use error::{Error, Result};
 pub use grammar::{Grammar, JsonFormat};
-pub use reply::{Ending, Part, Reader, ReplyRules};
+pub use reply::{Ending, Part, ReplyParser, ReplyRules};
 pub use template::{ChatPrompt, ChatTemplate};
 pub use tokenizer::Tokenizer;
 pub use tool::{Tool, ToolCall, ToolChoice};

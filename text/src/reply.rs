@@ -14,7 +14,7 @@ use stops::Stops;
 use syntax::Syntax;
 
 use crate::grammar::{Channel, Probe};
-use crate::{Chat, ChatPrompt, Decoder, Error, Grammar, JsonFormat, Result, Tokenizer, ToolCall};
+use crate::{Chat, ChatPrompt, Detokenizer, Error, Grammar, JsonFormat, Result, Tokenizer, ToolCall};
 
 /// A piece of a reply. Its text is never empty.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,12 +58,12 @@ pub struct ReplyRules<'a> {
     pub thinking_budget: Option<usize>,
 }
 
-/// Why a [`Reader`] wants no more tokens.
+/// Why a [`ReplyParser`] wants no more tokens.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Ending {
     /// The answer reached this stop string.
     StopString(String),
-    /// The model wrote a [stop token](Reader::with_stop_tokens).
+    /// The model wrote a [stop token](ReplyParser::with_stop_tokens).
     StopToken,
     /// The only call that was allowed is complete.
     Call,
@@ -72,9 +72,9 @@ pub enum Ending {
 /// Follows one reply. All that it says depends only on the tokens that it was given, and on where it had to
 /// [steer](Self::steer). Those are the same with and without drafts, so it keeps drafts exact.
 #[derive(Clone)]
-pub struct Reader {
+pub struct ReplyParser {
     tokenizer: Tokenizer,
-    decoder: Decoder,
+    decoder: Detokenizer,
     parser: Parser,
     stops: Stops,
     stop_tokens: HashSet<u32>,
@@ -96,7 +96,7 @@ pub struct Reader {
     pub reasoning_tokens: usize,
 }
 
-impl Reader {
+impl ReplyParser {
     /// For the continuation of a plain text.
     pub fn plain(tokenizer: &Tokenizer, rules: ReplyRules) -> Result<Self> {
         Self::new(tokenizer, &Syntax::plain(rules), rules)
@@ -105,7 +105,7 @@ impl Reader {
     /// For the reply to a conversation, which rendered as `prompt`.
     pub fn chat(tokenizer: &Tokenizer, chat: &Chat, prompt: &ChatPrompt, rules: ReplyRules) -> Result<Self> {
         Ok(Self {
-            decoder: if chat.continues { Decoder::continuing() } else { Decoder::starting(tokenizer) },
+            decoder: if chat.continues { Detokenizer::continuing() } else { Detokenizer::starting(tokenizer) },
             single_call: chat.single_call,
             reasoning_close: prompt.thought.close,
             ..Self::new(tokenizer, &Syntax::chat(chat, prompt, rules)?, rules)?
@@ -119,7 +119,7 @@ impl Reader {
         }
         Ok(Self {
             tokenizer: tokenizer.clone(),
-            decoder: Decoder::continuing(),
+            decoder: Detokenizer::continuing(),
             stops: Stops::new(rules.stop_strings)?,
             stop_tokens: HashSet::new(),
             has_stop_token: false,
@@ -228,7 +228,7 @@ impl Reader {
 
     /// The parts that were held back, once no token will follow.
     pub fn finish(&mut self) -> Vec<Part> {
-        let rest = std::mem::replace(&mut self.decoder, Decoder::continuing()).finish();
+        let rest = std::mem::replace(&mut self.decoder, Detokenizer::continuing()).finish();
         self.text += &rest;
         let mut parts = Parts::default();
         self.parser.push(&rest, false, &mut parts);

@@ -5,7 +5,7 @@ mod support;
 
 use serde_json::json;
 use support::{assert_refused, byte_level, from_folder, from_gguf};
-use tensorweld_text::{Chat, ChatTemplate, Message, Reader, ReplyRules, Tokenizer, Tool, ToolCall, ToolChoice};
+use tensorweld_text::{Chat, ChatTemplate, Message, ReplyParser, ReplyRules, Tokenizer, Tool, ToolCall, ToolChoice};
 
 const TOOLS: &str = "{% for tool in tools or [] %}({{ tool.function.description }}){% endfor %}";
 
@@ -37,9 +37,9 @@ fn a_template_keeps_its_own_tool_prompt_and_calls_without_a_parser_are_refused()
     let mut chat = round_trip();
     let prompt = ChatTemplate::new(&source).unwrap().prompt(&chat, &tokenizer()).unwrap();
     assert_eq!(prompt.text, "(Does.)[user ?][assistant §f{'a': 1}§g{'b': 2}][tool y][tool x]");
-    assert_refused(Reader::chat(&tokenizer(), &chat, &prompt, ReplyRules::default()), "format that has no parser");
+    assert_refused(ReplyParser::chat(&tokenizer(), &chat, &prompt, ReplyRules::default()), "format that has no parser");
     chat.tool_choice = ToolChoice::None;
-    Reader::chat(&tokenizer(), &chat, &prompt, ReplyRules::default()).unwrap();
+    ReplyParser::chat(&tokenizer(), &chat, &prompt, ReplyRules::default()).unwrap();
 }
 
 #[test]

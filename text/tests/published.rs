@@ -6,7 +6,7 @@ mod support;
 use serde_json::{Value, json};
 use support::{byte_level, from_gguf, gemma, published_templates};
 use tensorweld_text::{
-    Chat, ChatTemplate, Effort, Message, Part, Reader, ReplyRules, Tokenizer, Tool, ToolCall, ToolChoice,
+    Chat, ChatTemplate, Effort, Message, Part, ReplyParser, ReplyRules, Tokenizer, Tool, ToolCall, ToolChoice,
 };
 
 /// What follows a turn of calls in each family.
@@ -42,7 +42,7 @@ fn a_rendered_turn_of_reasoning_and_calls_passes_its_grammar_and_parses_back() {
 
         for tool_choice in [ToolChoice::Auto, ToolChoice::Required] {
             chat.tool_choice = tool_choice;
-            let mut reader = Reader::chat(&tokenizer, &chat, &prompt, ReplyRules::default()).unwrap();
+            let mut reader = ReplyParser::chat(&tokenizer, &chat, &prompt, ReplyRules::default()).unwrap();
             let (mut reasoning, mut calls) = (String::new(), Vec::new());
             let end = if is_gemma { "<|tool_response>" } else { "<|im_end|>" };
             for token in tokenizer.encode(&format!("{reply}{end}")).unwrap() {

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 use support::{assert_refused, byte_level, fixture, from_folder, from_gguf, gemma, json};
 use tensorweld_formats::testing::Gguf;
-use tensorweld_text::{Decoder, Tokenizer};
+use tensorweld_text::{Detokenizer, Tokenizer};
 
 fn gguf(file: Gguf) -> Tokenizer {
     from_gguf(file, Tokenizer::open).unwrap()
@@ -40,7 +40,7 @@ fn id(tokenizer: &Tokenizer, text: &str) -> u32 {
     ids[0]
 }
 
-fn decode(tokenizer: &Tokenizer, mut decoder: Decoder, ids: &[u32]) -> String {
+fn decode(tokenizer: &Tokenizer, mut decoder: Detokenizer, ids: &[u32]) -> String {
     ids.iter().map(|&id| decoder.push(tokenizer, id)).collect::<String>() + &decoder.finish()
 }
 
@@ -188,7 +188,7 @@ fn decoding_gives_the_text_back() {
     ] {
         // Special tokens decode to nothing, and a visible space to a plain one.
         for (text, ids) in cases(pointer).iter().filter(|(text, _)| !text.contains("<|") && !text.contains('▁')) {
-            assert_eq!(&decode(&tokenizer, Decoder::starting(&tokenizer), ids), text);
+            assert_eq!(&decode(&tokenizer, Detokenizer::starting(&tokenizer), ids), text);
         }
     }
 }
@@ -196,7 +196,7 @@ fn decoding_gives_the_text_back() {
 #[test]
 fn a_continuation_keeps_its_first_space() {
     let tokenizer = gguf(sentencepiece());
-    assert_eq!(decode(&tokenizer, Decoder::continuing(), &tokenizer.encode("trees").unwrap()), " trees");
+    assert_eq!(decode(&tokenizer, Detokenizer::continuing(), &tokenizer.encode("trees").unwrap()), " trees");
 }
 
 #[test]
@@ -205,7 +205,7 @@ fn special_tokens_padding_and_unknown_ids_decode_to_nothing() {
     let mut ids = tokenizer.encode("<|im_start|><think>a</think><|im_end|>").unwrap();
     let padding = id(&tokenizer, "</think>") + 1;
     ids.extend([padding, padding + 1, u32::MAX]);
-    assert_eq!(decode(&tokenizer, Decoder::continuing(), &ids), "<think>a</think>");
+    assert_eq!(decode(&tokenizer, Detokenizer::continuing(), &ids), "<think>a</think>");
 }
 
 #[test]
@@ -215,9 +215,9 @@ fn a_stream_of_any_bytes_decodes_as_the_whole_would() {
     proptest!(|(bytes in prop::collection::vec(bytes, 0..12))| {
         // The byte tokens follow the three special ones.
         let ids: Vec<u32> = bytes.iter().map(|&byte| u32::from(byte) + 3).collect();
-        prop_assert_eq!(decode(&tokenizer, Decoder::continuing(), &ids), String::from_utf8_lossy(&bytes));
+        prop_assert_eq!(decode(&tokenizer, Detokenizer::continuing(), &ids), String::from_utf8_lossy(&bytes));
     });
-    let mut decoder = Decoder::continuing();
+    let mut decoder = Detokenizer::continuing();
     assert_eq!(
         "盆".bytes().map(|byte| decoder.push(&tokenizer, u32::from(byte) + 3)).collect::<Vec<_>>(),
         ["", "", "盆"]

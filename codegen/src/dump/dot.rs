@@ -15,7 +15,7 @@ impl Steps {
         let (mut layers, mut edges, mut writers) = (BTreeMap::<_, String>::new(), String::new(), HashMap::new());
         for (at, step) in self.nodes.iter().enumerate() {
             let colour = match step.op.as_str() {
-                "products" | "linear" => "#cfe3fb",
+                "matmuls" | "linear" => "#cfe3fb",
                 "row_program" => "#d5f0dc",
                 _ => "#fbe6c8",
             };

@@ -7,12 +7,11 @@ mod text;
 use std::collections::{BTreeMap, HashMap};
 
 use serde::{Deserialize, Serialize};
-use tensorweld_graph::{DType, GRAPH_VERSION, Graph, Phase, Rows, Type};
+use tensorweld_graph::{DRAFT_ENTRY, DType, GRAPH_VERSION, Graph, Rows, Type};
 pub use text::GraphText;
 use text::{definition, listing};
 
-use crate::placement::layer_of;
-use crate::{Bounds, Fused, Leg, Plan, Program, Route, Step, Work};
+use crate::{Bucket, Fused, PipelineSchedule, PipelineStage, Plan, Program, Step, Work};
 
 /// Fused steps and, once they are compiled, their kernels and buffers. It holds all that any format shows, so one that
 /// was stored as JSON needs no model.
@@ -21,7 +20,7 @@ pub struct Steps {
     /// That of graphs.
     pub version: u32,
     #[serde(skip_serializing_if = "Option::is_none")]
-    bounds: Option<Bounds>,
+    bounds: Option<Bucket>,
     #[serde(skip_serializing_if = "Option::is_none")]
     arena_bytes: Option<usize>,
     #[serde(flatten)]
@@ -108,7 +107,7 @@ impl Steps {
         for step in &fused.steps {
             let (kind, programs) = match &step.work {
                 Work::Rows(program) => ("program", vec![program]),
-                Work::Products(units) => ("epilogue", units.iter().map(|unit| &unit.epilogue).collect()),
+                Work::Matmuls(units) => ("epilogue", units.iter().map(|unit| &unit.epilogue).collect()),
                 _ => ("", Vec::new()),
             };
             let mut entry = StepEntry { stopped: step.reasons(&fused.graph), ..StepEntry::new(&fused.graph, step) };
@@ -162,7 +161,7 @@ impl Steps {
     }
 
     /// The steps of several devices, in the order in which they run. Each part comes with its device's name.
-    pub fn joined(parts: Vec<(String, &Fused, Self)>, route: &Route) -> Self {
+    pub fn joined(parts: Vec<(String, &Fused, Self)>, route: &PipelineSchedule) -> Self {
         let (mut whole, mut queues) = (Self { version: GRAPH_VERSION, ..Self::default() }, Vec::new());
         let on = |device: usize, source: &String| format!("{device}/{source}");
         for (device, (name, fused, steps)) in parts.into_iter().enumerate() {
@@ -170,11 +169,11 @@ impl Steps {
             whole.devices.push(DeviceSummary { name, arena_bytes: steps.arena_bytes, launches });
             whole.sources.extend(steps.sources.into_iter().map(|(source, text)| (on(device, &source), text)));
             whole.bounds = whole.bounds.into_iter().chain(steps.bounds).min_by_key(|it| it.tokens);
-            queues.push((&fused.legs, steps.nodes.into_iter()));
+            queues.push((&fused.stages, steps.nodes.into_iter()));
         }
-        for &Leg { device, index } in &route.legs {
-            let (legs, queue) = &mut queues[device];
-            whole.nodes.extend(queue.take(legs[index].len()).map(|entry| {
+        for &PipelineStage { device, index } in &route.stages {
+            let (stages, queue) = &mut queues[device];
+            whole.nodes.extend(queue.take(stages[index].len()).map(|entry| {
                 let sources = entry.sources.iter().map(|source| on(device, source)).collect();
                 StepEntry { device: Some(device), sources, ..entry }
             }));
@@ -183,7 +182,7 @@ impl Steps {
     }
 
     fn placed(fused: &Fused, plan: &Plan) -> Self {
-        let mut steps = Self { bounds: Some(plan.bounds), arena_bytes: Some(4 * plan.words), ..Self::fused(fused) };
+        let mut steps = Self { bounds: Some(plan.bucket), arena_bytes: Some(4 * plan.words), ..Self::fused(fused) };
         for (entry, step) in steps.nodes.iter_mut().zip(&fused.steps) {
             for (written, &id) in entry.writes.iter_mut().zip(&step.writes) {
                 written.bytes =
@@ -207,8 +206,8 @@ impl StepEntry {
             name: step.name.clone(),
             op: step.op(graph).into(),
             // Selecting the output rows begins the head, though it takes its name from the last layer's result.
-            layer: layer_of(&step.name).filter(|_| step.rows != Rows::Outputs),
-            drafting: step.phase(graph) == Phase::Draft,
+            layer: step.layer(graph).filter(|_| step.rows != Rows::Outputs),
+            drafting: graph.entry_name(step.entry(graph)) == DRAFT_ENTRY,
             device: None,
             kernel: None,
             launches: None,

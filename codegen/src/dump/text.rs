@@ -5,7 +5,7 @@ use std::fmt;
 use tensorweld_graph::{Graph, NodeId, Op, Primitive};
 
 use super::{DeviceSummary, GpuSummary, Steps};
-use crate::{Bounds, Instruction, Program};
+use crate::{Bucket, Instruction, Program};
 
 /// A graph with one node to a line.
 pub struct GraphText<'a>(pub &'a Graph);
@@ -67,7 +67,7 @@ fn settings(primitive: Primitive) -> Option<String> {
 impl Steps {
     pub(super) fn summary(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} steps", self.nodes.len())?;
-        if let Some(Bounds { tokens, outputs }) = self.bounds {
+        if let Some(Bucket { tokens, outputs }) = self.bounds {
             write!(f, " for tokens ≤ {tokens} and outputs ≤ {outputs}")?;
         }
         self.arena_bytes.iter().try_for_each(|bytes| write!(f, ", in an arena of {bytes} bytes"))?;

@@ -1,6 +1,6 @@
 //! Groups the nodes of a lowered graph into steps. Nothing here depends on the backend or on the number of rows.
 
-mod products;
+mod matmuls;
 mod program;
 mod reasons;
 mod schedule;
@@ -10,10 +10,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub use program::{Instruction, Program};
-use tensorweld_graph::{Graph, NodeId, Op, Phase, Rows, State};
+use tensorweld_graph::{EntryId, Graph, NodeId, Op, Rows, State};
 use tensorweld_ops::JoinRows;
 
-use crate::Bounds;
+use crate::Bucket;
 
 /// A lowered graph, and the steps that compute it in order, or one device's part of them.
 #[derive(Debug, Clone)]
@@ -23,7 +23,7 @@ pub struct Fused {
     /// In a whole model, every node that varies by token is in exactly one step. Shared nodes are computed at load.
     pub steps: Vec<Step>,
     /// The runs of steps of one phase, between which other devices may work.
-    pub legs: Vec<Range<usize>>,
+    pub stages: Vec<Range<usize>>,
 }
 
 impl Fused {
@@ -47,7 +47,7 @@ impl Fused {
             }
         };
         let steps: Vec<Step> = graph.ids().filter(|&id| is_computed(&graph, id)).map(step).collect();
-        Self { legs: std::iter::once(0..steps.len()).collect(), steps, graph: graph.into() }
+        Self { stages: std::iter::once(0..steps.len()).collect(), steps, graph: graph.into() }
     }
 
     /// How many tokens make an output, if it joins rows.
@@ -55,15 +55,15 @@ impl Fused {
         self.graph.ids().find_map(|id| Some(self.graph[id].op.anchor::<JoinRows>()?.run))
     }
 
-    /// The bounds to plan for, as [`Bounds::ladder`]. A graph that joins rows has only long steps, with all their outputs.
-    pub fn ladder(&self, tokens: usize) -> Vec<Bounds> {
-        let joined = |run: usize| vec![Bounds { tokens, outputs: tokens.div_ceil(run) }];
-        self.joined_run().map_or_else(|| Bounds::ladder(tokens).to_vec(), joined)
+    /// The bounds to plan for, as [`Bucket::up_to`]. A graph that joins rows has only long steps, with all their outputs.
+    pub fn buckets(&self, tokens: usize) -> Vec<Bucket> {
+        let joined = |run: usize| vec![Bucket { tokens, outputs: tokens.div_ceil(run) }];
+        self.joined_run().map_or_else(|| Bucket::up_to(tokens).to_vec(), joined)
     }
 
-    /// The phase in which a leg runs.
-    pub fn phase(&self, leg: usize) -> Phase {
-        self.steps[self.legs[leg].start].phase(&self.graph)
+    /// The phase in which a stage runs.
+    pub fn entry(&self, stage: usize) -> EntryId {
+        self.steps[self.stages[stage].start].entry(&self.graph)
     }
 
     /// The state declarations that these steps use.
@@ -110,16 +110,26 @@ impl Step {
     pub fn op(&self, graph: &Graph) -> &'static str {
         match self.work {
             Work::Rows(_) => "row_program",
-            Work::Products(_) => "products",
+            Work::Matmuls(_) => "matmul",
             Work::Anchor(id) => graph[id].op.name(),
             Work::Receive => "receive",
             Work::Send => "send",
         }
     }
 
-    /// The steps of the model in which it runs.
-    pub fn phase(&self, graph: &Graph) -> Phase {
-        self.writes.iter().chain(&self.reads).map(|&id| graph[id].phase).max().unwrap_or_default()
+    /// The layer that it belongs to: that of its anchor, of the last node of its row program, or of what it transfers.
+    pub fn layer(&self, graph: &Graph) -> Option<usize> {
+        let node = match &self.work {
+            Work::Rows(_) => self.nodes.last(),
+            Work::Matmuls(_) | Work::Anchor(_) => self.nodes.first(),
+            Work::Receive | Work::Send => self.reads.iter().chain(&self.writes).max(),
+        };
+        graph[*node?].layer
+    }
+
+    /// The entry point in which it runs.
+    pub fn entry(&self, graph: &Graph) -> EntryId {
+        self.writes.iter().chain(&self.reads).map(|&id| graph[id].entry).max().unwrap_or_default()
     }
 }
 
@@ -128,24 +138,24 @@ impl Step {
 pub enum Work {
     /// A row program from the step's reads to its writes.
     Rows(Program),
-    /// Products of one input. Each unit gives one of the step's writes.
-    Products(Vec<Unit>),
+    /// Matmuls of one input. Each unit gives one of the step's writes.
+    Matmuls(Vec<MatmulGroup>),
     /// Any other anchor. The step reads its operands, in order.
     Anchor(NodeId),
-    /// Takes its writes from other devices. It is the first step of its leg.
+    /// Takes its writes from other devices. It is the first step of its stage.
     Receive,
-    /// Gives its reads to other devices. It is the last step of its leg.
+    /// Gives its reads to other devices. It is the last step of its stage.
     Send,
 }
 
-/// Products of equal width, and the elementwise program that combines them before they reach memory.
+/// Matmuls of equal width, and the elementwise program that combines them before they reach memory.
 #[derive(Debug, Clone)]
-pub struct Unit {
+pub struct MatmulGroup {
     /// Which matrices its weights are. All units of a step agree.
     pub matrices: Matrices,
     /// The epilogue's first inputs.
-    pub products: Vec<Product>,
-    /// Its other inputs, as indices into the step's reads. Each is as wide as the products, or a shared scalar.
+    pub matmuls: Vec<Matmul>,
+    /// Its other inputs, as indices into the step's reads. Each is as wide as the matmuls, or a shared scalar.
     /// With a stack of matrices, only scalars are shared.
     pub operands: Vec<usize>,
     /// It has one result. Without instructions, that is the only product.
@@ -171,7 +181,7 @@ pub enum Matrices {
 
 /// One matrix product.
 #[derive(Debug, Clone, Copy)]
-pub struct Product {
+pub struct Matmul {
     /// The activations, as an index into the step's reads.
     pub input: usize,
     /// The weight's node.
@@ -179,23 +189,26 @@ pub struct Product {
 }
 
 /// Whether a node is worked out in each step, and is neither given to it nor fixed at load.
-pub(crate) fn is_computed(graph: &Graph, id: NodeId) -> bool {
-    graph[id].ty.rows != Rows::Shared && !matches!(graph[id].op, Op::Input(_))
+pub fn is_computed(graph: &Graph, id: NodeId) -> bool {
+    graph[id].ty.rows != Rows::Shared && !matches!(graph[id].op, Op::Input(..))
 }
 
 /// Groups linears that have one input, attaches their epilogues, and forms row programs from what is left.
 pub fn fuse(graph: Graph) -> Fused {
-    let anchors = products::group_linears(&graph).into_iter().map(|group| products::anchor_step(&graph, &group));
-    let (trunk, draft) = anchors.partition(|step| step.phase(&graph) == Phase::Trunk);
-    let mut steps = schedule::form_row_programs(&graph, Phase::Trunk, trunk);
-    steps.extend(schedule::form_row_programs(&graph, Phase::Draft, draft));
+    let anchors = matmuls::group_linears(&graph).into_iter().map(|group| matmuls::anchor_step(&graph, &group));
+    let anchors = Vec::from_iter(anchors);
+    let mut steps = Vec::new();
+    for (entry, _) in graph.entries() {
+        let own = anchors.iter().filter(|step| step.entry(&graph) == entry).cloned().collect();
+        steps.extend(schedule::form_row_programs(&graph, entry, own));
+    }
     let mut end = 0;
-    let runs = steps.chunk_by(|a, b| a.phase(&graph) == b.phase(&graph));
-    let legs = runs
+    let runs = steps.chunk_by(|a, b| a.entry(&graph) == b.entry(&graph));
+    let stages = runs
         .map(|run| {
             end += run.len();
             end - run.len()..end
         })
         .collect();
-    Fused { graph: graph.into(), steps, legs }
+    Fused { graph: graph.into(), steps, stages }
 }

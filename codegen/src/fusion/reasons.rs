@@ -2,7 +2,7 @@
 
 use tensorweld_graph::{Graph, NodeId, Op};
 
-use super::products::is_at_hand;
+use super::matmuls::is_at_hand;
 use super::{Step, Work};
 
 impl Step {
@@ -16,7 +16,7 @@ impl Step {
                 )]
             }
             Work::Receive | Work::Send => vec!["a transfer between devices is a step of its own".into()],
-            Work::Rows(_) | Work::Products(_) => {
+            Work::Rows(_) | Work::Matmuls(_) => {
                 self.writes.iter().map(|&id| format!("{} {}", graph[id].name, self.reason(graph, id))).collect()
             }
         }

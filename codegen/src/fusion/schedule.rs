@@ -2,16 +2,16 @@
 
 use std::collections::BTreeSet;
 
-use tensorweld_graph::{Graph, NodeId, Op, Phase, Rows};
+use tensorweld_graph::{EntryId, Graph, NodeId, Op, Rows};
 
 use super::{Program, Step, Work};
 
-/// Puts a row program in front of each anchor step of one phase that needs one.
+/// Puts a row program in front of each anchor step of one entry that needs one.
 ///
 /// Primitives run as late as they can, which keeps their results out of memory. But a program that must run anyway also
 /// prepares the next step's operands if it can, so that queries and keys, say, take one launch and not two.
-pub(super) fn form_row_programs(graph: &Graph, phase: Phase, anchors: Vec<Step>) -> Vec<Step> {
-    let given = |id: NodeId| graph[id].ty.rows == Rows::Shared || matches!(graph[id].op, Op::Input(_));
+pub(super) fn form_row_programs(graph: &Graph, entry: EntryId, anchors: Vec<Step>) -> Vec<Step> {
+    let given = |id: NodeId| graph[id].ty.rows == Rows::Shared || matches!(graph[id].op, Op::Input(..));
     let mut schedule = Schedule { graph, done: graph.ids().map(given).collect(), steps: Vec::new() };
     let mut in_anchor_step = vec![false; schedule.done.len()];
     anchors.iter().flat_map(|step| &step.nodes).for_each(|id| in_anchor_step[id.index()] = true);
@@ -31,7 +31,7 @@ pub(super) fn form_row_programs(graph: &Graph, phase: Phase, anchors: Vec<Step>)
         schedule.push(step);
     }
     let outputs: Vec<NodeId> =
-        graph.outputs().iter().map(|(_, id)| *id).filter(|&id| graph[id].phase == phase).collect();
+        graph.outputs().iter().map(|(_, id)| *id).filter(|&id| graph[id].entry == entry).collect();
     schedule.push_programs(&schedule.missing(&outputs));
     schedule.steps
 }

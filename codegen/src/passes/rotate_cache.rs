@@ -6,12 +6,12 @@ use tensorweld_graph::{Graph, NodeId, Op, Primitive, Result};
 use tensorweld_ops::{Append, Attend};
 
 /// Wider blocks spread little more.
-const MOST_BLOCK: usize = 256;
+const MAX_BLOCK: usize = 256;
 
-/// Keys and queries take one Hadamard transform, which leaves their products alone. Values take another, which
+/// Keys and queries take one Hadamard transform, which leaves their matmuls alone. Values take another, which
 /// attention's result undoes. A cache that another op reads, such as an indexer's, stays as it is.
 pub fn rotate_cache(graph: &Graph) -> Result<Graph> {
-    let block = |widths: &[usize]| widths.iter().map(|width| 1 << width.trailing_zeros()).fold(MOST_BLOCK, usize::min);
+    let block = |widths: &[usize]| widths.iter().map(|width| 1 << width.trailing_zeros()).fold(MAX_BLOCK, usize::min);
     // For keys and for values, of each declaration.
     let mut blocks = HashMap::<NodeId, [usize; 2]>::new();
     for id in graph.ids() {

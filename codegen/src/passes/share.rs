@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
-use tensorweld_graph::{Constant, Graph, Input, NodeId, Op, Primitive, Result, Weight};
+use tensorweld_graph::{Constant, EntryId, Graph, Input, NodeId, Op, Primitive, Result, Weight};
 
 #[derive(PartialEq, Eq, Hash)]
 enum Expression<'g> {
-    Input(Input),
+    Input(Input, EntryId),
     Weight(&'g Weight),
     Constant(&'g Constant),
     Row(Primitive, Vec<NodeId>),
@@ -20,7 +20,7 @@ pub(super) fn share_subexpressions(graph: &Graph) -> Result<Graph> {
         let node = &graph[id];
         let mut add = || shared.add(&node.name, node.op.clone(), inputs);
         let expression = match &node.op {
-            Op::Input(input) => Expression::Input(*input),
+            Op::Input(input, entry) => Expression::Input(*input, *entry),
             Op::Weight(weight) => Expression::Weight(weight),
             Op::Constant(constant) => Expression::Constant(constant),
             Op::Row(primitive) => Expression::Row(*primitive, inputs.to_vec()),

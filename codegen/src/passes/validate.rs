@@ -24,7 +24,7 @@ fn check_weights(graph: &Graph, id: NodeId) -> Result<()> {
         ensure!(!(packed && is_table), "{} needs weights, but {} holds integers", node.name, input.name);
         let is_banded = weight.is_some_and(|weight| weight.format.band_rows() > 1);
         let is_product = packed && node.op.anchor::<Linear>().is_some();
-        ensure!(!is_banded || is_product, "{} cannot read {}: only products take EXL3", node.name, input.name);
+        ensure!(!is_banded || is_product, "{} cannot read {}: only matmuls take EXL3", node.name, input.name);
         let rotated = weight.is_some_and(|weight| weight.rotation.is_some());
         ensure!(!rotated || (packed && undoes_rotation), "{} cannot read the rotated weight {}", node.name, input.name);
     }

@@ -5,24 +5,17 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{Builder, JoinHandle};
 
+use crate::sampling::SamplingParams;
 use smallvec::SmallVec;
 use tensorweld_graph::{Batch, Rows};
-use tensorweld_ops::sampling::Draw;
 
-use super::{Leg, Parcels, Route};
-use crate::host::Buffer;
-use crate::{Bounds, Ceilings, Error, Executor, Item, Result, Watch};
-
-/// An executor that can share a model with others.
-pub trait Member: Executor {
-    /// Runs one of its legs, with the transfers at both ends, unless the batch is of another phase. A step's legs come
-    /// in order, with no other step between.
-    fn run_leg(&mut self, batch: &Batch, leg: usize, parcels: &mut Parcels<'_>) -> Result<()>;
-}
+use super::{PipelineSchedule, PipelineStage, TransferBuffer};
+use crate::Buffer;
+use crate::{Bucket, Ceilings, Error, Executor, Observation, Result, StateItem};
 
 /// Several devices as one executor. A step allocates nothing.
 ///
-/// A step has a device from its first leg there to its last, and steps get each device in their order. One that
+/// A step has a device from its first stage there to its last, and steps get each device in their order. One that
 /// requests no output goes on in the background, so the chunks of a prompt follow each other through the devices. Any
 /// other runs on the caller's thread, so decoding wakes no thread.
 ///
@@ -32,14 +25,14 @@ pub struct Pipeline {
     /// One for each device. Steps take them in turn.
     lanes: Vec<Lane>,
     steps: usize,
-    limit: Bounds,
+    limit: Bucket,
     reserved: (usize, usize),
     output: Vec<f32>,
 }
 
 /// What all lanes share.
 struct Line {
-    route: Route,
+    route: PipelineSchedule,
     stations: Vec<Station>,
     failure: OnceLock<String>,
 }
@@ -47,11 +40,11 @@ struct Line {
 struct Station {
     device: Mutex<Device>,
     freed: Condvar,
-    legs: usize,
+    stages: usize,
 }
 
 struct Device {
-    member: Box<dyn Member>,
+    member: Box<dyn Executor>,
     /// The number of the step whose turn it is.
     turn: usize,
 }
@@ -60,7 +53,7 @@ struct Device {
 struct Trip {
     number: usize,
     batch: Batch,
-    parcels: Buffer,
+    transfers: Buffer,
 }
 
 /// A thread, and the one trip that is either with it or at rest here.
@@ -73,16 +66,16 @@ struct Lane {
 
 impl Pipeline {
     /// `members` run the parts that `route` was made with, in steps of at most `batch` tokens.
-    pub fn new(members: Vec<Box<dyn Member>>, route: Route, batch: usize) -> Result<Self> {
+    pub fn new(members: Vec<Box<dyn Executor>>, route: PipelineSchedule, batch: usize) -> Result<Self> {
         let limits = members.iter().filter_map(|member| member.limit());
-        let limit = limits.fold(Bounds { tokens: batch, outputs: batch }, |all, own| Bounds {
+        let limit = limits.fold(Bucket { tokens: batch, outputs: batch }, |all, own| Bucket {
             tokens: all.tokens.min(own.tokens),
             outputs: all.outputs.min(own.outputs),
         });
         let station = |(index, member)| Station {
             device: Mutex::new(Device { member, turn: 0 }),
             freed: Condvar::new(),
-            legs: route.legs.iter().filter(|leg| leg.device == index).count(),
+            stages: route.stages.iter().filter(|stage| stage.device == index).count(),
         };
         let stations = members.into_iter().enumerate().map(station).collect();
         let line = Arc::new(Line { route, stations, failure: OnceLock::new() });
@@ -91,7 +84,7 @@ impl Pipeline {
     }
 
     /// Waits for every step, and then visits the devices in order.
-    fn with_each(&mut self, mut visit: impl FnMut(&mut dyn Member) -> Result<()>) -> Result<()> {
+    fn with_each(&mut self, mut visit: impl FnMut(&mut dyn Executor) -> Result<()>) -> Result<()> {
         self.finish()?;
         self.line.stations.iter().try_for_each(|station| visit(&mut *station.lock().member))
     }
@@ -99,7 +92,7 @@ impl Pipeline {
 
 impl Lane {
     fn new(line: Arc<Line>, tokens: usize) -> Result<Self> {
-        let parcels = Buffer::new(4 * line.route.token_words * tokens, "transfers between devices")?;
+        let transfers = Buffer::new(4 * line.route.token_words * tokens, "transfers between devices")?;
         let ((out, trips), (finished, back)) = (sync_channel::<Trip>(1), sync_channel(1));
         let work = move || {
             for mut trip in trips {
@@ -108,7 +101,7 @@ impl Lane {
             }
         };
         let thread = Builder::new().name("tensorweld-lane".to_owned()).spawn(work).map_err(Error::Thread)?;
-        Ok(Self { resting: Some(Trip { number: 0, batch: Batch::default(), parcels }), out, back, thread })
+        Ok(Self { resting: Some(Trip { number: 0, batch: Batch::default(), transfers }), out, back, thread })
     }
 
     /// Waits for its trip to end.
@@ -125,10 +118,10 @@ impl Station {
 
 impl Line {
     /// After a failure it still takes its turns, so that no later step waits for ever.
-    fn travel(&self, Trip { number, batch, parcels }: &mut Trip) {
-        let mut parcels = Parcels { route: &self.route, batch, words: parcels.view_mut() };
+    fn travel(&self, Trip { number, batch, transfers }: &mut Trip) {
+        let mut transfers = TransferBuffer { route: &self.route, batch, words: transfers.view_mut() };
         let mut held: SmallVec<[_; 16]> = self.stations.iter().map(|_| None).collect();
-        for (at, &Leg { device, index }) in self.route.legs.iter().enumerate() {
+        for (at, &PipelineStage { device, index }) in self.route.stages.iter().enumerate() {
             let station = &self.stations[device];
             let guard = held[device].get_or_insert_with(|| {
                 station
@@ -137,9 +130,9 @@ impl Line {
                     .unwrap_or_else(PoisonError::into_inner)
             });
             // Nothing else waits for the last device in such a step, and its queue must not grow without bound.
-            let must_wait = at + 1 == self.route.legs.len() && batch.rows(Rows::Outputs) == 0;
+            let must_wait = at + 1 == self.route.stages.len() && batch.rows(Rows::Outputs) == 0;
             let run = || {
-                guard.member.run_leg(batch, index, &mut parcels)?;
+                guard.member.run_stage(batch, index, &mut transfers)?;
                 if must_wait { guard.member.finish() } else { Ok(()) }
             };
             if self.failure.get().is_none() {
@@ -149,7 +142,7 @@ impl Line {
                     Err(_) => _ = self.failure.set("a device's step panicked".to_owned()),
                 }
             }
-            if index + 1 == station.legs {
+            if index + 1 == station.stages {
                 guard.turn += 1;
                 held[device] = None;
                 station.freed.notify_all();
@@ -194,40 +187,40 @@ impl Executor for Pipeline {
         self.line.check()
     }
 
-    fn output(&mut self, index: usize) -> Result<&[f32]> {
+    fn output(&mut self, name: &str) -> Result<&[f32]> {
         self.finish()?;
         self.output.clear();
-        self.output.extend(self.line.stations[self.line.route.outputs[index]].lock().member.output(index)?);
+        self.output.extend(self.line.stations[self.line.route.device_of(name)?].lock().member.output(name)?);
         Ok(&self.output)
     }
 
-    fn sample(&mut self, output: usize, draws: &[Draw], tokens: &mut [Option<u32>]) -> Result<()> {
+    fn sample(&mut self, output: &str, draws: &[SamplingParams], tokens: &mut [Option<u32>]) -> Result<()> {
         self.line.check()?;
         if draws.is_empty() {
             return Ok(());
         }
-        self.line.stations[self.line.route.outputs[output]].lock().member.sample(output, draws, tokens)
+        self.line.stations[self.line.route.device_of(output)?].lock().member.sample(output, draws, tokens)
     }
 
-    fn copy_state(&mut self, from: Item, to: usize) -> Result<()> {
+    fn copy_state(&mut self, from: StateItem, to: usize) -> Result<()> {
         self.with_each(|member| member.copy_state(from, to))
     }
 
-    fn read_state(&mut self, item: Item, out: &mut Vec<u8>) -> Result<()> {
+    fn read_state(&mut self, item: StateItem, out: &mut Vec<u8>) -> Result<()> {
         self.with_each(|member| member.read_state(item, out))
     }
 
-    fn write_state(&mut self, item: Item, bytes: &mut &[u8]) -> Result<()> {
+    fn write_state(&mut self, item: StateItem, bytes: &mut &[u8]) -> Result<()> {
         self.with_each(|member| member.write_state(item, bytes))
     }
 
-    fn watch(&mut self, watch: &Watch) -> Result<()> {
-        self.with_each(|member| member.watch(watch))
+    fn observe(&mut self, watch: &Observation) -> Result<()> {
+        self.with_each(|member| member.observe(watch))
     }
 
-    fn seen(&mut self, batch: &Batch) -> Result<Vec<Watch>> {
+    fn take_observations(&mut self, batch: &Batch) -> Result<Vec<Observation>> {
         let mut all = Vec::new();
-        self.with_each(|member| member.seen(batch).map(|own| all.extend(own))).map(|()| all)
+        self.with_each(|member| member.take_observations(batch).map(|own| all.extend(own))).map(|()| all)
     }
 
     fn ceilings(&mut self) -> Result<Vec<Ceilings>> {
@@ -235,7 +228,7 @@ impl Executor for Pipeline {
         self.with_each(|member| member.ceilings().map(|own| all.extend(own))).map(|()| all)
     }
 
-    fn limit(&self) -> Option<Bounds> {
+    fn limit(&self) -> Option<Bucket> {
         Some(self.limit)
     }
 }

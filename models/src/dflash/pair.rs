@@ -2,7 +2,7 @@
 
 use tensorweld_graph::{Builder, Error, Graph, Weight, Weights, ensure};
 
-use super::{BlockDrafter, Config, SCOPE, build};
+use super::{Config, DFlash, SCOPE, build};
 use crate::decoder::{Decoder, LAYER_NAMES};
 use crate::names::{Names, has_prefix};
 use crate::unused::Usage;
@@ -35,7 +35,7 @@ pub(crate) struct Pair<'a> {
 
 impl<'a> Pair<'a> {
     pub fn new(target: &'a Source<'a>) -> Self {
-        let drafter = target.extras.block_drafter.map(|checkpoint| {
+        let drafter = target.extras.dflash.map(|checkpoint| {
             let prefix = if has_prefix(checkpoint, "model.") { "model." } else { "" };
             let names = Names { prefix, ..Names::of_decoder(checkpoint, &[LAYER_NAMES, OWN_NAMES]) };
             Source::new(checkpoint, SCOPE, names, Extras::default())
@@ -44,10 +44,10 @@ impl<'a> Pair<'a> {
     }
 
     /// Adds the drafter, if there is one, to a graph that has the trunk.
-    pub fn add_drafter<'g>(&self, builder: &'g Builder<'g>, vocabulary: usize) -> Result<Option<BlockDrafter>> {
+    pub fn add_drafter<'g>(&self, builder: &'g Builder<'g>, vocabulary: usize) -> Result<Option<DFlash>> {
         let Some(own) = &self.drafter else { return Ok(None) };
         builder.check()?;
-        let add = || -> Result<BlockDrafter> {
+        let add = || -> Result<DFlash> {
             ensure!(own.checkpoint.architecture() != "dflash-draft", "ik_llama.cpp's dflash-draft files are not read");
             for (mark, variant) in VARIANTS {
                 ensure!(own.checkpoint.tensors().all(|it| !it.name.contains(mark)), "{variant} is not supported");
@@ -63,7 +63,7 @@ impl<'a> Pair<'a> {
             }
             let slots = build(builder.root(), &target, own, &cfg)?;
             builder.check()?;
-            let drafter = BlockDrafter::new(builder.root(), own, &cfg, slots)?;
+            let drafter = DFlash::new(builder.root(), own, &cfg, slots)?;
             Ok(builder.check().map(|()| drafter)?)
         };
         Ok(Some(add().map_err(|why| refusal(own, &why))?))
@@ -71,7 +71,7 @@ impl<'a> Pair<'a> {
 
     pub fn check_drafter(&self, graph: &Graph) -> Result<()> {
         let Some(own) = &self.drafter else { return Ok(()) };
-        let usage = Usage::new(own, graph, own.layers()?, BlockDrafter::PREFIX);
+        let usage = Usage::new(own, graph, own.layers()?, DFlash::PREFIX);
         let checked = usage.check_layers().and_then(|()| usage.check_rest(&[], &UNGRAPHED_TENSORS));
         Ok(checked.map_err(|why| refusal(own, &why))?)
     }
@@ -83,9 +83,9 @@ fn refusal(drafter: &Source<'_>, why: &crate::Error) -> Error {
 
 impl Weights for Pair<'_> {
     fn find(&self, name: &str) -> tensorweld_graph::Result<Weight> {
-        let Some((own, name)) = self.drafter.as_ref().zip(name.strip_prefix(BlockDrafter::PREFIX)) else {
+        let Some((own, name)) = self.drafter.as_ref().zip(name.strip_prefix(DFlash::PREFIX)) else {
             return self.target.find(name);
         };
-        own.find(name).map(|weight| Weight { tensor: format!("{}{}", BlockDrafter::PREFIX, weight.tensor), ..weight })
+        own.find(name).map(|weight| Weight { tensor: format!("{}{}", DFlash::PREFIX, weight.tensor), ..weight })
     }
 }

@@ -1,7 +1,7 @@
 //! From a block's logits to its tokens. The graph keeps each slot's best few, and the host walks from slot to slot.
 
 use tensorweld_formats::{Blocks, Checkpoint, Format};
-use tensorweld_graph::{MOST_TENTATIVE, Scope, Value, Weights, ensure};
+use tensorweld_graph::{MAX_DRAFT_TOKENS, Scope, Value, Weights, ensure};
 use tensorweld_ops::{Layers, top_k};
 
 use super::{Config, SCOPE, setting};
@@ -9,11 +9,11 @@ use crate::{Result, Source};
 
 /// The candidates of a drafter without a selector. A token outside them is seldom drawn.
 const USUAL_CANDIDATES: usize = 16;
-const MOST_CANDIDATES: usize = 256;
+const MAX_CANDIDATES: usize = 256;
 
 /// What the runtime must know of a DFlash drafter. A step takes an anchor and then masks, and has a row for each mask.
 #[derive(Debug, Clone)]
-pub struct BlockDrafter {
+pub struct DFlash {
     /// The tokens of a step, the anchor included.
     pub block: usize,
     /// The id of a mask.
@@ -24,13 +24,13 @@ pub struct BlockDrafter {
     codebooks: Option<[(Format, Blocks); 2]>,
 }
 
-impl BlockDrafter {
+impl DFlash {
     /// What the graph has in front of the names of a drafter's tensors. See [`Checkpoint::joined`].
     pub const PREFIX: &str = "dflash.";
     /// The index of the graph's output that [`scores`](Self::scores) reads.
-    pub const OUTPUT: usize = 2;
+    pub const OUTPUT: &str = "draft_candidates";
     /// A longer block is drafted as one of this length.
-    pub(super) const MOST_TOKENS: usize = MOST_TENTATIVE + 1;
+    pub(super) const MAX_TOKENS: usize = MAX_DRAFT_TOKENS + 1;
 
     /// Whether a file holds one.
     pub fn is_in(checkpoint: &Checkpoint) -> bool {
@@ -55,10 +55,10 @@ impl BlockDrafter {
         };
         ensure!((mask as usize) < vocabulary, "its mask, {mask}, is outside the vocabulary of {vocabulary}");
         let windows = cfg.sights.iter().filter_map(|sight| sight.window());
-        let block = windows.fold(size("block_size", 16)?.min(Self::MOST_TOKENS), usize::min);
+        let block = windows.fold(size("block_size", 16)?.min(Self::MAX_TOKENS), usize::min);
         ensure!(block > 1, "a block of one token leaves nothing to draft");
 
-        let candidates = size("selector_top_k", USUAL_CANDIDATES)?.min(MOST_CANDIDATES).min(vocabulary);
+        let candidates = size("selector_top_k", USUAL_CANDIDATES)?.min(MAX_CANDIDATES).min(vocabulary);
         let (best, ids) = (top_k(logits.within(s), candidates), Vec::from_iter((0..vocabulary).map(|id| id as f32)));
         let (mut row, mut codebooks) = (logits.gather(best).concat(s.constant(&ids).gather(best)), None);
         if s.has("selector_hidden.weight") {
@@ -75,7 +75,7 @@ impl BlockDrafter {
             codebooks = Some([codebook("selector_predecessor.weight")?, codebook("selector_successor.weight")?]);
             row = row.concat(s.linear("selector_hidden", hidden, rank));
         }
-        s.output("draft_candidates", row);
+        s.output(DFlash::OUTPUT, row);
         Ok(Self { block, mask, candidates, row_width: row.shape().width(), codebooks })
     }
 

@@ -78,11 +78,11 @@ impl Attend {
     }
 
     /// The rows that it does see, given its list if it has one.
-    pub fn sight<'a>(&self, segment: &Segment, position: usize, list: Option<&'a [u32]>) -> Sight<'a> {
+    pub fn attended_rows<'a>(&self, segment: &Segment, position: usize, list: Option<&'a [u32]>) -> AttendedRows<'a> {
         let (visible, run) = (self.visible(segment, position), self.run.unwrap_or(1));
-        let Some(list) = list else { return Sight { list: &[], run, rest: visible } };
+        let Some(list) = list else { return AttendedRows { list: &[], run, rest: visible } };
         let runs = visible.end / run;
-        Sight { list: &list[..list.len().min(runs)], run, rest: runs * run..visible.end }
+        AttendedRows { list: &list[..list.len().min(runs)], run, rest: runs * run..visible.end }
     }
 
     /// The most rows that a token sees up to its own, with a list of this length.
@@ -103,13 +103,13 @@ impl Attend {
 
 /// The rows that one token attends to: the runs that it chose, and then a range.
 #[derive(Debug, Clone)]
-pub struct Sight<'a> {
+pub struct AttendedRows<'a> {
     list: &'a [u32],
     run: usize,
     rest: Range<usize>,
 }
 
-impl Sight<'_> {
+impl AttendedRows<'_> {
     /// How many there are.
     pub fn count(&self) -> usize {
         self.list.len() * self.run + self.rest.len()
@@ -182,7 +182,7 @@ impl Anchor for Attend {
         }
 
         for ((position, queries), output) in tokens.zip(call.output.chunks_mut(heads * result_width)) {
-            let sight = self.sight(call.segment, position, lists.as_mut().and_then(Iterator::next));
+            let sight = self.attended_rows(call.segment, position, lists.as_mut().and_then(Iterator::next));
             let (mut values, mut peaks, mut masses) =
                 (vec![0.0; heads * value_width], vec![Self::NO_SCORE; heads], vec![0.0; heads]);
             if sight.count() > 0 {

@@ -1,7 +1,7 @@
 //! Turns the name of a device into what runs a model, and finds the best GPU for `auto`.
 
-use tensorweld_codegen::cpu;
-use tensorweld_devices::{Adapter, Api, Kind, Target};
+use tensorweld_cpu as cpu;
+use tensorweld_driver::{Adapter, Api, Kind, Target};
 
 use super::{Device, Machine};
 

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::Serialize;
-use tensorweld_codegen::cpu::Isa;
-use tensorweld_devices::{Adapter, Api, Kind};
+use tensorweld_cpu::Isa;
+use tensorweld_driver::{Adapter, Api, Kind};
 
 use super::{Device, Machine, api_word};
 use crate::engine::default_threads;

@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::env;
 
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
-use tensorweld_devices::{Adapter, Api};
+use tensorweld_driver::{Adapter, Api};
 
 /// The memory that this process may use, within the limits of its container or service.
 #[derive(Debug, Clone, Copy)]
@@ -61,7 +61,7 @@ impl Machine {
             Api::Cuda => &self.cuda,
             Api::Wgpu => &self.wgpu,
         };
-        let ask = || tensorweld_devices::adapters(api).map_err(|why| why.to_string());
+        let ask = || tensorweld_driver::adapters(api).map_err(|why| why.to_string());
         answer.get_or_init(ask).as_deref().map_err(String::as_str)
     }
 }

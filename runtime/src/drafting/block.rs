@@ -1,6 +1,6 @@
 //! Drafts with a model's own multi-token prediction block, whose state is part of each sequence's.
 
-use tensorweld_graph::MOST_TENTATIVE;
+use tensorweld_graph::MAX_DRAFT_TOKENS;
 
 use super::rates::Acceptance;
 use super::{Drafter, Forecast, Job};
@@ -18,7 +18,7 @@ impl Default for DraftBlock {
 
 impl Drafter for DraftBlock {
     fn forecast(&mut self, _: RequestId, _: &[u32]) -> Forecast {
-        [self.0.next(); MOST_TENTATIVE]
+        [self.0.next(); MAX_DRAFT_TOKENS]
     }
 
     fn draft(&mut self, engine: &mut Engine, jobs: &mut [Job<'_>]) -> Result<()> {

@@ -15,7 +15,7 @@ const USUAL_CHANCES: [f64; 6] = [0.2, 0.3, 0.45, 0.6, 0.8, 0.93];
 /// Longer matches are not told apart.
 const LONGEST_MATCH: usize = 32;
 /// The most recent places that are compared.
-const MOST_CANDIDATES: usize = 64;
+const MAX_CANDIDATES: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Copies(HashMap<RequestId, Index>);
@@ -53,7 +53,7 @@ impl Index {
         let length = |place: usize| {
             text[..place].iter().rev().zip(text.iter().rev()).take(LONGEST_MATCH).take_while(|(a, b)| a == b).count()
         };
-        let candidates = std::iter::successors(before(&text.len()), before).take(MOST_CANDIDATES);
+        let candidates = std::iter::successors(before(&text.len()), before).take(MAX_CANDIDATES);
         // Among equals, a copy that is under way goes on, and otherwise the latest wins.
         self.source = candidates.fold(self.source, |best, place| match length(place) {
             length if best.is_none_or(|(_, longest)| length > longest) => Some((place, length)),

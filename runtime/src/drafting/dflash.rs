@@ -1,7 +1,7 @@
 //! Drafts a block in one step with DFlash, whose cache is part of each sequence's state.
 
-use tensorweld_graph::{MOST_TENTATIVE, PAGE_TOKENS};
-use tensorweld_models::BlockDrafter;
+use tensorweld_graph::{MAX_DRAFT_TOKENS, PAGE_TOKENS};
+use tensorweld_models::DFlash;
 
 use super::rates::Acceptance;
 use super::{Drafter, Forecast, Job};
@@ -10,18 +10,18 @@ use crate::engine::{Engine, Guess, Sequence};
 use crate::scheduler::RequestId;
 
 pub(crate) struct Dflash {
-    model: BlockDrafter,
+    model: DFlash,
     /// For each slot. The later ones know less.
-    chances: [Acceptance; MOST_TENTATIVE],
+    chances: [Acceptance; MAX_DRAFT_TOKENS],
 }
 
 impl Dflash {
-    pub fn new(model: BlockDrafter) -> Self {
-        Self { model, chances: [Acceptance::new(0.75); MOST_TENTATIVE] }
+    pub fn new(model: DFlash) -> Self {
+        Self { model, chances: [Acceptance::new(0.75); MAX_DRAFT_TOKENS] }
     }
 
     /// The anchor and its masks: as many as there is room for after the sequence, and in a step.
-    pub fn tokens(model: &BlockDrafter, engine: &Engine, sequence: &Sequence, anchor: u32) -> Vec<u32> {
+    pub fn tokens(model: &DFlash, engine: &Engine, sequence: &Sequence, anchor: u32) -> Vec<u32> {
         let room = (sequence.pages().len() * PAGE_TOKENS).min(engine.context) - sequence.tokens().len();
         let masks = model.block.min(room).min(engine.outputs()) - 1;
         [anchor].into_iter().chain(std::iter::repeat_n(model.mask, masks)).collect()

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use tensorweld_graph::MOST_TENTATIVE;
+use tensorweld_graph::MAX_DRAFT_TOKENS;
 
 use super::rates::Acceptance;
 use super::{Drafter, Forecast, Job};
@@ -63,7 +63,7 @@ impl DraftModel {
 impl Drafter for DraftModel {
     fn forecast(&mut self, _: RequestId, text: &[u32]) -> Forecast {
         let chance = self.acceptance.next();
-        std::array::from_fn::<_, MOST_TENTATIVE, _>(
+        std::array::from_fn::<_, MAX_DRAFT_TOKENS, _>(
             |nth| if text.len() + nth < self.engine.context { chance } else { 0.0 },
         )
     }

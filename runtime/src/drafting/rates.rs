@@ -5,7 +5,7 @@
 /// What a drafted row is expected to add to a step, as a share of a plain one.
 const USUAL_ROW_COST: f64 = 0.2;
 /// A plain step grows with the context, so it is timed afresh after this many steps with drafts.
-const MOST_UNTIMED_STEPS: usize = 64;
+const MAX_UNTIMED_STEPS: usize = 64;
 /// The weight of a new timing.
 const GAIN: f64 = 0.25;
 /// The share of its excess that a cost loses in each step.
@@ -59,7 +59,7 @@ impl StepCosts {
 
     /// `None` if the next step must be a plain one, to be timed.
     pub(super) fn row_cost(&self) -> Option<f64> {
-        (self.plain_seconds.is_some() && self.untimed_steps < MOST_UNTIMED_STEPS).then(|| self.row.value())
+        (self.plain_seconds.is_some() && self.untimed_steps < MAX_UNTIMED_STEPS).then(|| self.row.value())
     }
 
     /// Takes in a step that had this many drafts for each sequence, on average.

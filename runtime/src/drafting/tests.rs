@@ -37,7 +37,7 @@ fn lengths(text: &[u32], seen: Range<usize>, row_cost: f64) -> Vec<usize> {
     let mut drafting = Drafting::default();
     drafting.add(Copies::default(), 0.0);
     let step = |end| {
-        let length = drafting.choose(ID, &text[..end], 1, MOST_TENTATIVE).map_or(0, |(_, length)| length);
+        let length = drafting.choose(ID, &text[..end], 1, MAX_DRAFT_TOKENS).map_or(0, |(_, length)| length);
         drafting.costs(1).measure(length as f64, 1.0 + row_cost * length as f64);
         length
     };
@@ -48,7 +48,7 @@ fn lengths(text: &[u32], seen: Range<usize>, row_cost: f64) -> Vec<usize> {
 fn drafts_are_long_where_they_are_right_and_cheap_and_stop_where_they_are_not() {
     let repeated = text(1, 100).repeat(2);
     let last = |row_cost| *lengths(&repeated, 100..160, row_cost).last().unwrap();
-    assert!(last(0.05) == MOST_TENTATIVE && last(0.9) < MOST_TENTATIVE / 2 + 2, "{} and {}", last(0.05), last(0.9));
+    assert!(last(0.05) == MAX_DRAFT_TOKENS && last(0.9) < MAX_DRAFT_TOKENS / 2 + 2, "{} and {}", last(0.05), last(0.9));
 
     // Every pair has been seen before, and what follows is chance.
     let noise: Vec<u32> = text(1, 2000).iter().map(|token| token % 10).collect();
@@ -131,7 +131,7 @@ fn a_draft_block_guesses_alike_however_its_prompt_was_read() {
 
 fn dflash(name: &str) -> (Engine, Dflash) {
     let engine = load_with(&path(name), &with_dflash(name)).unwrap();
-    let drafter = Dflash::new(engine.block_drafter.clone().unwrap());
+    let drafter = Dflash::new(engine.dflash.clone().unwrap());
     (engine, drafter)
 }
 

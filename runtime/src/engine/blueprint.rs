@@ -2,12 +2,12 @@
 
 use std::thread::available_parallelism;
 
-use tensorweld_codegen::cpu::{self, Isa};
-use tensorweld_codegen::{CacheType, Fused, Rounding, fuse, lower, lower_weights, rotate_cache};
-use tensorweld_devices::Target;
+use tensorweld_codegen::{Fused, KvCacheType, Rounding, fuse, lower, lower_weights, rotate_cache};
+use tensorweld_cpu::{self as cpu, Isa};
+use tensorweld_driver::Target;
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::Graph;
-use tensorweld_models::{BlockDrafter, Extras, Model, Tower};
+use tensorweld_models::{DFlash, Extras, Model, VisionTower};
 
 use super::gpu;
 use super::projector::Projector;
@@ -45,7 +45,7 @@ impl Passes {
     fn new(options: &LoadOptions) -> Self {
         let is_exact = options.devices == [Device::Reference] || options.activations == Activations::F32;
         let rounding = if is_exact { Rounding::None } else { Rounding::Int8 };
-        Self { rounding, rotates_cache: cache_type(options.kv_dtype).is_coded() }
+        Self { rounding, rotates_cache: cache_type(options.kv_dtype).is_quantised() }
     }
 
     fn rotate(self, graph: &Graph) -> Result<Graph> {
@@ -70,15 +70,19 @@ pub(crate) struct Settings {
 impl Blueprint {
     /// Reads headers only. A projector on its own gives its tower, to be looked at.
     pub fn new(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Self> {
-        if Tower::is_alone_in(checkpoint) {
-            return Ok(Self::of(checkpoint, Tower::build(checkpoint, None).map_err(Error::building)?.model, options));
+        if VisionTower::is_alone_in(checkpoint) {
+            return Ok(Self::of(
+                checkpoint,
+                VisionTower::build(checkpoint, None).map_err(Error::building)?.model,
+                options,
+            ));
         }
         let (families, passes) = (&options.registry.families, Passes::new(options));
         let projector = Projector::find(checkpoint, options, passes)?;
         let drafter = options.drafter.as_deref().filter(|_| !options.no_drafts).map(Checkpoint::open).transpose()?;
-        let block_drafter = drafter.as_ref().filter(|it| BlockDrafter::is_in(it));
+        let dflash = drafter.as_ref().filter(|it| DFlash::is_in(it));
         let extras =
-            Extras { draft_block: !options.no_drafts && drafter.is_none(), block_drafter, images: projector.is_some() };
+            Extras { draft_block: !options.no_drafts && drafter.is_none(), dflash, images: projector.is_some() };
         let model = families.build_with(checkpoint, extras).or_else(|why| {
             let trunk =
                 families.build_with(checkpoint, Extras { draft_block: false, ..extras }).map_err(Error::building);
@@ -88,8 +92,8 @@ impl Blueprint {
             tracing::warn!("the context is {} tokens, the model's own limit, not {context}", model.context_length);
         }
         let mut blueprint = Self { projector, ..Self::of(checkpoint, model, options) };
-        if let Some(own) = block_drafter {
-            blueprint.checkpoint = checkpoint.joined(BlockDrafter::PREFIX, own)?;
+        if let Some(own) = dflash {
+            blueprint.checkpoint = checkpoint.joined(DFlash::PREFIX, own)?;
         } else if let Some(checkpoint) = drafter {
             let model = families.build(&checkpoint).map_err(Error::building)?;
             let fused = fuse(passes.lower(&model.graph, &checkpoint)?);
@@ -159,12 +163,12 @@ pub(super) fn count(what: &str, given: Option<usize>, most: usize) -> Result<Opt
     }
 }
 
-fn cache_type(dtype: KvDtype) -> CacheType {
+fn cache_type(dtype: KvDtype) -> KvCacheType {
     match dtype {
-        KvDtype::F16 => CacheType::F16,
-        KvDtype::F32 => CacheType::F32,
-        KvDtype::Int8 => CacheType::Int8,
-        KvDtype::Int4 => CacheType::Int4,
+        KvDtype::F16 => KvCacheType::F16,
+        KvDtype::F32 => KvCacheType::F32,
+        KvDtype::Int8 => KvCacheType::Int8,
+        KvDtype::Int4 => KvCacheType::Int4,
     }
 }
 

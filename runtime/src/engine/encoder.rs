@@ -7,7 +7,7 @@ use std::time::Instant;
 use tensorweld_codegen::Executor;
 use tensorweld_graph::{Batch, PAGE_TOKENS};
 use tensorweld_images::{Image, Patching};
-use tensorweld_models::{PositionGrid, Tower};
+use tensorweld_models::{PositionGrid, VisionTower};
 use thread::EncoderThread;
 pub(crate) use thread::Encoding;
 
@@ -30,7 +30,7 @@ struct LoadedTower {
 
 impl Encoder {
     /// For images of up to `tokens`, which the executor has been compiled for unless it says otherwise.
-    pub fn new(tower: &Tower, executor: Box<dyn Executor>, mut tokens: usize, context: usize) -> Result<Self> {
+    pub fn new(tower: &VisionTower, executor: Box<dyn Executor>, mut tokens: usize, context: usize) -> Result<Self> {
         if let Some(limit) = executor.limit().filter(|limit| limit.outputs < tokens.min(context)) {
             tracing::info!("images are scaled down to {} tokens, the most that the GPU's buffers hold", limit.outputs);
             tokens = limit.outputs;
@@ -63,7 +63,9 @@ impl LoadedTower {
             nth += 1;
         })?;
         let ran = self.executor.reserve(1, pages.len()).and_then(|()| self.executor.run(&batch));
-        let vectors = ran.and_then(|()| self.executor.output(0)).map_err(Error::compiling)?;
+        let vectors = ran
+            .and_then(|()| self.executor.output(tensorweld_models::VisionTower::OUTPUT))
+            .map_err(Error::compiling)?;
         if !vectors.iter().all(|x| x.is_finite()) {
             return Err(Error::Model(
                 "the vision tower gave NaN or infinite vectors; its weights may be damaged".into(),
@@ -118,7 +120,7 @@ pub(super) fn show(batch: &mut Batch, pictures: &Pictures) {
         for position in positions.start.max(places.start)..positions.end.min(places.end) {
             let (vector, trailer) = batch.vector_mut(position - positions.start).split_at_mut(width);
             vector.copy_from_slice(&picture.vectors[(position - places.start) * width..][..width]);
-            trailer.copy_from_slice(&Tower::TRAILER);
+            trailer.copy_from_slice(&VisionTower::TRAILER);
         }
     }
 }

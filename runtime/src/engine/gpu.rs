@@ -7,11 +7,12 @@ pub(crate) use present::{Compiled, compile, load};
 
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod present {
-    use tensorweld_codegen::{Fused, Member, Report, Result, cpu};
-    pub(crate) use tensorweld_cube::Compiled;
-    use tensorweld_cube::Precision;
-    use tensorweld_devices::{Driver, Target};
+    use tensorweld_codegen::{Executor, Fused, ProgressFn, Result};
+    use tensorweld_cpu as cpu;
+    use tensorweld_driver::{Driver, Target};
     use tensorweld_formats::Checkpoint;
+    pub(crate) use tensorweld_gpu::Compiled;
+    use tensorweld_gpu::Precision;
 
     use crate::Activations;
     use crate::engine::Settings;
@@ -23,24 +24,24 @@ mod present {
             Activations::F32 => Precision::Single,
             Activations::Fp8 => Precision::Fp8,
         };
-        Compiled::new(fused, tensorweld_cube::Settings { target, batch, context, cache, precision })
+        Compiled::new(fused, tensorweld_gpu::Settings { target, batch, context, cache, precision })
     }
 
     pub fn load(
         compiled: Compiled,
         driver: Box<dyn Driver>,
         checkpoint: &Checkpoint,
-        reports: [Report; 2],
+        reports: [ProgressFn; 2],
         pages: usize,
-    ) -> Result<Box<dyn Member>> {
+    ) -> Result<Box<dyn Executor>> {
         Ok(Box::new(compiled.load(driver, checkpoint, reports)?.within(pages)))
     }
 }
 
 #[cfg(not(any(feature = "cuda", feature = "wgpu")))]
 mod absent {
-    use tensorweld_codegen::{Bounds, Error, Fused, Member, Memory, Plan, Report, Result};
-    use tensorweld_devices::{Adapter, Driver, Source, Target};
+    use tensorweld_codegen::{Bucket, Error, Executor, Fused, Memory, Plan, ProgressFn, Result};
+    use tensorweld_driver::{Adapter, Driver, Source, Target};
     use tensorweld_formats::Checkpoint;
     use tensorweld_graph::NodeId;
 
@@ -57,9 +58,9 @@ mod absent {
         compiled: Compiled,
         _: Box<dyn Driver>,
         _: &Checkpoint,
-        _: [Report; 2],
+        _: [ProgressFn; 2],
         _: usize,
-    ) -> Result<Box<dyn Member>> {
+    ) -> Result<Box<dyn Executor>> {
         match compiled {}
     }
 
@@ -92,19 +93,19 @@ mod absent {
             match *self {}
         }
 
-        pub fn plan(&self, _: Bounds) -> &Plan {
+        pub fn plan(&self, _: Bucket) -> &Plan {
             match *self {}
         }
 
-        pub fn launches(&self, _: Bounds) -> Vec<Vec<String>> {
+        pub fn launches(&self, _: Bucket) -> Vec<Vec<String>> {
             match *self {}
         }
 
-        pub fn merges(&self, _: Bounds) -> Vec<Vec<String>> {
+        pub fn merges(&self, _: Bucket) -> Vec<Vec<String>> {
             match *self {}
         }
 
-        pub fn sources(&self, _: Option<Bounds>) -> Result<Vec<Source>> {
+        pub fn sources(&self, _: Option<Bucket>) -> Result<Vec<Source>> {
             match *self {}
         }
     }

@@ -3,10 +3,11 @@
 use std::collections::HashSet;
 use std::ops::ControlFlow;
 
-use tensorweld_codegen::{Executor, Fused, Member, Pipeline, Reference, Report, place};
+use tensorweld_codegen::{Executor, Fused, Pipeline, ProgressFn, place};
 use tensorweld_formats::Checkpoint;
-use tensorweld_graph::{LEAST_RING_STEP, NodeId};
+use tensorweld_graph::{MIN_RING_BATCH, NodeId};
 use tensorweld_models::Families;
+use tensorweld_reference::Reference;
 
 use super::row_check::RowCheck;
 use super::{Blueprint, Encoder, Engine, Layout, Projector, Settings, gpu};
@@ -39,7 +40,7 @@ impl Loaded {
         placement.notes().iter().for_each(|note| tracing::info!("{note}"));
         let Placement { settings, capacity, .. } = placement;
         let kernels = |done, total| progress(LoadProgress::Kernels { done, total });
-        let progress: [Report; 2] = [&kernels, &|done, total| progress(LoadProgress::Weights { done, total })];
+        let progress: [ProgressFn; 2] = [&kernels, &|done, total| progress(LoadProgress::Weights { done, total })];
         let mut kernels_used = Vec::new();
         let mut unquantised = HashSet::new();
         let mut row_check = RowCheck::begin(&mut placement, &blueprint.checkpoint)?;
@@ -77,7 +78,7 @@ impl Loaded {
             format!("{activations} activations, {cache} cache, draft block {block}, {}", placement.arithmetic());
         numerics.extend(kernels_used.iter().map(|kernels| format!("; {kernels}")));
         let has_windows = blueprint.model.graph.states().any(|(_, state)| state.extent().is_window());
-        if has_windows && settings.cpu.batch > LEAST_RING_STEP {
+        if has_windows && settings.cpu.batch > MIN_RING_BATCH {
             numerics += &format!("; rings for steps of {}", settings.cpu.batch);
         }
         let mut companions = Vec::new();
@@ -85,7 +86,7 @@ impl Loaded {
             numerics += &format!("; {:?}, on the CPU {}", sight.patching, projector.is_on_cpu);
             companions.push(projector.checkpoint.clone());
         }
-        if let Some(path) = options.drafter.as_ref().filter(|_| engine.block_drafter.is_some()) {
+        if let Some(path) = options.drafter.as_ref().filter(|_| engine.dflash.is_some()) {
             companions.push(Checkpoint::open(path)?);
         }
         let (device, has_experts) = (placement.label(), placement.has_experts);
@@ -112,7 +113,7 @@ fn layout(
 pub(crate) fn executor(
     blueprint: &Blueprint,
     placement: &mut Placement,
-    progress: [Report; 2],
+    progress: [ProgressFn; 2],
 ) -> Result<Box<dyn Executor>> {
     let (checkpoint, cpu) = (&blueprint.checkpoint, placement.settings.cpu);
     if let Backend::Reference = placement.head().backend {
@@ -137,7 +138,7 @@ fn encoder(
     projector: &Projector,
     head: &Backend,
     model: Settings,
-    progress: [Report; 2],
+    progress: [ProgressFn; 2],
     kernels_used: &mut Vec<String>,
 ) -> Result<Encoder> {
     let (Projector { checkpoint, tower, fused, .. }, path) = (projector, projector.checkpoint.path().display());
@@ -179,8 +180,8 @@ fn member(
     compiled: Option<gpu::Compiled>,
     checkpoint: &Checkpoint,
     (settings, pages): (Settings, usize),
-    progress: [Report; 2],
-) -> Result<Box<dyn Member>> {
+    progress: [ProgressFn; 2],
+) -> Result<Box<dyn Executor>> {
     let Backend::Gpu(adapter) = backend else {
         let compiled = settings.for_cpu(fused.clone(), checkpoint)?;
         return Ok(Box::new(compiled.load(checkpoint, progress[1]).map_err(Error::compiling)?));

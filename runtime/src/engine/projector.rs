@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
-use tensorweld_codegen::{CacheType, Fused, cpu, fuse};
+use tensorweld_codegen::{Fused, KvCacheType, fuse};
+use tensorweld_cpu as cpu;
 use tensorweld_formats::Checkpoint;
-use tensorweld_models::Tower;
+use tensorweld_models::VisionTower;
 
 use super::blueprint::{Passes, Settings, count};
 use crate::{Error, LoadOptions, Result};
@@ -14,7 +15,7 @@ const USUAL_TOKENS: usize = 4096;
 
 pub(crate) struct Projector {
     pub checkpoint: Checkpoint,
-    pub tower: Tower,
+    pub tower: VisionTower,
     pub fused: Fused,
     /// Whether it stays off the GPU that has the head.
     pub is_on_cpu: bool,
@@ -28,7 +29,7 @@ impl Projector {
         let build = |checkpoint: Checkpoint| -> Result<Self> {
             let path = checkpoint.path().display();
             let refuse = |why| Error::Model(format!("{path} cannot be this model's projector: {why}"));
-            let tower = Tower::build(&checkpoint, Some(model)).map_err(refuse)?;
+            let tower = VisionTower::build(&checkpoint, Some(model)).map_err(refuse)?;
             let fused = fuse(Passes { rotates_cache: false, ..passes }.lower(&tower.model.graph, &checkpoint)?);
             Ok(Self { checkpoint, tower, fused, is_on_cpu: options.projector_on_cpu, most_tokens })
         };
@@ -36,9 +37,9 @@ impl Projector {
         match &options.projector {
             _ if options.no_images => Ok(None),
             Some(path) => open(path).map(Some),
-            None if !Tower::suits(model) => Ok(None),
+            None if !VisionTower::suits(model) => Ok(None),
             None => {
-                let (own, beside) = (Tower::is_in(model).then(|| build(model.clone())), model.projectors());
+                let (own, beside) = (VisionTower::is_in(model).then(|| build(model.clone())), model.projectors());
                 let mut candidates = own.into_iter().chain(beside.iter().map(|path| open(path)));
                 Ok(candidates
                     .find_map(|it| it.inspect_err(|why| tracing::warn!("a projector is passed over: {why}")).ok()))
@@ -60,7 +61,7 @@ impl Projector {
     /// For images of up to `tokens`, given the model's own settings.
     pub fn settings(&self, Settings { cpu, context, activations }: Settings, tokens: usize) -> Settings {
         let patches = tokens.min(context) * self.tower.patching.window();
-        let cache = if cpu.cache == CacheType::F32 { CacheType::F32 } else { CacheType::F16 };
+        let cache = if cpu.cache == KvCacheType::F32 { KvCacheType::F32 } else { KvCacheType::F16 };
         Settings { cpu: cpu::Settings { batch: patches, cache, ..cpu }, context: patches, activations }
     }
 }

@@ -5,8 +5,8 @@
 //! Metal's fast math, or forbid Vulkan and DirectX to contract. So at a model's first load, the same tokens are run in
 //! steps of each size, and the kernels that disagree with those for a few rows are given up.
 
-use tensorweld_codegen::Bounds;
-use tensorweld_devices::{Api, CacheEntry, Kind, MatrixUnit, Target};
+use tensorweld_codegen::Bucket;
+use tensorweld_driver::{Api, CacheEntry, Kind, MatrixUnit, Target};
 use tensorweld_formats::Checkpoint;
 
 use super::{Engine, Feed, Logits, Sequence};
@@ -17,7 +17,7 @@ use crate::{Error, Result, prefix};
 /// The tokens in front of those that are compared. They pass the end of attention's first chunk.
 const PREFIX_TOKENS: usize = 300;
 /// More than a step of a few rows takes.
-const COMPARED_TOKENS: usize = Bounds::FEW + 2;
+const COMPARED_TOKENS: usize = Bucket::SMALL_BATCH + 2;
 const FEW_ROWS: usize = COMPARED_TOKENS / 2;
 
 /// The size of step that gives other bits than steps of a few rows do.
@@ -37,8 +37,8 @@ impl Mismatch {
                 target.matrix = None;
                 "prompts are read without its matrix instructions"
             }
-            Self::ManyRows if target.max_step_rows > Bounds::FEW => {
-                target.max_step_rows = Bounds::FEW;
+            Self::ManyRows if target.max_step_rows > Bucket::SMALL_BATCH => {
+                target.max_step_rows = Bucket::SMALL_BATCH;
                 "prompts are read by the kernels for a few rows"
             }
             Self::OneRow if target.has_one_row_kernels => {

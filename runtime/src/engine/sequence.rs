@@ -2,7 +2,7 @@
 //!
 //! Sequences may share pages. Only the one that took a page writes to it, and only past the end of all that share it.
 
-use tensorweld_codegen::Item;
+use tensorweld_codegen::StateItem;
 use tensorweld_graph::PAGE_TOKENS;
 
 use super::Engine;
@@ -56,8 +56,8 @@ impl Sequence {
     }
 
     /// The state of its `nth` page or, with none, its slot.
-    fn item(&self, nth: Option<usize>) -> Item {
-        nth.map_or_else(|| Item::Slot(self.slot() as usize), |nth| Item::Page(self.pages[nth] as usize))
+    fn item(&self, nth: Option<usize>) -> StateItem {
+        nth.map_or_else(|| StateItem::Slot(self.slot() as usize), |nth| StateItem::Page(self.pages[nth] as usize))
     }
 
     pub(super) fn slot(&self) -> u32 {
@@ -182,7 +182,7 @@ impl Engine {
     }
 
     fn copy(&mut self, from: &Sequence, to: &Sequence, nth: Option<usize>) -> Result<()> {
-        let (Item::Slot(to) | Item::Page(to)) = to.item(nth);
+        let (StateItem::Slot(to) | StateItem::Page(to)) = to.item(nth);
         self.executor.copy_state(from.item(nth), to).map_err(Error::compiling)
     }
 

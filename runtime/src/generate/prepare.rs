@@ -1,6 +1,6 @@
 //! Checks, renders and tokenises a request on its caller's thread, so that the model's own is never held up.
 
-use tensorweld_text::{ChatPrompt, Error as TextError, Reader, ReplyRules};
+use tensorweld_text::{ChatPrompt, Error as TextError, ReplyParser, ReplyRules};
 
 use super::stream::Stream;
 use super::{Canceller, GenerateOptions, Generation, Group, Prompt, Reply};
@@ -14,7 +14,7 @@ use crate::{Error, Image, Model, Result, Sampling};
 /// its last words are tokenised.
 const RAW_MARGIN: usize = 8;
 /// A thinking budget leaves the answer a quarter of the reply, up to this many tokens.
-const MOST_ANSWER_RESERVE: usize = 4096;
+const MAX_ANSWER_RESERVE: usize = 4096;
 
 /// What the replies to one prompt share.
 #[derive(Clone)]
@@ -22,7 +22,7 @@ struct Prepared {
     tokens: Vec<u32>,
     pictures: Pictures,
     sampling: Sampling,
-    reader: Reader,
+    reader: ReplyParser,
     boundaries: [usize; 2],
     max_tokens: usize,
 }
@@ -66,7 +66,7 @@ impl Model {
         prompt: Prompt,
         options: &GenerateOptions,
         group: &Group,
-        plain_reader: &mut Option<Reader>,
+        plain_reader: &mut Option<ReplyParser>,
     ) -> Result<Prepared> {
         let still_wanted = || if group.is_cancelled() { Err(Error::Cancelled) } else { Ok(()) };
         still_wanted()?;
@@ -92,8 +92,7 @@ impl Model {
         let own_rules = self.file.rules()?;
         let max_tokens = options.max_tokens.or(own_rules.max_new_tokens).unwrap_or(usize::MAX);
         let room = max_tokens.min(context - tokens.len());
-        let thinking_budget =
-            options.thinking_budget.map(|budget| budget.min(room - MOST_ANSWER_RESERVE.min(room / 4)));
+        let thinking_budget = options.thinking_budget.map(|budget| budget.min(room - MAX_ANSWER_RESERVE.min(room / 4)));
         let rules = ReplyRules {
             stop_strings: &[&options.stop_strings, own_rules.stop_strings()].concat(),
             json: options.json.as_ref(),
@@ -102,10 +101,10 @@ impl Model {
         };
         let (reader, boundaries) = match (prompt, rendered) {
             (Prompt::Chat(chat), Some(rendered)) => {
-                (Reader::chat(tokenizer, chat, &rendered, rules)?, rendered.boundaries)
+                (ReplyParser::chat(tokenizer, chat, &rendered, rules)?, rendered.boundaries)
             }
             _ => {
-                let reader = plain_reader.take().map_or_else(|| Reader::plain(tokenizer, rules), Ok)?;
+                let reader = plain_reader.take().map_or_else(|| ReplyParser::plain(tokenizer, rules), Ok)?;
                 (plain_reader.insert(reader).clone(), [0, tokens.len().saturating_sub(RAW_MARGIN)])
             }
         };

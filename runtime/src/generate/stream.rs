@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use futures_channel::mpsc::UnboundedSender;
-use tensorweld_text::{Ending, Part, Reader};
+use tensorweld_text::{Ending, Part, ReplyParser};
 
 use super::{Canceller, Event, Finish, Group, Reply};
 use crate::Result;
@@ -58,7 +58,7 @@ impl Stream {
         }
     }
 
-    fn finish(&mut self, finish: Finish, reader: Option<Box<Reader>>) {
+    fn finish(&mut self, finish: Finish, reader: Option<Box<ReplyParser>>) {
         self.reply.finish = finish;
         if let Some(mut reader) = reader {
             // What was held back may complete a stop string.

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use tensorweld_graph::{DType, Graph, Matrix, NodeId, Op, Phase, Rows};
+use tensorweld_graph::{DType, EntryId, Graph, Matrix, NodeId, Op, Rows};
 
 use crate::{Error, Model, Result};
 
@@ -47,7 +47,7 @@ impl Model {
             let (ty, mut shape) = (graph[id].ty, graph[id].ty.shape.axes().to_vec());
             let values = match (&graph[id].op, found.get(&id)) {
                 (_, Some(rows)) => rows.clone(),
-                (Op::Input(input), _) => batch.input(*input).to_vec(),
+                (Op::Input(input, _), _) => batch.input(*input).to_vec(),
                 (Op::Weight(weight), _) => {
                     let (bytes, mut values) =
                         (weight.bytes(self.file.checkpoint()).map_err(Error::compiling)?, vec![0.0; ty.width()]);
@@ -67,7 +67,7 @@ fn find(graph: &Graph, name: &str) -> Result<NodeId> {
     let output = graph.outputs().iter().find(|(own, _)| own == name).map(|&(_, id)| id);
     let why = match output.or_else(|| graph.ids().find(|&id| graph[id].name == name)) {
         Some(id) if graph[id].ty.is_state() => "is state; capture what is appended to it or read from it".into(),
-        Some(id) if graph[id].phase == Phase::Draft => "is computed only when drafting".into(),
+        Some(id) if graph[id].entry != EntryId::MAIN => "is computed only when drafting".into(),
         Some(id) => return Ok(id),
         None => {
             let common = |id: &NodeId| graph[*id].name.chars().zip(name.chars()).take_while(|(a, b)| a == b).count();

@@ -1,7 +1,7 @@
 //! Dumps a model's graph, its fused steps or its compiled plan.
 
 use tensorweld_codegen::dump::{GraphText, Steps};
-use tensorweld_codegen::{Bounds, Plan};
+use tensorweld_codegen::{Bucket, Plan};
 use tensorweld_graph::{GRAPH_VERSION, Graph};
 
 use super::read_stored;
@@ -129,8 +129,8 @@ fn plan(blueprint: &Blueprint, options: &LoadOptions, dump: &DumpOptions) -> Res
     let placement = Placement::for_inspection(blueprint, options, &Machine::this())?;
     let settings = placement.settings;
     let bounds = match dump.shape {
-        StepShape::Prefill => Bounds::prefill(settings.cpu.batch),
-        StepShape::Decode => Bounds::DECODE,
+        StepShape::Prefill => Bucket::prefill(settings.cpu.batch),
+        StepShape::Decode => Bucket::DECODE,
     };
     let mut parts = Vec::new();
     for Seat { backend, label, fused, .. } in &placement.seats {

@@ -1,7 +1,7 @@
 //! The source of a model's GPU kernels, made with no GPU.
 
 use tensorweld_codegen::place;
-use tensorweld_devices::{Card, Language, Source, Target};
+use tensorweld_driver::{Card, Language, Source, Target};
 use tensorweld_formats::Checkpoint;
 
 use crate::engine::{Blueprint, GPU_BATCH};

@@ -2,9 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
-use tensorweld_codegen::{Executor, Reference, Watch};
+use tensorweld_codegen::sampling::{Noise, SamplingParams};
+use tensorweld_codegen::{Executor, Observation};
 use tensorweld_graph::{Batch, DType, NodeId, PAGE_TOKENS};
-use tensorweld_ops::sampling::{Draw, Noise, Sampler};
+use tensorweld_reference::Reference;
+use tensorweld_reference::Sampler;
 
 use crate::engine::{Feed, Logits, Sequence};
 use crate::scheduler::Scheduler;
@@ -32,12 +34,17 @@ impl Model {
         engine.check_fits(tokens.len())?;
         Error::check_known(tokens, engine.vocabulary)?;
         let (mut sequence, mut recording, watch) =
-            (Sequence::default(), Recording::default(), Watch { wanted, ..Watch::default() });
+            (Sequence::default(), Recording::default(), Observation { wanted, ..Observation::default() });
         cache.reserve(engine, &mut sequence, tokens.len())?;
         let (many, few) = tokens.split_at(tokens.len().saturating_sub(4));
         let outcome = many.chunks(engine.outputs()).chain(few.chunks(engine.outputs().min(3))).try_for_each(|tokens| {
-            let draw =
-                |row| Draw { temperature: 0.8, top_k: 40, top_p: 0.9, noise: Noise::new(0, row), ..Draw::GREEDY };
+            let draw = |row| SamplingParams {
+                temperature: 0.8,
+                top_k: 40,
+                top_p: 0.9,
+                noise: Noise::new(0, row),
+                ..SamplingParams::GREEDY
+            };
             let draws = Vec::from_iter((0..tokens.len()).map(draw));
             let watched =
                 engine.watch(Feed { sequence: &mut sequence, tokens, logits: Logits::All }, &draws, &watch)?;

@@ -1,7 +1,7 @@
 //! The memory that devices may use, and how much of it a model and its sequences take.
 
 use tensorweld_codegen::Memory;
-use tensorweld_devices::Kind;
+use tensorweld_driver::Kind;
 use tensorweld_graph::PAGE_TOKENS;
 
 use super::planner::Purpose;
@@ -11,7 +11,7 @@ use crate::units::bytes;
 
 /// A tenth of each pool, but no more than this, is left for what is not counted: a GPU driver's context, compiled
 /// kernels and staging, or the process itself and its tokenizer.
-const MOST_HEADROOM: u64 = 500_000_000;
+const MAX_HEADROOM: u64 = 500_000_000;
 
 /// A number of slots, each for one sequence or snapshot, and of pages.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -128,13 +128,13 @@ impl Pool {
     pub fn needed_for(&self, tokens: usize) -> u64 {
         let [base, slot, page] = self.demand;
         let taken = page.saturating_mul(tokens.div_ceil(PAGE_TOKENS) as u64).saturating_add(base).saturating_add(slot);
-        taken.saturating_add((taken / 9).min(MOST_HEADROOM))
+        taken.saturating_add((taken / 9).min(MAX_HEADROOM))
     }
 
     /// What is left for pages beside this many slots.
     fn spare(&self, slots: usize) -> u64 {
         let [base, slot, _] = self.demand;
-        let usable = self.bytes - self.bytes.div_ceil(10).min(MOST_HEADROOM);
+        let usable = self.bytes - self.bytes.div_ceil(10).min(MAX_HEADROOM);
         usable.saturating_sub(base).saturating_sub(slot.saturating_mul(slots as u64))
     }
 

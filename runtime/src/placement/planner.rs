@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tensorweld_codegen::{Fused, Memory, Placed, Role, StageBytes, place};
+use tensorweld_codegen::{Fused, LayerBytes, Memory, Placed, Role, place};
 use tensorweld_graph::PAGE_TOKENS;
 
 use super::split::{self, Room};
@@ -14,7 +14,7 @@ use crate::{Activations, Device, Error, LoadOptions, Result};
 /// When no context is given, `auto` passes over a GPU, and experts stay in the file, to make room for this many tokens.
 const USUAL_CONTEXT: usize = 4096;
 /// A model is refused sooner than cut to fewer tokens.
-const LEAST_CONTEXT: usize = 256;
+const MIN_CONTEXT: usize = 256;
 /// Long steps may take one part in this many of the room for the KV cache, if that cuts the context.
 const CACHE_PARTS: usize = 10;
 /// The slots for cached recurrent state, besides those of running requests.
@@ -131,9 +131,17 @@ impl<'a> Planner<'a> {
 
     fn try_as_given(&self, options: &LoadOptions) -> Result<Trial> {
         let mut settings = self.blueprint.settings(options)?;
-        let [least, usual] =
-            [LEAST_CONTEXT, USUAL_CONTEXT].map(|it| options.context.unwrap_or(it).min(settings.context));
-        let stages = self.fused.stage_bytes(settings.cpu.cache, settings.cpu.batch, usual.div_ceil(PAGE_TOKENS));
+        let [least, usual] = [MIN_CONTEXT, USUAL_CONTEXT].map(|it| options.context.unwrap_or(it).min(settings.context));
+        let stages = self.fused.layer_bytes(|id, state| {
+            let declaration = std::iter::once((id, state));
+            let layout = tensorweld_reference::host::StateLayout::of(
+                &self.fused.graph,
+                declaration,
+                settings.cpu.cache,
+                settings.cpu.batch,
+            );
+            layout.page_bytes.saturating_mul(usual.div_ceil(PAGE_TOKENS)).saturating_add(layout.slot_bytes)
+        });
         let Roster { devices, backends, owners, mut budget } = self.roster(options, &stages)?;
         let cpu = devices.iter().position(|&device| device == Device::Cpu);
 
@@ -232,7 +240,7 @@ impl<'a> Planner<'a> {
         })
     }
 
-    fn roster(&self, options: &LoadOptions, stages: &[StageBytes]) -> Result<Roster> {
+    fn roster(&self, options: &LoadOptions, stages: &[LayerBytes]) -> Result<Roster> {
         let LoadOptions { devices, memory_limits, .. } = options;
         let refuse = |message: String| Err(Error::InvalidOption(message));
         let alone = devices.iter().find(|device| matches!(device, Device::Auto | Device::Reference));

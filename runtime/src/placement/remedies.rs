@@ -1,6 +1,6 @@
 //! Tells why a model does not fit, and finds options with which it would. Each one that is offered has been tried.
 
-use tensorweld_devices::{Api, Kind};
+use tensorweld_driver::{Api, Kind};
 
 use super::planner::{Planner, Purpose, Trial};
 use crate::engine::Blueprint;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::{Error, Result};
 
 /// How full weights may make a GPU when the CPU can take the rest. The remainder is for activations and the cache.
-const MOST_FILL: f64 = 0.85;
+const MAX_FILL: f64 = 0.85;
 
 /// A device's memory.
 #[derive(Debug, Clone, Copy)]
@@ -17,7 +17,7 @@ pub(super) struct Room {
 
 /// The runs that leave the fullest device as empty as can be. There are no more devices than stages, and each gets one.
 pub(super) fn by_memory(stages: &[f64], rooms: &[Room]) -> Vec<Range<usize>> {
-    let most = if rooms.iter().any(|room| room.stretches) { MOST_FILL } else { f64::INFINITY };
+    let most = if rooms.iter().any(|room| room.stretches) { MAX_FILL } else { f64::INFINITY };
     let deal = |fill: f64| {
         let mut next = 0;
         let runs = rooms.iter().zip((0..rooms.len()).rev()).map(|(room, later)| {

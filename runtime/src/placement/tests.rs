@@ -3,7 +3,7 @@ mod memory;
 
 use std::path::Path;
 
-use tensorweld_devices::{Adapter, Api, Kind};
+use tensorweld_driver::{Adapter, Api, Kind};
 use tensorweld_formats::Checkpoint;
 
 use super::*;

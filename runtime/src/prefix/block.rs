@@ -8,7 +8,7 @@ use std::io::{self, Read, Write};
 use std::path::Path;
 
 use bytemuck::{Pod, Zeroable};
-use tensorweld_graph::{MOST_TENTATIVE, PAGE_TOKENS};
+use tensorweld_graph::{MAX_DRAFT_TOKENS, PAGE_TOKENS};
 
 pub(crate) type Digest = [u8; 32];
 
@@ -68,7 +68,7 @@ impl Header {
             return Ok(None);
         }
         let is_possible =
-            (1..=PAGE_TOKENS).contains(&(header.count as usize)) && header.replay as usize <= MOST_TENTATIVE;
+            (1..=PAGE_TOKENS).contains(&(header.count as usize)) && header.replay as usize <= MAX_DRAFT_TOKENS;
         if !is_possible || !path.ends_with(header.file_name()) {
             return Err(damaged("its header does not match its name"));
         }

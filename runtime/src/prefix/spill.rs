@@ -14,7 +14,7 @@ use super::block::{Digest, EXTENSION, Header, PARTIAL_EXTENSION};
 use crate::engine::{Engine, Sequence, common_length};
 
 /// This bounds the memory of the index, and the time to read it.
-const MOST_FILES: usize = 100_000;
+const MAX_FILES: usize = 100_000;
 
 /// A file that counts against the limit.
 struct Stored {
@@ -181,7 +181,7 @@ impl Spill {
 
     /// Removes the oldest files until one of `bytes` fits, but none that was used after `spared`.
     fn make_room(&mut self, bytes: u64, spared: Option<SystemTime>) -> bool {
-        while bytes <= self.limit && (self.bytes + bytes > self.limit || self.files.len() >= MOST_FILES) {
+        while bytes <= self.limit && (self.bytes + bytes > self.limit || self.files.len() >= MAX_FILES) {
             let oldest = self.order.first().filter(|(used, _)| spared.is_none_or(|spared| *used < spared));
             let Some((_, name)) = oldest.cloned() else { return false };
             self.remove(&name);

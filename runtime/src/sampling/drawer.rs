@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tensorweld_ops::sampling::{Draw, Noise, Penalty};
+use tensorweld_codegen::sampling::{Noise, Penalty, SamplingParams};
 
 use super::{Rules, Sampling};
 use crate::Result;
@@ -35,18 +35,21 @@ struct Ruled {
 /// A draw that outlasts changes to its text.
 pub(crate) struct OwnedDraw {
     penalties: Vec<Penalty>,
-    rest: Draw<'static>,
+    rest: SamplingParams<'static>,
 }
 
-impl From<Draw<'_>> for OwnedDraw {
-    fn from(Draw { penalties, temperature, top_k, top_p, min_p, noise }: Draw<'_>) -> Self {
-        Self { penalties: penalties.to_vec(), rest: Draw { penalties: &[], temperature, top_k, top_p, min_p, noise } }
+impl From<SamplingParams<'_>> for OwnedDraw {
+    fn from(SamplingParams { penalties, temperature, top_k, top_p, min_p, noise }: SamplingParams<'_>) -> Self {
+        Self {
+            penalties: penalties.to_vec(),
+            rest: SamplingParams { penalties: &[], temperature, top_k, top_p, min_p, noise },
+        }
     }
 }
 
 impl OwnedDraw {
-    pub fn draw(&self) -> Draw<'_> {
-        Draw { penalties: &self.penalties, ..self.rest }
+    pub fn draw(&self) -> SamplingParams<'_> {
+        SamplingParams { penalties: &self.penalties, ..self.rest }
     }
 }
 
@@ -109,11 +112,11 @@ impl Drawer {
     }
 
     /// The draw for the token that follows the text.
-    pub fn draw(&self) -> Draw<'_> {
+    pub fn draw(&self) -> SamplingParams<'_> {
         let Sampling { temperature, top_k, top_p, min_p, .. } = self.settings;
         let noise = Noise::new(self.seed, self.text.len());
         let penalties = self.ruled.as_ref().map_or(&self.penalties, |ruled| &ruled.penalties);
-        Draw { penalties, temperature, top_k, top_p, min_p, noise }
+        SamplingParams { penalties, temperature, top_k, top_p, min_p, noise }
     }
 
     /// Adds a token to the reply.

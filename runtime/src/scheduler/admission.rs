@@ -10,7 +10,7 @@ use crate::engine::Sequence;
 use crate::prefix::{Found, Scope};
 
 /// A snapshot must spare a later prompt at least this many tokens, beyond the one before it.
-const LEAST_GAIN: usize = 16;
+const MIN_GAIN: usize = 16;
 
 impl Scheduler {
     /// Gives each running request room for its next token. If the cache has nothing left to evict, the newest requests
@@ -159,7 +159,7 @@ impl Scheduler {
         let mut last = task.sequence.tokens().len();
         let is_worth_it = |&(at, is_opening): &(usize, bool)| {
             // The last message's is the one that must not be missed.
-            let gain = if is_opening { PAGE_TOKENS } else { LEAST_GAIN };
+            let gain = if is_opening { PAGE_TOKENS } else { MIN_GAIN };
             let is_kept = !self.engine.can_truncate && at >= last + gain && at <= messages;
             last = if is_kept { at } else { last };
             is_kept

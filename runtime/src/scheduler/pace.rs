@@ -3,9 +3,9 @@
 use super::Policy;
 
 /// With fewer rows than this, reading the weights costs about as much as multiplying them.
-const LEAST_CHUNK: usize = 48;
+const MIN_CHUNK: usize = 48;
 /// The same while replies wait, when a little speed is worth giving up.
-const LEAST_SHARED_CHUNK: usize = 16;
+const MIN_SHARED_CHUNK: usize = 16;
 /// The time that a chunk should take. A large model on a CPU can spend a minute on a whole batch.
 const CHUNK_SECONDS: f64 = 2.0;
 const SHARED_CHUNK_SECONDS: f64 = 0.25;
@@ -29,19 +29,19 @@ impl Pace {
             true if self.owed_seconds > 0.0 => 0,
             true => self.shared_chunk(),
             false if self.policy.prefers_whole_batches => usize::MAX,
-            false => LEAST_CHUNK.max((self.tokens_per_second * CHUNK_SECONDS) as usize),
+            false => MIN_CHUNK.max((self.tokens_per_second * CHUNK_SECONDS) as usize),
         }
     }
 
     /// The most for a step that somebody else is waiting for.
     pub fn shared_chunk(&self) -> usize {
-        LEAST_SHARED_CHUNK.max((self.tokens_per_second * SHARED_CHUNK_SECONDS) as usize)
+        MIN_SHARED_CHUNK.max((self.tokens_per_second * SHARED_CHUNK_SECONDS) as usize)
     }
 
     /// Takes in a step that read this many prompt tokens.
     pub fn record(&mut self, read: usize, has_replies: bool, seconds: f64) {
         let share = self.policy.decode_share;
-        if read >= LEAST_SHARED_CHUNK {
+        if read >= MIN_SHARED_CHUNK {
             self.tokens_per_second = read as f64 / seconds;
         }
         self.owed_seconds = match (read, has_replies) {

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use tensorweld_ops::sampling::Draw;
+use tensorweld_codegen::sampling::SamplingParams;
 
 use super::verdict::{Rows, Verdict};
 use super::{Scheduler, Task, Update};
@@ -12,7 +12,7 @@ use crate::engine::{Feed, Logits};
 use crate::sampling::OwnedDraw;
 
 /// The most rows in a step that only score a prompt. Each is as wide as the vocabulary.
-const MOST_SCORED: usize = 64;
+const MAX_SCORED: usize = 64;
 
 /// One running request's part in a step. It may be empty.
 pub(super) struct Part {
@@ -54,7 +54,9 @@ impl Scheduler {
         let (mut feeds, mut draws) = (Vec::new(), Vec::new());
         for (task, part) in self.running.iter_mut().zip(&parts) {
             feeds.push(Feed { sequence: &mut task.sequence, tokens: &part.tokens, logits: part.logits() });
-            draws.extend(std::iter::repeat_n(Draw::GREEDY, part.scored).chain(part.draws.iter().map(OwnedDraw::draw)));
+            draws.extend(
+                std::iter::repeat_n(SamplingParams::GREEDY, part.scored).chain(part.draws.iter().map(OwnedDraw::draw)),
+            );
         }
         let drawn = self.engine.step_and_draw(&mut feeds, &draws)?.to_vec();
         let seconds = started.elapsed().as_secs_f64();
@@ -81,7 +83,7 @@ impl Scheduler {
     /// How many tokens of its text each running request reads. Every reply has its one. The oldest prompt has half of
     /// the chunk, so that it never starves, and the shortest have the rest, so that they are not held up.
     fn lengths(&self, replies: usize) -> Vec<usize> {
-        let rows = (self.engine.outputs().min(MOST_SCORED) / self.running.len()).max(1);
+        let rows = (self.engine.outputs().min(MAX_SCORED) / self.running.len()).max(1);
         let wanted = |task: &Task| {
             let tokens = task.snapshots.last().map_or(task.unread(), |(at, _)| at - task.sequence.tokens().len());
             let tokens = tokens.min(task.readable());

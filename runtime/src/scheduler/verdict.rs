@@ -3,7 +3,7 @@
 //! A drawn token that a grammar forbids is drawn again from the masked logits. Rows are taken in order, each under the
 //! state that the tokens before it left, so a draft meets the very rule that a plain step would.
 
-use tensorweld_ops::sampling::Sampler;
+use tensorweld_reference::Sampler;
 
 use super::round::Part;
 use super::{RequestId, Task, Update};

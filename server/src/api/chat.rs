@@ -12,7 +12,7 @@ use super::choices::Choices;
 use super::content::{self, Writer};
 use super::toolbox::{self, CallKind, Catalogue, Toolbox};
 use crate::field::Field;
-use crate::job::{self, Input, Job, MOST_ALTERNATIVES};
+use crate::job::{self, Input, Job, MAX_ALTERNATIVES};
 use crate::keys::Caller;
 use crate::refusal::{Refusal, Result};
 use crate::state::State;
@@ -20,7 +20,7 @@ use crate::state::State;
 pub fn read(body: &Field, state: &Arc<State>, _: Caller) -> Result<(Job, Box<dyn Encoder>)> {
     let (chat, catalogue) = conversation(body, state)?;
     let mut job = Job::new(body, state, "messages", vec![Input::Chat(chat.into())])?;
-    let alternatives = body.get("top_logprobs").count(0, MOST_ALTERNATIVES)?.unwrap_or(0);
+    let alternatives = body.get("top_logprobs").count(0, MAX_ALTERNATIVES)?.unwrap_or(0);
     job.options.scores = (body.get("logprobs").is_set()? || alternatives > 0).then_some(alternatives);
     let choices = Choices::new(body, state, &mut job, "chatcmpl-", "chat.completion.chunk")?;
     let encoder = output::Output::new(choices, catalogue, super::tokenizer(state)?, job.options.scores.is_some());

@@ -5,7 +5,7 @@ use tensorweld_runtime::{Finish, Reply};
 
 use super::{Frames, extras, fresh_id, list_text, merged, with_member};
 use crate::field::Field;
-use crate::job::{Job, MOST_CHOICES, format};
+use crate::job::{Job, MAX_CHOICES, format};
 use crate::refusal::{Protocol, Refusal, Result};
 use crate::state::State;
 
@@ -20,7 +20,7 @@ pub struct Choices {
 impl Choices {
     /// Also reads into `job` the options that both routes take. `object` is that of a chunk.
     pub fn new(body: &Field, state: &State, job: &mut Job, prefix: &str, object: &str) -> Result<Self> {
-        job.choices = body.get("n").or(body.get("n_cmpl")).count(1, MOST_CHOICES)?.unwrap_or(1);
+        job.choices = body.get("n").or(body.get("n_cmpl")).count(1, MAX_CHOICES)?.unwrap_or(1);
         format::read(&mut job.options, body, body.get("response_format"))?;
         job.limit(body, body.get("max_completion_tokens").or(body.get("max_tokens")), state)?;
         if body.get("best_of").count(1, usize::MAX)?.is_some_and(|count| count != job.choices) {

@@ -8,7 +8,7 @@ use tensorweld_runtime::{Event, Generation, Score, Tokenizer};
 use super::choices::Choices;
 use super::{Encoder, Frames, finite};
 use crate::field::Field;
-use crate::job::{Input, Job, MOST_ALTERNATIVES, check_replies};
+use crate::job::{Input, Job, MAX_ALTERNATIVES, check_replies};
 use crate::keys::Caller;
 use crate::refusal::{Refusal, Result};
 use crate::state::State;
@@ -39,7 +39,7 @@ pub fn read(body: &Field, state: &Arc<State>, _: Caller) -> Result<(Job, Box<dyn
     job.options.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
     let choices = Choices::new(body, state, &mut job, "cmpl-", "text_completion")?;
     let echoes = body.get("echo").is_set()?;
-    job.options.scores = body.get("logprobs").count(0, MOST_ALTERNATIVES)?;
+    job.options.scores = body.get("logprobs").count(0, MAX_ALTERNATIVES)?;
     job.options.score_prompt = echoes && job.options.scores.is_some();
     // A longer prompt is about to be refused.
     let context = state.ready()?.context();

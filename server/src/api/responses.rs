@@ -18,7 +18,7 @@ use self::stored::Transcript;
 use super::toolbox::{self, Toolbox};
 use super::{Encoder, content, fresh_id};
 use crate::field::Field;
-use crate::job::{self, Input, Job, MOST_ALTERNATIVES};
+use crate::job::{self, Input, Job, MAX_ALTERNATIVES};
 use crate::keys::Caller;
 use crate::refusal::Result;
 use crate::state::State;
@@ -67,7 +67,7 @@ pub fn read(body: &Field, state: &Arc<State>, caller: Caller) -> Result<(Job, Bo
         job.options.max_tokens = Some(0);
     }
     job::format::read(&mut job.options, body, format)?;
-    let alternatives = body.get("top_logprobs").count(0, MOST_ALTERNATIVES)?.unwrap_or(0);
+    let alternatives = body.get("top_logprobs").count(0, MAX_ALTERNATIVES)?.unwrap_or(0);
     let wants_scores = body.get("include").items()?.any(|item| item.value == "message.output_text.logprobs");
     job.options.scores = (wants_scores || alternatives > 0).then_some(alternatives);
 

@@ -12,7 +12,7 @@ use ratatui::widgets::{Block, LineGauge, Row, Sparkline, Table};
 use serde_json::Value;
 
 /// Wider than any terminal.
-const MOST_SAMPLES: usize = 512;
+const MAX_SAMPLES: usize = 512;
 
 pub struct Screen {
     url: String,
@@ -53,7 +53,7 @@ impl Screen {
         // After a restart, time and counters have gone back.
         self.rates
             .push_back([0, 1].map(|at| if seconds > 0.0 { (now[at] - before[at]).max(0.0) / seconds } else { 0.0 }));
-        self.rates.drain(..self.rates.len().saturating_sub(MOST_SAMPLES));
+        self.rates.drain(..self.rates.len().saturating_sub(MAX_SAMPLES));
         self.status = status;
     }
 

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use super::{Context, Machine};
-use crate::{Decoder, Tokenizer};
+use crate::{Detokenizer, Tokenizer};
 
 /// The work of one search, in a machine's instructions.
 const MAX_WORK: usize = 200_000;
@@ -17,7 +17,7 @@ const MAX_TOKEN_BYTES: usize = 512;
 pub(crate) struct Probe<'a> {
     pub context: &'a Context,
     pub machine: Machine,
-    pub decoder: Decoder,
+    pub decoder: Detokenizer,
     pub is_steered: bool,
 }
 

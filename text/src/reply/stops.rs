@@ -3,7 +3,7 @@
 use super::{Part, Parts};
 use crate::{Error, Result};
 
-const MOST_STRINGS: usize = 64;
+const MAX_STRINGS: usize = 64;
 const LONGEST_STRING: usize = 1024;
 
 /// Withholds only what may begin a stop string, and drops everything from the first whole one on.
@@ -16,9 +16,9 @@ pub(super) struct Stops {
 
 impl Stops {
     pub fn new(strings: &[String]) -> Result<Self> {
-        if strings.len() > MOST_STRINGS || strings.iter().any(|string| string.len() > LONGEST_STRING) {
+        if strings.len() > MAX_STRINGS || strings.iter().any(|string| string.len() > LONGEST_STRING) {
             return Err(Error::Invalid(format!(
-                "there may be {MOST_STRINGS} stop strings, of {LONGEST_STRING} bytes each"
+                "there may be {MAX_STRINGS} stop strings, of {LONGEST_STRING} bytes each"
             )));
         }
         let strings = strings.iter().filter(|string| !string.is_empty()).cloned().collect();

@@ -92,7 +92,7 @@ impl Cursor {
 
     /// Takes a step. After `false`, no valid value begins like this, and the cursor is of no further use.
     ///
-    /// With `is_steered`, it also refuses what is valid but unlikely to be wanted: see [`Reader::steer`](crate::Reader::steer).
+    /// With `is_steered`, it also refuses what is valid but unlikely to be wanted: see [`ReplyParser::steer`](crate::ReplyParser::steer).
     pub fn take(&mut self, schemas: &Schemas, step: Step, is_steered: bool) -> bool {
         match step {
             Step::Begin(kind) => self.begin(schemas, kind),

@@ -45,7 +45,7 @@ pub(super) fn with_breaks(source: &str) -> String {
 
 /// If `tags` begin with a loop whose whole body is skipped while some flag is set, that flag.
 fn idle_flag<'s>(source: &str, tags: &[Tag<'s>]) -> Option<&'s str> {
-    /// Bounds the search for the end of a loop, and so the time that a template of nested loops takes to compile.
+    /// Bucket the search for the end of a loop, and so the time that a template of nested loops takes to compile.
     const MAX_BODY_TAGS: usize = 1024;
     let [opening, test, rest @ ..] = tags else { return None };
     let ["for", variable, "in", ..] = opening.words[..] else { return None };

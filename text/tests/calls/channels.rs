@@ -1,7 +1,7 @@
 //! What is peculiar to Gemma: its channels, its keys and its vocabulary.
 
 use serde_json::json;
-use tensorweld_text::{JsonFormat, Reader, ReplyRules, Tokenizer, Tool, ToolChoice};
+use tensorweld_text::{JsonFormat, ReplyParser, ReplyRules, Tokenizer, Tool, ToolChoice};
 
 use crate::formats::GEMMA;
 use crate::models::{MODEL, read};
@@ -54,7 +54,7 @@ fn gemma_may_quote_the_keys_of_an_open_object() {
 fn a_grammar_sees_pieces_and_fallback_bytes_as_the_text_that_they_spell() {
     let tokenizer = &from_gguf(gemma(), Tokenizer::open).unwrap();
     let json = JsonFormat::new(json!({"const": "a 盆"}));
-    let mut reader = Reader::plain(tokenizer, as_json(&json)).unwrap();
+    let mut reader = ReplyParser::plain(tokenizer, as_json(&json)).unwrap();
     // The byte tokens follow the 17 special ones.
     let (text, byte_token) = ("\"a 盆\"".as_bytes(), |byte: u8| u32::from(byte) + 17);
     for at in 0..text.len() {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use serde_json::{Value, json};
-use tensorweld_text::{Grammar, JsonFormat, Reader, ReplyRules, ToolChoice};
+use tensorweld_text::{Grammar, JsonFormat, ReplyParser, ReplyRules, ToolChoice};
 
 use crate::formats::FORMATS;
 use crate::models::{MODEL, Reply};
@@ -72,8 +72,10 @@ fn damaged_schemas() {
     fuzz(60, |random| {
         let (mut schema, _) = random_schemas::any(random, 2);
         (0..random.usize(1..4)).for_each(|_| damage(&mut schema, random));
-        let _ = Reader::plain(&MODEL.tokenizer, as_json(&lenient(schema.clone())));
-        let Ok(reader) = Reader::plain(&MODEL.tokenizer, as_json(&JsonFormat::new(schema.clone()))) else { return };
+        let _ = ReplyParser::plain(&MODEL.tokenizer, as_json(&lenient(schema.clone())));
+        let Ok(reader) = ReplyParser::plain(&MODEL.tokenizer, as_json(&JsonFormat::new(schema.clone()))) else {
+            return;
+        };
         if let Some(reply) = MODEL.wander(reader, random.bool(), 100, random) {
             let value = serde_json::from_str(&reply.answer).unwrap();
             // The other validator judges only what it takes for a schema.
@@ -127,9 +129,9 @@ fn damaged_grammars() {
         let source = random.choice([GBNF, LARK, REGEX]).unwrap();
         let damaged =
             String::from_utf8_lossy(&shred(source, random.choice([GBNF, LARK, REGEX]).unwrap(), random)).into_owned();
-        let _ = Reader::plain(&MODEL.tokenizer, as_json(&JsonFormat::new(json!({"pattern": damaged}))));
+        let _ = ReplyParser::plain(&MODEL.tokenizer, as_json(&JsonFormat::new(json!({"pattern": damaged}))));
         if let Ok(grammar) = if source == REGEX { Grammar::regex(&damaged) } else { Grammar::parse(&damaged) } {
-            let reader = Reader::plain(&MODEL.tokenizer, ReplyRules { grammar: Some(&grammar), ..FREE }).unwrap();
+            let reader = ReplyParser::plain(&MODEL.tokenizer, ReplyRules { grammar: Some(&grammar), ..FREE }).unwrap();
             MODEL.wander(reader, random.bool(), 6, random);
         }
     });

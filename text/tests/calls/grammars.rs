@@ -1,7 +1,7 @@
 //! Regular expressions, choices, GBNF and Lark.
 
 use fastrand::Rng;
-use tensorweld_text::{Grammar, Reader, ReplyRules};
+use tensorweld_text::{Grammar, ReplyParser, ReplyRules};
 
 use crate::formats::QWEN;
 use crate::models::{MODEL, admits, read};
@@ -26,7 +26,7 @@ fn a_regular_expression_yields_only_what_the_regex_crate_matches() {
         let grammar = Grammar::regex(pattern).unwrap();
         let reference = regex::Regex::new(&format!("^(?:{pattern})$")).unwrap();
         for is_steered in [true, false] {
-            let reader = Reader::plain(&MODEL.tokenizer, under(&grammar)).unwrap();
+            let reader = ReplyParser::plain(&MODEL.tokenizer, under(&grammar)).unwrap();
             let answer = MODEL.wander(reader, is_steered, 200, &mut random).unwrap().answer;
             assert!(reference.is_match(&answer), "{answer:?} under {pattern}");
         }
@@ -89,7 +89,7 @@ fn a_grammar_holds_from_the_end_of_reasoning_and_a_call_may_take_its_place() {
 #[test]
 fn a_path_that_cannot_be_completed_is_never_entered() {
     let grammar = Grammar::parse("root ::= \"a\" endless | \"b\"\nendless ::= \"c\" endless").unwrap();
-    let reader = Reader::plain(&MODEL.tokenizer, under(&grammar)).unwrap();
+    let reader = ReplyParser::plain(&MODEL.tokenizer, under(&grammar)).unwrap();
     assert_eq!(b"ab".map(|byte| reader.allows(byte.into()).unwrap()), [false, true]);
 }
 
@@ -115,6 +115,6 @@ fn a_faulty_grammar_is_refused_with_its_cause() {
 #[test]
 fn a_wildly_ambiguous_grammar_fails_its_own_reply() {
     let grammar = Grammar::parse("root ::= \"a\" root \"b\" | \"a\" root \"c\" | \"d\"").unwrap();
-    let mut reader = Reader::plain(&MODEL.tokenizer, under(&grammar)).unwrap();
+    let mut reader = ReplyParser::plain(&MODEL.tokenizer, under(&grammar)).unwrap();
     assert_refused((0..40).try_for_each(|_| reader.push(b'a'.into()).map(drop)), "too many ways");
 }

@@ -1,7 +1,7 @@
 //! Schemas and patterns that are very large, or made to explode. Each is served, or refused by a stated limit.
 
 use serde_json::{Map, Value, json};
-use tensorweld_text::{JsonFormat, Reader, ToolChoice};
+use tensorweld_text::{JsonFormat, ReplyParser, ToolChoice};
 
 use crate::formats::{HERMES, QWEN};
 use crate::models::{MODEL, Model, admits, read};
@@ -15,7 +15,7 @@ fn chain(length: usize, link: impl Fn(Value) -> Value) -> Value {
 }
 
 fn refused_if_strict(schema: &Value, cause: &str) {
-    assert_refused(Reader::plain(&MODEL.tokenizer, as_json(&JsonFormat::new(schema.clone()))), cause);
+    assert_refused(ReplyParser::plain(&MODEL.tokenizer, as_json(&JsonFormat::new(schema.clone()))), cause);
 }
 
 #[test]
@@ -85,7 +85,7 @@ fn where_most_of_a_large_vocabulary_is_allowed_the_likeliest_tokens_are_kept() {
     let words = letters().flat_map(|a| letters().flat_map(move |b| letters().map(move |c| vec![a, b, c, a, b])));
     let model = Model::new(words.chain([b"zz\n".to_vec()]));
     let format = JsonFormat::new(json!({"type": "string"}));
-    let mut reader = Reader::plain(&model.tokenizer, as_json(&format)).unwrap();
+    let mut reader = ReplyParser::plain(&model.tokenizer, as_json(&format)).unwrap();
     reader.push(model.token(b"\"")).unwrap();
     let mut logits = Vec::from_iter((0..=model.end()).map(|token| token as f32));
     reader.steer(&mut logits).unwrap();

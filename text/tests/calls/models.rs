@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use fastrand::Rng;
 use serde_json::{Map, Value, json};
-use tensorweld_text::{Chat, Part, Reader, ReplyRules, Result, Tokenizer};
+use tensorweld_text::{Chat, Part, ReplyParser, ReplyRules, Result, Tokenizer};
 
 use crate::formats::{FORMATS, Format, Style};
 use crate::support::from_folder;
@@ -105,12 +105,12 @@ impl Model {
         }
     }
 
-    pub fn reader(&self, format: Format, chat: &Chat, rules: ReplyRules) -> Result<Reader> {
-        Reader::chat(&self.tokenizer, chat, &format.template().prompt(chat, &self.tokenizer)?, rules)
+    pub fn reader(&self, format: Format, chat: &Chat, rules: ReplyRules) -> Result<ReplyParser> {
+        ReplyParser::chat(&self.tokenizer, chat, &format.template().prompt(chat, &self.tokenizer)?, rules)
     }
 
     /// Writes the pieces and then the end. `None` if the reader refuses any of them.
-    pub fn recite<'p>(&self, mut reader: Reader, pieces: impl IntoIterator<Item = &'p [u8]>) -> Option<Reply> {
+    pub fn recite<'p>(&self, mut reader: ReplyParser, pieces: impl IntoIterator<Item = &'p [u8]>) -> Option<Reply> {
         let mut parts = Vec::new();
         for token in pieces.into_iter().map(|piece| self.token(piece)).chain([self.end()]) {
             reader.allows(token).unwrap().then(|| parts.extend(reader.push(token).unwrap()))?;
@@ -120,7 +120,7 @@ impl Model {
 
     /// Draws tokens at random until the reply ends, or gives `None` after `limit` of them. With `is_steered`, a refused
     /// token is met as the engine meets it. Otherwise another is tried, which reaches all that the reader accepts.
-    pub fn wander(&self, mut reader: Reader, is_steered: bool, limit: usize, random: &mut Rng) -> Option<Reply> {
+    pub fn wander(&self, mut reader: ReplyParser, is_steered: bool, limit: usize, random: &mut Rng) -> Option<Reply> {
         let mut parts = Vec::new();
         let is_closing = |piece: &Vec<u8>| piece.len() > 3 || b"\"'}]),>:=".contains(&piece[0]);
         for length in 0..limit {
@@ -165,6 +165,6 @@ pub fn read(format: Format, chat: &Chat, rules: ReplyRules, reply: &str) -> Opti
 
 /// Whether a plain completion under `rules` may be this text.
 pub fn admits(rules: ReplyRules, text: &str) -> bool {
-    let reply = MODEL.recite(Reader::plain(&MODEL.tokenizer, rules).unwrap(), text.as_bytes().chunks(1));
+    let reply = MODEL.recite(ReplyParser::plain(&MODEL.tokenizer, rules).unwrap(), text.as_bytes().chunks(1));
     reply.inspect(|reply| assert_eq!(reply.answer, text)).is_some()
 }

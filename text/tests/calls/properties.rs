@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use serde_json::{Value, json};
-use tensorweld_text::{JsonFormat, Reader, ToolChoice};
+use tensorweld_text::{JsonFormat, ReplyParser, ToolChoice};
 
 use crate::formats::{FORMATS, HERMES, LLAMA, MAIN_FORMATS, Style};
 use crate::models::{MODEL, Model};
@@ -75,7 +75,7 @@ fn a_valid_json_answer_is_the_same_byte_for_byte() {
         let written = [before, &Speller::random(&mut random).json(&value), after].concat();
         let (model, pieces) = cut(&written, &mut random);
         let reader = match random.bool() {
-            true => Reader::plain(&model.tokenizer, as_json(&format)),
+            true => ReplyParser::plain(&model.tokenizer, as_json(&format)),
             false => model.reader(HERMES, &chat_with(&json!({}), false, ToolChoice::Auto), as_json(&format)),
         };
         let answer = model.recite(reader.unwrap(), pieces).map(|reply| reply.answer);
@@ -90,7 +90,7 @@ fn a_random_model_under_a_strict_schema_writes_valid_json() {
     let mut finished = 0;
     for (index, (schema, _)) in cases.iter().enumerate() {
         let format = JsonFormat::new(schema.clone());
-        let reader = Reader::plain(&MODEL.tokenizer, as_json(&format)).unwrap();
+        let reader = ReplyParser::plain(&MODEL.tokenizer, as_json(&format)).unwrap();
         if let Some(reply) = MODEL.wander(reader, index < 10 || index % 4 > 0, 600, &mut random) {
             assert_valid(schema, &serde_json::from_str(&reply.answer).unwrap());
             finished += 1;

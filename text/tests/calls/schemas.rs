@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use fastrand::Rng;
 use serde_json::{Value, json};
 use tensorweld_formats::read_json;
-use tensorweld_text::{JsonFormat, Reader, ToolChoice};
+use tensorweld_text::{JsonFormat, ReplyParser, ToolChoice};
 
 use crate::formats::MAIN_FORMATS;
 use crate::models::{MODEL, admits, read};
@@ -104,7 +104,7 @@ fn a_keyword_that_cannot_be_enforced_is_named_if_strict_and_else_left_out_alone(
         let relaxed = lenient(schema.clone());
         // A schema that breaks the standard is forgiven only in a tool.
         if matches!(keyword, "$ref" | "minLength") {
-            assert_refused(Reader::plain(&MODEL.tokenizer, as_json(&relaxed)), keyword);
+            assert_refused(ReplyParser::plain(&MODEL.tokenizer, as_json(&relaxed)), keyword);
         } else {
             assert_eq!(
                 values.each_ref().map(|it| admits(as_json(&relaxed), &it.to_string())),
@@ -113,7 +113,7 @@ fn a_keyword_that_cannot_be_enforced_is_named_if_strict_and_else_left_out_alone(
             );
         }
         assert_refused(
-            Reader::plain(&MODEL.tokenizer, as_json(&JsonFormat::new(schema.clone()))),
+            ReplyParser::plain(&MODEL.tokenizer, as_json(&JsonFormat::new(schema.clone()))),
             &format!("`{keyword}`"),
         );
         for format in MAIN_FORMATS {
@@ -130,7 +130,7 @@ fn a_keyword_that_cannot_be_enforced_is_named_if_strict_and_else_left_out_alone(
 fn a_schema_without_any_value_is_refused() {
     let endless = json!({"type": "object", "properties": {"next": {"$ref": "#"}}, "required": ["next"]});
     for schema in [json!(false), json!({"type": "integer", "minimum": 0.1, "maximum": 0.9}), endless] {
-        assert_refused(Reader::plain(&MODEL.tokenizer, as_json(&JsonFormat::new(schema))), "admits no value");
+        assert_refused(ReplyParser::plain(&MODEL.tokenizer, as_json(&JsonFormat::new(schema))), "admits no value");
     }
 }
 
@@ -154,7 +154,7 @@ fn the_json_schema_test_suite_passes() {
     files.retain(|file| file.is_file() && !["format.json", "vocabulary.json"].iter().any(|name| file.ends_with(name)));
     for group in files.iter().flat_map(|file| read_json::<Vec<Value>>(file).unwrap()) {
         let format = JsonFormat::new(group["schema"].clone());
-        let reader = || Reader::plain(&MODEL.tokenizer, as_json(&format));
+        let reader = || ReplyParser::plain(&MODEL.tokenizer, as_json(&format));
         if group["description"] == "ref overrides any sibling keywords" {
             // Since 2019 those keywords apply, and every schema is read that way.
             continue;

@@ -2,10 +2,10 @@
 
 use std::sync::Mutex;
 
-use tensorweld_codegen::Item;
-use tensorweld_codegen::Watch;
-use tensorweld_devices::{Adapter, Api, testing};
-use tensorweld_ops::sampling::Sampler;
+use tensorweld_codegen::Observation;
+use tensorweld_codegen::StateItem;
+use tensorweld_driver::{Adapter, Api, testing};
+use tensorweld_reference::Sampler;
 
 use super::*;
 use crate::sampling::Drawer;
@@ -13,7 +13,7 @@ use crate::{BenchOptions, GenerateOptions, LoadProgress, Model, ModelFile, Sampl
 
 /// Every digit is a token of its own.
 const PROMPT: &str = "0123456789012";
-const CRAMPED: Bounds = Bounds { tokens: 5, outputs: 2 };
+const CRAMPED: Bucket = Bucket { tokens: 5, outputs: 2 };
 
 /// The CPU, refusing steps beyond [`CRAMPED`], more than eight pages and, if told to, any reading of logits.
 struct Cramped {
@@ -35,40 +35,45 @@ impl Executor for Cramped {
         self.cpu.run(batch)
     }
 
-    fn output(&mut self, index: usize) -> tensorweld_codegen::Result<&[f32]> {
+    fn output(&mut self, name: &str) -> tensorweld_codegen::Result<&[f32]> {
         assert!(self.shows_logits, "logits were read back");
-        self.cpu.output(index)
+        self.cpu.output(name)
     }
 
-    fn sample(&mut self, output: usize, draws: &[Draw], tokens: &mut [Option<u32>]) -> tensorweld_codegen::Result<()> {
+    fn sample(
+        &mut self,
+        output: &str,
+        draws: &[SamplingParams],
+        tokens: &mut [Option<u32>],
+    ) -> tensorweld_codegen::Result<()> {
         self.cpu.sample(output, draws, tokens)
     }
 
-    fn copy_state(&mut self, from: Item, to: usize) -> tensorweld_codegen::Result<()> {
+    fn copy_state(&mut self, from: StateItem, to: usize) -> tensorweld_codegen::Result<()> {
         self.cpu.copy_state(from, to)
     }
 
-    fn read_state(&mut self, item: Item, out: &mut Vec<u8>) -> tensorweld_codegen::Result<()> {
+    fn read_state(&mut self, item: StateItem, out: &mut Vec<u8>) -> tensorweld_codegen::Result<()> {
         self.cpu.read_state(item, out)
     }
 
-    fn write_state(&mut self, item: Item, bytes: &mut &[u8]) -> tensorweld_codegen::Result<()> {
+    fn write_state(&mut self, item: StateItem, bytes: &mut &[u8]) -> tensorweld_codegen::Result<()> {
         self.cpu.write_state(item, bytes)
     }
 
-    fn watch(&mut self, watch: &Watch) -> tensorweld_codegen::Result<()> {
-        self.cpu.watch(watch)
+    fn observe(&mut self, watch: &Observation) -> tensorweld_codegen::Result<()> {
+        self.cpu.observe(watch)
     }
 
-    fn seen(&mut self, batch: &Batch) -> tensorweld_codegen::Result<Vec<Watch>> {
-        self.cpu.seen(batch)
+    fn take_observations(&mut self, batch: &Batch) -> tensorweld_codegen::Result<Vec<Observation>> {
+        self.cpu.take_observations(batch)
     }
 
     fn ceilings(&mut self) -> tensorweld_codegen::Result<Vec<tensorweld_codegen::Ceilings>> {
         self.cpu.ceilings()
     }
 
-    fn limit(&self) -> Option<Bounds> {
+    fn limit(&self) -> Option<Bucket> {
         Some(CRAMPED)
     }
 }

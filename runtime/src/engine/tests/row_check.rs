@@ -1,7 +1,7 @@
 //! The check that steps of every size give the same bits, and what is done if they do not.
 
-use tensorweld_codegen::{Ceilings, Item, Watch};
-use tensorweld_devices::{Adapter, Api, Kind, Language, MatrixUnit, Target, testing};
+use tensorweld_codegen::{Ceilings, Observation, StateItem};
+use tensorweld_driver::{Adapter, Api, Kind, Language, MatrixUnit, Target, testing};
 
 use super::*;
 use crate::engine::row_check::Mismatch;
@@ -26,36 +26,36 @@ impl Executor for Skewed {
         self.cpu.run(batch)
     }
 
-    fn output(&mut self, index: usize) -> Outcome<&[f32]> {
-        self.logits = self.cpu.output(index)?.to_vec();
+    fn output(&mut self, name: &str) -> Outcome<&[f32]> {
+        self.logits = self.cpu.output(name)?.to_vec();
         if (self.is_skewed)(self.rows) {
             self.logits[0] = self.logits[0].next_up();
         }
         Ok(&self.logits)
     }
 
-    fn sample(&mut self, output: usize, draws: &[Draw], tokens: &mut [Option<u32>]) -> Outcome<()> {
+    fn sample(&mut self, output: &str, draws: &[SamplingParams], tokens: &mut [Option<u32>]) -> Outcome<()> {
         self.cpu.sample(output, draws, tokens)
     }
 
-    fn copy_state(&mut self, from: Item, to: usize) -> Outcome<()> {
+    fn copy_state(&mut self, from: StateItem, to: usize) -> Outcome<()> {
         self.cpu.copy_state(from, to)
     }
 
-    fn read_state(&mut self, item: Item, out: &mut Vec<u8>) -> Outcome<()> {
+    fn read_state(&mut self, item: StateItem, out: &mut Vec<u8>) -> Outcome<()> {
         self.cpu.read_state(item, out)
     }
 
-    fn write_state(&mut self, item: Item, bytes: &mut &[u8]) -> Outcome<()> {
+    fn write_state(&mut self, item: StateItem, bytes: &mut &[u8]) -> Outcome<()> {
         self.cpu.write_state(item, bytes)
     }
 
-    fn watch(&mut self, watch: &Watch) -> Outcome<()> {
-        self.cpu.watch(watch)
+    fn observe(&mut self, watch: &Observation) -> Outcome<()> {
+        self.cpu.observe(watch)
     }
 
-    fn seen(&mut self, batch: &Batch) -> Outcome<Vec<Watch>> {
-        self.cpu.seen(batch)
+    fn take_observations(&mut self, batch: &Batch) -> Outcome<Vec<Observation>> {
+        self.cpu.take_observations(batch)
     }
 
     fn ceilings(&mut self) -> Outcome<Vec<Ceilings>> {
@@ -71,7 +71,7 @@ fn one_wrong_bit_is_found_and_exact_arithmetic_passes_in_every_family() {
         engine.find_mismatch().unwrap()
     };
     assert_eq!(found(|rows| rows == 1), Some(Mismatch::OneRow));
-    assert_eq!(found(|rows| rows > Bounds::FEW), Some(Mismatch::ManyRows));
+    assert_eq!(found(|rows| rows > Bucket::SMALL_BATCH), Some(Mismatch::ManyRows));
     for name in [DENSE, RECURRENT, SPARSE].into_iter().chain(OTHERS) {
         let mut engine = load(name);
         assert_eq!((engine.find_mismatch().unwrap(), engine.in_use().pages), (None, 0), "{name}");
@@ -96,7 +96,7 @@ fn kernels_are_given_up_one_kind_at_a_time() {
 fn a_gpu_that_has_given_up_kernels_runs_steps_of_every_size_on_one_plan() {
     for adapter in testing::adapters().into_iter().filter(|adapter| adapter.api == Api::Wgpu) {
         let mut narrowed: Adapter = adapter.clone();
-        (narrowed.target.has_one_row_kernels, narrowed.target.max_step_rows) = (false, Bounds::FEW);
+        (narrowed.target.has_one_row_kernels, narrowed.target.max_step_rows) = (false, Bucket::SMALL_BATCH);
         // As hardware, it is checked while it loads.
         narrowed.kind = Kind::Discrete;
         let options = LoadOptions { devices: vec![Device::Wgpu(0)], context: Some(64), ..LoadOptions::default() };
@@ -106,8 +106,8 @@ fn a_gpu_that_has_given_up_kernels_runs_steps_of_every_size_on_one_plan() {
 
         let placement = Placement::for_loading(&blueprint, &options, &machine).unwrap();
         let compiled = placement.seats[0].compiled.as_ref().unwrap();
-        assert_eq!(compiled.launches(Bounds::DECODE), compiled.launches(Bounds::prefill(512)));
+        assert_eq!(compiled.launches(Bucket::DECODE), compiled.launches(Bucket::prefill(512)));
         let loaded = Loaded::new(&checkpoint, &options, &machine, &|_| std::ops::ControlFlow::Continue(())).unwrap();
-        assert_eq!(loaded.engine.batch(), Bounds::FEW);
+        assert_eq!(loaded.engine.batch(), Bucket::SMALL_BATCH);
     }
 }

@@ -1,7 +1,7 @@
 //! Models that are split over several devices.
 
-use tensorweld_codegen::{Member, Pipeline, Role, place};
-use tensorweld_devices::testing;
+use tensorweld_codegen::{Executor, Pipeline, Role, place};
+use tensorweld_driver::testing;
 
 use super::*;
 
@@ -12,7 +12,9 @@ fn read(mut engine: Engine, length: usize) -> Vec<f32> {
         assert_eq!(engine.extend(&mut sequence, chunk, None).unwrap(), None);
     }
     let mut logits = feed(&mut engine, &mut sequence, &tokens[length..][..1], Logits::Last).unwrap().to_vec();
-    logits.push(engine.extend(&mut sequence, &tokens[length + 1..], Some(Draw::GREEDY)).unwrap().unwrap() as f32);
+    logits.push(
+        engine.extend(&mut sequence, &tokens[length + 1..], Some(SamplingParams::GREEDY)).unwrap().unwrap() as f32
+    );
     logits
 }
 
@@ -39,7 +41,7 @@ fn experts_on_a_device_of_their_own_change_no_bit() {
         placement.settings.cpu.mapped_experts = true;
         let device_of = |role: Role| if role.is_routed { 2 } else { role.stage.min(2) / 2 };
         let (placed, settings) = (place(&blueprint.fused().unwrap(), 3, device_of).unwrap(), placement.settings);
-        let member = |part| -> Box<dyn Member> {
+        let member = |part| -> Box<dyn Executor> {
             Box::new(
                 settings
                     .for_cpu(part, &checkpoint)

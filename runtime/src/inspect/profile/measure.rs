@@ -1,6 +1,6 @@
 //! Times a loaded model's steps, and counts their work.
 
-use tensorweld_codegen::{Ceilings, Multiplier, Sharing, Step, Watch, Work};
+use tensorweld_codegen::{Ceilings, ComputeType, Observation, Step, ThreadUsage, Work};
 use tensorweld_graph::{Cost, DType, Graph, Rows, Workload};
 
 use super::{DeviceCeilings, Profile, ProfileOptions, StepProfile, VERSION, kinds};
@@ -10,7 +10,7 @@ use crate::scheduler::Scheduler;
 use crate::{Error, Model, Result, StepShape};
 
 const USUAL_SECONDS: f64 = 2.0;
-const MOST_REPEATS: usize = 200;
+const MAX_REPEATS: usize = 200;
 
 impl Model {
     /// Times one step on random tokens, and measures the devices' ceilings. Replies wait meanwhile.
@@ -44,7 +44,7 @@ impl Model {
             let seconds = mean(&|run| of(run).or(of(&timed)).unwrap_or(0.0));
             let sharing = |run: &Watched| run.seen[device].sharing.get(&at).copied();
             let serial_seconds = mean(&|run| sharing(run).zip(of(run)).map_or(0.0, |(it, all)| all - it.seconds));
-            let Sharing { barriers, pieces, .. } = sharing(&timed).unwrap_or_default();
+            let ThreadUsage { barriers, pieces, .. } = sharing(&timed).unwrap_or_default();
             let counted = count(graph, step, work, ceilings[device], timed.seen[device].multipliers.get(&at).copied());
             StepProfile { device, seconds, barriers: barriers as u64, serial_seconds, pieces, ..counted }
         }));
@@ -99,10 +99,10 @@ fn run(
     let mut once = |is_timed| {
         sequence.assume(&earlier, 0);
         let feed = Feed { sequence, tokens: &text(tokens), logits: Logits::Last };
-        engine.watch(feed, &[drawer.draw()], &Watch { is_timed, ..Watch::default() })
+        engine.watch(feed, &[drawer.draw()], &Observation { is_timed, ..Observation::default() })
     };
     let first = once(false)?.seconds;
-    let repeats = options.repeats.unwrap_or(((USUAL_SECONDS / first) as usize).clamp(2, MOST_REPEATS));
+    let repeats = options.repeats.unwrap_or(((USUAL_SECONDS / first) as usize).clamp(2, MAX_REPEATS));
     // Timing kernels spoils the state, so it comes last. The step before it still counts.
     let mut runs = (1..=repeats).map(|nth| once(nth == repeats)).collect::<Result<Vec<_>>>()?;
     let timed = runs[repeats - 1].clone();
@@ -117,7 +117,7 @@ fn count(
     step: &Step,
     work: Workload,
     ceilings: Ceilings,
-    multiplier: Option<Multiplier>,
+    multiplier: Option<ComputeType>,
 ) -> StepProfile {
     let Cost { macs, bytes } = step.nodes.iter().map(|&id| graph.cost(id, work, 1)).sum();
     let rows = if step.rows == Rows::Outputs { 1 } else { work.rows };
@@ -132,7 +132,7 @@ fn count(
     let has_state = step.nodes.iter().any(|&id| graph.state_of(id).is_some());
     let (bytes, operations) = (bytes + gains as u64, macs + rows * elements as u64);
     let is_int8 = step.reads.iter().any(|&id| matches!(graph[id].ty.dtype, DType::Int8 { .. }));
-    let peak = ceilings.rate(multiplier.unwrap_or(if is_int8 { Multiplier::Byte } else { Multiplier::Float }));
+    let peak = ceilings.rate(multiplier.unwrap_or(if is_int8 { ComputeType::Byte } else { ComputeType::Float }));
     StepProfile {
         name: step.name.clone(),
         op: step.op(graph).into(),

@@ -7,9 +7,9 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use fastrand::Rng;
-use tensorweld_devices::testing;
-use tensorweld_graph::{MOST_TENTATIVE, PAGE_TOKENS};
-use tensorweld_ops::sampling::Sampler;
+use tensorweld_driver::testing;
+use tensorweld_graph::{MAX_DRAFT_TOKENS, PAGE_TOKENS};
+use tensorweld_reference::Sampler;
 use tensorweld_text::ReplyRules;
 
 use super::*;
@@ -21,7 +21,7 @@ use crate::{Device, Image, JsonFormat, KvDtype, LoadOptions, ModelFile, Tokenize
 
 /// The longest prompt and reply together.
 const PAGES: usize = 3;
-const MOST_REPLY: usize = 40;
+const MAX_REPLY: usize = 40;
 /// The first three are equally large.
 const IMAGES: [&str; 4] = ["files/grey.png", "files/palette.png", "files/clear.webp", "tall.png"];
 
@@ -65,14 +65,14 @@ impl Case {
         }
         let words = text(random.u64(..), random.usize(1..70));
         prompt.extend(words.into_iter().filter(|&word| images.is_empty() || word != pictures.pad));
-        prompt.truncate(PAGES * PAGE_TOKENS - MOST_REPLY);
+        prompt.truncate(PAGES * PAGE_TOKENS - MAX_REPLY);
         let plain = Sampling { logit_bias, ..Sampling::default() };
         let samplings = [
             Sampling { temperature: 0.0, ..plain.clone() },
             Sampling { temperature: 1.3, top_k: 30, top_p: 0.9, ..plain.clone() },
             Sampling { repeat_penalty: 1.7, repeat_window: 6, frequency_penalty: 0.8, presence_penalty: 0.3, ..plain },
         ];
-        let (sampling, max_tokens) = (random.choice(samplings).unwrap(), random.usize(1..=MOST_REPLY));
+        let (sampling, max_tokens) = (random.choice(samplings).unwrap(), random.usize(1..=MAX_REPLY));
         let schema = serde_json::json!({"type": "array", "items": {"enum": ["a tree", 1000, null]}, "minItems": 3});
         let (json, scores_prompt) = ((random.u8(..3) == 0).then(|| JsonFormat::new(schema)), random.u8(..6) == 0);
         let (ignore_eos, tokenizer, solo) = (random.bool(), tokenizer.clone(), Outcome::default());
@@ -114,7 +114,7 @@ impl Case {
     }
 
     fn request(&self, id: u64) -> Request {
-        let reader = Reader::plain(&self.tokenizer, ReplyRules { json: self.json.as_ref(), ..Default::default() });
+        let reader = ReplyParser::plain(&self.tokenizer, ReplyRules { json: self.json.as_ref(), ..Default::default() });
         let (reader, &Self { ignore_eos, scores_prompt, .. }) = (Some(reader.unwrap().into()), self);
         Request {
             reader,
@@ -131,7 +131,7 @@ struct Cheat(HashMap<RequestId, Vec<u32>>, Rng);
 
 impl Drafter for Cheat {
     fn forecast(&mut self, _: RequestId, _: &[u32]) -> Forecast {
-        let length = self.1.usize(..=MOST_TENTATIVE + 6).saturating_sub(6);
+        let length = self.1.usize(..=MAX_DRAFT_TOKENS + 6).saturating_sub(6);
         std::array::from_fn(|nth| if nth < length { 1.0 } else { 0.0 })
     }
 
@@ -151,7 +151,7 @@ struct Keen(Dflash, Rng, Arc<AtomicUsize>);
 
 impl Drafter for Keen {
     fn forecast(&mut self, _: RequestId, _: &[u32]) -> Forecast {
-        let length = self.1.usize(..=2 * MOST_TENTATIVE).saturating_sub(MOST_TENTATIVE);
+        let length = self.1.usize(..=2 * MAX_DRAFT_TOKENS).saturating_sub(MAX_DRAFT_TOKENS);
         std::array::from_fn(|nth| if nth < length { 2.0 } else { 0.0 })
     }
 
@@ -196,7 +196,7 @@ fn run_mix(scheduler: &mut Scheduler, tokenizer: &Tokenizer, seed: u64, seen: &m
     scheduler.drafting = Drafting::new(&scheduler.engine, None);
     scheduler.drafting.add(Cheat(texts.collect(), random.fork()), 0.0);
     let guesses = Arc::new(AtomicUsize::new(0));
-    if let Some(model) = scheduler.engine.block_drafter.clone() {
+    if let Some(model) = scheduler.engine.dflash.clone() {
         scheduler.drafting.add(Keen(Dflash::new(model), random.fork(), guesses.clone()), 0.0);
     }
     scheduler.cache = cache_in(folder.path());
@@ -249,7 +249,7 @@ fn run_mix(scheduler: &mut Scheduler, tokenizer: &Tokenizer, seed: u64, seen: &m
     scheduler.cache.spill = None;
     scheduler.cache.clear(&mut scheduler.engine);
     scheduler.engine.limit_batch(32);
-    assert!(scheduler.engine.block_drafter.is_none() || guesses.load(Relaxed) > 20, "DFlash was idle with seed {seed}");
+    assert!(scheduler.engine.dflash.is_none() || guesses.load(Relaxed) > 20, "DFlash was idle with seed {seed}");
 }
 
 fn check(name: &str, devices: &[Device], kv_dtype: KvDtype, seeds: std::ops::Range<u64>, seen: &mut Seen) {

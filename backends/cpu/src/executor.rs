@@ -1,0 +1,261 @@
+//! Compiles fused steps for the CPU, loads their weights, and runs a plan.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use smallvec::SmallVec;
+use tensorweld_codegen::sampling::SamplingParams;
+use tensorweld_formats::Checkpoint;
+use tensorweld_graph::{Batch, Graph, NodeId, Op, Rows};
+use tensorweld_reference::Sampler;
+
+use crate::Isa;
+use crate::kernel::{ChooseKernels, Kernel, Launch};
+use crate::matmul::WeightStore;
+use crate::pool::Pool;
+use crate::shared::Grid;
+use tensorweld_codegen::row_words;
+use tensorweld_codegen::{
+    Bucket, Ceilings, Executor, Fused, KvCacheType, Memory, Observation, Plan, ProgressFn, Result, StateItem,
+    ThreadUsage, TransferBuffer, Work,
+};
+use tensorweld_codegen::{Buffer, Constants};
+use tensorweld_reference::host::HostState;
+use tensorweld_reference::host::StateLayout;
+
+/// How to run on the CPU.
+#[derive(Debug, Clone, Copy)]
+pub struct Settings {
+    /// One that this CPU has.
+    pub isa: Isa,
+    /// Threads, the caller's included.
+    pub threads: usize,
+    /// The most tokens in a step.
+    pub batch: usize,
+    /// The element type of paged state.
+    pub cache: KvCacheType,
+    /// Whether routed experts stay in the file, for the system to page in and out, and are repacked at each use.
+    /// That is slower, and gives the same bits.
+    pub mapped_experts: bool,
+}
+
+/// A model with its kernels chosen and its memory planned, from headers alone.
+pub struct Compiled {
+    fused: Fused,
+    settings: Settings,
+    kernels: Vec<Arc<dyn Kernel>>,
+    store: WeightStore,
+}
+
+impl Compiled {
+    /// Reads no weight.
+    pub fn new(fused: Fused, checkpoint: &Checkpoint, settings: Settings) -> Result<Self> {
+        let (mut store, isa) = (WeightStore::new(settings.mapped_experts), settings.isa);
+        let kernels = isa.dispatch(ChooseKernels {
+            fused: &fused,
+            checkpoint,
+            cache: settings.cache,
+            store: &mut store,
+            holders: Default::default(),
+        });
+        let kernels = kernels.ok_or_else(|| tensorweld_graph::Error(format!("this CPU does not have {isa}")))??;
+        Ok(Self { fused, settings, kernels, store })
+    }
+
+    /// The steps.
+    pub fn fused(&self) -> &Fused {
+        &self.fused
+    }
+
+    /// What was chosen for each step.
+    pub fn kernels(&self) -> impl Iterator<Item = String> + '_ {
+        self.kernels.iter().map(|kernel| format!("{}, {}", self.settings.isa, kernel.describe()))
+    }
+
+    /// What it takes, unless every token's output is requested. An embedding table stays in the file and is not
+    /// counted, nor are mapped experts.
+    pub fn memory(&self) -> Memory {
+        let Settings { batch, threads, cache, .. } = self.settings;
+        let usual = self.fused.joined_run().map_or(Bucket::prefill(batch), |_| self.fused.buckets(batch)[0]);
+        Memory {
+            weights: self.store.bytes(),
+            working: 4 * (Plan::new(&self.fused, usual).words + threads * self.scratch_words()),
+            ..StateLayout::memory(&self.fused, cache, batch)
+        }
+    }
+
+    fn scratch_words(&self) -> usize {
+        self.kernels.iter().map(|kernel| kernel.scratch_words()).max().unwrap_or(0)
+    }
+
+    /// Reads and repacks the weights, reporting bytes.
+    pub fn load(self, checkpoint: &Checkpoint, progress: ProgressFn<'_>) -> Result<Cpu> {
+        let mut pool = Pool::new(self.settings.threads, self.scratch_words())?;
+        let Self { fused, settings, kernels, store } = self;
+        let plans = Vec::from_iter(fused.buckets(settings.batch).into_iter().map(|bounds| Plan::new(&fused, bounds)));
+        let usual = plans[..plans.len() - 1].iter().map(|plan| plan.words).max().unwrap_or(0);
+        let state_of = |work: &Work| if let Work::Anchor(id) = work { fused.graph.state_of(*id) } else { None };
+        Ok(Cpu {
+            arena: Buffer::new(4 * usual, "activations")?,
+            constants: Constants::evaluate(&fused.graph, checkpoint)?,
+            weights: store.fill(&mut pool, progress)?,
+            state: HostState::new(StateLayout::of(&fused.graph, fused.states(), settings.cache, settings.batch)),
+            states: fused.steps.iter().map(|step| state_of(&step.work)).collect(),
+            outputs: fused.graph.outputs().iter().map(|&(_, id)| (id, 0..0)).collect(),
+            sampler: Sampler::default(),
+            isa: settings.isa,
+            watch: None,
+            fused,
+            kernels,
+            plans,
+            pool,
+        })
+    }
+}
+
+/// A loaded model on the CPU. A step allocates nothing.
+pub struct Cpu {
+    fused: Fused,
+    kernels: Vec<Arc<dyn Kernel>>,
+    /// The state declaration that each step uses.
+    states: Vec<Option<NodeId>>,
+    plans: Vec<Plan>,
+    pool: Pool,
+    arena: Buffer,
+    constants: Constants,
+    weights: Buffer,
+    state: HostState,
+    /// Where the last step left each of the graph's outputs.
+    outputs: HashMap<NodeId, Range<usize>>,
+    sampler: Sampler,
+    isa: Isa,
+    watch: Option<Observation>,
+}
+
+/// The words of the arena that a node fills in this batch, if it lives there.
+fn filled(graph: &Graph, plan: &Plan, batch: &Batch, id: NodeId) -> Option<Range<usize>> {
+    let ty = graph[id].ty;
+    plan.place(id).map(|place| place.start..place.start + batch.rows(ty.rows) * row_words(ty))
+}
+
+impl Cpu {
+    /// Only a part of a model has transfers, and needs `transfers`.
+    #[allow(unsafe_code)]
+    fn run_steps(&mut self, batch: &Batch, stage: usize, mut transfers: Option<&mut TransferBuffer<'_>>) -> Result<()> {
+        let is_wanted = self.fused.entry(stage) == batch.entry;
+        let Self { fused: Fused { graph, steps, stages }, pool, constants, weights, state, watch, .. } = self;
+        let mut clock = Instant::now();
+        let plan = self.plans.iter().find(|plan| plan.bucket.admits(batch));
+        let plan =
+            plan.ok_or_else(|| tensorweld_graph::Error(format!("no plan takes {} tokens", batch.rows(Rows::Tokens))))?;
+        if self.arena.view::<f32>().len() < plan.words {
+            self.arena = Buffer::new(4 * plan.words, "a step with all its outputs")?;
+        }
+        if stage == 0 {
+            state.begin(batch);
+        }
+
+        let arena = Grid::new(&mut self.arena.view_mut()[..plan.words], plan.words);
+        for at in stages[stage].clone().filter(|_| is_wanted) {
+            let (step, kernel, declaration) = (&steps[at], &self.kernels[at], self.states[at]);
+            let rows = batch.rows(step.rows);
+            if rows == 0 {
+                continue;
+            }
+            let read = |&id: &NodeId| match (filled(graph, plan, batch, id), &graph[id].op) {
+                // SAFETY: the plan keeps a step's reads apart from its writes, and no slice outlives its step.
+                (Some(words), _) => unsafe { arena.shared_cells(0, words) },
+                (None, Op::Input(input, _)) => batch.input(*input),
+                (None, _) => constants.get(id),
+            };
+            // SAFETY: as above, and the plan also keeps a step's writes apart from each other.
+            let write =
+                |&id: &NodeId| unsafe { arena.cells(0, filled(graph, plan, batch, id).expect("writes are planned")) };
+            if let (Work::Receive | Work::Send, Some(transfers)) = (&step.work, &mut transfers) {
+                step.reads.iter().for_each(|id| transfers.rows(*id).copy_from_slice(read(id)));
+                step.writes.iter().for_each(|id| write(id).copy_from_slice(transfers.rows(*id)));
+            } else {
+                let inputs: SmallVec<[&[f32]; 32]> = step.reads.iter().map(read).collect();
+                let mut outputs: SmallVec<[&mut [f32]; 8]> = step.writes.iter().map(write).collect();
+                let state = declaration.map(|declaration| state.view(declaration));
+                kernel.run(Launch {
+                    pool,
+                    batch,
+                    rows,
+                    inputs: &inputs,
+                    outputs: &mut outputs,
+                    weights: weights.view(),
+                    state,
+                });
+            }
+            if let Some(watch) = watch {
+                watch.values.extend(
+                    step.writes.iter().filter(|id| watch.wanted.contains(id)).map(|id| (*id, read(id).to_vec())),
+                );
+                watch.sharing.extend(pool.tally.replace(ThreadUsage::default()).map(|sharing| (at, sharing)));
+                watch.lap(at, &mut clock);
+            }
+        }
+        for (id, words) in &mut self.outputs {
+            *words = filled(graph, plan, batch, *id).unwrap_or_default();
+        }
+        Ok(())
+    }
+}
+
+impl Executor for Cpu {
+    fn run_stage(&mut self, batch: &Batch, stage: usize, transfers: &mut TransferBuffer<'_>) -> Result<()> {
+        self.run_steps(batch, stage, Some(transfers))
+    }
+
+    fn reserve(&mut self, slots: usize, pages: usize) -> Result<()> {
+        self.state.reserve(slots, pages)
+    }
+
+    fn run(&mut self, batch: &Batch) -> Result<()> {
+        (0..self.fused.stages.len()).try_for_each(|stage| self.run_steps(batch, stage, None))
+    }
+
+    fn output(&mut self, name: &str) -> Result<&[f32]> {
+        Ok(&self.arena.view()[self.outputs[&self.fused.graph.output(name)?].clone()])
+    }
+
+    fn sample(&mut self, output: &str, draws: &[SamplingParams], tokens: &mut [Option<u32>]) -> Result<()> {
+        self.sampler.sample_rows(
+            &self.arena.view()[self.outputs[&self.fused.graph.output(output)?].clone()],
+            draws,
+            tokens,
+        );
+        Ok(())
+    }
+
+    fn observe(&mut self, watch: &Observation) -> Result<()> {
+        (self.watch, self.pool.tally) = (Some(watch.clone()), Some(ThreadUsage::default()));
+        Ok(())
+    }
+
+    fn take_observations(&mut self, _: &Batch) -> Result<Vec<Observation>> {
+        self.pool.tally = None;
+        Ok(Vec::from_iter(self.watch.take()))
+    }
+
+    fn ceilings(&mut self) -> Result<Vec<Ceilings>> {
+        Ok(vec![crate::probe::ceilings(self.isa, &mut self.pool)?])
+    }
+
+    fn copy_state(&mut self, from: StateItem, to: usize) -> Result<()> {
+        self.state.copy(from, to);
+        Ok(())
+    }
+
+    fn read_state(&mut self, item: StateItem, out: &mut Vec<u8>) -> Result<()> {
+        self.state.read(item, out);
+        Ok(())
+    }
+
+    fn write_state(&mut self, item: StateItem, bytes: &mut &[u8]) -> Result<()> {
+        self.state.write(item, bytes)
+    }
+}

@@ -1,0 +1,104 @@
+//! Reads the fields of a repacked block into vectors.
+
+use bytemuck::cast_ref;
+
+use super::Scale;
+use crate::simd::{Lanes, Simd};
+
+/// A byte for each row of a tile. A block has one for each byte of a block in the file.
+pub(super) type Line = Lanes<u32>;
+
+/// Sixteen rows of a block. A field is named by the bytes that one row spends on the fields before it.
+#[derive(Clone, Copy)]
+pub(in super::super) struct Panel<'a, S> {
+    pub(super) s: S,
+    pub(super) block: &'a [Line],
+    pub(super) index: usize,
+}
+
+impl<'a, S: Simd> Panel<'a, S> {
+    /// The fields of one of the groups that follow `header` bytes and take `bytes` each.
+    #[inline(always)]
+    pub(super) fn group(self, header: usize, bytes: usize, group: usize) -> Self {
+        Self { block: &self.block[header + bytes * group..][..bytes], ..self }
+    }
+
+    #[inline(always)]
+    pub(super) fn word(self, at: usize) -> S::Ints {
+        self.s.load_words(&self.block[at..at + 4][self.index])
+    }
+
+    #[inline(always)]
+    fn halfwords(self, at: usize) -> &'a Lanes<u16> {
+        &cast_ref::<Line, [Lanes<u16>; 2]>(&self.block[at + self.index / 2])[self.index % 2]
+    }
+
+    #[inline(always)]
+    pub(super) fn half(self, at: usize) -> S::Ints {
+        self.s.load_halfwords(self.halfwords(at))
+    }
+
+    #[inline(always)]
+    pub(super) fn f16(self, at: usize) -> S::Floats {
+        self.s.load_f16(cast_ref(self.halfwords(at)))
+    }
+
+    #[inline(always)]
+    pub(super) fn bytes(self, at: usize) -> &'a Lanes<u8> {
+        &cast_ref::<Line, [Lanes<u8>; 4]>(&self.block[at])[self.index]
+    }
+
+    #[inline(always)]
+    pub(super) fn byte(self, at: usize) -> S::Ints {
+        self.s.load_bytes(self.bytes(at))
+    }
+
+    /// A quad of the [plane](super::columns::Fields::plane_of) at `at`, moved up to bit `to` of each byte.
+    #[inline(always)]
+    pub(super) fn plane(self, at: usize, width: usize, quad: usize, to: usize) -> S::Ints {
+        let (s, word, from) = (self.s, self.word(at + 4 * (quad % width)), quad / width * width);
+        let moved =
+            if from < to { s.shift_left(word, (to - from) as u32) } else { s.shift_right(word, (from - to) as u32) };
+        s.and(moved, s.splat_word(0x0101_0101 * (((1 << width) - 1) << to)))
+    }
+
+    /// A quad whose `high` upper bits are in a plane at `at`, and whose `low` bits are in the next.
+    #[inline(always)]
+    pub(super) fn planes(self, at: usize, [high, low]: [usize; 2], quad: usize) -> S::Ints {
+        self.s.or(self.plane(at, high, quad, low), self.plane(at + 4 * high, low, quad, 0))
+    }
+}
+
+/// The `width` bits of each word from bit `from`.
+#[inline(always)]
+pub(super) fn bits<S: Simd>(s: S, words: S::Ints, from: usize, width: u32) -> S::Ints {
+    s.and(s.shift_right(words, from as u32), s.splat_word((1 << width) - 1))
+}
+
+/// `high` above the `width` bits of `low`.
+#[inline(always)]
+pub(super) fn join<S: Simd>(s: S, high: S::Ints, low: S::Ints, width: u32) -> S::Ints {
+    s.or(s.shift_left(high, width), low)
+}
+
+/// The scale of codes that stand for `code − zero`.
+#[inline(always)]
+pub(super) fn centred<S: Simd>(s: S, scale: S::Floats, zero: f32) -> Scale<S> {
+    [scale, s.mul(scale, s.splat(zero))]
+}
+
+/// `d · (stored − bias)`.
+#[inline(always)]
+pub(super) fn biased<S: Simd>(s: S, d: S::Floats, stored: S::Ints, bias: f32) -> S::Floats {
+    s.mul(d, s.sub(s.convert(stored), s.splat(bias)))
+}
+
+/// A table for [`Simd::look_up`], of each level plus `zero`.
+pub(super) const fn raised(levels: [i8; 16], zero: u8) -> [u8; 16] {
+    let (mut codes, mut at) = ([0; 16], 0);
+    while at < 16 {
+        codes[at] = zero.wrapping_add_signed(levels[at]);
+        at += 1;
+    }
+    codes
+}

@@ -1,0 +1,149 @@
+//! The product of an EXL3 tile with float activations. Weights are hashed out of their rings into L1, a chunk at a time.
+//!
+//! For each 16 inputs, a tile has a [`Line`] for each halfword of a run. A lane is one run, and so two outputs. The sums
+//! are therefore taken in the order `[half, run, band]`, and put back at the end.
+
+use std::array::from_fn;
+
+use bytemuck::{cast, cast_ref, cast_slice, cast_slice_mut};
+use tensorweld_formats::{Codebook, Trellis};
+use tensorweld_graph::DType;
+
+use super::matrix::{Operand, Routines};
+use crate::shared::carve;
+use crate::simd::{LANES, Lanes, Simd};
+use crate::tile::{self, TileRow, prefetch_ahead};
+use tensorweld_reference::host::TILE;
+
+const SIDE: usize = Trellis::SIDE;
+const BANDS: usize = TILE / SIDE;
+/// The inputs that are decoded at once.
+const CHUNK: usize = 64;
+pub(super) const SCRATCH_WORDS: usize = CHUNK * TILE;
+
+/// The same halfword of every run, as `[run, band]`.
+type Line = [u16; 2 * LANES];
+
+/// `None` unless the activations are floats.
+pub(super) fn routines<S: Simd>(format: Trellis, activations: DType) -> Option<Routines<S>> {
+    // Routines are plain functions, so each format has its own. They only pass it on.
+    macro_rules! of {
+        ($($size:literal)*) => {
+            match format.run_halfwords() {
+                $($size => Routines {
+                    multiply: match format.codebook() {
+                        Codebook::ThreeInst => |s, w, x, y, scratch| multiply(s, ($size, Codebook::ThreeInst), w, x, y, scratch),
+                        Codebook::Mcg => |s, w, x, y, scratch| multiply(s, ($size, Codebook::Mcg), w, x, y, scratch),
+                        Codebook::Mul1 => |s, w, x, y, scratch| multiply(s, ($size, Codebook::Mul1), w, x, y, scratch),
+                    },
+                    repack: |_, file, tile| repack($size, file, tile),
+                },)*
+                _ => return None,
+            }
+        };
+    }
+    Some(of!(2 3 4 5 6 7 8 10 12 14 16)).filter(|_| activations == DType::F32)
+}
+
+fn repack(run_halfwords: usize, file: &[u8], tile: &mut [u8]) {
+    for (band, rings) in file.chunks_exact(tile.len() / BANDS).take(BANDS).enumerate() {
+        let groups = cast_slice_mut::<u8, Line>(tile).chunks_exact_mut(run_halfwords);
+        for (lines, ring) in groups.zip(rings.chunks_exact(16 * run_halfwords)) {
+            for (nth, line) in lines.iter_mut().enumerate() {
+                (0..8).for_each(|run| line[run * BANDS + band] = Trellis::halfword(ring, run * run_halfwords + nth));
+            }
+        }
+    }
+}
+
+#[inline(never)]
+fn multiply<S: Simd>(
+    s: S,
+    (run_halfwords, codebook): (usize, Codebook),
+    tile: &[u8],
+    x: &Operand<'_>,
+    y: &mut [TileRow],
+    mut scratch: &mut [f32],
+) {
+    let format = Trellis::new(run_halfwords, codebook).expect("the routines were chosen for a format");
+    let ((x, stride), floats) = (x.floats(), carve(&mut scratch, CHUNK));
+    let windows = from_fn(|at| format.window(at / 2, at % 2));
+    permute(y, |place| place % BANDS * SIDE + place / BANDS);
+    for (at, lines) in cast_slice::<u8, Line>(tile).chunks(CHUNK / SIDE * run_halfwords).enumerate() {
+        match codebook {
+            Codebook::Mul1 => decode::<S, true>(s, format, &windows, lines, floats),
+            _ => decode::<S, false>(s, format, &windows, lines, floats),
+        }
+        tile::multiply::<S, f32>(s, floats, &x[at * CHUNK..], stride, y);
+    }
+    permute(y, |output| output % SIDE * BANDS + output / SIDE);
+}
+
+/// Each element of a row takes the one that `source` names.
+fn permute(rows: &mut [TileRow], source: impl Fn(usize) -> usize) {
+    for row in rows {
+        *row = cast(from_fn::<f32, TILE, _>(|at| row.as_flattened()[source(at)]));
+    }
+}
+
+/// `windows` has [`Trellis::window`] for each input and half.
+fn decode<S: Simd, const SUMS_BYTES: bool>(
+    s: S,
+    format: Trellis,
+    windows: &[[usize; 2]; 2 * SIDE],
+    lines: &[Line],
+    floats: &mut [TileRow],
+) {
+    s.enter(
+        #[inline(always)]
+        move || {
+            let [factor, addend] = format.codebook().hash_terms();
+            let (factor, addend) = (s.splat_word(factor), s.splat_word(addend));
+            // Each halfword, below the one before it.
+            let mut pairs = [[[0; LANES]; 2]; 16];
+            for (lines, floats) in lines.chunks_exact(format.run_halfwords()).zip(floats.chunks_exact_mut(SIDE)) {
+                let last = &lines[lines.len() - 1];
+                let wrapped: Line = from_fn(|lane| last[(lane + 2 * LANES - BANDS) % (2 * LANES)]);
+                let mut before = &wrapped;
+                for (line, pairs) in lines.iter().zip(&mut pairs) {
+                    prefetch_ahead(s, line);
+                    for ((high, low), pair) in before.as_chunks().0.iter().zip(line.as_chunks().0).zip(pairs) {
+                        s.store_words(s.or(s.shift_left(s.load_halfwords(high), 16), s.load_halfwords(low)), pair);
+                    }
+                    before = line;
+                }
+                // Hashing and summing are separate passes: as one chain, they wait on the multiplier.
+                for (&[nth, shift], hashes) in windows.iter().zip(cast_slice_mut::<_, [Lanes<u32>; 2]>(floats)) {
+                    for (pair, hash) in pairs[nth % 16].iter().zip(hashes) {
+                        let window = s.and(s.shift_right(s.load_words(pair), shift as u32), s.splat_word(0xFFFF));
+                        s.store_words(s.mul_words(window, factor), hash);
+                    }
+                }
+                for floats in cast_slice_mut::<_, Lanes>(floats) {
+                    let hash = s.load_words(cast_ref(floats));
+                    let exact = if SUMS_BYTES { sum_bytes(s, hash) } else { sum_halves(s, s.add_words(hash, addend)) };
+                    // Veltkamp's split, which keeps a half's 11 bits.
+                    s.store(s.mul_add(exact, s.splat(-8192.0), s.mul(exact, s.splat(8193.0))), floats);
+                }
+            }
+        },
+    );
+}
+
+/// A masked half has only its exponent's two lowest bits, which are also those of the same float in single precision.
+#[inline(always)]
+fn sum_halves<S: Simd>(s: S, hash: S::Ints) -> S::Floats {
+    const KEPT: u32 = 1 << 31 | (Codebook::HALF_MASKS[0] & 0x7FFF) << 13;
+    const FLIPPED: u32 = half::f16::from_bits(Codebook::HALF_MASKS[1] as u16).to_f32_const().to_bits();
+    let (kept, flipped) = (s.splat_word(KEPT), s.splat_word(FLIPPED));
+    let high = s.xor(s.and(s.shift_right_signed(hash, 3), kept), flipped);
+    let low = s.xor(s.and(s.shift_right_signed(s.shift_left(hash, 16), 3), kept), flipped);
+    s.add(s.as_floats(high), s.as_floats(low))
+}
+
+#[inline(always)]
+fn sum_bytes<S: Simd>(s: S, hash: S::Ints) -> S::Floats {
+    let ([step, offset], signed) = (Codebook::BYTE_TERMS, s.xor(hash, s.splat_word(0x8080_8080)));
+    let sum = s.finish_narrow(s.dot_narrow(s.splat_word(0), s.splat_word(0x0101_0101), signed));
+    s.mul_add(s.convert(sum), s.splat(step), s.splat(offset + 512.0 * step))
+}

@@ -1,0 +1,230 @@
+//! The float product of a tile, which serves float weights and attention alike.
+//!
+//! A tile is [`TILE`] outputs wide, in panels of one vector. Each lane is one output, so there is no horizontal sum.
+
+use std::ops::Range;
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+
+use crate::simd::{LANES, Lanes, Simd};
+use tensorweld_reference::host::TILE;
+
+pub(crate) const PANELS: usize = TILE / LANES;
+
+/// One value for each output of a tile.
+pub(crate) type TileRow<T = f32> = [Lanes<T>; PANELS];
+
+pub(crate) const ZERO_ROW: TileRow = [[0.0; LANES]; PANELS];
+
+/// The bytes that a stream of weights covers in about half a microsecond.
+pub(crate) const PREFETCH_DISTANCE: usize = 4096;
+
+/// Asks for the line that is [`PREFETCH_DISTANCE`] further on.
+#[inline(always)]
+pub(crate) fn prefetch_ahead<S: Simd, T>(s: S, item: &T) {
+    s.prefetch(std::ptr::from_ref(item).cast::<u8>().wrapping_add(PREFETCH_DISTANCE));
+}
+
+/// Prefetches part of the next chunk of weights, a little at each step of a pass over this one. A burst would stall.
+#[derive(Clone, Copy)]
+pub(crate) struct Ahead {
+    next: *const u8,
+    end: *const u8,
+    lines_per_step: usize,
+}
+
+impl Ahead {
+    /// One for each pass. Together they cover as much as `chunk` holds, just after it.
+    #[inline(always)]
+    pub fn shares<T>(chunk: &[T], passes: usize, steps: usize) -> impl Iterator<Item = Self> {
+        let (start, lines) = (chunk.as_ptr_range().end.cast::<u8>(), size_of_val(chunk).div_ceil(64 * passes));
+        let (lines_per_step, at) = (lines.div_ceil(steps), move |pass| start.wrapping_add(64 * lines * pass));
+        (0..passes).map(move |pass| Self { next: at(pass), end: at(pass + 1), lines_per_step })
+    }
+
+    #[inline(always)]
+    pub fn step<S: Simd>(&mut self, s: S, steps: usize) {
+        let end = self.end.min(self.next.wrapping_add(64 * steps * self.lines_per_step));
+        while self.next < end {
+            s.prefetch(self.next);
+            self.next = self.next.wrapping_add(64);
+        }
+    }
+}
+
+/// The most tokens whose sums a kernel keeps in registers.
+pub(crate) const fn most_tokens<S: Simd>() -> usize {
+    if S::REGISTERS < 8 { S::REGISTERS - 2 } else { 6 }
+}
+
+/// Cuts `0..length` into ranges whose lengths differ by at most one, the longer first.
+#[inline(always)]
+pub(crate) fn even_parts(length: usize, parts: usize) -> impl Iterator<Item = Range<usize>> {
+    let (each, longer) = (length / parts.max(1), length % parts.max(1));
+    (0..parts).map(move |part| part * each + part.min(longer)..(part + 1) * each + (part + 1).min(longer))
+}
+
+/// How many panels fit in registers at once beside a token's inputs, if each needs this many vectors.
+pub(crate) const fn panels_at_once<S: Simd>(vectors: usize) -> usize {
+    match (S::REGISTERS - 1) / vectors {
+        0 | 1 => 1,
+        2 | 3 => 2,
+        _ => PANELS,
+    }
+}
+
+/// Evaluates `$body` with the constants `$T`, equal to `$tokens`, and `$P`, the panels that fit in registers when each
+/// needs `$T + $extra` vectors. `$tokens` is from 1 to `$most`, and only those shapes are compiled.
+macro_rules! with_shape {
+    ($S:ty, $tokens:expr, up to $most:expr, extra $extra:expr, |$P:ident, $T:ident| $body:expr) => {
+        with_shape!(@tokens [1 2 3 4 5 6] $S, $tokens, $most, $extra, $P, $T, $body)
+    };
+    (@tokens [$($count:literal)*] $S:ty, $tokens:expr, $most:expr, $extra:expr, $P:ident, $T:ident, $body:expr) => {
+        match $tokens {
+            $($count if const { $count <= $most } => {
+                const $T: usize = $count;
+                if const { $crate::tile::panels_at_once::<$S>($T + $extra) == 4 } {
+                    const $P: usize = 4;
+                    $body
+                } else if const { $crate::tile::panels_at_once::<$S>($T + $extra) == 2 } {
+                    const $P: usize = 2;
+                    $body
+                } else {
+                    const $P: usize = 1;
+                    $body
+                }
+            })*
+            other => unreachable!("no kernel takes {other} tokens"),
+        }
+    };
+}
+pub(crate) use with_shape;
+
+/// A float as weights or a cache store it.
+pub(crate) trait Element: Pod + Send + Sync {
+    fn load<S: Simd>(s: S, from: &Lanes<Self>) -> S::Floats;
+}
+
+impl Element for f32 {
+    #[inline(always)]
+    fn load<S: Simd>(s: S, from: &Lanes) -> S::Floats {
+        s.load(from)
+    }
+}
+
+impl Element for f16 {
+    #[inline(always)]
+    fn load<S: Simd>(s: S, from: &Lanes<f16>) -> S::Floats {
+        s.load_f16(from)
+    }
+}
+
+impl Element for bf16 {
+    #[inline(always)]
+    fn load<S: Simd>(s: S, from: &Lanes<bf16>) -> S::Floats {
+        s.as_floats(s.shift_left(s.load_halfwords(bytemuck::cast_ref(from)), 16))
+    }
+}
+
+/// `y[t] += Σₖ w[k] · x[t · stride + k]`, summed in ascending `k` with one FMA each, however many rows `y` has.
+pub(crate) fn multiply<S: Simd, E: Element>(s: S, w: &[TileRow<E>], x: &[f32], stride: usize, y: &mut [TileRow]) {
+    for (at, y) in y.chunks_mut(most_tokens::<S>()).enumerate() {
+        let x = &x[at * most_tokens::<S>() * stride..];
+        // Weights need registers only if several tokens use them.
+        with_shape!(S, y.len(), up to most_tokens::<S>(), extra (T > 1) as usize, |P, T| {
+            multiply_in_registers::<S, E, PANELS, P, T>(s, w, x, stride, y, PANELS)
+        });
+    }
+}
+
+/// A float matrix whose outputs fit in this many panels stores no others, since zeros take as long to read as weights.
+pub(crate) const NARROW: usize = PANELS / 2;
+
+/// [`multiply`] for such a matrix.
+pub(crate) fn multiply_narrow<S: Simd, E: Element>(
+    s: S,
+    w: &[[Lanes<E>; NARROW]],
+    x: &[f32],
+    stride: usize,
+    y: &mut [TileRow],
+) {
+    const T: usize = 6;
+    let (whole, rest) = y.as_chunks_mut::<T>();
+    for (at, y) in whole.iter_mut().enumerate() {
+        multiply_in_registers::<S, E, NARROW, 1, T>(s, w, &x[at * T * stride..], stride, y, NARROW);
+    }
+    for (row, y) in (whole.len() * T..).zip(rest.chunks_mut(1)) {
+        multiply_in_registers::<S, E, NARROW, NARROW, 1>(s, w, &x[row * stride..], stride, y, NARROW);
+    }
+}
+
+/// [`multiply`], where only the first `outputs` of a tile are wanted. The rest of `y` may change too.
+pub(crate) fn multiply_first<S: Simd, E: Element>(
+    s: S,
+    outputs: usize,
+    w: &[TileRow<E>],
+    x: &[f32],
+    stride: usize,
+    y: &mut [TileRow],
+) {
+    const T: usize = 6;
+    let (panels, (whole, rest)) = (outputs.div_ceil(LANES), y.as_chunks_mut::<T>());
+    if panels > PANELS / 2 {
+        return multiply(s, w, x, stride, y);
+    }
+    for (at, y) in whole.iter_mut().enumerate() {
+        multiply_in_registers::<S, E, PANELS, 1, T>(s, w, &x[at * T * stride..], stride, y, panels);
+    }
+    if !rest.is_empty() {
+        multiply(s, w, &x[whole.len() * T * stride..], stride, rest);
+    }
+}
+
+#[allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
+fn multiply_in_registers<S: Simd, E: Element, const STORED: usize, const P: usize, const T: usize>(
+    s: S,
+    w: &[[Lanes<E>; STORED]],
+    x: &[f32],
+    stride: usize,
+    y: &mut [TileRow],
+    panels: usize,
+) {
+    s.enter(
+        #[inline(always)]
+        move || {
+            let (mut rows, y) = ([x; T], &mut y[..T]);
+            for t in 0..T {
+                rows[t] = &x[t * stride..][..w.len()];
+            }
+            for first in (0..panels.min(STORED) / P).map(|pass| pass * P) {
+                let mut sums = [[s.splat(0.0); P]; T];
+                for t in 0..T {
+                    for p in 0..P {
+                        sums[t][p] = s.load(&y[t][first + p]);
+                    }
+                }
+                for k in 0..w.len() {
+                    let mut weights = [s.splat(0.0); P];
+                    for p in 0..P {
+                        weights[p] = E::load(s, &w[k][first + p]);
+                        if (p * size_of::<Lanes<E>>()).is_multiple_of(64) {
+                            prefetch_ahead(s, &w[k][first + p]);
+                        }
+                    }
+                    for t in 0..T {
+                        let x = s.splat(rows[t][k]);
+                        for p in 0..P {
+                            sums[t][p] = s.mul_add(weights[p], x, sums[t][p]);
+                        }
+                    }
+                }
+                for t in 0..T {
+                    for p in 0..P {
+                        s.store(sums[t][p], &mut y[t][first + p]);
+                    }
+                }
+            }
+        },
+    );
+}

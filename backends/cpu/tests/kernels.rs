@@ -1,0 +1,214 @@
+//! Every CPU kernel, on every instruction set that this machine has, against the reference.
+
+use tensorweld_codegen::{KvCacheType, Rounding, fuse};
+use tensorweld_cpu::testing::{OnCpu, instruction_sets};
+use tensorweld_cpu::{Compiled, Isa, Settings};
+use tensorweld_formats::Format;
+use tensorweld_graph::{Anchor, Call, StateKind, Type, Value};
+use tensorweld_ops::{Routing, expert_linear, linear};
+use tensorweld_reference::testing::{Check, SCHEDULES, Tensors, VOCABULARY, random_tokens, rows, run_sequences, suite};
+
+/// Each is accurate, and its bits depend on neither the schedule, a batch mate nor the number of threads.
+fn pass(checks: Vec<Check>) {
+    for check in checks {
+        let want = check.expected();
+        for isa in instruction_sets() {
+            let cpu = |threads| check.case.cpu(check.rounding, check.cache, isa, threads);
+            let got = check.results(&mut cpu(2));
+            check.accuracy(&got, &want).unwrap_or_else(|fault| panic!("{fault} on {isa}"));
+            check.rollback(&mut cpu(2), &got).unwrap_or_else(|fault| panic!("{fault} on {isa}"));
+            for (chunks, threads) in SCHEDULES.into_iter().zip([2, 1, 3]) {
+                check.exactness(&mut cpu(threads), chunks, &got).unwrap_or_else(|fault| panic!("{fault} on {isa}"));
+            }
+        }
+    }
+}
+
+#[test]
+fn lookups_match_in_every_format() {
+    pass(suite::lookups());
+}
+
+#[test]
+fn products_match_in_every_format() {
+    pass(suite::products_in(Format::all()));
+}
+
+#[test]
+fn the_largest_codes_and_activations_do_not_saturate() {
+    pass(suite::extremes());
+}
+
+#[test]
+fn epilogues_combine_products_of_mixed_formats() {
+    pass(suite::epilogues());
+}
+
+#[test]
+fn rotations_match_at_every_block_size() {
+    pass(suite::rotations());
+}
+
+#[test]
+fn random_row_programs_and_epilogues_match() {
+    pass(suite::random_programs(0..60));
+}
+
+#[test]
+fn attention_matches_across_pages() {
+    pass(suite::attention());
+}
+
+#[test]
+fn routers_break_ties_by_index() {
+    pass(suite::routers());
+}
+
+#[test]
+fn heads_and_experts_meet_their_own_matrices() {
+    pass(suite::stacks());
+}
+
+/// Five experts of 70 outputs, whose input is shared or one for each slot. Every token chooses the second, and its rows
+/// fill more than one job.
+fn experts(formats: [Format; 2]) -> Check {
+    let tensors = Tensors::new(14).rows_off_ties("x", 512).rows_off_ties("each", 2 * 256).rows("scores", 5);
+    let case = tensors.random("a", &[5, 70, 512], formats[0]).random("b", &[5, 70, 256], formats[1]).build(|s| {
+        let chosen = Routing::top(rows(s, "scores"), Some(s.constant(&[0.0, 9.0, 0.0, 0.0, 0.0])), 2).chosen;
+        let each = expert_linear(rows(s, "each").reshape(&[2, 256]), s.weight("b"), chosen);
+        expert_linear(rows(s, "x"), s.weight("a"), chosen) + each
+    });
+    Check { rounding: Rounding::Int8, ..Check::new(format!("experts in {formats:?}"), case, 270, 2e-6) }
+}
+
+#[test]
+fn an_expert_takes_more_rows_than_fit_a_job() {
+    pass(vec![experts([Format::IQ2_XXS, Format::IQ3_XXS])]);
+}
+
+#[test]
+fn mapped_experts_take_no_memory_and_give_the_same_bits() {
+    for formats in [[Format::IQ2_XXS, Format::Q6_K], [Format::F16, Format::Q8_0], [Format::FP8, Format::MXFP4]] {
+        let Check { case, rounding, cache, .. } = &experts(formats);
+        let [packed, mapped] = [false, true].map(|mapped_experts| {
+            let settings = Settings { isa: Isa::best(None), threads: 2, batch: 64, cache: *cache, mapped_experts };
+            let compiled = Compiled::new(fuse(case.lowered(*rounding)), &case.checkpoint, settings).unwrap();
+            assert_eq!(compiled.memory().weights == 0, mapped_experts);
+            let mut cpu = compiled.load(&case.checkpoint, tensorweld_codegen::NO_PROGRESS).unwrap();
+            run_sequences(&mut cpu, &[random_tokens(1, 60)], &[1, 2, 57])
+        });
+        assert_eq!(packed, mapped);
+    }
+}
+
+#[test]
+fn sparse_attention_matches_over_the_same_choice() {
+    pass(suite::sparse_attention());
+}
+
+#[test]
+fn the_convolution_matches() {
+    pass(suite::convolutions());
+}
+
+#[test]
+fn windows_match_round_their_rings() {
+    pass(suite::windows());
+}
+
+#[test]
+fn attention_to_whole_steps_matches() {
+    pass(suite::whole_steps());
+}
+
+#[test]
+fn blocks_are_pooled_chosen_and_attended_to() {
+    pass(suite::blocks());
+}
+
+#[test]
+fn bounds_and_balances_match() {
+    pass(suite::bounds_and_balances());
+}
+
+#[test]
+fn every_form_of_the_scan_matches() {
+    pass(suite::scans());
+}
+
+#[test]
+fn the_scans_cover_the_kernel_and_the_fallback() {
+    let falls_back = |check: &Check| {
+        let compiled = check.case.compiled(check.rounding, check.cache, Isa::Portable, 1);
+        compiled.kernels().any(|kernel| kernel.contains("reference"))
+    };
+    assert_eq!(suite::scans().iter().map(falls_back).collect::<Vec<_>>(), [false, false, true, false, false]);
+}
+
+#[test]
+fn a_row_is_rotated_and_quantised_strip_by_strip() {
+    let tensors = Tensors::new(3).rows("x", 3072).random("signs", &[3072], Format::F32);
+    let case = tensors
+        .random("w", &[16, 3072], Format::Q2_0)
+        .build(|s| linear((rows(s, "x") * s.weight("signs")).hadamard(1024), s.weight("w")));
+    let compiled = case.compiled(Rounding::Int8, KvCacheType::F32, Isa::Portable, 1);
+    assert!(compiled.kernels().any(|kernel| kernel.contains("strips per row 3")));
+    pass(vec![Check { rounding: Rounding::Int8, ..Check::new("strips".to_owned(), case, 5, 2e-3) }]);
+}
+
+#[test]
+fn transcendental_functions_are_accurate_across_their_range() {
+    let sweep: Vec<f32> = (0..VOCABULARY * 41).map(|at| at as f32 * 0.0437 - 86.0).collect();
+    let every_row: Vec<u32> = (0..VOCABULARY as u32).collect();
+    type Function = (&'static str, for<'g> fn(Value<'g>) -> Value<'g>, fn(f64) -> f64);
+    let functions: [Function; 3] = [
+        ("exp", |x| x.exp(), f64::exp),
+        ("sigmoid", |x| x.sigmoid(), |x| 1.0 / (1.0 + (-x).exp())),
+        ("softplus", |x| x.softplus(), |x| x.exp().ln_1p()),
+    ];
+    for (name, op, exact) in functions {
+        let tensors = Tensors::new(0).raw("x", &[VOCABULARY, 41], Format::F32, bytemuck::cast_slice(&sweep));
+        let case = tensors.build(|s| op(rows(s, "x")));
+        for isa in instruction_sets() {
+            let mut cpu = case.cpu(Rounding::None, KvCacheType::F32, isa, 1);
+            for (&x, &y) in
+                sweep.iter().zip(&run_sequences(&mut cpu, std::slice::from_ref(&every_row), &[VOCABULARY])[0])
+            {
+                assert!((f64::from(y) / exact(x.into()) - 1.0).abs() < 6e-7, "{name}({x}) is {y} on {isa}");
+            }
+        }
+    }
+}
+
+/// The sum of a sequence's rows so far.
+#[derive(Debug)]
+struct RunningSum;
+
+impl Anchor for RunningSum {
+    fn name(&self) -> &'static str {
+        "running_sum"
+    }
+
+    fn infer(&self, inputs: &[Type]) -> tensorweld_graph::Result<Type> {
+        Ok(inputs[0])
+    }
+
+    fn reference(&self, call: Call<'_, '_>) {
+        let (xs, total) = (call.floats(0), call.state.value());
+        for (at, (x, y)) in xs.iter().zip(call.output).enumerate() {
+            total[at % total.len()] += x;
+            *y = total[at % total.len()];
+        }
+    }
+}
+
+#[test]
+fn an_anchor_with_only_a_reference_runs_on_the_cpu() {
+    let case = Tensors::new(9).rows("x", 5).build(|s| {
+        let ones = rows(s, "x") * 0.0 + 1.0;
+        s.anchor(RunningSum, &[ones, s.state(StateKind::Recurrent, &[5])])
+    });
+    let mut cpu = case.cpu(Rounding::None, KvCacheType::F32, Isa::best(None), 2);
+    let sums = run_sequences(&mut cpu, &[random_tokens(0, 2), random_tokens(1, 3)], &[2]);
+    assert_eq!(sums, [[[1.0; 5], [2.0; 5]].concat(), [[1.0; 5], [2.0; 5], [3.0; 5]].concat()]);
+}

@@ -1,0 +1,96 @@
+//! One declaration's pages or slots, in as many buffers as the device's limit on their size requires.
+
+use cubecl::prelude::*;
+use tensorweld_driver::Access;
+
+use crate::definition::Definition;
+use crate::intrinsics::displace_next_index;
+
+/// How items, which are pages or slots, are spread over buffers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Banking {
+    pub item_bytes: usize,
+    /// The items in every buffer but the last.
+    pub per_bank: usize,
+    pub banks: usize,
+}
+
+#[derive(CubeType)]
+pub(crate) struct Banks<T: CubePrimitive> {
+    buffers: Sequence<Array<T>>,
+    #[cube(comptime)]
+    per_bank: usize,
+    #[cube(comptime)]
+    item_length: usize,
+}
+
+impl<T: CubePrimitive> Banks<T> {
+    pub fn declare(definition: &mut Definition, banking: Banking, access: Access) -> BanksExpand<T> {
+        let buffers = definition.sequence(0..banking.banks, |definition, _| definition.buffer::<T>(access));
+        let item_length = banking.item_bytes / T::as_type(definition.scope()).size();
+        BanksExpand { buffers, per_bank: banking.per_bank, item_length }
+    }
+}
+
+impl<T: CubePrimitive> BanksExpand<T> {
+    /// A C++ expression for the first byte of an item, given one for its index.
+    pub fn address(&self, item: &str, item_bytes: usize) -> String {
+        let in_bank = |(bank, buffer): (usize, NativeExpand<Array<T>>)| {
+            let first = bank * self.per_bank;
+            let start = format!(
+                "(const unsigned char*){} + ({item} - {first}) * {item_bytes}ull",
+                Definition::name_of(&buffer)
+            );
+            if bank + 1 < self.buffers.len() {
+                format!("{item} < {} ? {start} : ", first + self.per_bank)
+            } else {
+                start
+            }
+        };
+        self.buffers.iter_cloned().enumerate().map(in_bank).collect()
+    }
+}
+
+#[cube]
+impl<T: CubePrimitive> Banks<T> {
+    pub fn read(&self, item: usize, at: usize) -> T {
+        self.read_displaced(item, at, 0usize)
+    }
+
+    /// Reads some elements after `at`, at no cost in instructions. Only CUDA takes a displacement other than zero.
+    pub fn read_displaced(&self, item: usize, at: usize, #[comptime] displacement: usize) -> T {
+        if comptime![self.buffers.len() == 1] {
+            self.element(0usize, item * self.item_length + at, displacement)
+        } else {
+            let (bank, index) = (item / self.per_bank, item % self.per_bank * self.item_length + at);
+            let mut value = self.element(0usize, index, displacement);
+            #[unroll]
+            for other in 1..self.buffers.len() {
+                if bank == other {
+                    value = self.element(other, index, displacement);
+                }
+            }
+            value
+        }
+    }
+
+    fn element(&self, #[comptime] bank: usize, index: usize, #[comptime] displacement: usize) -> T {
+        if comptime![displacement > 0] {
+            displace_next_index(displacement);
+        }
+        self.buffers[bank][index]
+    }
+
+    pub fn write(&mut self, item: usize, at: usize, value: T) {
+        if comptime![self.buffers.len() == 1] {
+            self.buffers.index_mut(0usize)[item * self.item_length + at] = value;
+        } else {
+            #[unroll]
+            for bank in 0..self.buffers.len() {
+                if item / self.per_bank == bank {
+                    self.buffers.index_mut(bank)[item % self.per_bank * self.item_length + at] = value;
+                }
+            }
+        }
+    }
+}

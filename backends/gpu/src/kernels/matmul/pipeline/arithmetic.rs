@@ -1,0 +1,72 @@
+//! What a product multiplies on tensor cores. That depends on the weight and the card, and never on the rows.
+
+use std::fmt;
+
+use tensorweld_driver::Card;
+use tensorweld_formats::Format;
+use tensorweld_graph::DType;
+
+use crate::Precision;
+use crate::weights::layout::{Order, SPAN};
+use crate::weights::scheme::Scheme;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Arithmetic {
+    /// Weights and activations in half precision, each output and each row divided by a power of two.
+    Halves,
+    /// Codes against int8 activations. Each group's exact sum is scaled, and added to the total.
+    Int8 { group: usize },
+    /// The same with E4M3 on both sides.
+    Fp8 { group: usize },
+}
+
+impl Arithmetic {
+    /// For a weight in `format`, whose input has the type `input` in the graph.
+    pub fn choose(format: Format, input: DType, card: Card, precision: Precision) -> Self {
+        // Data-centre cards multiply halves so quickly that scaling the sums of smaller groups costs more than bytes save.
+        let is_data_centre = matches!(card.capability, 80 | 90..120);
+        let pays = |group: usize| group == SPAN || !is_data_centre;
+        let scaling = Scheme::of(format).scaling;
+        match input {
+            // No card gains from scaling every 16 inputs.
+            DType::Int8 { group } if scaling.parts() == 1 && pays(group) => Self::Int8 { group },
+            _ if precision == Precision::Fp8 && card.has_fp8() && format.is_fp8() && pays(scaling.run) => {
+                Self::Fp8 { group: scaling.run }
+            }
+            _ => Self::Halves,
+        }
+    }
+
+    /// How its weights are arranged.
+    pub fn order(self) -> Order {
+        if self == Self::Halves { Order::Halves } else { Order::Bytes }
+    }
+
+    /// The activations of a span that share a scale.
+    pub fn group(self) -> usize {
+        if let Self::Int8 { group } | Self::Fp8 { group } = self { group } else { SPAN }
+    }
+
+    pub fn is_fp8(self) -> bool {
+        matches!(self, Self::Fp8 { .. })
+    }
+
+    /// Its number in `product.cuh`.
+    pub(super) fn number(self) -> usize {
+        match self {
+            Self::Halves => 0,
+            Self::Int8 { .. } => 1,
+            Self::Fp8 { .. } => 2,
+        }
+    }
+}
+
+impl fmt::Display for Arithmetic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Halves => write!(f, "f16"),
+            Self::Int8 { group } => write!(f, "int8/{group}"),
+            Self::Fp8 { group } => write!(f, "fp8/{group}"),
+        }
+    }
+}

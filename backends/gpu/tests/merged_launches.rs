@@ -1,0 +1,270 @@
+//! The steps that a GPU merges into one launch, and the row programs and scans whose kernels depend on the step's size.
+
+use std::collections::HashSet;
+
+use tensorweld_codegen::{Bucket, Executor, KvCacheType, NO_PROGRESS, Observation, Rounding, fuse};
+use tensorweld_driver::{Card, Language, Target, testing};
+use tensorweld_formats::Format;
+use tensorweld_gpu::{Compiled, Precision, Settings};
+use tensorweld_graph::{Batch, DType, Reduction, Scope, Value};
+use tensorweld_ops::{Activation, HeadOrder, Layers, Pairing, Rope, Routing, append, append_over, attend, causal_conv};
+use tensorweld_ops::{l2_norm, rms_norm, scan, silu, unit_rms};
+use tensorweld_reference::testing::{Case, Check, Tensors, random_tokens, rows};
+
+/// An activation and a weight are each rounded to 11 bits, in two products.
+const HALF_TOLERANCE: f32 = 4.0 / 2048.0;
+const TOKENS: usize = 40;
+const LONG: Bucket = Bucket { tokens: TOKENS, outputs: 1 };
+
+fn compile(check: &Check, target: Target, precision: Precision) -> Compiled {
+    let settings = Settings { target, batch: TOKENS, context: 128, cache: check.cache, precision };
+    Compiled::new(fuse(check.case.lowered(check.rounding)), settings).unwrap()
+}
+
+/// What a step of this size launches, apart from the lookups that stand for a case's inputs.
+fn launches(compiled: &Compiled, bounds: Bucket) -> Vec<String> {
+    compiled.launches(bounds).concat().into_iter().filter(|launch| !launch.starts_with("embed")).collect()
+}
+
+/// Each launch on a typical device must contain its line of `expected`.
+#[track_caller]
+fn assert_launches(check: &Check, language: Language, bounds: Bucket, expected: &[&str]) {
+    let got = launches(&compile(check, Target::typical(language), Precision::Half), bounds);
+    let matches = got.len() == expected.len() && got.iter().zip(expected).all(|(got, part)| got.contains(part));
+    assert!(matches, "{} launches {got:#?}", check.name);
+}
+
+/// It is accurate, and has the same bits in one long step, at one row, in a few, and after wrong drafts.
+fn pass_within(check: &Check, precision: Precision, limit: impl Fn(Target) -> Target) {
+    for adapter in testing::adapters() {
+        let compiled = compile(check, limit(adapter.target), precision);
+        let mut gpu = compiled.load(adapter.open().unwrap(), &check.case.checkpoint, [NO_PROGRESS; 2]).unwrap();
+        let got = check.results(&mut gpu);
+        let outcome = check.accuracy(&got, &check.expected());
+        let outcome = outcome.and_then(|_| check.exactness(&mut gpu, &[1, 1, 16, 1, 2, 1], &got));
+        outcome
+            .and_then(|()| check.rollback(&mut gpu, &got))
+            .unwrap_or_else(|fault| panic!("{fault} on {}", adapter.name));
+    }
+}
+
+fn pass(check: &Check) {
+    pass_within(check, Precision::Single, |target| target);
+}
+
+fn check(name: &str, case: Case, tolerance: f32) -> Check {
+    Check::new(name.to_owned(), case, TOKENS, tolerance)
+}
+
+/// Attention as the 27B has it: norms by head, RoPE on a part of each, and a gate and a rotation behind.
+fn gated_attention(cache: KvCacheType) -> Check {
+    let tensors = Tensors::new(1).rows("q", 10 * 256).rows("k", 2 * 128).rows("v", 2 * 128);
+    let case = tensors.random("gain", &[128], Format::F32).build(|s| {
+        let [q, k, v] = ["q", "k", "v"].map(|name| rows(s, name));
+        let rope = Rope::new(s, s.constant(&Rope::frequencies(32, 1e4)), |_| 0, Pairing::Halves);
+        let [queries, gate] = q.reshape(&[10, 256]).split([128; 2]);
+        let [queries, keys] = [queries, k.reshape(&[2, 128])].map(|x| rope.apply(rms_norm(x, s.weight("gain"), 1e-6)));
+        (attend(queries, append(s, keys, v.reshape(&[2, 128]))) * gate.sigmoid()).flatten().hadamard(256)
+    });
+    Check { cache, ..check("gated attention", case, 1e-5) }
+}
+
+#[test]
+fn an_append_ends_a_program_and_the_combine_begins_one() {
+    let check = gated_attention(KvCacheType::F32);
+    let merged = ["staged in shared memory 0, ends with an append", "split", "begins with attention's combine"];
+    assert_launches(&check, Language::Cuda, Bucket::DECODE, &merged);
+    assert_launches(&check, Language::Wgsl, Bucket::DECODE, &merged);
+    assert_launches(
+        &gated_attention(KvCacheType::Int8),
+        Language::Cuda,
+        Bucket::DECODE,
+        &["rows", "append", "split", "rows"],
+    );
+    pass(&check);
+}
+
+#[test]
+fn a_combine_is_not_repeated_by_every_cube_of_a_norm() {
+    let case = Tensors::new(2).rows("x", 16 * 128).build(|s| {
+        let x = rows(s, "x").reshape(&[16, 128]);
+        unit_rms(attend(x, append(s, x, x)).flatten(), 1e-6)
+    });
+    let check = check("a norm behind attention", case, 1e-5);
+    assert_launches(&check, Language::Wgsl, Bucket::DECODE, &["append", "split", "attend_combine", "rows"]);
+}
+
+#[test]
+fn an_append_waits_for_those_who_read_the_cache_before_it() {
+    let case = Tensors::new(3).rows("x", 2 * 32).build(|s| {
+        let x = rows(s, "x").reshape(&[2, 32]);
+        let (first, second) = (x * 2.0, x.sigmoid());
+        let history = append(s, first + second, second);
+        attend(attend(x, history), append_over(s, history, second, first))
+    });
+    let expected = ["ends with an append", "split", "attend_combine", "append_", "split", "attend_combine"];
+    assert_launches(&check("two appends", case, 1e-5), Language::Wgsl, Bucket::DECODE, &expected);
+}
+
+/// The gated delta net as the 27B has it, with the value heads regrouped in front of the rotation.
+fn delta_net() -> Check {
+    let channels = 2 * 2 * 32 + 6 * 192;
+    let tensors = Tensors::new(4).rows("x", channels).rows("gate", 6 * 192).rows("decay", 6).rows("beta", 6);
+    let case = tensors.random("taps", &[channels, 4], Format::F32).random("gain", &[192], Format::F32).build(|s| {
+        let [x, gate, decay, beta] = ["x", "gate", "decay", "beta"].map(|name| rows(s, name));
+        let [q, k, v] = silu(causal_conv(x, s.weight("taps"))).split([64, 64, 6 * 192]);
+        let [q, k] = [q, k].map(|x| l2_norm(x.reshape(&[2, 32]), 1e-6));
+        let y = scan(s, [q, k, v.reshape(&[6, 192])], (decay + 1.5).sigmoid(), Some(beta.sigmoid()), HeadOrder::Tiled);
+        let gated = rms_norm(y, s.weight("gain"), 1e-6) * silu(gate.reshape(&[6, 192]));
+        gated.reshape(&[3, 2, 192]).transpose().flatten().hadamard(128)
+    });
+    check("delta net", case, 1e-5)
+}
+
+#[test]
+fn a_convolution_begins_a_program_and_one_ends_the_scan() {
+    let check = delta_net();
+    let conv = "begins with a convolution";
+    assert_launches(&check, Language::Cuda, Bucket::DECODE, &[conv, "run a row program of 2 strips"]);
+    assert_launches(&check, Language::Wgsl, Bucket::DECODE, &[conv, "scan", "rows"]);
+    assert_launches(&check, Language::Cuda, LONG, &[conv, "conv_history", "scan_staged", "rows"]);
+    pass(&check);
+}
+
+#[test]
+fn a_long_scan_has_the_same_bits_however_many_columns_a_team_takes() {
+    let one_multiprocessor =
+        |target: Target| Target { card: target.card.map(|card| Card { multiprocessors: 1, ..card }), ..target };
+    for (value, by_row, order, abreast) in
+        [(16, false, HeadOrder::Tiled, 3), (64, true, HeadOrder::Grouped, 4), (10, false, HeadOrder::Tiled, 2)]
+    {
+        let decays: &[usize] = if by_row { &[2, 24] } else { &[6] };
+        let tensors = Tensors::new(5).rows("q", 2 * 24).rows("k", 2 * 24).rows("v", 6 * value);
+        let case = tensors.rows("decay", decays.iter().product()).rows("beta", 6).build(|s| {
+            let [q, k] = ["q", "k"].map(|name| l2_norm(rows(s, name).reshape(&[2, 24]), 1e-6));
+            let [decay, beta] = ["decay", "beta"].map(|name| (rows(s, name) + 1.5).sigmoid());
+            scan(s, [q, k, rows(s, "v").reshape(&[6, value])], decay.reshape(decays), Some(beta), order)
+        });
+        let check = check(&format!("{abreast} columns abreast"), case, 2e-6);
+        let compiled = compile(&check, one_multiprocessor(Target::typical(Language::Cuda)), Precision::Single);
+        let launches = launches(&compiled, LONG).concat();
+        assert!(launches.contains(&format!("{abreast} columns to a team")), "{launches}");
+        pass_within(&check, Precision::Single, one_multiprocessor);
+    }
+}
+
+#[test]
+fn top_k_ends_a_program_and_the_experts_are_summed_in_their_own_launch() {
+    let tensors = Tensors::new(6).rows("x", 1152).rows("scores", 21).random("bias", &[21], Format::F32);
+    let tensors = tensors.random("ffn_gate_exps", &[21, 16, 1152], Format::F16);
+    let tensors = tensors.random("ffn_up_exps", &[21, 16, 1152], Format::F16);
+    let case = tensors.random("ffn_down_exps", &[21, 1152, 16], Format::F16).build(|s| {
+        let x = rows(s, "x");
+        let route = Routing::top(rows(s, "scores").sigmoid(), Some(s.weight("bias")), 2).normalised();
+        x + route.apply(s, x, 16, Activation::Silu)
+    });
+    let check = Check { tokens: 20, ..check("experts", case, HALF_TOLERANCE) };
+    assert_launches(
+        &check,
+        Language::Cuda,
+        Bucket::DECODE,
+        &["ends with top-k", "gemv", "run a row program of 2 strips"],
+    );
+    assert_launches(&check, Language::Wgsl, Bucket::DECODE, &["ends with top-k", "product", "product", "rows"]);
+    pass_within(&check, Precision::Half, |target| target);
+}
+
+#[test]
+fn a_rotation_runs_in_the_launch_of_its_gemv() {
+    let tensors = Tensors::new(7).rows("x", 128).random("gate", &[2560, 128], Format::F16);
+    let case = tensors.random("up", &[2560, 128], Format::F16).build(|s| {
+        let x = rows(s, "x");
+        (silu(s.linear("gate", x, 2560)) * s.linear("up", x, 2560)).hadamard(512)
+    });
+    let check = Check { tokens: 5, ..check("a rotated MLP", case, HALF_TOLERANCE) };
+    assert_launches(&check, Language::Cuda, Bucket::DECODE, &["run a row program of 3 strips"]);
+    // With so few multiprocessors, some cubes store elements of two strips.
+    let few = |target: Target| Target { card: target.card.map(|card| Card { multiprocessors: 23, ..card }), ..target };
+    pass_within(&check, Precision::Half, few);
+}
+
+#[test]
+fn a_reshape_takes_no_launch_and_keeps_its_source_alive() {
+    let tensors = Tensors::new(8).rows("x", 3 * 32).random("heads", &[3, 32, 32], Format::F32);
+    let case = tensors.random("w", &[96, 96], Format::F32).build(|s| {
+        let heads = rows(s, "x").reshape(&[3, 32]);
+        let once = |x| tensorweld_ops::linear(x, s.weight("heads"));
+        let mixed = s.linear("w", once(heads).flatten(), 96).reshape(&[3, 32]);
+        (once(once(mixed)) + heads).flatten()
+    });
+    let check = check("reshapes", case, 2e-6);
+    assert_launches(&check, Language::Wgsl, Bucket::DECODE, &["product"; 4]);
+    let notes = compile(&check, Target::typical(Language::Wgsl), Precision::Single).merges(Bucket::DECODE).concat();
+    assert_eq!(notes.iter().filter(|note| note.contains("is an alias of")).count(), 4, "{notes:?}");
+    pass(&check);
+}
+
+/// Gemma 4's program between two layers, whose norms each need the one before.
+fn chained_norms(s: Scope<'_>, width: usize) -> Value<'_> {
+    let [x, experts, scores] = ["x", "experts", "scores"].map(|name| rows(s, name));
+    let route = Routing::top(scores.sigmoid(), None, 3).normalised();
+    let mixed = (experts.reshape(&[3, width]) * route.weights.reshape(&[3, 1])).reduce(Reduction::Sum, 0).flatten();
+    let norm = |x| rms_norm(x, s.weight("gain"), 1e-6);
+    norm(x + norm(norm(x) + norm(mixed)))
+}
+
+#[test]
+fn norms_of_whole_rows_have_the_same_bits_in_one_cube_and_in_several() {
+    // The second has too many strips to be unrolled, and the third too many to be summed in registers.
+    for (width, cubes, staged) in
+        [(1412, 2, "shared memory 0"), (9 * 1024, 9, "shared memory 0"), (17 * 1024, 1, "device")]
+    {
+        let tensors = Tensors::new(9).rows("x", width).rows("experts", 3 * width).rows("scores", 7);
+        let case = tensors.random("gain", &[width], Format::F32).build(|s| chained_norms(s, width));
+        let check = Check { tokens: 3, ..check(&format!("norms of {width}"), case, 2e-6) };
+        let program = |cubes: usize| format!("cubes per row {cubes}, values staged in {staged}");
+        assert_launches(&check, Language::Cuda, Bucket::DECODE, &["top-k", &program(cubes)]);
+        assert_launches(&check, Language::Cuda, LONG, &["top-k", &program(1)]);
+        pass(&Check { tokens: 17, ..check });
+    }
+}
+
+/// Merged steps store some values only when they are watched, and others earlier or later than their own step.
+#[test]
+fn every_value_of_a_merged_step_can_be_watched() {
+    for (check, tokens) in [(delta_net(), 1), (delta_net(), 17), (gated_attention(KvCacheType::F32), 1)] {
+        let fused = fuse(check.case.lowered(Rounding::None));
+        let written = fused.steps.iter().flat_map(|step| &step.writes).copied();
+        let wanted: HashSet<_> = written.filter(|&id| fused.graph[id].ty.dtype == DType::F32).collect();
+        let mut batch = Batch::default();
+        batch.push(0, 0, &random_tokens(1, tokens), &[0], tokens);
+        let watched = |executor: &mut dyn Executor| {
+            executor.reserve(1, 1).unwrap();
+            executor.observe(&Observation { wanted: wanted.clone(), ..Observation::default() }).unwrap();
+            executor.run(&batch).unwrap();
+            executor.take_observations(&batch).unwrap().remove(0).values
+        };
+        let expected = watched(&mut check.case.reference(Rounding::None, check.cache));
+        for adapter in testing::adapters() {
+            let compiled = compile(&check, adapter.target, Precision::Single);
+            let got =
+                watched(&mut compiled.load(adapter.open().unwrap(), &check.case.checkpoint, [NO_PROGRESS; 2]).unwrap());
+            // The sines of position 0 are all zero.
+            for id in wanted.iter().filter(|id| expected[id].iter().any(|&value| value != 0.0)) {
+                check
+                    .accuracy(&got[id], &expected[id])
+                    .unwrap_or_else(|fault| panic!("{}: {fault}", fused.graph[*id].name));
+            }
+        }
+    }
+}
+
+/// The last cube to arrive would make every strip, one after another.
+#[test]
+fn a_program_whose_strips_all_need_one_element_is_no_tail() {
+    let case = Tensors::new(10).rows("x", 128).random("w", &[1024, 128], Format::F16).build(|s| {
+        let y = s.linear("w", rows(s, "x"), 1024).reshape(&[1, 1024]);
+        y * s.constant(&[1.0, 2.0, 3.0]).reshape(&[3, 1])
+    });
+    assert_launches(&check("a broadcast", case, HALF_TOLERANCE), Language::Cuda, Bucket::DECODE, &["gemv", "rows_"]);
+}

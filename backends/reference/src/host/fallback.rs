@@ -1,0 +1,116 @@
+//! Runs an anchor's reference, or a CPU kernel from outside, over a whole step, one segment at a time.
+
+use std::sync::Arc;
+
+use tensorweld_formats::{Bytes, Checkpoint};
+use tensorweld_graph::{
+    Anchor, Batch, Call, DType, Graph, Matrix, NodeId, Op, Operand, Result, Segment, StateKind, StateRef, Threads,
+    Type, Weight,
+};
+
+use super::{StateView, log};
+
+/// An anchor node, with the mapped bytes of the weights that it reads packed.
+pub struct Fallback {
+    anchor: Arc<dyn Anchor>,
+    types: Vec<Type>,
+    packed: Vec<Option<(Weight, Bytes)>>,
+    result: Type,
+}
+
+impl Fallback {
+    /// `None` unless the node is an anchor.
+    pub fn new(graph: &Graph, id: NodeId, checkpoint: &Checkpoint) -> Result<Option<Self>> {
+        let Op::Anchor(anchor) = &graph[id].op else { return Ok(None) };
+        let map = |(operand, input): (usize, NodeId)| {
+            let weight = graph[input].op.weight().filter(|_| anchor.reads_packed(operand));
+            weight.map(|weight| Ok((weight.clone(), weight.bytes(checkpoint)?))).transpose()
+        };
+        let packed = graph.inputs(id).into_iter().enumerate().map(map).collect::<Result<_>>()?;
+        Ok(Some(Self { anchor: anchor.clone(), types: graph.input_types(id), packed, result: graph[id].ty }))
+    }
+
+    /// Tells the system that its weights are tables, of which it reads a few rows.
+    pub fn with_scattered_reads(self) -> Self {
+        self.packed.iter().flatten().for_each(|(_, bytes)| bytes.expect_scattered_reads());
+        self
+    }
+
+    pub fn has_kernel(&self) -> bool {
+        self.anchor.cpu_kernel().is_some()
+    }
+
+    /// `inputs` and `output` hold the rows of every segment. Given threads, it runs the op's own kernel if there is one.
+    pub fn run(
+        &self,
+        batch: &Batch,
+        inputs: &[&[f32]],
+        mut state: Option<StateView<'_>>,
+        output: &mut [f32],
+        mut threads: Option<&mut dyn Threads>,
+    ) {
+        let mut compute = |call: Call<'_, '_>| match self.anchor.cpu_kernel().zip(threads.as_deref_mut()) {
+            Some((kernel, threads)) => kernel.run(call, threads),
+            None => self.anchor.reference(call),
+        };
+        let mut call = |segment: &Segment, inputs: &[&[f32]], state: StateRef<'_>, output: &mut [f32]| {
+            self.call(segment, inputs, state, output, &mut compute);
+        };
+        for segment in batch.segments() {
+            match &mut state {
+                None => call(segment, inputs, StateRef::None, output),
+                Some(view) if view.state.kind == StateKind::Recurrent => {
+                    self.scan(segment, inputs, view, output, &mut call)
+                }
+                Some(view) => view.lend(batch, segment, |state| call(segment, inputs, state, output)),
+            }
+        }
+    }
+
+    /// Replays the kept tokens and runs the settled ones on the state itself, and the tentative ones on a copy.
+    fn scan(
+        &self,
+        segment: &Segment,
+        inputs: &[&[f32]],
+        view: &mut StateView<'_>,
+        output: &mut [f32],
+        call: &mut impl FnMut(&Segment, &[&[f32]], StateRef<'_>, &mut [f32]),
+    ) {
+        let ((value, logged), &Segment { position, replay, .. }) = (view.value_and_log(segment.slot), segment);
+        let part = |tokens, position| Segment { tokens, position, drafts: 0, replay: 0, ..segment.clone() };
+        if replay > 0 {
+            let (inputs, mut unused) =
+                (log::operands(logged, &self.types, inputs), vec![0.0; replay * self.result.width()]);
+            call(&part(0..replay, position - replay), &inputs, StateRef::Value(value), &mut unused);
+        }
+        let settled = segment.committed();
+        call(&part(settled.clone(), position), inputs, StateRef::Value(value), output);
+        if segment.drafts > 0 {
+            let rest = part(settled.end..segment.tokens.end, position + settled.len());
+            call(&rest, inputs, StateRef::Value(&mut value.to_vec()), output);
+            log::keep(logged, &self.types, inputs, segment);
+        }
+    }
+
+    fn call(
+        &self,
+        segment: &Segment,
+        inputs: &[&[f32]],
+        state: StateRef<'_>,
+        output: &mut [f32],
+        compute: &mut impl FnMut(Call<'_, '_>),
+    ) {
+        let words = |ty: Type| {
+            let (rows, width) = (segment.rows(ty.rows), if ty.dtype == DType::State { 0 } else { ty.width() });
+            rows.start * width..rows.end * width
+        };
+        let operand = |at: usize| match &self.packed[at] {
+            Some((weight, bytes)) => Operand::Packed(Matrix { weight, bytes }),
+            None if self.types[at].dtype == DType::State => Operand::State,
+            None => Operand::Words(&inputs[at][words(self.types[at])]),
+        };
+        let (operands, output): (Vec<Operand>, _) =
+            ((0..inputs.len()).map(operand).collect(), &mut output[words(self.result)]);
+        compute(Call::new(segment, &self.types, &operands, state, output));
+    }
+}

@@ -1,0 +1,10 @@
+//! The KV cache and other sequence state in system memory, shared by the reference and CPU backends.
+
+mod fallback;
+pub mod log;
+mod page;
+mod state;
+
+pub use fallback::Fallback;
+pub use page::{Coded, HeadLayout, TILE};
+pub use state::{HostState, Pages, StateLayout, StateView};

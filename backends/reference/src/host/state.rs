@@ -1,0 +1,278 @@
+//! Sequence state in system memory.
+//!
+//! A slot is one buffer with the windows and the recent and recurrent state of every layer. A page is one buffer with every
+//! other cache's rows for [`PAGE_TOKENS`](tensorweld_graph::PAGE_TOKENS) tokens. The runtime decides which sequence has which.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use half::f16;
+use tensorweld_graph::{Batch, Graph, MAX_DRAFT_TOKENS, NodeId, RowStore, Segment, State, StateKind, StateRef};
+
+use super::{Coded, HeadLayout, TILE, log};
+use tensorweld_codegen::{Buffer, KvCacheType};
+use tensorweld_codegen::{Fused, Memory, Result, StateItem, take_state};
+
+/// Where each declared state lies in a slot or a page.
+#[derive(Debug, Clone)]
+pub struct StateLayout {
+    /// The element type of pages.
+    pub cache: KvCacheType,
+    /// The bytes that a sequence needs whatever its length.
+    pub slot_bytes: usize,
+    /// The bytes for each [`PAGE_TOKENS`](tensorweld_graph::PAGE_TOKENS) tokens.
+    pub page_bytes: usize,
+    batch: usize,
+    places: HashMap<NodeId, (State, Range<usize>)>,
+}
+
+impl StateLayout {
+    /// Lays out these of a graph's declarations, for steps of up to `batch` tokens.
+    pub fn of(graph: &Graph, states: impl Iterator<Item = (NodeId, State)>, cache: KvCacheType, batch: usize) -> Self {
+        let mut layout = Self { cache, slot_bytes: 0, page_bytes: 0, batch, places: HashMap::new() };
+        for (id, state) in states {
+            let (width, heads) = (state.shape.width(), state.shape.width() / state.shape.last());
+            let floats = |head: HeadLayout| head.rows() * TILE * cache.of(state).bits() / 8;
+            let page_bytes = |head| heads * Coded::of(state, cache).map_or(floats(head), Coded::bytes);
+            let log_words = || graph.users(id).map(|user| log::words(&graph.input_types(user))).sum::<usize>();
+            let bytes = match (HeadLayout::of(state), state.kind) {
+                (Some(head), _) => state.extent().ring_pages(batch).unwrap_or(1) * page_bytes(head),
+                (None, StateKind::Recent { rows }) => (rows + MAX_DRAFT_TOKENS) * width * 4,
+                (None, _) => (width + log_words()) * 4,
+            };
+            let end = if state.grows() { &mut layout.page_bytes } else { &mut layout.slot_bytes };
+            layout.places.insert(id, (state, *end..*end + bytes));
+            *end += bytes.next_multiple_of(64);
+        }
+        layout
+    }
+
+    /// The bytes that the state of these steps takes, with none for weights or activations.
+    pub fn memory(fused: &Fused, cache: KvCacheType, batch: usize) -> Memory {
+        let graph = &fused.graph;
+        let all = Self::of(graph, fused.states(), cache, batch);
+        let drafter = Self::of(graph, fused.states().filter(|&(id, _)| graph.is_draft_state(id)), cache, batch);
+        Memory { slot: all.slot_bytes, page: all.page_bytes, draft_page: drafter.page_bytes, ..Memory::default() }
+    }
+}
+
+/// The slots and pages that exist so far.
+pub struct HostState {
+    layout: StateLayout,
+    slots: Vec<Buffer>,
+    pages: Vec<Buffer>,
+}
+
+impl HostState {
+    pub fn new(layout: StateLayout) -> Self {
+        Self { layout, slots: Vec::new(), pages: Vec::new() }
+    }
+
+    pub fn reserve(&mut self, slots: usize, pages: usize) -> Result<()> {
+        while self.slots.len() < slots {
+            self.slots.push(Buffer::new(self.layout.slot_bytes, "a sequence's recurrent state")?);
+        }
+        while self.pages.len() < pages {
+            self.pages.push(Buffer::new(self.layout.page_bytes, "a page of the key-value cache")?);
+        }
+        Ok(())
+    }
+
+    /// Zeroes the slots of the sequences that begin in this batch, apart from their windows.
+    pub fn begin(&mut self, batch: &Batch) {
+        for segment in batch.segments().iter().filter(|segment| segment.position == 0) {
+            for (_, bytes) in self.layout.places.values().filter(|(state, _)| HeadLayout::of(*state).is_none()) {
+                self.slots[segment.slot].view_mut::<u8>()[bytes.clone()].fill(0);
+            }
+        }
+    }
+
+    /// The slots or the pages, the index among them, and the size of each.
+    fn find(&mut self, item: StateItem) -> (&mut [Buffer], usize, usize) {
+        match item {
+            StateItem::Slot(index) => (&mut self.slots, index, self.layout.slot_bytes),
+            StateItem::Page(index) => (&mut self.pages, index, self.layout.page_bytes),
+        }
+    }
+
+    pub fn copy(&mut self, from: StateItem, to: usize) {
+        let (buffers, from, _) = self.find(from);
+        let [from, to] = buffers.get_disjoint_mut([from, to]).expect("both are reserved, and they differ");
+        to.view_mut::<u8>().copy_from_slice(from.view());
+    }
+
+    pub fn read(&mut self, item: StateItem, out: &mut Vec<u8>) {
+        let (buffers, index, size) = self.find(item);
+        out.extend_from_slice(&buffers[index].view()[..size]);
+    }
+
+    pub fn write(&mut self, item: StateItem, bytes: &mut &[u8]) -> Result<()> {
+        let (buffers, index, size) = self.find(item);
+        buffers[index].view_mut()[..size].copy_from_slice(take_state(bytes, size)?);
+        Ok(())
+    }
+
+    /// The storage of one declaration.
+    #[inline]
+    pub fn view(&mut self, declaration: NodeId) -> StateView<'_> {
+        let (state, bytes) = self.layout.places[&declaration].clone();
+        let buffers = if state.grows() { &mut self.pages } else { &mut self.slots };
+        let ring = state.extent().ring_pages(self.layout.batch);
+        StateView { state, cache: self.layout.cache.of(state), ring, buffers, bytes }
+    }
+}
+
+/// Where one sequence's caches lie.
+#[derive(Clone, Copy)]
+pub struct Pages<'a> {
+    slot: usize,
+    table: &'a [u32],
+}
+
+impl<'a> Pages<'a> {
+    #[inline]
+    pub fn of(batch: &'a Batch, segment: &Segment) -> Self {
+        Self { slot: segment.slot, table: batch.pages(segment) }
+    }
+}
+
+/// One declaration's part of every page, or of every slot.
+pub struct StateView<'a> {
+    pub state: State,
+    pub cache: KvCacheType,
+    /// The pages of its ring, if it is a window.
+    ring: Option<usize>,
+    buffers: &'a mut [Buffer],
+    bytes: Range<usize>,
+}
+
+impl StateView<'_> {
+    /// The buffer and the bytes of a sequence's `nth` page.
+    #[inline]
+    fn locate(&self, pages: Pages<'_>, nth: usize) -> (usize, Range<usize>) {
+        let Some(ring) = self.ring else {
+            return (pages.table[nth] as usize, self.bytes.clone());
+        };
+        let size = self.bytes.len() / ring;
+        let start = self.bytes.start + nth % ring * size;
+        (pages.slot, start..start + size)
+    }
+
+    /// Its part of a sequence's `nth` page.
+    pub fn page<T: bytemuck::Pod>(&self, pages: Pages<'_>, nth: usize) -> &[T] {
+        let (buffer, bytes) = self.locate(pages, nth);
+        bytemuck::cast_slice(&self.buffers[buffer].view::<u8>()[bytes])
+    }
+
+    pub fn page_mut<T: bytemuck::Pod>(&mut self, pages: Pages<'_>, nth: usize) -> &mut [T] {
+        let (buffer, bytes) = self.locate(pages, nth);
+        bytemuck::cast_slice_mut(&mut self.buffers[buffer].view_mut::<u8>()[bytes])
+    }
+
+    /// Its part of a slot. In recent state, position `p` is row `p` modulo their number.
+    fn slot_mut(&mut self, slot: usize) -> &mut [f32] {
+        bytemuck::cast_slice_mut(&mut self.buffers[slot].view_mut::<u8>()[self.bytes.clone()])
+    }
+
+    /// Each of these segments with its part of its slot, in the order of the slots.
+    pub fn slots_mut<'s>(&'s mut self, segments: &'s [Segment]) -> impl Iterator<Item = (&'s Segment, &'s mut [f32])> {
+        let bytes = &self.bytes;
+        self.buffers.iter_mut().enumerate().filter_map(move |(slot, buffer)| {
+            let segment = segments.iter().find(|segment| segment.slot == slot)?;
+            Some((segment, bytemuck::cast_slice_mut(&mut buffer.view_mut::<u8>()[bytes.clone()])))
+        })
+    }
+
+    /// How its pages hold codes, if they do.
+    #[inline]
+    pub fn coded(&self) -> Option<Coded> {
+        Coded::of(self.state, self.cache)
+    }
+
+    /// A slot's recurrent value, and its [log] of tentative tokens.
+    pub fn value_and_log(&mut self, slot: usize) -> (&mut [f32], &mut [f32]) {
+        let width = self.state.shape.width();
+        self.slot_mut(slot).split_at_mut(width)
+    }
+
+    /// Lends one segment's share of paged or recent state to a reference.
+    pub fn lend(&mut self, batch: &Batch, segment: &Segment, reference: impl FnOnce(StateRef<'_>)) {
+        match HeadLayout::of(self.state) {
+            Some(head) => reference(StateRef::Rows(&mut Paged { view: self, head, pages: Pages::of(batch, segment) })),
+            None => reference(StateRef::Rows(&mut Ring(self.slot_mut(segment.slot)))),
+        }
+    }
+}
+
+struct Ring<'a>(&'a mut [f32]);
+
+impl RowStore for Ring<'_> {
+    fn read(&self, position: usize, row: &mut [f32]) {
+        row.copy_from_slice(&self.0[position * row.len() % self.0.len()..][..row.len()]);
+    }
+
+    fn write(&mut self, position: usize, row: &[f32]) {
+        let start = position * row.len() % self.0.len();
+        self.0[start..][..row.len()].copy_from_slice(row);
+    }
+}
+
+struct Paged<'v, 'a> {
+    view: &'v mut StateView<'a>,
+    head: HeadLayout,
+    pages: Pages<'v>,
+}
+
+impl Paged<'_, '_> {
+    /// Which page has a position's row, and the row's index there.
+    fn locate(&self, position: usize) -> (usize, usize) {
+        let extent = self.view.state.extent();
+        extent.locate(position / extent.block())
+    }
+
+    /// The index in a page of floats of one element of a row.
+    fn index(&self, token: usize, element: usize) -> usize {
+        let width = self.view.state.shape.last();
+        element / width * self.head.rows() * TILE + self.head.index(token, element % width)
+    }
+}
+
+impl RowStore for Paged<'_, '_> {
+    fn read(&self, position: usize, row: &mut [f32]) {
+        let ((nth, token), Self { view, pages, .. }) = (self.locate(position), self);
+        for (element, value) in row.iter_mut().enumerate() {
+            *value = match (view.coded(), view.state.shape.last()) {
+                (Some(coded), width) => {
+                    let head = &view.page(*pages, nth)[element / width * coded.bytes()..][..coded.bytes()];
+                    coded.read(head, token, element % width)
+                }
+                _ if view.cache == KvCacheType::F16 => {
+                    view.page::<f16>(*pages, nth)[self.index(token, element)].to_f32()
+                }
+                _ => view.page::<f32>(*pages, nth)[self.index(token, element)],
+            };
+        }
+    }
+
+    fn write(&mut self, position: usize, row: &[f32]) {
+        if !self.view.state.extent().has_row_at(position) {
+            return;
+        }
+        let ((nth, token), pages) = (self.locate(position), self.pages);
+        if let Some(coded) = self.view.coded() {
+            let heads = row.chunks(self.view.state.shape.last());
+            for (head, page) in heads.zip(self.view.page_mut(pages, nth).chunks_mut(coded.bytes())) {
+                let (key, value) = head.split_at(coded.head.key_width);
+                coded.write(page, token, key, value);
+            }
+            return;
+        }
+        for (element, &value) in row.iter().enumerate() {
+            let at = self.index(token, element);
+            match self.view.cache {
+                KvCacheType::F16 => self.view.page_mut(pages, nth)[at] = f16::from_f32(value).clamp(f16::MIN, f16::MAX),
+                _ => self.view.page_mut(pages, nth)[at] = value,
+            }
+        }
+    }
+}

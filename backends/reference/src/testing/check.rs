@@ -1,0 +1,111 @@
+//! Compares an executor with the reference, and with itself under other schedules.
+
+use std::slice::from_ref;
+
+use tensorweld_formats::Format;
+use tensorweld_graph::{Batch, MAX_DRAFT_TOKENS, PAGE_TOKENS};
+
+use super::{Case, RESULT, random_tokens, run_sequences};
+use tensorweld_codegen::{Executor, KvCacheType, Rounding};
+
+/// Tokens per text and step. Together they reach every plan, register tile and way of unpacking.
+pub const SCHEDULES: [&[usize]; 3] = [&[1], &[2, 3, 4, 5, 6, 7, 11, 13], &[64, 33]];
+
+/// A case, and how it is run and judged.
+pub struct Check {
+    /// What it is about.
+    pub name: String,
+    /// Its graph has a row of output for each token.
+    pub case: Case,
+    /// Applies to the reference too.
+    pub rounding: Rounding,
+    /// Applies to the reference too.
+    pub cache: KvCacheType,
+    /// The length of its text.
+    pub tokens: usize,
+    /// The error allowed, relative to the largest result.
+    pub tolerance: f32,
+    /// Whether its results are meant to depend on where steps begin and end.
+    pub sees_steps: bool,
+}
+
+impl Check {
+    /// With nothing rounded.
+    pub fn new(name: String, case: Case, tokens: usize, tolerance: f32) -> Self {
+        Self { name, case, rounding: Rounding::None, cache: KvCacheType::F32, tokens, tolerance, sees_steps: false }
+    }
+
+    /// The format of each of its tensors.
+    pub fn formats(&self) -> impl Iterator<Item = Format> {
+        self.case.checkpoint.tensors().map(|tensor| tensor.format)
+    }
+
+    /// The results for its text, in the longest steps that every case is loaded for.
+    pub fn results(&self, executor: &mut dyn Executor) -> Vec<f32> {
+        run_sequences(executor, from_ref(&random_tokens(1, self.tokens)), &[super::BATCH]).remove(0)
+    }
+
+    /// The reference's.
+    pub fn expected(&self) -> Vec<f32> {
+        self.results(&mut self.case.reference(self.rounding, self.cache))
+    }
+
+    /// The largest error relative to the largest result, or the first one that is too large.
+    pub fn accuracy(&self, got: &[f32], want: &[f32]) -> Result<f32, String> {
+        let largest = want.iter().fold(0.0f32, |largest, x| largest.max(x.abs()));
+        assert!(largest > 0.0 && want.iter().all(|x| x.is_finite()), "{}: the case proves nothing", self.name);
+        assert_eq!(got.len(), want.len(), "{}", self.name);
+        got.iter().zip(want).enumerate().try_fold(0.0f32, |worst, (at, (got, want))| {
+            match (got - want).abs() / largest {
+                error if error <= self.tolerance => Ok(worst.max(error)),
+                _ => Err(format!("{}: element {at} is {got}, not {want}", self.name)),
+            }
+        })
+    }
+
+    /// Whether the bits of `results` come again in steps of `chunks`, beside another text and alone. If it sees steps,
+    /// whether it matches the reference in those.
+    pub fn exactness(&self, executor: &mut dyn Executor, chunks: &[usize], results: &[f32]) -> Result<(), String> {
+        let texts = [random_tokens(2, self.tokens * 2 / 3), random_tokens(1, self.tokens)];
+        // The second run also finds the first one's state in its slot and pages.
+        for (texts, company) in [(&texts[..], "beside a mate"), (&texts[1..], "alone")] {
+            let again = run_sequences(executor, texts, chunks).pop().expect("a result for each text");
+            if self.sees_steps {
+                let want = run_sequences(
+                    &mut self.case.reference(self.rounding, self.cache),
+                    &texts[texts.len() - 1..],
+                    chunks,
+                );
+                self.accuracy(&again, &want[0])
+                    .map_err(|fault| format!("{fault}, {company}, in steps of {chunks:?}"))?;
+            } else if !again.iter().map(|x| x.to_bits()).eq(results.iter().map(|x| x.to_bits())) {
+                return Err(format!("{}: bits differ {company}, in steps of {chunks:?}", self.name));
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether they also come again when steps end in tentative tokens, of which the last few are wrong and taken back.
+    pub fn rollback(&self, executor: &mut dyn Executor, results: &[f32]) -> Result<(), String> {
+        if self.sees_steps || self.case.graph.states().next().is_none() {
+            return Ok(());
+        }
+        let (text, width) = (random_tokens(1, self.tokens), results.len() / self.tokens);
+        let pages: Vec<u32> = (0..(self.tokens + MAX_DRAFT_TOKENS).div_ceil(PAGE_TOKENS) as u32).collect();
+        executor.reserve(1, pages.len()).expect("memory for the state");
+        let (mut position, mut replay) = (0, 0);
+        for [right, wrong] in [[0, 15], [3, 2], [0, 0], [1, 0], [15, 0], [7, 8]].into_iter().cycle() {
+            let Some(kept) = text.get(position..=position + right) else { break };
+            let (tokens, mut batch) = ([kept, &random_tokens(3, wrong)].concat(), Batch::default());
+            batch.push(0, position, &tokens, &pages, tokens.len());
+            batch.speculate(replay, right + wrong);
+            executor.run(&batch).expect("a step within bounds");
+            let got = &executor.output(RESULT).expect("a working device")[..kept.len() * width];
+            if got.iter().zip(&results[position * width..]).any(|(a, b)| a.to_bits() != b.to_bits()) {
+                return Err(format!("{}: bits differ after position {position}, with tentative tokens", self.name));
+            }
+            (position, replay) = (position + kept.len(), right);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,220 @@
+//! Random weights, a step driver and a suite of cases, for tests and benchmarks of kernels. All of it panics on misuse.
+
+mod check;
+pub mod suite;
+
+pub use check::{Check, SCHEDULES};
+use fastrand::Rng;
+use half::{bf16, f16};
+use tempfile::TempDir;
+use tensorweld_formats::testing::Gguf;
+use tensorweld_formats::{Checkpoint, Format, Rotation};
+use tensorweld_graph::{Batch, Builder, Error, Graph, Input, PAGE_TOKENS, Scope, Shape, Value, Weight, Weights};
+use tensorweld_ops::embed;
+
+use crate::Reference;
+use tensorweld_codegen::{Executor, KvCacheType, Rounding, lower};
+
+/// The rows of a table made by [`Tensors::rows`].
+pub const VOCABULARY: usize = 97;
+
+/// The most tokens in a step of a case.
+pub const BATCH: usize = 512;
+
+/// A matrix of this name counts as rotated, by the identity, so its activations take the format's own groups.
+pub const ROTATED: &str = "rotated";
+
+/// The name of the one output of a [`Case`].
+pub const RESULT: &str = "result";
+
+/// Tensors for a test's file. Each is named `name.weight`.
+pub struct Tensors {
+    file: Gguf,
+    /// Those whose format GGUF lacks.
+    others: Vec<(String, Vec<usize>, Format, Vec<u8>)>,
+    random: Rng,
+}
+
+impl Tensors {
+    /// No tensors yet.
+    pub fn new(seed: u64) -> Self {
+        Self { file: Gguf::new("llama"), others: Vec::new(), random: Rng::with_seed(seed) }
+    }
+
+    /// Adds a tensor with these bytes.
+    pub fn raw(mut self, name: &str, shape: &[usize], format: Format, bytes: &[u8]) -> Self {
+        let name = format!("{name}.weight");
+        if format == Format::I32 || Format::GGUF.contains(&format) {
+            return Self { file: self.file.tensor(&name, shape, format, bytes), ..self };
+        }
+        self.others.push((name, shape.to_vec(), format, bytes.to_vec()));
+        self
+    }
+
+    /// Adds a tensor of floats between −1 and 1, or of blocks with random bytes and scales of either sign.
+    pub fn random(mut self, name: &str, shape: &[usize], format: Format) -> Self {
+        let bytes = random_blocks(&mut self.random, format, shape.iter().product(), 1.0);
+        self.raw(name, shape, format, &bytes)
+    }
+
+    /// Adds a table from which [`rows`] gives each token `width` random floats.
+    pub fn rows(self, name: &str, width: usize) -> Self {
+        self.random(name, &[VOCABULARY, width], Format::F32)
+    }
+
+    /// Adds such a table of small whole numbers.
+    pub fn whole_rows(mut self, name: &str, width: usize) -> Self {
+        let values: Vec<f32> = (0..VOCABULARY * width).map(|_| self.random.i8(-3..=3).into()).collect();
+        self.raw(name, &[VOCABULARY, width], Format::F32, bytemuck::cast_slice(&values))
+    }
+
+    /// Adds such a table, whose values lie well away from where int8 rounding could go either way.
+    pub fn rows_off_ties(mut self, name: &str, width: usize) -> Self {
+        let mut values = Vec::new();
+        for span in (0..VOCABULARY * width).filter(|at| (at % width).is_multiple_of(128)) {
+            // Every group of a span has the same peak, whatever its size.
+            let step = (0.5 + self.random.f32()) / 190.0;
+            let code = |at| if at % 32 == 5 { 127.0 } else { f32::from(self.random.i8(-126..127)) + 0.3 };
+            values.extend((0..128.min(width - span % width)).map(code).map(|code| code * step));
+        }
+        self.raw(name, &[VOCABULARY, width], Format::F32, bytemuck::cast_slice(&values))
+    }
+
+    /// Writes the file, and builds a graph over it with one output.
+    pub fn build(self, model: impl for<'g> FnOnce(Scope<'g>) -> Value<'g>) -> Case {
+        self.try_build(model).expect("a valid graph")
+    }
+
+    /// The same, for a graph that may break a rule.
+    pub fn try_build(self, model: impl for<'g> FnOnce(Scope<'g>) -> Value<'g>) -> tensorweld_graph::Result<Case> {
+        let folder = TempDir::new().expect("a temporary folder");
+        let path = folder.path().join("case.gguf");
+        self.file.write(&path);
+        let mut file = File(Checkpoint::open(&path).expect("a valid file"));
+        for (name, shape, format, bytes) in self.others {
+            file.0.add(&name, &shape, format, bytes).expect("a new name");
+        }
+        let builder = Builder::new(&file);
+        let graph = builder.finish(&[(RESULT, model(builder.root()))])?;
+        drop(builder);
+        Ok(Case { graph, checkpoint: file.0, _folder: folder })
+    }
+}
+
+/// `count` weights: floats within `±size`, or blocks with random codes and scales, whose weights are some times larger.
+pub fn random_blocks(random: &mut Rng, format: Format, count: usize, size: f32) -> Vec<u8> {
+    let mut bytes = vec![0; format.row_bytes(count)];
+    random.fill(&mut bytes);
+    for block in bytes.chunks_mut(format.block_bytes()) {
+        set_scales(format, block, &mut || (2.0 * random.f32() - 1.0) * size);
+    }
+    bytes
+}
+
+/// Overwrites the floats in a block, which random bytes could make infinite, each with about the next of `values`.
+/// Where they multiply large integers, they are made smaller to match.
+fn set_scales(format: Format, block: &mut [u8], values: &mut dyn FnMut() -> f32) {
+    let (halves, divisor): (&[usize], f32) = match format {
+        Format::F32 => return block.copy_from_slice(&values().to_le_bytes()),
+        Format::BF16 => return block.copy_from_slice(&bf16::from_f32(values()).to_le_bytes()),
+        Format::Trellis(_) => return,
+        Format::FP8 | Format::FP8_32 => return set_scales(Format::F32, &mut block[..4], values),
+        Format::Affine(affine) => {
+            let terms = block[..affine.header_bytes()].chunks_mut(affine.floats().block_bytes());
+            return terms.for_each(|term| set_scales(affine.floats(), term, values));
+        }
+        Format::MXFP4 | Format::MXFP8 => return block[0] = (values().to_bits() >> 23) as u8,
+        Format::NVFP4 => return block[..4].fill_with(|| (values().abs().min(2.0) * 56.0) as u8),
+        Format::IQ1_M => {
+            let bits = f16::from_f32(values() / 8.0).to_bits();
+            return (0..4)
+                .for_each(|at| block[49 + 2 * at] = block[49 + 2 * at] & 15 | ((bits >> (4 * at)) as u8) << 4);
+        }
+        Format::Q4_1 | Format::Q5_1 => (&[0, 2], 1.0),
+        Format::PTQ1_0 => (&[26], 1.0),
+        Format::TQ1_0 => (&[52], 1.0),
+        Format::TQ2_0 => (&[64], 1.0),
+        Format::Q2_K => (&[80, 82], 8.0),
+        Format::Q3_K => (&[108], 16.0),
+        Format::Q4_K | Format::Q5_K => (&[0, 2], 64.0),
+        Format::Q6_K => (&[208], 256.0),
+        Format::IQ1_S | Format::IQ2_XXS | Format::IQ2_XS | Format::IQ2_S | Format::IQ4_NL => (&[0], 8.0),
+        Format::IQ3_XXS | Format::IQ3_S => (&[0], 32.0),
+        Format::IQ4_XS => (&[0], 256.0),
+        _ => (&[0], 1.0),
+    };
+    for &at in halves {
+        block[at..at + 2].copy_from_slice(&f16::from_f32(values() / divisor).to_le_bytes());
+    }
+}
+
+/// Each token's row of a table.
+pub fn rows<'g>(s: Scope<'g>, table: &str) -> Value<'g> {
+    embed(s.input(Input::Tokens), s.weight(table))
+}
+
+struct File(Checkpoint);
+
+impl Weights for File {
+    fn find(&self, name: &str) -> tensorweld_graph::Result<Weight> {
+        let tensor = self.0.tensor(name).ok_or_else(|| Error(format!("tensor {name} is missing")))?;
+        let shape = Shape::new(&tensor.shape)?;
+        let rotation = name.starts_with(ROTATED).then_some(Rotation { block: 1, signed: false, regroup: None });
+        Ok(Weight { tensor: name.to_owned(), first_row: 0, shape, format: tensor.format, rotation })
+    }
+}
+
+/// A graph and its weights.
+pub struct Case {
+    /// As built.
+    pub graph: Graph,
+    /// Its file.
+    pub checkpoint: Checkpoint,
+    _folder: TempDir,
+}
+
+impl Case {
+    /// The graph after the passes.
+    pub fn lowered(&self, rounding: Rounding) -> Graph {
+        lower(&self.graph, None, rounding).expect("a valid graph")
+    }
+
+    /// The reference backend. It rounds activations exactly where the CPU does.
+    pub fn reference(&self, rounding: Rounding, cache: KvCacheType) -> Reference {
+        Reference::load(self.lowered(rounding), &self.checkpoint, cache, BATCH).expect("a loadable graph")
+    }
+}
+
+/// Feeds whole texts side by side, each step taking up to the next of `chunks` tokens from every text, and returns each
+/// text's rows of a graph whose output has a row per token. The texts' pages are interleaved.
+pub fn run_sequences(executor: &mut dyn Executor, texts: &[Vec<u32>], chunks: &[usize]) -> Vec<Vec<f32>> {
+    let longest = texts.iter().map(Vec::len).max().unwrap_or(0);
+    let pages = longest.div_ceil(PAGE_TOKENS);
+    executor.reserve(texts.len(), texts.len() * pages).expect("memory for the state");
+    let (mut results, mut batch, mut position) = (vec![Vec::new(); texts.len()], Batch::default(), 0);
+    for chunk in chunks.iter().cycle() {
+        if position >= longest {
+            break;
+        }
+        batch.clear();
+        for (slot, text) in texts.iter().enumerate().filter(|(_, text)| position < text.len()) {
+            let tokens = &text[position..text.len().min(position + chunk)];
+            let table: Vec<u32> = (0..pages).rev().map(|page| (page * texts.len() + slot) as u32).collect();
+            batch.push(slot, position, tokens, &table, tokens.len());
+        }
+        executor.run(&batch).expect("a step within bounds");
+        let (output, segments) = (executor.output(RESULT).expect("a working device"), batch.segments());
+        let width = output.len() / segments[segments.len() - 1].tokens.end;
+        for segment in segments {
+            results[segment.slot].extend(&output[segment.tokens.start * width..segment.tokens.end * width]);
+        }
+        position += chunk;
+    }
+    results
+}
+
+/// Random ids below [`VOCABULARY`].
+pub fn random_tokens(seed: u64, length: usize) -> Vec<u32> {
+    let mut random = Rng::with_seed(seed);
+    (0..length).map(|_| random.u32(..VOCABULARY as u32)).collect()
+}

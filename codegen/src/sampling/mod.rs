@@ -1,0 +1,59 @@
+//! The parameters with which an [`Executor`](crate::Executor) samples a token from a row of logits.
+
+mod noise;
+
+use std::cmp::Reverse;
+
+pub use noise::Noise;
+
+/// All that decides one token, apart from its logits. The fields apply in their order here.
+#[derive(Clone, Copy, Debug)]
+pub struct SamplingParams<'a> {
+    /// In ascending order of id, with no id twice or outside the vocabulary.
+    pub penalties: &'a [Penalty],
+    /// Divides the logits; 0 takes the likeliest token.
+    pub temperature: f32,
+    /// Keeps this many of the likeliest tokens; 0 keeps all.
+    pub top_k: usize,
+    /// Keeps the fewest likeliest tokens that hold this share of what top-k left; 1 keeps all.
+    pub top_p: f32,
+    /// Keeps tokens with at least this share of the likeliest one's probability; 0 keeps all.
+    pub min_p: f32,
+    /// Is added to the score of each token that is left. The highest sum wins.
+    pub noise: Noise,
+}
+
+impl SamplingParams<'_> {
+    /// The likeliest token.
+    pub const GREEDY: Self =
+        Self { penalties: &[], temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, noise: Noise::new(0, 0) };
+
+    /// The token that it would take if these, each with its logit, were the only ones, and no filter dropped any.
+    pub fn among(&self, candidates: impl IntoIterator<Item = (u32, f32)>) -> Option<u32> {
+        let score = |(id, logit): (u32, f32)| {
+            let penalty = self.penalties.binary_search_by_key(&id, |penalty| penalty.id);
+            let logit = penalty.map_or(logit, |at| self.penalties[at].apply(logit));
+            (if self.temperature == 0.0 { logit } else { logit / self.temperature + self.noise.of(id) }, Reverse(id))
+        };
+        let scores = candidates.into_iter().map(score).filter(|(score, _)| score.is_finite());
+        scores.reduce(|best, other| if other > best { other } else { best }).map(|(_, Reverse(id))| id)
+    }
+}
+
+/// A change to one token's logit.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Penalty {
+    /// The token.
+    pub id: u32,
+    /// Divides a positive logit, and multiplies a negative one.
+    pub factor: f32,
+    /// Is then subtracted.
+    pub offset: f32,
+}
+
+impl Penalty {
+    /// The penalised logit.
+    pub fn apply(&self, logit: f32) -> f32 {
+        (if logit > 0.0 { logit / self.factor } else { logit * self.factor }) - self.offset
+    }
+}
