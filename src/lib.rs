@@ -19,6 +19,9 @@ pub mod cli;
 #[cfg(feature = "cli")]
 extern crate self as tensorweld;
 
+#[cfg(feature = "hub")]
+#[doc(inline)]
+pub use tensorweld_hub as hub;
 pub use tensorweld_runtime::*;
 
 /// Compiles the code in the manual.

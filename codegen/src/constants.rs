@@ -16,7 +16,8 @@ impl Constants {
             values.push(match &graph[id].op {
                 Op::Constant(constant) => constant.values.to_vec(),
                 Op::Weight(weight) if read_as_floats(graph, id) => {
-                    let (bytes, mut floats) = (weight.bytes(checkpoint)?, vec![0.0; ty.width()]);
+                    let bytes = weight.bytes(checkpoint)?;
+                    let mut floats = vec![0.0; ty.width()];
                     weight.format.decode(&bytes, &mut floats);
                     bytes.release();
                     floats
@@ -31,16 +32,17 @@ impl Constants {
         Ok(Self(values))
     }
 
-    /// Empty for state and for packed weights.
+    /// The floats of a shared node. They are empty for state and for weights that are only read packed.
     pub fn get(&self, id: NodeId) -> &[f32] {
         &self.0[id.index()]
     }
 }
 
+/// Whether some user of this weight needs it decoded.
 fn read_as_floats(graph: &Graph, id: NodeId) -> bool {
     graph.users(id).any(|user| match &graph[user].op {
         Op::Anchor(anchor) => {
-            graph.inputs(user).iter().enumerate().any(|(at, &input)| input == id && !anchor.reads_packed(at))
+            graph.inputs(user).iter().enumerate().any(|(operand, &input)| input == id && !anchor.reads_packed(operand))
         }
         _ => true,
     })

@@ -9,9 +9,9 @@ pub enum Error {
     /// The system refused memory.
     #[error("cannot allocate {bytes} bytes for {purpose}: {cause}")]
     Memory {
-        /// How much was asked for.
+        /// The size of the allocation.
         bytes: usize,
-        /// What it was for.
+        /// What the memory was for.
         purpose: &'static str,
         /// The system's answer.
         cause: std::io::Error,
@@ -22,7 +22,7 @@ pub enum Error {
     /// A GPU cannot be used, or has refused something.
     #[error(transparent)]
     Device(Box<dyn std::error::Error + Send + Sync>),
-    /// Every later call to the executor will fail too.
+    /// A device has failed for good, so every later call to the executor will fail too.
     #[error("{0}")]
     Lost(String),
     /// The caller broke off the load.

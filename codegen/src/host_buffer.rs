@@ -1,4 +1,4 @@
-//! Large zeroed allocations. All that this crate does differently on one operating system is here.
+//! Large zeroed allocations in system memory. All that this crate does differently on one operating system is here.
 
 use bytemuck::Pod;
 use memmap2::MmapMut;
@@ -9,7 +9,7 @@ use crate::{Error, Result};
 pub struct Buffer(MmapMut);
 
 impl Buffer {
-    /// At least `bytes`, rounded up to whole cache lines.
+    /// Allocates `bytes`, rounded up to whole cache lines. `purpose` is for the error, should the system refuse.
     pub fn new(bytes: usize, purpose: &'static str) -> Result<Self> {
         let map = MmapMut::map_anon(bytes.max(1).next_multiple_of(64));
         let map = map.map_err(|cause| Error::Memory { bytes, purpose, cause })?;
@@ -19,10 +19,12 @@ impl Buffer {
         Ok(Self(map))
     }
 
+    /// The whole buffer, as elements of `T`.
     pub fn view<T: Pod>(&self) -> &[T] {
         bytemuck::cast_slice(&self.0)
     }
 
+    /// The whole buffer, as elements of `T` that can be written.
     pub fn view_mut<T: Pod>(&mut self) -> &mut [T] {
         bytemuck::cast_slice_mut(&mut self.0)
     }

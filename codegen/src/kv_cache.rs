@@ -2,9 +2,9 @@
 
 use tensorweld_graph::{PAGE_TOKENS, State, StateKind};
 
-/// The element type of paged state.
+/// The element type of the KV cache.
 ///
-/// The integer types cut each token's key and value into groups of [`GROUP`](Self::GROUP). A group's scale is the half
+/// A quantised KV cache cuts each token's key and value into groups of [`GROUP`](Self::GROUP). A group's scale is the f16
 /// that makes its largest magnitude the lowest code.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum KvCacheType {
@@ -19,10 +19,10 @@ pub enum KvCacheType {
 }
 
 impl KvCacheType {
-    /// The values that share a scale.
+    /// The number of values that share a scale in a quantised KV cache.
     pub const GROUP: usize = 32;
 
-    /// The size of one element, without any scale.
+    /// The bits of one element, without any scale.
     pub fn bits(self) -> usize {
         match self {
             Self::F16 => 16,
@@ -32,13 +32,13 @@ impl KvCacheType {
         }
     }
 
-    /// Whether it stores codes and scales.
+    /// Whether the cache stores integer codes and scales, rather than floats.
     pub fn is_quantised(self) -> bool {
         self.bits() <= 8
     }
 
-    /// What one declaration takes. An indexer's keys are small and decide what is seen at all, so they keep eight bits.
-    /// Those of blocks are smaller still, and stay halves.
+    /// The type of one declared cache, when this is the model's type. An indexer's keys are small and decide what is
+    /// attended to at all, so they keep eight bits. The keys of blocks are smaller still, and stay f16.
     pub fn of(self, state: State) -> Self {
         let StateKind::Paged { key_width, extent } = state.kind else { return self };
         let holds_only_keys = key_width >= state.shape.last();

@@ -42,17 +42,17 @@ fn a_rotated_gated_mlp_is_four_steps() {
 }
 
 #[test]
-fn products_of_one_input_share_a_step_and_a_rotation() {
+fn matmuls_of_one_input_share_a_step_and_a_rotation() {
     let fused = fused("bonsai2-pq2_0.gguf");
     let at = step_named(&fused, "blk.0.attn_qkv.linear");
-    let Work::Matmuls(units) = &fused.steps[at].work else { panic!("not a step of matmuls") };
+    let Work::Matmuls(groups) = &fused.steps[at].work else { panic!("not a step of matmuls") };
     // The two ternary matrices read the rotated bytes, and beta and alpha the plain floats.
-    assert_eq!(units.iter().map(|unit| unit.matmuls[0].input).collect::<Vec<_>>(), [0, 0, 1, 1]);
+    assert_eq!(groups.iter().map(|group| group.matmuls[0].input).collect::<Vec<_>>(), [0, 0, 1, 1]);
     assert_eq!(ops(&fused, &fused.steps[at - 1]).matches("hadamard quantise").count(), 1);
 }
 
 #[test]
-fn only_rotated_products_away_from_state_take_their_formats_own_groups() {
+fn only_rotated_matmuls_away_from_state_take_their_formats_own_groups() {
     let groups = |name: &str| -> Vec<usize> {
         let graph = fused(name).graph;
         let group = |id| if let DType::Int8 { group } = graph[id].ty.dtype { Some(group) } else { None };
@@ -79,9 +79,10 @@ fn every_value_is_written_once_and_keeps_its_place_until_its_last_reader() {
         let varies = |id: &_| fused.graph[*id].ty.rows != Rows::Shared && !matches!(fused.graph[*id].op, Op::Input(..));
         assert_eq!(computed, fused.graph.ids().filter(varies).collect::<Vec<_>>(), "{name}");
 
-        for bounds in Bucket::up_to(20) {
-            let plan = Plan::new(&fused, bounds);
-            let (mut owner, mut total) = (vec![None; plan.words], 0);
+        for bucket in Bucket::up_to(20) {
+            let plan = Plan::new(&fused, bucket);
+            let mut owner = vec![None; plan.words];
+            let mut total = 0;
             for step in &fused.steps {
                 for &id in &step.writes {
                     total += plan.place(id).unwrap().len();

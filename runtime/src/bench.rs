@@ -5,7 +5,8 @@ use std::time::Instant;
 use tensorweld_codegen::sampling::SamplingParams;
 use tensorweld_graph::MAX_DRAFT_TOKENS;
 
-use crate::engine::{Engine, Feed, Logits, Sequence};
+use crate::kv_cache::Sequence;
+use crate::runner::{LogitsFor, ModelRunner, SequenceInput};
 use crate::scheduler::Scheduler;
 use crate::{Error, Model, Result};
 
@@ -16,19 +17,19 @@ const WARM_UP_TOKENS: usize = 32;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct BenchOptions {
-    /// Tokens in the timed prompt; 0 skips that test.
+    /// The number of tokens in the timed prefill; 0 skips that test.
     pub prompt_tokens: usize,
-    /// Timed decode steps; 0 skips that test.
+    /// The number of timed decode passes; 0 skips that test.
     pub new_tokens: usize,
-    /// Runs of each test, of which the median counts.
+    /// The number of runs of each test, of which the median counts.
     pub repeats: usize,
-    /// Tokens that each sequence already holds when the clock starts.
+    /// The number of tokens that each sequence already holds when the clock starts.
     pub depth: usize,
-    /// Sequences that decode together, in as few steps as the batch size and the device allow. The model must have been
-    /// loaded for [as many](crate::LoadOptions::parallel).
+    /// The number of sequences that decode together, in as few forward passes as the batch size and the device allow. The
+    /// model must have been loaded for [as many](crate::LoadOptions::parallel).
     pub parallel: usize,
-    /// Draft tokens that each decode step verifies besides its own token, at most 15. All are accepted, and count as
-    /// decoded. Making them is not timed.
+    /// The number of draft tokens that each decode pass verifies besides its own token, at most 15. All are accepted, and
+    /// count as decoded. Making them is not timed.
     pub draft_tokens: usize,
 }
 
@@ -38,52 +39,55 @@ impl Default for BenchOptions {
     }
 }
 
-/// Tokens per second; `None` for a test that was skipped.
+/// The measured speeds. Each is `None` for a test that was skipped.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct BenchReport {
-    /// Reading one prompt.
+    /// The tokens per second in prefilling one prompt.
     pub prefill_tok_s: Option<f64>,
-    /// Decoding, summed over the parallel sequences.
+    /// The tokens per second in decoding, summed over the parallel sequences.
     pub decode_tok_s: Option<f64>,
 }
 
 impl Model {
-    /// Times the model on random tokens, after a warm-up and with no drafter. Each step ends, as in greedy decoding,
-    /// when the likeliest token is known. It empties the prefix cache, and replies wait until it returns.
+    /// Times the model on random tokens, after a warm-up and with no drafter. Each forward pass ends, as in greedy
+    /// decoding, when the likeliest token is known. It empties the prefix cache, and replies wait until it returns.
     pub fn bench(&self, options: &BenchOptions) -> Result<BenchReport> {
         let &BenchOptions { prompt_tokens, new_tokens, repeats, depth, parallel, draft_tokens } = options;
         if repeats == 0 {
             return Err(Error::InvalidOption("a benchmark needs at least one repeat".into()));
         }
-        let Scheduler { engine, cache, .. } = &mut *self.worker.lock();
-        if !(1..=engine.capacity.slots).contains(&parallel) {
+        let Scheduler { runner, prefix_cache, .. } = &mut *self.worker.lock();
+        if !(1..=runner.capacity.slots).contains(&parallel) {
             let reason =
-                format!("parallel sequences must number from 1 to {} as loaded, not {parallel}", engine.capacity.slots);
+                format!("parallel sequences must number from 1 to {} as loaded, not {parallel}", runner.capacity.slots);
             return Err(Error::InvalidOption(reason));
         }
-        let max_drafts = MAX_DRAFT_TOKENS.min(engine.outputs() - 1);
+        let max_drafts = MAX_DRAFT_TOKENS.min(runner.max_logit_rows() - 1);
         if draft_tokens > max_drafts {
             return Err(Error::InvalidOption(format!(
-                "a step can verify {max_drafts} draft tokens, not {draft_tokens}"
+                "a forward pass can verify {max_drafts} draft tokens, not {draft_tokens}"
             )));
         }
-        let step_tokens = 1 + draft_tokens;
-        let decoded = new_tokens.saturating_mul(step_tokens);
-        cache.clear(engine);
-        engine.check_fits(depth.saturating_add(prompt_tokens.max(decoded)))?;
+        let tokens_per_pass = 1 + draft_tokens;
+        let decoded = new_tokens.saturating_mul(tokens_per_pass);
+        prefix_cache.clear(runner);
+        runner.check_fits(depth.saturating_add(prompt_tokens.max(decoded)))?;
 
         let sequences = (0..parallel).map(|_| Sequence::default()).collect();
-        let mut bench = Bench { engine, sequences, random: fastrand::Rng::with_seed(0) };
+        let mut bench = Bench { runner, sequences, random: fastrand::Rng::with_seed(0) };
         bench.prefill(0, prompt_tokens.min(WARM_UP_TOKENS))?;
-        bench.decode(0, new_tokens.min(1), step_tokens)?;
+        bench.decode(0, new_tokens.min(1), tokens_per_pass)?;
         Ok(BenchReport {
             prefill_tok_s: median_rate(prompt_tokens, repeats, || bench.prefill(depth, prompt_tokens))?,
-            decode_tok_s: median_rate(decoded * parallel, repeats, || bench.decode(depth, new_tokens, step_tokens))?,
+            decode_tok_s: median_rate(decoded * parallel, repeats, || {
+                bench.decode(depth, new_tokens, tokens_per_pass)
+            })?,
         })
     }
 }
 
+/// The median of `repeats` rates, each from the time that one run of `tokens` tokens takes.
 fn median_rate(tokens: usize, repeats: usize, mut seconds: impl FnMut() -> Result<f64>) -> Result<Option<f64>> {
     if tokens == 0 {
         return Ok(None);
@@ -93,15 +97,15 @@ fn median_rate(tokens: usize, repeats: usize, mut seconds: impl FnMut() -> Resul
     Ok(Some(rates[(repeats - 1) / 2].midpoint(rates[repeats / 2])))
 }
 
-/// The sequences of a run, which go back to the engine however the run ends.
+/// The sequences of a run, which are freed however the run ends.
 struct Bench<'e> {
-    engine: &'e mut Engine,
+    runner: &'e mut ModelRunner,
     sequences: Vec<Sequence>,
     random: fastrand::Rng,
 }
 
 impl Bench<'_> {
-    /// Seconds for the first sequence to read `count` tokens.
+    /// The seconds that the first sequence takes to prefill `count` tokens.
     fn prefill(&mut self, depth: usize, count: usize) -> Result<f64> {
         self.prepare(0, depth, count)?;
         let started = Instant::now();
@@ -109,52 +113,59 @@ impl Bench<'_> {
         Ok(started.elapsed().as_secs_f64())
     }
 
-    /// Seconds for `steps` steps of `step_tokens` in every sequence. All but the first of a step's tokens are drafts.
-    fn decode(&mut self, depth: usize, steps: usize, step_tokens: usize) -> Result<f64> {
-        (0..self.sequences.len()).try_for_each(|index| self.prepare(index, depth, steps * step_tokens))?;
-        let at_once = self.sequences.len().min(self.engine.outputs() / step_tokens);
-        let draws = vec![SamplingParams::GREEDY; at_once * step_tokens];
-        let logits = if step_tokens > 1 { Logits::Drafts } else { Logits::Last };
+    /// The seconds that decoding takes in every sequence. In each pass, all but a sequence's first token are drafts.
+    fn decode(&mut self, depth: usize, passes: usize, tokens_per_pass: usize) -> Result<f64> {
+        for index in 0..self.sequences.len() {
+            self.prepare(index, depth, passes * tokens_per_pass)?;
+        }
+        let at_once = self.sequences.len().min(self.runner.max_logit_rows() / tokens_per_pass);
+        let params = vec![SamplingParams::GREEDY; at_once * tokens_per_pass];
+        let logits = if tokens_per_pass > 1 { LogitsFor::Drafts } else { LogitsFor::Last };
         let started = Instant::now();
-        for _ in 0..steps {
-            let tokens = self.random_tokens(self.sequences.len() * step_tokens);
-            let feeds = self.sequences.iter_mut().zip(tokens.chunks(step_tokens));
-            let mut feeds: Vec<_> = feeds.map(|(sequence, tokens)| Feed { sequence, tokens, logits }).collect();
-            for together in feeds.chunks_mut(at_once) {
-                self.engine.step_and_draw(together, &draws[..together.len() * step_tokens])?;
+        for _ in 0..passes {
+            let tokens = self.random_tokens(self.sequences.len() * tokens_per_pass);
+            let inputs = self.sequences.iter_mut().zip(tokens.chunks(tokens_per_pass));
+            let mut inputs: Vec<_> =
+                inputs.map(|(sequence, tokens)| SequenceInput { sequence, tokens, logits }).collect();
+            for together in inputs.chunks_mut(at_once) {
+                self.runner.forward_and_sample(together, &params[..together.len() * tokens_per_pass])?;
             }
-            feeds.into_iter().for_each(|feed| feed.sequence.accept(&feed.tokens[1..]));
+            for input in inputs {
+                input.sequence.accept(&input.tokens[1..]);
+            }
         }
         Ok(started.elapsed().as_secs_f64())
     }
 
-    /// Gives a sequence `length` tokens and room for `more`, so that the clock sees no growth of the cache.
+    /// Gives a sequence `length` tokens and room for `more`, so that the clock sees no growth of the KV cache.
     fn prepare(&mut self, index: usize, length: usize, more: usize) -> Result<()> {
-        let kept = self.engine.rewind(&mut self.sequences[index], length);
-        self.engine.reserve(&mut self.sequences[index], length + more)?;
+        let kept = self.runner.truncate(&mut self.sequences[index], length);
+        self.runner.reserve(&mut self.sequences[index], length + more)?;
         self.extend(index, length - kept, None)?;
-        self.engine.finish()
+        self.runner.finish()
     }
 
-    /// Feeds random tokens a batch at a time, and draws after the last.
-    fn extend(&mut self, index: usize, count: usize, draw: Option<SamplingParams>) -> Result<()> {
+    /// Prefills random tokens a batch at a time, and samples after the last if there are parameters.
+    fn extend(&mut self, index: usize, count: usize, params: Option<SamplingParams>) -> Result<()> {
         let tokens = self.random_tokens(count);
-        let mut chunks = tokens.chunks(self.engine.batch());
+        let mut chunks = tokens.chunks(self.runner.max_batch_tokens());
         while let Some(chunk) = chunks.next() {
-            self.engine.extend(&mut self.sequences[index], chunk, draw.filter(|_| chunks.len() == 0))?;
+            self.runner.extend(&mut self.sequences[index], chunk, params.filter(|_| chunks.len() == 0))?;
         }
         Ok(())
     }
 
     fn random_tokens(&mut self, count: usize) -> Vec<u32> {
-        let vocabulary = self.engine.vocabulary as u32;
+        let vocabulary = self.runner.vocabulary as u32;
         (0..count).map(|_| self.random.u32(..vocabulary)).collect()
     }
 }
 
 impl Drop for Bench<'_> {
     fn drop(&mut self) {
-        self.sequences.drain(..).for_each(|sequence| self.engine.close(sequence));
+        for sequence in self.sequences.drain(..) {
+            self.runner.free(sequence);
+        }
     }
 }
 

@@ -34,7 +34,7 @@ pub enum Error {
     /// An option has a value that cannot be used.
     #[error("{0}")]
     InvalidOption(String),
-    /// A text has more tokens than the context holds.
+    /// A sequence has more tokens than the context holds.
     #[error("the prompt does not fit: it needs a context of {needed} tokens, and the limit is {context}")]
     #[non_exhaustive]
     ContextOverflow {
@@ -47,7 +47,7 @@ pub enum Error {
     #[error("token id {token} is outside the model's vocabulary of {vocabulary}")]
     #[non_exhaustive]
     UnknownToken {
-        /// The id.
+        /// The unknown id.
         token: u32,
         /// The number of valid ids.
         vocabulary: usize,
@@ -56,7 +56,7 @@ pub enum Error {
     #[error("the queue is full, with {limit} requests waiting")]
     #[non_exhaustive]
     QueueFull {
-        /// The most that may wait.
+        /// The most requests that may wait.
         limit: usize,
     },
     /// There is nothing to continue.
@@ -76,8 +76,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 // These are functions, not `From`, to keep the inner crates' types out of the public API.
 impl Error {
-    /// The same failure of a step, for one more of its requests.
-    pub(crate) fn repeated(&self) -> Self {
+    /// A copy of the failure of a forward pass, for one more of its requests.
+    pub(crate) fn duplicate(&self) -> Self {
         match self {
             Self::Device(message) => Self::Device(message.clone()),
             Self::Lost(message) => Self::Lost(message.clone()),
@@ -90,23 +90,26 @@ impl Error {
         Self::Lost("the model's thread has panicked; this is a bug, so please report it".into())
     }
 
-    pub(crate) fn blind() -> Self {
+    pub(crate) fn no_vision_tower() -> Self {
         Self::InvalidOption("this model cannot see images: it has no vision projector; name one with --mmproj".into())
     }
 
+    /// Refuses the first id that lies outside the vocabulary.
     pub(crate) fn check_known<'t>(tokens: impl IntoIterator<Item = &'t u32>, vocabulary: usize) -> Result<()> {
         let unknown = tokens.into_iter().find(|&&token| token as usize >= vocabulary);
         unknown.map_or(Ok(()), |&token| Err(Self::UnknownToken { token, vocabulary }))
     }
 
-    pub(crate) fn building(error: tensorweld_models::Error) -> Self {
+    /// The error for a failure to build a model's graph.
+    pub(crate) fn from_family(error: tensorweld_models::Error) -> Self {
         match error {
             tensorweld_models::Error::File(error) => Self::File(error),
             other => Self::Model(other.to_string()),
         }
     }
 
-    pub(crate) fn compiling(error: impl Into<tensorweld_codegen::Error>) -> Self {
+    /// The error for a failure of the compiler or of a backend.
+    pub(crate) fn from_backend(error: impl Into<tensorweld_codegen::Error>) -> Self {
         match error.into() {
             tensorweld_codegen::Error::Graph(error) => Self::Model(error.0),
             tensorweld_codegen::Error::Device(error) => Self::Device(error.to_string()),

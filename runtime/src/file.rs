@@ -1,6 +1,5 @@
 //! A model on disk, before its weights are loaded.
 
-use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
@@ -8,31 +7,8 @@ use tensorweld_formats::Checkpoint;
 use tensorweld_models::{DFlash, Families};
 use tensorweld_text::{ChatTemplate, Tokenizer};
 
-use crate::device::Machine;
-use crate::sampling::Rules;
-use crate::{
-    Dump, DumpOptions, Error, Info, KernelLanguage, KernelSource, LoadOptions, Model, Result, Sampling, inspect,
-};
-
-/// How far loading has got. A GPU's kernels come before the weights; the CPU has none to compile.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum LoadProgress {
-    /// Kernels are being compiled, or read from the cache on disk.
-    Kernels {
-        /// Kernels that are ready.
-        done: u64,
-        /// Kernels in all.
-        total: u64,
-    },
-    /// Weights are being read.
-    Weights {
-        /// Bytes that are in place.
-        done: u64,
-        /// Bytes in all.
-        total: u64,
-    },
-}
+use crate::sampling::GenerationConfig;
+use crate::{Error, Result, Sampling};
 
 /// A model whose headers have been read and checked. Opening one is quick whatever its size.
 ///
@@ -42,7 +18,7 @@ pub struct ModelFile {
     checkpoint: Arc<Checkpoint>,
     tokenizer: Arc<OnceLock<Tokenizer>>,
     template: Arc<OnceLock<ChatTemplate>>,
-    rules: Arc<OnceLock<Arc<Rules>>>,
+    generation_config: Arc<OnceLock<Arc<GenerationConfig>>>,
 }
 
 impl ModelFile {
@@ -54,7 +30,7 @@ impl ModelFile {
             checkpoint: Checkpoint::open(path.as_ref())?.into(),
             tokenizer: Arc::default(),
             template: Arc::default(),
-            rules: Arc::default(),
+            generation_config: Arc::default(),
         })
     }
 
@@ -63,32 +39,10 @@ impl ModelFile {
         self.checkpoint.path()
     }
 
-    /// What the model is, and the memory it needs with these options.
-    ///
-    /// Here and in [`dump`](Self::dump), a typical GPU stands in for a named one that is missing.
-    pub fn info(&self, options: &LoadOptions) -> Result<Info> {
-        inspect::info(&self.checkpoint, options)
-    }
-
-    /// The model's graph or plan, as it would be compiled with these options.
-    pub fn dump(&self, options: &LoadOptions, dump: &DumpOptions) -> Result<Dump> {
-        inspect::dump(self, options, dump)
-    }
-
-    /// The source of every kernel that a typical GPU would run with these options. It needs no GPU.
-    pub fn kernels(&self, options: &LoadOptions, language: KernelLanguage) -> Result<Vec<KernelSource>> {
-        inspect::kernels(&self.checkpoint, options, language.typical_target())
-    }
-
-    /// As [`kernels`](Self::kernels) in CUDA, for the best-known card of an architecture such as `sm_89`.
-    pub fn cuda_kernels(&self, options: &LoadOptions, architecture: &str) -> Result<Vec<KernelSource>> {
-        inspect::kernels(&self.checkpoint, options, inspect::cuda_target(architecture)?)
-    }
-
     /// The model's tokenizer.
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
         let tokenizer = get_or_build(&self.tokenizer, || Tokenizer::open(&self.checkpoint));
-        tokenizer.map_err(|why| Families::check_is_model(&self.checkpoint).map_or_else(Error::building, |()| why))
+        tokenizer.map_err(|why| Families::check_is_model(&self.checkpoint).map_or_else(Error::from_family, |()| why))
     }
 
     /// The template that turns conversations into prompts.
@@ -106,35 +60,21 @@ impl ModelFile {
         Sampling::recommended(&self.checkpoint)
     }
 
-    /// Chooses the device, compiles the plans and loads the weights.
-    pub fn load(self, options: &LoadOptions) -> Result<Model> {
-        self.load_with_progress(options, |_| ControlFlow::Continue(()))
-    }
-
-    /// As [`load`](Self::load), reporting progress, possibly from several threads. If `progress` breaks, the
-    /// load ends with [`Error::Cancelled`], and what it had taken is freed.
-    pub fn load_with_progress(
-        self,
-        options: &LoadOptions,
-        progress: impl Fn(LoadProgress) -> ControlFlow<()> + Sync,
-    ) -> Result<Model> {
-        Model::load(self, options, &Machine::this(), &progress)
-    }
-
+    /// The name of the file or folder, for titles.
     pub(crate) fn name(&self) -> String {
         self.path().file_name().unwrap_or(self.path().as_os_str()).to_string_lossy().into_owned()
     }
 
     /// What the publisher asks of every reply, whatever its sampling.
-    pub(crate) fn rules(&self) -> Result<&Arc<Rules>> {
-        get_or_build(&self.rules, || Rules::read(&self.checkpoint).map(Arc::new))
+    pub(crate) fn generation_config(&self) -> Result<&Arc<GenerationConfig>> {
+        get_or_build(&self.generation_config, || GenerationConfig::read(&self.checkpoint).map(Arc::new))
     }
 
     pub(crate) fn checkpoint(&self) -> &Checkpoint {
         &self.checkpoint
     }
 
-    /// A draft model's ids must mean what this model's do. Either may have special tokens that the other lacks.
+    /// Refuses a drafter with another tokenizer. A draft model's ids must mean what this model's do. Either may have special tokens that the other lacks.
     pub(crate) fn check_drafter(&self, drafter: &Self) -> Result<()> {
         /// Different vocabularies part long before this.
         const COMPARED: u32 = 32_000;
@@ -142,8 +82,13 @@ impl ModelFile {
         if DFlash::is_in(&drafter.checkpoint) && !drafter.checkpoint.metadata().contains("tokenizer.ggml.tokens") {
             return Ok(());
         }
-        let (ours, theirs) = (self.tokenizer()?, drafter.tokenizer()?);
-        let differs = |&id: &u32| matches!((ours.bytes(id), theirs.bytes(id)), (a, b) if a != b && !a.is_empty() && !b.is_empty());
+        let ours = self.tokenizer()?;
+        let theirs = drafter.tokenizer()?;
+        let differs = |&id: &u32| {
+            let our_bytes = ours.bytes(id);
+            let their_bytes = theirs.bytes(id);
+            our_bytes != their_bytes && !our_bytes.is_empty() && !their_bytes.is_empty()
+        };
         (0..COMPARED).find(differs).map_or(Ok(()), |id| {
             let path = drafter.path().display();
             Err(Error::InvalidOption(format!("{path} cannot draft for this model: their tokenizers differ at id {id}")))
@@ -151,6 +96,7 @@ impl ModelFile {
     }
 }
 
+/// The value of a cell, which is built on first use. A failure is not kept.
 fn get_or_build<T, E: Into<Error>>(
     cell: &OnceLock<T>,
     build: impl FnOnce() -> std::result::Result<T, E>,

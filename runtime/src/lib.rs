@@ -1,43 +1,52 @@
-//! The embedding API of tensorweld, and behind it loading, state and generation.
+//! The embedding API of tensorweld, and behind it loading, continuous batching, the KV cache and speculative decoding.
 //!
-//! [`ModelFile`] opens a model's headers, and loads it as a [`Model`], which generates.
+//! [`ModelFile`] opens a model's headers, and loads it as a [`Model`], which generates. A request goes through these
+//! modules in turn:
+//!
+//! - `generate` renders and tokenises it on the caller's thread, and streams its reply back.
+//! - `scheduler` batches it with the others, on the model's thread.
+//! - `kv_cache` gives it pages, and the state of any prefix that was computed before.
+//! - `speculative` drafts its next tokens.
+//! - `runner` runs each forward pass on the executor that `load` built, with the parameters from `sampling`.
 
 mod bench;
 mod device;
-mod drafting;
-mod engine;
+mod distributed;
 mod error;
 pub mod extend;
 mod file;
 mod generate;
-#[cfg(feature = "hub")]
-pub mod hub;
 mod inspect;
+mod kv_cache;
+mod load;
 mod logits;
 mod model;
 mod options;
-mod pictures;
-mod placement;
-mod prefix;
+mod request;
+mod runner;
 mod sampling;
 mod scheduler;
+mod speculative;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod units;
+mod vision;
 
 pub use bench::{BenchOptions, BenchReport};
 pub use device::{Device, DeviceInfo, DeviceKind, Devices, devices};
 pub use error::{Error, Result};
 pub use extend::Registry;
-pub use file::{LoadProgress, ModelFile};
-pub use generate::{Canceller, Event, Finish, GenerateOptions, Generation, Group, Prompt, Reply, Status};
+pub use file::ModelFile;
+pub use generate::{Event, GenerateOptions, Generation, Prompt, Reply, Status};
 pub use inspect::{
     Captured, CheckOptions, CheckReport, DeviceCeilings, DeviceShare, Dump, DumpFormat, DumpOptions, Info,
     KernelLanguage, KernelSource, Profile, ProfileOptions, Stage, StepCheck, StepProfile, StepShape,
 };
+pub use load::LoadProgress;
 pub use logits::LogitRows;
 pub use model::Model;
 pub use options::{Activations, InstructionSet, KvDtype, LoadOptions};
+pub use request::{Canceller, Finish, Group};
 pub use sampling::{Sampling, Score};
 pub use tensorweld_formats::Error as FileError;
 #[cfg(feature = "unstable-kernels")]

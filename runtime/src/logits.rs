@@ -3,19 +3,21 @@
 use parking_lot::MutexGuard;
 use tensorweld_codegen::sampling::SamplingParams;
 
-use crate::drafting::Dflash;
-use crate::engine::{Feed, Guess, Logits, Sequence};
+use crate::kv_cache::Sequence;
+use crate::runner::{DraftInput, LogitsFor, SequenceInput};
 use crate::scheduler::Scheduler;
+use crate::speculative::DFlashDrafter;
 use crate::{Error, Image, Model, Result};
 
-/// The logits of a text, computed a batch at a time so that they need not all be in memory.
+/// The logits of a token sequence, computed a batch at a time so that they need not all be in memory.
 ///
 /// It has the model to itself: replies wait until it is dropped.
 pub struct LogitRows<'a> {
     scheduler: MutexGuard<'a, Scheduler>,
     sequence: Sequence,
     tokens: Vec<u32>,
-    of_draft_block: bool,
+    /// Whether the logits are those of the built-in drafter, and not the model's own.
+    from_drafter: bool,
 }
 
 impl Model {
@@ -24,82 +26,89 @@ impl Model {
         self.rows(tokens, &[], false)
     }
 
-    /// The same with images, which take their places as [`GenerateOptions::images`](crate::GenerateOptions::images) do.
+    /// The logits after each of `tokens`, among which images take their places as
+    /// [`GenerateOptions::images`](crate::GenerateOptions::images) do.
     pub fn logits_with_images(&self, tokens: &[u32], images: &[Image]) -> Result<LogitRows<'_>> {
         self.rows(tokens, images, false)
     }
 
-    /// The logits of the model's own draft block (MTP) after each of `tokens` but the first. With a DFlash drafter, each of
-    /// those is an anchor, and has a row for every mask of its block.
+    /// The logits of the model's MTP head after each of `tokens` but the first. With a DFlash drafter, each of those begins a
+    /// block, and has a row for every mask of it.
     pub fn draft_logits(&self, tokens: &[u32]) -> Result<LogitRows<'_>> {
-        if !self.worker.lock().engine.has_draft_block {
+        if !self.worker.lock().runner.has_builtin_drafter() {
             let why = "the file has none that can be used, or it was loaded with no drafts or with a draft model";
-            return Err(Error::Model(format!("the model has no draft block (MTP): {why}")));
+            return Err(Error::Model(format!("the model has no MTP head: {why}")));
         }
         self.rows(tokens, &[], true)
     }
 
-    fn rows(&self, tokens: &[u32], images: &[Image], of_draft_block: bool) -> Result<LogitRows<'_>> {
+    fn rows(&self, tokens: &[u32], images: &[Image], from_drafter: bool) -> Result<LogitRows<'_>> {
         Error::check_known(tokens, self.vocabulary())?;
-        let (mut tokens, mut sequence) = (tokens.to_vec(), Sequence::default());
-        sequence.pictures = self.place(images, &mut tokens, &mut [])?;
-        let tokens = sequence.pictures.text(&tokens)?;
+        let mut tokens = tokens.to_vec();
+        let mut sequence = Sequence::default();
+        sequence.images = self.expand_images(images, &mut tokens, &mut [])?;
+        let tokens = sequence.images.with_placeholders(&tokens)?;
         let mut scheduler = self.worker.lock();
-        let Scheduler { engine, cache, .. } = &mut *scheduler;
-        let block = engine.dflash.as_ref().filter(|_| of_draft_block).map_or(1, |drafter| drafter.block);
-        if block > engine.outputs() {
+        let Scheduler { runner, prefix_cache, .. } = &mut *scheduler;
+        let block = runner.dflash.as_ref().filter(|_| from_drafter).map_or(1, |drafter| drafter.block);
+        if block > runner.max_logit_rows() {
             return Err(Error::InvalidOption(format!("the drafter's blocks need a batch of {block}")));
         }
-        engine.check_fits(tokens.len() + block - 1)?;
-        cache.reserve(engine, &mut sequence, tokens.len() + block - 1)?;
-        Ok(LogitRows { scheduler, sequence, tokens, of_draft_block })
+        runner.check_fits(tokens.len() + block - 1)?;
+        prefix_cache.reserve(runner, &mut sequence, tokens.len() + block - 1)?;
+        Ok(LogitRows { scheduler, sequence, tokens, from_drafter })
     }
 }
 
 impl LogitRows<'_> {
     /// The axes of all rows together, the vocabulary last.
     pub fn shape(&self) -> Vec<usize> {
-        let engine = &self.scheduler.engine;
-        let masks = engine.dflash.as_ref().filter(|_| self.of_draft_block).map(|drafter| drafter.block - 1);
-        let tokens = self.tokens.len().saturating_sub(self.of_draft_block.into());
-        [tokens].into_iter().chain(masks).chain([engine.vocabulary]).collect()
+        let runner = &self.scheduler.runner;
+        let masks = runner.dflash.as_ref().filter(|_| self.from_drafter).map(|drafter| drafter.block - 1);
+        let tokens = self.tokens.len().saturating_sub(self.from_drafter.into());
+        [tokens].into_iter().chain(masks).chain([runner.vocabulary]).collect()
     }
 
     /// The next rows, as `[rows, vocabulary]`, or `None` after the last.
     pub fn next_batch(&mut self) -> Result<Option<&[f32]>> {
-        let (engine, sequence) = (&mut self.scheduler.engine, &mut self.sequence);
-        match (&self.tokens[sequence.tokens().len()..], self.of_draft_block) {
+        let runner = &mut self.scheduler.runner;
+        let sequence = &mut self.sequence;
+        match (&self.tokens[sequence.tokens().len()..], self.from_drafter) {
             ([], _) | ([_], true) => Ok(None),
-            // As in drafting, the block takes each token just before the trunk does.
+            // As in speculative decoding, the drafter takes each token just before the model does.
             (&[last, token, ..], true) => {
-                engine.extend(sequence, &[last], None)?;
-                let block = engine.dflash.as_ref().map(|model| Dflash::tokens(model, engine, sequence, token));
-                let (position, tokens) = (sequence.tokens().len(), &block.unwrap_or(vec![token]));
-                engine.guess([Guess { sequence, position, tokens }].into_iter())?;
-                engine.logits().map(Some)
+                runner.extend(sequence, &[last], None)?;
+                let block =
+                    runner.dflash.as_ref().map(|model| DFlashDrafter::block_tokens(model, runner, sequence, token));
+                let position = sequence.tokens().len();
+                let tokens = &block.unwrap_or(vec![token]);
+                runner.forward_drafter([DraftInput { sequence, position, tokens }].into_iter())?;
+                runner.logits().map(Some)
             }
-            (unread, false) => {
-                let tokens = &unread[..unread.len().min(engine.outputs())];
-                engine.step(&mut [Feed { sequence, tokens, logits: Logits::All }]).map(Some)
+            (uncomputed, false) => {
+                let tokens = &uncomputed[..uncomputed.len().min(runner.max_logit_rows())];
+                runner.forward(&mut [SequenceInput { sequence, tokens, logits: LogitsFor::All }]).map(Some)
             }
         }
     }
 
     /// What a DFlash drafter would draft from its last batch, at a temperature of zero. Otherwise it is empty.
     pub fn greedy_draft(&mut self) -> Result<Vec<u32>> {
-        let (engine, read) = (&mut self.scheduler.engine, self.sequence.tokens().len());
-        let Some(model) = engine.dflash.clone().filter(|_| self.of_draft_block && read > 0) else {
+        let runner = &mut self.scheduler.runner;
+        let computed = self.sequence.tokens().len();
+        let Some(model) = runner.dflash.clone().filter(|_| self.from_drafter && computed > 0) else {
             return Ok(Vec::new());
         };
-        let choose = |before: &mut u32, row| {
-            SamplingParams::GREEDY.among(model.scores(row, *before)).inspect(|&it| *before = it)
+        let choose = |previous: &mut u32, row| {
+            *previous = SamplingParams::GREEDY.among(model.scores(row, *previous))?;
+            Some(*previous)
         };
-        Ok(engine.candidates()?.chunks(model.row_width()).scan(self.tokens[read], choose).collect())
+        Ok(runner.dflash_candidates()?.chunks(model.row_width()).scan(self.tokens[computed], choose).collect())
     }
 }
 
 impl Drop for LogitRows<'_> {
     fn drop(&mut self) {
-        self.scheduler.engine.close(std::mem::take(&mut self.sequence));
+        self.scheduler.runner.free(std::mem::take(&mut self.sequence));
     }
 }

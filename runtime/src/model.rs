@@ -1,23 +1,27 @@
 //! A loaded model.
 
 use std::io::ErrorKind::StorageFull;
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::device::Machine;
-use crate::drafting::Drafting;
-use crate::engine::{Layout, Loaded, Progress};
 use crate::generate::Worker;
-use crate::pictures::{Pictures, Sight};
-use crate::prefix::{self, PrefixCache, Spill};
-use crate::scheduler::Scheduler;
-use crate::{Error, Image, LoadOptions, ModelFile, Result, Status};
+use crate::kv_cache::{PrefixCache, Spill, fingerprint};
+use crate::load::{Loaded, ProgressListener};
+use crate::runner::StepLayout;
+use crate::scheduler::{Policy, Scheduler};
+use crate::speculative::Speculator;
+use crate::vision::{PromptImages, VisionConfig};
+use crate::{Error, Image, LoadOptions, LoadProgress, ModelFile, Result, Status};
 
 const DEFAULT_SPILL_BYTES: u64 = 16 << 30;
+const DEFAULT_QUEUE: usize = 256;
 
 /// A model in memory, ready to [`generate`](Self::generate) for any number of threads and tasks at once.
 ///
-/// It caches the state of the texts that it has read, and a prompt that begins like one resumes from there.
+/// Requests share forward passes by continuous batching. The model keeps a prefix cache, so a prompt that begins like an
+/// earlier one resumes from there.
 ///
 /// Clones share the one model. Dropping the last of them and of its [`Generation`](crate::Generation)s saves that cache
 /// if there is a [folder](LoadOptions::spill_dir) for it, ends its threads and frees its memory.
@@ -25,36 +29,61 @@ const DEFAULT_SPILL_BYTES: u64 = 16 << 30;
 pub struct Model {
     pub(crate) file: ModelFile,
     pub(crate) worker: Arc<Worker>,
-    pub(crate) layout: Arc<Layout>,
+    pub(crate) layout: Arc<StepLayout>,
     context: usize,
     vocabulary: usize,
-    sight: Option<Sight>,
+    vision: Option<VisionConfig>,
     device: String,
     device_reason: Option<String>,
 }
 
+impl ModelFile {
+    /// Chooses the device, compiles the plans and loads the weights.
+    pub fn load(self, options: &LoadOptions) -> Result<Model> {
+        self.load_with_progress(options, |_| ControlFlow::Continue(()))
+    }
+
+    /// Loads the model as [`load`](Self::load) does, and reports progress, possibly from several threads. If `progress` breaks, the
+    /// load ends with [`Error::Cancelled`], and what it had taken is freed.
+    pub fn load_with_progress(
+        self,
+        options: &LoadOptions,
+        progress: impl Fn(LoadProgress) -> ControlFlow<()> + Sync,
+    ) -> Result<Model> {
+        Model::load(self, options, &Machine::this(), &progress)
+    }
+}
+
 impl Model {
-    pub(crate) fn load(file: ModelFile, options: &LoadOptions, machine: &Machine, progress: Progress) -> Result<Self> {
+    pub(crate) fn load(
+        file: ModelFile,
+        options: &LoadOptions,
+        machine: &Machine,
+        progress: ProgressListener,
+    ) -> Result<Self> {
         // Whatever can be found wrong should not wait for the weights.
-        let (mut policy, folder) = (options.policy()?, spill_folder(options)?);
+        let mut policy = Policy::new(options)?;
+        let folder = spill_folder(options)?;
         if let Some(path) = options.drafter.as_ref().filter(|_| !options.no_drafts) {
             file.check_drafter(&ModelFile::open(path)?)?;
         }
         let loaded = Loaded::new(file.checkpoint(), options, machine, progress)?;
-        let Loaded { engine, drafter, device, device_reason, numerics, companions, has_experts, layout } = loaded;
+        let Loaded { runner, draft_model, device, device_reason, numerics, companions, has_experts, layout } = loaded;
         policy.prefers_whole_batches = has_experts;
 
         let limit = options.spill_bytes.unwrap_or(DEFAULT_SPILL_BYTES);
         let files = [file.checkpoint()].into_iter().chain(&companions);
-        let spill = folder.map(|folder| Spill::open(folder, prefix::key(files, &numerics), limit));
-        let drafting = if options.no_drafts { Drafting::default() } else { Drafting::new(&engine, drafter) };
-        let (context, vocabulary, sight) = (engine.context, engine.vocabulary, engine.sight());
-        let scheduler = Scheduler::new(engine, drafting, PrefixCache::new(spill), policy);
+        let spill = folder.map(|folder| Spill::open(folder, fingerprint(files, &numerics), limit));
+        let speculator = if options.no_drafts { Speculator::default() } else { Speculator::new(&runner, draft_model) };
+        let context = runner.context;
+        let vocabulary = runner.vocabulary;
+        let vision = runner.vision_config();
+        let scheduler = Scheduler::new(runner, speculator, PrefixCache::new(spill), policy);
         if let Some(wanted) = options.parallel.filter(|&wanted| wanted > scheduler.parallel()) {
             tracing::warn!("{}", scheduler.why_fewer_than(wanted));
         }
-        let worker = Worker::start(scheduler, options.queue_length())?.into();
-        Ok(Self { file, worker, layout: layout.into(), context, vocabulary, sight, device, device_reason })
+        let worker = Worker::start(scheduler, options.queue.unwrap_or(DEFAULT_QUEUE))?.into();
+        Ok(Self { file, worker, layout: layout.into(), context, vocabulary, vision, device, device_reason })
     }
 
     /// The file that the model came from, with its tokenizer and template.
@@ -72,18 +101,23 @@ impl Model {
         self.vocabulary
     }
 
-    /// Whether it has a vision tower.
+    /// Whether the model has a vision tower.
     pub fn sees_images(&self) -> bool {
-        self.sight.is_some()
+        self.vision.is_some()
     }
 
-    /// See [`Pictures::place`].
-    pub(crate) fn place(&self, images: &[Image], tokens: &mut Vec<u32>, marks: &mut [usize]) -> Result<Pictures> {
+    /// Gives each image its positions among a prompt's tokens. See [`PromptImages::expand`].
+    pub(crate) fn expand_images(
+        &self,
+        images: &[Image],
+        tokens: &mut Vec<u32>,
+        boundaries: &mut [usize],
+    ) -> Result<PromptImages> {
         if images.is_empty() {
-            return Ok(Pictures::default());
+            return Ok(PromptImages::default());
         }
-        let sight = self.sight.ok_or_else(Error::blind)?;
-        Pictures::place((sight, self.file.tokenizer()?.image_token()?), images, tokens, marks, self.context)
+        let config = self.vision.ok_or_else(Error::no_vision_tower)?;
+        PromptImages::expand(config, self.file.tokenizer()?.image_token()?, images, tokens, boundaries, self.context)
     }
 
     /// Where the model runs, such as `cpu (avx2, 8 threads)` or `wgpu:0 (Apple M2, Metal)`. ` + ` joins several.
@@ -91,7 +125,7 @@ impl Model {
         &self.device
     }
 
-    /// Why it runs there, if [`Device::Auto`](crate::Device::Auto) chose, or a warning about the device.
+    /// Why the model runs on that device, if [`Device::Auto`](crate::Device::Auto) chose, or a warning about the device.
     pub fn device_reason(&self) -> Option<&str> {
         self.device_reason.as_deref()
     }
@@ -102,12 +136,13 @@ impl Model {
         self.worker.lock().save_cache();
     }
 
-    /// What it is doing and has done. This never waits for a step.
+    /// What the model is doing and has done. This never waits for a forward pass.
     pub fn status(&self) -> Status {
         self.worker.status()
     }
 }
 
+/// Prepares the folder for spilled prefixes, if one is named. A full disk is only a warning.
 fn spill_folder(options: &LoadOptions) -> Result<Option<PathBuf>> {
     let Some(parent) = &options.spill_dir else { return Ok(None) };
     match Spill::prepare(parent) {

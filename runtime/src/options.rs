@@ -2,13 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::scheduler::Policy;
-use crate::{Device, Error, Registry};
-
-const DEFAULT_PARALLEL: usize = 8;
-const MAX_PARALLEL: usize = 16_384;
-const DEFAULT_QUEUE: usize = 256;
-const DEFAULT_DECODE_SHARE: f64 = 0.25;
+use crate::{Device, Registry};
 
 /// Declares an enum that parses from, and displays as, the given words.
 macro_rules! choices {
@@ -46,7 +40,7 @@ macro_rules! choices {
 pub(crate) use choices;
 
 choices! {
-    /// The element type of the key-value cache.
+    /// The element type of the KV cache.
     #[derive(Default)]
     KvDtype, "cache type" {
         /// Half precision.
@@ -54,9 +48,9 @@ choices! {
         F16 = "f16",
         /// Single precision.
         F32 = "f32",
-        /// Eight bits and a scale for every 32 values, after a Hadamard rotation.
+        /// A quantised KV cache, with eight bits and a scale for every 32 values, after a Hadamard rotation.
         Int8 = "int8",
-        /// The same with four bits.
+        /// A quantised KV cache, with four bits and a scale for every 32 values, after a Hadamard rotation.
         Int4 = "int4",
     }
 }
@@ -65,13 +59,13 @@ choices! {
     /// Whether activations may be rounded.
     #[derive(Default)]
     Activations, "activation type" {
-        /// To int8 in front of quantised weights, or to half precision on a GPU's tensor cores, which is several times
+        /// Rounds to int8 in front of quantised weights, or to half precision on a GPU's tensor cores, which is several times
         /// faster.
         #[default]
         Auto = "auto",
-        /// Never.
+        /// Keeps activations in single precision.
         F32 = "f32",
-        /// As `Auto`, and to FP8 in front of FP8 weights, which is faster and less accurate. It needs such weights, and an
+        /// Rounds as `Auto` does, and to FP8 in front of FP8 weights, which is faster and less accurate. It needs such weights, and an
         /// NVIDIA card with FP8 tensor cores.
         Fp8 = "fp8",
     }
@@ -90,7 +84,7 @@ choices! {
         AvxVnni = "avx-vnni",
         /// AVX-512 F, BW and VL.
         Avx512 = "avx512",
-        /// The same with VNNI.
+        /// AVX-512 F, BW and VL, with VNNI.
         Avx512Vnni = "avx512-vnni",
     }
 }
@@ -100,43 +94,43 @@ choices! {
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct LoadOptions {
-    /// Where it runs. Several devices take consecutive layers in this order, and the last takes the head. None is the
+    /// The devices that the model runs on. Several devices take consecutive layers in this order, and the last takes the head. None is the
     /// same as [`Device::Auto`].
     pub devices: Vec<Device>,
     /// Each device's share of the layers, as counts or in any other unit. By default they share the model's bytes in
     /// proportion to their memory.
     pub split: Vec<f64>,
-    /// How many layers on GPUs leave their routed experts to the CPU, from the first that has any.
+    /// How many layers on GPUs offload their routed experts to the CPU, from the first that has any.
     pub cpu_experts: usize,
     /// The bytes that a device may use: one figure for all, or one for each. The default is what it has free, within any
     /// container's limit. [`info`](crate::ModelFile::info) takes them as the devices' sizes, whatever this machine has.
     pub memory_limits: Vec<u64>,
-    /// CPU threads, at most 1,024. The default is one for each physical core that the process may use.
+    /// The number of CPU threads, at most 1,024. The default is one for each physical core that the process may use.
     pub threads: Option<usize>,
     /// The most tokens in a prompt and its reply, which must fit in memory. The default is the model's own limit, cut to
-    /// what fits. Memory for the cache is taken as tokens arrive.
+    /// what fits. Memory for the KV cache is taken as tokens arrive.
     pub context: Option<usize>,
-    /// The most tokens in one step, at most 16,384. The default is 2,048 on one GPU that has room, and otherwise 512. A
+    /// The most tokens in one forward pass, at most 16,384. The default is 2,048 on one GPU that has room, and otherwise 512. A
     /// GPU may take fewer.
     pub batch: Option<usize>,
-    /// The element type of the key-value cache.
+    /// The element type of the KV cache.
     pub kv_dtype: KvDtype,
     /// Whether activations may be rounded.
     pub activations: Activations,
     /// The highest instruction set to use. The default is the best that the CPU has.
     pub instruction_set: Option<InstructionSet>,
-    /// Never guess ahead, and load nothing for that. By default, replies are drafted by copying from their context, and
-    /// by the model's own draft block (MTP) if it has one.
+    /// Turns speculative decoding off, and loads nothing for it. By default, replies are drafted by prompt lookup, and by the
+    /// model's own MTP head if it has one.
     pub no_drafts: bool,
-    /// A DFlash drafter for this model, or a smaller model with the same tokenizer, to draft in place of a draft block. It
+    /// A DFlash drafter for this model, or a smaller model with the same tokenizer, to draft in place of an MTP head. It
     /// runs on the device of the head.
     pub drafter: Option<PathBuf>,
     /// A vision projector: a GGUF file, or a folder that has a tower. By default it is the model's own tower, or an
     /// `mmproj` file beside the model.
     pub projector: Option<PathBuf>,
-    /// Load no projector.
+    /// Loads no projector.
     pub no_images: bool,
-    /// Run the projector on the CPU, and not on the device of the head.
+    /// Runs the projector on the CPU, and not on the device of the head.
     pub projector_on_cpu: bool,
     /// Images are scaled down to this many tokens. The default is the publisher's limit, but at most 4,096 on a GPU.
     pub image_tokens: Option<usize>,
@@ -144,34 +138,13 @@ pub struct LoadOptions {
     pub parallel: Option<usize>,
     /// The most requests that wait besides. The default is 256.
     pub queue: Option<usize>,
-    /// The share of the time, from 0 to below 1, that replies have to themselves while a prompt is read. The default is
-    /// 0.25. They also get a token with each of its chunks.
+    /// The share of the time, from 0 to below 1, that decoding has to itself while a prompt is prefilled. The default
+    /// is 0.25. Replies also get a token with each chunk of the prefill.
     pub decode_share: Option<f64>,
     /// A folder for cached prefixes that are evicted, and for all of them when the model is dropped.
     pub spill_dir: Option<PathBuf>,
-    /// The most that those may take. The default is 16 GiB.
+    /// The most bytes that spilled prefixes may take. The default is 16 GiB.
     pub spill_bytes: Option<u64>,
     /// The model families that can be loaded.
     pub registry: Registry,
-}
-
-impl LoadOptions {
-    pub(crate) fn queue_length(&self) -> usize {
-        self.queue.unwrap_or(DEFAULT_QUEUE)
-    }
-
-    pub(crate) fn policy(&self) -> crate::Result<Policy> {
-        let parallel = self.parallel.unwrap_or(DEFAULT_PARALLEL);
-        let decode_share = self.decode_share.unwrap_or(DEFAULT_DECODE_SHARE);
-        if !(1..=MAX_PARALLEL).contains(&parallel) {
-            return Err(Error::InvalidOption(format!(
-                "parallel sequences must number from 1 to {MAX_PARALLEL}, not {parallel}"
-            )));
-        } else if !(0.0..1.0).contains(&decode_share) {
-            return Err(Error::InvalidOption(format!(
-                "the decode share must be at least 0 and below 1, not {decode_share}"
-            )));
-        }
-        Ok(Policy { parallel, decode_share, prefers_whole_batches: false })
-    }
 }

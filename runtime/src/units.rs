@@ -1,17 +1,17 @@
 //! Quantities as people read them.
 
-/// Such as `7.16 GB`.
+/// A number of bytes, such as `7.16 GB`.
 pub(crate) fn bytes(quantity: u64) -> String {
     scaled(quantity, [" B", " kB", " MB", " GB", " TB"])
 }
 
-/// Such as `7200MB`, for a flag: no less than the quantity, and within 1% of it.
+/// A number of bytes for a flag, such as `7200MB`: no less than the quantity, and within 1% of it.
 pub(crate) fn size_flag(quantity: u64) -> String {
     let power = (quantity.max(1).ilog10().saturating_sub(2) / 3).min(3);
     format!("{}{}", quantity.div_ceil(1000u64.pow(power)), ["B", "kB", "MB", "GB"][power as usize])
 }
 
-/// Such as `26.9 billion`.
+/// A large count, such as `26.9 billion`.
 pub(crate) fn count(quantity: u64) -> String {
     scaled(quantity, ["", " thousand", " million", " billion", " trillion"])
 }

@@ -25,7 +25,8 @@ fn load(name: &str) -> Model {
     options.devices = vec![Device::Cpu];
     options.batch = Some(4);
     options.context = Some(64);
-    (options.parallel, options.queue) = (Some(3), Some(5));
+    options.parallel = Some(3);
+    options.queue = Some(5);
     ModelFile::open(fixture(name)).unwrap().load(&options).unwrap()
 }
 
@@ -43,7 +44,10 @@ fn generate(model: &Model, prompt: &str) -> Reply {
 
 #[test]
 fn events_add_up_to_the_reply() {
-    let (mut chunks, mut tokens, mut answer, mut replies) = (Vec::new(), Vec::new(), String::new(), Vec::new());
+    let mut chunks = Vec::new();
+    let mut tokens = Vec::new();
+    let mut answer = String::new();
+    let mut replies = Vec::new();
     // The generation alone keeps the model loaded.
     let generation = load(ATTENTION).generate(PROMPT, &options()).unwrap();
     for event in generation {
@@ -73,13 +77,15 @@ fn a_stream_has_the_events_of_the_iterator() {
 #[test]
 fn each_token_follows_from_the_logits_of_the_text_before_it() {
     let model = load(RECURRENT);
-    let (mut options, mut greedy) = (options(), Sampling::default());
+    let mut options = options();
+    let mut greedy = Sampling::default();
     greedy.temperature = 0.0;
     options.sampling = Some(greedy);
     let reply = model.generate(PROMPT, &options).unwrap().wait().unwrap();
 
     let text = [model.file().tokenizer().unwrap().encode(PROMPT).unwrap(), reply.tokens.clone()].concat();
-    let (vocabulary, mut best) = (model.vocabulary(), Vec::new());
+    let vocabulary = model.vocabulary();
+    let mut best = Vec::new();
     let mut rows = model.logits(&text).unwrap();
     while let Some(batch) = rows.next_batch().unwrap() {
         let argmax = |row: &[f32]| (0..row.len()).max_by(|&a, &b| row[a].total_cmp(&row[b])).unwrap() as u32;
@@ -91,11 +97,13 @@ fn each_token_follows_from_the_logits_of_the_text_before_it() {
 #[test]
 fn a_cancelled_request_is_the_start_of_the_whole_one_and_is_resumed_where_it_stopped() {
     for name in [ATTENTION, RECURRENT] {
-        let (model, prompt) = (load(name), PROMPT.repeat(6));
+        let model = load(name);
+        let prompt = PROMPT.repeat(6);
         let mut generation = model.generate(&*prompt, &options()).unwrap();
         generation.find(|event| matches!(event, Ok(Event::Prefill { done: 8, .. }))).unwrap().unwrap();
         generation.canceller().cancel();
-        let (cancelled, resumed) = (generation.wait().unwrap(), generate(&model, &prompt));
+        let cancelled = generation.wait().unwrap();
+        let resumed = generate(&model, &prompt);
         assert!(resumed.cached_tokens >= 8 && resumed.tokens.starts_with(&cancelled.tokens), "{name}");
         assert_eq!(resumed.tokens, generate(&load(name), &prompt).tokens, "{name}");
     }
@@ -152,7 +160,8 @@ fn generation_config_sets_the_sampling() {
 
 #[test]
 fn threads_that_share_a_model_get_the_replies_that_they_get_alone() {
-    let (model, prompts) = (load(RECURRENT), [PROMPT, "777", "0123400", "42", "5"]);
+    let model = load(RECURRENT);
+    let prompts = [PROMPT, "777", "0123400", "42", "5"];
     let threads = prompts.map(|prompt| {
         let model = model.clone();
         thread::spawn(move || generate(&model, prompt).tokens)
@@ -164,12 +173,15 @@ fn threads_that_share_a_model_get_the_replies_that_they_get_alone() {
 
 #[test]
 fn scores_are_those_of_the_logits_even_if_the_prompt_is_cached() {
-    let (model, mut options) = (load(ATTENTION), options());
-    (options.scores, options.score_prompt) = (Some(3), true);
+    let model = load(ATTENTION);
+    let mut options = options();
+    options.scores = Some(3);
+    options.score_prompt = true;
     generate(&model, PROMPT);
     let reply = model.generate(PROMPT, &options).unwrap().wait().unwrap();
     let text = [model.file().tokenizer().unwrap().encode(PROMPT).unwrap(), reply.tokens].concat();
-    let (mut rows, mut logits) = (model.logits(&text).unwrap(), Vec::new());
+    let mut rows = model.logits(&text).unwrap();
+    let mut logits = Vec::new();
     while let Some(batch) = rows.next_batch().unwrap() {
         logits.extend(batch.iter().map(|&logit| f64::from(logit)));
     }
@@ -187,7 +199,8 @@ fn scores_are_those_of_the_logits_even_if_the_prompt_is_cached() {
 
 #[test]
 fn a_random_model_is_held_to_a_schema() {
-    let (model, mut options) = (load(RECURRENT), GenerateOptions::default());
+    let model = load(RECURRENT);
+    let mut options = GenerateOptions::default();
     let properties = json!({"n": {"type": "integer", "minimum": 3, "maximum": 9}, "s": {"enum": ["é", "no"]}});
     let schema =
         json!({"properties": properties, "required": ["n", "s"], "type": "object", "additionalProperties": false});
@@ -203,7 +216,8 @@ fn a_random_model_is_held_to_a_schema() {
 
 #[test]
 fn a_bias_can_force_a_token() {
-    let (mut options, mut sampling) = (options(), Sampling::default());
+    let mut options = options();
+    let mut sampling = Sampling::default();
     sampling.logit_bias.insert(17, 100.0);
     options.sampling = Some(sampling);
     assert_eq!(load(ATTENTION).generate(PROMPT, &options).unwrap().wait().unwrap().tokens, [17; 6]);

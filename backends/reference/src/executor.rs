@@ -18,15 +18,16 @@ use tensorweld_codegen::{Ceilings, Executor, KvCacheType, Observation, Result, S
 pub struct Reference {
     graph: Graph,
     constants: Constants,
+    /// For each node, its anchor if it is one.
     anchors: Vec<Option<Fallback>>,
     state: HostState,
     /// The rows of each node that is still needed.
     values: Vec<Vec<f32>>,
-    watch: Option<Observation>,
+    observation: Option<Observation>,
 }
 
 impl Reference {
-    /// Matrices stay mapped in the checkpoint's layout. A step may have up to `batch` tokens.
+    /// Loads a lowered graph for batches of up to `batch` tokens. Matrices stay mapped in the checkpoint's layout.
     pub fn load(graph: Graph, checkpoint: &Checkpoint, cache: KvCacheType, batch: usize) -> Result<Self> {
         Ok(Self {
             constants: Constants::evaluate(&graph, checkpoint)?,
@@ -36,19 +37,20 @@ impl Reference {
                 .collect::<std::result::Result<_, _>>()?,
             state: HostState::new(StateLayout::of(&graph, graph.states(), cache, batch)),
             values: vec![Vec::new(); graph.ids().len()],
-            watch: None,
+            observation: None,
             graph,
         })
     }
 
-    /// Runs a step in which `settle` gives each computed node its rows. It may call for the node's definition, which
+    /// Runs a forward pass in which `supply` gives each computed node its rows. It may call for the node's definition, which
     /// works from the rows that the operands were given.
     pub fn run_with(
         &mut self,
         batch: &Batch,
-        mut settle: impl FnMut(NodeId, &mut dyn FnMut() -> Vec<f32>) -> Vec<f32>,
+        mut supply: impl FnMut(NodeId, &mut dyn FnMut() -> Vec<f32>) -> Vec<f32>,
     ) {
-        let (mut clock, mut steps) = (Instant::now(), 0..);
+        let mut clock = Instant::now();
+        let mut steps = 0..;
         self.state.begin(batch);
         for id in self.graph.ids() {
             let step = is_computed(&self.graph, id).then(|| steps.next()).flatten();
@@ -56,15 +58,17 @@ impl Reference {
                 continue;
             }
             let mut compute = || self.evaluate(id, batch);
-            self.values[id.index()] = if step.is_some() { settle(id, &mut compute) } else { compute() };
+            self.values[id.index()] = if step.is_some() { supply(id, &mut compute) } else { compute() };
             for input in self.graph.inputs(id) {
                 if self.graph.users(input).max() == Some(id) && !self.graph.is_output(input) {
                     self.values[input.index()] = Vec::new();
                 }
             }
-            if let Some((watch, step)) = self.watch.as_mut().zip(step) {
-                watch.values.extend(watch.wanted.contains(&id).then(|| (id, self.values[id.index()].clone())));
-                watch.lap(step, &mut clock);
+            if let Some((observation, step)) = self.observation.as_mut().zip(step) {
+                if observation.wanted.contains(&id) {
+                    observation.values.insert(id, self.values[id.index()].clone());
+                }
+                observation.lap(step, &mut clock);
             }
         }
     }
@@ -74,9 +78,11 @@ impl Reference {
         self.constants.get(id)
     }
 
+    /// Computes a node's rows from those of its operands.
     fn evaluate(&mut self, id: NodeId, batch: &Batch) -> Vec<f32> {
         let Self { graph, constants, anchors, state, values, .. } = self;
-        let (ty, inputs) = (graph[id].ty, graph.inputs(id));
+        let ty = graph[id].ty;
+        let inputs = graph.inputs(id);
         let whole =
             |id: NodeId| if graph[id].ty.rows == Rows::Shared { constants.get(id) } else { &values[id.index()] };
         let primitive_row = |primitive: Primitive, row: usize| {
@@ -119,13 +125,13 @@ impl Executor for Reference {
         Ok(())
     }
 
-    fn observe(&mut self, watch: &Observation) -> Result<()> {
-        self.watch = Some(watch.clone());
+    fn observe(&mut self, observation: &Observation) -> Result<()> {
+        self.observation = Some(observation.clone());
         Ok(())
     }
 
     fn take_observations(&mut self, _: &Batch) -> Result<Vec<Observation>> {
-        Ok(Vec::from_iter(self.watch.take()))
+        Ok(Vec::from_iter(self.observation.take()))
     }
 
     fn ceilings(&mut self) -> Result<Vec<Ceilings>> {
@@ -136,8 +142,8 @@ impl Executor for Reference {
         Ok(&self.values[self.graph.output(name)?.index()])
     }
 
-    fn sample(&mut self, output: &str, draws: &[SamplingParams], tokens: &mut [Option<u32>]) -> Result<()> {
-        Sampler::default().sample_rows(self.output(output)?, draws, tokens);
+    fn sample(&mut self, output: &str, params: &[SamplingParams], tokens: &mut [Option<u32>]) -> Result<()> {
+        Sampler::default().sample_rows(self.output(output)?, params, tokens);
         Ok(())
     }
 

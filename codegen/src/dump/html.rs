@@ -7,12 +7,14 @@ use serde_json::json;
 use super::Steps;
 
 impl Steps {
+    /// One self-contained HTML page.
+    ///
     /// Names come from downloaded files. They reach the page only as JSON, and leave that only as text nodes.
     pub fn to_html(&self, title: &str) -> String {
-        let data = json!({"title": title, "summary": fmt::from_fn(|f| self.summary(f)).to_string()});
+        let heading = json!({"title": title, "summary": fmt::from_fn(|f| self.summary(f)).to_string()});
         // Nothing inside a script element can end it without a `<`.
-        let data =
-            format!("[{data},{}]", serde_json::to_string(self).expect("its keys are strings")).replace('<', "\\u003c");
+        let steps = serde_json::to_string(self).expect("its keys are strings");
+        let data = format!("[{heading},{steps}]").replace('<', "\\u003c");
         format!(
             include_str!("page.html"),
             style = include_str!("page.css"),

@@ -7,101 +7,126 @@ use tensorweld_ops::Linear;
 
 use super::{Matmul, MatmulGroup, Matrices, Program, Step, Work};
 
-/// Every anchor, in groups ordered by their first member. Only linears share a group.
-pub(super) fn group_linears(graph: &Graph) -> Vec<Vec<NodeId>> {
-    let (mut groups, mut by_origin) = (Vec::<Vec<NodeId>>::new(), HashMap::new());
+/// What linears must have in common to be one step.
+#[derive(PartialEq, Eq, Hash)]
+struct SharedInput {
+    activations: NodeId,
+    /// The number of matrices in the weight, if it is a stack.
+    stack_size: Option<usize>,
+    /// The router's choice of experts, if there is one.
+    chosen: Option<NodeId>,
+}
+
+/// Every anchor of the graph, in groups that are ordered by their first member. Only linears share a group.
+pub(super) fn group_anchors(graph: &Graph) -> Vec<Vec<NodeId>> {
+    let mut groups: Vec<Vec<NodeId>> = Vec::new();
+    let mut group_of_input = HashMap::new();
     for id in graph.ids().filter(|&id| matches!(graph[id].op, Op::Anchor(_))) {
         let mut group = groups.len();
         if graph[id].op.anchor::<Linear>().is_some() {
             let inputs = graph.inputs(id);
-            let stack = graph[inputs[1]].ty.shape.axes().iter().rev().nth(2).copied();
-            group = *by_origin.entry((origin(graph, inputs[0]), stack, inputs.get(2).copied())).or_insert(group);
+            let shared = SharedInput {
+                activations: original_input(graph, inputs[0]),
+                stack_size: graph[inputs[1]].ty.shape.axes().iter().rev().nth(2).copied(),
+                chosen: inputs.get(2).copied(),
+            };
+            group = *group_of_input.entry(shared).or_insert(group);
         }
-        groups.resize_with(groups.len().max(group + 1), Vec::new);
+        if group == groups.len() {
+            groups.push(Vec::new());
+        }
         groups[group].push(id);
     }
     groups
 }
 
 /// The value that a model passed to `linear`, behind the rotation and quantisation that lowering put in front.
-fn origin(graph: &Graph, id: NodeId) -> NodeId {
+fn original_input(graph: &Graph, id: NodeId) -> NodeId {
     let inputs = graph.inputs(id);
-    let lowered = match graph[id].op.primitive() {
+    let is_from_lowering = match graph[id].op.primitive() {
         Some(
             Primitive::Quantise { .. } | Primitive::Hadamard { .. } | Primitive::Reshape(_) | Primitive::Transpose,
         ) => true,
         Some(Primitive::Binary(Binary::Mul)) => matches!(graph[inputs[1]].op, Op::Constant(_)),
         _ => false,
     };
-    if lowered { origin(graph, inputs[0]) } else { id }
+    if is_from_lowering { original_input(graph, inputs[0]) } else { id }
 }
 
-/// The step for one group of anchors.
-pub(super) fn anchor_step(graph: &Graph, group: &[NodeId]) -> Step {
-    let (id, first) = (group[0], &graph[group[0]]);
-    let (name, rows) = (first.name.clone(), first.ty.rows);
+/// The step for one of the groups that [`group_anchors`] gave.
+pub(super) fn anchor_step(graph: &Graph, anchors: &[NodeId]) -> Step {
+    let id = anchors[0];
+    let first = &graph[id];
+    let name = first.name.clone();
+    let rows = first.ty.rows;
     if first.op.anchor::<Linear>().is_none() {
         return Step { name, work: Work::Anchor(id), rows, nodes: vec![id], reads: graph.inputs(id), writes: vec![id] };
     }
 
-    let (mut units, mut nodes, mut reads, mut writes) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-    let mut read = |id: NodeId| {
+    let mut reads = Vec::new();
+    let mut read_index = |id: NodeId| {
         reads.iter().position(|&known| known == id).unwrap_or_else(|| {
             reads.push(id);
             reads.len() - 1
         })
     };
     let matrices = match graph.inputs(id).get(2) {
-        Some(&chosen) => Matrices::Routed { chosen: read(chosen) },
+        Some(&chosen) => Matrices::Routed { chosen: read_index(chosen) },
         None if first.ty.shape.rank() > 1 => Matrices::PerHead,
         None => Matrices::One,
     };
-    for cone in epilogue_cones(graph, group) {
-        let result = *cone.last().expect("a cone holds its root");
-        let (linears, primitives): (Vec<NodeId>, Vec<NodeId>) = cone.iter().partition(|id| group.contains(id));
+
+    let mut groups = Vec::new();
+    let mut nodes = Vec::new();
+    let mut writes = Vec::new();
+    for members in split_by_result(graph, anchors) {
+        let result = *members.last().expect("a set holds its result");
+        let (linears, primitives): (Vec<NodeId>, Vec<NodeId>) = members.iter().partition(|id| anchors.contains(id));
         let (epilogue, operands) = Program::extract(graph, &linears, &primitives, &[result]);
-        let product =
-            |&linear: &NodeId| Matmul { input: read(graph.inputs(linear)[0]), weight: graph.inputs(linear)[1] };
-        let matmuls = linears.iter().map(product).collect();
-        units.push(MatmulGroup {
-            matrices,
-            matmuls,
-            operands: operands.into_iter().map(&mut read).collect(),
-            epilogue,
-        });
-        nodes.extend(cone);
+        let matmul = |&linear: &NodeId| {
+            let inputs = graph.inputs(linear);
+            Matmul { input: read_index(inputs[0]), weight: inputs[1] }
+        };
+        let matmuls = linears.iter().map(matmul).collect();
+        let operands = operands.into_iter().map(&mut read_index).collect();
+        groups.push(MatmulGroup { matrices, matmuls, operands, epilogue });
+        nodes.extend(members);
         writes.push(result);
     }
-    Step { name, work: Work::Matmuls(units), rows, nodes, reads, writes }
+    Step { name, work: Work::Matmuls(groups), rows, nodes, reads, writes }
 }
 
-/// Splits a group, with the elementwise nodes that follow it, into the largest sets from which only one value escapes.
-fn epilogue_cones(graph: &Graph, group: &[NodeId]) -> Vec<BTreeSet<NodeId>> {
-    let candidates = elementwise_followers(graph, group);
-    let mut cones: Vec<BTreeSet<NodeId>> = Vec::new();
-    for &root in candidates.iter().rev() {
-        let mut cone = BTreeSet::from([root]);
-        for &id in candidates.range(..root).rev() {
-            if graph.users(id).any(|user| cone.contains(&user)) {
-                cone.insert(id);
+/// Splits linears, with the elementwise nodes that follow them, into the largest sets from which only one value escapes.
+fn split_by_result(graph: &Graph, linears: &[NodeId]) -> Vec<BTreeSet<NodeId>> {
+    let candidates = with_elementwise_followers(graph, linears);
+    let mut sets: Vec<BTreeSet<NodeId>> = Vec::new();
+    for &result in candidates.iter().rev() {
+        let mut members = BTreeSet::from([result]);
+        for &id in candidates.range(..result).rev() {
+            if graph.users(id).any(|user| members.contains(&user)) {
+                members.insert(id);
             }
         }
-        let stays_inside = |&id: &NodeId| !graph.is_output(id) && graph.users(id).all(|user| cone.contains(&user));
-        if cone.range(..root).all(stays_inside) && cones.iter().all(|taken| taken.is_disjoint(&cone)) {
-            cones.push(cone);
+        let stays_inside = |&id: &NodeId| !graph.is_output(id) && graph.users(id).all(|user| members.contains(&user));
+        if members.range(..result).all(stays_inside) && sets.iter().all(|taken| taken.is_disjoint(&members)) {
+            sets.push(members);
         }
     }
-    cones.reverse();
-    cones
+    sets.reverse();
+    sets
 }
 
-/// The group, and the nodes that could be computed element by element as its matmuls are.
-fn elementwise_followers(graph: &Graph, group: &[NodeId]) -> BTreeSet<NodeId> {
-    let mut followers: BTreeSet<NodeId> = group.iter().copied().collect();
-    let mut frontier: BTreeSet<NodeId> = group.iter().flat_map(|&id| graph.users(id)).collect();
+/// The linears, and the nodes that could be computed element by element as their results are.
+fn with_elementwise_followers(graph: &Graph, linears: &[NodeId]) -> BTreeSet<NodeId> {
+    let mut followers: BTreeSet<NodeId> = linears.iter().copied().collect();
+    let mut frontier: BTreeSet<NodeId> = linears.iter().flat_map(|&id| graph.users(id)).collect();
     while let Some(id) = frontier.pop_first() {
-        let at_hand = |input: NodeId| is_at_hand(graph, id, input, followers.contains(&input) || input < group[0]);
-        if graph[id].op.primitive().is_some_and(|op| op.is_elementwise()) && graph.inputs(id).into_iter().all(at_hand) {
+        let is_readable = |input: NodeId| {
+            let is_ready = followers.contains(&input) || input < linears[0];
+            epilogue_can_read(graph, id, input, is_ready)
+        };
+        let is_elementwise = graph[id].op.primitive().is_some_and(|primitive| primitive.is_elementwise());
+        if is_elementwise && graph.inputs(id).into_iter().all(is_readable) {
             followers.insert(id);
             frontier.extend(graph.users(id));
         }
@@ -109,10 +134,14 @@ fn elementwise_followers(graph: &Graph, group: &[NodeId]) -> BTreeSet<NodeId> {
     followers
 }
 
-/// Whether an epilogue that computes `user` can read `input`, which `is_ready` by then unless it is shared.
-pub(super) fn is_at_hand(graph: &Graph, user: NodeId, input: NodeId, is_ready: bool) -> bool {
-    match (graph[input].ty, graph[user].ty) {
-        (own, ty) if own.rows == Rows::Shared => (own.shape == ty.shape && ty.shape.rank() == 1) || own.width() == 1,
-        (own, ty) => own == ty && is_ready,
+/// Whether an epilogue that computes `user` can read its operand `input`. `is_ready` says whether the operand has been
+/// computed when the matmul runs, which a shared value always has.
+pub(super) fn epilogue_can_read(graph: &Graph, user: NodeId, input: NodeId, is_ready: bool) -> bool {
+    let operand = graph[input].ty;
+    let result = graph[user].ty;
+    if operand.rows == Rows::Shared {
+        (operand.shape == result.shape && result.shape.rank() == 1) || operand.width() == 1
+    } else {
+        operand == result && is_ready
     }
 }

@@ -1,8 +1,8 @@
-//! A fused run of row primitives, in SSA form.
+//! Row programs: fused runs of the primitives that see one token at a time, in SSA form.
 
 use tensorweld_graph::{Graph, NodeId, Primitive, Type};
 
-/// Values are numbered with the inputs first, then one per instruction.
+/// A row program or a matmul's epilogue. Values are numbered with the inputs first, then one per instruction.
 ///
 /// A program names no node, so identical layers have equal programs and can share one compiled kernel.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -11,16 +11,16 @@ pub struct Program {
     pub inputs: Vec<Type>,
     /// The instructions, in order.
     pub instructions: Vec<Instruction>,
-    /// The values that leave the program.
+    /// The numbers of the values that leave the program.
     pub results: Vec<usize>,
 }
 
 /// One primitive applied to earlier values.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Instruction {
-    /// What it computes.
+    /// What the instruction computes.
     pub primitive: Primitive,
-    /// Its operands.
+    /// The numbers of the values that it reads.
     pub arguments: Vec<usize>,
     /// The type of its result.
     pub ty: Type,
@@ -50,7 +50,7 @@ impl Program {
         (program, inputs.split_off(given.len()))
     }
 
-    /// The type of every value.
+    /// The type of every value, in the order of their numbers.
     pub fn types(&self) -> impl Iterator<Item = Type> + '_ {
         self.inputs.iter().copied().chain(self.instructions.iter().map(|instruction| instruction.ty))
     }

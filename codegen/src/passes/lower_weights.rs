@@ -12,21 +12,24 @@ const FINE_GROUP: usize = 32;
 /// Whether activations may be rounded.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Rounding {
-    /// To int8 in front of a quantised weight.
+    /// Activations are quantised to int8 in front of a quantised weight.
     Int8,
-    /// Never.
+    /// Activations stay in single precision.
     None,
 }
 
-/// A product becomes `W · quantise(H(signs ⊙ P(x)))`, and a lookup becomes `signs ⊙ H(row)`.
+/// Turns a linear into `W · quantise(H(signs ⊙ P(x)))`, and an embedding lookup into `signs ⊙ H(row)`. `H` is the Hadamard
+/// transform and `P` reorders heads; each factor appears only if the weight needs it.
 pub(super) fn lower_weights(graph: &Graph, hadamard: Option<&Hadamard>, rounding: Rounding) -> Result<Graph> {
-    let by_state = inputs_beside_state(graph);
+    let feeds_state = inputs_beside_state(graph);
     graph.rewrite(|lowered, id, inputs| {
-        let (name, op) = (&graph[id].name, &graph[id].op);
+        let name = &graph[id].name;
+        let op = &graph[id].op;
         if let Op::Weight(weight) = op {
             return lowered.add(name, Op::Weight(Weight { rotation: None, ..weight.clone() }), &[]);
         }
-        let (is_linear, is_embed) = (op.anchor::<Linear>().is_some(), op.anchor::<Embed>().is_some());
+        let is_linear = op.anchor::<Linear>().is_some();
+        let is_embed = op.anchor::<Embed>().is_some();
         let weight = graph.inputs(id).get(1).and_then(|&weight| graph[weight].op.weight());
         let Some(weight) = weight.filter(|_| is_linear || is_embed) else {
             return lowered.add(name, op.clone(), inputs);
@@ -39,9 +42,9 @@ pub(super) fn lower_weights(graph: &Graph, hadamard: Option<&Hadamard>, rounding
         }
         if is_linear && rounding == Rounding::Int8 && weight.format.takes_int8() {
             // The weight's own, larger group is quicker, and enough once a rotation has spread the outliers. But an error
-            // beside a cache or a scan also reaches every later token.
-            let coarse = weight.rotation.is_some() && !by_state.contains(&graph.inputs(id)[0]);
-            let group = if coarse { weight.format.coarse_group() } else { FINE_GROUP };
+            // beside a KV cache or a scan also reaches every later token.
+            let is_coarse = weight.rotation.is_some() && !feeds_state.contains(&graph.inputs(id)[0]);
+            let group = if is_coarse { weight.format.coarse_group() } else { FINE_GROUP };
             chain.apply(Primitive::Quantise { group }, &[])?;
         }
         chain.value = chain.graph.add(name, op.clone(), &[&[chain.value], &inputs[1..]].concat())?;
@@ -56,7 +59,8 @@ pub(super) fn lower_weights(graph: &Graph, hadamard: Option<&Hadamard>, rounding
 /// The inputs of the linears that only primitives separate from an anchor with state, before it or after it.
 fn inputs_beside_state(graph: &Graph) -> HashSet<NodeId> {
     let stateful: HashSet<NodeId> = graph.ids().filter(|&id| graph.state_of(id).is_some()).collect();
-    let (mut after, mut before) = (stateful.clone(), stateful);
+    let mut after = stateful.clone();
+    let mut before = stateful;
     let is_primitive = |id: &NodeId| graph[*id].op.primitive().is_some();
     for id in graph.ids().filter(is_primitive) {
         if graph.inputs(id).iter().any(|input| after.contains(input)) {
@@ -75,7 +79,7 @@ fn inputs_beside_state(graph: &Graph) -> HashSet<NodeId> {
     graph.ids().filter_map(beside).collect()
 }
 
-/// Adds primitives one after another.
+/// Applies primitives to a value one after another, and names them in one scope.
 struct Chain<'a> {
     graph: &'a mut Graph,
     scope: &'a str,

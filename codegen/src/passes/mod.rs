@@ -1,4 +1,4 @@
-//! The passes from graph to graph.
+//! The compiler passes that rewrite a graph before fusion.
 
 mod lower_weights;
 mod rotate_cache;
@@ -10,12 +10,13 @@ pub use rotate_cache::rotate_cache;
 use tensorweld_formats::Hadamard;
 use tensorweld_graph::{Graph, Result};
 
-/// Checks a model's graph, moves each weight's rotation and quantisation onto its input, and shares what repeats.
+/// Checks a model's graph, moves each weight's rotation and quantisation onto its input, and eliminates common
+/// subexpressions. The result is ready for [`fuse`](crate::fuse).
 pub fn lower(graph: &Graph, hadamard: Option<&Hadamard>, rounding: Rounding) -> Result<Graph> {
     share::share_subexpressions(&lower_weights(graph, hadamard, rounding)?)
 }
 
-/// The same, before anything is shared.
+/// The first part of [`lower`], which leaves common subexpressions in place.
 pub fn lower_weights(graph: &Graph, hadamard: Option<&Hadamard>, rounding: Rounding) -> Result<Graph> {
     validate::validate(graph)?;
     lower_weights::lower_weights(graph, hadamard, rounding)

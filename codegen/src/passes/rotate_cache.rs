@@ -1,62 +1,80 @@
-//! Rotates what attention caches, which spreads outliers over their neighbours before they are rounded to few bits.
+//! Rotates what attention puts in a quantised KV cache, which spreads outliers over their neighbours before rounding.
 
 use std::collections::HashMap;
 
 use tensorweld_graph::{Graph, NodeId, Op, Primitive, Result};
 use tensorweld_ops::{Append, Attend};
 
-/// Wider blocks spread little more.
+/// The widest Hadamard block. Wider ones spread little more.
 const MAX_BLOCK: usize = 256;
 
-/// Keys and queries take one Hadamard transform, which leaves their matmuls alone. Values take another, which
-/// attention's result undoes. A cache that another op reads, such as an indexer's, stays as it is.
+/// The sizes of the Hadamard transforms of one KV cache. A size of 1 is no transform.
+#[derive(Clone, Copy)]
+struct Blocks {
+    keys: usize,
+    values: usize,
+}
+
+/// Puts Hadamard transforms around attention.
+///
+/// Keys and queries take one transform, which leaves their dot products alone. Values take another, which is undone on
+/// attention's result. A cache that another op reads, such as an indexer's, stays as it is.
 pub fn rotate_cache(graph: &Graph) -> Result<Graph> {
-    let block = |widths: &[usize]| widths.iter().map(|width| 1 << width.trailing_zeros()).fold(MAX_BLOCK, usize::min);
-    // For keys and for values, of each declaration.
-    let mut blocks = HashMap::<NodeId, [usize; 2]>::new();
-    for id in graph.ids() {
-        if let Some(attend) = graph[id].op.anchor::<Attend>() {
-            let types = graph.input_types(id);
-            let [keys, values] = attend.widths(types[0], types[1]);
-            let own = match attend.value_width {
-                None => [block(&[keys]), block(&[values])],
-                Some(_) => [block(&[keys, values, types[1].shape.last()]); 2],
-            };
-            blocks.extend(graph.state_of(id).map(|state| (state, own)));
-        }
-    }
+    let blocks_by_cache = block_sizes(graph);
     graph.rewrite(|rotated, id, inputs| {
-        let (name, op, mut inputs) = (&graph[id].name, &graph[id].op, inputs.to_vec());
+        let node = &graph[id];
+        let mut inputs = inputs.to_vec();
+        let cache = graph.state_of(id).filter(|&declaration| declaration != id);
+        let Some(blocks) = cache.and_then(|declaration| blocks_by_cache.get(&declaration)) else {
+            return rotated.add(&node.name, node.op.clone(), &inputs);
+        };
+        let apply = |rotated: &mut Graph, primitive: Primitive, operands: &[NodeId]| {
+            rotated.add(&format!("{}.{}", node.name, primitive.name()), Op::Row(primitive), operands)
+        };
         let rotate = |rotated: &mut Graph, x: NodeId, block: usize| match block {
             1 => Ok(x),
-            _ => rotated.add(&format!("{name}.hadamard"), Op::Row(Primitive::Hadamard { block }), &[x]),
+            _ => apply(rotated, Primitive::Hadamard { block }, &[x]),
         };
-        match graph.state_of(id).filter(|&state| state != id).and_then(|state| blocks.get(&state)) {
-            None => rotated.add(name, op.clone(), &inputs),
-            Some(&blocks) if op.anchor::<Append>().is_some() => {
-                for (part, block) in inputs[1..].iter_mut().zip(blocks) {
-                    *part = rotate(rotated, *part, block)?;
-                }
-                rotated.add(name, op.clone(), &inputs)
+
+        if node.op.anchor::<Append>().is_some() {
+            for (operand, block) in inputs[1..].iter_mut().zip([blocks.keys, blocks.values]) {
+                *operand = rotate(rotated, *operand, block)?;
             }
-            Some(&[keys, values]) => {
-                inputs[0] = rotate(rotated, inputs[0], keys)?;
-                let mixed = rotated.add(name, op.clone(), &inputs)?;
-                let (width, trailer) = (graph[id].ty.shape.last(), op.anchor::<Attend>().map_or(0, Attend::trailer));
-                if trailer == 0 {
-                    return rotate(rotated, mixed, values);
-                }
-                let mut slice = |start, length| {
-                    rotated.add(
-                        &format!("{name}.slice"),
-                        Op::Row(Primitive::Slice { axis: 1, start, length }),
-                        &[mixed],
-                    )
-                };
-                let (results, trailer) = (slice(0, width - trailer)?, slice(width - trailer, trailer)?);
-                let results = rotate(rotated, results, values)?;
-                rotated.add(&format!("{name}.concat"), Op::Row(Primitive::Concat { axis: 1 }), &[results, trailer])
-            }
+            return rotated.add(&node.name, node.op.clone(), &inputs);
         }
+
+        inputs[0] = rotate(rotated, inputs[0], blocks.keys)?;
+        let attended = rotated.add(&node.name, node.op.clone(), &inputs)?;
+        let trailer_len = node.op.anchor::<Attend>().map_or(0, Attend::trailer);
+        if trailer_len == 0 {
+            return rotate(rotated, attended, blocks.values);
+        }
+        // A partial result ends in its row max and row sum, which are not rotated.
+        let value_dim = node.ty.shape.last() - trailer_len;
+        let values = apply(rotated, Primitive::Slice { axis: 1, start: 0, length: value_dim }, &[attended])?;
+        let trailer = apply(rotated, Primitive::Slice { axis: 1, start: value_dim, length: trailer_len }, &[attended])?;
+        let values = rotate(rotated, values, blocks.values)?;
+        apply(rotated, Primitive::Concat { axis: 1 }, &[values, trailer])
     })
+}
+
+/// The transforms of each cache that attention reads, by its declaration.
+fn block_sizes(graph: &Graph) -> HashMap<NodeId, Blocks> {
+    let largest_dividing =
+        |dims: &[usize]| dims.iter().map(|dim| 1 << dim.trailing_zeros()).fold(MAX_BLOCK, usize::min);
+    let mut blocks_by_cache = HashMap::new();
+    for id in graph.ids() {
+        let Some(attend) = graph[id].op.anchor::<Attend>() else { continue };
+        let types = graph.input_types(id);
+        let [key_dim, value_dim] = attend.widths(types[0], types[1]);
+        let blocks = if attend.value_width.is_some() {
+            // A latent is both key and value, so one transform must suit both.
+            let block = largest_dividing(&[key_dim, value_dim, types[1].shape.last()]);
+            Blocks { keys: block, values: block }
+        } else {
+            Blocks { keys: largest_dividing(&[key_dim]), values: largest_dividing(&[value_dim]) }
+        };
+        blocks_by_cache.extend(graph.state_of(id).map(|declaration| (declaration, blocks)));
+    }
+    blocks_by_cache
 }

@@ -5,6 +5,7 @@ use std::collections::hash_map::Entry;
 
 use tensorweld_graph::{Constant, EntryId, Graph, Input, NodeId, Op, Primitive, Result, Weight};
 
+/// All that decides the value of a node that may be merged with its equals.
 #[derive(PartialEq, Eq, Hash)]
 enum Expression<'g> {
     Input(Input, EntryId),

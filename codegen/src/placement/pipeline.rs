@@ -1,165 +1,189 @@
-//! Runs steps through several devices, so that each device can be at a different step.
+//! Runs forward passes through several devices as microbatches, so that each device can be at a different one.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{Builder, JoinHandle};
 
-use crate::sampling::SamplingParams;
 use smallvec::SmallVec;
 use tensorweld_graph::{Batch, Rows};
 
 use super::{PipelineSchedule, PipelineStage, TransferBuffer};
-use crate::Buffer;
-use crate::{Bucket, Ceilings, Error, Executor, Observation, Result, StateItem};
+use crate::sampling::SamplingParams;
+use crate::{Bucket, Buffer, Ceilings, Error, Executor, Observation, Result, StateItem};
 
-/// Several devices as one executor. A step allocates nothing.
+/// Several devices as one executor. A forward pass allocates nothing.
 ///
-/// A step has a device from its first stage there to its last, and steps get each device in their order. One that
-/// requests no output goes on in the background, so the chunks of a prompt follow each other through the devices. Any
-/// other runs on the caller's thread, so decoding wakes no thread.
+/// A microbatch holds a device from its first stage there to its last, and microbatches get each device in their order.
+/// One that requests no output goes on in the background, so the chunks of a prefill follow each other through the devices.
+/// Any other runs on the caller's thread, so decoding wakes no thread.
 ///
-/// A step that fails leaves the devices' state at odds, so every later call fails too.
+/// A forward pass that fails leaves the devices' state at odds, so every later call fails too.
 pub struct Pipeline {
-    line: Arc<Line>,
-    /// One for each device. Steps take them in turn.
-    lanes: Vec<Lane>,
-    steps: usize,
+    shared: Arc<Shared>,
+    /// There are as many workers as devices, and microbatches take them in turn.
+    workers: Vec<Worker>,
+    /// The number of microbatches so far.
+    submitted: usize,
     limit: Bucket,
-    reserved: (usize, usize),
+    reserved_slots: usize,
+    reserved_pages: usize,
+    /// A copy of the output that was last asked for, which outlives its device's lock.
     output: Vec<f32>,
 }
 
-/// What all lanes share.
-struct Line {
-    route: PipelineSchedule,
-    stations: Vec<Station>,
+/// What the caller's thread and all workers share.
+struct Shared {
+    schedule: PipelineSchedule,
+    devices: Vec<Device>,
+    /// Why the pipeline has stopped working, once it has.
     failure: OnceLock<String>,
 }
 
-struct Station {
-    device: Mutex<Device>,
+/// One device, which serves microbatches strictly in their order.
+struct Device {
+    state: Mutex<DeviceState>,
+    /// Is notified when a microbatch has run its last stage here.
     freed: Condvar,
+    /// The number of its pipeline stages.
     stages: usize,
 }
 
-struct Device {
-    member: Box<dyn Executor>,
-    /// The number of the step whose turn it is.
+struct DeviceState {
+    executor: Box<dyn Executor>,
+    /// The number of the microbatch whose turn it is.
     turn: usize,
 }
 
-/// A step on its way.
-struct Trip {
+/// A forward pass on its way through the devices.
+struct Microbatch {
     number: usize,
     batch: Batch,
     transfers: Buffer,
 }
 
-/// A thread, and the one trip that is either with it or at rest here.
-struct Lane {
-    resting: Option<Trip>,
-    out: SyncSender<Trip>,
-    back: Receiver<Trip>,
+/// A thread with the storage for one microbatch, which is either with the thread or idle here.
+struct Worker {
+    idle: Option<Microbatch>,
+    to_thread: SyncSender<Microbatch>,
+    from_thread: Receiver<Microbatch>,
     thread: JoinHandle<()>,
 }
 
 impl Pipeline {
-    /// `members` run the parts that `route` was made with, in steps of at most `batch` tokens.
-    pub fn new(members: Vec<Box<dyn Executor>>, route: PipelineSchedule, batch: usize) -> Result<Self> {
-        let limits = members.iter().filter_map(|member| member.limit());
-        let limit = limits.fold(Bucket { tokens: batch, outputs: batch }, |all, own| Bucket {
-            tokens: all.tokens.min(own.tokens),
-            outputs: all.outputs.min(own.outputs),
-        });
-        let station = |(index, member)| Station {
-            device: Mutex::new(Device { member, turn: 0 }),
+    /// Joins the executors of the parts that came with `schedule`, for batches of at most `batch` tokens.
+    pub fn new(executors: Vec<Box<dyn Executor>>, schedule: PipelineSchedule, batch: usize) -> Result<Self> {
+        let mut limit = Bucket { tokens: batch, outputs: batch };
+        for own in executors.iter().filter_map(|executor| executor.limit()) {
+            limit = Bucket { tokens: limit.tokens.min(own.tokens), outputs: limit.outputs.min(own.outputs) };
+        }
+        let device = |(index, executor)| Device {
+            state: Mutex::new(DeviceState { executor, turn: 0 }),
             freed: Condvar::new(),
-            stages: route.stages.iter().filter(|stage| stage.device == index).count(),
+            stages: schedule.stages.iter().filter(|stage| stage.device == index).count(),
         };
-        let stations = members.into_iter().enumerate().map(station).collect();
-        let line = Arc::new(Line { route, stations, failure: OnceLock::new() });
-        let lanes = line.stations.iter().map(|_| Lane::new(line.clone(), limit.tokens)).collect::<Result<_>>()?;
-        Ok(Self { line, lanes, steps: 0, limit, reserved: (0, 0), output: Vec::new() })
+        let devices = executors.into_iter().enumerate().map(device).collect();
+        let shared = Arc::new(Shared { schedule, devices, failure: OnceLock::new() });
+        let workers =
+            shared.devices.iter().map(|_| Worker::new(shared.clone(), limit.tokens)).collect::<Result<_>>()?;
+        Ok(Self { shared, workers, submitted: 0, limit, reserved_slots: 0, reserved_pages: 0, output: Vec::new() })
     }
 
-    /// Waits for every step, and then visits the devices in order.
-    fn with_each(&mut self, mut visit: impl FnMut(&mut dyn Executor) -> Result<()>) -> Result<()> {
+    /// Waits for every microbatch, and then visits the devices in order.
+    fn for_each_device(&mut self, mut visit: impl FnMut(&mut dyn Executor) -> Result<()>) -> Result<()> {
         self.finish()?;
-        self.line.stations.iter().try_for_each(|station| visit(&mut *station.lock().member))
+        self.shared.devices.iter().try_for_each(|device| visit(&mut *device.lock().executor))
+    }
+
+    /// Joins what each device answers, in the order of the devices.
+    fn gather<T>(&mut self, mut ask: impl FnMut(&mut dyn Executor) -> Result<Vec<T>>) -> Result<Vec<T>> {
+        let mut answers = Vec::new();
+        self.for_each_device(|executor| ask(executor).map(|own| answers.extend(own)))?;
+        Ok(answers)
     }
 }
 
-impl Lane {
-    fn new(line: Arc<Line>, tokens: usize) -> Result<Self> {
-        let transfers = Buffer::new(4 * line.route.token_words * tokens, "transfers between devices")?;
-        let ((out, trips), (finished, back)) = (sync_channel::<Trip>(1), sync_channel(1));
+impl Worker {
+    fn new(shared: Arc<Shared>, max_tokens: usize) -> Result<Self> {
+        let transfers = Buffer::new(4 * shared.schedule.words_per_token * max_tokens, "transfers between devices")?;
+        let (to_thread, submitted) = sync_channel::<Microbatch>(1);
+        let (finished, from_thread) = sync_channel(1);
         let work = move || {
-            for mut trip in trips {
-                line.travel(&mut trip);
-                _ = finished.send(trip);
+            for mut microbatch in submitted {
+                shared.run(&mut microbatch);
+                _ = finished.send(microbatch);
             }
         };
-        let thread = Builder::new().name("tensorweld-lane".to_owned()).spawn(work).map_err(Error::Thread)?;
-        Ok(Self { resting: Some(Trip { number: 0, batch: Batch::default(), transfers }), out, back, thread })
+        let thread = Builder::new().name("tensorweld-pipeline".to_owned()).spawn(work).map_err(Error::Thread)?;
+        let idle = Some(Microbatch { number: 0, batch: Batch::default(), transfers });
+        Ok(Self { idle, to_thread, from_thread, thread })
     }
 
-    /// Waits for its trip to end.
-    fn take(&mut self) -> Trip {
-        self.resting.take().unwrap_or_else(|| self.back.recv().expect("a lane outlives its trips"))
-    }
-}
-
-impl Station {
-    fn lock(&self) -> MutexGuard<'_, Device> {
-        self.device.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Takes the worker's microbatch, after waiting for it to end if it is running.
+    fn take(&mut self) -> Microbatch {
+        self.idle.take().unwrap_or_else(|| self.from_thread.recv().expect("a worker outlives its microbatches"))
     }
 }
 
-impl Line {
-    /// After a failure it still takes its turns, so that no later step waits for ever.
-    fn travel(&self, Trip { number, batch, transfers }: &mut Trip) {
-        let mut transfers = TransferBuffer { route: &self.route, batch, words: transfers.view_mut() };
-        let mut held: SmallVec<[_; 16]> = self.stations.iter().map(|_| None).collect();
-        for (at, &PipelineStage { device, index }) in self.route.stages.iter().enumerate() {
-            let station = &self.stations[device];
-            let guard = held[device].get_or_insert_with(|| {
-                station
-                    .freed
-                    .wait_while(station.lock(), |it| it.turn != *number)
-                    .unwrap_or_else(PoisonError::into_inner)
-            });
-            // Nothing else waits for the last device in such a step, and its queue must not grow without bound.
-            let must_wait = at + 1 == self.route.stages.len() && batch.rows(Rows::Outputs) == 0;
-            let run = || {
-                guard.member.run_stage(batch, index, &mut transfers)?;
-                if must_wait { guard.member.finish() } else { Ok(()) }
+impl Device {
+    fn lock(&self) -> MutexGuard<'_, DeviceState> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Locks the device once it is the turn of the microbatch of this number.
+    fn wait_for_turn(&self, number: usize) -> MutexGuard<'_, DeviceState> {
+        self.freed.wait_while(self.lock(), |state| state.turn != number).unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Shared {
+    /// Runs every stage of a microbatch. After a failure it still takes its turns, so that no later one waits for ever.
+    fn run(&self, microbatch: &mut Microbatch) {
+        let Microbatch { number, batch, transfers } = microbatch;
+        let mut transfers = TransferBuffer { schedule: &self.schedule, batch, words: transfers.view_mut() };
+        let mut locks: SmallVec<[_; 16]> = self.devices.iter().map(|_| None).collect();
+        for (position, &PipelineStage { device: device_index, index }) in self.schedule.stages.iter().enumerate() {
+            let device = &self.devices[device_index];
+            let state = locks[device_index].get_or_insert_with(|| device.wait_for_turn(*number));
+            // Without outputs, nothing else waits for the last device, and its queue must not grow without bound.
+            let must_wait = position + 1 == self.schedule.stages.len() && batch.rows(Rows::Outputs) == 0;
+            let run_stage = || {
+                state.executor.run_stage(batch, index, &mut transfers)?;
+                if must_wait { state.executor.finish() } else { Ok(()) }
             };
             if self.failure.get().is_none() {
-                match catch_unwind(AssertUnwindSafe(run)) {
+                match catch_unwind(AssertUnwindSafe(run_stage)) {
                     Ok(Ok(())) => {}
                     Ok(Err(error)) => _ = self.failure.set(error.to_string()),
-                    Err(_) => _ = self.failure.set("a device's step panicked".to_owned()),
+                    Err(_) => _ = self.failure.set("a device's pipeline stage panicked".to_owned()),
                 }
             }
-            if index + 1 == station.stages {
-                guard.turn += 1;
-                held[device] = None;
-                station.freed.notify_all();
+            if index + 1 == device.stages {
+                state.turn += 1;
+                locks[device_index] = None;
+                device.freed.notify_all();
             }
         }
     }
 
-    fn check(&self) -> Result<()> {
+    fn check_alive(&self) -> Result<()> {
         self.failure.get().map_or(Ok(()), |failure| Err(Error::Lost(failure.clone())))
+    }
+
+    /// Locks the device that has the output of this name.
+    fn lock_output(&self, name: &str) -> Result<MutexGuard<'_, DeviceState>> {
+        Ok(self.devices[self.schedule.device_of(name)?].lock())
     }
 }
 
 impl Executor for Pipeline {
     fn reserve(&mut self, slots: usize, pages: usize) -> Result<()> {
-        if slots > self.reserved.0 || pages > self.reserved.1 {
-            self.line.stations.iter().try_for_each(|station| station.lock().member.reserve(slots, pages))?;
-            self.reserved = (slots.max(self.reserved.0), pages.max(self.reserved.1));
+        if slots > self.reserved_slots || pages > self.reserved_pages {
+            for device in &self.shared.devices {
+                device.lock().executor.reserve(slots, pages)?;
+            }
+            self.reserved_slots = self.reserved_slots.max(slots);
+            self.reserved_pages = self.reserved_pages.max(pages);
         }
         Ok(())
     }
@@ -168,64 +192,65 @@ impl Executor for Pipeline {
         if !self.limit.admits(batch) {
             return Err(tensorweld_graph::Error(format!("no plan takes {} tokens", batch.rows(Rows::Tokens))).into());
         }
-        let count = self.lanes.len();
-        let lane = &mut self.lanes[self.steps % count];
-        let mut trip = lane.take();
-        trip.batch.copy_from(batch);
-        (trip.number, self.steps) = (self.steps, self.steps + 1);
+        let next = self.submitted % self.workers.len();
+        let worker = &mut self.workers[next];
+        let mut microbatch = worker.take();
+        microbatch.batch.copy_from(batch);
+        microbatch.number = self.submitted;
+        self.submitted += 1;
         if batch.rows(Rows::Outputs) == 0 {
-            lane.out.send(trip).expect("a lane outlives its trips");
+            worker.to_thread.send(microbatch).expect("a worker outlives its microbatches");
         } else {
-            self.line.travel(&mut trip);
-            lane.resting = Some(trip);
+            self.shared.run(&mut microbatch);
+            worker.idle = Some(microbatch);
         }
-        self.line.check()
+        self.shared.check_alive()
     }
 
     fn finish(&mut self) -> Result<()> {
-        self.lanes.iter_mut().for_each(|lane| lane.resting = Some(lane.take()));
-        self.line.check()
+        for worker in &mut self.workers {
+            worker.idle = Some(worker.take());
+        }
+        self.shared.check_alive()
     }
 
     fn output(&mut self, name: &str) -> Result<&[f32]> {
         self.finish()?;
         self.output.clear();
-        self.output.extend(self.line.stations[self.line.route.device_of(name)?].lock().member.output(name)?);
+        self.output.extend(self.shared.lock_output(name)?.executor.output(name)?);
         Ok(&self.output)
     }
 
-    fn sample(&mut self, output: &str, draws: &[SamplingParams], tokens: &mut [Option<u32>]) -> Result<()> {
-        self.line.check()?;
-        if draws.is_empty() {
+    fn sample(&mut self, output: &str, params: &[SamplingParams], tokens: &mut [Option<u32>]) -> Result<()> {
+        self.shared.check_alive()?;
+        if params.is_empty() {
             return Ok(());
         }
-        self.line.stations[self.line.route.device_of(output)?].lock().member.sample(output, draws, tokens)
+        self.shared.lock_output(output)?.executor.sample(output, params, tokens)
     }
 
     fn copy_state(&mut self, from: StateItem, to: usize) -> Result<()> {
-        self.with_each(|member| member.copy_state(from, to))
+        self.for_each_device(|executor| executor.copy_state(from, to))
     }
 
     fn read_state(&mut self, item: StateItem, out: &mut Vec<u8>) -> Result<()> {
-        self.with_each(|member| member.read_state(item, out))
+        self.for_each_device(|executor| executor.read_state(item, out))
     }
 
     fn write_state(&mut self, item: StateItem, bytes: &mut &[u8]) -> Result<()> {
-        self.with_each(|member| member.write_state(item, bytes))
+        self.for_each_device(|executor| executor.write_state(item, bytes))
     }
 
-    fn observe(&mut self, watch: &Observation) -> Result<()> {
-        self.with_each(|member| member.observe(watch))
+    fn observe(&mut self, request: &Observation) -> Result<()> {
+        self.for_each_device(|executor| executor.observe(request))
     }
 
     fn take_observations(&mut self, batch: &Batch) -> Result<Vec<Observation>> {
-        let mut all = Vec::new();
-        self.with_each(|member| member.take_observations(batch).map(|own| all.extend(own))).map(|()| all)
+        self.gather(|executor| executor.take_observations(batch))
     }
 
     fn ceilings(&mut self) -> Result<Vec<Ceilings>> {
-        let mut all = Vec::new();
-        self.with_each(|member| member.ceilings().map(|own| all.extend(own))).map(|()| all)
+        self.gather(|executor| executor.ceilings())
     }
 
     fn limit(&self) -> Option<Bucket> {
@@ -235,9 +260,9 @@ impl Executor for Pipeline {
 
 impl Drop for Pipeline {
     fn drop(&mut self) {
-        _ = self.line.failure.set("the model was dropped".to_owned());
-        for Lane { out, thread, .. } in self.lanes.drain(..) {
-            drop(out);
+        _ = self.shared.failure.set("the model was dropped".to_owned());
+        for Worker { to_thread, thread, .. } in self.workers.drain(..) {
+            drop(to_thread);
             _ = thread.join();
         }
     }

@@ -9,9 +9,9 @@ pub use noise::Noise;
 /// All that decides one token, apart from its logits. The fields apply in their order here.
 #[derive(Clone, Copy, Debug)]
 pub struct SamplingParams<'a> {
-    /// In ascending order of id, with no id twice or outside the vocabulary.
+    /// The penalties and biases, in ascending order of id, with no id twice or outside the vocabulary.
     pub penalties: &'a [Penalty],
-    /// Divides the logits; 0 takes the likeliest token.
+    /// The temperature, which divides the logits; 0 takes the likeliest token.
     pub temperature: f32,
     /// Keeps this many of the likeliest tokens; 0 keeps all.
     pub top_k: usize,
@@ -19,20 +19,20 @@ pub struct SamplingParams<'a> {
     pub top_p: f32,
     /// Keeps tokens with at least this share of the likeliest one's probability; 0 keeps all.
     pub min_p: f32,
-    /// Is added to the score of each token that is left. The highest sum wins.
+    /// The Gumbel noise that is added to the score of each token that is left. The highest sum wins.
     pub noise: Noise,
 }
 
 impl SamplingParams<'_> {
-    /// The likeliest token.
+    /// Greedy decoding, which takes the likeliest token.
     pub const GREEDY: Self =
         Self { penalties: &[], temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, noise: Noise::new(0, 0) };
 
-    /// The token that it would take if these, each with its logit, were the only ones, and no filter dropped any.
+    /// The token that would be sampled if these candidates, each an id with its logit, were the only ones, and no filter dropped any.
     pub fn among(&self, candidates: impl IntoIterator<Item = (u32, f32)>) -> Option<u32> {
         let score = |(id, logit): (u32, f32)| {
             let penalty = self.penalties.binary_search_by_key(&id, |penalty| penalty.id);
-            let logit = penalty.map_or(logit, |at| self.penalties[at].apply(logit));
+            let logit = penalty.map_or(logit, |index| self.penalties[index].apply(logit));
             (if self.temperature == 0.0 { logit } else { logit / self.temperature + self.noise.of(id) }, Reverse(id))
         };
         let scores = candidates.into_iter().map(score).filter(|(score, _)| score.is_finite());
@@ -43,11 +43,11 @@ impl SamplingParams<'_> {
 /// A change to one token's logit.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Penalty {
-    /// The token.
+    /// The token's id.
     pub id: u32,
-    /// Divides a positive logit, and multiplies a negative one.
+    /// The repetition penalty, which divides a positive logit, and multiplies a negative one.
     pub factor: f32,
-    /// Is then subtracted.
+    /// What is then subtracted: the presence and frequency penalties, less any logit bias.
     pub offset: f32,
 }
 

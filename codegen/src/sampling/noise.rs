@@ -15,7 +15,7 @@ impl Noise {
     /// No value of [`of`](Self::of) is larger.
     pub const MAX: f32 = 16.7;
 
-    /// For the token at this position of a text.
+    /// The noise for the token at this position of a sequence.
     pub const fn new(seed: u64, position: usize) -> Self {
         Self { key: absorb(absorb(absorb(0, seed as u32), (seed >> 32) as u32), position as u32) }
     }
@@ -31,7 +31,7 @@ impl Noise {
         gumbel(absorb(self.key, token))
     }
 
-    /// At least the noise of each of these tokens. Noise grows with the hash, apart from the logarithms' rounding.
+    /// An upper bound on the noise of these tokens. Noise grows with the hash, apart from the logarithms' rounding.
     #[inline(always)]
     pub fn bound(self, tokens: Range<u32>) -> f32 {
         let mut highest = 0;

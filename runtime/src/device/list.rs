@@ -7,8 +7,9 @@ use serde::Serialize;
 use tensorweld_cpu::Isa;
 use tensorweld_driver::{Adapter, Api, Kind};
 
-use super::{Device, Machine, api_word};
-use crate::engine::default_threads;
+use super::name::api_word;
+use super::{Device, Machine, default_threads};
+
 use crate::units::bytes;
 
 /// What [`devices`] found. It serialises as the JSON of `tensorweld devices`, and displays as its text.
@@ -25,19 +26,19 @@ pub struct Devices {
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct DeviceInfo {
-    /// How to ask for it.
+    /// The name by which to ask for the device.
     pub device: Device,
     /// A GPU's product name, or the CPU's number of cores.
     pub name: String,
-    /// Such as `CUDA 13.0, sm_90`, `Vulkan` or `Metal`; for the CPU, its best instruction set.
+    /// The way to the GPU, such as `CUDA 13.0, sm_90`, `Vulkan` or `Metal`; for the CPU, its best instruction set.
     pub interface: String,
-    /// What it is.
+    /// What kind of device it is.
     pub kind: DeviceKind,
-    /// The memory that it may use, if it tells.
+    /// The bytes of memory that the device may use, if it tells.
     pub total_bytes: Option<u64>,
-    /// The part of that which is free, if it tells.
+    /// The bytes of its memory that are free, if it tells.
     pub free_bytes: Option<u64>,
-    /// Why it cannot be used, with the remedy.
+    /// Why the device cannot be used, with the remedy.
     pub unusable: Option<String>,
 }
 
@@ -107,14 +108,15 @@ impl fmt::Display for DeviceInfo {
         write!(f, "{:8}{}, {}", self.device, self.name, self.interface)?;
         match (self.free_bytes, self.total_bytes) {
             (Some(free), Some(total)) => write!(f, ", {} free of {}", bytes(free), bytes(total))?,
-            (_, total) => total.iter().try_for_each(|&total| write!(f, ", {}", bytes(total)))?,
+            (_, Some(total)) => write!(f, ", {}", bytes(total))?,
+            (_, None) => {}
         }
         match self.kind {
             DeviceKind::Integrated => f.write_str(", sharing the CPU's memory")?,
             DeviceKind::Software => f.write_str(", software, which auto never takes")?,
             DeviceKind::Cpu | DeviceKind::Discrete => {}
         }
-        self.unusable.iter().try_for_each(|why| write!(f, "\n{:8}unusable: {why}", ""))
+        self.unusable.as_ref().map_or(Ok(()), |why| write!(f, "\n{:8}unusable: {why}", ""))
     }
 }
 
@@ -132,9 +134,11 @@ mod tests {
     #[test]
     fn each_gpu_shows_its_memory_and_what_keeps_it_from_use() {
         let mut card = Adapter::imaginary(Api::Wgpu, Kind::Discrete, "Card");
-        (card.total_bytes, card.unusable) = (Some(8_000_000_000), Some("update its driver".to_owned()));
+        card.total_bytes = Some(8_000_000_000);
+        card.unusable = Some("update its driver".to_owned());
         let mut chip = Adapter::imaginary(Api::Wgpu, Kind::Integrated, "Chip");
-        (chip.total_bytes, chip.free_bytes) = (Some(11_500_000_000), Some(9_000_000_000));
+        chip.total_bytes = Some(11_500_000_000);
+        chip.free_bytes = Some(9_000_000_000);
         let devices = Devices::of(&Machine::with(Err("no driver"), Ok(vec![chip, card])));
         let want = [
             "wgpu:0  Chip, Vulkan, 9.00 GB free of 11.5 GB, sharing the CPU's memory",

@@ -2,11 +2,17 @@
 
 use std::cell::OnceCell;
 use std::env;
+use std::thread::available_parallelism;
 
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 use tensorweld_driver::{Adapter, Api};
 
-/// The memory that this process may use, within the limits of its container or service.
+/// The default number of CPU threads: one for each physical core that the process may use.
+pub(crate) fn default_threads() -> usize {
+    num_cpus::get_physical().min(available_parallelism().map_or(1, usize::from))
+}
+
+/// The bytes of system memory that this process may use, within the limits of its container or service.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct HostMemory {
     pub total: u64,
@@ -15,9 +21,10 @@ pub(crate) struct HostMemory {
 }
 
 impl HostMemory {
-    /// `None` on a system that does not tell.
+    /// Asks the system. It gives `None` on a system that does not tell.
     fn of_this_process() -> Option<Self> {
-        let (mut system, pid) = (System::new(), sysinfo::get_current_pid().ok()?);
+        let mut system = System::new();
+        let pid = sysinfo::get_current_pid().ok()?;
         system.refresh_memory();
         system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, ProcessRefreshKind::nothing());
         let groups = [system.cgroup_limits(), system.process(pid).and_then(|process| process.cgroup_limits())];
@@ -40,6 +47,7 @@ pub(crate) struct Machine {
 }
 
 impl Machine {
+    /// The machine that the process runs on.
     pub fn this() -> Self {
         let restricts_cuda = env::var_os("CUDA_VISIBLE_DEVICES").is_some();
         Self { cuda: OnceCell::new(), wgpu: OnceCell::new(), restricts_cuda, memory: HostMemory::of_this_process() }
@@ -48,11 +56,13 @@ impl Machine {
     /// A machine whose APIs give these answers.
     #[cfg(test)]
     pub fn with(cuda: Result<Vec<Adapter>, &str>, wgpu: Result<Vec<Adapter>, &str>) -> Self {
-        let [cuda, wgpu] = [cuda, wgpu].map(|mut found| {
-            found.iter_mut().flatten().enumerate().for_each(|(index, adapter)| adapter.index = index);
+        let numbered = |mut found: Result<Vec<Adapter>, &str>| {
+            for (index, adapter) in found.iter_mut().flatten().enumerate() {
+                adapter.index = index;
+            }
             found.map_err(str::to_owned).into()
-        });
-        Self { cuda, wgpu, restricts_cuda: false, memory: None }
+        };
+        Self { cuda: numbered(cuda), wgpu: numbered(wgpu), restricts_cuda: false, memory: None }
     }
 
     /// An API's devices, best first, or why it has none, with the remedy.

@@ -3,14 +3,14 @@
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+
 use std::task::{Context, Poll, ready};
 
 use futures_channel::mpsc::UnboundedReceiver;
 use futures_core::Stream;
 
 use super::{Event, Reply, Worker};
-use crate::{Error, Result};
+use crate::{Canceller, Error, Result};
 
 /// A reply that is under way. It ends with [`Event::Finished`] or with an error, and dropping it cancels it.
 ///
@@ -18,34 +18,13 @@ use crate::{Error, Result};
 /// async runtime. The model never waits for events to be taken.
 #[must_use = "dropping a generation cancels it"]
 pub struct Generation {
-    /// `None` after the last.
+    /// The events to come, or `None` once the last has been taken.
     pub(super) events: Option<UnboundedReceiver<Result<Event>>>,
     pub(super) canceller: Canceller,
     pub(super) prompt: Vec<u32>,
     pub(super) seed: u64,
     /// Keeps the model loaded.
     pub(super) _worker: Arc<Worker>,
-}
-
-/// Stops a [`Generation`] from anywhere.
-#[derive(Clone, Debug, Default)]
-pub struct Canceller(Arc<AtomicBool>);
-
-impl Canceller {
-    /// The reply ends after the step that is running, with [`Finish::Cancelled`](crate::Finish::Cancelled). What was read
-    /// of its prompt stays in the cache.
-    pub fn cancel(&self) {
-        self.0.store(true, Ordering::Relaxed);
-    }
-
-    pub(super) fn is_cancelled(&self) -> bool {
-        self.0.load(Ordering::Relaxed)
-    }
-
-    /// The same for its clones, and for no other that exists.
-    pub(super) fn address(&self) -> usize {
-        Arc::as_ptr(&self.0).addr()
-    }
 }
 
 impl Generation {
@@ -59,7 +38,7 @@ impl Generation {
         self.seed
     }
 
-    /// A handle that stops it, while its reply so far can still be read.
+    /// A handle that stops the generation. The reply so far can still be read afterwards.
     pub fn canceller(&self) -> Canceller {
         self.canceller.clone()
     }
@@ -113,7 +92,7 @@ impl Drop for Generation {
     }
 }
 
-/// A type of its own, since `Iterator` and `StreamExt` share their methods' names.
+/// A generation as a stream. It is a type of its own, since `Iterator` and `StreamExt` share their methods' names.
 struct Events(Generation);
 
 impl Stream for Events {

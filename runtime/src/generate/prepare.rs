@@ -3,16 +3,16 @@
 use tensorweld_text::{ChatPrompt, Error as TextError, ReplyParser, ReplyRules};
 
 use super::stream::Stream;
-use super::{Canceller, GenerateOptions, Generation, Group, Prompt, Reply};
-use crate::pictures::Pictures;
-use crate::prefix::Scope;
-use crate::sampling::Drawer;
+use super::{GenerateOptions, Generation, Prompt, Reply};
+use crate::kv_cache::CacheScope;
+use crate::sampling::SamplerState;
 use crate::scheduler::Request;
-use crate::{Error, Image, Model, Result, Sampling};
+use crate::vision::PromptImages;
+use crate::{Canceller, Error, Group, Image, Model, Result, Sampling};
 
-/// Plain text has no messages, so its state is kept this many tokens before its end. What follows a text may change how
+/// Plain text has no messages, so its recurrent state is cached this many tokens before its end. What follows it may change how
 /// its last words are tokenised.
-const RAW_MARGIN: usize = 8;
+const RAW_SNAPSHOT_MARGIN: usize = 8;
 /// A thinking budget leaves the answer a quarter of the reply, up to this many tokens.
 const MAX_ANSWER_RESERVE: usize = 4096;
 
@@ -20,11 +20,19 @@ const MAX_ANSWER_RESERVE: usize = 4096;
 #[derive(Clone)]
 struct Prepared {
     tokens: Vec<u32>,
-    pictures: Pictures,
+    images: PromptImages,
     sampling: Sampling,
-    reader: ReplyParser,
+    parser: ReplyParser,
     boundaries: [usize; 2],
     max_tokens: usize,
+}
+
+/// A prompt as tokens, with a run of the image token for each image.
+struct Tokenised {
+    tokens: Vec<u32>,
+    images: PromptImages,
+    /// What the chat template made of a conversation, less its tokens.
+    rendered: Option<ChatPrompt>,
 }
 
 impl Model {
@@ -49,10 +57,10 @@ impl Model {
         let group = options.group.clone().unwrap_or_default();
         // A random seed is kept small enough to type, and for every JSON reader to hold.
         let first_seed = options.seed.unwrap_or_else(|| fastrand::u32(..).into());
-        let mut plain_reader = None;
+        let mut plain_parser = None;
         let mut generations = Vec::new();
         for &prompt in prompts {
-            let prepared = self.prepare(prompt, options, &group, &mut plain_reader)?;
+            let prepared = self.prepare(prompt, options, &group, &mut plain_parser)?;
             for choice in 0..choices {
                 generations.push(self.submit(&prepared, first_seed.wrapping_add(choice as u64), options, &group)?);
             }
@@ -60,22 +68,25 @@ impl Model {
         Ok(generations)
     }
 
-    /// `plain_reader` keeps the reader of a prompt that is no conversation, which serves any other such prompt too.
+    /// Tokenises and checks a prompt, and compiles its grammar.
+    ///
+    /// `plain_parser` keeps the parser of a prompt that is no conversation, which serves any other such prompt too.
     fn prepare(
         &self,
         prompt: Prompt,
         options: &GenerateOptions,
         group: &Group,
-        plain_reader: &mut Option<ReplyParser>,
+        plain_parser: &mut Option<ReplyParser>,
     ) -> Result<Prepared> {
         let still_wanted = || if group.is_cancelled() { Err(Error::Cancelled) } else { Ok(()) };
         still_wanted()?;
         let tokenizer = self.file.tokenizer()?;
         let context = self.context();
-        let (tokens, rendered, pictures) = self.tokenise(prompt, &options.images).map_err(|error| match error {
-            Error::Text(TextError::TooLong { tokens, .. }) => Error::ContextOverflow { needed: tokens, context },
-            other => other,
-        })?;
+        let Tokenised { tokens, images, rendered } =
+            self.tokenise(prompt, &options.images).map_err(|error| match error {
+                Error::Text(TextError::TooLong { tokens, .. }) => Error::ContextOverflow { needed: tokens, context },
+                other => other,
+            })?;
         if tokens.is_empty() {
             return Err(Error::EmptyPrompt);
         } else if tokens.len() >= context {
@@ -89,49 +100,54 @@ impl Model {
         )?;
 
         still_wanted()?;
-        let own_rules = self.file.rules()?;
-        let max_tokens = options.max_tokens.or(own_rules.max_new_tokens).unwrap_or(usize::MAX);
+        let config = self.file.generation_config()?;
+        let max_tokens = options.max_tokens.or(config.max_new_tokens).unwrap_or(usize::MAX);
         let room = max_tokens.min(context - tokens.len());
         let thinking_budget = options.thinking_budget.map(|budget| budget.min(room - MAX_ANSWER_RESERVE.min(room / 4)));
         let rules = ReplyRules {
-            stop_strings: &[&options.stop_strings, own_rules.stop_strings()].concat(),
+            stop_strings: &[&options.stop_strings, config.stop_strings()].concat(),
             json: options.json.as_ref(),
             grammar: options.grammar.as_ref(),
             thinking_budget,
         };
-        let (reader, boundaries) = match (prompt, rendered) {
+        let (parser, boundaries) = match (prompt, rendered) {
             (Prompt::Chat(chat), Some(rendered)) => {
                 (ReplyParser::chat(tokenizer, chat, &rendered, rules)?, rendered.boundaries)
             }
             _ => {
-                let reader = plain_reader.take().map_or_else(|| ReplyParser::plain(tokenizer, rules), Ok)?;
-                (plain_reader.insert(reader).clone(), [0, tokens.len().saturating_sub(RAW_MARGIN)])
+                let parser = plain_parser.take().map_or_else(|| ReplyParser::plain(tokenizer, rules), Ok)?;
+                (plain_parser.insert(parser).clone(), [0, tokens.len().saturating_sub(RAW_SNAPSHOT_MARGIN)])
             }
         };
 
-        for (nth, picture) in (1..).zip(&pictures.all) {
+        for (nth, image) in (1..).zip(&images.all) {
             still_wanted()?;
-            picture.image.digest().map_err(|why| Error::InvalidOption(format!("image {nth} of the prompt: {why}")))?;
+            image.image.digest().map_err(|why| Error::InvalidOption(format!("image {nth} of the prompt: {why}")))?;
         }
         still_wanted()?;
-        let reader = reader.with_stop_tokens(&options.stop_tokens);
-        Ok(Prepared { tokens, pictures, sampling, reader, boundaries, max_tokens })
+        let parser = parser.with_stop_tokens(&options.stop_tokens);
+        Ok(Prepared { tokens, images, sampling, parser, boundaries, max_tokens })
     }
 
+    /// Queues one reply to a prepared prompt.
     fn submit(&self, prepared: &Prepared, seed: u64, options: &GenerateOptions, group: &Group) -> Result<Generation> {
-        let Prepared { tokens, pictures, sampling, reader, boundaries, max_tokens } = prepared.clone();
-        let drawer = Drawer::new(sampling, seed, pictures.text(&tokens)?)?;
+        let Prepared { tokens, images, sampling, parser, boundaries, max_tokens } = prepared.clone();
+        let sampler = SamplerState::new(sampling, seed, images.with_placeholders(&tokens)?)?;
         let request = Request {
-            drawer: drawer.under(self.file.rules()?, self.file.tokenizer()?.end_tokens(), self.vocabulary()),
-            pictures,
-            reader: Some(reader.into()),
+            sampler: sampler.with_config(
+                self.file.generation_config()?,
+                self.file.tokenizer()?.end_tokens(),
+                self.vocabulary(),
+            ),
+            images,
+            parser: Some(parser.into()),
             boundaries,
             group: group.clone(),
-            scope: if options.no_cache { Scope::Uncached } else { Scope::of_salt(&options.cache_salt) },
+            scope: if options.no_cache { CacheScope::Uncached } else { CacheScope::of_salt(&options.cache_salt) },
             max_tokens,
             ignore_eos: options.ignore_eos,
             wants_drafts: !options.no_drafts,
-            scores: options.scores,
+            top_logprobs: options.scores,
             scores_prompt: options.score_prompt,
         };
         let canceller = Canceller::default();
@@ -147,12 +163,13 @@ impl Model {
             Err(Error::Text(TextError::TooLong { tokens, .. }) | Error::ContextOverflow { needed: tokens, .. }) => {
                 Ok(tokens)
             }
-            outcome => outcome.map(|(tokens, ..)| tokens.len()),
+            outcome => outcome.map(|prompt| prompt.tokens.len()),
         }
     }
 
-    fn tokenise(&self, prompt: Prompt, images: &[Image]) -> Result<(Vec<u32>, Option<ChatPrompt>, Pictures)> {
-        let (tokenizer, limit) = (self.file.tokenizer()?, self.context());
+    fn tokenise(&self, prompt: Prompt, images: &[Image]) -> Result<Tokenised> {
+        let tokenizer = self.file.tokenizer()?;
+        let limit = self.context();
         let mut tokens = match prompt {
             Prompt::Raw(text) => {
                 tokenizer.check_length([text], limit).and_then(|()| tokenizer.encode_with_bos(text))?
@@ -164,16 +181,22 @@ impl Model {
             Prompt::Chat(_) if !images.is_empty() => {
                 return Err(Error::InvalidOption("a conversation's images belong in its messages".into()));
             }
-            Prompt::Chat(chat) if !self.sees_images() && chat.messages.iter().any(|it| !it.images.is_empty()) => {
-                return Err(Error::blind());
+            Prompt::Chat(chat)
+                if !self.sees_images() && chat.messages.iter().any(|message| !message.images.is_empty()) =>
+            {
+                return Err(Error::no_vision_tower());
             }
             Prompt::Chat(chat) => {
                 let mut rendered = self.file.chat_template()?.prompt_within(chat, tokenizer, limit)?;
-                let pictures = self.place(&rendered.images, &mut rendered.tokens, &mut rendered.boundaries)?;
-                return Ok((std::mem::take(&mut rendered.tokens), Some(rendered), pictures));
+                let images = self.expand_images(&rendered.images, &mut rendered.tokens, &mut rendered.boundaries)?;
+                return Ok(Tokenised {
+                    tokens: std::mem::take(&mut rendered.tokens),
+                    images,
+                    rendered: Some(rendered),
+                });
             }
         };
-        let pictures = self.place(images, &mut tokens, &mut [])?;
-        Ok((tokens, None, pictures))
+        let images = self.expand_images(images, &mut tokens, &mut [])?;
+        Ok(Tokenised { tokens, images, rendered: None })
     }
 }

@@ -2,27 +2,26 @@
 
 use std::time::Duration;
 
-use serde::Serialize;
 use tensorweld_text::{Message, ToolCall};
 
-use crate::Score;
+use crate::{Finish, Score};
 
 /// What a [`Generation`](crate::Generation) yields. Text comes in whole characters and without its tags.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Event {
-    /// The request has left the queue, and the model is about to read the next chunk of the prompt.
+    /// The request has left the queue, and the model is about to prefill the next chunk of the prompt.
     Prefill {
-        /// Tokens of the prompt that it has read or still knew.
+        /// The number of the prompt's tokens that are prefilled or were cached.
         done: usize,
-        /// Tokens in the prompt.
+        /// The number of tokens in the prompt.
         total: usize,
     },
-    /// The score of the prompt's next token, if those were asked for.
+    /// The log-probability of the prompt's next token, if those were asked for.
     PromptScore(Score),
     /// A token was generated. Its score, and any text that it completes, follow.
     Token(u32),
-    /// That token's score, if it was asked for.
+    /// The log-probability of the last token, if that was asked for.
     Score(Score),
     /// More of the model's reasoning.
     Reasoning(String),
@@ -32,24 +31,8 @@ pub enum Event {
     Call(ToolCall),
     /// More of the JSON object that holds the last call's arguments.
     Arguments(String),
-    /// The last event.
+    /// The last event, which has the whole reply.
     Finished(Box<Reply>),
-}
-
-/// Why a reply ended.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Finish {
-    /// The model ended it, or it reached a stop string.
-    #[default]
-    Stop,
-    /// It reached [`max_tokens`](crate::GenerateOptions::max_tokens).
-    Length,
-    /// Prompt and reply filled the context.
-    Context,
-    /// It was cancelled.
-    Cancelled,
 }
 
 /// A finished reply.
@@ -62,29 +45,29 @@ pub struct Reply {
     pub reasoning: String,
     /// The answer alone.
     pub answer: String,
-    /// The tools that it calls. Unless it [finished](Self::finish) with `Stop`, the last call may be incomplete.
+    /// The tool calls. Unless the reply [finished](Self::finish) with `Stop`, the last call may be incomplete.
     pub calls: Vec<ToolCall>,
     /// The generated ids, with the end token if there was one.
     pub tokens: Vec<u32>,
-    /// How many of them went into reasoning.
+    /// How many of the generated tokens went into reasoning.
     pub reasoning_tokens: usize,
-    /// One for each, if they were asked for.
+    /// The log-probability of each generated token, if those were asked for.
     pub scores: Vec<Score>,
-    /// One for each token of the prompt but the first, if they were asked for.
+    /// The log-probability of each token of the prompt but the first, if those were asked for.
     pub prompt_scores: Vec<Score>,
-    /// Why it ended.
+    /// Why the reply ended.
     pub finish: Finish,
-    /// The stop string that ended it.
+    /// The stop string that ended the reply, if one did.
     pub stop_string: Option<String>,
-    /// The seed that reproduces it.
+    /// The seed that reproduces the reply.
     pub seed: u64,
-    /// The length of the prompt.
+    /// The number of tokens in the prompt.
     pub prompt_tokens: usize,
-    /// How much of the prompt was in the cache.
+    /// How many of the prompt's tokens were in the prefix cache.
     pub cached_tokens: usize,
-    /// Tokens that were guessed ahead. Unlike the reply, this may differ from run to run.
+    /// The number of draft tokens that speculative decoding proposed. Unlike the reply, this may differ from run to run.
     pub drafted: usize,
-    /// Those of them that were right.
+    /// The number of draft tokens that were accepted.
     pub accepted: usize,
     /// The time from leaving the queue to the first token.
     pub prefill_time: Duration,
@@ -101,10 +84,10 @@ impl Reply {
         message
     }
 
-    /// Prompt tokens read per second, not counting cached ones; `None` if the prompt was not read to its end.
+    /// Tokens prefilled per second, not counting cached ones; `None` if the prefill did not finish.
     pub fn prefill_rate(&self) -> Option<f64> {
-        let read = self.prompt_tokens - self.cached_tokens;
-        (!self.tokens.is_empty()).then(|| read as f64 / self.prefill_time.as_secs_f64())
+        let prefilled = self.prompt_tokens - self.cached_tokens;
+        (!self.tokens.is_empty()).then(|| prefilled as f64 / self.prefill_time.as_secs_f64())
     }
 
     /// Tokens generated per second after the first, which comes with the prompt; `None` if there were none.

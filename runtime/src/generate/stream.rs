@@ -1,13 +1,13 @@
-//! Turns a request's news into events and a reply.
+//! Turns the scheduler's updates on a request into events and a reply.
 
 use std::time::Instant;
 
 use futures_channel::mpsc::UnboundedSender;
 use tensorweld_text::{Ending, Part, ReplyParser};
 
-use super::{Canceller, Event, Finish, Group, Reply};
-use crate::Result;
+use super::{Event, Reply};
 use crate::scheduler::Update;
+use crate::{Canceller, Finish, Group, Result};
 
 /// The model's end of a reply that is under way.
 pub(crate) struct Stream {
@@ -15,6 +15,7 @@ pub(crate) struct Stream {
     events: UnboundedSender<Result<Event>>,
     canceller: Canceller,
     group: Group,
+    /// When the request left the queue.
     started: Instant,
 }
 
@@ -27,20 +28,24 @@ impl Stream {
         self.canceller.is_cancelled() || self.group.is_cancelled()
     }
 
-    pub fn take(&mut self, update: Update) {
-        let (total, reply) = (self.reply.prompt_tokens, &mut self.reply);
+    /// Adds an update to the reply, and sends its events to the caller.
+    pub fn apply(&mut self, update: Update) {
+        let total = self.reply.prompt_tokens;
+        let reply = &mut self.reply;
         match update {
             Update::Started { cached, .. } => {
-                (reply.cached_tokens, self.started) = (cached, Instant::now());
+                reply.cached_tokens = cached;
+                self.started = Instant::now();
                 self.send(Ok(Event::Prefill { done: cached, total }));
             }
-            Update::Read { done } => self.send(Ok(Event::Prefill { done, total })),
+            Update::Prefilled { done } => self.send(Ok(Event::Prefill { done, total })),
             Update::PromptScore(score) => {
                 reply.prompt_scores.push(score.clone());
                 self.send(Ok(Event::PromptScore(score)));
             }
             Update::Drafted { drafted, accepted } => {
-                (reply.drafted, reply.accepted) = (reply.drafted + drafted, reply.accepted + accepted);
+                reply.drafted += drafted;
+                reply.accepted += accepted;
             }
             Update::Token { token, score, parts } => {
                 let elapsed = self.started.elapsed();
@@ -50,29 +55,34 @@ impl Stream {
                 reply.decode_time = elapsed - reply.prefill_time;
                 reply.tokens.push(token);
                 reply.scores.extend(score.clone());
-                [Event::Token(token)].into_iter().chain(score.map(Event::Score)).for_each(|event| self.send(Ok(event)));
-                self.parts(parts);
+                self.send(Ok(Event::Token(token)));
+                if let Some(score) = score {
+                    self.send(Ok(Event::Score(score)));
+                }
+                self.send_parts(parts);
             }
-            Update::Finished(finish, reader) => self.finish(finish, reader),
+            Update::Finished(finish, parser) => self.finish(finish, parser),
             Update::Failed(error) => self.send(Err(error)),
         }
     }
 
-    fn finish(&mut self, finish: Finish, reader: Option<Box<ReplyParser>>) {
+    fn finish(&mut self, finish: Finish, parser: Option<Box<ReplyParser>>) {
         self.reply.finish = finish;
-        if let Some(mut reader) = reader {
+        if let Some(mut parser) = parser {
             // What was held back may complete a stop string.
-            self.parts(reader.finish());
-            if let Some(Ending::StopString(text)) = reader.ending() {
-                (self.reply.finish, self.reply.stop_string) = (Finish::Stop, Some(text));
+            self.send_parts(parser.finish());
+            if let Some(Ending::StopString(text)) = parser.ending() {
+                self.reply.finish = Finish::Stop;
+                self.reply.stop_string = Some(text);
             }
-            (self.reply.text, self.reply.reasoning_tokens) = (reader.text, reader.reasoning_tokens);
+            self.reply.text = parser.text;
+            self.reply.reasoning_tokens = parser.reasoning_tokens;
         }
         let reply = std::mem::take(&mut self.reply);
         self.send(Ok(Event::Finished(reply.into())));
     }
 
-    fn parts(&mut self, parts: Vec<Part>) {
+    fn send_parts(&mut self, parts: Vec<Part>) {
         for part in parts {
             let reply = &mut self.reply;
             let event = match part {

@@ -1,4 +1,4 @@
-//! The thread that runs a model's steps for all of its callers. It sleeps while there are none.
+//! The thread that runs a model's scheduler for all of its callers. It sleeps while there are none.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
@@ -10,52 +10,55 @@ use serde::Serialize;
 use tensorweld_graph::PAGE_TOKENS;
 
 use super::stream::Stream;
-use crate::scheduler::{Request, RequestId, Scheduler, Update};
+use crate::request::RequestId;
+use crate::scheduler::{Request, Scheduler, Update};
 use crate::{Error, Result};
 
-/// While every running request waits for an image, the thread looks this often for its vectors and for cancellations.
+/// While every running request waits for an image, the thread looks this often for its embeddings and for cancellations.
 const IMAGE_POLL: Duration = Duration::from_millis(2);
 
 /// What a model is doing, and what it has done since it was loaded.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Status {
-    /// Requests that take part in steps.
+    /// The number of requests in the running batch.
     pub running: usize,
-    /// Requests in the queue.
+    /// The number of requests in the queue.
     pub waiting: usize,
-    /// The most that can run at once.
+    /// The most requests that can run at once.
     pub parallel: usize,
-    /// The most that can wait besides.
+    /// The most requests that can wait besides.
     pub queue: usize,
-    /// How long the present step has taken so far. It is zero between steps.
+    /// How long the scheduler's present iteration, which is one forward pass, has taken so far. It is zero between them.
     pub step_milliseconds: u64,
-    /// Places for tokens that running requests and cached prefixes hold.
+    /// The size of the KV cache that running requests and cached prefixes hold, in tokens.
     pub cache_tokens: usize,
-    /// The places that the memory budget has.
+    /// The size of the KV cache that the memory budget allows, in tokens.
     pub cache_capacity: usize,
-    /// Tokens in the prompts of requests that have started.
+    /// The number of tokens in the prompts of requests that have started.
     pub prompt_tokens: u64,
-    /// Those of them that were in the cache.
+    /// The number of prompt tokens that were in the prefix cache.
     pub cached_tokens: u64,
-    /// Tokens in replies.
+    /// The number of tokens in replies.
     pub generated_tokens: u64,
-    /// Tokens that were guessed ahead.
+    /// The number of draft tokens that speculative decoding proposed.
     pub drafted_tokens: u64,
-    /// Those of them that were right.
+    /// The number of draft tokens that were accepted.
     pub accepted_tokens: u64,
 }
 
 type Submission = (Request, Stream);
 
+/// What the model's thread shares with its callers.
 struct Shared {
-    /// The thread holds it for a step at a time.
+    /// The thread holds this lock for one iteration at a time.
     scheduler: Mutex<Scheduler>,
-    /// Nobody holds it for long.
+    /// Nobody holds this lock for long, so the status never waits for a forward pass.
     status: Mutex<Status>,
-    step_started: Mutex<Option<Instant>>,
+    iteration_started: Mutex<Option<Instant>>,
 }
 
+/// The handle on a model's thread. Dropping it ends the thread.
 pub(crate) struct Worker {
     shared: Arc<Shared>,
     /// `None` only while it is dropped.
@@ -63,11 +66,14 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
+    /// Starts the thread. At most `queue` requests may wait besides those that run.
     pub fn start(scheduler: Scheduler, queue: usize) -> Result<Self> {
-        let cache_capacity = scheduler.engine.capacity.pages.saturating_mul(PAGE_TOKENS);
+        let cache_capacity = scheduler.runner.capacity.pages.saturating_mul(PAGE_TOKENS);
         let status = Status { parallel: scheduler.parallel(), queue, cache_capacity, ..Status::default() };
-        let shared = Arc::new(Shared { scheduler: scheduler.into(), status: status.into(), step_started: None.into() });
-        let ((sender, inbox), own) = (mpsc::channel(), shared.clone());
+        let shared =
+            Arc::new(Shared { scheduler: scheduler.into(), status: status.into(), iteration_started: None.into() });
+        let (sender, inbox) = mpsc::channel();
+        let own = shared.clone();
         // Grammars recurse as deeply as a schema nests.
         let thread =
             thread::Builder::new().name("tensorweld".into()).stack_size(16 << 20).spawn(move || own.work(&inbox));
@@ -75,6 +81,7 @@ impl Worker {
         Ok(Self { shared, thread: Some((sender, thread)) })
     }
 
+    /// Queues a request, unless the queue is full.
     pub fn submit(&self, request: Request, stream: Stream) -> Result<()> {
         let mut status = self.shared.status.lock();
         if status.running + status.waiting >= status.parallel.saturating_add(status.queue) {
@@ -87,8 +94,8 @@ impl Worker {
     }
 
     pub fn status(&self) -> Status {
-        let step = self.shared.step_started.lock().map_or(Duration::ZERO, |started| started.elapsed());
-        Status { step_milliseconds: step.as_millis() as u64, ..self.shared.status.lock().clone() }
+        let iteration = self.shared.iteration_started.lock().map_or(Duration::ZERO, |started| started.elapsed());
+        Status { step_milliseconds: iteration.as_millis() as u64, ..self.shared.status.lock().clone() }
     }
 
     /// Takes the model for other work than generating, which waits meanwhile.
@@ -108,28 +115,41 @@ impl Drop for Worker {
 }
 
 impl Shared {
+    /// The thread's loop. It ends once the worker has been dropped and no request is left.
     fn work(&self, inbox: &mpsc::Receiver<Submission>) {
-        let (mut streams, mut ids) = (BTreeMap::<RequestId, Stream>::new(), (0..).map(RequestId));
-        let mut is_blocked = false;
-        while let Ok(first) = streams.is_empty().then(|| inbox.recv()).transpose() {
-            let first = first.or_else(|| is_blocked.then(|| inbox.recv_timeout(IMAGE_POLL).ok())?);
+        let mut streams = BTreeMap::<RequestId, Stream>::new();
+        let mut ids = (0..).map(RequestId);
+        let mut waits_for_images = false;
+        loop {
+            let first = if streams.is_empty() {
+                let Ok(submission) = inbox.recv() else { return };
+                Some(submission)
+            } else if waits_for_images {
+                inbox.recv_timeout(IMAGE_POLL).ok()
+            } else {
+                None
+            };
             let mut scheduler = self.scheduler.lock();
-            *self.step_started.lock() = Some(Instant::now());
+            *self.iteration_started.lock() = Some(Instant::now());
             for ((request, stream), id) in first.into_iter().chain(inbox.try_iter()).zip(&mut ids) {
                 scheduler.submit(id, request);
                 streams.insert(id, stream);
             }
-            streams.iter().filter(|(_, stream)| stream.is_cancelled()).for_each(|(&id, _)| scheduler.cancel(id));
-            if scheduler.updates.is_empty() {
-                scheduler.step();
+            for (&id, stream) in &streams {
+                if stream.is_cancelled() {
+                    scheduler.cancel(id);
+                }
             }
-            is_blocked = scheduler.waits_for_images();
-            *self.step_started.lock() = None;
+            if scheduler.updates.is_empty() {
+                scheduler.run_iteration();
+            }
+            waits_for_images = scheduler.waits_for_images();
+            *self.iteration_started.lock() = None;
             // Whoever hears that a request has ended finds its place free.
             self.status.lock().record(&scheduler);
             for (id, update) in scheduler.updates.drain(..) {
                 let is_last = update.is_last();
-                streams.get_mut(&id).expect("a request has no news after its end").take(update);
+                streams.get_mut(&id).expect("a request has no update after its end").apply(update);
                 if is_last {
                     streams.remove(&id);
                 }
@@ -140,6 +160,7 @@ impl Shared {
 }
 
 impl Status {
+    /// Takes in the scheduler's updates, before they are sent.
     fn record(&mut self, scheduler: &Scheduler) {
         let mut pending = self.running + self.waiting;
         for (_, update) in &scheduler.updates {
@@ -157,6 +178,6 @@ impl Status {
             }
         }
         (self.running, self.waiting) = (scheduler.running(), pending - scheduler.running());
-        self.cache_tokens = scheduler.engine.in_use().pages * PAGE_TOKENS;
+        self.cache_tokens = scheduler.runner.in_use().pages * PAGE_TOKENS;
     }
 }

@@ -10,62 +10,69 @@ use crate::{Error, Model, Result};
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Captured {
-    /// `[tokens, ..]`. A weight or a constant has only its own axes.
+    /// The value's axes, `[tokens, ..]`. A weight or a constant has only its own axes.
     pub shape: Vec<usize>,
-    /// Last axis fastest. Int8 values are the floats that their codes stand for.
+    /// The elements, last axis fastest. Int8 values are the floats that their codes stand for.
     pub values: Vec<f32>,
-    /// Whether they are indices, each held in a float's bits.
+    /// Whether the elements are indices, each held in a float's bits.
     pub is_indices: bool,
 }
 
 impl Model {
-    /// The values with these names, as a dump shows them, over a text. Replies wait while the devices run.
+    /// The values with these names, as a dump shows them, over a token sequence. Replies wait while the devices run.
     ///
-    /// One that a fused step keeps in registers is computed by the reference, from that step's real operands.
+    /// A value that a fused step keeps in registers is computed by the reference, from that step's real operands.
     pub fn capture(&self, tokens: &[u32], names: &[impl AsRef<str>]) -> Result<Vec<Captured>> {
         if tokens.is_empty() {
             return Err(Error::EmptyPrompt);
         }
-        let (graph, readable) = (self.layout.graph(), self.readable());
+        let graph = self.layout.graph();
+        let readable = self.readable_values();
         let ids = names.iter().map(|name| find(graph, name.as_ref())).collect::<Result<Vec<_>>>()?;
-        let (mut needed, mut pending) = (HashSet::new(), ids.clone());
+        let mut needed = HashSet::new();
+        let mut pending = ids.clone();
         while let Some(id) = pending.pop() {
             if needed.insert(id) && !readable.contains(&id) {
                 pending.extend(graph.inputs(id));
             }
         }
-        let (mut recording, (mut reference, batch)) =
-            (self.record(tokens, &needed & &readable)?, self.reference(tokens)?);
+        let mut recording = self.record(tokens, &needed & &readable)?;
+        let (mut reference, batch) = self.load_reference(tokens)?;
         let mut found = HashMap::new();
         reference.run_with(&batch, |id, compute| {
             let rows = recording.values.remove(&id).or_else(|| needed.contains(&id).then(compute)).unwrap_or_default();
-            found.extend(ids.contains(&id).then(|| (id, rows.clone())));
+            if ids.contains(&id) {
+                found.insert(id, rows.clone());
+            }
             rows
         });
 
         let captured = |id: NodeId| {
-            let (ty, mut shape) = (graph[id].ty, graph[id].ty.shape.axes().to_vec());
+            let ty = graph[id].ty;
+            let mut shape = graph[id].ty.shape.axes().to_vec();
             let values = match (&graph[id].op, found.get(&id)) {
                 (_, Some(rows)) => rows.clone(),
                 (Op::Input(input, _), _) => batch.input(*input).to_vec(),
                 (Op::Weight(weight), _) => {
-                    let (bytes, mut values) =
-                        (weight.bytes(self.file.checkpoint()).map_err(Error::compiling)?, vec![0.0; ty.width()]);
+                    let bytes = weight.bytes(self.file.checkpoint()).map_err(Error::from_backend)?;
+                    let mut values = vec![0.0; ty.width()];
                     Matrix { weight, bytes: &bytes }.decode_rows(0, &mut values);
                     values
                 }
                 _ => reference.constant(id).to_vec(),
             };
-            shape.splice(..0, (ty.rows != Rows::Shared).then_some(tokens.len()));
+            if ty.rows != Rows::Shared {
+                shape.insert(0, tokens.len());
+            }
             Ok(Captured { shape, values, is_indices: ty.dtype == DType::U32 })
         };
         ids.into_iter().map(captured).collect()
     }
 }
 
+/// The output or node of this name, or an error that offers the nearest names.
 fn find(graph: &Graph, name: &str) -> Result<NodeId> {
-    let output = graph.outputs().iter().find(|(own, _)| own == name).map(|&(_, id)| id);
-    let why = match output.or_else(|| graph.ids().find(|&id| graph[id].name == name)) {
+    let why = match graph.output(name).ok().or_else(|| graph.ids().find(|&id| graph[id].name == name)) {
         Some(id) if graph[id].ty.is_state() => "is state; capture what is appended to it or read from it".into(),
         Some(id) if graph[id].entry != EntryId::MAIN => "is computed only when drafting".into(),
         Some(id) => return Ok(id),

@@ -7,13 +7,14 @@ use serde::Serialize;
 use tensorweld_codegen::Work;
 use tensorweld_graph::{DType, Type};
 
+use crate::runner::LocatedStep;
 use crate::{Error, Model, Result};
 
 /// What [`Model::check`] runs.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CheckOptions {
-    /// The length of a random text. The default, 72, crosses a page of the cache.
+    /// The number of random tokens. The default, 72, crosses a page of the KV cache.
     pub tokens: usize,
     /// The largest [error](StepCheck::error) that is no departure. The default is 0.01, since a value that lies between
     /// two int8 codes may be rounded either way.
@@ -32,7 +33,7 @@ impl Default for CheckOptions {
 pub struct CheckReport {
     /// Whether no step departs.
     pub ok: bool,
-    /// The first that does.
+    /// The first step that departs from the reference.
     pub departure: Option<StepCheck>,
     /// Every step whose results could be read, in order, and then `sample`. One that gives only int8 or state shows in
     /// the step that reads it.
@@ -43,19 +44,19 @@ pub struct CheckReport {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct StepCheck {
-    /// As in a dump.
+    /// The step's name, as in a dump.
     pub name: String,
-    /// Its kind.
+    /// The step's kind, such as `matmul` or `attend`.
     pub op: String,
-    /// Where it ran.
+    /// The device that it ran on.
     pub device: String,
     /// The largest difference, as a share of the largest result; for indices and tokens, the share that differ.
     pub error: f32,
 }
 
 impl Model {
-    /// Runs a text, and has the reference compute each step from the very operands that the device had. So errors do not
-    /// add up, and a faulty kernel is the step that is named. Replies wait while the devices run.
+    /// Runs random tokens, and has the reference compute each step from the very operands that the device had. So errors do
+    /// not add up, and a faulty kernel is the step that is named. Replies wait while the devices run.
     pub fn check(&self, options: &CheckOptions) -> Result<CheckReport> {
         if options.tokens == 0
             || options.tokens > self.context()
@@ -69,41 +70,45 @@ impl Model {
         }
         let mut random = fastrand::Rng::with_seed(0);
         let tokens = Vec::from_iter((0..options.tokens).map(|_| random.u32(..self.vocabulary() as u32)));
-        let (mut recording, (mut reference, batch)) =
-            (self.record(&tokens, self.readable())?, self.reference(&tokens)?);
-        let (layout, graph, mut errors) = (&self.layout, self.layout.graph(), HashMap::new());
+        let mut recording = self.record(&tokens, self.readable_values())?;
+        let (mut reference, batch) = self.load_reference(&tokens)?;
+        let layout = &self.layout;
+        let graph = self.layout.graph();
+        let mut errors = HashMap::new();
         // Where the device rounds nothing to int8, neither does the reference.
         let mut unrounded = HashMap::new();
         reference.run_with(&batch, |id, compute| {
             let got = recording.values.remove(&id);
             let want = unrounded.remove(&id).unwrap_or_else(compute);
-            errors.extend(got.as_ref().map(|got| (id, error(graph[id].ty, got, &want))));
+            if let Some(got) = &got {
+                errors.insert(id, relative_error(graph[id].ty, got, &want));
+            }
             let rows = got.unwrap_or(want);
-            unrounded.extend(
-                graph.users(id).filter(|user| layout.unquantised.contains(user)).map(|user| (user, rows.clone())),
-            );
+            for user in graph.users(id).filter(|user| layout.unquantised.contains(user)) {
+                unrounded.insert(user, rows.clone());
+            }
             rows
         });
 
         let entry = |name: &str, op: &str, device: usize, error| StepCheck {
             name: name.into(),
             op: op.into(),
-            device: layout.parts[device].0.clone(),
+            device: layout.parts[device].label.clone(),
             error,
         };
-        let computing = layout.steps().filter(|(.., step)| !matches!(step.work, Work::Receive));
-        let mut steps = Vec::from_iter(computing.filter_map(|(device, _, step)| {
+        let computing = layout.steps().filter(|located| !matches!(located.step.work, Work::Receive));
+        let mut steps = Vec::from_iter(computing.filter_map(|LocatedStep { device, step, .. }| {
             let worst = step.writes.iter().filter_map(|id| errors.get(id).copied()).reduce(f32::max)?;
             Some(entry(&step.name, step.op(graph), device, worst))
         }));
-        steps.push(entry("sample", "sample", layout.head, recording.misdrawn as f32 / tokens.len() as f32));
+        steps.push(entry("sample", "sample", layout.head_device, recording.missampled as f32 / tokens.len() as f32));
         let departure = steps.iter().find(|step| step.error > options.tolerance).cloned();
         Ok(CheckReport { ok: departure.is_none(), departure, steps })
     }
 }
 
-/// What is not a number counts as the largest error there is.
-fn error(ty: Type, got: &[f32], want: &[f32]) -> f32 {
+/// A step's [error](StepCheck::error) in one value. NaN counts as the largest error there is.
+fn relative_error(ty: Type, got: &[f32], want: &[f32]) -> f32 {
     if ty.dtype == DType::U32 {
         // A near tie may change which indices are chosen, and shift the others along.
         let set = |row: &[f32]| HashSet::<u32>::from_iter(row.iter().map(|word| word.to_bits()));

@@ -1,14 +1,15 @@
 //! Dumps a model's graph, its fused steps or its compiled plan.
 
-use tensorweld_codegen::dump::{GraphText, Steps};
-use tensorweld_codegen::{Bucket, Plan};
+use tensorweld_codegen::Bucket;
+use tensorweld_codegen::dump::{DevicePlan, GraphText, Steps};
 use tensorweld_graph::{GRAPH_VERSION, Graph};
 
-use super::read_stored;
-use crate::device::{Backend, Machine};
-use crate::engine::Blueprint;
+use super::stored::read_header;
+use crate::device::Machine;
+use crate::load::ModelSpec;
+use crate::load::Placement;
 use crate::options::choices;
-use crate::placement::{Placement, Seat};
+
 use crate::{Error, LoadOptions, ModelFile, Registry, Result};
 
 choices! {
@@ -17,22 +18,22 @@ choices! {
     Stage, "stage" {
         /// The graph as the model wrote it.
         Graph = "graph",
-        /// With Hadamard transforms around attention, if the cache is int8 or int4.
+        /// The graph with Hadamard transforms around attention, if the KV cache is quantised.
         Rotated = "rotated",
-        /// With each weight's rotation and quantisation in front of its product.
+        /// The graph with each weight's rotation and quantisation in front of its matmul.
         Lowered = "lowered",
-        /// With equal nodes merged.
+        /// The graph after common-subexpression elimination.
         Shared = "shared",
-        /// The steps that fusion made of it.
+        /// The steps that fusion made of the graph.
         Fused = "fused",
-        /// Those steps with their kernels and buffers.
+        /// The fused steps with their kernels and buffers.
         #[default]
         Plan = "plan",
     }
 }
 
 choices! {
-    /// The size of step that a plan is for.
+    /// The size of batch that a plan is for.
     #[derive(Default)]
     StepShape, "shape" {
         /// A whole batch of prompt tokens.
@@ -47,14 +48,14 @@ choices! {
     /// The form of a dump.
     #[derive(Default)]
     DumpFormat, "format" {
-        /// For people.
+        /// A listing for people to read.
         #[default]
         Text = "text",
-        /// One object, with a `version` and a list of `nodes`. It [loads back](Dump::from_json).
+        /// One JSON object, with a `version` and a list of `nodes`. It [loads back](Dump::from_json).
         Json = "json",
-        /// For Graphviz.
+        /// A graph for Graphviz.
         Dot = "dot",
-        /// One page that needs no network.
+        /// One HTML page that needs no network.
         Html = "html",
     }
 }
@@ -65,9 +66,9 @@ choices! {
 pub struct DumpOptions {
     /// How far compilation has gone.
     pub stage: Stage,
-    /// Only a plan depends on it.
+    /// The size of batch to show the plan for. The other stages do not depend on it.
     pub shape: StepShape,
-    /// Leave the source of a GPU's kernels out of a plan. Writing it takes most of the time.
+    /// Leaves the source of a GPU's kernels out of a plan. Writing it takes most of the time.
     pub no_kernels: bool,
 }
 
@@ -87,8 +88,8 @@ enum Content {
 impl Dump {
     /// Reads what [`DumpFormat::Json`] wrote. A graph's types are checked again, by the ops in `registry`.
     pub fn from_json(text: &str, registry: &Registry) -> Result<Self> {
-        let content = match read_stored(text, "dump", GRAPH_VERSION)?.outputs {
-            Some(_) => Content::Graph(Graph::from_json(text, &registry.anchors).map_err(Error::compiling)?),
+        let content = match read_header(text, "dump", GRAPH_VERSION)?.outputs {
+            Some(_) => Content::Graph(Graph::from_json(text, &registry.anchors).map_err(Error::from_backend)?),
             None => Content::Steps(
                 serde_json::from_str(text).map_err(|why| Error::InvalidOption(format!("not a dump: {why}")))?,
             ),
@@ -96,7 +97,7 @@ impl Dump {
         Ok(Self { title: "A stored dump".into(), content })
     }
 
-    /// Its text in one format.
+    /// The dump's text in one format.
     pub fn render(&self, format: DumpFormat) -> String {
         let draw = |steps: &Steps| if format == DumpFormat::Dot { steps.to_dot() } else { steps.to_html(&self.title) };
         let line = |json: serde_json::Result<String>| json.expect("dumps have only string keys") + "\n";
@@ -111,47 +112,45 @@ impl Dump {
     }
 }
 
-pub(crate) fn dump(file: &ModelFile, options: &LoadOptions, dump: &DumpOptions) -> Result<Dump> {
-    let blueprint = Blueprint::new(file.checkpoint(), options)?;
-    blueprint.settings(options)?;
-    let content = match dump.stage {
-        Stage::Graph => Content::Graph(blueprint.model.graph),
-        Stage::Rotated => Content::Graph(blueprint.rotated()?),
-        Stage::Lowered => Content::Graph(blueprint.unshared()?),
-        Stage::Shared => Content::Graph(blueprint.lowered()?),
-        Stage::Fused => Content::Steps(Steps::fused(&blueprint.fused()?)),
-        Stage::Plan => Content::Steps(plan(&blueprint, options, dump)?),
-    };
-    Ok(Dump { title: format!("{}: {}", file.name(), dump.stage), content })
+impl ModelFile {
+    /// The model's graph or plan, as it would be compiled with these options. A typical GPU stands in for a named one that
+    /// is missing.
+    pub fn dump(&self, options: &LoadOptions, dump: &DumpOptions) -> Result<Dump> {
+        let spec = ModelSpec::new(self.checkpoint(), options)?;
+        // Options that are out of range are refused at every stage.
+        spec.settings(options)?;
+        let ModelSpec { checkpoint, model, passes, .. } = &spec;
+        let content = match dump.stage {
+            Stage::Graph => Content::Graph(model.graph.clone()),
+            Stage::Rotated => Content::Graph(passes.rotated(&model.graph)?),
+            Stage::Lowered => Content::Graph(passes.lowered(&model.graph, checkpoint)?),
+            Stage::Shared => Content::Graph(passes.shared(&model.graph, checkpoint)?),
+            Stage::Fused => Content::Steps(Steps::fused(&spec.fused()?)),
+            Stage::Plan => Content::Steps(plan(&spec, options, dump)?),
+        };
+        Ok(Dump { title: format!("{}: {}", self.name(), dump.stage), content })
+    }
 }
 
-fn plan(blueprint: &Blueprint, options: &LoadOptions, dump: &DumpOptions) -> Result<Steps> {
-    let placement = Placement::for_inspection(blueprint, options, &Machine::this())?;
+/// The steps of all devices, with their kernels and buffers.
+fn plan(spec: &ModelSpec, options: &LoadOptions, dump: &DumpOptions) -> Result<Steps> {
+    let placement = Placement::for_inspection(spec, options, &Machine::this())?;
     let settings = placement.settings;
-    let bounds = match dump.shape {
-        StepShape::Prefill => Bucket::prefill(settings.cpu.batch),
+    let bucket = match dump.shape {
+        StepShape::Prefill => Bucket::prefill(settings.batch),
         StepShape::Decode => Bucket::DECODE,
     };
-    let mut parts = Vec::new();
-    for Seat { backend, label, fused, .. } in &placement.seats {
-        let steps = if let Some(target) = backend.target() {
-            let compiled = settings.for_gpu(fused.clone(), target)?;
-            let mut steps =
-                Steps::launched(compiled.fused(), compiled.plan(bounds), label.clone(), compiled.launches(bounds));
-            steps.add_merges(compiled.merges(bounds));
-            let sources =
-                (!dump.no_kernels).then(|| compiled.sources(Some(bounds))).transpose().map_err(Error::compiling)?;
-            sources.into_iter().flatten().for_each(|it| steps.add_source(&it.name, it.language.extension(), it.text));
-            steps
-        } else if let Backend::Reference = backend {
-            return Err(Error::InvalidOption(
-                "the reference device runs a graph node by node, and has no plan".to_owned(),
-            ));
-        } else {
-            let compiled = settings.for_cpu(fused.clone(), &blueprint.checkpoint)?;
-            Steps::planned(fused, &Plan::new(fused, bounds), compiled.kernels())
-        };
-        parts.push((label.clone(), fused, steps));
+    let mut plans = Vec::new();
+    for assignment in &placement.assignments {
+        let compiled = settings.compile(&assignment.resolved, assignment.fused.clone(), &spec.checkpoint)?;
+        let steps = compiled.dump_plan(bucket, &assignment.label);
+        let mut steps = steps.map_err(|why| Error::InvalidOption(why.to_string()))?;
+        if !dump.no_kernels {
+            for source in compiled.kernel_sources(Some(bucket)).map_err(Error::from_backend)? {
+                steps.add_source(&source.name, source.extension, source.text);
+            }
+        }
+        plans.push(DevicePlan { name: assignment.label.clone(), fused: &assignment.fused, steps });
     }
-    Ok(if parts.len() == 1 { parts.remove(0).2 } else { Steps::joined(parts, &placement.route) })
+    Ok(if plans.len() == 1 { plans.remove(0).steps } else { Steps::joined(plans, &placement.schedule) })
 }

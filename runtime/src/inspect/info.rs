@@ -5,14 +5,15 @@ use std::fmt;
 
 use serde::Serialize;
 use tensorweld_codegen::Memory;
-use tensorweld_formats::{Checkpoint, TensorInfo};
+use tensorweld_formats::TensorInfo;
 use tensorweld_graph::{Cost, PAGE_TOKENS, Workload};
 
 use crate::device::Machine;
-use crate::engine::Blueprint;
-use crate::placement::{Placement, Seat};
+use crate::distributed::DeviceAssignment;
+use crate::load::ModelSpec;
+use crate::load::Placement;
 use crate::units::{bytes, count};
-use crate::{Device, LoadOptions, Result};
+use crate::{Device, LoadOptions, ModelFile, Result};
 
 /// What a model is and what it needs. It serialises as the JSON of `tensorweld info`, and displays as its text.
 #[derive(Debug, Clone, Serialize)]
@@ -20,13 +21,13 @@ use crate::{Device, LoadOptions, Result};
 pub struct Info {
     /// The family, by its GGUF name.
     pub architecture: String,
-    /// Layers in the trunk.
+    /// The number of layers, without an MTP head.
     pub layers: usize,
-    /// Logits in a row.
+    /// The size of the vocabulary, which is the number of logits in a row.
     pub vocabulary: usize,
-    /// Weights in the file.
+    /// The number of weights in the file.
     pub parameters: u64,
-    /// Their size in the file.
+    /// The bytes that the weights take in the file.
     pub weight_bytes: u64,
     /// The bytes in each weight format.
     pub formats: BTreeMap<String, u64>,
@@ -34,27 +35,27 @@ pub struct Info {
     pub transform: Option<String>,
     /// The most tokens in a sequence that the model allows.
     pub context_length: usize,
-    /// The limit with these options, cut to what fits in memory.
+    /// The most tokens in a sequence with these options, cut to what fits in memory.
     pub context: usize,
-    /// Where it would run.
+    /// The devices that the model would run on, in words.
     pub device: String,
-    /// Why there, if the choice was automatic; or what is wrong with the device that was named.
+    /// Why it would run there, if the choice was automatic; or what is wrong with the device that was named.
     pub device_reason: Option<String>,
     /// What each device would hold, in the order of the layers.
     pub placement: Vec<DeviceShare>,
     /// If the model would not fit: the sizes, and the options that would make it fit.
     pub refusal: Option<String>,
-    /// Memory on all devices before the first token: weights, activations and one sequence's recurrent state.
+    /// The bytes on all devices before the first token: weights, activations and one sequence's recurrent state.
     pub base_memory_bytes: u64,
-    /// The cache that each token of a sequence adds.
+    /// The bytes of KV cache that each token of a sequence adds.
     pub cache_bytes_per_token: u64,
-    /// What it adds besides for a draft block or a draft model.
+    /// The bytes that each token adds besides for a drafter's KV cache.
     pub draft_cache_bytes_per_token: u64,
-    /// Memory with one sequence that fills `context`.
+    /// The bytes on all devices with one sequence that fills `context`.
     pub full_memory_bytes: u64,
-    /// Weights and state that one decode step moves, with an empty cache.
+    /// The bytes of weights and state that decoding one token moves, with an empty KV cache.
     pub decode_bytes_per_token: u64,
-    /// Multiply-accumulates for a prompt token, without attention over the cache or the head.
+    /// The multiply-accumulates for a token of prefill, without attention over the KV cache and without the head.
     pub prefill_macs_per_token: u64,
 }
 
@@ -62,17 +63,17 @@ pub struct Info {
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct DeviceShare {
-    /// Which device.
+    /// The device that has this part.
     pub device: Device,
     /// The first of its layers, which are consecutive.
     pub first_layer: usize,
     /// How many layers it has.
     pub layers: usize,
-    /// The layers of other devices whose routed experts it has.
+    /// The number of layers of other devices whose routed experts it has.
     pub expert_layers: usize,
-    /// The weights that it holds in memory.
+    /// The bytes of weights that it holds in memory.
     pub weight_bytes: u64,
-    /// Routed experts that do not fit in its memory, and are read from the file as they are needed.
+    /// The bytes of routed experts that do not fit in its memory, and are read from the file as they are needed.
     pub mapped_bytes: u64,
     /// Its part of [`Info::base_memory_bytes`].
     pub base_memory_bytes: u64,
@@ -80,28 +81,29 @@ pub struct DeviceShare {
     pub cache_bytes_per_token: u64,
     /// Its part of [`Info::full_memory_bytes`].
     pub full_memory_bytes: u64,
-    /// The memory that it may use, if that is known.
+    /// The bytes that it may use, if that is known.
     pub limit_bytes: Option<u64>,
     #[serde(skip)]
     work: String,
 }
 
 impl DeviceShare {
-    fn new(placement: &Placement, index: usize, seat: &Seat) -> Self {
-        let Memory { weights, working, slot, page, draft_page, page_extra } = seat.memory;
-        let (base, pages) = ((weights + working + slot) as u64, placement.settings.context.div_ceil(PAGE_TOKENS));
+    fn new(placement: &Placement, index: usize, assignment: &DeviceAssignment) -> Self {
+        let Memory { weights, working, slot, page, draft_page, page_extra } = assignment.memory;
+        let base = (weights + working + slot) as u64;
+        let pages = placement.settings.context.div_ceil(PAGE_TOKENS);
         Self {
-            device: seat.device,
-            first_layer: seat.layers.start,
-            layers: seat.layers.len(),
-            expert_layers: seat.expert_layers,
+            device: assignment.device,
+            first_layer: assignment.layers.start,
+            layers: assignment.layers.len(),
+            expert_layers: assignment.expert_layers,
             weight_bytes: weights as u64,
-            mapped_bytes: seat.mapped_bytes,
+            mapped_bytes: assignment.mapped_bytes,
             base_memory_bytes: base,
             cache_bytes_per_token: ((page - draft_page) / PAGE_TOKENS) as u64,
             full_memory_bytes: (pages as u64).saturating_mul((page + page_extra) as u64).saturating_add(base),
             limit_bytes: placement.budget.limit(index),
-            work: seat.work(),
+            work: assignment.describe_work(),
         }
     }
 }
@@ -115,60 +117,76 @@ impl fmt::Display for DeviceShare {
             bytes(self.weight_bytes),
             bytes(self.full_memory_bytes)
         )?;
-        self.limit_bytes.iter().try_for_each(|&limit| write!(f, ", of {}", bytes(limit)))?;
-        if self.mapped_bytes > 0 {
-            write!(f, "; {} of experts stay in the file", bytes(self.mapped_bytes))
-        } else {
-            Ok(())
+        if let Some(limit) = self.limit_bytes {
+            write!(f, ", of {}", bytes(limit))?;
         }
+        if self.mapped_bytes > 0 {
+            write!(f, "; {} of experts stay in the file", bytes(self.mapped_bytes))?;
+        }
+        Ok(())
     }
 }
 
-pub(crate) fn info(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Info> {
-    let (blueprint, machine) = (Blueprint::new(checkpoint, options)?, Machine::this());
-    let placement = Placement::for_inspection(&blueprint, options, &machine)?;
-    let model = &blueprint.model;
-    let cost = |outputs| -> Cost {
-        let work = Workload::new(1, placement.settings.cpu.cache.bits().div_ceil(8) as u64, 0);
-        model.graph.ids().map(|id| model.graph.cost(id, work, outputs)).sum()
-    };
-    let mut formats = BTreeMap::new();
-    checkpoint.tensors().for_each(|tensor| *formats.entry(tensor.format.to_string()).or_default() += tensor.byte_len());
-    let shares: Vec<_> =
-        placement.seats.iter().enumerate().map(|(at, seat)| DeviceShare::new(&placement, at, seat)).collect();
-    let total = |part: fn(&DeviceShare) -> u64| shares.iter().map(part).fold(0, u64::saturating_add);
+impl ModelFile {
+    /// What the model is, and the memory that it needs with these options. A typical GPU stands in for a named one that is
+    /// missing.
+    pub fn info(&self, options: &LoadOptions) -> Result<Info> {
+        let checkpoint = self.checkpoint();
+        let spec = ModelSpec::new(checkpoint, options)?;
+        let machine = Machine::this();
+        let placement = Placement::for_inspection(&spec, options, &machine)?;
+        let model = &spec.model;
+        let cost = |outputs| -> Cost {
+            let work = Workload::new(1, placement.settings.kv_cache.bits().div_ceil(8) as u64, 0);
+            model.graph.ids().map(|id| model.graph.cost(id, work, outputs)).sum()
+        };
+        let mut formats = BTreeMap::new();
+        for tensor in checkpoint.tensors() {
+            *formats.entry(tensor.format.to_string()).or_default() += tensor.byte_len();
+        }
+        let shares: Vec<_> = placement
+            .assignments
+            .iter()
+            .enumerate()
+            .map(|(index, assignment)| DeviceShare::new(&placement, index, assignment))
+            .collect();
+        let total = |part: fn(&DeviceShare) -> u64| shares.iter().map(part).fold(0, u64::saturating_add);
 
-    Ok(Info {
-        architecture: model.family.to_owned(),
-        layers: model.layers,
-        vocabulary: model.vocabulary,
-        parameters: checkpoint.tensors().map(TensorInfo::elements).sum(),
-        weight_bytes: formats.values().sum(),
-        formats,
-        transform: checkpoint.hadamard().map(|hadamard| {
-            let (version, block, tensors) = (hadamard.version(), hadamard.block(), hadamard.rotated_tensors());
-            format!("Hadamard version {version}, in blocks of {block}, on {tensors} tensors")
-        }),
-        context_length: model.context_length,
-        context: placement.settings.context,
-        device: placement.label(),
-        device_reason: placement.reason.clone(),
-        base_memory_bytes: total(|share| share.base_memory_bytes),
-        cache_bytes_per_token: total(|share| share.cache_bytes_per_token),
-        draft_cache_bytes_per_token: (placement.head().memory.draft_page / PAGE_TOKENS) as u64,
-        full_memory_bytes: total(|share| share.full_memory_bytes),
-        refusal: placement.refusal.clone(),
-        placement: shares,
-        decode_bytes_per_token: cost(1).bytes,
-        prefill_macs_per_token: cost(0).macs,
-    })
+        Ok(Info {
+            architecture: model.family.to_owned(),
+            layers: model.layers,
+            vocabulary: model.vocabulary,
+            parameters: checkpoint.tensors().map(TensorInfo::elements).sum(),
+            weight_bytes: formats.values().sum(),
+            formats,
+            transform: checkpoint.hadamard().map(|hadamard| {
+                let version = hadamard.version();
+                let block = hadamard.block();
+                let tensors = hadamard.rotated_tensors();
+                format!("Hadamard version {version}, in blocks of {block}, on {tensors} tensors")
+            }),
+            context_length: model.context_length,
+            context: placement.settings.context,
+            device: placement.label(),
+            device_reason: placement.reason.clone(),
+            base_memory_bytes: total(|share| share.base_memory_bytes),
+            cache_bytes_per_token: total(|share| share.cache_bytes_per_token),
+            draft_cache_bytes_per_token: (placement.head().memory.draft_page / PAGE_TOKENS) as u64,
+            full_memory_bytes: total(|share| share.full_memory_bytes),
+            refusal: placement.refusal.clone(),
+            placement: shares,
+            decode_bytes_per_token: cost(1).bytes,
+            prefill_macs_per_token: cost(0).macs,
+        })
+    }
 }
 
 impl fmt::Display for Info {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let formats: Vec<String> =
             self.formats.iter().map(|(format, &size)| format!("{format} {}", bytes(size))).collect();
-        let (base, per_token) = (bytes(self.base_memory_bytes), bytes(self.cache_bytes_per_token));
+        let base = bytes(self.base_memory_bytes);
+        let per_token = bytes(self.cache_bytes_per_token);
         let for_drafts = match self.draft_cache_bytes_per_token {
             0 => String::new(),
             more => format!(" and {} for drafts", bytes(more)),

@@ -5,70 +5,87 @@ use std::collections::{HashMap, HashSet};
 use tensorweld_codegen::sampling::{Noise, SamplingParams};
 use tensorweld_codegen::{Executor, Observation};
 use tensorweld_graph::{Batch, DType, NodeId, PAGE_TOKENS};
-use tensorweld_reference::Reference;
-use tensorweld_reference::Sampler;
+use tensorweld_reference::{Reference, Sampler};
 
-use crate::engine::{Feed, Logits, Sequence};
+use crate::kv_cache::Sequence;
+use crate::runner::{LogitsFor, ModelRunner, SequenceInput};
 use crate::scheduler::Scheduler;
 use crate::{Error, Model, Result};
 
-/// What the devices made of a text.
+/// What the devices computed for a token sequence.
 #[derive(Default)]
 pub(super) struct Recording {
-    /// A row for each token.
+    /// The wanted values, each with a row for every token.
     pub values: HashMap<NodeId, Vec<f32>>,
-    /// The rows of which a device drew another token than the host does from the same logits.
-    pub misdrawn: usize,
+    /// The number of rows from which a device sampled another token than the host does from the same logits.
+    pub missampled: usize,
+}
+
+impl Recording {
+    /// Runs and records one forward pass.
+    fn add(
+        &mut self,
+        runner: &mut ModelRunner,
+        sequence: &mut Sequence,
+        tokens: &[u32],
+        request: &Observation,
+    ) -> Result<()> {
+        let row_params = |row| SamplingParams {
+            temperature: 0.8,
+            top_k: 40,
+            top_p: 0.9,
+            noise: Noise::new(0, row),
+            ..SamplingParams::GREEDY
+        };
+        let params = Vec::from_iter((0..tokens.len()).map(row_params));
+        let observed = runner.observe(SequenceInput { sequence, tokens, logits: LogitsFor::All }, &params, request)?;
+        // A value that crosses between devices is written on both, and must count once.
+        let values: HashMap<_, _> = observed.devices.into_iter().flat_map(|device| device.values).collect();
+        for (id, rows) in values {
+            self.values.entry(id).or_default().extend(rows);
+        }
+        let mut expected = vec![None; params.len()];
+        Sampler::default().sample_rows(runner.logits()?, &params, &mut expected);
+        self.missampled += expected.iter().zip(&observed.sampled).filter(|(a, b)| a != b).count();
+        Ok(())
+    }
 }
 
 impl Model {
-    /// The values that can be read from a device. Int8 has each backend's own layout, and state is no value.
-    pub(super) fn readable(&self) -> HashSet<NodeId> {
-        let written = self.layout.steps().flat_map(|(.., step)| &step.writes).copied();
+    /// The values that can be read back from a device. Int8 has each backend's own layout, and state is no value.
+    pub(super) fn readable_values(&self) -> HashSet<NodeId> {
+        let written = self.layout.steps().flat_map(|located| &located.step.writes).copied();
         written.filter(|&id| matches!(self.layout.graph()[id].ty.dtype, DType::F32 | DType::U32)).collect()
     }
 
-    /// The last steps have three rows and one, so that the kernels for many, few and one all run.
+    /// Runs `tokens` as one sequence, and records the `wanted` values. The last two forward passes have three tokens and
+    /// one, so that the kernels for prefill, for a small batch and for decode all run.
     pub(super) fn record(&self, tokens: &[u32], wanted: HashSet<NodeId>) -> Result<Recording> {
-        let Scheduler { engine, cache, .. } = &mut *self.worker.lock();
-        engine.check_fits(tokens.len())?;
-        Error::check_known(tokens, engine.vocabulary)?;
-        let (mut sequence, mut recording, watch) =
-            (Sequence::default(), Recording::default(), Observation { wanted, ..Observation::default() });
-        cache.reserve(engine, &mut sequence, tokens.len())?;
-        let (many, few) = tokens.split_at(tokens.len().saturating_sub(4));
-        let outcome = many.chunks(engine.outputs()).chain(few.chunks(engine.outputs().min(3))).try_for_each(|tokens| {
-            let draw = |row| SamplingParams {
-                temperature: 0.8,
-                top_k: 40,
-                top_p: 0.9,
-                noise: Noise::new(0, row),
-                ..SamplingParams::GREEDY
-            };
-            let draws = Vec::from_iter((0..tokens.len()).map(draw));
-            let watched =
-                engine.watch(Feed { sequence: &mut sequence, tokens, logits: Logits::All }, &draws, &watch)?;
-            // A value that crosses between devices is written on both.
-            let values: HashMap<_, _> = watched.seen.into_iter().flat_map(|seen| seen.values).collect();
-            values.into_iter().for_each(|(id, rows)| recording.values.entry(id).or_default().extend(rows));
-            let mut expected = vec![None; draws.len()];
-            Sampler::default().sample_rows(engine.logits()?, &draws, &mut expected);
-            recording.misdrawn += expected.iter().zip(&watched.drawn).filter(|(a, b)| a != b).count();
-            Ok(())
-        });
-        engine.close(sequence);
+        let Scheduler { runner, prefix_cache, .. } = &mut *self.worker.lock();
+        runner.check_fits(tokens.len())?;
+        Error::check_known(tokens, runner.vocabulary)?;
+        let mut sequence = Sequence::default();
+        prefix_cache.reserve(runner, &mut sequence, tokens.len())?;
+
+        let request = Observation { wanted, ..Observation::default() };
+        let (prefill, last_four) = tokens.split_at(tokens.len().saturating_sub(4));
+        let max_rows = runner.max_logit_rows();
+        let mut chunks = prefill.chunks(max_rows).chain(last_four.chunks(max_rows.min(3)));
+        let mut recording = Recording::default();
+        let outcome = chunks.try_for_each(|chunk| recording.add(runner, &mut sequence, chunk, &request));
+        runner.free(sequence);
         outcome.map(|()| recording)
     }
 
-    /// The reference, and the whole text as one step for it.
-    pub(super) fn reference(&self, tokens: &[u32]) -> Result<(Reference, Batch)> {
+    /// Loads the model on the reference backend, and makes one batch of all of `tokens` for it.
+    pub(super) fn load_reference(&self, tokens: &[u32]) -> Result<(Reference, Batch)> {
+        let layout = &self.layout;
         let pages = Vec::from_iter(0..tokens.len().div_ceil(PAGE_TOKENS) as u32);
-        let mut batch = Batch::with_vectors(self.layout.graph().vector_width());
+        let mut batch = Batch::with_vectors(layout.graph().vector_width());
         batch.push(0, 0, tokens, &pages, tokens.len());
-        let reference =
-            Reference::load(self.layout.graph().clone(), &self.layout.checkpoint, self.layout.cache, tokens.len());
-        let mut reference = reference.map_err(Error::compiling)?;
-        reference.reserve(1, pages.len()).map_err(Error::compiling)?;
+        let mut reference = Reference::load(layout.graph().clone(), &layout.checkpoint, layout.kv_cache, tokens.len())
+            .map_err(Error::from_backend)?;
+        reference.reserve(1, pages.len()).map_err(Error::from_backend)?;
         Ok((reference, batch))
     }
 }

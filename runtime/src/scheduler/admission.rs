@@ -1,171 +1,196 @@
-//! Moves requests between the queue and the model, as memory allows.
+//! Admission and preemption: moves requests between the queue and the running batch, as the KV cache allows.
 
 use std::collections::{HashMap, HashSet};
 
 use tensorweld_graph::PAGE_TOKENS;
 
-use super::{Scheduler, Task, Update};
+use super::task::{SnapshotPoint, Task};
+use super::{Scheduler, Update};
 use crate::Result;
-use crate::engine::Sequence;
-use crate::prefix::{Found, Scope};
+use crate::kv_cache::{CacheScope, PrefixMatch, Sequence};
 
-/// A snapshot must spare a later prompt at least this many tokens, beyond the one before it.
-const MIN_GAIN: usize = 16;
+/// The snapshot after a request's last message must spare a later prompt at least this many tokens.
+const MIN_SNAPSHOT_GAIN: usize = 16;
 
 impl Scheduler {
-    /// Gives each running request room for its next token. If the cache has nothing left to evict, the newest requests
-    /// go back to the queue, and later recompute whatever of their state is lost meanwhile.
-    pub(super) fn find_room(&mut self) {
-        let mut at = 0;
-        while let Some(task) = self.running.get_mut(at) {
-            let length = task.text().len();
-            let Err(error) = self.cache.reserve(&mut self.engine, &mut task.sequence, length) else {
-                at += 1;
+    /// Gives each running request room for its next token. If the prefix cache has nothing left to evict, the newest
+    /// requests are preempted, and later recompute whatever of their state is lost meanwhile.
+    pub(super) fn reserve_or_preempt(&mut self) {
+        let mut index = 0;
+        while let Some(task) = self.running.get_mut(index) {
+            let length = task.tokens().len();
+            let Err(error) = self.prefix_cache.reserve(&mut self.runner, &mut task.sequence, length) else {
+                index += 1;
                 continue;
             };
             let newest = self.running.len() - 1;
             if newest == 0 {
-                let alone = self.running.remove(0);
-                return self.end(alone, Err(error));
+                let only = self.running.remove(0);
+                return self.end(only, Err(error));
             }
-            tracing::debug!("a request of {} tokens is preempted: {error}", self.running[newest].text().len());
+            tracing::debug!("a request of {} tokens is preempted: {error}", self.running[newest].tokens().len());
             self.preempt(newest);
         }
     }
 
-    /// Puts a running request back at the head of the queue, and its state in the cache.
-    pub(super) fn preempt(&mut self, at: usize) {
-        let mut task = self.running.remove(at);
-        self.cache.insert(&mut self.engine, std::mem::take(&mut task.sequence), Some(task.lineage));
-        self.waiting.push_front(task);
-    }
-
-    /// Takes the waiting request whose turn it is, with its place in the queue, if it may run now.
-    ///
-    /// That is the first of those whose groups have the fewest running. If every place is taken, a group that has two
-    /// more gives up its newest. Requests that wait for the vision tower hold at most half of the places.
-    fn take_next(&mut self) -> Option<(usize, Task)> {
-        self.waiting.front()?;
-        let mut counts = HashMap::<usize, usize>::new();
-        self.running.iter().for_each(|task| *counts.entry(task.request.group.id()).or_default() += 1);
-        let running_in_group = |task: &Task| counts.get(&task.request.group.id()).copied().unwrap_or(0);
-
-        let with_images = self.running.iter().filter(|task| task.has_images_ahead()).count();
-        let may_start = |task: &Task| !task.has_images_ahead() || with_images < self.policy.parallel.div_ceil(2);
-        let candidates = self.waiting.iter().enumerate().filter(|(_, task)| may_start(task));
-        let (place, next) = candidates.min_by_key(|(_, task)| running_in_group(task))?;
-        if self.running.len() < self.policy.parallel {
-            return Some((place, self.waiting.remove(place)?));
-        }
-        let (yielding, task) = self.running.iter().enumerate().max_by_key(|(_, task)| running_in_group(task))?;
-        if running_in_group(task) < running_in_group(next) + 2 {
-            return None;
-        }
-        self.preempt(yielding);
-        Some((place + 1, self.waiting.remove(place + 1)?))
-    }
-
-    /// Starts waiting requests while there is room. True if there is news of any.
+    /// Starts waiting requests while there is room. Returns true if that gave any request an update.
     pub(super) fn admit(&mut self) -> bool {
-        let known = self.updates.len();
-        while let Some((place, mut task)) = self.take_next() {
+        let earlier_updates = self.updates.len();
+        while let Some((queue_index, mut task)) = self.take_next() {
             match self.resume(&mut task) {
                 Ok(true) => {
-                    if !std::mem::replace(&mut task.has_started, true) {
-                        let (cached, length) = (task.sequence.tokens().len(), task.text().len());
-                        self.updates.push((task.lineage.request, Update::Started { cached, length }));
+                    if !task.has_started {
+                        task.has_started = true;
+                        let started = Update::Started { cached: task.computed(), length: task.tokens().len() };
+                        self.updates.push((task.id(), started));
                     }
                     self.running.push(task);
                 }
                 Err(error) if self.running.is_empty() => self.end(task, Err(error)),
                 Ok(false) | Err(_) => {
-                    self.waiting.insert(place, task);
+                    self.waiting.insert(queue_index, task);
                     break;
                 }
             }
         }
-        self.updates.len() > known
+        self.updates.len() > earlier_updates
     }
 
-    /// Gives a task the longest prefix that memory or the disk has, and room for its text. False if it must wait.
+    /// Takes the waiting request whose turn it is, with its index in the queue, if it may run now.
+    ///
+    /// That is the first of those whose groups have the fewest running. If the batch is full, a group that has two more
+    /// gives up its newest. Requests that wait for the vision tower fill at most half of the batch.
+    fn take_next(&mut self) -> Option<(usize, Task)> {
+        if self.waiting.is_empty() {
+            return None;
+        }
+        let mut running_by_group = HashMap::<usize, usize>::new();
+        for task in &self.running {
+            *running_by_group.entry(task.request.group.id()).or_default() += 1;
+        }
+        let running_in_group = |task: &Task| running_by_group.get(&task.request.group.id()).copied().unwrap_or(0);
+
+        let with_images = self.running.iter().filter(|task| task.has_images_ahead()).count();
+        let may_start = |task: &Task| !task.has_images_ahead() || with_images < self.policy.parallel.div_ceil(2);
+        let candidates = self.waiting.iter().enumerate().filter(|(_, task)| may_start(task));
+        let (mut queue_index, next) = candidates.min_by_key(|(_, task)| running_in_group(task))?;
+        if self.running.len() >= self.policy.parallel {
+            let (victim_index, victim) =
+                self.running.iter().enumerate().max_by_key(|(_, task)| running_in_group(task))?;
+            if running_in_group(victim) < running_in_group(next) + 2 {
+                return None;
+            }
+            self.preempt(victim_index);
+            // The victim has gone to the head of the queue.
+            queue_index += 1;
+        }
+        Some((queue_index, self.waiting.remove(queue_index)?))
+    }
+
+    /// Gives a task the longest cached prefix that memory or the disk has, and room for its tokens. Returns false if it
+    /// must wait for room.
     fn resume(&mut self, task: &mut Task) -> Result<bool> {
-        let text = task.request.drawer.text();
-        // The last token is always read again, for its logits, and so is each that a score needs.
-        let wanted = &text[..text.len() - 1 - task.unscored()];
+        let tokens = task.request.sampler.tokens();
+        // The last token is always computed again, for its logits, and so is each that a log-probability needs.
+        let reusable = &tokens[..tokens.len() - 1 - task.unscored()];
         let scope = task.request.scope;
-        let found = self.cache.find(&self.engine, scope, wanted);
-        if !self.has_room(found, text.len()) {
+        let found = self.prefix_cache.find(&self.runner, scope, reusable);
+        if !self.has_room(found, tokens.len()) {
             return Ok(false);
         }
-        if let Some(sequence) = self.load(scope, wanted, found.length, text.len()) {
+        if let Some(sequence) = self.load_spilled(scope, reusable, found.cached, tokens.len()) {
             task.sequence = sequence;
         } else {
-            let found = self.cache.find(&self.engine, scope, wanted);
-            let (sequence, parent) = self.cache.resume(&mut self.engine, found, text.len(), self.running.is_empty())?;
+            // Making room for a spilled prefix that then failed to load may have evicted the match.
+            let found = self.prefix_cache.find(&self.runner, scope, reusable);
+            let is_alone = self.running.is_empty();
+            let (sequence, parent) = self.prefix_cache.resume(&mut self.runner, found, tokens.len(), is_alone)?;
             task.sequence = sequence;
-            task.lineage.parent = if task.has_started { task.lineage.parent } else { parent };
+            if !task.has_started {
+                task.lineage.parent = parent;
+            }
         }
         task.sequence.scope = scope;
-        task.sequence.pictures = task.request.pictures.clone();
-        let cached = task.sequence.tokens().len();
+        task.sequence.images = task.request.images.clone();
+        let cached = task.computed();
         if found.common > cached {
             tracing::debug!(
-                "{} tokens match a cached text, but its recurrent state was kept at {cached}",
+                "{} tokens match a cached prefix, but its recurrent state was kept at {cached}",
                 found.common
             );
         }
-        task.snapshots = self.snapshots(task, found.common);
+        task.snapshots = self.snapshot_points(task, found.common);
         Ok(true)
     }
 
-    /// Whether evicting the rest of the cache would make room. If not, nothing should be evicted for it.
-    fn has_room(&self, found: Found, length: usize) -> bool {
-        let running = self.running.iter().flat_map(|task| task.sequence.pages());
-        let taken = running.chain(self.cache.pages(found)).collect::<HashSet<_>>().len();
-        let pages = taken + length.div_ceil(PAGE_TOKENS) - found.length / PAGE_TOKENS;
-        let slots = self.running.len() + 1 + usize::from(found.length > 0 && !self.engine.can_truncate);
-        self.running.is_empty() || (pages <= self.engine.capacity.pages && slots <= self.engine.capacity.slots)
+    /// Whether evicting the rest of the prefix cache would make room for a sequence of `length` tokens that resumes from a
+    /// match. If not, nothing should be evicted for it.
+    fn has_room(&self, found: PrefixMatch, length: usize) -> bool {
+        let running_pages = self.running.iter().flat_map(|task| task.sequence.pages());
+        let pinned_pages = running_pages.chain(self.prefix_cache.pages(found)).collect::<HashSet<_>>().len();
+        let new_pages = length.div_ceil(PAGE_TOKENS) - found.cached / PAGE_TOKENS;
+        let match_has_slot = found.cached > 0 && !self.runner.can_truncate;
+        let slots = self.running.len() + 1 + usize::from(match_has_slot);
+        let capacity = self.runner.capacity;
+        self.running.is_empty() || (pinned_pages + new_pages <= capacity.pages && slots <= capacity.slots)
     }
 
-    /// A sequence from the disk, if that has clearly more of `wanted` than memory has. It has room for `room` tokens.
-    fn load(&mut self, scope: Scope, wanted: &[u32], in_memory: usize, room: usize) -> Option<Sequence> {
-        let find = |this: &Self| {
-            let chain = this.cache.spill.as_ref()?.find(scope, wanted, this.engine.can_truncate);
+    /// Loads a prefix of `tokens` from disk, if that has clearly more than the `in_memory` tokens that are cached already.
+    /// The sequence has room for `capacity` tokens.
+    fn load_spilled(
+        &mut self,
+        scope: CacheScope,
+        tokens: &[u32],
+        in_memory: usize,
+        capacity: usize,
+    ) -> Option<Sequence> {
+        let find = |scheduler: &Self| {
+            let chain = scheduler.prefix_cache.spill.as_ref()?.find(scope, tokens, scheduler.runner.can_truncate);
             (chain.length > in_memory + in_memory / 16).then_some(chain)
         };
-        find(self).filter(|_| self.has_room(Found::default(), room))?;
+        if find(self).is_none() || !self.has_room(PrefixMatch::default(), capacity) {
+            return None;
+        }
         let mut sequence = Sequence::default();
-        self.cache.reserve(&mut self.engine, &mut sequence, room).ok()?;
+        self.prefix_cache.reserve(&mut self.runner, &mut sequence, capacity).ok()?;
+        // A damaged block is removed when it fails to load, so the next search finds a shorter chain.
         while let Some(chain) = find(self) {
-            if self
-                .cache
-                .spill
-                .as_mut()
-                .is_some_and(|spill| spill.load(&mut self.engine, &chain, wanted, &mut sequence))
+            if let Some(spill) = &mut self.prefix_cache.spill
+                && spill.load(&mut self.runner, &chain, tokens, &mut sequence)
             {
                 return Some(sequence);
             }
         }
-        self.engine.close(sequence);
+        self.runner.free(sequence);
         None
     }
 
-    /// Recurrent state can be resumed only where it was kept: at a request's boundaries, and where it parts from a cached
-    /// text, since the next may part there too.
-    fn snapshots(&self, task: &Task, common: usize) -> Vec<(usize, bool)> {
-        let [instructions, messages] = task.request.boundaries.map(|at| at.min(task.text().len() - 1));
-        let mut places = [(instructions, true), (common, true), (messages, false)];
-        places.sort_unstable();
-        let mut last = task.sequence.tokens().len();
-        let is_worth_it = |&(at, is_opening): &(usize, bool)| {
-            // The last message's is the one that must not be missed.
-            let gain = if is_opening { PAGE_TOKENS } else { MIN_GAIN };
-            let is_kept = !self.engine.can_truncate && at >= last + gain && at <= messages;
-            last = if is_kept { at } else { last };
-            is_kept
-        };
-        let mut kept: Vec<_> = places.into_iter().filter(is_worth_it).collect();
-        kept.reverse();
-        kept
+    /// Where a task's recurrent state is to be cached, last first.
+    ///
+    /// Such state can be resumed only where it was kept. That is done at the request's boundaries, and at `common`, where
+    /// it parts from a cached sequence, since the next request may part there too.
+    fn snapshot_points(&self, task: &Task, common: usize) -> Vec<SnapshotPoint> {
+        if self.runner.can_truncate {
+            return Vec::new();
+        }
+        let [system_end, messages_end] = task.request.boundaries.map(|position| position.min(task.tokens().len() - 1));
+        let mut candidates = [
+            SnapshotPoint { position: system_end, is_shared_opening: true },
+            SnapshotPoint { position: common, is_shared_opening: true },
+            SnapshotPoint { position: messages_end, is_shared_opening: false },
+        ];
+        candidates.sort_unstable();
+
+        let mut points = Vec::new();
+        let mut previous = task.computed();
+        for point in candidates {
+            // The snapshot after the last message is the one that must not be missed.
+            let min_gain = if point.is_shared_opening { PAGE_TOKENS } else { MIN_SNAPSHOT_GAIN };
+            if (previous + min_gain..=messages_end).contains(&point.position) {
+                previous = point.position;
+                points.insert(0, point);
+            }
+        }
+        points
     }
 }

@@ -1,4 +1,4 @@
-//! Runs an anchor's reference, or a CPU kernel from outside, over a whole step, one segment at a time.
+//! Runs an anchor's reference, or a CPU kernel from outside, over a whole batch, one segment at a time.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ pub struct Fallback {
 }
 
 impl Fallback {
-    /// `None` unless the node is an anchor.
+    /// Maps an anchor node's packed weights. It gives `None` for any other node.
     pub fn new(graph: &Graph, id: NodeId, checkpoint: &Checkpoint) -> Result<Option<Self>> {
         let Op::Anchor(anchor) = &graph[id].op else { return Ok(None) };
         let map = |(operand, input): (usize, NodeId)| {
@@ -36,11 +36,13 @@ impl Fallback {
         self
     }
 
+    /// Whether the op brings a CPU kernel of its own.
     pub fn has_kernel(&self) -> bool {
         self.anchor.cpu_kernel().is_some()
     }
 
-    /// `inputs` and `output` hold the rows of every segment. Given threads, it runs the op's own kernel if there is one.
+    /// Runs the anchor on each segment of a batch. `inputs` and `output` hold the rows of every segment. Given threads, it
+    /// runs the op's own kernel if there is one.
     pub fn run(
         &self,
         batch: &Batch,
@@ -67,7 +69,8 @@ impl Fallback {
         }
     }
 
-    /// Replays the kept tokens and runs the settled ones on the state itself, and the tentative ones on a copy.
+    /// Runs an anchor with recurrent state. Accepted drafts are replayed and committed tokens run on the state itself, and
+    /// draft tokens on a copy.
     fn scan(
         &self,
         segment: &Segment,
@@ -76,22 +79,24 @@ impl Fallback {
         output: &mut [f32],
         call: &mut impl FnMut(&Segment, &[&[f32]], StateRef<'_>, &mut [f32]),
     ) {
-        let ((value, logged), &Segment { position, replay, .. }) = (view.value_and_log(segment.slot), segment);
+        let (value, logged) = view.value_and_log(segment.slot);
+        let &Segment { position, replay, .. } = segment;
         let part = |tokens, position| Segment { tokens, position, drafts: 0, replay: 0, ..segment.clone() };
         if replay > 0 {
-            let (inputs, mut unused) =
-                (log::operands(logged, &self.types, inputs), vec![0.0; replay * self.result.width()]);
+            let inputs = log::operands(logged, &self.types, inputs);
+            let mut unused = vec![0.0; replay * self.result.width()];
             call(&part(0..replay, position - replay), &inputs, StateRef::Value(value), &mut unused);
         }
-        let settled = segment.committed();
-        call(&part(settled.clone(), position), inputs, StateRef::Value(value), output);
+        let committed = segment.committed();
+        call(&part(committed.clone(), position), inputs, StateRef::Value(value), output);
         if segment.drafts > 0 {
-            let rest = part(settled.end..segment.tokens.end, position + settled.len());
+            let rest = part(committed.end..segment.tokens.end, position + committed.len());
             call(&rest, inputs, StateRef::Value(&mut value.to_vec()), output);
             log::keep(logged, &self.types, inputs, segment);
         }
     }
 
+    /// Cuts one segment's rows out of the operands and the result, and computes them.
     fn call(
         &self,
         segment: &Segment,
@@ -101,16 +106,17 @@ impl Fallback {
         compute: &mut impl FnMut(Call<'_, '_>),
     ) {
         let words = |ty: Type| {
-            let (rows, width) = (segment.rows(ty.rows), if ty.dtype == DType::State { 0 } else { ty.width() });
+            let rows = segment.rows(ty.rows);
+            let width = if ty.dtype == DType::State { 0 } else { ty.width() };
             rows.start * width..rows.end * width
         };
-        let operand = |at: usize| match &self.packed[at] {
+        let operand = |index: usize| match &self.packed[index] {
             Some((weight, bytes)) => Operand::Packed(Matrix { weight, bytes }),
-            None if self.types[at].dtype == DType::State => Operand::State,
-            None => Operand::Words(&inputs[at][words(self.types[at])]),
+            None if self.types[index].dtype == DType::State => Operand::State,
+            None => Operand::Words(&inputs[index][words(self.types[index])]),
         };
-        let (operands, output): (Vec<Operand>, _) =
-            ((0..inputs.len()).map(operand).collect(), &mut output[words(self.result)]);
+        let operands: Vec<Operand> = (0..inputs.len()).map(operand).collect();
+        let output = &mut output[words(self.result)];
         compute(Call::new(segment, &self.types, &operands, state, output));
     }
 }

@@ -1,20 +1,21 @@
-//! A scan's log of tentative tokens: their rows of each operand, one operand after another.
+//! A scan's log of draft tokens: their rows of each operand, one operand after another.
 //!
-//! The scan's value stays as it was before them. The next step first runs those that were kept again, from here.
+//! The scan's value stays as it was before them. The next forward pass first replays the accepted ones from here.
 
 use smallvec::SmallVec;
 use tensorweld_graph::{DType, MAX_DRAFT_TOKENS, Rows, Segment, Type};
 
-/// Zero for an operand that is the same for every token.
+/// The 32-bit words that the log keeps of an operand for each token: zero for one that is the same for every token.
 fn row_words(ty: &Type) -> usize {
     if ty.rows == Rows::Tokens && ty.dtype != DType::State { ty.width() } else { 0 }
 }
 
+/// The size of the log of an anchor with these operands, in 32-bit words.
 pub fn words(operands: &[Type]) -> usize {
     MAX_DRAFT_TOKENS * operands.iter().map(row_words).sum::<usize>()
 }
 
-/// The step's operands, with the logged rows in place of its own.
+/// An anchor's operands, with the logged rows in place of the batch's own.
 pub fn operands<'a>(mut log: &'a [f32], types: &[Type], inputs: &[&'a [f32]]) -> SmallVec<[&'a [f32]; 8]> {
     let logged = |(ty, &input)| match row_words(ty) {
         0 => input,
@@ -23,7 +24,7 @@ pub fn operands<'a>(mut log: &'a [f32], types: &[Type], inputs: &[&'a [f32]]) ->
     types.iter().zip(inputs).map(logged).collect()
 }
 
-/// Logs a segment's tentative tokens.
+/// Logs a segment's draft tokens.
 pub fn keep(mut log: &mut [f32], types: &[Type], inputs: &[&[f32]], segment: &Segment) {
     for (width, input) in types.iter().map(row_words).zip(inputs) {
         let rows = log.split_off_mut(..MAX_DRAFT_TOKENS * width).expect("the log has every operand");

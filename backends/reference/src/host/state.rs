@@ -1,4 +1,4 @@
-//! Sequence state in system memory.
+//! The KV cache and the other state of sequences, in system memory.
 //!
 //! A slot is one buffer with the windows and the recent and recurrent state of every layer. A page is one buffer with every
 //! other cache's rows for [`PAGE_TOKENS`](tensorweld_graph::PAGE_TOKENS) tokens. The runtime decides which sequence has which.
@@ -16,22 +16,24 @@ use tensorweld_codegen::{Fused, Memory, Result, StateItem, take_state};
 /// Where each declared state lies in a slot or a page.
 #[derive(Debug, Clone)]
 pub struct StateLayout {
-    /// The element type of pages.
+    /// The element type of the KV cache.
     pub cache: KvCacheType,
     /// The bytes that a sequence needs whatever its length.
     pub slot_bytes: usize,
     /// The bytes for each [`PAGE_TOKENS`](tensorweld_graph::PAGE_TOKENS) tokens.
     pub page_bytes: usize,
     batch: usize,
+    /// Each declaration with its bytes, in a page if it grows and otherwise in a slot.
     places: HashMap<NodeId, (State, Range<usize>)>,
 }
 
 impl StateLayout {
-    /// Lays out these of a graph's declarations, for steps of up to `batch` tokens.
+    /// Lays out these of a graph's declarations, for batches of up to `batch` tokens.
     pub fn of(graph: &Graph, states: impl Iterator<Item = (NodeId, State)>, cache: KvCacheType, batch: usize) -> Self {
         let mut layout = Self { cache, slot_bytes: 0, page_bytes: 0, batch, places: HashMap::new() };
         for (id, state) in states {
-            let (width, heads) = (state.shape.width(), state.shape.width() / state.shape.last());
+            let width = state.shape.width();
+            let heads = state.shape.width() / state.shape.last();
             let floats = |head: HeadLayout| head.rows() * TILE * cache.of(state).bits() / 8;
             let page_bytes = |head| heads * Coded::of(state, cache).map_or(floats(head), Coded::bytes);
             let log_words = || graph.users(id).map(|user| log::words(&graph.input_types(user))).sum::<usize>();
@@ -64,16 +66,18 @@ pub struct HostState {
 }
 
 impl HostState {
+    /// Storage with no slot and no page yet.
     pub fn new(layout: StateLayout) -> Self {
         Self { layout, slots: Vec::new(), pages: Vec::new() }
     }
 
+    /// Allocates slots and pages until there are at least this many.
     pub fn reserve(&mut self, slots: usize, pages: usize) -> Result<()> {
         while self.slots.len() < slots {
             self.slots.push(Buffer::new(self.layout.slot_bytes, "a sequence's recurrent state")?);
         }
         while self.pages.len() < pages {
-            self.pages.push(Buffer::new(self.layout.page_bytes, "a page of the key-value cache")?);
+            self.pages.push(Buffer::new(self.layout.page_bytes, "a page of the KV cache")?);
         }
         Ok(())
     }
@@ -95,17 +99,20 @@ impl HostState {
         }
     }
 
+    /// Copies a slot to another slot, or a page to another page.
     pub fn copy(&mut self, from: StateItem, to: usize) {
         let (buffers, from, _) = self.find(from);
         let [from, to] = buffers.get_disjoint_mut([from, to]).expect("both are reserved, and they differ");
         to.view_mut::<u8>().copy_from_slice(from.view());
     }
 
+    /// Appends the bytes of a slot or a page to `out`.
     pub fn read(&mut self, item: StateItem, out: &mut Vec<u8>) {
         let (buffers, index, size) = self.find(item);
         out.extend_from_slice(&buffers[index].view()[..size]);
     }
 
+    /// Fills a slot or a page from the front of `bytes`.
     pub fn write(&mut self, item: StateItem, bytes: &mut &[u8]) -> Result<()> {
         let (buffers, index, size) = self.find(item);
         buffers[index].view_mut()[..size].copy_from_slice(take_state(bytes, size)?);
@@ -122,7 +129,7 @@ impl HostState {
     }
 }
 
-/// Where one sequence's caches lie.
+/// One sequence's slot and page table.
 #[derive(Clone, Copy)]
 pub struct Pages<'a> {
     slot: usize,
@@ -130,6 +137,7 @@ pub struct Pages<'a> {
 }
 
 impl<'a> Pages<'a> {
+    /// The slot and the page table of one of a batch's segments.
     #[inline]
     pub fn of(batch: &'a Batch, segment: &Segment) -> Self {
         Self { slot: segment.slot, table: batch.pages(segment) }
@@ -138,38 +146,41 @@ impl<'a> Pages<'a> {
 
 /// One declaration's part of every page, or of every slot.
 pub struct StateView<'a> {
+    /// The declaration.
     pub state: State,
+    /// The element type of this declaration, if it is a KV cache.
     pub cache: KvCacheType,
-    /// The pages of its ring, if it is a window.
+    /// The number of pages in its ring buffer, if it is a sliding window.
     ring: Option<usize>,
     buffers: &'a mut [Buffer],
     bytes: Range<usize>,
 }
 
 impl StateView<'_> {
-    /// The buffer and the bytes of a sequence's `nth` page.
+    /// The buffer and the bytes of a sequence's page of this index.
     #[inline]
-    fn locate(&self, pages: Pages<'_>, nth: usize) -> (usize, Range<usize>) {
+    fn locate(&self, pages: Pages<'_>, page_index: usize) -> (usize, Range<usize>) {
         let Some(ring) = self.ring else {
-            return (pages.table[nth] as usize, self.bytes.clone());
+            return (pages.table[page_index] as usize, self.bytes.clone());
         };
         let size = self.bytes.len() / ring;
-        let start = self.bytes.start + nth % ring * size;
+        let start = self.bytes.start + page_index % ring * size;
         (pages.slot, start..start + size)
     }
 
-    /// Its part of a sequence's `nth` page.
-    pub fn page<T: bytemuck::Pod>(&self, pages: Pages<'_>, nth: usize) -> &[T] {
-        let (buffer, bytes) = self.locate(pages, nth);
+    /// This declaration's part of a sequence's page of this index.
+    pub fn page<T: bytemuck::Pod>(&self, pages: Pages<'_>, page_index: usize) -> &[T] {
+        let (buffer, bytes) = self.locate(pages, page_index);
         bytemuck::cast_slice(&self.buffers[buffer].view::<u8>()[bytes])
     }
 
-    pub fn page_mut<T: bytemuck::Pod>(&mut self, pages: Pages<'_>, nth: usize) -> &mut [T] {
-        let (buffer, bytes) = self.locate(pages, nth);
+    /// This declaration's part of a sequence's page of this index, to be written.
+    pub fn page_mut<T: bytemuck::Pod>(&mut self, pages: Pages<'_>, page_index: usize) -> &mut [T] {
+        let (buffer, bytes) = self.locate(pages, page_index);
         bytemuck::cast_slice_mut(&mut self.buffers[buffer].view_mut::<u8>()[bytes])
     }
 
-    /// Its part of a slot. In recent state, position `p` is row `p` modulo their number.
+    /// This declaration's part of a slot. In recent state, position `p` is row `p` modulo their number.
     fn slot_mut(&mut self, slot: usize) -> &mut [f32] {
         bytemuck::cast_slice_mut(&mut self.buffers[slot].view_mut::<u8>()[self.bytes.clone()])
     }
@@ -183,13 +194,13 @@ impl StateView<'_> {
         })
     }
 
-    /// How its pages hold codes, if they do.
+    /// The layout of its pages, if it is a quantised KV cache.
     #[inline]
     pub fn coded(&self) -> Option<Coded> {
         Coded::of(self.state, self.cache)
     }
 
-    /// A slot's recurrent value, and its [log] of tentative tokens.
+    /// A slot's recurrent value, and its [log] of draft tokens.
     pub fn value_and_log(&mut self, slot: usize) -> (&mut [f32], &mut [f32]) {
         let width = self.state.shape.width();
         self.slot_mut(slot).split_at_mut(width)
@@ -204,6 +215,7 @@ impl StateView<'_> {
     }
 }
 
+/// Recent state, as a ring buffer indexed by position.
 struct Ring<'a>(&'a mut [f32]);
 
 impl RowStore for Ring<'_> {
@@ -217,6 +229,7 @@ impl RowStore for Ring<'_> {
     }
 }
 
+/// One sequence's KV cache, as a reference reads and writes it.
 struct Paged<'v, 'a> {
     view: &'v mut StateView<'a>,
     head: HeadLayout,
@@ -239,17 +252,18 @@ impl Paged<'_, '_> {
 
 impl RowStore for Paged<'_, '_> {
     fn read(&self, position: usize, row: &mut [f32]) {
-        let ((nth, token), Self { view, pages, .. }) = (self.locate(position), self);
+        let (page_index, token) = self.locate(position);
+        let Self { view, pages, .. } = self;
         for (element, value) in row.iter_mut().enumerate() {
             *value = match (view.coded(), view.state.shape.last()) {
                 (Some(coded), width) => {
-                    let head = &view.page(*pages, nth)[element / width * coded.bytes()..][..coded.bytes()];
+                    let head = &view.page(*pages, page_index)[element / width * coded.bytes()..][..coded.bytes()];
                     coded.read(head, token, element % width)
                 }
                 _ if view.cache == KvCacheType::F16 => {
-                    view.page::<f16>(*pages, nth)[self.index(token, element)].to_f32()
+                    view.page::<f16>(*pages, page_index)[self.index(token, element)].to_f32()
                 }
-                _ => view.page::<f32>(*pages, nth)[self.index(token, element)],
+                _ => view.page::<f32>(*pages, page_index)[self.index(token, element)],
             };
         }
     }
@@ -258,20 +272,23 @@ impl RowStore for Paged<'_, '_> {
         if !self.view.state.extent().has_row_at(position) {
             return;
         }
-        let ((nth, token), pages) = (self.locate(position), self.pages);
+        let (page_index, token) = self.locate(position);
+        let pages = self.pages;
         if let Some(coded) = self.view.coded() {
             let heads = row.chunks(self.view.state.shape.last());
-            for (head, page) in heads.zip(self.view.page_mut(pages, nth).chunks_mut(coded.bytes())) {
+            for (head, page) in heads.zip(self.view.page_mut(pages, page_index).chunks_mut(coded.bytes())) {
                 let (key, value) = head.split_at(coded.head.key_width);
                 coded.write(page, token, key, value);
             }
             return;
         }
         for (element, &value) in row.iter().enumerate() {
-            let at = self.index(token, element);
+            let index = self.index(token, element);
             match self.view.cache {
-                KvCacheType::F16 => self.view.page_mut(pages, nth)[at] = f16::from_f32(value).clamp(f16::MIN, f16::MAX),
-                _ => self.view.page_mut(pages, nth)[at] = value,
+                KvCacheType::F16 => {
+                    self.view.page_mut(pages, page_index)[index] = f16::from_f32(value).clamp(f16::MIN, f16::MAX)
+                }
+                _ => self.view.page_mut(pages, page_index)[index] = value,
             }
         }
     }

@@ -1,4 +1,5 @@
-//! Chooses a token: the argmax of logit / T plus keyed Gumbel noise, over the tokens that the filters keep.
+//! The definition of sampling, by the Gumbel-max trick:
+//! the argmax of logit / T plus keyed Gumbel noise, over the tokens that the filters keep.
 
 mod passes;
 
@@ -15,10 +16,11 @@ const NEGLIGIBLE: f32 = -30.0;
 #[derive(Default)]
 pub struct Sampler {
     penalised: Vec<f32>,
-    peaks: Vec<f32>,
+    block_maxima: Vec<f32>,
     candidates: Vec<Candidate>,
 }
 
+/// A token that may yet be sampled.
 #[derive(Clone, Copy)]
 struct Candidate {
     id: u32,
@@ -27,47 +29,49 @@ struct Candidate {
 }
 
 impl Sampler {
-    /// Fills `tokens` from `logits`, which has a row for each draw.
-    pub fn sample_rows(&mut self, logits: &[f32], draws: &[SamplingParams], tokens: &mut [Option<u32>]) {
-        for (row, (draw, token)) in draws.iter().zip(tokens).enumerate() {
-            let vocabulary = logits.len() / draws.len();
-            *token = self.sample(&logits[row * vocabulary..][..vocabulary], draw);
+    /// Fills `tokens` from `logits`, which has a row for each set of parameters.
+    pub fn sample_rows(&mut self, logits: &[f32], all_params: &[SamplingParams], tokens: &mut [Option<u32>]) {
+        for (row, (params, token)) in all_params.iter().zip(tokens).enumerate() {
+            let vocabulary = logits.len() / all_params.len();
+            *token = self.sample(&logits[row * vocabulary..][..vocabulary], params);
         }
     }
 
-    /// The drawn token, or `None` if a penalised logit is NaN or the highest is infinite. Ties go to the lower id.
-    pub fn sample(&mut self, logits: &[f32], draw: &SamplingParams) -> Option<u32> {
-        let SamplingParams { penalties, temperature, top_k, top_p, min_p, noise } = *draw;
+    /// Samples a token from one row of logits. It gives `None` if a penalised logit is NaN or the highest is infinite. Ties
+    /// go to the lower id.
+    pub fn sample(&mut self, logits: &[f32], params: &SamplingParams) -> Option<u32> {
+        let SamplingParams { penalties, temperature, top_k, top_p, min_p, noise } = *params;
         let logits = penalise(logits, penalties, &mut self.penalised);
         let cpu = Arch::new();
-        self.peaks.clear();
+        self.block_maxima.clear();
         for block in logits.chunks(BLOCK) {
-            self.peaks.push(passes::peak(cpu, block)?);
+            self.block_maxima.push(passes::block_max(cpu, block)?);
         }
-        let highest = self.peaks.iter().copied().reduce(f32::max).filter(|highest| highest.is_finite())?;
-        let start = BLOCK * self.peaks.iter().position(|&peak| peak == highest)?;
-        let likeliest = (start + logits[start..].iter().position(|&logit| logit == highest)?) as u32;
+        let row_max = self.block_maxima.iter().copied().reduce(f32::max).filter(|row_max| row_max.is_finite())?;
+        let start = BLOCK * self.block_maxima.iter().position(|&block_max| block_max == row_max)?;
+        let likeliest = (start + logits[start..].iter().position(|&logit| logit == row_max)?) as u32;
         if temperature == 0.0 {
             return Some(likeliest);
         }
 
-        let (row, floor) =
-            (Row { cpu, logits, peaks: &self.peaks, likeliest, highest, temperature, noise }, min_p.ln());
+        let row = Row { cpu, logits, block_maxima: &self.block_maxima, likeliest, row_max, temperature, noise };
+        let floor = min_p.ln();
         if (1..logits.len()).contains(&top_k) {
             row.gather_top_k(top_k, &mut self.candidates);
             if top_p < 1.0 {
                 keep_top_p(&mut self.candidates, top_p);
             }
             let kept = self.candidates.iter().filter(|candidate| candidate.score >= floor);
-            return Some(kept.fold(row.first_entrant(), |best, &candidate| row.noisier(best, candidate)).id);
+            return Some(kept.fold(row.noisy_likeliest(), |best, &candidate| row.noisier(best, candidate)).id);
         }
 
-        // If top-p drops the winner, it drops every worse token too. So the better ones race again, and nothing is sorted.
-        let mut bar = Candidate { id: u32::MAX, score: floor };
+        // If top-p drops the winner, it drops every worse token too. So the better ones compete again, and nothing
+        // is sorted.
+        let mut threshold = Candidate { id: u32::MAX, score: floor };
         loop {
-            bar = row.candidate(row.race(bar));
-            if top_p >= 1.0 || bar.id == likeliest || row.share_better_than(bar) < f64::from(top_p) {
-                return Some(bar.id);
+            threshold = row.candidate(row.gumbel_argmax(threshold));
+            if top_p >= 1.0 || threshold.id == likeliest || row.share_better_than(threshold) < f64::from(top_p) {
+                return Some(threshold.id);
             }
         }
     }
@@ -77,9 +81,9 @@ impl Sampler {
 struct Row<'a> {
     cpu: Arch,
     logits: &'a [f32],
-    peaks: &'a [f32],
+    block_maxima: &'a [f32],
     likeliest: u32,
-    highest: f32,
+    row_max: f32,
     temperature: f32,
     noise: Noise,
 }
@@ -87,7 +91,7 @@ struct Row<'a> {
 impl Row<'_> {
     #[inline(always)]
     fn score(&self, logit: f32) -> f32 {
-        (logit - self.highest) / self.temperature
+        (logit - self.row_max) / self.temperature
     }
 
     fn candidate(&self, id: u32) -> Candidate {
@@ -95,9 +99,10 @@ impl Row<'_> {
     }
 
     /// The first id, the best score and the logits of each block that reaches this score.
-    fn blocks(&self, least: f32) -> impl Iterator<Item = (u32, f32, &[f32])> {
-        let all = (0..).step_by(BLOCK).zip(self.peaks).zip(self.logits.chunks(BLOCK));
-        all.map(|((first, &peak), logits)| (first, self.score(peak), logits)).filter(move |block| block.1 >= least)
+    fn blocks(&self, min_score: f32) -> impl Iterator<Item = (u32, f32, &[f32])> {
+        let all = (0..).step_by(BLOCK).zip(self.block_maxima).zip(self.logits.chunks(BLOCK));
+        all.map(|((first, &block_max), logits)| (first, self.score(block_max), logits))
+            .filter(move |block| block.1 >= min_score)
     }
 
     fn candidates(&self, first: u32, logits: &[f32]) -> impl Iterator<Item = Candidate> {
@@ -105,25 +110,25 @@ impl Row<'_> {
     }
 
     /// The likeliest token, which no filter drops, with its noise.
-    fn first_entrant(&self) -> Candidate {
+    fn noisy_likeliest(&self) -> Candidate {
         Candidate { id: self.likeliest, score: self.noise.of(self.likeliest) }
     }
 
-    /// `best` has its noise already.
+    /// The better of `best`, whose score has its noise already, and a candidate once its noise is added.
     fn noisier(&self, best: Candidate, Candidate { id, score }: Candidate) -> Candidate {
         std::cmp::min_by(best, Candidate { id, score: score + self.noise.of(id) }, best_first)
     }
 
-    /// The token with the highest noisy score, among those that are better than `bar`.
-    fn race(&self, bar: Candidate) -> u32 {
-        let mut best = self.first_entrant();
-        for (first, peak, logits) in self.blocks(bar.score) {
-            if peak + Noise::MAX < best.score {
+    /// The token with the highest noisy score, among those that are better than `threshold`.
+    fn gumbel_argmax(&self, threshold: Candidate) -> u32 {
+        let mut best = self.noisy_likeliest();
+        for (first, block_max, logits) in self.blocks(threshold.score) {
+            if block_max + Noise::MAX < best.score {
                 continue;
             }
-            let most = passes::most_noise(self.cpu, self.noise, first);
-            for candidate in self.candidates(first, if peak + most < best.score { &[] } else { logits }) {
-                if candidate.score + most >= best.score && best_first(&candidate, &bar).is_lt() {
+            let max_noise = passes::max_noise(self.cpu, self.noise, first);
+            for candidate in self.candidates(first, if block_max + max_noise < best.score { &[] } else { logits }) {
+                if candidate.score + max_noise >= best.score && best_first(&candidate, &threshold).is_lt() {
                     best = self.noisier(best, candidate);
                 }
             }
@@ -132,28 +137,31 @@ impl Row<'_> {
     }
 
     /// The share of all the mass that better tokens hold.
-    fn share_better_than(&self, bar: Candidate) -> f64 {
-        let (mut total, mut better) = (0.0, 0.0);
+    fn share_better_than(&self, threshold: Candidate) -> f64 {
+        let mut total = 0.0;
+        let mut better = 0.0;
         for (first, _, logits) in self.blocks(NEGLIGIBLE) {
             // A tie is better if its id is lower.
-            let (earlier, later) = logits.split_at(logits.len().min(bar.id.saturating_sub(first) as usize));
-            for (part, bar) in [(earlier, bar.score.next_down()), (later, bar.score)] {
+            let (earlier, later) = logits.split_at(logits.len().min(threshold.id.saturating_sub(first) as usize));
+            for (part, threshold) in [(earlier, threshold.score.next_down()), (later, threshold.score)] {
                 if !part.is_empty() {
-                    let [all, above] = passes::masses(self.cpu, part, |logit| self.score(logit), bar).map(f64::from);
-                    (total, better) = (total + all, better + above);
+                    let [all, above] =
+                        passes::probability_sums(self.cpu, part, |logit| self.score(logit), threshold).map(f64::from);
+                    total += all;
+                    better += above;
                 }
             }
         }
         better / total
     }
 
-    /// The peaks of `k` blocks are `k` tokens, so a block with a lower one has none of the best.
+    /// Gathers the `k` likeliest tokens. The maxima of `k` blocks are `k` tokens, so a block with a lower one has none of them.
     fn gather_top_k(&self, k: usize, kept: &mut Vec<Candidate>) {
-        keep_top_k(self.candidates(0, self.peaks), k, kept);
-        let least = kept.iter().map(|peak| peak.score).reduce(f32::min).filter(|_| kept.len() == k);
-        let least = least.unwrap_or(f32::NEG_INFINITY);
-        let candidates = self.blocks(least).flat_map(|(first, _, logits)| self.candidates(first, logits));
-        keep_top_k(candidates.filter(|candidate| candidate.score >= least), k, kept);
+        keep_top_k(self.candidates(0, self.block_maxima), k, kept);
+        let min_score = kept.iter().map(|block_max| block_max.score).reduce(f32::min).filter(|_| kept.len() == k);
+        let min_score = min_score.unwrap_or(f32::NEG_INFINITY);
+        let candidates = self.blocks(min_score).flat_map(|(first, _, logits)| self.candidates(first, logits));
+        keep_top_k(candidates.filter(|candidate| candidate.score >= min_score), k, kept);
     }
 }
 
@@ -174,7 +182,7 @@ fn best_first(a: &Candidate, b: &Candidate) -> Ordering {
 }
 
 /// Gathers the best `k` of candidates that come in order of id. Whenever 2k have piled up they are halved, and the worst
-/// survivor becomes a bar that most of the others fail with one comparison.
+/// survivor becomes a threshold that most of the others fail with one comparison.
 fn keep_top_k(candidates: impl Iterator<Item = Candidate>, k: usize, kept: &mut Vec<Candidate>) {
     kept.clear();
     let halve = |kept: &mut Vec<Candidate>| {
@@ -182,12 +190,12 @@ fn keep_top_k(candidates: impl Iterator<Item = Candidate>, k: usize, kept: &mut 
         kept.truncate(k);
         worst
     };
-    let mut bar = f32::NEG_INFINITY;
+    let mut threshold = f32::NEG_INFINITY;
     for candidate in candidates {
-        if candidate.score > bar {
+        if candidate.score > threshold {
             kept.push(candidate);
             if kept.len() / 2 >= k {
-                bar = halve(kept);
+                threshold = halve(kept);
             }
         }
     }
@@ -205,7 +213,9 @@ fn keep_top_p(candidates: &mut Vec<Candidate>, p: f32) {
     candidates.retain(|candidate| candidate.score >= negligible);
 
     // The last candidate to keep is among `start..end`, and those before `start` lack `missing`.
-    let (mut start, mut end, mut missing) = (0, candidates.len(), total * f64::from(p));
+    let mut start = 0;
+    let mut end = candidates.len();
+    let mut missing = total * f64::from(p);
     while end - start > 1 {
         let middle = start.midpoint(end);
         candidates[start..end].select_nth_unstable_by(middle - start, best_first);
@@ -213,7 +223,8 @@ fn keep_top_p(candidates: &mut Vec<Candidate>, p: f32) {
         if better_half >= missing {
             end = middle;
         } else {
-            (start, missing) = (middle, missing - better_half);
+            start = middle;
+            missing -= better_half;
         }
     }
     candidates.truncate(end);

@@ -12,9 +12,9 @@ fn sample(settings: &SamplingParams, seed: u64, logits: &[f32], position: usize)
 
 /// Pearson's test of `draws` against `weights`. With five degrees of freedom or fewer, chance exceeds 26 once in
 /// ten thousand times, and the draws are the same in every run.
-fn assert_distributed(draws: impl Iterator<Item = u32>, weights: &[f64]) {
+fn assert_distributed(all_params: impl Iterator<Item = u32>, weights: &[f64]) {
     let mut counts = vec![0.0; weights.len()];
-    draws.for_each(|id| counts[id as usize] += 1.0);
+    all_params.for_each(|id| counts[id as usize] += 1.0);
     let scale = counts.iter().sum::<f64>() / weights.iter().sum::<f64>();
     let term = |(count, weight): (&f64, &f64)| (count - weight * scale).powi(2) / (weight * scale).max(1e-9);
     let chi_square: f64 = counts.iter().zip(weights).map(term).sum();
@@ -34,10 +34,10 @@ fn draws_follow_the_filtered_softmax_across_seeds_and_across_positions() {
         // Top-p measures against what top-k left: 0.65 of 0.8.
         (SamplingParams { top_k: 3, top_p: 0.7, ..PLAIN }, [0.0, 0.4, 0.0, 0.25, 0.0, 0.0]),
     ] {
-        let draw = |seed: u64, position: usize| sample(&settings, seed, &logits, position).unwrap();
-        assert_distributed((0..DRAWS as u64).map(|seed| draw(seed, 5)), &weights);
-        assert_distributed((0..DRAWS as u64).map(|seed| draw(seed << 32, 5)), &weights);
-        assert_distributed((0..DRAWS).map(|position| draw(1, position)), &weights);
+        let params = |seed: u64, position: usize| sample(&settings, seed, &logits, position).unwrap();
+        assert_distributed((0..DRAWS as u64).map(|seed| params(seed, 5)), &weights);
+        assert_distributed((0..DRAWS as u64).map(|seed| params(seed << 32, 5)), &weights);
+        assert_distributed((0..DRAWS).map(|position| params(1, position)), &weights);
     }
 }
 
@@ -62,9 +62,14 @@ fn ties_go_to_the_lower_id() {
 #[test]
 fn each_row_has_its_own_penalties() {
     let penalties = [Penalty { id: 0, factor: 2.0, offset: 0.0 }, Penalty { id: 2, factor: 1.0, offset: 1.5 }];
-    let (draws, mut tokens) = ([SamplingParams { penalties: &penalties, ..SamplingParams::GREEDY }; 2], [None; 3]);
+    let all_params = [SamplingParams { penalties: &penalties, ..SamplingParams::GREEDY }; 2];
+    let mut tokens = [None; 3];
     let logits = [[5.0, 3.0, 4.0], [-2.0, -5.0, -1.0], [5.0, 3.0, 4.0]];
-    Sampler::default().sample_rows(logits.as_flattened(), &[draws[0], draws[1], SamplingParams::GREEDY], &mut tokens);
+    Sampler::default().sample_rows(
+        logits.as_flattened(),
+        &[all_params[0], all_params[1], SamplingParams::GREEDY],
+        &mut tokens,
+    );
     assert_eq!(tokens, [Some(1), Some(2), Some(0)]);
 }
 
@@ -81,8 +86,8 @@ fn logits_that_are_not_numbers_give_no_token() {
 fn by_sorting(settings: &SamplingParams, seed: u64, logits: &[f32]) -> u32 {
     let mut order: Vec<usize> = (0..logits.len()).collect();
     order.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
-    let highest = logits[order[0]];
-    let score = |id: usize| (logits[id] - highest) / settings.temperature;
+    let row_max = logits[order[0]];
+    let score = |id: usize| (logits[id] - row_max) / settings.temperature;
     order.truncate(if settings.top_k == 0 { usize::MAX } else { settings.top_k });
     let mut missing = f64::from(settings.top_p) * order.iter().map(|&id| f64::from(score(id).exp())).sum::<f64>();
     order.retain(|&id| {

@@ -4,8 +4,8 @@ use std::fs;
 use std::path::Path;
 
 use super::*;
-use crate::placement::Capacity;
-use crate::prefix::Spill;
+use crate::kv_cache::Capacity;
+use crate::kv_cache::Spill;
 
 fn ask(scheduler: &mut Scheduler, id: u64, prompt: &[u32]) -> Outcome {
     scheduler.complete(request(id, prompt, Sampling::default(), 6))
@@ -14,19 +14,21 @@ fn ask(scheduler: &mut Scheduler, id: u64, prompt: &[u32]) -> Outcome {
 #[test]
 fn a_turn_resumes_after_the_reply_or_before_a_rewritten_one() {
     for (name, before_reply) in [(RECURRENT, 195), (SPARSE, 200), (DENSE, 200)] {
-        let (mut scheduler, first) = (Scheduler::plain(load(name), POLICY), text(1, 200));
+        let mut scheduler = Scheduler::plain(load(name), POLICY);
+        let first = random_tokens(1, 200);
         let reply = ask(&mut scheduler, 0, &first).tokens;
-        assert_eq!(ask(&mut scheduler, 1, &[&first[..], &reply, &text(2, 30)].concat()).cached, 205, "{name}");
-        let rewritten = [&first[..], &[reply[0] ^ 1], &text(3, 30)].concat();
+        assert_eq!(ask(&mut scheduler, 1, &[&first[..], &reply, &random_tokens(2, 30)].concat()).cached, 205, "{name}");
+        let rewritten = [&first[..], &[reply[0] ^ 1], &random_tokens(3, 30)].concat();
         assert_eq!(ask(&mut scheduler, 2, &rewritten).cached, before_reply, "{name}");
     }
 }
 
 #[test]
 fn recurrent_state_is_kept_after_instructions_and_where_prompts_part() {
-    let (mut scheduler, opening) = (Scheduler::plain(load(RECURRENT), POLICY), text(1, 200));
+    let mut scheduler = Scheduler::plain(load(RECURRENT), POLICY);
+    let opening = random_tokens(1, 200);
     let mut cached = |id, common: usize| {
-        let prompt = [&opening[..common], &text(id, 60)].concat();
+        let prompt = [&opening[..common], &random_tokens(id, 60)].concat();
         scheduler
             .complete(Request { boundaries: [70, prompt.len()], ..request(id, &prompt, Sampling::default(), 2) })
             .cached
@@ -37,14 +39,17 @@ fn recurrent_state_is_kept_after_instructions_and_where_prompts_part() {
 #[test]
 fn side_requests_do_not_evict_the_main_conversation() {
     for name in [RECURRENT, DENSE] {
-        let (mut scheduler, mut main) = (Scheduler::plain(load(name), POLICY), text(1, 600));
-        scheduler.engine.capacity = Capacity { slots: 5, pages: 18 };
+        let mut scheduler = Scheduler::plain(load(name), POLICY);
+        let mut main = random_tokens(1, 600);
+        scheduler.runner.capacity = Capacity { slots: 5, pages: 18 };
         for turn in 0..4 {
             let known = main.len();
-            main.extend(text(100 + turn, 20));
+            main.extend(random_tokens(100 + turn, 20));
             let cached = ask(&mut scheduler, 100 * turn, &main).cached;
             assert!(turn == 0 || cached + 5 >= known, "{name} kept {cached} of {known} in turn {turn}");
-            (1..12).for_each(|side| _ = ask(&mut scheduler, 100 * turn + side, &text(1000 * turn + side + 1, 50)));
+            (1..12).for_each(|side| {
+                _ = ask(&mut scheduler, 100 * turn + side, &random_tokens(1000 * turn + side + 1, 50))
+            });
         }
     }
 }
@@ -52,11 +57,13 @@ fn side_requests_do_not_evict_the_main_conversation() {
 #[test]
 fn a_conversation_that_fills_the_memory_still_resumes() {
     for name in [RECURRENT, DENSE] {
-        let (mut scheduler, first) = (Scheduler::plain(load(name), POLICY), text(1, 100));
-        (scheduler.engine.capacity, scheduler.policy.parallel) = (Capacity { slots: 1, pages: 2 }, 1);
+        let mut scheduler = Scheduler::plain(load(name), POLICY);
+        let first = random_tokens(1, 100);
+        scheduler.runner.capacity = Capacity { slots: 1, pages: 2 };
+        scheduler.policy.parallel = 1;
         let next = [&first[..], &ask(&mut scheduler, 0, &first).tokens, &[1, 2, 3]].concat();
-        let (resumed, fresh) =
-            (ask(&mut scheduler, 1, &next), ask(&mut Scheduler::plain(load(name), POLICY), 1, &next));
+        let resumed = ask(&mut scheduler, 1, &next);
+        let fresh = ask(&mut Scheduler::plain(load(name), POLICY), 1, &next);
         assert_eq!((resumed.cached, resumed.log_probabilities), (105, fresh.log_probabilities), "{name}");
     }
 }
@@ -64,13 +71,13 @@ fn a_conversation_that_fills_the_memory_still_resumes() {
 #[test]
 fn many_requests_leave_a_bounded_cache() {
     let mut scheduler = Scheduler::plain(load(DENSE), POLICY);
-    (0..200).for_each(|id| _ = ask(&mut scheduler, id, &text(id, 10)));
-    assert_eq!(scheduler.engine.in_use(), Capacity { slots: 0, pages: 48 });
+    (0..200).for_each(|id| _ = ask(&mut scheduler, id, &random_tokens(id, 10)));
+    assert_eq!(scheduler.runner.in_use(), Capacity { slots: 0, pages: 48 });
 }
 
 fn restarted(name: &str, folder: &Path, limit: u64) -> Scheduler {
     let spill = Spill::open(Spill::prepare(folder).unwrap(), [1; 32], limit);
-    Scheduler::new(load(name), Drafting::default(), PrefixCache::new(Some(spill)), POLICY)
+    Scheduler::new(load(name), Speculator::default(), PrefixCache::new(Some(spill)), POLICY)
 }
 
 fn files(folder: &Path) -> Vec<(std::path::PathBuf, Vec<u8>)> {
@@ -82,11 +89,12 @@ fn files(folder: &Path) -> Vec<(std::path::PathBuf, Vec<u8>)> {
 fn damage_to_any_spilled_file_changes_no_reply_and_is_mended() {
     for (name, whole) in [(RECURRENT, 145), (DENSE, 149)] {
         let folder = tempfile::tempdir().unwrap();
-        let prompt = text(1, 150);
+        let prompt = random_tokens(1, 150);
         let run = || ask(&mut restarted(name, folder.path(), u64::MAX), 0, &prompt);
-        let (want, mut misses) = (run().log_probabilities, 0);
+        let want = run().log_probabilities;
+        let mut misses = 0;
         for (path, sound) in files(folder.path()) {
-            let flipped = |at: usize| [&sound[..at], &[!sound[at]], &sound[at + 1..]].concat();
+            let flipped = |index: usize| [&sound[..index], &[!sound[index]], &sound[index + 1..]].concat();
             for damaged in
                 [flipped(sound.len() / 2), flipped(12), flipped(95), sound[..sound.len() - 1].to_vec(), Vec::new()]
             {
@@ -103,7 +111,9 @@ fn damage_to_any_spilled_file_changes_no_reply_and_is_mended() {
 
 #[test]
 fn the_folder_keeps_within_its_limit_and_loses_the_ends_of_the_oldest_texts_first() {
-    let (folder, [old, new]) = (tempfile::tempdir().unwrap(), [text(1, 250), text(2, 250)]);
+    let folder = tempfile::tempdir().unwrap();
+    let old = random_tokens(1, 250);
+    let new = random_tokens(2, 250);
     ask(&mut restarted(DENSE, folder.path(), u64::MAX), 0, &old);
     let limit = 6 * files(folder.path())[0].1.len() as u64;
     ask(&mut restarted(DENSE, folder.path(), limit), 0, &new);
@@ -116,18 +126,18 @@ fn the_folder_keeps_within_its_limit_and_loses_the_ends_of_the_oldest_texts_firs
 fn pages_snapshots_and_files_stay_within_their_scope() {
     for name in [RECURRENT, DENSE] {
         let folder = tempfile::tempdir().unwrap();
-        let prompt = text(1, 150);
+        let prompt = random_tokens(1, 150);
         let is_hit = |scheduler: &mut Scheduler, scope| {
             scheduler.complete(Request { scope, ..request(0, &prompt, Sampling::default(), 2) }).cached > 0
         };
-        let [a, b, c] = ["a", "b", "c"].map(Scope::of_salt);
+        let [a, b, c] = ["a", "b", "c"].map(CacheScope::of_salt);
         let mut scheduler = restarted(name, folder.path(), u64::MAX);
-        let hits = [Scope::Uncached, Scope::Uncached, a, b, a, b].map(|scope| is_hit(&mut scheduler, scope));
+        let hits = [CacheScope::Uncached, CacheScope::Uncached, a, b, a, b].map(|scope| is_hit(&mut scheduler, scope));
         assert_eq!(hits, [false, false, false, false, true, true], "{name}");
 
         drop(scheduler);
         let mut scheduler = restarted(name, folder.path(), u64::MAX);
-        let hits = [Scope::Uncached, Scope::Unsalted, c, a, b].map(|scope| is_hit(&mut scheduler, scope));
+        let hits = [CacheScope::Uncached, CacheScope::Unsalted, c, a, b].map(|scope| is_hit(&mut scheduler, scope));
         assert_eq!(hits, [false, false, false, true, true], "{name}");
     }
 }

@@ -10,13 +10,13 @@ use fastrand::Rng;
 use tensorweld_driver::testing;
 use tensorweld_graph::{MAX_DRAFT_TOKENS, PAGE_TOKENS};
 use tensorweld_reference::Sampler;
-use tensorweld_text::ReplyRules;
+use tensorweld_text::{ReplyParser, ReplyRules};
 
 use super::*;
-use crate::drafting::{Dflash, Drafter, Forecast, Job};
-use crate::engine::{Feed, Logits};
-use crate::placement::Capacity;
-use crate::prefix::Spill;
+use crate::kv_cache::Capacity;
+use crate::kv_cache::Spill;
+use crate::runner::{LogitsFor, SequenceInput};
+use crate::speculative::{AcceptanceRates, DFlashDrafter, DraftJob, Drafter};
 use crate::{Device, Image, JsonFormat, KvDtype, LoadOptions, ModelFile, Tokenizer};
 
 /// The longest prompt and reply together.
@@ -28,7 +28,7 @@ const IMAGES: [&str; 4] = ["files/grey.png", "files/palette.png", "files/clear.w
 /// A request, and what it must get.
 struct Case {
     prompt: Vec<u32>,
-    pictures: Pictures,
+    images: PromptImages,
     sampling: Sampling,
     max_tokens: usize,
     ignore_eos: bool,
@@ -40,31 +40,33 @@ struct Case {
 
 impl Case {
     /// Its prompt may continue an earlier one, with all, some or none of that reply.
-    fn new(id: u64, earlier: &[Case], engine: &mut Engine, tokenizer: &Tokenizer, random: &mut Rng) -> Self {
-        let (mut prompt, mut images) = (Vec::new(), Vec::new());
+    fn new(id: u64, earlier: &[Case], runner: &mut ModelRunner, tokenizer: &Tokenizer, random: &mut Rng) -> Self {
+        let mut prompt = Vec::new();
+        let mut files = Vec::new();
         if let Some(old) = random.choice(earlier).filter(|_| random.u8(..4) > 0) {
             prompt = [&old.prompt[..], &old.solo.tokens].concat();
             let cuts = [prompt.len(), old.prompt.len(), random.usize(..=prompt.len())];
             prompt.truncate(random.choice(cuts).unwrap());
-            images
-                .extend(old.pictures.all.iter().filter(|it| it.places.start < prompt.len()).map(|it| it.image.clone()));
+            files.extend(
+                old.images.all.iter().filter(|item| item.positions.start < prompt.len()).map(|item| item.image.clone()),
+            );
         }
         // Some replies should end by themselves.
         let mut logit_bias = BTreeMap::from([(tokenizer.encode("<|im_end|>").unwrap()[0], 3.0)]);
-        let mut pictures = Pictures::default();
-        if let Some(sight) = engine.sight() {
+        let mut images = PromptImages::default();
+        if let Some(config) = runner.vision_config() {
             let pad = tokenizer.image_token().unwrap();
             logit_bias.insert(pad, -100.0);
             // An image that was cut into grows back. None has more than 12 tokens.
             prompt.dedup_by(|a, b| a == b && *a == pad);
-            if prompt.len() + 12 * images.len() < 100 {
+            if prompt.len() + 12 * files.len() < 100 {
                 prompt.extend([1, pad, 2]);
-                images.push(Image::open(path("../images").join(random.choice(IMAGES).unwrap())).unwrap());
+                files.push(Image::open(path("../images").join(random.choice(IMAGES).unwrap())).unwrap());
             }
-            pictures = Pictures::place((sight, pad), &images, &mut prompt, &mut [], usize::MAX).unwrap();
+            images = PromptImages::expand(config, pad, &files, &mut prompt, &mut [], usize::MAX).unwrap();
         }
-        let words = text(random.u64(..), random.usize(1..70));
-        prompt.extend(words.into_iter().filter(|&word| images.is_empty() || word != pictures.pad));
+        let words = random_tokens(random.u64(..), random.usize(1..70));
+        prompt.extend(words.into_iter().filter(|&word| files.is_empty() || word != images.image_token));
         prompt.truncate(PAGES * PAGE_TOKENS - MAX_REPLY);
         let plain = Sampling { logit_bias, ..Sampling::default() };
         let samplings = [
@@ -72,74 +74,83 @@ impl Case {
             Sampling { temperature: 1.3, top_k: 30, top_p: 0.9, ..plain.clone() },
             Sampling { repeat_penalty: 1.7, repeat_window: 6, frequency_penalty: 0.8, presence_penalty: 0.3, ..plain },
         ];
-        let (sampling, max_tokens) = (random.choice(samplings).unwrap(), random.usize(1..=MAX_REPLY));
+        let sampling = random.choice(samplings).unwrap();
+        let max_tokens = random.usize(1..=MAX_REPLY);
         let schema = serde_json::json!({"type": "array", "items": {"enum": ["a tree", 1000, null]}, "minItems": 3});
-        let (json, scores_prompt) = ((random.u8(..3) == 0).then(|| JsonFormat::new(schema)), random.u8(..6) == 0);
-        let (ignore_eos, tokenizer, solo) = (random.bool(), tokenizer.clone(), Outcome::default());
-        let mut case =
-            Self { prompt, pictures, sampling, max_tokens, ignore_eos, scores_prompt, json, tokenizer, solo };
-        case.run_alone(id, engine);
+        let json = (random.u8(..3) == 0).then(|| JsonFormat::new(schema));
+        let scores_prompt = random.u8(..6) == 0;
+        let ignore_eos = random.bool();
+        let tokenizer = tokenizer.clone();
+        let solo = Outcome::default();
+        let mut case = Self { prompt, images, sampling, max_tokens, ignore_eos, scores_prompt, json, tokenizer, solo };
+        case.run_alone(id, runner);
         case
     }
 
     /// With no scheduler, cache or draft, and with the host's sampler.
-    fn run_alone(&mut self, id: u64, engine: &mut Engine) {
-        let (Request { mut drawer, reader, .. }, mut sequence) = (self.request(id), Sequence::default());
-        let (mut reader, vocabulary) = (reader.unwrap(), engine.vocabulary);
-        sequence.pictures = self.pictures.clone();
+    fn run_alone(&mut self, id: u64, runner: &mut ModelRunner) {
+        let Request { mut sampler, parser, .. } = self.request(id);
+        let mut sequence = Sequence::default();
+        let mut parser = parser.unwrap();
+        let vocabulary = runner.vocabulary;
+        sequence.images = self.images.clone();
         while self.solo.finish.is_none() {
-            let (start, text) = (sequence.tokens().len(), drawer.text().to_vec());
-            let tokens = &text[start..text.len().min(start + engine.outputs())];
-            let rows = engine.step(&mut [Feed { sequence: &mut sequence, tokens, logits: Logits::All }]).unwrap();
+            let start = sequence.tokens().len();
+            let ids = sampler.tokens().to_vec();
+            let tokens = &ids[start..ids.len().min(start + runner.max_logit_rows())];
+            let rows = runner
+                .forward(&mut [SequenceInput { sequence: &mut sequence, tokens, logits: LogitsFor::All }])
+                .unwrap();
             let scored = rows.chunks(vocabulary).zip(self.prompt.iter().skip(start + 1)).filter(|_| self.scores_prompt);
             self.solo.log_probabilities.extend(scored.map(|(row, &next)| Score::new(row, next, 0).log_probability));
-            if start + tokens.len() < text.len() {
+            if start + tokens.len() < ids.len() {
                 continue;
             }
             let logits = &rows[rows.len() - vocabulary..];
-            let mut token = Sampler::default().sample(logits, &drawer.draw()).unwrap();
-            if !reader.allows(token).unwrap() {
+            let mut token = Sampler::default().sample(logits, &sampler.params()).unwrap();
+            if !parser.allows(token).unwrap() {
                 let mut masked = logits.to_vec();
-                reader.steer(&mut masked).unwrap();
-                token = Sampler::default().sample(&masked, &drawer.draw()).unwrap();
+                parser.steer(&mut masked).unwrap();
+                token = Sampler::default().sample(&masked, &sampler.params()).unwrap();
             }
-            reader.push(token).unwrap();
-            drawer.push(token);
+            parser.push(token).unwrap();
+            sampler.push(token);
             self.solo.tokens.push(token);
             self.solo.log_probabilities.push(Score::new(logits, token, 0).log_probability);
             let stop = (!self.ignore_eos && self.tokenizer.is_end(token)).then_some(Finish::Stop);
-            self.solo.finish = stop.or((drawer.reply_length() == self.max_tokens).then_some(Finish::Length));
+            self.solo.finish = stop.or((sampler.reply_len() == self.max_tokens).then_some(Finish::Length));
         }
-        engine.close(sequence);
+        runner.free(sequence);
     }
 
     fn request(&self, id: u64) -> Request {
-        let reader = ReplyParser::plain(&self.tokenizer, ReplyRules { json: self.json.as_ref(), ..Default::default() });
-        let (reader, &Self { ignore_eos, scores_prompt, .. }) = (Some(reader.unwrap().into()), self);
+        let parser = ReplyParser::plain(&self.tokenizer, ReplyRules { json: self.json.as_ref(), ..Default::default() });
+        let parser = Some(parser.unwrap().into());
+        let &Self { ignore_eos, scores_prompt, .. } = self;
         Request {
-            reader,
+            parser,
             ignore_eos,
             scores_prompt,
-            pictures: self.pictures.clone(),
-            ..request(id, &self.pictures.text(&self.prompt).unwrap(), self.sampling.clone(), self.max_tokens)
+            images: self.images.clone(),
+            ..request(id, &self.images.with_placeholders(&self.prompt).unwrap(), self.sampling.clone(), self.max_tokens)
         }
     }
 }
 
 /// Knows every reply, and gets one token in six wrong. At times it leaves the turn to the real drafters.
-struct Cheat(HashMap<RequestId, Vec<u32>>, Rng);
+struct OracleDrafter(HashMap<RequestId, Vec<u32>>, Rng);
 
-impl Drafter for Cheat {
-    fn forecast(&mut self, _: RequestId, _: &[u32]) -> Forecast {
+impl Drafter for OracleDrafter {
+    fn predict_acceptance(&mut self, _: RequestId, _: &[u32]) -> AcceptanceRates {
         let length = self.1.usize(..=MAX_DRAFT_TOKENS + 6).saturating_sub(6);
         std::array::from_fn(|nth| if nth < length { 1.0 } else { 0.0 })
     }
 
-    fn draft(&mut self, _: &mut Engine, jobs: &mut [Job<'_>]) -> Result<()> {
+    fn draft(&mut self, _: &mut ModelRunner, jobs: &mut [DraftJob<'_>]) -> Result<()> {
         for job in jobs {
-            for at in job.drawer.text().len()..job.end {
-                let right = self.0[&job.id].get(at).copied().filter(|_| self.1.u8(..6) > 0);
-                job.drawer.push(right.unwrap_or_else(|| self.1.u32(..300)));
+            for index in job.sampler.tokens().len()..job.max_len {
+                let right = self.0[&job.id].get(index).copied().filter(|_| self.1.u8(..6) > 0);
+                job.sampler.push(right.unwrap_or_else(|| self.1.u32(..300)));
             }
         }
         Ok(())
@@ -147,30 +158,30 @@ impl Drafter for Cheat {
 }
 
 /// Has DFlash draft in many steps, however wrong it is, and counts its guesses.
-struct Keen(Dflash, Rng, Arc<AtomicUsize>);
+struct EagerDFlash(DFlashDrafter, Rng, Arc<AtomicUsize>);
 
-impl Drafter for Keen {
-    fn forecast(&mut self, _: RequestId, _: &[u32]) -> Forecast {
+impl Drafter for EagerDFlash {
+    fn predict_acceptance(&mut self, _: RequestId, _: &[u32]) -> AcceptanceRates {
         let length = self.1.usize(..=2 * MAX_DRAFT_TOKENS).saturating_sub(MAX_DRAFT_TOKENS);
         std::array::from_fn(|nth| if nth < length { 2.0 } else { 0.0 })
     }
 
-    fn draft(&mut self, engine: &mut Engine, jobs: &mut [Job<'_>]) -> Result<()> {
-        self.0.draft(engine, jobs)
+    fn draft(&mut self, runner: &mut ModelRunner, jobs: &mut [DraftJob<'_>]) -> Result<()> {
+        self.0.draft(runner, jobs)
     }
 
-    fn block(&self) -> Option<usize> {
-        self.0.block()
+    fn block_len(&self) -> Option<usize> {
+        self.0.block_len()
     }
 
-    fn observe(&mut self, drafted: usize, _: usize) {
+    fn record_verification(&mut self, drafted: usize, _: usize) {
         self.2.fetch_add(drafted, Relaxed);
     }
 }
 
 /// How often each thing happened that the test is about.
 #[derive(Debug, Default)]
-struct Seen {
+struct Events {
     shared_steps: usize,
     right_drafts: usize,
     right_drafts_of_json: usize,
@@ -187,24 +198,27 @@ fn cache_in(folder: &Path) -> PrefixCache {
     PrefixCache::new(Some(Spill::open(Spill::prepare(folder).unwrap(), [1; 32], u64::MAX)))
 }
 
-fn run_mix(scheduler: &mut Scheduler, tokenizer: &Tokenizer, seed: u64, seen: &mut Seen) {
-    let (mut random, mut cases, folder) = (Rng::with_seed(seed), Vec::new(), tempfile::tempdir().unwrap());
+fn run_mix(scheduler: &mut Scheduler, tokenizer: &Tokenizer, seed: u64, events: &mut Events) {
+    let mut random = Rng::with_seed(seed);
+    let mut cases = Vec::new();
+    let folder = tempfile::tempdir().unwrap();
     for id in 0..10 {
-        cases.push(Case::new(id, &cases, &mut scheduler.engine, tokenizer, &mut random));
+        cases.push(Case::new(id, &cases, &mut scheduler.runner, tokenizer, &mut random));
     }
-    let texts = (0..).zip(&cases).map(|(id, case)| (RequestId(id), [&case.prompt[..], &case.solo.tokens].concat()));
-    scheduler.drafting = Drafting::new(&scheduler.engine, None);
-    scheduler.drafting.add(Cheat(texts.collect(), random.fork()), 0.0);
-    let guesses = Arc::new(AtomicUsize::new(0));
-    if let Some(model) = scheduler.engine.dflash.clone() {
-        scheduler.drafting.add(Keen(Dflash::new(model), random.fork(), guesses.clone()), 0.0);
+    let prompts = (0..).zip(&cases).map(|(id, case)| (RequestId(id), [&case.prompt[..], &case.solo.tokens].concat()));
+    scheduler.speculator = Speculator::new(&scheduler.runner, None);
+    scheduler.speculator.add(OracleDrafter(prompts.collect(), random.fork()), 0.0);
+    let drafts = Arc::new(AtomicUsize::new(0));
+    if let Some(model) = scheduler.runner.dflash.clone() {
+        scheduler.speculator.add(EagerDFlash(DFlashDrafter::new(model), random.fork(), drafts.clone()), 0.0);
     }
-    scheduler.cache = cache_in(folder.path());
-    scheduler.engine.capacity = Capacity { slots: random.usize(3..8), pages: random.usize(PAGES..3 * PAGES) };
-    scheduler.policy.parallel = scheduler.engine.capacity.slots.min(4);
+    scheduler.prefix_cache = cache_in(folder.path());
+    scheduler.runner.capacity = Capacity { slots: random.usize(3..8), pages: random.usize(PAGES..3 * PAGES) };
+    scheduler.policy.parallel = scheduler.runner.capacity.slots.min(4);
 
-    let mut run = |scheduler: &mut Scheduler, ids: Vec<u64>, seen: &mut Seen| {
-        let (mut outcomes, mut arrivals) = (Outcomes::new(), ids.into_iter().peekable());
+    let mut run = |scheduler: &mut Scheduler, ids: Vec<u64>, events: &mut Events| {
+        let mut outcomes = Outcomes::new();
+        let mut arrivals = ids.into_iter().peekable();
         while arrivals.peek().is_some() || !scheduler.is_idle() {
             if let Some(id) = arrivals.next_if(|_| random.u8(..3) == 0) {
                 scheduler.submit(RequestId(id), cases[id as usize].request(id));
@@ -212,13 +226,14 @@ fn run_mix(scheduler: &mut Scheduler, tokenizer: &Tokenizer, seed: u64, seen: &m
             if random.u8(..25) == 0 {
                 scheduler.cancel(RequestId(random.u64(..10)));
             }
-            scheduler.engine.limit_batch(random.usize(4..=32));
-            scheduler.step_into(&mut outcomes);
-            seen.shared_steps += usize::from(scheduler.running.len() > 1);
-            seen.preemptions += usize::from(scheduler.waiting.front().is_some_and(|task| task.has_started));
+            scheduler.runner.limit_batch(random.usize(4..=32));
+            scheduler.iterate_into(&mut outcomes);
+            events.shared_steps += usize::from(scheduler.running.len() > 1);
+            events.preemptions += usize::from(scheduler.waiting.front().is_some_and(|task| task.has_started));
         }
         for (id, got) in &outcomes {
-            let (want, is_cancelled) = (&cases[id.0 as usize].solo, got.finish == Some(Finish::Cancelled));
+            let want = &cases[id.0 as usize].solo;
+            let is_cancelled = got.finish == Some(Finish::Cancelled);
             let length = if is_cancelled { got.tokens.len() } else { want.tokens.len() };
             let bits = |scores: &[f32]| scores.iter().map(|score| score.to_bits()).collect::<Vec<_>>();
             assert_eq!(got.tokens, want.tokens[..length], "{id:?} with seed {seed}");
@@ -229,74 +244,74 @@ fn run_mix(scheduler: &mut Scheduler, tokenizer: &Tokenizer, seed: u64, seen: &m
                 "{id:?} with seed {seed}"
             );
             assert!(is_cancelled || got.finish == want.finish, "{id:?} with seed {seed}");
-            seen.cancellations += usize::from(is_cancelled);
-            seen.hits += usize::from(got.cached > 0);
-            seen.right_drafts_of_json += got.accepted * usize::from(cases[id.0 as usize].json.is_some());
-            seen.scored_prompts += usize::from(scores > length);
-            seen.right_drafts += got.accepted;
-            seen.wrong_drafts += got.drafted - got.accepted;
+            events.cancellations += usize::from(is_cancelled);
+            events.hits += usize::from(got.cached > 0);
+            events.right_drafts_of_json += got.accepted * usize::from(cases[id.0 as usize].json.is_some());
+            events.scored_prompts += usize::from(scores > length);
+            events.right_drafts += got.accepted;
+            events.wrong_drafts += got.drafted - got.accepted;
         }
         outcomes
     };
-    run(scheduler, (0..7).collect(), seen);
-    seen.evictions += std::fs::read_dir(folder.path().join("prefixes")).unwrap().count();
+    run(scheduler, (0..7).collect(), events);
+    events.evictions += std::fs::read_dir(folder.path().join("prefixes")).unwrap().count();
 
     // A restart keeps nothing but the folder.
-    scheduler.cache.clear(&mut scheduler.engine);
-    assert_eq!(scheduler.engine.in_use(), Capacity { slots: 0, pages: 0 }, "state has leaked with seed {seed}");
-    scheduler.cache = cache_in(folder.path());
-    seen.hits_after_restart += usize::from(run(scheduler, vec![5, 7, 8, 9, 2], seen)[&RequestId(5)].cached > 0);
-    scheduler.cache.spill = None;
-    scheduler.cache.clear(&mut scheduler.engine);
-    scheduler.engine.limit_batch(32);
-    assert!(scheduler.engine.dflash.is_none() || guesses.load(Relaxed) > 20, "DFlash was idle with seed {seed}");
+    scheduler.prefix_cache.clear(&mut scheduler.runner);
+    assert_eq!(scheduler.runner.in_use(), Capacity { slots: 0, pages: 0 }, "state has leaked with seed {seed}");
+    scheduler.prefix_cache = cache_in(folder.path());
+    events.hits_after_restart += usize::from(run(scheduler, vec![5, 7, 8, 9, 2], events)[&RequestId(5)].cached > 0);
+    scheduler.prefix_cache.spill = None;
+    scheduler.prefix_cache.clear(&mut scheduler.runner);
+    scheduler.runner.limit_batch(32);
+    assert!(scheduler.runner.dflash.is_none() || drafts.load(Relaxed) > 20, "DFlash was idle with seed {seed}");
 }
 
-fn check(name: &str, devices: &[Device], kv_dtype: KvDtype, seeds: std::ops::Range<u64>, seen: &mut Seen) {
-    check_with(name, LoadOptions { devices: devices.to_vec(), kv_dtype, ..on_cpu() }, seeds, seen);
+fn check(name: &str, devices: &[Device], kv_dtype: KvDtype, seeds: std::ops::Range<u64>, events: &mut Events) {
+    check_with(name, LoadOptions { devices: devices.to_vec(), kv_dtype, ..on_cpu() }, seeds, events);
 }
 
-fn check_with(name: &str, options: LoadOptions, seeds: std::ops::Range<u64>, seen: &mut Seen) {
+fn check_with(name: &str, options: LoadOptions, seeds: std::ops::Range<u64>, events: &mut Events) {
     let options = LoadOptions { batch: Some(32), context: Some(256), ..options };
     let mut scheduler = Scheduler::plain(load_with(&path(name), &options).unwrap(), POLICY);
     println!("{name} on {:?} with {}", options.devices, options.kv_dtype);
     let file = ModelFile::open(path(name)).unwrap();
-    seeds.for_each(|seed| run_mix(&mut scheduler, file.tokenizer().unwrap(), seed, seen));
+    seeds.for_each(|seed| run_mix(&mut scheduler, file.tokenizer().unwrap(), seed, events));
 }
 
 /// Calls `run` with a first seed, and with further ones until all that the test is about has happened. The scheduler
 /// paces itself by the clock, so the seeds alone do not decide whether a request is ever preempted or cancelled.
-fn until_all_happened(run: impl Fn(u64, &mut Seen)) {
-    let mut seen = Seen::default();
+fn until_all_happened(run: impl Fn(u64, &mut Events)) {
+    let mut events = Events::default();
     let has_all_happened = (0..8).any(|attempt| {
-        run(100 * attempt, &mut seen);
-        !format!("{seen:?}").contains(": 0")
+        run(100 * attempt, &mut events);
+        !format!("{events:?}").contains(": 0")
     });
-    assert!(has_all_happened, "{seen:?}");
+    assert!(has_all_happened, "{events:?}");
 }
 
 #[test]
 fn on_the_cpu() {
     for name in [RECURRENT, SPARSE, DENSE] {
-        until_all_happened(|seed, seen| check(name, &[Device::Cpu], KvDtype::F16, seed..seed + 10, seen));
+        until_all_happened(|seed, events| check(name, &[Device::Cpu], KvDtype::F16, seed..seed + 10, events));
     }
 }
 
 #[test]
 fn with_every_other_family() {
     for name in OTHERS {
-        until_all_happened(|seed, seen| {
-            check(name, &[Device::Cpu], KvDtype::F16, seed..seed + 4, seen);
-            check(name, &[Device::Cpu; 2], KvDtype::Int8, seed + 4..seed + 6, seen);
+        until_all_happened(|seed, events| {
+            check(name, &[Device::Cpu], KvDtype::F16, seed..seed + 4, events);
+            check(name, &[Device::Cpu; 2], KvDtype::Int8, seed + 4..seed + 6, events);
         });
     }
 }
 
 #[test]
-fn with_coded_caches_and_on_several_devices() {
-    until_all_happened(|seed, seen| {
-        check("qwen35-fused.gguf", &[Device::Cpu; 2], KvDtype::Int8, seed + 10..seed + 14, seen);
-        check(SPARSE, &[Device::Cpu; 3], KvDtype::Int4, seed + 14..seed + 18, seen);
+fn with_quantised_kv_caches_and_on_several_devices() {
+    until_all_happened(|seed, events| {
+        check("qwen35-fused.gguf", &[Device::Cpu; 2], KvDtype::Int8, seed + 10..seed + 14, events);
+        check(SPARSE, &[Device::Cpu; 3], KvDtype::Int4, seed + 14..seed + 18, events);
     });
 }
 
@@ -306,14 +321,14 @@ fn with_tower(name: &str, options: LoadOptions) -> LoadOptions {
 
 #[test]
 fn with_dflash_and_with_images() {
-    until_all_happened(|seed, seen| {
+    until_all_happened(|seed, events| {
         let split = |options| LoadOptions { devices: vec![Device::Cpu; 2], ..options };
-        check_with(RECURRENT, with_tower(RECURRENT, with_dflash(RECURRENT)), seed..seed + 4, seen);
-        check_with(DENSE, with_dflash(DENSE), seed..seed + 3, seen);
+        check_with(RECURRENT, with_tower(RECURRENT, with_dflash(RECURRENT)), seed..seed + 4, events);
+        check_with(DENSE, with_dflash(DENSE), seed..seed + 3, events);
         let quantised = LoadOptions { kv_dtype: KvDtype::Int8, ..with_dflash(DENSE) };
-        check_with(DENSE, split(quantised), seed + 3..seed + 5, seen);
+        check_with(DENSE, split(quantised), seed + 3..seed + 5, events);
         for name in ["qwen4exp.gguf", "glm5next.gguf"] {
-            check_with(name, with_tower(name, split(on_cpu())), seed..seed + 2, seen);
+            check_with(name, with_tower(name, split(on_cpu())), seed..seed + 2, events);
         }
     });
 }
@@ -321,12 +336,17 @@ fn with_dflash_and_with_images() {
 #[test]
 fn on_every_gpu() {
     for adapter in testing::adapters() {
-        until_all_happened(|seed, seen| {
+        until_all_happened(|seed, events| {
             let both = with_tower(RECURRENT, with_dflash(RECURRENT));
             let cases =
                 [(RECURRENT, both, seed + 2), (SPARSE, on_cpu(), seed + 4), (DENSE, with_dflash(DENSE), seed + 6)];
             for (name, options, seed) in cases {
-                check_with(name, LoadOptions { devices: vec![Device::of(&adapter)], ..options }, seed..seed + 2, seen);
+                check_with(
+                    name,
+                    LoadOptions { devices: vec![Device::of(&adapter)], ..options },
+                    seed..seed + 2,
+                    events,
+                );
             }
         });
     }
@@ -336,9 +356,9 @@ fn on_every_gpu() {
 #[ignore = "a software adapter takes minutes"]
 fn on_every_gpu_with_every_other_family() {
     for adapter in testing::adapters() {
-        until_all_happened(|seed, seen| {
+        until_all_happened(|seed, events| {
             for name in OTHERS {
-                check(name, &[Device::of(&adapter)], KvDtype::F16, seed + 2..seed + 3, seen);
+                check(name, &[Device::of(&adapter)], KvDtype::F16, seed + 2..seed + 3, events);
             }
         });
     }

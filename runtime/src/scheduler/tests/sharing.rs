@@ -1,13 +1,13 @@
 //! How requests share the places of `parallel` and the pages.
 
 use super::*;
-use crate::placement::Capacity;
-use crate::prefix::Spill;
+use crate::kv_cache::Capacity;
+use crate::kv_cache::Spill;
 use crate::{Image, LoadOptions};
 
 fn finish_all(scheduler: &mut Scheduler, outcomes: &mut Outcomes) {
     while !scheduler.is_idle() {
-        scheduler.step_into(outcomes);
+        scheduler.iterate_into(outcomes);
     }
 }
 
@@ -17,19 +17,20 @@ fn a_large_group_yields_a_place_and_its_replies_do_not_change() {
         let mut scheduler = Scheduler::plain(load(name), POLICY);
         let mut outcomes = Outcomes::new();
         let group = Group::default();
-        let choice = |id| Request { group: group.clone(), ..request(id, &text(0, 20), Sampling::default(), 30) };
+        let choice =
+            |id| Request { group: group.clone(), ..request(id, &random_tokens(0, 20), Sampling::default(), 30) };
         (0..8).for_each(|id| scheduler.submit(RequestId(id), choice(id)));
-        (0..5).for_each(|_| scheduler.step_into(&mut outcomes));
+        (0..5).for_each(|_| scheduler.iterate_into(&mut outcomes));
         assert_eq!(scheduler.running(), POLICY.parallel);
 
         scheduler.submit(RequestId(8), request(8, &[1, 2], Sampling::default(), 1));
         while outcomes.values().all(|outcome| outcome.finish.is_none()) {
-            scheduler.step_into(&mut outcomes);
+            scheduler.iterate_into(&mut outcomes);
         }
         assert_eq!(outcomes[&RequestId(8)].finish, Some(Finish::Length), "{name}");
         finish_all(&mut scheduler, &mut outcomes);
         for id in 0..8 {
-            let alone = scheduler.complete(Request { scope: Scope::Uncached, ..choice(id) });
+            let alone = scheduler.complete(Request { scope: CacheScope::Uncached, ..choice(id) });
             assert_eq!(outcomes[&RequestId(id)].log_probabilities, alone.log_probabilities, "{name}");
         }
     }
@@ -38,20 +39,21 @@ fn a_large_group_yields_a_place_and_its_replies_do_not_change() {
 #[test]
 fn requests_with_images_leave_places_to_those_without() {
     let projector = Some(path("../images/bonsai2-tied.mmproj.gguf"));
-    let engine = load_with(&path(RECURRENT), &LoadOptions { projector, ..on_cpu() }).unwrap();
+    let runner = load_with(&path(RECURRENT), &LoadOptions { projector, ..on_cpu() }).unwrap();
     let image = Image::open(path("../images/files/grey.png")).unwrap();
     let mut prompt = vec![1, 7, 2];
-    let pictures = Pictures::place((engine.sight().unwrap(), 7), &[image], &mut prompt, &mut [], usize::MAX).unwrap();
-    let prompt = pictures.text(&prompt).unwrap();
+    let images =
+        PromptImages::expand(runner.vision_config().unwrap(), 7, &[image], &mut prompt, &mut [], usize::MAX).unwrap();
+    let prompt = images.with_placeholders(&prompt).unwrap();
 
-    let mut scheduler = Scheduler::plain(engine, POLICY);
+    let mut scheduler = Scheduler::plain(runner, POLICY);
     for id in 0..4 {
-        let request = Request { pictures: pictures.clone(), ..request(id, &prompt, Sampling::default(), 2) };
+        let request = Request { images: images.clone(), ..request(id, &prompt, Sampling::default(), 2) };
         scheduler.submit(RequestId(id), request);
     }
     scheduler.submit(RequestId(4), request(4, &[1, 2], Sampling::default(), 2));
     let mut outcomes = Outcomes::new();
-    scheduler.step_into(&mut outcomes);
+    scheduler.iterate_into(&mut outcomes);
     assert_eq!(Vec::from_iter(outcomes.keys().map(|id| id.0)), [0, 1, 4]);
     finish_all(&mut scheduler, &mut outcomes);
     assert!(outcomes.values().all(|outcome| outcome.tokens.len() == 2));
@@ -62,19 +64,19 @@ fn requests_with_images_leave_places_to_those_without() {
 fn a_scored_prompt_that_resumes_from_the_disk_gets_all_its_pages() {
     let folder = tempfile::tempdir().unwrap();
     let spill = Spill::open(Spill::prepare(folder.path()).unwrap(), [1; 32], u64::MAX);
-    let mut scheduler = Scheduler::new(load(DENSE), Drafting::default(), PrefixCache::new(Some(spill)), POLICY);
-    let scored = || Request { scores_prompt: true, ..request(1, &text(1, 250), Sampling::default(), 2) };
+    let mut scheduler = Scheduler::new(load(DENSE), Speculator::default(), PrefixCache::new(Some(spill)), POLICY);
+    let scored = || Request { scores_prompt: true, ..request(1, &random_tokens(1, 250), Sampling::default(), 2) };
     let mut outcomes = Outcomes::new();
     scheduler.submit(RequestId(1), scored());
     while outcomes.get(&RequestId(1)).is_none_or(|outcome| outcome.log_probabilities.len() < 40) {
-        scheduler.step_into(&mut outcomes);
+        scheduler.iterate_into(&mut outcomes);
     }
     scheduler.save_cache();
 
     // Meanwhile another text fills the cache, and leaves just the page that the disk has for it.
     let preempted = std::mem::take(&mut scheduler.waiting);
-    scheduler.engine.capacity = Capacity { slots: 4, pages: 6 };
-    scheduler.complete(request(2, &text(2, 300), Sampling::default(), 1));
+    scheduler.runner.capacity = Capacity { slots: 4, pages: 6 };
+    scheduler.complete(request(2, &random_tokens(2, 300), Sampling::default(), 1));
     scheduler.waiting = preempted;
     finish_all(&mut scheduler, &mut outcomes);
     assert_eq!(outcomes[&RequestId(1)].log_probabilities, scheduler.complete(scored()).log_probabilities);
@@ -83,11 +85,11 @@ fn a_scored_prompt_that_resumes_from_the_disk_gets_all_its_pages() {
 #[test]
 fn a_short_prompt_does_not_wait_for_a_whole_batch_of_a_long_one() {
     let mut scheduler = Scheduler::plain(load(DENSE), Policy { prefers_whole_batches: true, ..POLICY });
-    scheduler.submit(RequestId(0), request(0, &text(0, 2000), Sampling::default(), 1));
-    scheduler.submit(RequestId(1), request(1, &text(1, 5), Sampling::default(), 1));
+    scheduler.submit(RequestId(0), request(0, &random_tokens(0, 2000), Sampling::default(), 1));
+    scheduler.submit(RequestId(1), request(1, &random_tokens(1, 5), Sampling::default(), 1));
     let mut outcomes = Outcomes::new();
     while outcomes.get(&RequestId(1)).is_none_or(|short| short.finish.is_none()) {
-        scheduler.step_into(&mut outcomes);
+        scheduler.iterate_into(&mut outcomes);
     }
     assert!((1..16).contains(&scheduler.running[0].sequence.tokens().len()));
 }

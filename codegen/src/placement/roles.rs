@@ -1,0 +1,67 @@
+//! What a placement needs to know of a model's steps: their layers, and the bytes of each layer.
+
+use std::collections::HashMap;
+
+use tensorweld_graph::{NodeId, Rows, State, Weight};
+use tensorweld_ops::NGrams;
+
+use crate::{Fused, Matrices, Step, Work};
+
+/// The facts about a step that decide its device.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Role {
+    /// The step's layer. The embedding counts with the first, and the head, with any MTP head, is one past the last.
+    pub layer: usize,
+    /// Whether the step multiplies by routed experts.
+    pub is_routed: bool,
+}
+
+/// The bytes that one layer, or the head, brings to its device.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct LayerBytes {
+    /// The bytes of its routed experts, as the file stores them.
+    pub experts: usize,
+    /// The bytes of its other matrices, and of one sequence's state.
+    pub rest: usize,
+}
+
+impl Fused {
+    /// Every step with its role, except row programs, which follow their readers. The layers never descend.
+    pub(super) fn roles(&self) -> impl Iterator<Item = (&Step, Role)> {
+        let before_head = self.steps.iter().take_while(|step| step.rows != Rows::Outputs);
+        let head = before_head.filter_map(|step| step.layer(&self.graph)).max().map_or(1, |last| last + 1);
+        let mut layer = 0;
+        self.steps.iter().filter(|step| !matches!(step.work, Work::Rows(_))).map(move |step| {
+            let own = if step.rows == Rows::Outputs { head } else { step.layer(&self.graph).unwrap_or(0) };
+            layer = own.clamp(layer, head);
+            let is_routed = match &step.work {
+                Work::Matmuls(groups) => matches!(groups[0].matrices, Matrices::Routed { .. }),
+                _ => false,
+            };
+            (step, Role { layer, is_routed })
+        })
+    }
+
+    /// An estimate for each layer, and then for the head, that needs no device. `state_bytes` gives the size of one
+    /// sequence's share of a state declaration.
+    pub fn layer_bytes(&self, state_bytes: impl Fn(NodeId, State) -> usize) -> Vec<LayerBytes> {
+        let graph = &self.graph;
+        let mut uncounted_states: HashMap<NodeId, State> = graph.states().collect();
+        let mut layers = Vec::new();
+        for (step, role) in self.roles() {
+            layers.resize(role.layer + 1, LayerBytes::default());
+            let LayerBytes { experts, rest } = &mut layers[role.layer];
+            let operands = || step.nodes.iter().flat_map(|&id| graph.inputs(id));
+            for (id, state) in operands().filter_map(|id| uncounted_states.remove_entry(&id)) {
+                *rest = rest.saturating_add(state_bytes(id, state));
+            }
+            // A table of n-grams stays in its file.
+            if step.op(graph) != NGrams::NAME {
+                let weights: usize = operands().filter_map(|id| graph[id].op.weight()).map(Weight::byte_len).sum();
+                let total = if role.is_routed { experts } else { rest };
+                *total = total.saturating_add(weights);
+            }
+        }
+        layers
+    }
+}

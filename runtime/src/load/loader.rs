@@ -1,0 +1,204 @@
+//! Loads each device's part of a model, and joins the parts into one model runner.
+
+use std::collections::HashSet;
+
+use tensorweld_codegen::{CompiledModel, Executor, LoadSettings, Pipeline, PipelineSchedule};
+use tensorweld_formats::Checkpoint;
+use tensorweld_graph::{MIN_RING_BATCH, NodeId};
+use tensorweld_models::Families;
+
+use super::batch_invariance::InvarianceCheck;
+use super::projector::Projector;
+use super::spec::DraftModelSpec;
+use super::{LoadProgress, ModelSpec, Placement, ProgressListener, Settings};
+use crate::device::{Machine, ResolvedDevice};
+use crate::kv_cache::Capacity;
+use crate::runner::{DevicePart, ModelRunner, StepLayout};
+use crate::vision::VisionEncoder;
+use crate::{Error, LoadOptions, Result};
+
+/// A model on its devices.
+pub(crate) struct Loaded {
+    pub runner: ModelRunner,
+    /// A separate draft model, on the device of the head.
+    pub draft_model: Option<ModelRunner>,
+    /// The devices, in words.
+    pub device: String,
+    /// Why those devices, where that is more than the user's word.
+    pub device_reason: Option<String>,
+    /// A description of all that decides the bits and the layout of the KV cache, apart from the model's files.
+    pub numerics: String,
+    /// The files besides the model's own that affect the KV cache: a vision tower and a DFlash drafter.
+    pub companions: Vec<Checkpoint>,
+    pub has_experts: bool,
+    pub layout: StepLayout,
+}
+
+/// What the backends say of the arithmetic of the kernels that they chose.
+#[derive(Default)]
+pub(crate) struct KernelChoices {
+    descriptions: Vec<String>,
+    /// The graph's int8 values that are never rounded.
+    unquantised: HashSet<NodeId>,
+}
+
+impl Loaded {
+    pub fn new(
+        checkpoint: &Checkpoint,
+        options: &LoadOptions,
+        machine: &Machine,
+        progress: ProgressListener,
+    ) -> Result<Self> {
+        Families::check_is_model(checkpoint).map_err(Error::from_family)?;
+        let spec = ModelSpec::new(checkpoint, options)?;
+        let mut placement = Placement::for_loading(&spec, options, machine)?;
+        for note in placement.notes() {
+            tracing::info!("{note}");
+        }
+        let Placement { settings, capacity, .. } = placement;
+        let load = LoadSettings {
+            max_pages: capacity.pages,
+            on_kernels: &|done, total| progress(LoadProgress::Kernels { done, total }),
+            on_weights: &|done, total| progress(LoadProgress::Weights { done, total }),
+        };
+
+        let mut invariance = InvarianceCheck::begin(&mut placement, &spec.checkpoint)?;
+        let (mut runner, mut kernels) = loop {
+            let (executor, kernels) = load_executor(&spec, &mut placement, load)?;
+            let mut runner = ModelRunner::new(&spec.model, executor, settings.compile_options(), capacity);
+            if invariance.passes(&mut runner, &mut placement)? {
+                break (runner, kernels);
+            }
+        };
+
+        let head = &placement.head().resolved;
+        let mut companions = Vec::new();
+        if let Some(projector) = &spec.projector {
+            runner.vision = Some(load_vision_tower(projector, head, settings, load, &mut kernels)?);
+            companions.push(projector.checkpoint.clone());
+        }
+        if let Some(path) = options.drafter.as_ref().filter(|_| runner.dflash.is_some()) {
+            companions.push(Checkpoint::open(path)?);
+        }
+        let draft_model = spec.draft_model.as_ref().map(|own| load_draft_model(own, &placement, load)).transpose()?;
+        Ok(Self {
+            numerics: numerics(&spec, options, &placement, &runner, &kernels),
+            layout: step_layout(&spec, &placement, kernels.unquantised),
+            runner,
+            draft_model,
+            device: placement.label(),
+            device_reason: placement.reason,
+            companions,
+            has_experts: placement.has_experts,
+        })
+    }
+}
+
+/// Compiles and checks every device's part, and then loads them as one executor.
+pub(crate) fn load_executor(
+    spec: &ModelSpec,
+    placement: &mut Placement,
+    load: LoadSettings<'_>,
+) -> Result<(Box<dyn Executor>, KernelChoices)> {
+    let checkpoint = &spec.checkpoint;
+    let settings = placement.settings;
+    let mut kernels = KernelChoices::default();
+    let mut parts = Vec::new();
+    for assignment in &mut placement.assignments {
+        let compiled = match assignment.compiled.take() {
+            Some(compiled) => compiled,
+            None => settings.compile(&assignment.resolved, assignment.fused.clone(), checkpoint)?,
+        };
+        let compiled = self_checked(compiled, checkpoint)?;
+        assignment.fused = compiled.fused().clone();
+        kernels.descriptions.extend(compiled.arithmetic());
+        kernels.unquantised.extend(compiled.unquantised());
+        parts.push(compiled);
+    }
+
+    let executors = parts.into_iter().map(|compiled| compiled.load(checkpoint, load).map_err(Error::from_backend));
+    let mut executors = executors.collect::<Result<Vec<_>>>()?;
+    if executors.len() == 1 {
+        return Ok((executors.remove(0), kernels));
+    }
+    let pipeline = Pipeline::new(executors, placement.schedule.clone(), settings.batch).map_err(Error::from_backend)?;
+    Ok((Box::new(pipeline), kernels))
+}
+
+/// The model, less any kernels that fail their self-check on the device.
+fn self_checked(compiled: Box<dyn CompiledModel>, checkpoint: &Checkpoint) -> Result<Box<dyn CompiledModel>> {
+    Ok(compiled.self_check(checkpoint).map_err(Error::from_backend)?.unwrap_or(compiled))
+}
+
+fn load_vision_tower(
+    projector: &Projector,
+    head: &ResolvedDevice,
+    model_settings: Settings,
+    load: LoadSettings<'_>,
+    kernels: &mut KernelChoices,
+) -> Result<VisionEncoder> {
+    let Projector { checkpoint, tower, fused, .. } = projector;
+    tracing::info!("images are read by the tower in {}", checkpoint.path().display());
+    let device = if projector.is_on_cpu && head.is_gpu() { &ResolvedDevice::Cpu } else { head };
+    let max_tokens = projector.max_image_tokens(device.is_gpu());
+    let compiled = projector.settings(model_settings, max_tokens).compile(device, fused.clone(), checkpoint)?;
+    let compiled = self_checked(compiled, checkpoint)?;
+    kernels.descriptions.extend(compiled.arithmetic());
+    let executor =
+        compiled.load(checkpoint, LoadSettings { max_pages: usize::MAX, ..load }).map_err(Error::from_backend)?;
+    VisionEncoder::new(tower, executor, max_tokens, model_settings.context)
+}
+
+fn load_draft_model(spec: &DraftModelSpec, placement: &Placement, load: LoadSettings<'_>) -> Result<ModelRunner> {
+    let DraftModelSpec { checkpoint, model, fused } = spec;
+    let compiled = placement.settings.compile(&placement.head().resolved, fused.clone(), checkpoint)?;
+    let executor = self_checked(compiled, checkpoint)?.load(checkpoint, load).map_err(Error::from_backend)?;
+    // It drafts on a fork of each sequence.
+    let capacity = Capacity { slots: 2 * placement.capacity.slots, ..placement.capacity };
+    Ok(ModelRunner::new(model, executor, placement.settings.compile_options(), capacity))
+}
+
+/// See [`Loaded::numerics`].
+fn numerics(
+    spec: &ModelSpec,
+    options: &LoadOptions,
+    placement: &Placement,
+    runner: &ModelRunner,
+    kernels: &KernelChoices,
+) -> String {
+    let mut facts = vec![
+        format!("{} activations", options.activations),
+        format!("{} KV cache", options.kv_dtype),
+        format!("built-in drafter {}", runner.has_builtin_drafter()),
+        placement.arithmetic(),
+    ];
+    facts.extend(kernels.descriptions.iter().cloned());
+    let has_windows = spec.model.graph.states().any(|(_, state)| state.extent().is_window());
+    if has_windows && placement.settings.batch > MIN_RING_BATCH {
+        facts.push(format!("ring buffers for batches of {}", placement.settings.batch));
+    }
+    if let Some((projector, config)) = spec.projector.as_ref().zip(runner.vision_config()) {
+        facts.push(format!("{:?}, on the CPU {}", config.patching, projector.is_on_cpu));
+    }
+    facts.join("; ")
+}
+
+fn step_layout(spec: &ModelSpec, placement: &Placement, unquantised: HashSet<NodeId>) -> StepLayout {
+    let assignments = &placement.assignments;
+    let schedule = match &assignments[..] {
+        // The reference has steps of its own, and so other stages than fusion made.
+        [only] => PipelineSchedule::single_device(&only.fused),
+        _ => placement.schedule.clone(),
+    };
+    StepLayout {
+        parts: assignments
+            .iter()
+            .map(|own| DevicePart { label: own.label.clone(), fused: own.fused.clone() })
+            .collect(),
+        schedule,
+        head_device: assignments.iter().position(|own| own.has_head).unwrap_or(0),
+        unquantised,
+        kv_cache: placement.settings.kv_cache,
+        checkpoint: spec.checkpoint.clone(),
+    }
+}

@@ -1,0 +1,385 @@
+//! Works out a placement from the options and the machine. It reads no weight.
+
+use std::ops::Range;
+
+use tensorweld_codegen::{CompiledModel, Fused, LayerBytes, Memory, Placed, Role, Step, place};
+use tensorweld_graph::PAGE_TOKENS;
+use tensorweld_reference::host::StateLayout;
+
+use super::budget::{Budget, Claim};
+use super::{GPU_BATCH, ModelSpec, Placement, Purpose, Settings};
+use crate::device::{Machine, ResolvedDevice, choose_automatically};
+use crate::distributed::{DeviceAssignment, DeviceMemory, split_by_memory, split_by_shares};
+use crate::scheduler::Policy;
+use crate::{Activations, Device, Error, LoadOptions, Result};
+
+/// When no context is given, `auto` passes over a GPU, and experts stay in the file, to make room for this many tokens.
+const PREFERRED_CONTEXT: usize = 4096;
+/// A model is refused sooner than cut to fewer tokens.
+const MIN_CONTEXT: usize = 256;
+/// A large batch may take one part in this many of the room for the KV cache, if that cuts the context.
+const KV_CACHE_PARTS: usize = 10;
+/// The slots for snapshots of recurrent state in the prefix cache, besides those of running requests.
+const SNAPSHOT_SLOTS: usize = 12;
+
+impl Placement {
+    /// The placement to load a model with. It is an error if a device is missing, or the model does not fit.
+    pub fn for_loading(spec: &ModelSpec, options: &LoadOptions, machine: &Machine) -> Result<Self> {
+        let mut placement = Planner::new(spec, machine, Purpose::Loading)?.plan(options)?;
+        placement.refusal.take().map_or(Ok(placement), |refusal| Err(Error::Resources(refusal)))
+    }
+
+    /// The placement for `info` and `dump`. A typical GPU stands in for a missing one, and stated limits for real memory.
+    pub fn for_inspection(spec: &ModelSpec, options: &LoadOptions, machine: &Machine) -> Result<Self> {
+        Planner::new(spec, machine, Purpose::Inspection)?.plan(options)
+    }
+}
+
+/// Tries one model on one machine, with any options.
+pub(super) struct Planner<'a> {
+    pub spec: &'a ModelSpec,
+    pub machine: &'a Machine,
+    pub purpose: Purpose,
+    fused: Fused,
+}
+
+/// A placement before its context is cut. It may not fit.
+pub(super) struct Candidate {
+    pub placement: Placement,
+    /// The context that it must have room for.
+    pub min_context: usize,
+    /// The context that it should have room for.
+    preferred_context: usize,
+    /// The number of layers that have routed experts.
+    pub expert_layers: usize,
+}
+
+impl Candidate {
+    /// The longest sequence that it has room for.
+    pub fn max_tokens(&self) -> usize {
+        self.placement.budget.tightest().map_or(usize::MAX, |pool| pool.max_tokens())
+    }
+
+    pub fn fits(&self) -> bool {
+        self.max_tokens() >= self.min_context
+    }
+}
+
+/// The devices that take part in a placement.
+struct Roster {
+    devices: Vec<Device>,
+    resolved: Vec<ResolvedDevice>,
+    /// How many were named, and so own layers. The CPU may follow them, for experts and for ops without a GPU kernel.
+    named: usize,
+    budget: Budget,
+}
+
+impl<'a> Planner<'a> {
+    pub fn new(spec: &'a ModelSpec, machine: &'a Machine, purpose: Purpose) -> Result<Self> {
+        Ok(Self { spec, machine, purpose, fused: spec.fused()? })
+    }
+
+    /// Chooses the device if that is left open, places the model, and cuts the context to what fits.
+    fn plan(&self, options: &LoadOptions) -> Result<Placement> {
+        let mut options = options.clone();
+        let mut reason = None;
+        let mut accepted = None;
+        if let [] | [Device::Auto] = options.devices[..] {
+            let (device, why) = choose_automatically(self.machine, |device| {
+                let (candidate, why) = self.try_gpu(&LoadOptions { devices: vec![device], ..options.clone() })?;
+                accepted = Some(candidate);
+                Ok(why)
+            });
+            options.devices = vec![device];
+            reason = Some(why);
+        }
+        let candidate = accepted.map_or_else(|| self.try_options(&options), Ok)?;
+        let refusal = (!candidate.fits()).then(|| self.refusal(&candidate, &options));
+
+        let Candidate { mut placement, min_context, .. } = candidate;
+        let max_tokens = placement.capacity.pages.saturating_mul(PAGE_TOKENS).max(min_context);
+        let context = placement.settings.context;
+        if let Some(pool) = placement.budget.tightest().filter(|_| max_tokens < context) {
+            let device = placement.assignments[pool.devices[0]].device;
+            let note =
+                format!("the context is cut from {context} to {max_tokens} tokens to fit {device}: {}", pool.supply);
+            placement.context_note = Some(note);
+            placement.settings.context = max_tokens;
+            for assignment in &mut placement.assignments {
+                assignment.compiled = None;
+            }
+        }
+        let warning =
+            placement.assignments.iter().find_map(|assignment| assignment.resolved.warning()).map(str::to_owned);
+        Ok(Placement { reason: reason.or(warning), refusal, ..placement })
+    }
+
+    /// Tries a GPU for `auto`. It returns the candidate with the reason to take it, or the reason to pass the GPU over.
+    fn try_gpu(&self, options: &LoadOptions) -> std::result::Result<(Candidate, String), String> {
+        let candidate = self.try_options(options).map_err(|why| format!("cannot run this model: {why}"))?;
+        let context = candidate.preferred_context;
+        let reason = match candidate.placement.budget.pools_of(0).min_by_key(|pool| pool.max_tokens()) {
+            Some(pool) if pool.max_tokens() < context => {
+                return Err(format!("has too little memory: {}", pool.compare(context)));
+            }
+            Some(pool) => pool.compare(context),
+            None => "the GPU does not tell its memory".to_owned(),
+        };
+        Ok((candidate, reason))
+    }
+
+    /// Places the model on the devices that `options` names, whether or not it fits. If the batch is left open, one GPU gets
+    /// a large one, unless that costs too much of the KV cache.
+    pub fn try_options(&self, options: &LoadOptions) -> Result<Candidate> {
+        let large_batch = LoadOptions { batch: Some(GPU_BATCH), ..options.clone() };
+        let large = self.may_take_large_batch(options).then(|| self.try_as_given(&large_batch).ok()).flatten();
+        let Some(large) = large.filter(|large| large.placement.assignments.len() == 1) else {
+            return self.try_as_given(options);
+        };
+        let Placement { capacity, settings, .. } = large.placement;
+        let has_whole_context = capacity.pages >= settings.context.div_ceil(PAGE_TOKENS);
+        if has_whole_context && capacity.slots == wanted_slots(options)? {
+            return Ok(large);
+        }
+        let small = self.try_as_given(options)?;
+        let other = small.placement.capacity;
+        let keeps_pages = has_whole_context || capacity.pages >= other.pages - other.pages / KV_CACHE_PARTS;
+        let is_affordable =
+            large.max_tokens() >= large.preferred_context && keeps_pages && capacity.slots >= other.slots;
+        Ok(if is_affordable { large } else { small })
+    }
+
+    /// Whether the batch is left open, on one GPU whose memory is known. Several devices work on a prompt together only
+    /// if it has several chunks.
+    fn may_take_large_batch(&self, options: &LoadOptions) -> bool {
+        let [device] = options.devices[..] else { return false };
+        let resolved = ResolvedDevice::new(device, self.machine);
+        let hides_memory =
+            matches!(&resolved, ResolvedDevice::Gpu(gpu) if gpu.free_bytes.or(gpu.total_bytes).is_none());
+        options.batch.is_none() && resolved.suits_large_batches() && !(hides_memory && options.memory_limits.is_empty())
+    }
+
+    fn try_as_given(&self, options: &LoadOptions) -> Result<Candidate> {
+        let mut settings = self.spec.settings(options)?;
+        let min_context = options.context.unwrap_or(MIN_CONTEXT).min(settings.context);
+        let preferred_context = options.context.unwrap_or(PREFERRED_CONTEXT).min(settings.context);
+        let layers = self.layer_bytes(settings, preferred_context);
+        let expert_layers = layers.iter().filter(|layer| layer.experts > 0).count();
+        let roster = self.roster(options, settings, &layers)?;
+        let (mut assignments, schedule) = self.assign(options, settings, &layers, &roster)?;
+        let uses_fp8 = |assignment: &DeviceAssignment| assignment.compiled.as_ref().is_some_and(|own| own.uses_fp8());
+        if options.activations == Activations::Fp8 && !assignments.iter().any(uses_fp8) {
+            return Err(fp8_refusal(&assignments));
+        }
+
+        let mut budget = roster.budget;
+        budget.charge(&assignments);
+        let cpu = roster.devices.iter().position(|&device| device == Device::Cpu);
+        let is_cpu_short =
+            cpu.is_some_and(|cpu| budget.pools_of(cpu).any(|pool| pool.max_tokens() < preferred_context));
+        if is_cpu_short && expert_layers > 0 {
+            settings.cpu.mapped_experts = true;
+            for assignment in assignments.iter_mut().filter(|assignment| assignment.device == Device::Cpu) {
+                let resident_weights = assignment.memory.weights;
+                self.compile(assignment, settings)?;
+                assignment.mapped_bytes = (resident_weights - assignment.memory.weights) as u64;
+            }
+            budget.charge(&assignments);
+        }
+        let placement = Placement {
+            assignments,
+            schedule,
+            settings,
+            capacity: budget.capacity(wanted_slots(options)?, preferred_context),
+            budget,
+            has_experts: expert_layers > 0,
+            reason: None,
+            context_note: None,
+            refusal: None,
+        };
+        Ok(Candidate { placement, min_context, preferred_context, expert_layers })
+    }
+
+    /// The size of each layer, and then of the head, with the state of one sequence of `context` tokens.
+    fn layer_bytes(&self, settings: Settings, context: usize) -> Vec<LayerBytes> {
+        self.fused.layer_bytes(|id, state| {
+            let layout =
+                StateLayout::of(&self.fused.graph, std::iter::once((id, state)), settings.kv_cache, settings.batch);
+            layout.page_bytes.saturating_mul(context.div_ceil(PAGE_TOKENS)).saturating_add(layout.slot_bytes)
+        })
+    }
+
+    /// Checks the devices that the options name, and adds the CPU if GPUs leave work to it.
+    fn roster(&self, options: &LoadOptions, settings: Settings, layers: &[LayerBytes]) -> Result<Roster> {
+        check_device_list(options, layers.len() - 1)?;
+        let mut devices = options.devices.clone();
+        let named = devices.len();
+        let mut resolved: Vec<_> = devices.iter().map(|&device| ResolvedDevice::new(device, self.machine)).collect();
+        let mut needs_cpu = options.cpu_experts > 0 && layers.iter().any(|layer| layer.experts > 0);
+        for device in &resolved {
+            if let (ResolvedDevice::TypicalGpu { why_unusable, .. }, Purpose::Loading) = (device, self.purpose) {
+                return Err(Error::Device(why_unusable.clone()));
+            }
+            let backend = settings.backend(device)?;
+            needs_cpu |= !self.fused.steps.iter().all(|step| backend.supports(&self.fused.graph, step));
+        }
+        if needs_cpu && resolved.iter().all(ResolvedDevice::is_gpu) {
+            devices.push(Device::Cpu);
+            resolved.push(ResolvedDevice::Cpu);
+        }
+
+        let limits = options.memory_limits.iter().cycle().take(named).copied().map(Some).chain(std::iter::repeat(None));
+        let claims = resolved.iter().zip(limits).map(|(device, stated_limit)| Claim { device, stated_limit });
+        let budget = Budget::new(&Vec::from_iter(claims), self.machine.memory, self.purpose);
+        Ok(Roster { devices, resolved, named, budget })
+    }
+
+    /// Deals the layers out to the devices, and compiles each one's part to learn its memory.
+    fn assign(
+        &self,
+        options: &LoadOptions,
+        settings: Settings,
+        layers: &[LayerBytes],
+        roster: &Roster,
+    ) -> Result<(Vec<DeviceAssignment>, tensorweld_codegen::PipelineSchedule)> {
+        let Roster { devices, resolved, .. } = roster;
+        let ranges = layer_ranges(options, layers, roster)?;
+        let owner = |layer: usize| ranges.partition_point(|range| range.end <= layer);
+        let has_gpu_experts = |&layer: &usize| layers[layer].experts > 0 && resolved[owner(layer)].is_gpu();
+        let offloaded: Vec<usize> = (0..layers.len()).filter(has_gpu_experts).take(options.cpu_experts).collect();
+
+        let graph = &self.fused.graph;
+        let backends = resolved.iter().map(|device| settings.backend(device)).collect::<Result<Vec<_>>>()?;
+        let cpu = devices.iter().position(|&device| device == Device::Cpu);
+        let device_of = |step: &Step, role: Role| {
+            let owner = owner(role.layer);
+            let is_offloaded = role.is_routed && offloaded.contains(&role.layer);
+            cpu.filter(|_| is_offloaded || !backends[owner].supports(graph, step)).unwrap_or(owner)
+        };
+        let Placed { parts, schedule } = place(&self.fused, devices.len(), device_of).map_err(Error::from_backend)?;
+
+        let mut assignments = Vec::new();
+        for (index, fused) in parts.into_iter().enumerate() {
+            let Range { start, end } = ranges.get(index).cloned().unwrap_or(0..0);
+            let lacks_gpu_kernel = |step: &&Step| !backends.iter().all(|backend| backend.supports(graph, step));
+            let mut assignment = DeviceAssignment {
+                device: devices[index],
+                resolved: resolved[index].clone(),
+                label: resolved[index].label(devices[index], settings.cpu),
+                layers: start..end.min(layers.len() - 1),
+                has_head: end == layers.len(),
+                expert_layers: if cpu == Some(index) { offloaded.len() } else { 0 },
+                fallback_ops: fused.steps.iter().filter(lacks_gpu_kernel).map(|step| step.op(graph)).collect(),
+                mapped_bytes: 0,
+                memory: Memory::default(),
+                compiled: None,
+                fused,
+            };
+            self.compile(&mut assignment, settings)?;
+            assignments.push(assignment);
+        }
+        Ok((assignments, schedule))
+    }
+
+    /// Compiles a device's part, and notes the memory that it takes with whatever else runs there.
+    fn compile(&self, assignment: &mut DeviceAssignment, settings: Settings) -> Result<()> {
+        let compiled = settings.compile(&assignment.resolved, assignment.fused.clone(), &self.spec.checkpoint)?;
+        assignment.memory = match assignment.has_head {
+            true => self.memory_beside_head(&*compiled, &assignment.resolved, settings)?,
+            false => compiled.memory(),
+        };
+        assignment.compiled = Some(compiled);
+        Ok(())
+    }
+
+    /// The memory of the part that has the head, with the vision tower and the draft model that share its device.
+    fn memory_beside_head(
+        &self,
+        part: &dyn CompiledModel,
+        device: &ResolvedDevice,
+        settings: Settings,
+    ) -> Result<Memory> {
+        let mut memory = part.memory();
+        if let Some(projector) =
+            self.spec.projector.as_ref().filter(|projector| !(projector.is_on_cpu && device.is_gpu()))
+        {
+            let settings = projector.settings(settings, projector.budgeted_image_tokens());
+            let tower = settings.compile(device, projector.fused.clone(), &projector.checkpoint)?.memory();
+            memory.weights += tower.weights;
+            memory.working += tower.working + (tower.page + tower.page_extra) * settings.context.div_ceil(PAGE_TOKENS);
+        }
+        if let Some(draft_model) = &self.spec.draft_model {
+            let drafter = settings.compile(device, draft_model.fused.clone(), &draft_model.checkpoint)?.memory();
+            memory.weights += drafter.weights;
+            memory.working += drafter.working;
+            // It drafts on a fork of each sequence.
+            memory.slot += 2 * drafter.slot;
+            memory.page += drafter.page;
+            memory.draft_page += drafter.page;
+            memory.page_extra += drafter.page_extra;
+        }
+        Ok(memory)
+    }
+}
+
+/// The slots for the running requests and for the prefix cache's snapshots.
+fn wanted_slots(options: &LoadOptions) -> Result<usize> {
+    Ok(Policy::new(options)?.parallel + SNAPSHOT_SLOTS)
+}
+
+/// Refuses a list of devices that cannot share a model of this many layers, or that does not match the memory limits.
+fn check_device_list(options: &LoadOptions, layers: usize) -> Result<()> {
+    let LoadOptions { devices, memory_limits, .. } = options;
+    let refuse = |message: String| Err(Error::InvalidOption(message));
+    let named = devices.len();
+    let must_be_alone = devices.iter().find(|device| matches!(device, Device::Auto | Device::Reference));
+    if let Some(device) = must_be_alone.filter(|_| named > 1) {
+        return refuse(format!("{device} cannot be one of several devices; list cpu, cuda[:N] and wgpu[:N]"));
+    }
+    if named > layers + 1 {
+        return refuse(format!("{named} devices are too many for a model of {layers} layers and a head"));
+    }
+    let sizes = memory_limits.len();
+    if ![0, 1, named].contains(&sizes) {
+        let example = (0..sizes).map(|index| Device::Cuda(index).to_string()).collect::<Vec<_>>().join(",");
+        return refuse(format!("--memory-limit has {sizes} sizes; name as many devices, as in --device {example}"));
+    }
+    Ok(())
+}
+
+/// The layers of each named device, where the head counts as one more: as `--split` says, or else by the devices' memory.
+fn layer_ranges(options: &LoadOptions, layers: &[LayerBytes], roster: &Roster) -> Result<Vec<Range<usize>>> {
+    if !options.split.is_empty() {
+        return split_by_shares(layers.len() - 1, &options.split, roster.named);
+    }
+    // Which layers lie on GPUs is not yet known, so this assumes that the first ones with experts do.
+    let mut sizes: Vec<f64> = layers.iter().map(|layer| layer.experts as f64 + layer.rest as f64).collect();
+    for (size, layer) in sizes.iter_mut().zip(layers).filter(|(_, layer)| layer.experts > 0).take(options.cpu_experts) {
+        *size = layer.rest as f64;
+    }
+    // A device that does not tell its memory is taken to be like the smallest of the others.
+    let shares: Vec<Option<u64>> = (0..roster.named).map(|device| roster.budget.fair_share(device)).collect();
+    let smallest = shares.iter().flatten().copied().min().unwrap_or(u64::MAX);
+    let memory = |(share, &device): (Option<u64>, &Device)| DeviceMemory {
+        bytes: share.unwrap_or(smallest).max(1) as f64,
+        can_overflow: device == Device::Cpu,
+    };
+    Ok(split_by_memory(&sizes, &Vec::from_iter(shares.into_iter().zip(&roster.devices).map(memory))))
+}
+
+/// The error for `--activations fp8` when no matmul would take FP8 activations.
+fn fp8_refusal(assignments: &[DeviceAssignment]) -> Error {
+    let has_fp8 = |assignment: &&DeviceAssignment| {
+        assignment.resolved.target().and_then(|target| target.card).is_some_and(|card| card.has_fp8())
+    };
+    let why = match assignments.iter().find(has_fp8) {
+        None => format!(
+            "needs an NVIDIA card of compute capability 8.9 or later through CUDA, not {}",
+            assignments[0].label
+        ),
+        Some(DeviceAssignment { label, .. }) => {
+            format!("needs FP8 weights, on data-centre cards with a scale for each 128, and {label} has none")
+        }
+    };
+    Error::InvalidOption(format!("--activations fp8 {why}; use --activations auto"))
+}

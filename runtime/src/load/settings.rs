@@ -1,0 +1,114 @@
+//! The settings that a model's options resolve to, and the backend that they give for each device.
+
+use tensorweld_codegen::{Backend, CompileOptions, CompiledModel, Fused, KvCacheType};
+use tensorweld_cpu::{CpuBackend, Isa};
+use tensorweld_driver::{Adapter, Target};
+use tensorweld_formats::Checkpoint;
+use tensorweld_reference::ReferenceBackend;
+
+use crate::device::{ResolvedDevice, default_threads};
+use crate::{Activations, Error, InstructionSet, KvDtype, LoadOptions, Result};
+
+const MAX_THREADS: usize = 1024;
+const MAX_BATCH: usize = 16_384;
+const DEFAULT_BATCH: usize = 512;
+/// The default batch on one GPU that has room for it.
+pub(crate) const GPU_BATCH: usize = 2048;
+
+/// The options that decide how a model is compiled, with every default filled in.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Settings {
+    /// The most tokens in a forward pass.
+    pub batch: usize,
+    /// The most tokens in a sequence.
+    pub context: usize,
+    pub kv_cache: KvCacheType,
+    pub activations: Activations,
+    pub cpu: CpuBackend,
+}
+
+impl Settings {
+    /// The settings for a model whose own limit is `context_length` tokens, before memory has a say.
+    pub fn new(options: &LoadOptions, context_length: usize) -> Result<Self> {
+        let context =
+            check_count("the context", options.context, usize::MAX)?.unwrap_or(usize::MAX).min(context_length);
+        let cpu = CpuBackend {
+            isa: Isa::best(options.instruction_set.map(isa)),
+            threads: check_count("threads", options.threads, MAX_THREADS)?.unwrap_or_else(default_threads),
+            mapped_experts: false,
+        };
+        let batch = check_count("the batch", options.batch, MAX_BATCH)?.unwrap_or(DEFAULT_BATCH).min(context);
+        Ok(Self { batch, context, kv_cache: kv_cache_type(options.kv_dtype), activations: options.activations, cpu })
+    }
+
+    /// The part of the settings that every backend takes.
+    pub fn compile_options(self) -> CompileOptions {
+        CompileOptions { batch: self.batch, context: self.context, kv_cache: self.kv_cache }
+    }
+
+    /// The backend for a device. No other code chooses among the backends.
+    pub fn backend(self, device: &ResolvedDevice) -> Result<Box<dyn Backend>> {
+        match device {
+            ResolvedDevice::Reference => Ok(Box::new(ReferenceBackend)),
+            ResolvedDevice::Cpu => Ok(Box::new(self.cpu)),
+            ResolvedDevice::Gpu(adapter) => gpu_backend(adapter.target, Some(adapter), self.activations),
+            ResolvedDevice::TypicalGpu { target, .. } => gpu_backend(**target, None, self.activations),
+        }
+    }
+
+    /// Compiles steps for a device, from the checkpoint's headers alone.
+    pub fn compile(
+        self,
+        device: &ResolvedDevice,
+        fused: Fused,
+        checkpoint: &Checkpoint,
+    ) -> Result<Box<dyn CompiledModel>> {
+        self.backend(device)?.compile(fused, checkpoint, self.compile_options()).map_err(Error::from_backend)
+    }
+}
+
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+fn gpu_backend(target: Target, adapter: Option<&Adapter>, activations: Activations) -> Result<Box<dyn Backend>> {
+    use tensorweld_gpu::{GpuBackend, Precision};
+
+    let precision = match activations {
+        Activations::Auto => Precision::Half,
+        Activations::F32 => Precision::Single,
+        Activations::Fp8 => Precision::Fp8,
+    };
+    Ok(Box::new(GpuBackend { target, adapter: adapter.cloned(), precision }))
+}
+
+#[cfg(not(any(feature = "cuda", feature = "wgpu")))]
+fn gpu_backend(_: Target, _: Option<&Adapter>, _: Activations) -> Result<Box<dyn Backend>> {
+    Err(Error::Device("this build leaves out the `cuda` and `wgpu` features; use the CPU".into()))
+}
+
+/// Passes on an option that counts something, after checking that it is from 1 to `max`.
+pub(super) fn check_count(what: &str, given: Option<usize>, max: usize) -> Result<Option<usize>> {
+    match given {
+        Some(0) => Err(Error::InvalidOption(format!("{what} must be at least 1"))),
+        Some(count) if count > max => Err(Error::InvalidOption(format!("{what} must be at most {max}, not {count}"))),
+        _ => Ok(given),
+    }
+}
+
+pub(super) fn kv_cache_type(dtype: KvDtype) -> KvCacheType {
+    match dtype {
+        KvDtype::F16 => KvCacheType::F16,
+        KvDtype::F32 => KvCacheType::F32,
+        KvDtype::Int8 => KvCacheType::Int8,
+        KvDtype::Int4 => KvCacheType::Int4,
+    }
+}
+
+fn isa(set: InstructionSet) -> Isa {
+    match set {
+        InstructionSet::Portable => Isa::Portable,
+        InstructionSet::Neon => Isa::Neon,
+        InstructionSet::Avx2 => Isa::Avx2,
+        InstructionSet::AvxVnni => Isa::AvxVnni,
+        InstructionSet::Avx512 => Isa::Avx512,
+        InstructionSet::Avx512Vnni => Isa::Avx512Vnni,
+    }
+}

@@ -1,0 +1,12 @@
+//! The model runner: builds each forward pass's batch from sequences, and runs it on the executor.
+
+mod input;
+mod model_runner;
+mod observe;
+
+pub(crate) use input::{DraftInput, LogitsFor, SequenceInput};
+pub(crate) use model_runner::ModelRunner;
+pub(crate) use observe::{DevicePart, LocatedStep, Observed, StepLayout};
+
+#[cfg(test)]
+pub(crate) mod tests;

@@ -1,0 +1,133 @@
+//! The scheduler's queues, and how requests enter and leave them.
+
+use std::collections::VecDeque;
+
+use super::pacing::Pacing;
+use super::task::Task;
+use super::{Policy, Request, Update};
+use crate::kv_cache::{CacheScope, PrefixCache};
+use crate::request::RequestId;
+use crate::runner::ModelRunner;
+use crate::speculative::Speculator;
+use crate::{Finish, Result};
+
+/// A loaded model with its waiting and running requests.
+pub(crate) struct Scheduler {
+    pub runner: ModelRunner,
+    pub prefix_cache: PrefixCache,
+    pub(super) speculator: Speculator,
+    pub(super) policy: Policy,
+    pub(super) pacing: Pacing,
+    pub(super) waiting: VecDeque<Task>,
+    /// The running requests, oldest first.
+    pub(super) running: Vec<Task>,
+    /// What has happened to requests, in order, for the caller to take.
+    pub updates: Vec<(RequestId, Update)>,
+}
+
+impl Scheduler {
+    pub fn new(runner: ModelRunner, speculator: Speculator, prefix_cache: PrefixCache, policy: Policy) -> Self {
+        // Every running request needs a slot, and a row of logits in each forward pass.
+        let parallel = policy.parallel.min(runner.max_logit_rows()).min(runner.capacity.slots);
+        let policy = Policy { parallel, ..policy };
+        Self {
+            runner,
+            prefix_cache,
+            speculator,
+            policy,
+            pacing: Pacing::new(policy),
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            updates: Vec::new(),
+        }
+    }
+
+    /// The most requests that run at once.
+    pub fn parallel(&self) -> usize {
+        self.policy.parallel
+    }
+
+    /// A message that tells the user why fewer requests run at once than were `wanted`.
+    pub fn why_fewer_than(&self, wanted: usize) -> String {
+        let parallel = self.parallel();
+        let cause = if parallel == self.runner.capacity.slots {
+            "the memory budget has room for no more sequences; lower --context or raise --memory-limit"
+        } else {
+            "a forward pass has no more rows of logits, which --batch and the device limit"
+        };
+        format!("--parallel is lowered from {wanted} to {parallel}, as {cause}")
+    }
+
+    /// Whether every running request waits for an image, so that an iteration would do nothing.
+    pub fn waits_for_images(&self) -> bool {
+        !self.running.is_empty() && self.running.iter().all(|task| task.schedulable() == 0)
+    }
+
+    /// The number of running requests.
+    pub fn running(&self) -> usize {
+        self.running.len()
+    }
+
+    /// Queues a request. One that asks for nothing, not even a cached prefix, ends at once.
+    pub fn submit(&mut self, id: RequestId, request: Request) {
+        let task = Task::new(id, request);
+        if task.request.max_tokens == 0 && task.unscored() == 0 && task.request.scope == CacheScope::Uncached {
+            self.end(task, Ok(Finish::Length));
+        } else {
+            self.waiting.push_back(task);
+        }
+    }
+
+    /// Ends a request, if it has not ended. What was computed of it stays in the prefix cache.
+    pub fn cancel(&mut self, id: RequestId) {
+        let task = match self.running.iter().position(|task| task.id() == id) {
+            Some(index) => Some(self.running.remove(index)),
+            None => self.waiting.iter().position(|task| task.id() == id).and_then(|index| self.waiting.remove(index)),
+        };
+        if let Some(task) = task {
+            self.end(task, Ok(Finish::Cancelled));
+        }
+    }
+
+    /// Moves the prefix cache to disk, with the state of running requests, if there is a folder for that.
+    pub fn save_cache(&mut self) {
+        if self.prefix_cache.spill.is_some() {
+            for index in (0..self.running.len()).rev() {
+                self.preempt(index);
+            }
+            self.prefix_cache.clear(&mut self.runner);
+        }
+    }
+
+    /// Puts a running request back at the head of the queue, and its state in the prefix cache.
+    pub(super) fn preempt(&mut self, index: usize) {
+        let mut task = self.running.remove(index);
+        self.prefix_cache.insert(&mut self.runner, std::mem::take(&mut task.sequence), Some(task.lineage));
+        self.waiting.push_front(task);
+    }
+
+    /// Sends a request its last update. Unless it failed, its state goes to the prefix cache.
+    pub(super) fn end(&mut self, task: Task, outcome: Result<Finish>) {
+        let id = task.id();
+        self.speculator.forget(id);
+        let update = match outcome {
+            Ok(finish) => {
+                self.prefix_cache.insert(&mut self.runner, task.sequence, Some(task.lineage));
+                Update::Finished(finish, task.request.parser)
+            }
+            Err(error) => {
+                self.runner.free(task.sequence);
+                Update::Failed(error)
+            }
+        };
+        self.updates.push((id, update));
+    }
+}
+
+impl Drop for Scheduler {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.save_cache();
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! Images in a prompt: their placeholder tokens, and the encoder that turns them into embeddings beside the model.
+
+mod encoder;
+mod prompt_images;
+mod thread;
+
+pub(crate) use encoder::VisionEncoder;
+pub(crate) use prompt_images::{PromptImages, VisionConfig, is_placeholder};
