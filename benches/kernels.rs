@@ -32,7 +32,8 @@ fn time(criterion: &mut Criterion, name: &str, depth: usize, steps: &[(usize, Th
         batch.push(0, position, &random_tokens(1, count), &pages, 0);
         batch
     };
-    let (mut group, mut loaded) = (criterion.benchmark_group(name), None);
+    let mut group = criterion.benchmark_group(name);
+    let mut loaded = None;
     for (count, throughput) in steps {
         group.throughput(throughput.clone()).bench_function(format!("{count} rows"), |bencher| {
             let cpu = loaded.get_or_insert_with(|| {
@@ -98,8 +99,8 @@ fn sparse_attention(criterion: &mut Criterion) {
                     if !attends {
                         return rows(s, "k").gather(chosen);
                     }
-                    let (queries, history) =
-                        (rows(s, "q").reshape(&[64, 576]), append_latents(s, Extent::Whole, rows(s, "c")));
+                    let queries = rows(s, "q").reshape(&[64, 576]);
+                    let history = append_latents(s, Extent::Whole, rows(s, "c"));
                     Attend { value_width: Some(512), ..Attend::for_width(256) }.over(queries, history, Some(chosen))
                 })
             });
@@ -113,7 +114,8 @@ fn delta_net(criterion: &mut Criterion) {
     time(criterion, "convolution and delta rule", 512, &steps, || {
         Tensors::new(1).rows("x", 10240).rows("gates", 48).random("taps", &[10240, 4], Format::F32).build(|s| {
             let [q, k, v] = silu(causal_conv(rows(s, "x"), s.weight("taps"))).split([2048, 2048, 6144]);
-            let ([q, k], gates) = ([q, k].map(|x| l2_norm(x.reshape(&[16, 128]), 1e-6)), rows(s, "gates").sigmoid());
+            let [q, k] = [q, k].map(|x| l2_norm(x.reshape(&[16, 128]), 1e-6));
+            let gates = rows(s, "gates").sigmoid();
             scan(s, [q, k, v.reshape(&[48, 128])], gates, Some(gates), HeadOrder::Tiled)
         })
     });
@@ -132,7 +134,9 @@ fn row_programs(criterion: &mut Criterion) {
 
 /// Even logits are the hardest: no block can be passed over.
 fn sampling(criterion: &mut Criterion) {
-    let (mut random, mut sampler, plain) = (fastrand::Rng::with_seed(0), Sampler::default(), SamplingParams::GREEDY);
+    let mut random = fastrand::Rng::with_seed(0);
+    let mut sampler = Sampler::default();
+    let plain = SamplingParams::GREEDY;
     let plain = SamplingParams { temperature: 1.0, ..plain };
     let mut group = criterion.benchmark_group("sampling");
     for spread in [1.0, 3.0] {

@@ -142,24 +142,27 @@ fn a_plan_for_several_devices_shows_each_transfer() {
 }
 
 #[test]
-fn logits_with_mtp_are_the_draft_blocks() {
-    let (scratch, name) = (Scratch::new(), "glm-dsa.gguf");
+fn logits_with_mtp_are_those_of_the_mtp_head() {
+    let scratch = Scratch::new();
+    let name = "glm-dsa.gguf";
     let logits = |name: &str| {
         let logits = tensorweld("logits", fixture(name)).option("--tokens", fixture(name).with_extension("tokens"));
         logits.option("--out", scratch.path("out.npy")).flags("--mtp --activations f32 --kv-dtype f32")
     };
     logits(name).succeeds();
-    let (got, want) = (read_rows(&scratch.path("out.npy")), read_rows(&fixture(name).with_extension("mtp.npy")));
+    let got = read_rows(&scratch.path("out.npy"));
+    let want = read_rows(&fixture(name).with_extension("mtp.npy"));
     assert_eq!(got.len(), want.len());
     assert!(got.concat().iter().zip(want.concat()).all(|(got, want)| (got - want).abs() < 1e-3));
-    logits(LLAMA).fails(&["no draft block"]);
+    logits(LLAMA).fails(&["no MTP head"]);
 }
 
 #[test]
 fn a_drafter_changes_no_token_and_must_share_the_tokenizer() {
     let run =
         |flags| tensorweld("run", fixture(LLAMA)).flags("--raw -p Hello -n 80 --ignore-eos --seed 3").flags(flags);
-    let (plain, drafted) = (run("--no-drafts").json(), run("").option("--drafter", fixture(LLAMA)).json());
+    let plain = run("--no-drafts").json();
+    let drafted = run("").option("--drafter", fixture(LLAMA)).json();
     assert!(drafted["tokens"] == plain["tokens"] && plain["drafted"] == 0 && drafted["accepted"].as_u64() > Some(0));
 
     let scratch = Scratch::new();

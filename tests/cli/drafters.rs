@@ -14,7 +14,8 @@ const DRAFTER: &str = "../drafters/bonsai2-tied.gguf";
 fn a_reply_is_the_same_with_dflash_even_at_the_end_of_the_context() {
     let run =
         || tensorweld("run", fixture(TARGET)).flags("-p Hello --temperature 1.5 --seed 3 --ignore-eos --context 70");
-    let (plain, drafted) = (run().flags("--no-drafts").json(), run().option("--drafter", fixture(DRAFTER)).json());
+    let plain = run().flags("--no-drafts").json();
+    let drafted = run().option("--drafter", fixture(DRAFTER)).json();
     assert_eq!(drafted["tokens"], plain["tokens"]);
     assert!(drafted["drafted"].as_u64() > Some(0), "{drafted}");
 }
@@ -61,7 +62,8 @@ fn a_drafter_serves_every_family_of_its_width() {
 
 #[test]
 fn a_drafter_that_does_not_fit_is_refused_with_the_cause() {
-    let (scratch, file) = (Scratch::new(), || Gguf::load(fixture(DRAFTER)));
+    let scratch = Scratch::new();
+    let file = || Gguf::load(fixture(DRAFTER));
     let with = |target, drafter| tensorweld("run", fixture(target)).flags("-p Hello -n 1").option("--drafter", drafter);
     with(LLAMA, fixture(DRAFTER)).fails(&["cannot draft for this model", "a width of 256, not 96"]);
     for (edited, cause) in [

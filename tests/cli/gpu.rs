@@ -85,7 +85,8 @@ fn a_plan_for_a_gpu_counts_its_launches_with_no_gpu() {
     // A GEMM's rows are packed by a launch of their own.
     for (flags, bound) in [("--device cuda", 9), ("--device wgpu", 12), ("--device cuda --shape prefill", 13)] {
         let dump = || without_gpus(tensorweld("dump", fixture(BONSAI))).flags(flags);
-        let (plan, text) = (dump().json(), dump().succeeds().stdout);
+        let plan = dump().json();
+        let text = dump().succeeds().stdout;
         let steps = plan["nodes"].as_array().unwrap();
         let launches = |step: &Value| step["launches"].as_array().unwrap().len();
         let in_layer = |layer| {
@@ -93,7 +94,8 @@ fn a_plan_for_a_gpu_counts_its_launches_with_no_gpu() {
                 steps.iter().filter(|step| step["name"].as_str().unwrap().starts_with(&format!("blk.{layer}.")));
             named.filter(|step| step["op"] != "select_rows").map(launches).sum::<usize>()
         };
-        let (total, most) = (steps.iter().map(launches).sum::<usize>(), in_layer(0).max(in_layer(1)));
+        let total = steps.iter().map(launches).sum::<usize>();
+        let most = in_layer(0).max(in_layer(1));
         assert!(4 < most && most <= bound && most < total, "{most} of {total}");
         assert_eq!((&plan["launches"], &plan["most_launches_per_layer"]), (&json!(total), &json!(most)));
         assert!(text.contains(&format!("\n{total} launches, at most {most} per layer, on ")), "{text}");
@@ -104,7 +106,8 @@ fn a_plan_for_a_gpu_counts_its_launches_with_no_gpu() {
 #[test]
 fn info_sizes_a_model_for_a_gpu_that_is_missing_and_says_so() {
     let info = |flags| without_gpus(tensorweld("info", fixture(LLAMA))).flags("--device cuda").flags(flags).json();
-    let (half, single) = (info(""), info("--kv-dtype f32"));
+    let half = info("");
+    let single = info("--kv-dtype f32");
     assert_eq!(half["device"], "cuda:0 (a typical GPU)");
     assert!(half["device_reason"].as_str().unwrap().starts_with("cannot use cuda:0: "));
     assert!(half["base_memory_bytes"].as_u64() > half["weight_bytes"].as_u64());
@@ -127,7 +130,8 @@ fn emit_writes_a_file_for_each_kernel_with_no_gpu() {
         assert_eq!(printed.lines().count(), files.len(), "{printed}");
         assert!(files.len() > 8 && printed.contains("sample_choose"), "{printed}");
         for file in files {
-            let (text, name) = (fs::read_to_string(&file).unwrap(), file.file_stem().unwrap().to_str().unwrap());
+            let text = fs::read_to_string(&file).unwrap();
+            let name = file.file_stem().unwrap().to_str().unwrap();
             assert!(file.extension().unwrap() == extension && text.contains(entry) && text.contains(name), "{file:?}");
         }
     }

@@ -25,8 +25,10 @@ fn ask_named(image: &str) -> Invocation {
 
 #[test]
 fn an_image_goes_in_front_of_the_first_message() {
-    let (reply, markers) = (ask_named("wide.png").json(), "<|vision_start|><|image_pad|><|vision_end|>");
-    let (model, projector) = (fixture(MODEL), images(PROJECTOR));
+    let reply = ask_named("wide.png").json();
+    let markers = "<|vision_start|><|image_pad|><|vision_end|>";
+    let model = fixture(MODEL);
+    let projector = images(PROJECTOR);
     let run = || tensorweld("run", &model).flags("-n 6 --temperature 0 --ignore-eos").option("--mmproj", &projector);
     let raw = run()
         .flags("--raw")
@@ -53,7 +55,8 @@ fn the_projector_is_found_beside_the_model_or_in_it() {
     copy("mmproj-tree-2b-Q8_0.gguf", images(PROJECTOR));
     assert_eq!(ask(model, "wide.png").json()["tokens"], ask_named("wide.png").json()["tokens"]);
 
-    let (text, tower) = (fixture("qwen35-safetensors"), images("qwen35-safetensors.mmproj"));
+    let text = fixture("qwen35-safetensors");
+    let tower = images("qwen35-safetensors.mmproj");
     let read = |path: PathBuf| serde_json::from_slice::<Value>(&fs::read(path).unwrap()).unwrap();
     let mut config = read(text.join("config.json"));
     config["vision_config"] = read(tower.join("config.json"))["vision_config"].take();
@@ -80,7 +83,8 @@ fn a_tower_can_be_dumped() {
 
 #[test]
 fn a_projector_or_an_image_that_does_not_fit_is_refused_with_the_cause() {
-    let (scratch, file) = (Scratch::new(), || Gguf::load(images(PROJECTOR)));
+    let scratch = Scratch::new();
+    let file = || Gguf::load(images(PROJECTOR));
     let with = |projector| ask(fixture(MODEL), "wide.png").option("--mmproj", projector);
     with(images("qwen4exp.mmproj.gguf")).fails(&["cannot be this model's projector", "a width of 128, not 256"]);
     with(images("glm5next.mmproj.gguf")).fails(&["a glm5v tower, which no qwen35 model uses"]);

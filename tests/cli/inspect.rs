@@ -76,7 +76,8 @@ fn each_pass_shows_in_its_stage() {
             list(&graph, "nodes").filter(|node| node["op"] == op).count()
         })
     };
-    let ([graph, rotated, lowered, shared], quantisations) = (counts("hadamard"), counts("quantise"));
+    let [graph, rotated, lowered, shared] = counts("hadamard");
+    let quantisations = counts("quantise");
     assert!(graph == 0 && graph < rotated && rotated < shared && shared < lowered && quantisations[..2] == [0, 0]);
 }
 
@@ -133,7 +134,8 @@ fn a_profile_counts_the_weights_that_a_step_reads_and_can_be_stored_and_compared
     let read = |tensor: &tensorweld_formats::testing::Tensor| {
         if tensor.name == "token_embd.weight" { 2 * tensor.shape[0] } else { tensor.data.len() as u64 }
     };
-    let (weights, counted) = (tensors.iter().map(read).sum::<u64>(), sum(&decode, "steps", "weight_bytes"));
+    let weights = tensors.iter().map(read).sum::<u64>();
+    let counted = sum(&decode, "steps", "weight_bytes");
     assert!(
         counted.abs_diff(weights) < weights / 100 && sum(&decode, "steps", "bytes") > counted,
         "{counted} for {weights}"
@@ -212,7 +214,9 @@ fn values_are_captured_whether_or_not_they_reach_memory() {
 
 #[test]
 fn perplexity_and_kl_follow_their_definitions() {
-    let (scratch, tokens, rows) = (Scratch::new(), fixture_tokens(LLAMA), fixture_logits(LLAMA));
+    let scratch = Scratch::new();
+    let tokens = fixture_tokens(LLAMA);
+    let rows = fixture_logits(LLAMA);
     let run =
         |flags| tensorweld("perplexity", fixture(LLAMA)).option("--tokens", fixture("llama-f16.tokens")).flags(flags);
     let probabilities = |row: &[f32]| {

@@ -73,7 +73,8 @@ mod unix {
 
     /// A limit on the size of files makes a write fail, as a full disk does, or else kills the process in mid-write.
     fn with_small_files(run: Invocation, is_fatal: bool) -> Invocation {
-        let (mut limited, trap) = (command(""), if is_fatal { "" } else { "trap '' XFSZ;" });
+        let mut limited = command("");
+        let trap = if is_fatal { "" } else { "trap '' XFSZ;" };
         limited.command = Command::new("sh");
         limited.command.arg("-c").arg(format!("{trap} ulimit -c 0; ulimit -f 8; exec \"$0\" \"$@\" --device cpu"));
         limited.command.arg(run.command.get_program()).args(run.command.get_args());

@@ -123,8 +123,11 @@ fn damage_bytes(rng: &mut Rng, bytes: &mut Vec<u8>, header: usize) {
 /// Does with a file all that a user can, until something refuses it.
 fn exercise(path: &Path, role: Role) -> tensorweld::Result<()> {
     let mut options = LoadOptions::default();
-    (options.devices, options.threads, options.context) = (vec![Device::Cpu], Some(1), Some(64));
-    (options.batch, options.memory_limits) = (Some(16), vec![limits::MAX_BYTES as u64 / 4]);
+    options.devices = vec![Device::Cpu];
+    options.threads = Some(1);
+    options.context = Some(64);
+    options.batch = Some(16);
+    options.memory_limits = vec![limits::MAX_BYTES as u64 / 4];
     match role {
         Role::Model => {}
         Role::Projector(_) => options.projector = Some(path.to_owned()),
@@ -149,7 +152,8 @@ fn exercise(path: &Path, role: Role) -> tensorweld::Result<()> {
     }
     model.logits(&[0, last, 0, 0, last])?.next_batch()?;
     let mut reply = GenerateOptions::default();
-    (reply.max_tokens, reply.seed) = (Some(3), Some(1));
+    reply.max_tokens = Some(3);
+    reply.seed = Some(1);
     match model.generate(Prompt::Tokens(&[0, last]), &reply).and_then(|reply| reply.wait()) {
         Err(tensorweld::Error::Lost(why)) => panic!("{why}"),
         _ => Ok(()),

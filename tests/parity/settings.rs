@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use libtest_mimic::Trial;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tensorweld::{Activations, Device, GenerateOptions, Image, KvDtype, LoadOptions, Model, ModelFile, Prompt};
@@ -10,7 +11,7 @@ use tensorweld_formats::testing::{Gguf, Safetensors};
 use tensorweld_formats::{Checkpoint, Format};
 use tensorweld_models::Families;
 
-use crate::{Fixture, folder, row_errors};
+use crate::fixture::{FLOAT_TOLERANCE, Fixture, case, folder, names_in, row_errors};
 
 /// A copy of a fixture, whose settings can be edited.
 struct Copy {
@@ -142,7 +143,8 @@ fn check(name: &str, tolerance: f32) {
     let lines = Vec::from_iter(text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()));
     let head = &lines[0];
     let copy = Copy::of(folder(head.get("projector").unwrap_or(&head["model"]).as_str().unwrap()));
-    let graph = |path: &Path| Families::default().build(&Checkpoint::open(path).ok()?).ok().map(|it| json!(it.graph));
+    let graph =
+        |path: &Path| Families::default().build(&Checkpoint::open(path).ok()?).ok().map(|model| json!(model.graph));
     let unedited = graph(&copy.original).filter(|_| head.get("reply").is_none());
 
     let mut faults = Vec::new();
@@ -157,39 +159,28 @@ fn check(name: &str, tolerance: f32) {
     assert!(lines.len() > 10 && faults.is_empty(), "{name}:\n{}", faults.join("\n"));
 }
 
-macro_rules! agreements {
-    ($($test:ident: $name:literal, $tolerance:literal;)+) => {$(
-        #[test]
-        fn $test() {
-            check($name, $tolerance);
-        }
-    )+};
-}
-
-agreements! {
-    llama_gguf: "llama-f16.gguf", 1e-4;
-    qwen3_gguf: "qwen3-yarn.gguf", 1e-4;
-    qwen35_gguf: "qwen35-fused.gguf", 1e-4;
-    qwen35moe_gguf: "qwen35moe.gguf", 1e-4;
-    qwen4exp_gguf: "qwen4exp.gguf", 1e-4;
-    glm_dsa_gguf: "glm-dsa.gguf", 1e-4;
-    glm5_next_gguf: "glm5next.gguf", 1e-4;
-    deepseek4_gguf: "deepseek4.gguf", 1e-4;
-    nemotron_gguf: "nemotron_h_moe.gguf", 1e-4;
-    // llama.cpp looks GELU up in a table of 16-bit floats.
-    gemma4_gguf: "gemma4.gguf", 3e-3;
-    llama_folder: "llama-biases", 1e-4;
-    qwen3_folder: "qwen3-sharded", 1e-4;
-    qwen35_folder: "qwen35-safetensors", 1e-4;
-    qwen35moe_folder: "qwen3_5_moe", 1e-4;
-    qwen4exp_folder: "qwen4_exp", 1e-4;
-    glm_dsa_folder: "glm_moe_dsa", 1e-4;
-    glm5_next_folder: "glm5_next", 1e-4;
-    deepseek4_folder: "deepseek_v4", 1e-4;
-    nemotron_folder: "nemotron_h", 1e-4;
-    gemma4_folder: "gemma4", 1e-4;
-    tower_and_processor: "tower", 1e-4;
-    generation_config: "generation", 0.0;
+/// A case for each file of edits in `tests/fixtures/settings`, and those for settings that no peer's edit covers.
+pub fn cases() -> Vec<Trial> {
+    let mut cases = Vec::new();
+    for file in names_in("settings") {
+        let name = file.strip_suffix(".jsonl").unwrap().to_owned();
+        let tolerance = match name.as_str() {
+            // llama.cpp looks GELU up in a table of 16-bit floats.
+            "gemma4.gguf" => 3e-3,
+            "generation" => 0.0,
+            _ => FLOAT_TOLERANCE,
+        };
+        cases.push(case(format!("settings::{name}"), move || check(&name, tolerance)));
+    }
+    assert!(cases.len() >= 22, "files of edits are missing");
+    let others: [(&str, fn()); 4] = [
+        ("output_scale", the_scale_of_a_head_multiplies_the_logits_and_that_of_its_input_does_not),
+        ("mlx_gains", flash_next_from_mlx_runs_whether_or_not_its_gains_have_had_one_added),
+        ("suppressed_tokens", the_suppressed_tokens_of_a_gguf_file_are_never_taken),
+        ("unsupported_sampling", a_way_of_sampling_that_is_not_implemented_is_named),
+    ];
+    cases.extend(others.map(|(name, test)| case(format!("settings::{name}"), test)));
+    cases
 }
 
 /// The error of the last position's logits against a multiple of the fixture's.
@@ -199,9 +190,8 @@ fn last_error(fixture: &Fixture, path: &Path, factor: f32) -> f32 {
     row_errors(&logits, &Vec::from_iter(expected), logits.len())[0]
 }
 
-#[test]
 fn the_scale_of_a_head_multiplies_the_logits_and_that_of_its_input_does_not() {
-    let fixture = Fixture::new(folder("models/llama-f16.gguf"), false);
+    let fixture = Fixture::new("models/llama-f16.gguf");
     let scratch = TempDir::new().unwrap();
     let path = scratch.path().join("model.gguf");
     let file = Gguf::load(&fixture.model).tensor("output.scale", &[1], Format::F32, &0.25f32.to_le_bytes());
@@ -209,9 +199,8 @@ fn the_scale_of_a_head_multiplies_the_logits_and_that_of_its_input_does_not() {
     assert!(last_error(&fixture, &path, 0.25) <= 1e-4);
 }
 
-#[test]
 fn flash_next_from_mlx_runs_whether_or_not_its_gains_have_had_one_added() {
-    let fixture = Fixture::new(folder("folders/qwen4_exp"), false);
+    let fixture = Fixture::new("folders/qwen4_exp");
     for added in [0.0, 1.0] {
         let copy = Copy::of(fixture.model.clone());
         let path = copy.edited(&Value::Null);
@@ -234,9 +223,8 @@ fn flash_next_from_mlx_runs_whether_or_not_its_gains_have_had_one_added() {
     }
 }
 
-#[test]
 fn the_suppressed_tokens_of_a_gguf_file_are_never_taken() {
-    let fixture = Fixture::new(folder("models/llama-f16.gguf"), false);
+    let fixture = Fixture::new("models/llama-f16.gguf");
     let mut ranked = Vec::from_iter((0u32..).zip(&fixture.expected[fixture.expected.len() - 300..]));
     ranked.sort_by(|a, b| b.1.total_cmp(a.1));
     let scratch = TempDir::new().unwrap();
@@ -245,7 +233,6 @@ fn the_suppressed_tokens_of_a_gguf_file_are_never_taken() {
     assert_eq!(greedy_reply(&load(&path, None).unwrap(), &path, &fixture.tokens, Some(1)), [ranked[2].0]);
 }
 
-#[test]
 fn a_way_of_sampling_that_is_not_implemented_is_named() {
     let copy = Copy::of(folder("models/llama-biases"));
     let sampling = |field: &str, value: Value| {
