@@ -1,4 +1,4 @@
-//! Times the CPU kernels at the shapes of Bonsai 2 27B and GLM-5.2, as whole steps on two threads.
+//! Times the CPU kernels at the shapes of Bonsai 2 27B and GLM-5.2, as whole forward passes on two threads.
 //!
 //! One row reports bytes of weights or state a second; more rows report multiply-accumulates or elements. Set
 //! `TENSORWELD_INSTRUCTION_SET` to time another instruction set than the best.
@@ -18,55 +18,59 @@ use tensorweld_reference::Sampler;
 use tensorweld_reference::testing::{Case, ROTATED, Tensors, random_tokens, rows, suite};
 
 const THREADS: usize = 2;
-const WIDTH: usize = 5120;
-const FFN_WIDTH: usize = 17408;
+const HIDDEN_SIZE: usize = 5120;
+const INTERMEDIATE_SIZE: usize = 17408;
 /// More weights than any cache holds, so that one row reads them from memory.
 const STREAMED_BYTES: usize = 400 << 20;
 
-/// Times steps of each number of rows, at this depth in the sequence.
-fn time(criterion: &mut Criterion, name: &str, depth: usize, steps: &[(usize, Throughput)], case: impl Fn() -> Case) {
+/// Times batches of each number of rows, at this depth in the sequence.
+fn time(criterion: &mut Criterion, name: &str, depth: usize, batches: &[(usize, Throughput)], case: impl Fn() -> Case) {
     let isa = instruction_sets().pop().expect("every CPU has one");
     let pages: Vec<u32> = (0..(depth + 512).div_ceil(PAGE_TOKENS) as u32).collect();
-    let step = |position: usize, count: usize| {
+    let batch_at = |position: usize, count: usize| {
         let mut batch = Batch::default();
         batch.push(0, position, &random_tokens(1, count), &pages, 0);
         batch
     };
     let mut group = criterion.benchmark_group(name);
     let mut loaded = None;
-    for (count, throughput) in steps {
+    for (count, throughput) in batches {
         group.throughput(throughput.clone()).bench_function(format!("{count} rows"), |bencher| {
             let cpu = loaded.get_or_insert_with(|| {
                 let mut cpu = case().cpu(Rounding::Int8, KvCacheType::F16, isa, THREADS);
                 cpu.reserve(1, pages.len()).unwrap();
-                (0..depth).step_by(512).for_each(|position| cpu.run(&step(position, 512)).unwrap());
+                for position in (0..depth).step_by(512) {
+                    cpu.run(&batch_at(position, 512)).unwrap();
+                }
                 cpu
             });
-            let batch = step(depth, *count);
+            let batch = batch_at(depth, *count);
             bencher.iter(|| cpu.run(&batch).unwrap());
         });
     }
 }
 
-fn products(criterion: &mut Criterion) {
+fn matmuls(criterion: &mut Criterion) {
     for format in suite::formats().filter(|&format| format != Format::Q2_0Legacy) {
-        product(criterion, &format!("product/{format}"), "w", format);
+        matmul(criterion, &format!("matmul/{format}"), "w", format);
         if format.coarse_group() > 32 {
-            product(criterion, &format!("product/{format}, own groups"), ROTATED, format);
+            matmul(criterion, &format!("matmul/{format}, own groups"), ROTATED, format);
         }
     }
 }
 
-fn product(criterion: &mut Criterion, title: &str, weight: &str, format: Format) {
-    let outputs = STREAMED_BYTES / format.row_bytes(WIDTH);
+fn matmul(criterion: &mut Criterion, title: &str, weight: &str, format: Format) {
+    let outputs = STREAMED_BYTES / format.row_bytes(HIDDEN_SIZE);
     let case = |outputs: usize| {
-        let tensors = Tensors::new(1).rows("x", WIDTH).random(weight, &[outputs, WIDTH], format);
+        let tensors = Tensors::new(1).rows("x", HIDDEN_SIZE).random(weight, &[outputs, HIDDEN_SIZE], format);
         tensors.build(|s| s.linear(weight, rows(s, "x"), outputs))
     };
-    let bytes = Throughput::BytesDecimal((outputs * format.row_bytes(WIDTH)) as u64);
-    let macs = |rows: usize, outputs: usize| (rows, Throughput::Elements((rows * outputs * WIDTH) as u64));
+    let bytes = Throughput::BytesDecimal((outputs * format.row_bytes(HIDDEN_SIZE)) as u64);
+    let macs = |rows: usize, outputs: usize| (rows, Throughput::Elements((rows * outputs * HIDDEN_SIZE) as u64));
     time(criterion, title, 0, &[(1, bytes), macs(4, outputs), macs(8, outputs), macs(16, outputs)], || case(outputs));
-    time(criterion, title, 0, &[macs(128, FFN_WIDTH), macs(512, FFN_WIDTH)], || case(FFN_WIDTH));
+    time(criterion, title, 0, &[macs(128, INTERMEDIATE_SIZE), macs(512, INTERMEDIATE_SIZE)], || {
+        case(INTERMEDIATE_SIZE)
+    });
 }
 
 fn attention(criterion: &mut Criterion) {
@@ -83,10 +87,10 @@ fn attention(criterion: &mut Criterion) {
 
 /// Attention cannot run without its indexer, so its own time is the difference between the two.
 fn sparse_attention(criterion: &mut Criterion) {
-    let steps = [1, 64].map(|rows| (rows, Throughput::Elements(rows as u64)));
+    let batches = [1, 64].map(|rows| (rows, Throughput::Elements(rows as u64)));
     for (name, attends) in [("indexer", false), ("indexer and attention", true)] {
         for depth in [2048, 16384] {
-            time(criterion, &format!("{name} at depth {depth}"), depth, &steps, || {
+            time(criterion, &format!("{name} at depth {depth}"), depth, &batches, || {
                 let tensors = Tensors::new(1).rows("u", 32 * 128).rows("g", 32).rows("k", 128);
                 tensors.rows("q", 64 * 576).rows("c", 576).build(|s| {
                     // A key that depends on its position, so that the choice is spread over the whole cache.
@@ -110,8 +114,8 @@ fn sparse_attention(criterion: &mut Criterion) {
 
 fn delta_net(criterion: &mut Criterion) {
     let memory = 48 * 128 * 128;
-    let steps = [(1, Throughput::BytesDecimal(8 * memory)), (128, Throughput::Elements(128 * 4 * memory))];
-    time(criterion, "convolution and delta rule", 512, &steps, || {
+    let batches = [(1, Throughput::BytesDecimal(8 * memory)), (128, Throughput::Elements(128 * 4 * memory))];
+    time(criterion, "convolution and delta rule", 512, &batches, || {
         Tensors::new(1).rows("x", 10240).rows("gates", 48).random("taps", &[10240, 4], Format::F32).build(|s| {
             let [q, k, v] = silu(causal_conv(rows(s, "x"), s.weight("taps"))).split([2048, 2048, 6144]);
             let [q, k] = [q, k].map(|x| l2_norm(x.reshape(&[16, 128]), 1e-6));
@@ -122,10 +126,10 @@ fn delta_net(criterion: &mut Criterion) {
 }
 
 fn row_programs(criterion: &mut Criterion) {
-    let steps = [1, 128].map(|rows| (rows, Throughput::Elements((rows * WIDTH) as u64)));
-    time(criterion, "norm, rotate and quantise", 0, &steps, || {
-        let tensors = Tensors::new(1).rows("x", WIDTH).random("gain", &[WIDTH], Format::F32);
-        tensors.random("w", &[64, WIDTH], Format::PQ2_0).build(|s| {
+    let batches = [1, 128].map(|rows| (rows, Throughput::Elements((rows * HIDDEN_SIZE) as u64)));
+    time(criterion, "norm, rotate and quantise", 0, &batches, || {
+        let tensors = Tensors::new(1).rows("x", HIDDEN_SIZE).random("gain", &[HIDDEN_SIZE], Format::F32);
+        tensors.random("w", &[64, HIDDEN_SIZE], Format::PQ2_0).build(|s| {
             let x = rms_norm(rows(s, "x"), s.weight("gain"), 1e-6) * s.weight("gain");
             s.linear("w", x.hadamard(1024), 64)
         })
@@ -160,6 +164,6 @@ fn sampling(criterion: &mut Criterion) {
 criterion_group! {
     name = kernels;
     config = Criterion::default().sample_size(10).warm_up_time(Duration::from_millis(500)).measurement_time(Duration::from_secs(2));
-    targets = products, attention, sparse_attention, delta_net, row_programs, sampling
+    targets = matmuls, attention, sparse_attention, delta_net, row_programs, sampling
 }
 criterion_main!(kernels);

@@ -109,7 +109,7 @@ fn info_places_a_model_on_devices_of_stated_sizes() {
     let column = |field: &str| shares.iter().map(|share| share[field].to_string()).collect::<Vec<_>>().join(" ");
     assert_eq!(column("device"), r#""cuda:0" "cuda:1" "cpu""#);
     assert_eq!([column("first_layer"), column("layers"), column("expert_layers")], ["0 3 0", "3 1 0", "0 0 4"]);
-    // The draft block has experts too, and a latent for each token.
+    // The MTP head has experts too, and a latent for each token.
     assert_eq!(sized["draft_cache_bytes_per_token"], 2 * 80);
     assert!(column("limit_bytes").starts_with("40000000 10737418 "));
     assert!(shares.iter().all(|share| share["full_memory_bytes"].as_u64() <= share["limit_bytes"].as_u64()));

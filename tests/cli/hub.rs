@@ -125,7 +125,9 @@ fn a_huge_file_is_asked_for_in_ranges_that_the_hub_serves() {
 fn retrained(hub: &Hub) -> Files {
     let mut files = hub.state().commits[0].clone();
     let (_, shard) = files.iter_mut().find(|(name, _)| name == "part #2.safetensors").unwrap();
-    shard.iter_mut().rev().take(4096).for_each(|byte| *byte = 0);
+    for byte in shard.iter_mut().rev().take(4096) {
+        *byte = 0;
+    }
     files
 }
 

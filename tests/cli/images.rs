@@ -63,7 +63,9 @@ fn the_projector_is_found_beside_the_model_or_in_it() {
     scratch.file("config.json", config.to_string());
     copy("preprocessor_config.json", tower.join("preprocessor_config.json"));
     copy("tower.safetensors", tower.join("model.safetensors"));
-    ["tokenizer.json", "tokenizer_config.json"].iter().for_each(|name| _ = copy(name, text.join(name)));
+    for name in ["tokenizer.json", "tokenizer_config.json"].iter() {
+        _ = copy(name, text.join(name));
+    }
     // The text's file has a tensor of the tower's, which is renamed.
     let mut weights = fs::read(text.join("model.safetensors")).unwrap();
     let at = weights.windows(6).position(|name| name == b"visual").unwrap();

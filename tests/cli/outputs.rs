@@ -54,7 +54,9 @@ fn every_other_input_is_spared_too() {
     }
     // Its own earlier output is no part of the model.
     let dump = scratch.path("plan.json");
-    (0..2).for_each(|_| _ = tensorweld("dump", scratch.path("")).flags("--json").option("--out", &dump).succeeds());
+    for _ in 0..2 {
+        tensorweld("dump", scratch.path("")).flags("--json").option("--out", &dump).succeeds();
+    }
 
     let part = scratch.file("m-00002-of-00002.gguf", "GGUF and more");
     let text = scratch.file("logits.npy", "1 2 3 4");

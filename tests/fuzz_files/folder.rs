@@ -58,17 +58,21 @@ fn damaged_safetensors_folders() {
 fn damage(rng: &mut Rng, path: &Path) {
     let mut bytes = fs::read(path).unwrap();
     let edits = *pick(rng, &[1, 1, 1, 2, 3]);
-    let is_json = path.extension().is_some_and(|it| it == "json");
+    let is_json = path.extension().is_some_and(|extension| extension == "json");
     if rng.u8(..10) == 0 {
         let header = if is_json { bytes.len() } else { 8 + u32::from_le_bytes(*bytes.first_chunk().unwrap()) as usize };
         damage_bytes(rng, &mut bytes, header);
     } else if is_json {
         let mut json = serde_json::from_str(&str::from_utf8(&bytes).unwrap().replace("Infinity", "1e308")).unwrap();
-        (0..edits).for_each(|_| edit_json(rng, &mut json));
+        for _ in 0..edits {
+            edit_json(rng, &mut json);
+        }
         bytes = json.to_string().into();
     } else {
         let mut file = Safetensors::load(path);
-        (0..edits).for_each(|_| edit_tensor(rng, &mut file));
+        for _ in 0..edits {
+            edit_tensor(rng, &mut file);
+        }
         bytes = file.to_bytes();
     }
     fs::write(path, bytes).unwrap();
@@ -81,7 +85,8 @@ fn edit_json(rng: &mut Rng, json: &mut Value) {
         Value::Object(fields) if !fields.is_empty() => {
             let mut key = fields.keys().nth(rng.usize(..fields.len())).unwrap().clone();
             // Most of a file's settings lie in its few objects.
-            let objects = Vec::from_iter(fields.iter().filter(|(_, it)| it.is_object()).map(|(key, _)| key.clone()));
+            let objects =
+                Vec::from_iter(fields.iter().filter(|(_, value)| value.is_object()).map(|(key, _)| key.clone()));
             if choice > 11 && !objects.is_empty() {
                 key = pick(rng, &objects).clone();
             } else if choice < 2 {

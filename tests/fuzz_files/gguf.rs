@@ -31,7 +31,8 @@ struct Sample {
 
 #[test]
 fn damaged_gguf_files() {
-    let mut paths = models_in(&["models", "text"], |path| path.extension().is_some_and(|it| it == "gguf"));
+    let mut paths =
+        models_in(&["models", "text"], |path| path.extension().is_some_and(|extension| extension == "gguf"));
     paths.extend([
         (fixture("images/qwen4exp.mmproj.gguf"), Role::Projector("models/qwen4exp.gguf")),
         (fixture("images/glm5next.mmproj.gguf"), Role::Projector("models/glm5next.gguf")),

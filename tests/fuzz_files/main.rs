@@ -117,7 +117,9 @@ fn damage_bytes(rng: &mut Rng, bytes: &mut Vec<u8>, header: usize) {
         2 => vec![rng.u8(b'0'..=b'9')],
         _ => pick(rng, &EDGES).to_le_bytes()[..*pick(rng, &[4, 8])].to_vec(),
     };
-    bytes[at..].iter_mut().zip(patch).for_each(|(byte, new)| *byte = new);
+    for (byte, new) in bytes[at..].iter_mut().zip(patch) {
+        *byte = new;
+    }
 }
 
 /// Does with a file all that a user can, until something refuses it.
@@ -139,7 +141,9 @@ fn exercise(path: &Path, role: Role) -> tensorweld::Result<()> {
     };
     if let Ok(tokenizer) = file.tokenizer() {
         let ids = tokenizer.encode_with_bos("It's  42 trees, 盆栽<|im_end|>\n").unwrap_or_default();
-        ids.into_iter().chain([0, u32::MAX]).for_each(|id| drop(tokenizer.bytes(id)));
+        for id in ids.into_iter().chain([0, u32::MAX]) {
+            drop(tokenizer.bytes(id));
+        }
         let chat = Chat::new([Message::user("Hello")]);
         _ = file.chat_template().map(|template| template.prompt(&chat, tokenizer));
     }

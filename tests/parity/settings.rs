@@ -47,7 +47,9 @@ impl Copy {
         for file in fs::read_dir(&self.original).unwrap().map(Result::unwrap) {
             fs::copy(file.path(), path.join(file.file_name())).unwrap();
         }
-        removed.chain(set).for_each(|(name, value)| edit_json(&path, name, value));
+        for (name, value) in removed.chain(set) {
+            edit_json(&path, name, value);
+        }
         path
     }
 }
@@ -79,9 +81,15 @@ fn edit_json(folder: &Path, name: &str, value: Option<&Value>) {
 
 fn load(path: &Path, projector: Option<PathBuf>) -> tensorweld::Result<Model> {
     let mut options = LoadOptions::default();
-    (options.devices, options.activations, options.kv_dtype) = (vec![Device::Cpu], Activations::F32, KvDtype::F32);
-    (options.threads, options.context, options.batch) = (Some(1), Some(128), Some(64));
-    (options.no_drafts, options.no_images, options.projector) = (true, projector.is_none(), projector);
+    options.devices = vec![Device::Cpu];
+    options.activations = Activations::F32;
+    options.kv_dtype = KvDtype::F32;
+    options.threads = Some(1);
+    options.context = Some(128);
+    options.batch = Some(64);
+    options.no_drafts = true;
+    options.no_images = projector.is_none();
+    options.projector = projector;
     ModelFile::open(path)?.load(&options)
 }
 
@@ -99,7 +107,8 @@ fn greedy_reply(model: &Model, path: &Path, tokens: &[u32], limit: Option<usize>
     let mut sampling = ModelFile::open(path).unwrap().sampling().unwrap();
     sampling.temperature = 0.0;
     let mut options = GenerateOptions::default();
-    (options.sampling, options.max_tokens) = (Some(sampling), limit);
+    options.sampling = Some(sampling);
+    options.max_tokens = limit;
     model.generate(Prompt::Tokens(tokens), &options).unwrap().wait().unwrap().tokens
 }
 

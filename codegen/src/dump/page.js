@@ -50,7 +50,7 @@ function typeText({ rows, shape, dtype }) {
 }
 
 function opLabel({ op }) {
-  const kind = { matmul: "products", products: "products", linear: "products", row_program: "rows" }[op] ?? "";
+  const kind = { matmul: "matmul", products: "matmul", linear: "matmul", row_program: "rows" }[op] ?? "";
   return make("span", { class: `op ${kind}` }, op);
 }
 

@@ -22,7 +22,9 @@ fn drafts(drafter: &mut dyn Drafter, runner: &mut ModelRunner, ids: &[u32], coun
     let mut sequence = Sequence::default();
     let mut sampler = SamplerState::new(Sampling::default(), 1, ids.to_vec()).unwrap();
     runner.reserve(&mut sequence, ids.len() + count).unwrap();
-    ids[..ids.len() - 1].chunks(7).for_each(|chunk| _ = runner.extend(&mut sequence, chunk, None).unwrap());
+    for chunk in ids[..ids.len() - 1].chunks(7) {
+        runner.extend(&mut sequence, chunk, None).unwrap();
+    }
     drafter.predict_acceptance(ID, ids);
     drafter
         .draft(
@@ -45,7 +47,7 @@ fn prompt_lookup_follows_the_longest_match_and_may_run_into_itself() {
     assert!(copy(&[1, 2, 3, 1]).is_empty() && copy(&[1]).is_empty());
 }
 
-/// The lengths that are chosen while a text grows, if each drafted row adds `row_cost` to a step.
+/// The lengths that are chosen while a sequence grows, if each draft token adds `row_cost` to a forward pass.
 fn lengths(ids: &[u32], events: Range<usize>, row_cost: f64) -> Vec<usize> {
     let mut speculator = Speculator::default();
     speculator.add(PromptLookup::default(), 0.0);
@@ -85,7 +87,7 @@ fn drafted_by(drafter: impl Drafter + 'static, name: &str) -> Outcome {
     drafted_in(load(name), drafter, name)
 }
 
-/// `engine` is the model of that name, with whatever the drafter needs.
+/// `runner` is the model of that name, with whatever the drafter needs.
 fn drafted_in(runner: ModelRunner, drafter: impl Drafter + 'static, name: &str) -> Outcome {
     let sampling = Sampling { temperature: 1.2, repeat_penalty: 1.5, frequency_penalty: 0.4, ..Sampling::default() };
     let run = |runner, speculator| {
@@ -128,7 +130,7 @@ fn an_mtp_head_guesses_alike_however_its_prompt_was_read() {
         let mut sequence = Sequence::default();
         let mut sampler = SamplerState::new(Sampling::default(), 1, prompt.clone()).unwrap();
         runner.reserve(&mut sequence, 67).unwrap();
-        // Each token is preceded by wrong guesses, which the trunk must overwrite.
+        // Each token is preceded by wrong drafts, which the model must overwrite.
         for (position, &token) in prompt[..61].iter().enumerate() {
             (position..position + 3).for_each(|position| {
                 runner

@@ -32,7 +32,9 @@ impl Fallback {
 
     /// Tells the system that its weights are tables, of which it reads a few rows.
     pub fn with_scattered_reads(self) -> Self {
-        self.packed.iter().flatten().for_each(|(_, bytes)| bytes.expect_scattered_reads());
+        for (_, bytes) in self.packed.iter().flatten() {
+            bytes.expect_scattered_reads();
+        }
         self
     }
 

@@ -14,7 +14,9 @@ fn sample(settings: &SamplingParams, seed: u64, logits: &[f32], position: usize)
 /// ten thousand times, and the draws are the same in every run.
 fn assert_distributed(all_params: impl Iterator<Item = u32>, weights: &[f64]) {
     let mut counts = vec![0.0; weights.len()];
-    all_params.for_each(|id| counts[id as usize] += 1.0);
+    for id in all_params {
+        counts[id as usize] += 1.0;
+    }
     let scale = counts.iter().sum::<f64>() / weights.iter().sum::<f64>();
     let term = |(count, weight): (&f64, &f64)| (count - weight * scale).powi(2) / (weight * scale).max(1e-9);
     let chi_square: f64 = counts.iter().zip(weights).map(term).sum();

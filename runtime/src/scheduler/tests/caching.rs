@@ -71,7 +71,9 @@ fn a_conversation_that_fills_the_memory_still_resumes() {
 #[test]
 fn many_requests_leave_a_bounded_cache() {
     let mut scheduler = Scheduler::plain(load(DENSE), POLICY);
-    (0..200).for_each(|id| _ = ask(&mut scheduler, id, &random_tokens(id, 10)));
+    for id in 0..200 {
+        _ = ask(&mut scheduler, id, &random_tokens(id, 10));
+    }
     assert_eq!(scheduler.runner.in_use(), Capacity { slots: 0, pages: 48 });
 }
 

@@ -157,7 +157,7 @@ impl Drafter for OracleDrafter {
     }
 }
 
-/// Has DFlash draft in many steps, however wrong it is, and counts its guesses.
+/// Has DFlash draft in many iterations, however wrong it is, and counts its draft tokens.
 struct EagerDFlash(DFlashDrafter, Rng, Arc<AtomicUsize>);
 
 impl Drafter for EagerDFlash {
@@ -276,7 +276,9 @@ fn check_with(name: &str, options: LoadOptions, seeds: std::ops::Range<u64>, eve
     let mut scheduler = Scheduler::plain(load_with(&path(name), &options).unwrap(), POLICY);
     println!("{name} on {:?} with {}", options.devices, options.kv_dtype);
     let file = ModelFile::open(path(name)).unwrap();
-    seeds.for_each(|seed| run_mix(&mut scheduler, file.tokenizer().unwrap(), seed, events));
+    for seed in seeds {
+        run_mix(&mut scheduler, file.tokenizer().unwrap(), seed, events);
+    }
 }
 
 /// Calls `run` with a first seed, and with further ones until all that the test is about has happened. The scheduler

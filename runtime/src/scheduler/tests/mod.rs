@@ -98,7 +98,9 @@ fn a_waiting_request_can_be_cancelled() {
     let mut scheduler = Scheduler::plain(load(DENSE), Policy { parallel: 1, ..POLICY });
     let mut outcomes = Outcomes::new();
     let short = |id| request(id, &[1, 2], Sampling::default(), 3);
-    (0..3).for_each(|id| scheduler.submit(RequestId(id), short(id)));
+    for id in 0..3 {
+        scheduler.submit(RequestId(id), short(id));
+    }
     scheduler.cancel(RequestId(1));
     while !scheduler.is_idle() {
         scheduler.iterate_into(&mut outcomes);

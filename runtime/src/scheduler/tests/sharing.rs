@@ -19,8 +19,12 @@ fn a_large_group_yields_a_place_and_its_replies_do_not_change() {
         let group = Group::default();
         let choice =
             |id| Request { group: group.clone(), ..request(id, &random_tokens(0, 20), Sampling::default(), 30) };
-        (0..8).for_each(|id| scheduler.submit(RequestId(id), choice(id)));
-        (0..5).for_each(|_| scheduler.iterate_into(&mut outcomes));
+        for id in 0..8 {
+            scheduler.submit(RequestId(id), choice(id));
+        }
+        for _ in 0..5 {
+            scheduler.iterate_into(&mut outcomes);
+        }
         assert_eq!(scheduler.running(), POLICY.parallel);
 
         scheduler.submit(RequestId(8), request(8, &[1, 2], Sampling::default(), 1));
