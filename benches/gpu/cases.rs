@@ -1,45 +1,45 @@
-//! The models that are timed, and what each is timed on.
+//! The models that are timed, and the workloads that each is timed on.
 
 use std::fmt;
 
-/// The depth of a long conversation.
+/// The context of a long conversation, in tokens.
 const DEEP: usize = 16_384;
 const PROMPT_TOKENS: usize = 512;
 
-/// A published model's shapes, as `oracle/make_benchmark.py` names them.
+/// A published model's shapes and weight format, as `oracle/make_benchmark.py` names them, with its workloads.
 pub struct Case {
     pub name: &'static str,
     pub shape: &'static str,
     pub format: &'static str,
     /// The nearest format that llama.cpp reads.
     pub peer_format: &'static str,
-    /// For a model that does not fit one card whole.
+    /// The layers to keep of a model that does not fit one card whole.
     pub layers: Option<usize>,
-    pub works: Vec<Work>,
+    pub workloads: Vec<Workload>,
 }
 
-/// One figure of a model.
+/// One measurement of a model.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Work {
-    pub kind: Kind,
-    /// The tokens of each sequence in a step.
+pub struct Workload {
+    pub phase: Phase,
+    /// The tokens of each sequence in a forward pass.
     pub tokens: usize,
     pub sequences: usize,
-    /// The tokens that each sequence holds before.
+    /// The tokens that each sequence already has in its KV cache.
     pub depth: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum Phase {
     Prefill,
-    /// Every token has logits. Any after the first are drafts.
+    /// Every token has logits. Any tokens after a sequence's first are draft tokens.
     Decode,
 }
 
-impl fmt::Display for Work {
+impl fmt::Display for Workload {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
-            Self { kind: Kind::Prefill, tokens, .. } => write!(f, "Prefill {tokens}"),
+            Self { phase: Phase::Prefill, tokens, .. } => write!(f, "Prefill {tokens}"),
             Self { tokens: 1, sequences: 1, .. } => write!(f, "Decode"),
             Self { tokens: 1, sequences, .. } => write!(f, "Decode, {sequences} sequences"),
             Self { tokens, .. } => write!(f, "{tokens} drafted rows"),
@@ -48,20 +48,21 @@ impl fmt::Display for Work {
     }
 }
 
+/// The models of a full run.
 pub fn all() -> Vec<Case> {
-    let prefill = Work { kind: Kind::Prefill, tokens: PROMPT_TOKENS, sequences: 1, depth: 0 };
-    let decode = Work { kind: Kind::Decode, tokens: 1, ..prefill };
-    let short = [prefill, Work { tokens: 4 * PROMPT_TOKENS, ..prefill }, decode];
-    let deep = [Work { depth: DEEP, ..prefill }, Work { depth: DEEP, ..decode }];
-    let deepest = [Work { tokens: 8, depth: DEEP, ..decode }, Work { depth: 137_000, ..decode }];
-    let batched = [16, 32, 64].map(|sequences| Work { sequences, ..decode });
-    let case = |name, shape, format, works: &[&[Work]]| Case {
+    let prefill = Workload { phase: Phase::Prefill, tokens: PROMPT_TOKENS, sequences: 1, depth: 0 };
+    let decode = Workload { phase: Phase::Decode, tokens: 1, ..prefill };
+    let short = [prefill, Workload { tokens: 4 * PROMPT_TOKENS, ..prefill }, decode];
+    let deep = [Workload { depth: DEEP, ..prefill }, Workload { depth: DEEP, ..decode }];
+    let deepest = [Workload { tokens: 8, depth: DEEP, ..decode }, Workload { depth: 137_000, ..decode }];
+    let batched = [16, 32, 64].map(|sequences| Workload { sequences, ..decode });
+    let case = |name, shape, format, workloads: &[&[Workload]]| Case {
         name,
         shape,
         format,
         peer_format: format,
         layers: None,
-        works: works.concat(),
+        workloads: workloads.concat(),
     };
     vec![
         Case { peer_format: "q2_0", ..case("27b-pq2_0", "27b", "pq2_0", &[&short, &deep, &deepest, &batched]) },

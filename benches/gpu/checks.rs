@@ -1,4 +1,4 @@
-//! Runs every kernel case against the reference, and bit for bit across steps of every size.
+//! Runs every kernel case against the reference, and checks that its bits are the same in batches of every size.
 
 use std::thread;
 
@@ -17,9 +17,12 @@ pub fn check_kernels(adapter: &Adapter, precision: Precision) -> usize {
         let compiled = Compiled::new(fuse(check.case.lowered(check.rounding)), settings)?;
         let mut gpu = compiled.load(adapter.open()?, &check.case.checkpoint, [tensorweld_codegen::NO_PROGRESS; 2])?;
         let got = check.results(&mut gpu);
-        let exact = SCHEDULES.iter().try_for_each(|chunks| check.exactness(&mut gpu, chunks, &got));
-        let exact = exact.and_then(|()| check.rollback(&mut gpu, &got));
-        check.accuracy(&got, &check.expected()).and_then(|error| exact.map(|()| error)).map_err(anyhow::Error::msg)
+        let error = check.accuracy(&got, &check.expected()).map_err(anyhow::Error::msg)?;
+        for chunks in SCHEDULES {
+            check.exactness(&mut gpu, chunks, &got).map_err(anyhow::Error::msg)?;
+        }
+        check.rollback(&mut gpu, &got).map_err(anyhow::Error::msg)?;
+        Ok(error)
     };
     let report = |mut check: Check| {
         if precision != Precision::Single {

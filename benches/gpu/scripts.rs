@@ -5,10 +5,11 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::cases::{Case, Kind, Work};
+use crate::cases::{Case, Phase, Workload};
 
 const PEER: &str = "benches/gpu_peer_bench.py";
 
+/// Runs the repository's Python scripts with one interpreter.
 pub struct Scripts {
     pub python: PathBuf,
 }
@@ -43,12 +44,12 @@ impl Scripts {
         command.arg("--check").stderr(Stdio::null()).status().is_ok_and(|status| status.success())
     }
 
-    /// llama.cpp's tokens per second for each work, or nothing for one that it could not do.
-    pub fn time_peer(&self, model: &Path, works: &[Work]) -> Result<Vec<Option<f64>>> {
-        let argument = |&Work { kind, tokens, sequences, depth }: &Work| {
-            format!("{},{tokens},{sequences},{depth}", if kind == Kind::Prefill { "prefill" } else { "decode" })
+    /// llama.cpp's tokens per second for each workload, or `None` for one that it could not do.
+    pub fn time_peer(&self, model: &Path, workloads: &[Workload]) -> Result<Vec<Option<f64>>> {
+        let argument = |&Workload { phase, tokens, sequences, depth }: &Workload| {
+            format!("{},{tokens},{sequences},{depth}", if phase == Phase::Prefill { "prefill" } else { "decode" })
         };
-        let output = self.command(PEER).arg(model).args(works.iter().map(argument)).output()?;
+        let output = self.command(PEER).arg(model).args(workloads.iter().map(argument)).output()?;
         let log = String::from_utf8_lossy(&output.stderr);
         let last_lines = Vec::from_iter(log.lines().skip(log.lines().count().saturating_sub(5)));
         ensure!(output.status.success(), "llama.cpp failed:\n{}", last_lines.join("\n"));

@@ -49,7 +49,7 @@ fn a_pipeline_that_fails_its_check_is_dropped_with_a_warning() {
     };
     let (sound, log) = reply("0");
     assert!(!log.contains("will be slower"), "{log}");
-    let products = ["matrix products will be slower, as the kernels with wgmma fail", "other bits for a few rows"];
+    let products = ["matmuls will be slower, as the kernels with wgmma fail", "other bits for a few rows"];
     let all = ["attention will be slower, as the kernels with mma.sync fail", "where the portable kernel gives"];
     for (flaw, warnings, causes) in [("1", 1, products), ("2", 4, all)] {
         // The second run finds the verdicts and the prefix that the first has left.

@@ -1,5 +1,8 @@
-// Catches what graphics APIs forgive and CUDA does not. Kernels are compiled with GCC's thread and undefined-behaviour
-// sanitisers, and the hooks that those call are defined here in place of their run-time libraries.
+// Checks every memory access of a kernel for bounds, alignment and races, which graphics APIs forgive and CUDA does
+// not.
+//
+// Kernels are compiled with GCC's thread and undefined-behaviour sanitisers, and the hooks that those call are defined
+// here in place of their run-time libraries.
 #include <algorithm>
 
 #include "shared.h"
@@ -7,6 +10,7 @@
 namespace emulator {
 namespace {
 
+// The allocations that the running launch may touch, and the one that it touched last.
 std::span<const Bytes> allocations;
 Bytes last_allocation;
 
@@ -25,13 +29,14 @@ void check_alignment(const void* address, size_t bytes, size_t alignment, bool w
   access_shared(address - dynamic_shared_mem, bytes, writing);
 }
 
+// Checks an access, unless it is to a unit's own stack.
 inline void check(const std::byte* address, size_t bytes, size_t alignment, bool writing) {
   if (uintptr_t(address) - uintptr_t(stacks) >= sizeof stacks) check_memory(address, bytes, alignment, writing);
 }
 
 }  // namespace
 
-void watch_launch(std::span<const Bytes> its_allocations) {
+void begin_access_checks(std::span<const Bytes> its_allocations) {
   allocations = its_allocations;
   last_allocation = {};
 }

@@ -1,4 +1,4 @@
-// A stack that can be paused and resumed.
+// A fiber: a stack that can be paused and resumed. Each emulated unit (thread) runs on one.
 #pragma once
 
 #include <ucontext.h>
@@ -34,7 +34,7 @@ class Fiber {
 
 #else
 
-// Each switch makes a system call.
+// The portable fallback, in which each switch makes a system call.
 class Fiber {
   ucontext_t context;
 

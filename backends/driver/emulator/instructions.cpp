@@ -1,4 +1,4 @@
-// Shuffles, votes, and the arithmetic that kernels do not inline, which keeps them quick to compile.
+// Emulates warp shuffles and votes, and the arithmetic that kernels do not inline, which keeps them quick to compile.
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -12,6 +12,7 @@
 namespace emulator {
 namespace {
 
+// One lane's operands and result in a shuffle or a reduction.
 struct Exchange {
   unsigned value, from_lane, members, result;
 };
@@ -33,14 +34,16 @@ void reduce_values(unsigned first) {
   unsigned total = 0;
   for_each_bit(members, [&](unsigned lane) {
     const unsigned value = lanes[lane].value;
-    total = reduction == Reduction::add ? total + value : reduction == Reduction::max ? std::max(total, value) : total | value;
+    if constexpr (reduction == Reduction::add) total += value;
+    else if constexpr (reduction == Reduction::max) total = std::max(total, value);
+    else total |= value;
   });
   for_each_bit(members, [&](unsigned lane) { lanes[lane].result = total; });
 }
 
 unsigned exchange(WarpOperation operation, Exchange own, int line) {
   exchanges[current] = own;
-  meet(operation, line, own.members);
+  rendezvous(operation, line, own.members);
   return exchanges[current].result;
 }
 
@@ -79,7 +82,7 @@ unsigned reduce(unsigned members, unsigned value, Reduction reduction, int line)
   return exchange(OPERATIONS[int(reduction)], {value, 0, members, 0}, line);
 }
 
-void synchronise_members(unsigned members) { meet(nullptr, 0, members); }
+void synchronise_members(unsigned members) { rendezvous(nullptr, 0, members); }
 
 unsigned dot_bytes(unsigned a, unsigned b, unsigned sum) {
   for (unsigned shift = 0; shift < 32; shift += 8) sum += int8_t(a >> shift) * int8_t(b >> shift);
@@ -96,8 +99,11 @@ unsigned permute_bytes(unsigned low, unsigned high, unsigned selector) {
   return result;
 }
 
+// `lop3`: the bitwise function of three words whose truth table is `table`.
 unsigned look_up_bits(unsigned a, unsigned b, unsigned c, unsigned table) {
-  const auto choose = [](unsigned selector, unsigned set, unsigned clear) { return (selector & set) | (~selector & clear); };
+  const auto choose = [](unsigned selector, unsigned set, unsigned clear) {
+    return (selector & set) | (~selector & clear);
+  };
   const auto by_c = [&](unsigned row) { return choose(c, -(table >> (row + 1) & 1), -(table >> row & 1)); };
   return choose(a, choose(b, by_c(6), by_c(4)), choose(b, by_c(2), by_c(0)));
 }

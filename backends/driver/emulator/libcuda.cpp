@@ -1,4 +1,5 @@
-// Stands in for NVIDIA's driver, with one GPU. Queued work runs as late as CUDA allows: only when it is waited for.
+// Stands in for NVIDIA's driver (libcuda), with one GPU. Queued work runs as late as CUDA allows: only when it is
+// waited for. `EMULATED_CUDA_*` environment variables choose the card, and make it fail in various ways.
 #include <dlfcn.h>
 #include <elf.h>
 #include <unistd.h>
@@ -26,29 +27,30 @@ using namespace emulator;
 #define ENUMERATOR(name, number) name = number,
 enum Result { SUCCESS = 0, RESULTS(ENUMERATOR) };
 
-long setting(const char* name, long otherwise) {
+long env_setting(const char* name, long otherwise) {
   const char* text = getenv(name);
   return text ? atol(text) : otherwise;
 }
 
 const size_t TOTAL_BYTES = 16ul << 30;
-const int VERSION = setting("EMULATED_CUDA_VERSION", 13000);
-const int CAPABILITY = setting("EMULATED_CUDA_CAPABILITY", 90);
-const int MULTIPROCESSOR_COUNT = setting("EMULATED_CUDA_MULTIPROCESSORS", 4);
+const int VERSION = env_setting("EMULATED_CUDA_VERSION", 13000);
+const int CAPABILITY = env_setting("EMULATED_CUDA_CAPABILITY", 90);
+const int MULTIPROCESSOR_COUNT = env_setting("EMULATED_CUDA_MULTIPROCESSORS", 4);
 const size_t SHARED_LIMIT = shared_bytes_of_card(CAPABILITY);
-const Result INIT_RESULT = Result(setting("EMULATED_CUDA_INIT_RESULT", SUCCESS));
-size_t free_bytes = setting("EMULATED_CUDA_FREE_BYTES", TOTAL_BYTES);
-long launches_until_lost = setting("EMULATED_CUDA_LAUNCHES", -1);
+const Result INIT_RESULT = Result(env_setting("EMULATED_CUDA_INIT_RESULT", SUCCESS));
+size_t free_bytes = env_setting("EMULATED_CUDA_FREE_BYTES", TOTAL_BYTES);
+long launches_until_lost = env_setting("EMULATED_CUDA_LAUNCHES", -1);
 
-// Allocations by their first address.
+// The sizes of allocations, by their first address.
 struct Heap : std::map<const void*, size_t> {
-  // Its contents are arbitrary.
+  // New memory holds a pattern and not zeros, since CUDA's is arbitrary.
   void* allocate(size_t bytes) {
     void* start = memset(aligned_alloc(256, (bytes + 255) / 256 * 256), 0xa5, bytes);
-    return emplace(start, bytes), start;
+    emplace(start, bytes);
+    return start;
   }
 
-  // The one that holds an address, or nothing.
+  // The allocation that holds an address, or an empty span.
   Bytes around(const void* address) const {
     auto next = upper_bound(address);
     if (next-- == begin()) return {};
@@ -62,7 +64,7 @@ struct Heap : std::map<const void*, size_t> {
 struct Function {
   std::string name;
   Entry entry;
-  unsigned most_shared_bytes = 48 << 10;
+  unsigned max_shared_bytes = 48 << 10;
 };
 
 struct Module {
@@ -72,11 +74,13 @@ struct Module {
 
 struct Stream {
   std::deque<std::function<Result()>> queue;
-  size_t done = 0, launches = 0;
+  size_t done = 0;
+  size_t launches = 0;
 };
 
 struct Event {
   Stream* stream = nullptr;
+  // The event is reached once this much of the stream's work is done.
   size_t after = 0;
 };
 
@@ -87,9 +91,11 @@ struct NodeParameters {
   void **arguments, **extra;
 };
 
+// A launch, alone or as a node of a CUDA graph.
 struct Node {
   std::string kernel;
   Launch launch;
+  // The nodes that it depends on.
   std::vector<size_t> after;
 };
 using Graph = std::vector<Node>;
@@ -98,23 +104,40 @@ std::mutex lock;
 int retains = 0;
 thread_local bool is_current = false;
 // The first failure of queued work, which every call then returns until the context is destroyed.
-Result sticky = SUCCESS;
-std::string explanation;
+Result sticky_error = SUCCESS;
+std::string fault_message;
 
 #define NEED_CONTEXT               \
   std::lock_guard guard(lock);     \
   if (!is_current || retains == 0) return INVALID_CONTEXT
 #define NEED_WORKING_CONTEXT \
   NEED_CONTEXT;              \
-  if (sticky) return sticky
+  if (sticky_error) return sticky_error
 
-Result give(auto* place, auto value) { return *place = value, SUCCESS; }
-Result destroy(auto* handle) { return delete handle, SUCCESS; }
-Result queue(Stream* stream, std::function<Result()> work) { return stream->queue.push_back(work), SUCCESS; }
+// Stores a call's output, and succeeds.
+Result output(auto* place, auto value) {
+  *place = value;
+  return SUCCESS;
+}
 
+Result destroy(auto* handle) {
+  delete handle;
+  return SUCCESS;
+}
+
+Result queue(Stream* stream, std::function<Result()> work) {
+  stream->queue.push_back(work);
+  return SUCCESS;
+}
+
+// Runs a stream's queued work until `until` items of it are done, or one fails.
 Result drain(Stream* stream, size_t until) {
-  for (; stream->done < until && !sticky; stream->done++, stream->queue.pop_front()) sticky = stream->queue.front()();
-  return sticky;
+  while (stream->done < until && !sticky_error) {
+    sticky_error = stream->queue.front()();
+    stream->queue.pop_front();
+    stream->done++;
+  }
+  return sticky_error;
 }
 
 Result queue_copy(Stream* stream, Heap& to_heap, void* to, Heap& from_heap, const void* from, size_t bytes) {
@@ -124,11 +147,11 @@ Result queue_copy(Stream* stream, Heap& to_heap, void* to, Heap& from_heap, cons
 }
 
 // Checks a launch, and copies its arguments.
-Result prepare(const NodeParameters& given, Node& node) {
-  const auto& [function, grid, cube, shared_bytes, arguments, extra] = given;
+Result prepare(const NodeParameters& parameters, Node& node) {
+  const auto& [function, grid, cube, shared_bytes, arguments, extra] = parameters;
   const bool grid_fits = grid.x - 1 < INT32_MAX && grid.y - 1 < 65535 && grid.z - 1 < 65535;
   const bool cube_fits = cube.x - 1 < MAX_UNITS && cube.x % LANES == 0 && cube.y == 1 && cube.z == 1;
-  if (!grid_fits || !cube_fits || shared_bytes > function->most_shared_bytes || extra) return INVALID_VALUE;
+  if (!grid_fits || !cube_fits || shared_bytes > function->max_shared_bytes || extra) return INVALID_VALUE;
   node = {function->name, {function->entry, grid, cube.x, shared_bytes, {}}, {}};
   for (size_t nth = 0; const unsigned bytes = function->entry.parameter_bytes[nth]; nth++) {
     memcpy(node.launch.arguments.emplace_back((bytes + 7) / 8).data(), arguments[nth], bytes);
@@ -142,13 +165,15 @@ Result execute(const Node& node, Stream* stream) {
   for (const auto& words : node.launch.arguments) {
     for (const uint64_t word : words) allocations.push_back(device.around(reinterpret_cast<void*>(word)));
   }
-  // The parity of the count's bits has no period, so a kernel in a repeated list runs in both directions.
+  // Launches alternate irregularly between running forwards and backwards. The parity of the count's bits has no
+  // period, so a kernel in a repeated list runs in both directions.
   const char* fault = run(node.launch, allocations, __builtin_parityl(stream->launches++));
-  if (fault) explanation = "in kernel " + node.kernel + ", " + fault;
+  if (fault) fault_message = "in kernel " + node.kernel + ", " + fault;
   return fault ? LAUNCH_FAILED : SUCCESS;
 }
 
-// Later nodes run first, unless they wait for earlier ones.
+// Queues a graph's node after those that it depends on. Later nodes run first wherever they may, which exposes a
+// missing edge.
 void queue_node(const std::shared_ptr<Graph>& graph, size_t at, std::vector<bool>& queued, Stream* stream) {
   if (queued[at]) return;
   queued[at] = true;
@@ -161,62 +186,65 @@ void* load_library(const Elf64_Ehdr* image) {
   const ssize_t bytes = image->e_shoff + image->e_shnum * image->e_shentsize;
   const int file = mkstemp(path);
   void* library = write(file, image, bytes) == bytes ? dlopen(path, RTLD_NOW) : nullptr;
-  close(file), unlink(path);
+  close(file);
+  unlink(path);
   return library;
 }
 
 }  // namespace
 
-const long emulator::FLAW = setting("EMULATED_CUDA_FLAW", 0);
+const long emulator::FLAW = env_setting("EMULATED_CUDA_FLAW", 0);
 
 extern "C" {
 
 Result cuInit(unsigned) { return INIT_RESULT; }
-Result cuDriverGetVersion(int* version) { return give(version, VERSION); }
+Result cuDriverGetVersion(int* version) { return output(version, VERSION); }
 
 Result cuGetErrorName(Result result, const char** name) {
-#define NAME(each, number) if (result == each) return give(name, "CUDA_ERROR_" #each);
+#define NAME(each, number) if (result == each) return output(name, "CUDA_ERROR_" #each);
   RESULTS(NAME)
   return INVALID_VALUE;
 }
 
 Result cuGetErrorString(Result result, const char** text) {
-  return give(text, result == LAUNCH_FAILED ? explanation.c_str() : "an emulated failure");
+  return output(text, result == LAUNCH_FAILED ? fault_message.c_str() : "an emulated failure");
 }
 
-Result cuDeviceGetCount(int* count) { return give(count, 1); }
-Result cuDeviceGet(int* handle, int ordinal) { return ordinal == 0 ? give(handle, 0) : INVALID_VALUE; }
+Result cuDeviceGetCount(int* count) { return output(count, 1); }
+Result cuDeviceGet(int* handle, int ordinal) { return ordinal == 0 ? output(handle, 0) : INVALID_VALUE; }
 Result cuDeviceGetName(char* name, int bytes, int) {
-  return FLAW ? snprintf(name, bytes, "CUDA emulator with flaw %ld", FLAW) : snprintf(name, bytes, "CUDA emulator"), SUCCESS;
+  snprintf(name, bytes, FLAW ? "CUDA emulator with flaw %ld" : "CUDA emulator", FLAW);
+  return SUCCESS;
 }
-Result cuDeviceTotalMem_v2(size_t* bytes, int) { return give(bytes, TOTAL_BYTES); }
+Result cuDeviceTotalMem_v2(size_t* bytes, int) { return output(bytes, TOTAL_BYTES); }
 
 Result cuDeviceGetAttribute(int* value, int which, int) {
   enum { MULTIPROCESSORS = 16, INTEGRATED = 18, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76, SHARED_BYTES = 97 };
-  if (which == MULTIPROCESSORS) return give(value, MULTIPROCESSOR_COUNT);
-  if (which == SHARED_BYTES) return give(value, SHARED_LIMIT);
-  if (which == CAPABILITY_MAJOR) return give(value, CAPABILITY / 10);
-  if (which == CAPABILITY_MINOR) return give(value, CAPABILITY % 10);
-  return which == INTEGRATED ? give(value, 0) : INVALID_VALUE;
+  if (which == MULTIPROCESSORS) return output(value, MULTIPROCESSOR_COUNT);
+  if (which == SHARED_BYTES) return output(value, SHARED_LIMIT);
+  if (which == CAPABILITY_MAJOR) return output(value, CAPABILITY / 10);
+  if (which == CAPABILITY_MINOR) return output(value, CAPABILITY % 10);
+  return which == INTEGRATED ? output(value, 0) : INVALID_VALUE;
 }
 
 Result cuDevicePrimaryCtxRetain(void** context, int) {
   std::lock_guard guard(lock);
   retains++;
-  return give(context, &retains);
+  return output(context, &retains);
 }
 
 Result cuDevicePrimaryCtxRelease_v2(int) {
   std::lock_guard guard(lock);
-  if (--retains == 0) sticky = SUCCESS;
+  if (--retains == 0) sticky_error = SUCCESS;
   return SUCCESS;
 }
 
-Result cuCtxSetCurrent(void* context) { return give(&is_current, context == &retains); }
+Result cuCtxSetCurrent(void* context) { return output(&is_current, context == &retains); }
 
 Result cuMemGetInfo_v2(size_t* free, size_t* total) {
   NEED_WORKING_CONTEXT;
-  return give(free, free_bytes), give(total, TOTAL_BYTES);
+  *total = TOTAL_BYTES;
+  return output(free, free_bytes);
 }
 
 Result cuMemAlloc_v2(void** address, size_t bytes) {
@@ -224,23 +252,27 @@ Result cuMemAlloc_v2(void** address, size_t bytes) {
   if (bytes == 0) return INVALID_VALUE;
   if (bytes > free_bytes) return OUT_OF_MEMORY;
   free_bytes -= bytes;
-  return give(address, device.allocate(bytes));
+  return output(address, device.allocate(bytes));
 }
 
 Result cuMemFree_v2(void* address) {
   NEED_CONTEXT;
   free_bytes += device.at(address);
-  return device.erase(address), free(address), SUCCESS;
+  device.erase(address);
+  free(address);
+  return SUCCESS;
 }
 
 Result cuMemHostAlloc(void** address, size_t bytes, unsigned) {
   NEED_WORKING_CONTEXT;
-  return give(address, pinned.allocate(bytes));
+  return output(address, pinned.allocate(bytes));
 }
 
 Result cuMemFreeHost(void* address) {
   NEED_CONTEXT;
-  return pinned.erase(address), free(address), SUCCESS;
+  pinned.erase(address);
+  free(address);
+  return SUCCESS;
 }
 
 Result cuMemsetD8Async(void* to, unsigned char value, size_t bytes, Stream* stream) {
@@ -265,7 +297,7 @@ Result cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* st
 
 Result cuStreamCreate(Stream** stream, unsigned) {
   NEED_WORKING_CONTEXT;
-  return give(stream, new Stream);
+  return output(stream, new Stream);
 }
 
 Result cuStreamSynchronize(Stream* stream) {
@@ -275,12 +307,12 @@ Result cuStreamSynchronize(Stream* stream) {
 
 Result cuEventCreate(Event** event, unsigned) {
   NEED_WORKING_CONTEXT;
-  return give(event, new Event);
+  return output(event, new Event);
 }
 
 Result cuEventRecord(Event* event, Stream* stream) {
   NEED_WORKING_CONTEXT;
-  return give(event, Event{stream, stream->done + stream->queue.size()});
+  return output(event, Event{stream, stream->done + stream->queue.size()});
 }
 
 Result cuEventSynchronize(Event* event) {
@@ -294,7 +326,7 @@ Result cuModuleLoadDataEx(Module** module, const Elf64_Ehdr* image, unsigned cou
   if (count != 2 || options[0] != ERROR_LOG || options[1] != ERROR_LOG_BYTES) return INVALID_VALUE;
   if (memcmp(image, ELFMAG, SELFMAG) != 0) return INVALID_IMAGE;
   const bool is_real = image->e_machine == EM_CUDA;
-  if (void* library = is_real ? nullptr : load_library(image)) return give(module, new Module{library, {}});
+  if (void* library = is_real ? nullptr : load_library(image)) return output(module, new Module{library, {}});
   const char* log = is_real ? "it is machine code for a real GPU" : dlerror();
   snprintf(static_cast<char*>(values[0]), uintptr_t(values[1]), "%s", log ? log : "it cannot be saved");
   return is_real ? NO_BINARY_FOR_GPU : INVALID_IMAGE;
@@ -305,13 +337,13 @@ Result cuModuleGetFunction(Function** function, Module* module, const char* name
   const auto* entry = static_cast<const Entry*>(dlsym(module->library, "emulated_entry"));
   if (!entry || strcmp(entry->name, name) != 0) return NOT_FOUND;
   if (entry->capability != CAPABILITY) return NO_BINARY_FOR_GPU;
-  return give(function, &module->functions.emplace_back(Function{name, *entry}));
+  return output(function, &module->functions.emplace_back(Function{name, *entry}));
 }
 
 Result cuFuncSetAttribute(Function* function, int which, int value) {
-  enum { MOST_DYNAMIC_SHARED_BYTES = 8 };
-  if (which != MOST_DYNAMIC_SHARED_BYTES || size_t(value) > SHARED_LIMIT) return INVALID_VALUE;
-  return give(&function->most_shared_bytes, value);
+  enum { MAX_DYNAMIC_SHARED_BYTES = 8 };
+  if (which != MAX_DYNAMIC_SHARED_BYTES || size_t(value) > SHARED_LIMIT) return INVALID_VALUE;
+  return output(&function->max_shared_bytes, value);
 }
 
 Result cuLaunchKernel(Function* function, unsigned x, unsigned y, unsigned z, unsigned units_x, unsigned units_y,
@@ -323,29 +355,30 @@ Result cuLaunchKernel(Function* function, unsigned x, unsigned y, unsigned z, un
   return refusal ? refusal : queue(stream, [=] { return execute(node, stream); });
 }
 
-Result cuGraphCreate(Graph** graph, unsigned) { return give(graph, new Graph); }
+Result cuGraphCreate(Graph** graph, unsigned) { return output(graph, new Graph); }
 
 // A node's handle is its index plus one.
-Result cuGraphAddKernelNode_v2(size_t* handle, Graph* graph, const size_t* after, size_t count, NodeParameters* given) {
+Result cuGraphAddKernelNode_v2(size_t* handle, Graph* graph, const size_t* after, size_t count,
+                               NodeParameters* parameters) {
   NEED_WORKING_CONTEXT;
   Node node;
-  if (const Result refusal = prepare(*given, node)) return refusal;
+  if (const Result refusal = prepare(*parameters, node)) return refusal;
   for (size_t earlier : std::span(after, count)) node.after.push_back(earlier - 1);
   graph->push_back(node);
-  return give(handle, graph->size());
+  return output(handle, graph->size());
 }
 
-// The only edge that it knows is a programmatic one, from the programmatic port.
+// The only kind of edge that is emulated is that of programmatic dependent launch.
 Result cuGraphAddDependencies_v2(Graph* graph, const size_t* from, const size_t* to, const char* edge, size_t count) {
   if (count != 1 || memcmp(edge, "\1\0\1\0\0\0\0", 8) != 0 || CAPABILITY < 90) return INVALID_VALUE;
   Node& node = graph->at(*to - 1);
   node.after.push_back(*from - 1);
-  return give(&node.launch.starts_early, true);
+  return output(&node.launch.starts_early, true);
 }
 
 Result cuGraphInstantiateWithFlags(std::shared_ptr<Graph>** executable, Graph* graph, unsigned long long) {
   NEED_WORKING_CONTEXT;
-  return give(executable, new std::shared_ptr<Graph>(new Graph(*graph)));
+  return output(executable, new std::shared_ptr<Graph>(new Graph(*graph)));
 }
 
 Result cuGraphUpload(std::shared_ptr<Graph>*, Stream*) { return SUCCESS; }

@@ -30,7 +30,8 @@ struct Program {
 
 string contents(const string& path) { return (std::ostringstream() << std::ifstream(path).rdbuf()).str(); }
 
-// Many models have the same kernel under different names, so modules are kept without theirs.
+// Compiles a program, or takes it from the folder of modules. Many models have the same kernel under different names,
+// so modules are kept without their names.
 Status compile(Program& program, int capability) {
   string text = emulator::translate(program.text);
   const string name = emulator::export_kernel(text).substr(0, emulator::MAX_NAME_BYTES - 1);
@@ -54,7 +55,7 @@ Status compile(Program& program, int capability) {
   return SUCCESS;
 }
 
-Status give(auto* place, auto value) { return *place = value, SUCCESS; }
+Status output(auto* place, auto value) { return *place = value, SUCCESS; }
 Status copy(char* to, const string& from, size_t bytes) { return memcpy(to, from.c_str(), bytes), SUCCESS; }
 
 }  // namespace
@@ -62,8 +63,8 @@ Status copy(char* to, const string& from, size_t bytes) { return memcpy(to, from
 extern "C" {
 
 // No real NVRTC has this version, so neither takes the other's kernels from the cache.
-Status nvrtcVersion(int* major, int* minor) { return give(major, 13), give(minor, 99); }
-Status nvrtcGetNumSupportedArchs(int* count) { return give(count, std::size(CAPABILITIES)); }
+Status nvrtcVersion(int* major, int* minor) { return output(major, 13), output(minor, 99); }
+Status nvrtcGetNumSupportedArchs(int* count) { return output(count, std::size(CAPABILITIES)); }
 Status nvrtcGetSupportedArchs(int* each) { return std::ranges::copy(CAPABILITIES, each), SUCCESS; }
 
 const char* nvrtcGetErrorString(Status status) {
@@ -72,21 +73,21 @@ const char* nvrtcGetErrorString(Status status) {
 }
 
 Status nvrtcCreateProgram(Program** program, const char* text, const char*, int, const char**, const char**) {
-  return give(program, new Program{text, "", ""});
+  return output(program, new Program{text, "", ""});
 }
 
 Status nvrtcDestroyProgram(Program** program) { return delete *program, SUCCESS; }
 
-// It never contracts, so it insists on being told not to.
+// The emulator never contracts FMAs, so it insists on the option that tells NVRTC not to.
 Status nvrtcCompileProgram(Program* program, int count, const char** options) {
   int capability = 0;
   if (count != 2 || sscanf(options[0], "--gpu-architecture=sm_%d", &capability) != 1) return INVALID_OPTION;
   return options[1] == string("--fmad=false") ? compile(*program, capability) : INVALID_OPTION;
 }
 
-Status nvrtcGetProgramLogSize(Program* program, size_t* bytes) { return give(bytes, program->log.size() + 1); }
+Status nvrtcGetProgramLogSize(Program* program, size_t* bytes) { return output(bytes, program->log.size() + 1); }
 Status nvrtcGetProgramLog(Program* program, char* to) { return copy(to, program->log, program->log.size() + 1); }
-Status nvrtcGetCUBINSize(Program* program, size_t* bytes) { return give(bytes, program->image.size()); }
+Status nvrtcGetCUBINSize(Program* program, size_t* bytes) { return output(bytes, program->image.size()); }
 Status nvrtcGetCUBIN(Program* program, char* to) { return copy(to, program->image, program->image.size()); }
 Status nvrtcGetPTXSize(Program*, size_t*) { return INTERNAL_ERROR; }
 Status nvrtcGetPTX(Program*, char*) { return INTERNAL_ERROR; }

@@ -1,4 +1,5 @@
-// The emulated GPU, which runs one launch at a time, and one cube of that launch at a time.
+// The emulated GPU, which runs one launch at a time, and one cube (thread block) of that launch at a time. Each of the
+// cube's units (threads) is a fiber.
 #pragma once
 
 #include <cstddef>
@@ -22,14 +23,18 @@ constexpr size_t shared_bytes_of_card(int capability) {
   return (capability == 80 ? 163 : capability < 80 ? 64 : 99) << 10;
 }
 
-// A flaw in the tensor cores, for testing the engine's own check of them. With 1, wgmma and mma.sync differ in their
-// last bits. With 2, both keep only a few bits of their float sums.
+// A deliberate flaw in the tensor cores, for testing the engine's self-check. With 1, wgmma and mma.sync differ in
+// their last bits. With 2, both keep only a few bits of their float sums.
 extern const long FLAW;
 
-inline uint32_t sound_sum_bits(bool is_wgmma) { return FLAW == 2 ? ~0u << 19 : FLAW == 1 && is_wgmma ? ~0u << 4 : ~0u; }
+// The bits of a float accumulator that survive an instruction: all of them, unless there is a flaw.
+inline uint32_t accumulator_mask(bool is_wgmma) {
+  return FLAW == 2 ? ~0u << 19 : FLAW == 1 && is_wgmma ? ~0u << 4 : ~0u;
+}
 
 using Bytes = std::span<const std::byte>;
 
+// Whether `outer` contains the `bytes` from `start`.
 inline bool holds(Bytes outer, const void* start, size_t bytes) {
   const uintptr_t offset = uintptr_t(start) - uintptr_t(outer.data());
   return offset <= outer.size() && bytes <= outer.size() - offset;
@@ -62,19 +67,20 @@ void for_each_bit(unsigned bits, auto visit) {
 constexpr size_t STACK_BYTES = (256 << 10) + 832;
 extern std::byte stacks[MAX_UNITS][STACK_BYTES];
 
+// The launch that is running, or null.
 extern const Launch* running;
 // The unit that is running.
 extern unsigned current;
 inline unsigned current_warp() { return current / LANES; }
 inline unsigned current_lane() { return current % LANES; }
 
-// Abandons the launch.
+// Abandons the launch, and makes `run` return this message.
 [[noreturn, gnu::cold, gnu::format(printf, 1, 2)]] void fault(const char* format, ...);
 
 // Waits for the lanes in `members`. One of them then calls `operation`, with the warp's first unit. A null operation
-// only synchronises, and does not wait for lanes that have ended. All must give the same `line`.
+// only synchronises, and does not wait for lanes that have ended. All must give the same source `line`.
 using WarpOperation = void (*)(unsigned first_unit);
-void meet(WarpOperation operation, int line, unsigned members = ALL_LANES);
+void rendezvous(WarpOperation operation, int line, unsigned members = ALL_LANES);
 
 // Units that are blocked until something happens.
 class Waiters {
@@ -89,7 +95,7 @@ class Waiters {
 
 // checks.cpp
 
-void watch_launch(std::span<const Bytes> allocations);
+void begin_access_checks(std::span<const Bytes> allocations);
 // Checks an access to device memory.
 void check_global(const void* address, size_t bytes, size_t alignment, bool writing);
 

@@ -1,24 +1,25 @@
-// Matrix instructions of one warp. Each lane leaves its operands in its own places, and finds its results there.
+// Emulates the matrix instructions of one warp: `mma.sync`, `ldmatrix` and `wmma`. Each lane leaves its operands in its
+// own places, and finds its results there.
 #include "shared.h"
 #include "tensor_core.h"
 
 namespace emulator {
 namespace {
 
-struct Product {
-  LeftOperand left;
-  uint32_t right[2][LANES];
+struct MmaOperands {
+  OperandA a_operand;
+  uint32_t b_operand[2][LANES];
   Column sums[8];
 };
-Product products[MAX_WARPS];
+MmaOperands mma_operands[MAX_WARPS];
 
 template <Element element>
 void multiply_fragments(unsigned first) {
-  Product& product = products[first / LANES];
-  const auto* right = reinterpret_cast<const std::byte*>(product.right);
+  MmaOperands& operands = mma_operands[first / LANES];
+  const auto* b_operand = reinterpret_cast<const std::byte*>(operands.b_operand);
   const bool is_narrow = element == Element::e4m3 && running->entry.capability == 89;
-  TensorCore<element>(product.left).multiply({right, right + 4 * LANES}, product.sums,
-                                              is_narrow ? FP8_SUM_BITS : sound_sum_bits(false));
+  TensorCore<element>(operands.a_operand).multiply({b_operand, b_operand + 4 * LANES}, operands.sums,
+                                              is_narrow ? FP8_ACCUMULATOR_MASK : accumulator_mask(false));
 }
 
 unsigned row_addresses[MAX_UNITS];
@@ -29,9 +30,9 @@ void load_rows(unsigned first) {
   for (unsigned nth = 0; nth < COUNT; nth++) {
     uint16_t matrix[8][8];
     for (unsigned row = 0; row < 8; row++) {
-      const unsigned offset = offset_of(row_addresses[first + 8 * nth + row], PIECE_BYTES, PIECE_BYTES);
+      const unsigned offset = offset_of(row_addresses[first + 8 * nth + row], GRANULE_BYTES, GRANULE_BYTES);
       read_as_warp(offset);
-      memcpy(matrix[row], dynamic_shared_mem + offset, PIECE_BYTES);
+      memcpy(matrix[row], dynamic_shared_mem + offset, GRANULE_BYTES);
     }
 #pragma GCC unroll 32
     for (unsigned lane = 0; lane < LANES; lane++) {
@@ -57,16 +58,17 @@ void compare_tiles(unsigned first) {
   }
 }
 
-struct FloatProduct {
-  float left[64], right[64], sums[64];
+struct WmmaOperands {
+  float a_operand[64], b_operand[64], sums[64];
 };
-FloatProduct float_products[MAX_WARPS];
+WmmaOperands wmma_operands[MAX_WARPS];
 
 void multiply_float_fragments(unsigned first) {
-  auto& [left, right, sums] = float_products[first / LANES];
+  auto& [a_operand, b_operand, sums] = wmma_operands[first / LANES];
   for (unsigned row = 0; row < 8; row++) {
     for (unsigned k = 0; k < 8; k++) {
-      for (unsigned column = 0; column < 8; column++) sums[8 * row + column] += left[8 * row + k] * right[8 * k + column];
+      for (unsigned column = 0; column < 8; column++)
+        sums[8 * row + column] += a_operand[8 * row + k] * b_operand[8 * k + column];
     }
   }
 }
@@ -76,16 +78,16 @@ void multiply_float_fragments(unsigned first) {
 FourWords multiply_matrices(Element element, FourWords a, unsigned b0, unsigned b1, FourWords c) {
   static constexpr WarpOperation BY_ELEMENT[] = {multiply_fragments<Element::f16>, multiply_fragments<Element::bf16>,
                                                  multiply_fragments<Element::s8>, multiply_fragments<Element::e4m3>};
-  Product& product = products[current_warp()];
+  MmaOperands& operands = mma_operands[current_warp()];
   const unsigned lane = current_lane();
   for (unsigned nth = 0; nth < 4; nth++) {
-    product.left.of(lane, nth) = a[nth];
-    sum_of(product.sums, lane, nth) = c[nth];
+    operands.a_operand.of(lane, nth) = a[nth];
+    sum_of(operands.sums, lane, nth) = c[nth];
   }
-  product.right[0][lane] = b0;
-  product.right[1][lane] = b1;
-  meet(BY_ELEMENT[int(element)], 0);
-  const auto sum = [&](unsigned nth) { return sum_of(product.sums, lane, nth); };
+  operands.b_operand[0][lane] = b0;
+  operands.b_operand[1][lane] = b1;
+  rendezvous(BY_ELEMENT[int(element)], 0);
+  const auto sum = [&](unsigned nth) { return sum_of(operands.sums, lane, nth); };
   return FourWords{sum(0), sum(1), sum(2), sum(3)};
 }
 
@@ -93,22 +95,22 @@ FourWords load_matrices(unsigned address, unsigned count, bool transposed) {
   static constexpr WarpOperation FORMS[2][3] = {{load_rows<1, false>, load_rows<2, false>, load_rows<4, false>},
                                                 {load_rows<1, true>, load_rows<2, true>, load_rows<4, true>}};
   row_addresses[current] = address;
-  meet(FORMS[transposed][count / 2], 0);
+  rendezvous(FORMS[transposed][count / 2], 0);
   return loaded[current];
 }
 
 void require_same_tile(const void* address, unsigned stride, int line) {
   tiles[current] = {address, stride};
-  meet(compare_tiles, line);
+  rendezvous(compare_tiles, line);
 }
 
 Pair multiply_floats(Pair a, Pair b, Pair c, int line) {
-  auto& [left, right, sums] = float_products[current_warp()];
+  auto& [a_operand, b_operand, sums] = wmma_operands[current_warp()];
   const unsigned at = 2 * current_lane();
-  memcpy(left + at, &a, sizeof a);
-  memcpy(right + at, &b, sizeof b);
+  memcpy(a_operand + at, &a, sizeof a);
+  memcpy(b_operand + at, &b, sizeof b);
   memcpy(sums + at, &c, sizeof c);
-  meet(multiply_float_fragments, line);
+  rendezvous(multiply_float_fragments, line);
   return {sums[at], sums[at + 1]};
 }
 

@@ -1,3 +1,4 @@
+// The vector clocks of order.h.
 #include "order.h"
 
 #include <algorithm>
@@ -10,14 +11,14 @@ Time now = 1, cube_began, cube_synchronised, warp_synchronised[MAX_WARPS];
 
 namespace {
 
-// What each unit has acquired through barriers, if anything.
+// The clock that each unit has acquired through barriers, if any.
 SharedClock acquired[MAX_UNITS];
-// Sets of warps: those with any such clock, and those whose lanes may have different ones.
+// Two sets of warps: those with any such clock, and those whose lanes may have different ones.
 unsigned warps_with_clocks, uneven_warps;
 // The lanes of each warp that follow a wait for earlier launches.
-unsigned waited[MAX_WARPS];
+unsigned waited_lanes[MAX_WARPS];
 
-// What one unit sees at one moment.
+// Which events one unit sees at one moment.
 struct Viewpoint {
   unsigned unit;
   Time cube_horizon, warp_horizon;
@@ -50,6 +51,7 @@ Viewpoint own_viewpoint() {
   return {current, cube_synchronised, warp_synchronised[current_warp()], acquired[current].get()};
 }
 
+// A `fence.proxy.async`, with what its unit saw when it ran.
 struct Fence {
   Time time;
   Viewpoint viewpoint;
@@ -57,7 +59,7 @@ struct Fence {
 };
 std::vector<Fence> fences;
 
-// The lanes of a warp usually ask for the same join, one after another.
+// The join of two clocks. The lanes of a warp usually ask for the same one in turn, so the last is remembered.
 SharedClock joined(const SharedClock& first, const SharedClock& second) {
   if (!first || first == second) return second;
   if (!second) return first;
@@ -77,14 +79,14 @@ void release_unit(unsigned unit, Clock& clock) {
   if (acquired[unit]) clock.join(*acquired[unit]);
   clock.advance(warp_agent(warp), warp_synchronised[warp]);
   clock.advance(unit_agent(unit), tick());
-  clock.follows_wait |= waited[warp] >> unit % LANES & 1;
+  clock.follows_wait |= waited_lanes[warp] >> unit % LANES & 1;
 }
 
 void acquire_for(unsigned unit, const SharedClock& clock) {
   acquired[unit] = joined(acquired[unit], clock);
   warps_with_clocks |= 1u << unit / LANES;
   uneven_warps |= 1u << unit / LANES;
-  if (clock->follows_wait) waited[unit / LANES] |= 1u << unit % LANES;
+  if (clock->follows_wait) waited_lanes[unit / LANES] |= 1u << unit % LANES;
 }
 
 }  // namespace
@@ -140,7 +142,7 @@ void synchronise_lanes(unsigned lanes) {
 void synchronise_warp() {
   const unsigned warp = current_warp();
   warp_synchronised[warp] = tick();
-  if (waited[warp]) waited[warp] = ALL_LANES;
+  if (waited_lanes[warp]) waited_lanes[warp] = ALL_LANES;
   if (!(uneven_warps >> warp & 1)) return;
   uneven_warps &= ~(1u << warp);
   const std::span clocks(acquired + warp * LANES, LANES);
@@ -154,16 +156,16 @@ void synchronise_warp() {
 void synchronise_cube() {
   cube_synchronised = tick();
   std::ranges::fill(warp_synchronised, now);
-  if (std::ranges::any_of(waited, std::identity())) std::ranges::fill(waited, ALL_LANES);
+  if (std::ranges::any_of(waited_lanes, std::identity())) std::ranges::fill(waited_lanes, ALL_LANES);
 }
 
-bool follows_wait() { return waited[current_warp()] >> current_lane() & 1; }
-void note_wait() { waited[current_warp()] |= 1u << current_lane(); }
+bool follows_wait() { return waited_lanes[current_warp()] >> current_lane() & 1; }
+void note_wait() { waited_lanes[current_warp()] |= 1u << current_lane(); }
 
 void reset_order() {
   for_each_bit(warps_with_clocks, [](unsigned warp) { std::fill_n(acquired + warp * LANES, LANES, nullptr); });
   warps_with_clocks = uneven_warps = 0;
-  std::ranges::fill(waited, 0);
+  std::ranges::fill(waited_lanes, 0);
   fences.clear();
   if (now >> (TIME_BITS - 1)) {
     forget_accesses();

@@ -1,4 +1,4 @@
-// The happens-before order among the events of a cube, by vector clocks.
+// The happens-before order among the events of a cube, by vector clocks. The race checks are built on it.
 //
 // One counter stamps all events. A *horizon* for an agent says that its events before that time are visible.
 #pragma once
@@ -11,7 +11,7 @@
 namespace emulator {
 
 using Time = uint32_t;
-// Shadow memory keeps a lane in the other bits of a word.
+// The bits of a time. Shadow memory keeps a lane in the other bits of a word.
 constexpr unsigned TIME_BITS = 26;
 
 // Whoever causes an event: a whole warp, one unit, or a barrier on behalf of its copies.
@@ -25,9 +25,10 @@ struct Event {
   Time time;
 };
 
+// A vector clock: a horizon for each agent.
 struct Clock {
   std::vector<Time> horizons;
-  // Whether it follows some unit's wait for earlier launches.
+  // Whether its holder comes after some unit's wait for earlier launches.
   bool follows_wait = false;
 
   Time horizon(Agent agent) const { return agent < horizons.size() ? horizons[agent] : 0; }
@@ -35,7 +36,7 @@ struct Clock {
   void join(const Clock& other);
 };
 
-// Lanes that have acquired the same things share one.
+// Lanes that have acquired the same things share one clock.
 using SharedClock = std::shared_ptr<const Clock>;
 
 extern Time now;
@@ -49,9 +50,9 @@ inline Event own_event() { return {unit_agent(current), now}; }
 
 // Whether an event happens before whatever the current unit does next.
 bool precedes(Event event);
-// A time before which that holds for all events of a warp's lanes.
+// A time before which all events of a warp's lanes precede the current unit.
 Time horizon_of_warp(unsigned warp);
-// Whether `fence.proxy.async` lies between the two.
+// Whether a `fence.proxy.async` lies between an event and whatever the current unit does next.
 bool precedes_through_fence(Event event);
 
 // Adds all that precedes the current unit to a clock.

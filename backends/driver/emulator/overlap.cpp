@@ -1,4 +1,5 @@
-// Launches that start early. They run in turn all the same, and fault on whatever a real overlap could spoil.
+// Checks launches that start early (programmatic dependent launch). They run one after another all the same, and fault
+// on whatever a real overlap could spoil.
 #include <bitset>
 #include <unordered_map>
 
@@ -8,11 +9,11 @@ namespace emulator {
 namespace {
 
 // A set of words of device memory.
-class Words {
+class WordSet {
   static constexpr size_t PAGE = 1024;
   using Page = std::bitset<PAGE>;
   std::unordered_map<uintptr_t, Page> pages;
-  // The page that was last asked for, which is null if it is empty.
+  // The page that was last asked for. The pointer is null if that page is empty.
   uintptr_t last_number = 0;
   Page* last_page = nullptr;
 
@@ -33,21 +34,21 @@ class Words {
 
   bool has(uintptr_t word) { return find(word / PAGE) && last_page->test(word % PAGE); }
 
-  void add_all(const Words& others) {
+  void add_all(const WordSet& others) {
     for (const auto& [page, bits] : others.pages) pages[page] |= bits;
     last_number = 0;
   }
 };
 
-// Written by this launch, and by the earlier ones that could still be running.
-Words written, unsettled;
+// The words written by this launch, and by the earlier ones that could still be running.
+WordSet written, in_flight_writes;
 bool is_early, any_has_waited;
 
 [[gnu::noinline]] void check_words(uintptr_t address, size_t bytes, bool writing) {
   for (uintptr_t word = address / 4; 4 * word < address + bytes; word++) {
     if (writing) {
       written.add(word);
-    } else if (unsettled.has(word)) {
+    } else if (in_flight_writes.has(word)) {
       fault("it reads what an earlier launch writes, before it has waited");
     }
   }
@@ -56,7 +57,11 @@ bool is_early, any_has_waited;
 }  // namespace
 
 void begin_overlap(bool starts_early) {
-  starts_early ? unsettled.add_all(written) : void(unsettled = {});
+  if (starts_early) {
+    in_flight_writes.add_all(written);
+  } else {
+    in_flight_writes = {};
+  }
   written = {};
   is_early = starts_early;
   any_has_waited = false;

@@ -1,3 +1,4 @@
+// The rewriting of CUDA C++ that translate.h declares.
 #include "translate.h"
 
 #include <algorithm>
@@ -25,7 +26,7 @@ string replaced(string text, std::string_view from, std::string_view to) {
 
 bool is_in_name(char letter) { return isalnum(letter) || letter == '_'; }
 
-// The place of the bracket that closes the one at `open`.
+// The position of the bracket that closes the one at `open`.
 size_t closing(const string& text, size_t open) {
   for (int depth = 0; open < text.size(); open++) {
     depth += (text[open] == '(') - (text[open] == ')');
@@ -40,7 +41,11 @@ Strings split(const string& text, char separator, const char* opening = "({[", c
   int depth = 0;
   for (const char letter : text) {
     depth += bool(strchr(opening, letter)) - bool(strchr(closing, letter));
-    letter == separator && depth == 0 ? void(parts.emplace_back()) : parts.back().push_back(letter);
+    if (letter == separator && depth == 0) {
+      parts.emplace_back();
+    } else {
+      parts.back().push_back(letter);
+    }
   }
   std::ranges::transform(parts, parts.begin(), trimmed);
   std::erase(parts, "");
@@ -48,9 +53,11 @@ Strings split(const string& text, char separator, const char* opening = "({[", c
 }
 
 // A statement that does not compile, and says why.
-string unsupported(const string& what) { return "static_assert(sizeof(char) == 0, \"the emulator lacks " + what + "\");"; }
+string unsupported(const string& what) {
+  return "static_assert(sizeof(char) == 0, \"the emulator lacks " + what + "\");";
+}
 
-// One `asm` statement.
+// One `asm` statement, which is translated to calls of include/ptx.h.
 class Assembly {
   string code;
   Strings operands;
@@ -85,25 +92,27 @@ class Assembly {
 
   // The opcode is `wgmma.mma_async.sync.aligned.m64nNkK.SUM.A.B`. The operands are the sums, A, B, whether to keep the
   // sums, and then for floats two scales, and for halves whether to transpose any A in shared memory, and B.
-  string wgmma(const string& opcode, const Strings& given) const {
+  string wgmma(const string& opcode, const Strings& arguments_given) const {
     const Strings parts = split(opcode, '.');
-    if (parts.size() != 8 || parts[6] != parts[7] || given.size() < 4) return unsupported(opcode);
+    if (parts.size() != 8 || parts[6] != parts[7] || arguments_given.size() < 4) return unsupported(opcode);
     const size_t columns = std::stoul(parts[4].substr(strlen("m64n")));
-    const bool has_registers = given[1].starts_with('{');
-    const string sums = array_of(given[0], columns / 2);
-    const string a_registers = has_registers ? array_of(given[1], 4) : "nullptr";
+    const bool has_registers = arguments_given[1].starts_with('{');
+    const string sums = array_of(arguments_given[0], columns / 2);
+    const string a_registers = has_registers ? array_of(arguments_given[1], 4) : "nullptr";
     if (sums.empty() || a_registers.empty()) return unsupported("wgmma on registers that are not one array");
 
     const bool is_half = parts[6].ends_with("16");
-    const bool is_b_transposed = is_half && given.back() == "1";
+    const bool is_b_transposed = is_half && arguments_given.back() == "1";
     Strings immediates(parts[6] == "s8" ? 0 : 2, "1");
     if (is_half && !has_registers) immediates.push_back("0");
     if (is_half) immediates.push_back(is_b_transposed ? "1" : "0");
-    if (Strings(given.begin() + 4, given.end()) != immediates) return unsupported("wgmma with these immediates");
+    if (Strings(arguments_given.begin() + 4, arguments_given.end()) != immediates)
+      return unsupported("wgmma with these immediates");
 
     return "ptx::wgmma_mma_async(ptx::Element::" + parts[6] + ", " + std::to_string(columns) + ", " + sums + ", " +
-           a_registers + ", " + (has_registers ? "0" : argument(given[1])) + ", " + argument(given[2]) + ", " +
-           argument(given[3]) + ", " + std::to_string(is_b_transposed) + ");";
+           a_registers + ", " + (has_registers ? "0" : argument(arguments_given[1])) + ", " +
+           argument(arguments_given[2]) + ", " + argument(arguments_given[3]) + ", " + std::to_string(is_b_transposed) +
+           ");";
   }
 
   // `add.s32 %0, %2, 1` becomes `ptx::add_s32((x), (z), 1);`. Labels are added to `labels`.
@@ -121,10 +130,10 @@ class Assembly {
       return (rest.starts_with(".f32") ? "float" : rest.find("16 ") == 2 ? "unsigned short" : "unsigned") +
              argument(rest.substr(rest.find(' '))) + ";";
     }
-    const Strings given = split(rest, ',');
-    if (head.starts_with("wgmma.mma_async")) return wgmma(head, given);
+    const Strings arguments_given = split(rest, ',');
+    if (head.starts_with("wgmma.mma_async")) return wgmma(head, arguments_given);
     string arguments;
-    for (const string& operand : given) {
+    for (const string& operand : arguments_given) {
       if (operand != "_") arguments += (arguments.empty() ? "" : ", ") + argument(operand);
     }
     return "ptx::" + replaced(replaced(replaced(head, "::cta", ""), "::", "_"), ".", "_") + "(" + arguments + ");";
@@ -153,7 +162,8 @@ class Assembly {
   }
 };
 
-// Calls `rewrite` with the place of each `word`. It returns the end of the text to replace, and its replacement.
+// Calls `rewrite` with the position of each whole `word` outside comments. It returns the end of the text to replace,
+// and its replacement.
 string rewrite_each(const string& text, const string& word, auto rewrite) {
   string result;
   size_t done = 0;
@@ -171,7 +181,7 @@ string rewrite_each(const string& text, const string& word, auto rewrite) {
   return result + text.substr(done);
 }
 
-// `float a[4], b` declares references to variables in shared memory.
+// Turns a declaration such as `float a[4], b` into references to variables in shared memory.
 string shared_variables(const string& declaration) {
   const Strings declarators = split(declaration, ',');
   const size_t type_end = declarators[0].find_last_of(' ', declarators[0].find('['));

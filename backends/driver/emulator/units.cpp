@@ -18,27 +18,31 @@ unsigned current;
 
 namespace {
 
-struct Meeting {
+// A warp-wide operation at which lanes wait for each other.
+struct Rendezvous {
   WarpOperation operation;
   int line;
   unsigned members;
 
-  bool operator==(const Meeting&) const = default;
+  bool operator==(const Rendezvous&) const = default;
 };
 
 struct Unit {
   Fiber fiber;
-  Meeting meeting;
+  Rendezvous waiting_at;
+  // What the unit waits for, to report in a deadlock.
   const char* reason;
   unsigned detail;
 };
 
-// Sets of lanes.
+// The state of a warp. Each member but the last is a set of lanes.
 struct Warp {
-  unsigned live, ready;
-  // Those at a warp-wide operation, and those among them that are at the same one as the first to arrive.
-  unsigned meeting, agreeing;
-  Meeting first_meeting;
+  unsigned live;
+  unsigned ready;
+  // The lanes that wait at a warp-wide operation, and those among them that are at the same one as the first to arrive.
+  unsigned waiting_at;
+  unsigned agreeing;
+  Rendezvous first_rendezvous;
 };
 
 Unit units[MAX_UNITS];
@@ -55,6 +59,7 @@ struct {
 
 Fiber host;
 unsigned prepared_fibers;
+// The buffer of `__builtin_setjmp`, to which a fault jumps.
 void* abandon[5];
 char message[1024];
 
@@ -72,8 +77,8 @@ Fiber& take_lane(unsigned warp) {
   return units[current].fiber;
 }
 
-// Passes to the next unit that is ready, or to the host if there is none.
-[[gnu::always_inline]] inline void pause() {
+// Switches to the next unit that is ready, or to the host if there is none.
+[[gnu::always_inline]] inline void yield() {
   Fiber& own = units[current].fiber;
   unsigned warp = current_warp();
   if (!warps[warp].ready) {
@@ -87,48 +92,49 @@ Fiber& take_lane(unsigned warp) {
   if (&next != &own) own.switch_to(next);
 }
 
-// Ends a meeting in the current warp, if all its members have come.
-[[gnu::noinline]] void try_to_end(const Meeting& meeting) {
+// Completes a warp-wide operation in the current warp, if all its members have come.
+[[gnu::noinline]] void try_to_complete(const Rendezvous& rendezvous_point) {
   Warp& warp = warps[current_warp()];
   const unsigned first = current - current_lane();
-  const unsigned needed = meeting.operation ? meeting.members : meeting.members & warp.live;
-  if (needed & ~warp.meeting) return;
+  const unsigned needed = rendezvous_point.operation ? rendezvous_point.members : rendezvous_point.members & warp.live;
+  if (needed & ~warp.waiting_at) return;
   if (needed & ~warp.agreeing) {
     bool agree = true;
-    for_each_bit(needed, [&](unsigned lane) { agree &= units[first + lane].meeting == meeting; });
+    for_each_bit(needed, [&](unsigned lane) { agree &= units[first + lane].waiting_at == rendezvous_point; });
     if (!agree) return;
   }
-  if (meeting.members == ALL_LANES) {
+  if (rendezvous_point.members == ALL_LANES) {
     synchronise_warp();
   } else {
     synchronise_lanes(needed);
   }
-  if (meeting.operation) {
-    meeting.operation(first);
+  if (rendezvous_point.operation) {
+    rendezvous_point.operation(first);
     // What the operation itself has read also precedes whatever the lanes do next.
-    if (meeting.members == ALL_LANES) synchronise_warp();
+    if (rendezvous_point.members == ALL_LANES) synchronise_warp();
   }
-  warp.meeting &= ~needed;
+  warp.waiting_at &= ~needed;
   warp.agreeing &= ~needed;
   make_ready(current_warp(), needed);
 }
 
-void try_to_end_cube_barrier() {
+void try_to_release_cube_barrier() {
   if (cube_barrier.arrived == 0 || cube_barrier.arrived < live_units) return;
   cube_barrier.arrived = 0;
   synchronise_cube();
   cube_barrier.waiters.wake_all();
 }
 
+// The body of each fiber, which runs its unit of one cube after another.
 void run_units() {
   while (true) {
     running->entry.call();
     Warp& warp = warps[current_warp()];
     warp.live &= ~(1u << current_lane());
     live_units--;
-    if (warp.meeting) try_to_end(units[current - current_lane() + __builtin_ctz(warp.meeting)].meeting);
-    try_to_end_cube_barrier();
-    pause();
+    if (warp.waiting_at) try_to_complete(units[current - current_lane() + __builtin_ctz(warp.waiting_at)].waiting_at);
+    try_to_release_cube_barrier();
+    yield();
   }
 }
 
@@ -137,7 +143,7 @@ std::string state_of(unsigned index) {
   const Warp& warp = warps[index / LANES];
   const unsigned lane = 1u << index % LANES;
   if (!(warp.live & lane)) return "has ended";
-  if (warp.meeting & lane) return "is at a warp-wide operation at line " + std::to_string(unit.meeting.line);
+  if (warp.waiting_at & lane) return "is at a warp-wide operation at line " + std::to_string(unit.waiting_at.line);
   return std::string("waits ") + unit.reason + " " + std::to_string(unit.detail);
 }
 
@@ -145,19 +151,19 @@ std::string state_of(unsigned index) {
   // A lane that waits at a barrier holds up the rest of its warp, but the barrier is then the cause.
   std::string waits;
   for (unsigned warp = 0; warp < running->units / LANES; warp++) {
-    const unsigned blocked = warps[warp].live & ~warps[warp].meeting;
-    if (warps[warp].meeting && !blocked) {
-      current = warp * LANES + __builtin_ctz(warps[warp].meeting);
-      const Meeting& meeting = units[current].meeting;
-      for_each_bit(meeting.members, [&](unsigned lane) {
+    const unsigned blocked = warps[warp].live & ~warps[warp].waiting_at;
+    if (warps[warp].waiting_at && !blocked) {
+      current = warp * LANES + __builtin_ctz(warps[warp].waiting_at);
+      const Rendezvous& rendezvous_point = units[current].waiting_at;
+      for_each_bit(rendezvous_point.members, [&](unsigned lane) {
         const unsigned other = warp * LANES + lane;
-        if (warps[warp].meeting >> lane & 1 && units[other].meeting == meeting) return;
-        fault("it diverges at line %d from unit %u, which %s", meeting.line, other, state_of(other).c_str());
+        if (warps[warp].waiting_at >> lane & 1 && units[other].waiting_at == rendezvous_point) return;
+        fault("it diverges at line %d from unit %u, which %s", rendezvous_point.line, other, state_of(other).c_str());
       });
     }
     if (!blocked) continue;
     current = warp * LANES + __builtin_ctz(blocked);
-    waits += "; warp " + std::to_string(warp) + (warps[warp].meeting ? " diverges, and " : " ") + state_of(current);
+    waits += "; warp " + std::to_string(warp) + (warps[warp].waiting_at ? " diverges, and " : " ") + state_of(current);
   }
   fault("the cube is deadlocked%s", waits.c_str());
 }
@@ -171,7 +177,7 @@ void run_cube() {
   live_units = running->units;
   ready_warps = 0;
   for (unsigned warp = 0; warp < running->units / LANES; warp++) {
-    warps[warp] = {.live = ALL_LANES, .ready = 0, .meeting = 0, .agreeing = 0, .first_meeting = {}};
+    warps[warp] = {.live = ALL_LANES, .ready = 0, .waiting_at = 0, .agreeing = 0, .first_rendezvous = {}};
     make_ready(warp, ALL_LANES);
   }
   host.switch_to(take_lane(first_in_order(ready_warps)));
@@ -194,7 +200,7 @@ const char* run(const Launch& launch, std::span<const Bytes> allocations, bool b
     return message;
   }
 
-  watch_launch(allocations);
+  begin_access_checks(allocations);
   begin_overlap(launch.starts_early);
   const auto [x, y, z] = launch.grid;
   const size_t cubes = size_t(x) * y * z;
@@ -217,25 +223,25 @@ const char* run(const Launch& launch, std::span<const Bytes> allocations, bool b
   __builtin_longjmp(abandon, 1);
 }
 
-void meet(WarpOperation operation, int line, unsigned members) {
+void rendezvous(WarpOperation operation, int line, unsigned members) {
   Warp& warp = warps[current_warp()];
   const unsigned lane = 1u << current_lane();
   if (!(members & lane)) fault("its lane is not in the mask at line %d", line);
   // Field by field, since a load of the whole would wait for these stores.
-  Meeting& own = units[current].meeting;
+  Rendezvous& own = units[current].waiting_at;
   own.operation = operation;
   own.line = line;
   own.members = members;
-  Meeting& first = warp.first_meeting;
-  if (!warp.meeting) first = own;
-  warp.meeting |= lane;
+  Rendezvous& first = warp.first_rendezvous;
+  if (!warp.waiting_at) first = own;
+  warp.waiting_at |= lane;
   const bool agrees = operation == first.operation && line == first.line && members == first.members;
   if (agrees) warp.agreeing |= lane;
-  if (!(members & warp.live & ~warp.meeting)) {
+  if (!(members & warp.live & ~warp.waiting_at)) {
     if (!agrees) warp.agreeing = 0;
-    try_to_end(own);
+    try_to_complete(own);
   }
-  pause();
+  yield();
 }
 
 void Waiters::wait(const char* reason, unsigned detail) {
@@ -243,8 +249,8 @@ void Waiters::wait(const char* reason, unsigned detail) {
   units[current].detail = detail;
   warps |= 1u << current_warp();
   lanes[current_warp()] |= 1u << current_lane();
-  if (this == &cube_barrier.waiters) try_to_end_cube_barrier();
-  pause();
+  if (this == &cube_barrier.waiters) try_to_release_cube_barrier();
+  yield();
 }
 
 void Waiters::wake_all() {

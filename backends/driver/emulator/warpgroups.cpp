@@ -1,7 +1,7 @@
-// Instructions of four warps together: `wgmma` and `setmaxnreg`.
+// Emulates the instructions that the four warps of a warpgroup issue together: `wgmma` and `setmaxnreg`.
 //
-// Each warp computes its own 16 rows of a `wgmma`, when it waits for it. Until then the sums' registers hold garbage, and
-// nothing may change them, the registers of A, or the operands in shared memory.
+// Each warp computes its own 16 rows of a `wgmma`, when it waits for it. Until then the accumulator's registers hold
+// garbage, and nothing may change them, the registers of A, or the operands in shared memory.
 #include <algorithm>
 #include <deque>
 #include <list>
@@ -12,10 +12,10 @@
 namespace emulator {
 namespace {
 
-constexpr unsigned GROUP_WARPS = 4;
+constexpr unsigned WARPGROUP_WARPS = 4;
 constexpr unsigned MAX_COLUMNS = 256;
-constexpr unsigned CORE_BYTES = 8 * PIECE_BYTES;
-// A NaN, and a huge integer.
+constexpr unsigned CORE_BYTES = 8 * GRANULE_BYTES;
+// What an accumulator's registers hold meanwhile: a NaN, and a huge integer.
 constexpr uint32_t GARBAGE = 0x7fc0dead;
 
 // The sums that instructions in flight are adding to.
@@ -29,19 +29,19 @@ struct Accumulator {
   uint32_t* registers(unsigned unit) const { return reinterpret_cast<uint32_t*>(stacks[unit] + stack_offset); }
 };
 
-// An operand in shared memory, which is made of unswizzled cores.
+// A matrix descriptor: an operand in shared memory, which is made of unswizzled cores.
 struct Descriptor {
   uint64_t bits;
 
   unsigned field(unsigned shift) const { return (bits >> shift & 0x3fff) * 16; }
 
-  unsigned core(unsigned summed, unsigned other) const {
+  unsigned core(unsigned k_core, unsigned mn_core) const {
     if (bits & ~0x3fff'3fff'3fff) fault("the emulator has only unswizzled descriptors, with no base offset");
-    return offset_of(field(0) + summed * field(16) + other * field(32), CORE_BYTES, PIECE_BYTES);
+    return offset_of(field(0) + k_core * field(16) + mn_core * field(32), CORE_BYTES, GRANULE_BYTES);
   }
 };
 
-struct Form {
+struct Operands {
   Element element;
   unsigned columns;
   const unsigned* a_registers;
@@ -49,57 +49,62 @@ struct Form {
   bool keeps_sums, is_b_transposed;
 };
 
+// A `wgmma` in flight.
 struct Instruction {
-  Form form;
+  Operands operands;
   Accumulator* accumulator;
   bool takes_registers;
-  LeftOperand left;
-  const unsigned* left_registers[LANES];
+  OperandA a_operand;
+  const unsigned* a_registers_of_lane[LANES];
 
   // Calls `visit` with each core that the current warp reads.
   void for_each_core(void (*visit)(unsigned offset, unsigned bytes)) const {
-    for (unsigned summed = 0; summed < 2; summed++) {
-      for (unsigned other = 0; other < form.columns / 8; other++) visit(Descriptor{form.b}.core(summed, other), CORE_BYTES);
-      for (unsigned half = 0; half < 2 && !form.a_registers; half++) visit(left_core(summed, half), CORE_BYTES);
+    for (unsigned k_core = 0; k_core < 2; k_core++) {
+      for (unsigned mn_core = 0; mn_core < operands.columns / 8; mn_core++)
+        visit(Descriptor{operands.b}.core(k_core, mn_core), CORE_BYTES);
+      for (unsigned half = 0; half < 2 && !operands.a_registers; half++) visit(a_core(k_core, half), CORE_BYTES);
     }
   }
 
-  unsigned left_core(unsigned summed, unsigned half) const {
-    return Descriptor{form.a}.core(summed, current_warp() % GROUP_WARPS * 2 + half);
+  unsigned a_core(unsigned k_core, unsigned half) const {
+    return Descriptor{operands.a}.core(k_core, current_warp() % WARPGROUP_WARPS * 2 + half);
   }
 
-  void read_left_operand() {
-    if (form.a_registers) {
+  void read_operand_a() {
+    if (operands.a_registers) {
       bool is_unchanged = true;
       for (unsigned lane = 0; lane < LANES; lane++) {
-        for (unsigned nth = 0; nth < 4; nth++) is_unchanged &= left.of(lane, nth) == left_registers[lane][nth];
+        for (unsigned nth = 0; nth < 4; nth++)
+          is_unchanged &= a_operand.of(lane, nth) == a_registers_of_lane[lane][nth];
       }
       if (!is_unchanged) fault("it changes the registers of A before it has waited for their wgmma");
       return;
     }
     for (unsigned nth = 0; nth < 4; nth++) {
-      const auto* words = reinterpret_cast<const uint32_t*>(dynamic_shared_mem + left_core(nth / 2, nth % 2));
-      for (unsigned lane = 0; lane < LANES; lane++) left.of(lane, nth) = words[lane];
+      const auto* words = reinterpret_cast<const uint32_t*>(dynamic_shared_mem + a_core(nth / 2, nth % 2));
+      for (unsigned lane = 0; lane < LANES; lane++) a_operand.of(lane, nth) = words[lane];
     }
   }
 
   template <Element element, bool TRANSPOSED = false>
   void multiply() const {
-    const TensorCore<element> tensor_core(left);
-    for (unsigned other = 0; other < form.columns / 8; other++) {
-      const auto core = [&](unsigned summed) { return dynamic_shared_mem + Descriptor{form.b}.core(summed, other); };
-      Column* const sums = accumulator->sums + 8 * other;
-      const uint32_t kept = element == Element::e4m3 ? FP8_SUM_BITS : sound_sum_bits(true);
+    const TensorCore<element> tensor_core(a_operand);
+    for (unsigned mn_core = 0; mn_core < operands.columns / 8; mn_core++) {
+      const auto core = [&](unsigned k_core) {
+        return dynamic_shared_mem + Descriptor{operands.b}.core(k_core, mn_core);
+      };
+      Column* const sums = accumulator->sums + 8 * mn_core;
+      const uint32_t kept = element == Element::e4m3 ? FP8_ACCUMULATOR_MASK : accumulator_mask(true);
       tensor_core.template multiply<TRANSPOSED>({core(0), core(1)}, sums, kept);
     }
   }
 
   void execute() {
-    read_left_operand();
-    if (!form.keeps_sums) memset(accumulator->sums, 0, form.columns * sizeof(Column));
-    switch (form.element) {
-      case Element::f16: form.is_b_transposed ? multiply<Element::f16, true>() : multiply<Element::f16>(); break;
-      case Element::bf16: form.is_b_transposed ? multiply<Element::bf16, true>() : multiply<Element::bf16>(); break;
+    read_operand_a();
+    if (!operands.keeps_sums) memset(accumulator->sums, 0, operands.columns * sizeof(Column));
+    switch (operands.element) {
+      case Element::f16: operands.is_b_transposed ? multiply<Element::f16, true>() : multiply<Element::f16>(); break;
+      case Element::bf16: operands.is_b_transposed ? multiply<Element::bf16, true>() : multiply<Element::bf16>(); break;
       case Element::s8: multiply<Element::s8>(); break;
       case Element::e4m3: multiply<Element::e4m3>(); break;
     }
@@ -107,7 +112,7 @@ struct Instruction {
   }
 };
 
-// Lanes issue an instruction one after another, and the first adds it to the queue.
+// The `wgmma` state of a warp. Its lanes issue an instruction one after another, and the first adds it to the queue.
 struct Warp {
   std::deque<Instruction> queue;
   std::list<Accumulator> accumulators;
@@ -119,7 +124,7 @@ struct Warp {
   } lanes[LANES];
   bool is_fenced;
   unsigned registers;
-  // A hash of what it has issued, on which the warps of a warpgroup must agree.
+  // A hash of what the warp has issued, on which the warps of a warpgroup must agree.
   uint64_t history;
 
   void record(uint64_t value) { history = (history + value + 1) * 0x9e3779b97f4a7c15; }
@@ -129,7 +134,7 @@ Warp warps[MAX_WARPS];
 unsigned active_warps;
 std::list<Accumulator> spare_accumulators;
 
-// Registers for each lane of a warp that `setmaxnreg` has given back.
+// The registers, for each lane of a warp, that `setmaxnreg` has given back.
 unsigned free_registers;
 Waiters wanting_registers;
 
@@ -157,17 +162,19 @@ Accumulator& accumulator_at(Warp& warp, const void* registers, unsigned columns)
   return accumulator;
 }
 
-void enqueue(Warp& warp, const Form& form, const void* sums) {
-  if (form.columns % 8 != 0 || form.columns - 1 >= MAX_COLUMNS) fault("no wgmma has %u columns", form.columns);
-  Accumulator& accumulator = accumulator_at(warp, sums, form.columns);
+void enqueue(Warp& warp, const Operands& operands, const void* sums) {
+  if (operands.columns % 8 != 0 || operands.columns - 1 >= MAX_COLUMNS)
+    fault("no wgmma has %u columns", operands.columns);
+  Accumulator& accumulator = accumulator_at(warp, sums, operands.columns);
   const bool takes_registers = accumulator.instructions++ == 0;
-  if (!warp.is_fenced && (takes_registers || form.a_registers)) fault("no wgmma.fence precedes its wgmma");
+  if (!warp.is_fenced && (takes_registers || operands.a_registers)) fault("no wgmma.fence precedes its wgmma");
   Instruction& instruction = warp.queue.emplace_back();
-  instruction.form = form;
+  instruction.operands = operands;
   instruction.accumulator = &accumulator;
   instruction.takes_registers = takes_registers;
   instruction.for_each_core(begin_async_read);
-  for (const uint64_t value : {form.a, form.b, uint64_t(form.columns), uint64_t(form.keeps_sums)}) warp.record(value);
+  for (const uint64_t value : {operands.a, operands.b, uint64_t(operands.columns), uint64_t(operands.keeps_sums)})
+    warp.record(value);
 }
 
 void return_sums(Warp& warp, Accumulator& accumulator, unsigned first) {
@@ -189,10 +196,12 @@ void return_sums(Warp& warp, Accumulator& accumulator, unsigned first) {
 void require_lanes_agreed(const Warp& warp) {
   for (const auto& lane : warp.lanes) {
     const bool has_issued_all = lane.instructions == warp.queue.size() && lane.groups == warp.group_ends.size();
-    if (!has_issued_all || lane.operand != warp.lanes[0].operand) fault("its warp diverges over a warpgroup instruction");
+    if (!has_issued_all || lane.operand != warp.lanes[0].operand)
+      fault("its warp diverges over a warpgroup instruction");
   }
 }
 
+// Executes the committed groups that a `wgmma.wait_group` waits for.
 void retire_groups(unsigned first) {
   Warp& warp = own_warp();
   require_lanes_agreed(warp);
@@ -214,46 +223,47 @@ unsigned registers_at_launch() { return std::min(65536 / running->units / 8 * 8,
 
 }  // namespace
 
-void fence_products() {
-  meet([](unsigned) { own_warp().is_fenced = true; }, 0);
+void wgmma_fence() {
+  rendezvous([](unsigned) { own_warp().is_fenced = true; }, 0);
 }
 
-void start_product(Element element, unsigned columns, void* sums, const unsigned* a_registers, unsigned long long a,
+void start_wgmma(Element element, unsigned columns, void* sums, const unsigned* a_registers, unsigned long long a,
                    unsigned long long b, bool keeps_sums, bool is_b_transposed) {
-  const Form form = {element, columns, a_registers, a, b, keeps_sums, is_b_transposed};
+  const Operands operands = {element, columns, a_registers, a, b, keeps_sums, is_b_transposed};
   Warp& warp = own_warp();
   const unsigned lane = current_lane();
   const size_t nth = warp.lanes[lane].instructions++;
-  if (nth == warp.queue.size()) enqueue(warp, form, sums);
+  if (nth == warp.queue.size()) enqueue(warp, operands, sums);
   Instruction& instruction = warp.queue[nth];
   Accumulator& accumulator = *instruction.accumulator;
-  const Form& first = instruction.form;
+  const Operands& first = instruction.operands;
   uint32_t* const registers = accumulator.registers(current);
-  if (form.a != first.a || form.b != first.b || form.keeps_sums != first.keeps_sums || sums != registers) {
+  if (operands.a != first.a || operands.b != first.b || operands.keeps_sums != first.keeps_sums || sums != registers) {
     fault("its warp diverges over the operands of a wgmma");
   }
-  if (form.a_registers) {
-    instruction.left_registers[lane] = form.a_registers;
-    for (unsigned at = 0; at < 4; at++) instruction.left.of(lane, at) = form.a_registers[at];
+  if (operands.a_registers) {
+    instruction.a_registers_of_lane[lane] = operands.a_registers;
+    for (unsigned at = 0; at < 4; at++) instruction.a_operand.of(lane, at) = operands.a_registers[at];
   }
   if (!instruction.takes_registers) return;
-  for (unsigned at = 0; at < form.columns / 2 && form.keeps_sums; at++) sum_of(accumulator.sums, lane, at) = registers[at];
-  std::fill_n(registers, form.columns / 2, GARBAGE);
+  for (unsigned at = 0; at < operands.columns / 2 && operands.keeps_sums; at++)
+    sum_of(accumulator.sums, lane, at) = registers[at];
+  std::fill_n(registers, operands.columns / 2, GARBAGE);
 }
 
-void commit_products() {
+void commit_wgmma() {
   Warp& warp = own_warp();
   auto& lane = warp.lanes[current_lane()];
   if (lane.groups++ == warp.group_ends.size()) warp.group_ends.push_back(lane.instructions);
 }
 
-void await_products(unsigned pending_groups) {
+void await_wgmma(unsigned pending_groups) {
   own_warp().lanes[current_lane()].operand = pending_groups;
-  meet(retire_groups, 0);
+  rendezvous(retire_groups, 0);
 }
 
 void set_registers(unsigned count, bool increases) {
-  meet([](unsigned) {}, count);
+  rendezvous([](unsigned) {}, count);
   Warp& warp = own_warp();
   if (current_lane() == 0) {
     const unsigned old = warp.registers ? warp.registers : registers_at_launch();
@@ -266,7 +276,7 @@ void set_registers(unsigned count, bool increases) {
     warp.registers = count;
     warp.record(count);
   }
-  meet(nullptr, 0);
+  rendezvous(nullptr, 0);
 }
 
 void reset_warpgroups() {
@@ -280,8 +290,8 @@ void require_warpgroups_agreed() {
   for_each_bit(active_warps, [](unsigned warp) {
     current = warp * LANES;
     if (!warps[warp].queue.empty()) fault("it ends with a wgmma in flight");
-    const unsigned first = warp / GROUP_WARPS * GROUP_WARPS;
-    for (unsigned other = first; other < first + GROUP_WARPS; other++) {
+    const unsigned first = warp / WARPGROUP_WARPS * WARPGROUP_WARPS;
+    for (unsigned other = first; other < first + WARPGROUP_WARPS; other++) {
       if (warps[other].history == warps[warp].history) continue;
       fault("its warp diverges from warp %u of its warpgroup, over wgmma or setmaxnreg", other);
     }

@@ -1,8 +1,12 @@
-//! The GPUs of this machine, before they are opened.
+//! A GPU that has been found, but not yet opened.
 
-use crate::{CacheEntry, Driver, Error, Language, Result, Source, Target, unified};
+use std::any::Any;
+use std::fmt::Debug;
+use std::sync::Arc;
 
-/// A way to reach GPUs.
+use crate::{CacheEntry, Driver, Error, Language, Result, Source, Target};
+
+/// An API through which GPUs are reached.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Api {
     /// NVIDIA's driver, with NVRTC as the compiler.
@@ -11,7 +15,7 @@ pub enum Api {
     Wgpu,
 }
 
-/// What a device is. Better kinds sort first.
+/// The kind of a device. Better kinds sort first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Kind {
     /// A GPU with memory of its own.
@@ -25,62 +29,37 @@ pub enum Kind {
 /// One physical device, as one API shows it.
 #[derive(Debug, Clone)]
 pub struct Adapter {
-    /// How it is reached.
+    /// The API through which the device is reached.
     pub api: Api,
-    /// Its place in the list that [`adapters`] returns.
+    /// The device's index in the list that [`adapters`](crate::adapters) returns.
     pub index: usize,
-    /// The product's name.
+    /// The device's marketing name.
     pub name: String,
-    /// Such as `CUDA 13.0, sm_90`, `Vulkan`, `Metal` or `DX12`.
+    /// The API in detail, such as `CUDA 13.0, sm_90`, `Vulkan`, `Metal` or `DX12`.
     pub interface: String,
-    /// What it is.
+    /// Whether the device is discrete, integrated or software.
     pub kind: Kind,
-    /// Its maker's PCI id, or 0.
+    /// The PCI id of the device's vendor, or 0 if it is unknown.
     pub vendor: u32,
-    /// The memory that it can use. Its driver allocates no more than this.
+    /// The memory that the device can use, if known. Its [`Driver`] allocates no more than this.
     pub total_bytes: Option<u64>,
-    /// The part of that which was free when it was listed.
+    /// The memory that was free when the device was listed, if known.
     pub free_bytes: Option<u64>,
-    /// What its kernels may assume. Its driver reports this.
+    /// What kernels for this device may assume.
     pub target: Target,
-    /// Why it cannot be opened, with the remedy.
+    /// Why the device cannot be opened, with the remedy. `None` for a usable device.
     pub unusable: Option<String>,
-    pub(crate) handle: Handle,
+    /// `None` for an imaginary device, and for one that has no compiler.
+    pub(crate) handle: Option<Arc<dyn DeviceHandle>>,
 }
 
-/// The API's own name for a device.
-#[derive(Debug, Clone)]
-pub(crate) enum Handle {
-    #[cfg(feature = "cuda")]
-    Cuda(crate::cuda::Device),
-    #[cfg(feature = "wgpu")]
-    Wgpu(wgpu::Adapter),
-    /// It is imaginary or unusable.
-    None,
-}
+/// An API's own handle to a device, from which a driver is opened.
+pub(crate) trait DeviceHandle: Any + Debug + Send + Sync {
+    /// See [`Adapter::compiler`].
+    fn compiler(&self) -> String;
 
-/// The devices of an API: usable ones first, the best of those first, and software last.
-///
-/// With no driver or no device, the error says how to get one.
-pub fn adapters(api: Api) -> Result<Vec<Adapter>> {
-    let mut found: Vec<Adapter> = match api {
-        #[cfg(feature = "cuda")]
-        Api::Cuda => crate::cuda::adapters(),
-        #[cfg(feature = "wgpu")]
-        Api::Wgpu => crate::portable::adapters(),
-        #[cfg(not(all(feature = "cuda", feature = "wgpu")))]
-        _ => Err(Error::Unavailable(format!(
-            "this build leaves out the `{}` feature",
-            format!("{api:?}").to_lowercase()
-        ))),
-    }?;
-    found.sort_by_key(|adapter| (adapter.kind == Kind::Software, adapter.unusable.is_some(), adapter.kind));
-    let meminfo = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    for (index, adapter) in found.iter_mut().enumerate() {
-        adapter.index = index;
-        unified::count_page_cache_as_free(adapter, &meminfo);
-    }
-    Ok(found)
+    /// Opens the device, which `adapter` describes.
+    fn open(&self, adapter: &Adapter) -> Result<Box<dyn Driver>>;
 }
 
 impl Adapter {
@@ -89,7 +68,7 @@ impl Adapter {
     /// Apple's PCI id.
     pub const APPLE: u32 = 0x106b;
 
-    /// A typical device that does not exist, for trying out a choice among devices. It cannot be opened.
+    /// A typical device that does not exist, for testing the choice among devices. It cannot be opened.
     pub fn imaginary(api: Api, kind: Kind, name: &str) -> Self {
         let (interface, vendor, language) = match api {
             Api::Cuda => ("CUDA 13.0, sm_90", Self::NVIDIA, Language::Cuda),
@@ -106,39 +85,33 @@ impl Adapter {
             free_bytes: None,
             target: Target::typical(language),
             unusable: None,
-            handle: Handle::None,
+            handle: None,
         }
     }
 
-    /// The name and the version of what turns its kernels into machine code. Metal's comes with the system, and is empty.
+    /// The name and version of the compiler that turns kernels into machine code. It is empty for Metal, whose compiler
+    /// comes with the system.
     pub fn compiler(&self) -> String {
-        match &self.handle {
-            #[cfg(feature = "cuda")]
-            Handle::Cuda(device) => device.compiler_identity(),
-            #[cfg(feature = "wgpu")]
-            Handle::Wgpu(adapter) => [adapter.get_info().driver, adapter.get_info().driver_info].concat(),
-            Handle::None => String::new(),
-        }
+        self.handle.as_ref().map_or_else(String::new, |handle| handle.compiler())
     }
 
-    /// Where the cache keeps what a check of these kernels found on this kind of device, with this driver and compiler.
+    /// The cache entry for the outcome of a self-check of these kernels, on this kind of device with this driver and
+    /// compiler.
     pub fn verdict(&self, sources: &[Source]) -> CacheEntry {
         let compiler = self.compiler();
-        let texts = sources.iter().map(|source| source.text.as_str());
-        CacheEntry::new("verdicts", &Vec::from_iter([&*self.name, &self.interface, &compiler].into_iter().chain(texts)))
+        let mut key = vec![self.name.as_str(), &self.interface, &compiler];
+        key.extend(sources.iter().map(|source| source.text.as_str()));
+        CacheEntry::new("verdicts", &key)
     }
 
-    /// Starts a driver, with its own queue, buffers and kernels.
+    /// Opens the device. Each driver has its own queue, buffers and kernels.
     pub fn open(&self) -> Result<Box<dyn Driver>> {
         if let Some(reason) = &self.unusable {
             return Err(Error::Unavailable(format!("{} cannot be used: {reason}", self.name)));
         }
         match &self.handle {
-            #[cfg(feature = "cuda")]
-            Handle::Cuda(device) => Ok(Box::new(crate::cuda::CudaDriver::open(self, device)?)),
-            #[cfg(feature = "wgpu")]
-            Handle::Wgpu(adapter) => Ok(Box::new(crate::portable::WgpuDriver::open(self, adapter)?)),
-            Handle::None => Err(Error::Unavailable(format!("{} does not exist; use --device cpu", self.name))),
+            Some(handle) => handle.open(self),
+            None => Err(Error::Unavailable(format!("{} does not exist; use --device cpu", self.name))),
         }
     }
 }

@@ -1,30 +1,32 @@
-//! Compiled kernels, and the verdicts on them, on disk. The cache only saves time, so nothing that goes wrong here is an error.
+//! The on-disk cache of compiled kernels and of self-check outcomes. It only saves time, so no failure here is an
+//! error.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-/// One file, which holds the BLAKE3 hash of its contents and then the contents.
-pub struct Entry {
+/// One file of the cache. It holds the BLAKE3 hash of its contents, and then the contents.
+pub struct CacheEntry {
+    /// `None` if this system has no cache folder.
     path: Option<PathBuf>,
 }
 
-impl Entry {
-    /// The entry for whatever `key` determines, in the subfolder `api`.
-    pub fn new(api: &str, key: &[&str]) -> Self {
+impl CacheEntry {
+    /// The entry in `subfolder` whose contents are determined by the strings of `key`.
+    pub fn new(subfolder: &str, key: &[&str]) -> Self {
         let chosen = env::var_os("TENSORWELD_CACHE_DIR").filter(|folder| !folder.is_empty()).map(PathBuf::from);
         let folder = chosen.or_else(|| Some(dirs::cache_dir()?.join("tensorweld")));
-        Self { path: folder.map(|folder| folder.join("kernels-v1").join(api).join(file_name(key))) }
+        Self { path: folder.map(|folder| folder.join("kernels-v1").join(subfolder).join(file_name(key))) }
     }
 
-    /// Its contents, unless they are missing or damaged.
+    /// Reads the entry's contents, unless they are missing or damaged.
     pub fn load(&self) -> Option<Vec<u8>> {
         let file = fs::read(self.path.as_ref()?).ok()?;
         let (checksum, contents) = file.split_first_chunk::<{ blake3::OUT_LEN }>()?;
         (blake3::hash(contents) == *checksum).then(|| contents.to_vec())
     }
 
-    /// Replaces its contents. Other processes see the old ones or the new.
+    /// Replaces the entry's contents atomically: other processes see either the old contents or the new.
     pub fn store(&self, contents: &[u8]) {
         let Some(path) = &self.path else { return };
         if let Err(cause) = write_atomically(path, contents) {
@@ -59,7 +61,7 @@ mod tests {
     fn a_damaged_entry_is_a_miss() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("new/entry");
-        let entry = Entry { path: Some(path.clone()) };
+        let entry = CacheEntry { path: Some(path.clone()) };
         assert_eq!(entry.load(), None);
         entry.store(b"machine code");
         assert_eq!(entry.load().unwrap(), b"machine code");
@@ -74,7 +76,7 @@ mod tests {
     #[test]
     fn a_folder_that_cannot_be_made_caches_nothing() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let entry = Entry { path: Some(file.path().join("folder/entry")) };
+        let entry = CacheEntry { path: Some(file.path().join("folder/entry")) };
         entry.store(b"machine code");
         assert_eq!(entry.load(), None);
     }

@@ -6,10 +6,11 @@ use rayon::prelude::*;
 
 use crate::{Error, Result, Source};
 
-/// Compilers recurse as deeply as expressions nest.
+/// The stack of a compiler thread. Compilers recurse as deeply as expressions nest.
 const STACK_BYTES: usize = 32 << 20;
 
-/// Compiles every source, keeping their order. `progress` hears rising counts.
+/// Compiles every source in parallel, and returns the results in order. `progress` is called with the number that are
+/// done.
 pub(crate) fn compile_all<T: Send>(
     sources: &[&Source],
     progress: &(dyn Fn(usize) + Sync),

@@ -7,31 +7,31 @@ use crate::{Language, Result, Target};
 /// One kernel, ready for the device's compiler. Its only parameters are its buffers.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Source {
-    /// The entry point.
+    /// The name of the entry point.
     pub name: String,
     /// The language of the text.
     pub language: Language,
-    /// A whole translation unit.
+    /// The source, as a whole translation unit.
     pub text: String,
-    /// How it uses each buffer, in order.
+    /// How the kernel uses each of its buffers, in the order of binding.
     pub buffers: Vec<Access>,
-    /// The units in a cube, which has one axis.
+    /// The units (threads) in a cube, which has one axis.
     pub units: u32,
-    /// Its shared memory. CUDA source declares that as dynamic.
+    /// The shared memory that a cube needs. CUDA source declares it as dynamic.
     pub shared_bytes: usize,
-    /// Whether it may start while earlier launches of its recording run. Its CUDA then has `griddepcontrol.wait` before
-    /// it writes anything or reads what they write.
+    /// Whether the kernel may start while earlier launches of its recording still run (programmatic dependent launch).
+    /// Its CUDA source must then execute `griddepcontrol.wait` before it writes anything or reads what they write.
     pub starts_early: bool,
 }
 
 /// How a kernel uses a buffer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Access {
-    /// It reads a buffer that only the host writes. WGSL declares these `read`, and all others `read_write`.
+    /// The kernel reads a buffer that only the host writes. WGSL declares these `read`, and all others `read_write`.
     Constant,
-    /// It reads a range of a buffer whose other ranges it may write.
+    /// The kernel reads a range of a buffer whose other ranges it may write.
     Read,
-    /// It writes, and may read.
+    /// The kernel writes the buffer, and may read it.
     Write,
 }
 
@@ -43,65 +43,69 @@ pub struct BufferId(pub(crate) usize);
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct KernelId(pub(crate) usize);
 
-/// A list of launches of one driver.
+/// A *recording* of one driver: a list of launches that can be run many times.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct RecordingId(pub(crate) usize);
 
-/// A part of a buffer. For a kernel, it starts on a multiple of [`Target::ALIGNMENT`] and has at least 16 bytes.
+/// A range of a buffer. To be bound to a kernel, it must start on a multiple of [`Target::ALIGNMENT`] and have at least
+/// 16 bytes.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Binding {
-    /// The buffer.
+    /// The buffer that holds the range.
     pub buffer: BufferId,
-    /// The part. Both ends are multiples of 4.
+    /// The range in bytes. Both ends are multiples of 4.
     pub bytes: Range<usize>,
 }
 
-/// The cubes of a launch. The first axis follows one of the two row counts of a run; the others are fixed.
+/// The cubes of a launch. Each run of a recording is given two row counts, and the x axis follows one of them. The y
+/// and z axes are fixed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Grid {
-    /// Which row count: 0 or 1.
-    pub count: usize,
-    /// The rows that one cube covers.
+    /// Which of the two row counts the x axis follows: 0 or 1.
+    pub row_count_index: usize,
+    /// The rows that one cube on the x axis covers.
     pub rows_per_cube: u32,
-    /// The second and third axes, each from 1 to 65,535.
-    pub fixed: [u32; 2],
+    /// The cubes on the y axis, from 1 to 65,535.
+    pub y: u32,
+    /// The cubes on the z axis, from 1 to 65,535.
+    pub z: u32,
 }
 
 impl Grid {
-    /// The cubes on each axis for these row counts. With no rows there is nothing to launch.
+    /// The cubes on the x, y and z axes for these row counts. With no rows there is nothing to launch.
     pub fn cubes(&self, rows: [u32; 2]) -> [u32; 3] {
-        [rows[self.count].div_ceil(self.rows_per_cube), self.fixed[0], self.fixed[1]]
+        [rows[self.row_count_index].div_ceil(self.rows_per_cube), self.y, self.z]
     }
 }
 
-/// The multiply-accumulates that a launch does for each row, as far as they are worth counting.
+/// An estimate of the multiply-accumulates (MACs) that a launch does for each row.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct RowWork {
-    /// With an empty context.
+    /// The MACs with an empty context.
     pub fixed: u64,
-    /// For each token of the context.
+    /// The further MACs for each token of the context.
     pub per_token: u64,
-    /// With the longest context. A window or a choice of keys reaches this early.
+    /// The MACs with the longest context. Sliding-window and sparse attention reach this early.
     pub max: u64,
 }
 
 impl RowWork {
-    /// With a context of this many tokens.
+    /// The MACs for each row, with a context of this many tokens.
     pub fn at(self, context: usize) -> u64 {
         self.max.min(self.per_token.saturating_mul(context as u64).saturating_add(self.fixed))
     }
 }
 
-/// One launch.
+/// One launch of a kernel.
 #[derive(Debug, Clone)]
 pub struct Dispatch {
-    /// What runs.
+    /// The kernel to launch.
     pub kernel: KernelId,
-    /// One for each of its buffers.
+    /// One binding for each of the kernel's buffers.
     pub bindings: Vec<Binding>,
-    /// How many cubes.
+    /// The cubes to launch.
     pub grid: Grid,
-    /// What it costs, for drivers that must keep their submissions short.
+    /// What the launch costs, for drivers that must keep their submissions short.
     pub work: RowWork,
 }
 
@@ -110,10 +114,10 @@ pub struct Dispatch {
 /// Only [`read`](Self::read) and [`finish`](Self::finish) need wait for the device. They report any failure since the
 /// last wait, so wrong data is never returned as a result. Dropping the driver frees everything.
 pub trait Driver: Send {
-    /// What its kernels may assume.
+    /// What kernels for this device may assume.
     fn target(&self) -> Target;
 
-    /// A buffer of zeros. `purpose` names it in the error when memory runs out.
+    /// Allocates a buffer of zeros. `purpose` names it in the error when memory runs out.
     fn allocate(&mut self, bytes: usize, purpose: &str) -> Result<BufferId>;
 
     /// Frees a buffer once earlier work is done with it. No recording that binds it may run again.
@@ -128,19 +132,20 @@ pub trait Driver: Send {
     /// Waits for earlier work, and copies a binding's bytes to `out`, which is as long.
     fn read(&mut self, from: &Binding, out: &mut [u8]) -> Result<()>;
 
-    /// Compiles kernels, or takes them from the cache on disk. `progress` hears, from any thread, how many are done.
+    /// Compiles kernels, or takes them from the cache on disk. `progress` is called, from any thread, with the number
+    /// that are done.
     fn compile(&mut self, sources: &[&Source], progress: &(dyn Fn(usize) + Sync)) -> Result<Vec<KernelId>>;
 
-    /// Prepares launches so that [`run`](Self::run) allocates nothing.
+    /// Prepares a list of launches, so that [`run`](Self::run) allocates nothing.
     ///
-    /// With `replay`, the driver may make a graph that launches the cubes for those row counts on every run, so the
-    /// kernels must learn the real counts from a buffer.
-    fn record(&mut self, dispatches: Vec<Dispatch>, replay: Option<[u32; 2]>) -> Result<RecordingId>;
+    /// With `graph_rows`, the driver may capture them in a CUDA graph, which launches the cubes for those row counts on
+    /// every run. The kernels must then read the real counts from a buffer.
+    fn record(&mut self, dispatches: Vec<Dispatch>, graph_rows: Option<[u32; 2]>) -> Result<RecordingId>;
 
     /// Frees a recording.
     fn forget(&mut self, recording: RecordingId);
 
-    /// Says how many tokens the longest sequence of the next runs has, which their [work](Dispatch::work) depends on.
+    /// Sets the length of the longest sequence in the next runs, on which their [work](Dispatch::work) depends.
     fn set_context(&mut self, _tokens: usize) {}
 
     /// Queues a recording's launches for these row counts.

@@ -27,7 +27,7 @@ pub enum Error {
         log.trim_end()
     )]
     Compilation {
-        /// Its entry point.
+        /// The name of the kernel's entry point.
         kernel: String,
         /// What the compiler said.
         log: String,
@@ -54,6 +54,7 @@ impl Error {
     }
 }
 
+/// A size to put in front of a purpose in a message, such as `3 MiB of `.
 fn amount(bytes: usize) -> String {
     match bytes {
         0 => String::new(),

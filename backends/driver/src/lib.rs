@@ -1,4 +1,7 @@
-//! Finds GPUs, and runs kernel source on them through CUDA or wgpu. Nothing here knows about models.
+//! Finds GPUs, and compiles and launches kernel source on them through CUDA or wgpu. Nothing here knows about models.
+//!
+//! [`adapters`] lists the devices of an API, and [`Adapter::open`] gives a [`Driver`] for one. The words are cubecl's:
+//! a *unit* is a thread, a *plane* is a warp or subgroup, and a *cube* is a thread block or workgroup.
 
 #![cfg_attr(not(all(feature = "cuda", feature = "wgpu")), allow(dead_code, reason = "the backends share it"))]
 
@@ -7,18 +10,20 @@ mod cache;
 mod compilation;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod discovery;
 mod driver;
 mod error;
-#[cfg(feature = "wgpu")]
-mod portable;
 mod resources;
 mod target;
 #[cfg(feature = "testing")]
 pub mod testing;
-mod unified;
+mod unified_memory;
+#[cfg(feature = "wgpu")]
+mod webgpu;
 
-pub use adapter::{Adapter, Api, Kind, adapters};
-pub use cache::Entry as CacheEntry;
+pub use adapter::{Adapter, Api, Kind};
+pub use cache::CacheEntry;
+pub use discovery::adapters;
 pub use driver::{Access, Binding, BufferId, Dispatch, Driver, Grid, KernelId, RecordingId, RowWork, Source};
 pub use error::{Error, Result};
 pub use target::{Card, Language, MatrixUnit, Pipeline, Target};

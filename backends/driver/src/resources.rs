@@ -7,16 +7,17 @@ use std::ops::Range;
 use crate::{Binding, BufferId, Dispatch, Error, Result, Target};
 
 /// The most cubes on an axis that every device allows.
-const LONGEST_AXIS: u32 = 65_535;
+const MAX_CUBES_PER_AXIS: u32 = 65_535;
 
-/// Things by number. A number is never used twice, so a stale one is an error.
-pub(crate) struct Table<T> {
+/// Resources by numeric id. An id is never used twice, so a stale one is an error.
+pub(crate) struct HandleTable<T> {
+    /// What an entry is called in errors.
     noun: &'static str,
     entries: HashMap<usize, T>,
     next: usize,
 }
 
-impl<T> Table<T> {
+impl<T> HandleTable<T> {
     pub fn new(noun: &'static str) -> Self {
         Self { noun, entries: HashMap::new(), next: 0 }
     }
@@ -36,35 +37,36 @@ impl<T> Table<T> {
     }
 }
 
-/// A driver's buffers, each with its length.
+/// A driver's buffers, each with its length in bytes.
 pub(crate) struct Buffers<T> {
-    table: Table<(T, usize)>,
-    room: u64,
+    table: HandleTable<(T, usize)>,
+    /// The bytes that may still be allocated.
+    free_bytes: u64,
 }
 
 impl<T> Buffers<T> {
-    /// Some systems grant more than `total_bytes`, and then page or drop work.
+    /// Allocations are capped at `total_bytes`, because some systems grant more and then page or drop work.
     pub fn new(total_bytes: Option<u64>) -> Self {
-        Self { table: Table::new("buffer"), room: total_bytes.unwrap_or(u64::MAX) }
+        Self { table: HandleTable::new("buffer"), free_bytes: total_bytes.unwrap_or(u64::MAX) }
     }
 
-    /// Adds a buffer if there is room. `allocate` is given a length that every API accepts.
+    /// Adds a buffer if it fits. `allocate` is given a padded length that every API accepts.
     pub fn add(&mut self, bytes: usize, purpose: &str, allocate: impl FnOnce(usize) -> Result<T>) -> Result<BufferId> {
-        let padded = bytes.max(1).checked_next_multiple_of(16).filter(|&padded| padded as u64 <= self.room);
+        let padded = bytes.max(1).checked_next_multiple_of(16).filter(|&padded| padded as u64 <= self.free_bytes);
         let padded = padded.ok_or_else(|| Error::out_of_memory(purpose, bytes))?;
         let buffer = allocate(padded)?;
-        self.room -= padded as u64;
+        self.free_bytes -= padded as u64;
         Ok(BufferId(self.table.insert((buffer, padded))))
     }
 
     pub fn remove(&mut self, id: BufferId) -> Option<T> {
         let (buffer, bytes) = self.table.remove(id.0)?;
-        self.room += bytes as u64;
+        self.free_bytes += bytes as u64;
         Some(buffer)
     }
 
-    /// A buffer, if `length` bytes from `offset` are whole words inside it.
-    pub fn holding(&self, id: BufferId, offset: usize, length: usize) -> Result<&T> {
+    /// Looks up a buffer, and checks that `length` bytes from `offset` are whole words inside it.
+    pub fn containing(&self, id: BufferId, offset: usize, length: usize) -> Result<&T> {
         let (buffer, bytes) = self.table.get(id.0)?;
         let inside = offset.checked_add(length).is_some_and(|end| end <= *bytes);
         require(inside && (offset | length).is_multiple_of(4), || {
@@ -73,46 +75,46 @@ impl<T> Buffers<T> {
         Ok(buffer)
     }
 
-    /// The buffer of a read into `out`.
-    pub fn readable(&self, from: &Binding, out: &[u8]) -> Result<&T> {
+    /// Checks a read into `out`, and returns its buffer.
+    pub fn for_read(&self, from: &Binding, out: &[u8]) -> Result<&T> {
         require(from.bytes.len() == out.len(), || format!("cannot read {:?} into {} bytes", from.bytes, out.len()))?;
-        self.holding(from.buffer, from.bytes.start, out.len())
+        self.containing(from.buffer, from.bytes.start, out.len())
     }
 
-    /// The buffers of a copy.
-    pub fn copyable(&self, from: &Binding, to: BufferId, offset: usize) -> Result<(&T, &T)> {
+    /// Checks a copy, and returns its source and its destination.
+    pub fn for_copy(&self, from: &Binding, to: BufferId, offset: usize) -> Result<(&T, &T)> {
         require(from.buffer != to, || "cannot copy a buffer to itself".into())?;
         Ok((
-            self.holding(from.buffer, from.bytes.start, from.bytes.len())?,
-            self.holding(to, offset, from.bytes.len())?,
+            self.containing(from.buffer, from.bytes.start, from.bytes.len())?,
+            self.containing(to, offset, from.bytes.len())?,
         ))
     }
 
-    /// What a launch binds, for a kernel that takes `count` buffers.
-    pub fn bound(&self, dispatch: &Dispatch, kernel: &str, count: usize) -> Result<Vec<(&T, Range<usize>)>> {
+    /// Checks a launch of a kernel that takes `count` buffers, and returns each buffer with the bytes that are bound.
+    pub fn bindings_of(&self, dispatch: &Dispatch, kernel: &str, count: usize) -> Result<Vec<(&T, Range<usize>)>> {
         let Dispatch { bindings, grid, .. } = dispatch;
         require(bindings.len() == count, || format!("kernel {kernel} takes {count} buffers, not {}", bindings.len()))?;
-        let fixed_axes_fit = grid.fixed.iter().all(|cubes| (1..=LONGEST_AXIS).contains(cubes));
-        require(grid.count < 2 && grid.rows_per_cube > 0 && fixed_axes_fit, || {
+        let fixed_axes_fit = [grid.y, grid.z].iter().all(|cubes| (1..=MAX_CUBES_PER_AXIS).contains(cubes));
+        require(grid.row_count_index < 2 && grid.rows_per_cube > 0 && fixed_axes_fit, || {
             format!("kernel {kernel} cannot be launched on {grid:?}")
         })?;
         let resolve = |Binding { buffer, bytes }: &Binding| {
             require(bytes.start.is_multiple_of(Target::ALIGNMENT) && bytes.len() >= 16, || {
                 format!("kernel {kernel} cannot bind the bytes {bytes:?}, which are misaligned or too few")
             })?;
-            Ok((self.holding(*buffer, bytes.start, bytes.len())?, bytes.clone()))
+            Ok((self.containing(*buffer, bytes.start, bytes.len())?, bytes.clone()))
         };
         bindings.iter().map(resolve).collect()
     }
 
     /// Checks that none of a recording's buffers has been freed.
-    pub fn all_exist(&self, ids: &[BufferId]) -> Result<()> {
+    pub fn check_live(&self, ids: &[BufferId]) -> Result<()> {
         ids.iter().try_for_each(|id| self.table.get(id.0).map(drop))
     }
 }
 
-/// Each buffer that these launches bind, once.
-pub(crate) fn buffers_of(dispatches: &[Dispatch]) -> Vec<BufferId> {
+/// The distinct buffers that these launches bind.
+pub(crate) fn bound_buffers(dispatches: &[Dispatch]) -> Vec<BufferId> {
     let bindings = dispatches.iter().flat_map(|dispatch| &dispatch.bindings);
     let mut ids: Vec<_> = bindings.map(|binding| binding.buffer).collect();
     ids.sort_by_key(|id| id.0);

@@ -24,7 +24,7 @@ impl Language {
     }
 }
 
-/// Hardware for matrix products.
+/// A GPU's hardware for matmuls.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum MatrixUnit {
     /// NVIDIA's `mma.m16n8k32` on int8, from compute capability 8.0.
@@ -33,10 +33,11 @@ pub enum MatrixUnit {
     Simdgroup,
 }
 
-/// The instructions with which a kernel streams its operands through shared memory to NVIDIA's tensor cores.
+/// The instructions with which a software-pipelined kernel streams its operands through shared memory to NVIDIA's
+/// tensor cores.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Pipeline {
-    /// Bulk copies and `wgmma`, which only compute capability 9.0 has.
+    /// Bulk asynchronous copies and `wgmma`, which only compute capability 9.0 (Hopper) has.
     Warpgroup,
     /// `cp.async` and `mma.sync`, from compute capability 8.0 on.
     Warp,
@@ -48,12 +49,12 @@ impl fmt::Display for Pipeline {
     }
 }
 
-/// An NVIDIA card, as far as tuned kernels are shaped for it.
+/// The facts about an NVIDIA card that tensor-core kernels are tuned for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Card {
-    /// Ten times its compute capability: 90 for `sm_90`.
+    /// Ten times the compute capability: 90 for `sm_90`.
     pub capability: u32,
-    /// Its streaming multiprocessors.
+    /// The number of streaming multiprocessors (SMs).
     pub multiprocessors: usize,
     /// The shared memory that a cube may ask for if it has a multiprocessor to itself.
     pub shared_bytes: usize,
@@ -74,12 +75,12 @@ impl Card {
         Some(Self { capability, multiprocessors, shared_bytes: shared_kib << 10 })
     }
 
-    /// The fastest pipeline that it can run.
+    /// The fastest pipeline that the card can run.
     pub fn pipeline(self) -> Pipeline {
         if self.capability == 90 { Pipeline::Warpgroup } else { Pipeline::Warp }
     }
 
-    /// Whether its tensor cores multiply E4M3 floats.
+    /// Whether the card's tensor cores multiply FP8 (E4M3).
     pub fn has_fp8(self) -> bool {
         self.capability >= 89
     }
@@ -88,13 +89,14 @@ impl Card {
 /// The abilities and limits that kernels are made for. Every device runs cubes of 256 units.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Target {
-    /// The language of its kernels.
+    /// The language in which kernels are written.
     pub language: Language,
-    /// Its matrix hardware, if kernels can use it.
+    /// The device's matmul hardware, if kernels can use it.
     pub matrix: Option<MatrixUnit>,
-    /// Aligned runs of this many units can always shuffle values among themselves. A power of two; 1 means never.
+    /// The width of a plane (warp) that kernels may rely on: aligned runs of this many units can always shuffle values
+    /// among themselves. It is a power of two, and 1 if there are no shuffles.
     pub plane: usize,
-    /// The shared memory of a cube.
+    /// The shared memory that a cube of a portable kernel may use.
     pub shared_bytes: usize,
     /// The largest buffer that can be bound whole: a multiple of [`Self::ALIGNMENT`], at most [`Self::LARGEST_BUFFER`].
     pub buffer_bytes: usize,
@@ -102,13 +104,13 @@ pub struct Target {
     pub bindings: usize,
     /// The card, if it is NVIDIA's and has tensor cores.
     pub card: Option<Card>,
-    /// The pipeline of its matrix products. Without one, they run on the portable kernels.
+    /// The pipeline of the tensor-core GEMM and GEMV. Without one, matmuls run on the portable kernels.
     pub gemm: Option<Pipeline>,
-    /// The pipeline of its flash attention. Without one, attention runs on the portable kernels.
+    /// The pipeline of flash attention. Without one, attention runs on the portable kernels.
     pub attention: Option<Pipeline>,
-    /// Whether a step of one token has kernels of its own. Otherwise it uses those for a few rows.
+    /// Whether a batch of one token has kernels of its own. Otherwise it uses those for small batches.
     pub has_one_row_kernels: bool,
-    /// The most tokens in a model's step, if kernels for more would give other bits.
+    /// The most tokens in a forward pass. It is lowered if the kernels for more tokens would give other bits.
     pub max_step_rows: usize,
 }
 

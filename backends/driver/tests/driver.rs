@@ -2,6 +2,7 @@
 
 mod common;
 
+use std::process::Command;
 use std::sync::Mutex;
 
 use common::{WIDTH, dispatch, download, first_words, mirror, upload};
@@ -35,15 +36,16 @@ fn transfers_longer_than_the_staging_memory_arrive_whole() {
         let words = counting((20 << 20) + 3);
         let all = upload(&mut *driver, &words);
         driver.write(all.buffer, 0, bytemuck::cast_slice(&words)).unwrap();
-        let tail = Binding { buffer: all.buffer, bytes: 12..all.bytes.end };
-        assert!(download(&mut *driver, &tail) == words[3..]);
+        let rest = Binding { buffer: all.buffer, bytes: 12..all.bytes.end };
+        assert!(download(&mut *driver, &rest) == words[3..]);
     }
 }
 
 #[test]
 fn writes_copies_and_frees_take_effect_in_order() {
     for mut driver in drivers() {
-        let (from, to) = (upload(&mut *driver, &[1, 2, 3, 4]), upload(&mut *driver, &[9; 6]));
+        let from = upload(&mut *driver, &[1, 2, 3, 4]);
+        let to = upload(&mut *driver, &[9; 6]);
         driver.write(from.buffer, 4, &5u32.to_le_bytes()).unwrap();
         driver.copy(&Binding { bytes: 4..16, ..from }, to.buffer, 8).unwrap();
         driver.write(from.buffer, 0, &[0; 16]).unwrap();
@@ -55,20 +57,23 @@ fn writes_copies_and_frees_take_effect_in_order() {
 #[test]
 fn each_launch_of_a_long_recording_sees_the_one_before() {
     for mut driver in drivers() {
-        let (kernel, one) = (compile_mirror(&mut *driver), upload(&mut *driver, &[1; 4]));
+        let kernel = compile_mirror(&mut *driver);
+        let one = upload(&mut *driver, &[1; 4]);
         let arena = upload(&mut *driver, &counting(4 * WIDTH)).buffer;
         let [front, back] = [0, 8 * WIDTH].map(|start| Binding { buffer: arena, bytes: start..start + 8 * WIDTH });
         let there_and_back = [dispatch(kernel, &[&one, &front, &back]), dispatch(kernel, &[&one, &back, &front])];
         let launches: Vec<_> = there_and_back.iter().cycle().take(100).cloned().collect();
 
         let mut expected = counting(2 * WIDTH);
-        for replay in [None, Some([2, 0])] {
-            let recording = driver.record(launches.clone(), replay).unwrap();
+        for graph_rows in [None, Some([2, 0])] {
+            let recording = driver.record(launches.clone(), graph_rows).unwrap();
             assert_eq!(download(&mut *driver, &front), expected, "recording must run nothing");
             driver.run(recording, [2, 0]).unwrap();
             driver.run(recording, [2, 0]).unwrap();
             driver.forget(recording);
-            expected.iter_mut().for_each(|word| *word += 200);
+            for word in &mut expected {
+                *word += 200;
+            }
             assert_eq!(download(&mut *driver, &front), expected);
         }
     }
@@ -77,8 +82,10 @@ fn each_launch_of_a_long_recording_sees_the_one_before() {
 #[test]
 fn a_write_between_runs_reaches_only_the_later_one() {
     for mut driver in drivers() {
-        let (kernel, addend) = (compile_mirror(&mut *driver), upload(&mut *driver, &[0; 4]));
-        let (sum, spare) = (upload(&mut *driver, &[0; WIDTH]), upload(&mut *driver, &[0; WIDTH]));
+        let kernel = compile_mirror(&mut *driver);
+        let addend = upload(&mut *driver, &[0; 4]);
+        let sum = upload(&mut *driver, &[0; WIDTH]);
+        let spare = upload(&mut *driver, &[0; WIDTH]);
         let launches = vec![dispatch(kernel, &[&addend, &sum, &spare]), dispatch(kernel, &[&addend, &spare, &sum])];
         let recording = driver.record(launches, Some([1, 1])).unwrap();
         for value in [1u32, 10, 100] {
@@ -92,12 +99,15 @@ fn a_write_between_runs_reaches_only_the_later_one() {
 #[test]
 fn a_grid_follows_its_own_row_count() {
     for mut driver in drivers() {
-        let (kernel, one) = (compile_mirror(&mut *driver), upload(&mut *driver, &[1; 4]));
-        let (input, output) = (upload(&mut *driver, &[0; 3 * WIDTH]), upload(&mut *driver, &[0; 3 * WIDTH]));
+        let kernel = compile_mirror(&mut *driver);
+        let one = upload(&mut *driver, &[1; 4]);
+        let input = upload(&mut *driver, &[0; 3 * WIDTH]);
+        let output = upload(&mut *driver, &[0; 3 * WIDTH]);
         let mut launch = dispatch(kernel, &[&one, &input, &output]);
-        (launch.grid.count, launch.grid.rows_per_cube) = (1, 4);
-        for (rows, replay, cubes) in [([9, 0], None, 0), ([9, 0], Some([9, 0]), 0), ([0, 5], None, 2)] {
-            let recording = driver.record(vec![launch.clone()], replay).unwrap();
+        launch.grid.row_count_index = 1;
+        launch.grid.rows_per_cube = 4;
+        for (rows, graph_rows, cubes) in [([9, 0], None, 0), ([9, 0], Some([9, 0]), 0), ([0, 5], None, 2)] {
+            let recording = driver.record(vec![launch.clone()], graph_rows).unwrap();
             driver.run(recording, rows).unwrap();
             assert_eq!(download(&mut *driver, &output).iter().sum::<u32>(), cubes * WIDTH as u32);
         }
@@ -118,12 +128,14 @@ fn compilation_reports_progress_and_keeps_the_order() {
         let plain = mirror(driver.target().language);
         let scaled =
             |by| Source { text: plain.text.replace("addend[0]", &format!("addend[0] * {by}")), ..plain.clone() };
-        let (sources, heard) = ([1, 2, 3].map(scaled), Mutex::new(Vec::new()));
-        let kernels = driver.compile(&sources.each_ref(), &|done| heard.lock().unwrap().push(done)).unwrap();
-        assert_eq!(*heard.lock().unwrap(), [1, 2, 3]);
+        let sources = [1, 2, 3].map(scaled);
+        let reported = Mutex::new(Vec::new());
+        let kernels = driver.compile(&sources.each_ref(), &|done| reported.lock().unwrap().push(done)).unwrap();
+        assert_eq!(*reported.lock().unwrap(), [1, 2, 3]);
 
         let one = upload(&mut *driver, &[1; 4]);
-        let (input, output) = (upload(&mut *driver, &[0; WIDTH]), upload(&mut *driver, &[0; WIDTH]));
+        let input = upload(&mut *driver, &[0; WIDTH]);
+        let output = upload(&mut *driver, &[0; WIDTH]);
         for (kernel, by) in kernels.into_iter().zip(1..) {
             let recording = driver.record(vec![dispatch(kernel, &[&one, &input, &output])], None).unwrap();
             driver.run(recording, [1, 0]).unwrap();
@@ -174,13 +186,15 @@ fn running_out_of_memory_names_the_purpose_and_is_not_final() {
 #[test]
 fn calls_that_break_the_rules_are_refused() {
     for mut driver in drivers() {
-        let (kernel, one) = (compile_mirror(&mut *driver), upload(&mut *driver, &[1; 4]));
-        let (input, output) = (upload(&mut *driver, &[0; WIDTH]), upload(&mut *driver, &[0; WIDTH]));
+        let kernel = compile_mirror(&mut *driver);
+        let one = upload(&mut *driver, &[1; 4]);
+        let input = upload(&mut *driver, &[0; WIDTH]);
+        let output = upload(&mut *driver, &[0; WIDTH]);
         let misaligned = Binding { buffer: input.buffer, bytes: 16..64 };
-        let sound = dispatch(kernel, &[&one, &input, &output]);
-        let mut too_wide = sound.clone();
-        too_wide.grid.fixed = [1, 65_536];
-        let recording = driver.record(vec![sound], Some([1, 1])).unwrap();
+        let valid = dispatch(kernel, &[&one, &input, &output]);
+        let mut too_wide = valid.clone();
+        too_wide.grid.z = 65_536;
+        let recording = driver.record(vec![valid], Some([1, 1])).unwrap();
 
         let results = [
             driver.write(one.buffer, 8, &[0; 12]),
@@ -198,6 +212,24 @@ fn calls_that_break_the_rules_are_refused() {
         assert!(matches!(driver.run(recording, [1, 1]), Err(Error::Refused(_))));
         assert_eq!(download(&mut *driver, &one), [1; 4]);
     }
+}
+
+/// Runs itself in a child process that has no GPU, with libtest capturing its output as it does by default.
+#[test]
+fn a_test_that_is_skipped_for_want_of_a_gpu_says_so() {
+    const NAME: &str = "a_test_that_is_skipped_for_want_of_a_gpu_says_so";
+    if std::env::var_os("IN_OWN_PROCESS").is_some() {
+        return assert!(testing::adapters().is_empty());
+    }
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args(["--exact", NAME]).env_remove("TENSORWELD_REQUIRE_GPU").env_remove("RUST_TEST_NOCAPTURE");
+    // OpenGL is never used, so wgpu finds no adapter.
+    command.envs([("IN_OWN_PROCESS", "1"), ("TENSORWELD_TEST_DEVICE", "wgpu"), ("WGPU_BACKEND", "gl")]);
+    let output = command.output().unwrap();
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{stderr}");
+    assert!(stderr.contains(&format!("SKIPPED {NAME}: there is no usable GPU")), "{stderr}");
+    assert!(stderr.contains("wgpu"), "{stderr}");
 }
 
 #[test]

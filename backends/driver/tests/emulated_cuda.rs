@@ -29,13 +29,14 @@ fn adapter() -> Adapter {
     adapter
 }
 
+/// Asserts that `result` is an error whose message has all these parts, and offers the CPU as a way out.
 #[track_caller]
 fn assert_says<T>(result: Result<T>, parts: &[&str]) {
     let message = result.err().expect("it should fail").to_string();
     assert!(parts.iter().all(|part| message.contains(part)) && message.contains("--device cpu"), "{message}");
 }
 
-/// The mirror, with a part of its text replaced.
+/// The mirror kernel, with a part of its text replaced.
 fn altered(from: &str, to: &str) -> Source {
     let source = mirror(Language::Cuda);
     assert!(source.text.contains(from));
@@ -45,7 +46,8 @@ fn altered(from: &str, to: &str) -> Source {
 /// Runs a kernel like the mirror on one row that counts from 0, with 1 as the addend.
 fn run_on_a_row(driver: &mut dyn Driver, source: &Source) -> Result<Vec<u32>> {
     let kernel = driver.compile(&[source], &|_| ())?[0];
-    let (one, input) = (upload(driver, &[1; 4]), upload(driver, &(0..WIDTH as u32).collect::<Vec<_>>()));
+    let one = upload(driver, &[1; 4]);
+    let input = upload(driver, &(0..WIDTH as u32).collect::<Vec<_>>());
     let output = upload(driver, &[0; WIDTH]);
     let recording = driver.record(vec![dispatch(kernel, &[&one, &input, &output])], None)?;
     driver.run(recording, [1, 0])?;
@@ -158,7 +160,8 @@ fn memory_that_others_hold_runs_out_and_a_dropped_driver_returns_its_own() {
 #[ignore = "needs the emulator"]
 fn a_lost_device_fails_every_later_call_until_it_is_opened_again() {
     with_variables(&[("EMULATED_CUDA_LAUNCHES", "1")], || {
-        let (mut driver, source) = (adapter().open().unwrap(), mirror(Language::Cuda));
+        let mut driver = adapter().open().unwrap();
+        let source = mirror(Language::Cuda);
         assert_mirrors(&mut *driver, &source);
         let failed_read = run_on_a_row(&mut *driver, &source).map(drop);
         for result in [failed_read, driver.finish(), driver.allocate(16, "a test").map(drop)] {
@@ -175,7 +178,7 @@ fn a_lost_device_fails_every_later_call_until_it_is_opened_again() {
 fn faults_in_kernels_lose_the_device() {
     let faults = [
         ("input[blockIdx.x * 256 +", "input[1 +", "reads 4 bytes outside its buffers"),
-        ("board[255 - threadIdx.x]", "board[256]", "reads 4 bytes outside its buffers and its shared memory"),
+        ("tile[255 - threadIdx.x]", "tile[256]", "reads 4 bytes outside its buffers and its shared memory"),
         ("addend[0]", "*(const unsigned*)((const char*)addend + 2 * addend[0])", "misaligned"),
         ("__syncthreads();", "", "races with another unit"),
         ("__syncthreads();", "if (threadIdx.x < 32) __syncthreads();\n__syncthreads();", "diverges"),
@@ -197,14 +200,15 @@ fn a_launch_that_starts_early_must_wait_before_it_reads_results_or_writes() {
     let mirror_twice = |source: Source| -> Result<Vec<u32>> {
         let mut driver = adapter().open()?;
         let kernel = driver.compile(&[&Source { starts_early: true, ..source }], &|_| ())?[0];
-        let [one, a, b, c] = [&[1; 4][..], &[0; WIDTH], &[0; WIDTH], &[0; WIDTH]].map(|it| upload(&mut *driver, it));
+        let [one, a, b, c] =
+            [&[1; 4][..], &[0; WIDTH], &[0; WIDTH], &[0; WIDTH]].map(|words| upload(&mut *driver, words));
         let chain = vec![dispatch(kernel, &[&one, &a, &b]), dispatch(kernel, &[&one, &b, &c])];
         let recording = driver.record(chain, Some([1, 0]))?;
         driver.run(recording, [1, 0]).and_then(|()| driver.finish()).map(|()| download(&mut *driver, &c))
     };
     with_variables(&[], || {
         let waiting_before = |text: &str| altered(text, &format!("{wait} {text}"));
-        assert_eq!(mirror_twice(waiting_before("board[threadIdx.x] =")).unwrap(), [2; WIDTH]);
+        assert_eq!(mirror_twice(waiting_before("tile[threadIdx.x] =")).unwrap(), [2; WIDTH]);
         assert_says(mirror_twice(waiting_before("__syncthreads();")), &["reads what an earlier launch writes"]);
         assert_says(mirror_twice(altered("input[blockIdx.x * 256 + threadIdx.x]", "0")), &["writes before it has"]);
     });
@@ -224,7 +228,8 @@ fn a_kernel_may_have_as_much_shared_memory_as_the_card_allows() {
 fn a_graph_is_replayed_for_any_rows_that_it_covers() {
     let mut driver = adapter().open().unwrap();
     let kernel = driver.compile(&[&mirror(Language::Cuda)], &|_| ()).unwrap()[0];
-    let (one, input) = (upload(&mut *driver, &[1; 4]), upload(&mut *driver, &[0; 3 * WIDTH]));
+    let one = upload(&mut *driver, &[1; 4]);
+    let input = upload(&mut *driver, &[0; 3 * WIDTH]);
     let output = upload(&mut *driver, &[0; 3 * WIDTH]);
     let recording = driver.record(vec![dispatch(kernel, &[&one, &input, &output])], Some([2, 0])).unwrap();
     for (rows, cubes) in [(1, 2), (3, 3)] {
@@ -279,44 +284,44 @@ fn run_pipeline(from: &str, to: &str) -> Result<Vec<f32>> {
 #[test]
 #[ignore = "needs the emulator"]
 fn faults_in_pipelines_lose_the_device() {
-    let release = "if (threadIdx.x % 32 == 0) arrive(empty + 8 * slot);";
-    let await_full = "await(full + 8 * slot, round / STAGES % 2);";
-    let await_empty = "await(empty + 8 * slot, round / STAGES % 2 ^ 1);";
-    let await_products = "    await_products();";
+    let release = "if (threadIdx.x % 32 == 0) arrive(empty + 8 * stage_index);";
+    let await_full = "await(full + 8 * stage_index, round / STAGES % 2);";
+    let await_empty = "await(empty + 8 * stage_index, round / STAGES % 2 ^ 1);";
+    let wgmma_wait = "    wgmma_wait();";
     let rewrite = |fence: &str| {
-        let word = "((volatile unsigned*)dynamic_shared_mem)[64 * slot]";
+        let word = "((volatile unsigned*)dynamic_shared_mem)[64 * stage_index]";
         format!(r#"{await_full} if (threadIdx.x == 0) {word} = {word}; {fence} asm volatile("bar.sync 1, 128;");"#)
     };
     let faults = [
         (await_full, "", "races with a copy"),
-        (await_full, "await(full + 8 * slot, 0);", "deadlock"),
+        (await_full, "await(full + 8 * stage_index, 0);", "deadlock"),
         (await_empty, "", "races with a copy"),
         (release, "", "deadlocked; warp 0 waits for the mbarrier at byte 512"),
         ("threadIdx.x, CONSUMERS)", "threadIdx.x, 1)", "deadlock"),
-        (await_products, &format!("{release} await_products(); continue;"), "no barrier orders it after a read"),
-        (await_products, "sums[1] = 0; await_products();", "changes the sums"),
-        (await_products, "ones[1] = 0; await_products();", "changes the registers of A"),
-        ("    fence_products();", "", "no wgmma.fence"),
+        (wgmma_wait, &format!("{release} wgmma_wait(); continue;"), "no barrier orders it after a read"),
+        (wgmma_wait, "sums[1] = 0; wgmma_wait();", "changes the sums"),
+        (wgmma_wait, "ones[1] = 0; wgmma_wait();", "changes the registers of A"),
+        ("    wgmma_fence();", "", "no wgmma.fence"),
         (await_full, &rewrite(""), "no fence.proxy.async follows the write"),
         (", fence();", ";", "no fence.proxy.async follows the initialisation"),
         ("__syncthreads();", "", "holds no mbarrier"),
-        ("expect(full + 8 * slot, STAGE_BYTES)", "expect(full + 8 * slot, 512)", "waits for the bytes"),
+        ("expect(full + 8 * stage_index, STAGE_BYTES)", "expect(full + 8 * stage_index, 512)", "waits for the bytes"),
         ("STAGE_BYTES, STAGE_BYTES,", "STAGE_BYTES, 248,", "multiple of 16"),
         ("input + round * STAGE_BYTES", "input + 8", "misaligned"),
         ("input + round * STAGE_BYTES", "input + 784", "outside its buffers"),
-        ("copy(stages + slot * STAGE_BYTES", "copy(stages + 1024", "outside its 1024 of shared memory"),
+        ("copy(stages + stage_index * STAGE_BYTES", "copy(stages + 1024", "outside its 1024 of shared memory"),
         ("    await_inputs();", "", "reads what an earlier launch writes"),
         ("u32 40;", "u32 128;", "give up registers"),
-        ("    start_product(", "if (threadIdx.x != 5) start_product(", "its warp diverges"),
-        ("    start_product(", "if (threadIdx.x >= 32) start_product(", "of its warpgroup"),
+        ("    start_wgmma(", "if (threadIdx.x != 5) start_wgmma(", "its warp diverges"),
+        ("    start_wgmma(", "if (threadIdx.x >= 32) start_wgmma(", "of its warpgroup"),
         (await_full, &format!("if (round == 3) break; {await_full}"), "ends with a bulk copy"),
     ];
     with_variables(&[], || {
         // Each of 16 inputs adds 1 + 2 + 3 + 4.
         assert_eq!(run_pipeline(release, release).unwrap(), [160.0; 128]);
         assert_eq!(run_pipeline(await_full, &rewrite("fence();")).unwrap(), [160.0; 128]);
-        let read_early = "if (round == 3) return output[threadIdx.x] = sums[0], await_products(); await_products();";
-        assert!(run_pipeline(await_products, read_early).unwrap().iter().all(|sum| sum.is_nan()));
+        let read_early = "if (round == 3) return output[threadIdx.x] = sums[0], wgmma_wait(); wgmma_wait();";
+        assert!(run_pipeline(wgmma_wait, read_early).unwrap().iter().all(|sum| sum.is_nan()));
         for (from, to, cause) in faults {
             assert_says(run_pipeline(from, to), &["the GPU was lost", "in kernel pipeline", cause]);
         }
@@ -347,8 +352,8 @@ fn barriers_order_only_the_units_that_take_part() {
 fn a_background_copy_is_seen_only_after_its_wait() {
     let copying = |wait: &str| {
         let copy = r#"if (threadIdx.x < 64) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
-            :: "r"(__cvta_generic_to_shared(board + 4 * threadIdx.x)), "l"(input + 4 * threadIdx.x));"#;
-        let store = "board[threadIdx.x] = input[blockIdx.x * 256 + threadIdx.x];";
+            :: "r"(__cvta_generic_to_shared(tile + 4 * threadIdx.x)), "l"(input + 4 * threadIdx.x));"#;
+        let store = "tile[threadIdx.x] = input[blockIdx.x * 256 + threadIdx.x];";
         altered(store, &format!(r#"{copy} asm volatile("cp.async.commit_group; {wait}");"#))
     };
     with_variables(&[], || {

@@ -1,5 +1,7 @@
 //! A GPU as a [`Backend`].
 
+use crate::lowering::AnchorKernel;
+use crate::{Compiled, Precision, Settings};
 use tensorweld_codegen::dump::Steps;
 use tensorweld_codegen::{
     Backend, Bucket, CompileOptions, CompiledModel, Error, Executor, Fused, KernelSource, LoadSettings, Memory, Result,
@@ -7,10 +9,7 @@ use tensorweld_codegen::{
 };
 use tensorweld_driver::{Adapter, Source, Target};
 use tensorweld_formats::Checkpoint;
-use tensorweld_graph::{Graph, NodeId, Op};
-use tensorweld_ops::BuiltinAnchor;
-
-use crate::{Compiled, Precision, Settings};
+use tensorweld_graph::{Graph, NodeId};
 
 /// The GPU backend, with the settings that only it has.
 #[derive(Debug, Clone)]
@@ -19,18 +18,16 @@ pub struct GpuBackend {
     pub target: Target,
     /// The device. Without one, a model can be compiled and inspected, but not loaded.
     pub adapter: Option<Adapter>,
-    /// What operands may be rounded to.
+    /// What the operands of matmuls and attention may be rounded to.
     pub precision: Precision,
 }
 
 impl Backend for GpuBackend {
-    /// It runs all but the lookup of n-grams, and ops from outside that bring no GPU kernel.
+    /// A GPU runs every step but the lookup of n-grams, and ops from outside that bring no GPU kernel.
     fn supports(&self, graph: &Graph, step: &Step) -> bool {
-        let Work::Anchor(id) = step.work else { return true };
-        match (BuiltinAnchor::of(&graph[id].op), &graph[id].op) {
-            (Some(BuiltinAnchor::NGrams(_)), _) => false,
-            (None, Op::Anchor(anchor)) => anchor.gpu_kernel(&graph.input_types(id)).is_some(),
-            _ => true,
+        match step.work {
+            Work::Anchor(id) => AnchorKernel::choose(graph, id).is_some(),
+            Work::Rows(_) | Work::Matmuls(_) | Work::Send | Work::Receive => true,
         }
     }
 

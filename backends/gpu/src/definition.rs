@@ -9,73 +9,86 @@ use tensorweld_graph::{Rows, Type};
 use crate::intrinsics::{admit_next_launch, await_inputs};
 use crate::template::Template;
 
-/// The units of every cube but a template's. All devices allow this many.
+/// The units (threads) of every cube but a template's. All devices allow this many.
 pub(crate) const UNITS: usize = 256;
 
-/// Four values, moved as one.
+/// The most cubes on one axis of a launch.
+pub(crate) const MAX_CUBES: usize = 65_535;
+
+/// The size, in words, of the buffer of counters with which the cubes of a launch find out which of them finishes last.
+pub(crate) const MAX_COUNTERS: usize = 1 << 14;
+
+/// An index or a count in a kernel that is being written.
+pub(crate) type Index = NativeExpand<usize>;
+
+/// A vector of four values, which is loaded or stored by one instruction.
 pub(crate) type Quad<T> = Vector<T, Const<4>>;
 
-/// What a kernel does while the launch before it runs, on a device that lets them overlap.
+/// What a kernel does while the previous launch still runs, on a device with programmatic dependent launch.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Start {
-    /// It does not start until that one ends. So its inputs never change, and the compiler may move their loads freely.
+    /// The kernel does not start until the previous one ends. So its inputs never change, and the compiler may move
+    /// their loads freely.
     Late,
-    /// It takes its place on the device, and waits.
-    Idle,
-    /// It fetches what it can, and calls [`await_inputs`] itself.
-    Busy,
-    /// The same, and every load stays on its side of the wait. A load of what is known to be constant would sink past it.
-    Prefetching,
+    /// The kernel starts early, and its first instruction waits for earlier launches.
+    WaitsFirst,
+    /// The kernel starts early, prefetches its weights or its state, and calls [`await_inputs`] itself.
+    WaitsInBody,
+    /// The kernel calls [`await_inputs`] itself, and no buffer is marked `__restrict__`, so that every load stays on
+    /// its side of the wait. A load from a buffer that is known to be constant would sink past it.
+    PinsLoads,
 }
 
 /// A kernel's whole configuration. Values with equal `Debug` text share one compiled kernel.
 pub(crate) trait Kernel: Debug + Send + Sync {
-    /// Its kind, as an identifier.
+    /// The kind of kernel, as an identifier. Entry points and the files of `dump --emit` begin with it.
     fn name(&self) -> &'static str;
 
-    /// What was chosen, for dumps.
+    /// The tiling and the other choices that were made, for dumps.
     fn describe(&self) -> String;
 
-    /// The language that it is written in, where a device takes two.
+    /// The language that the kernel is written in. It differs from the target's only for MSL kernels among WGSL ones.
     fn language(&self, target: Target) -> Language {
         target.language
     }
 
+    /// How the kernel overlaps with the launch before it.
     fn start(&self) -> Start {
-        Start::Idle
+        Start::WaitsFirst
     }
 
-    /// The CUDA template that it calls, if it is not written wholly in cubecl.
+    /// The CUDA template that the kernel calls, if it is not written wholly in cubecl.
     fn template(&self) -> Option<Template> {
         None
     }
 
-    /// Declares its buffers, in the order in which they are bound, and expands its body.
+    /// Declares the kernel's buffers, in the order in which they are bound, and expands its body.
     fn define(&self, definition: &mut Definition);
 }
 
-/// A kernel being written.
+/// A kernel whose IR is being written.
 pub(crate) struct Definition {
     pub target: Target,
     builder: KernelBuilder,
+    /// How each buffer that has been declared is used.
     buffers: Vec<Access>,
-    /// How many arrays [`pointer`](Self::pointer) has named.
-    pub(crate) pointers: u32,
+    /// The number of C++ pointers that [`pointer`](Self::pointer) has declared.
+    pub(crate) pointer_count: u32,
 }
 
 impl Definition {
-    /// The IR of a kernel, and how it uses each buffer.
+    /// Builds the IR of a kernel, and returns it with the way in which each buffer is used.
     pub fn build(kernel: &dyn Kernel, target: Target, name: &str) -> (KernelDefinition, Vec<Access>) {
         let mut builder = KernelBuilder::new();
         // These describe tensor-core fragments, and nothing else reads them.
         #[cfg(feature = "cuda")]
         builder.runtime_properties(cubecl::cuda::CudaRuntime::target_properties());
         AddressType::U32.register(&mut builder.scope);
-        let mut definition = Self { target, builder, buffers: Vec::new(), pointers: 0 };
+        let mut definition = Self { target, builder, buffers: Vec::new(), pointer_count: 0 };
         if kernel.template().is_none() {
             admit_next_launch::expand(definition.scope());
         }
-        if kernel.start() == Start::Idle {
+        if kernel.start() == Start::WaitsFirst {
             await_inputs::expand(definition.scope());
         }
         kernel.define(&mut definition);
@@ -88,7 +101,7 @@ impl Definition {
         (definition.builder.build(settings), definition.buffers)
     }
 
-    /// Where `#[cube]` functions expand.
+    /// The scope in which `#[cube]` functions expand.
     pub fn scope(&mut self) -> &mut Scope {
         &mut self.builder.scope
     }
@@ -113,7 +126,7 @@ impl Definition {
         self.buffer(if ty.rows == Rows::Shared { Access::Constant } else { Access::Read })
     }
 
-    /// Declares something for each item.
+    /// Calls `declare` for each item, and collects the results in a cubecl `Sequence`.
     pub fn sequence<T: CubeType, I>(
         &mut self,
         items: impl IntoIterator<Item = I>,

@@ -1,4 +1,4 @@
-//! Turns a kernel into source, through cubecl's compilers.
+//! Turns a kernel into source: cubecl's compilers print it, and a few [edits](crate::edit) correct what they print.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -9,117 +9,216 @@ use cubecl::prelude::{ExecutionMode, KernelDefinition};
 use cubecl::{Compiler, Info};
 use cubecl_cpp::shared::{Dialect, SharedMemory, type_vectorized_definitions};
 use cubecl_cpp::{ComputeKernel, MslCompiler};
-use tensorweld_driver::{Access, Language, Source, Target};
+use tensorweld_driver::{Language, Source, Target};
 use tensorweld_graph::{Error, Result, ensure};
 
 use crate::definition::{Definition, Kernel, Start, UNITS};
-use crate::intrinsics::{self, replace_once};
+use crate::edit::replace_only;
+use crate::intrinsics;
 use crate::template::Template;
+
+/// The text that cubecl printed for a kernel, with its intrinsics still unresolved.
+struct Printed {
+    text: String,
+    /// The size of the shared memory that cubecl declared.
+    shared_bytes: usize,
+}
 
 /// The source of a kernel in the target's language, with `name` as its entry point. It is the same on every call.
 pub(crate) fn emit(kernel: &dyn Kernel, target: Target, name: &str) -> Result<Source> {
     // cubecl numbers its C++ temporaries by one counter for all threads, which each compilation resets. The few kernels
     // that have any are written again, alone.
     static TEMPORARIES: RwLock<()> = RwLock::new(());
-    let together = TEMPORARIES.read().unwrap_or_else(PoisonError::into_inner);
+    let shared_lock = TEMPORARIES.read().unwrap_or_else(PoisonError::into_inner);
     let source = write_source(kernel, target, name)?;
-    drop(together);
+    drop(shared_lock);
     if !source.text.contains("_tmp_") {
         return Ok(source);
     }
-    let _alone = TEMPORARIES.write().unwrap_or_else(PoisonError::into_inner);
+    let _exclusive_lock = TEMPORARIES.write().unwrap_or_else(PoisonError::into_inner);
     write_source(kernel, target, name)
 }
 
 fn write_source(kernel: &dyn Kernel, target: Target, name: &str) -> Result<Source> {
     let (definition, buffers) = Definition::build(kernel, target, name);
+    let intrinsic_count = intrinsics::count_calls(&definition.body);
     let language = kernel.language(target);
-    let starts_early = language == Language::Cuda && kernel.start() != Start::Late;
     let template = kernel.template();
-    let (text, shared_bytes) = match language {
+    let printed = match language {
         #[cfg(feature = "cuda")]
-        Language::Cuda => {
-            let (text, shared_bytes) = print_cpp(compile::<cubecl::cuda::CudaCompiler>(definition)?);
-            // NVRTC has all that kernels use built in, so users need no headers.
-            let text = replace_once(&text, "#include <cuda_runtime.h>\n", "").replace("#include <mma.h>\n", "");
-            // Told only the size of a cube, ptxas spills to fit one more on a multiprocessor. Any kernel fits once.
-            let bounds = template.as_ref().map_or(" ".to_owned(), |it| format!("__launch_bounds__({}, 1) ", it.units));
-            let text = replace_once(&text, &format!("__launch_bounds__({UNITS})"), &bounds);
-            (if starts_early { mark_changing_buffers(text, &buffers, kernel.start()) } else { text }, shared_bytes)
-        }
-        Language::Msl => print_cpp(compile::<MslCompiler>(definition)?),
+        Language::Cuda => cuda::print(definition, &buffers, kernel.start(), template.as_ref())?,
+        Language::Msl => print_cpp(compile::<MslCompiler>(definition)?)?,
         #[cfg(feature = "wgpu")]
-        Language::Wgsl => {
-            let mut shader = compile::<cubecl::wgpu::WgslCompiler>(definition)?;
-            shader.info = Info::default();
-            (mark_constant_buffers(shader.to_string(), &buffers), shader.shared_memory_bytes())
-        }
+        Language::Wgsl => wgsl::print(definition, &buffers)?,
         #[cfg(not(all(feature = "cuda", feature = "wgpu")))]
         _ => {
-            return Err(Error(format!(
-                "this build leaves out the feature that writes .{} kernels",
-                language.extension()
-            )));
+            let extension = language.extension();
+            return Err(Error(format!("this build leaves out the feature that writes .{extension} kernels")));
         }
     };
-    let Target { bindings, shared_bytes: room, card, .. } = target;
-    let room = card.filter(|_| template.is_some()).map_or(room, |card| card.shared_bytes);
-    let shared_bytes = template.as_ref().map_or(shared_bytes, |it| it.shared_bytes.max(shared_bytes));
+
+    // Only a template may use all of a multiprocessor's shared memory.
+    let max_shared_bytes =
+        target.card.filter(|_| template.is_some()).map_or(target.shared_bytes, |card| card.shared_bytes);
+    let shared_bytes = printed.shared_bytes.max(template.as_ref().map_or(0, |template| template.shared_bytes));
     ensure!(
-        buffers.len() <= bindings && shared_bytes <= room,
-        "kernel {name} needs {} buffers and {shared_bytes} bytes of shared memory, and the device has {bindings} and \
-         {room}; run this model with --device cpu",
+        buffers.len() <= target.bindings && shared_bytes <= max_shared_bytes,
+        "kernel {name} needs {} buffers and {shared_bytes} bytes of shared memory, and the device has {} and \
+ {max_shared_bytes}; run this model with --device cpu",
         buffers.len(),
+        target.bindings,
     );
-    let text = intrinsics::link(&text, language, &template.as_ref().map_or(String::new(), Template::text));
-    let units = template.map_or(UNITS, |it| it.units) as u32;
+
+    let headers = template.as_ref().map_or(String::new(), Template::text);
+    let text = intrinsics::link(&printed.text, intrinsic_count, language, &headers)?;
+    let units = template.map_or(UNITS, |template| template.units) as u32;
+    let starts_early = language == Language::Cuda && kernel.start() != Start::Late;
     Ok(Source { name: name.to_owned(), language, text, buffers, units, shared_bytes, starts_early })
 }
 
 fn compile<C: Compiler + Default>(definition: KernelDefinition) -> Result<C::Representation> {
-    let (name, index) = (definition.options.kernel_name.clone(), ElemType::UInt(UIntKind::U32).into());
+    let name = definition.options.kernel_name.clone();
+    let index = ElemType::UInt(UIntKind::U32).into();
     C::default()
         .compile(definition, &Default::default(), ExecutionMode::Unchecked, index)
         .map_err(|cause| Error(format!("cubecl cannot compile kernel {name}: {cause}; --device cpu needs no kernel")))
 }
 
-/// Sizes are compiled in, so the buffer of lengths that cubecl adds is dropped.
-fn print_cpp<D: Dialect>(mut kernel: ComputeKernel<D>) -> (String, usize) {
-    (kernel.info, kernel.flags.has_info) = (Info::default(), false);
-    (kernel.body.info_by_ptr, kernel.body.has_dynamic_meta) = (false, false);
+/// Prints a kernel as CUDA or MSL.
+fn print_cpp<D: Dialect>(mut kernel: ComputeKernel<D>) -> Result<Printed> {
+    // Sizes are compiled in, so the buffer of lengths that cubecl adds is dropped.
+    kernel.info = Info::default();
+    kernel.flags.has_info = false;
+    kernel.body.info_by_ptr = false;
+    kernel.body.has_dynamic_meta = false;
 
-    // cubecl overlaps arrays whose uses do not, which would need barriers that the kernels do not have.
-    let (arrays, mut end) = (&mut kernel.body.shared_memories, 0);
+    // cubecl overlaps shared arrays whose uses do not, which would need barriers that the kernels do not have.
+    let arrays = &mut kernel.body.shared_memories;
     arrays.sort_by_key(|(SharedMemory::Array { index, .. } | SharedMemory::Value { index, .. })| *index);
+    let mut shared_bytes = 0;
     for array in arrays {
         let bytes = array.size().next_multiple_of(16);
         let (SharedMemory::Array { offset, .. } | SharedMemory::Value { offset, .. }) = array;
-        (*offset, end) = (end, end + bytes);
+        *offset = shared_bytes;
+        shared_bytes += bytes;
     }
 
-    // cubecl would define these in the order of a hash table.
-    let define = |item| fmt::from_fn(|f| type_vectorized_definitions(f, &[item].into())).to_string();
-    let vectors = String::from_iter(kernel.items.drain().map(define).collect::<BTreeSet<_>>());
-    let vectors = vectors.replace("__align__", "alignas");
-    (replace_once(&kernel.to_string(), "struct info_st", &format!("{vectors}\n\nstruct info_st")), end)
+    // cubecl would define the vector types in the order of a hash table, and with an attribute that only CUDA has.
+    let mut vector_types = BTreeSet::new();
+    for item in kernel.items.drain() {
+        let definition = fmt::from_fn(|f| type_vectorized_definitions(f, &[item].into())).to_string();
+        // A scalar needs no definition.
+        if !definition.is_empty() {
+            vector_types.insert(replace_only(&definition, "__align__", "alignas")?);
+        }
+    }
+    let vector_types = String::from_iter(vector_types);
+    let text = replace_only(&kernel.to_string(), "struct info_st", &format!("{vector_types}\n\nstruct info_st"))?;
+    Ok(Printed { text, shared_bytes })
 }
 
-/// cubecl promises that inputs never change, which would let their loads move above the wait for them. That holds only for
-/// constants and for the first buffer, which the host writes.
 #[cfg(feature = "cuda")]
-fn mark_changing_buffers(text: String, buffers: &[Access], start: Start) -> String {
-    let changing = buffers.iter().enumerate().filter(|&(at, &access)| match start {
-        Start::Prefetching => access != Access::Write,
-        _ => at > 0 && access == Access::Read,
-    });
-    changing
-        .fold(text, |text, (at, _)| replace_once(&text, &format!("__restrict__ buffer_{at}"), &format!("buffer_{at}")))
+mod cuda {
+    use tensorweld_driver::Access;
+
+    use super::*;
+
+    pub(super) fn print(
+        definition: KernelDefinition,
+        buffers: &[Access],
+        start: Start,
+        template: Option<&Template>,
+    ) -> Result<Printed> {
+        let kernel = compile::<cubecl::cuda::CudaCompiler>(definition)?;
+        let uses_tensor_cores = kernel.flags.inst_wmma;
+        let Printed { mut text, shared_bytes } = print_cpp(kernel)?;
+
+        // NVRTC has all that kernels use built in, so users need no headers.
+        text = replace_only(&text, "#include <cuda_runtime.h>\n", "")?;
+        if uses_tensor_cores {
+            text = replace_only(&text, "#include <mma.h>\n", "")?;
+        }
+
+        // Told only the size of a cube, ptxas spills to fit one more on a multiprocessor. Any kernel fits once.
+        let bounds = template.map_or(" ".to_owned(), |template| format!("__launch_bounds__({}, 1) ", template.units));
+        text = replace_only(&text, &format!("__launch_bounds__({UNITS})"), &bounds)?;
+
+        Ok(Printed { text: remove_restrict(text, buffers, start)?, shared_bytes })
+    }
+
+    /// Takes `__restrict__` off the inputs that an earlier launch may still be writing when the kernel starts.
+    ///
+    /// cubecl promises that inputs never change, which would let their loads move above the wait for them. That holds only
+    /// for constants and for the first buffer, which the host writes.
+    pub(super) fn remove_restrict(mut text: String, buffers: &[Access], start: Start) -> Result<String> {
+        for (index, &access) in buffers.iter().enumerate() {
+            let may_change = match start {
+                Start::Late => false,
+                Start::WaitsFirst | Start::WaitsInBody => index > 0 && access == Access::Read,
+                Start::PinsLoads => access != Access::Write,
+            };
+            if may_change {
+                text = replace_only(&text, &format!("__restrict__ buffer_{index}"), &format!("buffer_{index}"))?;
+            }
+        }
+        Ok(text)
+    }
 }
 
-/// cubecl declares every buffer writable, which costs barriers and the read-only cache.
 #[cfg(feature = "wgpu")]
-fn mark_constant_buffers(text: String, buffers: &[Access]) -> String {
-    let constant = buffers.iter().enumerate().filter(|(_, access)| **access == Access::Constant);
-    constant
-        .fold(text, |text, (at, _)| text.replace(&format!("read_write> buffer_{at}_"), &format!("read> buffer_{at}_")))
+mod wgsl {
+    use tensorweld_driver::Access;
+
+    use super::*;
+
+    pub(super) fn print(definition: KernelDefinition, buffers: &[Access]) -> Result<Printed> {
+        let mut shader = compile::<cubecl::wgpu::WgslCompiler>(definition)?;
+        shader.info = Info::default();
+        let text = mark_read_only(shader.to_string(), buffers)?;
+        Ok(Printed { text, shared_bytes: shader.shared_memory_bytes() })
+    }
+
+    /// Declares the constant buffers read-only. cubecl declares every buffer writable, which costs barriers and the
+    /// read-only cache.
+    pub(super) fn mark_read_only(mut text: String, buffers: &[Access]) -> Result<String> {
+        for index in (0..buffers.len()).filter(|&index| buffers[index] == Access::Constant) {
+            let name = format!("buffer_{index}_global");
+            text = replace_only(&text, &format!("read_write> {name}"), &format!("read> {name}"))?;
+        }
+        Ok(text)
+    }
+}
+
+#[cfg(all(test, feature = "cuda", feature = "wgpu"))]
+mod tests {
+    use tensorweld_driver::Access::{Constant, Read, Write};
+
+    use super::*;
+    use crate::kernels::sample::Sampler;
+
+    #[test]
+    fn a_kernel_that_starts_early_waits_and_promises_nothing_of_its_inputs() {
+        // Its buffers are a constant, an input and two outputs.
+        let [kernel, _] = Sampler::kernels(300);
+        let text = emit(&*kernel, Target::typical(Language::Cuda), "kernel").unwrap().text;
+        assert!(text.contains("__restrict__ buffer_0") && !text.contains("__restrict__ buffer_1"), "{text}");
+        assert!(text.contains("await_inputs();") && !text.contains("/*cuda") && !text.contains("#include"), "{text}");
+
+        let text = emit(&*kernel, Target::typical(Language::Wgsl), "kernel").unwrap().text;
+        assert!(text.contains("read> buffer_0") && text.contains("read_write> buffer_1"), "{text}");
+    }
+
+    #[test]
+    fn an_input_whose_restrict_is_not_found_is_an_error() {
+        let text = "(const float* __restrict__ buffer_0, const float* buffer_1, const float* __restrict__ buffer_10)";
+        let error = cuda::remove_restrict(text.into(), &[Read, Read], Start::WaitsFirst).unwrap_err();
+        assert!(error.0.contains("__restrict__ buffer_1"), "{error}");
+    }
+
+    #[test]
+    fn a_constant_whose_declaration_is_not_found_is_an_error() {
+        let text = "var<storage, read_write> buffer_0_global: array<u32>;";
+        assert!(wgsl::mark_read_only(text.into(), &[Constant, Write]).unwrap().contains("read> buffer_0_global"));
+        assert!(wgsl::mark_read_only(text.into(), &[Write, Constant]).is_err());
+    }
 }

@@ -1,4 +1,5 @@
-//! Whole models on every adapter at hand: limits on buffers, growth, failures, and what a step asks of the driver.
+//! Whole models on every adapter at hand: limits on buffers, growth of the KV cache, failures, and what a forward pass
+//! asks of the driver.
 
 use std::sync::{Arc, Mutex};
 
@@ -14,11 +15,12 @@ use tensorweld_graph::{Anchor, Batch, Call, Scope, Type, Value};
 use tensorweld_ops::{HeadOrder, Layers, append, attend, causal_conv, l2_norm, scan, select_rows};
 use tensorweld_reference::testing::{Case, RESULT, Tensors, rows, run_sequences};
 
+/// The size of the vocabulary.
 const IDS: usize = 600;
 
-/// Every kind of state, between a table and a head that is tied to it.
+/// A model with every kind of state, between an embedding table and an LM head that is tied to it.
 fn model(head_input: for<'g> fn(Value<'g>) -> Value<'g>) -> Case {
-    fn trunk(s: Scope<'_>) -> Value<'_> {
+    fn layers(s: Scope<'_>) -> Value<'_> {
         let x = l2_norm(rows(s, "table"), 1e-6);
         let [q, k, v] = ["q", "k", "v"].map(|name| l2_norm(s.linear(name, x, 128).reshape(&[2, 64]), 1e-6));
         let gate = x.slice(0..2).sigmoid();
@@ -28,7 +30,7 @@ fn model(head_input: for<'g> fn(Value<'g>) -> Value<'g>) -> Case {
     }
     let tensors = Tensors::new(1).random("table", &[IDS, 384], Format::Q8_0).random("taps", &[128, 3], Format::F32);
     let tensors = ["q", "k", "v"].into_iter().fold(tensors, |all, name| all.random(name, &[128, 384], Format::Q4_0));
-    tensors.build(|s| s.linear("table", head_input(trunk(s)), IDS))
+    tensors.build(|s| s.linear("table", head_input(layers(s)), IDS))
 }
 
 fn compile(case: &Case, target: Target, context: usize) -> tensorweld_codegen::Result<Compiled> {
@@ -38,42 +40,47 @@ fn compile(case: &Case, target: Target, context: usize) -> tensorweld_codegen::R
     )
 }
 
-fn text(seed: u64, length: usize) -> Vec<u32> {
+fn random_ids(seed: u64, length: usize) -> Vec<u32> {
     let mut random = fastrand::Rng::with_seed(seed);
     (0..length).map(|_| random.u32(..IDS as u32)).collect()
 }
 
+/// What a [`Spy`] has seen, and how it is to fail.
 #[derive(Default)]
-struct Script {
+struct SpyState {
     calls: Vec<String>,
     /// How many more allocations succeed before one fails.
     allocations: Option<usize>,
+    /// Whether kernels that use simdgroup matrices fail to compile.
     refuses_matrices: bool,
-    /// Of each launch of each recording.
+    /// The work of each launch of each recording.
     work: Vec<Vec<RowWork>>,
     context: usize,
 }
 
 /// A real driver that notes what it is asked, and fails on cue.
-struct Spy(Box<dyn Driver>, Arc<Mutex<Script>>);
+struct Spy {
+    driver: Box<dyn Driver>,
+    state: Arc<Mutex<SpyState>>,
+}
 
 impl Spy {
     fn note(&mut self, call: impl Into<String>) -> &mut dyn Driver {
-        self.1.lock().unwrap().calls.push(call.into());
-        &mut *self.0
+        self.state.lock().unwrap().calls.push(call.into());
+        &mut *self.driver
     }
 }
 
 impl Driver for Spy {
     fn target(&self) -> Target {
-        self.0.target()
+        self.driver.target()
     }
     fn allocate(&mut self, bytes: usize, purpose: &str) -> Result<BufferId> {
-        let left = self.1.lock().unwrap().allocations.take();
-        if left == Some(0) {
+        let remaining = self.state.lock().unwrap().allocations.take();
+        if remaining == Some(0) {
             return Err(Error::OutOfMemory { purpose: purpose.to_owned(), bytes });
         }
-        self.1.lock().unwrap().allocations = left.map(|left| left - 1);
+        self.state.lock().unwrap().allocations = remaining.map(|remaining| remaining - 1);
         self.note("allocate").allocate(bytes, purpose)
     }
     fn free(&mut self, buffer: BufferId) {
@@ -90,7 +97,7 @@ impl Driver for Spy {
     }
     fn compile(&mut self, sources: &[&Source], progress: &(dyn Fn(usize) + Sync)) -> Result<Vec<KernelId>> {
         let uses_matrices = |source: &&&Source| source.language == Language::Msl || source.text.contains("wmma");
-        match sources.iter().find(uses_matrices).filter(|_| self.1.lock().unwrap().refuses_matrices) {
+        match sources.iter().find(uses_matrices).filter(|_| self.state.lock().unwrap().refuses_matrices) {
             Some(source) => {
                 self.note("refuse");
                 Err(Error::Compilation { kernel: source.name.clone(), log: "no such type".to_owned() })
@@ -99,14 +106,14 @@ impl Driver for Spy {
         }
     }
     fn record(&mut self, dispatches: Vec<Dispatch>, replay: Option<[u32; 2]>) -> Result<RecordingId> {
-        self.1.lock().unwrap().work.push(dispatches.iter().map(|dispatch| dispatch.work).collect());
+        self.state.lock().unwrap().work.push(dispatches.iter().map(|dispatch| dispatch.work).collect());
         self.note("record").record(dispatches, replay)
     }
     fn forget(&mut self, recording: RecordingId) {
         self.note("forget").forget(recording)
     }
     fn set_context(&mut self, tokens: usize) {
-        self.1.lock().unwrap().context = tokens;
+        self.state.lock().unwrap().context = tokens;
     }
     fn run(&mut self, recording: RecordingId, rows: [u32; 2]) -> Result<()> {
         self.note("run").run(recording, rows)
@@ -116,16 +123,17 @@ impl Driver for Spy {
     }
 }
 
-fn load(adapter: &Adapter, case: &Case, compiled: Compiled, script: Script) -> (Gpu, Arc<Mutex<Script>>) {
-    let script = Arc::new(Mutex::new(script));
-    let driver = Box::new(Spy(adapter.open().unwrap(), script.clone()));
-    (compiled.load(driver, &case.checkpoint, [tensorweld_codegen::NO_PROGRESS; 2]).unwrap(), script)
+fn load(adapter: &Adapter, case: &Case, compiled: Compiled, spy: SpyState) -> (Gpu, Arc<Mutex<SpyState>>) {
+    let spy = Arc::new(Mutex::new(spy));
+    let driver = Box::new(Spy { driver: adapter.open().unwrap(), state: spy.clone() });
+    (compiled.load(driver, &case.checkpoint, [tensorweld_codegen::NO_PROGRESS; 2]).unwrap(), spy)
 }
 
 #[test]
 fn small_buffers_split_weights_state_and_launches_and_change_no_bit() {
-    let (case, texts) = (model(|x| x), [text(1, 200), text(2, 131), text(3, 9), text(4, 9), text(5, 9)]);
-    let want = run_sequences(&mut case.reference(Rounding::Int8, KvCacheType::F16), &texts, &[200]).concat();
+    let case = model(|x| x);
+    let sequences = [random_ids(1, 200), random_ids(2, 131), random_ids(3, 9), random_ids(4, 9), random_ids(5, 9)];
+    let want = run_sequences(&mut case.reference(Rounding::Int8, KvCacheType::F16), &sequences, &[200]).concat();
     let largest = want.iter().fold(0.0f32, |largest, x| largest.max(x.abs()));
     for adapter in testing::adapters() {
         let small = Target { buffer_bytes: 128 << 10, bindings: 12, ..adapter.target };
@@ -133,52 +141,54 @@ fn small_buffers_split_weights_state_and_launches_and_change_no_bit() {
         let launches = |compiled: &Compiled| compiled.launches(Bucket::DECODE).concat().len();
         assert_eq!(launches(&split), launches(&whole) + 5, "the table and the head in three, and Q, K and V in two");
 
-        let [whole, split] = [whole, split].map(|compiled| {
-            let (mut gpu, _) = load(&adapter, &case, compiled, Script::default());
-            (gpu.limit().unwrap().tokens, run_sequences(&mut gpu, &texts, &[1, 2, 10, 10]).concat())
+        let [(whole_limit, whole), (split_limit, split)] = [whole, split].map(|compiled| {
+            let (mut gpu, _) = load(&adapter, &case, compiled, SpyState::default());
+            (gpu.limit().unwrap().tokens, run_sequences(&mut gpu, &sequences, &[1, 2, 10, 10]).concat())
         });
-        assert_eq!([whole.0, split.0], [128, (128 << 10) / (4 * IDS)]);
-        assert!(whole.1 == split.1);
+        assert_eq!([whole_limit, split_limit], [128, (128 << 10) / (4 * IDS)]);
+        assert!(whole == split);
         // Activations are rounded twice, and may go either way.
-        assert!(split.1.len() == want.len() && want.iter().zip(&split.1).all(|(a, b)| (a - b).abs() < 0.01 * largest));
+        assert!(split.len() == want.len() && want.iter().zip(&split).all(|(a, b)| (a - b).abs() < 0.01 * largest));
     }
 }
 
 #[test]
 fn a_sequence_goes_on_after_its_state_grows_or_fails_to() {
-    let (case, text) = (model(select_rows), text(1, 70));
+    let case = model(select_rows);
+    let sequence = random_ids(1, 70);
     for adapter in testing::adapters() {
-        let (mut gpu, script) = load(&adapter, &case, compile(&case, adapter.target, 8192).unwrap(), Script::default());
-        let step = |gpu: &mut Gpu, tokens: std::ops::Range<usize>| {
+        let (mut gpu, spy) = load(&adapter, &case, compile(&case, adapter.target, 8192).unwrap(), SpyState::default());
+        let forward = |gpu: &mut Gpu, range: std::ops::Range<usize>| {
             let mut batch = Batch::default();
-            batch.push(0, tokens.start, &text[tokens], &[7, 3], 1);
+            batch.push(0, range.start, &sequence[range], &[7, 3], 1);
             gpu.run(&batch).unwrap();
             gpu.output(RESULT).unwrap().to_vec()
         };
-        let want = step(&mut gpu, 0..70);
-        step(&mut gpu, 0..66);
-        script.lock().unwrap().allocations = Some(1);
+        let want = forward(&mut gpu, 0..70);
+        forward(&mut gpu, 0..66);
+        spy.lock().unwrap().allocations = Some(1);
         let message = gpu.reserve(3, 100).unwrap_err().to_string();
         assert!(message.contains("out of memory") && message.contains("--context"), "{message}");
-        step(&mut gpu, 66..68);
+        forward(&mut gpu, 66..68);
         gpu.reserve(3, 100).unwrap();
-        assert!(step(&mut gpu, 68..70) == want);
+        assert!(forward(&mut gpu, 68..70) == want);
     }
 }
 
 #[test]
-fn a_decode_step_allocates_and_compiles_nothing_and_reads_only_token_ids() {
+fn decoding_a_token_allocates_and_compiles_nothing_and_reads_only_token_ids() {
     let case = model(select_rows);
     for adapter in testing::adapters() {
-        let (mut gpu, script) = load(&adapter, &case, compile(&case, adapter.target, 256).unwrap(), Script::default());
+        let (mut gpu, spy) = load(&adapter, &case, compile(&case, adapter.target, 256).unwrap(), SpyState::default());
         for position in 0..3 {
-            script.lock().unwrap().calls.clear();
-            let (mut batch, mut token) = (Batch::default(), [None]);
+            spy.lock().unwrap().calls.clear();
+            let mut batch = Batch::default();
+            let mut token = [None];
             batch.push(0, position, &[position as u32], &[0], 1);
             gpu.reserve(1, 1).unwrap();
             gpu.run(&batch).unwrap();
             gpu.sample(RESULT, &[SamplingParams::GREEDY], &mut token).unwrap();
-            assert_eq!(script.lock().unwrap().calls, ["write", "run", "write", "run", "read 64"]);
+            assert_eq!(spy.lock().unwrap().calls, ["write", "run", "write", "run", "read 64"]);
             let logits = gpu.output(RESULT).unwrap();
             assert!(logits.iter().all(|&logit| logit <= logits[token[0].unwrap() as usize]));
         }
@@ -186,10 +196,10 @@ fn a_decode_step_allocates_and_compiles_nothing_and_reads_only_token_ids() {
 }
 
 #[test]
-fn a_step_outside_the_reserved_state_is_refused() {
+fn a_batch_outside_the_reserved_state_is_refused() {
     let case = model(select_rows);
     for adapter in testing::adapters() {
-        let (mut gpu, _) = load(&adapter, &case, compile(&case, adapter.target, 256).unwrap(), Script::default());
+        let (mut gpu, _) = load(&adapter, &case, compile(&case, adapter.target, 256).unwrap(), SpyState::default());
         for (slot, page) in [(1, 0), (0, 4)] {
             let mut batch = Batch::default();
             batch.push(slot, 0, &[1], &[page], 1);
@@ -200,15 +210,16 @@ fn a_step_outside_the_reserved_state_is_refused() {
 
 #[test]
 fn dot_products_take_over_when_the_matrix_kernel_does_not_compile() {
-    let (case, texts) = (model(|x| x), [text(1, 20)]);
+    let case = model(|x| x);
+    let sequences = [random_ids(1, 20)];
     for adapter in testing::adapters() {
         let [plain, fallen_back] = [None, Some(MatrixUnit::Simdgroup)].map(|matrix| {
             let compiled =
                 compile(&case, Target { matrix, gemm: None, attention: None, ..adapter.target }, 256).unwrap();
-            let (mut gpu, script) =
-                load(&adapter, &case, compiled, Script { refuses_matrices: true, ..Script::default() });
-            assert_eq!(script.lock().unwrap().calls[0] == "refuse", matrix.is_some());
-            run_sequences(&mut gpu, &texts, &[20])
+            let (mut gpu, spy) =
+                load(&adapter, &case, compiled, SpyState { refuses_matrices: true, ..SpyState::default() });
+            assert_eq!(spy.lock().unwrap().calls[0] == "refuse", matrix.is_some());
+            run_sequences(&mut gpu, &sequences, &[20])
         });
         assert!(plain == fallen_back);
     }
@@ -239,14 +250,14 @@ fn an_op_without_a_kernel_is_refused_by_name() {
 }
 
 #[test]
-fn the_driver_is_told_the_work_of_products_and_of_attention_at_its_depth() {
+fn the_driver_is_told_the_work_of_matmuls_and_of_attention_at_its_depth() {
     let case = model(|x| x);
-    for adapter in testing::adapters().into_iter().filter(|adapter| adapter.api == tensorweld_driver::Api::Wgpu) {
-        let (mut gpu, script) = load(&adapter, &case, compile(&case, adapter.target, 256).unwrap(), Script::default());
-        run_sequences(&mut gpu, &[text(1, 128)], &[128]);
-        let script = script.lock().unwrap();
-        let macs = |context| script.work[0].iter().map(|work| work.at(context)).sum::<u64>();
-        assert_eq!(script.context, 128);
+    for adapter in testing::adapters_with("wgpu", |adapter| adapter.api == tensorweld_driver::Api::Wgpu) {
+        let (mut gpu, spy) = load(&adapter, &case, compile(&case, adapter.target, 256).unwrap(), SpyState::default());
+        run_sequences(&mut gpu, &[random_ids(1, 128)], &[128]);
+        let spy = spy.lock().unwrap();
+        let macs = |context| spy.work[0].iter().map(|work| work.at(context)).sum::<u64>();
+        assert_eq!(spy.context, 128);
         // Two heads multiply 64 values of each key and 64 of each value.
         assert_eq!(macs(200) - macs(100), 100 * 2 * 128);
         assert!(macs(0) >= (3 * 128 + IDS as u64) * 384);

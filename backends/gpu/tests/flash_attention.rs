@@ -1,5 +1,5 @@
-//! Flash attention in both its forms, against the reference and against its own bits under other schedules. The
-//! portable kernels are in `gpu_kernels.rs`, but for what only a long context shows.
+//! Flash attention by `wgmma` and by `mma.sync`, against the reference and against its own bits in other batch sizes.
+//! The portable kernels are tested in `gpu_kernels.rs`, but for what only a long context shows.
 
 use std::ops::Range;
 
@@ -13,7 +13,7 @@ use tensorweld_reference::testing::{Case, Check, RESULT, Tensors, VOCABULARY, ra
 
 /// The standard deviation of the scores, which no case here exceeds.
 const SCORE_SPREAD: f32 = 4.0;
-/// Tokens per text and step. They reach every plan, and cross pages at many offsets.
+/// The tokens of each sequence in each forward pass. They reach every bucket, and cross pages at many offsets.
 const SCHEDULE: &[usize] = &[1, 8, 3, 64, 1, 16, 29, 2, 100];
 
 /// The error allowed, relative to the largest value.
@@ -43,21 +43,21 @@ fn uses_flash(compiled: &Compiled) -> bool {
 
 /// The adapters that can run flash attention.
 fn adapters() -> Vec<Adapter> {
-    testing::adapters().into_iter().filter(|adapter| adapter.target.card.is_some()).collect()
+    testing::adapters_with("tensor cores", |adapter| adapter.target.card.is_some())
 }
 
-/// Calls `test` with the case loaded on each of them: in the card's own form, and in that of an sm_89 card. Few
-/// multiprocessors make each cube take several items.
-fn on_every_form(
+/// Calls `test` with the case loaded on each such adapter: with the card's own pipeline, and with that of an sm_89
+/// card. Few multiprocessors make each cube take several work items.
+fn on_every_pipeline(
     check: &Check,
     context: usize,
     buffer_bytes: usize,
     mut test: impl FnMut(&mut Gpu) -> Result<(), String>,
 ) {
     for adapter in adapters() {
-        let own = adapter.target.card.unwrap();
-        let other = Card::typical(89).filter(|card| card.pipeline() != own.pipeline());
-        for card in [own].into_iter().chain(other) {
+        let own_card = adapter.target.card.unwrap();
+        let other = Card::typical(89).filter(|card| card.pipeline() != own_card.pipeline());
+        for card in [own_card].into_iter().chain(other) {
             let card = Card { multiprocessors: 3, ..card };
             let target = Target { buffer_bytes, card: Some(card), attention: Some(card.pipeline()), ..adapter.target };
             let compiled = compile(&check.case, check.cache, target, context);
@@ -79,15 +79,16 @@ fn poison(gpu: &mut Gpu, pages: usize) {
     }
 }
 
-/// Each is accurate over poisoned pages, and its bits depend on neither the schedule, a batch mate nor drafts.
-fn pass(checks: impl IntoIterator<Item = Check>) {
+/// Asserts that each check is accurate over poisoned pages, and that its bits depend on neither the batch size, the
+/// other sequences nor draft tokens.
+fn assert_pass(checks: impl IntoIterator<Item = Check>) {
     if adapters().is_empty() {
         return;
     }
     for check in checks {
         let check = Check { tolerance: tolerance(check.cache), ..check };
         let expected = check.expected();
-        on_every_form(&check, 640, Target::LARGEST_BUFFER, |gpu| {
+        on_every_pipeline(&check, 640, Target::LARGEST_BUFFER, |gpu| {
             poison(gpu, check.tokens.div_ceil(PAGE_TOKENS));
             let got = check.results(gpu);
             check.accuracy(&got, &expected)?;
@@ -104,18 +105,18 @@ fn named(mut checks: Vec<Check>, names: &[&str]) -> Vec<Check> {
     checks
 }
 
-/// Grouped heads. The queries are `gain` times larger than usual, and the keys as many times smaller.
+/// Grouped-query attention. The queries are `gain` times larger than usual, and the keys as many times smaller.
 fn grouped([heads, kv_heads, width]: [usize; 3], gain: f32, attend: Attend) -> Case {
     let tensors = Tensors::new(21).rows("q", heads * width).rows("k", kv_heads * width).rows("v", kv_heads * width);
     tensors.build(|s| {
         let [keys, values] = ["k", "v"].map(|name| rows(s, name).reshape(&[kv_heads, width]));
-        // A product of two elements has a deviation of a third.
+        // The product of two elements has a standard deviation of a third.
         let queries = rows(s, "q").reshape(&[heads, width]) * (3.0 * SCORE_SPREAD * gain);
         Attend { scale: Attend::for_width(width).scale, ..attend }.over(queries, append(s, keys / gain, values), None)
     })
 }
 
-/// Heads on one latent each token, of which the indexer chooses `k` runs.
+/// Sparse MLA: heads on one latent for each token, of which the indexer chooses `k` runs.
 fn chosen_latents([heads, width, key_width, value_width]: [usize; 4], k: usize, run: usize) -> Case {
     let tensors = Tensors::new(22).rows("q", heads * key_width).rows("latent", width);
     tensors.whole_rows("probe", 2 * 16).whole_rows("weights", 2).whole_rows("key", 16).build(|s| {
@@ -127,63 +128,63 @@ fn chosen_latents([heads, width, key_width, value_width]: [usize; 4], k: usize, 
     })
 }
 
-fn with_halves(name: &str, case: Case, tokens: usize) -> Check {
+fn with_f16_cache(name: &str, case: Case, tokens: usize) -> Check {
     Check { cache: KvCacheType::F16, ..Check::new(name.to_owned(), case, tokens, 0.0) }
 }
 
 #[test]
 fn grouped_heads_match_at_any_width_in_every_cache() {
     let halves = ["6 heads of 256, F16", "5 heads of 32, F16", "3 heads of 6, F16"];
-    pass(named(suite::attention(), &[&halves[..], &["6 heads of 64, Int8", "2 heads of 20, Int4"]].concat()));
+    assert_pass(named(suite::attention(), &[&halves[..], &["6 heads of 64, Int8", "2 heads of 20, Int4"]].concat()));
 }
 
 #[test]
 fn latents_match_for_more_heads_than_a_warpgroup_takes() {
-    pass(named(suite::sparse_attention(), &["66 heads on latents of 72, top None"]));
+    assert_pass(named(suite::sparse_attention(), &["66 heads on latents of 72, top None"]));
 }
 
 #[test]
 fn windows_with_sinks_match_round_their_rings() {
-    pass(named(suite::windows(), &["a window of 65 keys, F16", "a window of 130 latents, Int4"]));
+    assert_pass(named(suite::windows(), &["a window of 65 keys, F16", "a window of 130 latents, Int4"]));
 }
 
 #[test]
 fn attention_to_whole_steps_matches() {
-    pass(suite::whole_steps().into_iter().filter(|check| check.sees_steps));
+    assert_pass(suite::whole_steps().into_iter().filter(|check| check.sees_steps));
 }
 
 #[test]
 fn blocks_match_from_before_the_first_is_whole() {
-    pass(named(suite::blocks(), &["top Some(5) blocks of 4, as rows, F16"]));
+    assert_pass(named(suite::blocks(), &["top Some(5) blocks of 4, as rows, F16"]));
 }
 
 #[test]
 #[ignore = "takes minutes on the emulator"]
 fn every_case_of_the_suites_matches() {
     let suites = [suite::attention, suite::sparse_attention, suite::windows, suite::whole_steps, suite::blocks];
-    pass(suites.into_iter().flat_map(|suite| suite()).filter(|check| check.cache != KvCacheType::F32));
+    assert_pass(suites.into_iter().flat_map(|suite| suite()).filter(|check| check.cache != KvCacheType::F32));
 }
 
 #[test]
 fn values_too_wide_for_one_warp_match() {
-    pass([
-        with_halves("heads of 512", grouped([2, 1, 512], 1.0, Attend::default()), 70),
-        with_halves("latents of 576", chosen_latents([20, 576, 576, 512], 8, 1), 12),
+    assert_pass([
+        with_f16_cache("heads of 512", grouped([2, 1, 512], 1.0, Attend::default()), 70),
+        with_f16_cache("latents of 576", chosen_latents([20, 576, 576, 512], 8, 1), 12),
     ]);
 }
 
 #[test]
 fn a_list_of_several_chunks_matches_with_a_key_anywhere_in_its_latent() {
     // The chosen runs fill the first chunk, so only a token with an unfinished run sees the second.
-    pass([with_halves("a key of 10 in a latent of 37", chosen_latents([2, 37, 10, 21], 64, 4), 290)]);
+    assert_pass([with_f16_cache("a key of 10 in a latent of 37", chosen_latents([2, 37, 10, 21], 64, 4), 290)]);
 }
 
 #[test]
 fn queries_beyond_the_range_of_halves_match() {
-    pass([with_halves("huge queries", grouped([2, 1, 16], 2e5, Attend::default()), 20)]);
+    assert_pass([with_f16_cache("huge queries", grouped([2, 1, 16], 2e5, Attend::default()), 20)]);
 }
 
-/// One narrow head over a sequence whose first pages repeat, so that it is deep at little cost.
+/// One narrow head over a sequence whose first pages repeat, so that its context is long at little cost.
 struct DeepSequence {
     check: Check,
     window: Option<usize>,
@@ -191,8 +192,8 @@ struct DeepSequence {
     repeated: Vec<u32>,
     /// Which of those pages each page of its history is.
     history: Vec<usize>,
-    /// What follows the history.
-    text: Vec<u32>,
+    /// The tokens that follow the history.
+    new_tokens: Vec<u32>,
 }
 
 impl DeepSequence {
@@ -204,11 +205,11 @@ impl DeepSequence {
         let case = grouped([1, 1, Self::WIDTH], 1.0, Attend { reach: window, ..Attend::default() });
         let name = format!("{history_pages} pages within {window:?}");
         Self {
-            check: Check { tolerance, ..with_halves(&name, case, Self::TOKENS) },
+            check: Check { tolerance, ..with_f16_cache(&name, case, Self::TOKENS) },
             window,
             repeated: random_tokens(2, Self::REPEATED_PAGES * PAGE_TOKENS),
             history: (0..history_pages).map(|page| page * page / 7 % Self::REPEATED_PAGES).collect(),
-            text: random_tokens(1, Self::TOKENS),
+            new_tokens: random_tokens(1, Self::TOKENS),
         }
     }
 
@@ -220,12 +221,13 @@ impl DeepSequence {
         self.depth() + Self::TOKENS
     }
 
-    /// It uses every third page, which spreads them over small buffers.
+    /// A page table that uses every third physical page, which spreads the pages over small buffers.
     fn page_table(pages: impl Iterator<Item = usize>) -> Vec<u32> {
         pages.map(|page| 3 * page as u32).collect()
     }
 
-    /// The text's results in doubles. The reference's sums of so many floats would err more than the kernels' do.
+    /// The results of the new tokens, computed in double precision. The reference's sums of so many floats would err
+    /// more than the kernels' do.
     fn expected(&self) -> Vec<f32> {
         let checkpoint = &self.check.case.checkpoint;
         let [queries, keys, values] = ["q", "k", "v"].map(|name| {
@@ -235,18 +237,21 @@ impl DeepSequence {
         });
         let scale = f64::from(3.0 * SCORE_SPREAD) / (Self::WIDTH as f64).sqrt();
         let history = self.history.iter().flat_map(|page| &self.repeated[page * PAGE_TOKENS..][..PAGE_TOKENS]);
-        let tokens = Vec::from_iter(history.chain(&self.text).map(|&token| token as usize));
+        let tokens = Vec::from_iter(history.chain(&self.new_tokens).map(|&token| token as usize));
 
         let mut results = Vec::new();
         for end in self.depth() + 1..=self.context() {
             let mut counts = [0.0; VOCABULARY];
-            tokens[self.window.map_or(0, |window| end - window)..end].iter().for_each(|&token| counts[token] += 1.0);
+            for &token in &tokens[self.window.map_or(0, |window| end - window)..end] {
+                counts[token] += 1.0;
+            }
             let query = &queries[tokens[end - 1] * Self::WIDTH..][..Self::WIDTH];
             let score = |key: &[f64]| scale * query.iter().zip(key).map(|(q, k)| q * k).sum::<f64>();
             let weights =
                 Vec::from_iter(keys.chunks(Self::WIDTH).zip(counts).map(|(key, count)| count * score(key).exp()));
             for column in 0..Self::WIDTH {
-                let sum: f64 = values.chunks(Self::WIDTH).zip(&weights).map(|(value, it)| value[column] * it).sum();
+                let sum: f64 =
+                    values.chunks(Self::WIDTH).zip(&weights).map(|(value, weight)| value[column] * weight).sum();
                 results.push((sum / weights.iter().sum::<f64>()) as f32);
             }
         }
@@ -260,26 +265,27 @@ impl DeepSequence {
         gpu.run(&batch).unwrap();
     }
 
-    /// One step with a segment for each range of the text. They share its pages.
+    /// Runs one batch with a segment for each range of the new tokens. The segments share the sequence's pages.
     fn run(&self, gpu: &mut Gpu, segments: &[Range<usize>]) -> Vec<f32> {
         let own_pages = (Self::REPEATED_PAGES..).take(Self::TOKENS.div_ceil(PAGE_TOKENS));
         let pages = Self::page_table(self.history.iter().copied().chain(own_pages));
         let mut batch = Batch::default();
         for (slot, range) in segments.iter().enumerate() {
-            batch.push(slot, self.depth() + range.start, &self.text[range.clone()], &pages, range.len());
+            batch.push(slot, self.depth() + range.start, &self.new_tokens[range.clone()], &pages, range.len());
         }
         gpu.run(&batch).unwrap();
         gpu.output(RESULT).unwrap().to_vec()
     }
 
-    /// Whether the text is accurate in one step, and has those bits again in steps of every kind, split or not.
-    fn judge(&self, gpu: &mut Gpu) -> Result<(), String> {
+    /// Checks that the new tokens are accurate in one batch, and have those bits again in batches of every kind, with
+    /// and without split-KV.
+    fn verify(&self, gpu: &mut Gpu) -> Result<(), String> {
         self.fill_history(gpu, 36);
         let got = self.run(gpu, std::slice::from_ref(&(0..Self::TOKENS)));
         self.check.accuracy(&got, &self.expected())?;
 
         let decoding = |count: usize| (0..count).map(|nth| 3 * nth..3 * nth + 1);
-        let steps: [Vec<Range<usize>>; 5] = [
+        let batches: [Vec<Range<usize>>; 5] = [
             decoding(1).collect(),
             vec![60..68, 199..200],
             vec![30..80, 128..131],
@@ -287,42 +293,42 @@ impl DeepSequence {
             decoding(35).chain(Some(110..200)).collect(),
         ];
         let width = Self::WIDTH;
-        for segments in steps {
+        for segments in batches {
             let first = segments.iter().flat_map(|range| &got[range.start * width..range.end * width]);
             if !self.run(gpu, &segments).iter().map(|x| x.to_bits()).eq(first.map(|x| x.to_bits())) {
-                return Err(format!("{}: bits differ in a step of {segments:?}", self.check.name));
+                return Err(format!("{}: bits differ in a batch of {segments:?}", self.check.name));
             }
         }
         Ok(())
     }
 }
 
-fn pass_at_depth(history_pages: usize, window: Option<usize>, buffer_bytes: usize) {
+fn assert_passes_at_depth(history_pages: usize, window: Option<usize>, buffer_bytes: usize) {
     let sequence = DeepSequence::new(history_pages, window, tolerance(KvCacheType::F16));
-    on_every_form(&sequence.check, sequence.context(), buffer_bytes, |gpu| sequence.judge(gpu));
+    on_every_pipeline(&sequence.check, sequence.context(), buffer_bytes, |gpu| sequence.verify(gpu));
 }
 
 #[test]
 fn bits_are_the_same_across_chunks_of_every_early_length() {
-    // The text crosses the boundary at 8,192.
-    pass_at_depth(127, None, Target::LARGEST_BUFFER);
+    // The new tokens cross the boundary at 8,192.
+    assert_passes_at_depth(127, None, Target::LARGEST_BUFFER);
 }
 
 #[test]
 #[ignore = "takes minutes on the emulator"]
 fn bits_are_the_same_in_a_very_long_context() {
-    // The text crosses the boundary at 163,840.
-    pass_at_depth(2559, None, Target::LARGEST_BUFFER);
+    // The new tokens cross the boundary at 163,840.
+    assert_passes_at_depth(2559, None, Target::LARGEST_BUFFER);
 }
 
 #[test]
 fn bits_are_the_same_where_buffers_hold_neither_the_cache_nor_every_partial_result() {
-    pass_at_depth(31, None, 64 << 10);
+    assert_passes_at_depth(31, None, 64 << 10);
 }
 
 #[test]
 fn bits_are_the_same_as_a_window_leaves_a_chunk() {
-    pass_at_depth(23, Some(550), Target::LARGEST_BUFFER);
+    assert_passes_at_depth(23, Some(550), Target::LARGEST_BUFFER);
 }
 
 #[test]
@@ -332,7 +338,7 @@ fn the_portable_kernels_keep_their_bits_where_chunks_have_several_pages() {
     for adapter in testing::adapters() {
         let compiled = compile(case, *cache, Target { attention: None, ..adapter.target }, sequence.context());
         let mut gpu = compiled.load(adapter.open().unwrap(), &case.checkpoint, [NO_PROGRESS; 2]).unwrap();
-        sequence.judge(&mut gpu).unwrap_or_else(|fault| panic!("{fault} on {}", adapter.name));
+        sequence.verify(&mut gpu).unwrap_or_else(|fault| panic!("{fault} on {}", adapter.name));
     }
 }
 
@@ -362,7 +368,7 @@ fn kernels_do_not_depend_on_the_context() {
     for case in published_shapes() {
         for language in [Language::Cuda, Language::Wgsl] {
             let [short, long] =
-                [8192, 262_144].map(|it| compile(&case, KvCacheType::F16, Target::typical(language), it));
+                [8192, 262_144].map(|context| compile(&case, KvCacheType::F16, Target::typical(language), context));
             assert!(short.sources(None).unwrap() == long.sources(None).unwrap(), "{language:?}");
             for tokens in [1, 16, 64, 512] {
                 assert_eq!(launches(&short, tokens), launches(&long, tokens));

@@ -1,4 +1,5 @@
-//! The steps that a GPU merges into one launch, and the row programs and scans whose kernels depend on the step's size.
+//! The fused steps that a GPU merges into one launch, and the row programs and scans whose kernels depend on the batch
+//! size.
 
 use std::collections::HashSet;
 
@@ -11,31 +12,32 @@ use tensorweld_ops::{Activation, HeadOrder, Layers, Pairing, Rope, Routing, appe
 use tensorweld_ops::{l2_norm, rms_norm, scan, silu, unit_rms};
 use tensorweld_reference::testing::{Case, Check, Tensors, random_tokens, rows};
 
-/// An activation and a weight are each rounded to 11 bits, in two products.
+/// An activation and a weight are each rounded to 11 bits, in two matmuls.
 const HALF_TOLERANCE: f32 = 4.0 / 2048.0;
 const TOKENS: usize = 40;
-const LONG: Bucket = Bucket { tokens: TOKENS, outputs: 1 };
+const PREFILL: Bucket = Bucket { tokens: TOKENS, outputs: 1 };
 
 fn compile(check: &Check, target: Target, precision: Precision) -> Compiled {
     let settings = Settings { target, batch: TOKENS, context: 128, cache: check.cache, precision };
     Compiled::new(fuse(check.case.lowered(check.rounding)), settings).unwrap()
 }
 
-/// What a step of this size launches, apart from the lookups that stand for a case's inputs.
-fn launches(compiled: &Compiled, bounds: Bucket) -> Vec<String> {
-    compiled.launches(bounds).concat().into_iter().filter(|launch| !launch.starts_with("embed")).collect()
+/// What a forward pass of this size launches, apart from the lookups that stand for a case's inputs.
+fn launches(compiled: &Compiled, bucket: Bucket) -> Vec<String> {
+    compiled.launches(bucket).concat().into_iter().filter(|launch| !launch.starts_with("embed")).collect()
 }
 
-/// Each launch on a typical device must contain its line of `expected`.
+/// Asserts that each launch on a typical device contains its entry of `expected`.
 #[track_caller]
-fn assert_launches(check: &Check, language: Language, bounds: Bucket, expected: &[&str]) {
-    let got = launches(&compile(check, Target::typical(language), Precision::Half), bounds);
+fn assert_launches(check: &Check, language: Language, bucket: Bucket, expected: &[&str]) {
+    let got = launches(&compile(check, Target::typical(language), Precision::Half), bucket);
     let matches = got.len() == expected.len() && got.iter().zip(expected).all(|(got, part)| got.contains(part));
     assert!(matches, "{} launches {got:#?}", check.name);
 }
 
-/// It is accurate, and has the same bits in one long step, at one row, in a few, and after wrong drafts.
-fn pass_within(check: &Check, precision: Precision, limit: impl Fn(Target) -> Target) {
+/// Asserts that a check is accurate, and has the same bits in one prefill, at one row, in a small batch, and after
+/// rejected draft tokens.
+fn assert_passes_within(check: &Check, precision: Precision, limit: impl Fn(Target) -> Target) {
     for adapter in testing::adapters() {
         let compiled = compile(check, limit(adapter.target), precision);
         let mut gpu = compiled.load(adapter.open().unwrap(), &check.case.checkpoint, [NO_PROGRESS; 2]).unwrap();
@@ -48,15 +50,15 @@ fn pass_within(check: &Check, precision: Precision, limit: impl Fn(Target) -> Ta
     }
 }
 
-fn pass(check: &Check) {
-    pass_within(check, Precision::Single, |target| target);
+fn assert_passes(check: &Check) {
+    assert_passes_within(check, Precision::Single, |target| target);
 }
 
 fn check(name: &str, case: Case, tolerance: f32) -> Check {
     Check::new(name.to_owned(), case, TOKENS, tolerance)
 }
 
-/// Attention as the 27B has it: norms by head, RoPE on a part of each, and a gate and a rotation behind.
+/// Attention as Bonsai 2 27B has it: norms by head, RoPE on a part of each, and then a gate and a Hadamard transform.
 fn gated_attention(cache: KvCacheType) -> Check {
     let tensors = Tensors::new(1).rows("q", 10 * 256).rows("k", 2 * 128).rows("v", 2 * 128);
     let case = tensors.random("gain", &[128], Format::F32).build(|s| {
@@ -79,9 +81,9 @@ fn an_append_ends_a_program_and_the_combine_begins_one() {
         &gated_attention(KvCacheType::Int8),
         Language::Cuda,
         Bucket::DECODE,
-        &["rows", "append", "split", "rows"],
+        &["row_program", "append", "split", "row_program"],
     );
-    pass(&check);
+    assert_passes(&check);
 }
 
 #[test]
@@ -91,22 +93,23 @@ fn a_combine_is_not_repeated_by_every_cube_of_a_norm() {
         unit_rms(attend(x, append(s, x, x)).flatten(), 1e-6)
     });
     let check = check("a norm behind attention", case, 1e-5);
-    assert_launches(&check, Language::Wgsl, Bucket::DECODE, &["append", "split", "attend_combine", "rows"]);
+    assert_launches(&check, Language::Wgsl, Bucket::DECODE, &["append", "split", "attention_combine", "row_program"]);
 }
 
 #[test]
 fn an_append_waits_for_those_who_read_the_cache_before_it() {
     let case = Tensors::new(3).rows("x", 2 * 32).build(|s| {
         let x = rows(s, "x").reshape(&[2, 32]);
-        let (first, second) = (x * 2.0, x.sigmoid());
+        let first = x * 2.0;
+        let second = x.sigmoid();
         let history = append(s, first + second, second);
         attend(attend(x, history), append_over(s, history, second, first))
     });
-    let expected = ["ends with an append", "split", "attend_combine", "append_", "split", "attend_combine"];
+    let expected = ["ends with an append", "split", "attention_combine", "append_", "split", "attention_combine"];
     assert_launches(&check("two appends", case, 1e-5), Language::Wgsl, Bucket::DECODE, &expected);
 }
 
-/// The gated delta net as the 27B has it, with the value heads regrouped in front of the rotation.
+/// The gated delta net as Bonsai 2 27B has it, with the value heads regrouped in front of the Hadamard transform.
 fn delta_net() -> Check {
     let channels = 2 * 2 * 32 + 6 * 192;
     let tensors = Tensors::new(4).rows("x", channels).rows("gate", 6 * 192).rows("decay", 6).rows("beta", 6);
@@ -125,17 +128,17 @@ fn delta_net() -> Check {
 fn a_convolution_begins_a_program_and_one_ends_the_scan() {
     let check = delta_net();
     let conv = "begins with a convolution";
-    assert_launches(&check, Language::Cuda, Bucket::DECODE, &[conv, "run a row program of 2 strips"]);
-    assert_launches(&check, Language::Wgsl, Bucket::DECODE, &[conv, "scan", "rows"]);
-    assert_launches(&check, Language::Cuda, LONG, &[conv, "conv_history", "scan_staged", "rows"]);
-    pass(&check);
+    assert_launches(&check, Language::Cuda, Bucket::DECODE, &[conv, "run a row program of 2 row tiles"]);
+    assert_launches(&check, Language::Wgsl, Bucket::DECODE, &[conv, "scan", "row_program"]);
+    assert_launches(&check, Language::Cuda, PREFILL, &[conv, "conv_history", "scan_prefill", "row_program"]);
+    assert_passes(&check);
 }
 
 #[test]
-fn a_long_scan_has_the_same_bits_however_many_columns_a_team_takes() {
+fn a_prefill_scan_has_the_same_bits_however_many_columns_a_subwarp_takes() {
     let one_multiprocessor =
         |target: Target| Target { card: target.card.map(|card| Card { multiprocessors: 1, ..card }), ..target };
-    for (value, by_row, order, abreast) in
+    for (value, by_row, order, columns) in
         [(16, false, HeadOrder::Tiled, 3), (64, true, HeadOrder::Grouped, 4), (10, false, HeadOrder::Tiled, 2)]
     {
         let decays: &[usize] = if by_row { &[2, 24] } else { &[6] };
@@ -145,11 +148,11 @@ fn a_long_scan_has_the_same_bits_however_many_columns_a_team_takes() {
             let [decay, beta] = ["decay", "beta"].map(|name| (rows(s, name) + 1.5).sigmoid());
             scan(s, [q, k, rows(s, "v").reshape(&[6, value])], decay.reshape(decays), Some(beta), order)
         });
-        let check = check(&format!("{abreast} columns abreast"), case, 2e-6);
+        let check = check(&format!("{columns} columns together"), case, 2e-6);
         let compiled = compile(&check, one_multiprocessor(Target::typical(Language::Cuda)), Precision::Single);
-        let launches = launches(&compiled, LONG).concat();
-        assert!(launches.contains(&format!("{abreast} columns to a team")), "{launches}");
-        pass_within(&check, Precision::Single, one_multiprocessor);
+        let launches = launches(&compiled, PREFILL).concat();
+        assert!(launches.contains(&format!("{columns} columns per sub-warp")), "{launches}");
+        assert_passes_within(&check, Precision::Single, one_multiprocessor);
     }
 }
 
@@ -168,10 +171,15 @@ fn top_k_ends_a_program_and_the_experts_are_summed_in_their_own_launch() {
         &check,
         Language::Cuda,
         Bucket::DECODE,
-        &["ends with top-k", "gemv", "run a row program of 2 strips"],
+        &["ends with top-k", "gemv", "run a row program of 2 row tiles"],
     );
-    assert_launches(&check, Language::Wgsl, Bucket::DECODE, &["ends with top-k", "product", "product", "rows"]);
-    pass_within(&check, Precision::Half, |target| target);
+    assert_launches(
+        &check,
+        Language::Wgsl,
+        Bucket::DECODE,
+        &["ends with top-k", "portable_gemv", "portable_gemv", "row_program"],
+    );
+    assert_passes_within(&check, Precision::Half, |target| target);
 }
 
 #[test]
@@ -182,10 +190,11 @@ fn a_rotation_runs_in_the_launch_of_its_gemv() {
         (silu(s.linear("gate", x, 2560)) * s.linear("up", x, 2560)).hadamard(512)
     });
     let check = Check { tokens: 5, ..check("a rotated MLP", case, HALF_TOLERANCE) };
-    assert_launches(&check, Language::Cuda, Bucket::DECODE, &["run a row program of 3 strips"]);
-    // With so few multiprocessors, some cubes store elements of two strips.
-    let few = |target: Target| Target { card: target.card.map(|card| Card { multiprocessors: 23, ..card }), ..target };
-    pass_within(&check, Precision::Half, few);
+    assert_launches(&check, Language::Cuda, Bucket::DECODE, &["run a row program of 3 row tiles"]);
+    // With so few multiprocessors, some cubes store elements of two row tiles.
+    let few_multiprocessors =
+        |target: Target| Target { card: target.card.map(|card| Card { multiprocessors: 23, ..card }), ..target };
+    assert_passes_within(&check, Precision::Half, few_multiprocessors);
 }
 
 #[test]
@@ -198,10 +207,10 @@ fn a_reshape_takes_no_launch_and_keeps_its_source_alive() {
         (once(once(mixed)) + heads).flatten()
     });
     let check = check("reshapes", case, 2e-6);
-    assert_launches(&check, Language::Wgsl, Bucket::DECODE, &["product"; 4]);
+    assert_launches(&check, Language::Wgsl, Bucket::DECODE, &["portable_gemv"; 4]);
     let notes = compile(&check, Target::typical(Language::Wgsl), Precision::Single).merges(Bucket::DECODE).concat();
     assert_eq!(notes.iter().filter(|note| note.contains("is an alias of")).count(), 4, "{notes:?}");
-    pass(&check);
+    assert_passes(&check);
 }
 
 /// Gemma 4's program between two layers, whose norms each need the one before.
@@ -215,7 +224,7 @@ fn chained_norms(s: Scope<'_>, width: usize) -> Value<'_> {
 
 #[test]
 fn norms_of_whole_rows_have_the_same_bits_in_one_cube_and_in_several() {
-    // The second has too many strips to be unrolled, and the third too many to be summed in registers.
+    // The second has too many row tiles to be unrolled, and the third too many to be summed in registers.
     for (width, cubes, staged) in
         [(1412, 2, "shared memory 0"), (9 * 1024, 9, "shared memory 0"), (17 * 1024, 1, "device")]
     {
@@ -224,31 +233,31 @@ fn norms_of_whole_rows_have_the_same_bits_in_one_cube_and_in_several() {
         let check = Check { tokens: 3, ..check(&format!("norms of {width}"), case, 2e-6) };
         let program = |cubes: usize| format!("cubes per row {cubes}, values staged in {staged}");
         assert_launches(&check, Language::Cuda, Bucket::DECODE, &["top-k", &program(cubes)]);
-        assert_launches(&check, Language::Cuda, LONG, &["top-k", &program(1)]);
-        pass(&Check { tokens: 17, ..check });
+        assert_launches(&check, Language::Cuda, PREFILL, &["top-k", &program(1)]);
+        assert_passes(&Check { tokens: 17, ..check });
     }
 }
 
-/// Merged steps store some values only when they are watched, and others earlier or later than their own step.
+/// Merged steps store some values only when they are observed, and others earlier or later than their own step.
 #[test]
-fn every_value_of_a_merged_step_can_be_watched() {
+fn every_value_of_a_merged_step_can_be_observed() {
     for (check, tokens) in [(delta_net(), 1), (delta_net(), 17), (gated_attention(KvCacheType::F32), 1)] {
         let fused = fuse(check.case.lowered(Rounding::None));
         let written = fused.steps.iter().flat_map(|step| &step.writes).copied();
         let wanted: HashSet<_> = written.filter(|&id| fused.graph[id].ty.dtype == DType::F32).collect();
         let mut batch = Batch::default();
         batch.push(0, 0, &random_tokens(1, tokens), &[0], tokens);
-        let watched = |executor: &mut dyn Executor| {
+        let observe = |executor: &mut dyn Executor| {
             executor.reserve(1, 1).unwrap();
             executor.observe(&Observation { wanted: wanted.clone(), ..Observation::default() }).unwrap();
             executor.run(&batch).unwrap();
             executor.take_observations(&batch).unwrap().remove(0).values
         };
-        let expected = watched(&mut check.case.reference(Rounding::None, check.cache));
+        let expected = observe(&mut check.case.reference(Rounding::None, check.cache));
         for adapter in testing::adapters() {
             let compiled = compile(&check, adapter.target, Precision::Single);
             let got =
-                watched(&mut compiled.load(adapter.open().unwrap(), &check.case.checkpoint, [NO_PROGRESS; 2]).unwrap());
+                observe(&mut compiled.load(adapter.open().unwrap(), &check.case.checkpoint, [NO_PROGRESS; 2]).unwrap());
             // The sines of position 0 are all zero.
             for id in wanted.iter().filter(|id| expected[id].iter().any(|&value| value != 0.0)) {
                 check
@@ -259,12 +268,17 @@ fn every_value_of_a_merged_step_can_be_watched() {
     }
 }
 
-/// The last cube to arrive would make every strip, one after another.
+/// The last cube to arrive would make every row tile, one after another.
 #[test]
-fn a_program_whose_strips_all_need_one_element_is_no_tail() {
+fn a_program_whose_tiles_all_need_one_element_is_no_row_epilogue() {
     let case = Tensors::new(10).rows("x", 128).random("w", &[1024, 128], Format::F16).build(|s| {
         let y = s.linear("w", rows(s, "x"), 1024).reshape(&[1, 1024]);
         y * s.constant(&[1.0, 2.0, 3.0]).reshape(&[3, 1])
     });
-    assert_launches(&check("a broadcast", case, HALF_TOLERANCE), Language::Cuda, Bucket::DECODE, &["gemv", "rows_"]);
+    assert_launches(
+        &check("a broadcast", case, HALF_TOLERANCE),
+        Language::Cuda,
+        Bucket::DECODE,
+        &["gemv", "row_program_"],
+    );
 }

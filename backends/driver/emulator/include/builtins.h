@@ -1,4 +1,5 @@
-// The part of CUDA C++ that kernels use. Anything that it lacks fails to compile.
+// CUDA's built-in variables and functions, as far as the engine's kernels use them. A kernel that uses any other fails
+// to compile.
 #pragma once
 
 #include "interface.h"
@@ -100,7 +101,9 @@ BUILTIN int __popc(unsigned x) { return __builtin_popcount(x); }
 BUILTIN int __ffs(int x) { return __builtin_ffs(x); }
 BUILTIN int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 BUILTIN unsigned __umulhi(unsigned a, unsigned b) { return size_t(a) * b >> 32; }
-BUILTIN unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) { return (size_t(high) << 32 | low) >> by % 32; }
+BUILTIN unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) {
+  return (size_t(high) << 32 | low) >> by % 32;
+}
 BUILTIN unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
   return emulator::permute_bytes(a, b, selector & 0x7777);
 }

@@ -1,5 +1,5 @@
-// Inline PTX. An instruction becomes a call of the function that is named after its opcode, less any `::cta`, with its
-// operands in their written order. One that a card lacks is not declared for it.
+// Emulates inline PTX. An instruction becomes a call of the function that is named after its opcode, less any `::cta`,
+// with its operands in their written order. An instruction that a card lacks is not declared for it.
 #pragma once
 
 namespace ptx {
@@ -15,7 +15,7 @@ BUILTIN unsigned bits(int word) { return word; }
 BUILTIN unsigned bits(float value) { return __float_as_uint(value); }
 
 BUILTIN unsigned half_bits(float value) { return __builtin_bit_cast(unsigned short, _Float16(value)); }
-// These pairs of halves change no product and no sum.
+// The identities of multiplication and of addition, as pairs of halves.
 constexpr unsigned ONES = 0x3c003c00, MINUS_ZEROS = 0x80008000;
 
 BUILTIN void mov_b32(auto& d, auto a) { set(d, bits(a)); }
@@ -37,7 +37,9 @@ BUILTIN void ex2_approx_ftz_f32(float& d, float a) { d = emulator::power_of_two(
 BUILTIN void cvt_f32_f16(float& d, unsigned short a) { d = __builtin_bit_cast(_Float16, a); }
 BUILTIN void cvt_rn_f16_f32(unsigned short& d, float a) { d = half_bits(a); }
 
-BUILTIN void fma_rn_f16x2(unsigned& d, unsigned a, unsigned b, unsigned c) { d = emulator::multiply_add_halves(a, b, c); }
+BUILTIN void fma_rn_f16x2(unsigned& d, unsigned a, unsigned b, unsigned c) {
+  d = emulator::multiply_add_halves(a, b, c);
+}
 BUILTIN void add_rn_f16x2(unsigned& d, unsigned a, unsigned b) { fma_rn_f16x2(d, a, ONES, b); }
 BUILTIN void sub_rn_f16x2(unsigned& d, unsigned a, unsigned b) { fma_rn_f16x2(d, b, ONES | MINUS_ZEROS, a); }
 BUILTIN void mul_rn_f16x2(unsigned& d, unsigned a, unsigned b) { fma_rn_f16x2(d, a, b, MINUS_ZEROS); }
@@ -91,7 +93,9 @@ BUILTIN void cp_async_wait_group(unsigned pending) { emulator::await_copies(pend
 BUILTIN void cp_async_wait_all() { emulator::commit_copies(), emulator::await_copies(0); }
 BUILTIN void cp_async_mbarrier_arrive_noinc_shared_b64(unsigned barrier) { emulator::arrive_after_copies(barrier); }
 
-BUILTIN void mbarrier_init_shared_b64(unsigned barrier, unsigned arrivals) { emulator::init_barrier(barrier, arrivals); }
+BUILTIN void mbarrier_init_shared_b64(unsigned barrier, unsigned arrivals) {
+  emulator::init_barrier(barrier, arrivals);
+}
 BUILTIN void mbarrier_arrive_shared_b64(unsigned barrier) { emulator::arrive_at_barrier(barrier); }
 // Kernels only ever test in a loop, so a test waits.
 BUILTIN void mbarrier_test_wait_parity_shared_b64(unsigned& done, unsigned barrier, unsigned parity) {
@@ -123,8 +127,8 @@ BUILTIN void mbarrier_expect_tx_shared_b64(unsigned barrier, unsigned bytes) { e
 BUILTIN void mbarrier_arrive_expect_tx_shared_b64(unsigned barrier, unsigned bytes) {
   emulator::expect_bytes(barrier, bytes), emulator::arrive_at_barrier(barrier);
 }
-BUILTIN void cp_async_bulk_shared_cluster_global_mbarrier_complete_tx_bytes(unsigned to, const void* from, unsigned bytes,
-                                                                            unsigned barrier) {
+BUILTIN void cp_async_bulk_shared_cluster_global_mbarrier_complete_tx_bytes(unsigned to, const void* from,
+                                                                            unsigned bytes, unsigned barrier) {
   emulator::start_bulk_copy(to, from, bytes, barrier);
 }
 #endif
@@ -133,14 +137,14 @@ BUILTIN void cp_async_bulk_shared_cluster_global_mbarrier_complete_tx_bytes(unsi
 BUILTIN void setmaxnreg_dec_sync_aligned_u32(unsigned count) { emulator::set_registers(count, false); }
 BUILTIN void setmaxnreg_inc_sync_aligned_u32(unsigned count) { emulator::set_registers(count, true); }
 
-BUILTIN void wgmma_fence_sync_aligned() { emulator::fence_products(); }
-BUILTIN void wgmma_commit_group_sync_aligned() { emulator::commit_products(); }
-BUILTIN void wgmma_wait_group_sync_aligned(unsigned pending) { emulator::await_products(pending); }
+BUILTIN void wgmma_fence_sync_aligned() { emulator::wgmma_fence(); }
+BUILTIN void wgmma_commit_group_sync_aligned() { emulator::commit_wgmma(); }
+BUILTIN void wgmma_wait_group_sync_aligned(unsigned pending) { emulator::await_wgmma(pending); }
 
 // The translator reads `wgmma.mma_async` itself, since its opcode holds a size and its registers are written late.
 BUILTIN void wgmma_mma_async(Element element, unsigned columns, void* sums, const unsigned* a_registers,
                              unsigned long long a, unsigned long long b, bool keeps_sums, bool is_b_transposed) {
-  emulator::start_product(element, columns, sums, a_registers, a, b, keeps_sums, is_b_transposed);
+  emulator::start_wgmma(element, columns, sums, a_registers, a, b, keeps_sums, is_b_transposed);
 }
 #endif
 

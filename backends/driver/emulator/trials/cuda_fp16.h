@@ -24,4 +24,6 @@ BUILTIN half2 pair_from(auto... operands) {
 BUILTIN unsigned word_of(half2 pair) { return __builtin_bit_cast(unsigned, pair); }
 BUILTIN half2 __floats2half2_rn(float low, float high) { return pair_from<ptx::cvt_rn_f16x2_f32>(high, low); }
 BUILTIN half2 __hsub2(half2 a, half2 b) { return pair_from<ptx::sub_f16x2>(word_of(a), word_of(b)); }
-BUILTIN half2 __hfma2(half2 a, half2 b, half2 c) { return pair_from<ptx::fma_rn_f16x2>(word_of(a), word_of(b), word_of(c)); }
+BUILTIN half2 __hfma2(half2 a, half2 b, half2 c) {
+  return pair_from<ptx::fma_rn_f16x2>(word_of(a), word_of(b), word_of(c));
+}

@@ -13,7 +13,8 @@ namespace trial {
 #include "attention.cu"
 #undef main
 
-// A ring of a few stages wraps many times. 144 outputs end in a part of a patch, and 20 spans in a shorter split.
+// Checks the GEMM for the weight format F. A ring of a few stages wraps many times. 144 outputs end in a part of an
+// output tile, and 20 K blocks in a shorter split.
 template <class F>
 void check_products() {
   constexpr int SPANS = F::BLOCK < 2000 ? 2 : 1;

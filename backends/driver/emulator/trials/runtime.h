@@ -76,9 +76,11 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   static std::tuple<Parameter...> parameters;
   called = kernel;
   parameters = {arguments...};
-  const emulator::Entry entry = {"", [] { std::apply(called, parameters); }, nullptr, EMULATED_CAPABILITY, __ehdr_start, _end};
+  const emulator::Entry entry = {
+      "", [] { std::apply(called, parameters); }, nullptr, EMULATED_CAPABILITY, __ehdr_start, _end};
   const bool starts_early = config->attributes->val.programmaticStreamSerializationAllowed;
-  const emulator::Launch launch = {entry, config->grid, config->cube.x, unsigned(config->shared_bytes), {}, starts_early};
+  const emulator::Launch launch = {entry, config->grid, config->cube.x, unsigned(config->shared_bytes),
+                                   {},    starts_early};
   last_fault = emulator::run(launch, allocations, __builtin_parity(launches++));
   return last_fault != nullptr;
 }

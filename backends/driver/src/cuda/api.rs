@@ -1,7 +1,7 @@
 //! The functions of libcuda that the engine calls, and what their failures mean.
 //!
 //! cudarc looks each function up when it is first called, and panics if it is missing. So the other modules import them
-//! from here, and call them only after [`start`] has found them all.
+//! from here, and call them only after [`initialise`] has found them all.
 #![allow(unsafe_code)]
 
 use std::ffi::CStr;
@@ -31,21 +31,22 @@ functions! {
     cuGraphInstantiateWithFlags cuGraphExecDestroy cuGraphUpload cuGraphLaunch
 }
 
-/// Drivers have it from CUDA 12.3 on, so it is called only if [`has_early_edges`].
+/// Drivers have this function from CUDA 12.3 on, so it is called only if [`has_programmatic_edges`].
 pub(super) use sys::cuGraphAddDependencies_v2;
 
-/// Whether a graph can let a launch start before the one in front of it ends. Call it after [`start`].
-pub(super) fn has_early_edges() -> bool {
-    !lacks("cuGraphAddDependencies_v2")
+/// Whether CUDA graphs support programmatic dependent launch, in which a kernel starts before the previous one ends.
+/// Call it after [`initialise`].
+pub(super) fn has_programmatic_edges() -> bool {
+    !is_missing("cuGraphAddDependencies_v2")
 }
 
-/// Call it only if the library is present.
-fn lacks(name: &str) -> bool {
+/// Whether libcuda lacks the function `name`. Call it only if the library is present.
+fn is_missing(name: &str) -> bool {
     // SAFETY: The library is there, and the address is not used.
     unsafe { sys::culib().get::<unsafe extern "C" fn()>(name.as_bytes()) }.is_err()
 }
 
-/// Of CUDA, NVRTC or a compute capability.
+/// A version of CUDA or of NVRTC, or a compute capability.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Version {
     pub major: i32,
@@ -60,13 +61,13 @@ impl fmt::Display for Version {
 
 const OLDEST_DRIVER: Version = Version { major: 12, minor: 0 };
 
-/// Why CUDA cannot be used, then the remedy and the other ways out.
+/// The error that says why CUDA cannot be used, then gives the remedy and the other devices to try.
 pub(super) fn unavailable(why: impl fmt::Display, remedy: &str) -> Error {
     Error::Unavailable(format!("{why}; {remedy}, or run with --device wgpu or --device cpu"))
 }
 
 /// Loads and initialises the driver, and returns the version of CUDA that it supports.
-pub(super) fn start() -> Result<Version> {
+pub(super) fn initialise() -> Result<Version> {
     if cfg!(target_vendor = "apple") {
         return Err(Error::Unavailable("macOS has no CUDA; run with --device wgpu, which uses Metal".into()));
     }
@@ -79,7 +80,7 @@ pub(super) fn start() -> Result<Version> {
     let update = "update it to release 525 or later";
 
     let mut number = 0;
-    if !lacks("cuDriverGetVersion") {
+    if !is_missing("cuDriverGetVersion") {
         // SAFETY: It exists, may be called first of all, and writes one integer.
         _ = unsafe { sys::cuDriverGetVersion(&mut number) };
     }
@@ -88,7 +89,7 @@ pub(super) fn start() -> Result<Version> {
         let why = format!("NVIDIA's driver is too old: it supports CUDA {version}, and {OLDEST_DRIVER} is needed");
         return Err(unavailable(why, update));
     }
-    if let Some(name) = FUNCTIONS.iter().find(|name| lacks(name)) {
+    if let Some(name) = FUNCTIONS.iter().find(|name| is_missing(name)) {
         return Err(unavailable(format!("NVIDIA's driver is too old: it has no {name}"), update));
     }
 
@@ -111,12 +112,12 @@ pub(super) fn no_device() -> Error {
     unavailable("NVIDIA's driver finds no GPU", "see that nvidia-smi lists one and CUDA_VISIBLE_DEVICES allows it")
 }
 
-/// Checks a call that was made for `purpose`.
+/// Turns the status of a call into a result. `purpose` names the call in the error.
 pub(super) fn check(result: CUresult, purpose: &str) -> Result<()> {
     if result == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(error(result, purpose, 0)) }
 }
 
-/// The meaning of a failure of a call that asked for `bytes` of memory.
+/// Classifies a failed call. `bytes` is the memory that the call asked for, or 0.
 pub(super) fn error(failure: CUresult, purpose: &str, bytes: usize) -> Error {
     match failure {
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => Error::out_of_memory(purpose, bytes),
@@ -129,22 +130,22 @@ pub(super) fn error(failure: CUresult, purpose: &str, bytes: usize) -> Error {
     }
 }
 
-/// The driver's own words for an error, and its name.
+/// The driver's description of an error, followed by the error's name.
 pub(super) fn describe(result: CUresult) -> String {
-    let [words, name] = [cuGetErrorString, cuGetErrorName].map(|look_up| {
+    let look_up_text = |look_up: unsafe fn(CUresult, *mut *const std::ffi::c_char) -> CUresult| {
         let mut text = ptr::null();
         // SAFETY: It writes one pointer.
         _ = unsafe { look_up(result, &mut text) };
         // SAFETY: Unless it is null, that points to a static C string.
         (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy())
-    });
-    match (words, name) {
+    };
+    match (look_up_text(cuGetErrorString), look_up_text(cuGetErrorName)) {
         (Some(words), Some(name)) => format!("{words} ({name})"),
         _ => format!("CUDA error {}", result as u32),
     }
 }
 
-/// A handle that is destroyed when dropped, which must happen while its context is current.
+/// A CUDA handle that is destroyed when dropped, which must happen while its context is current.
 pub(super) struct Owned<H: Copy> {
     handle: H,
     destroy: unsafe fn(H) -> CUresult,

@@ -5,17 +5,18 @@ use std::sync::{LazyLock, OnceLock};
 
 use super::api::{Version, unavailable};
 use super::installs;
-use super::nvrtc::{Form, Nvrtc};
-use crate::cache::Entry;
+use super::nvrtc::{Nvrtc, OutputFormat};
+use crate::cache::CacheEntry;
 use crate::{Error, Language, Result, Source};
 
-/// Results are exact only if every fused multiply-add is one that a kernel asks for.
+/// Turns off FMA contraction. Results are batch-invariant only if every fused multiply-add is one that a kernel asks
+/// for.
 const NO_CONTRACTION: &str = "--fmad=false";
 const HOPPER: Version = Version { major: 9, minor: 0 };
-/// The oldest that NVRTC 13 compiles for.
+/// The oldest compute capability that NVRTC 13 compiles for.
 const TURING: Version = Version { major: 7, minor: 5 };
 
-/// A library that may be NVRTC. It is large, so it is loaded only if no earlier one suits.
+/// A library that may be NVRTC. It is large, so it is loaded only if no earlier candidate suits.
 struct Install {
     path: PathBuf,
     loaded: OnceLock<std::result::Result<Nvrtc, String>>,
@@ -25,17 +26,20 @@ static INSTALLS: LazyLock<Vec<Install>> = LazyLock::new(|| {
     installs::candidates().into_iter().map(|path| Install { path, loaded: OnceLock::new() }).collect()
 });
 
+/// An NVRTC, with the options for one device.
 #[derive(Debug, Clone)]
 pub(super) struct Compiler {
     nvrtc: &'static Nvrtc,
+    /// The `--gpu-architecture` option.
     architecture: String,
-    form: Form,
+    format: OutputFormat,
 }
 
 impl Compiler {
-    /// The first NVRTC that makes machine code for this driver and card, or else the first that makes PTX.
+    /// Finds the first NVRTC that makes machine code for this driver and card, or else the first that makes PTX.
     pub fn find(driver: Version, capability: Version) -> Result<Self> {
-        let (mut fallback, mut unsuitable) = (None, Vec::new());
+        let mut fallback = None;
+        let mut unsuitable = Vec::new();
         for Install { path, loaded } in INSTALLS.iter() {
             let compiler = match loaded.get_or_init(|| Nvrtc::load(path)) {
                 // A name that the loader does not know is not worth a mention.
@@ -44,40 +48,40 @@ impl Compiler {
                 Ok(nvrtc) => Self::new(nvrtc, driver, capability),
             };
             match compiler {
-                Ok(compiler) if compiler.form == Form::Cubin => return Ok(compiler),
+                Ok(compiler) if compiler.format == OutputFormat::Cubin => return Ok(compiler),
                 Ok(compiler) => _ = fallback.get_or_insert(compiler),
                 Err(why) => unsuitable.push(format!("{} {why}", path.display())),
             }
         }
-        fallback.ok_or_else(|| missing(driver, capability, &unsuitable))
+        fallback.ok_or_else(|| no_compiler_error(driver, capability, &unsuitable))
     }
 
     fn new(nvrtc: &'static Nvrtc, driver: Version, capability: Version) -> std::result::Result<Self, String> {
-        let (architecture, form) = architecture(nvrtc.version, &nvrtc.capabilities, driver, capability)?;
-        let compiler = Self { nvrtc, architecture: format!("--gpu-architecture={architecture}"), form };
+        let (architecture, format) = architecture(nvrtc.version, &nvrtc.capabilities, driver, capability)?;
+        let compiler = Self { nvrtc, architecture: format!("--gpu-architecture={architecture}"), format };
         // An install without its built-in headers loads, and then compiles nothing.
-        let trial = nvrtc.compile("empty", "", &compiler.options(), form);
+        let trial = nvrtc.compile("empty", "", &compiler.options(), format);
         trial.map_err(|log| format!("does not work ({})", log.split_whitespace().collect::<Vec<_>>().join(" ")))?;
         Ok(compiler)
     }
 
-    /// What the driver loads as a module.
+    /// Compiles a kernel, or takes it from the cache, and returns the image that the driver loads as a module.
     pub fn image(&self, source: &Source) -> Result<Vec<u8>> {
         let failed = |log| Error::Compilation { kernel: source.name.clone(), log };
         if source.language != Language::Cuda {
             return Err(failed(format!("CUDA does not take {:?} source", source.language)));
         }
         let options = self.options();
-        let entry = Entry::new("cuda", &[&self.nvrtc.version.to_string(), &options.join(" "), &source.text]);
+        let entry = CacheEntry::new("cuda", &[&self.nvrtc.version.to_string(), &options.join(" "), &source.text]);
         if let Some(image) = entry.load() {
             return Ok(image);
         }
-        let image = self.nvrtc.compile(&source.name, &source.text, &options, self.form).map_err(failed)?;
+        let image = self.nvrtc.compile(&source.name, &source.text, &options, self.format).map_err(failed)?;
         entry.store(&image);
         Ok(image)
     }
 
-    /// Its version and its options.
+    /// NVRTC's version and options, which together decide what a source compiles to.
     pub fn identity(&self) -> String {
         format!("{} {}", self.nvrtc.version, self.options().join(" "))
     }
@@ -87,7 +91,7 @@ impl Compiler {
     }
 }
 
-/// What an NVRTC should compile for, or why it cannot serve.
+/// The architecture that an NVRTC should compile for, or the reason why it cannot serve this driver and card.
 ///
 /// A driver loads machine code from any NVRTC up to its own major version, but PTX only up to its own minor version.
 fn architecture(
@@ -95,21 +99,21 @@ fn architecture(
     supported: &[Version],
     driver: Version,
     card: Version,
-) -> std::result::Result<(String, Form), String> {
-    let nearest = supported.iter().filter(|&&each| each <= card).max();
+) -> std::result::Result<(String, OutputFormat), String> {
+    let nearest = supported.iter().filter(|&&capability| capability <= card).max();
     let Some(&nearest @ Version { major, minor }) = nearest else {
         return Err(format!("is version {nvrtc}, which has dropped compute capability {card}"));
     };
     match nearest == card {
         true if nvrtc.major <= driver.major => {
-            Ok((format!("sm_{major}{minor}{}", if card == HOPPER { "a" } else { "" }), Form::Cubin))
+            Ok((format!("sm_{major}{minor}{}", if card == HOPPER { "a" } else { "" }), OutputFormat::Cubin))
         }
-        false if nvrtc <= driver => Ok((format!("compute_{major}{minor}"), Form::Ptx)),
+        false if nvrtc <= driver => Ok((format!("compute_{major}{minor}"), OutputFormat::Ptx)),
         _ => Err(format!("is version {nvrtc}, which is newer than the driver's CUDA {driver}")),
     }
 }
 
-fn missing(driver: Version, capability: Version, unsuitable: &[String]) -> Error {
+fn no_compiler_error(driver: Version, capability: Version, unsuitable: &[String]) -> Error {
     let why = match unsuitable {
         [] => "NVRTC, which compiles kernels for CUDA, is not installed".to_owned(),
         _ => format!("no NVRTC can compile its kernels: {}", unsuitable.join(", and ")),
@@ -134,7 +138,7 @@ mod tests {
         let supported: &[i32] = if nvrtc < 130 { &[61, 70, 75, 80, 86, 89, 90] } else { &[75, 80, 86, 89, 90, 120] };
         let supported: Vec<_> = supported.iter().copied().map(version).collect();
         let choice = architecture(version(nvrtc), &supported, version(driver), version(card));
-        choice.map_or_else(|why| why, |(name, form)| format!("{name} {form:?}"))
+        choice.map_or_else(|why| why, |(name, format)| format!("{name} {format:?}"))
     }
 
     #[test]

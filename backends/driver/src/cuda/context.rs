@@ -9,9 +9,11 @@ use cudarc::driver::sys::{CUcontext, CUdevice, CUresult};
 use super::api::{self, check, describe};
 use crate::{Error, Result};
 
+/// A retained primary context.
 pub(super) struct Context {
     device: CUdevice,
     handle: CUcontext,
+    /// The error with which the device was lost, which every later call returns.
     lost: OnceLock<Error>,
 }
 
@@ -21,7 +23,7 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
-    /// The error says why the device cannot be used, with the remedy.
+    /// Retains the device's primary context. The error says why the device cannot be used, with the remedy.
     pub fn retain(device: CUdevice) -> Result<Self> {
         let mut handle = ptr::null_mut();
         // SAFETY: It writes one handle.
@@ -34,7 +36,7 @@ impl Context {
         }
     }
 
-    /// Makes calls with the context current on this thread, unless the device has been lost.
+    /// Runs `calls` with the context current on this thread, unless the device has been lost.
     pub fn enter<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
         if let Some(error) = self.lost.get() {
             return Err(error.clone());
@@ -46,14 +48,15 @@ impl Context {
         })
     }
 
-    /// Needed before anything of this context is dropped.
+    /// Makes the context current on this thread, as it must be before any of its resources is dropped.
     pub fn make_current(&self) -> Result<()> {
         // SAFETY: The context is retained.
         check(unsafe { api::cuCtxSetCurrent(self.handle) }, "the context")
     }
 
     pub fn free_bytes(&self) -> Result<u64> {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: It writes two sizes.
         self.enter(|| check(unsafe { api::cuMemGetInfo_v2(&mut free, &mut total) }, "the context"))?;
         Ok(free as u64)

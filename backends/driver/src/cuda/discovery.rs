@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::CStr;
+use std::sync::Arc;
 use std::thread;
 
 use cudarc::driver::sys::{CUdevice, CUdevice_attribute as Attribute};
@@ -9,34 +10,19 @@ use cudarc::driver::sys::{CUdevice, CUdevice_attribute as Attribute};
 use super::api::{self, Version, check};
 use super::compiler::Compiler;
 use super::context::Context;
-use crate::adapter::Handle;
+use super::driver::Device;
 use crate::{Adapter, Api, Card, Kind, Result, Target};
 
-/// The first with `dp4a`.
+/// The first compute capability with `dp4a`.
 const OLDEST_CAPABILITY: Version = Version { major: 6, minor: 1 };
-/// The first with `mma.m16n8k32`.
+/// The first compute capability with `mma.m16n8k32`.
 const TENSOR_CORES: Version = Version { major: 8, minor: 0 };
-/// The first with `griddepcontrol`.
-const EARLY_STARTS: Version = Version { major: 9, minor: 0 };
+/// The first compute capability with programmatic dependent launch (`griddepcontrol`).
+const DEPENDENT_LAUNCH: Version = Version { major: 9, minor: 0 };
 
-/// A usable GPU.
-#[derive(Debug, Clone)]
-pub(crate) struct Device {
-    pub(super) handle: CUdevice,
-    pub(super) compiler: Compiler,
-    /// Whether launches in a graph can overlap.
-    pub(super) overlaps: bool,
-}
-
-impl Device {
-    pub(crate) fn compiler_identity(&self) -> String {
-        self.compiler.identity()
-    }
-}
-
-/// In CUDA's own order, which puts the fastest first and follows `CUDA_VISIBLE_DEVICES`. There is at least one.
+/// Lists at least one GPU, in CUDA's own order, which puts the fastest first and follows `CUDA_VISIBLE_DEVICES`.
 pub(crate) fn adapters() -> Result<Vec<Adapter>> {
-    let driver = api::start()?;
+    let driver = api::initialise()?;
     let mut count = 0;
     // SAFETY: It writes one integer.
     check(unsafe { api::cuDeviceGetCount(&mut count) }, "the list of GPUs")?;
@@ -45,8 +31,12 @@ pub(crate) fn adapters() -> Result<Vec<Adapter>> {
     let results: Vec<_> = thread::scope(|scope| {
         let spawn = |ordinal| thread::Builder::new().spawn_scoped(scope, move || describe(ordinal, driver)).ok();
         let threads: Vec<_> = (0..count).map(|ordinal| (ordinal, spawn(ordinal))).collect();
-        let joined = threads.into_iter().map(|(ordinal, thread)| (ordinal, thread.and_then(|each| each.join().ok())));
-        joined.map(|(ordinal, result)| result.unwrap_or_else(|| describe(ordinal, driver))).collect()
+        let mut results = Vec::new();
+        for (ordinal, thread) in threads {
+            let result = thread.and_then(|thread| thread.join().ok());
+            results.push(result.unwrap_or_else(|| describe(ordinal, driver)));
+        }
+        results
     });
     // One broken card does not hide the others.
     let found: Vec<_> = results.iter().flatten().cloned().collect();
@@ -57,9 +47,12 @@ pub(crate) fn adapters() -> Result<Vec<Adapter>> {
     }
 }
 
+/// Queries the GPU with this ordinal, under a driver that supports the CUDA version `driver`.
 fn describe(ordinal: i32, driver: Version) -> Result<Adapter> {
     const PURPOSE: &str = "the list of GPUs";
-    let (mut handle, mut name, mut total) = (0, [0u8; 256], 0);
+    let mut handle = 0;
+    let mut name = [0u8; 256];
+    let mut total = 0;
     // SAFETY: Each call writes only to the local that it is given, and leaves the last byte of the name zero.
     unsafe {
         check(api::cuDeviceGet(&mut handle, ordinal), PURPOSE)?;
@@ -94,17 +87,17 @@ fn describe(ordinal: i32, driver: Version) -> Result<Adapter> {
         free_bytes: usable.as_ref().ok().map(|(_, free)| *free),
         target: Target::cuda((capability >= TENSOR_CORES).then_some(card)),
         unusable: usable.as_ref().err().map(ToString::to_string),
-        handle: usable.map_or(Handle::None, |(device, _)| Handle::Cuda(device)),
+        handle: usable.ok().map(|(device, _)| Arc::new(device) as _),
     })
 }
 
-/// Finds a compiler, and measures the memory that is free beside a context.
+/// Finds a compiler for the device. Returns it with the bytes that are free once a context exists.
 fn prepare(handle: CUdevice, driver: Version, capability: Version) -> Result<(Device, u64)> {
     if capability < OLDEST_CAPABILITY {
         let why = format!("its compute capability is {capability}, and kernels need {OLDEST_CAPABILITY}");
         return Err(api::unavailable(why, "use a newer card"));
     }
     let compiler = Compiler::find(driver, capability)?;
-    let overlaps = capability >= EARLY_STARTS && api::has_early_edges();
-    Ok((Device { handle, compiler, overlaps }, Context::retain(handle)?.free_bytes()?))
+    let has_dependent_launch = capability >= DEPENDENT_LAUNCH && api::has_programmatic_edges();
+    Ok((Device { handle, compiler, has_dependent_launch }, Context::retain(handle)?.free_bytes()?))
 }

@@ -1,21 +1,42 @@
-//! [`Driver`] on CUDA.
+//! The [`Driver`] for CUDA. A recording is replayed as a CUDA graph, or else launched kernel by kernel.
+
+use cudarc::driver::sys::CUdevice;
 
 use super::compiler::Compiler;
 use super::context::Context;
-use super::discovery::Device;
 use super::launch::{Graph, Kernel, Launch};
 use super::stream::{Memory, Stream};
+use crate::adapter::DeviceHandle;
 use crate::compilation::compile_all;
-use crate::resources::{Buffers, Table, buffers_of};
+use crate::resources::{Buffers, HandleTable, bound_buffers};
 use crate::{Adapter, Binding, BufferId, Dispatch, Driver, KernelId, RecordingId, Result, Source, Target};
 
-/// Fields are dropped in order, so each comes before those that it needs.
-pub(crate) struct CudaDriver {
+/// A usable NVIDIA GPU, with its compiler.
+#[derive(Debug)]
+pub(super) struct Device {
+    pub handle: CUdevice,
+    pub compiler: Compiler,
+    /// Whether the kernels of a CUDA graph can overlap, by programmatic dependent launch.
+    pub has_dependent_launch: bool,
+}
+
+impl DeviceHandle for Device {
+    fn compiler(&self) -> String {
+        self.compiler.identity()
+    }
+
+    fn open(&self, adapter: &Adapter) -> Result<Box<dyn Driver>> {
+        Ok(Box::new(CudaDriver::open(adapter, self)?))
+    }
+}
+
+/// An open CUDA device. Fields are dropped in order, so each comes before those that it needs.
+struct CudaDriver {
     target: Target,
     compiler: Compiler,
-    overlaps: bool,
-    recordings: Table<Recording>,
-    kernels: Table<Kernel>,
+    has_dependent_launch: bool,
+    recordings: HandleTable<Recording>,
+    kernels: HandleTable<Kernel>,
     buffers: Buffers<Memory>,
     stream: Stream,
     context: Context,
@@ -23,34 +44,38 @@ pub(crate) struct CudaDriver {
 
 struct Recording {
     launches: Vec<Launch>,
+    /// The same launches as a CUDA graph, if one was asked for.
     graph: Option<Graph>,
+    /// The buffers that the launches bind, which must all be live when the recording runs.
     buffers: Vec<BufferId>,
 }
 
 impl CudaDriver {
-    pub fn open(adapter: &Adapter, device: &Device) -> Result<Self> {
+    fn open(adapter: &Adapter, device: &Device) -> Result<Self> {
         let context = Context::retain(device.handle)?;
         Ok(Self {
             target: adapter.target,
             compiler: device.compiler.clone(),
-            overlaps: device.overlaps,
-            recordings: Table::new("recording"),
-            kernels: Table::new("kernel"),
+            has_dependent_launch: device.has_dependent_launch,
+            recordings: HandleTable::new("recording"),
+            kernels: HandleTable::new("kernel"),
             buffers: Buffers::new(adapter.total_bytes),
             stream: context.enter(Stream::new)?,
             context,
         })
     }
 
+    /// Resolves a dispatch's kernel and bindings to a function and device addresses.
     fn prepare(&self, dispatch: &Dispatch) -> Result<Launch> {
         let kernel = self.kernels.get(dispatch.kernel.0)?;
-        let bound = self.buffers.bound(dispatch, &kernel.name, kernel.buffers)?;
-        let addresses = bound.into_iter().map(|(memory, bytes)| memory.get() + bytes.start as u64).collect();
+        let bindings_of = self.buffers.bindings_of(dispatch, &kernel.name, kernel.buffers)?;
+        let addresses = bindings_of.into_iter().map(|(memory, bytes)| memory.get() + bytes.start as u64).collect();
         Ok(Launch::new(kernel, addresses, dispatch.grid))
     }
 
-    /// Makes it safe to drop anything. A lost device is reported by the next call that can.
-    fn settle(&mut self) {
+    /// Waits for all queued work, so that anything may be dropped. A lost device is reported by the next call that can
+    /// fail.
+    fn wait_until_idle(&mut self) {
         if self.finish().is_err() {
             _ = self.context.make_current();
         }
@@ -67,39 +92,41 @@ impl Driver for CudaDriver {
     }
 
     fn free(&mut self, buffer: BufferId) {
-        self.settle();
+        self.wait_until_idle();
         self.buffers.remove(buffer);
     }
 
     fn write(&mut self, buffer: BufferId, offset: usize, bytes: &[u8]) -> Result<()> {
-        let memory = self.buffers.holding(buffer, offset, bytes.len())?;
+        let memory = self.buffers.containing(buffer, offset, bytes.len())?;
         self.context.enter(|| self.stream.write(memory.get() + offset as u64, bytes))
     }
 
     fn copy(&mut self, from: &Binding, to: BufferId, offset: usize) -> Result<()> {
-        let (source, target) = self.buffers.copyable(from, to, offset)?;
-        let (source, target) = (source.get() + from.bytes.start as u64, target.get() + offset as u64);
+        let (source, target) = self.buffers.for_copy(from, to, offset)?;
+        let source = source.get() + from.bytes.start as u64;
+        let target = target.get() + offset as u64;
         self.context.enter(|| self.stream.copy(source, target, from.bytes.len()))
     }
 
     fn read(&mut self, from: &Binding, out: &mut [u8]) -> Result<()> {
-        let memory = self.buffers.readable(from, out)?;
+        let memory = self.buffers.for_read(from, out)?;
         self.context.enter(|| self.stream.read(memory.get() + from.bytes.start as u64, out))
     }
 
     fn compile(&mut self, sources: &[&Source], progress: &(dyn Fn(usize) + Sync)) -> Result<Vec<KernelId>> {
-        let (context, compiler) = (&self.context, &self.compiler);
+        let context = &self.context;
+        let compiler = &self.compiler;
         // Loading is parallel too, because that is where PTX is compiled.
         let load = |source: &Source| context.enter(|| Kernel::load(source, &compiler.image(source)?));
         let kernels = context.enter(|| compile_all(sources, progress, load))?;
         Ok(kernels.into_iter().map(|kernel| KernelId(self.kernels.insert(kernel))).collect())
     }
 
-    fn record(&mut self, dispatches: Vec<Dispatch>, replay: Option<[u32; 2]>) -> Result<RecordingId> {
+    fn record(&mut self, dispatches: Vec<Dispatch>, graph_rows: Option<[u32; 2]>) -> Result<RecordingId> {
         let launches = dispatches.iter().map(|dispatch| self.prepare(dispatch)).collect::<Result<Vec<_>>>()?;
-        let chain = |rows| Graph::new(&launches, rows, self.overlaps, &self.stream);
-        let graph = self.context.enter(|| replay.map_or(Ok(None), chain))?;
-        Ok(RecordingId(self.recordings.insert(Recording { launches, graph, buffers: buffers_of(&dispatches) })))
+        let build_graph = |rows| Graph::new(&launches, rows, self.has_dependent_launch, &self.stream);
+        let graph = self.context.enter(|| graph_rows.map_or(Ok(None), build_graph))?;
+        Ok(RecordingId(self.recordings.insert(Recording { launches, graph, buffers: bound_buffers(&dispatches) })))
     }
 
     fn forget(&mut self, recording: RecordingId) {
@@ -110,10 +137,10 @@ impl Driver for CudaDriver {
 
     fn run(&mut self, recording: RecordingId, rows: [u32; 2]) -> Result<()> {
         let Recording { launches, graph, buffers } = self.recordings.get(recording.0)?;
-        self.buffers.all_exist(buffers)?;
+        self.buffers.check_live(buffers)?;
         self.context.enter(|| match graph {
-            Some(graph) if graph.covers(rows) => graph.queue(&self.stream),
-            _ => launches.iter().try_for_each(|launch| launch.queue(&self.stream, rows)),
+            Some(graph) if graph.covers(rows) => graph.enqueue(&self.stream),
+            _ => launches.iter().try_for_each(|launch| launch.enqueue(&self.stream, rows)),
         })
     }
 
@@ -124,6 +151,6 @@ impl Driver for CudaDriver {
 
 impl Drop for CudaDriver {
     fn drop(&mut self) {
-        self.settle();
+        self.wait_until_idle();
     }
 }

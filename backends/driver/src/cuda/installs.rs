@@ -1,28 +1,29 @@
-//! The places where people have NVRTC.
+//! Searches for NVRTC where people install it: CUDA toolkits, conda environments and pip packages.
 
 use std::env;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-/// Names the library, or its folder. No other is then looked for.
+/// The environment variable that names the library or its folder. If it is set, no other place is searched.
 pub(super) const VARIABLE: &str = "TENSORWELD_NVRTC";
 
-/// Newest first.
+/// The library's file names, newest version first.
 const NAMES: [&str; 2] =
     if cfg!(windows) { ["nvrtc64_130_0.dll", "nvrtc64_120_0.dll"] } else { ["libnvrtc.so.13", "libnvrtc.so.12"] };
 
 /// The variables that name a toolkit, a conda environment or a Python one.
 const PREFIX_VARIABLES: [&str; 5] = ["CUDA_PATH", "CUDA_HOME", "VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONUSERBASE"];
 
-/// Where one kind of system keeps libraries. All are patterns.
+/// Where one kind of operating system keeps libraries. Every path is a glob pattern.
 struct Layout {
     /// The folders of libraries under a prefix.
     folders: &'static [&'static str],
     /// The folders of Python's packages under a prefix.
     packages: &'static [&'static str],
-    /// The folders of libraries under those.
+    /// The folders of libraries under a folder of Python's packages.
     in_packages: &'static [&'static str],
-    /// Prefixes that `PATH` does not lead to, each under the folder that a variable names.
+    /// Prefixes that `PATH` does not lead to. Each is an environment variable, and a pattern under the folder that it
+    /// names.
     prefixes: &'static [(&'static str, &'static str)],
 }
 
@@ -53,10 +54,10 @@ const WINDOWS: Layout = Layout {
     ],
 };
 
-/// The Pythons of pyenv and of asdf, beside the folder of shims that is in `PATH`.
+/// Where pyenv and asdf keep their Pythons, relative to the parent of the folder of shims that is in `PATH`.
 const BESIDE_SHIMS: [&str; 2] = ["versions/*", "installs/python/*"];
 
-/// Libraries to try, in order. A bare name is left to the system's loader.
+/// The libraries to try, in order. A bare file name is left to the system's loader.
 pub(super) fn candidates() -> Vec<PathBuf> {
     if let Some(chosen) = env::var_os(VARIABLE).filter(|path| !path.is_empty()) {
         let chosen = std::path::absolute(&chosen).unwrap_or_else(|_| chosen.into());
@@ -80,7 +81,7 @@ pub(super) fn builtins_beside(library: &Path) -> Vec<PathBuf> {
 }
 
 impl Layout {
-    /// `variable` reads the environment.
+    /// The prefixes under which NVRTC may be installed. `variable` reads an environment variable.
     fn prefixes(&self, variable: impl Fn(&str) -> Option<OsString>) -> Vec<PathBuf> {
         let mut prefixes: Vec<_> = PREFIX_VARIABLES.into_iter().filter_map(&variable).map(PathBuf::from).collect();
         // This finds the Python that `pip` installs into, whether or not an environment is active.
@@ -105,7 +106,9 @@ impl Layout {
     }
 
     fn libraries_under(&self, prefix: &Path) -> Vec<PathBuf> {
-        let all = |folder: &Path, patterns: &[&str]| Vec::from_iter(patterns.iter().flat_map(|it| matches(folder, it)));
+        let all = |folder: &Path, patterns: &[&str]| {
+            Vec::from_iter(patterns.iter().flat_map(|pattern| matches(folder, pattern)))
+        };
         let mut folders = all(prefix, self.folders);
         folders.extend(all(prefix, self.packages).iter().flat_map(|packages| all(packages, self.in_packages)));
         folders.iter().flat_map(|folder| libraries_in(folder)).collect()
@@ -116,6 +119,7 @@ fn libraries_in(folder: &Path) -> impl Iterator<Item = PathBuf> {
     NAMES.map(|name| folder.join(name)).into_iter().filter(|library| library.is_file())
 }
 
+/// The paths under `folder` that match a glob pattern.
 fn matches(folder: &Path, pattern: &str) -> Vec<PathBuf> {
     let pattern = format!("{}/{pattern}", glob::Pattern::escape(&folder.to_string_lossy()));
     // Collecting the components gives the system's own separators, which Windows' loader insists on.

@@ -1,4 +1,4 @@
-//! Loads kernels, and launches them one by one or as a graph. Everything here needs the context to be current.
+//! Loads kernels, and launches them one by one or as a CUDA graph. Everything here needs the context to be current.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString, c_void};
@@ -13,40 +13,42 @@ use super::api::{self, Owned, check, describe, error};
 use super::stream::Stream;
 use crate::{Error, Grid, Result, Source};
 
-/// A kernel must ask for shared memory beyond this.
-const PLAIN_SHARED_BYTES: usize = 48 << 10;
+/// The shared memory that a kernel may use without opting in to more.
+const DEFAULT_SHARED_BYTES: usize = 48 << 10;
 const GRAPH: &str = "a graph of launches";
-/// A programmatic edge from the programmatic port: the second launch starts once every cube of the first allows it.
-const EARLY_EDGE: CUgraphEdgeData = CUgraphEdgeData { from_port: 1, to_port: 0, type_: 1, reserved: [0; 5] };
+/// An edge for programmatic dependent launch: the second kernel starts once every cube of the first allows it.
+const PROGRAMMATIC_EDGE: CUgraphEdgeData = CUgraphEdgeData { from_port: 1, to_port: 0, type_: 1, reserved: [0; 5] };
 
+/// A kernel that is loaded on the device.
 pub(super) struct Kernel {
     pub name: String,
+    /// The number of buffers that the kernel takes.
     pub buffers: usize,
-    entry: Entry,
+    function: Function,
     _module: Owned<CUmodule>,
 }
 
-/// What every launch of a kernel has in common. It is valid while the kernel lives.
+/// What every launch of a kernel has in common. It is valid while its [`Kernel`] lives.
 #[derive(Clone, Copy)]
-struct Entry {
-    function: CUfunction,
+struct Function {
+    handle: CUfunction,
     units: u32,
     shared_bytes: u32,
     starts_early: bool,
 }
 
 // SAFETY: A function belongs to a context, not to a thread.
-unsafe impl Send for Entry {}
+unsafe impl Send for Function {}
 
 impl Kernel {
-    /// Loads what the compiler made of `source`.
+    /// Loads `image`, which is what the compiler made of `source`.
     pub fn load(source: &Source, image: &[u8]) -> Result<Self> {
         let module = load_module(source, image)?;
         let name = CString::new(source.name.as_str()).unwrap_or_default();
         let mut function = ptr::null_mut();
         // SAFETY: The module is live, and the name is terminated. This also loads the code, which is otherwise put off.
         let mut result = unsafe { api::cuModuleGetFunction(&mut function, module.get(), name.as_ptr()) };
-        if result == CUresult::CUDA_SUCCESS && source.shared_bytes > PLAIN_SHARED_BYTES {
+        if result == CUresult::CUDA_SUCCESS && source.shared_bytes > DEFAULT_SHARED_BYTES {
             let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             // SAFETY: The function is live.
             result = unsafe { api::cuFuncSetAttribute(function, limit, source.shared_bytes as i32) };
@@ -55,8 +57,8 @@ impl Kernel {
             return Err(load_error(source, result, ""));
         }
         let &Source { units, shared_bytes, starts_early, .. } = source;
-        let entry = Entry { function, units, shared_bytes: shared_bytes as u32, starts_early };
-        Ok(Self { name: source.name.clone(), buffers: source.buffers.len(), entry, _module: module })
+        let function = Function { handle: function, units, shared_bytes: shared_bytes as u32, starts_early };
+        Ok(Self { name: source.name.clone(), buffers: source.buffers.len(), function, _module: module })
     }
 }
 
@@ -66,7 +68,9 @@ fn load_module(source: &Source, image: &[u8]) -> Result<Owned<CUmodule>> {
     let mut values = [log.as_mut_ptr().cast(), ptr::without_provenance_mut(log.len() - 1)];
     // SAFETY: The image is NVRTC's whole output, and the log is as long as the options say.
     let module = unsafe {
-        let (image, options, values) = (image.as_ptr().cast(), options.as_mut_ptr(), values.as_mut_ptr());
+        let image = image.as_ptr().cast();
+        let options = options.as_mut_ptr();
+        let values = values.as_mut_ptr();
         Owned::new(|module| api::cuModuleLoadDataEx(module, image, 2, options, values), api::cuModuleUnload)
     };
     let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
@@ -93,9 +97,9 @@ fn load_error(source: &Source, failure: CUresult, log: &str) -> Error {
 
 /// A kernel with its arguments. The kernel and the buffers must outlive every use of it.
 pub(super) struct Launch {
-    entry: Entry,
+    function: Function,
     grid: Grid,
-    /// Names it in errors.
+    /// Names the launch in errors.
     purpose: String,
     /// One pointer to each address, which is how CUDA takes arguments.
     arguments: Vec<*mut c_void>,
@@ -106,18 +110,20 @@ pub(super) struct Launch {
 unsafe impl Send for Launch {}
 
 impl Launch {
-    /// There is an address for each of the kernel's buffers.
+    /// `addresses` has the device address of each of the kernel's buffers.
     pub fn new(kernel: &Kernel, mut addresses: Vec<CUdeviceptr>, grid: Grid) -> Self {
         let first = addresses.as_mut_ptr();
-        let arguments = (0..addresses.len()).map(|at| first.wrapping_add(at).cast()).collect();
+        let arguments = (0..addresses.len()).map(|index| first.wrapping_add(index).cast()).collect();
         let purpose = format!("a launch of kernel {}", kernel.name);
-        Self { entry: kernel.entry, grid, purpose, arguments, _addresses: addresses }
+        Self { function: kernel.function, grid, purpose, arguments, _addresses: addresses }
     }
 
-    pub fn queue(&self, stream: &Stream, rows: [u32; 2]) -> Result<()> {
+    /// Queues the launch for these row counts. With no cubes, it does nothing.
+    pub fn enqueue(&self, stream: &Stream, rows: [u32; 2]) -> Result<()> {
         let [x @ 1..=u32::MAX, y, z] = self.grid.cubes(rows) else { return Ok(()) };
-        let Entry { function, units, shared_bytes, .. } = self.entry;
-        let (stream, arguments) = (stream.handle(), self.arguments.as_ptr().cast_mut());
+        let Function { handle: function, units, shared_bytes, .. } = self.function;
+        let stream = stream.handle();
+        let arguments = self.arguments.as_ptr().cast_mut();
         // SAFETY: The kernel takes these pointers and nothing else. They are only read, and only during the call.
         let result = unsafe {
             api::cuLaunchKernel(function, x, y, z, units, 1, 1, shared_bytes, stream, arguments, ptr::null_mut())
@@ -125,18 +131,18 @@ impl Launch {
         check(result, &self.purpose)
     }
 
-    /// `None` if there are no cubes.
+    /// The launch as a node of a CUDA graph, or `None` if it has no cubes for these row counts.
     fn node(&self, rows: [u32; 2]) -> Option<CUDA_KERNEL_NODE_PARAMS> {
         let [x @ 1..=u32::MAX, y, z] = self.grid.cubes(rows) else { return None };
         Some(CUDA_KERNEL_NODE_PARAMS {
-            func: self.entry.function,
+            func: self.function.handle,
             gridDimX: x,
             gridDimY: y,
             gridDimZ: z,
-            blockDimX: self.entry.units,
+            blockDimX: self.function.units,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: self.entry.shared_bytes,
+            sharedMemBytes: self.function.shared_bytes,
             kernelParams: self.arguments.as_ptr().cast_mut(),
             extra: ptr::null_mut(),
             kern: ptr::null_mut(),
@@ -145,15 +151,22 @@ impl Launch {
     }
 }
 
-/// A chain of launches for fixed row counts, which one call queues.
+/// A CUDA graph: a chain of launches for fixed row counts, which one call queues.
 pub(super) struct Graph {
     executable: Owned<CUgraphExec>,
     rows: [u32; 2],
 }
 
 impl Graph {
-    /// Built node by node, because capturing a stream forbids calls that other threads may be making.
-    pub fn new(launches: &[Launch], rows: [u32; 2], overlaps: bool, stream: &Stream) -> Result<Option<Self>> {
+    /// Builds the graph, or returns `None` if no launch has any cubes.
+    ///
+    /// It is built node by node, because capturing a stream forbids calls that other threads may be making.
+    pub fn new(
+        launches: &[Launch],
+        rows: [u32; 2],
+        has_dependent_launch: bool,
+        stream: &Stream,
+    ) -> Result<Option<Self>> {
         // SAFETY: The second function destroys what the first creates.
         let graph = unsafe { Owned::new(|graph| api::cuGraphCreate(graph, 0), api::cuGraphDestroy) };
         let graph = graph.map_err(|failure| error(failure, GRAPH, 0))?;
@@ -161,7 +174,7 @@ impl Graph {
         let mut last = None;
         for launch in launches {
             let Some(parameters) = launch.node(rows) else { continue };
-            let overlapped = last.take_if(|_| overlaps && launch.entry.starts_early);
+            let overlapped = last.take_if(|_| has_dependent_launch && launch.function.starts_early);
             let (after, count) = last.as_ref().map_or((ptr::null(), 0), |node| (ptr::from_ref(node), 1));
             let mut node = ptr::null_mut();
             // SAFETY: The dependency is a node of this graph, and the arguments are copied during the call.
@@ -169,7 +182,9 @@ impl Graph {
             check(result, &launch.purpose)?;
             if let Some(earlier) = overlapped {
                 // SAFETY: The driver has the function, and each of the three lists has one entry.
-                check(unsafe { api::cuGraphAddDependencies_v2(graph.get(), &earlier, &node, &EARLY_EDGE, 1) }, GRAPH)?;
+                let result =
+                    unsafe { api::cuGraphAddDependencies_v2(graph.get(), &earlier, &node, &PROGRAMMATIC_EDGE, 1) };
+                check(result, GRAPH)?;
             }
             last = Some(node);
         }
@@ -179,7 +194,10 @@ impl Graph {
 
         // SAFETY: The second function destroys what the first creates, which does not need the graph afterwards.
         let executable = unsafe {
-            Owned::new(|made| api::cuGraphInstantiateWithFlags(made, graph.get(), 0), api::cuGraphExecDestroy)
+            Owned::new(
+                |executable| api::cuGraphInstantiateWithFlags(executable, graph.get(), 0),
+                api::cuGraphExecDestroy,
+            )
         };
         let executable = executable.map_err(|failure| error(failure, GRAPH, 0))?;
         // SAFETY: Both are live. The first launch would otherwise allocate the graph's memory on the device.
@@ -187,12 +205,12 @@ impl Graph {
         Ok(Some(Self { executable, rows }))
     }
 
-    /// Whether it has the cubes for these row counts.
+    /// Whether the graph launches enough cubes for these row counts.
     pub fn covers(&self, rows: [u32; 2]) -> bool {
         rows[0] <= self.rows[0] && rows[1] <= self.rows[1]
     }
 
-    pub fn queue(&self, stream: &Stream) -> Result<()> {
+    pub fn enqueue(&self, stream: &Stream) -> Result<()> {
         // SAFETY: Both are live, as are the kernels and buffers of its launches.
         check(unsafe { api::cuGraphLaunch(self.executable.get(), stream.handle()) }, GRAPH)
     }

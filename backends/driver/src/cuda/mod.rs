@@ -10,5 +10,4 @@ mod launch;
 mod nvrtc;
 mod stream;
 
-pub(crate) use discovery::{Device, adapters};
-pub(crate) use driver::CudaDriver;
+pub(crate) use discovery::adapters;

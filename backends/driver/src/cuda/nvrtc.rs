@@ -14,23 +14,24 @@ use libloading::Library;
 use super::api::Version;
 use super::installs;
 
-/// 0 for success. Newer libraries add values, so this is no enum.
+/// NVRTC's result code, which is 0 for success. Newer libraries add values, so it is not an enum.
 type Status = c_int;
 type Texts = *const *const c_char;
 
-/// What a compilation gives.
+/// What NVRTC compiles a kernel to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Form {
+pub(super) enum OutputFormat {
     /// Machine code.
     Cubin,
     /// Assembly, which the driver compiles further.
     Ptx,
 }
 
+/// The functions of one loaded NVRTC library.
 #[derive(Debug)]
 pub(super) struct Nvrtc {
     pub version: Version,
-    /// The compute capabilities that it compiles for.
+    /// The compute capabilities that this library compiles for.
     pub capabilities: Vec<Version>,
     create: unsafe extern "C" fn(*mut Program, *const c_char, *const c_char, c_int, Texts, Texts) -> Status,
     compile: unsafe extern "C" fn(Program, c_int, Texts) -> Status,
@@ -49,7 +50,7 @@ struct Output {
 }
 
 impl Nvrtc {
-    /// Loads it for the rest of the process.
+    /// Loads the library at `path`, and keeps it loaded for the rest of the process.
     pub fn load(path: &Path) -> Result<Self, String> {
         for builtins in installs::builtins_beside(path) {
             // If the one that is needed fails to load, the first compilation says so.
@@ -76,9 +77,10 @@ impl Nvrtc {
     }
 
     /// Compiles a translation unit, on any thread. PTX ends with a zero. The error is the compiler's log.
-    pub fn compile(&self, name: &str, text: &str, options: &[&str], form: Form) -> Result<Vec<u8>, String> {
+    pub fn compile(&self, name: &str, text: &str, options: &[&str], format: OutputFormat) -> Result<Vec<u8>, String> {
         let terminated = |text: &str| CString::new(text).map_err(|cause| cause.to_string());
-        let (file, text) = (terminated(&format!("{name}.cu"))?, terminated(text)?);
+        let file = terminated(&format!("{name}.cu"))?;
+        let text = terminated(text)?;
         let options = options.iter().copied().map(terminated).collect::<Result<Vec<_>, _>>()?;
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
 
@@ -88,7 +90,7 @@ impl Nvrtc {
         // SAFETY: The program is live, and there are this many terminated options.
         let compiled = self.check(unsafe { (self.compile)(program, options.len() as c_int, options.as_ptr()) });
         let result = match compiled {
-            Ok(()) => self.fetch(program, if form == Form::Cubin { &self.cubin } else { &self.ptx }),
+            Ok(()) => self.fetch(program, if format == OutputFormat::Cubin { &self.cubin } else { &self.ptx }),
             Err(status) => {
                 let log = self.fetch(program, &self.log).unwrap_or_default();
                 Err(format!("{}{status}", String::from_utf8_lossy(&log).trim_end_matches('\0')))
@@ -129,6 +131,8 @@ fn loader_message(error: libloading::Error) -> String {
     error.source().map_or_else(|| error.to_string(), ToString::to_string)
 }
 
+/// Looks up a function in the library.
+///
 /// # Safety
 ///
 /// `F` must be the function's type.
@@ -139,7 +143,8 @@ unsafe fn function<F: Copy>(library: &'static Library, name: &str) -> Result<F, 
 
 fn version(library: &'static Library) -> Result<Version, String> {
     type Query = unsafe extern "C" fn(*mut c_int, *mut c_int) -> Status;
-    let (mut major, mut minor) = (0, 0);
+    let mut major = 0;
+    let mut minor = 0;
     // SAFETY: It has this type, and writes two integers.
     let status = unsafe { function::<Query>(library, "nvrtcVersion")?(&mut major, &mut minor) };
     (status == 0).then_some(Version { major, minor }).ok_or_else(|| "it does not tell its version".into())

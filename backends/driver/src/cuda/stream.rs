@@ -9,26 +9,28 @@ use cudarc::driver::sys::{CUdeviceptr, CUevent, CUevent_flags, CUstream, CUstrea
 use super::api::{self, Owned, check, error};
 use crate::Result;
 
-/// The size of each pinned area, and so the most that one copy moves to or from the host.
-const AREA_BYTES: usize = 8 << 20;
+/// The size of each pinned staging buffer, and so the most that one copy moves to or from the host.
+const STAGING_BYTES: usize = 8 << 20;
 const STAGING: &str = "pinned host memory";
 const TRANSFER: &str = "a transfer";
 
 /// An allocation on the device. It may be dropped only when the stream is idle.
 pub(super) type Memory = Owned<CUdeviceptr>;
 
+/// A CUDA stream, with pinned staging buffers for its transfers.
 pub(super) struct Stream {
     handle: Owned<CUstream>,
-    /// The host fills one while the device drains the other.
-    uploads: [Upload; 2],
-    /// The bytes of the first that copies may still be reading.
+    /// Double buffering for uploads: the host fills the first while the device drains the second.
+    uploads: [StagingBuffer; 2],
+    /// The bytes of the first upload buffer that queued copies may still be reading.
     filled: usize,
     download: Owned<*mut c_void>,
 }
 
-struct Upload {
-    area: Owned<*mut c_void>,
-    /// Recorded after the last copy from the area.
+/// Pinned host memory from which uploads are copied.
+struct StagingBuffer {
+    buffer: Owned<*mut c_void>,
+    /// Recorded after the last copy from the staging buffer.
     drained: Owned<CUevent>,
 }
 
@@ -38,14 +40,19 @@ impl Stream {
         // SAFETY: The second function destroys what the first creates.
         let handle = unsafe { Owned::new(|stream| api::cuStreamCreate(stream, flags), api::cuStreamDestroy_v2) };
         let handle = handle.map_err(|failure| error(failure, "a stream", 0))?;
-        Ok(Self { handle, uploads: [Upload::new()?, Upload::new()?], filled: 0, download: pinned_area()? })
+        Ok(Self {
+            handle,
+            uploads: [StagingBuffer::new()?, StagingBuffer::new()?],
+            filled: 0,
+            download: pinned_buffer()?,
+        })
     }
 
     pub fn handle(&self) -> CUstream {
         self.handle.get()
     }
 
-    /// Zeros, on a multiple of 256 bytes.
+    /// Allocates zeroed device memory, aligned to 256 bytes.
     pub fn allocate(&self, bytes: usize, purpose: &str) -> Result<Memory> {
         // SAFETY: The second function frees what the first allocates.
         let memory = unsafe { Owned::new(|address| api::cuMemAlloc_v2(address, bytes), api::cuMemFree_v2) };
@@ -57,22 +64,23 @@ impl Stream {
 
     /// Queues a copy of `bytes` to an address on the device, and does not wait for it.
     pub fn write(&mut self, mut to: CUdeviceptr, bytes: &[u8]) -> Result<()> {
-        for piece in bytes.chunks(AREA_BYTES) {
-            if self.filled + piece.len() > AREA_BYTES {
-                self.switch_areas()?;
+        for chunk in bytes.chunks(STAGING_BYTES) {
+            if self.filled + chunk.len() > STAGING_BYTES {
+                self.swap_staging_buffers()?;
             }
-            let staged = self.uploads[0].area.get().wrapping_byte_add(self.filled);
-            // SAFETY: The piece fits in the area, in a part that no queued copy reads.
-            unsafe { ptr::copy_nonoverlapping(piece.as_ptr(), staged.cast(), piece.len()) };
-            self.filled += piece.len().next_multiple_of(256);
+            let staged = self.uploads[0].buffer.get().wrapping_byte_add(self.filled);
+            // SAFETY: The chunk fits in the staging buffer, in a part that no queued copy reads.
+            unsafe { ptr::copy_nonoverlapping(chunk.as_ptr(), staged.cast(), chunk.len()) };
+            self.filled += chunk.len().next_multiple_of(256);
             // SAFETY: That part stays as it is until the copy is known to be done.
-            check(unsafe { api::cuMemcpyHtoDAsync_v2(to, staged, piece.len(), self.handle()) }, TRANSFER)?;
-            to += piece.len() as u64;
+            check(unsafe { api::cuMemcpyHtoDAsync_v2(to, staged, chunk.len(), self.handle()) }, TRANSFER)?;
+            to += chunk.len() as u64;
         }
         Ok(())
     }
 
-    fn switch_areas(&mut self) -> Result<()> {
+    /// Waits until the device has drained the other staging buffer, and makes that the one to fill.
+    fn swap_staging_buffers(&mut self) -> Result<()> {
         // SAFETY: The stream and both events are live. An event that was never recorded counts as done.
         unsafe {
             check(api::cuEventRecord(self.uploads[0].drained.get(), self.handle()), TRANSFER)?;
@@ -97,13 +105,13 @@ impl Stream {
             return self.finish();
         }
         let staged = self.download.get();
-        for piece in out.chunks_mut(AREA_BYTES) {
-            // SAFETY: The piece fits in the area.
-            check(unsafe { api::cuMemcpyDtoHAsync_v2(staged, from, piece.len(), self.handle()) }, TRANSFER)?;
+        for chunk in out.chunks_mut(STAGING_BYTES) {
+            // SAFETY: The chunk fits in the staging buffer.
+            check(unsafe { api::cuMemcpyDtoHAsync_v2(staged, from, chunk.len(), self.handle()) }, TRANSFER)?;
             self.finish()?;
             // SAFETY: The copy has finished, and wrote this many bytes.
-            unsafe { ptr::copy_nonoverlapping(staged.cast(), piece.as_mut_ptr(), piece.len()) };
-            from += piece.len() as u64;
+            unsafe { ptr::copy_nonoverlapping(staged.cast(), chunk.as_mut_ptr(), chunk.len()) };
+            from += chunk.len() as u64;
         }
         Ok(())
     }
@@ -116,17 +124,17 @@ impl Stream {
     }
 }
 
-impl Upload {
+impl StagingBuffer {
     fn new() -> Result<Self> {
         let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         // SAFETY: The second function destroys what the first creates.
         let event = unsafe { Owned::new(|event| api::cuEventCreate(event, flags), api::cuEventDestroy_v2) };
-        Ok(Self { area: pinned_area()?, drained: event.map_err(|failure| error(failure, "an event", 0))? })
+        Ok(Self { buffer: pinned_buffer()?, drained: event.map_err(|failure| error(failure, "an event", 0))? })
     }
 }
 
-fn pinned_area() -> Result<Owned<*mut c_void>> {
+fn pinned_buffer() -> Result<Owned<*mut c_void>> {
     // SAFETY: The second function frees what the first allocates.
-    let area = unsafe { Owned::new(|area| api::cuMemHostAlloc(area, AREA_BYTES, 0), api::cuMemFreeHost) };
-    area.map_err(|failure| error(failure, STAGING, AREA_BYTES))
+    let buffer = unsafe { Owned::new(|buffer| api::cuMemHostAlloc(buffer, STAGING_BYTES, 0), api::cuMemFreeHost) };
+    buffer.map_err(|failure| error(failure, STAGING, STAGING_BYTES))
 }

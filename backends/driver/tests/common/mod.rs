@@ -1,4 +1,4 @@
-//! A small kernel in each language, and shorthands for driving it.
+//! A small kernel in each language, and helpers that run it.
 
 use tensorweld_driver::{Access, Binding, BufferId, Dispatch, Driver, Grid, KernelId, Language, Source};
 
@@ -9,24 +9,24 @@ const WGSL: &str = "
 @group(0) @binding(0) var<storage, read> addend: array<u32>;
 @group(0) @binding(1) var<storage, read_write> input: array<u32>;
 @group(0) @binding(2) var<storage, read_write> output: array<u32>;
-var<workgroup> board: array<u32, 256>;
+var<workgroup> tile: array<u32, 256>;
 @compute @workgroup_size(256)
 fn mirror(@builtin(local_invocation_index) unit: u32, @builtin(workgroup_id) cube: vec3<u32>) {
-    board[unit] = input[cube.x * 256 + unit];
+    tile[unit] = input[cube.x * 256 + unit];
     workgroupBarrier();
-    output[cube.x * 256 + unit] = board[255 - unit] + addend[0];
+    output[cube.x * 256 + unit] = tile[255 - unit] + addend[0];
 }";
 
 const CUDA: &str = r#"
 extern "C" __global__ void mirror(const unsigned* addend, const unsigned* input, unsigned* output) {
   extern __shared__ __align__(16) unsigned char dynamic_shared_mem[];
-  unsigned* board = reinterpret_cast<unsigned*>(dynamic_shared_mem);
-  board[threadIdx.x] = input[blockIdx.x * 256 + threadIdx.x];
+  unsigned* tile = reinterpret_cast<unsigned*>(dynamic_shared_mem);
+  tile[threadIdx.x] = input[blockIdx.x * 256 + threadIdx.x];
   __syncthreads();
-  output[blockIdx.x * 256 + threadIdx.x] = board[255 - threadIdx.x] + addend[0];
+  output[blockIdx.x * 256 + threadIdx.x] = tile[255 - threadIdx.x] + addend[0];
 }"#;
 
-/// Reverses each row and adds a constant.
+/// The test kernel, which reverses each row through shared memory and adds a constant.
 pub fn mirror(language: Language) -> Source {
     Source {
         name: "mirror".into(),
@@ -39,13 +39,18 @@ pub fn mirror(language: Language) -> Source {
     }
 }
 
-/// A launch with a cube for each row of the first count.
+/// A launch with a cube for each row of the first row count.
 pub fn dispatch(kernel: KernelId, bindings: &[&Binding]) -> Dispatch {
     let bindings = bindings.iter().copied().cloned().collect();
-    Dispatch { kernel, bindings, grid: Grid { count: 0, rows_per_cube: 1, fixed: [1, 1] }, work: Default::default() }
+    Dispatch {
+        kernel,
+        bindings,
+        grid: Grid { row_count_index: 0, rows_per_cube: 1, y: 1, z: 1 },
+        work: Default::default(),
+    }
 }
 
-/// A new buffer that holds these words.
+/// Allocates a buffer that holds these words.
 pub fn upload(driver: &mut dyn Driver, words: &[u32]) -> Binding {
     let buffer = driver.allocate(4 * words.len(), "a test").unwrap();
     driver.write(buffer, 0, bytemuck::cast_slice(words)).unwrap();

@@ -1,5 +1,5 @@
-// A warp streams a row through a ring of two stages, and a warpgroup multiplies each stage by ones. Tests spoil one line at
-// a time. A stage is 8 columns of 16 halves, which all equal the stage's number plus one.
+// A producer warp streams a row through a ring of two stages, and a consumer warpgroup multiplies each stage by ones.
+// Tests break one line at a time. A stage is 8 columns of 16 halves, which all equal the stage's number plus one.
 constexpr int STAGES = 2, STAGE_BYTES = 256, ROUNDS = 4, CONSUMERS = 4;
 
 #define DEVICE __device__ __forceinline__
@@ -22,15 +22,15 @@ DEVICE void copy(unsigned to, const char* from, int bytes, unsigned barrier) {
                ::"r"(to), "l"(from), "r"(bytes), "r"(barrier));
 }
 
-DEVICE void start_product(float (&d)[4], const unsigned* a, unsigned stage) {
+DEVICE void start_wgmma(float (&d)[4], const unsigned* a, unsigned stage) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%0, %1, %2, %3}, {%4, %5, %6, %7}, %8, 1, 1, 1, 0;"
                : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(stage >> 4 | 8ull << 16));
   asm volatile("wgmma.commit_group.sync.aligned;");
 }
 
-DEVICE void fence_products() { asm volatile("wgmma.fence.sync.aligned;"); }
-DEVICE void await_products() { asm volatile("wgmma.wait_group.sync.aligned 0;"); }
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;"); }
+DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;"); }
 DEVICE void await_inputs() { asm volatile("griddepcontrol.wait;"); }
 
 extern "C" __global__ void pipeline(const char* input, float* output) {
@@ -45,10 +45,10 @@ extern "C" __global__ void pipeline(const char* input, float* output) {
     if (threadIdx.x != 32 * CONSUMERS) return;
     await_inputs();
     for (int round = 0; round < ROUNDS; round++) {
-      const int slot = round % STAGES;
-      await(empty + 8 * slot, round / STAGES % 2 ^ 1);
-      expect(full + 8 * slot, STAGE_BYTES);
-      copy(stages + slot * STAGE_BYTES, input + round * STAGE_BYTES, STAGE_BYTES, full + 8 * slot);
+      const int stage_index = round % STAGES;
+      await(empty + 8 * stage_index, round / STAGES % 2 ^ 1);
+      expect(full + 8 * stage_index, STAGE_BYTES);
+      copy(stages + stage_index * STAGE_BYTES, input + round * STAGE_BYTES, STAGE_BYTES, full + 8 * stage_index);
     }
     return;
   }
@@ -57,12 +57,12 @@ extern "C" __global__ void pipeline(const char* input, float* output) {
   unsigned ones[4] = {0x3c003c00, 0x3c003c00, 0x3c003c00, 0x3c003c00};
   float sums[4] = {};
   for (int round = 0; round < ROUNDS; round++) {
-    const int slot = round % STAGES;
-    await(full + 8 * slot, round / STAGES % 2);
-    fence_products();
-    start_product(sums, ones, stages + slot * STAGE_BYTES);
-    await_products();
-    if (threadIdx.x % 32 == 0) arrive(empty + 8 * slot);
+    const int stage_index = round % STAGES;
+    await(full + 8 * stage_index, round / STAGES % 2);
+    wgmma_fence();
+    start_wgmma(sums, ones, stages + stage_index * STAGE_BYTES);
+    wgmma_wait();
+    if (threadIdx.x % 32 == 0) arrive(empty + 8 * stage_index);
   }
   output[threadIdx.x] = sums[0];
 }

@@ -1,4 +1,4 @@
-//! A model's memory on the device, and what each operand of a launch is in it.
+//! A model's buffers on the device, and the binding of each operand of a launch.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -7,17 +7,19 @@ use tensorweld_codegen::{Bucket, Plan, StateItem};
 use tensorweld_driver::{Binding, BufferId, Driver, Result, Target};
 use tensorweld_graph::{Batch, Input, NodeId, Op};
 
-use crate::Compiled;
-use crate::kernels::table;
-use crate::lowering::state::Room;
-use crate::lowering::{MAX_COUNTERS, Operand};
+use crate::compiled::Compiled;
+use crate::definition::MAX_COUNTERS;
+use crate::kernels::batch_table;
+use crate::lowering::Operand;
+use crate::lowering::state::Capacity;
 
 /// A buffer that can be replaced by a larger one.
 #[derive(Default)]
-struct Growing(Option<Binding>);
+struct GrowableBuffer(Option<Binding>);
 
-impl Growing {
-    /// If the new buffer cannot be had, the old one stays.
+impl GrowableBuffer {
+    /// Makes the buffer hold at least `bytes`, copying its contents if it must `keep` them. If the allocation fails,
+    /// the old buffer stays.
     fn grow(&mut self, driver: &mut dyn Driver, bytes: usize, keep: bool, purpose: &str) -> Result<()> {
         let bytes = bytes.max(1).next_multiple_of(Target::ALIGNMENT);
         if self.0.as_ref().is_none_or(|old| old.bytes.end < bytes) {
@@ -37,15 +39,18 @@ impl Growing {
     }
 }
 
-/// Where the host's one write for each step puts things, in bytes. The table comes last, since its length varies.
-struct StepLayout {
+/// The byte ranges of the one buffer that the host writes for each forward pass. The batch table follows them, since
+/// its length varies.
+struct InputLayout {
     tokens: Range<usize>,
+    /// The three RoPE coordinates of each token.
     coordinates: Range<usize>,
 }
 
-impl StepLayout {
-    fn new(bounds: Bucket) -> Self {
-        let [tokens, coordinates] = [4, 12].map(|bytes| (bytes * bounds.tokens).next_multiple_of(Target::ALIGNMENT));
+impl InputLayout {
+    fn new(bucket: Bucket) -> Self {
+        let tokens = (4 * bucket.tokens).next_multiple_of(Target::ALIGNMENT);
+        let coordinates = (12 * bucket.tokens).next_multiple_of(Target::ALIGNMENT);
         Self { tokens: 0..tokens, coordinates: tokens..tokens + coordinates }
     }
 
@@ -54,132 +59,146 @@ impl StepLayout {
     }
 }
 
+/// All of a loaded model's buffers.
 pub(super) struct Buffers {
     weights: Vec<BufferId>,
-    /// In banks as large as a buffer can be.
+    /// The arena of activations, in banks that are each as large as a buffer can be.
     arena: Vec<BufferId>,
-    step: Growing,
-    /// Apart from the rest of a step, since text leaves them zero and need not send them.
-    vectors: Growing,
-    /// How many of their first floats may not be zero.
-    unclear: usize,
-    scratch: Growing,
-    counters: Growing,
-    /// What copies of state pass through, since wgpu cannot copy within one buffer.
-    relay: Growing,
-    state: HashMap<NodeId, Vec<Growing>>,
-    /// What the last step's write held.
+    /// The token ids, the coordinates and the batch table. See [`InputLayout`].
+    inputs: GrowableBuffer,
+    /// The input vectors, such as image embeddings. They are apart from `inputs`, since text leaves them zero and need
+    /// not send them.
+    vectors: GrowableBuffer,
+    /// The floats at the start of `vectors` that may not be zero.
+    dirty_vector_floats: usize,
+    scratch: GrowableBuffer,
+    counters: GrowableBuffer,
+    /// A bounce buffer for copies of state, since wgpu cannot copy within one buffer.
+    bounce: GrowableBuffer,
+    /// The banks of each KV cache or recurrent state.
+    state: HashMap<NodeId, Vec<GrowableBuffer>>,
+    /// The host's copy of `inputs`, which is kept so that a forward pass allocates nothing.
     staging: Vec<u32>,
 }
 
 impl Buffers {
-    /// Nothing can be bound until they have grown.
+    /// Allocates the buffers whose size is fixed. Nothing can be bound until [`grow`](Self::grow) has allocated the
+    /// others.
     pub fn new(driver: &mut dyn Driver, compiled: &Compiled, weights: Vec<BufferId>) -> Result<Self> {
-        let (total, bank) = (compiled.arena_bytes(), compiled.settings.target.buffer_bytes);
+        let total = compiled.arena_bytes();
+        let bank = compiled.settings.target.buffer_bytes;
         let arena = (0..total).step_by(bank).map(|start| driver.allocate(bank.min(total - start), "activations"));
         let arena = arena.collect::<Result<_>>()?;
-        let [step, mut vectors, scratch, mut counters, relay] = <[Growing; 5]>::default();
+        let mut vectors = GrowableBuffer::default();
+        let mut counters = GrowableBuffer::default();
         counters.grow(driver, 4 * MAX_COUNTERS, false, "counters")?;
         vectors.grow(driver, compiled.vector_bytes(), false, "images")?;
-        let unclear = compiled.vector_bytes() / 4;
+        let dirty_vector_floats = compiled.vector_bytes() / 4;
         Ok(Self {
             weights,
             arena,
-            step,
+            inputs: GrowableBuffer::default(),
             vectors,
-            unclear,
-            scratch,
+            dirty_vector_floats,
+            scratch: GrowableBuffer::default(),
             counters,
-            relay,
+            bounce: GrowableBuffer::default(),
             state: HashMap::new(),
             staging: Vec::new(),
         })
     }
 
-    /// Keeps the state that there is. Whether or not it succeeds, earlier bindings may be void.
-    pub fn grow(&mut self, driver: &mut dyn Driver, compiled: &Compiled, room: Room) -> Result<()> {
-        for (&id, declared) in &compiled.state.0 {
-            let (banks, banking) = (self.state.entry(id).or_default(), declared.banking);
-            let purpose = if declared.is_paged { "the key-value cache" } else { "the sequences' recurrent state" };
-            banks.resize_with(banking.banks, Growing::default);
-            for (nth, bank) in banks.iter_mut().enumerate() {
-                let items = room.items(declared.is_paged).saturating_sub(nth * banking.per_bank).min(banking.per_bank);
+    /// Grows the state and the scratch to `capacity`, keeping the state's contents. Whether or not it succeeds, earlier
+    /// bindings may be void.
+    pub fn grow(&mut self, driver: &mut dyn Driver, compiled: &Compiled, capacity: Capacity) -> Result<()> {
+        for (&id, state) in &compiled.state.states {
+            let banks = self.state.entry(id).or_default();
+            let banking = state.banking;
+            let purpose = if state.is_paged { "the key-value cache" } else { "the sequences' recurrent state" };
+            banks.resize_with(banking.banks, GrowableBuffer::default);
+            for (index, bank) in banks.iter_mut().enumerate() {
+                let items =
+                    capacity.items(state.is_paged).saturating_sub(index * banking.per_bank).min(banking.per_bank);
                 bank.grow(driver, items * banking.item_bytes, true, purpose)?;
             }
         }
-        self.relay.grow(driver, compiled.state.largest_item(), false, "copies of state")?;
-        let (scratch, longest) = (compiled.scratch(), room.pages.min(Room::of_context(compiled.settings).pages));
-        self.scratch.grow(driver, scratch.bytes + longest * scratch.page_bytes, false, "scratch")?;
+        self.bounce.grow(driver, compiled.state.largest_item(), false, "copies of state")?;
+        let scratch = compiled.scratch();
+        let max_pages = capacity.pages.min(Capacity::for_full_context(compiled.settings).pages);
+        self.scratch.grow(driver, scratch.bytes + max_pages * scratch.page_bytes, false, "scratch")?;
 
         // Sequences may share pages, so each may list as many as the longest has.
-        let bounds = compiled.rungs[compiled.rungs.len() - 1].plan.bucket;
-        let entries = longest * room.slots.min(bounds.tokens);
-        let bytes = StepLayout::new(bounds).coordinates.end + 4 * table::words(bounds.tokens, entries);
+        let bucket = compiled.max_bucket();
+        let entries = max_pages * capacity.slots.min(bucket.tokens);
+        let bytes = InputLayout::new(bucket).coordinates.end + 4 * batch_table::words(bucket.tokens, entries);
         self.staging.reserve((bytes / 4).saturating_sub(self.staging.len()));
-        self.step.grow(driver, bytes, false, "page tables")
+        self.inputs.grow(driver, bytes, false, "page tables")
     }
 
-    /// Each declaration's part of a slot or a page.
-    pub fn parts<'a>(&'a self, compiled: &'a Compiled, item: StateItem) -> impl Iterator<Item = Binding> + 'a {
+    /// The bytes of a slot or a page: one binding for each KV cache or recurrent state that has a part of it.
+    pub fn state_bindings<'a>(&'a self, compiled: &'a Compiled, item: StateItem) -> impl Iterator<Item = Binding> + 'a {
         let (StateItem::Slot(index) | StateItem::Page(index)) = item;
         let declarations =
-            compiled.state.0.iter().filter(move |(_, it)| it.is_paged == matches!(item, StateItem::Page(_)));
-        declarations.map(move |(id, declared)| {
-            let (per_bank, size) = (declared.banking.per_bank, declared.banking.item_bytes);
+            compiled.state.states.iter().filter(move |(_, state)| state.is_paged == matches!(item, StateItem::Page(_)));
+        declarations.map(move |(id, state)| {
+            let per_bank = state.banking.per_bank;
+            let size = state.banking.item_bytes;
             let start = index % per_bank * size;
             Binding { bytes: start..start + size, ..self.state[id][index / per_bank].whole() }
         })
     }
 
+    /// Copies a page or a slot over the one with the index `to`.
     pub fn copy(&self, driver: &mut dyn Driver, compiled: &Compiled, from: StateItem, to: usize) -> Result<()> {
         let to = if let StateItem::Slot(_) = from { StateItem::Slot(to) } else { StateItem::Page(to) };
-        for (from, to) in self.parts(compiled, from).zip(self.parts(compiled, to)) {
-            let relay = Binding { bytes: 0..from.bytes.len(), ..self.relay.whole() };
-            driver.copy(&from, relay.buffer, 0)?;
-            driver.copy(&relay, to.buffer, to.bytes.start)?;
+        for (from, to) in self.state_bindings(compiled, from).zip(self.state_bindings(compiled, to)) {
+            let bounce = Binding { bytes: 0..from.bytes.len(), ..self.bounce.whole() };
+            driver.copy(&from, bounce.buffer, 0)?;
+            driver.copy(&bounce, to.buffer, to.bytes.start)?;
         }
         Ok(())
     }
 
-    /// Sends a batch's inputs and its table.
-    pub fn write_step(
+    /// Sends a batch's inputs and its table to the device.
+    pub fn write_batch(
         &mut self,
         driver: &mut dyn Driver,
-        bounds: Bucket,
+        bucket: Bucket,
         batch: &Batch,
-        is_watched: bool,
+        is_observed: bool,
     ) -> Result<()> {
         self.write_vectors(driver, batch)?;
-        let layout = StepLayout::new(bounds);
+        let layout = InputLayout::new(bucket);
         self.staging.clear();
         for input in [Input::Tokens, Input::Coordinates] {
             self.staging.extend(bytemuck::cast_slice(batch.input(input)) as &[u32]);
             self.staging.resize(layout.input(input).end / 4, 0);
         }
-        table::write(batch, is_watched, &mut self.staging);
-        driver.write(self.step.whole().buffer, 0, bytemuck::cast_slice(&self.staging))
+        batch_table::write(batch, is_observed, &mut self.staging);
+        driver.write(self.inputs.whole().buffer, 0, bytemuck::cast_slice(&self.staging))
     }
 
     fn write_vectors(&mut self, driver: &mut dyn Driver, batch: &Batch) -> Result<()> {
-        let (buffer, given) = (self.vectors.whole().buffer, batch.input(Input::Vectors(0)));
+        let buffer = self.vectors.whole().buffer;
+        let given = batch.input(Input::Vectors(0));
         let given = if batch.has_vectors() { given } else { &[] };
-        if self.unclear > given.len() {
-            driver.write(buffer, 4 * given.len(), &vec![0; 4 * (self.unclear - given.len())])?;
+        if self.dirty_vector_floats > given.len() {
+            driver.write(buffer, 4 * given.len(), &vec![0; 4 * (self.dirty_vector_floats - given.len())])?;
         }
-        self.unclear = given.len();
+        self.dirty_vector_floats = given.len();
         if given.is_empty() { Ok(()) } else { driver.write(buffer, 0, bytemuck::cast_slice(given)) }
     }
 
-    /// The table, and then the operands.
+    /// The bindings of a launch: the batch table, and then the operands.
     pub fn bind(&self, compiled: &Compiled, plan: &Plan, operands: &[Operand]) -> Vec<Binding> {
-        let mut table = self.step.whole();
-        table.bytes.start = StepLayout::new(plan.bucket).coordinates.end;
+        let mut table = self.inputs.whole();
+        table.bytes.start = InputLayout::new(plan.bucket).coordinates.end;
         let mut bindings = vec![table];
         for operand in operands {
             match operand {
                 Operand::Value(id) => bindings.push(self.value(compiled, plan, *id)),
                 Operand::Stored(place) => bindings.push(place.binding(&self.weights)),
-                Operand::State(id) => bindings.extend(self.state[id].iter().map(Growing::whole)),
+                Operand::State(id) => bindings.extend(self.state[id].iter().map(GrowableBuffer::whole)),
                 Operand::Scratch => bindings.push(self.scratch.whole()),
                 Operand::ScratchFrom(start) => {
                     let whole = self.scratch.whole();
@@ -191,17 +210,19 @@ impl Buffers {
         bindings
     }
 
+    /// Where a node's value lies: in the arena, among the inputs, or with the constants.
     pub fn value(&self, compiled: &Compiled, plan: &Plan, id: NodeId) -> Binding {
         match (plan.place(id), &compiled.fused.graph[id].op) {
             (Some(words), _) => {
-                let (start, bank) = (4 * words.start, compiled.settings.target.buffer_bytes);
+                let start = 4 * words.start;
+                let bank = compiled.settings.target.buffer_bytes;
                 // Kernels read whole quads, so the padding is bound too.
                 let bytes = start % bank..start % bank + (4 * words.len()).next_multiple_of(Target::ALIGNMENT);
                 Binding { buffer: self.arena[start / bank], bytes }
             }
             (None, Op::Input(Input::Vectors(_), _)) => self.vectors.whole(),
             (None, Op::Input(input, _)) => {
-                Binding { bytes: StepLayout::new(plan.bucket).input(*input), ..self.step.whole() }
+                Binding { bytes: InputLayout::new(plan.bucket).input(*input), ..self.inputs.whole() }
             }
             (None, _) => compiled.store.constant(id).binding(&self.weights),
         }

@@ -1,68 +1,78 @@
-//! Runs one stage of a step: its launches, and the transfers at its ends.
+//! Runs one pipeline stage of a forward pass: its launches, and the transfers at its two ends.
 
 use std::time::Instant;
 
 use tensorweld_codegen::{Result, TransferBuffer, Work};
 use tensorweld_graph::Batch;
 
-use super::Gpu;
+use super::gpu::Gpu;
 use crate::failed;
 
 impl Gpu {
-    /// Replays the stage's recording. If values are watched, it goes step by step, since later ones reuse their memory.
-    pub(super) fn launch(&mut self, stage: usize) -> tensorweld_driver::Result<()> {
-        let (fused, (rung, rows)) = (&self.compiled.fused, self.last);
-        let Some(mut watch) = self.watch.take_if(|watch| !watch.wanted.is_empty()) else {
-            return self.driver.run(self.recordings[rung * fused.stages.len() + stage], rows);
+    /// Runs the stage's recording. If values are being captured, it runs one fused step at a time, since later steps
+    /// reuse their memory.
+    pub(super) fn launch_stage(&mut self, stage: usize) -> tensorweld_driver::Result<()> {
+        let fused = &self.compiled.fused;
+        let bucket = self.last_bucket;
+        let rows = self.last_rows;
+        let Some(mut observation) = self.observation.take_if(|observation| !observation.wanted.is_empty()) else {
+            return self.driver.run(self.recordings[bucket * fused.stages.len() + stage], rows);
         };
-        let rung = &self.compiled.rungs[rung];
-        for at in fused.stages[stage].clone() {
-            let dispatches = self.dispatches(rung, at);
+        let bucket = &self.compiled.buckets[bucket];
+        for step_index in fused.stages[stage].clone() {
+            let dispatches = self.dispatches(bucket, step_index);
             let recording = self.driver.record(dispatches, None)?;
             let ran = self.driver.run(recording, rows).and_then(|()| self.driver.finish());
             self.driver.forget(recording);
             ran?;
-            for &id in rung.launches.merges.fused.steps[at].writes.iter().filter(|id| watch.wanted.contains(id)) {
-                let binding = self.filled(id);
+            for &id in bucket.launches.merges.fused.steps[step_index]
+                .writes
+                .iter()
+                .filter(|id| observation.wanted.contains(id))
+            {
+                let binding = self.filled_binding(id);
                 let mut values = vec![0.0; binding.bytes.len() / 4];
                 if !values.is_empty() {
                     self.driver.read(&binding, bytemuck::cast_slice_mut(&mut values))?;
                 }
-                watch.values.insert(id, values);
+                observation.values.insert(id, values);
             }
         }
-        self.watch = Some(watch);
+        self.observation = Some(observation);
         Ok(())
     }
 
-    /// Does the step of this index, if it is a transfer in the direction of `is_sending`.
+    /// Runs the fused step at `step_index` if it is a transfer: a send if `is_sending`, and otherwise a receive.
     fn transfer(
         &mut self,
-        at: usize,
+        step_index: usize,
         is_sending: bool,
         transfers: &mut TransferBuffer<'_>,
     ) -> tensorweld_driver::Result<()> {
-        let step = &self.compiled.fused.steps[at];
+        let step = &self.compiled.fused.steps[step_index];
         let values = match step.work {
             Work::Send if is_sending => &step.reads,
             Work::Receive if !is_sending => &step.writes,
             _ => return Ok(()),
         };
-        if self.watch.is_some() {
+        if self.observation.is_some() {
             self.driver.finish()?;
         }
         let mut clock = Instant::now();
         for &id in values {
-            match (self.filled(id), bytemuck::cast_slice_mut(transfers.rows(id))) {
+            match (self.filled_binding(id), bytemuck::cast_slice_mut(transfers.rows(id))) {
                 (_, []) => {}
                 (binding, bytes) if is_sending => self.driver.read(&binding, bytes)?,
                 (binding, bytes) => self.driver.write(binding.buffer, binding.bytes.start, bytes)?,
             }
         }
-        self.watch.iter_mut().for_each(|watch| watch.lap(at, &mut clock));
+        if let Some(observation) = &mut self.observation {
+            observation.lap(step_index, &mut clock);
+        }
         Ok(())
     }
 
+    /// Receives the stage's inputs from `transfers`, launches its kernels, and sends its results on.
     pub(super) fn run_with_transfers(
         &mut self,
         batch: &Batch,
@@ -70,14 +80,14 @@ impl Gpu {
         transfers: &mut TransferBuffer<'_>,
     ) -> Result<()> {
         if stage == 0 {
-            self.begin(batch)?;
+            self.begin_batch(batch)?;
         }
         if self.compiled.fused.entry(stage) != batch.entry {
             return Ok(());
         }
         let steps = self.compiled.fused.stages[stage].clone();
         self.transfer(steps.start, false, transfers).map_err(failed)?;
-        self.launch(stage).map_err(failed)?;
+        self.launch_stage(stage).map_err(failed)?;
         self.transfer(steps.end - 1, true, transfers).map_err(failed)
     }
 }

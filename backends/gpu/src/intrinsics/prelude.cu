@@ -1,3 +1,6 @@
+// The intrinsics of `intrinsics/mod.rs` and `halves.rs`, in CUDA. A call always passes three words, so floats travel as
+// their bits and spare parameters have no name.
+
 __device__ __forceinline__ unsigned dot_bytes(unsigned a, unsigned b, unsigned sum) {
   unsigned result;
   asm("dp4a.s32.s32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(sum));
@@ -59,7 +62,7 @@ __device__ __forceinline__ unsigned count_arrival(unsigned* counters, unsigned a
 }
 #endif
 
-// Launches overlap from compute capability 9.0 on.
+// Programmatic dependent launch, by which launches overlap, exists from compute capability 9.0 on.
 __device__ __forceinline__ void admit_next_launch() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

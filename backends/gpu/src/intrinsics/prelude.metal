@@ -7,6 +7,8 @@ using namespace metal;
 #endif
 #pragma METAL fp contract(off)
 
+// The intrinsics of `intrinsics/mod.rs`. A call always passes three words, so floats travel as their bits.
+
 inline uint dot_bytes(uint a, uint b, uint sum) {
   const int4 terms = int4(as_type<char4>(a)) * int4(as_type<char4>(b));
   return sum + uint(terms.x + terms.y + terms.z + terms.w);

@@ -1,3 +1,5 @@
+// The intrinsics of `intrinsics/mod.rs`. A call always passes three words, so floats travel as their bits.
+
 fn dot_bytes(a: u32, b: u32, sum: u32) -> u32 {
     return sum + bitcast<u32>(dot4I8Packed(a, b));
 }

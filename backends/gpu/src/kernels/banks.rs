@@ -1,4 +1,5 @@
-//! One declaration's pages or slots, in as many buffers as the device's limit on their size requires.
+//! Reads and writes a KV cache or a recurrent state that is spread over several buffers, its *banks*, because a device
+//! limits the size of one buffer.
 
 use cubecl::prelude::*;
 use tensorweld_driver::Access;
@@ -6,25 +7,29 @@ use tensorweld_driver::Access;
 use crate::definition::Definition;
 use crate::intrinsics::displace_next_index;
 
-/// How items, which are pages or slots, are spread over buffers.
+/// How the *items* of a state, which are pages or slots, are spread over banks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Banking {
     pub item_bytes: usize,
-    /// The items in every buffer but the last.
+    /// The items in every bank but the last.
     pub per_bank: usize,
+    /// The number of banks.
     pub banks: usize,
 }
 
+/// A kernel's view of the banks of one state, as elements of `T`.
 #[derive(CubeType)]
 pub(crate) struct Banks<T: CubePrimitive> {
     buffers: Sequence<Array<T>>,
     #[cube(comptime)]
     per_bank: usize,
+    /// The elements of one item.
     #[cube(comptime)]
     item_length: usize,
 }
 
 impl<T: CubePrimitive> Banks<T> {
+    /// Declares a buffer for each bank.
     pub fn declare(definition: &mut Definition, banking: Banking, access: Access) -> BanksExpand<T> {
         let buffers = definition.sequence(0..banking.banks, |definition, _| definition.buffer::<T>(access));
         let item_length = banking.item_bytes / T::as_type(definition.scope()).size();
@@ -33,7 +38,7 @@ impl<T: CubePrimitive> Banks<T> {
 }
 
 impl<T: CubePrimitive> BanksExpand<T> {
-    /// A C++ expression for the first byte of an item, given one for its index.
+    /// A C++ expression for the address of an item, given a C++ expression for its index.
     pub fn address(&self, item: &str, item_bytes: usize) -> String {
         let in_bank = |(bank, buffer): (usize, NativeExpand<Array<T>>)| {
             let first = bank * self.per_bank;
@@ -53,16 +58,19 @@ impl<T: CubePrimitive> BanksExpand<T> {
 
 #[cube]
 impl<T: CubePrimitive> Banks<T> {
-    pub fn read(&self, item: usize, at: usize) -> T {
-        self.read_displaced(item, at, 0usize)
+    /// Reads the element at `offset` in an item.
+    pub fn read(&self, item: usize, offset: usize) -> T {
+        self.read_displaced(item, offset, 0usize)
     }
 
-    /// Reads some elements after `at`, at no cost in instructions. Only CUDA takes a displacement other than zero.
-    pub fn read_displaced(&self, item: usize, at: usize, #[comptime] displacement: usize) -> T {
+    /// Reads the element at `offset + displacement` in an item. The addition costs no instruction, but only CUDA takes
+    /// a displacement other than zero.
+    pub fn read_displaced(&self, item: usize, offset: usize, #[comptime] displacement: usize) -> T {
         if comptime![self.buffers.len() == 1] {
-            self.element(0usize, item * self.item_length + at, displacement)
+            self.element(0usize, item * self.item_length + offset, displacement)
         } else {
-            let (bank, index) = (item / self.per_bank, item % self.per_bank * self.item_length + at);
+            let bank = item / self.per_bank;
+            let index = item % self.per_bank * self.item_length + offset;
             let mut value = self.element(0usize, index, displacement);
             #[unroll]
             for other in 1..self.buffers.len() {
@@ -81,14 +89,14 @@ impl<T: CubePrimitive> Banks<T> {
         self.buffers[bank][index]
     }
 
-    pub fn write(&mut self, item: usize, at: usize, value: T) {
+    pub fn write(&mut self, item: usize, offset: usize, value: T) {
         if comptime![self.buffers.len() == 1] {
-            self.buffers.index_mut(0usize)[item * self.item_length + at] = value;
+            self.buffers.index_mut(0usize)[item * self.item_length + offset] = value;
         } else {
             #[unroll]
             for bank in 0..self.buffers.len() {
                 if item / self.per_bank == bank {
-                    self.buffers.index_mut(bank)[item % self.per_bank * self.item_length + at] = value;
+                    self.buffers.index_mut(bank)[item % self.per_bank * self.item_length + offset] = value;
                 }
             }
         }

@@ -1,8 +1,9 @@
-//! The causal convolution, which row programs compute as they read it. A unit takes a quad of channels of one token, and
-//! sums its taps from the oldest.
+//! The causal depthwise convolution (conv1d) of recurrent layers, which row programs compute as they read it. A unit
+//! takes a quad of channels of one token, and sums its taps from the oldest.
 //!
-//! Position `p` is row `p mod ring` of the history. The ring holds the rows that a segment reads and a few more, so in a
-//! step of a few rows, one launch can read it and write it. In a longer step [`Remember`] writes it afterwards.
+//! Each sequence keeps its recent inputs in a ring, the *history*, where position `p` is row `p mod ring_rows`. The
+//! ring holds the rows that a segment reads and a few more, so in a small batch one launch can both read and write it.
+//! In a larger batch, [`WriteConvHistory`] writes it afterwards.
 
 use cubecl::prelude::*;
 use tensorweld_codegen::Bucket;
@@ -10,15 +11,16 @@ use tensorweld_driver::Access;
 use tensorweld_graph::MAX_DRAFT_TOKENS;
 
 use super::banks::{Banking, Banks};
+use super::batch_table::BatchTable;
 use super::quads::{quad_of_run, view};
-use super::table::Table;
 use crate::definition::{Definition, Kernel, Quad, Start, UNITS};
 use crate::intrinsics::await_inputs;
 
-/// The rows of a ring of recent tokens, besides those that are read.
+/// The rows of a ring of recent tokens besides those that are read. They leave room for a small batch, and for draft
+/// tokens.
 pub(crate) const SPARE_ROWS: usize = Bucket::SMALL_BATCH;
 const _: () = assert!(MAX_DRAFT_TOKENS <= SPARE_ROWS);
-/// The rows that a unit requests before it writes any to the history.
+/// The rows that a unit loads before it writes any to the history.
 const ROWS_IN_FLIGHT: usize = 4;
 
 /// The sizes of a convolution.
@@ -26,6 +28,7 @@ const ROWS_IN_FLIGHT: usize = 4;
 pub(crate) struct Conv {
     pub channels: usize,
     pub taps: usize,
+    /// The distance in tokens between neighbouring taps (the dilation).
     pub spacing: usize,
     pub history: Banking,
 }
@@ -40,19 +43,19 @@ impl Conv {
         self.channels.div_ceil(4)
     }
 
-    /// How many tokens back a tap reaches.
-    fn age(self, tap: usize) -> usize {
+    /// How many tokens back a tap reaches. Tap 0 is the oldest.
+    fn lag(self, tap: usize) -> usize {
         (self.taps - 1 - tap) * self.spacing
     }
 
-    fn ring(self) -> usize {
-        self.age(0) + SPARE_ROWS
+    fn ring_rows(self) -> usize {
+        self.lag(0) + SPARE_ROWS
     }
 }
 
 /// A convolution's buffers: the signal, the taps and the history.
 #[derive(CubeType)]
-pub(crate) struct Convolver {
+pub(crate) struct ConvBuffers {
     signal: Array<Quad<f32>>,
     taps: Array<Quad<f32>>,
     history: Banks<Quad<f32>>,
@@ -60,27 +63,27 @@ pub(crate) struct Convolver {
     conv: Conv,
 }
 
-impl Convolver {
-    pub fn declare(definition: &mut Definition, conv: Conv) -> ConvolverExpand {
+impl ConvBuffers {
+    pub fn declare(definition: &mut Definition, conv: Conv) -> ConvBuffersExpand {
         let signal = definition.buffer(Access::Read);
         let taps = definition.buffer(Access::Constant);
-        ConvolverExpand { signal, taps, history: Banks::declare(definition, conv.history, Access::Write), conv }
+        ConvBuffersExpand { signal, taps, history: Banks::declare(definition, conv.history, Access::Write), conv }
     }
 }
 
-/// What a quad of the result needs that earlier launches do not write.
+/// What a quad of the result needs that earlier launches do not write, and that can therefore be loaded early.
 #[derive(CubeType)]
 pub(crate) struct Prefetched {
-    /// The tokens of its segment before this one.
-    before: usize,
-    /// For each tap, its weights and then what the history has for it.
+    /// The tokens of the segment before this one.
+    index_in_segment: usize,
+    /// For each tap, its weights and then its input from the history.
     pub quads: Sequence<Quad<f32>>,
 }
 
 #[cube]
-impl Convolver {
-    fn place(&self, position: usize, quad: usize) -> usize {
-        position % comptime![self.conv.ring()] * comptime![self.conv.quads()] + quad
+impl ConvBuffers {
+    fn history_index(&self, position: usize, quad: usize) -> usize {
+        position % comptime![self.conv.ring_rows()] * comptime![self.conv.quads()] + quad
     }
 
     fn read(&self, buffer: &Array<Quad<f32>>, row: usize, quad: usize) -> Quad<f32> {
@@ -88,66 +91,71 @@ impl Convolver {
         quad_of_run::<f32>(&view::<f32>(buffer), row, quad, conv.channels, comptime![conv.quads()])
     }
 
-    /// It may come before the wait for earlier launches.
+    /// Loads the weights and the history for one quad of channels. It may be called before the wait for earlier
+    /// launches.
     #[allow(dead_code, reason = "row programs call only its expansion")]
-    pub fn prefetch(&self, table: &Table, row: usize, quad: usize) -> Prefetched {
-        let before = table.before(row);
+    pub fn prefetch(&self, table: &BatchTable, row: usize, quad: usize) -> Prefetched {
+        let index_in_segment = table.index_in_segment(row);
         let slot = table.slot(row);
         let position = table.position(row);
-        let mut fetched = Sequence::<Quad<f32>>::new();
+        let mut prefetched = Sequence::<Quad<f32>>::new();
         #[unroll]
         for tap in 0..comptime![self.conv.taps] {
-            let age = comptime![self.conv.age(tap)];
-            let mut past = Quad::new(0.0f32);
-            if comptime![age > 0] && before < age && position >= age {
-                past = self.history.read(slot, self.place(position - age, quad));
+            let lag = comptime![self.conv.lag(tap)];
+            let mut from_history = Quad::new(0.0f32);
+            if comptime![lag > 0] && index_in_segment < lag && position >= lag {
+                from_history = self.history.read(slot, self.history_index(position - lag, quad));
             }
-            fetched.push(self.read(&self.taps, tap, quad));
-            fetched.push(past);
+            prefetched.push(self.read(&self.taps, tap, quad));
+            prefetched.push(from_history);
         }
-        Prefetched { before, quads: fetched }
+        Prefetched { index_in_segment, quads: prefetched }
     }
 
-    /// A quad of the result.
+    /// Computes one quad of channels of a token's result.
     #[allow(dead_code, reason = "row programs call only its expansion")]
-    pub fn convolve(&self, row: usize, quad: usize, fetched: &Prefetched) -> Quad<f32> {
+    pub fn convolve(&self, row: usize, quad: usize, prefetched: &Prefetched) -> Quad<f32> {
         let mut values = Sequence::<Quad<f32>>::new();
         #[unroll]
         for tap in 0..comptime![self.conv.taps] {
-            let age = comptime![self.conv.age(tap)];
-            let own = self.read(&self.signal, row - fetched.before.min(age), quad);
-            values.push(select(fetched.before < age, fetched.quads[comptime![2 * tap + 1]], own));
+            let lag = comptime![self.conv.lag(tap)];
+            let in_batch = self.read(&self.signal, row - prefetched.index_in_segment.min(lag), quad);
+            values.push(select(prefetched.index_in_segment < lag, prefetched.quads[comptime![2 * tap + 1]], in_batch));
         }
         let mut sums = Quad::new(0.0f32);
         #[unroll]
         for tap in 0..comptime![self.conv.taps] {
-            sums = fma(values[tap], fetched.quads[comptime![2 * tap]], sums);
+            sums = fma(values[tap], prefetched.quads[comptime![2 * tap]], sums);
         }
         sums
     }
 
-    /// Writes the `nth` cube's channels of each segment's last rows to the history, with enough before any tentative ones.
-    /// Cubes on the first axis share out the segments.
-    pub fn remember(&mut self, table: &Table, nth: usize) {
-        let quad = nth * UNITS + UNIT_POS_X as usize;
+    /// Writes this `cube`'s channels of each segment's last rows to the history, with enough rows before any draft
+    /// tokens. Cubes on the x axis share out the segments.
+    pub fn write_history(&mut self, table: &BatchTable, cube: usize) {
+        let quad = cube * UNITS + UNIT_POS_X as usize;
         for segment in range_stepped(CUBE_POS_X as usize, table.segments(), CUBE_COUNT_X as usize) {
-            let start = table.start(segment);
-            let length = table.remaining(start);
+            let start = table.segment_start(segment);
+            let length = table.remaining_in_segment(start);
             let position = table.position(start);
             let slot = table.slot(start);
-            let kept = length.min(table.drafts(start) + comptime![self.conv.age(0)]);
+            let kept = length.min(table.drafts(start) + comptime![self.conv.lag(0)]);
             await_inputs();
             if quad < comptime![self.conv.quads()] {
                 for first in range_stepped(length - kept, length, ROWS_IN_FLIGHT) {
                     let mut signals = Sequence::<Quad<f32>>::new();
                     #[unroll]
-                    for later in 0..ROWS_IN_FLIGHT {
-                        signals.push(self.read(&self.signal, start + (first + later).min(length - 1), quad));
+                    for ahead in 0..ROWS_IN_FLIGHT {
+                        signals.push(self.read(&self.signal, start + (first + ahead).min(length - 1), quad));
                     }
                     #[unroll]
-                    for later in 0..ROWS_IN_FLIGHT {
-                        if first + later < length {
-                            self.history.write(slot, self.place(position + first + later, quad), signals[later]);
+                    for ahead in 0..ROWS_IN_FLIGHT {
+                        if first + ahead < length {
+                            self.history.write(
+                                slot,
+                                self.history_index(position + first + ahead, quad),
+                                signals[ahead],
+                            );
                         }
                     }
                 }
@@ -156,31 +164,31 @@ impl Convolver {
     }
 }
 
-/// Writes the history in a long step. Its buffers are the table and the convolution's.
+/// The kernel that writes the history in a large batch. Its buffers are the batch table and the [`ConvBuffers`].
 #[derive(Debug)]
-pub(crate) struct Remember(pub Conv);
+pub(crate) struct WriteConvHistory(pub Conv);
 
-impl Kernel for Remember {
+impl Kernel for WriteConvHistory {
     fn name(&self) -> &'static str {
         "conv_history"
     }
 
     fn describe(&self) -> String {
-        format!("keeps the last {} rows of each segment", self.0.age(0))
+        format!("keeps the last {} rows of each segment", self.0.lag(0))
     }
 
     fn start(&self) -> Start {
-        Start::Busy
+        Start::WaitsInBody
     }
 
     fn define(&self, definition: &mut Definition) {
-        let table = Table::declare(definition);
-        let convolver = Convolver::declare(definition, self.0);
-        remember::expand(definition.scope(), table, convolver);
+        let table = BatchTable::declare(definition);
+        let buffers = ConvBuffers::declare(definition, self.0);
+        write_history::expand(definition.scope(), table, buffers);
     }
 }
 
 #[cube]
-fn remember(table: &Table, convolver: &mut Convolver) {
-    convolver.remember(table, CUBE_POS_Y as usize);
+fn write_history(table: &BatchTable, buffers: &mut ConvBuffers) {
+    buffers.write_history(table, CUBE_POS_Y as usize);
 }

@@ -1,4 +1,5 @@
-//! The elementwise primitives. Where graphics drivers promise too little accuracy, they are computed here.
+//! The elementwise primitives of row programs and epilogues. Where graphics drivers promise too little accuracy,
+//! functions are computed here from series.
 
 use std::f32::consts::TAU;
 
@@ -7,7 +8,7 @@ use tensorweld_graph::{Binary, Primitive, Unary};
 
 use crate::intrinsics::{divide, reciprocal};
 
-/// An elementwise primitive of one or two operands.
+/// Applies an elementwise primitive. One that has a single operand ignores `b`.
 #[cube]
 pub(crate) fn elementwise(#[comptime] primitive: Primitive, a: f32, b: f32) -> f32 {
     match primitive {
@@ -29,14 +30,14 @@ pub(crate) fn elementwise(#[comptime] primitive: Primitive, a: f32, b: f32) -> f
     }
 }
 
-/// A word that sorts as the score does, as `tensorweld_ops::score_order` defines it.
+/// A score's *sort key*: a word that sorts as the score does, as `tensorweld_ops::score_order` defines it.
 #[cube]
 pub(crate) fn score_order(score: f32) -> u32 {
     let bits = u32::reinterpret(score);
     select(bits <= 0x8000_0000u32, bits | 0x8000_0000u32, bits ^ 0xffff_ffffu32)
 }
 
-/// `ln(1 + x)` from 0 to 1, as the series of `2 atanh(x / (2 + x))`.
+/// `ln(1 + x)` for `x` from 0 to 1, as the series of `2 atanh(x / (2 + x))`.
 #[cube]
 fn ln_1p(x: f32) -> f32 {
     let ratio = x / (2.0 + x);
@@ -48,29 +49,32 @@ fn ln_1p(x: f32) -> f32 {
     series * ratio
 }
 
-/// The first 64 bits of the fraction `1 / 2π`.
-const TURNS_PER_RADIAN: (u32, u32) = (0x28be_60db, 0x9391_054a);
+/// The first 32 bits of the fraction `1 / 2π`, and the next 32.
+const INVERSE_TAU_HIGH: u32 = 0x28be_60db;
+const INVERSE_TAU_LOW: u32 = 0x9391_054a;
 
-/// The sine of `angle` plus some quarter turns, for angles from 0 to 2²³.
+/// The sine of `angle` plus `quarters` right angles, for angles from 0 to 2²³.
 ///
-/// RoPE's angles are as large as positions. Whole turns are dropped in wrapping integers, which lose nothing.
+/// RoPE's angles are as large as positions. The range reduction drops whole revolutions in wrapping integers, which
+/// lose nothing.
 #[cube]
 fn sine(angle: f32, quarters: u32) -> f32 {
     let bits = u32::reinterpret(angle.clamp(0.5, 8_388_607.0));
-    let (mantissa, shift) = ((bits & 0x7f_ffff) | 0x80_0000, 150 - (bits >> 23));
-    let high = TURNS_PER_RADIAN.0 >> shift;
-    let low = (TURNS_PER_RADIAN.0 << (32 - shift)) | (TURNS_PER_RADIAN.1 >> shift);
-    let turns = mantissa * high + (mantissa as f32 * low as f32 * comptime![0.5f32.powi(32)]) as u32;
+    let mantissa = (bits & 0x7f_ffff) | 0x80_0000;
+    let shift = 150 - (bits >> 23);
+    let high = INVERSE_TAU_HIGH >> shift;
+    let low = (INVERSE_TAU_HIGH << (32 - shift)) | (INVERSE_TAU_LOW >> shift);
+    let revolutions = mantissa * high + (mantissa as f32 * low as f32 * comptime![0.5f32.powi(32)]) as u32;
 
-    let nearest = select(angle < 0.5, 0u32, (turns + 0x2000_0000) >> 30);
-    let reduced = i32::reinterpret(turns - (nearest << 30)) as f32 * comptime![TAU * 0.5f32.powi(32)];
+    let nearest = select(angle < 0.5, 0u32, (revolutions + 0x2000_0000) >> 30);
+    let reduced = i32::reinterpret(revolutions - (nearest << 30)) as f32 * comptime![TAU * 0.5f32.powi(32)];
     let x = select(angle >= 0.5, reduced, angle);
     let quadrant = nearest + quarters;
     let magnitude = select(quadrant % 2 == 0, x * taylor(x * x, 1u32), taylor(x * x, 0u32));
     select(quadrant % 4 < 2, magnitude, -magnitude)
 }
 
-/// Six terms of `Σ (−square)ⁿ / (2n + odd)!`.
+/// Six terms of `Σ (−square)ⁿ / (2n + odd)!`: the series of `cos x` if `odd` is 0, and of `sin x / x` if it is 1.
 #[cube]
 fn taylor(square: f32, #[comptime] odd: u32) -> f32 {
     let mut series = 0.0f32;

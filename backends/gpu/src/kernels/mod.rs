@@ -1,7 +1,8 @@
-//! The kernels. Each says in which order it sums, and no order depends on the number of rows.
+//! The GPU kernels. Each says in which order it sums, and no order depends on the number of rows, so results are
+//! batch-invariant.
 //!
-//! A cube's first axis counts blocks of rows. A launch may have more of them than the step has rows, so every kernel
-//! takes the real count from the step's table, which is its first buffer.
+//! The x axis of a grid counts blocks of rows. A launch is made for a whole bucket and may have more of them than the
+//! batch has rows, so every kernel takes the real count from the [batch table](batch_table), which is its first buffer.
 
 #![allow(
     clippy::explicit_counter_loop,
@@ -13,18 +14,18 @@
 
 pub(crate) mod attention;
 pub(crate) mod banks;
-pub(crate) mod blocks;
+pub(crate) mod batch_table;
 pub(crate) mod conv;
-pub(crate) mod fetch;
+pub(crate) mod gather;
 mod math;
 pub(crate) mod matmul;
 mod mma;
-mod prefix;
-pub(crate) mod probe;
+pub(crate) mod pool;
+mod prefix_sum;
 mod quads;
+pub(crate) mod roofline;
 pub(crate) mod routing;
 pub(crate) mod rows;
 pub(crate) mod sample;
 pub(crate) mod scan;
-pub(crate) mod table;
-pub(crate) mod team;
+mod subwarp;

@@ -1,4 +1,4 @@
-//! Values in fours.
+//! Helpers for quads, the vectors of four values in which kernels load and store.
 
 use cubecl::prelude::*;
 
@@ -14,61 +14,63 @@ pub(crate) fn quad<T: Numeric>(a: T, b: T, c: T, d: T) -> Quad<T> {
     quad
 }
 
-/// An element chosen at run time. Indexing would move the quad out of registers.
+/// The element of a quad at an index that is known only at run time. Indexing would move the quad out of registers.
 #[cube]
-pub(crate) fn pick<T: Numeric>(quad: Quad<T>, at: usize) -> T {
-    select(at < 2, select(at == 0, quad[0], quad[1]), select(at == 2, quad[2], quad[3]))
+pub(crate) fn pick<T: Numeric>(quad: Quad<T>, index: usize) -> T {
+    select(index < 2, select(index == 0, quad[0], quad[1]), select(index == 2, quad[2], quad[3]))
 }
 
-/// The sum of each pair, then of the two.
+/// The sum of a quad, as a tree: each pair, and then the two.
 #[cube]
-pub(crate) fn total(quad: Quad<f32>) -> f32 {
+pub(crate) fn quad_sum(quad: Quad<f32>) -> f32 {
     (quad[0] + quad[1]) + (quad[2] + quad[3])
 }
 
-/// The length of a slice of a whole buffer. Kernels are not told real lengths, and check nothing against them.
-pub(crate) const UNMEASURED: usize = i32::MAX as usize;
+/// The length given to a slice of a whole buffer. Kernels are not told real lengths, and check nothing against them.
+pub(crate) const UNCHECKED_LEN: usize = i32::MAX as usize;
 
+/// A whole buffer as a slice.
 #[cube]
 pub(crate) fn view<T: Numeric>(buffer: &Array<Quad<T>>) -> Slice<Quad<T>> {
-    buffer.slice(0usize, UNMEASURED)
+    buffer.slice(0usize, UNCHECKED_LEN)
 }
 
-/// The `nth` quad of one of a buffer's runs of `width` values. Past the run's end it is zero.
+/// Reads a buffer of consecutive *runs* (rows or heads) of `width` values each, and returns the quad at `quad_index` in
+/// one run. Values past the run's end are zero.
 ///
-/// The caller asks for fewer than `quads`, which saves the check where the run is that long.
+/// The caller promises that `quad_index < quads`, which saves the check where the run is that long.
 #[cube]
 pub(crate) fn quad_of_run<T: Numeric>(
     buffer: &Slice<Quad<T>>,
     run: usize,
-    nth: usize,
+    quad_index: usize,
     #[comptime] width: usize,
     #[comptime] quads: usize,
 ) -> Quad<T> {
     let zero = T::from_int(0);
     let whole = comptime![width / 4];
     if comptime![width == 4 * quads] {
-        buffer[run * whole + nth]
+        buffer[run * whole + quad_index]
     } else if comptime![width.is_multiple_of(4)] {
-        select(nth < whole, buffer[run * whole + nth.min(whole - 1)], Quad::new(zero))
+        select(quad_index < whole, buffer[run * whole + quad_index.min(whole - 1)], Quad::new(zero))
     } else {
         let mut gathered = Quad::<T>::empty();
         #[unroll]
         for lane in 0..4usize {
-            let at = run * width + (4 * nth + lane).min(width - 1);
-            gathered[lane] = select(4 * nth + lane < width, pick::<T>(buffer[at / 4], at % 4), zero);
+            let index = run * width + (4 * quad_index + lane).min(width - 1);
+            gathered[lane] = select(4 * quad_index + lane < width, pick::<T>(buffer[index / 4], index % 4), zero);
         }
         gathered
     }
 }
 
-/// Registers that start at `value`.
+/// An array of `length` registers that all hold `value`.
 #[cube]
 pub(crate) fn filled<T: CubePrimitive>(value: T, #[comptime] length: usize) -> Array<T> {
     let mut registers = Array::<T>::new(length);
     #[unroll]
-    for at in 0..length {
-        registers[at] = value;
+    for index in 0..length {
+        registers[index] = value;
     }
     registers
 }

@@ -1,107 +1,152 @@
-//! The launches of every anchor but the product, attention, and those that become row programs.
+//! Chooses the kernel of each anchor, and makes the launches of those that need no module of their own.
 
 use tensorweld_codegen::{Bucket, Step};
-use tensorweld_graph::{Error, GpuKernel, NodeId, Op, Result, ensure};
-use tensorweld_ops as ops;
+use tensorweld_graph::{Error, GpuKernel, Graph, NodeId, Op, Result, ensure};
+use tensorweld_ops::{self as ops, BuiltinAnchor};
 
-use super::{Launch, Lowering, Operand};
+use super::context::Lowering;
+use super::launch::{Launch, Operand};
 use crate::custom::Custom;
 use crate::kernels::banks::Banking;
-use crate::kernels::blocks::Blocks;
-use crate::kernels::fetch::{Choice, CopyRows, Embed, LookUp};
+use crate::kernels::gather::{CopyRows, Embed, LookUp, RowSource};
+use crate::kernels::pool::Pool;
 use crate::kernels::routing::TopK;
-use crate::kernels::scan::{Scan, StagedScan};
+use crate::kernels::scan::{PrefillScan, Scan};
 
-/// A step of many rows has a cube of the scan for each this many, and its segments share those out.
-const SCAN_ROWS: u32 = 32;
+/// In prefill, the scan has a cube on the x axis for each this many rows, and those cubes share out the segments.
+const SCAN_ROWS_PER_CUBE: u32 = 32;
 
-fn row_choice(op: &Op) -> Option<Choice> {
-    let run = op.anchor().map(|ops::SelectRows| 1).or(op.anchor().map(|&ops::JoinRows { run }| run));
-    run.map(Choice::Requested).or(op.anchor().map(|&ops::Earlier { lag }| Choice::Earlier(lag)))
+/// The kernel that runs an anchor on a GPU, with what the anchor says about it.
+pub(crate) enum AnchorKernel {
+    Append,
+    Attention,
+    CausalConv {
+        spacing: usize,
+    },
+    ChooseKeys {
+        k: usize,
+    },
+    CopyRows(RowSource),
+    Embed,
+    LookUp,
+    Pool,
+    Scan(ops::ScanShape),
+    TopK {
+        k: usize,
+    },
+    /// The kernel that an op from outside brings.
+    Custom(GpuKernel),
+}
+
+impl AnchorKernel {
+    /// The kernel for the anchor `id`, or `None` if a GPU has none. Both lowering and `GpuBackend::supports` ask here.
+    pub fn choose(graph: &Graph, id: NodeId) -> Option<Self> {
+        let op = &graph[id].op;
+        let Some(builtin) = BuiltinAnchor::of(op) else {
+            let Op::Anchor(anchor) = op else { return None };
+            return anchor.gpu_kernel(&graph.input_types(id)).map(Self::Custom);
+        };
+        Some(match builtin {
+            BuiltinAnchor::Append(_) => Self::Append,
+            BuiltinAnchor::Attend(_) => Self::Attention,
+            BuiltinAnchor::CausalConv(conv) => Self::CausalConv { spacing: conv.spacing },
+            BuiltinAnchor::ChooseKeys(choose) => Self::ChooseKeys { k: choose.k },
+            BuiltinAnchor::Earlier(earlier) => Self::CopyRows(RowSource::Earlier(earlier.lag)),
+            BuiltinAnchor::Embed(_) => Self::Embed,
+            BuiltinAnchor::JoinRows(join) => Self::CopyRows(RowSource::Outputs(join.run)),
+            BuiltinAnchor::LookUp(_) => Self::LookUp,
+            BuiltinAnchor::Pool(_) => Self::Pool,
+            BuiltinAnchor::Scan(scan) => Self::Scan(scan.shape(&graph.input_types(id))),
+            BuiltinAnchor::SelectRows(_) => Self::CopyRows(RowSource::Outputs(1)),
+            BuiltinAnchor::TopK(top_k) => Self::TopK { k: top_k.k },
+            // The table of n-grams stays in the file, so the CPU looks it up.
+            BuiltinAnchor::NGrams(_) => return None,
+            // Fusion makes every linear a step of matmuls, and never an anchor's step.
+            BuiltinAnchor::Linear(_) => return None,
+        })
+    }
 }
 
 impl Lowering<'_> {
+    /// The launches of the step that runs the anchor `id`.
     pub(super) fn anchor(&mut self, step: &Step, id: NodeId) -> Result<Vec<Launch>> {
-        let (op, types, operands) = (&self.graph[id].op, self.graph.input_types(id), self.operands(step));
-        let axes = |operand: usize| types[operand].shape.padded();
-        let launch = if op.anchor::<ops::Embed>().is_some() {
-            return Ok(self.embed(step));
-        } else if op.anchor::<ops::LookUp>().is_some() {
-            let [_, ids, width] = axes(1);
-            self.launch(LookUp { ids, width, axis: step.rows }, step, operands, 1)
-        } else if op.anchor::<ops::Attend>().is_some() {
-            return self.attend(step, id);
-        } else if let Some(&ops::ChooseKeys { k, .. }) = op.anchor() {
-            return self.choose_keys(step, id, k);
-        } else if let Some(&ops::TopK { k }) = op.anchor() {
-            self.launch(TopK { width: types[0].width(), k, axis: step.rows }, step, operands, 1)
-        } else if let Some(choice) = row_choice(op) {
-            let kernel = CopyRows { width: types[0].width(), choice };
-            self.launch(kernel, step, operands, kernel.cubes())
-        } else if op.anchor::<ops::Append>().is_some() {
-            self.append(step, id)
-        } else if op.anchor::<ops::Pool>().is_some() {
-            let [block, parts, width] = axes(2);
-            let kernel = Blocks { block, parts, width, recent: self.banking(id) };
-            self.launch(kernel, step, operands, kernel.cubes())
-        } else if let Some(scan) = op.anchor::<ops::Scan>() {
-            self.scan(step, scan.shape(&types), self.banking(id))
-        } else {
-            let kernel = self.custom(step, id)?;
-            let cubes = kernel.kernel.cubes();
-            self.launch(kernel, step, operands, cubes)
+        let Op::Anchor(anchor) = &self.graph[id].op else { unreachable!("it is an anchor's step") };
+        let op = anchor.name();
+        let name = &step.name;
+        let kernel = AnchorKernel::choose(self.graph, id);
+        let no_kernel = || Error(format!("op {op} of {name} has no GPU kernel; use --device cpu"));
+        let types = self.graph.input_types(id);
+        let operands = self.operands(step);
+        let launch = match kernel.ok_or_else(no_kernel)? {
+            AnchorKernel::Attention => return self.attend(step, id),
+            AnchorKernel::ChooseKeys { k } => return self.choose_keys(step, id, k),
+            AnchorKernel::Embed => return Ok(self.embed(step)),
+            AnchorKernel::Append => self.append(step, id),
+            AnchorKernel::Scan(shape) => self.scan(step, shape, self.banking(id)),
+            AnchorKernel::CausalConv { .. } => unreachable!("merging puts every convolution in a row program"),
+            AnchorKernel::CopyRows(source) => {
+                let kernel = CopyRows { width: types[0].width(), source };
+                self.launch(kernel, step, operands, kernel.cubes())
+            }
+            AnchorKernel::LookUp => {
+                let [_, ids, width] = types[1].shape.padded();
+                self.launch(LookUp { ids, width, axis: step.rows }, step, operands, 1)
+            }
+            AnchorKernel::Pool => {
+                let [block, parts, width] = types[2].shape.padded();
+                let kernel = Pool { block, parts, width, recent: self.banking(id) };
+                self.launch(kernel, step, operands, kernel.cubes())
+            }
+            AnchorKernel::TopK { k } => {
+                self.launch(TopK { width: types[0].width(), k, axis: step.rows }, step, operands, 1)
+            }
+            AnchorKernel::Custom(kernel) => {
+                let is_plain =
+                    types.iter().enumerate().all(|(index, ty)| !ty.is_state() && !anchor.reads_packed(index));
+                let kernel =
+                    Custom { op, kernel: *kernel.into_inner().ok_or_else(no_kernel)?, inputs: types, axis: step.rows };
+                ensure!(is_plain, "op {op} of {name} has state or a packed weight, so it cannot bring a GPU kernel");
+                let cubes = kernel.kernel.cubes();
+                self.launch(kernel, step, operands, cubes)
+            }
         };
         Ok(vec![launch])
     }
 
-    fn scan(&mut self, step: &Step, shape: ops::ScanShape, memory: Banking) -> Launch {
+    fn scan(&mut self, step: &Step, shape: ops::ScanShape, state: Banking) -> Launch {
         let mut operands = self.operands(step);
-        let is_long = self.bounds.tokens > Bucket::SMALL_BATCH;
-        let mut launch = match StagedScan::new(shape, memory, self.settings.target).filter(|_| is_long) {
+        let is_prefill = self.bucket.tokens > Bucket::SMALL_BATCH;
+        let mut launch = match PrefillScan::new(shape, state, self.settings.target).filter(|_| is_prefill) {
             Some(kernel) => {
                 let cubes = kernel.cubes();
                 self.launch(kernel, step, operands, cubes)
             }
             None => {
-                let kernel = Scan { shape, memory, tail: self.take_tail(&mut operands) };
+                let kernel = Scan { shape, state_banks: state, row_epilogue: self.take_epilogue(&mut operands) };
                 let cubes = kernel.cubes();
                 self.launch(kernel, step, operands, cubes)
             }
         };
-        launch.grid.rows_per_cube = if is_long { SCAN_ROWS } else { 1 };
+        launch.grid.rows_per_cube = if is_prefill { SCAN_ROWS_PER_CUBE } else { 1 };
         launch
     }
 
-    fn custom(&self, step: &Step, id: NodeId) -> Result<Custom> {
-        let (Op::Anchor(anchor), inputs) = (&self.graph[id].op, self.graph.input_types(id)) else {
-            unreachable!("it is an anchor's step")
-        };
-        let (op, name) = (anchor.name(), &step.name);
-        let kernel = anchor.gpu_kernel(&inputs).and_then(GpuKernel::into_inner);
-        let kernel = *kernel.ok_or_else(|| Error(format!("op {op} of {name} has no GPU kernel; use --device cpu")))?;
-        let is_plain = inputs.iter().enumerate().all(|(at, ty)| !ty.is_state() && !anchor.reads_packed(at));
-        ensure!(is_plain, "op {op} of {name} has state or a packed weight, so it cannot bring a GPU kernel");
-        Ok(Custom { op, kernel, inputs, axis: step.rows })
-    }
-
-    pub(super) fn banking(&self, anchor: NodeId) -> Banking {
-        self.state.0[&self.graph.state_of(anchor).expect("its type rule demands state")].banking
-    }
-
-    /// A launch for each part of the table.
+    /// The launches of an embedding lookup: one for each part of the table that has a buffer of its own.
     fn embed(&mut self, step: &Step) -> Vec<Launch> {
         let table = self.graph[step.reads[1]].op.weight().and_then(|weight| self.store.table(weight));
         let stored = table.expect("every table is stored");
-        let part = |first: usize| {
+        let launch_part = |first: usize| {
             let tiles = first..stored.tiles.min(first + stored.part_tiles);
-            let count = self.graph[step.reads[0]].ty.width();
-            let kernel = Embed { layout: stored.layout, tiles, ids: count, axis: step.rows };
-            let ([ids, result], cubes) = ([step.reads[0], step.writes[0]].map(Operand::Value), kernel.cubes());
-            let operands = [ids].into_iter().chain(stored.places(first).map(Operand::Stored)).chain([result]).collect();
+            let ids_per_row = self.graph[step.reads[0]].ty.width();
+            let kernel = Embed { layout: stored.layout, tiles, ids: ids_per_row, axis: step.rows };
+            let cubes = kernel.cubes();
+            let mut operands = vec![Operand::Value(step.reads[0])];
+            operands.extend(stored.places(first).map(Operand::Stored));
+            operands.push(Operand::Value(step.writes[0]));
             let mut launch = self.launch(kernel, step, operands, cubes);
-            launch.grid.fixed[1] = count as u32;
+            launch.grid.z = ids_per_row as u32;
             launch
         };
-        (0..stored.tiles).step_by(stored.part_tiles).map(part).collect()
+        (0..stored.tiles).step_by(stored.part_tiles).map(launch_part).collect()
     }
 }

@@ -1,58 +1,49 @@
-//! Decides what each product reads on a device whose products are pipelines.
+//! Decides what each matmul reads, on a device whose matmuls run on tensor cores.
 //!
-//! Those round their own inputs, to int8 or to halves as the card prefers. So a graph's quantisation stays in its row
-//! program only where a single matrix does multiply in int8, and that program has other work anyway. Every other product
-//! reads the floats, and a program that is left with no result has no launch.
+//! Those kernels round their own inputs, to int8 or to halves as the card prefers. So a graph's quantisation stays in
+//! its row program only where a single matrix does multiply in int8, and that program has other work anyway. Every
+//! other matmul reads the floats, and a row program that is left with no result has no launch.
 
 use std::collections::{BTreeSet, HashMap};
 
-use tensorweld_codegen::{ComputeType, Fused, Matmul, Matrices, Step, Work};
+use tensorweld_codegen::{Fused, Matmul, Matrices, Step, Work};
 use tensorweld_graph::{DType, Graph, NodeId, Primitive};
 
-use super::attention::flash_shape;
-use crate::Settings;
-use crate::kernels::matmul::pipeline::Arithmetic;
+use crate::kernels::matmul::tensor_core::Arithmetic;
+use crate::settings::Settings;
 use crate::weights::layout::Order;
 
-/// How a product of `step` multiplies on tensor cores, if the device's products are pipelines.
-pub(crate) fn arithmetic(graph: &Graph, step: &Step, product: &Matmul, settings: Settings) -> Option<Arithmetic> {
+/// What a matmul of `step` multiplies in, or `None` if the device's matmuls do not run on tensor cores.
+pub(crate) fn arithmetic(graph: &Graph, step: &Step, matmul: &Matmul, settings: Settings) -> Option<Arithmetic> {
     let card = settings.target.card.filter(|_| settings.target.gemm.is_some())?;
-    let format = graph[product.weight].op.weight().expect("validation found a weight").format;
-    Some(Arithmetic::choose(format, graph[graph_input(graph, step, product)].ty.dtype, card, settings.precision))
+    let format = graph[matmul.weight].op.weight().expect("validation found a weight").format;
+    let input = graph[graph_input(graph, step, matmul)].ty.dtype;
+    Some(Arithmetic::choose(format, input, card, settings.precision))
 }
 
-/// What the graph gives a product, where its step may read the floats behind that.
-fn graph_input(graph: &Graph, step: &Step, product: &Matmul) -> NodeId {
-    let operands = step.nodes.iter().map(|&id| graph.inputs(id)).find(|inputs| inputs.get(1) == Some(&product.weight));
-    operands.expect("a product has its linear")[0]
+/// The input that the graph gives a matmul. The step itself may read the floats behind that input instead.
+fn graph_input(graph: &Graph, step: &Step, matmul: &Matmul) -> NodeId {
+    let operands = step.nodes.iter().map(|&id| graph.inputs(id)).find(|inputs| inputs.get(1) == Some(&matmul.weight));
+    operands.expect("a matmul has its linear")[0]
 }
 
-/// For each product on tensor cores, what the graph gives it and how it multiplies.
-pub(crate) fn each_arithmetic(fused: &Fused, settings: Settings) -> impl Iterator<Item = (NodeId, Arithmetic)> {
+/// For each matmul on tensor cores, the input that the graph gives it and what it multiplies in.
+pub(crate) fn matmul_arithmetics(fused: &Fused, settings: Settings) -> impl Iterator<Item = (NodeId, Arithmetic)> {
     fused.steps.iter().flat_map(move |step| {
-        let units = if let Work::Matmuls(units) = &step.work { &units[..] } else { &[] };
-        units.iter().flat_map(|unit| &unit.matmuls).filter_map(move |product| {
-            Some((graph_input(&fused.graph, step, product), arithmetic(&fused.graph, step, product, settings)?))
+        let groups = if let Work::Matmuls(groups) = &step.work { &groups[..] } else { &[] };
+        groups.iter().flat_map(|group| &group.matmuls).filter_map(move |matmul| {
+            Some((graph_input(&fused.graph, step, matmul), arithmetic(&fused.graph, step, matmul, settings)?))
         })
     })
 }
 
-/// The slowest type that a step multiplies in, if it runs on tensor cores.
-pub(crate) fn multiplier(graph: &Graph, step: &Step, settings: Settings) -> Option<ComputeType> {
-    let Work::Matmuls(units) = &step.work else {
-        return flash_shape(graph, step, settings).map(|_| ComputeType::Half);
-    };
-    let matmuls = units.iter().flat_map(|unit| &unit.matmuls);
-    let all: Vec<_> = matmuls.map(|product| arithmetic(graph, step, product, settings)).collect::<Option<_>>()?;
-    Some(if all.contains(&Arithmetic::Halves) { ComputeType::Half } else { ComputeType::Byte })
+/// The order in which a matmul's weight is laid out on the device.
+pub(crate) fn weight_order(graph: &Graph, step: &Step, matmul: &Matmul, settings: Settings) -> Order {
+    arithmetic(graph, step, matmul, settings).map_or(Order::Portable, Arithmetic::order)
 }
 
-/// How the weight of such a product is arranged.
-pub(crate) fn weight_order(graph: &Graph, step: &Step, product: &Matmul, settings: Settings) -> Order {
-    arithmetic(graph, step, product, settings).map_or(Order::Portable, Arithmetic::order)
-}
-
-/// Gives products the floats in place of int8 that they do not need from a row program. Steps keep their indices.
+/// Makes matmuls read floats in place of the int8 values that they do not need from a row program. Steps keep their
+/// indices.
 pub(crate) fn choose_operands(fused: &mut Fused, settings: Settings) {
     if settings.target.gemm.is_none() {
         return;
@@ -67,10 +58,11 @@ pub(crate) fn choose_operands(fused: &mut Fused, settings: Settings) {
         has_other_work.extend(int8.map(|&id| (id, step.nodes.iter().any(does_work))));
     }
 
+    // The int8 values that some matmul still reads, and those that some matmul no longer does.
     let mut kept = BTreeSet::new();
     let mut replaced = BTreeSet::new();
     for step in steps.iter_mut() {
-        let Work::Matmuls(mut units) = step.work.clone() else { continue };
+        let Work::Matmuls(mut groups) = step.work.clone() else { continue };
         let mut reads = Vec::new();
         let mut index_of = |id: NodeId| {
             reads.iter().position(|&known| known == id).unwrap_or_else(|| {
@@ -78,26 +70,30 @@ pub(crate) fn choose_operands(fused: &mut Fused, settings: Settings) {
                 reads.len() - 1
             })
         };
-        for unit in &mut units {
-            if let Matrices::Routed { chosen } = &mut unit.matrices {
+        for group in &mut groups {
+            if let Matrices::Routed { chosen } = &mut group.matrices {
                 *chosen = index_of(step.reads[*chosen]);
             }
-            for product in &mut unit.matmuls {
-                let mut input = step.reads[product.input];
-                let in_int8 = matches!(arithmetic(graph, step, product, settings), Some(Arithmetic::Int8 { .. }));
-                if in_int8 && unit.matrices == Matrices::One && has_other_work[&input] {
+            for matmul in &mut group.matmuls {
+                let mut input = step.reads[matmul.input];
+                let in_int8 = matches!(arithmetic(graph, step, matmul, settings), Some(Arithmetic::Int8 { .. }));
+                if in_int8 && group.matrices == Matrices::One && has_other_work[&input] {
                     kept.insert(input);
                 } else if is_int8(input) {
                     replaced.insert(input);
                     input = graph.inputs(input)[0];
                 }
-                product.input = index_of(input);
+                matmul.input = index_of(input);
             }
-            unit.operands.iter_mut().for_each(|operand| *operand = index_of(step.reads[*operand]));
+            for operand in &mut group.operands {
+                *operand = index_of(step.reads[*operand]);
+            }
         }
-        (step.work, step.reads) = (Work::Matmuls(units), reads);
+        step.work = Work::Matmuls(groups);
+        step.reads = reads;
     }
 
+    // Row programs write the floats that are now read, and drop the int8 values that are not.
     for step in steps.iter_mut().filter(|step| step.writes.iter().any(|id| replaced.contains(id))) {
         let floats = step.writes.iter().filter(|id| replaced.contains(id)).map(|&id| graph.inputs(id)[0]);
         let staying = step.writes.iter().copied().filter(|id| !replaced.contains(id) || kept.contains(id));

@@ -1,4 +1,4 @@
-//! How large each declaration's pages or slots are on a GPU, and how they are spread over buffers.
+//! The size on a GPU of each KV cache's pages and each recurrent state's slots, and how they are spread over buffers.
 
 use std::collections::BTreeMap;
 
@@ -6,45 +6,50 @@ use tensorweld_codegen::Fused;
 use tensorweld_graph::{NodeId, PAGE_TOKENS, Result, State, StateKind, ensure};
 use tensorweld_ops::Scan;
 
-use crate::Settings;
 use crate::kernels::attention::cache::PageShape;
 use crate::kernels::banks::Banking;
 use crate::kernels::conv::SPARE_ROWS;
-use crate::kernels::scan::Stored;
+use crate::kernels::scan::ScanLayout;
+use crate::settings::Settings;
 
-/// A number of sequences, and of pages.
+/// An amount of state: slots for sequences, and pages of KV cache.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Room {
+pub(crate) struct Capacity {
     pub slots: usize,
     pub pages: usize,
 }
 
-impl Room {
-    /// One sequence as long as the context.
-    pub fn of_context(settings: Settings) -> Self {
+impl Capacity {
+    /// The capacity for one sequence that is as long as the context.
+    pub fn for_full_context(settings: Settings) -> Self {
         Self { slots: 1, pages: settings.context.div_ceil(PAGE_TOKENS) }
     }
 
-    /// The items of one declaration.
+    /// The pages of a paged state, or else the slots.
     pub fn items(self, is_paged: bool) -> usize {
         if is_paged { self.pages } else { self.slots }
     }
 }
 
+/// The buffers of one state that the model declares, such as one layer's KV cache.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Declared {
+pub(crate) struct StateBuffers {
+    /// Whether its items are pages. Otherwise they are slots.
     pub is_paged: bool,
     pub banking: Banking,
 }
 
-/// Kernels are made for a number of banks, so a layout with more of them needs others.
+/// The buffers of all of a model's states. Kernels are compiled for a number of banks, so a layout with more banks
+/// needs other kernels.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct StateLayout(pub BTreeMap<NodeId, Declared>);
+pub(crate) struct StateLayout {
+    pub states: BTreeMap<NodeId, StateBuffers>,
+}
 
 impl StateLayout {
-    /// With enough banks for `room`.
-    pub fn new(fused: &Fused, settings: Settings, room: Room) -> Result<Self> {
-        let declare = |(id, state): (NodeId, State)| {
+    /// A layout with enough banks for `capacity`.
+    pub fn new(fused: &Fused, settings: Settings, capacity: Capacity) -> Result<Self> {
+        let lay_out = |(id, state): (NodeId, State)| {
             let item_bytes = match state.kind {
                 StateKind::Paged { .. } => {
                     let shape = page_shape(state, settings);
@@ -54,38 +59,40 @@ impl StateLayout {
                 StateKind::Recurrent => {
                     let shape =
                         |user| Some(fused.graph[user].op.anchor::<Scan>()?.shape(&fused.graph.input_types(user)));
-                    fused.graph.users(id).find_map(shape).map_or(4 * state.shape.width(), Stored::slot_bytes)
+                    fused.graph.users(id).find_map(shape).map_or(4 * state.shape.width(), ScanLayout::slot_bytes)
                 }
             };
             let per_bank = settings.target.buffer_bytes / item_bytes.max(1);
             ensure!(per_bank > 0, "{} is too large for this device's buffers; use --device cpu", fused.graph[id].name);
             let is_paged = state.grows();
-            let banks = room.items(is_paged).div_ceil(per_bank).max(1);
-            Ok((id, Declared { is_paged, banking: Banking { item_bytes, per_bank, banks } }))
+            let banks = capacity.items(is_paged).div_ceil(per_bank).max(1);
+            Ok((id, StateBuffers { is_paged, banking: Banking { item_bytes, per_bank, banks } }))
         };
-        fused.states().map(declare).collect::<Result<_>>().map(Self)
+        Ok(Self { states: fused.states().map(lay_out).collect::<Result<_>>()? })
     }
 
-    /// The bytes of a page, or of a slot, over all declarations.
+    /// The bytes of a page, or of a slot, summed over all states.
     pub fn item_bytes(&self, is_paged: bool) -> usize {
-        self.0.values().filter(|it| it.is_paged == is_paged).map(|it| it.banking.item_bytes).sum()
+        self.states.values().filter(|state| state.is_paged == is_paged).map(|state| state.banking.item_bytes).sum()
     }
 
-    /// The bytes of a page in the largest declaration.
+    /// The bytes of a page in the state that has the largest.
     pub fn largest_page(&self) -> usize {
-        self.0.values().filter(|it| it.is_paged).map(|it| it.banking.item_bytes).fold(0, usize::max)
+        self.states.values().filter(|state| state.is_paged).map(|state| state.banking.item_bytes).fold(0, usize::max)
     }
 
-    /// The bytes of the largest part of a page or a slot.
+    /// The bytes of the largest page or slot of any one state.
     pub fn largest_item(&self) -> usize {
-        self.0.values().map(|it| it.banking.item_bytes).fold(0, usize::max)
+        self.states.values().map(|state| state.banking.item_bytes).fold(0, usize::max)
     }
 
-    pub fn holds(&self, room: Room) -> bool {
-        self.0.values().all(|it| room.items(it.is_paged) <= it.banking.banks * it.banking.per_bank)
+    /// Whether every state can grow to `capacity` within the banks that it has.
+    pub fn has_banks_for(&self, capacity: Capacity) -> bool {
+        self.states.values().all(|state| capacity.items(state.is_paged) <= state.banking.banks * state.banking.per_bank)
     }
 }
 
+/// The layout of a page of a KV cache.
 pub(super) fn page_shape(state: State, settings: Settings) -> PageShape {
     let width = state.shape.last();
     let key_width = if let StateKind::Paged { key_width, .. } = state.kind { key_width.min(width) } else { width };

@@ -1,4 +1,4 @@
-//! A small graph that is run through a pipeline and through the portable kernels.
+//! A *probe* is a small graph that is run on tensor cores and on the portable kernels, and whose results are compared.
 
 use tensorweld_codegen::{Error, Executor, Fused, NO_PROGRESS, Result};
 use tensorweld_driver::Adapter;
@@ -9,89 +9,94 @@ use crate::{Compiled, Gpu, Precision, Settings, failed};
 
 /// The error allowed, relative to the largest result. Weights that are rounded to halves account for a fifth of it.
 const TOLERANCE: f32 = 4e-3;
-/// A probe's last rows are run again in steps of these sizes.
-const SHORT_STEPS: [usize; 4] = [40, 9, 1, 1];
+/// A probe's last rows are run again in batches of these sizes, and must keep their bits.
+const SMALL_BATCHES: [usize; 4] = [40, 9, 1, 1];
 
 pub(super) struct Probe {
-    /// What it is about, for the warning.
+    /// What the probe tests, for the warning.
     pub name: String,
-    /// Its only input is a vector for each token, and its only output has a row for each.
+    /// The graph, whose only input is a vector for each token and whose only output has a row for each.
     pub fused: Fused,
-    /// Its batch is the number of rows.
+    /// The settings to compile it with. Their batch size is the probe's number of rows.
     pub settings: Settings,
-    /// Whether its results are meant to depend on where steps end.
-    pub sees_steps: bool,
+    /// Whether the results are meant to depend on where batches end, as those of bidirectional attention do.
+    pub depends_on_batching: bool,
 }
 
 /// What came of running a probe.
-enum Verdict {
-    Sound,
-    Faulty(String),
+enum Outcome {
+    Passed,
+    /// The tensor-core kernels are wrong, in the way that the text says.
+    Failed(String),
     /// The portable kernels gave no finite results to compare, as with damaged weights.
     Unknown,
 }
 
 impl Probe {
-    /// What is wrong with the pipeline, if anything. The cache knows a probe by the source of its kernels.
+    /// What is wrong with the tensor-core kernels, if anything. The outcome is cached under the source of the probe's
+    /// kernels.
     pub fn fault(&self, adapter: &Adapter, checkpoint: &Checkpoint) -> Result<Option<String>> {
-        let tuned = Compiled::new(self.fused.clone(), self.settings)?;
-        let sources = tuned.sources(None)?;
+        let tensor_core = Compiled::new(self.fused.clone(), self.settings)?;
+        let sources = tensor_core.sources(None)?;
         let entry = adapter.verdict(&sources);
         if let Some(fault) = entry.load() {
             return Ok((!fault.is_empty()).then(|| String::from_utf8_lossy(&fault).into_owned()));
         }
-        let fault = match self.judge(tuned, adapter, checkpoint)? {
-            Verdict::Sound => None,
-            Verdict::Faulty(why) => Some(format!("{} {why}", self.name)),
-            Verdict::Unknown => return Ok(None),
+        let fault = match self.compare(tensor_core, adapter, checkpoint)? {
+            Outcome::Passed => None,
+            Outcome::Failed(why) => Some(format!("{} {why}", self.name)),
+            Outcome::Unknown => return Ok(None),
         };
         entry.store(fault.as_deref().unwrap_or_default().as_bytes());
         Ok(fault)
     }
 
-    fn judge(&self, tuned: Compiled, adapter: &Adapter, checkpoint: &Checkpoint) -> Result<Verdict> {
+    fn compare(&self, tensor_core: Compiled, adapter: &Adapter, checkpoint: &Checkpoint) -> Result<Outcome> {
         let load = |compiled: Compiled| compiled.load(adapter.open().map_err(failed)?, checkpoint, [NO_PROGRESS; 2]);
         let rows = self.settings.batch;
         let portable = Compiled::new(self.fused.clone(), Settings { precision: Precision::Single, ..self.settings })?;
         let want = self.run(&mut load(portable)?, &[rows])?;
         let largest = want.iter().fold(0.0f32, |largest, x| largest.max(x.abs()));
         if largest == 0.0 || !want.iter().all(|x| x.is_finite()) {
-            return Ok(Verdict::Unknown);
+            return Ok(Outcome::Unknown);
         }
 
-        let mut gpu = match load(tuned) {
+        let mut gpu = match load(tensor_core) {
             Err(Error::Device(cause))
                 if matches!(cause.downcast_ref(), Some(tensorweld_driver::Error::Compilation { .. })) =>
             {
-                return Ok(Verdict::Faulty(format!("does not compile: {cause}")));
+                return Ok(Outcome::Failed(format!("does not compile: {cause}")));
             }
             outcome => outcome?,
         };
         let got = self.run(&mut gpu, &[rows])?;
         let is_close = |(got, want): &(&f32, &f32)| (*got - *want).abs() <= TOLERANCE * largest;
         if let Some((got, want)) = got.iter().zip(&want).find(|pair| !is_close(pair)) {
-            return Ok(Verdict::Faulty(format!("gives {got} where the portable kernel gives {want}")));
+            return Ok(Outcome::Failed(format!("gives {got} where the portable kernel gives {want}")));
         }
-        if !self.sees_steps {
-            let steps = [&[rows - SHORT_STEPS.iter().sum::<usize>()][..], &SHORT_STEPS].concat();
-            if self.run(&mut gpu, &steps)?.iter().zip(&got).any(|(a, b)| a.to_bits() != b.to_bits()) {
-                return Ok(Verdict::Faulty("gives other bits for a few rows than for many".to_owned()));
+        if !self.depends_on_batching {
+            let first_batch = rows - SMALL_BATCHES.iter().sum::<usize>();
+            let batch_sizes = [&[first_batch][..], &SMALL_BATCHES].concat();
+            if self.run(&mut gpu, &batch_sizes)?.iter().zip(&got).any(|(a, b)| a.to_bits() != b.to_bits()) {
+                return Ok(Outcome::Failed("gives other bits for a few rows than for many".to_owned()));
             }
         }
-        Ok(Verdict::Sound)
+        Ok(Outcome::Passed)
     }
 
-    /// The results of one sequence, in steps of these sizes.
-    fn run(&self, gpu: &mut Gpu, steps: &[usize]) -> Result<Vec<f32>> {
+    /// Runs one sequence in batches of these sizes, and returns the results of all its tokens.
+    fn run(&self, gpu: &mut Gpu, batch_sizes: &[usize]) -> Result<Vec<f32>> {
         let width = self.fused.graph.vector_width();
         let pages = Vec::from_iter(0..self.settings.batch.div_ceil(PAGE_TOKENS) as u32);
         gpu.reserve(1, pages.len())?;
         let mut results = Vec::new();
         let mut position = 0;
-        for &tokens in steps {
+        for &tokens in batch_sizes {
             let mut batch = Batch::with_vectors(width);
             batch.push(0, position, &vec![0; tokens], &pages, tokens);
-            (0..tokens).for_each(|nth| fill(batch.vector_mut(nth), position + nth));
+            for row in 0..tokens {
+                fill(batch.vector_mut(row), position + row);
+            }
             gpu.run(&batch)?;
             results.extend(gpu.output("result")?);
             position += tokens;
@@ -100,11 +105,12 @@ impl Probe {
     }
 }
 
-/// Random eighths, with ⅞ in every run of eight. Halves and scaled E4M3 floats both hold them exactly.
+/// Fills a token's vector with random eighths, with ⅞ in every run of eight. Halves and scaled E4M3 floats both hold
+/// them exactly.
 fn fill(vector: &mut [f32], position: usize) {
     let mut random = fastrand::Rng::with_seed(position as u64);
-    for (at, value) in vector.iter_mut().enumerate() {
-        let eighths = if at % 8 == position % 8 { 7 } else { random.i8(-7..=7) };
+    for (index, value) in vector.iter_mut().enumerate() {
+        let eighths = if index % 8 == position % 8 { 7 } else { random.i8(-7..=7) };
         *value = f32::from(eighths) / 8.0;
     }
 }

@@ -1,18 +1,19 @@
-// Rings of stages in shared memory, which a warp fills in the background: by bulk copies if WARPGROUP is defined, and by
-// cp.async otherwise.
+// A multi-stage ring buffer in shared memory, which a producer warp fills in the background: by bulk asynchronous
+// copies if WARPGROUP is defined, and by cp.async otherwise. Each stage has a `full` and an `empty` mbarrier.
 
 #define DEVICE __device__ __forceinline__
 #define ALWAYS_INLINE __attribute__((always_inline))
 
 constexpr unsigned ALL_LANES = 0xffffffff;
 
-// How hooks read and write C++ variables. cubecl passes three words to every such call.
+// Hooks read C++ variables through `first_of`, and write them through `assign`. cubecl passes three words to every such
+// call.
 DEVICE unsigned first_of(unsigned value, unsigned, unsigned, unsigned) { return value; }
 template <class T> DEVICE unsigned assign(T& variable, unsigned value, unsigned, unsigned) { return variable = value; }
 
 extern __shared__ __align__(128) unsigned char dynamic_shared_mem[];
 
-DEVICE unsigned shared_address(const void* at) { return __cvta_generic_to_shared(at); }
+DEVICE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 DEVICE int lane_index() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that all lanes agree, without which it serialises wgmma.
 DEVICE int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
@@ -57,23 +58,23 @@ DEVICE void begin_fill(Barrier* full, int bytes) {
   __syncwarp();
 }
 
-// Starts `transfer(nth)` for each `nth` below `count`, which is at most 32.
+// Starts `transfer(i)` for each `i` below `count`, which is at most 32.
 template <class Describe> DEVICE void copy_each(int count, Barrier* full, Describe transfer) {
   if (lane_index() < count) {
-    const Transfer own = transfer(lane_index());
+    const Transfer copy = transfer(lane_index());
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 ::"r"(shared_address(own.to)), "l"(own.from), "r"(own.bytes), "r"(shared_address(full)) : "memory");
+                 ::"r"(shared_address(copy.to)), "l"(copy.from), "r"(copy.bytes), "r"(shared_address(full)) : "memory");
   }
 }
 
 DEVICE void end_fill(Barrier*) {}
 DEVICE void end_all_fills() {}
 
-// The warps of a warpgroup call these together.
-template <int REGISTERS> DEVICE void give_up_registers() {
+// These move registers from producer warps to consumer warps. The warps of a warpgroup call them together.
+template <int REGISTERS> DEVICE void release_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
-template <int REGISTERS> DEVICE void take_registers() {
+template <int REGISTERS> DEVICE void acquire_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
@@ -90,11 +91,11 @@ DEVICE void fence_async() {}
 DEVICE void begin_fill(Barrier*, int) {}
 
 template <class Describe> DEVICE void copy_each(int count, Barrier*, Describe transfer) {
-  for (int nth = 0; nth < count; nth++) {
-    const Transfer whole = transfer(nth);
-    for (int at = 16 * lane_index(); at < whole.bytes; at += 16 * 32) {
+  for (int i = 0; i < count; i++) {
+    const Transfer copy = transfer(i);
+    for (int offset = 16 * lane_index(); offset < copy.bytes; offset += 16 * 32) {
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
-                   ::"r"(shared_address(whole.to) + at), "l"((const char*)whole.from + at) : "memory");
+                   ::"r"(shared_address(copy.to) + offset), "l"((const char*)copy.from + offset) : "memory");
     }
   }
 }
@@ -106,25 +107,25 @@ DEVICE void end_fill(Barrier* full) {
 // A warp that only copies calls this before it ends, so that its last arrivals do not outlive it.
 DEVICE void end_all_fills() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-template <int REGISTERS> DEVICE void give_up_registers() {}
-template <int REGISTERS> DEVICE void take_registers() {}
+template <int REGISTERS> DEVICE void release_registers() {}
+template <int REGISTERS> DEVICE void acquire_registers() {}
 
 #endif
 
-// Where a unit is in a ring. The producer awaits `empty` with the opposite parity, and consumers await `full`.
+// A unit's position in a ring. The producer awaits `empty` with the opposite parity, and consumers await `full`.
 template <int STAGES, int STAGE_BYTES>
 struct Ring {
   unsigned char* stages;
   Barrier* full;
   Barrier* empty;
-  int slot = 0;
+  int stage_index = 0;
   int parity = 0;
 
-  DEVICE unsigned char* stage() const { return stages + slot * STAGE_BYTES; }
+  DEVICE unsigned char* stage() const { return stages + stage_index * STAGE_BYTES; }
 
   DEVICE void advance() {
-    if (++slot == STAGES) {
-      slot = 0;
+    if (++stage_index == STAGES) {
+      stage_index = 0;
       parity ^= 1;
     }
   }

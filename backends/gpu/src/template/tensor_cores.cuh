@@ -1,7 +1,7 @@
-// Tensor-core instructions: `mma.sync`, and `wgmma`, which without WARPGROUP is made of `ldmatrix` and `mma.sync`.
+// Tensor-core instructions: `mma.sync`, and `wgmma`, which without WARPGROUP is emulated by `ldmatrix` and `mma.sync`.
 //
-// Lane 4p + q of a warp has rows p and p + 8 of A. Its register r holds row p + 8 (r & 1), at word q of the (r >> 1)th 16
-// bytes of the summed axis. Its sum 4i + j is row p + 8 (j >> 1), column 8i + 2q + (j & 1).
+// Fragment layout: lane 4p + q of a warp has rows p and p + 8 of A. Its register r holds row p + 8 (r & 1), at word q
+// of the (r >> 1)th 16 bytes of K. Its accumulator 4i + j is row p + 8 (j >> 1), column 8i + 2q + (j & 1).
 
 DEVICE void mma(float* d, const unsigned* a, unsigned b0, unsigned b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
@@ -34,24 +34,27 @@ template <class Word, int N> DEVICE void pin(Word (&d)[N]) {
   for (int i = 0; i < N; i++) asm volatile("" : "+r"(d[i])::"memory");
 }
 
-// An operand in shared memory is made of unswizzled cores, each 8 rows of 16 bytes. The strides are in bytes, from core
-// to core along the summed axis and along the other. Adding n to a descriptor moves it 16 n bytes on.
+// A matrix descriptor names an operand in shared memory, which is made of unswizzled *cores* (NVIDIA's core matrices),
+// each 8 rows of 16 bytes. The strides are in bytes, from core to core along K and along M or N. Adding n to a
+// descriptor moves it 16 n bytes on.
 using Descriptor = unsigned long long;
 
-DEVICE Descriptor describe(const void* at, int summed_stride, int other_stride) {
-  return (shared_address(at) & 0x3FFFF) >> 4 | Descriptor(summed_stride >> 4) << 16 | Descriptor(other_stride >> 4) << 32;
+DEVICE Descriptor make_descriptor(const void* address, int k_stride, int mn_stride) {
+  return (shared_address(address) & 0x3FFFF) >> 4 | Descriptor(k_stride >> 4) << 16 | Descriptor(mn_stride >> 4) << 32;
 }
 
-// Loads four cores. Lanes 8i to 8i + 7 name the ith, by counting cores along each axis.
-template <bool TRANSPOSED> DEVICE void load_cores(unsigned (&to)[4], Descriptor operand, int summed, int other) {
-  const unsigned first = operand & 0x3FFF, summed_stride = operand >> 16 & 0x3FFF, other_stride = operand >> 32 & 0x3FFF;
-  const unsigned at = 16 * (first + summed * summed_stride + other * other_stride + threadIdx.x % 8);
+// Loads four cores with `ldmatrix`. Lanes 8i to 8i + 7 name the ith, by counting cores along each axis.
+template <bool TRANSPOSED> DEVICE void load_cores(unsigned (&to)[4], Descriptor operand, int k_core, int mn_core) {
+  const unsigned first = operand & 0x3FFF;
+  const unsigned k_stride = operand >> 16 & 0x3FFF;
+  const unsigned mn_stride = operand >> 32 & 0x3FFF;
+  const unsigned address = 16 * (first + k_core * k_stride + mn_core * mn_stride + threadIdx.x % 8);
   if constexpr (TRANSPOSED) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(at));
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address));
   } else {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(at));
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address));
   }
 }
 
@@ -69,7 +72,7 @@ DEVICE void wgmma_begin() {}
 DEVICE void wgmma_commit() {}
 template <int PENDING> DEVICE void wgmma_await() { __syncwarp(); }
 
-// d = a b, plus d if `keep` is set.
+// Computes d = a b, plus the old d if `keep` is set. A is in registers, and B is in shared memory.
 template <bool TRANSPOSED = false, bool IS_FP8 = false, class Sum, int N>
 DEVICE void wgmma(Sum (&d)[N], const unsigned* a, Descriptor b, int keep) {
   const int core = lane_index() / 8;
@@ -80,12 +83,12 @@ DEVICE void wgmma(Sum (&d)[N], const unsigned* a, Descriptor b, int keep) {
 #pragma unroll
   for (int i = 0; i < N; i += 8) {
     const bool has_sixteen = i + 4 < N;
-    unsigned cores[4];
-    load_cores<TRANSPOSED>(cores, b, core % 2, i / 4 + (has_sixteen ? core / 2 : 0));
+    unsigned b_fragments[4];
+    load_cores<TRANSPOSED>(b_fragments, b, core % 2, i / 4 + (has_sixteen ? core / 2 : 0));
 #pragma unroll
     for (int j = 0; j < (has_sixteen ? 2 : 1); j++) {
-      if constexpr (IS_FP8) mma_fp8(d + i + 4 * j, a, cores[2 * j], cores[2 * j + 1]);
-      else mma(d + i + 4 * j, a, cores[2 * j], cores[2 * j + 1]);
+      if constexpr (IS_FP8) mma_fp8(d + i + 4 * j, a, b_fragments[2 * j], b_fragments[2 * j + 1]);
+      else mma(d + i + 4 * j, a, b_fragments[2 * j], b_fragments[2 * j + 1]);
     }
   }
 }
@@ -99,9 +102,9 @@ template <int N> DEVICE void wgmma_transposed(float (&d)[N], const unsigned* a, 
 }
 
 template <int N> DEVICE void wgmma_shared(float (&d)[N], Descriptor a, Descriptor b, int keep) {
-  unsigned own[4];
-  load_cores<false>(own, a, lane_index() / 16, threadIdx.x / 32 % 4 * 2 + threadIdx.x / 8 % 2);
-  wgmma(d, own, b, keep);
+  unsigned a_fragment[4];
+  load_cores<false>(a_fragment, a, lane_index() / 16, threadIdx.x / 32 % 4 * 2 + threadIdx.x / 8 % 2);
+  wgmma(d, a_fragment, b, keep);
 }
 
 #endif

@@ -1,47 +1,58 @@
-//! Where a softmax starts afresh. The boundaries depend on a key's position alone, so a token has the same bits whether
-//! its chunks run side by side or in turn.
+//! The *KV chunks*, at each of which the online softmax starts afresh. Their boundaries depend on a key's position
+//! alone, so a token has the same bits whether its chunks run in parallel or one after another.
 
 use cubecl::prelude::*;
 use tensorweld_graph::PAGE_TOKENS;
 
-use super::Attention;
+use super::AttentionShape;
 
-const K: usize = 1024;
-/// Longer than any context, so that the number of chunks has a bound.
-const REST: usize = 1 << 30;
+/// A chunk length that exceeds any context, so that the number of chunks has a bound.
+const UNBOUNDED: usize = 1 << 30;
 
-/// From which key on chunks have which length. Ending a chunk costs flash attention as much as some 200 keys, so these
-/// are few: 18 at a depth of 16,384, 60 at 137,000 and never more than 107.
-const COARSE: &[(usize, usize)] = &[
-    (0, 256),
-    (K, 512),
-    (4 * K, K),
-    (8 * K, 2 * K),
-    (64 * K, 4 * K),
-    (160 * K, 8 * K),
-    (288 * K, 32 * K),
-    (1056 * K, REST),
+/// From `first_key` on, chunks have `chunk_keys` keys.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct ChunkSize {
+    first_key: usize,
+    chunk_keys: usize,
+}
+
+const fn from_key(first_key: usize, chunk_keys: usize) -> ChunkSize {
+    ChunkSize { first_key, chunk_keys }
+}
+
+/// The chunks of flash attention. Ending a chunk costs it as much as some 200 keys, so they are few: 18 in a context of
+/// 16,384, 60 in one of 137,000, and never more than 107.
+const COARSE: &[ChunkSize] = &[
+    from_key(0, 256),
+    from_key(1 << 10, 512),
+    from_key(4 << 10, 1024),
+    from_key(8 << 10, 2048),
+    from_key(64 << 10, 4096),
+    from_key(160 << 10, 8192),
+    from_key(288 << 10, 32_768),
+    from_key(1056 << 10, UNBOUNDED),
 ];
 
-/// The same for the portable kernels, whose slower cubes need more chunks to fill a device: never more than 545.
-const FINE: &[(usize, usize)] = &[
-    (0, 64),
-    (8 * K, 128),
-    (16 * K, 256),
-    (32 * K, 512),
-    (64 * K, K),
-    (128 * K, 2 * K),
-    (256 * K, 8 * K),
-    (1024 * K, REST),
+/// The chunks of the portable kernels, whose slower cubes need more of them to fill a device: never more than 545.
+const FINE: &[ChunkSize] = &[
+    from_key(0, 64),
+    from_key(8 << 10, 128),
+    from_key(16 << 10, 256),
+    from_key(32 << 10, 512),
+    from_key(64 << 10, 1024),
+    from_key(128 << 10, 2048),
+    from_key(256 << 10, 8192),
+    from_key(1024 << 10, UNBOUNDED),
 ];
 
-/// How the keys of a sequence, or of a list, are cut into chunks of whole pages.
+/// How the keys of a sequence, or of a selection, are cut into chunks of whole pages.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Chunks {
-    /// All have this many keys. It is for windows and lists, of which a token sees few however long its sequence is.
+    /// All chunks have this many keys. It is for sliding windows and selections, of which a token sees few keys however
+    /// long its sequence is.
     Even(usize),
-    /// They grow with the position, as this table says.
-    Growing(&'static [(usize, usize)]),
+    /// Chunks grow with the position, as this table says.
+    Growing(&'static [ChunkSize]),
 }
 
 /// Consecutive chunks of one length.
@@ -55,30 +66,30 @@ struct Tier {
 }
 
 impl Chunks {
-    /// For flash attention.
-    pub fn coarse(attention: Attention) -> Self {
+    /// The chunks for flash attention.
+    pub fn coarse(attention: AttentionShape) -> Self {
         Self::new(attention, COARSE, 32)
     }
 
-    /// For the portable kernels.
-    pub fn fine(attention: Attention) -> Self {
+    /// The chunks for the portable kernels.
+    pub fn fine(attention: AttentionShape) -> Self {
         Self::new(attention, FINE, 128)
     }
 
-    /// A window or a list makes at most about `even_chunks`.
-    fn new(attention: Attention, table: &'static [(usize, usize)], even_chunks: usize) -> Self {
-        let even = |seen: usize| Self::Even((seen / even_chunks).next_power_of_two().max(table[0].1));
-        attention.most_seen().map_or(Self::Growing(table), even)
+    /// Chunks that grow as in `table` or, for a sliding window or a selection, at most about `even_chunks` of one size.
+    fn new(attention: AttentionShape, table: &'static [ChunkSize], even_chunks: usize) -> Self {
+        let even = |visible: usize| Self::Even((visible / even_chunks).next_power_of_two().max(table[0].chunk_keys));
+        attention.max_visible_keys().map_or(Self::Growing(table), even)
     }
 
     fn tiers(self) -> Vec<Tier> {
         let table = match self {
-            Self::Even(chunk_keys) => &[(0, chunk_keys)],
+            Self::Even(chunk_keys) => &[from_key(0, chunk_keys)],
             Self::Growing(table) => table,
         };
         let mut tiers: Vec<Tier> = Vec::new();
-        for (nth, &(first_key, chunk_keys)) in table.iter().enumerate() {
-            let end_key = table.get(nth + 1).map_or(first_key + REST, |next| next.0);
+        for (nth, &ChunkSize { first_key, chunk_keys }) in table.iter().enumerate() {
+            let end_key = table.get(nth + 1).map_or(first_key + UNBOUNDED, |next| next.first_key);
             debug_assert!(chunk_keys.is_multiple_of(PAGE_TOKENS) && (end_key - first_key).is_multiple_of(chunk_keys));
             let first_chunk = tiers.last().map_or(0, |tier| tier.end_chunk);
             let end_chunk = first_chunk + (end_key - first_key) / chunk_keys;
@@ -87,7 +98,7 @@ impl Chunks {
         tiers
     }
 
-    /// How many chunks hold the first `keys` keys. At least one.
+    /// The number of chunks that hold the first `keys` keys, which is at least one.
     pub fn count(self, keys: usize) -> usize {
         let in_tier =
             |tier: Tier| (keys.clamp(tier.first_key, tier.end_key) - tier.first_key).div_ceil(tier.chunk_keys);

@@ -1,84 +1,90 @@
-//! Folds the softmaxes of some keys each into one, and stores its result.
+//! The state of an online softmax, the merge of two such states, and the store of a result.
 
 use cubecl::prelude::*;
 
-use super::Attention;
+use super::AttentionShape;
 use crate::definition::Quad;
 use crate::kernels::quads::quad;
 
-/// Below every score.
+/// The row max of no keys, which is below every score.
 pub(super) const NO_SCORE: f32 = tensorweld_ops::Attend::NO_SCORE;
 
-/// What normalises one query's attention to some keys.
+/// The statistics that normalise one query's attention to some keys.
 #[derive(CubeType, Clone, Copy)]
-pub(super) struct Summary {
+pub(super) struct SoftmaxStats {
     /// The highest score.
-    pub max: f32,
-    /// The sum of `exp(score − max)`.
-    pub sum: f32,
+    pub row_max: f32,
+    /// The sum of `exp(score − row_max)`.
+    pub row_sum: f32,
 }
 
-/// The summary of two softmaxes, and what the sums of each are multiplied by.
+/// The statistics of two softmaxes together, and the factors that rescale the sums of each.
 #[derive(CubeType)]
-pub(super) struct Merge {
-    pub total: Summary,
-    pub old_share: f32,
-    pub new_share: f32,
+pub(super) struct Merged {
+    pub total: SoftmaxStats,
+    pub old_scale: f32,
+    pub new_scale: f32,
 }
 
 #[cube]
-impl Summary {
-    pub fn merge(&self, later: Summary) -> Merge {
-        let max = self.max.max(later.max);
-        let old_share = (self.max - max).exp();
-        let new_share = (later.max - max).exp();
-        Merge { total: Summary { max, sum: fma(later.sum, new_share, self.sum * old_share) }, old_share, new_share }
+impl SoftmaxStats {
+    pub fn merge(&self, later: SoftmaxStats) -> Merged {
+        let row_max = self.row_max.max(later.row_max);
+        let old_scale = (self.row_max - row_max).exp();
+        let new_scale = (later.row_max - row_max).exp();
+        Merged {
+            total: SoftmaxStats { row_max, row_sum: fma(later.row_sum, new_scale, self.row_sum * old_scale) },
+            old_scale,
+            new_scale,
+        }
     }
 
-    /// What turns sums of values into results. The sum is at least one, unless nothing was seen.
+    /// The factor that turns weighted sums of values into results. The row sum is at least one, unless no key was seen.
     pub fn inverse(&self) -> f32 {
-        1.0 / self.sum.max(0.5)
+        1.0 / self.row_sum.max(0.5)
     }
 }
 
 /// One query's attention to some keys, before it is normalised.
 #[derive(CubeType, Clone, Copy)]
-pub(super) struct Softmax {
-    pub summary: Summary,
-    /// One quad of the values, summed with the weights `exp(score − max)`.
+pub(super) struct OnlineSoftmax {
+    pub stats: SoftmaxStats,
+    /// One quad of the values, summed with the weights `exp(score − row_max)`.
     pub sums: Quad<f32>,
 }
 
 #[cube]
-impl Softmax {
-    /// Of no keys. It can be assigned to.
-    pub fn empty() -> Softmax {
-        let mut softmax = Softmax { summary: Summary { max: NO_SCORE, sum: 0.0f32 }, sums: Quad::new(0.0f32) };
-        softmax.summary.sum = 0.0f32;
+impl OnlineSoftmax {
+    /// The softmax of no keys, in registers that can be assigned to.
+    pub fn empty() -> OnlineSoftmax {
+        let mut softmax =
+            OnlineSoftmax { stats: SoftmaxStats { row_max: NO_SCORE, row_sum: 0.0f32 }, sums: Quad::new(0.0f32) };
+        softmax.stats.row_sum = 0.0f32;
         softmax
     }
 
-    /// Adds later keys.
-    pub fn fold(&mut self, later: Softmax) {
-        let merge = self.summary.merge(later.summary);
-        self.sums = fma(later.sums, Quad::new(merge.new_share), self.sums * Quad::new(merge.old_share));
-        self.summary.max = merge.total.max;
-        self.summary.sum = merge.total.sum;
+    /// Merges in the softmax of later keys.
+    pub fn merge(&mut self, later: OnlineSoftmax) {
+        let merged = self.stats.merge(later.stats);
+        self.sums = fma(later.sums, Quad::new(merged.new_scale), self.sums * Quad::new(merged.old_scale));
+        self.stats.row_max = merged.total.row_max;
+        self.stats.row_sum = merged.total.row_sum;
     }
 
-    /// Adding zero drops the sign of a zero, which keys that are not seen can change.
+    /// The normalised result. Adding zero drops the sign of a zero, which masked keys can change.
     pub fn result(&self) -> Quad<f32> {
-        fma(self.sums, Quad::new(self.summary.inverse()), Quad::new(0.0f32))
+        fma(self.sums, Quad::new(self.stats.inverse()), Quad::new(0.0f32))
     }
 
-    /// What follows the values in a partial result.
+    /// The *trailer* that follows the values in a partial result: the row max and the row sum.
     pub fn trailer(&self) -> Quad<f32> {
-        quad::<f32>(self.summary.max, self.summary.sum, 0.0f32, 0.0f32)
+        quad::<f32>(self.stats.row_max, self.stats.row_sum, 0.0f32, 0.0f32)
     }
 
-    /// Stores it as the `nth` quad of the result for the step's query of this index, and with the first, any trailer.
+    /// Stores the `nth` quad of the result of the batch's query with this index. The unit with the first quad also
+    /// stores any trailer.
     #[allow(clippy::collapsible_if, reason = "the outer one is settled at compile time")]
-    pub fn store(&self, y: &mut Array<f32>, query: usize, nth: usize, #[comptime] attention: Attention) {
+    pub fn store(&self, output: &mut Array<f32>, query: usize, nth: usize, #[comptime] attention: AttentionShape) {
         let width = comptime![attention.value_width];
         let trailer_width = comptime![attention.settings.trailer()];
         let first = query * comptime![width + trailer_width];
@@ -86,7 +92,7 @@ impl Softmax {
         #[unroll]
         for lane in 0..4usize {
             if 4 * nth + lane < width {
-                y[first + 4 * nth + lane] = result[lane];
+                output[first + 4 * nth + lane] = result[lane];
             }
         }
         if comptime![trailer_width > 0] {
@@ -94,7 +100,7 @@ impl Softmax {
                 let trailer = self.trailer();
                 #[unroll]
                 for lane in 0..trailer_width {
-                    y[first + comptime![width + lane]] = trailer[lane];
+                    output[first + comptime![width + lane]] = trailer[lane];
                 }
             }
         }

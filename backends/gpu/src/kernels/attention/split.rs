@@ -1,34 +1,36 @@
-//! Split-KV attention: chunks run side by side and leave partial results in scratch, which are then combined.
+//! Split-KV attention (flash decoding): a token's KV chunks run in parallel and leave partial results in scratch, which
+//! are then combined.
 //!
-//! Partial results are `[row, head, chunk]`, with rows in the order of [`Table::row_by_length`], and with room for the
-//! chunks of the step's longest sequence. Each is the quads of its sums, and then its trailer.
+//! Partial results are `[row, head, chunk]`, with rows in the order of [`BatchTable::row_by_length`], and with space
+//! for the chunks of the batch's longest sequence. Each is the quads of its weighted sums, and then its trailer.
 
 use cubecl::prelude::*;
 use tensorweld_driver::{Access, Language};
 use tensorweld_graph::{PAGE_TOKENS, Rows};
 
-use super::Attention;
+use super::AttentionShape;
 use super::chunks::{Chunks, chunk_of};
-use super::softmax::{Softmax, Summary};
+use super::softmax::{OnlineSoftmax, SoftmaxStats};
 use super::visible::{Interval, visible_keys};
 use crate::definition::{Definition, Kernel, Quad, UNITS};
-use crate::kernels::table::Table;
+use crate::kernels::batch_table::BatchTable;
 
 /// What [`partial_at`] gives for a chunk that the token does not see.
 pub(super) const NO_PARTIAL: usize = u32::MAX as usize;
 
-/// Which rows of a step an attention splits, and how it leaves their partial results. No field depends on the context.
+/// Which rows of a batch an attention splits, and how it lays out their partial results. No field depends on the
+/// context length.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct SplitKv {
-    attention: Attention,
+    attention: AttentionShape,
     chunks: Chunks,
     /// The most chunks that a split token sees, in any context.
     max_chunks: usize,
-    /// Unless every row is split.
+    /// `None` if every row is split.
     limit: Option<Limit>,
 }
 
-/// How much of a step is split. The shortest segments come first.
+/// How much of a batch is split. The shortest segments come first.
 #[derive(Debug, Clone, Copy)]
 struct Limit {
     rows: usize,
@@ -37,19 +39,28 @@ struct Limit {
 }
 
 impl SplitKv {
-    /// For steps of up to `bound` tokens, of which as many as `rows` are split if they fit `scratch_bytes`.
-    pub(super) fn new(attention: Attention, chunks: Chunks, bound: usize, rows: usize, scratch_bytes: usize) -> Self {
-        let rows = rows.min(bound);
+    /// For batches of up to `max_rows` tokens, of which as many as `rows` are split if they fit `scratch_bytes`.
+    pub(super) fn new(
+        attention: AttentionShape,
+        chunks: Chunks,
+        max_rows: usize,
+        rows: usize,
+        scratch_bytes: usize,
+    ) -> Self {
+        let rows = rows.min(max_rows);
         let ahead = if attention.settings.sees_ahead { rows } else { 0 };
-        let seen = attention.most_seen().map_or(usize::MAX, |seen| seen + ahead);
+        let visible = attention.max_visible_keys().map_or(usize::MAX, |visible| visible + ahead);
         // A window may start anywhere in a chunk.
-        let max_chunks = chunks.count(seen) + usize::from(attention.window().is_some());
+        let max_chunks = chunks.count(visible) + usize::from(attention.window().is_some());
         let unlimited = Self { attention, chunks, max_chunks, limit: None };
         let capacity = scratch_bytes / unlimited.chunk_bytes();
-        Self { limit: (rows < bound || rows * max_chunks > capacity).then_some(Limit { rows, capacity }), ..unlimited }
+        Self {
+            limit: (rows < max_rows || rows * max_chunks > capacity).then_some(Limit { rows, capacity }),
+            ..unlimited
+        }
     }
 
-    pub(super) fn attention(self) -> Attention {
+    pub(super) fn attention(self) -> AttentionShape {
         self.attention
     }
 
@@ -57,8 +68,9 @@ impl SplitKv {
         self.chunks
     }
 
-    /// Whether every row of every step is split. Otherwise the attention stores the results of the others itself.
-    pub fn takes_all_rows(self) -> bool {
+    /// Whether every row of every batch is split. Otherwise the attention kernel stores the results of the other rows
+    /// itself.
+    pub fn splits_every_row(self) -> bool {
         self.limit.is_none()
     }
 
@@ -67,18 +79,18 @@ impl SplitKv {
         self.chunks.count(pages * PAGE_TOKENS / self.attention.page.extent.block()).min(self.max_chunks)
     }
 
-    /// The scratch that it needs for such sequences, in steps of up to `bound` tokens.
-    pub fn scratch_bytes(self, bound: usize, pages: usize) -> usize {
+    /// The scratch that is needed for batches of up to `max_rows` tokens, in sequences of up to `pages`.
+    pub fn scratch_bytes(self, max_rows: usize, pages: usize) -> usize {
         let chunks = self.chunks_within(pages);
-        self.limit.map_or(bound * chunks, |limit| limit.capacity.min(limit.rows * chunks)) * self.chunk_bytes()
+        self.limit.map_or(max_rows * chunks, |limit| limit.capacity.min(limit.rows * chunks)) * self.chunk_bytes()
     }
 
-    /// Padded so that each starts on a sector of 32 bytes.
+    /// The quads of one partial result, padded so that each starts on a sector of 32 bytes.
     fn partial_quads(self) -> usize {
         (self.attention.value_quads() + 1).next_multiple_of(2)
     }
 
-    /// What all heads of a token leave for one chunk.
+    /// The size of the partial results of all heads of a token, for one chunk.
     fn chunk_bytes(self) -> usize {
         16 * self.attention.heads * self.partial_quads()
     }
@@ -93,58 +105,64 @@ pub(super) fn chunks_of(keys: Interval, #[comptime] chunks: Chunks) -> Interval 
 
 /// The chunks that any token of a row's segment may see.
 #[cube]
-pub(super) fn segment_chunks(table: &Table, row: usize, #[comptime] split: SplitKv) -> Interval {
-    let first = visible_keys(table, row - table.before(row), split.attention).first;
-    let mut end = visible_keys(table, row + table.remaining(row) - 1, split.attention).end;
-    if comptime![split.attention.listed.is_some()] {
+pub(super) fn segment_chunks(table: &BatchTable, row: usize, #[comptime] split: SplitKv) -> Interval {
+    let first = visible_keys(table, row - table.index_in_segment(row), split.attention).first;
+    let mut end = visible_keys(table, row + table.remaining_in_segment(row) - 1, split.attention).end;
+    if comptime![split.attention.selected.is_some()] {
         // An earlier token's unfinished run may be longer.
-        end |= comptime![split.attention.run() - 1];
+        end |= comptime![split.attention.selection_run() - 1];
     }
     chunks_of(Interval { first, end }, split.chunks)
 }
 
-/// The chunks for which each query has room in this step.
+/// The chunks for which each query has space in this batch.
 #[cube]
-fn chunk_room(table: &Table, #[comptime] split: SplitKv) -> usize {
-    let keys = table.longest() * PAGE_TOKENS / comptime![split.attention.page.extent.block()];
+fn chunks_per_query(table: &BatchTable, #[comptime] split: SplitKv) -> usize {
+    let keys = table.max_pages() * PAGE_TOKENS / comptime![split.attention.page.extent.block()];
     (chunk_of(keys.max(1) - 1, split.chunks) + 1).min(comptime![split.max_chunks])
 }
 
 /// Whether a row's segment is split.
 #[cube]
-pub(super) fn is_split(table: &Table, row: usize, #[comptime] split: SplitKv) -> bool {
-    if comptime![split.takes_all_rows()] {
+pub(super) fn is_split(table: &BatchTable, row: usize, #[comptime] split: SplitKv) -> bool {
+    if comptime![split.splits_every_row()] {
         true.runtime()
     } else {
         let limit = comptime![split.limit.unwrap()];
-        let rows = table.row_by_length(row) + table.remaining(row);
+        let rows = table.row_by_length(row) + table.remaining_in_segment(row);
         let chunks = segment_chunks(table, row, split);
-        rows <= limit.rows && rows * chunk_room(table, split) <= limit.capacity && chunks.end > chunks.first + 1
+        rows <= limit.rows && rows * chunks_per_query(table, split) <= limit.capacity && chunks.end > chunks.first + 1
     }
 }
 
 /// The first quad of a query's partial result for the first chunk that it sees.
 #[cube]
-fn first_partial(table: &Table, row: usize, head: usize, #[comptime] split: SplitKv) -> usize {
+fn first_partial(table: &BatchTable, row: usize, head: usize, #[comptime] split: SplitKv) -> usize {
     let query = table.row_by_length(row) * split.attention.heads + head;
-    query * chunk_room(table, split) * comptime![split.partial_quads()]
+    query * chunks_per_query(table, split) * comptime![split.partial_quads()]
 }
 
 /// The first quad of a query's partial result for a chunk, or [`NO_PARTIAL`].
 #[cube]
-pub(super) fn partial_at(table: &Table, row: usize, head: usize, chunk: usize, #[comptime] split: SplitKv) -> usize {
-    let seen = chunks_of(visible_keys(table, row, split.attention), split.chunks);
-    let quad = first_partial(table, row, head, split) + (chunk - seen.first) * comptime![split.partial_quads()];
-    select(chunk >= seen.first && chunk < seen.end, quad, NO_PARTIAL)
+pub(super) fn partial_at(
+    table: &BatchTable,
+    row: usize,
+    head: usize,
+    chunk: usize,
+    #[comptime] split: SplitKv,
+) -> usize {
+    let visible = chunks_of(visible_keys(table, row, split.attention), split.chunks);
+    let quad = first_partial(table, row, head, split) + (chunk - visible.first) * comptime![split.partial_quads()];
+    select(chunk >= visible.first && chunk < visible.end, quad, NO_PARTIAL)
 }
 
-/// The partial results of split-KV attention, for a kernel that combines them. Its one buffer is the scratch.
+/// The partial results of split-KV attention, for a kernel that combines them. Their one buffer is the scratch.
 #[derive(CubeType)]
 pub(crate) struct Partials {
     quads: Array<Quad<f32>>,
     #[cube(comptime)]
     split: SplitKv,
-    /// The chunks that a unit requests before it folds any.
+    /// The chunks that a unit loads before it merges any.
     #[cube(comptime)]
     in_flight: usize,
 }
@@ -159,32 +177,32 @@ impl Partials {
 #[cube]
 impl Partials {
     /// The `nth` quad of the result for one head of a token. The quad after those of the values is the trailer.
-    pub fn result_quad(&self, table: &Table, row: usize, head: usize, nth: usize) -> Quad<f32> {
+    pub fn result_quad(&self, table: &BatchTable, row: usize, head: usize, nth: usize) -> Quad<f32> {
         let quads = comptime![self.split.attention.value_quads()];
         let softmax = self.combine(table, row, head, nth.min(quads - 1));
         select(nth < quads, softmax.result(), softmax.trailer())
     }
 
-    /// Folds the chunks from first to last, for the `nth` quad of the values.
-    fn combine(&self, table: &Table, row: usize, head: usize, nth: usize) -> Softmax {
+    /// Merges the chunks from first to last, for the `nth` quad of the values.
+    fn combine(&self, table: &BatchTable, row: usize, head: usize, nth: usize) -> OnlineSoftmax {
         let split = comptime![self.split];
-        let seen = chunks_of(visible_keys(table, row, split.attention), split.chunks);
-        let count = seen.end - seen.first;
+        let visible = chunks_of(visible_keys(table, row, split.attention), split.chunks);
+        let count = visible.end - visible.first;
         let start = first_partial(table, row, head, split);
-        let mut total = Softmax::empty();
+        let mut total = OnlineSoftmax::empty();
         for first in range_stepped(0usize, count, self.in_flight) {
-            let mut loaded = Sequence::<Softmax>::new();
+            let mut loaded = Sequence::<OnlineSoftmax>::new();
             #[unroll]
-            for later in 0..self.in_flight {
-                let at = start + (first + later).min(count - 1) * comptime![split.partial_quads()];
-                let trailer = self.quads[at + comptime![split.attention.value_quads()]];
-                let summary = Summary { max: trailer[0], sum: trailer[1] };
-                loaded.push(Softmax { summary, sums: self.quads[at + nth] });
+            for ahead in 0..self.in_flight {
+                let partial = start + (first + ahead).min(count - 1) * comptime![split.partial_quads()];
+                let trailer = self.quads[partial + comptime![split.attention.value_quads()]];
+                let stats = SoftmaxStats { row_max: trailer[0], row_sum: trailer[1] };
+                loaded.push(OnlineSoftmax { stats, sums: self.quads[partial + nth] });
             }
             #[unroll]
-            for later in 0..self.in_flight {
-                if first + later < count {
-                    total.fold(loaded[later]);
+            for ahead in 0..self.in_flight {
+                if first + ahead < count {
+                    total.merge(loaded[ahead]);
                 }
             }
         }
@@ -192,12 +210,12 @@ impl Partials {
     }
 }
 
-/// Finishes the rows that were split. Its buffers are the table, the scratch and the result.
+/// The kernel that finishes the rows that were split. Its buffers are the batch table, the scratch and the result.
 #[derive(Debug)]
 pub(crate) struct Combine(pub SplitKv);
 
 impl Combine {
-    /// For each token.
+    /// The cubes for each token.
     pub fn cubes(&self) -> usize {
         (self.0.attention.heads * self.0.attention.value_quads()).div_ceil(UNITS)
     }
@@ -205,29 +223,29 @@ impl Combine {
 
 impl Kernel for Combine {
     fn name(&self) -> &'static str {
-        "attend_combine"
+        "attention_combine"
     }
 
     fn describe(&self) -> String {
-        "folds the chunks, a quad to a unit".to_owned()
+        "merges the KV chunks, one quad per unit".to_owned()
     }
 
     fn define(&self, definition: &mut Definition) {
-        let table = Table::declare(definition);
+        let table = BatchTable::declare(definition);
         let partials = Partials::declare(definition, self.0);
-        let y = definition.buffer(Access::Write);
-        combine::expand(definition.scope(), table, partials, y, self.0);
+        let output = definition.buffer(Access::Write);
+        combine::expand(definition.scope(), table, partials, output, self.0);
     }
 }
 
 #[cube]
-fn combine(table: &Table, partials: &Partials, y: &mut Array<f32>, #[comptime] split: SplitKv) {
+fn combine(table: &BatchTable, partials: &Partials, output: &mut Array<f32>, #[comptime] split: SplitKv) {
     let attention = comptime![split.attention];
-    let row = table.own_row(comptime![Rows::Tokens]);
+    let row = table.cube_row(comptime![Rows::Tokens]);
     let unit = CUBE_POS_Y as usize * UNITS + UNIT_POS_X as usize;
     let head = unit / comptime![attention.value_quads()];
     let nth = unit % comptime![attention.value_quads()];
     if head < attention.heads && is_split(table, row, split) {
-        partials.combine(table, row, head, nth).store(y, row * attention.heads + head, nth, attention);
+        partials.combine(table, row, head, nth).store(output, row * attention.heads + head, nth, attention);
     }
 }

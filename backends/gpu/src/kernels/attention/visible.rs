@@ -1,28 +1,29 @@
-//! Which keys a token sees, and where they are kept.
+//! Which keys a token sees under the causal mask, a sliding window or a selection, and where those keys are in the
+//! cache.
 
 use cubecl::prelude::*;
 use tensorweld_driver::Access;
 
-use super::Attention;
-use super::cache::{Cache, rows_added};
+use super::AttentionShape;
+use super::cache::{Cache, cached_rows};
 use crate::definition::Definition;
-use crate::kernels::table::{Table, TableExpand};
+use crate::kernels::batch_table::{BatchTable, BatchTableExpand};
 
-/// Some consecutive keys or chunks.
+/// A half-open range of keys or of chunks.
 #[derive(CubeType, Clone, Copy)]
 pub(super) struct Interval {
     pub first: usize,
     pub end: usize,
 }
 
-/// The keys that a token sees, among the rows of its sequence or of its list. Neither bound falls along a segment,
-/// unless tokens have lists.
+/// The keys that a token sees, counted among the cached rows of its sequence or, in sparse attention, among its
+/// selected keys. Without a selection, neither bound ever decreases along a segment.
 #[cube]
-pub(super) fn visible_keys(table: &Table, row: usize, #[comptime] attention: Attention) -> Interval {
-    let run = comptime![attention.run()];
-    let mut end = rows_added(table, row, attention.page);
-    if comptime![attention.listed.is_some()] {
-        end = (end / run).min(comptime![attention.listed.unwrap()]) * run + end % run;
+pub(super) fn visible_keys(table: &BatchTable, row: usize, #[comptime] attention: AttentionShape) -> Interval {
+    let run = comptime![attention.selection_run()];
+    let mut end = cached_rows(table, row, attention.page);
+    if comptime![attention.selected.is_some()] {
+        end = (end / run).min(comptime![attention.selected.unwrap()]) * run + end % run;
     }
     let mut first = 0usize.runtime();
     if comptime![attention.settings.skips_first] {
@@ -32,41 +33,45 @@ pub(super) fn visible_keys(table: &Table, row: usize, #[comptime] attention: Att
         first = first.max(end - end.min(comptime![attention.window().unwrap()]));
     }
     if comptime![attention.settings.sees_ahead] {
-        end += table.remaining(row) - 1;
+        end += table.remaining_in_segment(row) - 1;
     }
     Interval { first, end }
 }
 
-/// Every row's chosen positions, if the attention has any.
+/// The keys that the indexer selected for each row, if the attention is sparse.
 #[derive(CubeType)]
-pub(super) struct Lists {
+pub(super) struct SelectedKeys {
     chosen: Array<u32>,
     #[cube(comptime)]
-    attention: Attention,
+    attention: AttentionShape,
 }
 
-impl Lists {
-    /// Without lists it declares no buffer.
-    pub fn declare(definition: &mut Definition, table: &TableExpand, attention: Attention) -> ListsExpand {
-        let chosen = if attention.listed.is_some() { definition.buffer(Access::Read) } else { table.words.clone() };
-        ListsExpand { chosen, attention }
+impl SelectedKeys {
+    /// Declares the buffer of selections. Dense attention has none, and the batch table stands in for it.
+    pub fn declare(
+        definition: &mut Definition,
+        table: &BatchTableExpand,
+        attention: AttentionShape,
+    ) -> SelectedKeysExpand {
+        let chosen = if attention.selected.is_some() { definition.buffer(Access::Read) } else { table.words.clone() };
+        SelectedKeysExpand { chosen, attention }
     }
 }
 
 #[cube]
-impl Lists {
-    /// The page that has one of the keys that a token sees, and its index there.
-    pub fn locate(&self, table: &Table, cache: &Cache, row: usize, key: usize) -> (usize, usize) {
+impl SelectedKeys {
+    /// The physical page that holds one of the keys that a token sees, and the key's index in that page.
+    pub fn locate(&self, table: &BatchTable, cache: &Cache, row: usize, key: usize) -> (usize, usize) {
         let attention = comptime![self.attention];
         let mut in_sequence = key;
-        if comptime![attention.listed.is_some()] {
-            let listed = comptime![attention.listed.unwrap()];
-            let run = comptime![attention.run()];
-            let runs = rows_added(table, row, attention.page) / run;
+        if comptime![attention.selected.is_some()] {
+            let selected = comptime![attention.selected.unwrap()];
+            let run = comptime![attention.selection_run()];
+            let runs = cached_rows(table, row, attention.page) / run;
             // The unfinished run follows the chosen ones.
             let mut chosen = runs;
-            if key / run < runs.min(listed) {
-                chosen = (self.chosen[row * listed + key / run] as usize).min(runs - 1);
+            if key / run < runs.min(selected) {
+                chosen = (self.chosen[row * selected + key / run] as usize).min(runs - 1);
             }
             in_sequence = chosen * run + key % run;
         }

@@ -1,154 +1,124 @@
-//! The rows that the portable product reads, a *stage* at a time: 128 int8 values, or 32 floats.
+//! The layout of activations for the portable matmul, and their quantisation to int8.
 //!
-//! A stage of int8 is eight quads of codes, and a quad with the scale of each 32.
+//! A row is read a *K tile* at a time: 128 int8 values, or 32 floats. A K tile of int8 is eight quads of codes, and
+//! then a quad with the scale of each 32.
 
 use cubecl::prelude::*;
 use tensorweld_graph::{DType, Reduction, Type};
 
-use super::block::Block;
 use crate::definition::Quad;
-use crate::kernels::quads::{quad_of_run, total};
-use crate::kernels::team::Teams;
+use crate::kernels::quads::quad_sum;
+use crate::kernels::subwarp::SubWarps;
 use crate::weights::layout::{QUARTER, SLOTS, SPAN};
 
-/// The quads of a stage. The odd number also keeps rows in shared memory off each other's banks.
-pub(crate) const STAGE_QUADS: usize = 9;
-const SCALES_AT: usize = STAGE_QUADS - 1;
+/// The quads of a K tile of int8. The odd number also keeps rows in shared memory free of bank conflicts.
+pub(crate) const K_TILE_QUADS: usize = 9;
+/// The quad of a K tile that holds its scales.
+pub(super) const SCALES_AT: usize = K_TILE_QUADS - 1;
 
-/// The 32-bit words of a value's row.
+/// The words that one row of a value of this type takes in the arena.
 pub(crate) fn row_words(ty: Type) -> usize {
     match ty.dtype {
         DType::F32 | DType::U32 => ty.width(),
-        DType::Int8 { .. } => ty.width() / ty.shape.last() * Stages::of(ty).count() * 4 * STAGE_QUADS,
+        DType::Int8 { .. } => ty.width() / ty.shape.last() * ActivationLayout::of(ty).k_tiles() * 4 * K_TILE_QUADS,
         DType::State => 0,
     }
 }
 
-/// How rows are stored.
+/// How rows of activations are stored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Stages {
-    Int8 {
-        count: usize,
-    },
-    Floats {
-        width: usize,
-    },
-    /// One stage of whole blocks of rows, in shared memory.
-    Staged {
-        rows: usize,
-    },
+pub(crate) enum ActivationLayout {
+    /// Rows of `k_tiles` K tiles of int8, in device memory.
+    Int8 { k_tiles: usize },
+    /// Rows of `width` floats, in device memory.
+    Floats { width: usize },
+    /// One K tile of a block of `rows`, in shared memory.
+    Shared { rows: usize },
 }
 
-impl Stages {
+impl ActivationLayout {
     pub fn of(ty: Type) -> Self {
         match ty.dtype {
-            DType::Int8 { .. } => Self::Int8 { count: ty.shape.last().div_ceil(SPAN) },
+            DType::Int8 { .. } => Self::Int8 { k_tiles: ty.shape.last().div_ceil(SPAN) },
             _ => Self::Floats { width: ty.shape.last() },
         }
     }
 
-    pub fn count(self) -> usize {
+    /// The K tiles of a row.
+    pub fn k_tiles(self) -> usize {
         match self {
-            Self::Int8 { count } => count,
+            Self::Int8 { k_tiles } => k_tiles,
             Self::Floats { width } => width.div_ceil(QUARTER),
-            Self::Staged { .. } => 1,
+            Self::Shared { .. } => 1,
         }
     }
 
-    /// The quads of a stage that hold something.
+    /// The quads of a K tile that hold data.
     pub fn quads(self) -> usize {
-        if matches!(self, Self::Floats { .. }) { QUARTER / 4 } else { STAGE_QUADS }
+        if matches!(self, Self::Floats { .. }) { QUARTER / 4 } else { K_TILE_QUADS }
     }
 
-    fn staged_rows(self) -> usize {
-        if let Self::Staged { rows } = self { rows } else { 0 }
+    pub(super) fn shared_rows(self) -> usize {
+        if let Self::Shared { rows } = self { rows } else { 0 }
     }
 
-    fn float_width(self) -> usize {
+    pub(super) fn float_width(self) -> usize {
         if let Self::Floats { width } = self { width } else { 0 }
     }
 }
 
-/// One stage of a block's rows, in device or shared memory.
-#[derive(CubeType, Clone)]
-pub(crate) struct Stage {
-    pub quads: Slice<Quad<u32>>,
-    pub block: Block,
-    /// In shared memory, which of the turns.
-    pub index: usize,
-    /// The rows of the result that each of these serves.
-    #[cube(comptime)]
-    pub uses: usize,
-    #[cube(comptime)]
-    pub stages: Stages,
-}
-
-#[cube]
-impl Stage {
-    pub fn quad(&self, row: usize, nth: usize) -> Quad<u32> {
-        let (count, quads) = (comptime![self.stages.count()], comptime![self.stages.quads()]);
-        let (width, staged_rows) = (comptime![self.stages.float_width()], comptime![self.stages.staged_rows()]);
-        if comptime![staged_rows > 0] {
-            self.quads[(self.index * staged_rows + row) * quads + nth]
-        } else if comptime![width == 0] {
-            self.quads[(self.block.row(row) / self.uses * count + self.index) * quads + nth]
-        } else {
-            quad_of_run::<u32>(
-                &self.quads,
-                self.block.row(row) / self.uses,
-                self.index * quads + nth,
-                width,
-                comptime![count * quads],
-            )
-        }
-    }
-
-    /// The scale of each 32 int8 values.
-    pub fn scales(&self, row: usize) -> Quad<f32> {
-        Quad::<f32>::reinterpret(self.quad(row, SCALES_AT))
-    }
-}
-
-/// Four values that are rounded to bytes, with the terms of their group.
+/// Four activations that are quantised to bytes, with the scale of their group.
 #[derive(CubeType, Clone, Copy)]
 pub(crate) struct Quantised {
     pub codes: u32,
     pub scale: f32,
-    /// What the group's codes stand for, added up.
+    /// The sum of the group's dequantised values, which weights with offsets need.
     pub sum: f32,
 }
 
-/// Rounds to int8. Neighbouring units have the quads of a group.
+/// Quantises to int8 with one absmax scale for each `group` values. Neighbouring units hold the quads of a group.
 #[cube]
-pub(crate) fn quantise(x: Quad<f32>, teams: &Teams, #[comptime] group: usize, #[comptime] has_sum: bool) -> Quantised {
-    let peak = teams.fold(magnitude(x), comptime![group / 4], comptime![Reduction::Max]);
-    let levels = (x * Quad::new(127.0 / peak)).round();
-    let bytes = Quad::<u32>::reinterpret(Quad::<i32>::cast_from(levels));
+pub(crate) fn quantise(
+    values: Quad<f32>,
+    subwarps: &SubWarps,
+    #[comptime] group: usize,
+    #[comptime] has_sum: bool,
+) -> Quantised {
+    let abs_max = subwarps.reduce(max_magnitude(values), comptime![group / 4], comptime![Reduction::Max]);
+    let rounded = (values * Quad::new(127.0 / abs_max)).round();
+    let bytes = Quad::<u32>::reinterpret(Quad::<i32>::cast_from(rounded));
     let codes = bytes[0] & 0xff | (bytes[1] & 0xff) << 8 | (bytes[2] & 0xff) << 16 | bytes[3] << 24;
-    let scale = peak / 127.0;
+    let scale = abs_max / 127.0;
     let sum = if has_sum {
-        teams.fold(total(levels), comptime![group / 4], comptime![Reduction::Sum]) * scale
+        subwarps.reduce(quad_sum(rounded), comptime![group / 4], comptime![Reduction::Sum]) * scale
     } else {
         scale
     };
     Quantised { codes, scale, sum }
 }
 
-/// Stores the `quad`th four values of a row of `spans` stages.
+/// Stores the `quad`th four values of a row of `k_tiles` K tiles.
 #[cube]
-pub(crate) fn store_in_stage(to: &mut Array<u32>, row: usize, quad: usize, bytes: Quantised, #[comptime] spans: usize) {
-    let nth = quad % comptime![SPAN / 4];
-    let stage = (row * spans + quad / comptime![SPAN / 4]) * comptime![4 * STAGE_QUADS];
-    to[stage + nth] = bytes.codes;
-    if nth % SLOTS == 0 {
-        to[stage + comptime![4 * SCALES_AT] + nth / SLOTS] = u32::reinterpret(bytes.scale);
+pub(crate) fn store_in_k_tile(
+    output: &mut Array<u32>,
+    row: usize,
+    quad: usize,
+    quantised: Quantised,
+    #[comptime] k_tiles: usize,
+) {
+    let quad_index = quad % comptime![SPAN / 4];
+    let tile_start = (row * k_tiles + quad / comptime![SPAN / 4]) * comptime![4 * K_TILE_QUADS];
+    output[tile_start + quad_index] = quantised.codes;
+    if quad_index % SLOTS == 0 {
+        output[tile_start + comptime![4 * SCALES_AT] + quad_index / SLOTS] = u32::reinterpret(quantised.scale);
     }
 }
 
-/// The largest magnitude, but enough to keep `127 / magnitude` finite. A NaN, which a maximum would drop, is infinite.
+/// The largest magnitude in a quad, but at least enough to keep `127 / magnitude` finite. A NaN, which a maximum would
+/// drop, becomes infinite.
 #[cube]
-pub(super) fn magnitude(x: Quad<f32>) -> f32 {
-    let bits = Quad::<u32>::reinterpret(x) & Quad::new(0x7fff_ffffu32);
+pub(super) fn max_magnitude(values: Quad<f32>) -> f32 {
+    let bits = Quad::<u32>::reinterpret(values) & Quad::new(0x7fff_ffffu32);
     let largest = bits[0].max(bits[1]).max(bits[2].max(bits[3]));
     f32::reinterpret(largest.clamp(comptime![(f32::MIN_POSITIVE * 127.0).to_bits()], 0x7f80_0000u32))
 }

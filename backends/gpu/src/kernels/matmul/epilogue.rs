@@ -1,4 +1,5 @@
-//! The elementwise program that combines the totals of some products, and stores the result.
+//! The fused epilogue of a matmul: an elementwise program that combines the totals of one or more matmuls, such as SiLU
+//! of the gate times the up projection, and stores the result.
 
 use std::ops::Range;
 
@@ -11,11 +12,13 @@ use crate::definition::Definition;
 use crate::kernels::math::elementwise;
 use crate::weights::layout::TILE;
 
+/// An epilogue with its buffers.
 #[derive(CubeType)]
 pub(crate) struct Epilogue {
+    /// The program's inputs besides the matmuls' totals, such as a bias or a residual.
     operands: Sequence<Array<f32>>,
     result: Array<f32>,
-    /// The outputs of the result that it computes.
+    /// The outputs of the result that this launch computes.
     #[cube(comptime)]
     outputs: Range<usize>,
     #[cube(comptime)]
@@ -23,7 +26,8 @@ pub(crate) struct Epilogue {
 }
 
 impl Epilogue {
-    /// For a run of tiles. Its buffers are the program's inputs after the totals of `products`, and then the result.
+    /// Declares the epilogue for a range of weight tiles. Its buffers are the program's inputs after the totals of the
+    /// `matmuls`, and then the result.
     pub fn declare(
         definition: &mut Definition,
         program: &Program,
@@ -39,26 +43,26 @@ impl Epilogue {
     }
 }
 
-/// An element of a result.
+/// The place of one element of a result.
 #[derive(CubeType, Clone, Copy)]
-pub(crate) struct Cell {
+pub(crate) struct OutputElement {
     row: usize,
     column: usize,
-    /// False past the last row or output. It then names that one, and is never stored.
+    /// False for an element past the last row or output. Its indices then name the last one, and it is never stored.
     exists: bool,
 }
 
 #[cube]
 impl Epilogue {
-    /// The `nth` of its outputs, in a row of the result.
-    pub fn cell(&self, row: usize, nth: usize, row_exists: bool) -> Cell {
+    /// The element in `row` of the result, at `output` counted from the first that this launch computes.
+    pub fn element(&self, row: usize, output: usize, row_exists: bool) -> OutputElement {
         let end = comptime![self.outputs.end];
-        let column = comptime![self.outputs.start] + nth;
-        Cell { row, column: column.min(end - 1), exists: row_exists && column < end }
+        let column = comptime![self.outputs.start] + output;
+        OutputElement { row, column: column.min(end - 1), exists: row_exists && column < end }
     }
 
-    /// Its value for one total of each product.
-    pub fn combine(&self, totals: Sequence<f32>, cell: Cell) -> f32 {
+    /// Runs the program for one element, given each matmul's total for it.
+    pub fn combine(&self, totals: Sequence<f32>, element: OutputElement) -> f32 {
         let width = comptime![self.program.inputs[0].shape.last()];
         let matmuls = totals.len();
         let mut values = totals;
@@ -66,21 +70,23 @@ impl Epilogue {
         for index in 0..self.operands.len() {
             let ty = comptime![self.program.inputs[matmuls + index]];
             let stride = comptime![if ty.rows == Rows::Shared { 0 } else { width }];
-            values.push(self.operands[index][cell.row * stride + cell.column * comptime![usize::from(ty.width() > 1)]]);
+            values.push(
+                self.operands[index][element.row * stride + element.column * comptime![usize::from(ty.width() > 1)]],
+            );
         }
         #[unroll]
         for index in 0..comptime![self.program.instructions.len()] {
-            let step = comptime![self.program.instructions[index].clone()];
-            let a = comptime![step.arguments[0]];
-            let b = comptime![step.arguments[step.arguments.len() - 1]];
-            values.push(elementwise(comptime![step.primitive], values[a], values[b]));
+            let instruction = comptime![self.program.instructions[index].clone()];
+            let a = comptime![instruction.arguments[0]];
+            let b = comptime![instruction.arguments[instruction.arguments.len() - 1]];
+            values.push(elementwise(comptime![instruction.primitive], values[a], values[b]));
         }
         values[comptime![self.program.results[0]]]
     }
 
-    pub fn store(&mut self, cell: Cell, value: f32) {
-        if cell.exists {
-            self.result[cell.row * comptime![self.program.inputs[0].shape.last()] + cell.column] = value;
+    pub fn store(&mut self, element: OutputElement, value: f32) {
+        if element.exists {
+            self.result[element.row * comptime![self.program.inputs[0].shape.last()] + element.column] = value;
         }
     }
 }

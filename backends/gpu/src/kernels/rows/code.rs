@@ -1,8 +1,8 @@
-//! What one unit computes, as straight-line code in which nothing is computed twice.
+//! The straight-line code of one unit of a row program, as a DAG in which nothing is computed twice.
 //!
-//! An index that does not depend on data is known here in full: its value in every unit, for every strip. So two indices
-//! are one node whenever they are equal, however they were reached, and questions such as "do these 32 units want the same
-//! sum?" or "which elements does this strip read?" are answered by looking.
+//! An index that does not depend on data is known here in full: its value in every unit, for every row tile. So two
+//! indices are one node whenever they are equal, however they were reached. Questions such as "do these 32 units want
+//! the same sum?" or "which elements does this row tile read?" are answered by looking at those values.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -45,16 +45,16 @@ impl IndexOp {
 /// One operation of a unit.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Node {
-    /// An index.
+    /// A constant index.
     Constant(usize),
     /// The unit's index in its cube.
-    MatmulGroup,
-    /// The row of the step.
+    UnitIndex,
+    /// The row of the batch.
     Row,
-    /// The index that the code is run for.
+    /// The index that the code is run for, such as that of a row tile.
     Argument,
     Index(IndexOp, Id, Id),
-    /// A float, by its bits.
+    /// A constant float, by its bits.
     Number(u32),
     /// `below` if the index `of` is less than `bound`, and `otherwise` if not. Both are indices, or both floats.
     Select {
@@ -63,12 +63,12 @@ pub(super) enum Node {
         below: Id,
         otherwise: Id,
     },
-    /// What a convolution's quad needs that earlier launches do not write.
+    /// What one quad of a convolution needs that earlier launches do not write.
     Prefetch {
         input: usize,
         quad: Id,
     },
-    /// A quad of an input. It is counted from the row's start if rows are whole quads, and else from the buffer's.
+    /// A quad of an input. `quad` counts from the row's start if rows are whole quads, and otherwise from the buffer's.
     Load {
         input: usize,
         quad: Id,
@@ -84,19 +84,19 @@ pub(super) enum Node {
         quad: Id,
         lane: Id,
     },
-    /// A float among the staged values.
+    /// The float at this index among the values that are staged in shared memory.
     Staged(Id),
-    /// An elementwise primitive. With one operand, that is given twice.
+    /// An elementwise primitive. A unary one is given its operand twice.
     Math(Primitive, Id, Id),
-    /// One step of a reduction.
+    /// The sum or the maximum of two floats.
     Combine(Reduction, Id, Id),
-    /// The reduction of a float over a team of units.
-    Fold {
+    /// The reduction of a float over a sub-warp of this many units.
+    ReduceSubWarp {
         value: Id,
-        team: usize,
+        subwarp: usize,
         reduction: Reduction,
     },
-    /// The unit's quad of the Hadamard transform of its team's quads.
+    /// The unit's quad of the Hadamard transform of its sub-warp's quads.
     Rotate {
         lanes: [Id; 4],
         block: usize,
@@ -106,32 +106,35 @@ pub(super) enum Node {
 impl Node {
     pub fn operands(self) -> Vec<Id> {
         match self {
-            Self::Constant(_) | Self::MatmulGroup | Self::Row | Self::Argument | Self::Number(_) => Vec::new(),
+            Self::Constant(_) | Self::UnitIndex | Self::Row | Self::Argument | Self::Number(_) => Vec::new(),
             Self::Index(_, a, b) | Self::Math(_, a, b) | Self::Combine(_, a, b) => vec![a, b],
             Self::Lane { quad, lane } | Self::Word { quad, lane } => vec![quad, lane],
             Self::Select { of, below, otherwise, .. } => vec![of, below, otherwise],
-            Self::Prefetch { quad: only, .. } | Self::Staged(only) | Self::Fold { value: only, .. } => vec![only],
+            Self::Prefetch { quad: only, .. } | Self::Staged(only) | Self::ReduceSubWarp { value: only, .. } => {
+                vec![only]
+            }
             Self::Load { quad, prefetched, .. } => [quad].into_iter().chain(prefetched).collect(),
             Self::Rotate { lanes, .. } => lanes.into(),
         }
     }
 }
 
-/// An index's values, as `[strip, unit]`. One that is the same in every strip has only the first strip's, and one that is
-/// the same everywhere has a single value.
-type Known = Arc<[u32]>;
+/// An index's values, as `[row tile, unit]`. An index that is the same in every row tile has only the first tile's
+/// values, and one that is the same everywhere has a single value.
+type KnownValues = Arc<[u32]>;
 
 /// Nodes in an order in which they can be computed.
 #[derive(Debug, Default)]
 pub(super) struct Code {
     pub nodes: Vec<Node>,
-    known: Vec<Option<Known>>,
+    /// For each node, its values if it is an index that does not depend on data.
+    known: Vec<Option<KnownValues>>,
     by_node: HashMap<Node, Id>,
-    by_values: HashMap<Known, Id>,
+    by_values: HashMap<KnownValues, Id>,
 }
 
 impl Code {
-    /// The node's id, which is an earlier one's if that is equal.
+    /// Adds a node and returns its id, which is an earlier node's if that is equal.
     pub fn push(&mut self, node: Node) -> Id {
         *self.by_node.entry(node).or_insert_with(|| {
             self.nodes.push(node);
@@ -145,7 +148,7 @@ impl Code {
             values.truncate(1);
             Node::Constant(values[0] as usize)
         } else {
-            if values.chunks(UNITS).all(|strip| strip == &values[..UNITS]) {
+            if values.chunks(UNITS).all(|row_tile| row_tile == &values[..UNITS]) {
                 values.truncate(UNITS);
             }
             node
@@ -154,7 +157,7 @@ impl Code {
             return id;
         }
         let id = self.push(node);
-        let values = Known::from(values);
+        let values = KnownValues::from(values);
         self.by_values.insert(values.clone(), id);
         self.known[id] = Some(values);
         id
@@ -165,11 +168,11 @@ impl Code {
     }
 
     pub fn unit(&mut self) -> Id {
-        self.push_known(Node::MatmulGroup, Vec::from_iter(0..UNITS as u32))
+        self.push_known(Node::UnitIndex, Vec::from_iter(0..UNITS as u32))
     }
 
-    /// The argument, as the index of one of `count` strips.
-    pub fn strip(&mut self, count: usize) -> Id {
+    /// The argument, as the index of one of `count` row tiles.
+    pub fn row_tile(&mut self, count: usize) -> Id {
         self.push_known(Node::Argument, (0..count * UNITS).map(|at| (at / UNITS) as u32).collect())
     }
 
@@ -180,7 +183,7 @@ impl Code {
         self.push_known(node, pairs.map(|(&a, &b)| op.apply(a, b)).collect())
     }
 
-    /// Arithmetic with a constant.
+    /// Arithmetic on an index and a constant.
     pub fn index_by(&mut self, op: IndexOp, a: Id, b: usize) -> Id {
         if matches!((op, b), (IndexOp::Add | IndexOp::Sub | IndexOp::Max, 0) | (IndexOp::Mul | IndexOp::Div, 1)) {
             return a;
@@ -189,13 +192,13 @@ impl Code {
         self.index(op, a, b)
     }
 
-    /// `a · stride + b`
+    /// The index `a · stride + b`.
     pub fn offset(&mut self, a: Id, stride: usize, b: Id) -> Id {
         let start = self.index_by(IndexOp::Mul, a, stride);
         self.index(IndexOp::Add, start, b)
     }
 
-    /// See [`Node::Select`].
+    /// A [`Node::Select`], unless the known values of `of` decide it.
     pub fn select(&mut self, of: Id, bound: usize, below: Id, otherwise: Id) -> Id {
         let node = Node::Select { of, bound, below, otherwise };
         let is_below = |value: &u32| (*value as usize) < bound;
@@ -217,18 +220,18 @@ impl Code {
         matches!(self.nodes[id], Node::Constant(_))
     }
 
-    /// Whether an index is known to be the same in all units of each team.
-    pub fn is_uniform(&self, id: Id, team: usize) -> bool {
-        let agrees = |team: &[u32]| team.iter().all(|&value| value == team[0]);
-        self.known[id].as_ref().is_some_and(|values| values.chunks(team).all(agrees))
+    /// Whether an index is known to be the same in all units of each sub-warp of this width.
+    pub fn is_uniform(&self, id: Id, width: usize) -> bool {
+        let agrees = |width: &[u32]| width.iter().all(|&value| value == width[0]);
+        self.known[id].as_ref().is_some_and(|values| values.chunks(width).all(agrees))
     }
 
-    /// An index's values in the units that make a strip, if they are known.
-    pub fn values(&self, id: Id, strip: usize) -> Option<&[u32]> {
-        self.known[id].as_ref()?.chunks(UNITS).cycle().nth(strip)
+    /// An index's value in each unit, for one row tile, if those are known.
+    pub fn values(&self, id: Id, row_tile: usize) -> Option<&[u32]> {
+        self.known[id].as_ref()?.chunks(UNITS).cycle().nth(row_tile)
     }
 
-    /// For each node, whether it is one that `is_source` picks, or depends on one.
+    /// For each node, whether `is_source` picks it or any node that it depends on.
     pub fn downstream(&self, is_source: impl Fn(Node) -> bool) -> Vec<bool> {
         let mut found = Vec::<bool>::new();
         for &node in &self.nodes {

@@ -1,120 +1,128 @@
-//! Writes the code for any element of a row program's value, or any aligned four, from the inputs and the staged values.
+//! Writes the [`Code`] for any element of a row program's value, or for any aligned four, from the inputs and the
+//! staged values.
 //!
-//! The code has no branch, so all units of a cube can meet anywhere in it. That lets a reduction or a Hadamard transform be
-//! computed where it is wanted, by the team of units that wants it.
+//! The code has no branch, so all units of a cube can synchronise anywhere in it. That lets a reduction or a Hadamard
+//! transform be computed where it is wanted, by the sub-warp that wants it.
 
 use std::collections::{BTreeSet, HashMap};
 
 use tensorweld_graph::{Primitive, Reduction, Rows};
 
 use super::code::{Code, Id, IndexOp, Node};
-use super::schedule::{Operand, ReductionOrder, Schedule, Strips};
+use super::schedule::{Operand, ReductionOrder, RowTiling, Schedule};
 use crate::definition::UNITS;
-use crate::kernels::team::identity;
+use crate::kernels::subwarp::identity;
 
 /// Past this many nodes, a costly value is staged and not computed again for each use.
 const MAX_NODES: usize = 6000;
-/// A reduction of more turns than this is staged, by a loop.
+/// A reduction of more iterations than this is staged, by a loop.
 pub(super) const MAX_UNROLLED_TURNS: usize = 16;
 
-/// A value that cannot be computed where it is wanted.
+/// The error for a value that cannot be computed where it is wanted, and must be staged in shared memory first.
 #[derive(Debug)]
 pub(super) struct MustStage(pub usize);
 
-/// Writes [`Code`].
+/// A writer of [`Code`] for the elements of values.
 pub(super) struct Elements<'a> {
     pub code: Code,
-    /// Whether every cube that runs the code reads more than a strip of elements for one reduction.
+    /// Whether every cube that runs the code reads more than a row tile of elements for one reduction.
     pub reduces_whole_rows: bool,
     schedule: &'a Schedule,
     staged: &'a BTreeSet<usize>,
-    /// By value, index and number of lanes.
-    written: HashMap<(usize, Id, usize), Vec<Id>>,
+    /// The nodes that have been written, by value, position and number of lanes.
+    memo: HashMap<(usize, Id, usize), Vec<Id>>,
 }
 
 impl<'a> Elements<'a> {
-    /// The `staged` values are read, and not computed.
+    /// A writer for which the `staged` values are read, and not computed.
     pub fn new(schedule: &'a Schedule, staged: &'a BTreeSet<usize>) -> Self {
-        Self { code: Code::default(), reduces_whole_rows: false, schedule, staged, written: HashMap::new() }
+        Self { code: Code::default(), reduces_whole_rows: false, schedule, staged, memo: HashMap::new() }
     }
 
-    /// This unit's quad in each layer of a strip, before any rotation. Units past the row's end repeat its start.
-    pub fn of_strip(&mut self, strips: Strips, strip: Id) -> Result<Vec<[Id; 4]>, MustStage> {
+    /// This unit's quads of a row tile, before any Hadamard transform. Units past the row's end repeat its start.
+    pub fn of_row_tile(&mut self, tiling: RowTiling, row_tile: Id) -> Result<Vec<[Id; 4]>, MustStage> {
         let mut quads = Vec::new();
-        for layer in 0..strips.layers() {
+        for nth_quad in 0..tiling.quads_per_unit() {
             let code = &mut self.code;
             let unit = code.unit();
-            let first = code.index_by(IndexOp::Add, unit, layer * UNITS);
-            let quad = code.offset(strip, strips.layers() * UNITS, first);
-            let quad = code.index_by(IndexOp::Rem, quad, strips.padded_width() / 4);
-            let mut at = code.index_by(IndexOp::Mul, quad, 4);
-            if strips.run != strips.padded_run {
-                let run = code.index_by(IndexOp::Div, at, strips.padded_run);
-                let within = code.index_by(IndexOp::Rem, at, strips.padded_run);
-                let within = code.index_by(IndexOp::Rem, within, strips.run);
-                at = code.offset(run, strips.run, within);
+            let first = code.index_by(IndexOp::Add, unit, nth_quad * UNITS);
+            let quad = code.offset(row_tile, tiling.quads_per_unit() * UNITS, first);
+            let quad = code.index_by(IndexOp::Rem, quad, tiling.padded_width() / 4);
+            let mut position = code.index_by(IndexOp::Mul, quad, 4);
+            if tiling.run != tiling.padded_run {
+                let run = code.index_by(IndexOp::Div, position, tiling.padded_run);
+                let within = code.index_by(IndexOp::Rem, position, tiling.padded_run);
+                let within = code.index_by(IndexOp::Rem, within, tiling.run);
+                position = code.offset(run, tiling.run, within);
             }
-            let lanes = self.of(strips.source, at, 4)?;
+            let lanes = self.element(tiling.source, position, 4)?;
             quads.push([lanes[0], lanes[1], lanes[2], lanes[3]]);
         }
         Ok(quads)
     }
 
-    /// `lanes` elements from `at`, which is a multiple of that: one, or four. Past the value's end, its last repeats.
-    pub fn of(&mut self, value: usize, at: Id, lanes: usize) -> Result<Vec<Id>, MustStage> {
-        if let Some(written) = self.written.get(&(value, at, lanes)) {
-            return Ok(written.clone());
+    /// The nodes for `lanes` elements of a value, one or four, from `position`, which is a multiple of `lanes`. Past
+    /// the value's end, its last element repeats.
+    pub fn element(&mut self, value: usize, position: Id, lanes: usize) -> Result<Vec<Id>, MustStage> {
+        if let Some(memo) = self.memo.get(&(value, position, lanes)) {
+            return Ok(memo.clone());
         }
-        let run = self.compute(value, at, lanes)?;
+        let lanes_of_value = self.compute(value, position, lanes)?;
         if self.code.nodes.len() > MAX_NODES && self.schedule.is_costly(value) && !self.staged.contains(&value) {
             return Err(MustStage(value));
         }
-        self.written.insert((value, at, lanes), run.clone());
-        Ok(run)
+        self.memo.insert((value, position, lanes), lanes_of_value.clone());
+        Ok(lanes_of_value)
     }
 
-    fn compute(&mut self, value: usize, at: Id, lanes: usize) -> Result<Vec<Id>, MustStage> {
+    fn compute(&mut self, value: usize, position: Id, lanes: usize) -> Result<Vec<Id>, MustStage> {
         let schedule = self.schedule;
         if lanes > 1 && !schedule.has_quads(value) {
-            return self.lane_by_lane(at, lanes, |this, at| {
-                let at = this.code.index_by(IndexOp::Min, at, schedule.width(value) - 1);
-                Ok(this.of(value, at, 1)?[0])
+            return self.lane_by_lane(position, lanes, |writer, position| {
+                let position = writer.code.index_by(IndexOp::Min, position, schedule.width(value) - 1);
+                Ok(writer.element(value, position, 1)?[0])
             });
         }
         if self.staged.contains(&value) {
-            let first = self.code.index_by(IndexOp::Add, at, schedule.offset(value, self.staged));
-            return self.lane_by_lane(first, lanes, |this, at| Ok(this.code.push(Node::Staged(at))));
+            let first = self.code.index_by(IndexOp::Add, position, schedule.offset(value, self.staged));
+            return self.lane_by_lane(first, lanes, |writer, position| Ok(writer.code.push(Node::Staged(position))));
         }
         let Some(primitive) = schedule.primitive(value) else {
-            let (quad, first) = self.load(value, at);
+            let (quad, first) = self.load(value, position);
             let first = if lanes == 1 { first } else { self.code.constant(0) };
-            return self.lane_by_lane(first, lanes, |this, lane| Ok(this.code.push(Node::Lane { quad, lane })));
+            return self.lane_by_lane(first, lanes, |writer, lane| Ok(writer.code.push(Node::Lane { quad, lane })));
         };
         let first_argument = schedule.arguments(value)[0];
         match primitive {
-            Primitive::Concat { .. } => self.concatenation(value, at, lanes),
-            Primitive::Gather => self.lane_by_lane(at, lanes, |this, at| {
-                let (quad, lane) = this.load(schedule.arguments(value)[1], at);
-                let index = this.code.push(Node::Word { quad, lane });
-                let index = this.code.index_by(IndexOp::Min, index, schedule.width(first_argument) - 1);
-                Ok(this.of(first_argument, index, 1)?[0])
+            Primitive::Concat { .. } => self.concatenation(value, position, lanes),
+            Primitive::Gather => self.lane_by_lane(position, lanes, |writer, position| {
+                let (quad, lane) = writer.load(schedule.arguments(value)[1], position);
+                let index = writer.code.push(Node::Word { quad, lane });
+                let index = writer.code.index_by(IndexOp::Min, index, schedule.width(first_argument) - 1);
+                Ok(writer.element(first_argument, index, 1)?[0])
             }),
-            Primitive::Reduce { .. } if schedule.order(value).team == 1 => self.reduce_alone(value, at, lanes),
-            Primitive::Reduce { .. } => self.lane_by_lane(at, lanes, |this, at| this.reduce_in_team(value, at)),
-            Primitive::Hadamard { block } if lanes == 4 => self.rotation(value, at, block),
+            Primitive::Reduce { .. } if schedule.order(value).subwarp == 1 => {
+                self.reduce_in_unit(value, position, lanes)
+            }
+            Primitive::Reduce { .. } => {
+                self.lane_by_lane(position, lanes, |writer, position| writer.reduce_in_subwarp(value, position))
+            }
+            Primitive::Hadamard { block } if lanes == 4 => self.rotation(value, position, block),
             Primitive::Hadamard { .. } | Primitive::Sinkhorn { .. } => Err(MustStage(value)),
             Primitive::PairSwap if lanes == 1 => {
-                let other = self.code.index_by(IndexOp::Xor, at, 1);
-                self.of(first_argument, other, 1)
+                let other = self.code.index_by(IndexOp::Xor, position, 1);
+                self.element(first_argument, other, 1)
             }
-            Primitive::PairSwap => self.of(first_argument, at, lanes).map(|run| vec![run[1], run[0], run[3], run[2]]),
+            Primitive::PairSwap => self
+                .element(first_argument, position, lanes)
+                .map(|lanes_of_value| vec![lanes_of_value[1], lanes_of_value[0], lanes_of_value[3], lanes_of_value[2]]),
             _ => {
                 let operands = schedule.operands(value);
-                let first = self.operand(&operands[0], at, lanes)?;
+                let first = self.operand(&operands[0], position, lanes)?;
                 if !primitive.is_elementwise() {
                     return Ok(first);
                 }
-                let last = self.operand(&operands[operands.len() - 1], at, lanes)?;
+                let last = self.operand(&operands[operands.len() - 1], position, lanes)?;
                 Ok(first.into_iter().zip(last).map(|(a, b)| self.code.push(Node::Math(primitive, a, b))).collect())
             }
         }
@@ -122,61 +130,62 @@ impl<'a> Elements<'a> {
 
     fn lane_by_lane(
         &mut self,
-        at: Id,
+        position: Id,
         lanes: usize,
         mut element: impl FnMut(&mut Self, Id) -> Result<Id, MustStage>,
     ) -> Result<Vec<Id>, MustStage> {
         let lane = |lane: usize| {
-            let own = self.code.index_by(IndexOp::Add, at, lane);
+            let own = self.code.index_by(IndexOp::Add, position, lane);
             element(self, own)
         };
         (0..lanes).map(lane).collect()
     }
 
-    /// The quad that holds an element of an input, and the element's place in it.
-    fn load(&mut self, input: usize, mut at: Id) -> (Id, Id) {
+    /// The quad that holds an element of an input, and the element's lane in it.
+    fn load(&mut self, input: usize, mut position: Id) -> (Id, Id) {
         let code = &mut self.code;
         let ty = self.schedule.types[input];
         let is_convolved = self.schedule.convolved.contains(&input);
         if ty.rows != Rows::Shared && !ty.width().is_multiple_of(4) && !is_convolved {
             let row = code.push(Node::Row);
-            at = code.offset(row, ty.width(), at);
+            position = code.offset(row, ty.width(), position);
         }
-        let quad = code.index_by(IndexOp::Div, at, 4);
+        let quad = code.index_by(IndexOp::Div, position, 4);
         let prefetched = is_convolved.then(|| code.push(Node::Prefetch { input, quad }));
-        (code.push(Node::Load { input, quad, prefetched }), code.index_by(IndexOp::Rem, at, 4))
+        (code.push(Node::Load { input, quad, prefetched }), code.index_by(IndexOp::Rem, position, 4))
     }
 
-    /// What `lanes` elements of a result read of one operand.
-    fn operand(&mut self, operand: &Operand, at: Id, lanes: usize) -> Result<Vec<Id>, MustStage> {
+    /// The elements of one operand that `lanes` elements of a result read.
+    fn operand(&mut self, operand: &Operand, position: Id, lanes: usize) -> Result<Vec<Id>, MustStage> {
         if lanes == 1 || operand.keeps_quads() {
-            let index = self.locate(operand, at);
-            return self.of(operand.source, index, lanes);
+            let index = self.locate(operand, position);
+            return self.element(operand.source, index, lanes);
         }
-        self.lane_by_lane(at, lanes, |this, own| {
-            let index = this.locate(operand, if operand.is_constant_in_quads() { at } else { own });
-            Ok(this.of(operand.source, index, 1)?[0])
+        self.lane_by_lane(position, lanes, |writer, own| {
+            let index = writer.locate(operand, if operand.is_constant_in_quads() { position } else { own });
+            Ok(writer.element(operand.source, index, 1)?[0])
         })
     }
 
-    fn locate(&mut self, operand: &Operand, at: Id) -> Id {
+    /// The position in an operand that a position in the result reads.
+    fn locate(&mut self, operand: &Operand, position: Id) -> Id {
         let code = &mut self.code;
         let mut index = code.constant(operand.offset.max(0) as usize);
         for term in &operand.terms {
-            let steps = code.index_by(IndexOp::Div, at, term.divisor);
+            let steps = code.index_by(IndexOp::Div, position, term.divisor);
             let steps = term.length.map_or(steps, |length| code.index_by(IndexOp::Rem, steps, length));
             index = code.offset(steps, term.stride, index);
         }
         code.index_by(IndexOp::Sub, index, operand.offset.min(0).unsigned_abs())
     }
 
-    /// Every part is computed, at the element nearest to `at`, and one is selected. But if all parts are views of one
-    /// value, as in RoPE, an index is selected instead.
-    fn concatenation(&mut self, value: usize, at: Id, lanes: usize) -> Result<Vec<Id>, MustStage> {
+    /// The elements of a concatenation. Every part is computed, at its element nearest to `position`, and one is
+    /// selected. But if all parts are views of one value, as in RoPE, an index is selected instead.
+    fn concatenation(&mut self, value: usize, position: Id, lanes: usize) -> Result<Vec<Id>, MustStage> {
         let operands = self.schedule.operands(value);
         let period = operands[operands.len() - 1].end;
-        let round = self.code.index_by(IndexOp::Div, at, period);
-        let within = self.code.index_by(IndexOp::Rem, at, period);
+        let round = self.code.index_by(IndexOp::Div, position, period);
+        let within = self.code.index_by(IndexOp::Rem, position, period);
         let mut parts = Vec::new();
         for operand in &operands {
             let nearest = self.code.index_by(IndexOp::Max, within, operand.offset.unsigned_abs());
@@ -193,99 +202,102 @@ impl<'a> Elements<'a> {
         let (source, _) = parts[0];
         if parts.iter().all(|&(own, _)| own == source) {
             let index = select(&mut self.code, parts.iter().map(|&(_, index)| index).collect());
-            return self.of(source, index, lanes);
+            return self.element(source, index, lanes);
         }
-        let runs = parts.into_iter().map(|(source, index)| self.of(source, index, lanes));
+        let runs = parts.into_iter().map(|(source, index)| self.element(source, index, lanes));
         let runs: Vec<Vec<Id>> = runs.collect::<Result<_, _>>()?;
         Ok((0..lanes).map(|lane| select(&mut self.code, runs.iter().map(|run| run[lane]).collect())).collect())
     }
 
-    /// The same elements in the value behind any reshapes, slices and transposes.
-    fn through_views(&mut self, value: usize, at: Id, lanes: usize) -> (usize, Id) {
+    /// The value behind any reshapes, slices and transposes, and the position of the same elements in it.
+    fn through_views(&mut self, value: usize, position: Id, lanes: usize) -> (usize, Id) {
         let primitive = self.schedule.primitive(value).filter(|_| !self.staged.contains(&value));
         if let Some(Primitive::Reshape(_) | Primitive::Slice { .. } | Primitive::Transpose) = primitive {
             let operand = &self.schedule.operands(value)[0];
             if lanes == 1 || operand.keeps_quads() {
-                let index = self.locate(operand, at);
+                let index = self.locate(operand, position);
                 return self.through_views(operand.source, index, lanes);
             }
         }
-        (value, at)
+        (value, position)
     }
 
     /// Where the terms of a reduction's element start in its operand.
-    fn first_term(&mut self, order: ReductionOrder, at: Id) -> Id {
-        let outer = self.code.index_by(IndexOp::Div, at, order.after);
-        let inner = self.code.index_by(IndexOp::Rem, at, order.after);
-        self.code.offset(outer, order.along * order.after, inner)
+    fn first_term(&mut self, order: ReductionOrder, position: Id) -> Id {
+        let outer = self.code.index_by(IndexOp::Div, position, order.axis_stride);
+        let inner = self.code.index_by(IndexOp::Rem, position, order.axis_stride);
+        self.code.offset(outer, order.axis_length * order.axis_stride, inner)
     }
 
     fn identity(&mut self, reduction: Reduction) -> Id {
         self.code.push(Node::Number(identity(reduction).to_bits()))
     }
 
-    fn reduce_alone(&mut self, value: usize, at: Id, lanes: usize) -> Result<Vec<Id>, MustStage> {
+    /// A short reduction, which each unit does for itself.
+    fn reduce_in_unit(&mut self, value: usize, position: Id, lanes: usize) -> Result<Vec<Id>, MustStage> {
         let order = self.schedule.order(value);
-        if !order.after.is_multiple_of(lanes) {
-            return self.lane_by_lane(at, lanes, |this, at| Ok(this.of(value, at, 1)?[0]));
+        if !order.axis_stride.is_multiple_of(lanes) {
+            return self.lane_by_lane(position, lanes, |writer, position| Ok(writer.element(value, position, 1)?[0]));
         }
-        let first = self.first_term(order, at);
-        let mut folded = vec![self.identity(order.reduction); lanes];
-        for nth in 0..order.along {
-            let index = self.code.index_by(IndexOp::Add, first, nth * order.after);
-            for (sum, term) in folded.iter_mut().zip(self.of(order.operand, index, lanes)?) {
+        let first = self.first_term(order, position);
+        let mut reduced = vec![self.identity(order.reduction); lanes];
+        for nth in 0..order.axis_length {
+            let index = self.code.index_by(IndexOp::Add, first, nth * order.axis_stride);
+            for (sum, term) in reduced.iter_mut().zip(self.element(order.operand, index, lanes)?) {
                 *sum = self.code.push(Node::Combine(order.reduction, *sum, term));
             }
         }
-        Ok(folded)
+        Ok(reduced)
     }
 
-    /// In the [order](ReductionOrder) of a staged reduction, so that the two have the same bits.
-    fn reduce_in_team(&mut self, value: usize, at: Id) -> Result<Id, MustStage> {
+    /// A reduction by the sub-warp that wants it. It sums in the [order](ReductionOrder) of a staged reduction, so that
+    /// the two have the same bits.
+    fn reduce_in_subwarp(&mut self, value: usize, position: Id) -> Result<Id, MustStage> {
         let order = self.schedule.order(value);
-        let ReductionOrder { reduction, team, lanes, .. } = order;
-        if order.turns() > MAX_UNROLLED_TURNS || !self.code.is_uniform(at, team) {
+        let ReductionOrder { reduction, subwarp, lanes, .. } = order;
+        if order.turns() > MAX_UNROLLED_TURNS || !self.code.is_uniform(position, subwarp) {
             return Err(MustStage(value));
         }
-        self.reduces_whole_rows |= team == UNITS && order.turns() > 1;
-        let first = self.first_term(order, at);
+        self.reduces_whole_rows |= subwarp == UNITS && order.turns() > 1;
+        let first = self.first_term(order, position);
         let unit = self.code.unit();
-        let member = self.code.index_by(IndexOp::Rem, unit, team);
+        let member = self.code.index_by(IndexOp::Rem, unit, subwarp);
         let identity = self.identity(reduction);
-        let mut folded = vec![identity; lanes];
+        let mut reduced = vec![identity; lanes];
         for turn in 0..order.turns() {
-            let run = self.code.index_by(IndexOp::Add, member, turn * team);
+            let run = self.code.index_by(IndexOp::Add, member, turn * subwarp);
             let wrapped = self.code.index_by(IndexOp::Rem, run, order.runs());
-            let index = self.code.offset(wrapped, lanes * order.after, first);
-            for (sum, term) in folded.iter_mut().zip(self.of(order.operand, index, lanes)?) {
+            let index = self.code.offset(wrapped, lanes * order.axis_stride, first);
+            for (sum, term) in reduced.iter_mut().zip(self.element(order.operand, index, lanes)?) {
                 let term = self.code.select(run, order.runs(), term, identity);
                 *sum = self.code.push(Node::Combine(reduction, *sum, term));
             }
         }
-        while folded.len() > 1 {
-            folded = folded.chunks(2).map(|pair| self.code.push(Node::Combine(reduction, pair[0], pair[1]))).collect();
+        while reduced.len() > 1 {
+            reduced =
+                reduced.chunks(2).map(|pair| self.code.push(Node::Combine(reduction, pair[0], pair[1]))).collect();
         }
-        Ok(self.code.push(Node::Fold { value: folded[0], team, reduction }))
+        Ok(self.code.push(Node::ReduceSubWarp { value: reduced[0], subwarp, reduction }))
     }
 
-    /// It needs each block to be wanted whole and in order, by a team.
-    fn rotation(&mut self, value: usize, at: Id, block: usize) -> Result<Vec<Id>, MustStage> {
-        let team = (block / 4).max(1);
+    /// A Hadamard transform in registers. Each block must be wanted whole and in order, by one sub-warp.
+    fn rotation(&mut self, value: usize, position: Id, block: usize) -> Result<Vec<Id>, MustStage> {
+        let subwarp = (block / 4).max(1);
         let code = &mut self.code;
         let unit = code.unit();
-        let member = code.index_by(IndexOp::Rem, unit, team);
-        let quad = code.index_by(IndexOp::Div, at, 4);
-        let place = code.index_by(IndexOp::Rem, quad, team);
-        let nth = code.index_by(IndexOp::Div, quad, team);
-        if team > UNITS || place != member || !code.is_uniform(nth, team) {
+        let member = code.index_by(IndexOp::Rem, unit, subwarp);
+        let quad = code.index_by(IndexOp::Div, position, 4);
+        let place = code.index_by(IndexOp::Rem, quad, subwarp);
+        let nth = code.index_by(IndexOp::Div, quad, subwarp);
+        if subwarp > UNITS || place != member || !code.is_uniform(nth, subwarp) {
             return Err(MustStage(value));
         }
-        let run = self.of(self.schedule.arguments(value)[0], at, 4)?;
+        let source = self.element(self.schedule.arguments(value)[0], position, 4)?;
         if block == 1 {
-            return Ok(run);
+            return Ok(source);
         }
-        let quad = self.code.push(Node::Rotate { lanes: [run[0], run[1], run[2], run[3]], block });
+        let quad = self.code.push(Node::Rotate { lanes: [source[0], source[1], source[2], source[3]], block });
         let first = self.code.constant(0);
-        self.lane_by_lane(first, 4, |this, lane| Ok(this.code.push(Node::Lane { quad, lane })))
+        self.lane_by_lane(first, 4, |writer, lane| Ok(writer.code.push(Node::Lane { quad, lane })))
     }
 }

@@ -1,32 +1,29 @@
-//! Turns a row program's code into cubecl's IR, in an order that hides the latency of device memory.
+//! Turns a row program's [`Code`] into cubecl's IR, in an order that hides the latency of device memory.
 //!
-//! With one row, a kernel's time is its chain of dependent loads. So constants and state are requested before the wait for
+//! With one row, a kernel's time is its chain of dependent loads. So constants and state are loaded before the wait for
 //! earlier launches, and the other inputs all together after it, ahead of any barrier.
 
 use cubecl::prelude::*;
-use tensorweld_graph::{Primitive, Rows};
+use tensorweld_graph::Rows;
 
 use super::code::{Code, Id, IndexOp, Node};
+use super::context::{RowContext, RowContextExpand};
 use super::elements::Elements;
-use super::ends::{Reader, read_combined, read_memory};
-use super::jobs::{Job, Strip};
-use super::schedule::Schedule;
-use super::strips::{self, MadeExpand};
-use super::{Values, ValuesExpand, reduce};
-use crate::definition::Quad;
+use super::io::{Reader, read_combined, read_memory};
+use super::jobs::JobTile;
+use super::tile::{self, TileQuadsExpand};
+use crate::definition::{Index, Quad};
 use crate::intrinsics::pin;
 use crate::kernels::conv::{Prefetched, PrefetchedExpand};
 use crate::kernels::math::elementwise;
 use crate::kernels::quads::{pick, quad};
-use crate::kernels::team::{combine, device_barrier};
+use crate::kernels::subwarp::combine;
 
-/// The most quads that a unit requests ahead of need, before the wait and again after it. More would take so many
-/// registers that the kernel could not share a multiprocessor with its neighbours.
+/// The most quads that a unit prefetches, before the wait and again after it. More would take so many registers that
+/// the kernel could not share a multiprocessor with its neighbours.
 const MAX_QUADS_AHEAD: usize = 12;
 
-pub(super) type Index = NativeExpand<usize>;
-
-/// What a node has become.
+/// A node's value in cubecl's IR.
 #[derive(Clone)]
 enum Expanded {
     Index(Index),
@@ -39,24 +36,26 @@ enum Expanded {
 #[derive(Clone)]
 pub(super) struct Expander<'a> {
     code: &'a Code,
-    values: &'a ValuesExpand,
+    context: &'a RowContextExpand,
+    /// The value of [`Node::Argument`], once it is known.
     pub argument: Option<Index>,
     expanded: Vec<Option<Expanded>>,
 }
 
 impl<'a> Expander<'a> {
-    pub fn new(code: &'a Code, values: &'a ValuesExpand, argument: Option<Index>) -> Self {
-        Self { code, values, argument, expanded: vec![None; code.nodes.len()] }
+    pub fn new(code: &'a Code, context: &'a RowContextExpand, argument: Option<Index>) -> Self {
+        Self { code, context, argument, expanded: vec![None; code.nodes.len()] }
     }
 
-    /// Issues the loads that need nothing from earlier launches or, once `has_waited`, nothing that units exchange.
-    pub fn request(&mut self, scope: &mut Scope, has_waited: bool) {
-        let program = &self.values.program;
+    /// Issues the loads that need nothing from earlier launches or, once the cube `has_waited` for those, the loads
+    /// that need nothing which units exchange.
+    pub fn prefetch(&mut self, scope: &mut Scope, has_waited: bool) {
+        let program = &self.context.program;
         let has_argument = self.argument.is_some();
         let is_late = self.code.downstream(|node| match node {
             Node::Argument => !has_argument,
             Node::Load { input, .. } => !has_waited && program.schedule.types[input].rows != Rows::Shared,
-            Node::Staged(_) | Node::Fold { .. } | Node::Rotate { .. } => true,
+            Node::Staged(_) | Node::ReduceSubWarp { .. } | Node::Rotate { .. } => true,
             _ => false,
         });
         // A gather's load waits for its index, and would hold up the loads behind it.
@@ -64,7 +63,7 @@ impl<'a> Expander<'a> {
         let mut loads = Vec::from_iter((0..is_late.len()).filter(|&id| !is_late[id] && self.expanded[id].is_none()));
         loads.sort_by_key(|&id| is_gathered[id]);
         let mut requested = Vec::new();
-        let mut room = MAX_QUADS_AHEAD;
+        let mut budget = MAX_QUADS_AHEAD;
         for id in loads {
             let quads = match self.code.nodes[id] {
                 Node::Load { quad, .. } if self.code.is_constant(quad) || is_gathered[id] => 0,
@@ -72,8 +71,8 @@ impl<'a> Expander<'a> {
                 Node::Prefetch { .. } => MAX_QUADS_AHEAD / 2,
                 _ => continue,
             };
-            if quads <= room {
-                room -= quads;
+            if quads <= budget {
+                budget -= quads;
                 requested.push(self.node(scope, id));
             }
         }
@@ -86,7 +85,7 @@ impl<'a> Expander<'a> {
         }
     }
 
-    /// Expands all that does not depend on the argument.
+    /// Expands every node that does not depend on the argument, which hoists it out of the loop over rounds.
     pub fn invariants(&mut self, scope: &mut Scope) {
         let varies = self.code.downstream(|node| node == Node::Argument);
         for id in (0..varies.len()).filter(|&id| !varies[id]) {
@@ -114,15 +113,22 @@ impl<'a> Expander<'a> {
         quad::expand::<f32>(scope, a, b, c, d)
     }
 
-    /// A unit's quads of a strip, rotated.
-    pub fn strip(&mut self, scope: &mut Scope, strip: &Strip) -> MadeExpand {
-        let mut layers = Sequence::__expand_new(scope);
-        for &lanes in &strip.layers {
+    /// A unit's quads of a row tile, after any Hadamard transform.
+    pub fn row_tile(&mut self, scope: &mut Scope, row_tile: &JobTile) -> TileQuadsExpand {
+        let mut quads = Sequence::__expand_new(scope);
+        for &lanes in &row_tile.quads {
             let quad = self.quad(scope, lanes);
-            layers.__expand_push_method(scope, quad);
+            quads.__expand_push_method(scope, quad);
         }
-        let index = self.index(scope, strip.index);
-        strips::make::expand(scope, self.values.clone(), layers, index, strip.strips)
+        let index = self.index(scope, row_tile.index);
+        tile::finish_tile::expand(
+            scope,
+            self.context.subwarps.clone(),
+            self.context.row.clone(),
+            quads,
+            index,
+            row_tile.tiling,
+        )
     }
 
     fn node(&mut self, scope: &mut Scope, id: Id) -> Expanded {
@@ -134,11 +140,11 @@ impl<'a> Expander<'a> {
     }
 
     fn expand(&mut self, scope: &mut Scope, node: Node) -> Expanded {
-        let values = self.values;
+        let context = self.context;
         match node {
             Node::Constant(value) => Expanded::Index(value.into()),
-            Node::MatmulGroup => Expanded::Index(unit::expand(scope)),
-            Node::Row => Expanded::Index(values.row.clone()),
+            Node::UnitIndex => Expanded::Index(unit::expand(scope)),
+            Node::Row => Expanded::Index(context.row.clone()),
             Node::Argument => Expanded::Index(self.argument.clone().expect("it is known by now")),
             Node::Index(op, a, b) => {
                 let [a, b] = [a, b].map(|id| self.index(scope, id));
@@ -158,10 +164,10 @@ impl<'a> Expander<'a> {
                 }
             }
             Node::Prefetch { input, quad } => {
-                let Reader::Conv(conv) = &values.program.readers[input] else { unreachable!("it is a convolution") };
+                let Reader::Conv(conv) = &context.program.readers[input] else { unreachable!("it is a convolution") };
                 let quad = self.index(scope, quad);
-                let table = values.table.clone();
-                let row = values.row.clone();
+                let table = context.table.clone();
+                let row = context.row.clone();
                 Expanded::Prefetched(conv.clone().__expand_prefetch_method(scope, table, row, quad))
             }
             Node::Load { input, quad, prefetched } => Expanded::Quad(self.load(scope, input, quad, prefetched)),
@@ -173,9 +179,9 @@ impl<'a> Expander<'a> {
                 let word = self.word(scope, quad, lane);
                 Expanded::Index(usize::__expand_cast_from(scope, word))
             }
-            Node::Staged(at) => {
-                let at = self.index(scope, at);
-                Expanded::Float(read_staged::expand(scope, values.clone(), at))
+            Node::Staged(position) => {
+                let position = self.index(scope, position);
+                Expanded::Float(read_staged::expand(scope, context.clone(), position))
             }
             Node::Math(primitive, a, b) => {
                 let [a, b] = [a, b].map(|id| self.float(scope, id));
@@ -185,24 +191,24 @@ impl<'a> Expander<'a> {
                 let [a, b] = [a, b].map(|id| self.float(scope, id));
                 Expanded::Float(combine::expand(scope, a, b, reduction))
             }
-            Node::Fold { value, team, reduction } => {
+            Node::ReduceSubWarp { value, subwarp, reduction } => {
                 let value = self.float(scope, value);
-                Expanded::Float(values.teams.clone().__expand_fold_method(scope, value, team, reduction))
+                Expanded::Float(context.subwarps.clone().__expand_reduce_method(scope, value, subwarp, reduction))
             }
             Node::Rotate { lanes, block } => {
                 let quad = self.quad(scope, lanes);
-                let rotated = strips::rotate_in_team::expand(scope, values.teams.clone(), quad, block);
+                let rotated = tile::rotate_in_subwarp::expand(scope, context.subwarps.clone(), quad, block);
                 Expanded::Quad(as_words::expand(scope, rotated))
             }
         }
     }
 
     fn load(&mut self, scope: &mut Scope, input: usize, quad: Id, prefetched: Option<Id>) -> NativeExpand<Quad<u32>> {
-        let values = self.values;
+        let context = self.context;
         let quad = self.index(scope, quad);
-        let table = values.table.clone();
-        let row = values.row.clone();
-        match (&values.program.readers[input], prefetched.map(|id| self.node(scope, id))) {
+        let table = context.table.clone();
+        let row = context.row.clone();
+        match (&context.program.readers[input], prefetched.map(|id| self.node(scope, id))) {
             (Reader::Memory { buffer, row_quads }, _) => {
                 read_memory::expand(scope, buffer.clone(), row, quad, *row_quads)
             }
@@ -227,43 +233,21 @@ impl<'a> Expander<'a> {
     }
 }
 
-impl Job {
-    /// Expands the passes that stage its values, each followed by a barrier.
-    pub fn expand_stages(&self, scope: &mut Scope, values: &ValuesExpand, spills: bool) {
-        let schedule: &Schedule = &values.program.schedule;
-        for &value in &self.staged {
-            let offset = schedule.offset(value, &self.staged);
-            let ready = self.staged.range(..value).copied().collect();
-            let values = ValuesExpand { ready, ..values.clone() };
-            match schedule.primitive(value) {
-                Some(Primitive::Reduce { .. }) if schedule.order(value).team > 1 => {
-                    reduce::reduce::expand(scope, values, schedule.order(value), offset);
-                }
-                Some(Primitive::Sinkhorn { rounds }) => {
-                    let arguments = schedule.arguments(value);
-                    reduce::sinkhorn::expand(scope, values, arguments[0], arguments[1], rounds, offset);
-                }
-                _ => strips::stage::expand(scope, values, schedule.strips(value), offset),
-            }
-            barrier::expand(scope, spills);
-        }
-    }
-}
-
-/// `lanes` elements of a value from any index, in a pass that stages. All costly values behind it must be ready.
+/// `lanes` elements of a value from any position, for a pass that stages. All costly values behind it must be staged
+/// already.
 #[cube]
 #[allow(unused_variables, reason = "only the expansion reads them")]
 pub(super) fn elements(
-    values: &Values,
-    at: usize,
+    context: &RowContext,
+    position: usize,
     #[comptime] value: usize,
     #[comptime] lanes: usize,
 ) -> Sequence<f32> {
     intrinsic!(|scope| {
-        let mut elements = Elements::new(&values.program.schedule, &values.ready);
+        let mut elements = Elements::new(&context.program.schedule, &context.ready);
         let argument = elements.code.push(Node::Argument);
-        let ids = elements.of(value, argument, lanes).expect("what is costly has been staged");
-        let mut expander = Expander::new(&elements.code, &values, Some(at));
+        let ids = elements.element(value, argument, lanes).expect("what is costly has been staged");
+        let mut expander = Expander::new(&elements.code, &context, Some(position));
         let mut run = Sequence::__expand_new(scope);
         for id in ids {
             let element = expander.float(scope, id);
@@ -329,15 +313,6 @@ fn as_words(floats: Quad<f32>) -> Quad<u32> {
 }
 
 #[cube]
-fn read_staged(values: &Values, at: usize) -> f32 {
-    values.staged[at]
-}
-
-#[cube]
-fn barrier(#[comptime] for_device_memory: bool) {
-    if for_device_memory {
-        device_barrier();
-    } else {
-        sync_cube();
-    }
+fn read_staged(context: &RowContext, position: usize) -> f32 {
+    context.staged[position]
 }

@@ -1,59 +1,61 @@
-//! Deals a row program's results out to the cubes of a row, and writes each cube's code.
+//! Distributes a row program's results over the cubes of a row, and writes each cube's code.
 
 use std::collections::BTreeSet;
 
 use super::code::{Code, Id, Node};
 use super::elements::{Elements, MustStage};
-use super::schedule::{Schedule, Strips};
+use super::schedule::{RowTiling, Schedule};
 
-/// The most strips of a result that one cube makes in straight-line code.
-const MAX_UNROLLED_STRIPS: usize = 8;
+/// The most row tiles of a result that one cube computes in straight-line code.
+const MAX_UNROLLED_TILES: usize = 8;
 
-/// One strip of a value, as a unit has it before any rotation.
+/// One row tile of a value that a job computes.
 #[derive(Debug)]
-pub(super) struct Strip {
+pub(super) struct JobTile {
     pub value: usize,
-    pub strips: Strips,
-    /// Which of the value's strips it is.
+    pub tiling: RowTiling,
+    /// The node of the tile's index in its row.
     pub index: Id,
-    pub layers: Vec<[Id; 4]>,
+    /// The nodes of each of the unit's quads, before any Hadamard transform.
+    pub quads: Vec<[Id; 4]>,
 }
 
-/// What some of a row's cubes do: stage values, and then run the same code for each of `rounds` arguments.
+/// What some of a row's cubes do: they stage values, and then run the same code for each of `rounds` arguments.
 #[derive(Debug)]
 pub(super) struct Job {
+    /// The values that are staged in shared memory first.
     pub staged: BTreeSet<usize>,
     pub code: Code,
-    /// What each round makes.
-    pub made: Vec<Strip>,
+    /// The row tiles that each round computes.
+    pub tiles: Vec<JobTile>,
     pub rounds: usize,
-    /// One for each round, or one for all.
+    /// The cubes that run the job: one for each round, or one that loops over all.
     pub cubes: usize,
     reduces_whole_rows: bool,
 }
 
 impl Job {
-    /// A cube for each strip of one value. It computes only what that strip needs.
+    /// A job with a cube for each row tile of one value. Each computes only what its tile needs.
     pub fn spread(schedule: &Schedule, value: usize) -> Self {
-        let strips = schedule.strips(value);
-        Self::write(schedule, strips.count(), |elements| {
-            let index = elements.code.strip(strips.count());
-            Ok(vec![Strip { value, strips, index, layers: elements.of_strip(strips, index)? }])
+        let tiling = schedule.tiling(value);
+        Self::write_code(schedule, tiling.count(), |elements| {
+            let index = elements.code.row_tile(tiling.count());
+            Ok(vec![JobTile { value, tiling, index, quads: elements.of_row_tile(tiling, index)? }])
         })
     }
 
-    /// One cube for all strips of these values. What they have in common stays in its registers.
+    /// A job with one cube for all row tiles of these values. What they have in common stays in its registers.
     fn unrolled(schedule: &Schedule, values: &[usize]) -> Self {
-        Self::write(schedule, 1, |elements| {
-            let mut made = Vec::new();
+        Self::write_code(schedule, 1, |elements| {
+            let mut tiles = Vec::new();
             for &value in values {
-                let strips = schedule.strips(value);
-                for nth in 0..strips.count() {
+                let tiling = schedule.tiling(value);
+                for nth in 0..tiling.count() {
                     let index = elements.code.constant(nth);
-                    made.push(Strip { value, strips, index, layers: elements.of_strip(strips, index)? });
+                    tiles.push(JobTile { value, tiling, index, quads: elements.of_row_tile(tiling, index)? });
                 }
             }
-            Ok(made)
+            Ok(tiles)
         })
     }
 
@@ -62,35 +64,35 @@ impl Job {
         Self { cubes: 1, ..self }
     }
 
-    /// Stages only what `write` finds that it must.
-    fn write(
+    /// Makes a job from the code that `write_code` writes, staging only the values that it finds must be staged.
+    fn write_code(
         schedule: &Schedule,
         rounds: usize,
-        write: impl Fn(&mut Elements<'_>) -> Result<Vec<Strip>, MustStage>,
+        write_code: impl Fn(&mut Elements<'_>) -> Result<Vec<JobTile>, MustStage>,
     ) -> Self {
         let mut staged = BTreeSet::new();
         loop {
             let mut elements = Elements::new(schedule, &staged);
-            match write(&mut elements) {
-                Ok(made) => {
+            match write_code(&mut elements) {
+                Ok(tiles) => {
                     let Elements { code, reduces_whole_rows, .. } = elements;
-                    return Self { staged, code, made, rounds, cubes: rounds, reduces_whole_rows };
+                    return Self { staged, code, tiles, rounds, cubes: rounds, reduces_whole_rows };
                 }
                 Err(MustStage(value)) => schedule.stage(value, &mut staged),
             }
         }
     }
 
-    /// The jobs for `values`. Cubes repeat work in order to finish sooner, unless it `shares_work`: then what a row's
-    /// strips have in common is done once, which suits rows that fill the device by themselves.
-    pub fn deal(schedule: &Schedule, values: impl IntoIterator<Item = usize>, shares_work: bool) -> Vec<Self> {
+    /// The jobs that compute `values`. Cubes repeat work in order to finish sooner, unless `shares_work` is set. Then
+    /// what a row's tiles have in common is done once, which suits batches that fill the device by themselves.
+    pub fn distribute(schedule: &Schedule, values: impl IntoIterator<Item = usize>, shares_work: bool) -> Vec<Self> {
         let mut jobs = Vec::new();
         let mut unrolled = Vec::new();
         for value in values {
             let job = Self::spread(schedule, value);
             if !shares_work || !job.repeats_work() {
                 jobs.push(job);
-            } else if job.staged.is_empty() && job.rounds * job.made[0].layers.len() <= MAX_UNROLLED_STRIPS {
+            } else if job.staged.is_empty() && job.rounds * job.tiles[0].quads.len() <= MAX_UNROLLED_TILES {
                 unrolled.push(value);
             } else {
                 jobs.push(job.looped());
@@ -100,12 +102,12 @@ impl Job {
         jobs
     }
 
-    /// Whether each of its cubes does much that the others do too.
+    /// Whether each of the job's cubes does much that the others do too.
     pub fn repeats_work(&self) -> bool {
         self.reduces_whole_rows || !self.staged.is_empty()
     }
 
-    /// The index of each quad of an input that a round loads.
+    /// The node of the index of each quad that a round loads from the input `wanted`.
     pub fn loads(&self, wanted: usize) -> impl Iterator<Item = Id> {
         self.code.nodes.iter().filter_map(move |node| match *node {
             Node::Load { input, quad, .. } if input == wanted => Some(quad),

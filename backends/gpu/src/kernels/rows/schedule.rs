@@ -8,21 +8,25 @@ use tensorweld_graph::{Primitive, Reduction, Result, Shape, Type, Unary, ensure}
 use crate::definition::UNITS;
 use crate::weights::layout::{QUARTER, SPAN};
 
-/// A value is costly when more loads and operations than this lie behind each of its elements.
+/// A value is *costly* when more loads and operations than this lie behind each of its elements.
 const MAX_CHEAP_COST: usize = 48;
 /// A reduction along no more elements than this is summed by each unit that wants it.
-const MAX_SUMMED_ALONE: usize = 16;
-/// A team this wide reads a whole line of the cache at once.
-const NARROWEST_TEAM: usize = 8;
-/// A unit keeps its share of a Hadamard block in registers.
-const LARGEST_BLOCK: usize = 1 << 15;
+const MAX_SUMMED_IN_UNIT: usize = 16;
+/// The narrowest sub-warp of a reduction, which reads a whole cache line at once.
+const MIN_SUBWARP: usize = 8;
+/// The largest Hadamard block, since a unit keeps its share of a block in registers.
+const MAX_HADAMARD_BLOCK: usize = 1 << 15;
 
+/// A row program, with what the kernel's planning needs to know of its values. Values are numbered with the inputs
+/// first, and then the instructions.
 #[derive(Debug)]
 pub(super) struct Schedule {
     pub program: Program,
+    /// The type of each value.
     pub types: Vec<Type>,
     /// The inputs that are convolutions, computed as they are read.
     pub convolved: BTreeSet<usize>,
+    /// For each value, whether it is worth staging.
     costly: Vec<bool>,
 }
 
@@ -33,16 +37,16 @@ impl Schedule {
         let mut costs = vec![1; program.inputs.len()];
         for instruction in &program.instructions {
             let value = costs.len();
-            let mut cost = 1 + instruction.arguments.iter().map(|&it| costs[it]).sum::<usize>();
+            let mut cost = 1 + instruction.arguments.iter().map(|&argument| costs[argument]).sum::<usize>();
             schedule.costly[value] = match instruction.primitive {
                 Primitive::Reduce { .. } => {
                     let order = schedule.order(value);
-                    cost *= order.along;
-                    order.team > 1 || cost > MAX_CHEAP_COST
+                    cost *= order.axis_length;
+                    order.subwarp > 1 || cost > MAX_CHEAP_COST
                 }
                 Primitive::Sinkhorn { .. } | Primitive::Unary(Unary::Sin | Unary::Cos) => true,
                 Primitive::Hadamard { block } => {
-                    ensure!(block <= LARGEST_BLOCK, "no GPU kernel rotates blocks of {block}; use --device cpu");
+                    ensure!(block <= MAX_HADAMARD_BLOCK, "no GPU kernel rotates blocks of {block}; use --device cpu");
                     true
                 }
                 Primitive::Quantise { group } => {
@@ -71,7 +75,7 @@ impl Schedule {
         }
     }
 
-    /// The index of a staged value's first float. For an index past all values, that is the floats of them all.
+    /// The index of a staged value's first float. For a number past all values, that is the size of them all.
     pub fn offset(&self, value: usize, staged: &BTreeSet<usize>) -> usize {
         staged.range(..value).map(|&earlier| self.width(earlier)).sum()
     }
@@ -80,7 +84,7 @@ impl Schedule {
         self.types[value].width()
     }
 
-    /// None for an input.
+    /// The primitive that computes a value, or `None` for an input.
     pub fn primitive(&self, value: usize) -> Option<Primitive> {
         Some(self.program.instructions[value.checked_sub(self.program.inputs.len())?].primitive)
     }
@@ -89,68 +93,72 @@ impl Schedule {
         &self.program.instructions[value - self.program.inputs.len()].arguments
     }
 
-    /// Whether a value's quads can be made together.
+    /// Whether the four elements of each of a value's quads can be computed together.
     pub fn has_quads(&self, value: usize) -> bool {
         let is_joined = matches!(self.primitive(value), Some(Primitive::Concat { .. }));
         self.width(value).is_multiple_of(4) && (!is_joined || self.operands(value).iter().all(Operand::keeps_quads))
     }
 
-    /// How the reduction `value` sums.
+    /// The order in which the reduction `value` sums.
     pub fn order(&self, value: usize) -> ReductionOrder {
         let Some(Primitive::Reduce { reduction, axis }) = self.primitive(value) else { unreachable!("it reduces") };
         let operand = self.arguments(value)[0];
-        let [before, along, after] = self.types[operand].shape.around(axis);
-        let results = before * after;
-        let lanes = if after == 1 && along.is_multiple_of(4) && along > MAX_SUMMED_ALONE { 4 } else { 1 };
-        let runs = along / lanes;
-        // The units that hold a head's elements in a strip are as many as this, and aligned.
-        let holders = (1 << runs.trailing_zeros()).min(UNITS);
-        let team = if along <= MAX_SUMMED_ALONE {
+        let [before, axis_length, axis_stride] = self.types[operand].shape.around(axis);
+        let results = before * axis_stride;
+        let lanes =
+            if axis_stride == 1 && axis_length.is_multiple_of(4) && axis_length > MAX_SUMMED_IN_UNIT { 4 } else { 1 };
+        let runs = axis_length / lanes;
+        // The units that hold a head's elements in a row tile are as many as this, and aligned.
+        let holding_units = (1 << runs.trailing_zeros()).min(UNITS);
+        let subwarp = if axis_length <= MAX_SUMMED_IN_UNIT {
             1
-        } else if results > 1 && lanes == 4 && holders >= NARROWEST_TEAM {
-            holders
+        } else if results > 1 && lanes == 4 && holding_units >= MIN_SUBWARP {
+            holding_units
         } else {
-            (UNITS / results.next_power_of_two()).max(NARROWEST_TEAM).min(runs.next_power_of_two())
+            (UNITS / results.next_power_of_two()).max(MIN_SUBWARP).min(runs.next_power_of_two())
         };
-        ReductionOrder { reduction, operand, results, along, after, lanes, team }
+        ReductionOrder { reduction, operand, results, axis_length, axis_stride, lanes, subwarp }
     }
 
-    /// How the strips of a value are made.
-    pub fn strips(&self, value: usize) -> Strips {
+    /// How a value is cut into row tiles.
+    pub fn tiling(&self, value: usize) -> RowTiling {
         let width = self.width(value);
         let run = width.next_multiple_of(4);
-        let plain = Strips { source: value, block: 1, width, run, padded_run: run };
+        let plain = RowTiling { source: value, block: 1, width, run, padded_run: run };
         match self.primitive(value) {
             Some(Primitive::Quantise { .. }) => {
                 let run = self.types[value].shape.last();
-                Strips { run, padded_run: run.next_multiple_of(SPAN), ..self.strips(self.arguments(value)[0]) }
+                RowTiling { run, padded_run: run.next_multiple_of(SPAN), ..self.tiling(self.arguments(value)[0]) }
             }
-            Some(Primitive::Hadamard { block }) => Strips { source: self.arguments(value)[0], block, ..plain },
+            Some(Primitive::Hadamard { block }) => RowTiling { source: self.arguments(value)[0], block, ..plain },
             _ => plain,
         }
     }
 
-    /// Where an element of `value` finds each of its operands. Of a concatenation's, only one holds it.
+    /// Where an element of `value` finds each of its operands. Of a concatenation's operands, only one holds the
+    /// element.
     pub fn operands(&self, value: usize) -> Vec<Operand> {
-        let (shape, arguments) = (self.types[value].shape, self.arguments(value));
+        let shape = self.types[value].shape;
+        let arguments = self.arguments(value);
         let mut joined = 0;
         let operand = |&source: &usize| {
-            let own = self.types[source].shape;
+            let source_shape = self.types[source].shape;
             let (axes, offset) = match self.primitive(value) {
                 Some(Primitive::Slice { axis, start, length }) => {
-                    let [before, along, after] = own.around(axis);
+                    let [before, along, after] = source_shape.around(axis);
                     (vec![(before, along * after), (length * after, 1)], (start * after) as isize)
                 }
                 Some(Primitive::Concat { axis }) => {
-                    let ([before, along, after], first) = (own.around(axis), joined);
+                    let [before, along, after] = source_shape.around(axis);
+                    let first = joined;
                     joined += along * after;
                     (vec![(before, along * after), (shape.width() / before, 1)], -(first as isize))
                 }
                 Some(Primitive::Transpose) => {
-                    let [first, second, after] = own.around(1);
+                    let [first, second, after] = source_shape.around(1);
                     (vec![(second, after), (first, second * after), (after, 1)], 0)
                 }
-                _ => (broadcast(own, shape), 0),
+                _ => (broadcast(source_shape, shape), 0),
             };
             Operand::new(source, &axes, offset, joined)
         };
@@ -158,62 +166,66 @@ impl Schedule {
     }
 }
 
-fn broadcast(own: Shape, shape: Shape) -> Vec<(usize, usize)> {
-    if own.width() == shape.width() {
+/// The length of each axis of `shape`, with its stride in an operand that is broadcast to it.
+fn broadcast(source_shape: Shape, shape: Shape) -> Vec<(usize, usize)> {
+    if source_shape.width() == shape.width() {
         return vec![(shape.width(), 1)];
     }
-    let [_, middle, inner] = own.padded();
-    let strides = own.padded().into_iter().zip([middle * inner, inner, 1]);
+    let [_, middle, inner] = source_shape.padded();
+    let strides = source_shape.padded().into_iter().zip([middle * inner, inner, 1]);
     shape.padded().into_iter().zip(strides.map(|(length, stride)| if length == 1 { 0 } else { stride })).collect()
 }
 
 /// The order of a reduction's sums, which depends on its shape alone.
 ///
-/// A team takes each result. Its units take turns along the axis, a *run* of `lanes` neighbouring elements at a time, and
-/// each keeps a running result for each lane. Those fold as a tree, and then the team does.
+/// A sub-warp takes each result. Its units take turns along the axis, a *run* of `lanes` neighbouring elements at a
+/// time, and each keeps a running result for each lane. Those are reduced as a tree, and then so is the sub-warp.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct ReductionOrder {
     pub reduction: Reduction,
     /// The value that is reduced.
     pub operand: usize,
+    /// The number of results in a row.
     pub results: usize,
-    /// The length of the axis.
-    pub along: usize,
-    /// The stride of the axis.
-    pub after: usize,
+    pub axis_length: usize,
+    pub axis_stride: usize,
+    /// The neighbouring elements that a unit takes at a time: 1 or 4.
     pub lanes: usize,
-    pub team: usize,
+    /// The units that share one result.
+    pub subwarp: usize,
 }
 
 impl ReductionOrder {
     pub fn runs(self) -> usize {
-        self.along / self.lanes
+        self.axis_length / self.lanes
     }
 
     pub fn turns(self) -> usize {
-        self.runs().div_ceil(self.team)
+        self.runs().div_ceil(self.subwarp)
     }
 }
 
-/// A value's strips: the elements of `source`, rotated in blocks.
+/// How a value is computed in row tiles: as the elements of `source`, after a Hadamard transform in blocks of `block`.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Strips {
+pub(super) struct RowTiling {
     pub source: usize,
+    /// The Hadamard block, or 1 if there is no transform.
     pub block: usize,
     pub width: usize,
-    /// In the strips, each `run` elements take the room of `padded_run`.
+    /// In the tiles, each `run` elements are padded to `padded_run`.
     pub run: usize,
     pub padded_run: usize,
 }
 
-impl Strips {
-    /// The quads of a strip that each unit has.
-    pub fn layers(self) -> usize {
+impl RowTiling {
+    /// The quads of a row tile that each unit has, which is 1 unless a Hadamard block is longer than a tile.
+    pub fn quads_per_unit(self) -> usize {
         self.block.div_ceil(4 * UNITS)
     }
 
+    /// The row tiles of a row.
     pub fn count(self) -> usize {
-        self.padded_width().div_ceil(4 * UNITS * self.layers())
+        self.padded_width().div_ceil(4 * UNITS * self.quads_per_unit())
     }
 
     pub fn padded_width(self) -> usize {
@@ -221,16 +233,16 @@ impl Strips {
     }
 }
 
-/// One term of an operand's index: `at / divisor % length * stride`.
+/// One term of an operand's position: `position / divisor % length * stride`.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Term {
     pub divisor: usize,
-    /// None where the remainder changes nothing.
+    /// `None` where the remainder would change nothing.
     pub length: Option<usize>,
     pub stride: usize,
 }
 
-/// The map from a result's element to an operand's.
+/// The map from the position of a result's element to that of an operand's: the sum of `terms`, plus `offset`.
 #[derive(Debug, Clone)]
 pub(super) struct Operand {
     pub source: usize,
@@ -244,7 +256,8 @@ impl Operand {
     /// `axes` are the result's lengths, outermost first, each with its stride in the operand.
     fn new(source: usize, axes: &[(usize, usize)], offset: isize, end: usize) -> Self {
         let width: usize = axes.iter().map(|(length, _)| length).product();
-        let (mut terms, mut divisor) = (Vec::new(), width);
+        let mut terms = Vec::new();
+        let mut divisor = width;
         for &(length, stride) in axes {
             divisor /= length;
             if length > 1 && stride > 0 {
@@ -254,7 +267,7 @@ impl Operand {
         Self { source, terms, offset, end }
     }
 
-    /// Whether the four elements of a quad have one operand between them.
+    /// Whether the four elements of a quad all read the same element of the operand.
     pub fn is_constant_in_quads(&self) -> bool {
         self.terms.iter().all(|term| term.divisor.is_multiple_of(4))
     }

@@ -1,104 +1,123 @@
-//! Sampling on the device, as `tensorweld_reference::Sampler` defines it.
+//! Sampling on the device, as `tensorweld_reference::Sampler` defines it: penalties, temperature, top-k, top-p and
+//! min-p, and then the Gumbel-max trick.
 //!
-//! [`Survey`] is wide: it applies the penalties and summarises each block of logits. [`Choose`] has one cube for each
-//! row: it reads only the blocks that the summaries cannot rule out, finds where top-k and top-p cut, and adds the noise.
-//! Floats are summed in a fixed order and atomics add only integers, so a token depends on nothing but its own row.
+//! [`SummariseBlocks`] has a cube for each block of logits: it applies the penalties and summarises the block.
+//! [`ChooseToken`] has one cube for each row: it reads only the blocks that the summaries cannot rule out, finds where
+//! top-k and top-p cut off, and adds the noise. Floats are summed in a fixed order and atomics add only integers, so a
+//! token depends on nothing but its own row.
 
 mod choose;
 mod noise;
-mod request;
+mod params;
 mod select;
-mod survey;
+mod summarise;
 #[cfg(test)]
 mod tests;
 
 use tensorweld_codegen::sampling::SamplingParams;
 use tensorweld_driver::{Binding, Dispatch, Driver, Grid, KernelId, RecordingId, Result};
 
-use self::choose::Choose;
-use self::request::Requests;
-use self::survey::Survey;
-use crate::definition::{Kernel, UNITS};
+use self::choose::{ChooseToken, NO_TOKEN};
+use self::params::{MAX_ROWS, PackedParams};
+use self::summarise::{BLOCK_LOGITS, SummariseBlocks};
+use crate::definition::Kernel;
 
-/// The logits in a block.
-const BLOCK: usize = UNITS;
-/// The most rows in one pass.
-const ROWS: usize = 16;
-/// What a row gives whose logits are not numbers.
-const NO_TOKEN: u32 = u32::MAX;
+/// The sampler's buffers, or their sizes. Each has space for [`MAX_ROWS`] rows.
+struct SamplerBuffers<T> {
+    params: T,
+    penalised_logits: T,
+    summaries: T,
+    candidates: T,
+    tokens: T,
+}
 
-/// The buffers in which a device samples from rows of one width.
+/// Samples on a device, from rows of logits of one width.
 pub(crate) struct Sampler {
     vocabulary: usize,
     kernels: [KernelId; 2],
-    /// In the order of [`Sampler::sizes`].
-    buffers: [Binding; 5],
-    requests: Requests,
+    buffers: SamplerBuffers<Binding>,
+    packed_params: PackedParams,
 }
 
 impl Sampler {
-    /// Its kernels, in the order of their launches.
+    /// The sampler's kernels, in the order of their launches.
     pub fn kernels(vocabulary: usize) -> [Box<dyn Kernel>; 2] {
-        [Box::new(Survey { vocabulary }), Box::new(Choose { vocabulary })]
+        [Box::new(SummariseBlocks { vocabulary }), Box::new(ChooseToken { vocabulary })]
     }
 
-    /// The device memory that it takes.
+    /// The device memory that a sampler takes.
     pub fn bytes(vocabulary: usize) -> usize {
-        Self::sizes(vocabulary).iter().sum()
+        let SamplerBuffers { params, penalised_logits, summaries, candidates, tokens } = Self::sizes(vocabulary);
+        params + penalised_logits + summaries + candidates + tokens
     }
 
-    /// The bytes of the requests, penalised logits, summaries, candidates and tokens of a pass.
-    fn sizes(vocabulary: usize) -> [usize; 5] {
-        let blocks = ROWS * vocabulary.div_ceil(BLOCK);
-        [Requests::most_words(vocabulary), blocks * BLOCK, blocks * 4, blocks * BLOCK * 2, ROWS].map(|words| 4 * words)
-    }
-
-    /// `kernels` are [`Sampler::kernels`], compiled.
-    pub fn new(driver: &mut dyn Driver, vocabulary: usize, kernels: [KernelId; 2]) -> Result<Self> {
-        let mut buffers = Vec::new();
-        for bytes in Self::sizes(vocabulary) {
-            let buffer = driver.allocate(bytes, "sampling")?;
-            buffers.push(Binding { buffer, bytes: 0..bytes });
+    /// The bytes of each buffer.
+    fn sizes(vocabulary: usize) -> SamplerBuffers<usize> {
+        let blocks = MAX_ROWS * vocabulary.div_ceil(BLOCK_LOGITS);
+        SamplerBuffers {
+            params: 4 * PackedParams::max_words(vocabulary),
+            penalised_logits: 4 * blocks * BLOCK_LOGITS,
+            summaries: 16 * blocks,
+            candidates: 8 * blocks * BLOCK_LOGITS,
+            tokens: 4 * MAX_ROWS,
         }
-        let buffers = buffers.try_into().expect("there is one for each size");
-        Ok(Self { vocabulary, kernels, buffers, requests: Requests::new(vocabulary) })
     }
 
-    /// Prepares to sample from `logits`, which is `[rows, vocabulary]`.
+    /// Allocates the sampler's buffers. `kernels` are [`Sampler::kernels`], compiled.
+    pub fn new(driver: &mut dyn Driver, vocabulary: usize, kernels: [KernelId; 2]) -> Result<Self> {
+        let sizes = Self::sizes(vocabulary);
+        let mut allocate = |bytes| driver.allocate(bytes, "sampling").map(|buffer| Binding { buffer, bytes: 0..bytes });
+        let buffers = SamplerBuffers {
+            params: allocate(sizes.params)?,
+            penalised_logits: allocate(sizes.penalised_logits)?,
+            summaries: allocate(sizes.summaries)?,
+            candidates: allocate(sizes.candidates)?,
+            tokens: allocate(sizes.tokens)?,
+        };
+        Ok(Self { vocabulary, kernels, buffers, packed_params: PackedParams::new(vocabulary) })
+    }
+
+    /// Records the launches that sample from `logits`, which is `[rows, vocabulary]`.
     pub fn record(&self, driver: &mut dyn Driver, logits: Binding) -> Result<RecordingId> {
-        let ([survey, choose], [requests, penalised, summaries, candidates, tokens]) = (self.kernels, &self.buffers);
+        let [summarise, choose] = self.kernels;
+        let SamplerBuffers { params, penalised_logits, summaries, candidates, tokens } = &self.buffers;
         let dispatch = |kernel, bindings: &[&Binding], cubes: usize| Dispatch {
             kernel,
             bindings: bindings.iter().copied().cloned().collect(),
-            grid: Grid { count: 0, rows_per_cube: 1, fixed: [cubes as u32, 1] },
+            grid: Grid { row_count_index: 0, rows_per_cube: 1, y: cubes as u32, z: 1 },
             work: Default::default(),
         };
         let dispatches = vec![
-            dispatch(survey, &[requests, &logits, penalised, summaries], self.vocabulary.div_ceil(BLOCK)),
-            dispatch(choose, &[requests, penalised, summaries, candidates, tokens], 1),
+            dispatch(
+                summarise,
+                &[params, &logits, penalised_logits, summaries],
+                self.vocabulary.div_ceil(BLOCK_LOGITS),
+            ),
+            dispatch(choose, &[params, penalised_logits, summaries, candidates, tokens], 1),
         ];
         driver.record(dispatches, None)
     }
 
-    /// Waits for earlier work, and fills `tokens` from as many rows of a recording's logits as there are draws.
+    /// Waits for earlier work, and samples a token from each of the first `params.len()` rows of a recording's logits.
+    /// A row whose logits are not numbers gives `None`.
     pub fn sample(
         &mut self,
         driver: &mut dyn Driver,
         recording: RecordingId,
-        draws: &[SamplingParams],
+        params: &[SamplingParams],
         tokens: &mut [Option<u32>],
     ) -> Result<()> {
-        if draws.is_empty() {
+        if params.is_empty() {
             return driver.finish();
         }
-        let [requests, .., results] = &self.buffers;
-        let (mut first, mut drawn) = (0, [0; ROWS]);
-        while first < draws.len() {
-            let rows = self.requests.pack(first, &draws[first..]);
-            driver.write(requests.buffer, 0, self.requests.bytes())?;
+        let mut first = 0;
+        let mut sampled = [0; MAX_ROWS];
+        while first < params.len() {
+            let rows = self.packed_params.pack(first, &params[first..]);
+            driver.write(self.buffers.params.buffer, 0, self.packed_params.bytes())?;
             driver.run(recording, [rows as u32; 2])?;
-            driver.read(results, bytemuck::cast_slice_mut(&mut drawn))?;
-            for (token, id) in tokens[first..first + rows].iter_mut().zip(drawn) {
+            driver.read(&self.buffers.tokens, bytemuck::cast_slice_mut(&mut sampled))?;
+            for (token, id) in tokens[first..first + rows].iter_mut().zip(sampled) {
                 *token = (id != NO_TOKEN).then_some(id);
             }
             first += rows;

@@ -1,30 +1,31 @@
-//! A list of candidates, and a weighted radix select over it by one cube.
+//! A list of candidate tokens, and a weighted radix select over it by one cube, which finds the cut-offs of top-k and
+//! top-p.
 //!
-//! A candidate is two words: the bits of its gap, which order as gaps do, and its id. The lower pair is the better one.
+//! A candidate is two words: the bits of its gap, which sort as gaps do, and its id. The lower pair is the better one.
 //! Nothing here depends on the order of the list.
 
 use cubecl::prelude::*;
 
-use super::request::Request;
+use super::params::RowParams;
 use crate::definition::UNITS;
 
-/// The bytes of a gap and of an id, by which [`Selector::cut`] goes.
+/// The digits of a full radix select: the four bytes of a gap, and three of an id.
 pub(super) const ALL_DIGITS: u32 = 7;
 /// Weights are added up in runs of this many, and there are as many runs.
 const RUN: usize = UNITS.isqrt();
 
-/// The worst pair that is kept.
+/// The worst candidate that a filter keeps.
 #[derive(CubeType, Clone, Copy)]
-pub(super) struct Cut {
+pub(super) struct Cutoff {
     pub gap: u32,
     pub id: u32,
 }
 
 #[cube]
-impl Cut {
-    /// Keeps every gap up to this one.
-    pub fn at_gap(gap: u32) -> Cut {
-        Cut { gap, id: 0xffff_ffffu32.runtime() }
+impl Cutoff {
+    /// The cut-off that keeps every gap up to this one.
+    pub fn at_gap(gap: u32) -> Cutoff {
+        Cutoff { gap, id: 0xffff_ffffu32.runtime() }
     }
 
     pub fn keeps(&self, gap: u32, id: u32) -> bool {
@@ -34,66 +35,76 @@ impl Cut {
 
 /// The candidates of one row, within a buffer of them.
 #[derive(CubeType, Clone, Copy)]
-pub(super) struct List {
-    /// In words.
+pub(super) struct CandidateList {
+    /// The word at which the list starts.
     pub start: usize,
     pub length: usize,
 }
 
-/// Weighs candidates in fixed point. All units of the cube must make the same calls, and get the same results.
+/// The radix select. It weighs candidates in fixed point. All units of the cube must make the same calls, and get the
+/// same results.
 #[derive(CubeType, Clone)]
 pub(super) struct Selector {
-    /// One for each value of a byte. They are zero between uses.
+    /// The histogram, with a bin for each value of a byte. The bins are zero between uses.
     bins: SharedMemory<Atomic<u32>>,
     /// A weight from each unit, and then the sum of each run of those.
-    board: SharedMemory<u32>,
+    weights: SharedMemory<u32>,
     /// What one unit tells the others.
-    verdict: SharedMemory<u32>,
-    request: Request,
-    /// The weight of the likeliest token, when weighing by mass: a power of two.
-    pub unit_mass: f32,
+    broadcast: SharedMemory<u32>,
+    params: RowParams,
+    /// The weight of the likeliest token, when weighing by probability. It is a power of two.
+    pub fixed_point_one: f32,
 }
 
 #[cube]
 impl Selector {
-    /// The candidates that it weighs together may have at most `mass` times the likeliest one's probability.
-    pub fn new(request: Request, mass: f32) -> Selector {
+    /// A selector whose candidates have, between them, at most `mass` times the likeliest one's probability.
+    pub fn new(params: RowParams, mass: f32) -> Selector {
         let exponent = u32::reinterpret(mass) >> 23;
-        let unit_mass = f32::reinterpret((2 * 127 + 30 - exponent) << 23);
+        let fixed_point_one = f32::reinterpret((2 * 127 + 30 - exponent) << 23);
         let bins = SharedMemory::<Atomic<u32>>::new(UNITS);
         bins[UNIT_POS_X as usize].store(0);
         sync_cube();
-        Selector { bins, board: SharedMemory::new(UNITS + RUN), verdict: SharedMemory::new(2usize), request, unit_mass }
+        Selector {
+            bins,
+            weights: SharedMemory::new(UNITS + RUN),
+            broadcast: SharedMemory::new(2usize),
+            params,
+            fixed_point_one,
+        }
     }
 
-    /// The mass of the candidates that `within` keeps.
-    pub fn mass(&self, candidates: &Array<u32>, list: List, within: Cut) -> u32 {
-        let mut verdict = self.verdict;
+    /// The probability mass, in fixed point, of the candidates that `within` keeps.
+    pub fn mass(&self, candidates: &Array<u32>, list: CandidateList, within: Cutoff) -> u32 {
+        let mut broadcast = self.broadcast;
         let mut own = 0u32;
-        for at in range_stepped(UNIT_POS_X as usize, list.length, UNITS) {
-            let (gap, id) = (candidates[list.start + 2 * at], candidates[list.start + 2 * at + 1]);
+        for index in range_stepped(UNIT_POS_X as usize, list.length, UNITS) {
+            let gap = candidates[list.start + 2 * index];
+            let id = candidates[list.start + 2 * index + 1];
             own += select(within.keeps(gap, id), self.mass_of(gap), 0u32);
         }
         let before = self.sum_before(own);
         if UNIT_POS_X as usize == UNITS - 1 {
-            verdict[0] = before + own;
+            broadcast[0] = before + own;
         }
         sync_cube();
-        verdict[0]
+        broadcast[0]
     }
 
-    /// Keeps the fewest best of the candidates `within` that weigh `needed`, by mass or else one each. If they all weigh
-    /// less, the result is `within`. With fewer than [`ALL_DIGITS`], it may keep more.
+    /// Finds the cut-off that keeps the fewest of the best candidates `within` which together weigh `needed`: by their
+    /// probabilities if `by_mass`, and otherwise 1 each. If they all weigh less, the result is `within`. With fewer
+    /// than [`ALL_DIGITS`], it may keep more.
     pub fn cut(
         &self,
         candidates: &Array<u32>,
-        list: List,
-        within: Cut,
+        list: CandidateList,
+        within: Cutoff,
         by_mass: bool,
         needed: u32,
         digits: u32,
-    ) -> Cut {
-        let (unit, mut verdict) = (UNIT_POS_X as usize, self.verdict);
+    ) -> Cutoff {
+        let unit = UNIT_POS_X as usize;
+        let mut broadcast = self.broadcast;
         // The digits of the result so far, and which bits those are.
         let mut gap_found = 0u32;
         let mut gap_mask = 0u32;
@@ -103,8 +114,9 @@ impl Selector {
         for digit in 0..digits {
             let in_gap = digit < 4;
             let shift = 8 * (select(in_gap, 3u32, 6u32) - digit);
-            for at in range_stepped(UNIT_POS_X as usize, list.length, UNITS) {
-                let (gap, id) = (candidates[list.start + 2 * at], candidates[list.start + 2 * at + 1]);
+            for index in range_stepped(UNIT_POS_X as usize, list.length, UNITS) {
+                let gap = candidates[list.start + 2 * index];
+                let id = candidates[list.start + 2 * index + 1];
                 if (gap & gap_mask) == gap_found && (id & id_mask) == id_found && within.keeps(gap, id) {
                     let bin = (select(in_gap, gap, id) >> shift) & 255;
                     self.bins[bin as usize].fetch_add(select(by_mass, self.mass_of(gap), 1u32));
@@ -115,12 +127,12 @@ impl Selector {
             let own = self.bins[unit].swap(0);
             let before = self.sum_before(own);
             if before < missing && (missing <= before + own || unit == UNITS - 1) {
-                verdict[0] = unit as u32;
-                verdict[1] = missing - before;
+                broadcast[0] = unit as u32;
+                broadcast[1] = missing - before;
             }
             sync_cube();
-            let value = verdict[0];
-            missing = verdict[1];
+            let value = broadcast[0];
+            missing = broadcast[1];
             if in_gap {
                 gap_found |= value << shift;
                 gap_mask |= 255u32 << shift;
@@ -132,28 +144,29 @@ impl Selector {
         let gap = gap_found | (gap_mask ^ 0xffff_ffffu32);
         let id = id_found | (id_mask ^ 0x00ff_ffffu32);
         let tighter = digits > 0 && within.keeps(gap, id);
-        Cut { gap: select(tighter, gap, within.gap), id: select(tighter, id, within.id) }
+        Cutoff { gap: select(tighter, gap, within.gap), id: select(tighter, id, within.id) }
     }
 
     fn mass_of(&self, gap: u32) -> u32 {
-        u32::cast_from((self.request.score(f32::reinterpret(gap)).exp() * self.unit_mass).round())
+        u32::cast_from((self.params.score(f32::reinterpret(gap)).exp() * self.fixed_point_one).round())
     }
 
-    /// The sum of the weights of all lower units.
+    /// The sum of the weights of all lower units (an exclusive prefix sum).
     fn sum_before(&self, weight: u32) -> u32 {
-        let (unit, mut board) = (UNIT_POS_X as usize, self.board);
-        board[unit] = weight;
+        let unit = UNIT_POS_X as usize;
+        let mut weights = self.weights;
+        weights[unit] = weight;
         sync_cube();
         let mut sum = 0u32;
         for other in unit / RUN * RUN..unit {
-            sum += board[other];
+            sum += weights[other];
         }
         if unit % RUN == RUN - 1 {
-            board[UNITS + unit / RUN] = sum + weight;
+            weights[UNITS + unit / RUN] = sum + weight;
         }
         sync_cube();
         for run in 0..unit / RUN {
-            sum += board[UNITS + run];
+            sum += weights[UNITS + run];
         }
         sum
     }

@@ -1,4 +1,4 @@
-//! The kernels against the host's sampler, on every adapter at hand.
+//! Tests the sampling kernels against the host's sampler, on every adapter at hand.
 
 use fastrand::Rng;
 use tensorweld_codegen::sampling::{Noise, Penalty};
@@ -16,7 +16,7 @@ struct Device {
 }
 
 impl Device {
-    /// The kernels assume planes no wider than `plane`.
+    /// A sampler on each adapter, whose kernels assume planes no wider than `plane`.
     fn all(vocabulary: usize, plane: usize) -> Vec<Self> {
         let open = |mut driver: Box<dyn Driver>| {
             let target = Target { plane: plane.min(driver.target().plane), ..driver.target() };
@@ -27,30 +27,35 @@ impl Device {
         testing::adapters().iter().map(|adapter| open(adapter.open().unwrap())).collect()
     }
 
-    /// The tokens of `[draws, vocabulary]` logits, which must be the host's.
+    /// Samples from `[rows, vocabulary]` logits, asserts that the tokens are the host's, and returns them.
     #[track_caller]
-    fn check(&mut self, logits: &[f32], draws: &[SamplingParams]) -> Vec<Option<u32>> {
-        let (driver, bytes) = (&mut *self.driver, size_of_val(logits).max(16));
+    fn check(&mut self, logits: &[f32], params: &[SamplingParams]) -> Vec<Option<u32>> {
+        let driver = &mut *self.driver;
+        let bytes = size_of_val(logits).max(16);
         let buffer = driver.allocate(bytes, "logits").unwrap();
         driver.write(buffer, 0, bytemuck::cast_slice(logits)).unwrap();
         let recording = self.sampler.record(driver, Binding { buffer, bytes: 0..bytes }).unwrap();
-        let [mut got, mut want] = [(); 2].map(|()| vec![None; draws.len()]);
-        self.sampler.sample(driver, recording, draws, &mut got).unwrap();
+        let mut got = vec![None; params.len()];
+        let mut want = got.clone();
+        self.sampler.sample(driver, recording, params, &mut got).unwrap();
         driver.forget(recording);
         driver.free(buffer);
 
-        tensorweld_reference::Sampler::default().sample_rows(logits, draws, &mut want);
-        for (row, draw) in draws.iter().enumerate() {
-            let (vocabulary, settings) = (self.sampler.vocabulary, SamplingParams { penalties: &[], ..*draw });
+        tensorweld_reference::Sampler::default().sample_rows(logits, params, &mut want);
+        for (row, row_params) in params.iter().enumerate() {
+            let vocabulary = self.sampler.vocabulary;
+            let settings = SamplingParams { penalties: &[], ..*row_params };
             assert_eq!(got[row], want[row], "row {row} of {vocabulary} logits, with {settings:?}");
         }
         got
     }
 }
 
-/// From flat to peaked; some rows have many ties, and some are mostly masked.
+/// Random logits, from flat to peaked. Some rows have many ties, and some are mostly masked.
 fn random_row(random: &mut Rng, vocabulary: usize) -> Vec<f32> {
-    let (spread, tied, masked) = (random.choice([0.1, 2.0, 6.0]).unwrap(), random.bool(), random.u8(..4) == 0);
+    let spread = random.choice([0.1, 2.0, 6.0]).unwrap();
+    let tied = random.bool();
+    let masked = random.u8(..4) == 0;
     let mut logit = |id| {
         let logit = spread * (-(1.0 - random.f32()).ln() - 2.0);
         match (masked && id != vocabulary / 2 && random.u8(..8) > 0, tied) {
@@ -70,12 +75,14 @@ fn random_penalties(random: &mut Rng, vocabulary: usize) -> Vec<Penalty> {
     (0..vocabulary as u32).filter_map(penalty).collect()
 }
 
-fn random_draw<'a>(random: &mut Rng, vocabulary: usize, penalties: &'a [Penalty]) -> SamplingParams<'a> {
-    let (few, any, fraction) = (random.usize(1..8), random.usize(1..=vocabulary + 1), random.f32());
+fn random_params<'a>(random: &mut Rng, vocabulary: usize, penalties: &'a [Penalty]) -> SamplingParams<'a> {
+    let small_k = random.usize(1..8);
+    let any = random.usize(1..=vocabulary + 1);
+    let fraction = random.f32();
     SamplingParams {
         penalties,
         temperature: random.choice([0.0, 0.3, 0.7, 1.0, 1.0, 2.5, 9.0]).unwrap(),
-        top_k: random.choice([0, 0, 0, few, 40, any]).unwrap(),
+        top_k: random.choice([0, 0, 0, small_k, 40, any]).unwrap(),
         top_p: random.choice([1.0, 1.0, 0.949, fraction, fraction]).unwrap(),
         min_p: random.choice([0.0, 0.0, 0.05, 0.6]).unwrap(),
         noise: Noise::new(random.u64(..), random.usize(..1 << 18)),
@@ -83,14 +90,14 @@ fn random_draw<'a>(random: &mut Rng, vocabulary: usize, penalties: &'a [Penalty]
 }
 
 #[test]
-fn random_draws_give_the_tokens_of_the_host() {
+fn random_parameters_give_the_tokens_of_the_host() {
     for (vocabulary, rows, plane) in [(13, 300, 4), (1_027, 300, 32), (LARGE, 20, 32)] {
         let mut random = Rng::with_seed(vocabulary as u64);
         for mut device in Device::all(vocabulary, plane) {
             let logits: Vec<f32> = (0..rows).flat_map(|_| random_row(&mut random, vocabulary)).collect();
             let penalties: Vec<_> = (0..rows).map(|_| random_penalties(&mut random, vocabulary)).collect();
-            let draws: Vec<_> = penalties.iter().map(|list| random_draw(&mut random, vocabulary, list)).collect();
-            device.check(&logits, &draws);
+            let params: Vec<_> = penalties.iter().map(|list| random_params(&mut random, vocabulary, list)).collect();
+            device.check(&logits, &params);
         }
     }
 }
@@ -122,11 +129,11 @@ fn cuts_are_exact_among_ties_in_a_large_vocabulary() {
 fn the_highest_noise_is_accurate() {
     let extreme = (0..).map(|seed| Noise::new(seed, 0)).filter(|noise| noise.of(1) > 11.0).take(8);
     let ordinary = (0..40).map(|seed| Noise::new(seed, 1));
-    let draws: Vec<SamplingParams> = extreme.chain(ordinary).map(|noise| SamplingParams { noise, ..PLAIN }).collect();
+    let params: Vec<SamplingParams> = extreme.chain(ordinary).map(|noise| SamplingParams { noise, ..PLAIN }).collect();
     for mut device in Device::all(2, 32) {
         for (margin, winner) in [(5e-5, 0), (-5e-5, 1)] {
-            let row = |draw: &SamplingParams| [draw.noise.of(1) - draw.noise.of(0) + margin, 0.0];
-            let tokens = device.check(&draws.iter().flat_map(row).collect::<Vec<_>>(), &draws);
+            let row = |row_params: &SamplingParams| [row_params.noise.of(1) - row_params.noise.of(0) + margin, 0.0];
+            let tokens = device.check(&params.iter().flat_map(row).collect::<Vec<_>>(), &params);
             assert!(tokens.iter().all(|&token| token == Some(winner)));
         }
     }

@@ -1,62 +1,68 @@
-//! The launches of products that are written wholly in cubecl.
+//! The launches of matmuls on the portable kernels, which are written wholly in cubecl.
 
 use tensorweld_codegen::{Bucket, Matmul, Step};
 use tensorweld_graph::DType;
 
-use super::{Cut, chosen};
-use crate::kernels::matmul::block::Selection;
-use crate::kernels::matmul::{PieceSpec, ProductSpec, Products, Stack};
-use crate::kernels::routing::ByExpert;
-use crate::lowering::{Launch, Lowering, Operand};
+use super::slices::{Slice, chosen_experts};
+use crate::kernels::matmul::portable::{MatmulSpec, PortableMatmul, RowRouting, SliceSpec, Stack};
+use crate::kernels::routing::SortByExpert;
+use crate::lowering::{
+    context::Lowering,
+    launch::{Launch, Operand},
+};
 
 impl Lowering<'_> {
-    pub(super) fn portable_products(&mut self, step: &Step, mut cuts: Vec<Cut<'_>>) -> Vec<Launch> {
-        let bound = self.bound(step.rows);
-        let slots = self.slots(step);
-        let matrices = self.stored(step, &cuts[0].unit.matmuls[0]).matrices;
+    pub(super) fn portable_matmuls(&mut self, step: &Step, mut slices: Vec<Slice<'_>>) -> Vec<Launch> {
+        let max_rows = self.max_rows(step.rows);
+        let matrices_per_row = self.matrices_per_row(step);
+        let matrices = self.stored(step, &slices[0].group.matmuls[0]).matrices;
         let mut launches = Vec::new();
-        let (selection, list) = match chosen(step, cuts[0].unit) {
-            None => (Selection::InOrder, None),
-            Some(chosen) if bound <= Bucket::SMALL_BATCH => (Selection::Named, Some(chosen)),
+        let (routing, list) = match chosen_experts(step, slices[0].group) {
+            None => (RowRouting::Dense, None),
+            Some(chosen) if max_rows <= Bucket::SMALL_BATCH => (RowRouting::PerRow, Some(chosen)),
             Some(chosen) => {
-                let kernel = ByExpert { experts: matrices, slots, axis: step.rows };
-                self.scratch.bytes = self.scratch.bytes.max(kernel.scratch_bytes(bound));
+                let kernel = SortByExpert { experts: matrices, top_k: matrices_per_row, axis: step.rows };
+                self.scratch.bytes = self.scratch.bytes.max(kernel.scratch_bytes(max_rows));
                 launches.push(self.launch(kernel, step, vec![chosen, Operand::Scratch], matrices));
-                launches[0].grid.rows_per_cube = bound as u32;
-                (Selection::Listed, Some(Operand::Scratch))
+                launches[0].grid.rows_per_cube = max_rows as u32;
+                (RowRouting::SortedByExpert, Some(Operand::Scratch))
             }
         };
 
         let graph = self.graph;
-        let is_float =
-            |cut: &Cut<'_>| cut.unit.matmuls.iter().any(|it| graph[step.reads[it.input]].ty.dtype == DType::F32);
-        // Float products are narrow and slow, so their cubes start first.
-        cuts.sort_by_key(|cut| !is_float(cut));
+        let is_float = |slice: &Slice<'_>| {
+            slice.group.matmuls.iter().any(|matmul| graph[step.reads[matmul.input]].ty.dtype == DType::F32)
+        };
+        // Float matmuls are narrow and slow, so their cubes start first.
+        slices.sort_by_key(|slice| !is_float(slice));
         // With several rows, floats and integers want cubes of different shapes.
-        let can_join = |a: &Cut<'_>, b: &Cut<'_>| bound == 1 || is_float(a) == is_float(b);
-        for group in self.group(step, cuts, 1 + usize::from(list.is_some()), can_join) {
-            let pieces = group.iter().map(|cut| self.piece_spec(step, cut)).collect();
-            let stack = Stack { selection, slots, matrices, part: group[0].matrices.clone() };
-            let kernel = Products::new(pieces, stack, step.rows, bound);
-            let input = |product: &Matmul| Operand::Value(step.reads[product.input]);
-            let operands = list.iter().cloned().chain(group.iter().flat_map(|cut| self.cut_operands(step, cut, input)));
+        let can_join = |a: &Slice<'_>, b: &Slice<'_>| max_rows == 1 || is_float(a) == is_float(b);
+        for launch_slices in self.pack_into_launches(step, slices, 1 + usize::from(list.is_some()), can_join) {
+            let specs = launch_slices.iter().map(|slice| self.slice_spec(step, slice)).collect();
+            let stack = Stack { routing, matrices_per_row, matrices, bound: launch_slices[0].matrices.clone() };
+            let kernel = PortableMatmul::new(specs, stack, step.rows, max_rows);
+            let input = |matmul: &Matmul| Operand::Value(step.reads[matmul.input]);
+            let operands = list
+                .iter()
+                .cloned()
+                .chain(launch_slices.iter().flat_map(|slice| self.slice_operands(step, slice, input)));
             let operands = operands.collect();
-            let (rows, [across, deep]) = kernel.grid();
-            let mut launch = self.launch(kernel, step, operands, across);
-            launch.grid.rows_per_cube = rows as u32;
-            launch.grid.fixed[1] = deep as u32;
+            let grid = kernel.grid();
+            let mut launch = self.launch(kernel, step, operands, grid.y);
+            launch.grid.rows_per_cube = grid.rows_per_cube as u32;
+            launch.grid.z = grid.z as u32;
             launches.push(launch);
         }
         launches
     }
 
-    fn piece_spec(&self, step: &Step, cut: &Cut<'_>) -> PieceSpec {
-        let spec = |product: &Matmul| {
-            let input = self.graph[step.reads[product.input]].ty;
-            let layout = self.stored(step, product).layout;
-            ProductSpec::new(layout, input, self.slots(step), self.settings.target, self.bound(step.rows))
+    fn slice_spec(&self, step: &Step, slice: &Slice<'_>) -> SliceSpec {
+        let spec = |matmul: &Matmul| {
+            let input = self.graph[step.reads[matmul.input]].ty;
+            let layout = self.stored(step, matmul).layout;
+            MatmulSpec::new(layout, input, self.matrices_per_row(step), self.settings.target, self.max_rows(step.rows))
         };
-        let matmuls = cut.unit.matmuls.iter().map(spec).collect();
-        PieceSpec { matmuls, epilogue: cut.unit.epilogue.clone(), tiles: cut.tiles.clone() }
+        let matmuls = slice.group.matmuls.iter().map(spec).collect();
+        SliceSpec { matmuls, epilogue: slice.group.epilogue.clone(), tiles: slice.tiles.clone() }
     }
 }

@@ -1,4 +1,5 @@
-//! What flash attention's template asks of the model and the step, answered by the code that the portable kernels use.
+//! The hooks of flash attention: what its template asks about the model and the batch, answered by the code that the
+//! portable kernels use.
 
 use std::f32::consts::LOG2_E;
 
@@ -8,14 +9,14 @@ use tensorweld_driver::Access;
 use crate::definition::Definition;
 use crate::kernels::attention::cache::{Cache, CacheExpand};
 use crate::kernels::attention::chunks::{chunk_of, chunk_start};
-use crate::kernels::attention::softmax::{Summary, SummaryExpand};
+use crate::kernels::attention::softmax::{SoftmaxStats, SoftmaxStatsExpand};
 use crate::kernels::attention::split::{SplitKv, is_split, partial_at, segment_chunks};
-use crate::kernels::attention::visible::{Lists, visible_keys};
+use crate::kernels::attention::visible::{SelectedKeys, visible_keys};
 use crate::kernels::banks::Banking;
-use crate::kernels::table::{Table, TableExpand};
+use crate::kernels::batch_table::{BatchTable, BatchTableExpand};
 
-/// The members of the C++ value `hooks`, as they are defined.
-struct Hooks<'a> {
+/// Collects the members of the C++ value `hooks`, as they are defined.
+struct HookSet<'a> {
     definition: &'a mut Definition,
     names: Vec<&'static str>,
 }
@@ -23,30 +24,30 @@ struct Hooks<'a> {
 /// Declares the kernel's buffers, and defines the C++ value `hooks`.
 pub(super) fn define(definition: &mut Definition, split: SplitKv, pages: Banking) {
     let attention = split.attention();
-    let table = Table::declare(definition);
+    let table = BatchTable::declare(definition);
     let queries = definition.buffer::<f32>(Access::Read);
     let cache = Cache::declare(definition, attention.page, pages, Access::Read);
-    let lists = Lists::declare(definition, &table, attention);
-    let results = (!split.takes_all_rows()).then(|| definition.buffer::<f32>(Access::Write));
+    let selected_keys = SelectedKeys::declare(definition, &table, attention);
+    let results = (!split.splits_every_row()).then(|| definition.buffer::<f32>(Access::Write));
     let partials = definition.buffer::<f32>(Access::Write);
 
-    let mut hooks = Hooks { definition, names: Vec::new() };
+    let mut hooks = HookSet { definition, names: Vec::new() };
     hooks.value("queries", &Definition::name_of(&queries));
     hooks.value("results", &results.as_ref().map_or("(float*)nullptr".to_owned(), Definition::name_of));
     hooks.value("partials", &Definition::name_of(&partials));
     hooks.value("scale_in_base_2", &format!("__uint_as_float({}u)", (attention.settings.scale * LOG2_E).to_bits()));
-    hooks.describe_step(&table, split);
+    hooks.describe_batch(&table, split);
     hooks.describe_chunks(&table, split);
-    hooks.function("locate", "int row, int key, unsigned& page, unsigned& token", |it| {
-        let [row, key] = ["row", "key"].map(|name| it.index(name));
-        let (page, token) = lists.__expand_locate_method(it.scope(), table.clone(), cache.clone(), row, key);
-        it.assign("page", page);
-        it.assign("token", token);
+    hooks.function("locate", "int row, int key, unsigned& page, unsigned& token", |hook| {
+        let [row, key] = ["row", "key"].map(|name| hook.index(name));
+        let (page, token) = selected_keys.__expand_locate_method(hook.scope(), table.clone(), cache.clone(), row, key);
+        hook.assign("page", page);
+        hook.assign("token", token);
     });
     if attention.page.element.is_quantised() {
         hooks.describe_quantised_cache(&cache);
     } else {
-        hooks.describe_halves(&cache);
+        hooks.describe_f16_cache(&cache);
     }
 
     let members = String::from_iter(hooks.names.iter().map(|name| format!("decltype(hook_{name}) {name}; ")));
@@ -54,7 +55,7 @@ pub(super) fn define(definition: &mut Definition, split: SplitKv, pages: Banking
     definition.statement(format!("const struct Hooks {{ {members}}} hooks = {{ {values}}};"));
 }
 
-impl Hooks<'_> {
+impl HookSet<'_> {
     fn value(&mut self, name: &'static str, expression: &str) {
         self.names.push(name);
         self.definition.statement(format!("const auto hook_{name} = {expression};"));
@@ -65,90 +66,91 @@ impl Hooks<'_> {
         self.definition.hook(format!("hook_{name}"), parameters, body);
     }
 
-    fn describe_step(&mut self, table: &TableExpand, split: SplitKv) {
-        self.function("count_segments", "int& count", |it| {
-            let count = table.clone().__expand_segments_method(it.scope());
-            it.assign("count", count);
+    fn describe_batch(&mut self, table: &BatchTableExpand, split: SplitKv) {
+        self.function("count_segments", "int& count", |hook| {
+            let count = table.clone().__expand_segments_method(hook.scope());
+            hook.assign("count", count);
         });
-        self.function("segment", "int nth, Segment& segment", |it| {
-            let nth = it.index("nth");
-            let fields = segment::expand(it.scope(), table.clone(), nth, split);
-            it.assign("segment.first_row", fields.first_row);
-            it.assign("segment.tokens", fields.tokens);
-            it.assign("segment.first_chunk", fields.first_chunk);
-            it.assign("segment.end_chunk", fields.end_chunk);
-            it.assign("segment.is_split", fields.is_split);
+        self.function("segment", "int nth, Segment& segment", |hook| {
+            let nth = hook.index("nth");
+            let fields = segment::expand(hook.scope(), table.clone(), nth, split);
+            hook.assign("segment.first_row", fields.first_row);
+            hook.assign("segment.tokens", fields.tokens);
+            hook.assign("segment.first_chunk", fields.first_chunk);
+            hook.assign("segment.end_chunk", fields.end_chunk);
+            hook.assign("segment.is_split", fields.is_split);
         });
-        self.function("visible", "int row, KeyRange& keys", |it| {
-            let row = it.index("row");
-            let keys = visible_keys::expand(it.scope(), table.clone(), row, split.attention());
-            it.assign("keys.first", keys.first);
-            it.assign("keys.end", keys.end);
+        self.function("visible", "int row, KeyRange& keys", |hook| {
+            let row = hook.index("row");
+            let keys = visible_keys::expand(hook.scope(), table.clone(), row, split.attention());
+            hook.assign("keys.first", keys.first);
+            hook.assign("keys.end", keys.end);
         });
     }
 
-    fn describe_chunks(&mut self, table: &TableExpand, split: SplitKv) {
-        self.function("chunk_of", "int key, int& chunk", |it| {
-            let key = it.index("key");
-            let chunk = chunk_of::expand(it.scope(), key, split.chunks());
-            it.assign("chunk", chunk);
+    fn describe_chunks(&mut self, table: &BatchTableExpand, split: SplitKv) {
+        self.function("chunk_of", "int key, int& chunk", |hook| {
+            let key = hook.index("key");
+            let chunk = chunk_of::expand(hook.scope(), key, split.chunks());
+            hook.assign("chunk", chunk);
         });
-        self.function("chunk_start", "int chunk, int& key", |it| {
-            let chunk = it.index("chunk");
-            let key = chunk_start::expand(it.scope(), chunk, split.chunks());
-            it.assign("key", key);
+        self.function("chunk_start", "int chunk, int& key", |hook| {
+            let chunk = hook.index("chunk");
+            let key = chunk_start::expand(hook.scope(), chunk, split.chunks());
+            hook.assign("key", key);
         });
-        self.function("partial_at", "int row, int head, int chunk, unsigned& quad", |it| {
-            let [row, head, chunk] = ["row", "head", "chunk"].map(|name| it.index(name));
-            let quad = partial_at::expand(it.scope(), table.clone(), row, head, chunk, split);
-            it.assign("quad", quad);
+        self.function("partial_at", "int row, int head, int chunk, unsigned& quad", |hook| {
+            let [row, head, chunk] = ["row", "head", "chunk"].map(|name| hook.index(name));
+            let quad = partial_at::expand(hook.scope(), table.clone(), row, head, chunk, split);
+            hook.assign("quad", quad);
         });
         self.function(
             "merge",
-            "Summary& total, Summary chunk, float& old_share, float& new_share, float& inverse",
-            |it| {
-                let [total, chunk] = ["total", "chunk"].map(|name| SummaryExpand {
-                    max: float(it, &format!("{name}.max")),
-                    sum: float(it, &format!("{name}.sum")),
+            "SoftmaxStats& total, SoftmaxStats chunk, float& old_scale, float& new_scale, float& inverse",
+            |hook| {
+                let [total, chunk] = ["total", "chunk"].map(|name| SoftmaxStatsExpand {
+                    row_max: read_float(hook, &format!("{name}.row_max")),
+                    row_sum: read_float(hook, &format!("{name}.row_sum")),
                 });
-                let merged = total.__expand_merge_method(it.scope(), chunk);
-                let inverse = inverse::expand(it.scope(), merged.total.clone());
-                assign_float(it, "total.max", merged.total.max);
-                assign_float(it, "total.sum", merged.total.sum);
-                assign_float(it, "old_share", merged.old_share);
-                assign_float(it, "new_share", merged.new_share);
-                assign_float(it, "inverse", inverse);
+                let merged = total.__expand_merge_method(hook.scope(), chunk);
+                let inverse = inverse::expand(hook.scope(), merged.total.clone());
+                assign_float(hook, "total.row_max", merged.total.row_max);
+                assign_float(hook, "total.row_sum", merged.total.row_sum);
+                assign_float(hook, "old_scale", merged.old_scale);
+                assign_float(hook, "new_scale", merged.new_scale);
+                assign_float(hook, "inverse", inverse);
             },
         );
     }
 
-    fn describe_halves(&mut self, cache: &CacheExpand) {
+    fn describe_f16_cache(&mut self, cache: &CacheExpand) {
         self.value(
             "page_address",
             &format!("[&](unsigned page) ALWAYS_INLINE {{ return {}; }}", cache.address("page")),
         );
         for (name, is_key) in [("key_at", true), ("value_at", false)] {
-            self.function(name, "int head, int token, unsigned& quad", |it| {
-                let [head, token] = ["head", "token"].map(|name| it.index(name));
-                let quad = cache.clone().__expand_at_method(it.scope(), head, token, 0usize.into(), is_key);
-                it.assign("quad", quad);
+            self.function(name, "int head, int token, unsigned& quad", |hook| {
+                let [head, token] = ["head", "token"].map(|name| hook.index(name));
+                let quad =
+                    cache.clone().__expand_element_index_method(hook.scope(), head, token, 0usize.into(), is_key);
+                hook.assign("quad", quad);
             });
         }
     }
 
     fn describe_quantised_cache(&mut self, cache: &CacheExpand) {
         for (name, is_key) in [("read_key_group", true), ("read_value_group", false)] {
-            self.function(name, "int page, int head, int token, int group, float* values", |it| {
-                let [page, head, token, group] = ["page", "head", "token", "group"].map(|name| it.index(name));
-                let values = it.pointer("values");
-                cache.clone().__expand_read_group_method(it.scope(), page, head, token, group, values, is_key);
+            self.function(name, "int page, int head, int token, int group, float* values", |hook| {
+                let [page, head, token, group] = ["page", "head", "token", "group"].map(|name| hook.index(name));
+                let values = hook.pointer("values");
+                cache.clone().__expand_read_group_method(hook.scope(), page, head, token, group, values, is_key);
             });
         }
     }
 }
 
 /// The value of a C++ expression that is a float.
-fn float(definition: &mut Definition, expression: &str) -> NativeExpand<f32> {
+fn read_float(definition: &mut Definition, expression: &str) -> NativeExpand<f32> {
     let bits = definition.index(format!("__float_as_uint({expression})"));
     from_bits::expand(definition.scope(), bits)
 }
@@ -169,11 +171,11 @@ fn store(to: &mut Array<f32>, value: f32) {
 }
 
 #[cube]
-fn inverse(summary: Summary) -> f32 {
-    summary.inverse()
+fn inverse(stats: SoftmaxStats) -> f32 {
+    stats.inverse()
 }
 
-/// The fields of the template's type of the same name.
+/// The fields of the `Segment` of `work.cuh`.
 #[derive(CubeType)]
 #[allow(dead_code, reason = "only its expansion is read")]
 struct Segment {
@@ -184,15 +186,15 @@ struct Segment {
     is_split: usize,
 }
 
-/// The step's `nth` longest segment.
+/// The batch's `nth` longest segment.
 #[cube]
-fn segment(table: &Table, nth: usize, #[comptime] split: SplitKv) -> Segment {
+fn segment(table: &BatchTable, nth: usize, #[comptime] split: SplitKv) -> Segment {
     let first_row = table.start_by_length(nth);
     let chunks = segment_chunks(table, first_row, split);
     let is_split = is_split(table, first_row, split);
     Segment {
         first_row,
-        tokens: table.remaining(first_row),
+        tokens: table.remaining_in_segment(first_row),
         first_chunk: select(is_split, chunks.first, 0usize),
         end_chunk: select(is_split, chunks.end, 1usize),
         is_split: select(is_split, 1usize, 0usize),

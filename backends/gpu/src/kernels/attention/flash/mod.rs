@@ -1,83 +1,91 @@
-//! Flash attention on NVIDIA's tensor cores, for steps of every size.
+//! Flash attention on NVIDIA's tensor cores, for prefill and decode alike.
 //!
-//! The pipeline is the CUDA template beside this file: `work.cuh` shares out the step, `producer.cuh` stages keys and
+//! The kernel is the CUDA template beside this file: `work.cuh` shares out the batch, `producer.cuh` stages keys and
 //! values in shared memory, and `consumer.cuh` has the arithmetic and the order of its sums. Queries, keys, values and
-//! weights are halves, and all sums are floats. What a token sees and how the KV cache is stored come from [`hooks`].
+//! attention weights are halves, and all sums are floats. What a token sees and how the KV cache is stored come from
+//! the [`hooks`].
 
 mod hooks;
 
 use tensorweld_codegen::KvCacheType;
 use tensorweld_driver::{Pipeline, Target};
 
-use super::Attention;
+use super::AttentionShape;
 use super::cache::FLASH_COLUMNS;
 use super::chunks::Chunks;
 use super::split::SplitKv;
 use crate::definition::{Definition, Kernel, Start};
 use crate::kernels::banks::Banking;
-use crate::template::{Template, Wgmma};
+use crate::template::{BARRIER_BYTES, Template, Wgmma};
 
-/// The most rows of a step that mostly decodes. Every row of such a step is worth splitting.
-const SHORT_STEP: usize = 64;
+/// The most rows of a batch that is taken to be mostly decoding. Split-KV pays for every row of such a batch.
+const MAX_DECODE_ROWS: usize = 64;
 /// The queries of a warp.
 const WARP_QUERIES: usize = 16;
-/// The warps of a warpgroup. One of those fills the ring.
-const WARPGROUP: usize = 4;
-/// The most columns of values whose sums fit a warp's registers.
+/// The warps of a warpgroup. The producers are one warpgroup.
+const WARPGROUP_WARPS: usize = 4;
+/// The most columns of values whose accumulators fit a warp's registers.
 const MAX_SUM_COLUMNS: usize = 256;
 /// More stages than this hide no more latency.
 const MAX_STAGES: usize = 8;
-const BARRIER_BYTES: usize = 256;
 
-/// How a cube is shaped for one attention, on one card, for steps up to one size.
+/// How a cube is shaped for one attention, on one card, in one bucket.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct FlashTiling {
-    attention: Attention,
+    attention: AttentionShape,
     pipeline: Pipeline,
-    /// The keys in a stage of the ring. The order of sums depends on it, so it does not depend on the step.
+    /// The keys in a stage of the ring. The order of sums depends on it, so it does not depend on the bucket.
     block_keys: usize,
     /// The queries that share those keys.
     tile_queries: usize,
+    /// The stages of the ring.
     stages: usize,
 }
 
 impl FlashTiling {
-    /// For steps of up to `bound` tokens. `None` if the attention runs on the portable kernels, which holds for any
-    /// bound.
-    pub fn new(attention: Attention, bound: usize, target: Target) -> Option<Self> {
+    /// Tiles an attention for batches of up to `max_rows` tokens. Returns `None` if it must run on the portable
+    /// kernels, which is then so for every bucket.
+    pub fn new(attention: AttentionShape, max_rows: usize, target: Target) -> Option<Self> {
         let (pipeline, card) = target.attention.zip(target.card)?;
         if attention.page.element == KvCacheType::F32 || attention.value_width > 2 * MAX_SUM_COLUMNS {
             return None;
         }
         let with_ring = |block_keys: usize, warps: usize| {
-            let bare = Self { attention, pipeline, block_keys, tile_queries: WARP_QUERIES * warps, stages: 0 };
-            let stages = card.shared_bytes.checked_sub(bare.shared_bytes())? / bare.layer_bytes();
-            (stages >= 2).then_some(Self { stages: stages.min(MAX_STAGES), ..bare })
+            let without_ring = Self { attention, pipeline, block_keys, tile_queries: WARP_QUERIES * warps, stages: 0 };
+            let stages = card.shared_bytes.checked_sub(without_ring.shared_bytes())? / without_ring.stage_bytes();
+            (stages >= 2).then_some(Self { stages: stages.min(MAX_STAGES), ..without_ring })
         };
         // Without `setmaxnreg`, only a cube of four consumers has the registers for the widest sums.
         let is_wide = attention.value_width > MAX_SUM_COLUMNS;
         let query_warps: &[usize] = match pipeline {
-            Pipeline::Warpgroup => &[WARPGROUP],
+            Pipeline::Warpgroup => &[WARPGROUP_WARPS],
             Pipeline::Warp if is_wide => &[2, 1],
             Pipeline::Warp => &[4, 2, 1],
         };
-        let small =
-            query_warps.iter().find_map(|&warps| [64, 32, 16].into_iter().find_map(|it| with_ring(it, warps)))?;
+        let small = query_warps
+            .iter()
+            .find_map(|&warps| [64, 32, 16].into_iter().find_map(|block_keys| with_ring(block_keys, warps)))?;
 
-        let sharing_tokens = if attention.listed.is_some() || bound <= SHORT_STEP { 1 } else { bound };
+        let sharing_tokens = if attention.selected.is_some() || max_rows <= MAX_DECODE_ROWS { 1 } else { max_rows };
         let has_queries = sharing_tokens * attention.group() > small.tile_queries;
         let has_registers = !is_wide && (pipeline == Pipeline::Warpgroup || small.sum_columns() <= MAX_SUM_COLUMNS / 2);
-        let large = with_ring(small.block_keys, 2 * WARPGROUP).filter(|_| has_queries && has_registers);
+        let large = with_ring(small.block_keys, 2 * WARPGROUP_WARPS).filter(|_| has_queries && has_registers);
         Some(large.unwrap_or(small))
     }
 
-    /// Which rows of a step of up to `bound` tokens take their chunks side by side, within `scratch_bytes`.
-    pub fn split(self, bound: usize, multiprocessors: usize, scratch_bytes: usize) -> SplitKv {
+    /// Chooses which rows of a batch of up to `max_rows` tokens use split-KV, within `scratch_bytes`.
+    pub fn split(self, max_rows: usize, multiprocessors: usize, scratch_bytes: usize) -> SplitKv {
         // Splitting costs traffic, so it pays only for rows that would leave most of the card idle.
         let tiles = multiprocessors / 3 / self.attention.page.heads;
         let tokens =
-            if self.attention.listed.is_some() { tiles } else { tiles * self.tile_queries / self.attention.group() };
-        SplitKv::new(self.attention, Chunks::coarse(self.attention), bound, tokens.max(SHORT_STEP), scratch_bytes)
+            if self.attention.selected.is_some() { tiles } else { tiles * self.tile_queries / self.attention.group() };
+        SplitKv::new(
+            self.attention,
+            Chunks::coarse(self.attention),
+            max_rows,
+            tokens.max(MAX_DECODE_ROWS),
+            scratch_bytes,
+        )
     }
 
     /// The columns of a staged key. Latents have no stage of keys.
@@ -113,56 +121,58 @@ impl FlashTiling {
         self.tile_queries / WARP_QUERIES * self.value_parts()
     }
 
-    /// Whether registers have room for the total of earlier chunks beside the sums of the present one.
+    /// Whether registers have space for the total of earlier chunks beside the accumulators of the current one.
     fn keeps_totals(self) -> bool {
-        let has_many_registers = self.pipeline == Pipeline::Warpgroup || self.consumer_warps() <= WARPGROUP;
+        let has_many_registers = self.pipeline == Pipeline::Warpgroup || self.consumer_warps() <= WARPGROUP_WARPS;
         self.sum_columns() <= MAX_SUM_COLUMNS / if has_many_registers { 2 } else { 4 }
     }
 
-    fn layer_bytes(self) -> usize {
+    fn stage_bytes(self) -> usize {
         2 * self.block_keys * self.staged_key_columns().max(self.staged_value_columns())
     }
 
     fn shared_bytes(self) -> usize {
-        BARRIER_BYTES + 2 * self.tile_queries * self.query_columns() + self.stages * self.layer_bytes()
+        BARRIER_BYTES + 2 * self.tile_queries * self.query_columns() + self.stages * self.stage_bytes()
     }
 }
 
-/// Its buffers are the table, the anchor's operands, the result unless every row is split, and scratch.
+/// The flash attention kernel. Its buffers are the batch table, the anchor's operands, the result unless every row is
+/// split, and scratch.
 #[derive(Debug)]
-pub(crate) struct Flash {
+pub(crate) struct FlashAttention {
     pub tiling: FlashTiling,
     pub pages: Banking,
     pub split: SplitKv,
 }
 
-impl Flash {
-    /// The cubes of a launch for up to `bound` tokens in sequences of up to `pages`, on the grid's second axis. Any
-    /// number gives the same results.
-    pub fn cubes(&self, bound: usize, pages: usize, multiprocessors: usize) -> usize {
+impl FlashAttention {
+    /// The cubes on the y axis, for up to `max_rows` tokens in sequences of up to `pages`. Any number gives the same
+    /// results.
+    pub fn cubes(&self, max_rows: usize, pages: usize, multiprocessors: usize) -> usize {
         let attention = self.tiling.attention;
-        let tiles = bound * attention.page.heads * attention.group().div_ceil(self.tiling.tile_queries);
-        // The items of a long step differ most in length, and the card balances cubes better than a cube can its items.
-        let waves = if bound <= SHORT_STEP { 1 } else { 4 };
+        let tiles = max_rows * attention.page.heads * attention.group().div_ceil(self.tiling.tile_queries);
+        // The work items of a prefill differ most in length, and the card balances cubes better than a cube can its
+        // items.
+        let waves = if max_rows <= MAX_DECODE_ROWS { 1 } else { 4 };
         (waves * multiprocessors).min(tiles * self.split.chunks_within(pages))
     }
 
-    /// The C++ type that holds the template's constants.
-    fn shape(&self) -> String {
+    /// The members of the template's `Shape`.
+    fn constants(&self) -> Vec<(&'static str, usize)> {
         let tiling = self.tiling;
         let attention = tiling.attention;
-        let constants = [
+        vec![
             ("KV_HEADS", attention.page.heads),
             ("GROUP", attention.group()),
             ("KEY_WIDTH", attention.key_width),
             ("VALUE_WIDTH", attention.value_width),
             ("TRAILER", attention.settings.trailer()),
             ("HAS_LATENTS", attention.has_latents().into()),
-            ("HAS_LISTS", attention.listed.is_some().into()),
+            ("HAS_LISTS", attention.selected.is_some().into()),
             ("HIDES_EARLY_KEYS", (attention.settings.skips_first || attention.window().is_some()).into()),
             ("IS_QUANTISED", attention.page.element.is_quantised().into()),
             ("QUANTISED_GROUP", KvCacheType::GROUP),
-            ("SPLITS_ALL", self.split.takes_all_rows().into()),
+            ("SPLITS_ALL", self.split.splits_every_row().into()),
             ("QUERY_PADDING", tiling.query_padding()),
             ("QUERY_COLUMNS", tiling.query_columns()),
             ("STAGED_KEY_COLUMNS", tiling.staged_key_columns()),
@@ -173,28 +183,25 @@ impl Flash {
             ("CONSUMER_WARPS", tiling.consumer_warps()),
             ("BLOCK_KEYS", tiling.block_keys),
             ("STAGES", tiling.stages),
-            ("STAGE_BYTES", tiling.layer_bytes()),
+            ("STAGE_BYTES", tiling.stage_bytes()),
             ("BARRIER_BYTES", BARRIER_BYTES),
-        ];
-        let constants = constants.map(|(name, value)| format!("{name} = {value}")).join(", ");
-        format!("struct Shape {{ enum : int {{ {constants} }}; }};")
+        ]
     }
 }
 
-impl Kernel for Flash {
+impl Kernel for FlashAttention {
     fn name(&self) -> &'static str {
-        if self.split.takes_all_rows() { "flash_split" } else { "flash" }
+        if self.split.splits_every_row() { "flash_attention_split_kv" } else { "flash_attention" }
     }
 
     fn describe(&self) -> String {
         let FlashTiling { pipeline, block_keys, tile_queries, stages, .. } = self.tiling;
-        let instruction = if pipeline == Pipeline::Warpgroup { "wgmma" } else { "mma.sync" };
-        let rows = if self.split.takes_all_rows() { "every row" } else { "short segments" };
-        format!("{tile_queries} queries by {block_keys} keys, {stages} stages, split-KV for {rows}, by {instruction}")
+        let rows = if self.split.splits_every_row() { "every row" } else { "short segments" };
+        format!("{tile_queries} queries by {block_keys} keys, {stages} stages, split-KV for {rows}, by {pipeline}")
     }
 
     fn start(&self) -> Start {
-        Start::Busy
+        Start::WaitsInBody
     }
 
     fn template(&self) -> Option<Template> {
@@ -208,14 +215,14 @@ impl Kernel for Flash {
                 include_str!("consumer.cuh"),
                 include_str!("kernel.cuh"),
             ],
-            units: 32 * (tiling.consumer_warps() + WARPGROUP),
+            units: 32 * (tiling.consumer_warps() + WARPGROUP_WARPS),
             shared_bytes: tiling.shared_bytes(),
         })
     }
 
     fn define(&self, definition: &mut Definition) {
         hooks::define(definition, self.split, self.pages);
-        definition.statement(self.shape());
+        definition.constants("Shape", &self.constants());
         definition.statement("flash_attention<Shape>(hooks);");
     }
 }

@@ -1,4 +1,4 @@
-// The warps of flash attention that fill the ring.
+// The producer warps of flash attention, which fill the ring.
 //
 // A stage holds one block's keys, its values, or its latents, as halves in cores: [key / 8][column / 8][8 keys][8]. A
 // page may hold anything outside an item's keys, and zero times NaN is NaN, so values from there are staged as zeros.
@@ -23,7 +23,8 @@ DEVICE EightHalves nearest_halves(const float* eight) {
            nearest_halves(eight[6], eight[7])}};
 }
 
-// Where a matrix of this many columns has a row's first eight. Each next eight are a core further on.
+// The address of a row's first eight columns, in a matrix of cores with this many columns. Each next eight are one core
+// further on.
 template <int COLUMNS> DEVICE unsigned char* row_in_cores(unsigned char* matrix, unsigned row) {
   return matrix + row / 8 * (16 * COLUMNS) + row % 8 * 16;
 }
@@ -37,10 +38,10 @@ struct Producer {
 
   const Hooks& hooks;
   FlashRing<Shape> ring;
-  // Among the producers.
+  // This unit's index among the producers.
   const unsigned unit;
 
-  DEVICE void run(Work<Shape> work, Item item) {
+  DEVICE void run(WorkQueue<Shape> work, WorkItem item) {
     do {
       const KeyRange blocks = blocks_of<Shape>(item);
       for (int block = blocks.first; block < blocks.end; block += Shape::BLOCK_KEYS) {
@@ -51,7 +52,7 @@ struct Producer {
     end_all_fills();
   }
 
-  template <bool IS_KEY> DEVICE void fill(const Item& item, int block) {
+  template <bool IS_KEY> DEVICE void fill(const WorkItem& item, int block) {
     const bool is_whole = block >= item.keys.first && block + Shape::BLOCK_KEYS <= item.keys.end;
     if constexpr (Shape::IS_QUANTISED) {
       dequantise<IS_KEY>(item, block);
@@ -64,40 +65,41 @@ struct Producer {
     ring.advance();
   }
 
-  DEVICE void await_stage() { await(ring.empty + ring.slot, ring.parity ^ 1); }
+  DEVICE void await_stage() { await(ring.empty + ring.stage_index, ring.parity ^ 1); }
 
   // Hands over a stage that the units wrote themselves.
   DEVICE void publish_stage() {
     fence_async();
     __syncwarp();
-    if (lane_index() < FILL_ARRIVALS) arrive(ring.full + ring.slot);
+    if (lane_index() < FILL_ARRIVALS) arrive(ring.full + ring.stage_index);
   }
 
-  // The page has the stage's layout, and each warp copies a quarter.
-  template <bool IS_KEY> DEVICE void copy_block(const Item& item, int block) {
+  // Copies a block whose page has the stage's layout. Each warp copies a quarter.
+  template <bool IS_KEY> DEVICE void copy_block(const WorkItem& item, int block) {
     constexpr int BYTES = 2 * Shape::BLOCK_KEYS * COLUMNS<IS_KEY> / PRODUCER_WARPS;
     const int offset = unit / 32 * BYTES;
-    const unsigned char* from = stored<IS_KEY>(item, block) + offset;
-    Barrier* full = ring.full + ring.slot;
+    const unsigned char* from = address_of<IS_KEY>(item, block) + offset;
+    Barrier* full = ring.full + ring.stage_index;
     await_stage();
     begin_fill(full, BYTES);
     copy_each(1, full, [&](int) ALWAYS_INLINE { return Transfer{ring.stage() + offset, from, BYTES}; });
     end_fill(full);
   }
 
-  // Two neighbouring units copy 32 bytes of one row at a time, which is a whole sector of a latent.
-  DEVICE void gather_values(const Item& item, int block, bool is_whole) {
+  // Gathers values or latents row by row. Two neighbouring units copy 32 bytes of one row at a time, which is a whole
+  // sector of a latent.
+  DEVICE void gather_values(const WorkItem& item, int block, bool is_whole) {
     constexpr int CORES = COLUMNS<false> / 8;
     constexpr int UNITS_PER_KEY = PRODUCER_UNITS / Shape::BLOCK_KEYS;
     constexpr int STORED_STRIDE = Shape::HAS_LATENTS ? 16 : CORE_BYTES;
     const int row = unit / 2 % Shape::BLOCK_KEYS;
     const int first_core = unit / 2 / Shape::BLOCK_KEYS * 2 + unit % 2;
-    const bool is_seen = block + row >= item.keys.first && block + row < item.keys.end;
-    const unsigned char* from = is_seen ? stored<false>(item, block + row) : nullptr;
+    const bool is_visible = block + row >= item.keys.first && block + row < item.keys.end;
+    const unsigned char* from = is_visible ? address_of<false>(item, block + row) : nullptr;
     await_stage();
 
     unsigned char* to = row_in_cores<COLUMNS<false>>(ring.stage(), row);
-    if (is_seen) {
+    if (is_visible) {
 #pragma unroll 4
       for (int core = first_core; core < CORES; core += UNITS_PER_KEY) {
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
@@ -108,15 +110,16 @@ struct Producer {
     }
 #ifndef WARPGROUP
     // Only zeros need the wait, since no other proxy reads the stage.
-    if (is_whole) return end_fill(ring.full + ring.slot);
+    if (is_whole) return end_fill(ring.full + ring.stage_index);
 #endif
     asm volatile("cp.async.wait_all;" ::: "memory");
     publish_stage();
   }
 
-  // A warp takes eight rows of four groups at a time, which coalesces its loads and spreads its stores over the banks.
-  // Nothing branches, so that the loads of a whole stage can be in flight together.
-  template <bool IS_KEY> DEVICE void dequantise(const Item& item, int block) {
+  // Stages a block of a quantised KV cache as halves. A warp takes eight rows of four groups at a time, which coalesces
+  // its loads and spreads its stores over the banks of shared memory. Nothing branches, so that the loads of a whole
+  // stage can be in flight together.
+  template <bool IS_KEY> DEVICE void dequantise(const WorkItem& item, int block) {
     constexpr int GROUP_COLUMNS = Shape::QUANTISED_GROUP;
     constexpr int GROUPS = (COLUMNS<IS_KEY> + GROUP_COLUMNS - 1) / GROUP_COLUMNS;
     constexpr int ROWS_AT_ONCE = Shape::BLOCK_KEYS < 32 ? Shape::BLOCK_KEYS : 32;
@@ -130,11 +133,11 @@ struct Producer {
     unsigned tokens[OWN_ROWS] = {};
     float limits[OWN_ROWS] = {};
 #pragma unroll
-    for (int own = 0; own < OWN_ROWS; own++) {
-      const int key = block + first_row + own * ROWS_AT_ONCE;
+    for (int i = 0; i < OWN_ROWS; i++) {
+      const int key = block + first_row + i * ROWS_AT_ONCE;
       if (key >= item.keys.first && key < item.keys.end) {
-        hooks.locate(item.first_query / Shape::GROUP, key, pages[own], tokens[own]);
-        limits[own] = MAX_HALF;
+        hooks.locate(item.first_query / Shape::GROUP, key, pages[i], tokens[i]);
+        limits[i] = MAX_HALF;
       }
     }
     await_stage();
@@ -143,16 +146,16 @@ struct Producer {
     for (int first_group = 0; first_group < GROUPS; first_group += GROUPS_AT_ONCE) {
       const unsigned group = first_group + unit / 8 % GROUPS_AT_ONCE;
 #pragma unroll
-      for (int own = 0; own < OWN_ROWS; own++) {
+      for (int i = 0; i < OWN_ROWS; i++) {
         float values[GROUP_COLUMNS];
         if constexpr (IS_KEY) {
-          hooks.read_key_group(pages[own], item.kv_head, tokens[own], min(group, GROUPS - 1u), values);
+          hooks.read_key_group(pages[i], item.kv_head, tokens[i], min(group, GROUPS - 1u), values);
         } else {
-          hooks.read_value_group(pages[own], item.kv_head, tokens[own], min(group, GROUPS - 1u), values);
+          hooks.read_value_group(pages[i], item.kv_head, tokens[i], min(group, GROUPS - 1u), values);
         }
 #pragma unroll
-        for (float& value : values) value = min(max(value, -limits[own]), limits[own]);
-        unsigned char* to = row_in_cores<COLUMNS<IS_KEY>>(ring.stage(), first_row + own * ROWS_AT_ONCE);
+        for (float& value : values) value = min(max(value, -limits[i]), limits[i]);
+        unsigned char* to = row_in_cores<COLUMNS<IS_KEY>>(ring.stage(), first_row + i * ROWS_AT_ONCE);
 #pragma unroll
         for (int nth = 0; nth < GROUP_COLUMNS / 8; nth++) {
           const unsigned core = GROUP_COLUMNS / 8 * group + nth;
@@ -163,8 +166,8 @@ struct Producer {
     publish_stage();
   }
 
-  // Where an F16 cache has the start of a key or a value.
-  template <bool IS_KEY> DEVICE const unsigned char* stored(const Item& item, int key) const {
+  // The address at which an F16 cache has the start of a key or a value.
+  template <bool IS_KEY> DEVICE const unsigned char* address_of(const WorkItem& item, int key) const {
     unsigned page;
     unsigned token;
     unsigned quad;

@@ -1,39 +1,41 @@
-// How the cubes of flash attention share out a step. The grid is fixed, so each finds its own work in the step's table.
+// How the cubes of flash attention share out a batch. The grid is fixed, so that a CUDA graph can replay it, and each
+// cube finds its own work in the batch table.
 //
-// A KV head's queries are numbered [row of the step][head in its group], and a *tile* is up to Shape::TILE_QUERIES of
-// them that read the same keys. An *item* is one tile of one KV head, with one chunk of keys if its segment is split
-// and otherwise with all. Items are numbered with the longest first, and dealt to the cubes forwards and backwards in
-// turn.
+// A KV head's queries are numbered [row of the batch][head in its group], and a *tile* is up to Shape::TILE_QUERIES of
+// them that read the same keys. A *work item* is one tile of one KV head, with one KV chunk if its segment uses
+// split-KV and otherwise with all. Items are numbered with the longest first, and assigned to the cubes forwards and
+// backwards in turn.
 
 struct Segment {
   unsigned first_row;
   unsigned tokens;
-  // The chunks that any of its tokens sees, if they run side by side. Otherwise 0 and 1.
+  // With split-KV, the chunks that any of the segment's tokens sees. Otherwise 0 and 1.
   unsigned first_chunk;
   unsigned end_chunk;
   unsigned is_split;
 };
 
-// Some of the keys of a sequence, or of a token's list.
+// A range of the keys of a sequence, or of a token's selection.
 struct KeyRange {
   int first;
   int end;
 };
 
-struct Item {
+struct WorkItem {
   int first_query;
   int end_query;
   int kv_head;
-  // What any of its queries sees. It is empty only for the tokens before a sequence's first whole block.
+  // The keys that any of the item's queries sees. The range is empty only for the tokens before a sequence's first
+  // whole block.
   KeyRange keys;
   bool is_split;
 };
 
 DEVICE int divide_up(int dividend, int divisor) { return (dividend + divisor - 1) / divisor; }
 
-// A cube's place among the step's items. Each warp keeps its own, and all its lanes call `next` together.
+// A cube's position among the batch's work items. Each warp keeps its own, and all its lanes call `next` together.
 template <class Shape>
-struct Work {
+struct WorkQueue {
   static constexpr int TILES_PER_TOKEN = (Shape::GROUP + Shape::TILE_QUERIES - 1) / Shape::TILE_QUERIES;
 
   int items_taken = 0;
@@ -41,8 +43,8 @@ struct Work {
   int first_segment = 0;
   int items_before = 0;
 
-  // Returns false once the cube has had all its items.
-  template <class Hooks> DEVICE bool next(const Hooks& hooks, Item& item) {
+  // Finds the cube's next item, or returns false if it has had them all.
+  template <class Hooks> DEVICE bool next(const Hooks& hooks, WorkItem& item) {
     const int lane = lane_index();
     int segments;
     hooks.count_segments(segments);
@@ -67,7 +69,7 @@ struct Work {
       }
 
       items_taken++;
-      Item found = {};
+      WorkItem found = {};
       if (lane == owner) found = item_of(hooks, segment, running_count - 1 - wanted);
       const auto from_owner = [&](int value) ALWAYS_INLINE { return __shfl_sync(ALL_LANES, value, owner); };
       item = {from_owner(found.first_query), from_owner(found.end_query), from_owner(found.kv_head),
@@ -78,20 +80,21 @@ struct Work {
     return false;
   }
 
-  // A token with a list of its own shares no tile with another.
+  // The tiles of a segment, for each KV head. In sparse attention each token has its own selection, so it shares no
+  // tile.
   static DEVICE int tiles(const Segment& segment) {
     if (Shape::HAS_LISTS) return segment.tokens * TILES_PER_TOKEN;
     return divide_up(segment.tokens * Shape::GROUP, Shape::TILE_QUERIES);
   }
 
   // A segment's items are [chunk][tile][KV head], which puts the shortest first.
-  template <class Hooks> static DEVICE Item item_of(const Hooks& hooks, const Segment& segment, unsigned nth) {
+  template <class Hooks> static DEVICE WorkItem item_of(const Hooks& hooks, const Segment& segment, unsigned nth) {
     const int tile = nth / Shape::KV_HEADS % tiles(segment);
     const int chunk = segment.first_chunk + nth / Shape::KV_HEADS / tiles(segment);
     const int first_row = segment.first_row + (Shape::HAS_LISTS ? tile / TILES_PER_TOKEN : 0);
     const int end_row = first_row + (Shape::HAS_LISTS ? 1 : segment.tokens);
 
-    Item item;
+    WorkItem item;
     const int tiles_before = Shape::HAS_LISTS ? tile % TILES_PER_TOKEN : tile;
     item.first_query = first_row * Shape::GROUP + tiles_before * Shape::TILE_QUERIES;
     item.end_query = min(item.first_query + Shape::TILE_QUERIES, end_row * Shape::GROUP);
@@ -114,6 +117,6 @@ struct Work {
 };
 
 // An item's keys pass through the ring in blocks of Shape::BLOCK_KEYS, aligned to key 0. There is at least one block.
-template <class Shape> DEVICE KeyRange blocks_of(const Item& item) {
+template <class Shape> DEVICE KeyRange blocks_of(const WorkItem& item) {
   return {item.keys.first & -Shape::BLOCK_KEYS, max(item.keys.end, 1)};
 }

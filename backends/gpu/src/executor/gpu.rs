@@ -1,0 +1,235 @@
+//! A model that is loaded on a GPU: its kernels, its buffers, and a recording of each bucket's launches.
+
+use tensorweld_codegen::{Bucket, Constants, Error, NO_PROGRESS, Observation, ProgressFn, Result};
+use tensorweld_driver::{Binding, Dispatch, Driver, KernelId, MatrixUnit, RecordingId};
+use tensorweld_formats::Checkpoint;
+use tensorweld_graph::{Batch, NodeId, PAGE_TOKENS, Rows};
+
+use super::buffers::Buffers;
+use crate::compiled::{BucketPlan, Compiled, MAX_GRAPH_TOKENS};
+use crate::failed;
+use crate::kernels::batch_table;
+use crate::kernels::sample::Sampler;
+use crate::lowering::state::{Capacity, StateLayout};
+use crate::lowering::{KernelRegistry, Launch};
+
+/// The pages of KV cache that are allocated at load.
+const INITIAL_PAGES: usize = 32;
+
+/// A model that is loaded on a GPU.
+///
+/// A forward pass is one write of its inputs and one run of a recording, which CUDA replays as a CUDA graph if the
+/// batch is small. It allocates and compiles nothing.
+pub struct Gpu {
+    pub(super) driver: Box<dyn Driver>,
+    pub(super) compiled: Compiled,
+    /// The compiled kernels, in the registry's order.
+    kernels: Vec<KernelId>,
+    pub(super) buffers: Buffers,
+    /// The slots and pages that are allocated.
+    pub(super) capacity: Capacity,
+    /// The launches of each pipeline stage, as `[bucket, stage]`.
+    pub(super) recordings: Vec<RecordingId>,
+    pub(super) sampler: Option<Sampler>,
+    /// The sampler's launches, as `[entry point, bucket]`.
+    pub(super) sampler_recordings: Vec<RecordingId>,
+    /// The most pages that are allocated before they are asked for.
+    pub(super) max_pages: usize,
+    /// The index of the bucket that the last forward pass used.
+    pub(super) last_bucket: usize,
+    /// The rows of the last forward pass, as the driver takes them: its tokens, and its outputs.
+    pub(super) last_rows: [u32; 2],
+    /// The host's copy of the output that was last read.
+    pub(super) output: Vec<f32>,
+    /// What is to be captured or timed in the next forward pass.
+    pub(super) observation: Option<Observation>,
+}
+
+impl Compiled {
+    /// Compiles the kernels for the device, and then uploads the weights. The first callback reports progress in kernels,
+    /// and the second in bytes.
+    pub fn load(
+        self,
+        driver: Box<dyn Driver>,
+        checkpoint: &Checkpoint,
+        [on_kernels, on_weights]: [ProgressFn<'_>; 2],
+    ) -> Result<Gpu> {
+        Gpu::load(self, driver, checkpoint, on_kernels, on_weights)
+    }
+}
+
+impl Gpu {
+    fn load(
+        mut compiled: Compiled,
+        mut driver: Box<dyn Driver>,
+        checkpoint: &Checkpoint,
+        on_kernels: ProgressFn<'_>,
+        on_weights: ProgressFn<'_>,
+    ) -> Result<Self> {
+        let kernels = match compile(&mut *driver, &compiled, 0, on_kernels) {
+            Err(Error::Device(cause)) if compiled.settings.target.matrix == Some(MatrixUnit::Simdgroup) => {
+                tracing::warn!("prompts will be slower, as the GPU's matrix instructions cannot be used: {cause}");
+                compiled.settings.target.matrix = None;
+                compiled.registry = KernelRegistry::default();
+                compiled.lower()?;
+                compile(&mut *driver, &compiled, 0, on_kernels)
+            }
+            outcome => outcome,
+        }?;
+        let constants = Constants::evaluate(&compiled.fused.graph, checkpoint)?;
+        let weights = compiled.store.upload(&mut *driver, checkpoint, &constants, on_weights)?;
+        let buffers = Buffers::new(&mut *driver, &compiled, weights).map_err(failed)?;
+
+        let full_context = Capacity::for_full_context(compiled.settings);
+        let mut gpu = Self {
+            driver,
+            compiled,
+            kernels,
+            buffers,
+            capacity: Capacity::default(),
+            recordings: Vec::new(),
+            sampler: None,
+            sampler_recordings: Vec::new(),
+            max_pages: usize::MAX,
+            last_bucket: 0,
+            last_rows: [0; 2],
+            output: Vec::new(),
+            observation: None,
+        };
+        gpu.grow(Capacity { pages: full_context.pages.min(INITIAL_PAGES), ..full_context })?;
+        gpu.prepare_sampling().map_err(failed)?;
+        gpu.driver.finish().map_err(failed)?;
+        Ok(gpu)
+    }
+
+    /// Keeps the KV cache from growing past `max_pages` before those pages are asked for.
+    pub fn within(self, max_pages: usize) -> Self {
+        Self { max_pages, ..self }
+    }
+
+    /// Allocates the sampler and records its launches. The arena never moves, so these recordings are never made again.
+    fn prepare_sampling(&mut self) -> tensorweld_driver::Result<()> {
+        let Some(sampling) = &self.compiled.sampling else { return Ok(()) };
+        let driver = &mut *self.driver;
+        let sampler = Sampler::new(driver, sampling.vocabulary, sampling.kernels.map(|kernel| self.kernels[kernel]))?;
+        for &id in &sampling.logits {
+            for BucketPlan { plan, .. } in &self.compiled.buckets {
+                let logits = self.buffers.value(&self.compiled, plan, id);
+                self.sampler_recordings.push(sampler.record(driver, logits)?);
+            }
+        }
+        self.sampler = Some(sampler);
+        Ok(())
+    }
+
+    /// Grows the state to `capacity`, and records every bucket's launches again, since buffers have moved. If memory
+    /// runs out, the old capacity stays usable.
+    pub(super) fn grow(&mut self, capacity: Capacity) -> Result<()> {
+        if !self.compiled.state.has_banks_for(capacity) {
+            self.add_banks(capacity)?;
+        }
+        for recording in self.recordings.drain(..) {
+            self.driver.forget(recording);
+        }
+        let grown = self.buffers.grow(&mut *self.driver, &self.compiled, capacity);
+        if grown.is_ok() {
+            self.capacity = capacity;
+        } else {
+            self.buffers.grow(&mut *self.driver, &self.compiled, self.capacity).map_err(failed)?;
+        }
+        for bucket in &self.compiled.buckets {
+            for stage in &self.compiled.fused.stages {
+                let dispatches = stage.clone().flat_map(|step| self.dispatches(bucket, step)).collect();
+                self.recordings.push(self.driver.record(dispatches, graph_rows(bucket.plan.bucket)).map_err(failed)?);
+            }
+        }
+        grown.map_err(failed)
+    }
+
+    /// Compiles kernels for a state that is spread over more buffers. Only several long sequences together can outgrow
+    /// the banks that the kernels were first made for.
+    fn add_banks(&mut self, capacity: Capacity) -> Result<()> {
+        let Self { driver, compiled, kernels, .. } = self;
+        let context = Capacity::for_full_context(compiled.settings);
+        let capacity = Capacity { pages: capacity.pages.max(context.pages), ..capacity };
+        let mut state = StateLayout::new(&compiled.fused, compiled.settings, capacity)?;
+        let registered = compiled.registry.len();
+        std::mem::swap(&mut compiled.state, &mut state);
+        match compiled.lower().and_then(|()| compile(&mut **driver, compiled, kernels.len(), NO_PROGRESS)) {
+            Ok(added) => {
+                kernels.extend(added);
+                Ok(())
+            }
+            Err(cause) => {
+                compiled.state = state;
+                compiled.registry.truncate(registered);
+                compiled.lower().and(Err(cause))
+            }
+        }
+    }
+
+    /// The launches of one fused step, with their kernels and buffers resolved.
+    pub(super) fn dispatches(&self, bucket: &BucketPlan, step: usize) -> Vec<Dispatch> {
+        let launches = &bucket.launches.steps[step];
+        let work = self.compiled.row_work(step, launches.len());
+        let dispatch = |launch: &Launch| {
+            let bindings = self.buffers.bind(&self.compiled, &bucket.plan, &launch.operands);
+            Dispatch { kernel: self.kernels[launch.kernel], bindings, grid: launch.grid, work }
+        };
+        launches.iter().map(dispatch).collect()
+    }
+
+    /// The bytes that a value of floats or indices fills in the last forward pass.
+    pub(super) fn filled_binding(&self, id: NodeId) -> Binding {
+        let ty = self.compiled.fused.graph[id].ty;
+        let rows = self.last_rows[usize::from(ty.rows == Rows::Outputs)] as usize;
+        let mut binding = self.buffers.value(&self.compiled, &self.compiled.buckets[self.last_bucket].plan, id);
+        binding.bytes.end = binding.bytes.start + 4 * rows * ty.width();
+        binding
+    }
+
+    /// Chooses a batch's bucket and sends its inputs to the device, after checking all that kernels take on trust.
+    pub(super) fn begin_batch(&mut self, batch: &Batch) -> Result<()> {
+        let rows = [Rows::Tokens, Rows::Outputs].map(|axis| batch.rows(axis) as u32);
+        let refuse = |what: &str| tensorweld_graph::Error(format!("a batch of {} tokens {what}", rows[0]));
+        let recorded = self.recordings.len() / self.compiled.fused.stages.len();
+        let admitting = self.compiled.buckets.iter().take(recorded).position(|bucket| bucket.plan.bucket.admits(batch));
+        let bucket = admitting.ok_or_else(|| refuse("fits no plan"))?;
+        let has_state = batch.segments().iter().all(|segment| {
+            segment.slot < self.capacity.slots
+                && batch.pages(segment).iter().all(|&page| (page as usize) < self.capacity.pages)
+        });
+        let max_pages = self.capacity.pages.min(Capacity::for_full_context(self.compiled.settings).pages);
+        if !has_state || batch_table::max_pages(batch) > max_pages {
+            return Err(refuse("lies outside the state that was reserved").into());
+        }
+        self.last_bucket = bucket;
+        self.last_rows = rows;
+        self.driver.set_context(batch_table::max_pages(batch) * PAGE_TOKENS);
+        let is_observed = self.observation.as_ref().is_some_and(|observation| !observation.wanted.is_empty());
+        self.buffers
+            .write_batch(&mut *self.driver, self.compiled.buckets[bucket].plan.bucket, batch, is_observed)
+            .map_err(failed)
+    }
+}
+
+/// The row counts of a bucket's CUDA graph, if the bucket is small enough to have one.
+pub(super) fn graph_rows(Bucket { tokens, outputs }: Bucket) -> Option<[u32; 2]> {
+    (tokens <= MAX_GRAPH_TOKENS).then_some([tokens as u32, outputs as u32])
+}
+
+/// Compiles the registry's kernels from the index `first` on.
+fn compile(
+    driver: &mut dyn Driver,
+    compiled: &Compiled,
+    first: usize,
+    progress: ProgressFn<'_>,
+) -> Result<Vec<KernelId>> {
+    let total = (compiled.registry.len() - first) as u64;
+    let report = |done: usize| progress(done as u64, total);
+    report(0).continue_value().ok_or(Error::Cancelled)?;
+    let sources = compiled.registry.sources((first..compiled.registry.len()).collect(), compiled.settings.target)?;
+    // A driver cannot be stopped while it compiles.
+    let kernels = driver.compile(&sources.iter().collect::<Vec<_>>(), &|done| _ = report(done)).map_err(failed)?;
+    report(sources.len()).continue_value().map(|()| kernels).ok_or(Error::Cancelled)
+}
