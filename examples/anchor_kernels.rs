@@ -1,6 +1,6 @@
 //! A new anchor with kernels for the CPU and for GPUs: `cargo run --example anchor_kernels`.
 //!
-//! The GPU's needs the `unstable-kernels` feature.
+//! The GPU kernel needs the `unstable-kernels` feature.
 
 use tensorweld::extend::{Anchor, Call, CpuKernel, GpuKernel, GraphResult, Threads, Type, arity};
 use tensorweld::kernels::cubecl::prelude::*;
@@ -22,9 +22,11 @@ impl Anchor for CumulativeSum {
     }
 
     fn reference(&self, call: Call<'_, '_>) {
-        let (x, width) = (call.floats(0), call.types[0].width());
-        for (at, sum) in call.output.iter_mut().enumerate() {
-            *sum = x[at - at % width..=at].iter().map(|&x| f64::from(x)).sum::<f64>() as f32;
+        let x = call.floats(0);
+        let width = call.types[0].width();
+        for (index, sum) in call.output.iter_mut().enumerate() {
+            let row_start = index - index % width;
+            *sum = x[row_start..=index].iter().map(|&x| f64::from(x)).sum::<f64>() as f32;
         }
     }
 
@@ -33,14 +35,15 @@ impl Anchor for CumulativeSum {
     }
 
     fn gpu_kernel(&self, inputs: &[Type]) -> Option<GpuKernel> {
-        Some(OnGpu { width: inputs[0].width() }.boxed())
+        Some(CumulativeSumOnGpu { width: inputs[0].width() }.boxed())
     }
 }
 
-/// A thread takes a whole row, so the order of its sum is always the same.
+/// Each thread takes whole rows, so the order of a sum does not depend on the number of threads.
 impl CpuKernel for CumulativeSum {
     fn run(&self, call: Call<'_, '_>, threads: &mut dyn Threads) {
-        let (x, width) = (call.floats(0), call.types[0].width());
+        let x = call.floats(0);
+        let width = call.types[0].width();
         threads.for_chunks(call.output, width, &|row, sums| {
             let mut total = 0.0;
             for (sum, x) in sums.iter_mut().zip(&x[row * width..]) {
@@ -51,26 +54,28 @@ impl CpuKernel for CumulativeSum {
     }
 }
 
+/// The GPU kernel, for rows of `width` values.
 #[derive(Debug)]
-struct OnGpu {
+struct CumulativeSumOnGpu {
     width: usize,
 }
 
-impl RowKernel for OnGpu {
+impl RowKernel for CumulativeSumOnGpu {
     fn define(&self, scope: &mut Scope, Buffers { row, inputs, output }: Buffers) {
         cumulative_sum::expand(scope, row, inputs[0].clone(), output, self.width);
     }
 }
 
-/// A cube takes a row, and a unit adds up the values in front of its own.
+/// One cube (a CUDA block) takes each row. Each of its units (threads) takes every `UNITS`th element, and adds up the
+/// values up to that element in ascending order.
 #[cube]
 fn cumulative_sum(row: usize, x: &Array<f32>, sums: &mut Array<f32>, #[comptime] width: usize) {
-    for at in range_stepped(UNIT_POS_X as usize, width, UNITS) {
+    for index in range_stepped(UNIT_POS_X as usize, width, UNITS) {
         let mut total = 0.0f32;
-        for earlier in 0..at + 1 {
+        for earlier in 0..index + 1 {
             total += x[row * width + earlier];
         }
-        sums[row * width + at] = total;
+        sums[row * width + index] = total;
     }
 }
 

@@ -1,17 +1,18 @@
-//! A new anchor with state and only a reference: `cargo run --example anchor_op`.
+//! A new anchor with recurrent state and only a reference implementation: `cargo run --example anchor_op`.
 //!
-//! It runs as it is under batching, drafts and the prefix cache. Beside a GPU, the CPU takes its steps.
+//! It needs nothing more to work with continuous batching, speculative decoding and the prefix cache. When the model is
+//! on a GPU, this op runs on the CPU.
 
 use serde::{Deserialize, Serialize};
 use tensorweld::extend::{Anchor, Call, GraphResult, Json, Scope, Type, Value, arity, ensure, json};
 use tensorweld::testing::OpTest;
 
-/// Each token's average of `x` over the text so far, in which a token counts `decay` times as much as the next.
+/// The exponential moving average of `x` over each sequence's tokens: `average ← decay · average + (1 − decay) · x`.
 pub fn moving_average<'g>(s: Scope<'g>, x: Value<'g>, decay: f32) -> Value<'g> {
     s.anchor(MovingAverage { decay }, &[x, s.recurrent(x.shape().axes())])
 }
 
-/// See [`moving_average`].
+/// The anchor of [`moving_average`]. Its operands are the input and the recurrent state.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct MovingAverage {
     decay: f32,
@@ -34,9 +35,12 @@ impl Anchor for MovingAverage {
     }
 
     fn reference(&self, call: Call<'_, '_>) {
-        let (rows, average) = (call.floats(0), call.state.value());
+        let rows = call.floats(0);
+        let average = call.state.value();
         for (row, output) in rows.chunks(average.len()).zip(call.output.chunks_mut(average.len())) {
-            average.iter_mut().zip(row).for_each(|(kept, x)| *kept = self.decay * *kept + (1.0 - self.decay) * x);
+            for (mean, x) in average.iter_mut().zip(row) {
+                *mean = self.decay * *mean + (1.0 - self.decay) * x;
+            }
             output.copy_from_slice(average);
         }
     }

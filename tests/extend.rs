@@ -1,4 +1,4 @@
-//! Ops and families from outside, through the public crate alone. The ones in `examples/` are tested here.
+//! Ops and families from another crate, written with the public crate alone. Those in `examples/` are tested here.
 
 #![allow(dead_code, reason = "each example has its own main")]
 
@@ -17,7 +17,7 @@ use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anchor_op::{MovingAverage, moving_average};
-use cli::{fixture, fixture_logits, fixture_tokens};
+use cli::{fixture, fixture_logits, fixture_tokens, read_rows};
 use tensorweld::extend::{
     Anchor, BuildResult, Call, CpuKernel, Decoder, Family, GraphResult, Layers, Scope, Source, Threads, Type, Value,
     select_rows,
@@ -29,19 +29,21 @@ use tensorweld::{
 };
 use tensorweld_driver::{Api, testing};
 
-const OLMO2: &str = "../olmo2";
+const MIXTRAL: &str = "../mixtral";
 
 /// The CPU, and then each GPU.
 fn devices() -> Vec<Device> {
-    let gpus = testing::adapters()
-        .into_iter()
-        .map(|it| if it.api == Api::Cuda { Device::Cuda(it.index) } else { Device::Wgpu(it.index) });
+    let gpus = testing::adapters().into_iter().map(|adapter| {
+        if adapter.api == Api::Cuda { Device::Cuda(adapter.index) } else { Device::Wgpu(adapter.index) }
+    });
     [Device::Cpu].into_iter().chain(gpus).collect()
 }
 
 fn options(family: Family, device: Device) -> LoadOptions {
     let mut options = LoadOptions::default();
-    (options.devices, options.kv_dtype, options.batch) = (vec![device], KvDtype::F32, Some(16));
+    options.devices = vec![device];
+    options.kv_dtype = KvDtype::F32;
+    options.batch = Some(16);
     options.registry = Registry::default().with_family(family).with_op::<MovingAverage>("moving_average");
     options
 }
@@ -50,63 +52,76 @@ fn load(name: &str, family: Family, device: Device) -> tensorweld::Result<Model>
     ModelFile::open(fixture(name))?.load(&options(family, device))
 }
 
-/// The Llama fixture's embedding and head, with `between` in place of its layers.
+/// A model with the Llama fixture's embedding and LM head, and `between` as the sublayer of each layer.
 fn around<'g>(
     s: Scope<'g>,
     source: &Source<'_>,
     between: impl Fn(Scope<'g>, Value<'g>) -> Value<'g>,
 ) -> BuildResult<Value<'g>> {
     source.ignore("blk.");
-    let cfg = Decoder::read(source)?;
-    let x = cfg.blocks(s).fold(cfg.embedding(s), |x, s| x + between(s, x));
-    Ok(cfg.head(s, select_rows(x)))
+    let decoder = Decoder::read(source)?;
+    let x = decoder.blocks(s).fold(decoder.embedding(s), |x, s| x + between(s, x));
+    Ok(decoder.head(s, select_rows(x)))
 }
 
 #[test]
 fn the_example_ops_pass_on_every_backend() {
     let test = |width| OpTest::new(&[&[width]]).with_devices(&devices());
     let fused = test(200).run(|_, x| fused_op::gelu(x[0])).unwrap();
-    let plain = test(48).run(|s, x| moving_average(s, x[0].exp(), 0.9) * x[0]).unwrap();
-    let quick = test(300).run(|s, x| s.anchor(anchor_kernels::CumulativeSum, x)).unwrap();
-    let beside_cpu =
-        |outcomes: &[tensorweld::testing::Outcome]| outcomes.iter().filter(|it| it.backend.contains(" + cpu")).count();
-    assert!(fused.len() >= devices().len() && quick.iter().all(|outcome| outcome.error > 0.0));
-    assert_eq!([beside_cpu(&fused), beside_cpu(&plain), beside_cpu(&quick)], [0, devices().len() - 1, 0]);
+    let reference_only = test(48).run(|s, x| moving_average(s, x[0].exp(), 0.9) * x[0]).unwrap();
+    let with_kernels = test(300).run(|s, x| s.anchor(anchor_kernels::CumulativeSum, x)).unwrap();
+    let beside_cpu = |outcomes: &[tensorweld::testing::Outcome]| {
+        outcomes.iter().filter(|outcome| outcome.backend.contains(" + cpu")).count()
+    };
+    assert!(fused.len() >= devices().len() && with_kernels.iter().all(|outcome| outcome.error > 0.0));
+    assert_eq!(
+        [beside_cpu(&fused), beside_cpu(&reference_only), beside_cpu(&with_kernels)],
+        [0, devices().len() - 1, 0]
+    );
 }
 
 #[test]
 fn the_example_family_matches_transformers_on_every_backend() {
-    assert!(
-        ModelFile::open(fixture(OLMO2))
-            .unwrap()
-            .info(&LoadOptions::default())
-            .unwrap_err()
-            .to_string()
-            .contains("unknown architecture")
-    );
-    let (tokens, want) = (fixture_tokens(OLMO2), fixture_logits(OLMO2).concat());
+    let refusal = ModelFile::open(fixture(MIXTRAL)).unwrap().info(&LoadOptions::default()).unwrap_err();
+    assert!(refusal.to_string().contains("unknown architecture"), "{refusal}");
+
+    let tokens = fixture_tokens(MIXTRAL);
+    let expected_logits = fixture_logits(MIXTRAL).concat();
+    let expected_layer_output = read_rows(&fixture(MIXTRAL).with_extension("layer0.npy")).concat();
+    let agree = |got: &[f32], expected: &[f32]| {
+        got.len() == expected.len() && got.iter().zip(expected).all(|(a, b)| (a - b).abs() < 2e-4)
+    };
     for device in devices() {
-        let mut float_mode = options(family::OLMO2, device);
+        let mut float_mode = options(family::MIXTRAL, device);
         float_mode.activations = Activations::F32;
-        let model = ModelFile::open(fixture(OLMO2)).unwrap().load(&float_mode).unwrap();
-        let mut got = Vec::new();
-        let mut rows = model.logits(&tokens).unwrap();
-        while let Some(batch) = rows.next_batch().unwrap() {
-            got.extend_from_slice(batch);
-        }
-        assert!(got.len() == want.len() && got.iter().zip(&want).all(|(a, b)| (a - b).abs() < 2e-4), "{device}");
+        let model = ModelFile::open(fixture(MIXTRAL)).unwrap().load(&float_mode).unwrap();
+        assert!(agree(&all_logits(&model, &tokens), &expected_logits), "{device}");
+        let captured = model.capture(&tokens, &["blk.0.out"]).unwrap();
+        assert!(agree(&captured[0].values, &expected_layer_output), "{device}");
     }
+}
+
+fn all_logits(model: &Model, tokens: &[u32]) -> Vec<f32> {
+    let mut logits = Vec::new();
+    let mut rows = model.logits(tokens).unwrap();
+    while let Some(batch) = rows.next_batch().unwrap() {
+        logits.extend_from_slice(batch);
+    }
+    logits
 }
 
 #[test]
 fn a_model_with_an_op_from_outside_generates_dumps_and_profiles_on_every_backend() {
     let family = Family::new("llama", |s, source| around(s, source, |s, x| fused_op::gelu(moving_average(s, x, 0.5))));
     for device in devices() {
-        let (model, mut plain) = (load(cli::LLAMA, family, device).unwrap(), GenerateOptions::default());
-        (plain.seed, plain.max_tokens, plain.ignore_eos) = (Some(1), Some(30), true);
-        let drafted = model.generate("1212121", &plain).unwrap().wait().unwrap();
-        plain.no_drafts = true;
-        assert_eq!(model.generate("1212121", &plain).unwrap().wait().unwrap().tokens, drafted.tokens);
+        let model = load(cli::LLAMA, family, device).unwrap();
+        let mut generation = GenerateOptions::default();
+        generation.seed = Some(1);
+        generation.max_tokens = Some(30);
+        generation.ignore_eos = true;
+        let drafted = model.generate("1212121", &generation).unwrap().wait().unwrap();
+        generation.no_drafts = true;
+        assert_eq!(model.generate("1212121", &generation).unwrap().wait().unwrap().tokens, drafted.tokens);
         assert!(model.check(&CheckOptions::default()).unwrap().ok);
 
         let mut once = ProfileOptions::default();
@@ -116,8 +131,9 @@ fn a_model_with_an_op_from_outside_generates_dumps_and_profiles_on_every_backend
         assert!(own.seconds > 0.0 && profile.ceilings[own.device].device.starts_with("cpu"), "{profile}");
     }
 
-    let (file, options, mut stage) =
-        (ModelFile::open(fixture(cli::LLAMA)).unwrap(), options(family, Device::Cpu), DumpOptions::default());
+    let file = ModelFile::open(fixture(cli::LLAMA)).unwrap();
+    let options = options(family, Device::Cpu);
+    let mut stage = DumpOptions::default();
     assert!(file.dump(&options, &stage).unwrap().render(DumpFormat::Text).contains("reference (slow"));
     stage.stage = Stage::Graph;
     let json = file.dump(&options, &stage).unwrap().render(DumpFormat::Json);
@@ -137,7 +153,7 @@ fn a_model_with_an_op_from_outside_generates_dumps_and_profiles_on_every_backend
     assert!(x.shape[0] == 3 && x.values.iter().zip(&y.values).all(|(&x, y)| (gelu(x) - y).abs() < 1e-5 && x != 0.0));
 }
 
-/// Doubles its input. Its kernel adds a fault, which is given the rows of the call.
+/// Doubles its input. Its CPU kernel also adds an error, which is a function of the number of rows in the call.
 #[derive(Debug)]
 struct Faulty(fn(usize) -> f32);
 
@@ -152,7 +168,9 @@ impl Anchor for Faulty {
 
     fn reference(&self, call: Call<'_, '_>) {
         let x = call.floats(0);
-        call.output.iter_mut().zip(x).for_each(|(y, x)| *y = 2.0 * x);
+        for (y, x) in call.output.iter_mut().zip(x) {
+            *y = 2.0 * x;
+        }
     }
 
     fn cpu_kernel(&self) -> Option<&dyn CpuKernel> {
@@ -162,8 +180,11 @@ impl Anchor for Faulty {
 
 impl CpuKernel for Faulty {
     fn run(&self, call: Call<'_, '_>, _: &mut dyn Threads) {
-        let (x, fault) = (call.floats(0), self.0(call.output.len() / call.types[0].width()));
-        call.output.iter_mut().zip(x).for_each(|(y, x)| *y = 2.0 * x + fault);
+        let x = call.floats(0);
+        let fault = self.0(call.output.len() / call.types[0].width());
+        for (y, x) in call.output.iter_mut().zip(x) {
+            *y = 2.0 * x + fault;
+        }
     }
 }
 
@@ -197,8 +218,8 @@ fn a_wrong_shape_is_an_error_with_the_layer_the_op_and_both_shapes() {
         "blk.0.add = add(token_embd.embed: f32[tokens, 96], blk.0.slice: f32[tokens, 5]): \
          shapes [96] and [5] do not broadcast"
     );
-    let product = refusal(Family::new("llama", |s, source| around(s, source, |s, x| s.linear("ffn_up", x, 7))));
-    assert!(["blk.0.ffn_up", "160", "7"].iter().all(|part| product.contains(part)), "{product}");
+    let matmul = refusal(Family::new("llama", |s, source| around(s, source, |s, x| s.linear("ffn_up", x, 7))));
+    assert!(["blk.0.ffn_up", "160", "7"].iter().all(|part| matmul.contains(part)), "{matmul}");
 }
 
 #[test]
@@ -211,7 +232,8 @@ fn a_load_can_be_cancelled_on_every_backend() {
                 ControlFlow::Continue(())
             }
         };
-        let loaded = ModelFile::open(fixture(OLMO2)).unwrap().load_with_progress(&options(family::OLMO2, device), stop);
+        let loaded =
+            ModelFile::open(fixture(MIXTRAL)).unwrap().load_with_progress(&options(family::MIXTRAL, device), stop);
         assert!(matches!(loaded, Err(Error::Cancelled)), "{device}");
     }
 }

@@ -11,7 +11,7 @@ use tensorweld_ops::anchor_decoders;
 fn open(name: &str) -> (Graph, Checkpoint) {
     let path = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/models").join(name);
     let checkpoint = Checkpoint::open(&path).unwrap();
-    (Families::default().build(&checkpoint).unwrap().graph, checkpoint)
+    (Families::new(tensorweld_families::BUILT_IN).build(&checkpoint).unwrap().graph, checkpoint)
 }
 
 fn fused(name: &str) -> Fused {

@@ -1,37 +1,42 @@
-//! The packed-segment layout of one step. Prefill and decode differ only in these numbers.
+//! The inputs of one forward pass: the tokens of several sequences, packed on one axis for continuous batching.
+//!
+//! Prefill and decode run the same graph, and differ only in the lengths of their segments.
 
 use std::ops::Range;
 
 use crate::{EntryId, Input, Rows};
 
-/// Tokens in one page of paged state. Attention also reads keys in chunks of this size, so it fixes the order of sums.
+/// The number of tokens in a page of the KV cache (vLLM's block size). Attention also reads keys in chunks of this
+/// size, so it fixes the order of attention's sums.
 pub const PAGE_TOKENS: usize = 64;
 
-/// The most tokens of a segment that can be taken back. State keeps room for that many.
+/// The maximum number of draft tokens in a segment. All state keeps room to roll back that many.
 pub const MAX_DRAFT_TOKENS: usize = 15;
 
-/// Consecutive tokens of one sequence.
+/// The consecutive tokens that one sequence contributes to a batch.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Segment {
-    /// Its rows on the step's token axis.
+    /// The segment's rows on the batch's token axis.
     pub tokens: Range<usize>,
-    /// Its rows on the step's output axis. They stand for its last tokens.
+    /// The segment's rows on the batch's output axis. They correspond to its last tokens.
     pub outputs: Range<usize>,
-    /// Which recent and recurrent state is its sequence's.
+    /// The slot that holds the sequence's recurrent, recent and windowed state.
     pub slot: usize,
-    /// How many tokens its sequence held before this step. At zero, the slot starts afresh.
+    /// The number of tokens that the sequence had before this forward pass. If it is zero, the slot's state is reset.
     pub position: usize,
-    /// Its page table within [`Batch::pages`], covering every position up to its last.
+    /// The range of the batch's pages that is this sequence's page table. It covers every position up to the segment's
+    /// last. [`Batch::pages`] looks it up.
     pub pages: Range<usize>,
-    /// How many of its last tokens may be taken back. Recurrent state only logs them.
+    /// The number of trailing tokens that are draft tokens, which verification may reject. Recurrent state only logs
+    /// them, and keeps the value that it had before them.
     pub drafts: usize,
-    /// How many draft tokens of its sequence's last segment were kept. They end at `position`, and recurrent state
-    /// takes them in from its log first.
+    /// The number of draft tokens that were accepted from the sequence's previous segment. They end at `position`, and
+    /// recurrent state replays them from its log before it takes this segment's tokens.
     pub replay: usize,
 }
 
 impl Segment {
-    /// Its rows in a value with this row axis.
+    /// The segment's rows in a value that has this row axis.
     pub fn rows(&self, rows: Rows) -> Range<usize> {
         match rows {
             Rows::Shared => 0..1,
@@ -40,35 +45,38 @@ impl Segment {
         }
     }
 
-    /// The rows of its tokens that are not drafts.
+    /// The rows of the segment's tokens that are not draft tokens.
     pub fn committed(&self) -> Range<usize> {
         self.tokens.start..self.tokens.end - self.drafts
     }
 
-    /// The positions of its tokens in their sequence.
+    /// The positions of the segment's tokens in their sequence.
     pub fn positions(&self) -> Range<usize> {
         self.position..self.position + self.tokens.len()
     }
 }
 
-/// The tokens of all sequences in one step, on one axis.
+/// The tokens of all sequences in one forward pass, packed on one axis without padding.
 #[derive(Debug, Clone, Default)]
 pub struct Batch {
-    /// The entry point of the graph that it runs.
+    /// The entry point of the graph that the forward pass runs.
     pub entry: EntryId,
     tokens: Vec<u32>,
+    /// Each token's RoPE coordinates. See [`Input::Coordinates`].
     coordinates: Vec<[f32; 3]>,
-    /// A row for each token, if the graph has [`Input::Vectors`].
+    /// A row of `vector_width` floats for each token, if the graph has [`Input::Vectors`].
     vectors: Vec<f32>,
     vector_width: usize,
     has_vectors: bool,
     segments: Vec<Segment>,
+    /// The page tables of all segments, one after another.
     pages: Vec<u32>,
+    /// The number of tokens whose outputs are requested.
     outputs: usize,
 }
 
 impl Batch {
-    /// An empty one for a graph with [`Input::Vectors`] of this width, which is zero if it has none.
+    /// An empty batch for a graph whose [`Input::Vectors`] has this width. The width is zero if it has no such input.
     pub fn with_vectors(vector_width: usize) -> Self {
         Self { vector_width, ..Self::default() }
     }
@@ -80,18 +88,21 @@ impl Batch {
         self.vectors.clear();
         self.segments.clear();
         self.pages.clear();
-        (self.outputs, self.has_vectors) = (0, false);
+        self.outputs = 0;
+        self.has_vectors = false;
     }
 
-    /// Becomes a copy of `other`, in the memory that it has.
+    /// Makes this batch a copy of `other`, reusing its own allocations.
     pub fn copy_from(&mut self, other: &Self) {
         self.tokens.clone_from(&other.tokens);
         self.coordinates.clone_from(&other.coordinates);
         self.segments.clone_from(&other.segments);
         self.pages.clone_from(&other.pages);
         self.vectors.clone_from(&other.vectors);
-        (self.vector_width, self.has_vectors) = (other.vector_width, other.has_vectors);
-        (self.entry, self.outputs) = (other.entry, other.outputs);
+        self.vector_width = other.vector_width;
+        self.has_vectors = other.has_vectors;
+        self.entry = other.entry;
+        self.outputs = other.outputs;
     }
 
     /// Adds text tokens that continue the sequence in `slot` from `position`, and requests the last `outputs` rows.
@@ -121,15 +132,16 @@ impl Batch {
     /// Sets the last segment's [`replay`](Segment::replay) and [`drafts`](Segment::drafts).
     ///
     /// # Panics
-    /// If there are draft tokens and they are not all but the first, or if either count is too large.
+    /// If either count is too large, or if a segment with draft tokens does not have exactly one other token.
     pub fn speculate(&mut self, replay: usize, drafts: usize) {
         let segment = self.segments.last_mut().expect("a segment was pushed");
         assert!(replay.max(drafts) <= MAX_DRAFT_TOKENS && replay <= segment.position);
         assert!(drafts == 0 || drafts + 1 == segment.tokens.len());
-        (segment.replay, segment.drafts) = (replay, drafts);
+        segment.replay = replay;
+        segment.drafts = drafts;
     }
 
-    /// The coordinates of the last segment's tokens, which are their positions until they are changed here.
+    /// The RoPE coordinates of the last segment's tokens. They equal the tokens' positions until they are changed here.
     pub fn coordinates_mut(&mut self) -> &mut [[f32; 3]] {
         &mut self.coordinates[self.segments.last().map_or(0..0, |segment| segment.tokens.clone())]
     }
@@ -141,7 +153,7 @@ impl Batch {
         &mut self.vectors[row * self.vector_width..][..self.vector_width]
     }
 
-    /// False if [`Input::Vectors`] is all zeros.
+    /// Whether any token has been given a vector. If none has, [`Input::Vectors`] is all zeros.
     pub fn has_vectors(&self) -> bool {
         self.has_vectors
     }
@@ -151,7 +163,7 @@ impl Batch {
         &self.segments
     }
 
-    /// A token's segment, and its position in its sequence.
+    /// The segment of the token in this row of the batch, and the token's position in its sequence.
     pub fn locate(&self, row: usize) -> (&Segment, usize) {
         let segment = &self.segments[self.segments.partition_point(|segment| segment.tokens.end <= row)];
         (segment, segment.position + row - segment.tokens.start)
@@ -162,7 +174,7 @@ impl Batch {
         &self.pages[segment.pages.clone()]
     }
 
-    /// The length of a row axis in this step.
+    /// The length of a row axis in this batch.
     pub fn rows(&self, rows: Rows) -> usize {
         match rows {
             Rows::Shared => 1,

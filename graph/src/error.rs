@@ -1,6 +1,6 @@
 //! Errors in building or reading a graph.
 
-/// A broken type rule, a missing weight or a malformed dump. The text names the cause.
+/// A broken type rule, a missing weight, an unsupported setting or a malformed dump. The text names the cause.
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("{0}")]
 pub struct Error(pub String);
@@ -14,7 +14,15 @@ macro_rules! ensure {
     ($condition:expr, $($message:tt)+) => {
         let holds: bool = $condition;
         if !holds {
-            return Err($crate::Error(format!($($message)+)).into());
+            $crate::bail!($($message)+);
         }
+    };
+}
+
+/// Returns an [`Error`] with a formatted message.
+#[macro_export]
+macro_rules! bail {
+    ($($message:tt)+) => {
+        return Err($crate::Error(format!($($message)+)).into())
     };
 }

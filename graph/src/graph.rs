@@ -1,4 +1,4 @@
-//! The DAG.
+//! The graph of a model: a typed DAG of ops, with named entry points and named outputs.
 
 use std::collections::HashMap;
 use std::ops::Index;
@@ -7,28 +7,11 @@ use petgraph::Direction::{Incoming, Outgoing};
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::{Dfs, EdgeRef, Reversed};
 
-use crate::{
-    Cost, DRAFT_ENTRY, DType, EntryId, Error, Input, MAIN_ENTRY, Op, Result, Rows, State, StateKind, Type, Workload,
-};
+use crate::{Cost, DRAFT_ENTRY, DType, EntryId, Error, Input, MAIN_ENTRY, Node, Op, Result, Rows, State, StateKind};
+use crate::{Type, Workload, ensure};
 
-/// A node's place in its graph. Ids ascend in an order of execution.
+/// A node's index in its graph. Ascending ids are a valid order of execution.
 pub type NodeId = NodeIndex;
-
-/// One op and its result.
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct Node {
-    /// Unique in the graph, and made from the names that the model used.
-    pub name: String,
-    /// What it computes.
-    pub op: Op,
-    /// The type of its result.
-    pub ty: Type,
-    /// The entry point that computes it, which is that of the inputs that it depends on.
-    pub entry: EntryId,
-    /// The layer of the model that it belongs to. The embedding and the head have none.
-    pub layer: Option<usize>,
-}
 
 /// A well-typed DAG with named outputs. A node can be added only after its inputs.
 #[derive(Debug, Clone, Default)]
@@ -38,21 +21,25 @@ pub struct Graph {
     outputs: Vec<(String, NodeId)>,
     /// The names of the entry points after the main one.
     other_entries: Vec<String>,
+    /// How often each node name has been asked for.
     name_uses: HashMap<String, usize>,
 }
 
 impl Graph {
-    /// Adds a node if its type rule holds. A name that is taken gets a number after it.
+    /// Adds a node, after checking its type rule. A name that is already taken gets a number after it.
     pub fn add(&mut self, name: &str, op: Op, inputs: &[NodeId]) -> Result<NodeId> {
         let types: Vec<Type> = inputs.iter().map(|&input| self[input].ty).collect();
-        let ty = op.infer(&types).map_err(|cause| {
-            let operands =
-                Vec::from_iter(inputs.iter().map(|&input| format!("{}: {}", self[input].name, self[input].ty)));
+        let describe = |cause: Error| {
+            let operand = |&input: &NodeId| format!("{}: {}", self[input].name, self[input].ty);
+            let operands: Vec<String> = inputs.iter().map(operand).collect();
             Error(format!("{name} = {}({}): {cause}", op.name(), operands.join(", ")))
-        })?;
-        let name = self.unique(name);
-        let inherited = inputs.iter().map(|&input| self[input].entry).max().unwrap_or_default();
-        let entry = if let Op::Input(_, entry) = op { entry } else { inherited };
+        };
+        let ty = op.infer(&types).map_err(describe)?;
+        let entry = match op {
+            Op::Input(_, entry) => entry,
+            _ => self.common_entry(inputs).map_err(describe)?,
+        };
+        let name = self.unique_name(name);
         let id = self.dag.add_node(Node { name, op, ty, entry, layer: None });
         for (operand, &input) in inputs.iter().enumerate() {
             self.dag.add_edge(input, id, operand);
@@ -60,13 +47,32 @@ impl Graph {
         Ok(id)
     }
 
-    fn unique(&mut self, name: &str) -> String {
+    /// The entry point of a node with these operands. A forward pass runs one entry point, so it could not compute a
+    /// node that mixes the rows of two.
+    fn common_entry(&self, inputs: &[NodeId]) -> Result<EntryId> {
+        let entry = inputs.iter().map(|&input| self[input].entry).max().unwrap_or_default();
+        for operand in inputs.iter().map(|&input| &self[input]) {
+            ensure!(
+                operand.ty.rows == Rows::Shared || operand.entry == entry,
+                "values of the entry points {} and {} do not mix",
+                self.entry_name(operand.entry),
+                self.entry_name(entry)
+            );
+        }
+        Ok(entry)
+    }
+
+    fn unique_name(&mut self, name: &str) -> String {
         let uses = self.name_uses.entry(name.to_owned()).or_default();
         *uses += 1;
         match *uses {
             1 => name.to_owned(),
-            nth => self.unique(&format!("{name}_{nth}")),
+            nth => self.unique_name(&format!("{name}_{nth}")),
         }
+    }
+
+    pub(crate) fn rename(&mut self, id: NodeId, name: &str) {
+        self.dag[id].name = self.unique_name(name);
     }
 
     pub(crate) fn set_layer(&mut self, id: NodeId, layer: Option<usize>) {
@@ -89,7 +95,7 @@ impl Graph {
 
     /// The entry point of this name.
     pub fn entry(&self, name: &str) -> Option<EntryId> {
-        self.entries().find(|(_, own)| *own == name).map(|(entry, _)| entry)
+        self.entries().find(|(_, entry_name)| *entry_name == name).map(|(entry, _)| entry)
     }
 
     /// The name of one of this graph's entry points.
@@ -99,7 +105,7 @@ impl Graph {
 
     /// The node of the output of this name.
     pub fn output(&self, name: &str) -> Result<NodeId> {
-        let output = self.outputs.iter().find(|(own, _)| own == name);
+        let output = self.outputs.iter().find(|(output_name, _)| output_name == name);
         output.map(|&(_, id)| id).ok_or_else(|| Error(format!("the graph has no output named {name}")))
     }
 
@@ -108,7 +114,7 @@ impl Graph {
         self.outputs.push((name.to_owned(), id));
     }
 
-    /// The named outputs.
+    /// The outputs of all entry points, with their names.
     pub fn outputs(&self) -> &[(String, NodeId)] {
         &self.outputs
     }
@@ -118,7 +124,7 @@ impl Graph {
         self.outputs.iter().any(|(_, output)| *output == id)
     }
 
-    /// Every node, inputs before their users.
+    /// The ids of all nodes, with every operand before its users.
     pub fn ids(&self) -> impl DoubleEndedIterator<Item = NodeId> + ExactSizeIterator + use<> {
         self.dag.node_indices()
     }
@@ -135,14 +141,15 @@ impl Graph {
         self.inputs(id).into_iter().map(|input| self[input].ty).collect()
     }
 
-    /// The nodes that read a node, once per operand.
+    /// The nodes that read a node. One that reads it as several operands appears once for each.
     pub fn users(&self, id: NodeId) -> impl Iterator<Item = NodeId> + '_ {
         self.dag.neighbors_directed(id, Outgoing)
     }
 
     /// For each node, by index, whether an output or an update of state depends on it.
     pub fn live(&self) -> Vec<bool> {
-        let (reversed, mut live) = (Reversed(&self.dag), vec![false; self.dag.node_count()]);
+        let reversed = Reversed(&self.dag);
+        let mut live = vec![false; self.dag.node_count()];
         let mut search = Dfs::empty(reversed);
         search.stack.extend(self.outputs.iter().map(|(_, id)| *id));
         search.stack.extend(self.ids().filter(|&id| self.updates_state(id)));
@@ -152,13 +159,15 @@ impl Graph {
         live
     }
 
-    /// Paged state is updated by an anchor that passes it on, and other state by every anchor that takes it.
+    /// Whether a node writes state. Paged state is written by an anchor that returns it, and any other state by every
+    /// anchor that takes it.
     fn updates_state(&self, id: NodeId) -> bool {
         let is_unpaged = || self.state(id).is_some_and(|state| !matches!(state.kind, StateKind::Paged { .. }));
         matches!(self[id].op, Op::Anchor(_)) && (self[id].ty.dtype == DType::State || is_unpaged())
     }
 
-    /// Whether a state declaration belongs to a draft block, so that the trunk's outputs do not depend on it.
+    /// Whether a state declaration belongs to an MTP head or a DFlash drafter, in which case the main entry point's
+    /// outputs do not depend on it.
     pub fn is_draft_state(&self, declaration: NodeId) -> bool {
         self.users(declaration).any(|user| self.entry_name(self[user].entry) == DRAFT_ENTRY)
     }
@@ -168,7 +177,7 @@ impl Graph {
         self.ids().filter_map(|id| if let Op::State(state) = self[id].op { Some((id, state)) } else { None })
     }
 
-    /// The width of its [`Input::Vectors`], or zero.
+    /// The width of the graph's [`Input::Vectors`], or zero if it has no such input.
     pub fn vector_width(&self) -> usize {
         let width = |id| if let Op::Input(Input::Vectors(width), _) = self[id].op { Some(width) } else { None };
         self.ids().find_map(width).unwrap_or(0)
@@ -183,12 +192,13 @@ impl Graph {
         self.state_of(handle)
     }
 
-    /// That state itself.
+    /// The kind and shape of the state that a node is, reads or updates.
     pub fn state(&self, id: NodeId) -> Option<State> {
         if let Op::State(state) = self[self.state_of(id)?].op { Some(state) } else { None }
     }
 
-    /// The work of one node in the trunk's step of `work.rows` tokens, of which `outputs` reach the head.
+    /// The work of one node in a forward pass of the main entry point over `work.rows` tokens, of which `outputs` need
+    /// logits.
     pub fn cost(&self, id: NodeId, work: Workload, outputs: u64) -> Cost {
         let rows = if self[id].ty.rows == Rows::Outputs { outputs } else { work.rows };
         match &self[id].op {
@@ -200,19 +210,23 @@ impl Graph {
         }
     }
 
-    /// Copies the live nodes, in order, into a new graph. For each, `rewrite` receives the new graph, the old id and the
-    /// new ids of its inputs, and returns the node that stands for it. The nodes that it adds join the old one's layer.
+    /// Builds a new graph from the live nodes, in order. This is how a compiler pass is written.
+    ///
+    /// For each node, `rewrite` receives the new graph, the old id and the new ids of the node's operands, and returns
+    /// the new node that stands for it. The nodes that it adds join the old node's layer.
     pub fn rewrite(&self, mut rewrite: impl FnMut(&mut Self, NodeId, &[NodeId]) -> Result<NodeId>) -> Result<Self> {
         let mut graph = Self { other_entries: self.other_entries.clone(), ..Self::default() };
         let live = self.live();
-        let mut moved = vec![NodeId::end(); live.len()];
+        let mut new_ids = vec![NodeId::end(); live.len()];
         for id in self.ids().filter(|id| live[id.index()]) {
-            let inputs: Vec<NodeId> = self.inputs(id).iter().map(|input| moved[input.index()]).collect();
+            let inputs: Vec<NodeId> = self.inputs(id).iter().map(|input| new_ids[input.index()]).collect();
             let first_added = graph.ids().len();
-            moved[id.index()] = rewrite(&mut graph, id, &inputs)?;
-            graph.ids().skip(first_added).for_each(|added| graph.set_layer(added, self[id].layer));
+            new_ids[id.index()] = rewrite(&mut graph, id, &inputs)?;
+            for added in graph.ids().skip(first_added) {
+                graph.set_layer(added, self[id].layer);
+            }
         }
-        graph.outputs = self.outputs.iter().map(|(name, id)| (name.clone(), moved[id.index()])).collect();
+        graph.outputs = self.outputs.iter().map(|(name, id)| (name.clone(), new_ids[id.index()])).collect();
         Ok(graph)
     }
 }

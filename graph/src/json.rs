@@ -1,4 +1,4 @@
-//! The versioned JSON form of a graph.
+//! The versioned JSON form of a graph, which dumps store.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use serde_json::{Value, from_value, json};
 use crate::builder::layer_in_path;
 use crate::{Anchor, DRAFT_ENTRY, EntryId, Error, Graph, MAIN_ENTRY, NodeId, Op, Result, Type, ensure};
 
-/// The version that dumps carry. Every earlier version must stay readable.
+/// The format version that dumps carry. Every earlier version must stay readable.
 pub const GRAPH_VERSION: u32 = 1;
 
 type Decoder = fn(Value) -> serde_json::Result<Arc<dyn Anchor>>;
@@ -25,7 +25,7 @@ impl AnchorDecoders {
         self.0.contains_key(name)
     }
 
-    /// Reads anchors of this name as `A`, from what [`Anchor::attributes`] wrote.
+    /// Reads anchors of this name as the type `A`, from the JSON that [`Anchor::attributes`] wrote.
     pub fn register<A: Anchor + DeserializeOwned>(&mut self, name: &'static str) {
         self.0.insert(name, |attributes| Ok(Arc::new(from_value::<A>(attributes)?)));
     }
@@ -45,10 +45,10 @@ struct StoredNode {
     kind: Kind,
     #[serde(default, skip_serializing_if = "Value::is_null")]
     attributes: Value,
-    /// For an input, its entry point, unless that is the main one.
+    /// The name of an input's entry point, unless that is the main one. Other nodes take theirs from their operands.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     entry: Option<String>,
-    /// Where a dump leaves it out, the node's name gives it.
+    /// The node's layer. In a dump where no node has this field, the number in each node's name gives it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     layer: Option<usize>,
     inputs: Vec<usize>,
@@ -62,6 +62,7 @@ struct StoredOutput {
     node: usize,
 }
 
+/// The variant of [`Op`] that a stored node has, which says how to read its attributes.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Kind {
@@ -111,11 +112,12 @@ impl Graph {
         let version = stored.version;
         ensure!(version == GRAPH_VERSION, "graph version {version} is unknown; this build reads {GRAPH_VERSION}");
         let mut graph = Self::default();
+        let stores_layers = stored.nodes.iter().any(|node| node.layer.is_some());
         for node in stored.nodes {
             let inputs = node.inputs.iter().map(|&input| graph.existing(input)).collect::<Result<Vec<_>>>()?;
             let op = node.decode(&mut graph, anchors)?;
             let id = graph.add(&node.name, op, &inputs)?;
-            graph.set_layer(id, node.layer.or_else(|| layer_in_path(&node.name)));
+            graph.set_layer(id, if stores_layers { node.layer } else { layer_in_path(&node.name) });
             ensure!(graph[id].ty == node.ty, "{} is stored as {} but computes {}", node.name, node.ty, graph[id].ty);
         }
         for output in stored.outputs {
@@ -124,6 +126,7 @@ impl Graph {
         Ok(graph)
     }
 
+    /// The id of a node that has already been added.
     fn existing(&self, index: usize) -> Result<NodeId> {
         ensure!(index < self.ids().len(), "node {index} is used before it is defined");
         Ok(NodeId::new(index))
@@ -131,6 +134,7 @@ impl Graph {
 }
 
 impl StoredNode {
+    /// The node's op. An input also adds its entry point to `graph`.
     fn decode(&self, graph: &mut Graph, anchors: &AnchorDecoders) -> Result<Op> {
         let attributes = self.attributes.clone();
         let op = match self.kind {

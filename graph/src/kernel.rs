@@ -1,24 +1,25 @@
-//! The kernels that an op from outside can bring. Built-in ops have theirs in each backend.
+//! The kernels that an op from another crate can supply. The built-in ops have theirs in each backend.
 
 use std::any::Any;
 
 use crate::Call;
 
-/// A quicker twin of an op's reference.
+/// A faster implementation of an anchor for the CPU backend.
 ///
-/// It must agree with the reference, and a row's bits must depend neither on the other rows nor on the threads.
+/// It must agree with the anchor's reference, and the bits of a row must depend neither on the other rows in the batch
+/// nor on the number of threads.
 pub trait CpuKernel: Send + Sync {
     /// Computes one segment.
     fn run(&self, call: Call<'_, '_>, threads: &mut dyn Threads);
 }
 
-/// The model's CPU threads.
+/// The thread pool on which the model's CPU kernels run.
 pub trait Threads {
-    /// Calls `work(index, chunk)` for each chunk of `size` values, side by side. The last may be shorter.
+    /// Calls `work(index, chunk)` in parallel for each chunk of `size` values. The last chunk may be shorter.
     fn for_chunks(&mut self, values: &mut [f32], size: usize, work: &(dyn Fn(usize, &mut [f32]) + Sync));
 }
 
-/// A kernel for GPUs. Making one takes the `unstable-kernels` feature.
+/// An anchor's kernel for the GPU backend. Making one takes the `unstable-kernels` feature.
 pub struct GpuKernel(Box<dyn Any>);
 
 #[doc(hidden)]

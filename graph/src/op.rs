@@ -1,107 +1,28 @@
-//! What a node is: an input, a weight, a constant, state, a primitive or an anchor.
+//! Nodes and their ops, with the open [`Anchor`] trait for ops that have their own access pattern or state.
 
-use std::hash::{Hash, Hasher};
+use std::any::Any;
+use std::fmt::Debug;
+use std::iter::Sum;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-use tensorweld_formats::{Blocks, Bytes, Checkpoint, Format, Rotation};
+use crate::{Call, Constant, CpuKernel, DType, EntryId, GpuKernel, Input, Primitive, Result, Rows, Shape, State, Type};
+use crate::{Weight, arity, ensure};
 
-use crate::{Anchor, DType, EntryId, Error, Primitive, Result, Rows, Shape, State, Type, arity, ensure};
-
-/// A value that the runtime supplies with each step.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Input {
-    /// `u32[tokens, 1]`: token ids.
-    Tokens,
-    /// `f32[tokens, 3]`: RoPE's time, row and column. For text, each equals the token's position.
-    Coordinates,
-    /// `f32[tokens, width]`: what arrives in place of an id, such as a part of an image. It is zero for text.
-    Vectors(usize),
-}
-
-impl Input {
-    /// The name of its node in the main entry point.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Tokens => "tokens",
-            Self::Coordinates => "coordinates",
-            Self::Vectors(_) => "vectors",
-        }
-    }
-}
-
-/// Consecutive rows of a tensor in the model's file, or all of it.
-///
-/// Its storage format and rotation are its own affair: to a model, it is the plain matrix or vector.
-#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Weight {
-    /// The tensor's name in the file.
-    pub tensor: String,
-    /// The tensor's row at which this weight starts.
-    pub first_row: usize,
-    /// `[outputs, inputs]` for a matrix.
-    pub shape: Shape,
-    /// How it is stored.
-    pub format: Format,
-    /// The basis of its inputs, if not the ordinary one.
-    pub rotation: Option<Rotation>,
-}
-
-impl Weight {
-    /// Its size in the file.
-    pub fn byte_len(&self) -> usize {
-        self.format.row_bytes(self.shape.width())
-    }
-
-    /// Its blocks in one piece, which is a copy if the file keeps codes and scales apart.
-    pub fn bytes(&self, checkpoint: &Checkpoint) -> Result<Bytes> {
-        Ok(self.blocks(checkpoint)?.to_bytes())
-    }
-
-    /// Its blocks, mapped but not yet read.
-    pub fn blocks(&self, checkpoint: &Checkpoint) -> Result<Blocks> {
-        let name = &self.tensor;
-        let tensor = checkpoint.tensor(name).ok_or_else(|| Error(format!("tensor {name} is missing")))?;
-        let (all, start) = (checkpoint.blocks(tensor), self.first_row * self.format.row_bytes(self.shape.last()));
-        let range = start..start + self.byte_len();
-        ensure!(tensor.format == self.format && range.end <= all.byte_len(), "tensor {name} does not match the graph");
-        Ok(all.slice(range))
-    }
-}
-
-/// Floats fixed when the graph is built.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Constant {
-    /// Their shape.
-    pub shape: Shape,
-    /// The values, last axis fastest.
-    pub values: Arc<[f32]>,
-}
-
-impl Constant {
-    /// A constant with one axis.
-    pub fn vector(values: &[f32]) -> Result<Self> {
-        Ok(Self { shape: Shape::new(&[values.len()])?, values: values.into() })
-    }
-
-    fn identity(&self) -> (Shape, &[u32]) {
-        (self.shape, bytemuck::cast_slice(&self.values))
-    }
-}
-
-impl PartialEq for Constant {
-    fn eq(&self, other: &Self) -> bool {
-        self.identity() == other.identity()
-    }
-}
-
-impl Eq for Constant {}
-
-impl Hash for Constant {
-    fn hash<H: Hasher>(&self, hasher: &mut H) {
-        self.identity().hash(hasher);
-    }
+/// One op and its result.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Node {
+    /// A name that is unique in the graph, made from the names that the model used, such as `blk.0.attn_q.linear`.
+    pub name: String,
+    /// What the node computes.
+    pub op: Op,
+    /// The type of the node's result.
+    pub ty: Type,
+    /// The entry point that computes the node, which is that of the graph inputs that it depends on. A node that
+    /// depends on none, such as a weight, is in the main entry point and may be read by all.
+    pub entry: EntryId,
+    /// The layer of the model that the node belongs to. The embedding and the LM head have none.
+    pub layer: Option<usize>,
 }
 
 /// What a node computes.
@@ -109,20 +30,20 @@ impl Hash for Constant {
 pub enum Op {
     /// An input of an entry point.
     Input(Input, EntryId),
-    /// A tensor of the file.
+    /// A tensor of the model's file.
     Weight(Weight),
     /// Literal floats.
     Constant(Constant),
-    /// A state declaration.
+    /// A declaration of per-sequence state, such as a KV cache.
     State(State),
-    /// A row primitive.
+    /// A primitive, which computes each row of its result from the same row of its operands.
     Row(Primitive),
-    /// An anchor.
+    /// An op with its own access pattern or state.
     Anchor(Arc<dyn Anchor>),
 }
 
 impl Op {
-    /// The name in dumps.
+    /// The op's name in dumps.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Input(..) => "input",
@@ -137,7 +58,7 @@ impl Op {
     /// The anchor, if this is one of type `A`.
     pub fn anchor<A: Anchor>(&self) -> Option<&A> {
         let Self::Anchor(anchor) = self else { return None };
-        (anchor.as_ref() as &dyn std::any::Any).downcast_ref()
+        (anchor.as_ref() as &dyn Any).downcast_ref()
     }
 
     /// The weight, if this is one.
@@ -150,6 +71,7 @@ impl Op {
         if let Self::Row(primitive) = self { Some(*primitive) } else { None }
     }
 
+    /// The type of the result, or an error that says what is wrong with the operands.
     pub(crate) fn infer(&self, inputs: &[Type]) -> Result<Type> {
         let leaf = |rows, shape, dtype| arity(inputs).map(|[]| Type { rows, shape, dtype });
         match self {
@@ -165,5 +87,79 @@ impl Op {
             Self::Row(primitive) => primitive.infer(inputs),
             Self::Anchor(anchor) => anchor.infer(inputs),
         }
+    }
+}
+
+/// An op that the compiler never decomposes, because it has its own access pattern or state. A type rule and a
+/// reference implementation are enough: on a device for which it has no kernel, its reference runs on the CPU.
+///
+/// An anchor takes at most one state operand. An anchor whose result is state returns that operand, updated.
+pub trait Anchor: Any + Debug + Send + Sync {
+    /// The op's name in dumps, profiles and registries.
+    fn name(&self) -> &'static str;
+
+    /// The op's settings, as a dump stores them.
+    fn attributes(&self) -> serde_json::Value {
+        serde_json::Value::Null
+    }
+
+    /// The type rule: the type of the result, or an error that says what is wrong with the operands.
+    fn infer(&self, inputs: &[Type]) -> Result<Type>;
+
+    /// Whether the operand at this index is a weight that the op reads in its stored format, through [`Call::matrix`].
+    fn reads_packed(&self, _operand: usize) -> bool {
+        false
+    }
+
+    /// The op's work in one forward pass, given operands that passed [`Anchor::infer`].
+    fn cost(&self, _inputs: &[&Node], _work: Workload) -> Cost {
+        Cost::default()
+    }
+
+    /// The reference implementation, which computes one segment as plainly as possible.
+    fn reference(&self, call: Call<'_, '_>);
+
+    /// A kernel that the CPU backend runs in place of the reference.
+    fn cpu_kernel(&self) -> Option<&dyn CpuKernel> {
+        None
+    }
+
+    /// A kernel that the GPU backend runs for operands of these types.
+    fn gpu_kernel(&self, _inputs: &[Type]) -> Option<GpuKernel> {
+        None
+    }
+}
+
+/// The size of a forward pass over one sequence, for estimating its cost.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct Workload {
+    /// The number of rows in the op's result.
+    pub rows: u64,
+    /// The size of one element of the KV cache, in bytes.
+    pub cache_element_bytes: u64,
+    /// The number of tokens that each row attends to.
+    pub context: u64,
+}
+
+impl Workload {
+    /// A workload of `rows` rows that each attend to `context` tokens.
+    pub fn new(rows: u64, cache_element_bytes: u64, context: u64) -> Self {
+        Self { rows, cache_element_bytes, context }
+    }
+}
+
+/// The arithmetic and the memory traffic of an op.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Cost {
+    /// The number of multiply-accumulates.
+    pub macs: u64,
+    /// The bytes of weights and state that are moved. Activations are assumed to stay in cache and are not counted.
+    pub bytes: u64,
+}
+
+impl Sum for Cost {
+    fn sum<I: Iterator<Item = Self>>(costs: I) -> Self {
+        costs.fold(Self::default(), |a, b| Self { macs: a.macs + b.macs, bytes: a.bytes + b.bytes })
     }
 }

@@ -1,4 +1,4 @@
-//! Row primitives and their type rules. Each sees one token's row.
+//! Row primitives and their type rules. A primitive computes each token's row from that token's rows alone.
 
 use serde::{Deserialize, Serialize};
 
@@ -38,56 +38,58 @@ pub enum Binary {
     Mul,
     /// `a / b`
     Div,
-    /// The larger.
+    /// `max(a, b)`
     Max,
-    /// The smaller.
+    /// `min(a, b)`
     Min,
 }
 
-/// A fold along one axis.
+/// A way of reducing one axis to a single element.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reduction {
-    /// The sum. Its order depends on the shape alone.
+    /// The sum. The order of its additions depends only on the shape.
     Sum,
     /// The largest element.
     Max,
 }
 
-/// An op on rows of floats. Axes count from the outermost static axis.
+/// An op on rows of floats. An `axis` counts the static axes, from the outermost.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[allow(missing_docs, reason = "each variant's text names its fields")]
 pub enum Primitive {
-    /// Elementwise.
+    /// Applies a function to each element.
     Unary(Unary),
-    /// Elementwise.
+    /// Applies a function to each pair of elements of two operands, with broadcasting.
     Binary(Binary),
-    /// Folds `axis`, which stays with length one.
+    /// Reduces `axis`, which is kept with a length of one.
     Reduce { reduction: Reduction, axis: usize },
-    /// The same elements under another shape.
+    /// Gives the same elements another shape.
     Reshape(Shape),
-    /// `length` entries of `axis`, from `start`.
+    /// Takes `length` entries of `axis`, from `start`.
     Slice { axis: usize, start: usize, length: usize },
-    /// Joins its inputs along `axis`.
+    /// Concatenates the operands along `axis`.
     Concat { axis: usize },
     /// Exchanges the first two axes.
     Transpose,
     /// Exchanges elements `2i` and `2i + 1`.
     PairSwap,
-    /// The elements of its first input at the indices that are its second. An index past the end gives the last.
+    /// Takes the elements of the first operand at the indices in the second. An index past the end gives the last
+    /// element.
     Gather,
     /// The normalised Sylvester-Walsh-Hadamard transform of each run of `block` elements.
     Hadamard { block: usize },
-    /// Scales a `[4, 4]` matrix until its rows and columns add up to about one. Each of the `rounds` divides the rows by
-    /// their sums, and then the columns; the first takes only the columns. Its second input is added to every sum.
+    /// Sinkhorn-Knopp normalisation, which scales a `[4, 4]` matrix until its rows and columns each add up to about
+    /// one. Each of the `rounds` divides the rows by their sums and then the columns, but the first round divides only
+    /// the columns. The second operand is an epsilon that is added to every sum.
     Sinkhorn { rounds: usize },
-    /// Rounds each run of `group` elements to −127..=127 times one scale.
+    /// Quantises each run of `group` elements symmetrically: to integers in −127..=127, times one scale.
     Quantise { group: usize },
 }
 
 impl Primitive {
-    /// The name in dumps.
+    /// The primitive's name in dumps.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Unary(Unary::Neg) => "neg",
@@ -123,13 +125,15 @@ impl Primitive {
         matches!(self, Self::Unary(_) | Self::Binary(_))
     }
 
-    /// The type of the result.
+    /// The type of the result, or an error that says what is wrong with the operands.
     pub fn infer(&self, inputs: &[Type]) -> Result<Type> {
         let mut rows = Rows::Shared;
-        for (at, input) in inputs.iter().enumerate() {
-            let (dtype, wanted) =
-                if (*self, at) == (Self::Gather, 1) { (DType::U32, "indices") } else { (DType::F32, "floats") };
-            ensure!(input.dtype == dtype, "expected {wanted}, found {input}");
+        for (operand, input) in inputs.iter().enumerate() {
+            if *self == Self::Gather && operand == 1 {
+                ensure!(input.dtype == DType::U32, "expected indices, found {input}");
+            } else {
+                ensure!(input.dtype == DType::F32, "expected floats, found {input}");
+            }
             if input.rows != Rows::Shared {
                 ensure!(rows == Rows::Shared || rows == input.rows, "token rows and output rows do not mix");
                 rows = input.rows;
@@ -141,18 +145,19 @@ impl Primitive {
             Self::Concat { axis } => concatenated(&shapes, axis)?,
             Self::Gather => arity(&shapes).map(|[_, indices]| indices)?,
             Self::Sinkhorn { rounds } => {
-                let [matrix, margin] = arity(&shapes)?;
-                ensure!(matrix.axes() == [4, 4] && margin.width() == 1, "expected a matrix of [4, 4] and a number");
+                let [matrix, eps] = arity(&shapes)?;
+                ensure!(matrix.axes() == [4, 4] && eps.width() == 1, "expected a matrix of [4, 4] and a number");
                 ensure!((1..=1024).contains(&rounds), "{rounds} rounds are not 1 to 1024");
                 matrix
             }
-            _ => arity(&shapes).and_then(|[x]| self.map_shape(x))?,
+            _ => arity(&shapes).and_then(|[x]| self.result_shape(x))?,
         };
         let dtype = if let Self::Quantise { group } = *self { DType::Int8 { group } } else { DType::F32 };
         Ok(Type { rows, shape, dtype })
     }
 
-    fn map_shape(&self, x: Shape) -> Result<Shape> {
+    /// The shape of the result, for a primitive with one operand.
+    fn result_shape(&self, x: Shape) -> Result<Shape> {
         let in_runs_of = |run: usize| {
             ensure!(x.last().is_multiple_of(run), "the last axis of {x} is not a multiple of {run}");
             Ok(x)
@@ -183,9 +188,11 @@ impl Primitive {
     }
 }
 
+/// The shape that results from concatenating `shapes` along `axis`.
 fn concatenated(shapes: &[Shape], axis: usize) -> Result<Shape> {
     ensure!(!shapes.is_empty(), "there is nothing to concatenate");
-    let (first, mut length) = (shapes[0], 0usize);
+    let first = shapes[0];
+    let mut length = 0usize;
     for shape in shapes {
         ensure!(shape.with_axis(axis, 1)? == first.with_axis(axis, 1)?, "{first} and {shape} differ off axis {axis}");
         length = length.saturating_add(shape.axis(axis)?);

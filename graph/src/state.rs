@@ -1,4 +1,5 @@
-//! What a model may keep for each sequence. A model declares it and the runtime owns it.
+//! Per-sequence state: KV caches, the last few rows of a value, and recurrent state. A model declares it, the runtime
+//! allocates its pages and slots, and a backend stores it.
 
 use std::ops::Range;
 
@@ -6,38 +7,42 @@ use serde::{Deserialize, Serialize};
 
 use crate::{PAGE_TOKENS, Result, Shape, ensure};
 
-/// A step appends before it attends, so a window's ring has room for a step besides. It has room for at least this many
-/// tokens, so that spilled prefixes serve every shorter batch.
+/// The minimum number of tokens, beyond the window, for which a sliding window's ring buffer has room.
+///
+/// A forward pass appends its keys before it attends, so the ring must hold a whole batch besides the window. The
+/// minimum gives the ring one layout for all batch sizes up to it, so that they can share spilled prefixes.
 pub const MIN_RING_BATCH: usize = 512;
 
-/// The most tokens in a window or a block.
-const LONGEST_EXTENT: usize = 1 << 20;
+/// The maximum number of tokens in a sliding window or in a compressed block.
+const MAX_EXTENT_TOKENS: usize = 1 << 20;
 
-/// Which rows a cache has.
+/// Which tokens a KV cache has rows for.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Extent {
-    /// A row for every token.
+    /// Full attention: the cache has a row for every token.
     #[default]
     Whole,
-    /// A row for each of this many last tokens, the current one included. Its pages are a ring in the sequence's slot.
+    /// Sliding-window attention: the cache has a row for each of this many last tokens, the current one included. Its
+    /// pages are a ring buffer in the sequence's slot.
     Window(usize),
-    /// A row for each complete block of this many tokens, a power of two. It lies in the page of the block's last token.
+    /// A compressed cache: it has a row for each complete block of this many tokens, which is a power of two. The row
+    /// lies in the page of the block's last token.
     Blocks(usize),
 }
 
 impl Extent {
-    /// Whether it is the default.
+    /// Whether the cache has a row for every token.
     pub fn is_whole(&self) -> bool {
         *self == Self::Whole
     }
 
-    /// The tokens that make one row.
+    /// The number of tokens that make one row.
     pub fn block(self) -> usize {
         if let Self::Blocks(tokens) = self { tokens } else { 1 }
     }
 
-    /// The rows that there are once the token at `position` has been added.
+    /// The rows that the cache has once the token at `position` has been appended.
     pub fn rows(self, position: usize) -> Range<usize> {
         match self {
             Self::Window(tokens) => (position + 1).saturating_sub(tokens)..position + 1,
@@ -55,73 +60,74 @@ impl Extent {
         (row + 1) * self.block() - 1
     }
 
-    /// The rows that a page has room for.
+    /// The number of rows that a page has room for.
     pub fn page_rows(self) -> usize {
         PAGE_TOKENS.div_ceil(self.block())
     }
 
-    /// Which of its sequence's pages has a row, and the row's index there.
+    /// Where a row lies: the index of its page in the sequence's page table, and its index within that page.
     pub fn locate(self, row: usize) -> (usize, usize) {
         (self.position(row) / PAGE_TOKENS, row % self.page_rows())
     }
 
-    /// Whether it keeps only the last tokens.
+    /// Whether the cache keeps only a sliding window of tokens.
     pub fn is_window(self) -> bool {
         matches!(self, Self::Window(_))
     }
 
-    /// The pages of a window's ring, for steps of up to `batch` tokens.
+    /// The number of pages in a sliding window's ring buffer, for batches of up to `batch` tokens.
     pub fn ring_pages(self, batch: usize) -> Option<usize> {
         let Self::Window(tokens) = self else { return None };
         Some((tokens - 1 + batch.max(MIN_RING_BATCH)).div_ceil(PAGE_TOKENS))
     }
 
-    /// Refuses a size that the methods above cannot take.
+    /// Refuses a window or a block whose size is out of range, and a block whose size is not a power of two.
     pub fn check(self) -> Result<()> {
         let (Self::Window(tokens) | Self::Blocks(tokens)) = self else { return Ok(()) };
-        ensure!((1..=LONGEST_EXTENT).contains(&tokens), "{self:?} must have 1 to {LONGEST_EXTENT} tokens");
+        ensure!((1..=MAX_EXTENT_TOKENS).contains(&tokens), "{self:?} must have 1 to {MAX_EXTENT_TOKENS} tokens");
         ensure!(self.block().is_power_of_two(), "blocks of {tokens} tokens are not a power of two");
         Ok(())
     }
 }
 
-/// How state grows with its sequence.
+/// How state is stored, and how it grows with its sequence.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum StateKind {
-    /// A cache of `[heads, width]` rows, in pages, stored in the cache's element type.
+    /// A paged KV cache of `[heads, width]` rows, stored in the element type that was chosen for the KV cache.
     Paged {
-        /// How many leading values of each head are its key; the rest are its value. Either may be empty.
+        /// The number of leading elements of each head that are its key. The rest are its value. Either may be empty.
         key_width: usize,
-        /// Which rows it has.
+        /// Which tokens the cache has rows for.
         #[serde(default, skip_serializing_if = "Extent::is_whole")]
         extent: Extent,
     },
-    /// A row for each of the last few tokens.
+    /// A ring buffer with a row for each of the last few tokens, such as the state of a short convolution.
     Recent {
-        /// How many rows are kept, besides those of draft tokens.
+        /// The number of rows that are kept, besides those of draft tokens.
         rows: usize,
     },
-    /// One value per sequence, zero at first. Its element order belongs to the kernel that updates it.
+    /// One value per sequence, which is zero at first. The kernel that updates it chooses the order of its elements.
     Recurrent,
 }
 
-/// Per-sequence state.
+/// A declaration of per-sequence state.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct State {
-    /// How it grows.
+    /// How the state is stored.
     pub kind: StateKind,
     /// The shape of one row, or of the recurrent value.
     pub shape: Shape,
 }
 
 impl State {
-    /// Which rows it has, if it is a cache.
+    /// Which tokens the state has rows for, if it is a KV cache.
     pub fn extent(self) -> Extent {
         if let StateKind::Paged { extent, .. } = self.kind { extent } else { Extent::Whole }
     }
 
-    /// Whether it lies in its sequence's pages. Otherwise it lies in the slot, and cannot go back to an earlier token.
+    /// Whether the state lies in its sequence's pages. Otherwise it lies in the sequence's slot, and cannot be rolled
+    /// back to an arbitrary earlier token.
     pub fn grows(self) -> bool {
         matches!(self.kind, StateKind::Paged { extent, .. } if !extent.is_window())
     }

@@ -10,11 +10,11 @@ use crate::{Error, Result, ensure};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Rows {
-    /// One row for every token of every step: a weight, a constant or a function of those.
+    /// A single row that serves every token of every forward pass: a weight, a constant or a function of those.
     Shared,
-    /// A row per token of the step.
+    /// A row for each token of the batch.
     Tokens,
-    /// A row per token whose output was requested.
+    /// A row for each token whose output was requested.
     Outputs,
 }
 
@@ -22,30 +22,30 @@ pub enum Rows {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum DType {
-    /// Floats. A weight has this type however it is stored.
+    /// 32-bit floats. A weight has this type in whatever format it is stored.
     F32,
-    /// Indices.
+    /// 32-bit indices, such as token ids or the ids of experts.
     U32,
-    /// Signed bytes with a scale per group. The layout is the backend's.
+    /// Quantised activations: signed bytes with a scale for each group. Each backend has its own layout for them.
     Int8 {
-        /// Consecutive values that share a scale.
+        /// The number of consecutive values that share a scale.
         group: usize,
     },
     /// A handle on per-sequence state.
     State,
 }
 
-/// One to three static axes, outermost first.
+/// The shape of one row: one to three static axes, outermost first.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "Vec<usize>", into = "Vec<usize>")]
 pub struct Shape {
-    /// Padded on the left with ones.
+    /// The axes, with leading ones added to make three.
     padded: [usize; Shape::MAX_RANK],
     rank: usize,
 }
 
 impl Shape {
-    /// The most axes that a row may have.
+    /// The maximum number of axes that a row may have.
     pub const MAX_RANK: usize = 3;
     /// The shape of a single number.
     pub const SCALAR: Self = Self { padded: [1; Self::MAX_RANK], rank: 1 };
@@ -98,13 +98,15 @@ impl Shape {
         Self::new(&axes)
     }
 
-    /// The element counts `[before, along, after]` an axis that exists.
+    /// The product of the axes before `axis`, the length of `axis`, and the product of the axes after it.
+    ///
+    /// Panics if the shape has no such axis.
     pub fn around(&self, axis: usize) -> [usize; 3] {
         let axes = self.axes();
         [axes[..axis].iter().product(), axes[axis], axes[axis + 1..].iter().product()]
     }
 
-    /// The shape that both broadcast to: axes align on the right, and a length of one stretches.
+    /// The shape that both shapes broadcast to, as in NumPy: axes align on the right, and a length of one is repeated.
     pub fn broadcast(&self, other: &Self) -> Result<Self> {
         let pairs = || self.padded.iter().zip(other.padded);
         ensure!(pairs().all(|(&a, b)| a == b || a == 1 || b == 1), "shapes {self} and {other} do not broadcast");
@@ -142,7 +144,7 @@ impl fmt::Display for Shape {
 /// The type of a value.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Type {
-    /// Which rows it has.
+    /// Which rows the value has.
     pub rows: Rows,
     /// The shape of one row.
     pub shape: Shape,
@@ -151,7 +153,7 @@ pub struct Type {
 }
 
 impl Type {
-    /// Floats of this shape.
+    /// The type of a value with these rows, each of which is floats of this shape.
     pub fn f32(rows: Rows, shape: Shape) -> Self {
         Self { rows, shape, dtype: DType::F32 }
     }
@@ -161,7 +163,7 @@ impl Type {
         Ok(Self { shape: Shape::new(axes)?, ..*self })
     }
 
-    /// Whether it is a handle on state.
+    /// Whether a value of this type is a handle on per-sequence state.
     pub fn is_state(&self) -> bool {
         self.dtype == DType::State
     }
@@ -176,6 +178,11 @@ impl Type {
         let axes = self.shape.axes().try_into().ok().filter(|_| self.dtype == DType::F32);
         axes.ok_or_else(|| Error(format!("{what} must be floats with {N} static axes, not {self}")))
     }
+}
+
+/// The operands as an array, or an error if there are not exactly `N` of them.
+pub fn arity<T: Copy, const N: usize>(inputs: &[T]) -> Result<[T; N]> {
+    inputs.try_into().map_err(|_| Error(format!("expected {N} operands, found {}", inputs.len())))
 }
 
 impl fmt::Display for DType {

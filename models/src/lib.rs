@@ -1,48 +1,26 @@
-//! Model families, written as op graphs.
+//! Builds a model's op graph from the header of its file.
 //!
-//! A family's file states its mathematics. Devices, weight formats, batching and cache layout live elsewhere.
+//! A [`Family`] describes an architecture. It reads its config from a [`Source`], which is one view of a GGUF file or a
+//! safetensors folder, and states its mathematics with ops and the shared [`layers`]. Devices, weight formats, batching
+//! and the layout of the KV cache are decided elsewhere. The built-in families are in the crate `tensorweld-families`.
 
-mod decoder;
-mod deepseek4;
 mod dflash;
-mod draft_block;
+mod error;
+mod families;
 mod family;
-mod folders;
-mod gemma4;
-mod glm5_next;
-mod glm_dsa;
-mod hyper;
-mod llama;
-mod mixture;
+pub mod layers;
+mod model;
 mod names;
-mod nemotron_h;
-mod qwen3;
-mod qwen35;
-mod qwen4exp;
-mod rope;
 mod source;
 mod tower;
 mod unused;
-mod windows;
 
-pub use decoder::{Decoder, Heads, LAYER_NAMES};
 pub use dflash::DFlash;
-pub use family::{DRAFT_LOGITS, Extras, Families, Family, LOGITS, Model};
-pub use rope::read as read_rope;
-pub use source::{Key, Source};
+pub use error::{Error, Result};
+pub use families::Families;
+pub use family::Family;
+pub use layers::mtp::DRAFT_LOGITS;
+pub use model::{LOGITS, Model};
+pub use names::NameTable;
+pub use source::{Extras, Key, Source};
 pub use tower::{PositionGrid, VisionTower};
-
-/// Why a file does not describe a model that can be built.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum Error {
-    /// A setting is missing or has the wrong type.
-    #[error(transparent)]
-    File(#[from] tensorweld_formats::Error),
-    /// A setting or tensor is unsupported, or does not fit the others.
-    #[error(transparent)]
-    Graph(#[from] tensorweld_graph::Error),
-}
-
-/// The result of building a model.
-pub type Result<T> = std::result::Result<T, Error>;

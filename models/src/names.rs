@@ -1,71 +1,95 @@
-//! From the GGUF name of a tensor to its name in a safetensors folder.
+//! Maps the GGUF name of a tensor, by which a model asks for it, to its name in a safetensors folder.
 
 use tensorweld_formats::Checkpoint;
 
-/// Tables of GGUF's names and transformers'. The first that has a tensor counts.
-pub(crate) type Tables = &'static [&'static [(&'static str, &'static str)]];
+/// Pairs of a tensor's GGUF name and its safetensors name, such as `("attn_q", "self_attn.q_proj")`.
+///
+/// Both names are relative to their layer or, for a tensor outside the layers, to the decoder. A pair also covers the
+/// names that continue after a dot, such as `attn_q.weight` and `attn_q.bias`. A safetensors name that begins with `mtp.`
+/// is absolute.
+pub type NameTable = &'static [(&'static str, &'static str)];
 
-/// Where the decoder and the head lie: in transformers' multimodal checkpoints, in MLX's, in Nemotron's, in DeepSeek's
-/// and in other text-only ones.
-const DECODERS: [[&str; 2]; 5] = [
-    ["model.language_model.", "lm_head."],
-    ["language_model.model.", "language_model.lm_head."],
-    ["backbone.", "lm_head."],
-    ["", "lm_head."],
-    ["model.", "lm_head."],
+/// The names of the tensors outside the layers that most decoders have.
+const OUTER_NAMES: NameTable = &[("token_embd", "embed_tokens"), ("output_norm", "norm")];
+
+/// The prefixes of the decoder and of the LM head: in transformers' multimodal checkpoints, in MLX's, in Nemotron's, in
+/// DeepSeek's, and in other text-only ones.
+const DECODER_PREFIXES: [(&str, &str); 5] = [
+    ("model.language_model.", "lm_head."),
+    ("language_model.model.", "language_model.lm_head."),
+    ("backbone.", "lm_head."),
+    ("", "lm_head."),
+    ("model.", "lm_head."),
 ];
 
-/// How the names of a draft block begin, where it is not one more layer of the decoder. In a table, such a name is whole.
-const DRAFT: &str = "mtp.";
-/// Where the layer of such a block lies. Nemotron has one for each of its two sublayers.
-const DRAFT_LAYERS: [&str; 3] = ["mtp.layers.0.", "mtp.layers.1.", "mtp.0."];
+/// The prefix of an MTP head, in folders that do not store it as one more layer of the decoder.
+const MTP_PREFIX: &str = "mtp.";
+/// The prefixes that the layer of such a head may have. Nemotron has one for each of its two sublayers.
+const MTP_LAYER_PREFIXES: [&str; 3] = ["mtp.layers.0.", "mtp.layers.1.", "mtp.0."];
 
-/// How one part of a folder names its tensors.
+/// How a decoder, a vision tower or a drafter names its tensors.
 pub(crate) struct Names {
-    /// Of all but the head's.
+    /// The prefix of all safetensors names except those of the LM head.
     pub prefix: &'static str,
-    pub head: &'static str,
-    /// What comes before a layer's number, in GGUF and after the prefix.
-    pub layers: [&'static str; 2],
-    pub tables: Tables,
-    /// The number that GGUF gives to a draft block, if the folder keeps one apart.
-    pub draft_block: Option<usize>,
+    /// The prefix of the LM head's safetensors names.
+    pub lm_head_prefix: &'static str,
+    /// What comes before a layer's number in GGUF, such as `blk.`.
+    pub gguf_layer_prefix: &'static str,
+    /// What comes between `prefix` and a layer's number in safetensors, such as `layers.`.
+    pub folder_layer_prefix: &'static str,
+    pub tables: &'static [NameTable],
+    /// The layer number that GGUF gives to the MTP head, if the folder keeps the head apart from the decoder's layers.
+    pub mtp_layer: Option<usize>,
 }
 
 impl Names {
-    pub fn of_decoder(checkpoint: &Checkpoint, tables: Tables) -> Self {
-        let has_layers = |[prefix, _]: &[&str; 2]| has_prefix(checkpoint, &format!("{prefix}layers."));
-        let [prefix, head] = DECODERS.into_iter().find(has_layers).unwrap_or(DECODERS[DECODERS.len() - 1]);
-        Self { prefix, head, layers: ["blk.", "layers."], tables, draft_block: None }
-    }
-
-    pub fn with_trunk_of(self, layers: usize, checkpoint: &Checkpoint) -> Self {
-        Self { draft_block: has_prefix(checkpoint, DRAFT).then_some(layers), ..self }
-    }
-
-    /// Those that a tensor may have, likeliest first.
-    pub fn spellings(&self, name: &str) -> Vec<String> {
-        let (Self { prefix, head, layers, .. }, outer) =
-            (self, [("token_embd", "embed_tokens"), ("output_norm", "norm")]);
-        if let Some(rest) = name.strip_prefix("output.") {
-            return vec![format!("{head}{rest}"), format!("head.{rest}")];
+    /// The names of a decoder, under whichever of the known prefixes the checkpoint uses.
+    pub fn of_decoder(checkpoint: &Checkpoint, tables: &'static [NameTable]) -> Self {
+        let has_layers = |(prefix, _): &(&str, &str)| has_prefix(checkpoint, &format!("{prefix}layers."));
+        let [.., usual] = DECODER_PREFIXES;
+        let (prefix, lm_head_prefix) = DECODER_PREFIXES.into_iter().find(has_layers).unwrap_or(usual);
+        Self {
+            prefix,
+            lm_head_prefix,
+            gguf_layer_prefix: "blk.",
+            folder_layer_prefix: "layers.",
+            tables,
+            mtp_layer: None,
         }
-        let (places, name) = match name.strip_prefix(layers[0]).and_then(|rest| rest.split_once('.')) {
-            Some((layer, name)) if self.draft_block.is_some_and(|block| layer.parse() == Ok(block)) => {
-                (DRAFT_LAYERS.map(str::to_owned).into(), name)
+    }
+
+    /// Looks for an MTP head that is kept apart, given that the decoder has `layers` layers.
+    pub fn locate_mtp_head(&mut self, checkpoint: &Checkpoint, layers: usize) {
+        self.mtp_layer = has_prefix(checkpoint, MTP_PREFIX).then_some(layers);
+    }
+
+    /// The safetensors names that the tensor with this GGUF name may have, with the likeliest first.
+    pub fn candidates(&self, gguf_name: &str) -> Vec<String> {
+        if let Some(suffix) = gguf_name.strip_prefix("output.") {
+            return vec![format!("{}{suffix}", self.lm_head_prefix), format!("head.{suffix}")];
+        }
+        let in_layer = gguf_name.strip_prefix(self.gguf_layer_prefix).and_then(|rest| rest.split_once('.'));
+        let relative_name = in_layer.map_or(gguf_name, |(_, relative_name)| relative_name);
+        let prefixes = match in_layer {
+            Some((layer, _)) if self.mtp_layer.is_some_and(|mtp_layer| layer.parse() == Ok(mtp_layer)) => {
+                MTP_LAYER_PREFIXES.map(str::to_owned).into()
             }
-            Some((layer, name)) => (vec![format!("{prefix}{}{layer}.", layers[1])], name),
-            None => (vec![(*prefix).to_owned()], name),
+            Some((layer, _)) => vec![format!("{}{}{layer}.", self.prefix, self.folder_layer_prefix)],
+            None => vec![self.prefix.to_owned()],
         };
-        let spell = |place: &str, (gguf, own): &(&str, &str)| {
-            let rest = name.strip_prefix(gguf).filter(|rest| rest.is_empty() || rest.starts_with('.'))?;
-            Some(format!("{}{own}{rest}", if own.starts_with(DRAFT) { "" } else { place }))
-        };
-        let pairs = || self.tables.iter().copied().flatten().chain(&outer);
-        places.iter().flat_map(|place| pairs().filter_map(|pair| spell(place, pair))).collect()
+        let mut candidates = Vec::new();
+        for prefix in &prefixes {
+            for (gguf, safetensors) in self.tables.iter().copied().flatten().chain(OUTER_NAMES) {
+                let suffix = relative_name.strip_prefix(gguf).filter(|rest| rest.is_empty() || rest.starts_with('.'));
+                let prefix = if safetensors.starts_with(MTP_PREFIX) { "" } else { prefix };
+                candidates.extend(suffix.map(|suffix| format!("{prefix}{safetensors}{suffix}")));
+            }
+        }
+        candidates
     }
 }
 
+/// Whether the name of any tensor in the checkpoint begins with `prefix`.
 pub(crate) fn has_prefix(checkpoint: &Checkpoint, prefix: &str) -> bool {
     checkpoint.tensors().any(|tensor| tensor.name.starts_with(prefix))
 }

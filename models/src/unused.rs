@@ -1,4 +1,5 @@
-//! Refuses a file with a key or a tensor that its model never read, which would otherwise run wrongly in silence.
+//! Refuses a file that has a key or a tensor which its model never read. Such a file is probably of a variant that is
+//! not implemented, and would give wrong logits with no error.
 
 use std::collections::HashSet;
 
@@ -15,9 +16,9 @@ const ARITHMETIC_KEYS: &[&str] = &[
     "*clamp*", "*clip*", "*activation*", "*gating*", "*norm*", "*epsilon*", "*residual*", "*loop*", "*source*",
     "*shared_kv*", "*guidance*", "*deepstack*", "*_pattern", "*feature_layer",
 ];
-/// Those of them that change no logit in a family that does not ask for them.
+/// The arithmetic keys that change no logit in a family that does not read them.
 const HARMLESS_KEYS: &[&str] = &[
-    // Parts of a scheme that the file's other keys do not select.
+    // Parameters of a RoPE scaling that the file's other keys do not select.
     "rope.dimension_sections",
     "rope.*_swa",
     "rope.scale_linear",
@@ -30,12 +31,14 @@ const HARMLESS_KEYS: &[&str] = &[
     "attention.sliding_window",
 ];
 
-/// More of them in a language model: those of a classifier, and those of Ollama's files, which hold their towers too.
+/// More harmless keys in a language model: those of a classifier, and those of the towers that Ollama's files also
+/// hold.
 const FOREIGN_KEYS: [&str; 5] = ["classifier.*", "vision.*", "audio.*", "mm.*", "*mrope_*"];
-/// How the names begin of GGUF tensors that a language model leaves to others: towers, classifiers and draft blocks.
+/// The prefixes of GGUF tensors that are not the language model's: those of towers, classifiers and MTP heads.
 const FOREIGN_TENSORS: [&str; 5] = ["v.", "a.", "mm.", "cls.", "mtp."];
 
-/// Parts of the name of a bias in a folder, and the spellings of the field without which transformers would drop it.
+/// For each kind of bias in a folder, a part of its name and the `config.json` fields that turn it on. transformers
+/// drops a bias that is not turned on.
 const BIAS_SWITCHES: [(&str, &[&str]); 5] = [
     (".self_attn.", &["attention_bias"]),
     (".mlp.", &["mlp_bias"]),
@@ -44,22 +47,23 @@ const BIAS_SWITCHES: [(&str, &[&str]); 5] = [
     (".mixer.out_proj.", &["use_bias"]),
 ];
 
-/// The tensors of a file that a graph reads.
+/// Which of a file's tensors a graph reads.
 pub(crate) struct Usage<'a> {
     source: &'a Source<'a>,
+    /// The names of the tensors that the graph reads, as the file has them.
     used: HashSet<&'a str>,
-    /// In the trunk.
+    /// The number of layers, without the MTP head.
     layers: usize,
 }
 
 impl<'a> Usage<'a> {
-    /// The graph has `joined_as` in front of the names of this file's tensors.
-    pub fn new(source: &'a Source<'a>, graph: &'a Graph, layers: usize, joined_as: &str) -> Self {
-        let used = graph.ids().filter_map(|id| graph[id].op.weight()?.tensor.strip_prefix(joined_as)).collect();
+    /// `graph_prefix` is what the graph puts before the names of this file's tensors.
+    pub fn new(source: &'a Source<'a>, graph: &'a Graph, layers: usize, graph_prefix: &str) -> Self {
+        let used = graph.ids().filter_map(|id| graph[id].op.weight()?.tensor.strip_prefix(graph_prefix)).collect();
         Self { source, used, layers }
     }
 
-    /// Refuses an unused tensor in a trunk layer, or beside a weight that is used.
+    /// Refuses an unused tensor that is in a layer, or beside a weight that is used.
     pub fn check_layers(&self) -> Result<()> {
         self.check_tensors(|name| {
             let module = name.rsplit_once('.').map_or(name, |(module, _)| module);
@@ -70,36 +74,40 @@ impl<'a> Usage<'a> {
         })
     }
 
-    /// Refuses whatever else is unused, for a family whose every key and tensor is known. `harmless` adds to the keys
-    /// that are so in any family, and `foreign` says how the names begin of more tensors that are not the model's.
-    pub fn check_rest(&self, harmless: &[&str], foreign: &[&str]) -> Result<()> {
+    /// Refuses a GGUF file that has any other unused tensor, or an unread key that affects the arithmetic.
+    ///
+    /// `harmless_keys` adds to the keys that may go unread, and `foreign_prefixes` are the prefixes of tensors that
+    /// belong to something else than this model.
+    pub fn check_rest(&self, harmless_keys: &[&str], foreign_prefixes: &[&str]) -> Result<()> {
         if !self.source.is_gguf() {
             return Ok(());
         }
-        self.check_keys(harmless)?;
-        let has_draft_block = self.source.has_tensor(self.layers, "nextn.");
+        self.check_keys(harmless_keys)?;
+        let has_mtp_head = self.source.gguf_layer_has(self.layers, "nextn.");
         self.check_tensors(|name| match self.layer_of(name) {
-            Some(_) => !has_draft_block,
-            None => !foreign.iter().any(|start| name.starts_with(start)),
+            Some(_) => !has_mtp_head,
+            None => !foreign_prefixes.iter().any(|prefix| name.starts_with(prefix)),
         })
     }
 
-    /// The same for a language model, whose folder must also agree with its settings about biases.
-    pub fn check_rest_of_decoder(&self, harmless: &[&str]) -> Result<()> {
-        self.check_rest(&[harmless, &FOREIGN_KEYS].concat(), &FOREIGN_TENSORS)?;
+    /// [`check_rest`](Self::check_rest) for a language model. It also refuses a folder that has a bias which its
+    /// `config.json` does not turn on.
+    pub fn check_rest_of_decoder(&self, harmless_keys: &[&str]) -> Result<()> {
+        self.check_rest(&[harmless_keys, &FOREIGN_KEYS].concat(), &FOREIGN_TENSORS)?;
         let tensors = self.source.checkpoint.tensors().map(|tensor| tensor.name.as_str());
         for name in tensors.filter(|name| self.used.contains(name) && name.ends_with(".bias")) {
             let switch = BIAS_SWITCHES.iter().find(|(part, _)| name.contains(part) && !name.ends_with("norm.bias"));
-            if let Some(&(_, spellings)) = switch {
-                let field = self.source.spelling(("", spellings));
-                let is_on = self.source.get(("", spellings))?.unwrap_or(false);
+            if let Some(&(_, fields)) = switch {
+                let field = self.source.spelling(("", fields));
+                let is_on = self.source.get(("", fields))?.unwrap_or(false);
                 ensure!(is_on, "the folder has the tensor {name}, but config.json does not set {field}");
             }
         }
         Ok(())
     }
 
-    fn check_keys(&self, harmless: &[&str]) -> Result<()> {
+    /// Refuses a GGUF key that affects the arithmetic and was never read, unless it is zero or harmless.
+    fn check_keys(&self, harmless_keys: &[&str]) -> Result<()> {
         let source = self.source;
         let metadata = self.source.checkpoint.metadata();
         let prefix = format!("{}.", source.checkpoint.architecture());
@@ -108,9 +116,9 @@ impl<'a> Usage<'a> {
             // Converters write a zero for a feature that a model lacks.
             let is_off = metadata.get::<f64>(key).is_ok_and(|number| number == Some(0.0));
             let is_among = |patterns: &[&str]| patterns.iter().any(|pattern| matches(name, pattern));
-            let is_harmless = !is_among(ARITHMETIC_KEYS) || is_among(HARMLESS_KEYS) || is_among(harmless);
+            let is_harmless = !is_among(ARITHMETIC_KEYS) || is_among(HARMLESS_KEYS) || is_among(harmless_keys);
             ensure!(
-                is_off || is_harmless || source.asked.borrow().contains(name),
+                is_off || is_harmless || source.keys_read.borrow().contains(name),
                 "{} is {value}; a {} model with this key is not supported",
                 key.escape_debug(),
                 source.kind
@@ -119,13 +127,15 @@ impl<'a> Usage<'a> {
         Ok(())
     }
 
-    fn check_tensors(&self, matters: impl Fn(&str) -> bool) -> Result<()> {
-        let ignored = self.source.ignored.borrow();
+    /// Refuses a tensor that must be used and is not, unless the family has [ignored](Source::ignore) it.
+    fn check_tensors(&self, must_be_used: impl Fn(&str) -> bool) -> Result<()> {
+        let ignored_prefixes = self.source.ignored_prefixes.borrow();
         for name in self.source.checkpoint.tensors().map(|tensor| tensor.name.as_str()) {
-            // The scale of a layer's input says how the publisher rounds activations, which leaves the weights alone.
-            let is_ignored = || name.ends_with(".input_scale") || ignored.iter().any(|start| name.starts_with(start));
+            // An `input_scale` says how the publisher quantises activations, which does not affect the weights.
+            let is_ignored =
+                || name.ends_with(".input_scale") || ignored_prefixes.iter().any(|prefix| name.starts_with(prefix));
             ensure!(
-                self.used.contains(name) || !matters(name) || is_ignored(),
+                self.used.contains(name) || !must_be_used(name) || is_ignored(),
                 "tensor {} is not part of a {} model",
                 name.escape_debug(),
                 self.source.kind
@@ -134,17 +144,21 @@ impl<'a> Usage<'a> {
         Ok(())
     }
 
+    /// The number of the layer that a tensor belongs to, from its name in the file.
     fn layer_of(&self, name: &str) -> Option<usize> {
-        let Names { prefix, layers: [gguf, own], .. } = self.source.names;
-        let rest =
-            if self.source.is_gguf() { name.strip_prefix(gguf) } else { name.strip_prefix(prefix)?.strip_prefix(own) };
-        rest?.split('.').next()?.parse().ok()
+        let Names { prefix, gguf_layer_prefix, folder_layer_prefix, .. } = self.source.names;
+        let from_number = if self.source.is_gguf() {
+            name.strip_prefix(gguf_layer_prefix)?
+        } else {
+            name.strip_prefix(prefix)?.strip_prefix(folder_layer_prefix)?
+        };
+        from_number.split('.').next()?.parse().ok()
     }
 }
 
-/// Whether a name is a pattern's parts in order, with any text for each `*`.
+/// Whether a name matches a pattern in which each `*` stands for any text.
 fn matches(name: &str, pattern: &str) -> bool {
-    let Some((start, rest)) = pattern.split_once('*') else { return name == pattern };
-    let Some(name) = name.strip_prefix(start) else { return false };
-    (0..=name.len()).any(|at| name.get(at..).is_some_and(|end| matches(end, rest)))
+    let Some((literal, rest_of_pattern)) = pattern.split_once('*') else { return name == pattern };
+    let Some(name) = name.strip_prefix(literal) else { return false };
+    (0..=name.len()).any(|skipped| name.get(skipped..).is_some_and(|suffix| matches(suffix, rest_of_pattern)))
 }

@@ -1,27 +1,27 @@
 //! Adding ops and model families. The manual has a page on each.
 //!
-//! A model is a function from a [`Scope`] to its logits. [`Value`]s stand for one row per token, and their operators add
-//! nodes to a graph, so most ops are plain functions. One with its own access pattern or state is an [`Anchor`].
+//! A model is a function from a [`Scope`] to its logits. A [`Value`] stands for one row of each token, and its
+//! operators add nodes to a graph, so most ops are plain functions. An op with its own access pattern or state is an
+//! [`Anchor`]. The built-in families are written with this module and nothing else.
 //!
-//! The public API is what can be named through this crate. Some methods mention other types; those may change.
+//! | For | See |
+//! |---|---|
+//! | A family and its file | [`Family`], [`Source`], [`Transform`], [`Decoder`] |
+//! | Attention | [`SelfAttention`], [`Mla`], [`Attention`], [`append`], [`choose_keys`], [`pool`] |
+//! | RoPE | [`read_rope`], [`RopeSettings`], [`Rope`] |
+//! | MLPs and mixtures of experts | [`mlp`], [`Activation`], [`Routing`], [`routed_experts`], [`Moe`] |
+//! | Linear attention and Mamba | [`scan`], [`causal_conv`] |
+//! | Speculative decoding | [`mtp_head`], [`Scope::tap`] |
+//! | A new op | [`Anchor`], [`CpuKernel`], [`GpuKernel`] |
+//!
+//! The public API is what can be named through this crate. Some methods mention other types, and those may change.
 
 use serde::de::DeserializeOwned;
-pub use serde_json::{Value as Json, json};
+pub use tensorweld_extend::*;
 use tensorweld_graph::AnchorDecoders;
-pub use tensorweld_graph::{
-    Anchor, Call, Cost, CpuKernel, Error as GraphError, GpuKernel, Node, Result as GraphResult, Scope, Shape, Threads,
-    Type, Value, Workload, arity, ensure,
-};
 use tensorweld_models::Families;
-pub use tensorweld_models::{
-    Decoder, Error as BuildError, Family, Heads, Key, LAYER_NAMES, Result as BuildResult, Source, read_rope,
-};
-pub use tensorweld_ops::{
-    Layers, Pairing, Rope, append, attend, causal_conv, gated_mlp, l2_norm, layer_norm, linear, rms_norm, select_rows,
-    silu, softmax, top_k,
-};
 
-/// The model families and ops that a program knows. The default has the built-in ones; there is no global table.
+/// The model families and ops that a program knows. The default has the built-in ones. There is no global table.
 #[derive(Debug, Clone)]
 pub struct Registry {
     pub(crate) families: Families,
@@ -30,7 +30,7 @@ pub struct Registry {
 
 impl Default for Registry {
     fn default() -> Self {
-        Self { families: Families::default(), anchors: tensorweld_ops::anchor_decoders() }
+        Self { families: Families::new(tensorweld_families::BUILT_IN), anchors: tensorweld_ops::anchor_decoders() }
     }
 }
 
@@ -41,13 +41,14 @@ impl Registry {
         self
     }
 
-    /// Lets stored graphs that have this op [load back](crate::Dump::from_json). Running it needs no entry.
+    /// Allows stored graphs that contain this op to be [loaded](crate::Dump::from_json). An op needs no registration in
+    /// order to run.
     pub fn with_op<A: Anchor + DeserializeOwned>(mut self, name: &'static str) -> Self {
         self.anchors.register::<A>(name);
         self
     }
 
-    /// The families, newest first.
+    /// The families, with the most recently added first.
     pub fn families(&self) -> impl Iterator<Item = &Family> {
         self.families.iter()
     }

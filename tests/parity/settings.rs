@@ -152,8 +152,8 @@ fn check(name: &str, tolerance: f32) {
     let lines = Vec::from_iter(text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()));
     let head = &lines[0];
     let copy = Copy::of(folder(head.get("projector").unwrap_or(&head["model"]).as_str().unwrap()));
-    let graph =
-        |path: &Path| Families::default().build(&Checkpoint::open(path).ok()?).ok().map(|model| json!(model.graph));
+    let families = Families::new(tensorweld_families::BUILT_IN);
+    let graph = |path: &Path| families.build(&Checkpoint::open(path).ok()?).ok().map(|model| json!(model.graph));
     let unedited = graph(&copy.original).filter(|_| head.get("reply").is_none());
 
     let mut faults = Vec::new();

@@ -1,51 +1,61 @@
-//! Adds each token's row to a paged cache. Attention then reads every key from there, the token's own too.
+//! Writes each token's keys and values to a paged KV cache. Attention then reads every key from the cache, including
+//! those of the current batch.
 
 use serde::Deserialize;
 use tensorweld_graph::{
     Anchor, Call, Cost, Extent, Node, Op, Result, Rows, Scope, StateKind, Type, Value, Workload, ensure,
 };
 
-use super::{expect_state, token_axes};
+use super::operands::{expect_state, token_axes};
 
-/// Declares a cache, adds each token's `[heads, width]` keys and values to it, and returns the history so far.
+/// Declares a KV cache in `s`, appends each token's `[kv_heads, head_dim]` keys and values to it, and returns the
+/// cache.
 pub fn append<'g>(s: Scope<'g>, keys: Value<'g>, values: Value<'g>) -> Value<'g> {
     append_within(s, Extent::Whole, keys, values)
 }
 
-/// The same for a cache of any extent. One of blocks takes the row of each block's last token, here and below.
+/// Like [`append`], for a KV cache of any [`Extent`], such as a sliding window.
+///
+/// A cache of blocks keeps only the row of each block's last token.
 pub fn append_within<'g>(s: Scope<'g>, extent: Extent, keys: Value<'g>, values: Value<'g>) -> Value<'g> {
     declare(s.child("kv"), StateKind::Paged { key_width: keys.shape().last(), extent }, &[keys, values])
 }
 
-/// Writes over what the step has added to a history, once that has been attended to. So the layers of a graph that reads a
-/// whole sequence in one step can share one cache.
-pub fn append_over<'g>(s: Scope<'g>, history: Value<'g>, keys: Value<'g>, values: Value<'g>) -> Value<'g> {
-    s.child("kv").anchor(Append, &[history, keys, values])
+/// Overwrites what this forward pass has appended to a KV cache, after that has been attended to. This lets the layers
+/// of a graph that takes a whole sequence in one batch, such as a vision tower, share one cache.
+pub fn append_over<'g>(s: Scope<'g>, kv_cache: Value<'g>, keys: Value<'g>, values: Value<'g>) -> Value<'g> {
+    s.child("kv").anchor(Append, &[kv_cache, keys, values])
 }
 
-/// As [`append_within`], for one key per token, with no value. Such a cache is laid out to be scored from end to end.
+/// Declares a cache with one key for each token or block and no value, appends to it, and returns it. It is laid out
+/// for [`choose_keys`](crate::choose_keys) to score from end to end.
 pub fn append_keys<'g>(s: Scope<'g>, extent: Extent, keys: Value<'g>) -> Value<'g> {
     let key_width = keys.shape().width();
     declare(s.child("keys"), StateKind::Paged { key_width, extent }, &[keys.reshape(&[1, key_width])])
 }
 
-/// The same for a latent per token, or one for each head. Such a cache is laid out to be read row by row.
+/// Declares a cache of latents, which serve as both keys and values, appends to it, and returns it.
+///
+/// `latents` is `[latent_dim]` or `[kv_heads, latent_dim]`. The cache is laid out so that single rows can be gathered.
 pub fn append_latents<'g>(s: Scope<'g>, extent: Extent, latents: Value<'g>) -> Value<'g> {
     let [_, heads, width] = latents.shape().padded();
     declare(s.child("latents"), StateKind::Paged { key_width: 0, extent }, &[latents.reshape(&[heads, width])])
 }
 
+/// Declares a cache whose heads are the concatenation of those of `parts`, and appends to it.
 fn declare<'g>(s: Scope<'g>, kind: StateKind, parts: &[Value<'g>]) -> Value<'g> {
-    let ([_, heads, _], width) = (parts[0].shape().padded(), parts.iter().map(|part| part.shape().last()).sum());
+    let [_, heads, _] = parts[0].shape().padded();
+    let width = parts.iter().map(|part| part.shape().last()).sum();
     s.anchor(Append, &[&[s.state(kind, &[heads, width])], parts].concat())
 }
 
-/// See [`append`]. After the cache come the keys and the values, or only those that it has.
+/// The anchor of [`append`]. Its operands are the cache and then the keys and the values, or only the one of them that
+/// the cache has.
 #[derive(Debug, Deserialize)]
 pub struct Append;
 
 impl Append {
-    /// The name in dumps and registries.
+    /// The op's name in dumps and registries.
     pub const NAME: &str = "append";
 }
 
@@ -72,9 +82,15 @@ impl Anchor for Append {
     }
 
     fn reference(&self, call: Call<'_, '_>) {
-        let parts = || (1..call.types.len()).map(|part| call.floats(part).chunks(call.types[part].shape.last()));
-        let head = |at: usize| parts().flat_map(move |mut heads| heads.nth(at)).flatten().copied();
-        let rows: Vec<f32> = (0..call.floats(1).len() / call.types[1].shape.last()).flat_map(head).collect();
+        // In the cache, each head's key is followed by its value.
+        let total_heads = call.floats(1).len() / call.types[1].shape.last();
+        let mut rows = Vec::new();
+        for head in 0..total_heads {
+            for operand in 1..call.types.len() {
+                let head_dim = call.types[operand].shape.last();
+                rows.extend_from_slice(&call.floats(operand)[head * head_dim..][..head_dim]);
+            }
+        }
         let cache = call.state.rows();
         for (position, row) in call.segment.positions().zip(rows.chunks(call.types[0].width())) {
             cache.write(position, row);

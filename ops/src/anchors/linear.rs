@@ -1,4 +1,4 @@
-//! The product with a weight matrix, or with matrices of a stack: one for each head, or the experts that a row chose.
+//! The matmul with a weight: one matrix, a matrix for each head, or the matrices of the experts that a token chose.
 
 use serde::Deserialize;
 use tensorweld_graph::{Anchor, Call, Cost, DType, Error, Matrix, Node, Result, Rows, Shape, Type, Value};
@@ -6,30 +6,31 @@ use tensorweld_graph::{Weight, Workload, ensure};
 
 use crate::dense::{store, tensor};
 
-/// `weight · x` for each row `x` of `[inputs]`, with `weight` of `[outputs, inputs]`.
+/// The matmul `weight · x`, where `x` is `[inputs]` and `weight` is `[outputs, inputs]`.
 ///
-/// With `weight` of `[heads, outputs, inputs]`, each head of `x`, which is `[heads, inputs]`, has its own matrix.
+/// If `weight` is `[heads, outputs, inputs]` and `x` is `[heads, inputs]`, each head has its own matrix.
 pub fn linear<'g>(x: Value<'g>, weight: Value<'g>) -> Value<'g> {
     weight.scope().anchor(Linear, &[x, weight])
 }
 
-/// `[slots, outputs]`: the products with those `experts`, of `[experts, outputs, inputs]`, that `chosen` names.
+/// `[k, outputs]`: the matmuls of `x` with the `k` matrices of `experts` whose indices are `chosen`.
 ///
-/// `x` is `[inputs]` for all slots, or `[slots, inputs]`. An index past the last expert means the last.
+/// `experts` is `[num_experts, outputs, inputs]`. `x` is `[inputs]` for all chosen experts, or `[k, inputs]`. An index
+/// past the last expert means the last.
 pub fn expert_linear<'g>(x: Value<'g>, experts: Value<'g>, chosen: Value<'g>) -> Value<'g> {
     experts.scope().anchor(Linear, &[x, experts, chosen])
 }
 
-/// See [`linear`] and [`expert_linear`]. Lowering moves a weight's rotation onto the input, so kernels see the stored
-/// matrix alone.
+/// The anchor of [`linear`] and [`expert_linear`]. A compiler pass moves a weight's rotation onto the input, so kernels
+/// see only the stored matrix.
 #[derive(Debug, Deserialize)]
 pub struct Linear;
 
 impl Linear {
-    /// The name in dumps and registries.
+    /// The op's name in dumps and registries.
     pub const NAME: &str = "linear";
-    /// Rows that the reference decodes at once, so that a large matrix is never held as floats.
-    const BAND: usize = 256;
+    /// The number of rows that the reference decodes at once, so that it never holds a large matrix as floats.
+    const ROWS_PER_DECODE: usize = 256;
 }
 
 impl Anchor for Linear {
@@ -43,19 +44,19 @@ impl Anchor for Linear {
             [x, weight, chosen] => (x, weight, Some(chosen)),
             _ => return Err(Error(format!("expected 2 or 3 operands, found {}", inputs.len()))),
         };
-        let numbers = matches!(x.dtype, DType::F32 | DType::Int8 { .. }) && x.rows != Rows::Shared;
+        let is_activation = matches!(x.dtype, DType::F32 | DType::Int8 { .. }) && x.rows != Rows::Shared;
         if weight.shape.rank() < 3 && chosen.is_none() {
             let [outputs, width] = weight.float_axes("the weight")?;
-            ensure!(numbers && x.shape.axes() == [width], "the weight takes rows of {width} inputs, not {x}");
+            ensure!(is_activation && x.shape.axes() == [width], "the weight takes rows of {width} inputs, not {x}");
             return Ok(Type::f32(x.rows, Shape::new(&[outputs])?));
         }
         let [matrices, outputs, width] = weight.float_axes("a stack of matrices")?;
-        let slots = chosen.map_or(matrices, |chosen| chosen.width());
-        let fits = x.shape.axes() == [slots, width] || (chosen.is_some() && x.shape.axes() == [width]);
-        ensure!(numbers && fits, "the weight takes rows of {slots} by {width} inputs, not {x}");
-        let lists = |chosen: Type| chosen.dtype == DType::U32 && chosen.rows == x.rows;
-        ensure!(chosen.is_none_or(lists), "the experts must be chosen by indices with the rows of {x}");
-        Ok(Type::f32(x.rows, Shape::new(&[slots, outputs])?))
+        let matmuls = chosen.map_or(matrices, |chosen| chosen.width());
+        let fits = x.shape.axes() == [matmuls, width] || (chosen.is_some() && x.shape.axes() == [width]);
+        ensure!(is_activation && fits, "the weight takes rows of {matmuls} by {width} inputs, not {x}");
+        let is_choice = |chosen: Type| chosen.dtype == DType::U32 && chosen.rows == x.rows;
+        ensure!(chosen.is_none_or(is_choice), "the experts must be chosen by indices with the rows of {x}");
+        Ok(Type::f32(x.rows, Shape::new(&[matmuls, outputs])?))
     }
 
     fn reads_packed(&self, operand: usize) -> bool {
@@ -63,42 +64,53 @@ impl Anchor for Linear {
     }
 
     fn cost(&self, inputs: &[&Node], work: Workload) -> Cost {
-        let (bytes, [matrices, outputs, width]) =
-            (inputs[1].op.weight().map_or(0, Weight::byte_len), inputs[1].ty.shape.padded());
-        let slots = inputs.get(2).map_or(matrices, |chosen| chosen.ty.width());
-        // The share of the matrices that some row chooses, if all are equally likely.
-        let read = 1.0 - (1.0 - (slots as f64 / matrices as f64).min(1.0)).powf(work.rows as f64);
-        Cost { macs: work.rows * (slots * outputs * width) as u64, bytes: (bytes as f64 * read).round() as u64 }
+        let weight_bytes = inputs[1].op.weight().map_or(0, Weight::byte_len);
+        let [matrices, outputs, input_len] = inputs[1].ty.shape.padded();
+        let matmuls_per_row = inputs.get(2).map_or(matrices, |chosen| chosen.ty.width());
+        // The expected fraction of the matrices that some row chooses, if all are equally likely.
+        let fraction_read = 1.0 - (1.0 - (matmuls_per_row as f64 / matrices as f64).min(1.0)).powf(work.rows as f64);
+        Cost {
+            macs: work.rows * (matmuls_per_row * outputs * input_len) as u64,
+            bytes: (weight_bytes as f64 * fraction_read).round() as u64,
+        }
     }
 
     fn reference(&self, call: Call<'_, '_>) {
-        let (xs, stack) = (call.floats(0), call.matrix(1));
+        let xs = call.floats(0);
+        let stack = call.matrix(1);
         let [matrices, outputs, inputs] = stack.weight.shape.padded();
         let chosen = (call.types.len() > 2).then(|| call.indices(2));
-        let slots_per_input = call.output.len() / outputs / (xs.len() / inputs).max(1);
+        let gemvs_per_input = call.output.len() / outputs / (xs.len() / inputs).max(1);
 
-        let mut pairs: Vec<_> = (0..matrices).map(|_| Vec::new()).collect();
-        for (at, y) in call.output.chunks_mut(outputs).enumerate() {
-            let matrix = chosen.map_or(at % matrices, |chosen| (chosen[at] as usize).min(matrices - 1));
-            pairs[matrix].push((&xs[at / slots_per_input * inputs..][..inputs], y));
+        // Group the work by matrix, so that each is decoded once.
+        let mut gemvs_by_matrix: Vec<Vec<Gemv<'_>>> = (0..matrices).map(|_| Vec::new()).collect();
+        for (index, y) in call.output.chunks_mut(outputs).enumerate() {
+            let matrix = chosen.map_or(index % matrices, |chosen| (chosen[index] as usize).min(matrices - 1));
+            gemvs_by_matrix[matrix].push(Gemv { x: &xs[index / gemvs_per_input * inputs..][..inputs], y });
         }
-        for (matrix, pairs) in pairs.iter_mut().enumerate().filter(|(_, pairs)| !pairs.is_empty()) {
-            multiply(stack, matrix, pairs);
+        for (matrix, gemvs) in gemvs_by_matrix.iter_mut().enumerate().filter(|(_, gemvs)| !gemvs.is_empty()) {
+            multiply(stack, matrix, gemvs);
         }
     }
 }
 
-/// Sets the second of each pair to one matrix of the stack times the first.
-fn multiply(stack: Matrix<'_>, matrix: usize, pairs: &mut [(&[f32], &mut [f32])]) {
+/// The input and the output of one matrix-vector multiplication.
+struct Gemv<'a> {
+    x: &'a [f32],
+    y: &'a mut [f32],
+}
+
+/// Computes each GEMV with the matrix at index `matrix` of the stack.
+fn multiply(stack: Matrix<'_>, matrix: usize, gemvs: &mut [Gemv<'_>]) {
     let [_, outputs, inputs] = stack.weight.shape.padded();
-    for first in (0..outputs).step_by(Linear::BAND) {
-        let count = Linear::BAND.min(outputs - first);
-        let mut band = vec![0.0; count * inputs];
-        stack.decode_rows(matrix * outputs + first, &mut band);
-        let band = tensor(&band, [count, inputs]);
-        // One token at a time: a batched product might sum in an order that depends on the batch.
-        for (x, y) in &mut *pairs {
-            store(band.clone().matmul(tensor(x, [inputs, 1])), &mut y[first..first + count]);
+    for first in (0..outputs).step_by(Linear::ROWS_PER_DECODE) {
+        let count = Linear::ROWS_PER_DECODE.min(outputs - first);
+        let mut rows = vec![0.0; count * inputs];
+        stack.decode_rows(matrix * outputs + first, &mut rows);
+        let rows = tensor(&rows, [count, inputs]);
+        // One token at a time, because a GEMM might sum in an order that depends on the batch.
+        for Gemv { x, y } in &mut *gemvs {
+            store(rows.clone().matmul(tensor(x, [inputs, 1])), &mut y[first..first + count]);
         }
     }
 }

@@ -1,18 +1,19 @@
-//! The built-in anchors. Each file holds one's builder function, type rule, cost and reference.
+//! The built-in anchors. Each file has an anchor's builder function, type rule, cost and reference implementation.
 
 mod append;
-mod attention;
+mod attend;
 mod choose_keys;
 mod conv;
 mod linear;
 mod ngrams;
+mod operands;
 mod pool;
 mod rows;
 mod scan;
 mod top_k;
 
 pub use append::{Append, append, append_keys, append_latents, append_over, append_within};
-pub use attention::{Attend, AttendedRows, attend};
+pub use attend::{Attend, AttendedRows};
 pub use choose_keys::{ChooseKeys, choose_keys};
 pub use conv::{CausalConv, causal_conv, delayed, previous, spaced_conv};
 pub use linear::{Linear, expert_linear, linear};
@@ -20,7 +21,7 @@ pub use ngrams::NGrams;
 pub use pool::{Pool, mean_pool, pool};
 pub use rows::{Earlier, Embed, JoinRows, LookUp, SelectRows, earlier_in_step, embed, join_rows, look_up, select_rows};
 pub use scan::{HeadOrder, Scan, ScanShape, scan};
-use tensorweld_graph::{AnchorDecoders, DType, Op, Result, Rows, Type, ensure};
+use tensorweld_graph::{AnchorDecoders, Op};
 pub use top_k::{TopK, score_order, top_k};
 
 /// Declares [`BuiltinAnchor`] and [`anchor_decoders`] from one list.
@@ -34,7 +35,7 @@ macro_rules! builtin_anchors {
         }
 
         impl<'a> BuiltinAnchor<'a> {
-            /// `None` for an anchor from outside, and for any op that is not an anchor.
+            /// The built-in anchor that `op` is. It is `None` for an anchor from another crate, and for any other op.
             pub fn of(op: &'a Op) -> Option<Self> {
                 None$(.or_else(|| op.anchor().map(Self::$anchor)))*
             }
@@ -53,18 +54,3 @@ builtin_anchors![
     Append, Attend, CausalConv, ChooseKeys, Earlier, Embed, JoinRows, Linear, LookUp, NGrams, Pool, Scan, SelectRows,
     TopK
 ];
-
-/// The axes of an operand that must have a row of floats for every token.
-fn token_axes<const N: usize>(ty: Type, what: &str) -> Result<[usize; N]> {
-    ensure!(ty.rows == Rows::Tokens, "{what} must have a row per token, not {ty}");
-    ty.float_axes(what)
-}
-
-fn is_default<T: Default + PartialEq>(setting: &T) -> bool {
-    *setting == T::default()
-}
-
-fn expect_state(ty: Type, axes: &[usize]) -> Result<()> {
-    ensure!(ty.dtype == DType::State && ty.shape.axes() == axes, "expected state of shape {axes:?}, found {ty}");
-    Ok(())
-}

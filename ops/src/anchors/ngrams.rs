@@ -1,54 +1,62 @@
-//! Embeds the last few tokens by their hashes, in a table that may be far larger than memory.
+//! Hashed n-gram embeddings, from a table that may be far larger than memory.
 
 use serde::{Deserialize, Serialize};
 use tensorweld_graph::{Anchor, Call, Cost, CpuKernel, DType, Node, Result, Rows, Shape, Threads, Type, Value};
 use tensorweld_graph::{Workload, arity, ensure};
 
-use super::expect_state;
+use super::operands::expect_state;
 
-/// A row of a table for each head, side by side. The heads are dealt evenly to the n-grams of 2, 3 and more tokens.
+/// An embedding of the n-grams that end at each token. Each head hashes one n-gram to a row of its own part of a table,
+/// and the heads' rows are concatenated. The heads are divided evenly among the n-grams of 2, 3 and more tokens.
 ///
 /// It runs on the CPU whatever the device, since the table stays in its file and a GPU may lack 64-bit integers.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct NGrams {
-    /// A hash is the XOR of each token's id times its multiplier. The first is for the newest token.
+    /// One multiplier for each token of the longest n-gram, newest first. A hash is the XOR of each token's id times
+    /// its multiplier.
     pub multipliers: Vec<i64>,
-    /// Each head's first row, and its number of rows.
+    /// Each head's part of the table, as `[first row, number of rows]`.
     pub heads: Vec<[usize; 2]>,
-    /// The id that ends a document. It stands in for the tokens before it, and for those before the first.
+    /// The id of the token that ends a document. It replaces the tokens before it, and those before a sequence's first.
     pub boundary: u32,
 }
 
 impl NGrams {
-    /// The name in dumps and registries.
+    /// The op's name in dumps and registries.
     pub const NAME: &str = "ngrams";
 
-    /// `[heads · width]`, from a `table` of `[rows, width]`.
+    /// Embeds token ids as `[heads · embedding_dim]`, from a `table` of `[rows, embedding_dim]`.
     pub fn embed<'g>(self, tokens: Value<'g>, table: Value<'g>) -> Value<'g> {
-        let (s, earlier) = (table.scope(), self.multipliers.len().max(2) - 1);
-        s.anchor(self, &[tokens, table, s.recent(earlier, &[1])])
+        let s = table.scope();
+        let earlier_tokens = s.recent(self.multipliers.len().max(2) - 1, &[1]);
+        s.anchor(self, &[tokens, table, earlier_tokens])
     }
 
-    /// Notes a segment's tokens in its state, and writes each head's row number over the first two words of its result.
+    /// Stores a segment's tokens in the state, and writes each head's row number, as a `u64`, over the first two words of
+    /// that head's result.
     fn hash(&self, call: Call<'_, '_>) {
-        let (ids, width) = (call.indices(0), call.types[1].shape.last());
-        let (recent, each) = (call.state.rows(), self.heads.len() / (self.multipliers.len() - 1));
-        let mut results = call.output.chunks_mut(width);
+        let ids = call.indices(0);
+        let embedding_dim = call.types[1].shape.last();
+        let heads_per_ngram = self.heads.len() / (self.multipliers.len() - 1);
+        let earlier_tokens = call.state.rows();
+        let mut results = call.output.chunks_mut(embedding_dim);
         for (position, &id) in call.segment.positions().zip(ids) {
-            let (mut hash, mut has_ended) = (self.multipliers[0].wrapping_mul(id.into()), false);
-            for (age, (multiplier, heads)) in (1..).zip(self.multipliers[1..].iter().zip(self.heads.chunks(each))) {
-                let mut earlier = [f32::from_bits(self.boundary)];
-                if let Some(position) = position.checked_sub(age).filter(|_| !has_ended) {
-                    recent.read(position, &mut earlier);
+            let mut hash = self.multipliers[0].wrapping_mul(id.into());
+            let mut is_past_boundary = false;
+            for (age, heads) in (1..).zip(self.heads.chunks(heads_per_ngram)) {
+                let mut word = [f32::from_bits(self.boundary)];
+                if age <= position && !is_past_boundary {
+                    earlier_tokens.read(position - age, &mut word);
                 }
-                has_ended = earlier[0].to_bits() == self.boundary;
-                hash ^= multiplier.wrapping_mul(earlier[0].to_bits().into());
-                for (&[first, rows], result) in heads.iter().zip(&mut results) {
-                    let row = first as u64 + hash.rem_euclid(rows as i64) as u64;
+                let earlier_id = word[0].to_bits();
+                is_past_boundary = earlier_id == self.boundary;
+                hash ^= self.multipliers[age].wrapping_mul(earlier_id.into());
+                for (&[first_row, rows], result) in heads.iter().zip(&mut results) {
+                    let row = first_row as u64 + hash.rem_euclid(rows as i64) as u64;
                     result[..2].copy_from_slice(&bytemuck::cast::<u64, [f32; 2]>(row));
                 }
             }
-            recent.write(position, &[f32::from_bits(id)]);
+            earlier_tokens.write(position, &[f32::from_bits(id)]);
         }
     }
 }
@@ -64,7 +72,8 @@ impl Anchor for NGrams {
 
     fn infer(&self, inputs: &[Type]) -> Result<Type> {
         let [ids, table, recent] = arity(inputs)?;
-        let ([rows, width], orders) = (table.float_axes("the table")?, self.multipliers.len().saturating_sub(1));
+        let [rows, width] = table.float_axes("the table")?;
+        let orders = self.multipliers.len().saturating_sub(1);
         ensure!(ids.dtype == DType::U32 && ids.rows == Rows::Tokens && ids.width() == 1, "expected ids, found {ids}");
         ensure!(width >= 2, "the table's rows are too short");
         let heads = self.heads.len();
@@ -95,9 +104,10 @@ impl Anchor for NGrams {
 }
 
 impl CpuKernel for NGrams {
-    /// A row may have to come from the disk, so threads wait for theirs side by side.
+    /// A row may have to be read from the disk, so the threads fetch rows in parallel.
     fn run(&self, call: Call<'_, '_>, threads: &mut dyn Threads) {
-        let (table, Call { segment, types, operands, state, output, .. }) = (call.matrix(1), call);
+        let table = call.matrix(1);
+        let Call { segment, types, operands, state, output, .. } = call;
         self.hash(Call::new(segment, types, operands, state, output));
         threads.for_chunks(output, table.weight.shape.last(), &|_, result| {
             table.decode_rows(bytemuck::cast::<[f32; 2], u64>([result[0], result[1]]) as usize, result);
@@ -105,10 +115,13 @@ impl CpuKernel for NGrams {
     }
 }
 
+/// Runs a CPU kernel on the calling thread.
 struct OneThread;
 
 impl Threads for OneThread {
     fn for_chunks(&mut self, values: &mut [f32], size: usize, work: &(dyn Fn(usize, &mut [f32]) + Sync)) {
-        values.chunks_mut(size).enumerate().for_each(|(index, chunk)| work(index, chunk));
+        for (index, chunk) in values.chunks_mut(size).enumerate() {
+            work(index, chunk);
+        }
     }
 }

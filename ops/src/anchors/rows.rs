@@ -1,21 +1,22 @@
-//! Anchors that only fetch rows: from a table by id, or from elsewhere in the step.
+//! Anchors that only fetch rows: from a table by id, or from other tokens of the batch.
 
 use serde::{Deserialize, Serialize};
 use tensorweld_graph::{Anchor, Call, Cost, DType, Node, Result, Rows, Shape, Type, Value, Workload, arity, ensure};
 
-use super::token_axes;
+use super::operands::token_axes;
 
-/// The row of `table`, which is `[vocabulary, width]`, for each id. Several ids in a row give `[ids, width]`.
+/// The embedding lookup: each id's row of `table`, which is `[vocab_size, width]`. A row of several ids gives `[ids,
+/// width]`.
 pub fn embed<'g>(tokens: Value<'g>, table: Value<'g>) -> Value<'g> {
     table.scope().anchor(Embed, &[tokens, table])
 }
 
-/// See [`embed`]. Ids must lie within the table.
+/// The anchor of [`embed`]. Every id must lie within the table.
 #[derive(Debug, Deserialize)]
 pub struct Embed;
 
 impl Embed {
-    /// The name in dumps and registries.
+    /// The op's name in dumps and registries.
     pub const NAME: &str = "embed";
 }
 
@@ -28,7 +29,8 @@ impl Anchor for Embed {
         let [ids, table] = arity(inputs)?;
         ensure!(ids.dtype == DType::U32, "expected ids, found {ids}");
         let [_, width] = table.float_axes("the table")?;
-        Ok(Type::f32(ids.rows, Shape::new(&[ids.width(), width][usize::from(ids.width() == 1)..])?))
+        let shape = if ids.width() == 1 { Shape::new(&[width]) } else { Shape::new(&[ids.width(), width]) };
+        Ok(Type::f32(ids.rows, shape?))
     }
 
     fn reads_packed(&self, operand: usize) -> bool {
@@ -41,31 +43,36 @@ impl Anchor for Embed {
     }
 
     fn reference(&self, call: Call<'_, '_>) {
-        let (ids, table) = (call.indices(0), call.matrix(1));
+        let ids = call.indices(0);
+        let table = call.matrix(1);
         for (&id, row) in ids.iter().zip(call.output.chunks_mut(table.weight.shape.last())) {
             table.decode_rows(id as usize, row);
         }
     }
 }
 
-/// The same for a small table of whole numbers, which it gives as indices. An id past the table's end means its last row.
+/// Each id's row of a small table of whole numbers, as indices, such as the experts that hash routing gives to a token.
+/// An id past the table's end means its last row.
 pub fn look_up<'g>(tokens: Value<'g>, table: Value<'g>) -> Value<'g> {
     table.scope().anchor(LookUp, &[tokens, table])
 }
 
-/// See [`look_up`].
+/// The anchor of [`look_up`].
 #[derive(Debug, Deserialize)]
 pub struct LookUp;
 
 impl LookUp {
-    /// The name in dumps and registries.
+    /// The op's name in dumps and registries.
     pub const NAME: &str = "look_up";
 
-    /// The rows of `width` indices for these ids.
+    /// Writes each id's row of `table`, which has `width` numbers in a row, to `indices`. An index is held in a float's
+    /// bits.
     pub fn fill(ids: &[u32], table: &[f32], width: usize, indices: &mut [f32]) {
         for (&id, indices) in ids.iter().zip(indices.chunks_mut(width)) {
             let row = &table[(id as usize * width).min(table.len() - width)..];
-            indices.iter_mut().zip(row).for_each(|(word, &index)| *word = f32::from_bits(index as u32));
+            for (word, &index) in indices.iter_mut().zip(row) {
+                *word = f32::from_bits(index as u32);
+            }
         }
     }
 }
@@ -87,17 +94,17 @@ impl Anchor for LookUp {
     }
 }
 
-/// Keeps the rows of the tokens whose outputs were requested, so that only those reach the head.
+/// Keeps the rows of the tokens whose outputs were requested, so that the LM head runs only on those.
 pub fn select_rows(x: Value<'_>) -> Value<'_> {
     x.scope().anchor(SelectRows, &[x])
 }
 
-/// See [`select_rows`].
+/// The anchor of [`select_rows`].
 #[derive(Debug, Deserialize)]
 pub struct SelectRows;
 
 impl SelectRows {
-    /// The name in dumps and registries.
+    /// The op's name in dumps and registries.
     pub const NAME: &str = "select_rows";
 }
 
@@ -118,20 +125,21 @@ impl Anchor for SelectRows {
     }
 }
 
-/// Makes an output's row, `[run, width]`, of each `run` tokens' rows. Every segment requests an output for each run.
+/// Joins the rows of every `run` consecutive tokens into one output row of `[run, width]`, as a vision tower's patch
+/// merger does. Every segment must request one output for each run.
 pub fn join_rows(x: Value<'_>, run: usize) -> Value<'_> {
     x.scope().anchor(JoinRows { run }, &[x])
 }
 
-/// See [`join_rows`].
+/// The anchor of [`join_rows`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct JoinRows {
-    /// The tokens of an output.
+    /// The number of tokens that make one output row.
     pub run: usize,
 }
 
 impl JoinRows {
-    /// The name in dumps and registries.
+    /// The op's name in dumps and registries.
     pub const NAME: &str = "join_rows";
 }
 
@@ -154,23 +162,24 @@ impl Anchor for JoinRows {
     }
 }
 
-/// For each token, the row of the one that is `lag` before it in the same step, or zero if the step has none.
+/// For each token, the row of the token that is `lag` before it in the same segment, or zero if the segment has none.
 pub fn earlier_in_step(x: Value<'_>, lag: usize) -> Value<'_> {
     x.scope().anchor(Earlier { lag }, &[x])
 }
 
-/// See [`earlier_in_step`]. Its result depends on where steps begin, so it is only for blocks that are drafted whole.
+/// The anchor of [`earlier_in_step`]. Its result depends on where segments begin, so it suits only a drafter that runs
+/// a whole block of draft tokens in one forward pass.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Earlier {
-    /// In tokens.
+    /// The distance to the earlier token, in tokens.
     pub lag: usize,
 }
 
 impl Earlier {
-    /// The name in dumps and registries.
+    /// The op's name in dumps and registries.
     pub const NAME: &str = "earlier";
 
-    /// Fills one segment's rows of `width`.
+    /// Computes one segment, whose `rows` have `width` floats each.
     pub fn fill(&self, rows: &[f32], width: usize, result: &mut [f32]) {
         let (zeros, rest) = result.split_at_mut(self.lag.saturating_mul(width).min(rows.len()));
         zeros.fill(0.0);

@@ -1,4 +1,4 @@
-//! The indices of a row's highest scores.
+//! Top-k: the indices of a row's highest scores.
 
 use std::cmp::Reverse;
 
@@ -10,7 +10,7 @@ pub fn top_k(scores: Value<'_>, k: usize) -> Value<'_> {
     scores.scope().anchor(TopK { k }, &[scores])
 }
 
-/// A word that sorts as the score does. Both zeros give the same, and whatever is not a number still has a place.
+/// An integer key that sorts as the score does. Both zeros have the same key, and NaNs have a place in the order too.
 pub fn score_order(score: f32) -> u32 {
     let bits = (score + 0.0).to_bits();
     if bits >> 31 == 0 { bits | 1 << 31 } else { !bits }
@@ -24,15 +24,15 @@ pub(super) fn ranking(scores: &[f32]) -> Vec<u32> {
     order
 }
 
-/// See [`top_k`].
+/// The anchor of [`top_k`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct TopK {
-    /// How many it keeps.
+    /// The number of indices in the result.
     pub k: usize,
 }
 
 impl TopK {
-    /// The name in dumps and registries.
+    /// The op's name in dumps and registries.
     pub const NAME: &str = "top_k";
 }
 
@@ -54,7 +54,9 @@ impl Anchor for TopK {
 
     fn reference(&self, call: Call<'_, '_>) {
         for (scores, best) in call.floats(0).chunks(call.types[0].width()).zip(call.output.chunks_mut(self.k)) {
-            best.iter_mut().zip(ranking(scores)).for_each(|(word, index)| *word = f32::from_bits(index));
+            for (word, index) in best.iter_mut().zip(ranking(scores)) {
+                *word = f32::from_bits(index);
+            }
         }
     }
 }

@@ -1,0 +1,7 @@
+//! Layers that only a few families share. They are written with `tensorweld::extend`, and are not part of it.
+
+pub(crate) mod gated_delta_net;
+pub(crate) mod hyper_connections;
+pub(crate) mod indexer;
+pub(crate) mod projections;
+pub(crate) mod state_space;

@@ -1,0 +1,65 @@
+//! Gated DeltaNet, the linear attention of Qwen3.5 and its successors.
+
+use tensorweld_extend::{BuildResult, HeadOrder, Layers, Scope, Source, Value};
+use tensorweld_extend::{causal_conv, l2_norm, rms_norm, scan, silu};
+
+use super::projections::project_all;
+
+/// The epsilon of the L2 norms of queries and keys, which transformers fixes.
+pub(crate) const L2_NORM_EPS: f32 = 1e-6;
+
+/// A Gated DeltaNet layer. Its fields are transformers' `linear_*` settings.
+pub(crate) struct GatedDeltaNet {
+    num_key_heads: usize,
+    num_value_heads: usize,
+    key_head_dim: usize,
+    value_head_dim: usize,
+    conv_kernel_dim: usize,
+    /// The order in which the weights have their value heads.
+    head_order: HeadOrder,
+    /// The epsilon of the output's norm.
+    eps: f32,
+}
+
+impl GatedDeltaNet {
+    /// The layer's output for the normalised hidden states `x`. `gate_activation` is applied to the output gate.
+    pub fn apply<'g>(&self, s: Scope<'g>, x: Value<'g>, gate_activation: fn(Value<'g>) -> Value<'g>) -> Value<'g> {
+        let heads = self.num_value_heads;
+        let key_dim = self.num_key_heads * self.key_head_dim;
+        let value_dim = heads * self.value_head_dim;
+        let conv_dim = 2 * key_dim + value_dim;
+        let [qkv, gate] = project_all(s, "attn_qkv_gate", [("attn_qkv", conv_dim), ("attn_gate", value_dim)], x);
+        let [beta, alpha] = project_all(s, "ssm_beta_alpha", [("ssm_beta", heads), ("ssm_alpha", heads)], x);
+
+        let taps = s.weight("ssm_conv1d").expect_shape(&[conv_dim, self.conv_kernel_dim]);
+        let [q, k, v] = silu(causal_conv(qkv, taps)).split([key_dim, key_dim, value_dim]);
+        let [q, k] = [q, k].map(|x| l2_norm(x.reshape(&[self.num_key_heads, self.key_head_dim]), L2_NORM_EPS));
+        let q = q * (self.key_head_dim as f32).sqrt().recip();
+
+        let a = s.tensor("ssm_a").expect_shape(&[heads]);
+        let dt_bias = s.tensor("ssm_dt.bias").expect_shape(&[heads]);
+        let decay = (a * (alpha + dt_bias).softplus()).exp();
+
+        let value_shape = [heads, self.value_head_dim];
+        let y = scan(s, [q, k, v.reshape(&value_shape)], decay, Some(beta.sigmoid()), self.head_order);
+        let y = rms_norm(y, s.weight("ssm_norm"), self.eps) * gate_activation(gate.reshape(&value_shape));
+        s.linear("ssm_out", y.flatten(), x.shape().last())
+    }
+
+    pub fn read(source: &Source<'_>, eps: f32) -> BuildResult<Self> {
+        let key_head_dim = source.size(("ssm.state_size", &["linear_key_head_dim"]))?;
+        let num_value_heads = source.size(("ssm.time_step_rank", &["linear_num_value_heads"]))?;
+        let value_head_dim = source.size_or(("", &["linear_value_head_dim"]), key_head_dim)?;
+        source.require_if_present(("ssm.inner_size", &[]), num_value_heads * value_head_dim)?;
+        Ok(Self {
+            num_key_heads: source.size(("ssm.group_count", &["linear_num_key_heads"]))?,
+            num_value_heads,
+            key_head_dim,
+            value_head_dim,
+            conv_kernel_dim: source.size(("ssm.conv_kernel", &["linear_conv_kernel_dim"]))?,
+            // llama.cpp's converter permutes the value heads. The scan takes them in that order, so no weight is moved.
+            head_order: if source.is_gguf() { HeadOrder::Tiled } else { HeadOrder::Grouped },
+            eps,
+        })
+    }
+}

@@ -1,0 +1,106 @@
+//! The table of known families, and building a model with the one that claims its file.
+
+use tensorweld_formats::Checkpoint;
+use tensorweld_graph::{Builder, Rows, bail, ensure};
+
+use crate::dflash::ModelAndDrafter;
+use crate::names::Names;
+use crate::source::with_defaults;
+use crate::unused::Usage;
+use crate::{DFlash, Extras, Family, LOGITS, Model, Result, Source, VisionTower};
+
+/// The families whose models can be built.
+#[derive(Debug, Clone)]
+pub struct Families(Vec<Family>);
+
+impl Families {
+    /// A table of these families. Where two claim the same file, the earlier is used.
+    pub fn new(families: &[Family]) -> Self {
+        Self(families.to_vec())
+    }
+
+    /// Adds a family, ahead of any other that claims the same files.
+    pub fn register(&mut self, family: Family) {
+        self.0.insert(0, family);
+    }
+
+    /// The families, with the most recently registered first.
+    pub fn iter(&self) -> impl Iterator<Item = &Family> {
+        self.0.iter()
+    }
+
+    /// Builds the model that a file describes, without reading its weights.
+    pub fn build(&self, checkpoint: &Checkpoint) -> Result<Model> {
+        self.build_with(checkpoint, Extras::default())
+    }
+
+    /// Like [`build`](Self::build), and also builds the parts that `extras` asks for.
+    pub fn build_with(&self, checkpoint: &Checkpoint, extras: Extras<'_>) -> Result<Model> {
+        Self::check_is_model(checkpoint)?;
+        let family = self.find(checkpoint.architecture())?;
+        let names = Names::of_decoder(checkpoint, family.layer_names);
+        let mut source = Source::new(checkpoint, family.name, names, extras);
+        let is_folder = !source.is_gguf();
+        let is_readable = !is_folder || !family.model_types.is_empty();
+        ensure!(is_readable, "{} models are read from GGUF files only, not from safetensors", family.name);
+        source.check_has_layers()?;
+
+        let defaults = family.config_defaults.filter(|_| is_folder);
+        let completed_config = defaults.map(|json| with_defaults(checkpoint.metadata(), json)).transpose()?;
+        if let Some(config) = &completed_config {
+            source.use_decoder_config(config);
+        }
+        let layers = match family.count_layers {
+            Some(count) if is_folder => count(&source)?,
+            _ => source.layers()?,
+        };
+        source.set_layers(layers)?;
+        if let Some(choose) = family.transforms {
+            source.transforms = choose(&source)?;
+        }
+        build_model(family, &source)
+    }
+
+    /// Refuses a file that is only an addition to a model: a DFlash drafter or a vision projector.
+    pub fn check_is_model(checkpoint: &Checkpoint) -> Result<()> {
+        ensure!(!DFlash::is_in(checkpoint), "this is a DFlash drafter; name its model, and pass it as --drafter");
+        ensure!(
+            !VisionTower::is_alone_in(checkpoint),
+            "this is a vision projector; name its model, and pass it as --mmproj"
+        );
+        Ok(())
+    }
+
+    fn find(&self, architecture: &str) -> Result<&Family> {
+        let claims = |family: &&Family| family.name == architecture || family.model_types.contains(&architecture);
+        if let Some(family) = self.0.iter().find(claims) {
+            return Ok(family);
+        }
+        let known: Vec<&str> = self.0.iter().map(|family| family.name).collect();
+        bail!("unknown architecture {architecture:?}; the known ones are {}", known.join(", "))
+    }
+}
+
+/// Builds the graph, with any drafter, and checks that it leaves nothing in the file unused that matters.
+fn build_model(family: &Family, source: &Source<'_>) -> Result<Model> {
+    let weights = ModelAndDrafter::new(source);
+    let builder = Builder::new(&weights);
+    let logits = (family.build)(builder.root(), source)?;
+    let vocabulary = logits.shape().width();
+    let dflash = weights.add_drafter(&builder, vocabulary)?;
+    let graph = builder.finish(&[(LOGITS, logits)])?;
+    let ty = graph[graph.output(LOGITS)?].ty;
+    ensure!(ty.rows == Rows::Outputs, "the logits of {} are {ty}; put select_rows in front of the head", family.name);
+
+    let context_length = source.context_length()?;
+    let layers = source.layers()?;
+    let usage = Usage::new(source, &graph, layers, "");
+    usage.check_layers()?;
+    if let Some(harmless_keys) = family.harmless_keys {
+        usage.check_rest_of_decoder(harmless_keys)?;
+    }
+    weights.check_drafter(&graph)?;
+    // Drop dead nodes. The main entry point needs only a part of the MTP head, and the rest would count in its costs.
+    let graph = graph.rewrite(|live, id, inputs| live.add(&graph[id].name, graph[id].op.clone(), inputs))?;
+    Ok(Model { family: family.name, graph, context_length, vocabulary, layers, dflash })
+}

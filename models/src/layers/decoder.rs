@@ -1,0 +1,109 @@
+//! What decoder-only families have in common: their main sizes, the token embedding and the LM head.
+
+use tensorweld_graph::{Input, Scope, Value};
+use tensorweld_ops::{Layers, embed, linear, rms_norm};
+
+use crate::{Key, NameTable, Result, Source};
+
+/// The safetensors names of the tensors of a Llama-style layer: its norms, its attention and its MLP.
+pub const LAYER_NAMES: NameTable = &[
+    ("attn_norm", "input_layernorm"),
+    ("attn_q", "self_attn.q_proj"),
+    ("attn_k", "self_attn.k_proj"),
+    ("attn_v", "self_attn.v_proj"),
+    ("attn_q_norm", "self_attn.q_norm"),
+    ("attn_k_norm", "self_attn.k_norm"),
+    ("attn_output", "self_attn.o_proj"),
+    ("ffn_norm", "post_attention_layernorm"),
+    ("ffn_gate", "mlp.gate_proj"),
+    ("ffn_up", "mlp.up_proj"),
+    ("ffn_down", "mlp.down_proj"),
+];
+
+/// The usual key of the epsilon of a decoder's norms.
+pub const RMS_NORM_EPS: Key<'static> = ("attention.layer_norm_rms_epsilon", &["rms_norm_eps"]);
+
+/// The key of a decoder's hidden size.
+pub(crate) const HIDDEN_SIZE: Key<'static> = ("embedding_length", &["hidden_size"]);
+
+/// What follows an image's embedding in a row of [`Input::Vectors`]. The one tells it from a text token, whose row is all
+/// zeros, and the zeros keep rows aligned.
+pub(crate) const IMAGE_ROW_TRAILER: [f32; 4] = [1.0, 0.0, 0.0, 0.0];
+
+/// The settings that every decoder has, with the layers that need nothing more: the embedding, RMSNorm and the LM head.
+pub struct Decoder {
+    /// The number of decoder layers, without the MTP head: transformers' `num_hidden_layers`.
+    pub layers: usize,
+    /// The size of the residual stream: transformers' `hidden_size`.
+    pub width: usize,
+    /// The epsilon of the norms: transformers' `rms_norm_eps`.
+    pub eps: f32,
+    /// If the file does not say, the LM head is tied whenever it has no tensor.
+    tie_word_embeddings: Option<bool>,
+    sees_images: bool,
+}
+
+impl Decoder {
+    /// Reads the settings from their usual keys. It refuses a file that has another activation than SiLU, that sets
+    /// `use_sliding_window`, or whose attention is not causal.
+    pub fn read(source: &Source<'_>) -> Result<Self> {
+        source.require_if_present(("", &["use_sliding_window"]), false)?;
+        Self::read_with_windows(source)
+    }
+
+    /// Like [`read`](Self::read), for a family that reads `use_sliding_window` itself.
+    pub fn read_with_windows(source: &Source<'_>) -> Result<Self> {
+        source.require_silu("hidden_act")?;
+        source.require_if_present(("attention.causal", &["is_causal"]), true)?;
+        Self::read_sizes(source, RMS_NORM_EPS)
+    }
+
+    /// Reads the settings and refuses no variant. `eps` is the key of the norms' epsilon, usually [`RMS_NORM_EPS`].
+    pub fn read_sizes(source: &Source<'_>, eps: Key<'_>) -> Result<Self> {
+        Ok(Self {
+            layers: source.layers()?,
+            width: source.size(HIDDEN_SIZE)?,
+            eps: source.positive(eps, source.get(("attention.layer_norm_epsilon", &[]))?)?,
+            tie_word_embeddings: source.get(("", &["tie_word_embeddings"]))?,
+            sees_images: source.sees_images(),
+        })
+    }
+
+    /// `[hidden_size]`: each token's row of `token_embd` or, for the tokens of an image, the vision tower's embedding.
+    pub fn embedding<'g>(&self, s: Scope<'g>) -> Value<'g> {
+        let text_embeddings = self.embed_tokens(s, "token_embd");
+        if !self.sees_images || s.is_drafting() {
+            return text_embeddings;
+        }
+        let trailer = IMAGE_ROW_TRAILER.len();
+        let [image_embeddings, is_image, _padding] =
+            s.input(Input::Vectors(self.width + trailer)).split([self.width, 1, trailer - 1]);
+        text_embeddings * (-is_image + 1.0) + image_embeddings
+    }
+
+    /// Each token's row of the embedding table `name`.
+    pub(crate) fn embed_tokens<'g>(&self, s: Scope<'g>, name: &str) -> Value<'g> {
+        let table = s.weight(name);
+        embed(s.token_ids(), table.operand_of("embed", &[table.shape().axes()[0], self.width]))
+    }
+
+    /// RMSNorm of `x`, with the weight `name` and this decoder's epsilon.
+    pub fn norm<'g>(&self, s: Scope<'g>, name: &str, x: Value<'g>) -> Value<'g> {
+        rms_norm(x, s.weight(name), self.eps)
+    }
+
+    /// The scope of each decoder layer, in order: `blk.0`, `blk.1` and so on.
+    pub fn blocks<'g>(&self, s: Scope<'g>) -> impl Iterator<Item = Scope<'g>> {
+        (0..self.layers).map(move |layer| s.child(&format!("blk.{layer}")))
+    }
+
+    /// The LM head: the logits of the final, normalised hidden states. It uses `output`, or `token_embd` if it is tied.
+    pub fn head<'g>(&self, s: Scope<'g>, x: Value<'g>) -> Value<'g> {
+        let table = s.weight("token_embd");
+        if s.has("output.weight") || self.tie_word_embeddings == Some(false) {
+            s.linear("output", x, table.shape().axes()[0])
+        } else {
+            linear(x, table.within(s.child("output")))
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! A model that has been built from its file.
+
+use tensorweld_graph::Graph;
+
+use crate::{DFlash, DRAFT_LOGITS};
+
+/// The name of the graph output that holds the logits, as `[outputs, vocab_size]`.
+pub const LOGITS: &str = "logits";
+
+/// A model's graph, and what else the runtime must know to run it.
+#[derive(Debug)]
+pub struct Model {
+    /// The name of the model's family.
+    pub family: &'static str,
+    /// The graph, whose main entry point goes from token ids to [`LOGITS`].
+    pub graph: Graph,
+    /// The maximum number of tokens in a sequence, according to the file.
+    pub context_length: usize,
+    /// The number of logits in a row, which is also the number of valid token ids.
+    pub vocabulary: usize,
+    /// The number of decoder layers, without the MTP head.
+    pub layers: usize,
+    /// The settings of the DFlash drafter, if that is what the draft entry point runs.
+    pub dflash: Option<DFlash>,
+}
+
+impl Model {
+    /// Whether the graph has a draft entry point, which runs an MTP head or a DFlash drafter.
+    pub fn has_draft_block(&self) -> bool {
+        self.graph.output(DRAFT_LOGITS).is_ok()
+    }
+}
