@@ -26,7 +26,7 @@ pub struct Model {
 
 impl Model {
     /// Whether the graph has a draft entry point, which runs an MTP head or a DFlash drafter.
-    pub fn has_draft_block(&self) -> bool {
+    pub fn has_built_in_drafter(&self) -> bool {
         self.graph.output(DRAFT_LOGITS).is_ok()
     }
 }

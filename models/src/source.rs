@@ -29,7 +29,7 @@ pub type Key<'k> = (&'k str, &'k [&'k str]);
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Extras<'a> {
     /// Whether to build the file's own MTP head, if it has one.
-    pub draft_block: bool,
+    pub mtp_head: bool,
     /// The file of a DFlash drafter, to build in place of the MTP head.
     pub dflash: Option<&'a Checkpoint>,
     /// Whether the model accepts embeddings from a vision tower in place of token ids.
@@ -104,7 +104,7 @@ impl<'a> Source<'a> {
         let has_mtp_head = || self.checkpoint.tensors().any(|tensor| tensor.name.contains(".nextn."));
         ensure!(
             self.gguf_layer_has(0, "") || !has_mtp_head(),
-            "this file holds only a draft block, which is read only from its model's own file"
+            "this file holds only an MTP head, which is read only from its model's own file"
         );
         Ok(())
     }
@@ -132,7 +132,7 @@ impl Source<'_> {
         } else {
             self.layer_has(mtp_layer, "nextn.enorm.weight")
         };
-        Ok(self.extras.draft_block && has_mtp_head)
+        Ok(self.extras.mtp_head && has_mtp_head)
     }
 
     /// The number of decoder layers. It leaves out the MTP layers that GGUF's `block_count` includes.

@@ -82,7 +82,7 @@ fn a_variant_that_is_not_implemented_is_named() {
         (with("qwen4exp", "hyper_connection.count", 3), "count is 3; only 4 streams"),
         (with("deepseek4", "attention.compress_ratios", 8), "compress_ratios holds 8"),
         (file("deepseek4").set("deepseek4.attention.compress_ratios", vec![0u32]), "covers 1 of the 3 blocks"),
-        (mtp_head_alone, "only a draft block"),
+        (mtp_head_alone, "only an MTP head"),
         (with("glm5next", "rope.dimension_count", 16), "rope.dimension_count is 16"),
         (with("glm5next", "attention.indexer.kpool", 3), "whole blocks of 3"),
         (file("glm5next").set("glm5next.attention.indexer.kpool_select_tail", false), "kpool_select_tail is false"),
@@ -111,9 +111,9 @@ fn a_file_whose_mtp_head_was_dropped_loads_whether_or_not_it_still_counts_it() {
         file.tensors.retain(|tensor| !tensor.name.starts_with("blk.3."));
         file.set("deepseek4.block_count", blocks).write(&path);
         let model = Families::new(BUILT_IN)
-            .build_with(&Checkpoint::open(&path).unwrap(), Extras { draft_block: true, ..Extras::default() })
+            .build_with(&Checkpoint::open(&path).unwrap(), Extras { mtp_head: true, ..Extras::default() })
             .unwrap();
-        assert_eq!((model.layers, model.has_draft_block()), (3, false));
+        assert_eq!((model.layers, model.has_built_in_drafter()), (3, false));
     }
 }
 

@@ -82,7 +82,7 @@ impl Planner<'_> {
         let plain = LoadOptions { no_drafts: true, ..options.clone() };
         let fits =
             |spec: ModelSpec| Planner::new(&spec, self.machine, self.purpose).is_ok_and(|planner| planner.fits(&plain));
-        let has_drafter = self.spec.draft_model.is_some() || self.spec.model.has_draft_block();
+        let has_drafter = self.spec.draft_model.is_some() || self.spec.model.has_built_in_drafter();
         has_drafter && ModelSpec::new(&self.spec.checkpoint, &plain).is_ok_and(fits)
     }
 

@@ -38,11 +38,10 @@ impl ModelSpec {
         let projector = Projector::find(checkpoint, options, passes)?;
         let drafter = options.drafter.as_deref().filter(|_| !options.no_drafts).map(Checkpoint::open).transpose()?;
         let dflash = drafter.as_ref().filter(|drafter| DFlash::is_in(drafter));
-        let extras =
-            Extras { draft_block: !options.no_drafts && drafter.is_none(), dflash, images: projector.is_some() };
+        let extras = Extras { mtp_head: !options.no_drafts && drafter.is_none(), dflash, images: projector.is_some() };
         let model = families.build_with(checkpoint, extras).or_else(|why| {
             let without_mtp =
-                families.build_with(checkpoint, Extras { draft_block: false, ..extras }).map_err(Error::from_family);
+                families.build_with(checkpoint, Extras { mtp_head: false, ..extras }).map_err(Error::from_family);
             without_mtp.inspect(|_| tracing::warn!("the model's MTP head is not used: {why}"))
         })?;
         if let Some(context) = options.context.filter(|&context| context > model.context_length) {
