@@ -1,37 +1,40 @@
 //! A tensor's weights as a run of blocks, whether or not a file holds them so.
 
-mod apart;
-mod transposed;
+mod separate;
 
 use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
-pub(crate) use apart::{Apart, Grid, Scales};
-pub(crate) use transposed::Transposed;
+pub(crate) use separate::{BlockScaleGrid, Scales, SeparateScales};
 
-use crate::Bytes;
+use crate::{Bytes, Format};
 
-/// Some blocks of a tensor. It is cheap to clone. Ranges are bytes of blocks, and must hold whole ones, or whole bands.
+/// A range of a tensor's quantised blocks, row after row. It is cheap to clone. Ranges count bytes of blocks, and must
+/// cover whole blocks, or for EXL3 whole bands.
 ///
-/// Blocks whose parts lie apart are put together only while they are read, so the weights are never held twice.
+/// Where a file keeps codes and scales in separate tensors, blocks are put together only while they are read, so the
+/// weights are never held twice.
 #[derive(Clone, Debug)]
 pub struct Blocks {
     storage: Arc<Storage>,
     range: Range<usize>,
 }
 
+/// How a file holds a tensor's blocks.
 #[derive(Debug)]
 pub(crate) enum Storage {
-    Whole(Bytes),
-    Apart(Apart),
-    /// A trellis as `[inputs, bands]` of rings.
+    /// The blocks lie one after another, as in GGUF.
+    Contiguous(Bytes),
+    Separate(SeparateScales),
+    /// An EXL3 trellis, whose rings lie as `[inputs, bands]`.
     Rings {
         bytes: Bytes,
         bands: usize,
         ring_bytes: usize,
     },
-    /// Tensors one after another. They are equally long, except that the last may be shorter.
+    /// Several tensors one after another, such as the experts of a layer. They are equally long, except that the last
+    /// may be shorter.
     Stack(Vec<Blocks>),
     Transposed(Transposed),
 }
@@ -39,20 +42,20 @@ pub(crate) enum Storage {
 impl Blocks {
     pub(crate) fn new(storage: Storage) -> Self {
         let length = match &storage {
-            Storage::Whole(bytes) | Storage::Rings { bytes, .. } => bytes.len(),
-            Storage::Apart(apart) => apart.count() * apart.format.block_bytes(),
+            Storage::Contiguous(bytes) | Storage::Rings { bytes, .. } => bytes.len(),
+            Storage::Separate(separate) => separate.count() * separate.format.block_bytes(),
             Storage::Stack(members) => members.iter().map(Self::byte_len).sum(),
-            Storage::Transposed(it) => it.shape[0] * it.floats().row_bytes(it.shape[1]),
+            Storage::Transposed(transposed) => transposed.rows * transposed.floats().row_bytes(transposed.columns),
         };
         Self { storage: storage.into(), range: 0..length }
     }
 
-    /// The bytes that the blocks fill.
+    /// The number of bytes that the blocks fill.
     pub fn byte_len(&self) -> usize {
         self.range.len()
     }
 
-    /// Some of the blocks, without copying.
+    /// Selects some of the blocks, without copying.
     ///
     /// # Panics
     ///
@@ -66,7 +69,7 @@ impl Blocks {
         self.range.start + range.start..self.range.start + range.end
     }
 
-    /// The bytes of some blocks, which are copied only if their parts lie apart.
+    /// Returns the bytes of some blocks. They are copied only if the file does not hold them contiguously.
     ///
     /// # Panics
     ///
@@ -74,50 +77,55 @@ impl Blocks {
     pub fn read<'s>(&'s self, range: Range<usize>) -> Cow<'s, [u8]> {
         let range = self.absolute(range);
         match &*self.storage {
-            Storage::Whole(bytes) => Cow::Borrowed(&bytes[range]),
-            Storage::Apart(apart) => Cow::Owned(apart.join(in_units(range, apart.format.block_bytes()))),
+            Storage::Contiguous(bytes) => Cow::Borrowed(&bytes[range]),
+            Storage::Separate(separate) => Cow::Owned(separate.join(in_units(range, separate.format.block_bytes()))),
             &Storage::Rings { ref bytes, bands, ring_bytes } => {
                 let rings = |band: usize| bytes.chunks_exact(ring_bytes).skip(band).step_by(bands);
                 Cow::Owned(Vec::from_iter(in_units(range, bytes.len() / bands).flat_map(rings)).concat())
             }
             Storage::Stack(members) => {
-                let pieces = shares(members, range).map(|(member, range)| member.read(range));
-                let append = |mut all: Cow<'s, [u8]>, piece: Cow<'s, [u8]>| {
-                    all.to_mut().extend_from_slice(&piece);
+                let parts = split_among(members, range).map(|(member, range)| member.read(range));
+                let append = |mut all: Cow<'s, [u8]>, part: Cow<'s, [u8]>| {
+                    all.to_mut().extend_from_slice(&part);
                     all
                 };
-                pieces.reduce(append).unwrap_or_default()
+                parts.reduce(append).unwrap_or_default()
             }
-            Storage::Transposed(it) => Cow::Owned(it.read(in_units(range, it.floats().block_bytes()))),
+            Storage::Transposed(transposed) => {
+                Cow::Owned(transposed.read(in_units(range, transposed.floats().block_bytes())))
+            }
         }
     }
 
-    /// All the blocks, likewise.
+    /// Returns the bytes of all the blocks. They are copied only if the file does not hold them contiguously.
     pub fn to_bytes(&self) -> Bytes {
         match &*self.storage {
-            Storage::Whole(bytes) => bytes.slice(self.range.clone()),
+            Storage::Contiguous(bytes) => bytes.slice(self.range.clone()),
             _ => self.read(0..self.byte_len()).into_owned().into(),
         }
     }
 
-    /// What the file holds for these blocks. A band is spread over all of its trellis, which counts with the last one.
+    /// The ranges of the file that hold these blocks. An EXL3 band is spread over its whole trellis, which is counted
+    /// with the last band.
     pub fn parts(&self) -> Vec<Bytes> {
         let range = self.range.clone();
         match &*self.storage {
-            Storage::Whole(bytes) => vec![bytes.slice(range)],
-            Storage::Apart(apart) => apart.parts(in_units(range, apart.format.block_bytes())),
+            Storage::Contiguous(bytes) => vec![bytes.slice(range)],
+            Storage::Separate(separate) => separate.parts(in_units(range, separate.format.block_bytes())),
             Storage::Rings { bytes, .. } => Vec::from_iter((range.end == bytes.len()).then(|| bytes.clone())),
-            Storage::Stack(members) => shares(members, range).flat_map(|(it, range)| it.slice(range).parts()).collect(),
-            Storage::Transposed(it) => it.source.parts(),
+            Storage::Stack(members) => {
+                split_among(members, range).flat_map(|(member, range)| member.slice(range).parts()).collect()
+            }
+            Storage::Transposed(transposed) => transposed.source.parts(),
         }
     }
 
-    /// As [`Bytes::populate`].
+    /// Maps in the file's pages for these blocks. See [`Bytes::populate`].
     pub fn populate(&self) {
         self.parts().iter().for_each(Bytes::populate);
     }
 
-    /// As [`Bytes::release`].
+    /// Drops the file's pages for these blocks from the resident set. See [`Bytes::release`].
     pub fn release(&self) {
         self.parts().iter().for_each(Bytes::release);
     }
@@ -128,8 +136,44 @@ fn in_units(bytes: Range<usize>, unit: usize) -> Range<usize> {
 }
 
 /// The members of a stack that a range of it meets, each with its own part of that.
-fn shares(members: &[Blocks], Range { start, end }: Range<usize>) -> impl Iterator<Item = (&Blocks, Range<usize>)> {
-    let each = members[0].byte_len().max(1);
-    let share = move |nth: usize| (&members[nth], start.saturating_sub(nth * each)..each.min(end - nth * each));
-    (start / each..end.div_ceil(each)).map(share)
+fn split_among(
+    members: &[Blocks],
+    Range { start, end }: Range<usize>,
+) -> impl Iterator<Item = (&Blocks, Range<usize>)> {
+    let member_bytes = members[0].byte_len().max(1);
+    (start / member_bytes..end.div_ceil(member_bytes)).map(move |nth| {
+        let first = nth * member_bytes;
+        (&members[nth], start.saturating_sub(first)..member_bytes.min(end - first))
+    })
+}
+
+/// A matrix that the file holds transposed.
+#[derive(Debug)]
+pub(crate) struct Transposed {
+    pub source: Blocks,
+    pub format: Format,
+    /// The number of rows in the source.
+    pub rows: usize,
+    /// The number of columns in the source.
+    pub columns: usize,
+}
+
+impl Transposed {
+    /// The format of the transposed matrix. Scales run along the source's rows, so quantised weights become F32.
+    pub fn floats(&self) -> Format {
+        if self.format.is_float() { self.format } else { Format::F32 }
+    }
+
+    /// Returns the bytes of these weights of the transposed matrix.
+    pub fn read(&self, weights: Range<usize>) -> Vec<u8> {
+        let Self { rows, columns, .. } = *self;
+        let size = self.floats().block_bytes();
+        let mut floats = self.source.read(0..self.source.byte_len());
+        if !self.format.is_float() {
+            let mut decoded = vec![0.0; rows * columns];
+            self.format.decode(&floats, &mut decoded);
+            floats = decoded.into_iter().flat_map(f32::to_le_bytes).collect();
+        }
+        weights.flat_map(|at| &floats[(at % rows * columns + at / rows) * size..][..size]).copied().collect()
+    }
 }

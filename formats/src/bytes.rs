@@ -34,7 +34,7 @@ impl Bytes {
         Ok(Self { range: 0..map.len(), source: Arc::new(Source::Mapped(map)) })
     }
 
-    /// A part of these bytes, without copying.
+    /// Selects a part of these bytes, without copying.
     ///
     /// # Panics
     ///

@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::gguf::split::ModelFiles;
 use crate::locate::{Location, locate, projectors_beside};
 use crate::tensor::Tensors;
 use crate::{Blocks, Bytes, Hadamard, Metadata, Result, TensorInfo, gguf, safetensors};
@@ -26,7 +27,7 @@ impl fmt::Display for Container {
     }
 }
 
-/// Whether more of a GGUF or safetensors file than this start of it would tell nothing more about its header.
+/// Whether `start`, the beginning of a GGUF or safetensors file, is enough to read its header or to refuse it.
 pub fn has_whole_header(start: &[u8]) -> bool {
     match start.split_first_chunk() {
         None => false,
@@ -52,19 +53,23 @@ impl Checkpoint {
     /// This reads and checks the headers, the Hadamard contract included, and leaves the weights on disk. The one
     /// exception is a look at the first few kilobytes of a legacy Q2_0 file, whose header is ambiguous.
     pub fn open(path: &Path) -> Result<Self> {
-        let (container, architecture_key, (metadata, tensors, path)) = match locate(path)? {
-            Location::Gguf(file) => (Container::Gguf, "general.architecture", gguf::split::read_whole(&file)?),
+        let (container, ModelFiles { metadata, tensors, path }) = match locate(path)? {
+            Location::Gguf(file) => (Container::Gguf, gguf::split::read_all_parts(&file)?),
             Location::Safetensors { folder, weights } => {
                 let (metadata, tensors) = safetensors::read(&folder, &weights)?;
-                (Container::Safetensors, "model_type", (metadata, tensors, folder))
+                (Container::Safetensors, ModelFiles { metadata, tensors, path: folder })
             }
+        };
+        let architecture_key = match container {
+            Container::Gguf => "general.architecture",
+            Container::Safetensors => "model_type",
         };
         let architecture = metadata.require::<&str>(architecture_key)?.to_owned();
         let hadamard = Hadamard::read(&architecture, &metadata, &tensors)?;
         Ok(Self { path, container, architecture, metadata: metadata.into(), tensors, hadamard: hadamard.map(Arc::new) })
     }
 
-    /// This checkpoint with another's tensors too, each with `prefix` in front of its name.
+    /// Returns this checkpoint with another's tensors added, each with `prefix` in front of its name.
     pub fn joined(&self, prefix: &str, other: &Self) -> Result<Self> {
         let mut both = self.clone();
         for tensor in other.tensors() {
@@ -78,7 +83,7 @@ impl Checkpoint {
         &self.path
     }
 
-    /// The files that may be its vision projector, likeliest first.
+    /// The files beside the model that may be its vision projector (`mmproj`), likeliest first.
     pub fn projectors(&self) -> Vec<PathBuf> {
         projectors_beside(&self.path)
     }
@@ -113,7 +118,7 @@ impl Checkpoint {
         tensor.blocks.clone()
     }
 
-    /// The same in one piece, which is a copy if the file keeps codes and scales apart.
+    /// A tensor's weights as contiguous bytes, which are a copy if the file keeps codes and scales apart.
     pub fn bytes(&self, tensor: &TensorInfo) -> Bytes {
         tensor.blocks.to_bytes()
     }

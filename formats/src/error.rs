@@ -76,7 +76,8 @@ macro_rules! unsupported {
     };
 }
 
-pub(crate) use {invalid, unsupported};
+pub(crate) use invalid;
+pub(crate) use unsupported;
 
 /// Text from a file, made fit for a one-line message: quoted, escaped and of bounded length.
 pub(crate) fn quoted(text: &str) -> String {

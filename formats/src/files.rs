@@ -45,17 +45,17 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     }
 }
 
-/// Outside strings, `Infinity` becomes a number too large to matter.
+/// Replaces each `Infinity` outside a string by a number too large to matter.
 fn without_infinities(text: &str) -> String {
     let mut plain = String::with_capacity(text.len());
     let mut is_in_string = false;
-    for piece in text.split_inclusive('"') {
+    for fragment in text.split_inclusive('"') {
         if is_in_string {
-            plain.push_str(piece);
+            plain.push_str(fragment);
         } else {
-            plain.push_str(&piece.replace("Infinity", "1e308"));
+            plain.push_str(&fragment.replace("Infinity", "1e308"));
         }
-        let backslashes = piece.bytes().rev().skip(1).take_while(|&byte| byte == b'\\').count();
+        let backslashes = fragment.bytes().rev().skip(1).take_while(|&byte| byte == b'\\').count();
         is_in_string = !is_in_string || backslashes % 2 == 1;
     }
     plain
@@ -69,7 +69,7 @@ pub(crate) fn open(path: &Path) -> Result<File> {
     File::open(path).map_err(|cause| Error::io(path, cause))
 }
 
-/// Names the things that a download commonly leaves in place of the file that was asked for.
+/// Refuses, by name, the things that a download commonly leaves in place of the file that was asked for.
 pub(crate) fn refuse_failed_download(path: &Path, contents: &[u8]) -> Result<()> {
     if contents.is_empty() {
         invalid!(path, "the file is empty; download it again");

@@ -1,8 +1,11 @@
-//! Weight formats, and the plain decoders that define them.
+//! The weight formats: their names, block sizes and properties.
+//!
+//! The modules below have each format's scalar decoder. Where a format's fields lie, for backends to repack them, is in
+//! [`crate::unpack`].
 
-mod affine;
 mod codebook_data;
 pub mod codebooks;
+mod decode;
 mod fields;
 mod fp4;
 pub(crate) mod fp8;
@@ -14,12 +17,11 @@ mod trellis;
 
 use std::fmt;
 
-pub use affine::Affine;
-use half::bf16;
 use serde::{Deserialize, Serialize};
 pub use trellis::{Codebook, Trellis};
 
-/// How a tensor's weights are stored. A row is a run of whole blocks; `d` is a block's scale, a little-endian f16.
+/// How a tensor's weights are stored. The names are ggml's, where it has the format. A row is a run of whole blocks,
+/// and `d` is a block's scale, a little-endian f16.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[allow(non_camel_case_types, reason = "these are the names in files")]
 pub enum Format {
@@ -33,11 +35,12 @@ pub enum Format {
     Q8_0,
     /// `d`, then 32 nibbles `q`, the first 16 in the low halves of the bytes; a weight is `(q − 8)·d`.
     Q4_0,
-    /// `d`, then 128 two-bit codes `c`, lowest bits first; a weight is `(c − 1)·d`. Code 3 is legal.
+    /// Bonsai's ternary format: `d`, then 128 two-bit codes `c`, lowest bits first; a weight is `(c − 1)·d`. Code 3 is
+    /// legal.
     PQ2_0,
     /// 128 base-3 digits `t` in 26 bytes, then `d`; a weight is `(t − 1)·d`.
     PTQ1_0,
-    /// As [`PQ2_0`](Self::PQ2_0), with 64 weights to a block.
+    /// `d`, then 64 two-bit codes `c`, lowest bits first; a weight is `(c − 1)·d`.
     Q2_0,
     /// The blocks of [`PQ2_0`](Self::PQ2_0) under the type id of [`Q2_0`](Self::Q2_0), in first-generation Bonsai.
     Q2_0Legacy,
@@ -67,38 +70,51 @@ pub enum Format {
     MXFP4,
     /// 64 four-bit floats, with an eight-bit float scale for each 16.
     NVFP4,
-    /// 32 of 2,048 ternary points of eight weights, with a scale and a shift of ±⅛ for each 32 weights.
+    /// 256 weights, as indices into a codebook of 2,048 ternary points of eight, with a scale and a shift of ±⅛ for
+    /// each 32 weights.
     IQ1_S,
-    /// The same points, with a shift for each, and a scale for each 16 weights.
+    /// 256 weights from the codebook of [`IQ1_S`](Self::IQ1_S), with a shift for each point, and a scale for each 16
+    /// weights.
     IQ1_M,
-    /// 32 of 256 points of eight magnitudes, with signs, and a scale for each 32 weights.
+    /// 256 weights, as indices into a codebook of 256 points of eight magnitudes, with signs, and a scale for each 32
+    /// weights.
     IQ2_XXS,
-    /// 32 of 512 points of eight magnitudes, with signs, and a scale for each 16 weights.
+    /// 256 weights, as indices into a codebook of 512 points of eight magnitudes, with signs, and a scale for each 16
+    /// weights.
     IQ2_XS,
-    /// 32 of 1,024 points of eight magnitudes, with signs, and a scale for each 16 weights.
+    /// 256 weights, as indices into a codebook of 1,024 points of eight magnitudes, with signs, and a scale for each 16
+    /// weights.
     IQ2_S,
-    /// 64 of 256 points of four magnitudes, with signs, and a scale for each 32 weights.
+    /// 256 weights, as indices into a codebook of 256 points of four magnitudes, with signs, and a scale for each 32
+    /// weights.
     IQ3_XXS,
-    /// 64 of 512 points of four magnitudes, with signs, and a scale for each 32 weights.
+    /// 256 weights, as indices into a codebook of 512 points of four magnitudes, with signs, and a scale for each 32
+    /// weights.
     IQ3_S,
     /// 32 four-bit indices of unevenly spaced levels.
     IQ4_NL,
-    /// 256 indices of the same levels, with a six-bit scale for each 32.
+    /// 256 four-bit indices of the levels of [`IQ4_NL`](Self::IQ4_NL), with a six-bit scale for each 32.
     IQ4_XS,
-    /// Signed integers, in tables of indices. They are no weights, so no product takes them.
+    /// Signed integers, in tables of indices. They are not weights, so no matmul takes them.
     I32,
     /// A scale in single precision, then 128 E4M3 floats.
     FP8,
-    /// The same with 32.
+    /// A scale in single precision, then 32 E4M3 floats.
     FP8_32,
     /// 32 E4M3 floats, scaled by a power of two.
     MXFP8,
     /// MLX's codes `q` of any width, with a scale `s` and a bias `b`; a weight is `q·s + b`.
     #[serde(untagged)]
     Affine(Affine),
-    /// EXL3's. A block is a row's share of a ring, and has no meaning apart from the other rows of its band.
+    /// EXL3's trellis quantisation. A block is one row's share of a ring, and has no meaning apart from the other rows
+    /// of its band.
     #[serde(untagged)]
     Trellis(Trellis),
+}
+
+struct BlockSize {
+    weights: usize,
+    bytes: usize,
 }
 
 impl Format {
@@ -143,24 +159,23 @@ impl Format {
         plain.chain(Affine::all().map(Self::Affine)).chain(Trellis::all().map(Self::Trellis))
     }
 
-    /// The rows that can be decoded only together.
+    /// The number of rows that can only be decoded together: 16 for EXL3, and otherwise 1.
     pub const fn band_rows(self) -> usize {
         if let Self::Trellis(_) = self { Trellis::SIDE } else { 1 }
     }
 
-    /// Weights in one block; 1 for floats.
+    /// The number of weights in one block, which is 1 for floats.
     pub const fn block_weights(self) -> usize {
-        self.block().0
+        self.block_size().weights
     }
 
-    /// Bytes in one block, its scales included.
+    /// The number of bytes in one block, its scales included.
     pub const fn block_bytes(self) -> usize {
-        self.block().1
+        self.block_size().bytes
     }
 
-    /// The weights and the bytes in one block.
-    const fn block(self) -> (usize, usize) {
-        match self {
+    const fn block_size(self) -> BlockSize {
+        let (weights, bytes) = match self {
             Self::F32 | Self::I32 => (1, 4),
             Self::F16 | Self::BF16 => (1, 2),
             Self::Q8_0 => (32, 34),
@@ -190,12 +205,13 @@ impl Format {
             Self::FP8 => (128, 132),
             Self::FP8_32 => (32, 36),
             Self::MXFP8 => (32, 33),
-            Self::Affine(it) => (it.group(), it.header_bytes() + it.group() * it.bits() / 8),
-            Self::Trellis(it) => (Trellis::SIDE, it.ring_bytes() / Trellis::SIDE),
-        }
+            Self::Affine(affine) => (affine.group(), affine.header_bytes() + affine.group() * affine.bits() / 8),
+            Self::Trellis(trellis) => (Trellis::SIDE, trellis.ring_bytes() / Trellis::SIDE),
+        };
+        BlockSize { weights, bytes }
     }
 
-    /// The most activations that may share an int8 scale in front of this format.
+    /// The largest group of activations that may share one int8 scale in a matmul with this format.
     pub const fn coarse_group(self) -> usize {
         match self {
             Self::PQ2_0 | Self::PTQ1_0 | Self::Q2_0 | Self::Q2_0Legacy | Self::Q1_0 => self.block_weights(),
@@ -218,69 +234,9 @@ impl Format {
         !self.is_float() && !self.is_fp8() && !matches!(self, Self::Trellis(_))
     }
 
-    /// Bytes in a row of `inputs` weights, which must be whole blocks.
+    /// The number of bytes in a row of `inputs` weights, which must be whole blocks.
     pub const fn row_bytes(self, inputs: usize) -> usize {
         inputs / self.block_weights() * self.block_bytes()
-    }
-
-    /// Decodes whole blocks, or one band of a trellis, exactly; integers up to 2²⁴. `bytes` needs no alignment.
-    ///
-    /// # Panics
-    ///
-    /// If `bytes` and `out` are not the same whole number of blocks.
-    pub fn decode(self, bytes: &[u8], out: &mut [f32]) {
-        assert!(
-            out.len().is_multiple_of(self.block_weights()) && bytes.len() == self.row_bytes(out.len()),
-            "{} bytes of {self} do not hold {} weights",
-            bytes.len(),
-            out.len(),
-        );
-        match self {
-            Self::F32 => self.fill(bytes, out, |b, _| f32::from_bits(fields::u32_at(b, 0))),
-            Self::F16 => self.fill(bytes, out, |b, _| fields::half_at(b, 0)),
-            Self::BF16 => self.fill(bytes, out, |b, _| bf16::from_bits(fields::u16_at(b, 0)).to_f32()),
-            Self::I32 => self.fill(bytes, out, |b, _| fields::u32_at(b, 0).cast_signed() as f32),
-            Self::Q8_0 => self.fill(bytes, out, linear::q8_0),
-            Self::Q4_0 => self.fill(bytes, out, linear::q4_0),
-            Self::PQ2_0 | Self::Q2_0 | Self::Q2_0Legacy => self.fill(bytes, out, linear::q2_0),
-            Self::PTQ1_0 => self.fill(bytes, out, ternary::ptq1_0),
-            Self::Q1_0 => self.fill(bytes, out, linear::q1_0),
-            Self::Q4_1 => self.fill(bytes, out, linear::q4_1),
-            Self::Q5_0 => self.fill(bytes, out, linear::q5_0),
-            Self::Q5_1 => self.fill(bytes, out, linear::q5_1),
-            Self::Q2_K => self.fill(bytes, out, k_quants::q2_k),
-            Self::Q3_K => self.fill(bytes, out, k_quants::q3_k),
-            Self::Q4_K => self.fill(bytes, out, k_quants::q4_k),
-            Self::Q5_K => self.fill(bytes, out, k_quants::q5_k),
-            Self::Q6_K => self.fill(bytes, out, k_quants::q6_k),
-            Self::TQ1_0 => self.fill(bytes, out, ternary::tq1_0),
-            Self::TQ2_0 => self.fill(bytes, out, ternary::tq2_0),
-            Self::MXFP4 => self.fill(bytes, out, fp4::mxfp4),
-            Self::NVFP4 => self.fill(bytes, out, fp4::nvfp4),
-            Self::IQ1_S => self.fill(bytes, out, i_quants::iq1_s),
-            Self::IQ1_M => self.fill(bytes, out, i_quants::iq1_m),
-            Self::IQ2_XXS => self.fill(bytes, out, i_quants::iq2_xxs),
-            Self::IQ2_XS => self.fill(bytes, out, i_quants::iq2_xs),
-            Self::IQ2_S => self.fill(bytes, out, i_quants::iq2_s),
-            Self::IQ3_XXS => self.fill(bytes, out, i_quants::iq3_xxs),
-            Self::IQ3_S => self.fill(bytes, out, i_quants::iq3_s),
-            Self::IQ4_NL => self.fill(bytes, out, i_quants::iq4_nl),
-            Self::IQ4_XS => self.fill(bytes, out, i_quants::iq4_xs),
-            Self::FP8 | Self::FP8_32 => self.fill(bytes, out, fp8::fp8),
-            Self::MXFP8 => self.fill(bytes, out, fp8::mxfp8),
-            Self::Affine(affine) => (bytes.chunks_exact(self.block_bytes()).zip(out.chunks_exact_mut(affine.group())))
-                .for_each(|(block, weights)| affine.decode(block, weights)),
-            Self::Trellis(trellis) => trellis.decode(bytes, out),
-        }
-    }
-
-    /// Sets weight `j` of each block to `weight(block, j)`.
-    fn fill(self, bytes: &[u8], out: &mut [f32], weight: impl Fn(&[u8], usize) -> f32) {
-        for (block, weights) in bytes.chunks_exact(self.block_bytes()).zip(out.chunks_exact_mut(self.block_weights())) {
-            for (j, out) in weights.iter_mut().enumerate() {
-                *out = weight(block, j);
-            }
-        }
     }
 }
 
@@ -292,5 +248,88 @@ impl fmt::Display for Format {
             Self::Trellis(trellis) => trellis.fmt(f),
             _ => f.pad(&format!("{self:?}")),
         }
+    }
+}
+
+/// One of MLX's affine formats. A block is one quantisation group: its scale, its bias, and its unsigned codes as one
+/// stream of bits, lowest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Affine {
+    bits: u8,
+    group: u8,
+    /// An index into [`Self::FLOATS`].
+    floats: u8,
+}
+
+impl Affine {
+    /// The formats that scales and biases may have.
+    pub const FLOATS: [Format; 3] = [Format::BF16, Format::F16, Format::F32];
+
+    /// The format with these parameters, or `None` unless `bits` is 1 to 6 or 8, `group` is 32, 64 or 128, and `floats`
+    /// is a float format.
+    pub const fn new(bits: usize, group: usize, floats: Format) -> Option<Self> {
+        let floats = match floats {
+            Format::BF16 => 0,
+            Format::F16 => 1,
+            Format::F32 => 2,
+            _ => return None,
+        };
+        match (bits, group) {
+            (1..=6 | 8, 32 | 64 | 128) => Some(Self { bits: bits as u8, group: group as u8, floats }),
+            _ => None,
+        }
+    }
+
+    /// Every affine format.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let sizes = (1..=8).flat_map(|bits| [32, 64, 128].map(|group| (bits, group)));
+        sizes.flat_map(|(bits, group)| Self::FLOATS.map(|floats| Self::new(bits, group, floats))).flatten()
+    }
+
+    /// The number of bits in a code.
+    pub const fn bits(self) -> usize {
+        self.bits as usize
+    }
+
+    /// The number of weights that share a scale and a bias.
+    pub const fn group(self) -> usize {
+        self.group as usize
+    }
+
+    /// The format of the scale and the bias.
+    pub const fn floats(self) -> Format {
+        Self::FLOATS[self.floats as usize]
+    }
+
+    /// The bytes of a block that come before its codes.
+    const fn header_bytes(self) -> usize {
+        2 * self.floats().block_bytes()
+    }
+
+    /// Splits a code's width into `[high bits, low bits]`, so that each part is a power of two, or zero.
+    pub const fn planes(self) -> [usize; 2] {
+        let low = if self.bits.is_power_of_two() { 0 } else { 1 << self.bits.ilog2() };
+        [self.bits() - low, low]
+    }
+}
+
+impl fmt::Display for Affine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("MLX{}_G{}_{}", self.bits, self.group, self.floats()))
+    }
+}
+
+impl From<Affine> for String {
+    fn from(affine: Affine) -> Self {
+        affine.to_string()
+    }
+}
+
+impl TryFrom<String> for Affine {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        Self::all().find(|affine| affine.to_string() == name).ok_or(format!("{name:?} is no format"))
     }
 }

@@ -44,7 +44,7 @@ const KINDS: [&str; 17] = [
 
 /// How one stored matrix `W` is rotated.
 ///
-/// A product is `W · H(s ⊙ P(x))`, and an embedding is `s ⊙ H(row)`. `H` is the normalised Walsh-Hadamard transform
+/// A matmul is `W · H(s ⊙ P(x))`, and an embedding is `s ⊙ H(row)`. `H` is the normalised Walsh-Hadamard transform
 /// of each run of `block` values, `s` is [`Hadamard::signs`] of the input width, and `P` is `regroup`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Rotation {
@@ -58,12 +58,12 @@ pub struct Rotation {
 
 /// Reorders whole value heads ahead of a delta net's output projection, whose rotated columns could not be reordered.
 ///
-/// With `r = value_heads / key_heads`, head `k + key_heads·i` moves to slot `r·k + i`.
+/// With `r = value_heads / key_heads`, head `k + key_heads·i` moves to place `r·k + i`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Regroup {
-    /// Divides `value_heads`.
+    /// The number of key heads, which divides `value_heads`.
     pub key_heads: usize,
-    /// Divides the input width.
+    /// The number of value heads, which divides the input width.
     pub value_heads: usize,
 }
 
@@ -72,13 +72,13 @@ pub struct Regroup {
 pub struct Hadamard {
     version: u32,
     block: usize,
-    /// By input width; `None` in identity mode.
+    /// The sign vector for each input width, or `None` in identity mode.
     signs: Option<HashMap<usize, Vec<f32>>>,
     rotations: HashMap<String, Rotation>,
 }
 
 impl Hadamard {
-    /// 1, or 2 when the rotated embedding is also the output head.
+    /// The version of the keys: 1, or 2 when the rotated embedding is also the LM head.
     pub fn version(&self) -> u32 {
         self.version
     }
@@ -107,7 +107,8 @@ impl Hadamard {
     pub(crate) fn read(architecture: &str, metadata: &Metadata, tensors: &Tensors) -> Result<Option<Self>> {
         let Some(version) = read_version(metadata)? else { return Ok(None) };
         if !ARCHITECTURES.contains(&architecture) {
-            let (found, known) = (quoted(architecture), ARCHITECTURES.join(", "));
+            let found = quoted(architecture);
+            let known = ARCHITECTURES.join(", ");
             unsupported!(metadata.path(), "{PREFIX}* is not defined for the architecture {found}, only for {known}");
         }
         require_one_of(metadata, TRANSFORM, &["normalized-sylvester-walsh-hadamard"])?;
@@ -137,7 +138,9 @@ impl Hadamard {
     }
 
     fn check_width(&self, metadata: &Metadata, tensor: &TensorInfo) -> Result<()> {
-        let (path, name, width) = (metadata.path(), quoted(&tensor.name), tensor.inputs());
+        let path = metadata.path();
+        let name = quoted(&tensor.name);
+        let width = tensor.inputs();
         if !width.is_multiple_of(self.block) {
             invalid!(
                 path,
@@ -157,8 +160,9 @@ impl Hadamard {
         if tied != (self.version == 2) {
             return Err(metadata.bad_value(TIED_OUTPUT, format!("{} in version {}", !tied, self.version), tied));
         }
-        let (path, has_head, rotated) =
-            (metadata.path(), tensors.get(HEAD).is_some(), self.rotation(EMBEDDING).is_some());
+        let path = metadata.path();
+        let has_head = tensors.get(HEAD).is_some();
+        let rotated = self.rotation(EMBEDDING).is_some();
         if tied && has_head {
             invalid!(path, "{TIED_OUTPUT} is set, but the file has its own `{HEAD}`");
         }
@@ -258,7 +262,9 @@ fn layer_kind(name: &str) -> Option<&str> {
 fn read_regroup(architecture: &str, metadata: &Metadata, ssm_out: &TensorInfo) -> Result<Regroup> {
     let key_heads: usize = metadata.require(&format!("{architecture}.ssm.group_count"))?;
     let value_heads: usize = metadata.require(&format!("{architecture}.ssm.time_step_rank"))?;
-    let (path, name, width) = (metadata.path(), quoted(&ssm_out.name), ssm_out.inputs());
+    let path = metadata.path();
+    let name = quoted(&ssm_out.name);
+    let width = ssm_out.inputs();
     if value_heads == 0 || !value_heads.is_multiple_of(key_heads) {
         invalid!(
             path,

@@ -1,8 +1,11 @@
-//! Model files: GGUF, safetensors, weight blocks and the Hadamard contract.
+//! Model files: GGUF, safetensors, the weight formats, and the keys that declare Hadamard-rotated weights.
 //!
 //! [`Checkpoint::open`] maps a model and checks its headers. What it returns can be trusted as far as the container
-//! goes: every tensor has a known [`Format`], whole blocks in each row, and bytes of its own inside the file.
-//! Whether those tensors make a model is for the model's definition to say.
+//! goes: every tensor has a known [`Format`], whole blocks in each row, and bytes of its own inside the file. Whether
+//! those tensors make a model is for the model's definition to say.
+//!
+//! Each quantised format has a scalar decoder, [`Format::decode`], which defines it, and one [`unpack`], from which all
+//! backends repack it.
 //!
 //! ```no_run
 //! use tensorweld_formats::Checkpoint;
@@ -31,6 +34,7 @@ mod safetensors;
 mod tensor;
 #[cfg(feature = "testing")]
 pub mod testing;
+pub mod unpack;
 mod value;
 
 pub use blocks::Blocks;

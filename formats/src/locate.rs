@@ -1,4 +1,4 @@
-//! From the path that a user gives to the files of one model.
+//! Finds the files of one model, given the path that a user names.
 
 use std::cmp::Reverse;
 use std::fs;
@@ -14,7 +14,7 @@ pub(crate) enum Location {
     Safetensors { folder: PathBuf, weights: Weights },
 }
 
-/// A file is GGUF unless it is named as safetensors. In a folder, safetensors come first.
+/// Finds the model at a path. A file is GGUF unless it is named as safetensors. In a folder, safetensors come first.
 pub(crate) fn locate(path: &Path) -> Result<Location> {
     if fs::metadata(path).map_err(|cause| Error::io(path, cause))?.is_dir() {
         return in_folder(path);
@@ -64,7 +64,7 @@ pub fn is_projector(name: &str) -> bool {
 }
 
 /// How many words of a projector's name say which model it is for, if the model's name has them all.
-fn likeness(projector: &str, model: &str) -> Option<usize> {
+fn shared_words(projector: &str, model: &str) -> Option<usize> {
     let words = |name: &str| {
         let name = name.to_lowercase().replace("mmproj", "");
         let is_neutral = |word: &str| ["", "gguf", "model", "f16", "bf16", "f32", "q8_0"].contains(&word);
@@ -74,23 +74,27 @@ fn likeness(projector: &str, model: &str) -> Option<usize> {
             .map(String::from)
             .collect()
     };
-    let (own, model): (Vec<String>, Vec<String>) = (words(projector), words(model));
-    own.iter().all(|word| model.contains(word)).then_some(own.len())
+    let projector_words: Vec<String> = words(projector);
+    let model_words: Vec<String> = words(model);
+    projector_words.iter().all(|word| model_words.contains(word)).then_some(projector_words.len())
 }
 
-/// Those in a model's folder whose names are of no other model. Publishers put the parts of a split model one level down.
+/// The vision projectors in a model's folder whose names belong to no other model, likeliest first. For a split model
+/// it also looks one level up, since publishers put the parts in a folder of their own.
 pub(crate) fn projectors_beside(model: &Path) -> Vec<PathBuf> {
     let model = std::path::absolute(model).unwrap_or_default();
     let folders =
         model.ancestors().skip(usize::from(model.is_file())).take(1 + usize::from(model_of(&model).is_some()));
     let files = folders.flat_map(|folder| files_with_extension(folder, "gguf").unwrap_or_default());
-    let ranked = |file: PathBuf| Some((likeness(&file_name(&file), &file_name(&model))?, file));
+    let ranked = |file: PathBuf| Some((shared_words(&file_name(&file), &file_name(&model))?, file));
     let mut found: Vec<_> = files.filter(|file| is_projector(&file_name(file))).filter_map(ranked).collect();
-    found.sort_by_key(|(likeness, file)| (Reverse(*likeness), fs::metadata(file).map_or(0, |about| about.len())));
+    found.sort_by_key(|(shared_words, file)| {
+        (Reverse(*shared_words), fs::metadata(file).map_or(0, |metadata| metadata.len()))
+    });
     found.into_iter().map(|(_, file)| file).collect()
 }
 
-/// A safetensors file that has no index beside it must be the whole model.
+/// Takes a safetensors file that has no index beside it, and so must be the whole model.
 fn single(folder: &Path, file: &Path) -> Result<Weights> {
     if model_of(file).is_some() {
         invalid!(folder, "{} is one shard of several, but {INDEX} is missing", file_name(file));

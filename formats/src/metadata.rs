@@ -21,7 +21,7 @@ pub struct Metadata {
 }
 
 impl Metadata {
-    /// The settings in a JSON file.
+    /// Reads the settings in a JSON file.
     pub fn open(path: &Path) -> Result<Self> {
         Self::from_json(path, &files::read_json(path)?)
     }
@@ -62,10 +62,22 @@ impl Metadata {
         for (key, value) in self.entries() {
             sink(key.as_bytes());
             match &value.items {
-                Items::Integers(items) => items.iter().for_each(|item| sink(&item.to_le_bytes())),
-                Items::Floats(items) => items.iter().for_each(|item| sink(&item.to_le_bytes())),
-                Items::Bools(items) => items.iter().for_each(|&item| sink(&[item.into()])),
-                Items::Texts(items) => sink(items.joined.as_bytes()),
+                Items::Integers(items) => {
+                    for item in items {
+                        sink(&item.to_le_bytes());
+                    }
+                }
+                Items::Floats(items) => {
+                    for item in items {
+                        sink(&item.to_le_bytes());
+                    }
+                }
+                Items::Bools(items) => {
+                    for &item in items {
+                        sink(&[item.into()]);
+                    }
+                }
+                Items::Strings(items) => sink(items.joined.as_bytes()),
             }
         }
     }
@@ -81,7 +93,8 @@ impl Metadata {
     }
 
     pub(crate) fn bad_value(&self, key: &str, expected: impl ToString, found: impl ToString) -> Error {
-        let (expected, found) = (expected.to_string(), found.to_string());
+        let expected = expected.to_string();
+        let found = found.to_string();
         Error::BadValue { path: self.path.clone(), key: key.to_owned(), expected, found }
     }
 
@@ -103,7 +116,8 @@ impl Metadata {
         Ok(metadata)
     }
 
-    /// The JSON parser's nesting limit bounds this recursion.
+    /// Adds a JSON value under `key`, and what it contains under dotted keys. The JSON parser's nesting limit bounds
+    /// this recursion.
     fn flatten(&mut self, key: &str, json: &Json) -> Result<()> {
         /// Real keys are a tenth of this. Without a limit, flattening would copy a huge prefix for every field.
         const MAX_KEY_BYTES: usize = 1024;
@@ -139,5 +153,5 @@ fn items_of_one_kind(list: &[Json]) -> Option<Items> {
     integers
         .or_else(|| all(list, Json::as_f64).map(Items::Floats))
         .or_else(|| all(list, Json::as_bool).map(Items::Bools))
-        .or_else(|| all(list, Json::as_str).map(Items::Texts))
+        .or_else(|| all(list, Json::as_str).map(Items::Strings))
 }

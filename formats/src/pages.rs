@@ -1,10 +1,10 @@
-//! The one thing here that depends on the operating system: mapping a file's pages in, and giving them back.
+//! Advice to the operating system about a mapped file's pages: to map them in, and to give them back.
 
 use std::ops::Range;
 
 use memmap2::Mmap;
 
-/// If the system declines, they are mapped when they are read.
+/// Maps in the pages under `range`. If the system declines, they are mapped when they are read.
 #[cfg(target_os = "linux")]
 pub(crate) fn populate(map: &Mmap, range: Range<usize>) {
     map.advise_range(memmap2::Advice::PopulateRead, range.start, range.len()).ok();

@@ -20,9 +20,9 @@ pub struct TensorInfo {
 }
 
 impl TensorInfo {
-    /// One whose bytes are whole blocks.
+    /// Describes a tensor whose blocks lie one after another in `bytes`.
     pub(crate) fn new(name: String, shape: Vec<usize>, format: Format, bytes: Bytes) -> Self {
-        Self { name, shape, format, blocks: Blocks::new(Storage::Whole(bytes)) }
+        Self { name, shape, format, blocks: Blocks::new(Storage::Contiguous(bytes)) }
     }
 
     /// The number of weights.

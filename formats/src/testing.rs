@@ -55,7 +55,9 @@ impl Gguf {
         let checkpoint = Checkpoint::open(path.as_ref()).unwrap_or_else(|error| panic!("{error}"));
         let keys = checkpoint.metadata().entries().map(|(key, value)| (key.to_owned(), encode(value))).collect();
         let empty = Self { keys, tensors: Vec::new() }.remove("general.alignment");
-        checkpoint.tensors().fold(empty, |file, t| file.tensor(&t.name, &t.shape, t.format, &checkpoint.bytes(t)))
+        checkpoint.tensors().fold(empty, |file, tensor| {
+            file.tensor(&tensor.name, &tensor.shape, tensor.format, &checkpoint.bytes(tensor))
+        })
     }
 
     /// Adds or replaces a key. The value is a number, a flag or a string, or a `Vec` of one of them.
@@ -123,7 +125,7 @@ impl Gguf {
         self.edit_tensor(name, |tensor| tensor.type_id = type_id)
     }
 
-    /// Parts with these numbers of tensors. Only the first has the keys.
+    /// Splits the file into parts with these numbers of tensors. Only the first part has the keys.
     pub fn split(mut self, sizes: &[usize]) -> Vec<Self> {
         let total = self.tensors.len();
         let part = |(index, &size): (usize, &usize)| {
@@ -194,7 +196,7 @@ fn encode(value: &Value) -> Vec<u8> {
         Items::Integers(_) => (value::I64, 8),
         Items::Floats(_) => (value::F32, 0),
         Items::Bools(_) => (value::BOOL, 0),
-        Items::Texts(_) => (value::STRING, 0),
+        Items::Strings(_) => (value::STRING, 0),
     };
     let mut bytes = kind.to_le_bytes().to_vec();
     if value.is_list {
@@ -232,4 +234,4 @@ into_value!(Integers: i32 => i128::from, u32 => i128::from, i64 => i128::from, u
 into_value!(Integers: usize => |number| number as i128);
 into_value!(Floats: f32 => f64::from, f64 => f64::from);
 into_value!(Bools: bool => bool::from);
-into_value!(Texts: &str => std::convert::identity);
+into_value!(Strings: &str => std::convert::identity);

@@ -17,12 +17,12 @@ pub(crate) enum Items {
     Integers(Vec<i128>),
     Floats(Vec<f64>),
     Bools(Vec<bool>),
-    Texts(Texts),
+    Strings(Strings),
 }
 
 /// Strings laid end to end, so that a vocabulary takes two allocations and not one per token.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Texts {
+pub(crate) struct Strings {
     pub(crate) joined: String,
     ends: Vec<usize>,
 }
@@ -36,7 +36,7 @@ pub enum Item<'a> {
     Text(&'a str),
 }
 
-impl Texts {
+impl Strings {
     pub(crate) fn push(&mut self, text: &str) {
         self.joined.push_str(text);
         self.ends.push(self.joined.len());
@@ -48,10 +48,12 @@ impl Texts {
     }
 }
 
-impl<'a> FromIterator<&'a str> for Texts {
-    fn from_iter<I: IntoIterator<Item = &'a str>>(texts: I) -> Self {
+impl<'a> FromIterator<&'a str> for Strings {
+    fn from_iter<I: IntoIterator<Item = &'a str>>(strings: I) -> Self {
         let mut all = Self::default();
-        texts.into_iter().for_each(|text| all.push(text));
+        for text in strings {
+            all.push(text);
+        }
         all
     }
 }
@@ -62,13 +64,13 @@ impl Value {
             Items::Integers(items) => items.len(),
             Items::Floats(items) => items.len(),
             Items::Bools(items) => items.len(),
-            Items::Texts(texts) => texts.ends.len(),
+            Items::Strings(strings) => strings.ends.len(),
         };
         (0..count).map(|index| match &self.items {
             Items::Integers(items) => Item::Integer(items[index]),
             Items::Floats(items) => Item::Float(items[index]),
             Items::Bools(items) => Item::Bool(items[index]),
-            Items::Texts(texts) => Item::Text(texts.get(index)),
+            Items::Strings(strings) => Item::Text(strings.get(index)),
         })
     }
 

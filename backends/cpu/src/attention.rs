@@ -1,4 +1,7 @@
-//! Paged attention: the append to the cache, and a flash kernel over it.
+//! Paged attention: the append to the KV cache, and a flash-attention kernel over it.
+//!
+//! A page holds 64 tokens. It stores each head's keys transposed, with a token in each lane, so that both `Q·Kᵀ` and
+//! `P·V` are the float matmul of [`tile`]. Values are padded to a multiple of 64 for each head.
 //!
 //! Each page starts a fresh softmax, and a query's pages are folded from first to last. Pages are aligned to absolute
 //! positions, so a query's sums are the same in prefill and in decode.
@@ -6,35 +9,36 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use bytemuck::{Pod, Zeroable};
 use half::f16;
 use tensorweld_graph::{PAGE_TOKENS, Reduction, Segment, Type};
 use tensorweld_ops as ops;
+use tensorweld_reference::host::{Coded, HeadLayout, Pages, StateView, TILE};
 
-use crate::coded::head_rows;
 use crate::kernel::{Kernel, Launch};
 use crate::math::{self, fold_lanes, load_partial};
+use crate::quantised_kv::head_rows;
 use crate::shared::{Grid, carve};
 use crate::simd::{LANES, Lanes, Simd};
 use crate::tile::{self, Element, PANELS, TileRow, ZERO_ROW};
-use tensorweld_reference::host::{Coded, HeadLayout, Pages, StateView, TILE};
 
 /// The most queries that pass over a page together.
 const MAX_QUERIES: usize = 96;
 
-/// A float as the cache stores it.
-pub(crate) trait Cached: Element {
+/// A float type in which the KV cache stores keys and values.
+pub(crate) trait KvElement: Element {
     fn store<S: Simd>(s: S, x: S::Floats, to: &mut Lanes<Self>);
 }
 
-impl Cached for f32 {
+impl KvElement for f32 {
     #[inline(always)]
     fn store<S: Simd>(s: S, x: S::Floats, to: &mut Lanes) {
         s.store(x, to);
     }
 }
 
-impl Cached for f16 {
-    /// Saturates, since an infinity would spoil the queries that give it no weight.
+impl KvElement for f16 {
+    /// Stores with saturation, since an infinity would give NaN even to the queries that give it no weight.
     #[inline(always)]
     fn store<S: Simd>(s: S, x: S::Floats, to: &mut Lanes<f16>) {
         let largest = const { f16::MAX.to_f32_const() };
@@ -42,21 +46,24 @@ impl Cached for f16 {
     }
 }
 
-pub(crate) struct Append<S, E> {
+/// Writes a batch's keys and values into the KV cache.
+pub(crate) struct AppendKv<S, E> {
     s: S,
     heads: usize,
     layout: HeadLayout,
     cache: PhantomData<E>,
 }
 
-impl<S: Simd, E: Cached> Append<S, E> {
+impl<S: Simd, E: KvElement> AppendKv<S, E> {
     pub fn new(s: S, layout: HeadLayout, operands: &[Type]) -> Self {
         Self { s, heads: operands[0].shape.padded()[1], layout, cache: PhantomData }
     }
 
     /// Writes one head's key and value for the token in column `token` of its page.
     fn write(&self, page: &mut [TileRow<E>], token: usize, key: &[f32], value: &[f32]) {
-        let (s, tokens, (keys, values)) = (self.s, self.layout.tokens, page.split_at_mut(self.layout.key_rows()));
+        let s = self.s;
+        let tokens = self.layout.tokens;
+        let (keys, values) = page.split_at_mut(self.layout.key_rows());
         let keys = keys.as_flattened_mut().as_flattened_mut();
         s.enter(
             #[inline(always)]
@@ -64,7 +71,9 @@ impl<S: Simd, E: Cached> Append<S, E> {
                 for (key, rows) in key.chunks(LANES).zip(keys.chunks_mut(LANES * tokens)) {
                     let mut rounded = [E::zeroed(); LANES];
                     E::store(s, load_partial(s, key, 0.0), &mut rounded);
-                    rows.chunks_mut(tokens).zip(rounded).for_each(|(row, element)| row[token] = element);
+                    for (row, element) in rows.chunks_mut(tokens).zip(rounded) {
+                        row[token] = element;
+                    }
                 }
                 for (at, value) in value.chunks(LANES).enumerate() {
                     E::store(s, load_partial(s, value, 0.0), &mut values[at / PANELS * tokens + token][at % PANELS]);
@@ -74,30 +83,33 @@ impl<S: Simd, E: Cached> Append<S, E> {
     }
 }
 
-impl<S: Simd, E: Cached> Kernel for Append<S, E> {
+impl<S: Simd, E: KvElement> Kernel for AppendKv<S, E> {
     fn describe(&self) -> String {
-        "paged append".to_owned()
+        "append to the paged KV cache".to_owned()
     }
 
     fn run(&self, launch: Launch<'_, '_>) {
         let Launch { pool, batch, inputs, state, .. } = launch;
-        let (mut cache, HeadLayout { key_width, value_width, .. }) = (state.expect("append has state"), self.layout);
-        let (coded, extent) = (cache.coded(), cache.state.extent());
-        let head_bytes = coded.map_or(self.layout.rows() * size_of::<TileRow<E>>(), Coded::bytes);
+        let mut cache = state.expect("append has state");
+        let HeadLayout { key_width, value_width, .. } = self.layout;
+        let quantised = cache.coded();
+        let extent = cache.state.extent();
+        let head_bytes = quantised.map_or(self.layout.rows() * size_of::<TileRow<E>>(), Coded::bytes);
         for segment in batch.segments() {
-            let (positions, pages) = (segment.positions(), Pages::of(batch, segment));
+            let positions = segment.positions();
+            let pages = Pages::of(batch, segment);
             for nth in positions.start / PAGE_TOKENS..positions.end.div_ceil(PAGE_TOKENS) {
-                let within = positions.start.max(nth * PAGE_TOKENS)..positions.end.min((nth + 1) * PAGE_TOKENS);
-                let heads_per_task = if within.len() < LANES { self.heads } else { 1 };
+                let in_page = positions.start.max(nth * PAGE_TOKENS)..positions.end.min((nth + 1) * PAGE_TOKENS);
+                let heads_per_task = if in_page.len() < LANES { self.heads } else { 1 };
                 pool.for_chunks(cache.page_mut(pages, nth), heads_per_task * head_bytes, |task, heads, _| {
                     for (head, page) in (task * heads_per_task..).zip(heads.chunks_mut(head_bytes)) {
-                        for position in within.clone().filter(|&position| extent.has_row_at(position)) {
+                        for position in in_page.clone().filter(|&position| extent.has_row_at(position)) {
                             let token = position % PAGE_TOKENS / extent.block();
                             let at = (segment.tokens.start + position - positions.start) * self.heads + head;
                             let key = &inputs[1][at * key_width..][..key_width];
                             let value = &inputs[inputs.len() - 1][at * value_width..][..value_width];
-                            match coded {
-                                Some(coded) => coded.write(page, token, key, value),
+                            match quantised {
+                                Some(quantised) => quantised.write(page, token, key, value),
                                 None => self.write(bytemuck::cast_slice_mut(page), token, key, value),
                             }
                         }
@@ -108,19 +120,35 @@ impl<S: Simd, E: Cached> Kernel for Append<S, E> {
     }
 }
 
-pub(crate) struct Attend<S, E> {
+/// Grouped-query attention over the paged KV cache.
+pub(crate) struct FlashAttention<S, E> {
     s: S,
-    settings: ops::Attend,
+    op: ops::Attend,
     heads: usize,
     kv_heads: usize,
     layout: HeadLayout,
     cache: PhantomData<E>,
 }
 
-/// A softmax's largest score, and its sum of `exp(score − largest)`.
-type Normaliser = [f32; 2];
+/// The running statistics of one query's online softmax.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct SoftmaxStats {
+    pub row_max: f32,
+    /// The sum of `exp(score − row_max)`.
+    pub row_sum: f32,
+}
 
-/// Some queries of one key head in one segment. Query `q` is of token `q / group`, for that key head's `q % group`th head.
+/// The factors that bring a query's running output and one page's output to their common row max.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Rescale {
+    running: f32,
+    page: f32,
+}
+
+/// Some queries of one KV head in one segment. Query `q` belongs to token `q / gqa_ratio`, and to the KV head's query
+/// head `q % gqa_ratio`.
 struct Task<'a> {
     segment: &'a Segment,
     pages: Pages<'a>,
@@ -128,12 +156,14 @@ struct Task<'a> {
     queries: Range<usize>,
 }
 
-impl<S: Simd, E: Cached> Attend<S, E> {
-    pub fn new(s: S, settings: ops::Attend, layout: HeadLayout, operands: &[Type]) -> Self {
-        let ([_, heads, _], [_, kv_heads, _]) = (operands[0].shape.padded(), operands[1].shape.padded());
-        Self { s, settings, heads, kv_heads, layout, cache: PhantomData }
+impl<S: Simd, E: KvElement> FlashAttention<S, E> {
+    pub fn new(s: S, op: ops::Attend, layout: HeadLayout, operands: &[Type]) -> Self {
+        let [_, heads, _] = operands[0].shape.padded();
+        let [_, kv_heads, _] = operands[1].shape.padded();
+        Self { s, op, heads, kv_heads, layout, cache: PhantomData }
     }
 
+    /// Computes a task's queries page by page, and writes their rows of `output`.
     #[allow(unsafe_code)]
     fn attend(
         &self,
@@ -143,119 +173,142 @@ impl<S: Simd, E: Cached> Attend<S, E> {
         output: &Grid<'_>,
         mut scratch: &mut [f32],
     ) {
-        let (s, group, count) = (self.s, self.heads / self.kv_heads, task.queries.len());
+        let s = self.s;
+        let gqa_ratio = self.heads / self.kv_heads;
+        let count = task.queries.len();
         let HeadLayout { key_width, value_width, .. } = self.layout;
         let row_of = |query: usize| {
-            (task.segment.tokens.start + query / group) * self.heads + task.kv_head * group + query % group
+            (task.segment.tokens.start + query / gqa_ratio) * self.heads + task.kv_head * gqa_ratio + query % gqa_ratio
         };
-        let visible = |query: usize| self.settings.visible(task.segment, task.segment.position + query / group);
+        let visible = |query: usize| self.op.visible(task.segment, task.segment.position + query / gqa_ratio);
 
         let scaled: &mut [f32] = carve(&mut scratch, count * key_width);
-        let [weights, partial]: [&mut [TileRow]; 2] = [(); 2].map(|()| carve(&mut scratch, count));
-        let totals: &mut [TileRow] = carve(&mut scratch, count * self.layout.value_tiles());
-        let [normalisers, factors]: [&mut [[f32; 2]]; 2] = [(); 2].map(|()| carve(&mut scratch, count));
+        let weights: &mut [TileRow] = carve(&mut scratch, count);
+        let page_output: &mut [TileRow] = carve(&mut scratch, count);
+        let accumulators: &mut [TileRow] = carve(&mut scratch, count * self.layout.value_tiles());
+        let stats: &mut [SoftmaxStats] = carve(&mut scratch, count);
+        let factors: &mut [Rescale] = carve(&mut scratch, count);
         for (query, scaled) in task.queries.clone().zip(scaled.chunks_mut(key_width)) {
-            scaled
-                .iter_mut()
-                .zip(&queries[row_of(query) * key_width..])
-                .for_each(|(scaled, q)| *scaled = q * self.settings.scale);
+            for (scaled, q) in scaled.iter_mut().zip(&queries[row_of(query) * key_width..]) {
+                *scaled = q * self.op.scale;
+            }
         }
-        let widened = carve(&mut scratch, self.layout.rows());
-        totals.fill(ZERO_ROW);
-        normalisers.fill([f32::NEG_INFINITY, 0.0]);
+        let dequantised = carve(&mut scratch, self.layout.rows());
+        accumulators.fill(ZERO_ROW);
+        stats.fill(SoftmaxStats { row_max: f32::NEG_INFINITY, row_sum: 0.0 });
 
-        let (start, end) = (visible(task.queries.start).start, visible(task.queries.end - 1).end);
+        let start = visible(task.queries.start).start;
+        let end = visible(task.queries.end - 1).end;
         for nth in start / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS) {
-            let head =
-                head_rows::<S, E>(s, cache.coded(), self.layout, cache.page(task.pages, nth), task.kv_head, widened);
-            let ((keys, values), first_key) = (head.split_at(key_width), nth * PAGE_TOKENS);
+            let head = head_rows::<S, E>(
+                s,
+                cache.coded(),
+                self.layout,
+                cache.page(task.pages, nth),
+                task.kv_head,
+                dequantised,
+            );
+            let (keys, values) = head.split_at(key_width);
+            let first_key = nth * PAGE_TOKENS;
             // Queries of earlier tokens see nothing in this page, nor do those whose window has left it.
             let first = task.queries.clone().take_while(|&query| visible(query).end <= first_key).count();
-            let last = count
-                - task
-                    .queries
-                    .clone()
-                    .rev()
-                    .take_while(|&query| visible(query).start >= first_key + PAGE_TOKENS)
-                    .count();
-            let (weights, partial, factors) =
-                (&mut weights[first..last], &mut partial[first..last], &mut factors[first..last]);
+            let has_left = |query: &usize| visible(*query).start >= first_key + PAGE_TOKENS;
+            let last = count - task.queries.clone().rev().take_while(has_left).count();
+            let weights = &mut weights[first..last];
+            let page_output = &mut page_output[first..last];
+            let factors = &mut factors[first..last];
 
             weights.fill(ZERO_ROW);
             tile::multiply(s, keys, &scaled[first * key_width..], key_width, weights);
             for (query, scores) in (task.queries.start + first..).zip(weights.iter_mut()) {
-                let (seen, scores) = (visible(query), scores.as_flattened_mut());
+                let seen = visible(query);
+                let scores = scores.as_flattened_mut();
                 scores[..seen.start.saturating_sub(first_key)].fill(f32::NEG_INFINITY);
                 scores[PAGE_TOKENS.min(seen.end - first_key)..].fill(f32::NEG_INFINITY);
             }
-            softmax(s, weights, &mut normalisers[first..], factors);
-            for (nth, (values, totals)) in values.chunks(PAGE_TOKENS).zip(totals.chunks_mut(count)).enumerate() {
-                let (values, weights) =
-                    (&values[..PAGE_TOKENS.min(end - first_key)], weights.as_flattened().as_flattened());
-                partial.fill(ZERO_ROW);
-                tile::multiply_first(s, value_width - nth * TILE, values, weights, TILE, partial);
-                fold(s, &mut totals[first..], partial, factors);
+            online_softmax(s, weights, &mut stats[first..], factors);
+            for (nth, (values, accumulators)) in
+                values.chunks(PAGE_TOKENS).zip(accumulators.chunks_mut(count)).enumerate()
+            {
+                let values = &values[..PAGE_TOKENS.min(end - first_key)];
+                let weights = weights.as_flattened().as_flattened();
+                page_output.fill(ZERO_ROW);
+                tile::multiply_first(s, value_width - nth * TILE, values, weights, TILE, page_output);
+                rescale_and_add(s, &mut accumulators[first..], page_output, factors);
             }
         }
 
         for (at, query) in task.queries.clone().enumerate() {
             // SAFETY: each query belongs to one task.
-            let output = unsafe { output.cells(row_of(query), 0..value_width + self.settings.trailer()) };
-            let (output, inverse) = conclude(output, value_width, normalisers[at]);
-            for (output, totals) in output.chunks_mut(TILE).zip(totals.chunks(count)) {
-                output.iter_mut().zip(totals[at].as_flattened()).for_each(|(output, total)| *output = total * inverse);
+            let output = unsafe { output.cells(row_of(query), 0..value_width + self.op.trailer()) };
+            let (output, inverse) = finish_head(output, value_width, stats[at]);
+            for (output, accumulators) in output.chunks_mut(TILE).zip(accumulators.chunks(count)) {
+                for (output, sum) in output.iter_mut().zip(accumulators[at].as_flattened()) {
+                    *output = sum * inverse;
+                }
             }
         }
     }
 }
 
-/// Writes the trailer of a head's result, if it has one. Returns the rest, and what its sums must be multiplied by.
-pub(crate) fn conclude(result: &mut [f32], value_width: usize, [largest, sum]: Normaliser) -> (&mut [f32], f32) {
+/// Writes the softmax statistics after a head's values, if the op asks for them. Returns the place for the values, and
+/// the factor that normalises them.
+pub(crate) fn finish_head(result: &mut [f32], value_width: usize, stats: SoftmaxStats) -> (&mut [f32], f32) {
     let (values, trailer) = result.split_at_mut(value_width);
-    trailer.iter_mut().zip([largest, sum, 0.0, 0.0]).for_each(|(to, number)| *to = number);
-    (values, if sum == 0.0 { 0.0 } else { sum.recip() })
+    for (to, number) in trailer.iter_mut().zip([stats.row_max, stats.row_sum, 0.0, 0.0]) {
+        *to = number;
+    }
+    (values, if stats.row_sum == 0.0 { 0.0 } else { stats.row_sum.recip() })
 }
 
-/// Turns each query's scores for a page into `exp(score − their largest)`, and joins the page's normaliser to the running
-/// one. `factors` receives what the running total and the page's total must be multiplied by.
-fn softmax<S: Simd>(s: S, scores: &mut [TileRow], running: &mut [Normaliser], factors: &mut [[f32; 2]]) {
+/// Turns each query's scores for a page into `exp(score − page max)`, and merges the page's statistics into the running
+/// ones. `factors` receives the rescaling that the merge implies.
+fn online_softmax<S: Simd>(s: S, scores: &mut [TileRow], running: &mut [SoftmaxStats], factors: &mut [Rescale]) {
     s.enter(
         #[inline(always)]
         move || {
-            for ((scores, [largest, sum]), factors) in scores.iter_mut().zip(running).zip(factors) {
-                let mut peak = s.splat(f32::NEG_INFINITY);
+            for ((scores, SoftmaxStats { row_max, row_sum }), factors) in scores.iter_mut().zip(running).zip(factors) {
+                let mut page_max = s.splat(f32::NEG_INFINITY);
                 for scores in &*scores {
-                    peak = s.max(peak, s.load(scores));
+                    page_max = s.max(page_max, s.load(scores));
                 }
-                let (peak, mut total) = (fold_lanes(s, Reduction::Max, peak), s.splat(0.0));
+                let page_max = fold_lanes(s, Reduction::Max, page_max);
+                let mut sum = s.splat(0.0);
                 for scores in scores {
-                    let weights = math::exp(s, s.sub(s.load(scores), s.splat(peak)));
+                    let weights = math::exp(s, s.sub(s.load(scores), s.splat(page_max)));
                     s.store(weights, scores);
-                    total = s.add(total, weights);
+                    sum = s.add(sum, weights);
                 }
-                let shrink = math::lanes(s, math::exp(s, s.splat(-(peak - *largest).abs())))[0];
-                *factors = if peak > *largest { [shrink, 1.0] } else { [1.0, shrink] };
-                *sum = *sum * factors[0] + fold_lanes(s, Reduction::Sum, total) * factors[1];
-                *largest = largest.max(peak);
+                let shrink = math::lanes(s, math::exp(s, s.splat(-(page_max - *row_max).abs())))[0];
+                *factors = if page_max > *row_max {
+                    Rescale { running: shrink, page: 1.0 }
+                } else {
+                    Rescale { running: 1.0, page: shrink }
+                };
+                *row_sum = *row_sum * factors.running + fold_lanes(s, Reduction::Sum, sum) * factors.page;
+                *row_max = row_max.max(page_max);
             }
         },
     );
 }
 
-fn fold<S: Simd>(s: S, totals: &mut [TileRow], partial: &[TileRow], factors: &[[f32; 2]]) {
+/// Merges each query's output for one page into its accumulator.
+fn rescale_and_add<S: Simd>(s: S, accumulators: &mut [TileRow], page_output: &[TileRow], factors: &[Rescale]) {
     s.enter(
         #[inline(always)]
         move || {
-            for ((totals, partial), &[old, new]) in totals.iter_mut().zip(partial).zip(factors) {
-                for (total, partial) in totals.iter_mut().zip(partial) {
-                    s.store(s.mul_add(s.load(partial), s.splat(new), s.mul(s.load(total), s.splat(old))), total);
+            for ((accumulators, page_output), &Rescale { running: old, page: new }) in
+                accumulators.iter_mut().zip(page_output).zip(factors)
+            {
+                for (sum, page_output) in accumulators.iter_mut().zip(page_output) {
+                    s.store(s.mul_add(s.load(page_output), s.splat(new), s.mul(s.load(sum), s.splat(old))), sum);
                 }
             }
         },
     );
 }
 
-impl<S: Simd, E: Cached> Kernel for Attend<S, E> {
+impl<S: Simd, E: KvElement> Kernel for FlashAttention<S, E> {
     fn describe(&self) -> String {
         "paged flash attention".to_owned()
     }
@@ -269,7 +322,7 @@ impl<S: Simd, E: Cached> Kernel for Attend<S, E> {
     fn run(&self, launch: Launch<'_, '_>) {
         let Launch { pool, batch, rows, inputs, outputs, state, .. } = launch;
         let cache = state.expect("attention has state");
-        let output = Grid::new(outputs[0], self.layout.value_width + self.settings.trailer());
+        let output = Grid::new(outputs[0], self.layout.value_width + self.op.trailer());
         let queries = |segment: &Segment| segment.tokens.len() * (self.heads / self.kv_heads);
         let per_task = (rows * self.heads).div_ceil(pool.threads()).min(MAX_QUERIES);
         let blocks = |segment: &Segment| queries(segment).div_ceil(per_task);

@@ -1,4 +1,4 @@
-//! Compiles fused steps for the CPU, loads their weights, and runs a plan.
+//! Compiles a model's fused steps for the CPU, loads its weights, and runs forward passes.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -7,34 +7,32 @@ use std::time::Instant;
 
 use smallvec::SmallVec;
 use tensorweld_codegen::sampling::SamplingParams;
+use tensorweld_codegen::{
+    Bucket, Buffer, Ceilings, Constants, Executor, Fused, KvCacheType, Memory, Observation, Plan, ProgressFn, Result,
+    StateItem, ThreadUsage, TransferBuffer, Work, row_words,
+};
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{Batch, Graph, NodeId, Op, Rows};
 use tensorweld_reference::Sampler;
+use tensorweld_reference::host::{HostState, StateLayout};
 
 use crate::Isa;
-use crate::kernel::{ChooseKernels, Kernel, Launch};
+use crate::kernel::{Kernel, Launch};
 use crate::matmul::WeightStore;
 use crate::pool::Pool;
+use crate::select::KernelSelector;
 use crate::shared::Grid;
-use tensorweld_codegen::row_words;
-use tensorweld_codegen::{
-    Bucket, Ceilings, Executor, Fused, KvCacheType, Memory, Observation, Plan, ProgressFn, Result, StateItem,
-    ThreadUsage, TransferBuffer, Work,
-};
-use tensorweld_codegen::{Buffer, Constants};
-use tensorweld_reference::host::HostState;
-use tensorweld_reference::host::StateLayout;
 
 /// How to run on the CPU.
 #[derive(Debug, Clone, Copy)]
 pub struct Settings {
-    /// One that this CPU has.
+    /// The instruction set, which this CPU must have.
     pub isa: Isa,
-    /// Threads, the caller's included.
+    /// The number of threads, the caller's included.
     pub threads: usize,
-    /// The most tokens in a step.
+    /// The most tokens in a forward pass.
     pub batch: usize,
-    /// The element type of paged state.
+    /// The element type of the KV cache.
     pub cache: KvCacheType,
     /// Whether routed experts stay in the file, for the system to page in and out, and are repacked at each use.
     /// That is slower, and gives the same bits.
@@ -50,38 +48,33 @@ pub struct Compiled {
 }
 
 impl Compiled {
-    /// Reads no weight.
+    /// Selects a kernel for each step, and plans where the weights go. It reads no weights.
     pub fn new(fused: Fused, checkpoint: &Checkpoint, settings: Settings) -> Result<Self> {
-        let (mut store, isa) = (WeightStore::new(settings.mapped_experts), settings.isa);
-        let kernels = isa.dispatch(ChooseKernels {
-            fused: &fused,
-            checkpoint,
-            cache: settings.cache,
-            store: &mut store,
-            holders: Default::default(),
-        });
+        let mut store = WeightStore::new(settings.mapped_experts);
+        let isa = settings.isa;
+        let kernels = isa.dispatch(KernelSelector::new(&fused, checkpoint, settings.cache, &mut store));
         let kernels = kernels.ok_or_else(|| tensorweld_graph::Error(format!("this CPU does not have {isa}")))??;
         Ok(Self { fused, settings, kernels, store })
     }
 
-    /// The steps.
+    /// The model's graph and its fused steps.
     pub fn fused(&self) -> &Fused {
         &self.fused
     }
 
-    /// What was chosen for each step.
+    /// A description of each step's kernel, for dumps.
     pub fn kernels(&self) -> impl Iterator<Item = String> + '_ {
         self.kernels.iter().map(|kernel| format!("{}, {}", self.settings.isa, kernel.describe()))
     }
 
-    /// What it takes, unless every token's output is requested. An embedding table stays in the file and is not
-    /// counted, nor are mapped experts.
+    /// The memory that the model takes once loaded, unless logits are requested for every token. The embedding table
+    /// and mapped experts stay in the file, and are not counted.
     pub fn memory(&self) -> Memory {
         let Settings { batch, threads, cache, .. } = self.settings;
-        let usual = self.fused.joined_run().map_or(Bucket::prefill(batch), |_| self.fused.buckets(batch)[0]);
+        let bucket = self.fused.joined_run().map_or(Bucket::prefill(batch), |_| self.fused.buckets(batch)[0]);
         Memory {
             weights: self.store.bytes(),
-            working: 4 * (Plan::new(&self.fused, usual).words + threads * self.scratch_words()),
+            working: 4 * (Plan::new(&self.fused, bucket).words + threads * self.scratch_words()),
             ..StateLayout::memory(&self.fused, cache, batch)
         }
     }
@@ -90,15 +83,15 @@ impl Compiled {
         self.kernels.iter().map(|kernel| kernel.scratch_words()).max().unwrap_or(0)
     }
 
-    /// Reads and repacks the weights, reporting bytes.
+    /// Reads and repacks the weights. `progress` is told the bytes that are done, and their total.
     pub fn load(self, checkpoint: &Checkpoint, progress: ProgressFn<'_>) -> Result<Cpu> {
         let mut pool = Pool::new(self.settings.threads, self.scratch_words())?;
         let Self { fused, settings, kernels, store } = self;
-        let plans = Vec::from_iter(fused.buckets(settings.batch).into_iter().map(|bounds| Plan::new(&fused, bounds)));
-        let usual = plans[..plans.len() - 1].iter().map(|plan| plan.words).max().unwrap_or(0);
+        let plans = Vec::from_iter(fused.buckets(settings.batch).into_iter().map(|bucket| Plan::new(&fused, bucket)));
+        let usual_words = plans[..plans.len() - 1].iter().map(|plan| plan.words).max().unwrap_or(0);
         let state_of = |work: &Work| if let Work::Anchor(id) = work { fused.graph.state_of(*id) } else { None };
         Ok(Cpu {
-            arena: Buffer::new(4 * usual, "activations")?,
+            arena: Buffer::new(4 * usual_words, "activations")?,
             constants: Constants::evaluate(&fused.graph, checkpoint)?,
             weights: store.fill(&mut pool, progress)?,
             state: HostState::new(StateLayout::of(&fused.graph, fused.states(), settings.cache, settings.batch)),
@@ -106,7 +99,7 @@ impl Compiled {
             outputs: fused.graph.outputs().iter().map(|&(_, id)| (id, 0..0)).collect(),
             sampler: Sampler::default(),
             isa: settings.isa,
-            watch: None,
+            observation: None,
             fused,
             kernels,
             plans,
@@ -115,67 +108,77 @@ impl Compiled {
     }
 }
 
-/// A loaded model on the CPU. A step allocates nothing.
+/// A loaded model on the CPU. A forward pass allocates nothing.
 pub struct Cpu {
     fused: Fused,
     kernels: Vec<Arc<dyn Kernel>>,
     /// The state declaration that each step uses.
     states: Vec<Option<NodeId>>,
+    /// The memory plan for each batch-size bucket.
     plans: Vec<Plan>,
     pool: Pool,
+    /// The activations.
     arena: Buffer,
     constants: Constants,
     weights: Buffer,
     state: HostState,
-    /// Where the last step left each of the graph's outputs.
+    /// Where in the arena the last forward pass left each of the graph's outputs.
     outputs: HashMap<NodeId, Range<usize>>,
     sampler: Sampler,
     isa: Isa,
-    watch: Option<Observation>,
+    /// The values and timings that are being captured, if any.
+    observation: Option<Observation>,
 }
 
 /// The words of the arena that a node fills in this batch, if it lives there.
-fn filled(graph: &Graph, plan: &Plan, batch: &Batch, id: NodeId) -> Option<Range<usize>> {
+fn arena_range(graph: &Graph, plan: &Plan, batch: &Batch, id: NodeId) -> Option<Range<usize>> {
     let ty = graph[id].ty;
     plan.place(id).map(|place| place.start..place.start + batch.rows(ty.rows) * row_words(ty))
 }
 
 impl Cpu {
-    /// Only a part of a model has transfers, and needs `transfers`.
+    /// Runs the steps of one pipeline stage. `transfers` is needed only if the model is split across devices.
     #[allow(unsafe_code)]
     fn run_steps(&mut self, batch: &Batch, stage: usize, mut transfers: Option<&mut TransferBuffer<'_>>) -> Result<()> {
         let is_wanted = self.fused.entry(stage) == batch.entry;
-        let Self { fused: Fused { graph, steps, stages }, pool, constants, weights, state, watch, .. } = self;
+        let Self { fused: Fused { graph, steps, stages }, pool, constants, weights, state, observation, .. } = self;
         let mut clock = Instant::now();
         let plan = self.plans.iter().find(|plan| plan.bucket.admits(batch));
         let plan =
             plan.ok_or_else(|| tensorweld_graph::Error(format!("no plan takes {} tokens", batch.rows(Rows::Tokens))))?;
         if self.arena.view::<f32>().len() < plan.words {
-            self.arena = Buffer::new(4 * plan.words, "a step with all its outputs")?;
+            self.arena = Buffer::new(4 * plan.words, "a batch with all its outputs")?;
         }
         if stage == 0 {
             state.begin(batch);
         }
 
         let arena = Grid::new(&mut self.arena.view_mut()[..plan.words], plan.words);
-        for at in stages[stage].clone().filter(|_| is_wanted) {
-            let (step, kernel, declaration) = (&steps[at], &self.kernels[at], self.states[at]);
+        for step_index in stages[stage].clone().filter(|_| is_wanted) {
+            let step = &steps[step_index];
+            let kernel = &self.kernels[step_index];
+            let declaration = self.states[step_index];
             let rows = batch.rows(step.rows);
             if rows == 0 {
                 continue;
             }
-            let read = |&id: &NodeId| match (filled(graph, plan, batch, id), &graph[id].op) {
+            let read = |&id: &NodeId| match (arena_range(graph, plan, batch, id), &graph[id].op) {
                 // SAFETY: the plan keeps a step's reads apart from its writes, and no slice outlives its step.
                 (Some(words), _) => unsafe { arena.shared_cells(0, words) },
                 (None, Op::Input(input, _)) => batch.input(*input),
                 (None, _) => constants.get(id),
             };
             // SAFETY: as above, and the plan also keeps a step's writes apart from each other.
-            let write =
-                |&id: &NodeId| unsafe { arena.cells(0, filled(graph, plan, batch, id).expect("writes are planned")) };
+            let write = |&id: &NodeId| unsafe {
+                arena.cells(0, arena_range(graph, plan, batch, id).expect("writes are planned"))
+            };
             if let (Work::Receive | Work::Send, Some(transfers)) = (&step.work, &mut transfers) {
-                step.reads.iter().for_each(|id| transfers.rows(*id).copy_from_slice(read(id)));
-                step.writes.iter().for_each(|id| write(id).copy_from_slice(transfers.rows(*id)));
+                for id in &step.reads {
+                    transfers.rows(*id).copy_from_slice(read(id));
+                }
+                for id in &step.writes {
+                    write(id).copy_from_slice(transfers.rows(*id));
+                }
             } else {
                 let inputs: SmallVec<[&[f32]; 32]> = step.reads.iter().map(read).collect();
                 let mut outputs: SmallVec<[&mut [f32]; 8]> = step.writes.iter().map(write).collect();
@@ -190,16 +193,16 @@ impl Cpu {
                     state,
                 });
             }
-            if let Some(watch) = watch {
-                watch.values.extend(
-                    step.writes.iter().filter(|id| watch.wanted.contains(id)).map(|id| (*id, read(id).to_vec())),
+            if let Some(observation) = observation {
+                observation.values.extend(
+                    step.writes.iter().filter(|id| observation.wanted.contains(id)).map(|id| (*id, read(id).to_vec())),
                 );
-                watch.sharing.extend(pool.tally.replace(ThreadUsage::default()).map(|sharing| (at, sharing)));
-                watch.lap(at, &mut clock);
+                observation.sharing.extend(pool.usage.replace(ThreadUsage::default()).map(|usage| (step_index, usage)));
+                observation.lap(step_index, &mut clock);
             }
         }
         for (id, words) in &mut self.outputs {
-            *words = filled(graph, plan, batch, *id).unwrap_or_default();
+            *words = arena_range(graph, plan, batch, *id).unwrap_or_default();
         }
         Ok(())
     }
@@ -222,23 +225,24 @@ impl Executor for Cpu {
         Ok(&self.arena.view()[self.outputs[&self.fused.graph.output(name)?].clone()])
     }
 
-    fn sample(&mut self, output: &str, draws: &[SamplingParams], tokens: &mut [Option<u32>]) -> Result<()> {
+    fn sample(&mut self, output: &str, params: &[SamplingParams], tokens: &mut [Option<u32>]) -> Result<()> {
         self.sampler.sample_rows(
             &self.arena.view()[self.outputs[&self.fused.graph.output(output)?].clone()],
-            draws,
+            params,
             tokens,
         );
         Ok(())
     }
 
-    fn observe(&mut self, watch: &Observation) -> Result<()> {
-        (self.watch, self.pool.tally) = (Some(watch.clone()), Some(ThreadUsage::default()));
+    fn observe(&mut self, observation: &Observation) -> Result<()> {
+        self.observation = Some(observation.clone());
+        self.pool.usage = Some(ThreadUsage::default());
         Ok(())
     }
 
     fn take_observations(&mut self, _: &Batch) -> Result<Vec<Observation>> {
-        self.pool.tally = None;
-        Ok(Vec::from_iter(self.watch.take()))
+        self.pool.usage = None;
+        Ok(Vec::from_iter(self.observation.take()))
     }
 
     fn ceilings(&mut self) -> Result<Vec<Ceilings>> {

@@ -17,11 +17,11 @@ pub enum Isa {
     Neon,
     /// AVX2, FMA and F16C.
     Avx2,
-    /// The same, with AVX-VNNI.
+    /// AVX2, FMA and F16C, with AVX-VNNI.
     AvxVnni,
     /// AVX-512 F, BW and VL.
     Avx512,
-    /// The same, with VNNI.
+    /// AVX-512 F, BW and VL, with VNNI.
     Avx512Vnni,
 }
 
@@ -33,7 +33,7 @@ pub(crate) trait WithSimd {
 }
 
 impl Isa {
-    /// Those that this CPU has, slowest first.
+    /// The instruction sets that this CPU has, slowest first.
     pub fn available() -> Vec<Self> {
         struct Probe;
         impl WithSimd for Probe {
@@ -45,12 +45,12 @@ impl Isa {
         all.into_iter().filter(|isa| isa.dispatch(Probe).is_some()).collect()
     }
 
-    /// The fastest that this CPU has, going no higher than `cap`.
+    /// The fastest instruction set that this CPU has, going no higher than `cap`.
     pub fn best(cap: Option<Self>) -> Self {
         Self::available().into_iter().rfind(|&isa| cap.is_none_or(|cap| isa <= cap)).unwrap_or(Self::Portable)
     }
 
-    /// `None` if this CPU lacks it.
+    /// Runs `work` with this instruction set, or returns `None` if this CPU lacks it.
     pub(crate) fn dispatch<W: WithSimd>(self, work: W) -> Option<W::Output> {
         match self {
             Self::Portable => Some(work.with(Portable)),

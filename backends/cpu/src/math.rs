@@ -44,7 +44,7 @@ pub(crate) fn combine<S: Simd>(s: S, reduction: Reduction, a: S::Floats, b: S::F
     }
 }
 
-/// Folds the lanes as a balanced tree.
+/// Reduces a vector to one float, as a balanced tree over its lanes.
 #[inline(always)]
 pub(crate) fn fold_lanes<S: Simd>(s: S, reduction: Reduction, x: S::Floats) -> f32 {
     let x = combine(s, reduction, x, s.swap_lanes(x, 8));
@@ -63,7 +63,7 @@ pub(crate) fn neg<S: Simd>(s: S, x: S::Floats) -> S::Floats {
     s.mul(x, s.splat(-1.0))
 }
 
-/// Coefficients are given from the highest power down.
+/// Evaluates a polynomial by Horner's rule. Coefficients are given from the highest power down.
 #[inline(always)]
 fn polynomial<S: Simd, const N: usize>(s: S, x: S::Floats, coefficients: [f32; N]) -> S::Floats {
     let mut y = s.splat(coefficients[0]);
@@ -73,7 +73,7 @@ fn polynomial<S: Simd, const N: usize>(s: S, x: S::Floats, coefficients: [f32; N
     y
 }
 
-/// `eˣ`, within 3e-7 of it. It is exactly one at zero, and exactly zero below −87.7.
+/// Computes `eˣ`, within 3e-7 of it. It is exactly one at zero, and exactly zero below −87.7.
 #[inline(always)]
 pub(crate) fn exp<S: Simd>(s: S, x: S::Floats) -> S::Floats {
     // ln 2 in two parts, the first so short that its multiples are exact.

@@ -1,23 +1,27 @@
-//! The scan, token by token.
+//! The recurrence of linear attention, such as the gated delta rule, computed token by token.
 //!
-//! The columns of a head's state never mix, so it is stored and scanned as strips one vector wide, each of which stays in
-//! L1. A sum over the key's elements runs as four interleaved chains, joined as `(0 + 1) + (2 + 3)`.
+//! The columns of a head's state never mix, so it is stored and scanned as strips one vector wide, each of which stays
+//! in L1. A sum over the key's elements runs as four interleaved chains, joined as `(0 + 1) + (2 + 3)`.
+//!
+//! Draft tokens run on a copy of the state, and their operands are logged in the slot. The sequence's next segment
+//! first replays those that were accepted.
 
 use std::ops::Range;
 
 use smallvec::SmallVec;
 use tensorweld_graph::{MAX_DRAFT_TOKENS, Segment, Type};
 use tensorweld_ops::ScanShape;
+use tensorweld_reference::host::log;
 
 use crate::kernel::{Kernel, Launch, SEGMENTS_PER_JOB};
 use crate::shared::{Grid, carve};
 use crate::simd::{LANES, Lanes, Simd};
-use tensorweld_reference::host::log;
 
+/// The number of interleaved partial sums over a key's elements.
 const CHAINS: usize = 4;
 /// The tokens that each strip takes in turn, so that their queries and keys stay in cache.
-const TOKENS: usize = 16;
-const _: () = assert!(MAX_DRAFT_TOKENS < TOKENS, "a segment with tentative tokens takes one turn");
+const TOKENS_PER_TURN: usize = 16;
+const _: () = assert!(MAX_DRAFT_TOKENS < TOKENS_PER_TURN, "a segment with draft tokens takes one turn");
 
 pub(crate) struct Scan<S> {
     s: S,
@@ -30,20 +34,20 @@ struct Token<'a> {
     query: &'a [[f32; CHAINS]],
     key: &'a [[f32; CHAINS]],
     value: &'a Lanes,
-    /// One for the head, or one for each row.
+    /// One decay for the whole head, or one for each row of its state.
     decay: &'a [f32],
     beta: Option<f32>,
 }
 
-/// One segment's state, with a row for each head, and the log of its tentative tokens.
-struct Memory<'a> {
+/// One segment's recurrent state, with a row for each head, and the log of its draft tokens.
+struct SegmentState<'a> {
     segment: &'a Segment,
     value: Grid<'a, [Lanes; CHAINS]>,
     logged: &'a mut [f32],
 }
 
 impl<S: Simd> Scan<S> {
-    /// `None` for head widths that do not fill whole vectors.
+    /// Returns `None` for head dims that do not fill whole vectors.
     pub fn new(s: S, shape: ScanShape, operands: &[Type]) -> Option<Self> {
         let fits = shape.key_width.is_multiple_of(CHAINS) && shape.value_width.is_multiple_of(LANES);
         fits.then_some(Self { s, shape, operands: operands.to_vec() })
@@ -51,7 +55,8 @@ impl<S: Simd> Scan<S> {
 
     fn token<'a>(&self, inputs: &[&'a [f32]], row: usize, head: usize, column: usize) -> Token<'a> {
         let ScanShape { key_heads, key_width, heads, value_width, order, decays_by_row, has_beta } = self.shape;
-        let (at, key_at) = (row * heads + head, row * key_heads + order.key_head(head, key_heads, heads));
+        let at = row * heads + head;
+        let key_at = row * key_heads + order.key_head(head, key_heads, heads);
         let like_key = |operand: usize| &inputs[operand][key_at * key_width..][..key_width];
         Token {
             query: like_key(0).as_chunks().0,
@@ -69,30 +74,37 @@ impl<S: Simd> Scan<S> {
     #[allow(unsafe_code)]
     unsafe fn scan(
         &self,
-        Memory { segment, value, logged }: &Memory<'_>,
-        (head, columns): (usize, Range<usize>),
+        SegmentState { segment, value, logged }: &SegmentState<'_>,
+        head: usize,
+        columns: Range<usize>,
         inputs: &[&[f32]],
         output: &Grid<'_, Lanes>,
         mut scratch: &mut [f32],
     ) {
-        let (depth, settled) = (self.shape.key_width / CHAINS, segment.committed());
-        let (copy, kept) = (carve(&mut scratch, depth), log::operands(logged, &self.operands, inputs));
+        let depth = self.shape.key_width / CHAINS;
+        let committed = segment.committed();
+        let copy = carve(&mut scratch, depth);
+        let logged_inputs = log::operands(logged, &self.operands, inputs);
         // SAFETY: the caller has the strips.
         let strips = unsafe { value.cells(head, columns.start * depth..columns.end * depth) };
-        for first in settled.clone().step_by(TOKENS) {
+        for first in committed.clone().step_by(TOKENS_PER_TURN) {
             for (column, strip) in columns.clone().zip(strips.chunks_mut(depth)) {
                 let take = |strip: &mut _, row| {
                     // SAFETY: as above.
                     let output = unsafe { &mut output.cells(row * self.shape.heads + head, column..column + 1)[0] };
                     self.update(strip, &self.token(inputs, row, head, column), output);
                 };
-                for row in (0..segment.replay).filter(|_| first == settled.start) {
-                    self.update(strip, &self.token(&kept, row, head, column), &mut [0.0; LANES]);
+                for row in (0..segment.replay).filter(|_| first == committed.start) {
+                    self.update(strip, &self.token(&logged_inputs, row, head, column), &mut [0.0; LANES]);
                 }
-                (first..settled.end).take(TOKENS).for_each(|row| take(strip, row));
+                for row in (first..committed.end).take(TOKENS_PER_TURN) {
+                    take(strip, row);
+                }
                 if segment.drafts > 0 {
                     copy.copy_from_slice(strip);
-                    (settled.end..segment.tokens.end).for_each(|row| take(copy, row));
+                    for row in committed.end..segment.tokens.end {
+                        take(copy, row);
+                    }
                 }
             }
         }
@@ -105,7 +117,8 @@ impl<S: Simd> Scan<S> {
         }
     }
 
-    /// A decay that is `common` to all rows is applied to what they recall, and not to each.
+    /// Updates a strip of state with one token, and writes that token's output. A decay that is `common` to all rows is
+    /// applied once to `key · state`, and not to each row.
     fn advance(
         &self,
         strip: &mut [[Lanes; CHAINS]],
@@ -173,30 +186,37 @@ impl<S: Simd> Kernel for Scan<S> {
     #[allow(unsafe_code)]
     fn run(&self, launch: Launch<'_, '_>) {
         let Launch { pool, batch, inputs, outputs, state, .. } = launch;
-        let (strips, depth) = (self.shape.value_width / LANES, self.shape.key_width / CHAINS);
-        let (mut memory, output) = (state.expect("a scan has state"), Grid::new(outputs[0].as_chunks_mut().0, strips));
+        let strips = self.shape.value_width / LANES;
+        let depth = self.shape.key_width / CHAINS;
+        let mut memory = state.expect("a scan has state");
+        let output = Grid::new(outputs[0].as_chunks_mut().0, strips);
         // Heads are cut into parts only when the threads would otherwise have too few tasks to finish together.
         let per_task = (self.shape.heads * strips / (4 * pool.threads())).clamp(1, strips);
-        let (parts, words) = (strips.div_ceil(per_task), memory.state.shape.width());
+        let parts = strips.div_ceil(per_task);
+        let words = memory.state.shape.width();
 
         for segments in batch.segments().chunks(SEGMENTS_PER_JOB) {
-            let scans: SmallVec<[Memory; SEGMENTS_PER_JOB]> = (memory.slots_mut(segments))
+            let scans: SmallVec<[SegmentState; SEGMENTS_PER_JOB]> = (memory.slots_mut(segments))
                 .map(|(segment, slot)| {
                     let (value, logged) = slot.split_at_mut(words);
-                    Memory { segment, value: Grid::new(bytemuck::cast_slice_mut(value), strips * depth), logged }
+                    SegmentState { segment, value: Grid::new(bytemuck::cast_slice_mut(value), strips * depth), logged }
                 })
                 .collect();
-            pool.run_pieces(
+            pool.run_divisible(
                 scans.len() * self.shape.heads * parts,
                 scans.len() * self.shape.heads * strips,
                 &|task, scratch| {
-                    let (head, first) = (task / parts, task % parts * per_task);
-                    let (scan, columns) = (&scans[head / self.shape.heads], first..strips.min(first + per_task));
+                    let head = task / parts;
+                    let first = task % parts * per_task;
+                    let scan = &scans[head / self.shape.heads];
+                    let columns = first..strips.min(first + per_task);
                     // SAFETY: each task has strips of its own, of one head in one segment.
-                    unsafe { self.scan(scan, (head % self.shape.heads, columns), inputs, &output, scratch) };
+                    unsafe { self.scan(scan, head % self.shape.heads, columns, inputs, &output, scratch) };
                 },
             );
-            scans.into_iter().for_each(|scan| log::keep(scan.logged, &self.operands, inputs, scan.segment));
+            for scan in scans {
+                log::keep(scan.logged, &self.operands, inputs, scan.segment);
+            }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Lets the tasks of one step write to different parts of one buffer.
+//! Memory helpers for kernels: a buffer that parallel tasks write disjoint parts of, and the carving of scratch memory.
 
 #![allow(unsafe_code)]
 
@@ -22,7 +22,7 @@ impl<'a, T> Grid<'a, T> {
         Self { start: items.as_mut_ptr(), length: items.len(), width, borrow: PhantomData }
     }
 
-    /// Part of a row, to write. Bucket are checked.
+    /// Borrows part of a row for writing. Bounds are checked.
     ///
     /// # Safety
     /// While the result lives, no other slice of this grid may overlap it.
@@ -33,7 +33,7 @@ impl<'a, T> Grid<'a, T> {
         unsafe { &mut *self.locate(row, columns) }
     }
 
-    /// Part of a row, to read. Bucket are checked.
+    /// Borrows part of a row for reading. Bounds are checked.
     ///
     /// # Safety
     /// While the result lives, no result of [`Grid::cells`] may overlap it.

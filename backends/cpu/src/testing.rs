@@ -14,10 +14,10 @@ pub fn instruction_sets() -> Vec<Isa> {
 
 /// Puts a test's case on the CPU backend.
 pub trait OnCpu {
-    /// The case with its kernels chosen.
+    /// Selects the case's kernels.
     fn compiled(&self, rounding: Rounding, cache: KvCacheType, isa: Isa, threads: usize) -> Compiled;
 
-    /// The case with its weights loaded.
+    /// Selects the case's kernels, and loads its weights.
     fn cpu(&self, rounding: Rounding, cache: KvCacheType, isa: Isa, threads: usize) -> Cpu;
 }
 

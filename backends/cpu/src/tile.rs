@@ -1,14 +1,16 @@
-//! The float product of a tile, which serves float weights and attention alike.
+//! The float matmul of one tile, which serves float weights and attention alike, and the register blocking that all
+//! matmuls share.
 //!
-//! A tile is [`TILE`] outputs wide, in panels of one vector. Each lane is one output, so there is no horizontal sum.
+//! A tile is [`TILE`] outputs wide, in four *panels* of one vector each. Each lane is one output, so there is no
+//! horizontal sum.
 
 use std::ops::Range;
 
 use bytemuck::Pod;
 use half::{bf16, f16};
+use tensorweld_reference::host::TILE;
 
 use crate::simd::{LANES, Lanes, Simd};
-use tensorweld_reference::host::TILE;
 
 pub(crate) const PANELS: usize = TILE / LANES;
 
@@ -17,35 +19,40 @@ pub(crate) type TileRow<T = f32> = [Lanes<T>; PANELS];
 
 pub(crate) const ZERO_ROW: TileRow = [[0.0; LANES]; PANELS];
 
-/// The bytes that a stream of weights covers in about half a microsecond.
+/// How far ahead weights are prefetched: the bytes that a stream covers in about half a microsecond.
 pub(crate) const PREFETCH_DISTANCE: usize = 4096;
 
-/// Asks for the line that is [`PREFETCH_DISTANCE`] further on.
+/// Prefetches the cache line that lies [`PREFETCH_DISTANCE`] bytes after `item`.
 #[inline(always)]
 pub(crate) fn prefetch_ahead<S: Simd, T>(s: S, item: &T) {
     s.prefetch(std::ptr::from_ref(item).cast::<u8>().wrapping_add(PREFETCH_DISTANCE));
 }
 
-/// Prefetches part of the next chunk of weights, a little at each step of a pass over this one. A burst would stall.
+/// Prefetches part of the next chunk of weights, a little in each iteration of a pass over this chunk. A burst would
+/// stall.
 #[derive(Clone, Copy)]
-pub(crate) struct Ahead {
+pub(crate) struct Prefetcher {
     next: *const u8,
     end: *const u8,
-    lines_per_step: usize,
+    lines_per_iteration: usize,
 }
 
-impl Ahead {
-    /// One for each pass. Together they cover as much as `chunk` holds, just after it.
+impl Prefetcher {
+    /// Makes a prefetcher for each of `passes` passes of `iterations` iterations. Together they cover as many bytes as
+    /// `chunk` has, just after it.
     #[inline(always)]
-    pub fn shares<T>(chunk: &[T], passes: usize, steps: usize) -> impl Iterator<Item = Self> {
-        let (start, lines) = (chunk.as_ptr_range().end.cast::<u8>(), size_of_val(chunk).div_ceil(64 * passes));
-        let (lines_per_step, at) = (lines.div_ceil(steps), move |pass| start.wrapping_add(64 * lines * pass));
-        (0..passes).map(move |pass| Self { next: at(pass), end: at(pass + 1), lines_per_step })
+    pub fn shares<T>(chunk: &[T], passes: usize, iterations: usize) -> impl Iterator<Item = Self> {
+        let start = chunk.as_ptr_range().end.cast::<u8>();
+        let lines = size_of_val(chunk).div_ceil(64 * passes);
+        let lines_per_iteration = lines.div_ceil(iterations);
+        let at = move |pass| start.wrapping_add(64 * lines * pass);
+        (0..passes).map(move |pass| Self { next: at(pass), end: at(pass + 1), lines_per_iteration })
     }
 
+    /// Prefetches the share of this many iterations.
     #[inline(always)]
-    pub fn step<S: Simd>(&mut self, s: S, steps: usize) {
-        let end = self.end.min(self.next.wrapping_add(64 * steps * self.lines_per_step));
+    pub fn advance<S: Simd>(&mut self, s: S, iterations: usize) {
+        let end = self.end.min(self.next.wrapping_add(64 * iterations * self.lines_per_iteration));
         while self.next < end {
             s.prefetch(self.next);
             self.next = self.next.wrapping_add(64);
@@ -54,14 +61,15 @@ impl Ahead {
 }
 
 /// The most tokens whose sums a kernel keeps in registers.
-pub(crate) const fn most_tokens<S: Simd>() -> usize {
+pub(crate) const fn max_tokens_in_registers<S: Simd>() -> usize {
     if S::REGISTERS < 8 { S::REGISTERS - 2 } else { 6 }
 }
 
 /// Cuts `0..length` into ranges whose lengths differ by at most one, the longer first.
 #[inline(always)]
 pub(crate) fn even_parts(length: usize, parts: usize) -> impl Iterator<Item = Range<usize>> {
-    let (each, longer) = (length / parts.max(1), length % parts.max(1));
+    let each = length / parts.max(1);
+    let longer = length % parts.max(1);
     (0..parts).map(move |part| part * each + part.min(longer)..(part + 1) * each + (part + 1).min(longer))
 }
 
@@ -75,14 +83,14 @@ pub(crate) const fn panels_at_once<S: Simd>(vectors: usize) -> usize {
 }
 
 /// Evaluates `$body` with the constants `$T`, equal to `$tokens`, and `$P`, the panels that fit in registers when each
-/// needs `$T + $extra` vectors. `$tokens` is from 1 to `$most`, and only those shapes are compiled.
+/// needs `$T + $extra` vectors. `$tokens` is from 1 to `$max`, and only those shapes are compiled.
 macro_rules! with_shape {
-    ($S:ty, $tokens:expr, up to $most:expr, extra $extra:expr, |$P:ident, $T:ident| $body:expr) => {
-        with_shape!(@tokens [1 2 3 4 5 6] $S, $tokens, $most, $extra, $P, $T, $body)
+    ($S:ty, $tokens:expr, up to $max:expr, extra $extra:expr, |$P:ident, $T:ident| $body:expr) => {
+        with_shape!(@tokens [1 2 3 4 5 6] $S, $tokens, $max, $extra, $P, $T, $body)
     };
-    (@tokens [$($count:literal)*] $S:ty, $tokens:expr, $most:expr, $extra:expr, $P:ident, $T:ident, $body:expr) => {
+    (@tokens [$($count:literal)*] $S:ty, $tokens:expr, $max:expr, $extra:expr, $P:ident, $T:ident, $body:expr) => {
         match $tokens {
-            $($count if const { $count <= $most } => {
+            $($count if const { $count <= $max } => {
                 const $T: usize = $count;
                 if const { $crate::tile::panels_at_once::<$S>($T + $extra) == 4 } {
                     const $P: usize = 4;
@@ -101,7 +109,7 @@ macro_rules! with_shape {
 }
 pub(crate) use with_shape;
 
-/// A float as weights or a cache store it.
+/// A float type in which weights or the KV cache are stored.
 pub(crate) trait Element: Pod + Send + Sync {
     fn load<S: Simd>(s: S, from: &Lanes<Self>) -> S::Floats;
 }
@@ -129,10 +137,10 @@ impl Element for bf16 {
 
 /// `y[t] += Σₖ w[k] · x[t · stride + k]`, summed in ascending `k` with one FMA each, however many rows `y` has.
 pub(crate) fn multiply<S: Simd, E: Element>(s: S, w: &[TileRow<E>], x: &[f32], stride: usize, y: &mut [TileRow]) {
-    for (at, y) in y.chunks_mut(most_tokens::<S>()).enumerate() {
-        let x = &x[at * most_tokens::<S>() * stride..];
+    for (at, y) in y.chunks_mut(max_tokens_in_registers::<S>()).enumerate() {
+        let x = &x[at * max_tokens_in_registers::<S>() * stride..];
         // Weights need registers only if several tokens use them.
-        with_shape!(S, y.len(), up to most_tokens::<S>(), extra (T > 1) as usize, |P, T| {
+        with_shape!(S, y.len(), up to max_tokens_in_registers::<S>(), extra (T > 1) as usize, |P, T| {
             multiply_in_registers::<S, E, PANELS, P, T>(s, w, x, stride, y, PANELS)
         });
     }
@@ -141,7 +149,7 @@ pub(crate) fn multiply<S: Simd, E: Element>(s: S, w: &[TileRow<E>], x: &[f32], s
 /// A float matrix whose outputs fit in this many panels stores no others, since zeros take as long to read as weights.
 pub(crate) const NARROW: usize = PANELS / 2;
 
-/// [`multiply`] for such a matrix.
+/// Does what [`multiply`] does, for a matrix that stores only [`NARROW`] panels.
 pub(crate) fn multiply_narrow<S: Simd, E: Element>(
     s: S,
     w: &[[Lanes<E>; NARROW]],
@@ -159,7 +167,7 @@ pub(crate) fn multiply_narrow<S: Simd, E: Element>(
     }
 }
 
-/// [`multiply`], where only the first `outputs` of a tile are wanted. The rest of `y` may change too.
+/// Does what [`multiply`] does, where only the first `outputs` of the tile are wanted. The rest of `y` may change too.
 pub(crate) fn multiply_first<S: Simd, E: Element>(
     s: S,
     outputs: usize,
@@ -169,7 +177,8 @@ pub(crate) fn multiply_first<S: Simd, E: Element>(
     y: &mut [TileRow],
 ) {
     const T: usize = 6;
-    let (panels, (whole, rest)) = (outputs.div_ceil(LANES), y.as_chunks_mut::<T>());
+    let panels = outputs.div_ceil(LANES);
+    let (whole, rest) = y.as_chunks_mut::<T>();
     if panels > PANELS / 2 {
         return multiply(s, w, x, stride, y);
     }
@@ -181,6 +190,8 @@ pub(crate) fn multiply_first<S: Simd, E: Element>(
     }
 }
 
+/// The microkernel. It multiplies `T` tokens by the first `panels` panels, with the sums of `P` panels in registers at
+/// a time.
 #[allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
 fn multiply_in_registers<S: Simd, E: Element, const STORED: usize, const P: usize, const T: usize>(
     s: S,
@@ -193,7 +204,8 @@ fn multiply_in_registers<S: Simd, E: Element, const STORED: usize, const P: usiz
     s.enter(
         #[inline(always)]
         move || {
-            let (mut rows, y) = ([x; T], &mut y[..T]);
+            let mut rows = [x; T];
+            let y = &mut y[..T];
             for t in 0..T {
                 rows[t] = &x[t * stride..][..w.len()];
             }

@@ -8,8 +8,9 @@ use tensorweld_graph::{Anchor, Call, StateKind, Type, Value};
 use tensorweld_ops::{Routing, expert_linear, linear};
 use tensorweld_reference::testing::{Check, SCHEDULES, Tensors, VOCABULARY, random_tokens, rows, run_sequences, suite};
 
-/// Each is accurate, and its bits depend on neither the schedule, a batch mate nor the number of threads.
-fn pass(checks: Vec<Check>) {
+/// Asserts that each check is accurate, and that its bits depend on neither the schedule, a batch mate nor the number
+/// of threads.
+fn assert_passes(checks: Vec<Check>) {
     for check in checks {
         let want = check.expected();
         for isa in instruction_sets() {
@@ -26,51 +27,51 @@ fn pass(checks: Vec<Check>) {
 
 #[test]
 fn lookups_match_in_every_format() {
-    pass(suite::lookups());
+    assert_passes(suite::lookups());
 }
 
 #[test]
-fn products_match_in_every_format() {
-    pass(suite::products_in(Format::all()));
+fn matmuls_match_in_every_format() {
+    assert_passes(suite::products_in(Format::all()));
 }
 
 #[test]
 fn the_largest_codes_and_activations_do_not_saturate() {
-    pass(suite::extremes());
+    assert_passes(suite::extremes());
 }
 
 #[test]
-fn epilogues_combine_products_of_mixed_formats() {
-    pass(suite::epilogues());
+fn epilogues_combine_matmuls_of_mixed_formats() {
+    assert_passes(suite::epilogues());
 }
 
 #[test]
 fn rotations_match_at_every_block_size() {
-    pass(suite::rotations());
+    assert_passes(suite::rotations());
 }
 
 #[test]
 fn random_row_programs_and_epilogues_match() {
-    pass(suite::random_programs(0..60));
+    assert_passes(suite::random_programs(0..60));
 }
 
 #[test]
 fn attention_matches_across_pages() {
-    pass(suite::attention());
+    assert_passes(suite::attention());
 }
 
 #[test]
 fn routers_break_ties_by_index() {
-    pass(suite::routers());
+    assert_passes(suite::routers());
 }
 
 #[test]
 fn heads_and_experts_meet_their_own_matrices() {
-    pass(suite::stacks());
+    assert_passes(suite::stacks());
 }
 
-/// Five experts of 70 outputs, whose input is shared or one for each slot. Every token chooses the second, and its rows
-/// fill more than one job.
+/// Five experts of 70 outputs, whose input is shared or one for each chosen expert. Every token chooses the second, and
+/// its rows fill more than one job.
 fn experts(formats: [Format; 2]) -> Check {
     let tensors = Tensors::new(14).rows_off_ties("x", 512).rows_off_ties("each", 2 * 256).rows("scores", 5);
     let case = tensors.random("a", &[5, 70, 512], formats[0]).random("b", &[5, 70, 256], formats[1]).build(|s| {
@@ -83,7 +84,7 @@ fn experts(formats: [Format; 2]) -> Check {
 
 #[test]
 fn an_expert_takes_more_rows_than_fit_a_job() {
-    pass(vec![experts([Format::IQ2_XXS, Format::IQ3_XXS])]);
+    assert_passes(vec![experts([Format::IQ2_XXS, Format::IQ3_XXS])]);
 }
 
 #[test]
@@ -103,37 +104,37 @@ fn mapped_experts_take_no_memory_and_give_the_same_bits() {
 
 #[test]
 fn sparse_attention_matches_over_the_same_choice() {
-    pass(suite::sparse_attention());
+    assert_passes(suite::sparse_attention());
 }
 
 #[test]
 fn the_convolution_matches() {
-    pass(suite::convolutions());
+    assert_passes(suite::convolutions());
 }
 
 #[test]
 fn windows_match_round_their_rings() {
-    pass(suite::windows());
+    assert_passes(suite::windows());
 }
 
 #[test]
-fn attention_to_whole_steps_matches() {
-    pass(suite::whole_steps());
+fn attention_to_whole_batches_matches() {
+    assert_passes(suite::whole_steps());
 }
 
 #[test]
 fn blocks_are_pooled_chosen_and_attended_to() {
-    pass(suite::blocks());
+    assert_passes(suite::blocks());
 }
 
 #[test]
 fn bounds_and_balances_match() {
-    pass(suite::bounds_and_balances());
+    assert_passes(suite::bounds_and_balances());
 }
 
 #[test]
 fn every_form_of_the_scan_matches() {
-    pass(suite::scans());
+    assert_passes(suite::scans());
 }
 
 #[test]
@@ -153,7 +154,7 @@ fn a_row_is_rotated_and_quantised_strip_by_strip() {
         .build(|s| linear((rows(s, "x") * s.weight("signs")).hadamard(1024), s.weight("w")));
     let compiled = case.compiled(Rounding::Int8, KvCacheType::F32, Isa::Portable, 1);
     assert!(compiled.kernels().any(|kernel| kernel.contains("strips per row 3")));
-    pass(vec![Check { rounding: Rounding::Int8, ..Check::new("strips".to_owned(), case, 5, 2e-3) }]);
+    assert_passes(vec![Check { rounding: Rounding::Int8, ..Check::new("strips".to_owned(), case, 5, 2e-3) }]);
 }
 
 #[test]
@@ -194,7 +195,8 @@ impl Anchor for RunningSum {
     }
 
     fn reference(&self, call: Call<'_, '_>) {
-        let (xs, total) = (call.floats(0), call.state.value());
+        let xs = call.floats(0);
+        let total = call.state.value();
         for (at, (x, y)) in xs.iter().zip(call.output).enumerate() {
             total[at % total.len()] += x;
             *y = total[at % total.len()];

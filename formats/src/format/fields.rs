@@ -1,4 +1,4 @@
-//! Reads the little-endian fields of a block.
+//! Reads the little-endian fields of a block, for the scalar decoders.
 
 use half::f16;
 
@@ -23,6 +23,7 @@ pub(super) fn packed(bytes: &[u8], width: usize, j: usize) -> u8 {
 /// Field `j` of fields that run across `run` bytes: first the lowest `width` bits of each, then the next ones, and so
 /// on until those bytes are full and the next `run` begin.
 pub(super) fn striped(bytes: &[u8], width: usize, run: usize, j: usize) -> u8 {
-    let (stripe, per_byte) = (j / run, 8 / width);
+    let stripe = j / run;
+    let per_byte = 8 / width;
     (bytes[stripe / per_byte * run + j % run] >> (stripe % per_byte * width)) & ((1 << width) - 1)
 }

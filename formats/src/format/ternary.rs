@@ -1,23 +1,23 @@
-//! Weight `j` of the ternary formats, whose scale `d` comes last.
+//! The scalar decoders of the ternary formats whose scale `d` comes last. Each returns weight `j` of a block.
 
 use super::fields::{half_at, striped};
 
-/// 128 digits that run across 16 bytes, then 8, then 2; `d`.
+/// A block has 128 digits that run across 16 bytes, then 8, then 2; `d`.
 pub(super) fn ptq1_0(block: &[u8], j: usize) -> f32 {
     base_three(block, 16, j) * half_at(block, 26)
 }
 
-/// 256 digits that run across 32 bytes, then 16, then 4; `d`.
+/// A block has 256 digits that run across 32 bytes, then 16, then 4; `d`.
 pub(super) fn tq1_0(block: &[u8], j: usize) -> f32 {
     base_three(block, 32, j) * half_at(block, 52)
 }
 
-/// 256 two-bit codes, `d`.
+/// A block has 256 two-bit codes, `d`.
 pub(super) fn tq2_0(block: &[u8], j: usize) -> f32 {
     (f32::from(striped(block, 2, 32, j)) - 1.0) * half_at(block, 64)
 }
 
-/// Digit `j`, less one, of digits that run five times across `run` bytes, five times across half as many, and four
+/// Returns digit `j` minus one. Digits run five times across `run` bytes, five times across half as many, and four
 /// times across an eighth as many.
 ///
 /// A byte is a base-3 fraction of 256. Multiplying by 3ⁿ, with wrap-around, drops its first n digits; one more

@@ -9,11 +9,11 @@ use crate::{Bytes, Format, Result, TensorInfo};
 /// A tensor as the header lists it, not yet checked against the data.
 pub(super) struct Entry<'a> {
     pub name: &'a str,
-    /// Outermost first.
+    /// The axes, outermost first.
     pub shape: Vec<u64>,
     pub weights: u64,
     pub format: Format,
-    /// From the start of the data.
+    /// The offset in bytes from the start of the file's tensor data.
     pub offset: u64,
 }
 
@@ -24,7 +24,8 @@ impl Entry<'_> {
 
     /// The offset just past this tensor in `format`, if its rows are whole blocks of that format.
     fn end(&self, format: Format) -> Option<u64> {
-        let (weights, bytes) = (format.block_weights() as u64, format.block_bytes() as u64);
+        let weights = format.block_weights() as u64;
+        let bytes = format.block_bytes() as u64;
         self.inputs().is_multiple_of(weights).then(|| self.offset.saturating_add(self.weights / weights * bytes))
     }
 }
@@ -43,12 +44,15 @@ pub(super) fn place(
     let q2_0 = q2_0_layout(path, &entries, alignment as u64, data.len() as u64)?;
 
     let mut tensors = Tensors::default();
-    let (mut previous, mut previous_end) = ("", 0);
+    let mut previous = "";
+    let mut previous_end = 0;
     for entry in &entries {
-        let (name, start) = (quoted(entry.name), entry.offset);
+        let name = quoted(entry.name);
+        let start = entry.offset;
         let format = if entry.format == Format::Q2_0 { q2_0 } else { entry.format };
         let Some(end) = entry.end(format) else {
-            let (inputs, block) = (entry.inputs(), format.block_weights());
+            let inputs = entry.inputs();
+            let block = format.block_weights();
             invalid!(
                 path,
                 "the tensor {name} has rows of {inputs} weights, not a multiple of {format}'s block of {block}"
@@ -65,20 +69,19 @@ pub(super) fn place(
             );
         }
         if end > data.len() as u64 {
-            let (needed, found) = (end.saturating_add(data_start as u64), file.len());
+            let needed = end.saturating_add(data_start as u64);
+            let found = file.len();
             invalid!(path, "the file is cut off: it has {found} bytes, but the tensor {name} ends at byte {needed}");
         }
         let shape = entry.shape.iter().map(|&axis| axis as usize).collect();
         let bytes = data.slice(start as usize..end as usize);
         tensors.push(path, TensorInfo::new(entry.name.to_owned(), shape, format, bytes))?;
-        (previous, previous_end) = (entry.name, end);
+        previous = entry.name;
+        previous_end = end;
     }
 
-    if tensors
-        .iter()
-        .find(|tensor| tensor.format == Format::Q2_0Legacy)
-        .is_some_and(|t| has_scales_last(&t.blocks.to_bytes()))
-    {
+    let first_legacy = tensors.iter().find(|tensor| tensor.format == Format::Q2_0Legacy);
+    if first_legacy.is_some_and(|tensor| has_scales_last(&tensor.blocks.to_bytes())) {
         unsupported!(
             path,
             "the Q2_0 blocks have their scales last, as OxiBonsai writes them; use the publisher's file"
@@ -99,7 +102,9 @@ fn q2_0_layout(path: &Path, entries: &[Entry], alignment: u64, data_bytes: u64) 
             layouts.retain(|&layout| reaches(entry, layout, next.offset));
         }
         if layouts.is_empty() {
-            let (name, weights, room) = (quoted(entry.name), entry.weights, next.offset - entry.offset);
+            let name = quoted(entry.name);
+            let weights = entry.weights;
+            let room = next.offset - entry.offset;
             invalid!(
                 path,
                 "neither Q2_0 layout (18 bytes per 64 weights, or 34 per 128) fits every tensor: \

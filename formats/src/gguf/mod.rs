@@ -20,12 +20,12 @@ pub(crate) const DEFAULT_ALIGNMENT: usize = 32;
 const MAX_KEYS: u64 = 1 << 16;
 const MAX_TENSORS: u64 = 1 << 18;
 const MAX_ALIGNMENT: usize = 1 << 24;
-/// ggml's own limit.
+/// The most axes that a tensor may have, which is ggml's own limit.
 const MAX_AXES: u32 = 4;
-/// Keeps a tensor's size in bytes, and sums of such sizes, from overflowing.
+/// The most weights that a tensor may have. It keeps its size in bytes, and sums of such sizes, from overflowing.
 const MAX_WEIGHTS: u64 = 1 << 44;
 
-/// One file, which may be a part.
+/// Reads one GGUF file, which may be one part of a split model.
 fn read(path: &Path) -> Result<(Metadata, Tensors)> {
     let file = Bytes::map(path)?;
     files::refuse_failed_download(path, &file)?;
@@ -42,8 +42,9 @@ pub(crate) fn is_cut_off(start: &[u8]) -> bool {
     read_header(Path::new(""), &mut reader).is_err() && reader.has_run_out
 }
 
-/// Whether the start of a file is the header of something that only adds to a model: a projector, a drafter, a draft
-/// block, an adapter or an importance matrix. It is false of whatever is not a whole GGUF header.
+/// Whether `start`, the beginning of a file, is the header of something that only adds to a model: a vision projector,
+/// a draft model, an MTP head, a LoRA adapter or an importance matrix. It is false unless `start` has a whole GGUF
+/// header.
 pub fn is_accessory(start: &[u8]) -> bool {
     const ARCHITECTURES: [&str; 5] = ["clip", "dflash", "dspark", "eagle", "assistant"];
     let Ok((metadata, entries)) = read_header(Path::new(""), &mut Reader::new(Path::new(""), start)) else {
@@ -66,7 +67,8 @@ fn read_header<'a>(path: &Path, reader: &mut Reader<'a>) -> Result<(Metadata, Ve
         let key = reader.name("key")?;
         metadata.insert(key, reader.value()?)?;
     }
-    Ok((metadata, (0..tensor_count).map(|_| read_entry(path, reader)).collect::<Result<_>>()?))
+    let entries = (0..tensor_count).map(|_| read_entry(path, reader)).collect::<Result<_>>()?;
+    Ok((metadata, entries))
 }
 
 fn check_magic_and_version(path: &Path, reader: &mut Reader) -> Result<()> {

@@ -5,14 +5,15 @@ use std::path::Path;
 
 use super::types::value;
 use crate::error::{invalid, quoted, unsupported};
-use crate::value::{Items, Texts};
+use crate::value::{Items, Strings};
 use crate::{Result, Value};
 
-/// The whole header, which bounds the memory that its strings take. A 248,320-token vocabulary needs 11 MB.
+/// The limit on a whole header, which bounds the memory that its strings take. A 248,320-token vocabulary needs 11 MB.
 const MAX_HEADER_BYTES: u64 = 256 << 20;
-/// A key or a tensor's name.
+/// The limit on the name of a key or a tensor.
 const MAX_NAME_BYTES: u64 = 1024;
-/// All lists together, which bounds the memory that numbers take once widened. That vocabulary has 750,000 items.
+/// The limit on the items of all lists together, which bounds the memory that numbers take once widened. A
+/// 248,320-token vocabulary has 750,000 items.
 const MAX_LIST_ITEMS: u64 = 1 << 23;
 
 pub(super) struct Reader<'a> {
@@ -21,6 +22,7 @@ pub(super) struct Reader<'a> {
     position: usize,
     list_items_left: u64,
     subject: Subject<'a>,
+    /// Whether a read went past the end of the file.
     pub has_run_out: bool,
 }
 
@@ -54,7 +56,8 @@ impl<'a> Reader<'a> {
     fn take(&mut self, length: usize) -> Result<&'a [u8]> {
         let Some(bytes) = self.file[self.position..].get(..length) else {
             self.has_run_out = true;
-            let (end, subject) = (self.file.len(), self.subject);
+            let end = self.file.len();
+            let subject = self.subject;
             invalid!(self.path, "the file is cut off: it ends at byte {end}, inside {subject}; download it again");
         };
         self.position += length;
@@ -75,7 +78,7 @@ impl<'a> Reader<'a> {
         self.array().map(u64::from_le_bytes)
     }
 
-    /// A 64-bit count of `things`, which may be at most `limit`.
+    /// Reads a 64-bit count of `things`, which may be at most `limit`.
     pub(super) fn count(&mut self, things: &str, limit: u64) -> Result<usize> {
         let count = self.u64()?;
         if count > limit {
@@ -92,7 +95,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// The name of a key or tensor, which later errors will mention.
+    /// Reads the name of a key or a tensor, which later errors will mention.
     pub(super) fn name(&mut self, kind: &'static str) -> Result<&'a str> {
         self.subject = Subject::NameOf(kind);
         let name = self.string(MAX_NAME_BYTES)?;
@@ -100,7 +103,7 @@ impl<'a> Reader<'a> {
         Ok(name)
     }
 
-    /// A type id, then a value of that type.
+    /// Reads a type id, and then a value of that type.
     pub(super) fn value(&mut self) -> Result<Value> {
         let kind = self.u32()?;
         if kind != value::ARRAY {
@@ -126,14 +129,14 @@ impl<'a> Reader<'a> {
             value::F64 => Items::Floats(self.numbers(count, f64::from_le_bytes)?),
             value::BOOL => Items::Bools(self.numbers(count, |[byte]| byte != 0)?),
             value::STRING => {
-                Items::Texts((0..count).map(|_| self.string(MAX_HEADER_BYTES)).collect::<Result<Texts>>()?)
+                Items::Strings((0..count).map(|_| self.string(MAX_HEADER_BYTES)).collect::<Result<Strings>>()?)
             }
             value::ARRAY => unsupported!(self.path, "{} holds nested arrays, which are not supported", self.subject),
             _ => invalid!(self.path, "{} has the unknown value type {kind}", self.subject),
         })
     }
 
-    /// Nothing is allocated until the file is known to hold all `count` numbers.
+    /// Reads `count` numbers and widens them. Nothing is allocated until the file is known to hold them all.
     fn numbers<const N: usize, T: Into<Wide>, Wide>(
         &mut self,
         count: usize,

@@ -11,7 +11,7 @@ use crate::{Metadata, Result};
 pub struct PartName<'a> {
     /// What all parts have before their numbers.
     pub prefix: &'a str,
-    /// From 1.
+    /// The part's number, counting from 1.
     pub number: usize,
     /// The number of parts.
     pub count: usize,
@@ -19,40 +19,52 @@ pub struct PartName<'a> {
 }
 
 impl<'a> PartName<'a> {
-    /// `None` if the name has no such numbers.
+    /// Parses a file's name, or returns `None` if it has no such numbers.
     pub fn parse(name: &'a str) -> Option<Self> {
         let (start, end) = name.rsplit_once("-of-")?;
-        let ((prefix, number), (count, extension)) = (start.rsplit_once('-')?, end.split_once('.')?);
+        let (prefix, number) = start.rsplit_once('-')?;
+        let (count, extension) = end.split_once('.')?;
         Some(Self { prefix, number: number.parse().ok()?, count: count.parse().ok()?, extension })
     }
 
-    /// The name of a file, if it is that of a part.
+    /// Parses the name of the file at `path`.
     pub(crate) fn of(path: &'a Path) -> Option<Self> {
         Self::parse(path.file_name()?.to_str()?)
     }
 }
 
-/// What a file says about the whole that it is part of.
+/// What was read from all of a model's files.
+pub(crate) struct ModelFiles {
+    pub metadata: Metadata,
+    pub tensors: Tensors,
+    /// The model's first file, or its folder.
+    pub path: PathBuf,
+}
+
+/// A file's `split.*` keys, which say which part of which model it is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-struct Place {
-    /// From 1.
+struct SplitInfo {
+    /// The part's number, counting from 1.
     number: usize,
     count: usize,
     tensors: usize,
 }
 
-impl Place {
+impl SplitInfo {
     fn read(metadata: &Metadata) -> Result<Option<Self>> {
         let Some(count @ 2..) = metadata.get("split.count")? else { return Ok(None) };
-        let (index, tensors) = (metadata.require::<u32>("split.no")?, metadata.require("split.tensors.count")?);
+        let index = metadata.require::<u32>("split.no")?;
+        let tensors = metadata.require("split.tensors.count")?;
         Ok(Some(Self { number: index as usize + 1, count, tensors }))
     }
 }
 
-/// Reads the model that a file is, or is any part of. Returns the path of its first file too.
-pub(crate) fn read_whole(path: &Path) -> Result<(Metadata, Tensors, PathBuf)> {
+/// Reads a whole model, given its one file or any of its parts.
+pub(crate) fn read_all_parts(path: &Path) -> Result<ModelFiles> {
     let (metadata, tensors) = super::read(path)?;
-    let Some(given) = Place::read(&metadata)? else { return Ok((metadata, tensors, path.to_owned())) };
+    let Some(given) = SplitInfo::read(&metadata)? else {
+        return Ok(ModelFiles { metadata, tensors, path: path.to_owned() });
+    };
     let count = given.count;
     let Some(PartName { prefix, extension, .. }) = PartName::of(path).filter(|name| name.count == count) else {
         invalid!(
@@ -63,26 +75,28 @@ pub(crate) fn read_whole(path: &Path) -> Result<(Metadata, Tensors, PathBuf)> {
     };
     let part = |number: usize| path.with_file_name(format!("{prefix}-{number:05}-of-{count:05}.{extension}"));
 
-    let (mut first, mut all, mut held) = (None, Tensors::default(), Vec::new());
+    let mut first = None;
+    let mut all = Tensors::default();
+    let mut tensor_counts = Vec::new();
     for number in 1..=count {
         let file = part(number);
         if !file.exists() {
             invalid!(file, "part {number} of {count} is missing; put all parts in one folder, or download it again");
         }
         let (metadata, tensors) = super::read(&file)?;
-        let Some(place) = Place::read(&metadata)? else {
+        let Some(split) = SplitInfo::read(&metadata)? else {
             invalid!(file, "this should be part {number} of {count}, but it is a whole model");
         };
-        let total = first.get_or_insert((metadata, place.tensors)).1;
-        if place != (Place { number, count, tensors: total }) {
-            let Place { number: found, count: parts, tensors } = place;
+        let total = first.get_or_insert((metadata, split.tensors)).1;
+        if split != (SplitInfo { number, count, tensors: total }) {
+            let SplitInfo { number: found, count: parts, tensors } = split;
             invalid!(
                 file,
                 "this should be part {number} of {count} of a model with {total} tensors, but it is part {found} of \
                  {parts} of one with {tensors}"
             );
         }
-        held.push(tensors.iter().count());
+        tensor_counts.push(tensors.iter().count());
         for tensor in tensors.iter() {
             if all.get(&tensor.name).is_some() {
                 invalid!(
@@ -95,8 +109,11 @@ pub(crate) fn read_whole(path: &Path) -> Result<(Metadata, Tensors, PathBuf)> {
         }
     }
     let (metadata, total) = first.expect("there are at least two parts");
-    if held.iter().sum::<usize>() != total {
-        invalid!(part(1), "the parts should hold {total} tensors, but hold {held:?}, so one is from another model");
+    if tensor_counts.iter().sum::<usize>() != total {
+        invalid!(
+            part(1),
+            "the parts should hold {total} tensors, but hold {tensor_counts:?}, so one is from another model"
+        );
     }
-    Ok((metadata, all, part(1)))
+    Ok(ModelFiles { metadata, tensors: all, path: part(1) })
 }

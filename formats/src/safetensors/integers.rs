@@ -4,13 +4,14 @@ use std::path::Path;
 
 use ::safetensors::Dtype;
 
-use super::Stored;
+use super::stored::Stored;
 use crate::tensor::Tensors;
 use crate::{Format, Metadata, Result, TensorInfo};
 
-const LONGEST_LIST: usize = 1024;
+const MAX_LIST_LENGTH: usize = 1024;
 
-/// A list becomes a setting of its tensor's name.
+/// Adds the integer tensors. A routing table becomes an I32 tensor, and a short list becomes a setting under its
+/// tensor's name.
 pub(super) fn add(
     folder: &Path,
     stored: &[Stored],
@@ -26,7 +27,7 @@ pub(super) fn add(
                 let narrowed = numbers().flat_map(|number| i32::try_from(number).unwrap_or(i32::MAX).to_le_bytes());
                 tensors.push(folder, table(Vec::from_iter(narrowed).into()))?;
             }
-            (Dtype::I64, [..=LONGEST_LIST]) => metadata = metadata.with(name, &numbers().collect())?,
+            (Dtype::I64, [..=MAX_LIST_LENGTH]) => metadata = metadata.with(name, &numbers().collect())?,
             _ => {}
         }
     }

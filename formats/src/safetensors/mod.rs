@@ -1,20 +1,21 @@
 //! Safetensors folders: `config.json`, and weights in one file or in shards.
 
 mod integers;
-mod latents;
-mod pieces;
+mod mla;
 mod quantised;
+mod stacks;
+mod stored;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use ::safetensors::Dtype;
 use ::safetensors::tensor::Metadata as Header;
 use serde::Deserialize;
 
+use self::stored::Stored;
 use crate::error::{invalid, quoted};
 use crate::tensor::Tensors;
-use crate::{Bytes, Format, Metadata, Result, files, read_json};
+use crate::{Bytes, Metadata, Result, files, read_json};
 
 /// The file that says which shard holds each tensor.
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
@@ -24,35 +25,17 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// Where a folder keeps its weights.
 pub(crate) enum Weights {
     Single(PathBuf),
-    /// In the files that [`INDEX`] names.
+    /// The weights are in the files that [`INDEX`] names.
     Sharded,
 }
 
 #[derive(Deserialize)]
 struct Index {
-    /// Tensor name to file name.
+    /// The name of the file that holds each tensor.
     weight_map: BTreeMap<String, String>,
 }
 
-/// A tensor as a file holds it, which may be one part of a quantised matrix.
-struct Stored {
-    name: String,
-    dtype: Dtype,
-    shape: Vec<usize>,
-    bytes: Bytes,
-}
-
-impl Stored {
-    fn floats(&self) -> Option<Format> {
-        match self.dtype {
-            Dtype::F32 => Some(Format::F32),
-            Dtype::F16 => Some(Format::F16),
-            Dtype::BF16 => Some(Format::BF16),
-            _ => None,
-        }
-    }
-}
-
+/// Reads a folder's settings and tensors, with the tensors in the form that models see.
 pub(crate) fn read(folder: &Path, weights: &Weights) -> Result<(Metadata, Tensors)> {
     let config = folder.join("config.json");
     if !config.exists() {
@@ -65,8 +48,10 @@ pub(crate) fn read(folder: &Path, weights: &Weights) -> Result<(Metadata, Tensor
         Weights::Single(file) => _ = read_file(file, &mut tensors)?,
         Weights::Sharded => read_shards(folder, &mut tensors)?,
     }
-    let joined = pieces::join(folder, &quantised::join(folder, &metadata, &tensors)?)?;
-    integers::add(folder, &tensors, latents::cut(folder, &metadata, &joined)?, metadata)
+    let joined = quantised::join(folder, &metadata, &tensors)?;
+    let stacked = stacks::join(folder, &joined)?;
+    let split = mla::split_kv_b_proj(folder, &metadata, &stacked)?;
+    integers::add(folder, &tensors, split, metadata)
 }
 
 fn read_shards(folder: &Path, tensors: &mut Vec<Stored>) -> Result<()> {
@@ -101,7 +86,7 @@ fn read_file(path: &Path, tensors: &mut Vec<Stored>) -> Result<Header> {
     Ok(header)
 }
 
-/// A file is a 64-bit length, a JSON header of that length, and the data.
+/// Splits a file into its header and its data. A file is a 64-bit length, a JSON header of that length, and the data.
 fn split_file(path: &Path, file: &Bytes) -> Result<(Header, Bytes)> {
     files::refuse_failed_download(path, file)?;
     let Some((length, rest)) = file.split_first_chunk() else {
@@ -119,7 +104,8 @@ fn split_file(path: &Path, file: &Bytes) -> Result<(Header, Bytes)> {
         Ok(header) => header,
         Err(error) => invalid!(path, "the safetensors header is not valid: {}", error.to_string().escape_debug()),
     };
-    let (needed, found) = (header.data_len(), data.len());
+    let needed = header.data_len();
+    let found = data.len();
     if found < needed {
         invalid!(path, "the file is cut off: its tensors need {needed} bytes, but it holds {found}; download it again");
     }

@@ -10,8 +10,8 @@ use std::path::Path;
 
 use ::safetensors::Dtype;
 
-use super::Stored;
-use crate::blocks::{Apart, Grid, Scales, Storage};
+use super::stored::Stored;
+use crate::blocks::{BlockScaleGrid, Scales, SeparateScales, Storage};
 use crate::error::{invalid, quoted, unsupported};
 use crate::tensor::Tensors;
 use crate::{Affine, Blocks, Format, Metadata, Result, TensorInfo};
@@ -19,7 +19,8 @@ use crate::{Affine, Blocks, Format, Metadata, Result, TensorInfo};
 const CONFIGS: [&str; 2] = ["quantization_config", "text_config.quantization_config"];
 const METHODS: [&str; 4] = ["fp8", "compressed-tensors", "modelopt", "exl3"];
 const SUPPORTED: &str = "safetensors may hold floats, MLX's formats, FP8 (E4M3), NVFP4 or EXL3";
-/// They say how the publisher rounds activations and the cache, which leaves the weights as they are.
+/// The endings of tensors that say how the publisher quantises activations and the KV cache. They leave the weights as
+/// they are, and are ignored.
 const ACTIVATION_SCALES: [&str; 4] = [".input_scale", ".input_global_scale", ".k_scale", ".v_scale"];
 
 /// Refuses a method that is not known, since its tensors may look like those of one that is.
@@ -49,31 +50,35 @@ pub(super) fn check_method(config: &Metadata) -> Result<()> {
     Ok(())
 }
 
-/// The tensors that a model sees.
+/// Joins each quantised layer's tensors, and returns the tensors that a model sees.
 pub(super) fn join(folder: &Path, config: &Metadata, stored: &[Stored]) -> Result<Tensors> {
     let mut by_name = HashMap::new();
-    if let Some(twice) = stored.iter().find(|&it| by_name.insert(it.name.as_str(), it).is_some()) {
+    if let Some(twice) = stored.iter().find(|&tensor| by_name.insert(tensor.name.as_str(), tensor).is_some()) {
         invalid!(folder, "the tensor {} appears twice", quoted(&twice.name));
     }
-    let (mut tensors, mut taken) = (Tensors::default(), HashSet::new());
+    let mut tensors = Tensors::default();
+    let mut taken = HashSet::new();
     let is_block_size = |key: &&str| key.ends_with(".weight_block_size") || key.ends_with(".weights.block_structure");
     let block_size_key = config.keys().find(is_block_size);
-    for codes in stored.iter().filter(|it| it.floats().is_none()) {
+    for codes in stored.iter().filter(|tensor| tensor.floats().is_none()) {
         if let Some((name, "weight" | "weight_packed" | "trellis")) = codes.name.rsplit_once('.') {
-            let mut layer = Layer { folder, config, block_size_key, by_name: &by_name, taken: &mut taken, name, codes };
-            layer.tensors()?.into_iter().try_for_each(|tensor| tensors.push(folder, tensor))?;
+            let mut layer =
+                QuantisedLayer { folder, config, block_size_key, by_name: &by_name, taken: &mut taken, name, codes };
+            for tensor in layer.tensors()? {
+                tensors.push(folder, tensor)?;
+            }
         }
     }
     let is_weight = |name: &str| !taken.contains(name) && !ACTIVATION_SCALES.iter().any(|end| name.ends_with(end));
-    for it @ Stored { name, shape, bytes, .. } in stored.iter().filter(|it| is_weight(&it.name)) {
-        match (it.floats(), it.dtype) {
+    for tensor @ Stored { name, shape, bytes, .. } in stored.iter().filter(|tensor| is_weight(&tensor.name)) {
+        match (tensor.floats(), tensor.dtype) {
             (Some(format), _) => {
                 tensors.push(folder, TensorInfo::new(name.clone(), shape.clone(), format, bytes.clone()))?;
             }
             // Position ids, masks and counters, which training code saves and inference never reads.
             (_, Dtype::BOOL | Dtype::U8 | Dtype::I8 | Dtype::I16 | Dtype::I32 | Dtype::I64)
                 if !name.ends_with("weight") => {}
-            _ => return refuse_type(folder, it),
+            _ => return refuse_type(folder, tensor),
         }
     }
     Ok(tensors)
@@ -84,7 +89,7 @@ fn refuse_type<T>(folder: &Path, tensor: &Stored) -> Result<T> {
 }
 
 /// A layer whose weights are not floats.
-struct Layer<'a, 'l> {
+struct QuantisedLayer<'a, 'l> {
     folder: &'a Path,
     config: &'a Metadata,
     /// The setting that gives the size of FP8's blocks.
@@ -96,7 +101,7 @@ struct Layer<'a, 'l> {
     codes: &'a Stored,
 }
 
-impl<'a> Layer<'a, '_> {
+impl<'a> QuantisedLayer<'a, '_> {
     fn tensors(&mut self) -> Result<Vec<TensorInfo>> {
         self.taken.insert(&self.codes.name);
         match self.codes.dtype {
@@ -111,9 +116,10 @@ impl<'a> Layer<'a, '_> {
     }
 
     fn mlx(&mut self) -> Result<TensorInfo> {
-        let own = format!("quantization.{}", self.name);
-        let has_own = ["bits", "group_size", "mode"].iter().any(|key| self.config.contains(&format!("{own}.{key}")));
-        let key = |key: &str| format!("{}.{key}", if has_own { &own } else { "quantization" });
+        let layer_key = format!("quantization.{}", self.name);
+        let has_layer_settings =
+            ["bits", "group_size", "mode"].iter().any(|key| self.config.contains(&format!("{layer_key}.{key}")));
+        let key = |key: &str| format!("{}.{key}", if has_layer_settings { &layer_key } else { "quantization" });
         let mode = self.config.get(&key("mode"))?.unwrap_or("affine");
         let (bits, group) = match mode {
             "affine" => (4, 64),
@@ -122,8 +128,8 @@ impl<'a> Layer<'a, '_> {
             "nvfp4" => (4, 16),
             _ => unsupported!(self.config.path(), "MLX's quantization mode {} is not supported", quoted(mode)),
         };
-        let (bits, group) =
-            (self.config.get(&key("bits"))?.unwrap_or(bits), self.config.get(&key("group_size"))?.unwrap_or(group));
+        let bits = self.config.get(&key("bits"))?.unwrap_or(bits);
+        let group = self.config.get(&key("group_size"))?.unwrap_or(group);
         let scales = self.part(&["scales"])?;
         let format = match (mode, bits, group, scales.dtype) {
             ("affine", ..) => scales.floats().and_then(|floats| Affine::new(bits, group, floats)).map(Format::Affine),
@@ -133,14 +139,15 @@ impl<'a> Layer<'a, '_> {
             _ => None,
         };
         let Some(format) = format else {
-            let (layer, found) = (quoted(self.name), format!("{bits} bits in groups of {group}"));
+            let layer = quoted(self.name);
+            let found = format!("{bits} bits in groups of {group}");
             unsupported!(self.folder, "{layer} has MLX's {mode} with {found} and {:?} scales", scales.dtype);
         };
         let biases = (mode == "affine").then(|| self.part(&["biases"])).transpose()?;
         if let Some(biases) = biases.filter(|biases| biases.dtype != scales.dtype) {
             invalid!(self.folder, "the tensor {} differs in type from its scales", quoted(&biases.name));
         }
-        self.grouped(format, [bits, group], [scales].into_iter().chain(biases))
+        self.grouped(format, bits, group, [scales].into_iter().chain(biases))
     }
 
     fn nvfp4(&mut self) -> Result<Vec<TensorInfo>> {
@@ -155,13 +162,13 @@ impl<'a> Layer<'a, '_> {
         }
         let role = if global.name.ends_with("_2") { "multiplier" } else { "divisor" };
         let global = TensorInfo::new(format!("{}.{role}", self.name), vec![1], floats, global.bytes.clone());
-        Ok(vec![self.grouped(Format::NVFP4, [4, 16], [scales])?, global])
+        Ok(vec![self.grouped(Format::NVFP4, 4, 16, [scales])?, global])
     }
 
-    /// As DeepSeek packs its experts.
+    /// Joins an MXFP4 layer, in the form in which DeepSeek packs its experts.
     fn mxfp4(&mut self) -> Result<TensorInfo> {
         match self.part(&["scale"])? {
-            scales @ Stored { dtype: Dtype::F8_E8M0 | Dtype::U8, .. } => self.grouped(Format::MXFP4, [4, 32], [scales]),
+            scales @ Stored { dtype: Dtype::F8_E8M0 | Dtype::U8, .. } => self.grouped(Format::MXFP4, 4, 32, [scales]),
             scales => refuse_type(self.folder, scales),
         }
     }
@@ -174,7 +181,8 @@ impl<'a> Layer<'a, '_> {
         let [rows, inputs] = self.codes.shape[..] else {
             unsupported!(self.folder, "the tensor {} is a stack of FP8 matrices", quoted(&self.codes.name));
         };
-        let (block, found) = (self.block_size()?, &scales.shape[..]);
+        let block = self.block_size()?;
+        let found = &scales.shape[..];
         let [height, width] = match found {
             [] | [1] => [rows, inputs],
             _ if found == [rows, 1] || found == [rows] => [1, inputs],
@@ -186,8 +194,13 @@ impl<'a> Layer<'a, '_> {
         }
         let format = if inputs.is_multiple_of(128) && width.is_multiple_of(128) { Format::FP8 } else { Format::FP8_32 };
         self.check_width(format, width)?;
-        let (cell, blocks_per_row) = ([height, width / format.block_weights()], inputs / format.block_weights());
-        let grid = Grid { bytes: scales.bytes.clone(), floats: scales.floats(), cell, blocks_per_row };
+        let grid = BlockScaleGrid {
+            bytes: scales.bytes.clone(),
+            floats: scales.floats(),
+            rows_per_scale: height,
+            blocks_per_scale: width / format.block_weights(),
+            blocks_per_row: inputs / format.block_weights(),
+        };
         self.weight(format, inputs, Scales::Grid(grid))
     }
 
@@ -200,7 +213,7 @@ impl<'a> Layer<'a, '_> {
         }
     }
 
-    /// The first of these parts that the layer has.
+    /// Takes the first of these tensors that the layer has.
     fn part(&mut self, names: &[&str]) -> Result<&'a Stored> {
         let name = |part: &str| format!("{}.{part}", self.name);
         let Some(&part) = names.iter().find_map(|part| self.by_name.get(name(part).as_str())) else {
@@ -211,18 +224,21 @@ impl<'a> Layer<'a, '_> {
         Ok(part)
     }
 
-    /// Codes of `bits`, and `parts` with a number for each `group` of them.
+    /// Joins codes of `bits` bits with `parts`, each of which has one number for every `group` codes.
     fn grouped(
         &self,
         format: Format,
-        [bits, group]: [usize; 2],
+        bits: usize,
+        group: usize,
         parts: impl IntoIterator<Item = &'a Stored>,
     ) -> Result<TensorInfo> {
         let row_bits = self.codes.shape[self.codes.shape.len() - 1] * self.codes.dtype.bitsize();
-        let (inputs, mut scales) = (row_bits / bits, Vec::new());
+        let inputs = row_bits / bits;
+        let mut scales = Vec::new();
         for Stored { name, shape, bytes, .. } in parts {
             if !row_bits.is_multiple_of(bits * group) || *shape != self.shape(inputs / group) {
-                let (name, codes) = (quoted(name), &self.codes.shape);
+                let name = quoted(name);
+                let codes = &self.codes.shape;
                 invalid!(
                     self.folder,
                     "{name} is {shape:?}, which does not fit {codes:?} with {bits} bits in groups of {group}"
@@ -230,24 +246,25 @@ impl<'a> Layer<'a, '_> {
             }
             scales.push(bytes.clone());
         }
-        self.weight(format, inputs, Scales::Each(scales))
+        self.weight(format, inputs, Scales::PerBlock(scales))
     }
 
     fn weight(&self, format: Format, inputs: usize, scales: Scales) -> Result<TensorInfo> {
         self.check_width(format, inputs)?;
-        let blocks = Blocks::new(Storage::Apart(Apart { format, codes: self.codes.bytes.clone(), scales }));
+        let blocks = Blocks::new(Storage::Separate(SeparateScales { format, codes: self.codes.bytes.clone(), scales }));
         Ok(TensorInfo { name: format!("{}.weight", self.name), shape: self.shape(inputs), format, blocks })
     }
 
     fn check_width(&self, format: Format, width: usize) -> Result<()> {
-        let (layer, block) = (quoted(self.name), format.block_weights());
+        let layer = quoted(self.name);
+        let block = format.block_weights();
         if !width.is_multiple_of(block) {
             unsupported!(self.folder, "{layer} has runs of {width} weights; {format} needs a multiple of {block}");
         }
         Ok(())
     }
 
-    /// That of the codes, with another last axis.
+    /// The shape of the codes, with another last axis.
     fn shape(&self, last: usize) -> Vec<usize> {
         [&self.codes.shape[..self.codes.shape.len() - 1], &[last]].concat()
     }

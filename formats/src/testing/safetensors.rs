@@ -17,7 +17,7 @@ pub struct Safetensors {
 pub struct StoredTensor {
     /// The name.
     pub name: String,
-    /// As the header spells it, such as `BF16`.
+    /// The element type as the header spells it, such as `BF16`.
     pub dtype: String,
     /// The axes, outermost first.
     pub shape: Vec<u64>,

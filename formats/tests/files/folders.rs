@@ -15,7 +15,8 @@ pub fn safetensors(tensors: &[(&str, &str, usize)]) -> Vec<u8> {
     for (index, (name, dtype, elements)) in tensors.iter().enumerate() {
         header[name] = json!({"dtype": dtype, "shape": [elements], "data_offsets": [8 * index, 8 * index + 8]});
     }
-    let (header, data) = (header.to_string(), (0..8 * tensors.len() as u8).collect::<Vec<_>>());
+    let header = header.to_string();
+    let data = (0..8 * tensors.len() as u8).collect::<Vec<_>>();
     [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &data].concat()
 }
 
@@ -32,8 +33,8 @@ pub fn open_config(config: &str) -> Result<Checkpoint> {
 }
 
 fn open_sharded(weight_map: serde_json::Value) -> Result<Checkpoint> {
-    let (index, shard) =
-        (json!({"weight_map": weight_map}).to_string(), safetensors(&[("a", "F32", 2), ("c", "F32", 2)]));
+    let index = json!({"weight_map": weight_map}).to_string();
+    let shard = safetensors(&[("a", "F32", 2), ("c", "F32", 2)]);
     open(&[CONFIG, (INDEX, index.as_bytes()), ("1.safetensors", &shard), ("2.safetensors", &shard)])
 }
 
@@ -106,7 +107,8 @@ fn shards_must_match_their_index() {
 
 #[test]
 fn a_folder_with_one_gguf_model_opens_it() {
-    let (model, projector) = (Gguf::new("llama").to_bytes(), Gguf::new("clip").to_bytes());
+    let model = Gguf::new("llama").to_bytes();
+    let projector = Gguf::new("clip").to_bytes();
     let checkpoint = open(&[("a-mmproj-F16.gguf", &projector), ("b.gguf", &model), CONFIG]).unwrap();
     assert!(checkpoint.path().ends_with("b.gguf"));
     assert_eq!(checkpoint.architecture(), "llama");

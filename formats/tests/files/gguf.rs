@@ -19,9 +19,9 @@ fn model() -> Gguf {
 }
 
 /// The model's bytes, with some overwritten.
-fn patched(at: usize, patch: &[u8]) -> Vec<u8> {
+fn overwritten(at: usize, replacement: &[u8]) -> Vec<u8> {
     let mut bytes = model().to_bytes();
-    bytes[at..at + patch.len()].copy_from_slice(patch);
+    bytes[at..at + replacement.len()].copy_from_slice(replacement);
     bytes
 }
 
@@ -81,17 +81,17 @@ fn failed_downloads_are_recognised() {
 
 #[test]
 fn only_little_endian_versions_2_and_3_are_read() {
-    assert_eq!(open(&patched(4, &2u32.to_le_bytes())).unwrap().tensors().count(), 2);
-    assert_refused(open(&patched(4, &1u32.to_le_bytes())), "GGUF version 1 is not supported");
-    assert_refused(open(&patched(4, &4u32.to_le_bytes())), "GGUF version 4 is not supported");
-    assert_refused(open(&patched(4, &3u32.to_be_bytes())), "big-endian");
+    assert_eq!(open(&overwritten(4, &2u32.to_le_bytes())).unwrap().tensors().count(), 2);
+    assert_refused(open(&overwritten(4, &1u32.to_le_bytes())), "GGUF version 1 is not supported");
+    assert_refused(open(&overwritten(4, &4u32.to_le_bytes())), "GGUF version 4 is not supported");
+    assert_refused(open(&overwritten(4, &3u32.to_be_bytes())), "big-endian");
 }
 
 #[test]
 fn absurd_counts_in_the_header_are_refused() {
-    assert_refused(open(&patched(8, &HUGE)), "the header claims 1152921504606846976 tensors");
-    assert_refused(open(&patched(16, &HUGE)), "the header claims 1152921504606846976 keys");
-    assert_refused(open(&patched(24, &HUGE)), "the name of a key claims 1152921504606846976 bytes");
+    assert_refused(open(&overwritten(8, &HUGE)), "the header claims 1152921504606846976 tensors");
+    assert_refused(open(&overwritten(16, &HUGE)), "the header claims 1152921504606846976 keys");
+    assert_refused(open(&overwritten(24, &HUGE)), "the name of a key claims 1152921504606846976 bytes");
 }
 
 fn with_repeated_key() -> Gguf {

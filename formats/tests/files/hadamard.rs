@@ -9,7 +9,7 @@ const EMBEDDING: &str = "token_embd.weight";
 const HEAD: &str = "output.weight";
 const SSM_OUT: &str = "blk.0.ssm_out.weight";
 
-/// Widths 8 and 24, rotated in blocks of 4.
+/// A valid model with input widths of 8 and 24, rotated in blocks of 4.
 pub fn model() -> Gguf {
     Gguf::new("qwen35")
         .set("qwen35.ssm.group_count", 2)
@@ -30,6 +30,7 @@ pub fn model() -> Gguf {
         .zeros("blk.0.ssm_alpha.weight", &[6, 8], Format::F16)
 }
 
+/// The valid model, with one `prism.hadamard.*` key set to another value.
 fn with(key: &str, value: impl Into<Value>) -> Gguf {
     model().set(&format!("prism.hadamard.{key}"), value)
 }

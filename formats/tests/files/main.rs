@@ -9,6 +9,7 @@ mod mutations;
 mod q2_0;
 mod quantised;
 mod split;
+mod unpack;
 
 use std::fs;
 use std::path::{Path, PathBuf};

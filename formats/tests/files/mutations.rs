@@ -16,9 +16,9 @@ fn mutations() -> impl Strategy<Value = Vec<(Index, Vec<u8>)>> {
 }
 
 fn mutated(mut file: Vec<u8>, mutations: &[(Index, Vec<u8>)]) -> Vec<u8> {
-    for (place, patch) in mutations {
-        let at = place.index(file.len() - patch.len());
-        file[at..at + patch.len()].copy_from_slice(patch);
+    for (position, bytes) in mutations {
+        let at = position.index(file.len() - bytes.len());
+        file[at..at + bytes.len()].copy_from_slice(bytes);
     }
     file
 }

@@ -39,7 +39,11 @@ fn a_short_legacy_file_is_cut_off_and_not_of_unknown_layout() {
 
 #[test]
 fn negative_scales_with_code_3_are_legal() {
-    let negated = legacy().edit_tensor(EMBEDDING, |t| t.data.chunks_mut(34).for_each(|block| block[1] |= 0x80));
+    let negated = legacy().edit_tensor(EMBEDDING, |tensor| {
+        for block in tensor.data.chunks_mut(34) {
+            block[1] |= 0x80;
+        }
+    });
     assert_eq!(format_of(&negated, EMBEDDING), Format::Q2_0Legacy);
 }
 
@@ -47,7 +51,9 @@ fn negative_scales_with_code_3_are_legal() {
 fn with_scales_last() -> Gguf {
     Gguf::load(fixture("models/bonsai2-pq2_0.gguf")).edit_tensor("output.weight", |tensor| {
         tensor.type_id = 42;
-        tensor.data.chunks_mut(34).for_each(|block| block.rotate_left(2));
+        for block in tensor.data.chunks_mut(34) {
+            block.rotate_left(2);
+        }
     })
 }
 

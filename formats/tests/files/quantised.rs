@@ -9,7 +9,8 @@ use crate::{assert_refused, fixture};
 
 /// A folder of tensors that are all zeros, given by name, type and shape.
 fn open_with(mut config: Value, tensors: &[(&str, &str, &[usize])]) -> Result<Checkpoint> {
-    let (mut header, mut length) = (json!({}), 0);
+    let mut header = json!({});
+    let mut length = 0;
     for (name, dtype, shape) in tensors {
         let size = if dtype.ends_with("32") { 4 } else { 1 + usize::from(dtype.ends_with("16")) };
         let end = length + size * shape.iter().product::<usize>();
@@ -45,13 +46,15 @@ fn any_run_of_blocks_reads_as_it_does_in_the_whole() {
     for name in ["mlx-blocks", "models/qwen35moe-scaled", "models/qwen35moe-exl3"] {
         let checkpoint = Checkpoint::open(&fixture(name)).unwrap();
         for tensor in checkpoint.tensors().filter(|tensor| !tensor.format.is_float()) {
-            let (blocks, whole) = (checkpoint.blocks(tensor), checkpoint.bytes(tensor));
-            let (format, tail) = (tensor.format, blocks.slice(whole.len() / 2..whole.len()));
+            let blocks = checkpoint.blocks(tensor);
+            let whole = checkpoint.bytes(tensor);
+            let format = tensor.format;
+            let second_half = blocks.slice(whole.len() / 2..whole.len());
             let band = format.band_rows() * format.row_bytes(tensor.shape[tensor.shape.len() - 1]);
             let size = if format.band_rows() > 1 { band } else { format.block_bytes() };
             for start in (0..whole.len() / 2).step_by(size) {
                 assert_eq!(
-                    *tail.read(start..start + size),
+                    *second_half.read(start..start + size),
                     whole[whole.len() / 2 + start..][..size],
                     "{}",
                     tensor.name
@@ -86,9 +89,12 @@ fn unknown_methods_and_types_are_refused_by_name() {
 
 #[test]
 fn a_missing_or_misshapen_scale_is_named() {
-    let (mlx, scales) = (("a.weight", "U32", &[2, 16][..]), ("a.scales", "F16", &[2, 2][..]));
-    let (fp8, nvfp4) = (("a.weight", "F8_E4M3", &[2, 256][..]), ("a.weight", "U8", &[2, 32][..]));
-    let (groups, global) = (("a.weight_scale", "F8_E4M3", &[2, 4][..]), ("a.weight_scale_2", "F32", &[][..]));
+    let mlx = ("a.weight", "U32", &[2, 16][..]);
+    let scales = ("a.scales", "F16", &[2, 2][..]);
+    let fp8 = ("a.weight", "F8_E4M3", &[2, 256][..]);
+    let nvfp4 = ("a.weight", "U8", &[2, 32][..]);
+    let groups = ("a.weight_scale", "F8_E4M3", &[2, 4][..]);
+    let global = ("a.weight_scale_2", "F32", &[][..]);
     let config = json!({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}});
     for (tensors, cause) in [
         (&[mlx][..], "`a.scales` is missing"),
@@ -123,8 +129,10 @@ fn exl3s_codebooks_give_the_known_answers() {
 
 #[test]
 fn a_broken_trellis_or_stack_of_experts_is_named() {
-    let (trellis, inputs) = (("a.trellis", "I16", &[8, 8, 32][..]), ("a.suh", "F16", &[128][..]));
-    let (outputs, expert) = (("a.svh", "F16", &[128][..]), ("a.experts.0.up.weight", "F16", &[2, 2][..]));
+    let trellis = ("a.trellis", "I16", &[8, 8, 32][..]);
+    let inputs = ("a.suh", "F16", &[128][..]);
+    let outputs = ("a.svh", "F16", &[128][..]);
+    let expert = ("a.experts.0.up.weight", "F16", &[2, 2][..]);
     for (tensors, cause) in [
         (&[trellis, inputs][..], "`a.svh` or `a.sv` is missing"),
         (&[trellis, outputs, ("a.suh", "F16", &[64])], "`a.suh` is [64]; expected 128 scales"),

@@ -1,3 +1,4 @@
+//! Models that are split over several GGUF files.
 use tensorweld_formats::testing::Gguf;
 use tensorweld_formats::{Checkpoint, Format, has_whole_header};
 
@@ -10,7 +11,7 @@ fn whole() -> Gguf {
     (0..5).fold(Gguf::new("llama").set("llama.block_count", 7), tensor)
 }
 
-/// Opens the first of three parts, after `edit` has had its way with them.
+/// Opens the first of three parts, after `edit` has changed them.
 fn open(edit: impl FnOnce(&mut Vec<Vec<u8>>)) -> tensorweld_formats::Result<Checkpoint> {
     let mut parts: Vec<Vec<u8>> = whole().split(&[0, 3, 2]).iter().map(Gguf::to_bytes).collect();
     edit(&mut parts);
@@ -22,7 +23,9 @@ fn open(edit: impl FnOnce(&mut Vec<Vec<u8>>)) -> tensorweld_formats::Result<Chec
 fn any_part_and_the_folder_open_the_whole() {
     let parts = whole().split(&[0, 3, 2]);
     let folder = folder(&[("m-mmproj.gguf", b"")]);
-    NAMES.iter().zip(&parts).for_each(|(name, part)| part.write(folder.path().join(name)));
+    for (name, part) in NAMES.iter().zip(&parts) {
+        part.write(folder.path().join(name));
+    }
     for name in NAMES.into_iter().chain([""]) {
         let checkpoint = Checkpoint::open(&folder.path().join(name)).unwrap();
         assert!(checkpoint.path().ends_with(NAMES[0]));

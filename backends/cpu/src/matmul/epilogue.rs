@@ -1,49 +1,53 @@
-//! Runs a unit's elementwise program on its products while they are still in cache.
+//! Runs a matmul's epilogue, an elementwise program, on its results while they are still in cache.
 
 use std::ops::Range;
 
+use tensorweld_codegen::{Instruction, MatmulGroup, Program};
 use tensorweld_graph::{Primitive, Rows};
+use tensorweld_reference::host::TILE;
 
 use crate::rows::elementwise::{self, Run};
 use crate::simd::Simd;
 use crate::tile::TileRow;
-use tensorweld_codegen::{Instruction, MatmulGroup, Program};
-use tensorweld_reference::host::TILE;
 
-/// The rows that it takes at a time.
+/// The number of rows that an epilogue processes at a time.
 pub(super) const ROWS: usize = 16;
+/// The scratch memory for each value of the program.
 const VALUE_WORDS: usize = ROWS * TILE;
 
 pub(super) struct Epilogue {
     program: Program,
-    /// The step's reads that are the program's inputs after the products.
+    /// The indices, among the step's reads, of the program's inputs that follow the matmuls' results.
     operands: Vec<usize>,
 }
 
 impl Epilogue {
-    pub fn new(unit: &MatmulGroup) -> Self {
-        Self { program: unit.epilogue.clone(), operands: unit.operands.clone() }
+    pub fn new(group: &MatmulGroup) -> Self {
+        Self { program: group.epilogue.clone(), operands: group.operands.clone() }
     }
 
     pub fn scratch_words(&self) -> usize {
         self.program.types().count() * VALUE_WORDS
     }
 
-    /// The result for up to [`ROWS`] rows of one tile, as rows of [`TILE`]. `product(i)` gives those rows of product `i`.
+    /// Computes up to [`ROWS`] rows of one tile, and returns them as rows of [`TILE`] floats. `matmul_result(i)` gives
+    /// those rows of the result of matmul `i`.
     pub fn run<'a, S: Simd>(
         &self,
         s: S,
-        product: impl Fn(usize) -> &'a [TileRow],
+        matmul_result: impl Fn(usize) -> &'a [TileRow],
         reads: &[&[f32]],
-        (rows, columns): (&[u32], Range<usize>),
+        rows: &[u32],
+        columns: Range<usize>,
         scratch: &'a mut [f32],
     ) -> &'a [f32] {
         let Program { inputs, instructions, results } = &self.program;
-        let (words, products) = (rows.len() * TILE, inputs.len() - self.operands.len());
+        let words = rows.len() * TILE;
+        let matmul_count = inputs.len() - self.operands.len();
         let value = |index: usize| index * VALUE_WORDS..index * VALUE_WORDS + words;
 
         for ((ty, &read), gathered) in
-            inputs[products..].iter().zip(&self.operands).zip(scratch.chunks_mut(VALUE_WORDS).skip(products))
+            inputs[matmul_count..].iter().zip(&self.operands).zip(scratch.chunks_mut(VALUE_WORDS).skip(matmul_count))
         {
             let width = ty.shape.last();
             let stride = if ty.rows == Rows::Shared { 0 } else { width };
@@ -57,7 +61,7 @@ impl Epilogue {
         for (at, Instruction { primitive, arguments, .. }) in instructions.iter().enumerate() {
             let (earlier, result) = scratch.split_at_mut((inputs.len() + at) * VALUE_WORDS);
             let argument = |at: usize| match arguments[at] {
-                index if index < products => product(index).as_flattened().as_flattened(),
+                index if index < matmul_count => matmul_result(index).as_flattened().as_flattened(),
                 index => &earlier[value(index)],
             };
             match *primitive {
@@ -74,6 +78,10 @@ impl Epilogue {
                 other => unreachable!("{} is not elementwise", other.name()),
             }
         }
-        if instructions.is_empty() { product(0).as_flattened().as_flattened() } else { &scratch[value(results[0])] }
+        if instructions.is_empty() {
+            matmul_result(0).as_flattened().as_flattened()
+        } else {
+            &scratch[value(results[0])]
+        }
     }
 }

@@ -1,42 +1,65 @@
-//! The product of an FP8 tile, whose codes span too many powers of two for integers, with float activations.
+//! Matmuls with FP8 weights. E4M3 codes span too many powers of two for int8, so they always meet float activations.
 //!
-//! A block is its rows' scales, of `SCALE` bytes each, and then a line of codes for each of its `INPUTS`. A chunk of
-//! inputs is summed in ascending order, and then scaled, since converting codes already competes with FMAs for their
-//! ports. One row converts in registers; more share a copy in L1.
+//! A repacked block has its rows' scales, of `SCALE` bytes each, and then one cache line of codes for each of its
+//! `INPUTS`. Scales and codes are moved whole. A chunk of inputs is summed in ascending order and only then scaled,
+//! since converting codes already competes with the FMAs for their ports. The GEMV converts in registers, and the
+//! GEMM's rows share a copy in L1.
 
 use bytemuck::{cast_ref, cast_slice};
+use tensorweld_formats::Format;
 use tensorweld_graph::DType;
+use tensorweld_reference::host::TILE;
 
-use super::matrix::{Operand, Routines, prefetch_next_tile};
+use super::routines::{Operand, Routines, prefetch_next_tile};
 use crate::shared::carve;
 use crate::simd::{LANES, Lanes, Simd};
 use crate::tile::{self, PANELS, TileRow, ZERO_ROW, prefetch_ahead};
-use tensorweld_reference::host::TILE;
 
 /// The most inputs in a sum. As floats, a tile of them takes half of a small L1 cache.
 const CHUNK: usize = 64;
-/// The rows whose sums are taken together.
+/// The number of rows that the GEMM multiplies at a time.
 const ROWS: usize = 6;
 pub(super) const SCRATCH_WORDS: usize = CHUNK * TILE;
 
+/// One byte for each row of a tile.
 type Line = TileRow<u8>;
 
-/// `None` unless the activations are floats.
-pub(super) fn routines<S: Simd, const SCALE: usize, const INPUTS: usize>(activations: DType) -> Option<Routines<S>> {
-    let routines = Routines { multiply: multiply::<S, SCALE, INPUTS>, repack: repack::<S, SCALE, INPUTS> };
+/// The routines for an FP8 format, or `None` unless the activations are floats.
+pub(super) fn routines<S: Simd, const SCALE: usize, const INPUTS: usize>(
+    format: Format,
+    activations: DType,
+) -> Option<Routines<S>> {
+    let layout = format.block_layout()?;
+    let scale_field = if layout.d.count() > 0 { layout.d } else { layout.scales };
+    let offsets = FieldOffsets { scale: scale_field.byte_range()?.start, codes: layout.codes.byte_range()?.start };
+    let routines = Routines::new(multiply::<S, SCALE, INPUTS>, move |s, file, tile| {
+        repack::<S, SCALE, INPUTS>(s, offsets, file, tile)
+    });
     (activations == DType::F32).then_some(routines)
 }
 
-fn repack<S: Simd, const SCALE: usize, const INPUTS: usize>(s: S, file: &[u8], tile: &mut [u8]) {
-    let (row_bytes, size) = (tile.len() / TILE, SCALE + INPUTS);
+/// Where a file's block has its scale and its codes, in bytes.
+#[derive(Clone, Copy)]
+struct FieldOffsets {
+    scale: usize,
+    codes: usize,
+}
+
+fn repack<S: Simd, const SCALE: usize, const INPUTS: usize>(s: S, offsets: FieldOffsets, file: &[u8], tile: &mut [u8]) {
+    let row_bytes = tile.len() / TILE;
+    let size = SCALE + INPUTS;
     for (at, block) in tile.chunks_exact_mut(TILE * size).enumerate() {
         let (scales, lines) = block.split_at_mut(TILE * SCALE);
         for (row, bytes) in file.chunks_exact(row_bytes).take(TILE).enumerate() {
             prefetch_next_tile(s, file, at * TILE + row, size);
-            let (scale, codes) = bytes[at * size..][..size].split_at(SCALE);
+            let block = &bytes[at * size..][..size];
+            let scale = &block[offsets.scale..][..SCALE];
+            let codes = &block[offsets.codes..][..INPUTS];
             scales[row * SCALE..][..SCALE].copy_from_slice(scale);
             let place = row - row % LANES + S::e4m3_place(row % LANES);
-            lines.as_chunks_mut::<TILE>().0.iter_mut().zip(codes).for_each(|(line, &code)| line[place] = code);
+            for (line, &code) in lines.as_chunks_mut::<TILE>().0.iter_mut().zip(codes) {
+                line[place] = code;
+            }
         }
     }
 }
@@ -48,16 +71,17 @@ fn multiply<S: Simd, const SCALE: usize, const INPUTS: usize>(
     y: &mut [TileRow],
     mut scratch: &mut [f32],
 ) {
-    let ((x, stride), length) = (x.floats(), CHUNK.min(INPUTS));
+    let &Operand { words: x, stride } = x;
+    let length = CHUNK.min(INPUTS);
     let floats = carve(&mut scratch, length);
     for (at, block) in cast_slice::<u8, Line>(tile).chunks_exact(SCALE + INPUTS).enumerate() {
         let (scales, lines) = block.split_at(SCALE);
         for (first, lines) in (at * INPUTS..).step_by(length).zip(lines.chunks_exact(length)) {
             if let [y] = y {
-                one_row::<S, SCALE>(s, scales, lines, &x[first..], y);
+                gemv::<S, SCALE>(s, scales, lines, &x[first..], y);
                 continue;
             }
-            decode(s, lines, floats);
+            convert_to_floats(s, lines, floats);
             for (row, y) in (0..).step_by(ROWS).zip(y.chunks_mut(ROWS)) {
                 let sums = &mut [ZERO_ROW; ROWS][..y.len()];
                 tile::multiply::<S, f32>(s, floats, &x[row * stride + first..], stride, sums);
@@ -67,7 +91,7 @@ fn multiply<S: Simd, const SCALE: usize, const INPUTS: usize>(
     }
 }
 
-fn one_row<S: Simd, const SCALE: usize>(s: S, scales: &[Line], lines: &[Line], x: &[f32], y: &mut TileRow) {
+fn gemv<S: Simd, const SCALE: usize>(s: S, scales: &[Line], lines: &[Line], x: &[f32], y: &mut TileRow) {
     s.enter(
         #[inline(always)]
         move || {
@@ -85,7 +109,7 @@ fn one_row<S: Simd, const SCALE: usize>(s: S, scales: &[Line], lines: &[Line], x
     );
 }
 
-fn decode<S: Simd>(s: S, lines: &[Line], floats: &mut [TileRow]) {
+fn convert_to_floats<S: Simd>(s: S, lines: &[Line], floats: &mut [TileRow]) {
     s.enter(
         #[inline(always)]
         move || {
@@ -113,7 +137,7 @@ fn add_scaled<S: Simd, const SCALE: usize>(s: S, scales: &[Line], sums: &[TileRo
     );
 }
 
-/// It makes up for the factor that [`Simd::load_e4m3`] leaves out.
+/// Loads a panel's scales, multiplied by the factor of 256 that [`Simd::load_e4m3`] leaves out.
 #[inline(always)]
 fn scale<S: Simd, const SCALE: usize>(s: S, scales: &[Line], panel: usize) -> S::Floats {
     prefetch_ahead(s, &scales[panel % SCALE]);

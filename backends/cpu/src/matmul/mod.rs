@@ -1,68 +1,84 @@
-//! The kernel for a step of matrix products. A task computes whole tiles of outputs, epilogue included.
+//! The kernel for a step of matmuls, with its epilogues.
 //!
-//! Rows are grouped by the matrix that they meet, so each expert's weights are read once for all its tokens.
+//! Weights are repacked at load into *tiles* of 64 outputs, in which each vector lane is one output, so no matmul needs
+//! a horizontal sum. A tile takes exactly the bytes that its rows take in the file. [`formats`] picks each format's
+//! tile layout and its inner loops. A task computes whole tiles of outputs, epilogue included.
+//!
+//! Decode is bound by memory, so weights stream in address order, with a prefetch beside each load. Prefetches in any
+//! other order make the hardware's own prefetcher lose the stream.
+//!
+//! The experts of an MoE layer are a stack of matrices. A batch's rows are grouped by the expert that they chose, so
+//! each expert's weights are read once for all its tokens.
+//!
+//! Quantised safetensors keep codes and scales in tensors of their own. [`Blocks`] joins them a tile at a time, so they
+//! are repacked as GGUF's are. NVFP4's scale for a whole layer is applied in the epilogue.
 
 mod affine;
-mod base_three;
-mod codecs;
 mod epilogue;
+mod float;
+mod formats;
 mod fp8;
-mod integer;
+mod input;
 mod jobs;
-mod matrix;
-mod operand;
+mod routines;
 mod store;
+mod symmetric;
 mod trellis;
+mod unroll;
 
 use std::sync::{Mutex, PoisonError};
 
 use epilogue::Epilogue;
-use jobs::{Jobs, MAX_ROWS, Share};
-use matrix::{Operand, Routines};
-use operand::Input;
+use input::{Input, ResultShape};
+use jobs::{Jobs, MAX_ROWS, MatrixJobs};
+use routines::{Operand, Routines};
 use smallvec::SmallVec;
 pub(crate) use store::WeightStore;
 use store::{Stack, Tiles};
+use tensorweld_codegen::{MatmulGroup, Matrices, Result, Step};
 use tensorweld_formats::{Blocks, Checkpoint, Format};
 use tensorweld_graph::{Error, Graph};
+use tensorweld_reference::host::TILE;
 
 use crate::kernel::{Kernel, Launch};
 use crate::shared::{Grid, carve};
 use crate::simd::Simd;
 use crate::tile::{TileRow, ZERO_ROW};
-use tensorweld_codegen::{MatmulGroup, Matrices, Result, Step};
-use tensorweld_reference::host::TILE;
 
+/// A fused step of matmuls that share their rows, such as the Q, K and V projections.
 pub(crate) struct Matmuls<S> {
     s: S,
     matrices: Matrices,
-    /// The results in a row.
-    slots: usize,
+    /// The number of matrices that each row is multiplied by: the experts that a token chooses, the heads, or 1.
+    matrices_per_row: usize,
+    /// The distinct activations that the matmuls read.
     inputs: Vec<Input>,
-    units: Vec<CompiledUnit<S>>,
-    /// Memory for the jobs of the step that is running, with an entry for each matrix of the stack.
-    shares: Mutex<Vec<Share>>,
+    groups: Vec<CompiledGroup<S>>,
+    /// Memory for the jobs of the current launch, with an entry for each matrix of the stack.
+    matrix_jobs: Mutex<Vec<MatrixJobs>>,
 }
 
-struct CompiledUnit<S> {
-    matmuls: Vec<CompiledProduct<S>>,
+/// Matmuls with equally many outputs, which one epilogue combines into one result, such as the gate and up projections.
+struct CompiledGroup<S> {
+    matmuls: Vec<CompiledMatmul<S>>,
     epilogue: Epilogue,
     outputs: usize,
 }
 
-struct CompiledProduct<S> {
+struct CompiledMatmul<S> {
     /// An index into the kernel's inputs.
     input: usize,
     stack: Stack,
-    source: Source,
+    source: TileSource,
     routines: Routines<S>,
     format: Format,
 }
 
-/// Where a product finds its tiles.
-enum Source {
+/// Where a matmul finds its tiles.
+enum TileSource {
+    /// The tiles were repacked at load, into the weight buffer.
     Packed(Tiles),
-    /// In the file, from which each is repacked whenever it is used.
+    /// The weights stay in the file, and a tile is repacked whenever it is used.
     Mapped(Blocks),
 }
 
@@ -71,81 +87,87 @@ impl<S: Simd> Matmuls<S> {
         s: S,
         graph: &Graph,
         step: &Step,
-        units: &[MatmulGroup],
+        groups: &[MatmulGroup],
         checkpoint: &Checkpoint,
         store: &mut WeightStore,
     ) -> Result<Self> {
-        let (matrices, mut inputs, mut compiled) = (units[0].matrices, Vec::new(), Vec::new());
-        for unit in units {
+        let matrices = groups[0].matrices;
+        let mut inputs = Vec::new();
+        let mut compiled = Vec::new();
+        for group in groups {
             let mut matmuls = Vec::new();
-            for product in &unit.matmuls {
-                let weight = graph[product.weight].op.weight().expect("validation found a weight");
-                let input = Input::new(product.input, graph[step.reads[product.input]].ty);
-                let (format, dtype) = (weight.format, input.dtype);
+            for matmul in &group.matmuls {
+                let weight = graph[matmul.weight].op.weight().expect("validation found a weight");
+                let input = Input::new(matmul.input, graph[step.reads[matmul.input]].ty);
+                let format = weight.format;
+                let dtype = input.dtype;
                 let unsuited = || Error(format!("{}: {format} weights cannot take {dtype} inputs", step.name));
                 let stack = Stack::of(weight);
-                let routines = Routines::of(format, stack.outputs, dtype).ok_or_else(unsuited)?;
+                let routines = formats::routines(format, stack.outputs, dtype).ok_or_else(unsuited)?;
                 let source = if store.maps_experts() && matches!(matrices, Matrices::Routed { .. }) {
-                    Source::Mapped(weight.blocks(checkpoint)?)
+                    TileSource::Mapped(weight.blocks(checkpoint)?)
                 } else {
-                    let repack = Box::new(move |file: &[u8], tile: &mut [u8]| (routines.repack)(s, file, tile));
-                    Source::Packed(store.place(weight, checkpoint, repack)?)
+                    let repack = routines.repack.clone();
+                    let repack = Box::new(move |file: &[u8], tile: &mut [u8]| repack(s, file, tile));
+                    TileSource::Packed(store.place(weight, checkpoint, repack)?)
                 };
                 let input = inputs.iter().position(|known| *known == input).unwrap_or_else(|| {
                     inputs.push(input);
                     inputs.len() - 1
                 });
-                matmuls.push(CompiledProduct { input, stack, source, routines, format });
+                matmuls.push(CompiledMatmul { input, stack, source, routines, format });
             }
-            let outputs = unit.epilogue.inputs[0].shape.last();
-            compiled.push(CompiledUnit { matmuls, epilogue: Epilogue::new(unit), outputs });
+            let outputs = group.epilogue.inputs[0].shape.last();
+            compiled.push(CompiledGroup { matmuls, epilogue: Epilogue::new(group), outputs });
         }
-        let slots = units[0].epilogue.inputs[0].width() / compiled[0].outputs;
-        let shares = Mutex::new(vec![Share::default(); compiled[0].matmuls[0].stack.matrices]);
-        Ok(Self { s, matrices, slots, inputs, units: compiled, shares })
+        let matrices_per_row = groups[0].epilogue.inputs[0].width() / compiled[0].outputs;
+        let matrix_jobs = Mutex::new(vec![MatrixJobs::default(); compiled[0].matmuls[0].stack.matrices]);
+        Ok(Self { s, matrices, matrices_per_row, inputs, groups: compiled, matrix_jobs })
     }
 
     fn is_routed(&self) -> bool {
         matches!(self.matrices, Matrices::Routed { .. })
     }
 
-    /// The unit, and the tile in it, of a tile counted through all units.
+    /// Splits the index of a tile among all groups into the index of its group and its index there.
     fn locate(&self, mut tile: usize) -> (usize, usize) {
-        let mut unit = 0;
-        while let Some(later) = tile.checked_sub(self.units[unit].tiles()) {
-            (unit, tile) = (unit + 1, later);
+        let mut group = 0;
+        while let Some(later) = tile.checked_sub(self.groups[group].tiles()) {
+            group += 1;
+            tile = later;
         }
-        (unit, tile)
+        (group, tile)
     }
 }
 
-impl<S> CompiledUnit<S> {
+impl<S> CompiledGroup<S> {
     fn tiles(&self) -> usize {
         self.outputs.div_ceil(TILE)
     }
 
     fn scratch_words(&self) -> usize {
-        let mapped = self.matmuls.iter().filter(|product| matches!(product.source, Source::Mapped(_)));
-        let tile = mapped.map(|product| product.stack.tile_bytes() / 4).max().unwrap_or(0);
+        let mapped = self.matmuls.iter().filter(|matmul| matches!(matmul.source, TileSource::Mapped(_)));
+        let tile = mapped.map(|matmul| matmul.stack.tile_bytes() / 4).max().unwrap_or(0);
         self.matmuls.len() * MAX_ROWS * TILE + tile + self.epilogue.scratch_words()
     }
 }
 
-impl<S: Simd> CompiledProduct<S> {
+impl<S: Simd> CompiledMatmul<S> {
     /// Adds the product of one tile of the stack with the first rows of `x` to `sums`.
     fn multiply(
         &self,
         s: S,
-        (weights, tile): (&[u8], usize),
+        weights: &[u8],
+        tile: usize,
         x: &Operand<'_>,
         sums: &mut [TileRow],
         mut scratch: &mut [f32],
     ) {
         let packed = match &self.source {
-            Source::Packed(tiles) => tiles.get(weights, tile),
-            Source::Mapped(file) => {
-                let (rows, packed) =
-                    (file.read(self.stack.file_bytes(tile..tile + 1)), carve(&mut scratch, self.stack.tile_bytes()));
+            TileSource::Packed(tiles) => tiles.get(weights, tile),
+            TileSource::Mapped(file) => {
+                let rows = file.read(self.stack.file_bytes(tile..tile + 1));
+                let packed = carve(&mut scratch, self.stack.tile_bytes());
                 if rows.len() < packed.len() {
                     packed.fill(0);
                 }
@@ -159,60 +181,70 @@ impl<S: Simd> CompiledProduct<S> {
 
 impl<S: Simd> Kernel for Matmuls<S> {
     fn describe(&self) -> String {
-        let matmuls = || self.units.iter().flat_map(|unit| &unit.matmuls);
-        let kinds: Vec<String> = matmuls().map(|p| format!("{} × {}", p.format, self.inputs[p.input].dtype)).collect();
+        let matmuls = || self.groups.iter().flat_map(|group| &group.matmuls);
+        let kinds: Vec<String> =
+            matmuls().map(|matmul| format!("{} × {}", matmul.format, self.inputs[matmul.input].dtype)).collect();
         let stack = match self.matrices {
             Matrices::One => "",
             Matrices::PerHead => " for each head",
-            _ if matmuls().any(|product| matches!(product.source, Source::Mapped(_))) => " by mapped expert",
+            _ if matmuls().any(|matmul| matches!(matmul.source, TileSource::Mapped(_))) => " by mapped expert",
             Matrices::Routed { .. } => " by expert",
         };
-        format!("tiled products{stack}: {}", kinds.join(", "))
+        format!("tiled matmul{stack}: {}", kinds.join(", "))
     }
 
     fn scratch_words(&self) -> usize {
         let gathered = if self.is_routed() { self.inputs.iter().map(Input::scratch_words).sum() } else { 0 };
-        let own = self.units.iter().map(CompiledUnit::scratch_words).max().unwrap_or(0);
-        gathered
-            + own
-            + integer::SCRATCH_WORDS.max(affine::SCRATCH_WORDS).max(fp8::SCRATCH_WORDS).max(trellis::SCRATCH_WORDS)
+        let per_group = self.groups.iter().map(CompiledGroup::scratch_words).max().unwrap_or(0);
+        gathered + per_group + formats::scratch_words()
     }
 
     #[allow(unsafe_code)]
     fn run(&self, launch: Launch<'_, '_>) {
         let Launch { pool, rows, inputs: reads, outputs, weights, .. } = launch;
         let outputs: SmallVec<[Grid; 8]> =
-            outputs.iter_mut().zip(&self.units).map(|(y, unit)| Grid::new(y, unit.outputs)).collect();
-        let (tiles, step) = (self.units.iter().map(CompiledUnit::tiles).sum(), [rows, self.slots]);
-        let mut shares = self.shares.lock().unwrap_or_else(PoisonError::into_inner);
-        let jobs = Jobs::new((self.matrices, &mut shares), reads, [rows, tiles, pool.threads()]);
+            outputs.iter_mut().zip(&self.groups).map(|(y, group)| Grid::new(y, group.outputs)).collect();
+        let tiles = self.groups.iter().map(CompiledGroup::tiles).sum();
+        let shape = ResultShape { rows, matrices_per_row: self.matrices_per_row };
+        let mut matrix_jobs = self.matrix_jobs.lock().unwrap_or_else(PoisonError::into_inner);
+        let jobs = Jobs::new(self.matrices, &mut matrix_jobs, reads, rows, tiles, pool.threads());
 
         pool.for_ranges(jobs.count() * tiles, 1, |range, scratch| {
             for (job, tiles) in jobs::by_job(range, tiles) {
-                let (mut memory, mut scratch) = ([0; MAX_ROWS], &mut *scratch);
-                let (matrix, members) = jobs.members(job, &mut memory);
-                let operand = |input: &Input| match members {
-                    [_, _, ..] if self.is_routed() => input.gathered(reads[input.read], step, members, &mut scratch),
-                    _ => input.in_place(reads[input.read], step, members[0]),
+                let mut row_buffer = [0; MAX_ROWS];
+                let mut scratch = &mut *scratch;
+                let (matrix, result_rows) = jobs.result_rows(job, &mut row_buffer);
+                let operand = |input: &Input| match result_rows {
+                    [_, _, ..] if self.is_routed() => {
+                        input.gathered(reads[input.read], shape, result_rows, &mut scratch)
+                    }
+                    _ => input.in_place(reads[input.read], shape, result_rows[0]),
                 };
                 let operands: SmallVec<[Operand; 8]> = self.inputs.iter().map(operand).collect();
 
-                for (at, tile) in tiles.map(|tile| self.locate(tile)) {
-                    let (unit, mut scratch) = (&self.units[at], &mut *scratch);
-                    let sums: &mut [TileRow] = carve(&mut scratch, unit.matmuls.len() * members.len());
+                for (group_index, tile) in tiles.map(|tile| self.locate(tile)) {
+                    let group = &self.groups[group_index];
+                    let mut scratch = &mut *scratch;
+                    let sums: &mut [TileRow] = carve(&mut scratch, group.matmuls.len() * result_rows.len());
                     sums.fill(ZERO_ROW);
-                    for (product, sums) in unit.matmuls.iter().zip(sums.chunks_mut(members.len())) {
-                        let tile = (weights, matrix * unit.tiles() + tile);
-                        product.multiply(self.s, tile, &operands[product.input], sums, scratch);
+                    for (matmul, sums) in group.matmuls.iter().zip(sums.chunks_mut(result_rows.len())) {
+                        matmul.multiply(
+                            self.s,
+                            weights,
+                            matrix * group.tiles() + tile,
+                            &operands[matmul.input],
+                            sums,
+                            scratch,
+                        );
                     }
 
-                    let columns = tile * TILE..unit.outputs.min((tile + 1) * TILE);
-                    for (first, some) in (0..).step_by(epilogue::ROWS).zip(members.chunks(epilogue::ROWS)) {
-                        let product = |index: usize| &sums[index * members.len() + first..][..some.len()];
-                        let results = unit.epilogue.run(self.s, product, reads, (some, columns.clone()), scratch);
-                        for (&member, result) in some.iter().zip(results.chunks(TILE)) {
-                            // SAFETY: a member belongs to one job, and each tile of each job comes up once.
-                            let cells = unsafe { outputs[at].cells(member as usize, columns.clone()) };
+                    let columns = tile * TILE..group.outputs.min((tile + 1) * TILE);
+                    for (first, chunk) in (0..).step_by(epilogue::ROWS).zip(result_rows.chunks(epilogue::ROWS)) {
+                        let matmul = |index: usize| &sums[index * result_rows.len() + first..][..chunk.len()];
+                        let results = group.epilogue.run(self.s, matmul, reads, chunk, columns.clone(), scratch);
+                        for (&result_row, result) in chunk.iter().zip(results.chunks(TILE)) {
+                            // SAFETY: a result row belongs to one job, and each tile of each job comes up once.
+                            let cells = unsafe { outputs[group_index].cells(result_row as usize, columns.clone()) };
                             cells.copy_from_slice(&result[..columns.len()]);
                         }
                     }

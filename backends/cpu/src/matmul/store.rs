@@ -1,17 +1,19 @@
 //! The one buffer that holds every repacked matrix.
+//!
+//! It is backed by huge pages, and the file's pages are released as they are read. The embedding table and mapped
+//! experts are not in it: they stay in the file.
 
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
+use tensorweld_codegen::{Buffer, Error, ProgressFn, Result};
 use tensorweld_formats::{Blocks, Checkpoint};
 use tensorweld_graph::Weight;
+use tensorweld_reference::host::TILE;
 
 use crate::pool::Pool;
-use tensorweld_codegen::Buffer;
-use tensorweld_codegen::{Error, ProgressFn, Result};
-use tensorweld_reference::host::TILE;
 
 /// About how much of the file a task repacks before it lets those pages go.
 const TASK_BYTES: usize = 4 << 20;
@@ -43,8 +45,9 @@ impl Stack {
 
     /// Where the file has the rows of these tiles.
     pub fn file_bytes(self, tiles: Range<usize>) -> Range<usize> {
-        let each = self.outputs.div_ceil(TILE);
-        let start = |tile: usize| (tile / each * self.outputs + tile % each * TILE) * self.row_bytes;
+        let tiles_per_matrix = self.outputs.div_ceil(TILE);
+        let start =
+            |tile: usize| (tile / tiles_per_matrix * self.outputs + tile % tiles_per_matrix * TILE) * self.row_bytes;
         start(tiles.start)..start(tiles.end)
     }
 }
@@ -62,10 +65,17 @@ impl Tiles {
     }
 }
 
+/// A weight that has its place in the buffer, but has not been read.
+struct PendingWeight {
+    stack: Stack,
+    file: Blocks,
+    repack: Repack,
+}
+
 /// The matrices that a plan will need. Nothing is read until [`WeightStore::fill`].
 pub(crate) struct WeightStore {
     placed: HashMap<Weight, Tiles>,
-    pending: Vec<(Stack, Blocks, Repack)>,
+    pending: Vec<PendingWeight>,
     bytes: usize,
     maps_experts: bool,
 }
@@ -85,6 +95,7 @@ impl WeightStore {
         self.bytes
     }
 
+    /// Reserves room for a weight's tiles, unless it has some already.
     pub(super) fn place(&mut self, weight: &Weight, checkpoint: &Checkpoint, repack: Repack) -> Result<Tiles> {
         if let Some(tiles) = self.placed.get(weight) {
             return Ok(*tiles);
@@ -93,20 +104,24 @@ impl WeightStore {
         let tiles = Tiles { start: self.bytes, tile_bytes: stack.tile_bytes() };
         self.bytes += stack.tiles() * stack.tile_bytes();
         self.placed.insert(weight.clone(), tiles);
-        self.pending.push((stack, weight.blocks(checkpoint)?, repack));
+        self.pending.push(PendingWeight { stack, file: weight.blocks(checkpoint)?, repack });
         Ok(tiles)
     }
 
     /// Reads and repacks every matrix, releasing the file's pages as it goes so that no weight is resident twice.
     pub fn fill(self, pool: &mut Pool, progress: ProgressFn<'_>) -> Result<Buffer> {
-        let (mut buffer, done) = (Buffer::new(self.bytes, "the weights")?, AtomicU64::new(0));
-        let (mut rest, mut tasks) = (buffer.view_mut::<u8>(), Vec::new());
-        for (stack, file, repack) in &self.pending {
-            let run = TASK_BYTES.div_ceil(stack.tile_bytes());
-            for tiles in (0..stack.tiles()).step_by(run).map(|first| first..stack.tiles().min(first + run)) {
+        let mut buffer = Buffer::new(self.bytes, "the weights")?;
+        let done = AtomicU64::new(0);
+        let mut rest = buffer.view_mut::<u8>();
+        let mut tasks = Vec::new();
+        for weight @ PendingWeight { stack, .. } in &self.pending {
+            let tiles_per_task = TASK_BYTES.div_ceil(stack.tile_bytes());
+            for tiles in
+                (0..stack.tiles()).step_by(tiles_per_task).map(|first| first..stack.tiles().min(first + tiles_per_task))
+            {
                 let packed =
                     rest.split_off_mut(..tiles.len() * stack.tile_bytes()).expect("the buffer holds every tile");
-                tasks.push((stack, file, repack, tiles, packed));
+                tasks.push((weight, tiles, packed));
             }
         }
         let is_cancelled = AtomicBool::new(false);
@@ -114,7 +129,7 @@ impl WeightStore {
             if is_cancelled.load(Relaxed) {
                 return;
             }
-            let (stack, file, repack, tiles, packed) = &mut task[0];
+            let (PendingWeight { stack, file, repack }, tiles, packed) = &mut task[0];
             let rows = file.slice(stack.file_bytes(tiles.clone()));
             rows.populate();
             for (tile, packed) in tiles.clone().zip(packed.chunks_mut(stack.tile_bytes())) {
@@ -125,7 +140,7 @@ impl WeightStore {
             is_cancelled.fetch_or(progress(done, self.bytes as u64).is_break(), Relaxed);
         });
         // Faults map whole runs of pages, which reach into what a neighbouring task had already released.
-        self.pending.iter().for_each(|(_, file, _)| file.release());
+        self.pending.iter().for_each(|weight| weight.file.release());
         if is_cancelled.into_inner() { Err(Error::Cancelled) } else { Ok(buffer) }
     }
 }

@@ -1,19 +1,24 @@
-//! The product of an EXL3 tile with float activations. Weights are hashed out of their rings into L1, a chunk at a time.
+//! Matmuls with EXL3 weights and float activations.
 //!
-//! For each 16 inputs, a tile has a [`Line`] for each halfword of a run. A lane is one run, and so two outputs. The sums
-//! are therefore taken in the order `[half, run, band]`, and put back at the end.
+//! EXL3 has no unpack: the repack moves the halfwords of its trellis whole. The kernel hashes weights out of them in
+//! registers, and into L1 a chunk at a time. The format's rotations are not done here: they are the graph's Hadamard
+//! op, on both sides of the matmul.
+//!
+//! For each 16 inputs, a tile has a [`Line`] for each halfword of a run. A lane is one run, and so two outputs. The
+//! outputs are therefore summed in the order `[half, run, band]`, and permuted back at the end. Each sum runs over the
+//! inputs in ascending order.
 
 use std::array::from_fn;
 
 use bytemuck::{cast, cast_ref, cast_slice, cast_slice_mut};
 use tensorweld_formats::{Codebook, Trellis};
 use tensorweld_graph::DType;
+use tensorweld_reference::host::TILE;
 
-use super::matrix::{Operand, Routines};
+use super::routines::{Operand, Routines};
 use crate::shared::carve;
 use crate::simd::{LANES, Lanes, Simd};
 use crate::tile::{self, TileRow, prefetch_ahead};
-use tensorweld_reference::host::TILE;
 
 const SIDE: usize = Trellis::SIDE;
 const BANDS: usize = TILE / SIDE;
@@ -24,20 +29,20 @@ pub(super) const SCRATCH_WORDS: usize = CHUNK * TILE;
 /// The same halfword of every run, as `[run, band]`.
 type Line = [u16; 2 * LANES];
 
-/// `None` unless the activations are floats.
+/// The routines for an EXL3 format, or `None` unless the activations are floats.
 pub(super) fn routines<S: Simd>(format: Trellis, activations: DType) -> Option<Routines<S>> {
     // Routines are plain functions, so each format has its own. They only pass it on.
     macro_rules! of {
         ($($size:literal)*) => {
             match format.run_halfwords() {
-                $($size => Routines {
-                    multiply: match format.codebook() {
+                $($size => Routines::new(
+                    match format.codebook() {
                         Codebook::ThreeInst => |s, w, x, y, scratch| multiply(s, ($size, Codebook::ThreeInst), w, x, y, scratch),
                         Codebook::Mcg => |s, w, x, y, scratch| multiply(s, ($size, Codebook::Mcg), w, x, y, scratch),
                         Codebook::Mul1 => |s, w, x, y, scratch| multiply(s, ($size, Codebook::Mul1), w, x, y, scratch),
                     },
-                    repack: |_, file, tile| repack($size, file, tile),
-                },)*
+                    |_, file, tile| repack($size, file, tile),
+                ),)*
                 _ => return None,
             }
         };
@@ -50,7 +55,9 @@ fn repack(run_halfwords: usize, file: &[u8], tile: &mut [u8]) {
         let groups = cast_slice_mut::<u8, Line>(tile).chunks_exact_mut(run_halfwords);
         for (lines, ring) in groups.zip(rings.chunks_exact(16 * run_halfwords)) {
             for (nth, line) in lines.iter_mut().enumerate() {
-                (0..8).for_each(|run| line[run * BANDS + band] = Trellis::halfword(ring, run * run_halfwords + nth));
+                for run in 0..8 {
+                    line[run * BANDS + band] = Trellis::halfword(ring, run * run_halfwords + nth);
+                }
             }
         }
     }
@@ -66,7 +73,8 @@ fn multiply<S: Simd>(
     mut scratch: &mut [f32],
 ) {
     let format = Trellis::new(run_halfwords, codebook).expect("the routines were chosen for a format");
-    let ((x, stride), floats) = (x.floats(), carve(&mut scratch, CHUNK));
+    let &Operand { words: x, stride } = x;
+    let floats = carve(&mut scratch, CHUNK);
     let windows = from_fn(|at| format.window(at / 2, at % 2));
     permute(y, |place| place % BANDS * SIDE + place / BANDS);
     for (at, lines) in cast_slice::<u8, Line>(tile).chunks(CHUNK / SIDE * run_halfwords).enumerate() {
@@ -79,14 +87,15 @@ fn multiply<S: Simd>(
     permute(y, |output| output % SIDE * BANDS + output / SIDE);
 }
 
-/// Each element of a row takes the one that `source` names.
+/// Permutes each row: element `i` takes the value of element `source(i)`.
 fn permute(rows: &mut [TileRow], source: impl Fn(usize) -> usize) {
     for row in rows {
         *row = cast(from_fn::<f32, TILE, _>(|at| row.as_flattened()[source(at)]));
     }
 }
 
-/// `windows` has [`Trellis::window`] for each input and half.
+/// Decodes lines of halfwords into one row of float weights for each input. `windows` has [`Trellis::window`] for each
+/// input and half.
 fn decode<S: Simd, const SUMS_BYTES: bool>(
     s: S,
     format: Trellis,
@@ -98,7 +107,8 @@ fn decode<S: Simd, const SUMS_BYTES: bool>(
         #[inline(always)]
         move || {
             let [factor, addend] = format.codebook().hash_terms();
-            let (factor, addend) = (s.splat_word(factor), s.splat_word(addend));
+            let factor = s.splat_word(factor);
+            let addend = s.splat_word(addend);
             // Each halfword, below the one before it.
             let mut pairs = [[[0; LANES]; 2]; 16];
             for (lines, floats) in lines.chunks_exact(format.run_halfwords()).zip(floats.chunks_exact_mut(SIDE)) {
@@ -130,20 +140,24 @@ fn decode<S: Simd, const SUMS_BYTES: bool>(
     );
 }
 
-/// A masked half has only its exponent's two lowest bits, which are also those of the same float in single precision.
+/// Adds the two masked halves of each hash. A masked half keeps only the two lowest bits of its exponent, and those are
+/// the same in single precision.
 #[inline(always)]
 fn sum_halves<S: Simd>(s: S, hash: S::Ints) -> S::Floats {
     const KEPT: u32 = 1 << 31 | (Codebook::HALF_MASKS[0] & 0x7FFF) << 13;
     const FLIPPED: u32 = half::f16::from_bits(Codebook::HALF_MASKS[1] as u16).to_f32_const().to_bits();
-    let (kept, flipped) = (s.splat_word(KEPT), s.splat_word(FLIPPED));
+    let kept = s.splat_word(KEPT);
+    let flipped = s.splat_word(FLIPPED);
     let high = s.xor(s.and(s.shift_right_signed(hash, 3), kept), flipped);
     let low = s.xor(s.and(s.shift_right_signed(s.shift_left(hash, 16), 3), kept), flipped);
     s.add(s.as_floats(high), s.as_floats(low))
 }
 
+/// Adds the four bytes of each hash, and centres and scales the sum.
 #[inline(always)]
 fn sum_bytes<S: Simd>(s: S, hash: S::Ints) -> S::Floats {
-    let ([step, offset], signed) = (Codebook::BYTE_TERMS, s.xor(hash, s.splat_word(0x8080_8080)));
+    let [step, offset] = Codebook::BYTE_TERMS;
+    let signed = s.xor(hash, s.splat_word(0x8080_8080));
     let sum = s.finish_narrow(s.dot_narrow(s.splat_word(0), s.splat_word(0x0101_0101), signed));
     s.mul_add(s.convert(sum), s.splat(step), s.splat(offset + 512.0 * step))
 }

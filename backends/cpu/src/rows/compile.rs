@@ -1,13 +1,12 @@
 //! Lowers a row program to loops over strided views. Slices, reshapes and transposes then cost nothing.
 
+use tensorweld_codegen::{FirstFit, Instruction, Program};
 use tensorweld_graph::{Binary, Primitive, Reduction, Shape, Type, Unary};
 
-use tensorweld_codegen::FirstFit;
-use tensorweld_codegen::{Instruction, Program};
+/// The minimum width of a strip. It is short enough that all of a program's values stay in L1.
+const MIN_STRIP: usize = 1024;
 
-/// The least width of a strip, which is short enough that a program's values all stay in L1.
-const STRIP: usize = 1024;
-
+/// The memory that a view refers to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Place {
     Input(usize),
@@ -40,27 +39,28 @@ impl View {
     }
 }
 
+/// What the innermost loop of a [`LoopNest`] does. Those from `Reduce` on take one contiguous run.
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Action {
-    /// Any strides.
+    /// Copies, with any strides.
     Copy,
-    /// The innermost strides are 1.
+    /// Applies a function. The innermost strides are 1.
     Unary(Unary),
-    /// The innermost strides are 1, or 0 for an operand.
+    /// Combines two operands. The innermost strides are 1, or 0 for a broadcast operand.
     Binary(Binary),
-    /// This and those below take one contiguous run.
+    /// Reduces an axis, given its length and the number of elements after it.
     Reduce(Reduction, [usize; 2]),
     PairSwap,
     Hadamard(usize),
     Quantise(usize),
     Sinkhorn(usize),
-    /// From a run of this length.
+    /// Picks elements by index from a run of this length.
     Gather(usize),
 }
 
 /// An action in a nest of loops, of which the action itself runs the innermost.
 #[derive(Debug)]
-pub(super) struct Pass {
+pub(super) struct LoopNest {
     pub action: Action,
     pub loops: [usize; 3],
     pub target: View,
@@ -70,7 +70,7 @@ pub(super) struct Pass {
 /// A program compiled for one strip of a row.
 #[derive(Debug)]
 pub(super) struct Compiled {
-    pub passes: Vec<Pass>,
+    pub loop_nests: Vec<LoopNest>,
     /// How many strips a row has. If more than one, each value wider than a scalar is cut into as many equal parts.
     pub strips: usize,
     pub scratch_words: usize,
@@ -97,7 +97,8 @@ pub(super) fn compile(program: &Program) -> Compiled {
     lowering.finish(strips)
 }
 
-/// A program can run strip by strip if nothing in it reaches further than a Hadamard block or a quantisation group.
+/// The number of strips in a row. A program can run strip by strip if nothing in it reaches further than a Hadamard
+/// block or a quantisation group.
 fn strips(program: &Program) -> usize {
     let width = program.instructions.first().map_or(1, |first| first.ty.width());
     let reach = |instruction: &Instruction| match instruction.primitive {
@@ -108,14 +109,15 @@ fn strips(program: &Program) -> usize {
         }
         _ => None,
     };
-    let strip = program.instructions.iter().try_fold(STRIP, |strip, instruction| Some(strip.max(reach(instruction)?)));
+    let strip =
+        program.instructions.iter().try_fold(MIN_STRIP, |strip, instruction| Some(strip.max(reach(instruction)?)));
     let flat_inputs = program.inputs.iter().all(|input| input.width() == width || input.width() == 1);
     strip.filter(|&strip| flat_inputs && width.is_multiple_of(strip)).map_or(1, |strip| width / strip)
 }
 
 #[derive(Default)]
 struct Lowering {
-    passes: Vec<Pass>,
+    loop_nests: Vec<LoopNest>,
     /// The width of each scratch buffer.
     buffers: Vec<usize>,
 }
@@ -135,17 +137,17 @@ impl Lowering {
             Primitive::Binary(function) => self.elementwise(Action::Binary(function), arguments, shape),
             Primitive::Reduce { reduction, axis } => {
                 let [_, along, after] = x_shape.around(axis);
-                self.whole(Action::Reduce(reduction, [along, after]), arguments[0], shape)
+                self.over_whole_value(Action::Reduce(reduction, [along, after]), arguments[0], shape)
             }
-            Primitive::PairSwap => self.whole(Action::PairSwap, arguments[0], shape),
+            Primitive::PairSwap => self.over_whole_value(Action::PairSwap, arguments[0], shape),
             Primitive::Gather => self.with_second(Action::Gather(x_shape.width()), arguments, shape),
             Primitive::Sinkhorn { rounds } => self.with_second(Action::Sinkhorn(rounds), arguments, shape),
-            Primitive::Hadamard { block } => self.whole(Action::Hadamard(block), arguments[0], shape),
+            Primitive::Hadamard { block } => self.over_whole_value(Action::Hadamard(block), arguments[0], shape),
             Primitive::Quantise { group } => {
-                // Only products read int8, so this is always an output.
+                // Only matmuls read int8, so this is always an output.
                 let target = View::contiguous(Place::Output(output.expect("int8 leaves the program")), shape);
                 let sources = vec![self.contiguous(x, x_shape)];
-                self.passes.push(Pass {
+                self.loop_nests.push(LoopNest {
                     action: Action::Quantise(group),
                     loops: [1, 1, shape.width()],
                     target,
@@ -164,12 +166,13 @@ impl Lowering {
                 View { strides, ..x }
             }
             Primitive::Concat { axis } => {
-                let whole = self.buffer(shape);
-                arguments.iter().fold(whole, |target, &(part, part_shape)| {
+                let joined = self.buffer(shape);
+                let mut target = joined;
+                for &(part, part_shape) in arguments {
                     self.copy(target, part, part_shape);
-                    target.skip(shape, axis, part_shape.axes()[axis])
-                });
-                whole
+                    target = target.skip(shape, axis, part_shape.axes()[axis]);
+                }
+                joined
             }
         };
         if let Some(output) = output {
@@ -184,7 +187,7 @@ impl Lowering {
     }
 
     fn copy(&mut self, target: View, source: View, shape: Shape) {
-        self.passes.push(nest(Action::Copy, shape, target, vec![source]));
+        self.loop_nests.push(nest(Action::Copy, shape, target, vec![source]));
     }
 
     fn contiguous(&mut self, view: View, shape: Shape) -> View {
@@ -198,48 +201,49 @@ impl Lowering {
 
     fn elementwise(&mut self, action: Action, arguments: &[(View, Shape)], shape: Shape) -> View {
         let innermost = shape.padded().iter().rposition(|&length| length > 1).unwrap_or(2);
-        let mut source = |&(view, own): &(View, Shape)| {
-            let view = if view.strides[innermost] > 1 { self.contiguous(view, own) } else { view };
+        let mut source = |&(view, own_shape): &(View, Shape)| {
+            let view = if view.strides[innermost] > 1 { self.contiguous(view, own_shape) } else { view };
             View {
-                strides: std::array::from_fn(|axis| if own.padded()[axis] == 1 { 0 } else { view.strides[axis] }),
+                strides: std::array::from_fn(|axis| if own_shape.padded()[axis] == 1 { 0 } else { view.strides[axis] }),
                 ..view
             }
         };
         let sources = arguments.iter().map(&mut source).collect();
         let target = self.buffer(shape);
-        self.passes.push(nest(action, shape, target, sources));
+        self.loop_nests.push(nest(action, shape, target, sources));
         target
     }
 
-    fn whole(&mut self, action: Action, (x, x_shape): (View, Shape), shape: Shape) -> View {
+    /// Emits an action that reads one whole value as a contiguous run.
+    fn over_whole_value(&mut self, action: Action, (x, x_shape): (View, Shape), shape: Shape) -> View {
         let sources = vec![self.contiguous(x, x_shape)];
         let target = self.buffer(shape);
-        self.passes.push(Pass { action, loops: [1, 1, x_shape.width()], target, sources });
+        self.loop_nests.push(LoopNest { action, loops: [1, 1, x_shape.width()], target, sources });
         target
     }
 
-    /// One run over the result, from a whole value and a second that is contiguous already.
+    /// Emits an action that reads one whole value, and a second operand that is contiguous already.
     fn with_second(&mut self, action: Action, arguments: &[(View, Shape)], shape: Shape) -> View {
         let sources = vec![self.contiguous(arguments[0].0, arguments[0].1), arguments[1].0];
         let target = self.buffer(shape);
-        self.passes.push(Pass { action, loops: [1, 1, shape.width()], target, sources });
+        self.loop_nests.push(LoopNest { action, loops: [1, 1, shape.width()], target, sources });
         target
     }
 
     /// Gives each buffer an offset, reusing those that are no longer read.
     fn finish(mut self, strips: usize) -> Compiled {
         let mut last_use = vec![0; self.buffers.len()];
-        for (at, pass) in self.passes.iter().enumerate() {
-            for view in pass.sources.iter().chain([&pass.target]) {
+        for (at, loop_nest) in self.loop_nests.iter().enumerate() {
+            for view in loop_nest.sources.iter().chain([&loop_nest.target]) {
                 if let Place::Scratch(buffer) = view.place {
                     last_use[buffer] = at;
                 }
             }
         }
-        let (mut scratch, mut offsets) =
-            (FirstFit::new(tensorweld_codegen::ArenaLayout::HOST), vec![None; self.buffers.len()]);
-        for (at, pass) in self.passes.iter_mut().enumerate() {
-            for view in pass.sources.iter_mut().chain([&mut pass.target]) {
+        let mut scratch = FirstFit::new(tensorweld_codegen::ArenaLayout::HOST);
+        let mut offsets = vec![None; self.buffers.len()];
+        for (at, loop_nest) in self.loop_nests.iter_mut().enumerate() {
+            for view in loop_nest.sources.iter_mut().chain([&mut loop_nest.target]) {
                 if let Place::Scratch(buffer) = view.place {
                     let offset = offsets[buffer]
                         .get_or_insert_with(|| scratch.place(self.buffers[buffer], at, last_use[buffer]));
@@ -247,26 +251,35 @@ impl Lowering {
                 }
             }
         }
-        Compiled { passes: self.passes, strips, scratch_words: scratch.size }
+        Compiled { loop_nests: self.loop_nests, strips, scratch_words: scratch.size }
     }
 }
 
-/// Makes the innermost loop as long as it can be: axes of length one go, and an axis merges into the next wherever every
-/// view runs straight on from one to the other.
-fn nest(action: Action, shape: Shape, target: View, sources: Vec<View>) -> Pass {
+/// Makes the innermost loop as long as it can be: axes of length one go, and an axis merges into the next wherever
+/// every view runs straight on from one to the other.
+fn nest(action: Action, shape: Shape, target: View, sources: Vec<View>) -> LoopNest {
     let original: Vec<View> = [target].into_iter().chain(sources).collect();
-    let (mut views, mut loops, mut next) = (original.clone(), [1; 3], 3);
-    views.iter_mut().for_each(|view| view.strides = [0, 0, 1]);
+    let mut views = original.clone();
+    let mut loops = [1; 3];
+    let mut next = 3;
+    for view in views.iter_mut() {
+        view.strides = [0, 0, 1];
+    }
     for (axis, length) in shape.padded().into_iter().enumerate().rev().filter(|(_, length)| *length > 1) {
         if next < 3
-            && views.iter().zip(&original).all(|(view, was)| was.strides[axis] == view.strides[next] * loops[next])
+            && views
+                .iter()
+                .zip(&original)
+                .all(|(view, original_view)| original_view.strides[axis] == view.strides[next] * loops[next])
         {
             loops[next] *= length;
         } else {
             next -= 1;
             loops[next] = length;
-            views.iter_mut().zip(&original).for_each(|(view, was)| view.strides[next] = was.strides[axis]);
+            for (view, original_view) in views.iter_mut().zip(&original) {
+                view.strides[next] = original_view.strides[axis];
+            }
         }
     }
-    Pass { action, loops, target: views.remove(0), sources: views }
+    LoopNest { action, loops, target: views.remove(0), sources: views }
 }

@@ -5,7 +5,7 @@ use tensorweld_graph::{Binary, Unary};
 use crate::math::{self, load_partial, store_partial};
 use crate::simd::{LANES, Simd};
 
-/// An operand along a run.
+/// An operand of an elementwise function: a float for each element, or one for all.
 #[derive(Clone, Copy)]
 pub(crate) enum Run<'a> {
     Each(&'a [f32]),
@@ -15,15 +15,15 @@ pub(crate) enum Run<'a> {
 /// Sets `$y` to `$body` of a vector of each operand, which must be at least as long.
 macro_rules! map {
     ($s:ident, $y:ident, |$($x:ident),*| $body:expr) => {{
-        let (vectors, tail) = $y.as_chunks_mut::<LANES>();
-        $(let $x = $x[..vectors.len() * LANES + tail.len()].as_chunks::<LANES>();)*
+        let (vectors, remainder) = $y.as_chunks_mut::<LANES>();
+        $(let $x = $x[..vectors.len() * LANES + remainder.len()].as_chunks::<LANES>();)*
         for (at, y) in vectors.iter_mut().enumerate() {
             $(let $x = $s.load(&$x.0[at]);)*
             $s.store($body, y);
         }
-        if !tail.is_empty() {
+        if !remainder.is_empty() {
             $(let $x = load_partial($s, $x.1, 1.0);)*
-            store_partial($s, $body, tail);
+            store_partial($s, $body, remainder);
         }
     }};
 }
@@ -38,7 +38,8 @@ pub(crate) fn unary<S: Simd>(s: S, function: Unary, x: &[f32], y: &mut [f32]) {
             Unary::Rsqrt => map!(s, y, |x| s.div(s.splat(1.0), s.sqrt(x))),
             Unary::Sigmoid => map!(s, y, |x| math::sigmoid(s, x)),
             Unary::Softplus => map!(s, y, |x| math::softplus(s, x)),
-            // RoPE needs these once per step, for angles in the millions: exact range reduction matters more than speed.
+            // RoPE needs these once per forward pass, for angles in the millions: exact range reduction matters more
+            // than speed.
             Unary::Sin => y.iter_mut().zip(x).for_each(|(y, x)| *y = x.sin()),
             Unary::Cos => y.iter_mut().zip(x).for_each(|(y, x)| *y = x.cos()),
         },

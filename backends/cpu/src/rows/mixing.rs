@@ -9,8 +9,8 @@ use crate::simd::{LANES, Lanes, Simd};
 
 /// Folds the middle axis of `x`, which is `[before, along, after]`, into `y`.
 ///
-/// Along the last axis, element `i` joins lane `i mod 16` in ascending order, and then the lanes fold as a tree. Along any
-/// other, the order is ascending.
+/// Along the last axis, element `i` joins lane `i mod 16` in ascending order, and then the lanes fold as a tree. Along
+/// any other, the order is ascending.
 pub(super) fn reduce<S: Simd>(s: S, reduction: Reduction, [along, after]: [usize; 2], x: &[f32], y: &mut [f32]) {
     let identity = if reduction == Reduction::Sum { 0.0 } else { f32::NEG_INFINITY };
     s.enter(
@@ -18,13 +18,13 @@ pub(super) fn reduce<S: Simd>(s: S, reduction: Reduction, [along, after]: [usize
         move || {
             for (x, y) in x.chunks(along * after).zip(y.chunks_mut(after)) {
                 if after == 1 {
-                    let (vectors, tail) = x.as_chunks();
+                    let (vectors, remainder) = x.as_chunks();
                     let mut folded = s.splat(identity);
                     for vector in vectors {
                         folded = combine(s, reduction, folded, s.load(vector));
                     }
-                    if !tail.is_empty() {
-                        folded = combine(s, reduction, folded, load_partial(s, tail, identity));
+                    if !remainder.is_empty() {
+                        folded = combine(s, reduction, folded, load_partial(s, remainder, identity));
                     }
                     y[0] = fold_lanes(s, reduction, folded);
                     continue;
@@ -41,6 +41,7 @@ pub(super) fn reduce<S: Simd>(s: S, reduction: Reduction, [along, after]: [usize
     );
 }
 
+/// Swaps each even element with the one after it, as interleaved RoPE needs.
 pub(super) fn pair_swap<S: Simd>(s: S, x: &[f32], y: &mut [f32]) {
     s.enter(
         #[inline(always)]
@@ -52,7 +53,8 @@ pub(super) fn pair_swap<S: Simd>(s: S, x: &[f32], y: &mut [f32]) {
     );
 }
 
-/// The matrix is one vector. A sum adds neighbours first.
+/// Normalises the rows and columns of a 4 × 4 matrix in turn. The matrix is one vector, and a sum adds neighbours
+/// first.
 pub(super) fn sinkhorn<S: Simd>(s: S, rounds: usize, margin: f32, x: &[f32], y: &mut [f32]) {
     s.enter(
         #[inline(always)]
@@ -71,7 +73,8 @@ pub(super) fn sinkhorn<S: Simd>(s: S, rounds: usize, margin: f32, x: &[f32], y: 
     );
 }
 
-/// The butterflies at distances below 16 happen within a vector, and the others between vectors, two levels at a time.
+/// Applies the normalised Walsh-Hadamard transform to each `block` elements. The butterflies at distances below 16
+/// happen within a vector, and the others between vectors, two levels at a time.
 pub(super) fn hadamard<S: Simd>(s: S, block: usize, x: &[f32], y: &mut [f32]) {
     let signs: [Lanes; 4] = from_fn(|level| from_fn(|lane| if lane >> level & 1 == 0 { 1.0 } else { -1.0 }));
     s.enter(
@@ -100,10 +103,13 @@ fn between_vectors<S: Simd>(s: S, block: &mut [Lanes]) {
     while 4 * distance <= block.len() {
         for run in block.chunks_exact_mut(4 * distance) {
             let (low, high) = run.split_at_mut(2 * distance);
-            let ((a, b), (c, d)) = (low.split_at_mut(distance), high.split_at_mut(distance));
+            let (a, b) = low.split_at_mut(distance);
+            let (c, d) = high.split_at_mut(distance);
             for (((a, b), c), d) in a.iter_mut().zip(b).zip(c).zip(d) {
-                let (low_sum, low_difference) = (s.add(s.load(a), s.load(b)), s.sub(s.load(a), s.load(b)));
-                let (high_sum, high_difference) = (s.add(s.load(c), s.load(d)), s.sub(s.load(c), s.load(d)));
+                let low_sum = s.add(s.load(a), s.load(b));
+                let low_difference = s.sub(s.load(a), s.load(b));
+                let high_sum = s.add(s.load(c), s.load(d));
+                let high_difference = s.sub(s.load(c), s.load(d));
                 s.store(s.add(low_sum, high_sum), a);
                 s.store(s.add(low_difference, high_difference), b);
                 s.store(s.sub(low_sum, high_sum), c);
@@ -115,34 +121,37 @@ fn between_vectors<S: Simd>(s: S, block: &mut [Lanes]) {
     if distance < block.len() {
         let (a, b) = block.split_at_mut(distance);
         for (a, b) in a.iter_mut().zip(b) {
-            let (sum, difference) = (s.add(s.load(a), s.load(b)), s.sub(s.load(a), s.load(b)));
+            let sum = s.add(s.load(a), s.load(b));
+            let difference = s.sub(s.load(a), s.load(b));
             s.store(sum, a);
             s.store(difference, b);
         }
     }
 }
 
-/// Quantises each group of `x` into the words that `output(index)` gives: its bytes, its scale, and minus the sum of the
-/// values that the bytes stand for.
+/// Quantises each group of `x` to int8, into the words that `output(index)` gives: its codes, its scale, and the
+/// negated sum of its dequantised values.
 pub(super) fn quantise<'a, S: Simd>(s: S, group: usize, x: &[f32], output: impl Fn(usize) -> &'a mut [f32]) {
     s.enter(
         #[inline(always)]
         move || {
             for (index, vectors) in x.as_chunks().0.chunks(group / LANES).enumerate() {
-                // The floor keeps 127 / peak finite.
-                let mut peak = s.splat(f32::MIN_POSITIVE * 127.0);
+                // The floor keeps 127 / abs_max finite.
+                let mut abs_max = s.splat(f32::MIN_POSITIVE * 127.0);
                 for vector in vectors {
-                    peak = s.max(peak, math::abs(s, s.load(vector)));
+                    abs_max = s.max(abs_max, math::abs(s, s.load(vector)));
                 }
-                let peak = fold_lanes(s, Reduction::Max, peak);
+                let abs_max = fold_lanes(s, Reduction::Max, abs_max);
                 let (bytes, trailer) = output(index).split_at_mut(group / 4);
-                let (inverse, mut sum) = (s.splat(127.0 / peak), s.splat(0.0));
+                let inverse = s.splat(127.0 / abs_max);
+                let mut sum = s.splat(0.0);
                 for (vector, bytes) in vectors.iter().zip(bytemuck::cast_slice_mut(bytes)) {
                     let rounded = s.add(s.mul(s.load(vector), inverse), s.splat(ROUNDER));
                     s.store_low_bytes(s.as_ints(rounded), bytes);
                     sum = s.add(sum, s.sub(rounded, s.splat(ROUNDER)));
                 }
-                let (scale, sum) = (peak / 127.0, fold_lanes(s, Reduction::Sum, sum));
+                let scale = abs_max / 127.0;
+                let sum = fold_lanes(s, Reduction::Sum, sum);
                 // A maximum can drop a NaN, but the sum cannot.
                 trailer.copy_from_slice(&[if sum.is_nan() { sum } else { scale }, -scale * sum]);
             }

@@ -7,6 +7,7 @@ use half::f16;
 
 use super::{Index, Lanes, Simd};
 
+/// Proof that the CPU has AVX2, FMA and F16C, and AVX-VNNI if `VNNI` is set. A vector is two registers.
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2<const VNNI: bool>(());
 
@@ -48,6 +49,7 @@ fn in_order(mut sum: __m256i) -> __m256i {
     sum
 }
 
+/// Implements [`Simd::settle`]. The assembly is not `pure`, so the compiler moves no load across it.
 #[target_feature(enable = "avx")]
 #[inline]
 fn settled([mut low, mut high]: Ints) -> Ints {
@@ -115,7 +117,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         }
     }
 
-    /// A halfword has a lane of each register, which spares shuffles.
+    /// Interleaves the lanes of the two registers, so that each halfword has one byte for each. That spares shuffles.
     #[inline(always)]
     fn e4m3_place(lane: usize) -> usize {
         lane % 8 * 2 + lane / 8

@@ -8,8 +8,12 @@ use half::f16;
 use super::vbmi::Vbmi;
 use super::{Avx2, Index, Lanes, Simd, SmallCodebook};
 
+/// Proof that the CPU has AVX-512 F, BW and VL, and VNNI if `VNNI` is set. A vector is one register.
 #[derive(Clone, Copy)]
-pub(crate) struct Avx512<const VNNI: bool>(Avx2<false>, Option<Vbmi>);
+pub(crate) struct Avx512<const VNNI: bool> {
+    avx2: Avx2<false>,
+    vbmi: Option<Vbmi>,
+}
 
 impl<const VNNI: bool> Avx512<VNNI> {
     pub fn detect() -> Option<Self> {
@@ -17,7 +21,7 @@ impl<const VNNI: bool> Avx512<VNNI> {
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512vl")
             && (!VNNI || is_x86_feature_detected!("avx512vnni"));
-        Avx2::detect().filter(|_| present).map(|avx2| Self(avx2, Vbmi::detect()))
+        Avx2::detect().filter(|_| present).map(|avx2| Self { avx2, vbmi: Vbmi::detect() })
     }
 
     #[inline(always)]
@@ -36,6 +40,7 @@ fn in_order(mut sum: __m512i) -> __m512i {
     sum
 }
 
+/// Implements [`Simd::settle`]. The assembly is not `pure`, so the compiler moves no load across it.
 #[target_feature(enable = "avx512f")]
 #[inline]
 fn settled(mut x: __m512i) -> __m512i {
@@ -71,16 +76,16 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     // AVX2's reasons for single loads hold here too.
     #[inline(always)]
     fn gather<const N: usize, I: Index>(self, table: &[u32; N], indices: &Lanes<I>) -> __m512i {
-        self.join(self.0.gather(table, indices))
+        self.join(self.avx2.gather(table, indices))
     }
 
     #[inline(always)]
     fn gather_pairs<const N: usize, I: Index>(self, table: &[u64; N], indices: &Lanes<I>) -> [__m512i; 2] {
-        let [low, high] = self.0.gather_pairs(table, indices);
+        let [low, high] = self.avx2.gather_pairs(table, indices);
         [self.join(low), self.join(high)]
     }
 
-    /// Every CPU with VBMI that is still made has VNNI too.
+    /// Uses VBMI only together with VNNI, since every CPU with VBMI that is still made has both.
     #[inline(always)]
     fn permute_points<const QUADS: usize>(
         self,
@@ -88,7 +93,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         indices: [&Lanes<u8>; 4],
         signs: [__m512i; QUADS],
     ) -> Option<[__m512i; QUADS]> {
-        if VNNI { Some(self.1?.points(book, indices, signs)) } else { None }
+        if VNNI { Some(self.vbmi?.points(book, indices, signs)) } else { None }
     }
 
     intrinsics! {

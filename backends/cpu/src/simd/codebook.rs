@@ -1,6 +1,6 @@
 //! A codebook that is small enough for byte permutes, which look up 64 indices at once.
 
-/// 256 points of magnitudes, each in 16 bits.
+/// A codebook of 256 points of magnitudes, with each point packed into 16 bits.
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only AVX-512 has such permutes"))]
 #[repr(C, align(64))]
 pub(crate) struct SmallCodebook {
@@ -14,19 +14,24 @@ pub(crate) struct SmallCodebook {
 impl SmallCodebook {
     pub const SIGN_BIT: usize = 3;
 
-    /// For points of four or eight weights. Codes will be `zero` plus or minus a magnitude.
+    /// Packs a codebook whose points have four or eight weights. Unpacked codes will be `zero` plus or minus a
+    /// magnitude.
     pub const fn new<const WEIGHTS: usize>(points: &[[i8; WEIGHTS]; 256], zero: u8) -> Self {
         let field_bits = if WEIGHTS == 4 { 3 } else { 2 };
         let mut book = Self { planes: [[0; 256]; 2], codes: [0; 64], field_bits };
-        let (mut magnitudes, mut known, mut at) = ([0; 8], 0, 0);
+        let mut magnitudes = [0; 8];
+        let mut known = 0;
+        let mut at = 0;
         while at < 256 * WEIGHTS {
-            let (point, mut field) = (at / WEIGHTS, 0);
+            let point = at / WEIGHTS;
+            let mut field = 0;
             while field < known && magnitudes[field] != points[point][at % WEIGHTS] {
                 field += 1;
             }
             if field == known {
                 assert!(known < 1 << field_bits, "a field can name every magnitude");
-                (magnitudes[field], known) = (points[point][at % WEIGHTS], known + 1);
+                magnitudes[field] = points[point][at % WEIGHTS];
+                known += 1;
             }
             let bits = field << (at % WEIGHTS * field_bits);
             book.planes[0][point] |= bits as u8;

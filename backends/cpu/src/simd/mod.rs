@@ -1,7 +1,7 @@
 //! One vector trait for every instruction set, so that each algorithm is written once.
 //!
 //! A vector always has 16 lanes of 32 bits: one AVX-512 register, two of AVX2 or four of NEON. So state has one layout,
-//! and sums have one order, on every machine.
+//! and sums have one order, on every machine, and an instruction set is one file of mostly one-line methods.
 
 #![allow(unsafe_code)]
 
@@ -50,7 +50,7 @@ pub(crate) trait Index: Copy + Into<u32> {
         self.into() as usize % length
     }
 
-    /// Those of lanes `4 · quarter` and the next three.
+    /// The indices in lane `4 · quarter` and the next three.
     #[inline(always)]
     #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only AVX2 gathers so"))]
     fn four(indices: &Lanes<Self>, quarter: usize) -> [u32; 4] {
@@ -60,7 +60,7 @@ pub(crate) trait Index: Copy + Into<u32> {
 }
 
 impl Index for u8 {
-    /// One load and some shifts, since loads are what a gather runs out of.
+    /// Uses one load and some shifts, since loads are what a gather runs out of.
     #[inline(always)]
     fn four(indices: &Lanes<u8>, quarter: usize) -> [u32; 4] {
         let word = u32::from_le_bytes(indices.as_chunks().0[quarter]);
@@ -85,9 +85,9 @@ fn gather_each_pair<const N: usize, I: Index>(table: &[u64; N], indices: &Lanes<
 ///
 /// Methods compile to single instructions only inside [`Simd::enter`], and only if everything between is inlined.
 pub(crate) trait Simd: Copy + Send + Sync + 'static {
-    /// 16 floats.
+    /// A vector of 16 floats.
     type Floats: Copy;
-    /// 16 words, also seen as 32 halfwords or 64 bytes.
+    /// A vector of 16 words, also seen as 32 halfwords or 64 bytes.
     type Ints: Copy;
 
     /// How many vectors the registers hold.
@@ -111,17 +111,18 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// `a · b + c`, with one rounding wherever the hardware can.
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
-    /// NaN where `b` is.
+    /// The larger of each pair of lanes. It is NaN where `b` is.
     fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
-    /// NaN where `b` is.
+    /// The smaller of each pair of lanes. It is NaN where `b` is.
     fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn sqrt(self, x: Self::Floats) -> Self::Floats;
     /// Lane `i` takes lane `i ^ distance`, for a distance of 1, 2, 4 or 8.
     fn swap_lanes(self, x: Self::Floats, distance: usize) -> Self::Floats;
 
+    /// Reinterprets the bits of floats as words.
     fn as_ints(self, x: Self::Floats) -> Self::Ints;
     fn as_floats(self, x: Self::Ints) -> Self::Floats;
-    /// Converts signed words.
+    /// Converts signed words to floats.
     fn convert(self, x: Self::Ints) -> Self::Floats;
 
     fn splat_word(self, x: u32) -> Self::Ints;
@@ -136,9 +137,9 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn xor(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
-    /// Wraps around.
+    /// Adds words, wrapping around.
     fn add_words(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
-    /// Wraps around.
+    /// Multiplies words, wrapping around.
     fn mul_words(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn shift_left(self, x: Self::Ints, bits: u32) -> Self::Ints;
     fn shift_right_signed(self, x: Self::Ints, bits: u32) -> Self::Ints;
@@ -150,7 +151,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn times_high_byte(self, x: Self::Ints, factor: u8) -> Self::Ints;
     /// Each halfword takes the high byte of `low` as its low byte, and that of `high` as its high byte.
     fn join_high_bytes(self, low: Self::Ints, high: Self::Ints) -> Self::Ints;
-    /// Wraps around in each byte.
+    /// Adds bytes, wrapping around in each.
     fn add_bytes(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     /// Negates each byte of `x` where that of `signs`, which must not be zero, is negative.
     fn with_signs(self, x: Self::Ints, signs: Self::Ints) -> Self::Ints;
@@ -163,32 +164,32 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         lane
     }
 
-    /// E4M3 floats over 256, which is what their bits are worth in a half.
+    /// Loads E4M3 floats divided by 256, which is what their bits are worth in half precision.
     #[inline(always)]
     fn load_e4m3(self, from: &Lanes<u8>) -> Self::Floats {
         let bytes = self.load_bytes(from);
         let magnitude = self.shift_left(self.and(bytes, self.splat_word(0x7F)), 20);
-        // Read as if it were normal, a subnormal has a leading one too many, and only then is the other less.
+        // Read as if it were normal, a subnormal has a leading one too many, and `min` picks the fix.
         let normal = self.as_floats(self.add_words(magnitude, self.splat_word((127 - 15) << 23)));
         let unsigned = self.min(normal, self.sub(self.add(normal, normal), self.splat(1.0 / 16384.0)));
         self.as_floats(self.or(self.as_ints(unsigned), self.shift_left(self.shift_right(bytes, 7), 31)))
     }
 
-    /// The entry at each index, modulo `N`, which is a power of two.
+    /// Looks up the entry at each index, modulo `N`, which is a power of two.
     #[inline(always)]
     fn gather<const N: usize, I: Index>(self, table: &[u32; N], indices: &Lanes<I>) -> Self::Ints {
         self.load_words(&gather_each(table, indices))
     }
 
-    /// The same for entries of two words: all the low ones, and all the high ones.
+    /// Looks up entries of two words, and returns all the low words and all the high ones.
     #[inline(always)]
     fn gather_pairs<const N: usize, I: Index>(self, table: &[u64; N], indices: &Lanes<I>) -> [Self::Ints; 2] {
         let [low, high] = gather_each_pair(table, indices);
         [self.load_words(&low), self.load_words(&high)]
     }
 
-    /// The codes of four points for each lane, as quads, if this CPU has permutes that are quicker than gathers. Each byte
-    /// of `signs` has its weight's sign in bit [`SmallCodebook::SIGN_BIT`].
+    /// The codes of four points for each lane, as quads, if this CPU has permutes that are quicker than gathers. Each
+    /// byte of `signs` has its weight's sign in bit [`SmallCodebook::SIGN_BIT`].
     #[inline(always)]
     fn permute_points<const QUADS: usize>(
         self,
@@ -204,10 +205,12 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// The sum starts as zeros and is read through [`Simd::finish_narrow`]. It may be held in 16 bits, so the number of
     /// calls times the largest code must not exceed 128.
     fn dot_narrow(self, sum: Self::Ints, codes: Self::Ints, bytes: Self::Ints) -> Self::Ints;
+    /// Turns a sum from [`Simd::dot_narrow`] into signed words.
     fn finish_narrow(self, sum: Self::Ints) -> Self::Ints;
     /// Prepares signed bytes for [`Simd::dot_wide`].
     fn wide_codes(self, signed: Self::Ints) -> Self::Ints;
-    /// As `dot_narrow`, for codes of any size, into signed words. No entry of `bytes` may be −128.
+    /// Adds the same dot product as [`Simd::dot_narrow`], for codes of any size, into signed words. No entry of `bytes`
+    /// may be −128.
     fn dot_wide(self, sum: Self::Ints, codes: Self::Ints, bytes: Self::Ints) -> Self::Ints;
 
     /// Returns `x`, but keeps the compiler from starting later loads before it is computed, and spilling their results.
@@ -216,10 +219,10 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         x
     }
 
-    /// Asks for a cache line. The address may be invalid.
+    /// Prefetches a cache line into L1. The address may be invalid.
     fn prefetch(self, address: *const u8);
 
-    /// The same, but the line need come no nearer than L2.
+    /// Prefetches a cache line, which need come no nearer than L2.
     #[inline(always)]
     fn prefetch_to_l2(self, address: *const u8) {
         self.prefetch(address);

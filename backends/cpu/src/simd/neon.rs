@@ -7,6 +7,7 @@ use half::f16;
 
 use super::{Lanes, Simd};
 
+/// Proof that the CPU has NEON's dot-product extension. A vector is four registers.
 #[derive(Clone, Copy)]
 pub(crate) struct Neon(());
 
@@ -107,7 +108,8 @@ impl Simd for Neon {
         fn load_halfwords(from: &Lanes<u16>) -> Ints { quarters!(|q| vmovl_u16(vld1_u16(from.as_ptr().add(4 * q)))) }
         fn load_bytes(from: &Lanes<u8>) -> Ints {
             let bytes = vld1q_u8(from.as_ptr());
-            let [low, high] = [vmovl_u8(vget_low_u8(bytes)), vmovl_high_u8(bytes)];
+            let low = vmovl_u8(vget_low_u8(bytes));
+            let high = vmovl_high_u8(bytes);
             [vmovl_u16(vget_low_u16(low)), vmovl_high_u16(low), vmovl_u16(vget_low_u16(high)), vmovl_high_u16(high)]
         }
         fn store_words(x: Ints, to: &mut Lanes<u32>) { quarters!(|q| vst1q_u32(to.as_mut_ptr().add(4 * q), x[q])); }
@@ -142,7 +144,8 @@ impl Simd for Neon {
         }
         fn with_signs(x: Ints, signs: Ints) -> Ints {
             quarters!(|q| {
-                let (x, negative) = (vreinterpretq_s8_u32(x[q]), vcltzq_s8(vreinterpretq_s8_u32(signs[q])));
+                let x = vreinterpretq_s8_u32(x[q]);
+                let negative = vcltzq_s8(vreinterpretq_s8_u32(signs[q]));
                 vreinterpretq_u32_s8(vbslq_s8(negative, vnegq_s8(x), x))
             })
         }

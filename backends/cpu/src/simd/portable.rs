@@ -23,12 +23,14 @@ macro_rules! methods {
 }
 
 fn signed_dot(sum: Ints, a: Ints, b: Ints) -> Ints {
-    let (a, b): ([[i8; 4]; 16], [[i8; 4]; 16]) = (cast(a), cast(b));
+    let a: [[i8; 4]; 16] = cast(a);
+    let b: [[i8; 4]; 16] = cast(b);
     from_fn(|i| sum[i].wrapping_add_signed((0..4).map(|j| i32::from(a[i][j]) * i32::from(b[i][j])).sum()))
 }
 
 fn each_byte(a: Ints, b: Ints, combine: impl Fn(i8, i8) -> i8) -> Ints {
-    let (a, b): ([i8; 64], [i8; 64]) = (cast(a), cast(b));
+    let a: [i8; 64] = cast(a);
+    let b: [i8; 64] = cast(b);
     cast::<[i8; 64], Ints>(from_fn(|i| combine(a[i], b[i])))
 }
 

@@ -14,7 +14,8 @@ pub(super) struct Vbmi(());
 
 /// Picks, for each lane, the low and high byte of its entry for two runs of [`LANES`] indices.
 const fn pairing(first_run: usize) -> [u8; 64] {
-    let (mut places, mut at) = ([0; 64], 0);
+    let mut places = [0; 64];
+    let mut at = 0;
     while at < 64 {
         places[at] = (at % 2 * 64 + (first_run + at / 2 % 2) * LANES + at / 4) as u8;
         at += 1;
@@ -30,7 +31,7 @@ impl Vbmi {
         present.then_some(Self(()))
     }
 
-    /// See [`Simd::permute_points`](super::Simd::permute_points).
+    /// Implements [`Simd::permute_points`](super::Simd::permute_points).
     #[inline(always)]
     pub fn points<const QUADS: usize>(
         self,
@@ -42,13 +43,15 @@ impl Vbmi {
         unsafe {
             let all = _mm512_inserti32x4::<1>(_mm512_castsi128_si512(load_run(indices[0])), load_run(indices[1]));
             let all = _mm512_inserti32x4::<3>(_mm512_inserti32x4::<2>(all, load_run(indices[2])), load_run(indices[3]));
-            let (low, high) = (look_up(&book.planes[0], all), look_up(&book.planes[1], all));
+            let low = look_up(&book.planes[0], all);
+            let high = look_up(&book.planes[1], all);
             let pairs = [
                 permute_two(load(&const { pairing(0) }), low, high),
                 permute_two(load(&const { pairing(2) }), low, high),
             ];
 
-            let (mut quads, per_point) = (signs, QUADS / 4);
+            let mut quads = signs;
+            let per_point = QUADS / 4;
             for (quad, codes) in quads.iter_mut().enumerate() {
                 let first_bit = quad / per_point % 2 * 16 + quad % per_point * 4 * book.field_bits;
                 let starts =
@@ -78,7 +81,7 @@ fn load_run(bytes: &Lanes<u8>) -> __m128i {
     bytemuck::cast(*bytes)
 }
 
-/// Each byte's entry.
+/// Replaces each byte by that entry of the table.
 ///
 /// # Safety
 /// The CPU has VBMI.
@@ -87,15 +90,13 @@ unsafe fn look_up(table: &[u8; 256], indices: __m512i) -> __m512i {
     // SAFETY: VBMI comes with F and BW.
     unsafe {
         let parts = table.as_chunks().0;
-        let (first, second) = (
-            permute_two(indices, load(&parts[0]), load(&parts[1])),
-            permute_two(indices, load(&parts[2]), load(&parts[3])),
-        );
+        let first = permute_two(indices, load(&parts[0]), load(&parts[1]));
+        let second = permute_two(indices, load(&parts[2]), load(&parts[3]));
         _mm512_mask_blend_epi8(_mm512_movepi8_mask(indices), first, second)
     }
 }
 
-/// Each byte's entry among 128, by its low seven bits.
+/// Replaces each byte by one of 128 entries, which its low seven bits choose.
 ///
 /// # Safety
 /// The CPU has VBMI.

@@ -1,36 +1,43 @@
-//! Where a matrix's weights lie on the device.
+//! The layout of a repacked weight matrix on the device.
 //!
-//! A *tile* is 16 outputs and a *span* is 128 inputs. Within both, a unit takes one *pair* of outputs, `p` and `p + 8`,
-//! and one *quarter* of the inputs: eight *slots* of four. That is a lane's share of a tensor core's operand.
+//! A *tile* is 16 outputs, and a *K block* is 128 inputs. Within both, a unit (a thread) takes one *pair* of outputs,
+//! `p` and `p + 8`, and one *quarter* of the inputs, which is eight *quads* of four. That is a lane's share of a tensor
+//! core's operand.
 //!
-//! The unit's 16 quads of weights are numbered `2 · slot + half`, where `half` picks one of the pair. Codes are
-//! packed so that a shift and a mask give a quad as four signed bytes.
+//! The unit's 16 quads of weights are numbered `2 · input quad + half`, where `half` picks one output of the pair.
+//! Codes are packed so that a shift and a mask give a quad as four signed bytes.
 //!
-//! A tile is its spans in order. A span's *record* is its codes, its scales, and any side bits. Scales that two spans
-//! share lie between their records, so any run of spans is one copy. Outside the codes, memory is *lines* of a word for
-//! each pair, and a word of scales has a halfword for both outputs.
+//! A tile is its K blocks in order. A K block's *record* is its codes, its scales, and any side bits. Scales that two K
+//! blocks share lie between their records, so any run of K blocks is one contiguous copy. Outside the codes, memory is
+//! *lines* with a word for each pair, and a word of scales has a halfword for each output of the pair.
 
 use tensorweld_formats::Format;
 
 use super::scheme::Scheme;
 
+/// The number of outputs in a tile.
 pub(crate) const TILE: usize = 16;
+/// The number of pairs of outputs in a tile.
 pub(crate) const PAIRS: usize = TILE / 2;
+/// The number of inputs in a K block.
 pub(crate) const SPAN: usize = 128;
+/// The number of a K block's inputs that one unit takes.
 pub(crate) const QUARTER: usize = SPAN / 4;
+/// The number of quads of inputs in a quarter.
 pub(crate) const SLOTS: usize = QUARTER / 4;
+/// The size of a line, which has a word for each pair of outputs.
 pub(crate) const LINE_BYTES: usize = 4 * PAIRS;
 
 /// Which kernels a matrix is arranged for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Order {
-    /// The portable ones. A quarter is 32 inputs in a row, and neighbouring pairs lie side by side.
+    /// The portable kernels. A quarter is 32 consecutive inputs, and neighbouring pairs lie side by side.
     Portable,
-    /// Tensor cores that multiply bytes. Each quarter has two slots of every 32 inputs, and lanes lie in order.
+    /// Int8 tensor cores. Each quarter has two quads of every 32 inputs, and lanes lie in order.
     Bytes,
-    /// Tensor cores that multiply halves. A quarter is 32 inputs in a row, so a lane needs few scales, and lanes lie in
-    /// order. A last line has each output's *magnitude*: the upper halfword of the power of two by which its weights are
-    /// divided to fit half precision. BF16 weights are stored so divided, as F16.
+    /// Half-precision tensor cores. A quarter is 32 consecutive inputs, so a lane needs few scales, and lanes lie in
+    /// order. A last line has each output's *magnitude*: the upper halfword of the power of two by which its weights
+    /// are divided to fit half precision. BF16 weights are stored so divided, as F16.
     Halves,
 }
 
@@ -47,12 +54,12 @@ impl Layout {
         Scheme::of(self.format)
     }
 
-    /// The last span is padded with zeros.
+    /// The number of K blocks in a row. The last is padded with zeros.
     pub fn spans(self) -> usize {
         self.inputs.div_ceil(SPAN)
     }
 
-    /// The words of codes that a unit takes.
+    /// The number of words of codes that a unit takes of each K block.
     pub fn unit_words(self) -> usize {
         self.scheme().packing.unit_words()
     }
@@ -67,8 +74,8 @@ impl Layout {
         if self.order == Order::Portable { (1, PAIRS) } else { (4, 1) }
     }
 
-    /// Where one of a unit's words lies in its span's record. Memory is read in quads of words. Words that do not fill a
-    /// quad share one with the other quarters.
+    /// Where one of a unit's words lies in its K block's record. Memory is read in quads of words. Words that do not
+    /// fill a quad share one with the other quarters.
     pub fn word_at(self, pair: usize, quarter: usize, word: usize) -> usize {
         let (pair_stride, quarter_stride) = self.quad_strides();
         if word / 4 < self.unit_words() / 4 {
@@ -78,11 +85,16 @@ impl Layout {
         }
     }
 
-    /// Which of a span's 32 quads of inputs is in a slot.
-    pub fn input_quad(self, quarter: usize, slot: usize) -> usize {
-        if self.order == Order::Bytes { slot / 2 * SLOTS + 2 * quarter + slot % 2 } else { quarter * SLOTS + slot }
+    /// The index, among a K block's 32 quads of inputs, of a quarter's `nth_quad`.
+    pub fn input_quad(self, quarter: usize, nth_quad: usize) -> usize {
+        if self.order == Order::Bytes {
+            nth_quad / 2 * SLOTS + 2 * quarter + nth_quad % 2
+        } else {
+            quarter * SLOTS + nth_quad
+        }
     }
 
+    /// The sizes of the parts of a K block's record.
     pub fn lines(self) -> Lines {
         let Scheme { packing, scaling, .. } = self.scheme();
         let [halves, shared] = scaling.halves();
@@ -90,7 +102,7 @@ impl Layout {
         Lines { codes: 4 * packing.unit_words(), own: halves + fields, side: packing.side_bits() / 8, shared }
     }
 
-    /// The line that follows a tile's spans.
+    /// The line that follows a tile's K blocks, which has the magnitudes in [`Order::Halves`].
     pub fn magnitudes_at(self) -> usize {
         self.lines().record_at(self.spans())
     }
@@ -103,30 +115,34 @@ impl Layout {
 /// The parts of a tile, counted in lines.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Lines {
-    /// A span's codes.
+    /// A K block's codes.
     pub codes: usize,
-    /// The scales that belong to one span.
+    /// The scales that belong to one K block.
     pub own: usize,
-    /// The bits of a span's codes that lie beside its scales.
+    /// The bits of a K block's codes that lie beside its scales.
     pub side: usize,
-    /// The scales that two spans share.
+    /// The scales that two K blocks share.
     pub shared: usize,
 }
 
 impl Lines {
+    /// The number of lines in a K block's record.
     pub fn record(self) -> usize {
         self.codes + self.own + self.side
     }
 
-    pub fn record_at(self, span: usize) -> usize {
-        span * self.record() + span.div_ceil(2) * self.shared
+    /// The line at which a K block's record starts.
+    pub fn record_at(self, k_block: usize) -> usize {
+        k_block * self.record() + k_block.div_ceil(2) * self.shared
     }
 
-    pub fn shared_at(self, span: usize) -> usize {
-        self.record_at(span / 2 * 2) + self.record()
+    /// The line at which the scales start that a K block shares with its neighbour.
+    pub fn shared_at(self, k_block: usize) -> usize {
+        self.record_at(k_block / 2 * 2) + self.record()
     }
 
-    /// What a kernel must read for one span, or for an even number from an even one.
+    /// The number of lines that a kernel must read for one K block, or for an even number of them that starts at an
+    /// even one.
     pub fn run(self, spans: usize) -> usize {
         self.record_at(spans)
     }

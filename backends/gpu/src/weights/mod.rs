@@ -1,8 +1,9 @@
-//! Where weights and constants go on the device, planned from headers, and their upload.
+//! Plans where weights and constants go on the device, from the file's headers alone. [`upload`] then fills those
+//! places.
 
+mod fields;
 pub(crate) mod layout;
 mod magnitude;
-mod parse;
 mod repack;
 pub(crate) mod scheme;
 mod upload;
@@ -24,7 +25,7 @@ use crate::lowering::operands::weight_order;
 /// Weights share buffers up to this size. Drivers round each allocation up, some to 2 MiB.
 const BANK_BYTES: usize = 1 << 30;
 /// A part of a matrix has a multiple of this many tiles, which keeps every binding aligned.
-const FEWEST_TILES: usize = 8;
+const PART_TILE_MULTIPLE: usize = 8;
 /// A launch has at most 65,535 cubes on an axis.
 const MAX_TILES: usize = 1 << 15;
 
@@ -41,12 +42,13 @@ impl Place {
     }
 }
 
-/// A matrix, or a stack of them, in parts that each fit a buffer. Tiles are counted through the whole stack.
+/// A matrix, or a stack of them, on the device. It is cut into parts that each fit a buffer. Tiles are counted through
+/// the whole stack.
 #[derive(Debug, Clone)]
 pub(crate) struct Stored {
     pub layout: Layout,
     pub matrices: usize,
-    /// In each matrix.
+    /// The number of tiles in each matrix.
     pub tiles: usize,
     /// The tiles in every part but the last. If there are several, it is a power of two of tiles, or of matrices.
     pub part_tiles: usize,
@@ -56,24 +58,25 @@ pub(crate) struct Stored {
 
 impl Stored {
     /// The tiles from this one to the end of its part.
-    fn tail(&self, tile: usize) -> Place {
+    fn tiles_from(&self, tile: usize) -> Place {
         let mut place = self.parts[tile / self.part_tiles].clone();
         place.bytes.start += tile % self.part_tiles * self.layout.tile_bytes();
         place
     }
 
-    /// What a kernel binds to read from a tile on: the tiles as quads and again as words, and any codebook.
+    /// The bindings with which a kernel reads from a tile on: the tiles as quads of words, the same as single words,
+    /// and the codebook if there is one.
     pub fn places(&self, tile: usize) -> impl Iterator<Item = Place> + use<> {
-        [self.tail(tile), self.tail(tile)].into_iter().chain(self.codebook.clone())
+        [self.tiles_from(tile), self.tiles_from(tile)].into_iter().chain(self.codebook.clone())
     }
 }
 
-/// Everything that no kernel writes.
+/// The device memory that no kernel writes: weights, constants and codebooks.
 pub(crate) struct Store {
-    limit: usize,
-    /// The size of each buffer.
+    max_buffer_bytes: usize,
+    /// The size of each buffer, in bytes.
     banks: Vec<usize>,
-    /// A weight that meets two kinds of arithmetic is stored for each.
+    /// Each weight in each order that it is needed in. A weight that two kinds of kernel read is stored twice.
     matrices: HashMap<(Weight, Order), Stored>,
     constants: HashMap<NodeId, Place>,
     codebooks: HashMap<Format, Place>,
@@ -81,17 +84,22 @@ pub(crate) struct Store {
 
 impl Store {
     pub fn new(Fused { graph, steps, .. }: &Fused, settings: Settings) -> tensorweld_graph::Result<Self> {
-        let (banks, matrices, constants, codebooks) = Default::default();
-        let mut store = Self { limit: settings.target.buffer_bytes, banks, matrices, constants, codebooks };
+        let mut store = Self {
+            max_buffer_bytes: settings.target.buffer_bytes,
+            banks: Vec::new(),
+            matrices: HashMap::new(),
+            constants: HashMap::new(),
+            codebooks: HashMap::new(),
+        };
         let weight = |id: NodeId| graph[id].op.weight().expect("validation found a weight");
-        // Products come first, so that a table which is also the head has the layout that they need.
+        // Matmuls come first, so that an embedding table which is also the LM head has the layout that they need.
         let mut tables = Vec::new();
         for step in steps {
             let mut packed = Vec::new();
             match &step.work {
-                Work::Matmuls(units) => {
-                    for product in units.iter().flat_map(|unit| &unit.matmuls) {
-                        store.add_matrix(weight(product.weight), weight_order(graph, step, product, settings))?;
+                Work::Matmuls(groups) => {
+                    for matmul in groups.iter().flat_map(|group| &group.matmuls) {
+                        store.add_matrix(weight(matmul.weight), weight_order(graph, step, matmul, settings))?;
                     }
                 }
                 Work::Anchor(id) if graph[*id].op.anchor::<Embed>().is_some() => packed.push(step.reads[1]),
@@ -115,9 +123,10 @@ impl Store {
         self.banks.iter().sum()
     }
 
+    /// Reserves bytes in the last buffer, or in a new one if they do not fit.
     fn place(&mut self, bytes: usize) -> Place {
         let bytes = bytes.max(1).next_multiple_of(Target::ALIGNMENT);
-        if self.banks.last().is_none_or(|used| used + bytes > self.limit.min(BANK_BYTES)) {
+        if self.banks.last().is_none_or(|used| used + bytes > self.max_buffer_bytes.min(BANK_BYTES)) {
             self.banks.push(0);
         }
         let bank = self.banks.len() - 1;
@@ -133,21 +142,24 @@ impl Store {
         let [matrices, outputs, inputs] = weight.shape.padded();
         let layout = Layout { format: weight.format, inputs, order };
         let tiles = outputs.div_ceil(TILE);
-        let all = matrices * tiles;
-        let fitting = self.limit / layout.tile_bytes();
-        let (unit, fitting) = if matrices > 1 { (tiles, fitting) } else { (1, fitting.min(MAX_TILES)) };
-        let part_tiles =
-            if all <= fitting { all } else { (fitting / unit).checked_ilog2().map_or(1, |power| unit << power) };
+        let total_tiles = matrices * tiles;
+        let fitting = self.max_buffer_bytes / layout.tile_bytes();
+        let (granule, fitting) = if matrices > 1 { (tiles, fitting) } else { (1, fitting.min(MAX_TILES)) };
+        let part_tiles = if total_tiles <= fitting {
+            total_tiles
+        } else {
+            (fitting / granule).checked_ilog2().map_or(1, |power| granule << power)
+        };
         ensure!(
-            all <= fitting
+            total_tiles <= fitting
                 || (part_tiles <= fitting
-                    && part_tiles.is_multiple_of(unit)
-                    && part_tiles.is_multiple_of(FEWEST_TILES)),
+                    && part_tiles.is_multiple_of(granule)
+                    && part_tiles.is_multiple_of(PART_TILE_MULTIPLE)),
             "{} cannot be cut to fit this device's buffers of {} bytes; use --device cpu",
             weight.tensor,
-            self.limit
+            self.max_buffer_bytes
         );
-        let sizes = (0..all).step_by(part_tiles).map(|first| part_tiles.min(all - first));
+        let sizes = (0..total_tiles).step_by(part_tiles).map(|first| part_tiles.min(total_tiles - first));
         let parts = sizes.map(|tiles| self.place(tiles * layout.tile_bytes())).collect();
         let codebook = self.add_codebook(weight.format);
         self.matrices.insert((weight.clone(), order), Stored { layout, matrices, tiles, part_tiles, parts, codebook });
@@ -175,7 +187,7 @@ impl Store {
         &self.matrices[&(weight.clone(), order)]
     }
 
-    /// A matrix in any order, for looking up its rows.
+    /// An embedding table, in whichever order it was stored.
     pub fn table(&self, weight: &Weight) -> Option<&Stored> {
         let orders = [Order::Portable, Order::Bytes, Order::Halves];
         orders.into_iter().find_map(|order| self.matrices.get(&(weight.clone(), order)))

@@ -1,45 +1,52 @@
-//! What each weight format is to a GPU: a way to pack codes that unpack to signed bytes, and a way to store scales.
+//! The GPU's entry for each weight format: how its codes are packed so that they unpack to signed bytes, and how its
+//! scales are stored.
 //!
-//! A weight is its byte times its run's scale, plus that run's offset if there is one.
+//! A weight is its byte times the scale of its *run*, or sub-block, plus that run's offset if there is one. Where a
+//! file keeps a format's bits is no concern of this module: see [`tensorweld_formats::unpack`].
 
-use tensorweld_formats::{Format, Trellis, codebooks};
+use tensorweld_formats::unpack::Levels;
+use tensorweld_formats::{Format, Trellis};
 
 /// How a format's codes are packed into words.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Packing {
-    /// Fields whose high and low bits lie in planes of their own. A word's first quad is in the top bits of its bytes.
-    /// A signed field is two's complement, and unpacks to the top of its byte.
+    /// Integer codes, whose `high` and `low` bits lie in planes of their own. A word's first quad is in the top bits of
+    /// its bytes. A signed code is two's complement, and unpacks to the top of its byte.
     Fields { high: usize, low: usize, signed: bool },
-    /// One bit, set for −1.
+    /// One bit for each weight, which is set for −1.
     Signs,
-    /// Five digits to a byte, as a fraction of 256. The 16th quad is two-bit digits beside the scales.
+    /// Five base-3 digits to a byte, as a fraction of 256. A unit's 16th quad is two-bit digits beside the scales.
     BaseThree,
-    /// Nibbles, which the codebook turns into bytes two at a time.
+    /// Four-bit indices into a table of levels, which the codebook turns into bytes two at a time.
     Levels,
-    /// Indices of points of `width` weights. For each output, a unit has words of their low bytes, and a word of signs.
+    /// Codebook indices of points of `width` weights. For each output, a unit has words of their low bytes, and a word
+    /// of signs.
     Points { width: usize, high_bits: usize, signs: Signs },
     /// Floats of this many bytes.
     Floats(usize),
-    /// A pair's runs of two rings, in order, with a word's first halfword on top.
+    /// The halfwords of an EXL3 trellis. A unit has its pair's runs of two rings, in order, with a word's first
+    /// halfword on top.
     Runs(Trellis),
 }
 
+/// Which signs are stored beside a codebook's indices.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Signs {
-    /// The points have their own. The indices' high bits lie beside the scales.
+    /// None, since the points are signed. The indices' high bits lie beside the scales.
     None,
-    /// Seven of each eight, whose parity is even. The word's top nibble has the high bits or else a scale.
+    /// Seven of each eight, whose parity is even. The top nibble of the word of signs has the indices' high bits, or
+    /// else a scale.
     Even,
-    /// The indices' high bits lie beside the scales.
+    /// All of them. The indices' high bits lie beside the scales.
     All,
 }
 
-/// What a run's field says, in units of its block's half.
+/// What a run's stored scale stands for, in units of its block's float scale.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Coding {
-    /// Itself less this.
+    /// The stored integer minus this bias.
     Biased(u32),
-    /// Twice itself plus one.
+    /// Twice the stored integer, plus one.
     Odd,
     /// A power of two with a bias of 127.
     Exponent,
@@ -50,18 +57,20 @@ pub(crate) enum Coding {
 /// Where a format keeps its scales.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Scaling {
-    /// The weights that share a scale, up to a span.
+    /// The number of weights that share a scale, up to a K block.
     pub run: usize,
     pub has_offset: bool,
-    /// The weights that share a half for the scale and one for the offset. Zero if there are none.
+    /// The number of weights that share a float for the scale and one for the offset. It is zero if the format has no
+    /// such floats.
     pub block: usize,
-    /// The format of those halves. One of single precision takes the room of two.
+    /// The format of those floats. One of single precision takes two halfwords.
     pub floats: Format,
-    /// The size of each run's own fields, which those halves multiply. Zero if there are none.
+    /// The width of each run's integer scale and minimum, which those floats multiply. It is zero if there are none.
     pub bits: usize,
     pub coding: Coding,
 }
 
+/// Everything that the GPU's kernels need to know about a weight format.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Scheme {
     pub packing: Packing,
@@ -84,7 +93,7 @@ impl Scheme {
             coding: Coding::Biased(0),
         };
         let fields = |run, bits, coding| Scaling { run, bits, coding, ..halves(false) };
-        let minima = |run, bits| Scaling { has_offset: true, ..fields(run, bits, Coding::Biased(0)) };
+        let with_mins = |run, bits| Scaling { has_offset: true, ..fields(run, bits, Coding::Biased(0)) };
         let signed = |high, low| Packing::Fields { high, low, signed: true };
         let unsigned = |high, low| Packing::Fields { high, low, signed: false };
         let points = |width, high_bits, signs| Packing::Points { width, high_bits, signs };
@@ -103,10 +112,10 @@ impl Scheme {
             Format::PQ2_0 | Format::Q2_0 | Format::Q2_0Legacy | Format::TQ2_0 => (signed(2, 0), halves(false), -64),
             Format::PTQ1_0 | Format::TQ1_0 => (Packing::BaseThree, halves(false), 1),
             Format::Q1_0 => (Packing::Signs, halves(false), 64),
-            Format::Q2_K => (unsigned(2, 0), minima(16, 4), 1),
+            Format::Q2_K => (unsigned(2, 0), with_mins(16, 4), 1),
             Format::Q3_K => (signed(1, 2), fields(16, 6, Coding::Biased(32)), 32),
-            Format::Q4_K => (unsigned(4, 0), minima(32, 6), 1),
-            Format::Q5_K => (unsigned(1, 4), minima(32, 6), 1),
+            Format::Q4_K => (unsigned(4, 0), with_mins(32, 6), 1),
+            Format::Q5_K => (unsigned(1, 4), with_mins(32, 6), 1),
             Format::Q6_K => (signed(2, 4), fields(16, 8, Coding::Biased(128)), 4),
             Format::MXFP4 => (Packing::Levels, Scaling { block: 0, ..fields(32, 8, Coding::Exponent) }, 2),
             Format::NVFP4 => (Packing::Levels, Scaling { block: 0, ..fields(16, 8, Coding::SmallFloat) }, 2),
@@ -119,7 +128,7 @@ impl Scheme {
             Format::IQ2_S => (points(8, 2, Signs::All), fields(16, 4, Coding::Odd), 8),
             Format::IQ3_XXS => (points(4, 0, Signs::Even), fields(32, 4, Coding::Odd), 4),
             Format::IQ3_S => (points(4, 1, Signs::All), fields(32, 4, Coding::Odd), 1),
-            // Their bytes are floats, which only the engine for floats takes.
+            // Their bytes are floats, which only the kernels for float activations take.
             Format::FP8 | Format::FP8_32 => (signed(8, 0), Scaling { floats: Format::F32, ..halves(false) }, 1),
             Format::MXFP8 => (signed(8, 0), Scaling { block: 0, ..fields(32, 8, Coding::Exponent) }, 1),
             Format::Affine(affine) => {
@@ -133,7 +142,7 @@ impl Scheme {
 }
 
 impl Packing {
-    /// The words of codes that a unit takes.
+    /// The number of words of codes that a unit takes of each K block.
     pub fn unit_words(self) -> usize {
         match self {
             Self::Fields { high, low, .. } => 2 * (high + low),
@@ -146,7 +155,7 @@ impl Packing {
         }
     }
 
-    /// The bits that a unit takes beside the scales.
+    /// The number of bits that a unit takes beside the scales, in each K block.
     pub fn side_bits(self) -> usize {
         match self {
             Self::BaseThree => 8,
@@ -162,22 +171,22 @@ impl Packing {
 }
 
 impl Scaling {
-    /// The runs in 32 inputs, if there are any whole ones.
+    /// The number of runs in 32 inputs, or 1 if a run is longer than that.
     pub fn parts(self) -> usize {
         (32 / self.run).max(1)
     }
 
-    /// A scale, and perhaps an offset.
+    /// The number of values that scale a run: 2 if it has an offset beside its scale, and otherwise 1.
     pub fn terms(self) -> usize {
         1 + usize::from(self.has_offset)
     }
 
-    /// The halves of one output's block.
+    /// The halfwords that the floats of one block of one output take.
     pub fn block_halves(self) -> usize {
         self.terms() * self.floats.block_bytes() / 2
     }
 
-    /// The halves of one output that belong to a span, and those that two spans share.
+    /// The halfwords of one output's floats that belong to one K block, and those that two K blocks share.
     pub fn halves(self) -> [usize; 2] {
         match self.block {
             0 => [0, 0],
@@ -186,7 +195,7 @@ impl Scaling {
         }
     }
 
-    /// The halfwords that one output's fields fill in a span.
+    /// The halfwords that one output's integer scales and minima fill in a K block.
     pub fn field_halfwords(self) -> usize {
         self.field_bit(self.terms(), 0).div_ceil(16)
     }
@@ -199,20 +208,15 @@ impl Scaling {
 
 /// The table that a format's codes index, as bytes. It is empty if there is none.
 pub(crate) fn codebook(format: Format) -> Vec<i8> {
-    let pairs = |levels: [i8; 16]| (0..256).flat_map(|byte| [levels[byte % 16], levels[byte / 16], 0, 0]).collect();
-    match format {
-        Format::MXFP4 | Format::NVFP4 => pairs(codebooks::FP4),
-        Format::IQ4_NL | Format::IQ4_XS => pairs(codebooks::IQ4),
-        // In eighths, shifted up and then down.
-        Format::IQ1_S | Format::IQ1_M => {
-            let shifted = |shift: i8| codebooks::IQ1_S.as_flattened().iter().map(move |level| 8 * level + shift);
+    match format.block_layout().map(|layout| layout.levels) {
+        // Each byte of two codes has a word, which starts with their levels.
+        Some(Levels::Table(levels)) => (0..256).flat_map(|byte| [levels[byte % 16], levels[byte / 16], 0, 0]).collect(),
+        // Levels are in eighths. All points are listed shifted up, and then all shifted down.
+        Some(Levels::ShiftedCodebook(points)) => {
+            let shifted = |shift: i8| points.iter().map(move |level| 8 * level + shift);
             shifted(1).chain(shifted(-1)).collect()
         }
-        Format::IQ2_XXS => codebooks::IQ2_XXS.concat(),
-        Format::IQ2_XS => codebooks::IQ2_XS.concat(),
-        Format::IQ2_S => codebooks::IQ2_S.concat(),
-        Format::IQ3_XXS => codebooks::IQ3_XXS.concat(),
-        Format::IQ3_S => codebooks::IQ3_S.concat(),
+        Some(Levels::Codebook(points)) => points.to_vec(),
         _ => Vec::new(),
     }
 }

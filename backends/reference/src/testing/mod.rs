@@ -114,37 +114,38 @@ pub fn random_blocks(random: &mut Rng, format: Format, count: usize, size: f32) 
 /// Overwrites the floats in a block, which random bytes could make infinite, each with about the next of `values`.
 /// Where they multiply large integers, they are made smaller to match.
 fn set_scales(format: Format, block: &mut [u8], values: &mut dyn FnMut() -> f32) {
-    let (halves, divisor): (&[usize], f32) = match format {
-        Format::F32 => return block.copy_from_slice(&values().to_le_bytes()),
-        Format::BF16 => return block.copy_from_slice(&bf16::from_f32(values()).to_le_bytes()),
-        Format::Trellis(_) => return,
-        Format::FP8 | Format::FP8_32 => return set_scales(Format::F32, &mut block[..4], values),
-        Format::Affine(affine) => {
-            let terms = block[..affine.header_bytes()].chunks_mut(affine.floats().block_bytes());
-            return terms.for_each(|term| set_scales(affine.floats(), term, values));
-        }
-        Format::MXFP4 | Format::MXFP8 => return block[0] = (values().to_bits() >> 23) as u8,
-        Format::NVFP4 => return block[..4].fill_with(|| (values().abs().min(2.0) * 56.0) as u8),
-        Format::IQ1_M => {
-            let bits = f16::from_f32(values() / 8.0).to_bits();
-            return (0..4)
-                .for_each(|at| block[49 + 2 * at] = block[49 + 2 * at] & 15 | ((bits >> (4 * at)) as u8) << 4);
-        }
-        Format::Q4_1 | Format::Q5_1 => (&[0, 2], 1.0),
-        Format::PTQ1_0 => (&[26], 1.0),
-        Format::TQ1_0 => (&[52], 1.0),
-        Format::TQ2_0 => (&[64], 1.0),
-        Format::Q2_K => (&[80, 82], 8.0),
-        Format::Q3_K => (&[108], 16.0),
-        Format::Q4_K | Format::Q5_K => (&[0, 2], 64.0),
-        Format::Q6_K => (&[208], 256.0),
-        Format::IQ1_S | Format::IQ2_XXS | Format::IQ2_XS | Format::IQ2_S | Format::IQ4_NL => (&[0], 8.0),
-        Format::IQ3_XXS | Format::IQ3_S => (&[0], 32.0),
-        Format::IQ4_XS => (&[0], 256.0),
-        _ => (&[0], 1.0),
+    use tensorweld_formats::unpack::ScaleCoding;
+
+    let float_bits = |floats: Format, value: f32| match floats {
+        Format::F16 => f16::from_f32(value).to_bits().into(),
+        Format::BF16 => bf16::from_f32(value).to_bits().into(),
+        _ => value.to_bits(),
     };
-    for &at in halves {
-        block[at..at + 2].copy_from_slice(&f16::from_f32(values() / divisor).to_le_bytes());
+    let Some(layout) = format.block_layout() else {
+        if format.is_float() {
+            block.copy_from_slice(&u32::to_le_bytes(float_bits(format, values()))[..format.block_bytes()]);
+        }
+        return;
+    };
+    let divisor = match format {
+        Format::Q2_K | Format::IQ1_S | Format::IQ1_M | Format::IQ4_NL => 8.0,
+        Format::IQ2_XXS | Format::IQ2_XS | Format::IQ2_S => 8.0,
+        Format::Q3_K => 16.0,
+        Format::IQ3_XXS | Format::IQ3_S => 32.0,
+        Format::Q4_K | Format::Q5_K => 64.0,
+        Format::Q6_K | Format::IQ4_XS => 256.0,
+        _ => 1.0,
+    };
+    for field in [layout.d, layout.m].iter().filter(|field| field.count() > 0) {
+        field.write(block, 0, float_bits(layout.floats, values() / divisor));
+    }
+    for sub_block in 0..layout.scales.count() {
+        let scale = match layout.scale_coding {
+            ScaleCoding::E8M0 => values().to_bits() >> 23,
+            ScaleCoding::E4M3 => (values().abs().min(2.0) * 56.0) as u32,
+            _ => return,
+        };
+        layout.scales.write(block, sub_block, scale);
     }
 }
 

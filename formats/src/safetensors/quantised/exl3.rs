@@ -2,17 +2,19 @@
 
 use ::safetensors::Dtype;
 
-use super::{Layer, refuse_type};
+use super::{QuantisedLayer, refuse_type};
 use crate::blocks::Storage;
 use crate::error::{invalid, quoted, unsupported};
 use crate::{Blocks, Codebook, Format, Result, TensorInfo, Trellis};
 
-impl Layer<'_, '_> {
+impl QuantisedLayer<'_, '_> {
     pub(super) fn exl3(&mut self) -> Result<Vec<TensorInfo>> {
-        let (codes, layer) = (self.codes, quoted(self.name));
-        let (Dtype::I16, &[depth, bands, halfwords]) = (codes.dtype, &codes.shape[..]) else {
+        let codes = self.codes;
+        let layer = quoted(self.name);
+        if codes.dtype != Dtype::I16 {
             return refuse_type(self.folder, codes);
-        };
+        }
+        let [depth, bands, halfwords] = codes.shape[..] else { return refuse_type(self.folder, codes) };
         if self.name.rsplit('.').next().is_some_and(|last| last.starts_with("rank")) {
             unsupported!(self.folder, "{layer} is one rank's part of a TR3 layer, which is not supported");
         }
@@ -31,14 +33,17 @@ impl Layer<'_, '_> {
         if shape.iter().any(|side| !side.is_multiple_of(Trellis::ROTATION)) {
             invalid!(self.folder, "{layer} is {shape:?}; EXL3 needs multiples of {}", Trellis::ROTATION);
         }
-        let (outputs, inputs) = (self.scaling("sv", shape[0])?, self.scaling("su", shape[1])?);
+        let outputs = self.scaling("sv", shape[0])?;
+        let inputs = self.scaling("su", shape[1])?;
         let blocks =
             Blocks::new(Storage::Rings { bytes: codes.bytes.clone(), bands, ring_bytes: trellis.ring_bytes() });
-        let (name, format) = (format!("{}.weight", self.name), Format::Trellis(trellis));
+        let name = format!("{}.weight", self.name);
+        let format = Format::Trellis(trellis);
         Ok(vec![TensorInfo { name, shape, format, blocks }, outputs, inputs])
     }
 
-    /// Older files have only its signs, as bits, under a name without the `h`.
+    /// Reads the vector that scales the layer's inputs (`su`) or its outputs (`sv`). Older files have only its signs,
+    /// as bits, under a name without the `h`.
     fn scaling(&mut self, side: &str, width: usize) -> Result<TensorInfo> {
         let stored = self.part(&[&format!("{side}h"), side])?;
         let (format, bytes) = match (stored.floats(), stored.dtype) {

@@ -1,157 +1,179 @@
-//! The K formats. Each group's codes are brought together in planes.
+//! The tile layouts of the K-quants. The codes of each group of 32 inputs are brought together in planes.
 
 use tensorweld_formats::Format;
 
-use super::columns::{Fields, Rows};
-use super::panel::{Panel, biased, bits, centred, join};
-use super::{Codec, Scale, halves, unrolled};
+use super::codec::Codec;
+use super::panel::{Panel, Scale, biased, bits, centred, join};
+use super::repack::{Bits, RepackPlan, map};
+use crate::matmul::unroll::{halves, unrolled};
 use crate::simd::Simd;
 
-/// `d`, `m`; for each group, two bytes of scale and minimum, and a plane of two bits.
-pub(in super::super) struct Q2K;
+/// Q2_K. A tile has `d` and `m`. For each group it then has two bytes, each with a scale and a minimum, and a plane of
+/// two bits.
+pub(crate) struct Q2K;
 
 impl Codec for Q2K {
     const FORMAT: Format = Format::Q2_K;
-    const LARGEST: u8 = 3;
-    const HALVED: bool = true;
+    const MAX_CODE: u8 = 3;
+    const SCALE_PER_16: bool = true;
 
-    fn repack(file: &Rows, fields: &mut Fields<'_>) {
-        let codes = file.striped::<16>(16, 2, 32);
-        fields.half(&file.at(80));
-        fields.half(&file.at(82));
+    fn plan_repack(plan: &mut RepackPlan) {
+        plan.push_floats();
         for group in 0..8 {
-            fields.bytes(&file.at(2 * group), 2);
-            fields.plane(&codes, group);
+            for half in [2 * group, 2 * group + 1] {
+                plan.push(Bits::join([plan.scale(half), plan.min(half)]));
+            }
+            plan.push_code_plane(group, 0..2);
         }
     }
 
     #[inline(always)]
-    fn unpack<S: Simd>(p: Panel<'_, S>, group: usize, mut sink: impl FnMut(usize, S::Ints)) -> [Scale<S>; 2] {
-        let (s, own) = (p.s, p.group(4, 10, group));
-        unrolled!(quad in quads => sink(quad, own.plane(2, 2, quad, 0)));
-        halves!(half => with_minimum(p, bits(s, own.byte(half), 0, 4), s.shift_right(own.byte(half), 4)))
+    fn unpack<S: Simd>(panel: Panel<'_, S>, group: usize, mut sink: impl FnMut(usize, S::Ints)) -> [Scale<S>; 2] {
+        let s = panel.s;
+        let fields = panel.group(4, 10, group);
+        unrolled!(quad in quads => sink(quad, fields.plane(2, 2, quad, 0)));
+        halves!(half => with_minimum(panel, bits(s, fields.byte(half), 0, 4), s.shift_right(fields.byte(half), 4)))
     }
 }
 
-/// `d`, the file's three words of scales; for each group, planes of one and two bits.
-pub(in super::super) struct Q3K;
+/// Q3_K. A tile has `d`, two words with the low nibbles of 16 scales, and one with their top two bits. For each group
+/// it then has planes of one and of two bits.
+pub(crate) struct Q3K;
 
 impl Codec for Q3K {
     const FORMAT: Format = Format::Q3_K;
-    const LARGEST: u8 = 7;
-    const HALVED: bool = true;
+    const MAX_CODE: u8 = 7;
+    const SCALE_PER_16: bool = true;
 
-    fn repack(file: &Rows, fields: &mut Fields<'_>) {
-        let (high, low) = (file.striped::<8>(0, 1, 32), file.striped::<16>(32, 2, 32));
-        fields.half(&file.at(108));
-        fields.words(file, 96, 3);
+    fn plan_repack(plan: &mut RepackPlan) {
+        plan.push_floats();
+        for first in [0, 4] {
+            plan.push(Bits::per_byte(2, |byte, nth| plan.scale(8 * nth + first + byte).slice(0..4)));
+        }
+        plan.push(Bits::per_byte(4, |byte, nth| plan.scale(4 * nth + byte).slice(4..6)));
         for group in 0..8 {
-            fields.plane(&high, group);
-            fields.plane(&low, group);
+            plan.push_code_plane(group, 2..3);
+            plan.push_code_plane(group, 0..2);
         }
     }
 
     #[inline(always)]
-    fn unpack<S: Simd>(p: Panel<'_, S>, group: usize, mut sink: impl FnMut(usize, S::Ints)) -> [Scale<S>; 2] {
-        let (s, own) = (p.s, p.group(14, 12, group));
-        unrolled!(quad in quads => sink(quad, own.planes(0, [1, 2], quad)));
+    fn unpack<S: Simd>(panel: Panel<'_, S>, group: usize, mut sink: impl FnMut(usize, S::Ints)) -> [Scale<S>; 2] {
+        let s = panel.s;
+        let fields = panel.group(14, 12, group);
+        unrolled!(quad in quads => sink(quad, fields.planes(0, [1, 2], quad)));
         halves!(half => {
-            let (byte, run) = (group % 2 * 2 + half, group / 2);
-            let low = bits(s, p.word(2 + run % 2 * 4), 8 * byte + run / 2 * 4, 4);
-            let scale = join(s, bits(s, p.word(10), 8 * byte + 2 * run, 2), low, 4);
-            centred(s, biased(s, p.f16(0), scale, 32.0), 4.0)
+            let byte = group % 2 * 2 + half;
+            let run = group / 2;
+            let low = bits(s, panel.word(2 + run % 2 * 4), 8 * byte + run / 2 * 4, 4);
+            let scale = join(s, bits(s, panel.word(10), 8 * byte + 2 * run, 2), low, 4);
+            centred(s, biased(s, panel.f16(0), scale, 32.0), 4.0)
         })
     }
 }
 
-/// `d`, `m`, the file's three words of scales and minima; for each group, a plane of four bits.
-pub(in super::super) struct Q4K;
+/// Q4_K. A tile has the [header](push_six_bit_header), and a plane of four bits for each group.
+pub(crate) struct Q4K;
 
 impl Codec for Q4K {
     const FORMAT: Format = Format::Q4_K;
-    const LARGEST: u8 = 15;
+    const MAX_CODE: u8 = 15;
 
-    fn repack(file: &Rows, fields: &mut Fields<'_>) {
-        let codes = file.striped::<32>(16, 4, 32);
-        six_bit_header(file, fields);
-        (0..8).for_each(|group| fields.plane(&codes, group));
+    fn plan_repack(plan: &mut RepackPlan) {
+        push_six_bit_header(plan);
+        for group in 0..8 {
+            plan.push_code_plane(group, 0..4);
+        }
     }
 
     #[inline(always)]
-    fn unpack<S: Simd>(p: Panel<'_, S>, group: usize, mut sink: impl FnMut(usize, S::Ints)) -> [Scale<S>; 2] {
-        let own = p.group(16, 16, group);
-        unrolled!(quad in quads => sink(quad, own.plane(0, 4, quad, 0)));
-        [six_bit_scale(p, group); 2]
+    fn unpack<S: Simd>(panel: Panel<'_, S>, group: usize, mut sink: impl FnMut(usize, S::Ints)) -> [Scale<S>; 2] {
+        let fields = panel.group(16, 16, group);
+        unrolled!(quad in quads => sink(quad, fields.plane(0, 4, quad, 0)));
+        [six_bit_scale(panel, group); 2]
     }
 }
 
-/// As [`Q4K`], with planes of one and four bits.
-pub(in super::super) struct Q5K;
+/// Q5_K. A tile has the [header](push_six_bit_header), and planes of one and of four bits for each group.
+pub(crate) struct Q5K;
 
 impl Codec for Q5K {
     const FORMAT: Format = Format::Q5_K;
-    const LARGEST: u8 = 31;
+    const MAX_CODE: u8 = 31;
 
-    fn repack(file: &Rows, fields: &mut Fields<'_>) {
-        let (high, low) = (file.striped::<8>(16, 1, 32), file.striped::<32>(48, 4, 32));
-        six_bit_header(file, fields);
+    fn plan_repack(plan: &mut RepackPlan) {
+        push_six_bit_header(plan);
         for group in 0..8 {
-            fields.plane(&high, group);
-            fields.plane(&low, group);
+            plan.push_code_plane(group, 4..5);
+            plan.push_code_plane(group, 0..4);
         }
     }
 
     #[inline(always)]
-    fn unpack<S: Simd>(p: Panel<'_, S>, group: usize, mut sink: impl FnMut(usize, S::Ints)) -> [Scale<S>; 2] {
-        let own = p.group(16, 20, group);
-        unrolled!(quad in quads => sink(quad, own.planes(0, [1, 4], quad)));
-        [six_bit_scale(p, group); 2]
+    fn unpack<S: Simd>(panel: Panel<'_, S>, group: usize, mut sink: impl FnMut(usize, S::Ints)) -> [Scale<S>; 2] {
+        let fields = panel.group(16, 20, group);
+        unrolled!(quad in quads => sink(quad, fields.planes(0, [1, 4], quad)));
+        [six_bit_scale(panel, group); 2]
     }
 }
 
-/// `d`; for each group, two scales plus 128, and planes of two and four bits.
-pub(in super::super) struct Q6K;
+/// Q6_K. A tile has `d`. For each group it then has two scales with a bias of 128, and planes of two and of four bits.
+pub(crate) struct Q6K;
 
 impl Codec for Q6K {
     const FORMAT: Format = Format::Q6_K;
-    const LARGEST: u8 = 63;
-    const HALVED: bool = true;
+    const MAX_CODE: u8 = 63;
+    const SCALE_PER_16: bool = true;
 
-    fn repack(file: &Rows, fields: &mut Fields<'_>) {
-        let (high, low) = (file.striped::<16>(128, 2, 32), file.striped::<32>(0, 4, 64));
-        fields.half(&file.at(208));
+    fn plan_repack(plan: &mut RepackPlan) {
+        plan.push_floats();
         for group in 0..8 {
-            fields.bytes(&file.at(192 + 2 * group).map(|scales| scales ^ 0x8080), 2);
-            fields.plane(&high, group);
-            fields.plane(&low, group);
+            for half in 0..2 {
+                plan.push_mapped(plan.scale(2 * group + half), |scales| map(scales, |scale| scale ^ 0x80));
+            }
+            plan.push_code_plane(group, 4..6);
+            plan.push_code_plane(group, 0..4);
         }
     }
 
     #[inline(always)]
-    fn unpack<S: Simd>(p: Panel<'_, S>, group: usize, mut sink: impl FnMut(usize, S::Ints)) -> [Scale<S>; 2] {
-        let (s, own) = (p.s, p.group(2, 26, group));
-        unrolled!(quad in quads => sink(quad, own.planes(2, [2, 4], quad)));
-        halves!(half => centred(s, biased(s, p.f16(0), own.byte(half), 128.0), 32.0))
+    fn unpack<S: Simd>(panel: Panel<'_, S>, group: usize, mut sink: impl FnMut(usize, S::Ints)) -> [Scale<S>; 2] {
+        let s = panel.s;
+        let fields = panel.group(2, 26, group);
+        unrolled!(quad in quads => sink(quad, fields.planes(2, [2, 4], quad)));
+        halves!(half => centred(s, biased(s, panel.f16(0), fields.byte(half), 128.0), 32.0))
     }
 }
 
-fn six_bit_header(file: &Rows, fields: &mut Fields<'_>) {
-    fields.half(&file.at(0));
-    fields.half(&file.at(2));
-    fields.words(file, 4, 3);
+/// Appends `d`, `m`, and three words with the six-bit scales and minima of eight groups.
+///
+/// Byte `b` of the first word has scale `b`, below the top two bits of scale `4 + b`. The second word has the minima in
+/// the same way. Byte `b` of the third has the low nibbles of scale `4 + b` and of minimum `4 + b`.
+fn push_six_bit_header(plan: &mut RepackPlan) {
+    plan.push_floats();
+    for term in [RepackPlan::scale, RepackPlan::min] {
+        plan.push(Bits::per_byte(1, |byte, _| Bits::join([term(plan, byte), term(plan, 4 + byte).slice(4..6)])));
+    }
+    plan.push(Bits::per_byte(1, |byte, _| {
+        Bits::join([plan.scale(4 + byte).slice(0..4), plan.min(4 + byte).slice(0..4)])
+    }));
 }
 
+/// Reads a group's scale and offset from the header of Q4_K or Q5_K.
 #[inline(always)]
-fn six_bit_scale<S: Simd>(p: Panel<'_, S>, group: usize) -> Scale<S> {
-    let (s, from, scales, minima) = (p.s, group % 4 * 8, p.word(4), p.word(8));
+fn six_bit_scale<S: Simd>(panel: Panel<'_, S>, group: usize) -> Scale<S> {
+    let s = panel.s;
+    let from = group % 4 * 8;
+    let scales = panel.word(4);
+    let minima = panel.word(8);
     if group < 4 {
-        return with_minimum(p, bits(s, scales, from, 6), bits(s, minima, from, 6));
+        return with_minimum(panel, bits(s, scales, from, 6), bits(s, minima, from, 6));
     }
-    let scale = join(s, bits(s, scales, from + 6, 2), bits(s, p.word(12), from, 4), 4);
-    with_minimum(p, scale, join(s, bits(s, minima, from + 6, 2), bits(s, p.word(12), from + 4, 4), 4))
+    let scale = join(s, bits(s, scales, from + 6, 2), bits(s, panel.word(12), from, 4), 4);
+    with_minimum(panel, scale, join(s, bits(s, minima, from + 6, 2), bits(s, panel.word(12), from + 4, 4), 4))
 }
 
 #[inline(always)]
-fn with_minimum<S: Simd>(p: Panel<'_, S>, scale: S::Ints, minimum: S::Ints) -> Scale<S> {
-    [p.s.mul(p.f16(0), p.s.convert(scale)), p.s.mul(p.f16(2), p.s.convert(minimum))]
+fn with_minimum<S: Simd>(panel: Panel<'_, S>, scale: S::Ints, minimum: S::Ints) -> Scale<S> {
+    [panel.s.mul(panel.f16(0), panel.s.convert(scale)), panel.s.mul(panel.f16(2), panel.s.convert(minimum))]
 }

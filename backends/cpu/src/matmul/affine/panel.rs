@@ -2,17 +2,21 @@
 
 use bytemuck::cast_ref;
 
-use super::Scale;
 use crate::simd::{Lanes, Simd};
 
-/// A byte for each row of a tile. A block has one for each byte of a block in the file.
+/// The scale and the offset of each lane.
+pub(super) type Scale<S> = [<S as Simd>::Floats; 2];
+
+/// One cache line of a repacked block, which is one byte for each of the tile's 64 rows.
 pub(super) type Line = Lanes<u32>;
 
-/// Sixteen rows of a block. A field is named by the bytes that one row spends on the fields before it.
+/// Sixteen rows of a repacked block, one for each lane of a vector. A field is addressed by the number of bytes that
+/// one row has before it.
 #[derive(Clone, Copy)]
-pub(in super::super) struct Panel<'a, S> {
+pub(crate) struct Panel<'a, S> {
     pub(super) s: S,
     pub(super) block: &'a [Line],
+    /// Which of the tile's four panels this is.
     pub(super) index: usize,
 }
 
@@ -23,6 +27,7 @@ impl<'a, S: Simd> Panel<'a, S> {
         Self { block: &self.block[header + bytes * group..][..bytes], ..self }
     }
 
+    /// Loads the four-byte field at `at`.
     #[inline(always)]
     pub(super) fn word(self, at: usize) -> S::Ints {
         self.s.load_words(&self.block[at..at + 4][self.index])
@@ -33,6 +38,7 @@ impl<'a, S: Simd> Panel<'a, S> {
         &cast_ref::<Line, [Lanes<u16>; 2]>(&self.block[at + self.index / 2])[self.index % 2]
     }
 
+    /// Loads the two-byte field at `at`, extended with zeros.
     #[inline(always)]
     pub(super) fn half(self, at: usize) -> S::Ints {
         self.s.load_halfwords(self.halfwords(at))
@@ -48,15 +54,18 @@ impl<'a, S: Simd> Panel<'a, S> {
         &cast_ref::<Line, [Lanes<u8>; 4]>(&self.block[at])[self.index]
     }
 
+    /// Loads the one-byte field at `at`, extended with zeros.
     #[inline(always)]
     pub(super) fn byte(self, at: usize) -> S::Ints {
         self.s.load_bytes(self.bytes(at))
     }
 
-    /// A quad of the [plane](super::columns::Fields::plane_of) at `at`, moved up to bit `to` of each byte.
+    /// A quad of the [plane](super::repack::RepackPlan::push_code_plane) at `at`, moved up to bit `to` of each byte.
     #[inline(always)]
     pub(super) fn plane(self, at: usize, width: usize, quad: usize, to: usize) -> S::Ints {
-        let (s, word, from) = (self.s, self.word(at + 4 * (quad % width)), quad / width * width);
+        let s = self.s;
+        let word = self.word(at + 4 * (quad % width));
+        let from = quad / width * width;
         let moved =
             if from < to { s.shift_left(word, (to - from) as u32) } else { s.shift_right(word, (from - to) as u32) };
         s.and(moved, s.splat_word(0x0101_0101 * (((1 << width) - 1) << to)))
@@ -69,25 +78,25 @@ impl<'a, S: Simd> Panel<'a, S> {
     }
 }
 
-/// The `width` bits of each word from bit `from`.
+/// Extracts `width` bits of each word, starting at bit `from`.
 #[inline(always)]
 pub(super) fn bits<S: Simd>(s: S, words: S::Ints, from: usize, width: u32) -> S::Ints {
     s.and(s.shift_right(words, from as u32), s.splat_word((1 << width) - 1))
 }
 
-/// `high` above the `width` bits of `low`.
+/// Concatenates `high` above the `width` bits of `low`.
 #[inline(always)]
 pub(super) fn join<S: Simd>(s: S, high: S::Ints, low: S::Ints, width: u32) -> S::Ints {
     s.or(s.shift_left(high, width), low)
 }
 
-/// The scale of codes that stand for `code − zero`.
+/// The scale and the offset for codes that stand for `code − zero`.
 #[inline(always)]
 pub(super) fn centred<S: Simd>(s: S, scale: S::Floats, zero: f32) -> Scale<S> {
     [scale, s.mul(scale, s.splat(zero))]
 }
 
-/// `d · (stored − bias)`.
+/// Computes a sub-block's scale as `d · (stored − bias)`.
 #[inline(always)]
 pub(super) fn biased<S: Simd>(s: S, d: S::Floats, stored: S::Ints, bias: f32) -> S::Floats {
     s.mul(d, s.sub(s.convert(stored), s.splat(bias)))
@@ -95,7 +104,8 @@ pub(super) fn biased<S: Simd>(s: S, d: S::Floats, stored: S::Ints, bias: f32) ->
 
 /// A table for [`Simd::look_up`], of each level plus `zero`.
 pub(super) const fn raised(levels: [i8; 16], zero: u8) -> [u8; 16] {
-    let (mut codes, mut at) = ([0; 16], 0);
+    let mut codes = [0; 16];
+    let mut at = 0;
     while at < 16 {
         codes[at] = zero.wrapping_add_signed(levels[at]);
         at += 1;

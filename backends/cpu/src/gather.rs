@@ -1,11 +1,11 @@
-//! Kernels that only fetch rows.
+//! Kernels that only gather or copy rows.
 
 use tensorweld_formats::Blocks;
 use tensorweld_graph::Weight;
 
 use crate::kernel::{Kernel, Launch};
 
-/// Decodes rows straight from the file, so only those that are used ever become resident.
+/// The embedding lookup. It dequantises rows straight from the file, so only those that are used ever become resident.
 pub(crate) struct Embed {
     pub weight: Weight,
     pub blocks: Blocks,
@@ -13,11 +13,12 @@ pub(crate) struct Embed {
 
 impl Kernel for Embed {
     fn describe(&self) -> String {
-        format!("lookup in the mapped {} table", self.weight.format)
+        format!("embedding lookup in the mapped {} table", self.weight.format)
     }
 
     fn run(&self, launch: Launch<'_, '_>) {
-        let (ids, Weight { format, shape, .. }): (&[u32], _) = (bytemuck::cast_slice(launch.inputs[0]), &self.weight);
+        let ids: &[u32] = bytemuck::cast_slice(launch.inputs[0]);
+        let Weight { format, shape, .. } = &self.weight;
         let row_bytes = format.row_bytes(shape.last());
         launch.pool.for_chunks(launch.outputs[0], shape.last(), |row, output, _| {
             let start = ids[row] as usize * row_bytes;
@@ -26,6 +27,7 @@ impl Kernel for Embed {
     }
 }
 
+/// Looks up a row of `width` indices for each token.
 pub(crate) struct LookUp {
     pub width: usize,
 }
@@ -40,11 +42,11 @@ impl Kernel for LookUp {
     }
 }
 
-/// It also joins rows.
+/// Keeps the rows of each segment's last tokens, for which outputs were requested.
 pub(crate) struct SelectRows {
     pub width: usize,
-    /// The tokens of an output.
-    pub run: usize,
+    /// The number of consecutive tokens whose rows are joined into one output row.
+    pub tokens_per_output: usize,
 }
 
 impl Kernel for SelectRows {
@@ -54,13 +56,15 @@ impl Kernel for SelectRows {
 
     fn run(&self, launch: Launch<'_, '_>) {
         for segment in launch.batch.segments() {
-            let (joined, end) = (self.run * self.width, segment.tokens.end * self.width);
+            let joined = self.tokens_per_output * self.width;
+            let end = segment.tokens.end * self.width;
             let kept = &mut launch.outputs[0][segment.outputs.start * joined..segment.outputs.end * joined];
             kept.copy_from_slice(&launch.inputs[0][end - kept.len()..end]);
         }
     }
 }
 
+/// Gives each token the row of an earlier token in its segment.
 pub(crate) struct Earlier {
     pub op: tensorweld_ops::Earlier,
     pub width: usize,

@@ -1,40 +1,30 @@
-//! The product of a quantised tile with int8 activations.
+//! The GEMV and GEMM of the symmetric formats.
 //!
-//! Each group's integer sum is exact, and groups are folded into the float result in ascending order with two FMAs each.
-//! Few rows unpack the weights in registers; many rows share a copy unpacked into L1. Both give the same bits.
+//! A few rows of int8 activations unpack the weights in registers. More rows share a copy that is unpacked into L1, 256
+//! inputs at a time. Each group's integer sum is exact, and groups are folded into the float result in ascending order
+//! with two FMAs each, so both ways give the same bits.
+//!
+//! Without VNNI, small codes accumulate in 16 bits, and 8-bit codes move their signs onto the activations so that
+//! nothing saturates.
 
 use std::marker::PhantomData;
 
-use super::codecs::{Block, Group, Sink, panels, unrolled};
+use super::blocks::{Block, Group, Sink};
+use crate::matmul::routines::Int8Activations;
+use crate::matmul::unroll::{panels, unrolled};
 use crate::shared::carve;
 use crate::simd::{LANES, Simd};
-use crate::tile::{self, Ahead, PANELS, TileRow, even_parts, most_tokens, with_shape};
+use crate::tile::{self, PANELS, Prefetcher, TileRow, even_parts, max_tokens_in_registers, with_shape};
 
-/// Inputs unpacked at a time. As bytes, a tile of them takes half of a small L1 cache.
+/// The number of inputs that the GEMM unpacks at a time. As bytes, a tile of them takes half of a small L1 cache.
 const CHUNK: usize = 256;
-/// The weights that stay in L1 while several passes unpack them in registers.
+/// The bytes of packed weights that stay in L1 while the GEMV passes over them several times.
 const PACKED_CHUNK_BYTES: usize = 9 << 10;
 
-/// The scratch memory that either product needs.
-pub(super) const SCRATCH_WORDS: usize = (CHUNK + 16) * PANELS * LANES;
+/// The scratch memory that these matmuls need, in 32-bit words.
+pub(crate) const SCRATCH_WORDS: usize = (CHUNK + 16) * PANELS * LANES;
 
-/// Int8 activations, group after group, each with an entry for every row of the step.
-#[derive(Clone, Copy)]
-pub(super) struct Activations<'a> {
-    pub words: &'a [u32],
-    pub rows: usize,
-    /// The entry that the first row of the result starts with.
-    pub first: usize,
-}
-
-impl Activations<'_> {
-    #[inline(always)]
-    fn skip(self, entries: usize) -> Self {
-        Self { first: self.first + entries, ..self }
-    }
-}
-
-/// A group's quads and then its scales, unpacked.
+/// One group in the GEMM's unpacked copy: a row for each of its quads, and then a row of scales.
 struct Unpacked<'a, G>(&'a [TileRow<u32>], PhantomData<G>);
 
 impl<G: Group> Block for Unpacked<'_, G> {
@@ -70,64 +60,68 @@ const fn zero_point<S: Simd, G: Group>() -> f32 {
 }
 
 /// The most tokens that are multiplied with unpacked codes at once. Wide codes without VNNI need spare registers.
-const fn tokens_at_once<S: Simd, G: Group>() -> usize {
-    if G::WIDE && S::WIDE_BIAS == 0.0 { few_tokens::<S>() } else { most_tokens::<S>() }
+const fn max_gemm_tokens<S: Simd, G: Group>() -> usize {
+    if G::WIDE && S::WIDE_BIAS == 0.0 { max_gemv_tokens::<S>() } else { max_tokens_in_registers::<S>() }
 }
 
 /// The most tokens for which unpacking in registers is quicker.
-const fn few_tokens<S: Simd>() -> usize {
-    if most_tokens::<S>() < 4 { 1 } else { 4 }
+const fn max_gemv_tokens<S: Simd>() -> usize {
+    if max_tokens_in_registers::<S>() < 4 { 1 } else { 4 }
 }
 
 /// Adds the tile's product with each row of `x` to that row of `y`.
 pub(super) fn multiply<S: Simd, B: Block>(
     s: S,
     tile: &[B],
-    x: Activations<'_>,
+    x: Int8Activations<'_>,
     y: &mut [TileRow],
     mut scratch: &mut [f32],
 ) {
-    let passes = y.len().div_ceil(few_tokens::<S>());
+    let passes = y.len().div_ceil(max_gemv_tokens::<S>());
     if passes <= B::MAX_PASSES {
         let blocks = if passes == 1 { tile.len() } else { PACKED_CHUNK_BYTES / size_of::<B>() };
         for (chunk, packed) in tile.chunks(blocks).enumerate() {
             for rows in even_parts(y.len(), passes) {
-                let (x, y) = (x.skip(chunk * blocks * B::PARTS * x.rows + rows.start), &mut y[rows]);
-                with_shape!(S, y.len(), up to few_tokens::<S>(), extra B::LIVE_VECTORS, |P, T| {
-                    multiply_packed::<S, B, P, T>(s, packed, x, y)
+                let x = x.skip(chunk * blocks * B::PARTS * x.rows + rows.start);
+                let y = &mut y[rows];
+                with_shape!(S, y.len(), up to max_gemv_tokens::<S>(), extra B::LIVE_VECTORS, |P, T| {
+                    gemv::<S, B, P, T>(s, packed, x, y)
                 });
             }
         }
         return;
     }
-    let (quads, passes) = (B::Group::QUADS, y.len().div_ceil(tokens_at_once::<S, B::Group>()));
+    let quads = B::Group::QUADS;
+    let passes = y.len().div_ceil(max_gemm_tokens::<S, B::Group>());
     let groups = CHUNK / 4 / quads;
     let buffer = carve(&mut scratch, groups * (quads + 1));
     for (chunk, blocks) in tile.chunks(groups / B::PARTS).enumerate() {
         let unpacked = &mut buffer[..blocks.len() * B::PARTS * (quads + 1)];
         unpack_into(s, blocks, unpacked);
-        for (rows, ahead) in even_parts(y.len(), passes).zip(Ahead::shares(blocks, passes, groups * PANELS)) {
-            multiply_some::<S, B::Group>(
+        for (rows, prefetcher) in even_parts(y.len(), passes).zip(Prefetcher::shares(blocks, passes, groups * PANELS)) {
+            gemm_chunk::<S, B::Group>(
                 s,
                 unpacked,
                 x.skip(chunk * groups * x.rows + rows.start),
                 &mut y[rows],
-                ahead,
+                prefetcher,
             );
         }
     }
 }
 
-fn multiply_packed<S: Simd, B: Block, const P: usize, const T: usize>(
+/// Multiplies `T` tokens by packed blocks, which it unpacks in registers, `P` panels at a time.
+fn gemv<S: Simd, B: Block, const P: usize, const T: usize>(
     s: S,
     tile: &[B],
-    x: Activations<'_>,
+    x: Int8Activations<'_>,
     y: &mut [TileRow],
 ) {
     s.enter(
         #[inline(always)]
         move || {
-            let (inputs, y) = (bytemuck::cast_slice(x.words), &mut y[..T]);
+            let inputs = bytemuck::cast_slice(x.words);
+            let y = &mut y[..T];
             for (at, block) in tile.iter().enumerate() {
                 for pass in 0..PANELS / P {
                     for part in 0..B::PARTS {
@@ -140,36 +134,38 @@ fn multiply_packed<S: Simd, B: Block, const P: usize, const T: usize>(
     );
 }
 
-fn multiply_some<S: Simd, G: Group>(
+/// Multiplies unpacked groups by as many tokens as fit in registers.
+fn gemm_chunk<S: Simd, G: Group>(
     s: S,
     unpacked: &[TileRow<u32>],
-    x: Activations<'_>,
+    x: Int8Activations<'_>,
     y: &mut [TileRow],
-    ahead: Ahead,
+    prefetcher: Prefetcher,
 ) {
-    with_shape!(S, y.len(), up to tokens_at_once::<S, G>(), extra Unpacked::<G>::LIVE_VECTORS, |P, T| {
-        multiply_unpacked::<S, G, P, T>(s, unpacked, x, y, ahead)
+    with_shape!(S, y.len(), up to max_gemm_tokens::<S, G>(), extra Unpacked::<G>::LIVE_VECTORS, |P, T| {
+        gemm_in_registers::<S, G, P, T>(s, unpacked, x, y, prefetcher)
     });
 }
 
-fn multiply_unpacked<S: Simd, G: Group, const P: usize, const T: usize>(
+fn gemm_in_registers<S: Simd, G: Group, const P: usize, const T: usize>(
     s: S,
     unpacked: &[TileRow<u32>],
-    x: Activations<'_>,
+    x: Int8Activations<'_>,
     y: &mut [TileRow],
-    mut ahead: Ahead,
+    mut prefetcher: Prefetcher,
 ) {
     s.enter(
         #[inline(always)]
         move || {
-            let (inputs, y) = (bytemuck::cast_slice::<u32, G::Input>(x.words), &mut y[..T]);
+            let inputs = bytemuck::cast_slice::<u32, G::Input>(x.words);
+            let y = &mut y[..T];
             for (group, block) in unpacked.chunks_exact(G::QUADS + 1).enumerate() {
                 let inputs = &inputs[group * x.rows + x.first..][..T];
                 for line in 0..size_of_val(inputs).div_ceil(64) {
                     s.prefetch(inputs.as_ptr_range().end.cast::<u8>().wrapping_add(64 * line));
                 }
                 for pass in 0..PANELS / P {
-                    ahead.step(s, P);
+                    prefetcher.advance(s, P);
                     accumulate::<S, _, P, T>(s, &Unpacked::<G>(block, PhantomData), pass * P, 0, inputs, y);
                 }
             }
@@ -177,7 +173,7 @@ fn multiply_unpacked<S: Simd, G: Group, const P: usize, const T: usize>(
     );
 }
 
-/// Adds one part of a block's `P` panels, for `T` tokens.
+/// Multiplies one part of `P` panels of a block by `T` tokens, and adds the scaled sums to `y`.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
 fn accumulate<S: Simd, B: Block, const P: usize, const T: usize>(
@@ -217,16 +213,18 @@ fn accumulate<S: Simd, B: Block, const P: usize, const T: usize>(
         let weight_scales = block.scales(s, first + p);
         for t in 0..T {
             let trailer = &inputs[t].as_ref()[B::Group::QUADS..];
-            let (scale, minus_sum) = (s.splat(f32::from_bits(trailer[0])), s.splat(f32::from_bits(trailer[1])));
+            let scale = s.splat(f32::from_bits(trailer[0]));
+            let negated_sum = s.splat(f32::from_bits(trailer[1]));
             let sum = s.convert(if wide { sums[t][p] } else { s.finish_narrow(sums[t][p]) });
             let sum =
-                if zero == 0.0 { s.mul(sum, scale) } else { s.mul_add(sum, scale, s.mul(minus_sum, s.splat(zero))) };
+                if zero == 0.0 { s.mul(sum, scale) } else { s.mul_add(sum, scale, s.mul(negated_sum, s.splat(zero))) };
             let y = &mut y[t][first + p];
             s.store(s.mul_add(sum, weight_scales, s.load(y)), y);
         }
     }
 }
 
+/// Unpacks blocks into `buffer`, as a run of [`Unpacked`] groups.
 #[allow(clippy::needless_range_loop, reason = "the panel indexes every row")]
 fn unpack_into<S: Simd, B: Block>(s: S, blocks: &[B], buffer: &mut [TileRow<u32>]) {
     s.enter(
@@ -249,7 +247,7 @@ fn unpack_into<S: Simd, B: Block>(s: S, blocks: &[B], buffer: &mut [TileRow<u32>
     );
 }
 
-/// The same product with float activations, whose rows are `stride` apart: each group is decoded into L1 first.
+/// Multiplies the tile by float activations, whose rows are `stride` apart. Each group is dequantised into L1 first.
 pub(super) fn multiply_floats<S: Simd, B: Block>(
     s: S,
     tile: &[B],
@@ -260,21 +258,23 @@ pub(super) fn multiply_floats<S: Simd, B: Block>(
 ) {
     const { assert!(B::PARTS == 1) };
     let quads = B::Group::QUADS;
-    let (unpacked, floats) = (carve(&mut scratch, quads + 1), carve(&mut scratch, 4 * quads));
+    let unpacked = carve(&mut scratch, quads + 1);
+    let floats = carve(&mut scratch, 4 * quads);
     for (group, block) in tile.chunks(1).enumerate() {
         unpack_into(s, block, unpacked);
-        decode::<S, B::Group>(s, unpacked, floats);
+        dequantise::<S, B::Group>(s, unpacked, floats);
         tile::multiply::<S, f32>(s, floats, &x[group * 4 * quads..], stride, y);
     }
 }
 
-fn decode<S: Simd, G: Group>(s: S, unpacked: &[TileRow<u32>], floats: &mut [TileRow]) {
+fn dequantise<S: Simd, G: Group>(s: S, unpacked: &[TileRow<u32>], floats: &mut [TileRow]) {
     s.enter(
         #[inline(always)]
         move || {
             for (input, row) in floats.iter_mut().enumerate() {
                 // A dot product with a one in this input's byte picks out its code, whatever the instruction set.
-                let (pick, zeros) = (s.splat_word(1 << (8 * (input % 4))), s.splat_word(0));
+                let pick = s.splat_word(1 << (8 * (input % 4)));
+                let zeros = s.splat_word(0);
                 for (panel, weights) in row.iter_mut().enumerate() {
                     let codes = s.convert(s.dot_wide(zeros, s.load_words(&unpacked[input / 4][panel]), pick));
                     let scales = s.as_floats(s.load_words(&unpacked[G::QUADS][panel]));

@@ -1,26 +1,30 @@
-//! PTQ1_0, which stays in base 3 in memory.
+//! The tile layout of PTQ1_0. Its bytes of digits are moved whole, so it stays in base 3 in memory.
 //!
-//! A byte is five digits, as a base-3 fraction of 256. Nine times it has its next two digits in the high byte, and the
-//! remaining fraction in the low one. Digit `n` of words 0 to 3 is quad `4n + word`, and of words 4 and 5, quad
-//! `2n + 16 + word`. Quads 30 and 31 are the tail.
+//! A byte is five digits, as a base-3 fraction of 256. Nine times the byte has its next two digits in the high byte,
+//! and the remaining fraction in the low one. Digit `n` of words 0 to 3 is quad `4n + word`, and digit `n` of words 4
+//! and 5 is quad `2n + 16 + word`. The last two quads, 30 and 31, are stored as two-bit codes.
 
 use bytemuck::{Pod, Zeroable};
+use tensorweld_formats::Format;
 
-use super::codecs::{Block, Codes, Divisible, Packed, Planes, Sink, field, panels};
+use super::blocks::{Block, Codes, Divisible, Packed, Planes, Sink, consecutive_codes, field};
+use crate::matmul::unroll::panels;
 use crate::simd::{LANES, Simd};
 use crate::tile::{PANELS, TileRow, prefetch_ahead};
 
 const LIVE_VECTORS: usize = 5;
 
-/// The file's first 24 bytes stay as they are. Its last eight digits become two-bit fields, in the same two bytes.
+/// A block of PTQ1_0. Its first 24 bytes of digits stay as they are. Its last eight digits become two-bit codes, in the
+/// same two bytes.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct BaseThree {
+pub(crate) struct BaseThree {
     planes: Planes<6, LIVE_VECTORS>,
-    tails: TileRow<u16>,
+    last_quads: TileRow<u16>,
 }
 
-/// One word of `P` panels, part-way through its digits. The high byte of each halfword holds those now in turn.
+/// One word of `P` panels, part-way through its digits. `even` and `odd` widen alternate bytes to halfwords, whose high
+/// bytes hold the current digits.
 #[derive(Clone, Copy)]
 struct Digits<S: Simd, const P: usize> {
     s: S,
@@ -29,7 +33,7 @@ struct Digits<S: Simd, const P: usize> {
 }
 
 impl<S: Simd, const P: usize> Digits<S, P> {
-    /// At digits 0 and 1.
+    /// Starts at digits 0 and 1.
     #[inline(always)]
     fn first_pair(s: S, bytes: [S::Ints; P]) -> Self {
         Self {
@@ -60,7 +64,8 @@ impl<S: Simd, const P: usize> Digits<S, P> {
     fn pair(self, [first, second]: [usize; 2], sink: &mut impl Sink<S, P>) {
         const FIRST: [u8; 16] = [0, 0, 0, 1, 1, 1, 2, 2, 2, 0, 0, 0, 0, 0, 0, 0];
         const SECOND: [u8; 16] = [0, 1, 2, 0, 1, 2, 0, 1, 2, 0, 0, 0, 0, 0, 0, 0];
-        let (s, pairs) = (self.s, self.value());
+        let s = self.s;
+        let pairs = self.value();
         sink(first, panels!(s, |p| s.look_up(&FIRST, pairs[p])));
         sink(second, panels!(s, |p| s.look_up(&SECOND, pairs[p])));
     }
@@ -81,9 +86,9 @@ impl BaseThree {
         Digits::first_pair(s, self.planes.load::<S, <Self as Block>::Group, P, STREAM>(s, first, word))
     }
 
-    /// Passes the tail as `quad` and the one after it.
+    /// Passes the block's last two quads to `sink`, under the indices `quad` and `quad + 1`.
     #[inline(always)]
-    fn tail<S: Simd, const P: usize, const STREAM: bool>(
+    fn unpack_last_quads<S: Simd, const P: usize, const STREAM: bool>(
         &self,
         s: S,
         first: usize,
@@ -91,14 +96,14 @@ impl BaseThree {
         sink: &mut impl Sink<S, P>,
     ) {
         if STREAM && first + P == PANELS {
-            prefetch_ahead(s, &self.tails[0]);
-            prefetch_ahead(s, &self.tails[2]);
+            prefetch_ahead(s, &self.last_quads[0]);
+            prefetch_ahead(s, &self.last_quads[2]);
         }
         // Spread its four nibbles over the four bytes of its lane, in the order 0, 2, 1, 3.
-        let tails = panels!(s, |p| s.load_halfwords(&self.tails[first + p]));
-        let tails = panels!(s, |p| s.or(tails[p], s.shift_left(tails[p], 12)));
-        sink(quad, field(s, tails, 0, 3));
-        sink(quad + 1, field(s, tails, 2, 3));
+        let last_quads = panels!(s, |p| s.load_halfwords(&self.last_quads[first + p]));
+        let last_quads = panels!(s, |p| s.or(last_quads[p], s.shift_left(last_quads[p], 12)));
+        sink(quad, field(s, last_quads, 0, 3));
+        sink(quad + 1, field(s, last_quads, 2, 3));
     }
 }
 
@@ -121,7 +126,7 @@ impl Block for BaseThree {
         for word in 4..6 {
             self.word::<S, P, STREAM>(s, first, word).all(16 + word, 2, &mut sink);
         }
-        self.tail::<S, P, STREAM>(s, first, 30, &mut sink);
+        self.unpack_last_quads::<S, P, STREAM>(s, first, 30, &mut sink);
     }
 
     #[inline(always)]
@@ -131,7 +136,7 @@ impl Block for BaseThree {
 }
 
 impl Divisible for BaseThree {
-    /// A word's digits belong to several parts, so each part starts from the stored bytes again.
+    /// Unpacks 32 inputs. A word's digits belong to several parts, so each part starts from the stored bytes again.
     #[inline(always)]
     fn unpack_fine<S: Simd, const P: usize, const STREAM: bool>(
         &self,
@@ -165,7 +170,7 @@ impl Divisible for BaseThree {
                     second.pair([word - 4, word - 2], &mut sink);
                     sink(word, second.advance(3).value());
                 }
-                self.tail::<S, P, STREAM>(s, first, 6, &mut sink);
+                self.unpack_last_quads::<S, P, STREAM>(s, first, 6, &mut sink);
             }
         }
     }
@@ -174,19 +179,27 @@ impl Divisible for BaseThree {
 impl Packed for BaseThree {
     #[inline(always)]
     fn insert<S: Simd>(&mut self, row: usize, file: &[u8]) {
-        self.planes.insert::<S>(row, &file[26..], file);
-        self.tails[row / LANES % PANELS][row % LANES] = u16::from_le_bytes([file[24], file[25]]);
+        let layout = const { &Format::PTQ1_0.block_layout().expect("the format is quantised") };
+        self.planes.insert::<S>(
+            row,
+            layout.d.read(file, 0),
+            #[inline(always)]
+            |word| consecutive_codes(&layout.codes, file, word),
+        );
+        self.last_quads[row / LANES % PANELS][row % LANES] = layout.codes.read_packed(file, 24, 2) as u16;
     }
 
     #[inline(always)]
     fn arrange(&mut self) {
-        // Digit `n` of a tail's byte `b` is weight `120 + 2n + b`: quad `n / 2`, in the lane's byte `2 (n % 2) + b`.
+        // Digit `n` of byte `b` here is weight `120 + 2n + b`: quad `n / 2`, in the lane's byte `2 (n % 2) + b`.
         let fields = |mut fraction: u16| {
             [0, 4, 2, 6].into_iter().fold(0, |fields, shift| {
                 fraction = (fraction & 0xFF) * 3;
                 fields | fraction >> 8 << shift
             })
         };
-        self.tails.as_flattened_mut().iter_mut().for_each(|tail| *tail = fields(*tail) | fields(*tail >> 8) << 8);
+        for bytes in self.last_quads.as_flattened_mut() {
+            *bytes = fields(*bytes) | fields(*bytes >> 8) << 8;
+        }
     }
 }

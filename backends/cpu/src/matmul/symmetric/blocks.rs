@@ -1,28 +1,33 @@
-//! How each quantised format is repacked at load, and how it unpacks in registers.
+//! The tile layouts of the symmetric formats: how each is repacked at load, and how it unpacks in registers.
 //!
-//! A block holds one group of inputs for the rows of one tile, in exactly the bytes that the file spends on them. Within
-//! a panel, lane `r` of every vector belongs to row `r`. Unpacking yields *quads*: vectors with the codes of four
-//! consecutive inputs in each lane, which is what the dot-product instructions take.
+//! A repacked block holds one group of inputs for the 64 rows of a tile, in exactly the bytes that the file spends on
+//! them. Within a panel, lane `r` of every vector belongs to row `r`. Unpacking yields *quads*: vectors with the codes
+//! of four consecutive inputs in each lane, which is what the dot-product instructions take.
 
 use bytemuck::{Pod, Zeroable};
 use half::f16;
+use tensorweld_formats::Format;
+use tensorweld_formats::unpack::Field;
 
+use crate::matmul::routines::swap_position_bits;
+use crate::matmul::unroll::panels;
 use crate::simd::{LANES, Simd};
 use crate::tile::{PANELS, PREFETCH_DISTANCE, TileRow, panels_at_once, prefetch_ahead};
 
 /// What the integer kernel must know about unpacked codes. A weight is `(code − ZERO) · scale`.
-pub(super) trait Group: 'static {
-    /// Quads that share a scale.
+pub(crate) trait Group: 'static {
+    /// The number of quads that share a scale.
     const QUADS: usize;
+    /// The code of a zero weight.
     const ZERO: f32;
     /// Whether the codes are signed bytes, too large for [`Simd::dot_narrow`].
     const WIDE: bool = false;
-    /// One token's int8 activations for the group: its quads, its scale, and minus the sum of what they stand for.
+    /// One token's int8 activations for the group: its quads, its scale, and the negated sum of its dequantised values.
     type Input: Pod + AsRef<[u32]>;
 }
 
-/// A group of `INPUT − 2` quads. A zero point of 0 means signed bytes.
-pub(super) struct Codes<const INPUT: usize, const ZERO: u8>;
+/// A group of `INPUT − 2` quads, whose zero point is `ZERO`. A zero point of 0 means that the codes are signed bytes.
+pub(crate) struct Codes<const INPUT: usize, const ZERO: u8>;
 
 impl<const INPUT: usize, const ZERO: u8> Group for Codes<INPUT, ZERO> {
     const QUADS: usize = INPUT - 2;
@@ -31,24 +36,25 @@ impl<const INPUT: usize, const ZERO: u8> Group for Codes<INPUT, ZERO> {
     type Input = [u32; INPUT];
 }
 
-/// Takes a quad's index, and its codes for `P` panels.
-pub(super) trait Sink<S: Simd, const P: usize>: FnMut(usize, [S::Ints; P]) {}
+/// A closure that receives a quad's index, and its codes for `P` panels.
+pub(crate) trait Sink<S: Simd, const P: usize>: FnMut(usize, [S::Ints; P]) {}
 
 impl<S: Simd, const P: usize, F: FnMut(usize, [S::Ints; P])> Sink<S, P> for F {}
 
-/// The codes of one tile that share their scales.
-pub(super) trait Block {
+/// One block of each of a tile's rows, in a form that the kernels can unpack.
+pub(crate) trait Block {
     type Group: Group;
     /// The vectors that unpacking one panel keeps in registers.
     const LIVE_VECTORS: usize;
-    /// How many groups of activations it spans.
+    /// The number of groups of activations that the block covers.
     const PARTS: usize = 1;
-    /// How often it can be unpacked in registers before a copy in L1 would be quicker.
+    /// How many times the block can be unpacked in registers before a copy in L1 would be quicker.
     const MAX_PASSES: usize = 4;
 
     /// Passes each quad of one part of `P` panels, from panel `first`, to `sink` with its index in the part.
     ///
-    /// With `STREAM`, each load also prefetches further along the tile. Spread out so, prefetches overlap the arithmetic.
+    /// With `STREAM`, each load also prefetches further along the tile. Spread out so, prefetches overlap the
+    /// arithmetic.
     fn unpack<S: Simd, const P: usize, const STREAM: bool>(
         &self,
         s: S,
@@ -57,11 +63,12 @@ pub(super) trait Block {
         sink: impl Sink<S, P>,
     );
 
+    /// The block's scale for each row of a panel.
     fn scales<S: Simd>(&self, s: S, panel: usize) -> S::Floats;
 }
 
-/// A block as stored.
-pub(super) trait Packed: Block + Pod {
+/// A block in the form in which a tile stores it.
+pub(crate) trait Packed: Block + Pod {
     /// Copies in one row's block from the file.
     fn insert<S: Simd>(&mut self, row: usize, file: &[u8]);
 
@@ -73,8 +80,8 @@ pub(super) trait Packed: Block + Pod {
 const FINE_QUADS: usize = 8;
 
 /// A block of more than 32 inputs, whose zero point is 1, that can also unpack 32 at a time.
-pub(super) trait Divisible: Packed {
-    /// As [`Block::unpack`].
+pub(crate) trait Divisible: Packed {
+    /// Does what [`Block::unpack`] does, for parts of 32 inputs.
     fn unpack_fine<S: Simd, const P: usize, const STREAM: bool>(
         &self,
         s: S,
@@ -84,10 +91,10 @@ pub(super) trait Divisible: Packed {
     );
 }
 
-/// The same bytes, seen as parts of 32 inputs, for activations that have a scale for each.
+/// A block that is seen as parts of 32 inputs, for activations that have a scale for each 32.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
-pub(super) struct Fine<B>(B);
+pub(crate) struct Fine<B>(B);
 
 impl<B: Divisible> Block for Fine<B> {
     type Group = Codes<{ FINE_QUADS + 2 }, 1>;
@@ -112,29 +119,12 @@ impl<B: Divisible> Block for Fine<B> {
     }
 }
 
-/// `[body; P]`, with `$p` counting the panels. Unlike `array::from_fn`, it is certain to be inlined.
-macro_rules! panels {
-    ($s:expr, |$p:ident| $body:expr) => {{
-        let mut vectors = [$s.splat_word(0); P];
-        for ($p, vector) in vectors.iter_mut().enumerate() {
-            *vector = $body;
-        }
-        vectors
-    }};
-}
-
-/// Evaluates `$body` for each listed value of `$index`. Unlike a loop, it is certain to make the index a constant.
-macro_rules! unrolled {
-    ($index:ident in quads => $body:expr) => { unrolled!($index in [0 1 2 3 4 5 6 7] => $body) };
-    ($index:ident in [$($value:literal)*] => $body:expr) => {{ $({ let $index: usize = $value; $body; })* }};
-}
-pub(super) use {panels, unrolled};
-
-/// `WORDS` words of codes for each row, then each row's scale. `LIVE` is the format's [`Block::LIVE_VECTORS`].
+/// The storage of a block: `WORDS` words of codes for each row, and then each row's scale. `LIVE` is the format's
+/// [`Block::LIVE_VECTORS`].
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(super) struct Planes<const WORDS: usize, const LIVE: usize> {
-    /// See [`Self::place`].
+pub(crate) struct Planes<const WORDS: usize, const LIVE: usize> {
+    /// The vectors of codes, in the order that [`Self::place`] gives.
     words: [TileRow<u32>; WORDS],
     pub scales: TileRow<f16>,
 }
@@ -147,34 +137,36 @@ unsafe impl<const WORDS: usize, const LIVE: usize> Zeroable for Planes<WORDS, LI
 unsafe impl<const WORDS: usize, const LIVE: usize> Pod for Planes<WORDS, LIVE> {}
 
 impl<const WORDS: usize, const LIVE: usize> Planes<WORDS, LIVE> {
-    /// Vectors lie in the order in which one row loads them. Loads that hop about lose up to a fifth of the speed.
+    /// The index of a vector of codes. Vectors lie in the order in which this instruction set's GEMV loads them,
+    /// because loads that hop about make the hardware's prefetcher lose the stream, which costs up to a fifth of the
+    /// speed.
     #[inline(always)]
     fn place<S: Simd>(panel: usize, word: usize) -> usize {
         let together = const { panels_at_once::<S>(1 + LIVE) };
         (panel / together * WORDS + word) * together + panel % together
     }
 
+    /// Stores one row's block, given the bits of its scale and each word of its codes.
     #[inline(always)]
-    pub fn insert<S: Simd>(&mut self, row: usize, scale: &[u8], codes: &[u8]) {
-        let (panel, lane) = (row / LANES % PANELS, row % LANES);
-        self.scales[panel][lane] = f16::from_le_bytes([scale[0], scale[1]]);
-        for (word, bytes) in codes.as_chunks().0[..WORDS].iter().enumerate() {
-            self.words.as_flattened_mut()[Self::place::<S>(panel, word)][lane] = u32::from_le_bytes(*bytes);
+    pub fn insert<S: Simd>(&mut self, row: usize, scale: u32, codes: impl Fn(usize) -> u32) {
+        let panel = row / LANES % PANELS;
+        let lane = row % LANES;
+        self.scales[panel][lane] = f16::from_bits(scale as u16);
+        for word in 0..WORDS {
+            self.words.as_flattened_mut()[Self::place::<S>(panel, word)][lane] = codes(word);
         }
     }
 
-    /// In every word, exchanges the bits whose positions differ by having bits `high` and `low` the other way round.
+    /// Applies [`swap_position_bits`] to every word of codes.
     #[inline(always)]
-    fn exchange_position_bits<const HIGH: u32, const LOW: u32>(&mut self) {
-        const POSITIONS_WITH_BIT: [u32; 5] = [0xAAAA_AAAA, 0xCCCC_CCCC, 0xF0F0_F0F0, 0xFF00_FF00, 0xFFFF_0000];
-        let mask = POSITIONS_WITH_BIT[LOW as usize] & !POSITIONS_WITH_BIT[HIGH as usize];
-        let distance = (1 << HIGH) - (1 << LOW);
+    fn swap_position_bits<const HIGH: usize, const LOW: usize>(&mut self) {
         for word in self.words.as_flattened_mut().as_flattened_mut() {
-            let differing = (*word ^ *word >> distance) & mask;
-            *word ^= differing | differing << distance;
+            *word = swap_position_bits(*word, HIGH, LOW);
         }
     }
 
+    /// Loads one word of `P` panels, starting at panel `first`. With `STREAM`, it also prefetches as much further along
+    /// the tile.
     #[inline(always)]
     pub fn load<S: Simd, G: Group, const P: usize, const STREAM: bool>(
         &self,
@@ -185,20 +177,21 @@ impl<const WORDS: usize, const LIVE: usize> Planes<WORDS, LIVE> {
         if STREAM {
             // In address order, not in the order of the loads, or the hardware's own prefetcher loses the stream.
             for line in &self.words.as_flattened()[first * WORDS + word * P..][..P] {
-                stream::<S, G, _>(s, line);
+                prefetch_stream::<S, G, _>(s, line);
             }
             if first + P == PANELS && word + 1 == WORDS {
-                stream::<S, G, _>(s, &self.scales[0]);
-                stream::<S, G, _>(s, &self.scales[2]);
+                prefetch_stream::<S, G, _>(s, &self.scales[0]);
+                prefetch_stream::<S, G, _>(s, &self.scales[2]);
             }
         }
         panels!(s, |p| s.load_words(&self.words.as_flattened()[Self::place::<S>(first + p, word)]))
     }
 }
 
-/// On Zen 4, formats of four bits or more stream quicker with prefetches to L2, and the others do not.
+/// Prefetches further along the tile. On Zen 4, formats of four bits or more stream quicker with prefetches to L2, and
+/// the others do not.
 #[inline(always)]
-fn stream<S: Simd, G: Group, T>(s: S, item: &T) {
+fn prefetch_stream<S: Simd, G: Group, T>(s: S, item: &T) {
     if G::QUADS == FINE_QUADS {
         s.prefetch_to_l2(std::ptr::from_ref(item).cast::<u8>().wrapping_add(PREFETCH_DISTANCE));
     } else {
@@ -212,18 +205,20 @@ pub(super) fn field<S: Simd, const P: usize>(s: S, words: [S::Ints; P], shift: u
     panels!(s, |p| s.and(s.shift_right(words[p], shift), s.splat_word(u32::from_ne_bytes([mask; 4]))))
 }
 
-/// A loaded word, and a quad of it.
+/// The vectors that are live while a plain format unpacks: a loaded word, and one quad of it.
 const PLAIN_LIVE_VECTORS: usize = 2;
 
-/// Declares a format whose file block is a scale and then its codes, and whose words unpack one by one.
-macro_rules! scale_first {
+/// Declares a format whose words of codes unpack one by one. The repack reads each word from the format's codes with
+/// the named function, and then swaps the listed pairs of [position bits](swap_position_bits).
+macro_rules! word_by_word {
     ($(#[$doc:meta])* $name:ident: $words:literal words of $group:ty, $(in $parts:literal parts,)?
+     read from $format:ident by $read_word:ident,
      arranged by [$($high:literal <-> $low:literal),*],
      |$s:ident, $word:ident, $loaded:ident, $sink:ident| $unpack:block) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Pod, Zeroable)]
         #[repr(transparent)]
-        pub(super) struct $name(Planes<$words, PLAIN_LIVE_VECTORS>);
+        pub(crate) struct $name(Planes<$words, PLAIN_LIVE_VECTORS>);
 
         impl $name {
             /// Unpacks one of `PARTS` equal runs of words. Quads count from the run's start.
@@ -231,7 +226,8 @@ macro_rules! scale_first {
             fn run<S: Simd, const P: usize, const STREAM: bool, const PARTS: usize>(
                 &self,
                 $s: S,
-                (first, part): (usize, usize),
+                first: usize,
+                part: usize,
                 mut $sink: impl Sink<S, P>,
             ) {
                 for $word in 0..$words / PARTS {
@@ -244,7 +240,7 @@ macro_rules! scale_first {
         $(impl Divisible for $name {
             #[inline(always)]
             fn unpack_fine<S: Simd, const P: usize, const STREAM: bool>(&self, s: S, first: usize, part: usize, sink: impl Sink<S, P>) {
-                self.run::<S, P, STREAM, $parts>(s, (first, part), sink);
+                self.run::<S, P, STREAM, $parts>(s, first, part, sink);
             }
         })?
 
@@ -254,7 +250,7 @@ macro_rules! scale_first {
 
             #[inline(always)]
             fn unpack<S: Simd, const P: usize, const STREAM: bool>(&self, s: S, first: usize, _: usize, sink: impl Sink<S, P>) {
-                self.run::<S, P, STREAM, 1>(s, (first, 0), sink);
+                self.run::<S, P, STREAM, 1>(s, first, 0, sink);
             }
 
             #[inline(always)]
@@ -266,47 +262,66 @@ macro_rules! scale_first {
         impl Packed for $name {
             #[inline(always)]
             fn insert<S: Simd>(&mut self, row: usize, file: &[u8]) {
-                self.0.insert::<S>(row, file, &file[2..]);
+                let layout = const { &Format::$format.block_layout().expect("the format is quantised") };
+                let scale = layout.d.read(file, 0);
+                self.0.insert::<S>(row, scale, #[inline(always)] |word| $read_word(&layout.codes, file, word));
             }
 
             #[inline(always)]
             fn arrange(&mut self) {
-                $(self.0.exchange_position_bits::<$high, $low>();)*
+                $(self.0.swap_position_bits::<$high, $low>();)*
             }
         }
     };
 }
 
-scale_first! {
-    /// Q8_0.
-    EightBit: 8 words of Codes<10, 0>, arranged by [],
+/// Reads as many consecutive codes as fill a word, the first lowest.
+#[inline(always)]
+pub(super) fn consecutive_codes(codes: &Field, block: &[u8], word: usize) -> u32 {
+    let per_word = 32 / codes.width();
+    codes.read_packed(block, word * per_word, per_word)
+}
+
+/// Reads quad `word` of four-bit codes into the low nibbles of a word, and quad `word + 4` into the high ones.
+#[inline(always)]
+fn two_quads(codes: &Field, block: &[u8], word: usize) -> u32 {
+    codes.read_quad(block, word) | codes.read_quad(block, word + 4) << 4
+}
+
+word_by_word! {
+    /// Q8_0, with one quad in each word.
+    EightBit: 8 words of Codes<10, 0>, read from Q8_0 by consecutive_codes, arranged by [],
     |s, word, bytes, sink| { sink(word, panels!(s, |p| s.wide_codes(bytes[p]))) }
 }
 
-scale_first! {
-    /// Q4_0. The file's low nibbles are the first half of the group.
-    FourBit: 4 words of Codes<10, 8>, arranged by [],
+word_by_word! {
+    /// Q4_0. The low nibbles of its words are the first half of the group.
+    FourBit: 4 words of Codes<10, 8>, read from Q4_0 by two_quads, arranged by [],
     |s, word, nibbles, sink| {
         sink(word, field(s, nibbles, 0, 15));
         sink(word + 4, field(s, nibbles, 4, 15));
     }
 }
 
-scale_first! {
+word_by_word! {
     /// PQ2_0 and legacy Q2_0. Each word is transposed, so that field `i` of its four bytes is quad `i`.
-    TwoBit128: 8 words of Codes<34, 1>, in 4 parts, arranged by [4 <-> 2, 3 <-> 1],
+    TwoBit128: 8 words of Codes<34, 1>, in 4 parts,
+    read from PQ2_0 by consecutive_codes, arranged by [4 <-> 2, 3 <-> 1],
     |s, word, fields, sink| { two_bit_quads(s, word, fields, &mut sink) }
 }
 
-scale_first! {
+word_by_word! {
     /// Q2_0, arranged as [`TwoBit128`].
-    TwoBit64: 4 words of Codes<18, 1>, in 2 parts, arranged by [4 <-> 2, 3 <-> 1],
+    TwoBit64: 4 words of Codes<18, 1>, in 2 parts,
+    read from Q2_0 by consecutive_codes, arranged by [4 <-> 2, 3 <-> 1],
     |s, word, fields, sink| { two_bit_quads(s, word, fields, &mut sink) }
 }
 
-scale_first! {
-    /// Q1_0, as the codes 0 and 2. The low nibbles of a word's bytes hold its even quads, and the high ones its odd quads.
-    OneBit: 4 words of Codes<34, 1>, in 4 parts, arranged by [4 <-> 1, 3 <-> 0],
+word_by_word! {
+    /// Q1_0, as the codes 0 and 2. The low nibbles of a word's bytes hold its even quads, and the high ones its odd
+    /// quads.
+    OneBit: 4 words of Codes<34, 1>, in 4 parts,
+    read from Q1_0 by consecutive_codes, arranged by [4 <-> 1, 3 <-> 0],
     |s, word, bits, sink| {
         sink(8 * word, field(s, panels!(s, |p| s.shift_left(bits[p], 1)), 0, 2));
         for bit in 1..8 {

@@ -1,4 +1,5 @@
-//! Pools each block of tokens into a row. A channel's terms are summed from the oldest to the newest.
+//! Compresses each block of tokens into one row, as a softmax-weighted mean for each channel. A channel's terms are
+//! summed from the oldest token to the newest.
 
 #![allow(unsafe_code)]
 
@@ -6,47 +7,59 @@ use std::ops::Range;
 
 use tensorweld_graph::{Segment, Type};
 
-use crate::conv::for_strips;
+use crate::conv::{RecentRows, for_strips};
 use crate::kernel::{Kernel, Launch};
 use crate::math::{self, load_partial, store_partial};
 use crate::shared::Grid;
 use crate::simd::{LANES, Simd};
 
-/// The channels in a task.
+/// The number of channels in a task.
 const STRIP: usize = 128;
 
-pub(crate) struct Blocks<S> {
+pub(crate) struct BlockPooling<S> {
     s: S,
+    /// The number of tokens in a block.
     block: usize,
+    /// The number of consecutive blocks that one pooled row covers.
     parts: usize,
     width: usize,
 }
 
-impl<S: Simd> Blocks<S> {
+/// One token's part in a pooled row, for a strip of channels.
+struct Term<'a> {
+    values: &'a [f32],
+    scores: &'a [f32],
+    /// What is added to the scores, which depends on the token's place in the block.
+    bias: &'a [f32],
+}
+
+impl<S: Simd> BlockPooling<S> {
     pub fn new(s: S, operands: &[Type]) -> Self {
         let [block, parts, width] = operands[2].shape.padded();
         Self { s, block, parts, width }
     }
 
-    /// The weighted mean of some terms, each of which has values, scores and their bias.
-    fn mean<'a>(&self, terms: Range<usize>, term: &dyn Fn(usize) -> [&'a [f32]; 3], y: &mut [f32]) {
+    /// Writes the mean of the terms' values, weighted by the softmax of their biased scores.
+    fn mean<'a>(&self, terms: Range<usize>, term: &dyn Fn(usize) -> Term<'a>, y: &mut [f32]) {
         let s = self.s;
         s.enter(
             #[inline(always)]
             move || {
                 for (at, y) in (0..).step_by(LANES).zip(y.chunks_mut(LANES)) {
-                    let (mut peak, mut mass, mut sum) = (s.splat(f32::NEG_INFINITY), s.splat(0.0), s.splat(0.0));
-                    for [_, scores, bias] in terms.clone().map(term) {
+                    let mut row_max = s.splat(f32::NEG_INFINITY);
+                    let mut row_sum = s.splat(0.0);
+                    let mut sum = s.splat(0.0);
+                    for Term { scores, bias, .. } in terms.clone().map(term) {
                         let score = s.add(load_partial(s, &scores[at..], 0.0), load_partial(s, &bias[at..], 0.0));
-                        peak = s.max(peak, score);
+                        row_max = s.max(row_max, score);
                     }
-                    for [values, scores, bias] in terms.clone().map(term) {
+                    for Term { values, scores, bias } in terms.clone().map(term) {
                         let score = s.add(load_partial(s, &scores[at..], 0.0), load_partial(s, &bias[at..], 0.0));
-                        let weight = math::exp(s, s.sub(score, peak));
-                        mass = s.add(mass, weight);
+                        let weight = math::exp(s, s.sub(score, row_max));
+                        row_sum = s.add(row_sum, weight);
                         sum = s.mul_add(weight, load_partial(s, &values[at..], 0.0), sum);
                     }
-                    store_partial(s, s.div(sum, mass), y);
+                    store_partial(s, s.div(sum, row_sum), y);
                 }
             },
         );
@@ -61,31 +74,33 @@ impl<S: Simd> Blocks<S> {
         segment: &Segment,
         strip: Range<usize>,
         inputs: &[&[f32]],
-        (ring, kept): (&Grid, usize),
+        &RecentRows { ref ring, kept }: &RecentRows<'_>,
         output: &Grid,
     ) {
         let Self { block, parts, width, .. } = *self;
-        let (span, columns) = (parts * block, |nth: usize| nth * width + strip.start..nth * width + strip.end);
+        let window = parts * block;
+        let columns = |nth: usize| nth * width + strip.start..nth * width + strip.end;
         let of_input = |operand: usize, row: usize, part: usize| &inputs[operand][columns(row * parts + part)];
         for (position, row) in segment.positions().zip(segment.tokens.clone()) {
             // SAFETY: the caller has the channels, and this is the only slice of `output`.
             let y = unsafe { output.cells(row, strip.clone()) };
             let term = |nth: usize| {
-                let (part, age) = (nth / block, span - 1 - nth);
+                let part = nth / block;
+                let age = window - 1 - nth;
                 let of_token = |operand: usize| match row - segment.tokens.start >= age {
                     true => of_input(operand, row - age, part),
                     // SAFETY: as above, for `ring`, which is not written meanwhile.
                     false => unsafe { ring.shared_cells((position - age) % kept, columns(operand * parts + part)) },
                 };
-                [of_token(0), of_token(1), of_input(2, nth % block, part)]
+                Term { values: of_token(0), scores: of_token(1), bias: of_input(2, nth % block, part) }
             };
             if (position + 1).is_multiple_of(block) {
-                self.mean(span.saturating_sub(position + 1)..span, &term, y);
+                self.mean(window.saturating_sub(position + 1)..window, &term, y);
             } else {
                 y.fill(0.0);
             }
         }
-        for (position, row) in segment.positions().zip(segment.tokens.clone()).rev().take(span - 1 + segment.drafts) {
+        for (position, row) in segment.positions().zip(segment.tokens.clone()).rev().take(window - 1 + segment.drafts) {
             for nth in 0..2 * parts {
                 // SAFETY: as above.
                 let to = unsafe { ring.cells(position % kept, columns(nth)) };
@@ -95,15 +110,16 @@ impl<S: Simd> Blocks<S> {
     }
 }
 
-impl<S: Simd> Kernel for Blocks<S> {
+impl<S: Simd> Kernel for BlockPooling<S> {
     fn describe(&self) -> String {
         format!("pooling in strips of {STRIP} channels")
     }
 
     fn run(&self, launch: Launch<'_, '_>) {
         let Launch { pool, batch, inputs, outputs, state, .. } = launch;
-        let (recent, output) = (state.expect("pooling has state"), Grid::new(outputs[0], self.width));
-        for_strips(pool, batch, recent, [self.width, STRIP], |segment, strip, ring| {
+        let recent = state.expect("pooling has state");
+        let output = Grid::new(outputs[0], self.width);
+        for_strips(pool, batch, recent, self.width, STRIP, |segment, strip, ring| {
             // SAFETY: each call has a strip of its own, of one segment's ring and rows.
             unsafe { self.pool(segment, strip, inputs, ring, &output) };
         });

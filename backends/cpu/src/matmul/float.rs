@@ -1,0 +1,67 @@
+//! Matmuls with F32, F16 and BF16 weights.
+//!
+//! These formats need no unpack: the repack moves whole elements, and only transposes them. A tile is one row of 64
+//! weights for each input. A matrix of at most 32 outputs fills and reads only the first half of its tile. Sums run
+//! over the inputs in ascending order, with one FMA each.
+
+use bytemuck::cast_slice;
+use tensorweld_graph::DType;
+use tensorweld_reference::host::TILE;
+
+use super::routines::{Operand, Routines, prefetch_next_tile};
+use crate::simd::{LANES, Lanes, Simd};
+use crate::tile::{self, Element, NARROW, PANELS, TileRow};
+
+/// The bytes of a tile that stay in L1 while a GEMM's rows pass over them.
+const FLOAT_CHUNK_BYTES: usize = 16 << 10;
+
+/// The routines for a matrix with this many outputs, or `None` unless the activations are floats.
+pub(super) fn routines<S: Simd, E: Element>(outputs: usize, activations: DType) -> Option<Routines<S>> {
+    if activations != DType::F32 {
+        return None;
+    }
+    Some(if outputs <= NARROW * LANES {
+        Routines::new(
+            |s, w, x, y, _| multiply_float(s, w, x, y, tile::multiply_narrow::<S, E>),
+            repack_float::<S, E, { NARROW * LANES }>,
+        )
+    } else {
+        Routines::new(|s, w, x, y, _| multiply_float(s, w, x, y, tile::multiply::<S, E>), repack_float::<S, E, TILE>)
+    })
+}
+
+/// A function with the contract of [`tile::multiply`], for tiles that store `STORED` panels.
+type MultiplyChunk<S, E, const STORED: usize> = fn(S, &[[Lanes<E>; STORED]], &[f32], usize, &mut [TileRow]);
+
+/// Passes a tile that stores this many panels to `multiply`, a chunk at a time.
+fn multiply_float<S: Simd, E: Element, const STORED: usize>(
+    s: S,
+    tile: &[u8],
+    x: &Operand<'_>,
+    y: &mut [TileRow],
+    multiply: MultiplyChunk<S, E, STORED>,
+) {
+    let &Operand { words: x, stride } = x;
+    let tile = cast_slice(&tile[..tile.len() / PANELS * STORED]);
+    let chunk = if y.len() == 1 { tile.len() } else { FLOAT_CHUNK_BYTES / size_of::<[Lanes<E>; STORED]>() };
+    for (at, w) in tile.chunks(chunk).enumerate() {
+        multiply(s, w, &x[at * chunk..], stride, y);
+    }
+}
+
+/// Transposes up to `ROWS` rows of the file into a tile. With fewer `ROWS` than a tile has, only its start is filled.
+fn repack_float<S: Simd, E: Element, const ROWS: usize>(s: S, file: &[u8], tile: &mut [u8]) {
+    // A cache line of each row at a time, so that reads and writes both stay in L1.
+    const RUN: usize = 32;
+    let row_bytes = tile.len() / TILE;
+    let size = size_of::<E>();
+    let columns = bytemuck::cast_slice_mut::<u8, [E; ROWS]>(&mut tile[..ROWS * row_bytes]);
+    for (run, columns) in columns.chunks_mut(RUN).enumerate() {
+        for (row, bytes) in file.chunks_exact(row_bytes).take(ROWS).enumerate() {
+            prefetch_next_tile(s, file, run * TILE + row, RUN * size);
+            for (column, element) in columns.iter_mut().zip(bytes[run * RUN * size..].chunks_exact(size)) {
+                column[row] = bytemuck::pod_read_unaligned(element);
+            }
+        }
+    }
+}
