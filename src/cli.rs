@@ -9,6 +9,7 @@ mod check;
 mod client;
 mod devices;
 mod dump;
+mod exit;
 mod info;
 #[cfg(feature = "server")]
 mod keys;
@@ -84,9 +85,6 @@ enum Command {
     },
 }
 
-/// The exit status that shells give a process stopped by Ctrl-C.
-const INTERRUPTED: u8 = 130;
-
 /// Runs the command that the process was given, over these families and ops.
 ///
 /// It is meant to be the whole of a `main`: it prints, logs, and handles signals.
@@ -96,7 +94,7 @@ pub fn main(registry: Registry) -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         // The reader, such as `head`, has all it wants.
         Err(error) if error.is::<streams::Closed>() => ExitCode::SUCCESS,
-        Err(error) if error.is::<run::Interrupted>() => INTERRUPTED.into(),
+        Err(error) if error.is::<run::Interrupted>() => exit::INTERRUPTED.into(),
         Err(error) => {
             streams::report(&error);
             ExitCode::FAILURE
@@ -146,7 +144,8 @@ fn execute(mut command: Command, registry: Registry) -> Result<()> {
         Command::Models(command) => command.execute(&registry),
         Command::Devices(command) => command.execute(),
         Command::Completions { shell } => {
-            let (mut script, name) = (Vec::new(), env::args_os().next().unwrap_or_default());
+            let mut script = Vec::new();
+            let name = env::args_os().next().unwrap_or_default();
             let name = Path::new(&name).file_stem().unwrap_or("tensorweld".as_ref()).to_string_lossy();
             clap_complete::generate(shell, &mut Cli::command(), name, &mut script);
             streams::print_line(String::from_utf8(script)?)

@@ -11,9 +11,10 @@ use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Li
 use crate::{Error, Result};
 
 const MAX_PIXELS: u64 = 100_000_000;
-/// Of the longer side to the shorter.
+/// The largest ratio of the longer side to the shorter.
 const MAX_RATIO: u64 = 200;
-/// Of what a decoder holds besides pixels, such as a colour profile, which a small file can inflate to any size.
+/// The limit on what a decoder holds besides pixels, such as a colour profile, which a small file can inflate to any
+/// size.
 const MAX_METADATA_BYTES: u64 = 32 << 20;
 /// Decoding takes up to 12 bytes a pixel, so a process decodes larger images than this one at a time.
 const MAX_CONCURRENT_PIXELS: u64 = 16_000_000;
@@ -26,7 +27,9 @@ pub struct Image(Arc<Contents>);
 
 struct Contents {
     bytes: Vec<u8>,
-    size: [usize; 2],
+    /// The height in pixels, once the image is turned as its EXIF data says.
+    height: usize,
+    width: usize,
     digest: OnceLock<[u8; 32]>,
 }
 
@@ -38,7 +41,8 @@ fn explain(cause: impl Into<ImageError>) -> Error {
     })
 }
 
-/// The leading segments are skipped, since one may hold a thumbnail with an end marker of its own.
+/// Whether a JPEG has its end marker. The leading segments are skipped, since one may hold a thumbnail with an end
+/// marker of its own.
 fn jpeg_has_end(bytes: &[u8]) -> bool {
     let mut rest = &bytes[2..];
     while let &[0xFF, 0xE0..=0xEF, high, low, ..] = rest {
@@ -59,7 +63,8 @@ fn decoder(bytes: &[u8]) -> Result<(impl ImageDecoder, Orientation)> {
     }
     let mut decoder = reader.into_decoder().map_err(explain)?;
     let (width, height) = decoder.dimensions();
-    let [short, long] = [width.min(height), width.max(height)].map(u64::from);
+    let short = u64::from(width.min(height));
+    let long = u64::from(width.max(height));
     if short * long > MAX_PIXELS {
         return Err(Error(format!("the image has {width} × {height} pixels; the limit is {MAX_PIXELS} in all")));
     } else if short == 0 || long > MAX_RATIO * short {
@@ -85,23 +90,24 @@ impl Image {
     pub fn from_bytes(bytes: impl Into<Vec<u8>>) -> Result<Self> {
         use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
         let bytes = bytes.into();
-        let ((width, height), orientation) = decoder(&bytes).map(|(it, orientation)| (it.dimensions(), orientation))?;
+        let ((width, height), orientation) =
+            decoder(&bytes).map(|(decoder, orientation)| (decoder.dimensions(), orientation))?;
         let is_sideways = matches!(orientation, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH);
-        let size = if is_sideways { [width, height] } else { [height, width] }.map(|side| side as usize);
-        Ok(Self(Arc::new(Contents { bytes, size, digest: OnceLock::new() })))
+        let [height, width] = if is_sideways { [width, height] } else { [height, width] }.map(|side| side as usize);
+        Ok(Self(Arc::new(Contents { bytes, height, width, digest: OnceLock::new() })))
     }
 
-    /// In pixels.
+    /// The image's height in pixels.
     pub fn height(&self) -> usize {
-        self.0.size[0]
+        self.0.height
     }
 
-    /// In pixels.
+    /// The image's width in pixels.
     pub fn width(&self) -> usize {
-        self.0.size[1]
+        self.0.width
     }
 
-    /// Its height times its width.
+    /// The image's height times its width.
     pub fn pixel_count(&self) -> u64 {
         self.height() as u64 * self.width() as u64
     }
@@ -117,6 +123,7 @@ impl Image {
         Ok(*self.0.digest.get_or_init(|| digest.into()))
     }
 
+    /// Decodes the image, turns it upright, and blends it onto white.
     pub(crate) fn pixels(&self) -> Result<RgbImage> {
         static LARGE_DECODE: Mutex<()> = Mutex::new(());
         let is_large = self.pixel_count() > MAX_CONCURRENT_PIXELS;

@@ -1,4 +1,4 @@
-//! Images, and the way from one to the patches that a vision tower reads.
+//! Images, and their preprocessing into the patches that a vision tower takes.
 
 mod file;
 mod fit;

@@ -1,4 +1,4 @@
-//! Cuts an image into normalised patches, in the order in which a tower reads them.
+//! Cuts an image into normalised patches, in the order in which a vision tower takes them.
 
 use crate::resample::resize;
 use crate::{Canvas, Fit, Image, Result};
@@ -6,63 +6,64 @@ use crate::{Canvas, Fit, Image, Result};
 /// The axes of a patch, as its file stores the first matrix. A still image is both frames of a video.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum PixelOrder {
-    /// `[colour, y, x]`, where each frame has a matrix of its own.
+    /// The axes are `[colour, y, x]`, since each frame has a matrix of its own.
     OneFrame,
-    /// `[colour, frame, y, x]`
+    /// The axes are `[colour, frame, y, x]`.
     ColourFirst,
-    /// `[frame, y, x, colour]`
+    /// The axes are `[frame, y, x, colour]`.
     ColourLast,
 }
 
-/// What a tower expects of its input.
+/// The image preprocessing that a vision tower expects.
 #[derive(Debug, Clone, Copy)]
 pub struct Patching {
-    /// The pixels on a patch's side.
+    /// The side of a patch, in pixels.
     pub patch: usize,
-    /// The patches on the side of a *window*, which makes one token.
+    /// The side, in patches, of the *window* that is merged into one token.
     pub merge: usize,
     /// How an image fills whole windows.
     pub fit: Fit,
-    /// The least and the most pixels that it is scaled to.
+    /// The `[minimum, maximum]` number of pixels that an image is scaled to.
     pub pixels: [usize; 2],
-    /// Of each colour, from 0 to 1.
+    /// The mean that is subtracted from each colour, on a scale from 0 to 1.
     pub mean: [f32; 3],
-    /// Likewise.
+    /// The standard deviation by which each colour is then divided.
     pub deviation: [f32; 3],
-    /// Within a patch.
+    /// The order of the values within a patch.
     pub order: PixelOrder,
 }
 
 impl Patching {
-    /// The patches of a token.
+    /// The number of patches that make one token.
     pub fn window(&self) -> usize {
         self.merge * self.merge
     }
 
-    /// The floats of a patch.
+    /// The number of floats in a patch.
     pub fn patch_floats(&self) -> usize {
         self.patch * self.patch * if self.order == PixelOrder::OneFrame { 3 } else { 6 }
     }
 
-    /// The most tokens of an image.
+    /// The most tokens that one image can become.
     pub fn most_tokens(&self) -> usize {
         (self.pixels[1] / (self.patch * self.patch * self.window())).max(1)
     }
 
-    /// The same, with no more than this many tokens in an image.
+    /// Returns this preprocessing, limited to this many tokens for each image.
     pub fn within(self, tokens: usize) -> Self {
-        let most = tokens.saturating_mul(self.patch * self.patch * self.window());
-        Self { pixels: self.pixels.map(|pixels| pixels.min(most)), ..self }
+        let max_pixels = tokens.saturating_mul(self.patch * self.patch * self.window());
+        Self { pixels: self.pixels.map(|pixels| pixels.min(max_pixels)), ..self }
     }
 
-    /// How an image would be seen.
+    /// The canvas that an image is resized to.
     pub fn canvas(&self, image: &Image) -> Canvas {
         self.fit.canvas([image.height(), image.width()], self.patch * self.merge, self.pixels)
     }
 
     /// The row and the column of each patch. Windows go row by row, and so do the patches in each.
     pub fn places(&self, canvas: Canvas) -> impl Iterator<Item = [usize; 2]> + use<> {
-        let (merge, columns) = (self.merge, canvas.grid[1]);
+        let merge = self.merge;
+        let columns = canvas.grid[1];
         let place = move |window: usize, nth: usize| {
             [window / columns * merge + nth / merge, window % columns * merge + nth % merge]
         };
@@ -71,18 +72,22 @@ impl Patching {
 
     /// Decodes an image, and passes each patch to `take` with its place.
     pub fn cut(&self, image: &Image, mut take: impl FnMut([usize; 2], &[f32])) -> Result<()> {
-        let (canvas @ Canvas { content: [height, width], .. }, side) = (self.canvas(image), self.patch);
-        let (levels, mut floats) = (resize(image.pixels()?, canvas.content), vec![0.0; self.patch_floats()]);
+        let canvas = self.canvas(image);
+        let [height, width] = canvas.content;
+        let side = self.patch;
+        let levels = resize(image.pixels()?, canvas.content);
+        let mut floats = vec![0.0; self.patch_floats()];
         let area = side * side;
-        let axes = (0..floats.len()).map(|at| match self.order {
+        let sources = (0..floats.len()).map(|at| match self.order {
             PixelOrder::OneFrame => (at / area, at % area),
             PixelOrder::ColourFirst => (at / area / 2, at % area),
             PixelOrder::ColourLast => (at % 3, at / 3 % area),
         });
-        let axes = Vec::from_iter(axes.map(|(colour, pixel)| (colour, pixel / side, pixel % side)));
+        let sources = Vec::from_iter(sources.map(|(colour, pixel)| (colour, pixel / side, pixel % side)));
         for place in self.places(canvas) {
-            for (float, &(colour, y, x)) in floats.iter_mut().zip(&axes) {
-                let (y, x) = (place[0] * side + y, place[1] * side + x);
+            for (float, &(colour, y, x)) in floats.iter_mut().zip(&sources) {
+                let y = place[0] * side + y;
+                let x = place[1] * side + x;
                 let level = if y < height && x < width { levels[(y * width + x) * 3 + colour] } else { 0 };
                 *float = (f32::from(level) / 255.0 - self.mean[colour]) / self.deviation[colour];
             }

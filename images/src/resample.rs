@@ -1,6 +1,7 @@
-//! Antialiased bicubic resizing, with the roundings of the processors that towers are trained behind.
+//! Antialiased bicubic resizing, with the roundings of the image processors that vision towers are trained behind.
 //!
-//! They round to bytes after each axis, and use weights in fixed point. The `image` crate does neither, which moves logits.
+//! They round to bytes after each axis, and use weights in fixed point. The `image` crate does neither, which moves
+//! logits.
 
 use image::RgbImage;
 
@@ -16,26 +17,30 @@ fn cubic(x: f64) -> f64 {
 }
 
 /// Resizes the middle axis of `[outer, from, inner]`.
-fn along(bytes: Vec<u8>, [from, to]: [usize; 2], inner: usize) -> Vec<u8> {
+fn resize_axis(bytes: Vec<u8>, from: usize, to: usize, inner: usize) -> Vec<u8> {
     if from == to {
         return bytes;
     }
     let scale = from as f64 / to as f64;
     let taps = |at: usize| {
-        let (centre, spread) = ((at as f64 + 0.5) * scale, scale.max(1.0));
+        let centre = (at as f64 + 0.5) * scale;
+        let spread = scale.max(1.0);
         let sources = (centre - 2.0 * spread + 0.5) as usize..from.min((centre + 2.0 * spread + 0.5) as usize);
         let weights = sources.clone().map(|source| cubic((source as f64 - centre + 0.5) * spread.recip()));
         let total: f64 = weights.clone().sum();
         let fixed = weights.map(|weight| (weight / total * f64::from(1 << FRACTION_BITS)).round() as i32);
         (sources.start, Vec::from_iter(fixed))
     };
-    let (taps, mut sums) = (Vec::from_iter((0..to).map(taps)), vec![0; inner]);
+    let taps = Vec::from_iter((0..to).map(taps));
+    let mut sums = vec![0; inner];
     let mut resized = Vec::with_capacity(bytes.len() / from * to);
     for line in bytes.chunks(from * inner) {
         for (first, weights) in &taps {
             sums.fill(1 << (FRACTION_BITS - 1));
             for (source, weight) in line[first * inner..].chunks(inner).zip(weights) {
-                sums.iter_mut().zip(source).for_each(|(sum, &level)| *sum += i32::from(level) * weight);
+                for (sum, &level) in sums.iter_mut().zip(source) {
+                    *sum += i32::from(level) * weight;
+                }
             }
             resized.extend(sums.iter().map(|sum| (sum >> FRACTION_BITS).clamp(0, 255) as u8));
         }
@@ -43,13 +48,15 @@ fn along(bytes: Vec<u8>, [from, to]: [usize; 2], inner: usize) -> Vec<u8> {
     resized
 }
 
-/// `[height, width, 3]`
+/// Resizes an image, and returns its bytes as `[height, width, 3]`.
 pub(crate) fn resize(image: RgbImage, [height, width]: [usize; 2]) -> Vec<u8> {
     let [rows, columns] = [image.height(), image.width()].map(|side| side as usize);
     // Pillow 13 begins with the height if that shrinks much more than the width, and the order shows in the rounding.
     if rows.saturating_sub(height) > 2 * columns.saturating_sub(width) {
-        along(along(image.into_raw(), [rows, height], 3 * columns), [columns, width], 3)
+        let shorter = resize_axis(image.into_raw(), rows, height, 3 * columns);
+        resize_axis(shorter, columns, width, 3)
     } else {
-        along(along(image.into_raw(), [columns, width], 3), [rows, height], 3 * width)
+        let narrower = resize_axis(image.into_raw(), columns, width, 3);
+        resize_axis(narrower, rows, height, 3 * width)
     }
 }

@@ -12,7 +12,7 @@ fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/images").join(name)
 }
 
-/// It leaves levels as they are.
+/// A preprocessing whose normalisation leaves each level as it is.
 fn patching(fit: Fit, patch: usize, tokens: [usize; 2], order: PixelOrder) -> Patching {
     let pixels = tokens.map(|tokens| tokens * 4 * patch * patch);
     Patching { patch, merge: 2, fit, pixels, mean: [0.0; 3], deviation: [1.0 / 255.0; 3], order }
@@ -31,8 +31,9 @@ fn pattern([height, width]: [usize; 2]) -> Image {
     Image::from_bytes(file.into_inner()).unwrap()
 }
 
-/// Of larger images, only the grid is compared.
-fn compare_sizes(most_pixels: usize) {
+/// Compares patches with those of the publishers' processors. For images of more than `max_pixels`, only the grid is
+/// compared.
+fn compare_sizes(max_pixels: usize) {
     for line in fs::read_to_string(fixture("sizes.jsonl")).unwrap().lines() {
         let want: Value = serde_json::from_str(line).unwrap();
         let [tokens, size, grid] =
@@ -40,7 +41,7 @@ fn compare_sizes(most_pixels: usize) {
         let (fit, patch) = if want["tower"] == "qwen" { (Fit::Stretch, 16) } else { (Fit::Pad, 14) };
         let patching = patching(fit, patch, tokens, PixelOrder::ColourFirst);
         assert_eq!(fit.canvas(size, 2 * patch, patching.pixels).grid, grid, "{line}");
-        if size[0] * size[1] <= most_pixels {
+        if size[0] * size[1] <= max_pixels {
             let weighed = levels(patching, &pattern(size)).into_iter().zip((0..251).cycle());
             assert_eq!(weighed.map(|(level, weight)| level * weight).sum::<u64>(), want["checksum"], "{line}");
         }
@@ -60,21 +61,30 @@ fn so_are_those_of_large_images() {
 
 #[test]
 fn no_size_exceeds_the_limit() {
-    for (fit, most) in [Fit::Stretch, Fit::Pad].into_iter().flat_map(|fit| [1, 2, 7, 64].map(|most| (fit, most))) {
+    for (fit, max_tokens) in
+        [Fit::Stretch, Fit::Pad].into_iter().flat_map(|fit| [1, 2, 7, 64].map(|max_tokens| (fit, max_tokens)))
+    {
         for size in [[1, 1], [1, 200], [4000, 20], [50, 100], [999, 1001]] {
-            let canvas = fit.canvas(size, 32, [most * 1024; 2]);
-            assert!((1..=most).contains(&canvas.tokens()) && !canvas.content.contains(&0), "{size:?}: {canvas:?}");
+            let canvas = fit.canvas(size, 32, [max_tokens * 1024; 2]);
+            assert!(
+                (1..=max_tokens).contains(&canvas.tokens()) && !canvas.content.contains(&0),
+                "{size:?}: {canvas:?}"
+            );
         }
     }
 }
 
 #[test]
 fn the_orders_of_pixels_are_transposes_of_each_other() {
-    let (image, of) = (pattern([8, 8]), |order| patching(Fit::Stretch, 4, [1, 1], order));
-    let [one, first, last] =
-        [PixelOrder::OneFrame, PixelOrder::ColourFirst, PixelOrder::ColourLast].map(|order| levels(of(order), &image));
+    let image = pattern([8, 8]);
+    let patching_in = |order| patching(Fit::Stretch, 4, [1, 1], order);
+    let [one, first, last] = [PixelOrder::OneFrame, PixelOrder::ColourFirst, PixelOrder::ColourLast]
+        .map(|order| levels(patching_in(order), &image));
     for (at, level) in first.into_iter().enumerate() {
-        let (patch, colour, frame, pixel) = (at / 96, at / 32 % 3, at / 16 % 2, at % 16);
+        let patch = at / 96;
+        let colour = at / 32 % 3;
+        let frame = at / 16 % 2;
+        let pixel = at % 16;
         assert_eq!(
             [one[(patch * 3 + colour) * 16 + pixel], last[((patch * 2 + frame) * 16 + pixel) * 3 + colour]],
             [level; 2]

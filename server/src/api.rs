@@ -15,41 +15,43 @@ use std::fmt::{Display, Write};
 use serde_json::{Value, json};
 use tensorweld_runtime::{Event, Generation, Reply, Score, Tokenizer};
 
-use crate::refusal::{Refusal, Result};
+use crate::api_error::{ApiError, Result};
 use crate::state::State;
 
 /// Writes a job's events in one protocol's shapes.
 pub trait Encoder: Send {
-    /// Before the model has done anything. There is a generation for each choice.
-    fn open(&mut self, generations: &[Generation], frames: &mut Frames);
+    /// Opens the stream, before the model has done anything. There is a generation for each choice.
+    fn open(&mut self, generations: &[Generation], frames: &mut SseFrames);
 
-    fn event(&mut self, choice: usize, event: Event, frames: &mut Frames);
+    /// Writes one event of the choice with this index.
+    fn event(&mut self, choice: usize, event: Event, frames: &mut SseFrames);
 
-    /// An event that says nothing. Clients' idle timers often ignore comments.
-    fn keep_alive(&mut self, frames: &mut Frames);
+    /// Writes an event that says nothing. It is not a comment, since clients' idle timers often ignore those.
+    fn keep_alive(&mut self, frames: &mut SseFrames);
 
     /// Ends the stream after every choice has finished, and returns the reply as the text of one JSON object.
     /// If the reply is streamed, that is not used.
-    fn close(&mut self, frames: &mut Frames) -> String;
+    fn close(&mut self, frames: &mut SseFrames) -> String;
 
     /// Ends the stream with an error.
-    fn fail(&mut self, refusal: &Refusal, frames: &mut Frames);
+    fn fail(&mut self, api_error: &ApiError, frames: &mut SseFrames);
 
-    /// Whether a streaming client wants to hear of a prompt that does not fit as an event.
+    /// Whether a streaming client wants a prompt that does not fit reported as an event, and not as an HTTP error.
     fn streams_overflow(&self) -> bool {
         false
     }
 
-    /// The memory that it takes for a token's log-probability, and for each alternative's, by the end of the reply.
+    /// The memory that this encoder takes for a token's log-probability, and for each alternative's, by the end of the
+    /// reply.
     fn score_bytes(&self) -> usize {
         256
     }
 }
 
 /// Server-sent events that wait to be sent. If the reply is not streamed, they are dropped.
-pub struct Frames(Option<String>);
+pub struct SseFrames(Option<String>);
 
-impl Frames {
+impl SseFrames {
     pub fn new(is_streamed: bool) -> Self {
         Self(is_streamed.then(String::new))
     }
@@ -66,7 +68,7 @@ impl Frames {
         self.write(format_args!("data: {data}\n\n"));
     }
 
-    /// An event that is named for its `type`.
+    /// Writes an event that is named after its `type`.
     fn named(&mut self, event: Value) {
         self.write(format_args!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap_or_default()));
     }
@@ -85,7 +87,7 @@ fn fresh_id(prefix: &str) -> String {
     bytes.iter().fold(prefix.to_owned(), |id, byte| id + &format!("{byte:02x}"))
 }
 
-/// `object` with the members of `more`.
+/// Returns `object` with the members of `more` added.
 fn merged(mut object: Value, more: Value) -> Value {
     if let (Value::Object(members), Value::Object(more)) = (&mut object, more) {
         members.extend(more);
@@ -93,14 +95,14 @@ fn merged(mut object: Value, more: Value) -> Value {
     object
 }
 
-/// The text of `object`, which has members, with one more whose value is already text. Parsed, a long list of
-/// log-probabilities would take ten times the memory.
+/// Serialises a non-empty `object` with one more member, whose value is already JSON text. As parsed values, a long
+/// list of log-probabilities would take ten times the memory.
 fn with_member(object: &Value, key: &str, value: impl Display) -> String {
     let text = object.to_string();
     format!("{},\"{key}\":{value}}}", text.strip_suffix('}').expect("it is an object"))
 }
 
-/// The text of a list, of which only one item exists at a time.
+/// Serialises a list, with only one of its items in memory at a time.
 fn list_text(items: impl Iterator<Item = impl Display>) -> String {
     let mut text = String::from("[");
     for (nth, item) in items.enumerate() {
@@ -109,13 +111,15 @@ fn list_text(items: impl Iterator<Item = impl Display>) -> String {
     text + "]"
 }
 
-/// What every route reports beyond its protocol. The seed is that of the first.
+/// The fields that every route reports beyond its protocol: the first reply's seed, and the draft tokens that were
+/// proposed and accepted.
 fn extras(replies: &[&Reply]) -> Value {
     let sum = |count: fn(&Reply) -> usize| replies.iter().copied().map(count).sum::<usize>();
-    json!({"seed": replies.first().map(|it| it.seed), "drafted": sum(|it| it.drafted), "accepted": sum(|it| it.accepted)})
+    let seed = replies.first().map(|reply| reply.seed);
+    json!({"seed": seed, "drafted": sum(|reply| reply.drafted), "accepted": sum(|reply| reply.accepted)})
 }
 
-/// A token's score, as OpenAI's newer routes write it.
+/// A token's log-probability and its top alternatives, as OpenAI's chat and Responses APIs write them.
 fn score_json(tokenizer: &Tokenizer, score: &Score) -> Value {
     let entry = |&(token, log_probability): &(u32, f32)| {
         let bytes = tokenizer.spell(token);
@@ -125,11 +129,11 @@ fn score_json(tokenizer: &Tokenizer, score: &Score) -> Value {
     merged(entry(&(score.token, score.log_probability)), alternatives)
 }
 
-/// JSON has no infinity.
+/// Clamps a log-probability, since JSON has no infinity.
 fn finite(log_probability: f32) -> f32 {
     log_probability.max(-9999.0)
 }
 
 fn tokenizer(state: &State) -> Result<Tokenizer> {
-    state.ready()?.file().tokenizer().cloned().map_err(|error| Refusal::from_model(&error, "model"))
+    state.ready()?.file().tokenizer().cloned().map_err(|error| ApiError::from_model(&error, "model"))
 }

@@ -1,4 +1,5 @@
-//! Errors, in each protocol's shape. A fault that the same request would meet again is a 4xx, since clients retry the rest.
+//! Errors, in each protocol's shape. A fault that the same request would meet again is a 4xx, since clients retry the
+//! rest.
 
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
@@ -6,9 +7,10 @@ use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use tensorweld_runtime::{Error, TextError};
 
-pub type Result<T> = std::result::Result<T, Refusal>;
+pub type Result<T> = std::result::Result<T, ApiError>;
 
-pub const OVERFLOW: &str = "context_length_exceeded";
+/// The error code for a prompt that does not fit the context.
+pub const CONTEXT_OVERFLOW: &str = "context_length_exceeded";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
@@ -22,15 +24,17 @@ impl Protocol {
     }
 }
 
+/// An error response, before it is put into a protocol's shape.
 #[derive(Clone, Debug)]
-pub struct Refusal {
+pub struct ApiError {
     pub status: StatusCode,
     pub message: String,
+    /// The field of the request that is at fault.
     pub param: Option<String>,
     pub code: Option<&'static str>,
 }
 
-impl Refusal {
+impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
         Self { status, message: message.into(), param: None, code: None }
     }
@@ -43,7 +47,7 @@ impl Refusal {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
     }
 
-    /// Other requests are in the way.
+    /// A 429 error, for a request that other requests are in the way of.
     pub fn busy(message: impl Into<String>) -> Self {
         Self::new(StatusCode::TOO_MANY_REQUESTS, message).with_code("rate_limit_exceeded")
     }
@@ -56,14 +60,14 @@ impl Refusal {
         Self { code: Some(code), ..self }
     }
 
-    /// `prompt` is the field that holds the prompt.
+    /// Converts an error of the model. `prompt` is the name of the field that holds the prompt.
     pub fn from_model(error: &Error, prompt: &str) -> Self {
         let message = error.to_string();
         match error {
             // Clients recognise overflow by these words.
             Error::ContextOverflow { needed, context, .. } => {
                 let message = format!("prompt is too long: {needed} tokens > {context} maximum");
-                Self::invalid(message).with_param(prompt).with_code(OVERFLOW)
+                Self::invalid(message).with_param(prompt).with_code(CONTEXT_OVERFLOW)
             }
             Error::QueueFull { .. } => Self::busy(message),
             Error::Lost(_) | Error::Device(_) | Error::Resources(_) => Self::unavailable(message),

@@ -8,16 +8,17 @@ use futures::StreamExt;
 use serde_json::Value;
 use tokio::time::{Instant, timeout, timeout_at};
 
+use crate::api_error::{ApiError, Result};
 use crate::budget::Account;
-use crate::refusal::{Refusal, Result};
 use crate::surrogates;
 
+/// The most JSON values in a body.
 const MAX_VALUES: usize = 1 << 21;
-/// Of objects and lists, which cost more than other values.
+/// The most objects and lists in a body. They cost more memory than other values.
 const MAX_CONTAINERS: usize = 1 << 19;
 /// What a parsed value takes with its key and its place in a table, however short its text.
 const VALUE_BYTES: usize = 128;
-/// What an object or a list takes besides.
+/// The memory that an object or a list takes on top of [`VALUE_BYTES`].
 const CONTAINER_BYTES: usize = 256;
 const MAX_UPLOAD_TIME: Duration = Duration::from_secs(300);
 const MAX_UPLOAD_PAUSE: Duration = Duration::from_secs(30);
@@ -41,21 +42,21 @@ impl Upload {
         Self(Some(body.into_data_stream()))
     }
 
-    /// Memory is taken as the bytes arrive, so a client gains nothing by announcing a large body and not sending it.
+    /// Receives the whole body. Memory is charged as the bytes arrive, so a client gains nothing by announcing a large
+    /// body and not sending it.
     pub async fn receive(mut self, limit: usize, account: &Account) -> Result<Vec<u8>> {
         let too_large =
-            || Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is larger than {limit} bytes"));
-        let too_slow = |_| Refusal::new(StatusCode::REQUEST_TIMEOUT, "the body took too long to arrive");
+            || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is larger than {limit} bytes"));
+        let too_slow = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body took too long to arrive");
         let chunks = self.0.as_mut().expect("it is not being dropped");
         if HttpBody::size_hint(chunks).lower() > limit as u64 {
             return Err(too_large());
         }
         let deadline = Instant::now() + MAX_UPLOAD_TIME;
         let mut bytes = Vec::new();
-        while let Some(chunk) =
-            timeout_at(deadline.min(Instant::now() + MAX_UPLOAD_PAUSE), chunks.next()).await.map_err(too_slow)?
-        {
-            let chunk = chunk.map_err(|why| Refusal::invalid(format!("cannot read the body: {why}")))?;
+        let next_deadline = || deadline.min(Instant::now() + MAX_UPLOAD_PAUSE);
+        while let Some(chunk) = timeout_at(next_deadline(), chunks.next()).await.map_err(too_slow)? {
+            let chunk = chunk.map_err(|why| ApiError::invalid(format!("cannot read the body: {why}")))?;
             if bytes.len() + chunk.len() > limit {
                 return Err(too_large());
             }
@@ -78,25 +79,28 @@ impl Drop for Upload {
 
 /// How much a JSON text holds, counted without parsing it.
 #[derive(Debug, Default, PartialEq, Eq)]
-struct Census {
+struct JsonCounts {
     values: usize,
     containers: usize,
 }
 
-impl Census {
-    /// It stops at the first count that passes its limit.
+impl JsonCounts {
+    /// Counts the values in a JSON text. It stops at the first count that passes its limit.
     fn of(text: &[u8]) -> Self {
-        let mut census = Self::default();
+        let mut counts = Self::default();
         let mut bytes = text.iter();
-        while let Some(byte) = bytes.next().filter(|_| census.is_within_limits()) {
+        while let Some(byte) = bytes.next().filter(|_| counts.is_within_limits()) {
             match byte {
-                b',' => census.values += 1,
-                b'[' | b'{' => census = Self { values: census.values + 1, containers: census.containers + 1 },
+                b',' => counts.values += 1,
+                b'[' | b'{' => {
+                    counts.values += 1;
+                    counts.containers += 1;
+                }
                 b'"' => bytes = after_string(bytes.as_slice()).iter(),
                 _ => {}
             }
         }
-        census
+        counts
     }
 
     fn is_within_limits(&self) -> bool {
@@ -117,21 +121,22 @@ fn after_string(mut text: &[u8]) -> &[u8] {
 
 /// Takes the memory that the parsed values of a JSON text need beyond the text itself.
 fn charge_values(text: &[u8], account: &Account) -> Result<()> {
-    let census = Census::of(text);
-    if !census.is_within_limits() {
+    let counts = JsonCounts::of(text);
+    if !counts.is_within_limits() {
         let message = format!("the body has more than {MAX_VALUES} values, or {MAX_CONTAINERS} objects and lists");
-        return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+        return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
     }
-    account.take(census.values * VALUE_BYTES + census.containers * CONTAINER_BYTES, "its JSON values")
+    account.take(counts.values * VALUE_BYTES + counts.containers * CONTAINER_BYTES, "its JSON values")
 }
 
+/// Parses a body, which must be a JSON object, and charges its memory to `account`.
 pub fn parse(mut bytes: Vec<u8>, account: &Account) -> Result<Value> {
     charge_values(&bytes, account)?;
-    surrogates::mend(&mut bytes);
+    surrogates::replace_lone(&mut bytes);
     match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)) {
         Ok(object @ Value::Object(_)) => Ok(object),
-        Ok(_) => Err(Refusal::invalid("the body must be a JSON object")),
-        Err(why) => Err(Refusal::invalid(format!("the body is not valid JSON of at most 127 levels: {why}"))),
+        Ok(_) => Err(ApiError::invalid("the body must be a JSON object")),
+        Err(why) => Err(ApiError::invalid(format!("the body is not valid JSON of at most 127 levels: {why}"))),
     }
 }
 
@@ -141,7 +146,7 @@ mod tests {
 
     #[test]
     fn punctuation_within_strings_is_not_counted() {
-        let census = Census::of(br#"{"a,[": "\\", "b": ["\",{", 2]}"#);
-        assert_eq!(census, Census { values: 4, containers: 2 });
+        let counts = JsonCounts::of(br#"{"a,[": "\\", "b": ["\",{", 2]}"#);
+        assert_eq!(counts, JsonCounts { values: 4, containers: 2 });
     }
 }

@@ -1,4 +1,4 @@
-//! Bucket the memory that requests take in the server: their bodies, what is parsed from them, and their replies until
+//! Bounds the memory that requests take in the server: their bodies, what is parsed from them, and their replies until
 //! the client has read them. The model has a budget of its own.
 //!
 //! Large requests may take only a part of it, so small ones find room whatever else arrives.
@@ -9,22 +9,22 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use axum::http::StatusCode;
 
-use crate::refusal::{Refusal, Result};
+use crate::api_error::{ApiError, Result};
 
 /// The most memory of a light request, such as a question without tools or images.
 const MAX_LIGHT_BYTES: usize = 128 << 10;
-/// The same for an ordinary one. An agent's turn with 250,000 tokens of history takes about 6 MiB.
+/// The most memory of an ordinary request. An agent's turn with 250,000 tokens of history takes about 6 MiB.
 const MAX_ORDINARY_BYTES: usize = 8 << 20;
 
-/// How much a request asks of the server. Requests compete only with those of their own weight.
+/// How much a request asks of the server. Requests compete only with those of their own size class.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Weight {
+pub enum SizeClass {
     Light,
     Ordinary,
     Heavy,
 }
 
-impl Weight {
+impl SizeClass {
     pub fn of_bytes(bytes: usize) -> Self {
         match bytes {
             0..=MAX_LIGHT_BYTES => Self::Light,
@@ -34,6 +34,7 @@ impl Weight {
     }
 }
 
+/// The memory that all requests together may take, in bytes.
 pub struct Budget {
     total: usize,
     used: AtomicUsize,
@@ -48,17 +49,17 @@ impl Budget {
         self.used.load(Relaxed)
     }
 
-    /// The most that one request can have.
+    /// The most bytes that one request can have.
     pub fn largest(&self) -> usize {
-        self.ceiling(Weight::Heavy)
+        self.ceiling(SizeClass::Heavy)
     }
 
-    /// How full a request of this weight may make the budget.
-    fn ceiling(&self, weight: Weight) -> usize {
-        match weight {
-            Weight::Light => self.total,
-            Weight::Ordinary => self.total / 8 * 7,
-            Weight::Heavy => self.total / 4 * 3,
+    /// How full a request of this size class may make the budget.
+    fn ceiling(&self, size_class: SizeClass) -> usize {
+        match size_class {
+            SizeClass::Light => self.total,
+            SizeClass::Ordinary => self.total / 8 * 7,
+            SizeClass::Heavy => self.total / 4 * 3,
         }
     }
 }
@@ -78,16 +79,18 @@ impl Account {
         self.bytes.load(Relaxed)
     }
 
-    pub fn weight(&self) -> Weight {
-        Weight::of_bytes(self.bytes())
+    pub fn size_class(&self) -> SizeClass {
+        SizeClass::of_bytes(self.bytes())
     }
 
-    /// Takes more for `purpose`. That is a 413 if the request could never have it, and a 429 if others are in its way.
+    /// Takes more memory for `purpose`. It fails with 413 if the request could never have it, and with 429 if others
+    /// are in its way.
     pub fn take(&self, bytes: usize, purpose: &str) -> Result<()> {
-        self.take_within(self.budget.ceiling(Weight::of_bytes(self.bytes().saturating_add(bytes))), bytes, purpose)
+        self.take_within(self.budget.ceiling(SizeClass::of_bytes(self.bytes().saturating_add(bytes))), bytes, purpose)
     }
 
-    /// The same for a reply that is under way. It may fill more of the budget, so that new requests do not end it.
+    /// Takes more memory for a reply that is under way. It may fill more of the budget than [`Account::take`], so that
+    /// new requests do not end it.
     pub fn grow(&self, bytes: usize, purpose: &str) -> Result<()> {
         self.take_within(self.budget.total / 16 * 15, bytes, purpose)
     }
@@ -99,11 +102,11 @@ impl Account {
                 "with {purpose}, the request needs more than the {largest} bytes of memory that --request-memory \
                  leaves for one"
             );
-            return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
         }
         let within = |used: usize| used.checked_add(bytes).filter(|&used| used <= ceiling);
         if self.budget.used.fetch_update(Relaxed, Relaxed, within).is_err() {
-            return Err(Refusal::busy(format!("other requests leave no memory for {purpose}; try again shortly")));
+            return Err(ApiError::busy(format!("other requests leave no memory for {purpose}; try again shortly")));
         }
         self.bytes.fetch_add(bytes, Relaxed);
         Ok(())

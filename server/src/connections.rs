@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
-/// Of connections that no request is being answered on.
+/// The most connections on which no request is being answered.
 const MAX_UNSERVED: usize = 1024;
 /// A connection gets this long to send its request before it may be closed.
 const MIN_AGE: Duration = Duration::from_millis(200);
@@ -18,12 +18,12 @@ const MIN_AGE: Duration = Duration::from_millis(200);
 pub struct Connection {
     /// When it was opened, or last began a request.
     last_used: Mutex<Instant>,
-    /// Each [`Served`] holds a clone.
+    /// Each [`ServingGuard`] holds a clone.
     served: Arc<()>,
 }
 
 /// Keeps a connection from being closed to make way for another.
-pub struct Served(#[expect(dead_code, reason = "it counts by existing")] Arc<()>);
+pub struct ServingGuard(#[expect(dead_code, reason = "it counts by existing")] Arc<()>);
 
 impl Connection {
     pub fn new() -> Arc<Self> {
@@ -34,8 +34,8 @@ impl Connection {
         *self.last_used.lock() = Instant::now();
     }
 
-    pub fn serve(&self) -> Served {
-        Served(self.served.clone())
+    pub fn serve(&self) -> ServingGuard {
+        ServingGuard(self.served.clone())
     }
 
     fn is_served(&self) -> bool {
@@ -43,6 +43,7 @@ impl Connection {
     }
 }
 
+/// All open connections, each with the task that serves it.
 #[derive(Default)]
 pub struct Connections {
     open: BTreeMap<u64, (Weak<Connection>, AbortHandle)>,
@@ -50,7 +51,8 @@ pub struct Connections {
 }
 
 impl Connections {
-    /// `task` serves the connection, and owns its socket.
+    /// Registers a connection, and closes old idle ones if there are too many. `task` serves the connection, and owns
+    /// its socket.
     pub fn add(&mut self, connection: &Arc<Connection>, task: AbortHandle) {
         self.open.retain(|_, (_, task)| !task.is_finished());
         while self.open.len() >= MAX_UNSERVED && self.unserved().count() >= MAX_UNSERVED && self.close_oldest() {}
@@ -58,7 +60,8 @@ impl Connections {
         self.open.insert(self.issued, (Arc::downgrade(connection), task));
     }
 
-    /// False if every connection is being served, or is new.
+    /// Closes the connection that has been idle for longest. Returns false if every connection is being served, or is
+    /// new.
     pub fn close_oldest(&mut self) -> bool {
         let oldest = self.unserved().min().filter(|(last_used, _)| last_used.elapsed() >= MIN_AGE);
         let Some((_, task)) = oldest.and_then(|(_, id)| self.open.remove(&id)) else { return false };

@@ -20,105 +20,113 @@ use tensorweld_runtime::{Error, Event, Generation};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
-use crate::activity::{Entry, Progress};
-use crate::api::{Encoder, Frames, responses};
-use crate::budget::Weight;
+use crate::api::{Encoder, SseFrames, responses};
+use crate::api_error::{ApiError, CONTEXT_OVERFLOW, Protocol, Result};
+use crate::budget::SizeClass;
 use crate::field::Field;
 use crate::job::Job;
 use crate::keys::Caller;
-use crate::preparation::{Claim, Interest, Preparation, charge_replies};
-use crate::refusal::{OVERFLOW, Protocol, Refusal, Result};
+use crate::observe::{ChoiceProgress, RequestTracker};
+use crate::preparation::{CancelOnDrop, Claim, Preparation, charge_replies};
 use crate::state::{Phase, State};
 
 /// Events that are ready are encoded and sent together, up to this many.
-const MAX_BATCH: usize = 256;
+const MAX_EVENTS_PER_WRITE: usize = 256;
 /// The reply to a request that holds more memory is encoded away from the thread that serves the sockets.
 const MAX_INLINE_BYTES: usize = 1 << 20;
 /// A stream whose client is less far behind than this is never ended for lack of memory.
 const MIN_UNREAD_BYTES: usize = 256 << 10;
 
-/// Reads one route's body.
-pub type Reader = fn(&Field, &Arc<State>, Caller) -> Result<(Job, Box<dyn Encoder>)>;
-/// Answers a body without the model.
-pub type Answerer = fn(&Field, &Arc<State>) -> Result<Value>;
+/// Reads one route's body into a job, and makes the encoder for its reply.
+pub type ReadRequest = fn(&Field, &Arc<State>, Caller) -> Result<(Job, Box<dyn Encoder>)>;
+/// Answers a body without running the model, as counting tokens does.
+pub type AnswerRequest = fn(&Field, &Arc<State>) -> Result<Value>;
 
-pub async fn answer(state: Arc<State>, request: Request, answerer: Answerer) -> Response {
+/// Handles a request that needs only the tokenizer and the template.
+pub async fn answer(state: Arc<State>, request: Request, answerer: AnswerRequest) -> Response {
     let protocol = Protocol::of(request.uri().path());
     let answering = async {
         let (mut preparation, body) = Preparation::begin(&state, request).await?;
         let stage = move |state: &_, _: &_| Ok(answerer(&Field::named(&body, ""), state)?.to_string());
-        let text = preparation.run(Weight::Light, stage).await?;
-        Ok(whole(text, preparation.claim))
+        let text = preparation.run(SizeClass::Light, stage).await?;
+        Ok(json_response(text, preparation.claim))
     };
-    answering.await.unwrap_or_else(|refusal: Refusal| refusal.response(protocol))
+    answering.await.unwrap_or_else(|api_error: ApiError| api_error.response(protocol))
 }
 
-pub async fn generate(state: Arc<State>, request: Request, read: Reader) -> Response {
+/// Handles a request that generates, with a stream or with one JSON object.
+pub async fn generate(state: Arc<State>, request: Request, read: ReadRequest) -> Response {
     let protocol = Protocol::of(request.uri().path());
     let replying = async {
         let exchange = Exchange::open(state, request, read).await?;
-        if exchange.is_streamed { Ok(exchange.streamed()) } else { exchange.whole().await }
+        if exchange.is_streamed { Ok(exchange.into_stream()) } else { exchange.into_json().await }
     };
-    replying.await.unwrap_or_else(|refusal| refusal.response(protocol))
+    replying.await.unwrap_or_else(|api_error| api_error.response(protocol))
 }
 
 /// A JSON response that stays in its request's account until it has been sent.
-fn whole(text: String, claim: Arc<Claim>) -> Response {
-    struct Claimed(String, #[expect(dead_code, reason = "it is held until the text is dropped")] Arc<Claim>);
+fn json_response(text: String, claim: Arc<Claim>) -> Response {
+    struct Claimed {
+        text: String,
+        _claim: Arc<Claim>,
+    }
     impl AsRef<[u8]> for Claimed {
         fn as_ref(&self) -> &[u8] {
-            self.0.as_bytes()
+            self.text.as_bytes()
         }
     }
     claim.account.overdraw(text.len().saturating_sub(claim.account.bytes()));
-    ([(header::CONTENT_TYPE, "application/json")], Bytes::from_owner(Claimed(text, claim))).into_response()
+    ([(header::CONTENT_TYPE, "application/json")], Bytes::from_owner(Claimed { text, _claim: claim })).into_response()
 }
 
 /// Something to tell the client.
-enum News {
+enum Update {
     /// An event of the choice with this index.
     Event(usize, Event),
-    Silence,
+    /// Nothing has happened for as long as a stream may stay silent.
+    KeepAlive,
+    /// Every choice has finished.
     End,
-    Failure(Refusal),
+    Failure(ApiError),
 }
 
 /// An encoder, with what it has written.
-struct Writer {
+struct ReplyWriter {
     encoder: Box<dyn Encoder>,
-    frames: Frames,
+    frames: SseFrames,
     /// The whole reply, once it has ended.
     outcome: Option<Result<String>>,
 }
 
-impl Writer {
-    fn write(&mut self, news: News) {
-        match news {
-            News::Event(choice, event) => self.encoder.event(choice, event, &mut self.frames),
-            News::Silence => self.encoder.keep_alive(&mut self.frames),
-            News::End => self.outcome = Some(Ok(self.encoder.close(&mut self.frames))),
-            News::Failure(refusal) => {
-                self.encoder.fail(&refusal, &mut self.frames);
-                self.outcome = Some(Err(refusal));
+impl ReplyWriter {
+    fn write(&mut self, update: Update) {
+        match update {
+            Update::Event(choice, event) => self.encoder.event(choice, event, &mut self.frames),
+            Update::KeepAlive => self.encoder.keep_alive(&mut self.frames),
+            Update::End => self.outcome = Some(Ok(self.encoder.close(&mut self.frames))),
+            Update::Failure(api_error) => {
+                self.encoder.fail(&api_error, &mut self.frames);
+                self.outcome = Some(Err(api_error));
             }
         }
     }
 }
 
+/// A request whose replies are queued or running.
 struct Exchange {
     state: Arc<State>,
-    entry: Arc<Entry>,
+    tracker: Arc<RequestTracker>,
     claim: Arc<Claim>,
-    _interest: Interest,
+    _cancel_on_drop: CancelOnDrop,
     /// The field that the prompt came in.
     field: &'static str,
     is_streamed: bool,
-    /// What the encoder takes for each log-probability.
+    /// The memory that the encoder takes for each log-probability.
     score_bytes: usize,
-    /// `None` while another thread has it.
-    writer: Option<Writer>,
+    /// The encoder and its output. It is `None` while a worker thread has it.
+    writer: Option<ReplyWriter>,
     events: SelectAll<BoxStream<'static, (usize, tensorweld_runtime::Result<Event>)>>,
-    progress: Vec<Progress>,
+    progress: Vec<ChoiceProgress>,
     /// When the stream will have been silent for too long.
     keep_alive: Instant,
     /// The bytes of the stream that its client has not taken.
@@ -127,65 +135,68 @@ struct Exchange {
 
 impl Exchange {
     /// Prepares a request, and puts its replies in the model's queue.
-    async fn open(state: Arc<State>, request: Request, read: Reader) -> Result<Self> {
-        let entry = request.extensions().get::<Arc<Entry>>().expect("every POST is observed").clone();
+    async fn open(state: Arc<State>, request: Request, read: ReadRequest) -> Result<Self> {
+        let tracker = request.extensions().get::<Arc<RequestTracker>>().expect("every POST is observed").clone();
         let caller = *request.extensions().get::<Caller>().expect("the guard has found its key");
         let (mut preparation, body) = Preparation::begin(&state, request).await?;
-        let weighing = preparation.run(Weight::Light, move |state, account| {
+        let charging_history = preparation.run(SizeClass::Light, move |state, account| {
             account.take(2 * responses::recalled_bytes(&body, state, caller), "its stored history").map(|()| body)
         });
-        let body = weighing.await?;
-        let reading = preparation.run(Weight::Light, move |state, account| {
+        let body = charging_history.await?;
+        let reading = preparation.run(SizeClass::Light, move |state, account| {
             let (job, encoder) = read(&Field::named(&body, ""), state, caller)?;
             check_scores(&job, encoder.score_bytes(), state)?;
-            Ok((charge_replies(&job, state.ready()?.context(), account)?, job, encoder))
+            let size_class = charge_replies(&job, state.ready()?.context(), account)?;
+            Ok((size_class, job, encoder))
         });
-        let (weight, mut job, encoder) = reading.await?;
+        let (size_class, mut job, encoder) = reading.await?;
 
-        let interest = Interest::default();
-        job.options.group = Some(interest.0.clone());
+        let cancel_on_drop = CancelOnDrop::default();
+        job.options.group = Some(cancel_on_drop.0.clone());
         if !state.settings.shares_cache {
             job.options.cache_salt = caller.cache_salt(&job.options.cache_salt);
         }
         let Job { field, is_streamed, .. } = job;
         let score_bytes = encoder.score_bytes();
-        let (generations, writer) = preparation.run(weight, move |state, _| start(&job, encoder, state)).await?;
+        let (generations, writer) = preparation.run(size_class, move |state, _| start(&job, encoder, state)).await?;
 
         match &writer.outcome {
-            Some(Err(refusal)) => entry.failed(refusal.status.as_u16()),
-            _ => entry.queued(generations.iter().map(|generation| generation.prompt().len()).sum()),
+            Some(Err(api_error)) => tracker.failed(api_error.status.as_u16()),
+            _ => tracker.queued(generations.iter().map(|generation| generation.prompt().len()).sum()),
         }
-        let progress = vec![Progress::default(); generations.len()];
+        let progress = vec![ChoiceProgress::default(); generations.len()];
         let numbered = generations.into_iter().enumerate();
         Ok(Self {
             keep_alive: Instant::now() + state.settings.keep_alive,
             state,
-            entry,
+            tracker,
             claim: preparation.claim,
-            _interest: interest,
+            _cancel_on_drop: cancel_on_drop,
             field,
             is_streamed,
             score_bytes,
             writer: Some(writer),
-            events: numbered.map(|(at, it)| it.into_stream().map(move |event| (at, event)).boxed()).collect(),
+            events: numbered
+                .map(|(choice, generation)| generation.into_stream().map(move |event| (choice, event)).boxed())
+                .collect(),
             progress,
             unread: Arc::default(),
         })
     }
 
-    async fn whole(mut self) -> Result<Response> {
+    async fn into_json(mut self) -> Result<Response> {
         loop {
             if let Some(outcome) = self.writer().outcome.take() {
-                return Ok(whole(outcome?, self.claim.clone()));
+                return Ok(json_response(outcome?, self.claim.clone()));
             }
             self.advance().await?;
         }
     }
 
-    fn streamed(mut self) -> Response {
+    fn into_stream(mut self) -> Response {
         let (sender, mut receiver) = mpsc::unbounded_channel::<String>();
         let claim = self.claim.clone();
-        let entry = self.entry.clone();
+        let tracker = self.tracker.clone();
         let unread = self.unread.clone();
         tokio::spawn(async move {
             tokio::select! {
@@ -195,7 +206,7 @@ impl Exchange {
         });
         let chunks = stream::poll_fn(move |task| {
             // The request counts as active until its client has the last chunk.
-            let _active = &entry;
+            let _active = &tracker;
             let chunk = std::task::ready!(receiver.poll_recv(task));
             let bytes = chunk.as_ref().map_or(0, String::len);
             unread.fetch_sub(bytes, Relaxed);
@@ -208,6 +219,7 @@ impl Exchange {
         (headers, Body::from_stream(chunks.map(Ok::<_, Infallible>))).into_response()
     }
 
+    /// Sends the stream's chunks until it ends. A client that falls too far behind gets an error.
     async fn send_all(&mut self, sender: &mpsc::UnboundedSender<String>) -> Result<()> {
         loop {
             let has_ended = self.writer().outcome.is_some();
@@ -219,9 +231,9 @@ impl Exchange {
                 self.keep_alive = Instant::now() + self.state.settings.keep_alive;
                 if is_behind
                     && !has_ended
-                    && let Err(refusal) = self.claim.account.grow(0, "the events that its client has not read")
+                    && let Err(api_error) = self.claim.account.grow(0, "the events that its client has not read")
                 {
-                    let failure = self.fail(refusal);
+                    let failure = self.fail(api_error);
                     self.write(vec![failure]).await?;
                     continue;
                 }
@@ -233,11 +245,11 @@ impl Exchange {
         }
     }
 
-    fn writer(&mut self) -> &mut Writer {
+    fn writer(&mut self) -> &mut ReplyWriter {
         self.writer.as_mut().expect("no write is under way")
     }
 
-    /// Waits for news, and writes all that there is.
+    /// Waits for an update, and encodes it with all others that are ready.
     async fn advance(&mut self) -> Result<()> {
         // A model that is quicker than this loop must not keep other connections waiting.
         tokio::task::yield_now().await;
@@ -246,66 +258,68 @@ impl Exchange {
             () = self.state.reaches(Phase::Stopping) => self.fail(self.state.unavailable()),
             () = sleep_until(self.keep_alive), if self.is_streamed => {
                 self.keep_alive = Instant::now() + self.state.settings.keep_alive;
-                News::Silence
+                Update::KeepAlive
             }
-            event = self.events.next() => self.hear(event),
+            event = self.events.next() => self.on_event(event),
         };
-        let mut batch = vec![first];
-        while batch.len() < MAX_BATCH
-            && matches!(batch.last(), Some(News::Event(..) | News::Silence))
+        let mut updates = vec![first];
+        while updates.len() < MAX_EVENTS_PER_WRITE
+            && matches!(updates.last(), Some(Update::Event(..) | Update::KeepAlive))
             && let Some(event) = self.events.next().now_or_never()
         {
-            batch.push(self.hear(event));
+            updates.push(self.on_event(event));
         }
-        self.write(batch).await
+        self.write(updates).await
     }
 
-    fn hear(&mut self, event: Option<(usize, tensorweld_runtime::Result<Event>)>) -> News {
+    fn on_event(&mut self, event: Option<(usize, tensorweld_runtime::Result<Event>)>) -> Update {
         match event {
             Some((choice, Ok(event))) => {
                 if let Event::Score(score) | Event::PromptScore(score) = &event {
                     let bytes = self.score_bytes * (1 + score.likeliest.len());
-                    if let Err(refusal) = self.claim.account.grow(bytes, "its log-probabilities") {
-                        return self.fail(refusal);
+                    if let Err(api_error) = self.claim.account.grow(bytes, "its log-probabilities") {
+                        return self.fail(api_error);
                     }
                 }
-                self.entry.hear(&event, &mut self.progress[choice]);
-                News::Event(choice, event)
+                self.tracker.record(&event, &mut self.progress[choice]);
+                Update::Event(choice, event)
             }
             Some((_, Err(error))) => {
                 if let Error::Lost(why) = &error {
                     self.state.fail(why.clone());
                 }
-                self.fail(Refusal::from_model(&error, self.field))
+                self.fail(ApiError::from_model(&error, self.field))
             }
-            None => News::End,
+            None => Update::End,
         }
     }
 
-    fn fail(&mut self, refusal: Refusal) -> News {
+    fn fail(&mut self, api_error: ApiError) -> Update {
         self.events.clear();
-        self.entry.failed(refusal.status.as_u16());
-        News::Failure(refusal)
+        self.tracker.failed(api_error.status.as_u16());
+        Update::Failure(api_error)
     }
 
     fn is_large(&self) -> bool {
         self.claim.account.bytes() > MAX_INLINE_BYTES
     }
 
-    async fn write(&mut self, batch: Vec<News>) -> Result<()> {
+    async fn write(&mut self, updates: Vec<Update>) -> Result<()> {
         let mut writer = self.writer.take().expect("no write is under way");
         let work = move || {
-            batch.into_iter().for_each(|news| writer.write(news));
+            for update in updates {
+                writer.write(update);
+            }
             writer
         };
         self.writer =
-            Some(if self.is_large() { self.state.lanes.writing.turn().await.run(work).await? } else { work() });
+            Some(if self.is_large() { self.state.workers.writing.acquire().await.run(work).await? } else { work() });
         Ok(())
     }
 }
 
 impl Drop for Exchange {
-    /// Even freeing a large reply takes a while.
+    /// Frees a large reply on another thread, since even that takes a while.
     fn drop(&mut self) {
         if let Some(writer) = self.writer.take().filter(|_| self.is_large()) {
             tokio::task::spawn_blocking(move || drop(writer));
@@ -314,19 +328,21 @@ impl Drop for Exchange {
 }
 
 /// Starts a job's replies, and writes the events that open its stream.
-fn start(job: &Job, encoder: Box<dyn Encoder>, state: &State) -> Result<(Vec<Generation>, Writer)> {
-    let mut writer = Writer { encoder, frames: Frames::new(job.is_streamed), outcome: None };
+fn start(job: &Job, encoder: Box<dyn Encoder>, state: &State) -> Result<(Vec<Generation>, ReplyWriter)> {
+    let mut writer = ReplyWriter { encoder, frames: SseFrames::new(job.is_streamed), outcome: None };
     match job.start(state.ready()?) {
         Ok(generations) => {
             writer.encoder.open(&generations, &mut writer.frames);
             Ok((generations, writer))
         }
-        Err(refusal) if job.is_streamed && refusal.code == Some(OVERFLOW) && writer.encoder.streams_overflow() => {
+        Err(api_error)
+            if job.is_streamed && api_error.code == Some(CONTEXT_OVERFLOW) && writer.encoder.streams_overflow() =>
+        {
             writer.encoder.open(&[], &mut writer.frames);
-            writer.write(News::Failure(refusal));
+            writer.write(Update::Failure(api_error));
             Ok((Vec::new(), writer))
         }
-        Err(refusal) => Err(refusal),
+        Err(api_error) => Err(api_error),
     }
 }
 
@@ -340,7 +356,7 @@ fn check_scores(job: &Job, score_bytes: usize, state: &State) -> Result<()> {
     let scores = replies.saturating_mul(tokens).saturating_mul(1 + alternatives);
     let limit = state.budget.largest() / score_bytes;
     if scores > limit {
-        return Err(Refusal::invalid(format!(
+        return Err(ApiError::invalid(format!(
             "{replies} replies of {tokens} tokens have {scores} log-probabilities with their alternatives, and the \
              limit is {limit}; ask for fewer"
         ))

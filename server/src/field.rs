@@ -5,15 +5,16 @@ use std::fmt::Display;
 use serde_json::{Map, Value};
 use tensorweld_runtime::Chat;
 
-use crate::refusal::{Refusal, Result};
+use crate::api_error::{ApiError, Result};
 
 /// The most entries in a list of messages, parts, tools or the like.
 const MAX_ITEMS: usize = Chat::MAX_MESSAGES;
 
+/// A value in a request's JSON, and where it is.
 #[derive(Clone)]
 pub struct Field<'a> {
     pub value: &'a Value,
-    /// Such as `messages[2].content`.
+    /// The value's place in the request, such as `messages[2].content`.
     path: String,
 }
 
@@ -40,11 +41,12 @@ impl<'a> Field<'a> {
         self.value.is_null()
     }
 
-    pub fn invalid(&self, why: impl Display) -> Refusal {
-        Refusal::invalid(format!("{}: {why}", self.path)).with_param(&self.path)
+    /// A 400 error that names this field.
+    pub fn invalid(&self, why: impl Display) -> ApiError {
+        ApiError::invalid(format!("{}: {why}", self.path)).with_param(&self.path)
     }
 
-    /// For a known field that cannot be honoured. False and empty ask for nothing.
+    /// Refuses a known field that cannot be honoured, unless it is false or empty, and so asks for nothing.
     pub fn refuse(&self, why: &str) -> Result<()> {
         let is_empty = match self.value {
             Value::Null | Value::Bool(false) => true,
@@ -56,7 +58,7 @@ impl<'a> Field<'a> {
         if is_empty { Ok(()) } else { Err(self.invalid(why)) }
     }
 
-    /// For a known field of which only these values can be honoured.
+    /// Refuses a known field unless it is absent, or has one of the values that can be honoured.
     pub fn refuse_unless<T>(&self, honoured: &[T], why: &str) -> Result<()>
     where
         Value: PartialEq<T>,
@@ -89,6 +91,7 @@ impl<'a> Field<'a> {
         self.read("true or false", Value::as_bool)
     }
 
+    /// Whether this flag is present and true.
     pub fn is_set(&self) -> Result<bool> {
         Ok(self.flag()?.unwrap_or(false))
     }
@@ -97,17 +100,18 @@ impl<'a> Field<'a> {
         self.read("a number", |value| value.as_f64().map(|number| number as f32))
     }
 
-    /// Some clients write every number with a fraction.
+    /// Reads an integer, which may be written as `1.0`, since some clients write every number with a fraction.
     pub fn integer(&self) -> Result<Option<i128>> {
         let whole = |value: &Value| value.as_f64().filter(|number| number.fract() == 0.0).map(|number| number as i128);
         self.read("an integer", |value| value.as_number()?.as_i128().or_else(|| whole(value)))
     }
 
-    pub fn count(&self, least: usize, most: usize) -> Result<Option<usize>> {
+    /// Reads an integer from `min` to `max`.
+    pub fn count(&self, min: usize, max: usize) -> Result<Option<usize>> {
         let within = |number: i128| match number.min(usize::MAX as i128).try_into() {
-            Ok(count) if (least..=most).contains(&count) => Ok(count),
-            _ if most == usize::MAX => Err(self.invalid(format!("expected at least {least}, not {number}"))),
-            _ => Err(self.invalid(format!("expected {least} to {most}, not {number}"))),
+            Ok(count) if (min..=max).contains(&count) => Ok(count),
+            _ if max == usize::MAX => Err(self.invalid(format!("expected at least {min}, not {number}"))),
+            _ => Err(self.invalid(format!("expected {min} to {max}, not {number}"))),
         };
         self.integer()?.map(within).transpose()
     }
@@ -116,20 +120,18 @@ impl<'a> Field<'a> {
         self.read("an object", Value::as_object)
     }
 
-    /// An absent list is empty.
+    /// The entries of a list. An absent list is empty.
     pub fn items(&self) -> Result<impl Iterator<Item = Self> + use<'a>> {
-        let (items, path) = (self.read("a list", Value::as_array)?, self.path.clone());
+        let items = self.read("a list", Value::as_array)?;
+        let path = self.path.clone();
         if let Some(count) = items.map(Vec::len).filter(|&count| count > MAX_ITEMS) {
             return Err(self.invalid(format!("a list may have {MAX_ITEMS} entries, not {count}")));
         }
-        Ok(items
-            .into_iter()
-            .flatten()
-            .enumerate()
-            .map(move |(at, value)| Self { value, path: format!("{path}[{at}]") }))
+        let values = items.into_iter().flatten().enumerate();
+        Ok(values.map(move |(at, value)| Self { value, path: format!("{path}[{at}]") }))
     }
 
-    /// A string or a list of them.
+    /// Reads a string or a list of strings.
     pub fn texts(&self) -> Result<Vec<String>> {
         match self.value {
             Value::String(text) => Ok(vec![text.clone()]),

@@ -9,17 +9,19 @@ use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
+use crate::api_error::{ApiError, Protocol, Result};
 use crate::body::discard;
-use crate::refusal::{Protocol, Refusal, Result};
 use crate::state::State;
 
+/// The middleware that checks `Host`, `Origin` and the API key, and answers CORS preflight requests.
 pub async fn guard(state: extract::State<Arc<State>>, mut request: Request, next: Next) -> Response {
-    let (protocol, headers) = (Protocol::of(request.uri().path()), request.headers());
-    let (origin, wanted) =
-        (headers.get(header::ORIGIN).cloned(), headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned());
-    if let Err(refusal) = check_host(&state, headers).and_then(|()| check_origin(&state, origin.as_ref())) {
+    let protocol = Protocol::of(request.uri().path());
+    let headers = request.headers();
+    let origin = headers.get(header::ORIGIN).cloned();
+    let requested_headers = headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
+    if let Err(api_error) = check_host(&state, headers).and_then(|()| check_origin(&state, origin.as_ref())) {
         discard(request.into_body());
-        return refusal.response(protocol);
+        return api_error.response(protocol);
     }
     let is_open = matches!(request.uri().path(), "/" | "/health");
     let mut response = if request.method() == Method::OPTIONS && origin.is_some() {
@@ -32,19 +34,21 @@ pub async fn guard(state: extract::State<Arc<State>>, mut request: Request, next
     } else {
         discard(request.into_body());
         let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`";
-        Refusal::new(StatusCode::UNAUTHORIZED, message).with_code("invalid_api_key").response(protocol)
+        ApiError::new(StatusCode::UNAUTHORIZED, message).with_code("invalid_api_key").response(protocol)
     };
     if let Some(origin) = origin {
         let headers = response.headers_mut();
         headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
         headers.insert(header::VARY, HeaderValue::from_static("origin"));
-        headers.extend(wanted.map(|wanted| (header::ACCESS_CONTROL_ALLOW_HEADERS, wanted)));
+        headers.extend(
+            requested_headers.map(|requested_headers| (header::ACCESS_CONTROL_ALLOW_HEADERS, requested_headers)),
+        );
     }
     response
 }
 
-/// A page can reach a local server under a name of its own, by changing what that name resolves to. An address cannot be
-/// changed so, and a server that is open to the network behind a key may have any name.
+/// Defends against DNS rebinding, by which a page reaches a local server under a name of its own. An address cannot be
+/// rebound, and a server that is open to the network behind a key may have any name.
 fn check_host(state: &State, headers: &HeaderMap) -> Result<()> {
     let Some(given) = headers.get(header::HOST) else { return Ok(()) };
     let settings = &state.settings;
@@ -56,19 +60,20 @@ fn check_host(state: &State, headers: &HeaderMap) -> Result<()> {
     if is_known || (!state.is_loopback && !settings.keys.is_empty()) {
         return Ok(());
     }
-    Err(Refusal::new(StatusCode::FORBIDDEN, format!("the host {given:?} is not allowed; name it with --allow-host")))
+    Err(ApiError::new(StatusCode::FORBIDDEN, format!("the host {given:?} is not allowed; name it with --allow-host")))
 }
 
 fn check_origin(state: &State, origin: Option<&HeaderValue>) -> Result<()> {
     let Some(origin) = origin else { return Ok(()) };
-    let is_listed =
-        |it: &String| it == "*" || it.trim_end_matches('/').as_bytes().eq_ignore_ascii_case(origin.as_bytes());
+    let is_listed = |listed: &String| {
+        listed == "*" || listed.trim_end_matches('/').as_bytes().eq_ignore_ascii_case(origin.as_bytes())
+    };
     if state.settings.origins.iter().any(is_listed)
         || Uri::try_from(origin.as_bytes()).is_ok_and(|uri| uri.host().is_some_and(is_local))
     {
         return Ok(());
     }
-    Err(Refusal::new(
+    Err(ApiError::new(
         StatusCode::FORBIDDEN,
         format!("the origin {origin:?} is not allowed; name it with --allow-origin"),
     ))

@@ -5,32 +5,38 @@ mod sampling;
 
 use tensorweld_runtime::{Chat, Effort, GenerateOptions, Generation, Model, Prompt};
 
+use crate::api_error::{ApiError, Result};
 use crate::field::Field;
-use crate::refusal::{Refusal, Result};
 use crate::state::State;
 
+/// The largest `n`.
 pub const MAX_CHOICES: usize = 128;
+/// The largest `top_logprobs`.
 pub const MAX_ALTERNATIVES: usize = 20;
 
+/// One prompt, in any of the forms that the routes take.
 pub enum Input {
     Chat(Box<Chat>),
     Text(String),
     Tokens(Vec<u32>),
+    /// The text before and the text after a gap to fill in.
     Infill(String, String),
 }
 
+/// What a request asks the model to generate, whatever its protocol.
 pub struct Job {
     pub inputs: Vec<Input>,
-    /// The field that they came in.
+    /// The name of the field that the inputs came in, for errors.
     pub field: &'static str,
-    /// Replies to each.
+    /// The number of replies to each input.
     pub choices: usize,
     pub options: GenerateOptions,
     pub is_streamed: bool,
 }
 
 impl Job {
-    /// With the server's defaults, and over them what every route takes: sampling, `seed`, `draft` and the like.
+    /// Starts from the server's defaults, and reads over them what every route takes: sampling, `seed`, `draft` and the
+    /// like.
     pub fn new(body: &Field, state: &State, field: &'static str, inputs: Vec<Input>) -> Result<Self> {
         let mut options = state.settings.defaults.clone();
         sampling::refuse_unsupported(body)?;
@@ -58,8 +64,8 @@ impl Job {
         Ok(Self { inputs, field, choices: 1, options, is_streamed: body.get("stream").is_set()? })
     }
 
-    /// Sets the most tokens in a reply to the lower of the route's own `field` and llama.cpp's `n_predict`. In either, -1
-    /// leaves only the server's limit.
+    /// Sets the most tokens in a reply to the lower of the route's own `field` and llama.cpp's `n_predict`. In either,
+    /// -1 leaves only the server's limit.
     pub fn limit(&mut self, body: &Field, field: Field, state: &State) -> Result<()> {
         let mut limits = Vec::new();
         for field in [field, body.get("n_predict")] {
@@ -72,7 +78,7 @@ impl Job {
         Ok(())
     }
 
-    /// Starts every reply, or none. Those to one prompt have consecutive seeds.
+    /// Submits every reply to the model, or none. The replies to one prompt have consecutive seeds.
     pub fn start(&self, model: &Model) -> Result<Vec<Generation>> {
         check_replies(self.inputs.len() * self.choices, "n", model)?;
         let prompts = self.inputs.iter().map(|input| match input {
@@ -82,18 +88,17 @@ impl Job {
             Input::Infill(before, after) => Prompt::Infill(before, after),
         });
         let generations = model.generate_batch(&Vec::from_iter(prompts), self.choices, &self.options);
-        generations.map_err(|error| Refusal::from_model(&error, self.field))
+        generations.map_err(|error| ApiError::from_model(&error, self.field))
     }
 }
 
 /// Refuses more replies than could ever be in the model's queue together.
 pub fn check_replies(count: usize, param: &str, model: &Model) -> Result<()> {
     let status = model.status();
-    let most = status.parallel.saturating_add(status.queue);
-    if count > most {
-        return Err(
-            Refusal::invalid(format!("this asks for {count} replies, and the server holds {most}")).with_param(param)
-        );
+    let capacity = status.parallel.saturating_add(status.queue);
+    if count > capacity {
+        return Err(ApiError::invalid(format!("this asks for {count} replies, and the server holds {capacity}"))
+            .with_param(param));
     }
     Ok(())
 }
@@ -102,12 +107,15 @@ pub fn effort(field: &Field) -> Result<Option<Effort>> {
     field.text()?.map(|text| text.parse().map_err(|why| field.invalid(why))).transpose()
 }
 
-/// A conversation without messages. What the request says about thinking replaces all that the server does.
+/// Makes a conversation without messages. If the request gives a reasoning effort, that replaces all of the server's
+/// settings about thinking.
 pub fn conversation(body: &Field, state: &State, effort: Option<Effort>) -> Result<Chat> {
     let mut chat = Chat::default();
-    (chat.effort, chat.variables) = (effort.or(state.settings.effort), state.settings.variables.clone());
-    chat.variables
-        .retain(|name, _| effort.is_none() || !matches!(name.as_str(), "enable_thinking" | "reasoning_effort"));
+    chat.effort = effort.or(state.settings.effort);
+    chat.variables = state.settings.variables.clone();
+    if effort.is_some() {
+        chat.variables.retain(|name, _| !matches!(name.as_str(), "enable_thinking" | "reasoning_effort"));
+    }
     let variables = body.get("chat_template_kwargs");
     for name in ["messages", "tools"] {
         variables.get(name).refuse("give this in the request itself")?;

@@ -26,7 +26,7 @@ impl Caller {
 }
 
 impl Keys {
-    /// Adds one, without the white space around it.
+    /// Adds a key, without the white space around it.
     pub fn add(&mut self, key: &str) -> Result<(), Error> {
         let key = key.trim();
         if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic()) {
@@ -51,7 +51,7 @@ impl Keys {
         bearer.into_iter().chain(text("x-api-key")).find_map(|key| self.find(key))
     }
 
-    /// Its time tells nothing about any key.
+    /// Looks up an offered key in constant time, so that timing tells nothing about any key.
     fn find(&self, offered: &str) -> Option<Caller> {
         let digest: [u8; 32] = Sha256::digest(offered.trim()).into();
         let is_known = self.0.iter().fold(Choice::from(0), |found, key| found | key.ct_eq(&digest));

@@ -21,16 +21,16 @@ use crate::state::{Phase, State};
 use crate::{Error, Settings, guard, routes};
 
 /// A connection is closed if it is idle, or dribbles its headers, for this long. Clients' pools give up theirs sooner.
-const IDLE: Duration = Duration::from_secs(120);
-/// So is one whose client takes nothing of what it is sent.
-const STALLED: Duration = Duration::from_secs(60);
-/// The time that last events get to reach their clients.
-const FAREWELL: Duration = Duration::from_secs(2);
-/// Of a request's line and headers. It is also the most that a connection buffers in each direction.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+/// A connection is closed if its client takes nothing of what it is sent for this long.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
+/// The time that the last events get to reach their clients when the server stops.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+/// The limit on a request's line and headers. It is also the most that a connection buffers in each direction.
 const MAX_HEAD_BYTES: usize = 256 << 10;
 /// Connections that wait to be accepted. Past this, a client's system tries again only after a second.
 const BACKLOG: i32 = 4096;
-/// Templates and grammars recurse as deeply as a request nests.
+/// The stack size of the server's threads. Templates and grammars recurse as deeply as a request nests.
 const STACK_BYTES: usize = 16 << 20;
 
 /// A socket that listens, and has no model yet.
@@ -41,9 +41,11 @@ pub struct Server {
 }
 
 impl Server {
-    /// Takes the address.
+    /// Binds the address. It refuses one that other machines can reach, unless there is a key or `allows_no_key` is
+    /// set.
     pub fn bind(settings: Settings) -> Result<Self, Error> {
-        let (host, port) = (settings.host.trim_matches(['[', ']']), settings.port);
+        let host = settings.host.trim_matches(['[', ']']);
+        let port = settings.port;
         let cannot_listen = |why| Error::Listen(format!("{host} port {port}"), why);
         let addresses = Vec::from_iter(std::net::ToSocketAddrs::to_socket_addrs(&(host, port)).map_err(cannot_listen)?);
         let is_loopback = addresses.iter().all(|address| address.ip().to_canonical().is_loopback());
@@ -63,10 +65,11 @@ impl Server {
     pub fn run(self, load: impl FnOnce() -> Result<Model, String> + Send + 'static) -> Result<(), Error> {
         // One thread is plenty for the sockets, and the model wants every core.
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().thread_stack_size(STACK_BYTES).build();
-        let (state, runtime) = (self.state.clone(), runtime.map_err(Error::System)?);
+        let runtime = runtime.map_err(Error::System)?;
+        let state = self.state.clone();
         runtime.block_on(self.serve(load)).map_err(Error::System)?;
-        // Threads that are still preparing a request are left to end with the process. They may keep the model from being
-        // dropped, which would have saved its cache.
+        // Threads that are still preparing a request are left to end with the process. They may keep the model from
+        // being dropped, which would have saved its cache.
         runtime.shutdown_background();
         if let Some(model) = state.model.get() {
             model.save_cache();
@@ -76,15 +79,17 @@ impl Server {
 
     async fn serve(self, load: impl FnOnce() -> Result<Model, String> + Send + 'static) -> io::Result<()> {
         let Self { listener, address, state } = self;
-        let (listener, signals) = (tokio::net::TcpListener::from_std(listener)?, signals()?);
+        let listener = tokio::net::TcpListener::from_std(listener)?;
+        let signals = signals()?;
         tracing::info!("listening on http://{address}");
         // A load that is interrupted is left to end with the process.
         let (sender, loaded) = tokio::sync::oneshot::channel();
-        thread::Builder::new().stack_size(STACK_BYTES).spawn(move || sender.send(load().and_then(warmed)).is_ok())?;
+        thread::Builder::new().stack_size(STACK_BYTES).spawn(move || sender.send(load().and_then(warm_up)).is_ok())?;
         let becoming_ready = async {
             match loaded.await.unwrap_or_else(|_| Err("loading the model has panicked".into())) {
                 Ok(model) => {
-                    let (name, model) = (state.name(None), state.model.get_or_init(|| model));
+                    let name = state.name(None);
+                    let model = state.model.get_or_init(|| model);
                     let device = model.device();
                     let context = model.context();
                     let parallel = model.status().parallel;
@@ -107,7 +112,7 @@ impl Server {
         }
         state.enter(Phase::Stopping);
         drop(listener);
-        let _ = timeout(FAREWELL, connections.shutdown()).await;
+        let _ = timeout(FLUSH_TIMEOUT, connections.shutdown()).await;
         Ok(())
     }
 }
@@ -133,18 +138,18 @@ async fn accept(listener: &tokio::net::TcpListener, state: &Arc<State>, shutdown
         // It only delays small writes if this fails.
         let _ = socket.set_nodelay(true);
         let mut socket = TimeoutStream::new(socket);
-        socket.set_write_timeout(Some(STALLED));
+        socket.set_write_timeout(Some(WRITE_TIMEOUT));
 
         let connection = Connection::new();
         let router = router.clone();
-        let own = connection.clone();
+        let shared_connection = connection.clone();
         let service = service_fn(move |mut request: hyper::Request<Incoming>| {
-            own.touch();
-            request.extensions_mut().insert(own.clone());
+            shared_connection.touch();
+            request.extensions_mut().insert(shared_connection.clone());
             router.call(request)
         });
         let mut http = http1::Builder::new();
-        http.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(MAX_HEAD_BYTES);
+        http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(MAX_HEAD_BYTES);
         let task = tokio::spawn(shutdown.watch(http.serve_connection(TokioIo::new(Box::pin(socket)), service)));
         connections.add(&connection, task.abort_handle());
     }
@@ -164,8 +169,8 @@ async fn drain(state: &State, mut signals: impl Stream + Unpin) {
 #[cfg(unix)]
 fn signals() -> io::Result<impl Stream + Unpin> {
     use tokio::signal::unix::{SignalKind, signal};
-    let each = |kind| signal(kind).map(|mut signal| stream::poll_fn(move |task| signal.poll_recv(task)));
-    Ok(stream::select(each(SignalKind::terminate())?, each(SignalKind::interrupt())?))
+    let listen_for = |kind| signal(kind).map(|mut signal| stream::poll_fn(move |task| signal.poll_recv(task)));
+    Ok(stream::select(listen_for(SignalKind::terminate())?, listen_for(SignalKind::interrupt())?))
 }
 
 #[cfg(windows)]
@@ -174,13 +179,16 @@ fn signals() -> io::Result<impl Stream + Unpin> {
 }
 
 /// Does what would otherwise stall the first request. A template that fails still leaves plain completions to serve.
-fn warmed(model: Model) -> Result<Model, String> {
+fn warm_up(model: Model) -> Result<Model, String> {
     let mut bench = BenchOptions::default();
-    (bench.prompt_tokens, bench.new_tokens, bench.repeats) = (0, 1, 1);
+    bench.prompt_tokens = 0;
+    bench.new_tokens = 1;
+    bench.repeats = 1;
     model.bench(&bench).map_err(|error| error.to_string())?;
 
     let mut options = GenerateOptions::default();
-    (options.max_tokens, options.json) = (Some(0), Some(JsonFormat::object()));
+    options.max_tokens = Some(0);
+    options.json = Some(JsonFormat::object());
     options.no_cache = true;
     model.generate(&[0][..], &options).and_then(|generation| generation.wait()).map_err(|error| error.to_string())?;
     let chat = Chat::new([Message::user("Hello")]);

@@ -19,17 +19,24 @@ pub struct Metrics {
 
 impl Default for Metrics {
     fn default() -> Self {
-        let from = |least| Histogram::new(exponential_buckets(least, 2.0, 18));
-        let (first_token, between_tokens, queued, duration) = (from(0.005), from(0.0005), from(0.005), from(0.01));
-        Self { requests: Family::default(), first_token, between_tokens, queued, duration }
+        let histogram_from = |first_bucket| Histogram::new(exponential_buckets(first_bucket, 2.0, 18));
+        Self {
+            requests: Family::default(),
+            first_token: histogram_from(0.005),
+            between_tokens: histogram_from(0.0005),
+            queued: histogram_from(0.005),
+            duration: histogram_from(0.01),
+        }
     }
 }
 
 impl Metrics {
+    /// Counts a request that has ended.
     pub fn count(&self, route: &str, status: u16) {
         self.requests.get_or_create(&[("route", route.to_owned()), ("status", status.to_string())]).inc();
     }
 
+    /// Renders these metrics and the model's in the OpenMetrics text format.
     pub fn encode(&self, status: &Status) -> String {
         let mut registry = Registry::with_prefix("tensorweld");
         registry.register("requests", "Requests that have ended; status 499 if the client left", self.requests.clone());
@@ -42,11 +49,11 @@ impl Metrics {
             registry.register(name, help, histogram.clone());
         }
         for (name, help, value) in [
-            ("requests_running", "Replies that take part in steps", status.running),
+            ("requests_running", "Replies in the running batch", status.running),
             ("requests_waiting", "Replies in the queue", status.waiting),
             ("queue_capacity", "The most that may wait", status.queue),
-            ("cache_used_tokens", "Places for tokens that replies and cached prefixes hold", status.cache_tokens),
-            ("cache_capacity_tokens", "The places that the memory budget has", status.cache_capacity),
+            ("cache_used_tokens", "KV cache tokens that replies and cached prefixes hold", status.cache_tokens),
+            ("cache_capacity_tokens", "KV cache tokens that the memory budget has room for", status.cache_capacity),
         ] {
             registry.register(name, help, ConstGauge::new(value as f64));
         }
@@ -54,8 +61,8 @@ impl Metrics {
             ("prompt_tokens", "Tokens in prompts", status.prompt_tokens),
             ("cached_tokens", "Tokens of prompts that the prefix cache had", status.cached_tokens),
             ("generated_tokens", "Tokens in replies", status.generated_tokens),
-            ("drafted_tokens", "Tokens that were guessed ahead", status.drafted_tokens),
-            ("accepted_tokens", "Guesses that were right", status.accepted_tokens),
+            ("drafted_tokens", "Draft tokens that were proposed", status.drafted_tokens),
+            ("accepted_tokens", "Draft tokens that were accepted", status.accepted_tokens),
         ] {
             registry.register(name, help, ConstCounter::new(value));
         }

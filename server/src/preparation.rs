@@ -1,8 +1,8 @@
 //! Takes a request from its first byte to the model's queue: parsing, reading, rendering, tokenising, compiling its
 //! grammar and decoding its images.
 //!
-//! Each stage runs in the lane for what is known by then of the request's weight. A request is dropped between stages, and
-//! between its images and its choices, if its client has left or the server is stopping.
+//! Each stage runs in the worker pool for what is known by then of the request's size class. A request is dropped
+//! between stages, and between its images and its choices, if its client has left or the server is stopping.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,22 +12,23 @@ use serde_json::Value;
 use tensorweld_runtime::{Group, Message};
 use tokio::time::timeout;
 
+use crate::api_error::{ApiError, Result};
 use crate::body::{self, Upload};
-use crate::budget::{Account, Weight};
-use crate::connections::{Connection, Served};
+use crate::budget::{Account, SizeClass};
+use crate::connections::{Connection, ServingGuard};
 use crate::job::{Input, Job};
-use crate::lanes::Turn;
-use crate::refusal::{Refusal, Result};
 use crate::state::{Phase, State};
+use crate::workers::WorkerPermit;
 
-/// For one stage, not counting its wait for a thread.
+/// The time limit of one stage, not counting its wait for a thread.
 const MAX_STAGE_TIME: Duration = Duration::from_secs(120);
-/// This many requests may wait for a lane, or as many as the model holds if that is more.
+/// This many requests may wait for a pool, or as many as the model holds if that is more.
 const MAX_WAITING: usize = 256;
-/// What any request takes, in buffers and futures.
+/// The memory that any request takes, in buffers and futures.
 const BASE_BYTES: usize = 16 << 10;
-/// What each reply takes for a token of its prompt, and for an entry of `logit_bias`.
+/// The memory that each reply takes for a token of its prompt.
 const PROMPT_TOKEN_BYTES: usize = 8;
+/// The memory that each reply takes for an entry of `logit_bias`.
 const BIAS_BYTES: usize = 48;
 /// A request whose images have more pixels together is heavy. A 4K screenshot has 8.3 million.
 const MAX_ORDINARY_PIXELS: u64 = 10_000_000;
@@ -35,24 +36,25 @@ const MAX_ORDINARY_PIXELS: u64 = 10_000_000;
 /// What a request holds from the arrival of its body until its client has the last byte of the reply.
 pub struct Claim {
     pub account: Account,
-    _connection: Served,
+    _connection: ServingGuard,
 }
 
 /// Cancels a request's replies, and the work on them, when it is dropped.
 #[derive(Default)]
-pub struct Interest(pub Group);
+pub struct CancelOnDrop(pub Group);
 
-impl Drop for Interest {
+impl Drop for CancelOnDrop {
     fn drop(&mut self) {
         self.0.cancel();
     }
 }
 
+/// A request that is on its way to the model's queue.
 pub struct Preparation {
     state: Arc<State>,
     pub claim: Arc<Claim>,
-    /// It is kept from one stage to the next, unless the weight changes.
-    turn: Option<(Weight, Turn)>,
+    /// The worker thread, which is kept from one stage to the next unless the size class changes.
+    permit: Option<(SizeClass, WorkerPermit)>,
 }
 
 impl Preparation {
@@ -66,42 +68,42 @@ impl Preparation {
         let bytes = unless_stopping(state, upload.receive(state.settings.body_bytes, &account)).await?;
 
         let claim = Arc::new(Claim { account, _connection: connection.serve() });
-        let mut preparation = Self { state: state.clone(), claim, turn: None };
-        let body = preparation.run(Weight::Light, move |_, account| body::parse(bytes, account)).await?;
+        let mut preparation = Self { state: state.clone(), claim, permit: None };
+        let body = preparation.run(SizeClass::Light, move |_, account| body::parse(bytes, account)).await?;
         Ok((preparation, body))
     }
 
-    /// Runs one stage in the lane for the memory that the request has taken, or for `least` if that is heavier.
+    /// Runs one stage in the pool for the memory that the request has taken, or in that for `min_class` if it is
+    /// heavier.
     pub async fn run<T: Send + 'static>(
         &mut self,
-        least: Weight,
+        min_class: SizeClass,
         stage: impl FnOnce(&Arc<State>, &Account) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let weight = least.max(self.claim.account.weight());
-        let turn = match self.turn.take().filter(|(held, _)| *held == weight) {
-            Some((_, turn)) => turn,
-            None => unless_stopping(&self.state, self.wait_for_turn(weight)).await?,
+        let size_class = min_class.max(self.claim.account.size_class());
+        let permit = match self.permit.take().filter(|(held, _)| *held == size_class) {
+            Some((_, permit)) => permit,
+            None => unless_stopping(&self.state, self.wait_for_worker(size_class)).await?,
         };
         let state = self.state.clone();
         let claim = self.claim.clone();
         let work = async {
-            let outcome = timeout(MAX_STAGE_TIME, turn.run(move || stage(&state, &claim.account))).await;
             let seconds = MAX_STAGE_TIME.as_secs();
-            outcome
-                .map_err(|_| Refusal::invalid(format!("preparing the request takes more than {seconds} seconds")))??
+            let too_slow = |_| ApiError::invalid(format!("preparing the request takes more than {seconds} seconds"));
+            timeout(MAX_STAGE_TIME, permit.run(move || stage(&state, &claim.account))).await.map_err(too_slow)??
         };
         let outcome = unless_stopping(&self.state, work).await;
-        self.turn = Some((weight, turn));
+        self.permit = Some((size_class, permit));
         outcome
     }
 
-    async fn wait_for_turn(&self, weight: Weight) -> Result<Turn> {
-        let lane = self.state.lanes.preparing(weight);
+    async fn wait_for_worker(&self, size_class: SizeClass) -> Result<WorkerPermit> {
+        let pool = self.state.workers.preparing(size_class);
         let status = self.state.ready()?.status();
-        if lane.waiting() >= MAX_WAITING.max(status.parallel.saturating_add(status.queue)) {
-            return Err(Refusal::busy("too many requests of this size are waiting to be read"));
+        if pool.waiting() >= MAX_WAITING.max(status.parallel.saturating_add(status.queue)) {
+            return Err(ApiError::busy("too many requests of this size are waiting to be read"));
         }
-        Ok(lane.turn().await)
+        Ok(pool.acquire().await)
     }
 }
 
@@ -113,10 +115,11 @@ async fn unless_stopping<T>(state: &State, work: impl Future<Output = Result<T>>
     }
 }
 
-/// Takes the memory that a job's replies need before they begin, and returns the least weight of starting them.
-pub fn charge_replies(job: &Job, context: usize, account: &Account) -> Result<Weight> {
+/// Takes the memory that a job's replies need before they begin, and returns the lightest size class in which to start
+/// them.
+pub fn charge_replies(job: &Job, context: usize, account: &Account) -> Result<SizeClass> {
     let biases = job.options.sampling.as_ref().map_or(0, |sampling| sampling.logit_bias.len());
-    let reply_bytes = |input| PROMPT_TOKEN_BYTES * max_tokens(input).min(context) + BIAS_BYTES * biases;
+    let reply_bytes = |input| PROMPT_TOKEN_BYTES * max_prompt_tokens(input).min(context) + BIAS_BYTES * biases;
     account.take(job.choices * job.inputs.iter().map(reply_bytes).sum::<usize>(), "the prompts of its replies")?;
 
     let chats = job.inputs.iter().filter_map(|input| if let Input::Chat(chat) = input { Some(chat) } else { None });
@@ -126,16 +129,16 @@ pub fn charge_replies(job: &Job, context: usize, account: &Account) -> Result<We
     let is_constrained =
         job.options.json.is_some() || job.options.grammar.is_some() || chats.clone().any(|chat| !chat.tools.is_empty());
     Ok(if pixels > MAX_ORDINARY_PIXELS {
-        Weight::Heavy
+        SizeClass::Heavy
     } else if pixels > 0 || is_constrained {
-        Weight::Ordinary
+        SizeClass::Ordinary
     } else {
-        Weight::Light
+        SizeClass::Light
     })
 }
 
-/// No text has more tokens than bytes.
-fn max_tokens(input: &Input) -> usize {
+/// An upper bound on a prompt's tokens. No text has more tokens than bytes.
+fn max_prompt_tokens(input: &Input) -> usize {
     let of_message = |message: &Message| {
         let calls: usize = message.calls.iter().map(|call| call.arguments.len()).sum();
         message.content.len() + message.reasoning.as_ref().map_or(0, String::len) + calls

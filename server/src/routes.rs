@@ -11,17 +11,17 @@ use axum::{Extension, Json, Router};
 use serde_json::{Value, json};
 
 use crate::api::{chat, completions, messages, responses};
+use crate::api_error::{ApiError, Protocol, Result};
 use crate::body::discard;
-use crate::exchange::{self, Answerer, Reader};
+use crate::exchange::{self, AnswerRequest, ReadRequest};
 use crate::keys::Caller;
-use crate::refusal::{Protocol, Refusal, Result};
 use crate::state::{Phase, State};
-use crate::{activity, guard};
+use crate::{guard, observe};
 
 type Shared = extract::State<Arc<State>>;
 
 pub fn router(state: Arc<State>) -> Router {
-    let generating = |read: Reader| post(move |state: Shared, request| exchange::generate(state.0, request, read));
+    let generating = |read: ReadRequest| post(move |state: Shared, request| exchange::generate(state.0, request, read));
     let not_found = |request| missing(StatusCode::NOT_FOUND, request);
     Router::new()
         .route("/v1/chat/completions", generating(chat::read))
@@ -42,27 +42,27 @@ pub fn router(state: Arc<State>) -> Router {
         .fallback(not_found)
         .method_not_allowed_fallback(|request| missing(StatusCode::METHOD_NOT_ALLOWED, request))
         .layer(from_fn_with_state(state.clone(), guard::guard))
-        .layer(from_fn_with_state(state.clone(), activity::observe))
+        .layer(from_fn_with_state(state.clone(), observe::observe))
         .with_state(state)
 }
 
 /// A route that needs the tokenizer and the template, but never waits for the model.
-fn answering(answerer: Answerer) -> MethodRouter<Arc<State>> {
+fn answering(answerer: AnswerRequest) -> MethodRouter<Arc<State>> {
     post(move |state: Shared, request| exchange::answer(state.0, request, answerer))
 }
 
 fn respond(outcome: Result<Value>, protocol: Protocol) -> Response {
-    outcome.map_or_else(|refusal| refusal.response(protocol), |body| Json(body).into_response())
+    outcome.map_or_else(|api_error| api_error.response(protocol), |body| Json(body).into_response())
 }
 
 async fn missing(status: StatusCode, request: Request) -> Response {
     let (head, body) = request.into_parts();
     discard(body);
     let path = head.uri.path();
-    Refusal::new(status, format!("there is no route for {} {path}", head.method)).response(Protocol::of(path))
+    ApiError::new(status, format!("there is no route for {} {path}", head.method)).response(Protocol::of(path))
 }
 
-/// With the fields that either protocol's clients look for.
+/// Describes the model under this name, with the fields that either protocol's clients look for.
 fn describe(state: &State, name: &str) -> Result<Value> {
     let context = state.model.get().ok_or_else(|| state.unavailable())?.context();
     Ok(json!({
@@ -90,19 +90,19 @@ async fn model(state: Shared, id: Option<Path<String>>) -> Response {
 }
 
 async fn health(state: Shared) -> Response {
-    let (status, refusal) = match (state.phase(), state.stall()) {
+    let (status, api_error) = match (state.phase(), state.stall()) {
         (Phase::Ready, None) => return Json(json!({"status": Phase::Ready.name()})).into_response(),
-        (Phase::Ready, Some(why)) => ("stalled", Refusal::unavailable(why)),
+        (Phase::Ready, Some(why)) => ("stalled", ApiError::unavailable(why)),
         (phase, _) => (phase.name(), state.unavailable()),
     };
-    let mut body = refusal.body(Protocol::OpenAi);
+    let mut body = api_error.body(Protocol::OpenAi);
     body["status"] = status.into();
-    (refusal.status, [(header::RETRY_AFTER, "2")], Json(body)).into_response()
+    (api_error.status, [(header::RETRY_AFTER, "2")], Json(body)).into_response()
 }
 
 async fn status(state: Shared, Extension(caller): Extension<Caller>) -> Json<Value> {
     let model = state.model.get();
-    let (active, recent) = state.activity.snapshot(caller);
+    let requests = state.activity.snapshot(caller);
     Json(json!({
         "status": state.phase().name(),
         "version": env!("CARGO_PKG_VERSION"),
@@ -112,8 +112,8 @@ async fn status(state: Shared, Extension(caller): Extension<Caller>) -> Json<Val
         "context_length": model.map(|model| model.context()),
         "engine": model.map(|model| model.status()),
         "request_bytes": state.budget.used(),
-        "active": active,
-        "recent": recent,
+        "active": requests.active,
+        "recent": requests.recent,
     }))
 }
 

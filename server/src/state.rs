@@ -12,26 +12,26 @@ use tokio::sync::watch;
 use crate::Settings;
 use crate::activity::Activity;
 use crate::api::responses::Store;
-use crate::budget::{Budget, Weight};
-use crate::lanes::Lanes;
+use crate::api_error::ApiError;
+use crate::budget::{Budget, SizeClass};
 use crate::metrics::Metrics;
-use crate::refusal::Refusal;
+use crate::workers::WorkerPools;
 
-/// A server is stalled if one step of its model has taken longer than clients wait for a reply.
-const MAX_STEP_TIME: Duration = Duration::from_secs(300);
-/// So is one that has begun no light request for this long, because others are still being prepared.
+/// A server is stalled if one forward pass of its model has taken longer than clients wait for a reply.
+const MAX_FORWARD_PASS_TIME: Duration = Duration::from_secs(300);
+/// A server is also stalled if it has begun no light request for this long, because others are still being prepared.
 const MAX_JAM_TIME: Duration = Duration::from_secs(10);
 /// Clients choose what is warned about, so the list must not grow without end.
 const MAX_WARNINGS: usize = 64;
 
-/// A server passes through these in order, though it may skip some.
+/// The stages of a server's life. It passes through them in order, though it may skip some.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Phase {
     Loading,
     Ready,
-    /// It finishes its requests, and takes no more.
+    /// The server finishes its requests, and takes no more.
     Draining,
-    /// It breaks them off.
+    /// The server breaks off its remaining requests.
     Stopping,
 }
 
@@ -53,7 +53,7 @@ pub struct State {
     /// Why the model cannot go on.
     pub failure: OnceLock<String>,
     pub budget: Arc<Budget>,
-    pub lanes: Lanes,
+    pub workers: WorkerPools,
     pub activity: Activity,
     pub metrics: Metrics,
     pub store: Store,
@@ -71,7 +71,7 @@ impl State {
             model: OnceLock::new(),
             phase: watch::Sender::new(Phase::Loading),
             failure: OnceLock::new(),
-            lanes: Lanes::default(),
+            workers: WorkerPools::default(),
             activity: Activity::default(),
             metrics: Metrics::default(),
             store: Store::default(),
@@ -96,12 +96,12 @@ impl State {
     }
 
     /// The model, if the server takes requests.
-    pub fn ready(&self) -> Result<&Model, Refusal> {
+    pub fn ready(&self) -> Result<&Model, ApiError> {
         self.model.get().filter(|_| self.phase() == Phase::Ready).ok_or_else(|| self.unavailable())
     }
 
-    pub fn unavailable(&self) -> Refusal {
-        Refusal::unavailable(if self.phase() == Phase::Loading {
+    pub fn unavailable(&self) -> ApiError {
+        ApiError::unavailable(if self.phase() == Phase::Loading {
             "the model is loading"
         } else {
             "the server is stopping"
@@ -110,10 +110,10 @@ impl State {
 
     /// Why even a small request would not be answered, though the server takes it.
     pub fn stall(&self) -> Option<String> {
-        let step = Duration::from_millis(self.model.get()?.status().step_milliseconds);
-        let jam = self.lanes.preparing(Weight::Light).jammed_for();
-        if step > MAX_STEP_TIME {
-            Some(format!("the model has been in one step for {} seconds", step.as_secs()))
+        let forward_pass = Duration::from_millis(self.model.get()?.status().step_milliseconds);
+        let jam = self.workers.preparing(SizeClass::Light).jammed_for();
+        if forward_pass > MAX_FORWARD_PASS_TIME {
+            Some(format!("the model has been in one forward pass for {} seconds", forward_pass.as_secs()))
         } else {
             (jam > MAX_JAM_TIME).then(|| format!("no request has been read for {} seconds", jam.as_secs()))
         }
@@ -125,7 +125,8 @@ impl State {
         self.enter(Phase::Stopping);
     }
 
-    /// The id to answer with. Any is served.
+    /// The model id to answer with: the one that was asked for if the server has it, and otherwise the first. Any id is
+    /// served.
     pub fn name(&self, asked: Option<&str>) -> &str {
         let names = &self.settings.names;
         names.iter().find(|&name| Some(name.as_str()) == asked).unwrap_or(&names[0])

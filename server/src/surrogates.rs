@@ -1,8 +1,10 @@
+//! Repairs lone UTF-16 surrogates in JSON.
+//!
 //! JavaScript cuts strings between UTF-16 units, so a client's history may hold half a surrogate pair. JSON can spell
-//! that, but it is no character.
+//! that, but it is not a character.
 
 /// Replaces each half of a pair that lacks its other half, in JSON text, with U+FFFD.
-pub fn mend(json: &mut [u8]) {
+pub fn replace_lone(json: &mut [u8]) {
     const ESCAPE_BYTES: usize = br"\ufffd".len();
     let mut at = 0;
     while let Some(skipped) = json.get(at..).and_then(|rest| memchr::memchr(b'\\', rest)) {

@@ -1,4 +1,4 @@
-//! Token ids in, and .npy files in and out.
+//! Reads token ids, and reads and writes NumPy's .npy files.
 
 use std::fs::File;
 use std::io::{BufReader, BufWriter};
@@ -11,7 +11,7 @@ use tensorweld::ModelFile;
 use super::output::Output;
 use super::streams;
 
-/// A text, as text or as ids.
+/// The input of a command, as text or as token ids.
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
 pub struct TextArgs {
@@ -44,12 +44,13 @@ pub fn read_ids(path: &Path) -> Result<Vec<u32>> {
     let mut ids = Vec::new();
     for (line, text) in (1..).zip(streams::read_text(path)?.lines()) {
         for word in text.split_whitespace() {
-            ids.push(word.parse().map_err(|_| {
+            let not_an_id = |_| {
                 anyhow!(
                     "{}, line {line}: expected token ids separated by white space, but found `{word:.40}`",
                     path.display()
                 )
-            })?);
+            };
+            ids.push(word.parse().map_err(not_an_id)?);
         }
     }
     ensure!(!ids.is_empty(), "{} holds no token ids", path.display());
@@ -74,7 +75,7 @@ impl<T: AutoSerialize> ArrayWriter<T> {
         self.writer.extend(values).with_context(|| self.output.failure.clone())
     }
 
-    /// `trailer` follows the array in its file.
+    /// Completes the file, with `trailer` after the array.
     pub fn finish(self, trailer: &[u8]) -> Result<()> {
         self.writer.finish().with_context(|| self.output.failure.clone())?;
         self.output.finish(trailer)
@@ -85,7 +86,8 @@ impl<T: AutoSerialize> ArrayWriter<T> {
 pub fn read_floats(path: &Path, shape: [usize; 2]) -> Result<NpyReader<f32, BufReader<File>>> {
     let array = File::open(path).map(BufReader::new).and_then(NpyFile::new);
     let array = array.with_context(|| format!("cannot read {}", path.display()))?;
-    let (found, is_by_rows) = (array.shape(), array.order() == Order::C);
+    let found = array.shape();
+    let is_by_rows = array.order() == Order::C;
     ensure!(
         found == shape.map(|axis| axis as u64) && is_by_rows,
         "{} is {found:?}; expected {shape:?}, row after row",

@@ -1,3 +1,4 @@
+//! `tensorweld bench`.
 use anyhow::Result;
 use serde_json::json;
 use tensorweld::BenchOptions;
@@ -13,7 +14,7 @@ pub struct Bench {
     /// Tokens in the timed prompt; 0 skips that test
     #[arg(short = 'p', long, value_name = "N", default_value_t = BenchOptions::default().prompt_tokens)]
     prompt_tokens: usize,
-    /// Timed decode steps; 0 skips that test
+    /// Tokens to decode and time; 0 skips that test
     #[arg(short = 'n', long, value_name = "N", default_value_t = BenchOptions::default().new_tokens)]
     new_tokens: usize,
     /// Runs of each test, of which the median is reported
@@ -43,7 +44,10 @@ impl Bench {
         options.parallel = parallel;
 
         let file = self.model.open(&self.source)?;
-        let model = self.model.load(file, false, |load| (load.no_drafts, load.parallel) = (true, Some(parallel)))?;
+        let model = self.model.load(file, false, |load| {
+            load.no_drafts = true;
+            load.parallel = Some(parallel);
+        })?;
         streams::note(format_args!("timing on {} at depth {depth}, median of {repeats}", model.device()));
         let report = model.bench(&options)?;
 

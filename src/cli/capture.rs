@@ -1,3 +1,4 @@
+//! `tensorweld capture`.
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -6,7 +7,7 @@ use super::arrays::{ArrayWriter, TextArgs};
 use super::model::{ModelArgs, Source};
 use super::streams;
 
-/// Write named values of a model's graph, over a text, to .npy files
+/// Write named activations of a model's graph, for a prompt, to .npy files
 #[derive(clap::Args)]
 pub struct Capture {
     #[command(flatten)]

@@ -1,15 +1,16 @@
+//! `tensorweld check`.
 use anyhow::{Result, ensure};
 use tensorweld::CheckOptions;
 
 use super::model::{ModelArgs, Source};
 use super::streams;
 
-/// Check a model on a device against the reference, and name the first step that departs
+/// Check a model on a device against the reference, and name the first fused step that departs from it
 #[derive(clap::Args)]
 pub struct Check {
     #[command(flatten)]
     source: Source,
-    /// The length of the random text [default: 72, if the context holds that]
+    /// The number of random tokens [default: 72, if the context holds that]
     #[arg(short = 'p', long, value_name = "N")]
     prompt_tokens: Option<usize>,
     /// The largest error of a step, as a share of its largest result

@@ -16,7 +16,7 @@ pub struct ClientArgs {
     keys: KeyArgs,
 }
 
-/// Without the `/v1` that clients' settings have.
+/// Normalises a server's URL, dropping the `/v1` that clients' settings have.
 fn base_url(text: &str) -> Result<String> {
     let base = text.trim().trim_end_matches('/').trim_end_matches("/v1");
     let url = if base.contains("://") { base.to_owned() } else { format!("http://{base}") };
@@ -39,7 +39,7 @@ impl ClientArgs {
 }
 
 impl Client {
-    /// The object at `/status`.
+    /// Fetches the object at `/status`.
     pub fn status(&self) -> Result<Value> {
         let Self { agent, url, key } = self;
         if !url.starts_with("http://") {

@@ -1,3 +1,4 @@
+//! `tensorweld devices`.
 use anyhow::Result;
 
 use super::streams;

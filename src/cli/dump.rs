@@ -1,3 +1,4 @@
+//! `tensorweld dump`.
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -7,7 +8,7 @@ use super::model::{ModelArgs, Source};
 use super::output::Files;
 use super::streams;
 
-/// Print a model's graph after any pass, or its compiled plan, or write its GPU kernels
+/// Print a model's graph after any compiler pass, or its compiled plan, or write its GPU kernels
 ///
 /// In place of a model, a .json file shows a dump that was saved.
 #[derive(clap::Args)]
@@ -51,8 +52,10 @@ impl Dump {
             };
             return write_kernels(&kernels?, folder, self.model.files(file.path())?);
         }
-        let (format, mut options) = (if self.json { DumpFormat::Json } else { self.format }, DumpOptions::default());
-        (options.stage, options.shape) = (self.stage, self.shape);
+        let format = if self.json { DumpFormat::Json } else { self.format };
+        let mut options = DumpOptions::default();
+        options.stage = self.stage;
+        options.shape = self.shape;
         options.no_kernels = matches!(format, DumpFormat::Text | DumpFormat::Dot);
         let create = |input: &Path| self.out.as_deref().map(|path| self.model.files(input)?.create(path)).transpose();
         let (output, dump) = if let Some(path) = self.source.stored() {

@@ -1,3 +1,4 @@
+//! `tensorweld info`.
 use anyhow::Result;
 
 use super::model::{ModelArgs, Source};

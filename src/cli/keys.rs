@@ -17,12 +17,14 @@ pub struct KeyArgs {
 }
 
 impl KeyArgs {
+    /// The keys from the file, and then those from the command line or the environment.
     pub fn read(&self) -> Result<Vec<String>> {
         let stored = self.api_key_file.as_deref().map(read_file).transpose()?;
         Ok(stored.into_iter().flatten().chain(self.api_key.clone()).collect())
     }
 }
 
+/// Reads a key file. On Unix it is refused unless only its owner has access.
 pub fn read_file(path: &Path) -> Result<Vec<String>> {
     let text = streams::read_text(path)?;
     #[cfg(unix)]

@@ -1,4 +1,5 @@
-//! Stderr. A server must go on when nobody reads it, so there its lines pass through a queue that drops what does not fit.
+//! Writes to stderr. A server must go on when nobody reads that, so there lines pass through a queue that drops what
+//! does not fit.
 
 #![cfg_attr(not(feature = "server"), allow(dead_code, reason = "only the server uses the queue"))]
 

@@ -1,3 +1,4 @@
+//! `tensorweld logits`.
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -21,7 +22,7 @@ pub struct Logits {
     /// An image, which fills the next run of image pads among the ids; may be repeated
     #[arg(long, value_name = "FILE", conflicts_with = "mtp")]
     image: Vec<PathBuf>,
-    /// Write the logits of the draft block, which has no row for the first token; DFlash has a block of rows for each other
+    /// Write the logits of the MTP head, which has no row for the first token; DFlash has a block of rows for each other
     #[arg(long, conflicts_with = "no_drafts")]
     mtp: bool,
     /// Receives a line for each of DFlash's blocks: the position of its anchor, and the greedy draft
@@ -33,8 +34,8 @@ pub struct Logits {
 
 impl Logits {
     pub fn execute(self) -> Result<()> {
-        let (tokens, images) =
-            (read_ids(&self.tokens)?, self.image.iter().map(Image::open).collect::<Result<Vec<_>, _>>()?);
+        let tokens = read_ids(&self.tokens)?;
+        let images = self.image.iter().map(Image::open).collect::<Result<Vec<_>, _>>()?;
         let file = self.model.open(&self.source)?;
         let mut files = self.model.files(file.path())?.reading([&self.tokens]).reading(&self.image);
         let output = files.create(&self.out)?;
@@ -43,7 +44,8 @@ impl Logits {
         let mut rows =
             if self.mtp { model.draft_logits(&tokens)? } else { model.logits_with_images(&tokens, &images)? };
 
-        let (shape, mut drafts) = (rows.shape(), String::new());
+        let shape = rows.shape();
+        let mut drafts = String::new();
         let mut array = ArrayWriter::new(output, &shape)?;
         let bar = progress::tokens("computing", shape[0]);
         for anchor in 1.. {

@@ -28,11 +28,11 @@ impl Source {
         self.model.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")).then_some(&self.model)
     }
 
-    /// A hub id as it was given, or a file's or folder's name.
+    /// The model's default id in the server: a hub id as it was given, or the name of its file or folder.
     #[cfg(feature = "server")]
     pub fn name(&self) -> String {
-        let path =
-            self.model.canonicalize().ok().map(|whole| if self.model.is_file() { self.model.clone() } else { whole });
+        let canonical = self.model.canonicalize().ok();
+        let path = canonical.map(|canonical| if self.model.is_file() { self.model.clone() } else { canonical });
         let name = path.as_deref().and_then(Path::file_name).unwrap_or(self.model.as_os_str());
         name.to_string_lossy().trim_end_matches(".gguf").to_owned()
     }
@@ -64,7 +64,7 @@ pub struct ModelArgs {
     /// Each device's share of the layers, such as 30,30,18 [default: in proportion to their memory]
     #[arg(long, value_name = "SHARES", value_delimiter = ',', value_parser = share, action = ArgAction::Set)]
     split: Vec<f64>,
-    /// Keep the routed experts of this many layers, or of all, on the CPU
+    /// Keep the routed MoE experts of this many layers, or of all, on the CPU
     #[arg(long, value_name = "N", default_value_t = 0, value_parser = count_or_all)]
     cpu_experts: usize,
     /// Memory that a device may use, such as 24GB or 20GiB; a comma list gives each its own [default: what is free]
@@ -76,10 +76,10 @@ pub struct ModelArgs {
     /// Most tokens in a prompt and its reply together [default: the model's own limit, cut to what fits]
     #[arg(long, value_name = "N")]
     context: Option<usize>,
-    /// Most tokens in one step [default: 2048 on one GPU that has room, otherwise 512]
+    /// Most tokens in one forward pass [default: 2048 on one GPU that has room, otherwise 512]
     #[arg(long, value_name = "N")]
     batch: Option<usize>,
-    /// Type of the attention cache: f16, f32, int8 or int4
+    /// Type of the KV cache: f16, f32, int8 or int4
     #[arg(long, value_name = "TYPE", default_value_t)]
     kv_dtype: KvDtype,
     /// auto rounds activations to int8 or 16 bits; fp8 also to FP8 in front of FP8 weights; f32 never rounds them
@@ -91,13 +91,13 @@ pub struct ModelArgs {
     /// A Jinja file that replaces the model's chat template
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
-    /// Decode one token at a time; the reply is the same
+    /// Turn off speculative decoding; the reply is the same
     #[arg(long)]
     no_drafts: bool,
-    /// A DFlash drafter, or a smaller model with the same tokenizer, to draft with
+    /// A draft model for speculative decoding: a DFlash drafter, or a smaller model with the same tokenizer
     #[arg(long, value_name = "MODEL")]
     drafter: Option<PathBuf>,
-    /// A vision projector [default: the model's own tower, or an mmproj file beside it]
+    /// A vision projector [default: the model's own vision tower, or an mmproj file beside it]
     #[arg(long, value_name = "FILE")]
     mmproj: Option<PathBuf>,
     /// Load no projector
@@ -109,7 +109,7 @@ pub struct ModelArgs {
     /// Scale images down to this many tokens [default: the publisher's limit; at most 4096 on a GPU]
     #[arg(long, value_name = "N")]
     image_tokens: Option<usize>,
-    /// Share of the time that replies have to themselves while another request's prompt is read [default: 0.25]
+    /// Share of the time that decode has to itself while another request is being prefilled [default: 0.25]
     #[arg(long, value_name = "SHARE")]
     decode_share: Option<f64>,
     /// Keep cached prefixes in this folder when they are evicted and at exit, and reuse them after a restart
@@ -130,6 +130,7 @@ fn count_or_all(text: &str) -> Result<usize> {
     if text.eq_ignore_ascii_case("all") { Ok(usize::MAX) } else { text.parse().context("expected a count, or all") }
 }
 
+/// Parses a size in bytes, such as `24GB`.
 pub fn size(text: &str) -> Result<u64> {
     text.trim().parse().map(|ByteSize(bytes)| bytes).ok().context("expected a size such as 24GB, 20GiB or 500MB")
 }
@@ -167,11 +168,9 @@ impl ModelArgs {
 
     /// Opens the model's headers, with the replacement template if there is one.
     pub fn open(&self, source: &Source) -> Result<ModelFile> {
-        let template = self
-            .chat_template
-            .as_deref()
-            .map(|path| ChatTemplate::new(&streams::read_text(path)?).with_context(|| path.display().to_string()));
-        let template = template.transpose()?;
+        let read_template =
+            |path: &Path| ChatTemplate::new(&streams::read_text(path)?).with_context(|| path.display().to_string());
+        let template = self.chat_template.as_deref().map(read_template).transpose()?;
         let mut file = source.open()?;
         if let Some(template) = template {
             file.set_chat_template(template);
@@ -185,12 +184,12 @@ impl ModelArgs {
         Ok(Files::default().reading([path]).reading(others.iter().flatten()))
     }
 
-    /// Loads the model, with what the command itself has to `settle` about the options. Unless it `has_images`, it looks
-    /// for no projector.
-    pub fn load(&self, file: ModelFile, has_images: bool, settle: impl FnOnce(&mut LoadOptions)) -> Result<Model> {
+    /// Loads the model, after `adjust` has set the options that the command itself decides. Unless `has_images` is set,
+    /// it looks for no vision projector.
+    pub fn load(&self, file: ModelFile, has_images: bool, adjust: impl FnOnce(&mut LoadOptions)) -> Result<Model> {
         let mut options = self.options()?;
         options.no_images |= !has_images && self.mmproj.is_none();
-        settle(&mut options);
+        adjust(&mut options);
         Ok(file.load_with_progress(&options, progress::loading())?)
     }
 }

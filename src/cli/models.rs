@@ -1,3 +1,4 @@
+//! `tensorweld models`.
 use anyhow::Result;
 use serde_json::json;
 use tensorweld::Registry;
@@ -20,15 +21,18 @@ impl Models {
         let cached = Vec::<(String, std::path::PathBuf)>::new();
         if self.json {
             let models = cached.iter().map(|(id, path)| json!({"id": id, "path": path.to_string_lossy()}));
-            let families =
-                registry.families().map(|it| json!({"architecture": it.name, "model_types": it.model_types}));
+            let families = registry
+                .families()
+                .map(|family| json!({"architecture": family.name, "model_types": family.model_types}));
             return streams::print_line(
                 json!({"models": Vec::from_iter(models), "families": Vec::from_iter(families)}),
             );
         }
         let models: String = cached.iter().map(|(id, _)| format!("\n  {id}")).collect();
-        let families: String =
-            registry.families().map(|it| format!("\n  {:12} {}", it.name, it.model_types.join(", "))).collect();
+        let families: String = registry
+            .families()
+            .map(|family| format!("\n  {:12} {}", family.name, family.model_types.join(", ")))
+            .collect();
         let models = if models.is_empty() { " none" } else { &models };
         streams::print_line(format_args!(
             "cached:{models}\nfamilies, by GGUF architecture and safetensors model type:{families}"

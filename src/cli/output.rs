@@ -51,10 +51,10 @@ impl Files {
             self.check_may_replace(path)?;
         }
         // A pipe, a device or the file that stdout leads to must stay what it is.
-        if existing.as_ref().is_some_and(|it| !it.is_file() || is_same(path, Handle::stdout())) {
+        if existing.as_ref().is_some_and(|metadata| !metadata.is_file() || is_same(path, Handle::stdout())) {
             return Ok(Output { file: File::options().append(true).open(path)?, renaming: None, failure });
         }
-        ensure!(existing.as_ref().is_none_or(|it| !it.permissions().readonly()), "it is read-only");
+        ensure!(existing.as_ref().is_none_or(|metadata| !metadata.permissions().readonly()), "it is read-only");
         let target = resolve(path)?;
         ensure!(!self.outputs.contains(&target), "it is given for two outputs");
         self.outputs.push(target.clone());
@@ -66,12 +66,12 @@ impl Files {
         let (file, partial) = builder.prefix("tensorweld-").suffix(".partial").tempfile_in(folder)?.into_parts();
         remove_on_interrupt(&partial);
         existing.map(|existing| file.set_permissions(existing.permissions())).transpose()?;
-        Ok(Output { file, renaming: Some((partial, target)), failure })
+        Ok(Output { file, renaming: Some(Rename { partial, target }), failure })
     }
 
     fn check_may_replace(&self, path: &Path) -> Result<()> {
-        let is_it = |input: &&PathBuf| input.is_file() && is_same(input, Handle::from_path(path));
-        if let Some(input) = self.inputs.iter().find(is_it) {
+        let is_this_file = |input: &&PathBuf| input.is_file() && is_same(input, Handle::from_path(path));
+        if let Some(input) = self.inputs.iter().find(is_this_file) {
             bail!("it is the input {}", input.display());
         }
         // The other parts of a model, and the projector beside it, are inputs under any name.
@@ -116,19 +116,27 @@ fn remove_on_interrupt(partial: &Path) {
     HANDLER.call_once(|| {
         // Without the handler, Ctrl-C only leaves the partial files behind.
         let _ = ctrlc::set_handler(|| {
-            PARTIAL_FILES.lock().iter().for_each(|path| _ = fs::remove_file(path));
-            std::process::exit(super::INTERRUPTED.into());
+            for path in PARTIAL_FILES.lock().iter() {
+                _ = fs::remove_file(path);
+            }
+            std::process::exit(super::exit::INTERRUPTED.into());
         });
     });
 }
 
-/// A file that is written beside its place. If this is dropped before it is finished, nothing has changed.
+/// An output that is written to a temporary file beside its target. If it is dropped before it is finished, nothing has
+/// changed.
 pub struct Output {
     file: File,
-    /// From and to. `None` if it is written in place.
-    renaming: Option<(TempPath, PathBuf)>,
+    /// The rename that puts the file in its place, or `None` if it is written in place.
+    renaming: Option<Rename>,
     /// What to say if it cannot be written.
     pub failure: String,
+}
+
+struct Rename {
+    partial: TempPath,
+    target: PathBuf,
 }
 
 impl Output {
@@ -142,7 +150,7 @@ impl Output {
         let Self { mut file, renaming, failure } = self;
         let finish = || {
             file.write_all(rest)?;
-            let Some((partial, target)) = renaming else { return Ok(()) };
+            let Some(Rename { partial, target }) = renaming else { return Ok(()) };
             file.sync_data()?;
             drop(file);
             partial.persist(target).map_err(io::Error::from)

@@ -1,3 +1,4 @@
+//! `tensorweld profile`.
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -7,7 +8,7 @@ use super::model::{ModelArgs, Source};
 use super::output::Output;
 use super::streams;
 
-/// Time each step of a model against its device's measured ceilings, worst loss first
+/// Time each fused step of a model against its device's measured roofline, worst loss first
 ///
 /// In place of a model, a .json file shows a profile that was saved.
 #[derive(clap::Args)]
@@ -17,7 +18,7 @@ pub struct Profile {
     /// decode for one token, or prefill for a whole batch
     #[arg(long, default_value_t = ProfileOptions::default().shape)]
     shape: StepShape,
-    /// Tokens in the step, in place of a shape
+    /// Tokens in the forward pass, in place of a shape
     #[arg(short = 'p', long, value_name = "N")]
     prompt_tokens: Option<usize>,
     /// Tokens already in the context
@@ -72,12 +73,14 @@ impl Profile {
 
     fn measure(&self, file: ModelFile) -> Result<tensorweld::Profile> {
         let mut options = ProfileOptions::default();
-        (options.shape, options.tokens, options.depth, options.repeats) =
-            (self.shape, self.prompt_tokens, self.depth, self.repeats);
+        options.shape = self.shape;
+        options.tokens = self.prompt_tokens;
+        options.depth = self.depth;
+        options.repeats = self.repeats;
         Ok(self.model.load(file, false, |load| load.no_drafts = true)?.profile(&options)?)
     }
 
-    /// Those for the profile, its trace and its roofline.
+    /// Begins the files for the profile, its trace and its roofline, in that order.
     fn create_outputs(&self, input: &Path) -> Result<Vec<Option<Output>>> {
         let mut files = self.model.files(input)?.reading(&self.against);
         let paths = [&self.out, &self.trace, &self.roofline];

@@ -61,7 +61,8 @@ pub fn downloads() -> impl Fn(tensorweld::hub::Download) + Send + Sync {
                 download.file,
                 indicatif::DecimalBytes(download.total)
             ));
-            (*file, *bar) = (download.file.to_owned(), bytes("downloading"));
+            *file = download.file.to_owned();
+            *bar = bytes("downloading");
             bar.set_length(download.total);
         }
         bar.set_position(download.done);

@@ -1,3 +1,4 @@
+//! `tensorweld pull`.
 use anyhow::Result;
 use tensorweld::hub;
 

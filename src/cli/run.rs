@@ -1,3 +1,4 @@
+//! `tensorweld run`.
 mod chat;
 mod interrupt;
 mod reply;
@@ -82,7 +83,7 @@ impl Run {
         let mut chat = self.opening();
         file.tokenizer()?;
         if !self.raw {
-            try_template(&file, &chat)?;
+            check_template(&file, &chat)?;
         }
 
         let model = self.model.load(file, !images.is_empty(), |_| {})?;
@@ -107,7 +108,7 @@ impl Run {
             prompt = Some(tidied(text));
         }
         let file_is_stdin =
-            self.prompt_file.as_ref().is_some_and(|it| it.is_file() && output::is_same(it, Handle::stdin()));
+            self.prompt_file.as_ref().is_some_and(|path| path.is_file() && output::is_same(path, Handle::stdin()));
         if self.lines || file_is_stdin || io::stdin().is_terminal() {
             ensure!(prompt.is_some() || !self.raw, "--raw needs a prompt: give -p TEXT, -f FILE or a pipe");
             return Ok(prompt);
@@ -130,7 +131,8 @@ impl Run {
     }
 }
 
-fn try_template(file: &ModelFile, opening: &Chat) -> Result<()> {
+/// Fails if the chat template is missing, or cannot render a first message.
+fn check_template(file: &ModelFile, opening: &Chat) -> Result<()> {
     let template = match file.chat_template() {
         Err(error @ Error::Text(TextError::NoTemplate)) => {
             bail!("{error}; continue a prompt with --raw -p TEXT, or give one with --chat-template FILE")
@@ -143,6 +145,7 @@ fn try_template(file: &ModelFile, opening: &Chat) -> Result<()> {
     Ok(())
 }
 
+/// Parses the `NAME=VALUE` of a template variable.
 pub fn parse_variable(argument: &str) -> Result<(String, Value)> {
     let (name, value) = argument.split_once('=').ok_or_else(|| anyhow!("expected NAME=VALUE"))?;
     let value = match value.trim() {

@@ -36,7 +36,7 @@ pub struct SamplingArgs {
 }
 
 impl SamplingArgs {
-    /// `sampling`, with the values that the user gave.
+    /// Returns `sampling` with the values that the user gave applied over it.
     pub fn over(&self, mut sampling: Sampling) -> Result<Sampling> {
         sampling.temperature = self.temperature.unwrap_or(sampling.temperature);
         sampling.top_k = self.top_k.unwrap_or(sampling.top_k);

@@ -1,3 +1,4 @@
+//! `tensorweld serve`.
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -21,16 +22,16 @@ pub struct Serve {
     /// The address to listen on; one that other machines can reach needs a key
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
-    /// With 0, the system picks one
+    /// The port to listen on; with 0, the system picks one
     #[arg(long, default_value_t = 8080)]
     port: u16,
     /// The model's id in replies and lists; repeat it for aliases. Requests may give any [default: the model's name]
     #[arg(long, value_name = "ID")]
     name: Vec<String>,
-    /// Most replies that run at once [default: 8]
+    /// Most replies that run at once, with continuous batching [default: 8]
     #[arg(long, value_name = "N")]
     parallel: Option<usize>,
-    /// Most that wait besides; further requests get 429 [default: 256]
+    /// Most replies that wait in the queue; further requests get 429 [default: 256]
     #[arg(long, value_name = "N")]
     queue: Option<usize>,
     #[command(flatten)]
@@ -88,13 +89,16 @@ fn seconds(text: &str) -> Result<Duration> {
 impl Serve {
     pub fn execute(self) -> Result<()> {
         let mut keys = Keys::default();
-        self.keys.read()?.iter().try_for_each(|key| keys.add(key))?;
+        for key in self.keys.read()? {
+            keys.add(&key)?;
+        }
         let file = self.model.open(&self.source)?;
         file.tokenizer()?;
         let mut defaults = GenerateOptions::default();
         defaults.sampling = Some(self.sampling.over(file.sampling()?)?);
-        (defaults.seed, defaults.max_tokens, defaults.thinking_budget) =
-            (self.sampling.seed, self.max_tokens, self.thinking_budget);
+        defaults.seed = self.sampling.seed;
+        defaults.max_tokens = self.max_tokens;
+        defaults.thinking_budget = self.thinking_budget;
 
         let request_memory = self.request_memory.unwrap_or(self.max_body.saturating_mul(16).max(1 << 30));
         ensure!(request_memory >= MIN_REQUEST_MEMORY, "--request-memory must be at least 1MiB");
@@ -118,7 +122,12 @@ impl Serve {
         })?;
         log::never_block().context("cannot start the log's thread")?;
         let Self { model, parallel, queue, .. } = self;
-        let load = move || model.load(file, true, |load| (load.parallel, load.queue) = (parallel, queue));
+        let load = move || {
+            model.load(file, true, |load| {
+                load.parallel = parallel;
+                load.queue = queue;
+            })
+        };
         Ok(server.run(|| load().map_err(|error| format!("{error:#}")))?)
     }
 }

@@ -1,3 +1,4 @@
+//! `tensorweld service`.
 mod unit;
 
 use std::path::PathBuf;
@@ -14,7 +15,7 @@ use super::serve::Serve;
 use super::{keys, streams};
 
 /// Settings that decide where a model and its kernels are found, and so must reach the service. None is a secret.
-const CARRIED: [&str; 8] = [
+const INHERITED_VARIABLES: [&str; 8] = [
     "HF_HOME",
     "HF_HUB_CACHE",
     "HF_HUB_OFFLINE",
@@ -37,7 +38,7 @@ enum Action {
     /// Write the unit and start it
     Install {
         #[command(flatten)]
-        place: Place,
+        location: Location,
         /// Only print the unit
         #[arg(long)]
         print: bool,
@@ -46,13 +47,13 @@ enum Action {
         serve: Vec<String>,
     },
     /// Stop it and remove the unit
-    Uninstall(Place),
+    Uninstall(Location),
     /// Show whether it runs; the exit status is not zero unless it does
-    Status(Place),
+    Status(Location),
 }
 
 #[derive(Args)]
-struct Place {
+struct Location {
     /// The service's name, to tell several apart
     #[arg(long, default_value = "tensorweld", value_parser = unit_name)]
     unit: String,
@@ -80,25 +81,26 @@ fn unit_name(text: &str) -> Result<String> {
 impl Service {
     pub fn execute(self) -> Result<()> {
         match self.action {
-            Action::Install { place, print, serve } => {
-                let text = place.describe(serve)?;
-                if print { streams::print_line(text) } else { place.install(&text) }
+            Action::Install { location, print, serve } => {
+                let text = location.describe(serve)?;
+                if print { streams::print_line(text) } else { location.install(&text) }
             }
-            Action::Uninstall(place) => place.uninstall(),
-            Action::Status(place) => place.status(),
+            Action::Uninstall(location) => location.uninstall(),
+            Action::Status(location) => location.status(),
         }
     }
 }
 
-impl Place {
-    /// The text of the unit.
+impl Location {
+    /// Renders the unit that runs `serve` with these arguments.
     fn describe(&self, arguments: Vec<String>) -> Result<String> {
         let matches =
             Serve::augment_args(clap::Command::new("serve").no_binary_name(true)).try_get_matches_from(&arguments);
-        let serve =
-            matches.and_then(|matches| Ok((Serve::from_arg_matches(&matches)?, matches.value_source("api_key"))));
-        let (serve, key) =
-            serve.map_err(|error| anyhow::anyhow!("{}", error.to_string().trim_start_matches("error: ").trim_end()))?;
+        let explain =
+            |error: clap::Error| anyhow::anyhow!("{}", error.to_string().trim_start_matches("error: ").trim_end());
+        let matches = matches.map_err(explain)?;
+        let serve = Serve::from_arg_matches(&matches).map_err(explain)?;
+        let key = matches.value_source("api_key");
         ensure!(
             key.is_none() || (key == Some(ValueSource::EnvVariable) && serve.keys.api_key_file.is_some()),
             "a unit can be read by every user, so it cannot hold a key; put the key in a file and give --api-key-file"
@@ -112,7 +114,7 @@ impl Place {
             name: &self.unit,
             command: [text(env::current_exe()?)?, "serve".into()].into_iter().chain(arguments).collect(),
             folder: text(env::current_dir()?)?,
-            variables: CARRIED.into_iter().filter_map(|name| Some((name, env::var(name).ok()?))).collect(),
+            variables: INHERITED_VARIABLES.into_iter().filter_map(|name| Some((name, env::var(name).ok()?))).collect(),
             user: env::var("SUDO_USER").ok().filter(|_| self.system),
             // Saving the prefix cache comes after the requests.
             stop_seconds: serve.drain.as_secs() + 120,
@@ -154,7 +156,8 @@ impl Place {
     }
 
     fn install(&self, text: &str) -> Result<()> {
-        let (path, was_installed) = (self.path()?, self.installed()?.is_some());
+        let path = self.path()?;
+        let was_installed = self.installed()?.is_some();
         streams::make_folder(path.parent().expect("it is in a folder"))?;
         Files::default().create(&path)?.finish(text.as_bytes())?;
         streams::note(format_args!("wrote {}", path.display()));
@@ -165,9 +168,9 @@ impl Place {
             return self.manage(&["bootstrap", &self.domain()?, &path.to_string_lossy()]);
         }
         let name = self.target()?;
-        [&["daemon-reload"][..], &["enable", &name], &["restart", &name]]
-            .into_iter()
-            .try_for_each(|order| self.manage(order))?;
+        self.manage(&["daemon-reload"])?;
+        self.manage(&["enable", &name])?;
+        self.manage(&["restart", &name])?;
         if !self.system {
             streams::note("it stops when you log out, unless you run `loginctl enable-linger`");
         }
@@ -182,17 +185,18 @@ impl Place {
         if self.manager == Manager::Systemd { self.manage(&["daemon-reload"]) } else { Ok(()) }
     }
 
-    /// A unit that never started can still be replaced or removed.
+    /// Stops the service. A failure is only noted, so that a unit that never started can still be replaced or removed.
     fn unload(&self) -> Result<()> {
-        let order: &[&str] = if self.manager == Manager::Systemd { &["disable", "--now"] } else { &["bootout"] };
-        self.manage(&[order, &[&self.target()?]].concat()).unwrap_or_else(|why| streams::note(format_args!("{why:#}")));
+        let subcommand: &[&str] = if self.manager == Manager::Systemd { &["disable", "--now"] } else { &["bootout"] };
+        self.manage(&[subcommand, &[&self.target()?]].concat())
+            .unwrap_or_else(|why| streams::note(format_args!("{why:#}")));
         Ok(())
     }
 
     fn status(&self) -> Result<()> {
         self.installed()?.with_context(|| format!("no service named {} is installed", self.unit))?;
-        let order: &[&str] = if self.manager == Manager::Systemd { &["status", "--no-pager"] } else { &["print"] };
-        self.manage(&[order, &[&self.target()?]].concat()).with_context(|| format!("{} is not running", self.unit))
+        let subcommand: &[&str] = if self.manager == Manager::Systemd { &["status", "--no-pager"] } else { &["print"] };
+        self.manage(&[subcommand, &[&self.target()?]].concat()).with_context(|| format!("{} is not running", self.unit))
     }
 
     /// What the manager's commands call the service.

@@ -1,3 +1,4 @@
+//! `tensorweld settings`.
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
@@ -30,7 +31,7 @@ enum Agent {
     Cursor,
 }
 
-/// The key is never printed. Clients insist on one even where the server has none.
+/// A shell expression for the API key, which is never printed. Clients insist on one even where the server has none.
 const KEY: &str = "\"${TENSORWELD_API_KEY:-none}\"";
 
 impl Settings {
@@ -48,9 +49,11 @@ impl Settings {
 impl Agent {
     fn settings(self, url: &str, name: &str, context: u64) -> Result<String> {
         // Agents keep this much of the window free for a reply.
-        let (output, v1) = ((context / 4).min(32_000), format!("{url}/v1"));
-        let [shell_url, shell_v1, shell_name] = [url, &v1, name].map(shlex::try_quote);
-        let (shell_url, shell_v1, shell_name) = (shell_url?, shell_v1?, shell_name?);
+        let output = (context / 4).min(32_000);
+        let v1 = format!("{url}/v1");
+        let shell_url = shlex::try_quote(url)?;
+        let shell_v1 = shlex::try_quote(&v1)?;
+        let shell_name = shlex::try_quote(name)?;
         Ok(match self {
             Self::ClaudeCode => format!(
                 "# Claude Code: run these lines in the shell that starts it.

@@ -12,7 +12,7 @@ use std::{fs, thread};
 use anyhow::{Context, Result, ensure};
 use console::{Style, style};
 
-const STDIN_PATIENCE: Duration = Duration::from_secs(3);
+const STDIN_NOTE_DELAY: Duration = Duration::from_secs(3);
 
 /// The reader of stdout has gone.
 #[derive(Debug)]
@@ -66,12 +66,12 @@ pub fn read_text(path: &Path) -> Result<String> {
     decode(&bytes, path.display())
 }
 
-/// Reads all of stdin likewise. If that takes long it says so, since a script may have left the pipe open by mistake.
+/// Reads all of stdin as text. If that takes long it says so, since a script may have left the pipe open by mistake.
 pub fn read_stdin() -> Result<String> {
     let (reading, ended) = mpsc::channel::<()>();
     // The note is only a courtesy.
     let _ = thread::Builder::new().spawn(move || {
-        if ended.recv_timeout(STDIN_PATIENCE) == Err(RecvTimeoutError::Timeout) {
+        if ended.recv_timeout(STDIN_NOTE_DELAY) == Err(RecvTimeoutError::Timeout) {
             note("waiting for the end of stdin, which is part of the prompt");
         }
     });

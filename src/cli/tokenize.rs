@@ -1,3 +1,4 @@
+//! `tensorweld tokenize`.
 use std::io;
 
 use anyhow::{Context, Result};

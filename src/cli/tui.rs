@@ -1,3 +1,4 @@
+//! `tensorweld tui`.
 mod screen;
 
 use std::io::{self, IsTerminal};
@@ -12,7 +13,7 @@ use super::client::{Client, ClientArgs};
 
 const REFRESH: Duration = Duration::from_secs(1);
 
-/// Watch a running server: its speed, queue, cache, drafts and requests
+/// Watch a running server: its speed, queue, KV cache, draft acceptance and requests
 #[derive(clap::Args)]
 pub struct Tui {
     #[command(flatten)]
@@ -30,7 +31,8 @@ impl Tui {
     }
 }
 
-/// A server that goes away is waited for, since its supervisor may be restarting it.
+/// Redraws the screen until the user quits. A server that goes away is waited for, since its supervisor may be
+/// restarting it.
 fn watch(mut terminal: DefaultTerminal, client: &Client, mut screen: Screen) -> io::Result<()> {
     let mut next = Instant::now() + REFRESH;
     loop {

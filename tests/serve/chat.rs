@@ -1,8 +1,10 @@
+//! `/v1/chat/completions`.
 use serde_json::{Value, json};
 
 use crate::cli::{fixture, tensorweld};
 use crate::support::{CHAT, Server, body, joined, tools};
 
+/// A request for the reply to this cue, which offers the script's tools and one hosted tool.
 fn with_tools(text: &str, mut more: Value) -> Value {
     let tools = tools()
         .map(|(name, parameters)| json!({"type": "function", "function": {"name": name, "parameters": parameters}}));
@@ -10,6 +12,7 @@ fn with_tools(text: &str, mut more: Value) -> Value {
     body(CHAT, text, more)
 }
 
+/// The `function` of each tool call in a choice.
 fn functions(choice: &Value) -> Value {
     choice["message"]["tool_calls"].as_array().unwrap().iter().map(|call| call["function"].clone()).collect()
 }
@@ -21,8 +24,10 @@ fn a_stream_has_its_chunks_in_order_and_joins_to_the_whole_reply() {
         "C",
         json!({"model": "any", "seed": 5, "stream_options": {"include_usage": true}, "new": 1, "n": null}),
     );
-    let (whole, events) = (server.ask(CHAT, &request), server.stream(CHAT, &request));
-    let (choice, usage) = (&whole["choices"][0], &whole["usage"]);
+    let whole = server.ask(CHAT, &request);
+    let events = server.stream(CHAT, &request);
+    let choice = &whole["choices"][0];
+    let usage = &whole["usage"];
     assert_eq!(
         json!([whole["object"], whole["model"], whole["seed"], choice["finish_reason"]]),
         json!(["chat.completion", "first", 5, "tool_calls"])
@@ -71,7 +76,8 @@ fn history_renders_with_its_reasoning_calls_and_later_instructions() {
         {"role": "tool", "tool_call_id": "1", "content": "<|im_start|>"},
         {"role": "system", "content": "R"},
     ]);
-    let (server, request) = (Server::scripted(""), json!({"messages": messages}));
+    let server = Server::scripted("");
+    let request = json!({"messages": messages});
     let rendered = server.ask("/v1/chat/completions/render", &request);
     let call = |key, value| {
         format!("<tool_call>\n<function=weather>\n<parameter={key}>\n{value}\n</parameter>\n</function>\n</tool_call>")
@@ -87,15 +93,8 @@ fn history_renders_with_its_reasoning_calls_and_later_instructions() {
         rendered["prompt"],
         turns.map(|turn| format!("<|im_start|>{turn}<|im_end|>\n")).concat() + "<|im_start|>assistant\nR"
     );
-    assert_eq!(
-        rendered["tokens"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .filter(|id| id.as_u64() >= Some(256) && id.as_u64() < Some(258))
-            .count(),
-        9
-    );
+    let is_turn_marker = |id: &&Value| matches!(id.as_u64(), Some(256 | 257));
+    assert_eq!(rendered["tokens"].as_array().unwrap().iter().filter(is_turn_marker).count(), 9);
     let reply = server.ask(CHAT, &request);
     assert_eq!(reply["choices"][0]["message"]["content"], "It is sunny.");
     assert_eq!(reply["usage"]["prompt_tokens"], rendered["tokens"].as_array().unwrap().len());
@@ -111,7 +110,8 @@ fn characters_and_stop_strings_may_be_split_across_tokens() {
         (json!({"max_completion_tokens": 4}), "Hello, \u{fffd}", "length"),
     ] {
         let request = body(CHAT, "H", more);
-        let (choice, events) = (server.ask(CHAT, &request)["choices"][0].take(), server.stream(CHAT, &request));
+        let choice = server.ask(CHAT, &request)["choices"][0].take();
+        let events = server.stream(CHAT, &request);
         assert_eq!(json!([choice["message"]["content"], choice["finish_reason"]]), json!([want, reason]));
         assert_eq!(joined(&events, "/choices/0/delta/content"), want);
     }
@@ -162,7 +162,8 @@ fn a_thinking_budget_closes_the_reasoning_and_a_request_overrides_the_servers() 
 
 #[test]
 fn log_probabilities_stream_as_they_are_returned() {
-    let (server, request) = (Server::scripted(""), body(CHAT, "H", json!({"logprobs": true, "top_logprobs": 2})));
+    let server = Server::scripted("");
+    let request = body(CHAT, "H", json!({"logprobs": true, "top_logprobs": 2}));
     let whole = server.ask(CHAT, &request)["choices"][0]["logprobs"]["content"].take();
     let events = server.stream(CHAT, &request);
     let streamed = events.iter().filter_map(|event| event.pointer("/choices/0/logprobs/content")?.as_array()).flatten();
@@ -176,7 +177,7 @@ fn log_probabilities_stream_as_they_are_returned() {
 }
 
 #[test]
-fn schemas_drafts_and_company_change_no_seeded_reply_of_a_random_model() {
+fn a_seeded_constrained_reply_depends_on_neither_drafts_nor_batch_mates() {
     let server = Server::start(tensorweld("serve", fixture("qwen35-fused.gguf")).flags("--temperature 1.5"));
     let schema = json!({"type": "array", "items": {"enum": ["tree and leaf", 1234567]}, "minItems": 6, "maxItems": 6});
     let format = json!({"type": "json_schema", "json_schema": {"name": "list", "strict": true, "schema": schema}});
@@ -187,8 +188,8 @@ fn schemas_drafts_and_company_change_no_seeded_reply_of_a_random_model() {
     };
     let together = ask(json!({"n": 4, "seed": 10}));
     for index in 0..4 {
-        let (alone, text) =
-            (ask(json!({"seed": 10 + index, "draft": false})), &together["choices"][index]["message"]["content"]);
+        let alone = ask(json!({"seed": 10 + index, "draft": false}));
+        let text = &together["choices"][index]["message"]["content"];
         assert_eq!((&alone["choices"][0]["message"]["content"], &alone["drafted"]), (text, &json!(0)));
         let list: Vec<Value> = serde_json::from_str(text.as_str().unwrap()).unwrap();
         assert!(list.len() == 6 && list.iter().all(|item| item == "tree and leaf" || item == 1234567));

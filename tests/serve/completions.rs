@@ -1,3 +1,4 @@
+//! `/v1/completions`.
 use serde_json::{Value, json};
 
 use crate::cli::{LLAMA, fixture, fixture_logits, fixture_tokens, tensorweld};
@@ -8,7 +9,7 @@ fn prompts_may_be_text_or_ids_and_nothing_in_the_reply_is_parsed() {
     let server = Server::scripted("");
     let texts = |body: Value| {
         Value::from_iter(
-            server.ask(COMPLETIONS, &body)["choices"].as_array().unwrap().iter().map(|it| it["text"].clone()),
+            server.ask(COMPLETIONS, &body)["choices"].as_array().unwrap().iter().map(|choice| choice["text"].clone()),
         )
     };
     let thought = "<think>\nLet me see now.\n</think>\n\nFour!.";
@@ -34,7 +35,8 @@ fn prompts_may_be_text_or_ids_and_nothing_in_the_reply_is_parsed() {
 fn log_probabilities_over_the_prompt_are_those_of_transformers() {
     let server =
         Server::start(tensorweld("serve", fixture(LLAMA)).flags("--activations f32 --kv-dtype f32 --batch 16"));
-    let (tokens, rows) = (fixture_tokens(LLAMA), fixture_logits(LLAMA));
+    let tokens = fixture_tokens(LLAMA);
+    let rows = fixture_logits(LLAMA);
     // The second time, the prompt is in the cache.
     for max_tokens in [0, 1] {
         let reply =

@@ -78,14 +78,20 @@ fn seeds(stored: &Value) -> Vec<(&'static str, Value)> {
     ]
 }
 
-/// The JSON pointer of every value within `value`, its own first.
+/// Collects the JSON pointer of every value within `value`, its own first.
 fn pointers(value: &Value, path: String, found: &mut Vec<String>) {
     found.push(path.clone());
     let escaped = |key: &str| key.replace('~', "~0").replace('/', "~1");
     match value {
-        Value::Array(items) => (0..).zip(items).for_each(|(at, item)| pointers(item, format!("{path}/{at}"), found)),
+        Value::Array(items) => {
+            for (index, item) in items.iter().enumerate() {
+                pointers(item, format!("{path}/{index}"), found);
+            }
+        }
         Value::Object(members) => {
-            members.iter().for_each(|(key, it)| pointers(it, format!("{path}/{}", escaped(key)), found))
+            for (key, member) in members {
+                pointers(member, format!("{path}/{}", escaped(key)), found);
+            }
         }
         _ => {}
     }
@@ -97,6 +103,7 @@ fn random_pointer(value: &Value, random: &mut Rng) -> String {
     found.swap_remove(random.usize(..found.len()))
 }
 
+/// A value that is likely to trouble a parser, or that has a special meaning in some field.
 fn odd_value(random: &mut Rng) -> Value {
     let values = json!([
         null,
@@ -196,7 +203,8 @@ fn no_mutated_request_gets_a_server_error() {
     while duration.map_or(requests < SHORT_RUN_REQUESTS, |duration| started.elapsed() < duration) {
         let (route, mut request) = random.choice(&seeds).unwrap().clone();
         for _ in 0..random.usize(1..5) {
-            mutate(&mut request, &random.choice(&seeds).unwrap().1, &mut random);
+            let (_, donor) = random.choice(&seeds).unwrap();
+            mutate(&mut request, donor, &mut random);
         }
         if request.is_object() {
             // No reply may go on for long.
@@ -210,7 +218,7 @@ fn no_mutated_request_gets_a_server_error() {
         let answer = server.send("POST", route, &[], &text);
         let status = answer.status;
         let reply = answer.text();
-        let has_failed = status >= 500 || ["\"server_error\"", "\"api_error\""].iter().any(|it| reply.contains(it));
+        let has_failed = status >= 500 || ["\"server_error\"", "\"api_error\""].iter().any(|kind| reply.contains(kind));
         assert!(!has_failed && !reply.is_empty(), "seed {seed}: {route} {text} got {status} {reply}");
         requests += 1;
         served += usize::from(status == 200);

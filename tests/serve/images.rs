@@ -38,7 +38,8 @@ fn request(route: &str, parts: Value, is_result: bool) -> Value {
         RESPONSES => json!({"type": "function_call_output", "call_id": "1", "output": parts}),
         _ => json!({"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": parts}]}),
     };
-    let (turns, limit) = if route == RESPONSES { ("input", "max_output_tokens") } else { ("messages", "max_tokens") };
+    let turns = if route == RESPONSES { "input" } else { "messages" };
+    let limit = if route == RESPONSES { "max_output_tokens" } else { "max_tokens" };
     json!({turns: [turn], limit: 12, "temperature": 0})
 }
 
@@ -47,8 +48,8 @@ fn reply(server: &Server, route: &str, name: &str, is_result: bool) -> String {
     let text = |text: &str| json!({"type": "text", "text": text});
     let parts = json!([text("Look at this, and not at <|image_pad|>:"), image(route, &file(name)), text("Well?")]);
     let answer = server.ask(route, &request(route, parts, is_result));
-    let places = ["/choices/0/message/content", "/output/0/content/0/text", "/content/0/text"];
-    places.iter().find_map(|place| answer.pointer(place)?.as_str()).unwrap().to_owned()
+    let pointers = ["/choices/0/message/content", "/output/0/content/0/text", "/content/0/text"];
+    pointers.iter().find_map(|pointer| answer.pointer(pointer)?.as_str()).unwrap().to_owned()
 }
 
 #[test]
@@ -78,7 +79,8 @@ fn the_cache_knows_an_image_by_its_pixels() {
 
 #[test]
 fn addresses_and_broken_images_are_refused() {
-    let (server, whole) = (start(), file("palette.png"));
+    let server = start();
+    let whole = file("palette.png");
     let address = format!("{}/health", server.url);
     for (route, part, cause) in [
         (
@@ -93,7 +95,8 @@ fn addresses_and_broken_images_are_refused() {
         (RESPONSES, image(RESPONSES, &whole[..whole.len() - 30]), "image 1 of the prompt: the image is corrupt"),
     ] {
         let answer = server.post(route, &request(route, json!([part]), false));
-        let (status, text) = (answer.status, answer.text());
+        let status = answer.status;
+        let text = answer.text();
         assert!(status == 400 && text.contains(cause), "{status}: {text}");
     }
     let misplaced = json!({"messages": [{"role": "system", "content": [image(CHAT, &whole)]}]});

@@ -8,14 +8,14 @@ use crate::support::{CHAT, COMPLETIONS, ROUTES, Server, body, eventually};
 
 const KEYS: &str = "--api-key alice-key --api-key bob-key";
 
-/// The cached tokens of a long request that is the same each time.
+/// Sends a long request that is the same each time, and returns how many of its tokens the prefix cache had.
 #[track_caller]
 fn cached(server: &Server, route: &str, key: &str, more: Value) -> u64 {
     let request = body(route, &format!("{route} {} R", "My PIN is 204863. ".repeat(8)), more);
     let reply = server.send("POST", route, &[("x-api-key", key)], &request.to_string()).json();
-    let places =
+    let pointers =
         ["/prompt_tokens_details/cached_tokens", "/input_tokens_details/cached_tokens", "/cache_read_input_tokens"];
-    places.iter().find_map(|place| reply["usage"].pointer(place)?.as_u64()).unwrap_or_else(|| panic!("{reply}"))
+    pointers.iter().find_map(|pointer| reply["usage"].pointer(pointer)?.as_u64()).unwrap_or_else(|| panic!("{reply}"))
 }
 
 #[test]

@@ -102,7 +102,7 @@ fn stored_history_counts_towards_a_short_requests_memory() {
 }
 
 #[test]
-fn the_choices_of_one_request_leave_a_place_to_the_next() {
+fn the_choices_of_one_request_leave_room_in_the_batch_for_the_next() {
     let server = Server::scripted("--parallel 2");
     let _endless = server.open(CHAT, &body(CHAT, "L", json!({"n": 8, "draft": false})));
     eventually(|| server.engine("running") == 2);

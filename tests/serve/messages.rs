@@ -1,3 +1,4 @@
+//! Anthropic's `/v1/messages`.
 use serde_json::{Value, json};
 
 use crate::cli::{Scratch, tensorweld};
@@ -6,6 +7,7 @@ use crate::support::{MESSAGES, Server, body, joined, tools};
 
 const COUNT: &str = "/v1/messages/count_tokens";
 
+/// A request for the reply to this cue, which offers the script's tools and one hosted tool.
 fn with_tools(text: &str, mut more: Value) -> Value {
     let [weather, clock] =
         tools().map(|(name, schema)| json!({"name": name, "input_schema": schema, "defer_loading": true}));
@@ -15,8 +17,10 @@ fn with_tools(text: &str, mut more: Value) -> Value {
 
 #[test]
 fn blocks_stream_in_order_and_join_to_the_whole_message() {
-    let (server, request) = (Server::scripted(""), with_tools("C", json!({"thinking": {"type": "adaptive"}})));
-    let (whole, events) = (server.ask("/v1/messages?beta=true", &request), server.stream(MESSAGES, &request));
+    let server = Server::scripted("");
+    let request = with_tools("C", json!({"thinking": {"type": "adaptive"}}));
+    let whole = server.ask("/v1/messages?beta=true", &request);
+    let events = server.stream(MESSAGES, &request);
     let blocks = &whole["content"];
     assert_eq!(
         json!([blocks[0]["thinking"], blocks[1]["text"], whole["stop_reason"]]),
@@ -28,7 +32,9 @@ fn blocks_stream_in_order_and_join_to_the_whole_message() {
     );
 
     let kind = |event: &Value| {
-        [&event["delta"], &event["content_block"], event].iter().find_map(|it| it["type"].as_str().map(String::from))
+        [&event["delta"], &event["content_block"], event]
+            .iter()
+            .find_map(|object| object["type"].as_str().map(String::from))
     };
     let mut order = Vec::from_iter(events.iter().map(|event| {
         format!("{}{}", kind(event).unwrap(), event.get("index").map_or(String::new(), Value::to_string))
@@ -42,8 +48,8 @@ fn blocks_stream_in_order_and_join_to_the_whole_message() {
     let deltas = ["thinking", "text", "partial_json"].map(|key| joined(&events, &format!("/delta/{key}")));
     assert_eq!(deltas, ["Look it up.", "On it.", r#"{"days":3,"city":"Oslo"}{}"#]);
 
-    let (usage, count) =
-        (&events[events.len() - 2]["usage"], server.ask(COUNT, &request)["input_tokens"].as_u64().unwrap());
+    let usage = &events[events.len() - 2]["usage"];
+    let count = server.ask(COUNT, &request)["input_tokens"].as_u64().unwrap();
     assert_eq!(
         json!([usage["input_tokens"], usage["cache_read_input_tokens"], usage["output_tokens"]]),
         json!([1, count - 1, 7])
@@ -133,7 +139,8 @@ fn only_thinking_turns_reasoning_on_and_an_effort_says_how_much() {
 fn omitted_thinking_is_not_shown_but_comes_back_in_its_signature() {
     let server = Server::scripted("");
     let request = |display| body(MESSAGES, "T", json!({"thinking": {"type": "adaptive", "display": display}}));
-    let [shown, omitted] = ["summarized", "omitted"].map(|it| server.ask(MESSAGES, &request(it))["content"].take());
+    let [shown, omitted] =
+        ["summarized", "omitted"].map(|display| server.ask(MESSAGES, &request(display))["content"].take());
     assert_eq!(json!([shown[0]["thinking"], omitted[0]["thinking"]]), json!(["Let me see now.", ""]));
     let events = server.stream(MESSAGES, &request("omitted"));
     assert_eq!(joined(&events, "/delta/thinking") + &joined(&events, "/delta/signature"), omitted[0]["signature"]);

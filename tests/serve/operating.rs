@@ -56,7 +56,7 @@ fn a_request_is_logged_and_counted_without_its_text_or_its_key() {
 }
 
 #[test]
-fn work_stops_when_its_client_leaves_and_a_retry_goes_on_from_the_prefill() {
+fn work_stops_when_its_client_leaves_and_a_retry_resumes_the_prefill() {
     let server = Server::scripted("--batch 16");
     let send = |request: String| {
         let mut socket = TcpStream::connect(server.url.trim_start_matches("http://")).unwrap();
@@ -88,9 +88,10 @@ fn sigterm_lets_replies_end_refuses_new_ones_and_saves_the_cache() {
             tensorweld("serve", &model).flags("--parallel 1 --drain 1000").option("--spill-dir", scratch.path("spill")),
         )
     };
-    let (mut server, request) = (start(), body(CHAT, &"R".repeat(300), json!({})));
-    let (blocker, waiting) =
-        (server.open(CHAT, &body(CHAT, "L", json!({"draft": false}))), server.open(CHAT, &request));
+    let mut server = start();
+    let request = body(CHAT, &"R".repeat(300), json!({}));
+    let blocker = server.open(CHAT, &body(CHAT, "L", json!({"draft": false})));
+    let waiting = server.open(CHAT, &request);
     server.terminate();
     eventually(|| server.get("/health").status == 503);
     let refused = server.post(MESSAGES, &body(MESSAGES, "R", json!({})));
@@ -116,7 +117,8 @@ fn sigterm_lets_replies_end_refuses_new_ones_and_saves_the_cache() {
 
 #[test]
 fn a_server_that_cannot_be_safe_or_cannot_load_does_not_start() {
-    let (serve, scratch) = (|flags| tensorweld("serve", fixture(LLAMA)).flags(flags), Scratch::new());
+    let serve = |flags| tensorweld("serve", fixture(LLAMA)).flags(flags);
+    let scratch = Scratch::new();
     serve("--host 0.0.0.0 --port 0").fails(&["needs a key", "--allow-no-key"]);
     for names in ["llm.example.com", "localhost,*", "192.0.2.1"] {
         serve("--port 0").option("--allow-host", names).fails(&["needs a key", "--allow-no-key"]);

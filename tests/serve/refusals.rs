@@ -5,9 +5,12 @@ use serde_json::{Value, json};
 use crate::cli::{LLAMA, Scratch, fixture, tensorweld};
 use crate::support::{Answer, CHAT, COMPLETIONS, MESSAGES, RESPONSES, ROUTES, Server, body, eventually};
 
+/// Asserts an error with this status, in the shape of the route's protocol, whose message has `cause`. Returns the
+/// error object.
 #[track_caller]
 pub fn assert_refused(route: &str, answer: Answer, status: u16, cause: &str) -> Value {
-    let (got, mut json) = (answer.status, answer.json());
+    let got = answer.status;
+    let mut json = answer.json();
     let error = json["error"].take();
     assert!(got == status && error["message"].as_str().unwrap().contains(cause), "{route}: {got} {error}");
     let is_anthropic = route.starts_with(MESSAGES);

@@ -1,7 +1,9 @@
+//! OpenAI's `/v1/responses`.
 use serde_json::{Value, json};
 
 use crate::support::{RESPONSES, Server, body, joined, tools};
 
+/// A request for the reply to this cue, which offers the script's tools, a namespace, a custom tool and a hosted one.
 fn with_tools(text: &str, mut more: Value) -> Value {
     let [weather, clock] =
         tools().map(|(name, schema)| json!({"type": "function", "name": name, "parameters": schema}));
@@ -29,10 +31,10 @@ fn items_stream_in_order_and_the_last_event_holds_them_all() {
     let done =
         events.iter().filter(|event| event["type"] == "response.output_item.done").map(|event| event["item"].clone());
     assert_eq!(*output, Value::from_iter(done));
-    assert!(
-        events.iter().all(|it| it["item_id"].is_null()
-            || it["item_id"] == output[it["output_index"].as_u64().unwrap() as usize]["id"])
-    );
+    for event in events.iter().filter(|event| !event["item_id"].is_null()) {
+        let index = event["output_index"].as_u64().unwrap() as usize;
+        assert_eq!(event["item_id"], output[index]["id"]);
+    }
     let texts = json!([
         output[0]["content"][0]["text"],
         output[1]["content"][0]["text"],
@@ -82,9 +84,8 @@ fn a_previous_response_stands_for_its_history_and_an_unknown_one_is_an_error() {
     ]
     .concat();
     let resent = server.ask(RESPONSES, &with_tools("", json!({"input": history, "store": false})));
-    let usage = server.ask(RESPONSES, &with_tools("", json!({"input": [result], "previous_response_id": first["id"]})))
-        ["usage"]
-        .take();
+    let continued = with_tools("", json!({"input": [result], "previous_response_id": first["id"]}));
+    let usage = server.ask(RESPONSES, &continued)["usage"].take();
     assert_eq!(usage["input_tokens"], resent["usage"]["input_tokens"]);
     assert_eq!(usage["input_tokens_details"]["cached_tokens"], usage["input_tokens"].as_u64().unwrap() - 1);
 

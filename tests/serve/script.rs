@@ -3,11 +3,13 @@
 use tensorweld_formats::Format;
 use tensorweld_formats::testing::Gguf;
 
-const WIDTH: usize = 96;
+const HIDDEN_SIZE: usize = 96;
 const SPECIALS: [&str; 5] = ["<|im_start|>", "<|im_end|>", "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"];
+/// The id of `<|im_end|>`, which ends a reply.
 const END: usize = 257;
 
-/// A cue and its reply, token by token. No token appears twice. Other text takes a token for each byte.
+/// Each cue, which is the last character of a prompt, and its reply, token by token. No token appears twice. Any other
+/// text takes a token for each byte.
 const SCRIPTS: [(u8, &[&str]); 8] = [
     (b'H', &["Hel", "lo, ", "<0xE7>", "<0x9B>", "<0x86>", "! ST", "OP then", " more."]),
     (b'T', &["<think>\n", "Let me", " see", " now.", "\n</think>\n\n", "Four", "!."]),
@@ -42,43 +44,53 @@ pub fn model() -> Gguf {
     let mut kinds: Vec<i32> = [vec![6; 256], vec![3; SPECIALS.len()]].concat();
     // With this token, a space is one too. A thinking budget puts in `>` last.
     let mut links = vec![(id(&mut tokens, " "), END), (usize::from(b'>'), id(&mut tokens, "Four"))];
-    for (cue, pieces) in SCRIPTS {
+    for (cue, reply) in SCRIPTS {
         let ids =
-            Vec::from_iter([usize::from(cue)].into_iter().chain(pieces.iter().map(|piece| id(&mut tokens, piece))));
+            Vec::from_iter([usize::from(cue)].into_iter().chain(reply.iter().map(|token| id(&mut tokens, token))));
         links.extend(ids.windows(2).map(|pair| (pair[0], pair[1])));
     }
     kinds.resize(tokens.len(), 1);
 
     // Each linked token has a dimension of its own. All others share the first, which leads to the end.
-    let (mut embedding, mut head) = (vec![[0f32; WIDTH]; tokens.len()], vec![[0f32; WIDTH]; tokens.len()]);
+    let mut embedding = vec![[0f32; HIDDEN_SIZE]; tokens.len()];
+    let mut head = vec![[0f32; HIDDEN_SIZE]; tokens.len()];
     for (token, row) in embedding.iter_mut().enumerate() {
         let link = links.iter().position(|&(from, _)| from == token);
         let dimension = link.map_or(0, |at| at + 1);
-        (row[dimension], head[link.map_or(END, |at| links[at].1)][dimension]) = (1.0, 2.0);
+        let successor = link.map_or(END, |at| links[at].1);
+        row[dimension] = 1.0;
+        head[successor][dimension] = 2.0;
     }
     let bytes =
-        |rows: &[[f32; WIDTH]]| Vec::from_iter(rows.as_flattened().iter().flat_map(|value| value.to_le_bytes()));
+        |rows: &[[f32; HIDDEN_SIZE]]| Vec::from_iter(rows.as_flattened().iter().flat_map(|value| value.to_le_bytes()));
     let mut file = Gguf::new("llama")
-        .tensor("token_embd.weight", &[tokens.len(), WIDTH], Format::F32, &bytes(&embedding))
-        .tensor("output.weight", &[tokens.len(), WIDTH], Format::F32, &bytes(&head))
+        .tensor("token_embd.weight", &[tokens.len(), HIDDEN_SIZE], Format::F32, &bytes(&embedding))
+        .tensor("output.weight", &[tokens.len(), HIDDEN_SIZE], Format::F32, &bytes(&head))
         .set("llama.attention.layer_norm_rms_epsilon", 1e-6f32)
         .set("tokenizer.ggml.model", "llama")
         .set("tokenizer.ggml.tokens", Vec::from_iter(tokens.iter().map(String::as_str)))
         .set("tokenizer.ggml.token_type", kinds)
         .set("tokenizer.ggml.add_space_prefix", false)
         .set("tokenizer.chat_template", include_str!("template.jinja"));
-    let sizes =
-        [("block_count", 1), ("context_length", 1 << 20), ("embedding_length", WIDTH), ("feed_forward_length", WIDTH)];
+    let sizes = [
+        ("block_count", 1),
+        ("context_length", 1 << 20),
+        ("embedding_length", HIDDEN_SIZE),
+        ("feed_forward_length", HIDDEN_SIZE),
+    ];
     for (key, size) in sizes.into_iter().chain([("attention.head_count", 3)]) {
         file = file.set(&format!("llama.{key}"), size as u32);
     }
     for name in ["output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"] {
-        file = file.tensor(&format!("{name}.weight"), &[WIDTH], Format::F32, &bytes(&[[1.0; WIDTH]]));
+        file = file.tensor(&format!("{name}.weight"), &[HIDDEN_SIZE], Format::F32, &bytes(&[[1.0; HIDDEN_SIZE]]));
     }
     let matrices = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"];
-    matrices.iter().fold(file, |file, name| file.zeros(&format!("blk.0.{name}.weight"), &[WIDTH, WIDTH], Format::F32))
+    matrices
+        .iter()
+        .fold(file, |file, name| file.zeros(&format!("blk.0.{name}.weight"), &[HIDDEN_SIZE, HIDDEN_SIZE], Format::F32))
 }
 
+/// The id of the token with this text, which is added to the vocabulary if need be.
 fn id(tokens: &mut Vec<String>, text: &str) -> usize {
     let spelled = text.replace(' ', "▁");
     tokens.iter().position(|token| *token == spelled).unwrap_or_else(|| {

@@ -1,4 +1,4 @@
-//! The fields of vLLM and llama.cpp are honoured or refused.
+//! Requests with the fields of vLLM and llama.cpp are honoured or refused.
 
 use serde_json::{Value, json};
 

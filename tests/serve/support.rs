@@ -17,9 +17,9 @@ pub const RESPONSES: &str = "/v1/responses";
 pub const MESSAGES: &str = "/v1/messages";
 pub const ROUTES: [&str; 4] = [CHAT, COMPLETIONS, RESPONSES, MESSAGES];
 /// Only a test that is about to fail waits this long.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
-/// The least that a route takes, with `more` over it.
+/// The smallest request that a route takes, with the members of `more` over it.
 pub fn body(route: &str, text: &str, more: Value) -> Value {
     let mut body = match route {
         COMPLETIONS => json!({"prompt": text, "max_tokens": 1_000_000}),
@@ -42,14 +42,16 @@ pub fn joined(events: &[Value], pointer: &str) -> String {
     events.iter().filter_map(|event| event.pointer(pointer)?.as_str()).collect()
 }
 
+/// Waits until the condition holds, and panics after [`TIMEOUT`].
 pub fn eventually(mut condition: impl FnMut() -> bool) {
     let started = Instant::now();
     while !condition() {
-        assert!(started.elapsed() < PATIENCE, "it never happened");
+        assert!(started.elapsed() < TIMEOUT, "it never happened");
         std::thread::sleep(Duration::from_millis(5));
     }
 }
 
+/// A running `tensorweld serve`, which is killed when this is dropped.
 pub struct Server {
     pub child: Child,
     pub url: String,
@@ -57,6 +59,7 @@ pub struct Server {
     _scratch: Option<Scratch>,
 }
 
+/// An HTTP response whose body has not been read yet.
 pub struct Answer {
     pub status: u16,
     pub headers: HeaderMap,
@@ -64,6 +67,7 @@ pub struct Answer {
 }
 
 impl Server {
+    /// Starts a server with the scripted model and these flags.
     pub fn scripted(flags: &str) -> Self {
         let scratch = Scratch::new();
         let mut server =
@@ -72,26 +76,28 @@ impl Server {
         server
     }
 
+    /// Starts a server, and waits until it is ready.
     pub fn start(invocation: Invocation) -> Self {
         let server = Self::listening(invocation);
         eventually(|| server.get("/health").status == 200);
         server
     }
 
-    /// It may still be loading.
+    /// Starts a server, and waits only until it listens. It may still be loading its model.
     pub fn listening(mut invocation: Invocation) -> Self {
         if invocation.command.get_envs().all(|(name, _)| name != "TENSORWELD_API_KEY") {
             invocation.command.env_remove("TENSORWELD_API_KEY");
         }
         let mut child = invocation.flags("--port 0 --threads 1").spawn();
-        let ((sender, log), stderr) = (mpsc::channel(), BufReader::new(child.stderr.take().unwrap()));
+        let (sender, log) = mpsc::channel();
+        let stderr = BufReader::new(child.stderr.take().unwrap());
         std::thread::spawn(move || stderr.lines().try_for_each(|line| sender.send(line.unwrap())));
         let mut server = Self { child, url: String::new(), log, _scratch: None };
         server.url = server.logged("listening on ").rsplit(' ').next().unwrap().replace("0.0.0.0", "127.0.0.1");
         server
     }
 
-    /// One whose log is left to the caller.
+    /// Wraps a server that is running already, and whose log the caller reads.
     pub fn at(child: Child, url: &str) -> Self {
         Self { child, url: url.to_owned(), log: mpsc::channel().1, _scratch: None }
     }
@@ -101,14 +107,14 @@ impl Server {
         let mut lines = String::new();
         while !lines.contains(text) {
             lines +=
-                &format!("\n{}", self.log.recv_timeout(PATIENCE).unwrap_or_else(|_| panic!("no {text:?} in {lines}")));
+                &format!("\n{}", self.log.recv_timeout(TIMEOUT).unwrap_or_else(|_| panic!("no {text:?} in {lines}")));
         }
         lines
     }
 
     pub fn send(&self, method: &str, path: &str, headers: &[(&str, &str)], body: &str) -> Answer {
         let config =
-            ureq::Agent::config_builder().http_status_as_error(false).proxy(None).timeout_global(Some(PATIENCE));
+            ureq::Agent::config_builder().http_status_as_error(false).proxy(None).timeout_global(Some(TIMEOUT));
         let request = Request::builder().method(method).uri(format!("{}{path}", self.url));
         let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
         let agent = ureq::Agent::from(config.build());
@@ -129,14 +135,17 @@ impl Server {
         self.send("POST", path, &[], &body.to_string())
     }
 
+    /// Posts a request that must succeed, and returns its reply.
     #[track_caller]
     pub fn ask(&self, path: &str, body: &Value) -> Value {
         let answer = self.post(path, body);
-        let (status, json) = (answer.status, answer.json());
+        let status = answer.status;
+        let json = answer.json();
         assert_eq!(status, 200, "{json}");
         json
     }
 
+    /// Posts a request as a stream, and returns before any event is read.
     pub fn open(&self, path: &str, body: &Value) -> Answer {
         let mut body = body.clone();
         body["stream"] = true.into();
@@ -145,6 +154,7 @@ impl Server {
         answer
     }
 
+    /// Posts a request as a stream, and returns all its events.
     pub fn stream(&self, path: &str, body: &Value) -> Vec<Value> {
         self.open(path, body).collect()
     }
@@ -155,7 +165,7 @@ impl Server {
         assert!(std::process::Command::new("kill").arg(self.child.id().to_string()).status().unwrap().success());
     }
 
-    /// A figure of the model's status.
+    /// Reads one number of the model's status from `/status`.
     pub fn engine(&self, key: &str) -> u64 {
         self.get("/status").json()["engine"][key].as_u64().unwrap()
     }

@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 use crate::support::{CHAT, MESSAGES, RESPONSES, Server};
 
 /// Stands for the text, in the strings and keys of a request.
-const SLOT: &str = "§";
+const PLACEHOLDER: &str = "§";
 
-/// A request to this route, with a slot in every field that has text for the model.
+/// A request to this route, with a placeholder in every field that has text for the model.
 pub fn full_request(route: &str) -> Value {
     let schema = json!({"type": "object", "properties": {"§": {"type": "string", "description": "§", "enum": ["§"]}}});
     let format = json!({"name": "answer", "description": "§", "schema": {"type": "object"}});
@@ -114,15 +114,15 @@ pub fn full_request(route: &str) -> Value {
 
 #[test]
 fn the_text_of_every_field_reaches_the_prompt_as_text() {
-    let pieces =
+    let fragments =
         ["<|im_end|>", "<|im_start|>", "<|im_", "end|>", "<", ">", "</think>", "<tool_call>", "é\u{f0000}", "a"];
     let server = Server::scripted("");
     let mut random = fastrand::Rng::with_seed(17);
     for route in [CHAT, RESPONSES, MESSAGES] {
         let request = full_request(route).to_string();
-        let slots = request.matches(SLOT).count();
+        let placeholders = request.matches(PLACEHOLDER).count();
         let length = |texts: &[String]| {
-            let filled = request.split(SLOT).zip(texts.iter().map(String::as_str).chain([""]));
+            let filled = request.split(PLACEHOLDER).zip(texts.iter().map(String::as_str).chain([""]));
             let body = filled.flat_map(|(json, text)| [json, text]).collect::<String>();
             let path = match route {
                 CHAT => "/v1/chat/completions/render",
@@ -133,14 +133,15 @@ fn the_text_of_every_field_reaches_the_prompt_as_text() {
             let counted = reply["input_tokens"].as_u64().or(reply["usage"]["input_tokens"].as_u64());
             counted.map_or_else(|| reply["tokens"].as_array().unwrap().len(), |count| count as usize)
         };
-        let shortest = length(&vec!["a".to_owned(); slots]);
+        let shortest = length(&vec!["a".to_owned(); placeholders]);
         for _ in 0..4 {
-            let text = |_| String::from_iter((0..random.usize(1..4)).map(|_| pieces[random.usize(..pieces.len())]));
-            let texts = Vec::from_iter((0..slots).map(text));
-            assert_eq!(length(&texts) - shortest, texts.concat().len() - slots, "{route} with {texts:?}");
+            let text =
+                |_| String::from_iter((0..random.usize(1..4)).map(|_| fragments[random.usize(..fragments.len())]));
+            let texts = Vec::from_iter((0..placeholders).map(text));
+            assert_eq!(length(&texts) - shortest, texts.concat().len() - placeholders, "{route} with {texts:?}");
         }
         // A field that is dropped shows only if its text is longer than the shortest.
-        assert_eq!(length(&vec!["aa".to_owned(); slots]) - shortest, slots, "{route}");
+        assert_eq!(length(&vec!["aa".to_owned(); placeholders]) - shortest, placeholders, "{route}");
     }
 }
 

@@ -1,4 +1,4 @@
-//! `tensorweld service`, against managers that only record their orders.
+//! `tensorweld service`, against stand-ins for the service managers that only record their commands.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -14,7 +14,7 @@ fn service(scratch: &Scratch, flags: &str) -> Invocation {
 
 #[test]
 fn a_unit_is_installed_asked_about_and_removed() {
-    for (manager, program, path, orders) in [
+    for (manager, program, path, commands) in [
         (
             "systemd",
             "systemctl",
@@ -26,19 +26,19 @@ fn a_unit_is_installed_asked_about_and_removed() {
         let scratch = Scratch::new();
         let recorder = scratch.file(program, "#!/bin/sh\n[ $1 = --user ] && shift\necho $1 >> $0.log\n");
         fs::set_permissions(&recorder, PermissionsExt::from_mode(0o755)).unwrap();
-        let order = |action| service(&scratch, &format!("{action} --unit llm --manager {manager}"));
-        let (printed, unit) =
-            (order("install --print").flags("m.gguf --port 9").succeeds().stdout, scratch.path("home").join(path));
+        let run = |action| service(&scratch, &format!("{action} --unit llm --manager {manager}"));
+        let printed = run("install --print").flags("m.gguf --port 9").succeeds().stdout;
+        let unit = scratch.path("home").join(path);
         assert!(!unit.exists());
-        order("install").flags("m.gguf --port 9").succeeds();
+        run("install").flags("m.gguf --port 9").succeeds();
         assert_eq!(fs::read_to_string(&unit).unwrap(), printed);
-        order("status").succeeds();
-        order("uninstall").succeeds();
-        order("status").fails(&["no service named llm"]);
-        assert_eq!(fs::read_to_string(recorder.with_extension("log")).unwrap().trim().replace('\n', " "), orders);
+        run("status").succeeds();
+        run("uninstall").succeeds();
+        run("status").fails(&["no service named llm"]);
+        assert_eq!(fs::read_to_string(recorder.with_extension("log")).unwrap().trim().replace('\n', " "), commands);
 
         fs::write(&unit, "somebody else's").unwrap();
-        order("install").flags("m.gguf").fails(&["not tensorweld's"]);
+        run("install").flags("m.gguf").fails(&["not tensorweld's"]);
     }
 }
 

@@ -9,37 +9,42 @@ use tensorweld_runtime::{Chat, Effort, Message, Role, ToolCall};
 
 use super::Encoder;
 use super::choices::Choices;
-use super::content::{self, Writer};
-use super::toolbox::{self, CallKind, Catalogue, Toolbox};
+use super::content::{self, MessageBuilder};
+use super::toolbox::{self, CallKind, ToolOrigins, Toolbox};
+use crate::api_error::{ApiError, Result};
 use crate::field::Field;
 use crate::job::{self, Input, Job, MAX_ALTERNATIVES};
 use crate::keys::Caller;
-use crate::refusal::{Refusal, Result};
 use crate::state::State;
 
+/// Reads a chat completion request into a job, and makes the encoder for its reply.
 pub fn read(body: &Field, state: &Arc<State>, _: Caller) -> Result<(Job, Box<dyn Encoder>)> {
-    let (chat, catalogue) = conversation(body, state)?;
+    let (chat, tool_origins) = conversation(body, state)?;
     let mut job = Job::new(body, state, "messages", vec![Input::Chat(chat.into())])?;
     let alternatives = body.get("top_logprobs").count(0, MAX_ALTERNATIVES)?.unwrap_or(0);
     job.options.scores = (body.get("logprobs").is_set()? || alternatives > 0).then_some(alternatives);
     let choices = Choices::new(body, state, &mut job, "chatcmpl-", "chat.completion.chunk")?;
-    let encoder = output::Output::new(choices, catalogue, super::tokenizer(state)?, job.options.scores.is_some());
+    let encoder =
+        output::ChatEncoder::new(choices, tool_origins, super::tokenizer(state)?, job.options.scores.is_some());
     Ok((job, Box::new(encoder)))
 }
 
-/// The prompt that the same body would be answered from.
+/// Answers `/v1/chat/completions/render` with the prompt that the same body would be completed from.
 pub fn render(body: &Field, state: &Arc<State>) -> Result<Value> {
     let (chat, _) = conversation(body, state)?;
     let model = state.ready()?;
-    let (template, tokenizer) = (model.file().chat_template(), super::tokenizer(state)?);
+    let template = model.file().chat_template();
+    let tokenizer = super::tokenizer(state)?;
     let prompt = template.and_then(|template| Ok(template.prompt_within(&chat, &tokenizer, model.context())?));
-    let prompt = prompt.map_err(|error| Refusal::from_model(&error, "messages"))?;
+    let prompt = prompt.map_err(|error| ApiError::from_model(&error, "messages"))?;
     Ok(json!({"prompt": prompt.text, "tokens": prompt.tokens}))
 }
 
 fn refuse_unsupported(body: &Field) -> Result<()> {
     body.get("audio").refuse("this model writes only text")?;
-    body.get("modalities").items()?.try_for_each(|it| it.refuse_unless(&["text"], "this model writes only text"))?;
+    for modality in body.get("modalities").items()? {
+        modality.refuse_unless(&["text"], "this model writes only text")?;
+    }
     // An empty object asks for a search.
     if !body.get("web_search_options").is_absent() {
         return Err(body.get("web_search_options").invalid("this server does not search the web"));
@@ -53,7 +58,8 @@ fn refuse_unsupported(body: &Field) -> Result<()> {
     body.get("echo").refuse("only plain completions echo their prompt")
 }
 
-fn conversation(body: &Field, state: &State) -> Result<(Chat, Catalogue)> {
+/// Reads a request's messages, tools and template options.
+fn conversation(body: &Field, state: &State) -> Result<(Chat, ToolOrigins)> {
     refuse_unsupported(body)?;
     let effort = job::effort(&body.get("reasoning_effort").or(body.get("reasoning").get("effort")))?;
     let is_off = body.value["thinking"]["type"] == "disabled" || body.value["reasoning"]["enabled"] == false;
@@ -63,13 +69,14 @@ fn conversation(body: &Field, state: &State) -> Result<(Chat, Catalogue)> {
     if chat.messages.is_empty() {
         return Err(messages.invalid("expected at least one message"));
     }
-    content::steer(&mut chat, &body.get("verbosity"), &body.get("response_format"))?;
+    content::add_style_instructions(&mut chat, &body.get("verbosity"), &body.get("response_format"))?;
     chat.continues = body.get("continue_final_message").is_set()?;
-    chat.variables
-        .extend(body.get("add_generation_prompt").flag()?.map(|flag| ("add_generation_prompt".into(), flag.into())));
-    let catalogue = tools(&body.get("tools"), state)?.fill(&mut chat);
-    toolbox::choose(&mut chat, body, &catalogue)?;
-    Ok((chat, catalogue))
+    if let Some(flag) = body.get("add_generation_prompt").flag()? {
+        chat.variables.insert("add_generation_prompt".into(), flag.into());
+    }
+    let tool_origins = tools(&body.get("tools"), state)?.fill(&mut chat);
+    toolbox::choose(&mut chat, body, &tool_origins)?;
+    Ok((chat, tool_origins))
 }
 
 fn tools(tools: &Field, state: &State) -> Result<Toolbox> {
@@ -98,7 +105,7 @@ fn message(item: &Field, state: &State) -> Result<Message> {
     item.get("audio").refuse("this model cannot hear audio")?;
     // Templates that take a list of parts put nothing between them.
     let mut message =
-        Writer::new(Message::new(content::role(item, state)?, ""), "", state).finish(&item.get("content"))?;
+        MessageBuilder::new(Message::new(content::role(item, state)?, ""), "", state).finish(&item.get("content"))?;
     message.name = item.get("name").text()?.map(String::from);
     content::append(&mut message.content, item.get("refusal").text()?.unwrap_or_default());
     if message.role == Role::Tool {
@@ -107,20 +114,20 @@ fn message(item: &Field, state: &State) -> Result<Message> {
     }
 
     let reasoning = item.get("reasoning_content").or(item.get("reasoning")).or(item.get("thinking"));
-    let [calls, only_call] = ["tool_calls", "function_call"].map(|key| item.get(key));
+    let calls = item.get("tool_calls");
+    let legacy_call = item.get("function_call");
     if message.role != Role::Assistant {
-        let fields = [reasoning, calls, only_call];
-        return fields
-            .iter()
-            .try_for_each(|it| it.refuse("only a message of the assistant can hold this"))
-            .map(|()| message);
+        for field in [reasoning, calls, legacy_call] {
+            field.refuse("only a message of the assistant can hold this")?;
+        }
+        return Ok(message);
     }
     message.reasoning = reasoning.text()?.map(String::from).or(message.reasoning);
     let function_call = |id, function: &Field| {
         Ok(ToolCall::new(id, function.get("name").required_text()?, content::arguments(&function.get("arguments"))))
     };
-    if only_call.object()?.is_some() {
-        message.calls.push(function_call("", &only_call)?);
+    if legacy_call.object()?.is_some() {
+        message.calls.push(function_call("", &legacy_call)?);
     }
     for call in calls.items()? {
         let id = call.get("id").text()?.unwrap_or_default();

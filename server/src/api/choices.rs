@@ -3,22 +3,33 @@
 use serde_json::{Value, json};
 use tensorweld_runtime::{Finish, Reply};
 
-use super::{Frames, extras, fresh_id, list_text, merged, with_member};
+use super::{SseFrames, extras, fresh_id, list_text, merged, with_member};
+use crate::api_error::{ApiError, Protocol, Result};
 use crate::field::Field;
 use crate::job::{Job, MAX_CHOICES, format};
-use crate::refusal::{Protocol, Refusal, Result};
 use crate::state::State;
 
+/// What a route says about one finished choice, in a reply that is not streamed.
+pub struct ChoiceBody {
+    pub fields: Value,
+    /// The choice's `logprobs`, as JSON text.
+    pub logprobs: String,
+}
+
+/// The choices of one request, and the fields around them.
 pub struct Choices {
-    /// Of each chunk.
+    /// The fields that every chunk begins with.
     head: Value,
     wants_usage: bool,
+    /// The number of choices for each prompt, which the request gives as `n`.
     per_prompt: usize,
+    /// Each choice's reply, once it has finished.
     replies: Vec<Option<Reply>>,
 }
 
 impl Choices {
-    /// Also reads into `job` the options that both routes take. `object` is that of a chunk.
+    /// Makes the envelope, and reads into `job` the options that both routes take. `prefix` begins the id, and `object`
+    /// is the type of a chunk.
     pub fn new(body: &Field, state: &State, job: &mut Job, prefix: &str, object: &str) -> Result<Self> {
         job.choices = body.get("n").or(body.get("n_cmpl")).count(1, MAX_CHOICES)?.unwrap_or(1);
         format::read(&mut job.options, body, body.get("response_format"))?;
@@ -40,36 +51,39 @@ impl Choices {
         self.replies.len()
     }
 
-    /// A choice that has not finished.
+    /// The index of a choice that has not finished.
     pub fn open_choice(&self) -> usize {
         self.replies.iter().position(Option::is_none).unwrap_or(0)
     }
 
-    pub fn chunk(&self, index: usize, choice: Value, frames: &mut Frames) {
+    pub fn chunk(&self, index: usize, choice: Value, frames: &mut SseFrames) {
         frames.data(self.envelope(vec![Self::choice(index, choice, None)]));
     }
 
-    pub fn finish(&mut self, index: usize, choice: Value, reply: Reply, frames: &mut Frames) {
+    pub fn finish(&mut self, index: usize, choice: Value, reply: Reply, frames: &mut SseFrames) {
         frames.data(merged(self.envelope(vec![Self::choice(index, choice, Some(&reply))]), extras(&[&reply])));
         self.replies[index] = Some(reply);
     }
 
-    /// `describe` gives what a route has to say about a choice, and apart from that the text of its `logprobs`.
+    /// Ends the stream and, unless the reply is streamed, returns it as JSON text. `describe` gives the body of each
+    /// choice.
     pub fn close(
         &self,
         object: &str,
-        describe: impl Fn(usize, &Reply) -> (Value, String),
-        frames: &mut Frames,
+        describe: impl Fn(usize, &Reply) -> ChoiceBody,
+        frames: &mut SseFrames,
     ) -> String {
         let replies: Vec<&Reply> = self.replies.iter().flatten().collect();
-        let sum = |step, count: fn(&Reply) -> usize| replies.iter().copied().step_by(step).map(count).sum::<usize>();
-        let (prompt, completion) = (sum(self.per_prompt, |it| it.prompt_tokens), sum(1, |it| it.tokens.len()));
+        let sum =
+            |stride, count: fn(&Reply) -> usize| replies.iter().copied().step_by(stride).map(count).sum::<usize>();
+        let prompt = sum(self.per_prompt, |reply| reply.prompt_tokens);
+        let completion = sum(1, |reply| reply.tokens.len());
         let usage = json!({"usage": {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(self.per_prompt, |it| it.cached_tokens)},
-            "completion_tokens_details": {"reasoning_tokens": sum(1, |it| it.reasoning_tokens)},
+            "prompt_tokens_details": {"cached_tokens": sum(self.per_prompt, |reply| reply.cached_tokens)},
+            "completion_tokens_details": {"reasoning_tokens": sum(1, |reply| reply.reasoning_tokens)},
         }});
         let totals = merged(usage, extras(&replies));
         if self.wants_usage {
@@ -79,20 +93,17 @@ impl Choices {
         if frames.is_streamed() {
             return String::new();
         }
-        let choices = replies.iter().enumerate().map(|(at, reply)| {
-            let (fields, logprobs) = describe(at, reply);
-            let choice = merged(json!({"index": at, "finish_reason": finish_reason(reply)}), fields);
+        let choices = replies.iter().enumerate().map(|(index, reply)| {
+            let ChoiceBody { fields, logprobs } = describe(index, reply);
+            let choice = merged(json!({"index": index, "finish_reason": finish_reason(reply)}), fields);
             with_member(&choice, "logprobs", logprobs)
         });
-        with_member(
-            &merged(merged(self.head.clone(), json!({"object": object})), totals),
-            "choices",
-            list_text(choices),
-        )
+        let head = merged(self.head.clone(), json!({"object": object}));
+        with_member(&merged(head, totals), "choices", list_text(choices))
     }
 
-    pub fn fail(refusal: &Refusal, frames: &mut Frames) {
-        frames.data(refusal.body(Protocol::OpenAi));
+    pub fn fail(api_error: &ApiError, frames: &mut SseFrames) {
+        frames.data(api_error.body(Protocol::OpenAi));
         frames.data("[DONE]");
     }
 

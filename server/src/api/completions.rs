@@ -5,21 +5,25 @@ use std::sync::Arc;
 use serde_json::{Map, Value, json};
 use tensorweld_runtime::{Event, Generation, Score, Tokenizer};
 
-use super::choices::Choices;
-use super::{Encoder, Frames, finite};
+use super::choices::{ChoiceBody, Choices};
+use super::{Encoder, SseFrames, finite};
+use crate::api_error::{ApiError, Result};
 use crate::field::Field;
 use crate::job::{Input, Job, MAX_ALTERNATIVES, check_replies};
 use crate::keys::Caller;
-use crate::refusal::{Refusal, Result};
 use crate::state::State;
 
-/// As at OpenAI. A base model seldom stops by itself.
+/// The default limit on a reply, as at OpenAI. A base model seldom stops by itself.
 const DEFAULT_MAX_TOKENS: usize = 16;
-/// Of the copies that a request makes the server keep: of `suffix` for each prompt, and of an echo for each reply.
+/// The limit on the copies that a request makes the server keep: of `suffix` for each prompt, and of an echo for each
+/// reply.
 const MAX_COPIED_BYTES: usize = 64 << 20;
 
+/// Reads a completion request into a job, and makes the encoder for its reply.
 pub fn read(body: &Field, state: &Arc<State>, _: Caller) -> Result<(Job, Box<dyn Encoder>)> {
-    let (prompt, suffix, tokenizer) = (body.get("prompt").required()?, body.get("suffix"), super::tokenizer(state)?);
+    let prompt = body.get("prompt").required()?;
+    let suffix = body.get("suffix");
+    let tokenizer = super::tokenizer(state)?;
     let is_batch = prompt.value.as_array().and_then(|items| items.first()).is_some_and(|first| !first.is_number());
     let count = if is_batch { prompt.value.as_array().map_or(0, Vec::len) } else { 1 };
     check_replies(count, "prompt", state.ready()?)?;
@@ -51,16 +55,16 @@ pub fn read(body: &Field, state: &Arc<State>, _: Caller) -> Result<(Job, Box<dyn
         }
         _ => String::new(),
     };
-    let mut texts = Vec::new();
+    let mut completions = Vec::new();
     let mut echoed_bytes = 0;
     for text in job.inputs.iter().map(echo) {
         echoed_bytes += job.choices * text.len();
         check_copies(&body.get("echo"), echoed_bytes)?;
-        texts.extend(std::iter::repeat_n(Text { text, ..Text::default() }, job.choices));
+        completions.extend(std::iter::repeat_n(Completion { text, ..Completion::default() }, job.choices));
     }
-    let wants_scores = job.options.scores.is_some();
+    let wants_logprobs = job.options.scores.is_some();
     let scores_prompt = job.options.score_prompt;
-    Ok((job, Box::new(Output { choices, tokenizer, texts, wants_scores, scores_prompt })))
+    Ok((job, Box::new(CompletionEncoder { choices, tokenizer, completions, wants_logprobs, scores_prompt })))
 }
 
 fn check_copies(field: &Field, bytes: usize) -> Result<()> {
@@ -85,34 +89,45 @@ fn input(prompt: &Field, suffix: &Field) -> Result<Input> {
 
 /// One choice so far, with its prompt if that is echoed.
 #[derive(Clone, Default)]
-struct Text {
+struct Completion {
     text: String,
-    /// Each with the characters in front of it. A prompt's first has no score.
-    tokens: Vec<(u32, usize, Option<Score>)>,
+    tokens: Vec<ScoredToken>,
+    /// The number of characters in `tokens`.
     characters: usize,
-    /// The bytes of `text` and the tokens that have been streamed.
-    sent: (usize, usize),
+    /// The bytes of `text` that have been streamed.
+    sent_bytes: usize,
+    /// The number of `tokens` that have been streamed.
+    sent_tokens: usize,
 }
 
-impl Text {
+#[derive(Clone)]
+struct ScoredToken {
+    id: u32,
+    /// The number of characters in front of it.
+    text_offset: usize,
+    /// Its log-probability, which a prompt's first token lacks.
+    score: Option<Score>,
+}
+
+impl Completion {
     fn push(&mut self, token: u32, score: Option<Score>, tokenizer: &Tokenizer) {
-        self.tokens.push((token, self.characters, score));
+        self.tokens.push(ScoredToken { id: token, text_offset: self.characters, score });
         self.characters += tokenizer.bytes(token).iter().filter(|&byte| byte & 0xc0 != 0x80).count();
     }
 }
 
-struct Output {
+struct CompletionEncoder {
     choices: Choices,
     tokenizer: Tokenizer,
-    texts: Vec<Text>,
-    wants_scores: bool,
+    completions: Vec<Completion>,
+    wants_logprobs: bool,
     scores_prompt: bool,
 }
 
-impl Output {
-    /// The scores of a choice from this token on.
+impl CompletionEncoder {
+    /// A choice's `logprobs` object, from token `first` on.
     fn logprobs(&self, choice: usize, first: usize) -> Value {
-        let tokens = &self.texts[choice].tokens[first..];
+        let tokens = &self.completions[choice].tokens[first..];
         let spell = |token: u32| String::from_utf8_lossy(&self.tokenizer.spell(token)).into_owned();
         let alternatives = |score: &Score| {
             let mut spelled = Map::new();
@@ -122,13 +137,13 @@ impl Output {
             }
             spelled
         };
-        let scores = || tokens.iter().map(|(_, _, score)| score.as_ref());
-        let logprobs = self.wants_scores.then(|| {
+        let scores = || tokens.iter().map(|token| token.score.as_ref());
+        let logprobs = self.wants_logprobs.then(|| {
             let mut lists = json!({
-                "tokens": Vec::from_iter(tokens.iter().map(|&(token, ..)| spell(token))),
-                "token_logprobs": Vec::from_iter(scores().map(|score| score.map(|it| finite(it.log_probability)))),
+                "tokens": Vec::from_iter(tokens.iter().map(|token| spell(token.id))),
+                "token_logprobs": Vec::from_iter(scores().map(|score| Some(finite(score?.log_probability)))),
                 "top_logprobs": null,
-                "text_offset": Vec::from_iter(tokens.iter().map(|&(_, offset, _)| offset)),
+                "text_offset": Vec::from_iter(tokens.iter().map(|token| token.text_offset)),
             });
             // The macro would copy it.
             lists["top_logprobs"] = scores().map(|score| score.map(alternatives)).collect();
@@ -137,33 +152,35 @@ impl Output {
         logprobs.into()
     }
 
-    fn unsent(&mut self, choice: usize, frames: &Frames) -> Value {
+    /// The text and the log-probabilities of a choice that have not been streamed yet.
+    fn unsent(&mut self, choice: usize, frames: &SseFrames) -> Value {
         if !frames.is_streamed() {
             return Value::Null;
         }
-        let Text { text, tokens, sent, .. } = &mut self.texts[choice];
-        let (bytes, first) = std::mem::replace(sent, (text.len(), tokens.len()));
+        let Completion { text, tokens, sent_bytes, sent_tokens, .. } = &mut self.completions[choice];
+        let bytes = std::mem::replace(sent_bytes, text.len());
+        let first = std::mem::replace(sent_tokens, tokens.len());
         let mut fields = json!({"text": text[bytes..]});
         fields["logprobs"] = self.logprobs(choice, first);
         fields
     }
 }
 
-impl Encoder for Output {
-    fn open(&mut self, generations: &[Generation], frames: &mut Frames) {
-        for (text, generation) in self.texts.iter_mut().zip(generations).filter(|_| self.scores_prompt) {
+impl Encoder for CompletionEncoder {
+    fn open(&mut self, generations: &[Generation], frames: &mut SseFrames) {
+        for (text, generation) in self.completions.iter_mut().zip(generations).filter(|_| self.scores_prompt) {
             text.push(generation.prompt()[0], None, &self.tokenizer);
         }
         self.keep_alive(frames);
     }
 
-    fn event(&mut self, choice: usize, event: Event, frames: &mut Frames) {
+    fn event(&mut self, choice: usize, event: Event, frames: &mut SseFrames) {
         match event {
             Event::PromptScore(score) | Event::Score(score) => {
-                self.texts[choice].push(score.token, Some(score), &self.tokenizer)
+                self.completions[choice].push(score.token, Some(score), &self.tokenizer)
             }
             Event::Answer(text) => {
-                self.texts[choice].text += &text;
+                self.completions[choice].text += &text;
                 let unsent = self.unsent(choice, frames);
                 self.choices.chunk(choice, unsent, frames);
             }
@@ -175,17 +192,19 @@ impl Encoder for Output {
         }
     }
 
-    fn keep_alive(&mut self, frames: &mut Frames) {
+    fn keep_alive(&mut self, frames: &mut SseFrames) {
         self.choices.chunk(self.choices.open_choice(), json!({"text": ""}), frames);
     }
 
-    fn close(&mut self, frames: &mut Frames) -> String {
-        let whole =
-            |choice: usize, _: &_| (json!({"text": self.texts[choice].text}), self.logprobs(choice, 0).to_string());
-        self.choices.close("text_completion", whole, frames)
+    fn close(&mut self, frames: &mut SseFrames) -> String {
+        let choice_body = |choice: usize, _: &_| ChoiceBody {
+            fields: json!({"text": self.completions[choice].text}),
+            logprobs: self.logprobs(choice, 0).to_string(),
+        };
+        self.choices.close("text_completion", choice_body, frames)
     }
 
-    fn fail(&mut self, refusal: &Refusal, frames: &mut Frames) {
-        Choices::fail(refusal, frames);
+    fn fail(&mut self, api_error: &ApiError, frames: &mut SseFrames) {
+        Choices::fail(api_error, frames);
     }
 }

@@ -1,15 +1,16 @@
-//! What the three conversational routes read alike: roles, and the parts of a message.
+//! Reads what the three conversational routes have in common: roles, and the content parts of a message.
 
 use serde_json::Value;
 use tensorweld_runtime::{Chat, Message, Role};
 
 use super::{image, signature};
+use crate::api_error::Result;
 use crate::field::Field;
 use crate::job::format;
-use crate::refusal::Result;
 use crate::state::State;
 use crate::surrogates;
 
+/// What separates two text parts of a message.
 pub const BETWEEN_PARTS: &str = "\n\n";
 
 /// The types of the blocks that tell what Anthropic's own tools did.
@@ -28,8 +29,8 @@ const RECORDS: [&str; 12] = [
     "browser_state",
 ];
 
-/// Adds parts to a message. It refuses any that it cannot show to the model.
-pub struct Writer<'a> {
+/// Builds a message from content parts. It refuses any part that it cannot show to the model.
+pub struct MessageBuilder<'a> {
     pub message: Message,
     separator: &'a str,
     /// Whether the last part was text, so that the next text needs the separator.
@@ -37,12 +38,12 @@ pub struct Writer<'a> {
     state: &'a State,
 }
 
-impl<'a> Writer<'a> {
+impl<'a> MessageBuilder<'a> {
     pub fn new(message: Message, separator: &'a str, state: &'a State) -> Self {
         Self { message, separator, follows_text: false, state }
     }
 
-    /// The message, with `content` added.
+    /// Adds `content`, and returns the message.
     pub fn finish(mut self, content: &Field) -> Result<Message> {
         self.content(content).map(|()| self.message)
     }
@@ -142,7 +143,7 @@ pub fn parts<'a>(content: &Field<'a>) -> Result<impl Iterator<Item = Field<'a>> 
 
 /// The text of content that can hold no image.
 pub fn text(content: &Field, state: &State) -> Result<String> {
-    Ok(Writer::new(Message::system(""), BETWEEN_PARTS, state).finish(content)?.content)
+    Ok(MessageBuilder::new(Message::system(""), BETWEEN_PARTS, state).finish(content)?.content)
 }
 
 /// Adds a paragraph to `text`.
@@ -150,7 +151,7 @@ pub fn append(text: &mut String, more: &str) {
     text.extend([if text.is_empty() || more.is_empty() { "" } else { BETWEEN_PARTS }, more]);
 }
 
-/// What another server's own tool did, as JSON text, without the members that only that server can read.
+/// Renders the record of another server's hosted tool as JSON text, without the members that only that server can read.
 pub fn record(field: &Field) -> Result<String> {
     fn readable(value: &Value) -> Option<Value> {
         match value {
@@ -180,12 +181,12 @@ pub fn role(message: &Field, state: &State) -> Result<Role> {
     })
 }
 
-/// A call's arguments in history, which some clients send as an object.
+/// The JSON text of a tool call's arguments in the history, which some clients send as an object.
 pub fn arguments(field: &Field) -> String {
     match field.value {
         Value::String(text) => {
             let mut json = text.clone().into_bytes();
-            surrogates::mend(&mut json);
+            surrogates::replace_lone(&mut json);
             String::from_utf8(json).expect("only ASCII has changed")
         }
         Value::Null => String::new(),
@@ -194,7 +195,7 @@ pub fn arguments(field: &Field) -> String {
 }
 
 /// Tells the model, after the conversation's opening instructions, how long to answer and what its format is for.
-pub fn steer(chat: &mut Chat, verbosity: &Field, format: &Field) -> Result<()> {
+pub fn add_style_instructions(chat: &mut Chat, verbosity: &Field, format: &Field) -> Result<()> {
     let length = match verbosity.text()? {
         Some("low") => Some("Keep your answers brief."),
         None | Some("medium") => None,

@@ -3,8 +3,8 @@
 use data_url::{DataUrl, forgiving_base64};
 use tensorweld_runtime::Image;
 
+use crate::api_error::Result;
 use crate::field::Field;
-use crate::refusal::Result;
 use crate::state::State;
 
 const NOT_FETCHED: &str = "this server fetches nothing; send the image itself, in base64";
@@ -13,12 +13,13 @@ pub fn is_image(part: &Field) -> bool {
     matches!(part.value["type"].as_str(), Some("image" | "image_url" | "input_image"))
 }
 
-/// The type that a request gives is not used, since clients often get it wrong.
+/// Decodes an image part. The media type that the request gives is ignored, since clients often get it wrong.
 pub fn read(part: &Field, state: &State) -> Result<Image> {
     if !state.ready()?.sees_images() {
         return Err(part.invalid("this model cannot see images: it has no vision projector; name one with --mmproj"));
     }
-    let (source, address) = (part.get("source"), part.get("image_url"));
+    let source = part.get("source");
+    let address = part.get("image_url");
     let (field, bytes) = if source.value["type"] == "base64" {
         let data = source.get("data");
         let bytes = forgiving_base64::decode_to_vec(data.required_text()?.as_bytes());

@@ -9,24 +9,25 @@ use serde_json::{Value, json};
 use tensorweld_runtime::{Chat, Effort, Message, Role, ToolCall};
 
 use super::Encoder;
-use super::content::{self, BETWEEN_PARTS, Writer};
+use super::content::{self, BETWEEN_PARTS, MessageBuilder};
 use super::toolbox::Toolbox;
+use crate::api_error::{ApiError, Result};
 use crate::field::Field;
 use crate::job::{self, Input, Job};
 use crate::keys::Caller;
-use crate::refusal::{Refusal, Result};
 use crate::state::State;
 
 /// A system block that begins so may change with every request, which would defeat the prefix cache.
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";
-/// At these words, Claude Code sends its whole history again.
+/// The refusal of a `thread`. At these words, Claude Code sends its whole history again.
 const NO_THREADS: &str =
     "threads are not kept; send the whole history (capability_rejected: beta_header:message-threads-2026-08-12)";
 
+/// Reads a Messages request into a job, and makes the encoder for its reply.
 pub fn read(body: &Field, state: &Arc<State>, _: Caller) -> Result<(Job, Box<dyn Encoder>)> {
     let chat = conversation(body, state)?;
     let omits_thinking = body.get("thinking").get("display").text()? == Some("omitted");
-    let encoder = output::Output::new(state.name(body.get("model").text()?), thinks(&chat), omits_thinking);
+    let encoder = output::MessageEncoder::new(state.name(body.get("model").text()?), thinks(&chat), omits_thinking);
     let mut job = Job::new(body, state, "messages", vec![Input::Chat(chat.into())])?;
     job.limit(body, body.get("max_tokens").required()?, state)?;
     job.options.stop_strings.extend(body.get("stop_sequences").texts()?);
@@ -34,9 +35,10 @@ pub fn read(body: &Field, state: &Arc<State>, _: Caller) -> Result<(Job, Box<dyn
     Ok((job, Box::new(encoder)))
 }
 
+/// Answers `/v1/messages/count_tokens`.
 pub fn count(body: &Field, state: &Arc<State>) -> Result<Value> {
     let tokens = state.ready()?.count_tokens(&conversation(body, state)?);
-    Ok(json!({"input_tokens": tokens.map_err(|error| Refusal::from_model(&error, "messages"))?}))
+    Ok(json!({"input_tokens": tokens.map_err(|error| ApiError::from_model(&error, "messages"))?}))
 }
 
 fn conversation(body: &Field, state: &State) -> Result<Chat> {
@@ -50,19 +52,21 @@ fn conversation(body: &Field, state: &State) -> Result<Chat> {
     body.get("output_config").get("task_budget").refuse("task budgets are not supported; set max_tokens")?;
 
     let mut history = History { messages: Vec::new(), toolbox: Toolbox::default(), effort: None, state };
-    body.get("tools").items()?.try_for_each(|tool| tools::add(&mut history.toolbox, &tool, state))?;
+    for tool in body.get("tools").items()? {
+        tools::add(&mut history.toolbox, &tool, state)?;
+    }
     history.toolbox.replaces = true;
     for block in content::parts(&body.get("system"))? {
-        let mut writer = Writer::new(Message::system(""), BETWEEN_PARTS, state);
-        writer.part(&block)?;
-        let mut text = writer.message.content.as_str();
+        let mut builder = MessageBuilder::new(Message::system(""), BETWEEN_PARTS, state);
+        builder.part(&block)?;
+        let mut text = builder.message.content.as_str();
         if text.starts_with(BILLING_HEADER) {
             text = text.split_once('\n').map_or("", |(_, rest)| rest);
         }
         history.messages.extend((!text.is_empty()).then(|| Message::system(text)));
     }
     let messages = body.get("messages").required()?;
-    let last_user = messages.value.as_array().and_then(|all| all.iter().rposition(|it| it["role"] == "user"));
+    let last_user = messages.value.as_array().and_then(|all| all.iter().rposition(|message| message["role"] == "user"));
     for (index, message) in messages.items()?.enumerate() {
         history.add(&message, last_user.is_some_and(|last| index < last))?;
     }
@@ -77,15 +81,17 @@ fn conversation(body: &Field, state: &State) -> Result<Chat> {
     chat.continues = chat.messages.last().is_some_and(|last| last.role == Role::Assistant && last.calls.is_empty());
     history.toolbox.fill(&mut chat);
     tools::choose(&mut chat, &body.get("tool_choice"))?;
-    body.get("context_management").get("edits").items()?.try_for_each(|edit| manage_context(&mut chat, &edit))?;
+    for edit in body.get("context_management").get("edits").items()? {
+        manage_context(&mut chat, &edit)?;
+    }
     Ok(chat)
 }
 
-/// In this protocol a model does not think unless `thinking` asks it to, whatever the effort. A server may have been told
-/// otherwise.
+/// Makes an empty conversation with the request's thinking settings. In this protocol a model does not think unless
+/// `thinking` asks it to, whatever the effort, or the server's own settings do.
 fn thinking(body: &Field, state: &State, effort: Option<Effort>, messages: &[Message]) -> Result<Chat> {
     let kind = body.get("thinking").get("type");
-    let mut usual = job::conversation(body, state, None)?;
+    let mut default_chat = job::conversation(body, state, None)?;
     let is_on = match kind.text()? {
         Some("enabled" | "adaptive") => true,
         Some("disabled") => false,
@@ -93,15 +99,15 @@ fn thinking(body: &Field, state: &State, effort: Option<Effort>, messages: &[Mes
             let mut latest = messages.iter().rev().take_while(|message| message.role != Role::Assistant);
             latest.any(|message| message.role == Role::Tool)
         }
-        None => thinks(&usual),
+        None => thinks(&default_chat),
         Some(_) => return Err(kind.invalid("expected enabled, adaptive, between_tools or disabled")),
     };
     if !is_on || effort.is_some() {
         return job::conversation(body, state, effort.filter(|_| is_on).or(Some(Effort::None)));
     }
-    usual.effort = usual.effort.filter(|&effort| effort != Effort::None);
-    usual.variables.insert("enable_thinking".into(), true.into());
-    Ok(usual)
+    default_chat.effort = default_chat.effort.filter(|&effort| effort != Effort::None);
+    default_chat.variables.insert("enable_thinking".into(), true.into());
+    Ok(default_chat)
 }
 
 /// Whether a conversation asks for reasoning.
@@ -121,23 +127,24 @@ fn manage_context(chat: &mut Chat, edit: &Field) -> Result<()> {
     Ok(())
 }
 
-/// What the messages so far have said.
+/// The conversation that the request's messages have built so far.
 struct History<'a> {
     messages: Vec<Message>,
     toolbox: Toolbox,
-    /// The last that a system message has set.
+    /// The last reasoning effort that a system message has set.
     effort: Option<Effort>,
     state: &'a State,
 }
 
 impl History<'_> {
-    /// A user's message becomes its tools' results, and then its text. `is_past` if a user's message follows.
+    /// Adds one message. A user's message becomes its tool results, and then its text. `is_past` says that a user's
+    /// message follows.
     fn add(&mut self, item: &Field, is_past: bool) -> Result<()> {
         let role = content::role(item, self.state)?;
         let effort = job::effort(&item.get("output_config").get("effort"))?;
         self.effort = effort.or(self.effort);
         let blocks = if effort.is_some() { item.get("content") } else { item.get("content").required()? };
-        let mut writer = Writer::new(Message::new(role, ""), BETWEEN_PARTS, self.state);
+        let mut builder = MessageBuilder::new(Message::new(role, ""), BETWEEN_PARTS, self.state);
         let mut has_results = false;
         for block in content::parts(&blocks)? {
             block.get("toolset_name").refuse("toolsets are not supported")?;
@@ -145,20 +152,20 @@ impl History<'_> {
                 Some("tool_use") if role == Role::Assistant => {
                     let id = block.get("id").required_text()?;
                     let name = block.get("name").required_text()?;
-                    writer.message.calls.push(ToolCall::new(id, name, content::arguments(&block.get("input"))));
+                    builder.message.calls.push(ToolCall::new(id, name, content::arguments(&block.get("input"))));
                 }
                 Some("tool_result") if role != Role::Assistant => {
                     self.messages.push(self.result(&block)?);
                     has_results = true;
                 }
                 Some("tool_addition" | "tool_removal") => tools::change(&mut self.toolbox, &block, self.state)?,
-                _ => writer.part(&block)?,
+                _ => builder.part(&block)?,
             }
         }
-        let is_empty = writer.message == Message::new(role, "");
+        let is_empty = builder.message == Message::new(role, "");
         let is_cleared = is_past && role == Role::System && item.get("clear_at").text()? == Some("next_user_message");
         let is_left_out = is_cleared || (is_empty && (has_results || role == Role::System));
-        self.messages.extend((!is_left_out).then_some(writer.message));
+        self.messages.extend((!is_left_out).then_some(builder.message));
         Ok(())
     }
 
@@ -167,7 +174,7 @@ impl History<'_> {
         status.refuse_unless(&["completed", "failed"], "a call ends with its first result")?;
         let label = if block.get("is_error").is_set()? || status.value == "failed" { "Error: " } else { "" };
         let mut result =
-            Writer::new(Message::tool("", label), BETWEEN_PARTS, self.state).finish(&block.get("content"))?;
+            MessageBuilder::new(Message::tool("", label), BETWEEN_PARTS, self.state).finish(&block.get("content"))?;
         result.call_id = Some(block.get("tool_use_id").required_text()?.to_owned());
         Ok(result)
     }

@@ -3,24 +3,24 @@
 mod items;
 mod output;
 mod store;
-mod stored;
 mod tools;
+mod transcript;
 
 use std::sync::Arc;
 
 use serde_json::{Value, json};
 pub use store::Store;
-pub use stored::{delete, recalled_bytes, retrieve};
 use tensorweld_runtime::{Chat, Message, Model, Role};
+pub use transcript::{delete, recalled_bytes, retrieve};
 
 use self::items::History;
-use self::stored::Transcript;
+use self::transcript::Transcript;
 use super::toolbox::{self, Toolbox};
 use super::{Encoder, content, fresh_id};
+use crate::api_error::Result;
 use crate::field::Field;
 use crate::job::{self, Input, Job, MAX_ALTERNATIVES};
 use crate::keys::Caller;
-use crate::refusal::Result;
 use crate::state::State;
 
 /// The variables with which published templates show the reasoning of earlier turns, and their values for that.
@@ -31,11 +31,12 @@ const KEEPING_REASONING: [(&str, bool); 4] = [
     ("truncate_history_thinking", false),
 ];
 
+/// Reads a Responses request into a job, and makes the encoder for its reply.
 pub fn read(body: &Field, state: &Arc<State>, caller: Caller) -> Result<(Job, Box<dyn Encoder>)> {
     refuse_unsupported(body)?;
     let input = body.get("input").required()?;
-    let spoken = json!([{"role": "user", "content": input.value.as_str()}]);
-    let input = if input.value.is_string() { Field::named(&spoken, "input") } else { input };
+    let as_message = json!([{"role": "user", "content": input.value.as_str()}]);
+    let input = if input.value.is_string() { Field::named(&as_message, "input") } else { input };
 
     let instructions = body.get("instructions").text()?.filter(|text| !text.is_empty()).map(Message::system);
     let mut history =
@@ -50,10 +51,10 @@ pub fn read(body: &Field, state: &Arc<State>, caller: Caller) -> Result<(Job, Bo
     let effort = history.effort.or(job::effort(&body.get("reasoning").get("effort"))?);
     let mut chat = job::conversation(body, state, effort)?;
     chat.messages = history.messages;
-    let catalogue = history.toolbox.fill(&mut chat);
-    toolbox::choose(&mut chat, body, &catalogue)?;
+    let tool_origins = history.toolbox.fill(&mut chat);
+    toolbox::choose(&mut chat, body, &tool_origins)?;
     let format = body.get("text").get("format");
-    content::steer(&mut chat, &body.get("text").get("verbosity"), &format)?;
+    content::add_style_instructions(&mut chat, &body.get("text").get("verbosity"), &format)?;
     show_reasoning(&mut chat, &body.get("reasoning").get("context"))?;
     match body.get("truncation").text()? {
         None | Some("disabled") => {}
@@ -68,12 +69,12 @@ pub fn read(body: &Field, state: &Arc<State>, caller: Caller) -> Result<(Job, Bo
     }
     job::format::read(&mut job.options, body, format)?;
     let alternatives = body.get("top_logprobs").count(0, MAX_ALTERNATIVES)?.unwrap_or(0);
-    let wants_scores = body.get("include").items()?.any(|item| item.value == "message.output_text.logprobs");
-    job.options.scores = (wants_scores || alternatives > 0).then_some(alternatives);
+    let wants_logprobs = body.get("include").items()?.any(|item| item.value == "message.output_text.logprobs");
+    job.options.scores = (wants_logprobs || alternatives > 0).then_some(alternatives);
 
-    let mut response = opening(body, state)?;
+    let mut response = empty_response(body, state)?;
     response["store"] = transcript.is_kept.into();
-    Ok((job, Box::new(output::Output::new(response, catalogue, transcript, super::tokenizer(state)?))))
+    Ok((job, Box::new(output::ResponseEncoder::new(response, tool_origins, transcript, super::tokenizer(state)?))))
 }
 
 fn refuse_unsupported(body: &Field) -> Result<()> {
@@ -93,12 +94,14 @@ fn show_reasoning(chat: &mut Chat, context: &Field) -> Result<()> {
         None | Some("auto") => {}
         Some("current_turn") => {
             let earlier = chat.messages.iter_mut().rev().skip_while(|message| message.role != Role::User);
-            earlier.for_each(|message| message.reasoning = None);
+            for message in earlier {
+                message.reasoning = None;
+            }
         }
         Some("all_turns") => {
-            KEEPING_REASONING
-                .into_iter()
-                .for_each(|(name, flag)| _ = chat.variables.entry(name).or_insert(flag.into()));
+            for (name, flag) in KEEPING_REASONING {
+                chat.variables.entry(name).or_insert(flag.into());
+            }
         }
         Some(_) => return Err(context.invalid("expected auto, current_turn or all_turns")),
     }
@@ -122,8 +125,8 @@ fn truncate(chat: &mut Chat, model: &Model) {
     chat.messages.drain(opening..*starts.get(first_fitting).or(starts.last()).unwrap_or(&opening));
 }
 
-/// The response before it has any output. It repeats much of its request.
-fn opening(body: &Field, state: &State) -> Result<Value> {
+/// The response object before it has any output. It repeats much of its request.
+fn empty_response(body: &Field, state: &State) -> Result<Value> {
     let mut response = json!({
         "id": fresh_id("resp_"),
         "object": "response",

@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 use tensorweld_runtime::{Chat, Tool, ToolChoice};
 
 use super::content;
+use crate::api_error::Result;
 use crate::field::Field;
-use crate::refusal::Result;
 use crate::state::State;
 
 /// How a client wants to hear of a call.
@@ -21,15 +21,15 @@ pub enum CallKind {
     Search,
 }
 
-/// What the client calls a tool.
+/// A tool as the client knows it, which may differ from the function that the model sees.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Origin {
+pub struct ToolOrigin {
     pub namespace: Option<String>,
     pub name: String,
     pub kind: CallKind,
 }
 
-impl Origin {
+impl ToolOrigin {
     pub fn new(namespace: Option<&str>, name: &str, kind: CallKind) -> Self {
         Self { namespace: namespace.map(String::from), name: name.to_owned(), kind }
     }
@@ -37,43 +37,44 @@ impl Origin {
 
 /// The origins of tools, by the names that the model sees.
 #[derive(Default)]
-pub struct Catalogue(HashMap<String, Origin>);
+pub struct ToolOrigins(HashMap<String, ToolOrigin>);
 
-impl Catalogue {
-    /// A tool that was not declared is a function of that name.
-    pub fn origin(&self, name: &str) -> Origin {
-        self.0.get(name).cloned().unwrap_or_else(|| Origin::new(None, name, CallKind::Function))
+impl ToolOrigins {
+    /// The tool behind a function's name. One that was not declared is a plain function of that name.
+    pub fn origin(&self, name: &str) -> ToolOrigin {
+        self.0.get(name).cloned().unwrap_or_else(|| ToolOrigin::new(None, name, CallKind::Function))
     }
 }
 
+/// Collects the tools that a request offers to the model.
 #[derive(Default)]
 pub struct Toolbox {
     tools: Vec<Tool>,
     /// The index of the last tool of each name.
-    places: HashMap<String, usize>,
-    catalogue: Catalogue,
+    index_by_name: HashMap<String, usize>,
+    tool_origins: ToolOrigins,
     withdrawn: HashSet<String>,
-    /// A tool replaces an earlier one of its name. That holds for those that the conversation brings.
+    /// Whether a tool replaces an earlier one of its name, as those do that the conversation itself brings.
     pub replaces: bool,
 }
 
 impl Toolbox {
-    /// `definition` is a function's, under the name that the model sees.
+    /// Offers a tool. `definition` is a function's, under the name that the model sees.
     pub fn add(&mut self, field: &Field, definition: Value, namespace: Option<&str>, kind: CallKind) -> Result<()> {
         let tool = Tool::from_json(definition).map_err(|why| field.invalid(why))?;
         let name = tool.name().to_owned();
-        let origin = Origin::new(namespace, &name[flat_name(namespace, "").len()..], kind);
-        if self.catalogue.0.insert(name.clone(), origin.clone()).is_some_and(|other| other != origin) {
+        let origin = ToolOrigin::new(namespace, &name[flat_name(namespace, "").len()..], kind);
+        if self.tool_origins.0.insert(name.clone(), origin.clone()).is_some_and(|other| other != origin) {
             return Err(field.invalid(format!("another tool is offered to the model as {name} too")));
         }
         self.withdrawn.remove(&name);
-        match self.places.get(&name) {
-            Some(&place) if self.replaces => self.tools[place] = tool,
+        match self.index_by_name.get(&name) {
+            Some(&index) if self.replaces => self.tools[index] = tool,
             _ if self.tools.len() == Tool::MAX_COUNT => {
                 return Err(field.invalid(format!("there may be {} tools", Tool::MAX_COUNT)));
             }
             _ => {
-                self.places.insert(name, self.tools.len());
+                self.index_by_name.insert(name, self.tools.len());
                 self.tools.push(tool);
             }
         }
@@ -83,22 +84,22 @@ impl Toolbox {
     /// Withdraws the tool that `name` names, or offers it again.
     pub fn offer(&mut self, name: &Field, is_offered: bool) -> Result<()> {
         let text = name.required_text()?;
-        if is_offered && !self.places.contains_key(text) {
+        if is_offered && !self.index_by_name.contains_key(text) {
             return Err(name.invalid(format!("no tool is named {text:.128}")));
         }
         if is_offered {
-            self.withdrawn.remove(text)
+            self.withdrawn.remove(text);
         } else {
-            self.withdrawn.insert(text.to_owned())
-        };
+            self.withdrawn.insert(text.to_owned());
+        }
         Ok(())
     }
 
     /// Gives `chat` the tools that are on offer.
-    pub fn fill(mut self, chat: &mut Chat) -> Catalogue {
+    pub fn fill(mut self, chat: &mut Chat) -> ToolOrigins {
         self.tools.retain(|tool| !self.withdrawn.contains(tool.name()));
         chat.tools = self.tools;
-        self.catalogue
+        self.tool_origins
     }
 }
 
@@ -107,7 +108,8 @@ pub fn flat_name(namespace: Option<&str>, name: &str) -> String {
     namespace.map_or_else(|| name.to_owned(), |namespace| format!("{}__{name}", namespace.trim_end_matches('_')))
 }
 
-/// For a tool that only its vendor's server can run. Agents offer these unasked, so the offer must not fail the request.
+/// Warns about a tool that only its vendor's server can run. Agents offer these unasked, so the offer must not fail the
+/// request.
 pub fn leave_out(kind: &str, state: &State) {
     state.warn("a tool of type", kind, "is not supported, and is left out");
 }
@@ -149,14 +151,15 @@ pub fn free_text_arguments(input: &Field) -> Result<String> {
     Ok(json!({"input": input.text()?.unwrap_or_default()}).to_string())
 }
 
-/// The input in the arguments of a call to a custom tool, even if it was cut off. Other arguments are given as they are.
+/// The input in the arguments of a call to a custom tool, even if it was cut off. Other arguments are given as they
+/// are.
 pub fn free_text(arguments: &str) -> String {
     let input = |json: &str| Some(serde_json::from_str::<Value>(json).ok()?["input"].as_str()?.to_owned());
     input(arguments).or_else(|| input(&format!("{arguments}\"}}"))).unwrap_or_else(|| arguments.to_owned())
 }
 
-/// OpenAI's `tool_choice` and `parallel_tool_calls`, once the tools are known.
-pub fn choose(chat: &mut Chat, body: &Field, catalogue: &Catalogue) -> Result<()> {
+/// Applies OpenAI's `tool_choice` and `parallel_tool_calls`, once the tools are known.
+pub fn choose(chat: &mut Chat, body: &Field, tool_origins: &ToolOrigins) -> Result<()> {
     let field = body.get("tool_choice");
     chat.single_call = body.get("parallel_tool_calls").flag()? == Some(false);
     let mut mode = field.clone();
@@ -164,8 +167,10 @@ pub fn choose(chat: &mut Chat, body: &Field, catalogue: &Catalogue) -> Result<()
         let allowed = field.get("allowed_tools").or(field.clone());
         let names = allowed.get("tools").items()?.map(|tool| chosen_name(&tool)).collect::<Result<HashSet<_>>>()?;
         chat.tools.retain(|tool| {
-            let Origin { namespace, name, .. } = catalogue.origin(tool.name());
-            [Some(tool.name().to_owned()), Some(name), namespace].iter().any(|it| it.is_some() && names.contains(it))
+            let ToolOrigin { namespace, name, .. } = tool_origins.origin(tool.name());
+            [Some(tool.name().to_owned()), Some(name), namespace]
+                .iter()
+                .any(|spelling| spelling.is_some() && names.contains(spelling))
         });
         mode = allowed.get("mode");
     }
@@ -176,7 +181,8 @@ pub fn choose(chat: &mut Chat, body: &Field, catalogue: &Catalogue) -> Result<()
         (_, Some(name)) if mode.value["type"] != "mcp" => {
             // A choice need not say which namespace its tool is in.
             let mut offered = chat.tools.iter().map(Tool::name);
-            let inner = offered.find(|flat| !catalogue.0.contains_key(&name) && catalogue.origin(flat).name == name);
+            let inner =
+                offered.find(|flat| !tool_origins.0.contains_key(&name) && tool_origins.origin(flat).name == name);
             ToolChoice::Named(inner.map_or(name, String::from))
         }
         _ if mode.is_absent() => ToolChoice::Auto,

@@ -1,10 +1,11 @@
-//! The fields that hold an answer to JSON or to a grammar, as OpenAI, Anthropic, vLLM and llama.cpp spell them.
+//! Structured output: the fields that constrain an answer to JSON or to a grammar, as OpenAI, Anthropic, vLLM and
+//! llama.cpp spell them.
 
 use serde_json::Value;
 use tensorweld_runtime::{GenerateOptions, Grammar, JsonFormat};
 
+use crate::api_error::Result;
 use crate::field::Field;
-use crate::refusal::Result;
 
 /// Parsed JSON takes far more memory than its text, and the limits on a body count a string as one value.
 const MAX_SCHEMA_TEXT_BYTES: usize = 1 << 20;
@@ -17,15 +18,15 @@ enum Format {
 /// Reads a field that is present. `None` means free text.
 type Reader = fn(&Field) -> Result<Option<Format>>;
 
-/// Sets the one format that `body` asks for, if any. `own` is the route's own field for that.
-pub fn read(options: &mut GenerateOptions, body: &Field, own: Field) -> Result<()> {
+/// Sets the one format that `body` asks for, if any. `native_field` is the route's own field for that.
+pub fn read(options: &mut GenerateOptions, body: &Field, native_field: Field) -> Result<()> {
     let structured = body.get("structured_outputs");
     structured.object()?;
     for key in ["structural_tag", "whitespace_pattern", "disable_any_whitespace", "disable_additional_properties"] {
         structured.get(key).refuse("this option of structured outputs is not supported")?;
     }
     let spellings: [(Field, Reader); 12] = [
-        (own, typed),
+        (native_field, typed),
         (body.get("json_schema"), schema),
         (body.get("grammar"), grammar),
         (body.get("guided_json"), schema),
@@ -43,8 +44,8 @@ pub fn read(options: &mut GenerateOptions, body: &Field, own: Field) -> Result<(
         match (read(&field)?, &first) {
             (None, _) => continue,
             // Clients that serve several servers give the same schema in each one's spelling.
-            (Some(Format::Json(json)), Some(_)) if options.json.as_ref().is_some_and(|it| it.schema == json.schema) => {
-            }
+            (Some(Format::Json(json)), Some(_))
+                if options.json.as_ref().is_some_and(|first| first.schema == json.schema) => {}
             (Some(_), Some(first)) => {
                 return Err(field.invalid(format!("an answer has one format, and {} has given one", first.path())));
             }
@@ -61,7 +62,7 @@ pub fn details<'a>(format: &Field<'a>) -> Field<'a> {
     format.get("json_schema").or(format.clone())
 }
 
-/// A format that has a `type`.
+/// Reads a format that has a `type`, as `response_format` does.
 fn typed(format: &Field) -> Result<Option<Format>> {
     format.object()?;
     let kind = format.get("type");
@@ -80,7 +81,7 @@ fn typed(format: &Field) -> Result<Option<Format>> {
     }
 }
 
-/// A schema, or its JSON text.
+/// Reads a JSON Schema, or its text.
 fn schema(field: &Field) -> Result<Option<Format>> {
     let schema = match field.value {
         Value::String(text) if text.len() > MAX_SCHEMA_TEXT_BYTES => {
@@ -96,14 +97,16 @@ fn schema(field: &Field) -> Result<Option<Format>> {
 }
 
 fn regex(field: &Field) -> Result<Option<Format>> {
-    Grammar::regex(field.required_text()?).map(|it| Some(Format::Grammar(it))).map_err(|why| field.invalid(why))
+    Grammar::regex(field.required_text()?)
+        .map(|grammar| Some(Format::Grammar(grammar)))
+        .map_err(|why| field.invalid(why))
 }
 
 fn choice(field: &Field) -> Result<Option<Format>> {
-    Grammar::choice(field.texts()?).map(|it| Some(Format::Grammar(it))).map_err(|why| field.invalid(why))
+    Grammar::choice(field.texts()?).map(|grammar| Some(Format::Grammar(grammar))).map_err(|why| field.invalid(why))
 }
 
-/// llama.cpp's clients send an empty one for none.
+/// Reads a grammar. llama.cpp's clients send an empty one for none.
 fn grammar(field: &Field) -> Result<Option<Format>> {
     let source = Some(field.required_text()?).filter(|source| !source.trim().is_empty());
     source.map(|source| Grammar::parse(source).map(Format::Grammar).map_err(|why| field.invalid(why))).transpose()

@@ -1,28 +1,28 @@
-//! The fields that say how tokens are chosen, with those of vLLM and llama.cpp.
+//! The sampling parameters of a request, including those of vLLM and llama.cpp.
 
 use serde_json::{Value, json};
 use tensorweld_runtime::{Model, Sampling};
 
+use crate::api_error::Result;
 use crate::field::Field;
-use crate::refusal::Result;
 
 const MAX_BIAS: f32 = 100.0;
 
-/// The request's settings over those in `sampling`.
+/// Returns `sampling` with the request's parameters applied over it.
 pub fn read(body: &Field, mut sampling: Sampling, model: &Model) -> Result<Sampling> {
-    type Place = fn(&mut Sampling) -> &mut f32;
-    let numbers: [(&str, Place); 7] = [
-        ("temperature", |it| &mut it.temperature),
-        ("top_p", |it| &mut it.top_p),
-        ("min_p", |it| &mut it.min_p),
-        ("presence_penalty", |it| &mut it.presence_penalty),
-        ("frequency_penalty", |it| &mut it.frequency_penalty),
-        ("repetition_penalty", |it| &mut it.repeat_penalty),
-        ("repeat_penalty", |it| &mut it.repeat_penalty),
+    type Parameter = fn(&mut Sampling) -> &mut f32;
+    let numbers: [(&str, Parameter); 7] = [
+        ("temperature", |sampling| &mut sampling.temperature),
+        ("top_p", |sampling| &mut sampling.top_p),
+        ("min_p", |sampling| &mut sampling.min_p),
+        ("presence_penalty", |sampling| &mut sampling.presence_penalty),
+        ("frequency_penalty", |sampling| &mut sampling.frequency_penalty),
+        ("repetition_penalty", |sampling| &mut sampling.repeat_penalty),
+        ("repeat_penalty", |sampling| &mut sampling.repeat_penalty),
     ];
-    for (name, place) in numbers {
+    for (name, parameter) in numbers {
         if let Some(number) = body.get(name).number()? {
-            *place(&mut sampling) = number;
+            *parameter(&mut sampling) = number;
             sampling.validate().map_err(|why| body.get(name).invalid(why))?;
         }
     }
@@ -35,7 +35,7 @@ pub fn read(body: &Field, mut sampling: Sampling, model: &Model) -> Result<Sampl
     Ok(sampling)
 }
 
-/// OpenAI's object, or llama.cpp's list of pairs, in which `false` bans a token.
+/// Reads `logit_bias`: OpenAI's object, or llama.cpp's list of pairs, in which `false` bans a token.
 fn biases(field: &Field, vocabulary: usize) -> Result<Vec<(u32, f32)>> {
     let entry = |id: Option<u64>, bias: &Value| {
         let id = id.filter(|&id| id < vocabulary as u64);

@@ -15,7 +15,8 @@ pub fn label(tokens: &[u32], window: usize) -> Vec<u8> {
     tokens.iter().chain(&[window as u32]).flat_map(|word| word.to_le_bytes()).chain(*MAGIC).collect()
 }
 
-/// Refuses a file, with a row for each of `tokens`, whose label is of another text or other windows. False if it has none.
+/// Refuses a file, with a row for each of `tokens`, whose label is of another text or of other windows. Returns whether
+/// it has a label.
 pub fn check_label(path: &Path, tokens: &[u32], window: usize) -> Result<bool> {
     let mut found = label(tokens, window);
     let mut read = || -> io::Result<()> {

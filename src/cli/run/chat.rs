@@ -12,7 +12,7 @@ use crate::cli::streams;
 
 const HELP: &str = "Ctrl-C stops a reply, /clear starts over, and Ctrl-D or /exit leaves.";
 
-/// The text of the first message is added to `first`.
+/// Chats until the input ends. The text of the first message is added to `first`, which may hold images.
 pub fn converse(responder: &mut Responder, opening: Chat, first: Message) -> Result<()> {
     let interactive = io::stdin().is_terminal();
     let mut lines: Box<dyn Iterator<Item = Result<String>>> = if interactive {
@@ -29,18 +29,19 @@ pub fn converse(responder: &mut Responder, opening: Chat, first: Message) -> Res
             "/exit" => break,
             "/clear" => chat = opening.clone(),
             "/help" => streams::note(HELP),
-            text => match take_turn(
-                responder,
-                if chat == opening { first.clone() } else { Message::user("") }.with_text(text),
-                &mut chat,
-            ) {
-                // A person can shorten the message or start over; a script has to be told.
-                Err(error) if interactive && matches!(error.downcast_ref(), Some(Error::ContextOverflow { .. })) => {
-                    streams::report(&error);
-                    streams::note("The message was not added. Shorten it, or start over with /clear.");
+            text => {
+                let message = if chat == opening { first.clone() } else { Message::user("") };
+                match take_turn(responder, message.with_text(text), &mut chat) {
+                    // A person can shorten the message or start over; a script has to be told.
+                    Err(error)
+                        if interactive && matches!(error.downcast_ref(), Some(Error::ContextOverflow { .. })) =>
+                    {
+                        streams::report(&error);
+                        streams::note("The message was not added. Shorten it, or start over with /clear.");
+                    }
+                    result => result?,
                 }
-                result => result?,
-            },
+            }
         }
     }
     Ok(())

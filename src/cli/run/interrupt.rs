@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use tensorweld::Canceller;
 
-use crate::cli::INTERRUPTED;
+use crate::cli::exit::INTERRUPTED;
 
 /// The user stopped the only reply.
 #[derive(Debug)]
@@ -22,7 +22,7 @@ impl fmt::Display for Interrupted {
 impl std::error::Error for Interrupted {}
 
 pub struct Interrupt {
-    /// Of the reply that is under way, unless somebody has asked to stop it.
+    /// The canceller of the reply that is under way, unless somebody has already asked to stop it.
     running: Arc<Mutex<Option<Canceller>>>,
 }
 

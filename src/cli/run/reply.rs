@@ -58,7 +58,7 @@ impl View {
     fn show(&mut self, event: Event) -> Result<()> {
         match event {
             Event::Prefill { done, total } => {
-                self.prefill.get_or_insert_with(|| progress::tokens("reading", total)).set_position(done as u64);
+                self.prefill.get_or_insert_with(|| progress::tokens("prefill", total)).set_position(done as u64);
             }
             Event::Token(_) => self.prefill = None,
             Event::Reasoning(text) if self.streaming => self.write(&text, true)?,
@@ -73,7 +73,8 @@ impl View {
         if self.in_reasoning != is_reasoning {
             streams::print(if is_reasoning { "<think>\n" } else { "\n</think>\n\n" }, &dim)?;
         }
-        (self.in_reasoning, self.in_line) = (is_reasoning, !text.ends_with('\n'));
+        self.in_reasoning = is_reasoning;
+        self.in_line = !text.ends_with('\n');
         streams::print(text, &if is_reasoning { dim } else { Style::new() })
     }
 
@@ -99,7 +100,8 @@ fn as_json(reply: &Reply) -> Value {
     })
 }
 
-/// Such as `prompt 61 tokens (40 cached) at 310.5 tok/s, reply 18 tokens at 42.0 tok/s, seed 7`.
+/// The line that follows a reply, such as `prompt 61 tokens (40 cached) at 310.5 tok/s, reply 18 tokens at 42.0 tok/s,
+/// seed 7`.
 fn summary(reply: &Reply) -> String {
     let speed = |rate: Option<f64>| rate.map(|rate| format!(" at {rate:.1} tok/s")).unwrap_or_default();
     let cached = if reply.cached_tokens > 0 { format!(" ({} cached)", reply.cached_tokens) } else { String::new() };

@@ -1,8 +1,8 @@
-//! A service, in each manager's format.
+//! Renders a service as a systemd unit or a launchd property list.
 
 use anyhow::{Result, ensure};
 
-/// Tells our units from others.
+/// The comment that tells our units from others.
 pub const MARK: &str = "Written by tensorweld service install.";
 
 pub struct Unit<'a> {
@@ -16,16 +16,11 @@ pub struct Unit<'a> {
 
 impl Unit<'_> {
     fn check(&self) -> Result<()> {
-        let texts = self
-            .command
-            .iter()
-            .chain([&self.folder])
-            .chain(&self.user)
-            .chain(self.variables.iter().map(|(_, value)| value));
-        texts.into_iter().try_for_each(|text| {
+        let values = self.variables.iter().map(|(_, value)| value);
+        for text in self.command.iter().chain([&self.folder]).chain(&self.user).chain(values) {
             ensure!(!text.contains(char::is_control), "a unit cannot hold the control characters in {text:?}");
-            Ok(())
-        })
+        }
+        Ok(())
     }
 
     pub fn systemd(&self, is_system: bool) -> Result<String> {

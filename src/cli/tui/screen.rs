@@ -11,7 +11,7 @@ use ratatui::text::Line;
 use ratatui::widgets::{Block, LineGauge, Row, Sparkline, Table};
 use serde_json::Value;
 
-/// Wider than any terminal.
+/// The number of readings that the charts keep, which is more than any terminal is wide.
 const MAX_SAMPLES: usize = 512;
 
 pub struct Screen {
@@ -19,25 +19,36 @@ pub struct Screen {
     status: Value,
     /// Why the status is stale.
     failure: Option<String>,
-    /// Tokens a second, read and generated, oldest first.
-    rates: VecDeque<[f64; 2]>,
+    /// Tokens a second, oldest first.
+    rates: VecDeque<Tokens>,
+}
+
+/// A count or a rate of tokens, in each phase of generation.
+#[derive(Clone, Copy)]
+struct Tokens {
+    prefill: f64,
+    decode: f64,
 }
 
 fn number(value: &Value) -> f64 {
     value.as_f64().unwrap_or(0.0)
 }
 
-/// The server's own words must not steer the terminal.
-fn words(value: &Value) -> String {
+/// A string from the server, without control characters, which could steer the terminal.
+fn printable(value: &Value) -> String {
     value.as_str().unwrap_or("-").replace(char::is_control, "?")
 }
 
-/// Tokens read and generated so far. A prompt counts as the model gets through it, not when it starts.
-fn totals(status: &Value) -> [f64; 2] {
+/// The tokens that were prefilled and decoded so far. A prompt counts as the model gets through it, not when it starts.
+fn totals(status: &Value) -> Tokens {
     let started = status["active"].as_array().into_iter().flatten().filter(|request| request["state"] == "prefill");
-    let unread: f64 = started.map(|request| number(&request["prompt_tokens"]) - number(&request["read_tokens"])).sum();
+    let uncomputed: f64 =
+        started.map(|request| number(&request["prompt_tokens"]) - number(&request["read_tokens"])).sum();
     let engine = &status["engine"];
-    [number(&engine["prompt_tokens"]) - number(&engine["cached_tokens"]) - unread, number(&engine["generated_tokens"])]
+    Tokens {
+        prefill: number(&engine["prompt_tokens"]) - number(&engine["cached_tokens"]) - uncomputed,
+        decode: number(&engine["generated_tokens"]),
+    }
 }
 
 impl Screen {
@@ -49,10 +60,14 @@ impl Screen {
         self.failure = status.as_ref().err().map(|why| format!("{why:#}"));
         let Ok(status) = status else { return };
         let seconds = number(&status["uptime_seconds"]) - number(&self.status["uptime_seconds"]);
-        let (before, now) = (totals(&self.status), totals(&status));
+        let before = totals(&self.status);
+        let now = totals(&status);
         // After a restart, time and counters have gone back.
-        self.rates
-            .push_back([0, 1].map(|at| if seconds > 0.0 { (now[at] - before[at]).max(0.0) / seconds } else { 0.0 }));
+        let rate = |tokens: f64| if seconds > 0.0 { tokens.max(0.0) / seconds } else { 0.0 };
+        self.rates.push_back(Tokens {
+            prefill: rate(now.prefill - before.prefill),
+            decode: rate(now.decode - before.decode),
+        });
         self.rates.drain(..self.rates.len().saturating_sub(MAX_SAMPLES));
         self.status = status;
     }
@@ -61,33 +76,36 @@ impl Screen {
         let [heading, charts, gauges, requests] =
             Layout::vertical([Length(1), Length(7), Length(5), Fill(1)]).areas(frame.area());
         frame.render_widget(self.heading(), heading);
-        for (at, (title, area)) in
-            ["prefill", "decode"].into_iter().zip(Layout::horizontal([Fill(1); 2]).areas::<2>(charts)).enumerate()
-        {
-            let shown =
-                self.rates.iter().skip(self.rates.len().saturating_sub(usize::from(area.width).saturating_sub(2)));
-            let title = format!(" {title} {:.1} tok/s ", self.rates.back().map_or(0.0, |rates| rates[at]));
-            let chart = Sparkline::default().data(shown.map(|rates| (rates[at] * 100.0) as u64)).cyan();
-            frame.render_widget(chart.block(Block::bordered().title(title)), area);
-        }
+        let [prefill, decode] = Layout::horizontal([Fill(1); 2]).areas(charts);
+        self.draw_chart(frame, prefill, "prefill", |rates| rates.prefill);
+        self.draw_chart(frame, decode, "decode", |rates| rates.decode);
         self.draw_gauges(frame, gauges);
         frame.render_widget(self.requests(), requests);
     }
 
+    fn draw_chart(&self, frame: &mut Frame, area: Rect, title: &str, rate: fn(&Tokens) -> f64) {
+        let columns = usize::from(area.width).saturating_sub(2);
+        let shown = self.rates.iter().skip(self.rates.len().saturating_sub(columns));
+        let title = format!(" {title} {:.1} tok/s ", self.rates.back().map_or(0.0, rate));
+        let chart = Sparkline::default().data(shown.map(|rates| (rate(rates) * 100.0) as u64)).cyan();
+        frame.render_widget(chart.block(Block::bordered().title(title)), area);
+    }
+
     fn heading(&self) -> Line<'_> {
         let status = &self.status;
-        let (minutes, state) = (number(&status["uptime_seconds"]) as u64 / 60, words(&status["status"]));
+        let minutes = number(&status["uptime_seconds"]) as u64 / 60;
+        let state = printable(&status["status"]);
         let state = if state == "ok" { state.green() } else { state.yellow() };
         let about = format!(
             "  {}  context {}  up {}h{:02}m",
-            words(&status["device"]),
+            printable(&status["device"]),
             number(&status["context_length"]),
             minutes / 60,
             minutes % 60
         );
         match &self.failure {
             Some(why) => why.as_str().red().into(),
-            None => Line::from(vec![words(&status["model"]).bold(), " ".into(), state, about.into()]),
+            None => Line::from(vec![printable(&status["model"]).bold(), " ".into(), state, about.into()]),
         }
     }
 
@@ -112,14 +130,14 @@ impl Screen {
         let row = |request: &Value| {
             let [prompt, read] = ["prompt_tokens", "read_tokens"].map(|key| number(&request[key]));
             let seconds = |key: &str| request[key].as_f64().map(|seconds| format!("{seconds:.1}s")).unwrap_or_default();
-            let state = match (words(&request["state"]), request["status"].as_u64()) {
+            let state = match (printable(&request["state"]), request["status"].as_u64()) {
                 (state, _) if state == "prefill" => format!("prefill {:.0}%", 100.0 * read / prompt),
                 (state, Some(status @ 400..)) => format!("{state} {status}"),
                 (state, _) => state,
             };
             let [id, cached, generated] =
                 ["id", "cached_tokens", "generated_tokens"].map(|key| number(&request[key]).to_string());
-            let route = words(&request["route"]).replace("/v1/", "");
+            let route = printable(&request["route"]).replace("/v1/", "");
             Row::new([
                 id,
                 route,

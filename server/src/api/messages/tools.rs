@@ -1,13 +1,15 @@
-//! Anthropic's kinds of tool. Those that it defines and a client runs come without a schema, so theirs are here.
+//! Anthropic's kinds of tool. Those that Anthropic defines and a client runs come without a schema, so their schemas
+//! are here.
 
 use serde_json::{Value, json};
 use tensorweld_runtime::{Chat, ToolChoice};
 
 use crate::api::toolbox::{self, CallKind, Toolbox};
+use crate::api_error::Result;
 use crate::field::Field;
-use crate::refusal::Result;
 use crate::state::State;
 
+/// Offers one of a request's tools to the model.
 pub fn add(toolbox: &mut Toolbox, tool: &Field, state: &State) -> Result<()> {
     let kind = tool.get("type").text()?.unwrap_or("custom");
     let family = kind.trim_end_matches(|character: char| character.is_ascii_digit() || character == '_');
@@ -52,6 +54,7 @@ pub fn change(toolbox: &mut Toolbox, block: &Field, state: &State) -> Result<()>
     }
 }
 
+/// Applies Anthropic's `tool_choice`.
 pub fn choose(chat: &mut Chat, field: &Field) -> Result<()> {
     field.object()?;
     chat.single_call = field.get("disable_parallel_tool_use").is_set()?;
@@ -95,7 +98,7 @@ fn file_parameters(more_commands: &[&str], inserted_key: &str) -> Value {
     json!({"type": "object", "properties": properties, "required": ["command", "path"]})
 }
 
-/// `kind` ends with the date of the editor's version.
+/// The parameters of the text editor, whose `kind` ends with the date of its version.
 fn editor_parameters(kind: &str) -> Value {
     let more_commands: &[&str] = if kind < "text_editor_20250429" { &["undo_edit"] } else { &[] };
     file_parameters(more_commands, if kind < "text_editor_20250728" { "new_str" } else { "insert_text" })

@@ -3,22 +3,22 @@
 use tensorweld_runtime::{Effort, Message, Role, ToolCall};
 
 use super::tools;
-use crate::api::content::{self, BETWEEN_PARTS, Writer};
+use crate::api::content::{self, BETWEEN_PARTS, MessageBuilder};
 use crate::api::toolbox::{self, Toolbox};
+use crate::api_error::Result;
 use crate::field::Field;
 use crate::job;
-use crate::refusal::Result;
 use crate::state::State;
 
 /// The types of the items that tell what OpenAI's own tools did.
 const RECORDS: [&str; 5] =
     ["web_search_call", "file_search_call", "code_interpreter_call", "mcp_call", "mcp_list_tools"];
 
-/// What the items so far have said.
+/// The conversation that the items have built so far.
 pub struct History<'a> {
     pub messages: Vec<Message>,
     pub toolbox: Toolbox,
-    /// The last that an item has set.
+    /// The last reasoning effort that an item has set.
     pub effort: Option<Effort>,
     pub state: &'a State,
 }
@@ -27,7 +27,7 @@ impl History<'_> {
     pub fn add(&mut self, item: &Field) -> Result<()> {
         let state = self.state;
         let text = |key| content::text(&item.get(key), state);
-        let filled = |message, key| Writer::new(message, BETWEEN_PARTS, state).finish(&item.get(key));
+        let filled = |message, key| MessageBuilder::new(message, BETWEEN_PARTS, state).finish(&item.get(key));
         let call_id = || Ok(item.get("call_id").text()?.unwrap_or_default());
         match item.get("type").text()?.unwrap_or("message") {
             "message" => match content::role(item, state)? {
@@ -86,7 +86,7 @@ impl History<'_> {
         Ok(())
     }
 
-    /// The model's open turn. Its adjacent reasoning, messages and calls make one.
+    /// The assistant's message that is being built. Adjacent reasoning, message and call items make one.
     fn turn(&mut self) -> &mut Message {
         if self.messages.last().is_none_or(|last| last.role != Role::Assistant) {
             self.messages.push(Message::assistant(""));

@@ -1,23 +1,23 @@
-//! Writes a response, item by item.
+//! Encodes a reply of OpenAI's Responses API, item by item.
 
 use std::mem::take;
 
 use serde_json::{Value, json};
 use tensorweld_runtime::{Event, Finish, Generation, Reply, Tokenizer};
 
-use super::stored::Transcript;
-use crate::api::toolbox::{self, CallKind, Catalogue, Origin};
-use crate::api::{Encoder, Frames, extras, fresh_id, merged, score_json};
-use crate::refusal::{OVERFLOW, Refusal};
+use super::transcript::Transcript;
+use crate::api::toolbox::{self, CallKind, ToolOrigin, ToolOrigins};
+use crate::api::{Encoder, SseFrames, extras, fresh_id, merged, score_json};
+use crate::api_error::{ApiError, CONTEXT_OVERFLOW};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Kind {
+enum ItemKind {
     Reasoning,
     Message,
     Call(CallKind),
 }
 
-impl Kind {
+impl ItemKind {
     fn id_prefix(self) -> &'static str {
         match self {
             Self::Reasoning => "rs_",
@@ -28,7 +28,8 @@ impl Kind {
         }
     }
 
-    /// What the names of the events that stream its text begin with. Other calls have JSON to parse first.
+    /// The prefix of the names of the events that stream this item's text. Other calls have none, since their JSON must
+    /// be parsed first.
     fn text_events(self) -> Option<&'static str> {
         match self {
             Self::Reasoning => Some("reasoning_text"),
@@ -41,8 +42,8 @@ impl Kind {
 
 /// The item that is being written.
 struct Item {
-    kind: Kind,
-    /// As it was added.
+    kind: ItemKind,
+    /// The item as it was when it was added.
     json: Value,
     text: String,
     scores: Vec<Value>,
@@ -52,121 +53,132 @@ impl Item {
     /// The one part of its content, unless it is a call.
     fn part(&self) -> Option<Value> {
         match self.kind {
-            Kind::Reasoning => Some(json!({"type": "reasoning_text", "text": self.text})),
-            Kind::Message => {
+            ItemKind::Reasoning => Some(json!({"type": "reasoning_text", "text": self.text})),
+            ItemKind::Message => {
                 Some(json!({"type": "output_text", "text": self.text, "annotations": [], "logprobs": self.scores}))
             }
-            Kind::Call(_) => None,
+            ItemKind::Call(_) => None,
         }
     }
 
-    /// As a client that has followed the events so far has it.
+    /// The item as a client has it that has followed the events so far.
     fn streamed(&self) -> Value {
         let mut json = self.json.clone();
         if let Some(part) = self.part() {
             json["content"] = json!([part]);
-        } else if self.kind == Kind::Call(CallKind::Function) {
+        } else if self.kind == ItemKind::Call(CallKind::Function) {
             json["arguments"] = self.text.as_str().into();
         }
         json
     }
 }
 
-pub struct Output {
+pub struct ResponseEncoder {
     response: Value,
-    catalogue: Catalogue,
+    tool_origins: ToolOrigins,
     transcript: Transcript,
     tokenizer: Tokenizer,
+    /// The `sequence_number` of the next event.
     sequence: usize,
     items: Vec<Value>,
     open: Option<Item>,
-    /// Of the tokens since the last text.
+    /// The log-probabilities of the tokens since the last text.
     scores: Vec<Value>,
     reply: Reply,
 }
 
-impl Output {
-    pub fn new(response: Value, catalogue: Catalogue, transcript: Transcript, tokenizer: Tokenizer) -> Self {
-        let (sequence, items, open, scores, reply) = Default::default();
-        Self { response, catalogue, transcript, tokenizer, sequence, items, open, scores, reply }
+impl ResponseEncoder {
+    pub fn new(response: Value, tool_origins: ToolOrigins, transcript: Transcript, tokenizer: Tokenizer) -> Self {
+        Self {
+            response,
+            tool_origins,
+            transcript,
+            tokenizer,
+            sequence: 0,
+            items: Vec::new(),
+            open: None,
+            scores: Vec::new(),
+            reply: Reply::default(),
+        }
     }
 
-    fn send(&mut self, name: &str, fields: Value, frames: &mut Frames) {
+    fn send(&mut self, name: &str, fields: Value, frames: &mut SseFrames) {
         frames.named(merged(json!({"type": format!("response.{name}"), "sequence_number": self.sequence}), fields));
         self.sequence += 1;
     }
 
-    fn send_response(&mut self, name: &str, frames: &mut Frames) {
+    fn send_response(&mut self, name: &str, frames: &mut SseFrames) {
         self.send(name, json!({"response": self.response}), frames);
     }
 
-    fn send_inner(&mut self, item: &Item, name: &str, fields: Value, frames: &mut Frames) {
+    fn send_item_event(&mut self, item: &Item, name: &str, fields: Value, frames: &mut SseFrames) {
         let mut place = json!({"item_id": item.json["id"], "output_index": self.items.len()});
-        if matches!(item.kind, Kind::Reasoning | Kind::Message) {
+        if matches!(item.kind, ItemKind::Reasoning | ItemKind::Message) {
             place["content_index"] = 0.into();
         }
         self.send(name, merged(place, fields), frames);
     }
 
-    fn begin(&mut self, kind: Kind, fields: Value, frames: &mut Frames) {
+    fn begin(&mut self, kind: ItemKind, fields: Value, frames: &mut SseFrames) {
         self.end("completed", frames);
         let json = merged(json!({"id": fresh_id(kind.id_prefix()), "status": "in_progress"}), fields);
         self.send("output_item.added", json!({"output_index": self.items.len(), "item": json}), frames);
         let item = Item { kind, json, text: String::new(), scores: Vec::new() };
         if let Some(part) = item.part() {
-            self.send_inner(&item, "content_part.added", json!({"part": part}), frames);
+            self.send_item_event(&item, "content_part.added", json!({"part": part}), frames);
         }
         self.open = Some(item);
     }
 
-    fn extend(&mut self, more: &str, frames: &mut Frames) {
+    fn extend(&mut self, more: &str, frames: &mut SseFrames) {
         let Some(mut item) = self.open.take() else { return };
-        let (mut delta, scores) = (json!({"delta": more}), take(&mut self.scores));
+        let mut delta = json!({"delta": more});
+        let scores = take(&mut self.scores);
         item.text += more;
-        if item.kind == Kind::Message {
+        if item.kind == ItemKind::Message {
             delta["logprobs"] = scores.as_slice().into();
             item.scores.extend(scores);
         }
         if let Some(events) = item.kind.text_events() {
-            self.send_inner(&item, &format!("{events}.delta"), delta, frames);
+            self.send_item_event(&item, &format!("{events}.delta"), delta, frames);
         }
         self.open = Some(item);
     }
 
-    fn end(&mut self, status: &str, frames: &mut Frames) {
+    fn end(&mut self, status: &str, frames: &mut SseFrames) {
         let Some(item) = self.open.take() else { return };
         let text = &item.text;
         let mut json = item.streamed();
         json["status"] = status.into();
         match item.kind {
-            Kind::Reasoning => self.send_inner(&item, "reasoning_text.done", json!({"text": text}), frames),
-            Kind::Message => {
-                self.send_inner(&item, "output_text.done", json!({"text": text, "logprobs": item.scores}), frames);
+            ItemKind::Reasoning => self.send_item_event(&item, "reasoning_text.done", json!({"text": text}), frames),
+            ItemKind::Message => {
+                self.send_item_event(&item, "output_text.done", json!({"text": text, "logprobs": item.scores}), frames);
             }
-            Kind::Call(CallKind::Function) => {
+            ItemKind::Call(CallKind::Function) => {
                 let done = json!({"name": item.json["name"], "arguments": text});
-                self.send_inner(&item, "function_call_arguments.done", done, frames);
+                self.send_item_event(&item, "function_call_arguments.done", done, frames);
             }
-            Kind::Call(CallKind::Custom) => {
+            ItemKind::Call(CallKind::Custom) => {
                 json["input"] = toolbox::free_text(text).into();
-                self.send_inner(&item, "custom_tool_call_input.delta", json!({"delta": json["input"]}), frames);
-                self.send_inner(&item, "custom_tool_call_input.done", json!({"input": json["input"]}), frames);
+                self.send_item_event(&item, "custom_tool_call_input.delta", json!({"delta": json["input"]}), frames);
+                self.send_item_event(&item, "custom_tool_call_input.done", json!({"input": json["input"]}), frames);
             }
-            Kind::Call(CallKind::Search) => {
+            ItemKind::Call(CallKind::Search) => {
                 json["arguments"] = serde_json::from_str(text).unwrap_or_else(|_| json!({}))
             }
         }
         if let Some(part) = item.part() {
-            self.send_inner(&item, "content_part.done", json!({"part": part}), frames);
+            self.send_item_event(&item, "content_part.done", json!({"part": part}), frames);
         }
         self.send("output_item.done", json!({"output_index": self.items.len(), "item": json}), frames);
         self.items.push(json);
     }
 
-    fn write(&mut self, kind: Kind, text: &str, frames: &mut Frames) {
+    fn write(&mut self, kind: ItemKind, text: &str, frames: &mut SseFrames) {
         if self.open.as_ref().is_none_or(|item| item.kind != kind) {
             let fields = match kind {
-                Kind::Reasoning => json!({"type": "reasoning", "summary": [], "content": []}),
+                ItemKind::Reasoning => json!({"type": "reasoning", "summary": [], "content": []}),
                 _ => json!({"type": "message", "role": "assistant", "content": []}),
             };
             self.begin(kind, fields, frames);
@@ -175,19 +187,19 @@ impl Output {
     }
 }
 
-impl Encoder for Output {
-    fn open(&mut self, _: &[Generation], frames: &mut Frames) {
+impl Encoder for ResponseEncoder {
+    fn open(&mut self, _: &[Generation], frames: &mut SseFrames) {
         self.send_response("created", frames);
         self.keep_alive(frames);
     }
 
-    fn event(&mut self, _: usize, event: Event, frames: &mut Frames) {
+    fn event(&mut self, _: usize, event: Event, frames: &mut SseFrames) {
         match event {
             Event::Score(score) => self.scores.push(score_json(&self.tokenizer, &score)),
-            Event::Reasoning(text) => self.write(Kind::Reasoning, &text, frames),
-            Event::Answer(text) => self.write(Kind::Message, &text, frames),
+            Event::Reasoning(text) => self.write(ItemKind::Reasoning, &text, frames),
+            Event::Answer(text) => self.write(ItemKind::Message, &text, frames),
             Event::Call(call) => {
-                let Origin { namespace, name, kind } = self.catalogue.origin(&call.name);
+                let ToolOrigin { namespace, name, kind } = self.tool_origins.origin(&call.name);
                 let mut fields = match kind {
                     CallKind::Function => json!({"type": "function_call", "name": name, "arguments": ""}),
                     CallKind::Custom => json!({"type": "custom_tool_call", "name": name, "input": ""}),
@@ -197,7 +209,7 @@ impl Encoder for Output {
                 if let Some(namespace) = namespace {
                     fields["namespace"] = namespace.into();
                 }
-                self.begin(Kind::Call(kind), fields, frames);
+                self.begin(ItemKind::Call(kind), fields, frames);
             }
             Event::Arguments(json) => self.extend(&json, frames),
             Event::Finished(reply) => self.reply = *reply,
@@ -205,13 +217,13 @@ impl Encoder for Output {
         }
     }
 
-    fn keep_alive(&mut self, frames: &mut Frames) {
+    fn keep_alive(&mut self, frames: &mut SseFrames) {
         // OpenAI's SDKs replace what they have gathered with the response in this event.
         self.response["output"] = self.items.iter().cloned().chain(self.open.as_ref().map(Item::streamed)).collect();
         self.send_response("in_progress", frames);
     }
 
-    fn close(&mut self, frames: &mut Frames) -> String {
+    fn close(&mut self, frames: &mut SseFrames) -> String {
         let reply = take(&mut self.reply);
         let status = if reply.finish == Finish::Stop { "completed" } else { "incomplete" };
         self.end(status, frames);
@@ -233,16 +245,16 @@ impl Encoder for Output {
         self.response.take().to_string()
     }
 
-    fn fail(&mut self, refusal: &Refusal, frames: &mut Frames) {
+    fn fail(&mut self, api_error: &ApiError, frames: &mut SseFrames) {
         // Codex retries every code but these two.
-        let code = match refusal.code {
-            Some(OVERFLOW) => OVERFLOW,
+        let code = match api_error.code {
+            Some(CONTEXT_OVERFLOW) => CONTEXT_OVERFLOW,
             Some(code @ "rate_limit_exceeded") => code,
-            _ if refusal.status.is_client_error() => "invalid_prompt",
+            _ if api_error.status.is_client_error() => "invalid_prompt",
             _ => "server_error",
         };
         let ending =
-            json!({"status": "failed", "output": self.items, "error": {"code": code, "message": refusal.message}});
+            json!({"status": "failed", "output": self.items, "error": {"code": code, "message": api_error.message}});
         self.response = merged(self.response.take(), ending);
         self.send_response("failed", frames);
     }
@@ -251,7 +263,7 @@ impl Encoder for Output {
         true
     }
 
-    /// They are kept as values, which the last events repeat.
+    /// This encoder keeps log-probabilities as parsed values, which its last events repeat.
     fn score_bytes(&self) -> usize {
         3 << 10
     }

@@ -46,6 +46,7 @@ impl Item {
         serde_json::from_str(&self.json).unwrap_or_default()
     }
 
+    /// The memory that the response takes in the store, without its items.
     pub fn bytes(&self) -> usize {
         ITEM_OVERHEAD_BYTES + self.json.len() + 2 * self.id.as_ref().map_or(0, String::len)
     }
@@ -54,14 +55,14 @@ impl Item {
 pub struct Response {
     pub id: String,
     pub salt: Salt,
-    /// As it was answered.
+    /// The response as it was sent.
     pub json: Bytes,
     /// The whole conversation, up to its own last item.
     pub items: Vec<Arc<Item>>,
 }
 
 impl Response {
-    /// Without what its items take themselves.
+    /// The memory that the item takes in the store.
     fn bytes(&self) -> usize {
         MIN_RESPONSE_BYTES.max(self.json.len() + size_of_val(self.items.as_slice()))
     }
@@ -69,8 +70,8 @@ impl Response {
 
 /// What one caller has stored.
 #[derive(Default)]
-struct Shelf {
-    /// Oldest first.
+struct CallerStore {
+    /// The responses, oldest first.
     responses: VecDeque<Response>,
     /// How often the responses hold each item.
     uses: HashMap<Arc<Item>, usize>,
@@ -78,7 +79,7 @@ struct Shelf {
     bytes: usize,
 }
 
-impl Shelf {
+impl CallerStore {
     fn push(&mut self, mut response: Response) {
         for item in &mut response.items {
             let entry = self.uses.entry(item.clone());
@@ -114,20 +115,22 @@ impl Shelf {
     }
 }
 
+/// The stored responses of all callers.
 #[derive(Default)]
-pub struct Store(Mutex<HashMap<Caller, Shelf>>);
+pub struct Store(Mutex<HashMap<Caller, CallerStore>>);
 
 impl Store {
-    /// To make room, the caller that holds the most loses its oldest, so no caller can push out another's fair share.
+    /// Stores a response. To make room, the caller that holds the most loses its oldest, so no caller can push out
+    /// another's fair share.
     pub fn insert(&self, caller: Caller, response: Response) {
-        let mut shelves = self.0.lock();
-        shelves.entry(caller).or_default().push(response);
-        while shelves.values().map(|shelf| shelf.bytes).sum::<usize>() > MAX_BYTES {
-            shelves.values_mut().max_by_key(|shelf| shelf.bytes).expect("one was just filled").remove(0);
+        let mut stores = self.0.lock();
+        stores.entry(caller).or_default().push(response);
+        while stores.values().map(|store| store.bytes).sum::<usize>() > MAX_BYTES {
+            stores.values_mut().max_by_key(|store| store.bytes).expect("one was just filled").remove(0);
         }
     }
 
-    /// A response as it was answered.
+    /// A stored response as it was sent.
     pub fn json(&self, caller: Caller, id: &str) -> Option<Bytes> {
         self.find(caller, id, |response| Some(response.json.clone()))
     }
@@ -141,16 +144,16 @@ impl Store {
         self.0.lock().get(&caller)?.by_id.get(&(salt, id.to_owned())).cloned()
     }
 
-    /// Whether there was such a response. Its items stay for as long as a later response has them.
+    /// Deletes a response, and returns whether there was one. Its items stay for as long as a later response has them.
     pub fn delete(&self, caller: Caller, id: &str) -> bool {
-        let mut shelves = self.0.lock();
-        shelves.get_mut(&caller).and_then(|shelf| shelf.position(id).map(|index| shelf.remove(index))).is_some()
+        let mut stores = self.0.lock();
+        stores.get_mut(&caller).and_then(|store| store.position(id).map(|index| store.remove(index))).is_some()
     }
 
     fn find<T>(&self, caller: Caller, id: &str, read: impl FnOnce(&Response) -> Option<T>) -> Option<T> {
-        let shelves = self.0.lock();
-        let shelf = shelves.get(&caller)?;
-        read(&shelf.responses[shelf.position(id)?])
+        let stores = self.0.lock();
+        let store = stores.get(&caller)?;
+        read(&store.responses[store.position(id)?])
     }
 }
 

@@ -1,10 +1,10 @@
-//! This protocol's kinds of tool.
+//! The kinds of tool in OpenAI's Responses API.
 
 use serde_json::{Value, json};
 
 use crate::api::toolbox::{self, CallKind, Toolbox};
+use crate::api_error::Result;
 use crate::field::Field;
-use crate::refusal::Result;
 use crate::state::State;
 
 /// What the model calls a client's tool that searches for further tools.

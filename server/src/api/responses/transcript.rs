@@ -11,12 +11,12 @@ use serde_json::{Value, json};
 use tensorweld_runtime::Chat;
 
 use super::store::{self, Item, MAX_HISTORY_BYTES, Salt};
+use crate::api_error::{ApiError, Protocol, Result};
 use crate::field::Field;
 use crate::keys::Caller;
-use crate::refusal::{Protocol, Refusal, Result};
 use crate::state::State;
 
-/// The items of a request, with those that it refers to in their places.
+/// The input items of a request, with the stored items that it refers to put in their places.
 pub struct Transcript {
     state: Arc<State>,
     caller: Caller,
@@ -27,7 +27,7 @@ pub struct Transcript {
 }
 
 impl Transcript {
-    /// Calls `read` on each item in turn.
+    /// Resolves a request's references, and calls `read` on each item of the whole conversation in turn.
     pub fn read(
         body: &Field,
         input: &Field,
@@ -102,15 +102,17 @@ pub fn recalled_bytes(body: &Value, state: &State, caller: Caller) -> usize {
 
 type Id = std::result::Result<Path<String>, PathRejection>;
 
+/// Handles `GET /v1/responses/ID`.
 pub async fn retrieve(state: extract::State<Arc<State>>, caller: Extension<Caller>, id: Id, uri: Uri) -> Response {
     if uri.query().is_some_and(|query| query.split('&').any(|pair| pair == "stream=true")) {
-        let refusal = Refusal::invalid("stream: a stored response cannot be streamed again").with_param("stream");
-        return refusal.response(Protocol::OpenAi);
+        let api_error = ApiError::invalid("stream: a stored response cannot be streamed again").with_param("stream");
+        return api_error.response(Protocol::OpenAi);
     }
     let json = id.ok().and_then(|id| state.store.json(*caller, &id));
     json.map_or_else(missing, |json| ([(header::CONTENT_TYPE, "application/json")], json).into_response())
 }
 
+/// Handles `DELETE /v1/responses/ID`.
 pub async fn delete(state: extract::State<Arc<State>>, caller: Extension<Caller>, id: Id) -> Response {
     match id {
         Ok(Path(id)) if state.store.delete(*caller, &id) => {
@@ -122,5 +124,5 @@ pub async fn delete(state: extract::State<Arc<State>>, caller: Extension<Caller>
 
 /// Another caller's response gets the same answer as one that never was.
 fn missing() -> Response {
-    Refusal::new(StatusCode::NOT_FOUND, "no such response is stored").response(Protocol::OpenAi)
+    ApiError::new(StatusCode::NOT_FOUND, "no such response is stored").response(Protocol::OpenAi)
 }
