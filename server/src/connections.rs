@@ -18,7 +18,7 @@ const MIN_AGE: Duration = Duration::from_millis(200);
 pub struct Connection {
     /// When it was opened, or last began a request.
     last_used: Mutex<Instant>,
-    /// Each [`ServingGuard`] holds a clone.
+    /// Counts the requests that are being answered, each of which holds a clone in its [`ServingGuard`].
     served: Arc<()>,
 }
 

@@ -40,7 +40,7 @@ impl WorkerPools {
 /// A number of threads, which are given out first come, first served.
 pub struct WorkerPool {
     threads: Arc<Semaphore>,
-    /// Each request that waits holds a clone.
+    /// Counts the requests that wait for a thread, each of which holds a clone.
     waiters: Arc<()>,
     last_acquired: Mutex<Instant>,
 }

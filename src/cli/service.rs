@@ -57,7 +57,7 @@ struct Location {
     /// The service's name, to tell several apart
     #[arg(long, default_value = "tensorweld", value_parser = unit_name)]
     unit: String,
-    /// For the whole machine, which needs root; it runs as the user who called sudo
+    /// Install a service of the whole machine, which needs root; it runs as the user who called sudo
     #[arg(long)]
     system: bool,
     /// The service manager

@@ -70,9 +70,19 @@ impl QueryTile<'_> {
 /// The attention of a tile of heads to some latents, before it is normalised. It is a row with each head's row max, a
 /// row with its row sum, and then the weighted sums of values as `[tile of the value, head]`.
 type PartialAttention = [TileRow];
+const ROW_MAX: usize = 0;
+const ROW_SUM: usize = 1;
 
-/// For each head, the factor of the running sums and that of a later chunk's.
-type Rescale = [TileRow; 2];
+/// For each head, the factors that bring the running sums and a later chunk's sums to their common row max.
+#[derive(Clone, Copy)]
+struct Rescale {
+    running: TileRow,
+    later: TileRow,
+}
+
+impl Rescale {
+    const ZERO: Self = Self { running: ZERO_ROW, later: ZERO_ROW };
+}
 
 impl<S: Simd, E: Element> LatentAttention<S, E> {
     pub fn new(s: S, op: Attend, layout: HeadLayout, operands: &[Type]) -> Self {
@@ -214,21 +224,22 @@ impl<S: Simd, E: Element> LatentAttention<S, E> {
     /// by.
     fn merge_stats(&self, running: &mut PartialAttention, later: &PartialAttention) -> Rescale {
         let s = self.s;
-        let mut factors = [ZERO_ROW; 2];
+        let mut factors = Rescale::ZERO;
         s.enter(
             #[inline(always)]
             move || {
                 for panel in 0..PANELS {
-                    let old = s.load(&running[0][panel]);
-                    let new = s.load(&later[0][panel]);
+                    let old = s.load(&running[ROW_MAX][panel]);
+                    let new = s.load(&later[ROW_MAX][panel]);
                     let row_max = s.max(old, new);
                     let old = math::exp(s, s.sub(old, row_max));
                     let new = math::exp(s, s.sub(new, row_max));
-                    let row_sum = s.mul_add(s.load(&later[1][panel]), new, s.mul(s.load(&running[1][panel]), old));
-                    s.store(row_max, &mut running[0][panel]);
-                    s.store(row_sum, &mut running[1][panel]);
-                    s.store(old, &mut factors[0][panel]);
-                    s.store(new, &mut factors[1][panel]);
+                    let row_sum =
+                        s.mul_add(s.load(&later[ROW_SUM][panel]), new, s.mul(s.load(&running[ROW_SUM][panel]), old));
+                    s.store(row_max, &mut running[ROW_MAX][panel]);
+                    s.store(row_sum, &mut running[ROW_SUM][panel]);
+                    s.store(old, &mut factors.running[panel]);
+                    s.store(new, &mut factors.later[panel]);
                 }
                 factors
             },
@@ -243,8 +254,8 @@ impl<S: Simd, E: Element> LatentAttention<S, E> {
             #[inline(always)]
             move || {
                 for ((totals, sums), head) in totals.iter_mut().zip(sums).zip((0..heads).cycle().skip(first % heads)) {
-                    let old = s.splat(factors[0].as_flattened()[head]);
-                    let new = s.splat(factors[1].as_flattened()[head]);
+                    let old = s.splat(factors.running.as_flattened()[head]);
+                    let new = s.splat(factors.later.as_flattened()[head]);
                     for (total, sum) in totals.iter_mut().zip(sums) {
                         s.store(s.mul_add(s.load(sum), new, s.mul(s.load(total), old)), total);
                     }
@@ -257,7 +268,7 @@ impl<S: Simd, E: Element> LatentAttention<S, E> {
     /// the first of them.
     fn merge_partials(&self, pool: &mut Pool, running: &mut PartialAttention, partials: &[TileRow], is_first: bool) {
         let chunks = partials.chunks(running.len());
-        let mut factors = [[ZERO_ROW; 2]; MAX_PARALLEL_CHUNKS];
+        let mut factors = [Rescale::ZERO; MAX_PARALLEL_CHUNKS];
         let (stats, totals) = running.split_at_mut(2);
         if is_first {
             stats.copy_from_slice(&partials[..2]);
@@ -283,8 +294,10 @@ impl<S: Simd, E: Element> LatentAttention<S, E> {
         for (head, index) in self.heads_of(item).enumerate() {
             // SAFETY: each item has heads of its own, and is finished once.
             let result = unsafe { output.cells(index, 0..self.value_width + self.op.trailer()) };
-            let stats =
-                SoftmaxStats { row_max: partial[0].as_flattened()[head], row_sum: partial[1].as_flattened()[head] };
+            let stats = SoftmaxStats {
+                row_max: partial[ROW_MAX].as_flattened()[head],
+                row_sum: partial[ROW_SUM].as_flattened()[head],
+            };
             let (result, inverse) = finish_head(result, self.value_width, stats);
             for (result, sums) in result.chunks_mut(TILE).zip(partial[2..].chunks(self.heads.min(TILE))) {
                 for (result, sum) in result.iter_mut().zip(sums[head].as_flattened()) {
@@ -295,8 +308,8 @@ impl<S: Simd, E: Element> LatentAttention<S, E> {
     }
 }
 
-/// `to[column, row] = from[row, column] · scale`, where rows start every `stride` floats. It goes in bands, whose lines
-/// stay in L1.
+/// Computes `to[column, row] = from[row, column] · scale`, where the rows of `from` start every `stride` floats. It
+/// goes in bands, whose cache lines stay in L1.
 fn transpose(from: &[f32], stride: usize, [rows, columns]: [usize; 2], to: &mut [f32], to_stride: usize, scale: f32) {
     for band in (0..columns).step_by(LANES) {
         for row in 0..rows {
@@ -308,6 +321,7 @@ fn transpose(from: &[f32], stride: usize, [rows, columns]: [usize; 2], to: &mut 
     }
 }
 
+/// Converts rows of the KV cache to f32.
 fn widen<'a, S: Simd, E: Element>(s: S, from: impl Iterator<Item = &'a TileRow<E>>, to: &mut [TileRow]) {
     s.enter(
         #[inline(always)]
@@ -339,8 +353,8 @@ fn exponentiate<S: Simd>(s: S, panels: usize, scores: &mut [TileRow], stats: &mu
                     s.store(weights, &mut scores[panel]);
                     row_sum = s.add(row_sum, weights);
                 }
-                s.store(row_max, &mut stats[0][panel]);
-                s.store(row_sum, &mut stats[1][panel]);
+                s.store(row_max, &mut stats[ROW_MAX][panel]);
+                s.store(row_sum, &mut stats[ROW_SUM][panel]);
             }
         },
     );

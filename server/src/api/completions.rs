@@ -105,7 +105,7 @@ struct ScoredToken {
     id: u32,
     /// The number of characters in front of it.
     text_offset: usize,
-    /// Its log-probability, which a prompt's first token lacks.
+    /// The token's log-probability, which a prompt's first token lacks.
     score: Option<Score>,
 }
 

@@ -11,7 +11,7 @@ use tensorweld_codegen::Matrices;
 pub(super) const MAX_ROWS: usize = 264;
 /// Rows are shared out in multiples of this, which fills the registers on every instruction set.
 const ROW_MULTIPLE: usize = 12;
-/// With fewer tiles than this for each thread, rows are shared out too.
+/// If the threads would have fewer tiles each than this, rows are divided among them too.
 const MIN_TILES_PER_THREAD: usize = 8;
 
 /// The work for one matrix of a stack.

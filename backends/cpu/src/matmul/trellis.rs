@@ -26,20 +26,20 @@ const BANDS: usize = TILE / SIDE;
 const CHUNK: usize = 64;
 pub(super) const SCRATCH_WORDS: usize = CHUNK * TILE;
 
-/// The same halfword of every run, as `[run, band]`.
+/// One cache line of a tile: the same halfword of every run, as `[run, band]`.
 type Line = [u16; 2 * LANES];
 
 /// The routines for an EXL3 format, or `None` unless the activations are floats.
 pub(super) fn routines<S: Simd>(format: Trellis, activations: DType) -> Option<Routines<S>> {
-    // Routines are plain functions, so each format has its own. They only pass it on.
+    // A multiplication is a plain function, so each format has its own, which only passes that format on.
     macro_rules! of {
         ($($size:literal)*) => {
             match format.run_halfwords() {
                 $($size => Routines::new(
                     match format.codebook() {
-                        Codebook::ThreeInst => |s, w, x, y, scratch| multiply(s, ($size, Codebook::ThreeInst), w, x, y, scratch),
-                        Codebook::Mcg => |s, w, x, y, scratch| multiply(s, ($size, Codebook::Mcg), w, x, y, scratch),
-                        Codebook::Mul1 => |s, w, x, y, scratch| multiply(s, ($size, Codebook::Mul1), w, x, y, scratch),
+                        Codebook::ThreeInst => |s, w, x, y, scratch| multiply(s, $size, Codebook::ThreeInst, w, x, y, scratch),
+                        Codebook::Mcg => |s, w, x, y, scratch| multiply(s, $size, Codebook::Mcg, w, x, y, scratch),
+                        Codebook::Mul1 => |s, w, x, y, scratch| multiply(s, $size, Codebook::Mul1, w, x, y, scratch),
                     },
                     |_, file, tile| repack($size, file, tile),
                 ),)*
@@ -66,7 +66,8 @@ fn repack(run_halfwords: usize, file: &[u8], tile: &mut [u8]) {
 #[inline(never)]
 fn multiply<S: Simd>(
     s: S,
-    (run_halfwords, codebook): (usize, Codebook),
+    run_halfwords: usize,
+    codebook: Codebook,
     tile: &[u8],
     x: &Operand<'_>,
     y: &mut [TileRow],

@@ -169,7 +169,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn load_e4m3(self, from: &Lanes<u8>) -> Self::Floats {
         let bytes = self.load_bytes(from);
         let magnitude = self.shift_left(self.and(bytes, self.splat_word(0x7F)), 20);
-        // Read as if it were normal, a subnormal has a leading one too many, and `min` picks the fix.
+        // Read as if it were normal, a subnormal has a spurious leading one. Only then is the corrected value,
+        // `2 · normal − 2⁻¹⁴`, the smaller of the two.
         let normal = self.as_floats(self.add_words(magnitude, self.splat_word((127 - 15) << 23)));
         let unsigned = self.min(normal, self.sub(self.add(normal, normal), self.splat(1.0 / 16384.0)));
         self.as_floats(self.or(self.as_ints(unsigned), self.shift_left(self.shift_right(bytes, 7), 31)))

@@ -73,11 +73,11 @@ fn repack_row(layout: Layout, reader: Option<FieldReader>, output: usize, row: &
         } else if format == Format::F32 {
             writer.add_f32(bytes);
         } else if let Some(reader) = &reader {
-            let parts = reader.read(bytes, half);
-            writer.add_codes(&parts);
-            writer.add_scales(&parts);
+            let fields = reader.read(bytes, half);
+            writer.add_codes(&fields);
+            writer.add_scales(&fields);
             if has_magnitude {
-                bound = bound.max(weight_bound(format, scheme, &parts));
+                bound = bound.max(weight_bound(format, scheme, &fields));
             }
         } else {
             writer.add_f16(bytes);
@@ -208,9 +208,9 @@ impl<'a> KBlockWriter<'a> {
         }
     }
 
-    fn add_codes(&mut self, parts: &Unpacked) {
+    fn add_codes(&mut self, fields: &Unpacked) {
         for quarter in 0..4 {
-            let quads: [u32; SLOTS] = from_fn(|nth_quad| parts.codes[self.layout.input_quad(quarter, nth_quad)]);
+            let quads: [u32; SLOTS] = from_fn(|nth_quad| fields.codes[self.layout.input_quad(quarter, nth_quad)]);
             match self.scheme.packing {
                 Packing::Fields { high, low: 0, .. } => self.add_plane(quarter, 0, high, quads),
                 Packing::Fields { high, low, .. } => {
@@ -233,7 +233,7 @@ impl<'a> KBlockWriter<'a> {
                 }
                 Packing::Points { width, .. } => {
                     for nth_quad in (0..SLOTS).step_by(width / 4) {
-                        self.add_point(parts, quarter, nth_quad);
+                        self.add_point(fields, quarter, nth_quad);
                     }
                 }
                 Packing::Floats(_) | Packing::Runs(_) => {}
@@ -281,11 +281,11 @@ impl<'a> KBlockWriter<'a> {
     }
 
     /// Adds the codebook index and the signs of the point that starts in this quad of inputs.
-    fn add_point(&mut self, parts: &Unpacked, quarter: usize, nth_quad: usize) {
+    fn add_point(&mut self, fields: &Unpacked, quarter: usize, nth_quad: usize) {
         let packing @ Packing::Points { width, high_bits, signs } = self.scheme.packing else { return };
         let input = self.layout.input_quad(quarter, nth_quad);
         let nth = 4 * nth_quad / width;
-        let index = parts.codes[4 * input / width];
+        let index = fields.codes[4 * input / width];
         let first = self.half * packing.unit_words() / 2;
         self.add(quarter, first + nth / 4, (index & 0xff) << (nth % 4 * 8));
 
@@ -298,14 +298,14 @@ impl<'a> KBlockWriter<'a> {
         }
         if signs != Signs::None && nth_quad.is_multiple_of(2) {
             let size = if signs == Signs::Even { 7 } else { 8 };
-            self.add(quarter, sign_word, u32::from(parts.signs[input / 2]) << (nth_quad / 2 * size));
+            self.add(quarter, sign_word, u32::from(fields.signs[input / 2]) << (nth_quad / 2 * size));
         }
         if packing.holds_scales() && nth_quad == 0 {
-            self.add(quarter, sign_word, u32::from(parts.scales[quarter]) << 28);
+            self.add(quarter, sign_word, u32::from(fields.scales[quarter]) << 28);
         }
     }
 
-    fn add_scales(&mut self, parts: &Unpacked) {
+    fn add_scales(&mut self, fields: &Unpacked) {
         let scaling = self.scheme.scaling;
         let own_at = self.record_at + self.lines.codes;
         let shared_at = self.shared_at;
@@ -313,15 +313,15 @@ impl<'a> KBlockWriter<'a> {
             |line: usize, halfword: u16| self.tile[line * PAIRS + self.pair] |= u32::from(halfword) << (16 * self.half);
         let [own, shared] = self.scale_halves;
         for nth in 0..own {
-            set(own_at + nth, parts.floats[nth]);
+            set(own_at + nth, fields.floats[nth]);
         }
         for nth in 0..shared {
-            set(shared_at + nth, parts.floats[nth]);
+            set(shared_at + nth, fields.floats[nth]);
         }
         if scaling.bits > 0 && !self.scheme.packing.holds_scales() {
             let mut packed_fields = 0u64;
-            for (term, fields) in [&parts.scales, &parts.mins].into_iter().enumerate().take(scaling.terms()) {
-                for (run, &field) in fields.iter().enumerate().take(4 * scaling.parts()) {
+            for (term, values) in [&fields.scales, &fields.mins].into_iter().enumerate().take(scaling.terms()) {
+                for (run, &field) in values.iter().enumerate().take(4 * scaling.parts()) {
                     let bit = scaling.field_bit(term, run % scaling.parts()) + run / scaling.parts() * scaling.bits;
                     packed_fields |= u64::from(field) << bit;
                 }

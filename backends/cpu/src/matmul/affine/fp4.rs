@@ -3,14 +3,14 @@
 use tensorweld_formats::{Format, codebooks};
 
 use super::codec::Codec;
-use super::panel::{Panel, Scale, centred, raised};
+use super::panel::{Panel, Scale, centred, shifted_levels};
 use super::repack::{RepackPlan, map};
 use crate::matmul::unroll::{halves, unrolled};
 use crate::simd::Simd;
 
 /// The unpacked code of a zero weight.
 const ZERO: u8 = 12;
-const CODES: [u8; 16] = raised(codebooks::FP4, ZERO);
+const CODES: [u8; 16] = shifted_levels(codebooks::FP4, ZERO);
 
 /// MXFP4. A tile has the exponent, and a plane of four bits.
 pub(crate) struct Mxfp4;
@@ -62,7 +62,8 @@ impl Codec for Nvfp4 {
         let fields = panel.group(0, 18, group);
         unrolled!(quad in quads => sink(quad, s.look_up(&CODES, fields.plane(2, 4, quad, 0))));
         halves!(half => {
-            // Read as if it were normal, a subnormal scale has a leading one too many, and `min` picks the fix.
+            // Read as if it were normal, a subnormal scale has a spurious leading one. Only then is the corrected value,
+            // `2 · normal − 2⁻⁷`, the smaller of the two.
             let normal = s.as_floats(s.add_words(s.shift_left(fields.byte(half), 20), s.splat_word((127 - 8) << 23)));
             centred(s, s.min(normal, s.sub(s.add(normal, normal), s.splat(1.0 / 128.0))), ZERO.into())
         })

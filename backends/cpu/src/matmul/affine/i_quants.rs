@@ -8,7 +8,7 @@ use tensorweld_formats::{Format, codebooks};
 
 use super::codec::Codec;
 use super::paired::{pairs, pairs_of_pairs, point_of, select, two_quads};
-use super::panel::{Panel, Scale, biased, bits, centred, join, raised};
+use super::panel::{Panel, Scale, biased, bits, centred, join, shifted_levels};
 use super::repack::{Bits, RepackPlan};
 use super::signs::{Signs, push_signs, push_signs_with_payload};
 use crate::matmul::unroll::{halves, unrolled};
@@ -41,7 +41,7 @@ static IQ3_XXS: [u32; 256] = entries!(IQ3_XXS as u32);
 static IQ3_S: [u32; 256] = pairs(&codebooks::IQ3_S);
 static SMALL_IQ2_XXS: SmallCodebook = SmallCodebook::new(&codebooks::IQ2_XXS, 43);
 static SMALL_IQ3_XXS: SmallCodebook = SmallCodebook::new(&codebooks::IQ3_XXS, 62);
-const IQ4: [u8; 16] = raised(codebooks::IQ4, 0);
+const IQ4: [u8; 16] = shifted_levels(codebooks::IQ4, 0);
 
 /// IQ1_S. A tile has `d`. For each group it then has a halfword with the high bits of four indices, the scale and the
 /// shift, and the low bytes of those indices.

@@ -19,7 +19,8 @@ use crate::shared::carve;
 use crate::simd::Simd;
 use crate::tile::{self, PANELS, Prefetcher, TileRow, even_parts, max_tokens_in_registers, prefetch_ahead, with_shape};
 
-/// The groups that are unpacked at a time: whole blocks in every format, and two thirds of a small L1 cache.
+/// The number of groups that the GEMM unpacks at a time. They are whole blocks in every format, and fill two thirds of
+/// a small L1 cache.
 const CHUNK: usize = 8;
 
 /// The scratch memory that these matmuls need, in 32-bit words.
@@ -112,8 +113,8 @@ impl Accumulation {
         // Each byte is biased by 128 and joins one of four halfwords, which a multiplication then adds up in the
         // highest.
         const EVEN_BYTES: u64 = 0x00FF_00FF_00FF_00FF;
-        let pairs = |at: usize| {
-            let biased = (u64::from(input[at + 1]) << 32 | u64::from(input[at])) ^ 0x8080_8080_8080_8080;
+        let pairs = |quad: usize| {
+            let biased = (u64::from(input[quad + 1]) << 32 | u64::from(input[quad])) ^ 0x8080_8080_8080_8080;
             (biased & EVEN_BYTES) + (biased >> 8 & EVEN_BYTES)
         };
         let biased = ((pairs(0) + pairs(2)).wrapping_mul(0x0001_0001_0001_0001) >> 48) as i32;
@@ -128,12 +129,12 @@ fn fold<S: Simd>(
     s: S,
     y: S::Floats,
     sum: S::Ints,
-    weights: Scale<S>,
+    [scale, offset]: Scale<S>,
     input: &InputGroup,
     negated_sum: f32,
 ) -> S::Floats {
-    let y = s.mul_add(s.splat(negated_sum), weights[1], y);
-    s.mul_add(s.mul(s.convert(sum), weights[0]), s.splat(f32::from_bits(input[QUADS])), y)
+    let y = s.mul_add(s.splat(negated_sum), offset, y);
+    s.mul_add(s.mul(s.convert(sum), scale), s.splat(f32::from_bits(input[QUADS])), y)
 }
 
 /// Prefetches one panel's and group's share of the lines further along the tile, in address order.
@@ -153,9 +154,9 @@ fn gemv<S: Simd, C: Codec>(s: S, tile: &[Line], x: Int8Activations<'_>, y: &mut 
         move || {
             let accumulation = const { Accumulation::of::<S, C>() };
             let inputs = cast_slice::<u32, InputGroup>(x.words);
-            for (at, block) in tile.chunks_exact(C::BYTES).enumerate() {
+            for (block_index, block) in tile.chunks_exact(C::BYTES).enumerate() {
                 for group in 0..C::GROUPS {
-                    let input = &inputs[(at * C::GROUPS + group) * x.rows + x.first];
+                    let input = &inputs[(block_index * C::GROUPS + group) * x.rows + x.first];
                     let negated_sums = accumulation.negated_sums(input);
                     for (index, y) in y.iter_mut().enumerate() {
                         let panel = Panel { s, block, index };
@@ -220,7 +221,8 @@ struct Unpacker<S> {
 
 impl<S: Simd> Unpacker<S> {
     pub fn of<C: Codec>(s: S) -> Self {
-        let (accumulation, chunk_lines) = const { (Accumulation::of::<S, C>(), C::FORMAT.row_bytes(CHUNK * GROUP)) };
+        let accumulation = const { Accumulation::of::<S, C>() };
+        let chunk_lines = const { C::FORMAT.row_bytes(CHUNK * GROUP) };
         Self { s, unpack: unpack::<S, C>, accumulation, chunk_lines }
     }
 
@@ -286,6 +288,7 @@ fn gemm_chunk<S: Simd, const SCALE_PER_16: bool, const NARROW_QUADS: usize>(
     );
 }
 
+/// The GEMM's microkernel. It keeps the sums of `T` tokens and `P` panels in registers.
 #[allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
 fn gemm_in_registers<S: Simd, const SCALE_PER_16: bool, const NARROW_QUADS: usize, const P: usize, const T: usize>(
     s: S,
@@ -313,14 +316,14 @@ fn gemm_in_registers<S: Simd, const SCALE_PER_16: bool, const NARROW_QUADS: usiz
                     prefetcher.advance(s, P);
                     for half in 0..1 + usize::from(SCALE_PER_16) {
                         let mut sums = [[[s.splat_word(0); 2]; P]; T];
-                        unrolled!(step in quads => if !SCALE_PER_16 || step < QUADS / 2 {
-                            let quad = half * QUADS / 2 + step;
+                        unrolled!(nth_quad in quads => if !SCALE_PER_16 || nth_quad < QUADS / 2 {
+                            let quad = half * QUADS / 2 + nth_quad;
                             let codes = panels!(s, |p| s.load_words(&quads[quad][pass * P + p]));
                             // A loop would be too large to unroll, and would keep the sums in memory.
                             unrolled!(t in [0 1 2 3 4 5] => if t < T {
                                 let bytes = s.splat_word(inputs[t][quad]);
                                 for p in 0..P {
-                                    accumulation.add(s, &mut sums[t][p], step, codes[p], bytes);
+                                    accumulation.add(s, &mut sums[t][p], nth_quad, codes[p], bytes);
                                 }
                             });
                         });

@@ -21,7 +21,7 @@ pub(crate) struct Panel<'a, S> {
 }
 
 impl<'a, S: Simd> Panel<'a, S> {
-    /// The fields of one of the groups that follow `header` bytes and take `bytes` each.
+    /// Narrows the panel to the fields of one group. Groups follow `header` bytes, and take `bytes` each.
     #[inline(always)]
     pub(super) fn group(self, header: usize, bytes: usize, group: usize) -> Self {
         Self { block: &self.block[header + bytes * group..][..bytes], ..self }
@@ -60,7 +60,8 @@ impl<'a, S: Simd> Panel<'a, S> {
         self.s.load_bytes(self.bytes(at))
     }
 
-    /// A quad of the [plane](super::repack::RepackPlan::push_code_plane) at `at`, moved up to bit `to` of each byte.
+    /// Extracts a quad from the [plane](super::repack::RepackPlan::push_code_plane) of `width` bits at `at`, and moves
+    /// it up to bit `to` of each byte.
     #[inline(always)]
     pub(super) fn plane(self, at: usize, width: usize, quad: usize, to: usize) -> S::Ints {
         let s = self.s;
@@ -71,7 +72,7 @@ impl<'a, S: Simd> Panel<'a, S> {
         s.and(moved, s.splat_word(0x0101_0101 * (((1 << width) - 1) << to)))
     }
 
-    /// A quad whose `high` upper bits are in a plane at `at`, and whose `low` bits are in the next.
+    /// Extracts a quad whose `high` upper bits are in a plane at `at`, and whose `low` bits are in the next plane.
     #[inline(always)]
     pub(super) fn planes(self, at: usize, [high, low]: [usize; 2], quad: usize) -> S::Ints {
         self.s.or(self.plane(at, high, quad, low), self.plane(at + 4 * high, low, quad, 0))
@@ -102,8 +103,8 @@ pub(super) fn biased<S: Simd>(s: S, d: S::Floats, stored: S::Ints, bias: f32) ->
     s.mul(d, s.sub(s.convert(stored), s.splat(bias)))
 }
 
-/// A table for [`Simd::look_up`], of each level plus `zero`.
-pub(super) const fn raised(levels: [i8; 16], zero: u8) -> [u8; 16] {
+/// Makes a table for [`Simd::look_up`] that has each level plus `zero`.
+pub(super) const fn shifted_levels(levels: [i8; 16], zero: u8) -> [u8; 16] {
     let mut codes = [0; 16];
     let mut at = 0;
     while at < 16 {

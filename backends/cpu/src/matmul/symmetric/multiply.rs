@@ -40,8 +40,8 @@ impl<G: Group> Block for Unpacked<'_, G> {
         mut sink: impl Sink<S, P>,
     ) {
         for run in 0..G::QUADS / 8 {
-            unrolled!(step in quads => {
-                let quad = 8 * run + step;
+            unrolled!(nth_quad in quads => {
+                let quad = 8 * run + nth_quad;
                 sink(quad, panels!(s, |p| s.load_words(&self.0[quad][first + p])));
             });
         }
@@ -122,10 +122,10 @@ fn gemv<S: Simd, B: Block, const P: usize, const T: usize>(
         move || {
             let inputs = bytemuck::cast_slice(x.words);
             let y = &mut y[..T];
-            for (at, block) in tile.iter().enumerate() {
+            for (block_index, block) in tile.iter().enumerate() {
                 for pass in 0..PANELS / P {
                     for part in 0..B::PARTS {
-                        let inputs = &inputs[(at * B::PARTS + part) * x.rows + x.first..][..T];
+                        let inputs = &inputs[(block_index * B::PARTS + part) * x.rows + x.first..][..T];
                         accumulate::<S, B, P, T>(s, block, pass * P, part, inputs, y);
                     }
                 }
@@ -147,6 +147,7 @@ fn gemm_chunk<S: Simd, G: Group>(
     });
 }
 
+/// The GEMM's microkernel. It keeps the sums of `T` tokens and `P` panels in registers.
 fn gemm_in_registers<S: Simd, G: Group, const P: usize, const T: usize>(
     s: S,
     unpacked: &[TileRow<u32>],
@@ -267,6 +268,7 @@ pub(super) fn multiply_floats<S: Simd, B: Block>(
     }
 }
 
+/// Turns an unpacked group into one row of float weights for each input.
 fn dequantise<S: Simd, G: Group>(s: S, unpacked: &[TileRow<u32>], floats: &mut [TileRow]) {
     s.enter(
         #[inline(always)]
