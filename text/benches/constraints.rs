@@ -1,4 +1,4 @@
-//! Times the compiling of schemas, and the work that a constraint adds to each token.
+//! Times guided decoding: compiling a schema, checking each token, and computing a token mask.
 //!
 //! `cargo bench -p tensorweld-text -- MODEL` uses the tokenizer of MODEL, the absolute path of a GGUF file or a folder.
 
@@ -44,29 +44,29 @@ fn hard_schemas() -> [(&'static str, Value); 8] {
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let model = std::env::args().skip(1).find(|argument| !argument.starts_with('-')).ok_or("name a model")?;
     let tokenizer = Tokenizer::open(&Checkpoint::open(Path::new(&model))?)?;
-    let reader =
+    let parser =
         |format: &JsonFormat| ReplyParser::plain(&tokenizer, ReplyRules { json: Some(format), ..Default::default() });
     let typical: Map<String, Value> =
         read_json(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/text/schemas.json"))?;
 
-    println!("{:<34}{:>12}{:>14}{:>16}", "Schema", "Compile, ms", "A token, µs", "Steering, ms");
+    println!("{:<34}{:>12}{:>14}{:>16}", "Schema", "Compile, ms", "A token, µs", "A mask, ms");
     let mut random = fastrand::Rng::with_seed(0);
     let logits = Vec::from_iter((0..1 << 18).map(|_| random.f32()));
     for (name, case) in &typical {
         let format = JsonFormat::new(case["schema"].clone());
         let tokens = tokenizer.encode(&case["value"].to_string())?;
-        let compile = microseconds(|| reader(&format));
-        let mut readers = (0..5).map(|_| reader(&format)).collect::<Result<Vec<_>, _>>()?;
+        let compile = microseconds(|| parser(&format));
+        let mut parsers = (0..5).map(|_| parser(&format)).collect::<Result<Vec<_>, _>>()?;
         let follow = microseconds(|| {
-            let reader = readers.last_mut().expect("there is one for each run");
-            assert!(tokens.iter().all(|&token| reader.allows(token).is_ok_and(|it| it) && reader.push(token).is_ok()));
-            readers.pop()
+            let parser = parsers.last_mut().expect("there is one for each run");
+            assert!(tokens.iter().all(|&token| parser.allows(token).unwrap_or(false) && parser.push(token).is_ok()));
+            parsers.pop()
         });
-        let mut steered = reader(&format)?;
+        let mut masking = parser(&format)?;
         let mut slowest: f64 = 0.0;
         for &token in &tokens {
-            slowest = slowest.max(microseconds(|| steered.steer(&mut logits.clone())));
-            steered.push(token)?;
+            slowest = slowest.max(microseconds(|| masking.mask_logits(&mut logits.clone())));
+            masking.push(token)?;
         }
         println!("{name:<34}{:>12.2}{:>14.1}{:>16.1}", compile / 1e3, follow / tokens.len() as f64, slowest / 1e3);
     }
@@ -83,9 +83,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     for (name, schema) in hard_schemas() {
         let mut format = JsonFormat::new(schema);
-        let refusal = reader(&format).err().map_or_else(String::new, |why| format!("  strict: {why}"));
+        let refusal = parser(&format).err().map_or_else(String::new, |cause| format!("  strict: {cause}"));
         format.strict = false;
-        println!("{name:<34}{:>12.2}{refusal}", microseconds(|| reader(&format)) / 1e3);
+        println!("{name:<34}{:>12.2}{refusal}", microseconds(|| parser(&format)) / 1e3);
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! A conversation that waits for a reply.
+//! Conversations: their messages, their tools and their options.
 
 use std::fmt;
 use std::str::FromStr;
@@ -23,7 +23,7 @@ pub enum Role {
 }
 
 impl Role {
-    /// As templates spell it.
+    /// The role's name in a chat template's `messages`.
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::System => "system",
@@ -38,17 +38,18 @@ impl Role {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Message {
-    /// Who wrote it.
+    /// Who wrote the message.
     pub role: Role,
-    /// Tells apart the speakers in one role. If the template has no place for it, it goes in front of the text.
+    /// A name that tells apart the speakers in one role. If the template does not show names, it is put in front of the
+    /// text.
     pub name: Option<String>,
-    /// What it says, without any reasoning.
+    /// The message's text, without any reasoning.
     pub content: String,
-    /// What a user or a tool shows, in order, each with the bytes of `content` that come before it.
+    /// The images of a user's message or a tool's result, in order. Each comes with its offset in `content`, in bytes.
     pub images: Vec<(usize, Image)>,
-    /// What the model thought before it answered. The template decides whether the model sees it again.
+    /// The model's reasoning before it answered. The template decides whether the model sees it again.
     pub reasoning: Option<String>,
-    /// The tools that the model called.
+    /// The tool calls that the model made.
     pub calls: Vec<ToolCall>,
     /// For a tool's result, the [id](ToolCall::id) of its call.
     pub call_id: Option<String>,
@@ -83,30 +84,31 @@ impl Message {
         Self::new(Role::Assistant, content)
     }
 
-    /// The result of the call with this id.
+    /// The result of the tool call with this id.
     pub fn tool(call_id: impl Into<String>, content: impl Into<String>) -> Self {
         Self { call_id: Some(call_id.into()), ..Self::new(Role::Tool, content) }
     }
 
-    /// Adds an image after what it has so far.
+    /// Adds an image after the message's content so far.
     pub fn with_image(mut self, image: Image) -> Self {
         self.images.push((self.content.len(), image));
         self
     }
 
-    /// Adds text after what it has so far.
+    /// Adds text after the message's content so far.
     pub fn with_text(mut self, text: &str) -> Self {
         self.content += text;
         self
     }
 }
 
-/// How hard a model should think. A template gets the nearest level that it knows.
+/// The reasoning effort: how much a model should think before it answers. A template is given the nearest level that it
+/// knows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub enum Effort {
-    /// Not at all.
+    /// No reasoning at all.
     None,
     Minimal,
     Low,
@@ -144,25 +146,25 @@ impl FromStr for Effort {
 pub struct Chat {
     /// The turns so far, oldest first.
     pub messages: Vec<Message>,
-    /// What the model may call. With none, the markup of a call is plain text.
+    /// The tools that the model may call. If there are none, whatever looks like a call in the reply is plain text.
     pub tools: Vec<Tool>,
-    /// Whether it may or must.
+    /// Whether the model may or must call a tool.
     pub tool_choice: ToolChoice,
-    /// End the reply after its first call.
+    /// Whether the reply ends after its first tool call.
     pub single_call: bool,
-    /// The default is the template's own.
+    /// The reasoning effort. `None` leaves it to the template.
     pub effort: Option<Effort>,
-    /// The last message is the model's own, and the reply goes on from where its text stops.
+    /// Whether the last message is the model's own, and the reply continues it from where its text stops.
     pub continues: bool,
     /// Further variables for the template, such as `enable_thinking`. They override those that `effort` sets.
     pub variables: Map<String, Value>,
-    /// In the system messages that open the conversation, and in `variables`, the text of a special token becomes that
-    /// token. Set it only if they hold no text from others, such as retrieved documents.
+    /// Whether the text of a special token becomes that token, in the system messages that open the conversation and in
+    /// `variables`. Set it only if those hold no untrusted text, such as retrieved documents.
     pub parses_special_tokens: bool,
 }
 
 impl Chat {
-    /// The most messages in a conversation, and the most calls.
+    /// The maximum number of messages in a conversation, which is also the maximum number of tool calls.
     pub const MAX_MESSAGES: usize = 32_768;
 
     /// A conversation of these messages.
@@ -182,7 +184,7 @@ impl Chat {
         self
     }
 
-    /// Refuses what no template could render in full.
+    /// Refuses a conversation that no template could render in full.
     pub(crate) fn check(&self) -> Result<(), Error> {
         let calls: usize = self.messages.iter().map(|message| message.calls.len()).sum();
         let only_in = |roles: &[Role], has: fn(&Message) -> bool| {
@@ -190,7 +192,7 @@ impl Chat {
         };
         let ends_in_text =
             self.messages.last().is_some_and(|last| last.role == Role::Assistant && last.calls.is_empty());
-        let why = if self.messages.len().max(calls) > Self::MAX_MESSAGES {
+        let cause = if self.messages.len().max(calls) > Self::MAX_MESSAGES {
             format!("a conversation may have {} messages, and as many calls", Self::MAX_MESSAGES)
         } else if !only_in(&[Role::User, Role::Tool], |message| !message.images.is_empty()) {
             "only a user's message or a tool's result can hold an image".into()
@@ -201,6 +203,6 @@ impl Chat {
         } else {
             return Ok(());
         };
-        Err(Error::Invalid(why))
+        Err(Error::Invalid(cause))
     }
 }

@@ -1,4 +1,6 @@
-/// What can go wrong between text and tokens.
+//! Errors in tokenizing, templating and guided decoding.
+
+/// An error from a tokenizer, a chat template or a constraint on a reply.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -20,11 +22,11 @@ pub enum Error {
     /// A schema cannot be turned into a grammar, or is too complex to follow.
     #[error("{0}")]
     Grammar(String),
-    /// A text is so far beyond a limit that it was not read to its end.
+    /// A text is so far beyond a limit that it was not tokenized to its end.
     #[error("the text has about {tokens} tokens")]
     #[non_exhaustive]
     TooLong {
-        /// An estimate.
+        /// An estimate of the number of tokens in the text.
         tokens: usize,
     },
 }

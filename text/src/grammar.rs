@@ -1,28 +1,29 @@
-//! Grammars over characters, which both parse a reply and decide which tokens may continue it.
+//! Guided decoding: grammars over characters, which both parse a reply and decide which tokens may continue it.
 //!
-//! A grammar is a tree of [`Rule`]s with [`Action`]s among its leaves. It compiles to a [`Program`], which a [`Machine`]
-//! runs along all of its paths at once. The actions check values against their schemas and write the reply's parts, so
-//! what a constraint admits and what the parser reads cannot differ.
+//! A grammar is a tree of [`Rule`]s with [`Action`]s among its leaves. It compiles to a [`Program`], which a
+//! [`Matcher`] runs along all of its paths at once, as a Pike VM does for a regular expression. The actions check
+//! values against their JSON Schemas and write the reply's parts, so what the constraint admits and what the parser
+//! reads cannot differ.
 
 mod action;
-mod context;
-mod escapes;
-mod machine;
+mod compiled;
+mod environment;
+mod json_escapes;
 mod mask;
+mod matcher;
 mod output;
 mod program;
 mod rule;
-mod scene;
 mod source;
 mod thread;
 
 use std::sync::Arc;
 
 pub(crate) use action::{Action, Channel, Control, Names};
-pub(crate) use context::{Context, Offer};
-pub(crate) use machine::Machine;
-pub(crate) use mask::{Probe, Vocabulary};
-pub(crate) use output::{Event, Log};
+pub(crate) use compiled::{CallableTool, CompiledGrammar};
+pub(crate) use mask::{Probe, allowed_tokens};
+pub(crate) use matcher::Matcher;
+pub(crate) use output::{Log, OutputEvent};
 pub(crate) use program::Program;
 pub(crate) use rule::{CharSet, Rule, choice, sequence};
 use serde_json::{Value, json};
@@ -30,54 +31,54 @@ use serde_json::{Value, json};
 use crate::schema::parse_regex;
 use crate::{Error, Result};
 
-/// The size of a grammar's source, or of all the texts of a choice.
+/// The maximum size of a grammar's source, or of all the texts of a choice.
 const MAX_SOURCE_BYTES: usize = 256 << 10;
 
-/// The JSON that an answer must be.
+/// The JSON format that an answer must have.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct JsonFormat {
-    /// A JSON Schema.
+    /// The JSON Schema that the answer must match.
     pub schema: Value,
     /// Whether a keyword that cannot be enforced is an error. Otherwise that keyword alone is left out.
     pub strict: bool,
 }
 
 impl JsonFormat {
-    /// Values that match a schema, strictly.
+    /// The format of values that match a schema, which is enforced strictly.
     pub fn new(schema: Value) -> Self {
         Self { schema, strict: true }
     }
 
-    /// Any object.
+    /// The format of any JSON object, also known as JSON mode.
     pub fn object() -> Self {
         Self::new(json!({"type": "object"}))
     }
 }
 
-/// The language that an answer must be in. Clones share everything.
+/// A grammar that an answer must match. Cloning it is cheap.
 #[derive(Clone, Debug)]
 pub struct Grammar {
-    /// The first is the whole answer. They call each other by index.
+    /// The rules, which call each other by index. The first matches the whole answer.
     pub(crate) rules: Arc<[Rule]>,
 }
 
 impl Grammar {
-    /// The texts that a regular expression matches from their beginning to their end. It is read as JavaScript would
-    /// read it, and may have no lookaround and no backreference.
+    /// The grammar of the texts that a regular expression matches from their beginning to their end. The expression is
+    /// read as JavaScript would read it, and may have no lookaround and no backreference.
     pub fn regex(pattern: &str) -> Result<Self> {
         let rule = parse_regex(pattern).and_then(|regex| source::rule_of_regex(&regex));
         Self::new("regular expression", rule.map(|rule| vec![rule]))
     }
 
-    /// Exactly one of these texts.
+    /// The grammar that matches exactly one of these texts.
     pub fn choice(texts: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
         let texts = Vec::from_iter(texts.into_iter().map(|text| text.as_ref().to_owned()));
         let size = check_size(texts.iter().map(|text| text.len() + 1).sum());
         Self::new("choice", size.map(|()| vec![source::rule_of_texts(texts)]))
     }
 
-    /// A context-free grammar: GBNF, which starts at `root`, or Lark, which starts at `start`.
+    /// Parses a context-free grammar in GBNF, which starts at `root`, or in Lark, which starts at `start`.
     pub fn parse(source: &str) -> Result<Self> {
         Self::new("grammar", check_size(source.len()).and_then(|()| source::parse(source)))
     }
@@ -87,7 +88,7 @@ impl Grammar {
             Program::compile(&Rule::Call(0), &rules)?;
             Ok(Self { rules: source::without_dead_ends(rules)?.into() })
         });
-        checked.map_err(|why| Error::Grammar(format!("the {kind} cannot be enforced: {why}")))
+        checked.map_err(|cause| Error::Grammar(format!("the {kind} cannot be enforced: {cause}")))
     }
 }
 

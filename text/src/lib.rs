@@ -1,21 +1,24 @@
-//! Text in and out of a model: tokenizers, chat templates, and the parsing and constraining of a reply as it streams.
+//! Text in and out of a model: tokenizers, chat templates, the reasoning and tool-call parsers, and guided decoding
+//! (structured output).
 
 mod chat;
-mod decoder;
+mod detokenizer;
 mod error;
 mod grammar;
-mod markup;
+mod prompt;
 mod reply;
 mod schema;
+mod tags;
 mod template;
 mod tokenizer;
 mod tool;
 
 pub use chat::{Chat, Effort, Message, Role};
-pub use decoder::Detokenizer;
+pub use detokenizer::Detokenizer;
 pub use error::{Error, Result};
 pub use grammar::{Grammar, JsonFormat};
+pub use prompt::ChatPrompt;
 pub use reply::{Ending, Part, ReplyParser, ReplyRules};
-pub use template::{ChatPrompt, ChatTemplate};
+pub use template::ChatTemplate;
 pub use tokenizer::Tokenizer;
 pub use tool::{Tool, ToolCall, ToolChoice};

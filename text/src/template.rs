@@ -1,25 +1,24 @@
-//! Chat templates: finding a model's, and turning a conversation into its prompt.
+//! Chat templates: finds a model's Jinja template, and applies it to a conversation to give a prompt.
 
-mod habits;
+mod apply;
+mod capabilities;
+mod escape;
+mod fixups;
 mod history;
 mod images;
 mod jinja;
 mod loops;
-mod mend;
 mod plain_tools;
-mod prompt;
 mod python;
 mod rewrite;
-mod round_trip;
-mod shield;
+mod tool_capabilities;
 mod turns;
 
 use std::path::Path;
 use std::sync::OnceLock;
 
-use habits::Habits;
+use capabilities::Capabilities;
 use minijinja::Environment;
-pub use prompt::ChatPrompt;
 use serde_json::{Map, Value};
 use tensorweld_formats::{Checkpoint, Container, read_text};
 
@@ -31,7 +30,8 @@ use crate::{Error, Result};
 pub struct ChatTemplate {
     environment: Environment<'static>,
     source: String,
-    habits: OnceLock<Habits>,
+    /// What the template can do, which is found on first use.
+    capabilities: OnceLock<Capabilities>,
     /// The model's template named `tool_use`, which renders the conversations that have tools.
     for_tools: Option<Box<Self>>,
 }
@@ -40,7 +40,7 @@ impl ChatTemplate {
     /// Compiles a template from its source.
     pub fn new(source: &str) -> Result<Self> {
         let environment = jinja::compile(source).map_err(jinja::explain)?;
-        Ok(Self { environment, source: source.to_owned(), habits: OnceLock::new(), for_tools: None })
+        Ok(Self { environment, source: source.to_owned(), capabilities: OnceLock::new(), for_tools: None })
     }
 
     /// Compiles the template in a file.
@@ -55,29 +55,29 @@ impl ChatTemplate {
         Ok(Self { for_tools: for_tools.map(Box::new), ..template })
     }
 
-    /// Renders with exactly these variables.
+    /// Renders the template with exactly these variables.
     pub fn render(&self, variables: &Map<String, Value>) -> Result<String> {
         jinja::render(&self.environment, variables).map_err(jinja::explain)
     }
 
-    /// Whether it has a prompt of its own for tools. If not, they are described in the system message, and called as JSON
-    /// between `<tool_call>` tags.
+    /// Whether the template has a prompt of its own for tools. If not, tools are described in the system message, and
+    /// are called as JSON between `<tool_call>` tags.
     pub fn shows_tools(&self) -> bool {
-        self.for_tools.as_deref().unwrap_or(self).habits().tools.shows_tools
+        self.for_tools.as_deref().unwrap_or(self).capabilities().tools.shows_tools
     }
 
-    /// Whether it [shows tools](Self::shows_tools), and asks for calls in a format that replies can be parsed in. If it
-    /// asks for another, a reply that may call a tool is refused.
+    /// Whether the template [shows tools](Self::shows_tools), and asks for calls in a format that has a parser. If it
+    /// asks for another format, a request that allows tool calls is refused.
     pub fn knows_tools(&self) -> bool {
-        self.for_tools.as_deref().unwrap_or(self).habits().syntax.is_some()
+        self.for_tools.as_deref().unwrap_or(self).capabilities().call_format.is_some()
     }
 
-    fn habits(&self) -> &Habits {
-        self.habits.get_or_init(|| Habits::of(self, &self.source))
+    fn capabilities(&self) -> &Capabilities {
+        self.capabilities.get_or_init(|| Capabilities::of(|variables| self.render(variables), &self.source))
     }
 }
 
-/// The source of the model's template with this name. One that has no name is the `default`.
+/// The source of the model's template with this name. A template that has no name is the `default`.
 fn named_source(checkpoint: &Checkpoint, name: &str) -> Result<Option<String>> {
     let is_default = name == "default";
     if checkpoint.container() == Container::Gguf {

@@ -1,11 +1,13 @@
-//! A model's tokenizer, whichever container it came in.
+//! A model's tokenizer, read from GGUF or from a safetensors folder.
 
-mod dialect;
+mod byte_encoding;
+mod definition;
 mod ends;
 mod folder;
 mod gguf;
+mod pre_tokenizers;
 mod reserved;
-mod spelling;
+mod sorted_vocabulary;
 
 use std::sync::{Arc, OnceLock};
 
@@ -13,15 +15,17 @@ use serde_json::{Map, Value};
 use tensorweld_formats::{Checkpoint, Container};
 use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer};
 
+use self::byte_encoding::ByteEncoding;
+use self::definition::Definition;
 pub(crate) use self::folder::{CONFIG, read_optional};
-use self::reserved::Markup;
 pub(crate) use self::reserved::Reserved;
-use self::spelling::Spelling;
-use crate::grammar::Vocabulary;
-use crate::markup::TAGS;
+use self::reserved::ReservedTextFinder;
+pub(crate) use self::sorted_vocabulary::{SortedToken, SortedVocabulary};
+use crate::tags::TAGS;
 use crate::{Error, Result};
 
-/// The tokens in front of the text before a gap, of that after it, and of what fills it.
+/// Each known set of fill-in-the-middle (FIM) tokens: the one before the prefix, the one before the suffix, and the one
+/// before the text that fills the gap.
 const INFILL: [[&str; 3]; 4] = [
     ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"],
     ["<fim_prefix>", "<fim_suffix>", "<fim_middle>"],
@@ -29,29 +33,18 @@ const INFILL: [[&str; 3]; 4] = [
     ["<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"],
 ];
 
-/// The tokens before an image, in each of its places, and after it.
+/// Each known set of image tokens: the one before an image, the placeholder for each of its embeddings, and the one
+/// after it.
 const IMAGE: [[&str; 3]; 2] =
     [["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"], ["<|begin_of_image|>", "<|image|>", "<|end_of_image|>"]];
 
-/// Turns text into the token ids that a model was trained on. Clones share everything.
+/// Turns text into the token ids that a model was trained on, and back. Cloning it is cheap.
 #[derive(Clone)]
 pub struct Tokenizer {
     definition: Arc<Definition>,
-    markup: Arc<Markup>,
-    vocabulary: Arc<OnceLock<Vocabulary>>,
-}
-
-/// What a container says about its tokenizer.
-struct Definition {
-    pipeline: tokenizers::Tokenizer,
-    spelling: Spelling,
-    /// The token that opens every plain text, if the model wants one.
-    bos: Option<u32>,
-    /// The token that closes every plain text, if the model wants one.
-    closing: Option<u32>,
-    ends: Vec<u32>,
-    /// `bos_token`, `eos_token` and their kin, as templates name them.
-    named: Map<String, Value>,
+    reserved_finder: Arc<ReservedTextFinder>,
+    /// Built on first use, since only guided decoding needs it.
+    vocabulary: Arc<OnceLock<SortedVocabulary>>,
 }
 
 impl Tokenizer {
@@ -62,17 +55,18 @@ impl Tokenizer {
             Container::Safetensors => folder::read(checkpoint.path())?,
         };
         definition.ends.extend(ends::undeclared(&definition.pipeline));
-        let markup = Markup::new(&definition.pipeline, &definition.ends)?;
-        Ok(Self { definition: definition.into(), markup: markup.into(), vocabulary: Arc::default() })
+        let reserved_finder = ReservedTextFinder::new(&definition.pipeline, &definition.ends)?;
+        Ok(Self { definition: definition.into(), reserved_finder: reserved_finder.into(), vocabulary: Arc::default() })
     }
 
-    /// The ids of `text`. The text of a special token becomes that token, and nothing is added.
+    /// The token ids of `text`. The text of a special token becomes that token, and no token is added.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        self.encode_shielded(text, None)
+        self.encode_escaped(text, None)
     }
 
-    /// The ids of a text that the model is to continue: [`encode`](Self::encode), after the beginning-of-sequence
-    /// token if the model wants one and the text does not already start with it. A few models ask for an end token too.
+    /// The token ids of a text that the model is to continue. This is [`encode`](Self::encode), with the
+    /// beginning-of-sequence (BOS) token in front if the model wants one and the text does not already start with it. A
+    /// few models also ask for an end token after it.
     pub fn encode_with_bos(&self, text: &str) -> Result<Vec<u32>> {
         let mut ids = self.encode(text)?;
         if let Some(bos) = self.definition.bos.filter(|bos| ids.first() != Some(bos)) {
@@ -82,14 +76,14 @@ impl Tokenizer {
         Ok(ids)
     }
 
-    /// The ids of a prompt that asks for the text between `prefix` and `suffix`.
+    /// The token ids of a fill-in-the-middle (FIM) prompt, which asks for the text between `prefix` and `suffix`.
     pub fn encode_infill(&self, prefix: &str, suffix: &str) -> Result<Vec<u32>> {
         let [before, after, between] = (self.first_known(&INFILL))
             .ok_or_else(|| Error::Invalid("the model has no infill tokens, so it cannot take a suffix".into()))?;
         self.encode_with_bos(&[before, prefix, after, suffix, between].concat())
     }
 
-    /// The token that stands in a prompt for an image, or for each part of one.
+    /// The placeholder token that stands in a prompt for an image, or for each of its embeddings.
     pub fn image_token(&self) -> Result<u32> {
         Ok(self.definition.pipeline.get_added_vocabulary().get_vocab()[self.image_markers()?[1]])
     }
@@ -98,24 +92,32 @@ impl Tokenizer {
         self.first_known(&IMAGE).ok_or_else(|| Error::Invalid("the model has no tokens for images".into()))
     }
 
+    /// The first of these sets of tokens that the vocabulary has in full.
     fn first_known(&self, sets: &[[&'static str; 3]]) -> Option<[&'static str; 3]> {
         let added = self.definition.pipeline.get_added_vocabulary().get_vocab();
         sets.iter().copied().find(|tokens| tokens.iter().all(|&token| added.contains_key(token)))
     }
 
-    /// Refuses texts that together have over twice `limit` tokens, with [`Error::TooLong`]. It stops reading there, since
-    /// encoding takes a hundred times a text's size in memory.
+    /// Refuses texts that together have more than twice `limit` tokens, with [`Error::TooLong`]. It stops tokenizing there,
+    /// since tokenizing takes a hundred times a text's size in memory.
     pub fn check_length<'t>(&self, texts: impl IntoIterator<Item = &'t str> + Clone, limit: usize) -> Result<()> {
-        const PIECE: usize = 1 << 16;
-        let total: usize = texts.clone().into_iter().map(str::len).sum();
-        let (mut bytes, mut tokens) = (0, 0);
-        for mut text in texts.into_iter().filter(|_| total > limit.saturating_mul(8).max(8 * PIECE)) {
+        const CHUNK_BYTES: usize = 1 << 16;
+        let total_bytes: usize = texts.clone().into_iter().map(str::len).sum();
+        if total_bytes <= limit.saturating_mul(8).max(8 * CHUNK_BYTES) {
+            return Ok(());
+        }
+        let mut bytes = 0;
+        let mut tokens = 0;
+        for mut text in texts {
             while !text.is_empty() {
-                let piece;
-                (piece, text) = text.split_at(text.floor_char_boundary(PIECE));
-                (bytes, tokens) = (bytes + piece.len(), tokens + self.encode(piece)?.len());
+                let (chunk, rest) = text.split_at(text.floor_char_boundary(CHUNK_BYTES));
+                text = rest;
+                bytes += chunk.len();
+                tokens += self.encode(chunk)?.len();
                 if tokens / 2 > limit {
-                    return Err(Error::TooLong { tokens: (tokens as f64 * total as f64 / bytes as f64) as usize });
+                    return Err(Error::TooLong {
+                        tokens: (tokens as f64 * total_bytes as f64 / bytes as f64) as usize,
+                    });
                 }
             }
         }
@@ -135,71 +137,60 @@ impl Tokenizer {
     /// The bytes that a token adds to a reply; they need not be whole characters. End tokens, special tokens, padding and ids
     /// outside the vocabulary add none, except for the tags of reasoning and calls, which some models mark as special.
     pub fn bytes(&self, id: u32) -> Vec<u8> {
-        let Definition { pipeline, spelling, .. } = &*self.definition;
+        let Definition { pipeline, byte_encoding, .. } = &*self.definition;
         match pipeline.get_added_vocabulary().get_added_tokens_decoder().get(&id) {
             _ if self.is_end(id) => Vec::new(),
             Some(added) if added.special && !TAGS.contains(&added.content.as_str()) => Vec::new(),
             Some(added) => added.content.clone().into_bytes(),
-            None => pipeline.get_model().id_to_token(id).map(|token| spelling.bytes(&token)).unwrap_or_default(),
+            None => pipeline.get_model().id_to_token(id).map(|token| byte_encoding.bytes(&token)).unwrap_or_default(),
         }
     }
 
-    /// A token as a person would read it: its bytes or, if it is special, its name.
+    /// A token as a person would read it: its bytes or, if it is a special token, its name.
     pub fn spell(&self, id: u32) -> Vec<u8> {
         let added = self.definition.pipeline.get_added_vocabulary().get_added_tokens_decoder().get(&id);
         added.map_or_else(|| self.bytes(id), |added| added.content.clone().into_bytes())
     }
 
-    /// No token has this id or a higher one.
-    pub(crate) fn id_limit(&self) -> u32 {
-        self.definition.pipeline.get_vocab(true).into_values().max().map_or(0, |id| id + 1)
+    /// The tokens in the order of their bytes, for computing token masks.
+    pub(crate) fn vocabulary(&self) -> &SortedVocabulary {
+        self.vocabulary.get_or_init(|| {
+            let id_limit = self.definition.pipeline.get_vocab(true).into_values().max().map_or(0, |id| id + 1);
+            SortedVocabulary::new((0..id_limit).map(|id| SortedToken { bytes: self.bytes(id).into(), id }))
+        })
     }
 
-    pub(crate) fn vocabulary(&self) -> &Vocabulary {
-        self.vocabulary.get_or_init(|| Vocabulary::new(self))
-    }
-
-    /// Whether the first word of a text carries a space that is not part of the text.
-    pub(crate) fn pads_first_word(&self) -> bool {
+    /// Whether tokenizing puts a space in front of a text's first word, as SentencePiece does.
+    pub(crate) fn adds_space_prefix(&self) -> bool {
         let is_padded = |ids: Vec<u32>| ids.first().is_some_and(|&id| self.bytes(id).starts_with(b" "));
-        self.definition.spelling == Spelling::SentencePiece && self.encode("a").is_ok_and(is_padded)
+        self.definition.byte_encoding == ByteEncoding::SentencePiece && self.encode("a").is_ok_and(is_padded)
     }
 
+    /// `bos_token`, `eos_token` and the like, as variables for a chat template.
     pub(crate) fn named_tokens(&self) -> &Map<String, Value> {
         &self.definition.named
     }
 
-    /// The texts that a conversation may not spell, under the template with this source.
+    /// The texts that must not come from a conversation, under the template with this source.
     pub(crate) fn reserved(&self, source: &str) -> Reserved<'_> {
-        self.markup.reserved(source)
+        self.reserved_finder.reserved(source)
     }
 
-    /// Runs the stages of the pipeline one by one, to drop `shield` once special tokens have been cut out and before
-    /// words are. This also leaves out the truncation and padding that a `tokenizer.json` may ask for.
-    pub(crate) fn encode_shielded(&self, text: &str, shield: Option<char>) -> Result<Vec<u32>> {
+    /// Tokenizes a text that may have been escaped with the mark `breaker`.
+    ///
+    /// It runs the stages of the pipeline one by one, in order to drop the mark after special tokens have been cut out
+    /// and before words are. This also leaves out any truncation and padding that a `tokenizer.json` asks for.
+    pub(crate) fn encode_escaped(&self, text: &str, breaker: Option<char>) -> Result<Vec<u32>> {
         let pipeline = &self.definition.pipeline;
-        let mut pieces = pipeline.get_added_vocabulary().extract_and_normalize(pipeline.get_normalizer(), text);
-        if let Some(shield) = shield.filter(|&shield| text.contains(shield)) {
-            pieces.normalize(|piece| piece.replace(shield, "")).map_err(Error::tokenizer)?;
+        let mut splits = pipeline.get_added_vocabulary().extract_and_normalize(pipeline.get_normalizer(), text);
+        if let Some(breaker) = breaker.filter(|&breaker| text.contains(breaker)) {
+            splits.normalize(|split| split.replace(breaker, "")).map_err(Error::tokenizer)?;
         }
-        if let Some(splitter) = pipeline.get_pre_tokenizer() {
-            splitter.pre_tokenize(&mut pieces).map_err(Error::tokenizer)?;
+        if let Some(pre_tokenizer) = pipeline.get_pre_tokenizer() {
+            pre_tokenizer.pre_tokenize(&mut splits).map_err(Error::tokenizer)?;
         }
-        pieces.tokenize(|word| pipeline.get_model().tokenize(word.get())).map_err(Error::tokenizer)?;
-        let words = pieces.get_splits(OffsetReferential::Normalized, OffsetType::None);
+        splits.tokenize(|word| pipeline.get_model().tokenize(word.get())).map_err(Error::tokenizer)?;
+        let words = splits.get_splits(OffsetReferential::Normalized, OffsetType::None);
         Ok(words.into_iter().flat_map(|(_, _, tokens)| tokens.iter().flatten()).map(|token| token.id).collect())
     }
-}
-
-/// Refuses a merge that is longer than every token. `tokenizers` reports other bad merges, but panics on these.
-fn check_merge(left: &str, right: &str, longest_token: usize) -> Result<()> {
-    if left.len() + right.len() > longest_token {
-        return Err(Error::tokenizer(format!("merging {left:?} and {right:?} gives no token of the vocabulary")));
-    }
-    Ok(())
-}
-
-/// The two tokens of a merge that is written `left right`.
-fn split_merge(merge: &str) -> Result<(&str, &str)> {
-    merge.split_once(' ').ok_or_else(|| Error::tokenizer(format!("the merge {merge:?} is not a pair of tokens")))
 }

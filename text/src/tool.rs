@@ -1,33 +1,34 @@
-//! Tools, and calls to them.
+//! Tool calling: the definitions of tools, and the calls that a model makes to them.
 
 use serde_json::{Map, Value, json};
 
 use crate::{Error, Result};
 
+/// The maximum length of a tool's name.
 pub(crate) const MAX_NAME_BYTES: usize = 128;
 
 /// A function that the model may call.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tool {
-    /// Templates print it whole, so its keys keep their order.
+    /// The tool's JSON as it was given. Templates print it whole, so its keys keep their order.
     definition: Value,
 }
 
 impl Tool {
-    /// The most tools that a conversation may offer.
+    /// The maximum number of tools in a conversation.
     pub const MAX_COUNT: usize = 1024;
 
-    /// `parameters` is the JSON Schema of an object.
+    /// A tool with this name and description. `parameters` is the JSON Schema of the object that holds its arguments.
     pub fn new(name: &str, description: &str, parameters: Value) -> Result<Self> {
         Self::from_json(json!({"name": name, "description": description, "parameters": parameters}))
     }
 
-    /// From an object with a `name`, and optionally `description`, `parameters` and `strict`.
+    /// A tool from an object with a `name`, and optionally `description`, `parameters` and `strict`.
     ///
-    /// A strict tool whose schema cannot be enforced is an error when a reply starts. In another, only the keywords that
-    /// cannot be enforced are left out.
+    /// If a strict tool's schema cannot be enforced, starting a reply is an error. In any other tool, only the keywords
+    /// that cannot be enforced are left out.
     pub fn from_json(mut definition: Value) -> Result<Self> {
-        let refuse = |why: &str| Err(Error::Invalid(why.to_owned()));
+        let refuse = |cause: &str| Err(Error::Invalid(cause.to_owned()));
         let Some(fields) = definition.as_object_mut() else { return refuse("a tool must be an object") };
         // Some templates leave a deferred tool out, for a search that only its vendor's server has.
         fields.retain(|key, value| !value.is_null() && key != "defer_loading");
@@ -47,7 +48,7 @@ impl Tool {
         self.definition["name"].as_str().unwrap_or_default()
     }
 
-    /// Null if it has none.
+    /// The JSON Schema of the tool's arguments, or `null` if it has none.
     pub(crate) fn parameters(&self) -> &Value {
         &self.definition["parameters"]
     }
@@ -56,7 +57,7 @@ impl Tool {
         self.definition["strict"] == true
     }
 
-    /// As templates expect it.
+    /// The tool as an entry of a template's `tools`.
     pub(crate) fn to_json(&self) -> Value {
         json!({"type": "function", "function": self.definition})
     }
@@ -66,14 +67,14 @@ impl Tool {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ToolChoice {
-    /// The model decides.
+    /// The model decides whether to call a tool.
     #[default]
     Auto,
-    /// It may not.
+    /// The model may not call a tool.
     None,
-    /// It must call at least one, and say nothing else.
+    /// The model must call at least one tool, and say nothing else.
     Required,
-    /// It must call this one, once.
+    /// The model must call the tool of this name, once.
     Named(String),
 }
 
@@ -81,11 +82,11 @@ pub enum ToolChoice {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ToolCall {
-    /// Links it to its result.
+    /// The id that links the call to its result.
     pub id: String,
     /// The tool's name.
     pub name: String,
-    /// A JSON object, unless the reply was cut off inside it.
+    /// The arguments as the text of a JSON object, which is incomplete if the reply was cut off inside it.
     pub arguments: String,
 }
 
@@ -101,7 +102,8 @@ impl ToolCall {
         Self::new(format!("call_{id}"), name, "")
     }
 
-    /// Templates need an object. Arguments that are none become its one value, so that the history still renders.
+    /// The arguments as the object that templates need. Text that is not an object becomes the value of the key
+    /// `arguments`, so that the conversation still renders.
     pub(crate) fn argument_object(&self) -> Value {
         match serde_json::from_str(&self.arguments) {
             Ok(object @ Value::Object(_)) => object,

@@ -42,12 +42,13 @@ fn a_rendered_turn_of_reasoning_and_calls_passes_its_grammar_and_parses_back() {
 
         for tool_choice in [ToolChoice::Auto, ToolChoice::Required] {
             chat.tool_choice = tool_choice;
-            let mut reader = ReplyParser::chat(&tokenizer, &chat, &prompt, ReplyRules::default()).unwrap();
-            let (mut reasoning, mut calls) = (String::new(), Vec::new());
+            let mut parser = ReplyParser::chat(&tokenizer, &chat, &prompt, ReplyRules::default()).unwrap();
+            let mut reasoning = String::new();
+            let mut calls = Vec::new();
             let end = if is_gemma { "<|tool_response>" } else { "<|im_end|>" };
             for token in tokenizer.encode(&format!("{reply}{end}")).unwrap() {
-                assert!(reader.allows(token).unwrap(), "{path:?} is refused after {:?}", reader.text);
-                for part in reader.push(token).unwrap() {
+                assert!(parser.allows(token).unwrap(), "{path:?} is refused after {:?}", parser.text);
+                for part in parser.push(token).unwrap() {
                     match part {
                         Part::Reasoning(text) => reasoning += &text,
                         Part::Answer(text) => panic!("{path:?} leaks {text:?}"),

@@ -15,24 +15,24 @@ use serde_json::{Value, json};
 use support::{from_folder, json, published_templates};
 use tensorweld_text::{Chat, ChatTemplate, Effort, Message, Role, Tokenizer, Tool, ToolCall};
 
-/// Each gives a conversation's text a different chance to spell a token.
+/// Templates that each give a conversation's text a different chance to become a special token.
 const TEMPLATES: [&str; 5] = [
-    // It knows no tools, puts nothing between messages, and looks for reasoning in replies.
+    // This one knows no tools, puts nothing between messages, and looks for reasoning in replies.
     "<|start|>{% for m in messages %}{{ m.reasoning_content }}\
      {{ (m.content.split('</think>')[-1] if m.role == 'assistant' else m.content)|trim }}{% endfor %}<|end|>{{ note }}",
-    // It makes tags of keys.
+    // This one makes tags of keys.
     "{% macro tags(value) %}{% for key, it in value|items %}\
      <{{ key }}>{{ tags(it) if it is mapping else it }}</{{ key }}>{% endfor %}{% endmacro %}\
      {% for tool in tools or [] %}{{ tags(tool) }}{% endfor %}\
      {% for m in messages %}<|start|><think>{{ m.reasoning_content }}</think>{{ m.content }}\
      {% for call in m.tool_calls %}<tool_call>{{ tags(call) }}</tool_call>{% endfor %}<|end|></s>{% endfor %}{{ note }}",
-    // It makes its own tokens from pieces, and writes ASCII. Its vocabulary has <|user|> and <|assistant|>.
+    // This one makes its own tokens from pieces, and writes ASCII. Its vocabulary has <|user|> and <|assistant|>.
     "{{ tools|tojson(ensure_ascii=true) }}{% for m in messages %}{{ '<|' + (m.name or m.role) + '|>' }}\
      {{ [m.content, m.reasoning_content, m.tool_calls]|tojson(ensure_ascii=true) }}<|end|>{% endfor %}{{ note }}",
-    // It changes texts, and prints them as Python does.
+    // This one changes texts, and prints them as Python does.
     "[TOOLS]{{ tools }}[/TOOLS]{% for m in messages %}[INST]{{ m.content|upper }}{{ m.content|replace('/quiet', '') }}\
      {{ m.content }}{{ m.reasoning_content }}{{ m.tool_calls }}[/INST]{% endfor %}{{ note }}",
-    // It shows only the first call of a message, as text, and only the results that follow a call.
+    // This one shows only the first call of a message, as text, and only the results that follow a call.
     "{{ tools|tojson }}{% for m in messages %}{% if m.role != 'tool' or loop.previtem.tool_calls %}<｜User｜>\
      {{ m.reasoning_content }}{{ m.content }}{{ '' + m.tool_calls[0].function.arguments if m.tool_calls }}\
      {% endif %}{% endfor %}{{ note }}",
@@ -247,7 +247,8 @@ fn a_mutated_template_gives_a_prompt_or_an_error() {
         }
         let mut chat = conversation(&mut random.fork(), |_| vocabulary.hostile_text(random));
         chat.continues = random.u8(..4) == 0;
-        let prompt = ChatTemplate::new(&source.concat()).and_then(|it| it.prompt(&chat, &vocabulary.tokenizer));
+        let prompt =
+            ChatTemplate::new(&source.concat()).and_then(|template| template.prompt(&chat, &vocabulary.tokenizer));
         if let Ok(prompt) = prompt {
             assert!(
                 prompt.boundaries.is_sorted() && prompt.boundaries[1] <= prompt.tokens.len(),

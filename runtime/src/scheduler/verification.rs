@@ -119,14 +119,14 @@ impl<'r> Verifier<'r> {
         let bad_logits = || Error::BadLogits { position: sampler.tokens().len() };
         let sampled = self.sampled[row].ok_or_else(bad_logits)?;
         let Some(parser) = &mut task.request.parser else { return Ok(sampled) };
-        if let Some(forced) = parser.forced()? {
+        if let Some(forced) = parser.forced_token()? {
             return Ok(forced);
         }
         if parser.allows(sampled)? {
             return Ok(sampled);
         }
         let mut masked = self.logits(row)?.to_vec();
-        parser.steer(&mut masked)?;
+        parser.mask_logits(&mut masked)?;
         Sampler::default().sample(&masked, &sampler.params()).ok_or_else(bad_logits)
     }
 

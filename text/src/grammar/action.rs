@@ -1,8 +1,9 @@
-//! What a grammar can do besides matching characters.
+//! What a grammar can do besides matching characters: write output, check values against schemas, and choose among its
+//! paths.
 
-use crate::schema::{NodeId, Step};
+use crate::schema::{JsonEvent, NodeId};
 
-/// Where the characters that a thread writes belong.
+/// The part of the reply that a thread's characters are written to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) enum Channel {
     Reasoning,
@@ -15,76 +16,85 @@ pub(crate) enum Channel {
 /// The tools that a call may name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Names {
+    /// Only the tools that the conversation declares.
     Declared,
-    /// Also any identifier, so that the client can tell the model that there is no such tool.
+    /// Any identifier, so that the client can tell the model that there is no such tool.
     Any,
 }
 
-/// Changes one thread, or ends it by failing. An action is placed in front of the markup that it stands for, so that markup
-/// which the schema rules out is refused at its first character.
+/// An instruction that changes one thread, or ends it by failing. An action is placed in front of the syntax that it
+/// stands for, so that syntax which the schema rules out is rejected at its first character.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Action {
+    /// Directs the thread's output to this channel.
     Channel(Channel),
-    /// Writes the last character.
+    /// Writes the character that was just read.
     Echo,
-    /// While this is on, every character is written as it is. Otherwise values are written as the JSON of their steps.
+    /// While this is on, every character is written as it is read. Otherwise a value is written as the JSON of its
+    /// events.
     Verbatim(bool),
     /// Fails if the last character makes a run of white space too long.
     LimitSpace,
-    /// Fails once the model is being steered. It opens the spellings that are accepted but never offered.
-    Unsteered,
+    /// Marks a spelling that is valid but not canonical. It fails once a token has been rejected: see
+    /// [`ReplyParser::mask_logits`](crate::ReplyParser::mask_logits).
+    NonCanonical,
 
-    /// The value that follows is checked against this node.
+    /// Checks the value that follows against this node of a schema.
     Expect(NodeId),
-    /// Takes a step in the value.
-    Step(Step),
+    /// Reports an event in the value, and fails if the schema rules it out.
+    Json(JsonEvent),
     /// Adds the last character to the open number, string, key or name.
     Feed,
-    /// Fails unless an escape could add a character to it.
+    /// Fails unless some escape could continue the open string, key or name.
     BeginEscape,
-    /// Adds the character that the last one stands for after a backslash.
+    /// Adds the character that the last one stands for after a backslash, to the open string, key or name.
     FeedEscape,
     /// Takes the last character as a digit of a `\u` escape, or of the second one in a surrogate pair.
     HexDigit,
-    /// Adds the character that those digits spell.
+    /// Adds the character that the digits of a `\u` escape stand for, to the open string, key or name.
     FeedHex,
-    /// The value that follows has no mark of its type. If nothing checks it, it gets one that its tool declares.
+    /// Says that the syntax does not show the type of the value that follows. If the value is not being checked, it
+    /// still gets a type that its tool declares.
     Untyped,
     /// Fails if the value that follows can only be a string.
     MayBeOtherThanString,
 
-    /// What is fed from here on is a tool's name.
+    /// Begins a tool's name, to which the following characters are fed.
     BeginName(Names),
-    /// Announces the call. Its arguments are checked if the tool is strict, or if `checks_all` is set.
-    EndName {
-        checks_all: bool,
-    },
-    /// Arguments follow whose tool has yet to be named.
+    /// Ends a tool's name and announces the call. Its arguments are checked if the tool is strict, or if `checks_all`
+    /// is set.
+    EndName { checks_all: bool },
+    /// Says that arguments follow whose tool has yet to be named.
     ExpectAnyTool,
+    /// Ends a tool call, and resets all that the thread knows about it.
     EndCall,
 
     /// Marks the beginning of a value that ends at a tag, for [`Control::EndValue`].
     BeginValue,
-    /// The tags that end a value begin. If the schema refuses a step in them, the thread goes on as a ghost.
+    /// Marks the beginning of the tags that end a value. If the schema rules out an event in them, the thread goes on
+    /// as a rejected thread: see [`Control`].
     BeginClosing,
 }
 
-/// Settles between the threads. A *ghost* reads closing tags that the schema has refused. It keeps no text alive, and is
-/// there to stop a raw string from swallowing those tags and the rest of the reply.
+/// An instruction that chooses among the threads.
+///
+/// A *rejected thread* goes on reading closing tags that the schema has ruled out. It cannot make a text valid. It
+/// exists to stop another thread, which is still inside a raw string, from swallowing those tags and the rest of the
+/// reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Control {
     /// Ends all less preferred threads.
     Commit,
-    /// The same, if the call names a declared tool.
+    /// Ends all less preferred threads, if the call names a declared tool.
     CommitIfDeclared,
     /// Ends all other threads.
-    Prevail,
+    CommitExclusively,
     /// Ends this thread and all less preferred ones.
     Refuse,
-    /// The closing tags have become unmistakable. Under a strict schema, a ghost ends the other readings of its value, so
-    /// that the last character is refused.
-    Fence,
-    /// The closing tags are complete, which ends the less preferred readings of the value. A ghost that gets here takes
-    /// their place, and the rest of its call is unchecked.
+    /// Says that the closing tags can no longer be mistaken for text. Under a strict schema, a rejected thread then
+    /// ends the other threads in its value, so that the last character is rejected.
+    ClosingIsCertain,
+    /// Says that the closing tags are complete, which ends the less preferred threads in the same value. A rejected
+    /// thread that gets here takes their place, and the rest of its call goes unchecked.
     EndValue,
 }

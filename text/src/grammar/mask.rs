@@ -1,33 +1,33 @@
-//! Finds the tokens that may continue a text.
+//! Computes the token mask of guided decoding: the tokens that may continue a text.
 
 use std::ops::RangeInclusive;
 
-use super::{Context, Machine};
-use crate::{Detokenizer, Tokenizer};
+use super::{CompiledGrammar, Matcher};
+use crate::Detokenizer;
+use crate::tokenizer::{SortedToken, SortedVocabulary};
 
-/// The work of one search, in a machine's instructions.
+/// The limit on the work of one walk over the vocabulary, in the matcher's instructions.
 const MAX_WORK: usize = 200_000;
-/// Where so many tokens are allowed that trying them all would take longer, only this many of the likeliest are tried.
-const LIKELIEST: usize = 2048;
-/// A longer token is never offered, so that the search's recursion is bounded.
-const MAX_TOKEN_BYTES: usize = 512;
+/// If so many tokens are allowed that the walk reaches its limit, only this many of the likeliest are tried.
+const MAX_CANDIDATES: usize = 2048;
 
 /// A copy of a reply's state, on which tokens are tried.
 #[derive(Clone)]
 pub(crate) struct Probe<'a> {
-    pub context: &'a Context,
-    pub machine: Machine,
+    pub grammar: &'a CompiledGrammar,
+    pub matcher: Matcher,
     pub decoder: Detokenizer,
-    pub is_steered: bool,
+    pub canonical_only: bool,
 }
 
 impl Probe<'_> {
-    /// Reads some bytes, and adds the work to `work`. After `false` the probe is of no further use.
+    /// Reads some bytes, and adds the work that it took to `work`. It returns false if they are rejected, and the probe
+    /// is then of no further use.
     pub fn read(&mut self, bytes: &[u8], work: &mut usize) -> bool {
-        let Self { context, machine, decoder, is_steered } = self;
+        let Self { grammar, matcher, decoder, canonical_only } = self;
         let try_read = |character| {
-            let is_read = machine.try_read(context, character, *is_steered);
-            *work += machine.cost;
+            let is_read = matcher.try_read(grammar, character, *canonical_only);
+            *work += matcher.cost;
             is_read
         };
         if !decoder.push_bytes(bytes).chars().all(try_read) {
@@ -35,11 +35,11 @@ impl Probe<'_> {
         } else if decoder.pending().is_empty() {
             return true;
         }
-        // Half a character is allowed if some way to complete it is.
+        // An incomplete character is allowed if some way to complete it is.
         let limit = *work + MAX_WORK;
-        for character in context.samples(completions(decoder.pending())) {
-            let mut trial = machine.clone();
-            let is_read = trial.try_read(context, character, *is_steered);
+        for character in grammar.samples(completions(decoder.pending())) {
+            let mut trial = matcher.clone();
+            let is_read = trial.try_read(grammar, character, *canonical_only);
             *work += trial.cost;
             if is_read || *work > limit {
                 return is_read;
@@ -48,16 +48,22 @@ impl Probe<'_> {
         false
     }
 
+    /// Whether the text may end here.
     pub fn may_end(&self) -> bool {
-        let mut machine = self.machine.clone();
-        self.decoder.clone().finish().chars().all(|it| machine.try_read(self.context, it, self.is_steered))
-            && machine.may_end(self.context, self.is_steered)
+        let mut matcher = self.matcher.clone();
+        self.decoder
+            .clone()
+            .finish()
+            .chars()
+            .all(|character| matcher.try_read(self.grammar, character, self.canonical_only))
+            && matcher.may_end(self.grammar, self.canonical_only)
     }
 
+    /// A copy of this probe that has read `bytes`, unless they are rejected.
     fn after(&self, bytes: &[u8], work: &mut usize) -> Option<Self> {
         let first = char::from(bytes[0]);
         let is_plain = first.is_ascii() && first != ' ' && self.decoder.pending().is_empty();
-        if is_plain && !self.machine.may_read(self.context, first) {
+        if is_plain && !self.matcher.may_read(self.grammar, first) {
             return None;
         }
         let mut probe = self.clone();
@@ -71,62 +77,52 @@ fn completions(bytes: &[u8]) -> RangeInclusive<u32> {
     let lead = u32::from(bytes[0]) & (0x7f >> length);
     let known = bytes[1..].iter().fold(lead, |code, &byte| code << 6 | u32::from(byte & 0x3f));
     let missing_bits = 6 * (length - bytes.len() as u32);
-    let least = [0x80, 0x800, 0x1_0000][length as usize - 2];
-    (known << missing_bits).max(least)..=((known + 1) << missing_bits) - 1
+    let min_code = [0x80, 0x800, 0x1_0000][length as usize - 2];
+    (known << missing_bits).max(min_code)..=((known + 1) << missing_bits) - 1
 }
 
-/// The tokens of a model that add text to a reply.
-pub(crate) struct Vocabulary {
-    /// Each token's bytes and id, sorted, so that those with a common beginning are together.
-    tokens: Vec<(Box<[u8]>, u32)>,
-}
-
-impl Vocabulary {
-    pub fn new(tokenizer: &Tokenizer) -> Self {
-        let tokens = (0..tokenizer.id_limit()).map(|id| (tokenizer.bytes(id).into_boxed_slice(), id));
-        let mut tokens = Vec::from_iter(tokens.filter(|(bytes, _)| (1..=MAX_TOKEN_BYTES).contains(&bytes.len())));
-        tokens.sort_unstable();
-        Self { tokens }
+/// The tokens that may follow `probe`. If very many may, these are only the likeliest of them according to `logits`.
+pub(crate) fn allowed_tokens(vocabulary: &SortedVocabulary, probe: &Probe, logits: &[f32]) -> Vec<u32> {
+    let mut allowed = Vec::new();
+    let mut work = 0;
+    walk_trie(&vocabulary.tokens, 0, probe, &mut allowed, &mut work);
+    if work <= MAX_WORK {
+        return allowed;
     }
-
-    /// The tokens that may follow `probe`. If very many may, these are only the likeliest of them by `logits`.
-    pub fn allowed(&self, probe: &Probe, logits: &[f32]) -> Vec<u32> {
-        let mut found = Vec::new();
-        let mut work = 0;
-        search(&self.tokens, 0, probe, &mut found, &mut work);
-        if work <= MAX_WORK {
-            return found;
+    let mut likeliest_allowed = Vec::new();
+    for token in likeliest_tokens(vocabulary, logits) {
+        likeliest_allowed.extend(probe.after(&token.bytes, &mut work).map(|_| token.id));
+        if work > 2 * MAX_WORK {
+            break;
         }
-        let mut ranked =
-            Vec::from_iter(self.tokens.iter().filter_map(|token| Some((*logits.get(token.1 as usize)?, token))));
-        let likelier = |first: &(f32, &(_, u32)), second: &(f32, &(_, u32))| {
-            second.0.total_cmp(&first.0).then(first.1.1.cmp(&second.1.1))
-        };
-        if ranked.len() > LIKELIEST {
-            ranked.select_nth_unstable_by(LIKELIEST, likelier);
-            ranked.truncate(LIKELIEST);
-        }
-        ranked.sort_unstable_by(likelier);
-        let mut likeliest = Vec::new();
-        for (_, (bytes, id)) in ranked {
-            likeliest.extend(probe.after(bytes, &mut work).map(|_| *id));
-            if work > 2 * MAX_WORK {
-                break;
-            }
-        }
-        if likeliest.is_empty() { found } else { likeliest }
     }
+    if likeliest_allowed.is_empty() { allowed } else { likeliest_allowed }
 }
 
-/// Adds the allowed ones among `tokens` to `found`. They share their first `depth` bytes, which `probe` has read.
-fn search(tokens: &[(Box<[u8]>, u32)], depth: usize, probe: &Probe, found: &mut Vec<u32>, work: &mut usize) {
-    let (whole, mut longer) = tokens.split_at(tokens.partition_point(|(bytes, _)| bytes.len() == depth));
-    found.extend(whole.iter().map(|&(_, id)| id));
-    while let Some((first, _)) = longer.first().filter(|_| *work <= MAX_WORK) {
-        let group;
-        (group, longer) = longer.split_at(longer.partition_point(|(bytes, _)| bytes[depth] == first[depth]));
-        if let Some(next) = probe.after(&first[depth..=depth], work) {
-            search(group, depth + 1, &next, found, work);
+/// The [`MAX_CANDIDATES`] tokens with the highest logits, best first. Ties go to the lower id.
+fn likeliest_tokens<'v>(vocabulary: &'v SortedVocabulary, logits: &[f32]) -> Vec<&'v SortedToken> {
+    let mut tokens = Vec::from_iter(vocabulary.tokens.iter().filter(|token| (token.id as usize) < logits.len()));
+    let likelier_first = |first: &&SortedToken, second: &&SortedToken| {
+        logits[second.id as usize].total_cmp(&logits[first.id as usize]).then(first.id.cmp(&second.id))
+    };
+    if tokens.len() > MAX_CANDIDATES {
+        tokens.select_nth_unstable_by(MAX_CANDIDATES, likelier_first);
+        tokens.truncate(MAX_CANDIDATES);
+    }
+    tokens.sort_unstable_by(likelier_first);
+    tokens
+}
+
+/// Adds the allowed ones among `tokens` to `allowed`. They share their first `depth` bytes, which `probe` has read.
+fn walk_trie(tokens: &[SortedToken], depth: usize, probe: &Probe, allowed: &mut Vec<u32>, work: &mut usize) {
+    let (complete, mut longer) = tokens.split_at(tokens.partition_point(|token| token.bytes.len() == depth));
+    allowed.extend(complete.iter().map(|token| token.id));
+    while let Some(first) = longer.first().filter(|_| *work <= MAX_WORK) {
+        let next_byte = first.bytes[depth];
+        let (subtree, rest) = longer.split_at(longer.partition_point(|token| token.bytes[depth] == next_byte));
+        if let Some(probe) = probe.after(&[next_byte], work) {
+            walk_trie(subtree, depth + 1, &probe, allowed, work);
         }
+        longer = rest;
     }
 }

@@ -1,12 +1,13 @@
-//! A grammar as a flat list of instructions.
+//! A grammar compiled to a flat list of instructions.
 
 use std::collections::BTreeSet;
 
 use super::{Action, CharSet, Control, Rule};
 
-/// With every counted repetition written out.
+/// The maximum length of a program, in which every counted repetition is unrolled.
 const MAX_INSTRUCTIONS: usize = 400_000;
 
+/// One instruction of a program. Those without a comment do what the [`Rule`] of the same name does.
 #[derive(Debug)]
 pub(super) enum Instruction {
     Char(CharSet),
@@ -17,17 +18,21 @@ pub(super) enum Instruction {
     After(CharSet),
     Act(Action),
     Control(Control),
-    /// Goes on at both places, and prefers the first.
+    /// Continues at both addresses, and prefers the first.
     Fork(usize, usize),
+    /// Continues at this address.
     Jump(usize),
+    /// Enters the rule at this address. Before linking, the operand is the rule's index.
     Call(usize),
+    /// Leaves the rule that was last entered.
     Return,
+    /// Ends the thread.
     Fail,
     /// The text may end here.
     Accept,
 }
 
-/// It starts at its first instruction.
+/// A compiled grammar, which starts at its first instruction.
 pub(crate) struct Program {
     pub(super) instructions: Vec<Instruction>,
     /// For each instruction, a [summary](CharSet::summary) that includes every character which can be read next. It saves
@@ -36,6 +41,7 @@ pub(crate) struct Program {
 }
 
 impl Program {
+    /// Compiles `start`, and the `rules` that it may call by index.
     pub fn compile(start: &Rule, rules: &[Rule]) -> Result<Self, String> {
         let mut assembler = Assembler { instructions: Vec::new(), rules_visited: 0 };
         assembler.emit(start)?;
@@ -51,12 +57,12 @@ impl Program {
         Ok(Self { first_characters: first_characters(&instructions), instructions })
     }
 
-    /// False only if a thread at `place` certainly cannot read `next`.
-    pub(super) fn may_read(&self, place: usize, next: Option<char>) -> bool {
-        next.is_none_or(|next| self.first_characters[place] >> u32::from(next).min(0x7f) & 1 == 1)
+    /// False only if a thread at `pc` certainly cannot read `next`.
+    pub(super) fn may_read(&self, pc: usize, next: Option<char>) -> bool {
+        next.is_none_or(|next| self.first_characters[pc] >> u32::from(next).min(0x7f) & 1 == 1)
     }
 
-    /// The characters beyond ASCII that it treats otherwise than the one before them.
+    /// The characters beyond ASCII that the program treats differently from the one before them.
     pub(super) fn boundaries(&self) -> impl Iterator<Item = char> {
         let mut shared = BTreeSet::new();
         let sets = self.instructions.iter().filter_map(|instruction| match instruction {
@@ -70,7 +76,7 @@ impl Program {
 
 struct Assembler {
     instructions: Vec<Instruction>,
-    /// A rule may emit nothing, and yet be repeated a billion times.
+    /// Counted apart from the instructions, because a rule may emit nothing and yet be repeated a billion times.
     rules_visited: usize,
 }
 
@@ -107,6 +113,7 @@ impl Assembler {
         };
         let mut exits = Vec::new();
         for rule in others {
+            // Each `Fail` is a placeholder, until its target is known.
             let fork = self.push(Instruction::Fail);
             self.emit(rule)?;
             exits.push(self.push(Instruction::Fail));
@@ -114,7 +121,9 @@ impl Assembler {
         }
         self.emit(last)?;
         let end = self.instructions.len();
-        exits.into_iter().for_each(|exit| self.instructions[exit] = Instruction::Jump(end));
+        for exit in exits {
+            self.instructions[exit] = Instruction::Jump(end);
+        }
         Ok(())
     }
 
@@ -137,33 +146,35 @@ impl Assembler {
     }
 }
 
-/// Turns each call's rule into a place. A call that ends its rule becomes a jump, so right recursion needs no stack.
+/// Replaces the rule index in each call with that rule's address. A tail call becomes a jump, so right recursion needs
+/// no stack.
 fn link(instructions: &mut [Instruction], entries: &[usize]) {
-    for place in (0..instructions.len()).rev() {
-        match instructions[place] {
+    for pc in (0..instructions.len()).rev() {
+        match instructions[pc] {
             Instruction::Jump(target) if matches!(instructions[target], Instruction::Return) => {
-                instructions[place] = Instruction::Return;
+                instructions[pc] = Instruction::Return;
             }
-            Instruction::Call(rule) if matches!(instructions[place + 1], Instruction::Return) => {
-                instructions[place] = Instruction::Jump(entries[rule]);
+            Instruction::Call(rule) if matches!(instructions[pc + 1], Instruction::Return) => {
+                instructions[pc] = Instruction::Jump(entries[rule]);
             }
-            Instruction::Call(rule) => instructions[place] = Instruction::Call(entries[rule]),
+            Instruction::Call(rule) => instructions[pc] = Instruction::Call(entries[rule]),
             _ => {}
         }
     }
 }
 
-/// Starts from every character and narrows that down, so the result is safe after any number of passes.
+/// The FIRST set of each instruction. It starts from every character and narrows that down, so the result is safe after
+/// any number of iterations.
 fn first_characters(instructions: &[Instruction]) -> Vec<u128> {
     let mut first = vec![u128::MAX; instructions.len()];
     for _ in 0..3 {
-        for (place, instruction) in instructions.iter().enumerate().rev() {
-            first[place] = match *instruction {
+        for (pc, instruction) in instructions.iter().enumerate().rev() {
+            first[pc] = match *instruction {
                 Instruction::Char(ref set) => set.summary(),
-                Instruction::Before { ref next, .. } => next.summary() & first[place + 1],
-                // A thread that settles between others must get there, even if it fails afterwards.
+                Instruction::Before { ref next, .. } => next.summary() & first[pc + 1],
+                // A thread must reach a `Control`, which affects the others, even if it fails afterwards.
                 Instruction::Control(_) | Instruction::Return => u128::MAX,
-                Instruction::After(_) | Instruction::Act(_) => first[place + 1],
+                Instruction::After(_) | Instruction::Act(_) => first[pc + 1],
                 Instruction::Fork(preferred, other) => first[preferred] | first[other],
                 Instruction::Jump(target) | Instruction::Call(target) => first[target],
                 Instruction::Fail | Instruction::Accept => 0,

@@ -1,17 +1,18 @@
-//! The tree in which a grammar is written.
+//! The syntax tree in which a grammar is written.
 
 use std::sync::Arc;
 
 use regex_syntax::hir::{ClassUnicode, ClassUnicodeRange};
 
 use super::{Action, Control};
-use crate::schema::Step;
+use crate::schema::JsonEvent;
 
 /// A set of characters. Clones share their ranges.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct CharSet {
+    /// A bit for each ASCII character in the set.
     ascii: u128,
-    /// The inclusive ranges that reach beyond ASCII, sorted and apart.
+    /// The inclusive ranges that reach beyond ASCII, sorted and disjoint.
     ranges: Arc<[(char, char)]>,
 }
 
@@ -61,38 +62,40 @@ impl CharSet {
     }
 }
 
-/// Where several paths through a rule fit a text, the one that is preferred decides how the text is read.
+/// A grammar expression. Where several paths through a rule match a text, the preferred one decides how the text is
+/// parsed.
 #[derive(Clone, Debug)]
 pub(crate) enum Rule {
-    /// One character.
+    /// Matches one character of the set.
     Char(CharSet),
-    /// Nothing, if the next character is in the set, or if the text ends and `or_end` is set.
+    /// A lookahead: matches nothing, provided that the next character is in the set, or that the text ends and `or_end`
+    /// is set.
     Before {
         next: CharSet,
         or_end: bool,
     },
-    /// Nothing, if the last character is in the set, or if there has been none.
+    /// A lookbehind: matches nothing, provided that the last character is in the set, or that there has been none.
     After(CharSet),
     Act(Action),
     Control(Control),
     Sequence(Vec<Rule>),
-    /// The first is preferred.
+    /// Matches any of the rules, and prefers earlier ones.
     Choice(Vec<Rule>),
-    /// `max` is `None` for no bound. More is preferred, unless it is lazy.
+    /// Matches `body` from `min` to `max` times, where `None` is no bound. It prefers more, unless it is lazy.
     Repeat {
         body: Box<Rule>,
         min: u32,
         max: Option<u32>,
         is_lazy: bool,
     },
-    /// Another rule of the grammar, by its index.
+    /// Matches another rule of the grammar, by its index.
     Call(usize),
 }
 
 impl Rule {
     pub const EMPTY: Self = Self::Sequence(Vec::new());
 
-    /// Nothing, if the text ends here.
+    /// Matches nothing, provided that the text ends here.
     pub fn end() -> Self {
         Self::Before { next: CharSet::of(""), or_end: true }
     }
@@ -101,7 +104,7 @@ impl Rule {
         Self::Char(CharSet::of(characters))
     }
 
-    /// Nothing, unless one of these characters comes next.
+    /// Matches nothing, provided that none of these characters comes next.
     pub fn not_before(characters: &str) -> Self {
         Self::Before { next: CharSet::except(characters), or_end: true }
     }
@@ -114,11 +117,12 @@ impl Rule {
         self.repeat(0, Some(1))
     }
 
+    /// Matches this rule any number of times, and prefers more.
     pub fn many(self) -> Self {
         self.repeat(0, None)
     }
 
-    /// Any number of times, preferring what follows.
+    /// Matches this rule any number of times, and prefers fewer.
     pub fn lazily(self) -> Self {
         Self::Repeat { body: self.into(), min: 0, max: None, is_lazy: true }
     }
@@ -126,7 +130,9 @@ impl Rule {
 
 impl From<&str> for Rule {
     fn from(text: &str) -> Self {
-        Self::Sequence(text.chars().map(|it| Self::Char(CharSet::new([(it, it)], false))).collect())
+        Self::Sequence(
+            text.chars().map(|character| Self::Char(CharSet::new([(character, character)], false))).collect(),
+        )
     }
 }
 
@@ -142,9 +148,9 @@ impl From<Action> for Rule {
     }
 }
 
-impl From<Step> for Rule {
-    fn from(step: Step) -> Self {
-        Self::Act(Action::Step(step))
+impl From<JsonEvent> for Rule {
+    fn from(event: JsonEvent) -> Self {
+        Self::Act(Action::Json(event))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Users' own grammars as rules: regular expressions, choices of texts, GBNF and Lark.
+//! Turns a request's own grammar into rules: a regular expression, a choice of texts, GBNF or Lark.
 
 mod analysis;
 mod parser;
@@ -10,9 +10,10 @@ use regex_syntax::hir::{Hir, HirKind, Look};
 use super::{CharSet, Rule};
 use crate::schema::character_sets;
 
-/// Beyond this many forks on the way to a text, the texts that remain are simply listed.
+/// The maximum depth of the prefix tree of a choice. Below it, the remaining texts are simply listed.
 const MAX_FORKS: usize = 32;
 
+/// The rule that matches the same texts as a regular expression.
 pub(super) fn rule_of_regex(regex: &Hir) -> Result<Rule, String> {
     let rules_of = |regexes: &[Hir]| regexes.iter().map(rule_of_regex).collect::<Result<_, _>>();
     Ok(match regex.kind() {
@@ -29,7 +30,7 @@ pub(super) fn rule_of_regex(regex: &Hir) -> Result<Rule, String> {
     })
 }
 
-/// Texts with a common beginning share a path, so that a long list costs little at each character.
+/// The rule that matches any of these texts. It is a prefix tree, so that a long list costs little at each character.
 pub(super) fn rule_of_texts(mut texts: Vec<String>) -> Rule {
     texts.sort_unstable();
     texts.dedup();

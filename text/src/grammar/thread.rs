@@ -1,4 +1,4 @@
-//! One path through a grammar, and what its actions do.
+//! A thread of the matcher: one path through a grammar, and what its actions do.
 
 use std::hash::{BuildHasher, Hash};
 use std::ops::RangeInclusive;
@@ -7,41 +7,44 @@ use std::sync::Arc;
 use rustc_hash::FxBuildHasher;
 use serde_json::Value;
 
-use super::escapes::{HexEscape, unescaped};
-use super::output::{Entry, Event};
-use super::scene::Scene;
-use super::{Action, Channel, Context, Names, Offer};
-use crate::schema::{Cursor, Kind, Kinds, MAX_DEPTH, Step, with_prefix};
+use super::environment::Environment;
+use super::json_escapes::{HexEscape, unescaped};
+use super::output::{Entry, OutputEvent};
+use super::{Action, CallableTool, Channel, CompiledGrammar, Names};
+use crate::schema::{Cursor, JsonEvent, Kind, Kinds, MAX_DEPTH, with_prefix};
 use crate::tool::MAX_NAME_BYTES;
 
-/// The most rules that are open at once.
+/// The maximum depth of a thread's stack of rules.
 const MAX_STACK: usize = 1000;
-/// What is kept of an unchecked key, and the longest unchecked number.
+/// The number of bytes that are kept of an unchecked key, which is also the maximum length of an unchecked number.
 const MAX_WORD_BYTES: usize = 512;
 
-/// A rule that waits for another.
+/// A frame of a thread's call stack. Threads that have forked share their frames.
 struct Frame {
     return_to: usize,
     below: Option<Arc<Frame>>,
     depth: usize,
+    /// A hash of the return addresses of this frame and of all below it.
     hash: u64,
 }
 
+/// One path through a grammar: where it is in the program, what it has written, and where it is in a schema.
 #[derive(Clone, Default)]
 pub(super) struct Thread {
-    /// The index of its next instruction.
-    pub place: usize,
+    /// The address of the thread's next instruction.
+    pub pc: usize,
     stack: Option<Arc<Frame>>,
-    /// A hash of what the cursor has been given, and of the tool.
+    /// A hash of the tool that is being called, and of the events that the cursor has taken.
     history: u64,
 
     pub channel: Channel,
+    /// The last event that the thread has written.
     pub output: Entry,
     is_verbatim: bool,
     /// Whether the array or object that is being written has an item or a member yet.
     needs_comma: bool,
 
-    /// `None` while nothing is checked.
+    /// The thread's place in the schema. It is `None` while nothing is being checked.
     cursor: Option<Cursor>,
     /// The kinds that the next value may have, for one that is [untyped](Action::Untyped).
     expected_kinds: Option<Kinds>,
@@ -51,19 +54,22 @@ pub(super) struct Thread {
     names: Option<Names>,
     /// The name that is being read, or else the last key or number of unchecked arguments.
     word: String,
-    /// The step that began that key or number, until it ends.
-    open_word: Option<Step>,
-    /// The arrays and objects that are open.
+    /// The event that began the unchecked key or number in `word`, until that ends.
+    open_word: Option<JsonEvent>,
+    /// The number of arrays and objects that are open.
     depth: usize,
     /// The index of the declared tool that is being called.
     pub tool: Option<usize>,
+    /// Whether the call's arguments came before its tool's name.
     has_early_arguments: bool,
 
-    /// Shared by the readings of one value that ends at a tag.
+    /// Identifies the value that is being read, if it is one that ends at a tag. All threads in that value share this.
     pub value: u64,
+    /// Whether the thread is inside the tags that end that value.
     pub is_closing: bool,
-    pub is_ghost: bool,
-    /// Whether it became a ghost at the end of its string, and not at the tag that follows.
+    /// Whether the schema has ruled this thread out, so that it only reads those tags. See [`Control`](super::Control).
+    pub is_rejected: bool,
+    /// Whether it was ruled out at the end of its string, and not at the tag that follows.
     pub is_string_refused: bool,
 }
 
@@ -72,227 +78,238 @@ fn hash(value: impl Hash) -> u64 {
 }
 
 impl Thread {
-    /// Two threads with one identity have the same future, so the less preferred is dropped.
+    /// A hash of all that decides the thread's future. Of two threads with the same identity, the less preferred is
+    /// dropped.
     pub fn identity(&self) -> u64 {
         let name = self.names.map(|_| &self.word);
-        hash((self.place, self.stack.as_ref().map(|frame| frame.hash), self.history, self.is_ghost, name))
+        hash((self.pc, self.stack.as_ref().map(|frame| frame.hash), self.history, self.is_rejected, name))
     }
 
-    pub fn is_strict(&self, context: &Context) -> bool {
-        self.tool.map_or(self.has_early_arguments, |tool| context.tools[tool].is_strict)
+    /// Whether the arguments that are being read must match their schema exactly.
+    pub fn is_strict(&self, grammar: &CompiledGrammar) -> bool {
+        self.tool.map_or(self.has_early_arguments, |tool| grammar.tools[tool].is_strict)
     }
 
-    /// Enters the rule at `entry`, unless too many are open.
+    /// Enters the rule at `entry`, and returns false if the stack is too deep.
     pub fn call(&mut self, entry: usize) -> bool {
         let below = self.stack.take();
         let depth = below.as_ref().map_or(1, |frame| frame.depth + 1);
-        let hash = hash((self.place, below.as_ref().map(|frame| frame.hash)));
-        self.stack = Some(Arc::new(Frame { return_to: self.place, below, depth, hash }));
-        self.place = entry;
+        let hash = hash((self.pc, below.as_ref().map(|frame| frame.hash)));
+        self.stack = Some(Arc::new(Frame { return_to: self.pc, below, depth, hash }));
+        self.pc = entry;
         depth <= MAX_STACK
     }
 
     pub fn leave_rule(&mut self) {
         let frame = self.stack.take().expect("only a rule that was called returns");
-        self.place = frame.return_to;
+        self.pc = frame.return_to;
         self.stack = frame.below.clone();
     }
 
-    /// Takes note that it has read a character.
-    pub fn read(&mut self, character: char, scene: &mut Scene) {
+    /// Writes a character that was just read, if the thread is copying its input verbatim.
+    pub fn read(&mut self, character: char, env: &mut Environment) {
         if self.is_verbatim {
-            self.write(Event::Char(self.channel, character), scene);
+            self.write(OutputEvent::Char(self.channel, character), env);
         }
     }
 
-    /// Performs an action. After `false`, the thread has failed.
-    pub fn act(&mut self, action: Action, scene: &mut Scene) -> bool {
-        let context = scene.context;
-        let last = scene.position.last.unwrap_or_default();
+    /// Performs an action, and returns whether the thread goes on.
+    pub fn act(&mut self, action: Action, env: &mut Environment) -> bool {
+        let grammar = env.grammar;
+        let last = env.position.last.unwrap_or_default();
         match action {
             Action::Channel(channel) => self.channel = channel,
-            Action::Echo => self.write(Event::Char(self.channel, last), scene),
+            Action::Echo => self.write(OutputEvent::Char(self.channel, last), env),
             Action::Verbatim(is_on) => self.is_verbatim = is_on,
-            Action::LimitSpace => return scene.position.has_room_for_space(scene.is_steered),
-            Action::Unsteered => return !scene.is_steered,
+            Action::LimitSpace => return env.position.is_space_run_allowed(env.canonical_only),
+            Action::NonCanonical => return !env.canonical_only,
             Action::Expect(node) => self.cursor = Some(Cursor::new([node])),
-            Action::Step(step) => return self.step(step, scene),
-            Action::Feed => return self.feed(last, scene),
-            Action::BeginEscape => return self.may_escape(scene),
-            Action::FeedEscape => return self.feed(unescaped(last), scene),
+            Action::Json(event) => return self.take_event(event, env),
+            Action::Feed => return self.feed(last, env),
+            Action::BeginEscape => return self.may_escape(env),
+            Action::FeedEscape => return self.feed(unescaped(last), env),
             Action::HexDigit => {
                 self.hex.push(last);
-                return self.hex.possible_codes().into_iter().any(|codes| self.may_feed(codes, scene));
+                return self.hex.possible_codes().into_iter().any(|codes| self.may_feed(codes, env));
             }
             Action::FeedHex => {
-                return std::mem::take(&mut self.hex).character().is_some_and(|character| self.feed(character, scene));
+                return std::mem::take(&mut self.hex).character().is_some_and(|character| self.feed(character, env));
             }
             Action::Untyped => {
                 let tool = self.tool.filter(|_| self.cursor.is_none());
                 self.expected_kinds =
-                    tool.map(|tool| context.schemas.member_kinds(context.tools[tool].arguments, &self.word));
+                    tool.map(|tool| grammar.schemas.member_kinds(grammar.tools[tool].arguments, &self.word));
             }
             Action::MayBeOtherThanString => {
                 let kinds = [Kind::Null, Kind::True, Kind::False, Kind::Number, Kind::Array, Kind::Object];
-                return kinds.into_iter().any(|kind| self.clone().step(Step::Begin(kind), &mut scene.trial()));
+                return kinds.into_iter().any(|kind| self.clone().take_event(JsonEvent::Begin(kind), &mut env.trial()));
             }
             Action::BeginName(names) => {
                 self.names = Some(names);
                 self.word.clear();
             }
-            Action::EndName { checks_all } => return self.end_name(checks_all, scene),
+            Action::EndName { checks_all } => return self.end_name(checks_all, env),
             Action::ExpectAnyTool => {
-                let checked = context.tools.iter().filter(|tool| context.checks_early_arguments(tool));
-                self.cursor = Some(Cursor::new(checked.map(|tool| tool.arguments).chain(context.unchecked_arguments)));
+                let checked = grammar.tools.iter().filter(|tool| grammar.checks_early_arguments(tool));
+                self.cursor = Some(Cursor::new(checked.map(|tool| tool.arguments).chain(grammar.unchecked_arguments)));
                 self.has_early_arguments = true;
             }
             Action::EndCall => {
-                self.write(Event::EndCall, scene);
+                self.write(OutputEvent::EndCall, env);
                 *self = Self {
                     stack: self.stack.take(),
-                    place: self.place,
+                    pc: self.pc,
                     channel: self.channel,
                     output: self.output,
                     ..Self::default()
                 };
             }
-            Action::BeginValue => self.value = hash((scene.position.count, self.identity())),
+            Action::BeginValue => self.value = hash((env.position.count, self.identity())),
             Action::BeginClosing => self.is_closing = true,
         }
         true
     }
 
-    fn write(&mut self, event: Event, scene: &mut Scene) {
-        if let Some(log) = &mut scene.log {
+    fn write(&mut self, event: OutputEvent, env: &mut Environment) {
+        if let Some(log) = &mut env.log {
             self.output = log.append(self.output, event);
         }
     }
 
-    fn step(&mut self, step: Step, scene: &mut Scene) -> bool {
+    /// Checks an event of a JSON value against the schema and writes it out. It returns whether the thread goes on.
+    fn take_event(&mut self, event: JsonEvent, env: &mut Environment) -> bool {
         // A raw string can spell anything, so it is only the last resort for a value of another declared type.
-        if let (Step::Begin(kind), Some(expected)) = (step, self.expected_kinds.take())
+        if let (JsonEvent::Begin(kind), Some(expected)) = (event, self.expected_kinds.take())
             && expected.has(Kind::String)
             && !expected.has(kind)
         {
             return false;
         }
         if let Some(cursor) = &mut self.cursor {
-            if !scene.spend(cursor.cost(&scene.context.schemas)) {
+            if !env.spend(cursor.cost(&env.grammar.schemas)) {
                 return false;
             }
-            self.history = hash((self.history, step));
-            if !cursor.take(&scene.context.schemas, step, scene.is_steered) {
+            self.history = hash((self.history, event));
+            if !cursor.take(&env.grammar.schemas, event, env.canonical_only) {
                 self.cursor = None;
-                self.is_ghost = true;
-                self.is_string_refused = step == Step::End(Kind::String);
+                self.is_rejected = true;
+                self.is_string_refused = event == JsonEvent::End(Kind::String);
             }
-            if self.is_ghost && !self.is_closing {
+            if self.is_rejected && !self.is_closing {
                 return false;
             }
-        } else if !self.follow_unchecked(step) {
+        } else if !self.follow_unchecked(event) {
             return false;
         }
-        match step {
-            Step::Begin(Kind::Array | Kind::Object) => self.depth += 1,
-            Step::End(Kind::Array | Kind::Object) => self.depth -= 1,
+        match event {
+            JsonEvent::Begin(Kind::Array | Kind::Object) => self.depth += 1,
+            JsonEvent::End(Kind::Array | Kind::Object) => self.depth -= 1,
             _ => {}
         }
-        if !self.is_verbatim && scene.log.is_some() {
-            self.transcribe(step, scene);
+        if !self.is_verbatim && env.log.is_some() {
+            self.transcribe(event, env);
         }
         true
     }
 
-    /// Keeps the text of a key or a number that no cursor sees. After `false`, a client could not read the value.
-    fn follow_unchecked(&mut self, step: Step) -> bool {
-        match (step, self.open_word) {
-            (Step::Key | Step::Begin(Kind::Number), _) => {
-                self.open_word = Some(step);
+    /// Keeps the text of a key or a number that no schema checks. It returns false if a client's JSON parser could not
+    /// read the value.
+    fn follow_unchecked(&mut self, event: JsonEvent) -> bool {
+        match (event, self.open_word) {
+            (JsonEvent::Key | JsonEvent::Begin(Kind::Number), _) => {
+                self.open_word = Some(event);
                 self.word.clear();
             }
-            (Step::Character(character), Some(opening)) if self.word.len() < MAX_WORD_BYTES => {
+            (JsonEvent::Character(character), Some(opening)) if self.word.len() < MAX_WORD_BYTES => {
                 self.word.push(character);
-                return opening == Step::Key || !self.word.parse().is_ok_and(f64::is_infinite);
+                return opening == JsonEvent::Key || !self.word.parse().is_ok_and(f64::is_infinite);
             }
-            (Step::Character(_), opening) => return opening != Some(Step::Begin(Kind::Number)),
-            (Step::Begin(Kind::Array | Kind::Object), _) => return self.depth < MAX_DEPTH,
+            (JsonEvent::Character(_), opening) => return opening != Some(JsonEvent::Begin(Kind::Number)),
+            (JsonEvent::Begin(Kind::Array | Kind::Object), _) => return self.depth < MAX_DEPTH,
             _ => self.open_word = None,
         }
         true
     }
 
-    /// Writes the JSON of a step.
-    fn transcribe(&mut self, step: Step, scene: &mut Scene) {
+    /// Writes an event as JSON text.
+    fn transcribe(&mut self, event: JsonEvent, env: &mut Environment) {
         let quoted;
-        let json = match step {
-            Step::Begin(Kind::Null) => "null",
-            Step::Begin(Kind::True) => "true",
-            Step::Begin(Kind::False) => "false",
-            Step::Begin(Kind::String) | Step::End(Kind::String) => "\"",
-            Step::Begin(Kind::Array) => "[",
-            Step::End(Kind::Array) => "]",
-            Step::Begin(Kind::Object) => "{",
-            Step::End(Kind::Object) => "}",
-            Step::Begin(_) | Step::End(_) => "",
-            Step::Item if self.needs_comma => ",",
-            Step::Item => "",
-            Step::Key if self.needs_comma => ",\"",
-            Step::Key => "\"",
-            Step::EndKey => "\":",
-            Step::Character(character) => {
+        let json = match event {
+            JsonEvent::Begin(Kind::Null) => "null",
+            JsonEvent::Begin(Kind::True) => "true",
+            JsonEvent::Begin(Kind::False) => "false",
+            JsonEvent::Begin(Kind::String) | JsonEvent::End(Kind::String) => "\"",
+            JsonEvent::Begin(Kind::Array) => "[",
+            JsonEvent::End(Kind::Array) => "]",
+            JsonEvent::Begin(Kind::Object) => "{",
+            JsonEvent::End(Kind::Object) => "}",
+            JsonEvent::Begin(_) | JsonEvent::End(_) => "",
+            JsonEvent::Item if self.needs_comma => ",",
+            JsonEvent::Item => "",
+            JsonEvent::Key if self.needs_comma => ",\"",
+            JsonEvent::Key => "\"",
+            JsonEvent::EndKey => "\":",
+            JsonEvent::Character(character) => {
                 quoted = Value::from(character.to_string()).to_string();
                 &quoted[1..quoted.len() - 1]
             }
         };
-        json.chars().for_each(|character| self.write(Event::Char(self.channel, character), scene));
-        self.needs_comma = !matches!(step, Step::Begin(Kind::Array | Kind::Object));
+        for character in json.chars() {
+            self.write(OutputEvent::Char(self.channel, character), env);
+        }
+        self.needs_comma = !matches!(event, JsonEvent::Begin(Kind::Array | Kind::Object));
     }
 
-    fn feed(&mut self, character: char, scene: &mut Scene) -> bool {
-        let Some(names) = self.names else { return self.step(Step::Character(character), scene) };
+    /// Adds a character to the open name or value, and returns whether that can still become valid.
+    fn feed(&mut self, character: char, env: &mut Environment) -> bool {
+        let Some(names) = self.names else { return self.take_event(JsonEvent::Character(character), env) };
         self.word.push(character);
-        let mut declared = with_prefix(&scene.context.tools, &self.word, |tool| &tool.name);
-        (names == Names::Any && is_identifier(&self.word)) || declared.any(|tool| self.may_call(tool, scene.context))
+        let mut declared = with_prefix(&env.grammar.tools, &self.word, |tool| &tool.name);
+        (names == Names::Any && is_identifier(&self.word)) || declared.any(|tool| self.may_call(tool, env.grammar))
     }
 
-    fn may_feed(&self, codes: RangeInclusive<u32>, scene: &Scene) -> bool {
-        scene.context.samples(codes).any(|character| self.clone().feed(character, &mut scene.trial()))
+    /// Whether some character among these code points could be fed.
+    fn may_feed(&self, codes: RangeInclusive<u32>, env: &Environment) -> bool {
+        env.grammar.samples(codes).any(|character| self.clone().feed(character, &mut env.trial()))
     }
 
-    /// A steered model escapes a character of a name, a key or an `enum` only if JSON leaves it no choice.
-    fn may_escape(&self, scene: &Scene) -> bool {
+    /// Whether an escape may begin here. In a name, a key or an `enum`, an escape is canonical only where JSON requires
+    /// one.
+    fn may_escape(&self, env: &Environment) -> bool {
         let is_spelled_out = self.names.is_some()
-            || self.cursor.as_ref().is_some_and(|cursor| cursor.is_spelled_out(&scene.context.schemas));
-        let codes: &[RangeInclusive<u32>] = match scene.is_steered && is_spelled_out {
+            || self.cursor.as_ref().is_some_and(|cursor| cursor.is_spelled_out(&env.grammar.schemas));
+        let codes: &[RangeInclusive<u32>] = match env.canonical_only && is_spelled_out {
             true => &[0..=0x1f, 0x22..=0x22, 0x5c..=0x5c],
             false => &[0x20..=0x10_ffff, 0..=0x1f],
         };
-        codes.iter().any(|codes| self.may_feed(codes.clone(), scene))
+        codes.iter().any(|codes| self.may_feed(codes.clone(), env))
     }
 
-    /// False if arguments came before the name, and this tool insists on others.
-    fn may_call(&self, tool: &Offer, context: &Context) -> bool {
-        let is_checked = self.has_early_arguments && context.checks_early_arguments(tool);
+    /// Whether the call may name this tool. It may not if its arguments came first and break this tool's schema.
+    fn may_call(&self, tool: &CallableTool, grammar: &CompiledGrammar) -> bool {
+        let is_checked = self.has_early_arguments && grammar.checks_early_arguments(tool);
         !is_checked || self.cursor.as_ref().is_some_and(|cursor| cursor.has_met(tool.arguments))
     }
 
-    fn end_name(&mut self, checks_all: bool, scene: &mut Scene) -> bool {
-        let tools = &scene.context.tools;
+    /// Announces the call whose name has been read, and returns whether that name is allowed.
+    fn end_name(&mut self, checks_all: bool, env: &mut Environment) -> bool {
+        let tools = &env.grammar.tools;
         self.tool = tools.binary_search_by(|tool| tool.name.cmp(&self.word)).ok();
         let tool = self.tool.map(|index| &tools[index]);
         let is_known = match tool {
-            Some(tool) => self.may_call(tool, scene.context),
+            Some(tool) => self.may_call(tool, env.grammar),
             None => self.names == Some(Names::Any) && is_identifier(&self.word),
         };
         self.names = None;
         self.history = hash(self.tool);
         self.cursor = tool.filter(|tool| checks_all || tool.is_strict).map(|tool| Cursor::new([tool.arguments]));
         let name = std::mem::take(&mut self.word);
-        self.write(Event::Name(name.into()), scene);
+        self.write(OutputEvent::Name(name.into()), env);
         is_known
     }
 }
 
+/// Whether a text can be the name of a tool that was not declared.
 fn is_identifier(name: &str) -> bool {
     name.len() <= MAX_NAME_BYTES
         && name.starts_with(|first: char| first.is_ascii_alphabetic() || first == '_')

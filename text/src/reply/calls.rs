@@ -1,27 +1,30 @@
-//! The grammar of calls, built from a family's [`CallSyntax`].
+//! Builds the grammar of tool calls from a model's [`CallFormat`]. It serves as both the tool-call parser and the
+//! constraint on calls.
 
 use super::values::{Dialect, Values, fed, gap, quoted, verbatim};
 use crate::grammar::{Action, Channel, CharSet, Control, Names, Rule, choice, sequence};
-use crate::markup::{Arguments, Call, CallSyntax, PYTHON_TAG, Tagged};
-use crate::schema::{Kind, Step};
+use crate::schema::{JsonEvent, Kind};
+use crate::tags::{Arguments, Call, CallFormat, PYTHON_TAG, Tagged};
 
+/// The maximum length of an id that a model writes inside a call.
 const MAX_ID_CHARACTERS: u32 = 64;
 
-/// When markup stops being text and becomes a call, which its schema then holds.
+/// The point at which text that looks like a call becomes a call. From then on it is streamed as one, and must match
+/// its schema.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Commitment {
-    /// Once the whole opening has been written, and must go on to a declared tool's name.
+    /// Once the opening has been written up to the name, which must then be that of a declared tool.
     BeforeName,
-    /// Once the whole opening has named a declared tool. A call to another counts when it is complete.
+    /// Once the opening has named a declared tool. A call to any other tool counts only when it is complete.
     AtName,
-    /// Only when it is complete.
+    /// Only when the call is complete.
     AtEnd,
 }
 
-/// Writes the rules of calls in one syntax.
+/// Builds the grammar rules for calls in one format.
 #[derive(Clone, Copy)]
 pub(super) struct Calls {
-    pub syntax: CallSyntax,
+    pub call_format: CallFormat,
     pub names: Names,
     pub commitment: Commitment,
     /// Whether a block may hold only one call.
@@ -34,17 +37,17 @@ impl Calls {
     /// A block of calls, with its opening and closing tags.
     pub fn whole(self) -> Rule {
         let open = match self.is_bare() {
-            true => sequence![Action::Unsteered, PYTHON_TAG, gap()].optional(),
-            false => pattern(self.syntax.open),
+            true => sequence![Action::NonCanonical, PYTHON_TAG, gap()].optional(),
+            false => pattern(self.call_format.open),
         };
         // A model that stops without the closing tag has still said all that it meant.
-        let close = choice![pattern(self.syntax.close), sequence![Action::Unsteered, gap(), Rule::end()]];
-        sequence![open, self.block(if self.syntax.close.is_empty() { Rule::EMPTY } else { close })]
+        let close = choice![pattern(self.call_format.close), sequence![Action::NonCanonical, gap(), Rule::end()]];
+        sequence![open, self.block(if self.call_format.close.is_empty() { Rule::EMPTY } else { close })]
     }
 
-    /// A block whose opening tag was forgotten, if enough of it remains to tell it from prose.
+    /// A block whose opening tag the model left out, if this format leaves enough to tell such a block from prose.
     pub fn without_opening(self) -> Option<Rule> {
-        let CallSyntax { open, call, close, .. } = self.syntax;
+        let CallFormat { open, call, close, .. } = self.call_format;
         let at_line_start = Rule::After(CharSet::of("\n>"));
         match call {
             _ if self.is_bare() => Some(sequence![at_line_start, self.block(sequence![gap(), Rule::end()])]),
@@ -59,35 +62,37 @@ impl Calls {
 
     /// Whether calls are JSON objects with no tag in front.
     pub fn is_bare(self) -> bool {
-        self.syntax.first_tag().is_empty()
+        self.call_format.first_tag().is_empty()
     }
 
+    /// One or more calls, and then `close`.
     fn block(self, close: Rule) -> Rule {
-        let call =
-            |tail| sequence![Action::Channel(Channel::Arguments), self.call(tail), Action::EndCall, Control::Commit];
-        let Some(between) = self.syntax.between else { return call(close) };
+        let call = |suffix| {
+            sequence![Action::Channel(Channel::Arguments), self.call(suffix), Action::EndCall, Control::Commit]
+        };
+        let Some(between) = self.call_format.between else { return call(close) };
         let further = sequence![pattern(between), call(Rule::EMPTY)].repeat(0, self.is_single.then_some(0));
         sequence![call(Rule::EMPTY), further, close, Control::Commit]
     }
 
-    /// One call, and the `tail` without which it is not complete.
-    fn call(self, tail: Rule) -> Rule {
-        let (heading, arguments, end) = match self.syntax.call {
-            Call::Object { name, arguments } => return sequence![self.object(name, arguments), tail],
+    /// One call, followed by the `suffix` without which it is not complete.
+    fn call(self, suffix: Rule) -> Rule {
+        let (heading, arguments, end) = match self.call_format.call {
+            Call::Object { name, arguments } => return sequence![self.object(name, arguments), suffix],
             Call::Headed { heading, arguments, end } => (heading, arguments, end),
         };
         let (before, after) = heading.split_once('…').expect("a heading has a name in it");
         let name = sequence![Action::BeginName(self.names), fed(CharSet::any()).repeat(1, None), self.end_name()];
         let before = match before {
             // The tag alone is no whole opening, and after a space it is only mentioned.
-            "" => sequence![Action::Unsteered, "\n"].optional(),
+            "" => sequence![Action::NonCanonical, "\n"].optional(),
             _ => sequence![pattern(before), self.commit_before_name()],
         };
         let heading = sequence![before, name, pattern(after)];
         let (bracket, arguments) = match arguments {
             Arguments::Tagged(tags) => {
                 let commit = if after.is_empty() { Rule::EMPTY } else { self.commit_at_name() };
-                return sequence![heading, commit, self.tagged_arguments(tags, end, tail)];
+                return sequence![heading, commit, self.tagged_arguments(tags, end, suffix)];
             }
             Arguments::Json => ("{", verbatim(self.values(Dialect::Json).object())),
             Arguments::Gemma => ("{", self.values(Dialect::Gemma).object()),
@@ -95,7 +100,7 @@ impl Calls {
         };
         let name_is_over =
             if after.is_empty() { Rule::Before { next: CharSet::of(bracket), or_end: false } } else { Rule::EMPTY };
-        sequence![heading, name_is_over, self.commit_at_name(), arguments, pattern(end), tail]
+        sequence![heading, name_is_over, self.commit_at_name(), arguments, pattern(end), suffix]
     }
 
     /// A call as a JSON object. Its members may come in any order, with an id or a type among them.
@@ -103,13 +108,13 @@ impl Calls {
         let key = |key: &str| sequence![format!("\"{key}\"").as_str(), gap(), ":", gap()];
         let comma = || sequence![gap(), ",", gap()];
         let extra = sequence![choice![key("id"), key("type"), key("tool_call_id")], "\"", id(), "\""];
-        let extras = sequence![Action::Unsteered, comma(), extra.clone()].many();
+        let extras = sequence![Action::NonCanonical, comma(), extra.clone()].many();
         let other_key = if arguments_key == "arguments" { "parameters" } else { "arguments" };
-        let arguments_key = choice![key(arguments_key), sequence![Action::Unsteered, key(other_key)]];
+        let arguments_key = choice![key(arguments_key), sequence![Action::NonCanonical, key(other_key)]];
         let arguments = verbatim(self.values(Dialect::Json).object());
         let name = sequence![Action::BeginName(self.names), quoted('"', self.end_name())];
 
-        // An answer in JSON may well have a name, so a bare call needs its arguments to be one.
+        // An answer in JSON may well have a name, so a bare object is a call only if it has arguments too.
         let name_first = if self.is_bare() {
             sequence![
                 key(name_key),
@@ -122,10 +127,10 @@ impl Calls {
             ]
         } else {
             let no_arguments = sequence![
-                Action::Unsteered,
+                Action::NonCanonical,
                 Rule::Before { next: CharSet::of("}"), or_end: false },
-                Step::Begin(Kind::Object),
-                Step::End(Kind::Object)
+                JsonEvent::Begin(Kind::Object),
+                JsonEvent::End(Kind::Object)
             ];
             let rest =
                 choice![sequence![comma(), arguments_key.clone(), arguments.clone()], sequence![gap(), no_arguments]];
@@ -139,7 +144,7 @@ impl Calls {
             ]
         };
         let name_last = sequence![
-            Action::Unsteered,
+            Action::NonCanonical,
             arguments_key,
             Action::ExpectAnyTool,
             arguments,
@@ -148,24 +153,24 @@ impl Calls {
             key(name_key),
             name
         ];
-        let first_extras = sequence![Action::Unsteered, extra, comma()].many();
+        let first_extras = sequence![Action::NonCanonical, extra, comma()].many();
         sequence!["{", gap(), first_extras, choice![name_first, name_last], extras, gap(), "}"]
     }
 
-    /// The arguments of a tagged call, with its `end` and `tail`.
+    /// The arguments of a tagged call, with its `end` and `suffix`.
     ///
     /// A raw string may hold any tag. It ends at the first closing tag that is followed by a whole tag of the next key, or
     /// by all that ends the call.
-    fn tagged_arguments(self, tags: Tagged, end: &str, tail: Rule) -> Rule {
+    fn tagged_arguments(self, tags: Tagged, end: &str, suffix: Rule) -> Rule {
         let (key_open, key_close) = tags.key.split_once('…').expect("it has a key in it");
         let (key_close, value_open) = key_close.split_at(key_close.find('·').unwrap_or(key_close.len()));
-        let next = sequence![Step::Key, fenced(key_open)];
-        let last = sequence![Step::End(Kind::Object), fenced(end), tail];
+        let next = sequence![JsonEvent::Key, tag_after_value(key_open)];
+        let last = sequence![JsonEvent::End(Kind::Object), tag_after_value(end), suffix];
 
         let key = sequence![
             Action::BeginValue,
             fed(CharSet::except("\n")).lazily(),
-            Step::EndKey,
+            JsonEvent::EndKey,
             key_close,
             Control::EndValue
         ];
@@ -173,27 +178,25 @@ impl Calls {
         let further = sequence![next.clone(), Control::EndValue, argument.clone()];
         let arguments = sequence![next, self.commit_at_name(), argument, further.many()];
         sequence![
-            Step::Begin(Kind::Object),
+            JsonEvent::Begin(Kind::Object),
             gap(),
             choice![sequence![arguments, last.clone(), Control::EndValue], last]
         ]
     }
 
-    /// A value up to its closing tag.
+    /// One argument's value, up to its closing tag.
     fn tagged_value(self, tags: Tagged) -> Rule {
         let json = self.values(Dialect::Json);
         let python = self.values(Dialect::Python);
         let spaced = |value: Rule| sequence![gap(), value, gap(), Action::BeginClosing];
-        let [first_newline, last_newline] = match tags.is_padded {
-            true => [choice!["\n", Rule::not_before("\n")], Rule::from("\n").optional()],
-            false => [Rule::EMPTY, Rule::EMPTY],
-        };
-        let string_end = sequence![Action::BeginClosing, Step::End(Kind::String), last_newline];
+        let first_newline = if tags.is_padded { choice!["\n", Rule::not_before("\n")] } else { Rule::EMPTY };
+        let last_newline = if tags.is_padded { Rule::from("\n").optional() } else { Rule::EMPTY };
+        let string_end = sequence![Action::BeginClosing, JsonEvent::End(Kind::String), last_newline];
         let string = sequence![first_newline, fed(CharSet::any()).lazily(), string_end];
-        let readings = match tags.flags {
+        let alternatives = match tags.flags {
             Some([is_string, is_other]) => {
                 choice![
-                    sequence![Step::Begin(Kind::String), is_string, string],
+                    sequence![JsonEvent::Begin(Kind::String), is_string, string],
                     sequence![is_other, spaced(verbatim(json.any()))]
                 ]
             }
@@ -201,22 +204,23 @@ impl Calls {
             None => {
                 let other = |value: Rule| sequence![Action::MayBeOtherThanString, spaced(value)];
                 let typed =
-                    choice![verbatim(json.other_than_string()), sequence![Action::Unsteered, python.constant()]];
-                let as_printed = sequence![Action::Unsteered, other(python.other_than_string())];
+                    choice![verbatim(json.other_than_string()), sequence![Action::NonCanonical, python.constant()]];
+                let as_printed = sequence![Action::NonCanonical, other(python.other_than_string())];
                 sequence![
                     Action::Untyped,
-                    choice![other(typed), sequence![Step::Begin(Kind::String), string], as_printed]
+                    choice![other(typed), sequence![JsonEvent::Begin(Kind::String), string], as_printed]
                 ]
             }
         };
-        sequence![Action::BeginValue, readings]
+        sequence![Action::BeginValue, alternatives]
     }
 
     fn values(self, dialect: Dialect) -> Values {
         Values { dialect, first_rule: self.first_rule }
     }
 
-    /// A call that may yet be text is not checked, unless its tool is strict: nothing could steer it.
+    /// The action at the end of a tool's name. While a call may still turn out to be text, no token can be rejected for
+    /// it, so its arguments are checked only if its tool is strict.
     fn end_name(self) -> Action {
         Action::EndName { checks_all: self.commitment != Commitment::AtEnd }
     }
@@ -230,23 +234,25 @@ impl Calls {
     }
 }
 
-/// The rule of a [pattern](crate::markup) that has no name in it.
+/// The rule of a [pattern](crate::tags) that has no name in it.
 fn pattern(text: &str) -> Rule {
-    let piece = |piece: &str| match piece.chars().last() {
-        Some('·') => sequence![piece.trim_end_matches('·'), gap()],
-        Some('¤') => sequence![piece.trim_end_matches('¤'), id()],
-        _ => piece.into(),
+    let part = |part: &str| match part.chars().last() {
+        Some('·') => sequence![part.trim_end_matches('·'), gap()],
+        Some('¤') => sequence![part.trim_end_matches('¤'), id()],
+        _ => part.into(),
     };
-    Rule::Sequence(text.split_inclusive(['·', '¤']).map(piece).collect())
+    Rule::Sequence(text.split_inclusive(['·', '¤']).map(part).collect())
 }
 
+/// A call's id, which is read and dropped.
 fn id() -> Rule {
     Rule::Char(CharSet::new([('0', '9'), ('A', 'Z'), ('a', 'z'), ('_', '_'), ('-', '-')], false))
         .repeat(1, Some(MAX_ID_CHARACTERS))
 }
 
-/// A tag that follows a value. Its first two characters tell the next key's tag from the end of the call.
-fn fenced(tag: &str) -> Rule {
+/// A tag that follows a value's closing tag. After its first two characters, it is certain which tag it is: that of the
+/// next key, or the end of the call.
+fn tag_after_value(tag: &str) -> Rule {
     let (first, rest) = tag.split_at(tag.char_indices().nth(2).map_or(tag.len(), |(index, _)| index));
-    sequence![first, Control::Fence, rest]
+    sequence![first, Control::ClosingIsCertain, rest]
 }

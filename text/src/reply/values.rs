@@ -1,12 +1,13 @@
 //! The grammars of values: JSON, and the dialects in which some models write arguments.
 
 use crate::grammar::{Action, CharSet, Control, Rule, choice, sequence};
-use crate::markup::GEMMA_QUOTE;
-use crate::schema::{Kind, Step};
+use crate::schema::{JsonEvent, Kind};
+use crate::tags::GEMMA_QUOTE;
 
+/// JSON's white space.
 pub(super) const SPACE: &str = " \t\r\n";
 
-/// A way to spell values.
+/// A syntax for values.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Dialect {
     Json,
@@ -17,7 +18,8 @@ pub(super) enum Dialect {
 }
 
 impl Dialect {
-    /// The rules that [`Dialect::value`] calls. They must follow the grammar's first `first` rules.
+    /// The recursive rule for a value in each dialect, which [`Values::any`] calls. They must be placed after the
+    /// grammar's first `first` rules.
     pub fn rules(first: usize) -> [Rule; 3] {
         [Self::Json, Self::Gemma, Self::Python].map(|dialect| {
             let values = Values { dialect, first_rule: first };
@@ -26,7 +28,7 @@ impl Dialect {
     }
 }
 
-/// Writes the rules of one dialect.
+/// Builds the grammar rules for values in one dialect.
 #[derive(Clone, Copy)]
 pub(super) struct Values {
     pub dialect: Dialect,
@@ -35,6 +37,7 @@ pub(super) struct Values {
 }
 
 impl Values {
+    /// A value of any type.
     pub fn any(self) -> Rule {
         Rule::Call(self.first_rule + self.dialect as usize)
     }
@@ -45,53 +48,62 @@ impl Values {
 
     pub fn object(self) -> Rule {
         let key = match self.dialect {
-            Dialect::Json => quoted('"', Step::EndKey),
-            Dialect::Python => choice![quoted('"', Step::EndKey), quoted('\'', Step::EndKey)],
+            Dialect::Json => quoted('"', JsonEvent::EndKey),
+            Dialect::Python => choice![quoted('"', JsonEvent::EndKey), quoted('\'', JsonEvent::EndKey)],
             Dialect::Gemma => gemma_key(),
         };
-        self.list(Kind::Object, ["{", "}"], Step::Key, sequence![key, gap(), ":", gap(), self.any()])
+        self.list(Kind::Object, ["{", "}"], JsonEvent::Key, sequence![key, gap(), ":", gap(), self.any()])
     }
 
     /// An object as the arguments of a call in Python.
     pub fn keyword_arguments(self) -> Rule {
         let key = fed(CharSet::except("=,()\"' \t\r\n")).repeat(1, None);
-        self.list(Kind::Object, ["(", ")"], Step::Key, sequence![key, Step::EndKey, gap(), "=", gap(), self.any()])
+        self.list(
+            Kind::Object,
+            ["(", ")"],
+            JsonEvent::Key,
+            sequence![key, JsonEvent::EndKey, gap(), "=", gap(), self.any()],
+        )
     }
 
     fn array(self) -> Rule {
-        self.list(Kind::Array, ["[", "]"], Step::Item, self.any())
+        self.list(Kind::Array, ["[", "]"], JsonEvent::Item, self.any())
     }
 
-    /// `next` is the step in front of each entry. It comes before the comma, which is thus refused if none may follow.
-    fn list(self, kind: Kind, [open, close]: [&str; 2], next: Step, entry: Rule) -> Rule {
+    /// An array or an object. `next` is the event in front of each entry. It comes before the comma, so that a comma is
+    /// rejected if no entry may follow.
+    fn list(self, kind: Kind, [open, close]: [&str; 2], next: JsonEvent, entry: Rule) -> Rule {
         let entry = sequence![entry, gap()];
         let entries = sequence![next, entry.clone(), sequence![next, ",", gap(), entry].many()];
-        sequence![Step::Begin(kind), open, gap(), entries.optional(), Step::End(kind), close]
+        sequence![JsonEvent::Begin(kind), open, gap(), entries.optional(), JsonEvent::End(kind), close]
     }
 
+    /// `true`, `false` or `null`.
     pub fn constant(self) -> Rule {
         let spelled = |words: [&str; 3]| {
             let kinds = [Kind::True, Kind::False, Kind::Null];
-            Rule::Choice(kinds.into_iter().zip(words).map(|(kind, word)| sequence![Step::Begin(kind), word]).collect())
+            Rule::Choice(
+                kinds.into_iter().zip(words).map(|(kind, word)| sequence![JsonEvent::Begin(kind), word]).collect(),
+            )
         };
         let json = spelled(["true", "false", "null"]);
         let python = spelled(["True", "False", "None"]);
         match self.dialect {
             Dialect::Json => json,
-            Dialect::Gemma => choice![json, sequence![Action::Unsteered, python]],
-            Dialect::Python => choice![python, sequence![Action::Unsteered, json]],
+            Dialect::Gemma => choice![json, sequence![Action::NonCanonical, python]],
+            Dialect::Python => choice![python, sequence![Action::NonCanonical, json]],
         }
     }
 
     fn string(self) -> Rule {
-        let end = Step::End(Kind::String);
+        let end = JsonEvent::End(Kind::String);
         let spelling = match self.dialect {
             Dialect::Json => quoted('"', end),
             // LFM2's template leaves line breaks and tabs as they are.
             Dialect::Python => Rule::Choice(['"', '\''].map(|quote| quoted_with(quote, "\t\r\n", end)).into()),
-            Dialect::Gemma => choice![gemma_string(end, ",}]"), sequence![Action::Unsteered, quoted('"', end)]],
+            Dialect::Gemma => choice![gemma_string(end, ",}]"), sequence![Action::NonCanonical, quoted('"', end)]],
         };
-        sequence![Step::Begin(Kind::String), spelling]
+        sequence![JsonEvent::Begin(Kind::String), spelling]
     }
 }
 
@@ -115,7 +127,7 @@ pub(super) fn quoted(quote: char, end: impl Into<Rule>) -> Rule {
     quoted_with(quote, "", end)
 }
 
-/// The same, but the control characters in `unescaped` may also stand as they are.
+/// Like [`quoted`], but the control characters in `unescaped` may also appear unescaped.
 fn quoted_with(quote: char, unescaped: &str, end: impl Into<Rule>) -> Rule {
     let digit = |digits: &str| sequence![Rule::one_of(digits), Action::HexDigit];
     let any_digit = || digit("0123456789abcdefABCDEF");
@@ -135,31 +147,40 @@ fn number() -> Rule {
     let one_of = |characters: &str| fed(CharSet::of(characters));
     let digits = |min: u32| one_of("0123456789").repeat(min, None);
     sequence![
-        Step::Begin(Kind::Number),
+        JsonEvent::Begin(Kind::Number),
         one_of("-").optional(),
         choice![one_of("0"), sequence![one_of("123456789"), digits(0)]],
         sequence![one_of("."), digits(1)].optional(),
         sequence![one_of("eE"), one_of("+-").optional(), digits(1)].optional(),
         Rule::not_before("0123456789.eE"),
-        Step::End(Kind::Number),
+        JsonEvent::End(Kind::Number),
     ]
 }
 
-/// A quote ends the string only in front of one of `followers`.
-fn gemma_string(end: Step, followers: &str) -> Rule {
+/// A raw string in Gemma's quotes. A quote ends it only in front of one of `followers`.
+fn gemma_string(end: JsonEvent, followers: &str) -> Rule {
     let follower = Rule::Before { next: CharSet::of(followers), or_end: false };
-    let closing = sequence![Action::BeginClosing, end, GEMMA_QUOTE, Control::Fence, gap(), follower, Control::EndValue];
+    let closing = sequence![
+        Action::BeginClosing,
+        end,
+        GEMMA_QUOTE,
+        Control::ClosingIsCertain,
+        gap(),
+        follower,
+        Control::EndValue
+    ];
     sequence![GEMMA_QUOTE, Action::BeginValue, fed(CharSet::any()).lazily(), closing]
 }
 
-/// The template leaves keys bare, but the model sometimes quotes them as JSON or Python would.
+/// A key in Gemma's dialect. The template leaves keys bare, but the model sometimes quotes them as JSON or Python
+/// would.
 fn gemma_key() -> Rule {
     let first = fed(CharSet::except(":,{}[]<\"' \t\r\n"));
     let further = sequence![fed(CharSet::of(" ")).many(), fed(CharSet::except(":,{}[] \t\r\n"))];
-    let in_quotes = choice![quoted('"', Step::EndKey), quoted('\'', Step::EndKey)];
+    let in_quotes = choice![quoted('"', JsonEvent::EndKey), quoted('\'', JsonEvent::EndKey)];
     choice![
-        sequence![first, further.many(), Step::EndKey],
-        gemma_string(Step::EndKey, ":"),
-        sequence![Action::Unsteered, in_quotes]
+        sequence![first, further.many(), JsonEvent::EndKey],
+        gemma_string(JsonEvent::EndKey, ":"),
+        sequence![Action::NonCanonical, in_quotes]
     ]
 }

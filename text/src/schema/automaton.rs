@@ -1,8 +1,8 @@
-//! A deterministic automaton that reads a text one character at a time, for several patterns at once.
+//! A deterministic finite automaton (DFA) that reads a text one character at a time, for several patterns at once.
 //!
 //! regex-automata works on bytes. Here each ASCII character is its own byte, and the others are grouped by how the
-//! patterns treat them, with one byte for each group. A transition is then a whole character, so the automaton stays small
-//! and its paths can be measured against a string's `minLength` and `maxLength`.
+//! patterns treat them, with one byte for each group. A transition is then a whole character, so the automaton stays
+//! small and its paths can be measured against a string's `minLength` and `maxLength`.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
@@ -15,37 +15,38 @@ use regex_syntax::hir::{Class, ClassBytes, ClassBytesRange, Dot, Hir, HirKind, L
 use rustc_hash::FxHashMap;
 
 use super::Refusal;
+use super::budget::Budget;
 use super::pattern::Pattern;
-use super::work::Work;
 
-/// The parts of all patterns together. A state has one bit for each.
+/// The maximum number of parts in all patterns together. A state has one bit for each.
 const MAX_PARTS: usize = 64;
 const MAX_NFA_BYTES: usize = 2 << 20;
 const MAX_DFA_BYTES: usize = 32 << 20;
 
-/// The index of a state. The first is the start.
+/// The index of a state. State 0 is the start.
 pub(super) type State = usize;
 
+/// A DFA over characters, as a dense table. Characters that it treats alike share a column.
 pub(super) struct Automaton {
     /// The first character of each run of characters in one column, in ascending order, with that column.
     runs: Vec<(char, usize)>,
     columns: usize,
-    /// `[states, columns]`
+    /// The next state, as a table of `[states, columns]`.
     transitions: Vec<u32>,
     /// For each state, a bit for each pattern that a text which ends there matches.
     pub matches: Vec<u64>,
 }
 
 impl Automaton {
-    pub fn new(patterns: &[Rc<Pattern>], work: &mut Work) -> Result<Self, Refusal> {
+    pub fn new(patterns: &[Rc<Pattern>], budget: &mut Budget) -> Result<Self, Refusal> {
         let regexes = Vec::from_iter(patterns.iter().flat_map(|pattern| &pattern.parts).map(|part| &part.regex));
         if regexes.is_empty() {
             return Ok(Self { runs: vec![('\0', 0)], columns: 1, transitions: vec![0], matches: vec![0] });
         } else if regexes.len() > MAX_PARTS {
             return Err(format!("more than {MAX_PARTS} patterns apply to one text").into());
         }
-        let alphabet = Alphabet::new(&regexes, work)?;
-        let dfa = lazy_dfa(&Vec::from_iter(regexes.iter().map(|regex| alphabet.anywhere(regex))), work)?;
+        let alphabet = Alphabet::new(&regexes, budget)?;
+        let dfa = lazy_dfa(&Vec::from_iter(regexes.iter().map(|regex| alphabet.anywhere(regex))), budget)?;
 
         let mut column_bytes = Vec::new();
         let mut columns = BTreeMap::new();
@@ -58,12 +59,18 @@ impl Automaton {
         });
         let runs = runs.collect();
         let mut automaton = Self { runs, columns: column_bytes.len(), transitions: Vec::new(), matches: Vec::new() };
-        automaton.explore(&dfa, &column_bytes, patterns, work)?;
+        automaton.explore(&dfa, &column_bytes, patterns, budget)?;
         Ok(automaton)
     }
 
     /// Visits every state of the lazy DFA, and copies it into the tables.
-    fn explore(&mut self, dfa: &DFA, bytes: &[u8], patterns: &[Rc<Pattern>], work: &mut Work) -> Result<(), Refusal> {
+    fn explore(
+        &mut self,
+        dfa: &DFA,
+        bytes: &[u8],
+        patterns: &[Rc<Pattern>],
+        budget: &mut Budget,
+    ) -> Result<(), Refusal> {
         let mut cache = dfa.create_cache();
         let first = dfa.start_state(&mut cache, &start::Config::new().anchored(Anchored::Yes)).map_err(too_complex)?;
         let mut states = vec![first];
@@ -75,7 +82,7 @@ impl Automaton {
                 let next = dfa.next_state(&mut cache, state, byte).map_err(too_complex)?;
                 // Beyond its row, a new state takes about a byte for each NFA state, and each column will visit them all.
                 let nfa_states = (cache.memory_usage().saturating_sub(memory_before)).saturating_sub(row_bytes + 64);
-                work.spend(2 + nfa_states * bytes.len() / 4)?;
+                budget.spend(2 + nfa_states * bytes.len() / 4)?;
                 self.transitions.push(*indices.entry(next).or_insert_with(|| {
                     states.push(next);
                     states.len() as u32 - 1
@@ -98,7 +105,7 @@ impl Automaton {
         self.transitions.len()
     }
 
-    /// The characters that are treated otherwise than the one before them.
+    /// The characters that are treated differently from the one before them.
     pub fn boundaries(&self) -> impl Iterator<Item = char> {
         self.runs.iter().map(|&(first, _)| first)
     }
@@ -117,12 +124,14 @@ impl Automaton {
         self.transitions[state * self.columns..][..self.columns].iter().map(|&next| next as State)
     }
 
-    /// For each state, the fewest characters that lead to a goal.
+    /// For each state, the fewest characters that lead to a goal state, if any do.
     pub fn distances(&self, is_goal: impl Fn(State) -> bool) -> Vec<Option<usize>> {
         let states = 0..self.state_count();
         let mut predecessors = vec![Vec::new(); states.len()];
         for state in states.clone() {
-            self.successors(state).for_each(|next| predecessors[next].push(state));
+            for next in self.successors(state) {
+                predecessors[next].push(state);
+            }
         }
         let mut distances = vec![None; states.len()];
         let mut queue = VecDeque::from_iter(states.filter(|&state| is_goal(state)).map(|state| (state, 0)));
@@ -151,37 +160,37 @@ fn matching_patterns(patterns: &[Rc<Pattern>], parts: u64) -> u64 {
     bits
 }
 
-fn lazy_dfa(regexes: &[Hir], work: &mut Work) -> Result<DFA, Refusal> {
+fn lazy_dfa(regexes: &[Hir], budget: &mut Budget) -> Result<DFA, Refusal> {
     let config =
         thompson::Config::new().utf8(false).which_captures(WhichCaptures::None).nfa_size_limit(Some(MAX_NFA_BYTES));
     let nfa = thompson::Compiler::new().configure(config).build_many_from_hir(regexes);
-    work.spend(500 + nfa.as_ref().map_or(MAX_NFA_BYTES, |nfa| nfa.memory_usage()) / 16)?;
+    budget.spend(500 + nfa.as_ref().map_or(MAX_NFA_BYTES, |nfa| nfa.memory_usage()) / 16)?;
     // States keep their ids only while the cache is never cleared.
     let config = DFA::config().match_kind(MatchKind::All).cache_capacity(MAX_DFA_BYTES);
     let config = config.minimum_cache_clear_count(Some(0));
     DFA::builder().configure(config).build_from_nfa(nfa.map_err(too_complex)?).map_err(too_complex)
 }
 
-/// The byte that stands for each character.
+/// A map from each character to the byte that stands for it.
 struct Alphabet {
-    /// By the first character of each run that has one byte.
+    /// The byte of each run of characters that share one, by the run's first character.
     bytes: BTreeMap<char, u8>,
 }
 
 impl Alphabet {
-    fn new(regexes: &[&Hir], work: &mut Work) -> Result<Self, Refusal> {
+    fn new(regexes: &[&Hir], budget: &mut Budget) -> Result<Self, Refusal> {
         let mut sets = BTreeSet::new();
         let mut uses = 0;
         let mut pending = regexes.to_vec();
         while let Some(regex) = pending.pop() {
             pending.extend(regex.kind().subs());
-            let own = character_sets(regex);
-            uses += own.len();
-            sets.extend(own);
+            let its_sets = character_sets(regex);
+            uses += its_sets.len();
+            sets.extend(its_sets);
         }
         let edges = sets.iter().flatten().flat_map(|&(first, last)| [Some(first), (last..=char::MAX).nth(1)]);
         let edges = BTreeSet::from_iter(edges.flatten().chain(['\u{80}']).filter(|edge| !edge.is_ascii()));
-        work.spend((edges.len() + 128) * (sets.len() + uses) / 8)?;
+        budget.spend((edges.len() + 128) * (sets.len() + uses) / 8)?;
 
         let mut bytes = BTreeMap::from_iter((0..0x80).map(|byte| (char::from(byte), byte)));
         let mut groups = BTreeMap::new();
@@ -203,6 +212,7 @@ impl Alphabet {
         Hir::concat(vec![anything.clone(), self.rewrite(regex), anything])
     }
 
+    /// The same expression over this alphabet's bytes.
     fn rewrite(&self, regex: &Hir) -> Hir {
         let rewrite_all = |regexes: &[Hir]| regexes.iter().map(|regex| self.rewrite(regex)).collect();
         match regex.kind() {
@@ -226,10 +236,12 @@ impl Alphabet {
     }
 }
 
-/// The sorted ranges of a class, or of each character in a literal. Other expressions have none of their own.
+/// The sorted character ranges of a class, or of each character in a literal. Any other expression gives none.
 pub(crate) fn character_sets(regex: &Hir) -> Vec<Vec<(char, char)>> {
     match regex.kind() {
-        HirKind::Literal(literal) => String::from_utf8_lossy(&literal.0).chars().map(|it| vec![(it, it)]).collect(),
+        HirKind::Literal(literal) => {
+            String::from_utf8_lossy(&literal.0).chars().map(|character| vec![(character, character)]).collect()
+        }
         HirKind::Class(Class::Unicode(class)) => vec![class.iter().map(|range| (range.start(), range.end())).collect()],
         HirKind::Class(Class::Bytes(class)) => {
             vec![class.iter().map(|range| (range.start().into(), range.end().into())).collect()]

@@ -3,11 +3,21 @@
 use std::sync::Arc;
 
 use super::automaton::{Automaton, State};
+use super::count::Count;
 use super::numbers::Numbers;
 use super::strings::Strings;
-use super::{IMPOSSIBLE, NodeId};
 
-/// A JSON type, with the two booleans apart.
+/// The maximum number of arrays and objects around a value. JSON readers commonly stop at 128, and a reply adds levels of
+/// its own.
+pub(crate) const MAX_DEPTH: usize = 100;
+/// The height of a node or a branch that has no value.
+pub(super) const IMPOSSIBLE: usize = MAX_DEPTH + 1;
+
+/// The index of a node in [`Schemas`](super::Schemas).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct NodeId(pub(super) usize);
+
+/// A JSON type, with `true` and `false` counted as two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Kind {
     Null,
@@ -56,33 +66,7 @@ impl FromIterator<Kind> for Kinds {
     }
 }
 
-/// Inclusive bounds on a number of characters, items or members.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Count {
-    pub min: usize,
-    pub max: usize,
-}
-
-impl Count {
-    pub const ANY: Self = Self { min: 0, max: usize::MAX };
-
-    pub fn exactly(count: usize) -> Self {
-        Self { min: count, max: count }
-    }
-
-    pub fn and(self, other: Self) -> Self {
-        Self { min: self.min.max(other.min), max: self.max.min(other.max) }
-    }
-
-    pub fn contains(self, count: usize) -> bool {
-        (self.min..=self.max).contains(&count)
-    }
-
-    pub fn is_empty(self) -> bool {
-        self.min > self.max
-    }
-}
-
+/// A set of values of one JSON type, with no choice left in it.
 pub(super) enum Branch {
     /// `null`, `true` or `false`.
     Constant(Kind),
@@ -103,7 +87,7 @@ impl Branch {
         }
     }
 
-    /// The levels of arrays and objects in its shallowest value, given those of every node.
+    /// The levels of arrays and objects in this branch's shallowest value, given those of every node.
     pub fn height(&self, node_heights: &[usize]) -> usize {
         let height = |node: NodeId| node_heights[node.0];
         let inside = match self {
@@ -118,8 +102,11 @@ impl Branch {
     }
 }
 
+/// A set of arrays.
 pub(super) struct Arrays {
+    /// The schemas of the first items, as in `prefixItems`.
     pub prefix: Vec<NodeId>,
+    /// The schema of all further items.
     pub rest: NodeId,
     pub count: Count,
 }
@@ -130,18 +117,20 @@ impl Arrays {
     }
 }
 
+/// A member of an object that its schema names.
 pub(super) struct Member {
     pub key: String,
     pub node: NodeId,
     pub is_required: bool,
 }
 
+/// A set of objects.
 pub(super) struct Objects {
     /// The members that the schema names, sorted by key.
     pub named: Vec<Member>,
     pub others: OtherMembers,
     pub count: Count,
-    /// The schema lists properties and asks for no others, so a model that needs steering is held to that list.
+    /// Whether only the named members are canonical, which holds if the schema lists properties and asks for no others.
     pub prefers_named: bool,
 }
 
@@ -150,6 +139,7 @@ impl Objects {
         self.named.binary_search_by(|member| member.key.as_str().cmp(key)).ok().map(|index| &self.named[index])
     }
 
+    /// The schema of the value under `key`.
     pub fn node_of(&self, key: &str) -> NodeId {
         let by_pattern = || self.others.nodes[self.others.automaton.run(key)];
         self.member(key).map_or_else(by_pattern, |member| member.node)
@@ -159,7 +149,7 @@ impl Objects {
         self.named.iter().filter(|member| member.is_required)
     }
 
-    /// The height of the tallest member that it cannot do without.
+    /// The height of the tallest member that such an object cannot do without.
     fn height_inside(&self, height: impl Fn(NodeId) -> usize) -> Option<usize> {
         let tallest_required = self.required().map(|member| height(member.node)).max();
         let wanted = self.count.min.saturating_sub(self.required().count());
@@ -178,9 +168,9 @@ impl Objects {
 /// The members of an object that its schema does not name. An automaton reads their keys.
 pub(super) struct OtherMembers {
     pub automaton: Arc<Automaton>,
-    /// For each state, the value of a key that ends there.
+    /// For each state of the automaton, the schema of the value under a key that ends there.
     pub nodes: Vec<NodeId>,
-    /// For each state, whether a key can go on from there to one that has a value.
+    /// For each state, whether a key can continue from there to one that may have a value.
     pub is_live: Vec<bool>,
 }
 

@@ -1,6 +1,6 @@
-//! Builds the nodes of one schema: each set of terms that holds for some value becomes a node, once.
+//! Compiles one schema into nodes: each set of terms that holds for some value becomes a node, once.
 //!
-//! Nodes wait in a queue and are never built by recursion, so a chain of references may be as long as it likes.
+//! Nodes wait in a queue and are never built by recursion, so a chain of references may have any length.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
@@ -10,25 +10,52 @@ use rustc_hash::FxHashMap;
 use serde_json::Value;
 
 use super::automaton::Automaton;
-use super::branch::{Arrays, Branch, Count, Kind, Kinds, Member, Objects, OtherMembers};
+use super::branch::{Arrays, Branch, IMPOSSIBLE, Kind, Kinds, Member, Objects, OtherMembers};
+use super::budget::Budget;
+use super::count::Count;
 use super::document::Document;
 use super::numbers::Numbers;
 use super::pattern::Pattern;
 use super::shape::{Shape, Term};
 use super::strings::{Matching, Strings};
-use super::work::Work;
-use super::{IMPOSSIBLE, MAX_DEPTH, NodeId, Refusal, Rigour, Schemas};
+use super::{MAX_DEPTH, NodeId, Refusal, Schemas, Strictness};
 
-pub(super) fn compile(
+/// The maximum size of one schema, as compact JSON.
+const MAX_SCHEMA_BYTES: usize = 256 << 10;
+
+impl Schemas {
+    /// Compiles `schema`, restricted to values of `kinds`, and returns its node. After a refusal, all earlier nodes are
+    /// as they were.
+    pub fn add(&mut self, schema: &Value, kinds: Kinds, strictness: Strictness) -> Result<NodeId, Refusal> {
+        let bytes = schema.to_string().len();
+        if bytes > MAX_SCHEMA_BYTES {
+            return Err(format!("it has {bytes} bytes, and the limit is {MAX_SCHEMA_BYTES}").into());
+        }
+        let node_count = self.nodes.len();
+        let branch_count = self.branches.len();
+        let mut budget = self.budget;
+        let root = budget.share(|budget| compile(self, schema, kinds, strictness, budget));
+        self.budget = budget;
+        if root.is_err() {
+            self.nodes.truncate(node_count);
+            self.node_heights.truncate(node_count);
+            self.branches.truncate(branch_count);
+            self.branch_heights.truncate(branch_count);
+        }
+        root
+    }
+}
+
+fn compile(
     schemas: &mut Schemas,
     schema: &Value,
     kinds: Kinds,
-    rigour: Rigour,
-    work: &mut Work,
+    strictness: Strictness,
+    budget: &mut Budget,
 ) -> Result<NodeId, Refusal> {
     let first_branch = schemas.branches.len();
     let mut compiler = Compiler {
-        document: Document::new(schema, rigour, work),
+        document: Document::new(schema, strictness, budget),
         schemas,
         nodes: FxHashMap::default(),
         queue: VecDeque::new(),
@@ -39,7 +66,7 @@ pub(super) fn compile(
         compiler.build(job)?;
     }
     compiler.document.check_disjoint()?;
-    find_heights(schemas, root, work)?;
+    find_heights(schemas, root, budget)?;
 
     let Schemas { branches, node_heights, .. } = schemas;
     for branch in &mut branches[first_branch..] {
@@ -55,7 +82,7 @@ pub(super) fn compile(
 }
 
 /// Lowers the heights of `root` and of all later nodes until none changes. A node that needs itself stays impossible.
-fn find_heights(schemas: &mut Schemas, root: NodeId, work: &mut Work) -> Result<(), Refusal> {
+fn find_heights(schemas: &mut Schemas, root: NodeId, budget: &mut Budget) -> Result<(), Refusal> {
     schemas.node_heights.resize(schemas.nodes.len(), IMPOSSIBLE);
     schemas.branch_heights.resize(schemas.branches.len(), IMPOSSIBLE);
     let mut has_changed = true;
@@ -64,7 +91,7 @@ fn find_heights(schemas: &mut Schemas, root: NodeId, work: &mut Work) -> Result<
         for node in (root.0..schemas.nodes.len()).rev() {
             for index in schemas.branches_of(NodeId(node)) {
                 let branch = &schemas.branches[index];
-                work.spend(if let Branch::Object(object) = branch { 1 + object.named.len() / 16 } else { 0 })?;
+                budget.spend(if let Branch::Object(object) = branch { 1 + object.named.len() / 16 } else { 0 })?;
                 let height = branch.height(&schemas.node_heights);
                 schemas.branch_heights[index] = height;
                 has_changed |= height < schemas.node_heights[node];
@@ -85,10 +112,10 @@ struct Job<'a> {
 struct Compiler<'a, 'w> {
     document: Document<'a, 'w>,
     schemas: &'w mut Schemas,
-    /// By the identities of their terms.
+    /// The nodes so far, by the identities of their terms.
     nodes: FxHashMap<Vec<(*const Value, bool)>, NodeId>,
     queue: VecDeque<Job<'a>>,
-    /// By their automata and their bounds on length.
+    /// The sets of strings so far, by their automata and their bounds on length.
     string_sets: FxHashMap<(*const Automaton, Count), Arc<Matching>>,
 }
 
@@ -102,7 +129,7 @@ impl<'a> Compiler<'a, '_> {
 
     /// The node of the values that meet all of `terms`.
     fn node(&mut self, mut terms: Vec<Term<'a>>) -> Result<NodeId, Refusal> {
-        self.document.work.spend(4 + terms.len())?;
+        self.document.budget.spend(4 + terms.len())?;
         let mut identities = BTreeSet::new();
         terms.retain(|term| identities.insert(term.identity()));
         let identities = Vec::from_iter(identities);
@@ -114,15 +141,16 @@ impl<'a> Compiler<'a, '_> {
         Ok(node)
     }
 
+    /// Gives a node its branches.
     fn build(&mut self, job: Job<'a>) -> Result<(), Refusal> {
         let mut branches = Vec::new();
         for shape in self.document.all_of(&job.terms)? {
             let kinds = shape.kinds.and(job.kinds);
-            self.document.work.spend(20 + 4 * shape.size())?;
+            self.document.budget.spend(20 + 4 * shape.size())?;
             let constants = [Kind::Null, Kind::True, Kind::False].into_iter().filter(|&kind| kinds.has(kind));
             branches.extend(constants.map(Branch::Constant));
             if kinds.has(Kind::Number) {
-                branches.extend(Numbers::new(&shape.intervals, shape.step.as_ref()).map(Branch::Number));
+                branches.extend(Numbers::new(&shape.intervals, shape.multiple_of.as_ref()).map(Branch::Number));
             }
             if kinds.has(Kind::String) {
                 branches.extend(self.strings(&shape)?.map(Branch::String));
@@ -140,20 +168,21 @@ impl<'a> Compiler<'a, '_> {
         Ok(())
     }
 
+    /// The automaton for these patterns, which is built once for a request.
     fn automaton(&mut self, patterns: &[Rc<Pattern>]) -> Result<Arc<Automaton>, Refusal> {
         let sources = Vec::from_iter(patterns.iter().map(|pattern| pattern.source.clone()));
-        self.document.work.spend(sources.iter().map(|source| 1 + source.len() / 64).sum())?;
+        self.document.budget.spend(sources.iter().map(|source| 1 + source.len() / 64).sum())?;
         let build = || {
-            let automaton = self.document.work.share(|work| Automaton::new(patterns, work))?;
+            let automaton = self.document.budget.share(|budget| Automaton::new(patterns, budget))?;
             self.schemas.boundaries.extend(automaton.boundaries());
             Ok(Arc::new(automaton))
         };
         self.schemas.automata.entry(sources).or_insert_with(build).clone()
     }
 
-    /// Notes the characters of a text that must be spelled exactly.
+    /// Copies a text that a value must contain exactly, and records its characters as boundaries.
     fn owned(&mut self, text: &str) -> Result<String, Refusal> {
-        self.document.work.spend(text.len() / 8)?;
+        self.document.budget.spend(text.len() / 8)?;
         self.schemas.boundaries.extend(text.chars().filter(|character| !character.is_ascii()));
         Ok(text.to_owned())
     }
@@ -164,22 +193,22 @@ impl<'a> Compiler<'a, '_> {
         if let Some(known) = self.string_sets.get(&identity) {
             return Ok(known.clone());
         }
-        let matching = self.document.work.share(|work| Matching::new(automaton, patterns.len(), length, work))?;
+        let matching = self.document.budget.share(|budget| Matching::new(automaton, patterns.len(), length, budget))?;
         Ok(self.string_sets.entry(identity).or_insert(matching.into()).clone())
     }
 
-    /// `None` if the shape has no string.
+    /// The strings that a shape admits, or `None` if it admits none.
     fn strings(&mut self, shape: &Shape) -> Result<Option<Strings>, Refusal> {
         let mut patterns = shape.patterns.clone();
         let matching = loop {
-            let why = match self.matching(&patterns, shape.length) {
+            let cause = match self.matching(&patterns, shape.length) {
                 Ok(matching) => break matching,
-                Err(why) => why,
+                Err(cause) => cause,
             };
-            self.document.relax("pattern", why.clone())?;
-            // The one that is too complex even alone is left out, or else the last.
-            let culprit = patterns.iter().position(|it| self.automaton(std::slice::from_ref(it)).is_err());
-            patterns.remove(culprit.or(patterns.len().checked_sub(1)).ok_or(why)?);
+            self.document.strictness.relax("pattern", cause.clone())?;
+            // Leave out the pattern that is too complex even alone, or else the last one.
+            let culprit = patterns.iter().position(|pattern| self.automaton(std::slice::from_ref(pattern)).is_err());
+            patterns.remove(culprit.or(patterns.len().checked_sub(1)).ok_or(cause)?);
         };
         let Some(texts) = &shape.texts else {
             return Ok(matching.is_live(0, 0).then_some(Strings::Matching(matching)));
@@ -200,7 +229,7 @@ impl<'a> Compiler<'a, '_> {
         let mut alternatives = self.document.all_of(&shape.keys)?;
         alternatives.retain(|key| key.kinds.has(Kind::String));
         if alternatives.len() > 1 {
-            self.document.relax("propertyNames", "it has several alternatives".into())?;
+            self.document.strictness.relax("propertyNames", "it has several alternatives".into())?;
             return Ok(Shape::any());
         }
         let mut key = alternatives.pop().unwrap_or_else(|| Shape { texts: Some(BTreeSet::new()), ..Shape::any() });
@@ -208,7 +237,7 @@ impl<'a> Compiler<'a, '_> {
             let max = if key.length.max == usize::MAX { String::new() } else { key.length.max.to_string() };
             match self.document.pattern(&format!("^[^]{{{},{max}}}$", key.length.min)) {
                 Ok(pattern) => key.patterns.push(pattern),
-                Err(why) => self.document.relax("propertyNames", why)?,
+                Err(cause) => self.document.strictness.relax("propertyNames", cause)?,
             }
         }
         Ok(key)
@@ -220,9 +249,10 @@ impl<'a> Compiler<'a, '_> {
         let all_patterns = [&member_patterns[..], &key.patterns].concat();
         let (automaton, has_patterns) = match self.automaton(&all_patterns) {
             Ok(automaton) => (automaton, true),
-            Err(why) => {
+            Err(cause) => {
                 self.document
-                    .relax(if key.patterns.is_empty() { "patternProperties" } else { "propertyNames" }, why)?;
+                    .strictness
+                    .relax(if key.patterns.is_empty() { "patternProperties" } else { "propertyNames" }, cause)?;
                 (self.automaton(&[])?, false)
             }
         };
@@ -241,11 +271,11 @@ impl<'a> Compiler<'a, '_> {
         let names = BTreeSet::from_iter(properties.chain(&shape.required).chain(key.texts.iter().flatten()).copied());
         let mut named = Vec::new();
         for name in names {
-            self.document.work.spend(shape.members.len() + member_patterns.len())?;
+            self.document.budget.spend(shape.members.len() + member_patterns.len())?;
             let node = self.node(terms(Some(name), automaton.matches[automaton.run(name)]))?;
             named.push(Member { key: self.owned(name)?, node, is_required: shape.required.contains(name) });
         }
-        self.document.work.spend(automaton.size() / 4)?;
+        self.document.budget.spend(automaton.size() / 4)?;
         let nodes =
             automaton.matches.iter().map(|&matches| self.node(terms(None, matches))).collect::<Result<_, _>>()?;
 

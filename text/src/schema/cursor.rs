@@ -1,16 +1,19 @@
-//! A place inside a value that is being written, and the branches of the schema that the value may still meet.
+//! A position inside a JSON value that is being generated, and the branches of the schema that the value may still
+//! match.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::automaton::State;
-use super::branch::{Branch, Count, Kind, Member, Objects};
+use super::branch::{Branch, Kind, Member, Objects};
+use super::count::Count;
 use super::strings::{Strings, with_prefix};
 use super::{MAX_DEPTH, NodeId, Schemas};
 
-/// One step in writing a value, whatever its syntax. A grammar sees to it that steps come in an order that makes sense.
+/// One event in writing a JSON value, whatever its syntax, as a streaming parser would report it. The grammar ensures
+/// that events come in a well-formed order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Step {
+pub(crate) enum JsonEvent {
     /// A value begins. `null`, `true` and `false` end at once.
     Begin(Kind),
     /// The next character of a number, or of a string or a key after decoding.
@@ -21,18 +24,19 @@ pub(crate) enum Step {
     Item,
     /// The object has another member, whose key follows.
     Key,
+    /// The key ends, and the member's value follows.
     EndKey,
 }
 
-/// A branch that an open array or object may still meet.
+/// A branch that an open array or object may still match.
 #[derive(Clone, Copy)]
 struct Candidate {
     branch: usize,
-    /// What it asks of the item or member that is being written.
+    /// The schema that this branch gives to the item or member that is being written.
     child: NodeId,
 }
 
-/// An array or an object that is open. The outermost is neither, and only holds the value.
+/// An array or an object that is open. The outermost container is neither, and only holds the value.
 #[derive(Clone, Default)]
 struct Container {
     parent: Option<Arc<Container>>,
@@ -46,14 +50,17 @@ struct Container {
 /// The number, string or key that is being written.
 #[derive(Clone, Default)]
 struct Scalar {
-    /// The branches that it may still meet, each with the state of its automaton. For a key, these are the object's.
+    /// The branches that the scalar may still match, each with the state of its automaton. For a key, these are the
+    /// object's branches.
     branches: Vec<(usize, State)>,
-    /// Empty for a string that no `enum` lists, which may be long.
+    /// The text so far. It stays empty for a string that no `enum` lists, which may be long.
     text: String,
+    /// The number of characters so far.
     length: usize,
 }
 
-/// Every step that it accepts leaves a value that can be completed to a valid one. A clone is cheap.
+/// A position in a value that is checked against a schema. After every event that it accepts, the value can still be
+/// completed to a valid one. Cloning it is cheap.
 #[derive(Clone)]
 pub(crate) struct Cursor {
     container: Arc<Container>,
@@ -61,18 +68,18 @@ pub(crate) struct Cursor {
 }
 
 impl Cursor {
-    /// In front of a value that must meet one of `nodes`.
+    /// A cursor in front of a value that must match one of `nodes`.
     pub fn new(nodes: impl IntoIterator<Item = NodeId>) -> Self {
         let candidates = nodes.into_iter().map(|child| Candidate { branch: 0, child }).collect();
         Self { container: Arc::new(Container { candidates, ..Container::default() }), scalar: Scalar::default() }
     }
 
-    /// Whether the value, which is complete, meets this one of its nodes.
+    /// Whether the value, which is complete, matches this one of the nodes that the cursor started with.
     pub fn has_met(&self, node: NodeId) -> bool {
         self.container.candidates.iter().any(|candidate| candidate.child == node)
     }
 
-    /// About the work of the next step, in units of one simple branch.
+    /// An estimate of the work that the next event takes, in units of one simple branch.
     pub fn cost(&self, schemas: &Schemas) -> usize {
         let cost = |&(branch, _): &(usize, State)| match &schemas.branches[branch] {
             Branch::Number(numbers) => 8 * numbers.interval_count(),
@@ -82,7 +89,7 @@ impl Cursor {
         self.container.candidates.len() + self.scalar.branches.iter().map(cost).sum::<usize>()
     }
 
-    /// Whether the string or key that is open can only be one that the schema spells out, or should be when steered.
+    /// Whether the open string or key must be one that the schema lists, or is canonical only if it is.
     pub fn is_spelled_out(&self, schemas: &Schemas) -> bool {
         self.scalar.branches.iter().all(|&(branch, _)| match &schemas.branches[branch] {
             Branch::Object(object) => object.prefers_named || !object.others.is_live[0],
@@ -90,21 +97,22 @@ impl Cursor {
         })
     }
 
-    /// Takes a step. After `false`, no valid value begins like this, and the cursor is of no further use.
+    /// Takes an event. It returns false if no valid value begins like this, and the cursor is then of no further use.
     ///
-    /// With `is_steered`, it also refuses what is valid but unlikely to be wanted: see [`ReplyParser::steer`](crate::ReplyParser::steer).
-    pub fn take(&mut self, schemas: &Schemas, step: Step, is_steered: bool) -> bool {
-        match step {
-            Step::Begin(kind) => self.begin(schemas, kind),
-            Step::Character(character) => self.grow(schemas, character, is_steered),
-            Step::End(Kind::Array | Kind::Object) => self.close(schemas),
-            Step::End(_) => self.end_scalar(schemas),
-            Step::Item => self.begin_item(schemas),
-            Step::Key => {
+    /// With `canonical_only`, it also rejects what is valid but unlikely to be wanted: see
+    /// [`ReplyParser::mask_logits`](crate::ReplyParser::mask_logits).
+    pub fn take(&mut self, schemas: &Schemas, event: JsonEvent, canonical_only: bool) -> bool {
+        match event {
+            JsonEvent::Begin(kind) => self.begin(schemas, kind),
+            JsonEvent::Character(character) => self.grow(schemas, character, canonical_only),
+            JsonEvent::End(Kind::Array | Kind::Object) => self.close(schemas),
+            JsonEvent::End(_) => self.end_scalar(schemas),
+            JsonEvent::Item => self.begin_item(schemas),
+            JsonEvent::Key => {
                 self.scalar.branches.extend(self.container.candidates.iter().map(|candidate| (candidate.branch, 0)));
-                self.keep_live(schemas, is_steered)
+                self.keep_live(schemas, canonical_only)
             }
-            Step::EndKey => self.end_key(schemas, is_steered),
+            JsonEvent::EndKey => self.end_key(schemas, canonical_only),
         }
     }
 
@@ -130,14 +138,15 @@ impl Cursor {
         true
     }
 
-    /// Keeps the candidates that admit the value which has just ended, and has met `branches`.
+    /// Keeps the candidates that admit the value which has just ended, given the `branches` that it matched.
     fn complete(&mut self, schemas: &Schemas, branches: &BTreeSet<usize>) -> bool {
         let candidates = &mut Arc::make_mut(&mut self.container).candidates;
         candidates.retain(|candidate| branches.range(schemas.branches_of(candidate.child)).next().is_some());
         !candidates.is_empty()
     }
 
-    fn grow(&mut self, schemas: &Schemas, character: char, is_steered: bool) -> bool {
+    /// Adds a character to the open scalar.
+    fn grow(&mut self, schemas: &Schemas, character: char, canonical_only: bool) -> bool {
         let mut needs_text = false;
         for (branch, state) in &mut self.scalar.branches {
             match &schemas.branches[*branch] {
@@ -151,20 +160,20 @@ impl Cursor {
         }
         self.scalar.text.extend(needs_text.then_some(character));
         self.scalar.length += 1;
-        self.keep_live(schemas, is_steered)
+        self.keep_live(schemas, canonical_only)
     }
 
     /// Keeps the branches in which the scalar can still be completed.
-    fn keep_live(&mut self, schemas: &Schemas, is_steered: bool) -> bool {
+    fn keep_live(&mut self, schemas: &Schemas, canonical_only: bool) -> bool {
         let Scalar { branches, text, length } = &mut self.scalar;
         branches.retain(|&(branch, state)| match &schemas.branches[branch] {
-            Branch::Number(numbers) => numbers.may_begin_with(text, is_steered),
+            Branch::Number(numbers) => numbers.may_begin_with(text, canonical_only),
             Branch::String(Strings::Listed(texts)) => with_prefix(texts, text, String::as_str).next().is_some(),
             Branch::String(Strings::Matching(strings)) => strings.is_live(state, *length),
             Branch::Object(object) => {
-                let room = Room::new(schemas, &self.container, object, is_steered);
-                (room.takes_others() && object.others.is_live[state])
-                    || with_prefix(&object.named, text, |member| &member.key).any(|member| room.takes(member))
+                let capacity = MemberCapacity::new(schemas, &self.container, object, canonical_only);
+                (capacity.takes_others() && object.others.is_live[state])
+                    || with_prefix(&object.named, text, |member| &member.key).any(|member| capacity.takes(member))
             }
             Branch::Constant(_) | Branch::Array(_) => false,
         });
@@ -193,18 +202,20 @@ impl Cursor {
         !candidates.is_empty()
     }
 
-    fn end_key(&mut self, schemas: &Schemas, is_steered: bool) -> bool {
+    fn end_key(&mut self, schemas: &Schemas, canonical_only: bool) -> bool {
         let Scalar { branches, text: key, .. } = std::mem::take(&mut self.scalar);
         let mut is_tracked = false;
         let mut candidates = Vec::new();
         for (branch, state) in branches {
             let Branch::Object(object) = &schemas.branches[branch] else { continue };
-            let room = Room::new(schemas, &self.container, object, is_steered);
+            let capacity = MemberCapacity::new(schemas, &self.container, object, canonical_only);
             let member = object.member(&key);
             let child = member.map_or(object.others.nodes[state], |member| member.node);
             // JSON lets a key come twice. In a closed object that would only let a made-up key overwrite a real one.
-            let is_admitted = member.is_some_and(|member| room.takes(member))
-                || (room.takes_others() && object.others.is_live[state] && schemas.fits(child, self.container.depth));
+            let is_admitted = member.is_some_and(|member| capacity.takes(member))
+                || (capacity.takes_others()
+                    && object.others.is_live[state]
+                    && schemas.fits(child, self.container.depth));
             is_tracked |= member.is_some() || object.count != Count::ANY;
             candidates.extend(is_admitted.then_some(Candidate { branch, child }));
         }
@@ -216,6 +227,7 @@ impl Cursor {
         !container.candidates.is_empty()
     }
 
+    /// Ends the open array or object.
     fn close(&mut self, schemas: &Schemas) -> bool {
         let Container { parent: Some(parent), candidates, item_count, keys, .. } = &*self.container else {
             return false;
@@ -234,28 +246,29 @@ impl Cursor {
 }
 
 /// Which further members an open object may have under one of its candidates.
-struct Room<'a> {
+struct MemberCapacity<'a> {
     schemas: &'a Schemas,
     container: &'a Container,
-    /// Whether `maxProperties` leaves a place beside those of the required members.
-    has_spare_place: bool,
+    /// Whether `maxProperties` allows a member besides the required ones.
+    has_spare_capacity: bool,
+    /// Whether only the members that the schema names are allowed, because only canonical keys are.
     is_held_to_named: bool,
 }
 
-impl<'a> Room<'a> {
-    fn new(schemas: &'a Schemas, container: &'a Container, object: &Objects, is_steered: bool) -> Self {
+impl<'a> MemberCapacity<'a> {
+    fn new(schemas: &'a Schemas, container: &'a Container, object: &Objects, canonical_only: bool) -> Self {
         let missing = || object.required().filter(|member| !container.keys.contains(&member.key)).count();
-        let has_spare_place = object.count.max == usize::MAX || container.keys.len() + missing() < object.count.max;
-        Self { schemas, container, has_spare_place, is_held_to_named: is_steered && object.prefers_named }
+        let has_spare_capacity = object.count.max == usize::MAX || container.keys.len() + missing() < object.count.max;
+        Self { schemas, container, has_spare_capacity, is_held_to_named: canonical_only && object.prefers_named }
     }
 
     fn takes(&self, member: &Member) -> bool {
-        (member.is_required || self.has_spare_place)
+        (member.is_required || self.has_spare_capacity)
             && self.schemas.fits(member.node, self.container.depth)
             && !self.container.keys.contains(&member.key)
     }
 
     fn takes_others(&self) -> bool {
-        self.has_spare_place && !self.is_held_to_named
+        self.has_spare_capacity && !self.is_held_to_named
     }
 }

@@ -1,4 +1,4 @@
-//! Turns the parts of one schema document into unions of shapes, following its references and its `anyOf` and kin.
+//! Turns the parts of one schema document into unions of shapes, following `$ref`, `allOf`, `anyOf` and `oneOf`.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -8,40 +8,43 @@ use rustc_hash::FxHashMap;
 use serde_json::{Map, Value};
 
 use super::branch::{Kind, Kinds};
-use super::keywords::{keys, typed};
+use super::budget::Budget;
+use super::keywords::{KeywordReader, keys, typed};
 use super::numbers::Numbers;
-use super::pattern::Pattern;
+use super::pattern::{Pattern, PatternCache};
 use super::shape::{MemberRules, Shape, Term};
-use super::work::Work;
-use super::{Refusal, Rigour};
+use super::{Refusal, Strictness};
 
-/// The most schemas that lead to each other, through `$ref`, `allOf` and their kin, while they describe one value.
+/// The maximum length of a chain of schemas that describe one value, through `$ref`, `allOf` and the like.
 const MAX_INDIRECTIONS: usize = 64;
-/// The most shapes in a union.
+/// The maximum number of shapes in a union.
 const MAX_ALTERNATIVES: usize = 2048;
-/// How far into objects the branches of a `oneOf` are compared.
+/// The depth of nesting to which the branches of a `oneOf` are compared.
 const MAX_COMPARED_DEPTH: usize = 3;
 
+/// The values that match any of these shapes.
 type Union<'a> = Rc<Vec<Shape<'a>>>;
 
+/// A schema document that is being read, with what has been worked out about its parts.
 pub(super) struct Document<'a, 'w> {
     root: &'a Value,
-    pub rigour: Rigour,
-    pub work: &'w mut Work,
+    pub strictness: Strictness,
+    pub budget: &'w mut Budget,
     /// The schemas that have an `$anchor` or an `$id`, by the reference to each. One that is ambiguous has `None`.
     named: BTreeMap<String, Option<&'a Value>>,
-    /// An `$id` below the root changes what the references inside it mean.
+    /// Whether there is an `$id` below the root, which changes what the references inside it mean.
     has_inner_base: bool,
-    /// `None` while the term is being read.
+    /// The union of each term so far, by the term's identity. It is `None` while the term is being read.
     unions: FxHashMap<(*const Value, bool), Option<Union<'a>>>,
+    /// The number of terms that are being read.
     indirections: usize,
-    patterns: BTreeMap<String, Result<Rc<Pattern>, Refusal>>,
+    patterns: PatternCache,
     /// The branches of each `oneOf` that has yet to be shown to be disjoint.
     unchecked: Vec<Vec<Vec<Shape<'a>>>>,
 }
 
 impl<'a, 'w> Document<'a, 'w> {
-    pub fn new(root: &'a Value, rigour: Rigour, work: &'w mut Work) -> Self {
+    pub fn new(root: &'a Value, strictness: Strictness, budget: &'w mut Budget) -> Self {
         let mut named = BTreeMap::new();
         let mut has_inner_base = false;
         let mut pending = vec![root];
@@ -57,26 +60,19 @@ impl<'a, 'w> Document<'a, 'w> {
         }
         Self {
             root,
-            rigour,
-            work,
+            strictness,
+            budget,
             named,
             has_inner_base,
             unions: FxHashMap::default(),
             indirections: 0,
-            patterns: BTreeMap::new(),
+            patterns: PatternCache::default(),
             unchecked: Vec::new(),
         }
     }
 
-    /// Leaves out a keyword that cannot be enforced, or refuses the schema if it is strict.
-    pub fn relax(&self, keyword: &str, why: Refusal) -> Result<(), Refusal> {
-        let is_refused = self.rigour == Rigour::Strict || (self.rigour == Rigour::Lenient && why.is_malformed);
-        if is_refused { Err(why.about(keyword)) } else { Ok(()) }
-    }
-
     pub fn pattern(&mut self, source: &str) -> Result<Rc<Pattern>, Refusal> {
-        let parse = || self.work.share(|work| Pattern::parse(source, work)).map(Rc::new);
-        self.patterns.entry(source.to_owned()).or_insert_with(parse).clone()
+        self.patterns.get(source, self.budget)
     }
 
     /// Shapes whose union is the values that meet all of `terms`.
@@ -87,12 +83,13 @@ impl<'a, 'w> Document<'a, 'w> {
         })
     }
 
+    /// The intersection of two unions, as a union.
     fn product(&mut self, first: &[Shape<'a>], second: &[Shape<'a>]) -> Result<Vec<Shape<'a>>, Refusal> {
         let mut shapes = Vec::new();
-        for own in first {
+        for shape in first {
             for other in second {
-                self.work.spend(own.size() + other.size() + own.intervals.len() * other.intervals.len())?;
-                shapes.extend(own.and(other));
+                self.budget.spend(shape.size() + other.size() + shape.intervals.len() * other.intervals.len())?;
+                shapes.extend(shape.and(other));
             }
             if shapes.len() > MAX_ALTERNATIVES {
                 return Err(format!("a value has more than {MAX_ALTERNATIVES} alternatives").into());
@@ -101,6 +98,7 @@ impl<'a, 'w> Document<'a, 'w> {
         Ok(shapes)
     }
 
+    /// The values that one term admits.
     fn union(&mut self, term: Term<'a>) -> Result<Union<'a>, Refusal> {
         match self.unions.get(&term.identity()) {
             Some(Some(known)) => return Ok(known.clone()),
@@ -118,7 +116,9 @@ impl<'a, 'w> Document<'a, 'w> {
             Term::Schema(Value::Object(schema)) => self.read(schema),
             Term::Schema(Value::Bool(false)) => Ok(Vec::new()),
             Term::Schema(Value::Bool(true)) => Ok(vec![Shape::any()]),
-            Term::Schema(_) if matches!(self.rigour, Rigour::Forgiving | Rigour::Open) => Ok(vec![Shape::any()]),
+            Term::Schema(_) if matches!(self.strictness, Strictness::Forgiving | Strictness::Open) => {
+                Ok(vec![Shape::any()])
+            }
             Term::Schema(_) => Err(Refusal::malformed("a schema must be an object or a boolean")),
         };
         self.indirections -= 1;
@@ -127,6 +127,7 @@ impl<'a, 'w> Document<'a, 'w> {
         Ok(union)
     }
 
+    /// The values that all keywords of a schema admit.
     fn read(&mut self, schema: &'a Map<String, Value>) -> Result<Vec<Shape<'a>>, Refusal> {
         let mut shapes = vec![Shape::any()];
         // `oneOf` comes last, since its neighbours may be what keeps its branches apart.
@@ -135,7 +136,7 @@ impl<'a, 'w> Document<'a, 'w> {
             match self.apply(&shapes, schema, keyword) {
                 Ok(Some(narrowed)) => shapes = narrowed,
                 Ok(None) => {}
-                Err(why) => self.relax(keyword, why)?,
+                Err(cause) => self.strictness.relax(keyword, cause)?,
             }
         }
         Ok(shapes)
@@ -162,7 +163,7 @@ impl<'a, 'w> Document<'a, 'w> {
             "enum" => Shape::of_constants(list()?),
             "not" => vec![complement(value)?],
             "dependentRequired" | "dependentSchemas" | "dependencies" => self.dependencies(value)?,
-            _ => match self.assertion(schema, keyword)? {
+            _ => match self.keyword_reader().assertion(schema, keyword)? {
                 Some(shape) => vec![shape],
                 None => return Ok(None),
             },
@@ -170,11 +171,16 @@ impl<'a, 'w> Document<'a, 'w> {
         self.product(shapes, &asked).map(Some)
     }
 
+    fn keyword_reader(&mut self) -> KeywordReader<'_> {
+        KeywordReader { strictness: self.strictness, budget: self.budget, patterns: &mut self.patterns }
+    }
+
+    /// The part of the document that a `$ref` names.
     fn resolve(&self, reference: &str) -> Result<&'a Value, Refusal> {
         let local = self.root["$id"].as_str().and_then(|id| reference.strip_prefix(id)).unwrap_or(reference);
         let fragment = local.strip_prefix('#').map(|fragment| percent_decode_str(fragment).decode_utf8_lossy());
         let target = match fragment {
-            Some(_) if self.has_inner_base && self.rigour == Rigour::Strict => {
+            Some(_) if self.has_inner_base && self.strictness == Strictness::Strict => {
                 return Err("it cannot be followed in a schema that has an `$id` below its root".into());
             }
             Some(pointer) if pointer.is_empty() || pointer.starts_with('/') => self.root.pointer(&pointer),
@@ -185,6 +191,7 @@ impl<'a, 'w> Document<'a, 'w> {
         target.ok_or_else(|| if local.starts_with('#') { Refusal::malformed(cause) } else { cause.into() })
     }
 
+    /// Narrows `shapes` by an `anyOf` or, with `is_one`, a `oneOf`.
     fn any_of(&mut self, shapes: &[Shape<'a>], branches: &'a [Value], is_one: bool) -> Result<Vec<Shape<'a>>, Refusal> {
         // This is how an enum gives each of its values a title.
         if let Some(texts) = branches.iter().map(titled_text).collect::<Option<Vec<_>>>() {
@@ -199,13 +206,14 @@ impl<'a, 'w> Document<'a, 'w> {
             unions.push(self.product(shapes, &union)?);
         }
         let all = unions.concat();
-        if is_one && self.rigour == Rigour::Strict {
+        if is_one && self.strictness == Strictness::Strict {
             self.unchecked.push(unions);
         }
         Ok(all)
     }
 
-    /// For each key, either an object lacks it, or it has all that depends on it.
+    /// The shapes for `dependentRequired` or `dependentSchemas`: for each key, an object either lacks it or has all
+    /// that depends on it.
     fn dependencies(&mut self, value: &'a Value) -> Result<Vec<Shape<'a>>, Refusal> {
         let mut shapes = vec![Shape::any()];
         for (key, dependent) in value.as_object().ok_or_else(Refusal::bad_value)? {
@@ -223,8 +231,8 @@ impl<'a, 'w> Document<'a, 'w> {
         Ok(shapes)
     }
 
-    /// A `oneOf` is compiled as an `anyOf`, which is the same thing only if no value meets two of its branches. This waits
-    /// until the whole document has been read, since a branch may refer to its own `oneOf`.
+    /// Checks that no value matches two branches of a `oneOf`, since that is compiled as an `anyOf`. This must wait
+    /// until the whole document has been read, because a branch may refer to its own `oneOf`.
     pub fn check_disjoint(&mut self) -> Result<(), Refusal> {
         while let Some(branches) = self.unchecked.pop() {
             for (index, branch) in branches.iter().enumerate() {
@@ -232,8 +240,8 @@ impl<'a, 'w> Document<'a, 'w> {
                     let overlap = format!("a value may meet both branch {} and branch {}", other_index + 1, index + 1);
                     match self.product(branch, other).and_then(|both| self.has_no_value(&both, MAX_COMPARED_DEPTH)) {
                         Ok(true) => {}
-                        Ok(false) => self.relax("oneOf", overlap.into())?,
-                        Err(why) => self.relax("oneOf", why)?,
+                        Ok(false) => self.strictness.relax("oneOf", overlap.into())?,
+                        Err(cause) => self.strictness.relax("oneOf", cause)?,
                     }
                 }
             }
@@ -245,7 +253,7 @@ impl<'a, 'w> Document<'a, 'w> {
     fn has_no_value(&mut self, shapes: &[Shape<'a>], depth: usize) -> Result<bool, Refusal> {
         for shape in shapes {
             let mut kinds = shape.kinds;
-            if kinds.has(Kind::Number) && Numbers::new(&shape.intervals, shape.step.as_ref()).is_none() {
+            if kinds.has(Kind::Number) && Numbers::new(&shape.intervals, shape.multiple_of.as_ref()).is_none() {
                 kinds = kinds.without(Kind::Number.into());
             }
             if kinds == Kinds::NONE {
@@ -288,7 +296,7 @@ fn complement<'a>(schema: &Value) -> Result<Shape<'a>, Refusal> {
         Value::Object(keywords) if keywords.keys().all(|keyword| keyword == "type") => typed(&schema["type"])?,
         _ => return Err(Refusal::unsupported()),
     };
-    if admitted.step.is_some() {
+    if admitted.multiple_of.is_some() {
         Err(Refusal::unsupported())
     } else {
         Ok(Shape::of(Kinds::ALL.without(admitted.kinds)))

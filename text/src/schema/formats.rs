@@ -24,7 +24,7 @@ pub(super) fn pattern_of(format: &str) -> Option<String> {
     Some(format!("^({body})$"))
 }
 
-/// The most characters in a string of this format.
+/// The maximum number of characters in a string of this format.
 pub(super) fn max_length_of(format: &str) -> usize {
     match format {
         "email" => 254,

@@ -1,29 +1,39 @@
-//! The keywords of a schema that speak of the value itself, and point to no other schema of that same value.
+//! The assertion keywords of a schema: those that constrain the value itself, and refer to no other schema of that same
+//! value.
 
 use std::rc::Rc;
 
 use bigdecimal::{BigDecimal, One, Signed};
 use serde_json::{Map, Value};
 
-use super::branch::{Count, Kind, Kinds};
-use super::document::Document;
+use super::branch::{Kind, Kinds};
+use super::budget::Budget;
+use super::count::Count;
 use super::formats::{max_length_of, pattern_of};
 use super::numbers::{Bound, Interval, decimal};
+use super::pattern::PatternCache;
 use super::shape::{ItemRules, MemberRules, Shape, Term};
-use super::{Refusal, Rigour};
+use super::{Refusal, Strictness};
 
 type Schema = Map<String, Value>;
 
-impl<'a> Document<'a, '_> {
+/// Reads single keywords of a schema document.
+pub(super) struct KeywordReader<'d> {
+    pub strictness: Strictness,
+    pub budget: &'d mut Budget,
+    pub patterns: &'d mut PatternCache,
+}
+
+impl KeywordReader<'_> {
     /// What `keyword` asks for, or `None` if it asks for nothing here, as annotations and unknown keywords do.
-    pub fn assertion(&mut self, schema: &'a Schema, keyword: &str) -> Result<Option<Shape<'a>>, Refusal> {
+    pub fn assertion<'a>(&mut self, schema: &'a Schema, keyword: &str) -> Result<Option<Shape<'a>>, Refusal> {
         let value = &schema[keyword];
         let mut shape = Shape::any();
         match keyword {
             "type" => {
                 shape = typed(value)?;
                 // This is OpenAPI's way to admit null. A validator of JSON Schema would refuse the result.
-                if self.rigour != Rigour::Strict && schema.get("nullable") == Some(&Value::Bool(true)) {
+                if self.strictness != Strictness::Strict && schema.get("nullable") == Some(&Value::Bool(true)) {
                     shape.kinds = shape.kinds.with(Kind::Null);
                 }
             }
@@ -34,17 +44,20 @@ impl<'a> Document<'a, '_> {
                 shape.intervals = vec![Interval { low: None, high: bound(schema, keyword, "exclusiveMaximum")? }];
             }
             "multipleOf" => {
-                shape.step =
+                shape.multiple_of =
                     Some(value.as_number().map(decimal).filter(Signed::is_positive).ok_or_else(Refusal::bad_value)?)
             }
             "minLength" | "maxLength" => shape.length = count(keyword, value)?,
             "minItems" | "maxItems" => shape.item_count = count(keyword, value)?,
             "minProperties" | "maxProperties" => shape.member_count = count(keyword, value)?,
-            "pattern" => shape.patterns.push(self.pattern(value.as_str().ok_or_else(Refusal::bad_value)?)?),
+            "pattern" => {
+                let source = value.as_str().ok_or_else(Refusal::bad_value)?;
+                shape.patterns.push(self.patterns.get(source, self.budget)?);
+            }
             "format" => {
                 let format = value.as_str().unwrap_or_default();
                 let Some(pattern) = pattern_of(format) else { return Ok(None) };
-                shape.patterns.push(self.pattern(&pattern)?);
+                shape.patterns.push(self.patterns.get(&pattern, self.budget)?);
                 shape.length.max = max_length_of(format);
             }
             "prefixItems" | "items" if is_first_of(schema, keyword, &["prefixItems", "items"]) => {
@@ -68,7 +81,7 @@ impl<'a> Document<'a, '_> {
         Ok(Some(shape))
     }
 
-    fn member_rules(&mut self, schema: &'a Schema) -> Result<MemberRules<'a>, Refusal> {
+    fn member_rules<'a>(&mut self, schema: &'a Schema) -> Result<MemberRules<'a>, Refusal> {
         let entries = |keyword: &str| {
             schema.get(keyword).map(|value| value.as_object().ok_or_else(Refusal::bad_value)).transpose()
         };
@@ -79,16 +92,16 @@ impl<'a> Document<'a, '_> {
             patterns: Vec::new(),
             additional: additional.map(Term::Schema),
         };
-        self.work.spend(rules.properties.as_ref().map_or(0, |properties| properties.len()))?;
-        if self.rigour == Rigour::Open && additional.is_some_and(|additional| *additional == false) {
+        self.budget.spend(rules.properties.as_ref().map_or(0, |properties| properties.len()))?;
+        if self.strictness == Strictness::Open && additional.is_some_and(|additional| *additional == false) {
             rules.additional = None;
             rules.properties.get_or_insert_default();
         }
         for (source, value) in entries("patternProperties")?.into_iter().flatten() {
-            match self.pattern(source) {
+            match self.patterns.get(source, self.budget) {
                 Ok(pattern) => rules.patterns.push((pattern, Term::Schema(value))),
-                Err(why) => {
-                    self.relax("patternProperties", why)?;
+                Err(cause) => {
+                    self.strictness.relax("patternProperties", cause)?;
                     // The keys that it covered would count as additional.
                     rules.additional = Some(Term::Schema(&Value::Bool(true)));
                 }
@@ -98,7 +111,8 @@ impl<'a> Document<'a, '_> {
     }
 }
 
-/// Keywords that depend on each other are read together, when the first of them comes.
+/// Whether `keyword` is the first of its `group` that the schema has. Keywords that depend on each other are read
+/// together, at that point.
 fn is_first_of(schema: &Schema, keyword: &str, group: &[&str]) -> bool {
     group.iter().find(|&&member| schema.contains_key(member)) == Some(&keyword)
 }
@@ -119,11 +133,11 @@ pub(super) fn typed<'a>(names: &Value) -> Result<Shape<'a>, Refusal> {
         });
     }
     let is_named = |wanted: &str| names.iter().any(|name| name == wanted);
-    let step = (is_named("integer") && !is_named("number")).then(BigDecimal::one);
-    Ok(Shape { step, ..Shape::of(Kinds::from_iter(kinds)) })
+    let multiple_of = (is_named("integer") && !is_named("number")).then(BigDecimal::one);
+    Ok(Shape { multiple_of, ..Shape::of(Kinds::from_iter(kinds)) })
 }
 
-/// In draft 4, the `exclusive` keyword is a flag on the plain one.
+/// The bound that `keyword` gives. In draft 4, the `exclusive` keyword is a flag on the plain one.
 fn bound(schema: &Schema, keyword: &str, exclusive: &str) -> Result<Option<Bound>, Refusal> {
     let is_exclusive = keyword == exclusive || schema.get(exclusive) == Some(&Value::Bool(true));
     match &schema[keyword] {
@@ -133,18 +147,21 @@ fn bound(schema: &Schema, keyword: &str, exclusive: &str) -> Result<Option<Bound
     }
 }
 
+/// The bounds that a keyword such as `minLength` or `maxItems` gives.
 fn count(keyword: &str, value: &Value) -> Result<Count, Refusal> {
     let limit =
         value.as_f64().filter(|limit| *limit >= 0.0 && limit.fract() == 0.0).ok_or_else(Refusal::bad_value)? as usize;
     Ok(if keyword.starts_with("min") { Count { min: limit, ..Count::ANY } } else { Count { max: limit, ..Count::ANY } })
 }
 
+/// The strings of a list, such as that of `required`.
 pub(super) fn keys(list: &Value) -> Result<Vec<&str>, Refusal> {
     let keys = list.as_array().and_then(|keys| keys.iter().map(Value::as_str).collect());
     keys.ok_or_else(Refusal::bad_value)
 }
 
-/// Before 2020, a tuple's items were listed in `items`, and the rest were described by `additionalItems`.
+/// Reads `prefixItems` and `items`. Before draft 2020-12, a tuple's items were listed in `items`, and the rest were
+/// described by `additionalItems`.
 fn item_rules(schema: &Schema) -> Result<ItemRules<'_>, Refusal> {
     let (prefix, rest) = match (schema.get("prefixItems"), schema.get("items")) {
         (None, Some(Value::Array(prefix))) => (&prefix[..], schema.get("additionalItems")),

@@ -1,16 +1,16 @@
 //! Sets of numbers, and whether the beginning of a number's text can still lead into one. All arithmetic is decimal and
-//! exact, so the bounds of `int64` and a step of 0.01 mean what they say.
+//! exact, so the bounds of `int64` and a `multipleOf` of 0.01 mean what they say.
 
 use std::cmp::Reverse;
 use std::ops::RangeInclusive;
 
 use bigdecimal::{BigDecimal, One, Signed, ToPrimitive, Zero};
 
-/// Enough to write any `f64` without an exponent.
+/// The maximum length of a number, which is enough to write any `f64` without an exponent.
 const MAX_CHARACTERS: usize = 400;
 const MAX_EXPONENT_DIGITS: usize = 3;
-/// The characters of a number that a steered model may write. That is enough for any `u64`, and for an `f64`'s digits.
-const MAX_STEERED_CHARACTERS: usize = 24;
+/// The maximum length of a canonical number, which is enough for any `u64` and for the digits of an `f64`.
+const MAX_CANONICAL_CHARACTERS: usize = 24;
 
 /// One end of an [`Interval`].
 #[derive(Clone, Debug)]
@@ -41,10 +41,12 @@ impl Interval {
     }
 }
 
+/// A JSON number as an exact decimal.
 pub(super) fn decimal(number: &serde_json::Number) -> BigDecimal {
     number.to_string().parse().expect("a JSON number is a decimal")
 }
 
+/// The shortest decimal that reads back as `value`.
 fn shortest_decimal(value: f64) -> BigDecimal {
     format!("{:e}", value.clamp(f64::MIN, f64::MAX)).parse().expect("it is finite")
 }
@@ -60,74 +62,75 @@ pub(super) fn common_multiple(first: &BigDecimal, second: &BigDecimal) -> BigDec
     (first / divisor * second).normalized()
 }
 
-/// The first multiple of `step` at or above `value`.
-fn round_up(value: &BigDecimal, step: &BigDecimal) -> BigDecimal {
-    let remainder = value % step;
-    if remainder.is_positive() { value - remainder + step } else { value - remainder }
+/// The first multiple of `multiple_of` at or above `value`.
+fn round_up(value: &BigDecimal, multiple_of: &BigDecimal) -> BigDecimal {
+    let remainder = value % multiple_of;
+    if remainder.is_positive() { value - remainder + multiple_of } else { value - remainder }
 }
 
-/// The least number that a lower bound admits. Without a step, an exclusive bound moves to the next `f64`, since a client
-/// would read anything nearer as the bound itself.
-fn least(Bound { value, is_exclusive }: Bound, step: Option<&BigDecimal>) -> BigDecimal {
-    match step {
-        Some(step) if is_exclusive && (&value % step).is_zero() => value + step,
-        Some(step) => round_up(&value, step),
+/// The lowest number that a lower bound admits. Without `multiple_of`, an exclusive bound moves to the next `f64`,
+/// since a client would read anything nearer as the bound itself.
+fn lowest(Bound { value, is_exclusive }: Bound, multiple_of: Option<&BigDecimal>) -> BigDecimal {
+    match multiple_of {
+        Some(multiple_of) if is_exclusive && (&value % multiple_of).is_zero() => value + multiple_of,
+        Some(multiple_of) => round_up(&value, multiple_of),
         None if is_exclusive => shortest_decimal(value.to_f64().unwrap_or(f64::MAX).next_up()),
         None => value,
     }
 }
 
-/// The magnitude up to which the multiples of `step` are still that when they are read as an `f64`.
-fn float_limit(step: &BigDecimal) -> BigDecimal {
-    shifted(&step.clone().min(BigDecimal::one()), f64::DIGITS.into())
+/// The magnitude up to which a multiple of `multiple_of` is still one after it has been read as an `f64`.
+fn float_limit(multiple_of: &BigDecimal) -> BigDecimal {
+    shifted(&multiple_of.clone().min(BigDecimal::one()), f64::DIGITS.into())
 }
 
-/// The numbers that a client can read without losing sight of the step.
-fn readable(step: Option<&BigDecimal>) -> Interval {
-    let [low, high] = match step.filter(|step| !step.is_one()) {
-        Some(step) if step.is_integer() => [i64::MIN.into(), u64::MAX.into()],
-        Some(step) => [-float_limit(step), float_limit(step)],
+/// The numbers that a client can read precisely enough for `multiple_of` to hold.
+fn readable_range(multiple_of: Option<&BigDecimal>) -> Interval {
+    let [low, high] = match multiple_of.filter(|multiple_of| !multiple_of.is_one()) {
+        Some(multiple_of) if multiple_of.is_integer() => [i64::MIN.into(), u64::MAX.into()],
+        Some(multiple_of) => [-float_limit(multiple_of), float_limit(multiple_of)],
         None => [f64::MIN, f64::MAX].map(shortest_decimal),
     };
     let bound = |value| Some(Bound { value, is_exclusive: false });
     Interval { low: bound(low), high: bound(high) }
 }
 
+/// `value · 10^exponent`
 fn shifted(value: &BigDecimal, exponent: i64) -> BigDecimal {
     let (digits, scale) = value.as_bigint_and_exponent();
     BigDecimal::new(digits, scale - exponent)
 }
 
-/// The multiples of a step, or all numbers, within some closed intervals.
+/// The numbers within some closed intervals, or only those of them that are multiples of a given number.
 pub(super) struct Numbers {
     intervals: Vec<RangeInclusive<BigDecimal>>,
-    step: Option<BigDecimal>,
+    multiple_of: Option<BigDecimal>,
     /// The bound on a number that has a point or an exponent. It will be read as an `f64`, whose rounding must not take it
     /// out of the set.
     float_spelling_limit: Option<BigDecimal>,
 }
 
 impl Numbers {
-    /// `None` if there is no such number.
-    pub fn new(intervals: &[Interval], step: Option<&BigDecimal>) -> Option<Self> {
+    /// The set of the multiples of `multiple_of` within `intervals`, or `None` if it is empty.
+    pub fn new(intervals: &[Interval], multiple_of: Option<&BigDecimal>) -> Option<Self> {
         let closed = |interval: &Interval| {
-            let Interval { low, high } = interval.and(&readable(step))?;
+            let Interval { low, high } = interval.and(&readable_range(multiple_of))?;
             let negated_high = high.map(|bound| Bound { value: -bound.value, ..bound });
-            Some(least(low?, step)..=-least(negated_high?, step))
+            Some(lowest(low?, multiple_of)..=-lowest(negated_high?, multiple_of))
         };
         let intervals = Vec::from_iter(intervals.iter().filter_map(closed).filter(|interval| !interval.is_empty()));
-        // An `enum` of integers is steered as integers are.
+        // An `enum` of integers has the canonical spellings of integers.
         let is_integer =
             |interval: &RangeInclusive<BigDecimal>| interval.start() == interval.end() && interval.end().is_integer();
-        let step = step.cloned().or_else(|| intervals.iter().all(is_integer).then(BigDecimal::one));
+        let multiple_of = multiple_of.cloned().or_else(|| intervals.iter().all(is_integer).then(BigDecimal::one));
         let is_rounded = |bound: &BigDecimal| bound.to_f64().is_none_or(|float| shortest_decimal(float) != *bound);
         let has_rounded_bound =
             intervals.iter().any(|interval| is_rounded(interval.start()) || is_rounded(interval.end()));
-        let float_spelling_limit = match &step {
-            Some(step) if !step.is_one() => Some(float_limit(step)),
+        let float_spelling_limit = match &multiple_of {
+            Some(multiple_of) if !multiple_of.is_one() => Some(float_limit(multiple_of)),
             _ => has_rounded_bound.then(|| float_limit(&BigDecimal::one())),
         };
-        (!intervals.is_empty()).then_some(Self { intervals, step, float_spelling_limit })
+        (!intervals.is_empty()).then_some(Self { intervals, multiple_of, float_spelling_limit })
     }
 
     pub fn interval_count(&self) -> usize {
@@ -137,7 +140,7 @@ impl Numbers {
     /// Whether `text`, a whole JSON number, is in the set.
     pub fn contains(&self, text: &str) -> bool {
         let is_in_set = |value: BigDecimal| {
-            self.is_on_step(&value) && self.intervals.iter().any(|interval| interval.contains(&value))
+            self.is_multiple(&value) && self.intervals.iter().any(|interval| interval.contains(&value))
         };
         text.parse().is_ok_and(is_in_set)
     }
@@ -146,15 +149,15 @@ impl Numbers {
     ///
     /// An exponent is counted on only after one digit from 1 to 9, as in scientific notation. Otherwise no digit could
     /// ever be refused, and under a maximum of 100 a model that wrote `1000` would have to add `e-1`.
-    pub fn may_begin_with(&self, text: &str, is_steered: bool) -> bool {
-        let wants_plain_integer = is_steered && self.step.as_ref().is_some_and(BigDecimal::is_integer);
-        let max_characters = if is_steered { MAX_STEERED_CHARACTERS } else { MAX_CHARACTERS };
+    pub fn may_begin_with(&self, text: &str, canonical_only: bool) -> bool {
+        let wants_plain_integer = canonical_only && self.multiple_of.as_ref().is_some_and(BigDecimal::is_integer);
+        let max_characters = if canonical_only { MAX_CANONICAL_CHARACTERS } else { MAX_CHARACTERS };
         if text.len() > max_characters || (wants_plain_integer && text.ends_with(['.', 'e', 'E'])) {
             return false;
         }
         let unsigned = text.trim_start_matches('-');
-        let limit = match is_steered {
-            true => self.step.as_ref().map(float_limit),
+        let limit = match canonical_only {
+            true => self.multiple_of.as_ref().map(float_limit),
             false => self.float_spelling_limit.clone().filter(|_| text.contains(['.', 'e', 'E'])),
         };
         let mut magnitudes = self.intervals.iter().filter_map(|interval| {
@@ -162,7 +165,7 @@ impl Numbers {
                 true => (-interval.end(), -interval.start()),
                 false => (interval.start().clone(), interval.end().clone()),
             };
-            let is_only_minus_zero = is_steered && text.starts_with('-') && high.is_zero();
+            let is_only_minus_zero = canonical_only && text.starts_with('-') && high.is_zero();
             let high = limit.iter().cloned().fold(high, BigDecimal::min);
             Some(low.max(BigDecimal::zero())..=high).filter(|range| !range.is_empty() && !is_only_minus_zero)
         });
@@ -173,8 +176,8 @@ impl Numbers {
         }
     }
 
-    fn is_on_step(&self, value: &BigDecimal) -> bool {
-        self.step.as_ref().is_none_or(|step| (value % step).is_zero())
+    fn is_multiple(&self, value: &BigDecimal) -> bool {
+        self.multiple_of.as_ref().is_none_or(|multiple_of| (value % multiple_of).is_zero())
     }
 
     /// Whether a number in `range` begins with these digits, which may include a point.
@@ -185,8 +188,9 @@ impl Numbers {
         let end = &first + shifted(&BigDecimal::one(), -(fraction.len() as i64));
         let meets = |shift: i64| {
             let low = shifted(&first, shift).max(range.start().clone());
-            let least = self.step.as_ref().map_or_else(|| low.clone(), |step| round_up(&low, step));
-            least <= *range.end() && least < shifted(&end, shift)
+            let lowest =
+                self.multiple_of.as_ref().map_or_else(|| low.clone(), |multiple_of| round_up(&low, multiple_of));
+            lowest <= *range.end() && lowest < shifted(&end, shift)
         };
         let limit = &self.float_spelling_limit;
         let is_scientific = |shift: i64| {
@@ -209,7 +213,7 @@ impl Numbers {
             return typed_digits.len() <= MAX_EXPONENT_DIGITS && range.contains(&mantissa);
         }
         let mut values = self.shifts(range, &mantissa).filter(is_typed).map(|shift| shifted(&mantissa, shift));
-        values.any(|value| range.contains(&value) && self.is_on_step(&value))
+        values.any(|value| range.contains(&value) && self.is_multiple(&value))
     }
 
     /// The powers of ten that may bring `value`, which is positive, to a number in `range` other than zero.
@@ -218,7 +222,7 @@ impl Numbers {
             true => -(MAX_CHARACTERS as i64),
             false => number.order_of_magnitude(),
         };
-        let least = self.step.as_ref().map_or(range.start(), |step| step.max(range.start()));
-        order(least) - order(value) - 1..=order(range.end()) - order(value)
+        let lowest = self.multiple_of.as_ref().map_or(range.start(), |multiple_of| multiple_of.max(range.start()));
+        order(lowest) - order(value) - 1..=order(range.end()) - order(value)
     }
 }

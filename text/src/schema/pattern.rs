@@ -1,13 +1,15 @@
-//! Reads regular expressions in JavaScript's dialect, which is JSON Schema's.
+//! Parses regular expressions in JavaScript's dialect, which is the one that JSON Schema uses.
 
+use std::collections::BTreeMap;
 use std::iter::Peekable;
+use std::rc::Rc;
 use std::str::Chars;
 
 use regex_syntax::ParserBuilder;
 use regex_syntax::hir::Hir;
 
 use super::Refusal;
-use super::work::Work;
+use super::budget::Budget;
 
 const MAX_PATTERN_BYTES: usize = 8192;
 const MAX_NESTING: u32 = 64;
@@ -19,6 +21,7 @@ pub(super) struct Pattern {
     pub parts: Vec<Part>,
 }
 
+/// One regular expression of a [`Pattern`], which a text must match or must not match.
 #[derive(Debug)]
 pub(super) struct Part {
     pub regex: Hir,
@@ -26,19 +29,34 @@ pub(super) struct Part {
 }
 
 impl Pattern {
-    /// Lookaheads right after an opening `^` become parts of their own. That is where zod and pydantic write them.
-    pub fn parse(source: &str, work: &mut Work) -> Result<Self, Refusal> {
+    /// Parses a `pattern`. Lookaheads right after an opening `^` become parts of their own, since that is where zod and
+    /// pydantic write them.
+    pub fn parse(source: &str, budget: &mut Budget) -> Result<Self, Refusal> {
         // A Unicode property unfolds into hundreds of ranges.
-        work.spend(5 * source.len().min(MAX_PATTERN_BYTES) + 500 * source.to_lowercase().matches(r"\p").count())?;
+        budget.spend(5 * source.len().min(MAX_PATTERN_BYTES) + 500 * source.to_lowercase().matches(r"\p").count())?;
         let mut parts = Vec::new();
         let mut rest = translate(source)?;
-        while (rest.starts_with("^(?=") || rest.starts_with("^(?!")) && !outermost(&rest).any(|(_, c)| c == '|') {
+        while (rest.starts_with("^(?=") || rest.starts_with("^(?!"))
+            && !outermost(&rest).any(|(_, character)| character == '|')
+        {
             let Some((close, _)) = outermost(&rest).find(|&(_, character)| character == ')') else { break };
             parts.push(Part { regex: parse(&format!("^(?:{})", &rest[4..close]))?, is_wanted: &rest[3..4] == "=" });
             rest.replace_range(1..=close, "");
         }
         parts.push(Part { regex: parse(&rest)?, is_wanted: true });
         Ok(Self { source: source.to_owned(), parts })
+    }
+}
+
+/// The patterns of one schema that have been parsed, or have failed to parse, by their source.
+#[derive(Default)]
+pub(super) struct PatternCache(BTreeMap<String, Result<Rc<Pattern>, Refusal>>);
+
+impl PatternCache {
+    /// The pattern with this source, which is parsed the first time that it is asked for.
+    pub fn get(&mut self, source: &str, budget: &mut Budget) -> Result<Rc<Pattern>, Refusal> {
+        let parse = || budget.share(|budget| Pattern::parse(source, budget)).map(Rc::new);
+        self.0.entry(source.to_owned()).or_insert_with(parse).clone()
     }
 }
 
@@ -108,7 +126,7 @@ fn class(characters: &mut Peekable<Chars>) -> String {
     let mut may_begin_range = false;
     let mut is_in_range = false;
     while let Some(character) = characters.next() {
-        let piece = match character {
+        let item = match character {
             ']' => return translated + "]",
             '-' if may_begin_range && !ends_no_range(characters.clone()) => {
                 translated.push('-');
@@ -119,9 +137,9 @@ fn class(characters: &mut Peekable<Chars>) -> String {
             '\\' => escape(characters, true),
             _ => regex_syntax::escape(&character.to_string()),
         };
-        let is_set = piece.starts_with('[') || piece.to_lowercase().starts_with(r"\p");
+        let is_set = item.starts_with('[') || item.to_lowercase().starts_with(r"\p");
         may_begin_range = !std::mem::take(&mut is_in_range) && !is_set;
-        translated += &piece;
+        translated += &item;
     }
     translated
 }

@@ -2,10 +2,11 @@
 
 use std::fmt;
 
+/// The reason for which a schema, or one of its keywords, cannot be compiled.
 #[derive(Clone, Debug)]
 pub(crate) struct Refusal {
     cause: String,
-    /// The innermost keyword that it is about.
+    /// The innermost keyword that the refusal is about.
     keyword: Option<String>,
     /// Whether the schema is at fault by the standard, and not merely beyond what can be enforced.
     pub(super) is_malformed: bool,
@@ -16,7 +17,7 @@ impl Refusal {
         Self { is_malformed: true, ..Self::from(cause.into()) }
     }
 
-    /// For a keyword whose value has the wrong type or range.
+    /// The refusal of a keyword whose value has the wrong type or range.
     pub(super) fn bad_value() -> Self {
         Self::malformed("its value is malformed")
     }
@@ -29,6 +30,7 @@ impl Refusal {
         "it is too complex".into()
     }
 
+    /// Names the keyword, unless an inner one has been named already.
     pub(super) fn about(mut self, keyword: &str) -> Self {
         self.keyword.get_or_insert_with(|| keyword.to_owned());
         self

@@ -7,7 +7,8 @@ use std::rc::Rc;
 use bigdecimal::BigDecimal;
 use serde_json::Value;
 
-use super::branch::{Count, Kind, Kinds};
+use super::branch::{Kind, Kinds};
+use super::count::Count;
 use super::numbers::{Interval, common_multiple, decimal};
 use super::pattern::Pattern;
 
@@ -20,13 +21,13 @@ pub(super) enum Term<'a> {
 }
 
 impl Term<'_> {
-    /// No value at all.
+    /// The term that admits no value.
     pub fn nothing() -> Self {
         static FALSE: Value = Value::Bool(false);
         Self::Schema(&FALSE)
     }
 
-    /// Tells terms apart by their place in the document.
+    /// A key that tells terms apart by their address in the document.
     pub fn identity(self) -> (*const Value, bool) {
         match self {
             Self::Schema(value) => (value, false),
@@ -47,21 +48,22 @@ pub(super) struct ItemRules<'a> {
 pub(super) struct MemberRules<'a> {
     pub properties: Option<BTreeMap<&'a str, Term<'a>>>,
     pub patterns: Vec<(Rc<Pattern>, Term<'a>)>,
-    /// For the keys that neither of those covers.
+    /// The schema for the keys that neither `properties` nor `patterns` covers.
     pub additional: Option<Term<'a>>,
 }
 
-/// The values that meet all of these conditions. Each condition holds only for values of its own type.
+/// The values that meet all of these conditions. Each condition applies only to values of its own type.
 #[derive(Clone, Debug)]
 pub(super) struct Shape<'a> {
     pub kinds: Kinds,
 
-    /// A number is in one of these.
+    /// A number must lie in one of these intervals.
     pub intervals: Vec<Interval>,
-    pub step: Option<BigDecimal>,
+    pub multiple_of: Option<BigDecimal>,
 
     pub length: Count,
     pub patterns: Vec<Rc<Pattern>>,
+    /// The strings that an `enum` or a `const` allows, if there is one.
     pub texts: Option<BTreeSet<&'a str>>,
 
     pub item_count: Count,
@@ -75,11 +77,12 @@ pub(super) struct Shape<'a> {
 }
 
 impl<'a> Shape<'a> {
+    /// The shape of all values of these kinds.
     pub fn of(kinds: impl Into<Kinds>) -> Self {
         Self {
             kinds: kinds.into(),
             intervals: vec![Interval::default()],
-            step: None,
+            multiple_of: None,
             length: Count::ANY,
             patterns: Vec::new(),
             texts: None,
@@ -127,26 +130,27 @@ impl<'a> Shape<'a> {
         shapes
     }
 
-    /// The work of copying it, or of meeting it with another.
+    /// An estimate of the work of copying this shape, or of intersecting it with another.
     pub fn size(&self) -> usize {
         let lists = [self.patterns.len(), self.items.len(), self.members.len(), self.required.len(), self.keys.len()];
         4 + self.intervals.len() + self.texts.as_ref().map_or(0, BTreeSet::len) + lists.iter().sum::<usize>()
     }
 
-    /// The values of both shapes, unless there are plainly none.
+    /// The intersection of two shapes, unless it is plainly empty.
     pub fn and(&self, other: &Self) -> Option<Self> {
         let kinds = self.kinds.and(other.kinds);
         if kinds == Kinds::NONE {
             return None;
         }
-        let intervals = self.intervals.iter().flat_map(|own| other.intervals.iter().filter_map(|it| own.and(it)));
+        let intervals =
+            self.intervals.iter().flat_map(|ours| other.intervals.iter().filter_map(|theirs| ours.and(theirs)));
         let shape = Self {
             kinds,
             intervals: intervals.collect(),
-            step: merge(&self.step, &other.step, common_multiple),
+            multiple_of: merge(&self.multiple_of, &other.multiple_of, common_multiple),
             length: self.length.and(other.length),
             patterns: union(&self.patterns, &other.patterns),
-            texts: merge(&self.texts, &other.texts, |own, others| own & others),
+            texts: merge(&self.texts, &other.texts, |ours, others| ours & others),
             item_count: self.item_count.and(other.item_count),
             items: union(&self.items, &other.items),
             member_count: self.member_count.and(other.member_count),

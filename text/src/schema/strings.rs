@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use super::Refusal;
 use super::automaton::{Automaton, State};
-use super::branch::Count;
-use super::work::Work;
+use super::budget::Budget;
+use super::count::Count;
 
+/// A set of strings.
 pub(super) enum Strings {
-    /// Those of an `enum`, sorted.
+    /// The strings of an `enum`, sorted.
     Listed(Vec<String>),
     Matching(Arc<Matching>),
 }
@@ -23,8 +24,8 @@ pub(crate) fn with_prefix<'a, T>(
     sorted[first..].iter().take_while(move |item| text(item).starts_with(prefix))
 }
 
-/// The strings of some lengths that match all the patterns of an automaton. A length is only ever counted, so a large
-/// bound costs nothing.
+/// The strings within some bounds on length that match all the patterns of an automaton. A length is only ever counted,
+/// so a large bound costs nothing.
 pub(super) struct Matching {
     pub automaton: Arc<Automaton>,
     length: Count,
@@ -36,13 +37,18 @@ pub(super) struct Matching {
 }
 
 impl Matching {
-    pub fn new(automaton: Arc<Automaton>, patterns: usize, length: Count, work: &mut Work) -> Result<Self, Refusal> {
-        work.spend(4 * automaton.state_count() + automaton.size() / 8)?;
+    pub fn new(
+        automaton: Arc<Automaton>,
+        patterns: usize,
+        length: Count,
+        budget: &mut Budget,
+    ) -> Result<Self, Refusal> {
+        budget.spend(4 * automaton.state_count() + automaton.size() / 8)?;
         let distances = automaton.distances(|state| automaton.matches[state].count_ones() as usize == patterns);
         let is_near = |distance: &Option<usize>| distance.is_some_and(|distance| distance <= length.max - length.min);
         let mut short_of_min = vec![Vec::from_iter(distances.iter().map(is_near))];
         while let Some(last) = short_of_min.last().filter(|_| short_of_min.len() <= length.min) {
-            work.spend(1 + automaton.size() / 32)?;
+            budget.spend(1 + automaton.size() / 32)?;
             let row = Vec::from_iter((0..last.len()).map(|state| automaton.successors(state).any(|next| last[next])));
             if row == *last {
                 break;
@@ -60,6 +66,7 @@ impl Matching {
         }
     }
 
+    /// Whether a text of `length` characters that has led to `state` is in the set.
     pub fn is_whole(&self, state: State, length: usize) -> bool {
         self.distances[state] == Some(0) && self.length.contains(length)
     }

@@ -4,14 +4,14 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use super::habits::Habits;
-use super::images::Gallery;
+use super::capabilities::Capabilities;
+use super::escape::Escaper;
+use super::images::ImagePlaceholders;
 use super::plain_tools::Link;
 use super::python::dumps;
-use super::round_trip::CallForm;
-use super::shield::Shield;
+use super::tool_capabilities::CallForm;
 use super::{plain_tools, turns};
-use crate::markup::CallSyntax;
+use crate::tags::CallFormat;
 use crate::{Chat, Message, Role, ToolCall, ToolChoice};
 
 /// A template's `messages` and `tools`.
@@ -22,97 +22,111 @@ pub(super) struct History {
 
 /// How far a conversation is reshaped for its template.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Shape {
-    /// Only where the template would lose some of it.
+pub(super) enum Reshaping {
+    /// The conversation is reshaped only where the template would lose some of it.
     AsSent,
-    /// Also into the form that the strictest templates demand: the user speaks first, the speakers alternate, and every
-    /// tool has a description and parameters.
+    /// The conversation is also put into the form that the strictest templates demand: the user speaks first, the
+    /// speakers alternate, and every tool has a description and parameters.
     Strict,
 }
 
 impl History {
-    /// Adding a message to `chat` changes none of those before it, so a prompt's beginning stays in the cache.
-    pub fn new(chat: &Chat, habits: &Habits, shield: &Shield, gallery: &Gallery, shape: Shape) -> Self {
-        let mut turns = shielded(chat, habits, shield, gallery);
+    /// Converts a conversation. Adding a message to `chat` changes none of those before it, so the beginning of its
+    /// prompt stays in the prefix cache.
+    pub fn new(
+        chat: &Chat,
+        capabilities: &Capabilities,
+        escaper: &Escaper,
+        placeholders: &ImagePlaceholders,
+        reshaping: Reshaping,
+    ) -> Self {
+        let mut turns = escaped(chat, capabilities, escaper, placeholders);
         let opening = turns.iter().take_while(|turn| turn.role == Role::System).count();
-        let mut instructions = Vec::from_iter(turns.drain(..opening));
-        let mut tools = Vec::from_iter(chat.tools.iter().map(|tool| shield.json(&tool.to_json())));
+        let mut system_messages = Vec::from_iter(turns.drain(..opening));
+        let mut tools = Vec::from_iter(chat.tools.iter().map(|tool| escaper.json(&tool.to_json())));
 
-        // Calls and results must agree with the instructions, so where those are ours, all three are.
-        let is_described = !habits.tools.shows_tools && !tools.is_empty();
-        let shows_calls = habits.tools.shows_calls && !is_described;
-        let shows_results = habits.tools.shows_results && (shows_calls || habits.tools.shows_tools);
-        if is_described {
-            let is_offered = chat.tool_choice != ToolChoice::None;
-            instructions.extend(is_offered.then(|| Message::system(plain_tools::describe(&tools))));
+        // Calls and results must match the description of the tools. If that is our fallback, they are in its format too.
+        let uses_fallback_prompt = !capabilities.tools.shows_tools && !tools.is_empty();
+        let shows_calls = capabilities.tools.shows_calls && !uses_fallback_prompt;
+        let shows_results = capabilities.tools.shows_results && (shows_calls || capabilities.tools.shows_tools);
+        if uses_fallback_prompt {
+            let is_callable = chat.tool_choice != ToolChoice::None;
+            system_messages.extend(is_callable.then(|| Message::system(plain_tools::describe(&tools))));
             tools.clear();
         }
         if !shows_calls {
-            turns
-                .iter_mut()
-                .for_each(|turn| plain_tools::spell_calls(turn, habits.syntax.unwrap_or(CallSyntax::HERMES)));
-        } else if !habits.tools.shows_parallel_calls {
+            for turn in &mut turns {
+                plain_tools::inline_calls(turn, capabilities.call_format.unwrap_or(CallFormat::HERMES));
+            }
+        } else if !capabilities.tools.shows_parallel_calls {
             turns = turns::with_single_calls(turns);
         }
-        let loosest = match shape {
-            Shape::AsSent if habits.tools.shows_stray_results => Link::Stray,
-            Shape::AsSent => Link::ByPlace,
-            Shape::Strict => Link::ById,
+        let loosest = match reshaping {
+            Reshaping::AsSent if capabilities.tools.shows_stray_results => Link::Stray,
+            Reshaping::AsSent => Link::ByPlace,
+            Reshaping::Strict => Link::ById,
         };
-        turns = plain_tools::spell_results(turns, shows_results.then_some(loosest));
+        turns = plain_tools::inline_results(turns, shows_results.then_some(loosest));
 
-        let mut instructions = instructions.into_iter().reduce(turns::joined);
-        if !habits.takes_instructions {
-            turns.splice(..0, instructions.take());
+        let mut system_message = system_messages.into_iter().reduce(turns::joined);
+        if !capabilities.supports_system_message {
+            turns.splice(..0, system_message.take());
         }
-        if !habits.keeps_later_instructions || shape == Shape::Strict {
-            turns = turns::without_instructions(turns);
+        if !capabilities.supports_later_system_messages || reshaping == Reshaping::Strict {
+            turns = turns::without_system_messages(turns);
         }
-        if shape == Shape::Strict {
+        if reshaping == Reshaping::Strict {
             turns = turns::alternating(turns);
-            tools.iter_mut().for_each(complete);
+            tools.iter_mut().for_each(add_missing_fields);
         }
-        let needs_user_first = shape == Shape::Strict || (habits.tools.needs_user_first && !tools.is_empty());
+        let needs_user_first =
+            reshaping == Reshaping::Strict || (capabilities.tools.needs_user_first && !tools.is_empty());
         if needs_user_first && turns.first().is_none_or(|first| first.role != Role::User) {
             turns.insert(0, Message::user(""));
         }
         Self {
-            messages: instructions.iter().chain(&turns).map(|turn| to_json(turn, habits.tools.form)).collect(),
+            messages: system_message.iter().chain(&turns).map(|turn| to_json(turn, capabilities.tools.form)).collect(),
             tools: if tools.is_empty() { Value::Null } else { tools.into() },
         }
     }
 }
 
-/// The messages with their text shielded, their images as numbers, and each name where the template will show it.
-fn shielded(chat: &Chat, habits: &Habits, shield: &Shield, gallery: &Gallery) -> Vec<Message> {
+/// The messages with their text escaped, their images as placeholders, and each name where the template will show it.
+fn escaped(
+    chat: &Chat,
+    capabilities: &Capabilities,
+    escaper: &Escaper,
+    placeholders: &ImagePlaceholders,
+) -> Vec<Message> {
     let opening = chat.messages.iter().take_while(|message| message.role == Role::System).count();
     let mut image_numbers = 0..;
-    let mut called = HashMap::new();
+    let mut tool_of_call = HashMap::new();
     let mut turns = Vec::with_capacity(chat.messages.len());
     for (index, message) in chat.messages.iter().enumerate() {
         let (reasoning_block, content) = match message.role {
             Role::System if index < opening && chat.parses_special_tokens => (String::new(), message.content.clone()),
             Role::Assistant if message.reasoning.is_none() => {
                 let is_continued = chat.continues && index + 1 == chat.messages.len();
-                let (block, answer) = shield.reasoning_block(&message.content, habits.thought, is_continued);
-                (block, shield.text(answer))
+                let (block, answer) =
+                    escaper.reasoning_block(&message.content, capabilities.reasoning_tags, is_continued);
+                (block, escaper.text(answer))
             }
-            _ => (String::new(), gallery.content(message, &mut image_numbers, |text| shield.text(text))),
+            _ => (String::new(), placeholders.content(message, &mut image_numbers, |text| escaper.text(text))),
         };
         let mut turn = Message::new(message.role, content);
-        turn.reasoning = message.reasoning.as_deref().map(|text| shield.text(text));
-        turn.call_id = message.call_id.as_deref().map(|id| shield.text(id));
-        turn.calls = message.calls.iter().map(|call| shielded_call(call, shield)).collect();
-        called.extend(message.calls.iter().map(|call| (call.id.as_str(), call.name.as_str())));
+        turn.reasoning = message.reasoning.as_deref().map(|text| escaper.text(text));
+        turn.call_id = message.call_id.as_deref().map(|id| escaper.text(id));
+        turn.calls = message.calls.iter().map(|call| escaped_call(call, escaper)).collect();
+        tool_of_call.extend(message.calls.iter().map(|call| (call.id.as_str(), call.name.as_str())));
 
         let name = message.name.as_deref().filter(|name| !name.is_empty());
-        let tool = message.call_id.as_deref().and_then(|id| called.get(id).copied());
-        let is_named_result = message.role == Role::Tool && habits.tools.form.has_named_results;
-        turn.name = name.or(tool.filter(|_| is_named_result)).map(|name| shield.text(name));
+        let tool = message.call_id.as_deref().and_then(|id| tool_of_call.get(id).copied());
+        let is_named_result = message.role == Role::Tool && capabilities.tools.form.has_named_results;
+        turn.name = name.or(tool.filter(|_| is_named_result)).map(|name| escaper.text(name));
         // A result's call has already said whose it is.
-        let is_shown = is_named_result || habits.named_roles.contains(&message.role) || name == tool;
+        let is_shown = is_named_result || capabilities.named_roles.contains(&message.role) || name == tool;
         if !is_shown {
-            turns::spell_name(&mut turn);
+            turns::inline_name(&mut turn);
         }
         turn.content.insert_str(0, &reasoning_block);
         turns.push(turn);
@@ -120,27 +134,31 @@ fn shielded(chat: &Chat, habits: &Habits, shield: &Shield, gallery: &Gallery) ->
     turns
 }
 
-/// Its arguments become the text of an object, which is the text that was sent if that needs no change.
-fn shielded_call(call: &ToolCall, shield: &Shield) -> ToolCall {
-    let arguments = shield.json(&call.argument_object());
+/// A call with its text escaped. Its arguments become the text of an object, which is the text that was sent if that
+/// needs no change.
+fn escaped_call(call: &ToolCall, escaper: &Escaper) -> ToolCall {
+    let arguments = escaper.json(&call.argument_object());
     let is_unchanged = serde_json::from_str::<Value>(&call.arguments).is_ok_and(|sent| sent == arguments);
     // The text may hold more than its value does, since a key can be repeated.
-    let is_unchanged = is_unchanged && shield.text(&call.arguments) == call.arguments;
+    let is_unchanged = is_unchanged && escaper.text(&call.arguments) == call.arguments;
     let text = if is_unchanged { call.arguments.clone() } else { dumps(&arguments) };
-    ToolCall::new(shield.text(&call.id), shield.text(&call.name), text)
+    ToolCall::new(escaper.text(&call.id), escaper.text(&call.name), text)
 }
 
 /// Gives a tool the fields that it may leave out.
-fn complete(tool: &mut Value) {
+fn add_missing_fields(tool: &mut Value) {
     let defaults = [("description", json!("")), ("parameters", json!({"type": "object"}))];
     if let Some(function) = tool["function"].as_object_mut() {
-        defaults.into_iter().for_each(|(key, default)| _ = function.entry(key).or_insert(default));
+        for (key, default) in defaults {
+            function.entry(key).or_insert(default);
+        }
     }
     if let Some(parameters) = tool["function"]["parameters"].as_object_mut() {
         parameters.entry("properties").or_insert(json!({}));
     }
 }
 
+/// A message as an entry of a template's `messages`.
 fn to_json(message: &Message, form: CallForm) -> Value {
     let id = |id: &str| if form.has_short_ids { short_id(id) } else { id.to_owned() };
     let mut json = json!({"role": message.role.name(), "content": message.content});

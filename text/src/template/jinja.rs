@@ -5,7 +5,8 @@ use minijinja::value::{Serde, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 use serde_json::{Map, Value as Json};
 
-use super::{python, rewrite};
+use super::python::{self, invalid};
+use super::rewrite;
 
 /// The name of the one template in an environment.
 const NAME: &str = "chat";
@@ -17,9 +18,10 @@ const BASE_FUEL: u64 = 10_000_000;
 const FUEL_PER_VALUE: u64 = 256;
 /// Some published templates compare every message with every other, so each pair adds this much.
 const FUEL_PER_PAIR: u64 = 16;
-/// The most that pairs add, so that no conversation can make a render take long.
+/// The maximum fuel that pairs add, so that no conversation can make a render take long.
 const MAX_PAIR_FUEL: u64 = 100_000_000;
 
+/// An environment that holds the template, with the filters, tests and functions that transformers provides.
 pub(super) fn compile(source: &str) -> Result<Environment<'static>, Error> {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
@@ -54,6 +56,7 @@ pub(super) fn compile(source: &str) -> Result<Environment<'static>, Error> {
     Ok(environment)
 }
 
+/// Renders the environment's template, within a budget of fuel that grows with the input.
 pub(super) fn render(environment: &Environment, variables: &Map<String, Json>) -> Result<String, Error> {
     let messages = variables.get("messages").and_then(Json::as_array).map_or(0, Vec::len) as u64;
     let pair_fuel = messages.saturating_pow(2).saturating_mul(FUEL_PER_PAIR).min(MAX_PAIR_FUEL);
@@ -72,7 +75,7 @@ fn fuel_for(value: &Json) -> u64 {
     FUEL_PER_VALUE + inner
 }
 
-/// Says what went wrong, and on which line.
+/// Converts minijinja's error into one that says what went wrong, and on which line.
 pub(super) fn explain(error: Error) -> crate::Error {
     let cause = match (error.kind(), error.detail()) {
         (ErrorKind::OutOfFuel, _) => "it ran past the step limit".to_owned(),
@@ -84,10 +87,6 @@ pub(super) fn explain(error: Error) -> crate::Error {
         Some(line) => format!("{cause} (line {line})"),
         None => cause,
     })
-}
-
-pub(super) fn invalid(cause: impl ToString) -> Error {
-    Error::new(ErrorKind::InvalidOperation, cause.to_string())
 }
 
 fn from_json(text: &str) -> Result<Value, Error> {

@@ -9,9 +9,11 @@ use regex::Regex;
 struct Tag<'s> {
     start: usize,
     end: usize,
-    /// A statement's words. Other tags have none.
+    /// A statement's words. An expression or a comment has none.
     words: Vec<&'s str>,
+    /// Whether the tag opens with `{%-`.
     trims_before: bool,
+    /// Whether the tag closes with `-%}`.
     trims_after: bool,
 }
 
@@ -32,20 +34,20 @@ pub(super) fn with_breaks(source: &str) -> String {
         return source.to_owned();
     }
     let mut rewritten = String::new();
-    let mut done = 0;
+    let mut copied = 0;
     for index in 0..tags.len() {
         if let Some(flag) = idle_flag(source, &tags[index..]) {
             let body = tags[index + 1].start;
-            rewritten.extend([&source[done..body], "{%- if ", flag, " %}{% break %}{% endif -%}"]);
-            done = body;
+            rewritten.extend([&source[copied..body], "{%- if ", flag, " %}{% break %}{% endif -%}"]);
+            copied = body;
         }
     }
-    rewritten + &source[done..]
+    rewritten + &source[copied..]
 }
 
-/// If `tags` begin with a loop whose whole body is skipped while some flag is set, that flag.
+/// The flag that makes a loop skip its whole body, if `tags` begin with such a loop.
 fn idle_flag<'s>(source: &str, tags: &[Tag<'s>]) -> Option<&'s str> {
-    /// Bucket the search for the end of a loop, and so the time that a template of nested loops takes to compile.
+    /// Bounds the search for the end of a loop, and so the time that a template of nested loops takes to compile.
     const MAX_BODY_TAGS: usize = 1024;
     let [opening, test, rest @ ..] = tags else { return None };
     let ["for", variable, "in", ..] = opening.words[..] else { return None };

@@ -1,4 +1,5 @@
-//! Tools, calls and results as plain text, for a template that would leave them out.
+//! The fallback for a template that would leave out tools, calls or results: they are written into messages as plain
+//! text.
 
 use std::collections::HashSet;
 
@@ -6,10 +7,10 @@ use serde_json::{Value, json};
 
 use super::python::dumps;
 use super::turns;
-use crate::markup::{Call, CallSyntax};
+use crate::tags::{Call, CallFormat};
 use crate::{Message, Role, ToolCall};
 
-/// Instructions for a model whose template has none for tools.
+/// The system prompt that describes tools to a model whose template has none for them.
 pub(super) fn describe(tools: &[Value]) -> String {
     format!(
         "You can call the functions that are listed here.\n<tools>\n{}\n</tools>\n\nTo call one, write its name and \
@@ -19,27 +20,29 @@ pub(super) fn describe(tools: &[Value]) -> String {
     )
 }
 
-/// The format that a template's prompt for tools asks for, if the template shows no call itself and we can write one.
-pub(super) fn asked_syntax(prompt: &str) -> Option<CallSyntax> {
-    let has_objects = |syntax: &CallSyntax| matches!(syntax.call, Call::Object { .. }) && !syntax.open.is_empty();
+/// The call format that a template's prompt for tools asks for, if it is one that [`inline_calls`] can write. This is
+/// for a template that renders no calls itself.
+pub(super) fn requested_format(prompt: &str) -> Option<CallFormat> {
+    let has_objects =
+        |call_format: &CallFormat| matches!(call_format.call, Call::Object { .. }) && !call_format.open.is_empty();
     // Other formats have the same tag around their own kind of call.
-    let is_asked = |syntax: &CallSyntax| {
-        prompt.contains(syntax.first_tag()) && !prompt.contains("<function=") && !prompt.contains("<arg_key>")
+    let is_asked = |call_format: &CallFormat| {
+        prompt.contains(call_format.first_tag()) && !prompt.contains("<function=") && !prompt.contains("<arg_key>")
     };
     // LFM2's prompt names no format, and only lists the tools under this heading.
-    let unnamed = prompt.contains("List of tools: ").then_some(CallSyntax::LFM2);
-    CallSyntax::ALL.into_iter().filter(has_objects).find(is_asked).or(unnamed)
+    let unnamed = prompt.contains("List of tools: ").then_some(CallFormat::LFM2);
+    CallFormat::ALL.into_iter().filter(has_objects).find(is_asked).or(unnamed)
 }
 
-/// Moves a message's calls to the end of its text, written in a syntax that [`asked_syntax`] gives.
-pub(super) fn spell_calls(turn: &mut Message, syntax: CallSyntax) {
+/// Moves a message's calls to the end of its text, written in a format that [`requested_format`] gives.
+pub(super) fn inline_calls(turn: &mut Message, call_format: CallFormat) {
     if turn.calls.is_empty() {
         return;
     }
-    let space = if syntax == CallSyntax::HERMES { "\n" } else { "" };
-    let [open, close] = [syntax.open, syntax.close].map(|pattern| pattern.replace('·', space));
-    let between = syntax.between.map_or_else(|| format!("{close}\n{open}"), |pattern| pattern.replace('·', space));
-    let calls = turn.calls.drain(..).map(|call| match syntax.call {
+    let space = if call_format == CallFormat::HERMES { "\n" } else { "" };
+    let [open, close] = [call_format.open, call_format.close].map(|pattern| pattern.replace('·', space));
+    let between = call_format.between.map_or_else(|| format!("{close}\n{open}"), |pattern| pattern.replace('·', space));
+    let calls = turn.calls.drain(..).map(|call| match call_format.call {
         Call::Object { name, arguments } => dumps(&json!({name: call.name, arguments: call.argument_object()})),
         Call::Headed { .. } => as_python(&call),
     });
@@ -54,38 +57,38 @@ fn as_python(call: &ToolCall) -> String {
     format!("{}({})", call.name, Vec::from_iter(arguments).join(", "))
 }
 
-/// How a result relates to the calls that it follows, from the closest to the loosest.
+/// How a tool's result relates to the calls that it follows, from the closest to the loosest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Link {
-    /// It has the id of one.
+    /// The result has the id of one of the calls.
     ById,
-    /// It has not, but there have been fewer results than calls.
+    /// The result has no such id, but there have been fewer results than calls.
     ByPlace,
-    /// It answers none.
+    /// The result answers none of the calls.
     Stray,
 }
 
-/// Turns results into a user's text, unless their link to a call is at least as close as `loosest`.
-pub(super) fn spell_results(turns: Vec<Message>, loosest: Option<Link>) -> Vec<Message> {
+/// Turns tools' results into users' messages, except those whose link to a call is at least as close as `loosest`.
+pub(super) fn inline_results(turns: Vec<Message>, loosest: Option<Link>) -> Vec<Message> {
     let mut plain = Vec::<Message>::new();
     let mut call_ids = HashSet::new();
     let mut unanswered = 0;
-    let mut follows_spelled = false;
+    let mut follows_inlined = false;
     for mut turn in turns {
         let link = match &turn.call_id {
             Some(id) if call_ids.contains(id) => Link::ById,
             _ if unanswered > 0 => Link::ByPlace,
             _ => Link::Stray,
         };
-        let is_spelled = turn.role == Role::Tool && loosest.is_none_or(|loosest| link > loosest);
-        if turn.role == Role::Tool && !is_spelled {
+        let is_inlined = turn.role == Role::Tool && loosest.is_none_or(|loosest| link > loosest);
+        if turn.role == Role::Tool && !is_inlined {
             unanswered = usize::saturating_sub(unanswered, 1);
         } else {
             call_ids = turn.calls.iter().map(|call| call.id.clone()).collect();
             unanswered = turn.calls.len();
         }
-        if is_spelled {
-            turns::spell_name(&mut turn);
+        if is_inlined {
+            turns::inline_name(&mut turn);
             // A template that shows other results has tags of its own for them.
             turn = Message::user(match loosest {
                 Some(_) => format!("The result of a tool:\n{}", turn.content),
@@ -93,12 +96,12 @@ pub(super) fn spell_results(turns: Vec<Message>, loosest: Option<Link>) -> Vec<M
             });
         }
         match plain.last_mut() {
-            Some(last) if follows_spelled && turn.role == Role::User && turn.name.is_none() => {
+            Some(last) if follows_inlined && turn.role == Role::User && turn.name.is_none() => {
                 last.content.extend(["\n", &turn.content]);
             }
             _ => plain.push(turn),
         }
-        follows_spelled = is_spelled;
+        follows_inlined = is_inlined;
     }
     plain
 }

@@ -1,18 +1,16 @@
-//! Python's way of writing values, which is what models saw in training.
+//! Formats values as Python does, which is how models saw them in training.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
 use minijinja::value::{Kwargs, ValueKind};
-use minijinja::{Error, State, Value};
+use minijinja::{Error, ErrorKind, State, Value};
 use regex::{Captures, Regex};
 
-use super::jinja::invalid;
-
-/// Wider indents only serve to exhaust memory.
-const WIDEST_INDENT: usize = 64;
-/// Also what stops a namespace that holds itself.
-const DEEPEST_NESTING: usize = 128;
+/// The maximum `indent` of `tojson`. A wider one could only serve to exhaust memory.
+const MAX_INDENT: usize = 64;
+/// The maximum depth of a value in `tojson`, which also stops a namespace that contains itself.
+const MAX_NESTING: usize = 128;
 
 /// The variable that lists the characters which `tojson` never escapes. No template can spell its name.
 pub(super) const UNESCAPED: &str = "unescaped characters";
@@ -32,20 +30,19 @@ fn number(value: &Value) -> String {
 
 /// Python's text for a list or a map, from minijinja's, which has bare exponents and leaves invisible characters as they are.
 fn container(text: &str) -> String {
-    static PATTERNS: LazyLock<[Regex; 2]> = LazyLock::new(|| {
-        let string_or_float = r#"'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[0-9.]+e-?[0-9]+"#;
-        let invisible = r"[\p{Cf}\p{Z}--[ ]]";
-        [string_or_float, invisible].map(|pattern| Regex::new(pattern).expect("the pattern is valid"))
+    static STRING_OR_FLOAT: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r#"'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[0-9.]+e-?[0-9]+"#).expect("the pattern is valid")
     });
-    let [string_or_float, invisible] = &*PATTERNS;
+    static INVISIBLE: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"[\p{Cf}\p{Z}--[ ]]").expect("the pattern is valid"));
     let text =
-        string_or_float.replace_all(text, |found: &Captures| found[0].parse().map_or_else(|_| found[0].into(), float));
+        STRING_OR_FLOAT.replace_all(text, |found: &Captures| found[0].parse().map_or_else(|_| found[0].into(), float));
     let escape = |found: &Captures| match found[0].chars().next().map_or(0, u32::from) {
         code @ ..0x100 => format!("\\x{code:02x}"),
         code @ ..0x1_0000 => format!("\\u{code:04x}"),
         code => format!("\\U{code:08x}"),
     };
-    invisible.replace_all(&text, escape).into_owned()
+    INVISIBLE.replace_all(&text, escape).into_owned()
 }
 
 /// Python's `repr`. Rust's `Debug` picks the same digits and the same notation, but writes exponents bare.
@@ -73,7 +70,7 @@ pub(super) fn dumps(value: &serde_json::Value) -> String {
 /// `json.dumps`, with the defaults of `transformers`: keys in their order, and nothing escaped for HTML or ASCII.
 pub(super) fn tojson(state: &State, value: &Value, ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
     let indent = match options.get::<Option<Value>>("indent")? {
-        Some(indent) if indent.is_integer() => Some(" ".repeat(indent.as_usize().unwrap_or(0).min(WIDEST_INDENT))),
+        Some(indent) if indent.is_integer() => Some(" ".repeat(indent.as_usize().unwrap_or(0).min(MAX_INDENT))),
         indent => indent.map(|indent| indent.to_string()),
     };
     let [comma, colon] = match options.get::<Option<Vec<String>>>("separators")? {
@@ -89,6 +86,7 @@ pub(super) fn tojson(state: &State, value: &Value, ascii: Option<bool>, options:
     Ok(writer.text)
 }
 
+/// The options and the output of one call of `tojson`.
 struct JsonWriter<'a, 'template, 'env> {
     state: &'a State<'template, 'env>,
     text: String,
@@ -102,7 +100,7 @@ struct JsonWriter<'a, 'template, 'env> {
 impl JsonWriter<'_, '_, '_> {
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         match value.kind() {
-            ValueKind::Seq | ValueKind::Iterable | ValueKind::Map if depth == DEEPEST_NESTING => {
+            ValueKind::Seq | ValueKind::Iterable | ValueKind::Map if depth == MAX_NESTING => {
                 Err(invalid("tojson met a value that is nested too deeply"))
             }
             ValueKind::Seq | ValueKind::Iterable => self.entries(value, ["[", "]"], depth),
@@ -114,6 +112,7 @@ impl JsonWriter<'_, '_, '_> {
         }
     }
 
+    /// Writes a list or a map, between its brackets.
     fn entries(&mut self, value: &Value, [open, close]: [&str; 2], depth: usize) -> Result<(), Error> {
         let is_map = value.kind() == ValueKind::Map;
         let mut entries = value.try_iter()?;
@@ -156,10 +155,16 @@ impl JsonWriter<'_, '_, '_> {
         self.write(&escaped)
     }
 
-    /// A list can hold another many times over, so a small value may have an enormous text. It is paid for as it grows.
+    /// Appends text, and charges fuel for it. A list can hold another many times over, so a small value may have an
+    /// enormous text.
     fn write(&mut self, text: &str) -> Result<(), Error> {
         self.state.consume_fuel(1 + text.len() as u64 / 64)?;
         self.text += text;
         Ok(())
     }
+}
+
+/// The error with which a filter or a function fails a render.
+pub(super) fn invalid(cause: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, cause.to_string())
 }

@@ -9,6 +9,7 @@ use super::loops;
 /// The filter that turns a lazy slice into a list, and leaves any other value as it is.
 pub(super) const INDEXABLE: &str = "_indexable";
 
+/// The source with every rewrite applied.
 pub(super) fn for_minijinja(source: &str) -> String {
     loops::with_breaks(&with_indexable_slices(&with_printed_operands(&with_plain_blocks(source))))
 }

@@ -5,13 +5,13 @@ use std::collections::{HashMap, VecDeque};
 use crate::{Message, Role};
 
 /// Moves a message's name to the front of its text.
-pub(super) fn spell_name(message: &mut Message) {
+pub(super) fn inline_name(message: &mut Message) {
     if let Some(name) = message.name.take() {
         message.content = format!("{name}: {}", message.content);
     }
 }
 
-/// One message in the role of `first`, with the text of both, and the calls of both.
+/// One message in the role of `first`, with the text and the calls of both.
 pub(super) fn joined(mut first: Message, second: Message) -> Message {
     join(&mut first, second);
     first
@@ -19,7 +19,7 @@ pub(super) fn joined(mut first: Message, second: Message) -> Message {
 
 fn join(first: &mut Message, mut second: Message) {
     if second.name != first.name {
-        spell_name(&mut second);
+        inline_name(&mut second);
     }
     let append = |text: &mut String, more: &str| text.extend([if text.is_empty() { "" } else { "\n\n" }, more]);
     append(&mut first.content, &second.content);
@@ -29,8 +29,8 @@ fn join(first: &mut Message, mut second: Message) {
     first.calls.extend(second.calls);
 }
 
-/// Folds each system message into the user's or tool's before it, or else into the user's after it.
-pub(super) fn without_instructions(turns: Vec<Message>) -> Vec<Message> {
+/// Folds each system message into the user's or tool's message before it, or else into the user's message after it.
+pub(super) fn without_system_messages(turns: Vec<Message>) -> Vec<Message> {
     let mut folded = Vec::<Message>::new();
     let mut is_folded = false;
     for mut turn in turns {
@@ -43,7 +43,7 @@ pub(super) fn without_instructions(turns: Vec<Message>) -> Vec<Message> {
             (_, role) => {
                 is_folded = role == Role::System;
                 if is_folded {
-                    spell_name(&mut turn);
+                    inline_name(&mut turn);
                     turn.role = Role::User;
                 }
                 folded.push(turn);
@@ -79,16 +79,16 @@ pub(super) fn with_single_calls(turns: Vec<Message>) -> Vec<Message> {
             continue;
         }
         let mut results = Vec::new();
-        let mut places = HashMap::<String, VecDeque<usize>>::new();
+        let mut result_indices = HashMap::<String, VecDeque<usize>>::new();
         while let Some(result) = turns.next_if(|next| next.role == Role::Tool) {
-            places.entry(result.call_id.clone().unwrap_or_default()).or_default().push_back(results.len());
+            result_indices.entry(result.call_id.clone().unwrap_or_default()).or_default().push_back(results.len());
             results.push(Some(result));
         }
         for call in std::mem::take(&mut turn.calls) {
-            let place = places.get_mut(&call.id).and_then(VecDeque::pop_front);
+            let index = result_indices.get_mut(&call.id).and_then(VecDeque::pop_front);
             // The first message keeps the text.
             single.push(Message { calls: vec![call], ..std::mem::replace(&mut turn, Message::assistant("")) });
-            single.extend(place.and_then(|place| results[place].take()));
+            single.extend(index.and_then(|index| results[index].take()));
         }
         single.extend(results.into_iter().flatten());
     }

@@ -2,28 +2,30 @@
 
 use tokenizers::Tokenizer as Pipeline;
 
-/// These end a turn wherever they are added tokens: they are the names that llama.cpp knows. Gemma's `<|tool_response>`
-/// follows a call.
+/// The texts that end a turn wherever they are added tokens. They are the ones that llama.cpp knows. Gemma's
+/// `<|tool_response>` follows a call.
 #[rustfmt::skip]
 const TURN_ENDS: [&str; 22] = [
     "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|ifm|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>",
     "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<eos>", "<turn|>", "<|tool_response>", "<end_of_turn>",
     "<end_of_utterance>", "<｜end▁of▁sentence｜>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]",
 ];
-/// These end a completion of code: padding, and the start of another repository or file.
+/// The texts that end a completion of code: padding, and the start of another repository or file.
 #[rustfmt::skip]
 const CODE_ENDS: [&str; 11] = [
     "<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]", "<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>",
     "<reponame>", "<|file_sep|>",
 ];
-/// In a vocabulary with both of a pair, `<|end|>` closes a message, and the turn goes on.
+/// Tokens of the harmony format. In a vocabulary with both of a pair, `<|end|>` closes only a message, and the turn
+/// goes on.
 const HARMONY: [[&str; 2]; 2] = [["<|return|>", "<|call|>"], ["<|calls|>", "<|flush|>"]];
 
 /// Whether a token with this text ends a reply, even if its converter took it for ordinary text.
-pub(super) fn is_named_so(text: &str) -> bool {
+pub(super) fn is_known_end_token(text: &str) -> bool {
     TURN_ENDS.contains(&text) || CODE_ENDS.contains(&text)
 }
 
+/// The ids of the added tokens that are known by their text to end a reply.
 pub(super) fn undeclared(pipeline: &Pipeline) -> Vec<u32> {
     let added = pipeline.get_added_vocabulary();
     let has = |text: &&str| added.get_vocab().contains_key(*text);

@@ -6,25 +6,27 @@ use serde_json::{Map, Value};
 use tensorweld_formats::read_json;
 use tokenizers::{DecoderWrapper, Tokenizer as Pipeline};
 
-use super::spelling::Spelling;
-use super::{Definition, check_merge, split_merge};
+use super::byte_encoding::ByteEncoding;
+use super::definition::{Definition, check_merge, split_merge};
 use crate::{Error, Result};
 
+/// The file with a folder's tokenizer settings.
 pub(crate) const CONFIG: &str = "tokenizer_config.json";
 
 pub(super) fn read(folder: &Path) -> Result<Definition> {
     let pipeline = pipeline(folder)?;
-    let spelling = pipeline
+    let byte_encoding = pipeline
         .get_decoder()
-        .and_then(spelling)
+        .and_then(byte_encoding)
         .ok_or_else(|| Error::tokenizer("the decoder in tokenizer.json is neither byte-level nor SentencePiece"))?;
     let config = read_optional(folder, CONFIG)?;
     let named = named_tokens([&config, &read_optional(folder, "special_tokens_map.json")?]);
     let id_of = |name: &str| pipeline.token_to_id(named.get(name)?.as_str()?);
 
     // Gemma 4 needs its BOS, whatever the settings say.
-    let is_gemma =
-        read_optional(folder, "config.json")?["model_type"].as_str().is_some_and(|it| it.starts_with("gemma4"));
+    let is_gemma = read_optional(folder, "config.json")?["model_type"]
+        .as_str()
+        .is_some_and(|model_type| model_type.starts_with("gemma4"));
     let [opening, closing] = enclosing_tokens(&pipeline)?;
     let bos = if is_gemma || config["add_bos_token"] == true { id_of("bos_token") } else { opening };
     let closing = if config["add_eos_token"] == true { id_of("eos_token") } else { closing };
@@ -37,7 +39,7 @@ pub(super) fn read(folder: &Path) -> Result<Definition> {
             ends.extend(ids(stated).ok_or_else(not_ids)?);
         }
     }
-    Ok(Definition { pipeline, spelling, bos, closing, ends, named })
+    Ok(Definition { pipeline, byte_encoding, bos, closing, ends, named })
 }
 
 /// A JSON file of the folder, or `null` if there is none.
@@ -55,7 +57,8 @@ fn pipeline(folder: &Path) -> Result<Pipeline> {
     serde_json::from_value(json).map_err(|cause| Error::tokenizer(format!("tokenizer.json: {cause}")))
 }
 
-/// Refuses what `tokenizers` can panic on. No family that we run uses the first two.
+/// Refuses a `tokenizer.json` that could make `tokenizers` panic. No supported family has a `Precompiled` normalizer or
+/// a `continuing_subword_prefix`.
 fn check_before_parsing(json: &Value) -> Result<()> {
     let model = &json["model"];
     if json["normalizer"].to_string().contains(r#""Precompiled""#) {
@@ -75,16 +78,17 @@ fn check_before_parsing(json: &Value) -> Result<()> {
     Ok(())
 }
 
-fn spelling(decoder: &DecoderWrapper) -> Option<Spelling> {
+fn byte_encoding(decoder: &DecoderWrapper) -> Option<ByteEncoding> {
     match decoder {
-        DecoderWrapper::ByteLevel(_) => Some(Spelling::ByteLevel),
-        DecoderWrapper::Metaspace(_) | DecoderWrapper::ByteFallback(_) => Some(Spelling::SentencePiece),
-        DecoderWrapper::Sequence(stages) => stages.get_decoders().iter().find_map(spelling),
+        DecoderWrapper::ByteLevel(_) => Some(ByteEncoding::ByteLevel),
+        DecoderWrapper::Metaspace(_) | DecoderWrapper::ByteFallback(_) => Some(ByteEncoding::SentencePiece),
+        DecoderWrapper::Sequence(stages) => stages.get_decoders().iter().find_map(byte_encoding),
         _ => None,
     }
 }
 
-/// The first file that names a token wins. A token is its text, or an object with its text as `content`.
+/// The texts of `bos_token` and the like, each from the first of `files` that gives it. A token is written as its text,
+/// or as an object with its text as `content`.
 fn named_tokens(files: [&Value; 2]) -> Map<String, Value> {
     let text = |token: &Value| token.get("content").unwrap_or(token).as_str().map(Value::from);
     ["bos_token", "eos_token", "unk_token", "pad_token"]
@@ -97,11 +101,11 @@ fn named_tokens(files: [&Value; 2]) -> Map<String, Value> {
 fn enclosing_tokens(pipeline: &Pipeline) -> Result<[Option<u32>; 2]> {
     let processor = serde_json::to_value(pipeline.get_post_processor()).map_err(Error::tokenizer)?;
     let mut stages = processor["processors"].as_array().into_iter().flatten().chain([&processor]);
-    let pieces = stages.find_map(|stage| stage["single"].as_array()).map_or(&[][..], Vec::as_slice);
-    Ok([pieces.first(), pieces.last()].map(|piece| pipeline.token_to_id(piece?["SpecialToken"]["id"].as_str()?)))
+    let template = stages.find_map(|stage| stage["single"].as_array()).map_or(&[][..], Vec::as_slice);
+    Ok([template.first(), template.last()].map(|item| pipeline.token_to_id(item?["SpecialToken"]["id"].as_str()?)))
 }
 
-/// One id, or a list of them. `null` and negative numbers stand for no token.
+/// The token ids in a setting that is one id or a list of them. `null` and negative numbers stand for no token.
 fn ids(value: &Value) -> Option<Vec<u32>> {
     let list = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
     let numbers: Option<Vec<i64>> = list.iter().filter(|id| !id.is_null()).map(Value::as_i64).collect();

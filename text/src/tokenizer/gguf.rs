@@ -8,9 +8,10 @@ use tokenizers::pre_tokenizers::sequence::Sequence as Splitters;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper, SplitDelimiterBehavior};
 
-use super::dialect::Dialect;
-use super::spelling::{SPACE, Spelling};
-use super::{Definition, check_merge, ends, split_merge};
+use super::byte_encoding::{ByteEncoding, SPACE};
+use super::definition::{Definition, check_merge, split_merge};
+use super::ends;
+use super::pre_tokenizers::PreTokenizerSpec;
 use crate::{Error, Result};
 
 // Values of `tokenizer.ggml.token_type`.
@@ -20,8 +21,9 @@ const CONTROL: i64 = 3;
 const USER_DEFINED: i64 = 4;
 const UNUSED: i64 = 5;
 
-/// Every cut of a SentencePiece token is looked up, at a cost quadratic in its length. Real ones are far shorter.
-const LONGEST_PIECE: usize = 1024;
+/// The maximum length of a SentencePiece token that merges can lead to. Every split of a token is looked up, at a cost
+/// that is quadratic in its length. Real tokens are far shorter.
+const MAX_PIECE_BYTES: usize = 1024;
 
 /// Control tokens of Gemma 4, which the converter leaves as normal ones unless the model's settings name them.
 const GEMMA_CONTROLS: [&str; 4] = ["<bos>", "<eos>", "<|turn>", "<turn|>"];
@@ -29,32 +31,35 @@ const GEMMA_CONTROLS: [&str; 4] = ["<bos>", "<eos>", "<|turn>", "<turn|>"];
 struct Token<'a> {
     id: u32,
     text: &'a str,
+    /// The token's `tokenizer.ggml.token_type`.
     kind: i64,
 }
 
 pub(super) fn read(metadata: &Metadata) -> Result<Definition> {
     let pre = metadata.get::<&str>("tokenizer.ggml.pre")?;
-    let (build, spelling, is_gemma): (Build, _, _) = match (metadata.get("tokenizer.ggml.model")?, pre) {
-        (Some("gemma4"), _) | (Some("gpt2"), Some("gemma4")) => (ranked_pieces, Spelling::SentencePiece, true),
-        (Some("gpt2"), _) => (byte_level, Spelling::ByteLevel, false),
-        (Some("llama"), _) => (sentence_piece, Spelling::SentencePiece, false),
+    let (build, byte_encoding, is_gemma): (Build, _, _) = match (metadata.get("tokenizer.ggml.model")?, pre) {
+        (Some("gemma4"), _) | (Some("gpt2"), Some("gemma4")) => (gemma_bpe, ByteEncoding::SentencePiece, true),
+        (Some("gpt2"), _) => (byte_level, ByteEncoding::ByteLevel, false),
+        (Some("llama"), _) => (sentence_piece, ByteEncoding::SentencePiece, false),
         (None | Some("none" | "no_vocab"), _) => return Err(Error::tokenizer("the file has no vocabulary")),
         (Some(other), _) => {
-            let why = format!("tokenizer.ggml.model is {other:?}; supported are gpt2, llama and gemma4");
-            return Err(Error::tokenizer(why));
+            let cause = format!("tokenizer.ggml.model is {other:?}; supported are gpt2, llama and gemma4");
+            return Err(Error::tokenizer(cause));
         }
     };
     let mut tokens = tokens(metadata)?;
     for token in &mut tokens {
-        if is_gemma && GEMMA_CONTROLS.contains(&token.text) || token.kind == NORMAL && ends::is_named_so(token.text) {
+        if is_gemma && GEMMA_CONTROLS.contains(&token.text)
+            || token.kind == NORMAL && ends::is_known_end_token(token.text)
+        {
             token.kind = CONTROL;
         }
     }
     // Only a SentencePiece vocabulary has its own rule for a space in front, which is `add_space_prefix`.
     let scheme = metadata.get::<&str>("tokenizer.ggml.metaspace.prepend_scheme")?.filter(|&scheme| scheme != "never");
-    if let Some(scheme) = scheme.filter(|_| is_gemma || spelling == Spelling::ByteLevel) {
-        let why = format!("tokenizer.ggml.metaspace.prepend_scheme is {scheme:?}; only \"never\" is supported");
-        return Err(Error::tokenizer(why));
+    if let Some(scheme) = scheme.filter(|_| is_gemma || byte_encoding == ByteEncoding::ByteLevel) {
+        let cause = format!("tokenizer.ggml.metaspace.prepend_scheme is {scheme:?}; only \"never\" is supported");
+        return Err(Error::tokenizer(cause));
     }
     let (mut pipeline, usually_bos) = build(metadata, &tokens)?;
     let added = tokens.iter().filter(|token| matches!(token.kind, UNKNOWN | CONTROL | USER_DEFINED));
@@ -66,7 +71,8 @@ pub(super) fn read(metadata: &Metadata) -> Result<Definition> {
         let id = metadata.get::<i64>(&format!("tokenizer.ggml.{name}_token_id"))?;
         Ok(id.and_then(|id| tokens.get(usize::try_from(id).ok()?)))
     };
-    let (bos, eos) = (role("bos")?, role("eos")?);
+    let bos = role("bos")?;
+    let eos = role("eos")?;
     // Gemma 4 needs its BOS, although early files deny it.
     let adds_bos = is_gemma || metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_bos);
     let adds_eos = metadata.get("tokenizer.ggml.add_eos_token")?.unwrap_or(false);
@@ -75,7 +81,7 @@ pub(super) fn read(metadata: &Metadata) -> Result<Definition> {
         [("bos_token", bos), ("eos_token", eos), ("unk_token", role("unknown")?), ("pad_token", role("padding")?)];
     Ok(Definition {
         pipeline,
-        spelling,
+        byte_encoding,
         bos: bos.filter(|_| adds_bos).map(|token| token.id),
         closing: eos.filter(|_| adds_eos).map(|token| token.id),
         ends: ends.into_iter().flatten().map(|token| token.id).collect(),
@@ -86,52 +92,59 @@ pub(super) fn read(metadata: &Metadata) -> Result<Definition> {
 /// Builds a pipeline without its added tokens, and says whether texts of this kind usually begin with BOS.
 type Build = fn(&Metadata, &[Token]) -> Result<(tokenizers::Tokenizer, bool)>;
 
+/// Builds a byte-level BPE, as GPT-2 has.
 fn byte_level(metadata: &Metadata, tokens: &[Token]) -> Result<(tokenizers::Tokenizer, bool)> {
-    let dialect = Dialect::named(metadata.get("tokenizer.ggml.pre")?.unwrap_or("default"))?;
+    let pre_tokenizer = PreTokenizerSpec::named(metadata.get("tokenizer.ggml.pre")?.unwrap_or("default"))?;
     let vocabulary = vocabulary(tokens);
     let merges = listed_merges(metadata, &vocabulary)?;
     let model = BPE::builder().vocab_and_merges(vocabulary, merges);
 
     let mut stages: Vec<PreTokenizerWrapper> = Vec::new();
-    for &pattern in dialect.splits {
+    for &pattern in pre_tokenizer.splits {
         let split = Split::new(SplitPattern::Regex(pattern.into()), SplitDelimiterBehavior::Isolated, false);
         stages.push(split.map_err(Error::tokenizer)?.into());
     }
     stages.push(ByteLevel::default().add_prefix_space(false).use_regex(false).into());
 
-    let model = model.ignore_merges(dialect.whole_words).build().map_err(Error::tokenizer)?;
+    let model = model.ignore_merges(pre_tokenizer.ignore_merges).build().map_err(Error::tokenizer)?;
     let mut pipeline = tokenizers::Tokenizer::new(model);
-    pipeline.with_normalizer(dialect.nfc.then_some(NFC)).map_err(Error::tokenizer)?;
+    pipeline.with_normalizer(pre_tokenizer.nfc.then_some(NFC)).map_err(Error::tokenizer)?;
     pipeline.with_pre_tokenizer(Some(Splitters::new(stages)));
-    Ok((pipeline, dialect.bos))
+    Ok((pipeline, pre_tokenizer.bos))
 }
 
+/// Builds a SentencePiece BPE, whose merges follow from its tokens' scores.
 fn sentence_piece(metadata: &Metadata, tokens: &[Token]) -> Result<(tokenizers::Tokenizer, bool)> {
     let scores = per_token(metadata.get("tokenizer.ggml.scores")?, "scores", tokens.len(), 0.0)?;
     let vocabulary = vocabulary(tokens);
     let merges = implied_merges(tokens, &scores, &vocabulary);
-    let pads = metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
-    Ok((pieces(tokens, vocabulary, merges, pads)?, true))
+    let adds_space_prefix = metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
+    Ok((bpe_with_byte_fallback(tokens, vocabulary, merges, adds_space_prefix)?, true))
 }
 
-/// Gemma 4's tokens are spelt as SentencePiece's, but join in the order of a list of merges. Its scores mean nothing.
-fn ranked_pieces(metadata: &Metadata, tokens: &[Token]) -> Result<(tokenizers::Tokenizer, bool)> {
+/// Builds Gemma 4's BPE. Its tokens are written as SentencePiece's are, but it has a list of merges, and its scores
+/// mean nothing.
+fn gemma_bpe(metadata: &Metadata, tokens: &[Token]) -> Result<(tokenizers::Tokenizer, bool)> {
     let vocabulary = vocabulary(tokens);
     let merges = listed_merges(metadata, &vocabulary)?;
-    let pads = metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(false);
-    Ok((pieces(tokens, vocabulary, merges, pads)?, true))
+    let adds_space_prefix = metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(false);
+    Ok((bpe_with_byte_fallback(tokens, vocabulary, merges, adds_space_prefix)?, true))
 }
 
-/// Merges the characters of a text that is not cut into words, and spells any that is no token in bytes. With `pads`, a
-/// space goes in front.
-fn pieces(tokens: &[Token], vocabulary: Vocab, merges: Merges, pads: bool) -> Result<tokenizers::Tokenizer> {
+/// Builds a BPE over characters, with no pre-tokenizer. A character that is not a token falls back to its bytes.
+fn bpe_with_byte_fallback(
+    tokens: &[Token],
+    vocabulary: Vocab,
+    merges: Merges,
+    adds_space_prefix: bool,
+) -> Result<tokenizers::Tokenizer> {
     let mut model = BPE::builder().vocab_and_merges(vocabulary, merges).byte_fallback(true).fuse_unk(true);
     if let Some(unknown) = tokens.iter().find(|token| token.kind == UNKNOWN) {
         model = model.unk_token(unknown.text.into());
     }
 
     let mut stages: Vec<NormalizerWrapper> = Vec::new();
-    if pads {
+    if adds_space_prefix {
         stages.push(Prepend::new(SPACE.into()).into());
     }
     stages.push(Replace::new(" ", SPACE).map_err(Error::tokenizer)?.into());
@@ -150,21 +163,25 @@ fn listed_merges(metadata: &Metadata, vocabulary: &Vocab) -> Result<Merges> {
     merges.collect()
 }
 
-/// SentencePiece joins whichever neighbours make the token of highest score. As a list of merges, that is every cut of
-/// a token into two others, best score first. Runs of spaces tie, and grow from the left, so longer parts go first.
+/// The list of merges that behaves as SentencePiece does, which joins whichever neighbours make the token of the
+/// highest score. That is every split of a token into two others, best score first. Runs of spaces tie and grow from
+/// the left, so longer parts go first.
 fn implied_merges(tokens: &[Token], scores: &[f32], vocabulary: &Vocab) -> Merges {
     // A converter that had no scores writes a constant; then the order of the ids is the order of training.
     let scored = scores.windows(2).any(|pair| pair[0] != pair[1]);
     let mut merges = Vec::new();
     for (token, &score) in tokens.iter().zip(scores) {
-        if token.kind == NORMAL && token.text.len() <= LONGEST_PIECE {
+        if token.kind == NORMAL && token.text.len() <= MAX_PIECE_BYTES {
             let score = if scored { score } else { -(token.id as f32) };
-            let cuts = token.text.char_indices().skip(1).map(|(at, _)| token.text.split_at(at));
-            let cuts = cuts.filter(|&(left, right)| vocabulary.contains_key(left) && vocabulary.contains_key(right));
-            merges.extend(cuts.map(|(left, right)| (score, (left.len(), right.len()), left, right)));
+            let splits = token.text.char_indices().skip(1).map(|(offset, _)| token.text.split_at(offset));
+            let splits =
+                splits.filter(|&(left, right)| vocabulary.contains_key(left) && vocabulary.contains_key(right));
+            merges.extend(splits.map(|(left, right)| (score, (left.len(), right.len()), left, right)));
         }
     }
-    merges.sort_by(|a, b| b.0.total_cmp(&a.0).then(b.1.cmp(&a.1)));
+    merges.sort_by(|(score, lengths, ..), (other_score, other_lengths, ..)| {
+        other_score.total_cmp(score).then(other_lengths.cmp(lengths))
+    });
     merges.into_iter().map(|(_, _, left, right)| (left.to_owned(), right.to_owned())).collect()
 }
 
@@ -184,7 +201,7 @@ fn per_token<T: Clone>(list: Option<Vec<T>>, name: &str, tokens: usize, default:
     }
 }
 
-/// Unused ids only pad the embedding, so no text leads to them.
+/// The map from text to id. It leaves out unused ids, which only pad the embedding.
 fn vocabulary(tokens: &[Token]) -> Vocab {
     let mut vocabulary = Vocab::with_capacity(tokens.len());
     vocabulary.extend(tokens.iter().filter(|token| token.kind != UNUSED).map(|token| (token.text.into(), token.id)));

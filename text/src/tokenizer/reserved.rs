@@ -1,10 +1,11 @@
-//! The tokens that give a prompt its structure, and that no text of a conversation may therefore spell.
+//! Reserved texts: the tokens and tags that give a prompt its structure, and that must therefore never come from a
+//! conversation's own text.
 
 use std::collections::{BTreeMap, HashSet};
 
 use aho_corasick::AhoCorasick;
 
-use crate::markup::TAGS;
+use crate::tags::TAGS;
 use crate::{Error, Result};
 
 /// Why a text is reserved.
@@ -19,12 +20,12 @@ enum Kind {
 }
 
 /// Finds every text that some template may reserve.
-pub(super) struct Markup {
+pub(super) struct ReservedTextFinder {
     texts: Vec<(String, Kind)>,
     finder: AhoCorasick,
 }
 
-impl Markup {
+impl ReservedTextFinder {
     pub fn new(pipeline: &tokenizers::Tokenizer, ends: &[u32]) -> Result<Self> {
         let mut kinds = BTreeMap::from(TAGS.map(|tag| (tag, Kind::Tag)));
         for (id, token) in pipeline.get_added_vocabulary().get_added_tokens_decoder() {
@@ -44,20 +45,20 @@ impl Markup {
     /// The texts that are reserved under the template with this source.
     pub fn reserved(&self, source: &str) -> Reserved<'_> {
         let written = self.finder.find_overlapping_iter(source).map(|found| found.pattern().as_usize());
-        Reserved { markup: self, written: written.collect() }
+        Reserved { reserved_finder: self, written: written.collect() }
     }
 }
 
-/// The texts that only one template's own literals may spell.
+/// The texts that, under one template, may come only from the template's own literals.
 pub(crate) struct Reserved<'a> {
-    markup: &'a Markup,
+    reserved_finder: &'a ReservedTextFinder,
     /// The indices of the texts that the template's source holds.
     written: HashSet<usize>,
 }
 
-/// A reserved text, where it occurs in another.
+/// One occurrence of a reserved text in another text.
 pub(crate) struct Occurrence<'a> {
-    /// In bytes.
+    /// The offset at which the occurrence begins, in bytes.
     pub start: usize,
     pub text: &'a str,
     /// Whether it is a special token, and not merely a tag or an added one.
@@ -67,9 +68,9 @@ pub(crate) struct Occurrence<'a> {
 impl<'a> Reserved<'a> {
     /// Every occurrence in `text`, overlapping ones included.
     pub fn find(&self, text: &str) -> impl Iterator<Item = Occurrence<'a>> {
-        self.markup.finder.find_overlapping_iter(text).filter_map(|found| {
+        self.reserved_finder.finder.find_overlapping_iter(text).filter_map(|found| {
             let index = found.pattern().as_usize();
-            let (text, kind) = &self.markup.texts[index];
+            let (text, kind) = &self.reserved_finder.texts[index];
             let occurrence = Occurrence { start: found.start(), text, is_special: *kind == Kind::Special };
             (*kind != Kind::Added || self.written.contains(&index)).then_some(occurrence)
         })

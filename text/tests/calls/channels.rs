@@ -24,22 +24,23 @@ fn gemma_may_reason_again_and_its_stray_marks_are_dropped() {
             assert_eq!((&*parsed.reasoning, &*parsed.answer), (reasoning, answer), "{reply:?}");
         }
     }
-    let (json, answer) = (JsonFormat::object(), r#"{"a": "<channel|> <|channel>thought"}"#);
+    let json = JsonFormat::object();
+    let answer = r#"{"a": "<channel|> <|channel>thought"}"#;
     let rules = as_json(&json);
     assert_eq!(read(GEMMA, &chat(), rules, answer).unwrap().answer, answer);
 }
 
 #[test]
 fn a_spent_budget_also_closes_reasoning_that_opens_again() {
-    let mut reader =
-        MODEL.reader(GEMMA, &chat(), ReplyRules { thinking_budget: Some(0), ..Default::default() }).unwrap();
+    let mut parser =
+        MODEL.parser(GEMMA, &chat(), ReplyRules { thinking_budget: Some(0), ..Default::default() }).unwrap();
     for token in MODEL.tokenizer.encode(&"<|channel>thought".repeat(2)).unwrap() {
-        reader.push(token).unwrap();
-        while let Some(forced) = reader.forced().unwrap() {
-            reader.push(forced).unwrap();
+        parser.push(token).unwrap();
+        while let Some(forced) = parser.forced_token().unwrap() {
+            parser.push(forced).unwrap();
         }
     }
-    assert_eq!(reader.text, "<|channel>thought\n<channel|>".repeat(2));
+    assert_eq!(parser.text, "<|channel>thought\n<channel|>".repeat(2));
 }
 
 #[test]
@@ -54,18 +55,19 @@ fn gemma_may_quote_the_keys_of_an_open_object() {
 fn a_grammar_sees_pieces_and_fallback_bytes_as_the_text_that_they_spell() {
     let tokenizer = &from_gguf(gemma(), Tokenizer::open).unwrap();
     let json = JsonFormat::new(json!({"const": "a 盆"}));
-    let mut reader = ReplyParser::plain(tokenizer, as_json(&json)).unwrap();
+    let mut parser = ReplyParser::plain(tokenizer, as_json(&json)).unwrap();
     // The byte tokens follow the 17 special ones.
-    let (text, byte_token) = ("\"a 盆\"".as_bytes(), |byte: u8| u32::from(byte) + 17);
+    let text = "\"a 盆\"".as_bytes();
+    let byte_token = |byte: u8| u32::from(byte) + 17;
     for at in 0..text.len() {
         let mut logits = [0.0; 1000];
-        reader.steer(&mut logits).unwrap();
+        parser.mask_logits(&mut logits).unwrap();
         for (id, logit) in (0..).zip(logits) {
             let bytes = tokenizer.bytes(id);
             let fits = !bytes.is_empty() && text[at..].starts_with(&bytes);
-            assert_eq!((logit == 0.0, reader.allows(id).unwrap()), (fits, fits), "{bytes:?} at {at}");
+            assert_eq!((logit == 0.0, parser.allows(id).unwrap()), (fits, fits), "{bytes:?} at {at}");
         }
-        reader.push(byte_token(text[at])).unwrap();
+        parser.push(byte_token(text[at])).unwrap();
     }
-    assert_eq!(reader.text.as_bytes(), text);
+    assert_eq!(parser.text.as_bytes(), text);
 }

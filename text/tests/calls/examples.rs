@@ -1,4 +1,4 @@
-//! What is a call, what is text, and what a call is held to.
+//! Which texts are tool calls and which are not, and which constraints apply to a call.
 
 use serde_json::json;
 use tensorweld_text::{Chat, JsonFormat, Message, Part, Tool, ToolChoice};
@@ -22,7 +22,8 @@ fn every_format_gives_typed_arguments_and_verbatim_strings() {
         json!({"text": "123", "count": null, "flag": false, "rows": [], "label": "true"}),
         json!({"text": "", "flag": false}),
     ] {
-        for (format, choice) in FORMATS.into_iter().flat_map(|it| [(it, ToolChoice::Auto), (it, ToolChoice::Required)])
+        for (format, choice) in
+            FORMATS.into_iter().flat_map(|format| [(format, ToolChoice::Auto), (format, ToolChoice::Required)])
         {
             let said = if choice == ToolChoice::Auto && format != LLAMA { "Sure." } else { "" };
             let mut chat = chat();
@@ -70,7 +71,7 @@ fn the_variants_that_models_write_are_read() {
 }
 
 #[test]
-fn a_mention_of_the_markup_is_text() {
+fn a_mention_of_the_tags_is_text() {
     for format in FORMATS {
         let call = format.call("write_nothing", &json!({}));
         let tag = &call[..call.find(['>', ']', ':']).unwrap() + 1];
@@ -178,9 +179,9 @@ fn a_raw_string_never_swallows_the_end_of_a_call_that_lacks_an_argument() {
         assert_eq!(reply.parsed_calls(), json!([["f", {"a": "x"}]]), "{written}");
 
         // A strict tool refuses the end where it parts from the tag of a further argument.
-        let mut reader = MODEL.reader(format, &chat_with(&parameters, true, ToolChoice::Auto), FREE).unwrap();
+        let mut parser = MODEL.parser(format, &chat_with(&parameters, true, ToolChoice::Auto), FREE).unwrap();
         let allowed =
-            written.bytes().take_while(|&byte| reader.allows(byte.into()).unwrap() && reader.push(byte.into()).is_ok());
+            written.bytes().take_while(|&byte| parser.allows(byte.into()).unwrap() && parser.push(byte.into()).is_ok());
         let allowed = allowed.count();
         assert!(
             format.call("f", &json!({"a": "x", "b": "y"})).as_bytes().starts_with(&written.as_bytes()[..allowed]),
@@ -201,9 +202,9 @@ fn a_raw_string_that_was_too_short_to_close_can_close_at_its_limit() {
 fn arguments_stream_before_their_call_ends() {
     for format in FORMATS {
         let written = format.call("write", &json!({"text": "a long text", "flag": true}));
-        let mut reader = MODEL.reader(format, &chat(), FREE).unwrap();
+        let mut parser = MODEL.parser(format, &chat(), FREE).unwrap();
         let beginning = written[..written.find(" text\"").or(written.find("g text")).unwrap()].bytes();
-        let parts: Vec<Part> = beginning.flat_map(|byte| reader.push(byte.into()).unwrap()).collect();
+        let parts: Vec<Part> = beginning.flat_map(|byte| parser.push(byte.into()).unwrap()).collect();
         assert!(Reply::of(parts).calls[0].1.contains("\"a lon"), "{written}");
     }
 }
@@ -223,13 +224,13 @@ fn in_reasoning_a_whole_call_counts_and_a_mention_does_not() {
 }
 
 #[test]
-fn without_tools_markup_is_text_and_with_calls_forbidden_it_can_only_be_mentioned() {
+fn without_tools_tags_are_text_and_with_calls_forbidden_they_can_only_be_mentioned() {
     for format in MAIN_FORMATS {
         let call = format.call("write_nothing", &json!({}));
         assert_eq!(read(format, &Chat::new([Message::user("?")]), FREE, &call), text(&call));
         let mut chat = chat();
         chat.tool_choice = ToolChoice::None;
-        assert_eq!([&call, &format!("Sure.\n{call}")].map(|it| read(format, &chat, FREE, it)), [None, None]);
+        assert_eq!([&call, &format!("Sure.\n{call}")].map(|reply| read(format, &chat, FREE, reply)), [None, None]);
         let mention = format!("The tag {} opens a call.", &call[..=call.find('>').unwrap()]);
         assert_eq!(read(format, &chat, FREE, &mention), text(&mention));
     }
@@ -251,11 +252,11 @@ fn reasoning_opens_only_at_the_start() {
 }
 
 #[test]
-fn a_call_that_is_cut_off_keeps_its_name_and_loses_its_markup() {
-    let mut reader = MODEL.reader(QWEN, &chat(), FREE).unwrap();
+fn a_call_that_is_cut_off_keeps_its_name_and_loses_its_tags() {
+    let mut parser = MODEL.parser(QWEN, &chat(), FREE).unwrap();
     let written = "Well.\n<tool_call>\n<function=write>\n<parameter=text>\nab\n</param";
-    let parts: Vec<Part> = written.bytes().flat_map(|byte| reader.push(byte.into()).unwrap()).collect();
-    let reply = Reply::of(parts.into_iter().chain(reader.finish()));
+    let parts: Vec<Part> = written.bytes().flat_map(|byte| parser.push(byte.into()).unwrap()).collect();
+    let reply = Reply::of(parts.into_iter().chain(parser.finish()));
     assert_eq!((&*reply.answer, reply.calls), ("Well.", vec![("write".into(), r#"{"text":"ab"#.into())]));
 }
 

@@ -124,7 +124,7 @@ impl Format {
                 let members = speller.members(arguments).into_iter();
                 format!(
                     "({})",
-                    Vec::from_iter(members.map(|(key, it)| format!("{key}={}", speller.python(it)))).join(", ")
+                    Vec::from_iter(members.map(|(key, value)| format!("{key}={}", speller.python(value)))).join(", ")
                 )
             }
             Style::Tags(tags) => String::from_iter(speller.members(arguments).into_iter().map(|(key, value)| {
@@ -135,12 +135,12 @@ impl Format {
         }
     }
 
-    /// It shows what a template of this format would, and leaves the reasoning open if `opened` is set.
+    /// A template that shows calls as one of this format would. It leaves the reasoning open if `opened` is set.
     pub fn template(self) -> &'static ChatTemplate {
         static TEMPLATES: LazyLock<[ChatTemplate; FORMATS.len()]> = LazyLock::new(|| {
             FORMATS.map(|format| {
                 let call = format.call("f", &json!({"k": "#value#"}));
-                let open = format.thought()[0];
+                let open = format.reasoning_tags()[0];
                 let history = "{{ tools }}{{ messages }}{{ '\\n' }}";
                 ChatTemplate::new(&format!("{{% raw %}}{call}{{% endraw %}}{history}{{{{ '{open}' if opened }}}}"))
                     .unwrap()
@@ -149,12 +149,12 @@ impl Format {
         &TEMPLATES[FORMATS.iter().position(|format| *format == self).unwrap()]
     }
 
-    fn thought(self) -> [&'static str; 2] {
+    fn reasoning_tags(self) -> [&'static str; 2] {
         if self == GEMMA { ["<|channel>thought", "<channel|>"] } else { ["<think>", "</think>\n\n"] }
     }
 
-    pub fn think(self, thought: &str) -> String {
-        let [open, close] = self.thought();
-        format!("{open}\n{thought}\n{close}")
+    pub fn think(self, reasoning: &str) -> String {
+        let [open, close] = self.reasoning_tags();
+        format!("{open}\n{reasoning}\n{close}")
     }
 }

@@ -54,15 +54,15 @@ fn damage(schema: &mut Value, random: &mut Rng) {
     }
 }
 
-/// Cuts pieces out of a text, and puts in pieces of itself and of `other`.
-fn shred(text: &str, other: &str, random: &mut Rng) -> Vec<u8> {
+/// Removes random parts of a text, and inserts parts of itself and of `other`.
+fn scramble(text: &str, other: &str, random: &mut Rng) -> Vec<u8> {
     let mut bytes = text.as_bytes().to_vec();
     for _ in 0..random.usize(..4) {
         let source = random.choice([text, other]).unwrap().as_bytes();
         let start = random.usize(..source.len());
-        let piece = source[start..].iter().take(random.usize(..40)).copied();
+        let chunk = source[start..].iter().take(random.usize(..40)).copied();
         let place = random.usize(..=bytes.len());
-        bytes.splice(place..(place + random.usize(..8)).min(bytes.len()), piece);
+        bytes.splice(place..(place + random.usize(..8)).min(bytes.len()), chunk);
     }
     bytes
 }
@@ -71,12 +71,14 @@ fn shred(text: &str, other: &str, random: &mut Rng) -> Vec<u8> {
 fn damaged_schemas() {
     fuzz(60, |random| {
         let (mut schema, _) = random_schemas::any(random, 2);
-        (0..random.usize(1..4)).for_each(|_| damage(&mut schema, random));
+        for _ in 0..random.usize(1..4) {
+            damage(&mut schema, random);
+        }
         let _ = ReplyParser::plain(&MODEL.tokenizer, as_json(&lenient(schema.clone())));
-        let Ok(reader) = ReplyParser::plain(&MODEL.tokenizer, as_json(&JsonFormat::new(schema.clone()))) else {
+        let Ok(parser) = ReplyParser::plain(&MODEL.tokenizer, as_json(&JsonFormat::new(schema.clone()))) else {
             return;
         };
-        if let Some(reply) = MODEL.wander(reader, random.bool(), 100, random) {
+        if let Some(reply) = MODEL.sample_randomly(parser, random.bool(), 100, random) {
             let value = serde_json::from_str(&reply.answer).unwrap();
             // The other validator judges only what it takes for a schema.
             if jsonschema::validator_for(&schema).is_ok() {
@@ -93,26 +95,33 @@ fn damaged_calls() {
         let (schema, arguments) = random_schemas::object(random, 1);
         let name = random.choice(["f", "f", "g"]).unwrap();
         let calls = format.calls(&[(name, &arguments), ("f", &arguments)], &mut Speller::random(random));
-        let thought = format.think(&calls);
-        let written = shred(&[random.choice(["", "a <b>\n", &thought]).unwrap(), &calls].concat(), &thought, random);
+        let reasoning = format.think(&calls);
+        let written =
+            scramble(&[random.choice(["", "a <b>\n", &reasoning]).unwrap(), &calls].concat(), &reasoning, random);
         let is_strict = random.bool();
         let choice =
             random.choice([ToolChoice::Auto, ToolChoice::Auto, ToolChoice::Required, ToolChoice::None]).unwrap();
-        let mut reader = MODEL.reader(format, &chat_with(&schema, is_strict, choice), FREE).unwrap();
+        let mut parser = MODEL.parser(format, &chat_with(&schema, is_strict, choice), FREE).unwrap();
 
         // The model keeps to its text wherever it may.
         let mut parts = Vec::new();
         for wanted in written.into_iter().map(u32::from).chain([MODEL.end(); 50]) {
             let mut token = wanted;
-            if !reader.allows(wanted).unwrap() {
+            if !parser.allows(wanted).unwrap() {
                 let mut logits = Vec::from_iter((0..=MODEL.end()).map(|_| random.f32()));
-                reader.steer(&mut logits).unwrap_or_else(|why| panic!("{why} after {:?} under {schema}", reader.text));
+                parser
+                    .mask_logits(&mut logits)
+                    .unwrap_or_else(|cause| panic!("{cause} after {:?} under {schema}", parser.text));
                 token = (0..).zip(logits).max_by(|first, second| first.1.total_cmp(&second.1)).unwrap().0;
             }
-            parts.extend(reader.push(token).unwrap());
+            parts.extend(parser.push(token).unwrap());
             if token == MODEL.end() {
-                let calls = Reply::of(parts.into_iter().chain(reader.finish())).parsed_calls();
-                calls.as_array().unwrap().iter().filter(|_| is_strict).for_each(|call| assert_valid(&schema, &call[1]));
+                let calls = Reply::of(parts.into_iter().chain(parser.finish())).parsed_calls();
+                if is_strict {
+                    for call in calls.as_array().unwrap() {
+                        assert_valid(&schema, &call[1]);
+                    }
+                }
                 return;
             }
         }
@@ -127,12 +136,12 @@ fn damaged_grammars() {
     const REGEX: &str = r"^(?:[\w-]{1,3}|\u00e9?(b*)*[^\s\]]\x41{2,})\.(?i:é)$";
     fuzz(100, |random| {
         let source = random.choice([GBNF, LARK, REGEX]).unwrap();
-        let damaged =
-            String::from_utf8_lossy(&shred(source, random.choice([GBNF, LARK, REGEX]).unwrap(), random)).into_owned();
+        let damaged = String::from_utf8_lossy(&scramble(source, random.choice([GBNF, LARK, REGEX]).unwrap(), random))
+            .into_owned();
         let _ = ReplyParser::plain(&MODEL.tokenizer, as_json(&JsonFormat::new(json!({"pattern": damaged}))));
         if let Ok(grammar) = if source == REGEX { Grammar::regex(&damaged) } else { Grammar::parse(&damaged) } {
-            let reader = ReplyParser::plain(&MODEL.tokenizer, ReplyRules { grammar: Some(&grammar), ..FREE }).unwrap();
-            MODEL.wander(reader, random.bool(), 6, random);
+            let parser = ReplyParser::plain(&MODEL.tokenizer, ReplyRules { grammar: Some(&grammar), ..FREE }).unwrap();
+            MODEL.sample_randomly(parser, random.bool(), 6, random);
         }
     });
 }

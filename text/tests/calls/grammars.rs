@@ -15,8 +15,12 @@ fn under(grammar: &Grammar) -> ReplyRules<'_> {
 #[track_caller]
 fn assert_language(grammar: tensorweld_text::Result<Grammar>, inside: &[&str], outside: &[&str]) {
     let grammar = grammar.unwrap();
-    inside.iter().for_each(|text| assert!(admits(under(&grammar), text), "{text:?} is refused"));
-    outside.iter().for_each(|text| assert!(!admits(under(&grammar), text), "{text:?} is admitted"));
+    for text in inside {
+        assert!(admits(under(&grammar), text), "{text:?} is refused");
+    }
+    for text in outside {
+        assert!(!admits(under(&grammar), text), "{text:?} is admitted");
+    }
 }
 
 #[test]
@@ -25,9 +29,9 @@ fn a_regular_expression_yields_only_what_the_regex_crate_matches() {
     for pattern in [r"[0-9]{3}-(ab|aé){1,2}", r"^(?i:yes|no)\.?$", r"(a?)*b{2,}c", r"[α-ω]\p{Lu}"] {
         let grammar = Grammar::regex(pattern).unwrap();
         let reference = regex::Regex::new(&format!("^(?:{pattern})$")).unwrap();
-        for is_steered in [true, false] {
-            let reader = ReplyParser::plain(&MODEL.tokenizer, under(&grammar)).unwrap();
-            let answer = MODEL.wander(reader, is_steered, 200, &mut random).unwrap().answer;
+        for uses_token_mask in [true, false] {
+            let parser = ReplyParser::plain(&MODEL.tokenizer, under(&grammar)).unwrap();
+            let answer = MODEL.sample_randomly(parser, uses_token_mask, 200, &mut random).unwrap().answer;
             assert!(reference.is_match(&answer), "{answer:?} under {pattern}");
         }
     }
@@ -89,8 +93,8 @@ fn a_grammar_holds_from_the_end_of_reasoning_and_a_call_may_take_its_place() {
 #[test]
 fn a_path_that_cannot_be_completed_is_never_entered() {
     let grammar = Grammar::parse("root ::= \"a\" endless | \"b\"\nendless ::= \"c\" endless").unwrap();
-    let reader = ReplyParser::plain(&MODEL.tokenizer, under(&grammar)).unwrap();
-    assert_eq!(b"ab".map(|byte| reader.allows(byte.into()).unwrap()), [false, true]);
+    let parser = ReplyParser::plain(&MODEL.tokenizer, under(&grammar)).unwrap();
+    assert_eq!(b"ab".map(|byte| parser.allows(byte.into()).unwrap()), [false, true]);
 }
 
 #[test]
@@ -115,6 +119,6 @@ fn a_faulty_grammar_is_refused_with_its_cause() {
 #[test]
 fn a_wildly_ambiguous_grammar_fails_its_own_reply() {
     let grammar = Grammar::parse("root ::= \"a\" root \"b\" | \"a\" root \"c\" | \"d\"").unwrap();
-    let mut reader = ReplyParser::plain(&MODEL.tokenizer, under(&grammar)).unwrap();
-    assert_refused((0..40).try_for_each(|_| reader.push(b'a'.into()).map(drop)), "too many ways");
+    let mut parser = ReplyParser::plain(&MODEL.tokenizer, under(&grammar)).unwrap();
+    assert_refused((0..40).try_for_each(|_| parser.push(b'a'.into()).map(drop)), "too many ways");
 }

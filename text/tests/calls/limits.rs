@@ -85,10 +85,10 @@ fn where_most_of_a_large_vocabulary_is_allowed_the_likeliest_tokens_are_kept() {
     let words = letters().flat_map(|a| letters().flat_map(move |b| letters().map(move |c| vec![a, b, c, a, b])));
     let model = Model::new(words.chain([b"zz\n".to_vec()]));
     let format = JsonFormat::new(json!({"type": "string"}));
-    let mut reader = ReplyParser::plain(&model.tokenizer, as_json(&format)).unwrap();
-    reader.push(model.token(b"\"")).unwrap();
+    let mut parser = ReplyParser::plain(&model.tokenizer, as_json(&format)).unwrap();
+    parser.push(model.token(b"\"")).unwrap();
     let mut logits = Vec::from_iter((0..=model.end()).map(|token| token as f32));
-    reader.steer(&mut logits).unwrap();
-    let is_kept = |piece: &[u8]| logits[model.token(piece) as usize].is_finite();
+    parser.mask_logits(&mut logits).unwrap();
+    let is_kept = |chunk: &[u8]| logits[model.token(chunk) as usize].is_finite();
     assert_eq!([is_kept(b"zzzzz"), is_kept(b"zz\n"), is_kept(b"aaaaa")], [true, false, false]);
 }

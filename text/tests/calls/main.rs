@@ -1,4 +1,5 @@
-//! Replies are parsed as they stream, and held to their schemas and grammars without changing what a model meant.
+//! Replies are parsed as they stream, and guided decoding holds them to their schemas and grammars without changing a
+//! valid one.
 
 mod channels;
 mod examples;
@@ -61,8 +62,8 @@ fn chat() -> Chat {
 #[track_caller]
 fn assert_valid(schema: &Value, value: &Value) {
     let validator = jsonschema::options().should_validate_formats(true).build(schema).unwrap();
-    if let Err(why) = validator.validate(value) {
-        panic!("{why}\nvalue: {value}\nschema: {schema}");
+    if let Err(cause) = validator.validate(value) {
+        panic!("{cause}\nvalue: {value}\nschema: {schema}");
     }
 }
 

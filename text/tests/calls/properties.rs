@@ -17,14 +17,16 @@ fn cases(random: &mut Rng, random_count: usize) -> Vec<(Value, Value)> {
     typical.chain((0..random_count).map(|_| random_schemas::object(random, 2))).collect()
 }
 
-/// A text in pieces of random lengths, which may end inside a character, and a model that has them as its tokens.
+/// Cuts a text into chunks of random lengths, which may end inside a character, and makes a model that has them as
+/// tokens.
 fn cut<'t>(text: &'t str, random: &mut Rng) -> (Model, Vec<&'t [u8]>) {
     let mut rest = text.as_bytes();
     let longest = random.choice([2, 6, 40]).unwrap();
-    let pieces =
-        std::iter::from_fn(|| rest.split_off(..random.usize(1..=longest).min(rest.len())).filter(|it| !it.is_empty()));
-    let pieces = Vec::from_iter(pieces);
-    (Model::new(pieces.iter().map(|piece| piece.to_vec())), pieces)
+    let chunks = std::iter::from_fn(|| {
+        rest.split_off(..random.usize(1..=longest).min(rest.len())).filter(|chunk| !chunk.is_empty())
+    });
+    let chunks = Vec::from_iter(chunks);
+    (Model::new(chunks.iter().map(|chunk| chunk.to_vec())), chunks)
 }
 
 #[test]
@@ -42,13 +44,13 @@ fn a_valid_call_is_the_same_for_any_order_of_keys_any_escapes_and_any_cutting_in
             let count = if matches!(choice, ToolChoice::Named(_)) { 1 } else { random.usize(1..=2) };
             let said = if choice == ToolChoice::Auto && format != LLAMA { "See <b> and {}." } else { "" };
             let reasoning = if random.bool() { "Hm, é <" } else { "" };
-            let thought = if reasoning.is_empty() { String::new() } else { format.think(reasoning) };
+            let tagged_reasoning = if reasoning.is_empty() { String::new() } else { format.think(reasoning) };
             let calls = format.calls(&vec![("f", &arguments); count], &mut Speller::random(&mut random));
-            let written = format!("{thought}{said}\n{calls}");
+            let written = format!("{tagged_reasoning}{said}\n{calls}");
 
-            let (model, pieces) = cut(&written, &mut random);
-            let reader = model.reader(format, &chat_with(&schema, random.bool(), choice), FREE).unwrap();
-            let reply = model.recite(reader, pieces).unwrap_or_else(|| panic!("refused: {written}\nschema: {schema}"));
+            let (model, chunks) = cut(&written, &mut random);
+            let parser = model.parser(format, &chat_with(&schema, random.bool(), choice), FREE).unwrap();
+            let reply = model.replay(parser, chunks).unwrap_or_else(|| panic!("refused: {written}\nschema: {schema}"));
             assert_eq!((&*reply.reasoning, &*reply.answer), (reasoning, said), "{written}");
             assert_eq!(
                 by_value(&reply.parsed_calls()),
@@ -73,12 +75,12 @@ fn a_valid_json_answer_is_the_same_byte_for_byte() {
         };
         let [before, after] = [(); 2].map(|()| random.choice(["", " ", "\n\n"]).unwrap());
         let written = [before, &Speller::random(&mut random).json(&value), after].concat();
-        let (model, pieces) = cut(&written, &mut random);
-        let reader = match random.bool() {
+        let (model, chunks) = cut(&written, &mut random);
+        let parser = match random.bool() {
             true => ReplyParser::plain(&model.tokenizer, as_json(&format)),
-            false => model.reader(HERMES, &chat_with(&json!({}), false, ToolChoice::Auto), as_json(&format)),
+            false => model.parser(HERMES, &chat_with(&json!({}), false, ToolChoice::Auto), as_json(&format)),
         };
-        let answer = model.recite(reader.unwrap(), pieces).map(|reply| reply.answer);
+        let answer = model.replay(parser.unwrap(), chunks).map(|reply| reply.answer);
         assert_eq!(answer, Some(written), "{schema}");
     }
 }
@@ -90,8 +92,8 @@ fn a_random_model_under_a_strict_schema_writes_valid_json() {
     let mut finished = 0;
     for (index, (schema, _)) in cases.iter().enumerate() {
         let format = JsonFormat::new(schema.clone());
-        let reader = ReplyParser::plain(&MODEL.tokenizer, as_json(&format)).unwrap();
-        if let Some(reply) = MODEL.wander(reader, index < 10 || index % 4 > 0, 600, &mut random) {
+        let parser = ReplyParser::plain(&MODEL.tokenizer, as_json(&format)).unwrap();
+        if let Some(reply) = MODEL.sample_randomly(parser, index < 10 || index % 4 > 0, 600, &mut random) {
             assert_valid(schema, &serde_json::from_str(&reply.answer).unwrap());
             finished += 1;
         }
@@ -106,9 +108,12 @@ fn a_random_model_writes_valid_calls_to_a_strict_tool_in_every_format() {
     for (index, (schema, _)) in cases.iter().enumerate() {
         let format = FORMATS[index % FORMATS.len()];
         let chat = chat_with(schema, true, ToolChoice::Named("f".into()));
-        let wander = |_| MODEL.wander(MODEL.reader(format, &chat, FREE).unwrap(), true, 900, &mut random);
-        let calls =
-            (0..4).find_map(wander).unwrap_or_else(|| panic!("{format:?} never ends under {schema}")).parsed_calls();
+        let sample_randomly =
+            |_| MODEL.sample_randomly(MODEL.parser(format, &chat, FREE).unwrap(), true, 900, &mut random);
+        let calls = (0..4)
+            .find_map(sample_randomly)
+            .unwrap_or_else(|| panic!("{format:?} never ends under {schema}"))
+            .parsed_calls();
         assert!(calls[0][0] == "f" && calls[1].is_null(), "{calls}");
         assert_valid(schema, &calls[0][1]);
     }

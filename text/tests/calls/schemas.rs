@@ -107,7 +107,7 @@ fn a_keyword_that_cannot_be_enforced_is_named_if_strict_and_else_left_out_alone(
             assert_refused(ReplyParser::plain(&MODEL.tokenizer, as_json(&relaxed)), keyword);
         } else {
             assert_eq!(
-                values.each_ref().map(|it| admits(as_json(&relaxed), &it.to_string())),
+                values.each_ref().map(|value| admits(as_json(&relaxed), &value.to_string())),
                 [true, false, false],
                 "{keyword}"
             );
@@ -118,10 +118,10 @@ fn a_keyword_that_cannot_be_enforced_is_named_if_strict_and_else_left_out_alone(
         );
         for format in MAIN_FORMATS {
             let chat = chat_with(&schema, false, ToolChoice::Auto);
-            let are_read = values.each_ref().map(|it| read(format, &chat, FREE, &format.call("f", it)).is_some());
+            let are_read = values.each_ref().map(|value| read(format, &chat, FREE, &format.call("f", value)).is_some());
             assert_eq!(are_read, [true, false, false], "{keyword} in {format:?}");
             let refusal = format!("strict tool f cannot be enforced: `{keyword}`");
-            assert_refused(MODEL.reader(format, &chat_with(&schema, true, ToolChoice::Auto), FREE), &refusal);
+            assert_refused(MODEL.parser(format, &chat_with(&schema, true, ToolChoice::Auto), FREE), &refusal);
         }
     }
 }
@@ -147,18 +147,21 @@ fn the_json_schema_test_suite_passes() {
     };
     let mut random = Rng::with_seed(5);
     let mut faults = Vec::new();
-    let [mut compiled, mut refused, mut instances, mut generated] = [0; 4];
+    let mut compiled = 0;
+    let mut refused = 0;
+    let mut instances = 0;
+    let mut generated = 0;
     let mut files = Vec::from_iter(std::fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path()));
     files.sort();
     // The standard lets a validator ignore formats and vocabularies, and these files test that choice.
     files.retain(|file| file.is_file() && !["format.json", "vocabulary.json"].iter().any(|name| file.ends_with(name)));
     for group in files.iter().flat_map(|file| read_json::<Vec<Value>>(file).unwrap()) {
         let format = JsonFormat::new(group["schema"].clone());
-        let reader = || ReplyParser::plain(&MODEL.tokenizer, as_json(&format));
+        let parser = || ReplyParser::plain(&MODEL.tokenizer, as_json(&format));
         if group["description"] == "ref overrides any sibling keywords" {
             // Since 2019 those keywords apply, and every schema is read that way.
             continue;
-        } else if reader().is_err() {
+        } else if parser().is_err() {
             refused += 1;
             continue;
         }
@@ -170,7 +173,7 @@ fn the_json_schema_test_suite_passes() {
             }
         }
         let validator = jsonschema::options().with_draft(draft).build(&format.schema).unwrap();
-        for reply in (0..4).filter_map(|nth| MODEL.wander(reader().unwrap(), nth % 2 == 0, 150, &mut random)) {
+        for reply in (0..4).filter_map(|nth| MODEL.sample_randomly(parser().unwrap(), nth % 2 == 0, 150, &mut random)) {
             generated += 1;
             if !validator.is_valid(&serde_json::from_str::<Value>(&reply.answer).unwrap()) {
                 faults.push(format!("{}: wrote {}", group["description"], reply.answer));

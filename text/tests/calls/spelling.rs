@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use serde_json::Value;
 
-/// Without a source of randomness, it spells as templates do.
+/// Writes values in a call's syntax. Without a source of randomness, it writes them as templates do.
 pub struct Speller(Option<Rng>);
 
 impl Speller {
@@ -23,7 +23,9 @@ impl Speller {
 
     pub fn members<'v>(&mut self, object: &'v Value) -> Vec<(&'v String, &'v Value)> {
         let mut members = Vec::from_iter(object.as_object().unwrap());
-        self.0.iter_mut().for_each(|random| random.shuffle(&mut members));
+        if let Some(random) = &mut self.0 {
+            random.shuffle(&mut members);
+        }
         members
     }
 
@@ -71,7 +73,7 @@ impl Speller {
         self.pick(&["", " ", "\n", "\r\n\t", "\n\n                                        "])
     }
 
-    /// Small numbers are also written with a point or in scientific notation.
+    /// Spells a number. A small one may also get a point, or be written in scientific notation.
     fn number(&mut self, number: &serde_json::Number) -> String {
         match number.as_f64().filter(|value| value.abs() < 1e9) {
             Some(value) => {

@@ -23,7 +23,7 @@ pub fn published_templates() -> Vec<PathBuf> {
     let beside = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/templates");
     let folder = std::env::var_os("TENSORWELD_TEMPLATES").map_or_else(beside, PathBuf::from);
     let paths = folder.read_dir().expect("TENSORWELD_TEMPLATES names a folder").map(|entry| entry.unwrap().path());
-    let paths = Vec::from_iter(paths.filter(|path| path.extension().is_some_and(|it| it == "jinja")));
+    let paths = Vec::from_iter(paths.filter(|path| path.extension().is_some_and(|extension| extension == "jinja")));
     assert!(!paths.is_empty(), "{} has no templates", folder.display());
     paths
 }

@@ -110,7 +110,7 @@ impl Case {
             let mut token = Sampler::default().sample(logits, &sampler.params()).unwrap();
             if !parser.allows(token).unwrap() {
                 let mut masked = logits.to_vec();
-                parser.steer(&mut masked).unwrap();
+                parser.mask_logits(&mut masked).unwrap();
                 token = Sampler::default().sample(&masked, &sampler.params()).unwrap();
             }
             parser.push(token).unwrap();

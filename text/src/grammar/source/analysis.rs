@@ -1,18 +1,19 @@
-//! Finds what would strand a model in a user's grammar, or keep a machine from ever reading a character.
+//! Finds the dead ends of a request's grammar, which would strand a model, and its left recursion, which would keep the
+//! matcher from ever reading a character.
 
 use petgraph::algo::toposort;
 use petgraph::graph::DiGraph;
 
 use crate::grammar::Rule;
 
-/// Each pass settles the rules whose parts are settled. Rules are mostly written from the top down and passed over from
-/// the bottom up, so real grammars take two or three.
-const MAX_PASSES: usize = 100;
+/// The limit on the iterations to a fixed point. Rules are mostly written from the top down and are visited from the
+/// bottom up, so real grammars take two or three.
+const MAX_ITERATIONS: usize = 100;
 
-/// For each rule, whether it matches some text, which is the empty one if `is_empty_wanted`.
+/// For each rule, whether it matches any text or, with `is_empty_wanted`, whether it matches the empty text.
 fn matching_rules(rules: &[Rule], is_empty_wanted: bool) -> Result<Vec<bool>, String> {
     let mut matching = vec![false; rules.len()];
-    for _ in 0..MAX_PASSES {
+    for _ in 0..MAX_ITERATIONS {
         let mut has_changed = false;
         for index in (0..rules.len()).rev().chain(0..rules.len()) {
             if !matching[index] && matches(&rules[index], &matching, is_empty_wanted) {
@@ -27,6 +28,7 @@ fn matching_rules(rules: &[Rule], is_empty_wanted: bool) -> Result<Vec<bool>, St
     Err("its rules depend on each other too deeply".into())
 }
 
+/// What [`matching_rules`] says of one rule, given what is `known` so far of the rules that it calls.
 fn matches(rule: &Rule, known: &[bool], is_empty_wanted: bool) -> bool {
     match rule {
         Rule::Char(set) => !is_empty_wanted && !set.is_empty(),
@@ -39,16 +41,19 @@ fn matches(rule: &Rule, known: &[bool], is_empty_wanted: bool) -> bool {
 }
 
 /// Removes the paths that can never be completed, such as those into a rule that needs itself.
-pub(in crate::grammar) fn without_dead_ends(mut rules: Vec<Rule>) -> Result<Vec<Rule>, String> {
+pub(crate) fn without_dead_ends(mut rules: Vec<Rule>) -> Result<Vec<Rule>, String> {
     let matching = matching_rules(&rules, false)?;
     if !matching[0] {
         return Err("it matches no text".into());
     }
-    rules.iter_mut().for_each(|rule| _ = prune(rule, &matching));
+    for rule in &mut rules {
+        prune(rule, &matching);
+    }
     Ok(rules)
 }
 
-/// Whether the rule matches some text. If not, it is replaced with one that fails at once.
+/// Replaces each part of a rule that matches no text with one that fails at once, and returns whether the rule matches
+/// any.
 fn prune(rule: &mut Rule, known: &[bool]) -> bool {
     let is_live = match rule {
         Rule::Sequence(rules) => rules.iter_mut().all(|rule| prune(rule, known)),
@@ -65,7 +70,8 @@ fn prune(rule: &mut Rule, known: &[bool]) -> bool {
     is_live
 }
 
-/// Rewrites `list: list "," item | item` as `list: item ("," item)*`.
+/// Joins the alternatives of the rule at `index`, and removes direct left recursion: `list: list "," item | item`
+/// becomes `list: item ("," item)*`.
 pub(super) fn without_left_recursion(index: usize, alternatives: Vec<Vec<Rule>>) -> Rule {
     let is_recursive = |rules: &Vec<Rule>| matches!(rules.first(), Some(Rule::Call(first)) if *first == index);
     let (recursive, plain): (Vec<_>, Vec<_>) = alternatives.into_iter().partition(is_recursive);
@@ -73,8 +79,8 @@ pub(super) fn without_left_recursion(index: usize, alternatives: Vec<Vec<Rule>>)
     if recursive.is_empty() {
         return plain;
     }
-    let tails = recursive.into_iter().map(|rules| Rule::Sequence(rules.into_iter().skip(1).collect()));
-    Rule::Sequence(vec![plain, Rule::Choice(tails.collect()).many()])
+    let suffixes = recursive.into_iter().map(|rules| Rule::Sequence(rules.into_iter().skip(1).collect()));
+    Rule::Sequence(vec![plain, Rule::Choice(suffixes.collect()).many()])
 }
 
 /// A rule that can reach itself without reading a character, if there is one.

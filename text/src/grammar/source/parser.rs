@@ -11,9 +11,9 @@ use super::rule_of_regex;
 use crate::grammar::{CharSet, Rule, sequence};
 use crate::schema::parse_regex;
 
-/// The most groups and repetitions around a part of a rule.
+/// The maximum number of groups and repetitions around a part of a rule.
 const MAX_NESTING: usize = 64;
-/// A regular expression can unfold into far more than its text, so there is a bound on them all together.
+/// The maximum size of all regular expressions in a grammar together. Each can expand into far more than its text.
 const MAX_REGEX_BYTES: usize = 16 << 10;
 
 /// The terminals that a Lark grammar can import from `common`.
@@ -43,8 +43,8 @@ const IGNORED: &str = "%ignore";
 
 type Parsed<T> = Result<T, String>;
 
-/// The rules of a grammar, with the one that it starts at first.
-pub(in crate::grammar) fn parse(source: &str) -> Parsed<Vec<Rule>> {
+/// Parses a grammar into its rules, of which the start rule is the first.
+pub(crate) fn parse(source: &str) -> Parsed<Vec<Rule>> {
     static GBNF_DEFINITION: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"(?m)^[ \t]*[\w-]+\s*::=").expect("it is valid"));
     let is_lark = !GBNF_DEFINITION.is_match(source);
@@ -52,17 +52,21 @@ pub(in crate::grammar) fn parse(source: &str) -> Parsed<Vec<Rule>> {
     let mut parser = Parser { rest, is_lark, ..Parser::default() };
     parser.index_of(if is_lark { "start" } else { "root" });
     let line = |parser: &Parser| 1 + source[..source.len() - parser.rest.len()].matches('\n').count();
-    parser.definitions().map_err(|why| format!("line {}: {why}", line(&parser)))?;
+    parser.definitions().map_err(|cause| format!("line {}: {cause}", line(&parser)))?;
     parser.finish()
 }
 
+/// A recursive-descent parser for GBNF and Lark.
 #[derive(Default)]
 struct Parser<'a> {
+    /// The source that has yet to be read.
     rest: &'a str,
     is_lark: bool,
+    /// The index of each rule in `rules`, by its name.
     indices: BTreeMap<&'a str, usize>,
-    /// `None` for one that has been used but not defined.
+    /// The rules. One that has been used but not yet defined is `None`.
     rules: Vec<Option<Rule>>,
+    /// The operands of Lark's `%ignore` directives.
     ignored: Vec<Rule>,
     /// Whether the definition is of one of Lark's terminals, inside which nothing is ignored.
     is_in_terminal: bool,
@@ -108,6 +112,7 @@ impl<'a> Parser<'a> {
         }
     }
 
+    /// Consumes `text` if it comes next, and returns whether it did.
     fn take(&mut self, text: &str) -> bool {
         self.skip();
         self.rest.strip_prefix(text).map(|rest| self.rest = rest).is_some()
@@ -117,12 +122,15 @@ impl<'a> Parser<'a> {
         if self.take(text) { Ok(()) } else { Err(format!("`{text}` is missing")) }
     }
 
-    /// The name or number that comes next, which may be empty.
+    /// Consumes the name or number that comes next, which may be empty.
     fn word(&mut self) -> &'a str {
         self.skip();
-        let is_part = |it: char| it.is_ascii_alphanumeric() || it == '_' || (it == '-' && !self.is_lark);
-        let word;
-        (word, self.rest) = self.rest.split_at(self.rest.find(|it| !is_part(it)).unwrap_or(self.rest.len()));
+        let is_part = |character: char| {
+            character.is_ascii_alphanumeric() || character == '_' || (character == '-' && !self.is_lark)
+        };
+        let (word, rest) =
+            self.rest.split_at(self.rest.find(|character| !is_part(character)).unwrap_or(self.rest.len()));
+        self.rest = rest;
         word
     }
 
@@ -164,6 +172,7 @@ impl<'a> Parser<'a> {
         Ok(())
     }
 
+    /// Reads what follows the `%` of a Lark directive.
     fn directive(&mut self) -> Parsed<()> {
         match self.word() {
             "ignore" => {
@@ -187,6 +196,7 @@ impl<'a> Parser<'a> {
         Ok(Rule::Choice(self.alternatives(depth)?.into_iter().map(Rule::Sequence).collect()))
     }
 
+    /// Reads sequences of items that are separated by `|`, up to the end of a group or a definition.
     fn alternatives(&mut self, depth: usize) -> Parsed<Vec<Vec<Rule>>> {
         let mut alternatives = Vec::new();
         let mut items = Vec::new();
@@ -209,7 +219,7 @@ impl<'a> Parser<'a> {
     fn repeated(&mut self, mut depth: usize) -> Parsed<Rule> {
         let mut rule = self.item(depth)?;
         while let Some(operator) =
-            self.rest.trim_start_matches([' ', '\t']).chars().next().filter(|it| "*+?{~".contains(*it))
+            self.rest.trim_start_matches([' ', '\t']).chars().next().filter(|character| "*+?{~".contains(*character))
         {
             self.expect(&operator.to_string())?;
             let (min, max) = match operator {
@@ -225,6 +235,7 @@ impl<'a> Parser<'a> {
         Ok(rule)
     }
 
+    /// Reads the minimum and the maximum of a counted repetition.
     fn counts(&mut self, separator: &str) -> Parsed<(u32, Option<u32>)> {
         let count = |word: &str| word.parse::<u32>().map_err(|_| format!("{word:?} is no count"));
         let min = count(self.word())?;
@@ -273,12 +284,10 @@ impl<'a> Parser<'a> {
                 'r' => '\r',
                 't' => '\t',
                 letter @ ('x' | 'u' | 'U') => {
-                    let length = if letter == 'x' {
-                        2
-                    } else if letter == 'u' {
-                        4
-                    } else {
-                        8
+                    let length = match letter {
+                        'x' => 2,
+                        'u' => 4,
+                        _ => 8,
                     };
                     let digits = String::from_iter(characters.by_ref().take(length));
                     let code = u32::from_str_radix(&digits, 16).ok().and_then(char::from_u32);
@@ -293,7 +302,7 @@ impl<'a> Parser<'a> {
         Ok(character)
     }
 
-    /// What follows an opening quote. Lark adds ranges, as in `"a".."z"`, and a flag for either case.
+    /// Reads what follows a literal's opening quote. Lark adds ranges, as in `"a".."z"`, and a flag that ignores case.
     fn literal(&mut self) -> Parsed<Rule> {
         let text = std::iter::from_fn(|| self.character('"').transpose()).collect::<Parsed<String>>()?;
         if let Some(rest) = self.rest.strip_prefix("..\"").filter(|_| self.is_lark) {
@@ -303,12 +312,13 @@ impl<'a> Parser<'a> {
         }
         let Some(rest) = self.rest.strip_prefix('i').filter(|_| self.is_lark) else { return Ok(text.as_str().into()) };
         self.rest = rest;
-        let either_case =
-            |it: char| Rule::one_of(&String::from_iter([it.to_ascii_lowercase(), it.to_ascii_uppercase()]));
+        let either_case = |character: char| {
+            Rule::one_of(&String::from_iter([character.to_ascii_lowercase(), character.to_ascii_uppercase()]))
+        };
         Ok(Rule::Sequence(text.chars().map(either_case).collect()))
     }
 
-    /// What follows the opening bracket of GBNF's class.
+    /// Reads what follows the opening bracket of a character class in GBNF.
     fn class(&mut self) -> Parsed<Rule> {
         let is_negated = self.rest.strip_prefix('^').map(|rest| self.rest = rest).is_some();
         let mut ranges = Vec::new();
@@ -324,7 +334,7 @@ impl<'a> Parser<'a> {
         Ok(CharSet::new(ranges, is_negated).into())
     }
 
-    /// What follows the opening slash of Lark's regular expression.
+    /// Reads what follows the opening slash of a regular expression in Lark.
     fn regex(&mut self) -> Parsed<Rule> {
         let mut is_escaped = false;
         let is_closing = |character: char| {

@@ -1,7 +1,8 @@
-//! How the tokens of a vocabulary spell bytes.
+//! How a vocabulary writes the bytes of its tokens as text.
 
+/// The way in which a token's text stands for its bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Spelling {
+pub(super) enum ByteEncoding {
     /// One printable character for each byte, as in GPT-2.
     ByteLevel,
     /// Plain text with `▁` for a space, and `<0x0A>` for a byte that no other token covers.
@@ -11,7 +12,8 @@ pub(super) enum Spelling {
 /// SentencePiece's visible space.
 pub(super) const SPACE: &str = "▁";
 
-impl Spelling {
+impl ByteEncoding {
+    /// The bytes that a token's text stands for.
     pub(super) fn bytes(self, token: &str) -> Vec<u8> {
         match self {
             // A token with characters outside the alphabet was added as plain text.
@@ -24,7 +26,8 @@ impl Spelling {
     }
 }
 
-/// Printable Latin-1 stands for itself; the other 68 bytes follow from U+0100 in ascending order.
+/// The byte that a character of GPT-2's alphabet stands for. Printable Latin-1 stands for itself, and the other 68
+/// bytes follow from U+0100 in ascending order.
 fn symbol_byte(symbol: char) -> Option<u8> {
     let byte = match u32::from(symbol) {
         code @ (0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) => code,
@@ -36,6 +39,7 @@ fn symbol_byte(symbol: char) -> Option<u8> {
     u8::try_from(byte).ok()
 }
 
+/// The byte of a token such as `<0x0A>`.
 fn fallback_byte(token: &str) -> Option<u8> {
     u8::from_str_radix(token.strip_prefix("<0x")?.strip_suffix('>')?, 16).ok()
 }

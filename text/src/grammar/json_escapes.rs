@@ -27,7 +27,7 @@ impl HexEscape {
         self.digits += 1;
     }
 
-    /// What a complete escape spells. Half a surrogate pair spells nothing.
+    /// The character that a complete escape stands for. Half of a surrogate pair stands for none.
     pub fn character(self) -> Option<char> {
         char::from_u32(if self.digits == 8 { paired(self.value >> 16, self.value & 0xffff) } else { self.value })
     }

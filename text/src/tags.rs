@@ -1,9 +1,10 @@
-//! The tags with which models mark their reasoning and their calls.
+//! The tags with which models mark their reasoning, and the table of tool-call formats.
 //!
-//! In a pattern, `·` stands for optional white space, `…` for a tool's name or an argument's key, and `¤` for a call's id,
-//! which is read and dropped.
+//! In a format's patterns, `·` stands for optional white space, `…` for a tool's name or an argument's key, and `¤` for
+//! a call's id, which is read and dropped.
 
-/// Tags that some vocabularies make special tokens. A reply keeps their text, and a user cannot spell them.
+/// The tags that some vocabularies have as special tokens. A reply keeps their text, so that it can be parsed, and a
+/// conversation's text cannot turn into them.
 pub(crate) const TAGS: [&str; 52] = [
     "<think>",
     "</think>",
@@ -61,19 +62,20 @@ pub(crate) const TAGS: [&str; 52] = [
 
 /// Llama 3 may write this in front of a call.
 pub(crate) const PYTHON_TAG: &str = "<|python_tag|>";
+/// The token on each side of a string in Gemma 4's calls.
 pub(crate) const GEMMA_QUOTE: &str = "<|\"|>";
 
 /// The tags around reasoning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Thought {
+pub(crate) struct ReasoningTags {
     pub open: &'static str,
     pub close: &'static str,
-    /// Tokens that are never prose. A model that has any may reason again after it has begun to answer, and where
-    /// one neither opens nor closes reasoning, it is dropped.
+    /// Tokens that are never part of prose. A model that has any may reason again after it has begun to answer, and one
+    /// that neither opens nor closes reasoning is dropped.
     pub marks: &'static [&'static str],
 }
 
-impl Thought {
+impl ReasoningTags {
     /// The tags that the template with this source uses, or else `<think>`.
     pub fn of(source: &str) -> Self {
         let plain = |open, close| Self { open, close, marks: &[] };
@@ -83,21 +85,23 @@ impl Thought {
             plain("<seed:think>", "</seed:think>"),
             plain("<|START_THINKING|>", "<|END_THINKING|>"),
         ];
-        let is_used = |thought: &Self| source.contains(thought.marks.first().unwrap_or(&thought.open));
+        let is_used =
+            |reasoning_tags: &Self| source.contains(reasoning_tags.marks.first().unwrap_or(&reasoning_tags.open));
         others.into_iter().find(is_used).unwrap_or(plain("<think>", "</think>"))
     }
 }
 
-/// How a family writes its calls: `open`, then one call or several with `between`, then `close`.
+/// A tool-call format: `open`, then one call or several with `between` between them, then `close`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct CallSyntax {
+pub(crate) struct CallFormat {
     pub open: &'static str,
     pub call: Call,
-    /// `None` if each call has its own `open` and `close`.
+    /// The separator of calls in one block. It is `None` if each call has its own `open` and `close`.
     pub between: Option<&'static str>,
     pub close: &'static str,
 }
 
+/// How one call gives its tool's name and its arguments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Call {
     /// A JSON object with the name and the arguments under these keys.
@@ -106,22 +110,28 @@ pub(crate) enum Call {
     Headed { heading: &'static str, arguments: Arguments, end: &'static str },
 }
 
+/// The syntax of a call's arguments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Arguments {
+    /// A JSON object.
     Json,
     /// Like JSON, but with bare keys, and raw strings between [`GEMMA_QUOTE`]s.
     Gemma,
     /// Python's keyword arguments, in their parentheses.
     Python,
+    /// XML-like tags around each argument.
     Tagged(Tagged),
 }
 
 /// Tags around each argument, with strings left raw and other values in JSON.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Tagged {
+    /// The pattern in front of a value, with the argument's key in it.
     pub key: &'static str,
-    /// What follows `key` in front of a string, and in front of any other value. Without these, the schema decides.
+    /// What follows `key` in front of a string, and what follows it in front of any other value. In a format without
+    /// these, the schema decides whether a value is a string.
     pub flags: Option<[&'static str; 2]>,
+    /// The tag that ends a value.
     pub value_end: &'static str,
     /// Whether a value has a newline at each end.
     pub is_padded: bool,
@@ -130,18 +140,22 @@ pub(crate) struct Tagged {
 const OBJECT: Call = Call::Object { name: "name", arguments: "arguments" };
 const COHERE_OBJECT: Call = Call::Object { name: "tool_name", arguments: "parameters" };
 
-const fn single(open: &'static str, call: Call, close: &'static str) -> CallSyntax {
-    CallSyntax { open, call, between: None, close }
+/// A format in which each call has its own opening and closing tags.
+const fn single(open: &'static str, call: Call, close: &'static str) -> CallFormat {
+    CallFormat { open, call, between: None, close }
 }
 
-const fn block(open: &'static str, call: Call, between: &'static str, close: &'static str) -> CallSyntax {
-    CallSyntax { open, call, between: Some(between), close }
+/// A format in which one pair of tags encloses all calls.
+const fn block(open: &'static str, call: Call, between: &'static str, close: &'static str) -> CallFormat {
+    CallFormat { open, call, between: Some(between), close }
 }
 
+/// A call whose arguments are JSON, after a heading with the tool's name.
 const fn json_after(heading: &'static str, end: &'static str) -> Call {
     Call::Headed { heading, arguments: Arguments::Json, end }
 }
 
+/// A call with tags around each argument.
 const fn tagged(heading: &'static str, key: &'static str, value_end: &'static str, end: &'static str) -> Call {
     Call::Headed {
         heading,
@@ -150,6 +164,7 @@ const fn tagged(heading: &'static str, key: &'static str, value_end: &'static st
     }
 }
 
+/// The XML-like call of Qwen3-Coder and the models that followed it.
 const FUNCTION_TAGS: Call = Call::Headed {
     heading: "<function=…>",
     arguments: Arguments::Tagged(Tagged {
@@ -161,6 +176,7 @@ const FUNCTION_TAGS: Call = Call::Headed {
     end: "</function>",
 };
 
+/// One version of DeepSeek's DSML format, from the prefix of its tags and the name of its block.
 macro_rules! dsml {
     ($mark:literal, $block:literal) => {{
         let tags = Tagged {
@@ -175,15 +191,17 @@ macro_rules! dsml {
     }};
 }
 
-impl CallSyntax {
-    /// Qwen2.5 and Qwen3, and any model whose template says nothing of tools.
+impl CallFormat {
+    /// The Hermes format of Qwen2.5 and Qwen3. It is also used for any model whose template ignores tools.
     pub const HERMES: Self = single("<tool_call>·", OBJECT, "·</tool_call>");
+    /// Gemma 4's format.
     pub const GEMMA: Self = single(
         "<|tool_call>·",
         Call::Headed { heading: "call:…", arguments: Arguments::Gemma, end: "" },
         "·<tool_call|>",
     );
 
+    /// LFM2's format, which is a Python list of calls.
     pub const LFM2: Self = block(
         "<|tool_call_start|>·[·",
         Call::Headed { heading: "…", arguments: Arguments::Python, end: "" },
@@ -191,7 +209,8 @@ impl CallSyntax {
         "·]·<|tool_call_end|>",
     );
 
-    /// A syntax comes before any whose calls could be found inside its own.
+    /// Every known format. Detection takes the first that fits, so a format comes before any whose calls could be found
+    /// inside its own.
     pub const ALL: [Self; 25] = [
         Self::HERMES,
         Self::GEMMA,
@@ -248,7 +267,7 @@ impl CallSyntax {
         single("", Call::Object { name: "name", arguments: "parameters" }, ""),
     ];
 
-    /// The text that its calls begin with. It is empty if they are bare JSON.
+    /// The text that this format's calls begin with. It is empty if they are bare JSON.
     pub fn first_tag(&self) -> &'static str {
         let pattern = match self.call {
             Call::Headed { heading, .. } if self.open.is_empty() => heading,

@@ -1,14 +1,16 @@
-//! The bound on compiling. It counts operations and not time, so a schema meets the same fate on every machine.
+//! The limit on the work of compiling schemas. It counts operations and not time, so a schema has the same outcome on
+//! every machine.
 
 use super::Refusal;
 
-/// The units of work that remain. One is about a small allocation or a lookup in a map.
+/// The units of work that remain. A unit is about one small allocation or one lookup in a map.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Work(usize);
+pub(super) struct Budget(usize);
 
-impl Work {
+impl Budget {
     pub const FOR_A_REQUEST: Self = Self(4_000_000);
 
+    /// Takes `units` from the budget, or fails if they exhaust it.
     pub fn spend(&mut self, units: usize) -> Result<(), Refusal> {
         let is_affordable = units < self.0;
         self.0 = self.0.saturating_sub(units);

@@ -1,4 +1,4 @@
-//! What a template needs in order to show tools, calls and results, found by rendering a call and its result.
+//! Detects how a template shows tools, calls and results, by rendering a trial call and its result.
 
 use serde_json::{Value, json};
 
@@ -7,36 +7,39 @@ use crate::{Error, Result};
 /// The form in which a template takes calls and results. The default is the one that `transformers` documents.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct CallForm {
-    /// Ids are nine letters or digits, as Mistral's templates demand.
+    /// Whether ids are nine letters or digits, as Mistral's templates demand.
     pub has_short_ids: bool,
-    /// Arguments are JSON text, and not an object.
+    /// Whether arguments are JSON text, and not an object.
     pub has_text_arguments: bool,
-    /// A result has the `name` of its tool.
+    /// Whether a result has the `name` of its tool.
     pub has_named_results: bool,
 }
 
 /// What a template does with tools.
 #[derive(Debug)]
-pub(super) struct ToolHabits {
+pub(super) struct ToolCapabilities {
     pub form: CallForm,
-    /// Whether it has a prompt of its own that describes the tools.
+    /// Whether the template has a prompt of its own that describes the tools.
     pub shows_tools: bool,
+    /// Whether the template shows the calls of an earlier reply.
     pub shows_calls: bool,
+    /// Whether the template shows a tool's result.
     pub shows_results: bool,
-    /// Whether it shows all the calls of one message.
+    /// Whether the template shows all the calls of one message.
     pub shows_parallel_calls: bool,
-    /// Whether it shows a result that follows no call.
+    /// Whether the template shows a result that follows no call.
     pub shows_stray_results: bool,
-    /// Whether it silently loses something unless the user speaks first, as when it puts the tools into that message.
+    /// Whether the template silently loses something unless the user speaks first, as when it puts the tools into that
+    /// message.
     pub needs_user_first: bool,
     /// A rendered conversation with a tool, a call and its result. It is empty if that does not render.
     pub round_trip: String,
-    /// Why tools cannot be used with it, if it is written for them and fails.
+    /// The error that prevents the use of tools, if the template is written for them and fails on the trial.
     pub failure: Option<Error>,
 }
 
-impl ToolHabits {
-    /// `render` takes a template's variables.
+impl ToolCapabilities {
+    /// Detects the capabilities of the template with this source, which `render` renders with the given variables.
     pub fn of(render: impl Fn(Value) -> Result<String>, source: &str) -> Self {
         let render = |messages: &[Value]| {
             let key = json!({"type": "string", "description": "A key."});
@@ -51,7 +54,7 @@ impl ToolHabits {
         let user = || json!({"role": "user", "content": "?"});
         let round_trip = |form: CallForm| [user(), form.calls(&["#value#"]), form.result(0)];
 
-        // The plainest form that shows the most.
+        // Choose the plainest of the forms in which the template loses the least.
         let forms = (0..8).map(|bits| CallForm {
             has_short_ids: bits & 1 != 0,
             has_text_arguments: bits & 2 != 0,

@@ -1,0 +1,115 @@
+//! Detects a template's capabilities, by rendering trial conversations: what it does with tools, system messages and
+//! reasoning efforts.
+
+use serde_json::{Map, Value, json};
+
+use super::plain_tools;
+use super::tool_capabilities::ToolCapabilities;
+use crate::reply::detect_call_format;
+use crate::tags::{CallFormat, ReasoningTags};
+use crate::{Effort, Result, Role};
+
+/// What a chat template can show, and in what form.
+#[derive(Debug)]
+pub(super) struct Capabilities {
+    /// The template's tool-call format. It is `None` if the template has no prompt for tools, or if the format has no
+    /// parser.
+    pub call_format: Option<CallFormat>,
+    pub tools: ToolCapabilities,
+    /// The roles of the messages whose `name` the template shows.
+    pub named_roles: Vec<Role>,
+    pub reasoning_tags: ReasoningTags,
+    /// Whether the template mentions the reasoning tags.
+    pub has_reasoning: bool,
+    /// Whether the template opens the reasoning even when it is told not to, as GLM-5.3's does.
+    pub always_reasons: bool,
+    /// Whether the template shows a system message at the start of a conversation.
+    pub supports_system_message: bool,
+    /// Whether the template shows later system messages, each in its place.
+    pub supports_later_system_messages: bool,
+    /// The reasoning efforts that the template names, lowest first.
+    efforts: Vec<Effort>,
+    /// Whether an effort that the template does not name renders differently from all that it names.
+    has_unnamed_effort: bool,
+}
+
+impl Capabilities {
+    /// Detects the capabilities of the template with this source, which `render_template` renders.
+    pub fn of(render_template: impl Fn(&Map<String, Value>) -> Result<String>, source: &str) -> Self {
+        let render = |mut variables: Value| {
+            variables["bos_token"] = "".into();
+            variables["eos_token"] = "".into();
+            let mut variables = variables.as_object().expect("it is written as one").clone();
+            variables.entry("tools").or_insert(Value::Null);
+            render_template(&variables)
+        };
+        // Whether each message's text appears, in its place.
+        let keeps = |roles: &[&str]| {
+            let messages =
+                roles.iter().enumerate().map(|(index, role)| json!({"role": role, "content": format!("#{index}#")}));
+            let text = render(json!({"messages": Vec::from_iter(messages), "add_generation_prompt": true}));
+            let offsets = (0..roles.len()).map(|index| text.as_ref().ok()?.find(&format!("#{index}#")));
+            offsets.collect::<Option<Vec<_>>>().is_some_and(|offsets| offsets.is_sorted())
+        };
+        let shows_name = |role: &Role| {
+            let message =
+                |author: Role| json!({"role": author.name(), "name": format!("#{}#", author.name()), "content": "?"});
+            let mut messages = vec![message(Role::User), message(Role::Assistant), message(Role::User)];
+            if matches!(role, Role::System | Role::Tool) {
+                messages.insert(if *role == Role::System { 0 } else { 2 }, message(*role));
+            }
+            render(json!({"messages": messages})).is_ok_and(|text| text.contains(&format!("#{}#", role.name())))
+        };
+        let tools = ToolCapabilities::of(render, source);
+        let call_format = match tools.shows_calls {
+            true => detect_call_format(&tools.round_trip, "#value#"),
+            false => plain_tools::requested_format(&tools.round_trip),
+        };
+
+        let is_named =
+            |level: &Effort| ['\'', '"'].iter().any(|quote| source.contains(&format!("{quote}{level}{quote}")));
+        let mut efforts: Vec<Effort> = Effort::ALL[1..].iter().copied().filter(is_named).collect();
+        efforts.retain(|_| source.contains("reasoning_effort"));
+        let with_effort = |level: Effort| {
+            let messages = json!([{"role": "user", "content": "?"}]);
+            render(json!({"messages": messages, "enable_thinking": true, "reasoning_effort": level.to_string()})).ok()
+        };
+        let lowest = efforts.first().and_then(|_| with_effort(Effort::Minimal));
+
+        let reasoning_tags = ReasoningTags::of(source);
+        let messages = json!([{"role": "user", "content": "?"}]);
+        let without_thinking =
+            render(json!({"messages": messages, "enable_thinking": false, "add_generation_prompt": true}));
+        Self {
+            call_format: call_format.filter(|_| tools.shows_tools),
+            tools,
+            named_roles: [Role::System, Role::User, Role::Assistant, Role::Tool]
+                .into_iter()
+                .filter(shows_name)
+                .collect(),
+            reasoning_tags,
+            has_reasoning: source.contains(reasoning_tags.open) || source.contains(reasoning_tags.close),
+            always_reasons: without_thinking.is_ok_and(|text| text.trim_end().ends_with(reasoning_tags.open)),
+            supports_system_message: keeps(&["system", "user"]) || !keeps(&["user"]),
+            supports_later_system_messages: keeps(&[
+                "system",
+                "user",
+                "system",
+                "assistant",
+                "system",
+                "user",
+                "system",
+            ]),
+            has_unnamed_effort: lowest.is_some() && efforts.iter().all(|&level| with_effort(level) != lowest),
+            efforts,
+        }
+    }
+
+    /// The effort to pass for `wanted`: the nearest that the template names, or the higher of two that are equally
+    /// near. An effort below all of those is passed as it is, if the template has an unnamed one.
+    pub fn nearest(&self, wanted: Effort) -> Effort {
+        let distance = |level: &&Effort| (**level as usize).abs_diff(wanted as usize);
+        let nearest = self.efforts.iter().rev().min_by_key(distance);
+        nearest.copied().filter(|_| !(self.has_unnamed_effort && wanted < self.efforts[0])).unwrap_or(wanted)
+    }
+}

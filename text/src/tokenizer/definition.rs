@@ -1,0 +1,33 @@
+//! What the readers of both containers produce, and the checks that they share.
+
+use serde_json::{Map, Value};
+
+use super::byte_encoding::ByteEncoding;
+use crate::{Error, Result};
+
+/// What a model's files say about its tokenizer.
+pub(super) struct Definition {
+    pub pipeline: tokenizers::Tokenizer,
+    pub byte_encoding: ByteEncoding,
+    /// The token that is put in front of every plain text, if the model wants one.
+    pub bos: Option<u32>,
+    /// The token that is put after every plain text, if the model wants one.
+    pub closing: Option<u32>,
+    /// The tokens that end a reply.
+    pub ends: Vec<u32>,
+    /// `bos_token`, `eos_token` and the like, as templates name them.
+    pub named: Map<String, Value>,
+}
+
+/// Refuses a merge that is longer than every token. `tokenizers` reports other bad merges, but panics on these.
+pub(super) fn check_merge(left: &str, right: &str, longest_token: usize) -> Result<()> {
+    if left.len() + right.len() > longest_token {
+        return Err(Error::tokenizer(format!("merging {left:?} and {right:?} gives no token of the vocabulary")));
+    }
+    Ok(())
+}
+
+/// The two tokens of a merge that is written `left right`.
+pub(super) fn split_merge(merge: &str) -> Result<(&str, &str)> {
+    merge.split_once(' ').ok_or_else(|| Error::tokenizer(format!("the merge {merge:?} is not a pair of tokens")))
+}
