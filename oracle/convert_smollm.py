@@ -18,7 +18,7 @@ QUANTIZED = {"q8_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0, "q4_0": llama_cpp.LLAMA_
 
 
 def pair_halves(matrix: Tensor, heads: int) -> Tensor:
-    """The RoPE of transformers turns rows half a head apart; a GGUF llama's turns adjacent rows."""
+    """Permutes rows for GGUF's RoPE, which pairs adjacent rows where transformers pairs those half a head apart."""
     return matrix.reshape(heads, 2, -1, matrix.shape[1]).transpose(1, 2).reshape(matrix.shape)
 
 

@@ -12,7 +12,7 @@ HASHES = {"3inst": (89226354, 64248484), "mcg": (0xCBAC1FED, 0), "mul1": (0x83DC
 
 
 def values(trellis: Array, codebook: str) -> Array:
-    """`[inputs, outputs]`"""
+    """Decodes a trellis into its matrix of `[inputs, outputs]`."""
     bits = np.unpackbits(trellis.view("<u4").astype(">u4").view(np.uint8), axis=-1)
     ends = np.arange(1, 257) * bits.shape[-1] // 256
     states = bits.take(ends[:, None] - np.arange(1, 17), axis=-1, mode="wrap").astype(np.int64) @ (1 << np.arange(16))

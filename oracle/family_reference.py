@@ -1,4 +1,4 @@
-"""The transformers side of `families/`: float32 logits of a trunk and its draft block, and their near ties."""
+"""The transformers side of `families/`: float32 logits of a model and its MTP head, and their near ties."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from families.glm5next import Glm5Next
 from packing import Array, Stored
 from reference import draft_inputs
 
-#: The least gap between the last winner and the first loser of a top-k, in standard deviations of the scores.
+#: The minimum gap between the last winner and the first loser of a top-k, in standard deviations of the scores.
 ROUTER_MARGIN, INDEXER_MARGIN = 0.05, 0.02
 
 
@@ -70,7 +70,7 @@ class Reference:
             self.draft = build(s.drafter(), {t.name: stored[s.draft_name(t.name)] for t in s.drafter().table()})
 
     def draft_input(self, ids: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
-        """Each token joined with each stream of the position before it, which for the first are zero."""
+        """The MTP head's input: each token with each stream of the position before it, or with zeros at first."""
         s = self.spec
 
         def norm(name: str, x: torch.Tensor) -> torch.Tensor:
@@ -83,7 +83,7 @@ class Reference:
         return joined @ self.inputs["eh_proj"].T
 
     def run(self, sequences: Array) -> list[Array]:
-        """The trunk's logits, then any draft block's. Row t of those is from token t + 1, and predicts the next."""
+        """The model's logits, and any MTP head's. The head's row t is from token t + 1, and predicts the next."""
         s, ids, seen = self.spec, torch.from_numpy(sequences), []
         decoder = self.trunk.get_decoder()
         if s.drafts_from_streams:
@@ -112,6 +112,6 @@ class Reference:
         return np.asarray((~margins.is_close).cumprod(-1).sum(-1))
 
     def centre_last_draft_norm(self) -> None:
-        """Makes it a layer norm, as llama.cpp has for Nemotron. vLLM and the rest of the model use RMS norms."""
+        """Makes the MTP head's last norm a LayerNorm, as llama.cpp has for Nemotron. vLLM uses RMSNorm."""
         norm = self.draft.get_decoder().norm_f
         norm.register_forward_pre_hook(lambda _, inputs: inputs[0] - inputs[0].mean(-1, keepdim=True))

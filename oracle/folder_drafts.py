@@ -1,4 +1,4 @@
-"""Draft blocks for `make_folders.py`. transformers has none, so each is saved as a model, and renamed."""
+"""MTP heads for `make_folders.py`. transformers has none, so each is saved as a model, and renamed."""
 
 import re
 import tempfile
@@ -17,7 +17,7 @@ from spec import Spec
 LAST = "{prefix}layers.{layers}."
 GLM = {r"layers\.0\.": LAST, "norm": LAST + "shared_head.norm", "(.norm|eh_proj)": LAST + r"\1"}
 QWEN = {r"layers\.": "mtp.layers.", "enorm": "mtp.pre_fc_norm_embedding", "hnorm": "mtp.pre_fc_norm_hidden"}
-#: How the names begin that are kept, after the decoder's prefix, and what publishers have there.
+#: The prefixes of the tensors that are kept, after the decoder's, and the prefixes that publishers give them.
 NAMES = {
     "glm_moe_dsa": GLM,
     "glm5_next": GLM,
@@ -33,7 +33,7 @@ NAMES = {
 
 
 def make(model_type: str, s: Spec, trunk: torch.nn.Module, tokens: list[int]) -> tuple[dict[str, torch.Tensor], Array]:
-    """The block's tensors, and its logits after `trunk`."""
+    """The MTP head's tensors, and its logits when it follows the model `trunk`."""
     stored = fixture_models.draw_weights(s)
     if isinstance(s, Family):
         both = Reference(s, {t.name: each for t, each in stored.items()})
@@ -42,7 +42,7 @@ def make(model_type: str, s: Spec, trunk: torch.nn.Module, tokens: list[int]) ->
         draft = reference.Draft(s, stored)
         model, inputs = draft.model, draft.inputs
     for name, values in model.state_dict().items():
-        # DeepSeek's block merges its streams with weights of its own.
+        # DeepSeek's MTP head merges its streams with weights of its own.
         values.copy_((values.flip(0) if "hc_head" in name else values).bfloat16())
     logits = both.logits(np.array(tokens))[1] if isinstance(s, Family) else draft.logits(trunk, tokens)
 
@@ -53,7 +53,7 @@ def make(model_type: str, s: Spec, trunk: torch.nn.Module, tokens: list[int]) ->
 
 
 def published_inputs(model_type: str, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """With the projection whole and in halves. Qwen stores each gain less one."""
+    """The MTP head's input weights, with the projection fused and in halves. Qwen stores each norm weight less one."""
     norms = {name: inputs[name] - float(model_type.startswith("qwen")) for name in ("enorm", "hnorm")}
     whole = inputs["eh_proj"].half()
     of_token, of_hidden = (half.contiguous() for half in whole.chunk(2, dim=1))

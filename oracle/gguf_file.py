@@ -141,7 +141,7 @@ def byte_count(s: Spec, t: Tensor) -> int:
 
 
 def stream(path: Path, s: Spec, table: list[Tensor], data: Iterable[Iterable[Array]]) -> None:
-    """Writes the tensors of `table`, each of which `data` gives in one or more pieces."""
+    """Writes the tensors of `table`, each of which `data` gives in one or more chunks."""
     w = gguf.GGUFWriter(path, s.family)
     add_settings(w, s)
     if s.rotation:
@@ -170,7 +170,7 @@ def finish(
 
 
 def rope_divisors(s: Spec, scaling: Llama3Scaling) -> Array:
-    """What divides each pair's frequency: 1 for fast pairs, `factor` for slow ones, and a blend between."""
+    """Each RoPE pair's frequency divisor: 1 for fast pairs, `factor` for slow ones, and a blend between."""
     frequencies = s.rope_base ** -(np.arange(0, s.rope_dims, 2) / s.rope_dims)
     turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
     speed = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [1 / scaling.factor, 1])

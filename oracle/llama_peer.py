@@ -1,4 +1,4 @@
-"""Runs a GGUF file, and its draft block, in llama.cpp on the CPU."""
+"""Runs a GGUF file, and its MTP head, in llama.cpp on the CPU."""
 
 import ctypes
 import logging
@@ -59,7 +59,7 @@ def decode(model: int, context: int, tokens: Array, hidden: Array | None = None)
 
 
 def logits(path: Path, tokens: Array, precise: bool, draft: bool) -> list[Array]:
-    """The trunk's, then the draft block's from the second token on. `precise` keeps the cache in float32."""
+    """The model's logits, and the MTP head's from the second token on. `precise` keeps the KV cache in float32."""
     with loaded(path) as model, opened(model, precise) as trunk:
         api.llama_set_embeddings_nextn(trunk, draft, False)
         result = decode(model, trunk, tokens)

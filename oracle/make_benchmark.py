@@ -2,11 +2,11 @@
 """Writes PREFIX-FORMAT.gguf with the real tensor table of a published model, and random weights.
 
 27b       Ternary Bonsai 2, of 6 to 7.6 GB. Its three formats get the same weights, so their logits can be compared.
-glm-5.2   As UD-IQ2_XXS, of 238 GB. With --layers it has one dense layer and no draft block: 4 layers take 10.6 GB.
+glm-5.2   As UD-IQ2_XXS, of 238 GB. With --layers it has one dense layer and no MTP head: 4 layers take 10.6 GB.
 glm-small Its types, attention and top-k, with a narrow residual and 8 experts, for comparing long prompts' logits.
 llama-8b  Llama 3 8B, with the types of Q4_K_M and the context of Llama 3.1. `--formats bf16` has only that type.
 
-For these, --layers also leaves out any draft block. The count given keeps about the real proportions of kinds:
+For these, --layers also leaves out any MTP head. The count given keeps about the real proportions of kinds:
 
 deepseek-v4-flash       MXFP4 experts, Q8_0 otherwise. 2 layers, of ratios 4 and 128, take 8.3 GB.
 glm-5.3-flash           Like UD-Q2_K_XL. 4 layers, the first dense, take 8.4 GB.

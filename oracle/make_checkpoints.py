@@ -50,7 +50,7 @@ Quantised = tuple[dict[str, torch.Tensor], torch.Tensor]
 
 
 def fp8(w: torch.Tensor, name: str, cell: list[int], dtype: torch.dtype = torch.float32) -> Quantised:
-    """A scale for each `cell`, in which 0 stands for a whole axis."""
+    """Quantises to FP8 with a scale for each `cell`, in which 0 stands for a whole axis."""
     height, width = (size or whole for size, whole in zip(cell, w.shape, strict=True))
     peaks = torch.max_pool2d(w.abs()[None], (height, width), ceil_mode=True)[0]
     scales = (peaks / 200).to(dtype)
@@ -61,7 +61,7 @@ def fp8(w: torch.Tensor, name: str, cell: list[int], dtype: torch.dtype = torch.
 
 
 def nvfp4(w: torch.Tensor, divides: bool) -> Quantised:
-    """As compressed-tensors stores it if it `divides` by the global scale, and otherwise as ModelOpt does."""
+    """Quantises to NVFP4: as compressed-tensors does if it `divides` by the global scale, else as ModelOpt does."""
     unit = w.abs().max() / 2688
     words, scales = mx.quantize(mx.array((w / unit).numpy()), mode="nvfp4")
     values = torch.tensor(np.array(mx.dequantize(words, scales, mode="nvfp4", dtype=mx.float32)))
@@ -73,7 +73,7 @@ def nvfp4(w: torch.Tensor, divides: bool) -> Quantised:
 
 
 def smoothed(w: torch.Tensor) -> Quantised:
-    """NVFP4 after AWQ, which scales the inputs."""
+    """Quantises to NVFP4 after AWQ, which scales the inputs."""
     scales = torch.linspace(0.5, 2, w.shape[1])
     tensors, values = nvfp4(w / scales, divides=False)
     return tensors | {"pre_quant_scale": scales}, values * scales

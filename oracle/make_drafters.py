@@ -23,7 +23,7 @@ from spec import Spec
 SIZES = {"num_hidden_layers": 2, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
 SHARED: Settings = SIZES | {"head_dim": 16, "rms_norm_eps": 1e-6, "use_sliding_window": True, "sliding_window": 20}
 DFLASH2 = {"block_size": 8, "conv_kernel_size": 2, "conv_group_size": 32, "selector_rank": 32, "selector_top_k": 6}
-#: The first is for a rotated model. The second leaves out `is_causal`, so its sliding layer is causal.
+#: The first drafter is for a rotated model. The second leaves out `is_causal`, so its sliding layer is causal.
 DRAFTERS: dict[str, Settings] = {
     "bonsai2-tied": {"is_causal": False, "layer_types": ["sliding_attention"] * 2, "dflash_config": DFLASH2},
     "llama-q4_0": {
@@ -32,7 +32,7 @@ DRAFTERS: dict[str, Settings] = {
         "dflash_config": {"output_multiplier": 0.8, "final_logit_softcapping": 6.0, "input_embedding_scale": 2.0},
     },
 }
-#: With the first, a block has almost no context, and with the second, it crosses into a new page.
+#: Prompt lengths. With the first, a block has almost no context, and with the second, it crosses into a new page.
 ANCHORS = [1, 60]
 NAMES = {
     "hidden_norm": "enc.output_NORM",

@@ -50,7 +50,7 @@ MODELS = {
     "gemma4": quantised(Gemma4(experts=Experts(4, 2, 32))),
 }
 LENGTHS = {"deepseek4": 264}  # two rows of ratio 128, since the first is not turned
-#: For llama.cpp in float32. It looks GELU up in a 16-bit table.
+#: The error that is allowed to llama.cpp in float32. It looks GELU up in a 16-bit table.
 TOLERANCES = {"gemma4": 3e-3}
 
 
@@ -78,7 +78,7 @@ def write(path: Path, s: Family, data: dict[str, Array]) -> None:
 
 
 def compare_with_llama_cpp(name: str, s: Family, stored: dict[str, Stored], tokens: Array) -> None:
-    """On a copy in float32, which must agree closely, and on the file's own types."""
+    """Runs llama.cpp on a copy in float32, which must agree closely, and on the file's own types."""
     import llama_peer  # only this check needs llama.cpp, which takes minutes to install
 
     reference = Reference(s, stored)

@@ -2,7 +2,7 @@
 """Regenerates tests/fixtures: tiny random models with expected logits, and sample blocks of each weight format.
 
 Each model is NAME.gguf or a folder NAME. NAME.tokens holds 96 ids, to be fed from position 0 with no BOS, and row t of
-NAME.logits.npy holds the logits after token t, from transformers in float32. NAME.mtp.npy holds a draft block's.
+NAME.logits.npy holds the logits after token t, from transformers in float32. NAME.mtp.npy holds an MTP head's.
 """
 
 import argparse

@@ -52,7 +52,7 @@ POSITIONS, KEPT = 48, 8
 
 
 def mxfp4(w: torch.Tensor) -> Quantised:
-    """As DeepSeek stores its experts."""
+    """Quantises to MXFP4, in the layout in which DeepSeek stores its experts."""
     words, scales = mx.quantize(mx.array(w.numpy()), mode="mxfp4")
     values = torch.tensor(np.array(mx.dequantize(words, scales, mode="mxfp4", dtype=mx.float32)))
     exponents = torch.tensor(np.array(scales)).view(torch.float8_e8m0fnu)
@@ -78,7 +78,7 @@ def published_name(model_type: str, name: str) -> str:
 
 
 def published_config(s: Spec, saved: Settings) -> Settings:
-    """transformers saves newer spellings than publishers use."""
+    """The settings as their publisher spells them, since transformers saves newer spellings."""
     if not isinstance(s, DeepSeek4 | Gemma4 | Nemotron):
         return saved
     newer = ("rope_parameters", "layer_types", "mlp_layer_types", "layers_block_type", "per_layer_config")
@@ -111,7 +111,7 @@ def draw(model_type: str, s: Spec, floats: Path) -> tuple[Settings, dict[str, to
 
 
 def make(folder: Path, s: Spec, tokens: list[int]) -> dict[str, Array]:
-    """Returns the logits of the trunk and of any draft block."""
+    """Returns the logits of the model and of any MTP head."""
     with tempfile.TemporaryDirectory() as scratch:
         config, stored = draw(folder.name, s, Path(scratch))
         kind = getattr(transformers, s.model_class) if isinstance(s, Family) else transformers.AutoModelForCausalLM

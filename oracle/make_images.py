@@ -26,10 +26,10 @@ TOWERS = {
     "qwen4exp": Tower("qwen4_exp", "f16"),
     "glm5next": Tower("glm5_next", "f16"),
 }
-#: Height and width. The first is scaled down, and the second up.
+#: The images' heights and widths. The first is scaled down, and the second up.
 PICTURES = {"wide": (27, 45), "tall": (13, 7)}
 SIZES = [(1080, 1920), (400, 400), (50, 100), (6000, 8000), (211, 333), (80, 48), (1, 1), (20, 3999), (5000, 3001)]
-#: Scaled down to 40 tokens. Pillow begins with the width of the first, and with the height of the second.
+#: Sizes that are scaled down to 40 tokens. Pillow begins with the width of the first, and the height of the second.
 SHRUNK = [(211, 333), (600, 201)]
 
 

@@ -17,7 +17,7 @@ GROUP = 128  # weights that share a scale in the Bonsai formats
 
 
 class Stored(NamedTuple):
-    """Weights, one row for each unit of their packing."""
+    """Random weights, with a row for each unit of their packing."""
 
     data: Array  # bytes
     values: Array  # float32

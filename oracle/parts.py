@@ -14,7 +14,7 @@ from packing import PACKINGS, Array
 
 #: A tensor's packing, from its name in the module and its shape.
 Packer = Callable[[str, tuple[int, ...]], str]
-#: By name: a shape, a packing and the bytes.
+#: Each tensor's shape, packing and bytes, by its name.
 Drawn = dict[str, tuple[tuple[int, ...], str, Array]]
 
 

@@ -100,7 +100,7 @@ def model(s: Spec, parameters: dict[str, Array]) -> torch.nn.Module:
 
 
 def run(built: torch.nn.Module, tokens: list[int]) -> Array:
-    """Row t holds the logits after token t."""
+    """The model's logits, of which row t follows token t."""
     with torch.no_grad():
         result: Array = built(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
     return result
@@ -111,7 +111,7 @@ def logits(s: Spec, parameters: dict[str, Array], tokens: list[int]) -> Array:
 
 
 class Draft:
-    """A draft block. transformers has none, so it runs as a model of one layer."""
+    """An MTP head. transformers has none, so it runs as a model of one layer."""
 
     def __init__(self, s: Spec, stored: dict[Tensor, Stored]) -> None:
         by_name, block = {t.name: each for t, each in stored.items()}, f"blk.{s.layers}."
@@ -125,7 +125,7 @@ class Draft:
         self.spec, self.model, self.inputs = s, model(layer, weights.parameters(layer, own)), draft_inputs(s, by_name)
 
     def logits(self, trunk: torch.nn.Module, tokens: list[int]) -> Array:
-        """Row t is the block's after token t + 1."""
+        """The MTP head's logits, of which row t follows token t + 1."""
         s, ids = self.spec, torch.tensor([tokens])
         with torch.no_grad():
             parts = {
@@ -140,7 +140,7 @@ class Draft:
 
 
 def draft_inputs(s: Spec, stored: dict[str, Stored]) -> dict[str, torch.Tensor]:
-    """The weights that join a token with the trunk's vector."""
+    """The weights that join a token's embedding with the model's hidden state."""
     shapes = {"enorm": [-1], "hnorm": [-1], "eh_proj": [s.hidden, -1]}
     values = {name: torch.from_numpy(stored[f"blk.{s.layers}.nextn.{name}.weight"].values) for name in shapes}
     return {name: values[name].reshape(shape) for name, shape in shapes.items()}

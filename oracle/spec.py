@@ -47,7 +47,7 @@ class Experts(NamedTuple):
 
 
 class Latents(NamedTuple):
-    """GLM's attention. A head has `head_dim` values, and its queries turn the last `rope` of as many."""
+    """GLM's latent attention (MLA). A head has `head_dim` values, and RoPE rotates the last `rope` of a query."""
 
     query_rank: int
     width: int
@@ -81,7 +81,7 @@ class Spec:
     shards: int = 0  # safetensors files; none means GGUF
     experts: Experts | None = None
     latents: Latents | None = None
-    mtp: bool = False  # a draft block follows the trunk
+    mtp: bool = False  # an MTP head follows the last layer
     # The rest concern qwen35 alone.
     interval: int = 2  # every interval-th layer is attention
     recurrent: tuple[bool, ...] = ()  # overrides the interval
@@ -92,11 +92,11 @@ class Spec:
 
     @property
     def family(self) -> str:
-        """`general.architecture`."""
+        """The model's `general.architecture`."""
         return "qwen35moe" if self.architecture == "qwen35" and self.experts else self.architecture
 
     def uses_indexer(self, layer: int) -> bool:
-        """Files do not say. Models with GLM-5.2's context share a choice among four layers."""
+        """Whether a layer runs its indexer. Models with GLM-5.2's context share one choice among four layers."""
         return layer < self.layers and (self.context < 1 << 20 or layer < 3 or layer % 4 == 2)
 
     def is_recurrent(self, layer: int) -> bool:
@@ -112,7 +112,7 @@ class Spec:
 
     @property
     def rope_sections(self) -> list[int]:
-        """How many pairs follow time, row and column."""
+        """The M-RoPE sections: how many pairs follow time, row and column."""
         return [len(range(axis, self.rope_dims // 2, 3)) for axis in range(3)]
 
 
@@ -126,7 +126,7 @@ class Tensor(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """`attn_q` for `blk.3.attn_q.weight`."""
+        """The name without its layer and suffix, such as `attn_q` for `blk.3.attn_q.weight`."""
         return self.name.split(".")[2 if self.name.startswith("blk.") else 0]
 
     def packing(self, spec: Spec) -> str:

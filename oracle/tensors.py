@@ -43,7 +43,7 @@ def delta_net(s: Spec) -> list[Tensor]:
 
 
 def latent_attention(s: Spec, a: Latents, index: int) -> list[Tensor]:
-    """`weights.py` joins `attn_k_b` and `attn_v_b`. As in published files, an unused indexer is there too."""
+    """The tensors of latent attention, with an indexer even if it is unused. `weights.py` joins `attn_[kv]_b`."""
     d, q = s.hidden, s.heads * s.head_dim
     indexer = [
         Tensor("indexer.attn_q_b", "self_attn.indexer.wq_b", (a.index_heads * a.index_dim, a.query_rank), "matrix"),

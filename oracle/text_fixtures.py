@@ -82,7 +82,7 @@ def split(*patterns: str) -> Stages:
     return [*cuts, pre_tokenizers.ByteLevel(False, use_regex=False)]
 
 
-#: By the name in `tokenizer.ggml.pre`.
+#: The pre-tokenizers, by their names in `tokenizer.ggml.pre`.
 PRE_TOKENIZERS: dict[str, Stages] = {
     "qwen35": split(QWEN35),
     "qwen2": split(QWEN2),
@@ -197,7 +197,7 @@ def make_sentencepiece() -> dict[str, Any]:
 
 
 def make_gemma() -> dict[str, Any]:
-    """Merges cross spaces and lines. Ids follow the alphabet, so only the list of merges gives their order."""
+    """A Gemma-style vocabulary. Merges cross spaces and lines, and the ids do not give their order."""
     learner = Tokenizer(models.BPE())
     learner.normalizer = normalizers.Replace(" ", "▁")
     trainer = trainers.BpeTrainer(vocab_size=300, max_token_length=8, show_progress=False)

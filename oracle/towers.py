@@ -117,7 +117,7 @@ class Tower:
         parts.write_gguf(path, "clip", {"clip": general, "clip.vision": keys}, tensors)
 
     def write_folder(self, folder: Path, module: torch.nn.Module) -> None:
-        """A model's folder, less its decoder."""
+        """Writes a model's folder without its decoder."""
         folder.mkdir(exist_ok=True)
         tensors = {f"model.visual.{name}": x.detach().bfloat16() for name, x in module.named_parameters()}
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})

@@ -12,13 +12,13 @@ TEMPLATE = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
-#: Before an image, in each of its places, and after it.
+#: The image tokens: the one before an image, its placeholder, and the one after it.
 IMAGE_MARKERS = {
     "qwen35": ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"],
     "glm-dsa": ["<|begin_of_image|>", "<|image|>", "<|end_of_image|>"],
 }
 LIKE_LLAMA_3 = ("llama", "glm-dsa")
-#: `tokenizer.ggml.pre`. The other architectures get Qwen 2's.
+#: Each architecture's `tokenizer.ggml.pre`. The other architectures get Qwen 2's.
 PRE_TOKENIZERS = {"llama": "llama-bpe", "qwen35": "qwen35", "glm-dsa": "glm4"}
 
 
@@ -48,7 +48,7 @@ def ordinary_tokens(s: Spec) -> tuple[list[str], list[tuple[str, str]]]:
 
 
 def last_tokens(s: Spec) -> tuple[list[str], list[str]]:
-    """The padding that is unused, and then any markers of images."""
+    """The tokens that pad the vocabulary: unused ones, and then any image tokens."""
     markers = IMAGE_MARKERS[s.architecture] if s.sees_images else []
     return [f"[PAD{index}]" for index in range(s.vocab - s.padding, s.vocab - len(markers))], markers
 

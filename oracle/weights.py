@@ -48,12 +48,12 @@ def hadamard(size: int) -> Array:
 
 
 def regroup(s: Spec, rows: Array) -> Array:
-    """Value-head rows from GGUF's order (key head fastest) to that of transformers (key head slowest)."""
+    """Permutes value-head rows from GGUF's order (key head fastest) to transformers' (key head slowest)."""
     return rows.reshape(s.value_heads // s.key_heads, s.key_heads, -1).swapaxes(0, 1).reshape(rows.shape)
 
 
 def split_pairs(s: Spec, rows: Array) -> Array:
-    """A GGUF llama's RoPE turns adjacent rows of a head; transformers turns rows half a head apart."""
+    """Permutes rows for transformers' RoPE, which pairs rows half a head apart where GGUF pairs adjacent ones."""
     return rows.reshape(-1, s.head_dim // 2, 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
 
 

@@ -33,16 +33,16 @@ class Family(Spec, ABC):
     pattern: str = ""  # a letter for each layer's kind, repeated as far as needed
 
     model_class: ClassVar[str]  # in transformers
-    #: Whether the draft block reads the streams after the last layer, and not the vector that the head reads.
+    #: Whether the MTP head reads the streams after the last layer, and not the input of the LM head.
     drafts_from_streams: ClassVar[bool] = False
 
     @abstractmethod
     def keys(self) -> Settings:
-        """The GGUF keys that are its own, without their prefix."""
+        """The family's own GGUF keys, without the architecture's prefix."""
 
     @abstractmethod
     def config(self) -> Settings:
-        """The fields of transformers' configuration that are its own."""
+        """The family's own fields of transformers' configuration."""
 
     @abstractmethod
     def layer(self, index: int, kind: str) -> list[Tensor]:
@@ -53,8 +53,8 @@ class Family(Spec, ABC):
         """For some features, the model that an engine would run if it overlooked them."""
 
     def drafter(self) -> Self:
-        """The draft block as a model of its own, since transformers has none."""
-        raise NotImplementedError(f"{self.family} has no draft block")
+        """The MTP head as a model of its own, since transformers does not implement one."""
+        raise NotImplementedError(f"{self.family} has no MTP head")
 
     def outside_layers(self) -> list[Tensor]:
         head = [] if self.tied else [Tensor("output", "lm_head", (self.vocab, self.hidden), "matrix", 2.5)]
@@ -74,12 +74,12 @@ class Family(Spec, ABC):
         return [Tensor("nextn.eh_proj", "", (self.hidden, 2 * self.hidden), "matrix", residual_gain(self)), *norms]
 
     def convert(self, t: Tensor, stored: Stored) -> Array:
-        """What transformers must hold to compute what `t` does, apart from its shape."""
+        """The parameter values with which transformers computes what the GGUF tensor `t` does, before reshaping."""
         values = stored.values.reshape(t.shape)
         return np.log(-values) if t.kind == "ssm_a" else values
 
     def shortened(self, layers: int) -> Self:
-        """A few layers that cost about what as many average ones do."""
+        """A shortened model, whose few layers cost about as much as that many average layers do."""
         return replace(self, layers=layers, mtp=False)
 
     @property

@@ -1,4 +1,4 @@
-"""DeepSeek-V4. A layer attends to its window alone (W), also to some rows of ratio 4 (S) or all of ratio 128 (H)."""
+"""DeepSeek-V4. A layer has a sliding window alone (W), or also compressed rows of ratio 4 (S) or 128 (H)."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -50,7 +50,7 @@ class DeepSeek4(Family):
             "attention.sliding_window": self.window,
             "attention.output_group_count": self.groups,
             "attention.output_lora_rank": self.output_rank,
-            "attention.compress_ratios": [*self.ratios, 0],  # the draft block's, even in a file without one
+            "attention.compress_ratios": [*self.ratios, 0],  # the MTP head's, even in a file without one
             "attention.compress_rope_freq_base": COMPRESSED_ROPE_BASE,
             "attention.indexer.head_count": self.index_heads,
             "attention.indexer.key_length": self.index_dim,

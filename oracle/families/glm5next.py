@@ -99,7 +99,7 @@ class Glm5Next(Family):
         }
 
     def full_config(self) -> Settings:
-        """transformers has no class without the vision tower."""
+        """The model with a vision tower, since transformers has no class without one."""
         sizes = ("hidden_size", "out_hidden_size", "intermediate_size", "projection_intermediate_size")
         vision = {"depth": 1, "num_heads": 1} | dict.fromkeys(sizes, 16)
         return {"text_config": super().full_config(), "vision_config": vision}

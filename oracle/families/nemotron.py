@@ -71,7 +71,7 @@ class Nemotron(Family):
             Tensor("ssm_in", "mixer.in_proj", (inner + convolved + heads, self.hidden), "matrix"),
             Tensor("ssm_conv1d", "mixer.conv1d", (convolved, CONV), "floats", 0.5),
             Tensor("ssm_conv1d.bias", "mixer.conv1d.bias", (convolved,), "floats", 0.3),
-            # Small steps, or the state would outweigh the current token.
+            # The time steps are small, or the state would outweigh the current token.
             Tensor("ssm_dt.bias", "mixer.dt_bias", (heads,), "scale", -3.5),
             Tensor("ssm_a", "mixer.A_log", (heads, 1), "decay", 20.0),
             Tensor("ssm_d", "mixer.D", (heads, 1), "scale"),
@@ -111,7 +111,7 @@ class Nemotron(Family):
         return replace(self, pattern="*E", layers=2, mtp=False)
 
     def draft_name(self, name: str) -> str:
-        """Files fold the two sublayers into one block."""
+        """The GGUF name of a tensor of the MTP head, whose two sublayers are stored as one layer."""
         return super().draft_name(name.replace("blk.1.attn_norm", "blk.1.post_attention_norm"))
 
     def mistakes(self) -> dict[str, Self]:

@@ -11,7 +11,7 @@ from spec import Experts, Latents
 
 
 def typed(**patterns: str) -> tuple[tuple[str, str], ...]:
-    """`Spec.exceptions`, from each packing's patterns."""
+    """Builds `Spec.exceptions` from the patterns of tensor names that each packing applies to."""
     return tuple((pattern, packing) for packing, each in patterns.items() for pattern in each.split())
 
 

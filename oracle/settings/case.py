@@ -11,7 +11,7 @@ import numpy as np
 from packing import Array
 
 FIXTURES = Path(__file__).resolve().parents[2] / "tests/fixtures"
-#: The most tokens of a fixture that are run. They reach past every window and top-k.
+#: The maximum number of a fixture's tokens that are run. They reach past every window and top-k.
 POSITIONS = 40
 #: How many of the last position's logits are kept.
 KEPT = 12
@@ -19,7 +19,7 @@ KEPT = 12
 
 @dataclass
 class Case:
-    """A GGUF key is named without its architecture. In a folder, a name is a file and fields, between slashes."""
+    """One edit. A GGUF key is named without its architecture, and a folder's setting as `file/field/field`."""
 
     set: dict[str, Any] = field(default_factory=dict)
     remove: list[str] = field(default_factory=list)

@@ -49,7 +49,7 @@ def edited(folder: Path, case: Case) -> Iterator[Path]:
 
 
 def load(folder: Path) -> Any:  # noqa: ANN401
-    """Fails if transformers would have to make up a weight."""
+    """Loads a folder, and fails if transformers would have to make up a weight."""
     is_nested = "vision_config" in json.loads((folder / "config.json").read_text())
     kind = transformers.AutoModelForImageTextToText if is_nested else transformers.AutoModelForCausalLM
     options = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
@@ -87,7 +87,7 @@ def fields(settings: dict[str, Any], path: str) -> Iterator[tuple[str, Any]]:
 
 
 def cases(name: str, config: dict[str, Any]) -> Iterator[Case]:
-    """Each field is left out, made null, and given other values."""
+    """The cases in which each field is left out, made null, and given other values."""
     for path, value in fields(config, "config.json"):
         yield Case(remove=[path])
         others = [None, *other_values(value)] if value is not None else []

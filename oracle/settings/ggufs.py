@@ -71,7 +71,7 @@ def cases(name: str, keys: dict[str, Any]) -> Iterator[Case]:
 
 
 def run_alone(path: Path, tokens: list[int], answer: Connection) -> None:
-    """llama.cpp aborts on many files, so each runs in a process of its own."""
+    """Runs a file in a process of its own, because llama.cpp aborts on many of them."""
     os.environ["GGML_NO_BACKTRACE"] = "1"
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     answer.send(digest(llama_peer.logits(path, np.array(tokens), precise=True, draft=False)[0]))

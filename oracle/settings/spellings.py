@@ -1,4 +1,4 @@
-"""Settings that a fixture's own fields do not lead to: older spellings, RoPE's schemes, windows and processors."""
+"""Settings that a fixture's own fields do not lead to: older spellings, RoPE scalings, windows and processors."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ SCHEMES: list[dict[str, Any]] = [
     {"factor": 2.0},
     {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
 ]
-#: For a file that has `rope_theta` at the top.
+#: The cases for a file that has `rope_theta` at its top level.
 OLDER_ROPE = [
     *(required({"rope_scaling": scheme}) for scheme in SCHEMES),
     required({"rope_parameters": SCHEMES[1] | {"rope_theta": 500.0}}),
@@ -34,7 +34,7 @@ OLDER_ROPE = [
 
 
 def within(path: str, schemes: list[dict[str, Any]], is_required: bool = True) -> list[Case]:
-    """Each scheme, merged into the object at `path`."""
+    """A case for each RoPE scaling, merged into the object at `path`."""
     edits = [{f"{path}/{key}": value for key, value in scheme.items()} for scheme in schemes]
     return [Case(each, [f"{path}/rope_type"], is_required) for each in edits]
 
