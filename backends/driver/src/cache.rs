@@ -35,6 +35,7 @@ impl CacheEntry {
     }
 }
 
+/// A hash of the key's parts, each with its length.
 fn file_name(key: &[&str]) -> String {
     let mut hasher = blake3::Hasher::new();
     for part in key {

@@ -139,18 +139,18 @@ impl Compiled {
     }
 
     /// The fused steps, with the operands that this backend chose for their matmuls.
-    pub fn fused(&self) -> &Fused {
+    pub(crate) fn fused(&self) -> &Fused {
         &self.fused
     }
 
     /// The target that the kernels are made for.
-    pub fn target(&self) -> Target {
+    pub(crate) fn target(&self) -> Target {
         self.settings.target
     }
 
     /// Describes all that decides the bits of the results and the layout of the state, apart from the model, the
     /// settings, the kind of device and this build. It is part of the key of spilled prefixes.
-    pub fn arithmetic(&self) -> String {
+    pub(crate) fn arithmetic(&self) -> String {
         let Target { card, gemm, attention, matrix, has_one_row_kernels, max_step_rows, .. } = self.settings.target;
         let name = |pipeline: Option<Pipeline>| pipeline.map_or("portable kernels".to_owned(), |it| it.to_string());
         let gemm = name(gemm);
@@ -179,7 +179,7 @@ impl Compiled {
     }
 
     /// Whether any matmul takes FP8 activations.
-    pub fn uses_fp8(&self) -> bool {
+    pub(crate) fn uses_fp8(&self) -> bool {
         matmul_arithmetics(&self.fused, self.settings).any(|(_, arithmetic)| arithmetic.is_fp8())
     }
 
@@ -191,7 +191,7 @@ impl Compiled {
 
     /// The graph's int8 values that no matmul reads as int8, because tensor cores multiply the floats behind them in
     /// half precision.
-    pub fn unquantised(&self) -> Vec<NodeId> {
+    pub(crate) fn unquantised(&self) -> Vec<NodeId> {
         let graph = &self.fused.graph;
         let inputs = matmul_arithmetics(&self.fused, self.settings).filter(|&(id, _)| graph[id].ty.dtype != DType::F32);
         let (int8, halves): (Vec<_>, Vec<_>) =
@@ -214,7 +214,7 @@ impl Compiled {
     }
 
     /// The memory plan that a forward pass of this size uses.
-    pub fn plan(&self, bucket: Bucket) -> &Plan {
+    pub(crate) fn plan(&self, bucket: Bucket) -> &Plan {
         &self.bucket_for(bucket).plan
     }
 
@@ -238,7 +238,7 @@ impl Compiled {
     }
 
     /// The memory that the model takes on the device.
-    pub fn memory(&self) -> Memory {
+    pub(crate) fn memory(&self) -> Memory {
         let scratch = self.scratch();
         let sampling = self.sampling.as_ref().map_or(0, |sampling| Sampler::bytes(sampling.vocabulary));
         let states = self.state.states.iter();

@@ -37,9 +37,8 @@ mod weights;
 
 pub use backend::GpuBackend;
 pub use compiled::Compiled;
-pub use executor::{Gpu, Timing};
+pub use executor::Gpu;
 pub use settings::{Precision, Settings};
-pub use timing::ceilings;
 
 /// Converts a driver's error, keeping a lost device apart from failures that leave the device usable.
 fn failed(cause: tensorweld_driver::Error) -> tensorweld_codegen::Error {

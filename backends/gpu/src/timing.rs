@@ -55,7 +55,7 @@ pub(crate) fn time(
 
 /// Measures a device's launch overhead, bandwidth and arithmetic rates. It takes about a second, and a gigabyte of
 /// device memory meanwhile.
-pub fn ceilings(driver: &mut dyn Driver) -> Result<Ceilings> {
+pub(crate) fn ceilings(driver: &mut dyn Driver) -> Result<Ceilings> {
     let target = driver.target();
     let bytes = STREAMED_BYTES.min(1 << target.buffer_bytes.ilog2());
     let mut bindings = Vec::new();

@@ -218,7 +218,9 @@ fn fp8_activations_meet_fp8_weights() {
             let tensors = Tensors::new(5).raw("x", &[VOCABULARY, INPUTS], Format::F32, bytemuck::cast_slice(&table));
             // No quantiser writes the two codes that mean NaN.
             let mut weights = random_blocks(&mut fastrand::Rng::with_seed(6), format, 83 * INPUTS, 1.0);
-            weights.iter_mut().for_each(|byte| *byte -= u8::from(*byte & 0x7f == 0x7f));
+            for byte in &mut weights {
+                *byte -= u8::from(*byte & 0x7f == 0x7f);
+            }
             let case = tensors.raw("w", &[83, INPUTS], format, &weights).build(|s| s.linear("w", rows(s, "x"), 83));
             // Hopper accumulates FP8 with about 14 bits.
             Check::new(format!("FP8 activations against {format}"), case, 0, 1e-3)

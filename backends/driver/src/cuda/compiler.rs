@@ -113,6 +113,7 @@ fn architecture(
     }
 }
 
+/// The error for a card that no NVRTC can serve. It names the package to install.
 fn no_compiler_error(driver: Version, capability: Version, unsuitable: &[String]) -> Error {
     let why = match unsuitable {
         [] => "NVRTC, which compiles kernels for CUDA, is not installed".to_owned(),

@@ -42,6 +42,7 @@ struct CudaDriver {
     context: Context,
 }
 
+/// A list of launches, with their kernels and addresses resolved.
 struct Recording {
     launches: Vec<Launch>,
     /// The same launches as a CUDA graph, if one was asked for.

@@ -105,6 +105,7 @@ impl Layout {
         prefixes
     }
 
+    /// The NVRTC libraries of any toolkit or pip package under a prefix.
     fn libraries_under(&self, prefix: &Path) -> Vec<PathBuf> {
         let all = |folder: &Path, patterns: &[&str]| {
             Vec::from_iter(patterns.iter().flat_map(|pattern| matches(folder, pattern)))

@@ -77,6 +77,7 @@ fn load_module(source: &Source, image: &[u8]) -> Result<Owned<CUmodule>> {
     module.map_err(|failure| load_error(source, failure, &log))
 }
 
+/// Tells a module that the driver refuses from a failure of the device.
 fn load_error(source: &Source, failure: CUresult, log: &str) -> Error {
     match failure {
         CUresult::CUDA_ERROR_INVALID_IMAGE
@@ -210,6 +211,7 @@ impl Graph {
         rows[0] <= self.rows[0] && rows[1] <= self.rows[1]
     }
 
+    /// Queues the whole graph.
     pub fn enqueue(&self, stream: &Stream) -> Result<()> {
         // SAFETY: Both are live, as are the kernels and buffers of its launches.
         check(unsafe { api::cuGraphLaunch(self.executable.get(), stream.handle()) }, GRAPH)

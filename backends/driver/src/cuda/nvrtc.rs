@@ -101,6 +101,7 @@ impl Nvrtc {
         result
     }
 
+    /// Copies one output of a compiled program.
     fn fetch(&self, program: Program, output: &Output) -> Result<Vec<u8>, String> {
         let mut size = 0;
         // SAFETY: The program is live, and this writes one size.
@@ -121,6 +122,7 @@ impl Nvrtc {
     }
 }
 
+/// Loads a library, and never unloads it.
 fn keep_loaded(path: &Path) -> Result<&'static Library, String> {
     // SAFETY: Loading NVIDIA's libraries runs only their own initialisers.
     let library = unsafe { Library::new(path.as_os_str()) }.map_err(loader_message)?;

@@ -91,6 +91,7 @@ impl Stream {
         Ok(())
     }
 
+    /// Queues a copy between two addresses on the device.
     pub fn copy(&self, from: CUdeviceptr, to: CUdeviceptr, bytes: usize) -> Result<()> {
         if bytes == 0 {
             return Ok(());
@@ -116,6 +117,7 @@ impl Stream {
         Ok(())
     }
 
+    /// Waits for all queued work.
     pub fn finish(&mut self) -> Result<()> {
         // SAFETY: The stream is live.
         check(unsafe { api::cuStreamSynchronize(self.handle()) }, "queued work")?;

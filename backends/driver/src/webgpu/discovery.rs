@@ -13,6 +13,7 @@ const MIN_UNITS: u32 = 256;
 const MIN_SHARED_BYTES: usize = 16 << 10;
 const MIN_BINDINGS: usize = 8;
 
+/// The remedy for a machine on which wgpu finds no GPU.
 const GET_A_DRIVER: &str = if cfg!(target_vendor = "apple") {
     "Metal needs macOS to be running on the hardware itself"
 } else if cfg!(windows) {
@@ -38,6 +39,7 @@ pub(crate) fn adapters() -> Result<Vec<Adapter>> {
     }
 }
 
+/// The adapters of these backends, with one for each physical device.
 fn list(backends: Backends) -> Vec<Adapter> {
     // Some Vulkan drivers crash when threads create and destroy instances at once.
     static INSTANCE: OnceLock<wgpu::Instance> = OnceLock::new();

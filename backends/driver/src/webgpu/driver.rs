@@ -41,6 +41,7 @@ struct WgpuDriver {
     context: usize,
 }
 
+/// A list of launches, with the buffers that must be live when it runs.
 struct Recording {
     launches: Vec<Launch>,
     buffers: Vec<BufferId>,

@@ -21,6 +21,7 @@ const MIN_STAGED_BYTES: usize = 16 << 10;
 /// The bytes of the pass counter, which comes first in the readback buffer.
 const COUNTER_BYTES: usize = 16;
 
+/// The kernel that increments the pass counter.
 const COUNT_PASS: &str = "
 @group(0) @binding(0) var<storage, read_write> counter: array<u32>;
 @compute @workgroup_size(1) fn count_pass() { counter[0] += 1u; }";
@@ -101,6 +102,7 @@ impl Queue {
         self.queue.submit([])
     }
 
+    /// Stages a write, and waits for earlier ones if staging memory is short.
     pub fn write(&mut self, to: &wgpu::Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
         for (position, chunk) in (offset..).step_by(MAX_COPY_BYTES).zip(bytes.chunks(MAX_COPY_BYTES)) {
             self.queue.write_buffer(to, position as u64, chunk);
@@ -116,6 +118,7 @@ impl Queue {
         Ok(())
     }
 
+    /// Waits for all work, and fills `out` from an offset in a buffer.
     pub fn read(&mut self, from: &wgpu::Buffer, offset: usize, out: &mut [u8]) -> Result<()> {
         if out.is_empty() {
             return self.finish();
@@ -167,6 +170,7 @@ impl Queue {
         Ok(())
     }
 
+    /// Waits for a submission, or for the device to fail.
     fn wait(&self, submission: SubmissionIndex) -> Result<()> {
         loop {
             self.faults.check()?;

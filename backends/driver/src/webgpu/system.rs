@@ -37,6 +37,7 @@ pub(super) fn inspect(adapter: &wgpu::Adapter, kind: Kind) -> Option<Hardware> {
     }
 }
 
+/// The size of the heaps that buffers go to, and their free part if the driver has `VK_EXT_memory_budget`.
 #[cfg(not(target_vendor = "apple"))]
 #[allow(unsafe_code)]
 fn vulkan_heaps(adapter: &wgpu::Adapter, kind: Kind) -> Option<Hardware> {
@@ -74,6 +75,7 @@ fn vulkan_heaps(adapter: &wgpu::Adapter, kind: Kind) -> Option<Hardware> {
     })
 }
 
+/// The memory that Windows lets this process use on the adapter.
 #[cfg(windows)]
 #[allow(unsafe_code)]
 fn dxgi_budget(adapter: &wgpu::Adapter, kind: Kind) -> Option<Hardware> {

@@ -178,6 +178,7 @@ impl Buffers {
         driver.write(self.inputs.whole().buffer, 0, bytemuck::cast_slice(&self.staging))
     }
 
+    /// Sends a batch's input vectors, and zeroes whatever earlier ones lie beyond them.
     fn write_vectors(&mut self, driver: &mut dyn Driver, batch: &Batch) -> Result<()> {
         let buffer = self.vectors.whole().buffer;
         let given = batch.input(Input::Vectors(0));

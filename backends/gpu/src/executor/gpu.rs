@@ -103,7 +103,7 @@ impl Gpu {
     }
 
     /// Keeps the KV cache from growing past `max_pages` before those pages are asked for.
-    pub fn within(self, max_pages: usize) -> Self {
+    pub(crate) fn within(self, max_pages: usize) -> Self {
         Self { max_pages, ..self }
     }
 

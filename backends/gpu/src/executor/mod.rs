@@ -6,7 +6,7 @@ mod profile;
 mod stages;
 
 pub use gpu::Gpu;
-pub use profile::Timing;
+use profile::Timing;
 use tensorweld_codegen::sampling::SamplingParams;
 use tensorweld_codegen::{Bucket, Ceilings, Executor, Observation, Result, StateItem, TransferBuffer, take_state};
 use tensorweld_graph::Batch;
@@ -83,7 +83,7 @@ impl Executor for Gpu {
     fn take_observations(&mut self, batch: &Batch) -> Result<Vec<Observation>> {
         let mut observation = self.observation.take().unwrap_or_default();
         if observation.is_timed {
-            for Timing { steps, seconds, .. } in self.profile(batch)? {
+            for Timing { steps, seconds } in self.profile(batch)? {
                 observation.seconds.extend(steps.iter().map(|&step| (step, seconds / steps.len() as f64)));
             }
         }
@@ -92,7 +92,7 @@ impl Executor for Gpu {
     }
 
     fn ceilings(&mut self) -> Result<Vec<Ceilings>> {
-        Ok(vec![crate::ceilings(&mut *self.driver)?])
+        Ok(vec![crate::timing::ceilings(&mut *self.driver)?])
     }
 
     fn copy_state(&mut self, from: StateItem, to: usize) -> Result<()> {

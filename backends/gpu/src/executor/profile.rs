@@ -10,9 +10,7 @@ use crate::timing::time;
 
 /// The time of all the fused steps of a forward pass that launch the same kernels.
 #[derive(Debug, Clone)]
-pub struct Timing {
-    /// The entry points of the kernels. Most steps launch one, and a few launch several.
-    pub kernels: Vec<String>,
+pub(crate) struct Timing {
     /// The indices of the fused steps.
     pub steps: Vec<usize>,
     /// The time of all those steps together.
@@ -25,7 +23,7 @@ impl Gpu {
     ///
     /// A kernel's launches run back to back, each on its own layer's weights and state, so caches help no more than in
     /// a real forward pass.
-    pub fn profile(&mut self, batch: &Batch) -> Result<Vec<Timing>> {
+    pub(crate) fn profile(&mut self, batch: &Batch) -> Result<Vec<Timing>> {
         self.begin_batch(batch)?;
         let bucket = &self.compiled.buckets[self.last_bucket];
         let rows = self.last_rows;
@@ -38,11 +36,10 @@ impl Gpu {
             }
         }
         let mut timings = Vec::new();
-        for (kernels, steps) in groups {
+        for steps in groups.into_values() {
             let dispatches = steps.iter().flat_map(|&step| self.dispatches(bucket, step)).collect();
             let seconds = time(&mut *self.driver, dispatches, rows, graph_rows(bucket.plan.bucket))?;
-            let kernels = kernels.into_iter().map(|kernel| self.compiled.registry.name(kernel)).collect();
-            timings.push(Timing { kernels, steps, seconds });
+            timings.push(Timing { steps, seconds });
         }
         Ok(timings)
     }

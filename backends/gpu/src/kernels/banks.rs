@@ -89,6 +89,7 @@ impl<T: CubePrimitive> Banks<T> {
         self.buffers[bank][index]
     }
 
+    /// Writes the element at `offset` in an item.
     pub fn write(&mut self, item: usize, offset: usize, value: T) {
         if comptime![self.buffers.len() == 1] {
             self.buffers.index_mut(0usize)[item * self.item_length + offset] = value;

@@ -82,6 +82,7 @@ pub(crate) struct Prefetched {
 
 #[cube]
 impl ConvBuffers {
+    /// Where a slot's history has one quad of channels of a position.
     fn history_index(&self, position: usize, quad: usize) -> usize {
         position % comptime![self.conv.ring_rows()] * comptime![self.conv.quads()] + quad
     }

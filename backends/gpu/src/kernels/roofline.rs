@@ -11,6 +11,7 @@ use crate::weights::layout::{QUARTER, TILE};
 
 /// The loads, or the chains of arithmetic, that each unit keeps in flight.
 const CHAINS: usize = 8;
+/// The instructions in each chain of arithmetic.
 const ROUNDS: usize = 512;
 
 /// A microbenchmark kernel. Its buffers are any data, and a word that it may write.

@@ -228,12 +228,12 @@ impl Kernel for SortByExpert {
         let table = BatchTable::declare(definition);
         let chosen = definition.buffer(Access::Read);
         let sorted = definition.buffer(Access::Write);
-        by_expert::expand(definition.scope(), table, chosen, sorted, *self);
+        sort_by_expert::expand(definition.scope(), table, chosen, sorted, *self);
     }
 }
 
 #[cube]
-fn by_expert(table: &BatchTable, chosen: &Array<u32>, sorted: &mut Array<u32>, #[comptime] kernel: SortByExpert) {
+fn sort_by_expert(table: &BatchTable, chosen: &Array<u32>, sorted: &mut Array<u32>, #[comptime] kernel: SortByExpert) {
     let expert = CUBE_POS_Y;
     let last = comptime![kernel.experts as u32 - 1];
     let expanded_rows = table.rows(kernel.axis) * kernel.top_k;

@@ -88,6 +88,7 @@ pub(crate) fn identity(reduction: Reduction) -> f32 {
     if reduction == Reduction::Sum { 0.0 } else { f32::MIN }
 }
 
+/// One step of a reduction: the sum or the maximum of two values.
 #[cube]
 pub(crate) fn combine(a: f32, b: f32, #[comptime] reduction: Reduction) -> f32 {
     if comptime![reduction == Reduction::Sum] { a + b } else { a.max(b) }

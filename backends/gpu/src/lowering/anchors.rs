@@ -113,6 +113,8 @@ impl Lowering<'_> {
         Ok(vec![launch])
     }
 
+    /// The launch of a scan: the prefill kernel in a large batch if the device can run it, and otherwise the one for
+    /// decode.
     fn scan(&mut self, step: &Step, shape: ops::ScanShape, state: Banking) -> Launch {
         let mut operands = self.operands(step);
         let is_prefill = self.bucket.tokens > Bucket::SMALL_BATCH;

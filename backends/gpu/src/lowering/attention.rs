@@ -121,6 +121,7 @@ impl Lowering<'_> {
         self.settings.target.card.map_or(1, |card| card.multiprocessors)
     }
 
+    /// Chooses flash attention if the device and the shape allow it, and otherwise the portable kernel.
     fn attention_kernel(&self, id: NodeId) -> Result<AttentionKernel> {
         let attention = attention_shape(self.graph, id, self.settings).expect("it is an attention");
         let (_, pages) = self.kv_pages(id);

@@ -35,6 +35,7 @@ impl KernelRegistry {
         self.kernels.len()
     }
 
+    /// Forgets the kernels from the index `length` on.
     pub fn truncate(&mut self, length: usize) {
         self.kernels.truncate(length);
         self.indices.retain(|_, index| *index < length);

@@ -61,6 +61,7 @@ impl MergedRowProgram {
         })
     }
 
+    /// Makes `value` a result of the program, which `sink` stores as the node `written`.
     pub fn add_result(&mut self, value: usize, sink: Sink, written: NodeId) {
         self.program.results.push(value);
         self.io.sinks.push(sink);

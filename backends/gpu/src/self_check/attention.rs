@@ -28,6 +28,7 @@ pub(super) fn probes(model: &Compiled, settings: Settings) -> Result<Vec<Probe>>
     flash_shapes(&model.fused, settings).into_iter().map(|shape| probe(shape, settings)).collect()
 }
 
+/// A probe of one shape of attention, with fewer heads. Its queries, keys and values are slices of the input.
 fn probe(shape: AttentionShape, settings: Settings) -> Result<Probe> {
     let page = shape.page;
     let kv_heads = page.heads.min(MAX_KV_HEADS);

@@ -67,6 +67,7 @@ pub(super) fn probes(model: &Compiled, settings: Settings) -> Result<Vec<Probe>>
     variants.into_iter().map(|(name, variant)| probe(name, variant, settings)).collect()
 }
 
+/// A probe that multiplies its input by the first outputs of one of the model's own weights.
 fn probe(name: String, Variant { weight, arithmetic, is_routed }: Variant<'_>, settings: Settings) -> Result<Probe> {
     let inputs = weight.shape.last();
     let shape = if is_routed {

@@ -34,7 +34,7 @@ impl Compiled {
     /// The model's target, less the pipelines that give wrong results on `adapter`. If that differs from
     /// [`target`](Self::target), the model must be compiled again for it. `wgmma` gives way to `mma.sync`, and that to
     /// the portable kernels, each with a warning.
-    pub fn checked_target(&self, adapter: &Adapter, checkpoint: &Checkpoint) -> Result<Target> {
+    pub(crate) fn checked_target(&self, adapter: &Adapter, checkpoint: &Checkpoint) -> Result<Target> {
         let mut settings = self.settings;
         for family in FAMILIES {
             while let Some(pipeline) = *(family.pipeline)(&mut settings.target) {

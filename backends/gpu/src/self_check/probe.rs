@@ -51,6 +51,7 @@ impl Probe {
         Ok(fault)
     }
 
+    /// Runs the probe on both kinds of kernel and compares the results, and then their bits in small batches.
     fn compare(&self, tensor_core: Compiled, adapter: &Adapter, checkpoint: &Checkpoint) -> Result<Outcome> {
         let load = |compiled: Compiled| compiled.load(adapter.open().map_err(failed)?, checkpoint, [NO_PROGRESS; 2]);
         let rows = self.settings.batch;

@@ -56,6 +56,7 @@ pub(crate) struct PageShape {
 }
 
 impl PageShape {
+    /// The size of one page.
     pub fn bytes(self) -> usize {
         let element_bytes = if self.element.is_quantised() { 4 } else { self.element.bits() / 2 };
         self.heads * self.token_packets() * self.packet_elements() * self.extent.page_rows() * element_bytes
@@ -74,14 +75,17 @@ impl PageShape {
         (8 / self.element.bits()).max(1)
     }
 
+    /// The elements of a packet: one, or in a quantised KV cache the words of its codes and its scales.
     fn packet_elements(self) -> usize {
         if self.element.is_quantised() { PACKET_QUADS / self.word_quads() + 1 } else { 1 }
     }
 
+    /// Whether keys and values are padded to [`FLASH_COLUMNS`].
     fn is_padded(self) -> bool {
         self.is_for_flash && self.element == KvCacheType::F16 && self.value_width > 0
     }
 
+    /// Whether keys and values are laid out as the cores that tensor cores read.
     fn is_in_cores(self) -> bool {
         self.is_padded() && self.key_width > 0 && self.extent.block() == 1
     }
@@ -95,6 +99,7 @@ impl PageShape {
         if is_key { self.key_width } else { self.value_width }
     }
 
+    /// The packets of one head's key, or of its value.
     fn packets(self, is_key: bool) -> usize {
         let padding = if self.is_padded() { FLASH_COLUMNS } else { 1 };
         self.width(is_key).next_multiple_of(padding).div_ceil(4 * self.packet_quads())
@@ -156,10 +161,12 @@ impl Cache {
         (self.page(table, row, (nth * block + comptime![block - 1]) / PAGE_TOKENS), nth % tokens)
     }
 
+    /// One quad of a token's key, as floats.
     pub fn key(&self, page: usize, head: usize, token: usize, quad: usize) -> Quad<f32> {
         self.read(page, head, token, quad, true)
     }
 
+    /// One quad of a token's value or latent, as floats.
     pub fn value(&self, page: usize, head: usize, token: usize, quad: usize) -> Quad<f32> {
         self.read(page, head, token, quad, false)
     }

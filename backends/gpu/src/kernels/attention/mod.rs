@@ -46,6 +46,7 @@ impl AttentionShape {
         self.settings.most_seen(self.selected)
     }
 
+    /// The length of the sliding window, if there is one.
     fn window(self) -> Option<usize> {
         self.settings.window()
     }
@@ -64,6 +65,7 @@ impl AttentionShape {
         if self.has_latents() { self.page.value_width - self.key_width } else { 0 }
     }
 
+    /// Whether the KV cache holds MLA's latents, which are both keys and values.
     fn has_latents(self) -> bool {
         self.page.key_width == 0
     }

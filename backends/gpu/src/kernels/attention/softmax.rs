@@ -28,6 +28,7 @@ pub(super) struct Merged {
 
 #[cube]
 impl SoftmaxStats {
+    /// Merges the statistics of these keys with those of `later` ones.
     pub fn merge(&self, later: SoftmaxStats) -> Merged {
         let row_max = self.row_max.max(later.row_max);
         let old_scale = (self.row_max - row_max).exp();

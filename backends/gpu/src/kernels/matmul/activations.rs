@@ -58,10 +58,12 @@ impl ActivationLayout {
         if matches!(self, Self::Floats { .. }) { QUARTER / 4 } else { K_TILE_QUADS }
     }
 
+    /// The rows of a K tile in shared memory, or 0 for any other layout.
     pub(super) fn shared_rows(self) -> usize {
         if let Self::Shared { rows } = self { rows } else { 0 }
     }
 
+    /// The width of a row of floats in device memory, or 0 for any other layout.
     pub(super) fn float_width(self) -> usize {
         if let Self::Floats { width } = self { width } else { 0 }
     }

@@ -54,6 +54,7 @@ fn windows(
     windows & Quad::new(0xffffu32)
 }
 
+/// Hashes four windows with the codebook's multiplier and addend.
 #[cube]
 fn hashes(windows: Quad<u32>, #[comptime] codebook: Codebook) -> Quad<u32> {
     let terms = comptime![codebook.hash_terms()];
@@ -102,6 +103,7 @@ pub(super) fn load_runs(matrix: &Matrix, coord: WeightCoord, quarter: usize, #[c
     halfwords
 }
 
+/// The `nth` halfword of a run, from the word that holds it. A word's first halfword is on top.
 #[cube]
 fn halfword(word: u32, #[comptime] nth: usize) -> u32 {
     if comptime![nth.is_multiple_of(2)] { word >> 16 } else { word & 0xffff }

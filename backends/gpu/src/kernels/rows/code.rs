@@ -143,6 +143,7 @@ impl Code {
         })
     }
 
+    /// Adds an index whose `values` are known, unless an earlier node has the same ones.
     fn push_known(&mut self, node: Node, mut values: Vec<u32>) -> Id {
         let node = if values.iter().all(|&value| value == values[0]) {
             values.truncate(1);
@@ -167,6 +168,7 @@ impl Code {
         self.push_known(Node::Constant(value), vec![value as u32])
     }
 
+    /// The unit's index in its cube.
     pub fn unit(&mut self) -> Id {
         self.push_known(Node::UnitIndex, Vec::from_iter(0..UNITS as u32))
     }
@@ -178,7 +180,7 @@ impl Code {
 
     pub fn index(&mut self, op: IndexOp, a: Id, b: Id) -> Id {
         let node = Node::Index(op, a, b);
-        let (Some(left), Some(right)) = (&self.known[a], &self.known[b]) else { return self.push(node) };
+        let Some((left, right)) = self.known[a].as_ref().zip(self.known[b].as_ref()) else { return self.push(node) };
         let pairs = left.iter().cycle().zip(right.iter().cycle()).take(left.len().max(right.len()));
         self.push_known(node, pairs.map(|(&a, &b)| op.apply(a, b)).collect())
     }

@@ -75,6 +75,7 @@ impl<'a> Elements<'a> {
         Ok(lanes_of_value)
     }
 
+    /// Writes the nodes that [`element`](Self::element) returns.
     fn compute(&mut self, value: usize, position: Id, lanes: usize) -> Result<Vec<Id>, MustStage> {
         let schedule = self.schedule;
         if lanes > 1 && !schedule.has_quads(value) {
@@ -128,6 +129,7 @@ impl<'a> Elements<'a> {
         }
     }
 
+    /// Calls `element` for each of `lanes` positions, where they cannot be computed together.
     fn lane_by_lane(
         &mut self,
         position: Id,

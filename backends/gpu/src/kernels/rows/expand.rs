@@ -131,6 +131,7 @@ impl<'a> Expander<'a> {
         )
     }
 
+    /// A node's value, which is expanded here unless it already has been.
     fn node(&mut self, scope: &mut Scope, id: Id) -> Expanded {
         if let Some(expanded) = &self.expanded[id] {
             return expanded.clone();
@@ -203,6 +204,7 @@ impl<'a> Expander<'a> {
         }
     }
 
+    /// Expands a [`Node::Load`], from whichever source the input has.
     fn load(&mut self, scope: &mut Scope, input: usize, quad: Id, prefetched: Option<Id>) -> NativeExpand<Quad<u32>> {
         let context = self.context;
         let quad = self.index(scope, quad);
@@ -223,6 +225,7 @@ impl<'a> Expander<'a> {
         }
     }
 
+    /// One lane of a loaded quad.
     fn word(&mut self, scope: &mut Scope, quad: Id, lane: Id) -> NativeExpand<u32> {
         let words = self.words(scope, quad);
         if let Node::Constant(lane) = self.code.nodes[lane] {

@@ -83,6 +83,7 @@ impl Reader {
         }
     }
 
+    /// A reader of a value of this type from plain memory.
     pub fn of_buffer(buffer: NativeExpand<Array<Quad<u32>>>, ty: Type) -> Self {
         let counts_from_row = ty.rows != Rows::Shared && ty.width().is_multiple_of(4);
         Self::Memory { buffer, row_quads: if counts_from_row { ty.width() / 4 } else { 0 } }
@@ -99,6 +100,7 @@ pub(super) fn read_memory(
     buffer[row * row_quads + quad]
 }
 
+/// Reads one quad of a row of attention's result, by combining its partial results.
 #[cube]
 pub(super) fn read_combined(
     partials: &Partials,

@@ -59,7 +59,7 @@ impl Job {
         })
     }
 
-    /// The same job in a single cube, which computes what its rounds have in common once.
+    /// Puts the job in a single cube, which loops over its rounds and computes what its rounds have in common once.
     pub fn looped(self) -> Self {
         Self { cubes: 1, ..self }
     }

@@ -292,6 +292,7 @@ fn cube_in_row() -> usize {
     CUBE_POS_Y as usize
 }
 
+/// Whether this cube is among a job's `cubes`. An observed job runs only while values are being captured.
 #[cube]
 fn runs_job(table: &BatchTable, cube: usize, #[comptime] cubes: Range<usize>, #[comptime] is_observed: bool) -> bool {
     let is_own = cube >= comptime![cubes.start] && cube < comptime![cubes.end];
@@ -309,6 +310,7 @@ fn shared_floats(#[comptime] floats: usize) -> SliceMut<f32> {
     memory.to_slice_mut()
 }
 
+/// This row's part of the scratch, for staged values that spill.
 #[cube]
 fn own_scratch(scratch: &mut Array<f32>, #[comptime] floats: usize) -> SliceMut<f32> {
     scratch.slice_mut(CUBE_POS_X as usize * floats, (CUBE_POS_X as usize + 1) * floats)

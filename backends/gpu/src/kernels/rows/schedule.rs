@@ -196,10 +196,12 @@ pub(super) struct ReductionOrder {
 }
 
 impl ReductionOrder {
+    /// The runs along the axis.
     pub fn runs(self) -> usize {
         self.axis_length / self.lanes
     }
 
+    /// The runs that each unit takes.
     pub fn turns(self) -> usize {
         self.runs().div_ceil(self.subwarp)
     }
@@ -228,6 +230,7 @@ impl RowTiling {
         self.padded_width().div_ceil(4 * UNITS * self.quads_per_unit())
     }
 
+    /// The elements of a row, with the padding of each run.
     pub fn padded_width(self) -> usize {
         self.width.div_ceil(self.run) * self.padded_run
     }

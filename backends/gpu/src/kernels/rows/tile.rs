@@ -76,18 +76,17 @@ pub(super) fn finish_tile(
 #[cube]
 pub(super) fn rotate_in_subwarp(subwarps: &SubWarps, source: Quad<f32>, #[comptime] block: usize) -> Quad<f32> {
     let x = source * Quad::new(comptime![(block as f32).sqrt().recip()]);
-    let mut output = quad::<f32>(x[0] + x[1], x[0] - x[1], x[2] + x[3], x[2] - x[3]);
+    let mut y = quad::<f32>(x[0] + x[1], x[0] - x[1], x[2] + x[3], x[2] - x[3]);
     if comptime![block > 2] {
-        output =
-            quad::<f32>(output[0] + output[2], output[1] + output[3], output[0] - output[2], output[1] - output[3]);
+        y = quad::<f32>(y[0] + y[2], y[1] + y[3], y[0] - y[2], y[1] - y[3]);
     }
     #[unroll]
     for level in 0..comptime![(block / 4).clamp(1, UNITS).ilog2()] {
         let distance = comptime![1usize << level];
         let sign = select(UNIT_POS_X as usize & distance == 0, 1.0f32, -1.0f32);
-        output = fma(output, Quad::new(sign), subwarps.shuffle_xor(output, distance));
+        y = fma(y, Quad::new(sign), subwarps.shuffle_xor(y, distance));
     }
-    output
+    y
 }
 
 /// Stores a unit's quads float by float, in a row that starts at `first`.

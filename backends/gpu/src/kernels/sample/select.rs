@@ -147,6 +147,7 @@ impl Selector {
         Cutoff { gap: select(tighter, gap, within.gap), id: select(tighter, id, within.id) }
     }
 
+    /// The probability of a token with this gap, in fixed point.
     fn mass_of(&self, gap: u32) -> u32 {
         u32::cast_from((self.params.score(f32::reinterpret(gap)).exp() * self.fixed_point_one).round())
     }

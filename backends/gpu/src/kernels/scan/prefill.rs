@@ -68,6 +68,7 @@ impl Tiling {
         self.key_shaped().len() * self.key_quads()
     }
 
+    /// The quads of shared memory that one token takes.
     fn token_quads(self) -> usize {
         self.gates_at() + self.cube_columns()
     }

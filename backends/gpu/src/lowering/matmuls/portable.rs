@@ -12,6 +12,8 @@ use crate::lowering::{
 };
 
 impl Lowering<'_> {
+    /// The launches of a step's slices. In a large batch, a launch that sorts rows by expert comes first if they are
+    /// routed.
     pub(super) fn portable_matmuls(&mut self, step: &Step, mut slices: Vec<Slice<'_>>) -> Vec<Launch> {
         let max_rows = self.max_rows(step.rows);
         let matrices_per_row = self.matrices_per_row(step);

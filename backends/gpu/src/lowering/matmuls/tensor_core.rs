@@ -39,6 +39,8 @@ struct Packing {
 }
 
 impl Lowering<'_> {
+    /// The launches of a step's slices: GEMVs if the bucket has one row and every launch suits one, and otherwise
+    /// GEMMs.
     pub(super) fn tensor_core_matmuls(
         &mut self,
         step: &Step,
@@ -79,16 +81,12 @@ impl Lowering<'_> {
 
     /// Describes a slice to the kernels, with the split-K of each of its matmuls.
     fn output_slice(&self, step: &Step, slice: &Slice<'_>, card: Card) -> OutputSlice {
-        let matmul = |matmul: &Matmul| {
+        let plan = |matmul: &Matmul| {
             let stored = self.stored(step, matmul);
-            MatmulPlan::new(
-                stored.layout,
-                self.arithmetic_of(step, matmul),
-                self.matrices_per_row(step) * stored.tiles,
-                card,
-            )
+            let tiles = self.matrices_per_row(step) * stored.tiles;
+            MatmulPlan::new(stored.layout, self.arithmetic_of(step, matmul), tiles, card)
         };
-        let matmuls = slice.group.matmuls.iter().map(matmul).collect();
+        let matmuls = slice.group.matmuls.iter().map(plan).collect();
         OutputSlice { matmuls, epilogue: slice.group.epilogue.clone(), tiles: slice.tiles.clone() }
     }
 
@@ -100,29 +98,27 @@ impl Lowering<'_> {
         PackedLayout::of(ty).is_none().then_some(PackedInput { packed, uses })
     }
 
+    /// How each matmul of a slice gets its row in the GEMV. Those that round the same input alike share it.
+    fn gemv_inputs(&self, step: &Step, slice: &Slice<'_>) -> Vec<GemvInput> {
+        let matmuls = &slice.group.matmuls;
+        let staged_row = |matmul: &Matmul| (matmul.input, self.arithmetic_of(step, matmul));
+        let mut inputs = Vec::new();
+        for (index, matmul) in matmuls.iter().enumerate() {
+            let earlier = matmuls[..index].iter().position(|earlier| staged_row(earlier) == staged_row(matmul));
+            inputs.push(match (earlier, self.packed_input(step, matmul)) {
+                (Some(earlier), _) => GemvInput::SameAs(earlier),
+                (None, Some(input)) => GemvInput::Floats { uses: input.uses },
+                (None, None) => GemvInput::Quantised,
+            });
+        }
+        inputs
+    }
+
     /// The GEMV for the slices of one launch, if they suit one.
     fn gemv(&self, step: &Step, slices: &[Slice<'_>], order: RowOrder, device: TensorCores) -> Option<Gemv> {
-        let inputs = |slice: &Slice<'_>| {
-            let keys = Vec::from_iter(
-                slice.group.matmuls.iter().map(|matmul| (matmul.input, self.arithmetic_of(step, matmul))),
-            );
-            let input = |(index, matmul)| match keys[..index].iter().position(|key| *key == keys[index]) {
-                Some(earlier) => GemvInput::SameAs(earlier),
-                None => self
-                    .packed_input(step, matmul)
-                    .map_or(GemvInput::Quantised, |input| GemvInput::Floats { uses: input.uses }),
-            };
-            slice.group.matmuls.iter().enumerate().map(input).collect()
-        };
         let output_slices = slices.iter().map(|slice| self.output_slice(step, slice, device.card)).collect();
-        Gemv::new(
-            output_slices,
-            slices.iter().map(inputs).collect(),
-            order,
-            slices[0].matrices.clone(),
-            step.rows,
-            device,
-        )
+        let inputs = slices.iter().map(|slice| self.gemv_inputs(step, slice)).collect();
+        Gemv::new(output_slices, inputs, order, slices[0].matrices.clone(), step.rows, device)
     }
 
     /// The launches of a GEMM for each list of slices, with those that prepare their rows.
@@ -136,48 +132,41 @@ impl Lowering<'_> {
         let rows = self.max_rows(step.rows);
         let mut scratch = ScratchAllocator::default();
         let mut packings = Vec::<Packing>::new();
-        let is_for =
-            |packing: &Packing, value: NodeId, input: PackedInput| packing.value == value && packing.input == input;
         for matmul in slice_lists.iter().flatten().flat_map(|slice| &slice.group.matmuls) {
             let value = step.reads[matmul.input];
-            let input = self
-                .packed_input(step, matmul)
-                .filter(|&input| !packings.iter().any(|packing| is_for(packing, value, input)));
-            if let Some(input) = input {
-                packings.push(Packing {
-                    value,
-                    input,
-                    destination: scratch.allocate(input.packed.bytes(order.packed_rows(rows))),
-                });
+            let Some(input) = self.packed_input(step, matmul) else { continue };
+            if find_packing(&packings, value, input).is_none() {
+                let destination = scratch.allocate(input.packed.bytes(order.packed_rows(rows)));
+                packings.push(Packing { value, input, destination });
             }
         }
 
         let mut launches = Vec::new();
-        // The block size that the rows were last sorted for, and the lists that the sort left for the GEMM.
-        let mut prepared: Option<(usize, Vec<Operand>)> = None;
+        // The block size that the rows were last prepared for, and the lists that their sort left for the GEMM.
+        let mut prepared_for = None;
+        let mut sorted_lists = Vec::new();
         for slices in slice_lists {
             let output_slices = slices.iter().map(|slice| self.output_slice(step, slice, device.card)).collect();
-            let kernel = Gemm::new(output_slices, order, slices[0].matrices.clone(), step.rows, rows, device);
-            let kernel =
-                kernel.ok_or_else(|| Error(format!("{} does not fit this GPU; use --device cpu", step.name)))?;
+            let Some(kernel) = Gemm::new(output_slices, order, slices[0].matrices.clone(), step.rows, rows, device)
+            else {
+                return Err(Error(format!("{} does not fit this GPU; use --device cpu", step.name)));
+            };
             let block_rows = kernel.block_rows();
-            if prepared.as_ref().is_none_or(|(sorted_for, _)| order.is_routed && *sorted_for != block_rows) {
-                let sort = chosen_experts(step, slices[0].group)
-                    .map(|chosen| (SortRows { order, block_rows, axis: step.rows }, chosen));
-                prepared =
-                    Some((block_rows, self.prepare_rows(step, sort, &packings, order, &mut scratch, &mut launches)));
+            if prepared_for.is_none_or(|earlier| order.is_routed && earlier != block_rows) {
+                let sort = SortRows { order, block_rows, axis: step.rows };
+                let chosen = chosen_experts(step, slices[0].group);
+                sorted_lists = self.prepare_rows(step, sort, chosen, &packings, &mut scratch, &mut launches);
+                prepared_for = Some(block_rows);
             }
 
-            let mut operands = Vec::from_iter(prepared.iter().flat_map(|(_, lists)| lists).cloned());
+            let mut operands = sorted_lists.clone();
             if let Some(bytes) = kernel.split_k_bytes(rows) {
                 operands.extend([scratch.allocate(bytes), Operand::Counters]);
             }
             let input = |matmul: &Matmul| {
                 let value = step.reads[matmul.input];
-                let found = |input| packings.iter().find(|packing| is_for(packing, value, input));
-                self.packed_input(step, matmul)
-                    .and_then(found)
-                    .map_or(Operand::Value(value), |packing| packing.destination.clone())
+                let packing = self.packed_input(step, matmul).and_then(|input| find_packing(&packings, value, input));
+                packing.map_or(Operand::Value(value), |packing| packing.destination.clone())
             };
             operands.extend(slices.iter().flat_map(|slice| self.slice_operands(step, slice, input)));
             let cubes = kernel.max_output_tiles(rows).min(device.card.multiprocessors);
@@ -189,41 +178,43 @@ impl Lowering<'_> {
         Ok(launches)
     }
 
-    /// Adds the launches that sort and pack a GEMM's rows, and returns the lists that it then needs.
+    /// Adds the launches that prepare a GEMM's rows: the `sort`, if they have `chosen` experts, and then the packing
+    /// of any floats. Returns the lists from the sort that the GEMM reads.
     fn prepare_rows(
         &mut self,
         step: &Step,
-        sort: Option<(SortRows, Operand)>,
+        sort: SortRows,
+        chosen: Option<Operand>,
         packings: &[Packing],
-        order: RowOrder,
         scratch: &mut ScratchAllocator,
         launches: &mut Vec<Launch>,
     ) -> Vec<Operand> {
         let rows = self.max_rows(step.rows);
-        let mut lists = Vec::new();
-        let mut operands = Vec::new();
-        if let Some((kernel, chosen)) = sort {
-            let [blocks, packed_rows, source_rows] = kernel.bytes(rows).map(|bytes| scratch.allocate(bytes));
-            let mut launch =
-                self.launch(kernel, step, vec![chosen, blocks.clone(), packed_rows.clone(), source_rows.clone()], 1);
+        let mut sorted_lists = Vec::new();
+        let mut pack_operands = Vec::new();
+        if let Some(chosen) = chosen {
+            let [blocks, packed_row_of, source_rows] = sort.bytes(rows).map(|bytes| scratch.allocate(bytes));
+            let operands = vec![chosen, blocks.clone(), packed_row_of.clone(), source_rows.clone()];
+            let mut launch = self.launch(sort, step, operands, 1);
             launch.grid.rows_per_cube = rows as u32;
             launches.push(launch);
-            lists = vec![blocks, source_rows];
-            operands.push(packed_rows);
+            sorted_lists = vec![blocks, source_rows];
+            pack_operands.push(packed_row_of);
         }
         if !packings.is_empty() {
-            let kernel = PackActivations {
-                inputs: packings.iter().map(|packing| packing.input).collect(),
-                order,
-                axis: step.rows,
-            };
-            operands.extend(
-                packings.iter().flat_map(|packing| [Operand::Value(packing.value), packing.destination.clone()]),
-            );
-            let mut launch = self.launch(kernel, step, operands, order.matrices_per_row);
+            let inputs = packings.iter().map(|packing| packing.input).collect();
+            let kernel = PackActivations { inputs, order: sort.order, axis: step.rows };
+            for packing in packings {
+                pack_operands.extend([Operand::Value(packing.value), packing.destination.clone()]);
+            }
+            let mut launch = self.launch(kernel, step, pack_operands, sort.order.matrices_per_row);
             launch.grid.z = packings.len() as u32;
             launches.push(launch);
         }
-        lists
+        sorted_lists
     }
+}
+
+fn find_packing(packings: &[Packing], value: NodeId, input: PackedInput) -> Option<&Packing> {
+    packings.iter().find(|packing| packing.value == value && packing.input == input)
 }

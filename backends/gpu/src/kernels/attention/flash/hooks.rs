@@ -56,16 +56,19 @@ pub(super) fn define(definition: &mut Definition, split: SplitKv, pages: Banking
 }
 
 impl HookSet<'_> {
+    /// Adds a member that is a C++ expression.
     fn value(&mut self, name: &'static str, expression: &str) {
         self.names.push(name);
         self.definition.statement(format!("const auto hook_{name} = {expression};"));
     }
 
+    /// Adds a member that is a lambda.
     fn function(&mut self, name: &'static str, parameters: &str, body: impl FnOnce(&mut Definition)) {
         self.names.push(name);
         self.definition.hook(format!("hook_{name}"), parameters, body);
     }
 
+    /// The hooks that tell the batch's segments, and the keys that a row sees.
     fn describe_batch(&mut self, table: &BatchTableExpand, split: SplitKv) {
         self.function("count_segments", "int& count", |hook| {
             let count = table.clone().__expand_segments_method(hook.scope());
@@ -88,6 +91,7 @@ impl HookSet<'_> {
         });
     }
 
+    /// The hooks that tell where KV chunks and their partial results lie, and that merge two softmaxes.
     fn describe_chunks(&mut self, table: &BatchTableExpand, split: SplitKv) {
         self.function("chunk_of", "int key, int& chunk", |hook| {
             let key = hook.index("key");
@@ -123,6 +127,7 @@ impl HookSet<'_> {
         );
     }
 
+    /// The hooks that give addresses in an F16 cache, from which the template copies.
     fn describe_f16_cache(&mut self, cache: &CacheExpand) {
         self.value(
             "page_address",
@@ -138,6 +143,7 @@ impl HookSet<'_> {
         }
     }
 
+    /// The hooks that dequantise a group of a key or of a value.
     fn describe_quantised_cache(&mut self, cache: &CacheExpand) {
         for (name, is_key) in [("read_key_group", true), ("read_value_group", false)] {
             self.function(name, "int page, int head, int token, int group, float* values", |hook| {

@@ -103,6 +103,7 @@ impl FlashTiling {
         self.attention.key_start() % FLASH_COLUMNS
     }
 
+    /// The columns of a staged query, with its padding.
     fn query_columns(self) -> usize {
         (self.query_padding() + self.attention.key_width).next_multiple_of(FLASH_COLUMNS)
     }
@@ -127,6 +128,7 @@ impl FlashTiling {
         self.sum_columns() <= MAX_SUM_COLUMNS / if has_many_registers { 2 } else { 4 }
     }
 
+    /// The size of a stage, which holds one block's keys, values or latents.
     fn stage_bytes(self) -> usize {
         2 * self.block_keys * self.staged_key_columns().max(self.staged_value_columns())
     }

@@ -24,6 +24,7 @@ pub(super) fn split_in_halves(x: Quad<f32>) -> Quad<u32> {
     quad::<u32>(first_pair, remainders(x[0], x[1], first_pair), second_pair, remainders(x[2], x[3], second_pair))
 }
 
+/// What two floats lose in being rounded to `halves`, itself as halves.
 #[cube]
 fn remainders(a: f32, b: f32, halves: u32) -> u32 {
     pack_halves(a - unpack_half(halves, 0u32), b - unpack_half(halves, 1u32))
@@ -35,6 +36,7 @@ pub(super) fn operand_at(query: usize, nth: usize, #[comptime] count: usize) -> 
     (nth / 4 * count + query) * 4 + nth % 4
 }
 
+/// Adds one `mma.m16n8k16` on halves to `sums`.
 #[cube]
 pub(super) fn multiply(a_fragment: Quad<u32>, b_first: u32, b_second: u32, sums: &mut Array<Sums>) {
     let mut a = Sequence::<u32>::new();
@@ -49,6 +51,7 @@ pub(super) fn multiply(a_fragment: Quad<u32>, b_first: u32, b_second: u32, sums:
     accumulate(&a, &b, 0usize, sums);
 }
 
+/// The accumulators of `count` instructions, all zero.
 #[cube]
 pub(super) fn zeros(#[comptime] count: usize) -> Sequence<Array<Sums>> {
     let mut sums = Sequence::<Array<Sums>>::new();

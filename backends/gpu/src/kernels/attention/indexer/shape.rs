@@ -8,6 +8,7 @@ use crate::kernels::banks::Banking;
 
 /// The keys that a unit takes in a round.
 pub(super) const UNIT_KEYS: usize = 4;
+/// The keys that a cube takes in a round.
 pub(super) const ROUND_KEYS: usize = UNIT_KEYS * UNITS;
 /// The most keys that can be selected, since the list of candidates passes through registers.
 const MAX_SELECTED: usize = 8192;

@@ -135,6 +135,7 @@ fn attend_to_chunk(
     softmaxes
 }
 
+/// The kernel's body without split-KV: one cube merges all of its queries' chunks, and stores the results.
 #[cube]
 fn attend_serially(
     table: &BatchTable,
@@ -165,6 +166,7 @@ fn attend_serially(
     }
 }
 
+/// The kernel's body with split-KV: a cube takes some of the chunks, and leaves a partial result for each.
 #[cube]
 fn attend_split_kv(
     table: &BatchTable,

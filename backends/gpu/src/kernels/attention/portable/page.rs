@@ -140,6 +140,7 @@ impl SharedTiles {
         sums
     }
 
+    /// Finds where `count` latents from the `first` lie in the cache, since selected ones are scattered.
     fn find_latents(
         &self,
         table: &BatchTable,

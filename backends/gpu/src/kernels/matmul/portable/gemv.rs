@@ -91,6 +91,7 @@ fn sum_own_split(
     store_partials(&sums, &unit_tile, split, partials, rows);
 }
 
+/// Leaves a unit's sums among those of its split.
 #[cube]
 fn store_partials(
     sums: &Array<f32>,

@@ -2,7 +2,7 @@
 //! cubes are shared out among its results.
 //!
 //! K is cut into *splits* (split-K) at points that depend only on the weight's shape and the device. Each split is
-//! summed from zero, first input to last, and the splits are added in order. The [`gemv`] runs them side by side and
+//! summed from zero, first input to last, and the splits are added in order. The [`gemv`] runs them in parallel and
 //! the [`gemm`] one after another, so both give the same bits.
 
 mod dot;

@@ -16,6 +16,7 @@ use crate::kernels::matmul::matrix::{Matrix, WeightCoord, bytes_as_floats};
 use crate::kernels::quads::{pick, quad};
 use crate::weights::layout::{PAIRS, QUARTER, SPAN, TILE};
 
+/// The rows and the columns of a simdgroup matrix.
 const SIDE: usize = 8;
 const PLANE: usize = 32;
 /// A plane's accumulator fragments: down the outputs, and across the rows.
@@ -107,6 +108,7 @@ impl SimdgroupShared {
         }
     }
 
+    /// Adds the staged quarter to this plane's accumulator fragments.
     fn multiply(&self, fragments: &Sequence<Fragment<f32>>) {
         let plane = UNIT_POS_X as usize / PLANE;
         let planes_down = comptime![GEMM_TILES / PLANE_TILES];
@@ -170,6 +172,7 @@ fn fragment(
     Fragment::<f16>::from_slice(ident, SIDE, SIDE, SIDE, layout, &rows, comptime![QUARTER as u32])
 }
 
+/// Stores the four signed bytes of a word as halves.
 #[cube]
 fn store_bytes(to: &mut SharedMemory<f16>, start: usize, word: u32) {
     let values = bytes_as_floats(word);

@@ -13,7 +13,7 @@ use crate::weights::layout::{Layout, PAIRS};
 /// The most weight tiles of a [narrow](SliceSpec::is_narrow) slice.
 const NARROW_TILES: usize = 16;
 
-/// The most splits of K, which is as many as a cube of the GEMV runs side by side.
+/// The most splits of K, which is as many as a cube of the GEMV runs in parallel.
 pub(super) const MAX_SPLITS: usize = UNITS / PAIRS;
 
 /// The planes of a GEMM's cube that take different outputs. Each run of that many planes takes different rows.
@@ -67,6 +67,7 @@ impl MatmulSpec {
         self.activations.k_tiles().div_ceil(MAX_SPLITS)
     }
 
+    /// The number of splits of K.
     pub(super) fn splits(self) -> usize {
         self.activations.k_tiles().div_ceil(self.split_k_tiles())
     }

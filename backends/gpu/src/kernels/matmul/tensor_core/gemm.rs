@@ -67,7 +67,8 @@ impl Gemm {
         (!self.tiling.is_serial).then_some(4 * TILE * parts * padded_rows)
     }
 
-    fn define_pieces(&self, definition: &mut Definition) {
+    /// Declares each slice's buffers, and defines the C++ variable `slice_{index}` for it.
+    fn define_slices(&self, definition: &mut Definition) {
         let mut first_tile = 0;
         let mut first_part = 0;
         for (index, slice) in self.slices.iter().enumerate() {
@@ -141,7 +142,7 @@ impl Kernel for Gemm {
             let counters = Definition::name_of(&definition.buffer::<u32>(Access::Write));
             format!("{{(float4*){sums}, {counters}}}")
         };
-        self.define_pieces(definition);
+        self.define_slices(definition);
 
         definition.hook("count_rows", "int& blocks, int& rows", |hook| {
             let (count, rows) = blocks.clone().__expand_count_method(hook.scope());

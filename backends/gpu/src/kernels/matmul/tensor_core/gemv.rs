@@ -46,7 +46,7 @@ pub(crate) enum GemvInput {
     Floats { uses: usize },
     /// A row program has quantised the row.
     Quantised,
-    /// It shares the staged row of the slice's earlier matmul with this index.
+    /// The matmul shares the staged row of the slice's earlier matmul with this index.
     SameAs(usize),
 }
 
@@ -144,10 +144,12 @@ impl Gemv {
         [(0..self.slices.len()).map(|slice| self.slice_cubes(slice)).sum(), choices]
     }
 
+    /// The warps of a slice's cube that have work: one for each part of each weight tile.
     fn busy_warps(&self, slice: usize) -> usize {
         self.tiles_per_cube[slice] * self.slices[slice].parts()
     }
 
+    /// The warps of every cube, which must suit the slice that needs most.
     fn warps(&self) -> usize {
         (0..self.slices.len()).map(|slice| self.busy_warps(slice)).fold(MIN_WARPS, usize::max)
     }
@@ -167,10 +169,12 @@ impl Gemv {
         (offsets, end)
     }
 
+    /// Where the rings start in shared memory.
     fn rings_at(&self) -> usize {
         (0..self.slices.len()).map(|slice| self.row_offsets(slice).1).fold(0, usize::max).next_multiple_of(128)
     }
 
+    /// The shared memory that a cube's rings may take together.
     fn all_ring_bytes(&self) -> usize {
         self.shared_budget.saturating_sub(self.rings_at()).min(MAX_RING_BYTES)
     }
@@ -182,6 +186,7 @@ impl Gemv {
         (run, (warp_bytes / matmul.run_bytes(run)).min(matmul.split_k_blocks / run).min(MAX_STAGES))
     }
 
+    /// The size of each warp's ring, in a cube of this slice.
     fn ring_bytes(&self, slice: usize) -> usize {
         let bytes = |&matmul: &MatmulPlan| {
             let (run, stages) = self.ring_shape(slice, matmul);
@@ -328,6 +333,7 @@ fn find_matrix(
     }
 }
 
+/// Rounds a row of floats into the GEMV's shared memory.
 #[cube]
 fn stage_floats(
     input: &Array<Quad<f32>>,

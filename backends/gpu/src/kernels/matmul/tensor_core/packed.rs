@@ -59,10 +59,12 @@ impl PackedLayout {
         self.arithmetic == Arithmetic::Int8 { group: QUARTER }
     }
 
+    /// The cores of a chunk.
     fn cores(self) -> usize {
         if self.is_halves() { 2 * SLOTS } else { SLOTS + 1 + usize::from(self.has_sums()) }
     }
 
+    /// The size of a chunk: eight rows of one K block.
     pub fn chunk_bytes(self) -> usize {
         4 * CORE_WORDS * self.cores()
     }
@@ -117,6 +119,7 @@ impl PackedRow {
         }
     }
 
+    /// The row's word of one core of a K block that belongs to `quarter`.
     fn word_at(&self, k_block: usize, core: usize, quarter: usize) -> usize {
         let within = if comptime![self.is_staged] {
             core / 4 * 16 + 4 * quarter + core % 4
@@ -143,6 +146,7 @@ impl PackedRow {
         self.k_block_at(quad / K_BLOCK_QUADS) + within
     }
 
+    /// The word that holds the row's magnitude, if it is in halves.
     fn magnitude_at(&self) -> usize {
         let k_blocks = comptime![self.packed.spans()];
         if comptime![self.is_staged] {
@@ -171,6 +175,7 @@ impl PackedRow {
         }
     }
 
+    /// Stores the row's `quad`th four values as halves: the even two in one core, and the odd two in the next.
     fn store_halves(&self, output: &mut Array<u32>, quad: usize, values: Quad<f32>) {
         let in_block = quad % K_BLOCK_QUADS;
         #[unroll]

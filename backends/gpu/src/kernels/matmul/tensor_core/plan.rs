@@ -45,6 +45,7 @@ impl MatmulPlan {
         PackedLayout { arithmetic: self.arithmetic, width: self.layout.inputs }
     }
 
+    /// The number of splits of K.
     pub(super) fn splits(self) -> usize {
         self.layout.spans().div_ceil(self.split_k_blocks)
     }

@@ -105,6 +105,7 @@ impl Tiling {
         sizes.fold(0, usize::max).next_multiple_of(128)
     }
 
+    /// The stages of the ring: as many as fit.
     pub fn stages(self, slices: &[OutputSlice]) -> usize {
         (self.shared_budget.saturating_sub(BARRIER_BYTES + self.waiting_bytes(slices)) / self.stage_bytes(slices))
             .min(MAX_STAGES)
@@ -124,6 +125,7 @@ impl Tiling {
         if self.totals_in_shared { sets * 4 * 64 * self.warpgroups * self.rows } else { 0 }
     }
 
+    /// Whether the tiling has the shared memory, the registers and the counters that it needs.
     fn fits(self, work: Workload<'_>) -> bool {
         let registers = self.consumer_registers().unwrap_or(SCHEDULER_REGISTERS / (self.warpgroups + 1) / 8 * 8);
         let has_registers =
@@ -170,6 +172,7 @@ impl Tiling {
         longest + (waves - 1.0) * total / output_tiles
     }
 
+    /// The blocks of rows that a batch of `rows` is expected to make.
     fn expected_blocks(self, order: RowOrder, rows: usize) -> f64 {
         if !order.is_routed {
             return order.max_blocks(rows, self.rows) as f64;

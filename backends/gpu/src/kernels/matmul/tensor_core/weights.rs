@@ -139,6 +139,7 @@ fn push_half_scales(matrix: &Matrix, coord: WeightCoord, quarter: usize, magnitu
     }
 }
 
+/// The reciprocal of one member's magnitude, which is a power of two.
 #[cube]
 fn inverse_magnitude(magnitudes: u32, #[comptime] member: usize) -> f32 {
     f32::reinterpret(0x7f00_0000u32 - (magnitudes >> comptime![16 * member as u32] << 16))
