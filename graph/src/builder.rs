@@ -137,7 +137,8 @@ impl<'g> Scope<'g> {
 
     /// This scope in the entry point of this name, which is added if the graph lacks it.
     ///
-    /// An entry point has inputs of its own. State that has already been declared under the same path is shared with it.
+    /// An entry point has inputs of its own. State that has already been declared under the same path is shared with
+    /// it.
     pub fn entry(self, name: &str) -> Self {
         let entry = self.builder.graph.borrow_mut().as_mut().map_or(self.entry, |graph| graph.add_entry(name));
         Self { entry, ..self }
@@ -450,7 +451,7 @@ impl<'g> Value<'g> {
         self.sum() / self.shape().last() as f32
     }
 
-    /// The same elements with other axes.
+    /// This value's elements, in the same order, with other axes.
     pub fn reshape(self, axes: &[usize]) -> Self {
         if self.shape().axes() == axes {
             return self;
@@ -458,7 +459,7 @@ impl<'g> Value<'g> {
         Self::row(Shape::new(axes).map(Primitive::Reshape), &[self])
     }
 
-    /// The same elements on one axis.
+    /// This value's elements on one axis.
     pub fn flatten(self) -> Self {
         self.reshape(&[self.shape().width()])
     }

@@ -51,8 +51,8 @@ impl Family {
         Self { model_types, layer_names, ..self }
     }
 
-    /// Reads `config.json` as transformers' config class does. `json` is an object of the values that the class gives to
-    /// absent fields.
+    /// Reads `config.json` as transformers' config class does. `json` is an object of the values that the class gives
+    /// to absent fields.
     ///
     /// If the file has a `text_config`, the fields outside it are then ignored, except for `tie_word_embeddings`.
     pub const fn with_config_defaults(self, json: &'static str) -> Self {

@@ -5,8 +5,8 @@ use tensorweld_formats::Checkpoint;
 /// Pairs of a tensor's GGUF name and its safetensors name, such as `("attn_q", "self_attn.q_proj")`.
 ///
 /// Both names are relative to their layer or, for a tensor outside the layers, to the decoder. A pair also covers the
-/// names that continue after a dot, such as `attn_q.weight` and `attn_q.bias`. A safetensors name that begins with `mtp.`
-/// is absolute.
+/// names that continue after a dot, such as `attn_q.weight` and `attn_q.bias`. A safetensors name that begins with
+/// `mtp.` is absolute.
 pub type NameTable = &'static [(&'static str, &'static str)];
 
 /// The names of the tensors outside the layers that most decoders have.

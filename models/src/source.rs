@@ -181,8 +181,8 @@ impl<'a> Source<'a> {
         [format!("text_config.{field}")].into_iter().chain(counts_at_top_level.then(|| field.to_owned()))
     }
 
-    /// Whether transformers would give an absent field its default. It does not if the field is `null`, or if it is left
-    /// out of a RoPE object that the file has.
+    /// Whether transformers would give an absent field its default. It does not if the field is `null`, or if it is
+    /// left out of a RoPE object that the file has.
     fn takes_default(&self, field: &str) -> bool {
         let object = field.rsplit_once('.').map(|(object, _)| object);
         let is_in_rope_object = object.is_some_and(|object| object.starts_with("rope_") && self.has_object(object));

@@ -8,8 +8,9 @@ use tensorweld_graph::{Graph, ensure};
 use crate::names::Names;
 use crate::{Result, Source};
 
-/// GGUF keys, after the architecture's name, that change the arithmetic of the families that read them. A `*` stands for
-/// any text. Other keys give sizes, which the tensors' shapes check, or are notes that converters of every age have added.
+/// GGUF keys, after the architecture's name, that change the arithmetic of the families that read them. A `*` stands
+/// for any text. Other keys give sizes, which the tensors' shapes check, or are notes that converters of every age have
+/// added.
 #[rustfmt::skip]
 const ARITHMETIC_KEYS: &[&str] = &[
     "rope.*", "*causal*", "*window*", "*alibi*", "*scal*", "*multiplier*", "*magnitude*", "*temperature*", "*capping*",

@@ -29,8 +29,8 @@ impl Attention {
         Self(Attend::for_width(head_dim))
     }
 
-    /// Hides a sequence's first token from all later ones. An MTP head needs this if it was trained on pairs of a hidden
-    /// state and the next token, since the first token is in no such pair.
+    /// Hides a sequence's first token from all later ones. An MTP head needs this if it was trained on pairs of a
+    /// hidden state and the next token, since the first token is in no such pair.
     pub fn skipping_first_token(self) -> Self {
         Self(Attend { skips_first: true, ..self.0 })
     }
@@ -43,8 +43,8 @@ impl Attention {
         Self(Attend { value_width: Some(value_dim), ..self.0 })
     }
 
-    /// Makes each index that is passed to [`over_chosen`](Self::over_chosen) stand for a block of this many rows, a power
-    /// of two. The unfinished block at the end of the sequence is always attended to.
+    /// Makes each index that is passed to [`over_chosen`](Self::over_chosen) stand for a block of this many rows, a
+    /// power of two. The unfinished block at the end of the sequence is always attended to.
     pub fn choosing_blocks_of(self, block_size: usize) -> Self {
         Self(Attend { run: Some(block_size), ..self.0 })
     }

@@ -21,8 +21,8 @@ impl<'g> Layers<'g> for Scope<'g> {
     }
 }
 
-/// Applies the fused linear layer `name` to `x`, and returns its parts. `parts` gives the name and the number of outputs
-/// of each, in the order of the matrix's rows.
+/// Applies the fused linear layer `name` to `x`, and returns its parts. `parts` gives the name and the number of
+/// outputs of each, in the order of the matrix's rows.
 pub fn stacked_linears<'g, const N: usize>(
     s: Scope<'g>,
     name: &str,

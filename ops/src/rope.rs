@@ -37,8 +37,8 @@ impl<'g> Rope<'g> {
         (0..dims / 2).map(|pair| base.powf((2 * pair) as f32 / dims as f32).recip()).collect()
     }
 
-    /// The rotation of pair `i` by `frequencies[i]` times the coordinate `axis(i)`, which is 0 for time, 1 for the row and
-    /// 2 for the column. A model without M-RoPE passes `|_| 0`.
+    /// The rotation of pair `i` by `frequencies[i]` times the coordinate `axis(i)`, which is 0 for time, 1 for the row
+    /// and 2 for the column. A model without M-RoPE passes `|_| 0`.
     pub fn new(s: Scope<'g>, frequencies: Value<'g>, axis: impl Fn(usize) -> usize, pairing: Pairing) -> Self {
         let s = s.child("rope");
         let pairs = frequencies.shape().width();

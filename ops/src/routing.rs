@@ -3,7 +3,7 @@
 use tensorweld_graph::{Scope, Value};
 
 use crate::linear_layer::{ExpertChoice, LinearLayer};
-use crate::{Activation, top_k};
+use crate::top_k;
 
 /// The `k` experts that each token is routed to, and their weights.
 #[derive(Clone, Copy)]
@@ -51,16 +51,10 @@ impl<'g> Routing<'g> {
         LinearLayer { weight: s.weight(name), experts: Some(experts) }.apply(x, outputs)
     }
 
-    /// The weighted sum of the chosen experts' `[k, hidden_size]` outputs, added in the order in which they were chosen.
+    /// The weighted sum of the chosen experts' `[k, hidden_size]` outputs, added in the order in which they were
+    /// chosen.
     pub fn combine(self, outputs: Value<'g>) -> Value<'g> {
         let weights = self.weights.reshape(&[self.weights.shape().width(), 1]);
         outputs.scoped("combine", |outputs| (outputs * weights).sum_axis(0).flatten())
-    }
-
-    /// The weighted sum of the chosen experts' MLPs, whose gate and up matrices are stored apart.
-    pub fn apply(self, s: Scope<'g>, x: Value<'g>, intermediate_size: usize, activation: Activation) -> Value<'g> {
-        let project = |name| self.linear(s, name, x, intermediate_size);
-        let activated = activation.apply(|| project("ffn_gate_exps"), || project("ffn_up_exps"));
-        self.combine(self.linear(s, "ffn_down_exps", activated, x.shape().last()))
     }
 }

@@ -137,13 +137,13 @@ impl ReplyParser {
         }
     }
 
-    /// Applies the token mask, after the sampled token was rejected: sets the logit of every token that may not come next to
-    /// minus infinity, so that another can be sampled.
+    /// Applies the token mask, after the sampled token was rejected: sets the logit of every token that may not come
+    /// next to minus infinity, so that another can be sampled.
     ///
-    /// The reply that the model meant is now known to be invalid, so nothing is lost by being stricter. From here to the end
-    /// of the call or the reply, only canonical spellings are allowed: the keys that the schema lists, plain numbers and
-    /// little white space. If everything valid were allowed, the model could make up keys for ever and never reach a
-    /// required one.
+    /// The reply that the model meant is now known to be invalid, so nothing is lost by being stricter. From here to
+    /// the end of the call or the reply, only canonical spellings are allowed: the keys that the schema lists, plain
+    /// numbers and little white space. If everything valid were allowed, the model could make up keys for ever and
+    /// never reach a required one.
     pub fn mask_logits(&mut self, logits: &mut [f32]) -> Result<()> {
         self.canonical_only = true;
         let mut allowed = self.allowed_logits(logits, true);

@@ -98,8 +98,8 @@ impl Tokenizer {
         sets.iter().copied().find(|tokens| tokens.iter().all(|&token| added.contains_key(token)))
     }
 
-    /// Refuses texts that together have more than twice `limit` tokens, with [`Error::TooLong`]. It stops tokenizing there,
-    /// since tokenizing takes a hundred times a text's size in memory.
+    /// Refuses texts that together have more than twice `limit` tokens, with [`Error::TooLong`]. It stops tokenizing
+    /// there, since tokenizing takes a hundred times a text's size in memory.
     pub fn check_length<'t>(&self, texts: impl IntoIterator<Item = &'t str> + Clone, limit: usize) -> Result<()> {
         const CHUNK_BYTES: usize = 1 << 16;
         let total_bytes: usize = texts.clone().into_iter().map(str::len).sum();
@@ -134,8 +134,9 @@ impl Tokenizer {
         &self.definition.ends
     }
 
-    /// The bytes that a token adds to a reply; they need not be whole characters. End tokens, special tokens, padding and ids
-    /// outside the vocabulary add none, except for the tags of reasoning and calls, which some models mark as special.
+    /// The bytes that a token adds to a reply; they need not be whole characters. End tokens, special tokens, padding
+    /// and ids outside the vocabulary add none, except for the tags of reasoning and calls, which some models mark as
+    /// special.
     pub fn bytes(&self, id: u32) -> Vec<u8> {
         let Definition { pipeline, byte_encoding, .. } = &*self.definition;
         match pipeline.get_added_vocabulary().get_added_tokens_decoder().get(&id) {

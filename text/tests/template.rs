@@ -78,7 +78,8 @@ fn the_template_is_found_wherever_publishers_put_it() {
 
 #[test]
 fn an_ordinary_conversation_has_the_tokens_of_its_rendered_text() {
-    // The first newline merges with the template's, and the rest would be taken for the escaper's marks if those were fixed.
+    // The first newline merges with the template's, and the rest would be taken for the escaper's marks if those were
+    // fixed.
     let content = "\n\n cafe\u{301} <|im_end \u{f0000}\u{f0001}";
     let expected = tokenizer().encode(&format!("<|im_start|>user\n{content}<|im_end|>")).unwrap();
     assert_eq!(tokens(CHATML, &Chat::new([Message::user(content)])), expected);

@@ -4,9 +4,9 @@ use tensorweld_codegen::{Bucket, NO_PROGRESS, Rounding, fuse};
 use tensorweld_driver::{Adapter, Card, Target, testing};
 use tensorweld_formats::Format;
 use tensorweld_gpu::{Compiled, Precision, Settings};
-use tensorweld_ops::{Activation, Layers, Routing, silu};
+use tensorweld_ops::{Layers, Routing, silu};
 use tensorweld_reference::testing::{
-    Check, ROTATED, Tensors, VOCABULARY, random_blocks, random_tokens, rows, run_sequences, suite,
+    Check, ROTATED, Tensors, VOCABULARY, random_blocks, random_tokens, rows, run_sequences, suite, swiglu_experts,
 };
 
 /// An activation, a scale, an offset and a weight are each rounded to 11 bits.
@@ -133,8 +133,7 @@ fn matrices_that_are_cut_over_several_buffers_match() {
         let tensors = ["gate", "up"]
             .iter()
             .fold(tensors, |all, name| all.random(&format!("ffn_{name}_exps"), &[11, 128, 256], Format::F16));
-        let case =
-            tensors.build(|s| Routing::top(rows(s, "scores"), None, 2).apply(s, rows(s, "x"), 128, Activation::Silu));
+        let case = tensors.build(|s| swiglu_experts(s, Routing::top(rows(s, "scores"), None, 2), rows(s, "x"), 128));
         Check::new("cut experts".to_owned(), case, 0, 0.0)
     };
     for (adapter, _) in cards() {

@@ -8,9 +8,9 @@ use tensorweld_driver::{Card, Language, Target, testing};
 use tensorweld_formats::Format;
 use tensorweld_gpu::{Compiled, Precision, Settings};
 use tensorweld_graph::{Batch, DType, Reduction, Scope, Value};
-use tensorweld_ops::{Activation, HeadOrder, Layers, Pairing, Rope, Routing, append, append_over, attend, causal_conv};
+use tensorweld_ops::{HeadOrder, Layers, Pairing, Rope, Routing, append, append_over, attend, causal_conv};
 use tensorweld_ops::{l2_norm, rms_norm, scan, silu, unit_rms};
-use tensorweld_reference::testing::{Case, Check, Tensors, random_tokens, rows};
+use tensorweld_reference::testing::{Case, Check, Tensors, random_tokens, rows, swiglu_experts};
 
 /// An activation and a weight are each rounded to 11 bits, in two matmuls.
 const HALF_TOLERANCE: f32 = 4.0 / 2048.0;
@@ -164,7 +164,7 @@ fn top_k_ends_a_program_and_the_experts_are_summed_in_their_own_launch() {
     let case = tensors.random("ffn_down_exps", &[21, 1152, 16], Format::F16).build(|s| {
         let x = rows(s, "x");
         let route = Routing::top(rows(s, "scores").sigmoid(), Some(s.weight("bias")), 2).normalised();
-        x + route.apply(s, x, 16, Activation::Silu)
+        x + swiglu_experts(s, route, x, 16)
     });
     let check = Check { tokens: 20, ..check("experts", case, HALF_TOLERANCE) };
     assert_launches(

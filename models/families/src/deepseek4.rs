@@ -1,5 +1,5 @@
-//! DeepSeek-V4: attention to a short sliding window and to compressed blocks of earlier tokens, and a mixture of experts,
-//! between hyper-connections.
+//! DeepSeek-V4: attention to a short sliding window and to compressed blocks of earlier tokens, and a mixture of
+//! experts, between hyper-connections.
 
 use tensorweld_extend::{
     Activation, Attention, BuildResult, Decoder, Extent, Family, Layers, MTP_NAMES, Moe, MtpOutput,
@@ -16,8 +16,8 @@ pub(crate) const FAMILY: Family = Family::new("deepseek4", build)
     .with_config_defaults(CONFIG_DEFAULTS)
     .with_strict_checks(&[]);
 
-/// The compression ratio of the layers whose indexer chooses among the compressed rows. Each of their rows also covers the
-/// block before its own.
+/// The compression ratio of the layers whose indexer chooses among the compressed rows. Each of their rows also covers
+/// the block before its own.
 const SPARSE_RATIO: usize = 4;
 /// The compression ratio of the layers that attend to all compressed rows.
 const HEAVY_RATIO: usize = 128;
@@ -66,8 +66,8 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> BuildResult<Value<'g>> {
     Ok(logits)
 }
 
-/// One softmax over the sliding window, the compressed rows and each head's attention sink. A `ratio` of zero means that
-/// there are no compressed rows.
+/// One softmax over the sliding window, the compressed rows and each head's attention sink. A `ratio` of zero means
+/// that there are no compressed rows.
 ///
 /// One vector is both a token's key and its value, so RoPE is undone on the result.
 fn attention<'g>(s: Scope<'g>, config: &Config, rope: &Rope<'g>, ratio: usize, x: Value<'g>) -> Value<'g> {
@@ -102,8 +102,8 @@ fn attention<'g>(s: Scope<'g>, config: &Config, rope: &Rope<'g>, ratio: usize, x
     s.linear("attn_output_b", low_rank.flatten(), decoder.width)
 }
 
-/// The compressor `name`. The last token of each block of `ratio` tokens gets a row of `[dim]`: a softmax-weighted mean over
-/// the block, normalised and rotated.
+/// The compressor `name`. The last token of each block of `ratio` tokens gets a row of `[dim]`: a softmax-weighted mean
+/// over the block, normalised and rotated.
 fn compress<'g>(
     s: Scope<'g>,
     name: &str,
@@ -200,7 +200,8 @@ fn read_compress_ratios(source: &Source<'_>, layers: usize) -> BuildResult<Vec<u
     Ok(ratios)
 }
 
-/// Refuses a `config.json` that disagrees with the tensors, whose `ratios` are given, on which layers have a compressor.
+/// Refuses a `config.json` that disagrees with the tensors, whose `ratios` are given, on which layers have a
+/// compressor.
 fn check_config_agrees(source: &Source<'_>, ratios: &[usize]) -> BuildResult<()> {
     let layer_types = source.get::<Vec<&str>>(("", &["layer_types"]))?;
     let field = if layer_types.is_some() { "layer_types" } else { "compress_ratios" };
@@ -225,8 +226,8 @@ fn read_rotary_dim(source: &Source<'_>, head_dim: usize) -> BuildResult<usize> {
     }
 }
 
-/// The frequencies of the layers without a compressor, and of those with one. A file that gives only one scaling applies
-/// it to the latter.
+/// The frequencies of the layers without a compressor, and of those with one. A file that gives only one scaling
+/// applies it to the latter.
 fn read_ropes(source: &Source<'_>, rotary_dim: usize) -> BuildResult<(RopeFrequencies, RopeFrequencies)> {
     let compress_theta_fields = ["rope_parameters.compress.rope_theta", "compress_rope_theta"];
     let compress_theta = source.positive(("attention.compress_rope_freq_base", &compress_theta_fields), None)?;

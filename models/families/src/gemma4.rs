@@ -1,5 +1,5 @@
-//! Gemma 4: sliding-window attention with a global layer in every few, and a dense MLP that, in the 26B, has a mixture of
-//! experts beside it. Every sublayer has a norm before it and another after it.
+//! Gemma 4: sliding-window attention with a global layer in every few, and a dense MLP that, in the 26B, has a mixture
+//! of experts beside it. Every sublayer has a norm before it and another after it.
 
 use tensorweld_extend::{Activation, Attention, BuildResult, Decoder, Extent, Family, Heads, Key, LAYER_NAMES, Layers};
 use tensorweld_extend::{NameTable, Pairing, Rope, RopeFrequencies, RopeSettings, Routing, Scope, Source, Value};
@@ -19,8 +19,9 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> BuildResult<Value<'g>> {
 
     let mut x = decoder.embedding(s) * (decoder.width as f32).sqrt();
     for (layer, s) in decoder.blocks(s).enumerate() {
-        let (layer_type, rope) =
-            if config.is_sliding[layer] { (&config.sliding, &sliding_rope) } else { (&config.global, &global_rope) };
+        let is_sliding = config.is_sliding[layer];
+        let layer_type = if is_sliding { &config.sliding } else { &config.global };
+        let rope = if is_sliding { &sliding_rope } else { &global_rope };
         let heads = Heads::new(config.num_attention_heads, config.num_key_value_heads[layer], layer_type.head_dim);
         let attended = attention(s, decoder, heads, rope, layer_type.extent, decoder.norm(s, "attn_norm", x));
         x = x + decoder.norm(s, "post_attention_norm", attended);
@@ -39,8 +40,8 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> BuildResult<Value<'g>> {
     Ok(config.final_logit_softcapping.map_or(logits, |cap| softcap(logits, cap)))
 }
 
-/// Attention with unscaled scores, and norms on queries, keys and values. A layer without `attn_v` takes its values from
-/// the key projection.
+/// Attention with unscaled scores, and norms on queries, keys and values. A layer without `attn_v` takes its values
+/// from the key projection.
 fn attention<'g>(
     s: Scope<'g>,
     decoder: &Decoder,

@@ -1,5 +1,5 @@
-//! GLM-5.3-Flash: Kimi delta attention (KDA), with sparse latent attention in every few layers, between hyper-connections.
-//! Its indexer chooses pools of tokens, and it has no RoPE.
+//! GLM-5.3-Flash: Kimi delta attention (KDA), with sparse latent attention in every few layers, between
+//! hyper-connections. Its indexer chooses pools of tokens, and it has no RoPE.
 
 use tensorweld_extend::{
     Attention, BuildResult, Decoder, EXPERT_NAMES, Extent, Family, HeadOrder, LAYER_NAMES, Layers,

@@ -1,5 +1,5 @@
-//! GLM-5, 5.2 and 5.3: multi-head latent attention (MLA) over the tokens that an indexer chooses, which is DeepSeek sparse
-//! attention (DSA), and a mixture of experts.
+//! GLM-5, 5.2 and 5.3: multi-head latent attention (MLA) over the tokens that an indexer chooses, which is DeepSeek
+//! sparse attention (DSA), and a mixture of experts.
 
 use tensorweld_extend::{Activation, Attention, BuildResult, Decoder, EXPERT_NAMES, Extent, Family, LAYER_NAMES};
 use tensorweld_extend::{

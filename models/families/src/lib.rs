@@ -1,7 +1,7 @@
 //! The built-in model families.
 //!
-//! This crate depends on nothing but the stable `tensorweld::extend`, so any other crate can do all that it does. A family
-//! is one file with three parts, in this order:
+//! This crate depends on nothing but the stable `tensorweld::extend`, so any other crate can do all that it does. A
+//! family is one file with three parts, in this order:
 //!
 //! 1. Its `Family`, and its mathematics: functions over a `Config` that do not know which format the file has.
 //! 2. Its `Config`, with transformers' field names, read from either GGUF or `config.json`.

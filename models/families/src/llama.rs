@@ -45,8 +45,8 @@ const CONFIG_DEFAULTS: &str = r#"{
 
 impl Config {
     fn read(source: &Source<'_>) -> BuildResult<Self> {
-        // llama.cpp's converter interleaves the two halves of each query and key head. RoPE then pairs adjacent elements,
-        // so no weight is moved.
+        // llama.cpp's converter interleaves the two halves of each query and key head. RoPE then pairs adjacent
+        // elements, so no weight is moved.
         let rope_pairing = if source.is_gguf() { Pairing::Adjacent } else { Pairing::Halves };
         Ok(Self { rope_pairing, ..Self::read_common(source, true)? })
     }

@@ -1,5 +1,5 @@
-//! Nemotron 3 Nano and 3.5 Lightning: each layer is a single sublayer, which is Mamba-2, a mixture of experts, or attention
-//! without RoPE.
+//! Nemotron 3 Nano and 3.5 Lightning: each layer is a single sublayer, which is Mamba-2, a mixture of experts, or
+//! attention without RoPE.
 
 use tensorweld_extend::{Activation, BuildResult, Decoder, Family, HeadOrder, Heads, Key, MTP_NAMES, Moe, NameTable};
 use tensorweld_extend::{Layers, Scope, Scoring, SelfAttention, Source, Value, causal_conv, ensure, group_rms_norm};

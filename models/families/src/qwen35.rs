@@ -1,5 +1,5 @@
-//! Qwen3.5 and Qwen3.8, the base of Bonsai 2: Gated DeltaNet layers, with gated attention in every few. The feed-forward
-//! networks are dense or, in `qwen35moe`, mixtures of experts.
+//! Qwen3.5 and Qwen3.8, the base of Bonsai 2: Gated DeltaNet layers, with gated attention in every few. The
+//! feed-forward networks are dense or, in `qwen35moe`, mixtures of experts.
 
 use tensorweld_extend::{
     Activation, Attention, BuildResult, Decoder, EXPERT_NAMES, Family, Heads, LAYER_NAMES, Layers,
@@ -199,8 +199,8 @@ fn read_layer_types(source: &Source<'_>, layers: usize) -> BuildResult<Vec<Layer
     Ok(types)
 }
 
-/// Interleaved M-RoPE: the pairs follow time, row and column in turn, until the row's or the column's section is used up.
-/// The remaining pairs follow time.
+/// Interleaved M-RoPE: the pairs follow time, row and column in turn, until the row's or the column's section is used
+/// up. The remaining pairs follow time.
 fn read_mrope_axes(source: &Source<'_>, head_dim: usize) -> BuildResult<Vec<usize>> {
     let settings = RopeSettings::read(source)?;
     let pairs = settings.rotary_dim(head_dim)? / 2;

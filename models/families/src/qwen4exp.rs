@@ -1,5 +1,5 @@
-//! Qwen3.8 Flash Next: Qwen3.5's layers and experts around a gated residual of four streams, with block-sparse attention
-//! and hashed n-gram embeddings.
+//! Qwen3.8 Flash Next: Qwen3.5's layers and experts around a gated residual of four streams, with block-sparse
+//! attention and hashed n-gram embeddings.
 
 use tensorweld_extend::spaced_conv;
 use tensorweld_extend::{Attention, BuildResult, EXPERT_NAMES, Extent, Family, Key, LAYER_NAMES, Layers, MtpOutput};
@@ -63,8 +63,8 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> BuildResult<Value<'g>> {
     Ok(logits)
 }
 
-/// Attends to the tokens of the blocks that the indexer chooses and of the unfinished block or, if `block_size` is zero,
-/// to all tokens.
+/// Attends to the tokens of the blocks that the indexer chooses and of the unfinished block or, if `block_size` is
+/// zero, to all tokens.
 fn attention<'g>(s: Scope<'g>, config: &Config, rope: &Rope<'g>, block_size: usize, x: Value<'g>) -> Value<'g> {
     let attention = Attention::for_head_dim(config.base.heads.width);
     gated_attention(s, &config.base, rope, x, |q, k, v| {

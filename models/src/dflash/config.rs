@@ -9,8 +9,8 @@ use crate::{Key, Result, Source};
 /// The scope of a drafter within its target's graph, which is also its architecture in GGUF.
 pub(super) const SCOPE: &str = "dflash";
 
-/// The maximum number of tokens in a block: the last accepted token, and a mask for each draft token. A drafter that was
-/// trained on longer blocks is run on blocks of this length.
+/// The maximum number of tokens in a block: the last accepted token, and a mask for each draft token. A drafter that
+/// was trained on longer blocks is run on blocks of this length.
 pub(super) const MAX_BLOCK_SIZE: usize = MAX_DRAFT_TOKENS + 1;
 
 pub(super) struct Config {

@@ -26,8 +26,8 @@ pub const RMS_NORM_EPS: Key<'static> = ("attention.layer_norm_rms_epsilon", &["r
 /// The key of a decoder's hidden size.
 pub(crate) const HIDDEN_SIZE: Key<'static> = ("embedding_length", &["hidden_size"]);
 
-/// What follows an image's embedding in a row of [`Input::Vectors`]. The one tells it from a text token, whose row is all
-/// zeros, and the zeros keep rows aligned.
+/// What follows an image's embedding in a row of [`Input::Vectors`]. The one tells it from a text token, whose row is
+/// all zeros, and the zeros keep rows aligned.
 pub(crate) const IMAGE_ROW_TRAILER: [f32; 4] = [1.0, 0.0, 0.0, 0.0];
 
 /// The settings that every decoder has, with the layers that need nothing more: the embedding, RMSNorm and the LM head.

@@ -53,7 +53,8 @@ impl Mla {
         self.qk_head_dim
     }
 
-    /// `[q_lora_rank]`: the normalised low-rank query of the hidden states `x`. A sparse-attention indexer reads it too.
+    /// `[q_lora_rank]`: the normalised low-rank query of the hidden states `x`. A sparse-attention indexer reads it
+    /// too.
     pub fn low_rank_query<'g>(&self, s: Scope<'g>, x: Value<'g>) -> Value<'g> {
         rms_norm(s.linear("attn_q_a", x, self.q_lora_rank), s.weight("attn_q_a_norm"), self.eps)
     }

@@ -1,9 +1,9 @@
 //! The multi-token prediction (MTP) head: one more layer, which drafts tokens for speculative decoding.
 //!
 //! From a token and the hidden state of the token before it, the head predicts the token after it. It is part of its
-//! model's graph, and is built twice. The main entry point keeps its KV cache up to date, and leaves each token's hidden
-//! state in a ring buffer. The draft entry point runs all of it on one token, taking the hidden state before that token
-//! from the ring and leaving its own there for the next draft.
+//! model's graph, and is built twice. The main entry point keeps its KV cache up to date, and leaves each token's
+//! hidden state in a ring buffer. The draft entry point runs all of it on one token, taking the hidden state before
+//! that token from the ring and leaving its own there for the next draft.
 
 use tensorweld_graph::{Scope, Value};
 use tensorweld_ops::{Layers, previous, select_rows};
@@ -62,8 +62,9 @@ pub struct MtpOutput<'g> {
 
 /// Like [`mtp_head`], for a family with its own norms or with several residual streams.
 ///
-/// `hidden` is `[hidden_size]`, or `[streams, hidden_size]` with one projection for all streams. `norm` applies the norm
-/// of a given name in a scope. `finish` takes the scope `nextn`, which has the head's own tensors, and the layer's output.
+/// `hidden` is `[hidden_size]`, or `[streams, hidden_size]` with one projection for all streams. `norm` applies the
+/// norm of a given name in a scope. `finish` takes the scope `nextn`, which has the head's own tensors, and the layer's
+/// output.
 pub fn mtp_head_with<'g>(
     root: Scope<'g>,
     decoder: &Decoder,
@@ -107,7 +108,8 @@ pub fn mtp_head_with<'g>(
     Ok(())
 }
 
-/// `[streams · hidden_size]`: the projection of the token's embedding together with each stream of the flattened `hidden`.
+/// `[streams · hidden_size]`: the projection of the token's embedding together with each stream of the flattened
+/// `hidden`.
 fn project_inputs<'g>(
     nextn: Scope<'g>,
     embedding: Value<'g>,

@@ -1,5 +1,5 @@
-//! Reads RoPE's settings: its base, the part of a head that it rotates, and the scaling (linear, Llama 3's or YaRN) that
-//! extends it to longer contexts.
+//! Reads RoPE's settings: its base, the part of a head that it rotates, and the scaling (linear, Llama 3's or YaRN)
+//! that extends it to longer contexts.
 
 use std::f32::consts::TAU;
 
@@ -74,7 +74,8 @@ pub struct RopeSettings<'s, 'a> {
 }
 
 impl<'s, 'a> RopeSettings<'s, 'a> {
-    /// The settings of a family that has one RoPE. As in transformers, `rope_scaling` replaces all of `rope_parameters`.
+    /// The settings of a family that has one RoPE. As in transformers, `rope_scaling` replaces all of
+    /// `rope_parameters`.
     pub fn read(source: &'s Source<'a>) -> Result<Self> {
         if !source.has_object("rope_scaling") {
             return Ok(Self { source, object: "rope_parameters".into() });
@@ -141,7 +142,8 @@ impl<'s, 'a> RopeSettings<'s, 'a> {
         self.source.require_if_present(("rope.scaling.attn_factor", &[]), 1f32)
     }
 
-    /// The frequencies for rotating `rotary_dim` elements, with the file's base, its scaling and its `rope_freqs` tensor.
+    /// The frequencies for rotating `rotary_dim` elements, with the file's base, its scaling and its `rope_freqs`
+    /// tensor.
     pub fn frequencies(&self, rotary_dim: usize) -> Result<RopeFrequencies> {
         check_rotary_dim(rotary_dim, rotary_dim)?;
         Ok(RopeFrequencies { uses_rope_freqs: true, ..self.frequencies_with_theta(rotary_dim, self.theta()?)? })

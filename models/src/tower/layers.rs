@@ -36,7 +36,8 @@ pub(super) const COMMON_NAMES: NameTable = &[
     ("attn_out", "attn.proj"),
 ];
 
-/// `[hidden_size]`: each patch's embedding. An input row has its pixels, and then its position embedding if there is one.
+/// `[hidden_size]`: each patch's embedding. An input row has its pixels, and then its position embedding if there is
+/// one.
 pub(super) fn embed_patches<'g>(s: Scope<'g>, config: &Config, has_position_grid: bool) -> Value<'g> {
     let pixels = config.patching.patch_floats();
     let hidden_size = config.hidden_size;
@@ -67,7 +68,8 @@ impl<'g> VisionAttention<'g> {
         Self { rope, num_heads: config.num_heads, head_dim, kv_cache: None }
     }
 
-    /// One layer's attention. Before RoPE, `qk_norm` is applied to the queries and the keys, with the name of its weight.
+    /// One layer's attention. Before RoPE, `qk_norm` is applied to the queries and the keys, with the name of its
+    /// weight.
     pub fn apply(&mut self, s: Scope<'g>, x: Value<'g>, qk_norm: impl Fn(&str, Value<'g>) -> Value<'g>) -> Value<'g> {
         let hidden_size = x.shape().last();
         let qkv = s.linear("attn_qkv", x, 3 * hidden_size).split([hidden_size; 3]);

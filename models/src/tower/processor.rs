@@ -35,7 +35,8 @@ pub(super) struct Normalisation {
     pub std: [f32; 3],
 }
 
-/// `patch` is the number of pixels on a patch's side, and `merge` the number of patches on the side of a token's window.
+/// `patch` is the number of pixels on a patch's side, and `merge` the number of patches on the side of a token's
+/// window.
 pub(super) fn read_patching(
     source: &Source<'_>,
     defaults: &ProcessorDefaults,
@@ -120,7 +121,8 @@ impl Processor {
         Ok(())
     }
 
-    /// The minimum and the maximum number of pixels in an image. GLM's processor counts tokens, and Qwen's counts pixels.
+    /// The minimum and the maximum number of pixels in an image. GLM's processor counts tokens, and Qwen's counts
+    /// pixels.
     fn pixel_limits(&self, defaults: &ProcessorDefaults, pixels_per_token: usize) -> Result<[usize; 2]> {
         if defaults.fit == Fit::Pad {
             let min_tokens = self.get("min_image_tokens")?.unwrap_or(defaults.min_tokens);

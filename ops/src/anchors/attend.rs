@@ -27,7 +27,8 @@ pub struct Attend {
     /// end of the sequence is then attended to as well.
     #[serde(skip_serializing_if = "is_default")]
     pub run: Option<usize>,
-    /// Whether each head's result is followed by a [`TRAILER`](Self::TRAILER), so that it can be [merged](crate::merge).
+    /// Whether each head's result is followed by a [`TRAILER`](Self::TRAILER), so that it can be
+    /// [merged](crate::merge).
     #[serde(skip_serializing_if = "is_default")]
     pub is_partial: bool,
     /// Whether attention is bidirectional within a segment. A token's result then depends on where its segment ends.
@@ -76,7 +77,8 @@ impl Attend {
         rows.start.max(usize::from(self.skips_first && rows.end > 1))..end
     }
 
-    /// The rows that a segment's token at `position` attends to. For sparse attention, `chosen` has the token's indices.
+    /// The rows that a segment's token at `position` attends to. For sparse attention, `chosen` has the token's
+    /// indices.
     pub fn attended_rows<'a>(&self, segment: &Segment, position: usize, chosen: Option<&'a [u32]>) -> AttendedRows<'a> {
         let visible = self.visible(segment, position);
         let run = self.run.unwrap_or(1);
@@ -86,8 +88,8 @@ impl Attend {
         AttendedRows { chosen, run, rest: complete_runs * run..visible.end }
     }
 
-    /// The maximum number of rows that a token attends to up to its own, if there is one. For sparse attention, `top_k` is
-    /// the number of chosen indices.
+    /// The maximum number of rows that a token attends to up to its own, if there is one. For sparse attention, `top_k`
+    /// is the number of chosen indices.
     pub fn most_seen(&self, top_k: Option<usize>) -> Option<usize> {
         top_k.map(|top_k| (top_k + 1) * self.run.unwrap_or(1) - 1).or(self.window())
     }

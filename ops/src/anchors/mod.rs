@@ -27,8 +27,8 @@ pub use top_k::{TopK, score_order, top_k};
 /// Declares [`BuiltinAnchor`] and [`anchor_decoders`] from one list.
 macro_rules! builtin_anchors {
     ($($anchor:ident),* $(,)?) => {
-        /// A node's op as one of the built-in anchors. A backend matches on it to choose a kernel, so the compiler finds
-        /// every backend that has not been told of a new anchor.
+        /// A node's op as one of the built-in anchors. A backend matches on it to choose a kernel, so the compiler
+        /// finds every backend that has not been told of a new anchor.
         #[derive(Debug, Clone, Copy)]
         pub enum BuiltinAnchor<'a> {
             $(#[doc = concat!("See [`", stringify!($anchor), "`].")] $anchor(&'a $anchor),)*

@@ -32,8 +32,8 @@ impl NGrams {
         s.anchor(self, &[tokens, table, earlier_tokens])
     }
 
-    /// Stores a segment's tokens in the state, and writes each head's row number, as a `u64`, over the first two words of
-    /// that head's result.
+    /// Stores a segment's tokens in the state, and writes each head's row number, as a `u64`, over the first two words
+    /// of that head's result.
     fn hash(&self, call: Call<'_, '_>) {
         let ids = call.indices(0);
         let embedding_dim = call.types[1].shape.last();

@@ -35,8 +35,8 @@ pub(super) enum Instruction {
 /// A compiled grammar, which starts at its first instruction.
 pub(crate) struct Program {
     pub(super) instructions: Vec<Instruction>,
-    /// For each instruction, a [summary](CharSet::summary) that includes every character which can be read next. It saves
-    /// trying paths that are bound to fail.
+    /// For each instruction, a [summary](CharSet::summary) that includes every character which can be read next. It
+    /// saves trying paths that are bound to fail.
     first_characters: Vec<u128>,
 }
 

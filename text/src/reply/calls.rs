@@ -159,8 +159,8 @@ impl Calls {
 
     /// The arguments of a tagged call, with its `end` and `suffix`.
     ///
-    /// A raw string may hold any tag. It ends at the first closing tag that is followed by a whole tag of the next key, or
-    /// by all that ends the call.
+    /// A raw string may hold any tag. It ends at the first closing tag that is followed by a whole tag of the next key,
+    /// or by all that ends the call.
     fn tagged_arguments(self, tags: Tagged, end: &str, suffix: Rule) -> Rule {
         let (key_open, key_close) = tags.key.split_once('…').expect("it has a key in it");
         let (key_close, value_open) = key_close.split_at(key_close.find('·').unwrap_or(key_close.len()));
@@ -200,7 +200,8 @@ impl Calls {
                     sequence![is_other, spaced(verbatim(json.any()))]
                 ]
             }
-            // Templates print some values as Python does. That reading of a list or a map is for where no string may be.
+            // Templates print some values as Python does. That reading of a list or a map is for where no string may
+            // be.
             None => {
                 let other = |value: Rule| sequence![Action::MayBeOtherThanString, spaced(value)];
                 let typed =

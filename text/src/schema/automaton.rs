@@ -80,7 +80,8 @@ impl Automaton {
             for &byte in bytes {
                 let memory_before = cache.memory_usage();
                 let next = dfa.next_state(&mut cache, state, byte).map_err(too_complex)?;
-                // Beyond its row, a new state takes about a byte for each NFA state, and each column will visit them all.
+                // Beyond its row, a new state takes about a byte for each NFA state, and each column will visit them
+                // all.
                 let nfa_states = (cache.memory_usage().saturating_sub(memory_before)).saturating_sub(row_bytes + 64);
                 budget.spend(2 + nfa_states * bytes.len() / 4)?;
                 self.transitions.push(*indices.entry(next).or_insert_with(|| {

@@ -7,8 +7,8 @@ use super::count::Count;
 use super::numbers::Numbers;
 use super::strings::Strings;
 
-/// The maximum number of arrays and objects around a value. JSON readers commonly stop at 128, and a reply adds levels of
-/// its own.
+/// The maximum number of arrays and objects around a value. JSON readers commonly stop at 128, and a reply adds levels
+/// of its own.
 pub(crate) const MAX_DEPTH: usize = 100;
 /// The height of a node or a branch that has no value.
 pub(super) const IMPOSSIBLE: usize = MAX_DEPTH + 1;

@@ -1,7 +1,7 @@
 //! The values of `format` that are enforced, as regular expressions. Any other value only annotates.
 
-/// The pattern of a format, after the RFC that JSON Schema names for it. Leap seconds and the year 0 are left out, since
-/// common date libraries refuse them.
+/// The pattern of a format, after the RFC that JSON Schema names for it. Leap seconds and the year 0 are left out,
+/// since common date libraries refuse them.
 pub(super) fn pattern_of(format: &str) -> Option<String> {
     let body = match format {
         "date" => date(),

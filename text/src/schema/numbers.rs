@@ -105,8 +105,8 @@ fn shifted(value: &BigDecimal, exponent: i64) -> BigDecimal {
 pub(super) struct Numbers {
     intervals: Vec<RangeInclusive<BigDecimal>>,
     multiple_of: Option<BigDecimal>,
-    /// The bound on a number that has a point or an exponent. It will be read as an `f64`, whose rounding must not take it
-    /// out of the set.
+    /// The bound on a number that has a point or an exponent. It will be read as an `f64`, whose rounding must not take
+    /// it out of the set.
     float_spelling_limit: Option<BigDecimal>,
 }
 

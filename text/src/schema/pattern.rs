@@ -73,7 +73,8 @@ fn parse(translated: &str) -> Result<Hir, String> {
     })
 }
 
-/// The characters of a translated expression that are in no group and no class, with the brackets of the outermost ones.
+/// The characters of a translated expression that are in no group and no class, with the brackets of the outermost
+/// ones.
 fn outermost(translated: &str) -> impl Iterator<Item = (usize, char)> {
     let mut groups = 0;
     let mut classes = 0;
@@ -92,8 +93,8 @@ fn outermost(translated: &str) -> impl Iterator<Item = (usize, char)> {
     })
 }
 
-/// Rewrites what JavaScript and Rust read differently. In JavaScript `\d` and `\w` are ASCII, classes do not nest, and a
-/// brace that begins no count is a character.
+/// Rewrites what JavaScript and Rust read differently. In JavaScript `\d` and `\w` are ASCII, classes do not nest, and
+/// a brace that begins no count is a character.
 fn translate(source: &str) -> Result<String, String> {
     if source.len() > MAX_PATTERN_BYTES {
         return Err(format!("it has {} bytes, and the limit is {MAX_PATTERN_BYTES}", source.len()));

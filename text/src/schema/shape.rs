@@ -184,8 +184,9 @@ impl<'a> Shape<'a> {
         self.members.iter().flat_map(|rules| &rules.patterns).map(|(pattern, _)| pattern.clone()).collect()
     }
 
-    /// The terms that all hold for an object's member. `key` is `None` for one that no schema names. `matches` has a bit
-    /// for each of the [`key_patterns`](Self::key_patterns) that the key matches; without it, they may all do so or not.
+    /// The terms that all hold for an object's member. `key` is `None` for one that no schema names. `matches` has a
+    /// bit for each of the [`key_patterns`](Self::key_patterns) that the key matches; without it, they may all do so or
+    /// not.
     pub fn member_terms(&self, key: Option<&str>, matches: Option<u64>) -> Vec<Term<'a>> {
         let mut is_match = (0..u64::BITS).map(|bit| matches.is_some_and(|bits| bits >> bit & 1 == 1));
         let mut terms = Vec::new();

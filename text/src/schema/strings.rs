@@ -31,8 +31,8 @@ pub(super) struct Matching {
     length: Count,
     /// For each state, the fewest characters that lead to a match.
     distances: Vec<Option<usize>>,
-    /// Row `n` has the states that can still lead to a match of a valid length when the text is `n` short of its minimum.
-    /// The last row also holds for all that would follow it.
+    /// Row `n` has the states that can still lead to a match of a valid length when the text is `n` short of its
+    /// minimum. The last row also holds for all that would follow it.
     short_of_min: Vec<Vec<bool>>,
 }
 

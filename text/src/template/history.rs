@@ -45,7 +45,8 @@ impl History {
         let mut system_messages = Vec::from_iter(turns.drain(..opening));
         let mut tools = Vec::from_iter(chat.tools.iter().map(|tool| escaper.json(&tool.to_json())));
 
-        // Calls and results must match the description of the tools. If that is our fallback, they are in its format too.
+        // Calls and results must match the description of the tools. If that is our fallback, they are in its format
+        // too.
         let uses_fallback_prompt = !capabilities.tools.shows_tools && !tools.is_empty();
         let shows_calls = capabilities.tools.shows_calls && !uses_fallback_prompt;
         let shows_results = capabilities.tools.shows_results && (shows_calls || capabilities.tools.shows_tools);
@@ -77,7 +78,9 @@ impl History {
         }
         if reshaping == Reshaping::Strict {
             turns = turns::alternating(turns);
-            tools.iter_mut().for_each(add_missing_fields);
+            for tool in &mut tools {
+                add_missing_fields(tool);
+            }
         }
         let needs_user_first =
             reshaping == Reshaping::Strict || (capabilities.tools.needs_user_first && !tools.is_empty());

@@ -28,7 +28,8 @@ fn number(value: &Value) -> String {
     f64::try_from(value.clone()).ok().filter(|_| !value.is_integer()).map_or_else(|| value.to_string(), float)
 }
 
-/// Python's text for a list or a map, from minijinja's, which has bare exponents and leaves invisible characters as they are.
+/// Python's text for a list or a map, from minijinja's, which has bare exponents and leaves invisible characters as
+/// they are.
 fn container(text: &str) -> String {
     static STRING_OR_FLOAT: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r#"'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[0-9.]+e-?[0-9]+"#).expect("the pattern is valid")

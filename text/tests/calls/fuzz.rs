@@ -1,5 +1,6 @@
 //! Feeds damaged schemas, grammars and calls to the parsers. Nothing may panic or be stranded, and strict output stays
-//! valid. `TENSORWELD_FUZZ_SECONDS` makes each test go on for that long, and `TENSORWELD_FUZZ_SEED` sets its first seed.
+//! valid. `TENSORWELD_FUZZ_SECONDS` makes each test go on for that long, and `TENSORWELD_FUZZ_SEED` sets its first
+//! seed.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};

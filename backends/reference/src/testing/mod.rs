@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use tensorweld_formats::testing::Gguf;
 use tensorweld_formats::{Checkpoint, Format, Rotation};
 use tensorweld_graph::{Batch, Builder, Error, Graph, Input, PAGE_TOKENS, Scope, Shape, Value, Weight, Weights};
-use tensorweld_ops::embed;
+use tensorweld_ops::{Routing, embed, silu};
 
 use crate::Reference;
 use tensorweld_codegen::{Executor, KvCacheType, Rounding, lower};
@@ -152,6 +152,13 @@ fn set_scales(format: Format, block: &mut [u8], values: &mut dyn FnMut() -> f32)
 /// Each token's row of a table.
 pub fn rows<'g>(s: Scope<'g>, table: &str) -> Value<'g> {
     embed(s.input(Input::Tokens), s.weight(table))
+}
+
+/// A mixture of SwiGLU experts over the tensors `ffn_gate_exps`, `ffn_up_exps` and `ffn_down_exps`.
+pub fn swiglu_experts<'g>(s: Scope<'g>, routing: Routing<'g>, x: Value<'g>, intermediate_size: usize) -> Value<'g> {
+    let project = |name| routing.linear(s, name, x, intermediate_size);
+    let activated = silu(project("ffn_gate_exps")) * project("ffn_up_exps");
+    routing.combine(routing.linear(s, "ffn_down_exps", activated, x.shape().last()))
 }
 
 struct File(Checkpoint);

@@ -29,7 +29,8 @@ impl Indexer {
         s.linear("proj", x, self.index_n_heads) * scale
     }
 
-    /// The number of blocks that are chosen, where the indexer scores blocks of `block_size` and `index_topk` counts tokens.
+    /// The number of blocks that are chosen, where the indexer scores blocks of `block_size` and `index_topk` counts
+    /// tokens.
     pub fn blocks_chosen(&self, block_size: usize) -> BuildResult<usize> {
         let top_k = self.index_topk;
         let is_whole_blocks = block_size.is_power_of_two() && top_k.is_multiple_of(block_size);

@@ -215,7 +215,8 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// An item with the operators that repeat it. They stand on its line, since in Lark a `?` may also begin a definition.
+    /// An item with the operators that repeat it. They stand on its line, since in Lark a `?` may also begin a
+    /// definition.
     fn repeated(&mut self, mut depth: usize) -> Parsed<Rule> {
         let mut rule = self.item(depth)?;
         while let Some(operator) =

@@ -5,7 +5,7 @@ mod stateful;
 pub use stateful::{attention, blocks, convolutions, scans, sparse_attention, whole_steps, windows};
 use tensorweld_formats::{Affine, Codebook, Format, Trellis};
 use tensorweld_graph::{Input, Reduction, Value};
-use tensorweld_ops::{Activation, Layers, Routing, embed, gelu, linear, look_up, rms_norm, silu, softmax, top_k};
+use tensorweld_ops::{Layers, Routing, embed, gelu, linear, look_up, rms_norm, silu, softmax, top_k};
 
 use super::{Check, ROTATED, Tensors, VOCABULARY, rows, set_scales};
 use tensorweld_codegen::Rounding;
@@ -232,12 +232,8 @@ pub fn stacks() -> Vec<Check> {
                 .iter()
                 .fold(tensors, |all, name| all.random(&format!("ffn_{name}_exps"), &[7, 128, 160], up));
             let case = tensors.random("ffn_down_exps", &[7, 160, 128], down).build(|s| {
-                Routing::top(rows(s, "scores"), Some(s.constant(&bias)), 3).apply(
-                    s,
-                    rows(s, "x"),
-                    128,
-                    Activation::Silu,
-                )
+                let routing = Routing::top(rows(s, "scores"), Some(s.constant(&bias)), 3);
+                super::swiglu_experts(s, routing, rows(s, "x"), 128)
             });
             Check { rounding: Rounding::Int8, ..Check::new(format!("experts in {up} and {down}"), case, 90, tolerance) }
         });
