@@ -31,7 +31,8 @@ struct Options {
     /// The device's index in that API's list.
     #[arg(long, default_value_t = 0)]
     index: usize,
-    /// Only the models whose names contain one of these: 27b-pq2_0, 27b-ptq1_0, llama-q4_k_m, llama-bf16, gemma-4, glm-5.2.
+    /// Only the models whose names contain one of these: 27b-pq2_0, 27b-ptq1_0, llama-q4_k_m, llama-bf16, gemma-4,
+    /// glm-5.2.
     #[arg(long, value_delimiter = ',')]
     models: Vec<String>,
     /// Time this model instead, on all the workloads of the 27B.

@@ -148,8 +148,8 @@ mod cuda {
 
     /// Takes `__restrict__` off the inputs that an earlier launch may still be writing when the kernel starts.
     ///
-    /// cubecl promises that inputs never change, which would let their loads move above the wait for them. That holds only
-    /// for constants and for the first buffer, which the host writes.
+    /// cubecl promises that inputs never change, which would let their loads move above the wait for them. That holds
+    /// only for constants and for the first buffer, which the host writes.
     pub(super) fn remove_restrict(mut text: String, buffers: &[Access], start: Start) -> Result<String> {
         for (index, &access) in buffers.iter().enumerate() {
             let may_change = match start {

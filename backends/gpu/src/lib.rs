@@ -41,7 +41,7 @@ pub use executor::Gpu;
 pub use settings::{Precision, Settings};
 
 /// Converts a driver's error, keeping a lost device apart from failures that leave the device usable.
-fn failed(cause: tensorweld_driver::Error) -> tensorweld_codegen::Error {
+fn device_error(cause: tensorweld_driver::Error) -> tensorweld_codegen::Error {
     match cause {
         tensorweld_driver::Error::Lost(_) => tensorweld_codegen::Error::Lost(cause.to_string()),
         _ => tensorweld_codegen::Error::Device(Box::new(cause)),

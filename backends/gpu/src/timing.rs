@@ -5,15 +5,16 @@ use std::time::Instant;
 use tensorweld_codegen::{Ceilings, Result};
 use tensorweld_driver::{Binding, Dispatch, Driver, Grid, MatrixUnit};
 
+use crate::device_error;
 use crate::emit::emit;
-use crate::failed;
 use crate::kernels::roofline::Microbenchmark;
 
 /// Launches are repeated for at least this many seconds, which dwarfs the wait for the device.
 const MIN_SECONDS: f64 = 0.02;
 /// The bytes that are read to measure bandwidth, which is more than any device's caches hold.
 const STREAMED_BYTES: usize = 1 << 30;
-/// Grids to try in turn, until one takes long enough. The last fills any device several times, and would stall a slow one.
+/// Grids to try in turn, until one takes long enough. The last fills any device several times, and would stall a slow
+/// one.
 const GRID_SIZES: &[usize] = &[4, 66, 4224];
 /// The empty launches that are timed together to measure the overhead of one.
 const TINY_LAUNCHES: usize = 256;
@@ -26,13 +27,13 @@ pub(crate) fn time(
     rows: [u32; 2],
     graph_rows: Option<[u32; 2]>,
 ) -> Result<f64> {
-    let recording = driver.record(dispatches, graph_rows).map_err(failed)?;
+    let recording = driver.record(dispatches, graph_rows).map_err(device_error)?;
     let mut repeat = |repeats: u32| -> Result<f64> {
         let start = Instant::now();
         for _ in 0..repeats {
-            driver.run(recording, rows).map_err(failed)?;
+            driver.run(recording, rows).map_err(device_error)?;
         }
-        driver.finish().map_err(failed)?;
+        driver.finish().map_err(device_error)?;
         Ok(start.elapsed().as_secs_f64())
     };
     let mut measure = || -> Result<f64> {
@@ -60,18 +61,19 @@ pub(crate) fn ceilings(driver: &mut dyn Driver) -> Result<Ceilings> {
     let bytes = STREAMED_BYTES.min(1 << target.buffer_bytes.ilog2());
     let mut bindings = Vec::new();
     for bytes in [bytes, 16] {
-        bindings.push(Binding { buffer: driver.allocate(bytes, "a measurement").map_err(failed)?, bytes: 0..bytes });
+        let buffer = driver.allocate(bytes, "a measurement").map_err(device_error)?;
+        bindings.push(Binding { buffer, bytes: 0..bytes });
     }
     // Zeros may be compressed, and they cost less power. These words are also modest floats.
     let noise: Vec<u32> = (0..1 << 16).map(|index: u32| index.wrapping_mul(0x9e37_79b9) >> 8 | 0x3e00_0000).collect();
     for offset in (0..bytes).step_by(4 * noise.len()) {
         let noise = &noise[..noise.len().min((bytes - offset) / 4)];
-        driver.write(bindings[0].buffer, offset, bytemuck::cast_slice(noise)).map_err(failed)?;
+        driver.write(bindings[0].buffer, offset, bytemuck::cast_slice(noise)).map_err(device_error)?;
     }
 
     // The work done each second by the first grid that takes long enough, or else by the last.
     let mut rate = |benchmark: Microbenchmark, grids: &[usize], launches: usize| -> Result<f64> {
-        let kernel = driver.compile(&[&emit(&benchmark, target, "roofline")?], &|_| {}).map_err(failed)?[0];
+        let kernel = driver.compile(&[&emit(&benchmark, target, "roofline")?], &|_| {}).map_err(device_error)?[0];
         let grid = Grid { row_count_index: 0, rows_per_cube: 1, y: 1, z: 1 };
         let dispatch = Dispatch { kernel, bindings: bindings.clone(), grid, work: Default::default() };
         let mut rate = 0.0;

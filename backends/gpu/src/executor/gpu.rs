@@ -7,7 +7,7 @@ use tensorweld_graph::{Batch, NodeId, PAGE_TOKENS, Rows};
 
 use super::buffers::Buffers;
 use crate::compiled::{BucketPlan, Compiled, MAX_GRAPH_TOKENS};
-use crate::failed;
+use crate::device_error;
 use crate::kernels::batch_table;
 use crate::kernels::sample::Sampler;
 use crate::lowering::state::{Capacity, StateLayout};
@@ -46,8 +46,8 @@ pub struct Gpu {
 }
 
 impl Compiled {
-    /// Compiles the kernels for the device, and then uploads the weights. The first callback reports progress in kernels,
-    /// and the second in bytes.
+    /// Compiles the kernels for the device, and then uploads the weights. The first callback reports progress in
+    /// kernels, and the second in bytes.
     pub fn load(
         self,
         driver: Box<dyn Driver>,
@@ -78,7 +78,7 @@ impl Gpu {
         }?;
         let constants = Constants::evaluate(&compiled.fused.graph, checkpoint)?;
         let weights = compiled.store.upload(&mut *driver, checkpoint, &constants, on_weights)?;
-        let buffers = Buffers::new(&mut *driver, &compiled, weights).map_err(failed)?;
+        let buffers = Buffers::new(&mut *driver, &compiled, weights).map_err(device_error)?;
 
         let full_context = Capacity::for_full_context(compiled.settings);
         let mut gpu = Self {
@@ -97,8 +97,8 @@ impl Gpu {
             observation: None,
         };
         gpu.grow(Capacity { pages: full_context.pages.min(INITIAL_PAGES), ..full_context })?;
-        gpu.prepare_sampling().map_err(failed)?;
-        gpu.driver.finish().map_err(failed)?;
+        gpu.prepare_sampling().map_err(device_error)?;
+        gpu.driver.finish().map_err(device_error)?;
         Ok(gpu)
     }
 
@@ -135,15 +135,16 @@ impl Gpu {
         if grown.is_ok() {
             self.capacity = capacity;
         } else {
-            self.buffers.grow(&mut *self.driver, &self.compiled, self.capacity).map_err(failed)?;
+            self.buffers.grow(&mut *self.driver, &self.compiled, self.capacity).map_err(device_error)?;
         }
         for bucket in &self.compiled.buckets {
             for stage in &self.compiled.fused.stages {
                 let dispatches = stage.clone().flat_map(|step| self.dispatches(bucket, step)).collect();
-                self.recordings.push(self.driver.record(dispatches, graph_rows(bucket.plan.bucket)).map_err(failed)?);
+                self.recordings
+                    .push(self.driver.record(dispatches, graph_rows(bucket.plan.bucket)).map_err(device_error)?);
             }
         }
-        grown.map_err(failed)
+        grown.map_err(device_error)
     }
 
     /// Compiles kernels for a state that is spread over more buffers. Only several long sequences together can outgrow
@@ -209,7 +210,7 @@ impl Gpu {
         let is_observed = self.observation.as_ref().is_some_and(|observation| !observation.wanted.is_empty());
         self.buffers
             .write_batch(&mut *self.driver, self.compiled.buckets[bucket].plan.bucket, batch, is_observed)
-            .map_err(failed)
+            .map_err(device_error)
     }
 }
 
@@ -230,6 +231,7 @@ fn compile(
     report(0).continue_value().ok_or(Error::Cancelled)?;
     let sources = compiled.registry.sources((first..compiled.registry.len()).collect(), compiled.settings.target)?;
     // A driver cannot be stopped while it compiles.
-    let kernels = driver.compile(&sources.iter().collect::<Vec<_>>(), &|done| _ = report(done)).map_err(failed)?;
+    let kernels =
+        driver.compile(&sources.iter().collect::<Vec<_>>(), &|done| _ = report(done)).map_err(device_error)?;
     report(sources.len()).continue_value().map(|()| kernels).ok_or(Error::Cancelled)
 }

@@ -11,7 +11,7 @@ use tensorweld_codegen::sampling::SamplingParams;
 use tensorweld_codegen::{Bucket, Ceilings, Executor, Observation, Result, StateItem, TransferBuffer, take_state};
 use tensorweld_graph::Batch;
 
-use crate::failed;
+use crate::device_error;
 use crate::lowering::state::Capacity;
 
 impl Executor for Gpu {
@@ -37,7 +37,7 @@ impl Executor for Gpu {
         self.begin_batch(batch)?;
         for stage in 0..self.compiled.fused.stages.len() {
             if self.compiled.fused.entry(stage) == batch.entry {
-                self.launch_stage(stage).map_err(failed)?;
+                self.launch_stage(stage).map_err(device_error)?;
             }
         }
         Ok(())
@@ -48,7 +48,7 @@ impl Executor for Gpu {
     }
 
     fn finish(&mut self) -> Result<()> {
-        self.driver.finish().map_err(failed)
+        self.driver.finish().map_err(device_error)
     }
 
     fn output(&mut self, name: &str) -> Result<&[f32]> {
@@ -59,7 +59,7 @@ impl Executor for Gpu {
             0 => self.driver.finish(),
             _ => self.driver.read(&binding, bytemuck::cast_slice_mut(&mut self.output)),
         }
-        .map_err(failed)?;
+        .map_err(device_error)?;
         Ok(&self.output)
     }
 
@@ -72,7 +72,7 @@ impl Executor for Gpu {
             return Err(tensorweld_graph::Error(format!("the batch has no logits for {} samples", params.len())).into());
         };
         let recording = self.sampler_recordings[entry * self.compiled.buckets.len() + self.last_bucket];
-        sampler.sample(&mut *self.driver, recording, params, tokens).map_err(failed)
+        sampler.sample(&mut *self.driver, recording, params, tokens).map_err(device_error)
     }
 
     fn observe(&mut self, observation: &Observation) -> Result<()> {
@@ -96,21 +96,23 @@ impl Executor for Gpu {
     }
 
     fn copy_state(&mut self, from: StateItem, to: usize) -> Result<()> {
-        self.buffers.copy(&mut *self.driver, &self.compiled, from, to).map_err(failed)
+        self.buffers.copy(&mut *self.driver, &self.compiled, from, to).map_err(device_error)
     }
 
     fn read_state(&mut self, item: StateItem, out: &mut Vec<u8>) -> Result<()> {
         for part in self.buffers.state_bindings(&self.compiled, item) {
             let start = out.len();
             out.resize(start + part.bytes.len(), 0);
-            self.driver.read(&part, &mut out[start..]).map_err(failed)?;
+            self.driver.read(&part, &mut out[start..]).map_err(device_error)?;
         }
         Ok(())
     }
 
     fn write_state(&mut self, item: StateItem, bytes: &mut &[u8]) -> Result<()> {
         for part in self.buffers.state_bindings(&self.compiled, item) {
-            self.driver.write(part.buffer, part.bytes.start, take_state(bytes, part.bytes.len())?).map_err(failed)?;
+            self.driver
+                .write(part.buffer, part.bytes.start, take_state(bytes, part.bytes.len())?)
+                .map_err(device_error)?;
         }
         Ok(())
     }

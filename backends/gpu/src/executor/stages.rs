@@ -6,7 +6,7 @@ use tensorweld_codegen::{Result, TransferBuffer, Work};
 use tensorweld_graph::Batch;
 
 use super::gpu::Gpu;
-use crate::failed;
+use crate::device_error;
 
 impl Gpu {
     /// Runs the stage's recording. If values are being captured, it runs one fused step at a time, since later steps
@@ -86,8 +86,8 @@ impl Gpu {
             return Ok(());
         }
         let steps = self.compiled.fused.stages[stage].clone();
-        self.transfer(steps.start, false, transfers).map_err(failed)?;
-        self.launch_stage(stage).map_err(failed)?;
-        self.transfer(steps.end - 1, true, transfers).map_err(failed)
+        self.transfer(steps.start, false, transfers).map_err(device_error)?;
+        self.launch_stage(stage).map_err(device_error)?;
+        self.transfer(steps.end - 1, true, transfers).map_err(device_error)
     }
 }

@@ -142,8 +142,8 @@ pub(crate) fn next_mma_takes_halves() {
     intrinsic!(|scope| mark(scope, MMA, "multiply_halves("))
 }
 
-/// `a / b` within two units in the last place, as graphics APIs give it. On CUDA an exact division has a branch, which no
-/// load and no other division can overlap.
+/// `a / b` within two units in the last place, as graphics APIs give it. On CUDA an exact division has a branch, which
+/// no load and no other division can overlap.
 #[cube]
 pub(crate) fn divide(a: f32, b: f32) -> f32 {
     f32::reinterpret(call(comptime![Name("divide_floats")], u32::reinterpret(a), u32::reinterpret(b), 0u32))
@@ -161,7 +161,8 @@ pub(crate) fn pin(word: u32) {
     call(comptime![Name("pin")], word, 0u32, 0u32);
 }
 
-/// Keeps CUDA's compiler from moving the loads before this point into a later branch. All units of a plane must call it.
+/// Keeps CUDA's compiler from moving the loads before this point into a later branch. All units of a plane must call
+/// it.
 #[cube]
 pub(crate) fn issue_loads() {
     intrinsic!(|scope| mark(scope, "", &cuda_only("__syncwarp();")))

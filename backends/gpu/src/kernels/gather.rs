@@ -10,7 +10,7 @@ use super::batch_table::BatchTable;
 use super::matmul::matrix::{Matrix, WeightCoord};
 use super::matmul::scales::ScaleOffset;
 use crate::definition::{Definition, Kernel, UNITS};
-use crate::weights::layout::{Layout, PAIRS, QUARTER, SLOTS, SPAN, TILE};
+use crate::weights::layout::{K_BLOCK, Layout, PAIRS, QUARTER, QUARTER_QUADS, TILE};
 
 /// The embedding lookup, for the ids that fall in some weight tiles of a table. It reads the layout that matmuls read,
 /// so that a tied LM head is stored once. Its buffers are the batch table, the ids, the matrix's buffers and the
@@ -28,7 +28,7 @@ pub(crate) struct Embed {
 impl Embed {
     /// The cubes for each id. A unit dequantises a quarter of a K block.
     pub fn cubes(&self) -> usize {
-        (4 * self.layout.spans()).div_ceil(UNITS)
+        (4 * self.layout.k_blocks()).div_ceil(UNITS)
     }
 }
 
@@ -58,7 +58,7 @@ fn embed(table: &BatchTable, ids: &Array<u32>, matrix: &Matrix, output: &mut Arr
     let id = ids[row] as usize;
     let quarter = unit % 4;
     let coord = WeightCoord { tile: id / TILE - comptime![kernel.tiles.start], pair: id % PAIRS, k_block: unit / 4 };
-    if coord.tile >= comptime![kernel.tiles.len()] || coord.k_block >= comptime![layout.spans()] {
+    if coord.tile >= comptime![kernel.tiles.len()] || coord.k_block >= comptime![layout.k_blocks()] {
         terminate!();
     }
     // A unit unpacks a pair of the table's rows, of which the id names one.
@@ -69,7 +69,7 @@ fn embed(table: &BatchTable, ids: &Array<u32>, matrix: &Matrix, output: &mut Arr
         matrix.unpack(&matrix.load(coord, quarter))
     };
     #[unroll]
-    for k_quad in 0..SLOTS {
+    for k_quad in 0..QUARTER_QUADS {
         let stride = comptime![4 * (layout.input_quad(1, k_quad) - layout.input_quad(0, k_quad))];
         let k_offset = quarter * stride + comptime![4 * layout.input_quad(0, k_quad)];
         let values = if comptime![layout.format.is_float()] {
@@ -93,7 +93,7 @@ fn embed(table: &BatchTable, ids: &Array<u32>, matrix: &Matrix, output: &mut Arr
         };
         #[unroll]
         for lane in 0..4usize {
-            let column = coord.k_block * SPAN + k_offset + lane;
+            let column = coord.k_block * K_BLOCK + k_offset + lane;
             if column < comptime![layout.inputs] {
                 output[row * comptime![layout.inputs] + column] = values[lane];
             }

@@ -105,8 +105,9 @@ fn pool(
             for term in window - end.min(window)..window {
                 let age = window - 1 - term;
                 let column = term / kernel.block * kernel.width + channel;
+                let position_bias = bias[term % kernel.block * row_width + column];
                 let mut value = 0.0f32.runtime();
-                let mut score = bias[term % kernel.block * row_width + column];
+                let mut score = position_bias;
                 if index_in_segment + ahead >= age {
                     value += values[(row + ahead - age) * row_width + column];
                     score += scores[(row + ahead - age) * row_width + column];

@@ -5,7 +5,7 @@ use tensorweld_driver::Adapter;
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{Batch, PAGE_TOKENS};
 
-use crate::{Compiled, Gpu, Precision, Settings, failed};
+use crate::{Compiled, Gpu, Precision, Settings, device_error};
 
 /// The error allowed, relative to the largest result. Weights that are rounded to halves account for a fifth of it.
 const TOLERANCE: f32 = 4e-3;
@@ -53,7 +53,8 @@ impl Probe {
 
     /// Runs the probe on both kinds of kernel and compares the results, and then their bits in small batches.
     fn compare(&self, tensor_core: Compiled, adapter: &Adapter, checkpoint: &Checkpoint) -> Result<Outcome> {
-        let load = |compiled: Compiled| compiled.load(adapter.open().map_err(failed)?, checkpoint, [NO_PROGRESS; 2]);
+        let load =
+            |compiled: Compiled| compiled.load(adapter.open().map_err(device_error)?, checkpoint, [NO_PROGRESS; 2]);
         let rows = self.settings.batch;
         let portable = Compiled::new(self.fused.clone(), Settings { precision: Precision::Single, ..self.settings })?;
         let want = self.run(&mut load(portable)?, &[rows])?;

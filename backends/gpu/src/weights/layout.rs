@@ -20,11 +20,11 @@ pub(crate) const TILE: usize = 16;
 /// The number of pairs of outputs in a tile.
 pub(crate) const PAIRS: usize = TILE / 2;
 /// The number of inputs in a K block.
-pub(crate) const SPAN: usize = 128;
+pub(crate) const K_BLOCK: usize = 128;
 /// The number of a K block's inputs that one unit takes.
-pub(crate) const QUARTER: usize = SPAN / 4;
+pub(crate) const QUARTER: usize = K_BLOCK / 4;
 /// The number of quads of inputs in a quarter.
-pub(crate) const SLOTS: usize = QUARTER / 4;
+pub(crate) const QUARTER_QUADS: usize = QUARTER / 4;
 /// The size of a line, which has a word for each pair of outputs.
 pub(crate) const LINE_BYTES: usize = 4 * PAIRS;
 
@@ -55,8 +55,8 @@ impl Layout {
     }
 
     /// The number of K blocks in a row. The last is padded with zeros.
-    pub fn spans(self) -> usize {
-        self.inputs.div_ceil(SPAN)
+    pub fn k_blocks(self) -> usize {
+        self.inputs.div_ceil(K_BLOCK)
     }
 
     /// The number of words of codes that a unit takes of each K block.
@@ -88,9 +88,9 @@ impl Layout {
     /// The index, among a K block's 32 quads of inputs, of a quarter's `nth_quad`.
     pub fn input_quad(self, quarter: usize, nth_quad: usize) -> usize {
         if self.order == Order::Bytes {
-            nth_quad / 2 * SLOTS + 2 * quarter + nth_quad % 2
+            nth_quad / 2 * QUARTER_QUADS + 2 * quarter + nth_quad % 2
         } else {
-            quarter * SLOTS + nth_quad
+            quarter * QUARTER_QUADS + nth_quad
         }
     }
 
@@ -104,7 +104,7 @@ impl Layout {
 
     /// The line that follows a tile's K blocks, which has the magnitudes in [`Order::Halves`].
     pub fn magnitudes_at(self) -> usize {
-        self.lines().record_at(self.spans())
+        self.lines().record_at(self.k_blocks())
     }
 
     pub fn tile_bytes(self) -> usize {
@@ -143,8 +143,8 @@ impl Lines {
 
     /// The number of lines that a kernel must read for one K block, or for an even number of them that starts at an
     /// even one.
-    pub fn run(self, spans: usize) -> usize {
-        self.record_at(spans)
+    pub fn run(self, k_blocks: usize) -> usize {
+        self.record_at(k_blocks)
     }
 }
 

@@ -11,7 +11,7 @@ use tensorweld_formats::unpack::Unpacked;
 use tensorweld_formats::{Format, Trellis};
 
 use super::fields::{FieldReader, ONE_PER_BYTE};
-use super::layout::{Layout, Lines, Order, PAIRS, SLOTS, SPAN};
+use super::layout::{K_BLOCK, Layout, Lines, Order, PAIRS, QUARTER_QUADS};
 use super::magnitude::{largest_float, magnitude, weight_bound};
 use super::scheme::{Packing, Scheme, Signs};
 
@@ -34,7 +34,7 @@ pub(super) fn repack_tile(layout: Layout, rows: &[u8], tile: &mut [u32]) {
     if packing == Packing::BaseThree {
         // Each byte's five digits become a fraction of 256, from which multiplications take them in turn.
         let lines = layout.lines();
-        for k_block in 0..layout.spans() {
+        for k_block in 0..layout.k_blocks() {
             let codes = &mut tile[lines.record_at(k_block) * PAIRS..][..lines.codes * PAIRS];
             for byte in bytemuck::cast_slice_mut::<u32, u8>(codes) {
                 *byte = (u16::from(*byte) * 256).div_ceil(243) as u8;
@@ -53,13 +53,13 @@ fn repack_row(layout: Layout, reader: Option<FieldReader>, output: usize, row: &
     let format = layout.format;
     let scheme = layout.scheme();
     let has_magnitude = layout.order == Order::Halves && format != Format::F16;
-    let k_blocks_per_block = format.block_weights().div_ceil(SPAN);
-    let length = format.row_bytes(k_blocks_per_block * SPAN);
-    let mut padded = [0; 4 * SPAN];
+    let k_blocks_per_block = format.block_weights().div_ceil(K_BLOCK);
+    let length = format.row_bytes(k_blocks_per_block * K_BLOCK);
+    let mut padded = [0; 4 * K_BLOCK];
     let mut bound = if has_magnitude && format.is_float() { largest_float(format, row) } else { 0.0 };
     let mut writer = KBlockWriter::first(layout, output, tile);
     let rescaling = if layout.is_rescaled() { magnitude(bound) } else { 1.0 };
-    for k_block in 0..layout.spans() {
+    for k_block in 0..layout.k_blocks() {
         // A block has at most two K blocks.
         let (block, half) = if k_blocks_per_block == 1 { (k_block, 0) } else { (k_block / 2, k_block % 2) };
         let mut bytes = &row[block * length..];
@@ -88,12 +88,12 @@ fn repack_row(layout: Layout, reader: Option<FieldReader>, output: usize, row: &
 
 /// Converts a K block of BF16 to F16, divided by its magnitude. That is exact for weights down to 2⁻³⁰ of the output's
 /// largest.
-fn rescaled(bytes: &[u8], magnitude: f32) -> [f16; SPAN] {
-    let halfwords = &bytes.as_chunks::<2>().0[..SPAN];
+fn rescaled(bytes: &[u8], magnitude: f32) -> [f16; K_BLOCK] {
+    let halfwords = &bytes.as_chunks::<2>().0[..K_BLOCK];
     let inverse = magnitude.recip();
     let float = |at: usize| f32::from_bits(u32::from(u16::from_le_bytes(halfwords[at])) << 16) * inverse;
-    let mut halves = [f16::ZERO; SPAN];
-    halves.convert_from_f32_slice(&from_fn::<f32, SPAN, _>(float));
+    let mut halves = [f16::ZERO; K_BLOCK];
+    halves.convert_from_f32_slice(&from_fn::<f32, K_BLOCK, _>(float));
     halves
 }
 
@@ -107,7 +107,7 @@ fn read_word(bytes: &[u8], at: usize) -> u32 {
 fn repack_trellis(layout: Layout, trellis: Trellis, band: &[u8], tile: &mut [u32]) {
     let size = trellis.run_halfwords();
     for (rings, codes) in
-        band.chunks(SPAN / Trellis::SIDE * trellis.ring_bytes()).zip(tile.chunks_mut(4 * PAIRS * size))
+        band.chunks(K_BLOCK / Trellis::SIDE * trellis.ring_bytes()).zip(tile.chunks_mut(4 * PAIRS * size))
     {
         for (nth, ring) in rings.chunks(trellis.ring_bytes()).enumerate() {
             for at in 0..PAIRS * size {
@@ -140,7 +140,7 @@ struct KBlockWriter<'a> {
 
 /// Every quarter, with the index of each of its eight quads of inputs.
 fn all_quads() -> impl Iterator<Item = (usize, usize)> {
-    (0..4).flat_map(|quarter| (0..SLOTS).map(move |nth_quad| (quarter, nth_quad)))
+    (0..4).flat_map(|quarter| (0..QUARTER_QUADS).map(move |nth_quad| (quarter, nth_quad)))
 }
 
 impl<'a> KBlockWriter<'a> {
@@ -198,7 +198,7 @@ impl<'a> KBlockWriter<'a> {
     /// Adds half-precision weights. Four inputs are stored as both outputs' inputs 0 and 2, and then their inputs 1 and
     /// 3, which is the order in which codes unpack.
     fn add_f16(&mut self, bytes: &[u8]) {
-        let bytes = &bytes[..2 * SPAN];
+        let bytes = &bytes[..2 * K_BLOCK];
         for (quarter, nth_quad) in all_quads() {
             let from = 8 * self.layout.input_quad(quarter, nth_quad);
             let early = read_word(bytes, from);
@@ -210,7 +210,8 @@ impl<'a> KBlockWriter<'a> {
 
     fn add_codes(&mut self, fields: &Unpacked) {
         for quarter in 0..4 {
-            let quads: [u32; SLOTS] = from_fn(|nth_quad| fields.codes[self.layout.input_quad(quarter, nth_quad)]);
+            let quads: [u32; QUARTER_QUADS] =
+                from_fn(|nth_quad| fields.codes[self.layout.input_quad(quarter, nth_quad)]);
             match self.scheme.packing {
                 Packing::Fields { high, low: 0, .. } => self.add_plane(quarter, 0, high, quads),
                 Packing::Fields { high, low, .. } => {
@@ -232,7 +233,7 @@ impl<'a> KBlockWriter<'a> {
                     }
                 }
                 Packing::Points { width, .. } => {
-                    for nth_quad in (0..SLOTS).step_by(width / 4) {
+                    for nth_quad in (0..QUARTER_QUADS).step_by(width / 4) {
                         self.add_point(fields, quarter, nth_quad);
                     }
                 }
@@ -243,7 +244,7 @@ impl<'a> KBlockWriter<'a> {
 
     /// Adds each quad's fields to a plane of `bits` that starts at `first_word`.
     #[inline(always)]
-    fn add_plane(&mut self, quarter: usize, first_word: usize, bits: usize, quads: [u32; SLOTS]) {
+    fn add_plane(&mut self, quarter: usize, first_word: usize, bits: usize, quads: [u32; QUARTER_QUADS]) {
         match bits {
             1 => self.add_fields::<1>(quarter, first_word, quads),
             2 => self.add_fields::<2>(quarter, first_word, quads),
@@ -258,7 +259,7 @@ impl<'a> KBlockWriter<'a> {
 
     /// Adds a plane whose fields are so narrow that both outputs of a pair share a word.
     #[inline(always)]
-    fn add_fields<const BITS: usize>(&mut self, quarter: usize, first_word: usize, quads: [u32; SLOTS]) {
+    fn add_fields<const BITS: usize>(&mut self, quarter: usize, first_word: usize, quads: [u32; QUARTER_QUADS]) {
         for (word, all_quads) in quads.chunks_exact(4 / BITS).enumerate() {
             let fields = all_quads.iter().fold(0, |earlier, quad| earlier << (2 * BITS) | quad);
             self.add(quarter, first_word + word, fields << (BITS * (1 - self.half)));
@@ -267,7 +268,7 @@ impl<'a> KBlockWriter<'a> {
 
     /// Adds base-3 codes. A word has five of the unit's quads as digits, and the last quad lies beside the scales.
     #[inline(always)]
-    fn add_digits<const HALF: usize>(&mut self, quarter: usize, quads: [u32; SLOTS]) {
+    fn add_digits<const HALF: usize>(&mut self, quarter: usize, quads: [u32; QUARTER_QUADS]) {
         let mut words = [0; 3];
         for (nth_quad, quad) in quads.into_iter().enumerate() {
             match 2 * nth_quad + HALF {

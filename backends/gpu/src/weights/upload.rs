@@ -9,7 +9,7 @@ use super::layout::{Layout, TILE};
 use super::repack::repack_tile;
 use super::scheme::codebook;
 use super::{Place, Store};
-use crate::failed;
+use crate::device_error;
 
 /// A batch has about this many of the file's bytes. Two batches are in system memory at once.
 const MAX_BATCH_BYTES: usize = 32 << 20;
@@ -81,7 +81,7 @@ impl<'a> StagingBatch<'a> {
 }
 
 fn write(driver: &mut dyn Driver, banks: &[BufferId], place: &Place, bytes: &[u8]) -> Result<()> {
-    driver.write(banks[place.bank], place.bytes.start, bytes).map_err(failed)
+    driver.write(banks[place.bank], place.bytes.start, bytes).map_err(device_error)
 }
 
 fn file_bytes(chunks: &[Chunk]) -> u64 {
@@ -97,7 +97,7 @@ impl Store {
         constants: &Constants,
         progress: ProgressFn<'_>,
     ) -> Result<Vec<BufferId>> {
-        let allocated = self.banks.iter().map(|&bytes| driver.allocate(bytes, "the weights").map_err(failed));
+        let allocated = self.banks.iter().map(|&bytes| driver.allocate(bytes, "the weights").map_err(device_error));
         let banks = allocated.collect::<Result<Vec<_>>>()?;
         for (&id, place) in &self.constants {
             write(driver, &banks, place, bytemuck::cast_slice(constants.get(id)))?;

@@ -9,7 +9,7 @@ use tensorweld_graph::{DType, Reduction, Type};
 use crate::definition::Quad;
 use crate::kernels::quads::quad_sum;
 use crate::kernels::subwarp::SubWarps;
-use crate::weights::layout::{QUARTER, SLOTS, SPAN};
+use crate::weights::layout::{K_BLOCK, QUARTER, QUARTER_QUADS};
 
 /// The quads of a K tile of int8. The odd number also keeps rows in shared memory free of bank conflicts.
 pub(crate) const K_TILE_QUADS: usize = 9;
@@ -39,7 +39,7 @@ pub(crate) enum ActivationLayout {
 impl ActivationLayout {
     pub fn of(ty: Type) -> Self {
         match ty.dtype {
-            DType::Int8 { .. } => Self::Int8 { k_tiles: ty.shape.last().div_ceil(SPAN) },
+            DType::Int8 { .. } => Self::Int8 { k_tiles: ty.shape.last().div_ceil(K_BLOCK) },
             _ => Self::Floats { width: ty.shape.last() },
         }
     }
@@ -108,11 +108,11 @@ pub(crate) fn store_in_k_tile(
     quantised: Quantised,
     #[comptime] k_tiles: usize,
 ) {
-    let quad_index = quad % comptime![SPAN / 4];
-    let tile_start = (row * k_tiles + quad / comptime![SPAN / 4]) * comptime![4 * K_TILE_QUADS];
+    let quad_index = quad % comptime![K_BLOCK / 4];
+    let tile_start = (row * k_tiles + quad / comptime![K_BLOCK / 4]) * comptime![4 * K_TILE_QUADS];
     output[tile_start + quad_index] = quantised.codes;
-    if quad_index % SLOTS == 0 {
-        output[tile_start + comptime![4 * SCALES_AT] + quad_index / SLOTS] = u32::reinterpret(quantised.scale);
+    if quad_index % QUARTER_QUADS == 0 {
+        output[tile_start + comptime![4 * SCALES_AT] + quad_index / QUARTER_QUADS] = u32::reinterpret(quantised.scale);
     }
 }
 

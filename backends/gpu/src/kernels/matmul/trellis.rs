@@ -8,7 +8,7 @@ use super::matrix::{Matrix, WeightCoord};
 use crate::definition::Quad;
 use crate::intrinsics::halves::{add_halves, byte_perm, fma_halves, mask_and_flip};
 use crate::intrinsics::{dot_bytes, unpack_half};
-use crate::weights::layout::{PAIRS, SLOTS};
+use crate::weights::layout::{PAIRS, QUARTER_QUADS};
 
 /// One member's four weights in a K quad, as floats.
 #[cube]
@@ -28,7 +28,7 @@ pub(super) fn as_halves(halfwords: &Sequence<u32>, #[comptime] format: Trellis) 
     let codebook = comptime![format.codebook()];
     let mut operands = Sequence::<u32>::new();
     #[unroll]
-    for index in 0..4 * SLOTS {
+    for index in 0..4 * QUARTER_QUADS {
         let hashes_of_quad = hashes(windows(halfwords, comptime![index / 4], comptime![index % 2], format), codebook);
         let odd = comptime![index / 2 % 2];
         operands.push(decode_halves(hashes_of_quad[odd], hashes_of_quad[comptime![odd + 2]], codebook));

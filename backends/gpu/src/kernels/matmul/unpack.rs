@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 
 use super::matrix::{Matrix, MatrixExpand};
-use crate::weights::layout::SLOTS;
+use crate::weights::layout::QUARTER_QUADS;
 use crate::weights::scheme::{Packing, Signs};
 
 #[cube]
@@ -22,7 +22,7 @@ impl Matrix {
             quads.push(subtract_one((last | last << 6 | last << 12 | last << 18) & 0x0303_0303));
         } else if comptime![matches!(packing, Packing::Points { .. })] {
             #[unroll]
-            for octet in 0..SLOTS / 2 {
+            for octet in 0..QUARTER_QUADS / 2 {
                 let first = self.codebook_octet(packed, octet, 0usize);
                 let second = self.codebook_octet(packed, octet, 1usize);
                 quads.push(first.0);
@@ -32,7 +32,7 @@ impl Matrix {
             }
         } else {
             #[unroll]
-            for nth in 0..comptime![2 * SLOTS] {
+            for nth in 0..comptime![2 * QUARTER_QUADS] {
                 quads.push(self.quad_of_fields(packed, nth));
             }
         }

@@ -6,7 +6,7 @@ use tensorweld_codegen::Program;
 use tensorweld_graph::{Primitive, Reduction, Result, Shape, Type, Unary, ensure};
 
 use crate::definition::UNITS;
-use crate::weights::layout::{QUARTER, SPAN};
+use crate::weights::layout::{K_BLOCK, QUARTER};
 
 /// A value is *costly* when more loads and operations than this lie behind each of its elements.
 const MAX_CHEAP_COST: usize = 48;
@@ -50,7 +50,7 @@ impl Schedule {
                     true
                 }
                 Primitive::Quantise { group } => {
-                    let fits = group >= QUARTER && SPAN.is_multiple_of(group);
+                    let fits = group >= QUARTER && K_BLOCK.is_multiple_of(group);
                     ensure!(fits, "no GPU kernel quantises groups of {group}; use --device cpu");
                     false
                 }
@@ -128,7 +128,7 @@ impl Schedule {
         match self.primitive(value) {
             Some(Primitive::Quantise { .. }) => {
                 let run = self.types[value].shape.last();
-                RowTiling { run, padded_run: run.next_multiple_of(SPAN), ..self.tiling(self.arguments(value)[0]) }
+                RowTiling { run, padded_run: run.next_multiple_of(K_BLOCK), ..self.tiling(self.arguments(value)[0]) }
             }
             Some(Primitive::Hadamard { block }) => RowTiling { source: self.arguments(value)[0], block, ..plain },
             _ => plain,

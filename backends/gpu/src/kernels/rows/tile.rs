@@ -8,7 +8,7 @@ use crate::kernels::matmul::activations::{quantise, store_in_k_tile};
 use crate::kernels::matmul::tensor_core::{PackedLayout, PackedRow};
 use crate::kernels::quads::{UNCHECKED_LEN, quad};
 use crate::kernels::subwarp::SubWarps;
-use crate::weights::layout::SPAN;
+use crate::weights::layout::K_BLOCK;
 
 /// A unit's quads of a finished row tile.
 #[derive(CubeType)]
@@ -144,7 +144,7 @@ pub(super) fn write_int8(
             if comptime![packed.is_some()] {
                 PackedRow::in_gemm(tile.row, rows, comptime![packed.unwrap()]).store_quantised(output, position, bytes);
             } else {
-                store_in_k_tile(output, tile.row, position, bytes, comptime![tiling.padded_width() / SPAN]);
+                store_in_k_tile(output, tile.row, position, bytes, comptime![tiling.padded_width() / K_BLOCK]);
             }
         }
     }

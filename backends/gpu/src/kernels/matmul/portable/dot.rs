@@ -13,7 +13,7 @@ use crate::kernels::matmul::matrix::{Matrix, WeightCoord};
 use crate::kernels::matmul::scales::ScaleOffset;
 use crate::kernels::matmul::trellis;
 use crate::kernels::quads::{filled, pick};
-use crate::weights::layout::{QUARTER, SLOTS, SPAN};
+use crate::weights::layout::{K_BLOCK, QUARTER, QUARTER_QUADS};
 
 /// The outputs and rows that one unit accumulates.
 #[derive(CubeType, Clone)]
@@ -58,7 +58,7 @@ pub(crate) fn add_dots(
     let parts = comptime![matrix.layout.scheme().scaling.parts()];
     let mut group_index = 0usize;
     #[unroll(unrolled)]
-    for _ in 0..comptime![SPAN / group] {
+    for _ in 0..comptime![K_BLOCK / group] {
         let mut dots = filled::<u32>(0u32, comptime![parts * size]);
         let mut quarter = group_index * quarters;
         #[unroll(unrolled)]
@@ -196,7 +196,7 @@ fn add_dequantised(
     let is_float = comptime![matrix.layout.format.is_float()];
     // The codes, as `[K quad, tile, member]`. They move down after each K quad, so that a rolled loop needs no index
     // into registers.
-    let mut codes = Array::<u32>::new(comptime![2 * tiles * SLOTS]);
+    let mut codes = Array::<u32>::new(comptime![2 * tiles * QUARTER_QUADS]);
     let mut scales = Sequence::<ScaleOffset>::new();
     let scaling = comptime![matrix.layout.scheme().scaling];
     if comptime![!is_float] {
@@ -206,7 +206,7 @@ fn add_dequantised(
             let quads = matrix.unpack(&matrix.load(coord, quarter));
             let words = matrix.load_group_scales(coord, quarter);
             #[unroll]
-            for nth in 0..comptime![2 * SLOTS] {
+            for nth in 0..comptime![2 * QUARTER_QUADS] {
                 codes[comptime![2 * (nth / 2 * tiles + tile) + nth % 2]] = quads[nth];
             }
             #[unroll]
@@ -222,7 +222,7 @@ fn add_dequantised(
     }
     let mut k_quad = 0usize;
     #[unroll(unrolled)]
-    for _ in 0..SLOTS {
+    for _ in 0..QUARTER_QUADS {
         let mut weights = Sequence::<Quad<f32>>::new();
         if is_float {
             #[unroll]
@@ -238,12 +238,12 @@ fn add_dequantised(
                 let last_part = scales[comptime![(output + 1) * scaling.parts() - 1]];
                 weights.push(
                     first_part
-                        .select_if(last_part, k_quad < SLOTS / 2)
+                        .select_if(last_part, k_quad < QUARTER_QUADS / 2)
                         .weights(codes[output], comptime![matrix.layout]),
                 );
             }
             #[unroll]
-            for index in 0..comptime![2 * tiles * (SLOTS - 1)] {
+            for index in 0..comptime![2 * tiles * (QUARTER_QUADS - 1)] {
                 codes[index] = codes[comptime![index + 2 * tiles]];
             }
         }
@@ -273,7 +273,7 @@ fn add_trellis(
         ));
     }
     #[unroll]
-    for k_quad in 0..SLOTS {
+    for k_quad in 0..QUARTER_QUADS {
         let mut weights = Sequence::<Quad<f32>>::new();
         #[unroll]
         for output in 0..comptime![2 * unit_tile.tiles.len()] {

@@ -14,7 +14,7 @@ use super::spec::{GEMM_ROWS, GEMM_TILES, PLANE_ROWS, PLANE_TILES};
 use crate::definition::UNITS;
 use crate::kernels::matmul::matrix::{Matrix, WeightCoord, bytes_as_floats};
 use crate::kernels::quads::{pick, quad};
-use crate::weights::layout::{PAIRS, QUARTER, SPAN, TILE};
+use crate::weights::layout::{K_BLOCK, PAIRS, QUARTER, TILE};
 
 /// The rows and the columns of a simdgroup matrix.
 const SIDE: usize = 8;
@@ -57,7 +57,7 @@ impl SimdgroupShared {
         #[comptime] group: usize,
     ) {
         let quarters = comptime![group / QUARTER];
-        for nth in 0..comptime![SPAN / group] {
+        for nth in 0..comptime![K_BLOCK / group] {
             let mut fragments = Sequence::<Fragment<f32>>::new();
             #[unroll]
             for _ in 0..FRAGMENTS_DOWN * FRAGMENTS_ACROSS {

@@ -8,7 +8,7 @@ use tensorweld_formats::Format;
 use tensorweld_graph::DType;
 
 use crate::settings::Precision;
-use crate::weights::layout::{Order, SPAN};
+use crate::weights::layout::{K_BLOCK, Order};
 use crate::weights::scheme::Scheme;
 
 /// What the operands of a tensor-core matmul are.
@@ -26,9 +26,10 @@ pub(crate) enum Arithmetic {
 impl Arithmetic {
     /// Chooses for a weight in `format`, whose input has the type `input` in the graph.
     pub fn choose(format: Format, input: DType, card: Card, precision: Precision) -> Self {
-        // Data-centre cards multiply halves so quickly that scaling the sums of smaller groups costs more than bytes save.
+        // Data-centre cards multiply halves so quickly that scaling the sums of smaller groups costs more than bytes
+        // save.
         let is_data_centre = matches!(card.capability, 80 | 90..120);
-        let is_worthwhile = |group: usize| group == SPAN || !is_data_centre;
+        let is_worthwhile = |group: usize| group == K_BLOCK || !is_data_centre;
         let scaling = Scheme::of(format).scaling;
         match input {
             // No card gains from scaling every 16 inputs.
@@ -47,7 +48,7 @@ impl Arithmetic {
 
     /// The activations of a K block that share a scale.
     pub fn group(self) -> usize {
-        if let Self::Int8 { group } | Self::Fp8 { group } = self { group } else { SPAN }
+        if let Self::Int8 { group } | Self::Fp8 { group } = self { group } else { K_BLOCK }
     }
 
     pub fn is_fp8(self) -> bool {

@@ -20,10 +20,10 @@ use crate::kernels::batch_table::BatchTable;
 use crate::kernels::matmul::activations::{self, Quantised, max_magnitude, quantise};
 use crate::kernels::quads::{quad_of_run, view};
 use crate::kernels::subwarp::SubWarps;
-use crate::weights::layout::{QUARTER, SLOTS, SPAN};
+use crate::weights::layout::{K_BLOCK, QUARTER, QUARTER_QUADS};
 
 const CORE_WORDS: usize = 4 * CORE_ROWS;
-const K_BLOCK_QUADS: usize = SPAN / 4;
+const K_BLOCK_QUADS: usize = K_BLOCK / 4;
 /// A row of up to this many quads is read once, and held in a cube's registers.
 const MAX_REGISTER_QUADS: usize = 7168;
 
@@ -46,8 +46,8 @@ impl PackedLayout {
         Self::of(ty).map_or_else(|| activations::row_words(ty), |packed| packed.bytes(CORE_ROWS) / (4 * CORE_ROWS))
     }
 
-    pub fn spans(self) -> usize {
-        self.width.div_ceil(SPAN)
+    pub fn k_blocks(self) -> usize {
+        self.width.div_ceil(K_BLOCK)
     }
 
     fn is_halves(self) -> bool {
@@ -61,7 +61,7 @@ impl PackedLayout {
 
     /// The cores of a chunk.
     fn cores(self) -> usize {
-        if self.is_halves() { 2 * SLOTS } else { SLOTS + 1 + usize::from(self.has_sums()) }
+        if self.is_halves() { 2 * QUARTER_QUADS } else { QUARTER_QUADS + 1 + usize::from(self.has_sums()) }
     }
 
     /// The size of a chunk: eight rows of one K block.
@@ -71,17 +71,17 @@ impl PackedLayout {
 
     /// The size of `rows` packed rows, which must be a multiple of eight.
     pub fn bytes(self, rows: usize) -> usize {
-        self.spans() * rows / CORE_ROWS * self.chunk_bytes() + if self.is_halves() { 4 * rows } else { 0 }
+        self.k_blocks() * rows / CORE_ROWS * self.chunk_bytes() + if self.is_halves() { 4 * rows } else { 0 }
     }
 
     /// The size of one K block of the row that the GEMV stages in shared memory.
     pub fn staged_k_block_bytes(self) -> usize {
-        if self.is_halves() { 2 * SPAN } else { SPAN + 32 }
+        if self.is_halves() { 2 * K_BLOCK } else { K_BLOCK + 32 }
     }
 
     /// The size of the whole row that the GEMV stages.
     pub fn staged_bytes(self) -> usize {
-        self.spans() * self.staged_k_block_bytes() + 16
+        self.k_blocks() * self.staged_k_block_bytes() + 16
     }
 }
 
@@ -132,7 +132,7 @@ impl PackedRow {
     /// The word that holds the row's `quad`th four codes.
     fn codes_at(&self, quad: usize) -> usize {
         let in_block = quad % K_BLOCK_QUADS;
-        self.word_at(quad / K_BLOCK_QUADS, in_block / SLOTS * 2 + in_block % 2, in_block % SLOTS / 2)
+        self.word_at(quad / K_BLOCK_QUADS, in_block / QUARTER_QUADS * 2 + in_block % 2, in_block % QUARTER_QUADS / 2)
     }
 
     /// The word that holds the scale (`term` 0) or the sum (1) of that quad's group.
@@ -141,14 +141,14 @@ impl PackedRow {
         let within = if comptime![self.is_staged] {
             K_BLOCK_QUADS + index
         } else {
-            SLOTS * CORE_WORDS + index * CORE_ROWS + self.row % CORE_ROWS
+            QUARTER_QUADS * CORE_WORDS + index * CORE_ROWS + self.row % CORE_ROWS
         };
         self.k_block_at(quad / K_BLOCK_QUADS) + within
     }
 
     /// The word that holds the row's magnitude, if it is in halves.
     fn magnitude_at(&self) -> usize {
-        let k_blocks = comptime![self.packed.spans()];
+        let k_blocks = comptime![self.packed.k_blocks()];
         if comptime![self.is_staged] {
             self.k_block_at(k_blocks)
         } else {
@@ -180,7 +180,7 @@ impl PackedRow {
         let in_block = quad % K_BLOCK_QUADS;
         #[unroll]
         for odd in 0..2usize {
-            let at = self.word_at(quad / K_BLOCK_QUADS, 2 * (in_block % SLOTS) + odd, in_block / SLOTS);
+            let at = self.word_at(quad / K_BLOCK_QUADS, 2 * (in_block % QUARTER_QUADS) + odd, in_block / QUARTER_QUADS);
             output[at] = nearest_halves(values[odd], values[comptime![odd + 2]]);
         }
     }
@@ -201,7 +201,7 @@ pub(super) fn pack_row(
     #[comptime] units: usize,
 ) {
     let packed = comptime![packed_row.packed];
-    let quads = comptime![packed.spans() * K_BLOCK_QUADS];
+    let quads = comptime![packed.k_blocks() * K_BLOCK_QUADS];
     let iterations = comptime![quads.div_ceil(units)];
     let fits_registers = comptime![quads <= MAX_REGISTER_QUADS];
     let unit = UNIT_POS_X as usize;
@@ -282,7 +282,7 @@ pub(super) fn copy_row(
     #[comptime] packed: PackedLayout,
     #[comptime] units: usize,
 ) {
-    let quads = comptime![packed.spans() * K_BLOCK_QUADS];
+    let quads = comptime![packed.k_blocks() * K_BLOCK_QUADS];
     let iterations = comptime![quads.div_ceil(units)];
     let unit = UNIT_POS_X as usize;
     let mut loaded = Sequence::<Quantised>::new();

@@ -36,8 +36,8 @@ impl MatmulPlan {
     pub fn new(layout: Layout, arithmetic: Arithmetic, tiles: usize, card: Card) -> Self {
         let wanted = (WARPS_PER_MULTIPROCESSOR * card.multiprocessors) as f64 / tiles as f64;
         let splits = (wanted.log2().round().exp2() as usize).clamp(1, MAX_SPLITS);
-        let longest_run = MAX_RUN.min(1 << layout.spans().trailing_zeros());
-        Self { layout, arithmetic, split_k_blocks: layout.spans().div_ceil(splits).next_multiple_of(longest_run) }
+        let longest_run = MAX_RUN.min(1 << layout.k_blocks().trailing_zeros());
+        Self { layout, arithmetic, split_k_blocks: layout.k_blocks().div_ceil(splits).next_multiple_of(longest_run) }
     }
 
     /// The layout in which the matmul takes its activations.
@@ -47,12 +47,12 @@ impl MatmulPlan {
 
     /// The number of splits of K.
     pub(super) fn splits(self) -> usize {
-        self.layout.spans().div_ceil(self.split_k_blocks)
+        self.layout.k_blocks().div_ceil(self.split_k_blocks)
     }
 
     /// The possible lengths of a run: the numbers of K blocks that divide every split, longest first. The last is 1.
     pub(super) fn runs(self) -> impl Iterator<Item = usize> {
-        (0..=MAX_RUN.ilog2().min(self.layout.spans().trailing_zeros())).rev().map(|power| 1 << power)
+        (0..=MAX_RUN.ilog2().min(self.layout.k_blocks().trailing_zeros())).rev().map(|power| 1 << power)
     }
 
     /// The bytes that are copied of a weight tile for a run of `run` K blocks.

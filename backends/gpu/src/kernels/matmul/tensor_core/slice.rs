@@ -70,7 +70,7 @@ impl OutputSlice {
                 ("GROUP", matmul.arithmetic.group()),
                 ("HAS_OFFSET", matmul.layout.scheme().scaling.has_offset.into()),
                 ("IS_FLOATS", matmul.layout.format.is_float().into()),
-                ("K_BLOCKS", matmul.layout.spans()),
+                ("K_BLOCKS", matmul.layout.k_blocks()),
                 ("SPLIT_K_BLOCKS", matmul.split_k_blocks),
                 ("RECORD_BYTES", LINE_BYTES * lines.record()),
                 ("SHARED_SCALE_BYTES", LINE_BYTES * lines.shared),

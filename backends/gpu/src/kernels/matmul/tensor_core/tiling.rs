@@ -201,7 +201,11 @@ impl Tiling {
         let epilogue = 500.0 + 5.0 * rows * warpgroups;
         if self.is_serial || slice.parts() == 1 {
             epilogue
-                + slice.matmuls.iter().map(|&matmul| k_block_time(matmul) * matmul.layout.spans() as f64).sum::<f64>()
+                + slice
+                    .matmuls
+                    .iter()
+                    .map(|&matmul| k_block_time(matmul) * matmul.layout.k_blocks() as f64)
+                    .sum::<f64>()
         } else {
             let reduction = 1500.0 + 12.0 * rows * warpgroups;
             epilogue

@@ -13,7 +13,7 @@ use crate::definition::{Definition, Quad};
 use crate::intrinsics::halves::{add_halves, fma_halves, mask_and_flip, mul_halves, nearest_halves};
 use crate::kernels::matmul::matrix::{Matrix, MatrixExpand, WeightCoord};
 use crate::kernels::matmul::trellis;
-use crate::weights::layout::{Layout, QUARTER, SLOTS, SPAN};
+use crate::weights::layout::{K_BLOCK, Layout, QUARTER, QUARTER_QUADS};
 use crate::weights::scheme::Packing;
 
 /// Multiplies a halfword to put it in both halves of a word.
@@ -47,7 +47,7 @@ fn scale_words(layout: Layout, arithmetic: Arithmetic) -> usize {
     match (arithmetic, layout.scheme().packing) {
         (Arithmetic::Halves, Packing::Floats(_) | Packing::Runs(_)) => 0,
         (Arithmetic::Halves, _) => 4 * layout.scheme().scaling.parts(),
-        _ => 4 * SPAN / arithmetic.group(),
+        _ => 4 * K_BLOCK / arithmetic.group(),
     }
 }
 
@@ -107,7 +107,7 @@ fn load(matrix: &Matrix, k_block: usize, magnitudes: usize, #[comptime] arithmet
 #[cube]
 fn push_float_scales(matrix: &Matrix, coord: WeightCoord, words: &mut Sequence<u32>, #[comptime] group: usize) {
     #[unroll]
-    for group_index in 0..comptime![SPAN / group] {
+    for group_index in 0..comptime![K_BLOCK / group] {
         let first = comptime![group_index * group / QUARTER];
         let scales = matrix.load_group_scales(coord, first);
         #[unroll]
@@ -150,7 +150,7 @@ fn inverse_magnitude(magnitudes: u32, #[comptime] member: usize) -> f32 {
 fn rounded_floats(matrix: &Matrix, coord: WeightCoord, quarter: usize, magnitudes: u32) -> Sequence<u32> {
     let mut operands = Sequence::<u32>::new();
     #[unroll]
-    for k_quad in 0..SLOTS {
+    for k_quad in 0..QUARTER_QUADS {
         let (first, second) = matrix.floats(coord, quarter, k_quad);
         let first = first * Quad::new(inverse_magnitude(magnitudes, 0usize));
         let second = second * Quad::new(inverse_magnitude(magnitudes, 1usize));
@@ -195,12 +195,12 @@ fn scaled_halves(levels: &Sequence<u32>, scales: &Array<u32>, #[comptime] layout
     let scaling = comptime![layout.scheme().scaling];
     let mut operands = Sequence::<u32>::new();
     #[unroll]
-    for index in 0..comptime![4 * SLOTS] {
+    for index in 0..comptime![4 * QUARTER_QUADS] {
         let k_quad = comptime![index / 4];
         let odd = comptime![index / 2 % 2];
         let member = comptime![index % 2];
         let level = levels[comptime![2 * (2 * k_quad + member) + odd]];
-        let scale_at = comptime![4 * (k_quad * scaling.parts() / SLOTS) + 2 * member];
+        let scale_at = comptime![4 * (k_quad * scaling.parts() / QUARTER_QUADS) + 2 * member];
         operands.push(if comptime![scaling.has_offset] {
             fma_halves(level, scales[scale_at], scales[comptime![scale_at + 1]])
         } else {
@@ -218,7 +218,7 @@ fn levels(matrix: &Matrix, packed: &Sequence<u32>) -> Sequence<u32> {
     let quads = if comptime![fields.is_some()] { Sequence::<u32>::new() } else { matrix.unpack(packed) };
     let mut levels = Sequence::<u32>::new();
     #[unroll]
-    for index in 0..comptime![4 * SLOTS] {
+    for index in 0..comptime![4 * QUARTER_QUADS] {
         let quad = comptime![index / 2];
         let shift = comptime![8 * (index % 2) as u32];
         levels.push(if comptime![fields.is_some()] {
