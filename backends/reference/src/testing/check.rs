@@ -8,29 +8,30 @@ use tensorweld_graph::{Batch, MAX_DRAFT_TOKENS, PAGE_TOKENS};
 use super::{Case, RESULT, random_tokens, run_sequences};
 use tensorweld_codegen::{Executor, KvCacheType, Rounding};
 
-/// Tokens per text and step. Together they reach every plan, register tile and way of unpacking.
+/// Ways to cut a sequence into forward passes, as the tokens in each.
+/// Together they reach every bucket, register tile and way of unpacking.
 pub const SCHEDULES: [&[usize]; 3] = [&[1], &[2, 3, 4, 5, 6, 7, 11, 13], &[64, 33]];
 
 /// A case, and how it is run and judged.
 pub struct Check {
-    /// What it is about.
+    /// What the case is about, for messages.
     pub name: String,
-    /// Its graph has a row of output for each token.
+    /// The graph and its weights. The graph has a row of output for each token.
     pub case: Case,
-    /// Applies to the reference too.
+    /// How activations are rounded, in the reference too.
     pub rounding: Rounding,
-    /// Applies to the reference too.
+    /// The element type of the KV cache, in the reference too.
     pub cache: KvCacheType,
-    /// The length of its text.
+    /// The number of tokens to run.
     pub tokens: usize,
     /// The error allowed, relative to the largest result.
     pub tolerance: f32,
-    /// Whether its results are meant to depend on where steps begin and end.
+    /// Whether its results are meant to depend on where forward passes begin and end.
     pub sees_steps: bool,
 }
 
 impl Check {
-    /// With nothing rounded.
+    /// A check in which nothing is rounded.
     pub fn new(name: String, case: Case, tokens: usize, tolerance: f32) -> Self {
         Self { name, case, rounding: Rounding::None, cache: KvCacheType::F32, tokens, tolerance, sees_steps: false }
     }
@@ -40,12 +41,12 @@ impl Check {
         self.case.checkpoint.tensors().map(|tensor| tensor.format)
     }
 
-    /// The results for its text, in the longest steps that every case is loaded for.
+    /// An executor's results, in the largest batches that every case is loaded for.
     pub fn results(&self, executor: &mut dyn Executor) -> Vec<f32> {
         run_sequences(executor, from_ref(&random_tokens(1, self.tokens)), &[super::BATCH]).remove(0)
     }
 
-    /// The reference's.
+    /// The reference's results.
     pub fn expected(&self) -> Vec<f32> {
         self.results(&mut self.case.reference(self.rounding, self.cache))
     }
@@ -63,17 +64,17 @@ impl Check {
         })
     }
 
-    /// Whether the bits of `results` come again in steps of `chunks`, beside another text and alone. If it sees steps,
-    /// whether it matches the reference in those.
+    /// Checks that the bits of `results` come again in batches of `chunks` tokens, beside another sequence and alone. A case
+    /// that depends on where batches end is compared with the reference in the same batches instead.
     pub fn exactness(&self, executor: &mut dyn Executor, chunks: &[usize], results: &[f32]) -> Result<(), String> {
-        let texts = [random_tokens(2, self.tokens * 2 / 3), random_tokens(1, self.tokens)];
+        let sequences = [random_tokens(2, self.tokens * 2 / 3), random_tokens(1, self.tokens)];
         // The second run also finds the first one's state in its slot and pages.
-        for (texts, company) in [(&texts[..], "beside a mate"), (&texts[1..], "alone")] {
-            let again = run_sequences(executor, texts, chunks).pop().expect("a result for each text");
+        for (sequences, company) in [(&sequences[..], "beside a mate"), (&sequences[1..], "alone")] {
+            let again = run_sequences(executor, sequences, chunks).pop().expect("a result for each sequence");
             if self.sees_steps {
                 let want = run_sequences(
                     &mut self.case.reference(self.rounding, self.cache),
-                    &texts[texts.len() - 1..],
+                    &sequences[sequences.len() - 1..],
                     chunks,
                 );
                 self.accuracy(&again, &want[0])
@@ -85,26 +86,30 @@ impl Check {
         Ok(())
     }
 
-    /// Whether they also come again when steps end in tentative tokens, of which the last few are wrong and taken back.
+    /// Checks that the bits of `results` come again when batches end in draft tokens, of which the last few are rejected.
     pub fn rollback(&self, executor: &mut dyn Executor, results: &[f32]) -> Result<(), String> {
         if self.sees_steps || self.case.graph.states().next().is_none() {
             return Ok(());
         }
-        let (text, width) = (random_tokens(1, self.tokens), results.len() / self.tokens);
+        let sequence = random_tokens(1, self.tokens);
+        let width = results.len() / self.tokens;
         let pages: Vec<u32> = (0..(self.tokens + MAX_DRAFT_TOKENS).div_ceil(PAGE_TOKENS) as u32).collect();
         executor.reserve(1, pages.len()).expect("memory for the state");
-        let (mut position, mut replay) = (0, 0);
+        let mut position = 0;
+        let mut replay = 0;
         for [right, wrong] in [[0, 15], [3, 2], [0, 0], [1, 0], [15, 0], [7, 8]].into_iter().cycle() {
-            let Some(kept) = text.get(position..=position + right) else { break };
-            let (tokens, mut batch) = ([kept, &random_tokens(3, wrong)].concat(), Batch::default());
+            let Some(kept) = sequence.get(position..=position + right) else { break };
+            let tokens = [kept, &random_tokens(3, wrong)].concat();
+            let mut batch = Batch::default();
             batch.push(0, position, &tokens, &pages, tokens.len());
             batch.speculate(replay, right + wrong);
             executor.run(&batch).expect("a step within bounds");
             let got = &executor.output(RESULT).expect("a working device")[..kept.len() * width];
             if got.iter().zip(&results[position * width..]).any(|(a, b)| a.to_bits() != b.to_bits()) {
-                return Err(format!("{}: bits differ after position {position}, with tentative tokens", self.name));
+                return Err(format!("{}: bits differ after position {position}, with draft tokens", self.name));
             }
-            (position, replay) = (position + kept.len(), right);
+            position = position + kept.len();
+            replay = right;
         }
         Ok(())
     }

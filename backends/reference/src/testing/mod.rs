@@ -1,4 +1,4 @@
-//! Random weights, a step driver and a suite of cases, for tests and benchmarks of kernels. All of it panics on misuse.
+//! Random weights, a driver of forward passes and a suite of cases, for tests and benchmarks of kernels. All of it panics on misuse.
 
 mod check;
 pub mod suite;
@@ -18,7 +18,7 @@ use tensorweld_codegen::{Executor, KvCacheType, Rounding, lower};
 /// The rows of a table made by [`Tensors::rows`].
 pub const VOCABULARY: usize = 97;
 
-/// The most tokens in a step of a case.
+/// The most tokens in a batch of a case.
 pub const BATCH: usize = 512;
 
 /// A matrix of this name counts as rotated, by the identity, so its activations take the format's own groups.
@@ -36,7 +36,7 @@ pub struct Tensors {
 }
 
 impl Tensors {
-    /// No tensors yet.
+    /// An empty file, whose random values follow this seed.
     pub fn new(seed: u64) -> Self {
         Self { file: Gguf::new("llama"), others: Vec::new(), random: Rng::with_seed(seed) }
     }
@@ -85,7 +85,7 @@ impl Tensors {
         self.try_build(model).expect("a valid graph")
     }
 
-    /// The same, for a graph that may break a rule.
+    /// Writes the file and builds the graph, which may break a rule.
     pub fn try_build(self, model: impl for<'g> FnOnce(Scope<'g>) -> Value<'g>) -> tensorweld_graph::Result<Case> {
         let folder = TempDir::new().expect("a temporary folder");
         let path = folder.path().join("case.gguf");
@@ -174,9 +174,9 @@ impl Weights for File {
 
 /// A graph and its weights.
 pub struct Case {
-    /// As built.
+    /// The graph as it was built.
     pub graph: Graph,
-    /// Its file.
+    /// The file that has its weights.
     pub checkpoint: Checkpoint,
     _folder: TempDir,
 }
@@ -193,25 +193,28 @@ impl Case {
     }
 }
 
-/// Feeds whole texts side by side, each step taking up to the next of `chunks` tokens from every text, and returns each
-/// text's rows of a graph whose output has a row per token. The texts' pages are interleaved.
-pub fn run_sequences(executor: &mut dyn Executor, texts: &[Vec<u32>], chunks: &[usize]) -> Vec<Vec<f32>> {
-    let longest = texts.iter().map(Vec::len).max().unwrap_or(0);
+/// Runs whole sequences side by side, and returns each one's rows of a graph whose output has a row per token. Each
+/// forward pass takes up to the next of `chunks` tokens from every sequence. The sequences' pages are interleaved.
+pub fn run_sequences(executor: &mut dyn Executor, sequences: &[Vec<u32>], chunks: &[usize]) -> Vec<Vec<f32>> {
+    let longest = sequences.iter().map(Vec::len).max().unwrap_or(0);
     let pages = longest.div_ceil(PAGE_TOKENS);
-    executor.reserve(texts.len(), texts.len() * pages).expect("memory for the state");
-    let (mut results, mut batch, mut position) = (vec![Vec::new(); texts.len()], Batch::default(), 0);
+    executor.reserve(sequences.len(), sequences.len() * pages).expect("memory for the state");
+    let mut results = vec![Vec::new(); sequences.len()];
+    let mut batch = Batch::default();
+    let mut position = 0;
     for chunk in chunks.iter().cycle() {
         if position >= longest {
             break;
         }
         batch.clear();
-        for (slot, text) in texts.iter().enumerate().filter(|(_, text)| position < text.len()) {
-            let tokens = &text[position..text.len().min(position + chunk)];
-            let table: Vec<u32> = (0..pages).rev().map(|page| (page * texts.len() + slot) as u32).collect();
+        for (slot, sequence) in sequences.iter().enumerate().filter(|(_, sequence)| position < sequence.len()) {
+            let tokens = &sequence[position..sequence.len().min(position + chunk)];
+            let table: Vec<u32> = (0..pages).rev().map(|page| (page * sequences.len() + slot) as u32).collect();
             batch.push(slot, position, tokens, &table, tokens.len());
         }
         executor.run(&batch).expect("a step within bounds");
-        let (output, segments) = (executor.output(RESULT).expect("a working device"), batch.segments());
+        let output = executor.output(RESULT).expect("a working device");
+        let segments = batch.segments();
         let width = output.len() / segments[segments.len() - 1].tokens.end;
         for segment in segments {
             results[segment.slot].extend(&output[segment.tokens.start * width..segment.tokens.end * width]);

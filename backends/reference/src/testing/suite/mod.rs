@@ -10,7 +10,7 @@ use tensorweld_ops::{Layers, Routing, embed, gelu, linear, look_up, rms_norm, si
 use super::{Check, ROTATED, Tensors, VOCABULARY, rows, set_scales};
 use tensorweld_codegen::Rounding;
 
-/// Every group.
+/// Every case of every group.
 pub fn all() -> impl Iterator<Item = Check> {
     let groups = [
         lookups,
@@ -62,17 +62,18 @@ pub fn lookups() -> Vec<Check> {
     tables.map(check).chain([Check::new("several ids in a row".to_owned(), several, 53, 0.0)]).collect()
 }
 
-/// A product in each format, with each kind of activations. It is neither a whole number of tiles nor of chunks.
+/// A matmul in each format, with each kind of activations. It is neither a whole number of tiles nor of chunks.
 pub fn products() -> Vec<Check> {
     products_in(formats())
 }
 
-/// The same in these formats.
+/// A matmul in each of these formats, with each kind of activations.
 pub fn products_in(formats: impl Iterator<Item = Format>) -> Vec<Check> {
     let kinds = [("w", Rounding::Int8), (ROTATED, Rounding::Int8), ("w", Rounding::None)];
     let of_format = |format: Format| {
-        let (outputs, inputs) = (83usize.next_multiple_of(format.band_rows()), awkward_width(format));
-        // A rotation changes a product only by allowing larger groups.
+        let outputs = 83usize.next_multiple_of(format.band_rows());
+        let inputs = awkward_width(format);
+        // A rotation changes a matmul only by allowing larger groups.
         let differs = move |&(name, rounding): &(&str, Rounding)| {
             rounding == Rounding::None || format.takes_int8() && (name != ROTATED || format.coarse_group() > 32)
         };
@@ -105,13 +106,14 @@ pub fn extremes() -> Vec<Check> {
     formats().filter(|format| format.takes_int8()).map(check).collect()
 }
 
-/// Products of mixed formats under one epilogue, over several blocks of rows, and rows long enough to be split.
+/// Matmuls of mixed formats under one epilogue, over several blocks of rows, and rows long enough to be split.
 pub fn epilogues() -> Vec<Check> {
     let check = |(inputs, outputs, gate, up, tokens): (usize, usize, Format, Format, usize)| {
         let tensors = Tensors::new(2).rows_off_ties("x", inputs).rows("residual", outputs);
         let tensors = tensors.random("gate", &[outputs, inputs], gate).random("up", &[outputs, inputs], up);
         let case = tensors.random("gain", &[outputs], Format::F32).build(|s| {
-            let (x, residual) = (rows(s, "x"), rows(s, "residual"));
+            let x = rows(s, "x");
+            let residual = rows(s, "residual");
             residual + silu(s.linear("gate", x, outputs)) * s.linear("up", x, outputs) * s.weight("gain") / 3.0
         });
         let name = format!("gated {gate} and {up}, {outputs} by {inputs}");
@@ -125,7 +127,7 @@ pub fn epilogues() -> Vec<Check> {
     shapes.map(check).into()
 }
 
-/// The Hadamard transform at every block size, and then between a norm and a product.
+/// The Hadamard transform at every block size, and then between a norm and a matmul.
 pub fn rotations() -> Vec<Check> {
     let alone = (0..=12).map(|power| 1 << power).map(|block| {
         let case = Tensors::new(4).rows("x", 3 * block).build(|s| rows(s, "x").hadamard(block));
@@ -157,7 +159,8 @@ pub fn bounds_and_balances() -> Vec<Check> {
 fn random_op<'g>(random: &mut fastrand::Rng, pool: &[Value<'g>]) -> Value<'g> {
     const SHAPES: [&[usize]; 6] = [&[120], &[3, 40], &[60, 2], &[2, 3, 20], &[5, 4, 6], &[30, 1, 4]];
     let [x, y] = [(); 2].map(|()| pool[random.usize(..pool.len())]);
-    let (shape, last) = (x.shape(), x.shape().last());
+    let shape = x.shape();
+    let last = x.shape().last();
     let axis = random.usize(..shape.rank());
     match random.u8(..10) {
         0 => x.reshape(SHAPES[random.usize(..SHAPES.len())]),
@@ -181,11 +184,12 @@ pub fn random_programs(seeds: std::ops::Range<u64>) -> Vec<Check> {
     let check = |seed: u64| {
         let tensors = Tensors::new(seed).rows("x", 120).random("w", &[120, 120], Format::F16);
         let case = tensors.random("shared", &[120], Format::F32).build(|s| {
-            let (mut random, mut pool) = (fastrand::Rng::with_seed(seed), vec![rows(s, "x"), s.weight("shared")]);
+            let mut random = fastrand::Rng::with_seed(seed);
+            let mut pool = vec![rows(s, "x"), s.weight("shared")];
             for _ in 0..24 {
                 let value = random_op(&mut random, &pool[pool.len().saturating_sub(4)..]);
-                let product = || linear(value.flatten() + pool[0], s.weight("w")) / 8.0;
-                pool.push(if random.u8(..5) > 0 { value } else { product() });
+                let matmul = || linear(value.flatten() + pool[0], s.weight("w")) / 8.0;
+                pool.push(if random.u8(..5) > 0 { value } else { matmul() });
             }
             pool.iter().rev().take(6).fold(pool[0], |all, value| all.concat(value.flatten()))
         });
@@ -213,7 +217,7 @@ pub fn routers() -> Vec<Check> {
     [[11, 3], [300, 8], [5, 5], [1300, 9]].map(check).into_iter().chain([by_table]).collect()
 }
 
-/// Products with a matrix for each head, and with routed experts.
+/// Matmuls with a matrix for each head, and with routed experts.
 pub fn stacks() -> Vec<Check> {
     let per_head = [(Format::Q8_0, 192), (Format::F16, 50)].map(|(format, inputs)| {
         let tensors = Tensors::new(11).rows_off_ties("x", 3 * inputs).rows("residual", 3 * 70);

@@ -8,25 +8,74 @@ use tensorweld_ops::{append_over, earlier_in_step, l2_norm, merge, pool, scan, s
 use crate::testing::{Check, Tensors, rows};
 use tensorweld_codegen::KvCacheType;
 
-/// Attention across pages, and with values beyond half precision, which saturate in the cache.
+/// One case of latent attention. Without `top_k`, there is no indexer.
+struct LatentCase {
+    heads: usize,
+    latent_dim: usize,
+    value_dim: usize,
+    top_k: Option<usize>,
+    tokens: usize,
+    cache: KvCacheType,
+}
+
+/// One case of attention within a sliding window.
+struct WindowCase {
+    window: usize,
+    has_latents: bool,
+    tokens: usize,
+    cache: KvCacheType,
+}
+
+/// One case of attention as DFlash or a vision tower has it.
+struct WholeBatchCase {
+    head_dim: usize,
+    extent: Extent,
+    reach: Option<usize>,
+    sees_ahead: bool,
+}
+
+/// One case of attention over a cache of blocks: to their pooled rows, or `by_token` to the tokens of the chosen ones.
+struct BlockCase {
+    block: usize,
+    top_k: Option<usize>,
+    by_token: bool,
+    tokens: usize,
+    cache: KvCacheType,
+}
+
+/// One case of the scan.
+struct ScanCase {
+    order: HeadOrder,
+    key_dim: usize,
+    value_dim: usize,
+    decays_by_row: bool,
+    has_beta: bool,
+}
+
+/// Attention across pages, and with values beyond half precision, which saturate in the KV cache.
 pub fn attention() -> Vec<Check> {
     let mut checks = Vec::new();
-    for [heads, kv_heads, key, value] in
+    for [heads, kv_heads, key_dim, value_dim] in
         [[6, 2, 64, 64], [2, 2, 20, 72], [5, 1, 32, 128], [6, 1, 256, 256], [3, 3, 6, 7]]
     {
-        let coded = match key {
+        let quantised = match key_dim {
             20 | 256 => Some(KvCacheType::Int4),
             64 | 6 => Some(KvCacheType::Int8),
             _ => None,
         };
-        for cache in [KvCacheType::F16, KvCacheType::F32].into_iter().chain(coded) {
-            let tensors = Tensors::new(5).rows("q", heads * key).rows("k", kv_heads * key).rows("v", kv_heads * value);
+        for cache in [KvCacheType::F16, KvCacheType::F32].into_iter().chain(quantised) {
+            let tensors = Tensors::new(5)
+                .rows("q", heads * key_dim)
+                .rows("k", kv_heads * key_dim)
+                .rows("v", kv_heads * value_dim);
             let case = tensors.build(|s| {
-                let (keys, values) = (rows(s, "k").reshape(&[kv_heads, key]), rows(s, "v").reshape(&[kv_heads, value]));
-                let attend = Attend { skips_first: key == 32, ..Attend::for_width(key) };
-                attend.over(rows(s, "q").reshape(&[heads, key]) * 12.0, append(s, keys, values), None)
+                let keys = rows(s, "k").reshape(&[kv_heads, key_dim]);
+                let values = rows(s, "v").reshape(&[kv_heads, value_dim]);
+                let attend = Attend { skips_first: key_dim == 32, ..Attend::for_width(key_dim) };
+                attend.over(rows(s, "q").reshape(&[heads, key_dim]) * 12.0, append(s, keys, values), None)
             });
-            checks.push(Check { cache, ..Check::new(format!("{heads} heads of {key}, {cache:?}"), case, 135, 1e-5) });
+            checks
+                .push(Check { cache, ..Check::new(format!("{heads} heads of {key_dim}, {cache:?}"), case, 135, 1e-5) });
         }
     }
     let case = Tensors::new(6).rows("x", 16).build(|s| {
@@ -40,37 +89,46 @@ pub fn attention() -> Vec<Check> {
 /// Latent attention over the indexer's choice, and over everything. The indexer's scores are whole numbers, so they are
 /// exact in any order, and many tie.
 pub fn sparse_attention() -> Vec<Check> {
-    let check = |([heads, width, value_width], k, tokens, cache): ([usize; 3], Option<usize>, usize, KvCacheType)| {
-        let tensors = Tensors::new(13).rows("q", heads * width).rows("latent", width);
-        // Matrix units take only the second width.
-        let key = if heads == 4 { 20 } else { 32 };
-        let case = tensors.whole_rows("probe", 9 * key).whole_rows("weights", 9).whole_rows("key", key).build(|s| {
-            let (probes, weights) = (rows(s, "probe").reshape(&[9, key]), rows(s, "weights"));
-            let chosen = k.map(|k| choose_keys(probes, weights, append_keys(s, Extent::Whole, rows(s, "key")), k));
-            let (queries, history) =
-                (rows(s, "q").reshape(&[heads, width]), append_latents(s, Extent::Whole, rows(s, "latent")));
-            let value_width = Some(value_width);
-            Attend { scale: 0.7, value_width, skips_first: k.is_none(), ..Attend::default() }
-                .over(queries, history, chosen)
-        });
-        Check { cache, ..Check::new(format!("{heads} heads on latents of {width}, top {k:?}"), case, tokens, 1e-5) }
+    let check = |LatentCase { heads, latent_dim, value_dim, top_k, tokens, cache }| {
+        let tensors = Tensors::new(13).rows("q", heads * latent_dim).rows("latent", latent_dim);
+        // Matrix units take only the second dimension.
+        let indexer_dim = if heads == 4 { 20 } else { 32 };
+        let case =
+            tensors.whole_rows("probe", 9 * indexer_dim).whole_rows("weights", 9).whole_rows("key", indexer_dim).build(
+                |s| {
+                    let probes = rows(s, "probe").reshape(&[9, indexer_dim]);
+                    let weights = rows(s, "weights");
+                    let chosen =
+                        top_k.map(|k| choose_keys(probes, weights, append_keys(s, Extent::Whole, rows(s, "key")), k));
+                    let queries = rows(s, "q").reshape(&[heads, latent_dim]);
+                    let history = append_latents(s, Extent::Whole, rows(s, "latent"));
+                    let value_width = Some(value_dim);
+                    Attend { scale: 0.7, value_width, skips_first: top_k.is_none(), ..Attend::default() }
+                        .over(queries, history, chosen)
+                },
+            );
+        Check {
+            cache,
+            ..Check::new(format!("{heads} heads on latents of {latent_dim}, top {top_k:?}"), case, tokens, 1e-5)
+        }
     };
     let shapes = [
-        ([4, 160, 128], Some(16), 140, KvCacheType::F16),
-        ([3, 22, 9], Some(150), 290, KvCacheType::F32),
-        ([11, 48, 32], Some(70), 200, KvCacheType::F16),
-        ([66, 72, 64], None, 135, KvCacheType::F16),
-        ([4, 160, 128], None, 135, KvCacheType::Int4),
+        LatentCase { heads: 4, latent_dim: 160, value_dim: 128, top_k: Some(16), tokens: 140, cache: KvCacheType::F16 },
+        LatentCase { heads: 3, latent_dim: 22, value_dim: 9, top_k: Some(150), tokens: 290, cache: KvCacheType::F32 },
+        LatentCase { heads: 11, latent_dim: 48, value_dim: 32, top_k: Some(70), tokens: 200, cache: KvCacheType::F16 },
+        LatentCase { heads: 66, latent_dim: 72, value_dim: 64, top_k: None, tokens: 135, cache: KvCacheType::F16 },
+        LatentCase { heads: 4, latent_dim: 160, value_dim: 128, top_k: None, tokens: 135, cache: KvCacheType::Int4 },
     ];
     shapes.map(check).into()
 }
 
-/// Windows of keys and values and of latents, with sinks. The long texts go round their rings.
+/// Windows of keys and values and of latents, with sinks. The long sequences go round their ring buffers.
 pub fn windows() -> Vec<Check> {
-    let check = |(window, has_latents, tokens, cache): (usize, bool, usize, KvCacheType)| {
+    let check = |WindowCase { window, has_latents, tokens, cache }| {
         let tensors = Tensors::new(15).rows("q", 4 * 32).rows("k", 2 * 32).rows("v", 2 * 32);
         let case = tensors.random("sinks", &[4], Format::F32).build(|s| {
-            let ([keys, values], extent) = (["k", "v"].map(|it| rows(s, it).reshape(&[2, 32])), Extent::Window(window));
+            let [keys, values] = ["k", "v"].map(|name| rows(s, name).reshape(&[2, 32]));
+            let extent = Extent::Window(window);
             let history =
                 if has_latents { append_latents(s, extent, keys) } else { append_within(s, extent, keys, values) };
             let attend = Attend { value_width: has_latents.then_some(32), is_partial: true, ..Attend::for_width(1) };
@@ -80,35 +138,41 @@ pub fn windows() -> Vec<Check> {
         Check { cache, ..Check::new(name, case, tokens, 1e-5) }
     };
     let shapes = [
-        (1, false, 70, KvCacheType::F32),
-        (65, false, 600, KvCacheType::F16),
-        (130, false, 200, KvCacheType::Int8),
-        (20, true, 600, KvCacheType::F16),
-        (130, true, 200, KvCacheType::Int4),
+        WindowCase { window: 1, has_latents: false, tokens: 70, cache: KvCacheType::F32 },
+        WindowCase { window: 65, has_latents: false, tokens: 600, cache: KvCacheType::F16 },
+        WindowCase { window: 130, has_latents: false, tokens: 200, cache: KvCacheType::Int8 },
+        WindowCase { window: 20, has_latents: true, tokens: 600, cache: KvCacheType::F16 },
+        WindowCase { window: 130, has_latents: true, tokens: 200, cache: KvCacheType::Int4 },
     ];
     shapes.map(check).into()
 }
 
-/// What drafters of blocks and vision towers do: attention to the whole step, windows on a cache that is kept whole, one
-/// cache for two layers, and rows from earlier in the step.
+/// What DFlash and vision towers do: attention to the whole batch, windows on a KV cache that is kept whole, one cache for
+/// two layers, and rows from earlier in the batch.
 pub fn whole_steps() -> Vec<Check> {
-    let check = |(width, extent, reach, sees_ahead): (usize, Extent, Option<usize>, bool)| {
-        let case = Tensors::new(18).rows("q", 4 * width).rows("k", 2 * width).rows("v", 2 * width).build(|s| {
-            let ([keys, values], queries) = (["k", "v"].map(|it| rows(s, it).reshape(&[2, width])), rows(s, "q"));
-            let (attend, history) =
-                (Attend { sees_ahead, reach, ..Attend::for_width(4) }, append_within(s, extent, keys, values));
-            let mixed = attend.over(queries.reshape(&[4, width]), history, None);
-            if width == 72 {
-                return attend.over(mixed, append_over(s, history, values, keys), None);
-            }
-            if sees_ahead { mixed.flatten() + earlier_in_step(queries, 2) } else { mixed }
-        });
-        let name = format!("heads of {width} in {extent:?} within {reach:?}, ahead {sees_ahead}");
+    let check = |WholeBatchCase { head_dim, extent, reach, sees_ahead }| {
+        let case =
+            Tensors::new(18).rows("q", 4 * head_dim).rows("k", 2 * head_dim).rows("v", 2 * head_dim).build(|s| {
+                let [keys, values] = ["k", "v"].map(|name| rows(s, name).reshape(&[2, head_dim]));
+                let queries = rows(s, "q");
+                let attend = Attend { sees_ahead, reach, ..Attend::for_width(4) };
+                let history = append_within(s, extent, keys, values);
+                let mixed = attend.over(queries.reshape(&[4, head_dim]), history, None);
+                if head_dim == 72 {
+                    return attend.over(mixed, append_over(s, history, values, keys), None);
+                }
+                if sees_ahead { mixed.flatten() + earlier_in_step(queries, 2) } else { mixed }
+            });
+        let name = format!("heads of {head_dim} in {extent:?} within {reach:?}, ahead {sees_ahead}");
         Check { cache: KvCacheType::F16, sees_steps: sees_ahead, ..Check::new(name, case, 140, 1e-5) }
     };
-    [(72, Extent::Whole, None, true), (32, Extent::Window(70), None, true), (32, Extent::Whole, Some(20), false)]
-        .map(check)
-        .into()
+    [
+        WholeBatchCase { head_dim: 72, extent: Extent::Whole, reach: None, sees_ahead: true },
+        WholeBatchCase { head_dim: 32, extent: Extent::Window(70), reach: None, sees_ahead: true },
+        WholeBatchCase { head_dim: 32, extent: Extent::Whole, reach: Some(20), sees_ahead: false },
+    ]
+    .map(check)
+    .into()
 }
 
 /// Pooling; attention to the rows of blocks, all or chosen; and attention to the tokens of chosen blocks.
@@ -121,25 +185,28 @@ pub fn blocks() -> Vec<Check> {
         });
         Check::new(format!("pooling {parts} blocks of {block}"), case, 70, 2e-6)
     });
-    let attended = |(block, k, by_token, tokens, cache): (usize, Option<usize>, bool, usize, KvCacheType)| {
+    let attended = |BlockCase { block, top_k, by_token, tokens, cache }| {
         let tensors = Tensors::new(17).rows("q", 6 * 32).rows("latent", 2 * 96);
         let case = tensors.whole_rows("probe", 3 * 32).whole_rows("weights", 3).whole_rows("key", 32).build(|s| {
-            let (probes, blocks) = (rows(s, "probe").reshape(&[3, 32]), Extent::Blocks(block));
-            let chosen = k.map(|k| choose_keys(probes, rows(s, "weights"), append_keys(s, blocks, rows(s, "key")), k));
+            let probes = rows(s, "probe").reshape(&[3, 32]);
+            let blocks = Extent::Blocks(block);
+            let chosen =
+                top_k.map(|k| choose_keys(probes, rows(s, "weights"), append_keys(s, blocks, rows(s, "key")), k));
             let (extent, run) = if by_token { (Extent::Whole, Some(block)) } else { (blocks, None) };
             let history = append_latents(s, extent, rows(s, "latent").reshape(&[2, 96]));
             let attend = Attend { value_width: Some(64), run, is_partial: !by_token, ..Attend::for_width(4) };
             let mixed = attend.over(rows(s, "q").reshape(&[6, 32]), history, chosen);
             if by_token { mixed } else { merge(&[mixed], s.constant(&[0.5])) }
         });
-        let name = format!("top {k:?} blocks of {block}, {}, {cache:?}", if by_token { "by token" } else { "as rows" });
+        let name =
+            format!("top {top_k:?} blocks of {block}, {}, {cache:?}", if by_token { "by token" } else { "as rows" });
         Check { cache, ..Check::new(name, case, tokens, 1e-5) }
     };
     let shapes = [
-        (4, Some(5), false, 280, KvCacheType::F16),
-        (4, Some(34), true, 280, KvCacheType::Int8),
-        (2, None, false, 280, KvCacheType::Int4),
-        (128, Some(1), false, 300, KvCacheType::F32),
+        BlockCase { block: 4, top_k: Some(5), by_token: false, tokens: 280, cache: KvCacheType::F16 },
+        BlockCase { block: 4, top_k: Some(34), by_token: true, tokens: 280, cache: KvCacheType::Int8 },
+        BlockCase { block: 2, top_k: None, by_token: false, tokens: 280, cache: KvCacheType::Int4 },
+        BlockCase { block: 128, top_k: Some(1), by_token: false, tokens: 300, cache: KvCacheType::F32 },
     ];
     pooled.into_iter().chain(shapes.map(attended)).collect()
 }
@@ -156,22 +223,33 @@ pub fn convolutions() -> Vec<Check> {
 
 /// The delta rule with a decay for each head and for each row, and the scan without it.
 pub fn scans() -> Vec<Check> {
-    let check = |(order, [key, value], by_row, has_beta): (HeadOrder, [usize; 2], bool, bool)| {
-        let decays: &[usize] = if by_row { &[2, key] } else { &[6] };
-        let tensors = Tensors::new(8).rows("q", 2 * key).rows("k", 2 * key).rows("v", 6 * value);
+    let check = |ScanCase { order, key_dim, value_dim, decays_by_row, has_beta }| {
+        let decays: &[usize] = if decays_by_row { &[2, key_dim] } else { &[6] };
+        let tensors = Tensors::new(8).rows("q", 2 * key_dim).rows("k", 2 * key_dim).rows("v", 6 * value_dim);
         let case = tensors.rows("decay", decays.iter().product()).rows("beta", 6).build(|s| {
-            let [q, k] = ["q", "k"].map(|name| l2_norm(rows(s, name).reshape(&[2, key]), 1e-6));
+            let [q, k] = ["q", "k"].map(|name| l2_norm(rows(s, name).reshape(&[2, key_dim]), 1e-6));
             let [decay, beta] = ["decay", "beta"].map(|name| (rows(s, name) + 1.5).sigmoid());
-            scan(s, [q, k, rows(s, "v").reshape(&[6, value])], decay.reshape(decays), has_beta.then_some(beta), order)
+            scan(
+                s,
+                [q, k, rows(s, "v").reshape(&[6, value_dim])],
+                decay.reshape(decays),
+                has_beta.then_some(beta),
+                order,
+            )
         });
-        Check::new(format!("scan, {order:?}, {key} by {value}, decays {decays:?}, beta {has_beta}"), case, 37, 2e-6)
+        Check::new(
+            format!("scan, {order:?}, {key_dim} by {value_dim}, decays {decays:?}, beta {has_beta}"),
+            case,
+            37,
+            2e-6,
+        )
     };
     let forms = [
-        (HeadOrder::Tiled, [128, 48], false, true),
-        (HeadOrder::Grouped, [12, 16], false, true),
-        (HeadOrder::Tiled, [6, 10], false, true),
-        (HeadOrder::Tiled, [40, 32], true, true),
-        (HeadOrder::Grouped, [36, 16], false, false),
+        ScanCase { order: HeadOrder::Tiled, key_dim: 128, value_dim: 48, decays_by_row: false, has_beta: true },
+        ScanCase { order: HeadOrder::Grouped, key_dim: 12, value_dim: 16, decays_by_row: false, has_beta: true },
+        ScanCase { order: HeadOrder::Tiled, key_dim: 6, value_dim: 10, decays_by_row: false, has_beta: true },
+        ScanCase { order: HeadOrder::Tiled, key_dim: 40, value_dim: 32, decays_by_row: true, has_beta: true },
+        ScanCase { order: HeadOrder::Grouped, key_dim: 36, value_dim: 16, decays_by_row: false, has_beta: false },
     ];
     forms.map(check).into()
 }
