@@ -43,7 +43,7 @@ const IMAGE: [[&str; 3]; 2] =
 pub struct Tokenizer {
     definition: Arc<Definition>,
     reserved_finder: Arc<ReservedTextFinder>,
-    /// Built on first use, since only guided decoding needs it.
+    /// The sorted vocabulary, which is built on first use because only guided decoding needs it.
     vocabulary: Arc<OnceLock<SortedVocabulary>>,
 }
 

@@ -74,9 +74,11 @@ impl Program {
     }
 }
 
+/// Emits the instructions of rules.
 struct Assembler {
     instructions: Vec<Instruction>,
-    /// Counted apart from the instructions, because a rule may emit nothing and yet be repeated a billion times.
+    /// The number of rules so far. It is limited too, because a rule may emit nothing and yet be repeated a billion
+    /// times.
     rules_visited: usize,
 }
 

@@ -25,6 +25,7 @@ pub(super) enum Commitment {
 #[derive(Clone, Copy)]
 pub(super) struct Calls {
     pub call_format: CallFormat,
+    /// The tools that a call may name.
     pub names: Names,
     pub commitment: Commitment,
     /// Whether a block may hold only one call.
@@ -226,10 +227,12 @@ impl Calls {
         Action::EndName { checks_all: self.commitment != Commitment::AtEnd }
     }
 
+    /// The rule that makes the text a call in front of its name, if that is the commitment.
     fn commit_before_name(self) -> Rule {
         if self.commitment == Commitment::BeforeName { Control::Commit.into() } else { Rule::EMPTY }
     }
 
+    /// The rule that makes the text a call once it has named a declared tool, unless the commitment is later.
     fn commit_at_name(self) -> Rule {
         if self.commitment == Commitment::AtEnd { Rule::EMPTY } else { Control::CommitIfDeclared.into() }
     }

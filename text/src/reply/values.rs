@@ -46,6 +46,7 @@ impl Values {
         choice![self.object(), self.array(), number(), self.constant()]
     }
 
+    /// An object with any members.
     pub fn object(self) -> Rule {
         let key = match self.dialect {
             Dialect::Json => quoted('"', JsonEvent::EndKey),
@@ -143,6 +144,7 @@ fn quoted_with(quote: char, unescaped: &str, end: impl Into<Rule>) -> Rule {
     sequence![quote.clone(), choice![fed(plain), sequence![Action::BeginEscape, "\\", escape]].many(), end, quote]
 }
 
+/// A number in JSON's syntax, which all dialects share.
 fn number() -> Rule {
     let one_of = |characters: &str| fed(CharSet::of(characters));
     let digits = |min: u32| one_of("0123456789").repeat(min, None);

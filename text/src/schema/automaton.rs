@@ -38,6 +38,7 @@ pub(super) struct Automaton {
 }
 
 impl Automaton {
+    /// Builds the automaton that matches all of these patterns at once.
     pub fn new(patterns: &[Rc<Pattern>], budget: &mut Budget) -> Result<Self, Refusal> {
         let regexes = Vec::from_iter(patterns.iter().flat_map(|pattern| &pattern.parts).map(|part| &part.regex));
         if regexes.is_empty() {
@@ -161,6 +162,7 @@ fn matching_patterns(patterns: &[Rc<Pattern>], parts: u64) -> u64 {
     bits
 }
 
+/// A lazy DFA that reports every one of `regexes` that matches.
 fn lazy_dfa(regexes: &[Hir], budget: &mut Budget) -> Result<DFA, Refusal> {
     let config =
         thompson::Config::new().utf8(false).which_captures(WhichCaptures::None).nfa_size_limit(Some(MAX_NFA_BYTES));

@@ -46,6 +46,7 @@ impl Schemas {
     }
 }
 
+/// Compiles one schema into `schemas`, and returns its root node.
 fn compile(
     schemas: &mut Schemas,
     schema: &Value,
@@ -109,6 +110,7 @@ struct Job<'a> {
     kinds: Kinds,
 }
 
+/// The state of compiling one schema.
 struct Compiler<'a, 'w> {
     document: Document<'a, 'w>,
     schemas: &'w mut Schemas,
@@ -120,6 +122,7 @@ struct Compiler<'a, 'w> {
 }
 
 impl<'a> Compiler<'a, '_> {
+    /// Adds a node for the values of `kinds` that meet all of `terms`. It gets its branches when its turn comes.
     fn enqueue(&mut self, terms: Vec<Term<'a>>, kinds: Kinds) -> NodeId {
         let node = NodeId(self.schemas.nodes.len());
         self.schemas.nodes.push(0..0);
@@ -187,6 +190,7 @@ impl<'a> Compiler<'a, '_> {
         Ok(text.to_owned())
     }
 
+    /// The set of strings that match all of `patterns` and have a `length`, which is built once for a schema.
     fn matching(&mut self, patterns: &[Rc<Pattern>], length: Count) -> Result<Arc<Matching>, Refusal> {
         let automaton = self.automaton(patterns)?;
         let identity = (Arc::as_ptr(&automaton), length);
@@ -218,6 +222,7 @@ impl<'a> Compiler<'a, '_> {
         Ok((!texts.is_empty()).then_some(Strings::Listed(texts)))
     }
 
+    /// The arrays that a shape admits.
     fn arrays(&mut self, shape: &Shape<'a>) -> Result<Arrays, Refusal> {
         let length = shape.items.iter().map(|rules| rules.prefix.len()).max().unwrap_or(0);
         let prefix = (0..length).map(|index| self.node(shape.item_terms(index))).collect::<Result<_, _>>()?;
@@ -243,6 +248,7 @@ impl<'a> Compiler<'a, '_> {
         Ok(key)
     }
 
+    /// The objects that a shape admits. One automaton reads a key for both `patternProperties` and `propertyNames`.
     fn objects(&mut self, shape: &Shape<'a>) -> Result<Objects, Refusal> {
         let key = self.key_shape(shape)?;
         let member_patterns = shape.key_patterns();

@@ -116,6 +116,7 @@ impl Cursor {
         }
     }
 
+    /// Begins a value of this kind, with the branches that admit one at this depth.
     fn begin(&mut self, schemas: &Schemas, kind: Kind) -> bool {
         let depth = self.container.depth;
         let branches = self.container.candidates.iter().flat_map(|candidate| schemas.branches_of(candidate.child));
@@ -180,6 +181,7 @@ impl Cursor {
         !branches.is_empty()
     }
 
+    /// Ends the open number or string.
     fn end_scalar(&mut self, schemas: &Schemas) -> bool {
         let Scalar { branches, text, length } = std::mem::take(&mut self.scalar);
         let is_met = |&(branch, state): &(usize, State)| match &schemas.branches[branch] {
@@ -191,6 +193,7 @@ impl Cursor {
         self.complete(schemas, &branches.into_iter().filter(is_met).map(|(branch, _)| branch).collect())
     }
 
+    /// Begins the next item of the open array.
     fn begin_item(&mut self, schemas: &Schemas) -> bool {
         let Container { candidates, item_count, depth, .. } = Arc::make_mut(&mut self.container);
         candidates.retain_mut(|candidate| {
@@ -202,6 +205,7 @@ impl Cursor {
         !candidates.is_empty()
     }
 
+    /// Ends the open key, and gives each candidate the schema of the value under it.
     fn end_key(&mut self, schemas: &Schemas, canonical_only: bool) -> bool {
         let Scalar { branches, text: key, .. } = std::mem::take(&mut self.scalar);
         let mut is_tracked = false;
@@ -262,12 +266,14 @@ impl<'a> MemberCapacity<'a> {
         Self { schemas, container, has_spare_capacity, is_held_to_named: canonical_only && object.prefers_named }
     }
 
+    /// Whether the object may have this named member next.
     fn takes(&self, member: &Member) -> bool {
         (member.is_required || self.has_spare_capacity)
             && self.schemas.fits(member.node, self.container.depth)
             && !self.container.keys.contains(&member.key)
     }
 
+    /// Whether the object may have a member next that the schema does not name.
     fn takes_others(&self) -> bool {
         self.has_spare_capacity && !self.is_held_to_named
     }

@@ -202,6 +202,7 @@ impl<'a> Shape<'a> {
     }
 }
 
+/// Combines two optional conditions with `both`, or gives the one that is present.
 fn merge<T: Clone>(first: &Option<T>, second: &Option<T>, both: impl Fn(&T, &T) -> T) -> Option<T> {
     match (first, second) {
         (Some(first), Some(second)) => Some(both(first, second)),
@@ -209,6 +210,7 @@ fn merge<T: Clone>(first: &Option<T>, second: &Option<T>, both: impl Fn(&T, &T) 
     }
 }
 
+/// The items of both lists, with those that they share only once.
 fn union<T>(first: &[Rc<T>], second: &[Rc<T>]) -> Vec<Rc<T>> {
     let is_new = |item: &&Rc<T>| !first.iter().any(|known| Rc::ptr_eq(known, item));
     first.iter().chain(second.iter().filter(is_new)).cloned().collect()

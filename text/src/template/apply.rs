@@ -1,6 +1,7 @@
 //! Applies a chat template: from a conversation to the text and the tokens of its prompt.
 
 use serde_json::{Map, Value, json};
+use tensorweld_images::Image;
 
 use super::escape::{Escaper, Marks};
 use super::fixups::{close_reasoning, reopen_turns};
@@ -40,68 +41,96 @@ impl ChatTemplate {
             return template.prompt_within(chat, tokenizer, limit);
         }
         let capabilities = self.capabilities();
+        let reasoning_tags = capabilities.reasoning_tags;
         if let Some(failure) = capabilities.tools.failure.as_ref().filter(|_| !chat.tools.is_empty()) {
             return Err(Error::Invalid(format!("tools cannot be used, because a trial call failed in the {failure}")));
         }
         chat.check()?;
         let marks = self.check_size_and_choose_marks(chat, tokenizer, limit)?;
         let placeholders = ImagePlaceholders::new(chat, tokenizer, marks.frame)?;
-        let Rendering { mut variables, text } = self.render_escaped(chat, tokenizer, marks, &placeholders, limit)?;
-        let resolve = |text: &str, add_generation_prompt: bool| {
-            let (text, images) = placeholders.resolve(text)?;
-            let is_gemma = self.source.contains(CallFormat::GEMMA.first_tag());
-            Ok::<_, Error>((if is_gemma { reopen_turns(&text, add_generation_prompt) } else { text }, images))
-        };
+        let Rendering { variables, text } = self.render_escaped(chat, tokenizer, marks, &placeholders, limit)?;
+
         let add_generation_prompt = variables["add_generation_prompt"] == true;
         let is_thinking_off = chat.effort == Some(Effort::None) && variables["enable_thinking"] == false;
-        let (mut text, images) = resolve(&text, add_generation_prompt)?;
+        let (mut text, images) = self.post_process(&text, &placeholders, add_generation_prompt)?;
         if chat.continues {
             let end = text.find(marks.cut);
             text.truncate(end.ok_or_else(|| Error::Template("it leaves out the message to continue".into()))?);
         } else if add_generation_prompt && is_thinking_off && capabilities.always_reasons {
-            close_reasoning(&mut text, capabilities.reasoning_tags);
+            close_reasoning(&mut text, reasoning_tags);
         }
         let encode = |text: &str| tokenizer.encode_escaped(text, Some(marks.breaker));
         let tokens = encode(&text)?;
-
-        // Two variants of the conversation give the boundaries. If the template refuses one, only prefix reuse is lost.
-        variables["add_generation_prompt"] = false.into();
-        let variant =
-            |variables: &_| self.render(variables).and_then(|text| resolve(&text, false)).unwrap_or_default().0;
-        let without_generation_prompt = variant(&variables);
-        let common = text.char_indices().zip(without_generation_prompt.chars()).take_while(|((_, a), b)| a == b).last();
-        let generation_prompt = common.map_or("", |((offset, last), _)| &text[offset + last.len_utf8()..]);
-        let messages_end = tokens.len().saturating_sub(encode(generation_prompt)?.len());
-        let system_message = Some(&variables["messages"][0]).filter(|first| first["role"] == "system").cloned();
-        variables["messages"] = system_message.into_iter().chain([json!({"role": "user", "content": ""})]).collect();
-        let opening = encode(&variant(&variables))?;
-        let system_end = opening.iter().zip(&tokens).take_while(|(a, b)| a == b).count().min(messages_end);
+        let boundaries = self.find_boundaries(variables, &placeholders, &text, &tokens, encode)?;
 
         let ends_with = |tag| !chat.continues && text.trim_end().ends_with(tag);
-        let opens_reasoning = ends_with(capabilities.reasoning_tags.open);
+        let opens_reasoning = ends_with(reasoning_tags.open);
         Ok(ChatPrompt {
             tokens,
             images,
             opens_reasoning,
-            boundaries: [system_end, messages_end],
-            may_reason: opens_reasoning
-                || (capabilities.has_reasoning && !ends_with(capabilities.reasoning_tags.close)),
-            reasoning_tags: capabilities.reasoning_tags,
+            boundaries,
+            may_reason: opens_reasoning || (capabilities.has_reasoning && !ends_with(reasoning_tags.close)),
+            reasoning_tags,
             call_format: capabilities.call_format.unwrap_or(CallFormat::HERMES),
             has_unknown_call_format: capabilities.tools.shows_tools && capabilities.call_format.is_none(),
             text: text.replace(marks.breaker, ""),
         })
     }
 
+    /// Puts the image tokens into a rendered text and corrects Gemma's turns. It also returns the images, in order.
+    fn post_process(
+        &self,
+        rendered: &str,
+        placeholders: &ImagePlaceholders,
+        add_generation_prompt: bool,
+    ) -> Result<(String, Vec<Image>)> {
+        let (mut text, images) = placeholders.resolve(rendered)?;
+        if self.source.contains(CallFormat::GEMMA.first_tag()) {
+            text = reopen_turns(&text, add_generation_prompt);
+        }
+        Ok((text, images))
+    }
+
+    /// The [boundaries](ChatPrompt::boundaries) of the prompt that has this `text` and these `tokens`.
+    ///
+    /// They are found by rendering two variants of its `variables`. If the template refuses one, that loses only a chance
+    /// to reuse a prefix.
+    fn find_boundaries(
+        &self,
+        mut variables: Map<String, Value>,
+        placeholders: &ImagePlaceholders,
+        text: &str,
+        tokens: &[u32],
+        encode: impl Fn(&str) -> Result<Vec<u32>>,
+    ) -> Result<[usize; 2]> {
+        let render = |variables: &_| {
+            let processed = self.render(variables).and_then(|text| self.post_process(&text, placeholders, false));
+            processed.map(|(text, _)| text).unwrap_or_default()
+        };
+
+        variables["add_generation_prompt"] = false.into();
+        let messages_text = render(&variables);
+        let common_prefix = text.char_indices().zip(messages_text.chars()).take_while(|((_, a), b)| a == b);
+        let generation_prompt =
+            common_prefix.last().map_or("", |((offset, last), _)| &text[offset + last.len_utf8()..]);
+        let messages_end = tokens.len().saturating_sub(encode(generation_prompt)?.len());
+
+        let system_message = Some(&variables["messages"][0]).filter(|first| first["role"] == "system").cloned();
+        variables["messages"] = system_message.into_iter().chain([json!({"role": "user", "content": ""})]).collect();
+        let opening_tokens = encode(&render(&variables))?;
+        let system_end = opening_tokens.iter().zip(tokens).take_while(|(a, b)| a == b).count();
+        Ok([system_end.min(messages_end), messages_end])
+    }
+
     /// Refuses a conversation that is far beyond `limit` before it is parsed and copied, which takes up to a hundred
     /// times its size. Otherwise it chooses marks that do not occur in the conversation.
     fn check_size_and_choose_marks(&self, chat: &Chat, tokenizer: &Tokenizer, limit: usize) -> Result<Marks> {
         let tools = chat.tools.iter().map(|tool| tool.to_json().to_string());
-        let other_variables = Vec::from_iter(tools.chain(chat.variables.values().map(Value::to_string)));
+        let json_texts = Vec::from_iter(tools.chain(chat.variables.values().map(Value::to_string)));
         let calls = chat.messages.iter().flat_map(|message| &message.calls);
         let contents = chat.messages.iter().map(|message| &message.content);
-        let shown =
-            contents.chain(calls.clone().map(|call| &call.arguments)).chain(&other_variables).map(String::as_str);
+        let shown = contents.chain(calls.clone().map(|call| &call.arguments)).chain(&json_texts).map(String::as_str);
         tokenizer.check_length(shown.clone(), limit)?;
 
         let optional =

@@ -33,6 +33,39 @@ pub(super) struct Capabilities {
     has_unnamed_effort: bool,
 }
 
+/// Whether a conversation with these roles renders with every message's text, in order.
+fn shows_in_order(render: impl Fn(Value) -> Result<String>, roles: &[&str]) -> bool {
+    let marker = |index: usize| format!("#{index}#");
+    let messages = roles.iter().enumerate().map(|(index, role)| json!({"role": role, "content": marker(index)}));
+    let Ok(text) = render(json!({"messages": Vec::from_iter(messages), "add_generation_prompt": true})) else {
+        return false;
+    };
+    let offsets: Option<Vec<usize>> = (0..roles.len()).map(|index| text.find(&marker(index))).collect();
+    offsets.is_some_and(|offsets| offsets.is_sorted())
+}
+
+/// Whether the `name` of a message in this role is rendered.
+fn shows_name(render: impl Fn(Value) -> Result<String>, role: Role) -> bool {
+    let marker = |role: Role| format!("#{}#", role.name());
+    let message = |role: Role| json!({"role": role.name(), "name": marker(role), "content": "?"});
+    let mut messages = vec![message(Role::User), message(Role::Assistant), message(Role::User)];
+    match role {
+        Role::System => messages.insert(0, message(role)),
+        Role::Tool => messages.insert(2, message(role)),
+        Role::User | Role::Assistant => {}
+    }
+    render(json!({"messages": messages})).is_ok_and(|text| text.contains(&marker(role)))
+}
+
+/// The efforts that a template's source has as string literals, lowest first, if it reads `reasoning_effort` at all.
+fn named_efforts(source: &str) -> Vec<Effort> {
+    if !source.contains("reasoning_effort") {
+        return Vec::new();
+    }
+    let is_named = |level: &Effort| ['\'', '"'].iter().any(|quote| source.contains(&format!("{quote}{level}{quote}")));
+    Effort::ALL.into_iter().filter(|&level| level != Effort::None).filter(is_named).collect()
+}
+
 impl Capabilities {
     /// Detects the capabilities of the template with this source, which `render_template` renders.
     pub fn of(render_template: impl Fn(&Map<String, Value>) -> Result<String>, source: &str) -> Self {
@@ -43,65 +76,38 @@ impl Capabilities {
             variables.entry("tools").or_insert(Value::Null);
             render_template(&variables)
         };
-        // Whether each message's text appears, in its place.
-        let keeps = |roles: &[&str]| {
-            let messages =
-                roles.iter().enumerate().map(|(index, role)| json!({"role": role, "content": format!("#{index}#")}));
-            let text = render(json!({"messages": Vec::from_iter(messages), "add_generation_prompt": true}));
-            let offsets = (0..roles.len()).map(|index| text.as_ref().ok()?.find(&format!("#{index}#")));
-            offsets.collect::<Option<Vec<_>>>().is_some_and(|offsets| offsets.is_sorted())
-        };
-        let shows_name = |role: &Role| {
-            let message =
-                |author: Role| json!({"role": author.name(), "name": format!("#{}#", author.name()), "content": "?"});
-            let mut messages = vec![message(Role::User), message(Role::Assistant), message(Role::User)];
-            if matches!(role, Role::System | Role::Tool) {
-                messages.insert(if *role == Role::System { 0 } else { 2 }, message(*role));
-            }
-            render(json!({"messages": messages})).is_ok_and(|text| text.contains(&format!("#{}#", role.name())))
-        };
         let tools = ToolCapabilities::of(render, source);
-        let call_format = match tools.shows_calls {
-            true => detect_call_format(&tools.round_trip, "#value#"),
-            false => plain_tools::requested_format(&tools.round_trip),
+        let call_format = if tools.shows_calls {
+            detect_call_format(&tools.round_trip, "#value#")
+        } else {
+            plain_tools::requested_format(&tools.round_trip)
         };
 
-        let is_named =
-            |level: &Effort| ['\'', '"'].iter().any(|quote| source.contains(&format!("{quote}{level}{quote}")));
-        let mut efforts: Vec<Effort> = Effort::ALL[1..].iter().copied().filter(is_named).collect();
-        efforts.retain(|_| source.contains("reasoning_effort"));
+        let question = json!([{"role": "user", "content": "?"}]);
+        let efforts = named_efforts(source);
         let with_effort = |level: Effort| {
-            let messages = json!([{"role": "user", "content": "?"}]);
-            render(json!({"messages": messages, "enable_thinking": true, "reasoning_effort": level.to_string()})).ok()
+            render(json!({"messages": question, "enable_thinking": true, "reasoning_effort": level.to_string()})).ok()
         };
-        let lowest = efforts.first().and_then(|_| with_effort(Effort::Minimal));
+        let with_lowest_effort = efforts.first().and_then(|_| with_effort(Effort::Minimal));
+        let has_unnamed_effort =
+            with_lowest_effort.is_some() && efforts.iter().all(|&level| with_effort(level) != with_lowest_effort);
 
         let reasoning_tags = ReasoningTags::of(source);
-        let messages = json!([{"role": "user", "content": "?"}]);
         let without_thinking =
-            render(json!({"messages": messages, "enable_thinking": false, "add_generation_prompt": true}));
+            render(json!({"messages": question, "enable_thinking": false, "add_generation_prompt": true}));
+        let roles = [Role::System, Role::User, Role::Assistant, Role::Tool];
+        let with_later_system_messages = ["system", "user", "system", "assistant", "system", "user", "system"];
         Self {
             call_format: call_format.filter(|_| tools.shows_tools),
             tools,
-            named_roles: [Role::System, Role::User, Role::Assistant, Role::Tool]
-                .into_iter()
-                .filter(shows_name)
-                .collect(),
+            named_roles: roles.into_iter().filter(|&role| shows_name(render, role)).collect(),
             reasoning_tags,
             has_reasoning: source.contains(reasoning_tags.open) || source.contains(reasoning_tags.close),
             always_reasons: without_thinking.is_ok_and(|text| text.trim_end().ends_with(reasoning_tags.open)),
-            supports_system_message: keeps(&["system", "user"]) || !keeps(&["user"]),
-            supports_later_system_messages: keeps(&[
-                "system",
-                "user",
-                "system",
-                "assistant",
-                "system",
-                "user",
-                "system",
-            ]),
-            has_unnamed_effort: lowest.is_some() && efforts.iter().all(|&level| with_effort(level) != lowest),
+            supports_system_message: shows_in_order(render, &["system", "user"]) || !shows_in_order(render, &["user"]),
+            supports_later_system_messages: shows_in_order(render, &with_later_system_messages),
             efforts,
+            has_unnamed_effort,
         }
     }
 

@@ -17,6 +17,7 @@ pub(super) fn joined(mut first: Message, second: Message) -> Message {
     first
 }
 
+/// Appends the text, the reasoning and the calls of `second` to `first`.
 fn join(first: &mut Message, mut second: Message) {
     if second.name != first.name {
         inline_name(&mut second);

@@ -13,6 +13,7 @@ use crate::{Error, Result};
 /// The file with a folder's tokenizer settings.
 pub(crate) const CONFIG: &str = "tokenizer_config.json";
 
+/// Reads a folder's tokenizer, with the BOS and end tokens that its settings name.
 pub(super) fn read(folder: &Path) -> Result<Definition> {
     let pipeline = pipeline(folder)?;
     let byte_encoding = pipeline
@@ -48,6 +49,7 @@ pub(crate) fn read_optional(folder: &Path, name: &str) -> Result<Value> {
     Ok(if path.exists() { read_json(&path)? } else { Value::Null })
 }
 
+/// Parses `tokenizer.json`.
 fn pipeline(folder: &Path) -> Result<Pipeline> {
     let json = read_optional(folder, "tokenizer.json")?;
     if json.is_null() {
@@ -78,6 +80,7 @@ fn check_before_parsing(json: &Value) -> Result<()> {
     Ok(())
 }
 
+/// The byte encoding that a decoder in `tokenizer.json` undoes, if it is a known one.
 fn byte_encoding(decoder: &DecoderWrapper) -> Option<ByteEncoding> {
     match decoder {
         DecoderWrapper::ByteLevel(_) => Some(ByteEncoding::ByteLevel),

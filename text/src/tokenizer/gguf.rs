@@ -28,6 +28,15 @@ const MAX_PIECE_BYTES: usize = 1024;
 /// Control tokens of Gemma 4, which the converter leaves as normal ones unless the model's settings name them.
 const GEMMA_CONTROLS: [&str; 4] = ["<bos>", "<eos>", "<|turn>", "<turn|>"];
 
+/// The kinds of tokenizer that `tokenizer.ggml.model` can name.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    ByteLevel,
+    SentencePiece,
+    Gemma,
+}
+
+/// One entry of the vocabulary.
 struct Token<'a> {
     id: u32,
     text: &'a str,
@@ -35,18 +44,21 @@ struct Token<'a> {
     kind: i64,
 }
 
+/// Builds the tokenizer that a GGUF file's keys describe.
 pub(super) fn read(metadata: &Metadata) -> Result<Definition> {
     let pre = metadata.get::<&str>("tokenizer.ggml.pre")?;
-    let (build, byte_encoding, is_gemma): (Build, _, _) = match (metadata.get("tokenizer.ggml.model")?, pre) {
-        (Some("gemma4"), _) | (Some("gpt2"), Some("gemma4")) => (gemma_bpe, ByteEncoding::SentencePiece, true),
-        (Some("gpt2"), _) => (byte_level, ByteEncoding::ByteLevel, false),
-        (Some("llama"), _) => (sentence_piece, ByteEncoding::SentencePiece, false),
+    let kind = match (metadata.get("tokenizer.ggml.model")?, pre) {
+        (Some("gemma4"), _) | (Some("gpt2"), Some("gemma4")) => Kind::Gemma,
+        (Some("gpt2"), _) => Kind::ByteLevel,
+        (Some("llama"), _) => Kind::SentencePiece,
         (None | Some("none" | "no_vocab"), _) => return Err(Error::tokenizer("the file has no vocabulary")),
         (Some(other), _) => {
             let cause = format!("tokenizer.ggml.model is {other:?}; supported are gpt2, llama and gemma4");
             return Err(Error::tokenizer(cause));
         }
     };
+    let is_gemma = kind == Kind::Gemma;
+    let byte_encoding = if kind == Kind::ByteLevel { ByteEncoding::ByteLevel } else { ByteEncoding::SentencePiece };
     let mut tokens = tokens(metadata)?;
     for token in &mut tokens {
         if is_gemma && GEMMA_CONTROLS.contains(&token.text)
@@ -57,11 +69,15 @@ pub(super) fn read(metadata: &Metadata) -> Result<Definition> {
     }
     // Only a SentencePiece vocabulary has its own rule for a space in front, which is `add_space_prefix`.
     let scheme = metadata.get::<&str>("tokenizer.ggml.metaspace.prepend_scheme")?.filter(|&scheme| scheme != "never");
-    if let Some(scheme) = scheme.filter(|_| is_gemma || byte_encoding == ByteEncoding::ByteLevel) {
+    if let Some(scheme) = scheme.filter(|_| kind != Kind::SentencePiece) {
         let cause = format!("tokenizer.ggml.metaspace.prepend_scheme is {scheme:?}; only \"never\" is supported");
         return Err(Error::tokenizer(cause));
     }
-    let (mut pipeline, usually_bos) = build(metadata, &tokens)?;
+    let BaseTokenizer { mut pipeline, usually_bos } = match kind {
+        Kind::ByteLevel => byte_level(metadata, &tokens)?,
+        Kind::SentencePiece => sentence_piece(metadata, &tokens)?,
+        Kind::Gemma => gemma_bpe(metadata, &tokens)?,
+    };
     let added = tokens.iter().filter(|token| matches!(token.kind, UNKNOWN | CONTROL | USER_DEFINED));
     let added = added.map(|token| AddedToken::from(token.text, token.kind != USER_DEFINED).normalized(false));
     pipeline.add_tokens(added).map_err(Error::tokenizer)?;
@@ -89,11 +105,15 @@ pub(super) fn read(metadata: &Metadata) -> Result<Definition> {
     })
 }
 
-/// Builds a pipeline without its added tokens, and says whether texts of this kind usually begin with BOS.
-type Build = fn(&Metadata, &[Token]) -> Result<(tokenizers::Tokenizer, bool)>;
+/// A tokenizer before its added tokens have been added.
+struct BaseTokenizer {
+    pipeline: tokenizers::Tokenizer,
+    /// Whether texts begin with BOS if the file does not say.
+    usually_bos: bool,
+}
 
 /// Builds a byte-level BPE, as GPT-2 has.
-fn byte_level(metadata: &Metadata, tokens: &[Token]) -> Result<(tokenizers::Tokenizer, bool)> {
+fn byte_level(metadata: &Metadata, tokens: &[Token]) -> Result<BaseTokenizer> {
     let pre_tokenizer = PreTokenizerSpec::named(metadata.get("tokenizer.ggml.pre")?.unwrap_or("default"))?;
     let vocabulary = vocabulary(tokens);
     let merges = listed_merges(metadata, &vocabulary)?;
@@ -110,25 +130,27 @@ fn byte_level(metadata: &Metadata, tokens: &[Token]) -> Result<(tokenizers::Toke
     let mut pipeline = tokenizers::Tokenizer::new(model);
     pipeline.with_normalizer(pre_tokenizer.nfc.then_some(NFC)).map_err(Error::tokenizer)?;
     pipeline.with_pre_tokenizer(Some(Splitters::new(stages)));
-    Ok((pipeline, pre_tokenizer.bos))
+    Ok(BaseTokenizer { pipeline, usually_bos: pre_tokenizer.bos })
 }
 
 /// Builds a SentencePiece BPE, whose merges follow from its tokens' scores.
-fn sentence_piece(metadata: &Metadata, tokens: &[Token]) -> Result<(tokenizers::Tokenizer, bool)> {
+fn sentence_piece(metadata: &Metadata, tokens: &[Token]) -> Result<BaseTokenizer> {
     let scores = per_token(metadata.get("tokenizer.ggml.scores")?, "scores", tokens.len(), 0.0)?;
     let vocabulary = vocabulary(tokens);
     let merges = implied_merges(tokens, &scores, &vocabulary);
     let adds_space_prefix = metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
-    Ok((bpe_with_byte_fallback(tokens, vocabulary, merges, adds_space_prefix)?, true))
+    let pipeline = bpe_with_byte_fallback(tokens, vocabulary, merges, adds_space_prefix)?;
+    Ok(BaseTokenizer { pipeline, usually_bos: true })
 }
 
 /// Builds Gemma 4's BPE. Its tokens are written as SentencePiece's are, but it has a list of merges, and its scores
 /// mean nothing.
-fn gemma_bpe(metadata: &Metadata, tokens: &[Token]) -> Result<(tokenizers::Tokenizer, bool)> {
+fn gemma_bpe(metadata: &Metadata, tokens: &[Token]) -> Result<BaseTokenizer> {
     let vocabulary = vocabulary(tokens);
     let merges = listed_merges(metadata, &vocabulary)?;
     let adds_space_prefix = metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(false);
-    Ok((bpe_with_byte_fallback(tokens, vocabulary, merges, adds_space_prefix)?, true))
+    let pipeline = bpe_with_byte_fallback(tokens, vocabulary, merges, adds_space_prefix)?;
+    Ok(BaseTokenizer { pipeline, usually_bos: true })
 }
 
 /// Builds a BPE over characters, with no pre-tokenizer. A character that is not a token falls back to its bytes.
@@ -154,6 +176,7 @@ fn bpe_with_byte_fallback(
     Ok(pipeline)
 }
 
+/// The merges in `tokenizer.ggml.merges`, in order of rank.
 fn listed_merges(metadata: &Metadata, vocabulary: &Vocab) -> Result<Merges> {
     let longest = vocabulary.keys().map(String::len).max().unwrap_or(0);
     let merges = metadata.require::<Vec<&str>>("tokenizer.ggml.merges")?.into_iter().map(|merge| {
