@@ -51,8 +51,8 @@ def check_routing_is_clear(router_logits: tuple[torch.Tensor, ...]) -> None:
     assert (ranked[:, EXPERTS_PER_TOKEN - 1] - ranked[:, EXPERTS_PER_TOKEN]).min() > 1e-3
 
 
-@torch.no_grad()
 def main() -> None:
+    torch.set_grad_enabled(False)
     torch.manual_seed(0)
     model = random_model()
     tokens = torch.randint(100, (1, TOKENS))
