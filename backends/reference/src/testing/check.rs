@@ -108,7 +108,7 @@ impl Check {
             if got.iter().zip(&results[position * width..]).any(|(a, b)| a.to_bits() != b.to_bits()) {
                 return Err(format!("{}: bits differ after position {position}, with draft tokens", self.name));
             }
-            position = position + kept.len();
+            position += kept.len();
             replay = right;
         }
         Ok(())
