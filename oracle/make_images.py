@@ -27,13 +27,13 @@ TOWERS = {
     "glm5next": Tower("glm5_next", "f16"),
 }
 #: The images' heights and widths. The first is scaled down, and the second up.
-PICTURES = {"wide": (27, 45), "tall": (13, 7)}
+IMAGE_SIZES = {"wide": (27, 45), "tall": (13, 7)}
 SIZES = [(1080, 1920), (400, 400), (50, 100), (6000, 8000), (211, 333), (80, 48), (1, 1), (20, 3999), (5000, 3001)]
 #: Sizes that are scaled down to 40 tokens. Pillow begins with the width of the first, and the height of the second.
 SHRUNK = [(211, 333), (600, 201)]
 
 
-def make_model(stem: Path, tower: Tower, pictures: list[Image.Image]) -> None:
+def make_model(stem: Path, tower: Tower, images: list[Image.Image]) -> None:
     (s, text), rng = fixture_models.rebuild(stem.name), np.random.default_rng(1)
     start, pad, end = range(s.vocab - 3, s.vocab)
     settings = {"text_config": text.config.get_text_config().to_dict(), "vision_config": tower.config(s.hidden)}
@@ -50,7 +50,7 @@ def make_model(stem: Path, tower: Tower, pictures: list[Image.Image]) -> None:
     def words(count: int) -> list[int]:
         return [int(word) for word in rng.integers(0, s.vocab - s.padding, count)]
 
-    inputs, tokens = tower.processor()(pictures, return_tensors="pt"), words(2)
+    inputs, tokens = tower.processor()(images, return_tensors="pt"), words(2)
     for grid in inputs["image_grid_thw"]:
         tokens += [start, *[pad] * (int(grid.prod()) // 4), end, *words(7)]
     ids = torch.tensor([tokens])
@@ -102,11 +102,11 @@ def main() -> None:
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
     rng = np.random.default_rng(1)
-    pictures = [Image.fromarray(rng.integers(0, 256, (*size, 3), np.uint8)) for size in PICTURES.values()]
-    for name, picture in zip(PICTURES, pictures, strict=True):
-        picture.save(args.out / f"{name}.png")
+    images = [Image.fromarray(rng.integers(0, 256, (*size, 3), np.uint8)) for size in IMAGE_SIZES.values()]
+    for name, image in zip(IMAGE_SIZES, images, strict=True):
+        image.save(args.out / f"{name}.png")
     for name, tower in TOWERS.items():
-        make_model(args.out / name, tower, pictures)
+        make_model(args.out / name, tower, images)
     make_files(args.out / "files")
     make_sizes(args.out / "sizes.jsonl")
 

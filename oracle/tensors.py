@@ -110,7 +110,7 @@ def layer(s: Spec, index: int, *extra: Tensor) -> list[Tensor]:
     return tensors
 
 
-def draft_block(s: Spec) -> list[Tensor]:
+def mtp_head(s: Spec) -> list[Tensor]:
     norms = [Tensor(f"nextn.{name}", "", (s.hidden,), "norm") for name in ("enorm", "hnorm", "shared_head_norm")]
     join = Tensor("nextn.eh_proj", "", (s.hidden, 2 * s.hidden), "matrix")
     return [t._replace(parameter="") for t in layer(s, s.layers, *norms, join)]
@@ -123,4 +123,4 @@ def tensor_table(s: Spec) -> list[Tensor]:
     table.append(Tensor(EMBEDDING, "model.embed_tokens.weight", (s.vocab, s.hidden), "matrix", 2.5))
     for index in range(s.layers):
         table += layer(s, index)
-    return table + draft_block(s) if s.mtp else table
+    return table + mtp_head(s) if s.mtp else table

@@ -17,9 +17,9 @@ pub struct Observation {
     /// The time of each step that ran, by its index among this device's steps.
     pub seconds: HashMap<usize, f64>,
     /// How each step that ran on a CPU used its threads, by the step's index.
-    pub sharing: HashMap<usize, ThreadUsage>,
+    pub thread_usage: HashMap<usize, ThreadUsage>,
     /// The type in which each step on tensor cores multiplied, by the step's index. It may not be that of the operands.
-    pub multipliers: HashMap<usize, ComputeType>,
+    pub compute_types: HashMap<usize, ComputeType>,
 }
 
 impl Observation {

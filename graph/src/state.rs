@@ -51,6 +51,7 @@ impl Extent {
     }
 
     /// Whether the token at `position` adds a row.
+    #[inline]
     pub fn has_row_at(self, position: usize) -> bool {
         (position + 1).is_multiple_of(self.block())
     }
@@ -66,6 +67,7 @@ impl Extent {
     }
 
     /// Where a row lies: the index of its page in the sequence's page table, and its index within that page.
+    #[inline]
     pub fn locate(self, row: usize) -> (usize, usize) {
         (self.position(row) / PAGE_TOKENS, row % self.page_rows())
     }

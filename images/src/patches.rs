@@ -45,7 +45,7 @@ impl Patching {
     }
 
     /// The most tokens that one image can become.
-    pub fn most_tokens(&self) -> usize {
+    pub fn max_tokens(&self) -> usize {
         (self.pixels[1] / (self.patch * self.patch * self.window())).max(1)
     }
 

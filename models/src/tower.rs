@@ -95,7 +95,7 @@ impl VisionTower {
         let model = Model {
             family: kind.name,
             graph,
-            context_length: patching.most_tokens() * patching.window(),
+            context_length: patching.max_tokens() * patching.window(),
             vocabulary: config.out_hidden_size,
             layers: config.depth,
             dflash: None,

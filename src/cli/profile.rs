@@ -33,7 +33,7 @@ pub struct Profile {
     /// Write a trace for ui.perfetto.dev
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
-    /// Write a roofline picture
+    /// Write a roofline chart
     #[arg(long, value_name = "FILE.svg")]
     roofline: Option<PathBuf>,
     /// Print the difference from a profile that was saved

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use serde_json::{Value, json};
-use tensorweld_driver::{Api, Kind, testing};
+use tensorweld_driver::{AdapterKind, Api, testing};
 
 use crate::support::*;
 
@@ -17,7 +17,7 @@ fn without_gpus(command: Invocation) -> Invocation {
 }
 
 /// The value of `--device` for each GPU at hand, with its kind.
-fn gpus() -> Vec<(String, Kind)> {
+fn gpus() -> Vec<(String, AdapterKind)> {
     let api = |api| if api == Api::Cuda { "cuda" } else { "wgpu" };
     testing::adapters()
         .iter()
@@ -33,7 +33,7 @@ fn devices_lists_the_cpu_and_each_gpu_by_the_name_that_selects_it() {
     assert!(!output.stderr.contains("error"), "{}", output.stderr);
     for (device, kind) in gpus() {
         let entry = listed.as_array().unwrap().iter().find(|entry| entry["device"] == device).unwrap();
-        assert_eq!((entry["kind"] == "software", &entry["unusable"]), (kind == Kind::Software, &Value::Null));
+        assert_eq!((entry["kind"] == "software", &entry["unusable"]), (kind == AdapterKind::Software, &Value::Null));
         let name = entry["name"].as_str().unwrap();
         assert!(
             output.stdout.lines().any(|line| line.starts_with(&device) && line.contains(name)),
@@ -60,8 +60,8 @@ fn auto_says_what_it_chose_and_never_takes_software() {
 
     let info = tensorweld("info", fixture(LLAMA)).flags("--device auto").json();
     assert!(info["device_reason"].is_string(), "{info}");
-    let chosen = |(device, _): &(String, Kind)| info["device"].as_str().unwrap().starts_with(device);
-    assert!(!gpus().iter().filter(|(_, kind)| *kind == Kind::Software).any(chosen), "{info}");
+    let chosen = |(device, _): &(String, AdapterKind)| info["device"].as_str().unwrap().starts_with(device);
+    assert!(!gpus().iter().filter(|(_, kind)| *kind == AdapterKind::Software).any(chosen), "{info}");
 }
 
 #[test]
@@ -176,7 +176,12 @@ fn run_and_bench_work_on_each_gpu() {
         let reply: Value = serde_json::from_str(&run.stdout).unwrap();
         let row = &fixture_logits(LLAMA)[reply["prompt_tokens"].as_u64().unwrap() as usize - 1];
         assert_eq!(reply["tokens"], json!([(0..row.len()).max_by(|&a, &b| row[a].total_cmp(&row[b]))]));
-        assert_eq!(run.stderr.contains("software that imitates a GPU"), kind == Kind::Software, "{}", run.stderr);
+        assert_eq!(
+            run.stderr.contains("software that imitates a GPU"),
+            kind == AdapterKind::Software,
+            "{}",
+            run.stderr
+        );
 
         let report = on_gpu("bench").flags("-p 20 -n 2 -r 1 --depth 2 --parallel 3").json();
         assert!(report["device"].as_str().unwrap().starts_with(&device), "{report}");

@@ -193,12 +193,12 @@ fn a_snapshot_that_lacks_a_file_is_completed() {
 
 #[test]
 fn neither_a_drafter_nor_a_lossy_file_becomes_the_model_even_when_it_is_cached() {
-    let mut draft_block = Gguf::load(fixture("deepseek4.gguf"));
-    draft_block.tensors.retain(|tensor| tensor.name.starts_with("blk.3."));
+    let mut mtp_head = Gguf::load(fixture("deepseek4.gguf"));
+    mtp_head.tensors.retain(|tensor| tensor.name.starts_with("blk.3."));
     let hub = Hub::with_ggufs(&["m-F16.gguf", "m-Q1_0.gguf"]);
     hub.state().commits[0].extend([
         ("m-Q4_K_M.gguf".into(), fs::read(fixture("../drafters/bonsai2-tied.gguf")).unwrap()),
-        ("m-MTP-Q8_0.gguf".into(), draft_block.to_bytes()),
+        ("m-MTP-Q8_0.gguf".into(), mtp_head.to_bytes()),
     ]);
     assert!(hub.pull(REPO).ends_with("m-F16.gguf"));
     hub.tensorweld("pull", "acme/tiny:Q4_K_M").fails(&["no Q4_K_M file of the model"]);

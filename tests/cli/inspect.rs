@@ -122,10 +122,10 @@ fn a_hostile_name_stays_text_in_every_format() {
 #[test]
 fn a_profile_counts_the_weights_that_a_step_reads_and_can_be_stored_and_compared() {
     let scratch = Scratch::new();
-    let [saved, trace, picture] = ["saved.json", "trace", "roofline.svg"].map(|name| scratch.path(name));
+    let [saved, trace, roofline] = ["saved.json", "trace", "roofline.svg"].map(|name| scratch.path(name));
     let profile = |flags| tensorweld("profile", fixture(LLAMA)).flags("-r 2").flags(flags);
     let decode =
-        profile("--depth 10").option("--out", &saved).option("--trace", &trace).option("--roofline", &picture).json();
+        profile("--depth 10").option("--out", &saved).option("--trace", &trace).option("--roofline", &roofline).json();
     let sum =
         |profile: &Value, of: &str, key: &str| list(profile, of).map(|step| step[key].as_u64().unwrap()).sum::<u64>();
 
@@ -153,7 +153,7 @@ fn a_profile_counts_the_weights_that_a_step_reads_and_can_be_stored_and_compared
             .map(|it| &it["name"])
             .eq(list(&decode, "steps").map(|it| &it["name"]))
     );
-    assert!(fs::read_to_string(picture).unwrap().contains("blk.*.ffn_gate.linear</text>"));
+    assert!(fs::read_to_string(roofline).unwrap().contains("blk.*.ffn_gate.linear</text>"));
     assert_eq!(tensorweld("profile", &saved).json(), decode);
     let difference =
         profile("--shape prefill --batch 8 --device reference").option("--against", &saved).succeeds().stdout;

@@ -7,7 +7,7 @@ use std::collections::HashSet;
 
 use libtest_mimic::Trial;
 use tensorweld::{Device, ModelFile};
-use tensorweld_driver::{Api, Kind, testing};
+use tensorweld_driver::{AdapterKind, Api, testing};
 
 use crate::fixture::{Fixture, assert_window_has_room_for_a_long_batch, case, default_mode, float_mode, with_batch};
 
@@ -28,7 +28,7 @@ impl Gpu {
     pub fn all() -> Vec<Self> {
         let gpu = |adapter: tensorweld_driver::Adapter| Self {
             device: if adapter.api == Api::Cuda { Device::Cuda(adapter.index) } else { Device::Wgpu(adapter.index) },
-            is_software: adapter.kind == Kind::Software,
+            is_software: adapter.kind == AdapterKind::Software,
         };
         testing::adapters().into_iter().map(gpu).collect()
     }

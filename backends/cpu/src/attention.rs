@@ -13,7 +13,7 @@ use bytemuck::{Pod, Zeroable};
 use half::f16;
 use tensorweld_graph::{PAGE_TOKENS, Reduction, Segment, Type};
 use tensorweld_ops as ops;
-use tensorweld_reference::host::{Coded, HeadLayout, Pages, StateView, TILE};
+use tensorweld_reference::host::{HeadLayout, Pages, QuantisedLayout, StateView, TILE};
 
 use crate::kernel::{Kernel, Launch};
 use crate::math::{self, fold_lanes, load_partial};
@@ -92,9 +92,9 @@ impl<S: Simd, E: KvElement> Kernel for AppendKv<S, E> {
         let Launch { pool, batch, inputs, state, .. } = launch;
         let mut cache = state.expect("append has state");
         let HeadLayout { key_width, value_width, .. } = self.layout;
-        let quantised = cache.coded();
+        let quantised = cache.quantised();
         let extent = cache.state.extent();
-        let head_bytes = quantised.map_or(self.layout.rows() * size_of::<TileRow<E>>(), Coded::bytes);
+        let head_bytes = quantised.map_or(self.layout.rows() * size_of::<TileRow<E>>(), QuantisedLayout::bytes);
         for segment in batch.segments() {
             let positions = segment.positions();
             let pages = Pages::of(batch, segment);
@@ -202,7 +202,7 @@ impl<S: Simd, E: KvElement> FlashAttention<S, E> {
         for nth in start / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS) {
             let head = head_rows::<S, E>(
                 s,
-                cache.coded(),
+                cache.quantised(),
                 self.layout,
                 cache.page(task.pages, nth),
                 task.kv_head,

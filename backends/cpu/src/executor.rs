@@ -71,7 +71,7 @@ impl Compiled {
     /// and mapped experts stay in the file, and are not counted.
     pub fn memory(&self) -> Memory {
         let Settings { batch, threads, cache, .. } = self.settings;
-        let bucket = self.fused.joined_run().map_or(Bucket::prefill(batch), |_| self.fused.buckets(batch)[0]);
+        let bucket = self.fused.rows_per_output().map_or(Bucket::prefill(batch), |_| self.fused.buckets(batch)[0]);
         Memory {
             weights: self.store.bytes(),
             working: 4 * (Plan::new(&self.fused, bucket).words + threads * self.scratch_words()),
@@ -197,7 +197,9 @@ impl Cpu {
                 observation.values.extend(
                     step.writes.iter().filter(|id| observation.wanted.contains(id)).map(|id| (*id, read(id).to_vec())),
                 );
-                observation.sharing.extend(pool.usage.replace(ThreadUsage::default()).map(|usage| (step_index, usage)));
+                observation
+                    .thread_usage
+                    .extend(pool.usage.replace(ThreadUsage::default()).map(|usage| (step_index, usage)));
                 observation.lap(step_index, &mut clock);
             }
         }

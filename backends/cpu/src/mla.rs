@@ -170,7 +170,7 @@ impl<S: Simd, E: Element> LatentAttention<S, E> {
         let mut latents: [&[TileRow<E>]; CHUNK] = [&[]; CHUNK];
         let mut stride = self.layout.tokens;
         let decoded: &mut [TileRow] = carve(&mut scratch, CHUNK * tiles);
-        if let Some(quantised) = cache.coded() {
+        if let Some(quantised) = cache.quantised() {
             for ((latent, (page, token)), to) in latents.iter_mut().zip(places).zip(decoded.chunks_mut(tiles)) {
                 dequantise_latent(
                     s,

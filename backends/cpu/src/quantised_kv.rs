@@ -4,7 +4,7 @@
 use bytemuck::cast_slice;
 use half::f16;
 use tensorweld_codegen::KvCacheType;
-use tensorweld_reference::host::{Coded, HeadLayout};
+use tensorweld_reference::host::{HeadLayout, QuantisedLayout};
 
 use crate::simd::{LANES, Lanes, Simd};
 use crate::tile::{Element, PANELS, TileRow};
@@ -12,7 +12,7 @@ use crate::tile::{Element, PANELS, TileRow};
 /// One head's rows of a page. If the cache is quantised, `E` must be `f32`, and they are dequantised into `scratch`.
 pub(crate) fn head_rows<'a, S: Simd, E: Element>(
     s: S,
-    quantised: Option<Coded>,
+    quantised: Option<QuantisedLayout>,
     layout: HeadLayout,
     page: &'a [u8],
     head: usize,
@@ -25,12 +25,23 @@ pub(crate) fn head_rows<'a, S: Simd, E: Element>(
 }
 
 /// Dequantises one token's latent, given one head's part of its page.
-pub(crate) fn dequantise_latent<S: Simd>(s: S, quantised: Coded, head: &[u8], token: usize, to: &mut [TileRow]) {
+pub(crate) fn dequantise_latent<S: Simd>(
+    s: S,
+    quantised: QuantisedLayout,
+    head: &[u8],
+    token: usize,
+    to: &mut [TileRow],
+) {
     dequantise(s, quantised, head, (token..quantised.head.rows()).step_by(quantised.head.tokens).zip(to));
 }
 
 /// Dequantises each listed row of one head's part of a page into the buffer that it is paired with.
-fn dequantise<'a, S: Simd>(s: S, quantised: Coded, head: &[u8], rows: impl Iterator<Item = (usize, &'a mut TileRow)>) {
+fn dequantise<'a, S: Simd>(
+    s: S,
+    quantised: QuantisedLayout,
+    head: &[u8],
+    rows: impl Iterator<Item = (usize, &'a mut TileRow)>,
+) {
     let (codes, scales) = head.split_at(quantised.code_bytes());
     let codes = codes.as_chunks::<LANES>().0;
     let scales = cast_slice::<u8, f16>(scales);

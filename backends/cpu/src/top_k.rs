@@ -140,7 +140,7 @@ impl<S: Simd, E: Element> Indexer<S, E> {
     ) -> &'a [TileRow<E>] {
         let HeadLayout { key_width, tokens, .. } = self.layout;
         if tokens == TILE {
-            return head_rows::<S, E>(self.s, cache.coded(), self.layout, cache.page(query.pages, nth), 0, scratch);
+            return head_rows::<S, E>(self.s, cache.quantised(), self.layout, cache.page(query.pages, nth), 0, scratch);
         }
         let tile: &mut [TileRow<E>] = &mut bytemuck::cast_slice_mut(scratch)[..key_width];
         for first in (0..TILE.min(query.keys - nth * TILE)).step_by(tokens) {

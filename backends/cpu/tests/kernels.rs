@@ -32,7 +32,7 @@ fn lookups_match_in_every_format() {
 
 #[test]
 fn matmuls_match_in_every_format() {
-    assert_passes(suite::products_in(Format::all()));
+    assert_passes(suite::matmuls_in(Format::all()));
 }
 
 #[test]
@@ -119,7 +119,7 @@ fn windows_match_round_their_rings() {
 
 #[test]
 fn attention_to_whole_batches_matches() {
-    assert_passes(suite::whole_steps());
+    assert_passes(suite::whole_batches());
 }
 
 #[test]

@@ -17,7 +17,7 @@ pub enum Api {
 
 /// The kind of a device. Better kinds sort first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Kind {
+pub enum AdapterKind {
     /// A GPU with memory of its own.
     Discrete,
     /// A GPU whose memory is the host's, as in a Mac.
@@ -38,7 +38,7 @@ pub struct Adapter {
     /// The API in detail, such as `CUDA 13.0, sm_90`, `Vulkan`, `Metal` or `DX12`.
     pub interface: String,
     /// Whether the device is discrete, integrated or software.
-    pub kind: Kind,
+    pub kind: AdapterKind,
     /// The PCI id of the device's vendor, or 0 if it is unknown.
     pub vendor: u32,
     /// The memory that the device can use, if known. Its [`Driver`] allocates no more than this.
@@ -69,7 +69,7 @@ impl Adapter {
     pub const APPLE: u32 = 0x106b;
 
     /// A typical device that does not exist, for testing the choice among devices. It cannot be opened.
-    pub fn imaginary(api: Api, kind: Kind, name: &str) -> Self {
+    pub fn imaginary(api: Api, kind: AdapterKind, name: &str) -> Self {
         let (interface, vendor, language) = match api {
             Api::Cuda => ("CUDA 13.0, sm_90", Self::NVIDIA, Language::Cuda),
             Api::Wgpu => ("Vulkan", 0, Language::Wgsl),
@@ -97,7 +97,7 @@ impl Adapter {
 
     /// The cache entry for the outcome of a self-check of these kernels, on this kind of device with this driver and
     /// compiler.
-    pub fn verdict(&self, sources: &[Source]) -> CacheEntry {
+    pub fn self_check_entry(&self, sources: &[Source]) -> CacheEntry {
         let compiler = self.compiler();
         let mut key = vec![self.name.as_str(), &self.interface, &compiler];
         key.extend(sources.iter().map(|source| source.text.as_str()));

@@ -1,6 +1,6 @@
 //! Lists the GPUs of this machine, through either API.
 
-use crate::{Adapter, Api, Kind, Result, unified_memory};
+use crate::{Adapter, AdapterKind, Api, Result, unified_memory};
 
 /// Lists the devices of an API: usable ones first, the best of those first, and software last.
 ///
@@ -17,7 +17,7 @@ pub fn adapters(api: Api) -> Result<Vec<Adapter>> {
             format!("{api:?}").to_lowercase()
         ))),
     }?;
-    found.sort_by_key(|adapter| (adapter.kind == Kind::Software, adapter.unusable.is_some(), adapter.kind));
+    found.sort_by_key(|adapter| (adapter.kind == AdapterKind::Software, adapter.unusable.is_some(), adapter.kind));
     let meminfo = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
     for (index, adapter) in found.iter_mut().enumerate() {
         adapter.index = index;

@@ -21,7 +21,7 @@ mod unified_memory;
 #[cfg(feature = "wgpu")]
 mod webgpu;
 
-pub use adapter::{Adapter, Api, Kind};
+pub use adapter::{Adapter, AdapterKind, Api};
 pub use cache::CacheEntry;
 pub use discovery::adapters;
 pub use driver::{Access, Binding, BufferId, Dispatch, Driver, Grid, KernelId, RecordingId, RowWork, Source};

@@ -111,7 +111,7 @@ pub struct Target {
     /// Whether a batch of one token has kernels of its own. Otherwise it uses those for small batches.
     pub has_one_row_kernels: bool,
     /// The most tokens in a forward pass. It is lowered if the kernels for more tokens would give other bits.
-    pub max_step_rows: usize,
+    pub max_batch_tokens: usize,
 }
 
 impl Target {
@@ -143,7 +143,7 @@ impl Target {
             gemm: card.map(Card::pipeline),
             attention: card.map(Card::pipeline),
             has_one_row_kernels: true,
-            max_step_rows: usize::MAX,
+            max_batch_tokens: usize::MAX,
         }
     }
 }

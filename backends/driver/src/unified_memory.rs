@@ -3,13 +3,13 @@
 //! Their driver counts Linux's page cache as used, though the kernel gives it up on demand. A model that has just been
 //! downloaded or read would thus seem to leave no room for itself.
 
-use crate::{Adapter, Kind};
+use crate::{Adapter, AdapterKind};
 
 /// Corrects an adapter's free memory from the text of `/proc/meminfo`, if it is such a GPU.
 pub(crate) fn count_page_cache_as_free(adapter: &mut Adapter, meminfo: &str) {
     let line = meminfo.lines().find_map(|line| line.strip_prefix("MemAvailable:"));
     let available = line.and_then(|line| line.trim().strip_suffix(" kB")?.parse::<u64>().ok()).map(|kib| kib << 10);
-    let is_unified = adapter.kind == Kind::Integrated && adapter.vendor == Adapter::NVIDIA;
+    let is_unified = adapter.kind == AdapterKind::Integrated && adapter.vendor == Adapter::NVIDIA;
     if let Some(available) = available.filter(|_| is_unified && adapter.unusable.is_none()) {
         adapter.free_bytes = Some(available.min(adapter.total_bytes.unwrap_or(u64::MAX)));
     }
@@ -30,7 +30,11 @@ mod tests {
         };
         let meminfo = "MemTotal:       125829120 kB\nMemFree:         2097152 kB\nMemAvailable:   104857600 kB\n";
         assert_eq!(
-            [free(Kind::Integrated, meminfo), free(Kind::Discrete, meminfo), free(Kind::Integrated, "")],
+            [
+                free(AdapterKind::Integrated, meminfo),
+                free(AdapterKind::Discrete, meminfo),
+                free(AdapterKind::Integrated, "")
+            ],
             [100, 2, 2]
         );
     }

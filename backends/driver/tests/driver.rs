@@ -6,7 +6,7 @@ use std::process::Command;
 use std::sync::Mutex;
 
 use common::{WIDTH, dispatch, download, first_words, mirror, upload};
-use tensorweld_driver::{Adapter, Api, Binding, Driver, Error, KernelId, Kind, Source, testing};
+use tensorweld_driver::{Adapter, AdapterKind, Api, Binding, Driver, Error, KernelId, Source, testing};
 
 fn drivers() -> impl Iterator<Item = Box<dyn Driver>> {
     testing::adapters().into_iter().map(|adapter| adapter.open().unwrap())
@@ -234,7 +234,7 @@ fn a_test_that_is_skipped_for_want_of_a_gpu_says_so() {
 
 #[test]
 fn an_unusable_adapter_says_why_when_opened() {
-    let mut adapter = Adapter::imaginary(Api::Wgpu, Kind::Discrete, "Old card");
+    let mut adapter = Adapter::imaginary(Api::Wgpu, AdapterKind::Discrete, "Old card");
     adapter.unusable = Some("its limits are too low".into());
     assert_eq!(adapter.open().err().unwrap().to_string(), "Old card cannot be used: its limits are too low");
 }

@@ -14,7 +14,7 @@ use crate::lowering::operands::{choose_operands, matmul_arithmetics};
 use crate::lowering::state::{Capacity, StateLayout};
 use crate::lowering::{KernelRegistry, Launches, Lowering, Merges, Scratch, compute_type};
 use crate::settings::{Precision, Settings};
-use crate::weights::Store;
+use crate::weights::WeightStore;
 
 /// The most output of one forward pass. The logits of every token would otherwise outweigh all other activations.
 const MAX_OUTPUT_BYTES: usize = 64 << 20;
@@ -47,7 +47,7 @@ pub struct Compiled {
     pub(crate) fused: Fused,
     pub(crate) settings: Settings,
     /// Where the weights and constants go on the device.
-    pub(crate) store: Store,
+    pub(crate) store: WeightStore,
     pub(crate) state: StateLayout,
     pub(crate) registry: KernelRegistry,
     /// The plan of each batch-size bucket, smallest first.
@@ -63,7 +63,7 @@ impl Compiled {
             settings.target = Target { gemm: None, attention: None, ..settings.target };
         }
         choose_operands(&mut fused, settings);
-        let store = Store::new(&fused, settings)?;
+        let store = WeightStore::new(&fused, settings)?;
         let state = StateLayout::new(&fused, settings, Capacity::for_full_context(settings))?;
         let registry = KernelRegistry::default();
         let mut compiled = Self { fused, settings, store, state, registry, buckets: Vec::new(), sampling: None };
@@ -75,7 +75,7 @@ impl Compiled {
     pub(crate) fn lower(&mut self) -> Result<()> {
         let largest = self.largest_bucket()?;
         let mut sizes = self.fused.buckets(largest.tokens);
-        if self.settings.target.gemm.is_some() && self.fused.joined_run().is_none() {
+        if self.settings.target.gemm.is_some() && self.fused.rows_per_output().is_none() {
             let between = TENSOR_CORE_BUCKETS.into_iter().filter(|bucket| bucket.tokens < largest.tokens);
             sizes.splice(2..2, between);
         }
@@ -102,7 +102,7 @@ impl Compiled {
     /// Finds the logits, which are each entry point's first output, and registers the kernels that sample from
     /// them.
     fn plan_sampling(&mut self) -> Option<Sampling> {
-        if self.fused.joined_run().is_some() {
+        if self.fused.rows_per_output().is_some() {
             return None;
         }
         let graph = &self.fused.graph;
@@ -130,11 +130,11 @@ impl Compiled {
             "a row is too wide for this device's buffers; use --device cpu"
         );
         let tokens = self.settings.batch.min(buffer_bytes / token_bytes).min(MAX_CUBES);
-        if let Some(run) = self.fused.joined_run() {
+        if let Some(run) = self.fused.rows_per_output() {
             let outputs = (tokens / run).min(buffer_bytes / output_bytes).max(1);
             return Ok(Bucket { tokens: outputs * run, outputs });
         }
-        let tokens = tokens.min(self.settings.target.max_step_rows);
+        let tokens = tokens.min(self.settings.target.max_batch_tokens);
         Ok(Bucket { tokens, outputs: (buffer_bytes.min(MAX_OUTPUT_BYTES) / output_bytes).clamp(1, tokens) })
     }
 
@@ -151,14 +151,14 @@ impl Compiled {
     /// Describes all that decides the bits of the results and the layout of the state, apart from the model, the
     /// settings, the kind of device and this build. It is part of the key of spilled prefixes.
     pub(crate) fn arithmetic(&self) -> String {
-        let Target { card, gemm, attention, matrix, has_one_row_kernels, max_step_rows, .. } = self.settings.target;
+        let Target { card, gemm, attention, matrix, has_one_row_kernels, max_batch_tokens, .. } = self.settings.target;
         let name = |pipeline: Option<Pipeline>| pipeline.map_or("portable kernels".to_owned(), |it| it.to_string());
         let gemm = name(gemm);
         let attention = name(attention);
         let multiprocessors = card.map_or(String::new(), |card| format!(", {} multiprocessors", card.multiprocessors));
         format!(
             "matmuls by {gemm}, attention by {attention}{multiprocessors}, matrix unit {matrix:?}, one-row kernels \
-             {has_one_row_kernels}, at most {max_step_rows} rows"
+             {has_one_row_kernels}, at most {max_batch_tokens} rows"
         )
     }
 

@@ -149,8 +149,8 @@ fn windows_with_sinks_match_round_their_rings() {
 }
 
 #[test]
-fn attention_to_whole_steps_matches() {
-    assert_pass(suite::whole_steps().into_iter().filter(|check| check.sees_steps));
+fn attention_to_whole_batches_matches() {
+    assert_pass(suite::whole_batches().into_iter().filter(|check| check.depends_on_batches));
 }
 
 #[test]
@@ -161,7 +161,7 @@ fn blocks_match_from_before_the_first_is_whole() {
 #[test]
 #[ignore = "takes minutes on the emulator"]
 fn every_case_of_the_suites_matches() {
-    let suites = [suite::attention, suite::sparse_attention, suite::windows, suite::whole_steps, suite::blocks];
+    let suites = [suite::attention, suite::sparse_attention, suite::windows, suite::whole_batches, suite::blocks];
     assert_pass(suites.into_iter().flat_map(|suite| suite()).filter(|check| check.cache != KvCacheType::F32));
 }
 

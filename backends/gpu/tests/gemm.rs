@@ -73,7 +73,7 @@ fn assert_pass(checks: impl Fn() -> Vec<Check>, setup: Setup) {
 #[test]
 fn every_format_matches_at_one_row_and_at_several() {
     let is_default = |check: &Check| check.rounding == Rounding::Int8 || !check.formats().any(Format::takes_int8);
-    assert_pass(|| suite::products().into_iter().filter(is_default).collect(), SHORT);
+    assert_pass(|| suite::matmuls().into_iter().filter(is_default).collect(), SHORT);
 }
 
 #[test]

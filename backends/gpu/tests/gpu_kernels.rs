@@ -48,7 +48,7 @@ fn matmuls_match_in_every_format() {
         let is_own_kind = |format: Format| format.is_float() || format.band_rows() > 1 || kinds.contains(&format);
         check.rounding == Rounding::Int8 || check.formats().all(is_own_kind)
     };
-    assert_pass(suite::products().into_iter().filter(wanted).collect());
+    assert_pass(suite::matmuls().into_iter().filter(wanted).collect());
 }
 
 #[test]
@@ -105,8 +105,8 @@ fn windows_match_round_their_rings() {
 }
 
 #[test]
-fn attention_to_whole_steps_matches() {
-    assert_pass(suite::whole_steps());
+fn attention_to_whole_batches_matches() {
+    assert_pass(suite::whole_batches());
 }
 
 #[test]

@@ -40,14 +40,14 @@ impl Fused {
     }
 
     /// How many consecutive rows make one output row, if the graph joins rows as a vision tower merges patches.
-    pub fn joined_run(&self) -> Option<usize> {
+    pub fn rows_per_output(&self) -> Option<usize> {
         self.graph.ids().find_map(|id| Some(self.graph[id].op.anchor::<JoinRows>()?.run))
     }
 
     /// The buckets to plan for when a batch has at most `tokens` tokens, smallest first. A graph that joins rows has only
     /// one, with all of its outputs.
     pub fn buckets(&self, tokens: usize) -> Vec<Bucket> {
-        match self.joined_run() {
+        match self.rows_per_output() {
             Some(run) => vec![Bucket { tokens, outputs: tokens.div_ceil(run) }],
             None => Bucket::up_to(tokens).to_vec(),
         }

@@ -71,6 +71,7 @@ impl Attend {
     }
 
     /// The rows of the cache that a segment's token at `position` may attend to.
+    #[inline]
     pub fn visible(&self, segment: &Segment, position: usize) -> Range<usize> {
         let rows = self.window().map_or(self.extent, Extent::Window).rows(position);
         let end = if self.sees_ahead { segment.positions().end } else { rows.end };
@@ -90,7 +91,7 @@ impl Attend {
 
     /// The maximum number of rows that a token attends to up to its own, if there is one. For sparse attention, `top_k`
     /// is the number of chosen indices.
-    pub fn most_seen(&self, top_k: Option<usize>) -> Option<usize> {
+    pub fn max_attended_rows(&self, top_k: Option<usize>) -> Option<usize> {
         top_k.map(|top_k| (top_k + 1) * self.run.unwrap_or(1) - 1).or(self.window())
     }
 
@@ -124,6 +125,7 @@ impl AttendedRows<'_> {
 
     /// The index in the cache of the `nth` row that the token attends to. A chosen index past the last run means the
     /// last run.
+    #[inline]
     pub fn row(&self, nth: usize) -> usize {
         match self.chosen.get(nth / self.run) {
             Some(&chosen) => (chosen as usize * self.run).min(self.rest.start - self.run) + nth % self.run,
@@ -171,7 +173,7 @@ impl Anchor for Attend {
         let [_, heads, _] = queries.shape.padded();
         let [key_dim, value_dim] = self.widths(queries, kv_cache);
         let cached_rows = work.context / self.extent.block() as u64;
-        let rows_per_token = self.most_seen(top_k).map_or(cached_rows, |limit| cached_rows.min(limit as u64));
+        let rows_per_token = self.max_attended_rows(top_k).map_or(cached_rows, |limit| cached_rows.min(limit as u64));
         // Each token may choose other rows, whereas the windows of consecutive tokens overlap.
         let rows_read = if top_k.is_some() { work.rows * rows_per_token } else { rows_per_token + work.rows - 1 };
         Cost {

@@ -19,6 +19,7 @@ pub enum HeadOrder {
 
 impl HeadOrder {
     /// The key head of value head `head`.
+    #[inline]
     pub fn key_head(self, head: usize, key_heads: usize, value_heads: usize) -> usize {
         match self {
             Self::Tiled => head % key_heads,

@@ -11,6 +11,7 @@ pub fn top_k(scores: Value<'_>, k: usize) -> Value<'_> {
 }
 
 /// An integer key that sorts as the score does. Both zeros have the same key, and NaNs have a place in the order too.
+#[inline]
 pub fn score_order(score: f32) -> u32 {
     let bits = (score + 0.0).to_bits();
     if bits >> 31 == 0 { bits | 1 << 31 } else { !bits }

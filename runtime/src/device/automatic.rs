@@ -1,6 +1,6 @@
 //! Finds the best device for `--device auto`.
 
-use tensorweld_driver::{Adapter, Api, Kind};
+use tensorweld_driver::{Adapter, AdapterKind, Api};
 
 use super::resolved::gpu_label;
 use super::{Device, Machine};
@@ -16,7 +16,7 @@ pub(crate) fn choose_automatically(
     let all = [Api::Cuda, Api::Wgpu].into_iter().flat_map(|api| machine.adapters(api).unwrap_or_default());
 
     let mut passed_over = Vec::new();
-    for adapter in all.filter(|adapter| adapter.kind != Kind::Software) {
+    for adapter in all.filter(|adapter| adapter.kind != AdapterKind::Software) {
         let name = gpu_label(adapter);
         if adapter.api == Api::Wgpu && adapter.vendor == Adapter::NVIDIA {
             // CUDA has already judged this card, from better figures, or was told to keep off it.

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::Serialize;
 use tensorweld_cpu::Isa;
-use tensorweld_driver::{Adapter, Api, Kind};
+use tensorweld_driver::{Adapter, AdapterKind, Api};
 
 use super::name::api_word;
 use super::{Device, Machine, default_threads};
@@ -92,9 +92,9 @@ impl DeviceInfo {
             name: adapter.name.clone(),
             interface: adapter.interface.clone(),
             kind: match adapter.kind {
-                Kind::Discrete => DeviceKind::Discrete,
-                Kind::Integrated => DeviceKind::Integrated,
-                Kind::Software => DeviceKind::Software,
+                AdapterKind::Discrete => DeviceKind::Discrete,
+                AdapterKind::Integrated => DeviceKind::Integrated,
+                AdapterKind::Software => DeviceKind::Software,
             },
             total_bytes: adapter.total_bytes,
             free_bytes: adapter.free_bytes,
@@ -133,10 +133,10 @@ mod tests {
 
     #[test]
     fn each_gpu_shows_its_memory_and_what_keeps_it_from_use() {
-        let mut card = Adapter::imaginary(Api::Wgpu, Kind::Discrete, "Card");
+        let mut card = Adapter::imaginary(Api::Wgpu, AdapterKind::Discrete, "Card");
         card.total_bytes = Some(8_000_000_000);
         card.unusable = Some("update its driver".to_owned());
-        let mut chip = Adapter::imaginary(Api::Wgpu, Kind::Integrated, "Chip");
+        let mut chip = Adapter::imaginary(Api::Wgpu, AdapterKind::Integrated, "Chip");
         chip.total_bytes = Some(11_500_000_000);
         chip.free_bytes = Some(9_000_000_000);
         let devices = Devices::of(&Machine::with(Err("no driver"), Ok(vec![chip, card])));

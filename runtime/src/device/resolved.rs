@@ -1,7 +1,7 @@
 //! Turns the name of a device into what this machine has under that name.
 
 use tensorweld_cpu::CpuBackend;
-use tensorweld_driver::{Adapter, Api, Kind, Target};
+use tensorweld_driver::{Adapter, AdapterKind, Api, Target};
 
 use super::{Device, Machine};
 
@@ -30,7 +30,7 @@ impl ResolvedDevice {
         match usable_adapter(machine, api, index) {
             Ok(adapter) => Self::Gpu(Box::new(adapter.clone())),
             Err(why) => Self::TypicalGpu {
-                target: Box::new(Adapter::imaginary(api, Kind::Discrete, "").target),
+                target: Box::new(Adapter::imaginary(api, AdapterKind::Discrete, "").target),
                 why_unusable: format!("cannot use {device}: {why}"),
             },
         }
@@ -55,9 +55,9 @@ impl ResolvedDevice {
             Self::Reference | Self::Cpu => false,
             Self::TypicalGpu { .. } => true,
             Self::Gpu(adapter) => match adapter.kind {
-                Kind::Discrete => true,
-                Kind::Integrated => adapter.target.matrix.is_some(),
-                Kind::Software => false,
+                AdapterKind::Discrete => true,
+                AdapterKind::Integrated => adapter.target.matrix.is_some(),
+                AdapterKind::Software => false,
             },
         }
     }
@@ -65,7 +65,7 @@ impl ResolvedDevice {
     /// What the user should know about a device that they named.
     pub fn warning(&self) -> Option<&str> {
         match self {
-            Self::Gpu(adapter) if adapter.kind == Kind::Software => {
+            Self::Gpu(adapter) if adapter.kind == AdapterKind::Software => {
                 Some("this is software that imitates a GPU, and is much slower than --device cpu")
             }
             Self::TypicalGpu { why_unusable, .. } => Some(why_unusable),

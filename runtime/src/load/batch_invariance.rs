@@ -5,7 +5,7 @@
 //! run in batches of each size, and the kernels that disagree with those for a small batch are given up.
 
 use tensorweld_codegen::Bucket;
-use tensorweld_driver::{Api, CacheEntry, Kind, MatrixUnit, Target};
+use tensorweld_driver::{AdapterKind, Api, CacheEntry, MatrixUnit, Target};
 use tensorweld_formats::Checkpoint;
 
 use super::Placement;
@@ -32,13 +32,13 @@ impl Mismatch {
     /// token are left.
     pub fn narrow(self, target: &mut Target) -> Option<&'static str> {
         Some(match self {
-            _ if target.max_step_rows == 1 => return None,
+            _ if target.max_batch_tokens == 1 => return None,
             Self::LargeBatch if target.matrix == Some(MatrixUnit::Simdgroup) => {
                 target.matrix = None;
                 "prefill runs without its matrix instructions"
             }
-            Self::LargeBatch if target.max_step_rows > Bucket::SMALL_BATCH => {
-                target.max_step_rows = Bucket::SMALL_BATCH;
+            Self::LargeBatch if target.max_batch_tokens > Bucket::SMALL_BATCH => {
+                target.max_batch_tokens = Bucket::SMALL_BATCH;
                 "prefill runs on the kernels for small batches"
             }
             Self::OneToken if target.has_one_row_kernels => {
@@ -46,7 +46,7 @@ impl Mismatch {
                 "single tokens are decoded by the kernels for small batches"
             }
             _ => {
-                target.max_step_rows = 1;
+                target.max_batch_tokens = 1;
                 "every batch has one token"
             }
         })
@@ -56,24 +56,24 @@ impl Mismatch {
 /// The check of one model on its devices. The mismatches that it found are cached, a byte for each.
 pub(super) struct InvarianceCheck {
     /// Where the mismatches are to be cached, or `None` if there is nothing left to check.
-    verdict: Option<CacheEntry>,
+    cache_entry: Option<CacheEntry>,
     mismatches: Vec<Mismatch>,
 }
 
 impl InvarianceCheck {
     /// Narrows the placement's GPUs by what an earlier load has found.
     pub fn begin(placement: &mut Placement, checkpoint: &Checkpoint) -> Result<Self> {
-        let mut check = Self { verdict: None, mismatches: Vec::new() };
+        let mut check = Self { cache_entry: None, mismatches: Vec::new() };
         // NVRTC is told to rearrange nothing, and the tests run on software adapters.
-        let is_suspect = |device: &ResolvedDevice| matches!(device, ResolvedDevice::Gpu(gpu) if gpu.api == Api::Wgpu && gpu.kind != Kind::Software);
+        let is_suspect = |device: &ResolvedDevice| matches!(device, ResolvedDevice::Gpu(gpu) if gpu.api == Api::Wgpu && gpu.kind != AdapterKind::Software);
         if !placement.assignments.iter().any(|assignment| is_suspect(&assignment.resolved)) {
             return Ok(check);
         }
         // The context follows the free memory, and changes no arithmetic.
         let settings = (placement.settings.batch, placement.settings.kv_cache, placement.settings.activations);
         let key = fingerprint([checkpoint], &format!("{}; {settings:?}", placement.arithmetic()));
-        let verdict = CacheEntry::new("verdicts", &["rows", blake3::Hash::from(key).to_hex().as_str()]);
-        match verdict.load() {
+        let cache_entry = CacheEntry::new("verdicts", &["rows", blake3::Hash::from(key).to_hex().as_str()]);
+        match cache_entry.load() {
             Some(bytes) => {
                 for byte in bytes {
                     let mismatch =
@@ -81,14 +81,14 @@ impl InvarianceCheck {
                     narrow_all(placement, mismatch)?;
                 }
             }
-            None => check.verdict = Some(verdict),
+            None => check.cache_entry = Some(cache_entry),
         }
         Ok(check)
     }
 
     /// Whether a loaded model can be kept. If not, the placement has been narrowed, and must be loaded again.
     pub fn passes(&mut self, runner: &mut ModelRunner, placement: &mut Placement) -> Result<bool> {
-        let Some(verdict) = &self.verdict else { return Ok(true) };
+        let Some(cache_entry) = &self.cache_entry else { return Ok(true) };
         if let Some(mismatch) = runner.find_mismatch()? {
             narrow_all(placement, mismatch)?;
             self.mismatches.push(mismatch);
@@ -96,7 +96,7 @@ impl InvarianceCheck {
         }
         // A shorter context has not shown all that a longer one would.
         if runner.context >= PREFIX_TOKENS + COMPARED_TOKENS {
-            verdict.store(&Vec::from_iter(self.mismatches.iter().map(|&mismatch| mismatch as u8)));
+            cache_entry.store(&Vec::from_iter(self.mismatches.iter().map(|&mismatch| mismatch as u8)));
         }
         Ok(true)
     }

@@ -1,7 +1,7 @@
 //! The memory budget: what devices may use, and how much of it a model and its KV cache take.
 
 use tensorweld_codegen::Memory;
-use tensorweld_driver::Kind;
+use tensorweld_driver::AdapterKind;
 use tensorweld_graph::PAGE_TOKENS;
 
 use crate::Device;
@@ -82,7 +82,7 @@ impl Budget {
                 bound(&|other| matches!(other, ResolvedDevice::Gpu(other) if Device::of(other) == Device::of(gpu)));
             if let Some(size) = gpu.free_bytes.or(gpu.total_bytes).filter(|_| sharing.first() == Some(&index)) {
                 let free = if gpu.free_bytes.is_some() { " free" } else { "" };
-                let shared = if gpu.kind == Kind::Integrated { ", shared with the CPU" } else { "" };
+                let shared = if gpu.kind == AdapterKind::Integrated { ", shared with the CPU" } else { "" };
                 add(sharing, size, format!("the GPU has {}{free}{shared}", bytes(size)), false);
             }
         }
@@ -90,9 +90,9 @@ impl Budget {
         // An integrated GPU's own figure is already a share of the system's memory, so alone it counts only once.
         let is_kind = |device: &ResolvedDevice, kind| matches!(device, ResolvedDevice::Gpu(gpu) if gpu.kind == kind);
         let is_host =
-            |device: &ResolvedDevice| matches!(device, ResolvedDevice::Cpu) || is_kind(device, Kind::Software);
+            |device: &ResolvedDevice| matches!(device, ResolvedDevice::Cpu) || is_kind(device, AdapterKind::Software);
         if let Some(HostMemory { total, free }) = host.filter(|_| !bound(&is_host).is_empty()) {
-            let sharing = bound(&|device| is_host(device) || is_kind(device, Kind::Integrated));
+            let sharing = bound(&|device| is_host(device) || is_kind(device, AdapterKind::Integrated));
             // A stated limit may claim memory that other programs hold, since the system can swap those out.
             if sharing.iter().all(|&index| claims[index].stated_limit.is_some()) {
                 add(sharing, total, format!("the system has {}", bytes(total)), false);

@@ -59,7 +59,7 @@ impl Projector {
     /// The most tokens that an image is scaled to.
     pub fn max_image_tokens(&self, is_on_gpu: bool) -> usize {
         let default = if is_on_gpu { BUDGETED_IMAGE_TOKENS } else { usize::MAX };
-        self.requested_max_tokens.unwrap_or(default).min(self.tower.patching.most_tokens())
+        self.requested_max_tokens.unwrap_or(default).min(self.tower.patching.max_tokens())
     }
 
     /// The tokens of the largest image that the memory budget allows for.

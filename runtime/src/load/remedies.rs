@@ -1,6 +1,6 @@
 //! Tells why a model does not fit, and finds options with which it would. Each one that is offered has been tried.
 
-use tensorweld_driver::{Api, Kind};
+use tensorweld_driver::{AdapterKind, Api};
 
 use super::planner::{Candidate, Planner};
 use super::{ModelSpec, Purpose};
@@ -97,8 +97,10 @@ impl Planner<'_> {
     fn other_device_lists(&self, named: &[Device]) -> Vec<Vec<Device>> {
         let api = if matches!(named[0], Device::Wgpu(_)) { Api::Wgpu } else { Api::Cuda };
         let adapters = self.machine.adapters(api).unwrap_or_default().iter();
-        let cards: Vec<_> =
-            adapters.filter(|gpu| gpu.kind == Kind::Discrete && gpu.unusable.is_none()).map(Device::of).collect();
+        let cards: Vec<_> = adapters
+            .filter(|gpu| gpu.kind == AdapterKind::Discrete && gpu.unusable.is_none())
+            .map(Device::of)
+            .collect();
         let all_cards = (cards.len() > named.len()).then_some(cards);
         let with_cpu = (!named.contains(&Device::Cpu)).then(|| [named, &[Device::Cpu]].concat());
         [all_cards, with_cpu, Some(vec![Device::Cpu])].into_iter().flatten().collect()

@@ -11,7 +11,7 @@ use super::api::{self, Version, check};
 use super::compiler::Compiler;
 use super::context::Context;
 use super::driver::Device;
-use crate::{Adapter, Api, Card, Kind, Result, Target};
+use crate::{Adapter, AdapterKind, Api, Card, Result, Target};
 
 /// The first compute capability with `dp4a`.
 const OLDEST_CAPABILITY: Version = Version { major: 6, minor: 1 };
@@ -81,7 +81,7 @@ fn describe(ordinal: i32, driver: Version) -> Result<Adapter> {
         index: 0,
         name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
         interface: format!("CUDA {driver}, sm_{}{}", capability.major, capability.minor),
-        kind: if integrated { Kind::Integrated } else { Kind::Discrete },
+        kind: if integrated { AdapterKind::Integrated } else { AdapterKind::Discrete },
         vendor: Adapter::NVIDIA,
         total_bytes: Some(total as u64),
         free_bytes: usable.as_ref().ok().map(|(_, free)| *free),

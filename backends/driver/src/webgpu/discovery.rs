@@ -6,7 +6,7 @@ use wgpu::{AdapterInfo, Backend, Backends, DeviceType, Features};
 
 use super::faults::catch_panic;
 use super::system;
-use crate::{Adapter, Api, Error, Kind, Language, MatrixUnit, Result, Target};
+use crate::{Adapter, AdapterKind, Api, Error, Language, MatrixUnit, Result, Target};
 
 /// The limits that WebGPU guarantees, which are the least that kernels are written for.
 const MIN_UNITS: u32 = 256;
@@ -77,12 +77,13 @@ fn describe(adapter: wgpu::Adapter) -> Adapter {
     let info = adapter.get_info();
     let limits = adapter.limits();
     let kind = match info.device_type {
-        DeviceType::DiscreteGpu | DeviceType::VirtualGpu => Kind::Discrete,
-        DeviceType::IntegratedGpu | DeviceType::Other => Kind::Integrated,
-        DeviceType::Cpu => Kind::Software,
+        DeviceType::DiscreteGpu | DeviceType::VirtualGpu => AdapterKind::Discrete,
+        DeviceType::IntegratedGpu | DeviceType::Other => AdapterKind::Integrated,
+        DeviceType::Cpu => AdapterKind::Software,
     };
     // Software reports made-up figures.
-    let hardware = if kind == Kind::Software { None } else { system::inspect(&adapter, kind) }.unwrap_or_default();
+    let hardware =
+        if kind == AdapterKind::Software { None } else { system::inspect(&adapter, kind) }.unwrap_or_default();
     let target = target(&adapter, hardware.apple_silicon);
 
     let units = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);

@@ -1,7 +1,7 @@
 //! Asks Metal, Vulkan or DirectX 12 for what wgpu does not tell about an adapter: its memory, and whether it is Apple
 //! silicon.
 
-use crate::Kind;
+use crate::AdapterKind;
 
 /// What the native API reports about an adapter.
 #[derive(Default)]
@@ -13,7 +13,7 @@ pub(super) struct Hardware {
 }
 
 #[cfg(target_vendor = "apple")]
-pub(super) fn inspect(adapter: &wgpu::Adapter, _: Kind) -> Option<Hardware> {
+pub(super) fn inspect(adapter: &wgpu::Adapter, _: AdapterKind) -> Option<Hardware> {
     use objc2_metal::{MTLCopyAllDevices, MTLDevice, MTLGPUFamily};
 
     // wgpu keeps its own handle private.
@@ -28,7 +28,7 @@ pub(super) fn inspect(adapter: &wgpu::Adapter, _: Kind) -> Option<Hardware> {
 }
 
 #[cfg(not(target_vendor = "apple"))]
-pub(super) fn inspect(adapter: &wgpu::Adapter, kind: Kind) -> Option<Hardware> {
+pub(super) fn inspect(adapter: &wgpu::Adapter, kind: AdapterKind) -> Option<Hardware> {
     match adapter.get_info().backend {
         #[cfg(windows)]
         wgpu::Backend::Dx12 => dxgi_budget(adapter, kind),
@@ -40,7 +40,7 @@ pub(super) fn inspect(adapter: &wgpu::Adapter, kind: Kind) -> Option<Hardware> {
 /// The size of the heaps that buffers go to, and their free part if the driver has `VK_EXT_memory_budget`.
 #[cfg(not(target_vendor = "apple"))]
 #[allow(unsafe_code)]
-fn vulkan_heaps(adapter: &wgpu::Adapter, kind: Kind) -> Option<Hardware> {
+fn vulkan_heaps(adapter: &wgpu::Adapter, kind: AdapterKind) -> Option<Hardware> {
     use ash::vk;
 
     // SAFETY: The handles are only queried, and only while `adapter` is borrowed.
@@ -64,7 +64,7 @@ fn vulkan_heaps(adapter: &wgpu::Adapter, kind: Kind) -> Option<Hardware> {
     let heaps = memory.memory_heaps_as_slice();
     let local = (0..heaps.len()).filter(|&heap| heaps[heap].flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
     let used: Vec<_> = match kind {
-        Kind::Discrete => local.max_by_key(|&heap| heaps[heap].size).into_iter().collect(),
+        AdapterKind::Discrete => local.max_by_key(|&heap| heaps[heap].size).into_iter().collect(),
         _ => local.collect(),
     };
     let free = used.iter().map(|&heap| budget.heap_budget[heap].saturating_sub(budget.heap_usage[heap])).sum();
@@ -78,7 +78,7 @@ fn vulkan_heaps(adapter: &wgpu::Adapter, kind: Kind) -> Option<Hardware> {
 /// The memory that Windows lets this process use on the adapter.
 #[cfg(windows)]
 #[allow(unsafe_code)]
-fn dxgi_budget(adapter: &wgpu::Adapter, kind: Kind) -> Option<Hardware> {
+fn dxgi_budget(adapter: &wgpu::Adapter, kind: AdapterKind) -> Option<Hardware> {
     use windows::Win32::Graphics::Dxgi::DXGI_MEMORY_SEGMENT_GROUP_LOCAL;
 
     // SAFETY: The handle is only queried, and only while `adapter` is borrowed.
@@ -86,7 +86,7 @@ fn dxgi_budget(adapter: &wgpu::Adapter, kind: Kind) -> Option<Hardware> {
     let local = raw.raw_adapter().query_video_memory_info(DXGI_MEMORY_SEGMENT_GROUP_LOCAL).ok()?;
     // SAFETY: The call takes nothing but the live adapter.
     let description = unsafe { raw.raw_adapter().GetDesc1() }.ok()?;
-    let borrowed = if kind == Kind::Discrete { 0 } else { description.SharedSystemMemory };
+    let borrowed = if kind == AdapterKind::Discrete { 0 } else { description.SharedSystemMemory };
     Some(Hardware {
         total_bytes: Some(local.Budget.max((description.DedicatedVideoMemory + borrowed) as u64)),
         free_bytes: Some(local.Budget.saturating_sub(local.CurrentUsage)),

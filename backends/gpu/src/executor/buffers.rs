@@ -114,7 +114,7 @@ impl Buffers {
         for (&id, state) in &compiled.state.states {
             let banks = self.state.entry(id).or_default();
             let banking = state.banking;
-            let purpose = if state.is_paged { "the key-value cache" } else { "the sequences' recurrent state" };
+            let purpose = if state.is_paged { "the KV cache" } else { "the sequences' recurrent state" };
             banks.resize_with(banking.banks, GrowableBuffer::default);
             for (index, bank) in banks.iter_mut().enumerate() {
                 let items =

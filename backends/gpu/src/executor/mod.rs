@@ -87,7 +87,7 @@ impl Executor for Gpu {
                 observation.seconds.extend(steps.iter().map(|&step| (step, seconds / steps.len() as f64)));
             }
         }
-        observation.multipliers.extend(self.compiled.compute_types());
+        observation.compute_types.extend(self.compiled.compute_types());
         Ok(vec![observation])
     }
 

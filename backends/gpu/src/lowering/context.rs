@@ -11,7 +11,7 @@ use crate::definition::Kernel;
 use crate::kernels::banks::Banking;
 use crate::kernels::rows::RowEpilogue;
 use crate::settings::Settings;
-use crate::weights::Store;
+use crate::weights::WeightStore;
 
 /// A row program that the step before it may run in its own launch.
 pub(super) struct OfferedEpilogue {
@@ -25,7 +25,7 @@ pub(crate) struct Lowering<'a> {
     pub(super) settings: Settings,
     pub(super) bucket: Bucket,
     pub(super) graph: &'a Graph,
-    pub(super) store: &'a Store,
+    pub(super) store: &'a WeightStore,
     pub(super) state: &'a StateLayout,
     pub(super) registry: &'a mut KernelRegistry,
     /// The most scratch that a step has needed so far.
@@ -39,7 +39,7 @@ impl<'a> Lowering<'a> {
         settings: Settings,
         bucket: Bucket,
         graph: &'a Graph,
-        store: &'a Store,
+        store: &'a WeightStore,
         state: &'a StateLayout,
         registry: &'a mut KernelRegistry,
     ) -> Self {

@@ -3,7 +3,7 @@
 use tensorweld_driver::Grid;
 use tensorweld_graph::NodeId;
 
-use crate::weights::Place;
+use crate::weights::BufferRange;
 
 /// A buffer that is bound to a kernel. The batch table, which comes first in every kernel, is not listed.
 #[derive(Debug, Clone)]
@@ -11,7 +11,7 @@ pub(crate) enum Operand {
     /// An input of the graph, a constant, or a step's result.
     Value(NodeId),
     /// A weight, or a part of one, in the store.
-    Stored(Place),
+    Stored(BufferRange),
     /// A KV cache or a recurrent state, which binds one buffer for each of its banks.
     State(NodeId),
     /// The whole scratch buffer.

@@ -38,7 +38,7 @@ impl Probe {
     pub fn fault(&self, adapter: &Adapter, checkpoint: &Checkpoint) -> Result<Option<String>> {
         let tensor_core = Compiled::new(self.fused.clone(), self.settings)?;
         let sources = tensor_core.sources(None)?;
-        let entry = adapter.verdict(&sources);
+        let entry = adapter.self_check_entry(&sources);
         if let Some(fault) = entry.load() {
             return Ok((!fault.is_empty()).then(|| String::from_utf8_lossy(&fault).into_owned()));
         }

@@ -34,11 +34,11 @@ pub(crate) enum Order {
     /// The portable kernels. A quarter is 32 consecutive inputs, and neighbouring pairs lie side by side.
     Portable,
     /// Int8 tensor cores. Each quarter has two quads of every 32 inputs, and lanes lie in order.
-    Bytes,
+    Int8,
     /// Half-precision tensor cores. A quarter is 32 consecutive inputs, so a lane needs few scales, and lanes lie in
     /// order. A last line has each output's *magnitude*: the upper halfword of the power of two by which its weights
     /// are divided to fit half precision. BF16 weights are stored so divided, as F16.
-    Halves,
+    F16,
 }
 
 /// The layout of a matrix of any height.
@@ -66,7 +66,7 @@ impl Layout {
 
     /// Whether its floats are stored divided by their output's magnitude.
     pub fn is_rescaled(self) -> bool {
-        self.order == Order::Halves && self.format == Format::BF16
+        self.order == Order::F16 && self.format == Format::BF16
     }
 
     /// How many quads lie between those of neighbouring pairs, and between those of neighbouring quarters.
@@ -87,7 +87,7 @@ impl Layout {
 
     /// The index, among a K block's 32 quads of inputs, of a quarter's `nth_quad`.
     pub fn input_quad(self, quarter: usize, nth_quad: usize) -> usize {
-        if self.order == Order::Bytes {
+        if self.order == Order::Int8 {
             nth_quad / 2 * QUARTER_QUADS + 2 * quarter + nth_quad % 2
         } else {
             quarter * QUARTER_QUADS + nth_quad
@@ -102,13 +102,13 @@ impl Layout {
         Lines { codes: 4 * packing.unit_words(), own: halves + fields, side: packing.side_bits() / 8, shared }
     }
 
-    /// The line that follows a tile's K blocks, which has the magnitudes in [`Order::Halves`].
+    /// The line that follows a tile's K blocks, which has the magnitudes in [`Order::F16`].
     pub fn magnitudes_at(self) -> usize {
         self.lines().record_at(self.k_blocks())
     }
 
     pub fn tile_bytes(self) -> usize {
-        LINE_BYTES * (self.magnitudes_at() + usize::from(self.order == Order::Halves))
+        LINE_BYTES * (self.magnitudes_at() + usize::from(self.order == Order::F16))
     }
 }
 
@@ -160,7 +160,7 @@ mod tests {
                 Format::IQ1_M | Format::IQ4_XS => 2,
                 _ => 0,
             };
-            for (order, magnitude) in [(Order::Portable, 0), (Order::Bytes, 0), (Order::Halves, 2)] {
+            for (order, magnitude) in [(Order::Portable, 0), (Order::Int8, 0), (Order::F16, 2)] {
                 let bytes = Layout { format, inputs: 256, order }.tile_bytes();
                 assert_eq!(bytes, TILE * (format.row_bytes(256) + extra + magnitude), "{format}");
             }

@@ -31,12 +31,12 @@ const MAX_TILES: usize = 1 << 15;
 
 /// A range of one of the store's buffers.
 #[derive(Debug, Clone)]
-pub(crate) struct Place {
+pub(crate) struct BufferRange {
     bank: usize,
     bytes: Range<usize>,
 }
 
-impl Place {
+impl BufferRange {
     pub fn binding(&self, banks: &[BufferId]) -> Binding {
         Binding { buffer: banks[self.bank], bytes: self.bytes.clone() }
     }
@@ -45,20 +45,20 @@ impl Place {
 /// A matrix, or a stack of them, on the device. It is cut into parts that each fit a buffer. Tiles are counted through
 /// the whole stack.
 #[derive(Debug, Clone)]
-pub(crate) struct Stored {
+pub(crate) struct StoredMatrix {
     pub layout: Layout,
     pub matrices: usize,
     /// The number of tiles in each matrix.
     pub tiles: usize,
     /// The tiles in every part but the last. If there are several, it is a power of two of tiles, or of matrices.
     pub part_tiles: usize,
-    parts: Vec<Place>,
-    codebook: Option<Place>,
+    parts: Vec<BufferRange>,
+    codebook: Option<BufferRange>,
 }
 
-impl Stored {
+impl StoredMatrix {
     /// The tiles from this one to the end of its part.
-    fn tiles_from(&self, tile: usize) -> Place {
+    fn tiles_from(&self, tile: usize) -> BufferRange {
         let mut place = self.parts[tile / self.part_tiles].clone();
         place.bytes.start += tile % self.part_tiles * self.layout.tile_bytes();
         place
@@ -66,23 +66,23 @@ impl Stored {
 
     /// The bindings with which a kernel reads from a tile on: the tiles as quads of words, the same as single words,
     /// and the codebook if there is one.
-    pub fn places(&self, tile: usize) -> impl Iterator<Item = Place> + use<> {
+    pub fn places(&self, tile: usize) -> impl Iterator<Item = BufferRange> + use<> {
         [self.tiles_from(tile), self.tiles_from(tile)].into_iter().chain(self.codebook.clone())
     }
 }
 
 /// The device memory that no kernel writes: weights, constants and codebooks.
-pub(crate) struct Store {
+pub(crate) struct WeightStore {
     max_buffer_bytes: usize,
     /// The size of each buffer, in bytes.
     banks: Vec<usize>,
     /// Each weight in each order that it is needed in. A weight that two kinds of kernel read is stored twice.
-    matrices: HashMap<(Weight, Order), Stored>,
-    constants: HashMap<NodeId, Place>,
-    codebooks: HashMap<Format, Place>,
+    matrices: HashMap<(Weight, Order), StoredMatrix>,
+    constants: HashMap<NodeId, BufferRange>,
+    codebooks: HashMap<Format, BufferRange>,
 }
 
-impl Store {
+impl WeightStore {
     pub fn new(Fused { graph, steps, .. }: &Fused, settings: Settings) -> tensorweld_graph::Result<Self> {
         let mut store = Self {
             max_buffer_bytes: settings.target.buffer_bytes,
@@ -124,14 +124,14 @@ impl Store {
     }
 
     /// Reserves bytes in the last buffer, or in a new one if they do not fit.
-    fn place(&mut self, bytes: usize) -> Place {
+    fn place(&mut self, bytes: usize) -> BufferRange {
         let bytes = bytes.max(1).next_multiple_of(Target::ALIGNMENT);
         if self.banks.last().is_none_or(|used| used + bytes > self.max_buffer_bytes.min(BANK_BYTES)) {
             self.banks.push(0);
         }
         let bank = self.banks.len() - 1;
         self.banks[bank] += bytes;
-        Place { bank, bytes: self.banks[bank] - bytes..self.banks[bank] }
+        BufferRange { bank, bytes: self.banks[bank] - bytes..self.banks[bank] }
     }
 
     /// Makes room for a matrix, unless it has some.
@@ -162,11 +162,12 @@ impl Store {
         let sizes = (0..total_tiles).step_by(part_tiles).map(|first| part_tiles.min(total_tiles - first));
         let parts = sizes.map(|tiles| self.place(tiles * layout.tile_bytes())).collect();
         let codebook = self.add_codebook(weight.format);
-        self.matrices.insert((weight.clone(), order), Stored { layout, matrices, tiles, part_tiles, parts, codebook });
+        self.matrices
+            .insert((weight.clone(), order), StoredMatrix { layout, matrices, tiles, part_tiles, parts, codebook });
         Ok(())
     }
 
-    fn add_codebook(&mut self, format: Format) -> Option<Place> {
+    fn add_codebook(&mut self, format: Format) -> Option<BufferRange> {
         if !self.codebooks.contains_key(&format) {
             let bytes = Some(codebook(format).len()).filter(|&bytes| bytes > 0)?;
             let place = self.place(bytes);
@@ -183,17 +184,17 @@ impl Store {
         }
     }
 
-    pub fn matrix(&self, weight: &Weight, order: Order) -> &Stored {
+    pub fn matrix(&self, weight: &Weight, order: Order) -> &StoredMatrix {
         &self.matrices[&(weight.clone(), order)]
     }
 
     /// An embedding table, in whichever order it was stored.
-    pub fn table(&self, weight: &Weight) -> Option<&Stored> {
-        let orders = [Order::Portable, Order::Bytes, Order::Halves];
+    pub fn table(&self, weight: &Weight) -> Option<&StoredMatrix> {
+        let orders = [Order::Portable, Order::Int8, Order::F16];
         orders.into_iter().find_map(|order| self.matrices.get(&(weight.clone(), order)))
     }
 
-    pub fn constant(&self, id: NodeId) -> &Place {
+    pub fn constant(&self, id: NodeId) -> &BufferRange {
         &self.constants[&id]
     }
 }

@@ -41,7 +41,7 @@ pub(super) fn repack_tile(layout: Layout, rows: &[u8], tile: &mut [u32]) {
             }
         }
     }
-    if layout.order == Order::Halves {
+    if layout.order == Order::F16 {
         for (pair, word) in tile[layout.magnitudes_at() * PAIRS..].iter_mut().enumerate() {
             *word = magnitudes[pair].to_bits() >> 16 | magnitudes[pair + PAIRS].to_bits();
         }
@@ -52,7 +52,7 @@ pub(super) fn repack_tile(layout: Layout, rows: &[u8], tile: &mut [u32]) {
 fn repack_row(layout: Layout, reader: Option<FieldReader>, output: usize, row: &[u8], tile: &mut [u32]) -> f32 {
     let format = layout.format;
     let scheme = layout.scheme();
-    let has_magnitude = layout.order == Order::Halves && format != Format::F16;
+    let has_magnitude = layout.order == Order::F16 && format != Format::F16;
     let k_blocks_per_block = format.block_weights().div_ceil(K_BLOCK);
     let length = format.row_bytes(k_blocks_per_block * K_BLOCK);
     let mut padded = [0; 4 * K_BLOCK];

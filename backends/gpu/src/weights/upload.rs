@@ -8,7 +8,7 @@ use tensorweld_formats::{Blocks, Checkpoint};
 use super::layout::{Layout, TILE};
 use super::repack::repack_tile;
 use super::scheme::codebook;
-use super::{Place, Store};
+use super::{BufferRange, WeightStore};
 use crate::device_error;
 
 /// A batch has about this many of the file's bytes. Two batches are in system memory at once.
@@ -20,7 +20,7 @@ const MIN_BATCHES: usize = 8;
 struct Chunk {
     rows: Blocks,
     layout: Layout,
-    place: Place,
+    place: BufferRange,
 }
 
 impl Chunk {
@@ -80,7 +80,7 @@ impl<'a> StagingBatch<'a> {
     }
 }
 
-fn write(driver: &mut dyn Driver, banks: &[BufferId], place: &Place, bytes: &[u8]) -> Result<()> {
+fn write(driver: &mut dyn Driver, banks: &[BufferId], place: &BufferRange, bytes: &[u8]) -> Result<()> {
     driver.write(banks[place.bank], place.bytes.start, bytes).map_err(device_error)
 }
 
@@ -88,7 +88,7 @@ fn file_bytes(chunks: &[Chunk]) -> u64 {
     chunks.iter().map(|chunk| chunk.rows.byte_len() as u64).sum()
 }
 
-impl Store {
+impl WeightStore {
     /// Allocates the buffers and fills them. `progress` is told the file's bytes that are done, and their total.
     pub fn upload(
         &self,

@@ -6,5 +6,5 @@ mod page;
 mod state;
 
 pub use fallback::Fallback;
-pub use page::{Coded, HeadLayout, TILE};
+pub use page::{HeadLayout, QuantisedLayout, TILE};
 pub use state::{HostState, Pages, StateLayout, StateView};

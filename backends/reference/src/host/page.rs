@@ -63,7 +63,7 @@ impl HeadLayout {
 /// then a row of scales for each group of key rows, then two scales for each
 /// value row. A code is stored plus [`zero`](Self::zero). Four-bit codes have a row's second half in the high nibbles.
 #[derive(Debug, Clone, Copy)]
-pub struct Coded {
+pub struct QuantisedLayout {
     /// Where each element lies among the codes.
     pub head: HeadLayout,
     /// The bits of a code, 4 or 8.
@@ -80,7 +80,7 @@ struct CodeLocation {
     scale: usize,
 }
 
-impl Coded {
+impl QuantisedLayout {
     /// The layout of a quantised KV cache, or `None` for other state and other types.
     #[inline]
     pub fn of(state: State, cache: KvCacheType) -> Option<Self> {

@@ -9,7 +9,7 @@ use std::ops::Range;
 use half::f16;
 use tensorweld_graph::{Batch, Graph, MAX_DRAFT_TOKENS, NodeId, RowStore, Segment, State, StateKind, StateRef};
 
-use super::{Coded, HeadLayout, TILE, log};
+use super::{HeadLayout, QuantisedLayout, TILE, log};
 use tensorweld_codegen::{Buffer, KvCacheType};
 use tensorweld_codegen::{Fused, Memory, Result, StateItem, take_state};
 
@@ -35,7 +35,8 @@ impl StateLayout {
             let width = state.shape.width();
             let heads = state.shape.width() / state.shape.last();
             let floats = |head: HeadLayout| head.rows() * TILE * cache.of(state).bits() / 8;
-            let page_bytes = |head| heads * Coded::of(state, cache).map_or(floats(head), Coded::bytes);
+            let page_bytes =
+                |head| heads * QuantisedLayout::of(state, cache).map_or(floats(head), QuantisedLayout::bytes);
             let log_words = || graph.users(id).map(|user| log::words(&graph.input_types(user))).sum::<usize>();
             let bytes = match (HeadLayout::of(state), state.kind) {
                 (Some(head), _) => state.extent().ring_pages(batch).unwrap_or(1) * page_bytes(head),
@@ -196,8 +197,8 @@ impl StateView<'_> {
 
     /// The layout of its pages, if it is a quantised KV cache.
     #[inline]
-    pub fn coded(&self) -> Option<Coded> {
-        Coded::of(self.state, self.cache)
+    pub fn quantised(&self) -> Option<QuantisedLayout> {
+        QuantisedLayout::of(self.state, self.cache)
     }
 
     /// A slot's recurrent value, and its [log] of draft tokens.
@@ -255,10 +256,11 @@ impl RowStore for Paged<'_, '_> {
         let (page_index, token) = self.locate(position);
         let Self { view, pages, .. } = self;
         for (element, value) in row.iter_mut().enumerate() {
-            *value = match (view.coded(), view.state.shape.last()) {
-                (Some(coded), width) => {
-                    let head = &view.page(*pages, page_index)[element / width * coded.bytes()..][..coded.bytes()];
-                    coded.read(head, token, element % width)
+            *value = match (view.quantised(), view.state.shape.last()) {
+                (Some(quantised), width) => {
+                    let head =
+                        &view.page(*pages, page_index)[element / width * quantised.bytes()..][..quantised.bytes()];
+                    quantised.read(head, token, element % width)
                 }
                 _ if view.cache == KvCacheType::F16 => {
                     view.page::<f16>(*pages, page_index)[self.index(token, element)].to_f32()
@@ -274,11 +276,11 @@ impl RowStore for Paged<'_, '_> {
         }
         let (page_index, token) = self.locate(position);
         let pages = self.pages;
-        if let Some(coded) = self.view.coded() {
+        if let Some(quantised) = self.view.quantised() {
             let heads = row.chunks(self.view.state.shape.last());
-            for (head, page) in heads.zip(self.view.page_mut(pages, page_index).chunks_mut(coded.bytes())) {
-                let (key, value) = head.split_at(coded.head.key_width);
-                coded.write(page, token, key, value);
+            for (head, page) in heads.zip(self.view.page_mut(pages, page_index).chunks_mut(quantised.bytes())) {
+                let (key, value) = head.split_at(quantised.head.key_width);
+                quantised.write(page, token, key, value);
             }
             return;
         }

@@ -27,13 +27,21 @@ pub struct Check {
     /// The error allowed, relative to the largest result.
     pub tolerance: f32,
     /// Whether its results are meant to depend on where forward passes begin and end.
-    pub sees_steps: bool,
+    pub depends_on_batches: bool,
 }
 
 impl Check {
     /// A check in which nothing is rounded.
     pub fn new(name: String, case: Case, tokens: usize, tolerance: f32) -> Self {
-        Self { name, case, rounding: Rounding::None, cache: KvCacheType::F32, tokens, tolerance, sees_steps: false }
+        Self {
+            name,
+            case,
+            rounding: Rounding::None,
+            cache: KvCacheType::F32,
+            tokens,
+            tolerance,
+            depends_on_batches: false,
+        }
     }
 
     /// The format of each of its tensors.
@@ -71,7 +79,7 @@ impl Check {
         // The second run also finds the first one's state in its slot and pages.
         for (sequences, company) in [(&sequences[..], "beside a mate"), (&sequences[1..], "alone")] {
             let again = run_sequences(executor, sequences, chunks).pop().expect("a result for each sequence");
-            if self.sees_steps {
+            if self.depends_on_batches {
                 let want = run_sequences(
                     &mut self.case.reference(self.rounding, self.cache),
                     &sequences[sequences.len() - 1..],
@@ -88,7 +96,7 @@ impl Check {
 
     /// Checks that the bits of `results` come again when batches end in draft tokens, of which the last few are rejected.
     pub fn rollback(&self, executor: &mut dyn Executor, results: &[f32]) -> Result<(), String> {
-        if self.sees_steps || self.case.graph.states().next().is_none() {
+        if self.depends_on_batches || self.case.graph.states().next().is_none() {
             return Ok(());
         }
         let sequence = random_tokens(1, self.tokens);

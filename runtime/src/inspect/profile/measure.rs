@@ -59,7 +59,7 @@ impl Model {
         let attended = depth + tokens.div_ceil(2);
         let workload = Workload::new(tokens as u64, layout.kv_cache.bits().div_ceil(8) as u64, attended as u64);
         let profile_step = |located: LocatedStep| {
-            let compute_type = runs.last.devices[located.device].multipliers.get(&located.index).copied();
+            let compute_type = runs.last.devices[located.device].compute_types.get(&located.index).copied();
             let counted = count_work(layout.graph(), located.step, workload, ceilings[located.device], compute_type);
             with_timings(counted, &located, &runs)
         };
@@ -176,7 +176,7 @@ fn count_work(
 fn with_timings(counted: StepProfile, located: &LocatedStep, runs: &Runs) -> StepProfile {
     let &LocatedStep { device, index, .. } = located;
     let seconds_in = |run: &Observed| run.devices[device].seconds.get(&index).copied();
-    let threads_in = |run: &Observed| run.devices[device].sharing.get(&index).copied();
+    let threads_in = |run: &Observed| run.devices[device].thread_usage.get(&index).copied();
     // A GPU has times only from the last run.
     let seconds = runs.mean(|run| seconds_in(run).or(seconds_in(&runs.last)).unwrap_or(0.0));
     let serial_seconds =
@@ -188,7 +188,7 @@ fn with_timings(counted: StepProfile, located: &LocatedStep, runs: &Runs) -> Ste
 /// The entry for sampling, which is no fused step. On a CPU, one thread does it.
 fn sampling_profile(device: usize, runs: &Runs) -> StepProfile {
     let seconds = runs.mean(|run| run.sampling_seconds);
-    let is_on_cpu = !runs.last.devices[device].sharing.is_empty();
+    let is_on_cpu = !runs.last.devices[device].thread_usage.is_empty();
     StepProfile {
         name: "sample".to_owned(),
         op: "sample".to_owned(),

@@ -15,7 +15,7 @@ fn without_nvrtc() -> Adapter {
 }
 
 fn software() -> Adapter {
-    Adapter::imaginary(Api::Wgpu, Kind::Software, "Pipe")
+    Adapter::imaginary(Api::Wgpu, AdapterKind::Software, "Pipe")
 }
 
 #[track_caller]
@@ -36,8 +36,11 @@ fn auto_takes_the_first_gpu_with_room_and_names_those_before_it() {
     let machine = |second, chip| {
         let mut busy = card(Api::Cuda, AMPLE);
         busy.free_bytes = Some(TIGHT);
-        let others =
-            vec![card(Api::Wgpu, AMPLE), card(Api::Wgpu, second), gpu(Api::Wgpu, Kind::Integrated, "Chip", chip)];
+        let others = vec![
+            card(Api::Wgpu, AMPLE),
+            card(Api::Wgpu, second),
+            gpu(Api::Wgpu, AdapterKind::Integrated, "Chip", chip),
+        ];
         Machine::with(Ok(vec![busy, card(Api::Cuda, second)]), Ok(others))
     };
     let reasons =
@@ -71,7 +74,7 @@ fn auto_keeps_off_cards_that_were_hidden_from_cuda() {
 #[test]
 fn auto_counts_unified_memory_once() {
     let mac = |share| {
-        let mut mac = Machine::with(Err(NO_DRIVER), Ok(vec![gpu(Api::Wgpu, Kind::Integrated, "M2", share)]));
+        let mut mac = Machine::with(Err(NO_DRIVER), Ok(vec![gpu(Api::Wgpu, AdapterKind::Integrated, "M2", share)]));
         mac.memory = Some(crate::device::HostMemory { total: AMPLE, free: TIGHT });
         mac
     };
@@ -82,7 +85,7 @@ fn auto_counts_unified_memory_once() {
 
 #[test]
 fn auto_tries_a_gpu_that_does_not_tell_its_memory() {
-    let machine = Machine::with(Err(NO_DRIVER), Ok(vec![Adapter::imaginary(Api::Wgpu, Kind::Discrete, "Card")]));
+    let machine = Machine::with(Err(NO_DRIVER), Ok(vec![Adapter::imaginary(Api::Wgpu, AdapterKind::Discrete, "Card")]));
     assert_auto(&machine, Device::Wgpu(0), &["does not tell its memory"]);
 }
 

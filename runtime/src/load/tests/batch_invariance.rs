@@ -2,7 +2,7 @@
 
 use tensorweld_codegen::sampling::SamplingParams;
 use tensorweld_codegen::{Bucket, Ceilings, Executor, Observation, StateItem};
-use tensorweld_driver::{Adapter, Api, Kind, Language, MatrixUnit, Target, testing};
+use tensorweld_driver::{Adapter, AdapterKind, Api, Language, MatrixUnit, Target, testing};
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{Batch, Rows};
 
@@ -89,7 +89,7 @@ fn kernels_are_given_up_one_kind_at_a_time() {
     let mut target = Target::typical(Language::Msl);
     let mut after = |mismatch: Mismatch| {
         let has_remedy = mismatch.narrow(&mut target).is_some();
-        has_remedy.then_some((target.matrix, target.has_one_row_kernels, target.max_step_rows))
+        has_remedy.then_some((target.matrix, target.has_one_row_kernels, target.max_batch_tokens))
     };
     assert_eq!(after(Mismatch::OneToken), Some((Some(MatrixUnit::Simdgroup), false, usize::MAX)));
     assert_eq!(after(Mismatch::LargeBatch), Some((None, false, usize::MAX)));
@@ -103,9 +103,9 @@ fn a_gpu_that_has_given_up_kernels_runs_batches_of_every_size_on_one_plan() {
     for adapter in testing::adapters().into_iter().filter(|adapter| adapter.api == Api::Wgpu) {
         let mut narrowed: Adapter = adapter.clone();
         narrowed.target.has_one_row_kernels = false;
-        narrowed.target.max_step_rows = Bucket::SMALL_BATCH;
+        narrowed.target.max_batch_tokens = Bucket::SMALL_BATCH;
         // As hardware, it is checked while it loads.
-        narrowed.kind = Kind::Discrete;
+        narrowed.kind = AdapterKind::Discrete;
         let options = LoadOptions { devices: vec![Device::Wgpu(0)], context: Some(64), ..LoadOptions::default() };
         let checkpoint = Checkpoint::open(&path(DENSE)).unwrap();
         let spec = ModelSpec::new(&checkpoint, &options).unwrap();

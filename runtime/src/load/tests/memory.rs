@@ -151,8 +151,8 @@ fn steps_are_long_only_on_one_real_gpu_with_room() {
     assert_eq!(batch(&LoadOptions { cpu_experts: 1, ..open("cuda") }, &roomy), 512);
     assert_eq!(batch(&LoadOptions { batch: Some(100), ..open("cuda") }, &roomy), 100);
 
-    let unmeasured = Adapter::imaginary(Api::Wgpu, Kind::Discrete, "Card");
-    for adapter in [unmeasured, gpu(Api::Wgpu, Kind::Software, "Software", 1000 * MB)] {
+    let unmeasured = Adapter::imaginary(Api::Wgpu, AdapterKind::Discrete, "Card");
+    for adapter in [unmeasured, gpu(Api::Wgpu, AdapterKind::Software, "Software", 1000 * MB)] {
         assert_eq!(batch(&open("wgpu"), &Machine::with(Err(NO_DRIVER), Ok(vec![adapter]))), 512);
     }
 

@@ -5,7 +5,7 @@ mod memory;
 use std::path::Path;
 
 use tensorweld_codegen::Memory;
-use tensorweld_driver::{Adapter, Api, Kind};
+use tensorweld_driver::{Adapter, AdapterKind, Api};
 use tensorweld_formats::Checkpoint;
 
 use super::*;
@@ -17,7 +17,7 @@ const DENSE: &str = "bonsai2-pq2_0.gguf";
 /// Four layers, of which the last three have experts.
 const SPARSE: &str = "glm-dsa.gguf";
 
-fn gpu(api: Api, kind: Kind, name: &str, bytes: u64) -> Adapter {
+fn gpu(api: Api, kind: AdapterKind, name: &str, bytes: u64) -> Adapter {
     let mut adapter = Adapter::imaginary(api, kind, name);
     adapter.total_bytes = Some(bytes);
     adapter.free_bytes = Some(bytes);
@@ -25,7 +25,7 @@ fn gpu(api: Api, kind: Kind, name: &str, bytes: u64) -> Adapter {
 }
 
 fn card(api: Api, bytes: u64) -> Adapter {
-    let mut card = gpu(api, Kind::Discrete, "Card", bytes);
+    let mut card = gpu(api, AdapterKind::Discrete, "Card", bytes);
     card.vendor = Adapter::NVIDIA;
     card
 }

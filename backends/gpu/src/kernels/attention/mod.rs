@@ -43,7 +43,7 @@ impl AttentionShape {
 
     /// The most keys that a token sees up to its own, if a sliding window or a selection limits them.
     fn max_visible_keys(self) -> Option<usize> {
-        self.settings.most_seen(self.selected)
+        self.settings.max_attended_rows(self.selected)
     }
 
     /// The length of the sliding window, if there is one.

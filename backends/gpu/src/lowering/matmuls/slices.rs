@@ -9,7 +9,7 @@ use crate::definition::MAX_CUBES;
 use crate::lowering::context::Lowering;
 use crate::lowering::launch::Operand;
 use crate::lowering::operands::weight_order;
-use crate::weights::Stored;
+use crate::weights::StoredMatrix;
 
 /// The part of a [`MatmulGroup`] whose weights fit one buffer each: some weight tiles of one matrix, or some whole
 /// matrices of a stack of experts or heads.
@@ -27,7 +27,7 @@ pub(super) struct Slice<'a> {
 
 impl Lowering<'_> {
     /// Where a matmul's weight is stored.
-    pub(super) fn stored(&self, step: &Step, matmul: &Matmul) -> &Stored {
+    pub(super) fn stored(&self, step: &Step, matmul: &Matmul) -> &StoredMatrix {
         let order = weight_order(self.graph, step, matmul, self.settings);
         self.store.matrix(self.graph[matmul.weight].op.weight().expect("validation found a weight"), order)
     }
@@ -39,7 +39,7 @@ impl Lowering<'_> {
 
     /// Cuts a group where any of its weights passes from one buffer to the next.
     pub(super) fn slice<'a>(&self, step: &Step, group: &'a MatmulGroup, result: NodeId) -> Vec<Slice<'a>> {
-        let &Stored { matrices, tiles, .. } = self.stored(step, &group.matmuls[0]);
+        let &StoredMatrix { matrices, tiles, .. } = self.stored(step, &group.matmuls[0]);
         let part_tiles =
             group.matmuls.iter().map(|matmul| self.stored(step, matmul).part_tiles).fold(usize::MAX, usize::min);
         let slice = |first_tile: usize| Slice {

@@ -2,7 +2,7 @@
 
 mod stateful;
 
-pub use stateful::{attention, blocks, convolutions, scans, sparse_attention, whole_steps, windows};
+pub use stateful::{attention, blocks, convolutions, scans, sparse_attention, whole_batches, windows};
 use tensorweld_formats::{Affine, Codebook, Format, Trellis};
 use tensorweld_graph::{Input, Reduction, Value};
 use tensorweld_ops::{Layers, Routing, embed, gelu, linear, look_up, rms_norm, silu, softmax, top_k};
@@ -14,7 +14,7 @@ use tensorweld_codegen::Rounding;
 pub fn all() -> impl Iterator<Item = Check> {
     let groups = [
         lookups,
-        products,
+        matmuls,
         extremes,
         epilogues,
         rotations,
@@ -25,7 +25,7 @@ pub fn all() -> impl Iterator<Item = Check> {
         stacks,
         sparse_attention,
         windows,
-        whole_steps,
+        whole_batches,
         blocks,
         bounds_and_balances,
     ];
@@ -63,12 +63,12 @@ pub fn lookups() -> Vec<Check> {
 }
 
 /// A matmul in each format, with each kind of activations. It is neither a whole number of tiles nor of chunks.
-pub fn products() -> Vec<Check> {
-    products_in(formats())
+pub fn matmuls() -> Vec<Check> {
+    matmuls_in(formats())
 }
 
 /// A matmul in each of these formats, with each kind of activations.
-pub fn products_in(formats: impl Iterator<Item = Format>) -> Vec<Check> {
+pub fn matmuls_in(formats: impl Iterator<Item = Format>) -> Vec<Check> {
     let kinds = [("w", Rounding::Int8), (ROTATED, Rounding::Int8), ("w", Rounding::None)];
     let of_format = |format: Format| {
         let outputs = 83usize.next_multiple_of(format.band_rows());
@@ -147,7 +147,8 @@ pub fn rotations() -> Vec<Check> {
 /// Clamps and roots, in an epilogue and in a row program, and Sinkhorn's balancing.
 pub fn bounds_and_balances() -> Vec<Check> {
     let case = Tensors::new(14).rows("x", 16).random("w", &[21, 16], Format::F16).build(|s| {
-        let (x, matrix) = (rows(s, "x"), (rows(s, "x") * 3.0).exp().reshape(&[4, 4]).transpose());
+        let x = rows(s, "x");
+        let matrix = (x * 3.0).exp().reshape(&[4, 4]).transpose();
         let bounded = gelu(linear(x, s.weight("w")).at_most(1.0).at_least(-0.5));
         let balanced = matrix.sinkhorn(20, 1e-6).concat(matrix.sinkhorn(1, 0.5)).flatten();
         balanced.concat(bounded).concat(x.maximum(x.pair_swap()).softplus().sqrt())

@@ -149,7 +149,7 @@ pub fn windows() -> Vec<Check> {
 
 /// What DFlash and vision towers do: attention to the whole batch, windows on a KV cache that is kept whole, one cache for
 /// two layers, and rows from earlier in the batch.
-pub fn whole_steps() -> Vec<Check> {
+pub fn whole_batches() -> Vec<Check> {
     let check = |WholeBatchCase { head_dim, extent, reach, sees_ahead }| {
         let case =
             Tensors::new(18).rows("q", 4 * head_dim).rows("k", 2 * head_dim).rows("v", 2 * head_dim).build(|s| {
@@ -164,7 +164,7 @@ pub fn whole_steps() -> Vec<Check> {
                 if sees_ahead { mixed.flatten() + earlier_in_step(queries, 2) } else { mixed }
             });
         let name = format!("heads of {head_dim} in {extent:?} within {reach:?}, ahead {sees_ahead}");
-        Check { cache: KvCacheType::F16, sees_steps: sees_ahead, ..Check::new(name, case, 140, 1e-5) }
+        Check { cache: KvCacheType::F16, depends_on_batches: sees_ahead, ..Check::new(name, case, 140, 1e-5) }
     };
     [
         WholeBatchCase { head_dim: 72, extent: Extent::Whole, reach: None, sees_ahead: true },

@@ -43,7 +43,7 @@ impl Arithmetic {
 
     /// The order in which weights must be laid out for this arithmetic.
     pub fn order(self) -> Order {
-        if self == Self::Halves { Order::Halves } else { Order::Bytes }
+        if self == Self::Halves { Order::F16 } else { Order::Int8 }
     }
 
     /// The activations of a K block that share a scale.
