@@ -9,9 +9,9 @@ const MIN_COMPOSITE_NODES: usize = 2;
 
 /// The name of the row program of these nodes, which ascend.
 ///
-/// Composite ops build their nodes in a scope of their own, so the scope with the most arithmetic says what the program
-/// is for, as `blk.0.attn_norm` or `blk.0.attn_q.rope` do. A program that only rotates, quantises or rearranges its input
-/// takes the name of its last node that is not a view.
+/// Composite ops build their nodes in a scope of their own, and the last to begin is what the program leads up to, so its
+/// scope is the name: `blk.0.attn_norm`, say, or `blk.0.attn_k.rope`. A program that only rotates, quantises or rearranges
+/// its input takes the name of its last node that is not a view.
 pub(super) fn row_program_name(graph: &Graph, nodes: &[NodeId]) -> String {
     let primitive = |id: NodeId| graph[id].op.primitive().expect("only primitives fuse");
     let computing: Vec<NodeId> = nodes.iter().copied().filter(|&id| !is_view(primitive(id))).collect();
@@ -20,12 +20,12 @@ pub(super) fn row_program_name(graph: &Graph, nodes: &[NodeId]) -> String {
         .filter(|&&id| !matches!(primitive(id), Primitive::Hadamard { .. } | Primitive::Quantise { .. }))
         .filter_map(|&id| Some(graph[id].name.rsplit_once('.')?.0))
         .collect();
-    let size = |scope: &str| scopes.iter().filter(|&&other| other == scope).count();
+    let is_composite = |scope: &&str| scopes.iter().filter(|other| *other == scope).count() >= MIN_COMPOSITE_NODES;
+    let start = |scope: &&str| scopes.iter().position(|other| other == scope);
 
-    // `max_by_key` takes the last of equals, and queries come before keys.
-    match scopes.iter().rev().max_by_key(|scope| size(scope)) {
-        Some(&scope) if size(scope) >= MIN_COMPOSITE_NODES => scope.to_owned(),
-        _ => graph[*computing.last().unwrap_or(&nodes[nodes.len() - 1])].name.clone(),
+    match scopes.iter().copied().filter(is_composite).max_by_key(start) {
+        Some(scope) => scope.to_owned(),
+        None => graph[*computing.last().unwrap_or(&nodes[nodes.len() - 1])].name.clone(),
     }
 }
 
