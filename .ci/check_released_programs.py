@@ -40,8 +40,9 @@ def libraries() -> dict[str, Path]:
     for line in output_of("cargo", "test", "--quiet", "--no-run", "--message-format", "json").splitlines():
         message = json.loads(line)
         if message["reason"] == "compiler-artifact" and message["target"]["name"] in CRATES:
+            # Build scripts have a serde of their own, which lacks the default features.
             for file in message["filenames"]:
-                if file.endswith(".rlib"):
+                if file.endswith(".rlib") and "default" in message["features"]:
                     found[message["target"]["name"]] = Path(file)
     return found
 
