@@ -13,7 +13,8 @@ use tensorweld_reference::testing::{Check, SCHEDULES, suite};
 /// The cases' tolerances are for single precision. With less, an error is printed and need only be finite.
 pub fn check_kernels(adapter: &Adapter, precision: Precision) -> usize {
     let run = |check: &Check| -> Result<f32> {
-        let settings = Settings { target: adapter.target, batch: 512, context: 512, cache: check.cache, precision };
+        let settings =
+            Settings { target: adapter.target, batch: 512, context: 512, sequences: 1, cache: check.cache, precision };
         let compiled = Compiled::new(fuse(check.case.lowered(check.rounding)), settings)?;
         let mut gpu = compiled.load(adapter.open()?, &check.case.checkpoint, [tensorweld_codegen::NO_PROGRESS; 2])?;
         let got = check.results(&mut gpu);

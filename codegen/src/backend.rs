@@ -25,6 +25,8 @@ pub struct CompileOptions {
     pub batch: usize,
     /// The most tokens in a sequence.
     pub context: usize,
+    /// The most sequences that decode together.
+    pub sequences: usize,
     /// The element type of the KV cache.
     pub kv_cache: KvCacheType,
 }
@@ -88,6 +90,8 @@ pub struct KernelSource {
 /// What a backend needs to know when it loads a model.
 #[derive(Clone, Copy)]
 pub struct LoadSettings<'a> {
+    /// The most slots that it may allocate before they are asked for.
+    pub max_slots: usize,
     /// The most pages of KV cache that it may allocate before they are asked for.
     pub max_pages: usize,
     /// Hears how many kernels have been built.
@@ -97,8 +101,9 @@ pub struct LoadSettings<'a> {
 }
 
 impl LoadSettings<'static> {
-    /// No limit on pages, and no report of progress.
-    pub const DEFAULT: Self = Self { max_pages: usize::MAX, on_kernels: NO_PROGRESS, on_weights: NO_PROGRESS };
+    /// No limit on state, and no report of progress.
+    pub const DEFAULT: Self =
+        Self { max_slots: usize::MAX, max_pages: usize::MAX, on_kernels: NO_PROGRESS, on_weights: NO_PROGRESS };
 }
 
 /// Hears how much of a load is done, and the total, from any thread. It may break to cancel the load.

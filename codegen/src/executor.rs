@@ -2,7 +2,7 @@
 
 use tensorweld_graph::Batch;
 
-use crate::sampling::SamplingParams;
+use crate::sampling::{Sample, SamplingParams};
 use crate::{Bucket, Ceilings, Observation, Result, TransferBuffer};
 
 /// A model that is loaded on one or several devices, with its KV cache and the other state of its sequences.
@@ -31,11 +31,21 @@ pub trait Executor: Send {
     /// Waits for the last forward pass, and returns the rows that it gave for the graph's output of this name.
     fn output(&mut self, name: &str) -> Result<&[f32]>;
 
+    /// Waits for the last forward pass, and fills `out` with one row of the named output.
+    fn output_row(&mut self, name: &str, row: usize, out: &mut [f32]) -> Result<()> {
+        out.copy_from_slice(&self.output(name)?[row * out.len()..][..out.len()]);
+        Ok(())
+    }
+
     /// Waits for the last forward pass, and samples a token from each row of the named output, on the device.
     ///
-    /// `params` and `tokens` have an element for every row. If there are no rows, it need not wait. A row that holds NaN,
-    /// or no finite highest logit, gives `None`.
-    fn sample(&mut self, output: &str, params: &[SamplingParams], tokens: &mut [Option<u32>]) -> Result<()>;
+    /// `params` and `samples` have an element for every row. If there are no rows, it need not wait.
+    fn sample(&mut self, output: &str, params: &[SamplingParams], samples: &mut [Sample]) -> Result<()>;
+
+    /// Its means to queue a forward pass before the last one's tokens have reached the host, if it has them.
+    fn run_ahead(&mut self) -> Option<&mut dyn RunAhead> {
+        None
+    }
 
     /// Copies a slot to another slot, or a page to another page. Both must be reserved.
     fn copy_state(&mut self, from: StateItem, to: usize) -> Result<()>;
@@ -59,6 +69,25 @@ pub trait Executor: Send {
     fn limit(&self) -> Option<Bucket> {
         None
     }
+}
+
+/// Sampling that the host need not wait for. A forward pass that is queued after it may name its tokens by
+/// [`Batch::sampled_token`], and takes token 0 for a row that has none.
+pub trait RunAhead {
+    /// Queues what [`Executor::sample`] does, and keeps a copy of the first `kept_rows` rows until the next sampling.
+    fn queue_sampling(&mut self, output: &str, params: &[SamplingParams], kept_rows: usize) -> Result<()>;
+
+    /// Waits for the oldest sampling that has not been taken, but for no work that was queued after it.
+    fn take_samples(&mut self, samples: &mut [Sample]) -> Result<()>;
+
+    /// Queues the read of one of the kept rows.
+    fn queue_kept_row(&mut self, row: usize) -> Result<()>;
+
+    /// Waits for the oldest such read that has not been taken, but for no work that was queued after it.
+    fn take_kept_row(&mut self, logits: &mut [f32]) -> Result<()>;
+
+    /// Drops all results that have not been taken.
+    fn abandon(&mut self);
 }
 
 /// One piece of the sequences' state, over all layers.

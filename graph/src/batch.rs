@@ -13,6 +13,9 @@ pub const PAGE_TOKENS: usize = 64;
 /// The maximum number of draft tokens in a segment. All state keeps room to roll back that many.
 pub const MAX_DRAFT_TOKENS: usize = 15;
 
+/// The bit that marks a [sampled token](Batch::sampled_token). No vocabulary reaches it.
+pub const SAMPLED_TOKEN_BIT: u32 = 1 << 30;
+
 /// The consecutive tokens that one sequence contributes to a batch.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Segment {
@@ -81,6 +84,24 @@ impl Batch {
         Self { vector_width, ..Self::default() }
     }
 
+    /// A stand-in for the token that the device has sampled from this row, in the last sampling that was queued. Only an
+    /// executor that can run ahead takes it.
+    pub fn sampled_token(row: usize) -> u32 {
+        SAMPLED_TOKEN_BIT | row as u32
+    }
+
+    /// Whether any of its tokens is a [stand-in](Self::sampled_token).
+    pub fn has_sampled_tokens(&self) -> bool {
+        self.tokens.iter().any(|id| id & SAMPLED_TOKEN_BIT != 0)
+    }
+
+    /// Replaces each [stand-in](Self::sampled_token) by the token of its row.
+    pub fn resolve_sampled_tokens(&mut self, token_of_row: impl Fn(usize) -> u32) {
+        for id in self.tokens.iter_mut().filter(|id| **id & SAMPLED_TOKEN_BIT != 0) {
+            *id = token_of_row((*id ^ SAMPLED_TOKEN_BIT) as usize);
+        }
+    }
+
     /// Empties the batch and keeps its memory.
     pub fn clear(&mut self) {
         self.tokens.clear();
@@ -132,11 +153,11 @@ impl Batch {
     /// Sets the last segment's [`replay`](Segment::replay) and [`drafts`](Segment::drafts).
     ///
     /// # Panics
-    /// If either count is too large, or if a segment with draft tokens does not have exactly one other token.
+    /// If either count is too large, or if a segment with draft tokens has more than one other token.
     pub fn speculate(&mut self, replay: usize, drafts: usize) {
         let segment = self.segments.last_mut().expect("a segment was pushed");
         assert!(replay.max(drafts) <= MAX_DRAFT_TOKENS && replay <= segment.position);
-        assert!(drafts == 0 || drafts + 1 == segment.tokens.len());
+        assert!(drafts == 0 || (drafts..=drafts + 1).contains(&segment.tokens.len()));
         segment.replay = replay;
         segment.drafts = drafts;
     }

@@ -19,7 +19,7 @@ mod primitive;
 mod state;
 mod types;
 
-pub use batch::{Batch, MAX_DRAFT_TOKENS, PAGE_TOKENS, Segment};
+pub use batch::{Batch, MAX_DRAFT_TOKENS, PAGE_TOKENS, SAMPLED_TOKEN_BIT, Segment};
 pub use builder::{Builder, Scope, Transform, Value, Weights};
 pub use call::{Call, Matrix, Operand, RowStore, StateRef};
 pub use entry::{DRAFT_ENTRY, EntryId, MAIN_ENTRY};

@@ -68,17 +68,20 @@ impl Model {
             file.check_drafter(&ModelFile::open(path)?)?;
         }
         let loaded = Loaded::new(file.checkpoint(), options, machine, progress)?;
-        let Loaded { runner, draft_model, device, device_reason, numerics, companions, has_experts, layout } = loaded;
-        policy.prefers_whole_batches = has_experts;
+        let Loaded { runner, draft_model, device, device_reason, numerics, companions, layout, .. } = loaded;
+        policy.parallel = loaded.parallel;
+        policy.prefers_whole_batches = loaded.has_experts;
 
         let limit = options.spill_bytes.unwrap_or(DEFAULT_SPILL_BYTES);
         let files = [file.checkpoint()].into_iter().chain(&companions);
-        let spill = folder.map(|folder| Spill::open(folder, fingerprint(files, &numerics), limit));
+        let spill = folder.map(|folder| Spill::open(folder, fingerprint(files, &numerics), limit)).transpose();
+        let spill =
+            spill.map_err(|why| Error::Resources(format!("cannot start the thread for spilled prefixes: {why}")))?;
         let speculator = if options.no_drafts { Speculator::default() } else { Speculator::new(&runner, draft_model) };
         let context = runner.context;
         let vocabulary = runner.vocabulary;
         let vision = runner.vision_config();
-        let scheduler = Scheduler::new(runner, speculator, PrefixCache::new(spill), policy);
+        let scheduler = Scheduler::new(runner, speculator, PrefixCache::new(loaded.host_slots, spill), policy);
         if let Some(wanted) = options.parallel.filter(|&wanted| wanted > scheduler.parallel()) {
             tracing::warn!("{}", scheduler.why_fewer_than(wanted));
         }

@@ -134,7 +134,8 @@ pub struct LoadOptions {
     pub projector_on_cpu: bool,
     /// Images are scaled down to this many tokens. The default is the publisher's limit, but at most 4,096 on a GPU.
     pub image_tokens: Option<usize>,
-    /// The most requests that run at once, if memory and the batch allow. The default is 8.
+    /// The most requests that run at once, if memory and the batch allow. The default is 32 on the CPU, and up to 256 on a
+    /// GPU, but as few as 8 where memory is short.
     pub parallel: Option<usize>,
     /// The most requests that wait besides. The default is 256.
     pub queue: Option<usize>,

@@ -107,6 +107,12 @@ impl OpTest {
     }
 }
 
+/// Puts another executor in place of a model's own, to measure the scheduler alone. It is no stable interface.
+#[doc(hidden)]
+pub fn replace_executor(model: &crate::Model, executor: Box<dyn tensorweld_codegen::Executor>) {
+    model.worker.lock().runner.executor = executor;
+}
+
 /// Runs the check on one backend, whose results must be near `want`.
 fn examine(
     check: &mut Check,

@@ -239,3 +239,26 @@ fn a_turn_with_a_rewritten_reply_reads_again_only_the_header_of_the_last() {
         assert!(turn(&chat).cached_tokens > 90, "{name} reads its instructions again");
     }
 }
+
+#[test]
+fn with_default_options_500_conversations_all_hit_on_their_second_turn() {
+    for name in [ATTENTION, RECURRENT, "gemma4.gguf"] {
+        let mut load = LoadOptions::default();
+        load.devices = vec![Device::Cpu];
+        let model = ModelFile::open(fixture(name)).unwrap().load(&load).unwrap();
+        let mut options = options();
+        options.max_tokens = Some(2);
+        let take_turn = |conversations: &[Vec<u32>]| {
+            let start = |tokens: &Vec<u32>| model.generate(&tokens[..], &options).unwrap();
+            let in_waves = conversations.chunks(250).flat_map(|wave| Vec::from_iter(wave.iter().map(start)));
+            Vec::from_iter(in_waves.map(|generation| generation.wait().unwrap()))
+        };
+        let mut conversations = Vec::from_iter((0..500).map(|id| vec![1, id / 100, id % 100, 2, 3]));
+        let replies = take_turn(&conversations);
+        for (conversation, reply) in conversations.iter_mut().zip(replies) {
+            conversation.extend(reply.tokens.into_iter().chain([4, 5]));
+        }
+        let misses = take_turn(&conversations).iter().filter(|reply| reply.cached_tokens < 6).count();
+        assert_eq!(misses, 0, "{name}");
+    }
+}

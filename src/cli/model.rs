@@ -185,10 +185,11 @@ impl ModelArgs {
     }
 
     /// Loads the model, after `adjust` has set the options that the command itself decides. Unless `has_images` is set,
-    /// it looks for no vision projector.
+    /// it looks for no vision projector. It runs one request at a time unless `adjust` says otherwise.
     pub fn load(&self, file: ModelFile, has_images: bool, adjust: impl FnOnce(&mut LoadOptions)) -> Result<Model> {
         let mut options = self.options()?;
         options.no_images |= !has_images && self.mmproj.is_none();
+        options.parallel = Some(1);
         adjust(&mut options);
         Ok(file.load_with_progress(&options, progress::loading())?)
     }

@@ -28,7 +28,7 @@ pub struct Serve {
     /// The model's id in replies and lists; repeat it for aliases. Requests may give any [default: the model's name]
     #[arg(long, value_name = "ID")]
     name: Vec<String>,
-    /// Most replies that run at once, with continuous batching [default: 8]
+    /// Most replies that run at once, with continuous batching [default: 8 to 256, by the device and its memory]
     #[arg(long, value_name = "N")]
     parallel: Option<usize>,
     /// Most replies that wait in the queue; further requests get 429 [default: 256]

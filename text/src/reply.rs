@@ -119,6 +119,11 @@ impl ReplyParser {
         Ok(self.forced.front().copied())
     }
 
+    /// Whether it may yet [force](Self::forced_token) a token, or [refuse](Self::allows) one.
+    pub fn may_override(&self) -> bool {
+        self.is_constrained || self.thinking_budget.is_some()
+    }
+
     /// Whether this token may come next. Until a token has been rejected, that holds for every token after which the
     /// reply can still become valid, so a valid reply is never changed.
     pub fn allows(&self, token: u32) -> Result<bool> {

@@ -5,8 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
+use parking_lot::Mutex;
 use smallvec::SmallVec;
-use tensorweld_codegen::sampling::SamplingParams;
+use tensorweld_codegen::sampling::{Sample, SamplingParams};
 use tensorweld_codegen::{
     Bucket, Buffer, Ceilings, Constants, Executor, Fused, KvCacheType, Memory, Observation, Plan, ProgressFn, Result,
     StateItem, ThreadUsage, TransferBuffer, Work, row_words,
@@ -97,7 +98,7 @@ impl Compiled {
             state: HostState::new(StateLayout::of(&fused.graph, fused.states(), settings.cache, settings.batch)),
             states: fused.steps.iter().map(|step| state_of(&step.work)).collect(),
             outputs: fused.graph.outputs().iter().map(|&(_, id)| (id, 0..0)).collect(),
-            sampler: Sampler::default(),
+            samplers: (0..settings.threads).map(|_| Mutex::default()).collect(),
             isa: settings.isa,
             observation: None,
             fused,
@@ -124,7 +125,8 @@ pub struct Cpu {
     state: HostState,
     /// Where in the arena the last forward pass left each of the graph's outputs.
     outputs: HashMap<NodeId, Range<usize>>,
-    sampler: Sampler,
+    /// One for each thread, since each takes its own rows of logits.
+    samplers: Vec<Mutex<Sampler>>,
     isa: Isa,
     /// The values and timings that are being captured, if any.
     observation: Option<Observation>,
@@ -227,12 +229,15 @@ impl Executor for Cpu {
         Ok(&self.arena.view()[self.outputs[&self.fused.graph.output(name)?].clone()])
     }
 
-    fn sample(&mut self, output: &str, params: &[SamplingParams], tokens: &mut [Option<u32>]) -> Result<()> {
-        self.sampler.sample_rows(
-            &self.arena.view()[self.outputs[&self.fused.graph.output(output)?].clone()],
-            params,
-            tokens,
-        );
+    fn sample(&mut self, output: &str, params: &[SamplingParams], samples: &mut [Sample]) -> Result<()> {
+        let logits = &self.arena.view()[self.outputs[&self.fused.graph.output(output)?].clone()];
+        let vocabulary = logits.len() / params.len().max(1);
+        let rows_per_thread = params.len().div_ceil(self.samplers.len()).max(1);
+        self.pool.for_chunks(samples, rows_per_thread, |chunk, samples, _| {
+            let rows = chunk * rows_per_thread..chunk * rows_per_thread + samples.len();
+            let logits = &logits[rows.start * vocabulary..rows.end * vocabulary];
+            self.samplers[chunk].lock().sample_rows(logits, &params[rows], samples);
+        });
         Ok(())
     }
 

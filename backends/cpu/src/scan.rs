@@ -87,7 +87,8 @@ impl<S: Simd> Scan<S> {
         let logged_inputs = log::operands(logged, &self.operands, inputs);
         // SAFETY: the caller has the strips.
         let strips = unsafe { value.cells(head, columns.start * depth..columns.end * depth) };
-        for first in committed.clone().step_by(TOKENS_PER_TURN) {
+        // A segment of nothing but draft tokens takes one turn too.
+        for first in (committed.start..committed.end.max(committed.start + 1)).step_by(TOKENS_PER_TURN) {
             for (column, strip) in columns.clone().zip(strips.chunks_mut(depth)) {
                 let take = |strip: &mut _, row| {
                     // SAFETY: as above.

@@ -47,6 +47,10 @@ pub struct KernelId(pub(crate) usize);
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct RecordingId(pub(crate) usize);
 
+/// A read of one driver that has been started, and not yet finished.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct ReadId(pub(crate) usize);
+
 /// A range of a buffer. To be bound to a kernel, it must start on a multiple of [`Target::ALIGNMENT`] and have at least
 /// 16 bytes.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -111,7 +115,7 @@ pub struct Dispatch {
 
 /// An open GPU with one queue: calls take effect in order, and each launch sees what earlier ones wrote.
 ///
-/// Only [`read`](Self::read) and [`finish`](Self::finish) need wait for the device. They report any failure since the
+/// Only reads and [`finish`](Self::finish) need wait for the device. They report any failure since the
 /// last wait, so wrong data is never returned as a result. Dropping the driver frees everything.
 pub trait Driver: Send {
     /// What kernels for this device may assume.
@@ -131,6 +135,13 @@ pub trait Driver: Send {
 
     /// Waits for earlier work, and copies a binding's bytes to `out`, which is as long.
     fn read(&mut self, from: &Binding, out: &mut [u8]) -> Result<()>;
+
+    /// Queues a copy of a binding's bytes to the host. Staging memory of each size is reused.
+    fn start_read(&mut self, from: &Binding) -> Result<ReadId>;
+
+    /// Waits for a read and the work before it, but for none that was queued later. It fills `out` from the front of what was
+    /// read.
+    fn finish_read(&mut self, read: ReadId, out: &mut [u8]) -> Result<()>;
 
     /// Compiles kernels, or takes them from the cache on disk. `progress` is called, from any thread, with the number
     /// that are done.

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use crate::{Binding, BufferId, Dispatch, Error, Result, Target};
+use crate::{Binding, BufferId, Dispatch, Error, ReadId, Result, Target};
 
 /// The most cubes on an axis that every device allows.
 const MAX_CUBES_PER_AXIS: u32 = 65_535;
@@ -34,6 +34,59 @@ impl<T> HandleTable<T> {
 
     pub fn remove(&mut self, id: usize) -> Option<T> {
         self.entries.remove(&id)
+    }
+}
+
+/// The staging buffers of the reads that have been started, and the spare ones.
+pub(crate) struct Reads<T> {
+    /// Each read's staging buffer, with the bytes that were read into it.
+    started: HandleTable<(T, usize)>,
+    /// The spare buffers by their capacity, which is a power of two.
+    spare: HashMap<usize, Vec<T>>,
+}
+
+impl<T> Reads<T> {
+    /// The smallest capacity, so that all small reads share their buffers.
+    const MIN_CAPACITY: usize = 64 << 10;
+
+    pub fn new() -> Self {
+        Self { started: HandleTable::new("read"), spare: HashMap::new() }
+    }
+
+    fn capacity(bytes: usize) -> usize {
+        bytes.max(Self::MIN_CAPACITY).next_power_of_two()
+    }
+
+    /// Has `start` read `bytes` into a spare buffer, or into one that `create` makes with the given capacity.
+    pub fn start(
+        &mut self,
+        bytes: usize,
+        create: impl FnOnce(usize) -> Result<T>,
+        start: impl FnOnce(&mut T) -> Result<()>,
+    ) -> Result<ReadId> {
+        let capacity = Self::capacity(bytes);
+        let mut staging = self.spare.entry(capacity).or_default().pop().map_or_else(|| create(capacity), Ok)?;
+        let outcome = start(&mut staging);
+        // Even after a failure a copy may be queued, so the buffer must live on.
+        let read = ReadId(self.started.insert((staging, bytes)));
+        outcome.map(|()| read)
+    }
+
+    /// Has `finish` fill `out` from a read's buffer, which is then spare.
+    pub fn finish(
+        &mut self,
+        read: ReadId,
+        out: &mut [u8],
+        finish: impl FnOnce(&mut T, &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        let &(_, bytes) = self.started.get(read.0)?;
+        if out.len() > bytes {
+            return Err(Error::Refused(format!("a read of {bytes} bytes cannot fill {}", out.len())));
+        }
+        let (mut staging, _) = self.started.remove(read.0).expect("it was just found");
+        finish(&mut staging, out)?;
+        self.spare.entry(Self::capacity(bytes)).or_default().push(staging);
+        Ok(())
     }
 }
 

@@ -32,8 +32,9 @@ impl Backend for GpuBackend {
     }
 
     fn compile(&self, fused: Fused, _: &Checkpoint, options: CompileOptions) -> Result<Box<dyn CompiledModel>> {
-        let CompileOptions { batch, context, kv_cache } = options;
-        let settings = Settings { target: self.target, batch, context, cache: kv_cache, precision: self.precision };
+        let CompileOptions { batch, context, sequences, kv_cache } = options;
+        let settings =
+            Settings { target: self.target, batch, context, sequences, cache: kv_cache, precision: self.precision };
         let compiled = Compiled::new(fused.clone(), settings)?;
         Ok(Box::new(GpuModel { compiled, backend: self.clone(), fused, options }))
     }
@@ -105,6 +106,6 @@ impl CompiledModel for GpuModel {
     fn load(self: Box<Self>, checkpoint: &Checkpoint, settings: LoadSettings<'_>) -> Result<Box<dyn Executor>> {
         let driver = self.adapter()?.open().map_err(|cause| Error::Device(Box::new(cause)))?;
         let gpu = self.compiled.load(driver, checkpoint, [settings.on_kernels, settings.on_weights])?;
-        Ok(Box::new(gpu.within(settings.max_pages)))
+        Ok(Box::new(gpu.within(settings.max_slots, settings.max_pages)))
     }
 }

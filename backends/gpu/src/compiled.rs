@@ -9,22 +9,23 @@ use tensorweld_graph::{DType, NodeId, Rows, Workload, ensure};
 use crate::definition::MAX_CUBES;
 use crate::kernels::matmul::activations::row_words;
 use crate::kernels::matmul::tensor_core::{Arithmetic, CORE_ROWS, PackedLayout};
-use crate::kernels::sample::Sampler;
+use crate::kernels::sample::{KERNELS, SamplerShape};
 use crate::lowering::operands::{choose_operands, matmul_arithmetics};
 use crate::lowering::state::{Capacity, StateLayout};
 use crate::lowering::{KernelRegistry, Launches, Lowering, Merges, Scratch, compute_type};
 use crate::settings::{Precision, Settings};
 use crate::weights::WeightStore;
 
-/// The most output of one forward pass. The logits of every token would otherwise outweigh all other activations.
+/// The most output of one forward pass, unless the sequences that decode together need more. The logits of every token
+/// would otherwise outweigh all other activations.
 const MAX_OUTPUT_BYTES: usize = 64 << 20;
 /// The most tokens in a forward pass that is replayed as a CUDA graph. With more, the host runs ahead of the device
 /// anyway.
-pub(crate) const MAX_GRAPH_TOKENS: usize = 64;
-/// Further buckets for tensor cores, where a GEMM's output tiles suit only a narrow range of batch sizes: one for
-/// decoding many sequences, and one for short prefills.
-const TENSOR_CORE_BUCKETS: [Bucket; 2] =
-    [Bucket { tokens: MAX_GRAPH_TOKENS, outputs: MAX_GRAPH_TOKENS }, Bucket { tokens: 512, outputs: MAX_GRAPH_TOKENS }];
+pub(crate) const MAX_GRAPH_TOKENS: usize = 256;
+/// A bucket that tensor cores have however few sequences there are, for short prompts and long drafts.
+const MEDIUM_BATCH: usize = 64;
+/// The bucket that tensor cores have for prefills that do not fill a batch.
+const SHORT_PREFILL: usize = 512;
 
 /// The memory plan and the launches for one batch-size bucket.
 pub(crate) struct BucketPlan {
@@ -36,10 +37,9 @@ pub(crate) struct BucketPlan {
 pub(crate) struct Sampling {
     /// The logits of each entry point: those of the main model, and then those of any drafter.
     pub logits: Vec<NodeId>,
-    /// The width of a row of logits.
-    pub vocabulary: usize,
-    /// The registry's indices of [`Sampler::kernels`].
-    pub kernels: [usize; 2],
+    pub shape: SamplerShape,
+    /// The registry's indices of [`SamplerShape::kernels`].
+    pub kernels: [usize; KERNELS],
 }
 
 /// A model with its kernels chosen and its memory planned. Making one needs neither a device nor the weights' data.
@@ -75,9 +75,8 @@ impl Compiled {
     pub(crate) fn lower(&mut self) -> Result<()> {
         let largest = self.largest_bucket()?;
         let mut sizes = self.fused.buckets(largest.tokens);
-        if self.settings.target.gemm.is_some() && self.fused.rows_per_output().is_none() {
-            let between = TENSOR_CORE_BUCKETS.into_iter().filter(|bucket| bucket.tokens < largest.tokens);
-            sizes.splice(2..2, between);
+        if self.fused.rows_per_output().is_none() {
+            sizes.splice(2..2, further_buckets(self.settings).filter(|bucket| bucket.tokens < largest.tokens));
         }
         for bucket in &mut sizes {
             bucket.outputs = bucket.outputs.min(largest.outputs);
@@ -111,8 +110,9 @@ impl Compiled {
         let is_logits = |&id: &NodeId| graph[id].ty.rows == Rows::Outputs && self.buckets[0].plan.place(id).is_some();
         let logits: Vec<NodeId> = first_outputs.take_while(is_logits).collect();
         let vocabulary = graph[*logits.first()?].ty.width();
-        let kernels = Sampler::kernels(vocabulary).map(|kernel| self.registry.add(kernel));
-        Some(Sampling { logits, vocabulary, kernels })
+        let shape = SamplerShape { vocabulary, rows: self.max_bucket().outputs, sequences: self.settings.sequences };
+        let kernels = shape.kernels().map(|kernel| self.registry.add(kernel));
+        Some(Sampling { logits, shape, kernels })
     }
 
     /// The largest bucket, within the batch size, for which every value fits one of the device's buffers.
@@ -135,7 +135,8 @@ impl Compiled {
             return Ok(Bucket { tokens: outputs * run, outputs });
         }
         let tokens = tokens.min(self.settings.target.max_batch_tokens);
-        Ok(Bucket { tokens, outputs: (buffer_bytes.min(MAX_OUTPUT_BYTES) / output_bytes).clamp(1, tokens) })
+        let outputs = (MAX_OUTPUT_BYTES / output_bytes).max(self.settings.sequences).min(buffer_bytes / output_bytes);
+        Ok(Bucket { tokens, outputs: outputs.clamp(1, tokens) })
     }
 
     /// The fused steps, with the operands that this backend chose for their matmuls.
@@ -240,7 +241,7 @@ impl Compiled {
     /// The memory that the model takes on the device.
     pub(crate) fn memory(&self) -> Memory {
         let scratch = self.scratch();
-        let sampling = self.sampling.as_ref().map_or(0, |sampling| Sampler::bytes(sampling.vocabulary));
+        let sampling = self.sampling.as_ref().map_or(0, |sampling| sampling.shape.bytes());
         let states = self.state.states.iter();
         let drafts = states.filter(|&(&id, state)| state.is_paged && self.fused.graph.is_draft_state(id));
         Memory {
@@ -270,6 +271,18 @@ impl Compiled {
             page_bytes: max.page_bytes.max(scratch.page_bytes),
         })
     }
+}
+
+/// The buckets between a small batch and a whole one. Only tensor cores have them, since there a GEMM's output tiles and
+/// attention's split-KV suit only a narrow range of batch sizes. Those for decoding double until they hold every sequence.
+fn further_buckets(settings: Settings) -> impl Iterator<Item = Bucket> {
+    let doubling = std::iter::successors(Some(2 * Bucket::SMALL_BATCH), |tokens| Some(2 * tokens));
+    let is_needed = move |&tokens: &usize| tokens == MEDIUM_BATCH || tokens / 2 < settings.sequences;
+    let decoding = doubling.take_while(|&tokens| tokens <= MAX_GRAPH_TOKENS).filter(is_needed);
+    let short_prefill =
+        Bucket { tokens: SHORT_PREFILL, outputs: settings.sequences.clamp(MEDIUM_BATCH, SHORT_PREFILL) };
+    let all = decoding.map(|tokens| Bucket { tokens, outputs: tokens }).chain([short_prefill]);
+    all.filter(move |_| settings.target.gemm.is_some())
 }
 
 /// How activations are stored in the arena. Int8 values have the layout that the device's matmuls read.

@@ -194,12 +194,12 @@ mod tests {
     use tensorweld_driver::Access::{Constant, Read, Write};
 
     use super::*;
-    use crate::kernels::sample::Sampler;
+    use crate::kernels::sample::SamplerShape;
 
     #[test]
     fn a_kernel_that_starts_early_waits_and_promises_nothing_of_its_inputs() {
         // Its buffers are a constant, an input and two outputs.
-        let [kernel, _] = Sampler::kernels(300);
+        let [kernel, ..] = SamplerShape { vocabulary: 300, rows: 1, sequences: 1 }.kernels();
         let text = emit(&*kernel, Target::typical(Language::Cuda), "kernel").unwrap().text;
         assert!(text.contains("__restrict__ buffer_0") && !text.contains("__restrict__ buffer_1"), "{text}");
         assert!(text.contains("await_inputs();") && !text.contains("/*cuda") && !text.contains("#include"), "{text}");

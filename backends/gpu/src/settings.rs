@@ -23,6 +23,8 @@ pub struct Settings {
     pub batch: usize,
     /// The most tokens in a sequence.
     pub context: usize,
+    /// The most sequences that decode together.
+    pub sequences: usize,
     /// The element type of the KV cache.
     pub cache: KvCacheType,
     /// What the operands of matmuls and attention may be rounded to.

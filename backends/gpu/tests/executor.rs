@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 use tensorweld_codegen::sampling::SamplingParams;
 use tensorweld_codegen::{Bucket, Executor, KvCacheType, Rounding, fuse};
 use tensorweld_driver::{
-    Adapter, Binding, BufferId, Dispatch, Driver, Error, KernelId, Language, MatrixUnit, RecordingId, Result, RowWork,
-    Source, Target, testing,
+    Adapter, Binding, BufferId, Dispatch, Driver, Error, KernelId, Language, MatrixUnit, ReadId, RecordingId, Result,
+    RowWork, Source, Target, testing,
 };
 use tensorweld_formats::Format;
 use tensorweld_gpu::{Compiled, Gpu, Precision, Settings};
@@ -36,7 +36,7 @@ fn model(head_input: for<'g> fn(Value<'g>) -> Value<'g>) -> Case {
 fn compile(case: &Case, target: Target, context: usize) -> tensorweld_codegen::Result<Compiled> {
     Compiled::new(
         fuse(case.lowered(Rounding::Int8)),
-        Settings { target, batch: 128, context, cache: KvCacheType::F16, precision: Precision::Half },
+        Settings { target, batch: 128, context, sequences: 1, cache: KvCacheType::F16, precision: Precision::Half },
     )
 }
 
@@ -94,6 +94,12 @@ impl Driver for Spy {
     }
     fn read(&mut self, from: &Binding, out: &mut [u8]) -> Result<()> {
         self.note(format!("read {}", out.len())).read(from, out)
+    }
+    fn start_read(&mut self, from: &Binding) -> Result<ReadId> {
+        self.note(format!("start read {}", from.bytes.len())).start_read(from)
+    }
+    fn finish_read(&mut self, read: ReadId, out: &mut [u8]) -> Result<()> {
+        self.note("finish read").finish_read(read, out)
     }
     fn compile(&mut self, sources: &[&Source], progress: &(dyn Fn(usize) + Sync)) -> Result<Vec<KernelId>> {
         let uses_matrices = |source: &&&Source| source.language == Language::Msl || source.text.contains("wmma");
@@ -183,14 +189,14 @@ fn decoding_a_token_allocates_and_compiles_nothing_and_reads_only_token_ids() {
         for position in 0..3 {
             spy.lock().unwrap().calls.clear();
             let mut batch = Batch::default();
-            let mut token = [None];
+            let mut samples = [Default::default()];
             batch.push(0, position, &[position as u32], &[0], 1);
             gpu.reserve(1, 1).unwrap();
             gpu.run(&batch).unwrap();
-            gpu.sample(RESULT, &[SamplingParams::GREEDY], &mut token).unwrap();
-            assert_eq!(spy.lock().unwrap().calls, ["write", "run", "write", "run", "read 64"]);
+            gpu.sample(RESULT, &[SamplingParams::GREEDY], &mut samples).unwrap();
+            assert_eq!(spy.lock().unwrap().calls, ["write", "run", "write", "run", "start read 4", "finish read"]);
             let logits = gpu.output(RESULT).unwrap();
-            assert!(logits.iter().all(|&logit| logit <= logits[token[0].unwrap() as usize]));
+            assert!(logits.iter().all(|&logit| logit <= logits[samples[0].token.unwrap() as usize]));
         }
     }
 }

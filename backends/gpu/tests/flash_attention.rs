@@ -27,7 +27,7 @@ fn tolerance(cache: KvCacheType) -> f32 {
 }
 
 fn compile(case: &Case, cache: KvCacheType, target: Target, context: usize) -> Compiled {
-    let settings = Settings { target, batch: 512, context, cache, precision: Precision::Half };
+    let settings = Settings { target, batch: 512, context, sequences: 1, cache, precision: Precision::Half };
     Compiled::new(fuse(case.lowered(Rounding::None)), settings).unwrap()
 }
 

@@ -35,8 +35,14 @@ fn run(adapter: &Adapter, target: Target, check: &Check, setup: Setup) -> (Vec<f
     let card =
         target.card.map(|card| Card { multiprocessors: setup.multiprocessors.unwrap_or(card.multiprocessors), ..card });
     let Setup { tokens, precision, .. } = setup;
-    let settings =
-        Settings { target: Target { card, ..target }, batch: tokens, context: tokens, cache: check.cache, precision };
+    let settings = Settings {
+        target: Target { card, ..target },
+        batch: tokens,
+        context: tokens,
+        sequences: 1,
+        cache: check.cache,
+        precision,
+    };
     let compiled = Compiled::new(fuse(check.case.lowered(Rounding::Int8)), settings).unwrap();
     let sizes = [1, 9, 33, tokens].map(|tokens| Bucket { tokens, outputs: 1 });
     let launches = sizes.map(|bucket| compiled.launches(bucket).concat().join("\n")).join("\n");

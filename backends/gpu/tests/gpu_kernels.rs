@@ -15,6 +15,7 @@ fn assert_pass_within(checks: Vec<Check>, limit: impl Fn(Target) -> Target) {
                 target: limit(adapter.target),
                 batch: 512,
                 context: 640,
+                sequences: 1,
                 cache: check.cache,
                 precision: Precision::Single,
             };
@@ -147,6 +148,7 @@ fn a_kernel_has_the_same_source_every_time() {
             target: Target::typical(language),
             batch: 512,
             context: 320,
+            sequences: 1,
             cache: check.cache,
             precision: Precision::Single,
         };

@@ -18,7 +18,7 @@ const TOKENS: usize = 40;
 const PREFILL: Bucket = Bucket { tokens: TOKENS, outputs: 1 };
 
 fn compile(check: &Check, target: Target, precision: Precision) -> Compiled {
-    let settings = Settings { target, batch: TOKENS, context: 128, cache: check.cache, precision };
+    let settings = Settings { target, batch: TOKENS, context: 128, sequences: 1, cache: check.cache, precision };
     Compiled::new(fuse(check.case.lowered(check.rounding)), settings).unwrap()
 }
 

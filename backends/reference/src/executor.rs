@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use crate::Sampler;
-use tensorweld_codegen::sampling::SamplingParams;
+use tensorweld_codegen::sampling::{Sample, SamplingParams};
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{Batch, DType, Graph, NodeId, Op, Primitive, Rows};
 use tensorweld_ops::evaluate_row;
@@ -142,8 +142,8 @@ impl Executor for Reference {
         Ok(&self.values[self.graph.output(name)?.index()])
     }
 
-    fn sample(&mut self, output: &str, params: &[SamplingParams], tokens: &mut [Option<u32>]) -> Result<()> {
-        Sampler::default().sample_rows(self.output(output)?, params, tokens);
+    fn sample(&mut self, output: &str, params: &[SamplingParams], samples: &mut [Sample]) -> Result<()> {
+        Sampler::default().sample_rows(self.output(output)?, params, samples);
         Ok(())
     }
 

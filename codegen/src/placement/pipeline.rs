@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use tensorweld_graph::{Batch, Rows};
 
 use super::{PipelineSchedule, PipelineStage, TransferBuffer};
-use crate::sampling::SamplingParams;
+use crate::sampling::{Sample, SamplingParams};
 use crate::{Bucket, Buffer, Ceilings, Error, Executor, Observation, Result, StateItem};
 
 /// Several devices as one executor. A forward pass allocates nothing.
@@ -221,12 +221,17 @@ impl Executor for Pipeline {
         Ok(&self.output)
     }
 
-    fn sample(&mut self, output: &str, params: &[SamplingParams], tokens: &mut [Option<u32>]) -> Result<()> {
+    fn output_row(&mut self, name: &str, row: usize, out: &mut [f32]) -> Result<()> {
+        self.finish()?;
+        self.shared.lock_output(name)?.executor.output_row(name, row, out)
+    }
+
+    fn sample(&mut self, output: &str, params: &[SamplingParams], samples: &mut [Sample]) -> Result<()> {
         self.shared.check_alive()?;
         if params.is_empty() {
             return Ok(());
         }
-        self.shared.lock_output(output)?.executor.sample(output, params, tokens)
+        self.shared.lock_output(output)?.executor.sample(output, params, samples)
     }
 
     fn copy_state(&mut self, from: StateItem, to: usize) -> Result<()> {

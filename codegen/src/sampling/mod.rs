@@ -1,10 +1,12 @@
 //! The parameters with which an [`Executor`](crate::Executor) samples a token from a row of logits.
 
 mod noise;
+mod scores;
 
 use std::cmp::Reverse;
 
 pub use noise::Noise;
+pub use scores::{LogSoftmax, MAX_ALTERNATIVES, Scores, Scoring};
 
 /// All that decides one token, apart from its logits. The fields apply in their order here.
 #[derive(Clone, Copy, Debug)]
@@ -21,12 +23,30 @@ pub struct SamplingParams<'a> {
     pub min_p: f32,
     /// The Gumbel noise that is added to the score of each token that is left. The highest sum wins.
     pub noise: Noise,
+    /// The log-probabilities to give beside the token, if any.
+    pub scoring: Option<Scoring>,
+}
+
+/// What one row of logits gave.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Sample {
+    /// The sampled token, or `None` if the row holds NaN, or no finite highest logit.
+    pub token: Option<u32>,
+    /// The log-probabilities, if they were asked for and the row has a token.
+    pub scores: Option<Scores>,
 }
 
 impl SamplingParams<'_> {
     /// Greedy decoding, which takes the likeliest token.
-    pub const GREEDY: Self =
-        Self { penalties: &[], temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, noise: Noise::new(0, 0) };
+    pub const GREEDY: Self = Self {
+        penalties: &[],
+        temperature: 0.0,
+        top_k: 0,
+        top_p: 1.0,
+        min_p: 0.0,
+        noise: Noise::new(0, 0),
+        scoring: None,
+    };
 
     /// The token that would be sampled if these candidates, each an id with its logit, were the only ones, and no filter dropped any.
     pub fn among(&self, candidates: impl IntoIterator<Item = (u32, f32)>) -> Option<u32> {

@@ -11,7 +11,7 @@ use tensorweld_graph::PAGE_TOKENS;
 
 use super::stream::Stream;
 use crate::request::RequestId;
-use crate::scheduler::{Request, Scheduler, Update};
+use crate::scheduler::{GRAMMAR_STACK_BYTES, Request, Scheduler, Update};
 use crate::{Error, Result};
 
 /// While every running request waits for an image, the thread looks this often for its embeddings and for cancellations.
@@ -74,9 +74,11 @@ impl Worker {
             Arc::new(Shared { scheduler: scheduler.into(), status: status.into(), iteration_started: None.into() });
         let (sender, inbox) = mpsc::channel();
         let own = shared.clone();
-        // Grammars recurse as deeply as a schema nests.
-        let thread =
-            thread::Builder::new().name("tensorweld".into()).stack_size(16 << 20).spawn(move || own.work(&inbox));
+
+        let thread = thread::Builder::new()
+            .name("tensorweld".into())
+            .stack_size(GRAMMAR_STACK_BYTES)
+            .spawn(move || own.work(&inbox));
         let thread = thread.map_err(|why| Error::Resources(format!("cannot start the model's thread: {why}")))?;
         Ok(Self { shared, thread: Some((sender, thread)) })
     }
@@ -100,7 +102,9 @@ impl Worker {
 
     /// Takes the model for other work than generating, which waits meanwhile.
     pub fn lock(&self) -> MutexGuard<'_, Scheduler> {
-        self.shared.scheduler.lock()
+        let mut scheduler = self.shared.scheduler.lock();
+        scheduler.settle();
+        scheduler
     }
 }
 
@@ -177,7 +181,8 @@ impl Status {
                 _ => pending -= usize::from(update.is_last()),
             }
         }
-        (self.running, self.waiting) = (scheduler.running(), pending - scheduler.running());
+        self.running = scheduler.running();
+        self.waiting = pending - self.running;
         self.cache_tokens = scheduler.runner.in_use().pages * PAGE_TOKENS;
     }
 }

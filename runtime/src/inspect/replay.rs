@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use tensorweld_codegen::sampling::{Noise, SamplingParams};
+use tensorweld_codegen::sampling::{Noise, Sample, SamplingParams};
 use tensorweld_codegen::{Executor, Observation};
 use tensorweld_graph::{Batch, DType, NodeId, PAGE_TOKENS};
 use tensorweld_reference::{Reference, Sampler};
@@ -44,7 +44,7 @@ impl Recording {
         for (id, rows) in values {
             self.values.entry(id).or_default().extend(rows);
         }
-        let mut expected = vec![None; params.len()];
+        let mut expected = vec![Sample::default(); params.len()];
         Sampler::default().sample_rows(runner.logits()?, &params, &mut expected);
         self.missampled += expected.iter().zip(&observed.sampled).filter(|(a, b)| a != b).count();
         Ok(())

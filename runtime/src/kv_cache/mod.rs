@@ -8,17 +8,21 @@
 
 mod allocator;
 mod build_id;
+mod entries;
 mod fingerprint;
 mod paging;
 mod prefix_cache;
+mod prefix_index;
 mod scope;
 mod sequence;
 mod spill;
 mod spill_format;
+mod spill_io;
 
 pub(crate) use allocator::{Allocator, Capacity};
+pub(crate) use entries::Lineage;
 pub(crate) use fingerprint::fingerprint;
-pub(crate) use prefix_cache::{Lineage, PrefixCache, PrefixMatch};
+pub(crate) use prefix_cache::{PrefixCache, PrefixMatch};
 pub(crate) use scope::CacheScope;
 pub(crate) use sequence::{Sequence, StatePart, common_prefix_len};
-pub(crate) use spill::Spill;
+pub(crate) use spill::{LoadState, Spill, SpillLoad};

@@ -77,6 +77,23 @@ impl ModelRunner {
         sequence.images = PromptImages::default();
     }
 
+    /// Moves a retired sequence's recurrent state to the host's memory, and releases its slot.
+    pub fn offload(&mut self, sequence: &mut Sequence) -> Result<()> {
+        let mut state = Vec::new();
+        self.save(sequence, StatePart::Slot, &mut state)?;
+        state.shrink_to_fit();
+        sequence.offloaded_slot = Some(state);
+        self.slots.release(sequence.slot.take());
+        Ok(())
+    }
+
+    /// Lets a retired sequence go on, with room to reach `capacity` tokens.
+    pub fn revive(&mut self, sequence: &mut Sequence, capacity: usize) -> Result<()> {
+        self.reserve(sequence, capacity)?;
+        let offloaded = sequence.offloaded_slot.take();
+        offloaded.map_or(Ok(()), |state| self.restore(sequence, StatePart::Slot, &mut &state[..]))
+    }
+
     /// Returns a retired sequence that stays as `source` is now. It shares every page, and copies any recurrent state.
     pub fn snapshot(&mut self, source: &Sequence) -> Result<Sequence> {
         let length = source.tokens.len();
@@ -109,6 +126,10 @@ impl ModelRunner {
 
     /// Appends the bytes of a part of a sequence's state to `out`.
     pub fn save(&mut self, sequence: &Sequence, part: StatePart, out: &mut Vec<u8>) -> Result<()> {
+        if let (StatePart::Slot, Some(state)) = (part, &sequence.offloaded_slot) {
+            out.extend_from_slice(state);
+            return Ok(());
+        }
         self.executor.read_state(sequence.item(part), out).map_err(Error::from_backend)
     }
 
@@ -164,6 +185,9 @@ impl ModelRunner {
     }
 
     fn copy(&mut self, from: &Sequence, to: &Sequence, part: StatePart) -> Result<()> {
+        if let (StatePart::Slot, Some(state)) = (part, &from.offloaded_slot) {
+            return self.restore(to, part, &mut &state[..]);
+        }
         let (StateItem::Slot(target) | StateItem::Page(target)) = to.item(part);
         self.executor.copy_state(from.item(part), target).map_err(Error::from_backend)
     }

@@ -3,39 +3,24 @@
 //! Eviction is GreedyDual: an entry's priority is a clock plus its length, the lowest goes first, and the clock then rises
 //! to it. So a long conversation outlasts many short requests, and still ages out once it is over.
 
-use tensorweld_graph::PAGE_TOKENS;
-
-use super::{CacheScope, Sequence, Spill, common_prefix_len};
+use super::entries::{Entries, Entry, Lineage};
+use super::prefix_index::{EntryId, PageHashes};
+use super::{CacheScope, Sequence, Spill};
 use crate::Result;
 use crate::request::RequestId;
 use crate::runner::ModelRunner;
 
-/// The most entries. This bounds a lookup's time, and the memory that many short requests leave behind.
-const MAX_ENTRIES: usize = 48;
-
-/// Where an entry stands in its conversation.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Lineage {
-    /// The request that computed the entry.
-    pub request: RequestId,
-    /// The request of the turn before, from whose entry this one resumed.
-    pub parent: Option<RequestId>,
-}
-
-struct Entry {
-    id: u64,
-    sequence: Sequence,
-    /// The entry with the lowest is evicted first. It is zero once the conversation has gone on by two turns.
-    priority: usize,
-    /// `None` for a system prompt, which many conversations may open with.
-    lineage: Option<Lineage>,
-    is_on_disk: bool,
-}
+/// The most tokens in all entries, where shared ones count each time. It keeps their bookkeeping, which is not in the memory
+/// budget, to about 300 MB.
+const MAX_INDEXED_TOKENS: usize = 64 << 20;
+/// The most entries that their conversations have left two turns behind. They serve only a prompt that edits its history,
+/// and without a limit one long conversation would take all the memory.
+const MAX_SUPERSEDED: usize = 8;
 
 /// The best that the cache in memory has for a prompt.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct PrefixMatch {
-    entry: Option<u64>,
+    entry: Option<EntryId>,
     /// The number of tokens that need not be computed again.
     pub cached: usize,
     /// The most tokens that any entry has in common with the prompt, whether or not there is state for that position.
@@ -45,37 +30,36 @@ pub(crate) struct PrefixMatch {
 /// The retired sequences that are kept for their prefixes.
 #[derive(Default)]
 pub(crate) struct PrefixCache {
-    entries: Vec<Entry>,
+    entries: Entries,
     /// The highest priority that has been evicted.
     clock: usize,
-    last_id: u64,
+    /// The most snapshots of recurrent state that may lie in the host's memory, once the device has no slot for them.
+    pub host_slots: usize,
     /// Where evicted entries go, if anywhere.
     pub spill: Option<Spill>,
 }
 
 impl PrefixCache {
-    pub fn new(spill: Option<Spill>) -> Self {
-        Self { spill, ..Self::default() }
+    pub fn new(host_slots: usize, spill: Option<Spill>) -> Self {
+        Self { host_slots, spill, ..Self::default() }
     }
 
     /// Finds the longest prefix of `tokens` that can be resumed. With recurrent state, that must be a whole entry.
     pub fn find(&self, runner: &ModelRunner, scope: CacheScope, tokens: &[u32]) -> PrefixMatch {
-        let mut best = PrefixMatch::default();
-        for Entry { id, sequence, .. } in self.entries.iter().filter(|entry| scope.shares_with(entry.sequence.scope)) {
-            let common = common_prefix_len(sequence.tokens(), tokens);
-            best.common = best.common.max(common);
-            let can_resume = runner.can_truncate || common == sequence.tokens().len();
-            if can_resume && common > best.cached {
-                best.entry = Some(*id);
-                best.cached = common;
-            }
+        let Some(hashes) = PageHashes::new(scope, tokens) else { return PrefixMatch::default() };
+        let index = self.entries.index();
+        let common = index.longest_common_prefix(&hashes, tokens);
+        let resumable = if runner.can_truncate { common } else { index.prefixes(&hashes, tokens).next() };
+        PrefixMatch {
+            entry: resumable.map(|(_, id)| id),
+            cached: resumable.map_or(0, |(length, _)| length),
+            common: common.map_or(0, |(length, _)| length),
         }
-        best
     }
 
-    /// The pages that stay allocated while a match is resumed.
-    pub fn pages(&self, found: PrefixMatch) -> &[u32] {
-        self.index_of(found).map_or(&[], |index| self.entries[index].sequence.pages())
+    /// The sequence that stays allocated while a match is resumed.
+    pub fn source(&self, found: PrefixMatch) -> Option<&Sequence> {
+        found.entry.map(|id| &self.entries[id].sequence)
     }
 
     /// Returns a sequence that goes on from a match, with room for `capacity` tokens, and the request of the turn before.
@@ -88,34 +72,29 @@ impl PrefixCache {
         capacity: usize,
         is_alone: bool,
     ) -> Result<(Sequence, Option<RequestId>)> {
-        let Some(index) = self.index_of(found) else {
+        let Some(id) = found.entry else {
             let mut sequence = Sequence::default();
             self.reserve(runner, &mut sequence, capacity)?;
             return Ok((sequence, None));
         };
-        let entry = &mut self.entries[index];
-        entry.priority = entry.priority.max(self.clock + found.cached);
+        self.raise_priority(id, self.clock + found.cached);
+        let entry = &self.entries[id];
         // A short prefix in common says nothing about whether a conversation goes on.
         let lineage = entry.lineage.filter(|_| 2 * found.cached >= entry.sequence.tokens().len());
         if let Some(two_turns_ago) = lineage.and_then(|lineage| lineage.parent) {
-            for entry in &mut self.entries {
-                if entry.lineage.is_some_and(|lineage| lineage.request == two_turns_ago) {
-                    entry.priority = 0;
-                }
-            }
+            self.supersede(runner, two_turns_ago);
         }
         let parent = lineage.map(|lineage| lineage.request);
         loop {
-            let index = self.index_of(found).expect("the matched entry is spared from eviction");
-            match runner.fork(&self.entries[index].sequence, found.cached, capacity) {
+            match runner.fork(&self.entries[id].sequence, found.cached, capacity) {
                 Ok(sequence) => return Ok((sequence, parent)),
-                Err(_) if self.evict(runner, |entry| Some(entry.id) != found.entry) => {}
+                Err(_) if self.make_room(runner, |_, other| other != id) => {}
                 Err(error) if !is_alone => return Err(error),
                 Err(_) => {
-                    self.spill_entry(runner, index);
-                    let mut sequence = self.entries.remove(index).sequence;
+                    self.spill_entry(runner, id);
+                    let mut sequence = self.entries.remove(id).sequence;
                     runner.truncate(&mut sequence, found.cached);
-                    let sequence = runner.prepare_or_free(sequence, |runner, own| runner.reserve(own, capacity))?;
+                    let sequence = runner.prepare_or_free(sequence, |runner, own| runner.revive(own, capacity))?;
                     return Ok((sequence, parent));
                 }
             }
@@ -126,7 +105,7 @@ impl PrefixCache {
     pub fn reserve(&mut self, runner: &mut ModelRunner, sequence: &mut Sequence, length: usize) -> Result<()> {
         loop {
             match runner.reserve(sequence, length) {
-                Err(_) if self.evict(runner, |_| true) => {}
+                Err(_) if self.make_room(runner, |_, _| true) => {}
                 outcome => return outcome,
             }
         }
@@ -141,7 +120,7 @@ impl PrefixCache {
         loop {
             match runner.snapshot(sequence) {
                 Ok(copy) => return self.insert(runner, copy, lineage),
-                Err(_) if self.evict(runner, |entry| entry.priority <= priority) => {}
+                Err(_) if self.make_room(runner, |other_priority, _| other_priority <= priority) => {}
                 Err(why) => return tracing::debug!("no snapshot at {} tokens: {why}", sequence.tokens().len()),
             }
         }
@@ -150,74 +129,100 @@ impl PrefixCache {
     /// Takes over a sequence that has stopped. An entry that another one makes redundant is freed.
     pub fn insert(&mut self, runner: &mut ModelRunner, mut sequence: Sequence, lineage: Option<Lineage>) {
         runner.retire(&mut sequence);
-        if sequence.tokens().is_empty() || sequence.scope == CacheScope::Uncached {
+        let tokens = sequence.tokens();
+        let Some(hashes) = PageHashes::new(sequence.scope, tokens).filter(|_| !tokens.is_empty()) else {
             return runner.free(sequence);
-        }
-        let priority = self.clock + sequence.tokens().len();
-        let can_truncate = runner.can_truncate;
-        let covers = |a: &Sequence, b: &Sequence| {
-            let has_tokens = if can_truncate { a.tokens().starts_with(b.tokens()) } else { a.tokens() == b.tokens() };
-            a.scope == b.scope && has_tokens
         };
-        if let Some(entry) = self.entries.iter_mut().find(|entry| covers(&entry.sequence, &sequence)) {
-            entry.priority = entry.priority.max(priority);
+        let priority = self.clock + tokens.len();
+        let index = self.entries.index();
+        let prefixes = Vec::from_iter(index.prefixes(&hashes, tokens));
+        let best =
+            if runner.can_truncate { index.longest_common_prefix(&hashes, tokens) } else { prefixes.first().copied() };
+        if let Some((_, covering)) = best.filter(|&(length, _)| length == tokens.len()) {
+            self.raise_priority(covering, priority);
             return runner.free(sequence);
         }
-        for redundant in self.entries.extract_if(.., |entry| covers(&sequence, &entry.sequence)) {
-            runner.free(redundant.sequence);
+        if runner.can_truncate {
+            for (_, redundant) in prefixes {
+                runner.free(self.entries.remove(redundant).sequence);
+            }
         }
-        self.last_id += 1;
-        self.entries.push(Entry { id: self.last_id, sequence, priority, lineage, is_on_disk: false });
-        if self.entries.len() > MAX_ENTRIES
-            && let Some(index) = self.lowest_priority(|_| true)
-        {
-            self.remove(runner, index);
-        }
+        self.entries.insert(Entry { sequence, hashes, priority, lineage, is_on_disk: false });
+        while self.entries.indexed_tokens() > MAX_INDEXED_TOKENS && self.evict(runner, |_, _| true) {}
     }
 
-    /// Frees every entry, after spilling it if there is a folder for that.
+    /// Frees every entry, after spilling it if there is a folder for that. It returns once the files are written.
     pub fn clear(&mut self, runner: &mut ModelRunner) {
-        while let Some(index) = self.lowest_priority(|_| true) {
-            self.remove(runner, index);
+        while let Some(id) = self.lowest_priority(|_, _| true) {
+            self.remove(runner, id);
+        }
+        if let Some(spill) = &mut self.spill {
+            spill.flush();
         }
     }
 
-    fn index_of(&self, found: PrefixMatch) -> Option<usize> {
-        self.entries.iter().position(|entry| Some(entry.id) == found.entry)
+    /// Frees every entry without spilling it, after a failure that may have left any of them wrong.
+    pub fn discard(&mut self, runner: &mut ModelRunner) {
+        while let Some(id) = self.lowest_priority(|_, _| true) {
+            runner.free(self.entries.remove(id).sequence);
+        }
     }
 
-    fn lowest_priority(&self, may_evict: impl Fn(&Entry) -> bool) -> Option<usize> {
-        let candidates = self.entries.iter().enumerate().filter(|(_, entry)| may_evict(entry));
-        candidates.min_by_key(|(_, entry)| entry.priority).map(|(index, _)| index)
+    fn raise_priority(&mut self, id: EntryId, priority: usize) {
+        self.entries.update(id, |entry| entry.priority = entry.priority.max(priority));
+    }
+
+    /// Makes a request's entries the first to be evicted.
+    fn supersede(&mut self, runner: &mut ModelRunner, request: RequestId) {
+        for id in self.entries.of_request(request) {
+            self.entries.update(id, |entry| entry.priority = 0);
+        }
+        let superseded = Vec::from_iter(self.entries.by_priority().take_while(|&(priority, _)| priority == 0));
+        for &(_, id) in superseded.iter().rev().skip(MAX_SUPERSEDED) {
+            self.remove(runner, id);
+        }
+    }
+
+    /// The first entry to evict, among those whose priority and id `may_evict` accepts. It may refuse one entry, or all from
+    /// some priority on, so two are enough to try.
+    fn lowest_priority(&self, may_evict: impl Fn(usize, EntryId) -> bool) -> Option<EntryId> {
+        self.entries.by_priority().take(2).find(|&(priority, id)| may_evict(priority, id)).map(|(_, id)| id)
+    }
+
+    /// Frees a slot by moving its state to the host, if slots are short and the host has room, and otherwise evicts. Returns
+    /// false if it could do neither.
+    fn make_room(&mut self, runner: &mut ModelRunner, may_evict: impl Fn(usize, EntryId) -> bool) -> bool {
+        let may_offload = runner.in_use().slots >= runner.capacity.slots && self.entries.offloaded() < self.host_slots;
+        let resident = self.entries.lowest_with_slot().filter(|&id| may_offload && self.entries[id].priority > 0);
+        let is_offloaded =
+            resident.is_some_and(|id| self.entries.update(id, |entry| runner.offload(&mut entry.sequence)).is_ok());
+        is_offloaded || self.evict(runner, may_evict)
     }
 
     /// Frees the last page of the entry with the lowest priority, or all of it if it cannot be truncated. Returns false if
     /// no entry may be evicted.
-    fn evict(&mut self, runner: &mut ModelRunner, may_evict: impl Fn(&Entry) -> bool) -> bool {
-        let Some(index) = self.lowest_priority(may_evict) else { return false };
-        let pages = self.entries[index].sequence.pages().len();
-        if pages > 1 && runner.can_truncate {
-            self.spill_entry(runner, index);
-            runner.truncate(&mut self.entries[index].sequence, (pages - 1) * PAGE_TOKENS);
-        } else {
-            self.remove(runner, index);
+    fn evict(&mut self, runner: &mut ModelRunner, may_evict: impl Fn(usize, EntryId) -> bool) -> bool {
+        let Some(id) = self.lowest_priority(may_evict) else { return false };
+        self.spill_entry(runner, id);
+        if !(runner.can_truncate && self.entries.shorten(runner, id)) {
+            self.remove(runner, id);
         }
         true
     }
 
-    fn remove(&mut self, runner: &mut ModelRunner, index: usize) {
-        self.spill_entry(runner, index);
-        let entry = self.entries.remove(index);
+    fn remove(&mut self, runner: &mut ModelRunner, id: EntryId) {
+        self.spill_entry(runner, id);
+        let entry = self.entries.remove(id);
         self.clock = self.clock.max(entry.priority);
         runner.free(entry.sequence);
     }
 
     /// Writes an entry to disk, unless it is there already or its conversation has left it behind.
-    fn spill_entry(&mut self, runner: &mut ModelRunner, index: usize) {
-        let entry = &mut self.entries[index];
+    fn spill_entry(&mut self, runner: &mut ModelRunner, id: EntryId) {
+        let entry = &self.entries[id];
         if let Some(spill) = self.spill.as_mut().filter(|_| !entry.is_on_disk && entry.priority > 0) {
             spill.save(runner, &entry.sequence);
-            entry.is_on_disk = true;
+            self.entries.update(id, |entry| entry.is_on_disk = true);
         }
     }
 }

@@ -11,6 +11,8 @@ use crate::vision::PromptImages;
 #[derive(Default)]
 pub(crate) struct Sequence {
     pub(super) slot: Option<u32>,
+    /// The contents of its slot, if it is retired and they have been moved to the host's memory.
+    pub(super) offloaded_slot: Option<Vec<u8>>,
     pub(super) pages: Vec<u32>,
     pub(super) tokens: Vec<u32>,
     pub(super) replay: usize,
@@ -37,6 +39,11 @@ impl Sequence {
     /// The page table, which may reach past the tokens.
     pub fn pages(&self) -> &[u32] {
         &self.pages
+    }
+
+    /// Whether it holds a slot on the device.
+    pub fn has_slot(&self) -> bool {
+        self.slot.is_some()
     }
 
     /// The number of its slot, which must have been reserved.
@@ -68,6 +75,11 @@ impl Sequence {
     pub fn accept(&mut self, drafts: &[u32]) {
         self.tokens.extend(drafts);
         self.replay = drafts.len();
+    }
+
+    /// Names its last token, which the forward pass took from the device's sampler before the host knew it.
+    pub fn resolve_last(&mut self, token: u32) {
+        *self.tokens.last_mut().expect("a token was computed") = token;
     }
 
     /// Declares which tokens its state stands for, after that state was restored from elsewhere.

@@ -2,14 +2,16 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::error::Error;
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, SystemTime};
 
 use tensorweld_graph::PAGE_TOKENS;
 
 use super::spill_format::{Digest, EXTENSION, Header, PARTIAL_EXTENSION};
+use super::spill_io::{MAX_QUEUED_BYTES, SpillIo};
 use super::{CacheScope, Sequence, StatePart, common_prefix_len};
 use crate::runner::ModelRunner;
 
@@ -32,9 +34,37 @@ pub(crate) struct Chain {
     pub length: usize,
 }
 
+/// A chain that is being read into a sequence.
+pub(crate) struct SpillLoad {
+    chain: Chain,
+    /// How many of its blocks have been asked for.
+    requested: usize,
+    /// How many of its blocks are in the sequence.
+    restored: usize,
+    sender: Sender<io::Result<Vec<u8>>>,
+    states: Receiver<io::Result<Vec<u8>>>,
+}
+
+impl SpillLoad {
+    pub fn new(chain: Chain) -> Self {
+        let (sender, states) = channel();
+        Self { chain, requested: 0, restored: 0, sender, states }
+    }
+}
+
+/// How far a [`SpillLoad`] has come.
+pub(crate) enum LoadState {
+    Reading,
+    /// The sequence holds the chain's tokens.
+    Done,
+    /// The block at fault is gone, and the sequence still empty.
+    Failed,
+}
+
 /// The index of a folder of spilled prefixes.
 pub(crate) struct Spill {
     folder: PathBuf,
+    io: SpillIo,
     /// The fingerprint of the model and its arithmetic.
     key: Digest,
     /// The most bytes that the files may take.
@@ -60,8 +90,9 @@ impl Spill {
     }
 
     /// Reads the headers in a prepared folder, and removes what is damaged or was left half written.
-    pub fn open(folder: PathBuf, key: Digest, limit: u64) -> Self {
+    pub fn open(folder: PathBuf, key: Digest, limit: u64) -> io::Result<Self> {
         let mut spill = Self {
+            io: SpillIo::start(folder.clone())?,
             folder,
             key,
             limit,
@@ -93,7 +124,7 @@ impl Spill {
             );
         }
         spill.make_room(0, None);
-        spill
+        Ok(spill)
     }
 
     /// The longest prefix of `tokens` that can be resumed. With recurrent state, that ends in a block that has a slot.
@@ -125,13 +156,29 @@ impl Spill {
         Chain { blocks: [&path[..pages_before], &[last]].concat(), length }
     }
 
-    /// Fills an empty sequence, which has room, with a chain that was found for `tokens`. If that fails, the block at fault
-    /// is gone and the sequence still empty.
-    pub fn load(&mut self, runner: &mut ModelRunner, chain: &Chain, tokens: &[u32], sequence: &mut Sequence) -> bool {
-        for (index, block) in chain.blocks.iter().enumerate() {
-            let mut restore = || -> Result<(), Box<dyn Error>> {
-                let mut state = &block.read(&self.folder)?[..];
-                runner.restore(sequence, StatePart::Page(index), &mut state)?;
+    /// Goes on filling an empty sequence, which has room, with a chain that was found for `tokens`. It takes the blocks that
+    /// have been read, and waits up to `patience` for the first.
+    pub fn continue_load(
+        &mut self,
+        runner: &mut ModelRunner,
+        load: &mut SpillLoad,
+        tokens: &[u32],
+        sequence: &mut Sequence,
+        mut patience: Duration,
+    ) -> LoadState {
+        let blocks = &load.chain.blocks;
+        let block_bytes =
+            blocks.first().and_then(|first| self.files.get(&first.file_name())).map_or(1, |file| file.bytes);
+        let read_ahead = MAX_QUEUED_BYTES.div_ceil(block_bytes.max(1)) as usize;
+        for &block in blocks.iter().take(load.restored + read_ahead).skip(load.requested) {
+            self.io.read(block, load.sender.clone());
+            load.requested += 1;
+        }
+        while let Some(block) = blocks.get(load.restored) {
+            let Ok(state) = load.states.recv_timeout(std::mem::take(&mut patience)) else { return LoadState::Reading };
+            let restore = || -> Result<(), Box<dyn Error>> {
+                let mut state = &state?[..];
+                runner.restore(sequence, StatePart::Page(load.restored), &mut state)?;
                 if block.has_slot() {
                     runner.restore(sequence, StatePart::Slot, &mut state)?;
                 }
@@ -139,21 +186,22 @@ impl Spill {
             };
             if let Err(why) = restore() {
                 self.discard(&block.file_name(), &*why);
-                return false;
+                return LoadState::Failed;
             }
+            load.restored += 1;
         }
-        self.touch(&chain.blocks);
-        sequence.set_tokens(&tokens[..chain.length], chain.blocks.last().map_or(0, |last| last.replay as usize));
-        true
+        self.touch(blocks);
+        sequence.set_tokens(&tokens[..load.chain.length], blocks.last().map_or(0, |last| last.replay as usize));
+        LoadState::Done
     }
 
-    /// Writes the blocks of a sequence that are not yet there, as far as the limit allows.
+    /// Has the blocks of a sequence written that are not yet there, as far as the limit allows.
     pub fn save(&mut self, runner: &mut ModelRunner, sequence: &Sequence) {
         let Some(root) = sequence.scope.root(self.key) else { return };
+        self.forget_failed_writes();
         let began = self.tick();
         let pages = sequence.tokens().len().div_ceil(PAGE_TOKENS);
         let mut blocks = Vec::<Header>::new();
-        let mut state = Vec::new();
         for (index, tokens) in sequence.tokens().chunks(PAGE_TOKENS).enumerate() {
             let replay = (!runner.can_truncate && index + 1 == pages).then(|| sequence.replay());
             let block = Header::new(self.key, blocks.last().map_or(root, Header::digest), tokens, replay);
@@ -162,17 +210,18 @@ impl Spill {
                     self.touch(&[block]);
                     return Ok(());
                 }
-                state.clear();
+                let mut state = Vec::new();
                 runner.save(sequence, StatePart::Page(index), &mut state)?;
                 if block.has_slot() {
                     runner.save(sequence, StatePart::Slot, &mut state)?;
                 }
-                if !self.make_room(Header::file_bytes(&state), Some(began)) {
+                let bytes = Header::file_bytes(&state);
+                if !self.make_room(bytes, Some(began)) {
                     return Err("it is larger than --spill-gib allows".into());
                 }
-                block.write(&self.folder, &state)?;
+                self.io.write(block, state);
                 let now = self.tick();
-                self.add(block.file_name(), Some(block), Header::file_bytes(&state), now);
+                self.add(block.file_name(), Some(block), bytes, now);
                 Ok(())
             };
             if let Err(why) = write() {
@@ -186,6 +235,24 @@ impl Spill {
         self.touch(&blocks);
     }
 
+    /// Waits until the files are as the index says.
+    pub fn flush(&mut self) {
+        self.io.flush();
+        self.forget_failed_writes();
+    }
+
+    fn forget_failed_writes(&mut self) {
+        self.io.collect_writes(u64::MAX);
+        let failures = std::mem::take(&mut self.io.failures);
+        if let Some((_, why)) = failures.first() {
+            let tokens: usize = failures.iter().map(|(block, _)| block.tokens().len()).sum();
+            tracing::warn!("a prefix of {tokens} tokens was not saved in {}: {why}", self.folder.display());
+        }
+        for (block, _) in failures {
+            self.remove(&block.file_name());
+        }
+    }
+
     fn tick(&mut self) -> SystemTime {
         self.clock = SystemTime::now().max(self.clock + Duration::from_micros(1));
         self.clock
@@ -196,7 +263,7 @@ impl Spill {
         for name in blocks.iter().rev().map(Header::file_name) {
             let now = self.tick();
             let Some(file) = self.files.get_mut(&name) else { continue };
-            _ = File::options().write(true).open(self.folder.join(&name)).and_then(|file| file.set_modified(now));
+            self.io.touch(name.clone(), now);
             self.order.remove(&(std::mem::replace(&mut file.last_used, now), name.clone()));
             self.order.insert((now, name));
         }
@@ -228,7 +295,7 @@ impl Spill {
     }
 
     fn remove(&mut self, name: &str) {
-        _ = fs::remove_file(self.folder.join(name));
+        self.io.remove(name.to_owned());
         let Some(SpillFile { bytes, last_used, parent }) = self.files.remove(name) else { return };
         self.bytes -= bytes;
         self.order.remove(&(last_used, name.to_owned()));

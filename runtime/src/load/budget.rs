@@ -31,6 +31,15 @@ pub(super) struct Claim<'a> {
     pub stated_limit: Option<u64>,
 }
 
+/// How many slots a model has a use for.
+#[derive(Clone, Copy)]
+pub(super) struct SlotDemand {
+    /// The number that is worth a shorter context.
+    pub wanted: usize,
+    /// The most, which is no less.
+    pub max: usize,
+}
+
 /// Every limit on memory that a placement must keep.
 #[derive(Debug, Default)]
 pub(crate) struct Budget {
@@ -143,16 +152,28 @@ impl Budget {
 
     /// Divides the memory for state between slots and pages, since what one has taken is never returned to the other.
     ///
-    /// Up to `wanted_slots` get as much as half of what one sequence of `context` tokens leaves, and pages get the rest.
-    pub(super) fn capacity(&self, wanted_slots: usize, context: usize) -> Capacity {
-        let affordable_slots = |pool: &Pool| {
-            let spare = pool.spare_bytes(1).saturating_sub(pool.demand.kv_cache_bytes(context));
-            let further = (spare / 2).checked_div(pool.demand.per_slot).unwrap_or(u64::MAX);
-            1 + further.min(wanted_slots as u64 - 1) as usize
+    /// Up to `demand.wanted` slots get as much as half of what one sequence of the preferred context leaves. Further ones, up
+    /// to `demand.max`, get half of what one of the whole context then leaves. Pages get the rest.
+    pub(super) fn capacity(&self, demand: SlotDemand, preferred_context: usize, context: usize) -> Capacity {
+        let add_slots = |slots: usize, context: usize, max: usize| {
+            let affordable = |pool: &Pool| {
+                let spare = pool.spare_bytes(slots).saturating_sub(pool.demand.kv_cache_bytes(context));
+                (spare / 2).checked_div(pool.demand.per_slot).unwrap_or(u64::MAX)
+            };
+            slots + self.pools.iter().map(affordable).fold((max - slots) as u64, u64::min) as usize
         };
-        let slots = self.pools.iter().map(affordable_slots).fold(wanted_slots, usize::min);
+        let mut slots = add_slots(1, preferred_context, demand.wanted);
+        if slots == demand.wanted {
+            slots = add_slots(slots, context, demand.max);
+        }
         let pages = self.pools.iter().map(|pool| pool.max_pages(slots)).fold(usize::MAX, usize::min);
         Capacity { slots, pages }
+    }
+
+    /// The least that any pool of a device has left once it holds `capacity`.
+    pub(super) fn left_beside(&self, device: usize, capacity: Capacity) -> Option<u64> {
+        let pages = |pool: &Pool| pool.demand.per_page.saturating_mul(capacity.pages as u64);
+        self.pools_of(device).map(|pool| pool.spare_bytes(capacity.slots).saturating_sub(pages(pool))).min()
     }
 }
 

@@ -30,6 +30,10 @@ pub(crate) struct Loaded {
     pub numerics: String,
     /// The files besides the model's own that affect the KV cache: a vision tower and a DFlash drafter.
     pub companions: Vec<Checkpoint>,
+    /// See [`Placement::parallel`].
+    pub parallel: usize,
+    /// See [`Placement::host_slots`].
+    pub host_slots: usize,
     pub has_experts: bool,
     pub layout: StepLayout,
 }
@@ -57,6 +61,7 @@ impl Loaded {
         }
         let Placement { settings, capacity, .. } = placement;
         let load = LoadSettings {
+            max_slots: capacity.slots,
             max_pages: capacity.pages,
             on_kernels: &|done, total| progress(LoadProgress::Kernels { done, total }),
             on_weights: &|done, total| progress(LoadProgress::Weights { done, total }),
@@ -89,6 +94,8 @@ impl Loaded {
             device: placement.label(),
             device_reason: placement.reason,
             companions,
+            parallel: placement.parallel,
+            host_slots: placement.host_slots,
             has_experts: placement.has_experts,
         })
     }

@@ -8,6 +8,7 @@
 
 mod batch_invariance;
 mod budget;
+mod concurrency;
 mod loader;
 mod passes;
 mod placement;

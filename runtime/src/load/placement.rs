@@ -19,6 +19,10 @@ pub(crate) struct Placement {
     pub budget: Budget,
     /// The slots and pages that the budget has room for.
     pub capacity: Capacity,
+    /// The number of requests that are to run at once.
+    pub parallel: usize,
+    /// The snapshots of recurrent state that the host's memory has room for, besides the slots.
+    pub host_slots: usize,
     pub has_experts: bool,
     /// Why these devices, where that is more than the user's word.
     pub reason: Option<String>,

@@ -7,10 +7,11 @@ use tensorweld_graph::PAGE_TOKENS;
 use tensorweld_reference::host::StateLayout;
 
 use super::budget::{Budget, Claim};
+use super::concurrency::{default_parallel, host_slots, max_default_parallel, slot_demand, wanted_slots};
 use super::{GPU_BATCH, ModelSpec, Placement, Purpose, Settings};
 use crate::device::{Machine, ResolvedDevice, choose_automatically};
 use crate::distributed::{DeviceAssignment, DeviceMemory, split_by_memory, split_by_shares};
-use crate::scheduler::Policy;
+use crate::runner::can_truncate;
 use crate::{Activations, Device, Error, LoadOptions, Result};
 
 /// When no context is given, `auto` passes over a GPU, and experts stay in the file, to make room for this many tokens.
@@ -19,8 +20,6 @@ const PREFERRED_CONTEXT: usize = 4096;
 const MIN_CONTEXT: usize = 256;
 /// A large batch may take one part in this many of the room for the KV cache, if that cuts the context.
 const KV_CACHE_PARTS: usize = 10;
-/// The slots for snapshots of recurrent state in the prefix cache, besides those of running requests.
-const SNAPSHOT_SLOTS: usize = 12;
 
 impl Placement {
     /// The placement to load a model with. It is an error if a device is missing, or the model does not fit.
@@ -138,14 +137,16 @@ impl<'a> Planner<'a> {
         };
         let Placement { capacity, settings, .. } = large.placement;
         let has_whole_context = capacity.pages >= settings.context.div_ceil(PAGE_TOKENS);
-        if has_whole_context && capacity.slots == wanted_slots(options)? {
+        let wanted_slots = wanted_slots(options.parallel);
+        if has_whole_context && capacity.slots >= wanted_slots {
             return Ok(large);
         }
         let small = self.try_as_given(options)?;
         let other = small.placement.capacity;
         let keeps_pages = has_whole_context || capacity.pages >= other.pages - other.pages / KV_CACHE_PARTS;
-        let is_affordable =
-            large.max_tokens() >= large.preferred_context && keeps_pages && capacity.slots >= other.slots;
+        let is_affordable = large.max_tokens() >= large.preferred_context
+            && keeps_pages
+            && capacity.slots >= other.slots.min(wanted_slots);
         Ok(if is_affordable { large } else { small })
     }
 
@@ -166,6 +167,7 @@ impl<'a> Planner<'a> {
         let layers = self.layer_bytes(settings, preferred_context);
         let expert_layers = layers.iter().filter(|layer| layer.experts > 0).count();
         let roster = self.roster(options, settings, &layers)?;
+        settings.sequences = options.parallel.unwrap_or_else(|| max_default_parallel(&roster.resolved, &roster.budget));
         let (mut assignments, schedule) = self.assign(options, settings, &layers, &roster)?;
         let uses_fp8 = |assignment: &DeviceAssignment| assignment.compiled.as_ref().is_some_and(|own| own.uses_fp8());
         if options.activations == Activations::Fp8 && !assignments.iter().any(uses_fp8) {
@@ -186,11 +188,16 @@ impl<'a> Planner<'a> {
             }
             budget.charge(&assignments);
         }
+        let needs_snapshots = !can_truncate(&self.fused.graph);
+        let demand = slot_demand(options.parallel, settings.sequences, needs_snapshots, &assignments, &budget);
+        let capacity = budget.capacity(demand, preferred_context, settings.context);
         let placement = Placement {
+            parallel: options.parallel.unwrap_or_else(|| default_parallel(capacity, settings.sequences)),
+            host_slots: host_slots(&assignments, &budget, capacity, self.machine.memory),
             assignments,
             schedule,
             settings,
-            capacity: budget.capacity(wanted_slots(options)?, preferred_context),
+            capacity,
             budget,
             has_experts: expert_layers > 0,
             reason: None,
@@ -320,11 +327,6 @@ impl<'a> Planner<'a> {
         }
         Ok(memory)
     }
-}
-
-/// The slots for the running requests and for the prefix cache's snapshots.
-fn wanted_slots(options: &LoadOptions) -> Result<usize> {
-    Ok(Policy::new(options)?.parallel + SNAPSHOT_SLOTS)
 }
 
 /// Refuses a list of devices that cannot share a model of this many layers, or that does not match the memory limits.

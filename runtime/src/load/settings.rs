@@ -7,6 +7,7 @@ use tensorweld_formats::Checkpoint;
 use tensorweld_reference::ReferenceBackend;
 
 use crate::device::{ResolvedDevice, default_threads};
+use crate::scheduler::Policy;
 use crate::{Activations, Error, InstructionSet, KvDtype, LoadOptions, Result};
 
 const MAX_THREADS: usize = 1024;
@@ -22,6 +23,8 @@ pub(crate) struct Settings {
     pub batch: usize,
     /// The most tokens in a sequence.
     pub context: usize,
+    /// The most sequences that decode together.
+    pub sequences: usize,
     pub kv_cache: KvCacheType,
     pub activations: Activations,
     pub cpu: CpuBackend,
@@ -38,12 +41,20 @@ impl Settings {
             mapped_experts: false,
         };
         let batch = check_count("the batch", options.batch, MAX_BATCH)?.unwrap_or(DEFAULT_BATCH).min(context);
-        Ok(Self { batch, context, kv_cache: kv_cache_type(options.kv_dtype), activations: options.activations, cpu })
+        let sequences = Policy::new(options)?.parallel;
+        Ok(Self {
+            batch,
+            context,
+            sequences,
+            kv_cache: kv_cache_type(options.kv_dtype),
+            activations: options.activations,
+            cpu,
+        })
     }
 
     /// The part of the settings that every backend takes.
     pub fn compile_options(self) -> CompileOptions {
-        CompileOptions { batch: self.batch, context: self.context, kv_cache: self.kv_cache }
+        CompileOptions { batch: self.batch, context: self.context, sequences: self.sequences, kv_cache: self.kv_cache }
     }
 
     /// The backend for a device. No other code chooses among the backends.

@@ -14,6 +14,8 @@ pub(crate) enum LogitsFor {
     /// Every token does, and those after the first are draft tokens, which join the sequence only if it
     /// [accepts](Sequence::accept) them.
     Drafts,
+    /// The one token does, and it is a draft token itself.
+    Tentative,
 }
 
 /// One sequence's new tokens in a forward pass of the model.
@@ -28,13 +30,17 @@ impl SequenceInput<'_> {
     pub fn logit_rows(&self) -> usize {
         match self.logits {
             LogitsFor::None => 0,
-            LogitsFor::Last => 1,
+            LogitsFor::Last | LogitsFor::Tentative => 1,
             LogitsFor::All | LogitsFor::Drafts => self.tokens.len(),
         }
     }
 
     pub(super) fn draft_count(&self) -> usize {
-        if self.logits == LogitsFor::Drafts { self.tokens.len() - 1 } else { 0 }
+        match self.logits {
+            LogitsFor::Drafts => self.tokens.len() - 1,
+            LogitsFor::Tentative => 1,
+            LogitsFor::None | LogitsFor::Last | LogitsFor::All => 0,
+        }
     }
 
     /// Records in the sequence that its tokens, apart from drafts, have been computed.

@@ -2,15 +2,20 @@
 
 use std::collections::HashMap;
 
-use tensorweld_codegen::sampling::SamplingParams;
+use tensorweld_codegen::sampling::{Sample, SamplingParams};
 use tensorweld_codegen::{Bucket, CompileOptions, Executor};
-use tensorweld_graph::{Batch, DRAFT_ENTRY, EntryId, PAGE_TOKENS, Rows};
+use tensorweld_graph::{Batch, DRAFT_ENTRY, EntryId, Graph, PAGE_TOKENS, SAMPLED_TOKEN_BIT};
 use tensorweld_models::{DFlash, DRAFT_LOGITS, LOGITS, Model};
 
 use super::{DraftInput, LogitsFor, SequenceInput};
 use crate::kv_cache::{Allocator, CacheScope, Capacity, Sequence};
 use crate::vision::{VisionConfig, VisionEncoder, is_placeholder};
 use crate::{Error, Result};
+
+/// See [`ModelRunner::can_truncate`]. A drafter's stale state can spoil only its drafts, so that does not count.
+pub(crate) fn can_truncate(graph: &Graph) -> bool {
+    graph.states().all(|(id, state)| state.grows() || graph.is_draft_state(id))
+}
 
 /// Runs the forward passes that it is given. It makes no choices of its own: those are the scheduler's.
 ///
@@ -42,20 +47,19 @@ pub(crate) struct ModelRunner {
     pub(super) batch: Batch,
     /// One sequence's token ids, with the image token in place of each placeholder.
     model_tokens: Vec<u32>,
-    sampled: Vec<Option<u32>>,
+    pub(super) samples: Vec<Sample>,
 }
 
 impl ModelRunner {
     pub fn new(model: &Model, executor: Box<dyn Executor>, options: CompileOptions, capacity: Capacity) -> Self {
         let graph = &model.graph;
-        // A drafter's stale state can spoil only its drafts.
-        let can_truncate = graph.states().all(|(id, state)| state.grows() || graph.is_draft_state(id));
+
         Self {
             limit: executor.limit().unwrap_or(Bucket { tokens: options.batch, outputs: options.batch }),
             executor,
             context: options.context.min(model.context_length),
             vocabulary: model.vocabulary,
-            can_truncate,
+            can_truncate: can_truncate(graph),
             draft_entry: graph.entry(DRAFT_ENTRY).filter(|_| graph.output(DRAFT_LOGITS).is_ok()),
             dflash: model.dflash.clone(),
             vision: None,
@@ -66,7 +70,7 @@ impl ModelRunner {
             slot_scopes: HashMap::new(),
             batch: Batch::with_vectors(graph.vector_width()),
             model_tokens: Vec::new(),
-            sampled: Vec::new(),
+            samples: Vec::new(),
         }
     }
 
@@ -104,13 +108,12 @@ impl ModelRunner {
         self.logits()
     }
 
-    /// Runs a forward pass whose logits stay on the device, where each row is sampled with its own parameters. A row that
-    /// holds NaN, or no finite highest logit, gives `None`.
+    /// Runs a forward pass whose logits stay on the device, where each row is sampled with its own parameters.
     pub fn forward_and_sample(
         &mut self,
         inputs: &mut [SequenceInput<'_>],
         params: &[SamplingParams],
-    ) -> Result<&[Option<u32>]> {
+    ) -> Result<&[Sample]> {
         self.submit(inputs)?;
         self.sample(params)
     }
@@ -124,7 +127,7 @@ impl ModelRunner {
     ) -> Result<Option<u32>> {
         let logits = if params.is_some() { LogitsFor::Last } else { LogitsFor::None };
         let sampled = self.forward_and_sample(&mut [SequenceInput { sequence, tokens, logits }], params.as_slice())?;
-        Ok(sampled.first().copied().flatten())
+        Ok(sampled.first().and_then(|sample| sample.token))
     }
 
     /// Starts a forward pass of the built-in drafter. One token gives a row of logits for the token after it, and a DFlash
@@ -147,14 +150,6 @@ impl ModelRunner {
     /// Reads the last forward pass's logits back from the device.
     pub fn logits(&mut self) -> Result<&[f32]> {
         self.executor.output(self.logits_name()).map_err(Error::from_backend)
-    }
-
-    /// Samples a token from each row of the last forward pass's logits, on the device.
-    pub fn sample(&mut self, params: &[SamplingParams]) -> Result<&[Option<u32>]> {
-        assert_eq!(params.len(), self.batch.rows(Rows::Outputs), "each row of logits needs sampling parameters");
-        self.sampled.resize(params.len(), None);
-        self.executor.sample(self.logits_name(), params, &mut self.sampled).map_err(Error::from_backend)?;
-        Ok(&self.sampled)
     }
 
     /// Waits for forward passes that asked for no logits, and so may still be running.
@@ -181,7 +176,7 @@ impl ModelRunner {
     }
 
     /// Builds the batch and starts the forward pass. A device may still be working when this returns.
-    pub(super) fn submit(&mut self, inputs: &mut [SequenceInput<'_>]) -> Result<()> {
+    pub fn submit(&mut self, inputs: &mut [SequenceInput<'_>]) -> Result<()> {
         self.validate(inputs)?;
         self.batch.clear();
         self.batch.entry = EntryId::MAIN;
@@ -201,7 +196,7 @@ impl ModelRunner {
         Ok(())
     }
 
-    fn logits_name(&self) -> &'static str {
+    pub(super) fn logits_name(&self) -> &'static str {
         if self.batch.entry == EntryId::MAIN { LOGITS } else { DRAFT_LOGITS }
     }
 
@@ -226,7 +221,10 @@ impl ModelRunner {
     fn validate(&self, inputs: &[SequenceInput<'_>]) -> Result<()> {
         for input in inputs {
             self.check_fits(input.sequence.tokens().len() + input.tokens.len())?;
-            Error::check_known(input.tokens.iter().filter(|&&id| !is_placeholder(id)), self.vocabulary)?;
+            Error::check_known(
+                input.tokens.iter().filter(|&&id| !is_placeholder(id) && id & SAMPLED_TOKEN_BIT == 0),
+                self.vocabulary,
+            )?;
         }
         let limit = self.limit.tokens;
         let tokens: usize = inputs.iter().map(|input| input.tokens.len()).sum();

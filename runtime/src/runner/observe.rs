@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Instant;
 
-use tensorweld_codegen::sampling::SamplingParams;
+use tensorweld_codegen::sampling::{Sample, SamplingParams};
 use tensorweld_codegen::{Fused, KvCacheType, Observation, PipelineSchedule, Step};
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{EntryId, Graph, NodeId};
@@ -61,7 +61,7 @@ impl StepLayout {
 pub(crate) struct Observed {
     /// What each device recorded.
     pub devices: Vec<Observation>,
-    pub sampled: Vec<Option<u32>>,
+    pub sampled: Vec<Sample>,
     /// The time from the start of the forward pass until its tokens had reached the host.
     pub seconds: f64,
     /// The part of that time after the logits were complete.

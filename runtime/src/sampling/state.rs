@@ -41,10 +41,10 @@ pub(crate) struct OwnedSamplingParams {
 
 impl From<SamplingParams<'_>> for OwnedSamplingParams {
     fn from(params: SamplingParams<'_>) -> Self {
-        let SamplingParams { penalties, temperature, top_k, top_p, min_p, noise } = params;
+        let SamplingParams { penalties, temperature, top_k, top_p, min_p, noise, scoring } = params;
         Self {
             penalties: penalties.to_vec(),
-            rest: SamplingParams { penalties: &[], temperature, top_k, top_p, min_p, noise },
+            rest: SamplingParams { penalties: &[], temperature, top_k, top_p, min_p, noise, scoring },
         }
     }
 }
@@ -126,9 +126,14 @@ impl SamplerState {
     /// The parameters for sampling the next token.
     pub fn params(&self) -> SamplingParams<'_> {
         let Sampling { temperature, top_k, top_p, min_p, .. } = self.settings;
-        let noise = Noise::new(self.seed, self.tokens.len());
+
         let penalties = self.config_biases.as_ref().map_or(&self.penalties, |config_biases| &config_biases.penalties);
-        SamplingParams { penalties, temperature, top_k, top_p, min_p, noise }
+        SamplingParams { penalties, temperature, top_k, top_p, min_p, noise: self.noise(0), scoring: None }
+    }
+
+    /// The noise for the token that comes `ahead` places after the next.
+    pub fn noise(&self, ahead: usize) -> Noise {
+        Noise::new(self.seed, self.tokens.len() + ahead)
     }
 
     /// Adds a token to the reply.

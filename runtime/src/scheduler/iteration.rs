@@ -1,117 +1,112 @@
-//! One iteration of the scheduler: admit, schedule, run the forward pass, and commit its results.
+//! One iteration of the scheduler: admit, schedule, submit and commit.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use tensorweld_codegen::sampling::SamplingParams;
+use super::Scheduler;
+use super::task::{Task, Wait};
+use crate::{Error, Result};
 
-use super::batching::{ScheduledBatch, ScheduledRequest};
-use super::task::Task;
-use super::verification::{Verification, Verifier};
-use super::{Scheduler, Update};
-use crate::Result;
-use crate::runner::SequenceInput;
-use crate::sampling::OwnedSamplingParams;
+/// How long the scheduler waits at a time for the disk or a token mask, when no request can go on without one.
+const STALL_PATIENCE: Duration = Duration::from_millis(20);
+/// While other requests can go on, they wait for a token mask for this share of a forward pass. A request that misses the
+/// pass has its token in a later one.
+const SHARE_OF_PASS_FOR_MASKS: f64 = 0.1;
 
 impl Scheduler {
-    /// Admits requests, or else runs one forward pass. It returns as soon as there are [updates](Self::updates) to send.
+    /// Admits requests, or else submits one forward pass. It returns as soon as there are [updates](Self::updates) to send.
     pub fn run_iteration(&mut self) {
+        let earlier_updates = self.updates.len();
+        self.end_waits();
         self.reserve_or_preempt();
-        if self.admit() || self.prefetch_images() || self.running.is_empty() || self.waits_for_images() {
-            return;
-        }
-        if let Err(error) = self.run_batch() {
-            for task in std::mem::take(&mut self.running) {
-                self.end(task, Err(error.duplicate()));
-            }
+        self.admit();
+        self.prefetch_images();
+        if self.updates.len() == earlier_updates
+            && let Err(error) = self.run_batch()
+        {
+            self.fail_running(&error);
         }
     }
 
-    /// Has the images encoded that the next batch may need. Returns true if one has failed, which ends only its own request.
-    fn prefetch_images(&mut self) -> bool {
-        let upcoming = self.runner.max_batch_tokens();
-        for index in 0..self.running.len() {
-            if let Err(error) = self.runner.prefetch_images(&mut self.running[index].sequence, upcoming) {
-                let task = self.running.remove(index);
-                self.end(task, Err(error));
-                return true;
-            }
+    /// Commits the forward pass that is in flight, if one is. The device is then idle, and every request's state is known.
+    pub fn settle(&mut self) {
+        if let Some(pass) = self.in_flight.take()
+            && let Err(error) = self.commit(pass, false)
+        {
+            self.fail_running(&error);
         }
-        false
     }
 
+    /// Whether every running request waits for an image, so that an iteration would do nothing.
+    pub fn waits_for_images(&self) -> bool {
+        let waits_for_image = |task: &Task| task.wait.is_none() && task.schedulable() == 0;
+        self.in_flight.is_none() && !self.running.is_empty() && self.running.iter().all(waits_for_image)
+    }
+
+    /// The device works on one forward pass while the host commits the one before, and schedules the one after.
     fn run_batch(&mut self) -> Result<()> {
-        let batch = self.schedule()?;
-        let sampled = self.forward(&batch)?;
-        self.commit(&batch, sampled);
+        let plan = self.schedule()?;
+        if plan.requests.is_empty() {
+            self.settle();
+            return Ok(());
+        }
+        let submitted = Instant::now();
+        self.submit_forward(&plan)?;
+        if let Some(previous) = self.in_flight.take() {
+            self.commit(previous, true)?;
+        }
+        let runs_ahead = plan.runs_ahead;
+        self.in_flight = Some(self.submit_sampling(plan, submitted)?);
+        if !runs_ahead || self.running.is_empty() {
+            self.settle();
+        }
         Ok(())
     }
 
-    /// Runs and times the forward pass, and returns the token that the device sampled from each row of logits.
-    fn forward(&mut self, batch: &ScheduledBatch) -> Result<Vec<Option<u32>>> {
+    /// Lets requests go on whose spilled prefix or token mask has come.
+    fn end_waits(&mut self) {
+        if self.running.iter().all(|task| task.wait.is_none()) {
+            return;
+        }
+        let is_stalled = self.in_flight.is_none() && self.running.iter().all(|task| task.schedulable() == 0);
+        let mask_patience = match self.in_flight {
+            Some(_) => Duration::ZERO,
+            None if is_stalled => STALL_PATIENCE,
+            None => Duration::from_secs_f64(SHARE_OF_PASS_FOR_MASKS * self.last_pass_seconds),
+        };
         let started = Instant::now();
-        let mut inputs = Vec::new();
-        let mut params = Vec::new();
-        for (task, scheduled) in self.running.iter_mut().zip(&batch.requests) {
-            inputs.push(SequenceInput {
-                sequence: &mut task.sequence,
-                tokens: &scheduled.tokens,
-                logits: scheduled.logits(),
-            });
-            // Rows that only score a prompt are sampled too, and their tokens ignored.
-            params.extend(std::iter::repeat_n(SamplingParams::GREEDY, scheduled.scored_rows));
-            params.extend(scheduled.sampling.iter().map(OwnedSamplingParams::params));
-        }
-        let sampled = self.runner.forward_and_sample(&mut inputs, &params)?.to_vec();
-
-        let seconds = started.elapsed().as_secs_f64();
-        self.pacing.record(batch.prefill_tokens, batch.decoding > 0, seconds);
-        if batch.prefill_tokens == 0 {
-            let drafts_per_sequence = (params.len() - batch.decoding) as f64 / batch.decoding as f64;
-            self.speculator.decode_costs(batch.decoding).measure(drafts_per_sequence, seconds);
-        }
-        Ok(sampled)
-    }
-
-    /// Gives each request its new tokens, and ends those that have finished.
-    fn commit(&mut self, batch: &ScheduledBatch, sampled: Vec<Option<u32>>) {
-        let mut verifier = Verifier::new(&mut self.runner, sampled);
-        let mut verifications = Vec::new();
-        for (task, scheduled) in self.running.iter_mut().zip(&batch.requests) {
-            verifications.push(verifier.verify(task, scheduled, &mut self.updates));
-        }
-
-        let tasks = std::mem::take(&mut self.running).into_iter().zip(&batch.requests);
-        for ((mut task, scheduled), Verification { accepted, outcome }) in tasks.zip(verifications) {
-            self.advance(&mut task, scheduled, accepted);
-            match outcome {
-                Some(outcome) => self.end(task, outcome),
-                None => self.running.push(task),
+        let mut disk_patience = if is_stalled { STALL_PATIENCE } else { Duration::ZERO };
+        for index in (0..self.running.len()).rev() {
+            match self.running[index].wait {
+                Some(Wait::Mask(_)) => self.take_resampled(index, mask_patience.saturating_sub(started.elapsed())),
+                Some(Wait::Disk(_)) => self.continue_spill_load(index, std::mem::take(&mut disk_patience)),
+                Some(Wait::Logits(_)) | None => {}
             }
         }
     }
 
-    /// Keeps a task's accepted draft tokens, and caches its state if it has reached a position for that.
-    fn advance(&mut self, task: &mut Task, scheduled: &ScheduledRequest, accepted: usize) {
-        let drafts = scheduled.drafts();
-        if let Some(drafter) = scheduled.drafter.filter(|_| !drafts.is_empty()) {
-            task.sequence.accept(&drafts[..accepted]);
-            self.speculator.record_verification(drafter, drafts.len(), accepted);
-            self.updates.push((task.id(), Update::Drafted { drafted: drafts.len(), accepted }));
+    /// Has the images encoded that the next batch may need. One that fails ends only its own request.
+    fn prefetch_images(&mut self) {
+        let upcoming = self.runner.max_batch_tokens();
+        for index in (0..self.running.len()).rev() {
+            let task = &mut self.running[index];
+            if task.wait.is_none()
+                && let Err(error) = self.runner.prefetch_images(&mut task.sequence, upcoming)
+            {
+                let task = self.running.remove(index);
+                self.end(task, Err(error));
+            }
         }
+    }
 
-        let has_sampled = !scheduled.sampling.is_empty();
-        let new_tokens = if has_sampled { accepted + 1 } else { 0 };
-        let was_in_prompt = task.request.sampler.reply_len() <= new_tokens;
-        let computed = task.computed();
-        if let Some(point) = task.snapshots.pop_if(|point| point.position == computed) {
-            let lineage = (!point.is_shared_opening).then_some(task.lineage);
-            self.prefix_cache.snapshot(&mut self.runner, &task.sequence, lineage);
-        } else if was_in_prompt && has_sampled && self.runner.can_truncate {
-            // Sharing pages costs nothing, and lets others use the prompt while this reply goes on.
-            self.prefix_cache.snapshot(&mut self.runner, &task.sequence, Some(task.lineage));
+    /// Ends every running request after a forward pass has failed.
+    fn fail_running(&mut self, error: &Error) {
+        self.in_flight = None;
+        self.logit_reads.clear();
+        self.runner.abandon_samples();
+        for task in std::mem::take(&mut self.running) {
+            self.end(task, Err(error.duplicate()));
         }
-        if was_in_prompt && !has_sampled && !scheduled.tokens.is_empty() {
-            self.updates.push((task.id(), Update::Prefilled { done: computed }));
-        }
+        // Snapshots are cached before the pass that computes them is known to have worked.
+        self.prefix_cache.discard(&mut self.runner);
     }
 }

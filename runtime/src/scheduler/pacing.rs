@@ -14,7 +14,7 @@ const SHARED_CHUNK_SECONDS: f64 = 0.25;
 /// The measured speed of prefill, and the time that decoding is owed.
 pub(super) struct Pacing {
     policy: Policy,
-    /// The speed of the last sizeable chunk of prefill.
+    /// The speed of the last forward pass with a sizeable chunk of prefill, over all of its tokens.
     tokens_per_second: f64,
     /// The time that decoding is to have to itself before the next chunk.
     owed_seconds: f64,
@@ -40,17 +40,22 @@ impl Pacing {
         MIN_SHARED_CHUNK.max((self.tokens_per_second * SHARED_CHUNK_SECONDS) as usize)
     }
 
-    /// Takes in the time of a forward pass.
-    pub fn record(&mut self, prefill_tokens: usize, has_decode: bool, seconds: f64) {
+    /// What one more token adds to a forward pass with a prefill, or zero if that has not been measured.
+    pub fn seconds_per_token(&self) -> f64 {
+        if self.tokens_per_second > 0.0 { self.tokens_per_second.recip() } else { 0.0 }
+    }
+
+    /// Takes in the time of a forward pass. `decode_tokens` counts drafts too.
+    pub fn record(&mut self, prefill_tokens: usize, decode_tokens: usize, seconds: f64) {
         if prefill_tokens >= MIN_SHARED_CHUNK {
-            self.tokens_per_second = prefill_tokens as f64 / seconds;
+            self.tokens_per_second = (prefill_tokens + decode_tokens) as f64 / seconds;
         }
         let share = self.policy.decode_share;
-        self.owed_seconds = match (prefill_tokens, has_decode) {
-            (_, false) => 0.0,
+        self.owed_seconds = match (prefill_tokens, decode_tokens) {
+            (_, 0) => 0.0,
             // A pass that overpaid counts towards the next chunk, but no time is saved up beyond that.
-            (0, true) => (self.owed_seconds - seconds).max(-seconds),
-            (_, true) => self.owed_seconds + seconds * share / (1.0 - share),
+            (0, _) => (self.owed_seconds - seconds).max(-seconds),
+            _ => self.owed_seconds + seconds * share / (1.0 - share),
         };
     }
 }
@@ -58,17 +63,18 @@ impl Pacing {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::scheduler::tests::POLICY;
 
     /// The share of the time in passes that only decode, if one takes 20 ms and a token of prefill 2 ms more.
     fn measured_decode_share(decode_share: f64) -> f64 {
-        let mut pacing = Pacing::new(Policy { parallel: 2, decode_share, prefers_whole_batches: true });
+        let mut pacing = Pacing::new(Policy { decode_share, prefers_whole_batches: true, ..POLICY });
         let mut decode_only = 0.0;
         let mut total = 0.0;
         for _ in 0..5000 {
             let prefill_tokens = pacing.prefill_budget(true);
             let seconds = 0.02 + 0.002 * prefill_tokens as f64;
             assert!(seconds < 0.3, "decoding stalls for {seconds} s");
-            pacing.record(prefill_tokens, true, seconds);
+            pacing.record(prefill_tokens, 1, seconds);
             total += seconds;
             if prefill_tokens == 0 {
                 decode_only += seconds;

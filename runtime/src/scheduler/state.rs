@@ -1,8 +1,12 @@
 //! The scheduler's queues, and how requests enter and leave them.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
+use std::time::Instant;
 
 use super::pacing::Pacing;
+use super::plan::BatchPlan;
+use super::resampling::Resampler;
+use super::submit::InFlight;
 use super::task::Task;
 use super::{Policy, Request, Update};
 use crate::kv_cache::{CacheScope, PrefixCache};
@@ -21,6 +25,13 @@ pub(crate) struct Scheduler {
     pub(super) waiting: VecDeque<Task>,
     /// The running requests, oldest first.
     pub(super) running: Vec<Task>,
+    /// The forward pass that the device is working on between two iterations, if it runs ahead.
+    pub(super) in_flight: Option<InFlight>,
+    /// The requests for which a row of logits is being read back, in the order of the reads.
+    pub(super) logit_reads: Vec<RequestId>,
+    pub(super) resampler: Resampler,
+    pub(super) last_pass_ended: Instant,
+    pub(super) last_pass_seconds: f64,
     /// What has happened to requests, in order, for the caller to take.
     pub updates: Vec<(RequestId, Update)>,
 }
@@ -38,6 +49,11 @@ impl Scheduler {
             pacing: Pacing::new(policy),
             waiting: VecDeque::new(),
             running: Vec::new(),
+            in_flight: None,
+            logit_reads: Vec::new(),
+            resampler: Resampler::default(),
+            last_pass_ended: Instant::now(),
+            last_pass_seconds: 0.0,
             updates: Vec::new(),
         }
     }
@@ -56,11 +72,6 @@ impl Scheduler {
             "a forward pass has no more rows of logits, which --batch and the device limit"
         };
         format!("--parallel is lowered from {wanted} to {parallel}, as {cause}")
-    }
-
-    /// Whether every running request waits for an image, so that an iteration would do nothing.
-    pub fn waits_for_images(&self) -> bool {
-        !self.running.is_empty() && self.running.iter().all(|task| task.schedulable() == 0)
     }
 
     /// The number of running requests.
@@ -87,11 +98,15 @@ impl Scheduler {
         if let Some(task) = task {
             self.end(task, Ok(Finish::Cancelled));
         }
+        if self.running.is_empty() {
+            self.settle();
+        }
     }
 
     /// Moves the prefix cache to disk, with the state of running requests, if there is a folder for that.
     pub fn save_cache(&mut self) {
         if self.prefix_cache.spill.is_some() {
+            self.settle();
             for index in (0..self.running.len()).rev() {
                 self.preempt(index);
             }
@@ -99,10 +114,19 @@ impl Scheduler {
         }
     }
 
-    /// Puts a running request back at the head of the queue, and its state in the prefix cache.
+    /// The index among the running requests of each request of a plan, unless that has ended.
+    pub(super) fn indices_of(&self, plan: &BatchPlan) -> Vec<Option<usize>> {
+        let indices: HashMap<RequestId, usize> = self.running.iter().map(Task::id).zip(0..).collect();
+        plan.requests.iter().map(|scheduled| indices.get(&scheduled.id).copied()).collect()
+    }
+
+    /// Puts a running request back at the head of the queue, and its state in the prefix cache. It must have no part in a
+    /// forward pass that is in flight.
     pub(super) fn preempt(&mut self, index: usize) {
         let mut task = self.running.remove(index);
         self.prefix_cache.insert(&mut self.runner, std::mem::take(&mut task.sequence), Some(task.lineage));
+        task.wait = None;
+        task.snapshots.clear();
         self.waiting.push_front(task);
     }
 

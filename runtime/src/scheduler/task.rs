@@ -1,70 +1,18 @@
-//! A request as the scheduler holds it, and the updates that it sends back.
+//! A request as the scheduler holds it.
 
-use tensorweld_text::{Part, ReplyParser};
+use std::sync::mpsc::Receiver;
 
-use crate::kv_cache::{CacheScope, Lineage, Sequence};
+use tensorweld_codegen::sampling::{MAX_ALTERNATIVES, Scores};
+
+use super::resampling::{Override, Resampled};
+use super::shared_prefill::Leader;
+use super::{Request, Update};
+use crate::kv_cache::{Lineage, Sequence, SpillLoad};
 use crate::request::RequestId;
-use crate::sampling::SamplerState;
-use crate::vision::PromptImages;
-use crate::{Error, Finish, Group, Score};
+use crate::{Finish, Result, Score};
 
-/// A tokenised prompt to continue, with all of its settings.
-pub(crate) struct Request {
-    /// Holds the tokens: the prompt, which leaves room in the context, and then the reply so far.
-    pub sampler: SamplerState,
-    pub images: PromptImages,
-    /// Detokenises, parses and constrains the reply. Without one, tokens mean nothing and none ends the reply.
-    pub parser: Option<Box<ReplyParser>>,
-    /// Where later prompts are likely to part from this one: after its system prompt, and after its last message.
-    pub boundaries: [usize; 2],
-    pub group: Group,
-    pub scope: CacheScope,
-    pub max_tokens: usize,
-    pub ignore_eos: bool,
-    pub wants_drafts: bool,
-    /// If log-probabilities are wanted, the number of alternatives to give with each.
-    pub top_logprobs: Option<usize>,
-    /// Whether the prompt's tokens are to have log-probabilities too.
-    pub scores_prompt: bool,
-}
-
-impl Request {
-    /// Why the reply ends with the token that was just appended, if it does.
-    pub(super) fn finish_reason(&self, token: u32, context: usize) -> Option<Finish> {
-        let stops = |parser: &ReplyParser| parser.ending().is_some() || (!self.ignore_eos && parser.is_end(token));
-        if self.parser.as_deref().is_some_and(stops) {
-            Some(Finish::Stop)
-        } else if self.sampler.reply_len() == self.max_tokens {
-            Some(Finish::Length)
-        } else {
-            (self.sampler.tokens().len() == context).then_some(Finish::Context)
-        }
-    }
-}
-
-/// News of a request, for its caller. The last is `Finished` or `Failed`.
-pub(crate) enum Update {
-    /// The request has left the queue, and `cached` of its prompt's `length` tokens were in the prefix cache.
-    Started { cached: usize, length: usize },
-    /// A chunk has been prefilled, which makes `done` tokens, and there are more.
-    Prefilled { done: usize },
-    /// The log-probability of the prompt's next token.
-    PromptScore(Score),
-    /// A draft has been verified.
-    Drafted { drafted: usize, accepted: usize },
-    /// A token has been generated, and `parts` is the text that it completes.
-    Token { token: u32, score: Option<Score>, parts: Vec<Part> },
-    /// The reply has ended. Its parser may still hold back some text.
-    Finished(Finish, Option<Box<ReplyParser>>),
-    /// The request cannot go on.
-    Failed(Error),
-}
-
-impl Update {
-    pub fn is_last(&self) -> bool {
-        matches!(self, Self::Finished(..) | Self::Failed(_))
-    }
-}
+/// A snapshot is worth taking, or waiting for, if it spares a prompt at least this many tokens.
+pub(super) const MIN_SNAPSHOT_GAIN: usize = 16;
 
 /// A position at which a sequence's recurrent state is to be cached.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -72,6 +20,16 @@ pub(super) struct SnapshotPoint {
     pub position: usize,
     /// Whether many conversations may share what comes before, as they do a system prompt.
     pub is_shared_opening: bool,
+}
+
+/// What keeps a running request out of forward passes.
+pub(super) enum Wait {
+    /// Its prefix is being read from disk.
+    Disk(SpillLoad),
+    /// Its next token is not the device's, and that row of logits is on its way to the host.
+    Logits(Override),
+    /// Its next token is being sampled under a token mask.
+    Mask(Receiver<Result<Resampled>>),
 }
 
 /// A request that waits or runs.
@@ -86,12 +44,33 @@ pub(super) struct Task {
     pub has_started: bool,
     /// How many of the prompt's tokens have been given their log-probabilities.
     pub scored: usize,
+    /// The most tokens that it had in common with a cached sequence when it left the queue.
+    pub common: usize,
+    /// The request whose prefill it last waited for in the queue.
+    pub leader: Option<Leader>,
+    pub wait: Option<Wait>,
+    /// The row of the forward pass in flight from which its next token is being sampled.
+    pub pending_row: Option<usize>,
+    /// Whether a later forward pass has been submitted that takes that token.
+    pub is_ahead: bool,
 }
 
 impl Task {
     pub fn new(id: RequestId, request: Request) -> Self {
         let lineage = Lineage { request: id, parent: None };
-        Self { request, sequence: Sequence::default(), lineage, snapshots: Vec::new(), has_started: false, scored: 0 }
+        Self {
+            request,
+            sequence: Sequence::default(),
+            lineage,
+            snapshots: Vec::new(),
+            has_started: false,
+            scored: 0,
+            common: 0,
+            leader: None,
+            wait: None,
+            pending_row: None,
+            is_ahead: false,
+        }
     }
 
     pub fn id(&self) -> RequestId {
@@ -113,9 +92,20 @@ impl Task {
         self.tokens().len() - self.computed()
     }
 
-    /// How many of its uncomputed tokens need not wait for an image to be encoded.
+    /// How many of its uncomputed tokens need not wait, for an image or for anything else.
     pub fn schedulable(&self) -> usize {
-        self.uncomputed().min(self.sequence.tokens_before_pending_image())
+        if self.wait.is_some() { 0 } else { self.uncomputed().min(self.sequence.tokens_before_pending_image()) }
+    }
+
+    /// The tokens that may come from the prefix cache. The last is always computed again, for its logits, and so is each that
+    /// a log-probability needs.
+    pub fn reusable(&self) -> &[u32] {
+        &self.tokens()[..self.tokens().len() - 1 - self.unscored()]
+    }
+
+    /// How many more tokens its reply may have.
+    pub fn remaining(&self, context: usize) -> usize {
+        (self.request.max_tokens - self.request.sampler.reply_len()).min(context - self.tokens().len())
     }
 
     /// How many of its prompt's tokens still need log-probabilities.
@@ -124,9 +114,56 @@ impl Task {
         if self.request.scores_prompt { prompt_len - 1 - self.scored } else { 0 }
     }
 
-    /// Whether the next forward pass computes just its last token.
-    pub fn is_decoding(&self) -> bool {
-        self.uncomputed() == 1 && self.schedulable() == 1
+    /// Whether the next forward pass computes just its last token, which may still be being sampled.
+    pub fn is_decoding(&self, context: usize) -> bool {
+        (self.uncomputed() == 1 && self.schedulable() == 1) || self.can_run_ahead(context)
+    }
+
+    /// Whether its next token is being sampled, and is not bound to be its last.
+    pub fn can_run_ahead(&self, context: usize) -> bool {
+        self.pending_row.is_some() && self.remaining(context) > 1
+    }
+
+    /// Whether its next token may turn out to be another than the device's.
+    pub fn may_override_sampling(&self) -> bool {
+        self.request.parser.as_ref().is_some_and(|parser| parser.may_override())
+    }
+
+    /// Whether a forward pass gives it more than the device's sampler can return, or more rows than one.
+    pub fn needs_whole_rows(&self) -> bool {
+        self.unscored() > 0 || self.request.top_logprobs.is_some_and(|alternatives| alternatives > MAX_ALTERNATIVES)
+    }
+
+    /// Tells its sequence which token the forward pass that ran ahead has taken, and whether that token stands.
+    pub fn resolve_token_ahead(&mut self, sampled: u32, stands: bool) {
+        // A token that might not stand went in as a draft, and so is not in the sequence yet.
+        if self.computed() > self.tokens().len() {
+            self.sequence.resolve_last(sampled);
+        } else if stands {
+            self.sequence.accept(&[sampled]);
+        }
+    }
+
+    /// Appends a token to its reply, and returns why that ends the reply, if it does.
+    pub fn append_token(
+        &mut self,
+        token: u32,
+        scores: Option<Scores>,
+        context: usize,
+        updates: &mut Vec<(RequestId, Update)>,
+    ) -> Result<Option<Finish>> {
+        let parts = self.request.parser.as_mut().map(|parser| parser.push(token)).transpose()?.unwrap_or_default();
+        self.request.sampler.push(token);
+        let score = scores.map(|scores| Score::new(token, scores));
+        updates.push((self.id(), Update::Token { token, score, parts }));
+        Ok(self.request.finish_reason(token, context))
+    }
+
+    /// Has its recurrent state cached at a position that it has yet to reach.
+    pub fn add_snapshot(&mut self, point: SnapshotPoint) {
+        if let Err(index) = self.snapshots.binary_search_by(|other| point.position.cmp(&other.position)) {
+            self.snapshots.insert(index, point);
+        }
     }
 
     /// Whether some of its images have yet to be prefilled. For a waiting request, all have.

@@ -43,8 +43,8 @@ impl RelativeCost {
     }
 }
 
-/// The time of forward passes that decode some number of sequences.
-pub(crate) struct DecodeCosts {
+/// The time of forward passes that decode some number of sequences. All times are for each sequence.
+pub(super) struct DecodeCosts {
     /// The time of a pass without drafts, once one has been timed.
     plain_seconds: Option<f64>,
     /// The cost of one more draft token in every sequence.
@@ -64,10 +64,11 @@ impl DecodeCosts {
         self.plain_seconds
     }
 
-    /// What verifying a draft token adds, as a share of a plain pass. `None` if the next pass must be plain, to be timed.
-    pub(super) fn cost_per_draft_token(&self) -> Option<f64> {
-        let is_current = self.plain_seconds.is_some() && self.untimed_passes < MAX_UNTIMED_PASSES;
-        is_current.then(|| self.per_draft_token.value())
+    /// What verifying a draft token adds, as a share of a plain pass, if it takes at least `min_seconds`. `None` if the next
+    /// pass must be plain, to be timed.
+    pub(super) fn cost_per_draft_token(&self, min_seconds: f64) -> Option<f64> {
+        let plain = self.plain_seconds.filter(|_| self.untimed_passes < MAX_UNTIMED_PASSES)?;
+        Some(self.per_draft_token.value().max(min_seconds / plain))
     }
 
     /// Takes in a forward pass that had this many draft tokens for each sequence, on average.

@@ -14,7 +14,7 @@ mod speculator;
 
 pub(crate) use dflash::DFlashDrafter;
 pub(crate) use drafter::{AcceptanceRates, DraftJob, Drafter};
-pub(crate) use speculator::{DraftChoice, Speculator};
+pub(crate) use speculator::{DraftChoice, Load, Speculator};
 
 #[cfg(test)]
 mod tests;

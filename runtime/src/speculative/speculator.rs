@@ -15,7 +15,7 @@ use crate::runner::ModelRunner;
 #[derive(Default)]
 pub(crate) struct Speculator {
     drafters: Vec<TimedDrafter>,
-    /// The costs of decoding, for each number of sequences in a batch.
+    /// The costs of decoding, for each [class](size_class) of batch.
     decode_costs: Vec<DecodeCosts>,
 }
 
@@ -39,6 +39,23 @@ pub(crate) struct DraftChoice {
     pub drafter: usize,
     /// The number of draft tokens.
     pub length: usize,
+    /// The tokens a second that it promises, as a multiple of plain decoding's.
+    pub speedup: f64,
+}
+
+/// The forward pass that drafts would join.
+#[derive(Clone, Copy)]
+pub(crate) struct Load {
+    /// The number of sequences that decode in it.
+    pub sequences: usize,
+    /// The least that one more token adds to it. Beside a prefill, a draft token costs as much as a prompt's.
+    pub min_row_seconds: f64,
+}
+
+/// Batches of one class share their timings. Each size up to 16 is a class, and then each doubling has eight.
+fn size_class(sequences: usize) -> usize {
+    let shift = (sequences.max(8) / 8).ilog2() as usize;
+    8 * shift + (sequences >> shift)
 }
 
 impl Speculator {
@@ -62,17 +79,10 @@ impl Speculator {
     }
 
     /// The drafter and the length, up to `max_length`, that promise the most tokens a second, if any beat plain decoding.
-    /// It takes the batch's other `sequences` to be like this one.
-    pub fn choose(
-        &mut self,
-        id: RequestId,
-        tokens: &[u32],
-        sequences: usize,
-        max_length: usize,
-    ) -> Option<DraftChoice> {
-        let verification_cost = self.decode_costs(sequences).cost_per_draft_token();
-        let mut best_speedup = 1.0;
-        let mut best = None;
+    /// It takes the batch's other sequences to be like this one.
+    pub fn choose(&mut self, id: RequestId, tokens: &[u32], load: Load, max_length: usize) -> Option<DraftChoice> {
+        let verification_cost = self.decode_costs(load.sequences).cost_per_draft_token(load.min_row_seconds);
+        let mut best = None::<DraftChoice>;
         for (index, timed) in self.drafters.iter_mut().enumerate() {
             let rates = timed.drafter.predict_acceptance(id, tokens);
             timed.cost.relax();
@@ -83,9 +93,9 @@ impl Speculator {
                 chance_of_all *= rate;
                 expected_tokens += chance_of_all;
                 let time = 1.0 + length as f64 * verification_cost + timed.passes(length) * timed.cost.value();
-                if expected_tokens / time > best_speedup {
-                    best_speedup = expected_tokens / time;
-                    best = Some(DraftChoice { drafter: index, length });
+                let speedup = expected_tokens / time;
+                if speedup > best.map_or(1.0, |best| best.speedup) {
+                    best = Some(DraftChoice { drafter: index, length, speedup });
                 }
             }
         }
@@ -99,7 +109,7 @@ impl Speculator {
         mut jobs: Vec<(usize, DraftJob<'_>)>,
         sequences: usize,
     ) -> Result<()> {
-        let plain_seconds = self.decode_costs(sequences).plain_seconds();
+        let plain_seconds = self.decode_costs(sequences).plain_seconds().map(|seconds| seconds * sequences as f64);
         for (index, timed) in self.drafters.iter_mut().enumerate() {
             let mut own_jobs: Vec<DraftJob> =
                 jobs.extract_if(.., |(drafter, _)| *drafter == index).map(|(_, job)| job).collect();
@@ -131,11 +141,17 @@ impl Speculator {
         }
     }
 
-    /// The costs of forward passes that decode this many sequences.
-    pub fn decode_costs(&mut self, sequences: usize) -> &mut DecodeCosts {
-        if self.decode_costs.len() <= sequences {
-            self.decode_costs.resize_with(sequences + 1, DecodeCosts::default);
+    /// Takes in the time of a forward pass that only decoded, with this many draft tokens in all.
+    pub fn measure_decode(&mut self, sequences: usize, draft_tokens: usize, seconds: f64) {
+        self.decode_costs(sequences).measure(draft_tokens as f64 / sequences as f64, seconds / sequences as f64);
+    }
+
+    /// The costs of forward passes that decode about this many sequences.
+    fn decode_costs(&mut self, sequences: usize) -> &mut DecodeCosts {
+        let class = size_class(sequences);
+        if self.decode_costs.len() <= class {
+            self.decode_costs.resize_with(class + 1, DecodeCosts::default);
         }
-        &mut self.decode_costs[sequences]
+        &mut self.decode_costs[class]
     }
 }

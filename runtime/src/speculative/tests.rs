@@ -52,8 +52,10 @@ fn lengths(ids: &[u32], events: Range<usize>, row_cost: f64) -> Vec<usize> {
     let mut speculator = Speculator::default();
     speculator.add(PromptLookup::default(), 0.0);
     let step = |end| {
-        let length = speculator.choose(ID, &ids[..end], 1, MAX_DRAFT_TOKENS).map_or(0, |choice| choice.length);
-        speculator.decode_costs(1).measure(length as f64, 1.0 + row_cost * length as f64);
+        let length = speculator
+            .choose(ID, &ids[..end], Load { sequences: 1, min_row_seconds: 0.0 }, MAX_DRAFT_TOKENS)
+            .map_or(0, |choice| choice.length);
+        speculator.measure_decode(1, length, 1.0 + row_cost * length as f64);
         length
     };
     events.map(step).collect()
@@ -146,6 +148,30 @@ fn an_mtp_head_guesses_alike_however_its_prompt_was_read() {
             .unwrap();
         assert_eq!(sampler.tokens()[62..], in_chunks, "{name}");
     }
+}
+
+#[test]
+fn an_mtp_chain_that_stays_on_the_device_drafts_the_same_tokens() {
+    let prompts = [random_tokens(1, 62), random_tokens(2, 9)];
+    let lengths = [2, 5];
+    let want = [0, 1].map(|nth| drafts(&mut MtpDrafter::default(), &mut load(SPARSE), &prompts[nth], lengths[nth]));
+
+    let (mut runner, _) = with_queue(load(SPARSE));
+    let sequences = prompts.each_ref().map(|ids| {
+        let mut sequence = Sequence::default();
+        runner.reserve(&mut sequence, ids.len() + 5).unwrap();
+        runner.extend(&mut sequence, &ids[..ids.len() - 1], None).unwrap();
+        sequence
+    });
+    let mut samplers = prompts.clone().map(|ids| SamplerState::new(Sampling::default(), 1, ids).unwrap());
+    let jobs = sequences.iter().zip(&mut samplers).zip(lengths).map(|((sequence, sampler), length)| DraftJob {
+        id: ID,
+        sequence,
+        max_len: sampler.tokens().len() + length,
+        sampler,
+    });
+    MtpDrafter::default().draft(&mut runner, &mut Vec::from_iter(jobs)).unwrap();
+    assert_eq!([0, 1].map(|nth| samplers[nth].tokens()[prompts[nth].len()..].to_vec()), want);
 }
 
 fn dflash(name: &str) -> (ModelRunner, DFlashDrafter) {

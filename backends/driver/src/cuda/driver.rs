@@ -4,12 +4,13 @@ use cudarc::driver::sys::CUdevice;
 
 use super::compiler::Compiler;
 use super::context::Context;
+use super::download::Download;
 use super::launch::{Graph, Kernel, Launch};
 use super::stream::{Memory, Stream};
 use crate::adapter::DeviceHandle;
 use crate::compilation::compile_all;
-use crate::resources::{Buffers, HandleTable, bound_buffers};
-use crate::{Adapter, Binding, BufferId, Dispatch, Driver, KernelId, RecordingId, Result, Source, Target};
+use crate::resources::{Buffers, HandleTable, Reads, bound_buffers};
+use crate::{Adapter, Binding, BufferId, Dispatch, Driver, KernelId, ReadId, RecordingId, Result, Source, Target};
 
 /// A usable NVIDIA GPU, with its compiler.
 #[derive(Debug)]
@@ -38,6 +39,7 @@ struct CudaDriver {
     recordings: HandleTable<Recording>,
     kernels: HandleTable<Kernel>,
     buffers: Buffers<Memory>,
+    reads: Reads<Download>,
     stream: Stream,
     context: Context,
 }
@@ -61,6 +63,7 @@ impl CudaDriver {
             recordings: HandleTable::new("recording"),
             kernels: HandleTable::new("kernel"),
             buffers: Buffers::new(adapter.total_bytes),
+            reads: Reads::new(),
             stream: context.enter(Stream::new)?,
             context,
         })
@@ -112,6 +115,17 @@ impl Driver for CudaDriver {
     fn read(&mut self, from: &Binding, out: &mut [u8]) -> Result<()> {
         let memory = self.buffers.for_read(from, out)?;
         self.context.enter(|| self.stream.read(memory.get() + from.bytes.start as u64, out))
+    }
+
+    fn start_read(&mut self, from: &Binding) -> Result<ReadId> {
+        let bytes = from.bytes.len();
+        let address = self.buffers.containing(from.buffer, from.bytes.start, bytes)?.get() + from.bytes.start as u64;
+        self.context
+            .enter(|| self.reads.start(bytes, Download::new, |download| download.start(&self.stream, address, bytes)))
+    }
+
+    fn finish_read(&mut self, read: ReadId, out: &mut [u8]) -> Result<()> {
+        self.context.enter(|| self.reads.finish(read, out, Download::finish))
     }
 
     fn compile(&mut self, sources: &[&Source], progress: &(dyn Fn(usize) + Sync)) -> Result<Vec<KernelId>> {

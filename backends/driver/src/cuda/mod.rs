@@ -4,6 +4,7 @@ mod api;
 mod compiler;
 mod context;
 mod discovery;
+mod download;
 mod driver;
 mod installs;
 mod launch;

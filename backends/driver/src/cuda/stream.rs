@@ -12,7 +12,7 @@ use crate::Result;
 /// The size of each pinned staging buffer, and so the most that one copy moves to or from the host.
 const STAGING_BYTES: usize = 8 << 20;
 const STAGING: &str = "pinned host memory";
-const TRANSFER: &str = "a transfer";
+pub(super) const TRANSFER: &str = "a transfer";
 
 /// An allocation on the device. It may be dropped only when the stream is idle.
 pub(super) type Memory = Owned<CUdeviceptr>;
@@ -44,7 +44,7 @@ impl Stream {
             handle,
             uploads: [StagingBuffer::new()?, StagingBuffer::new()?],
             filled: 0,
-            download: pinned_buffer()?,
+            download: pinned_buffer(STAGING_BYTES)?,
         })
     }
 
@@ -128,15 +128,19 @@ impl Stream {
 
 impl StagingBuffer {
     fn new() -> Result<Self> {
-        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-        // SAFETY: The second function destroys what the first creates.
-        let event = unsafe { Owned::new(|event| api::cuEventCreate(event, flags), api::cuEventDestroy_v2) };
-        Ok(Self { buffer: pinned_buffer()?, drained: event.map_err(|failure| error(failure, "an event", 0))? })
+        Ok(Self { buffer: pinned_buffer(STAGING_BYTES)?, drained: event()? })
     }
 }
 
-fn pinned_buffer() -> Result<Owned<*mut c_void>> {
+pub(super) fn event() -> Result<Owned<CUevent>> {
+    let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+    // SAFETY: The second function destroys what the first creates.
+    let event = unsafe { Owned::new(|event| api::cuEventCreate(event, flags), api::cuEventDestroy_v2) };
+    event.map_err(|failure| error(failure, "an event", 0))
+}
+
+pub(super) fn pinned_buffer(bytes: usize) -> Result<Owned<*mut c_void>> {
     // SAFETY: The second function frees what the first allocates.
-    let buffer = unsafe { Owned::new(|buffer| api::cuMemHostAlloc(buffer, STAGING_BYTES, 0), api::cuMemFreeHost) };
-    buffer.map_err(|failure| error(failure, STAGING, STAGING_BYTES))
+    let buffer = unsafe { Owned::new(|buffer| api::cuMemHostAlloc(buffer, bytes, 0), api::cuMemFreeHost) };
+    buffer.map_err(|failure| error(failure, STAGING, bytes))
 }

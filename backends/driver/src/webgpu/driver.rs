@@ -6,13 +6,14 @@ use wgpu::{BufferUsages, Features};
 
 use super::faults::{Faults, catch_panic, scoped};
 use super::pipelines::{Compiler, Kernel};
-use super::queue::{Queue, create_buffer};
+use super::queue::{Queue, Readback, create_buffer};
 use super::submissions;
 use crate::adapter::DeviceHandle;
 use crate::compilation::compile_all;
-use crate::resources::{Buffers, HandleTable, bound_buffers};
+use crate::resources::{Buffers, HandleTable, Reads, bound_buffers};
 use crate::{
-    Adapter, Binding, BufferId, Dispatch, Driver, Error, Grid, KernelId, RecordingId, Result, RowWork, Source, Target,
+    Adapter, Binding, BufferId, Dispatch, Driver, Error, Grid, KernelId, ReadId, RecordingId, Result, RowWork, Source,
+    Target,
 };
 
 impl DeviceHandle for wgpu::Adapter {
@@ -33,6 +34,7 @@ struct WgpuDriver {
     /// The queue, which is `None` only while the driver is being dropped.
     queue: Option<Queue>,
     buffers: Buffers<wgpu::Buffer>,
+    reads: Reads<Readback>,
     kernels: HandleTable<Kernel>,
     recordings: HandleTable<Recording>,
     /// Whether freed buffers may still hold memory, which wgpu releases at the next wait.
@@ -76,6 +78,7 @@ impl WgpuDriver {
             queue: Some(faults.guard(|| Queue::new(device, queue, faults.clone()))?),
             faults,
             buffers: Buffers::new(adapter.total_bytes),
+            reads: Reads::new(),
             kernels: HandleTable::new("kernel"),
             recordings: HandleTable::new("recording"),
             has_pending_frees: false,
@@ -151,6 +154,26 @@ impl Driver for WgpuDriver {
     fn read(&mut self, from: &Binding, out: &mut [u8]) -> Result<()> {
         let buffer = self.buffers.for_read(from, out)?;
         guarded(&self.faults, &mut self.queue, |queue| queue.read(buffer, from.bytes.start, out))
+    }
+
+    fn start_read(&mut self, from: &Binding) -> Result<ReadId> {
+        let bytes = from.bytes.len();
+        let buffer = self.buffers.containing(from.buffer, from.bytes.start, bytes)?;
+        guarded(&self.faults, &mut self.queue, |queue| {
+            let start = |readback: &mut Readback| {
+                readback.started = Some(queue.start_read(&readback.buffer, Some((buffer, from.bytes.start)), bytes));
+                Ok(())
+            };
+            self.reads.start(bytes, |capacity| Readback::new(&queue.device, capacity), start)
+        })
+    }
+
+    fn finish_read(&mut self, read: ReadId, out: &mut [u8]) -> Result<()> {
+        guarded(&self.faults, &mut self.queue, |queue| {
+            self.reads.finish(read, out, |readback, out| {
+                queue.finish_read(&readback.buffer, readback.started.take().expect("the read was started"), out)
+            })
+        })
     }
 
     fn compile(&mut self, sources: &[&Source], progress: &(dyn Fn(usize) + Sync)) -> Result<Vec<KernelId>> {

@@ -26,6 +26,29 @@ const COUNT_PASS: &str = "
 @group(0) @binding(0) var<storage, read_write> counter: array<u32>;
 @compute @workgroup_size(1) fn count_pass() { counter[0] += 1u; }";
 
+/// A buffer that the host can map, with the copy into it that is under way, if one is.
+pub(super) struct Readback {
+    pub buffer: wgpu::Buffer,
+    pub started: Option<StartedRead>,
+}
+
+impl Readback {
+    pub fn new(device: &wgpu::Device, capacity: usize) -> Result<Self> {
+        let usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
+        Ok(Self { buffer: create_buffer(device, COUNTER_BYTES + capacity, usage, "staging")?, started: None })
+    }
+}
+
+/// A copy to the host that has been submitted.
+pub(super) struct StartedRead {
+    submission: SubmissionIndex,
+    mapped: mpsc::Receiver<std::result::Result<(), wgpu::BufferAsyncError>>,
+    /// The bytes that are being mapped, the counter's included.
+    bytes: u64,
+    /// The compute passes before it.
+    passes: u32,
+}
+
 /// A wgpu queue that notices dropped work.
 pub(super) struct Queue {
     pub device: wgpu::Device,
@@ -45,8 +68,7 @@ pub(super) struct Queue {
 
 impl Queue {
     pub fn new(device: wgpu::Device, queue: wgpu::Queue, faults: Faults) -> Result<Self> {
-        let for_read = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
-        let readback = create_buffer(&device, COUNTER_BYTES + MAX_COPY_BYTES, for_read, "staging")?;
+        let readback = Readback::new(&device, MAX_COPY_BYTES)?.buffer;
         let pass_counter =
             create_buffer(&device, COUNTER_BYTES, BufferUsages::STORAGE | BufferUsages::COPY_SRC, "staging")?;
         let kernel = Compiler::new(&device, &[]).compile(&Source {
@@ -133,39 +155,50 @@ impl Queue {
         self.read_back(None, &mut [])
     }
 
-    /// Waits for all work, checks the pass counter, and fills `out` from the buffer and offset in `from`.
+    /// Waits for all work, and fills `out` from the buffer and offset in `from`.
     fn read_back(&mut self, from: Option<(&wgpu::Buffer, usize)>, out: &mut [u8]) -> Result<()> {
+        self.finish_read(&self.readback, self.start_read(&self.readback, from, out.len()), out)?;
+        self.staged_bytes = 0;
+        self.last_upload = None;
+        Ok(())
+    }
+
+    /// Submits a copy into `readback` of the pass counter, and of `bytes` from the buffer and offset in `from`.
+    pub fn start_read(
+        &self,
+        readback: &wgpu::Buffer,
+        from: Option<(&wgpu::Buffer, usize)>,
+        bytes: usize,
+    ) -> StartedRead {
         let mut encoder = self.device.create_command_encoder(&Default::default());
         if let Some((buffer, offset)) = from {
-            encoder.copy_buffer_to_buffer(
-                buffer,
-                offset as u64,
-                &self.readback,
-                COUNTER_BYTES as u64,
-                out.len() as u64,
-            );
+            encoder.copy_buffer_to_buffer(buffer, offset as u64, readback, COUNTER_BYTES as u64, bytes as u64);
         }
-        encoder.copy_buffer_to_buffer(&self.pass_counter, 0, &self.readback, 0, COUNTER_BYTES as u64);
+        encoder.copy_buffer_to_buffer(&self.pass_counter, 0, readback, 0, COUNTER_BYTES as u64);
         let submission = self.queue.submit([encoder.finish()]);
 
-        let range = 0..(COUNTER_BYTES + out.len()) as u64;
+        let bytes = (COUNTER_BYTES + bytes) as u64;
         let (sender, mapped) = mpsc::channel();
-        self.readback.map_async(wgpu::MapMode::Read, range.clone(), move |result| _ = sender.send(result));
+        readback.map_async(wgpu::MapMode::Read, 0..bytes, move |result| _ = sender.send(result));
+        StartedRead { submission, mapped, bytes, passes: self.passes }
+    }
+
+    /// Waits for a copy, checks the pass counter that came with it, and fills `out` from the front of its bytes.
+    pub fn finish_read(&self, readback: &wgpu::Buffer, started: StartedRead, out: &mut [u8]) -> Result<()> {
+        let StartedRead { submission, mapped, bytes, passes } = started;
         self.wait(submission)?;
         if mapped.try_recv() != Ok(Ok(())) {
             return Err(self.mark_lost("its results cannot be read".into()));
         }
-        let view = self.readback.get_mapped_range(range);
+        let view = readback.get_mapped_range(0..bytes);
         let counted: u32 = bytemuck::pod_read_unaligned(&view[..4]);
-        out.copy_from_slice(&view[COUNTER_BYTES..]);
+        out.copy_from_slice(&view[COUNTER_BYTES..][..out.len()]);
         drop(view);
-        self.readback.unmap();
-        self.staged_bytes = 0;
-        self.last_upload = None;
+        readback.unmap();
 
-        if counted != self.passes {
+        if counted != passes {
             let why = "as it does when work takes too long or memory is short";
-            return Err(self.mark_lost(format!("it ran {counted} of {} batches of kernels, {why}", self.passes)));
+            return Err(self.mark_lost(format!("it ran {counted} of {passes} batches of kernels, {why}")));
         }
         Ok(())
     }

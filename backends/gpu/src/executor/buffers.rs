@@ -190,6 +190,11 @@ impl Buffers {
         if given.is_empty() { Ok(()) } else { driver.write(buffer, 0, bytemuck::cast_slice(given)) }
     }
 
+    /// Where the token ids of a batch of this bucket lie. Those of smaller buckets begin at the same place.
+    pub fn token_ids(&self, bucket: Bucket) -> Binding {
+        Binding { bytes: InputLayout::new(bucket).tokens, ..self.inputs.whole() }
+    }
+
     /// The bindings of a launch: the batch table, and then the operands.
     pub fn bind(&self, compiled: &Compiled, plan: &Plan, operands: &[Operand]) -> Vec<Binding> {
         let mut table = self.inputs.whole();

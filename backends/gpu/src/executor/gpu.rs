@@ -9,7 +9,7 @@ use super::buffers::Buffers;
 use crate::compiled::{BucketPlan, Compiled, MAX_GRAPH_TOKENS};
 use crate::device_error;
 use crate::kernels::batch_table;
-use crate::kernels::sample::Sampler;
+use crate::kernels::sample::{Sampler, SamplerRecordings};
 use crate::lowering::state::{Capacity, StateLayout};
 use crate::lowering::{KernelRegistry, Launch};
 
@@ -32,9 +32,11 @@ pub struct Gpu {
     pub(super) recordings: Vec<RecordingId>,
     pub(super) sampler: Option<Sampler>,
     /// The sampler's launches, as `[entry point, bucket]`.
-    pub(super) sampler_recordings: Vec<RecordingId>,
-    /// The most pages that are allocated before they are asked for.
-    pub(super) max_pages: usize,
+    pub(super) sampler_recordings: Vec<SamplerRecordings>,
+    /// The launch that gives a forward pass the tokens of the last sampling.
+    feed_recording: Option<RecordingId>,
+    /// The most state that is allocated before it is asked for.
+    pub(super) max_capacity: Capacity,
     /// The index of the bucket that the last forward pass used.
     pub(super) last_bucket: usize,
     /// The rows of the last forward pass, as the driver takes them: its tokens, and its outputs.
@@ -90,28 +92,29 @@ impl Gpu {
             recordings: Vec::new(),
             sampler: None,
             sampler_recordings: Vec::new(),
-            max_pages: usize::MAX,
+            feed_recording: None,
+            max_capacity: Capacity { slots: usize::MAX, pages: usize::MAX },
             last_bucket: 0,
             last_rows: [0; 2],
             output: Vec::new(),
             observation: None,
         };
-        gpu.grow(Capacity { pages: full_context.pages.min(INITIAL_PAGES), ..full_context })?;
         gpu.prepare_sampling().map_err(device_error)?;
+        gpu.grow(Capacity { pages: full_context.pages.min(INITIAL_PAGES), ..full_context })?;
         gpu.driver.finish().map_err(device_error)?;
         Ok(gpu)
     }
 
-    /// Keeps the KV cache from growing past `max_pages` before those pages are asked for.
-    pub(crate) fn within(self, max_pages: usize) -> Self {
-        Self { max_pages, ..self }
+    /// Keeps the state from growing past these counts before more is asked for.
+    pub(crate) fn within(self, slots: usize, pages: usize) -> Self {
+        Self { max_capacity: Capacity { slots, pages }, ..self }
     }
 
     /// Allocates the sampler and records its launches. The arena never moves, so these recordings are never made again.
     fn prepare_sampling(&mut self) -> tensorweld_driver::Result<()> {
         let Some(sampling) = &self.compiled.sampling else { return Ok(()) };
         let driver = &mut *self.driver;
-        let sampler = Sampler::new(driver, sampling.vocabulary, sampling.kernels.map(|kernel| self.kernels[kernel]))?;
+        let sampler = Sampler::new(driver, sampling.shape, sampling.kernels.map(|kernel| self.kernels[kernel]))?;
         for &id in &sampling.logits {
             for BucketPlan { plan, .. } in &self.compiled.buckets {
                 let logits = self.buffers.value(&self.compiled, plan, id);
@@ -128,7 +131,7 @@ impl Gpu {
         if !self.compiled.state.has_banks_for(capacity) {
             self.add_banks(capacity)?;
         }
-        for recording in self.recordings.drain(..) {
+        for recording in self.recordings.drain(..).chain(self.feed_recording.take()) {
             self.driver.forget(recording);
         }
         let grown = self.buffers.grow(&mut *self.driver, &self.compiled, capacity);
@@ -144,6 +147,9 @@ impl Gpu {
                     .push(self.driver.record(dispatches, graph_rows(bucket.plan.bucket)).map_err(device_error)?);
             }
         }
+        let token_ids = self.buffers.token_ids(self.compiled.max_bucket());
+        let feed = self.sampler.as_ref().map(|sampler| sampler.record_feed(&mut *self.driver, &token_ids));
+        self.feed_recording = feed.transpose().map_err(device_error)?;
         grown.map_err(device_error)
     }
 
@@ -210,7 +216,12 @@ impl Gpu {
         let is_observed = self.observation.as_ref().is_some_and(|observation| !observation.wanted.is_empty());
         self.buffers
             .write_batch(&mut *self.driver, self.compiled.buckets[bucket].plan.bucket, batch, is_observed)
-            .map_err(device_error)
+            .map_err(device_error)?;
+        if batch.has_sampled_tokens() {
+            let feed = self.feed_recording.ok_or_else(|| refuse("takes sampled tokens from a model without logits"))?;
+            self.driver.run(feed, rows).map_err(device_error)?;
+        }
+        Ok(())
     }
 }
 

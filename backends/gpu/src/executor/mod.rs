@@ -3,12 +3,15 @@
 mod buffers;
 mod gpu;
 mod profile;
+mod sampling;
 mod stages;
 
 pub use gpu::Gpu;
 use profile::Timing;
-use tensorweld_codegen::sampling::SamplingParams;
-use tensorweld_codegen::{Bucket, Ceilings, Executor, Observation, Result, StateItem, TransferBuffer, take_state};
+use tensorweld_codegen::sampling::{Sample, SamplingParams};
+use tensorweld_codegen::{
+    Bucket, Ceilings, Executor, Observation, Result, RunAhead, StateItem, TransferBuffer, take_state,
+};
 use tensorweld_graph::Batch;
 
 use crate::device_error;
@@ -20,11 +23,15 @@ impl Executor for Gpu {
         if needed == self.capacity {
             return Ok(());
         }
-        // Growing copies the KV cache, so it grows by half, up to what these sequences can ever fill.
-        let limit = self.max_pages.min(needed.slots * Capacity::for_full_context(self.compiled.settings).pages);
-        let with_headroom = Capacity { pages: (self.capacity.pages * 3 / 2).min(limit).max(needed.pages), ..needed };
-        if pages > self.capacity.pages
-            && with_headroom != needed
+        // Growing copies the state, so whatever is short grows by half, up to what the budget allows.
+        let grown = |present: usize, needed: usize, limit: usize| {
+            if needed > present { (present * 3 / 2).min(limit).max(needed) } else { present }
+        };
+        let with_headroom = Capacity {
+            slots: grown(self.capacity.slots, needed.slots, self.max_capacity.slots),
+            pages: grown(self.capacity.pages, needed.pages, self.max_capacity.pages),
+        };
+        if with_headroom != needed
             && self.compiled.state.has_banks_for(with_headroom)
             && self.grow(with_headroom).is_ok()
         {
@@ -63,16 +70,20 @@ impl Executor for Gpu {
         Ok(&self.output)
     }
 
-    fn sample(&mut self, output: &str, params: &[SamplingParams], tokens: &mut [Option<u32>]) -> Result<()> {
-        let id = self.compiled.fused.graph.output(output)?;
-        let logits = self.compiled.sampling.as_ref().map_or(&[][..], |sampling| &sampling.logits);
-        let [_, outputs] = self.last_rows;
-        let entry = logits.iter().position(|&logits| logits == id).filter(|_| params.len() == outputs as usize);
-        let Some((sampler, entry)) = self.sampler.as_mut().zip(entry) else {
-            return Err(tensorweld_graph::Error(format!("the batch has no logits for {} samples", params.len())).into());
-        };
-        let recording = self.sampler_recordings[entry * self.compiled.buckets.len() + self.last_bucket];
-        sampler.sample(&mut *self.driver, recording, params, tokens).map_err(device_error)
+    fn output_row(&mut self, name: &str, row: usize, out: &mut [f32]) -> Result<()> {
+        let mut binding = self.filled_binding(self.compiled.fused.graph.output(name)?);
+        binding.bytes.start += row * size_of_val(out);
+        binding.bytes.end = binding.bytes.end.min(binding.bytes.start + size_of_val(out));
+        self.driver.read(&binding, bytemuck::cast_slice_mut(out)).map_err(device_error)
+    }
+
+    fn sample(&mut self, output: &str, params: &[SamplingParams], samples: &mut [Sample]) -> Result<()> {
+        self.queue_sampling(output, params, 0)?;
+        self.take_samples(samples)
+    }
+
+    fn run_ahead(&mut self) -> Option<&mut dyn RunAhead> {
+        if self.sampler.is_some() { Some(self) } else { None }
     }
 
     fn observe(&mut self, observation: &Observation) -> Result<()> {

@@ -90,7 +90,9 @@ impl Fallback {
             call(&part(0..replay, position - replay), &inputs, StateRef::Value(value), &mut unused);
         }
         let committed = segment.committed();
-        call(&part(committed.clone(), position), inputs, StateRef::Value(value), output);
+        if !committed.is_empty() {
+            call(&part(committed.clone(), position), inputs, StateRef::Value(value), output);
+        }
         if segment.drafts > 0 {
             let rest = part(committed.end..segment.tokens.end, position + committed.len());
             call(&rest, inputs, StateRef::Value(&mut value.to_vec()), output);

@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use half::f16;
+use smallvec::SmallVec;
 use tensorweld_graph::{Batch, Graph, MAX_DRAFT_TOKENS, NodeId, RowStore, Segment, State, StateKind, StateRef};
 
 use super::{HeadLayout, QuantisedLayout, TILE, log};
@@ -189,9 +190,14 @@ impl StateView<'_> {
     /// Each of these segments with its part of its slot, in the order of the slots.
     pub fn slots_mut<'s>(&'s mut self, segments: &'s [Segment]) -> impl Iterator<Item = (&'s Segment, &'s mut [f32])> {
         let bytes = &self.bytes;
-        self.buffers.iter_mut().enumerate().filter_map(move |(slot, buffer)| {
-            let segment = segments.iter().find(|segment| segment.slot == slot)?;
-            Some((segment, bytemuck::cast_slice_mut(&mut buffer.view_mut::<u8>()[bytes.clone()])))
+        let mut by_slot = SmallVec::<[&Segment; 32]>::from_iter(segments);
+        by_slot.sort_unstable_by_key(|segment| segment.slot);
+        let mut buffers = self.buffers.iter_mut();
+        let mut next_slot = 0;
+        by_slot.into_iter().map(move |segment| {
+            let skipped = segment.slot - std::mem::replace(&mut next_slot, segment.slot + 1);
+            let buffer = buffers.nth(skipped).expect("the slot is reserved");
+            (segment, bytemuck::cast_slice_mut(&mut buffer.view_mut::<u8>()[bytes.clone()]))
         })
     }
 

@@ -2,12 +2,13 @@
 //! the argmax of logit / T plus keyed Gumbel noise, over the tokens that the filters keep.
 
 mod passes;
+mod scores;
 
 use std::cmp::Ordering;
 
 use passes::BLOCK;
 use pulp::Arch;
-use tensorweld_codegen::sampling::{Noise, Penalty, SamplingParams};
+use tensorweld_codegen::sampling::{Noise, Penalty, Sample, SamplingParams};
 
 /// A million tokens with scores below this hold less mass than a float resolves.
 const NEGLIGIBLE: f32 = -30.0;
@@ -29,25 +30,25 @@ struct Candidate {
 }
 
 impl Sampler {
-    /// Fills `tokens` from `logits`, which has a row for each set of parameters.
-    pub fn sample_rows(&mut self, logits: &[f32], all_params: &[SamplingParams], tokens: &mut [Option<u32>]) {
-        for (row, (params, token)) in all_params.iter().zip(tokens).enumerate() {
+    /// Fills `samples` from `logits`, which has a row for each set of parameters.
+    pub fn sample_rows(&mut self, logits: &[f32], all_params: &[SamplingParams], samples: &mut [Sample]) {
+        for (row, (params, sample)) in all_params.iter().zip(samples).enumerate() {
             let vocabulary = logits.len() / all_params.len();
-            *token = self.sample(&logits[row * vocabulary..][..vocabulary], params);
+            let logits = &logits[row * vocabulary..][..vocabulary];
+            sample.token = self.sample(logits, params);
+            sample.scores = sample.token.zip(params.scoring).and_then(|(sampled, scoring)| {
+                self.score(logits, scoring.token.unwrap_or(sampled), scoring.alternatives)
+            });
         }
     }
 
     /// Samples a token from one row of logits. It gives `None` if a penalised logit is NaN or the highest is infinite. Ties
     /// go to the lower id.
     pub fn sample(&mut self, logits: &[f32], params: &SamplingParams) -> Option<u32> {
-        let SamplingParams { penalties, temperature, top_k, top_p, min_p, noise } = *params;
+        let SamplingParams { penalties, temperature, top_k, top_p, min_p, noise, .. } = *params;
         let logits = penalise(logits, penalties, &mut self.penalised);
         let cpu = Arch::new();
-        self.block_maxima.clear();
-        for block in logits.chunks(BLOCK) {
-            self.block_maxima.push(passes::block_max(cpu, block)?);
-        }
-        let row_max = self.block_maxima.iter().copied().reduce(f32::max).filter(|row_max| row_max.is_finite())?;
+        let row_max = find_block_maxima(cpu, logits, &mut self.block_maxima)?;
         let start = BLOCK * self.block_maxima.iter().position(|&block_max| block_max == row_max)?;
         let likeliest = (start + logits[start..].iter().position(|&logit| logit == row_max)?) as u32;
         if temperature == 0.0 {
@@ -163,6 +164,15 @@ impl Row<'_> {
         let candidates = self.blocks(min_score).flat_map(|(first, _, logits)| self.candidates(first, logits));
         keep_top_k(candidates.filter(|candidate| candidate.score >= min_score), k, kept);
     }
+}
+
+/// Finds each block's highest logit, and returns the row's. That is `None` if it is infinite, or any logit is NaN.
+fn find_block_maxima(cpu: Arch, logits: &[f32], block_maxima: &mut Vec<f32>) -> Option<f32> {
+    block_maxima.clear();
+    for block in logits.chunks(BLOCK) {
+        block_maxima.push(passes::block_max(cpu, block)?);
+    }
+    block_maxima.iter().copied().reduce(f32::max).filter(|row_max| row_max.is_finite())
 }
 
 /// The logits with the penalties applied, in `scratch` if there are any.

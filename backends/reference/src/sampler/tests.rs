@@ -65,14 +65,14 @@ fn ties_go_to_the_lower_id() {
 fn each_row_has_its_own_penalties() {
     let penalties = [Penalty { id: 0, factor: 2.0, offset: 0.0 }, Penalty { id: 2, factor: 1.0, offset: 1.5 }];
     let all_params = [SamplingParams { penalties: &penalties, ..SamplingParams::GREEDY }; 2];
-    let mut tokens = [None; 3];
+    let mut samples: [Sample; 3] = Default::default();
     let logits = [[5.0, 3.0, 4.0], [-2.0, -5.0, -1.0], [5.0, 3.0, 4.0]];
     Sampler::default().sample_rows(
         logits.as_flattened(),
         &[all_params[0], all_params[1], SamplingParams::GREEDY],
-        &mut tokens,
+        &mut samples,
     );
-    assert_eq!(tokens, [Some(1), Some(2), Some(0)]);
+    assert_eq!(samples.map(|sample| sample.token), [Some(1), Some(2), Some(0)]);
 }
 
 #[test]

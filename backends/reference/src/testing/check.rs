@@ -105,8 +105,10 @@ impl Check {
         executor.reserve(1, pages.len()).expect("memory for the state");
         let mut position = 0;
         let mut replay = 0;
-        for [right, wrong] in [[0, 15], [3, 2], [0, 0], [1, 0], [15, 0], [7, 8]].into_iter().cycle() {
-            let Some(kept) = sequence.get(position..=position + right) else { break };
+        // Each batch has some certain tokens, then some drafts that are right, and then some that are wrong.
+        let batches = [[1, 0, 15], [1, 3, 2], [0, 0, 1], [1, 0, 0], [0, 1, 0], [0, 1, 0], [1, 15, 0], [1, 7, 8]];
+        for [certain, right, wrong] in batches.into_iter().cycle() {
+            let Some(kept) = sequence.get(position..position + certain + right) else { break };
             let tokens = [kept, &random_tokens(3, wrong)].concat();
             let mut batch = Batch::default();
             batch.push(0, position, &tokens, &pages, tokens.len());

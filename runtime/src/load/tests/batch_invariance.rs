@@ -1,6 +1,6 @@
 //! The check that batches of every size give the same bits, and what is done if they do not.
 
-use tensorweld_codegen::sampling::SamplingParams;
+use tensorweld_codegen::sampling::{Sample, SamplingParams};
 use tensorweld_codegen::{Bucket, Ceilings, Executor, Observation, StateItem};
 use tensorweld_driver::{Adapter, AdapterKind, Api, Language, MatrixUnit, Target, testing};
 use tensorweld_formats::Checkpoint;
@@ -40,8 +40,8 @@ impl Executor for Skewed {
         Ok(&self.logits)
     }
 
-    fn sample(&mut self, output: &str, params: &[SamplingParams], tokens: &mut [Option<u32>]) -> Outcome<()> {
-        self.cpu.sample(output, params, tokens)
+    fn sample(&mut self, output: &str, params: &[SamplingParams], samples: &mut [Sample]) -> Outcome<()> {
+        self.cpu.sample(output, params, samples)
     }
 
     fn copy_state(&mut self, from: StateItem, to: usize) -> Outcome<()> {

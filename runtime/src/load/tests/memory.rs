@@ -164,3 +164,22 @@ fn steps_are_long_only_on_one_real_gpu_with_room() {
     let longest = LoadOptions { context: None, ..open("cuda") };
     assert_eq!([needed + 1000, 20 * needed].map(|bytes| on_card(&longest, bytes)), [512, 2048]);
 }
+
+#[test]
+fn the_default_parallel_follows_the_device_and_its_memory_and_costs_no_context() {
+    const GB: u64 = 1000 * MB;
+    let place = |device, card, host| plan(DENSE, &on(device), &with_cards(&[card], host), Purpose::Loading).unwrap();
+    assert_eq!([8, 24, 80].map(|size| place("cuda", size * GB, 64 * GB).parallel), [16, 64, 256]);
+    assert_eq!([64 * GB, 30 * MB].map(|host| place("cpu", GB, host).parallel), [32, 8]);
+
+    // Snapshots get more slots as memory allows, but none that the whole context needs.
+    for (host, slots) in [(60 * MB, 2..20), (GB, 100..1000), (64 * GB, 10_000..usize::MAX)] {
+        let Placement { capacity, context_note, .. } = place("cpu", GB, host);
+        assert!(slots.contains(&capacity.slots) && context_note.is_none(), "{capacity:?}");
+    }
+
+    let on_card = place("cuda", 24 * GB, GB);
+    let host_bytes = (on_card.host_slots * on_card.assignments[0].memory.slot) as u64;
+    assert!(on_card.capacity.slots == 64 + 12 && (GB / 3..=GB / 2).contains(&host_bytes), "{host_bytes}");
+    assert_eq!(place("cpu", GB, 64 * GB).host_slots, 0);
+}

@@ -2,8 +2,8 @@
 
 use std::sync::Mutex;
 
-use tensorweld_codegen::Observation;
-use tensorweld_codegen::StateItem;
+use tensorweld_codegen::sampling::Sample;
+use tensorweld_codegen::{Observation, StateItem};
 use tensorweld_driver::{Adapter, Api, testing};
 use tensorweld_reference::Sampler;
 
@@ -44,9 +44,9 @@ impl Executor for Limited {
         &mut self,
         output: &str,
         params: &[SamplingParams],
-        tokens: &mut [Option<u32>],
+        samples: &mut [Sample],
     ) -> tensorweld_codegen::Result<()> {
-        self.cpu.sample(output, params, tokens)
+        self.cpu.sample(output, params, samples)
     }
 
     fn copy_state(&mut self, from: StateItem, to: usize) -> tensorweld_codegen::Result<()> {

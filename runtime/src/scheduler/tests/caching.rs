@@ -69,17 +69,49 @@ fn a_conversation_that_fills_the_memory_still_resumes() {
 }
 
 #[test]
-fn many_requests_leave_a_bounded_cache() {
+fn the_cache_fills_the_budget_and_no_more() {
     let mut scheduler = Scheduler::plain(load(DENSE), POLICY);
+    scheduler.runner.capacity.pages = 150;
     for id in 0..200 {
         _ = ask(&mut scheduler, id, &random_tokens(id, 10));
     }
-    assert_eq!(scheduler.runner.in_use(), Capacity { slots: 0, pages: 48 });
+    assert!((149..=150).contains(&scheduler.runner.in_use().pages));
+}
+
+#[test]
+fn snapshots_move_to_the_host_when_slots_are_short() {
+    let hits = |host_slots| {
+        let mut scheduler =
+            Scheduler::new(load(RECURRENT), Speculator::default(), PrefixCache::new(host_slots, None), POLICY);
+        let mut fresh = Scheduler::plain(load(RECURRENT), POLICY);
+        scheduler.runner.capacity.slots = 3;
+        let first_turn = |id| [random_tokens(id, 40), ask(&mut scheduler, id, &random_tokens(id, 40)).tokens].concat();
+        let conversations = Vec::from_iter((0..10).map(first_turn));
+        let is_hit = |prompt: &&Vec<u32>| {
+            let got = ask(&mut scheduler, 0, prompt);
+            assert_eq!(got.log_probabilities, ask(&mut fresh, 0, prompt).log_probabilities);
+            got.cached == 45
+        };
+        conversations.iter().filter(is_hit).count()
+    };
+    assert_eq!(hits(100), 10);
+    assert!(hits(0) < 3);
+}
+
+#[test]
+fn a_long_conversation_keeps_only_its_last_snapshots() {
+    let mut scheduler = Scheduler::plain(load(RECURRENT), POLICY);
+    let mut conversation = Vec::new();
+    for turn in 0..20 {
+        conversation.extend(random_tokens(turn, 30));
+        conversation.extend(ask(&mut scheduler, turn, &conversation).tokens);
+    }
+    assert_eq!(scheduler.runner.in_use().slots, 2 * 2 + 8);
 }
 
 fn restarted(name: &str, folder: &Path, limit: u64) -> Scheduler {
-    let spill = Spill::open(Spill::prepare(folder).unwrap(), [1; 32], limit);
-    Scheduler::new(load(name), Speculator::default(), PrefixCache::new(Some(spill)), POLICY)
+    let spill = Spill::open(Spill::prepare(folder).unwrap(), [1; 32], limit).unwrap();
+    Scheduler::new(load(name), Speculator::default(), PrefixCache::new(0, Some(spill)), POLICY)
 }
 
 fn files(folder: &Path) -> Vec<(std::path::PathBuf, Vec<u8>)> {

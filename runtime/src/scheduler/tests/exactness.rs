@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use fastrand::Rng;
+use tensorweld_codegen::sampling::{SamplingParams, Scoring};
 use tensorweld_driver::testing;
 use tensorweld_graph::{MAX_DRAFT_TOKENS, PAGE_TOKENS};
 use tensorweld_reference::Sampler;
@@ -33,6 +34,7 @@ struct Case {
     max_tokens: usize,
     ignore_eos: bool,
     scores_prompt: bool,
+    wants_drafts: bool,
     json: Option<JsonFormat>,
     tokenizer: Tokenizer,
     solo: Outcome,
@@ -40,7 +42,14 @@ struct Case {
 
 impl Case {
     /// Its prompt may continue an earlier one, with all, some or none of that reply.
-    fn new(id: u64, earlier: &[Case], runner: &mut ModelRunner, tokenizer: &Tokenizer, random: &mut Rng) -> Self {
+    fn new(
+        id: u64,
+        earlier: &[Case],
+        runner: &mut ModelRunner,
+        tokenizer: &Tokenizer,
+        longest_reply: usize,
+        random: &mut Rng,
+    ) -> Self {
         let mut prompt = Vec::new();
         let mut files = Vec::new();
         if let Some(old) = random.choice(earlier).filter(|_| random.u8(..4) > 0) {
@@ -75,14 +84,26 @@ impl Case {
             Sampling { repeat_penalty: 1.7, repeat_window: 6, frequency_penalty: 0.8, presence_penalty: 0.3, ..plain },
         ];
         let sampling = random.choice(samplings).unwrap();
-        let max_tokens = random.usize(1..=MAX_REPLY);
+        let max_tokens = random.usize(1..=longest_reply);
         let schema = serde_json::json!({"type": "array", "items": {"enum": ["a tree", 1000, null]}, "minItems": 3});
         let json = (random.u8(..3) == 0).then(|| JsonFormat::new(schema));
         let scores_prompt = random.u8(..6) == 0;
         let ignore_eos = random.bool();
+        let wants_drafts = random.bool();
         let tokenizer = tokenizer.clone();
         let solo = Outcome::default();
-        let mut case = Self { prompt, images, sampling, max_tokens, ignore_eos, scores_prompt, json, tokenizer, solo };
+        let mut case = Self {
+            prompt,
+            images,
+            sampling,
+            max_tokens,
+            ignore_eos,
+            scores_prompt,
+            wants_drafts,
+            json,
+            tokenizer,
+            solo,
+        };
         case.run_alone(id, runner);
         case
     }
@@ -100,9 +121,12 @@ impl Case {
             let tokens = &ids[start..ids.len().min(start + runner.max_logit_rows())];
             let rows = runner
                 .forward(&mut [SequenceInput { sequence: &mut sequence, tokens, logits: LogitsFor::All }])
-                .unwrap();
-            let scored = rows.chunks(vocabulary).zip(self.prompt.iter().skip(start + 1)).filter(|_| self.scores_prompt);
-            self.solo.log_probabilities.extend(scored.map(|(row, &next)| Score::new(row, next, 0).log_probability));
+                .unwrap()
+                .to_vec();
+            if self.scores_prompt {
+                let next = &self.prompt[self.prompt.len().min(start + 1)..];
+                self.solo.log_probabilities.extend(log_probabilities(runner, &rows, 0, next));
+            }
             if start + tokens.len() < ids.len() {
                 continue;
             }
@@ -116,7 +140,7 @@ impl Case {
             parser.push(token).unwrap();
             sampler.push(token);
             self.solo.tokens.push(token);
-            self.solo.log_probabilities.push(Score::new(logits, token, 0).log_probability);
+            self.solo.log_probabilities.extend(log_probabilities(runner, &rows, tokens.len() - 1, &[token]));
             let stop = (!self.ignore_eos && self.tokenizer.is_end(token)).then_some(Finish::Stop);
             self.solo.finish = stop.or((sampler.reply_len() == self.max_tokens).then_some(Finish::Length));
         }
@@ -126,15 +150,33 @@ impl Case {
     fn request(&self, id: u64) -> Request {
         let parser = ReplyParser::plain(&self.tokenizer, ReplyRules { json: self.json.as_ref(), ..Default::default() });
         let parser = Some(parser.unwrap().into());
-        let &Self { ignore_eos, scores_prompt, .. } = self;
+        let &Self { ignore_eos, scores_prompt, wants_drafts, .. } = self;
         Request {
             parser,
             ignore_eos,
             scores_prompt,
+            wants_drafts,
             images: self.images.clone(),
             ..request(id, &self.images.with_placeholders(&self.prompt).unwrap(), self.sampling.clone(), self.max_tokens)
         }
     }
+}
+
+/// The device's log-probabilities of `tokens`, each in its row of the last logits from `first_row` on, as far as those go.
+fn log_probabilities(runner: &mut ModelRunner, logits: &[f32], first_row: usize, tokens: &[u32]) -> Vec<f32> {
+    let rows = Vec::from_iter(logits.chunks(runner.vocabulary));
+    let mut params = vec![SamplingParams::GREEDY; rows.len()];
+    for (params, &token) in params[first_row..].iter_mut().zip(tokens) {
+        params.scoring = Some(Scoring { token: Some(token), alternatives: 0 });
+    }
+    let samples = &runner.sample(&params).unwrap()[first_row..];
+    let checked = samples.iter().zip(&rows[first_row..]).zip(tokens).map(|((sample, row), &token)| {
+        let got = sample.scores.as_ref().map(|scores| scores.softmax.of(scores.logit)).unwrap();
+        let want = f64::from(row[token as usize]) - row.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
+        assert!((f64::from(got) - want).abs() < 1e-4, "{got} for {want}");
+        got
+    });
+    checked.collect()
 }
 
 /// Knows every reply, and gets one token in six wrong. At times it leaves the turn to the real drafters.
@@ -183,6 +225,8 @@ impl Drafter for EagerDFlash {
 #[derive(Debug, Default)]
 struct Events {
     shared_steps: usize,
+    passes_ahead: usize,
+    tokens_overridden_ahead: usize,
     right_drafts: usize,
     right_drafts_of_json: usize,
     scored_prompts: usize,
@@ -195,7 +239,7 @@ struct Events {
 }
 
 fn cache_in(folder: &Path) -> PrefixCache {
-    PrefixCache::new(Some(Spill::open(Spill::prepare(folder).unwrap(), [1; 32], u64::MAX)))
+    PrefixCache::new(0, Some(Spill::open(Spill::prepare(folder).unwrap(), [1; 32], u64::MAX).unwrap()))
 }
 
 fn run_mix(scheduler: &mut Scheduler, tokenizer: &Tokenizer, seed: u64, events: &mut Events) {
@@ -203,7 +247,7 @@ fn run_mix(scheduler: &mut Scheduler, tokenizer: &Tokenizer, seed: u64, events: 
     let mut cases = Vec::new();
     let folder = tempfile::tempdir().unwrap();
     for id in 0..10 {
-        cases.push(Case::new(id, &cases, &mut scheduler.runner, tokenizer, &mut random));
+        cases.push(Case::new(id, &cases, &mut scheduler.runner, tokenizer, MAX_REPLY, &mut random));
     }
     let prompts = (0..).zip(&cases).map(|(id, case)| (RequestId(id), [&case.prompt[..], &case.solo.tokens].concat()));
     scheduler.speculator = Speculator::new(&scheduler.runner, None);
@@ -215,6 +259,7 @@ fn run_mix(scheduler: &mut Scheduler, tokenizer: &Tokenizer, seed: u64, events: 
     scheduler.prefix_cache = cache_in(folder.path());
     scheduler.runner.capacity = Capacity { slots: random.usize(3..8), pages: random.usize(PAGES..3 * PAGES) };
     scheduler.policy.parallel = scheduler.runner.capacity.slots.min(4);
+    scheduler.prefix_cache.host_slots = random.usize(..3);
 
     let mut run = |scheduler: &mut Scheduler, ids: Vec<u64>, events: &mut Events| {
         let mut outcomes = Outcomes::new();
@@ -228,6 +273,8 @@ fn run_mix(scheduler: &mut Scheduler, tokenizer: &Tokenizer, seed: u64, events: 
             }
             scheduler.runner.limit_batch(random.usize(4..=32));
             scheduler.iterate_into(&mut outcomes);
+            events.passes_ahead += usize::from(scheduler.in_flight.is_some());
+            events.tokens_overridden_ahead += scheduler.logit_reads.len();
             events.shared_steps += usize::from(scheduler.running.len() > 1);
             events.preemptions += usize::from(scheduler.waiting.front().is_some_and(|task| task.has_started));
         }
@@ -267,16 +314,23 @@ fn run_mix(scheduler: &mut Scheduler, tokenizer: &Tokenizer, seed: u64, events: 
     assert!(scheduler.runner.dflash.is_none() || drafts.load(Relaxed) > 20, "DFlash was idle with seed {seed}");
 }
 
+/// Gives a runner the means to run ahead if it has none, with a switch that turns those off.
+fn able_to_run_ahead(mut runner: ModelRunner) -> (ModelRunner, Arc<AtomicBool>) {
+    if runner.can_run_ahead() { (runner, Arc::default()) } else { with_queue(runner) }
+}
+
 fn check(name: &str, devices: &[Device], kv_dtype: KvDtype, seeds: std::ops::Range<u64>, events: &mut Events) {
     check_with(name, LoadOptions { devices: devices.to_vec(), kv_dtype, ..on_cpu() }, seeds, events);
 }
 
 fn check_with(name: &str, options: LoadOptions, seeds: std::ops::Range<u64>, events: &mut Events) {
     let options = LoadOptions { batch: Some(32), context: Some(256), ..options };
-    let mut scheduler = Scheduler::plain(load_with(&path(name), &options).unwrap(), POLICY);
+    let (runner, switch) = able_to_run_ahead(load_with(&path(name), &options).unwrap());
+    let mut scheduler = Scheduler::plain(runner, POLICY);
     println!("{name} on {:?} with {}", options.devices, options.kv_dtype);
     let file = ModelFile::open(path(name)).unwrap();
     for seed in seeds {
+        switch.store(seed % 2 == 0, Relaxed);
         run_mix(&mut scheduler, file.tokenizer().unwrap(), seed, events);
     }
 }
@@ -363,5 +417,63 @@ fn on_every_gpu_with_every_other_family() {
                 check(name, &[Device::of(&adapter)], KvDtype::F16, seed + 2..seed + 3, events);
             }
         });
+    }
+}
+
+/// Many copies of a few requests arrive in waves, so that the batch grows through every bucket up to 256 sequences.
+fn check_crowd(name: &str, device: Device) {
+    const PARALLEL: usize = 256;
+    const KINDS: u64 = 12;
+    let options = LoadOptions { devices: vec![device], parallel: Some(PARALLEL), context: Some(512), ..on_cpu() };
+    let (runner, _) = able_to_run_ahead(load_with(&path(name), &options).unwrap());
+    let mut scheduler = Scheduler::plain(runner, Policy { parallel: PARALLEL, decode_share: 0.0, ..POLICY });
+    let file = ModelFile::open(path(name)).unwrap();
+    let mut random = Rng::with_seed(1);
+    let mut cases = Vec::new();
+    while cases.len() < KINDS as usize {
+        let id = cases.len() as u64;
+        let case = Case::new(id, &cases, &mut scheduler.runner, file.tokenizer().unwrap(), 16, &mut random);
+        cases.extend(Some(case).filter(|case| !case.scores_prompt && case.solo.tokens.len() > 7));
+    }
+    // Once the prompts are cached, each copy decodes almost at once.
+    for (id, case) in (0..).zip(&cases) {
+        scheduler.complete(Request { max_tokens: 1, ..case.request(id) });
+    }
+
+    let mut outcomes = Outcomes::new();
+    let mut widest_pass = 0;
+    let mut ids = 0..;
+    let mut waves = [20, 20, 60, 300].into_iter();
+    while waves.len() > 0 || !scheduler.is_idle() {
+        for id in ids.by_ref().take(waves.next().unwrap_or(0)) {
+            let request = cases[(id % KINDS) as usize].request(id % KINDS);
+            scheduler.submit(RequestId(id), Request { wants_drafts: false, ..request });
+        }
+        for _ in 0..2 {
+            scheduler.iterate_into(&mut outcomes);
+            widest_pass = widest_pass.max(scheduler.in_flight.as_ref().map_or(0, |pass| pass.plan.requests.len()));
+        }
+    }
+    assert!(outcomes.len() == 400 && widest_pass > PARALLEL / 2, "{name} on {device} had {widest_pass} in a pass");
+    for (id, got) in &outcomes {
+        let want = &cases[(id.0 % KINDS) as usize].solo;
+        assert_eq!((&got.tokens, &got.log_probabilities), (&want.tokens, &want.log_probabilities), "{id:?} of {name}");
+    }
+}
+
+#[test]
+fn with_256_sequences_on_the_cpu() {
+    for name in [RECURRENT, SPARSE, DENSE, "gemma4.gguf"] {
+        check_crowd(name, Device::Cpu);
+    }
+}
+
+#[test]
+#[ignore = "a software adapter takes minutes"]
+fn on_every_gpu_with_256_sequences() {
+    for adapter in testing::adapters() {
+        for name in [RECURRENT, DENSE] {
+            check_crowd(name, Device::of(&adapter));
+        }
     }
 }

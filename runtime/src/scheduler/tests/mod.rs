@@ -1,9 +1,11 @@
 mod caching;
 mod exactness;
+mod queueing;
 mod sharing;
 
 use std::collections::BTreeMap;
 
+pub(crate) use self::queueing::with_queue;
 use super::*;
 use crate::kv_cache::{CacheScope, PrefixCache, Sequence};
 use crate::request::RequestId;
@@ -14,9 +16,10 @@ pub(crate) use crate::runner::tests::{
 use crate::sampling::SamplerState;
 use crate::speculative::Speculator;
 use crate::vision::PromptImages;
-use crate::{Finish, Group, Result, Sampling, Score};
+use crate::{Finish, Group, Result, Sampling};
 
-pub(crate) const POLICY: Policy = Policy { parallel: 4, decode_share: 0.25, prefers_whole_batches: false };
+pub(crate) const POLICY: Policy =
+    Policy { parallel: 4, decode_share: 0.25, prefers_whole_batches: false, min_to_run_ahead: 1 };
 
 /// All that became of one request.
 #[derive(Debug, Default)]

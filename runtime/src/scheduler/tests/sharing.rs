@@ -67,8 +67,8 @@ fn requests_with_images_leave_places_to_those_without() {
 #[test]
 fn a_scored_prompt_that_resumes_from_the_disk_gets_all_its_pages() {
     let folder = tempfile::tempdir().unwrap();
-    let spill = Spill::open(Spill::prepare(folder.path()).unwrap(), [1; 32], u64::MAX);
-    let mut scheduler = Scheduler::new(load(DENSE), Speculator::default(), PrefixCache::new(Some(spill)), POLICY);
+    let spill = Spill::open(Spill::prepare(folder.path()).unwrap(), [1; 32], u64::MAX).unwrap();
+    let mut scheduler = Scheduler::new(load(DENSE), Speculator::default(), PrefixCache::new(0, Some(spill)), POLICY);
     let scored = || Request { scores_prompt: true, ..request(1, &random_tokens(1, 250), Sampling::default(), 2) };
     let mut outcomes = Outcomes::new();
     scheduler.submit(RequestId(1), scored());
@@ -96,4 +96,57 @@ fn a_short_prompt_does_not_wait_for_a_whole_batch_of_a_long_one() {
         scheduler.iterate_into(&mut outcomes);
     }
     assert!((1..16).contains(&scheduler.running[0].sequence.tokens().len()));
+}
+
+#[test]
+fn requests_that_arrive_together_prefill_their_common_prefix_once() {
+    for name in [DENSE, RECURRENT, "gemma4.gguf"] {
+        for own_tokens in [0, 30] {
+            let mut scheduler = Scheduler::plain(load(name), Policy { parallel: 32, ..POLICY });
+            let prompt = |id| [random_tokens(100, 150), vec![id as u32; own_tokens]].concat();
+            let request = |id| request(id, &prompt(id), Sampling::default(), 4);
+            for id in 0..32 {
+                scheduler.submit(RequestId(id), request(id));
+            }
+            let mut outcomes = Outcomes::new();
+            finish_all(&mut scheduler, &mut outcomes);
+
+            // Recurrent state is kept anyway five tokens before the first prompt's end, which is near enough.
+            let cached = if own_tokens > 0 {
+                150
+            } else if name == DENSE {
+                149
+            } else {
+                145
+            };
+            assert!(outcomes.values().map(|outcome| outcome.cached).eq([0].into_iter().chain([cached; 31])), "{name}");
+            for id in [0, 1, 31] {
+                let alone = scheduler.complete(Request { scope: CacheScope::Uncached, ..request(id) });
+                assert_eq!(outcomes[&RequestId(id)].log_probabilities, alone.log_probabilities, "{name}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_request_waits_only_for_a_leader_of_its_scope_that_is_still_running() {
+    for name in [DENSE, RECURRENT] {
+        let mut scheduler = Scheduler::plain(load(name), POLICY);
+        let long = |id| request(id, &random_tokens(0, 400), Sampling::default(), 2);
+        scheduler.submit(RequestId(0), long(0));
+        scheduler.submit(RequestId(1), long(1));
+        scheduler.submit(RequestId(2), Request { scope: CacheScope::of_salt("other"), ..long(2) });
+        let mut outcomes = Outcomes::new();
+        scheduler.iterate_into(&mut outcomes);
+        scheduler.iterate_into(&mut outcomes);
+        assert_eq!(Vec::from_iter(outcomes.keys().map(|id| id.0)), [0, 2], "{name}");
+
+        let computed = scheduler.running[0].computed();
+        scheduler.cancel(RequestId(0));
+        finish_all(&mut scheduler, &mut outcomes);
+        assert!(
+            computed > 0 && outcomes[&RequestId(1)].cached == computed && outcomes[&RequestId(2)].cached == 0,
+            "{name}"
+        );
+    }
 }

@@ -57,12 +57,12 @@ impl Kernel for ChooseToken {
 
 /// What the summaries tell of a whole row.
 #[derive(CubeType, Clone, Copy)]
-struct RowStats {
+pub(super) struct RowStats {
     /// The index of the row's first summary.
-    first_block: usize,
-    max_logit: f32,
+    pub first_block: usize,
+    pub max_logit: f32,
     /// The sum of all probabilities, relative to the likeliest token's.
-    mass: f32,
+    pub mass: f32,
     /// The highest score plus noise, whether or not its token is kept.
     best_noisy: f32,
 }
@@ -96,7 +96,7 @@ fn choose_token(
 
     let token = argmax(&params, &subwarps, candidates, list, kept);
     if UNIT_POS_X == 0 {
-        tokens[CUBE_POS_X as usize] = select(row.max_logit.abs() <= MAX_LOGIT, token, NO_TOKEN);
+        tokens[params.row] = select(row.max_logit.abs() <= MAX_LOGIT, token, NO_TOKEN);
     }
 }
 
@@ -104,7 +104,7 @@ fn choose_token(
 impl RowStats {
     /// Reduces the row's summaries. Each unit sums every 256th block in ascending order, and the units' sums are added
     /// as a tree.
-    fn new(
+    pub fn new(
         params: &RowParams,
         subwarps: &SubWarps,
         summaries: &Array<Quad<f32>>,
@@ -145,7 +145,7 @@ impl RowStats {
 
 /// The bits of a gap beyond which no token can affect the result.
 #[cube]
-fn find_max_gap(
+pub(super) fn find_max_gap(
     params: &RowParams,
     row: &RowStats,
     selector: &Selector,
@@ -177,7 +177,7 @@ fn find_max_gap(
 
 /// Lists the tokens whose gaps are at most `max_gap`, in any order.
 #[cube]
-fn gather(
+pub(super) fn gather(
     params: &RowParams,
     row: &RowStats,
     max_gap: u32,

@@ -1,7 +1,7 @@
 //! Tests the sampling kernels against the host's sampler, on every adapter at hand.
 
 use fastrand::Rng;
-use tensorweld_codegen::sampling::{Noise, Penalty};
+use tensorweld_codegen::sampling::{Noise, Penalty, Scoring};
 use tensorweld_driver::{Target, testing};
 
 use super::*;
@@ -20,34 +20,42 @@ impl Device {
     fn all(vocabulary: usize, plane: usize) -> Vec<Self> {
         let open = |mut driver: Box<dyn Driver>| {
             let target = Target { plane: plane.min(driver.target().plane), ..driver.target() };
-            let sources = Sampler::kernels(vocabulary).map(|kernel| emit(&*kernel, target, kernel.name()).unwrap());
+            let shape = SamplerShape { vocabulary, rows: 300, sequences: 1 };
+            let sources = shape.kernels().map(|kernel| emit(&*kernel, target, kernel.name()).unwrap());
             let kernels = driver.compile(&sources.each_ref(), &|_| {}).unwrap().try_into().unwrap();
-            Self { sampler: Sampler::new(&mut *driver, vocabulary, kernels).unwrap(), driver }
+            Self { sampler: Sampler::new(&mut *driver, shape, kernels).unwrap(), driver }
         };
         testing::adapters().iter().map(|adapter| open(adapter.open().unwrap())).collect()
     }
 
-    /// Samples from `[rows, vocabulary]` logits, asserts that the tokens are the host's, and returns them.
+    /// Samples from `[rows, vocabulary]` logits, asserts that the results are the host's, and returns the tokens.
     #[track_caller]
     fn check(&mut self, logits: &[f32], params: &[SamplingParams]) -> Vec<Option<u32>> {
         let driver = &mut *self.driver;
         let bytes = size_of_val(logits).max(16);
         let buffer = driver.allocate(bytes, "logits").unwrap();
         driver.write(buffer, 0, bytemuck::cast_slice(logits)).unwrap();
-        let recording = self.sampler.record(driver, Binding { buffer, bytes: 0..bytes }).unwrap();
-        let mut got = vec![None; params.len()];
+        let recordings = self.sampler.record(driver, Binding { buffer, bytes: 0..bytes }).unwrap();
+        let mut got = vec![Sample::default(); params.len()];
         let mut want = got.clone();
-        self.sampler.sample(driver, recording, params, &mut got).unwrap();
-        driver.forget(recording);
+        self.sampler.queue(driver, &recordings, params, 0).unwrap();
+        self.sampler.take(driver, &mut got).unwrap();
+        driver.forget(recordings.choose);
+        driver.forget(recordings.score);
         driver.free(buffer);
 
         tensorweld_reference::Sampler::default().sample_rows(logits, params, &mut want);
         for (row, row_params) in params.iter().enumerate() {
-            let vocabulary = self.sampler.vocabulary;
+            let vocabulary = self.sampler.shape.vocabulary;
             let settings = SamplingParams { penalties: &[], ..*row_params };
+            // Only the sum of the probabilities is rounded otherwise.
+            if let Some((got, want)) = got[row].scores.as_ref().zip(want[row].scores.as_mut()) {
+                assert!((got.softmax.log_sum - want.softmax.log_sum).abs() < 1e-5, "{got:?} for {want:?}");
+                want.softmax.log_sum = got.softmax.log_sum;
+            }
             assert_eq!(got[row], want[row], "row {row} of {vocabulary} logits, with {settings:?}");
         }
-        got
+        got.iter().map(|sample| sample.token).collect()
     }
 }
 
@@ -86,6 +94,10 @@ fn random_params<'a>(random: &mut Rng, vocabulary: usize, penalties: &'a [Penalt
         top_p: random.choice([1.0, 1.0, 0.949, fraction, fraction]).unwrap(),
         min_p: random.choice([0.0, 0.0, 0.05, 0.6]).unwrap(),
         noise: Noise::new(random.u64(..), random.usize(..1 << 18)),
+        scoring: random.bool().then(|| Scoring {
+            token: random.bool().then(|| random.u32(..vocabulary as u32)),
+            alternatives: random.usize(..=MAX_ALTERNATIVES),
+        }),
     }
 }
 

@@ -219,7 +219,7 @@ impl Columns {
         let slot = table.slot(start);
         let drafts = table.drafts(start);
         let committed = table.remaining_in_segment(start) - drafts;
-        if committed > 0 && self.is_own {
+        if committed + table.replayed(start) > 0 && self.is_own {
             #[unroll]
             for index in 0..comptime![self.columns_per_subwarp * quads] {
                 let state_index =

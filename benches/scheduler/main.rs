@@ -1,0 +1,131 @@
+//! Measures the host's side of serving, with a stand-in for the device that only takes time.
+//!
+//! `cargo bench --bench scheduler -- MODEL`. The model gives the tokenizer and the vocabulary, and its weights are not used.
+
+mod stand_in;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+use futures_util::future::try_join_all;
+use stand_in::{Clock, StandIn};
+use tensorweld::{Device, GenerateOptions, Generation, Grammar, LoadOptions, Model, ModelFile};
+
+/// The stand-in's tokens spell this, and the grammar allows nothing else.
+const WORDS: &str = "the rain in spain stays mainly in the plain";
+const PATTERN: &str = "[a-z ]*";
+const PROMPT_TOKENS: usize = 8;
+/// The tokens of each cached conversation. The first half is the same in all.
+const CONVERSATION_TOKENS: usize = 500;
+const LOOKUPS: usize = 200;
+
+#[derive(Parser)]
+struct Arguments {
+    model: std::path::PathBuf,
+    /// The streams that run at once; an eighth have a grammar, and an eighth log-probabilities
+    #[arg(long, default_value_t = 256)]
+    sequences: usize,
+    /// The time of a forward pass
+    #[arg(long, default_value_t = 10)]
+    milliseconds: u64,
+    /// The tokens of each reply
+    #[arg(long, default_value_t = 600)]
+    tokens: usize,
+    /// One sampled token in this many is one that the grammar forbids
+    #[arg(long, default_value_t = 100)]
+    stray_every: u32,
+    /// Cargo passes this to every benchmark
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+fn load(arguments: &Arguments, pass: Duration, runs_ahead: bool) -> Result<(Model, Clock)> {
+    let mut options = LoadOptions::default();
+    options.devices = vec![Device::Cpu];
+    options.parallel = Some(arguments.sequences);
+    let model = ModelFile::open(&arguments.model)?.load(&options)?;
+    let tokenizer = model.file().tokenizer()?;
+    let stand_in = StandIn {
+        pass,
+        runs_ahead,
+        vocabulary: model.vocabulary(),
+        words: tokenizer.encode(WORDS)?,
+        stray: tokenizer.encode("7")?[0],
+        stray_every: arguments.stray_every,
+    };
+    let (executor, clock) = stand_in.start();
+    tensorweld_runtime::testing::replace_executor(&model, executor);
+    Ok((model, clock))
+}
+
+/// Takes every event of a reply as it comes, as a server would, and returns how many tokens it had.
+async fn stream(mut generation: Generation) -> Result<usize> {
+    let mut tokens = 0;
+    while let Some(event) = generation.next_event().await {
+        tokens += usize::from(matches!(event?, tensorweld::Event::Token(_)));
+    }
+    Ok(tokens)
+}
+
+fn idle_share(arguments: &Arguments, runs_ahead: bool) -> Result<()> {
+    let (model, clock) = load(arguments, Duration::from_millis(arguments.milliseconds), runs_ahead)?;
+    let mut generations = Vec::new();
+    for index in 0..arguments.sequences {
+        let mut options = GenerateOptions::default();
+        options.max_tokens = Some(arguments.tokens);
+        options.ignore_eos = true;
+        options.no_drafts = true;
+        options.grammar = (index % 8 == 0).then(|| Grammar::regex(PATTERN)).transpose()?;
+        options.scores = (index % 8 == 1).then_some(5);
+        generations.push(model.generate(&[index as u32; PROMPT_TOKENS][..], &options)?);
+    }
+    clock.restart();
+    let started = Instant::now();
+    let tokens: usize = pollster::block_on(try_join_all(generations.into_iter().map(stream)))?.iter().sum();
+    ensure!(tokens == arguments.sequences * arguments.tokens, "the replies had {tokens} tokens");
+    println!(
+        "{}: the device is idle {:.2}% of the time; {:.0} tok/s, and {} token masks",
+        if runs_ahead { "running ahead" } else { "pass by pass" },
+        100.0 * clock.idle_share(),
+        tokens as f64 / started.elapsed().as_secs_f64(),
+        clock.rows_read(),
+    );
+    Ok(())
+}
+
+/// Times whole requests that hit the cache, on a device that takes no time, as the cache grows.
+fn lookups(arguments: &Arguments) -> Result<()> {
+    let (model, _) = load(arguments, Duration::ZERO, false)?;
+    let mut options = GenerateOptions::default();
+    options.max_tokens = Some(1);
+    let ask = |conversation: usize| {
+        let mut random = fastrand::Rng::with_seed(conversation as u64);
+        let token = |position| if position < CONVERSATION_TOKENS / 2 { 5 } else { random.u32(..1000) };
+        model.generate(&Vec::from_iter((0..CONVERSATION_TOKENS).map(token))[..], &options)?.wait()
+    };
+    let mut cached = 0;
+    for size in [LOOKUPS, 5 * LOOKUPS, 25 * LOOKUPS] {
+        (std::mem::replace(&mut cached, size)..size).try_for_each(|conversation| ask(conversation).map(drop))?;
+        let mut times = Vec::new();
+        for conversation in (0..size).step_by(size / LOOKUPS) {
+            let started = Instant::now();
+            let hit = ask(conversation)?.cached_tokens;
+            times.push(started.elapsed());
+            ensure!(
+                hit + 1 == CONVERSATION_TOKENS,
+                "only {hit} tokens were cached; the memory is too small for {size}"
+            );
+        }
+        times.sort_unstable();
+        println!("{size} conversations cached: a request that hits takes {:.0?} at the median", times[LOOKUPS / 2]);
+    }
+    Ok(())
+}
+
+fn main() -> Result<()> {
+    let arguments = Arguments::parse();
+    idle_share(&arguments, true)?;
+    idle_share(&arguments, false)?;
+    lookups(&arguments)
+}

@@ -1,0 +1,66 @@
+//! What the scheduler is given for a request, and the updates that it sends back.
+
+use tensorweld_text::{Part, ReplyParser};
+
+use crate::kv_cache::CacheScope;
+use crate::sampling::SamplerState;
+use crate::vision::PromptImages;
+use crate::{Error, Finish, Group, Score};
+
+/// A tokenised prompt to continue, with all of its settings.
+pub(crate) struct Request {
+    /// Holds the tokens: the prompt, which leaves room in the context, and then the reply so far.
+    pub sampler: SamplerState,
+    pub images: PromptImages,
+    /// Detokenises, parses and constrains the reply. Without one, tokens mean nothing and none ends the reply.
+    pub parser: Option<Box<ReplyParser>>,
+    /// Where later prompts are likely to part from this one: after its system prompt, and after its last message.
+    pub boundaries: [usize; 2],
+    pub group: Group,
+    pub scope: CacheScope,
+    pub max_tokens: usize,
+    pub ignore_eos: bool,
+    pub wants_drafts: bool,
+    /// If log-probabilities are wanted, the number of alternatives to give with each.
+    pub top_logprobs: Option<usize>,
+    /// Whether the prompt's tokens are to have log-probabilities too.
+    pub scores_prompt: bool,
+}
+
+impl Request {
+    /// Why the reply ends with the token that was just appended, if it does.
+    pub(super) fn finish_reason(&self, token: u32, context: usize) -> Option<Finish> {
+        let stops = |parser: &ReplyParser| parser.ending().is_some() || (!self.ignore_eos && parser.is_end(token));
+        if self.parser.as_deref().is_some_and(stops) {
+            Some(Finish::Stop)
+        } else if self.sampler.reply_len() == self.max_tokens {
+            Some(Finish::Length)
+        } else {
+            (self.sampler.tokens().len() == context).then_some(Finish::Context)
+        }
+    }
+}
+
+/// News of a request, for its caller. The last is `Finished` or `Failed`.
+pub(crate) enum Update {
+    /// The request has left the queue, and `cached` of its prompt's `length` tokens were in the prefix cache.
+    Started { cached: usize, length: usize },
+    /// A chunk has been prefilled, which makes `done` tokens, and there are more.
+    Prefilled { done: usize },
+    /// The log-probability of the prompt's next token.
+    PromptScore(Score),
+    /// A draft has been verified.
+    Drafted { drafted: usize, accepted: usize },
+    /// A token has been generated, and `parts` is the text that it completes.
+    Token { token: u32, score: Option<Score>, parts: Vec<Part> },
+    /// The reply has ended. Its parser may still hold back some text.
+    Finished(Finish, Option<Box<ReplyParser>>),
+    /// The request cannot go on.
+    Failed(Error),
+}
+
+impl Update {
+    pub fn is_last(&self) -> bool {
+        matches!(self, Self::Finished(..) | Self::Failed(_))
+    }
+}
