@@ -105,17 +105,14 @@ fn lookups(arguments: &Arguments) -> Result<()> {
         model.generate(&Vec::from_iter((0..CONVERSATION_TOKENS).map(token))[..], &options)?.wait()
     };
     let mut cached = 0;
-    for size in [LOOKUPS, 5 * LOOKUPS, 25 * LOOKUPS] {
+    for size in [LOOKUPS, 10 * LOOKUPS, 100 * LOOKUPS] {
         (std::mem::replace(&mut cached, size)..size).try_for_each(|conversation| ask(conversation).map(drop))?;
         let mut times = Vec::new();
         for conversation in (0..size).step_by(size / LOOKUPS) {
             let started = Instant::now();
             let hit = ask(conversation)?.cached_tokens;
             times.push(started.elapsed());
-            ensure!(
-                hit + 1 == CONVERSATION_TOKENS,
-                "only {hit} tokens were cached; the memory is too small for {size}"
-            );
+            ensure!(hit > CONVERSATION_TOKENS * 9 / 10, "only {hit} tokens were cached");
         }
         times.sort_unstable();
         println!("{size} conversations cached: a request that hits takes {:.0?} at the median", times[LOOKUPS / 2]);

@@ -10,9 +10,8 @@ use tensorweld_models::Model;
 use tensorweld_reference::testing::{Check, SCHEDULES, Tensors, VOCABULARY, rows};
 
 use crate::device::Machine;
-use crate::load::ModelSpec;
-use crate::load::Placement;
-use crate::load::load_executor;
+use crate::kv_cache::Capacity;
+use crate::load::{ModelSpec, Placement, load_executor};
 use crate::{Activations, Device, Error, InstructionSet, KvDtype, LoadOptions, Result, devices};
 
 /// The length of a test's sequence: enough to cross a page of the KV cache, and to reach every batch-size bucket.
@@ -107,10 +106,13 @@ impl OpTest {
     }
 }
 
-/// Puts another executor in place of a model's own, to measure the scheduler alone. It is no stable interface.
+/// Puts an executor that needs no memory in place of a model's own, to measure the scheduler alone. It is no stable
+/// interface.
 #[doc(hidden)]
 pub fn replace_executor(model: &crate::Model, executor: Box<dyn tensorweld_codegen::Executor>) {
-    model.worker.lock().runner.executor = executor;
+    let runner = &mut model.worker.lock().runner;
+    runner.executor = executor;
+    runner.capacity = Capacity { slots: usize::MAX, pages: usize::MAX };
 }
 
 /// Runs the check on one backend, whose results must be near `want`.

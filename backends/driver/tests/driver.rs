@@ -42,6 +42,26 @@ fn transfers_longer_than_the_staging_memory_arrive_whole() {
 }
 
 #[test]
+fn a_started_read_gives_what_was_there_when_it_started() {
+    for mut driver in drivers() {
+        let words = upload(&mut *driver, &counting(100_000));
+        // The second round reuses the staging memory of the first.
+        for round in 1..=2u32 {
+            let before = driver.start_read(&words).unwrap();
+            driver.write(words.buffer, 4, &(100 * round).to_le_bytes()).unwrap();
+            let after = driver.start_read(&Binding { buffer: words.buffer, bytes: 4..12 }).unwrap();
+            driver.write(words.buffer, 4, &counting(2)[1].to_le_bytes()).unwrap();
+
+            let mut all = vec![0u32; 100_000];
+            let mut two = [0u32; 2];
+            driver.finish_read(after, bytemuck::cast_slice_mut(&mut two)).unwrap();
+            driver.finish_read(before, bytemuck::cast_slice_mut(&mut all)).unwrap();
+            assert!(all == counting(100_000) && two == [100 * round, all[2]], "{two:?}");
+        }
+    }
+}
+
+#[test]
 fn writes_copies_and_frees_take_effect_in_order() {
     for mut driver in drivers() {
         let from = upload(&mut *driver, &[1, 2, 3, 4]);

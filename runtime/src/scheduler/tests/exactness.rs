@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use fastrand::Rng;
 use tensorweld_codegen::sampling::{SamplingParams, Scoring};
@@ -227,6 +227,7 @@ struct Events {
     shared_steps: usize,
     passes_ahead: usize,
     tokens_overridden_ahead: usize,
+    drafts_beside_prefills: usize,
     right_drafts: usize,
     right_drafts_of_json: usize,
     scored_prompts: usize,
@@ -272,7 +273,13 @@ fn run_mix(scheduler: &mut Scheduler, tokenizer: &Tokenizer, seed: u64, events: 
                 scheduler.cancel(RequestId(random.u64(..10)));
             }
             scheduler.runner.limit_batch(random.usize(4..=32));
+            let totals = |outcomes: &Outcomes| {
+                outcomes.values().fold((0, 0), |(chunks, drafted), got| (chunks + got.chunks, drafted + got.drafted))
+            };
+            let (chunks, drafted) = totals(&outcomes);
             scheduler.iterate_into(&mut outcomes);
+            let (new_chunks, new_drafted) = totals(&outcomes);
+            events.drafts_beside_prefills += usize::from(new_chunks > chunks && new_drafted > drafted);
             events.passes_ahead += usize::from(scheduler.in_flight.is_some());
             events.tokens_overridden_ahead += scheduler.logit_reads.len();
             events.shared_steps += usize::from(scheduler.running.len() > 1);
@@ -314,8 +321,8 @@ fn run_mix(scheduler: &mut Scheduler, tokenizer: &Tokenizer, seed: u64, events: 
     assert!(scheduler.runner.dflash.is_none() || drafts.load(Relaxed) > 20, "DFlash was idle with seed {seed}");
 }
 
-/// Gives a runner the means to run ahead if it has none, with a switch that turns those off.
-fn able_to_run_ahead(mut runner: ModelRunner) -> (ModelRunner, Arc<AtomicBool>) {
+/// Gives a runner the means to run ahead  if it has none. On a GPU, the switches do nothing.
+fn able_to_run_ahead(mut runner: ModelRunner) -> (ModelRunner, Arc<Switches>) {
     if runner.can_run_ahead() { (runner, Arc::default()) } else { with_queue(runner) }
 }
 
@@ -325,12 +332,12 @@ fn check(name: &str, devices: &[Device], kv_dtype: KvDtype, seeds: std::ops::Ran
 
 fn check_with(name: &str, options: LoadOptions, seeds: std::ops::Range<u64>, events: &mut Events) {
     let options = LoadOptions { batch: Some(32), context: Some(256), ..options };
-    let (runner, switch) = able_to_run_ahead(load_with(&path(name), &options).unwrap());
+    let (runner, switches) = able_to_run_ahead(load_with(&path(name), &options).unwrap());
     let mut scheduler = Scheduler::plain(runner, POLICY);
     println!("{name} on {:?} with {}", options.devices, options.kv_dtype);
     let file = ModelFile::open(path(name)).unwrap();
     for seed in seeds {
-        switch.store(seed % 2 == 0, Relaxed);
+        switches.is_synchronous.store(seed % 2 == 1, Relaxed);
         run_mix(&mut scheduler, file.tokenizer().unwrap(), seed, events);
     }
 }
@@ -472,7 +479,7 @@ fn with_256_sequences_on_the_cpu() {
 #[ignore = "a software adapter takes minutes"]
 fn on_every_gpu_with_256_sequences() {
     for adapter in testing::adapters() {
-        for name in [RECURRENT, DENSE] {
+        for name in [RECURRENT, SPARSE, DENSE] {
             check_crowd(name, Device::of(&adapter));
         }
     }

@@ -5,7 +5,7 @@ mod sharing;
 
 use std::collections::BTreeMap;
 
-pub(crate) use self::queueing::with_queue;
+pub(crate) use self::queueing::{Switches, with_queue};
 use super::*;
 use crate::kv_cache::{CacheScope, PrefixCache, Sequence};
 use crate::request::RequestId;
@@ -28,6 +28,8 @@ pub(crate) struct Outcome {
     pub tokens: Vec<u32>,
     /// The reply's log-probabilities, after the prompt's if that is scored.
     pub log_probabilities: Vec<f32>,
+    /// The number of forward passes that prefilled some of its prompt, but not the end.
+    pub chunks: usize,
     pub drafted: usize,
     pub accepted: usize,
     pub finish: Option<Finish>,
@@ -64,7 +66,7 @@ impl Scheduler {
             assert!(outcome.finish.is_none(), "{id:?} has news after its end");
             match update {
                 Update::Started { cached, .. } => outcome.cached = cached,
-                Update::Prefilled { .. } => {}
+                Update::Prefilled { .. } => outcome.chunks += 1,
                 Update::Drafted { drafted, accepted } => {
                     outcome.drafted += drafted;
                     outcome.accepted += accepted;
@@ -125,4 +127,25 @@ fn a_long_prompt_holds_up_neither_a_reply_nor_a_short_prompt() {
         scheduler.iterate_into(&mut outcomes);
     }
     assert!([0, 2].iter().all(|&id| outcomes[&RequestId(id)].finish == Some(Finish::Length)));
+}
+
+#[test]
+fn a_failure_while_running_ahead_ends_the_running_requests_and_leaves_nothing_behind() {
+    let (runner, switches) = with_queue(load(RECURRENT));
+    let mut scheduler = Scheduler::plain(runner, POLICY);
+    let ask = |id| request(id, &random_tokens(id, 40), Sampling::default(), 10);
+    let mut outcomes = Outcomes::new();
+    for id in 0..3 {
+        scheduler.submit(RequestId(id), ask(id));
+    }
+    while scheduler.in_flight.is_none() {
+        scheduler.iterate_into(&mut outcomes);
+    }
+    switches.fails_once.store(true, std::sync::atomic::Ordering::Relaxed);
+    scheduler.run_iteration();
+    let failures = scheduler.updates.drain(..).filter(|(_, update)| matches!(update, Update::Failed(_))).count();
+    assert_eq!((failures, scheduler.runner.in_use().pages), (3, 0));
+
+    let want = Scheduler::plain(load(RECURRENT), POLICY).complete(ask(0));
+    assert_eq!(scheduler.complete(ask(0)).log_probabilities, want.log_probabilities);
 }

@@ -5,15 +5,24 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use tensorweld_codegen::sampling::{Sample, SamplingParams};
-use tensorweld_codegen::{Bucket, Ceilings, Executor, Observation, Result, RunAhead, StateItem};
+use tensorweld_codegen::{Bucket, Ceilings, Error, Executor, Observation, Result, RunAhead, StateItem};
 use tensorweld_graph::Batch;
 
 use crate::runner::ModelRunner;
 
+/// What a test can change in the executor while it runs.
+#[derive(Default)]
+pub(crate) struct Switches {
+    /// Takes its means to run ahead away.
+    pub is_synchronous: AtomicBool,
+    /// Makes the next wait for samples fail.
+    pub fails_once: AtomicBool,
+}
+
 /// Computes at once, and holds results back as a device's queue would.
 struct Queueing {
     inner: Box<dyn Executor>,
-    is_on: Arc<AtomicBool>,
+    switches: Arc<Switches>,
     vocabulary: usize,
     last_tokens: Vec<u32>,
     samples: VecDeque<Vec<Sample>>,
@@ -21,20 +30,19 @@ struct Queueing {
     rows: VecDeque<Vec<f32>>,
 }
 
-/// Returns the runner with the means to run ahead, and the switch for them, which is on.
-pub(crate) fn with_queue(runner: ModelRunner) -> (ModelRunner, Arc<AtomicBool>) {
-    let is_on = Arc::new(AtomicBool::new(true));
-    let mut runner = runner;
+/// Returns the runner with the means to run ahead.
+pub(crate) fn with_queue(mut runner: ModelRunner) -> (ModelRunner, Arc<Switches>) {
+    let switches = Arc::<Switches>::default();
     runner.executor = Box::new(Queueing {
         inner: runner.executor,
-        is_on: is_on.clone(),
+        switches: switches.clone(),
         vocabulary: runner.vocabulary,
         last_tokens: Vec::new(),
         samples: VecDeque::new(),
         kept: Vec::new(),
         rows: VecDeque::new(),
     });
-    (runner, is_on)
+    (runner, switches)
 }
 
 impl RunAhead for Queueing {
@@ -48,6 +56,9 @@ impl RunAhead for Queueing {
     }
 
     fn take_samples(&mut self, samples: &mut [Sample]) -> Result<()> {
+        if self.switches.fails_once.swap(false, Ordering::Relaxed) {
+            return Err(Error::Device("it failed on cue".into()));
+        }
         samples.clone_from_slice(&self.samples.pop_front().unwrap());
         Ok(())
     }
@@ -76,7 +87,7 @@ impl Executor for Queueing {
     }
 
     fn run_ahead(&mut self) -> Option<&mut dyn RunAhead> {
-        if self.is_on.load(Ordering::Relaxed) { Some(self) } else { None }
+        if self.switches.is_synchronous.load(Ordering::Relaxed) { None } else { Some(self) }
     }
 
     fn sample(&mut self, output: &str, params: &[SamplingParams], samples: &mut [Sample]) -> Result<()> {
