@@ -4,9 +4,9 @@
     benches/traffic.py chat http://127.0.0.1:8080 [--clients 32]
     benches/traffic.py agent http://127.0.0.1:8080 [--clients 32]
 
-In `chat`, each client sends distinct prompts of 256 tokens, and gets replies of 256. In `agent`, all clients share a system
-prompt of 4,000 tokens, and each then takes 8 turns that add 300 tokens and get 128. Prompts are made of common words, which
-most tokenizers give one token each. The server must honour `ignore_eos`, and report usage.
+In `chat`, each client sends distinct prompts of 256 tokens, and gets replies of 256. In `agent`, all clients share a
+system prompt of 4,000 tokens, and each then takes 8 turns that add 300 tokens and get 128. Prompts are made of common
+words, which most tokenizers give one token each. The server must honour `ignore_eos`, and report usage.
 """
 
 import argparse
@@ -20,13 +20,13 @@ import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
-WORDS = (
-    "time year people way day man thing woman life child world school state family student group country problem hand "
-    "part place case week company system program question work government number night point home water room mother area "
-    "money story fact month lot right study book eye job word business issue side kind head house service friend father "
-    "power hour game line end member law car city community name team minute idea body information back parent face level "
-    "office door health person art war history party result change morning reason research girl moment air teacher force"
-).split()
+WORDS = """
+time year people way day man thing woman life child world school state family student group country problem hand part
+place case week company system program question work government number night point home water room mother area money
+story fact month lot right study book eye job word business issue side kind head house service friend father power
+hour game line end member law car city community name team minute idea body information back parent face level office
+door health person art war history party result change morning reason research girl moment air teacher force
+"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Reply:
 
 
 def words(seed: str, count: int) -> str:
-    return " ".join(random.Random(seed).choices(WORDS, k=count))
+    return " ".join(random.Random(seed).choices(WORDS.split(), k=count))
 
 
 def ask(arguments: argparse.Namespace, messages: list[dict[str, str]], tokens: int, seed: int) -> Reply:
@@ -95,7 +95,7 @@ def ask(arguments: argparse.Namespace, messages: list[dict[str, str]], tokens: i
 
 def converse(arguments: argparse.Namespace, traffic: Traffic, client: int) -> list[Reply]:
     opening = [{"role": "system", "content": words(f"{arguments.seed}", traffic.shared)}] if traffic.shared else []
-    messages = []
+    messages: list[dict[str, str]] = []
     replies = []
     for turn in range(traffic.turns):
         if not traffic.has_history:

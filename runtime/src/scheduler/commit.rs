@@ -3,14 +3,14 @@
 //! Rows are taken in order, each under the grammar's state after the tokens before it, so a draft token meets the very rule
 //! that plain decoding would.
 
-use std::time::Instant;
+use std::sync::mpsc::RecvTimeoutError;
+use std::time::{Duration, Instant};
 
 use tensorweld_codegen::sampling::{MAX_ALTERNATIVES, Sample, Scores};
 use tensorweld_reference::Sampler;
 
-use super::plan::{BatchPlan, ScheduledRequest};
-use super::resampling::{Override, Resampler};
-use super::submit::InFlight;
+use super::plan::{BatchPlan, InFlight, ScheduledRequest};
+use super::resampling::{Override, Resampled, Resampler};
 use super::task::{Task, Wait};
 use super::{Scheduler, Update};
 use crate::request::RequestId;
@@ -50,6 +50,26 @@ impl Scheduler {
         Ok(())
     }
 
+    /// Gives the running request of this index its resampled token, if that comes within `patience`.
+    pub(super) fn take_resampled(&mut self, index: usize, patience: Duration) {
+        let task = &mut self.running[index];
+        let Some(Wait::Mask(receiver)) = &task.wait else { return };
+        let resampled = match receiver.recv_timeout(patience) {
+            Ok(resampled) => resampled,
+            Err(RecvTimeoutError::Timeout) => return,
+            Err(RecvTimeoutError::Disconnected) => Err(Error::thread_failed()),
+        };
+        task.wait = None;
+        let outcome = resampled.and_then(|Resampled { token, scores, parser }| {
+            task.request.parser = Some(parser);
+            task.append_token(token, scores, self.runner.context, &mut self.updates)
+        });
+        if let Some(outcome) = outcome.transpose() {
+            let task = self.running.remove(index);
+            self.end(task, outcome);
+        }
+    }
+
     /// Tells the pacing and the speculator how long a forward pass that has just ended had the device.
     fn record_time(&mut self, plan: &BatchPlan, submitted: Instant) {
         let now = Instant::now();
@@ -69,7 +89,7 @@ impl Scheduler {
             if let Some(task) = self.running.iter_mut().find(|task| task.id() == id)
                 && let Some(Wait::Logits(change)) = task.wait.take()
             {
-                task.wait = Some(self.resampler.start(&task.request, change, logits)?);
+                task.wait = Some(Wait::Mask(self.resampler.start(&task.request, change, logits)?));
             }
         }
         Ok(())
@@ -151,7 +171,7 @@ impl Verifier<'_> {
             self.logit_reads.push(task.id());
             Wait::Logits(change)
         } else {
-            self.resampler.start(&task.request, change, self.runner.logits_row(row)?)?
+            Wait::Mask(self.resampler.start(&task.request, change, self.runner.logits_row(row)?)?)
         });
         Ok(None)
     }

@@ -1,9 +1,10 @@
 //! The plan of one forward pass, as plain data.
 
 use std::ops::Range;
+use std::time::Instant;
 
 use crate::request::RequestId;
-use crate::runner::LogitsFor;
+use crate::runner::{LogitsFor, PendingSamples};
 
 /// The work of one forward pass.
 pub(super) struct BatchPlan {
@@ -45,4 +46,11 @@ impl ScheduledRequest {
     pub fn draft_tokens(&self) -> &[u32] {
         &self.tokens[self.tokens.len() - self.drafts..]
     }
+}
+
+/// A forward pass that has been submitted with its sampling, and is yet to be committed.
+pub(super) struct InFlight {
+    pub plan: BatchPlan,
+    pub samples: PendingSamples,
+    pub submitted: Instant,
 }

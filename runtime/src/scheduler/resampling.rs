@@ -2,16 +2,14 @@
 //!
 //! A mask can take longer than a forward pass, so it is computed on other threads while the rest of the batch goes on.
 
-use std::sync::mpsc::{RecvTimeoutError, channel};
-use std::time::Duration;
+use std::sync::mpsc::{Receiver, channel};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use tensorweld_codegen::sampling::Scores;
 use tensorweld_reference::Sampler;
 use tensorweld_text::ReplyParser;
 
-use super::task::Wait;
-use super::{Request, Scheduler};
+use super::Request;
 use crate::sampling::OwnedSamplingParams;
 use crate::{Error, Result};
 
@@ -30,10 +28,10 @@ pub(super) struct Override {
 
 /// The token that replaces the device's.
 pub(super) struct Resampled {
-    token: u32,
-    scores: Option<Scores>,
+    pub token: u32,
+    pub scores: Option<Scores>,
     /// The request's parser, which a mask makes stricter.
-    parser: Box<ReplyParser>,
+    pub parser: Box<ReplyParser>,
 }
 
 /// The threads, which are started when the first token is overridden.
@@ -44,7 +42,12 @@ pub(super) struct Resampler {
 
 impl Resampler {
     /// Starts on a request's next token, given the row of logits from which the device sampled.
-    pub fn start(&mut self, request: &Request, change: Override, mut logits: Vec<f32>) -> Result<Wait> {
+    pub fn start(
+        &mut self,
+        request: &Request,
+        change: Override,
+        mut logits: Vec<f32>,
+    ) -> Result<Receiver<Result<Resampled>>> {
         // The request keeps its own parser, since it may be cancelled or preempted meanwhile.
         let mut parser = request.parser.clone().expect("only a parser overrides a token");
         let params = OwnedSamplingParams::from(request.sampler.params());
@@ -63,7 +66,7 @@ impl Resampler {
         };
         let (sender, receiver) = channel();
         self.threads()?.spawn(move || _ = sender.send(resample()));
-        Ok(Wait::Mask(receiver))
+        Ok(receiver)
     }
 
     fn threads(&mut self) -> Result<&ThreadPool> {
@@ -79,27 +82,5 @@ impl Resampler {
         };
         let threads = self.threads.take().map_or_else(start, Ok)?;
         Ok(self.threads.insert(threads))
-    }
-}
-
-impl Scheduler {
-    /// Gives the running request of this index its resampled token, if that comes within `patience`.
-    pub(super) fn take_resampled(&mut self, index: usize, patience: Duration) {
-        let task = &mut self.running[index];
-        let Some(Wait::Mask(receiver)) = &task.wait else { return };
-        let resampled = match receiver.recv_timeout(patience) {
-            Ok(resampled) => resampled,
-            Err(RecvTimeoutError::Timeout) => return,
-            Err(RecvTimeoutError::Disconnected) => Err(Error::thread_failed()),
-        };
-        task.wait = None;
-        let outcome = resampled.and_then(|Resampled { token, scores, parser }| {
-            task.request.parser = Some(parser);
-            task.append_token(token, scores, self.runner.context, &mut self.updates)
-        });
-        if let Some(outcome) = outcome.transpose() {
-            let task = self.running.remove(index);
-            self.end(task, outcome);
-        }
     }
 }

@@ -4,17 +4,8 @@
 //! prefix cache like any other request.
 
 use super::Scheduler;
-use super::task::{MIN_SNAPSHOT_GAIN, SnapshotPoint, Task};
+use super::task::{Leader, MIN_SNAPSHOT_GAIN, SnapshotPoint, Task};
 use crate::kv_cache::common_prefix_len;
-use crate::request::RequestId;
-
-/// A running request that is about to compute a waiting request's prefix.
-#[derive(Clone, Copy)]
-pub(super) struct Leader {
-    pub id: RequestId,
-    /// The length of the prefix.
-    pub position: usize,
-}
 
 impl Scheduler {
     /// Returns the leader that the waiting request of this index should wait for, if there is one. If a leader has computed

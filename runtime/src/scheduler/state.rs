@@ -4,9 +4,8 @@ use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
 
 use super::pacing::Pacing;
-use super::plan::BatchPlan;
+use super::plan::{BatchPlan, InFlight};
 use super::resampling::Resampler;
-use super::submit::InFlight;
 use super::task::Task;
 use super::{Policy, Request, Update};
 use crate::kv_cache::{CacheScope, PrefixCache};

@@ -5,18 +5,11 @@ use std::time::Instant;
 use tensorweld_codegen::sampling::{MAX_ALTERNATIVES, SamplingParams, Scoring};
 
 use super::Scheduler;
-use super::plan::{BatchPlan, ScheduledRequest};
+use super::plan::{BatchPlan, InFlight, ScheduledRequest};
 use super::task::Task;
 use crate::Result;
-use crate::runner::{LogitsFor, PendingSamples, SequenceInput};
+use crate::runner::{LogitsFor, SequenceInput};
 use crate::sampling::OwnedSamplingParams;
-
-/// A forward pass that has been submitted with its sampling, and is yet to be committed.
-pub(super) struct InFlight {
-    pub plan: BatchPlan,
-    pub samples: PendingSamples,
-    pub submitted: Instant,
-}
 
 impl Scheduler {
     /// Starts the forward pass, and caches the state of each request that has reached a position for that.

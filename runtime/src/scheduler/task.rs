@@ -5,7 +5,6 @@ use std::sync::mpsc::Receiver;
 use tensorweld_codegen::sampling::{MAX_ALTERNATIVES, Scores};
 
 use super::resampling::{Override, Resampled};
-use super::shared_prefill::Leader;
 use super::{Request, Update};
 use crate::kv_cache::{Lineage, Sequence, SpillLoad};
 use crate::request::RequestId;
@@ -20,6 +19,14 @@ pub(super) struct SnapshotPoint {
     pub position: usize,
     /// Whether many conversations may share what comes before, as they do a system prompt.
     pub is_shared_opening: bool,
+}
+
+/// A running request that is about to compute a waiting request's prefix.
+#[derive(Clone, Copy)]
+pub(super) struct Leader {
+    pub id: RequestId,
+    /// The length of the prefix.
+    pub position: usize,
 }
 
 /// What keeps a running request out of forward passes.

@@ -5,14 +5,12 @@ use tensorweld_driver::Access;
 use tensorweld_graph::Reduction;
 
 use super::noise::noise;
-use super::params::RowParams;
+use super::params::{MAX_LOGIT, NO_TOKEN, RowParams};
 use super::select::{ALL_DIGITS, CandidateList, Cutoff, Selector};
-use super::summarise::{BLOCK_LOGITS, MAX_LOGIT};
+use super::summarise::BLOCK_LOGITS;
 use crate::definition::{Definition, Kernel, Quad, UNITS};
 use crate::kernels::subwarp::SubWarps;
 
-/// What a row gives if its logits are not numbers.
-pub(super) const NO_TOKEN: u32 = u32::MAX;
 /// A value below every score with its noise, and below every negated id.
 const LOWEST: f32 = -1e30;
 /// More than rounding can move a score by.

@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 use tensorweld_driver::{Access, Target};
 use tensorweld_graph::SAMPLED_TOKEN_BIT;
 
-use super::choose::NO_TOKEN;
+use super::params::NO_TOKEN;
 use crate::definition::{Definition, Kernel};
 
 /// The token ids that a cube takes. A batch's ids are padded with zeros to a multiple of this.

@@ -25,9 +25,9 @@ use tensorweld_codegen::Bucket;
 use tensorweld_codegen::sampling::{MAX_ALTERNATIVES, Sample, SamplingParams};
 use tensorweld_driver::{Binding, Dispatch, Driver, Error, Grid, KernelId, ReadId, RecordingId, Result};
 
-use self::choose::{ChooseToken, NO_TOKEN};
+use self::choose::ChooseToken;
 use self::feed::{FeedTokens, IDS_PER_CUBE};
-use self::params::{MAX_GROUP_ROWS, PackedParams};
+use self::params::{MAX_GROUP_ROWS, NO_TOKEN, PackedParams};
 use self::score::{SCORE_WORDS, ScoreRow, unpack_scores};
 use self::summarise::{BLOCK_LOGITS, SummariseBlocks};
 use crate::definition::Kernel;

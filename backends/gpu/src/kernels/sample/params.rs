@@ -5,9 +5,11 @@ use std::iter::Peekable;
 use cubecl::prelude::*;
 use tensorweld_codegen::sampling::{MAX_ALTERNATIVES, SamplingParams, Scoring};
 
-use super::choose::NO_TOKEN;
-use super::summarise::MAX_LOGIT;
-
+/// What a row gives if its logits are not numbers.
+pub(super) const NO_TOKEN: u32 = u32::MAX;
+/// Finite logits are clamped to this size. Twice it stands for NaN or +∞, and minus twice it for −∞, so that no
+/// arithmetic meets a value that fast-math may mishandle.
+pub(super) const MAX_LOGIT: f32 = 1e37;
 /// The most rows that one launch samples.
 pub(super) const MAX_GROUP_ROWS: usize = 64;
 const HEADER_WORDS: usize = size_of::<Header>() / 4;

@@ -8,10 +8,10 @@ use tensorweld_codegen::sampling::{LogSoftmax, MAX_ALTERNATIVES, Scores};
 use tensorweld_driver::Access;
 use tensorweld_graph::Reduction;
 
-use super::choose::{NO_TOKEN, RowStats, find_max_gap, gather};
-use super::params::RowParams;
+use super::choose::{RowStats, find_max_gap, gather};
+use super::params::{MAX_LOGIT, NO_TOKEN, RowParams};
 use super::select::{CandidateList, Selector};
-use super::summarise::{BLOCK_LOGITS, MAX_LOGIT};
+use super::summarise::BLOCK_LOGITS;
 use crate::definition::{Definition, Kernel, Quad, UNITS};
 use crate::kernels::subwarp::SubWarps;
 

@@ -6,15 +6,12 @@ use tensorweld_driver::Access;
 use tensorweld_graph::Reduction;
 
 use super::noise::noise;
-use super::params::RowParams;
+use super::params::{MAX_LOGIT, RowParams};
 use crate::definition::{Definition, Kernel, Quad, UNITS};
 use crate::kernels::subwarp::SubWarps;
 
 /// The logits in a block.
 pub(super) const BLOCK_LOGITS: usize = UNITS;
-/// Finite logits are clamped to this size. Twice it stands for NaN or +∞, and minus twice it for −∞, so that no
-/// arithmetic meets a value that fast-math may mishandle.
-pub(super) const MAX_LOGIT: f32 = 1e37;
 
 /// Writes the penalised logits, padded to whole blocks, and a summary of each block. That is a quad with the block's
 /// maximum logit and, with scores measured from that, its probability mass and its highest score plus noise.
