@@ -448,6 +448,7 @@ fn check_crowd(name: &str, device: Device) {
     }
 
     let mut outcomes = Outcomes::new();
+    let mut most_running = 0;
     let mut widest_pass = 0;
     let mut ids = 0..;
     let mut waves = [20, 20, 60, 300].into_iter();
@@ -457,11 +458,15 @@ fn check_crowd(name: &str, device: Device) {
             scheduler.submit(RequestId(id), Request { wants_drafts: false, ..request });
         }
         for _ in 0..2 {
+            // However slow the device is, the prompts' ends all fit in one chunk.
+            scheduler.pacing.record(10_000, 0, 1.0);
             scheduler.iterate_into(&mut outcomes);
+            most_running = most_running.max(scheduler.running());
             widest_pass = widest_pass.max(scheduler.in_flight.as_ref().map_or(0, |pass| pass.plan.requests.len()));
         }
     }
-    assert!(outcomes.len() == 400 && widest_pass > PARALLEL / 2, "{name} on {device} had {widest_pass} in a pass");
+    println!("{name} on {device} ran ahead with up to {widest_pass} sequences");
+    assert!(outcomes.len() == 400 && most_running == PARALLEL && widest_pass > PARALLEL / 2);
     for (id, got) in &outcomes {
         let want = &cases[(id.0 % KINDS) as usize].solo;
         assert_eq!((&got.tokens, &got.log_probabilities), (&want.tokens, &want.log_probabilities), "{id:?} of {name}");
