@@ -81,7 +81,7 @@ impl Model {
         let context = runner.context;
         let vocabulary = runner.vocabulary;
         let vision = runner.vision_config();
-        let scheduler = Scheduler::new(runner, speculator, PrefixCache::new(loaded.host_slots, spill), policy);
+        let scheduler = Scheduler::new(runner, speculator, PrefixCache::new(loaded.cache_limits, spill), policy);
         if let Some(wanted) = options.parallel.filter(|&wanted| wanted > scheduler.parallel()) {
             tracing::warn!("{}", scheduler.why_fewer_than(wanted));
         }

@@ -2,12 +2,36 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::time::{Duration, Instant};
+
+use crate::Error;
+
+/// How long a [`Refusal`] is believed.
+const REFUSAL_LIFETIME: Duration = Duration::from_secs(30);
 
 /// A number of slots, each for one sequence or snapshot, and a number of pages of KV cache.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Capacity {
     pub slots: usize,
     pub pages: usize,
+}
+
+/// A growth of the state that the device refused, although the budget allowed it.
+///
+/// A full prefix cache asks for growth at every new page, and on a GPU each attempt takes as long as many forward passes.
+pub(crate) struct Refusal {
+    pub capacity: Capacity,
+    pub time: Instant,
+    pub error: Error,
+}
+
+impl Refusal {
+    /// Whether it is not worth asking for this capacity yet.
+    pub fn rules_out(&self, wanted: Capacity) -> bool {
+        wanted.slots >= self.capacity.slots
+            && wanted.pages >= self.capacity.pages
+            && self.time.elapsed() < REFUSAL_LIFETIME
+    }
 }
 
 /// Allocates the lowest free number first, so that storage grows only with the peak in use.

@@ -59,6 +59,10 @@ impl Entries {
         &self.index
     }
 
+    pub fn len(&self) -> usize {
+        self.all.len()
+    }
+
     /// The priorities and ids of all entries, lowest priority first, and of equal ones the oldest.
     pub fn by_priority(&self) -> impl Iterator<Item = (usize, EntryId)> {
         self.by_priority.iter().copied()

@@ -19,10 +19,10 @@ mod spill;
 mod spill_format;
 mod spill_io;
 
-pub(crate) use allocator::{Allocator, Capacity};
+pub(crate) use allocator::{Allocator, Capacity, Refusal};
 pub(crate) use entries::Lineage;
 pub(crate) use fingerprint::fingerprint;
-pub(crate) use prefix_cache::{PrefixCache, PrefixMatch};
+pub(crate) use prefix_cache::{CacheLimits, PrefixCache, PrefixMatch};
 pub(crate) use scope::CacheScope;
 pub(crate) use sequence::{Sequence, StatePart, common_prefix_len};
 pub(crate) use spill::{LoadState, Spill, SpillLoad};

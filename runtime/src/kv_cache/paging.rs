@@ -2,10 +2,12 @@
 //!
 //! Sequences may share pages. Only the one that allocated a page writes to it, and only past the end of all that share it.
 
+use std::time::Instant;
+
 use tensorweld_codegen::StateItem;
 use tensorweld_graph::PAGE_TOKENS;
 
-use super::{Capacity, Sequence, StatePart};
+use super::{Capacity, Refusal, Sequence, StatePart};
 use crate::runner::ModelRunner;
 use crate::vision::PromptImages;
 use crate::{Error, Result};
@@ -53,7 +55,13 @@ impl ModelRunner {
         }
         let grown =
             Capacity { slots: needed.slots.max(self.reserved.slots), pages: needed.pages.max(self.reserved.pages) };
-        self.executor.reserve(grown.slots, grown.pages).map_err(Error::from_backend)?;
+        if let Some(refusal) = self.refusal.as_ref().filter(|refusal| refusal.rules_out(grown)) {
+            return Err(refusal.error.duplicate());
+        }
+        if let Err(error) = self.executor.reserve(grown.slots, grown.pages).map_err(Error::from_backend) {
+            self.refusal = Some(Refusal { capacity: grown, time: Instant::now(), error: error.duplicate() });
+            return Err(error);
+        }
         self.reserved = grown;
         Ok(())
     }

@@ -17,6 +17,15 @@ const MAX_INDEXED_TOKENS: usize = 64 << 20;
 /// and without a limit one long conversation would take all the memory.
 const MAX_SUPERSEDED: usize = 8;
 
+/// What bounds the cache besides the slots and pages of the memory budget.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct CacheLimits {
+    /// The most snapshots of recurrent state that may lie in the host's memory, once the device has no slot for them.
+    pub host_slots: usize,
+    /// The most entries, where there is no budget to bound them.
+    pub max_entries: Option<usize>,
+}
+
 /// The best that the cache in memory has for a prompt.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct PrefixMatch {
@@ -33,15 +42,14 @@ pub(crate) struct PrefixCache {
     entries: Entries,
     /// The highest priority that has been evicted.
     clock: usize,
-    /// The most snapshots of recurrent state that may lie in the host's memory, once the device has no slot for them.
-    pub host_slots: usize,
+    pub limits: CacheLimits,
     /// Where evicted entries go, if anywhere.
     pub spill: Option<Spill>,
 }
 
 impl PrefixCache {
-    pub fn new(host_slots: usize, spill: Option<Spill>) -> Self {
-        Self { host_slots, spill, ..Self::default() }
+    pub fn new(limits: CacheLimits, spill: Option<Spill>) -> Self {
+        Self { limits, spill, ..Self::default() }
     }
 
     /// Finds the longest prefix of `tokens` that can be resumed. With recurrent state, that must be a whole entry.
@@ -148,7 +156,12 @@ impl PrefixCache {
             }
         }
         self.entries.insert(Entry { sequence, hashes, priority, lineage, is_on_disk: false });
-        while self.entries.indexed_tokens() > MAX_INDEXED_TOKENS && self.evict(runner, |_, _| true) {}
+        while self.is_over_limits() && self.evict(runner, |_, _| true) {}
+    }
+
+    fn is_over_limits(&self) -> bool {
+        self.entries.indexed_tokens() > MAX_INDEXED_TOKENS
+            || self.limits.max_entries.is_some_and(|max| self.entries.len() > max)
     }
 
     /// Frees every entry, after spilling it if there is a folder for that. It returns once the files are written.
@@ -192,7 +205,8 @@ impl PrefixCache {
     /// Frees a slot by moving its state to the host, if slots are short and the host has room, and otherwise evicts. Returns
     /// false if it could do neither.
     fn make_room(&mut self, runner: &mut ModelRunner, may_evict: impl Fn(usize, EntryId) -> bool) -> bool {
-        let may_offload = runner.in_use().slots >= runner.capacity.slots && self.entries.offloaded() < self.host_slots;
+        let may_offload =
+            runner.in_use().slots >= runner.capacity.slots && self.entries.offloaded() < self.limits.host_slots;
         let resident = self.entries.lowest_with_slot().filter(|&id| may_offload && self.entries[id].priority > 0);
         let is_offloaded =
             resident.is_some_and(|id| self.entries.update(id, |entry| runner.offload(&mut entry.sequence)).is_ok());

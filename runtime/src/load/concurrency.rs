@@ -6,13 +6,15 @@ use tensorweld_graph::PAGE_TOKENS;
 use super::budget::{Budget, SlotDemand};
 use crate::device::{HostMemory, ResolvedDevice};
 use crate::distributed::DeviceAssignment;
-use crate::kv_cache::Capacity;
+use crate::kv_cache::{CacheLimits, Capacity};
 use crate::scheduler::MIN_DEFAULT_PARALLEL;
 
 /// The slots for the prefix cache's snapshots that are worth a shorter context.
 const SNAPSHOT_SLOTS: usize = 12;
 /// The most slots, where snapshots may take all that the budget has for them.
 const MAX_SLOTS: usize = 1 << 16;
+/// The entries of the prefix cache on a device that does not tell its memory.
+const UNBUDGETED_ENTRIES: usize = 48;
 const MAX_DEFAULT_PARALLEL: usize = 256;
 /// A CPU's matmuls are bound by arithmetic from about this many rows, so further sequences add no speed.
 const CPU_PARALLEL: usize = 32;
@@ -52,15 +54,33 @@ pub(super) fn slot_demand(
     assignments: &[DeviceAssignment],
     budget: &Budget,
 ) -> SlotDemand {
-    let is_unbounded = needs_snapshots && !assignments.iter().any(is_card) && !budget.pools().is_empty();
+    let is_unbounded = needs_snapshots && !assignments.iter().any(is_card) && has_budget(assignments, budget);
     SlotDemand {
         wanted: wanted_slots(parallel),
         max: if is_unbounded { MAX_SLOTS } else { sequences + SNAPSHOT_SLOTS },
     }
 }
 
+/// What bounds the prefix cache besides `capacity`.
+pub(super) fn cache_limits(
+    assignments: &[DeviceAssignment],
+    budget: &Budget,
+    capacity: Capacity,
+    host: Option<HostMemory>,
+) -> CacheLimits {
+    CacheLimits {
+        host_slots: host_slots(assignments, budget, capacity, host),
+        max_entries: (!has_budget(assignments, budget)).then_some(UNBUDGETED_ENTRIES),
+    }
+}
+
+/// Whether the memory of every device is known.
+fn has_budget(assignments: &[DeviceAssignment], budget: &Budget) -> bool {
+    (0..assignments.len()).all(|device| budget.limit(device).is_some())
+}
+
 /// How many snapshots may lie in the host's memory. They get half of what it has left, if the model is on a card.
-pub(super) fn host_slots(
+fn host_slots(
     assignments: &[DeviceAssignment],
     budget: &Budget,
     capacity: Capacity,

@@ -12,7 +12,7 @@ use super::projector::Projector;
 use super::spec::DraftModelSpec;
 use super::{LoadProgress, ModelSpec, Placement, ProgressListener, Settings};
 use crate::device::{Machine, ResolvedDevice};
-use crate::kv_cache::Capacity;
+use crate::kv_cache::{CacheLimits, Capacity};
 use crate::runner::{DevicePart, ModelRunner, StepLayout};
 use crate::vision::VisionEncoder;
 use crate::{Error, LoadOptions, Result};
@@ -32,8 +32,7 @@ pub(crate) struct Loaded {
     pub companions: Vec<Checkpoint>,
     /// See [`Placement::parallel`].
     pub parallel: usize,
-    /// See [`Placement::host_slots`].
-    pub host_slots: usize,
+    pub cache_limits: CacheLimits,
     pub has_experts: bool,
     pub layout: StepLayout,
 }
@@ -95,7 +94,7 @@ impl Loaded {
             device_reason: placement.reason,
             companions,
             parallel: placement.parallel,
-            host_slots: placement.host_slots,
+            cache_limits: placement.cache_limits,
             has_experts: placement.has_experts,
         })
     }

@@ -6,7 +6,7 @@ use super::Settings;
 use super::budget::Budget;
 use crate::device::ResolvedDevice;
 use crate::distributed::DeviceAssignment;
-use crate::kv_cache::Capacity;
+use crate::kv_cache::{CacheLimits, Capacity};
 use crate::units::bytes;
 
 /// All that is decided about a model's devices and memory before any weight is read.
@@ -21,8 +21,7 @@ pub(crate) struct Placement {
     pub capacity: Capacity,
     /// The number of requests that are to run at once.
     pub parallel: usize,
-    /// The snapshots of recurrent state that the host's memory has room for, besides the slots.
-    pub host_slots: usize,
+    pub cache_limits: CacheLimits,
     pub has_experts: bool,
     /// Why these devices, where that is more than the user's word.
     pub reason: Option<String>,

@@ -7,7 +7,7 @@ use tensorweld_graph::PAGE_TOKENS;
 use tensorweld_reference::host::StateLayout;
 
 use super::budget::{Budget, Claim};
-use super::concurrency::{default_parallel, host_slots, max_default_parallel, slot_demand, wanted_slots};
+use super::concurrency::{cache_limits, default_parallel, max_default_parallel, slot_demand, wanted_slots};
 use super::{GPU_BATCH, ModelSpec, Placement, Purpose, Settings};
 use crate::device::{Machine, ResolvedDevice, choose_automatically};
 use crate::distributed::{DeviceAssignment, DeviceMemory, split_by_memory, split_by_shares};
@@ -193,7 +193,7 @@ impl<'a> Planner<'a> {
         let capacity = budget.capacity(demand, preferred_context, settings.context);
         let placement = Placement {
             parallel: options.parallel.unwrap_or_else(|| default_parallel(capacity, settings.sequences)),
-            host_slots: host_slots(&assignments, &budget, capacity, self.machine.memory),
+            cache_limits: cache_limits(&assignments, &budget, capacity, self.machine.memory),
             assignments,
             schedule,
             settings,

@@ -8,7 +8,7 @@ use tensorweld_graph::{Batch, DRAFT_ENTRY, EntryId, Graph, PAGE_TOKENS, SAMPLED_
 use tensorweld_models::{DFlash, DRAFT_LOGITS, LOGITS, Model};
 
 use super::{DraftInput, LogitsFor, SequenceInput};
-use crate::kv_cache::{Allocator, CacheScope, Capacity, Sequence};
+use crate::kv_cache::{Allocator, CacheScope, Capacity, Refusal, Sequence};
 use crate::vision::{VisionConfig, VisionEncoder, is_placeholder};
 use crate::{Error, Result};
 
@@ -37,6 +37,8 @@ pub(crate) struct ModelRunner {
     pub capacity: Capacity,
     /// What the executor has allocated. A request that it refused does not count, so smaller ones can follow.
     pub reserved: Capacity,
+    /// The last growth that the executor refused.
+    pub refusal: Option<Refusal>,
     pub slots: Allocator,
     pub pages: Allocator,
     /// For each slot, the cache scope of the last sequence that ran in it.
@@ -65,6 +67,7 @@ impl ModelRunner {
             vision: None,
             capacity,
             reserved: Capacity { slots: 0, pages: 0 },
+            refusal: None,
             slots: Allocator::default(),
             pages: Allocator::default(),
             slot_scopes: HashMap::new(),

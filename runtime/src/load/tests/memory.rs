@@ -179,7 +179,11 @@ fn the_default_parallel_follows_the_device_and_its_memory_and_costs_no_context()
     }
 
     let on_card = place("cuda", 24 * GB, GB);
-    let host_bytes = (on_card.host_slots * on_card.assignments[0].memory.slot) as u64;
+    let host_bytes = (on_card.cache_limits.host_slots * on_card.assignments[0].memory.slot) as u64;
     assert!(on_card.capacity.slots == 64 + 12 && (GB / 3..=GB / 2).contains(&host_bytes), "{host_bytes}");
-    assert_eq!(place("cpu", GB, 64 * GB).host_slots, 0);
+    assert_eq!(place("cpu", GB, 64 * GB).cache_limits.host_slots, 0);
+
+    let unmeasured =
+        Machine::with(Err(NO_DRIVER), Ok(vec![Adapter::imaginary(Api::Wgpu, AdapterKind::Discrete, "Card")]));
+    assert_eq!([load(&on("wgpu"), &unmeasured), on_card].map(|it| it.cache_limits.max_entries), [Some(48), None]);
 }

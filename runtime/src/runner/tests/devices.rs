@@ -134,6 +134,19 @@ fn a_model_still_works_after_its_cache_could_not_grow() {
     assert_eq!(reply(&limited, PROMPT, &sampling).unwrap(), fresh);
 }
 
+#[test]
+fn a_full_cache_evicts_without_asking_the_device_at_every_page() {
+    let limited = limited(false);
+    let refused_at = |prompt: usize| {
+        reply(&limited, &prompt.to_string(), &Sampling::default()).unwrap();
+        limited.worker.lock().runner.refusal.as_ref().map(|refusal| refusal.time)
+    };
+    let mut times = Vec::from_iter((10..30).filter_map(refused_at));
+    assert!(times.len() > 10);
+    times.dedup();
+    assert_eq!(times.len(), 1);
+}
+
 fn load_on(adapter: Adapter, name: &str, progress: &(dyn Fn(LoadProgress) + Sync)) -> Result<Model> {
     let (device, machine) = match adapter.api {
         Api::Cuda => (Device::Cuda(0), Machine::with(Ok(vec![adapter]), Err(""))),

@@ -4,8 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use super::*;
-use crate::kv_cache::Capacity;
-use crate::kv_cache::Spill;
+use crate::kv_cache::{CacheLimits, Capacity, Spill};
 
 fn ask(scheduler: &mut Scheduler, id: u64, prompt: &[u32]) -> Outcome {
     scheduler.complete(request(id, prompt, Sampling::default(), 6))
@@ -76,13 +75,21 @@ fn the_cache_fills_the_budget_and_no_more() {
         _ = ask(&mut scheduler, id, &random_tokens(id, 10));
     }
     assert!((149..=150).contains(&scheduler.runner.in_use().pages));
+
+    scheduler.prefix_cache.limits.max_entries = Some(48);
+    _ = ask(&mut scheduler, 200, &random_tokens(200, 10));
+    assert_eq!(scheduler.runner.in_use(), Capacity { slots: 0, pages: 48 });
 }
 
 #[test]
 fn snapshots_move_to_the_host_when_slots_are_short() {
     let hits = |host_slots| {
-        let mut scheduler =
-            Scheduler::new(load(RECURRENT), Speculator::default(), PrefixCache::new(host_slots, None), POLICY);
+        let mut scheduler = Scheduler::new(
+            load(RECURRENT),
+            Speculator::default(),
+            PrefixCache::new(CacheLimits { host_slots, max_entries: None }, None),
+            POLICY,
+        );
         let mut fresh = Scheduler::plain(load(RECURRENT), POLICY);
         scheduler.runner.capacity.slots = 3;
         let first_turn = |id| [random_tokens(id, 40), ask(&mut scheduler, id, &random_tokens(id, 40)).tokens].concat();
@@ -111,7 +118,7 @@ fn a_long_conversation_keeps_only_its_last_snapshots() {
 
 fn restarted(name: &str, folder: &Path, limit: u64) -> Scheduler {
     let spill = Spill::open(Spill::prepare(folder).unwrap(), [1; 32], limit).unwrap();
-    Scheduler::new(load(name), Speculator::default(), PrefixCache::new(0, Some(spill)), POLICY)
+    Scheduler::new(load(name), Speculator::default(), PrefixCache::new(CacheLimits::default(), Some(spill)), POLICY)
 }
 
 fn files(folder: &Path) -> Vec<(std::path::PathBuf, Vec<u8>)> {

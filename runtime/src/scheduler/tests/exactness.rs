@@ -14,8 +14,7 @@ use tensorweld_reference::Sampler;
 use tensorweld_text::{ReplyParser, ReplyRules};
 
 use super::*;
-use crate::kv_cache::Capacity;
-use crate::kv_cache::Spill;
+use crate::kv_cache::{CacheLimits, Capacity, Spill};
 use crate::runner::{LogitsFor, SequenceInput};
 use crate::speculative::{AcceptanceRates, DFlashDrafter, DraftJob, Drafter};
 use crate::{Device, Image, JsonFormat, KvDtype, LoadOptions, ModelFile, Tokenizer};
@@ -240,7 +239,10 @@ struct Events {
 }
 
 fn cache_in(folder: &Path) -> PrefixCache {
-    PrefixCache::new(0, Some(Spill::open(Spill::prepare(folder).unwrap(), [1; 32], u64::MAX).unwrap()))
+    PrefixCache::new(
+        CacheLimits::default(),
+        Some(Spill::open(Spill::prepare(folder).unwrap(), [1; 32], u64::MAX).unwrap()),
+    )
 }
 
 fn run_mix(scheduler: &mut Scheduler, tokenizer: &Tokenizer, seed: u64, events: &mut Events) {
@@ -260,7 +262,7 @@ fn run_mix(scheduler: &mut Scheduler, tokenizer: &Tokenizer, seed: u64, events: 
     scheduler.prefix_cache = cache_in(folder.path());
     scheduler.runner.capacity = Capacity { slots: random.usize(3..8), pages: random.usize(PAGES..3 * PAGES) };
     scheduler.policy.parallel = scheduler.runner.capacity.slots.min(4);
-    scheduler.prefix_cache.host_slots = random.usize(..3);
+    scheduler.prefix_cache.limits.host_slots = random.usize(..3);
 
     let mut run = |scheduler: &mut Scheduler, ids: Vec<u64>, events: &mut Events| {
         let mut outcomes = Outcomes::new();

@@ -1,8 +1,7 @@
 //! How requests share the places of `parallel` and the pages.
 
 use super::*;
-use crate::kv_cache::Capacity;
-use crate::kv_cache::Spill;
+use crate::kv_cache::{CacheLimits, Capacity, Spill};
 use crate::{Image, LoadOptions};
 
 fn finish_all(scheduler: &mut Scheduler, outcomes: &mut Outcomes) {
@@ -68,7 +67,12 @@ fn requests_with_images_leave_places_to_those_without() {
 fn a_scored_prompt_that_resumes_from_the_disk_gets_all_its_pages() {
     let folder = tempfile::tempdir().unwrap();
     let spill = Spill::open(Spill::prepare(folder.path()).unwrap(), [1; 32], u64::MAX).unwrap();
-    let mut scheduler = Scheduler::new(load(DENSE), Speculator::default(), PrefixCache::new(0, Some(spill)), POLICY);
+    let mut scheduler = Scheduler::new(
+        load(DENSE),
+        Speculator::default(),
+        PrefixCache::new(CacheLimits::default(), Some(spill)),
+        POLICY,
+    );
     let scored = || Request { scores_prompt: true, ..request(1, &random_tokens(1, 250), Sampling::default(), 2) };
     let mut outcomes = Outcomes::new();
     scheduler.submit(RequestId(1), scored());
