@@ -1,6 +1,7 @@
 //! Measures the host's side of serving, with a stand-in for the device that only takes time.
 //!
-//! `cargo bench --bench scheduler -- MODEL`. The model gives the tokenizer and the vocabulary, and its weights are not used.
+//! `cargo bench --bench scheduler -- MODEL`. The model gives the tokenizer and the vocabulary, and its weights are not
+//! used.
 
 mod stand_in;
 

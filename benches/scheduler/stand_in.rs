@@ -1,4 +1,5 @@
-//! An executor that computes nothing. It keeps the timeline of a device on which every forward pass takes the same time.
+//! An executor that computes nothing. It keeps the timeline of a device on which every forward pass takes the same
+//! time.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

@@ -47,7 +47,8 @@ pub trait CompiledModel {
         Ok(Vec::new())
     }
 
-    /// The choices of kernels that decide the bits of its results, if the device and the options do not decide them all.
+    /// The choices of kernels that decide the bits of its results, if the device and the options do not decide them
+    /// all.
     fn arithmetic(&self) -> Option<String> {
         None
     }

@@ -13,8 +13,8 @@ pub trait Executor: Send {
     /// Makes sure that state exists for every slot and page below these counts.
     fn reserve(&mut self, slots: usize, pages: usize) -> Result<()>;
 
-    /// Starts a forward pass, which may still be running when this returns. The batch's state must be reserved, its size
-    /// within the [limit](Self::limit), and its token ids within the vocabulary.
+    /// Starts a forward pass, which may still be running when this returns. The batch's state must be reserved, its
+    /// size within the [limit](Self::limit), and its token ids within the vocabulary.
     fn run(&mut self, batch: &Batch) -> Result<()>;
 
     /// Runs one pipeline stage of a model that is split over devices, with the transfers at both ends, unless the batch
@@ -53,7 +53,8 @@ pub trait Executor: Send {
     /// Appends the bytes of a slot or a page to `out`, in this executor's own layout.
     fn read_state(&mut self, item: StateItem, out: &mut Vec<u8>) -> Result<()>;
 
-    /// Fills a slot or a page from the front of `bytes`, which [`read_state`](Self::read_state) of an equal executor gave.
+    /// Fills a slot or a page from the front of `bytes`, which [`read_state`](Self::read_state) of an equal executor
+    /// gave.
     fn write_state(&mut self, item: StateItem, bytes: &mut &[u8]) -> Result<()>;
 
     /// Asks for the values and timings that `request` names to be recorded during the next forward pass.

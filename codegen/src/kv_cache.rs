@@ -4,8 +4,8 @@ use tensorweld_graph::{PAGE_TOKENS, State, StateKind};
 
 /// The element type of the KV cache.
 ///
-/// A quantised KV cache cuts each token's key and value into groups of [`GROUP`](Self::GROUP). A group's scale is the f16
-/// that makes its largest magnitude the lowest code.
+/// A quantised KV cache cuts each token's key and value into groups of [`GROUP`](Self::GROUP). A group's scale is the
+/// f16 that makes its largest magnitude the lowest code.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum KvCacheType {
     /// Half precision. Larger values saturate.

@@ -42,10 +42,11 @@ impl Plan {
         Self::with_aliases(fused, bucket, ArenaLayout::HOST, &BTreeMap::new())
     }
 
-    /// Plans the activations of `fused` in a backend's own layout. The graph's outputs stay until the next forward pass.
+    /// Plans the activations of `fused` in a backend's own layout. The graph's outputs stay until the next forward
+    /// pass.
     ///
-    /// Each key of `aliases` is a result that takes no memory of its own. It lies where its value does, which is a result
-    /// of the same size and no alias itself.
+    /// Each key of `aliases` is a result that takes no memory of its own. It lies where its value does, which is a
+    /// result of the same size and no alias itself.
     pub fn with_aliases(
         fused: &Fused,
         bucket: Bucket,

@@ -84,8 +84,8 @@ impl Batch {
         Self { vector_width, ..Self::default() }
     }
 
-    /// A stand-in for the token that the device has sampled from this row, in the last sampling that was queued. Only an
-    /// executor that can run ahead takes it.
+    /// A stand-in for the token that the device has sampled from this row, in the last sampling that was queued. Only
+    /// an executor that can run ahead takes it.
     pub fn sampled_token(row: usize) -> u32 {
         SAMPLED_TOKEN_BIT | row as u32
     }

@@ -123,8 +123,8 @@ pub(crate) fn projector<'a>(files: &[&'a str]) -> Option<&'a str> {
     projectors.min_by_key(|file| PREFERRED.iter().take_while(|quant| !mentions(file, quant)).count())
 }
 
-/// Whether a quantisation is a fair default for a file. Any model can be rounded to Q2_0 or Q1_0, and only its name says
-/// that it was trained to three levels or to two.
+/// Whether a quantisation is a fair default for a file. Any model can be rounded to Q2_0 or Q1_0, and only its name
+/// says that it was trained to three levels or to two.
 fn suits(quant: &str, file: &str, repo: &str) -> bool {
     let says = |word: &str| mentions(file, word) || mentions(repo, word);
     let is_ternary = says("ternary") || says("bitnet");

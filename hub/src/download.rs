@@ -46,8 +46,8 @@ pub(crate) fn model(remote: &Remote, progress: &dyn Fn(Download)) -> Outcome<Pat
     Ok(snapshot.join(remote.choice.entry()))
 }
 
-/// Copies the headers of a model's files into files in `folder` that have holes in place of weights, and returns the path
-/// to open.
+/// Copies the headers of a model's files into files in `folder` that have holes in place of weights, and returns the
+/// path to open.
 pub(crate) fn headers_only(remote: &Remote, folder: &Path) -> Outcome<PathBuf> {
     for name in &remote.choice.files {
         let start = remote.beginning(name)?;

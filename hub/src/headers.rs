@@ -15,8 +15,8 @@ const FIRST_BYTES: u64 = 64 << 10;
 /// The largest header that is read.
 const MAX_BYTES: u64 = 256 << 20;
 
-/// Returns all of a file of settings, and at least the header of a file of weights. `append` adds the next range of the file
-/// to a buffer.
+/// Returns all of a file of settings, and at least the header of a file of weights. `append` adds the next range of the
+/// file to a buffer.
 pub(crate) fn beginning(
     name: &str,
     size: u64,

@@ -16,7 +16,8 @@ pub(crate) struct HubId<'a> {
 }
 
 impl<'a> HubId<'a> {
-    /// Parses an id. It gives `None` for whatever can only be meant as a path. The revision may also follow the quantisation.
+    /// Parses an id. It gives `None` for whatever can only be meant as a path. The revision may also follow the
+    /// quantisation.
     pub fn parse(text: &'a str) -> Option<Self> {
         let part_after = |mark: char| text.split_once(mark).and_then(|(_, rest)| rest.split([':', '@']).next());
         let revision = part_after('@');

@@ -92,8 +92,8 @@ fn announce(id: &HubId, model: &Path) {
     }
 }
 
-/// Fetches what another tool left out of a snapshot, from the same commit, so that its weights still serve. The model can
-/// run without those files, so a failure is only a warning.
+/// Fetches what another tool left out of a snapshot, from the same commit, so that its weights still serve. The model
+/// can run without those files, so a failure is only a warning.
 fn complete(id: &HubId, cached: Cached, obtain: impl FnOnce(&Remote) -> Outcome<PathBuf>) -> PathBuf {
     let lack = match cached.state {
         State::Lacks(file) => format!("lacks {file}"),

@@ -25,11 +25,11 @@ pub struct BenchOptions {
     pub repeats: usize,
     /// The number of tokens that each sequence already holds when the clock starts.
     pub depth: usize,
-    /// The number of sequences that decode together, in as few forward passes as the batch size and the device allow. The
-    /// model must have been loaded for [as many](crate::LoadOptions::parallel).
+    /// The number of sequences that decode together, in as few forward passes as the batch size and the device allow.
+    /// The model must have been loaded for [as many](crate::LoadOptions::parallel).
     pub parallel: usize,
-    /// The number of draft tokens that each decode pass verifies besides its own token, at most 15. All are accepted, and
-    /// count as decoded. Making them is not timed.
+    /// The number of draft tokens that each decode pass verifies besides its own token, at most 15. All are accepted,
+    /// and count as decoded. Making them is not timed.
     pub draft_tokens: usize,
 }
 

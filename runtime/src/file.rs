@@ -74,7 +74,8 @@ impl ModelFile {
         &self.checkpoint
     }
 
-    /// Refuses a drafter with another tokenizer. A draft model's ids must mean what this model's do. Either may have special tokens that the other lacks.
+    /// Refuses a drafter with another tokenizer. A draft model's ids must mean what this model's do. Either may have
+    /// special tokens that the other lacks.
     pub(crate) fn check_drafter(&self, drafter: &Self) -> Result<()> {
         /// Different vocabularies part long before this.
         const COMPARED: u32 = 32_000;

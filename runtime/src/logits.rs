@@ -32,8 +32,8 @@ impl Model {
         self.rows(tokens, images, false)
     }
 
-    /// The logits of the model's MTP head after each of `tokens` but the first. With a DFlash drafter, each of those begins a
-    /// block, and has a row for every mask of it.
+    /// The logits of the model's MTP head after each of `tokens` but the first. With a DFlash drafter, each of those
+    /// begins a block, and has a row for every mask of it.
     pub fn draft_logits(&self, tokens: &[u32]) -> Result<LogitRows<'_>> {
         if !self.worker.lock().runner.has_builtin_drafter() {
             let why = "the file has none that can be used, or it was loaded with no drafts or with a draft model";

@@ -20,8 +20,8 @@ const DEFAULT_QUEUE: usize = 256;
 
 /// A model in memory, ready to [`generate`](Self::generate) for any number of threads and tasks at once.
 ///
-/// Requests share forward passes by continuous batching. The model keeps a prefix cache, so a prompt that begins like an
-/// earlier one resumes from there.
+/// Requests share forward passes by continuous batching. The model keeps a prefix cache, so a prompt that begins like
+/// an earlier one resumes from there.
 ///
 /// Clones share the one model. Dropping the last of them and of its [`Generation`](crate::Generation)s saves that cache
 /// if there is a [folder](LoadOptions::spill_dir) for it, ends its threads and frees its memory.
@@ -43,8 +43,8 @@ impl ModelFile {
         self.load_with_progress(options, |_| ControlFlow::Continue(()))
     }
 
-    /// Loads the model as [`load`](Self::load) does, and reports progress, possibly from several threads. If `progress` breaks, the
-    /// load ends with [`Error::Cancelled`], and what it had taken is freed.
+    /// Loads the model as [`load`](Self::load) does, and reports progress, possibly from several threads. If `progress`
+    /// breaks, the load ends with [`Error::Cancelled`], and what it had taken is freed.
     pub fn load_with_progress(
         self,
         options: &LoadOptions,
@@ -128,13 +128,14 @@ impl Model {
         &self.device
     }
 
-    /// Why the model runs on that device, if [`Device::Auto`](crate::Device::Auto) chose, or a warning about the device.
+    /// Why the model runs on that device, if [`Device::Auto`](crate::Device::Auto) chose, or a warning about the
+    /// device.
     pub fn device_reason(&self) -> Option<&str> {
         self.device_reason.as_deref()
     }
 
-    /// Moves the prefix cache to its [folder](LoadOptions::spill_dir), if it has one, as dropping the model would. Replies
-    /// that are under way are saved too, and then go on.
+    /// Moves the prefix cache to its [folder](LoadOptions::spill_dir), if it has one, as dropping the model would.
+    /// Replies that are under way are saved too, and then go on.
     pub fn save_cache(&self) {
         self.worker.lock().save_cache();
     }

@@ -59,14 +59,14 @@ choices! {
     /// Whether activations may be rounded.
     #[derive(Default)]
     Activations, "activation type" {
-        /// Rounds to int8 in front of quantised weights, or to half precision on a GPU's tensor cores, which is several times
-        /// faster.
+        /// Rounds to int8 in front of quantised weights, or to half precision on a GPU's tensor cores, which is several
+        /// times faster.
         #[default]
         Auto = "auto",
         /// Keeps activations in single precision.
         F32 = "f32",
-        /// Rounds as `Auto` does, and to FP8 in front of FP8 weights, which is faster and less accurate. It needs such weights, and an
-        /// NVIDIA card with FP8 tensor cores.
+        /// Rounds as `Auto` does, and to FP8 in front of FP8 weights, which is faster and less accurate. It needs such
+        /// weights, and an NVIDIA card with FP8 tensor cores.
         Fp8 = "fp8",
     }
 }
@@ -94,24 +94,25 @@ choices! {
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct LoadOptions {
-    /// The devices that the model runs on. Several devices take consecutive layers in this order, and the last takes the head. None is the
-    /// same as [`Device::Auto`].
+    /// The devices that the model runs on. Several devices take consecutive layers in this order, and the last takes
+    /// the head. None is the same as [`Device::Auto`].
     pub devices: Vec<Device>,
     /// Each device's share of the layers, as counts or in any other unit. By default they share the model's bytes in
     /// proportion to their memory.
     pub split: Vec<f64>,
     /// How many layers on GPUs offload their routed experts to the CPU, from the first that has any.
     pub cpu_experts: usize,
-    /// The bytes that a device may use: one figure for all, or one for each. The default is what it has free, within any
-    /// container's limit. [`info`](crate::ModelFile::info) takes them as the devices' sizes, whatever this machine has.
+    /// The bytes that a device may use: one figure for all, or one for each. The default is what it has free, within
+    /// any container's limit. [`info`](crate::ModelFile::info) takes them as the devices' sizes, whatever this machine
+    /// has.
     pub memory_limits: Vec<u64>,
     /// The number of CPU threads, at most 1,024. The default is one for each physical core that the process may use.
     pub threads: Option<usize>,
-    /// The most tokens in a prompt and its reply, which must fit in memory. The default is the model's own limit, cut to
-    /// what fits. Memory for the KV cache is taken as tokens arrive.
+    /// The most tokens in a prompt and its reply, which must fit in memory. The default is the model's own limit, cut
+    /// to what fits. Memory for the KV cache is taken as tokens arrive.
     pub context: Option<usize>,
-    /// The most tokens in one forward pass, at most 16,384. The default is 2,048 on one GPU that has room, and otherwise 512. A
-    /// GPU may take fewer.
+    /// The most tokens in one forward pass, at most 16,384. The default is 2,048 on one GPU that has room, and
+    /// otherwise 512. A GPU may take fewer.
     pub batch: Option<usize>,
     /// The element type of the KV cache.
     pub kv_dtype: KvDtype,
@@ -119,11 +120,11 @@ pub struct LoadOptions {
     pub activations: Activations,
     /// The highest instruction set to use. The default is the best that the CPU has.
     pub instruction_set: Option<InstructionSet>,
-    /// Turns speculative decoding off, and loads nothing for it. By default, replies are drafted by prompt lookup, and by the
-    /// model's own MTP head if it has one.
+    /// Turns speculative decoding off, and loads nothing for it. By default, replies are drafted by prompt lookup, and
+    /// by the model's own MTP head if it has one.
     pub no_drafts: bool,
-    /// A DFlash drafter for this model, or a smaller model with the same tokenizer, to draft in place of an MTP head. It
-    /// runs on the device of the head.
+    /// A DFlash drafter for this model, or a smaller model with the same tokenizer, to draft in place of an MTP head.
+    /// It runs on the device of the head.
     pub drafter: Option<PathBuf>,
     /// A vision projector: a GGUF file, or a folder that has a tower. By default it is the model's own tower, or an
     /// `mmproj` file beside the model.
@@ -134,8 +135,8 @@ pub struct LoadOptions {
     pub projector_on_cpu: bool,
     /// Images are scaled down to this many tokens. The default is the publisher's limit, but at most 4,096 on a GPU.
     pub image_tokens: Option<usize>,
-    /// The most requests that run at once, if memory and the batch allow. The default is 32 on the CPU, and up to 256 on a
-    /// GPU, but as few as 8 where memory is short.
+    /// The most requests that run at once, if memory and the batch allow. The default is 32 on the CPU, and up to 256
+    /// on a GPU, but as few as 8 where memory is short.
     pub parallel: Option<usize>,
     /// The most requests that wait besides. The default is 256.
     pub queue: Option<usize>,

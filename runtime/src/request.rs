@@ -30,8 +30,8 @@ pub enum Finish {
 pub struct Canceller(Arc<AtomicBool>);
 
 impl Canceller {
-    /// Ends the reply after the forward pass that is running, with [`Finish::Cancelled`]. The part of its prompt that has
-    /// been prefilled stays in the prefix cache.
+    /// Ends the reply after the forward pass that is running, with [`Finish::Cancelled`]. The part of its prompt that
+    /// has been prefilled stays in the prefix cache.
     pub fn cancel(&self) {
         self.0.store(true, Ordering::Relaxed);
     }
@@ -43,8 +43,8 @@ impl Canceller {
 
 /// Replies that were asked for together, such as the choices of one HTTP request. Clones are the same group.
 ///
-/// Groups share the places of [`parallel`](crate::LoadOptions::parallel) equally, so a large one keeps nobody waiting. A
-/// reply without a group is one by itself.
+/// Groups share the places of [`parallel`](crate::LoadOptions::parallel) equally, so a large one keeps nobody waiting.
+/// A reply without a group is one by itself.
 #[derive(Clone, Debug, Default)]
 pub struct Group(Canceller);
 

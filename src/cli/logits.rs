@@ -22,7 +22,8 @@ pub struct Logits {
     /// An image, which fills the next run of image pads among the ids; may be repeated
     #[arg(long, value_name = "FILE", conflicts_with = "mtp")]
     image: Vec<PathBuf>,
-    /// Write the logits of the MTP head, which has no row for the first token; DFlash has a block of rows for each other
+    /// Write the logits of the MTP head, which has no row for the first token; DFlash has a block of rows for each
+    /// other
     #[arg(long, conflicts_with = "no_drafts")]
     mtp: bool,
     /// Receives a line for each of DFlash's blocks: the position of its anchor, and the greedy draft

@@ -57,7 +57,8 @@ fn local(model: &Path) -> Result<PathBuf> {
 #[derive(Args)]
 #[command(next_help_heading = "Model options")]
 pub struct ModelArgs {
-    /// Where to run: auto, cpu, cuda[:N], wgpu[:N] or reference; a comma list splits the layers. See `tensorweld devices`
+    /// Where to run: auto, cpu, cuda[:N], wgpu[:N] or reference; a comma list splits the layers. See
+    /// `tensorweld devices`
     #[arg(long, default_value = "auto", env = "TENSORWELD_DEVICE", value_delimiter = ',', action = ArgAction::Set)]
     #[allow(rustdoc::broken_intra_doc_links, reason = "this is help text")]
     device: Vec<Device>,

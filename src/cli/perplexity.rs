@@ -17,7 +17,8 @@ pub struct Perplexity {
     source: Source,
     #[command(flatten)]
     text: TextArgs,
-    /// The text is cut into windows of this many tokens, which are evaluated separately; a shorter one at its end is dropped
+    /// The text is cut into windows of this many tokens, which are evaluated separately; a shorter one at its end is
+    /// dropped
     #[arg(long, value_name = "N", default_value_t = 512)]
     window: usize,
     /// Evaluate only this many windows [default: all]

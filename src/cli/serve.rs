@@ -42,7 +42,8 @@ pub struct Serve {
     /// Serve other machines, or a proxy, without a key
     #[arg(long)]
     allow_no_key: bool,
-    /// A name that the Host header may have besides localhost and addresses, such as a proxy's; * allows all. It needs a key
+    /// A name that the Host header may have besides localhost and addresses, such as a proxy's; * allows all. It needs
+    /// a key
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     allow_host: Vec<String>,
     /// The origin of a web page that may call the server, besides those on loopback; * allows all

@@ -1,7 +1,7 @@
 //! However a model's files are damaged, using them gives an error or a result: no panic, and no memory without bound.
 //!
-//! Each case is made from its seed alone. `TENSORWELD_FUZZ_SECONDS` makes each test go on for that long, with new seeds,
-//! and `TENSORWELD_FUZZ_SEED` sets the first.
+//! Each case is made from its seed alone. `TENSORWELD_FUZZ_SECONDS` makes each test go on for that long, with new
+//! seeds, and `TENSORWELD_FUZZ_SEED` sets the first.
 
 mod folder;
 mod gguf;

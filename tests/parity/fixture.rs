@@ -221,7 +221,8 @@ impl Fixture {
     }
 }
 
-/// Requires a sliding window's ring buffer to give the same bits in a batch that is longer than the default as in a short one.
+/// Requires a sliding window's ring buffer to give the same bits in a batch that is longer than the default as in a
+/// short one.
 pub fn assert_window_has_room_for_a_long_batch(device: Device) {
     let mut fixture = Fixture::new("models/gemma4.gguf");
     fixture.tokens = fixture.tokens.iter().copied().cycle().take(700).collect();

@@ -1,7 +1,8 @@
 //! The cases on each GPU.
 //!
-//! A real GPU runs them all. A software adapter is slow to compile kernels, so it runs one model of every family in float mode,
-//! every MTP head of those, one vision tower and three models with default options. `--ignored` runs the rest.
+//! A real GPU runs them all. A software adapter is slow to compile kernels, so it runs one model of every family in
+//! float mode, every MTP head of those, one vision tower and three models with default options. `--ignored` runs the
+//! rest.
 
 use std::collections::HashSet;
 
@@ -11,7 +12,8 @@ use tensorweld_driver::{AdapterKind, Api, testing};
 
 use crate::fixture::{Fixture, assert_window_has_room_for_a_long_batch, case, default_mode, float_mode, with_batch};
 
-/// What a software adapter runs with default options: a rotated recurrent model, a sparse mixture of experts and a dense one.
+/// What a software adapter runs with default options: a rotated recurrent model, a sparse mixture of experts and a
+/// dense one.
 const ALWAYS_CHECKED: [&str; 3] = ["models/bonsai2-tied.gguf", "models/glm-dsa.gguf", "models/llama-f16.gguf"];
 /// The fixture with images that a software adapter runs.
 const ALWAYS_WITH_IMAGES: &str = "models/bonsai2-tied.gguf+images";

@@ -139,8 +139,8 @@ pub trait Driver: Send {
     /// Queues a copy of a binding's bytes to the host. Staging memory of each size is reused.
     fn start_read(&mut self, from: &Binding) -> Result<ReadId>;
 
-    /// Waits for a read and the work before it, but for none that was queued later. It fills `out` from the front of what was
-    /// read.
+    /// Waits for a read and the work before it, but for none that was queued later. It fills `out` from the front of
+    /// what was read.
     fn finish_read(&mut self, read: ReadId, out: &mut [u8]) -> Result<()>;
 
     /// Compiles kernels, or takes them from the cache on disk. `progress` is called, from any thread, with the number

@@ -273,8 +273,9 @@ impl Compiled {
     }
 }
 
-/// The buckets between a small batch and a whole one. Only tensor cores have them, since there a GEMM's output tiles and
-/// attention's split-KV suit only a narrow range of batch sizes. Those for decoding double until they hold every sequence.
+/// The buckets between a small batch and a whole one. Only tensor cores have them, since there a GEMM's output tiles
+/// and attention's split-KV suit only a narrow range of batch sizes. Those for decoding double until they hold every
+/// sequence.
 fn further_buckets(settings: Settings) -> impl Iterator<Item = Bucket> {
     let doubling = std::iter::successors(Some(2 * Bucket::SMALL_BATCH), |tokens| Some(2 * tokens));
     let is_needed = move |&tokens: &usize| tokens == MEDIUM_BATCH || tokens / 2 < settings.sequences;

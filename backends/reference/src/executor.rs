@@ -42,8 +42,8 @@ impl Reference {
         })
     }
 
-    /// Runs a forward pass in which `supply` gives each computed node its rows. It may call for the node's definition, which
-    /// works from the rows that the operands were given.
+    /// Runs a forward pass in which `supply` gives each computed node its rows. It may call for the node's definition,
+    /// which works from the rows that the operands were given.
     pub fn run_with(
         &mut self,
         batch: &Batch,

@@ -1,7 +1,7 @@
 //! The reference backend, which runs every op's plain definition, and all that other backends are tested against.
 //!
-//! [`Sampler`] defines sampling. With the `testing` feature, `testing::suite` has the cases that every backend must pass.
-//! The CPU backend shares this one's storage for sequence state, in [`host`].
+//! [`Sampler`] defines sampling. With the `testing` feature, `testing::suite` has the cases that every backend must
+//! pass. The CPU backend shares this one's storage for sequence state, in [`host`].
 
 mod backend;
 mod executor;

@@ -10,7 +10,8 @@ fn quoted(text: &str) -> String {
 }
 
 impl Steps {
-    /// A Graphviz graph, with a box for each step, a cluster for each layer, and an edge for each value that passes between steps.
+    /// A Graphviz graph, with a box for each step, a cluster for each layer, and an edge for each value that passes
+    /// between steps.
     pub fn to_dot(&self) -> String {
         let mut layers = BTreeMap::<_, String>::new();
         let mut edges = String::new();

@@ -4,7 +4,8 @@ use tensorweld_graph::{Graph, NodeId, Op, Primitive};
 
 use crate::{Instruction, Program};
 
-/// A node's definition, such as `blk.0.attn_q.linear: f32[tokens, 512] = linear(blk.0.attn_norm.mul_3, blk.0.attn_q.weight)`.
+/// A node's definition, such as
+/// `blk.0.attn_q.linear: f32[tokens, 512] = linear(blk.0.attn_norm.mul_3, blk.0.attn_q.weight)`.
 pub(super) fn definition(graph: &Graph, id: NodeId) -> String {
     let node = &graph[id];
     let mut arguments: Vec<String> = graph.inputs(id).into_iter().map(|input| graph[input].name.clone()).collect();

@@ -161,7 +161,8 @@ impl Steps {
         Self { gpu: Some(GpuSummary { device, launches: total, max_launches_per_layer }), ..dump }
     }
 
-    /// Adds, for each step, what a GPU fused beyond it. In a step with no launch, that replaces the reasons why it ends.
+    /// Adds, for each step, what a GPU fused beyond it. In a step with no launch, that replaces the reasons why it
+    /// ends.
     pub fn add_merges(&mut self, notes: Vec<Vec<String>>) {
         for (record, notes) in self.steps.iter_mut().zip(notes).filter(|(_, notes)| !notes.is_empty()) {
             if record.launches.as_ref().is_some_and(Vec::is_empty) {

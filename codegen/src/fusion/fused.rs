@@ -44,8 +44,8 @@ impl Fused {
         self.graph.ids().find_map(|id| Some(self.graph[id].op.anchor::<JoinRows>()?.run))
     }
 
-    /// The buckets to plan for when a batch has at most `tokens` tokens, smallest first. A graph that joins rows has only
-    /// one, with all of its outputs.
+    /// The buckets to plan for when a batch has at most `tokens` tokens, smallest first. A graph that joins rows has
+    /// only one, with all of its outputs.
     pub fn buckets(&self, tokens: usize) -> Vec<Bucket> {
         match self.rows_per_output() {
             Some(run) => vec![Bucket { tokens, outputs: tokens.div_ceil(run) }],

@@ -96,7 +96,8 @@ pub(super) fn anchor_step(graph: &Graph, anchors: &[NodeId]) -> Step {
     Step { name, work: Work::Matmuls(groups), rows, nodes, reads, writes }
 }
 
-/// Splits linears, with the elementwise nodes that follow them, into the largest sets from which only one value escapes.
+/// Splits linears, with the elementwise nodes that follow them, into the largest sets from which only one value
+/// escapes.
 fn split_by_result(graph: &Graph, linears: &[NodeId]) -> Vec<BTreeSet<NodeId>> {
     let candidates = with_elementwise_followers(graph, linears);
     let mut sets: Vec<BTreeSet<NodeId>> = Vec::new();

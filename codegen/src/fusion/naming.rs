@@ -9,9 +9,9 @@ const MIN_COMPOSITE_NODES: usize = 2;
 
 /// The name of the row program of these nodes, which ascend.
 ///
-/// Composite ops build their nodes in a scope of their own, and the last to begin is what the program leads up to, so its
-/// scope is the name: `blk.0.attn_norm`, say, or `blk.0.attn_k.rope`. A program that only rotates, quantises or rearranges
-/// its input takes the name of its last node that is not a view.
+/// Composite ops build their nodes in a scope of their own, and the last to begin is what the program leads up to, so
+/// its scope is the name: `blk.0.attn_norm`, say, or `blk.0.attn_k.rope`. A program that only rotates, quantises or
+/// rearranges its input takes the name of its last node that is not a view.
 pub(super) fn row_program_name(graph: &Graph, nodes: &[NodeId]) -> String {
     let primitive = |id: NodeId| graph[id].op.primitive().expect("only primitives fuse");
     let computing: Vec<NodeId> = nodes.iter().copied().filter(|&id| !is_view(primitive(id))).collect();

@@ -81,8 +81,8 @@ pub enum Work {
     Send,
 }
 
-/// Matmuls with equally many outputs, and the elementwise epilogue that combines them before they reach memory. The gate
-/// and up projections of a SwiGLU are one group.
+/// Matmuls with equally many outputs, and the elementwise epilogue that combines them before they reach memory. The
+/// gate and up projections of a SwiGLU are one group.
 #[derive(Debug, Clone)]
 pub struct MatmulGroup {
     /// Whether its weights are single matrices or stacks. All groups of a step agree.
@@ -98,8 +98,8 @@ pub struct MatmulGroup {
 
 /// Which matrix of a weight multiplies which activations.
 ///
-/// With a stack of matrices, a token's result is `[heads or chosen experts, outputs]`, and each of those counts as a row
-/// to the epilogue. The input has a row for each of them too, unless it has only one axis.
+/// With a stack of matrices, a token's result is `[heads or chosen experts, outputs]`, and each of those counts as a
+/// row to the epilogue. The input has a row for each of them too, unless it has only one axis.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Matrices {
     /// The weight is one matrix.

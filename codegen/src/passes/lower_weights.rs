@@ -18,8 +18,8 @@ pub enum Rounding {
     None,
 }
 
-/// Turns a linear into `W · quantise(H(signs ⊙ P(x)))`, and an embedding lookup into `signs ⊙ H(row)`. `H` is the Hadamard
-/// transform and `P` reorders heads; each factor appears only if the weight needs it.
+/// Turns a linear into `W · quantise(H(signs ⊙ P(x)))`, and an embedding lookup into `signs ⊙ H(row)`. `H` is the
+/// Hadamard transform and `P` reorders heads; each factor appears only if the weight needs it.
 pub(super) fn lower_weights(graph: &Graph, hadamard: Option<&Hadamard>, rounding: Rounding) -> Result<Graph> {
     let feeds_state = inputs_beside_state(graph);
     graph.rewrite(|lowered, id, inputs| {
@@ -41,8 +41,8 @@ pub(super) fn lower_weights(graph: &Graph, hadamard: Option<&Hadamard>, rounding
             chain.rotate(rotation)?;
         }
         if is_linear && rounding == Rounding::Int8 && weight.format.takes_int8() {
-            // The weight's own, larger group is quicker, and enough once a rotation has spread the outliers. But an error
-            // beside a KV cache or a scan also reaches every later token.
+            // The weight's own, larger group is quicker, and enough once a rotation has spread the outliers. But an
+            // error beside a KV cache or a scan also reaches every later token.
             let is_coarse = weight.rotation.is_some() && !feeds_state.contains(&graph.inputs(id)[0]);
             let group = if is_coarse { weight.format.coarse_group() } else { FINE_GROUP };
             chain.apply(Primitive::Quantise { group }, &[])?;

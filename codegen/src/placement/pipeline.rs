@@ -15,8 +15,8 @@ use crate::{Bucket, Buffer, Ceilings, Error, Executor, Observation, Result, Stat
 /// Several devices as one executor. A forward pass allocates nothing.
 ///
 /// A microbatch holds a device from its first stage there to its last, and microbatches get each device in their order.
-/// One that requests no output goes on in the background, so the chunks of a prefill follow each other through the devices.
-/// Any other runs on the caller's thread, so decoding wakes no thread.
+/// One that requests no output goes on in the background, so the chunks of a prefill follow each other through the
+/// devices. Any other runs on the caller's thread, so decoding wakes no thread.
 ///
 /// A forward pass that fails leaves the devices' state at odds, so every later call fails too.
 pub struct Pipeline {

@@ -7,8 +7,8 @@ use tensorweld_graph::{DType, Graph, NodeId};
 use super::schedule::PlacedStep;
 use crate::{Fused, Step, Work};
 
-/// Returns every step with its device, in an order of execution. `anchor_devices` has the device of each step that is not
-/// a row program.
+/// Returns every step with its device, in an order of execution. `anchor_devices` has the device of each step that is
+/// not a row program.
 pub(super) fn distribute(fused: &Fused, anchor_devices: &[usize]) -> Vec<PlacedStep> {
     let graph = &fused.graph;
     // One more group, on the last device, has no anchor and reads the graph's outputs.
@@ -31,8 +31,8 @@ pub(super) fn distribute(fused: &Fused, anchor_devices: &[usize]) -> Vec<PlacedS
     groups.flat_map(|(device, steps)| steps.into_iter().rev().map(move |step| PlacedStep { device, step })).collect()
 }
 
-/// A group is an anchor's step with the row programs in front of it. Groups are filled from the last step to the first, so
-/// that a value's readers are known before its writer is placed.
+/// A group is an anchor's step with the row programs in front of it. Groups are filled from the last step to the first,
+/// so that a value's readers are known before its writer is placed.
 struct Groups<'g> {
     graph: &'g Graph,
     /// The device of each group.

@@ -48,7 +48,8 @@ impl SamplingParams<'_> {
         scoring: None,
     };
 
-    /// The token that would be sampled if these candidates, each an id with its logit, were the only ones, and no filter dropped any.
+    /// The token that would be sampled if these candidates, each an id with its logit, were the only ones, and no
+    /// filter dropped any.
     pub fn among(&self, candidates: impl IntoIterator<Item = (u32, f32)>) -> Option<u32> {
         let score = |(id, logit): (u32, f32)| {
             let penalty = self.penalties.binary_search_by_key(&id, |penalty| penalty.id);

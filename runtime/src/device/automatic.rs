@@ -5,8 +5,8 @@ use tensorweld_driver::{Adapter, AdapterKind, Api};
 use super::resolved::gpu_label;
 use super::{Device, Machine};
 
-/// Returns the first real GPU that `try_gpu` accepts, or else the CPU, with the reasons. CUDA's come before wgpu's, and cards
-/// before integrated ones. A rejection continues a sentence that begins with the GPU's name.
+/// Returns the first real GPU that `try_gpu` accepts, or else the CPU, with the reasons. CUDA's come before wgpu's, and
+/// cards before integrated ones. A rejection continues a sentence that begins with the GPU's name.
 pub(crate) fn choose_automatically(
     machine: &Machine,
     mut try_gpu: impl FnMut(Device) -> Result<String, String>,

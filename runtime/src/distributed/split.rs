@@ -15,8 +15,8 @@ pub(crate) struct DeviceMemory {
     pub can_overflow: bool,
 }
 
-/// Splits layers of these sizes so as to leave the fullest device as empty as can be. There are no more devices than layers,
-/// and each gets at least one.
+/// Splits layers of these sizes so as to leave the fullest device as empty as can be. There are no more devices than
+/// layers, and each gets at least one.
 pub(crate) fn split_by_memory(layers: &[f64], devices: &[DeviceMemory]) -> Vec<Range<usize>> {
     let max_gpu_fill = if devices.iter().any(|device| device.can_overflow) { MAX_FILL } else { f64::INFINITY };
     // Fills each device in turn to this share of its memory, and leaves a layer for each later one.

@@ -1,7 +1,7 @@
 //! From a prompt to a streamed reply.
 //!
-//! `prepare` tokenises a request on the caller's thread and queues it for the `worker`, whose thread runs the scheduler.
-//! There `stream` turns the request's updates into events, which the caller takes from its `generation`.
+//! `prepare` tokenises a request on the caller's thread and queues it for the `worker`, whose thread runs the
+//! scheduler. There `stream` turns the request's updates into events, which the caller takes from its `generation`.
 
 mod generation;
 mod options;

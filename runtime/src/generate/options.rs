@@ -47,16 +47,18 @@ pub struct GenerateOptions {
     pub sampling: Option<Sampling>,
     /// The same seed, prompt and sampling give the same reply. The default is a random one.
     pub seed: Option<u64>,
-    /// For a prompt that is no [`Chat`]: an image for each run of its [image token](crate::Tokenizer::image_token). A run is
-    /// one token, or as many as the image takes.
+    /// For a prompt that is no [`Chat`]: an image for each run of its [image token](crate::Tokenizer::image_token). A
+    /// run is one token, or as many as the image takes.
     pub images: Vec<Image>,
-    /// The answer ends in front of the first of these: at most 64, of 1,024 bytes each. Reasoning and calls go past them.
+    /// The answer ends in front of the first of these: at most 64, of 1,024 bytes each. Reasoning and calls go past
+    /// them.
     pub stop_strings: Vec<String>,
     /// The reply ends at the first of these tokens, even with `ignore_eos`. Its text is left out.
     pub stop_tokens: Vec<u32>,
     /// Guided decoding, which holds the answer to JSON. The model is not told, so the prompt should ask for it too.
     pub json: Option<JsonFormat>,
-    /// Guided decoding, which holds the answer to a regular expression, a choice of texts or a grammar, in place of `json`.
+    /// Guided decoding, which holds the answer to a regular expression, a choice of texts or a grammar, in place of
+    /// `json`.
     pub grammar: Option<Grammar>,
     /// Closes the reasoning after this many tokens, or sooner if the answer would have no room.
     pub thinking_budget: Option<usize>,
@@ -71,8 +73,10 @@ pub struct GenerateOptions {
     pub no_cache: bool,
     /// The replies that this one belongs with.
     pub group: Option<Group>,
-    /// Gives each token its [log-probability](crate::Score), with this many alternatives. On a GPU, that reads the logits back.
+    /// Gives each token its [log-probability](crate::Score), with this many alternatives. On a GPU, that reads the
+    /// logits back.
     pub scores: Option<usize>,
-    /// Gives the prompt's tokens log-probabilities too, from the second on. The whole prompt is then prefilled, cached or not.
+    /// Gives the prompt's tokens log-probabilities too, from the second on. The whole prompt is then prefilled, cached
+    /// or not.
     pub score_prompt: bool,
 }

@@ -10,8 +10,8 @@ use crate::scheduler::Request;
 use crate::vision::PromptImages;
 use crate::{Canceller, Error, Group, Image, Model, Result, Sampling};
 
-/// Plain text has no messages, so its recurrent state is cached this many tokens before its end. What follows it may change how
-/// its last words are tokenised.
+/// Plain text has no messages, so its recurrent state is cached this many tokens before its end. What follows it may
+/// change how its last words are tokenised.
 const RAW_SNAPSHOT_MARGIN: usize = 8;
 /// A thinking budget leaves the answer a quarter of the reply, up to this many tokens.
 const MAX_ANSWER_RESERVE: usize = 4096;
@@ -38,8 +38,8 @@ struct Tokenised {
 impl Model {
     /// Starts a reply, which is the one that this request would get alone. It returns once the request is in the queue.
     ///
-    /// A prompt that leaves no room for a reply is [`Error::ContextOverflow`]; it is never cut. If too many requests are
-    /// waiting, it is [`Error::QueueFull`].
+    /// A prompt that leaves no room for a reply is [`Error::ContextOverflow`]; it is never cut. If too many requests
+    /// are waiting, it is [`Error::QueueFull`].
     pub fn generate<'p>(&self, prompt: impl Into<Prompt<'p>>, options: &GenerateOptions) -> Result<Generation> {
         let mut generations = self.generate_batch(&[prompt.into()], 1, options)?;
         Ok(generations.pop().expect("one was asked for"))

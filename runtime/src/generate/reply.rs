@@ -65,7 +65,8 @@ pub struct Reply {
     pub prompt_tokens: usize,
     /// How many of the prompt's tokens were in the prefix cache.
     pub cached_tokens: usize,
-    /// The number of draft tokens that speculative decoding proposed. Unlike the reply, this may differ from run to run.
+    /// The number of draft tokens that speculative decoding proposed. Unlike the reply, this may differ from run to
+    /// run.
     pub drafted: usize,
     /// The number of draft tokens that were accepted.
     pub accepted: usize,

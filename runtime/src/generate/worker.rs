@@ -14,7 +14,8 @@ use crate::request::RequestId;
 use crate::scheduler::{GRAMMAR_STACK_BYTES, Request, Scheduler, Update};
 use crate::{Error, Result};
 
-/// While every running request waits for an image, the thread looks this often for its embeddings and for cancellations.
+/// While every running request waits for an image, the thread looks this often for its embeddings and for
+/// cancellations.
 const IMAGE_POLL: Duration = Duration::from_millis(2);
 
 /// What a model is doing, and what it has done since it was loaded.
@@ -29,7 +30,8 @@ pub struct Status {
     pub parallel: usize,
     /// The most requests that can wait besides.
     pub queue: usize,
-    /// How long the scheduler's present iteration, which is one forward pass, has taken so far. It is zero between them.
+    /// How long the scheduler's present iteration, which is one forward pass, has taken so far. It is zero between
+    /// them.
     pub step_milliseconds: u64,
     /// The size of the KV cache that running requests and cached prefixes hold, in tokens.
     pub cache_tokens: usize,

@@ -55,8 +55,8 @@ pub struct StepCheck {
 }
 
 impl Model {
-    /// Runs random tokens, and has the reference compute each step from the very operands that the device had. So errors do
-    /// not add up, and a faulty kernel is the step that is named. Replies wait while the devices run.
+    /// Runs random tokens, and has the reference compute each step from the very operands that the device had. So
+    /// errors do not add up, and a faulty kernel is the step that is named. Replies wait while the devices run.
     pub fn check(&self, options: &CheckOptions) -> Result<CheckReport> {
         if options.tokens == 0
             || options.tokens > self.context()

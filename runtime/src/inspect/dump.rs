@@ -113,8 +113,8 @@ impl Dump {
 }
 
 impl ModelFile {
-    /// The model's graph or plan, as it would be compiled with these options. A typical GPU stands in for a named one that
-    /// is missing.
+    /// The model's graph or plan, as it would be compiled with these options. A typical GPU stands in for a named one
+    /// that is missing.
     pub fn dump(&self, options: &LoadOptions, dump: &DumpOptions) -> Result<Dump> {
         let spec = ModelSpec::new(self.checkpoint(), options)?;
         // Options that are out of range are refused at every stage.

@@ -128,8 +128,8 @@ impl fmt::Display for DeviceShare {
 }
 
 impl ModelFile {
-    /// What the model is, and the memory that it needs with these options. A typical GPU stands in for a named one that is
-    /// missing.
+    /// What the model is, and the memory that it needs with these options. A typical GPU stands in for a named one that
+    /// is missing.
     pub fn info(&self, options: &LoadOptions) -> Result<Info> {
         let checkpoint = self.checkpoint();
         let spec = ModelSpec::new(checkpoint, options)?;

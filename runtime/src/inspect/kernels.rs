@@ -61,8 +61,8 @@ impl ModelFile {
         self.kernels_for(options, language.typical_target())
     }
 
-    /// The source of every CUDA kernel that the best-known card of an architecture, such as `sm_89`, would run with these
-    /// options. It needs no GPU.
+    /// The source of every CUDA kernel that the best-known card of an architecture, such as `sm_89`, would run with
+    /// these options. It needs no GPU.
     pub fn cuda_kernels(&self, options: &LoadOptions, architecture: &str) -> Result<Vec<KernelSource>> {
         self.kernels_for(options, cuda_target(architecture)?)
     }

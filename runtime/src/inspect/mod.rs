@@ -1,5 +1,5 @@
-//! Looking into a model: `info`, `dump` and `kernels` from its headers alone, and `profile`, `check` and `capture` while
-//! it runs.
+//! Looking into a model: `info`, `dump` and `kernels` from its headers alone, and `profile`, `check` and `capture`
+//! while it runs.
 
 mod capture;
 mod check;

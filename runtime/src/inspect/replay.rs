@@ -58,8 +58,8 @@ impl Model {
         written.filter(|&id| matches!(self.layout.graph()[id].ty.dtype, DType::F32 | DType::U32)).collect()
     }
 
-    /// Runs `tokens` as one sequence, and records the `wanted` values. The last two forward passes have three tokens and
-    /// one, so that the kernels for prefill, for a small batch and for decode all run.
+    /// Runs `tokens` as one sequence, and records the `wanted` values. The last two forward passes have three tokens
+    /// and one, so that the kernels for prefill, for a small batch and for decode all run.
     pub(super) fn record(&self, tokens: &[u32], wanted: HashSet<NodeId>) -> Result<Recording> {
         let Scheduler { runner, prefix_cache, .. } = &mut *self.worker.lock();
         runner.check_fits(tokens.len())?;

@@ -18,7 +18,8 @@ pub(crate) struct Capacity {
 
 /// A growth of the state that the device refused, although the budget allowed it.
 ///
-/// A full prefix cache asks for growth at every new page, and on a GPU each attempt takes as long as many forward passes.
+/// A full prefix cache asks for growth at every new page, and on a GPU each attempt takes as long as many forward
+/// passes.
 pub(crate) struct Refusal {
     pub capacity: Capacity,
     pub time: Instant,

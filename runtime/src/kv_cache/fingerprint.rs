@@ -12,8 +12,8 @@ use super::spill_format::Digest;
 const SAMPLES: usize = 8;
 const SAMPLE_BYTES: usize = 4096;
 
-/// A hash that covers this build of the engine, the settings, the tensors' types and shapes, samples of their bytes, and when the
-/// files were last changed.
+/// A hash that covers this build of the engine, the settings, the tensors' types and shapes, samples of their bytes,
+/// and when the files were last changed.
 pub(crate) fn fingerprint<'c>(checkpoints: impl IntoIterator<Item = &'c Checkpoint>, numerics: &str) -> Digest {
     let mut hasher = blake3::Hasher::new();
     let mut add = |bytes: &[u8]| _ = hasher.update(&(bytes.len() as u64).to_le_bytes()).update(bytes);

@@ -1,10 +1,11 @@
 //! The paged KV cache, and the prefix cache on top of it.
 //!
-//! A sequence's keys and values lie in *pages* of 64 tokens, which it lists in a page table, as in vLLM's PagedAttention.
-//! Its recurrent state and sliding windows lie in one *slot*. The backend stores both; this module hands out their numbers.
+//! A sequence's keys and values lie in *pages* of 64 tokens, which it lists in a page table, as in vLLM's
+//! PagedAttention. Its recurrent state and sliding windows lie in one *slot*. The backend stores both; this module
+//! hands out their numbers.
 //!
-//! Sequences with a common prefix share its pages by reference count. The prefix cache keeps finished sequences for that,
-//! and can spill them to disk.
+//! Sequences with a common prefix share its pages by reference count. The prefix cache keeps finished sequences for
+//! that, and can spill them to disk.
 
 mod allocator;
 mod build_id;

@@ -1,6 +1,7 @@
 //! Allocates, forks, truncates and saves the state of sequences.
 //!
-//! Sequences may share pages. Only the one that allocated a page writes to it, and only past the end of all that share it.
+//! Sequences may share pages. Only the one that allocated a page writes to it, and only past the end of all that share
+//! it.
 
 use std::time::Instant;
 
@@ -26,8 +27,8 @@ impl ModelRunner {
 
     /// Allocates all the state that a sequence needs to reach `length` tokens, or none of it.
     ///
-    /// Forward passes do this as they go. Doing it ahead spares a GPU from growing its KV cache several times, and finds a
-    /// lack of memory before any work is done.
+    /// Forward passes do this as they go. Doing it ahead spares a GPU from growing its KV cache several times, and
+    /// finds a lack of memory before any work is done.
     pub fn reserve(&mut self, sequence: &mut Sequence, length: usize) -> Result<()> {
         let old_pages = sequence.pages.len();
         let had_slot = sequence.slot.is_some();
@@ -115,8 +116,9 @@ impl ModelRunner {
         })
     }
 
-    /// Returns a sequence that goes on from the first `length` tokens of `source`, with room to reach `capacity` tokens.
-    /// It shares the full pages, and copies the last. If there is recurrent state, `length` must be all of the tokens.
+    /// Returns a sequence that goes on from the first `length` tokens of `source`, with room to reach `capacity`
+    /// tokens. It shares the full pages, and copies the last. If there is recurrent state, `length` must be all of the
+    /// tokens.
     pub fn fork(&mut self, source: &Sequence, length: usize, capacity: usize) -> Result<Sequence> {
         let full_pages = length / PAGE_TOKENS;
         let fork = self.share_prefix(source, length, full_pages);

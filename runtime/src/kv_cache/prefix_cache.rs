@@ -1,7 +1,7 @@
 //! Prefix caching: keeps the state of sequences that have been computed, for prompts that begin the same way.
 //!
-//! Eviction is GreedyDual: an entry's priority is a clock plus its length, the lowest goes first, and the clock then rises
-//! to it. So a long conversation outlasts many short requests, and still ages out once it is over.
+//! Eviction is GreedyDual: an entry's priority is a clock plus its length, the lowest goes first, and the clock then
+//! rises to it. So a long conversation outlasts many short requests, and still ages out once it is over.
 
 use super::entries::{Entries, Entry, Lineage};
 use super::prefix_index::{EntryId, PageHashes};
@@ -10,11 +10,11 @@ use crate::Result;
 use crate::request::RequestId;
 use crate::runner::ModelRunner;
 
-/// The most tokens in all entries, where shared ones count each time. It keeps their bookkeeping, which is not in the memory
-/// budget, to about 300 MB.
+/// The most tokens in all entries, where shared ones count each time. It keeps their bookkeeping, which is not in the
+/// memory budget, to about 300 MB.
 const MAX_INDEXED_TOKENS: usize = 64 << 20;
-/// The most entries that their conversations have left two turns behind. They serve only a prompt that edits its history,
-/// and without a limit one long conversation would take all the memory.
+/// The most entries that their conversations have left two turns behind. They serve only a prompt that edits its
+/// history, and without a limit one long conversation would take all the memory.
 const MAX_SUPERSEDED: usize = 8;
 
 /// What bounds the cache besides the slots and pages of the memory budget.
@@ -70,7 +70,8 @@ impl PrefixCache {
         found.entry.map(|id| &self.entries[id].sequence)
     }
 
-    /// Returns a sequence that goes on from a match, with room for `capacity` tokens, and the request of the turn before.
+    /// Returns a sequence that goes on from a match, with room for `capacity` tokens, and the request of the turn
+    /// before.
     ///
     /// If there is no room for both and no other sequence is running, the entry itself becomes the sequence.
     pub fn resume(
@@ -196,14 +197,14 @@ impl PrefixCache {
         }
     }
 
-    /// The first entry to evict, among those whose priority and id `may_evict` accepts. It may refuse one entry, or all from
-    /// some priority on, so two are enough to try.
+    /// The first entry to evict, among those whose priority and id `may_evict` accepts. It may refuse one entry, or all
+    /// from some priority on, so two are enough to try.
     fn lowest_priority(&self, may_evict: impl Fn(usize, EntryId) -> bool) -> Option<EntryId> {
         self.entries.by_priority().take(2).find(|&(priority, id)| may_evict(priority, id)).map(|(_, id)| id)
     }
 
-    /// Frees a slot by moving its state to the host, if slots are short and the host has room, and otherwise evicts. Returns
-    /// false if it could do neither.
+    /// Frees a slot by moving its state to the host, if slots are short and the host has room, and otherwise evicts.
+    /// Returns false if it could do neither.
     fn make_room(&mut self, runner: &mut ModelRunner, may_evict: impl Fn(usize, EntryId) -> bool) -> bool {
         let may_offload =
             runner.in_use().slots >= runner.capacity.slots && self.entries.offloaded() < self.limits.host_slots;
@@ -213,8 +214,8 @@ impl PrefixCache {
         is_offloaded || self.evict(runner, may_evict)
     }
 
-    /// Frees the last page of the entry with the lowest priority, or all of it if it cannot be truncated. Returns false if
-    /// no entry may be evicted.
+    /// Frees the last page of the entry with the lowest priority, or all of it if it cannot be truncated. Returns false
+    /// if no entry may be evicted.
     fn evict(&mut self, runner: &mut ModelRunner, may_evict: impl Fn(usize, EntryId) -> bool) -> bool {
         let Some(id) = self.lowest_priority(may_evict) else { return false };
         self.spill_entry(runner, id);

@@ -1,8 +1,8 @@
 //! Finds the cached sequences that a prompt begins with, by the hashes of its pages.
 //!
-//! Each hash covers all pages up to one, so it stands for a whole prefix, as vLLM's block hashes do. A lookup goes by hash
-//! to the last whole page that is cached. Only for the page after that does it compare tokens, and only with its two
-//! neighbours in sorted order.
+//! Each hash covers all pages up to one, so it stands for a whole prefix, as vLLM's block hashes do. A lookup goes by
+//! hash to the last whole page that is cached. Only for the page after that does it compare tokens, and only with its
+//! two neighbours in sorted order.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Bound::{Excluded, Included, Unbounded};
@@ -69,7 +69,8 @@ impl PrefixIndex {
         }
     }
 
-    /// Takes an entry's last page out of the index, if the rest of it is a prefix of no other entry. Returns whether it did.
+    /// Takes an entry's last page out of the index, if the rest of it is a prefix of no other entry. Returns whether it
+    /// did.
     pub fn shorten(&mut self, id: EntryId, hashes: &PageHashes, tokens: &[u32]) -> bool {
         let last = (tokens.len() - 1) / PAGE_TOKENS;
         let previous = last.checked_sub(1).and_then(|previous| {

@@ -51,8 +51,8 @@ impl Sequence {
         self.slot.expect("the sequence has been reserved")
     }
 
-    /// How many of its last tokens are accepted drafts that recurrent state has only logged. The next forward pass replays
-    /// them first.
+    /// How many of its last tokens are accepted drafts that recurrent state has only logged. The next forward pass
+    /// replays them first.
     pub fn replay(&self) -> usize {
         self.replay
     }

@@ -1,4 +1,5 @@
-//! The prefix cache on disk, as a tree of blocks in one folder. Whatever goes wrong there costs a miss and a line in the log.
+//! The prefix cache on disk, as a tree of blocks in one folder. Whatever goes wrong there costs a miss and a line in
+//! the log.
 
 use std::collections::{BTreeSet, HashMap};
 use std::error::Error;
@@ -156,8 +157,8 @@ impl Spill {
         Chain { blocks: [&path[..pages_before], &[last]].concat(), length }
     }
 
-    /// Goes on filling an empty sequence, which has room, with a chain that was found for `tokens`. It takes the blocks that
-    /// have been read, and waits up to `patience` for the first.
+    /// Goes on filling an empty sequence, which has room, with a chain that was found for `tokens`. It takes the blocks
+    /// that have been read, and waits up to `patience` for the first.
     pub fn continue_load(
         &mut self,
         runner: &mut ModelRunner,

@@ -101,8 +101,8 @@ impl Header {
         (size_of::<Self>() + state.len() + size_of::<Digest>()) as u64
     }
 
-    /// Writes the block's file. It appears whole or not at all, and only its owner can read it. A crash may still leave it with the wrong
-    /// contents, which the checksum finds.
+    /// Writes the block's file. It appears whole or not at all, and only its owner can read it. A crash may still leave
+    /// it with the wrong contents, which the checksum finds.
     pub fn write(&self, folder: &Path, state: &[u8]) -> io::Result<()> {
         let header = bytemuck::bytes_of(self);
         let mut file = tempfile::Builder::new().suffix(&format!(".{PARTIAL_EXTENSION}")).tempfile_in(folder)?;

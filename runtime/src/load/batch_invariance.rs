@@ -1,8 +1,9 @@
 //! Makes sure that a token's logits do not depend on the batch size, on GPUs whose compilers may rearrange arithmetic.
 //!
-//! A GPU has kernels for one token, for a small batch and for a large one, which are written to sum in the same order. wgpu
-//! cannot turn off Metal's fast math, or forbid Vulkan and DirectX to contract. So at a model's first load, the same tokens are
-//! run in batches of each size, and the kernels that disagree with those for a small batch are given up.
+//! A GPU has kernels for one token, for a small batch and for a large one, which are written to sum in the same order.
+//! wgpu cannot turn off Metal's fast math, or forbid Vulkan and DirectX to contract. So at a model's first load, the
+//! same tokens are run in batches of each size, and the kernels that disagree with those for a small batch are given
+//! up.
 
 use tensorweld_codegen::Bucket;
 use tensorweld_driver::{AdapterKind, Api, CacheEntry, MatrixUnit, Target};

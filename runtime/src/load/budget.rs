@@ -152,8 +152,8 @@ impl Budget {
 
     /// Divides the memory for state between slots and pages, since what one has taken is never returned to the other.
     ///
-    /// Up to `demand.wanted` slots get as much as half of what one sequence of the preferred context leaves. Further ones, up
-    /// to `demand.max`, get half of what one of the whole context then leaves. Pages get the rest.
+    /// Up to `demand.wanted` slots get as much as half of what one sequence of the preferred context leaves. Further
+    /// ones, up to `demand.max`, get half of what one of the whole context then leaves. Pages get the rest.
     pub(super) fn capacity(&self, demand: SlotDemand, preferred_context: usize, context: usize) -> Capacity {
         let add_slots = |slots: usize, context: usize, max: usize| {
             let affordable = |pool: &Pool| {

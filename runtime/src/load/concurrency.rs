@@ -18,7 +18,8 @@ const UNBUDGETED_ENTRIES: usize = 48;
 const MAX_DEFAULT_PARALLEL: usize = 256;
 /// A CPU's matmuls are bound by arithmetic from about this many rows, so further sequences add no speed.
 const CPU_PARALLEL: usize = 32;
-/// A GPU runs one sequence for about this much of its memory. A sequence's logits and their scratch take a hundredth of it.
+/// A GPU runs one sequence for about this much of its memory. A sequence's logits and their scratch take a hundredth of
+/// it.
 const GPU_BYTES_PER_SEQUENCE: u64 = 280_000_000;
 /// By default, no more sequences run than the KV cache holds at this length.
 const TYPICAL_SEQUENCE_TOKENS: usize = 2048;

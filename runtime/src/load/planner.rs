@@ -28,7 +28,8 @@ impl Placement {
         placement.refusal.take().map_or(Ok(placement), |refusal| Err(Error::Resources(refusal)))
     }
 
-    /// The placement for `info` and `dump`. A typical GPU stands in for a missing one, and stated limits for real memory.
+    /// The placement for `info` and `dump`. A typical GPU stands in for a missing one, and stated limits for real
+    /// memory.
     pub fn for_inspection(spec: &ModelSpec, options: &LoadOptions, machine: &Machine) -> Result<Self> {
         Planner::new(spec, machine, Purpose::Inspection)?.plan(options)
     }
@@ -127,8 +128,8 @@ impl<'a> Planner<'a> {
         Ok((candidate, reason))
     }
 
-    /// Places the model on the devices that `options` names, whether or not it fits. If the batch is left open, one GPU gets
-    /// a large one, unless that costs too much of the KV cache.
+    /// Places the model on the devices that `options` names, whether or not it fits. If the batch is left open, one GPU
+    /// gets a large one, unless that costs too much of the KV cache.
     pub fn try_options(&self, options: &LoadOptions) -> Result<Candidate> {
         let large_batch = LoadOptions { batch: Some(GPU_BATCH), ..options.clone() };
         let large = self.may_take_large_batch(options).then(|| self.try_as_given(&large_batch).ok()).flatten();
@@ -349,7 +350,8 @@ fn check_device_list(options: &LoadOptions, layers: usize) -> Result<()> {
     Ok(())
 }
 
-/// The layers of each named device, where the head counts as one more: as `--split` says, or else by the devices' memory.
+/// The layers of each named device, where the head counts as one more: as `--split` says, or else by the devices'
+/// memory.
 fn layer_ranges(options: &LoadOptions, layers: &[LayerBytes], roster: &Roster) -> Result<Vec<Range<usize>>> {
     if !options.split.is_empty() {
         return split_by_shares(layers.len() - 1, &options.split, roster.named);

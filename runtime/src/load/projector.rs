@@ -10,7 +10,8 @@ use super::passes::Passes;
 use super::settings::{Settings, check_count};
 use crate::{Error, LoadOptions, Result};
 
-/// The tokens of an image that memory is set aside for. A GPU allocates that at once, so there it is also the default limit.
+/// The tokens of an image that memory is set aside for. A GPU allocates that at once, so there it is also the default
+/// limit.
 const BUDGETED_IMAGE_TOKENS: usize = 4096;
 
 /// A vision tower with its weights' file and its fused steps.
@@ -67,8 +68,8 @@ impl Projector {
         self.max_image_tokens(true)
     }
 
-    /// The tower's settings for images of up to `tokens` tokens, given the model's own. An image is one forward pass, and
-    /// its KV cache is never quantised.
+    /// The tower's settings for images of up to `tokens` tokens, given the model's own. An image is one forward pass,
+    /// and its KV cache is never quantised.
     pub fn settings(&self, model: Settings, tokens: usize) -> Settings {
         let patches = tokens.min(model.context) * self.tower.patching.window();
         let kv_cache = if model.kv_cache == KvCacheType::F32 { KvCacheType::F32 } else { KvCacheType::F16 };

@@ -93,7 +93,8 @@ impl Planner<'_> {
         counts.get(counts.partition_point(is_too_few)).copied()
     }
 
-    /// The lists to try: every card that the first device's API shows, the named devices with the CPU, and the CPU alone.
+    /// The lists to try: every card that the first device's API shows, the named devices with the CPU, and the CPU
+    /// alone.
     fn other_device_lists(&self, named: &[Device]) -> Vec<Vec<Device>> {
         let api = if matches!(named[0], Device::Wgpu(_)) { Api::Wgpu } else { Api::Cuda };
         let adapters = self.machine.adapters(api).unwrap_or_default().iter();

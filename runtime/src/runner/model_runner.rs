@@ -25,8 +25,8 @@ pub(crate) struct ModelRunner {
     /// The most tokens in a sequence.
     pub context: usize,
     pub vocabulary: usize,
-    /// Whether all of the model's state lies in pages, so that a sequence can go back to any earlier token. Recurrent state
-    /// and sliding windows cannot.
+    /// Whether all of the model's state lies in pages, so that a sequence can go back to any earlier token. Recurrent
+    /// state and sliding windows cannot.
     pub can_truncate: bool,
     /// The entry point of the MTP head or the DFlash drafter that is built into the graph, if there is one.
     draft_entry: Option<EntryId>,
@@ -45,7 +45,8 @@ pub(crate) struct ModelRunner {
     pub slot_scopes: HashMap<u32, CacheScope>,
     /// The largest batch, which a device may keep below the one that was asked for.
     pub(super) limit: Bucket,
-    /// The batch of the last forward pass. This and the two buffers below are reused, so that decoding allocates nothing.
+    /// The batch of the last forward pass. This and the two buffers below are reused, so that decoding allocates
+    /// nothing.
     pub(super) batch: Batch,
     /// One sequence's token ids, with the image token in place of each placeholder.
     model_tokens: Vec<u32>,
@@ -133,8 +134,8 @@ impl ModelRunner {
         Ok(sampled.first().and_then(|sample| sample.token))
     }
 
-    /// Starts a forward pass of the built-in drafter. One token gives a row of logits for the token after it, and a DFlash
-    /// block gives a row for each mask.
+    /// Starts a forward pass of the built-in drafter. One token gives a row of logits for the token after it, and a
+    /// DFlash block gives a row for each mask.
     pub fn forward_drafter<'s>(&mut self, inputs: impl Iterator<Item = DraftInput<'s>>) -> Result<()> {
         self.batch.clear();
         self.batch.entry = self.draft_entry.expect("only a model with a built-in drafter drafts");
@@ -165,7 +166,8 @@ impl ModelRunner {
         if needed > self.context { Err(Error::ContextOverflow { needed, context: self.context }) } else { Ok(()) }
     }
 
-    /// Has the images among a sequence's next `tokens` tokens encoded, without waiting. See [`VisionEncoder::prefetch`].
+    /// Has the images among a sequence's next `tokens` tokens encoded, without waiting. See
+    /// [`VisionEncoder::prefetch`].
     pub fn prefetch_images(&self, sequence: &mut Sequence, tokens: usize) -> Result<()> {
         let start = sequence.tokens().len();
         self.vision.as_ref().map_or(Ok(()), |encoder| encoder.prefetch(&mut sequence.images, start..start + tokens))

@@ -25,13 +25,14 @@ impl ModelRunner {
         Ok(&self.samples)
     }
 
-    /// Whether a forward pass can be queued whose tokens are [still being sampled](tensorweld_graph::Batch::sampled_token).
+    /// Whether a forward pass can be queued whose tokens are [still being
+    /// sampled](tensorweld_graph::Batch::sampled_token).
     pub fn can_run_ahead(&mut self) -> bool {
         self.executor.run_ahead().is_some()
     }
 
-    /// Starts what [`sample`](Self::sample) does. If the runner can run ahead, it does not wait, and the first `kept_rows`
-    /// rows of logits outlast the next forward pass.
+    /// Starts what [`sample`](Self::sample) does. If the runner can run ahead, it does not wait, and the first
+    /// `kept_rows` rows of logits outlast the next forward pass.
     pub fn start_sampling(&mut self, params: &[SamplingParams], kept_rows: usize) -> Result<PendingSamples> {
         let output = self.logits_name();
         match self.executor.run_ahead() {

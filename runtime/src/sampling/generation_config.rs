@@ -68,7 +68,8 @@ impl GenerationConfig {
                 .any(|count| count > Some(0))
     }
 
-    /// What is added to the logits of the token after `tokens`, whose reply has `reply_len` tokens. `end_tokens` end a reply.
+    /// What is added to the logits of the token after `tokens`, whose reply has `reply_len` tokens. `end_tokens` end a
+    /// reply.
     pub fn biases(&self, tokens: &[u32], reply_len: usize, end_tokens: &[u32]) -> BTreeMap<u32, f32> {
         let completes =
             |sequence: &[u32]| sequence.split_last().filter(|(_, start)| tokens.ends_with(start)).map(|(&id, _)| id);

@@ -8,7 +8,8 @@ use tensorweld_formats::{Checkpoint, Container, Metadata, read_json};
 
 use crate::{Error, Result};
 
-/// How the next token is chosen. The settings apply in this order: penalties and biases, temperature, top-k, top-p, min-p.
+/// How the next token is chosen. The settings apply in this order: penalties and biases, temperature, top-k, top-p,
+/// min-p.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {

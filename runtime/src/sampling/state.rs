@@ -8,8 +8,8 @@ use super::{GenerationConfig, Sampling};
 use crate::Result;
 use crate::vision::is_placeholder;
 
-/// Gives the sampling parameters for each next token of one reply. A new token changes at most two penalties, so its cost
-/// does not grow with the sequence.
+/// Gives the sampling parameters for each next token of one reply. A new token changes at most two penalties, so its
+/// cost does not grow with the sequence.
 pub(crate) struct SamplerState {
     settings: Sampling,
     seed: u64,

@@ -65,8 +65,8 @@ impl Scheduler {
 
     /// Chooses the first waiting request of those whose groups have the fewest running.
     ///
-    /// If the batch is full, a group that has two more gives up its newest. Requests that wait for the vision tower fill at
-    /// most half of the batch, and those that wait for a leader are passed over.
+    /// If the batch is full, a group that has two more gives up its newest. Requests that wait for the vision tower
+    /// fill at most half of the batch, and those that wait for a leader are passed over.
     fn next_turn(&self) -> Option<Turn> {
         if self.waiting.is_empty() {
             return None;

@@ -14,8 +14,8 @@ const MAX_SCORED_ROWS: usize = 64;
 const DRAFT_GAIN_OVER_RUNNING_AHEAD: f64 = 1.1;
 
 impl ScheduledRequest {
-    /// Schedules `length` tokens of a task, whose rows of logits begin at `first_row`. If a drafter has appended to the task's
-    /// tokens, its draft is taken off them again.
+    /// Schedules `length` tokens of a task, whose rows of logits begin at `first_row`. If a drafter has appended to the
+    /// task's tokens, its draft is taken off them again.
     fn new(task: &mut Task, length: usize, drafter: Option<usize>, first_row: usize) -> Self {
         let position = task.computed();
         let is_tentative = task.may_override_sampling();
@@ -87,8 +87,8 @@ impl Scheduler {
 
     /// How many uncomputed tokens each running request gets.
     ///
-    /// Every decoding request has its one. Of the budget for prefill, the oldest prompt has half, so that it never starves,
-    /// and the shortest have the rest, so that they are not held up.
+    /// Every decoding request has its one. Of the budget for prefill, the oldest prompt has half, so that it never
+    /// starves, and the shortest have the rest, so that they are not held up.
     fn share_token_budget(&self, is_decoding: &[bool], decoding: usize) -> Vec<usize> {
         let max_scored_rows = (self.runner.max_logit_rows().min(MAX_SCORED_ROWS) / self.running.len().max(1)).max(1);
         let max_chunk = |task: &Task| {

@@ -1,7 +1,7 @@
 //! Turns the rows of a forward pass into each request's next tokens: verifies drafts, and applies guided decoding.
 //!
-//! Rows are taken in order, each under the grammar's state after the tokens before it, so a draft token meets the very rule
-//! that plain decoding would.
+//! Rows are taken in order, each under the grammar's state after the tokens before it, so a draft token meets the very
+//! rule that plain decoding would.
 
 use std::sync::mpsc::RecvTimeoutError;
 use std::time::{Duration, Instant};
@@ -81,8 +81,8 @@ impl Scheduler {
         self.pacing.record(plan.prefill_tokens, plan.decoding + plan.draft_tokens, seconds);
     }
 
-    /// Hands the rows of logits that the last commit asked for to the resampler. They were queued before the sampling that has
-    /// just ended, so they have come.
+    /// Hands the rows of logits that the last commit asked for to the resampler. They were queued before the sampling
+    /// that has just ended, so they have come.
     fn take_logit_reads(&mut self) -> Result<()> {
         for id in std::mem::take(&mut self.logit_reads) {
             let logits = self.runner.take_kept_logits()?;
@@ -108,8 +108,8 @@ struct Verifier<'s> {
 }
 
 impl Verifier<'_> {
-    /// Takes one request's rows. It appends a token for each, for as long as each draft token equals the token that the row
-    /// before it gave, and counts those as `accepted`. Returns why the reply has ended, if it has.
+    /// Takes one request's rows. It appends a token for each, for as long as each draft token equals the token that the
+    /// row before it gave, and counts those as `accepted`. Returns why the reply has ended, if it has.
     fn verify(
         &mut self,
         task: &mut Task,
@@ -145,8 +145,8 @@ impl Verifier<'_> {
         Ok(None)
     }
 
-    /// The token of a row with its scores. That is the device's token, unless the request's grammar forces another or forbids
-    /// that one. If the row's logits are then needed, it gives `None`, and the request waits for the resampler.
+    /// The token of a row with its scores. That is the device's token, unless the request's grammar forces another or
+    /// forbids that one. If the row's logits are then needed, it gives `None`, and the request waits for the resampler.
     fn choose_token(&mut self, task: &mut Task, row: usize) -> Result<Option<(u32, Option<Scores>)>> {
         let position = task.tokens().len();
         let sampled = self.samples[row].token.ok_or(Error::BadLogits { position })?;

@@ -73,7 +73,8 @@ impl Scheduler {
     }
 }
 
-/// Cuts drafts down to `rows` tokens in all. The longest lose their ends first, and of equal ones those that promise least.
+/// Cuts drafts down to `rows` tokens in all. The longest lose their ends first, and of equal ones those that promise
+/// least.
 fn shorten_to(choices: &mut [Option<DraftChoice>], rows: usize) {
     let mut excess = choices.iter().flatten().map(|choice| choice.length).sum::<usize>().saturating_sub(rows);
     if excess == 0 {

@@ -8,12 +8,13 @@ use crate::{Error, Result};
 
 /// How long the scheduler waits at a time for the disk or a token mask, when no request can go on without one.
 const STALL_PATIENCE: Duration = Duration::from_millis(20);
-/// While other requests can go on, they wait for a token mask for this share of a forward pass. A request that misses the
-/// pass has its token in a later one.
+/// While other requests can go on, they wait for a token mask for this share of a forward pass. A request that misses
+/// the pass has its token in a later one.
 const SHARE_OF_PASS_FOR_MASKS: f64 = 0.1;
 
 impl Scheduler {
-    /// Admits requests, or else submits one forward pass. It returns as soon as there are [updates](Self::updates) to send.
+    /// Admits requests, or else submits one forward pass. It returns as soon as there are [updates](Self::updates) to
+    /// send.
     pub fn run_iteration(&mut self) {
         let earlier_updates = self.updates.len();
         self.end_waits();
@@ -27,7 +28,8 @@ impl Scheduler {
         }
     }
 
-    /// Commits the forward pass that is in flight, if one is. The device is then idle, and every request's state is known.
+    /// Commits the forward pass that is in flight, if one is. The device is then idle, and every request's state is
+    /// known.
     pub fn settle(&mut self) {
         if let Some(pass) = self.in_flight.take()
             && let Err(error) = self.commit(pass, false)

@@ -5,17 +5,17 @@
 //!
 //! 1. `admission` gives running requests room for their next token, preempts the newest if memory is short, and starts
 //!    waiting ones, which `resume` from their longest cached prefix.
-//! 2. *Schedule*: `batching` and `drafting` make a `plan`, which is plain data. Each decoding request has its one token,
-//!    prefills share the token budget, and draft tokens are added where they promise a gain.
+//! 2. *Schedule*: `batching` and `drafting` make a `plan`, which is plain data. Each decoding request has its one
+//!    token, prefills share the token budget, and draft tokens are added where they promise a gain.
 //! 3. *Submit*: `submit` queues the forward pass, and then its sampling.
-//! 4. *Commit*: `commit` waits for the tokens, accepts draft tokens for as long as they equal the sampled ones, and hands a
-//!    token that a grammar forbids to `resampling`.
+//! 4. *Commit*: `commit` waits for the tokens, accepts draft tokens for as long as they equal the sampled ones, and
+//!    hands a token that a grammar forbids to `resampling`.
 //!
-//! On a GPU with many requests, the next forward pass is submitted before the last is committed, and takes its tokens from
-//! the device's sampler. All the host's work is then hidden behind the device's.
+//! On a GPU with many requests, the next forward pass is submitted before the last is committed, and takes its tokens
+//! from the device's sampler. All the host's work is then hidden behind the device's.
 //!
-//! None of these choices changes a token. A row's logits depend only on its own sequence, and its sampling only on the seed
-//! and that sequence.
+//! None of these choices changes a token. A row's logits depend only on its own sequence, and its sampling only on the
+//! seed and that sequence.
 
 mod admission;
 mod batching;

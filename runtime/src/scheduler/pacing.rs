@@ -1,4 +1,5 @@
-//! Sizes the chunks of prefill: shares time between prefill and decode, and keeps forward passes short enough to cancel.
+//! Sizes the chunks of prefill: shares time between prefill and decode, and keeps forward passes short enough to
+//! cancel.
 
 use super::Policy;
 

@@ -27,8 +27,8 @@ pub(super) struct ScheduledRequest {
     pub id: RequestId,
     /// The position of its first token.
     pub position: usize,
-    /// The request's next uncomputed tokens, and then any draft tokens. If its token is still being sampled, that is one
-    /// [stand-in](tensorweld_graph::Batch::sampled_token).
+    /// The request's next uncomputed tokens, and then any draft tokens. If its token is still being sampled, that is
+    /// one [stand-in](tensorweld_graph::Batch::sampled_token).
     pub tokens: Vec<u32>,
     /// The number of draft tokens.
     pub drafts: usize,
@@ -38,7 +38,8 @@ pub(super) struct ScheduledRequest {
     pub logits: LogitsFor,
     /// The rows of logits that only score the prompt token that follows.
     pub scored_rows: Range<usize>,
-    /// The rows of logits that follow those: one after the request's last token, if that is here, and one after each draft.
+    /// The rows of logits that follow those: one after the request's last token, if that is here, and one after each
+    /// draft.
     pub sampled_rows: Range<usize>,
 }
 

@@ -11,8 +11,8 @@ use crate::Result;
 use crate::kv_cache::{LoadState, PrefixMatch, Sequence, SpillLoad};
 
 impl Scheduler {
-    /// Gives a task room for its tokens, and its cached prefix or else a load of that from disk. Returns false if it must
-    /// wait for room.
+    /// Gives a task room for its tokens, and its cached prefix or else a load of that from disk. Returns false if it
+    /// must wait for room.
     pub(super) fn resume(&mut self, task: &mut Task) -> Result<bool> {
         let scope = task.request.scope;
         let length = task.tokens().len();
@@ -53,8 +53,8 @@ impl Scheduler {
         }
     }
 
-    /// Whether evicting the rest of the prefix cache would make room for a sequence of `length` tokens that resumes from a
-    /// match. If not, nothing should be evicted for it.
+    /// Whether evicting the rest of the prefix cache would make room for a sequence of `length` tokens that resumes
+    /// from a match. If not, nothing should be evicted for it.
     fn has_room(&self, found: PrefixMatch, length: usize) -> bool {
         let source = self.prefix_cache.source(found);
         let capacity = self.runner.capacity;
@@ -69,7 +69,8 @@ impl Scheduler {
             || (slots <= capacity.slots && (fits(self.runner.in_use().pages) || fits(pinned_pages())))
     }
 
-    /// The load of a task's prefix from disk, if that has clearly more than the `in_memory` tokens that are cached already.
+    /// The load of a task's prefix from disk, if that has clearly more than the `in_memory` tokens that are cached
+    /// already.
     fn find_spilled(&self, task: &Task, in_memory: usize) -> Option<SpillLoad> {
         let chain =
             self.prefix_cache.spill.as_ref()?.find(task.request.scope, task.reusable(), self.runner.can_truncate);
@@ -80,7 +81,8 @@ impl Scheduler {
 }
 
 impl Task {
-    /// Readies a task whose sequence has its cached prefix. Returns the update for its caller, unless it has run before.
+    /// Readies a task whose sequence has its cached prefix. Returns the update for its caller, unless it has run
+    /// before.
     fn start(&mut self, can_truncate: bool) -> Option<Update> {
         self.sequence.scope = self.request.scope;
         self.sequence.images = self.request.images.clone();
@@ -100,8 +102,8 @@ impl Task {
 
     /// Chooses where its recurrent state is to be cached.
     ///
-    /// Such state can be resumed only where it was kept. That is done at the request's boundaries, and where it parts from a
-    /// cached sequence, since the next request may part there too.
+    /// Such state can be resumed only where it was kept. That is done at the request's boundaries, and where it parts
+    /// from a cached sequence, since the next request may part there too.
     fn plan_snapshots(&mut self) {
         let [system_end, messages_end] = self.request.boundaries.map(|position| position.min(self.tokens().len() - 1));
         let mut candidates = [

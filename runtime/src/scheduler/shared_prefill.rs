@@ -1,15 +1,15 @@
 //! Lets requests that arrive together with one prefix, such as the choices of `n`, prefill it once.
 //!
-//! The first is the *leader*. The others stay in the queue until it has computed what they share, and then resume from the
-//! prefix cache like any other request.
+//! The first is the *leader*. The others stay in the queue until it has computed what they share, and then resume from
+//! the prefix cache like any other request.
 
 use super::Scheduler;
 use super::task::{Leader, MIN_SNAPSHOT_GAIN, SnapshotPoint, Task};
 use crate::kv_cache::common_prefix_len;
 
 impl Scheduler {
-    /// Returns the leader that the waiting request of this index should wait for, if there is one. If a leader has computed
-    /// the prefix already, that is cached now.
+    /// Returns the leader that the waiting request of this index should wait for, if there is one. If a leader has
+    /// computed the prefix already, that is cached now.
     pub(super) fn find_leader(&mut self, queue_index: usize) -> Option<Leader> {
         let task = &self.waiting[queue_index];
         let scope = task.request.scope;

@@ -119,8 +119,8 @@ impl Scheduler {
         plan.requests.iter().map(|scheduled| indices.get(&scheduled.id).copied()).collect()
     }
 
-    /// Puts a running request back at the head of the queue, and its state in the prefix cache. It must have no part in a
-    /// forward pass that is in flight.
+    /// Puts a running request back at the head of the queue, and its state in the prefix cache. It must have no part in
+    /// a forward pass that is in flight.
     pub(super) fn preempt(&mut self, index: usize) {
         let mut task = self.running.remove(index);
         self.prefix_cache.insert(&mut self.runner, std::mem::take(&mut task.sequence), Some(task.lineage));

@@ -1,4 +1,5 @@
-//! Queues a planned forward pass on the device, and then its sampling. Neither waits for a result, if the device can queue.
+//! Queues a planned forward pass on the device, and then its sampling. Neither waits for a result, if the device can
+//! queue.
 
 use std::time::Instant;
 
@@ -44,8 +45,8 @@ impl Scheduler {
         Ok(())
     }
 
-    /// Starts the sampling of the last forward pass. Its parameters depend on the tokens of the pass before, so that one must
-    /// have been committed.
+    /// Starts the sampling of the last forward pass. Its parameters depend on the tokens of the pass before, so that
+    /// one must have been committed.
     pub(super) fn submit_sampling(&mut self, plan: BatchPlan, submitted: Instant) -> Result<InFlight> {
         let mut owned = Vec::new();
         for (scheduled, index) in plan.requests.iter().zip(self.indices_of(&plan)) {
@@ -63,14 +64,14 @@ impl Scheduler {
 }
 
 impl Task {
-    /// Whether its sequence holds the tokens that were scheduled. It does not if they ran ahead on a token that was then
-    /// overridden.
+    /// Whether its sequence holds the tokens that were scheduled. It does not if they ran ahead on a token that was
+    /// then overridden.
     fn is_as_planned(&self, scheduled: &ScheduledRequest) -> bool {
         scheduled.logits != LogitsFor::Tentative || self.computed() > scheduled.position
     }
 
-    /// Appends the parameters of each of its rows of logits. A row after a draft token has those that plain decoding would
-    /// have had there.
+    /// Appends the parameters of each of its rows of logits. A row after a draft token has those that plain decoding
+    /// would have had there.
     fn push_sampling_params(&mut self, scheduled: &ScheduledRequest, params: &mut Vec<OwnedSamplingParams>) {
         let request = &mut self.request;
         let scoring = |token| Scoring { token, alternatives: request.top_logprobs.unwrap_or(0).min(MAX_ALTERNATIVES) };

@@ -104,8 +104,8 @@ impl Task {
         if self.wait.is_some() { 0 } else { self.uncomputed().min(self.sequence.tokens_before_pending_image()) }
     }
 
-    /// The tokens that may come from the prefix cache. The last is always computed again, for its logits, and so is each that
-    /// a log-probability needs.
+    /// The tokens that may come from the prefix cache. The last is always computed again, for its logits, and so is
+    /// each that a log-probability needs.
     pub fn reusable(&self) -> &[u32] {
         &self.tokens()[..self.tokens().len() - 1 - self.unscored()]
     }

@@ -64,7 +64,8 @@ impl Drafter for DFlashDrafter {
         )
     }
 
-    /// Each draft token is sampled with the noise that the model's own will be, so it is often accepted at any temperature.
+    /// Each draft token is sampled with the noise that the model's own will be, so it is often accepted at any
+    /// temperature.
     fn draft(&mut self, runner: &mut ModelRunner, jobs: &mut [DraftJob<'_>]) -> Result<()> {
         let jobs_per_batch = (runner.max_logit_rows() / self.model.block).max(1);
         jobs.chunks_mut(jobs_per_batch).try_for_each(|jobs| self.draft_batch(runner, jobs))

@@ -23,8 +23,8 @@ impl DraftModel {
         Self { runner, sequences: HashMap::new(), spare: Sequence::default(), acceptance: Acceptance::new(0.7) }
     }
 
-    /// Catches up with a job's tokens, and then drafts. It prefills at most one batch in a call, and drafts nothing until
-    /// it has caught up, so a long prompt holds no reply up for long.
+    /// Catches up with a job's tokens, and then drafts. It prefills at most one batch in a call, and drafts nothing
+    /// until it has caught up, so a long prompt holds no reply up for long.
     fn draft_one(&mut self, job: &mut DraftJob<'_>, target_vocabulary: usize) -> Result<()> {
         let runner = &mut self.runner;
         let sequence = self.sequences.entry(job.id).or_insert_with(|| {

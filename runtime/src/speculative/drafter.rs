@@ -27,7 +27,8 @@ pub(crate) trait Drafter: Send {
     /// Predicts how a draft after these tokens would fare. It is asked before every forward pass, so it must be cheap.
     fn predict_acceptance(&mut self, id: RequestId, tokens: &[u32]) -> AcceptanceRates;
 
-    /// Appends to each job's tokens as many draft tokens as it has, up to the job's limit. `runner` is the target model.
+    /// Appends to each job's tokens as many draft tokens as it has, up to the job's limit. `runner` is the target
+    /// model.
     fn draft(&mut self, runner: &mut ModelRunner, jobs: &mut [DraftJob<'_>]) -> Result<()>;
 
     /// The number of tokens that it always drafts at once, however few are wanted, if it works in blocks.

@@ -64,8 +64,8 @@ impl DecodeCosts {
         self.plain_seconds
     }
 
-    /// What verifying a draft token adds, as a share of a plain pass, if it takes at least `min_seconds`. `None` if the next
-    /// pass must be plain, to be timed.
+    /// What verifying a draft token adds, as a share of a plain pass, if it takes at least `min_seconds`. `None` if the
+    /// next pass must be plain, to be timed.
     pub(super) fn cost_per_draft_token(&self, min_seconds: f64) -> Option<f64> {
         let plain = self.plain_seconds.filter(|_| self.untimed_passes < MAX_UNTIMED_PASSES)?;
         Some(self.per_draft_token.value().max(min_seconds / plain))

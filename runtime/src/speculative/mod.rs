@@ -1,7 +1,7 @@
 //! Speculative decoding: drafts the next tokens of replies, for the model to verify in one forward pass.
 //!
-//! A draft token is accepted only if it is the very token that plain decoding would have sampled, so a wrong one costs time
-//! and nothing else. There are four drafters: prompt lookup, an MTP head, DFlash, and a separate draft model. The
+//! A draft token is accepted only if it is the very token that plain decoding would have sampled, so a wrong one costs
+//! time and nothing else. There are four drafters: prompt lookup, an MTP head, DFlash, and a separate draft model. The
 //! [`Speculator`] chooses among them, and chooses each draft's length, from measured costs and acceptance rates.
 
 mod dflash;

@@ -26,8 +26,8 @@ impl Drafter for MtpDrafter {
 
     /// Each pass of the head adds one token to every draft that is still too short.
     ///
-    /// On a GPU all the passes are queued at once, and each takes its tokens from the device's sampler. Their penalties then
-    /// leave out the draft's own tokens, which can only cost some acceptance.
+    /// On a GPU all the passes are queued at once, and each takes its tokens from the device's sampler. Their penalties
+    /// then leave out the draft's own tokens, which can only cost some acceptance.
     fn draft(&mut self, runner: &mut ModelRunner, jobs: &mut [DraftJob<'_>]) -> Result<()> {
         let max_queued = if runner.can_run_ahead() { MAX_DRAFT_TOKENS } else { 1 };
         // With the longest drafts first, a job has the same row in every pass.

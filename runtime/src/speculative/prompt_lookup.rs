@@ -1,4 +1,5 @@
-//! Prompt lookup, also known as n-gram speculation: drafts what followed the last time that the tokens ended as they do now.
+//! Prompt lookup, also known as n-gram speculation: drafts what followed the last time that the tokens ended as they do
+//! now.
 //!
 //! Whether such a draft would have been accepted is known without asking the model, so its rates are measured for free.
 

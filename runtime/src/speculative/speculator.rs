@@ -78,8 +78,8 @@ impl Speculator {
         self.drafters.push(TimedDrafter { drafter: Box::new(drafter), cost: RelativeCost::new(expected_cost) });
     }
 
-    /// The drafter and the length, up to `max_length`, that promise the most tokens a second, if any beat plain decoding.
-    /// It takes the batch's other sequences to be like this one.
+    /// The drafter and the length, up to `max_length`, that promise the most tokens a second, if any beat plain
+    /// decoding. It takes the batch's other sequences to be like this one.
     pub fn choose(&mut self, id: RequestId, tokens: &[u32], load: Load, max_length: usize) -> Option<DraftChoice> {
         let verification_cost = self.decode_costs(load.sequences).cost_per_draft_token(load.min_row_seconds);
         let mut best = None::<DraftChoice>;

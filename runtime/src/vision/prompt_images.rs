@@ -140,8 +140,8 @@ impl PromptImages {
         if is_placeholder(id) { self.image_token } else { id }
     }
 
-    /// Sets the M-RoPE coordinates of the tokens from position `first` on. All of an image has one time, from which its rows
-    /// and columns count, and text resumes after the higher of them.
+    /// Sets the M-RoPE coordinates of the tokens from position `first` on. All of an image has one time, from which its
+    /// rows and columns count, and text resumes after the higher of them.
     pub fn set_coordinates(&self, first: usize, coordinates: &mut [[f32; 3]]) {
         // How far the time lags behind the position, because earlier images took more tokens than time.
         let mut lag = 0;

@@ -1,6 +1,7 @@
 //! The thread that encodes images, one at a time and in the order in which they were asked for.
 //!
-//! A large image takes seconds to decode and can take minutes in the tower, and the model's forward passes go on meanwhile.
+//! A large image takes seconds to decode and can take minutes in the tower, and the model's forward passes go on
+//! meanwhile.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak, mpsc};

@@ -41,8 +41,8 @@ pub fn check_label(path: &Path, tokens: &[u32], window: usize) -> Result<bool> {
     Ok(true)
 }
 
-/// Judges a file without a label, such as another program writes, by its mean KL divergences from the model's logits: of
-/// the rows at the same position, and of the rows one before. Only for the same text are the first much the smaller.
+/// Judges a file without a label, such as another program writes, by its mean KL divergences from the model's logits:
+/// of the rows at the same position, and of the rows one before. Only for the same text are the first much the smaller.
 pub fn check_alignment(path: &Path, aligned: f64, shifted: f64) -> Result<()> {
     /// A text that repeats one token has nearly the same logits everywhere.
     const MIN_TELLING_DIVERGENCE: f64 = 0.01;

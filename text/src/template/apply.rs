@@ -94,8 +94,8 @@ impl ChatTemplate {
 
     /// The [boundaries](ChatPrompt::boundaries) of the prompt that has this `text` and these `tokens`.
     ///
-    /// They are found by rendering two variants of its `variables`. If the template refuses one, that loses only a chance
-    /// to reuse a prefix.
+    /// They are found by rendering two variants of its `variables`. If the template refuses one, that loses only a
+    /// chance to reuse a prefix.
     fn find_boundaries(
         &self,
         mut variables: Map<String, Value>,

@@ -13,8 +13,8 @@ pub(super) const MAX_QUERIES: usize = 96;
 /// Groups of segments stay small enough for each thread to get this many tasks.
 const TASKS_PER_THREAD: usize = 4;
 
-/// Some queries of one KV head in one segment. Query `q` belongs to token `q / gqa_ratio`, and to the KV head's query head
-/// `q % gqa_ratio`.
+/// Some queries of one KV head in one segment. Query `q` belongs to token `q / gqa_ratio`, and to the KV head's query
+/// head `q % gqa_ratio`.
 pub(super) struct Part<'a> {
     pub segment: &'a Segment,
     pub queries: Range<usize>,
@@ -72,8 +72,8 @@ impl<'a> Tasks<'a> {
         tasks
     }
 
-    /// Adds a part that has `common_pages` in common with the one before. It joins that one's group if there is room, and
-    /// if that is within a factor of two of what the group shares.
+    /// Adds a part that has `common_pages` in common with the one before. It joins that one's group if there is room,
+    /// and if that is within a factor of two of what the group shares.
     fn push(&mut self, part: Part<'a>, common_pages: usize, group_queries: usize) {
         let index = self.parts.len();
         let queries = part.queries.len();

@@ -1,4 +1,5 @@
-//! Copies to the host that the caller waits for one by one, while later work goes on. They need the context to be current.
+//! Copies to the host that the caller waits for one by one, while later work goes on. They need the context to be
+//! current.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -26,7 +27,8 @@ impl Download {
     /// Queues a copy of `bytes` from an address on the device.
     pub fn start(&mut self, stream: &Stream, from: CUdeviceptr, bytes: usize) -> Result<()> {
         assert!(bytes <= self.capacity);
-        // SAFETY: The bytes fit in the buffer, which is not read until the event has come. The stream and the event are live.
+        // SAFETY: The bytes fit in the buffer, which is not read until the event has come. The stream and the event are
+        // live.
         unsafe {
             check(api::cuMemcpyDtoHAsync_v2(self.buffer.get(), from, bytes, stream.handle()), TRANSFER)?;
             check(api::cuEventRecord(self.arrived.get(), stream.handle()), TRANSFER)

@@ -43,8 +43,8 @@ impl Fallback {
         self.anchor.cpu_kernel().is_some()
     }
 
-    /// Runs the anchor on each segment of a batch. `inputs` and `output` hold the rows of every segment. Given threads, it
-    /// runs the op's own kernel if there is one.
+    /// Runs the anchor on each segment of a batch. `inputs` and `output` hold the rows of every segment. Given threads,
+    /// it runs the op's own kernel if there is one.
     pub fn run(
         &self,
         batch: &Batch,
@@ -71,8 +71,8 @@ impl Fallback {
         }
     }
 
-    /// Runs an anchor with recurrent state. Accepted drafts are replayed and committed tokens run on the state itself, and
-    /// draft tokens on a copy.
+    /// Runs an anchor with recurrent state. Accepted drafts are replayed and committed tokens run on the state itself,
+    /// and draft tokens on a copy.
     fn scan(
         &self,
         segment: &Segment,

@@ -1,7 +1,8 @@
 //! The KV cache and the other state of sequences, in system memory.
 //!
-//! A slot is one buffer with the windows and the recent and recurrent state of every layer. A page is one buffer with every
-//! other cache's rows for [`PAGE_TOKENS`](tensorweld_graph::PAGE_TOKENS) tokens. The runtime decides which sequence has which.
+//! A slot is one buffer with the windows and the recent and recurrent state of every layer. A page is one buffer with
+//! every other cache's rows for [`PAGE_TOKENS`](tensorweld_graph::PAGE_TOKENS) tokens. The runtime decides which
+//! sequence has which.
 
 use std::collections::HashMap;
 use std::ops::Range;

@@ -42,8 +42,8 @@ impl Sampler {
         }
     }
 
-    /// Samples a token from one row of logits. It gives `None` if a penalised logit is NaN or the highest is infinite. Ties
-    /// go to the lower id.
+    /// Samples a token from one row of logits. It gives `None` if a penalised logit is NaN or the highest is infinite.
+    /// Ties go to the lower id.
     pub fn sample(&mut self, logits: &[f32], params: &SamplingParams) -> Option<u32> {
         let SamplingParams { penalties, temperature, top_k, top_p, min_p, noise, .. } = *params;
         let logits = penalise(logits, penalties, &mut self.penalised);
@@ -156,7 +156,8 @@ impl Row<'_> {
         better / total
     }
 
-    /// Gathers the `k` likeliest tokens. The maxima of `k` blocks are `k` tokens, so a block with a lower one has none of them.
+    /// Gathers the `k` likeliest tokens. The maxima of `k` blocks are `k` tokens, so a block with a lower one has none
+    /// of them.
     fn gather_top_k(&self, k: usize, kept: &mut Vec<Candidate>) {
         keep_top_k(self.candidates(0, self.block_maxima), k, kept);
         let min_score = kept.iter().map(|block_max| block_max.score).reduce(f32::min).filter(|_| kept.len() == k);
@@ -191,8 +192,8 @@ fn best_first(a: &Candidate, b: &Candidate) -> Ordering {
     b.score.partial_cmp(&a.score).unwrap_or(Ordering::Equal).then(a.id.cmp(&b.id))
 }
 
-/// Gathers the best `k` of candidates that come in order of id. Whenever 2k have piled up they are halved, and the worst
-/// survivor becomes a threshold that most of the others fail with one comparison.
+/// Gathers the best `k` of candidates that come in order of id. Whenever 2k have piled up they are halved, and the
+/// worst survivor becomes a threshold that most of the others fail with one comparison.
 fn keep_top_k(candidates: impl Iterator<Item = Candidate>, k: usize, kept: &mut Vec<Candidate>) {
     kept.clear();
     let halve = |kept: &mut Vec<Candidate>| {

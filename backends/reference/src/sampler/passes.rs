@@ -47,7 +47,8 @@ pub(super) fn max_noise(cpu: Arch, noise: Noise, first: u32) -> f32 {
     )
 }
 
-/// The sum of `exp(score(logit))` over a block, and the part of it from scores above `threshold`. No score may be positive.
+/// The sum of `exp(score(logit))` over a block, and the part of it from scores above `threshold`. No score may be
+/// positive.
 pub(super) fn probability_sums(cpu: Arch, logits: &[f32], score: impl Fn(f32) -> f32, threshold: f32) -> [f32; 2] {
     vectorised(
         cpu,

@@ -7,7 +7,8 @@ use super::passes::{self, BLOCK};
 use super::{NEGLIGIBLE, Sampler};
 
 impl Sampler {
-    /// Scores a token and this many of the likeliest ones. It gives `None` if a logit is NaN or the highest is infinite.
+    /// Scores a token and this many of the likeliest ones. It gives `None` if a logit is NaN or the highest is
+    /// infinite.
     pub fn score(&mut self, logits: &[f32], token: u32, alternatives: usize) -> Option<Scores> {
         let cpu = Arch::new();
         let row_max = super::find_block_maxima(cpu, logits, &mut self.block_maxima)?;

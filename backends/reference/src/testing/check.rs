@@ -72,8 +72,8 @@ impl Check {
         })
     }
 
-    /// Checks that the bits of `results` come again in batches of `chunks` tokens, beside another sequence and alone. A case
-    /// that depends on where batches end is compared with the reference in the same batches instead.
+    /// Checks that the bits of `results` come again in batches of `chunks` tokens, beside another sequence and alone. A
+    /// case that depends on where batches end is compared with the reference in the same batches instead.
     pub fn exactness(&self, executor: &mut dyn Executor, chunks: &[usize], results: &[f32]) -> Result<(), String> {
         let sequences = [random_tokens(2, self.tokens * 2 / 3), random_tokens(1, self.tokens)];
         // The second run also finds the first one's state in its slot and pages.
@@ -94,7 +94,8 @@ impl Check {
         Ok(())
     }
 
-    /// Checks that the bits of `results` come again when batches end in draft tokens, of which the last few are rejected.
+    /// Checks that the bits of `results` come again when batches end in draft tokens, of which the last few are
+    /// rejected.
     pub fn rollback(&self, executor: &mut dyn Executor, results: &[f32]) -> Result<(), String> {
         if self.depends_on_batches || self.case.graph.states().next().is_none() {
             return Ok(());

@@ -1,4 +1,5 @@
-//! Random weights, a driver of forward passes and a suite of cases, for tests and benchmarks of kernels. All of it panics on misuse.
+//! Random weights, a driver of forward passes and a suite of cases, for tests and benchmarks of kernels. All of it
+//! panics on misuse.
 
 mod check;
 pub mod suite;

@@ -132,8 +132,8 @@ fn device_ceilings(device: &str, ceilings: Ceilings) -> DeviceCeilings {
     }
 }
 
-/// All that can be said of a step without running it. Unless its device names a `compute_type`, it multiplies in the type
-/// that it reads.
+/// All that can be said of a step without running it. Unless its device names a `compute_type`, it multiplies in the
+/// type that it reads.
 fn count_work(
     graph: &Graph,
     step: &Step,

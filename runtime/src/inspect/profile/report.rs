@@ -19,8 +19,8 @@ pub struct ProfileOptions {
     pub tokens: Option<usize>,
     /// The number of tokens that the sequence already holds.
     pub depth: usize,
-    /// The number of timed runs, of which the quicker half are averaged. The default is as many as take two seconds, from 2
-    /// to 200.
+    /// The number of timed runs, of which the quicker half are averaged. The default is as many as take two seconds,
+    /// from 2 to 200.
     pub repeats: Option<usize>,
 }
 

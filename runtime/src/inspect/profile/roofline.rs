@@ -134,8 +134,8 @@ impl Plot {
 }
 
 impl Profile {
-    /// An SVG plot of each kind of step: its operations per byte against its operations per second, under the roofs that
-    /// the devices' ceilings make. A disc's area is its share of the time.
+    /// An SVG plot of each kind of step: its operations per byte against its operations per second, under the roofs
+    /// that the devices' ceilings make. A disc's area is its share of the time.
     pub fn roofline(&self) -> String {
         let is_plottable = |kind: &&StepProfile| kind.operations > 0 && kind.bytes > 0 && kind.seconds > 0.0;
         let mut kinds = Vec::from_iter(self.kinds.iter().filter(is_plottable));

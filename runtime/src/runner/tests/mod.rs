@@ -138,7 +138,8 @@ fn a_refused_batch_leaves_its_sequences_as_they_were() {
     );
 }
 
-/// Offsets of the bytes that follow each name in a GGUF's header: a key's type and value, or a tensor's shape and place.
+/// Offsets of the bytes that follow each name in a GGUF's header: a key's type and value, or a tensor's shape and
+/// place.
 fn header_fields(file: &[u8], checkpoint: &Checkpoint) -> Vec<usize> {
     let keys = checkpoint.metadata().keys().filter(|key| !key.starts_with("tokenizer"));
     let names = keys.chain(checkpoint.tensors().map(|tensor| tensor.name.as_str()));

@@ -161,7 +161,8 @@ impl Case {
     }
 }
 
-/// The device's log-probabilities of `tokens`, each in its row of the last logits from `first_row` on, as far as those go.
+/// The device's log-probabilities of `tokens`, each in its row of the last logits from `first_row` on, as far as those
+/// go.
 fn log_probabilities(runner: &mut ModelRunner, logits: &[f32], first_row: usize, tokens: &[u32]) -> Vec<f32> {
     let rows = Vec::from_iter(logits.chunks(runner.vocabulary));
     let mut params = vec![SamplingParams::GREEDY; rows.len()];

@@ -62,8 +62,8 @@ impl Codec for Nvfp4 {
         let fields = panel.group(0, 18, group);
         unrolled!(quad in quads => sink(quad, s.look_up(&CODES, fields.plane(2, 4, quad, 0))));
         halves!(half => {
-            // Read as if it were normal, a subnormal scale has a spurious leading one. Only then is the corrected value,
-            // `2 · normal − 2⁻⁷`, the smaller of the two.
+            // Read as if it were normal, a subnormal scale has a spurious leading one. Only then is the corrected
+            // value, `2 · normal − 2⁻⁷`, the smaller of the two.
             let normal = s.as_floats(s.add_words(s.shift_left(fields.byte(half), 20), s.splat_word((127 - 8) << 23)));
             centred(s, s.min(normal, s.sub(s.add(normal, normal), s.splat(1.0 / 128.0))), ZERO.into())
         })

@@ -10,8 +10,8 @@ use crate::definition::{Definition, Kernel};
 /// The token ids that a cube takes. A batch's ids are padded with zeros to a multiple of this.
 pub(super) const IDS_PER_CUBE: usize = Target::ALIGNMENT / 4;
 
-/// Replaces each stand-in among a batch's token ids by the token that was sampled from its row. Its buffers are the sampled
-/// tokens and the ids.
+/// Replaces each stand-in among a batch's token ids by the token that was sampled from its row. Its buffers are the
+/// sampled tokens and the ids.
 #[derive(Debug)]
 pub(super) struct FeedTokens;
 

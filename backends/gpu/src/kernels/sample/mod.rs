@@ -3,11 +3,11 @@
 //!
 //! [`SummariseBlocks`] has a cube for each block of logits: it applies the penalties and summarises the block.
 //! [`ChooseToken`] has one cube for each row: it reads only the blocks that the summaries cannot rule out, finds where
-//! top-k and top-p cut off, and adds the noise. [`ScoreRow`] does the like for log-probabilities. Floats are summed in a
-//! fixed order and atomics add only integers, so a result depends on nothing but its own row.
+//! top-k and top-p cut off, and adds the noise. [`ScoreRow`] does the like for log-probabilities. Floats are summed in
+//! a fixed order and atomics add only integers, so a result depends on nothing but its own row.
 //!
-//! The rows are launched in groups that share their scratch memory. The host waits for none of them, and reads all their
-//! results back together.
+//! The rows are launched in groups that share their scratch memory. The host waits for none of them, and reads all
+//! their results back together.
 
 mod choose;
 mod feed;

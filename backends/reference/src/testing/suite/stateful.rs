@@ -147,8 +147,8 @@ pub fn windows() -> Vec<Check> {
     shapes.map(check).into()
 }
 
-/// What DFlash and vision towers do: attention to the whole batch, windows on a KV cache that is kept whole, one cache for
-/// two layers, and rows from earlier in the batch.
+/// What DFlash and vision towers do: attention to the whole batch, windows on a KV cache that is kept whole, one cache
+/// for two layers, and rows from earlier in the batch.
 pub fn whole_batches() -> Vec<Check> {
     let check = |WholeBatchCase { head_dim, extent, reach, sees_ahead }| {
         let case =
