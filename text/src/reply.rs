@@ -124,6 +124,11 @@ impl ReplyParser {
         self.is_constrained || self.thinking_budget.is_some()
     }
 
+    /// Whether it can affect which tokens a reply has, by overriding one or by [ending](Self::ending) the reply.
+    pub fn steers(&self) -> bool {
+        self.may_override() || self.single_call || !self.stops.is_empty() || !self.stop_tokens.is_empty()
+    }
+
     /// Whether this token may come next. Until a token has been rejected, that holds for every token after which the
     /// reply can still become valid, so a valid reply is never changed.
     pub fn allows(&self, token: u32) -> Result<bool> {
@@ -220,11 +225,6 @@ impl ReplyParser {
         let mut parts = self.stops.filter(parts.0);
         parts.extend(self.stops.finish());
         parts
-    }
-
-    /// Whether this is one of the tokens with which the model ends a reply.
-    pub fn is_end(&self, token: u32) -> bool {
-        self.tokenizer.is_end(token)
     }
 
     /// The reason for which the reply is over, if its text has ended it.

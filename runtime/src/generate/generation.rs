@@ -3,13 +3,15 @@
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
-
 use std::task::{Context, Poll, ready};
+use std::time::Instant;
 
 use futures_channel::mpsc::UnboundedReceiver;
 use futures_core::Stream;
 
+use super::assembler::Assembler;
 use super::{Event, Reply, Worker};
+use crate::scheduler::Update;
 use crate::{Canceller, Error, Result};
 
 /// A reply that is under way. It ends with [`Event::Finished`] or with an error, and dropping it cancels it.
@@ -18,8 +20,9 @@ use crate::{Canceller, Error, Result};
 /// async runtime. The model never waits for events to be taken.
 #[must_use = "dropping a generation cancels it"]
 pub struct Generation {
-    /// The events to come, or `None` once the last has been taken.
-    pub(super) events: Option<UnboundedReceiver<Result<Event>>>,
+    /// The updates to come, each with the time at which it was sent, or `None` once the last has been taken.
+    pub(super) updates: Option<UnboundedReceiver<(Update, Instant)>>,
+    pub(super) assembler: Assembler,
     pub(super) canceller: Canceller,
     pub(super) prompt: Vec<u32>,
     pub(super) seed: u64,
@@ -69,12 +72,21 @@ impl Generation {
     }
 
     fn poll_event(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Event>>> {
-        let Some(events) = &mut self.events else { return Poll::Ready(None) };
-        let event = ready!(Pin::new(events).poll_next(context)).unwrap_or_else(|| Err(Error::thread_failed()));
-        if matches!(event, Ok(Event::Finished(_)) | Err(_)) {
-            self.events = None;
+        while self.assembler.events.is_empty()
+            && let Some(updates) = &mut self.updates
+        {
+            let lost = || (Update::Failed(Error::thread_failed()), Instant::now());
+            let (update, time) = ready!(Pin::new(updates).poll_next(context)).unwrap_or_else(lost);
+            if update.is_last() {
+                self.updates = None;
+            }
+            if let Err(error) = self.assembler.apply(update, time) {
+                self.updates = None;
+                self.canceller.cancel();
+                return Poll::Ready(Some(Err(error)));
+            }
         }
-        Poll::Ready(Some(event))
+        Poll::Ready(self.assembler.events.pop_front().map(Ok))
     }
 }
 

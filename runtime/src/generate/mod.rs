@@ -1,13 +1,14 @@
 //! From a prompt to a streamed reply.
 //!
 //! `prepare` tokenises a request on the caller's thread and queues it for the `worker`, whose thread runs the
-//! scheduler. There `stream` turns the request's updates into events, which the caller takes from its `generation`.
+//! scheduler. The request's updates go back to the caller's `generation`, where the `assembler` turns them into
+//! events.
 
+mod assembler;
 mod generation;
 mod options;
 mod prepare;
 mod reply;
-mod stream;
 mod worker;
 
 pub use generation::Generation;

@@ -2,7 +2,8 @@
 
 use tensorweld_text::{ChatPrompt, Error as TextError, ReplyParser, ReplyRules};
 
-use super::stream::Stream;
+use super::assembler::Assembler;
+use super::worker::Caller;
 use super::{GenerateOptions, Generation, Prompt, Reply};
 use crate::kv_cache::CacheScope;
 use crate::sampling::SamplerState;
@@ -133,28 +134,35 @@ impl Model {
     fn submit(&self, prepared: &Prepared, seed: u64, options: &GenerateOptions, group: &Group) -> Result<Generation> {
         let Prepared { tokens, images, sampling, parser, boundaries, max_tokens } = prepared.clone();
         let sampler = SamplerState::new(sampling, seed, images.with_placeholders(&tokens)?)?;
+        let end_tokens = self.file.tokenizer()?.end_tokens();
+        // Unless the scheduler needs a parser's verdicts, parsing is left to whoever takes the events.
+        let mut own_parser = Some(Box::new(parser));
         let request = Request {
-            sampler: sampler.with_config(
-                self.file.generation_config()?,
-                self.file.tokenizer()?.end_tokens(),
-                self.vocabulary(),
-            ),
+            sampler: sampler.with_config(self.file.generation_config()?, end_tokens, self.vocabulary()),
             images,
-            parser: Some(parser.into()),
+            parser: own_parser.take_if(|parser| parser.steers()),
             boundaries,
             group: group.clone(),
             scope: if options.no_cache { CacheScope::Uncached } else { CacheScope::of_salt(&options.cache_salt) },
             max_tokens,
-            ignore_eos: options.ignore_eos,
+            end_tokens: if options.ignore_eos { Vec::new() } else { end_tokens.to_vec() },
             wants_drafts: !options.no_drafts,
             top_logprobs: options.scores,
             scores_prompt: options.score_prompt,
         };
         let canceller = Canceller::default();
-        let (sender, events) = futures_channel::mpsc::unbounded();
+        let (sender, updates) = futures_channel::mpsc::unbounded();
         let reply = Reply { seed, prompt_tokens: tokens.len(), ..Reply::default() };
-        self.worker.submit(request, Stream::new(reply, sender, canceller.clone(), group.clone()))?;
-        Ok(Generation { events: Some(events), canceller, prompt: tokens, seed, _worker: self.worker.clone() })
+        self.worker.submit(request, Caller { updates: sender, canceller: canceller.clone(), group: group.clone() })?;
+        let assembler = Assembler::new(reply, own_parser);
+        Ok(Generation {
+            updates: Some(updates),
+            assembler,
+            canceller,
+            prompt: tokens,
+            seed,
+            _worker: self.worker.clone(),
+        })
     }
 
     /// How many tokens a prompt has, whether or not it fits. Far beyond the context, that is an estimate.

@@ -5,14 +5,14 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use futures_channel::mpsc::UnboundedSender;
 use parking_lot::{Mutex, MutexGuard};
 use serde::Serialize;
 use tensorweld_graph::PAGE_TOKENS;
 
-use super::stream::Stream;
 use crate::request::RequestId;
 use crate::scheduler::{GRAMMAR_STACK_BYTES, Request, Scheduler, Update};
-use crate::{Error, Result};
+use crate::{Canceller, Error, Group, Result};
 
 /// While every running request waits for an image, the thread looks this often for its embeddings and for
 /// cancellations.
@@ -49,7 +49,15 @@ pub struct Status {
     pub accepted_tokens: u64,
 }
 
-type Submission = (Request, Stream);
+/// The model's link to the caller of one request.
+pub(crate) struct Caller {
+    /// Takes each update with the time at which it was sent.
+    pub updates: UnboundedSender<(Update, Instant)>,
+    pub canceller: Canceller,
+    pub group: Group,
+}
+
+type Submission = (Request, Caller);
 
 /// What the model's thread shares with its callers.
 struct Shared {
@@ -86,13 +94,13 @@ impl Worker {
     }
 
     /// Queues a request, unless the queue is full.
-    pub fn submit(&self, request: Request, stream: Stream) -> Result<()> {
+    pub fn submit(&self, request: Request, caller: Caller) -> Result<()> {
         let mut status = self.shared.status.lock();
         if status.running + status.waiting >= status.parallel.saturating_add(status.queue) {
             return Err(Error::QueueFull { limit: status.queue });
         }
         let (sender, _) = self.thread.as_ref().expect("it is not being dropped");
-        sender.send((request, stream)).map_err(|_| Error::thread_failed())?;
+        sender.send((request, caller)).map_err(|_| Error::thread_failed())?;
         status.waiting += 1;
         Ok(())
     }
@@ -123,11 +131,11 @@ impl Drop for Worker {
 impl Shared {
     /// The thread's loop. It ends once the worker has been dropped and no request is left.
     fn work(&self, inbox: &mpsc::Receiver<Submission>) {
-        let mut streams = BTreeMap::<RequestId, Stream>::new();
+        let mut callers = BTreeMap::<RequestId, Caller>::new();
         let mut ids = (0..).map(RequestId);
         let mut waits_for_images = false;
         loop {
-            let first = if streams.is_empty() {
+            let first = if callers.is_empty() {
                 let Ok(submission) = inbox.recv() else { return };
                 Some(submission)
             } else if waits_for_images {
@@ -137,12 +145,12 @@ impl Shared {
             };
             let mut scheduler = self.scheduler.lock();
             *self.iteration_started.lock() = Some(Instant::now());
-            for ((request, stream), id) in first.into_iter().chain(inbox.try_iter()).zip(&mut ids) {
+            for ((request, caller), id) in first.into_iter().chain(inbox.try_iter()).zip(&mut ids) {
                 scheduler.submit(id, request);
-                streams.insert(id, stream);
+                callers.insert(id, caller);
             }
-            for (&id, stream) in &streams {
-                if stream.is_cancelled() {
+            for (&id, caller) in &callers {
+                if caller.canceller.is_cancelled() || caller.group.is_cancelled() {
                     scheduler.cancel(id);
                 }
             }
@@ -153,11 +161,13 @@ impl Shared {
             *self.iteration_started.lock() = None;
             // Whoever hears that a request has ended finds its place free.
             self.status.lock().record(&scheduler);
+            let now = Instant::now();
             for (id, update) in scheduler.updates.drain(..) {
                 let is_last = update.is_last();
-                streams.get_mut(&id).expect("a request has no update after its end").apply(update);
+                // A caller that has left has also cancelled.
+                _ = callers[&id].updates.unbounded_send((update, now));
                 if is_last {
-                    streams.remove(&id);
+                    callers.remove(&id);
                 }
             }
             MutexGuard::unlock_fair(scheduler);

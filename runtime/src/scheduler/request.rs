@@ -12,14 +12,15 @@ pub(crate) struct Request {
     /// Holds the tokens: the prompt, which leaves room in the context, and then the reply so far.
     pub sampler: SamplerState,
     pub images: PromptImages,
-    /// Detokenises, parses and constrains the reply. Without one, tokens mean nothing and none ends the reply.
+    /// The reply's parser, if that [steers](ReplyParser::steers) it. Any other stays with the caller.
     pub parser: Option<Box<ReplyParser>>,
     /// Where later prompts are likely to part from this one: after its system prompt, and after its last message.
     pub boundaries: [usize; 2],
     pub group: Group,
     pub scope: CacheScope,
     pub max_tokens: usize,
-    pub ignore_eos: bool,
+    /// The tokens that end the reply.
+    pub end_tokens: Vec<u32>,
     pub wants_drafts: bool,
     /// If log-probabilities are wanted, the number of alternatives to give with each.
     pub top_logprobs: Option<usize>,
@@ -30,8 +31,7 @@ pub(crate) struct Request {
 impl Request {
     /// Why the reply ends with the token that was just appended, if it does.
     pub(super) fn finish_reason(&self, token: u32, context: usize) -> Option<Finish> {
-        let stops = |parser: &ReplyParser| parser.ending().is_some() || (!self.ignore_eos && parser.is_end(token));
-        if self.parser.as_deref().is_some_and(stops) {
+        if self.end_tokens.contains(&token) || self.parser.as_ref().is_some_and(|parser| parser.ending().is_some()) {
             Some(Finish::Stop)
         } else if self.sampler.reply_len() == self.max_tokens {
             Some(Finish::Length)
@@ -51,7 +51,7 @@ pub(crate) enum Update {
     PromptScore(Score),
     /// A draft has been verified.
     Drafted { drafted: usize, accepted: usize },
-    /// A token has been generated, and `parts` is the text that it completes.
+    /// A token has been generated, and `parts` is the text that it completes, if the request has the parser.
     Token { token: u32, score: Option<Score>, parts: Vec<Part> },
     /// The reply has ended. Its parser may still hold back some text.
     Finished(Finish, Option<Box<ReplyParser>>),

@@ -28,6 +28,11 @@ impl StopStrings {
         Ok(Self { strings, held: String::new(), found: None })
     }
 
+    /// Whether there are no strings to look for.
+    pub fn is_empty(&self) -> bool {
+        self.strings.is_empty()
+    }
+
     /// The stop string that has ended the answer, if one has.
     pub fn found(&self) -> Option<&str> {
         self.found.map(|index| self.strings[index].as_str())

@@ -149,10 +149,10 @@ impl Case {
     fn request(&self, id: u64) -> Request {
         let parser = ReplyParser::plain(&self.tokenizer, ReplyRules { json: self.json.as_ref(), ..Default::default() });
         let parser = Some(parser.unwrap().into());
-        let &Self { ignore_eos, scores_prompt, wants_drafts, .. } = self;
+        let &Self { scores_prompt, wants_drafts, .. } = self;
         Request {
             parser,
-            ignore_eos,
+            end_tokens: if self.ignore_eos { Vec::new() } else { self.tokenizer.end_tokens().to_vec() },
             scores_prompt,
             wants_drafts,
             images: self.images.clone(),

@@ -46,7 +46,7 @@ pub(crate) fn request(seed: u64, prompt: &[u32], sampling: Sampling, max_tokens:
         group: Group::default(),
         scope: CacheScope::Unsalted,
         max_tokens,
-        ignore_eos: true,
+        end_tokens: Vec::new(),
         wants_drafts: true,
         top_logprobs: Some(0),
         scores_prompt: false,

@@ -1,76 +1,75 @@
-//! Turns the scheduler's updates on a request into events and a reply.
+//! Turns the scheduler's updates on a request into events and a reply, on the caller's thread.
 
+use std::collections::VecDeque;
 use std::time::Instant;
 
-use futures_channel::mpsc::UnboundedSender;
 use tensorweld_text::{Ending, Part, ReplyParser};
 
 use super::{Event, Reply};
 use crate::scheduler::Update;
-use crate::{Canceller, Finish, Group, Result};
+use crate::{Finish, Result};
 
-/// The model's end of a reply that is under way.
-pub(crate) struct Stream {
+/// A reply that is being put together.
+pub(super) struct Assembler {
     reply: Reply,
-    events: UnboundedSender<Result<Event>>,
-    canceller: Canceller,
-    group: Group,
+    /// Detokenises and parses the reply, unless the scheduler has the parser.
+    parser: Option<Box<ReplyParser>>,
+    /// The events that the caller has yet to take.
+    pub events: VecDeque<Event>,
     /// When the request left the queue.
     started: Instant,
 }
 
-impl Stream {
-    pub fn new(reply: Reply, events: UnboundedSender<Result<Event>>, canceller: Canceller, group: Group) -> Self {
-        Self { reply, events, canceller, group, started: Instant::now() }
+impl Assembler {
+    pub fn new(reply: Reply, parser: Option<Box<ReplyParser>>) -> Self {
+        Self { reply, parser, events: VecDeque::new(), started: Instant::now() }
     }
 
-    pub fn is_cancelled(&self) -> bool {
-        self.canceller.is_cancelled() || self.group.is_cancelled()
-    }
-
-    /// Adds an update to the reply, and sends its events to the caller.
-    pub fn apply(&mut self, update: Update) {
+    /// Adds an update that was sent at this time to the reply, and queues its events. An error ends the reply.
+    pub fn apply(&mut self, update: Update, time: Instant) -> Result<()> {
         let total = self.reply.prompt_tokens;
         let reply = &mut self.reply;
         match update {
             Update::Started { cached, .. } => {
                 reply.cached_tokens = cached;
-                self.started = Instant::now();
-                self.send(Ok(Event::Prefill { done: cached, total }));
+                self.started = time;
+                self.events.push_back(Event::Prefill { done: cached, total });
             }
-            Update::Prefilled { done } => self.send(Ok(Event::Prefill { done, total })),
+            Update::Prefilled { done } => self.events.push_back(Event::Prefill { done, total }),
             Update::PromptScore(score) => {
                 reply.prompt_scores.push(score.clone());
-                self.send(Ok(Event::PromptScore(score)));
+                self.events.push_back(Event::PromptScore(score));
             }
             Update::Drafted { drafted, accepted } => {
                 reply.drafted += drafted;
                 reply.accepted += accepted;
             }
             Update::Token { token, score, parts } => {
-                let elapsed = self.started.elapsed();
+                let parts = self.parser.as_mut().map_or(Ok(parts), |parser| parser.push(token))?;
+                let elapsed = time - self.started;
                 if reply.tokens.is_empty() {
                     reply.prefill_time = elapsed;
                 }
                 reply.decode_time = elapsed - reply.prefill_time;
                 reply.tokens.push(token);
                 reply.scores.extend(score.clone());
-                self.send(Ok(Event::Token(token)));
+                self.events.push_back(Event::Token(token));
                 if let Some(score) = score {
-                    self.send(Ok(Event::Score(score)));
+                    self.events.push_back(Event::Score(score));
                 }
-                self.send_parts(parts);
+                self.add_parts(parts);
             }
             Update::Finished(finish, parser) => self.finish(finish, parser),
-            Update::Failed(error) => self.send(Err(error)),
+            Update::Failed(error) => return Err(error),
         }
+        Ok(())
     }
 
     fn finish(&mut self, finish: Finish, parser: Option<Box<ReplyParser>>) {
         self.reply.finish = finish;
-        if let Some(mut parser) = parser {
+        if let Some(mut parser) = parser.or(self.parser.take()) {
             // What was held back may complete a stop string.
-            self.send_parts(parser.finish());
+            self.add_parts(parser.finish());
             if let Some(Ending::StopString(text)) = parser.ending() {
                 self.reply.finish = Finish::Stop;
                 self.reply.stop_string = Some(text);
@@ -79,10 +78,10 @@ impl Stream {
             self.reply.reasoning_tokens = parser.reasoning_tokens;
         }
         let reply = std::mem::take(&mut self.reply);
-        self.send(Ok(Event::Finished(reply.into())));
+        self.events.push_back(Event::Finished(reply.into()));
     }
 
-    fn send_parts(&mut self, parts: Vec<Part>) {
+    fn add_parts(&mut self, parts: Vec<Part>) {
         for part in parts {
             let reply = &mut self.reply;
             let event = match part {
@@ -103,12 +102,7 @@ impl Stream {
                     Event::Arguments(json)
                 }
             };
-            self.send(Ok(event));
+            self.events.push_back(event);
         }
-    }
-
-    fn send(&self, event: Result<Event>) {
-        // A caller that has left has also cancelled.
-        let _ = self.events.unbounded_send(event);
     }
 }
