@@ -2,6 +2,7 @@
 // waited for. `EMULATED_CUDA_*` environment variables choose the card, and make it fail in various ways.
 #include <dlfcn.h>
 #include <elf.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -39,6 +40,9 @@ const int MULTIPROCESSOR_COUNT = env_setting("EMULATED_CUDA_MULTIPROCESSORS", 4)
 const size_t SHARED_LIMIT = shared_bytes_of_card(CAPABILITY);
 const Result INIT_RESULT = Result(env_setting("EMULATED_CUDA_INIT_RESULT", SUCCESS));
 size_t free_bytes = env_setting("EMULATED_CUDA_FREE_BYTES", TOTAL_BYTES);
+const bool HAS_VIRTUAL_MEMORY = env_setting("EMULATED_CUDA_VIRTUAL_MEMORY", 1);
+// Real cards map 2 MiB at a time, which would hide accesses just past the end of a buffer.
+const size_t GRANULARITY = sysconf(_SC_PAGESIZE);
 long launches_until_lost = env_setting("EMULATED_CUDA_LAUNCHES", -1);
 
 // The sizes of allocations, by their first address.
@@ -60,6 +64,16 @@ struct Heap : std::map<const void*, size_t> {
 
   bool has(const void* start, size_t bytes) const { return holds(around(start), start, bytes); }
 } device, pinned;
+
+// Physical memory, which lives while it has a handle or a mapping.
+struct Physical {
+  size_t bytes;
+  ~Physical() { free_bytes += bytes; }
+};
+
+// Reserved ranges of addresses. The front of one that is accessible is an allocation of `device` too.
+Heap reserved;
+std::map<const void*, std::shared_ptr<Physical>> mappings;
 
 struct Function {
   std::string name;
@@ -220,6 +234,8 @@ Result cuDeviceTotalMem_v2(size_t* bytes, int) { return output(bytes, TOTAL_BYTE
 
 Result cuDeviceGetAttribute(int* value, int which, int) {
   enum { MULTIPROCESSORS = 16, INTEGRATED = 18, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76, SHARED_BYTES = 97 };
+  enum { VIRTUAL_MEMORY = 102 };
+  if (which == VIRTUAL_MEMORY) return output(value, HAS_VIRTUAL_MEMORY);
   if (which == MULTIPROCESSORS) return output(value, MULTIPROCESSOR_COUNT);
   if (which == SHARED_BYTES) return output(value, SHARED_LIMIT);
   if (which == CAPABILITY_MAJOR) return output(value, CAPABILITY / 10);
@@ -260,6 +276,67 @@ Result cuMemFree_v2(void* address) {
   free_bytes += device.at(address);
   device.erase(address);
   free(address);
+  return SUCCESS;
+}
+
+Result cuMemGetAllocationGranularity(size_t* bytes, const void*, int) { return output(bytes, GRANULARITY); }
+
+Result cuMemAddressReserve(void** start, size_t bytes, size_t, void*, unsigned long long) {
+  NEED_WORKING_CONTEXT;
+  if (!HAS_VIRTUAL_MEMORY || bytes % GRANULARITY != 0) return INVALID_VALUE;
+  *start = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (*start == MAP_FAILED) return OUT_OF_MEMORY;
+  reserved.emplace(*start, bytes);
+  return SUCCESS;
+}
+
+Result cuMemAddressFree(void* start, size_t bytes) {
+  NEED_CONTEXT;
+  if (reserved.at(start) != bytes || mappings.contains(start)) return INVALID_VALUE;
+  reserved.erase(start);
+  munmap(start, bytes);
+  return SUCCESS;
+}
+
+Result cuMemCreate(std::shared_ptr<Physical>** handle, size_t bytes, const int* properties, unsigned long long) {
+  NEED_WORKING_CONTEXT;
+  // The type is pinned, it is not shared, and it lies on the device with the ordinal 0.
+  const int on_this_device[] = {1, 0, 1, 0};
+  if (bytes % GRANULARITY != 0 || memcmp(properties, on_this_device, sizeof on_this_device) != 0) return INVALID_VALUE;
+  if (bytes > free_bytes) return OUT_OF_MEMORY;
+  free_bytes -= bytes;
+  return output(handle, new std::shared_ptr<Physical>(new Physical{bytes}));
+}
+
+Result cuMemRelease(std::shared_ptr<Physical>* handle) {
+  NEED_CONTEXT;
+  return destroy(handle);
+}
+
+Result cuMemMap(void* address, size_t bytes, size_t offset, std::shared_ptr<Physical>* handle, unsigned long long) {
+  NEED_WORKING_CONTEXT;
+  if (!reserved.has(address, bytes) || offset != 0 || bytes != (*handle)->bytes) return INVALID_VALUE;
+  return mappings.emplace(address, *handle).second ? SUCCESS : INVALID_VALUE;
+}
+
+// Only a mapping that directly follows the accessible front of its range is emulated.
+Result cuMemSetAccess(std::byte* address, size_t bytes, const int* access, size_t count) {
+  NEED_WORKING_CONTEXT;
+  const int read_and_write_here[] = {1, 0, 3};
+  if (count != 1 || memcmp(access, read_and_write_here, sizeof read_and_write_here) != 0) return INVALID_VALUE;
+  const std::byte* start = reserved.around(address).data();
+  if (!mappings.contains(address) || start + device[start] != address) return INVALID_VALUE;
+  mprotect(address, bytes, PROT_READ | PROT_WRITE);
+  memset(address, 0xa5, bytes);
+  return output(&device[start], device[start] + bytes);
+}
+
+Result cuMemUnmap(void* address, size_t bytes) {
+  NEED_CONTEXT;
+  if (mappings.at(address)->bytes != bytes) return INVALID_VALUE;
+  mappings.erase(address);
+  device.erase(address);
+  mprotect(address, bytes, PROT_NONE);
   return SUCCESS;
 }
 

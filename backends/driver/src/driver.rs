@@ -124,6 +124,17 @@ pub trait Driver: Send {
     /// Allocates a buffer of zeros. `purpose` names it in the error when memory runs out.
     fn allocate(&mut self, bytes: usize, purpose: &str) -> Result<BufferId>;
 
+    /// Allocates a buffer of zeros that may come to [grow](Self::grow_in_place) to `max_bytes`.
+    fn allocate_growable(&mut self, bytes: usize, _max_bytes: usize, purpose: &str) -> Result<BufferId> {
+        self.allocate(bytes, purpose)
+    }
+
+    /// Lengthens a buffer to `bytes` with zeros, without moving it or waiting for the device. Bindings that reached its
+    /// end, in recordings too, then reach its new end. Returns false, and changes nothing, if the driver cannot.
+    fn grow_in_place(&mut self, _buffer: BufferId, _bytes: usize, _purpose: &str) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Frees a buffer once earlier work is done with it. No recording that binds it may run again.
     fn free(&mut self, buffer: BufferId);
 

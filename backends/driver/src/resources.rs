@@ -29,7 +29,12 @@ impl<T> HandleTable<T> {
     }
 
     pub fn get(&self, id: usize) -> Result<&T> {
-        self.entries.get(&id).ok_or_else(|| Error::Refused(format!("{} {id} does not exist any more", self.noun)))
+        self.entries.get(&id).ok_or_else(|| stale(self.noun, id))
+    }
+
+    #[cfg(feature = "cuda")]
+    fn get_mut(&mut self, id: usize) -> Result<&mut T> {
+        self.entries.get_mut(&id).ok_or_else(|| stale(self.noun, id))
     }
 
     pub fn remove(&mut self, id: usize) -> Option<T> {
@@ -112,6 +117,27 @@ impl<T> Buffers<T> {
         Ok(BufferId(self.table.insert((buffer, padded))))
     }
 
+    /// Lengthens a buffer if that fits. `grow` is given the padded length, and says whether it could.
+    #[cfg(feature = "cuda")]
+    pub fn grow(
+        &mut self,
+        id: BufferId,
+        bytes: usize,
+        purpose: &str,
+        grow: impl FnOnce(&mut T, usize) -> Result<bool>,
+    ) -> Result<bool> {
+        let (buffer, length) = self.table.get_mut(id.0)?;
+        let added = bytes.saturating_sub(*length).checked_next_multiple_of(16);
+        let added = added.filter(|&added| added as u64 <= self.free_bytes);
+        let added = added.ok_or_else(|| Error::out_of_memory(purpose, bytes))?;
+        let has_grown = grow(buffer, *length + added)?;
+        if has_grown {
+            *length += added;
+            self.free_bytes -= added as u64;
+        }
+        Ok(has_grown)
+    }
+
     pub fn remove(&mut self, id: BufferId) -> Option<T> {
         let (buffer, bytes) = self.table.remove(id.0)?;
         self.free_bytes += bytes as u64;
@@ -173,6 +199,10 @@ pub(crate) fn bound_buffers(dispatches: &[Dispatch]) -> Vec<BufferId> {
     ids.sort_by_key(|id| id.0);
     ids.dedup();
     ids
+}
+
+fn stale(noun: &str, id: usize) -> Error {
+    Error::Refused(format!("{noun} {id} does not exist any more"))
 }
 
 fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<()> {

@@ -31,6 +31,32 @@ fn new_buffers_are_zero_even_where_freed_ones_lay() {
 }
 
 #[test]
+fn on_cuda_a_buffer_grows_in_place_and_recordings_reach_its_new_end() {
+    const ROWS: usize = 3000;
+    for adapter in testing::adapters() {
+        let mut driver = adapter.open().unwrap();
+        let kernel = compile_mirror(&mut *driver);
+        let one = upload(&mut *driver, &[1; 4]);
+        let input = upload(&mut *driver, &[6; ROWS * WIDTH]);
+        let output = driver.allocate_growable(4 * WIDTH, 16 << 20, "a test").unwrap();
+        let launch = dispatch(kernel, &[&one, &input, &first_words(output, WIDTH)]);
+        let recording = driver.record(vec![launch], None).unwrap();
+        driver.run(recording, [1, 0]).unwrap();
+
+        let has_grown = driver.grow_in_place(output, 4 * ROWS * WIDTH, "a test").unwrap();
+        assert_eq!(has_grown, adapter.api == Api::Cuda);
+        assert!(!driver.grow_in_place(output, 64 << 20, "a test").unwrap());
+        assert!(!driver.grow_in_place(one.buffer, 1 << 20, "a test").unwrap());
+        if has_grown {
+            let words = download(&mut *driver, &first_words(output, ROWS * WIDTH));
+            assert!(words[..WIDTH] == [7; WIDTH] && words[WIDTH..].iter().all(|&word| word == 0));
+            driver.run(recording, [20, 0]).unwrap();
+            assert!(download(&mut *driver, &first_words(output, 20 * WIDTH)) == [7; 20 * WIDTH]);
+        }
+    }
+}
+
+#[test]
 fn transfers_longer_than_the_staging_memory_arrive_whole() {
     for mut driver in drivers() {
         let words = counting((20 << 20) + 3);

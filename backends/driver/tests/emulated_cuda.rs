@@ -399,3 +399,30 @@ fn conversions_and_bit_operations_follow_the_ptx_isa() {
     let words = run_on_a_row(&mut *adapter().open().unwrap(), &source).unwrap();
     assert_eq!(words[..cases.len()], cases.map(|(_, want)| want));
 }
+
+#[test]
+#[ignore = "needs the emulator"]
+fn a_buffer_that_cannot_grow_stays_whole_and_freeing_it_returns_all_its_memory() {
+    with_variables(&[("EMULATED_CUDA_FREE_BYTES", "1048576")], || {
+        let mut driver = adapter().open().unwrap();
+        for _ in 0..3 {
+            let buffer = driver.allocate_growable(16, 8 << 20, "the KV cache").unwrap();
+            driver.write(buffer, 0, &[1, 0, 0, 0]).unwrap();
+            assert!(driver.grow_in_place(buffer, 600 << 10, "the KV cache").unwrap());
+            assert_says(driver.grow_in_place(buffer, 2 << 20, "the KV cache"), &["out of memory", "the KV cache"]);
+            assert!(driver.grow_in_place(buffer, 1 << 20, "the KV cache").unwrap());
+            assert_eq!(download(&mut *driver, &common::first_words(buffer, 2)), [1, 0]);
+            driver.free(buffer);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs the emulator"]
+fn without_virtual_memory_buffers_have_a_fixed_size() {
+    with_variables(&[("EMULATED_CUDA_VIRTUAL_MEMORY", "0")], || {
+        let mut driver = adapter().open().unwrap();
+        let buffer = driver.allocate_growable(16, 1 << 20, "a test").unwrap();
+        assert!(!driver.grow_in_place(buffer, 1 << 20, "a test").unwrap());
+    });
+}

@@ -23,6 +23,8 @@ functions! {
     cuDeviceGetCount cuDeviceGet cuDeviceGetName cuDeviceGetAttribute cuDeviceTotalMem_v2
     cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxSetCurrent
     cuMemGetInfo_v2 cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost
+    cuMemGetAllocationGranularity cuMemAddressReserve cuMemAddressFree
+    cuMemCreate cuMemRelease cuMemMap cuMemUnmap cuMemSetAccess
     cuMemsetD8Async cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2
     cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize
     cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventSynchronize

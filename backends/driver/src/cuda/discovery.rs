@@ -75,7 +75,8 @@ fn describe(ordinal: i32, driver: Version) -> Result<Adapter> {
         shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
     };
 
-    let usable = prepare(handle, driver, capability);
+    let has_virtual_memory = attribute(Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)? != 0;
+    let usable = prepare(handle, driver, capability, has_virtual_memory);
     Ok(Adapter {
         api: Api::Cuda,
         index: 0,
@@ -92,12 +93,12 @@ fn describe(ordinal: i32, driver: Version) -> Result<Adapter> {
 }
 
 /// Finds a compiler for the device. Returns it with the bytes that are free once a context exists.
-fn prepare(handle: CUdevice, driver: Version, capability: Version) -> Result<(Device, u64)> {
+fn prepare(handle: CUdevice, driver: Version, capability: Version, has_virtual_memory: bool) -> Result<(Device, u64)> {
     if capability < OLDEST_CAPABILITY {
         let why = format!("its compute capability is {capability}, and kernels need {OLDEST_CAPABILITY}");
         return Err(api::unavailable(why, "use a newer card"));
     }
     let compiler = Compiler::find(driver, capability)?;
     let has_dependent_launch = capability >= DEPENDENT_LAUNCH && api::has_programmatic_edges();
-    Ok((Device { handle, compiler, has_dependent_launch }, Context::retain(handle)?.free_bytes()?))
+    Ok((Device { handle, compiler, has_dependent_launch, has_virtual_memory }, Context::retain(handle)?.free_bytes()?))
 }

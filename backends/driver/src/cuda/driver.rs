@@ -1,12 +1,14 @@
 //! The [`Driver`] for CUDA. A recording is replayed as a CUDA graph, or else launched kernel by kernel.
 
-use cudarc::driver::sys::CUdevice;
+use cudarc::driver::sys::{CUdevice, CUdeviceptr};
 
+use super::api::Owned;
 use super::compiler::Compiler;
 use super::context::Context;
 use super::download::Download;
 use super::launch::{Graph, Kernel, Launch};
-use super::stream::{Memory, Stream};
+use super::stream::Stream;
+use super::virtual_memory::AddressRange;
 use crate::adapter::DeviceHandle;
 use crate::compilation::compile_all;
 use crate::resources::{Buffers, HandleTable, Reads, bound_buffers};
@@ -19,6 +21,8 @@ pub(super) struct Device {
     pub compiler: Compiler,
     /// Whether the kernels of a CUDA graph can overlap, by programmatic dependent launch.
     pub has_dependent_launch: bool,
+    /// Whether memory can be mapped into a reserved range of addresses.
+    pub has_virtual_memory: bool,
 }
 
 impl DeviceHandle for Device {
@@ -36,12 +40,29 @@ struct CudaDriver {
     target: Target,
     compiler: Compiler,
     has_dependent_launch: bool,
+    /// The device, if it has virtual memory management.
+    mapping_device: Option<CUdevice>,
     recordings: HandleTable<Recording>,
     kernels: HandleTable<Kernel>,
     buffers: Buffers<Memory>,
     reads: Reads<Download>,
     stream: Stream,
     context: Context,
+}
+
+/// A buffer's memory.
+enum Memory {
+    Fixed(Owned<CUdeviceptr>),
+    Growable(AddressRange),
+}
+
+impl Memory {
+    fn address(&self) -> CUdeviceptr {
+        match self {
+            Self::Fixed(memory) => memory.get(),
+            Self::Growable(range) => range.start(),
+        }
+    }
 }
 
 /// A list of launches, with their kernels and addresses resolved.
@@ -60,6 +81,7 @@ impl CudaDriver {
             target: adapter.target,
             compiler: device.compiler.clone(),
             has_dependent_launch: device.has_dependent_launch,
+            mapping_device: device.has_virtual_memory.then_some(device.handle),
             recordings: HandleTable::new("recording"),
             kernels: HandleTable::new("kernel"),
             buffers: Buffers::new(adapter.total_bytes),
@@ -73,7 +95,7 @@ impl CudaDriver {
     fn prepare(&self, dispatch: &Dispatch) -> Result<Launch> {
         let kernel = self.kernels.get(dispatch.kernel.0)?;
         let bindings_of = self.buffers.bindings_of(dispatch, &kernel.name, kernel.buffers)?;
-        let addresses = bindings_of.into_iter().map(|(memory, bytes)| memory.get() + bytes.start as u64).collect();
+        let addresses = bindings_of.into_iter().map(|(memory, bytes)| memory.address() + bytes.start as u64).collect();
         Ok(Launch::new(kernel, addresses, dispatch.grid))
     }
 
@@ -92,7 +114,28 @@ impl Driver for CudaDriver {
     }
 
     fn allocate(&mut self, bytes: usize, purpose: &str) -> Result<BufferId> {
-        self.context.enter(|| self.buffers.add(bytes, purpose, |bytes| self.stream.allocate(bytes, purpose)))
+        self.allocate_growable(bytes, bytes, purpose)
+    }
+
+    fn allocate_growable(&mut self, bytes: usize, max_bytes: usize, purpose: &str) -> Result<BufferId> {
+        let allocate = |bytes| {
+            let device = self.mapping_device.filter(|_| max_bytes > bytes);
+            match device.and_then(|device| AddressRange::reserve(device, max_bytes)) {
+                Some(mut range) => range.map_up_to(bytes, &self.stream, purpose).map(|()| Memory::Growable(range)),
+                None => self.stream.allocate(bytes, purpose).map(Memory::Fixed),
+            }
+        };
+        self.context.enter(|| self.buffers.add(bytes, purpose, allocate))
+    }
+
+    fn grow_in_place(&mut self, buffer: BufferId, bytes: usize, purpose: &str) -> Result<bool> {
+        let grow = |memory: &mut Memory, bytes| match memory {
+            Memory::Growable(range) if range.can_hold(bytes) => {
+                range.map_up_to(bytes, &self.stream, purpose).map(|()| true)
+            }
+            _ => Ok(false),
+        };
+        self.context.enter(|| self.buffers.grow(buffer, bytes, purpose, grow))
     }
 
     fn free(&mut self, buffer: BufferId) {
@@ -102,24 +145,25 @@ impl Driver for CudaDriver {
 
     fn write(&mut self, buffer: BufferId, offset: usize, bytes: &[u8]) -> Result<()> {
         let memory = self.buffers.containing(buffer, offset, bytes.len())?;
-        self.context.enter(|| self.stream.write(memory.get() + offset as u64, bytes))
+        self.context.enter(|| self.stream.write(memory.address() + offset as u64, bytes))
     }
 
     fn copy(&mut self, from: &Binding, to: BufferId, offset: usize) -> Result<()> {
         let (source, target) = self.buffers.for_copy(from, to, offset)?;
-        let source = source.get() + from.bytes.start as u64;
-        let target = target.get() + offset as u64;
+        let source = source.address() + from.bytes.start as u64;
+        let target = target.address() + offset as u64;
         self.context.enter(|| self.stream.copy(source, target, from.bytes.len()))
     }
 
     fn read(&mut self, from: &Binding, out: &mut [u8]) -> Result<()> {
         let memory = self.buffers.for_read(from, out)?;
-        self.context.enter(|| self.stream.read(memory.get() + from.bytes.start as u64, out))
+        self.context.enter(|| self.stream.read(memory.address() + from.bytes.start as u64, out))
     }
 
     fn start_read(&mut self, from: &Binding) -> Result<ReadId> {
         let bytes = from.bytes.len();
-        let address = self.buffers.containing(from.buffer, from.bytes.start, bytes)?.get() + from.bytes.start as u64;
+        let address =
+            self.buffers.containing(from.buffer, from.bytes.start, bytes)?.address() + from.bytes.start as u64;
         self.context
             .enter(|| self.reads.start(bytes, Download::new, |download| download.start(&self.stream, address, bytes)))
     }

@@ -10,5 +10,6 @@ mod installs;
 mod launch;
 mod nvrtc;
 mod stream;
+mod virtual_memory;
 
 pub(crate) use discovery::adapters;

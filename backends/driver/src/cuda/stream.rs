@@ -14,9 +14,6 @@ const STAGING_BYTES: usize = 8 << 20;
 const STAGING: &str = "pinned host memory";
 pub(super) const TRANSFER: &str = "a transfer";
 
-/// An allocation on the device. It may be dropped only when the stream is idle.
-pub(super) type Memory = Owned<CUdeviceptr>;
-
 /// A CUDA stream, with pinned staging buffers for its transfers.
 pub(super) struct Stream {
     handle: Owned<CUstream>,
@@ -52,14 +49,19 @@ impl Stream {
         self.handle.get()
     }
 
-    /// Allocates zeroed device memory, aligned to 256 bytes.
-    pub fn allocate(&self, bytes: usize, purpose: &str) -> Result<Memory> {
+    /// Allocates zeroed device memory, aligned to 256 bytes. It may be dropped only when the stream is idle.
+    pub fn allocate(&self, bytes: usize, purpose: &str) -> Result<Owned<CUdeviceptr>> {
         // SAFETY: The second function frees what the first allocates.
         let memory = unsafe { Owned::new(|address| api::cuMemAlloc_v2(address, bytes), api::cuMemFree_v2) };
         let memory = memory.map_err(|failure| error(failure, purpose, bytes))?;
-        // SAFETY: The allocation has this many bytes.
-        check(unsafe { api::cuMemsetD8Async(memory.get(), 0, bytes, self.handle()) }, purpose)?;
+        self.zero(memory.get(), bytes, purpose)?;
         Ok(memory)
+    }
+
+    /// Queues the zeroing of device memory.
+    pub fn zero(&self, address: CUdeviceptr, bytes: usize, purpose: &str) -> Result<()> {
+        // SAFETY: It touches no memory of the host.
+        check(unsafe { api::cuMemsetD8Async(address, 0, bytes, self.handle()) }, purpose)
     }
 
     /// Queues a copy of `bytes` to an address on the device, and does not wait for it.
