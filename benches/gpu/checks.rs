@@ -16,7 +16,8 @@ pub fn check_kernels(adapter: &Adapter, precision: Precision) -> usize {
         let settings =
             Settings { target: adapter.target, batch: 512, context: 512, sequences: 1, cache: check.cache, precision };
         let compiled = Compiled::new(fuse(check.case.lowered(check.rounding)), settings)?;
-        let mut gpu = compiled.load(adapter.open()?, &check.case.checkpoint, [tensorweld_codegen::NO_PROGRESS; 2])?;
+        let mut gpu =
+            compiled.load(adapter.open()?, &check.case.checkpoint, tensorweld_codegen::LoadSettings::DEFAULT)?;
         let got = check.results(&mut gpu);
         let error = check.accuracy(&got, &check.expected()).map_err(anyhow::Error::msg)?;
         for chunks in SCHEDULES {

@@ -1,5 +1,7 @@
 //! The interface of a loaded model.
 
+use std::ops::Range;
+
 use tensorweld_graph::Batch;
 
 use crate::sampling::{Sample, SamplingParams};
@@ -16,6 +18,12 @@ pub trait Executor: Send {
     /// Starts a forward pass, which may still be running when this returns. The batch's state must be reserved, its
     /// size within the [limit](Self::limit), and its token ids within the vocabulary.
     fn run(&mut self, batch: &Batch) -> Result<()>;
+
+    /// Runs some fused steps of a forward pass, and waits for them. The model must have one pipeline stage. Chunks come
+    /// in order from step 0, and a pass may be left unfinished. An executor without steps runs it all as the first.
+    fn run_chunk(&mut self, batch: &Batch, steps: Range<usize>) -> Result<()> {
+        if steps.start == 0 { self.run(batch) } else { Ok(()) }
+    }
 
     /// Runs one pipeline stage of a model that is split over devices, with the transfers at both ends, unless the batch
     /// is for another entry point. A forward pass's stages come in order, with no other forward pass between them.
@@ -65,6 +73,11 @@ pub trait Executor: Send {
 
     /// Measures what each device can do at best. The reference has no kernels to measure with, and gives nothing.
     fn ceilings(&mut self) -> Result<Vec<Ceilings>>;
+
+    /// The most pages of KV cache that its kernels can address, whatever the memory.
+    fn max_pages(&self) -> usize {
+        usize::MAX
+    }
 
     /// The largest batch that it runs, if its device allows less than the batch that it was compiled for.
     fn limit(&self) -> Option<Bucket> {

@@ -140,8 +140,8 @@ pub struct LoadOptions {
     pub parallel: Option<usize>,
     /// The most requests that wait besides. The default is 256.
     pub queue: Option<usize>,
-    /// The share of the time, from 0 to below 1, that decoding has to itself while a prompt is prefilled. The default
-    /// is 0.25. Replies also get a token with each chunk of the prefill.
+    /// The share of the time, from 0 to below 1, that decoding has to itself while a prompt is prefilled or an
+    /// image encoded. The default is 0.25. Replies also get a token with each chunk of the prefill.
     pub decode_share: Option<f64>,
     /// A folder for cached prefixes that are evicted, and for all of them when the model is dropped.
     pub spill_dir: Option<PathBuf>,

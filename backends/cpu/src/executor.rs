@@ -139,11 +139,21 @@ fn arena_range(graph: &Graph, plan: &Plan, batch: &Batch, id: NodeId) -> Option<
 }
 
 impl Cpu {
-    /// Runs the steps of one pipeline stage. `transfers` is needed only if the model is split across devices.
+    /// The steps of a pipeline stage that a batch runs, which are none if it is for another entry point.
+    fn steps_of(&self, batch: &Batch, stage: usize) -> Range<usize> {
+        let steps = self.fused.stages[stage].clone();
+        if self.fused.entry(stage) == batch.entry { steps } else { steps.start..steps.start }
+    }
+
+    /// Runs consecutive fused steps. `transfers` is needed only if the model is split across devices.
     #[allow(unsafe_code)]
-    fn run_steps(&mut self, batch: &Batch, stage: usize, mut transfers: Option<&mut TransferBuffer<'_>>) -> Result<()> {
-        let is_wanted = self.fused.entry(stage) == batch.entry;
-        let Self { fused: Fused { graph, steps, stages }, pool, constants, weights, state, observation, .. } = self;
+    fn run_steps(
+        &mut self,
+        batch: &Batch,
+        indices: Range<usize>,
+        mut transfers: Option<&mut TransferBuffer<'_>>,
+    ) -> Result<()> {
+        let Self { fused: Fused { graph, steps, .. }, pool, constants, weights, state, observation, .. } = self;
         let mut clock = Instant::now();
         let plan = self.plans.iter().find(|plan| plan.bucket.admits(batch));
         let plan =
@@ -151,12 +161,12 @@ impl Cpu {
         if self.arena.view::<f32>().len() < plan.words {
             self.arena = Buffer::new(4 * plan.words, "a batch with all its outputs")?;
         }
-        if stage == 0 {
+        if indices.start == 0 {
             state.begin(batch);
         }
 
         let arena = Grid::new(&mut self.arena.view_mut()[..plan.words], plan.words);
-        for step_index in stages[stage].clone().filter(|_| is_wanted) {
+        for step_index in indices {
             let step = &steps[step_index];
             let kernel = &self.kernels[step_index];
             let declaration = self.states[step_index];
@@ -214,7 +224,11 @@ impl Cpu {
 
 impl Executor for Cpu {
     fn run_stage(&mut self, batch: &Batch, stage: usize, transfers: &mut TransferBuffer<'_>) -> Result<()> {
-        self.run_steps(batch, stage, Some(transfers))
+        self.run_steps(batch, self.steps_of(batch, stage), Some(transfers))
+    }
+
+    fn run_chunk(&mut self, batch: &Batch, steps: Range<usize>) -> Result<()> {
+        self.run_steps(batch, steps, None)
     }
 
     fn reserve(&mut self, slots: usize, pages: usize) -> Result<()> {
@@ -222,7 +236,7 @@ impl Executor for Cpu {
     }
 
     fn run(&mut self, batch: &Batch) -> Result<()> {
-        (0..self.fused.stages.len()).try_for_each(|stage| self.run_steps(batch, stage, None))
+        (0..self.fused.stages.len()).try_for_each(|stage| self.run_steps(batch, self.steps_of(batch, stage), None))
     }
 
     fn output(&mut self, name: &str) -> Result<&[f32]> {

@@ -105,7 +105,6 @@ impl CompiledModel for GpuModel {
 
     fn load(self: Box<Self>, checkpoint: &Checkpoint, settings: LoadSettings<'_>) -> Result<Box<dyn Executor>> {
         let driver = self.adapter()?.open().map_err(|cause| Error::Device(Box::new(cause)))?;
-        let gpu = self.compiled.load(driver, checkpoint, [settings.on_kernels, settings.on_weights])?;
-        Ok(Box::new(gpu.within(settings.max_slots, settings.max_pages)))
+        Ok(Box::new(self.compiled.load(driver, checkpoint, settings)?))
     }
 }

@@ -1,18 +1,20 @@
 //! A model with its kernels chosen and its memory planned.
 
 use std::collections::BTreeSet;
+use std::mem::{replace, take};
 
 use tensorweld_codegen::{ArenaLayout, Bucket, ComputeType, Fused, Memory, Plan, Result};
 use tensorweld_driver::{Pipeline, RowWork, Source, Target};
 use tensorweld_graph::{DType, NodeId, Rows, Workload, ensure};
 
 use crate::definition::MAX_CUBES;
+use crate::device_error;
 use crate::kernels::matmul::activations::row_words;
 use crate::kernels::matmul::tensor_core::{Arithmetic, CORE_ROWS, PackedLayout};
 use crate::kernels::sample::{KERNELS, SamplerShape};
 use crate::lowering::operands::{choose_operands, matmul_arithmetics};
 use crate::lowering::state::{Capacity, StateLayout};
-use crate::lowering::{KernelRegistry, Launches, Lowering, Merges, Scratch, compute_type};
+use crate::lowering::{KernelRegistry, Launch, Launches, Lowering, Merges, Operand, Scratch, compute_type};
 use crate::settings::{Precision, Settings};
 use crate::weights::WeightStore;
 
@@ -54,6 +56,8 @@ pub struct Compiled {
     pub(crate) buckets: Vec<BucketPlan>,
     /// `None` if these steps give no logits, as in a vision tower or an early pipeline stage.
     pub(crate) sampling: Option<Sampling>,
+    /// The layout that the state takes on when it outgrows its banks, with that layout's buckets.
+    wide_layout: Option<(StateLayout, Vec<BucketPlan>)>,
 }
 
 impl Compiled {
@@ -64,9 +68,10 @@ impl Compiled {
         }
         choose_operands(&mut fused, settings);
         let store = WeightStore::new(&fused, settings)?;
-        let state = StateLayout::new(&fused, settings, Capacity::for_full_context(settings))?;
+        let state = StateLayout::new(&fused, settings)?;
         let registry = KernelRegistry::default();
-        let mut compiled = Self { fused, settings, store, state, registry, buckets: Vec::new(), sampling: None };
+        let mut compiled =
+            Self { fused, settings, store, state, registry, buckets: Vec::new(), sampling: None, wide_layout: None };
         compiled.lower()?;
         Ok(compiled)
     }
@@ -96,6 +101,54 @@ impl Compiled {
         self.buckets = sizes.into_iter().map(plan_bucket).collect::<Result<_>>()?;
         self.sampling = self.plan_sampling();
         Ok(())
+    }
+
+    /// Adds the kernels for a state in more banks, if all sequences together could outgrow the present ones within
+    /// `budget`. Those kernels are a little slower, so they are used only once that happens.
+    pub(crate) fn plan_wide_layout(&mut self, budget: Capacity) -> Result<()> {
+        let sequences = self.settings.sequences;
+        // Each sequence may have a snapshot, or a fork on which it drafts.
+        let wanted = Capacity {
+            slots: 2 * sequences,
+            pages: sequences.saturating_mul(Capacity::for_full_context(self.settings).pages),
+        };
+        let wide = self.state.widened(wanted.min(budget), self.max_banks());
+        if wide != self.state {
+            let narrow = replace(&mut self.state, wide);
+            let narrow_buckets = take(&mut self.buckets);
+            self.lower()?;
+            self.wide_layout = Some((replace(&mut self.state, narrow), replace(&mut self.buckets, narrow_buckets)));
+        }
+        Ok(())
+    }
+
+    /// The most banks that every state can have, given the other buffers that its kernels bind. Up to this many, the
+    /// same steps are merged, and so the memory plans stay the same.
+    fn max_banks(&self) -> usize {
+        let of_launch = |launch: &Launch| {
+            let states = launch.operands.iter().filter(|operand| matches!(operand, Operand::State(_))).count();
+            // Merging leaves two bindings, for the batch table and scratch.
+            let others = 2 + launch.operands.len() - states;
+            self.settings.target.bindings.saturating_sub(others).checked_div(states)
+        };
+        let launches = self.buckets.iter().flat_map(|bucket| bucket.launches.steps.iter().flatten());
+        launches.filter_map(of_launch).fold(usize::MAX, usize::min)
+    }
+
+    /// Changes to the layout with more banks, if that holds `needed`.
+    pub(crate) fn use_wide_layout(&mut self, needed: Capacity) -> Result<()> {
+        let Some(wide) = self.wide_layout.take_if(|(state, _)| state.max_capacity().holds(needed)) else {
+            let purpose = "more state than the GPU's buffers can hold".to_owned();
+            let bytes = needed.slots * self.state.item_bytes(false) + needed.pages * self.state.item_bytes(true);
+            return Err(device_error(tensorweld_driver::Error::OutOfMemory { purpose, bytes }));
+        };
+        (self.state, self.buckets) = wide;
+        Ok(())
+    }
+
+    /// The most state that the kernels can address.
+    pub(crate) fn max_capacity(&self) -> Capacity {
+        self.wide_layout.as_ref().map_or(&self.state, |(state, _)| state).max_capacity()
     }
 
     /// Finds the logits, which are each entry point's first output, and registers the kernels that sample from

@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 use tensorweld_codegen::sampling::SamplingParams;
 use tensorweld_codegen::{Bucket, Executor, KvCacheType, Rounding, fuse};
 use tensorweld_driver::{
-    Adapter, Binding, BufferId, Dispatch, Driver, Error, KernelId, Language, MatrixUnit, ReadId, RecordingId, Result,
-    RowWork, Source, Target, testing,
+    Adapter, Api, Binding, BufferId, Dispatch, Driver, Error, KernelId, Language, MatrixUnit, ReadId, RecordingId,
+    Result, RowWork, Source, Target, testing,
 };
 use tensorweld_formats::Format;
 use tensorweld_gpu::{Compiled, Gpu, Precision, Settings};
@@ -36,7 +36,7 @@ fn model(head_input: for<'g> fn(Value<'g>) -> Value<'g>) -> Case {
 fn compile(case: &Case, target: Target, context: usize) -> tensorweld_codegen::Result<Compiled> {
     Compiled::new(
         fuse(case.lowered(Rounding::Int8)),
-        Settings { target, batch: 128, context, sequences: 1, cache: KvCacheType::F16, precision: Precision::Half },
+        Settings { target, batch: 128, context, sequences: 3, cache: KvCacheType::F16, precision: Precision::Half },
     )
 }
 
@@ -69,6 +69,15 @@ impl Spy {
         self.state.lock().unwrap().calls.push(call.into());
         &mut *self.driver
     }
+
+    fn count_allocation(&mut self, bytes: usize, purpose: &str) -> Result<()> {
+        let remaining = self.state.lock().unwrap().allocations.take();
+        if remaining == Some(0) {
+            return Err(Error::OutOfMemory { purpose: purpose.to_owned(), bytes });
+        }
+        self.state.lock().unwrap().allocations = remaining.map(|remaining| remaining - 1);
+        Ok(())
+    }
 }
 
 impl Driver for Spy {
@@ -76,12 +85,15 @@ impl Driver for Spy {
         self.driver.target()
     }
     fn allocate(&mut self, bytes: usize, purpose: &str) -> Result<BufferId> {
-        let remaining = self.state.lock().unwrap().allocations.take();
-        if remaining == Some(0) {
-            return Err(Error::OutOfMemory { purpose: purpose.to_owned(), bytes });
-        }
-        self.state.lock().unwrap().allocations = remaining.map(|remaining| remaining - 1);
-        self.note("allocate").allocate(bytes, purpose)
+        self.allocate_growable(bytes, bytes, purpose)
+    }
+    fn allocate_growable(&mut self, bytes: usize, max_bytes: usize, purpose: &str) -> Result<BufferId> {
+        self.count_allocation(bytes, purpose)?;
+        self.note("allocate").allocate_growable(bytes, max_bytes, purpose)
+    }
+    fn grow_in_place(&mut self, buffer: BufferId, bytes: usize, purpose: &str) -> Result<bool> {
+        self.count_allocation(bytes, purpose)?;
+        self.note("grow").grow_in_place(buffer, bytes, purpose)
     }
     fn free(&mut self, buffer: BufferId) {
         self.note("free").free(buffer)
@@ -132,13 +144,13 @@ impl Driver for Spy {
 fn load(adapter: &Adapter, case: &Case, compiled: Compiled, spy: SpyState) -> (Gpu, Arc<Mutex<SpyState>>) {
     let spy = Arc::new(Mutex::new(spy));
     let driver = Box::new(Spy { driver: adapter.open().unwrap(), state: spy.clone() });
-    (compiled.load(driver, &case.checkpoint, [tensorweld_codegen::NO_PROGRESS; 2]).unwrap(), spy)
+    (compiled.load(driver, &case.checkpoint, tensorweld_codegen::LoadSettings::DEFAULT).unwrap(), spy)
 }
 
 #[test]
 fn small_buffers_split_weights_state_and_launches_and_change_no_bit() {
     let case = model(|x| x);
-    let sequences = [random_ids(1, 200), random_ids(2, 131), random_ids(3, 9), random_ids(4, 9), random_ids(5, 9)];
+    let sequences = [random_ids(1, 200), random_ids(2, 131), random_ids(3, 9)];
     let want = run_sequences(&mut case.reference(Rounding::Int8, KvCacheType::F16), &sequences, &[200]).concat();
     let largest = want.iter().fold(0.0f32, |largest, x| largest.max(x.abs()));
     for adapter in testing::adapters() {
@@ -148,8 +160,13 @@ fn small_buffers_split_weights_state_and_launches_and_change_no_bit() {
         assert_eq!(launches(&split), launches(&whole) + 5, "the table and the head in three, and Q, K and V in two");
 
         let [(whole_limit, whole), (split_limit, split)] = [whole, split].map(|compiled| {
-            let (mut gpu, _) = load(&adapter, &case, compiled, SpyState::default());
-            (gpu.limit().unwrap().tokens, run_sequences(&mut gpu, &sequences, &[1, 2, 10, 10]).concat())
+            let (mut gpu, spy) = load(&adapter, &case, compiled, SpyState::default());
+            spy.lock().unwrap().calls.clear();
+            let results = run_sequences(&mut gpu, &sequences, &[1, 2, 10, 10]).concat();
+            assert!(gpu.max_pages() > 4, "it should have banks for more than one sequence's pages");
+            assert!(gpu.reserve(1, gpu.max_pages() + 1).unwrap_err().to_string().contains("buffers can hold"));
+            assert!(!spy.lock().unwrap().calls.contains(&"compile".to_owned()));
+            (gpu.limit().unwrap().tokens, results)
         });
         assert_eq!([whole_limit, split_limit], [128, (128 << 10) / (4 * IDS)]);
         assert!(whole == split);
@@ -176,7 +193,10 @@ fn a_sequence_goes_on_after_its_state_grows_or_fails_to() {
         let message = gpu.reserve(3, 100).unwrap_err().to_string();
         assert!(message.contains("out of memory") && message.contains("--context"), "{message}");
         forward(&mut gpu, 66..68);
+        spy.lock().unwrap().calls.clear();
         gpu.reserve(3, 100).unwrap();
+        let calls = std::mem::take(&mut spy.lock().unwrap().calls);
+        assert_eq!(calls.iter().all(|call| call == "grow"), adapter.api == Api::Cuda, "{calls:?}");
         assert!(forward(&mut gpu, 68..70) == want);
     }
 }

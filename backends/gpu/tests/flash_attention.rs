@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use half::f16;
-use tensorweld_codegen::{Bucket, Executor, KvCacheType, NO_PROGRESS, Rounding, StateItem, fuse};
+use tensorweld_codegen::{Bucket, Executor, KvCacheType, LoadSettings, Rounding, StateItem, fuse};
 use tensorweld_driver::{Adapter, Card, Language, Target, testing};
 use tensorweld_gpu::{Compiled, Gpu, Precision, Settings};
 use tensorweld_graph::{Batch, Extent, PAGE_TOKENS};
@@ -62,7 +62,8 @@ fn on_every_pipeline(
             let target = Target { buffer_bytes, card: Some(card), attention: Some(card.pipeline()), ..adapter.target };
             let compiled = compile(&check.case, check.cache, target, context);
             assert!(uses_flash(&compiled), "{} would test the portable kernels", check.name);
-            let mut gpu = compiled.load(adapter.open().unwrap(), &check.case.checkpoint, [NO_PROGRESS; 2]).unwrap();
+            let mut gpu =
+                compiled.load(adapter.open().unwrap(), &check.case.checkpoint, LoadSettings::DEFAULT).unwrap();
             test(&mut gpu).unwrap_or_else(|fault| panic!("{fault} on {} as sm_{}", adapter.name, card.capability));
         }
     }
@@ -337,7 +338,7 @@ fn the_portable_kernels_keep_their_bits_where_chunks_have_several_pages() {
     let Check { case, cache, .. } = &sequence.check;
     for adapter in testing::adapters() {
         let compiled = compile(case, *cache, Target { attention: None, ..adapter.target }, sequence.context());
-        let mut gpu = compiled.load(adapter.open().unwrap(), &case.checkpoint, [NO_PROGRESS; 2]).unwrap();
+        let mut gpu = compiled.load(adapter.open().unwrap(), &case.checkpoint, LoadSettings::DEFAULT).unwrap();
         sequence.verify(&mut gpu).unwrap_or_else(|fault| panic!("{fault} on {}", adapter.name));
     }
 }

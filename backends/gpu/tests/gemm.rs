@@ -1,6 +1,6 @@
 //! The GEMM and the GEMV, on every adapter at hand that has tensor cores.
 
-use tensorweld_codegen::{Bucket, NO_PROGRESS, Rounding, fuse};
+use tensorweld_codegen::{Bucket, LoadSettings, Rounding, fuse};
 use tensorweld_driver::{Adapter, Card, Target, testing};
 use tensorweld_formats::Format;
 use tensorweld_gpu::{Compiled, Precision, Settings};
@@ -46,7 +46,7 @@ fn run(adapter: &Adapter, target: Target, check: &Check, setup: Setup) -> (Vec<f
     let compiled = Compiled::new(fuse(check.case.lowered(Rounding::Int8)), settings).unwrap();
     let sizes = [1, 9, 33, tokens].map(|tokens| Bucket { tokens, outputs: 1 });
     let launches = sizes.map(|bucket| compiled.launches(bucket).concat().join("\n")).join("\n");
-    let loaded = compiled.load(adapter.open().unwrap(), &check.case.checkpoint, [NO_PROGRESS; 2]);
+    let loaded = compiled.load(adapter.open().unwrap(), &check.case.checkpoint, LoadSettings::DEFAULT);
     let mut gpu = loaded.unwrap_or_else(|fault| panic!("{}: {fault}", check.name));
 
     let sequence = random_tokens(1, tokens);

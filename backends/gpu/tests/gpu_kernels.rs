@@ -20,8 +20,11 @@ fn assert_pass_within(checks: Vec<Check>, limit: impl Fn(Target) -> Target) {
                 precision: Precision::Single,
             };
             let compiled = Compiled::new(fuse(check.case.lowered(check.rounding)), settings).unwrap();
-            let loaded =
-                compiled.load(adapter.open().unwrap(), &check.case.checkpoint, [tensorweld_codegen::NO_PROGRESS; 2]);
+            let loaded = compiled.load(
+                adapter.open().unwrap(),
+                &check.case.checkpoint,
+                tensorweld_codegen::LoadSettings::DEFAULT,
+            );
             let mut gpu = loaded.unwrap_or_else(|fault| panic!("{}: {fault}", check.name));
             let got = check.results(&mut gpu);
             let exact = |_| SCHEDULES.iter().try_for_each(|chunks| check.exactness(&mut gpu, chunks, &got));

@@ -3,7 +3,7 @@
 
 use std::collections::HashSet;
 
-use tensorweld_codegen::{Bucket, Executor, KvCacheType, NO_PROGRESS, Observation, Rounding, fuse};
+use tensorweld_codegen::{Bucket, Executor, KvCacheType, LoadSettings, Observation, Rounding, fuse};
 use tensorweld_driver::{Card, Language, Target, testing};
 use tensorweld_formats::Format;
 use tensorweld_gpu::{Compiled, Precision, Settings};
@@ -40,7 +40,7 @@ fn assert_launches(check: &Check, language: Language, bucket: Bucket, expected: 
 fn assert_passes_within(check: &Check, precision: Precision, limit: impl Fn(Target) -> Target) {
     for adapter in testing::adapters() {
         let compiled = compile(check, limit(adapter.target), precision);
-        let mut gpu = compiled.load(adapter.open().unwrap(), &check.case.checkpoint, [NO_PROGRESS; 2]).unwrap();
+        let mut gpu = compiled.load(adapter.open().unwrap(), &check.case.checkpoint, LoadSettings::DEFAULT).unwrap();
         let got = check.results(&mut gpu);
         let outcome = check.accuracy(&got, &check.expected());
         let outcome = outcome.and_then(|_| check.exactness(&mut gpu, &[1, 1, 16, 1, 2, 1], &got));
@@ -256,8 +256,9 @@ fn every_value_of_a_merged_step_can_be_observed() {
         let expected = observe(&mut check.case.reference(Rounding::None, check.cache));
         for adapter in testing::adapters() {
             let compiled = compile(&check, adapter.target, Precision::Single);
-            let got =
-                observe(&mut compiled.load(adapter.open().unwrap(), &check.case.checkpoint, [NO_PROGRESS; 2]).unwrap());
+            let got = observe(
+                &mut compiled.load(adapter.open().unwrap(), &check.case.checkpoint, LoadSettings::DEFAULT).unwrap(),
+            );
             // The sines of position 0 are all zero.
             for id in wanted.iter().filter(|id| expected[id].iter().any(|&value| value != 0.0)) {
                 check

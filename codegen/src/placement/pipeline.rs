@@ -26,6 +26,7 @@ pub struct Pipeline {
     /// The number of microbatches so far.
     submitted: usize,
     limit: Bucket,
+    max_pages: usize,
     reserved_slots: usize,
     reserved_pages: usize,
     /// A copy of the output that was last asked for, which outlives its device's lock.
@@ -77,6 +78,7 @@ impl Pipeline {
         for own in executors.iter().filter_map(|executor| executor.limit()) {
             limit = Bucket { tokens: limit.tokens.min(own.tokens), outputs: limit.outputs.min(own.outputs) };
         }
+        let max_pages = executors.iter().map(|executor| executor.max_pages()).fold(usize::MAX, usize::min);
         let device = |(index, executor)| Device {
             state: Mutex::new(DeviceState { executor, turn: 0 }),
             freed: Condvar::new(),
@@ -86,7 +88,16 @@ impl Pipeline {
         let shared = Arc::new(Shared { schedule, devices, failure: OnceLock::new() });
         let workers =
             shared.devices.iter().map(|_| Worker::new(shared.clone(), limit.tokens)).collect::<Result<_>>()?;
-        Ok(Self { shared, workers, submitted: 0, limit, reserved_slots: 0, reserved_pages: 0, output: Vec::new() })
+        Ok(Self {
+            shared,
+            workers,
+            submitted: 0,
+            limit,
+            max_pages,
+            reserved_slots: 0,
+            reserved_pages: 0,
+            output: Vec::new(),
+        })
     }
 
     /// Waits for every microbatch, and then visits the devices in order.
@@ -256,6 +267,10 @@ impl Executor for Pipeline {
 
     fn ceilings(&mut self) -> Result<Vec<Ceilings>> {
         self.gather(|executor| executor.ceilings())
+    }
+
+    fn max_pages(&self) -> usize {
+        self.max_pages
     }
 
     fn limit(&self) -> Option<Bucket> {

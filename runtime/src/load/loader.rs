@@ -150,9 +150,10 @@ fn load_vision_tower(
     let compiled = projector.settings(model_settings, max_tokens).compile(device, fused.clone(), checkpoint)?;
     let compiled = self_checked(compiled, checkpoint)?;
     kernels.descriptions.extend(compiled.arithmetic());
+    let steps = compiled.fused().steps.len();
     let executor =
         compiled.load(checkpoint, LoadSettings { max_pages: usize::MAX, ..load }).map_err(Error::from_backend)?;
-    VisionEncoder::new(tower, executor, max_tokens, model_settings.context)
+    VisionEncoder::new(tower, executor, steps, max_tokens, model_settings.context)
 }
 
 fn load_draft_model(spec: &DraftModelSpec, placement: &Placement, load: LoadSettings<'_>) -> Result<ModelRunner> {

@@ -73,6 +73,6 @@ impl Projector {
     pub fn settings(&self, model: Settings, tokens: usize) -> Settings {
         let patches = tokens.min(model.context) * self.tower.patching.window();
         let kv_cache = if model.kv_cache == KvCacheType::F32 { KvCacheType::F32 } else { KvCacheType::F16 };
-        Settings { batch: patches, context: patches, kv_cache, ..model }
+        Settings { batch: patches, context: patches, sequences: 1, kv_cache, ..model }
     }
 }

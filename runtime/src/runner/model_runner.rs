@@ -56,7 +56,7 @@ pub(crate) struct ModelRunner {
 impl ModelRunner {
     pub fn new(model: &Model, executor: Box<dyn Executor>, options: CompileOptions, capacity: Capacity) -> Self {
         let graph = &model.graph;
-
+        let capacity = Capacity { pages: capacity.pages.min(executor.max_pages()), ..capacity };
         Self {
             limit: executor.limit().unwrap_or(Bucket { tokens: options.batch, outputs: options.batch }),
             executor,

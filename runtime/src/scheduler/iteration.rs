@@ -88,6 +88,9 @@ impl Scheduler {
 
     /// Has the images encoded that the next batch may need. One that fails ends only its own request.
     fn prefetch_images(&mut self) {
+        let Some(encoder) = &self.runner.vision else { return };
+        let is_any_decoding = self.running.iter().any(|task| task.is_decoding(self.runner.context));
+        encoder.set_decode_share(if is_any_decoding { self.policy.decode_share } else { 0.0 });
         let upcoming = self.runner.max_batch_tokens();
         for index in (0..self.running.len()).rev() {
             let task = &mut self.running[index];

@@ -8,6 +8,7 @@ use tensorweld_graph::{Batch, PAGE_TOKENS};
 use tensorweld_images::{Image, Patching};
 use tensorweld_models::{PositionGrid, VisionTower};
 
+use super::chunks::{Pacer, run_in_chunks};
 use super::thread::EncoderThread;
 use super::{PromptImages, VisionConfig};
 use crate::{Error, Result};
@@ -21,6 +22,8 @@ pub(crate) struct VisionEncoder {
 /// What the encoder's thread owns.
 struct LoadedTower {
     executor: Box<dyn Executor>,
+    /// The number of its fused steps.
+    steps: usize,
     patching: Patching,
     positions: Option<PositionGrid>,
     /// The floats that the tower takes for each patch: its pixels, and then any position embedding.
@@ -32,6 +35,7 @@ impl VisionEncoder {
     pub fn new(
         tower: &VisionTower,
         executor: Box<dyn Executor>,
+        steps: usize,
         mut max_tokens: usize,
         context: usize,
     ) -> Result<Self> {
@@ -42,8 +46,9 @@ impl VisionEncoder {
         let patching = tower.patching.within(max_tokens);
         let positions = tower.positions.clone();
         let config = VisionConfig { patching, has_mrope: positions.is_some() };
-        let mut tower = LoadedTower { executor, patching, positions, input_dim: tower.model.graph.vector_width() };
-        Ok(Self { config, thread: EncoderThread::start(move |image| tower.encode(image))? })
+        let mut tower =
+            LoadedTower { executor, steps, patching, positions, input_dim: tower.model.graph.vector_width() };
+        Ok(Self { config, thread: EncoderThread::start(move |image, pacer| tower.encode(image, pacer))? })
     }
 
     /// Asks for the embeddings of the images that reach into the `upcoming` positions, takes those that are ready, and
@@ -63,15 +68,21 @@ impl VisionEncoder {
         Ok(())
     }
 
+    /// Has the encoder leave this share of the time to the model's decoding, from now on.
+    pub fn set_decode_share(&self, share: f64) {
+        self.thread.set_decode_share(share);
+    }
+
     /// Blocks until every image that was asked for is encoded.
     pub fn wait(&self) {
+        self.thread.set_decode_share(0.0);
         self.thread.wait();
     }
 }
 
 impl LoadedTower {
     /// Returns an embedding for each of an image's tokens. They depend on nothing but the image.
-    fn encode(&mut self, image: &Image) -> Result<Vec<f32>> {
+    fn encode(&mut self, image: &Image, pacer: &dyn Pacer) -> Result<Vec<f32>> {
         let started = Instant::now();
         let patching = self.patching;
         let canvas = patching.canvas(image);
@@ -94,7 +105,7 @@ impl LoadedTower {
         })?;
 
         self.executor.reserve(1, pages.len()).map_err(Error::from_backend)?;
-        self.executor.run(&batch).map_err(Error::from_backend)?;
+        run_in_chunks(self.steps, pacer, |steps| self.executor.run_chunk(&batch, steps).map_err(Error::from_backend))?;
         let embeddings = self.executor.output(VisionTower::OUTPUT).map_err(Error::from_backend)?;
         if !embeddings.iter().all(|x| x.is_finite()) {
             return Err(Error::Model(

@@ -1,5 +1,6 @@
 //! Images in a prompt: their placeholder tokens, and the encoder that turns them into embeddings beside the model.
 
+mod chunks;
 mod encoder;
 mod prompt_images;
 mod thread;

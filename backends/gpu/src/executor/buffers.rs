@@ -7,37 +7,13 @@ use tensorweld_codegen::{Bucket, Plan, StateItem};
 use tensorweld_driver::{Binding, BufferId, Driver, Result, Target};
 use tensorweld_graph::{Batch, Input, NodeId, Op};
 
+use super::growable::{GrowableBuffer, Growth};
 use crate::compiled::Compiled;
 use crate::definition::MAX_COUNTERS;
+use crate::kernels::banks::Banking;
 use crate::kernels::batch_table;
 use crate::lowering::Operand;
 use crate::lowering::state::Capacity;
-
-/// A buffer that can be replaced by a larger one.
-#[derive(Default)]
-struct GrowableBuffer(Option<Binding>);
-
-impl GrowableBuffer {
-    /// Makes the buffer hold at least `bytes`, copying its contents if it must `keep` them. If the allocation fails,
-    /// the old buffer stays.
-    fn grow(&mut self, driver: &mut dyn Driver, bytes: usize, keep: bool, purpose: &str) -> Result<()> {
-        let bytes = bytes.max(1).next_multiple_of(Target::ALIGNMENT);
-        if self.0.as_ref().is_none_or(|old| old.bytes.end < bytes) {
-            let buffer = driver.allocate(bytes, purpose)?;
-            if let Some(old) = self.0.replace(Binding { buffer, bytes: 0..bytes }) {
-                if keep {
-                    driver.copy(&old, buffer, 0)?;
-                }
-                driver.free(old.buffer);
-            }
-        }
-        Ok(())
-    }
-
-    fn whole(&self) -> Binding {
-        self.0.clone().expect("it has grown once")
-    }
-}
 
 /// The byte ranges of the one buffer that the host writes for each forward pass. The batch table follows them, since
 /// its length varies.
@@ -68,17 +44,19 @@ pub(super) struct Buffers {
     inputs: GrowableBuffer,
     /// The input vectors, such as image embeddings. They are apart from `inputs`, since text leaves them zero and need
     /// not send them.
-    vectors: GrowableBuffer,
+    vectors: Binding,
     /// The floats at the start of `vectors` that may not be zero.
     dirty_vector_floats: usize,
     scratch: GrowableBuffer,
-    counters: GrowableBuffer,
+    counters: Binding,
     /// A bounce buffer for copies of state, since wgpu cannot copy within one buffer.
-    bounce: GrowableBuffer,
+    bounce: Binding,
     /// The banks of each KV cache or recurrent state.
     state: HashMap<NodeId, Vec<GrowableBuffer>>,
     /// The host's copy of `inputs`, which is kept so that a forward pass allocates nothing.
     staging: Vec<u32>,
+    /// Whether a buffer has moved since this was last cleared, which voids the recordings that bind it.
+    pub has_moved: bool,
 }
 
 impl Buffers {
@@ -89,10 +67,13 @@ impl Buffers {
         let bank = compiled.settings.target.buffer_bytes;
         let arena = (0..total).step_by(bank).map(|start| driver.allocate(bank.min(total - start), "activations"));
         let arena = arena.collect::<Result<_>>()?;
-        let mut vectors = GrowableBuffer::default();
-        let mut counters = GrowableBuffer::default();
-        counters.grow(driver, 4 * MAX_COUNTERS, false, "counters")?;
-        vectors.grow(driver, compiled.vector_bytes(), false, "images")?;
+        let mut allocate = |bytes: usize, purpose| {
+            let bytes = bytes.max(1).next_multiple_of(Target::ALIGNMENT);
+            driver.allocate(bytes, purpose).map(|buffer| Binding { buffer, bytes: 0..bytes })
+        };
+        let counters = allocate(4 * MAX_COUNTERS, "counters")?;
+        let vectors = allocate(compiled.vector_bytes(), "images")?;
+        let bounce = allocate(compiled.state.largest_item(), "copies of state")?;
         let dirty_vector_floats = compiled.vector_bytes() / 4;
         Ok(Self {
             weights,
@@ -102,37 +83,53 @@ impl Buffers {
             dirty_vector_floats,
             scratch: GrowableBuffer::default(),
             counters,
-            bounce: GrowableBuffer::default(),
+            bounce,
             state: HashMap::new(),
             staging: Vec::new(),
+            has_moved: false,
         })
     }
 
-    /// Grows the state and the scratch to `capacity`, keeping the state's contents. Whether or not it succeeds, earlier
-    /// bindings may be void.
-    pub fn grow(&mut self, driver: &mut dyn Driver, compiled: &Compiled, capacity: Capacity) -> Result<()> {
+    /// Grows the state and the scratch to `capacity`, keeping the state's contents. Whether or not it succeeds, buffers
+    /// may [have moved](Self::has_moved).
+    pub fn grow(
+        &mut self,
+        driver: &mut dyn Driver,
+        compiled: &Compiled,
+        capacity: Capacity,
+        max_capacity: Capacity,
+    ) -> Result<()> {
         for (&id, state) in &compiled.state.states {
             let banks = self.state.entry(id).or_default();
-            let banking = state.banking;
+            let Banking { item_bytes, per_bank, banks: bank_count } = state.banking;
             let purpose = if state.is_paged { "the KV cache" } else { "the sequences' recurrent state" };
-            banks.resize_with(banking.banks, GrowableBuffer::default);
+            banks.resize_with(bank_count, GrowableBuffer::default);
             for (index, bank) in banks.iter_mut().enumerate() {
-                let items =
-                    capacity.items(state.is_paged).saturating_sub(index * banking.per_bank).min(banking.per_bank);
-                bank.grow(driver, items * banking.item_bytes, true, purpose)?;
+                let [bytes, max_bytes] = [capacity, max_capacity].map(|capacity| {
+                    capacity.items(state.is_paged).saturating_sub(index * per_bank).min(per_bank) * item_bytes
+                });
+                self.has_moved |= bank.grow(driver, Growth { bytes, max_bytes, keeps_contents: true, purpose })?;
             }
         }
-        self.bounce.grow(driver, compiled.state.largest_item(), false, "copies of state")?;
-        let scratch = compiled.scratch();
-        let max_pages = capacity.pages.min(Capacity::for_full_context(compiled.settings).pages);
-        self.scratch.grow(driver, scratch.bytes + max_pages * scratch.page_bytes, false, "scratch")?;
 
-        // Sequences may share pages, so each may list as many as the longest has.
+        let longest_table =
+            |capacity: Capacity| capacity.pages.min(Capacity::for_full_context(compiled.settings).pages);
+        let scratch = compiled.scratch();
+        let [bytes, max_bytes] =
+            [capacity, max_capacity].map(|capacity| scratch.bytes + longest_table(capacity) * scratch.page_bytes);
+        let growth = Growth { bytes, max_bytes, keeps_contents: false, purpose: "scratch" };
+        self.has_moved |= self.scratch.grow(driver, growth)?;
+
         let bucket = compiled.max_bucket();
-        let entries = max_pages * capacity.slots.min(bucket.tokens);
-        let bytes = InputLayout::new(bucket).coordinates.end + 4 * batch_table::words(bucket.tokens, entries);
+        let [bytes, max_bytes] = [capacity, max_capacity].map(|capacity| {
+            // Sequences may share pages, so each may list as many as the longest has.
+            let entries = longest_table(capacity) * capacity.slots.min(bucket.tokens);
+            InputLayout::new(bucket).coordinates.end + 4 * batch_table::words(bucket.tokens, entries)
+        });
         self.staging.reserve((bytes / 4).saturating_sub(self.staging.len()));
-        self.inputs.grow(driver, bytes, false, "page tables")
+        let growth = Growth { bytes, max_bytes, keeps_contents: false, purpose: "page tables" };
+        self.has_moved |= self.inputs.grow(driver, growth)?;
+        Ok(())
     }
 
     /// The bytes of a slot or a page: one binding for each KV cache or recurrent state that has a part of it.
@@ -152,7 +149,7 @@ impl Buffers {
     pub fn copy(&self, driver: &mut dyn Driver, compiled: &Compiled, from: StateItem, to: usize) -> Result<()> {
         let to = if let StateItem::Slot(_) = from { StateItem::Slot(to) } else { StateItem::Page(to) };
         for (from, to) in self.state_bindings(compiled, from).zip(self.state_bindings(compiled, to)) {
-            let bounce = Binding { bytes: 0..from.bytes.len(), ..self.bounce.whole() };
+            let bounce = Binding { bytes: 0..from.bytes.len(), ..self.bounce };
             driver.copy(&from, bounce.buffer, 0)?;
             driver.copy(&bounce, to.buffer, to.bytes.start)?;
         }
@@ -180,7 +177,7 @@ impl Buffers {
 
     /// Sends a batch's input vectors, and zeroes whatever earlier ones lie beyond them.
     fn write_vectors(&mut self, driver: &mut dyn Driver, batch: &Batch) -> Result<()> {
-        let buffer = self.vectors.whole().buffer;
+        let buffer = self.vectors.buffer;
         let given = batch.input(Input::Vectors(0));
         let given = if batch.has_vectors() { given } else { &[] };
         if self.dirty_vector_floats > given.len() {
@@ -210,7 +207,7 @@ impl Buffers {
                     let whole = self.scratch.whole();
                     bindings.push(Binding { bytes: *start..whole.bytes.end, ..whole });
                 }
-                Operand::Counters => bindings.push(self.counters.whole()),
+                Operand::Counters => bindings.push(self.counters.clone()),
             }
         }
         bindings
@@ -226,7 +223,7 @@ impl Buffers {
                 let bytes = start % bank..start % bank + (4 * words.len()).next_multiple_of(Target::ALIGNMENT);
                 Binding { buffer: self.arena[start / bank], bytes }
             }
-            (None, Op::Input(Input::Vectors(_), _)) => self.vectors.whole(),
+            (None, Op::Input(Input::Vectors(_), _)) => self.vectors.clone(),
             (None, Op::Input(input, _)) => {
                 Binding { bytes: InputLayout::new(plan.bucket).input(*input), ..self.inputs.whole() }
             }

@@ -1,6 +1,6 @@
 //! A model that is loaded on a GPU: its kernels, its buffers, and a recording of each bucket's launches.
 
-use tensorweld_codegen::{Bucket, Constants, Error, NO_PROGRESS, Observation, ProgressFn, Result};
+use tensorweld_codegen::{Bucket, Constants, Error, LoadSettings, Observation, ProgressFn, Result};
 use tensorweld_driver::{Binding, Dispatch, Driver, KernelId, MatrixUnit, RecordingId};
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{Batch, NodeId, PAGE_TOKENS, Rows};
@@ -10,7 +10,7 @@ use crate::compiled::{BucketPlan, Compiled, MAX_GRAPH_TOKENS};
 use crate::device_error;
 use crate::kernels::batch_table;
 use crate::kernels::sample::{Sampler, SamplerRecordings};
-use crate::lowering::state::{Capacity, StateLayout};
+use crate::lowering::state::Capacity;
 use crate::lowering::{KernelRegistry, Launch};
 
 /// The pages of KV cache that are allocated at load.
@@ -34,7 +34,7 @@ pub struct Gpu {
     /// The sampler's launches, as `[entry point, bucket]`.
     pub(super) sampler_recordings: Vec<SamplerRecordings>,
     /// The launch that gives a forward pass the tokens of the last sampling.
-    feed_recording: Option<RecordingId>,
+    pub(super) feed_recording: Option<RecordingId>,
     /// The most state that is allocated before it is asked for.
     pub(super) max_capacity: Capacity,
     /// The index of the bucket that the last forward pass used.
@@ -48,15 +48,9 @@ pub struct Gpu {
 }
 
 impl Compiled {
-    /// Compiles the kernels for the device, and then uploads the weights. The first callback reports progress in
-    /// kernels, and the second in bytes.
-    pub fn load(
-        self,
-        driver: Box<dyn Driver>,
-        checkpoint: &Checkpoint,
-        [on_kernels, on_weights]: [ProgressFn<'_>; 2],
-    ) -> Result<Gpu> {
-        Gpu::load(self, driver, checkpoint, on_kernels, on_weights)
+    /// Compiles the kernels for the device, and then uploads the weights.
+    pub fn load(self, driver: Box<dyn Driver>, checkpoint: &Checkpoint, settings: LoadSettings<'_>) -> Result<Gpu> {
+        Gpu::load(self, driver, checkpoint, settings)
     }
 }
 
@@ -65,16 +59,19 @@ impl Gpu {
         mut compiled: Compiled,
         mut driver: Box<dyn Driver>,
         checkpoint: &Checkpoint,
-        on_kernels: ProgressFn<'_>,
-        on_weights: ProgressFn<'_>,
+        settings: LoadSettings<'_>,
     ) -> Result<Self> {
-        let kernels = match compile(&mut *driver, &compiled, 0, on_kernels) {
+        let LoadSettings { max_slots, max_pages, on_kernels, on_weights } = settings;
+        let max_capacity = Capacity { slots: max_slots, pages: max_pages };
+        compiled.plan_wide_layout(max_capacity)?;
+        let kernels = match compile(&mut *driver, &compiled, on_kernels) {
             Err(Error::Device(cause)) if compiled.settings.target.matrix == Some(MatrixUnit::Simdgroup) => {
                 tracing::warn!("prompts will be slower, as the GPU's matrix instructions cannot be used: {cause}");
                 compiled.settings.target.matrix = None;
                 compiled.registry = KernelRegistry::default();
                 compiled.lower()?;
-                compile(&mut *driver, &compiled, 0, on_kernels)
+                compiled.plan_wide_layout(max_capacity)?;
+                compile(&mut *driver, &compiled, on_kernels)
             }
             outcome => outcome,
         }?;
@@ -93,7 +90,7 @@ impl Gpu {
             sampler: None,
             sampler_recordings: Vec::new(),
             feed_recording: None,
-            max_capacity: Capacity { slots: usize::MAX, pages: usize::MAX },
+            max_capacity,
             last_bucket: 0,
             last_rows: [0; 2],
             output: Vec::new(),
@@ -103,11 +100,6 @@ impl Gpu {
         gpu.grow(Capacity { pages: full_context.pages.min(INITIAL_PAGES), ..full_context })?;
         gpu.driver.finish().map_err(device_error)?;
         Ok(gpu)
-    }
-
-    /// Keeps the state from growing past these counts before more is asked for.
-    pub(crate) fn within(self, slots: usize, pages: usize) -> Self {
-        Self { max_capacity: Capacity { slots, pages }, ..self }
     }
 
     /// Allocates the sampler and records its launches. The arena never moves, so these recordings are never made again.
@@ -123,56 +115,6 @@ impl Gpu {
         }
         self.sampler = Some(sampler);
         Ok(())
-    }
-
-    /// Grows the state to `capacity`, and records every bucket's launches again, since buffers have moved. If memory
-    /// runs out, the old capacity stays usable.
-    pub(super) fn grow(&mut self, capacity: Capacity) -> Result<()> {
-        if !self.compiled.state.has_banks_for(capacity) {
-            self.add_banks(capacity)?;
-        }
-        for recording in self.recordings.drain(..).chain(self.feed_recording.take()) {
-            self.driver.forget(recording);
-        }
-        let grown = self.buffers.grow(&mut *self.driver, &self.compiled, capacity);
-        if grown.is_ok() {
-            self.capacity = capacity;
-        } else {
-            self.buffers.grow(&mut *self.driver, &self.compiled, self.capacity).map_err(device_error)?;
-        }
-        for bucket in &self.compiled.buckets {
-            for stage in &self.compiled.fused.stages {
-                let dispatches = stage.clone().flat_map(|step| self.dispatches(bucket, step)).collect();
-                self.recordings
-                    .push(self.driver.record(dispatches, graph_rows(bucket.plan.bucket)).map_err(device_error)?);
-            }
-        }
-        let token_ids = self.buffers.token_ids(self.compiled.max_bucket());
-        let feed = self.sampler.as_ref().map(|sampler| sampler.record_feed(&mut *self.driver, &token_ids));
-        self.feed_recording = feed.transpose().map_err(device_error)?;
-        grown.map_err(device_error)
-    }
-
-    /// Compiles kernels for a state that is spread over more buffers. Only several long sequences together can outgrow
-    /// the banks that the kernels were first made for.
-    fn add_banks(&mut self, capacity: Capacity) -> Result<()> {
-        let Self { driver, compiled, kernels, .. } = self;
-        let context = Capacity::for_full_context(compiled.settings);
-        let capacity = Capacity { pages: capacity.pages.max(context.pages), ..capacity };
-        let mut state = StateLayout::new(&compiled.fused, compiled.settings, capacity)?;
-        let registered = compiled.registry.len();
-        std::mem::swap(&mut compiled.state, &mut state);
-        match compiled.lower().and_then(|()| compile(&mut **driver, compiled, kernels.len(), NO_PROGRESS)) {
-            Ok(added) => {
-                kernels.extend(added);
-                Ok(())
-            }
-            Err(cause) => {
-                compiled.state = state;
-                compiled.registry.truncate(registered);
-                compiled.lower().and(Err(cause))
-            }
-        }
     }
 
     /// The launches of one fused step, with their kernels and buffers resolved.
@@ -230,17 +172,12 @@ pub(super) fn graph_rows(Bucket { tokens, outputs }: Bucket) -> Option<[u32; 2]>
     (tokens <= MAX_GRAPH_TOKENS).then_some([tokens as u32, outputs as u32])
 }
 
-/// Compiles the registry's kernels from the index `first` on.
-fn compile(
-    driver: &mut dyn Driver,
-    compiled: &Compiled,
-    first: usize,
-    progress: ProgressFn<'_>,
-) -> Result<Vec<KernelId>> {
-    let total = (compiled.registry.len() - first) as u64;
+/// Compiles the registry's kernels.
+fn compile(driver: &mut dyn Driver, compiled: &Compiled, progress: ProgressFn<'_>) -> Result<Vec<KernelId>> {
+    let total = compiled.registry.len() as u64;
     let report = |done: usize| progress(done as u64, total);
     report(0).continue_value().ok_or(Error::Cancelled)?;
-    let sources = compiled.registry.sources((first..compiled.registry.len()).collect(), compiled.settings.target)?;
+    let sources = compiled.registry.sources((0..compiled.registry.len()).collect(), compiled.settings.target)?;
     // A driver cannot be stopped while it compiles.
     let kernels =
         driver.compile(&sources.iter().collect::<Vec<_>>(), &|done| _ = report(done)).map_err(device_error)?;

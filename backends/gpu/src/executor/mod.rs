@@ -2,9 +2,13 @@
 
 mod buffers;
 mod gpu;
+mod growable;
+mod growth;
 mod profile;
 mod sampling;
 mod stages;
+
+use std::ops::Range;
 
 pub use gpu::Gpu;
 use profile::Timing;
@@ -19,25 +23,7 @@ use crate::lowering::state::Capacity;
 
 impl Executor for Gpu {
     fn reserve(&mut self, slots: usize, pages: usize) -> Result<()> {
-        let needed = Capacity { slots: slots.max(self.capacity.slots), pages: pages.max(self.capacity.pages) };
-        if needed == self.capacity {
-            return Ok(());
-        }
-        // Growing copies the state, so whatever is short grows by half, up to what the budget allows.
-        let grown = |present: usize, needed: usize, limit: usize| {
-            if needed > present { (present * 3 / 2).min(limit).max(needed) } else { present }
-        };
-        let with_headroom = Capacity {
-            slots: grown(self.capacity.slots, needed.slots, self.max_capacity.slots),
-            pages: grown(self.capacity.pages, needed.pages, self.max_capacity.pages),
-        };
-        if with_headroom != needed
-            && self.compiled.state.has_banks_for(with_headroom)
-            && self.grow(with_headroom).is_ok()
-        {
-            return Ok(());
-        }
-        self.grow(needed)
+        self.reserve_state(Capacity { slots, pages })
     }
 
     fn run(&mut self, batch: &Batch) -> Result<()> {
@@ -48,6 +34,13 @@ impl Executor for Gpu {
             }
         }
         Ok(())
+    }
+
+    fn run_chunk(&mut self, batch: &Batch, steps: Range<usize>) -> Result<()> {
+        if steps.start == 0 {
+            self.begin_batch(batch)?;
+        }
+        self.run_steps(steps).map_err(device_error)
     }
 
     fn run_stage(&mut self, batch: &Batch, stage: usize, transfers: &mut TransferBuffer<'_>) -> Result<()> {
@@ -126,6 +119,10 @@ impl Executor for Gpu {
                 .map_err(device_error)?;
         }
         Ok(())
+    }
+
+    fn max_pages(&self) -> usize {
+        self.compiled.max_capacity().pages
     }
 
     fn limit(&self) -> Option<Bucket> {

@@ -1,5 +1,6 @@
 //! Runs one pipeline stage of a forward pass: its launches, and the transfers at its two ends.
 
+use std::ops::Range;
 use std::time::Instant;
 
 use tensorweld_codegen::{Result, TransferBuffer, Work};
@@ -18,18 +19,10 @@ impl Gpu {
         let Some(mut observation) = self.observation.take_if(|observation| !observation.wanted.is_empty()) else {
             return self.driver.run(self.recordings[bucket * fused.stages.len() + stage], rows);
         };
-        let bucket = &self.compiled.buckets[bucket];
         for step_index in fused.stages[stage].clone() {
-            let dispatches = self.dispatches(bucket, step_index);
-            let recording = self.driver.record(dispatches, None)?;
-            let ran = self.driver.run(recording, rows).and_then(|()| self.driver.finish());
-            self.driver.forget(recording);
-            ran?;
-            for &id in bucket.launches.merges.fused.steps[step_index]
-                .writes
-                .iter()
-                .filter(|id| observation.wanted.contains(id))
-            {
+            self.run_steps(step_index..step_index + 1)?;
+            let writes = &self.compiled.buckets[bucket].launches.merges.fused.steps[step_index].writes;
+            for &id in writes.iter().filter(|id| observation.wanted.contains(id)) {
                 let binding = self.filled_binding(id);
                 let mut values = vec![0.0; binding.bytes.len() / 4];
                 if !values.is_empty() {
@@ -40,6 +33,16 @@ impl Gpu {
         }
         self.observation = Some(observation);
         Ok(())
+    }
+
+    /// Runs some fused steps of the forward pass that has begun, and waits for them.
+    pub(super) fn run_steps(&mut self, steps: Range<usize>) -> tensorweld_driver::Result<()> {
+        let bucket = &self.compiled.buckets[self.last_bucket];
+        let dispatches = steps.flat_map(|step| self.dispatches(bucket, step)).collect();
+        let recording = self.driver.record(dispatches, None)?;
+        let ran = self.driver.run(recording, self.last_rows).and_then(|()| self.driver.finish());
+        self.driver.forget(recording);
+        ran
     }
 
     /// Runs the fused step at `step_index` if it is a transfer: a send if `is_sending`, and otherwise a receive.

@@ -35,12 +35,6 @@ impl KernelRegistry {
         self.kernels.len()
     }
 
-    /// Forgets the kernels from the index `length` on.
-    pub fn truncate(&mut self, length: usize) {
-        self.kernels.truncate(length);
-        self.indices.retain(|_, index| *index < length);
-    }
-
     /// A kernel's entry point: its kind and its index, such as `gemm_12`.
     pub fn name(&self, index: usize) -> String {
         format!("{}_{index}", self.kernels[index].name())

@@ -25,6 +25,16 @@ impl Capacity {
         Self { slots: 1, pages: settings.context.div_ceil(PAGE_TOKENS) }
     }
 
+    /// Whether it has as many slots and as many pages as `other`.
+    pub fn holds(self, other: Self) -> bool {
+        self.min(other) == other
+    }
+
+    /// The fewer slots, and the fewer pages.
+    pub fn min(self, other: Self) -> Self {
+        Self { slots: self.slots.min(other.slots), pages: self.pages.min(other.pages) }
+    }
+
     /// The pages of a paged state, or else the slots.
     pub fn items(self, is_paged: bool) -> usize {
         if is_paged { self.pages } else { self.slots }
@@ -47,8 +57,8 @@ pub(crate) struct StateLayout {
 }
 
 impl StateLayout {
-    /// A layout with enough banks for `capacity`.
-    pub fn new(fused: &Fused, settings: Settings, capacity: Capacity) -> Result<Self> {
+    /// A layout with enough banks for one sequence that is as long as the context.
+    pub fn new(fused: &Fused, settings: Settings) -> Result<Self> {
         let lay_out = |(id, state): (NodeId, State)| {
             let item_bytes = match state.kind {
                 StateKind::Paged { .. } => {
@@ -65,10 +75,19 @@ impl StateLayout {
             let per_bank = settings.target.buffer_bytes / item_bytes.max(1);
             ensure!(per_bank > 0, "{} is too large for this device's buffers; use --device cpu", fused.graph[id].name);
             let is_paged = state.grows();
-            let banks = capacity.items(is_paged).div_ceil(per_bank).max(1);
+            let banks = Capacity::for_full_context(settings).items(is_paged).div_ceil(per_bank).max(1);
             Ok((id, StateBuffers { is_paged, banking: Banking { item_bytes, per_bank, banks } }))
         };
         Ok(Self { states: fused.states().map(lay_out).collect::<Result<_>>()? })
+    }
+
+    /// This layout with further banks for `capacity`, up to `max_banks` for each state.
+    pub fn widened(&self, capacity: Capacity, max_banks: usize) -> Self {
+        let mut wide = self.clone();
+        for StateBuffers { is_paged, banking } in wide.states.values_mut() {
+            banking.banks = capacity.items(*is_paged).div_ceil(banking.per_bank).min(max_banks).max(banking.banks);
+        }
+        wide
     }
 
     /// The bytes of a page, or of a slot, summed over all states.
@@ -86,9 +105,13 @@ impl StateLayout {
         self.states.values().map(|state| state.banking.item_bytes).fold(0, usize::max)
     }
 
-    /// Whether every state can grow to `capacity` within the banks that it has.
-    pub fn has_banks_for(&self, capacity: Capacity) -> bool {
-        self.states.values().all(|state| capacity.items(state.is_paged) <= state.banking.banks * state.banking.per_bank)
+    /// What every state can grow to within the banks that it has.
+    pub fn max_capacity(&self) -> Capacity {
+        let items = |is_paged: bool| {
+            let states = self.states.values().filter(|state| state.is_paged == is_paged);
+            states.map(|state| state.banking.banks * state.banking.per_bank).fold(usize::MAX, usize::min)
+        };
+        Capacity { slots: items(false), pages: items(true) }
     }
 }
 

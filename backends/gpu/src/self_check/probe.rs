@@ -1,6 +1,6 @@
 //! A *probe* is a small graph that is run on tensor cores and on the portable kernels, and whose results are compared.
 
-use tensorweld_codegen::{Error, Executor, Fused, NO_PROGRESS, Result};
+use tensorweld_codegen::{Error, Executor, Fused, LoadSettings, Result};
 use tensorweld_driver::Adapter;
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{Batch, PAGE_TOKENS};
@@ -53,8 +53,9 @@ impl Probe {
 
     /// Runs the probe on both kinds of kernel and compares the results, and then their bits in small batches.
     fn compare(&self, tensor_core: Compiled, adapter: &Adapter, checkpoint: &Checkpoint) -> Result<Outcome> {
-        let load =
-            |compiled: Compiled| compiled.load(adapter.open().map_err(device_error)?, checkpoint, [NO_PROGRESS; 2]);
+        let load = |compiled: Compiled| {
+            compiled.load(adapter.open().map_err(device_error)?, checkpoint, LoadSettings::DEFAULT)
+        };
         let rows = self.settings.batch;
         let portable = Compiled::new(self.fused.clone(), Settings { precision: Precision::Single, ..self.settings })?;
         let want = self.run(&mut load(portable)?, &[rows])?;
