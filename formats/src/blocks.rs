@@ -1,11 +1,13 @@
 //! A tensor's weights as a run of blocks, whether or not a file holds them so.
 
+mod packed;
 mod separate;
 
 use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub(crate) use packed::{PackedIntegers, Packing};
 pub(crate) use separate::{BlockScaleGrid, Scales, SeparateScales};
 
 use crate::{Bytes, Format};
@@ -37,6 +39,13 @@ pub(crate) enum Storage {
     /// may be shorter.
     Stack(Vec<Blocks>),
     Transposed(Transposed),
+    /// The even or the odd rows of another tensor.
+    AlternateRows {
+        source: Blocks,
+        row_bytes: usize,
+        first: usize,
+    },
+    Packed(PackedIntegers),
 }
 
 impl Blocks {
@@ -46,6 +55,8 @@ impl Blocks {
             Storage::Separate(separate) => separate.count() * separate.format.block_bytes(),
             Storage::Stack(members) => members.iter().map(Self::byte_len).sum(),
             Storage::Transposed(transposed) => transposed.rows * transposed.floats().row_bytes(transposed.columns),
+            Storage::AlternateRows { source, .. } => source.byte_len() / 2,
+            Storage::Packed(packed) => packed.rows * packed.row_bytes(),
         };
         Self { storage: storage.into(), range: 0..length }
     }
@@ -94,6 +105,11 @@ impl Blocks {
             Storage::Transposed(transposed) => {
                 Cow::Owned(transposed.read(in_units(range, transposed.floats().block_bytes())))
             }
+            &Storage::AlternateRows { ref source, row_bytes, first } => by_rows(range, row_bytes, |rows| {
+                let pairs = source.read(2 * rows.start * row_bytes..2 * rows.end * row_bytes);
+                Vec::from_iter(pairs.chunks(row_bytes).skip(first).step_by(2)).concat()
+            }),
+            Storage::Packed(packed) => by_rows(range, packed.row_bytes(), |rows| packed.read(rows)),
         }
     }
 
@@ -117,6 +133,10 @@ impl Blocks {
                 split_among(members, range).flat_map(|(member, range)| member.slice(range).parts()).collect()
             }
             Storage::Transposed(transposed) => transposed.source.parts(),
+            &Storage::AlternateRows { ref source, row_bytes, .. } => source
+                .slice(range.start / row_bytes * 2 * row_bytes..range.end.div_ceil(row_bytes) * 2 * row_bytes)
+                .parts(),
+            Storage::Packed(packed) => packed.parts(in_units(range, packed.row_bytes())),
         }
     }
 
@@ -133,6 +153,18 @@ impl Blocks {
 
 fn in_units(bytes: Range<usize>, unit: usize) -> Range<usize> {
     bytes.start / unit..bytes.end / unit
+}
+
+/// Some bytes of a tensor that can only be put together in whole rows, which `read_rows` does.
+fn by_rows(
+    bytes: Range<usize>,
+    row_bytes: usize,
+    read_rows: impl FnOnce(Range<usize>) -> Vec<u8>,
+) -> Cow<'static, [u8]> {
+    let mut rows = read_rows(bytes.start / row_bytes..bytes.end.div_ceil(row_bytes));
+    rows.drain(..rows.len().min(bytes.start % row_bytes));
+    rows.truncate(bytes.len());
+    Cow::Owned(rows)
 }
 
 /// The members of a stack that a range of it meets, each with its own part of that.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::gguf::split::ModelFiles;
 use crate::locate::{Location, locate, projectors_beside};
 use crate::tensor::Tensors;
-use crate::{Blocks, Bytes, Hadamard, Metadata, Result, TensorInfo, gguf, safetensors};
+use crate::{Blocks, Bytes, Hadamard, Metadata, Result, TensorInfo, gguf, mla, safetensors};
 
 /// The kind of file that holds a model. It decides the names of keys and tensors, and some of their conventions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -65,7 +65,13 @@ impl Checkpoint {
             Container::Safetensors => "model_type",
         };
         let architecture = metadata.require::<&str>(architecture_key)?.to_owned();
-        let hadamard = Hadamard::read(&architecture, &metadata, &tensors)?;
+        let (hadamard, tensors) = match container {
+            Container::Gguf => (
+                Hadamard::read(&architecture, &metadata, &tensors)?,
+                mla::split_in_gguf(&architecture, &metadata, tensors)?,
+            ),
+            Container::Safetensors => Hadamard::read_folder(&path, &metadata, tensors)?,
+        };
         Ok(Self { path, container, architecture, metadata: metadata.into(), tensors, hadamard: hadamard.map(Arc::new) })
     }
 

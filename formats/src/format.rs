@@ -3,6 +3,7 @@
 //! The modules below have each format's scalar decoder. Where a format's fields lie, for backends to repack them, is in
 //! [`crate::unpack`].
 
+pub(crate) mod affine;
 mod codebook_data;
 pub mod codebooks;
 mod decode;
@@ -17,6 +18,7 @@ mod trellis;
 
 use std::fmt;
 
+pub use affine::{Affine, Offset};
 use serde::{Deserialize, Serialize};
 pub use trellis::{Codebook, Trellis};
 
@@ -103,7 +105,7 @@ pub enum Format {
     FP8_32,
     /// 32 E4M3 floats, scaled by a power of two.
     MXFP8,
-    /// MLX's codes `q` of any width, with a scale `s` and a bias `b`; a weight is `q·s + b`.
+    /// Unsigned codes of any width, with a scale and an [`Offset`] for each group, as in MLX, AWQ and GPTQ.
     #[serde(untagged)]
     Affine(Affine),
     /// EXL3's trellis quantisation. A block is one row's share of a ring, and has no meaning apart from the other rows
@@ -248,88 +250,5 @@ impl fmt::Display for Format {
             Self::Trellis(trellis) => trellis.fmt(f),
             _ => f.pad(&format!("{self:?}")),
         }
-    }
-}
-
-/// One of MLX's affine formats. A block is one quantisation group: its scale, its bias, and its unsigned codes as one
-/// stream of bits, lowest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
-pub struct Affine {
-    bits: u8,
-    group: u8,
-    /// An index into [`Self::FLOATS`].
-    floats: u8,
-}
-
-impl Affine {
-    /// The formats that scales and biases may have.
-    pub const FLOATS: [Format; 3] = [Format::BF16, Format::F16, Format::F32];
-
-    /// The format with these parameters, or `None` unless `bits` is 1 to 6 or 8, `group` is 32, 64 or 128, and `floats`
-    /// is a float format.
-    pub const fn new(bits: usize, group: usize, floats: Format) -> Option<Self> {
-        let floats = match floats {
-            Format::BF16 => 0,
-            Format::F16 => 1,
-            Format::F32 => 2,
-            _ => return None,
-        };
-        match (bits, group) {
-            (1..=6 | 8, 32 | 64 | 128) => Some(Self { bits: bits as u8, group: group as u8, floats }),
-            _ => None,
-        }
-    }
-
-    /// Every affine format.
-    pub fn all() -> impl Iterator<Item = Self> {
-        let sizes = (1..=8).flat_map(|bits| [32, 64, 128].map(|group| (bits, group)));
-        sizes.flat_map(|(bits, group)| Self::FLOATS.map(|floats| Self::new(bits, group, floats))).flatten()
-    }
-
-    /// The number of bits in a code.
-    pub const fn bits(self) -> usize {
-        self.bits as usize
-    }
-
-    /// The number of weights that share a scale and a bias.
-    pub const fn group(self) -> usize {
-        self.group as usize
-    }
-
-    /// The format of the scale and the bias.
-    pub const fn floats(self) -> Format {
-        Self::FLOATS[self.floats as usize]
-    }
-
-    /// The bytes of a block that come before its codes.
-    const fn header_bytes(self) -> usize {
-        2 * self.floats().block_bytes()
-    }
-
-    /// Splits a code's width into `[high bits, low bits]`, so that each part is a power of two, or zero.
-    pub const fn planes(self) -> [usize; 2] {
-        let low = if self.bits.is_power_of_two() { 0 } else { 1 << self.bits.ilog2() };
-        [self.bits() - low, low]
-    }
-}
-
-impl fmt::Display for Affine {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("MLX{}_G{}_{}", self.bits, self.group, self.floats()))
-    }
-}
-
-impl From<Affine> for String {
-    fn from(affine: Affine) -> Self {
-        affine.to_string()
-    }
-}
-
-impl TryFrom<String> for Affine {
-    type Error = String;
-
-    fn try_from(name: String) -> Result<Self, String> {
-        Self::all().find(|affine| affine.to_string() == name).ok_or(format!("{name:?} is no format"))
     }
 }

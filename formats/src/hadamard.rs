@@ -4,6 +4,7 @@
 //! key is checked here, and anything that is not understood is refused.
 
 use std::collections::HashMap;
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +32,10 @@ const KEYS: [&str; 11] = [
 
 const EMBEDDING: &str = "token_embd.weight";
 const HEAD: &str = "output.weight";
+/// The `model_type` of a rotated model that has been converted for MLX.
+const MLX_MODEL_TYPE: &str = "prism_hadamard_qwen35";
+/// The file in such a folder that has the keys.
+const MLX_FILE: &str = "hadamard.json";
 /// The architectures for which the transform is defined.
 const ARCHITECTURES: [&str; 6] = ["llama", "qwen3", "qwen3moe", "qwen3next", "qwen35", "qwen35moe"];
 /// The `KIND`s for which `blk.N.KIND.weight` may be rotated.
@@ -103,7 +108,43 @@ impl Hadamard {
         self.rotations.len()
     }
 
-    /// Reads the transform, or gives `None` if the file has none of its keys.
+    /// Reads the transform of a folder, if its `model_type` has one, and returns it with the tensors that remain. Each
+    /// rotated layer repeats its signs in a tensor, which is dropped.
+    pub(crate) fn read_folder(folder: &Path, config: &Metadata, tensors: Tensors) -> Result<(Option<Self>, Tensors)> {
+        if config.get("model_type")? != Some(MLX_MODEL_TYPE) {
+            return Ok((None, tensors));
+        }
+        // The folder keeps value heads in the order in which they were rotated, so nothing is regrouped.
+        if config.contains("gdn_activation_layout") {
+            require_one_of(config, "gdn_activation_layout", &["grouped"])?;
+        }
+        let metadata = Metadata::open(&folder.join(MLX_FILE))?;
+        let version = read_version(&metadata)?.map_or_else(|| metadata.require(VERSION), Ok)?;
+        let mut hadamard = Self::without_tensors(version, &metadata)?;
+        for key in [WEIGHT_NAMES, INVERSE_NAMES] {
+            for name in metadata.get::<Vec<&str>>(key)?.unwrap_or_default() {
+                if name.ends_with("embed_tokens.weight") != (key == INVERSE_NAMES) {
+                    invalid!(
+                        metadata.path(),
+                        "{key} lists {}; the embedding alone belongs in {INVERSE_NAMES}",
+                        quoted(name)
+                    );
+                }
+                hadamard.add(&metadata, &tensors, key, name, |_| Ok(None))?;
+            }
+        }
+        let mut remaining = Tensors::default();
+        for tensor in tensors.iter() {
+            match tensor.name.strip_suffix(".signs") {
+                Some(layer) if hadamard.rotation(&format!("{layer}.weight")).is_some() => {}
+                Some(_) => invalid!(folder, "{MLX_FILE} does not list the layer of {}", quoted(&tensor.name)),
+                None => remaining.push(folder, tensor.clone())?,
+            }
+        }
+        Ok((Some(hadamard), remaining))
+    }
+
+    /// Reads the transform of a GGUF file, or gives `None` if the file has none of its keys.
     pub(crate) fn read(architecture: &str, metadata: &Metadata, tensors: &Tensors) -> Result<Option<Self>> {
         let Some(version) = read_version(metadata)? else { return Ok(None) };
         if !ARCHITECTURES.contains(&architecture) {
@@ -111,6 +152,19 @@ impl Hadamard {
             let known = ARCHITECTURES.join(", ");
             unsupported!(metadata.path(), "{PREFIX}* is not defined for the architecture {found}, only for {known}");
         }
+        let mut hadamard = Self::without_tensors(version, metadata)?;
+        let v_grouped = metadata.get(V_GROUPED)?.unwrap_or(false);
+        for (key, name) in listed_names(metadata)? {
+            let is_regrouped = v_grouped && layer_kind(name) == Some("ssm_out");
+            let regroup = |tensor: &_| is_regrouped.then(|| read_regroup(architecture, metadata, tensor)).transpose();
+            hadamard.add(metadata, tensors, key, name, regroup)?;
+        }
+        hadamard.check_head(metadata, tensors)?;
+        Ok(Some(hadamard))
+    }
+
+    /// Reads the keys that describe the transform itself.
+    fn without_tensors(version: u32, metadata: &Metadata) -> Result<Self> {
         require_one_of(metadata, TRANSFORM, &["normalized-sylvester-walsh-hadamard"])?;
         require_one_of(metadata, AXIS, &["input-last-dimension"])?;
         let block = metadata.require::<u32>(BLOCK_SIZE)? as usize;
@@ -119,22 +173,27 @@ impl Hadamard {
         }
         let explicit = require_one_of(metadata, SIGN_MODE, &["explicit", "identity"])? == "explicit";
         let signs = explicit.then(|| read_signs(metadata, block)).transpose()?;
-        let v_grouped = metadata.get(V_GROUPED)?.unwrap_or(false);
+        Ok(Self { version, block, signs, rotations: HashMap::new() })
+    }
 
-        let mut hadamard = Self { version, block, signs, rotations: HashMap::new() };
-        for (key, name) in listed_names(metadata)? {
-            let Some(tensor) = tensors.get(name) else {
-                invalid!(metadata.path(), "{key} lists {}, but the file has no such tensor", quoted(name));
-            };
-            hadamard.check_width(metadata, tensor)?;
-            let regrouped = v_grouped && layer_kind(name) == Some("ssm_out");
-            let regroup = regrouped.then(|| read_regroup(architecture, metadata, tensor)).transpose()?;
-            if hadamard.rotations.insert(name.to_owned(), Rotation { block, signed: explicit, regroup }).is_some() {
-                invalid!(metadata.path(), "{key} lists {} twice", quoted(name));
-            }
+    /// Adds the tensor `name`, which the list `key` has.
+    fn add(
+        &mut self,
+        metadata: &Metadata,
+        tensors: &Tensors,
+        key: &str,
+        name: &str,
+        regroup: impl FnOnce(&TensorInfo) -> Result<Option<Regroup>>,
+    ) -> Result<()> {
+        let Some(tensor) = tensors.get(name) else {
+            invalid!(metadata.path(), "{key} lists {}, but the file has no such tensor", quoted(name));
+        };
+        self.check_width(metadata, tensor)?;
+        let rotation = Rotation { block: self.block, signed: self.signs.is_some(), regroup: regroup(tensor)? };
+        if self.rotations.insert(name.to_owned(), rotation).is_some() {
+            invalid!(metadata.path(), "{key} lists {} twice", quoted(name));
         }
-        hadamard.check_head(metadata, tensors)?;
-        Ok(Some(hadamard))
+        Ok(())
     }
 
     fn check_width(&self, metadata: &Metadata, tensor: &TensorInfo) -> Result<()> {
@@ -209,17 +268,17 @@ fn read_signs(metadata: &Metadata, block: usize) -> Result<HashMap<usize, Vec<f3
         let expected = format!("positive multiples of the block size {block}");
         return Err(metadata.bad_value(SIGN_WIDTHS, expected, format!("a list with {width}")));
     }
-    let values: Vec<i64> = metadata.require(SIGN_VALUES)?;
+    let values: Vec<f32> = metadata.require(SIGN_VALUES)?;
     let total: u64 = widths.iter().copied().map(u64::from).sum();
     if values.len() as u64 != total {
         let expected = format!("as long as the sum of the widths, {total}");
         return Err(metadata.bad_value(SIGN_VALUES, expected, format!("of length {}", values.len())));
     }
-    if let Some(value) = values.iter().find(|value| !matches!(value, 1 | -1)) {
+    if let Some(value) = values.iter().find(|value| value.abs() != 1.0) {
         return Err(metadata.bad_value(SIGN_VALUES, "only 1 and -1", format!("a list with {value}")));
     }
 
-    let mut values = values.into_iter().map(|sign| sign as f32);
+    let mut values = values.into_iter();
     let mut signs = HashMap::new();
     for width in widths.into_iter().map(|width| width as usize) {
         if signs.insert(width, values.by_ref().take(width).collect()).is_some() {

@@ -4,7 +4,7 @@
 
 use half::bf16;
 
-use super::{Affine, Format, fields, fp4, fp8, i_quants, k_quants, linear, ternary};
+use super::{Format, fields, fp4, fp8, i_quants, k_quants, linear, ternary};
 
 impl Format {
     /// Dequantises whole blocks, or one band of a trellis, exactly. Integers are exact up to 2²⁴. `bytes` needs no
@@ -56,7 +56,7 @@ impl Format {
             Self::Affine(affine) => {
                 for (block, weights) in bytes.chunks_exact(self.block_bytes()).zip(out.chunks_exact_mut(affine.group()))
                 {
-                    decode_affine(affine, block, weights);
+                    affine.decode(block, weights);
                 }
             }
             Self::Trellis(trellis) => trellis.decode(bytes, out),
@@ -70,20 +70,5 @@ impl Format {
                 *out = weight(block, j);
             }
         }
-    }
-}
-
-/// Decodes one of MLX's blocks: a scale, a bias, and its codes as one stream of bits, lowest first.
-fn decode_affine(affine: Affine, block: &[u8], weights: &mut [f32]) {
-    let (header, codes) = block.split_at(affine.header_bytes());
-    let mut terms = [0.0; 2];
-    affine.floats().decode(header, &mut terms);
-    let [scale, bias] = terms;
-    for (j, weight) in weights.iter_mut().enumerate() {
-        let first_bit = j * affine.bits();
-        let last_bit = first_bit + affine.bits() - 1;
-        let window = u16::from_le_bytes([codes[first_bit / 8], codes[last_bit / 8]]);
-        let code = window >> (first_bit % 8) & ((1 << affine.bits()) - 1);
-        *weight = scale * f32::from(code) + bias;
     }
 }

@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
+use crate::blocks::{BlockScaleGrid, Scales, SeparateScales, Storage};
 use crate::error::{invalid, quoted, unsupported};
 use crate::tensor::Tensors;
-use crate::{Bytes, Format, Result, TensorInfo};
+use crate::{Blocks, Bytes, Format, Result, TensorInfo};
 
 /// A tensor as the header lists it, not yet checked against the data.
 pub(super) struct Entry<'a> {
@@ -25,7 +26,7 @@ impl Entry<'_> {
     /// The offset just past this tensor in `format`, if its rows are whole blocks of that format.
     fn end(&self, format: Format) -> Option<u64> {
         let weights = format.block_weights() as u64;
-        let bytes = format.block_bytes() as u64;
+        let bytes = if format.is_fp8() { weights } else { format.block_bytes() as u64 };
         self.inputs().is_multiple_of(weights).then(|| self.offset.saturating_add(self.weights / weights * bytes))
     }
 }
@@ -75,7 +76,8 @@ pub(super) fn place(
         }
         let shape = entry.shape.iter().map(|&axis| axis as usize).collect();
         let bytes = data.slice(start as usize..end as usize);
-        tensors.push(path, TensorInfo::new(entry.name.to_owned(), shape, format, bytes))?;
+        let tensor = TensorInfo::new(entry.name.to_owned(), shape, format, bytes.clone());
+        tensors.push(path, if format.is_fp8() { with_unit_scales(tensor, bytes) } else { tensor })?;
         previous = entry.name;
         previous_end = end;
     }
@@ -88,6 +90,20 @@ pub(super) fn place(
         );
     }
     Ok(tensors)
+}
+
+/// A tensor of bare E4M3 floats, as FP8 blocks whose scales are all one.
+fn with_unit_scales(tensor: TensorInfo, codes: Bytes) -> TensorInfo {
+    let format = if tensor.inputs().is_multiple_of(128) { Format::FP8 } else { Format::FP8_32 };
+    let blocks_per_row = tensor.inputs() / format.block_weights();
+    let scales = Scales::Grid(BlockScaleGrid {
+        bytes: 1f32.to_le_bytes().to_vec().into(),
+        floats: Some(Format::F32),
+        rows_per_scale: usize::MAX,
+        blocks_per_scale: blocks_per_row,
+        blocks_per_row,
+    });
+    TensorInfo { format, blocks: Blocks::new(Storage::Separate(SeparateScales { format, codes, scales })), ..tensor }
 }
 
 /// Type id 42 means blocks of 64 weights, except in first-generation Bonsai files, where they hold 128. No key says

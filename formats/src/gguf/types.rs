@@ -22,6 +22,9 @@ pub(crate) mod value {
     pub(crate) const F64: u32 = 12;
 }
 
+/// The type id of F8_E4M3, which is a bare E4M3 float for each weight. Its scale is a tensor of its own.
+const F8_E4M3: u32 = 43;
+
 /// Types that ggml has and we do not, so that a refusal can name them.
 const UNSUPPORTED: &[(u32, &str)] = &[(9, "Q8_1"), (15, "Q8_K"), (24, "I8"), (25, "I16"), (27, "I64"), (28, "F64")];
 
@@ -64,7 +67,11 @@ pub(crate) fn id(format: Format) -> Option<u32> {
 }
 
 /// The format of a tensor with this type id. Id 42 gives [`Format::Q2_0`]: only offsets reveal the legacy layout.
+/// F8_E4M3 gives [`Format::FP8_32`], although the file has no scales in its blocks.
 pub(super) fn format(path: &Path, tensor: &str, type_id: u32) -> Result<Format> {
+    if type_id == F8_E4M3 {
+        return Ok(Format::FP8_32);
+    }
     let formats = || Format::GGUF.into_iter().filter(|&format| format != Format::Q2_0Legacy);
     if let Some(format) = formats().chain([Format::I32]).find(|&format| id(format) == Some(type_id)) {
         return Ok(format);
@@ -73,6 +80,6 @@ pub(super) fn format(path: &Path, tensor: &str, type_id: u32) -> Result<Format> 
         Some((_, name)) => format!("the unsupported type {name}"),
         None => format!("the unknown type id {type_id}"),
     };
-    let supported = formats().map(|format| format.to_string()).collect::<Vec<_>>().join(", ");
+    let supported = formats().map(|format| format.to_string()).collect::<Vec<_>>().join(", ") + " and F8_E4M3";
     unsupported!(path, "the tensor {} has {found}; the supported types are {supported}", quoted(tensor))
 }

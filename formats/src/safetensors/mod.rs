@@ -1,7 +1,7 @@
 //! Safetensors folders: `config.json`, and weights in one file or in shards.
 
+mod experts;
 mod integers;
-mod mla;
 mod quantised;
 mod stacks;
 mod stored;
@@ -15,7 +15,7 @@ use serde::Deserialize;
 use self::stored::Stored;
 use crate::error::{invalid, quoted};
 use crate::tensor::Tensors;
-use crate::{Bytes, Metadata, Result, files, read_json};
+use crate::{Bytes, Metadata, Result, files, mla, read_json};
 
 /// The file that says which shard holds each tensor.
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
@@ -49,8 +49,8 @@ pub(crate) fn read(folder: &Path, weights: &Weights) -> Result<(Metadata, Tensor
         Weights::Sharded => read_shards(folder, &mut tensors)?,
     }
     let joined = quantised::join(folder, &metadata, &tensors)?;
-    let stacked = stacks::join(folder, &joined)?;
-    let split = mla::split_kv_b_proj(folder, &metadata, &stacked)?;
+    let stacked = experts::normalise(folder, &metadata, stacks::join(folder, &joined)?)?;
+    let split = mla::split_in_folder(folder, &metadata, &stacked)?;
     integers::add(folder, &tensors, split, metadata)
 }
 

@@ -4,6 +4,7 @@
 //! block, and becomes the tensor `P.multiplier` or `P.divisor`.
 
 mod exl3;
+mod integer;
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
@@ -17,11 +18,15 @@ use crate::tensor::Tensors;
 use crate::{Affine, Blocks, Format, Metadata, Result, TensorInfo};
 
 const CONFIGS: [&str; 2] = ["quantization_config", "text_config.quantization_config"];
-const METHODS: [&str; 4] = ["fp8", "compressed-tensors", "modelopt", "exl3"];
-const SUPPORTED: &str = "safetensors may hold floats, MLX's formats, FP8 (E4M3), NVFP4 or EXL3";
+const METHODS: [&str; 7] = ["fp8", "compressed-tensors", "modelopt", "exl3", "awq", "gptq", "mxfp4"];
+const SUPPORTED: &str = "safetensors may hold floats, MLX's formats, FP8 (E4M3), NVFP4, MXFP4, EXL3, AWQ, GPTQ or compressed-tensors' integers";
 /// The endings of tensors that say how the publisher quantises activations and the KV cache. They leave the weights as
 /// they are, and are ignored.
-const ACTIVATION_SCALES: [&str; 4] = [".input_scale", ".input_global_scale", ".k_scale", ".v_scale"];
+const ACTIVATION_SCALES: [&str; 6] =
+    [".input_scale", ".input_global_scale", ".input_zero_point", ".activation_scale", ".k_scale", ".v_scale"];
+
+/// How the names of gpt-oss's MXFP4 codes end.
+const BLOCKS_SUFFIX: &str = "_blocks";
 
 /// Refuses a method that is not known, since its tensors may look like those of one that is.
 pub(super) fn check_method(config: &Metadata) -> Result<()> {
@@ -60,10 +65,16 @@ pub(super) fn join(folder: &Path, config: &Metadata, stored: &[Stored]) -> Resul
     let mut taken = HashSet::new();
     let is_block_size = |key: &&str| key.ends_with(".weight_block_size") || key.ends_with(".weights.block_structure");
     let block_size_key = config.keys().find(is_block_size);
+    let integers = &integer::Settings::read(config)?;
     for codes in stored.iter().filter(|tensor| tensor.floats().is_none()) {
-        if let Some((name, "weight" | "weight_packed" | "trellis")) = codes.name.rsplit_once('.') {
+        let name = match codes.name.rsplit_once('.') {
+            Some((name, "weight" | "weight_packed" | "qweight" | "trellis")) => Some(name),
+            _ => codes.name.strip_suffix(BLOCKS_SUFFIX),
+        };
+        if let Some(name) = name {
+            let by_name = &by_name;
             let mut layer =
-                QuantisedLayer { folder, config, block_size_key, by_name: &by_name, taken: &mut taken, name, codes };
+                QuantisedLayer { folder, config, block_size_key, integers, by_name, taken: &mut taken, name, codes };
             for tensor in layer.tensors()? {
                 tensors.push(folder, tensor)?;
             }
@@ -94,6 +105,7 @@ struct QuantisedLayer<'a, 'l> {
     config: &'a Metadata,
     /// The setting that gives the size of FP8's blocks.
     block_size_key: Option<&'a str>,
+    integers: &'l integer::Settings,
     by_name: &'l HashMap<&'a str, &'a Stored>,
     /// The names of the tensors that are part of another.
     taken: &'l mut HashSet<&'a str>,
@@ -107,10 +119,13 @@ impl<'a> QuantisedLayer<'a, '_> {
         match self.codes.dtype {
             _ if self.codes.shape.len() < 2 => refuse_type(self.folder, self.codes),
             _ if self.codes.name.ends_with(".trellis") => self.exl3(),
+            Dtype::U8 if self.codes.name.ends_with(BLOCKS_SUFFIX) => Ok(vec![self.mxfp4_blocks()?]),
+            Dtype::I32 if !self.codes.name.ends_with(".weight") => self.integers(),
             Dtype::U32 => Ok(vec![self.mlx()?]),
             Dtype::F8_E4M3 => Ok(vec![self.fp8()?]),
             Dtype::U8 => self.nvfp4(),
             Dtype::I8 if self.by_name.contains_key(format!("{}.scale", self.name).as_str()) => Ok(vec![self.mxfp4()?]),
+            Dtype::I8 if self.by_name.contains_key(format!("{}.weight_scale", self.name).as_str()) => self.integers(),
             _ => refuse_type(self.folder, self.codes),
         }
     }
@@ -173,6 +188,26 @@ impl<'a> QuantisedLayer<'a, '_> {
         }
     }
 
+    /// Joins an MXFP4 layer in gpt-oss's form: `P_blocks` has a last axis for the 16 bytes of a block, and `P_scales` does
+    /// not.
+    fn mxfp4_blocks(&mut self) -> Result<TensorInfo> {
+        let name = format!("{}_scales", self.name);
+        let scales = self.by_name.get(name.as_str()).filter(|scales| scales.dtype == Dtype::U8);
+        let Some(&scales) = scales.filter(|scales| self.codes.shape == [&scales.shape[..], &[16]].concat()) else {
+            invalid!(
+                self.folder,
+                "{} needs {}, with a byte for each 16 of its own",
+                quoted(&self.codes.name),
+                quoted(&name)
+            );
+        };
+        self.taken.insert(&scales.name);
+        let mut weight = self.weight(Format::MXFP4, 32, Scales::PerBlock(vec![scales.bytes.clone()]))?;
+        weight.shape.pop();
+        *weight.shape.last_mut().expect("codes have two axes or more") *= 32;
+        Ok(weight)
+    }
+
     fn fp8(&mut self) -> Result<TensorInfo> {
         let scales = self.part(&["weight_scale_inv", "weight_scale", "scale"])?;
         if scales.floats().is_none() && !matches!(scales.dtype, Dtype::F8_E8M0 | Dtype::U8) {
@@ -215,13 +250,19 @@ impl<'a> QuantisedLayer<'a, '_> {
 
     /// Takes the first of these tensors that the layer has.
     fn part(&mut self, names: &[&str]) -> Result<&'a Stored> {
-        let name = |part: &str| format!("{}.{part}", self.name);
-        let Some(&part) = names.iter().find_map(|part| self.by_name.get(name(part).as_str())) else {
-            let missing = names.iter().map(|part| quoted(&name(part))).collect::<Vec<_>>().join(" or ");
+        let Some(part) = names.iter().find_map(|part| self.optional_part(part)) else {
+            let missing =
+                Vec::from_iter(names.iter().map(|part| quoted(&format!("{}.{part}", self.name)))).join(" or ");
             invalid!(self.folder, "the tensor {} is quantised, but {missing} is missing", quoted(&self.codes.name));
         };
-        self.taken.insert(&part.name);
         Ok(part)
+    }
+
+    /// Takes this tensor, if the layer has it.
+    fn optional_part(&mut self, name: &str) -> Option<&'a Stored> {
+        let part = *self.by_name.get(format!("{}.{name}", self.name).as_str())?;
+        self.taken.insert(&part.name);
+        Some(part)
     }
 
     /// Joins codes of `bits` bits with `parts`, each of which has one number for every `group` codes.

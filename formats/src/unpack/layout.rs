@@ -60,6 +60,8 @@ pub struct BlockLayout {
     pub d: Field,
     /// The block's offset, or the scale of its `mins` (ggml's `dmin`), as the bits of a float.
     pub m: Field,
+    /// Whether `m` is instead the code of a zero weight, so that the offset is `−m · d`.
+    pub m_is_zero_point: bool,
     /// The format of `d` and `m`.
     pub floats: Format,
     /// The scale of each sub-block.
@@ -86,6 +88,7 @@ impl BlockLayout {
         Self {
             d: Field::ABSENT,
             m: Field::ABSENT,
+            m_is_zero_point: false,
             floats: Format::F16,
             scales: Field::ABSENT,
             scale_coding: ScaleCoding::Biased(0),

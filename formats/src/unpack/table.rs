@@ -4,7 +4,7 @@
 use super::field::{BitPlane, Field};
 use super::layout::{BlockLayout, Levels, ScaleCoding};
 use super::unpacked::Unpacked;
-use crate::{Affine, Format, codebooks};
+use crate::{Affine, Format, Offset, codebooks};
 
 /// Defines [`Format::block_layout`] and [`Format::unpack`] from one list of layouts.
 macro_rules! block_layouts {
@@ -17,7 +17,7 @@ macro_rules! block_layouts {
             pub const fn block_layout(self) -> Option<BlockLayout> {
                 match self {
                     $(Self::$format => Some(const { $layout }),)*
-                    Self::Affine(affine) => Some(mlx(affine)),
+                    Self::Affine(affine) => Some(affine_layout(affine)),
                     Self::F32 | Self::F16 | Self::BF16 | Self::I32 | Self::Trellis(_) => None,
                 }
             }
@@ -37,7 +37,7 @@ macro_rules! block_layouts {
                         }
                         read(row, chunk)
                     })*
-                    Self::Affine(affine) => Unpacked::read(&mlx(affine), affine.group(), self.block_bytes(), row, chunk),
+                    Self::Affine(affine) => Unpacked::read(&affine_layout(affine), affine.group(), self.block_bytes(), row, chunk),
                     _ => panic!("{self} has no blocks to unpack"),
                 }
             }
@@ -110,16 +110,18 @@ const fn fp8(weights: usize) -> BlockLayout {
     BlockLayout { d: Field::packed(1, 0, 32), floats: Format::F32, ..BlockLayout::of_codes(codes, Levels::E4M3) }
 }
 
-/// MLX's scale and bias, and then its codes as one stream of bits.
+/// The scale, any bias or zero point, and then the codes as one stream of bits.
 #[inline(always)]
-const fn mlx(affine: Affine) -> BlockLayout {
+const fn affine_layout(affine: Affine) -> BlockLayout {
     let float_bytes = affine.floats().block_bytes();
-    let codes = Field::packed(affine.group(), 2 * float_bytes, affine.bits());
+    let codes = Field::packed(affine.group(), affine.header_bytes(), affine.bits());
+    let is_symmetric = matches!(affine.offset(), Offset::Symmetric);
     BlockLayout {
         d: Field::packed(1, 0, 8 * float_bytes),
-        m: Field::packed(1, float_bytes, 8 * float_bytes),
+        m: if is_symmetric { Field::ABSENT } else { Field::packed(1, float_bytes, 8 * float_bytes) },
+        m_is_zero_point: matches!(affine.offset(), Offset::ZeroPoint),
         floats: affine.floats(),
-        ..BlockLayout::of_codes(codes, Levels::Unsigned { zero: 0 })
+        ..BlockLayout::of_codes(codes, Levels::Unsigned { zero: if is_symmetric { affine.midpoint() } else { 0 } })
     }
 }
 

@@ -79,6 +79,9 @@ fn weight(format: Format, layout: &BlockLayout, unpacked: &Unpacked, j: usize) -
         ScaleCoding::E4M3 if stored == 0x7F => 0.0,
         ScaleCoding::E4M3 => e4m3(stored).abs(),
     };
+    if layout.m_is_zero_point {
+        return (level(format, layout, unpacked, j) as f32 - m) * d;
+    }
     let offset = if layout.mins.count() == 0 { m } else { -m * f32::from(unpacked.mins[sub_block]) };
     (f64::from(d) * scale * f64::from(layout.unit) * level(format, layout, unpacked, j)) as f32 + offset
 }

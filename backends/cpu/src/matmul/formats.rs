@@ -50,7 +50,7 @@ pub(super) fn routines<S: Simd>(format: Format, outputs: usize, activations: DTy
         Format::FP8 => fp8::routines::<S, 4, 128>(format, activations),
         Format::FP8_32 => fp8::routines::<S, 4, 32>(format, activations),
         Format::MXFP8 => fp8::routines::<S, 1, 32>(format, activations),
-        Format::Affine(format) => affine::mlx::routines::<S>(format, activations),
+        Format::Affine(format) => affine::grouped::routines::<S>(format, activations),
         Format::Trellis(format) => trellis::routines(format, activations),
     }
 }

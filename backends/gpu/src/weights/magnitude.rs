@@ -40,6 +40,7 @@ pub(super) fn weight_bound(format: Format, scheme: Scheme, fields: &Unpacked) ->
     };
     let used = &fields.floats[..scaling.halves().iter().sum()];
     let floats = used.chunks(scaling.floats.block_bytes() / 2).map(block_float);
+    let floats = floats.step_by(if scheme.has_zero_point { 2 } else { 1 });
     let largest_float = floats.map(f32::abs).reduce(f32::max).unwrap_or(1.0);
     let largest_field = match scaling.coding {
         Coding::Biased(_) => (1 << scaling.bits) as f32,

@@ -5,7 +5,7 @@
 //! file keeps a format's bits is no concern of this module: see [`tensorweld_formats::unpack`].
 
 use tensorweld_formats::unpack::Levels;
-use tensorweld_formats::{Format, Trellis};
+use tensorweld_formats::{Format, Offset, Trellis};
 
 /// How a format's codes are packed into words.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -79,6 +79,8 @@ pub(crate) struct Scheme {
     pub byte_value: f32,
     /// What was taken off each code to make it a signed byte, and so must join the offset.
     pub lowered_by: f32,
+    /// Whether the stored offset is the code of a zero weight, which is yet to be multiplied by minus the scale.
+    pub has_zero_point: bool,
 }
 
 impl Scheme {
@@ -131,13 +133,17 @@ impl Scheme {
             // Their bytes are floats, which only the kernels for float activations take.
             Format::FP8 | Format::FP8_32 => (signed(8, 0), Scaling { floats: Format::F32, ..halves(false) }, 1),
             Format::MXFP8 => (signed(8, 0), Scaling { block: 0, ..fields(32, 8, Coding::Exponent) }, 1),
+            Format::Affine(affine) if affine.offset() == Offset::Symmetric => {
+                (signed(affine.bits(), 0), Scaling { floats: affine.floats(), ..halves(false) }, 256 >> affine.bits())
+            }
             Format::Affine(affine) => {
                 let [high, low] = affine.planes();
                 (unsigned(high, low), Scaling { floats: affine.floats(), ..halves(true) }, 1)
             }
         };
         let lowered_by = if packing == unsigned(8, 0) { 128.0 } else { 0.0 };
-        Self { packing, scaling, byte_value: 1.0 / bytes_per_unit as f32, lowered_by }
+        let has_zero_point = format.block_layout().is_some_and(|layout| layout.m_is_zero_point);
+        Self { packing, scaling, byte_value: 1.0 / bytes_per_unit as f32, lowered_by, has_zero_point }
     }
 }
 

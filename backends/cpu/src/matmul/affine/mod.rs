@@ -7,10 +7,10 @@
 
 mod codec;
 mod fp4;
+pub(super) mod grouped;
 mod i_quants;
 mod k_quants;
 mod linear;
-pub(super) mod mlx;
 mod multiply;
 mod paired;
 mod panel;

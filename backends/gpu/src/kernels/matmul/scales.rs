@@ -89,7 +89,9 @@ impl Matrix {
         } else {
             scale
         };
-        if comptime![scheme.lowered_by > 0.0] {
+        if comptime![scheme.has_zero_point] {
+            ScaleOffset { scale, offset: -offset * scale }
+        } else if comptime![scheme.lowered_by > 0.0] {
             ScaleOffset { scale, offset: offset + scale * comptime![scheme.lowered_by] }
         } else {
             ScaleOffset { scale, offset }

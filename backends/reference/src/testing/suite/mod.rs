@@ -3,7 +3,7 @@
 mod stateful;
 
 pub use stateful::{attention, blocks, convolutions, scans, sparse_attention, whole_batches, windows};
-use tensorweld_formats::{Affine, Codebook, Format, Trellis};
+use tensorweld_formats::{Affine, Codebook, Format, Offset, Trellis};
 use tensorweld_graph::{Input, Reduction, Value};
 use tensorweld_ops::{Layers, Routing, embed, gelu, linear, look_up, rms_norm, silu, softmax, top_k};
 
@@ -38,9 +38,16 @@ pub fn formats() -> impl Iterator<Item = Format> {
     use Format::{BF16, F16, F32};
     let some = [(1, 32, BF16), (2, 64, F16), (3, 128, F32), (4, 64, BF16), (5, 128, F16), (6, 32, F32), (8, 128, BF16)]
         .map(|(bits, group, floats)| Format::Affine(Affine::new(bits, group, floats).expect("MLX has this format")));
+    let with_zero_points =
+        [(4, 128, F16, Offset::ZeroPoint), (4, 32, BF16, Offset::Symmetric), (8, 128, F16, Offset::Symmetric)].map(
+            |(bits, group, floats, offset)| Affine::new(bits, group, floats)?.with_offset(offset).map(Format::Affine),
+        );
     let trellises = [Trellis::new(8, Codebook::ThreeInst), Trellis::new(5, Codebook::Mul1)];
     let others = Format::all().filter(|format| !matches!(format, Format::Affine(_) | Format::Trellis(_)));
-    others.chain(some).chain(trellises.into_iter().flatten().map(Format::Trellis))
+    others
+        .chain(some)
+        .chain(with_zero_points.into_iter().flatten())
+        .chain(trellises.into_iter().flatten().map(Format::Trellis))
 }
 
 fn awkward_width(format: Format) -> usize {
