@@ -52,6 +52,15 @@ MODELS = {
     "bonsai2-identity": replace(
         SMALL_BONSAI2, packing="q2_0", hidden=128, ffn=128, rotation=Rotation(64, signed=False, v_grouped=False)
     ),
+    "bonsai2_5": replace(
+        SMALL_BONSAI2,
+        packing="q2_0",
+        exceptions=(("blk.2.*", "q4_0"),),
+        hidden=128,
+        ffn=128,
+        rotation=Rotation(128, controls="f32"),
+        mtp=True,
+    ),
     "qwen35-fused": replace(QWEN35, packing="q8_0", layers=3, recurrent=(False, True, True), fused=True, mtp=True),
     "qwen35-safetensors": replace(QWEN35, packing="bf16", shards=1, sees_images=True),
     "qwen3-q1_0": replace(QWEN3, packing="q1_0"),

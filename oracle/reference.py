@@ -122,7 +122,11 @@ class Draft:
         layer = replace(s, layers=1, recurrent=(False,), mtp=False, latents=latents, experts=experts)
         renamed = {"output_norm.weight": f"{block}nextn.shared_head_norm.weight"}
         own = {t: by_name[renamed.get(t.name, t.name.replace("blk.0.", block))] for t in tensor_table(layer)}
-        self.spec, self.model, self.inputs = s, model(layer, weights.parameters(layer, own)), draft_inputs(s, by_name)
+        # A rotated model's MTP block is not rotated, but the embedding and the LM head that it shares are.
+        shared = {t.parameter: weights.parameter(s, t, each) for t, each in own.items() if t.is_rotated(s)}
+        shared = {name: value for name, value in shared.items() if ".layers." not in name}
+        parameters = weights.parameters(replace(layer, rotation=None), own) | shared
+        self.spec, self.model, self.inputs = s, model(layer, parameters), draft_inputs(s, by_name)
 
     def logits(self, trunk: torch.nn.Module, tokens: list[int]) -> Array:
         """The MTP head's logits, of which row t follows token t + 1."""

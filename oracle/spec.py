@@ -7,7 +7,9 @@ from typing import Literal, NamedTuple
 CONV = 4  # taps of the delta net's convolution
 ROUTED_SCALE = 2.5  # what GLM multiplies its experts' weights by
 EMBEDDING = "token_embd.weight"
-Architecture = Literal["llama", "qwen3", "qwen35", "glm-dsa", "deepseek4", "nemotron_h_moe", "gemma4"]
+Architecture = Literal[
+    "llama", "qwen3", "qwen3moe", "qwen35", "glm-dsa", "deepseek4", "nemotron_h_moe", "gemma3", "gemma4", "gpt-oss"
+]
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Rotation:
     signed: bool = True
     v_grouped: bool = True
     spared: tuple[str, ...] = ()  # kinds of matrix that are left unrotated
+    controls: str = "bf16"  # the packing of the delta net's `ssm_alpha` and `ssm_beta`
 
 
 class Llama3Scaling(NamedTuple):
@@ -131,11 +134,13 @@ class Tensor(NamedTuple):
 
     def packing(self, spec: Spec) -> str:
         if self.role == "small matrix":  # Bonsai 2 keeps these out of the ternary format
-            return "bf16" if spec.rotation else spec.packing
+            return spec.rotation.controls if spec.rotation else spec.packing
         if self.role == "expert table":
             return "i32"
         exceptions = (packing for pattern, packing in spec.exceptions if fnmatch(self.name, pattern))
         return next(exceptions, spec.packing) if self.role == "matrix" else "f32"
 
     def is_rotated(self, spec: Spec) -> bool:
+        if spec.mtp and self.name.startswith(f"blk.{spec.layers}."):  # the published MTP heads are not rotated
+            return False
         return spec.rotation is not None and self.role == "matrix" and self.kind not in spec.rotation.spared

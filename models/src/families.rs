@@ -1,6 +1,6 @@
 //! The table of known families, and building a model with the one that claims its file.
 
-use tensorweld_formats::Checkpoint;
+use tensorweld_formats::{Checkpoint, Container};
 use tensorweld_graph::{Builder, Rows, bail, ensure};
 
 use crate::dflash::ModelAndDrafter;
@@ -37,7 +37,7 @@ impl Families {
     /// Like [`build`](Self::build), and also builds the parts that `extras` asks for.
     pub fn build_with(&self, checkpoint: &Checkpoint, extras: Extras<'_>) -> Result<Model> {
         Self::check_is_model(checkpoint)?;
-        let family = self.find(checkpoint.architecture())?;
+        let family = self.find(checkpoint.architecture(), checkpoint.container())?;
         let names = Names::of_decoder(checkpoint, family.layer_names);
         let mut source = Source::new(checkpoint, family.name, names, extras);
         let is_folder = !source.is_gguf();
@@ -71,13 +71,29 @@ impl Families {
         Ok(())
     }
 
-    fn find(&self, architecture: &str) -> Result<&Family> {
+    fn find(&self, architecture: &str, container: Container) -> Result<&Family> {
         let claims = |family: &&Family| family.name == architecture || family.model_types.contains(&architecture);
         if let Some(family) = self.0.iter().find(claims) {
             return Ok(family);
         }
-        let known: Vec<&str> = self.0.iter().map(|family| family.name).collect();
-        bail!("unknown architecture {architecture:?}; the known ones are {}", known.join(", "))
+        let nearest = self.nearest(architecture, container).join(", ");
+        bail!(
+            "unknown architecture {architecture:?}; the nearest known ones are {nearest}. docs/models.md lists them all, \
+             and docs/adding-a-model.md shows how to add one"
+        )
+    }
+
+    /// The known names that are most like `architecture`, as files of this container spell them.
+    fn nearest(&self, architecture: &str, container: Container) -> Vec<&'static str> {
+        const NEAREST: usize = 3;
+        let mut names = match container {
+            Container::Gguf => Vec::from_iter(self.0.iter().map(|family| family.name)),
+            Container::Safetensors => self.0.iter().flat_map(|family| family.model_types).copied().collect(),
+        };
+        let similarity = |name: &str| strsim::jaro_winkler(architecture, name);
+        names.sort_by(|a, b| similarity(b).total_cmp(&similarity(a)));
+        names.truncate(NEAREST);
+        names
     }
 }
 
@@ -102,5 +118,13 @@ fn build_model(family: &Family, source: &Source<'_>) -> Result<Model> {
     weights.check_drafter(&graph)?;
     // Drop dead nodes. The main entry point needs only a part of the MTP head, and the rest would count in its costs.
     let graph = graph.rewrite(|live, id, inputs| live.add(&graph[id].name, graph[id].op.clone(), inputs))?;
-    Ok(Model { family: family.name, graph, context_length, vocabulary, layers, dflash })
+    Ok(Model {
+        family: family.name,
+        graph,
+        context_length,
+        vocabulary,
+        layers,
+        dflash,
+        has_long_rope: source.has_long_rope.get(),
+    })
 }

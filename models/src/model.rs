@@ -22,6 +22,8 @@ pub struct Model {
     pub layers: usize,
     /// The settings of the DFlash drafter, if that is what the draft entry point runs.
     pub dflash: Option<DFlash>,
+    /// Whether the context that the model was built for made LongRoPE take its long table.
+    pub has_long_rope: bool,
 }
 
 impl Model {

@@ -45,17 +45,12 @@ pub(crate) struct Names {
 impl Names {
     /// The names of a decoder, under whichever of the known prefixes the checkpoint uses.
     pub fn of_decoder(checkpoint: &Checkpoint, tables: &'static [NameTable]) -> Self {
-        let has_layers = |(prefix, _): &(&str, &str)| has_prefix(checkpoint, &format!("{prefix}layers."));
+        // When transformers saves Kimi K2.5, the decoder's layers get the name that its vision tower's have.
+        let layers = if has_prefix(checkpoint, "language_model.model.blocks.") { "blocks." } else { "layers." };
+        let has_layers = |(prefix, _): &(&str, &str)| has_prefix(checkpoint, &format!("{prefix}{layers}"));
         let [.., usual] = DECODER_PREFIXES;
         let (prefix, lm_head_prefix) = DECODER_PREFIXES.into_iter().find(has_layers).unwrap_or(usual);
-        Self {
-            prefix,
-            lm_head_prefix,
-            gguf_layer_prefix: "blk.",
-            folder_layer_prefix: "layers.",
-            tables,
-            mtp_layer: None,
-        }
+        Self { prefix, lm_head_prefix, gguf_layer_prefix: "blk.", folder_layer_prefix: layers, tables, mtp_layer: None }
     }
 
     /// Looks for an MTP head that is kept apart, given that the decoder has `layers` layers.

@@ -1,6 +1,6 @@
 //! One view of a model's settings and tensors, whether they come from a GGUF file or from a safetensors folder.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 
 use tensorweld_formats::{Checkpoint, Container, FromValue, Metadata};
@@ -32,8 +32,10 @@ pub struct Extras<'a> {
     pub mtp_head: bool,
     /// The file of a DFlash drafter, to build in place of the MTP head.
     pub dflash: Option<&'a Checkpoint>,
-    /// Whether the model accepts embeddings from a vision tower in place of token ids.
-    pub images: bool,
+    /// The number of values that a vision tower gives for each token of an image, if the model is to accept those.
+    pub image_width: Option<usize>,
+    /// The most tokens that a sequence will have, if the user has limited that.
+    pub context: Option<usize>,
 }
 
 /// A model's file, as a family reads it: its settings by [`Key`], and its tensors by their GGUF names.
@@ -50,6 +52,8 @@ pub struct Source<'a> {
     pub(crate) ignored_prefixes: RefCell<Vec<String>>,
     /// The GGUF keys that have been asked for.
     pub(crate) keys_read: RefCell<HashSet<String>>,
+    /// See [`Model::has_long_rope`](crate::Model::has_long_rope).
+    pub(crate) has_long_rope: Cell<bool>,
     /// Whether only the fields in `text_config` count.
     is_nested: bool,
     /// The number of decoder layers, once it has been set.
@@ -75,6 +79,7 @@ impl<'a> Source<'a> {
             extras,
             ignored_prefixes: RefCell::default(),
             keys_read: RefCell::default(),
+            has_long_rope: Cell::new(false),
             is_nested: false,
             layers: None,
         }
@@ -120,7 +125,7 @@ impl Source<'_> {
 
     /// Whether the model is built to accept images. RoPE's coordinates then need not count up from token to token.
     pub fn sees_images(&self) -> bool {
-        self.extras.images
+        self.extras.image_width.is_some()
     }
 
     /// Whether the file has a multi-token prediction (MTP) head and the model is built to use it.
@@ -152,6 +157,11 @@ impl Source<'_> {
     /// The maximum number of tokens in a sequence: the file's own limit, but at most 2²⁴.
     pub fn context_length(&self) -> Result<usize> {
         Ok(self.max_position_embeddings()?.min(MAX_CONTEXT))
+    }
+
+    /// Whether a sequence may grow beyond this many tokens, given the context that the model is loaded with.
+    pub(crate) fn may_outgrow(&self, tokens: usize) -> Result<bool> {
+        Ok(self.context_length()?.min(self.extras.context.unwrap_or(usize::MAX)) > tokens)
     }
 
     /// The context length that the file states.
@@ -339,9 +349,9 @@ impl Weights for Source<'_> {
     fn find(&self, name: &str) -> tensorweld_graph::Result<Weight> {
         let candidates = match name {
             _ if !self.is_gguf() => self.names.candidates(name),
-            // A quantiser's scale for the whole LM head.
-            "output.multiplier" => vec!["output.scale".to_owned()],
-            _ => Vec::new(),
+            // GGUF's `NAME.scale` is a quantiser's scale for a matmul's result. Beside Gemma's router it is a norm's gain.
+            _ if name.ends_with("ffn_gate_inp.multiplier") => Vec::new(),
+            _ => Vec::from_iter(name.strip_suffix(".multiplier").map(|layer| format!("{layer}.scale"))),
         };
         let present = candidates.iter().find(|name| self.checkpoint.tensor(name).is_some());
         let name = present.or(candidates.first()).map_or(name, String::as_str);

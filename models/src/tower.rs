@@ -99,6 +99,7 @@ impl VisionTower {
             vocabulary: config.out_hidden_size,
             layers: config.depth,
             dflash: None,
+            has_long_rope: false,
         };
         Ok(Self { model, patching, positions })
     }

@@ -49,6 +49,14 @@ pub enum Activation {
     Silu,
     /// SwiGLU with a limit: `silu(min(gate, limit)) · clamp(up, −limit, limit)`.
     ClampedSilu(f32),
+    /// gpt-oss's SwiGLU: `g · sigmoid(alpha · g) · (u + 1)`, with `g = min(gate, limit)` and `u = clamp(up, −limit,
+    /// limit)`.
+    SwigluOai {
+        /// The slope inside the sigmoid: transformers' `swiglu_alpha`.
+        alpha: f32,
+        /// The bound of both projections: transformers' `swiglu_limit`.
+        limit: f32,
+    },
     /// GeGLU, with the tanh approximation: `gelu(gate) · up`.
     Gelu,
     /// `max(0, up)²`, for an MLP that has no gate projection.
@@ -61,6 +69,10 @@ impl Activation {
         match self {
             Self::Silu => silu(gate()) * up(),
             Self::ClampedSilu(limit) => silu(gate().at_most(limit)) * up().at_most(limit).at_least(-limit),
+            Self::SwigluOai { alpha, limit } => {
+                let gate = gate().at_most(limit);
+                gate * (gate * alpha).sigmoid() * (up().at_most(limit).at_least(-limit) + 1.0)
+            }
             Self::Gelu => gelu(gate()) * up(),
             Self::SquaredRelu => {
                 let rectified = up().at_least(0.0);

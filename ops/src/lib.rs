@@ -19,5 +19,5 @@ pub use attention::{Attention, attend, merge};
 pub use linear_layer::{Layers, stacked_linears};
 pub use norms::{group_rms_norm, l2_norm, layer_norm, rms_norm, unit_rms};
 pub use primitives::evaluate_row;
-pub use rope::{Pairing, Rope};
+pub use rope::{Pairing, Rope, position};
 pub use routing::Routing;

@@ -3,10 +3,10 @@
 use tensorweld_formats::Trellis;
 use tensorweld_graph::{Scope, Value};
 
-use crate::{embed, expert_linear, linear};
+use crate::{embed, expert_linear, linear, look_up};
 
 /// The tensors that a layer may have beside its matrix.
-const COMPANION_TENSORS: [&str; 5] = ["pre_quant_scale", "suh", "multiplier", "divisor", "bias"];
+const COMPANION_TENSORS: [&str; 6] = ["input_order", "pre_quant_scale", "suh", "multiplier", "divisor", "bias"];
 
 /// Layers whose weights a [`Scope`] finds by name.
 pub trait Layers<'g> {
@@ -54,10 +54,33 @@ pub(crate) struct ExpertChoice<'g> {
 impl<'g> LinearLayer<'g> {
     pub fn apply(&self, x: Value<'g>, outputs: usize) -> Value<'g> {
         let x = self.companion("pre_quant_scale", x.shape().last()).map_or(x, |scales| x * scales);
+        let x = self.reordered(x);
         let y = self.exl3_matmul(x, outputs).unwrap_or_else(|| self.matmul(x, outputs));
-        let y = self.companion("multiplier", 1).map_or(y, |multiplier| y * multiplier);
+        let y = self.multiplier(outputs).map_or(y, |multiplier| y * multiplier);
         let y = self.companion("divisor", 1).map_or(y, |divisor| y / divisor);
         self.companion("bias", outputs).map_or(y, |bias| y + bias)
+    }
+
+    /// `x` in the order of the matrix's columns, which are sorted by their groups if GPTQ scattered those.
+    fn reordered(&self, x: Value<'g>) -> Value<'g> {
+        let layer = self.weight.scope();
+        if !layer.has("input_order") {
+            return x;
+        }
+        // The table has one row, which every token id therefore looks up.
+        x.gather(look_up(layer.token_ids(), self.check_shape(layer.tensor("input_order"), &[1, x.shape().last()])))
+    }
+
+    /// A quantiser's scale for the result: one number or one for each output, and either of those for each expert.
+    fn multiplier(&self, outputs: usize) -> Option<Value<'g>> {
+        let layer = self.weight.scope();
+        let tensor = layer.has("multiplier").then(|| layer.tensor("multiplier"))?;
+        match self.experts {
+            Some(ExpertChoice { num_experts, chosen }) if tensor.shape().rank() == 1 => {
+                Some(tensor.operand_of("linear", &[num_experts]).gather(chosen).reshape(&[chosen.shape().width(), 1]))
+            }
+            _ => Some(self.of_chosen(tensor, if tensor.shape().last() == outputs { outputs } else { 1 })),
+        }
     }
 
     /// The matmul of an EXL3 layer, or `None` for any other. EXL3 pads its matrix to whole Hadamard blocks, and puts a
@@ -89,8 +112,13 @@ impl<'g> LinearLayer<'g> {
     /// The vector `name` of `len` values beside the matrix, or the chosen experts' rows of it, if the file has it.
     fn companion(&self, name: &str, len: usize) -> Option<Value<'g>> {
         let layer = self.weight.scope();
-        let tensor = layer.has(name).then(|| self.check_shape(layer.tensor(name), &[len]))?;
-        Some(self.experts.map_or(tensor, |experts| embed(experts.chosen, tensor)))
+        layer.has(name).then(|| self.of_chosen(layer.tensor(name), len))
+    }
+
+    /// A vector of `len` values, or the chosen experts' rows of a table of such vectors.
+    fn of_chosen(&self, tensor: Value<'g>, len: usize) -> Value<'g> {
+        let tensor = self.check_shape(tensor, &[len]);
+        self.experts.map_or(tensor, |experts| embed(experts.chosen, tensor))
     }
 
     /// Checks that a tensor has these axes, after the axis of experts if there is one.

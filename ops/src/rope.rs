@@ -14,6 +14,11 @@ pub enum Pairing {
     Adjacent,
 }
 
+/// `[1]`: each token's position in its sequence or, under M-RoPE, its time.
+pub fn position(s: Scope<'_>) -> Value<'_> {
+    s.input(Input::Coordinates).slice(0..1)
+}
+
 /// Each token's RoPE rotation. It is computed once in a forward pass, and applied to any number of heads and layers.
 #[derive(Clone, Copy)]
 pub struct Rope<'g> {

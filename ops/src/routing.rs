@@ -29,7 +29,12 @@ impl<'g> Routing<'g> {
 
     /// Rescales each token's weights so that they add up to one, as transformers' `norm_topk_prob` does.
     pub fn normalised(self) -> Self {
-        Self { weights: self.weights / (self.weights.sum() + 1e-20), ..self }
+        self.normalised_with_eps(1e-20)
+    }
+
+    /// Divides each token's weights by their sum plus `eps`.
+    pub fn normalised_with_eps(self, eps: f32) -> Self {
+        Self { weights: self.weights / (self.weights.sum() + eps), ..self }
     }
 
     /// Multiplies every weight by `scale`, as transformers' `routed_scaling_factor` does.

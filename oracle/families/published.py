@@ -7,6 +7,7 @@ from families.gemma4 import Gemma4
 from families.glm5next import Glm5Next
 from families.nemotron import Nemotron
 from families.qwen4exp import Qwen4Exp
+from families.timed import Gemma3, GptOss, Qwen3Moe
 from spec import Experts, Latents
 
 
@@ -16,6 +17,46 @@ def typed(**patterns: str) -> tuple[tuple[str, str], ...]:
 
 
 PUBLISHED: dict[str, Family] = {
+    "gpt-oss-20b": GptOss(
+        packing="mxfp4",
+        exceptions=typed(mxfp4="*_exps.*", q8_0="*"),
+        layers=24,
+        hidden=2880,
+        ffn=2880,
+        vocab=201088,
+        context=131072,
+        heads=64,
+        kv_heads=8,
+        head_dim=64,
+        window=128,
+        experts=Experts(32, 4, 2880),
+    ),
+    "qwen3-30b-a3b": Qwen3Moe(
+        packing="q4_k",
+        exceptions=typed(q6_k="output.* blk.*[02468].attn_v.* blk.*[02468].ffn_down_exps.*"),
+        layers=48,
+        hidden=2048,
+        ffn=6144,
+        vocab=151936,
+        context=262144,
+        heads=32,
+        kv_heads=4,
+        head_dim=128,
+        experts=Experts(128, 8, 768),
+    ),
+    "gemma-3-12b": Gemma3(
+        packing="q4_k",
+        exceptions=typed(q6_k="token_embd.* blk.*[02468].attn_v.* blk.*[02468].ffn_down.*"),
+        layers=48,
+        hidden=3840,
+        ffn=15360,
+        vocab=262208,
+        context=131072,
+        heads=16,
+        kv_heads=8,
+        head_dim=256,
+        window=1024,
+    ),
     "deepseek-v4-flash": DeepSeek4(
         packing="mxfp4",
         exceptions=typed(f32="*hc_*", mxfp4="*_exps.*", q8_0="*"),

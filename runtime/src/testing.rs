@@ -135,8 +135,15 @@ fn examine(
             ..LoadOptions::default()
         };
         let graph = check.case.graph.clone();
-        let model =
-            Model { family: "test", graph, context_length: 512, vocabulary: VOCABULARY, layers: 1, dflash: None };
+        let model = Model {
+            family: "test",
+            graph,
+            context_length: 512,
+            vocabulary: VOCABULARY,
+            layers: 1,
+            dflash: None,
+            has_long_rope: false,
+        };
         let spec = ModelSpec::from_graph(&check.case.checkpoint, model, &options);
         let mut placement = Placement::for_loading(&spec, &options, &Machine::this())?;
         Ok::<_, Error>((placement.label(), load_executor(&spec, &mut placement, LoadSettings::DEFAULT)?.0))

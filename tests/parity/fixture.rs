@@ -12,7 +12,7 @@ pub const FLOAT_TOLERANCE: f32 = 1e-4;
 const DEFAULT_MEDIAN_TOLERANCE: f32 = 0.035;
 /// The bound on the error of any position with default options.
 const DEFAULT_MAX_TOLERANCE: f32 = 0.12;
-/// The fixtures in `folders` hold the logits of only this many last tokens.
+/// The fixtures outside `models` hold the logits of only this many last tokens.
 const FOLDER_ROWS: usize = 8;
 
 /// A tiny model, some tokens, and the logits that an independent implementation gave for them.
@@ -110,7 +110,7 @@ impl Fixture {
     /// Every model, then again with its MTP head and with images, if it has logits for those.
     pub fn all() -> Vec<Self> {
         let mut fixtures = Vec::new();
-        for parent in ["models", "folders"] {
+        for parent in ["models", "folders", "published", "packings"] {
             for file in names_in(parent) {
                 let name = format!("{parent}/{file}");
                 if file.ends_with(".gguf") || folder(&name).is_dir() {
@@ -121,8 +121,8 @@ impl Fixture {
             }
         }
         let count = |is_counted: fn(&Self) -> bool| fixtures.iter().filter(|fixture| is_counted(fixture)).count();
-        assert!(count(|fixture| fixture.is_plain()) >= 29, "models are missing");
-        assert!(count(|fixture| fixture.is_partial) >= 13, "folders are missing");
+        assert!(count(|fixture| fixture.is_plain()) >= 30, "models are missing");
+        assert!(count(|fixture| fixture.is_partial) >= 70, "folders are missing");
         assert!(count(|fixture| fixture.projector.is_some()) >= 4, "vision towers are missing");
         fixtures
     }
@@ -136,7 +136,7 @@ impl Fixture {
             expected: read_floats(model.with_extension("logits.npy")),
             is_mtp: false,
             projector: None,
-            is_partial: name.starts_with("folders/"),
+            is_partial: ["folders/", "published/", "packings/"].iter().any(|parent| name.starts_with(parent)),
             model,
         }
     }

@@ -7,14 +7,18 @@
 use std::collections::HashSet;
 
 use libtest_mimic::Trial;
-use tensorweld::{Device, ModelFile};
+use tensorweld::Device;
 use tensorweld_driver::{AdapterKind, Api, testing};
+use tensorweld_formats::Checkpoint;
+use tensorweld_models::Families;
 
 use crate::fixture::{Fixture, assert_window_has_room_for_a_long_batch, case, default_mode, float_mode, with_batch};
 
 /// What a software adapter runs with default options: a rotated recurrent model, a sparse mixture of experts and a
 /// dense one.
 const ALWAYS_CHECKED: [&str; 3] = ["models/bonsai2-tied.gguf", "models/glm-dsa.gguf", "models/llama-f16.gguf"];
+/// What a software adapter runs beside one model of each family: shared KV caches, and the packings.
+const ALSO_IN_FLOAT_MODE: [&str; 3] = ["published/gemma4-e2b.gguf", "packings/gptq", "packings/compressed-tensors"];
 /// The fixture with images that a software adapter runs.
 const ALWAYS_WITH_IMAGES: &str = "models/bonsai2-tied.gguf+images";
 
@@ -58,7 +62,9 @@ pub fn cases(fixtures: &[Fixture], gpus: &[Gpu]) -> Vec<Trial> {
             if name == ALWAYS_WITH_IMAGES {
                 add("float_with_either_tower", true, images_match_with_the_tower_on_either_device);
             }
-            add("float", representatives.contains(name), |fixture, device| fixture.assert_matches(&float_mode(device)));
+            add("float", representatives.contains(name) || ALSO_IN_FLOAT_MODE.contains(&name), |fixture, device| {
+                fixture.assert_matches(&float_mode(device))
+            });
             if !fixture.is_partial {
                 add("default", ALWAYS_CHECKED.contains(&name), default_mode_is_close_and_exact);
             }
@@ -71,12 +77,12 @@ pub fn cases(fixtures: &[Fixture], gpus: &[Gpu]) -> Vec<Trial> {
 
 /// The name of one fixture of each architecture: one of [`ALWAYS_CHECKED`], or else the first.
 fn one_of_each_family(fixtures: &[Fixture]) -> HashSet<&str> {
-    let mut candidates = Vec::from_iter(fixtures.iter().filter(|fixture| fixture.is_plain()));
+    let mut candidates =
+        Vec::from_iter(fixtures.iter().filter(|fixture| !fixture.is_mtp && fixture.projector.is_none()));
     candidates.sort_by_key(|fixture| !ALWAYS_CHECKED.contains(&fixture.name.as_str()));
     assert!(candidates.iter().map(|fixture| &fixture.name).take(ALWAYS_CHECKED.len()).eq(ALWAYS_CHECKED));
-    let family = |fixture: &Fixture| {
-        ModelFile::open(&fixture.model).unwrap().info(&default_mode(Device::Cpu)).unwrap().architecture
-    };
+    let built_in = Families::new(tensorweld_families::BUILT_IN);
+    let family = |fixture: &Fixture| built_in.build(&Checkpoint::open(&fixture.model).unwrap()).unwrap().family;
     let mut families = HashSet::new();
     candidates
         .into_iter()

@@ -8,6 +8,7 @@ mod dflash;
 mod fixture;
 mod gpu;
 mod settings;
+mod variants;
 
 use libtest_mimic::Arguments;
 
@@ -20,5 +21,6 @@ fn main() -> std::process::ExitCode {
     cases.extend(gpu::cases(&fixtures, &gpus));
     cases.extend(dflash::cases(&gpus));
     cases.extend(settings::cases());
+    cases.extend(variants::cases());
     libtest_mimic::run(&Arguments::from_args(), cases).exit_code()
 }

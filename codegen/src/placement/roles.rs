@@ -26,11 +26,13 @@ pub struct LayerBytes {
 }
 
 impl Fused {
-    /// Every step with its role, except row programs, which follow their readers. The layers never descend.
+    /// Every step with its role, except row programs, which follow their readers. The layers never descend, except
+    /// that a step which reads an earlier layer's state, such as a shared KV cache, counts with that layer.
     pub(super) fn roles(&self) -> impl Iterator<Item = (&Step, Role)> {
         let before_head = self.steps.iter().take_while(|step| step.rows != Rows::Outputs);
         let head = before_head.filter_map(|step| step.layer(&self.graph)).max().map_or(1, |last| last + 1);
         let mut layer = 0;
+        let mut layer_of_state = HashMap::new();
         self.steps.iter().filter(|step| !matches!(step.work, Work::Rows(_))).map(move |step| {
             let own = if step.rows == Rows::Outputs { head } else { step.layer(&self.graph).unwrap_or(0) };
             layer = own.clamp(layer, head);
@@ -38,6 +40,8 @@ impl Fused {
                 Work::Matmuls(groups) => matches!(groups[0].matrices, Matrices::Routed { .. }),
                 _ => false,
             };
+            let state = step.nodes.iter().find_map(|&id| self.graph.state_of(id));
+            let layer = state.map_or(layer, |state| *layer_of_state.entry(state).or_insert(layer));
             (step, Role { layer, is_routed })
         })
     }
@@ -49,7 +53,7 @@ impl Fused {
         let mut uncounted_states: HashMap<NodeId, State> = graph.states().collect();
         let mut layers = Vec::new();
         for (step, role) in self.roles() {
-            layers.resize(role.layer + 1, LayerBytes::default());
+            layers.resize(layers.len().max(role.layer + 1), LayerBytes::default());
             let LayerBytes { experts, rest } = &mut layers[role.layer];
             let operands = || step.nodes.iter().flat_map(|&id| graph.inputs(id));
             for (id, state) in operands().filter_map(|id| uncounted_states.remove_entry(&id)) {

@@ -7,16 +7,18 @@ use tensorweld_extend::{
 use tensorweld_extend::{MLA_NAMES, MTP_NAMES, Mla, NameTable, Scope, Source, Value, append_keys, causal_conv};
 use tensorweld_extend::{choose_keys, ensure, l2_norm, mtp_head, pool, scan, select_rows, silu};
 
-use crate::glm_dsa::{self, ATTENTION_NORM_EPS, FeedForward, read_indexer_types};
+use crate::deepseek2::ATTENTION_NORM_EPS;
+use crate::glm_dsa::read_indexer_types;
+use crate::layers::feed_forward::FeedForward;
 use crate::layers::gated_delta_net::L2_NORM_EPS;
 use crate::layers::hyper_connections::{HYPER_CONNECTION_NAMES, HyperConnections, expand_to_streams, mean_of_streams};
-use crate::layers::indexer::Indexer;
+use crate::layers::indexer::{INDEXER_NAMES, Indexer};
 use crate::layers::state_space::decay_transforms;
 
 pub(crate) const FAMILY: Family = Family::new("glm5-next", build)
     .with_safetensors(
         &["glm5_next", "glm5_next_text"],
-        &[LAYER_NAMES, MLA_NAMES, glm_dsa::NAMES, EXPERT_NAMES, MTP_NAMES, HYPER_CONNECTION_NAMES, NAMES],
+        &[LAYER_NAMES, MLA_NAMES, INDEXER_NAMES, EXPERT_NAMES, MTP_NAMES, HYPER_CONNECTION_NAMES, NAMES],
     )
     .with_config_defaults(CONFIG_DEFAULTS)
     .with_transforms(decay_transforms)
@@ -156,7 +158,7 @@ impl Config {
         Ok(Self {
             is_linear_attention: read_is_linear_attention(source, decoder.layers)?,
             hyper_connections: HyperConnections::read(source, decoder.eps)?,
-            feed_forward: FeedForward::read(source)?,
+            feed_forward: FeedForward::read_deepseek(source)?,
             linear_num_heads,
             linear_head_dim: source.size(("kda.head_dim", &["linear_attn_config.head_dim", "linear_head_dim"]))?,
             linear_conv_kernel_dim: source

@@ -1,10 +1,12 @@
 //! Nemotron 3 Nano and 3.5 Lightning: each layer is a single sublayer, which is Mamba-2, a mixture of experts, or
 //! attention without RoPE.
 
-use tensorweld_extend::{Activation, BuildResult, Decoder, Family, HeadOrder, Heads, Key, MTP_NAMES, Moe, NameTable};
-use tensorweld_extend::{Layers, Scope, Scoring, SelfAttention, Source, Value, causal_conv, ensure, group_rms_norm};
-use tensorweld_extend::{mtp_head, scan, select_rows, silu, stacked_linears};
+use tensorweld_extend::{
+    Activation, BuildResult, Decoder, Family, Heads, Key, MTP_NAMES, Moe, NameTable, Scope, Scoring,
+};
+use tensorweld_extend::{SelfAttention, Source, Value, mtp_head, select_rows};
 
+use crate::layers::mamba2::Mamba2;
 use crate::layers::state_space::decay_transforms;
 
 pub(crate) const FAMILY: Family = Family::new("nemotron_h_moe", build)
@@ -26,7 +28,7 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> BuildResult<Value<'g>> {
     for (layer, s) in decoder.blocks(s).enumerate() {
         let normed = decoder.norm(s, "attn_norm", x);
         x = s.tap(match config.layers_block_type[layer] {
-            BlockType::Mamba => x + mamba(s, &config.mamba, decoder.eps, normed),
+            BlockType::Mamba => x + config.mamba.apply(s, normed, decoder.eps),
             BlockType::Attention => x + attention(s, layer, normed),
             BlockType::Moe => moe.apply(s, layer, normed, Some(x)),
         });
@@ -42,30 +44,6 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> BuildResult<Value<'g>> {
     Ok(logits)
 }
 
-/// Mamba-2, as linear attention: `C` is the scan's query, `B` its key, and `x · dt` its value.
-fn mamba<'g>(s: Scope<'g>, config: &MambaConfig, eps: f32, hidden: Value<'g>) -> Value<'g> {
-    let MambaConfig { num_heads: heads, inner_size, n_groups, ssm_state_size, conv_kernel } = *config;
-    let state_dim = n_groups * ssm_state_size;
-    let conv_dim = inner_size + 2 * state_dim;
-    let parts = [("ssm_in_gate", inner_size), ("ssm_in_signal", conv_dim), ("ssm_in_step", heads)];
-    let [gate, xbc, dt] = stacked_linears(s, "ssm_in", parts, hidden);
-
-    let mut xbc = causal_conv(xbc, s.weight("ssm_conv1d").reshape(&[conv_dim, conv_kernel]));
-    if s.has("ssm_conv1d.bias") {
-        xbc = xbc + s.tensor("ssm_conv1d.bias").expect_shape(&[conv_dim]);
-    }
-    let [x, b, c] = silu(xbc).split([inner_size, state_dim, state_dim]);
-    let x = x.reshape(&[heads, inner_size / heads]);
-    let [b, c] = [b, c].map(|vector| vector.reshape(&[n_groups, ssm_state_size]));
-
-    let dt = (dt + s.tensor("ssm_dt.bias").expect_shape(&[heads])).softplus();
-    let decay = (dt * s.tensor("ssm_a").reshape(&[heads])).exp();
-    let y = scan(s, [c, b, x * dt.reshape(&[heads, 1])], decay, None, HeadOrder::Grouped);
-    let y = (y + x * s.tensor("ssm_d").reshape(&[heads, 1])).flatten() * silu(gate);
-    let y = group_rms_norm(y.reshape(&[n_groups, inner_size / n_groups]), s.weight("ssm_norm"), eps);
-    s.linear("ssm_out", y.flatten(), hidden.shape().last())
-}
-
 struct Config {
     decoder: Decoder,
     layers_block_type: Vec<BlockType>,
@@ -73,7 +51,7 @@ struct Config {
     /// The number of KV heads in each layer and then in the MTP head. It is zero in a layer without attention.
     num_key_value_heads: Vec<usize>,
     head_dim: usize,
-    mamba: MambaConfig,
+    mamba: Mamba2,
     moe: Moe,
 }
 
@@ -82,16 +60,6 @@ enum BlockType {
     Mamba,
     Attention,
     Moe,
-}
-
-struct MambaConfig {
-    num_heads: usize,
-    /// The size of all heads together: `mamba_num_heads · mamba_head_dim`.
-    inner_size: usize,
-    /// The number of groups of heads that share their `B` and `C`.
-    n_groups: usize,
-    ssm_state_size: usize,
-    conv_kernel: usize,
 }
 
 const CONFIG_DEFAULTS: &str = r#"{
@@ -107,7 +75,9 @@ impl Config {
         refuse_variants(source)?;
         let eps: Key<'_> = ("attention.layer_norm_rms_epsilon", &["rms_norm_eps", "layer_norm_epsilon"]);
         let decoder = Decoder::read_sizes(source, eps)?;
-        let mamba = MambaConfig::read(source)?;
+        let mamba = Mamba2::read(source, || {
+            Ok(source.size(("", &["mamba_num_heads"]))? * source.size(("", &["mamba_head_dim"]))?)
+        })?;
         let moe = Moe::read(source, Activation::SquaredRelu, Scoring::Sigmoid)?;
         let is_moe = read_is_moe(source, decoder.layers)?;
         let num_key_value_heads = read_kv_heads(source, decoder.layers)?;
@@ -129,27 +99,6 @@ impl Config {
     }
 }
 
-impl MambaConfig {
-    fn read(source: &Source<'_>) -> BuildResult<Self> {
-        let num_heads = source.size(("ssm.time_step_rank", &["mamba_num_heads"]))?;
-        let inner_size = if source.is_gguf() {
-            source.size(("ssm.inner_size", &[]))?
-        } else {
-            num_heads * source.size(("", &["mamba_head_dim"]))?
-        };
-        let n_groups = source.size(("ssm.group_count", &["mamba_n_groups", "n_groups"]))?;
-        let divides_evenly = inner_size.is_multiple_of(num_heads) && num_heads.is_multiple_of(n_groups);
-        ensure!(divides_evenly, "an ssm.inner_size of {inner_size} cannot be {num_heads} heads in {n_groups} groups");
-        Ok(Self {
-            num_heads,
-            inner_size,
-            n_groups,
-            ssm_state_size: source.size(("ssm.state_size", &["ssm_state_size"]))?,
-            conv_kernel: source.size(("ssm.conv_kernel", &["mamba_d_conv", "conv_kernel"]))?,
-        })
-    }
-}
-
 /// The number of layers in a folder, which is the length of its list or its string of layer types if it has one.
 fn count_layers(source: &Source<'_>) -> BuildResult<usize> {
     let listed = source.get::<Vec<&str>>(("", &["layer_types", "layers_block_type"]))?.map(|types| types.len());
@@ -166,13 +115,6 @@ fn refuse_variants(source: &Source<'_>) -> BuildResult<()> {
     source.require_silu("hidden_act")?;
     source.require_if_present(("", &["use_sliding_window"]), false)?;
     source.require_if_present(("attention.causal", &["is_causal"]), true)?;
-
-    // transformers writes an infinite limit as an object, and the list's items then become keys of their own.
-    source.require_if_present(("", &["mamba_dt_limit.0", "time_step_limit.0"]), 0f32)?;
-    let dt_limit: Key<'_> = ("", &["mamba_dt_limit", "time_step_limit"]);
-    let limits: Vec<f64> = source.get(dt_limit)?.unwrap_or_default();
-    let is_unlimited = matches!(limits[..], [] | [0.0, 1e30..=f64::MAX]);
-    ensure!(is_unlimited, "{} is {limits:?}; a limit is not supported", source.spelling(dt_limit));
     Ok(())
 }
 

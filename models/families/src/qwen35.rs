@@ -4,17 +4,18 @@
 use tensorweld_extend::{
     Activation, Attention, BuildResult, Decoder, EXPERT_NAMES, Family, Heads, LAYER_NAMES, Layers,
 };
+use tensorweld_extend::{HeadOrder, NameTable, Pairing, Rope, RopeSettings, Routing, Scope, Source, Transform, Value};
 use tensorweld_extend::{Key, append, bail, ensure, gated_mlp, mtp_head, read_intermediate_size, read_rope};
-use tensorweld_extend::{NameTable, Pairing, Rope, RopeSettings, Routing, Scope, Source, Transform, Value};
 use tensorweld_extend::{
     refuse_expert_groups, routed_experts, router_logits, select_rows, shared_expert, silu, softmax,
 };
 
 use crate::layers::gated_delta_net::GatedDeltaNet;
+use crate::layers::mrope::MropeSections;
 use crate::layers::state_space::decay_transforms;
 
 pub(crate) const FAMILY: Family = Family::new("qwen35", build_dense)
-    .with_safetensors(&["qwen3_5", "qwen3_5_text"], &[LAYER_NAMES, NAMES])
+    .with_safetensors(&["qwen3_5", "qwen3_5_text", "prism_hadamard_qwen35"], &[LAYER_NAMES, NAMES])
     .with_config_defaults(CONFIG_DEFAULTS)
     .with_transforms(transforms)
     .with_strict_checks(&[]);
@@ -27,25 +28,25 @@ pub(crate) const MOE_FAMILY: Family = Family::new("qwen35moe", build_moe)
 
 fn build_dense<'g>(s: Scope<'g>, source: &Source<'_>) -> BuildResult<Value<'g>> {
     let intermediate_size = read_intermediate_size(source)?;
-    build(s, source, |s, x| gated_mlp(s, x, intermediate_size))
+    build(s, source, &Config::read(source)?, |s, x| gated_mlp(s, x, intermediate_size))
 }
 
 fn build_moe<'g>(s: Scope<'g>, source: &Source<'_>) -> BuildResult<Value<'g>> {
     // transformers always normalises this family's routing weights.
     let moe = SparseMoe::read(source, ("expert_weights_norm", &[]))?;
-    build(s, source, |s, x| moe.apply(s, x))
+    build(s, source, &Config::read(source)?, |s, x| moe.apply(s, x))
 }
 
-fn build<'g>(
+pub(crate) fn build<'g>(
     s: Scope<'g>,
     source: &Source<'_>,
+    config: &Config,
     feed_forward: impl Fn(Scope<'g>, Value<'g>) -> Value<'g>,
 ) -> BuildResult<Value<'g>> {
-    let config = Config::read(source)?;
     let decoder = &config.decoder;
     let attention = Attention::for_head_dim(config.heads.width);
     let full_attention = |s, rope: &Rope<'g>, attention: Attention, x| {
-        gated_attention(s, &config, rope, x, |q, k, v| attention.over(q, append(s, k, v)))
+        gated_attention(s, config, rope, x, |q, k, v| attention.over(q, append(s, k, v)))
     };
     let add_feed_forward = |s, x: Value<'g>| x + feed_forward(s, decoder.norm(s, "post_attention_norm", x));
 
@@ -119,7 +120,7 @@ impl SparseMoe {
         source.require_if_present(("expert_weights_scale", &[]), 1f32)?;
         Ok(Self {
             norm_topk_prob: source.get(norm_topk_prob)?.unwrap_or(true),
-            num_experts: source.size(("expert_count", &["num_experts"]))?,
+            num_experts: source.size(("expert_count", &["num_experts", "num_local_experts"]))?,
             num_experts_per_tok: source.size(("expert_used_count", &["num_experts_per_tok"]))?,
             moe_intermediate_size: source.size(("expert_feed_forward_length", &["moe_intermediate_size"]))?,
             shared_expert_intermediate_size: source
@@ -134,8 +135,7 @@ pub(crate) struct Config {
     pub heads: Heads,
     pub linear_attention: GatedDeltaNet,
     pub layer_types: Vec<LayerType>,
-    /// The M-RoPE coordinate that each pair follows, as `mrope_section` assigns them.
-    mrope_axes: Vec<usize>,
+    mrope: MropeSections,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -161,12 +161,26 @@ const MOE_CONFIG_DEFAULTS: &str = r#"{
 
 impl Config {
     pub fn read(source: &Source<'_>) -> BuildResult<Self> {
+        // llama.cpp's converter permutes the value heads. The scan takes them in that order, so no weight is moved.
+        let config = Self::read_with(source, if source.is_gguf() { HeadOrder::Tiled } else { HeadOrder::Grouped })?;
+        // llama.cpp gives a pair outside the sections a fourth coordinate, which stays at zero in text.
+        if source.is_gguf() && MropeSections::has_usual_order(source)? {
+            let pairs = RopeSettings::read(source)?.rotary_dim(config.heads.width)? / 2;
+            let sections = &config.mrope.sections;
+            let is_covered = (0..pairs).all(|pair| config.mrope.covers(pair));
+            ensure!(is_covered, "rope.dimension_sections is {sections:?}, which leaves pairs to a fourth coordinate");
+        }
+        Ok(config)
+    }
+
+    /// `head_order` is the order in which the file has the DeltaNet's value heads.
+    pub fn read_with(source: &Source<'_>, head_order: HeadOrder) -> BuildResult<Self> {
         let decoder = Decoder::read(source)?;
-        let linear_attention = GatedDeltaNet::read(source, decoder.eps)?;
+        let linear_attention = GatedDeltaNet::read(source, head_order, decoder.eps)?;
         let heads = Heads::read(source, &decoder)?;
         Ok(Self {
             layer_types: read_layer_types(source, decoder.layers)?,
-            mrope_axes: read_mrope_axes(source, heads.width)?,
+            mrope: MropeSections::read(source, [11, 11, 10])?,
             decoder,
             heads,
             linear_attention,
@@ -175,7 +189,7 @@ impl Config {
 
     /// Builds the RoPE of the full-attention layers, in the outermost scope `s`.
     pub fn rope<'g>(&self, s: Scope<'g>, source: &Source<'_>) -> BuildResult<Rope<'g>> {
-        read_rope(s, source, self.heads.width, Pairing::Halves, |pair| self.mrope_axes[pair])
+        read_rope(s, source, self.heads.width, Pairing::Halves, |pair| self.mrope.axis(pair))
     }
 }
 
@@ -184,7 +198,7 @@ fn read_layer_types(source: &Source<'_>, layers: usize) -> BuildResult<Vec<Layer
     let linear_if = |is_linear| if is_linear { LayerType::LinearAttention } else { LayerType::FullAttention };
     let by_name = |name: &str| match name {
         "linear_attention" => Ok(LayerType::LinearAttention),
-        "full_attention" | "indexed_attention" => Ok(LayerType::FullAttention),
+        "full_attention" | "indexed_attention" | "qwen_sparse_attention" => Ok(LayerType::FullAttention),
         other => bail!("layer_types holds {other:?}; expected linear_attention or full_attention"),
     };
     let types: Vec<LayerType> = if let Some(flags) = source.get::<Vec<bool>>(("attention.recurrent_layers", &[]))? {
@@ -197,28 +211,6 @@ fn read_layer_types(source: &Source<'_>, layers: usize) -> BuildResult<Vec<Layer
     };
     ensure!(types.len() >= layers, "the file gives the kinds of {} of its {layers} layers", types.len());
     Ok(types)
-}
-
-/// Interleaved M-RoPE: the pairs follow time, row and column in turn, until the row's or the column's section is used
-/// up. The remaining pairs follow time.
-fn read_mrope_axes(source: &Source<'_>, head_dim: usize) -> BuildResult<Vec<usize>> {
-    let settings = RopeSettings::read(source)?;
-    let pairs = settings.rotary_dim(head_dim)? / 2;
-    let sections: Vec<usize> = settings.get("dimension_sections", "mrope_section")?.unwrap_or(vec![11, 11, 10]);
-    let is_in_section = |pair: usize| sections.get(pair % 3).is_some_and(|&count| pair / 3 < count);
-
-    // llama.cpp repeats the sections, and gives a pair outside them a fourth coordinate, which stays at zero in text.
-    let total = sections.iter().fold(0, |total, &count| usize::saturating_add(total, count));
-    let period = if source.is_gguf() { total.max(1) } else { pairs };
-    let section_order: Key<'_> = ("rope.section_order", &[]);
-    if source.get(section_order)?.unwrap_or("tyxz") == "tyxz" {
-        let is_covered = !source.is_gguf() || (0..pairs).all(|pair| is_in_section(pair % period));
-        ensure!(is_covered, "rope.dimension_sections is {sections:?}, which leaves pairs to a fourth coordinate");
-    } else if source.sees_images() {
-        // Another order changes nothing in text, so it is refused only with images.
-        source.require_if_present(section_order, "tyxz")?;
-    }
-    Ok((0..pairs).map(|pair| pair % period).map(|pair| if is_in_section(pair) { pair % 3 } else { 0 }).collect())
 }
 
 pub(crate) const NAMES: NameTable = &[
@@ -251,7 +243,7 @@ const ZERO_CENTRED_NORMS: &[&str] = &[
 ];
 
 /// llama.cpp's converter and MLX's have both added the 1 to the norms' weights already.
-fn transforms(source: &Source<'_>) -> BuildResult<Vec<(&'static str, Transform)>> {
+pub(crate) fn transforms(source: &Source<'_>) -> BuildResult<Vec<(&'static str, Transform)>> {
     let is_from_transformers = !source.is_gguf() && !is_from_mlx(source)?;
     transforms_with_norms(source, if is_from_transformers { ZERO_CENTRED_NORMS } else { &[] })
 }

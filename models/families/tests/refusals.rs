@@ -45,7 +45,7 @@ fn gguf_settings_and_tensors_must_agree() {
         (llama().remove("llama.attention.layer_norm_rms_epsilon"), "layer_norm_rms_epsilon"),
         (llama().set("llama.rope.freq_base", f32::NAN), "llama.rope.freq_base is NaN"),
         (llama().set("llama.rope.dimension_count", 26), "RoPE cannot turn 26 values in heads of 24"),
-        (llama().set("llama.rope.scaling.type", "longrope"), "\"longrope\""),
+        (llama().set("llama.rope.scaling.type", "longrope"), "rope_factors_long.weight is missing"),
         (llama().set("llama.expert_count", 8), "llama.expert_count is 8"),
         (llama().reshape("blk.1.ffn_norm.weight", &[1]), "blk.1.ffn_norm.weight has shape [1]; expected [96]"),
         (llama().reshape("output.weight", &[301, 96]), "output.weight has shape [301, 96]; expected [300, 96]"),
@@ -71,8 +71,8 @@ fn a_variant_that_is_not_implemented_is_named() {
     let mut mtp_head_alone = file("deepseek4");
     mtp_head_alone.tensors.retain(|tensor| !tensor.name.starts_with("blk.") || tensor.name.starts_with("blk.3."));
     for (file, cause) in [
-        (with("gemma4", "embedding_length_per_layer_input", 256), "per-layer embeddings"),
-        (with("gemma4", "attention.shared_kv_layers", 1), "share their keys and values"),
+        (with("gemma4", "embedding_length_per_layer_input", 256), "per_layer_token_embd.weight is missing"),
+        (with("gemma4", "attention.shared_kv_layers", 1), "no earlier one of its kind"),
         (with("gemma4", "attention.sliding_window", 0), "gemma4.attention.sliding_window is 0"),
         (with("nemotron_h_moe", "moe_latent_size", 32), "latent experts"),
         (file("nemotron_h_moe").zeros("blk.1.ffn_latent_up.weight", &[64, 32], Format::F16), "blk.1.ffn_latent_up"),
@@ -147,17 +147,21 @@ fn a_folder_is_refused_in_its_own_names() {
         ("llama-biases", "num_attention_heads", json!(0), "num_attention_heads is 0"),
         ("llama-biases", "hidden_act", json!("gelu"), "hidden_act is \"gelu\""),
         ("llama-biases", "num_hidden_layers", json!(3), "model.layers.2.input_layernorm.weight is missing"),
-        ("llama-biases", "rope_scaling", json!({"type": "longrope"}), "rope_scaling.type is \"longrope\""),
+        ("llama-biases", "rope_scaling", json!({"type": "ntk"}), "rope_scaling.type is \"ntk\""),
         ("qwen3-sharded", "tie_word_embeddings", json!(false), "lm_head.weight is missing"),
         ("qwen3-sharded", "attention_chunk_size", json!(8), "attention_chunk_size is 8"),
         ("qwen3-sharded", "model_type", json!("glm5next"), "glm5next models are read from GGUF files only"),
-        ("../folders/glm_moe_dsa", "n_group", json!(2), "routing by groups"),
+        ("../folders/glm_moe_dsa", "n_group", json!(2), "n_group is 2"),
         ("../folders/glm_moe_dsa", "scoring_func", json!("tanh"), "scoring_func is \"tanh\""),
         ("../folders/glm_moe_dsa", "index_topk", json!(null), "index_topk"),
         ("../folders/deepseek_v4", "hc_mult", json!(2), "hc_mult is 2"),
         ("../folders/gemma4", "num_kv_shared_layers", json!(1), "num_kv_shared_layers is 1"),
         ("../folders/qwen4_exp", "ple_layer_ids", json!([1]), "layers.0.ple.ple_embedding.layer_multipliers"),
-        ("qwen3-sharded", "model_type", json!("mamba"), "unknown architecture \"mamba\""),
+        ("qwen3-sharded", "model_type", json!("qwen2_moe"), "the nearest known ones are qwen3_moe, qwen2, "),
+        ("qwen3-sharded", "model_type", json!("mamba"), "docs/adding-a-model.md"),
+        ("../published/deepseek_v3", "topk_group", json!(3), "topk_group is 3"),
+        ("../published/deepseek_v2", "topk_method", json!("noaux_tc"), "topk_method is \"noaux_tc\""),
+        ("../published/gemma3_text", "attn_logit_softcapping", json!(50), "attn_logit_softcapping is 50"),
     ] {
         let folder = copy_of(name);
         let path = folder.path().join("config.json");

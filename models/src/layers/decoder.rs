@@ -11,6 +11,7 @@ pub const LAYER_NAMES: NameTable = &[
     ("attn_q", "self_attn.q_proj"),
     ("attn_k", "self_attn.k_proj"),
     ("attn_v", "self_attn.v_proj"),
+    ("attn_qkv", "self_attn.qkv_proj"),
     ("attn_q_norm", "self_attn.q_norm"),
     ("attn_k_norm", "self_attn.k_norm"),
     ("attn_output", "self_attn.o_proj"),
@@ -40,7 +41,8 @@ pub struct Decoder {
     pub eps: f32,
     /// If the file does not say, the LM head is tied whenever it has no tensor.
     tie_word_embeddings: Option<bool>,
-    sees_images: bool,
+    /// The number of values that come with each token of an image, if the model accepts images.
+    image_width: Option<usize>,
 }
 
 impl Decoder {
@@ -65,26 +67,45 @@ impl Decoder {
             width: source.size(HIDDEN_SIZE)?,
             eps: source.positive(eps, source.get(("attention.layer_norm_epsilon", &[]))?)?,
             tie_word_embeddings: source.get(("", &["tie_word_embeddings"]))?,
-            sees_images: source.sees_images(),
+            image_width: source.extras.image_width,
         })
     }
 
     /// `[hidden_size]`: each token's row of `token_embd` or, for the tokens of an image, the vision tower's embedding.
     pub fn embedding<'g>(&self, s: Scope<'g>) -> Value<'g> {
-        let text_embeddings = self.embed_tokens(s, "token_embd");
-        if !self.sees_images || s.is_drafting() {
-            return text_embeddings;
-        }
-        let trailer = IMAGE_ROW_TRAILER.len();
-        let [image_embeddings, is_image, _padding] =
-            s.input(Input::Vectors(self.width + trailer)).split([self.width, 1, trailer - 1]);
+        self.with_images(s, self.embed_tokens(s, "token_embd", self.width))
+    }
+
+    /// Like [`embedding`](Self::embedding), with the rows of `token_embd` multiplied by `scale`. Images are not scaled.
+    pub fn scaled_embedding<'g>(&self, s: Scope<'g>, scale: f32) -> Value<'g> {
+        self.with_images(s, self.embed_tokens(s, "token_embd", self.width) * scale)
+    }
+
+    /// `[hidden_size]`: what a DeepStack vision tower adds to the output of a layer, if anything. It is zero for text.
+    pub fn deepstack_features<'g>(&self, s: Scope<'g>, layer: usize) -> Option<Value<'g>> {
+        let features = (layer + 1) * self.width..(layer + 2) * self.width;
+        self.image_width.filter(|&width| features.end <= width)?;
+        Some(self.image_rows(s.root())?.slice(features))
+    }
+
+    /// Replaces the embeddings of an image's tokens by the vision tower's.
+    fn with_images<'g>(&self, s: Scope<'g>, text_embeddings: Value<'g>) -> Value<'g> {
+        let Some((rows, image_width)) = self.image_rows(s).zip(self.image_width) else { return text_embeddings };
+        let image_embeddings = rows.slice(0..self.width);
+        let is_image = rows.slice(image_width..image_width + 1);
         text_embeddings * (-is_image + 1.0) + image_embeddings
     }
 
-    /// Each token's row of the embedding table `name`.
-    pub(crate) fn embed_tokens<'g>(&self, s: Scope<'g>, name: &str) -> Value<'g> {
+    /// The vision tower's values for each token and then the trailer, unless this entry point takes no images.
+    fn image_rows<'g>(&self, s: Scope<'g>) -> Option<Value<'g>> {
+        let image_width = self.image_width.filter(|_| !s.is_drafting())?;
+        Some(s.input(Input::Vectors(image_width + IMAGE_ROW_TRAILER.len())))
+    }
+
+    /// `[width]`: each token's row of the embedding table `name`.
+    pub fn embed_tokens<'g>(&self, s: Scope<'g>, name: &str, width: usize) -> Value<'g> {
         let table = s.weight(name);
-        embed(s.token_ids(), table.operand_of("embed", &[table.shape().axes()[0], self.width]))
+        embed(s.token_ids(), table.operand_of("embed", &[table.shape().axes()[0], width]))
     }
 
     /// RMSNorm of `x`, with the weight `name` and this decoder's epsilon.

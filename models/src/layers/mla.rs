@@ -3,7 +3,7 @@
 use tensorweld_graph::{Extent, Scope, Value};
 use tensorweld_ops::{Attention, Layers, Rope, append_latents, linear, rms_norm};
 
-use crate::{NameTable, Result, Source};
+use crate::{Key, NameTable, Result, Source};
 
 /// The safetensors names of MLA's tensors. A folder's `kv_b_proj` is split into `embed_q` and `unembed_out` when it is
 /// opened.
@@ -17,13 +17,14 @@ pub const MLA_NAMES: NameTable = &[
     ("attn_v_b", "self_attn.unembed_out"),
 ];
 
-/// A multi-head latent attention layer with a low-rank query, as in DeepSeek-V3 and GLM-5.
+/// A multi-head latent attention layer, as in DeepSeek-V3 and GLM-5.
 #[derive(Debug, Clone, Copy)]
 pub struct Mla {
     num_attention_heads: usize,
     qk_head_dim: usize,
     v_head_dim: usize,
-    q_lora_rank: usize,
+    /// `None` if the queries are projected straight from the hidden states, as in DeepSeek-V2-Lite.
+    q_lora_rank: Option<usize>,
     kv_lora_rank: usize,
     /// The epsilon of the norms of the low-rank query and of the latent.
     eps: f32,
@@ -32,8 +33,15 @@ pub struct Mla {
 impl Mla {
     /// Reads the sizes. `eps` is for the norms of the low-rank query and of the latent.
     pub fn read(source: &Source<'_>, eps: f32) -> Result<Self> {
+        // GGUF files from before llama.cpp absorbed MLA give a head's sizes under the keys without `_mla`.
+        let has_expanded_heads = source.get::<usize>(("attention.key_length_mla", &[]))?.is_none()
+            && source.get(("attention.head_count_kv", &[]))?.is_some_and(|heads: usize| heads > 1);
+        let suffix = if has_expanded_heads { "" } else { "_mla" };
+        let head_dim = |key: &str, fields| source.size((&format!("{key}{suffix}"), fields));
+        let q_lora_rank: Key<'_> = ("attention.q_lora_rank", &["q_lora_rank"]);
+        let has_plain_queries = source.layer_has(0, "attn_q.weight") && source.layer_has(0, "attn_kv_a_mqa.weight");
         let qk_head_dim = if source.is_gguf() {
-            source.size(("attention.key_length_mla", &[]))?
+            head_dim("attention.key_length", &[])?
         } else {
             let qk_rope_head_dim: u32 = source.get(("", &["qk_rope_head_dim"]))?.unwrap_or(0);
             source.size(("", &["qk_nope_head_dim"]))? + qk_rope_head_dim as usize
@@ -41,8 +49,8 @@ impl Mla {
         Ok(Self {
             num_attention_heads: source.size(("attention.head_count", &["num_attention_heads"]))?,
             qk_head_dim,
-            v_head_dim: source.size(("attention.value_length_mla", &["v_head_dim"]))?,
-            q_lora_rank: source.size(("attention.q_lora_rank", &["q_lora_rank"]))?,
+            v_head_dim: head_dim("attention.value_length", &["v_head_dim"])?,
+            q_lora_rank: (!has_plain_queries).then(|| source.size(q_lora_rank)).transpose()?,
             kv_lora_rank: source.size(("attention.kv_lora_rank", &["kv_lora_rank"]))?,
             eps,
         })
@@ -54,9 +62,10 @@ impl Mla {
     }
 
     /// `[q_lora_rank]`: the normalised low-rank query of the hidden states `x`. A sparse-attention indexer reads it
-    /// too.
+    /// too. In a layer without a low-rank query, it is `x` itself.
     pub fn low_rank_query<'g>(&self, s: Scope<'g>, x: Value<'g>) -> Value<'g> {
-        rms_norm(s.linear("attn_q_a", x, self.q_lora_rank), s.weight("attn_q_a_norm"), self.eps)
+        let Some(q_lora_rank) = self.q_lora_rank else { return x };
+        rms_norm(s.linear("attn_q_a", x, q_lora_rank), s.weight("attn_q_a_norm"), self.eps)
     }
 
     /// The layer's output for the normalised hidden states `x`, given their [low-rank query](Self::low_rank_query).
@@ -84,7 +93,8 @@ impl Mla {
             None => front,
         };
 
-        let queries = s.linear("attn_q_b", low_rank_query, heads * qk_head_dim).reshape(&[heads, qk_head_dim]);
+        let query_weight = if self.q_lora_rank.is_some() { "attn_q_b" } else { "attn_q" };
+        let queries = s.linear(query_weight, low_rank_query, heads * qk_head_dim).reshape(&[heads, qk_head_dim]);
         let to_latent_space = s.weight("attn_k_b").expect_shape(&[heads, kv_lora_rank, nope_dim]);
         let absorbed_queries = linear(queries.slice(0..nope_dim), to_latent_space);
 

@@ -1,7 +1,7 @@
 //! The dense feed-forward network (MLP) of a layer.
 
 use tensorweld_graph::{Scope, Value};
-use tensorweld_ops::{Activation, Layers};
+use tensorweld_ops::{Activation, Layers, stacked_linears};
 
 use crate::{Result, Source};
 
@@ -16,9 +16,27 @@ pub fn gated_mlp<'g>(s: Scope<'g>, x: Value<'g>, intermediate_size: usize) -> Va
     mlp(s, x, intermediate_size, Activation::Silu)
 }
 
-/// An MLP with the weights `ffn_up` and `ffn_down`, and `ffn_gate` if the activation has a gate.
+/// An MLP with the weights `ffn_up` and `ffn_down`, and `ffn_gate` if the activation has a gate. A file without
+/// `ffn_gate` may have the gate's rows at the front of `ffn_up`.
 pub fn mlp<'g>(s: Scope<'g>, x: Value<'g>, intermediate_size: usize, activation: Activation) -> Value<'g> {
-    let project = |name| s.linear(name, x, intermediate_size);
-    let activated = activation.apply(|| project("ffn_gate"), || project("ffn_up"));
-    s.linear("ffn_down", activated, x.shape().last())
+    named_mlp(s, ["ffn_gate", "ffn_up", "ffn_down"], x, intermediate_size, activation)
+}
+
+/// An [`mlp`] whose gate, up and down projections have these names.
+pub(super) fn named_mlp<'g>(
+    s: Scope<'g>,
+    [gate, up, down]: [&str; 3],
+    x: Value<'g>,
+    intermediate_size: usize,
+    activation: Activation,
+) -> Value<'g> {
+    let is_fused = !s.has(&format!("{gate}.weight")) && s.weight(up).shape().axes()[0] >= 2 * intermediate_size;
+    let activated = if is_fused && activation != Activation::SquaredRelu {
+        let [gate, up] = stacked_linears(s, up, [(gate, intermediate_size), (up, intermediate_size)], x);
+        activation.apply(|| gate, || up)
+    } else {
+        let project = |name| s.linear(name, x, intermediate_size);
+        activation.apply(|| project(gate), || project(up))
+    };
+    s.linear(down, activated, x.shape().last())
 }

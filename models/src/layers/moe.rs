@@ -1,69 +1,14 @@
-//! Mixtures of experts (MoE): the router, the routed experts and the shared expert, and DeepSeek's way of joining them.
+//! A whole mixture-of-experts (MoE) layer, with the settings by which families differ.
 
-use tensorweld_graph::{Scope, Value, bail, ensure};
-use tensorweld_ops::{Activation, Layers, Routing, look_up, softmax};
+use tensorweld_graph::{Scope, Value, bail};
+use tensorweld_ops::{Activation, Routing, look_up, softmax, top_k};
 
-use crate::{Key, NameTable, Result, Source};
+use super::expert_groups::{ExpertGroups, GroupRank};
+use super::experts::{routed_experts, router_logits, shared_expert};
+use crate::{Key, Result, Source};
 
-/// The usual safetensors names of a router and its experts. The routed experts may be stacked as transformers or MLX
-/// stacks them, or stored one by one.
-pub const EXPERT_NAMES: NameTable = &[
-    ("ffn_gate_inp", "mlp.gate"),
-    ("exp_probs_b.bias", "mlp.gate.e_score_correction_bias"),
-    ("ffn_gate_up_exps.weight", "mlp.experts.gate_up_proj"),
-    ("ffn_down_exps.weight", "mlp.experts.down_proj"),
-    ("ffn_gate_exps", "mlp.switch_mlp.gate_proj"),
-    ("ffn_up_exps", "mlp.switch_mlp.up_proj"),
-    ("ffn_down_exps", "mlp.switch_mlp.down_proj"),
-    ("ffn_gate_exps", "mlp.experts.gate_proj"),
-    ("ffn_up_exps", "mlp.experts.up_proj"),
-    ("ffn_down_exps", "mlp.experts.down_proj"),
-    ("ffn_gate_inp_shexp", "mlp.shared_expert_gate"),
-    ("ffn_gate_shexp", "mlp.shared_expert.gate_proj"),
-    ("ffn_up_shexp", "mlp.shared_expert.up_proj"),
-    ("ffn_down_shexp", "mlp.shared_expert.down_proj"),
-];
-
-/// `[num_experts]`: the router's logits, from the weight `ffn_gate_inp`. What is computed from them is named under
-/// `router`.
-pub fn router_logits<'g>(s: Scope<'g>, x: Value<'g>, num_experts: usize) -> Value<'g> {
-    s.linear("ffn_gate_inp", x, num_experts).within(s.child("router"))
-}
-
-/// The weighted sum of the MLPs of the experts that `routing` chose.
-///
-/// The weights are `ffn_down_exps`, and either `ffn_gate_exps` and `ffn_up_exps` or the fused `ffn_gate_up_exps`.
-pub fn routed_experts<'g>(
-    s: Scope<'g>,
-    routing: Routing<'g>,
-    x: Value<'g>,
-    intermediate_size: usize,
-    activation: Activation,
-) -> Value<'g> {
-    let activated = if s.has("ffn_gate_up_exps.weight") {
-        let [gate, up] = routing.linear(s, "ffn_gate_up_exps", x, 2 * intermediate_size).split([intermediate_size; 2]);
-        activation.apply(|| gate, || up)
-    } else {
-        let project = |name| routing.linear(s, name, x, intermediate_size);
-        activation.apply(|| project("ffn_gate_exps"), || project("ffn_up_exps"))
-    };
-    routing.combine(routing.linear(s, "ffn_down_exps", activated, x.shape().last()))
-}
-
-/// The MLP that every token passes through beside its routed experts, with the weights `ffn_gate_shexp`, `ffn_up_shexp`
-/// and `ffn_down_shexp`.
-pub fn shared_expert<'g>(s: Scope<'g>, x: Value<'g>, intermediate_size: usize, activation: Activation) -> Value<'g> {
-    let project = |name| s.linear(name, x, intermediate_size);
-    let activated = activation.apply(|| project("ffn_gate_shexp"), || project("ffn_up_shexp"));
-    s.linear("ffn_down_shexp", activated, x.shape().last())
-}
-
-/// Refuses group-limited routing. `key` is the setting that gives the number of groups of experts.
-pub fn refuse_expert_groups(source: &Source<'_>, key: Key<'_>) -> Result<()> {
-    let groups: usize = source.get(key)?.unwrap_or(1);
-    ensure!(groups <= 1, "{} is {groups}; routing by groups of experts is not supported", source.spelling(key));
-    Ok(())
-}
+/// What is added to the sum of a token's routing weights before they are divided by it, in most families.
+const NORM_TOPK_EPS: f32 = 1e-20;
 
 /// How a router turns its logits into scores: transformers' `scoring_func`, and GGUF's `expert_gating_func`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -106,8 +51,8 @@ impl Scoring {
     }
 }
 
-/// DeepSeek's mixture of experts: top-k routing with a bias that affects only the choice, scaled routing weights, and
-/// shared experts.
+/// A mixture of experts: top-k routing, optionally within groups and with a bias that affects only the choice, scaled
+/// routing weights, and shared experts.
 pub struct Moe {
     n_routed_experts: usize,
     num_experts_per_tok: usize,
@@ -115,7 +60,9 @@ pub struct Moe {
     /// The size of all shared experts together, which is zero if there are none.
     shared_intermediate_size: usize,
     scoring_func: Scoring,
-    norm_topk_prob: bool,
+    groups: Option<ExpertGroups>,
+    /// What is added to the sum by which the routing weights are divided, if they are.
+    norm_topk_eps: Option<f32>,
     routed_scaling_factor: f32,
     /// The number of leading layers that choose experts by the token's id alone.
     num_hash_layers: usize,
@@ -126,10 +73,34 @@ pub struct Moe {
 }
 
 impl Moe {
-    /// Reads the settings. A `swiglu_limit` in the file replaces `activation` with [`Activation::ClampedSilu`], and
+    /// The plainest layer: `scoring` and top-k, with routing weights that add up to one, and no shared expert. It reads
+    /// only the numbers of experts.
+    pub fn plain(
+        source: &Source<'_>,
+        intermediate_size: usize,
+        activation: Activation,
+        scoring: Scoring,
+    ) -> Result<Self> {
+        let activations = vec![activation; source.layers()? + 1];
+        Ok(Self {
+            n_routed_experts: source
+                .size(("expert_count", &["num_local_experts", "num_experts", "n_routed_experts"]))?,
+            num_experts_per_tok: source.size(("expert_used_count", &["num_experts_per_tok"]))?,
+            moe_intermediate_size: intermediate_size,
+            shared_intermediate_size: 0,
+            scoring_func: scoring,
+            groups: None,
+            norm_topk_eps: Some(NORM_TOPK_EPS),
+            routed_scaling_factor: 1.0,
+            num_hash_layers: 0,
+            routed_activations: activations.clone(),
+            dense_activations: activations,
+        })
+    }
+
+    /// Reads the settings of DeepSeek's design. A `swiglu_limit` in the file replaces `activation` with [`Activation::ClampedSilu`], and
     /// `default_scoring` is for a `config.json` that has no `scoring_func`.
     pub fn read(source: &Source<'_>, activation: Activation, default_scoring: Scoring) -> Result<Self> {
-        refuse_expert_groups(source, ("expert_group_count", &["n_group"]))?;
         let moe_intermediate_size = source.size(("expert_feed_forward_length", &["moe_intermediate_size"]))?;
         let routed_limits = source.per_layer::<f32>(("swiglu_clamp_exp", &["swiglu_limit"]))?.unwrap_or_default();
         let dense_limits = source.per_layer(("swiglu_clamp_shexp", &[]))?.unwrap_or_else(|| routed_limits.clone());
@@ -141,15 +112,13 @@ impl Moe {
             };
             (0..=layers).map(of_layer).collect()
         };
+        let plain = Self::plain(source, moe_intermediate_size, activation, Scoring::read(source, default_scoring)?)?;
+        // The two formats have opposite defaults.
+        let norm_topk_prob = source.get(("expert_weights_norm", &["norm_topk_prob"]))?.unwrap_or(!source.is_gguf());
         Ok(Self {
-            n_routed_experts: source
-                .size(("expert_count", &["num_local_experts", "num_experts", "n_routed_experts"]))?,
-            num_experts_per_tok: source.size(("expert_used_count", &["num_experts_per_tok"]))?,
-            moe_intermediate_size,
+            groups: ExpertGroups::read(source, plain.n_routed_experts, plain.num_experts_per_tok)?,
             shared_intermediate_size: read_shared_intermediate_size(source, moe_intermediate_size)?,
-            scoring_func: Scoring::read(source, default_scoring)?,
-            // The two formats have opposite defaults.
-            norm_topk_prob: source.get(("expert_weights_norm", &["norm_topk_prob"]))?.unwrap_or(!source.is_gguf()),
+            norm_topk_eps: norm_topk_prob.then_some(NORM_TOPK_EPS),
             routed_scaling_factor: read_routed_scaling_factor(source)?,
             num_hash_layers: if source.is_gguf() {
                 source.get(("hash_layer_count", &[]))?.unwrap_or(0)
@@ -158,7 +127,38 @@ impl Moe {
             },
             routed_activations: activations(&routed_limits),
             dense_activations: activations(&dense_limits),
+            ..plain
         })
+    }
+
+    /// Replaces the function that turns the router's logits into scores.
+    pub fn with_scoring(self, scoring_func: Scoring) -> Self {
+        Self { scoring_func, ..self }
+    }
+
+    /// Lets a token choose among all experts, whatever groups the file names.
+    pub fn without_groups(self) -> Self {
+        Self { groups: None, ..self }
+    }
+
+    /// Leaves the chosen experts' scores as they are, and does not divide them by their sum.
+    pub fn without_normalising(self) -> Self {
+        Self { norm_topk_eps: None, ..self }
+    }
+
+    /// Divides the chosen experts' scores by their sum plus `eps`.
+    pub fn normalising_with_eps(self, eps: f32) -> Self {
+        Self { norm_topk_eps: Some(eps), ..self }
+    }
+
+    /// Multiplies the routing weights by `routed_scaling_factor`.
+    pub fn with_scaling_factor(self, routed_scaling_factor: f32) -> Self {
+        Self { routed_scaling_factor, ..self }
+    }
+
+    /// Adds a shared expert of this size, or none if that is zero.
+    pub fn with_shared_expert(self, shared_intermediate_size: usize) -> Self {
+        Self { shared_intermediate_size, ..self }
     }
 
     /// The activation of a layer's shared experts or, in a layer without experts, of its dense MLP.
@@ -188,12 +188,18 @@ impl Moe {
         } else {
             let has_bias = s.has("exp_probs_b.bias");
             let bias = has_bias.then(|| s.tensor("exp_probs_b.bias").expect_shape(&[self.n_routed_experts]));
-            Routing::top(self.scoring_func.apply(logits), bias, self.num_experts_per_tok)
+            let scores = self.scoring_func.apply(logits);
+            let mut for_choice = bias.map_or(scores, |bias| scores + bias);
+            if let Some(groups) = self.groups {
+                let rank = if self.scoring_func == Scoring::Softmax { GroupRank::Best } else { GroupRank::BestTwo };
+                for_choice = groups.limit(for_choice, rank);
+            }
+            Routing::given(scores, top_k(for_choice, self.num_experts_per_tok))
         };
-        if self.norm_topk_prob {
-            routing = routing.normalised();
+        if let Some(eps) = self.norm_topk_eps {
+            routing = routing.normalised_with_eps(eps);
         }
-        routing.scaled(self.routed_scaling_factor)
+        if self.routed_scaling_factor == 1.0 { routing } else { routing.scaled(self.routed_scaling_factor) }
     }
 }
 

@@ -14,13 +14,14 @@ use crate::{NameTable, Result};
 /// The name of the graph output that holds the logits of the draft entry point.
 pub const DRAFT_LOGITS: &str = "draft_logits";
 
-/// The usual safetensors names of the tensors in front of an MTP head's layer.
+/// The usual safetensors names of an MTP head's tensors outside its decoder layer.
 pub const MTP_NAMES: NameTable = &[
     ("nextn.enorm", "enorm"),
     ("nextn.hnorm", "hnorm"),
     ("nextn.eh_proj", "eh_proj"),
     ("nextn.e_proj", "e_proj"),
     ("nextn.h_proj", "h_proj"),
+    ("nextn.shared_head_norm", "shared_head.norm"),
 ];
 
 /// Adds an MTP head to the graph. A family calls this if [`Source::uses_mtp_head`](crate::Source::uses_mtp_head).
@@ -78,7 +79,7 @@ pub fn mtp_head_with<'g>(
     let run_layer = |s: Scope<'g>, hidden: Option<Value<'g>>| {
         let nextn = s.child("nextn");
         let embedding = if nextn.has("embed_tokens.weight") {
-            decoder.embed_tokens(nextn, "embed_tokens")
+            decoder.embed_tokens(nextn, "embed_tokens", decoder.width)
         } else {
             decoder.embedding(s.root())
         };

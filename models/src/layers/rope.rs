@@ -1,10 +1,10 @@
-//! Reads RoPE's settings: its base, the part of a head that it rotates, and the scaling (linear, Llama 3's or YaRN)
-//! that extends it to longer contexts.
+//! Reads RoPE's settings: its base, the part of a head that it rotates, and the scaling (linear, Llama 3's, YaRN or
+//! LongRoPE) that extends it to longer contexts.
 
 use std::f32::consts::TAU;
 
 use tensorweld_formats::FromValue;
-use tensorweld_graph::{Scope, bail, ensure};
+use tensorweld_graph::{Scope, Weights, bail, ensure};
 use tensorweld_ops::{Pairing, Rope};
 
 use crate::{Key, Result, Source};
@@ -40,14 +40,14 @@ pub struct RopeFrequencies {
     inv_freq: Vec<f32>,
     /// The factor by which the rotated elements are multiplied.
     attention_factor: f32,
-    /// Whether `inv_freq` is still to be divided by the tensor `rope_freqs`, if the file has that.
-    uses_rope_freqs: bool,
+    /// The tensor by which `inv_freq` is still to be divided, if there is one.
+    divisors: Option<&'static str>,
 }
 
 impl RopeFrequencies {
     /// The frequencies for rotating `rotary_dim` elements with the base `theta`, without scaling.
     pub fn unscaled(rotary_dim: usize, theta: f32) -> Self {
-        Self { inv_freq: Rope::frequencies(rotary_dim, theta), attention_factor: 1.0, uses_rope_freqs: false }
+        Self { inv_freq: Rope::frequencies(rotary_dim, theta), attention_factor: 1.0, divisors: None }
     }
 
     /// Replaces the factor by which the rotated elements are multiplied.
@@ -58,9 +58,8 @@ impl RopeFrequencies {
     /// Builds the rotation in the outermost scope `s`. Pair `i` follows the coordinate `axis(i)`, as in [`Rope::new`].
     pub fn build<'g>(&self, s: Scope<'g>, pairing: Pairing, axis: impl Fn(usize) -> usize) -> Rope<'g> {
         let mut inv_freq = s.child("rope").constant(&self.inv_freq);
-        // llama.cpp's converter stores Llama 3's scaling, and Gemma 4's, as a divisor for each pair.
-        if self.uses_rope_freqs && s.has("rope_freqs.weight") {
-            inv_freq = inv_freq / s.weight("rope_freqs").expect_shape(&[self.inv_freq.len()]);
+        if let Some(divisors) = self.divisors {
+            inv_freq = inv_freq / s.weight(divisors).expect_shape(&[self.inv_freq.len()]);
         }
         Rope::new(s, inv_freq, axis, pairing).stretched(self.attention_factor)
     }
@@ -71,6 +70,8 @@ pub struct RopeSettings<'s, 'a> {
     source: &'s Source<'a>,
     /// The path of that object, such as `rope_parameters`.
     object: String,
+    /// Whether the ends of YaRN's ramp are rounded to whole pairs, if the file does not say.
+    truncates: bool,
 }
 
 impl<'s, 'a> RopeSettings<'s, 'a> {
@@ -78,9 +79,9 @@ impl<'s, 'a> RopeSettings<'s, 'a> {
     /// `rope_parameters`.
     pub fn read(source: &'s Source<'a>) -> Result<Self> {
         if !source.has_object("rope_scaling") {
-            return Ok(Self { source, object: "rope_parameters".into() });
+            return Ok(Self::in_object(source, "rope_parameters".into()));
         }
-        let settings = Self { source, object: "rope_scaling".into() };
+        let settings = Self::in_object(source, "rope_scaling".into());
         // Whoever adds the older `rope_scaling` to a newer file does not mean to reset these.
         for (field, default) in [("rope_theta", DEFAULT_THETA), ("partial_rotary_factor", 1.0)] {
             let replaced = source.get::<f32>(("", &[&format!("rope_parameters.{field}")]))?;
@@ -96,7 +97,16 @@ impl<'s, 'a> RopeSettings<'s, 'a> {
 
     /// The settings for one type of layer, such as `sliding_attention`, where `rope_parameters` has an object for each.
     pub fn for_layer_type(source: &'s Source<'a>, layer_type: &str) -> Self {
-        Self { source, object: format!("rope_parameters.{layer_type}") }
+        Self::in_object(source, format!("rope_parameters.{layer_type}"))
+    }
+
+    fn in_object(source: &'s Source<'a>, object: String) -> Self {
+        Self { source, object, truncates: true }
+    }
+
+    /// For a family that is published with YaRN's `truncate` off. GGUF has no key for that.
+    pub fn untruncated_in_gguf(self) -> Self {
+        Self { truncates: !self.source.is_gguf(), ..self }
     }
 
     /// A setting, if it is present, by its GGUF key after `rope.` and its field in the object.
@@ -142,11 +152,23 @@ impl<'s, 'a> RopeSettings<'s, 'a> {
         self.source.require_if_present(("rope.scaling.attn_factor", &[]), 1f32)
     }
 
-    /// The frequencies for rotating `rotary_dim` elements, with the file's base, its scaling and its `rope_freqs`
-    /// tensor.
+    /// The frequencies for rotating `rotary_dim` elements, with the file's base, its scaling and any tensor that
+    /// holds a scaling.
     pub fn frequencies(&self, rotary_dim: usize) -> Result<RopeFrequencies> {
         check_rotary_dim(rotary_dim, rotary_dim)?;
-        Ok(RopeFrequencies { uses_rope_freqs: true, ..self.frequencies_with_theta(rotary_dim, self.theta()?)? })
+        Ok(RopeFrequencies { divisors: self.divisors()?, ..self.frequencies_with_theta(rotary_dim, self.theta()?)? })
+    }
+
+    /// The tensor with a divisor for each pair, in which llama.cpp's converter stores LongRoPE's scaling, Llama 3's and
+    /// Gemma 4's.
+    fn divisors(&self) -> Result<Option<&'static str>> {
+        let has = |name: &str| self.source.find(&format!("{name}.weight")).is_ok();
+        let tables = ["rope_factors_short", "rope_factors_long"];
+        if !self.source.is_gguf() || self.rope_type()? != "longrope" && !tables.into_iter().all(has) {
+            return Ok(Some("rope_freqs").filter(|name| has(name)));
+        }
+        self.source.ignore("rope_factors_");
+        Ok(Some(tables[usize::from(self.uses_long_factors()?)]))
     }
 
     /// The frequencies for rotating `rotary_dim` elements with the base `theta`, under the file's scaling.
@@ -154,6 +176,12 @@ impl<'s, 'a> RopeSettings<'s, 'a> {
         let mut inv_freq = Rope::frequencies(rotary_dim, theta);
         let mut attention_factor = self.attn_factor()?;
         match self.rope_type()? {
+            "longrope" if self.source.is_gguf() => {}
+            // Early Phi-3 files call it `su` or `yarn`.
+            "longrope" | "su" => attention_factor *= self.scale_as_longrope(&mut inv_freq)?,
+            "yarn" if self.get::<Vec<f32>>("", "long_factor")?.is_some() => {
+                attention_factor *= self.scale_as_longrope(&mut inv_freq)?;
+            }
             // Dynamic scaling begins only beyond the file's context length, where no sequence goes.
             "none" | "default" | "dynamic" => {}
             "linear" => interpolate(&mut inv_freq, self.factor(Some(1.0))?, |_, _| 1.0),
@@ -167,10 +195,10 @@ impl<'s, 'a> RopeSettings<'s, 'a> {
             "yarn" => attention_factor *= self.scale_as_yarn(&mut inv_freq, theta)?,
             other => {
                 let key = self.with_key("scaling.type", "rope_type", |key| self.source.spelling(key));
-                bail!("{key} is {other:?}; the supported ones are linear, dynamic, llama3 and yarn");
+                bail!("{key} is {other:?}; the supported ones are linear, dynamic, llama3, yarn and longrope");
             }
         }
-        Ok(RopeFrequencies { inv_freq, attention_factor, uses_rope_freqs: false })
+        Ok(RopeFrequencies { inv_freq, attention_factor, divisors: None })
     }
 
     /// GGUF's `rope.scaling.attn_factor`, which multiplies the rotated elements of every RoPE, whatever its scaling.
@@ -189,19 +217,52 @@ impl<'s, 'a> RopeSettings<'s, 'a> {
         Ok(())
     }
 
+    /// Divides each frequency by its factor in one of LongRoPE's two tables, and returns the attention factor.
+    fn scale_as_longrope(&self, inv_freq: &mut [f32]) -> Result<f32> {
+        let table = if self.uses_long_factors()? { "long_factor" } else { "short_factor" };
+        let factors: Vec<f32> = self.with_key("", table, |key| self.source.require(key))?;
+        let is_valid = factors.len() == inv_freq.len() && factors.iter().all(|&factor| factor > 0.0);
+        ensure!(is_valid, "{table} must have {} positive numbers", inv_freq.len());
+        for (frequency, factor) in inv_freq.iter_mut().zip(factors) {
+            *frequency /= factor;
+        }
+        let original_context = self.original_context()?;
+        let factor = self.factor(Some(self.source.max_position_embeddings()? as f32 / original_context))?;
+        self.positive("", "attention_factor", Some((1.0 + factor.max(1.0).ln() / original_context.ln()).sqrt()))
+    }
+
+    /// Whether LongRoPE uses its long table. transformers changes tables once a sequence outgrows the original context,
+    /// which would make a token's logits depend on the tokens after it. So the table follows the model's context.
+    fn uses_long_factors(&self) -> Result<bool> {
+        let is_long = self.source.may_outgrow(self.original_context()? as usize)?;
+        self.source.has_long_rope.set(is_long);
+        Ok(is_long)
+    }
+
+    /// YaRN's `1 + 0.1 · mscale · ln(factor)`. It is 1 under any other scaling.
+    pub fn yarn_mscale(&self, mscale: f32) -> Result<f32> {
+        if self.rope_type()? != "yarn" {
+            return Ok(1.0);
+        }
+        Ok(1.0 + 0.1 * mscale * self.yarn_factor()?.max(1.0).ln())
+    }
+
+    fn yarn_factor(&self) -> Result<f32> {
+        let implied = self.source.max_position_embeddings()? as f32 / self.original_context()?;
+        self.factor(Some(if self.source.is_gguf() { 1.0 } else { implied }))
+    }
+
     /// Applies YaRN's ramp over the pairs, and returns its attention factor.
     fn scale_as_yarn(&self, inv_freq: &mut [f32], theta: f32) -> Result<f32> {
         let pairs = inv_freq.len() as f32;
         let original_context = self.original_context()?;
-        let implied_factor =
-            if self.source.is_gguf() { 1.0 } else { self.source.max_position_embeddings()? as f32 / original_context };
-        let factor = self.factor(Some(implied_factor))?;
+        let factor = self.yarn_factor()?;
 
         // The index of the pair that makes this many turns within the original context.
         let pair_with = |turns: f32| pairs * (original_context / (turns * TAU)).ln() / theta.ln();
         let mut ramp_start = pair_with(self.nonzero("scaling.yarn_beta_fast", "beta_fast", Some(32.0))?);
         let mut ramp_end = pair_with(self.nonzero("scaling.yarn_beta_slow", "beta_slow", Some(1.0))?);
-        if self.get("", "truncate")?.unwrap_or(true) {
+        if self.get("", "truncate")?.unwrap_or(self.truncates) {
             ramp_start = ramp_start.floor();
             ramp_end = ramp_end.ceil();
         }
@@ -210,12 +271,11 @@ impl<'s, 'a> RopeSettings<'s, 'a> {
         interpolate(inv_freq, factor, |pair, _| (pair - ramp_start) / (ramp_end - ramp_start).max(1e-3));
 
         self.source.require_if_present(("rope.scaling.yarn_ext_factor", &[]), 1f32)?;
-        let get_mscale = |mscale: f32| 1.0 + 0.1 * mscale * factor.max(1.0).ln();
         let default = match (self.get("", "mscale")?, self.get("", "mscale_all_dim")?) {
             (Some(mscale), Some(all_dim)) if mscale != 0.0 && all_dim != 0.0 => {
-                get_mscale(mscale) / get_mscale(all_dim)
+                self.yarn_mscale(mscale)? / self.yarn_mscale(all_dim)?
             }
-            _ => get_mscale(1.0),
+            _ => self.yarn_mscale(1.0)?,
         };
         self.positive("scaling.yarn_attn_factor", "attention_factor", Some(default))
     }
@@ -239,7 +299,7 @@ impl<'s, 'a> RopeSettings<'s, 'a> {
     }
 
     /// The context length that the model had before it was extended.
-    fn original_context(&self) -> Result<f32> {
+    pub fn original_context(&self) -> Result<f32> {
         let context = self.source.max_position_embeddings().ok().map(|tokens| tokens as f32);
         self.nonzero("scaling.original_context_length", "original_max_position_embeddings", context)
     }

@@ -12,7 +12,19 @@ use crate::{NameTable, Result, Source};
 
 pub(super) const KIND: TowerKind = TowerKind {
     name: "qwen3vl_merger",
-    architectures: &["qwen35", "qwen35moe", "qwen4exp", "qwen3_5", "qwen3_5_moe", "qwen4_exp"],
+    architectures: &[
+        "qwen35",
+        "qwen35moe",
+        "qwen4exp",
+        "qwen3_5",
+        "qwen3_5_moe",
+        "qwen4_exp",
+        "prism_hadamard_qwen35",
+        "qwen3vl",
+        "qwen3vlmoe",
+        "qwen3_vl",
+        "qwen3_vl_moe",
+    ],
     names: &[COMMON_NAMES, NAMES],
     processor: ProcessorDefaults {
         fit: Fit::Stretch,

@@ -180,6 +180,7 @@ fn numerics(
         placement.arithmetic(),
     ];
     facts.extend(kernels.descriptions.iter().cloned());
+    facts.extend(spec.model.has_long_rope.then(|| "LongRoPE's long table".to_owned()));
     let has_windows = spec.model.graph.states().any(|(_, state)| state.extent().is_window());
     if has_windows && placement.settings.batch > MIN_RING_BATCH {
         facts.push(format!("ring buffers for batches of {}", placement.settings.batch));

@@ -38,7 +38,12 @@ impl ModelSpec {
         let projector = Projector::find(checkpoint, options, passes)?;
         let drafter = options.drafter.as_deref().filter(|_| !options.no_drafts).map(Checkpoint::open).transpose()?;
         let dflash = drafter.as_ref().filter(|drafter| DFlash::is_in(drafter));
-        let extras = Extras { mtp_head: !options.no_drafts && drafter.is_none(), dflash, images: projector.is_some() };
+        let extras = Extras {
+            mtp_head: !options.no_drafts && drafter.is_none(),
+            dflash,
+            image_width: projector.as_ref().map(|projector| projector.tower.model.vocabulary),
+            context: options.context,
+        };
         let model = families.build_with(checkpoint, extras).or_else(|why| {
             let without_mtp =
                 families.build_with(checkpoint, Extras { mtp_head: false, ..extras }).map_err(Error::from_family);

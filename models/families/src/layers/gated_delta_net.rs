@@ -28,8 +28,17 @@ impl GatedDeltaNet {
         let key_dim = self.num_key_heads * self.key_head_dim;
         let value_dim = heads * self.value_head_dim;
         let conv_dim = 2 * key_dim + value_dim;
-        let [qkv, gate] = project_all(s, "attn_qkv_gate", [("attn_qkv", conv_dim), ("attn_gate", value_dim)], x);
-        let [beta, alpha] = project_all(s, "ssm_beta_alpha", [("ssm_beta", heads), ("ssm_alpha", heads)], x);
+        let [qkv, gate] = if s.has("ssm_in.weight") {
+            let [q, k, v, gate] = self.project_by_key_head(s, "ssm_in", [key_dim, key_dim, value_dim, value_dim], x);
+            [q.concat(k).concat(v), gate]
+        } else {
+            project_all(s, "attn_qkv_gate", [("attn_qkv", conv_dim), ("attn_gate", value_dim)], x)
+        };
+        let [beta, alpha] = if s.has("ssm_ba.weight") {
+            self.project_by_key_head(s, "ssm_ba", [heads; 2], x)
+        } else {
+            project_all(s, "ssm_beta_alpha", [("ssm_beta", heads), ("ssm_alpha", heads)], x)
+        };
 
         let taps = s.weight("ssm_conv1d").expect_shape(&[conv_dim, self.conv_kernel_dim]);
         let [q, k, v] = silu(causal_conv(qkv, taps)).split([key_dim, key_dim, value_dim]);
@@ -46,7 +55,22 @@ impl GatedDeltaNet {
         s.linear("ssm_out", y.flatten(), x.shape().last())
     }
 
-    pub fn read(source: &Source<'_>, eps: f32) -> BuildResult<Self> {
+    /// Qwen3-Next's fused projections, which have every part for one key head, and then every part for the next. `sizes`
+    /// has each part's size over all heads.
+    fn project_by_key_head<'g, const N: usize>(
+        &self,
+        s: Scope<'g>,
+        name: &str,
+        sizes: [usize; N],
+        x: Value<'g>,
+    ) -> [Value<'g>; N] {
+        let key_heads = self.num_key_heads;
+        let total: usize = sizes.iter().sum();
+        let by_head = s.linear(name, x, total).reshape(&[key_heads, total / key_heads]);
+        by_head.split(sizes.map(|size| size / key_heads)).map(Value::flatten)
+    }
+
+    pub fn read(source: &Source<'_>, head_order: HeadOrder, eps: f32) -> BuildResult<Self> {
         let key_head_dim = source.size(("ssm.state_size", &["linear_key_head_dim"]))?;
         let num_value_heads = source.size(("ssm.time_step_rank", &["linear_num_value_heads"]))?;
         let value_head_dim = source.size_or(("", &["linear_value_head_dim"]), key_head_dim)?;
@@ -57,8 +81,7 @@ impl GatedDeltaNet {
             key_head_dim,
             value_head_dim,
             conv_kernel_dim: source.size(("ssm.conv_kernel", &["linear_conv_kernel_dim"]))?,
-            // llama.cpp's converter permutes the value heads. The scan takes them in that order, so no weight is moved.
-            head_order: if source.is_gguf() { HeadOrder::Tiled } else { HeadOrder::Grouped },
+            head_order,
             eps,
         })
     }

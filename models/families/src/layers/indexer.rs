@@ -1,7 +1,14 @@
 //! The lightning indexer of DeepSeek sparse attention (DSA): a few small heads that score every earlier token, so that
 //! attention reads only the best `index_topk`.
 
-use tensorweld_extend::{BuildResult, Layers, Scope, Source, Value, ensure, layer_norm};
+use tensorweld_extend::{BuildResult, Layers, NameTable, Scope, Source, Value, ensure, layer_norm};
+
+pub(crate) const INDEXER_NAMES: NameTable = &[
+    ("indexer.attn_k", "self_attn.indexer.wk"),
+    ("indexer.attn_q_b", "self_attn.indexer.wq_b"),
+    ("indexer.proj", "self_attn.indexer.weights_proj"),
+    ("indexer", "self_attn.indexer"),
+];
 
 /// An indexer's sizes. Its weights are in the scope `indexer` of its layer.
 #[derive(Clone, Copy)]

@@ -33,6 +33,29 @@ pub(crate) const OTHERS: [&str; 8] = [
     "qwen3-yarn.gguf",
 ];
 
+/// One of each family whose fixture is as its publisher's tools make it, and Gemma 4 with shared KV caches.
+pub(crate) const PUBLISHED: [&str; 19] = [
+    "../published/qwen2.gguf",
+    "../published/qwen3_moe.gguf",
+    "../published/qwen3_vl.gguf",
+    "../published/qwen3_vl_moe.gguf",
+    "../published/qwen3_next.gguf",
+    "../published/gpt_oss-mxfp4.gguf",
+    "../published/mistral3.gguf",
+    "../published/phi3.gguf",
+    "../published/gemma3.gguf",
+    "../published/gemma4-e2b.gguf",
+    "../published/deepseek_v3.gguf",
+    "../published/deepseek_v32.gguf",
+    "../published/glm4_moe.gguf",
+    "../published/minimax_m2.gguf",
+    "../published/granite.gguf",
+    "../published/granitemoe.gguf",
+    "../published/granitemoehybrid.gguf",
+    "../published/lfm2.gguf",
+    "../published/lfm2_moe.gguf",
+];
+
 pub(crate) fn path(name: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/models").join(name)
 }

@@ -374,6 +374,16 @@ fn with_every_other_family() {
 }
 
 #[test]
+fn with_every_published_family() {
+    until_all_happened(|seed, events| {
+        for (seed, name) in (seed..).zip(PUBLISHED) {
+            check(name, &[Device::Cpu], KvDtype::F16, seed..seed + 1, events);
+            check(name, &[Device::Cpu; 2], KvDtype::Int8, seed + 50..seed + 51, events);
+        }
+    });
+}
+
+#[test]
 fn with_quantised_kv_caches_and_on_several_devices() {
     until_all_happened(|seed, events| {
         check("qwen35-fused.gguf", &[Device::Cpu; 2], KvDtype::Int8, seed + 10..seed + 14, events);
@@ -423,7 +433,7 @@ fn on_every_gpu() {
 fn on_every_gpu_with_every_other_family() {
     for adapter in testing::adapters() {
         until_all_happened(|seed, events| {
-            for name in OTHERS {
+            for name in OTHERS.into_iter().chain(PUBLISHED) {
                 check(name, &[Device::of(&adapter)], KvDtype::F16, seed + 2..seed + 3, events);
             }
         });

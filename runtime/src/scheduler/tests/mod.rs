@@ -11,7 +11,7 @@ use crate::kv_cache::{CacheScope, PrefixCache, Sequence};
 use crate::request::RequestId;
 use crate::runner::ModelRunner;
 pub(crate) use crate::runner::tests::{
-    DENSE, OTHERS, RECURRENT, SPARSE, load, load_with, on_cpu, path, random_tokens, with_dflash,
+    DENSE, OTHERS, PUBLISHED, RECURRENT, SPARSE, load, load_with, on_cpu, path, random_tokens, with_dflash,
 };
 use crate::sampling::SamplerState;
 use crate::speculative::Speculator;

@@ -1,0 +1,1 @@
+"""Tiny random models, as transformers saves them and as llama.cpp's converter converts them."""
