@@ -87,7 +87,7 @@ GRANITE_TRAPS: list[Settings] = [
     {"residual_multiplier": 1.0},
     {"logits_scaling": 0.25},
 ]
-MAMBA: Settings = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_expand": 1, "mamba_d_state": 16, "mamba_n_groups": 1}
+MAMBA: Settings = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_expand": 2, "mamba_d_state": 16, "mamba_n_groups": 1}
 HYBRID_LAYERS: Settings = {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 32}
 LFM2 = WIDE | {"layer_types": ["conv", "full_attention"]}
 LONGROPE = rope(
@@ -150,7 +150,7 @@ CASES = [
         traps=[yarn(), {"sliding_window": WINDOW + 1}, {"swiglu_limit": 100.0}, {"swiglu_alpha": 1.0}],
         as_llama_cpp=yarn(),
     ),
-    Case("gpt_oss-mxfp4", "gpt_oss", GPT_OSS | {"hidden_size": 96, "tie_word_embeddings": True}, as_llama_cpp=yarn()),
+    Case("gpt_oss-mxfp4", "gpt_oss", GPT_OSS | {"hidden_size": 96}, as_llama_cpp=yarn()),
     Case("mistral", "mistral", DENSE | {"sliding_window": WINDOW}, [{"sliding_window": None}], has_gguf=False),
     Case(
         "mistral3",
@@ -194,7 +194,7 @@ CASES = [
         GEMMA4
         | {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
         | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCABULARY}
-        | {"layer_types": [f"{kind}_attention" for kind in ["sliding", "full", "sliding", "sliding", "full"]]},
+        | {"layer_types": [f"{kind}_attention" for kind in ["sliding", "sliding", "full", "sliding", "full"]]},
         traps=[{"sliding_window": WINDOW + 1}],
         published={"global_head_dim": 32, "per_layer_config": None},
     ),
@@ -217,7 +217,9 @@ CASES = [
     Case(
         "deepseek_v32",
         "deepseek_v32",
-        MLA | GROUPS | DEEPSEEK_YARN | {"index_topk": WINDOW, "index_head_dim": 32, "index_n_heads": 16},
+        # llama.cpp needs an indexer of 64 or more, of which RoPE rotates half.
+        (MLA | GROUPS | DEEPSEEK_YARN)
+        | {"qk_rope_head_dim": 32, "index_topk": WINDOW, "index_head_dim": 64, "index_n_heads": 12},
         traps=[{"index_topk": TOKENS}],
         published=SIGMOID,
     ),

@@ -51,7 +51,8 @@ def convert(checkout: Path, folder: Path, out: Path, file_type: str, edit: Calla
     try:
         # Gemma 4's converter reads fields that transformers folds into others.
         settings = config if "global_head_dim" in config else None
-        converter = kind(folder, types[file_type], out, eager=True, hparams=settings)
+        # llama.cpp expects certain tokens of a model that is named Phi-3.
+        converter = kind(folder, types[file_type], out, eager=True, hparams=settings, model_name="tiny")
         converter = getattr(converter, "impl", converter)
         converter.set_vocab = lambda: add_vocabulary(converter)
         if edit:
