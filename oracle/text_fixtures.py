@@ -1,11 +1,13 @@
 #!/usr/bin/env python3
-"""Regenerates tests/fixtures/text: three small vocabularies, and what Python's libraries make of them.
+"""Regenerates tests/fixtures/text: four small vocabularies, and what Python's libraries make of them.
 
 byte-level.gguf, sentencepiece.gguf and gemma4.gguf hold the vocabularies, and NAME.json the same as a `tokenizer.json`.
+tiktoken.model has the first in Kimi's format, and gemma3.gguf is a SentencePiece with whole runs of white space.
 ids.json has the ids of awkward texts under each pre-tokenizer. Each templates/NAME.jinja is rendered with
 templates/variables.json, as transformers renders it, into templates/expected.json.
 """
 
+import base64
 import io
 import json
 from pathlib import Path
@@ -13,8 +15,9 @@ from typing import Any
 
 import gguf
 import sentencepiece
+import tiktoken
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
-from transformers.convert_slow_tokenizer import TikTokenConverter
+from transformers.convert_slow_tokenizer import TikTokenConverter, bytes_to_unicode
 from transformers.models.gemma.tokenization_gemma import GemmaTokenizer
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN2
 from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN35
@@ -50,6 +53,30 @@ TEKKEN = (
     f"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+#: The patterns of OpenAI's o200k and of Kimi's tokenizer class.
+CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+O200K = (
+    f"{LEAD}{UPPER}*{LOWER}+{CONTRACTION}|{LEAD}{UPPER}+{LOWER}*{CONTRACTION}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + SPACES
+)
+KIMI = r"[\p{Han}]+|" + O200K.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]").replace(r"\n/]", r"\n]")
+#: DeepSeek-V2's patterns. Its list of letters is cut down to the scripts that TEXTS have.
+DEEPSEEK_2 = [
+    "[\r\n]",
+    "\\s?[A-Za-z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u01ba\u01c4-\u0293\u03f7-\u0481\u212a-\u212d]+",
+    "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    r"\s+$",
+    "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+",
+    r"\p{N}+",
+]
+#: What llama.cpp does where the pre-tokenizer is `default`.
+DEFAULT = [
+    r"[\p{P}\$\+<=>\^~\|]+",
+    r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)",
+    r"\p{N}+",
+    "[0-9][0-9][0-9]",
+]
 
 TEXTS = [
     "",
@@ -91,6 +118,11 @@ PRE_TOKENIZERS: dict[str, Stages] = {
     "pixtral": split(TEKKEN),
     "smollm": [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(False)],
     "gpt-2": [pre_tokenizers.ByteLevel(False)],
+    "dbrx": split(TikTokenConverter().pattern),
+    "gpt-4o": split(O200K),
+    "minimax-m2": split(O200K),
+    "deepseek-llm": split(*DEEPSEEK_2),
+    "default": split(*DEFAULT),
 }
 
 
@@ -106,14 +138,25 @@ def train_byte_level() -> tuple[dict[str, int], list[tuple[str, str]]]:
 
 
 def byte_level(name: str, vocabulary: dict[str, int], merges: list[tuple[str, str]]) -> Tokenizer:
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=name in ("llama-bpe", "pixtral")))
-    if name.startswith("qwen"):
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=name in ("llama-bpe", "pixtral", "gpt-4o")))
+    if name.startswith(("qwen", "minimax")):
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(PRE_TOKENIZERS[name])
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(CONTROL)
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in USER_DEFINED])
     return tokenizer
+
+
+def make_tiktoken(vocabulary: dict[str, int]) -> list[list[int]]:
+    """Writes the byte-level vocabulary as Kimi's is published, and returns the ids that tiktoken gives with it."""
+    byte_of = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
+    ranks = {bytes(byte_of[symbol] for symbol in token): rank for token, rank in vocabulary.items()}
+    lines = [f"{base64.b64encode(token).decode()} {ranks[token]}\n" for token in sorted(ranks, key=ranks.__getitem__)]
+    (FOLDER / "tiktoken.model").write_text("".join(lines))
+    added = {token: index for index, token in enumerate([*CONTROL, *USER_DEFINED], len(ranks))}
+    encoding = tiktoken.Encoding("kimi", pat_str=KIMI, mergeable_ranks=ranks, special_tokens=added)
+    return [encoding.encode(text, allowed_special="all") for text in TEXTS]
 
 
 def finish(writer: gguf.GGUFWriter) -> None:
@@ -141,6 +184,7 @@ def make_byte_level() -> dict[str, Any]:
 
     tokenizers = {name: byte_level(name, vocabulary, merges) for name in PRE_TOKENIZERS}
     ids = {name: [tokenizer.encode(text).ids for text in TEXTS] for name, tokenizer in tokenizers.items()}
+    ids["kimi-k2"] = make_tiktoken(vocabulary)
     if len({str(each) for each in ids.values()}) < len(ids):
         raise SystemExit("the texts do not tell all pre-tokenizers apart")
 
@@ -152,8 +196,7 @@ def make_byte_level() -> dict[str, Any]:
     return {"byte_level": ids, "forgery": {"text": FORGERY, "ids": forged}}
 
 
-def make_sentencepiece() -> dict[str, Any]:
-    """Trains as Llama 2's vocabulary was trained, and converts it as its published tokenizer.json was converted."""
+def train_sentencepiece(**options: object) -> sentencepiece.SentencePieceProcessor:
     trained = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(TEXTS[1:8]),
@@ -165,8 +208,14 @@ def make_sentencepiece() -> dict[str, Any]:
         remove_extra_whitespaces=False,
         allow_whitespace_only_pieces=True,
         minloglevel=2,
+        **options,
     )
-    original = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue())
+    return sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue())
+
+
+def make_sentencepiece() -> dict[str, Any]:
+    """Trains as Llama 2's vocabulary was trained, and converts it as its published tokenizer.json was converted."""
+    original = train_sentencepiece()
     tokens = [original.id_to_piece(index) for index in range(len(original))]
     scores = [original.get_score(index) for index in range(len(original))]
     kind = gguf.TokenType
@@ -193,7 +242,38 @@ def make_sentencepiece() -> dict[str, Any]:
         raise SystemExit("tokenizers and SentencePiece disagree")
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     tokenizer.save(str(FOLDER / "sentencepiece.json"), pretty=False)
-    return {"sentencepiece": ids}
+
+    # Phi-3's tokenizer.json differs in its added tokens, and that of Mistral 7B in where it puts a space.
+    phi3 = Tokenizer.from_str(tokenizer.to_str())
+    phi3.add_special_tokens([AddedToken("</s>", rstrip=True, normalized=False)])
+    mistral = Tokenizer.from_str(tokenizer.to_str().replace("</s>", "[INST]"))
+    mistral.normalizer = normalizers.Sequence([])
+    mistral.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    phi3_ids = [phi3.encode(text, add_special_tokens=False).ids for text in TEXTS]
+    mistral_ids = [mistral.encode(text.replace("</s>", "[INST]"), add_special_tokens=False).ids for text in TEXTS]
+    if ids in (phi3_ids, mistral_ids):
+        raise SystemExit("the texts do not tell the kinds of SentencePiece apart")
+    return {"sentencepiece": ids, "phi3": phi3_ids, "mistral": mistral_ids}
+
+
+def make_gemma3() -> dict[str, Any]:
+    """Adds no space in front, and has user-defined runs of white space, which the converter spells with plain spaces."""
+    symbols = ["\n", "\n\n", "\t", "▁▁", "▁▁▁", "▁▁▁▁", "<p>"]
+    original = train_sentencepiece(add_dummy_prefix=False, user_defined_symbols=symbols)
+    pieces = [original.id_to_piece(index) for index in range(len(original))]
+    kind = gguf.TokenType
+    kinds = [kind.UNKNOWN, *[kind.CONTROL] * 2, *[kind.USER_DEFINED] * len(symbols), *[kind.BYTE] * 256]
+    writer = gguf.GGUFWriter(FOLDER / "gemma3.gguf", "gemma3")
+    writer.add_tokenizer_model("llama")
+    writer.add_tokenizer_pre("default")
+    writer.add_token_list([piece.replace("▁", " ") if piece in symbols else piece for piece in pieces])
+    writer.add_token_scores([-1000 if piece in symbols else original.get_score(n) for n, piece in enumerate(pieces)])
+    writer.add_token_types(kinds + [kind.NORMAL] * (len(pieces) - len(kinds)))
+    writer.add_bos_token_id(original.bos_id())
+    writer.add_add_space_prefix(False)
+    finish(writer)
+    # SentencePiece does not parse special tokens, so the texts that have any are left out.
+    return {"gemma3": [None if "</s>" in text else original.encode(text) for text in TEXTS]}
 
 
 def make_gemma() -> dict[str, Any]:
@@ -239,7 +319,7 @@ def render_templates(folder: Path) -> dict[str, str]:
 
 
 def main() -> None:
-    ids = {"texts": TEXTS} | make_byte_level() | make_sentencepiece() | make_gemma()
+    ids = {"texts": TEXTS} | make_byte_level() | make_sentencepiece() | make_gemma3() | make_gemma()
     (FOLDER / "ids.json").write_text(json.dumps(ids, separators=(",", ":")) + "\n")
     (FOLDER / "templates/expected.json").write_text(json.dumps(render_templates(FOLDER / "templates"), indent=1) + "\n")
 

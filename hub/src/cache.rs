@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use tensorweld_formats::is_projector;
 use walkdir::WalkDir;
 
-use crate::choice::{SETTINGS, choose, is_gguf, is_one_bit, projector};
+use crate::choice::{SETTINGS, VOCABULARIES, choose, is_gguf, is_one_bit, projector};
 use crate::id::{HubId, MAIN, is_commit};
 use crate::listing::{Entry, Listing};
 use crate::{environment, headers};
@@ -119,8 +119,9 @@ impl Repository {
             };
             may_exist && !held.contains(&name)
         };
+        let holds_vocabulary = VOCABULARIES.iter().any(|name| held.contains(name));
         let missing = match &listing {
-            _ if !is_gguf(entry) && is_missing("tokenizer.json") => return None,
+            _ if !is_gguf(entry) && !holds_vocabulary && VOCABULARIES.into_iter().any(is_missing) => return None,
             _ if !is_gguf(entry) => SETTINGS.into_iter().find(|name| is_missing(name)),
             Some(listing) => projector(&listing.names()).filter(|_| projector(&held).is_none()),
             None => None,

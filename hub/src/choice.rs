@@ -15,17 +15,21 @@ const DRAFTER_WORDS: [&str; 7] = ["dflash", "dflash2", "dspark", "eagle3", "draf
 
 const INDEX: &str = "model.safetensors.index.json";
 /// The files beside safetensors weights that are ever read, except for the index.
-pub(crate) const SETTINGS: [&str; 9] = [
+pub(crate) const SETTINGS: [&str; 11] = [
     "config.json",
+    "hadamard.json",
     "generation_config.json",
     "preprocessor_config.json",
     "processor_config.json",
     "tokenizer.json",
+    "tiktoken.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
 ];
+/// The files among those that may hold the vocabulary. A model needs one of them.
+pub(crate) const VOCABULARIES: [&str; 2] = ["tokenizer.json", "tiktoken.model"];
 
 /// The files of one model, and its projector.
 #[derive(Debug, Default)]
@@ -266,5 +270,7 @@ mod tests {
         let others = ["consolidated.safetensors", "onnx/model.safetensors", "pytorch_model.bin", "README.md"];
         assert_eq!(chosen(&[&others[..], &wanted].concat(), "a/b"), wanted);
         assert!(try_choose(&wanted[..4], "a/b").unwrap_err().contains("\"b.safetensors\""));
+        let rarer = ["config.json", "hadamard.json", "tiktoken.model", "model.safetensors"];
+        assert_eq!(chosen(&[&rarer[..], &["tokenization_kimi.py"]].concat(), "a/b"), rarer);
     }
 }

@@ -114,7 +114,7 @@ pub fn conversation(body: &Field, state: &State, effort: Option<Effort>) -> Resu
     chat.effort = effort.or(state.settings.effort);
     chat.variables = state.settings.variables.clone();
     if effort.is_some() {
-        chat.variables.retain(|name, _| !matches!(name.as_str(), "enable_thinking" | "reasoning_effort"));
+        chat.variables.retain(|name, _| !matches!(name.as_str(), "enable_thinking" | "thinking" | "reasoning_effort"));
     }
     let variables = body.get("chat_template_kwargs");
     for name in ["messages", "tools"] {

@@ -4,6 +4,7 @@
 #[path = "../cli/support.rs"]
 mod cli;
 
+mod call_formats;
 mod chat;
 mod completions;
 mod fuzz;

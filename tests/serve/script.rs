@@ -39,9 +39,7 @@ const SCRIPTS: [(u8, &[&str]); 8] = [
 ];
 
 pub fn model() -> Gguf {
-    let mut tokens: Vec<String> =
-        (0..=255).map(|byte| format!("<0x{byte:02X}>")).chain(SPECIALS.map(String::from)).collect();
-    let mut kinds: Vec<i32> = [vec![6; 256], vec![3; SPECIALS.len()]].concat();
+    let mut tokens = base_tokens();
     // With this token, a space is one too. A thinking budget puts in `>` last.
     let mut links = vec![(id(&mut tokens, " "), END), (usize::from(b'>'), id(&mut tokens, "Four"))];
     for (cue, reply) in SCRIPTS {
@@ -49,15 +47,50 @@ pub fn model() -> Gguf {
             Vec::from_iter([usize::from(cue)].into_iter().chain(reply.iter().map(|token| id(&mut tokens, token))));
         links.extend(ids.windows(2).map(|pair| (pair[0], pair[1])));
     }
+    linked(&tokens, &links, END)
+}
+
+/// A model that gives this reply, as one token, to any prompt.
+pub fn saying(reply: &str) -> Gguf {
+    let mut tokens = base_tokens();
+    tokens.push(byte_level_symbols(reply.bytes()));
+    for (byte, token) in (0..=255).zip(&mut tokens) {
+        *token = byte_level_symbols([byte]);
+    }
+    let reply = tokens.len() - 1;
+    // SentencePiece would decode the `▁` in DeepSeek's tags as a space.
+    linked(&tokens, &[(reply, END)], reply)
+        .set("tokenizer.ggml.model", "gpt2")
+        .set("tokenizer.ggml.merges", Vec::<&str>::new())
+}
+
+/// These bytes in GPT-2's alphabet: printable Latin-1 stands for itself, and the other bytes follow from U+0100.
+fn byte_level_symbols(bytes: impl IntoIterator<Item = u8>) -> String {
+    let is_printable = |byte: &u8| matches!(byte, 0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff);
+    let symbol = |byte: u8| match is_printable(&byte) {
+        true => char::from(byte),
+        false => ('\u{100}'..).nth((0..byte).filter(|earlier| !is_printable(earlier)).count()).unwrap(),
+    };
+    bytes.into_iter().map(symbol).collect()
+}
+
+/// A token for each byte, and then the special ones.
+fn base_tokens() -> Vec<String> {
+    (0..=255).map(|byte| format!("<0x{byte:02X}>")).chain(SPECIALS.map(String::from)).collect()
+}
+
+/// A model in which each of `links` gives a token's successor, and all other tokens are followed by `otherwise`.
+fn linked(tokens: &[String], links: &[(usize, usize)], otherwise: usize) -> Gguf {
+    let mut kinds: Vec<i32> = [vec![6; 256], vec![3; SPECIALS.len()]].concat();
     kinds.resize(tokens.len(), 1);
 
-    // Each linked token has a dimension of its own. All others share the first, which leads to the end.
+    // Each linked token has a dimension of its own. All others share the first.
     let mut embedding = vec![[0f32; HIDDEN_SIZE]; tokens.len()];
     let mut head = vec![[0f32; HIDDEN_SIZE]; tokens.len()];
     for (token, row) in embedding.iter_mut().enumerate() {
         let link = links.iter().position(|&(from, _)| from == token);
         let dimension = link.map_or(0, |at| at + 1);
-        let successor = link.map_or(END, |at| links[at].1);
+        let successor = link.map_or(otherwise, |at| links[at].1);
         row[dimension] = 1.0;
         head[successor][dimension] = 2.0;
     }

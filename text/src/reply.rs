@@ -1,8 +1,10 @@
 //! Parses a reply while it is generated, and does guided decoding: it says which tokens may come next.
 
 mod calls;
+mod harmony;
 mod parser;
 mod part;
+mod prose;
 mod reply_grammar;
 mod rules;
 mod stops;
@@ -54,8 +56,8 @@ pub struct ReplyParser {
     canonical_only: bool,
     single_call: bool,
     thinking_budget: Option<usize>,
-    /// The tag that closes the reasoning.
-    reasoning_close: &'static str,
+    /// The texts that close the reasoning by force: the next time, and every time after that.
+    forced_closings: [String; 2],
     /// The forced tokens that remain, when the thinking budget has run out and the reasoning is being closed.
     forced: VecDeque<u32>,
     /// All the text that was generated, tags included.
@@ -75,7 +77,6 @@ impl ReplyParser {
         Ok(Self {
             decoder: if chat.continues { Detokenizer::continuing() } else { Detokenizer::starting(tokenizer) },
             single_call: chat.single_call,
-            reasoning_close: prompt.reasoning_tags.close,
             ..Self::new(tokenizer, &ReplyGrammar::chat(chat, prompt, rules)?, rules)?
         })
     }
@@ -97,7 +98,7 @@ impl ReplyParser {
             canonical_only: false,
             single_call: false,
             thinking_budget: rules.thinking_budget,
-            reasoning_close: "",
+            forced_closings: reply_grammar.forced_closings(),
             forced: VecDeque::new(),
             text: String::new(),
             reasoning_tokens: 0,
@@ -114,7 +115,9 @@ impl ReplyParser {
     pub fn forced_token(&mut self) -> Result<Option<u32>> {
         let is_over_budget = self.thinking_budget.is_some_and(|budget| self.reasoning_tokens >= budget);
         if is_over_budget && self.is_reasoning() && self.forced.is_empty() && self.decoder.pending().is_empty() {
-            self.forced = self.tokenizer.encode(&format!("\n{}", self.reasoning_close))?.into();
+            let [next, later] = &mut self.forced_closings;
+            self.forced = self.tokenizer.encode(next)?.into();
+            next.clone_from(later);
         }
         Ok(self.forced.front().copied())
     }

@@ -5,7 +5,7 @@
 
 /// The tags that some vocabularies have as special tokens. A reply keeps their text, so that it can be parsed, and a
 /// conversation's text cannot turn into them.
-pub(crate) const TAGS: [&str; 52] = [
+pub(crate) const TAGS: [&str; 57] = [
     "<think>",
     "</think>",
     "[THINK]",
@@ -35,7 +35,7 @@ pub(crate) const TAGS: [&str; 52] = [
     "<|tool_calls_section_begin|>",
     "<|tool_calls_section_end|>",
     "<|tool_call_begin|>",
-    "<|tool_call_argument_begin|>",
+    KIMI_ARGUMENTS,
     "<|tool_call_start|>",
     "<|tool_call_end|>",
     "<minimax:tool_call>",
@@ -58,8 +58,29 @@ pub(crate) const TAGS: [&str; 52] = [
     "<tool_call|>",
     "<tool_response|>",
     GEMMA_QUOTE,
+    harmony::START,
+    harmony::CHANNEL,
+    harmony::CONSTRAIN,
+    harmony::MESSAGE,
+    harmony::END,
 ];
 
+/// The tokens of gpt-oss's harmony format, in which a message is `START` ROLE `CHANNEL` NAME `MESSAGE` TEXT `END`.
+pub(crate) mod harmony {
+    pub const START: &str = "<|start|>";
+    pub const CHANNEL: &str = "<|channel|>";
+    /// This may come in front of a message's content type, at the end of its header.
+    pub const CONSTRAIN: &str = "<|constrain|>";
+    pub const MESSAGE: &str = "<|message|>";
+    pub const END: &str = "<|end|>";
+    /// The beginning of each message of the model's.
+    pub const ASSISTANT: &str = "<|start|>assistant";
+    /// The rest of the answer's header.
+    pub const FINAL: &str = "<|channel|>final<|message|>";
+}
+
+/// Kimi K2 writes this between a call's id and its arguments.
+pub(crate) const KIMI_ARGUMENTS: &str = "<|tool_call_argument_begin|>";
 /// Llama 3 may write this in front of a call.
 pub(crate) const PYTHON_TAG: &str = "<|python_tag|>";
 /// The token on each side of a string in Gemma 4's calls.
@@ -73,21 +94,37 @@ pub(crate) struct ReasoningTags {
     /// Tokens that are never part of prose. A model that has any may reason again after it has begun to answer, and one
     /// that neither opens nor closes reasoning is dropped.
     pub marks: &'static [&'static str],
+    /// The tags around an answer that follows reasoning, if the model writes any.
+    pub answer: Option<[&'static str; 2]>,
 }
 
 impl ReasoningTags {
+    /// The header and the end of a message on gpt-oss's `analysis` channel.
+    const HARMONY: Self = Self::plain("<|channel|>analysis<|message|>", harmony::END);
+    const THINK: Self = Self::plain("<think>", "</think>");
+
+    const fn plain(open: &'static str, close: &'static str) -> Self {
+        Self { open, close, marks: &[], answer: None }
+    }
+
     /// The tags that the template with this source uses, or else `<think>`.
     pub fn of(source: &str) -> Self {
-        let plain = |open, close| Self { open, close, marks: &[] };
-        let others = [
-            Self { open: "<|channel>thought", close: "<channel|>", marks: &["<|channel>", "<channel|>"] },
-            plain("[THINK]", "[/THINK]"),
-            plain("<seed:think>", "</seed:think>"),
-            plain("<|START_THINKING|>", "<|END_THINKING|>"),
+        let gemma = Self { marks: &["<|channel>", "<channel|>"], ..Self::plain("<|channel>thought", "<channel|>") };
+        let granite = Self { answer: Some(["<response>", "</response>"]), ..Self::THINK };
+        let by_telltale = [
+            (harmony::CHANNEL, Self::HARMONY),
+            ("<|channel>", gemma),
+            ("[THINK]", Self::plain("[THINK]", "[/THINK]")),
+            ("<seed:think>", Self::plain("<seed:think>", "</seed:think>")),
+            ("<|START_THINKING|>", Self::plain("<|START_THINKING|>", "<|END_THINKING|>")),
+            ("<response></response>", granite),
         ];
-        let is_used =
-            |reasoning_tags: &Self| source.contains(reasoning_tags.marks.first().unwrap_or(&reasoning_tags.open));
-        others.into_iter().find(is_used).unwrap_or(plain("<think>", "</think>"))
+        by_telltale.into_iter().find(|(telltale, _)| source.contains(telltale)).map_or(Self::THINK, |(_, tags)| tags)
+    }
+
+    /// Whether a reply is a series of messages in the [`harmony`] format.
+    pub fn is_harmony(&self) -> bool {
+        *self == Self::HARMONY
     }
 }
 
@@ -209,7 +246,11 @@ impl CallFormat {
         "·]·<|tool_call_end|>",
     );
 
-    /// Every known format. Detection takes the first that fits, so a format comes before any whose calls could be found
+    /// A call as gpt-oss's template writes it. It is a whole message, whose header the model may spell in other ways, so
+    /// it has a grammar of its own and is not among [`ALL`](Self::ALL).
+    pub const HARMONY: Self = single("", json_after(" to=functions.…<|channel|>commentary json<|message|>", ""), "");
+
+    /// Every format whose calls stand in the answer's text. Detection takes the first that fits, so a format comes before any whose calls could be found
     /// inside its own.
     pub const ALL: [Self; 25] = [
         Self::HERMES,
@@ -274,5 +315,10 @@ impl CallFormat {
             _ => self.open,
         };
         pattern.split(['·', '…']).next().unwrap_or_default()
+    }
+
+    /// The text that this format's calls end with. It is empty if only their arguments or the reply's end close them.
+    pub fn last_tag(&self) -> &'static str {
+        self.close.rsplit('·').next().unwrap_or_default()
     }
 }

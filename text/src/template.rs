@@ -1,6 +1,7 @@
 //! Chat templates: finds a model's Jinja template, and applies it to a conversation to give a prompt.
 
 mod apply;
+mod built_in;
 mod capabilities;
 mod escape;
 mod fixups;
@@ -48,9 +49,11 @@ impl ChatTemplate {
         Self::new(&read_text(path.as_ref())?)
     }
 
-    /// Compiles the template that came with a model, and the one for tools if it has a second.
+    /// Compiles the template that came with a model, and the one for tools if it has a second. DeepSeek V3.2 and V4
+    /// are published without one, and get ours.
     pub fn open(checkpoint: &Checkpoint) -> Result<Self> {
-        let template = Self::new(&named_source(checkpoint, "default")?.ok_or(Error::NoTemplate)?)?;
+        let source = named_source(checkpoint, "default")?.or_else(|| built_in::source(checkpoint.architecture()));
+        let template = Self::new(&source.ok_or(Error::NoTemplate)?)?;
         let for_tools = named_source(checkpoint, "tool_use")?.map(|source| Self::new(&source)).transpose()?;
         Ok(Self { for_tools: for_tools.map(Box::new), ..template })
     }
@@ -61,7 +64,7 @@ impl ChatTemplate {
     }
 
     /// Whether the template has a prompt of its own for tools. If not, tools are described in the system message, and
-    /// are called as JSON between `<tool_call>` tags.
+    /// are called in the format in which the template writes calls, or else as JSON between `<tool_call>` tags.
     pub fn shows_tools(&self) -> bool {
         self.for_tools.as_deref().unwrap_or(self).capabilities().tools.shows_tools
     }
@@ -69,7 +72,7 @@ impl ChatTemplate {
     /// Whether the template [shows tools](Self::shows_tools), and asks for calls in a format that has a parser. If it
     /// asks for another format, a request that allows tool calls is refused.
     pub fn knows_tools(&self) -> bool {
-        self.for_tools.as_deref().unwrap_or(self).capabilities().call_format.is_some()
+        self.shows_tools() && self.for_tools.as_deref().unwrap_or(self).capabilities().call_format.is_some()
     }
 
     fn capabilities(&self) -> &Capabilities {

@@ -5,9 +5,11 @@ mod definition;
 mod ends;
 mod folder;
 mod gguf;
+mod merges;
 mod pre_tokenizers;
 mod reserved;
 mod sorted_vocabulary;
+mod tiktoken;
 
 use std::sync::{Arc, OnceLock};
 
@@ -48,13 +50,13 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    /// Reads the vocabulary of a GGUF file, or the `tokenizer.json` of a folder.
+    /// Reads the vocabulary of a GGUF file, or the `tokenizer.json` or `tiktoken.model` of a folder.
     pub fn open(checkpoint: &Checkpoint) -> Result<Self> {
         let mut definition = match checkpoint.container() {
             Container::Gguf => gguf::read(checkpoint.metadata())?,
             Container::Safetensors => folder::read(checkpoint.path())?,
         };
-        definition.ends.extend(ends::undeclared(&definition.pipeline));
+        definition.ends = ends::completed(&definition.pipeline, &definition.ends);
         let reserved_finder = ReservedTextFinder::new(&definition.pipeline, &definition.ends)?;
         Ok(Self { definition: definition.into(), reserved_finder: reserved_finder.into(), vocabulary: Arc::default() })
     }
@@ -142,7 +144,7 @@ impl Tokenizer {
         match pipeline.get_added_vocabulary().get_added_tokens_decoder().get(&id) {
             _ if self.is_end(id) => Vec::new(),
             Some(added) if added.special && !TAGS.contains(&added.content.as_str()) => Vec::new(),
-            Some(added) => added.content.clone().into_bytes(),
+            Some(added) => byte_encoding.added_bytes(&added.content),
             None => pipeline.get_model().id_to_token(id).map(|token| byte_encoding.bytes(&token)).unwrap_or_default(),
         }
     }

@@ -5,7 +5,9 @@ mod support;
 
 use serde_json::json;
 use support::{assert_refused, byte_level, from_folder, from_gguf};
-use tensorweld_text::{Chat, ChatTemplate, Message, ReplyParser, ReplyRules, Tokenizer, Tool, ToolCall, ToolChoice};
+use tensorweld_text::{
+    Chat, ChatTemplate, Effort, Message, ReplyParser, ReplyRules, Tokenizer, Tool, ToolCall, ToolChoice,
+};
 
 const TOOLS: &str = "{% for tool in tools or [] %}({{ tool.function.description }}){% endfor %}";
 
@@ -189,4 +191,90 @@ fn the_step_limit_grows_with_the_conversation() {
     let source = "{% set ns = namespace(all='') %}{% for m in messages %}{% set ns.all = ns.all + m %}{% endfor %}{{ ns.all|length }}";
     let variables = json!({"messages": vec!["a".repeat(1000); 2000]});
     assert_eq!(ChatTemplate::new(source).unwrap().render(variables.as_object().unwrap()).unwrap(), "2000000");
+}
+
+#[test]
+fn kimi_gets_ids_that_name_their_tools_and_count_its_calls() {
+    let source = showing(
+        "{% if m.tool_calls %}<|tool_calls_section_begin|>{% for call in m.tool_calls %}<|tool_call_begin|>{{ call.id }}\
+         <|tool_call_argument_begin|>{{ call.function.arguments|tojson }}<|tool_call_end|>{% endfor %}\
+         <|tool_calls_section_end|>{% endif %}{{ m.tool_call_id }} ",
+    );
+    assert!(ChatTemplate::new(&source).unwrap().knows_tools());
+    let mut chat = round_trip();
+    chat.messages.extend(round_trip().messages);
+    let text = text(&source, &chat);
+    let ids = Vec::from_iter(text.split("functions.").skip(1).map(|rest| &rest[..3]));
+    assert_eq!(ids, ["f:0", "g:1", "g:1", "f:0", "f:2", "g:3", "g:3", "f:2"]);
+}
+
+#[test]
+fn a_template_that_writes_calls_but_ignores_tools_gets_a_prompt_for_its_own_format() {
+    let source = "{% for m in messages %}[{{ m.content }}{% if m.tool_calls %}<｜tool▁calls▁begin｜>\
+        {% for call in m.tool_calls %}<｜tool▁call▁begin｜>{{ call.function.name }}<｜tool▁sep｜>\
+        {{ '' + call.function.arguments }}<｜tool▁call▁end｜>{% endfor %}<｜tool▁calls▁end｜>{% endif %}]{% endfor %}";
+    let call = |name: &str, json: &str| format!("<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>{json}<｜tool▁call▁end｜>");
+    let block = |calls: &[String]| format!("<｜tool▁calls▁begin｜>{}<｜tool▁calls▁end｜>", calls.concat());
+    let example = block(&[call("function_name", r#"{"parameter_name":"value"}"#)]);
+    let history = block(&[call("f", r#"{"a":1}"#), call("g", r#"{"b":2}"#)]);
+    let text = text(source, &round_trip());
+    assert!(text.contains("Does.") && text.ends_with(&format!("\n{example}][?][{history}][y][x]")), "{text}");
+}
+
+#[test]
+fn a_switch_that_is_called_thinking_follows_the_effort_unless_it_is_set_itself() {
+    let source = "{{ '</think>' if thinking is defined and not thinking else '<think>' }}";
+    let with_effort = |effort| {
+        let mut chat = Chat::new([Message::user("?")]);
+        chat.effort = effort;
+        chat
+    };
+    for (chat, expected) in [
+        (with_effort(None), "<think>"),
+        (with_effort(Some(Effort::None)), "</think>"),
+        (with_effort(Some(Effort::Low)), "<think>"),
+        (with_effort(None).with_variable("enable_thinking", false), "</think>"),
+        (with_effort(Some(Effort::None)).with_variable("thinking", true), "<think>"),
+    ] {
+        assert_eq!(text(source, &chat), expected, "{chat:?}");
+    }
+}
+
+#[test]
+fn deepseek_has_a_built_in_template_unless_it_brings_its_own() {
+    let mut chat = round_trip();
+    chat.messages[1].reasoning = Some("Hm.".into());
+    chat.messages.insert(0, Message::system("Be brief."));
+    chat.messages.extend([Message::assistant("Done."), Message::user("!")]);
+    chat.effort = Some(Effort::High);
+    let call = |name: &str, key: &str, value: u32| {
+        format!(
+            "<｜DSML｜invoke name=\"{name}\">\n<｜DSML｜parameter name=\"{key}\" string=\"false\">{value}\
+             </｜DSML｜parameter>\n</｜DSML｜invoke>\n"
+        )
+    };
+    let v4_results = "<｜User｜><tool_result>y</tool_result>\n\n<tool_result>x</tool_result><｜Assistant｜><think>";
+    let v32_results = "\n\n<function_results>\n<result>y</result>\n<result>x</result>\n</function_results>\n\n";
+    for (model_type, block, reasoning, results) in
+        [("deepseek_v4", "tool_calls", "<think>Hm.", v4_results), ("deepseek_v32", "function_calls", "", v32_results)]
+    {
+        let config = || ("config.json", json!({"model_type": model_type}));
+        let template = from_folder(&[config()], ChatTemplate::open).unwrap();
+        assert!(template.knows_tools());
+        let text = template.prompt(&chat, &tokenizer()).unwrap().text;
+        let (system, turns) = text.split_once("<｜User｜>").unwrap();
+        assert!(system.starts_with("<｜begin▁of▁sentence｜>Be brief.\n\n## Tools") && system.contains("Does."));
+        let calls = format!("<｜DSML｜{block}>\n{}{}</｜DSML｜{block}>", call("f", "a", 1), call("g", "b", 2));
+        let expected = format!(
+            "?<｜Assistant｜>{reasoning}</think>\n\n{calls}<｜end▁of▁sentence｜>{results}</think>Done.\
+             <｜end▁of▁sentence｜><｜User｜>!<｜Assistant｜><think>"
+        );
+        assert_eq!(turns, expected);
+
+        let question = Chat::new([Message::user("?")]);
+        let plain = template.prompt(&question, &tokenizer()).unwrap().text;
+        assert_eq!(plain, "<｜begin▁of▁sentence｜><｜User｜>?<｜Assistant｜></think>");
+        let own = from_folder(&[config(), ("chat_template.jinja", json!("Own."))], ChatTemplate::open).unwrap();
+        assert_eq!(own.prompt(&question, &tokenizer()).unwrap().text, "Own.");
+    }
 }

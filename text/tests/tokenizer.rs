@@ -1,4 +1,4 @@
-//! Tokenizers from both containers give the ids of Python's `tokenizers` and `sentencepiece`, and decode them again.
+//! Tokenizers from both containers give the ids of Python's `tokenizers`, `sentencepiece` and `tiktoken`, and decode them again.
 
 mod support;
 
@@ -20,12 +20,21 @@ fn sentencepiece() -> Gguf {
     Gguf::load(fixture("sentencepiece.gguf"))
 }
 
+/// The files of a folder that has the byte-level vocabulary as Kimi's has its own.
+fn kimi_files() -> [(&'static str, Value); 2] {
+    let added = json("byte-level.json")["added_tokens"].take();
+    let added: Value = added.as_array().unwrap().iter().map(|token| (token["id"].to_string(), token.clone())).collect();
+    let ranks = std::fs::read_to_string(fixture("tiktoken.model")).unwrap();
+    let config = json!({"tokenizer_class": "TikTokenTokenizer", "added_tokens_decoder": added});
+    [("tiktoken.model", ranks.into()), ("tokenizer_config.json", config)]
+}
+
 /// Each awkward text, with its ids from the list at `pointer`.
 fn cases(pointer: &str) -> Vec<(String, Vec<u32>)> {
     let all = json("ids.json");
     let texts: Vec<String> = serde_json::from_value(all["texts"].clone()).unwrap();
-    let ids: Vec<Vec<u32>> = serde_json::from_value(all.pointer(pointer).unwrap().clone()).unwrap();
-    texts.into_iter().zip(ids).collect()
+    let ids: Vec<Option<Vec<u32>>> = serde_json::from_value(all.pointer(pointer).unwrap().clone()).unwrap();
+    texts.into_iter().zip(ids).filter_map(|(text, ids)| Some((text, ids?))).collect()
 }
 
 fn assert_encodes(tokenizer: &Tokenizer, pointer: &str) {
@@ -46,10 +55,17 @@ fn decode(tokenizer: &Tokenizer, mut decoder: Detokenizer, ids: &[u32]) -> Strin
 
 #[test]
 fn every_pre_tokenizer_gives_the_original_ids() {
-    for name in ["qwen35", "qwen2", "llama-bpe", "joyai-llm", "pixtral", "smollm", "gpt-2"] {
+    for name in json("ids.json")["byte_level"].as_object().unwrap().keys().map(String::as_str) {
         assert_encodes(&gguf(byte_level().set("tokenizer.ggml.pre", name)), &format!("/byte_level/{name}"));
     }
-    for (name, same) in [("glm4", "llama-bpe"), ("deepseek-v3", "joyai-llm"), ("tekken", "pixtral")] {
+    for (name, same) in [
+        ("glm4", "llama-bpe"),
+        ("deepseek-v3", "joyai-llm"),
+        ("tekken", "pixtral"),
+        ("deepseek-r1-qwen", "qwen2"),
+        ("lfm2", "llama-bpe"),
+        ("refact", "smollm"),
+    ] {
         assert_encodes(&gguf(byte_level().set("tokenizer.ggml.pre", name)), &format!("/byte_level/{same}"));
     }
     assert_encodes(&gguf(byte_level().remove("tokenizer.ggml.pre")), "/byte_level/gpt-2");
@@ -59,6 +75,66 @@ fn every_pre_tokenizer_gives_the_original_ids() {
 fn a_sentencepiece_vocabulary_gives_the_original_ids() {
     assert_encodes(&gguf(sentencepiece()), "/sentencepiece");
     assert_encodes(&gguf(sentencepiece().remove("tokenizer.ggml.scores")), "/sentencepiece");
+}
+
+#[test]
+fn kimi_merges_in_the_order_of_its_ids_from_either_container() {
+    let without_merges = byte_level().set("tokenizer.ggml.pre", "kimi-k2").remove("tokenizer.ggml.merges");
+    assert_encodes(&gguf(without_merges), "/byte_level/kimi-k2");
+    let tokenizer = from_folder(&kimi_files(), Tokenizer::open).unwrap();
+    assert_encodes(&tokenizer, "/byte_level/kimi-k2");
+    assert!(tokenizer.is_end(id(&tokenizer, "<|im_end|>")));
+    let ids = tokenizer.encode_with_bos("<|im_start|><think> 盆é\n").unwrap();
+    assert_eq!(decode(&tokenizer, Detokenizer::starting(&tokenizer), &ids), "<think> 盆é\n");
+}
+
+#[test]
+fn an_unusable_tiktoken_model_is_refused_by_its_cause() {
+    let config = |added: Value| json!({"tokenizer_class": "TikTokenTokenizer", "added_tokens_decoder": added});
+    for (file, contents, cause) in [
+        (0, json!("IQ== 0\n!? 1\n"), "line 2 of tiktoken.model"),
+        (0, json!("IQ== 0\nIg== 7\n"), "the id 1"),
+        (1, json!({"tokenizer_class": "QWenTokenizer"}), "QWenTokenizer"),
+        (1, config(json!({"5": {"content": "[EOS]"}})), "added token 5"),
+        (1, config(json!({"4294967295": {"content": "[EOS]"}})), "added token 4294967295"),
+    ] {
+        let mut files = kimi_files();
+        files[file].1 = contents;
+        assert_refused(from_folder(&files, Tokenizer::open), cause);
+    }
+}
+
+#[test]
+fn phi_3_strips_white_space_after_its_added_tokens() {
+    assert_encodes(&gguf(sentencepiece().set("general.architecture", "phi3")), "/phi3");
+}
+
+#[test]
+fn mistral_adds_a_space_only_at_the_very_start() {
+    let vocabulary = json("sentencepiece.json")["model"]["vocab"].take();
+    let tokens = vocabulary.as_object().unwrap().keys().map(|token| if token == "</s>" { "[INST]" } else { token });
+    let tokenizer = gguf(sentencepiece().set("tokenizer.ggml.tokens", Vec::from_iter(tokens)));
+    for (text, ids) in cases("/mistral") {
+        assert_eq!(tokenizer.encode(&text.replace("</s>", "[INST]")).unwrap(), ids, "{text:?}");
+    }
+}
+
+#[test]
+fn gemma_3_takes_runs_of_white_space_whole_and_decodes_them_as_spaces() {
+    let tokenizer = gguf(Gguf::load(fixture("gemma3.gguf")));
+    assert_encodes(&tokenizer, "/gemma3");
+    for (text, ids) in cases("/gemma3") {
+        assert_eq!(decode(&tokenizer, Detokenizer::starting(&tokenizer), &ids), text);
+    }
+
+    let mut file = json("gemma4.json");
+    let id = file["model"]["vocab"]["▁▁"].as_u64().unwrap();
+    let mut added = file["added_tokens"][0].clone();
+    added["id"] = id.into();
+    added["content"] = "▁▁".into();
+    added["special"] = false.into();
+    file["added_tokens"].as_array_mut().unwrap().push(added);
+    assert_eq!(folder(file, &[]).bytes(id as u32), b"  ");
 }
 
 #[test]
@@ -160,9 +236,42 @@ fn a_family_has_all_its_end_tokens_whichever_one_its_file_names() {
     let coder: Tokens =
         &[("<|file_sep|>", VISIBLE, true), ("<|end|>", CONTROL, true), ("<|fim_middle|>", CONTROL, false)];
     let harmony: Tokens = &[("<|return|>", CONTROL, true), ("<|call|>", CONTROL, true), ("<|end|>", CONTROL, false)];
-    let byte_level = [glm, qwen, nemotron, deepseek, llama, coder, harmony].map(|tokens| ("gpt2", tokens));
-    for (model, tokens) in byte_level.into_iter().chain([("gemma4", gemma)]) {
-        for (named, _) in (0u32..).zip(tokens).filter(|(_, token)| token.2) {
+    let gemma3: Tokens = &[
+        ("<eos>", CONTROL, true),
+        ("<end_of_turn>", CONTROL, true),
+        ("<start_of_turn>", CONTROL, false),
+        ("</s>", VISIBLE, false),
+    ];
+    let mistral: Tokens = &[("</s>", CONTROL, true), ("[/INST]", CONTROL, false), ("[TOOL_CALLS]", CONTROL, false)];
+    let phi: Tokens = &[
+        ("<|end|>", CONTROL, true),
+        ("<|endoftext|>", CONTROL, true),
+        ("<|im_end|>", CONTROL, true),
+        ("<|user|>", CONTROL, false),
+    ];
+    let kimi: Tokens = &[
+        ("<|im_end|>", CONTROL, true),
+        ("[EOS]", CONTROL, true),
+        ("[EOT]", CONTROL, true),
+        ("<|im_middle|>", CONTROL, false),
+    ];
+    let minimax: Tokens = &[("[e~[", CONTROL, true), ("<fim_pad>", CONTROL, true), ("]~b]", CONTROL, false)];
+    let granite: Tokens = &[("<|end_of_text|>", CONTROL, true), ("<|end_of_role|>", CONTROL, false)];
+    let byte_level = [glm, qwen, nemotron, deepseek, llama, coder, harmony, mistral, phi, kimi, minimax, granite]
+        .map(|tokens| ("gpt2", tokens));
+    for (model, tokens) in byte_level.into_iter().chain([("gemma4", gemma), ("llama", gemma3)]) {
+        // A folder that declares no end token at all has them too.
+        let added = (0..).zip(tokens).map(|(id, &(text, kind, _))| {
+            json!({"id": id, "content": text, "special": kind == CONTROL, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false})
+        });
+        let bpe = json!({"type": "BPE", "vocab": {}, "merges": []});
+        let file = json!({"added_tokens": Value::from_iter(added), "decoder": {"type": "ByteFallback"}, "model": bpe});
+        let tokenizer = folder(file, &[]);
+        for &(text, _, ends) in tokens {
+            assert_eq!(tokenizer.is_end(id(&tokenizer, text)), ends, "{text} in a folder");
+        }
+        // Converters have taken harmony's `<|end|>` for the end of a turn.
+        for (named, _) in (0u32..).zip(tokens).filter(|(_, token)| token.2 || token.0 == "<|end|>") {
             let file = Gguf::new("llama")
                 .set("tokenizer.ggml.model", model)
                 .set("tokenizer.ggml.tokens", Vec::from_iter(tokens.iter().map(|token| token.0)))

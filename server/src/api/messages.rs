@@ -106,6 +106,7 @@ fn thinking(body: &Field, state: &State, effort: Option<Effort>, messages: &[Mes
         return job::conversation(body, state, effort.filter(|_| is_on).or(Some(Effort::None)));
     }
     default_chat.effort = default_chat.effort.filter(|&effort| effort != Effort::None);
+    default_chat.variables.shift_remove("thinking");
     default_chat.variables.insert("enable_thinking".into(), true.into());
     Ok(default_chat)
 }
@@ -113,7 +114,7 @@ fn thinking(body: &Field, state: &State, effort: Option<Effort>, messages: &[Mes
 /// Whether a conversation asks for reasoning.
 fn thinks(chat: &Chat) -> bool {
     let has_effort = chat.effort.is_some_and(|effort| effort != Effort::None);
-    chat.variables.get("enable_thinking").map_or(has_effort, |flag| flag == true)
+    chat.variables.get("thinking").or(chat.variables.get("enable_thinking")).map_or(has_effort, |flag| flag == true)
 }
 
 fn manage_context(chat: &mut Chat, edit: &Field) -> Result<()> {

@@ -28,6 +28,8 @@ pub(crate) enum Names {
 pub(crate) enum Action {
     /// Directs the thread's output to this channel.
     Channel(Channel),
+    /// Says that another message of the reply begins, whose text must not run into that of an earlier one.
+    BeginMessage,
     /// Writes the character that was just read.
     Echo,
     /// While this is on, every character is written as it is read. Otherwise a value is written as the JSON of its

@@ -9,6 +9,7 @@ pub(crate) enum OutputEvent {
     /// A call names its tool. Its arguments may have come already.
     Name(Box<str>),
     EndCall,
+    BeginMessage,
 }
 
 /// The index of an event in a [`Log`], or `None` for a thread that has written nothing.

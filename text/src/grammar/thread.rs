@@ -119,6 +119,7 @@ impl Thread {
         let last = env.position.last.unwrap_or_default();
         match action {
             Action::Channel(channel) => self.channel = channel,
+            Action::BeginMessage => self.write(OutputEvent::BeginMessage, env),
             Action::Echo => self.write(OutputEvent::Char(self.channel, last), env),
             Action::Verbatim(is_on) => self.is_verbatim = is_on,
             Action::LimitSpace => return env.position.is_space_run_allowed(env.canonical_only),

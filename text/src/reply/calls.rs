@@ -83,13 +83,12 @@ impl Calls {
             Call::Headed { heading, arguments, end } => (heading, arguments, end),
         };
         let (before, after) = heading.split_once('…').expect("a heading has a name in it");
-        let name = sequence![Action::BeginName(self.names), fed(CharSet::any()).repeat(1, None), self.end_name()];
         let before = match before {
             // The tag alone is no whole opening, and after a space it is only mentioned.
             "" => sequence![Action::NonCanonical, "\n"].optional(),
             _ => sequence![pattern(before), self.commit_before_name()],
         };
-        let heading = sequence![before, name, pattern(after)];
+        let heading = sequence![before, self.bare_name(), pattern(after)];
         let (bracket, arguments) = match arguments {
             Arguments::Tagged(tags) => {
                 let commit = if after.is_empty() { Rule::EMPTY } else { self.commit_at_name() };
@@ -217,7 +216,12 @@ impl Calls {
         sequence![Action::BeginValue, alternatives]
     }
 
-    fn values(self, dialect: Dialect) -> Values {
+    /// A tool's name, without quotes.
+    pub fn bare_name(self) -> Rule {
+        sequence![Action::BeginName(self.names), fed(CharSet::any()).repeat(1, None), self.end_name()]
+    }
+
+    pub fn values(self, dialect: Dialect) -> Values {
         Values { dialect, first_rule: self.first_rule }
     }
 
@@ -228,12 +232,12 @@ impl Calls {
     }
 
     /// The rule that makes the text a call in front of its name, if that is the commitment.
-    fn commit_before_name(self) -> Rule {
+    pub fn commit_before_name(self) -> Rule {
         if self.commitment == Commitment::BeforeName { Control::Commit.into() } else { Rule::EMPTY }
     }
 
     /// The rule that makes the text a call once it has named a declared tool, unless the commitment is later.
-    fn commit_at_name(self) -> Rule {
+    pub fn commit_at_name(self) -> Rule {
         if self.commitment == Commitment::AtEnd { Rule::EMPTY } else { Control::CommitIfDeclared.into() }
     }
 }

@@ -20,6 +20,25 @@ pub(super) struct Parser {
     early_arguments: Option<String>,
     /// The number of calls that are complete.
     pub call_count: usize,
+    reasoning: Prose,
+    answer: Prose,
+}
+
+/// The reasoning or the answer, either of which may be spread over several messages of a reply.
+#[derive(Clone, Copy, Default)]
+struct Prose {
+    has_text: bool,
+    /// Whether a message has begun since the last character.
+    is_interrupted: bool,
+}
+
+impl Prose {
+    /// The text to add for a character. It has an empty line in front if it begins a further message.
+    fn take(&mut self, character: char) -> String {
+        let needs_separator = self.has_text && self.is_interrupted;
+        *self = Self { has_text: true, is_interrupted: false };
+        if needs_separator { format!("\n\n{character}") } else { character.into() }
+    }
 }
 
 impl Parser {
@@ -31,6 +50,8 @@ impl Parser {
             log: Log::default(),
             early_arguments: Some(String::new()),
             call_count: 0,
+            reasoning: Prose::default(),
+            answer: Prose::default(),
         }
     }
 
@@ -57,8 +78,12 @@ impl Parser {
     fn take_events(&mut self, parts: &mut Parts) {
         for event in self.log.certain.drain(..) {
             match (event, &mut self.early_arguments) {
-                (OutputEvent::Char(Channel::Reasoning, character), _) => parts.push(Part::Reasoning(character.into())),
-                (OutputEvent::Char(Channel::Answer, character), _) => parts.push(Part::Answer(character.into())),
+                (OutputEvent::Char(Channel::Reasoning, character), _) => {
+                    parts.push(Part::Reasoning(self.reasoning.take(character)))
+                }
+                (OutputEvent::Char(Channel::Answer, character), _) => {
+                    parts.push(Part::Answer(self.answer.take(character)))
+                }
                 (OutputEvent::Char(Channel::Arguments, character), None) => {
                     parts.push(Part::Arguments(character.into()))
                 }
@@ -70,6 +95,10 @@ impl Parser {
                 (OutputEvent::EndCall, early) => {
                     *early = Some(String::new());
                     self.call_count += 1;
+                }
+                (OutputEvent::BeginMessage, _) => {
+                    self.reasoning.is_interrupted = true;
+                    self.answer.is_interrupted = true;
                 }
             }
         }

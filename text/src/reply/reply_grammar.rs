@@ -4,17 +4,20 @@ use serde_json::{Value, json};
 
 use super::ReplyRules;
 use super::calls::{Calls, Commitment};
+use super::harmony;
+use super::prose::{blank, closed_reasoning, free_reasoning, text};
 use super::values::{Dialect, SPACE, Values, gap, verbatim};
 use crate::grammar::{
     Action, CallableTool, Channel, CharSet, CompiledGrammar, Control, Names, Program, Rule, choice, sequence,
 };
 use crate::schema::{Kind, Kinds, NodeId, Schemas, Strictness};
+use crate::tags::harmony::FINAL;
 use crate::tags::{CallFormat, ReasoningTags};
 use crate::{Chat, ChatPrompt, Error, Result, Tool, ToolChoice};
 
 /// Whether and how a reply may open its reasoning.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Opening {
+pub(super) enum Opening {
     /// The reply continues a plain text, or a message whose reasoning is over.
     Never,
     /// The template has closed the reasoning, or knows of none. In an unstructured reply, reasoning is still recognised
@@ -64,6 +67,7 @@ impl<'a> ReplyGrammar<'a> {
             reasoning_tags: prompt.reasoning_tags,
             opening: match (chat.continues, prompt.opens_reasoning, prompt.may_reason) {
                 (true, ..) => Opening::Never,
+                _ if prompt.reasoning_tags.is_harmony() && prompt.text.ends_with(FINAL) => Opening::Never,
                 (_, true, _) => Opening::Done,
                 (.., true) => Opening::Optional,
                 _ => Opening::Unexpected,
@@ -100,6 +104,16 @@ impl<'a> ReplyGrammar<'a> {
         self.rules.json.is_some() || self.rules.grammar.is_some() || self.is_call_forced()
     }
 
+    /// The texts that close the reasoning once its budget is spent: the first time, and if the model reasons again.
+    pub fn forced_closings(&self) -> [String; 2] {
+        if !self.reasoning_tags.is_harmony() {
+            return [(); 2].map(|()| format!("\n{}", self.reasoning_tags.close));
+        }
+        let last = harmony::final_closing(self.is_call_forced());
+        let has_choice = !self.tools.is_empty() && !self.is_call_forced();
+        [if has_choice { harmony::open_closing() } else { last.clone() }, last]
+    }
+
     fn is_call_forced(&self) -> bool {
         matches!(self.choice, ToolChoice::Required | ToolChoice::Named(_))
     }
@@ -129,7 +143,14 @@ impl<'a> ReplyGrammar<'a> {
         if json.is_some() || !self.tools.is_empty() {
             rules.extend(Dialect::rules(first_rule));
         }
-        let reply = if self.is_structured() { self.structured(json, first_rule) } else { self.free(first_rule) };
+        let calls = (!self.tools.is_empty()).then(|| self.calls(first_rule));
+        let answer = self.constrained_answer(json, first_rule);
+        let reply = match (self.reasoning_tags.is_harmony(), self.is_structured()) {
+            (true, true) => harmony::structured(self.opening, calls, answer),
+            (true, false) => harmony::free(self.opening, calls, self.forbids_calls),
+            (false, true) => self.structured(calls, answer),
+            (false, false) => self.free(calls),
+        };
         let program = Program::compile(&reply, &rules).map_err(Error::Grammar)?;
         Ok(CompiledGrammar::new(
             program,
@@ -178,16 +199,25 @@ impl<'a> ReplyGrammar<'a> {
         Calls { call_format: self.calls, names, commitment, is_single, first_rule }
     }
 
-    /// The grammar of a structured reply: reasoning, and then either the answer in its format or tool calls, with
-    /// nothing around them.
-    fn structured(&self, json: Option<NodeId>, first_rule: usize) -> Rule {
-        let ReasoningTags { open, close, .. } = self.reasoning_tags;
-        let skip = || sequence![gap(), Rule::not_before(SPACE)];
+    /// The grammar of the answer, if it has a JSON format or a grammar and no call is forced in its place.
+    fn constrained_answer(&self, json: Option<NodeId>, first_rule: usize) -> Option<Rule> {
+        if self.is_call_forced() {
+            return None;
+        }
+        let Some(node) = json else { return self.rules.grammar.map(|_| verbatim(Rule::Call(0))) };
         // White space around JSON is no part of it, so it is accepted but is not canonical.
         let margin = || sequence![Action::NonCanonical, Rule::one_of(SPACE), Action::LimitSpace, Action::Echo].many();
+        let value = verbatim(Values { dialect: Dialect::Json, first_rule }.any());
+        Some(sequence![margin(), Action::Expect(node), value, margin()])
+    }
+
+    /// The grammar of a structured reply: reasoning, and then either the answer in its format or tool calls, with
+    /// nothing around them.
+    fn structured(&self, calls: Option<Calls>, answer: Option<Rule>) -> Rule {
+        let ReasoningTags { open, close, answer: answer_tags, .. } = self.reasoning_tags;
+        let skip = || sequence![gap(), Rule::not_before(SPACE)];
         let mut answers = Vec::new();
-        if !self.tools.is_empty() {
-            let mut calls = self.calls(first_rule);
+        if let Some(mut calls) = calls {
             if calls.is_bare() {
                 // Any other name is the answer's.
                 calls.names = Names::Declared;
@@ -195,13 +225,11 @@ impl<'a> ReplyGrammar<'a> {
             let block = sequence![gap(), calls.whole(), Action::Channel(Channel::Answer)];
             answers.push(sequence![block.repeat(1, calls.is_single.then_some(1)), gap()]);
         }
-        if let Some(node) = json.filter(|_| !self.is_call_forced()) {
-            let value = verbatim(Values { dialect: Dialect::Json, first_rule }.any());
-            answers.push(sequence![margin(), Action::Expect(node), value, margin()]);
-        } else if self.rules.grammar.is_some() && !self.is_call_forced() {
-            answers.push(verbatim(Rule::Call(0)));
+        if let (Some([before, after]), Some(answer)) = (answer_tags, answer.clone()) {
+            answers.push(sequence![Action::NonCanonical, before, skip(), answer, gap(), after, gap()]);
         }
-        let reasoning = reasoning(Rule::Choice(Vec::new()), sequence![close, Control::CommitExclusively]);
+        answers.extend(answer);
+        let reasoning = closed_reasoning(close);
         let opening = match self.opening {
             Opening::Never | Opening::Unexpected => Rule::EMPTY,
             Opening::Optional => {
@@ -214,13 +242,12 @@ impl<'a> ReplyGrammar<'a> {
 
     /// The grammar of an unstructured reply: any text, in which reasoning and tool calls are recognised. Only a call
     /// that has begun is constrained.
-    fn free(&self, first_rule: usize) -> Rule {
-        let ReasoningTags { open, close, marks } = self.reasoning_tags;
+    fn free(&self, calls: Option<Calls>) -> Rule {
+        let ReasoningTags { open, close, marks, answer: answer_tags } = self.reasoning_tags;
         let mut calls_in_reasoning = Vec::new();
         let mut alternatives = Vec::new();
         let mut first_calls = Rule::EMPTY;
-        if !self.tools.is_empty() {
-            let calls = self.calls(first_rule);
+        if let Some(calls) = calls {
             let unconfirmed = Calls { names: Names::Declared, commitment: Commitment::AtEnd, ..calls };
             let around = |call: Rule, channel| sequence![blank(), call, Action::Channel(channel), blank()];
             if calls.is_bare() {
@@ -235,18 +262,23 @@ impl<'a> ReplyGrammar<'a> {
             // This is where a call would begin. Inside a sentence, the tag is only mentioned.
             alternatives.push(sequence![Rule::After(CharSet::of("\n>.:!")), self.calls.first_tag(), Control::Refuse]);
         }
-        let closing = choice![sequence![close, Control::CommitExclusively], Rule::end()];
-        let reasoning = sequence![reasoning(Rule::Choice(calls_in_reasoning), closing), blank()];
+        let reasoning = sequence![free_reasoning(calls_in_reasoning, close), blank()];
         let opened = sequence![open, Control::Commit, reasoning.clone()];
-        let opening = match self.opening {
-            Opening::Never => Rule::EMPTY,
-            Opening::Unexpected | Opening::Optional => sequence![blank(), opened.clone()].optional(),
-            Opening::Done => reasoning,
-        };
-        alternatives.extend((!marks.is_empty()).then_some(opened));
+        alternatives.extend((!marks.is_empty()).then(|| opened.clone()));
         alternatives.extend(marks.iter().map(|&mark| sequence![mark, Control::Commit]));
         alternatives.push(text());
-        sequence![opening, first_calls, Rule::Choice(alternatives).many()]
+        let item = Rule::Choice(alternatives);
+        let answer = sequence![first_calls, item.clone().many()];
+        match (self.opening, answer_tags) {
+            (Opening::Never, _) => answer,
+            (Opening::Done, _) => sequence![reasoning, answer],
+            (_, None) => sequence![sequence![blank(), opened].optional(), answer],
+            (_, Some([before, after])) => {
+                let closing = sequence![blank(), after, blank(), Rule::end()];
+                let enclosed = sequence![before, Control::Commit, blank(), choice![closing, item].many()];
+                choice![sequence![blank(), opened, choice![enclosed, answer.clone()]], answer]
+            }
+        }
     }
 }
 
@@ -266,20 +298,4 @@ pub(super) fn any_call(call_format: CallFormat) -> CompiledGrammar {
     let mut schemas = Schemas::new();
     let any_object = add_any_object(&mut schemas);
     CompiledGrammar::new(program, schemas, Vec::new(), Some(any_object))
-}
-
-/// One character of prose.
-fn text() -> Rule {
-    sequence![CharSet::any(), Action::Echo]
-}
-
-/// All the white space that comes here, which is dropped.
-fn blank() -> Rule {
-    sequence![Rule::one_of(SPACE).many(), Rule::not_before(SPACE)]
-}
-
-/// What follows the tag that opens reasoning. The white space at both of its ends is dropped.
-fn reasoning(call: Rule, closing: Rule) -> Rule {
-    let body = choice![call, text()].lazily();
-    sequence![Action::Channel(Channel::Reasoning), blank(), body, blank(), closing, Action::Channel(Channel::Answer)]
 }

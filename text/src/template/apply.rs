@@ -73,7 +73,8 @@ impl ChatTemplate {
             may_reason: opens_reasoning || (capabilities.has_reasoning && !ends_with(reasoning_tags.close)),
             reasoning_tags,
             call_format: capabilities.call_format.unwrap_or(CallFormat::HERMES),
-            has_unknown_call_format: capabilities.tools.shows_tools && capabilities.call_format.is_none(),
+            has_unknown_call_format: capabilities.call_format.is_none()
+                && (capabilities.tools.shows_tools || reasoning_tags.is_harmony()),
             text: text.replace(marks.breaker, ""),
         })
     }
@@ -213,6 +214,11 @@ impl ChatTemplate {
         for (name, value) in &chat.variables {
             variables
                 .insert(name.clone(), if chat.parses_special_tokens { value.clone() } else { escaper.json(value) });
+        }
+        if let Some(flag) =
+            variables.get("enable_thinking").filter(|_| self.capabilities().has_thinking_switch).cloned()
+        {
+            variables.entry("thinking").or_insert(flag);
         }
         let add_generation_prompt =
             !chat.continues && variables.get("add_generation_prompt").is_none_or(|flag| flag != false);

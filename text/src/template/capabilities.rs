@@ -12,16 +12,19 @@ use crate::{Effort, Result, Role};
 /// What a chat template can show, and in what form.
 #[derive(Debug)]
 pub(super) struct Capabilities {
-    /// The template's tool-call format. It is `None` if the template has no prompt for tools, or if the format has no
-    /// parser.
+    /// The template's tool-call format. It is `None` if no prompt asks for it, or if it has no parser.
     pub call_format: Option<CallFormat>,
+    /// A call in that format for our own prompt to show, if the template writes calls but has no prompt for tools.
+    pub example_call: Option<String>,
     pub tools: ToolCapabilities,
     /// The roles of the messages whose `name` the template shows.
     pub named_roles: Vec<Role>,
     pub reasoning_tags: ReasoningTags,
     /// Whether the template mentions the reasoning tags.
     pub has_reasoning: bool,
-    /// Whether the template opens the reasoning even when it is told not to, as GLM-5.3's does.
+    /// Whether the template's switch for reasoning is called `thinking`, and not `enable_thinking`.
+    pub has_thinking_switch: bool,
+    /// Whether the model reasons even when its template is told not to, as GLM-5.3 and gpt-oss do.
     pub always_reasons: bool,
     /// Whether the template shows a system message at the start of a conversation.
     pub supports_system_message: bool,
@@ -77,33 +80,46 @@ impl Capabilities {
             render_template(&variables)
         };
         let tools = ToolCapabilities::of(render, source);
-        let call_format = if tools.shows_calls {
+        let reasoning_tags = ReasoningTags::of(source);
+        let is_harmony = reasoning_tags.is_harmony();
+        let call_format = if is_harmony {
+            Some(CallFormat::HARMONY).filter(|_| tools.shows_calls)
+        } else if tools.shows_calls {
             detect_call_format(&tools.round_trip, "#value#")
         } else {
             plain_tools::requested_format(&tools.round_trip)
         };
+        let needs_example = !tools.shows_tools && tools.shows_calls && tools.shows_results;
+        let example_call = call_format
+            .filter(|_| needs_example)
+            .and_then(|format| plain_tools::example_call(&tools.round_trip, format));
 
         let question = json!([{"role": "user", "content": "?"}]);
-        let efforts = named_efforts(source);
+        // gpt-oss's template prints any effort that it is given, but the model knows only three.
+        let efforts = if is_harmony { vec![Effort::Low, Effort::Medium, Effort::High] } else { named_efforts(source) };
         let with_effort = |level: Effort| {
             render(json!({"messages": question, "enable_thinking": true, "reasoning_effort": level.to_string()})).ok()
         };
-        let with_lowest_effort = efforts.first().and_then(|_| with_effort(Effort::Minimal));
+        let with_lowest_effort = efforts.first().filter(|_| !is_harmony).and_then(|_| with_effort(Effort::Minimal));
         let has_unnamed_effort =
             with_lowest_effort.is_some() && efforts.iter().all(|&level| with_effort(level) != with_lowest_effort);
 
-        let reasoning_tags = ReasoningTags::of(source);
-        let without_thinking =
-            render(json!({"messages": question, "enable_thinking": false, "add_generation_prompt": true}));
+        let [with_thinking, without_thinking] = [true, false].map(|is_on| {
+            let switch = if source.contains("enable_thinking") { "enable_thinking" } else { "thinking" };
+            render(json!({"messages": question, switch: is_on, "add_generation_prompt": true})).ok()
+        });
         let roles = [Role::System, Role::User, Role::Assistant, Role::Tool];
         let with_later_system_messages = ["system", "user", "system", "assistant", "system", "user", "system"];
         Self {
-            call_format: call_format.filter(|_| tools.shows_tools),
+            call_format: call_format.filter(|_| tools.shows_tools || example_call.is_some()),
+            example_call,
             tools,
             named_roles: roles.into_iter().filter(|&role| shows_name(render, role)).collect(),
             reasoning_tags,
             has_reasoning: source.contains(reasoning_tags.open) || source.contains(reasoning_tags.close),
-            always_reasons: without_thinking.is_ok_and(|text| text.trim_end().ends_with(reasoning_tags.open)),
+            has_thinking_switch: !source.contains("enable_thinking") && with_thinking != without_thinking,
+            always_reasons: is_harmony
+                || without_thinking.is_some_and(|text| text.trim_end().ends_with(reasoning_tags.open)),
             supports_system_message: shows_in_order(render, &["system", "user"]) || !shows_in_order(render, &["user"]),
             supports_later_system_messages: shows_in_order(render, &with_later_system_messages),
             efforts,

@@ -45,14 +45,15 @@ impl History {
         let mut system_messages = Vec::from_iter(turns.drain(..opening));
         let mut tools = Vec::from_iter(chat.tools.iter().map(|tool| escaper.json(&tool.to_json())));
 
-        // Calls and results must match the description of the tools. If that is our fallback, they are in its format
-        // too.
+        // Calls and results must match the description of the tools. If that is our fallback and it does not show the
+        // template's own format, they are in the fallback's too.
         let uses_fallback_prompt = !capabilities.tools.shows_tools && !tools.is_empty();
-        let shows_calls = capabilities.tools.shows_calls && !uses_fallback_prompt;
+        let example_call = capabilities.example_call.as_deref();
+        let shows_calls = capabilities.tools.shows_calls && (!uses_fallback_prompt || example_call.is_some());
         let shows_results = capabilities.tools.shows_results && (shows_calls || capabilities.tools.shows_tools);
         if uses_fallback_prompt {
             let is_callable = chat.tool_choice != ToolChoice::None;
-            system_messages.extend(is_callable.then(|| Message::system(plain_tools::describe(&tools))));
+            system_messages.extend(is_callable.then(|| Message::system(plain_tools::describe(&tools, example_call))));
             tools.clear();
         }
         if !shows_calls {
@@ -86,6 +87,12 @@ impl History {
             reshaping == Reshaping::Strict || (capabilities.tools.needs_user_first && !tools.is_empty());
         if needs_user_first && turns.first().is_none_or(|first| first.role != Role::User) {
             turns.insert(0, Message::user(""));
+        }
+        if capabilities.tools.refuses_text_with_reasoning {
+            turns.iter_mut().filter(|turn| !turn.calls.is_empty()).for_each(turns::move_text_to_reasoning);
+        }
+        if capabilities.tools.form.has_numbered_ids {
+            number_ids(&mut turns);
         }
         Self {
             messages: system_message.iter().chain(&turns).map(|turn| to_json(turn, capabilities.tools.form)).collect(),
@@ -185,6 +192,21 @@ fn to_json(message: &Message, form: CallForm) -> Value {
         json["tool_call_id"] = id(message.call_id.as_deref().unwrap_or_default()).into();
     }
     json
+}
+
+/// Gives each call and its result the id `functions.NAME:N`, where N counts the conversation's calls from 0.
+fn number_ids(turns: &mut [Message]) {
+    let mut numbers = 0..;
+    let mut new_ids = HashMap::new();
+    for turn in turns {
+        for (call, number) in turn.calls.iter_mut().zip(&mut numbers) {
+            let id = format!("functions.{}:{number}", call.name);
+            new_ids.insert(std::mem::replace(&mut call.id, id.clone()), id);
+        }
+        if let Some(id) = turn.call_id.as_ref().and_then(|id| new_ids.get(id)) {
+            turn.call_id = Some(id.clone());
+        }
+    }
 }
 
 /// `id` if it is nine letters or digits, and otherwise nine that its FNV-1a hash picks.

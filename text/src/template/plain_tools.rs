@@ -10,13 +10,31 @@ use super::turns;
 use crate::tags::{Call, CallFormat};
 use crate::{Message, Role, ToolCall};
 
-/// The system prompt that describes tools to a model whose template has none for them.
-pub(super) fn describe(tools: &[Value]) -> String {
+/// The system prompt that describes tools to a model whose template has none for them. It asks for calls like
+/// `example_call`, or else in the Hermes format.
+pub(super) fn describe(tools: &[Value], example_call: Option<&str>) -> String {
+    let hermes = "as JSON between these tags:\n<tool_call>\n\
+        {\"name\": \"function name\", \"arguments\": {\"parameter name\": \"value\"}}\n</tool_call>";
     format!(
         "You can call the functions that are listed here.\n<tools>\n{}\n</tools>\n\nTo call one, write its name and \
-         arguments as JSON between these tags:\n<tool_call>\n{{\"name\": \"function name\", \"arguments\": {{\"parameter \
-         name\": \"value\"}}}}\n</tool_call>",
-        Vec::from_iter(tools.iter().map(dumps)).join("\n")
+         arguments {}",
+        Vec::from_iter(tools.iter().map(dumps)).join("\n"),
+        example_call.map_or_else(|| hermes.to_owned(), |call| format!("in exactly this form:\n{call}")),
+    )
+}
+
+/// The trial call in a template's [round trip](super::tool_capabilities::ToolCapabilities::round_trip), as an example
+/// for [`describe`]. It is `None` for the Hermes format, which needs none, and for a format that no tag ends.
+pub(super) fn example_call(round_trip: &str, call_format: CallFormat) -> Option<String> {
+    let last_tag = Some(call_format.last_tag()).filter(|tag| tag.contains('>') && call_format != CallFormat::HERMES)?;
+    let value = round_trip.find("#value#")?;
+    let start = round_trip[..value].rfind(call_format.first_tag())?;
+    let end = value + round_trip[value..].find(last_tag)? + last_tag.len();
+    Some(
+        round_trip[start..end]
+            .replace("probe", "function_name")
+            .replace("key", "parameter_name")
+            .replace("#value#", "value"),
     )
 }
 

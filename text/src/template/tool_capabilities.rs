@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::tags::KIMI_ARGUMENTS;
 use crate::{Error, Result};
 
 /// The form in which a template takes calls and results. The default is the one that `transformers` documents.
@@ -9,6 +10,8 @@ use crate::{Error, Result};
 pub(super) struct CallForm {
     /// Whether ids are nine letters or digits, as Mistral's templates demand.
     pub has_short_ids: bool,
+    /// Whether ids are `functions.NAME:N`. Kimi's templates print a call's id in place of its name.
+    pub has_numbered_ids: bool,
     /// Whether arguments are JSON text, and not an object.
     pub has_text_arguments: bool,
     /// Whether a result has the `name` of its tool.
@@ -29,6 +32,8 @@ pub(super) struct ToolCapabilities {
     pub shows_parallel_calls: bool,
     /// Whether the template shows a result that follows no call.
     pub shows_stray_results: bool,
+    /// Whether the template refuses calls that come with both text and reasoning, as gpt-oss's does.
+    pub refuses_text_with_reasoning: bool,
     /// Whether the template silently loses something unless the user speaks first, as when it puts the tools into that
     /// message.
     pub needs_user_first: bool,
@@ -57,6 +62,7 @@ impl ToolCapabilities {
         // Choose the plainest of the forms in which the template loses the least.
         let forms = (0..8).map(|bits| CallForm {
             has_short_ids: bits & 1 != 0,
+            has_numbered_ids: source.contains(KIMI_ARGUMENTS),
             has_text_arguments: bits & 2 != 0,
             has_named_results: bits & 4 != 0,
         });
@@ -77,6 +83,10 @@ impl ToolCapabilities {
         let parallel = [user(), form.calls(&["#value#", "#other#"]), form.result(0), form.result(1)];
         let unasked = [form.calls(&["#value#"]), form.result(0)];
         let marks = Vec::from_iter(["#purpose#", "#value#", "#result0#"].into_iter().filter(|mark| is_shown(mark)));
+        let mut with_both = round_trip(form);
+        for field in ["content", "thinking", "reasoning_content"] {
+            with_both[1][field] = "?".into();
+        }
         let asked = render(&[user()]);
         Self {
             form,
@@ -85,6 +95,7 @@ impl ToolCapabilities {
             shows_results: is_shown("#result0#"),
             shows_parallel_calls: shows(&parallel, &["#value#", "#other#"]),
             shows_stray_results: shows(&[user(), form.result(0)], &["#result0#"]),
+            refuses_text_with_reasoning: text.is_ok() && render(&with_both).is_err(),
             needs_user_first: render(&unasked).is_ok() && !shows(&unasked, &marks),
             round_trip: text.as_ref().cloned().unwrap_or_default(),
             failure: asked.and(text).err().filter(|_| source.contains("tool_calls")),
@@ -112,6 +123,11 @@ impl CallForm {
     }
 
     fn id(self, index: usize) -> String {
-        format!("{}{index}", if self.has_short_ids { "call0000" } else { "call_0000000" })
+        let prefix = match self {
+            Self { has_numbered_ids: true, .. } => "functions.probe:",
+            Self { has_short_ids: true, .. } => "call0000",
+            _ => "call_0000000",
+        };
+        format!("{prefix}{index}")
     }
 }

@@ -11,6 +11,18 @@ pub(super) fn inline_name(message: &mut Message) {
     }
 }
 
+/// Moves a message's text to the end of its reasoning, if it has both.
+pub(super) fn move_text_to_reasoning(message: &mut Message) {
+    if let Some(reasoning) = message.reasoning.as_mut().filter(|_| !message.content.is_empty()) {
+        append(reasoning, &std::mem::take(&mut message.content));
+    }
+}
+
+/// Appends `more` to a text, as a paragraph of its own.
+fn append(text: &mut String, more: &str) {
+    text.extend([if text.is_empty() { "" } else { "\n\n" }, more]);
+}
+
 /// One message in the role of `first`, with the text and the calls of both.
 pub(super) fn joined(mut first: Message, second: Message) -> Message {
     join(&mut first, second);
@@ -22,7 +34,6 @@ fn join(first: &mut Message, mut second: Message) {
     if second.name != first.name {
         inline_name(&mut second);
     }
-    let append = |text: &mut String, more: &str| text.extend([if text.is_empty() { "" } else { "\n\n" }, more]);
     append(&mut first.content, &second.content);
     if let Some(reasoning) = second.reasoning {
         append(first.reasoning.get_or_insert_default(), &reasoning);

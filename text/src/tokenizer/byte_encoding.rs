@@ -24,6 +24,25 @@ impl ByteEncoding {
             },
         }
     }
+
+    /// The bytes of an added token, whose text is not encoded. Gemma 3's runs of spaces are still written with `▁`.
+    pub(super) fn added_bytes(self, token: &str) -> Vec<u8> {
+        match self {
+            Self::ByteLevel => token.into(),
+            Self::SentencePiece => token.replace(SPACE, " ").into_bytes(),
+        }
+    }
+}
+
+/// The character of GPT-2's alphabet for each byte.
+pub(super) fn byte_symbols() -> [char; 256] {
+    let mut symbols = ['\0'; 256];
+    for symbol in '\0'..='\u{143}' {
+        if let Some(byte) = symbol_byte(symbol) {
+            symbols[usize::from(byte)] = symbol;
+        }
+    }
+    symbols
 }
 
 /// The byte that a character of GPT-2's alphabet stands for. Printable Latin-1 stands for itself, and the other 68

@@ -2,13 +2,15 @@
 
 use tokenizers::Tokenizer as Pipeline;
 
+use crate::tags::harmony;
+
 /// The texts that end a turn wherever they are added tokens. They are the ones that llama.cpp knows. Gemma's
 /// `<|tool_response>` follows a call.
 #[rustfmt::skip]
-const TURN_ENDS: [&str; 22] = [
+const TURN_ENDS: [&str; 23] = [
     "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|ifm|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>",
     "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<eos>", "<turn|>", "<|tool_response>", "<end_of_turn>",
-    "<end_of_utterance>", "<｜end▁of▁sentence｜>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]",
+    "<end_of_utterance>", "<｜end▁of▁sentence｜>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~[",
 ];
 /// The texts that end a completion of code: padding, and the start of another repository or file.
 #[rustfmt::skip]
@@ -17,7 +19,7 @@ const CODE_ENDS: [&str; 11] = [
     "<reponame>", "<|file_sep|>",
 ];
 /// Tokens of the harmony format. In a vocabulary with both of a pair, `<|end|>` closes only a message, and the turn
-/// goes on.
+/// goes on, even if a converter has declared it an end token.
 const HARMONY: [[&str; 2]; 2] = [["<|return|>", "<|call|>"], ["<|calls|>", "<|flush|>"]];
 
 /// Whether a token with this text ends a reply, even if its converter took it for ordinary text.
@@ -25,12 +27,11 @@ pub(super) fn is_known_end_token(text: &str) -> bool {
     TURN_ENDS.contains(&text) || CODE_ENDS.contains(&text)
 }
 
-/// The ids of the added tokens that are known by their text to end a reply.
-pub(super) fn undeclared(pipeline: &Pipeline) -> Vec<u32> {
+/// The ids of all tokens that end a reply: the `declared` ones, and the added tokens that are known by their text.
+pub(super) fn completed(pipeline: &Pipeline, declared: &[u32]) -> Vec<u32> {
     let added = pipeline.get_added_vocabulary();
     let has = |text: &&str| added.get_vocab().contains_key(*text);
-    let closes_messages = HARMONY.iter().any(|pair| pair.iter().all(has));
-    let mut texts = Vec::from_iter(TURN_ENDS.into_iter().filter(|&text| text != "<|end|>" || !closes_messages));
+    let mut texts = Vec::from(TURN_ENDS);
     texts.extend(CODE_ENDS);
     // Nemotron ends a text with it, but to Gemma and Qwen it is a piece of HTML.
     texts.extend(Some("</s>").filter(|text| added.is_special_token(text)));
@@ -38,5 +39,9 @@ pub(super) fn undeclared(pipeline: &Pipeline) -> Vec<u32> {
     if has(&"<|observation|>") {
         texts.extend(["<|user|>", "<|observation|>"]);
     }
-    texts.into_iter().filter_map(|text| added.get_vocab().get(text).copied()).collect()
+    let id_of = |text: &str| added.get_vocab().get(text).copied();
+    let closes_messages = HARMONY.iter().any(|pair| pair.iter().all(has));
+    let message_end = id_of(harmony::END).filter(|_| closes_messages);
+    let ends = declared.iter().copied().chain(texts.into_iter().filter_map(id_of));
+    ends.filter(|&id| Some(id) != message_end).collect()
 }

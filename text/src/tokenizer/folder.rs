@@ -1,4 +1,4 @@
-//! Reads the tokenizer of a safetensors folder: `tokenizer.json`, and the settings that lie beside it.
+//! Reads the tokenizer of a safetensors folder: `tokenizer.json` or `tiktoken.model`, and the settings that lie beside it.
 
 use std::path::Path;
 
@@ -8,6 +8,7 @@ use tokenizers::{DecoderWrapper, Tokenizer as Pipeline};
 
 use super::byte_encoding::ByteEncoding;
 use super::definition::{Definition, check_merge, split_merge};
+use super::tiktoken;
 use crate::{Error, Result};
 
 /// The file with a folder's tokenizer settings.
@@ -15,12 +16,8 @@ pub(crate) const CONFIG: &str = "tokenizer_config.json";
 
 /// Reads a folder's tokenizer, with the BOS and end tokens that its settings name.
 pub(super) fn read(folder: &Path) -> Result<Definition> {
-    let pipeline = pipeline(folder)?;
-    let byte_encoding = pipeline
-        .get_decoder()
-        .and_then(byte_encoding)
-        .ok_or_else(|| Error::tokenizer("the decoder in tokenizer.json is neither byte-level nor SentencePiece"))?;
     let config = read_optional(folder, CONFIG)?;
+    let (pipeline, byte_encoding) = pipeline(folder, &config)?;
     let named = named_tokens([&config, &read_optional(folder, "special_tokens_map.json")?]);
     let id_of = |name: &str| pipeline.token_to_id(named.get(name)?.as_str()?);
 
@@ -49,14 +46,23 @@ pub(crate) fn read_optional(folder: &Path, name: &str) -> Result<Value> {
     Ok(if path.exists() { read_json(&path)? } else { Value::Null })
 }
 
-/// Parses `tokenizer.json`.
-fn pipeline(folder: &Path) -> Result<Pipeline> {
+/// Parses `tokenizer.json` or, if there is none, `tiktoken.model`.
+fn pipeline(folder: &Path, config: &Value) -> Result<(Pipeline, ByteEncoding)> {
     let json = read_optional(folder, "tokenizer.json")?;
-    if json.is_null() {
+    let ranks = folder.join(tiktoken::FILE);
+    if json.is_null() && ranks.exists() {
+        return Ok((tiktoken::read(&ranks, config)?, ByteEncoding::ByteLevel));
+    } else if json.is_null() {
         return Err(Error::tokenizer(format!("{} has no tokenizer.json", folder.display())));
     }
     check_before_parsing(&json)?;
-    serde_json::from_value(json).map_err(|cause| Error::tokenizer(format!("tokenizer.json: {cause}")))
+    let pipeline: Pipeline =
+        serde_json::from_value(json).map_err(|cause| Error::tokenizer(format!("tokenizer.json: {cause}")))?;
+    let byte_encoding = pipeline
+        .get_decoder()
+        .and_then(byte_encoding)
+        .ok_or_else(|| Error::tokenizer("the decoder in tokenizer.json is neither byte-level nor SentencePiece"))?;
+    Ok((pipeline, byte_encoding))
 }
 
 /// Refuses a `tokenizer.json` that could make `tokenizers` panic. No supported family has a `Precompiled` normalizer or

@@ -2,15 +2,14 @@
 
 use tensorweld_formats::Metadata;
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
-use tokenizers::normalizers::{NFC, Prepend, Replace, Sequence as Normalizers};
-use tokenizers::pre_tokenizers::byte_level::ByteLevel;
-use tokenizers::pre_tokenizers::sequence::Sequence as Splitters;
-use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
-use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper, SplitDelimiterBehavior};
+use tokenizers::normalizers::{Prepend, Replace, Sequence as Normalizers};
+use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
+use tokenizers::{AddedToken, NormalizerWrapper};
 
 use super::byte_encoding::{ByteEncoding, SPACE};
 use super::definition::{Definition, check_merge, split_merge};
 use super::ends;
+use super::merges::{implied_merges, score_of_rank};
 use super::pre_tokenizers::PreTokenizerSpec;
 use crate::{Error, Result};
 
@@ -21,12 +20,11 @@ const CONTROL: i64 = 3;
 const USER_DEFINED: i64 = 4;
 const UNUSED: i64 = 5;
 
-/// The maximum length of a SentencePiece token that merges can lead to. Every split of a token is looked up, at a cost
-/// that is quadratic in its length. Real tokens are far shorter.
-const MAX_PIECE_BYTES: usize = 1024;
-
 /// Control tokens of Gemma 4, which the converter leaves as normal ones unless the model's settings name them.
 const GEMMA_CONTROLS: [&str; 4] = ["<bos>", "<eos>", "<|turn>", "<turn|>"];
+
+/// Phi-3's added tokens swallow the white space after them, except for these. GGUF has no key that says so.
+const PHI3_UNSTRIPPED: [&str; 3] = ["<unk>", "<s>", "<|endoftext|>"];
 
 /// The kinds of tokenizer that `tokenizer.ggml.model` can name.
 #[derive(Clone, Copy, PartialEq)]
@@ -79,7 +77,11 @@ pub(super) fn read(metadata: &Metadata) -> Result<Definition> {
         Kind::Gemma => gemma_bpe(metadata, &tokens)?,
     };
     let added = tokens.iter().filter(|token| matches!(token.kind, UNKNOWN | CONTROL | USER_DEFINED));
-    let added = added.map(|token| AddedToken::from(token.text, token.kind != USER_DEFINED).normalized(false));
+    let is_phi3 = kind == Kind::SentencePiece && metadata.get("general.architecture")? == Some("phi3");
+    let added = added.map(|token| {
+        let strips_space = is_phi3 && !PHI3_UNSTRIPPED.contains(&token.text);
+        AddedToken::from(token.text, token.kind != USER_DEFINED).normalized(false).rstrip(strips_space)
+    });
     pipeline.add_tokens(added).map_err(Error::tokenizer)?;
 
     // Converters write -1 or 2^32 - 1 for a role that no token has.
@@ -114,32 +116,27 @@ struct BaseTokenizer {
 
 /// Builds a byte-level BPE, as GPT-2 has.
 fn byte_level(metadata: &Metadata, tokens: &[Token]) -> Result<BaseTokenizer> {
-    let pre_tokenizer = PreTokenizerSpec::named(metadata.get("tokenizer.ggml.pre")?.unwrap_or("default"))?;
+    let pre_tokenizer = PreTokenizerSpec::named(metadata.get("tokenizer.ggml.pre")?.unwrap_or("gpt-2"))?;
     let vocabulary = vocabulary(tokens);
-    let merges = listed_merges(metadata, &vocabulary)?;
-    let model = BPE::builder().vocab_and_merges(vocabulary, merges);
-
-    let mut stages: Vec<PreTokenizerWrapper> = Vec::new();
-    for &pattern in pre_tokenizer.splits {
-        let split = Split::new(SplitPattern::Regex(pattern.into()), SplitDelimiterBehavior::Isolated, false);
-        stages.push(split.map_err(Error::tokenizer)?.into());
-    }
-    stages.push(ByteLevel::default().add_prefix_space(false).use_regex(false).into());
-
-    let model = model.ignore_merges(pre_tokenizer.ignore_merges).build().map_err(Error::tokenizer)?;
-    let mut pipeline = tokenizers::Tokenizer::new(model);
-    pipeline.with_normalizer(pre_tokenizer.nfc.then_some(NFC)).map_err(Error::tokenizer)?;
-    pipeline.with_pre_tokenizer(Some(Splitters::new(stages)));
-    Ok(BaseTokenizer { pipeline, usually_bos: pre_tokenizer.bos })
+    let merges = match pre_tokenizer.merges_by_rank {
+        true => merges_by_score(tokens, &[], &vocabulary),
+        false => listed_merges(metadata, &vocabulary)?,
+    };
+    Ok(BaseTokenizer { pipeline: pre_tokenizer.pipeline(vocabulary, merges)?, usually_bos: pre_tokenizer.bos })
 }
 
 /// Builds a SentencePiece BPE, whose merges follow from its tokens' scores.
 fn sentence_piece(metadata: &Metadata, tokens: &[Token]) -> Result<BaseTokenizer> {
     let scores = per_token(metadata.get("tokenizer.ggml.scores")?, "scores", tokens.len(), 0.0)?;
     let vocabulary = vocabulary(tokens);
-    let merges = implied_merges(tokens, &scores, &vocabulary);
+    let merges = merges_by_score(tokens, &scores, &vocabulary);
     let adds_space_prefix = metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
-    let pipeline = bpe_with_byte_fallback(tokens, vocabulary, merges, adds_space_prefix)?;
+    // Mistral's templates write their own space after `[INST]`, so only the start of the whole text gets one.
+    let is_mistral = tokens.iter().any(|token| token.kind == CONTROL && token.text == "[INST]");
+    let mut pipeline = bpe_with_byte_fallback(tokens, vocabulary, merges, adds_space_prefix && !is_mistral)?;
+    if adds_space_prefix && is_mistral {
+        pipeline.with_pre_tokenizer(Some(Metaspace::new('▁', PrependScheme::First, false)));
+    }
     Ok(BaseTokenizer { pipeline, usually_bos: true })
 }
 
@@ -186,26 +183,13 @@ fn listed_merges(metadata: &Metadata, vocabulary: &Vocab) -> Result<Merges> {
     merges.collect()
 }
 
-/// The list of merges that behaves as SentencePiece does, which joins whichever neighbours make the token of the
-/// highest score. That is every split of a token into two others, best score first. Runs of spaces tie and grow from
-/// the left, so longer parts go first.
-fn implied_merges(tokens: &[Token], scores: &[f32], vocabulary: &Vocab) -> Merges {
-    // A converter that had no scores writes a constant; then the order of the ids is the order of training.
-    let scored = scores.windows(2).any(|pair| pair[0] != pair[1]);
-    let mut merges = Vec::new();
-    for (token, &score) in tokens.iter().zip(scores) {
-        if token.kind == NORMAL && token.text.len() <= MAX_PIECE_BYTES {
-            let score = if scored { score } else { -(token.id as f32) };
-            let splits = token.text.char_indices().skip(1).map(|(offset, _)| token.text.split_at(offset));
-            let splits =
-                splits.filter(|&(left, right)| vocabulary.contains_key(left) && vocabulary.contains_key(right));
-            merges.extend(splits.map(|(left, right)| (score, (left.len(), right.len()), left, right)));
-        }
-    }
-    merges.sort_by(|(score, lengths, ..), (other_score, other_lengths, ..)| {
-        other_score.total_cmp(score).then(other_lengths.cmp(lengths))
-    });
-    merges.into_iter().map(|(_, _, left, right)| (left.to_owned(), right.to_owned())).collect()
+/// The merges that lead to the normal tokens, in the order of their `scores`. If those are missing, or are the constant of
+/// a converter that had none, the order is that of the ids.
+fn merges_by_score(tokens: &[Token], scores: &[f32], vocabulary: &Vocab) -> Merges {
+    let has_scores = scores.windows(2).any(|pair| pair[0] != pair[1]);
+    let score = |id: u32| if has_scores { scores[id as usize] } else { score_of_rank(id) };
+    let normal = tokens.iter().filter(|token| token.kind == NORMAL);
+    implied_merges(normal.map(|token| (token.text, score(token.id))), vocabulary)
 }
 
 fn tokens(metadata: &Metadata) -> Result<Vec<Token<'_>>> {

@@ -6,6 +6,8 @@ mod examples;
 mod formats;
 mod fuzz;
 mod grammars;
+mod granite;
+mod harmony;
 mod limits;
 mod models;
 mod properties;
