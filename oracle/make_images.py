@@ -64,16 +64,44 @@ def pattern(height: int, width: int) -> Image.Image:
     return Image.fromarray(((x * x // 7 + y * (x % 13 + colour) + 90 * colour) % 256).astype(np.uint8))
 
 
+def checksum(patches: np.ndarray) -> int:
+    """Weighs the `n`th level of the patches, unnormalised, by `n % 251`."""
+    levels = patches.ravel().astype(np.int64)
+    return int(levels @ (np.arange(len(levels)) % 251))
+
+
+def gemma_sizes() -> list[dict[str, object]]:
+    """Gemma's processors give patches row by row. The checksum takes them window by window, as Qwen's gives them."""
+    lines: list[dict[str, object]] = []
+    raw = {"do_rescale": False, "do_normalize": False, "return_tensors": "np"}
+
+    def add(tower: str, tokens: int, size: tuple[int, int], patches: np.ndarray, merge: int) -> None:
+        grid = [side // merge for side in patches.shape[:2]]
+        windows = patches.reshape(grid[0], merge, grid[1], merge, -1).swapaxes(1, 2)
+        lines.append({"tower": tower, "tokens": [tokens] * 2, "size": size, "grid": grid, "checksum": checksum(windows)})
+
+    for size in [*SIZES, SHRUNK[1]]:
+        for side in [4, 16]:
+            square = transformers.Gemma3ImageProcessorPil(size={"height": 56 * side, "width": 56 * side})
+            pixels = square([pattern(*size)], **raw)["pixel_values"][0]
+            add("gemma3", side**2, size, pixels.reshape(3, 4 * side, 14, 4 * side, 14).transpose(1, 3, 2, 4, 0), 4)
+        for tokens in [70, 280]:
+            inputs = transformers.Gemma4ImageProcessorPil(max_soft_tokens=tokens)([pattern(*size)], **raw)
+            columns, rows = inputs["image_position_ids"][0].max(axis=0) + 1
+            add("gemma4", tokens, size, inputs["pixel_values"][0, : rows * columns].reshape(rows, columns, -1), 3)
+    return lines
+
+
 def make_sizes(path: Path) -> None:
-    """The checksum weighs the `n`th level of the patches, unnormalised, by `n % 251`."""
-    lines = []
+    lines: list[dict[str, object]] = []
     for name, tower in {"qwen": QWEN_27B, "glm": GLM_FLASH}.items():
         for tokens, size in [*((tower.tokens, size) for size in SIZES), *(((4, 40), size) for size in SHRUNK)]:
             processor = replace(tower, tokens=tokens).processor()
             inputs = processor([pattern(*size)], do_rescale=False, do_normalize=False, return_tensors="np")
-            levels, grid = inputs["pixel_values"].ravel().astype(np.int64), inputs["image_grid_thw"][0, 1:] // 2
-            checksum = int(levels @ (np.arange(len(levels)) % 251))
-            lines.append({"tower": name, "tokens": tokens, "size": size, "grid": grid.tolist(), "checksum": checksum})
+            grid = (inputs["image_grid_thw"][0, 1:] // 2).tolist()
+            total = checksum(inputs["pixel_values"])
+            lines.append({"tower": name, "tokens": tokens, "size": size, "grid": grid, "checksum": total})
+    lines += gemma_sizes()
     path.write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 

@@ -84,6 +84,17 @@ impl Checkpoint {
         Ok(both)
     }
 
+    /// Returns this checkpoint with the matrix `name` transposed, for one that a file holds as `[inputs, outputs]`. A
+    /// tensor that is missing, or is no such matrix, is left for its reader to refuse.
+    pub fn with_transposed(&self, name: &str) -> Result<Self> {
+        let mut tensors = Tensors::default();
+        for tensor in self.tensors() {
+            let transposed = if tensor.name == name { tensor.transposed() } else { None };
+            tensors.push(&self.path, transposed.unwrap_or_else(|| tensor.clone()))?;
+        }
+        Ok(Self { tensors, ..self.clone() })
+    }
+
     /// The GGUF file or its first part, or the safetensors folder.
     pub fn path(&self) -> &Path {
         &self.path

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use crate::blocks::Storage;
+use crate::blocks::{Storage, Transposed};
 use crate::error::{invalid, quoted};
 use crate::{Blocks, Bytes, Format, Result};
 
@@ -33,6 +33,15 @@ impl TensorInfo {
     /// The bytes that its blocks take, without padding.
     pub fn byte_len(&self) -> u64 {
         self.blocks.byte_len() as u64
+    }
+
+    /// The transpose of this tensor, if it is a matrix whose rows can be read apart.
+    pub(crate) fn transposed(&self) -> Option<Self> {
+        let [rows, columns] = self.shape[..].try_into().ok().filter(|_| self.format.band_rows() == 1)?;
+        let transposed = Transposed { source: self.blocks.clone(), format: self.format, rows, columns };
+        let format = transposed.floats();
+        let blocks = Blocks::new(Storage::Transposed(transposed));
+        Some(Self { name: self.name.clone(), shape: vec![columns, rows], format, blocks })
     }
 
     /// The length of the innermost axis.

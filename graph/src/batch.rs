@@ -36,6 +36,9 @@ pub struct Segment {
     /// The number of draft tokens that were accepted from the sequence's previous segment. They end at `position`, and
     /// recurrent state replays them from its log before it takes this segment's tokens.
     pub replay: usize,
+    /// The positions of each image whose tokens see each other both ways, in ascending order. None of them reaches past
+    /// the segment's end.
+    pub images: Vec<Range<usize>>,
 }
 
 impl Segment {
@@ -56,6 +59,12 @@ impl Segment {
     /// The positions of the segment's tokens in their sequence.
     pub fn positions(&self) -> Range<usize> {
         self.position..self.position + self.tokens.len()
+    }
+
+    /// The number of tokens that follow the one at `position` in its [image](Self::images). It is zero for text.
+    #[inline]
+    pub fn later_in_image(&self, position: usize) -> usize {
+        self.images.iter().find(|image| image.contains(&position)).map_or(0, |image| image.end - position - 1)
     }
 }
 
@@ -141,6 +150,7 @@ impl Batch {
             pages: self.pages.len()..self.pages.len() + pages.len(),
             drafts: 0,
             replay: 0,
+            images: Vec::new(),
         };
         self.tokens.extend_from_slice(tokens);
         self.coordinates.extend(segment.positions().map(|position| [position as f32; 3]));
@@ -160,6 +170,17 @@ impl Batch {
         assert!(drafts == 0 || (drafts..=drafts + 1).contains(&segment.tokens.len()));
         segment.replay = replay;
         segment.drafts = drafts;
+    }
+
+    /// Adds the positions of one more of the last segment's [`images`](Segment::images).
+    ///
+    /// # Panics
+    /// If the image overlaps the one before, or ends after the segment.
+    pub fn mark_image(&mut self, positions: Range<usize>) {
+        let segment = self.segments.last_mut().expect("a segment was pushed");
+        assert!(segment.images.last().is_none_or(|last| last.end <= positions.start));
+        assert!(positions.end <= segment.positions().end, "an image is split between forward passes");
+        segment.images.push(positions);
     }
 
     /// The RoPE coordinates of the last segment's tokens. They equal the tokens' positions until they are changed here.

@@ -416,6 +416,11 @@ impl<'g> Value<'g> {
         Self::row(Ok(Primitive::Binary(Binary::Max)), &[self, other])
     }
 
+    /// The elementwise minimum of this value and `other`.
+    pub fn minimum(self, other: Self) -> Self {
+        Self::row(Ok(Primitive::Binary(Binary::Min)), &[self, other])
+    }
+
     /// Clamps each element from below: `max(x, min)`.
     pub fn at_least(self, min: f32) -> Self {
         self.maximum(self.scope.constant(&[min]))
@@ -423,7 +428,7 @@ impl<'g> Value<'g> {
 
     /// Clamps each element from above: `min(x, max)`.
     pub fn at_most(self, max: f32) -> Self {
-        Self::row(Ok(Primitive::Binary(Binary::Min)), &[self, self.scope.constant(&[max])])
+        self.minimum(self.scope.constant(&[max]))
     }
 
     /// Reduces an axis, which is kept with a length of one.

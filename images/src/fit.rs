@@ -7,6 +7,11 @@ pub enum Fit {
     Stretch,
     /// The proportions stay, and black fills the last tokens, as in GLM's processor.
     Pad,
+    /// The image is stretched to the largest square, whatever its size, as in Gemma 3's processor.
+    Square,
+    /// The image is scaled up or down to the most pixels, and each side is then rounded down to whole tokens, as in
+    /// Gemma 4's processor.
+    Fill,
 }
 
 /// The grid of tokens that an image fills, and its place in that grid.
@@ -52,6 +57,15 @@ impl Fit {
                 let shrunk = (1..=size[0]).rev().map(|height| covering([height, size[1] * height / size[0]]));
                 [whole].into_iter().chain(shrunk).find(|&grid| pixels(grid) <= max_pixels).unwrap_or([1, 1])
             }
+            Self::Square => [max_pixels.isqrt() / side; 2],
+            Self::Fill => {
+                let scale = (max_pixels as f64 / area).sqrt();
+                match sides.map(|length| (scale * length / unit) as usize) {
+                    [0, _] => [1, size[1] / size[0]],
+                    [_, 0] => [size[0] / size[1], 1],
+                    whole => whole,
+                }
+            }
         }
         .map(|tokens| tokens.max(1));
         // The publishers' rules may overshoot a limit of a few tokens.
@@ -59,7 +73,7 @@ impl Fit {
             grid[usize::from(grid[1] > grid[0])] -= 1;
         }
         let full = grid.map(|tokens| tokens * side);
-        if self == Self::Stretch {
+        if self != Self::Pad {
             return Canvas { grid, content: full };
         }
         let scale = (full[0] as f64 / sides[0]).min(full[1] as f64 / sides[1]);

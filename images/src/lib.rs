@@ -8,6 +8,7 @@ mod resample;
 pub use file::Image;
 pub use fit::{Canvas, Fit};
 pub use patches::{Patching, PixelOrder};
+pub use resample::Filter;
 
 /// Why an image cannot be used. It displays as a message that names the cause.
 #[derive(Debug, thiserror::Error)]

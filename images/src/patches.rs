@@ -1,13 +1,15 @@
 //! Cuts an image into normalised patches, in the order in which a vision tower takes them.
 
 use crate::resample::resize;
-use crate::{Canvas, Fit, Image, Result};
+use crate::{Canvas, Error, Filter, Fit, Image, Result};
 
 /// The axes of a patch, as its file stores the first matrix. A still image is both frames of a video.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum PixelOrder {
-    /// The axes are `[colour, y, x]`, since each frame has a matrix of its own.
+    /// The axes are `[colour, y, x]`, since there are no frames or each has a matrix of its own.
     OneFrame,
+    /// The axes are `[y, x, colour]`.
+    OneFrameColourLast,
     /// The axes are `[colour, frame, y, x]`.
     ColourFirst,
     /// The axes are `[frame, y, x, colour]`.
@@ -23,6 +25,8 @@ pub struct Patching {
     pub merge: usize,
     /// How an image fills whole windows.
     pub fit: Fit,
+    /// How it is resampled to that size.
+    pub filter: Filter,
     /// The `[minimum, maximum]` number of pixels that an image is scaled to.
     pub pixels: [usize; 2],
     /// The mean that is subtracted from each colour, on a scale from 0 to 1.
@@ -41,7 +45,8 @@ impl Patching {
 
     /// The number of floats in a patch.
     pub fn patch_floats(&self) -> usize {
-        self.patch * self.patch * if self.order == PixelOrder::OneFrame { 3 } else { 6 }
+        let frames = if matches!(self.order, PixelOrder::OneFrame | PixelOrder::OneFrameColourLast) { 1 } else { 2 };
+        3 * frames * self.patch * self.patch
     }
 
     /// The most tokens that one image can become.
@@ -49,10 +54,14 @@ impl Patching {
         (self.pixels[1] / (self.patch * self.patch * self.window())).max(1)
     }
 
-    /// Returns this preprocessing, limited to this many tokens for each image.
-    pub fn within(self, tokens: usize) -> Self {
+    /// Returns this preprocessing, limited to this many tokens for each image. A [`Fit::Square`] cannot shrink.
+    pub fn within(self, tokens: usize) -> Result<Self> {
+        let own = self.max_tokens();
+        if self.fit == Fit::Square && tokens < own {
+            return Err(Error(format!("every image is {own} tokens to this model, and cannot be limited to {tokens}")));
+        }
         let max_pixels = tokens.saturating_mul(self.patch * self.patch * self.window());
-        Self { pixels: self.pixels.map(|pixels| pixels.min(max_pixels)), ..self }
+        Ok(Self { pixels: self.pixels.map(|pixels| pixels.min(max_pixels)), ..self })
     }
 
     /// The canvas that an image is resized to.
@@ -75,13 +84,13 @@ impl Patching {
         let canvas = self.canvas(image);
         let [height, width] = canvas.content;
         let side = self.patch;
-        let levels = resize(image.pixels()?, canvas.content);
+        let levels = resize(image.pixels()?, self.filter, canvas.content);
         let mut floats = vec![0.0; self.patch_floats()];
         let area = side * side;
         let sources = (0..floats.len()).map(|at| match self.order {
             PixelOrder::OneFrame => (at / area, at % area),
             PixelOrder::ColourFirst => (at / area / 2, at % area),
-            PixelOrder::ColourLast => (at % 3, at / 3 % area),
+            PixelOrder::ColourLast | PixelOrder::OneFrameColourLast => (at % 3, at / 3 % area),
         });
         let sources = Vec::from_iter(sources.map(|(colour, pixel)| (colour, pixel / side, pixel % side)));
         for place in self.places(canvas) {

@@ -1,4 +1,4 @@
-//! Antialiased bicubic resizing, with the roundings of the image processors that vision towers are trained behind.
+//! Antialiased resizing, with the roundings of the image processors that vision towers are trained behind.
 //!
 //! They round to bytes after each axis, and use weights in fixed point. The `image` crate does neither, which moves
 //! logits.
@@ -7,17 +7,36 @@ use image::RgbImage;
 
 const FRACTION_BITS: u32 = 22;
 
-/// Keys' kernel with a = −0.5.
-fn cubic(x: f64) -> f64 {
-    match x.abs() {
-        x @ ..1.0 => (1.5 * x - 2.5) * x * x + 1.0,
-        x @ ..2.0 => (((x - 5.0) * x + 8.0) * x - 4.0) * -0.5,
-        _ => 0.0,
+/// The kernel with which an image is resampled.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Filter {
+    /// A triangle.
+    Bilinear,
+    /// Keys' kernel with a = −0.5.
+    Bicubic,
+}
+
+impl Filter {
+    /// The distance from which its weight is zero.
+    fn radius(self) -> f64 {
+        match self {
+            Self::Bilinear => 1.0,
+            Self::Bicubic => 2.0,
+        }
+    }
+
+    fn weight(self, distance: f64) -> f64 {
+        match (self, distance.abs()) {
+            (Self::Bilinear, x @ ..1.0) => 1.0 - x,
+            (Self::Bicubic, x @ ..1.0) => (1.5 * x - 2.5) * x * x + 1.0,
+            (Self::Bicubic, x @ ..2.0) => (((x - 5.0) * x + 8.0) * x - 4.0) * -0.5,
+            _ => 0.0,
+        }
     }
 }
 
 /// Resizes the middle axis of `[outer, from, inner]`.
-fn resize_axis(bytes: Vec<u8>, from: usize, to: usize, inner: usize) -> Vec<u8> {
+fn resize_axis(bytes: Vec<u8>, filter: Filter, from: usize, to: usize, inner: usize) -> Vec<u8> {
     if from == to {
         return bytes;
     }
@@ -25,8 +44,9 @@ fn resize_axis(bytes: Vec<u8>, from: usize, to: usize, inner: usize) -> Vec<u8> 
     let taps = |at: usize| {
         let centre = (at as f64 + 0.5) * scale;
         let spread = scale.max(1.0);
-        let sources = (centre - 2.0 * spread + 0.5) as usize..from.min((centre + 2.0 * spread + 0.5) as usize);
-        let weights = sources.clone().map(|source| cubic((source as f64 - centre + 0.5) * spread.recip()));
+        let reach = filter.radius() * spread;
+        let sources = (centre - reach + 0.5) as usize..from.min((centre + reach + 0.5) as usize);
+        let weights = sources.clone().map(|source| filter.weight((source as f64 - centre + 0.5) * spread.recip()));
         let total: f64 = weights.clone().sum();
         let fixed = weights.map(|weight| (weight / total * f64::from(1 << FRACTION_BITS)).round() as i32);
         (sources.start, Vec::from_iter(fixed))
@@ -49,14 +69,14 @@ fn resize_axis(bytes: Vec<u8>, from: usize, to: usize, inner: usize) -> Vec<u8> 
 }
 
 /// Resizes an image, and returns its bytes as `[height, width, 3]`.
-pub(crate) fn resize(image: RgbImage, [height, width]: [usize; 2]) -> Vec<u8> {
+pub(crate) fn resize(image: RgbImage, filter: Filter, [height, width]: [usize; 2]) -> Vec<u8> {
     let [rows, columns] = [image.height(), image.width()].map(|side| side as usize);
     // Pillow 13 begins with the height if that shrinks much more than the width, and the order shows in the rounding.
     if rows.saturating_sub(height) > 2 * columns.saturating_sub(width) {
-        let shorter = resize_axis(image.into_raw(), rows, height, 3 * columns);
-        resize_axis(shorter, columns, width, 3)
+        let shorter = resize_axis(image.into_raw(), filter, rows, height, 3 * columns);
+        resize_axis(shorter, filter, columns, width, 3)
     } else {
-        let narrower = resize_axis(image.into_raw(), columns, width, 3);
-        resize_axis(narrower, rows, height, 3 * width)
+        let narrower = resize_axis(image.into_raw(), filter, columns, width, 3);
+        resize_axis(narrower, filter, rows, height, 3 * width)
     }
 }

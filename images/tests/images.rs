@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use image::{ImageFormat, Rgb, RgbImage};
 use serde_json::{Value, from_value};
-use tensorweld_images::{Fit, Image, Patching, PixelOrder};
+use tensorweld_images::{Filter, Fit, Image, Patching, PixelOrder};
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/images").join(name)
@@ -14,8 +14,13 @@ fn fixture(name: &str) -> PathBuf {
 
 /// A preprocessing whose normalisation leaves each level as it is.
 fn patching(fit: Fit, patch: usize, tokens: [usize; 2], order: PixelOrder) -> Patching {
-    let pixels = tokens.map(|tokens| tokens * 4 * patch * patch);
-    Patching { patch, merge: 2, fit, pixels, mean: [0.0; 3], deviation: [1.0 / 255.0; 3], order }
+    let (merge, filter) = match fit {
+        Fit::Stretch | Fit::Pad => (2, Filter::Bicubic),
+        Fit::Square => (4, Filter::Bilinear),
+        Fit::Fill => (3, Filter::Bicubic),
+    };
+    let pixels = tokens.map(|tokens| tokens * (merge * patch).pow(2));
+    Patching { patch, merge, fit, filter, pixels, mean: [0.0; 3], deviation: [1.0 / 255.0; 3], order }
 }
 
 fn levels(patching: Patching, image: &Image) -> Vec<u64> {
@@ -38,10 +43,16 @@ fn compare_sizes(max_pixels: usize) {
         let want: Value = serde_json::from_str(line).unwrap();
         let [tokens, size, grid] =
             ["tokens", "size", "grid"].map(|key| from_value::<[usize; 2]>(want[key].clone()).unwrap());
-        let (fit, patch) = if want["tower"] == "qwen" { (Fit::Stretch, 16) } else { (Fit::Pad, 14) };
-        let patching = patching(fit, patch, tokens, PixelOrder::ColourFirst);
-        assert_eq!(fit.canvas(size, 2 * patch, patching.pixels).grid, grid, "{line}");
-        if size[0] * size[1] <= max_pixels {
+        let (fit, patch, order) = match want["tower"].as_str().unwrap() {
+            "qwen" => (Fit::Stretch, 16, PixelOrder::ColourFirst),
+            "glm" => (Fit::Pad, 14, PixelOrder::ColourFirst),
+            "gemma3" => (Fit::Square, 14, PixelOrder::OneFrameColourLast),
+            _ => (Fit::Fill, 16, PixelOrder::OneFrameColourLast),
+        };
+        let patching = patching(fit, patch, tokens, order);
+        let canvas = fit.canvas(size, patching.merge * patch, patching.pixels);
+        assert_eq!(canvas.grid, grid, "{line}");
+        if (size[0] * size[1]).max(canvas.content[0] * canvas.content[1]) <= max_pixels {
             let weighed = levels(patching, &pattern(size)).into_iter().zip((0..251).cycle());
             assert_eq!(weighed.map(|(level, weight)| level * weight).sum::<u64>(), want["checksum"], "{line}");
         }
@@ -61,8 +72,9 @@ fn so_are_those_of_large_images() {
 
 #[test]
 fn no_size_exceeds_the_limit() {
-    for (fit, max_tokens) in
-        [Fit::Stretch, Fit::Pad].into_iter().flat_map(|fit| [1, 2, 7, 64].map(|max_tokens| (fit, max_tokens)))
+    for (fit, max_tokens) in [Fit::Stretch, Fit::Pad, Fit::Square, Fit::Fill]
+        .into_iter()
+        .flat_map(|fit| [1, 2, 7, 64].map(|max_tokens| (fit, max_tokens)))
     {
         for size in [[1, 1], [1, 200], [4000, 20], [50, 100], [999, 1001]] {
             let canvas = fit.canvas(size, 32, [max_tokens * 1024; 2]);

@@ -23,4 +23,4 @@ pub use layers::mtp::DRAFT_LOGITS;
 pub use model::{LOGITS, Model};
 pub use names::NameTable;
 pub use source::{Extras, Key, Source};
-pub use tower::{PositionGrid, VisionTower};
+pub use tower::{PositionTable, VisionTower};

@@ -1,6 +1,7 @@
 //! A model that has been built from its file.
 
 use tensorweld_graph::Graph;
+use tensorweld_ops::Attend;
 
 use crate::{DFlash, DRAFT_LOGITS};
 
@@ -30,5 +31,11 @@ impl Model {
     /// Whether the graph has a draft entry point, which runs an MTP head or a DFlash drafter.
     pub fn has_built_in_drafter(&self) -> bool {
         self.graph.output(DRAFT_LOGITS).is_ok()
+    }
+
+    /// Whether an image's tokens see each other both ways in any layer. They must then share a forward pass.
+    pub fn sees_whole_images(&self) -> bool {
+        let mut attentions = self.graph.ids().filter_map(|id| self.graph[id].op.anchor::<Attend>());
+        attentions.any(|attention| attention.sees_whole_images)
     }
 }

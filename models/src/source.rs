@@ -357,6 +357,7 @@ impl Weights for Source<'_> {
         let name = present.or(candidates.first()).map_or(name, String::as_str);
         let tensor = self.checkpoint.tensor(name).ok_or_else(|| Error(format!("tensor {name} is missing")))?;
         let axes = match &tensor.shape[..] {
+            [] => vec![1],
             [1, rest @ ..] if rest.len() == Shape::MAX_RANK => rest.to_vec(),
             // A convolution whose stride equals its kernel, such as a patch embedding, is a matmul.
             [outputs, kernel @ ..] if kernel.len() >= Shape::MAX_RANK => vec![*outputs, kernel.iter().product()],

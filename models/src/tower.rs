@@ -1,9 +1,12 @@
 //! Vision towers: the graph that turns an image's patches into embeddings, which the language model takes as tokens.
 //!
 //! An image is one forward pass, whose rows are its patches. Attention is bidirectional, and all layers share one KV
-//! cache. Each window of `spatial_merge_size²` patches is merged into one embedding.
+//! cache. Each square window of patches is merged into one embedding.
 
 mod config;
+mod gemma3;
+mod gemma4;
+mod gemma4_unified;
 mod glm;
 mod layers;
 mod positions;
@@ -11,10 +14,10 @@ mod processor;
 mod qwen;
 
 use config::Config;
-use layers::{TowerKind, embed_patches};
-pub use positions::PositionGrid;
+use layers::{Patches, TowerKind};
+pub use positions::PositionTable;
 use tensorweld_formats::Checkpoint;
-use tensorweld_graph::{Builder, bail, ensure};
+use tensorweld_graph::{Builder, Weights, bail, ensure};
 use tensorweld_images::Patching;
 
 use crate::layers::decoder::{HIDDEN_SIZE, IMAGE_ROW_TRAILER};
@@ -23,20 +26,26 @@ use crate::source::with_defaults;
 use crate::unused::Usage;
 use crate::{Extras, Model, Result, Source};
 
-const KINDS: [&TowerKind; 2] = [&qwen::KIND, &glm::KIND];
-/// The prefix of a tower's tensors in transformers' checkpoints, in MLX's, and in older ones.
-const PREFIXES: [&str; 3] = ["model.visual.", "vision_tower.", "visual."];
+/// Where two kinds serve one architecture, a folder of that architecture holds the earlier.
+const KINDS: [&TowerKind; 5] = [&qwen::KIND, &glm::KIND, &gemma3::KIND, &gemma4::KIND, &gemma4_unified::KIND];
 
 /// A vision tower, and how to prepare its input.
 #[derive(Debug)]
 pub struct VisionTower {
-    /// The tower's graph. Its tokens are patches, and its `vocabulary` is the size of an output embedding.
+    /// The tower's graph. Its tokens are patches. Its `vocabulary` is the number of values for each token of an image: an
+    /// embedding, and then any DeepStack features.
     pub model: Model,
+    /// The tensors that the graph reads, with every matrix as `[outputs, inputs]`.
+    pub checkpoint: Checkpoint,
     /// How an image is resized and cut into patches. A patch's pixels are the first floats of its input row.
     pub patching: Patching,
-    /// The learnt position embeddings that follow the pixels in each input row, if the tower has them. The language
-    /// model's RoPE then follows an image's rows and columns.
-    pub positions: Option<PositionGrid>,
+    /// The learnt position embeddings that follow the pixels in each input row, if the tower has them.
+    pub positions: Option<PositionTable>,
+    /// Whether the language model's RoPE follows an image's rows and columns.
+    pub has_mrope: bool,
+    /// The token that the language model takes at an image's positions, if that is not its image token. It matters to
+    /// a model that looks tokens up in a second table.
+    pub stand_in_token: Option<u32>,
 }
 
 impl VisionTower {
@@ -59,49 +68,43 @@ impl VisionTower {
     /// Whether a file has a tower: it is a GGUF projector, or a folder with a tower's tensors and settings.
     pub fn is_in(checkpoint: &Checkpoint) -> bool {
         let has_settings = checkpoint.metadata().keys().any(|key| key.starts_with("vision_config."));
-        Self::is_alone_in(checkpoint) || has_settings && PREFIXES.iter().any(|prefix| has_prefix(checkpoint, prefix))
+        let has_tensors = |kind: &&TowerKind| folder_prefixes(kind, checkpoint).is_some();
+        Self::is_alone_in(checkpoint) || has_settings && KINDS.iter().any(has_tensors)
     }
 
     /// Builds the tower in `projector` from its header. If `model` is given, the tower must have been made for it.
     pub fn build(projector: &Checkpoint, model: Option<&Checkpoint>) -> Result<Self> {
         ensure!(Self::is_in(projector), "it holds a {} model, and no vision tower", projector.architecture());
         let kind = find_kind(projector)?;
-        let names = Names {
-            prefix: PREFIXES.into_iter().find(|prefix| has_prefix(projector, prefix)).unwrap_or_default(),
-            lm_head_prefix: "",
-            gguf_layer_prefix: "v.blk.",
-            folder_layer_prefix: "blocks.",
-            tables: kind.names,
-            mtp_layer: None,
+        let checkpoint = match kind.transposed {
+            Some(name) => projector.with_transposed(&tower_source(kind, projector).find(name)?.tensor)?,
+            None => projector.clone(),
         };
-        let metadata = with_defaults(projector.metadata(), kind.config_defaults)?;
-        let mut source = Source::new(projector, kind.name, names, Extras::default());
+        let metadata = with_defaults(checkpoint.metadata(), kind.config_defaults)?;
+        let mut source = tower_source(kind, &checkpoint);
         source.use_config(&metadata);
-        let config = Config::read(&source, kind.default_eps, &kind.processor)?;
-        if let Some(model) = model {
-            check_match(kind, &config, model)?;
+        let config = (kind.read_config)(&source)?;
+        let decoder =
+            model.map(|model| Source::new(model, kind.name, Names::of_decoder(model, &[]), Extras::default()));
+        if let Some(decoder) = &decoder {
+            check_match(kind, &config, decoder)?;
         }
+        let stand_in_token = decoder.filter(|_| kind.takes_padding_token).as_ref().map(padding_token).transpose()?;
 
-        let positions = kind.has_position_grid.then(|| PositionGrid::new(&source, config.hidden_size)).transpose()?;
+        let positions = kind.positions.map(|positions| PositionTable::new(&source, positions, &config)).transpose()?;
         let builder = Builder::new(&source);
-        let patches = embed_patches(builder.root().child("v"), &config, kind.has_position_grid);
+        let patches = Patches::new(builder.root(), &config, positions.is_some());
         let embeddings = (kind.build)(builder.root(), &source, &config, patches)?;
+        let vocabulary = embeddings.shape().width();
         let graph = builder.finish(&[(Self::OUTPUT, embeddings)])?;
         let usage = Usage::new(&source, &graph, config.depth, "");
         usage.check_layers()?;
         usage.check_rest(&["audio.*"], &["a.", "mm.a.", "v.position_embd.weight"])?;
 
         let patching = config.patching;
-        let model = Model {
-            family: kind.name,
-            graph,
-            context_length: patching.max_tokens() * patching.window(),
-            vocabulary: config.out_hidden_size,
-            layers: config.depth,
-            dflash: None,
-            has_long_rope: false,
-        };
-        Ok(Self { model, patching, positions })
+        let context_length = patching.max_tokens() * patching.window();
+        let model = Model { family: kind.name, graph, context_length, vocabulary, layers: config.depth, dflash: None };
+        Ok(Self { model, checkpoint, patching, positions, has_mrope: kind.has_mrope, stand_in_token })
     }
 }
 
@@ -112,18 +115,49 @@ fn find_kind(projector: &Checkpoint) -> Result<&'static TowerKind> {
     let name = projector_type.or(metadata.get("clip.vision.projector_type")?).unwrap_or(projector.architecture());
     match KINDS.into_iter().find(|kind| kind.name == name || kind.architectures.contains(&name)) {
         Some(kind) => Ok(kind),
-        None => bail!("its type is {name:?}; the known ones are qwen3vl_merger and glm5v"),
+        None => bail!("its type is {name:?}; the known ones are {}", KINDS.map(|kind| kind.name).join(", ")),
     }
 }
 
-/// Refuses a tower that was made for another architecture or another hidden size than `model` has.
-fn check_match(kind: &TowerKind, config: &Config, model: &Checkpoint) -> Result<()> {
-    let architecture = model.architecture();
+/// Which of a kind's prefixes and layer prefixes a folder uses, if it has any tensor of such a tower.
+fn folder_prefixes(kind: &TowerKind, folder: &Checkpoint) -> Option<(&'static str, &'static str)> {
+    let mut pairs =
+        kind.prefixes.iter().flat_map(|&outer| kind.layer_prefixes.iter().map(move |&layer| (outer, layer)));
+    pairs.find(|(outer, layer)| has_prefix(folder, &format!("{outer}{layer}")))
+}
+
+fn tower_source<'a>(kind: &TowerKind, checkpoint: &'a Checkpoint) -> Source<'a> {
+    let usual = (kind.prefixes[0], kind.layer_prefixes[0]);
+    let (prefix, folder_layer_prefix) = folder_prefixes(kind, checkpoint).unwrap_or(usual);
+    let names = Names {
+        prefix,
+        lm_head_prefix: "",
+        gguf_layer_prefix: "v.blk.",
+        folder_layer_prefix,
+        tables: kind.names,
+        mtp_layer: None,
+    };
+    Source::new(checkpoint, kind.name, names, Extras::default())
+}
+
+/// Refuses a tower that was made for another architecture, hidden size or DeepStack than the language model has.
+fn check_match(kind: &TowerKind, config: &Config, decoder: &Source<'_>) -> Result<()> {
+    let architecture = decoder.checkpoint.architecture();
     let is_served = kind.architectures.contains(&architecture);
     ensure!(is_served, "it is a {} tower, which no {architecture} model uses", kind.name);
-    let hidden_size =
-        Source::new(model, kind.name, Names::of_decoder(model, &[]), Extras::default()).size(HIDDEN_SIZE)?;
+    let hidden_size = decoder.size(HIDDEN_SIZE)?;
     let expected = config.out_hidden_size;
     ensure!(expected == hidden_size, "it was made for a model with a width of {expected}, not {hidden_size}");
+
+    let mergers = config.deepstack_visual_indexes.len();
+    let has_deepstack = qwen::DEEPSTACK_ARCHITECTURES.contains(&architecture);
+    let taken = if has_deepstack { decoder.get(("n_deepstack_layers", &[]))?.unwrap_or(mergers) } else { 0 };
+    ensure!(mergers == taken, "it has {mergers} deepstack layers, and the model takes {taken}");
     Ok(())
+}
+
+/// The id of a language model's padding token, which transformers takes to be 0 if the file names none.
+fn padding_token(decoder: &Source<'_>) -> Result<u32> {
+    let in_gguf = decoder.checkpoint.metadata().get("tokenizer.ggml.padding_token_id")?;
+    Ok(in_gguf.or(decoder.get(("", &["pad_token_id"]))?).unwrap_or(0))
 }

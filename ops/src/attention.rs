@@ -35,6 +35,12 @@ impl Attention {
         Self(Attend { skips_first: true, ..self.0 })
     }
 
+    /// Lets each token of an image also see the later tokens of that image, as in Gemma 3. A sliding window still limits
+    /// how far back it sees. Such an image is never split between forward passes.
+    pub fn bidirectional_in_images(self) -> Self {
+        Self(Attend { sees_whole_images: true, ..self.0 })
+    }
+
     /// Reads a cache from [`append_latents`](crate::append_latents), as multi-head latent attention (MLA) does.
     ///
     /// The value is the first `value_dim` elements of a latent. The key is as many of its last elements as a query has,

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,27 +20,42 @@ from spec import Spec
 from .cases import VOCABULARY
 
 
-def add_vocabulary(converter: Any) -> None:
+def add_vocabulary(converter: Any, markers: Sequence[str]) -> None:
     """Stands in for the converter's own step, which accepts only the tokenizers of published models."""
-    ordinary, merges = vocabulary.ordinary_tokens(Spec("qwen3", "f32", vocab=VOCABULARY, padding=0))
-    tokens = ordinary + vocabulary.CONTROL + vocabulary.USER_DEFINED
+    ordinary, merges = vocabulary.ordinary_tokens(Spec("qwen3", "f32", vocab=VOCABULARY, padding=len(markers)))
+    tokens = [*ordinary, *vocabulary.CONTROL, *vocabulary.USER_DEFINED, *markers]
+    types = [1] * len(ordinary) + [3] * len(vocabulary.CONTROL) + [4] * len(vocabulary.USER_DEFINED)
     writer = converter.gguf_writer
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen2")
     writer.add_token_list(tokens)
-    writer.add_token_types([1] * len(ordinary) + [3] * len(vocabulary.CONTROL) + [4] * len(vocabulary.USER_DEFINED))
+    writer.add_token_types(types + [3] * len(markers))
     writer.add_token_merges([" ".join(merge) for merge in merges])
     writer.add_eos_token_id(tokens.index(vocabulary.EOS))
 
 
-def convert(checkout: Path, folder: Path, out: Path, file_type: str, edit: Callable[[Any], None] | None = None) -> None:
-    """`file_type` is a member of `gguf.LlamaFileType`, such as `ALL_F32`. `edit` is first given the file's writer."""
+def import_conversion(checkout: Path) -> Any:
     if str(checkout) not in sys.path:
         sys.path[:0] = [str(checkout), str(checkout / "gguf-py")]
         # The converter needs the checkout's own `gguf`, which may be newer than one that is already imported.
         for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
             del sys.modules[name]
-    conversion: Any = importlib.import_module("conversion")
+    return importlib.import_module("conversion")
+
+
+def convert_projector(checkout: Path, folder: Path, out: Path, file_type: str) -> None:
+    """Writes the `mmproj` file of a folder's vision tower."""
+    config = json.loads((folder / "config.json").read_text())
+    kind = import_conversion(checkout).get_model_class(config["architectures"][0], mmproj=True)
+    kind(folder, importlib.import_module("gguf").LlamaFileType[file_type], out, eager=True, hparams=config).write()
+
+
+def convert(checkout: Path, folder: Path, out: Path, file_type: str, edit: Callable[[Any], None] | None = None, markers: Sequence[str] = ()) -> None:
+    """`file_type` is a member of `gguf.LlamaFileType`, such as `ALL_F32`. `edit` is first given the file's writer.
+
+    The vocabulary ends with the control tokens `markers`.
+    """
+    conversion = import_conversion(checkout)
     config = json.loads((folder / "config.json").read_text())
     kind = conversion.get_model_class(config["architectures"][0])
     kind.no_mtp = config["model_type"] == "qwen3_next"
@@ -50,11 +65,10 @@ def convert(checkout: Path, folder: Path, out: Path, file_type: str, edit: Calla
     tokenizer.write_text(json.dumps({"model": {"vocab": [""] * VOCABULARY}, "added_tokens": []}))
     try:
         # Gemma 4's converter reads fields that transformers folds into others.
-        settings = config if "global_head_dim" in config else None
-        # llama.cpp expects certain tokens of a model that is named Phi-3.
-        converter = kind(folder, types[file_type], out, eager=True, hparams=settings, model_name="tiny")
+        settings = config if "global_head_dim" in config.get("text_config", config) else None
+        converter = kind(folder, types[file_type], out, eager=True, hparams=settings)
         converter = getattr(converter, "impl", converter)
-        converter.set_vocab = lambda: add_vocabulary(converter)
+        converter.set_vocab = lambda: add_vocabulary(converter, markers)
         if edit:
             edit(converter.gguf_writer)
         converter.write()

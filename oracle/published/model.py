@@ -45,7 +45,7 @@ def randomise(model: Any) -> None:
             tensor.normal_(0, 0.5)
         elif name.endswith(("sinks", "A_log")):
             tensor.uniform_(-1, 2)
-        elif tensor.ndim == 1 or name.endswith("bias"):
+        elif tensor.ndim <= 1 or name.endswith("bias"):
             tensor.normal_(0, 0.3)
         else:
             # gpt-oss has its experts transposed, and its clamp must be reached.

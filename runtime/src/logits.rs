@@ -47,6 +47,7 @@ impl Model {
         let mut tokens = tokens.to_vec();
         let mut sequence = Sequence::default();
         sequence.images = self.expand_images(images, &mut tokens, &mut [])?;
+        sequence.images.check_logits_fit(self.max_logit_rows)?;
         let tokens = sequence.images.with_placeholders(&tokens)?;
         let mut scheduler = self.worker.lock();
         let Scheduler { runner, prefix_cache, .. } = &mut *scheduler;
@@ -86,7 +87,9 @@ impl LogitRows<'_> {
                 runner.logits().map(Some)
             }
             (uncomputed, false) => {
-                let tokens = &uncomputed[..uncomputed.len().min(runner.max_logit_rows())];
+                let start = sequence.tokens().len();
+                let end = sequence.images.last_break(start + uncomputed.len().min(runner.max_logit_rows()));
+                let tokens = &self.tokens[start..end];
                 runner.forward(&mut [SequenceInput { sequence, tokens, logits: LogitsFor::All }]).map(Some)
             }
         }

@@ -32,6 +32,8 @@ pub struct Model {
     pub(crate) layout: Arc<StepLayout>,
     context: usize,
     vocabulary: usize,
+    /// The most rows of logits that a forward pass can give.
+    pub(crate) max_logit_rows: usize,
     vision: Option<VisionConfig>,
     device: String,
     device_reason: Option<String>,
@@ -80,13 +82,24 @@ impl Model {
         let speculator = if options.no_drafts { Speculator::default() } else { Speculator::new(&runner, draft_model) };
         let context = runner.context;
         let vocabulary = runner.vocabulary;
+        let max_logit_rows = runner.max_logit_rows();
         let vision = runner.vision_config();
         let scheduler = Scheduler::new(runner, speculator, PrefixCache::new(loaded.cache_limits, spill), policy);
         if let Some(wanted) = options.parallel.filter(|&wanted| wanted > scheduler.parallel()) {
             tracing::warn!("{}", scheduler.why_fewer_than(wanted));
         }
         let worker = Worker::start(scheduler, options.queue.unwrap_or(DEFAULT_QUEUE))?.into();
-        Ok(Self { file, worker, layout: layout.into(), context, vocabulary, vision, device, device_reason })
+        Ok(Self {
+            file,
+            worker,
+            layout: layout.into(),
+            context,
+            vocabulary,
+            max_logit_rows,
+            vision,
+            device,
+            device_reason,
+        })
     }
 
     /// The file that the model came from, with its tokenizer and template.

@@ -78,9 +78,53 @@ fn the_projector_is_found_beside_the_model_or_in_it() {
 }
 
 #[test]
+fn gemma_frames_an_image_as_its_processors_do() {
+    let gemma3 = "\n\n<start_of_image><image_soft_token><end_of_image>\n\n";
+    // The vocabulary of this GGUF file has no `<image_soft_token>`.
+    let older_gemma3 = &gemma3.replace("<image_soft_token>", "<pad>");
+    for (name, markers) in [("gemma3", gemma3), ("gemma3.gguf", older_gemma3), ("gemma4", "<|image><|image|><image|>")]
+    {
+        let model = fixture("../multimodal").join(name);
+        let raw = tensorweld("run", &model)
+            .flags("-n 6 --temperature 0 --ignore-eos --raw")
+            .option("-p", format!("<|im_start|>user\n{markers}Hello<|im_end|>\n<|im_start|>assistant\n"))
+            .option("--image", images("wide.png"))
+            .json();
+        let chat = ask(model, "wide.png").json();
+        assert_eq!((&raw["tokens"], &raw["prompt_tokens"]), (&chat["tokens"], &chat["prompt_tokens"]), "{name}");
+    }
+}
+
+#[test]
+fn what_a_multimodal_model_cannot_honour_is_refused() {
+    let multimodal = |name: &str| fixture("../multimodal").join(name);
+    ask(multimodal("gemma3"), "wide.png").flags("--image-tokens 4").fails(&["every image is 9 tokens", "limited to 4"]);
+
+    let scratch = Scratch::new();
+    let projector = |name: &str| Gguf::load(multimodal(&format!("{name}.mmproj.gguf")));
+    let flat = vec![false; 3];
+    for (name, edited, cause) in [
+        ("qwen3_vl", projector("qwen3_vl").set("clip.vision.is_deepstack_layers", flat), "the model takes 2"),
+        ("gemma3", projector("gemma3").set("clip.vision.projector.scale_factor", 4), "windows of 4 patches"),
+        ("gemma3", projector("gemma3").set("clip.vision.image_size", 48), "36 position embeddings for 12 × 12"),
+        ("gemma3", projector("gemma4"), "a gemma4v tower, which no gemma3 model uses"),
+        ("gemma4", projector("gemma4").set("clip.vision.image_max_pixels", 1 << 20), "expected two tables"),
+        ("gemma4-e2b", projector("gemma4-e2b").remove_tensor("v.blk.1.ffn_up.output_max"), "output_max is missing"),
+    ] {
+        let edited = scratch.file("edited.gguf", edited.to_bytes());
+        ask(multimodal(&format!("{name}.gguf")), "wide.png").option("--mmproj", edited).fails(&[cause]);
+    }
+}
+
+#[test]
 fn a_tower_can_be_dumped() {
     let plan = tensorweld("dump", images(PROJECTOR)).flags("--stage plan --shape prefill").succeeds().stdout;
     assert!(plan.contains("join_rows") && plan.contains("v.blk.1.attn_qkv") && !plan.contains("slow"), "{plan}");
+    for name in ["qwen3_vl", "gemma3", "gemma4", "gemma4-e2b", "gemma4_unified"] {
+        let projector = fixture("../multimodal").join(format!("{name}.mmproj.gguf"));
+        let plan = tensorweld("dump", projector).flags("--stage plan --shape prefill").succeeds().stdout;
+        assert!(plan.contains("join_rows") && !plan.contains("slow"), "{plan}");
+    }
 }
 
 #[test]
@@ -92,7 +136,7 @@ fn a_projector_or_an_image_that_does_not_fit_is_refused_with_the_cause() {
     with(images("glm5next.mmproj.gguf")).fails(&["a glm5v tower, which no qwen35 model uses"]);
     with(fixture(LLAMA)).fails(&["a llama model, and no vision tower"]);
     for (edited, cause) in [
-        (file().set("clip.projector_type", "gemma3"), "its type is \"gemma3\""),
+        (file().set("clip.projector_type", "pixtral"), "its type is \"pixtral\""),
         (file().set("clip.vision.is_deepstack_layers", vec![false, true]), "deepstack"),
         (file().set("clip.vision.image_std", vec![0.5f32, 0.0, 0.5]), "image_std"),
         (file().remove_tensor("mm.2.weight"), "mm.2.weight is missing"),

@@ -120,10 +120,13 @@ impl Fixture {
                 }
             }
         }
+        for file in names_in("multimodal") {
+            fixtures.extend(Self::multimodal(&format!("multimodal/{file}")));
+        }
         let count = |is_counted: fn(&Self) -> bool| fixtures.iter().filter(|fixture| is_counted(fixture)).count();
         assert!(count(|fixture| fixture.is_plain()) >= 30, "models are missing");
         assert!(count(|fixture| fixture.is_partial) >= 70, "folders are missing");
-        assert!(count(|fixture| fixture.projector.is_some()) >= 4, "vision towers are missing");
+        assert!(count(|fixture| fixture.projector.is_some()) >= 16, "vision towers are missing");
         fixtures
     }
 
@@ -156,6 +159,15 @@ impl Fixture {
             projector: Some(projector),
             ..Self::new(&stem)
         })
+    }
+
+    /// A folder with its own tower, or a GGUF file with the projector beside it. Any other name gives `None`.
+    pub fn multimodal(name: &str) -> Option<Self> {
+        let projector = match name.strip_suffix(".gguf") {
+            Some(stem) => Some(folder(&format!("{stem}.mmproj.gguf"))).filter(|path| path.exists())?,
+            None => Some(folder(name)).filter(|path| path.is_dir())?,
+        };
+        Some(Self { projector: Some(projector), is_partial: true, ..Self::new(name) })
     }
 
     /// Whether it has all the logits of a model alone, with no MTP head and no images.

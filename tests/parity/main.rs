@@ -7,6 +7,7 @@ mod cpu;
 mod dflash;
 mod fixture;
 mod gpu;
+mod images;
 mod settings;
 mod variants;
 
@@ -20,6 +21,7 @@ fn main() -> std::process::ExitCode {
     let mut cases = cpu::cases(&fixtures);
     cases.extend(gpu::cases(&fixtures, &gpus));
     cases.extend(dflash::cases(&gpus));
+    cases.extend(images::cases(&fixtures));
     cases.extend(settings::cases());
     cases.extend(variants::cases());
     libtest_mimic::run(&Arguments::from_args(), cases).exit_code()

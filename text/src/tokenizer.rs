@@ -37,8 +37,15 @@ const INFILL: [[&str; 3]; 4] = [
 
 /// Each known set of image tokens: the one before an image, the placeholder for each of its embeddings, and the one
 /// after it.
-const IMAGE: [[&str; 3]; 2] =
-    [["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"], ["<|begin_of_image|>", "<|image|>", "<|end_of_image|>"]];
+const IMAGE: [[&str; 3]; 5] = [
+    ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"],
+    ["<|begin_of_image|>", "<|image|>", "<|end_of_image|>"],
+    ["<|image>", "<|image|>", "<image|>"],
+    [GEMMA3_IMAGE_START, "<image_soft_token>", "<end_of_image>"],
+    // Some of Gemma 3's GGUF files end just before its placeholder, whose embedding is never read.
+    [GEMMA3_IMAGE_START, "<pad>", "<end_of_image>"],
+];
+const GEMMA3_IMAGE_START: &str = "<start_of_image>";
 
 /// Turns text into the token ids that a model was trained on, and back. Cloning it is cheap.
 #[derive(Clone)]
@@ -90,7 +97,14 @@ impl Tokenizer {
         Ok(self.definition.pipeline.get_added_vocabulary().get_vocab()[self.image_markers()?[1]])
     }
 
-    pub(crate) fn image_markers(&self) -> Result<[&'static str; 3]> {
+    /// The text that stands for an image in a conversation. Gemma 3 has a blank line on each side.
+    pub(crate) fn image_text(&self) -> Result<String> {
+        let markers = self.image_markers()?;
+        let margin = if markers[0] == GEMMA3_IMAGE_START { "\n\n" } else { "" };
+        Ok([margin, &markers.concat(), margin].concat())
+    }
+
+    fn image_markers(&self) -> Result<[&'static str; 3]> {
         self.first_known(&IMAGE).ok_or_else(|| Error::Invalid("the model has no tokens for images".into()))
     }
 

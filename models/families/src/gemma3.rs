@@ -33,6 +33,7 @@ fn read_config(source: &Source<'_>) -> BuildResult<Config> {
     let implied = if layers == LAYERS_OF_27B { decoder.width / heads.queries } else { heads.width };
     let query_pre_attn_scalar = source.positive(("", &["query_pre_attn_scalar"]), Some(implied as f32))?;
     let attention = Attention::with_scale(query_pre_attn_scalar.sqrt().recip());
+    let attention = if source.sees_images() { attention.bidirectional_in_images() } else { attention };
     let layer_type = |extent, rope| LayerType { head_dim: heads.width, extent, rope, attention };
     let window = windows::read_window(source, SLIDING_WINDOW)?;
     let by_pattern = windows::read_pattern(source, 6)?;

@@ -23,6 +23,7 @@ pub(crate) const UNIFIED_FAMILY: Family = FAMILY
 const UNIFIED_CONFIG_DEFAULTS: &str = r#"{
     "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 30, "num_attention_heads": 8,
     "head_dim": 256, "max_position_embeddings": 262144, "rms_norm_eps": 1e-06, "sliding_window": 1024,
+    "use_bidirectional_attention": "vision",
     "rope_parameters": {
         "sliding_attention": {"rope_type": "default", "rope_theta": 10000.0},
         "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1000000.0}
@@ -41,7 +42,6 @@ const CONFIG_DEFAULTS: &str = r#"{
 
 fn read_config(source: &Source<'_>) -> BuildResult<Config> {
     source.require_if_present(("", &["hidden_activation"]), "gelu_pytorch_tanh")?;
-    source.require_if_present(("", &["use_bidirectional_attention"]), "vision")?;
     let decoder = Decoder::read(source)?;
     let is_sliding = read_is_sliding(source, decoder.layers)?;
     let first_shared_layer = read_first_shared_layer(source, &is_sliding[..decoder.layers])?;
@@ -57,6 +57,10 @@ fn read_config(source: &Source<'_>) -> BuildResult<Config> {
     }
     let per_layer_input: Key<'_> = ("embedding_length_per_layer_input", &["hidden_size_per_layer_input"]);
     let has_per_layer_input = source.get(per_layer_input)?.unwrap_or(0usize) > 0;
+    let mut sliding = read_sliding(source)?;
+    if read_is_bidirectional_in_images(source, has_per_layer_input)? && source.sees_images() {
+        sliding.attention = sliding.attention.bidirectional_in_images();
+    }
     // llama.cpp has a cap of its own for a file that gives none.
     let cap = source.get::<f32>(("final_logit_softcapping", &["final_logit_softcapping"]))?;
     let cap = cap.or(source.is_gguf().then_some(30.0));
@@ -66,7 +70,7 @@ fn read_config(source: &Source<'_>) -> BuildResult<Config> {
         num_key_value_heads: read_kv_heads(source, first_shared_layer)?,
         num_attention_heads: source.size(("attention.head_count", &["num_attention_heads"]))?,
         global: read_global(source, global_layer)?,
-        sliding: read_sliding(source)?,
+        sliding,
         is_sliding,
         norms_values: true,
         first_shared_layer,
@@ -74,6 +78,14 @@ fn read_config(source: &Source<'_>) -> BuildResult<Config> {
         final_logit_softcapping: cap.filter(|&cap| cap > 0.0),
         decoder,
     })
+}
+
+/// Whether an image's tokens see each other both ways in the sliding-window layers. The global ones are always causal.
+fn read_is_bidirectional_in_images(source: &Source<'_>, has_per_layer_input: bool) -> BuildResult<bool> {
+    let key: Key<'_> = ("", &["use_bidirectional_attention"]);
+    source.require_if_present(key, "vision")?;
+    // GGUF has no key for this. Of the published models, only E2B and E4B are causal.
+    Ok(if source.is_gguf() { !has_per_layer_input } else { source.get::<&str>(key)?.is_some() })
 }
 
 /// Most pairs of a global layer's RoPE do not rotate, which GGUF says in the tensor `rope_freqs`. `layer` is one of the

@@ -2,26 +2,38 @@
 //! an MLP that merge patches.
 
 use tensorweld_graph::{Scope, Value, Weights};
-use tensorweld_images::{Fit, PixelOrder};
+use tensorweld_images::{Filter, Fit, PixelOrder};
 use tensorweld_ops::{Activation, Layers, exact_gelu, join_rows, layer_norm, rms_norm};
 
 use super::config::Config;
-use super::layers::{COMMON_NAMES, TowerKind, VisionAttention};
+use super::layers::{AxialAttention, COMMON_NAMES, Patches, TowerKind, VISUAL_PREFIXES};
 use super::processor::{CLIP_NORMALISATION, ProcessorDefaults};
 use crate::{NameTable, Result, Source};
 
 pub(super) const KIND: TowerKind = TowerKind {
     name: "glm5v",
     architectures: &["glm5-next", "glm5next", "glm5_next"],
+    prefixes: VISUAL_PREFIXES,
+    layer_prefixes: &["blocks."],
     names: &[COMMON_NAMES, NAMES],
-    processor: ProcessorDefaults { fit: Fit::Pad, min_tokens: 16, max_tokens: 8000, normalisation: CLIP_NORMALISATION },
-    default_eps: 1e-5,
+    transposed: None,
     config_defaults: r#"{"vision_config": {
         "depth": 24, "hidden_size": 1024, "num_heads": 16, "patch_size": 14, "spatial_merge_size": 2,
         "out_hidden_size": 1536
     }}"#,
-    has_position_grid: false,
+    positions: None,
+    has_mrope: false,
+    takes_padding_token: false,
+    read_config: |source| Config::read_with_frames(source, 1e-5, &PROCESSOR),
     build,
+};
+
+const PROCESSOR: ProcessorDefaults = ProcessorDefaults {
+    fit: Fit::Pad,
+    filter: Filter::Bicubic,
+    min_tokens: 16,
+    max_tokens: 8000,
+    normalisation: CLIP_NORMALISATION,
 };
 
 const NAMES: NameTable = &[
@@ -39,7 +51,7 @@ const NAMES: NameTable = &[
     ("mm.down", "merger.down_proj"),
 ];
 
-fn build<'g>(s: Scope<'g>, source: &Source<'_>, config: &Config, mut x: Value<'g>) -> Result<Value<'g>> {
+fn build<'g>(s: Scope<'g>, source: &Source<'_>, config: &Config, patches: Patches<'g>) -> Result<Value<'g>> {
     source.require_silu("vision_config.hidden_act")?;
     source.require_if_present(("use_gelu", &[]), false)?;
     source.require_if_present(("use_silu", &[]), true)?;
@@ -48,7 +60,8 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>, config: &Config, mut x: Value<'g
     let swiglu_limit = source.positive(("vision.swiglu_clamp", &["vision_config.swiglu_limit"]), Some(10.0))?;
     let norm = |s: Scope<'g>, name: &str, x| rms_norm(x, s.weight(name), config.eps);
 
-    let mut attention = VisionAttention::new(s, config);
+    let mut x = patches.embed_frames(s, config);
+    let mut attention = AxialAttention::read(s, source, config)?;
     for s in config.blocks(s) {
         x = x + attention.apply(s, norm(s, "ln1", x), |name, x| norm(s, name, x));
         x = s.tap(x + mlp(s, "ffn_", norm(s, "ln2", x), swiglu_limit));

@@ -1,11 +1,11 @@
 //! What the vision towers share: their description, the patch embedding and attention.
 
-use tensorweld_graph::{Input, Scope, Value};
+use tensorweld_graph::{Input, Scope, Value, ensure};
 use tensorweld_images::PixelOrder;
-use tensorweld_ops::{Attend, Layers, Pairing, Rope, append, append_over, linear};
+use tensorweld_ops::{Attend, Layers, Pairing, Rope, append, append_over, join_rows, layer_norm, linear};
 
-use super::config::Config;
-use super::processor::ProcessorDefaults;
+use super::config::{Config, read_axial_rope_theta, read_heads};
+use super::positions::PositionKind;
 use crate::{NameTable, Result, Source};
 
 /// One architecture of vision tower.
@@ -14,20 +14,31 @@ pub(super) struct TowerKind {
     pub name: &'static str,
     /// The architectures of the language models that it serves, as GGUF and `config.json` name them.
     pub architectures: &'static [&'static str],
+    /// What may come before all of its names in a folder: in transformers' checkpoints, in MLX's, and in older ones.
+    pub prefixes: &'static [&'static str],
+    /// What may come between that and a layer's number.
+    pub layer_prefixes: &'static [&'static str],
     /// The safetensors names of the tower's tensors.
     pub names: &'static [NameTable],
-    pub processor: ProcessorDefaults,
-    /// The epsilon of the norms, if the file gives none.
-    pub default_eps: f32,
+    /// The GGUF name of a matrix that every file holds as `[inputs, outputs]`.
+    pub transposed: Option<&'static str>,
     /// A JSON object of the values that transformers gives to the fields which `config.json` leaves out.
     pub config_defaults: &'static str,
-    /// Whether learnt position embeddings are added to the patches.
-    pub has_position_grid: bool,
-    /// Builds the image tokens' embeddings from the embedded patches, in the outermost scope.
-    pub build: for<'g> fn(Scope<'g>, &Source<'_>, &Config, Value<'g>) -> Result<Value<'g>>,
+    /// The learnt position embeddings that are added to the patches, if there are any.
+    pub positions: Option<PositionKind>,
+    /// Whether the language model's RoPE follows an image's rows and columns.
+    pub has_mrope: bool,
+    /// Whether the language model takes its padding token at an image's positions, and not its image token.
+    pub takes_padding_token: bool,
+    pub read_config: fn(&Source<'_>) -> Result<Config>,
+    /// Builds the image tokens' embeddings from the patches, in the outermost scope.
+    pub build: for<'g> fn(Scope<'g>, &Source<'_>, &Config, Patches<'g>) -> Result<Value<'g>>,
 }
 
-/// The safetensors names of the tensors that all towers have.
+/// The prefixes of Qwen's and GLM's towers.
+pub(super) const VISUAL_PREFIXES: &[&str] = &["model.visual.", "vision_tower.", "visual."];
+
+/// The safetensors names of the tensors that Qwen's and GLM's towers have in common.
 pub(super) const COMMON_NAMES: NameTable = &[
     ("v.patch_embd", "patch_embed.proj"),
     ("ln1", "norm1"),
@@ -36,36 +47,78 @@ pub(super) const COMMON_NAMES: NameTable = &[
     ("attn_out", "attn.proj"),
 ];
 
-/// `[hidden_size]`: each patch's embedding. An input row has its pixels, and then its position embedding if there is
-/// one.
-pub(super) fn embed_patches<'g>(s: Scope<'g>, config: &Config, has_position_grid: bool) -> Value<'g> {
-    let pixels = config.patching.patch_floats();
-    let hidden_size = config.hidden_size;
-    let row = s.input(Input::Vectors(pixels + if has_position_grid { hidden_size } else { 0 }));
-    let mut x = s.linear("patch_embd", row.slice(0..pixels), hidden_size);
-    // GGUF has a matrix for each of the two frames of a patch, which are the same in a still image.
-    if config.patching.order == PixelOrder::OneFrame {
-        let frame = row.slice(0..pixels);
-        x = x + linear(frame, s.child("patch_embd").tensor("weight.1").expect_shape(&[hidden_size, pixels]));
-    }
-    if has_position_grid { x + row.slice(pixels..pixels + hidden_size) } else { x }
+/// A tower's input. A row has a patch's pixels, and then its position embedding if there is one.
+#[derive(Clone, Copy)]
+pub(super) struct Patches<'g> {
+    pub pixels: Value<'g>,
+    positions: Option<Value<'g>>,
 }
 
-/// Bidirectional attention with 2D RoPE: half of each head's pairs follow a patch's row, and half its column.
-pub(super) struct VisionAttention<'g> {
-    rope: Rope<'g>,
-    num_heads: usize,
-    head_dim: usize,
+impl<'g> Patches<'g> {
+    pub fn new(s: Scope<'g>, config: &Config, has_positions: bool) -> Self {
+        let pixels = config.patching.patch_floats();
+        let width = pixels + if has_positions { config.hidden_size } else { 0 };
+        let row = s.child("v").input(Input::Vectors(width));
+        Self { pixels: row.slice(0..pixels), positions: has_positions.then(|| row.slice(pixels..width)) }
+    }
+
+    /// Adds each patch's position embedding to `x`, which is `[hidden_size]`.
+    pub fn with_positions(self, x: Value<'g>) -> Value<'g> {
+        self.positions.map_or(x, |positions| x + positions)
+    }
+
+    /// `[hidden_size]`: each patch's embedding, in a tower that takes a still image as two equal frames of a video.
+    pub fn embed_frames(self, s: Scope<'g>, config: &Config) -> Value<'g> {
+        let mut x = s.linear("v.patch_embd", self.pixels, config.hidden_size);
+        // GGUF has a matrix for each of the two frames.
+        if config.patching.order == PixelOrder::OneFrame {
+            let shape = [config.hidden_size, config.patching.patch_floats()];
+            x = x + linear(self.pixels, s.child("v.patch_embd").tensor("weight.1").expect_shape(&shape));
+        }
+        self.with_positions(x)
+    }
+}
+
+/// Attention of every patch to every other.
+#[derive(Default)]
+pub(super) struct FullAttention<'g> {
     /// The one KV cache, which the first layer declares and each later layer overwrites.
     kv_cache: Option<Value<'g>>,
 }
 
-impl<'g> VisionAttention<'g> {
-    pub fn new(s: Scope<'g>, config: &Config) -> Self {
-        let head_dim = config.hidden_size / config.num_heads;
-        let inv_freq = s.child("rope").constant(&Rope::frequencies(head_dim / 2, config.rope_theta).repeat(2));
+impl<'g> FullAttention<'g> {
+    /// One layer's attention, with its heads joined. The operands are `[heads, head_dim]`.
+    pub fn apply(&mut self, s: Scope<'g>, attend: Attend, [q, k, v]: [Value<'g>; 3]) -> Value<'g> {
+        let kv_cache = match self.kv_cache {
+            Some(kv_cache) => append_over(s, kv_cache, k, v),
+            None => append(s, k, v),
+        };
+        self.kv_cache = Some(kv_cache);
+        Attend { sees_ahead: true, ..attend }.over(q, kv_cache, None).flatten()
+    }
+}
+
+/// Qwen's and GLM's attention layers, with 2D RoPE: half of each head's pairs follow a patch's row, and half its column.
+pub(super) struct AxialAttention<'g> {
+    rope: Rope<'g>,
+    num_heads: usize,
+    head_dim: usize,
+    attention: FullAttention<'g>,
+}
+
+impl<'g> AxialAttention<'g> {
+    pub fn read(s: Scope<'g>, source: &Source<'_>, config: &Config) -> Result<Self> {
+        let num_heads = read_heads(source, "num_heads")?;
+        let hidden_size = config.hidden_size;
+        ensure!(
+            hidden_size.is_multiple_of(4 * num_heads),
+            "{num_heads} heads in a width of {hidden_size} cannot turn with rows and columns"
+        );
+        let head_dim = hidden_size / num_heads;
+        let theta = read_axial_rope_theta(source, 10_000.0)?;
+        let inv_freq = s.child("rope").constant(&Rope::frequencies(head_dim / 2, theta).repeat(2));
         let rope = Rope::new(s, inv_freq, |pair| 1 + pair / (head_dim / 4), Pairing::Halves);
-        Self { rope, num_heads: config.num_heads, head_dim, kv_cache: None }
+        Ok(Self { rope, num_heads, head_dim, attention: FullAttention::default() })
     }
 
     /// One layer's attention. Before RoPE, `qk_norm` is applied to the queries and the keys, with the name of its
@@ -76,12 +129,17 @@ impl<'g> VisionAttention<'g> {
         let [q, k, v] = qkv.map(|part| part.reshape(&[self.num_heads, self.head_dim]));
         let q = self.rope.apply(qk_norm("attn_q_norm", q));
         let k = self.rope.apply(qk_norm("attn_k_norm", k));
-        let kv_cache = match self.kv_cache {
-            Some(kv_cache) => append_over(s, kv_cache, k, v),
-            None => append(s, k, v),
-        };
-        self.kv_cache = Some(kv_cache);
-        let attended = Attend { sees_ahead: true, ..Attend::for_width(self.head_dim) }.over(q, kv_cache, None);
-        s.linear("attn_out", attended.flatten(), hidden_size)
+        s.linear("attn_out", self.attention.apply(s, Attend::for_width(self.head_dim), [q, k, v]), hidden_size)
     }
+}
+
+/// LayerNorm of `x`, with the weight and the bias of `name`.
+pub(super) fn biased_norm<'g>(s: Scope<'g>, name: &str, x: Value<'g>, eps: f32) -> Value<'g> {
+    layer_norm(x, s.weight(name), s.child(name).tensor("bias"), eps)
+}
+
+/// `[hidden_size]`: the mean of the patches in each token's window.
+pub(super) fn average_windows<'g>(x: Value<'g>, config: &Config) -> Value<'g> {
+    let window = config.patching.window();
+    join_rows(x, window).sum_axis(0).flatten() / window as f32
 }

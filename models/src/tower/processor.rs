@@ -1,26 +1,31 @@
 //! Reads how a tower's images are resized, normalised and cut into patches: from a GGUF projector's keys, or from the
 //! settings of a folder's image processor.
 
+use std::fmt::Display;
+
 use tensorweld_formats::{FromValue, Metadata};
-use tensorweld_graph::{Weights, ensure};
-use tensorweld_images::{Fit, Patching, PixelOrder};
+use tensorweld_graph::ensure;
+use tensorweld_images::{Filter, Fit, Patching, PixelOrder};
 
 use crate::{Result, Source};
 
 /// The maximum number of tokens in an image.
 const MAX_TOKENS: usize = 1 << 16;
-/// CLIP's normalisation, which transformers uses where a processor's settings have none.
+/// The normalisation that takes levels to the range from −1 to 1.
+pub(super) const SYMMETRIC_NORMALISATION: Normalisation = Normalisation { mean: [0.5; 3], std: [0.5; 3] };
+/// The normalisation that leaves levels in the range from 0 to 1.
+pub(super) const NO_NORMALISATION: Normalisation = Normalisation { mean: [0.0; 3], std: [1.0; 3] };
+/// CLIP's normalisation, which Qwen's and GLM's processors use where their settings have none.
 pub(super) const CLIP_NORMALISATION: Normalisation =
     Normalisation { mean: [0.481_454_66, 0.457_827_5, 0.408_210_73], std: [0.268_629_54, 0.261_302_6, 0.275_777_1] };
 /// The limits on an image's pixels, where the settings of Qwen's processor have none.
 const QWEN_MIN_PIXELS: usize = 56 * 56;
 const QWEN_MAX_PIXELS: usize = 28 * 28 * 1280;
-/// Pillow's number for bicubic resampling.
-const BICUBIC: usize = 3;
 
 /// What a tower's image processor does, as its publisher configures it. A file without such settings gets these.
 pub(super) struct ProcessorDefaults {
     pub fit: Fit,
+    pub filter: Filter,
     /// The minimum number of tokens in an image.
     pub min_tokens: usize,
     /// The maximum number of tokens in an image.
@@ -35,20 +40,24 @@ pub(super) struct Normalisation {
     pub std: [f32; 3],
 }
 
-/// `patch` is the number of pixels on a patch's side, and `merge` the number of patches on the side of a token's
-/// window.
-pub(super) fn read_patching(
-    source: &Source<'_>,
-    defaults: &ProcessorDefaults,
-    patch: usize,
-    merge: usize,
-) -> Result<Patching> {
+/// How a tower takes an image's pixels.
+#[derive(Clone, Copy)]
+pub(super) struct Layout {
+    /// The number of pixels on a patch's side.
+    pub patch: usize,
+    /// The number of patches on the side of a token's window.
+    pub merge: usize,
+    pub order: PixelOrder,
+}
+
+pub(super) fn read_patching(source: &Source<'_>, defaults: &ProcessorDefaults, layout: Layout) -> Result<Patching> {
+    let Layout { patch, merge, order } = layout;
     let pixels_per_token = (patch * merge).pow(2);
     let pixel_limits;
     let Normalisation { mean, std } = if let Some(processor) = Processor::open(source)? {
-        processor.check(patch, merge)?;
+        processor.check(defaults, layout)?;
         pixel_limits = processor.pixel_limits(defaults, pixels_per_token)?;
-        processor.normalisation()?
+        processor.normalisation(defaults)?
     } else {
         let min_pixels =
             source.get(("vision.image_min_pixels", &[]))?.unwrap_or(defaults.min_tokens * pixels_per_token);
@@ -64,15 +73,8 @@ pub(super) fn read_patching(
     let is_valid = mean.iter().all(|mean| mean.is_finite()) && std.iter().all(|&std| std > 0.0 && std.is_finite());
     ensure!(is_valid, "image_mean is {mean:?} and image_std {std:?}; expected numbers, the latter above zero");
 
-    // The axes of the patch embedding's weight show the order in which it expects a patch's pixels.
-    let patch_embedding = source.checkpoint.tensor(&source.find("v.patch_embd.weight")?.tensor);
-    let order = match patch_embedding.map(|tensor| &tensor.shape[..]) {
-        Some([_, _, _, _]) => PixelOrder::OneFrame,
-        Some([_, 2, _, _, 3]) => PixelOrder::ColourLast,
-        _ => PixelOrder::ColourFirst,
-    };
     let pixels = pixel_limits.map(|pixels| pixels.clamp(1, MAX_TOKENS * pixels_per_token));
-    Ok(Patching { patch, merge, fit: defaults.fit, pixels, mean, deviation: std, order })
+    Ok(Patching { patch, merge, fit: defaults.fit, filter: defaults.filter, pixels, mean, deviation: std, order })
 }
 
 /// The setting `key` as a value for each of red, green and blue.
@@ -108,27 +110,53 @@ impl Processor {
     }
 
     /// Refuses settings that would resize an image or cut it into patches in another way than the tower expects.
-    fn check(&self, patch: usize, merge: usize) -> Result<()> {
-        let sizes = [("patch_size", patch), ("merge_size", merge), ("temporal_patch_size", 2)];
-        for (field, supported) in sizes.into_iter().chain([("patch_expand_factor", 1), ("resample", BICUBIC)]) {
-            let found = self.get(field)?.unwrap_or(supported);
+    fn check(&self, defaults: &ProcessorDefaults, Layout { patch, merge, .. }: Layout) -> Result<()> {
+        let image_size = defaults.max_tokens.isqrt() * merge * patch;
+        let sizes: &[(&str, usize)] = match defaults.fit {
+            Fit::Stretch | Fit::Pad => {
+                &[("patch_size", patch), ("merge_size", merge), ("temporal_patch_size", 2), ("patch_expand_factor", 1)]
+            }
+            Fit::Square => &[("size.height", image_size), ("size.width", image_size)],
+            Fit::Fill => &[("patch_size", patch), ("pooling_kernel_size", merge)],
+        };
+        // These are Pillow's numbers.
+        let resample = match defaults.filter {
+            Filter::Bilinear => 2,
+            Filter::Bicubic => 3,
+        };
+        for &(field, supported) in sizes.iter().chain(&[("resample", resample)]) {
+            self.require_if_present(field, supported)?;
+        }
+        self.require_if_present("do_resize", true)?;
+        self.require_if_present("do_pan_and_scan", false)
+    }
+
+    fn require_if_present<T: for<'a> FromValue<'a> + PartialEq + Display>(
+        &self,
+        field: &str,
+        supported: T,
+    ) -> Result<()> {
+        if let Some(found) = self.get::<T>(field)? {
             ensure!(found == supported, "the image processor's {field} is {found}; only {supported} is supported");
         }
-        ensure!(
-            self.get("do_resize")? != Some(false),
-            "the image processor's do_resize is false; only true is supported"
-        );
         Ok(())
     }
 
-    /// The minimum and the maximum number of pixels in an image. GLM's processor counts tokens, and Qwen's counts
-    /// pixels.
+    /// The minimum and the maximum number of pixels in an image. Only Qwen's processor counts those, and not tokens.
     fn pixel_limits(&self, defaults: &ProcessorDefaults, pixels_per_token: usize) -> Result<[usize; 2]> {
-        if defaults.fit == Fit::Pad {
-            let min_tokens = self.get("min_image_tokens")?.unwrap_or(defaults.min_tokens);
-            let max_tokens = self.get("max_image_tokens")?.unwrap_or(defaults.max_tokens);
-            return Ok([min_tokens, max_tokens].map(|tokens| tokens.saturating_mul(pixels_per_token)));
-        }
+        let tokens = match defaults.fit {
+            Fit::Stretch => return self.qwen_pixel_limits(),
+            Fit::Pad => [
+                self.get("min_image_tokens")?.unwrap_or(defaults.min_tokens),
+                self.get("max_image_tokens")?.unwrap_or(defaults.max_tokens),
+            ],
+            Fit::Square => [defaults.max_tokens; 2],
+            Fit::Fill => [self.get("max_soft_tokens")?.unwrap_or(defaults.max_tokens); 2],
+        };
+        Ok(tokens.map(|tokens| tokens.saturating_mul(pixels_per_token)))
+    }
+
+    fn qwen_pixel_limits(&self) -> Result<[usize; 2]> {
         let first_present = |fields: [&str; 3]| fields.iter().find_map(|field| self.get(field).transpose()).transpose();
         Ok([
             first_present(["min_pixels", "size.shortest_edge", "size.min_pixels"])?.unwrap_or(QWEN_MIN_PIXELS),
@@ -137,17 +165,17 @@ impl Processor {
     }
 
     /// The one normalisation that has the effect of the processor's two stages, rescaling and normalising.
-    fn normalisation(&self) -> Result<Normalisation> {
+    fn normalisation(&self, defaults: &ProcessorDefaults) -> Result<Normalisation> {
         let levels = |field: &str, default| match self.get::<f32>(field) {
             Ok(Some(level)) => Ok([level; 3]),
             _ => per_channel(field, self.get(field)?, default),
         };
-        let Normalisation { mean, std } = match self.get("do_normalize")? {
-            Some(false) => Normalisation { mean: [0.0; 3], std: [1.0; 3] },
-            _ => Normalisation {
-                mean: levels("image_mean", CLIP_NORMALISATION.mean)?,
-                std: levels("image_std", CLIP_NORMALISATION.std)?,
-            },
+        // Qwen's published settings are not the defaults of its processor's class.
+        let usual = if defaults.fit == Fit::Stretch { CLIP_NORMALISATION } else { defaults.normalisation };
+        let normalises_by_default = defaults.fit != Fit::Fill;
+        let Normalisation { mean, std } = match self.get("do_normalize")?.unwrap_or(normalises_by_default) {
+            true => Normalisation { mean: levels("image_mean", usual.mean)?, std: levels("image_std", usual.std)? },
+            false => NO_NORMALISATION,
         };
         let rescale_factor =
             if self.get("do_rescale")? == Some(false) { Some(1.0) } else { self.get::<f64>("rescale_factor")? };

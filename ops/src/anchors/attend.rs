@@ -34,6 +34,9 @@ pub struct Attend {
     /// Whether attention is bidirectional within a segment. A token's result then depends on where its segment ends.
     #[serde(skip_serializing_if = "is_default")]
     pub sees_ahead: bool,
+    /// Whether a token of one of a segment's [`images`](Segment::images) also sees the later tokens of that image.
+    #[serde(skip_serializing_if = "is_default")]
+    pub sees_whole_images: bool,
     /// The size of a sliding window over a KV cache that keeps every token.
     #[serde(skip_serializing_if = "is_default")]
     pub reach: Option<usize>,
@@ -70,11 +73,17 @@ impl Attend {
         if let Extent::Window(tokens) = self.extent { Some(tokens) } else { self.reach }
     }
 
+    /// Whether every token sees only itself and earlier ones.
+    pub fn is_causal(&self) -> bool {
+        !self.sees_ahead && !self.sees_whole_images
+    }
+
     /// The rows of the cache that a segment's token at `position` may attend to.
     #[inline]
     pub fn visible(&self, segment: &Segment, position: usize) -> Range<usize> {
         let rows = self.window().map_or(self.extent, Extent::Window).rows(position);
-        let end = if self.sees_ahead { segment.positions().end } else { rows.end };
+        let later_in_image = if self.sees_whole_images { segment.later_in_image(position) } else { 0 };
+        let end = if self.sees_ahead { segment.positions().end } else { rows.end + later_in_image };
         rows.start.max(usize::from(self.skips_first && rows.end > 1))..end
     }
 
@@ -155,7 +164,7 @@ impl Anchor for Attend {
         self.extent.check()?;
         Extent::Blocks(self.run.unwrap_or(1)).check()?;
         Extent::Window(self.reach.unwrap_or(1)).check()?;
-        let is_plain = !self.sees_ahead && self.reach.is_none();
+        let is_plain = self.is_causal() && self.reach.is_none();
         ensure!(is_plain || self.value_width.is_none(), "attention to latents is causal, and has its cache's extent");
         let is_gathered = inputs.len() == 3 || self.extent.block() > 1;
         ensure!(self.value_width.is_some() || !is_gathered, "only latents can be chosen, or kept for blocks");

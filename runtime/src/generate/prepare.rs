@@ -94,6 +94,9 @@ impl Model {
             // A prompt that fills the context exactly still needs one place for the reply.
             return Err(Error::ContextOverflow { needed: tokens.len().max(context + 1), context });
         }
+        if options.score_prompt {
+            images.check_logits_fit(self.max_logit_rows)?;
+        }
         let sampling = options.sampling.clone().map_or_else(|| self.file.sampling(), Ok)?;
         Error::check_known(
             tokens.iter().chain(sampling.logit_bias.keys()).chain(&options.stop_tokens),

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use tensorweld_codegen::{CompiledModel, Executor, LoadSettings, Pipeline, PipelineSchedule};
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{MIN_RING_BATCH, NodeId};
-use tensorweld_models::Families;
+use tensorweld_models::{Families, Model};
 
 use super::batch_invariance::InvarianceCheck;
 use super::projector::Projector;
@@ -14,7 +14,7 @@ use super::{LoadProgress, ModelSpec, Placement, ProgressListener, Settings};
 use crate::device::{Machine, ResolvedDevice};
 use crate::kv_cache::{CacheLimits, Capacity};
 use crate::runner::{DevicePart, ModelRunner, StepLayout};
-use crate::vision::VisionEncoder;
+use crate::vision::{VisionConfig, VisionEncoder};
 use crate::{Error, LoadOptions, Result};
 
 /// A model on its devices.
@@ -78,8 +78,10 @@ impl Loaded {
         let head = &placement.head().resolved;
         let mut companions = Vec::new();
         if let Some(projector) = &spec.projector {
-            runner.vision = Some(load_vision_tower(projector, head, settings, load, &mut kernels)?);
-            companions.push(projector.checkpoint.clone());
+            let encoder = load_vision_tower(projector, &spec.model, head, settings, load, &mut kernels)?;
+            check_images_fit(encoder.config, &runner)?;
+            runner.vision = Some(encoder);
+            companions.push(projector.tower.checkpoint.clone());
         }
         if let Some(path) = options.drafter.as_ref().filter(|_| runner.dflash.is_some()) {
             companions.push(Checkpoint::open(path)?);
@@ -138,12 +140,14 @@ fn self_checked(compiled: Box<dyn CompiledModel>, checkpoint: &Checkpoint) -> Re
 
 fn load_vision_tower(
     projector: &Projector,
+    model: &Model,
     head: &ResolvedDevice,
     model_settings: Settings,
     load: LoadSettings<'_>,
     kernels: &mut KernelChoices,
 ) -> Result<VisionEncoder> {
-    let Projector { checkpoint, tower, fused, .. } = projector;
+    let Projector { tower, fused, .. } = projector;
+    let checkpoint = &tower.checkpoint;
     tracing::info!("images are read by the tower in {}", checkpoint.path().display());
     let device = if projector.is_on_cpu && head.is_gpu() { &ResolvedDevice::Cpu } else { head };
     let max_tokens = projector.max_image_tokens(device.is_gpu());
@@ -153,7 +157,19 @@ fn load_vision_tower(
     let steps = compiled.fused().steps.len();
     let executor =
         compiled.load(checkpoint, LoadSettings { max_pages: usize::MAX, ..load }).map_err(Error::from_backend)?;
-    VisionEncoder::new(tower, executor, steps, max_tokens, model_settings.context)
+    VisionEncoder::new(tower, executor, steps, max_tokens, model_settings.context, model.sees_whole_images())
+}
+
+/// Refuses a device whose forward passes are too small for an image that cannot be split.
+fn check_images_fit(config: VisionConfig, runner: &ModelRunner) -> Result<()> {
+    let tokens = config.patching.max_tokens().min(runner.context);
+    let limit = runner.max_batch_tokens();
+    if config.is_bidirectional && tokens > limit {
+        return Err(Error::Device(format!(
+            "an image's {tokens} tokens need one forward pass, and this device takes {limit}; pass --no-mmproj"
+        )));
+    }
+    Ok(())
 }
 
 fn load_draft_model(spec: &DraftModelSpec, placement: &Placement, load: LoadSettings<'_>) -> Result<ModelRunner> {

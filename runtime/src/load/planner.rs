@@ -312,7 +312,7 @@ impl<'a> Planner<'a> {
             self.spec.projector.as_ref().filter(|projector| !(projector.is_on_cpu && device.is_gpu()))
         {
             let settings = projector.settings(settings, projector.budgeted_image_tokens());
-            let tower = settings.compile(device, projector.fused.clone(), &projector.checkpoint)?.memory();
+            let tower = settings.compile(device, projector.fused.clone(), &projector.tower.checkpoint)?.memory();
             memory.weights += tower.weights;
             memory.working += tower.working + (tower.page + tower.page_extra) * settings.context.div_ceil(PAGE_TOKENS);
         }

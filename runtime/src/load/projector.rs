@@ -14,9 +14,8 @@ use crate::{Error, LoadOptions, Result};
 /// limit.
 const BUDGETED_IMAGE_TOKENS: usize = 4096;
 
-/// A vision tower with its weights' file and its fused steps.
+/// A vision tower with its fused steps.
 pub(crate) struct Projector {
-    pub checkpoint: Checkpoint,
     pub tower: VisionTower,
     pub fused: Fused,
     /// Whether it runs on the CPU even if a GPU has the model's head.
@@ -28,13 +27,21 @@ pub(crate) struct Projector {
 impl Projector {
     /// The projector that the options name, or else the model's own, or else the first beside its file that fits it.
     pub(super) fn find(model: &Checkpoint, options: &LoadOptions, passes: Passes) -> Result<Option<Self>> {
+        let projector = Self::search(model, options, passes)?;
+        if let Some((projector, tokens)) = projector.as_ref().zip(options.image_tokens) {
+            projector.tower.patching.within(tokens).map_err(|why| Error::InvalidOption(why.to_string()))?;
+        }
+        Ok(projector)
+    }
+
+    fn search(model: &Checkpoint, options: &LoadOptions, passes: Passes) -> Result<Option<Self>> {
         let requested_max_tokens = check_count("an image's tokens", options.image_tokens, usize::MAX)?;
         let build = |checkpoint: Checkpoint| -> Result<Self> {
             let path = checkpoint.path().display();
             let refuse = |why| Error::Model(format!("{path} cannot be this model's projector: {why}"));
             let tower = VisionTower::build(&checkpoint, Some(model)).map_err(refuse)?;
-            let fused = Passes { rotates_kv_cache: false, ..passes }.fused(&tower.model.graph, &checkpoint)?;
-            Ok(Self { checkpoint, tower, fused, is_on_cpu: options.projector_on_cpu, requested_max_tokens })
+            let fused = Passes { rotates_kv_cache: false, ..passes }.fused(&tower.model.graph, &tower.checkpoint)?;
+            Ok(Self { tower, fused, is_on_cpu: options.projector_on_cpu, requested_max_tokens })
         };
         let open = |path: &Path| build(Checkpoint::open(path)?);
         if options.no_images {

@@ -31,7 +31,7 @@ impl ModelSpec {
     pub fn new(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Self> {
         if VisionTower::is_alone_in(checkpoint) {
             let tower = VisionTower::build(checkpoint, None).map_err(Error::from_family)?;
-            return Ok(Self::from_graph(checkpoint, tower.model, options));
+            return Ok(Self::from_graph(&tower.checkpoint, tower.model, options));
         }
         let families = &options.registry.families;
         let passes = Passes::new(options);
@@ -71,7 +71,13 @@ impl ModelSpec {
 
     /// The settings that the options ask for, before memory has a say.
     pub fn settings(&self, options: &LoadOptions) -> Result<Settings> {
-        Settings::new(options, self.model.context_length)
+        let mut settings = Settings::new(options, self.model.context_length)?;
+        // An image that cannot be split needs room in one batch, beside the requests that decode.
+        if let Some(projector) = self.projector.as_ref().filter(|_| self.model.sees_whole_images()) {
+            let needed = projector.max_image_tokens(false) + settings.sequences;
+            settings.batch = settings.batch.max(needed).min(settings.context);
+        }
+        Ok(settings)
     }
 
     /// The model's steps, after every pass.

@@ -48,7 +48,7 @@ pub(crate) struct ModelRunner {
     /// The batch of the last forward pass. This and the two buffers below are reused, so that decoding allocates
     /// nothing.
     pub(super) batch: Batch,
-    /// One sequence's token ids, with the image token in place of each placeholder.
+    /// One sequence's token ids, with a real token in place of each placeholder.
     model_tokens: Vec<u32>,
     pub(super) samples: Vec<Sample>,
 }
@@ -218,7 +218,7 @@ impl ModelRunner {
     /// Adds a segment to the batch. To a draft model, whose sequences have no images, every placeholder is token 0.
     fn push_segment(&mut self, sequence: &Sequence, position: usize, tokens: &[u32], logit_rows: usize) {
         self.model_tokens.clear();
-        self.model_tokens.extend(tokens.iter().map(|&id| sequence.images.model_token(id)));
+        self.model_tokens.extend(tokens.iter().map(|&id| sequence.images.input_token(id)));
         let pages = &sequence.pages()[..(position + tokens.len()).div_ceil(PAGE_TOKENS)];
         self.batch.push(sequence.slot() as usize, position, &self.model_tokens, pages, logit_rows);
     }

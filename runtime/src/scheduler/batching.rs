@@ -89,6 +89,9 @@ impl Scheduler {
     ///
     /// Every decoding request has its one. Of the budget for prefill, the oldest prompt has half, so that it never
     /// starves, and the shortest have the rest, so that they are not held up.
+    ///
+    /// A chunk never ends inside an image whose tokens see each other both ways. It stops in front of the image, which
+    /// then is the only prefill of a forward pass, however small the budget for that is.
     fn share_token_budget(&self, is_decoding: &[bool], decoding: usize) -> Vec<usize> {
         let max_scored_rows = (self.runner.max_logit_rows().min(MAX_SCORED_ROWS) / self.running.len().max(1)).max(1);
         let max_chunk = |task: &Task| {
@@ -102,6 +105,17 @@ impl Scheduler {
         let mut prefills: Vec<usize> = (0..self.running.len()).filter(is_prefilling).collect();
 
         let mut budget = self.pacing.prefill_budget(decoding > 0).min(self.runner.max_batch_tokens() - decoding);
+        let at_image = |&index: &usize| Some((index, self.running[index].rest_of_bidirectional_image()?));
+        if let Some((index, tokens)) = prefills.iter().find_map(at_image) {
+            let is_scored = self.running[index].unscored() > 0;
+            let room = if is_scored { self.runner.max_logit_rows() } else { self.runner.max_batch_tokens() };
+            // While it does not fit, no other prompt goes on to decode, so room is bound to come.
+            if budget > 0 && decoding + tokens <= room {
+                token_counts[index] = tokens;
+            }
+            return token_counts;
+        }
+
         // A short prompt gets its first token only when the forward pass ends, so a long one must not fill that pass.
         let shared_budget = self.pacing.shared_prefill_budget();
         let is_short = |&index: &usize| self.running[index].uncomputed() <= shared_budget / 2;
@@ -111,7 +125,10 @@ impl Scheduler {
 
         let half = budget.div_ceil(2);
         let mut grant = |index: usize, limit: usize| {
-            let granted = (max_chunk(&self.running[index]) - token_counts[index]).min(limit).min(budget);
+            let task = &self.running[index];
+            let start = task.computed() + token_counts[index];
+            let wanted = (max_chunk(task) - token_counts[index]).min(limit).min(budget);
+            let granted = task.request.images.last_break(start + wanted) - start;
             token_counts[index] += granted;
             budget -= granted;
         };

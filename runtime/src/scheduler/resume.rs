@@ -111,6 +111,9 @@ impl Task {
             SnapshotPoint { position: self.common, is_shared_opening: true },
             SnapshotPoint { position: messages_end, is_shared_opening: false },
         ];
+        for point in &mut candidates {
+            point.position = self.request.images.last_break(point.position);
+        }
         candidates.sort_unstable();
 
         let mut previous = self.computed();

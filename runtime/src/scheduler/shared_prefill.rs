@@ -17,7 +17,7 @@ impl Scheduler {
         let in_prompt =
             |other: &&mut Task| other.request.sampler.reply_len() == 0 && scope.shares_with(other.request.scope);
         let shared = self.running.iter_mut().filter(in_prompt).filter_map(|other| {
-            let common = common_prefix_len(other.tokens(), task.reusable());
+            let common = other.request.images.last_break(common_prefix_len(other.tokens(), task.reusable()));
             // Recurrent state cannot go back to a position that it has passed.
             (common >= MIN_SNAPSHOT_GAIN && (can_truncate || common > other.computed())).then_some((common, other))
         });

@@ -104,6 +104,12 @@ impl Task {
         if self.wait.is_some() { 0 } else { self.uncomputed().min(self.sequence.tokens_before_pending_image()) }
     }
 
+    /// The tokens that are left of the image at which it stands, if they must share a forward pass and need not wait.
+    pub fn rest_of_bidirectional_image(&self) -> Option<usize> {
+        let image = self.request.images.bidirectional_at(self.computed()).filter(|_| self.schedulable() > 0)?;
+        Some(image.end - self.computed())
+    }
+
     /// The tokens that may come from the prefix cache. The last is always computed again, for its logits, and so is
     /// each that a log-probability needs.
     pub fn reusable(&self) -> &[u32] {

@@ -6,7 +6,7 @@ use std::time::Instant;
 use tensorweld_codegen::Executor;
 use tensorweld_graph::{Batch, PAGE_TOKENS};
 use tensorweld_images::{Image, Patching};
-use tensorweld_models::{PositionGrid, VisionTower};
+use tensorweld_models::{PositionTable, VisionTower};
 
 use super::chunks::{Pacer, run_in_chunks};
 use super::thread::EncoderThread;
@@ -25,7 +25,7 @@ struct LoadedTower {
     /// The number of its fused steps.
     steps: usize,
     patching: Patching,
-    positions: Option<PositionGrid>,
+    positions: Option<PositionTable>,
     /// The floats that the tower takes for each patch: its pixels, and then any position embedding.
     input_dim: usize,
 }
@@ -38,14 +38,20 @@ impl VisionEncoder {
         steps: usize,
         mut max_tokens: usize,
         context: usize,
+        is_bidirectional: bool,
     ) -> Result<Self> {
         if let Some(limit) = executor.limit().filter(|limit| limit.outputs < max_tokens.min(context)) {
             tracing::info!("images are scaled down to {} tokens, the most that the GPU's buffers hold", limit.outputs);
             max_tokens = limit.outputs;
         }
-        let patching = tower.patching.within(max_tokens);
+        let patching = tower.patching.within(max_tokens)?;
         let positions = tower.positions.clone();
-        let config = VisionConfig { patching, has_mrope: positions.is_some() };
+        let config = VisionConfig {
+            patching,
+            has_mrope: tower.has_mrope,
+            is_bidirectional,
+            stand_in_token: tower.stand_in_token,
+        };
         let mut tower =
             LoadedTower { executor, steps, patching, positions, input_dim: tower.model.graph.vector_width() };
         Ok(Self { config, thread: EncoderThread::start(move |image, pacer| tower.encode(image, pacer))? })
@@ -92,7 +98,7 @@ impl LoadedTower {
         batch.push(0, 0, &vec![0; patches], &pages, canvas.tokens());
 
         let patch_grid = canvas.grid.map(|side| side * patching.merge);
-        let write_position = self.positions.as_ref().map(|grid| grid.stretched(patch_grid));
+        let write_position = self.positions.as_ref().map(|table| table.for_image(patch_grid));
         let mut patch = 0;
         patching.cut(image, |[row, column], pixels| {
             batch.coordinates_mut()[patch] = [0.0, row as f32, column as f32];

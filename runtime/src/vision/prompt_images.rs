@@ -28,6 +28,10 @@ pub(crate) struct VisionConfig {
     pub patching: Patching,
     /// Whether the model's RoPE follows an image's rows and columns.
     pub has_mrope: bool,
+    /// Whether an image's tokens see each other both ways, so that no forward pass may end among them.
+    pub is_bidirectional: bool,
+    /// See [`VisionTower::stand_in_token`].
+    pub stand_in_token: Option<u32>,
 }
 
 /// One image at its place in a prompt.
@@ -49,8 +53,12 @@ pub(crate) struct PromptImage {
 pub(crate) struct PromptImages {
     /// The images, by ascending position.
     pub all: Vec<PromptImage>,
-    /// The model's image token, which it is given at each position of an image.
+    /// The model's image token, which a prompt has at each position of an image.
     pub image_token: u32,
+    /// The token that the model is given there.
+    input_token: u32,
+    /// See [`VisionConfig::is_bidirectional`].
+    is_bidirectional: bool,
 }
 
 impl PromptImages {
@@ -117,7 +125,8 @@ impl PromptImages {
             std::iter::repeat_n(run[0], repeats)
         });
         *tokens = expanded.collect();
-        Ok(Self { all, image_token })
+        let input_token = config.stand_in_token.unwrap_or(image_token);
+        Ok(Self { all, image_token, input_token, is_bidirectional: config.is_bidirectional })
     }
 
     /// Returns `tokens` with placeholders at the images' positions. This decodes each image that has not been yet.
@@ -135,9 +144,40 @@ impl PromptImages {
         Ok(tokens)
     }
 
-    /// The token that the model is given for an id of the sequence: the image token, if it is a placeholder.
+    /// The token that the prompt has for an id of the sequence: the image token, if it is a placeholder.
     pub fn model_token(&self, id: u32) -> u32 {
         if is_placeholder(id) { self.image_token } else { id }
+    }
+
+    /// The token that a forward pass takes for an id of the sequence.
+    pub fn input_token(&self, id: u32) -> u32 {
+        if is_placeholder(id) { self.input_token } else { id }
+    }
+
+    /// The positions of each image whose tokens see each other both ways.
+    fn bidirectional(&self) -> impl Iterator<Item = &Range<usize>> {
+        self.all.iter().filter(|_| self.is_bidirectional).map(|image| &image.positions)
+    }
+
+    /// The positions of the bidirectional image that has a token at `position`, if there is one.
+    pub fn bidirectional_at(&self, position: usize) -> Option<&Range<usize>> {
+        self.bidirectional().find(|image| image.contains(&position))
+    }
+
+    /// The greatest length, up to `length`, at which a forward pass may leave the sequence.
+    pub fn last_break(&self, length: usize) -> usize {
+        self.bidirectional_at(length).map_or(length, |image| image.start)
+    }
+
+    /// Refuses to give every token's logits if a bidirectional image has more than the `max_rows` of a forward pass.
+    pub fn check_logits_fit(&self, max_rows: usize) -> Result<()> {
+        match self.bidirectional().map(Range::len).find(|&tokens| tokens > max_rows) {
+            Some(tokens) => Err(Error::InvalidOption(format!(
+                "the logits of an image's {tokens} tokens must come from one forward pass, and this device gives \
+                 {max_rows} rows at most; use the CPU"
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// Sets the M-RoPE coordinates of the tokens from position `first` on. All of an image has one time, from which its
@@ -162,6 +202,9 @@ impl PromptImages {
     pub fn fill_last_segment(&self, batch: &mut Batch) {
         let Some(segment) = batch.segments().last().map(|segment| segment.positions()) else { return };
         self.set_coordinates(segment.start, batch.coordinates_mut());
+        for image in self.bidirectional().filter(|image| image.start < segment.end && segment.start < image.end) {
+            batch.mark_image(image.clone());
+        }
         for PromptImage { positions, embeddings, .. } in &self.all {
             let hidden_size = embeddings.len() / positions.len();
             for position in segment.start.max(positions.start)..segment.end.min(positions.end) {

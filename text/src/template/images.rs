@@ -18,7 +18,7 @@ impl ImagePlaceholders {
     pub fn new(chat: &Chat, tokenizer: &Tokenizer, mark: char) -> Result<Self> {
         let images =
             Vec::from_iter(chat.messages.iter().flat_map(|message| &message.images).map(|(_, image)| image.clone()));
-        let markers = if images.is_empty() { String::new() } else { tokenizer.image_markers()?.concat() };
+        let markers = if images.is_empty() { String::new() } else { tokenizer.image_text()? };
         Ok(Self { images, mark, markers })
     }
 

@@ -35,7 +35,8 @@ const SEGMENT_START: usize = 6;
 const SPECULATION: usize = 7;
 const ROW_BY_LENGTH: usize = 8;
 const START_BY_LENGTH: usize = 9;
-const RECORD_WORDS: usize = 10;
+const LATER_IN_IMAGE: usize = 10;
+const RECORD_WORDS: usize = 11;
 const REPLAY_SHIFT: usize = 8;
 
 /// The words of a table for this many tokens, whose page tables have `pages` entries between them.
@@ -71,6 +72,7 @@ pub(crate) fn write(batch: &Batch, is_observed: bool, out: &mut Vec<u32>) {
             set(row, POSITION, segment.position + index_in_segment);
             set(row, INDEX_IN_SEGMENT, index_in_segment);
             set(row, REMAINING_IN_SEGMENT, segment.tokens.end - row);
+            set(row, LATER_IN_IMAGE, segment.later_in_image(segment.position + index_in_segment));
             set(row, SLOT, segment.slot);
             set(row, PAGE_TABLE, page_table);
             set(row, SPECULATION, segment.drafts | segment.replay << REPLAY_SHIFT);
@@ -177,6 +179,11 @@ impl BatchTable {
     /// The number of tokens in this one's segment from it on, itself included.
     pub fn remaining_in_segment(&self, row: usize) -> usize {
         self.field(row, REMAINING_IN_SEGMENT)
+    }
+
+    /// The number of tokens after this one in its image, if that image's tokens see each other both ways.
+    pub fn later_in_image(&self, row: usize) -> usize {
+        self.field(row, LATER_IN_IMAGE)
     }
 
     /// The number of draft tokens at the end of this token's segment, which may be rejected.

@@ -117,7 +117,7 @@ impl Case {
         while self.solo.finish.is_none() {
             let start = sequence.tokens().len();
             let ids = sampler.tokens().to_vec();
-            let tokens = &ids[start..ids.len().min(start + runner.max_logit_rows())];
+            let tokens = &ids[start..self.images.last_break(ids.len().min(start + runner.max_logit_rows()))];
             let rows = runner
                 .forward(&mut [SequenceInput { sequence: &mut sequence, tokens, logits: LogitsFor::All }])
                 .unwrap()
@@ -406,6 +406,17 @@ fn with_dflash_and_with_images() {
         for name in ["qwen4exp.gguf", "glm5next.gguf"] {
             check_with(name, with_tower(name, split(on_cpu())), seed..seed + 2, events);
         }
+    });
+}
+
+#[test]
+fn with_deepstack_and_with_bidirectional_images() {
+    until_all_happened(|seed, events| {
+        for (name, seeds) in [("qwen3_vl", 1), ("gemma3", 4), ("gemma4", 2), ("gemma4-e2b", 1)] {
+            let options = LoadOptions { image_tokens: Some(12), ..on_cpu() };
+            check_with(&format!("../multimodal/{name}.gguf"), options, seed..seed + seeds, events);
+        }
+        check("../multimodal/gemma3", &[Device::Cpu; 2], KvDtype::Int8, seed + 4..seed + 6, events);
     });
 }
 

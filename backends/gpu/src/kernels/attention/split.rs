@@ -48,7 +48,7 @@ impl SplitKv {
         scratch_bytes: usize,
     ) -> Self {
         let rows = rows.min(max_rows);
-        let ahead = if attention.settings.sees_ahead { rows } else { 0 };
+        let ahead = if attention.settings.is_causal() { 0 } else { rows };
         let visible = attention.max_visible_keys().map_or(usize::MAX, |visible| visible + ahead);
         // A window may start anywhere in a chunk.
         let max_chunks = chunks.count(visible) + usize::from(attention.window().is_some());

@@ -34,6 +34,8 @@ pub(super) fn visible_keys(table: &BatchTable, row: usize, #[comptime] attention
     }
     if comptime![attention.settings.sees_ahead] {
         end += table.remaining_in_segment(row) - 1;
+    } else if comptime![attention.settings.sees_whole_images] {
+        end += table.later_in_image(row);
     }
     Interval { first, end }
 }

@@ -148,7 +148,7 @@ pub fn windows() -> Vec<Check> {
 }
 
 /// What DFlash and vision towers do: attention to the whole batch, windows on a KV cache that is kept whole, one cache
-/// for two layers, and rows from earlier in the batch.
+/// for two layers, and rows from earlier in the batch. Gemma's attention to whole images follows.
 pub fn whole_batches() -> Vec<Check> {
     let check = |WholeBatchCase { head_dim, extent, reach, sees_ahead }| {
         let case =
@@ -172,7 +172,23 @@ pub fn whole_batches() -> Vec<Check> {
         WholeBatchCase { head_dim: 32, extent: Extent::Whole, reach: Some(20), sees_ahead: false },
     ]
     .map(check)
-    .into()
+    .into_iter()
+    .chain(whole_images())
+    .collect()
+}
+
+/// Attention that is bidirectional within images, over a whole KV cache and over a window that is shorter than an image.
+fn whole_images() -> [Check; 2] {
+    let check = |extent| {
+        let case = Tensors::new(19).rows("q", 128).rows("k", 64).rows("v", 64).build(|s| {
+            let [keys, values] = ["k", "v"].map(|name| rows(s, name).reshape(&[2, 32]));
+            let attend = Attend { sees_whole_images: true, ..Attend::for_width(4) };
+            attend.over(rows(s, "q").reshape(&[4, 32]), append_within(s, extent, keys, values), None)
+        });
+        let name = format!("whole images in {extent:?}");
+        Check { cache: KvCacheType::F16, depends_on_batches: true, ..Check::new(name, case, 140, 1e-5) }
+    };
+    [Extent::Whole, Extent::Window(30)].map(check)
 }
 
 /// Pooling; attention to the rows of blocks, all or chosen; and attention to the tokens of chosen blocks.
