@@ -129,6 +129,12 @@ def make(folder: Path, s: Spec, tokens: list[int]) -> dict[str, Array]:
     return logits
 
 
+def write_expected(folder: Path, tokens: list[int], logits: dict[str, Array]) -> None:
+    for kind, rows in logits.items():
+        np.save(folder.with_suffix(f".{kind}.npy"), rows[-KEPT:])
+    folder.with_suffix(".tokens").write_text(" ".join(map(str, tokens)) + "\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, default=Path(__file__).resolve().parents[1] / "tests/fixtures/folders")
@@ -136,9 +142,7 @@ def main() -> None:
     torch.set_num_threads(1)
     for name, s in MODELS.items():
         tokens = np.random.default_rng(2).integers(0, s.vocab, POSITIONS).tolist()
-        for kind, logits in make(args.out / name, s, tokens).items():
-            np.save(args.out / f"{name}.{kind}.npy", logits[-KEPT:])
-        (args.out / f"{name}.tokens").write_text(" ".join(map(str, tokens)) + "\n")
+        write_expected(args.out / name, tokens, make(args.out / name, s, tokens))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@
 mod cpu;
 mod dflash;
 mod fixture;
+mod folders;
 mod gpu;
 mod images;
 mod settings;
@@ -22,6 +23,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(gpu::cases(&fixtures, &gpus));
     cases.extend(dflash::cases(&gpus));
     cases.extend(images::cases(&fixtures));
+    cases.extend(folders::cases());
     cases.extend(settings::cases());
     cases.extend(variants::cases());
     libtest_mimic::run(&Arguments::from_args(), cases).exit_code()

@@ -11,6 +11,7 @@ use std::path::Path;
 
 use ::safetensors::Dtype;
 
+use super::stacks::SHARD;
 use super::stored::Stored;
 use crate::blocks::{BlockScaleGrid, Scales, SeparateScales, Storage};
 use crate::error::{invalid, quoted, unsupported};
@@ -24,6 +25,9 @@ const SUPPORTED: &str = "safetensors may hold floats, MLX's formats, FP8 (E4M3),
 /// they are, and are ignored.
 const ACTIVATION_SCALES: [&str; 6] =
     [".input_scale", ".input_global_scale", ".input_zero_point", ".activation_scale", ".k_scale", ".v_scale"];
+
+/// The names that the scales of an FP8 layer may have.
+const FP8_SCALES: [&str; 3] = ["weight_scale_inv", "weight_scale", "scale"];
 
 /// How the names of gpt-oss's MXFP4 codes end.
 const BLOCKS_SUFFIX: &str = "_blocks";
@@ -209,7 +213,7 @@ impl<'a> QuantisedLayer<'a, '_> {
     }
 
     fn fp8(&mut self) -> Result<TensorInfo> {
-        let scales = self.part(&["weight_scale_inv", "weight_scale", "scale"])?;
+        let scales = self.scale_of_all_shards().map_or_else(|| self.part(&FP8_SCALES), Ok)?;
         if scales.floats().is_none() && !matches!(scales.dtype, Dtype::F8_E8M0 | Dtype::U8) {
             return refuse_type(self.folder, scales);
         }
@@ -237,6 +241,14 @@ impl<'a> QuantisedLayer<'a, '_> {
             blocks_per_row: inputs / format.block_weights(),
         };
         self.weight(format, inputs, Scales::Grid(grid))
+    }
+
+    /// Takes the one scale of a table whose rows are in shards, if this layer is one of those shards.
+    fn scale_of_all_shards(&mut self) -> Option<&'a Stored> {
+        let (table, _) = self.name.rsplit_once(SHARD)?;
+        let scale = *self.by_name.get(format!("{table}.weight_scale").as_str())?;
+        self.taken.insert(&scale.name);
+        Some(scale)
     }
 
     /// The rows and the inputs that share an FP8 scale, if the settings say.

@@ -1,5 +1,5 @@
 //! Joins tensors that a file holds in numbered parts. The experts `P.experts.N.REST` are stacked as `P.experts.REST`,
-//! and the shards `P.shard_N.REST` are runs of the rows of `P.REST`.
+//! and the shards `P.shard_N.REST`, or mlx-vlm's `P.shards.N.REST`, are runs of the rows of `P.REST`.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -10,19 +10,20 @@ use crate::tensor::Tensors;
 use crate::{Blocks, Result, TensorInfo};
 
 const EXPERTS: &str = ".experts.";
-const SHARD: &str = ".shard_";
+pub(super) const SHARD: &str = ".shard_";
+const MLX_SHARD: &str = ".shards.";
 
 /// The name of a numbered tensor, without its number.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct StackName<'a> {
     layer: &'a str,
-    /// What stands in front of the number: [`EXPERTS`] or [`SHARD`].
+    /// What stands in front of the number: [`EXPERTS`], [`SHARD`] or [`MLX_SHARD`].
     mark: &'a str,
     rest: &'a str,
 }
 
 fn parse_numbered(name: &str) -> Option<(StackName<'_>, usize)> {
-    [EXPERTS, SHARD].into_iter().find_map(|mark| {
+    [EXPERTS, SHARD, MLX_SHARD].into_iter().find_map(|mark| {
         let (layer, rest) = name.split_once(mark)?;
         let (index, rest) = rest.split_once('.')?;
         Some((StackName { layer, mark, rest }, index.parse().ok()?))
@@ -43,7 +44,7 @@ pub(super) fn join(folder: &Path, tensors: &Tensors) -> Result<Tensors> {
             invalid!(folder, "the tensor {} is missing", quoted(&format!("{layer}{mark}{missing}.{rest}")));
         }
         let first @ TensorInfo { shape, format, .. } = parts[&0];
-        let are_rows = mark == SHARD;
+        let are_rows = mark != EXPERTS;
         let is_short_last_shard = |index: usize, part: &TensorInfo| {
             are_rows && index + 1 == parts.len() && part.shape.get(1..) == shape.get(1..) && part.shape < *shape
         };

@@ -12,7 +12,7 @@ use crate::layers::hyper_connections::{HYPER_CONNECTION_NAMES, HyperConnections,
 use crate::layers::indexer::Indexer;
 
 pub(crate) const FAMILY: Family = Family::new("deepseek4", build)
-    .with_safetensors(&["deepseek_v4"], &[NAMES, MTP_NAMES, HYPER_CONNECTION_NAMES])
+    .with_safetensors(&["deepseek_v4"], &[NAMES, MLX_NAMES, MTP_NAMES, HYPER_CONNECTION_NAMES])
     .with_config_defaults(CONFIG_DEFAULTS)
     .with_strict_checks(&[]);
 
@@ -41,7 +41,7 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> BuildResult<Value<'g>> {
     let decoder_layer = |s, ropes: &Ropes<'g>, layer: usize, streams| {
         let ratio = config.compress_ratios[layer];
         let rope = if ratio > 0 { &ropes.compress } else { &ropes.main };
-        source.ignore(&format!("blk.{layer}.exp_probs_b_vl."));
+        source.ignore(&format!("blk.{layer}.exp_probs_b_vl.bias"));
         let attend = |x| attention(s, &config, rope, ratio, norm(s, "attn_norm", x));
         let streams = hyper_connections.around(s, "hc_attn", streams, attend);
         hyper_connections.around(s, "hc_ffn", streams, |x| moe.apply(s, layer, norm(s, "ffn_norm", x), None))
@@ -278,6 +278,8 @@ const NAMES: NameTable = &[
     ("ffn_gate_inp.weight", "ffn.gate.weight"),
     ("ffn_gate_tid2eid.weight", "ffn.gate.tid2eid"),
     ("exp_probs_b.bias", "ffn.gate.bias"),
+    // The routing bias for the tokens of images, which text never uses.
+    ("exp_probs_b_vl.bias", "ffn.gate.bias_vl"),
     ("ffn_gate_exps", "ffn.experts.w1"),
     ("ffn_down_exps", "ffn.experts.w2"),
     ("ffn_up_exps", "ffn.experts.w3"),
@@ -288,4 +290,21 @@ const NAMES: NameTable = &[
     ("nextn.output_hc_base.weight", "hc_head_base"),
     ("nextn.output_hc_scale.weight", "hc_head_scale"),
     ("nextn.shared_head_norm", "norm"),
+];
+
+/// The names that mlx-vlm changes.
+const MLX_NAMES: NameTable = &[
+    ("output_hc_fn.weight", "hc_head.fn"),
+    ("output_hc_base.weight", "hc_head.base"),
+    ("output_hc_scale.weight", "hc_head.scale"),
+    ("nextn.output_hc_fn.weight", "hc_head.fn"),
+    ("nextn.output_hc_base.weight", "hc_head.base"),
+    ("nextn.output_hc_scale.weight", "hc_head.scale"),
+    ("exp_probs_b.bias", "ffn.gate.e_score_correction_bias"),
+    ("ffn_gate_exps", "ffn.switch_mlp.gate_proj"),
+    ("ffn_down_exps", "ffn.switch_mlp.down_proj"),
+    ("ffn_up_exps", "ffn.switch_mlp.up_proj"),
+    ("ffn_gate_shexp", "ffn.shared_experts.gate_proj"),
+    ("ffn_down_shexp", "ffn.shared_experts.down_proj"),
+    ("ffn_up_shexp", "ffn.shared_experts.up_proj"),
 ];

@@ -13,12 +13,13 @@ use crate::layers::feed_forward::FeedForward;
 use crate::layers::gated_delta_net::L2_NORM_EPS;
 use crate::layers::hyper_connections::{HYPER_CONNECTION_NAMES, HyperConnections, expand_to_streams, mean_of_streams};
 use crate::layers::indexer::{INDEXER_NAMES, Indexer};
+use crate::layers::projections::project_all;
 use crate::layers::state_space::decay_transforms;
 
 pub(crate) const FAMILY: Family = Family::new("glm5-next", build)
     .with_safetensors(
         &["glm5_next", "glm5_next_text"],
-        &[LAYER_NAMES, MLA_NAMES, INDEXER_NAMES, EXPERT_NAMES, MTP_NAMES, HYPER_CONNECTION_NAMES, NAMES],
+        &[LAYER_NAMES, MLA_NAMES, INDEXER_NAMES, EXPERT_NAMES, MTP_NAMES, HYPER_CONNECTION_NAMES, NAMES, MLX_NAMES],
     )
     .with_config_defaults(CONFIG_DEFAULTS)
     .with_transforms(decay_transforms)
@@ -67,25 +68,31 @@ fn delta_attention<'g>(s: Scope<'g>, config: &Config, x: Value<'g>) -> Value<'g>
     let heads = config.linear_num_heads;
     let head_dim = config.linear_head_dim;
     let channels = heads * head_dim;
-    let [q, k, v] = ["q", "k", "v"].map(|part| {
+    let convolved = |part: &str, channels: usize| {
         let taps = s.weight(&format!("ssm_conv1d_{part}")).reshape(&[channels, config.linear_conv_kernel_dim]);
-        silu(causal_conv(s.linear(&format!("attn_{part}"), x, channels), taps)).reshape(&[heads, head_dim])
-    });
+        silu(causal_conv(s.linear(&format!("attn_{part}"), x, channels), taps))
+    };
+    let [q, k, v] = if s.has("ssm_conv1d_qkv.weight") {
+        convolved("qkv", 3 * channels).split([channels; 3]).map(|part| part.reshape(&[heads, head_dim]))
+    } else {
+        ["q", "k", "v"].map(|part| convolved(part, channels).reshape(&[heads, head_dim]))
+    };
     let q = l2_norm(q, L2_NORM_EPS) * (head_dim as f32).sqrt().recip();
     let k = l2_norm(k, L2_NORM_EPS);
-    let low_rank = |name: &str| s.linear(&format!("{name}_b"), s.linear(&format!("{name}_a"), x, head_dim), channels);
+    let controls = [("ssm_f_a", head_dim), ("ssm_beta", heads), ("ssm_g_a", head_dim)];
+    let [low_rank_dt, beta, low_rank_gate] = project_all(s, "ssm_fbg_a", controls, x);
 
-    let dt = (low_rank("ssm_f") + s.tensor("ssm_dt.bias").expect_shape(&[channels])).reshape(&[heads, head_dim]);
+    let dt = (s.linear("ssm_f_b", low_rank_dt, channels) + s.tensor("ssm_dt.bias").expect_shape(&[channels]))
+        .reshape(&[heads, head_dim]);
     let a = s.tensor("ssm_a").reshape(&[heads, 1]);
     let log_decay = match config.linear_lower_bound {
         Some(lower_bound) => (dt * -a).sigmoid() * lower_bound,
         None => dt.softplus() * a,
     };
     let decay = log_decay.exp();
-    let beta = s.linear("ssm_beta", x, heads).sigmoid();
 
-    let y = scan(s, [q, k, v], decay, Some(beta), HeadOrder::Grouped);
-    let y = config.decoder.norm(s, "ssm_norm", y).flatten() * low_rank("ssm_g").sigmoid();
+    let y = scan(s, [q, k, v], decay, Some(beta.sigmoid()), HeadOrder::Grouped);
+    let y = config.decoder.norm(s, "ssm_norm", y).flatten() * s.linear("ssm_g_b", low_rank_gate, channels).sigmoid();
     s.linear("attn_output", y, config.decoder.width)
 }
 
@@ -178,7 +185,7 @@ impl Config {
 /// In GGUF, a delta-attention layer has no KV heads. In a folder, it lacks latent attention's tensors.
 fn read_is_linear_attention(source: &Source<'_>, layers: usize) -> BuildResult<Vec<bool>> {
     if !source.is_gguf() {
-        return Ok((0..layers).map(|layer| !source.layer_has(layer, "attn_q_a.weight")).collect());
+        return Ok((0..layers).map(|layer| !source.layer_has(layer, "attn_q_b.weight")).collect());
     }
     let kv_heads = source.sizes_per_layer(("attention.head_count_kv", &[]))?;
     ensure!(kv_heads.iter().all(|&heads| heads <= 1), "attention.head_count_kv must be 0 or 1 for each layer");
@@ -211,4 +218,13 @@ const NAMES: NameTable = &[
     ("ssm_g_b", "self_attn.g_b_proj"),
     ("ssm_beta", "self_attn.b_proj"),
     ("ssm_norm", "self_attn.o_norm"),
+];
+
+/// The names of the matrices that mlx-vlm fuses.
+const MLX_NAMES: NameTable = &[
+    ("ssm_conv1d_qkv", "self_attn.qkv_conv.conv"),
+    ("ssm_fbg_a", "self_attn.fbg_a_proj"),
+    ("attn_qkv_a", "self_attn.qkv_a_proj"),
+    ("ffn_up", "mlp.gate_up_proj"),
+    ("ffn_up_shexp", "mlp.shared_experts.gate_up_proj"),
 ];

@@ -1,7 +1,7 @@
 //! Multi-head latent attention (MLA), in its absorbed form: the KV cache holds one compressed latent for each token.
 
 use tensorweld_graph::{Extent, Scope, Value};
-use tensorweld_ops::{Attention, Layers, Rope, append_latents, linear, rms_norm};
+use tensorweld_ops::{Attention, Layers, Rope, append_latents, linear, rms_norm, stacked_linears};
 
 use crate::{Key, NameTable, Result, Source};
 
@@ -65,7 +65,15 @@ impl Mla {
     /// too. In a layer without a low-rank query, it is `x` itself.
     pub fn low_rank_query<'g>(&self, s: Scope<'g>, x: Value<'g>) -> Value<'g> {
         let Some(q_lora_rank) = self.q_lora_rank else { return x };
-        rms_norm(s.linear("attn_q_a", x, q_lora_rank), s.weight("attn_q_a_norm"), self.eps)
+        let projected = self.fused_projections(s, x).map_or_else(|| s.linear("attn_q_a", x, q_lora_rank), |[q, _]| q);
+        rms_norm(projected, s.weight("attn_q_a_norm"), self.eps)
+    }
+
+    /// The low-rank query and the compressed keys and values, if the file has their projections in one matrix.
+    fn fused_projections<'g>(&self, s: Scope<'g>, x: Value<'g>) -> Option<[Value<'g>; 2]> {
+        let q_lora_rank = self.q_lora_rank.filter(|_| s.has("attn_qkv_a.weight"))?;
+        let kv_rows = s.weight("attn_qkv_a").shape().axes()[0].saturating_sub(q_lora_rank);
+        Some(stacked_linears(s, "attn_qkv_a", [("attn_q_a", q_lora_rank), ("attn_kv_a_mqa", kv_rows)], x))
     }
 
     /// The layer's output for the normalised hidden states `x`, given their [low-rank query](Self::low_rank_query).
@@ -98,7 +106,10 @@ impl Mla {
         let to_latent_space = s.weight("attn_k_b").expect_shape(&[heads, kv_lora_rank, nope_dim]);
         let absorbed_queries = linear(queries.slice(0..nope_dim), to_latent_space);
 
-        let compressed_kv = s.linear("attn_kv_a_mqa", x, kv_lora_rank + rope_dim);
+        let compressed_kv = match self.fused_projections(s, x) {
+            Some([_, compressed_kv]) => compressed_kv.expect_shape(&[kv_lora_rank + rope_dim]),
+            None => s.linear("attn_kv_a_mqa", x, kv_lora_rank + rope_dim),
+        };
         let latent = rms_norm(compressed_kv.slice(0..kv_lora_rank), s.weight("attn_kv_a_norm"), self.eps);
         let kv_cache = append_latents(s, Extent::Whole, with_rope_part(latent, compressed_kv, kv_lora_rank));
 

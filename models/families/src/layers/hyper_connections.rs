@@ -6,7 +6,7 @@ use tensorweld_extend::{BuildResult, Key, Layers, NameTable, Scope, Source, Valu
 /// The number of residual streams: transformers' `hc_mult`.
 pub(crate) const STREAMS: usize = 4;
 
-/// The safetensors names of the hyper-connections around a layer's two sublayers.
+/// The safetensors names of the hyper-connections around a layer's two sublayers, as published and in mlx-vlm.
 pub(crate) const HYPER_CONNECTION_NAMES: NameTable = &[
     ("hc_attn_fn.weight", "hc_attn_fn"),
     ("hc_attn_base.weight", "hc_attn_base"),
@@ -14,6 +14,12 @@ pub(crate) const HYPER_CONNECTION_NAMES: NameTable = &[
     ("hc_ffn_fn.weight", "hc_ffn_fn"),
     ("hc_ffn_base.weight", "hc_ffn_base"),
     ("hc_ffn_scale.weight", "hc_ffn_scale"),
+    ("hc_attn_fn.weight", "attn_hc.fn"),
+    ("hc_attn_base.weight", "attn_hc.base"),
+    ("hc_attn_scale.weight", "attn_hc.scale"),
+    ("hc_ffn_fn.weight", "ffn_hc.fn"),
+    ("hc_ffn_base.weight", "ffn_hc.base"),
+    ("hc_ffn_scale.weight", "ffn_hc.scale"),
 ];
 
 pub(crate) struct HyperConnections {
