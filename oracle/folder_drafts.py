@@ -11,8 +11,8 @@ import fixture_models
 import reference
 from families.base import Family
 from family_reference import Reference
-from packing import Array
-from spec import Spec
+from packing import Array, Stored
+from spec import Spec, Tensor
 
 LAST = "{prefix}layers.{layers}."
 GLM = {r"layers\.0\.": LAST, "norm": LAST + "shared_head.norm", "(.norm|eh_proj)": LAST + r"\1"}
@@ -32,9 +32,11 @@ NAMES = {
 }
 
 
-def make(model_type: str, s: Spec, trunk: torch.nn.Module, tokens: list[int]) -> tuple[dict[str, torch.Tensor], Array]:
-    """The MTP head's tensors, and its logits when it follows the model `trunk`."""
-    stored = fixture_models.draw_weights(s)
+def make(
+    model_type: str, s: Spec, trunk: torch.nn.Module, tokens: list[int], stored: dict[Tensor, Stored] | None = None
+) -> tuple[dict[str, torch.Tensor], Array]:
+    """The MTP head's tensors, and its logits when it follows the model `trunk`. `stored` replaces the usual weights."""
+    stored = stored or fixture_models.draw_weights(s)
     if isinstance(s, Family):
         both = Reference(s, {t.name: each for t, each in stored.items()})
         both.trunk, model, inputs = trunk, both.draft, both.inputs

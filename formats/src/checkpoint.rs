@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::gguf::split::ModelFiles;
-use crate::locate::{Location, locate, projectors_beside};
+use crate::locate::{Location, drafters_beside, locate, lone_shard, projectors_beside};
 use crate::tensor::Tensors;
-use crate::{Blocks, Bytes, Hadamard, Metadata, Result, TensorInfo, gguf, mla, safetensors};
+use crate::{Blocks, Bytes, Hadamard, Metadata, Result, TensorInfo, gguf, mla, mtp_head, safetensors};
 
 /// The kind of file that holds a model. It decides the names of keys and tensors, and some of their conventions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -53,7 +53,17 @@ impl Checkpoint {
     /// This reads and checks the headers, the Hadamard contract included, and leaves the weights on disk. The one
     /// exception is a look at the first few kilobytes of a legacy Q2_0 file, whose header is ambiguous.
     pub fn open(path: &Path) -> Result<Self> {
-        let (container, ModelFiles { metadata, tensors, path }) = match locate(path)? {
+        Self::open_at(locate(path)?)
+    }
+
+    /// Like [`open`](Self::open), except that a safetensors shard which holds only an MTP head is opened on its own.
+    pub fn open_drafter(path: &Path) -> Result<Self> {
+        let head = lone_shard(path).and_then(|shard| Self::open_at(shard).ok()).filter(Self::is_mtp_head);
+        head.map_or_else(|| Self::open(path), Ok)
+    }
+
+    fn open_at(location: Location) -> Result<Self> {
+        let (container, ModelFiles { metadata, tensors, path }) = match location {
             Location::Gguf(file) => (Container::Gguf, gguf::split::read_all_parts(&file)?),
             Location::Safetensors { folder, weights } => {
                 let (metadata, tensors) = safetensors::read(&folder, &weights)?;
@@ -62,6 +72,7 @@ impl Checkpoint {
         };
         let architecture_key = match container {
             Container::Gguf => "general.architecture",
+            Container::Safetensors if metadata.contains("speculators_model_type") => "speculators_model_type",
             Container::Safetensors => "model_type",
         };
         let architecture = metadata.require::<&str>(architecture_key)?.to_owned();
@@ -95,6 +106,17 @@ impl Checkpoint {
         Ok(Self { tensors, ..self.clone() })
     }
 
+    /// Whether it holds an MTP head and no decoder layers.
+    pub fn is_mtp_head(&self) -> bool {
+        mtp_head::is_alone_in(self)
+    }
+
+    /// Returns this model as if its own file had the [MTP head](Self::is_mtp_head) `head`.
+    pub fn with_mtp_head(&self, head: &Self) -> Result<Self> {
+        let (metadata, tensors) = mtp_head::join(self, head)?;
+        Ok(Self { metadata: metadata.into(), tensors, ..self.clone() })
+    }
+
     /// The GGUF file or its first part, or the safetensors folder.
     pub fn path(&self) -> &Path {
         &self.path
@@ -103,6 +125,11 @@ impl Checkpoint {
     /// The files beside the model that may be its vision projector (`mmproj`), likeliest first.
     pub fn projectors(&self) -> Vec<PathBuf> {
         projectors_beside(&self.path)
+    }
+
+    /// The files and folders beside the model that are named as its MTP head or its assistant, likeliest first.
+    pub fn drafters(&self) -> Vec<PathBuf> {
+        drafters_beside(&self.path)
     }
 
     /// The kind of file.

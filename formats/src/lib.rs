@@ -30,6 +30,7 @@ mod hadamard;
 mod locate;
 mod metadata;
 mod mla;
+mod mtp_head;
 mod pages;
 mod safetensors;
 mod tensor;

@@ -22,9 +22,19 @@ pub(crate) fn locate(path: &Path) -> Result<Location> {
     if !has_extension(path, "safetensors") {
         return Ok(Location::Gguf(path.to_owned()));
     }
-    let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let folder = folder_of(path);
     let weights = if folder.join(INDEX).exists() { Weights::Sharded } else { single(folder, path)? };
     Ok(Location::Safetensors { folder: folder.to_owned(), weights })
+}
+
+/// A safetensors file by itself, whatever other shards its folder has.
+pub(crate) fn lone_shard(path: &Path) -> Option<Location> {
+    let weights = Weights::Single(path.to_owned());
+    has_extension(path, "safetensors").then(|| Location::Safetensors { folder: folder_of(path).to_owned(), weights })
+}
+
+fn folder_of(file: &Path) -> &Path {
+    file.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
 fn in_folder(folder: &Path) -> Result<Location> {
@@ -38,6 +48,10 @@ fn in_folder(folder: &Path) -> Result<Location> {
     }
     let mut models = files_with_extension(folder, "gguf")?;
     models.retain(|file| !is_projector(&file_name(file)));
+    let all = models.clone();
+    // A whole model may have `MTP` in its name too, so only a name that begins with that word is passed over.
+    let may_be_whole = |file: &Path| model_words(file).iter().skip(1).any(|word| word == "mtp");
+    models.retain(|file| may_be_whole(file) || !all.iter().any(|model| is_drafter_of(file, model)));
     if models.is_empty() {
         models = files_with_extension(folder, "safetensors")?;
     }
@@ -92,6 +106,39 @@ pub(crate) fn projectors_beside(model: &Path) -> Vec<PathBuf> {
         (Reverse(*shared_words), fs::metadata(file).map_or(0, |metadata| metadata.len()))
     });
     found.into_iter().map(|(_, file)| file).collect()
+}
+
+/// The words of a name that say which model it is, without its quantisation and its part's number.
+fn model_words(path: &Path) -> Vec<String> {
+    let name = model_of(path).map_or_else(|| file_name(path), |(prefix, _)| prefix.to_owned()).to_lowercase();
+    let is_format = |word: &str| {
+        let after = |prefix| word.strip_prefix(prefix).is_some_and(|rest| rest.starts_with(char::is_numeric));
+        ["", "gguf", "ud", "mlx"].contains(&word)
+            || word.ends_with("bit")
+            || ["q", "iq", "tq", "f", "bf", "fp", "mxfp", "nvfp"].into_iter().any(after)
+    };
+    name.split(['-', '.', ' ']).filter(|word| !is_format(word)).map(String::from).collect()
+}
+
+/// Whether `path` is named as the MTP head or the assistant of `model`: it has one of those words, which the model's
+/// name lacks, and its other words begin the model's name.
+fn is_drafter_of(path: &Path, model: &Path) -> bool {
+    let is_mark = |word: &String| word == "mtp" || word == "assistant";
+    let (marks, words): (Vec<_>, Vec<_>) = model_words(path).into_iter().partition(is_mark);
+    let of_model = model_words(model);
+    !marks.is_empty() && !of_model.iter().any(is_mark) && !words.is_empty() && of_model.starts_with(&words)
+}
+
+/// The files and folders that are named as a model's drafter, smallest first. It looks beside the model, in a folder
+/// `MTP` there, and for a split model one level up.
+pub(crate) fn drafters_beside(model: &Path) -> Vec<PathBuf> {
+    let model = std::path::absolute(model).unwrap_or_default();
+    let folders = model.ancestors().skip(1).take(1 + usize::from(model_of(&model).is_some()));
+    let entries = folders.flat_map(|folder| [folder.to_owned(), folder.join("MTP")]).flat_map(fs::read_dir).flatten();
+    let mut found = Vec::from_iter(entries.flatten().map(|entry| entry.path()));
+    found.retain(|path| (has_extension(path, "gguf") || path.is_dir()) && is_drafter_of(path, &model));
+    found.sort_by_key(|path| (fs::metadata(path).map_or(0, |metadata| metadata.len()), path.clone()));
+    found
 }
 
 /// Takes a safetensors file that has no index beside it, and so must be the whole model.

@@ -109,6 +109,11 @@ impl Metadata {
         Ok(())
     }
 
+    /// Adds a key, or replaces its value.
+    pub(crate) fn set(&mut self, key: &str, value: Value) {
+        self.values.insert(key.to_owned(), value);
+    }
+
     pub(crate) fn from_json(path: &Path, json: &Json) -> Result<Self> {
         let Json::Object(fields) = json else { invalid!(path, "expected a JSON object") };
         let mut metadata = Self::new(path);

@@ -7,6 +7,15 @@ use crate::blocks::{Storage, Transposed};
 use crate::error::{invalid, quoted};
 use crate::{Blocks, Bytes, Format, Result};
 
+/// The tensor of a drafter with a reduced vocabulary that gives each of its tokens' ids in the model's vocabulary.
+pub(crate) const DRAFT_VOCABULARY: &str = "d2t";
+
+/// 64-bit integers as 32-bit ones. One that does not fit becomes the largest.
+pub(crate) fn narrowed(bytes: &[u8]) -> Bytes {
+    let narrow = |&bytes| i32::try_from(i64::from_le_bytes(bytes)).unwrap_or(i32::MAX).to_le_bytes();
+    Vec::from_iter(bytes.as_chunks().0.iter().flat_map(narrow)).into()
+}
+
 /// A tensor's name, shape and format. [`crate::Checkpoint::blocks`] gives its weights.
 #[derive(Clone, Debug)]
 pub struct TensorInfo {

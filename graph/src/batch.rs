@@ -34,7 +34,8 @@ pub struct Segment {
     /// them, and keeps the value that it had before them.
     pub drafts: usize,
     /// The number of draft tokens that were accepted from the sequence's previous segment. They end at `position`, and
-    /// recurrent state replays them from its log before it takes this segment's tokens.
+    /// recurrent state replays them from its log before it takes this segment's tokens. For a drafter that reads its
+    /// model's KV cache, it is the number of tokens before `position` that the model has not computed.
     pub replay: usize,
     /// The positions of each image whose tokens see each other both ways, in ascending order. None of them reaches past
     /// the segment's end.

@@ -261,6 +261,13 @@ impl<'g> Scope<'g> {
         state
     }
 
+    /// The state that has already been declared under this path, which a drafter may read.
+    pub fn declared_state(self) -> Value<'g> {
+        let path = self.qualify("state");
+        let declared = self.builder.states.borrow().get(&path).map(|&id| Value { scope: self, id });
+        declared.unwrap_or_else(|| self.node("state", Err(Error(format!("{path} has not been declared"))), &[]))
+    }
+
     /// Declares recurrent state: a value for each sequence, zero at first, which one anchor updates token by token.
     pub fn recurrent(self, axes: &[usize]) -> Value<'g> {
         self.state(StateKind::Recurrent, axes)

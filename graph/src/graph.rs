@@ -166,10 +166,10 @@ impl Graph {
         matches!(self[id].op, Op::Anchor(_)) && (self[id].ty.dtype == DType::State || is_unpaged())
     }
 
-    /// Whether a state declaration belongs to an MTP head or a DFlash drafter, in which case the main entry point's
-    /// outputs do not depend on it.
+    /// Whether a state declaration belongs to a drafter, in which case the main entry point's outputs do not depend on
+    /// it. A drafter writes to its own state, and at most reads the model's.
     pub fn is_draft_state(&self, declaration: NodeId) -> bool {
-        self.users(declaration).any(|user| self.entry_name(self[user].entry) == DRAFT_ENTRY)
+        self.users(declaration).any(|user| self.entry_name(self[user].entry) == DRAFT_ENTRY && self.updates_state(user))
     }
 
     /// Every state declaration.

@@ -9,5 +9,6 @@ mod layers;
 mod selector;
 mod weights;
 
+pub(crate) use config::SCOPE;
 pub use selector::DFlash;
-pub(crate) use weights::ModelAndDrafter;
+pub(crate) use weights::{TENSORS_OUTSIDE_GRAPH, add, names};

@@ -3,11 +3,11 @@
 use tensorweld_formats::{Checkpoint, Container};
 use tensorweld_graph::{Builder, Rows, bail, ensure};
 
-use crate::dflash::ModelAndDrafter;
+use crate::drafter::ModelAndDrafter;
 use crate::names::Names;
 use crate::source::with_defaults;
 use crate::unused::Usage;
-use crate::{DFlash, Extras, Family, LOGITS, Model, Result, Source, VisionTower};
+use crate::{Drafter, Extras, Family, LOGITS, Model, Result, Source, VisionTower};
 
 /// The families whose models can be built.
 #[derive(Debug, Clone)]
@@ -43,7 +43,6 @@ impl Families {
         let is_folder = !source.is_gguf();
         let is_readable = !is_folder || !family.model_types.is_empty();
         ensure!(is_readable, "{} models are read from GGUF files only, not from safetensors", family.name);
-        source.check_has_layers()?;
 
         let defaults = family.config_defaults.filter(|_| is_folder);
         let completed_config = defaults.map(|json| with_defaults(checkpoint.metadata(), json)).transpose()?;
@@ -61,9 +60,12 @@ impl Families {
         build_model(family, &source)
     }
 
-    /// Refuses a file that is only an addition to a model: a DFlash drafter or a vision projector.
+    /// Refuses a file that is only an addition to a model: a drafter or a vision projector.
     pub fn check_is_model(checkpoint: &Checkpoint) -> Result<()> {
-        ensure!(!DFlash::is_in(checkpoint), "this is a DFlash drafter; name its model, and pass it as --drafter");
+        if let Some(drafter) = Drafter::of(checkpoint) {
+            bail!("this is {drafter}; name its model, and pass it as --drafter");
+        }
+        ensure!(!checkpoint.is_mtp_head(), "this is only an MTP head; name its model, and pass it as --drafter");
         ensure!(
             !VisionTower::is_alone_in(checkpoint),
             "this is a vision projector; name its model, and pass it as --mmproj"
@@ -99,7 +101,8 @@ impl Families {
 
 /// Builds the graph, with any drafter, and checks that it leaves nothing in the file unused that matters.
 fn build_model(family: &Family, source: &Source<'_>) -> Result<Model> {
-    let weights = ModelAndDrafter::new(source);
+    let drafter_config = ModelAndDrafter::completed_config(family, source)?;
+    let weights = ModelAndDrafter::new(family, source, drafter_config.as_ref())?;
     let builder = Builder::new(&weights);
     let logits = (family.build)(builder.root(), source)?;
     let vocabulary = logits.shape().width();

@@ -2,7 +2,7 @@
 
 use tensorweld_graph::{Scope, Transform, Value};
 
-use crate::{NameTable, Result, Source};
+use crate::{Assistant, NameTable, Result, Source};
 
 /// Chooses the transforms for a file's tensors. See [`Family::with_transforms`].
 type ChooseTransforms = fn(&Source<'_>) -> Result<Vec<(&'static str, Transform)>>;
@@ -22,6 +22,7 @@ pub struct Family {
     pub(crate) config_defaults: Option<&'static str>,
     pub(crate) count_layers: Option<fn(&Source<'_>) -> Result<usize>>,
     pub(crate) transforms: Option<ChooseTransforms>,
+    pub(crate) assistant: Option<Assistant>,
     /// Present if the family has [strict checks](Self::with_strict_checks).
     pub(crate) harmless_keys: Option<&'static [&'static str]>,
 }
@@ -37,6 +38,7 @@ impl Family {
             config_defaults: None,
             count_layers: None,
             transforms: None,
+            assistant: None,
             harmless_keys: None,
         }
     }
@@ -72,6 +74,11 @@ impl Family {
     /// `.weight`, as in `("attn_norm", Transform::AddOne)`.
     pub const fn with_transforms(self, choose: ChooseTransforms) -> Self {
         Self { transforms: Some(choose), ..self }
+    }
+
+    /// Lets the family's models draft with an assistant from a second file.
+    pub const fn with_assistant(self, assistant: Assistant) -> Self {
+        Self { assistant: Some(assistant), ..self }
     }
 
     /// Refuses every file that holds something which the family does not read and which might change the logits: a GGUF

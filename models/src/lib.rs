@@ -5,6 +5,8 @@
 //! and the layout of the KV cache are decided elsewhere. The built-in families are in the crate `tensorweld-families`.
 
 mod dflash;
+mod drafter;
+mod eagle3;
 mod error;
 mod families;
 mod family;
@@ -16,6 +18,7 @@ mod tower;
 mod unused;
 
 pub use dflash::DFlash;
+pub use drafter::{Assistant, Drafter};
 pub use error::{Error, Result};
 pub use families::Families;
 pub use family::Family;

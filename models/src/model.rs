@@ -28,7 +28,7 @@ pub struct Model {
 }
 
 impl Model {
-    /// Whether the graph has a draft entry point, which runs an MTP head or a DFlash drafter.
+    /// Whether the graph has a draft entry point, which runs an MTP head or a [`Drafter`](crate::Drafter).
     pub fn has_built_in_drafter(&self) -> bool {
         self.graph.output(DRAFT_LOGITS).is_ok()
     }

@@ -16,6 +16,9 @@ pub(crate) const MAX_LAYERS: usize = 1024;
 /// The maximum context length. Positions reach RoPE as floats, which count exactly up to here.
 const MAX_CONTEXT: usize = 1 << 24;
 
+/// The fields of `config.json` that count at its top level even if it has a `text_config`.
+const OUTER_FIELDS: [&str; 2] = ["tie_word_embeddings", "backbone_hidden_size"];
+
 /// The key under which [`with_defaults`] puts transformers' defaults.
 const DEFAULTS: &str = "default";
 
@@ -30,8 +33,8 @@ pub type Key<'k> = (&'k str, &'k [&'k str]);
 pub struct Extras<'a> {
     /// Whether to build the file's own MTP head, if it has one.
     pub mtp_head: bool,
-    /// The file of a DFlash drafter, to build in place of the MTP head.
-    pub dflash: Option<&'a Checkpoint>,
+    /// The file of a [`Drafter`](crate::Drafter), to build in place of the MTP head.
+    pub drafter: Option<&'a Checkpoint>,
     /// The number of values that a vision tower gives for each token of an image, if the model is to accept those.
     pub image_width: Option<usize>,
     /// The most tokens that a sequence will have, if the user has limited that.
@@ -54,6 +57,8 @@ pub struct Source<'a> {
     pub(crate) keys_read: RefCell<HashSet<String>>,
     /// See [`Model::has_long_rope`](crate::Model::has_long_rope).
     pub(crate) has_long_rope: Cell<bool>,
+    /// The object of `config.json` whose fields come before those at its top level.
+    pub(crate) inner_config: &'static str,
     /// Whether only the fields in `text_config` count.
     is_nested: bool,
     /// The number of decoder layers, once it has been set.
@@ -80,6 +85,7 @@ impl<'a> Source<'a> {
             ignored_prefixes: RefCell::default(),
             keys_read: RefCell::default(),
             has_long_rope: Cell::new(false),
+            inner_config: "text_config",
             is_nested: false,
             layers: None,
         }
@@ -101,16 +107,6 @@ impl<'a> Source<'a> {
         ensure!((1..=MAX_LAYERS).contains(&layers), "the model has {layers} layers; expected 1 to {MAX_LAYERS}");
         self.layers = Some(layers);
         self.names.locate_mtp_head(self.checkpoint, layers);
-        Ok(())
-    }
-
-    /// Refuses a file that holds an MTP head and no decoder layers.
-    pub(crate) fn check_has_layers(&self) -> Result<()> {
-        let has_mtp_head = || self.checkpoint.tensors().any(|tensor| tensor.name.contains(".nextn."));
-        ensure!(
-            self.gguf_layer_has(0, "") || !has_mtp_head(),
-            "this file holds only an MTP head, which is read only from its model's own file"
-        );
         Ok(())
     }
 }
@@ -187,8 +183,8 @@ impl<'a> Source<'a> {
 
     /// The flattened keys that may hold a field of `config.json`, in order of precedence.
     fn keys_for(&self, field: &str) -> impl Iterator<Item = String> + use<> {
-        let counts_at_top_level = !self.is_nested || field == "tie_word_embeddings";
-        [format!("text_config.{field}")].into_iter().chain(counts_at_top_level.then(|| field.to_owned()))
+        let counts_at_top_level = !self.is_nested || OUTER_FIELDS.contains(&field);
+        [format!("{}.{field}", self.inner_config)].into_iter().chain(counts_at_top_level.then(|| field.to_owned()))
     }
 
     /// Whether transformers would give an absent field its default. It does not if the field is `null`, or if it is

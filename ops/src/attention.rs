@@ -41,6 +41,12 @@ impl Attention {
         Self(Attend { sees_whole_images: true, ..self.0 })
     }
 
+    /// For a drafter that has no keys of its own, over [its model's KV cache](crate::kv_cache_of). Every token of a
+    /// draft sees what the last token that the model computed saw, and has the RoPE position that follows that token.
+    pub fn lagging(self) -> Self {
+        Self(Attend { lags: true, ..self.0 })
+    }
+
     /// Reads a cache from [`append_latents`](crate::append_latents), as multi-head latent attention (MLA) does.
     ///
     /// The value is the first `value_dim` elements of a latent. The key is as many of its last elements as a query has,

@@ -26,6 +26,9 @@ def add_vocabulary(converter: Any, markers: Sequence[str]) -> None:
     tokens = [*ordinary, *vocabulary.CONTROL, *vocabulary.USER_DEFINED, *markers]
     types = [1] * len(ordinary) + [3] * len(vocabulary.CONTROL) + [4] * len(vocabulary.USER_DEFINED)
     writer = converter.gguf_writer
+    # Some converters add a published chat template, which is not ours to keep.
+    if not markers:
+        writer.kv_data[0].pop("tokenizer.chat_template", None)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen2")
     writer.add_token_list(tokens)
@@ -50,15 +53,17 @@ def convert_projector(checkout: Path, folder: Path, out: Path, file_type: str) -
     kind(folder, importlib.import_module("gguf").LlamaFileType[file_type], out, eager=True, hparams=config).write()
 
 
-def convert(checkout: Path, folder: Path, out: Path, file_type: str, edit: Callable[[Any], None] | None = None, markers: Sequence[str] = ()) -> None:
+def convert(checkout: Path, folder: Path, out: Path, file_type: str, edit: Callable[[Any], None] | None = None, markers: Sequence[str] = (), mtp_only: bool = False, target_model_dir: Path | None = None) -> None:
     """`file_type` is a member of `gguf.LlamaFileType`, such as `ALL_F32`. `edit` is first given the file's writer.
 
-    The vocabulary ends with the control tokens `markers`.
+    The vocabulary ends with the control tokens `markers`. The last two are the converter's `--mtp` and
+    `--target-model-dir`.
     """
     conversion = import_conversion(checkout)
     config = json.loads((folder / "config.json").read_text())
     kind = conversion.get_model_class(config["architectures"][0])
-    kind.no_mtp = config["model_type"] == "qwen3_next"
+    kind.no_mtp = config.get("model_type") == "qwen3_next"
+    kind.mtp_only = mtp_only
     types = importlib.import_module("gguf").LlamaFileType
     # Gemma's converter cuts the embedding to the size of this file's vocabulary.
     tokenizer = folder / "tokenizer.json"
@@ -66,7 +71,9 @@ def convert(checkout: Path, folder: Path, out: Path, file_type: str, edit: Calla
     try:
         # Gemma 4's converter reads fields that transformers folds into others.
         settings = config if "global_head_dim" in config.get("text_config", config) else None
-        converter = kind(folder, types[file_type], out, eager=True, hparams=settings)
+        # llama.cpp expects certain tokens of a model that is named Phi-3.
+        options = {"hparams": settings, "model_name": "tiny", "target_model_dir": target_model_dir}
+        converter = kind(folder, types[file_type], out, eager=True, **options)
         converter = getattr(converter, "impl", converter)
         converter.set_vocab = lambda: add_vocabulary(converter, markers)
         if edit:

@@ -4,9 +4,10 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use tensorweld_formats::Checkpoint;
-use tensorweld_models::{DFlash, Families};
+use tensorweld_models::Families;
 use tensorweld_text::{ChatTemplate, Tokenizer};
 
+use crate::load::drafter::is_built_in;
 use crate::sampling::GenerationConfig;
 use crate::{Error, Result, Sampling};
 
@@ -26,12 +27,16 @@ impl ModelFile {
     ///
     /// This never uses the network; the `hub` module finds models by id.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Ok(Self {
-            checkpoint: Checkpoint::open(path.as_ref())?.into(),
+        Ok(Self::of(Checkpoint::open(path.as_ref())?))
+    }
+
+    fn of(checkpoint: Checkpoint) -> Self {
+        Self {
+            checkpoint: checkpoint.into(),
             tokenizer: Arc::default(),
             template: Arc::default(),
             generation_config: Arc::default(),
-        })
+        }
     }
 
     /// The GGUF file or its first part, or the safetensors folder.
@@ -76,11 +81,12 @@ impl ModelFile {
 
     /// Refuses a drafter with another tokenizer. A draft model's ids must mean what this model's do. Either may have
     /// special tokens that the other lacks.
-    pub(crate) fn check_drafter(&self, drafter: &Self) -> Result<()> {
+    pub(crate) fn check_drafter(&self, path: &Path) -> Result<()> {
         /// Different vocabularies part long before this.
         const COMPARED: u32 = 32_000;
-        // A DFlash folder has no tokenizer.
-        if DFlash::is_in(&drafter.checkpoint) && !drafter.checkpoint.metadata().contains("tokenizer.ggml.tokens") {
+        let drafter = Self::of(Checkpoint::open_drafter(path)?);
+        // A drafter that is not a whole model need not have a tokenizer.
+        if is_built_in(&drafter.checkpoint) && !drafter.checkpoint.metadata().contains("tokenizer.ggml.tokens") {
             return Ok(());
         }
         let ours = self.tokenizer()?;

@@ -2,6 +2,7 @@
 
 use parking_lot::MutexGuard;
 use tensorweld_codegen::sampling::SamplingParams;
+use tensorweld_graph::MAX_DRAFT_TOKENS;
 
 use crate::kv_cache::Sequence;
 use crate::runner::{DraftInput, LogitsFor, SequenceInput};
@@ -32,8 +33,8 @@ impl Model {
         self.rows(tokens, images, false)
     }
 
-    /// The logits of the model's MTP head after each of `tokens` but the first. With a DFlash drafter, each of those
-    /// begins a block, and has a row for every mask of it.
+    /// The logits of the model's MTP head, assistant or EAGLE-3 drafter after each of `tokens` but the first. With a
+    /// DFlash drafter, each of those begins a block, and has a row for every mask of it.
     pub fn draft_logits(&self, tokens: &[u32]) -> Result<LogitRows<'_>> {
         if !self.worker.lock().runner.has_builtin_drafter() {
             let why = "the file has none that can be used, or it was loaded with no drafts or with a draft model";
@@ -95,12 +96,25 @@ impl LogitRows<'_> {
         }
     }
 
-    /// What a DFlash drafter would draft from its last batch, at a temperature of zero. Otherwise it is empty.
+    /// What the drafter would draft from its last batch, at a temperature of zero: DFlash's block, or else up to 15
+    /// tokens, one for each that is left of the sequence. It is empty for the model's own logits.
     pub fn greedy_draft(&mut self) -> Result<Vec<u32>> {
         let runner = &mut self.scheduler.runner;
         let computed = self.sequence.tokens().len();
-        let Some(model) = runner.dflash.clone().filter(|_| self.from_drafter && computed > 0) else {
+        if !self.from_drafter || computed == 0 {
             return Ok(Vec::new());
+        }
+        let Some(model) = runner.dflash.clone() else {
+            let mut token = self.tokens[computed];
+            let mut draft = Vec::new();
+            for position in (computed..self.tokens.len()).take(MAX_DRAFT_TOKENS) {
+                let input = DraftInput { sequence: &self.sequence, position, tokens: &[token] };
+                runner.forward_drafter([input].into_iter())?;
+                let scores = (0..).zip(runner.logits()?.iter().copied()).collect();
+                token = SamplingParams::GREEDY.among(scores).unwrap_or(0);
+                draft.push(token);
+            }
+            return Ok(draft);
         };
         let choose = |previous: &mut u32, row| {
             *previous = SamplingParams::GREEDY.among(model.scores(row, *previous))?;

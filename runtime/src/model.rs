@@ -67,7 +67,7 @@ impl Model {
         let mut policy = Policy::new(options)?;
         let folder = spill_folder(options)?;
         if let Some(path) = options.drafter.as_ref().filter(|_| !options.no_drafts) {
-            file.check_drafter(&ModelFile::open(path)?)?;
+            file.check_drafter(path)?;
         }
         let loaded = Loaded::new(file.checkpoint(), options, machine, progress)?;
         let Loaded { runner, draft_model, device, device_reason, numerics, companions, layout, .. } = loaded;

@@ -123,7 +123,9 @@ pub struct LoadOptions {
     /// Turns speculative decoding off, and loads nothing for it. By default, replies are drafted by prompt lookup, and
     /// by the model's own MTP head if it has one.
     pub no_drafts: bool,
-    /// A DFlash drafter for this model, or a smaller model with the same tokenizer, to draft in place of an MTP head.
+    /// A drafter for this model, in place of its own MTP head: an MTP head in a second file, an assistant, EAGLE-3,
+    /// DFlash, or a smaller model with the same tokenizer. By default, an MTP head or an assistant is looked for beside
+    /// the model.
     /// It runs on the device of the head.
     pub drafter: Option<PathBuf>,
     /// A vision projector: a GGUF file, or a folder that has a tower. By default it is the model's own tower, or an

@@ -22,12 +22,12 @@ pub struct Logits {
     /// An image, which fills the next run of image pads among the ids; may be repeated
     #[arg(long, value_name = "FILE", conflicts_with = "mtp")]
     image: Vec<PathBuf>,
-    /// Write the logits of the MTP head, which has no row for the first token; DFlash has a block of rows for each
-    /// other
+    /// Write the logits of the MTP head or the drafter, which has no row for the first token; DFlash has a block of rows
+    /// for each other
     #[arg(long, conflicts_with = "no_drafts")]
     mtp: bool,
-    /// Receives a line for each of DFlash's blocks: the position of its anchor, and the greedy draft
-    #[arg(long, value_name = "FILE", requires_all = ["mtp", "drafter"])]
+    /// Receives a line for each token but the first: its position, and the greedy draft that follows it
+    #[arg(long, value_name = "FILE", requires = "mtp")]
     drafts: Option<PathBuf>,
     #[command(flatten)]
     pub model: ModelArgs,
@@ -53,8 +53,10 @@ impl Logits {
             let Some(batch) = rows.next_batch()? else { break };
             array.extend(batch.iter().copied())?;
             bar.inc((batch.len() / shape[1..].iter().product::<usize>()) as u64);
-            drafts += &rows.greedy_draft()?.iter().fold(anchor.to_string(), |line, id| format!("{line} {id}"));
-            drafts.push('\n');
+            if drafts_output.is_some() {
+                drafts += &rows.greedy_draft()?.iter().fold(anchor.to_string(), |line, id| format!("{line} {id}"));
+                drafts.push('\n');
+            }
         }
         array.finish(&[])?;
         drafts_output.map_or(Ok(()), |output| output.finish(drafts.as_bytes()))

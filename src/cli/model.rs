@@ -95,7 +95,8 @@ pub struct ModelArgs {
     /// Turn off speculative decoding; the reply is the same
     #[arg(long)]
     no_drafts: bool,
-    /// A draft model for speculative decoding: a DFlash drafter, or a smaller model with the same tokenizer
+    /// A drafter for speculative decoding: an MTP head, an assistant, EAGLE-3, DFlash, or a smaller model with the same
+    /// tokenizer [default: the model's own MTP head, or a head or an assistant beside it]
     #[arg(long, value_name = "MODEL")]
     drafter: Option<PathBuf>,
     /// A vision projector [default: the model's own vision tower, or an mmproj file beside it]

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::blocks::{BlockScaleGrid, Scales, SeparateScales, Storage};
 use crate::error::{invalid, quoted, unsupported};
-use crate::tensor::Tensors;
+use crate::tensor::{Tensors, narrowed};
 use crate::{Blocks, Bytes, Format, Result, TensorInfo};
 
 /// A tensor as the header lists it, not yet checked against the data.
@@ -14,6 +14,8 @@ pub(super) struct Entry<'a> {
     pub shape: Vec<u64>,
     pub weights: u64,
     pub format: Format,
+    /// Whether it holds 64-bit integers, which are narrowed to its format.
+    pub is_i64: bool,
     /// The offset in bytes from the start of the file's tensor data.
     pub offset: u64,
 }
@@ -27,6 +29,7 @@ impl Entry<'_> {
     fn end(&self, format: Format) -> Option<u64> {
         let weights = format.block_weights() as u64;
         let bytes = if format.is_fp8() { weights } else { format.block_bytes() as u64 };
+        let bytes = if self.is_i64 { 2 * bytes } else { bytes };
         self.inputs().is_multiple_of(weights).then(|| self.offset.saturating_add(self.weights / weights * bytes))
     }
 }
@@ -76,6 +79,7 @@ pub(super) fn place(
         }
         let shape = entry.shape.iter().map(|&axis| axis as usize).collect();
         let bytes = data.slice(start as usize..end as usize);
+        let bytes = if entry.is_i64 { narrowed(&bytes) } else { bytes };
         let tensor = TensorInfo::new(entry.name.to_owned(), shape, format, bytes.clone());
         tensors.push(path, if format.is_fp8() { with_unit_scales(tensor, bytes) } else { tensor })?;
         previous = entry.name;

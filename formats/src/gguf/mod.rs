@@ -10,8 +10,8 @@ use std::path::Path;
 use self::layout::Entry;
 use self::reader::Reader;
 use crate::error::{invalid, quoted, unsupported};
-use crate::tensor::Tensors;
-use crate::{Bytes, Metadata, Result, files};
+use crate::tensor::{DRAFT_VOCABULARY, Tensors};
+use crate::{Bytes, Format, Metadata, Result, files};
 
 pub(crate) const MAGIC: &[u8; 4] = b"GGUF";
 pub(crate) const DEFAULT_ALIGNMENT: usize = 32;
@@ -54,7 +54,7 @@ pub fn is_accessory(start: &[u8]) -> bool {
     let has_tensor = |part: &str| entries.iter().any(|entry| entry.name.contains(part));
     text("general.type").is_some_and(|kind| ["adapter", "imatrix", "mmproj"].contains(&kind))
         || text("general.architecture").is_some_and(|name| ARCHITECTURES.iter().any(|word| name.contains(word)))
-        || has_tensor(".nextn.") && !has_tensor("blk.0.")
+        || (has_tensor(".nextn.") || has_tensor("mtp.0.")) && !has_tensor("blk.0.")
 }
 
 fn read_header<'a>(path: &Path, reader: &mut Reader<'a>) -> Result<(Metadata, Vec<Entry<'a>>)> {
@@ -107,6 +107,8 @@ fn read_entry<'a>(path: &Path, reader: &mut Reader<'a>) -> Result<Entry<'a>> {
     let Some(weights @ 1..=MAX_WEIGHTS) = weights else {
         invalid!(path, "the tensor {} has the impossible shape {shape:?}", quoted(name));
     };
-    let format = types::format(path, name, reader.u32()?)?;
-    Ok(Entry { name, shape, weights, format, offset: reader.u64()? })
+    let type_id = reader.u32()?;
+    let is_i64 = type_id == types::I64 && name == DRAFT_VOCABULARY;
+    let format = if is_i64 { Format::I32 } else { types::format(path, name, type_id)? };
+    Ok(Entry { name, shape, weights, format, is_i64, offset: reader.u64()? })
 }

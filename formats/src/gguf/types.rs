@@ -25,6 +25,9 @@ pub(crate) mod value {
 /// The type id of F8_E4M3, which is a bare E4M3 float for each weight. Its scale is a tensor of its own.
 const F8_E4M3: u32 = 43;
 
+/// The type id of 64-bit integers, which only a drafter's vocabulary may have.
+pub(super) const I64: u32 = 27;
+
 /// Types that ggml has and we do not, so that a refusal can name them.
 const UNSUPPORTED: &[(u32, &str)] = &[(9, "Q8_1"), (15, "Q8_K"), (24, "I8"), (25, "I16"), (27, "I64"), (28, "F64")];
 

@@ -48,6 +48,10 @@ pub(crate) fn read(folder: &Path, weights: &Weights) -> Result<(Metadata, Tensor
         Weights::Single(file) => _ = read_file(file, &mut tensors)?,
         Weights::Sharded => read_shards(folder, &mut tensors)?,
     }
+    // EAGLE's authors give its one layer a name and no number.
+    for tensor in tensors.iter_mut().filter(|tensor| tensor.name.starts_with("midlayer.")) {
+        tensor.name = tensor.name.replacen("midlayer.", "layers.0.", 1);
+    }
     let joined = quantised::join(folder, &metadata, &tensors)?;
     let stacked = experts::normalise(folder, &metadata, stacks::join(folder, &joined)?)?;
     let split = mla::split_in_folder(folder, &metadata, &stacked)?;

@@ -7,13 +7,30 @@ use tensorweld_extend::{routed_experts, router_logits, select_rows, softcap, sof
 
 pub(crate) fn build<'g>(s: Scope<'g>, source: &Source<'_>, config: &Config) -> BuildResult<Value<'g>> {
     let decoder = &config.decoder;
-    let [mut global, mut sliding] = [&config.global, &config.sliding].map(|layer_type| AttentionLayers {
-        layer_type,
-        rope: layer_type.rope.build(s, Pairing::Halves, |_| 0),
-        kv_cache: None,
-    });
+    let embedding = decoder.scaled_embedding(s, (decoder.width as f32).sqrt());
+    let x = decoder_layers(s, source, config, embedding, SharedCaches::default());
+    let logits = decoder.head(s, decoder.norm(s, "output_norm", select_rows(x)));
+    Ok(config.final_logit_softcapping.map_or(logits, |cap| softcap(logits, cap)))
+}
 
-    let mut x = decoder.scaled_embedding(s, (decoder.width as f32).sqrt());
+/// The KV caches that layers without keys of their own read, if no earlier layer of their type has one.
+#[derive(Default)]
+pub(crate) struct SharedCaches<'g> {
+    pub global: Option<Value<'g>>,
+    pub sliding: Option<Value<'g>>,
+}
+
+/// Passes the embedding `x` through all layers.
+pub(crate) fn decoder_layers<'g>(
+    s: Scope<'g>,
+    source: &Source<'_>,
+    config: &Config,
+    mut x: Value<'g>,
+    caches: SharedCaches<'g>,
+) -> Value<'g> {
+    let decoder = &config.decoder;
+    let mut global = AttentionLayers::new(s, &config.global, caches.global);
+    let mut sliding = AttentionLayers::new(s, &config.sliding, caches.sliding);
     let per_layer_inputs = config.hidden_size_per_layer_input.map(|size| (size, per_layer_inputs(s, decoder, size, x)));
     for (layer, s) in decoder.blocks(s).enumerate() {
         let attention = if config.is_sliding[layer] { &mut sliding } else { &mut global };
@@ -37,8 +54,7 @@ pub(crate) fn build<'g>(s: Scope<'g>, source: &Source<'_>, config: &Config) -> B
         }
         x = s.tap(x);
     }
-    let logits = decoder.head(s, decoder.norm(s, "output_norm", select_rows(x)));
-    Ok(config.final_logit_softcapping.map_or(logits, |cap| softcap(logits, cap)))
+    x
 }
 
 /// What the attention layers of one type, sliding or global, have in common.
@@ -49,7 +65,11 @@ struct AttentionLayers<'c, 'g> {
     kv_cache: Option<Value<'g>>,
 }
 
-impl<'g> AttentionLayers<'_, 'g> {
+impl<'c, 'g> AttentionLayers<'c, 'g> {
+    fn new(s: Scope<'g>, layer_type: &'c LayerType, kv_cache: Option<Value<'g>>) -> Self {
+        Self { layer_type, rope: layer_type.rope.build(s, Pairing::Halves, |_| 0), kv_cache }
+    }
+
     /// Gives a layer a KV cache of its own. A layer without `attn_v` takes its values from the key projection.
     fn append(&mut self, s: Scope<'g>, config: &Config, kv_heads: usize, x: Value<'g>) {
         let heads = Heads::new(config.num_attention_heads, kv_heads, self.layer_type.head_dim);

@@ -7,12 +7,14 @@ use tensorweld_extend::{
 use tensorweld_extend::{RopeSettings, Source, check_rotary_dim, ensure, refuse_expert_groups};
 
 use crate::gemma::{self, Config, LayerType, MoeConfig, build};
+use crate::gemma4_assistant::ASSISTANT;
 use crate::layers::feed_forward::INTERMEDIATE_SIZE;
 use crate::layers::windows::{self, SLIDING_WINDOW};
 
 pub(crate) const FAMILY: Family = Family::new("gemma4", |s, source| build(s, source, &read_config(source)?))
     .with_safetensors(&["gemma4", "gemma4_text"], &[gemma::NAMES, NAMES, LAYER_NAMES])
     .with_config_defaults(CONFIG_DEFAULTS)
+    .with_assistant(ASSISTANT)
     .with_strict_checks(&[]);
 
 /// The folders of the models without towers. Their language model is the same, but for its defaults.
@@ -40,7 +42,7 @@ const CONFIG_DEFAULTS: &str = r#"{
     }
 }"#;
 
-fn read_config(source: &Source<'_>) -> BuildResult<Config> {
+pub(crate) fn read_config(source: &Source<'_>) -> BuildResult<Config> {
     source.require_if_present(("", &["hidden_activation"]), "gelu_pytorch_tanh")?;
     let decoder = Decoder::read(source)?;
     let is_sliding = read_is_sliding(source, decoder.layers)?;
@@ -90,7 +92,7 @@ fn read_is_bidirectional_in_images(source: &Source<'_>, has_per_layer_input: boo
 
 /// Most pairs of a global layer's RoPE do not rotate, which GGUF says in the tensor `rope_freqs`. `layer` is one of the
 /// global layers.
-fn read_global(source: &Source<'_>, layer: usize) -> BuildResult<LayerType> {
+pub(crate) fn read_global(source: &Source<'_>, layer: usize) -> BuildResult<LayerType> {
     let head_dim =
         if source.is_gguf() { source.size(("attention.key_length", &[]))? } else { head_dim_of(source, layer)? };
     source.require_if_present(("attention.value_length", &[]), head_dim)?;
@@ -98,7 +100,7 @@ fn read_global(source: &Source<'_>, layer: usize) -> BuildResult<LayerType> {
     Ok(LayerType { head_dim, extent: Extent::Whole, rope, attention: Attention::with_scale(1.0) })
 }
 
-fn read_sliding(source: &Source<'_>) -> BuildResult<LayerType> {
+pub(crate) fn read_sliding(source: &Source<'_>) -> BuildResult<LayerType> {
     let head_dim = source.size(("attention.key_length_swa", &["head_dim"]))?;
     source.require_if_present(("attention.value_length_swa", &[]), head_dim)?;
     let settings = RopeSettings::for_layer_type(source, "sliding_attention");
@@ -167,7 +169,7 @@ fn read_kv_heads(source: &Source<'_>, layers: usize) -> BuildResult<Vec<usize>> 
     (0..layers).map(kv_heads).collect()
 }
 
-fn read_is_sliding(source: &Source<'_>, layers: usize) -> BuildResult<Vec<bool>> {
+pub(crate) fn read_is_sliding(source: &Source<'_>, layers: usize) -> BuildResult<Vec<bool>> {
     if source.is_gguf() {
         let pattern: Key<'_> = ("attention.sliding_window_pattern", &[]);
         return source.per_layer(pattern)?.map_or_else(|| source.require(pattern), Ok);
@@ -178,7 +180,7 @@ fn read_is_sliding(source: &Source<'_>, layers: usize) -> BuildResult<Vec<bool>>
     Ok(is_sliding)
 }
 
-const NAMES: NameTable = &[
+pub(crate) const NAMES: NameTable = &[
     ("per_layer_token_embd", "embed_tokens_per_layer"),
     ("per_layer_model_proj", "per_layer_model_projection"),
     ("per_layer_proj_norm", "per_layer_projection_norm"),

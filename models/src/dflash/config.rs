@@ -7,7 +7,7 @@ use crate::layers::{Decoder, Heads, RMS_NORM_EPS, read_intermediate_size};
 use crate::{Key, Result, Source};
 
 /// The scope of a drafter within its target's graph, which is also its architecture in GGUF.
-pub(super) const SCOPE: &str = "dflash";
+pub(crate) const SCOPE: &str = "dflash";
 
 /// The maximum number of tokens in a block: the last accepted token, and a mask for each draft token. A drafter that
 /// was trained on longer blocks is run on blocks of this length.

@@ -1,9 +1,10 @@
 //! A DFlash drafter's mathematics.
 
-use tensorweld_graph::{Builder, Error, Scope, Value};
+use tensorweld_graph::{Builder, Scope, Value};
 use tensorweld_ops::{Attend, Layers, Pairing, Rope, append_within, earlier_in_step, select_rows, softcap};
 
 use super::config::{Config, Convolution, MAX_BLOCK_SIZE, SCOPE};
+use crate::drafter::layer_outputs;
 use crate::layers::{Decoder, gated_mlp, read_rope};
 use crate::{DRAFT_LOGITS, Result, Source};
 
@@ -26,7 +27,7 @@ pub(super) fn build<'g>(
 
     // In the main entry point, every layer's keys and values come from the target's hidden states.
     let s = builder.root().child(SCOPE);
-    let context = s.linear("fc", target_hidden_states(builder, config)?, decoder.width);
+    let context = s.linear("fc", layer_outputs(builder, &config.target_layer_ids)?, decoder.width);
     let context = decoder.norm(s, "enc.output_norm", context);
     let rope = build_rope(s)?;
     for (s, attend) in decoder.blocks(s).zip(&config.attention) {
@@ -52,20 +53,6 @@ pub(super) fn build<'g>(
     let logits = config.final_logit_softcapping.map_or(logits, |cap| softcap(logits, cap));
     s.output(DRAFT_LOGITS, logits);
     Ok(DraftOutputs { hidden, logits })
-}
-
-/// The concatenated outputs of the target's layers that the drafter reads. Several residual streams are averaged.
-fn target_hidden_states<'g>(builder: &'g Builder<'g>, config: &Config) -> Result<Value<'g>> {
-    let mut outputs = Vec::new();
-    for layer in &config.target_layer_ids {
-        let tapped = builder.tapped(builder.root().child(&format!("blk.{layer}")));
-        let output = tapped.ok_or_else(|| Error(format!("it reads layer {layer}, which the model does not offer")))?;
-        outputs.push(match *output.shape().axes() {
-            [streams, _, ..] => output.sum_axis(0).flatten() / streams as f32,
-            _ => output,
-        });
-    }
-    Ok(outputs.into_iter().reduce(Value::concat).ok_or_else(|| Error("it reads no layer".to_owned()))?)
 }
 
 /// Appends the keys and values of `x` to a layer's KV cache, and returns the cache.

@@ -66,13 +66,11 @@ impl Codebook {
 }
 
 impl DFlash {
-    /// The prefix that the graph puts before the names of a drafter's tensors. See [`Checkpoint::joined`].
-    pub const PREFIX: &str = "dflash.";
     /// The name of the graph output whose rows [`scores`](Self::scores) reads.
     pub const OUTPUT: &str = "draft_candidates";
 
     /// Whether a file holds a DFlash drafter.
-    pub fn is_in(checkpoint: &Checkpoint) -> bool {
+    pub(crate) fn is_in(checkpoint: &Checkpoint) -> bool {
         checkpoint.architecture().starts_with(SCOPE)
             || checkpoint.metadata().keys().any(|key| key.starts_with("dflash_config."))
     }

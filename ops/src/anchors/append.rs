@@ -21,6 +21,11 @@ pub fn append_within<'g>(s: Scope<'g>, extent: Extent, keys: Value<'g>, values: 
     declare(s.child("kv"), StateKind::Paged { key_width: keys.shape().last(), extent }, &[keys, values])
 }
 
+/// The KV cache that [`append`] declared in a scope with the path of `s`, for a drafter to read.
+pub fn kv_cache_of(s: Scope<'_>) -> Value<'_> {
+    s.child("kv").declared_state()
+}
+
 /// Overwrites what this forward pass has appended to a KV cache, after that has been attended to. This lets the layers
 /// of a graph that takes a whole sequence in one batch, such as a vision tower, share one cache.
 pub fn append_over<'g>(s: Scope<'g>, kv_cache: Value<'g>, keys: Value<'g>, values: Value<'g>) -> Value<'g> {

@@ -37,6 +37,10 @@ pub struct Attend {
     /// Whether a token of one of a segment's [`images`](Segment::images) also sees the later tokens of that image.
     #[serde(skip_serializing_if = "is_default")]
     pub sees_whole_images: bool,
+    /// Whether a drafter reads its model's KV cache, which has no rows for draft tokens. A token then sees what the one
+    /// that lies [`Segment::replay`] + 1 before it sees, or what the first token does if there is none so early.
+    #[serde(skip_serializing_if = "is_default")]
+    pub lags: bool,
     /// The size of a sliding window over a KV cache that keeps every token.
     #[serde(skip_serializing_if = "is_default")]
     pub reach: Option<usize>,
@@ -78,10 +82,16 @@ impl Attend {
         !self.sees_ahead && !self.sees_whole_images
     }
 
+    /// The position whose view of the cache a segment's token at `position` has.
+    #[inline]
+    fn viewpoint(&self, segment: &Segment, position: usize) -> usize {
+        if self.lags { position.saturating_sub(segment.replay + 1) } else { position }
+    }
+
     /// The rows of the cache that a segment's token at `position` may attend to.
     #[inline]
     pub fn visible(&self, segment: &Segment, position: usize) -> Range<usize> {
-        let rows = self.window().map_or(self.extent, Extent::Window).rows(position);
+        let rows = self.window().map_or(self.extent, Extent::Window).rows(self.viewpoint(segment, position));
         let later_in_image = if self.sees_whole_images { segment.later_in_image(position) } else { 0 };
         let end = if self.sees_ahead { segment.positions().end } else { rows.end + later_in_image };
         rows.start.max(usize::from(self.skips_first && rows.end > 1))..end
@@ -164,7 +174,7 @@ impl Anchor for Attend {
         self.extent.check()?;
         Extent::Blocks(self.run.unwrap_or(1)).check()?;
         Extent::Window(self.reach.unwrap_or(1)).check()?;
-        let is_plain = self.is_causal() && self.reach.is_none();
+        let is_plain = self.is_causal() && !self.lags && self.reach.is_none();
         ensure!(is_plain || self.value_width.is_none(), "attention to latents is causal, and has its cache's extent");
         let is_gathered = inputs.len() == 3 || self.extent.block() > 1;
         ensure!(self.value_width.is_some() || !is_gathered, "only latents can be chosen, or kept for blocks");
@@ -205,7 +215,7 @@ impl Anchor for Attend {
         let tokens = call.segment.positions().zip(call.floats(0).chunks(heads * key_dim));
 
         // Read every row that some token of the segment can see.
-        let first_row = self.extent.rows(call.segment.position).start;
+        let first_row = self.extent.rows(self.viewpoint(call.segment, call.segment.position)).start;
         let end_row = self.extent.rows(call.segment.positions().end - 1).end;
         let cache = call.state.rows();
         let mut rows = vec![0.0; (end_row - first_row) * row_len];

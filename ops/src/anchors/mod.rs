@@ -12,7 +12,7 @@ mod rows;
 mod scan;
 mod top_k;
 
-pub use append::{Append, append, append_keys, append_latents, append_over, append_within};
+pub use append::{Append, append, append_keys, append_latents, append_over, append_within, kv_cache_of};
 pub use attend::{Attend, AttendedRows};
 pub use choose_keys::{ChooseKeys, choose_keys};
 pub use conv::{CausalConv, causal_conv, delayed, previous, spaced_conv};

@@ -28,7 +28,7 @@ pub(crate) struct Loaded {
     pub device_reason: Option<String>,
     /// A description of all that decides the bits and the layout of the KV cache, apart from the model's files.
     pub numerics: String,
-    /// The files besides the model's own that affect the KV cache: a vision tower and a DFlash drafter.
+    /// The files besides the model's own that affect the KV cache: a vision tower and a drafter in the model's graph.
     pub companions: Vec<Checkpoint>,
     /// See [`Placement::parallel`].
     pub parallel: usize,
@@ -83,9 +83,7 @@ impl Loaded {
             runner.vision = Some(encoder);
             companions.push(projector.tower.checkpoint.clone());
         }
-        if let Some(path) = options.drafter.as_ref().filter(|_| runner.dflash.is_some()) {
-            companions.push(Checkpoint::open(path)?);
-        }
+        companions.extend(spec.drafter.clone());
         let draft_model = spec.draft_model.as_ref().map(|own| load_draft_model(own, &placement, load)).transpose()?;
         Ok(Self {
             numerics: numerics(&spec, options, &placement, &runner, &kernels),

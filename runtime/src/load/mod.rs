@@ -9,6 +9,7 @@
 mod batch_invariance;
 mod budget;
 mod concurrency;
+pub(crate) mod drafter;
 mod loader;
 mod passes;
 mod placement;

@@ -83,7 +83,7 @@ impl Planner<'_> {
         let fits =
             |spec: ModelSpec| Planner::new(&spec, self.machine, self.purpose).is_ok_and(|planner| planner.fits(&plain));
         let has_drafter = self.spec.draft_model.is_some() || self.spec.model.has_built_in_drafter();
-        has_drafter && ModelSpec::new(&self.spec.checkpoint, &plain).is_ok_and(fits)
+        has_drafter && ModelSpec::new(&self.spec.file, &plain).is_ok_and(fits)
     }
 
     /// The fewest layers whose experts must be offloaded to the CPU, found by bisection.

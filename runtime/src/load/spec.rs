@@ -2,18 +2,23 @@
 
 use tensorweld_codegen::Fused;
 use tensorweld_formats::Checkpoint;
-use tensorweld_models::{DFlash, Extras, Model, VisionTower};
+use tensorweld_models::{Extras, Model, VisionTower};
 
 use super::Settings;
+use super::drafter::{WithDrafter, is_built_in};
 use super::passes::Passes;
 use super::projector::Projector;
 use crate::{Error, LoadOptions, Result};
 
 /// A model with its drafter and its vision tower, before any device is chosen.
 pub(crate) struct ModelSpec {
-    /// The model's tensors, joined with those of a DFlash drafter.
+    /// The model's tensors, joined with those of [`drafter`](Self::drafter).
     pub checkpoint: Checkpoint,
+    /// The model's own file.
+    pub file: Checkpoint,
     pub model: Model,
+    /// The second file from which a drafter is built into the model's graph.
+    pub drafter: Option<Checkpoint>,
     pub draft_model: Option<DraftModelSpec>,
     pub projector: Option<Projector>,
     pub passes: Passes,
@@ -36,11 +41,11 @@ impl ModelSpec {
         let families = &options.registry.families;
         let passes = Passes::new(options);
         let projector = Projector::find(checkpoint, options, passes)?;
-        let drafter = options.drafter.as_deref().filter(|_| !options.no_drafts).map(Checkpoint::open).transpose()?;
-        let dflash = drafter.as_ref().filter(|drafter| DFlash::is_in(drafter));
+        let drafter = options.drafter.as_deref().filter(|_| !options.no_drafts);
+        let drafter = drafter.map(Checkpoint::open_drafter).transpose()?;
         let extras = Extras {
             mtp_head: !options.no_drafts && drafter.is_none(),
-            dflash,
+            drafter: None,
             image_width: projector.as_ref().map(|projector| projector.tower.model.vocabulary),
             context: options.context,
         };
@@ -54,19 +59,26 @@ impl ModelSpec {
         }
 
         let mut spec = Self { projector, ..Self::from_graph(checkpoint, model, options) };
-        if let Some(dflash) = dflash {
-            spec.checkpoint = checkpoint.joined(DFlash::PREFIX, dflash)?;
-        } else if let Some(checkpoint) = drafter {
-            let model = families.build(&checkpoint).map_err(Error::from_family)?;
-            let fused = passes.fused(&model.graph, &checkpoint)?;
-            spec.draft_model = Some(DraftModelSpec { checkpoint, model, fused });
+        let with_drafter = match drafter {
+            Some(drafter) if is_built_in(&drafter) => Some(WithDrafter::new(families, checkpoint, extras, drafter)?),
+            Some(checkpoint) => {
+                let model = families.build(&checkpoint).map_err(Error::from_family)?;
+                let fused = passes.fused(&model.graph, &checkpoint)?;
+                spec.draft_model = Some(DraftModelSpec { checkpoint, model, fused });
+                None
+            }
+            None if options.no_drafts || spec.model.has_built_in_drafter() => None,
+            None => WithDrafter::find(families, checkpoint, extras),
+        };
+        if let Some(WithDrafter { checkpoint, model, drafter }) = with_drafter {
+            spec = Self { checkpoint, model, drafter: Some(drafter), ..spec };
         }
         Ok(spec)
     }
 
     /// The spec of a graph that is already built, with no drafter and no vision tower.
     pub fn from_graph(checkpoint: &Checkpoint, model: Model, options: &LoadOptions) -> Self {
-        Self { checkpoint: checkpoint.clone(), model, draft_model: None, projector: None, passes: Passes::new(options) }
+        Self { checkpoint: checkpoint.clone(), file: checkpoint.clone(), model, drafter: None, draft_model: None, projector: None, passes: Passes::new(options) }
     }
 
     /// The settings that the options ask for, before memory has a say.

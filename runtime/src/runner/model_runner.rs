@@ -6,6 +6,7 @@ use tensorweld_codegen::sampling::{Sample, SamplingParams};
 use tensorweld_codegen::{Bucket, CompileOptions, Executor};
 use tensorweld_graph::{Batch, DRAFT_ENTRY, EntryId, Graph, PAGE_TOKENS, SAMPLED_TOKEN_BIT};
 use tensorweld_models::{DFlash, DRAFT_LOGITS, LOGITS, Model};
+use tensorweld_ops::Attend;
 
 use super::{DraftInput, LogitsFor, SequenceInput};
 use crate::kv_cache::{Allocator, CacheScope, Capacity, Refusal, Sequence};
@@ -28,8 +29,10 @@ pub(crate) struct ModelRunner {
     /// Whether all of the model's state lies in pages, so that a sequence can go back to any earlier token. Recurrent
     /// state and sliding windows cannot.
     pub can_truncate: bool,
-    /// The entry point of the MTP head or the DFlash drafter that is built into the graph, if there is one.
+    /// The entry point of the drafter that is built into the graph, if there is one.
     draft_entry: Option<EntryId>,
+    /// Whether that drafter reads the model's KV cache. See [`Attend::lags`].
+    drafter_lags: bool,
     /// The settings of the built-in drafter, if that is DFlash.
     pub dflash: Option<DFlash>,
     pub vision: Option<VisionEncoder>,
@@ -64,6 +67,7 @@ impl ModelRunner {
             vocabulary: model.vocabulary,
             can_truncate: can_truncate(graph),
             draft_entry: graph.entry(DRAFT_ENTRY).filter(|_| graph.output(DRAFT_LOGITS).is_ok()),
+            drafter_lags: graph.ids().any(|id| graph[id].op.anchor::<Attend>().is_some_and(|attend| attend.lags)),
             dflash: model.dflash.clone(),
             vision: None,
             capacity,
@@ -94,7 +98,7 @@ impl ModelRunner {
         self.limit.tokens = tokens;
     }
 
-    /// Whether the graph has an MTP head or a DFlash drafter.
+    /// Whether the graph has an MTP head or a drafter from a second file.
     pub fn has_builtin_drafter(&self) -> bool {
         self.draft_entry.is_some()
     }
@@ -141,7 +145,12 @@ impl ModelRunner {
         self.batch.entry = self.draft_entry.expect("only a model with a built-in drafter drafts");
         for DraftInput { sequence, position, tokens } in inputs {
             self.push_segment(sequence, position, tokens, (tokens.len() - 1).max(1));
-            sequence.images.set_coordinates(position, self.batch.coordinates_mut());
+            // A drafter that lags behind stays at the first position that the model has not computed.
+            let lag = if self.drafter_lags { position - sequence.tokens().len() } else { 0 };
+            self.batch.speculate(lag, 0);
+            let coordinates = self.batch.coordinates_mut();
+            coordinates.iter_mut().flatten().for_each(|coordinate| *coordinate -= lag as f32);
+            sequence.images.set_coordinates(position - lag, coordinates);
         }
         self.executor.run(&self.batch).map_err(Error::from_backend)
     }

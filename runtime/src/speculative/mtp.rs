@@ -1,4 +1,5 @@
-//! Drafts with a model's own multi-token prediction (MTP) head, whose KV cache is part of each sequence's.
+//! Drafts a token at a time with what is built into the model's graph: a multi-token prediction (MTP) head, EAGLE-3 or
+//! an assistant. Its state is part of each sequence's.
 
 use tensorweld_codegen::sampling::SamplingParams;
 use tensorweld_graph::{Batch, MAX_DRAFT_TOKENS};
@@ -9,7 +10,7 @@ use crate::Result;
 use crate::request::RequestId;
 use crate::runner::{DraftInput, ModelRunner, PendingSamples};
 
-pub(super) struct MtpDrafter {
+pub(crate) struct MtpDrafter {
     acceptance: Acceptance,
 }
 

@@ -4,9 +4,8 @@ use std::time::Instant;
 
 use super::draft_model::DraftModel;
 use super::estimates::{DecodeCosts, RelativeCost};
-use super::mtp::MtpDrafter;
 use super::prompt_lookup::PromptLookup;
-use super::{DFlashDrafter, DraftJob, Drafter};
+use super::{DFlashDrafter, DraftJob, Drafter, MtpDrafter};
 use crate::Result;
 use crate::request::RequestId;
 use crate::runner::ModelRunner;

@@ -392,6 +392,7 @@ impl<S: Simd, E: KvElement> Kernel for FlashAttention<S, E> {
             gqa_ratio: self.heads / self.kv_heads,
             threads: pool.threads(),
             may_share_pages: cache.state.extent().is_whole()
+                && !self.op.lags
                 && batch.segments().iter().all(|segment| self.op.visible(segment, segment.positions().end).start == 0),
         };
         let tasks = Tasks::new(batch, shape);

@@ -22,6 +22,9 @@ pub(super) struct Interval {
 pub(super) fn visible_keys(table: &BatchTable, row: usize, #[comptime] attention: AttentionShape) -> Interval {
     let run = comptime![attention.selection_run()];
     let mut end = cached_rows(table, row, attention.page);
+    if comptime![attention.settings.lags] {
+        end -= (table.replayed(row) + 1).min(end - 1);
+    }
     if comptime![attention.selected.is_some()] {
         end = (end / run).min(comptime![attention.selected.unwrap()]) * run + end % run;
     }
