@@ -267,7 +267,7 @@ def make_gemma3() -> dict[str, Any]:
     writer.add_tokenizer_model("llama")
     writer.add_tokenizer_pre("default")
     writer.add_token_list([piece.replace("▁", " ") if piece in symbols else piece for piece in pieces])
-    writer.add_token_scores([-1000 if piece in symbols else original.get_score(n) for n, piece in enumerate(pieces)])
+    writer.add_token_scores([-1000.0 if piece in symbols else original.get_score(n) for n, piece in enumerate(pieces)])
     writer.add_token_types(kinds + [kind.NORMAL] * (len(pieces) - len(kinds)))
     writer.add_bos_token_id(original.bos_id())
     writer.add_add_space_prefix(False)

@@ -44,7 +44,12 @@ pub(crate) fn is_alone_in(file: &Checkpoint) -> bool {
 pub(crate) fn join(model: &Checkpoint, head: &Checkpoint) -> Result<(Metadata, Tensors)> {
     let path = head.path();
     if head.container() != model.container() {
-        invalid!(path, "this MTP head is {}, but its model is {}; they must agree", head.container(), model.container());
+        invalid!(
+            path,
+            "this MTP head is {}, but its model is {}; they must agree",
+            head.container(),
+            model.container()
+        );
     }
     let architecture = head.architecture().trim_end_matches(DS4_SUFFIX).trim_end_matches(MLX_SUFFIX);
     if architecture != model.architecture() {

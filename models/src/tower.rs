@@ -103,7 +103,15 @@ impl VisionTower {
 
         let patching = config.patching;
         let context_length = patching.max_tokens() * patching.window();
-        let model = Model { family: kind.name, graph, context_length, vocabulary, layers: config.depth, dflash: None, has_long_rope: false };
+        let model = Model {
+            family: kind.name,
+            graph,
+            context_length,
+            vocabulary,
+            layers: config.depth,
+            dflash: None,
+            has_long_rope: false,
+        };
         Ok(Self { model, checkpoint, patching, positions, has_mrope: kind.has_mrope, stand_in_token })
     }
 }

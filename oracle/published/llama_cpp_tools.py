@@ -27,8 +27,9 @@ def add_vocabulary(converter: Any, markers: Sequence[str]) -> None:
     types = [1] * len(ordinary) + [3] * len(vocabulary.CONTROL) + [4] * len(vocabulary.USER_DEFINED)
     writer = converter.gguf_writer
     # Some converters add a published chat template, which is not ours to keep.
-    if not markers:
-        writer.kv_data[0].pop("tokenizer.chat_template", None)
+    template = writer.kv_data[0].get("tokenizer.chat_template")
+    if template and template.value != vocabulary.TEMPLATE:
+        del writer.kv_data[0]["tokenizer.chat_template"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen2")
     writer.add_token_list(tokens)
@@ -70,7 +71,9 @@ def convert(checkout: Path, folder: Path, out: Path, file_type: str, edit: Calla
     tokenizer.write_text(json.dumps({"model": {"vocab": [""] * VOCABULARY}, "added_tokens": []}))
     try:
         # Gemma 4's converter reads fields that transformers folds into others.
-        settings = config if "global_head_dim" in config.get("text_config", config) else None
+        text_config = config.get("text_config", config)
+        settings = config if "global_head_dim" in text_config else None
+        text_config.setdefault("moe_intermediate_size", None)
         # llama.cpp expects certain tokens of a model that is named Phi-3.
         options = {"hparams": settings, "model_name": "tiny", "target_model_dir": target_model_dir}
         converter = kind(folder, types[file_type], out, eager=True, **options)

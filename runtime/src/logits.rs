@@ -110,8 +110,7 @@ impl LogitRows<'_> {
             for position in (computed..self.tokens.len()).take(MAX_DRAFT_TOKENS) {
                 let input = DraftInput { sequence: &self.sequence, position, tokens: &[token] };
                 runner.forward_drafter([input].into_iter())?;
-                let scores = (0..).zip(runner.logits()?.iter().copied()).collect();
-                token = SamplingParams::GREEDY.among(scores).unwrap_or(0);
+                token = SamplingParams::GREEDY.among((0..).zip(runner.logits()?.iter().copied())).unwrap_or(0);
                 draft.push(token);
             }
             return Ok(draft);

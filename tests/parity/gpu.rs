@@ -32,7 +32,7 @@ const ALWAYS_WITH_IMAGES: &str = "models/bonsai2-tied.gguf+images";
 #[derive(Clone, Copy)]
 pub struct Gpu {
     pub device: Device,
-    is_software: bool,
+    pub is_software: bool,
 }
 
 impl Gpu {

@@ -4,7 +4,7 @@
 //! `cpu::float::models/gemma4.gguf`. So `cargo test --test parity gemma4` runs all that concerns that family.
 
 mod cpu;
-mod dflash;
+mod drafters;
 mod fixture;
 mod folders;
 mod gpu;
@@ -21,7 +21,7 @@ fn main() -> std::process::ExitCode {
     let gpus = gpu::Gpu::all();
     let mut cases = cpu::cases(&fixtures);
     cases.extend(gpu::cases(&fixtures, &gpus));
-    cases.extend(dflash::cases(&gpus));
+    cases.extend(drafters::cases(&gpus));
     cases.extend(images::cases(&fixtures));
     cases.extend(folders::cases());
     cases.extend(settings::cases());

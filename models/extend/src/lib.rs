@@ -10,7 +10,7 @@ pub use tensorweld_models::layers::*;
 pub use tensorweld_models::{Assistant, Error as BuildError, Family, Key, NameTable, Result as BuildResult, Source};
 pub use tensorweld_ops::{
     Activation, Attention, HeadOrder, Layers, NGrams, Pairing, Rope, Routing, append, append_keys, append_latents,
-    append_within, kv_cache_of, previous, attend, causal_conv, choose_keys, exact_gelu, gelu, group_rms_norm, l2_norm, layer_norm, linear,
-    look_up, mean_pool, merge, pool, position, rms_norm, scan, select_rows, silu, softcap, softmax, spaced_conv,
-    stacked_linears, tanh, top_k, unit_rms,
+    append_within, attend, causal_conv, choose_keys, exact_gelu, gelu, group_rms_norm, kv_cache_of, l2_norm,
+    layer_norm, linear, look_up, mean_pool, merge, pool, position, previous, rms_norm, scan, select_rows, silu,
+    softcap, softmax, spaced_conv, stacked_linears, tanh, top_k, unit_rms,
 };

@@ -32,7 +32,8 @@ const UNSUPPORTED_VARIANTS: [(&str, &str); 2] =
 
 /// The prefixes of tensors that the graph rightly leaves unused: copies of the target's embedding and LM head, which
 /// are borrowed instead, and the selector's codebooks, which the host reads.
-pub(crate) const TENSORS_OUTSIDE_GRAPH: [&str; 4] = ["token_embd.", "output.", "selector_predecessor.", "selector_successor."];
+pub(crate) const TENSORS_OUTSIDE_GRAPH: [&str; 4] =
+    ["token_embd.", "output.", "selector_predecessor.", "selector_successor."];
 
 pub(crate) fn names(checkpoint: &Checkpoint) -> Names {
     let prefix = if has_prefix(checkpoint, "model.") { "model." } else { "" };

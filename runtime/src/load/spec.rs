@@ -78,7 +78,15 @@ impl ModelSpec {
 
     /// The spec of a graph that is already built, with no drafter and no vision tower.
     pub fn from_graph(checkpoint: &Checkpoint, model: Model, options: &LoadOptions) -> Self {
-        Self { checkpoint: checkpoint.clone(), file: checkpoint.clone(), model, drafter: None, draft_model: None, projector: None, passes: Passes::new(options) }
+        Self {
+            checkpoint: checkpoint.clone(),
+            file: checkpoint.clone(),
+            model,
+            drafter: None,
+            draft_model: None,
+            projector: None,
+            passes: Passes::new(options),
+        }
     }
 
     /// The settings that the options ask for, before memory has a say.

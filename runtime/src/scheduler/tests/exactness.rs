@@ -16,7 +16,7 @@ use tensorweld_text::{ReplyParser, ReplyRules};
 use super::*;
 use crate::kv_cache::{CacheLimits, Capacity, Spill};
 use crate::runner::{LogitsFor, SequenceInput};
-use crate::speculative::{AcceptanceRates, DFlashDrafter, DraftJob, Drafter};
+use crate::speculative::{AcceptanceRates, DFlashDrafter, DraftJob, Drafter, MtpDrafter};
 use crate::{Device, Image, JsonFormat, KvDtype, LoadOptions, ModelFile, Tokenizer};
 
 /// The longest prompt and reply together.
@@ -199,10 +199,10 @@ impl Drafter for OracleDrafter {
     }
 }
 
-/// Has DFlash draft in many iterations, however wrong it is, and counts its draft tokens.
-struct EagerDFlash(DFlashDrafter, Rng, Arc<AtomicUsize>);
+/// Has a real drafter draft in many iterations, however wrong it is, and counts its draft tokens.
+struct Eager<D>(D, Rng, Arc<AtomicUsize>);
 
-impl Drafter for EagerDFlash {
+impl<D: Drafter> Drafter for Eager<D> {
     fn predict_acceptance(&mut self, _: RequestId, _: &[u32]) -> AcceptanceRates {
         let length = self.1.usize(..=2 * MAX_DRAFT_TOKENS).saturating_sub(MAX_DRAFT_TOKENS);
         std::array::from_fn(|nth| if nth < length { 2.0 } else { 0.0 })
@@ -258,7 +258,9 @@ fn run_mix(scheduler: &mut Scheduler, tokenizer: &Tokenizer, seed: u64, events: 
     scheduler.speculator.add(OracleDrafter(prompts.collect(), random.fork()), 0.0);
     let drafts = Arc::new(AtomicUsize::new(0));
     if let Some(model) = scheduler.runner.dflash.clone() {
-        scheduler.speculator.add(EagerDFlash(DFlashDrafter::new(model), random.fork(), drafts.clone()), 0.0);
+        scheduler.speculator.add(Eager(DFlashDrafter::new(model), random.fork(), drafts.clone()), 0.0);
+    } else if scheduler.runner.has_builtin_drafter() {
+        scheduler.speculator.add(Eager(MtpDrafter::default(), random.fork(), drafts.clone()), 0.0);
     }
     scheduler.prefix_cache = cache_in(folder.path());
     scheduler.runner.capacity = Capacity { slots: random.usize(3..8), pages: random.usize(PAGES..3 * PAGES) };
@@ -321,7 +323,10 @@ fn run_mix(scheduler: &mut Scheduler, tokenizer: &Tokenizer, seed: u64, events: 
     scheduler.prefix_cache.spill = None;
     scheduler.prefix_cache.clear(&mut scheduler.runner);
     scheduler.runner.limit_batch(32);
-    assert!(scheduler.runner.dflash.is_none() || drafts.load(Relaxed) > 20, "DFlash was idle with seed {seed}");
+    assert!(
+        !scheduler.runner.has_builtin_drafter() || drafts.load(Relaxed) > 20,
+        "the drafter was idle with seed {seed}"
+    );
 }
 
 /// Gives a runner the means to run ahead  if it has none. On a GPU, the switches do nothing.
@@ -405,6 +410,23 @@ fn with_dflash_and_with_images() {
         check_with(DENSE, split(quantised), seed + 3..seed + 5, events);
         for name in ["qwen4exp.gguf", "glm5next.gguf"] {
             check_with(name, with_tower(name, split(on_cpu())), seed..seed + 2, events);
+        }
+    });
+}
+
+#[test]
+fn with_a_drafter_from_a_second_file() {
+    let pairs = [
+        ("../drafters/deepseek_v4/tiny-BF16.gguf", "deepseek_v4/mtp-tiny-BF16.gguf"),
+        ("../published/gemma4-e2b.gguf", "gemma4-e2b-assistant.gguf"),
+        ("../published/gemma3.gguf", "eagle3.gguf"),
+    ];
+    until_all_happened(|seed, events| {
+        for (name, drafter) in pairs {
+            let options = LoadOptions { drafter: Some(path("../drafters").join(drafter)), ..on_cpu() };
+            check_with(name, options.clone(), seed..seed + 2, events);
+            let split = LoadOptions { devices: vec![Device::Cpu; 2], kv_dtype: KvDtype::Int8, ..options };
+            check_with(name, split, seed + 2..seed + 3, events);
         }
     });
 }
