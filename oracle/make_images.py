@@ -78,7 +78,9 @@ def gemma_sizes() -> list[dict[str, object]]:
     def add(tower: str, tokens: int, size: tuple[int, int], patches: np.ndarray, merge: int) -> None:
         grid = [side // merge for side in patches.shape[:2]]
         windows = patches.reshape(grid[0], merge, grid[1], merge, -1).swapaxes(1, 2)
-        lines.append({"tower": tower, "tokens": [tokens] * 2, "size": size, "grid": grid, "checksum": checksum(windows)})
+        lines.append(
+            {"tower": tower, "tokens": [tokens] * 2, "size": size, "grid": grid, "checksum": checksum(windows)}
+        )
 
     for size in [*SIZES, SHRUNK[1]]:
         for side in [4, 16]:

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForImageTextToText
 
@@ -94,6 +95,12 @@ def check_traps(case: Multimodal, model: Any, inputs: dict[str, Tensor], logits:
 def save(case: Multimodal, model: Any, folder: Path) -> None:
     copy.deepcopy(model).bfloat16().save_pretrained(folder)
     (folder / "generation_config.json").unlink(missing_ok=True)
+    # The published files differ from what transformers now writes.
+    tensors = load_file(folder / "model.safetensors").items()
+    if case.model_type == "gemma3":
+        models.save_tensors(folder, {n.replace("vision_tower.", "vision_tower.vision_model."): x for n, x in tensors})
+    elif case.model_type == "qwen3_vl_moe":
+        models.save_tensors(folder, {name: x.mT if ".experts." in name else x for name, x in tensors})
     models.edit_config(folder, case.published)
     case.processor().save_pretrained(folder)
     path = folder / "preprocessor_config.json"
@@ -128,10 +135,11 @@ def make(case: Multimodal, llama_cpp: Path) -> None:
     check_traps(case, model, inputs, logits)
     models.write_expected(folder, inputs["input_ids"], logits)
 
-    markers = case.gguf_markers or case.markers
-    text = folder.with_suffix(".gguf")
-    llama_cpp_tools.convert(llama_cpp, folder, text, "MOSTLY_BF16", add_template_and_padding, markers)
-    llama_cpp_tools.convert_projector(llama_cpp, folder, folder.with_suffix(".mmproj.gguf"), "MOSTLY_BF16")
+    if case.has_gguf:
+        markers = case.gguf_markers or case.markers
+        text = folder.with_suffix(".gguf")
+        llama_cpp_tools.convert(llama_cpp, folder, text, "MOSTLY_BF16", add_template_and_padding, markers)
+        llama_cpp_tools.convert_projector(llama_cpp, folder, folder.with_suffix(".mmproj.gguf"), "MOSTLY_BF16")
     save_tokenizer(case, folder)
 
 

@@ -37,6 +37,8 @@ pub struct Extras<'a> {
     pub drafter: Option<&'a Checkpoint>,
     /// The number of values that a vision tower gives for each token of an image, if the model is to accept those.
     pub image_width: Option<usize>,
+    /// The type of that tower, as GGUF's `clip.projector_type` names it.
+    pub projector_type: Option<&'a str>,
     /// The most tokens that a sequence will have, if the user has limited that.
     pub context: Option<usize>,
 }
@@ -122,6 +124,11 @@ impl Source<'_> {
     /// Whether the model is built to accept images. RoPE's coordinates then need not count up from token to token.
     pub fn sees_images(&self) -> bool {
         self.extras.image_width.is_some()
+    }
+
+    /// The type of the vision tower whose images the model is built to accept, as GGUF's `clip.projector_type` names it.
+    pub fn projector_type(&self) -> Option<&str> {
+        self.extras.projector_type
     }
 
     /// Whether the file has a multi-token prediction (MTP) head and the model is built to use it.

@@ -54,7 +54,16 @@ def convert_projector(checkout: Path, folder: Path, out: Path, file_type: str) -
     kind(folder, importlib.import_module("gguf").LlamaFileType[file_type], out, eager=True, hparams=config).write()
 
 
-def convert(checkout: Path, folder: Path, out: Path, file_type: str, edit: Callable[[Any], None] | None = None, markers: Sequence[str] = (), mtp_only: bool = False, target_model_dir: Path | None = None) -> None:
+def convert(
+    checkout: Path,
+    folder: Path,
+    out: Path,
+    file_type: str,
+    edit: Callable[[Any], None] | None = None,
+    markers: Sequence[str] = (),
+    mtp_only: bool = False,
+    target_model_dir: Path | None = None,
+) -> None:
     """`file_type` is a member of `gguf.LlamaFileType`, such as `ALL_F32`. `edit` is first given the file's writer.
 
     The vocabulary ends with the control tokens `markers`. The last two are the converter's `--mtp` and

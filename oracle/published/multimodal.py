@@ -12,6 +12,8 @@ from .cases import DENSE, EXPERTS, GEMMA3, GEMMA4, MROPE, VOCABULARY, Settings
 START, PLACEHOLDER, END = range(VOCABULARY - 3, VOCABULARY)
 #: Gemma 4 looks its per-layer embeddings up with this token at an image's positions.
 PADDING = 5
+#: The most tokens in an image of Gemma 4's. GGUF has no key for it, so the tests pass it as an option.
+IMAGE_TOKENS = 70
 
 
 @dataclass(frozen=True)
@@ -33,10 +35,11 @@ class Multimodal:
     gguf_markers: list[str] | None = None
     #: Fields of the saved processor's settings, where the publisher's differ from those of `processor`.
     published_processor: Settings = field(default_factory=dict)
+    has_gguf: bool = True
 
 
 def qwen_processor() -> Any:
-    size = {"shortest_edge": 4 * 64, "longest_edge": 12 * 64}
+    size = {"shortest_edge": 64 * 64, "longest_edge": 16384 * 64}
     colours = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     return transformers.Qwen2VLImageProcessorPil(size=size, patch_size=4, merge_size=2, **colours)
 
@@ -47,17 +50,18 @@ def qwen(model_type: str, text: Settings, deepstack_layers: list[int]) -> Multim
     settings = {"text_config": text, "vision_config": tower, "image_token_id": PLACEHOLDER}
     markers = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
     traps = [{"vision_config": {"deepstack_visual_indexes": layers}} for layers in [[], deepstack_layers[:-1]]]
-    return Multimodal(model_type, model_type, settings, qwen_processor, markers, traps)
+    return Multimodal(
+        model_type, model_type, settings, qwen_processor, markers, traps, has_gguf="moe" not in model_type
+    )
 
 
 def gemma4_processor() -> Any:
-    """GGUF has no key for the number of tokens, so this keeps the usual 280."""
-    return transformers.Gemma4ImageProcessorPil(patch_size=2)
+    return transformers.Gemma4ImageProcessorPil(patch_size=2, max_soft_tokens=IMAGE_TOKENS)
 
 
 def unified_processor() -> Any:
     """The unified models' own processor needs torchvision. This one cuts the same patches, and resizes with Pillow."""
-    return transformers.Gemma4ImageProcessorPil(patch_size=6, pooling_kernel_size=1)
+    return transformers.Gemma4ImageProcessorPil(patch_size=6, pooling_kernel_size=1, max_soft_tokens=IMAGE_TOKENS)
 
 
 GEMMA4_MARKERS = ["<|image>", "<|image|>", "<image|>"]
@@ -83,13 +87,14 @@ BIDIRECTIONAL: Settings = {"use_bidirectional_attention": "vision"}
 
 MULTIMODAL = [
     qwen("qwen3_vl", DENSE | MROPE | {"num_hidden_layers": 3, "intermediate_size": 32}, [0, 2]),
-    qwen("qwen3_vl_moe", DENSE | EXPERTS | MROPE | {"num_experts": 3}, [1]),
+    qwen("qwen3_vl_moe", DENSE | EXPERTS | MROPE | {"num_experts": 3, "moe_intermediate_size": 24}, [1]),
     Multimodal(
         "gemma3",
         "gemma3",
         {
             # The window is shorter than an image. The sixth layer is global, and the seventh shows what that saw.
-            "text_config": GEMMA3 | {"num_hidden_layers": 7, "query_pre_attn_scalar": 16, "sliding_window": 7}
+            "text_config": GEMMA3
+            | {"num_hidden_layers": 7, "query_pre_attn_scalar": 16, "sliding_window": 7}
             | {"num_attention_heads": 2, "num_key_value_heads": 1},
             "vision_config": {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 2}
             | {"num_attention_heads": 2, "image_size": 24, "patch_size": 4, "vision_use_head": False},
@@ -140,7 +145,8 @@ MULTIMODAL = [
         "gemma4_unified",
         "gemma4_unified",
         {
-            "text_config": GEMMA4_TEXT | {"num_attention_heads": 2, "num_key_value_heads": 1},
+            # As in the published model, an image fits the window. transformers lets a larger one's tokens see past it.
+            "text_config": GEMMA4_TEXT | {"num_attention_heads": 2, "num_key_value_heads": 1, "sliding_window": 80},
             "vision_config": {"patch_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 280},
             # llama.cpp's converter requires this.
             "audio_config": {"audio_embed_dim": 8},

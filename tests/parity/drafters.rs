@@ -55,7 +55,7 @@ const PAIRS: [Pair; 12] = [
     Pair::new("gemma4_unified-assistant", "published/gemma4_unified"),
     Pair::new("eagle3.gguf", "published/gemma3.gguf").quick(),
     Pair::new("eagle3", "published/gemma3"),
-    Pair::new("eagle3-original.gguf", "published/gemma3"),
+    Pair::new("eagle3-original.gguf", "published/gemma3.gguf"),
     Pair::new("eagle3-original", "published/gemma3.gguf"),
     Pair::new("eagle3-qwen3", "published/deepseek_v3"),
 ];
@@ -140,7 +140,7 @@ fn a_drafter_for_another_model_is_refused() {
     let mut options = float_mode(Device::Cpu);
     for (drafter, model, cause) in [
         (DEEPSEEK.drafter, "published/qwen2.gguf", "the MTP head of `deepseek4`, not of `qwen2`"),
-        (DEEPSEEK.drafter, "folders/deepseek_v4", "they must agree"),
+        ("deepseek_v4-mlx", DEEPSEEK.model, "they must agree"),
         ("gemma4-e2b-assistant", "published/gemma3", "gemma3 models have no assistant"),
         ("gemma4-e2b-assistant", "models/gemma4.gguf", "made for a model with a width of"),
         ("eagle3", "published/qwen2", "which the model does not offer"),

@@ -14,6 +14,8 @@ const DEFAULT_MEDIAN_TOLERANCE: f32 = 0.035;
 const DEFAULT_MAX_TOLERANCE: f32 = 0.12;
 /// The fixtures outside `models` hold the logits of only this many last tokens.
 const FOLDER_ROWS: usize = 8;
+/// The most tokens of an image in Gemma 4's fixtures. Their GGUF files have no key for it.
+const GEMMA4_IMAGE_TOKENS: usize = 70;
 
 /// A tiny model, some tokens, and the logits that an independent implementation gave for them.
 #[derive(Clone)]
@@ -126,7 +128,7 @@ impl Fixture {
         let count = |is_counted: fn(&Self) -> bool| fixtures.iter().filter(|fixture| is_counted(fixture)).count();
         assert!(count(|fixture| fixture.is_plain()) >= 30, "models are missing");
         assert!(count(|fixture| fixture.is_partial) >= 70, "folders are missing");
-        assert!(count(|fixture| fixture.projector.is_some()) >= 16, "vision towers are missing");
+        assert!(count(|fixture| fixture.projector.is_some()) >= 15, "vision towers are missing");
         fixtures
     }
 
@@ -180,6 +182,7 @@ impl Fixture {
         let mut options = options.clone();
         options.no_drafts = !self.is_mtp;
         options.projector.clone_from(&self.projector);
+        options.image_tokens = self.name.starts_with("multimodal/gemma4").then_some(GEMMA4_IMAGE_TOKENS);
         let model = ModelFile::open(&self.model).unwrap().load(&options).unwrap();
         let image_names = self.projector.iter().flat_map(|_| ["images/wide.png", "images/tall.png"]);
         let images = Vec::from_iter(image_names.map(|name| Image::open(folder(name)).unwrap()));

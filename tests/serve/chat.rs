@@ -141,7 +141,7 @@ fn the_tool_choice_and_the_token_limit_decide_which_calls_are_made() {
         choice("H", json!({"tool_choice": "required", "parallel_tool_calls": false, "thinking_budget": 0}))["finish_reason"],
         "tool_calls"
     );
-    let forbidden = choice("C", json!({"tool_choice": "none", "max_tokens": 20}))["message"].take();
+    let forbidden = choice("C", json!({"tool_choice": "none", "max_tokens": 20, "temperature": 0}))["message"].take();
     assert!(forbidden["tool_calls"].is_null() && !forbidden["content"].as_str().unwrap().contains("<tool_call>"));
     let plain = server.ask(CHAT, &body(CHAT, "N", json!({})))["choices"][0]["message"].take();
     assert!(plain["content"].as_str().unwrap().starts_with("<tool_call>"));

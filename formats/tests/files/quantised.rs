@@ -76,7 +76,7 @@ fn every_format_is_saved_as_a_name_and_read_back() {
 
 #[test]
 fn unknown_methods_and_types_are_refused_by_name() {
-    assert_refused(open_config(r#"{"quantization_config": {"quant_method": "awq"}}"#), "the method `awq`");
+    assert_refused(open_config(r#"{"quantization_config": {"quant_method": "hqq"}}"#), "the method `hqq`");
     assert_refused(open_config(r#"{"hybrid_tr3_tail": {"tp": 4}}"#), "TR3 weights that are cut for ranks");
     assert_refused(open_config(r#"{"text_config": {"quantization_config": {"bits": 4}}}"#), "quantization_config asks");
     let rotated = r#"{"quantization_config": {"quant_method": "compressed-tensors", "transform_config": {"a": 1}}}"#;

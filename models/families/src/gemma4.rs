@@ -59,9 +59,14 @@ pub(crate) fn read_config(source: &Source<'_>) -> BuildResult<Config> {
     }
     let per_layer_input: Key<'_> = ("embedding_length_per_layer_input", &["hidden_size_per_layer_input"]);
     let has_per_layer_input = source.get(per_layer_input)?.unwrap_or(0usize) > 0;
+    let mut global = read_global(source, global_layer)?;
     let mut sliding = read_sliding(source)?;
     if read_is_bidirectional_in_images(source, has_per_layer_input)? && source.sees_images() {
         sliding.attention = sliding.attention.bidirectional_in_images();
+        // Only the unified models, which have no tower to mix an image's patches, do so in their global layers too.
+        if source.projector_type() == Some("gemma4uv") {
+            global.attention = global.attention.bidirectional_in_images();
+        }
     }
     // llama.cpp has a cap of its own for a file that gives none.
     let cap = source.get::<f32>(("final_logit_softcapping", &["final_logit_softcapping"]))?;
@@ -71,7 +76,7 @@ pub(crate) fn read_config(source: &Source<'_>) -> BuildResult<Config> {
         intermediate_sizes,
         num_key_value_heads: read_kv_heads(source, first_shared_layer)?,
         num_attention_heads: source.size(("attention.head_count", &["num_attention_heads"]))?,
-        global: read_global(source, global_layer)?,
+        global,
         sliding,
         is_sliding,
         norms_values: true,
@@ -82,7 +87,7 @@ pub(crate) fn read_config(source: &Source<'_>) -> BuildResult<Config> {
     })
 }
 
-/// Whether an image's tokens see each other both ways in the sliding-window layers. The global ones are always causal.
+/// Whether an image's tokens see each other both ways.
 fn read_is_bidirectional_in_images(source: &Source<'_>, has_per_layer_input: bool) -> BuildResult<bool> {
     let key: Key<'_> = ("", &["use_bidirectional_attention"]);
     source.require_if_present(key, "vision")?;

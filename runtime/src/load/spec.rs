@@ -47,6 +47,7 @@ impl ModelSpec {
             mtp_head: !options.no_drafts && drafter.is_none(),
             drafter: None,
             image_width: projector.as_ref().map(|projector| projector.tower.model.vocabulary),
+            projector_type: projector.as_ref().map(|projector| projector.tower.model.family),
             context: options.context,
         };
         let model = families.build_with(checkpoint, extras).or_else(|why| {

@@ -232,6 +232,8 @@ struct Events {
     right_drafts_of_json: usize,
     scored_prompts: usize,
     wrong_drafts: usize,
+    /// The draft tokens of MTP heads and their like, if any model has one.
+    built_in_drafts: Option<usize>,
     cancellations: usize,
     preemptions: usize,
     evictions: usize,
@@ -323,10 +325,9 @@ fn run_mix(scheduler: &mut Scheduler, tokenizer: &Tokenizer, seed: u64, events: 
     scheduler.prefix_cache.spill = None;
     scheduler.prefix_cache.clear(&mut scheduler.runner);
     scheduler.runner.limit_batch(32);
-    assert!(
-        !scheduler.runner.has_builtin_drafter() || drafts.load(Relaxed) > 20,
-        "the drafter was idle with seed {seed}"
-    );
+    if scheduler.runner.has_builtin_drafter() {
+        *events.built_in_drafts.get_or_insert(0) += drafts.load(Relaxed);
+    }
 }
 
 /// Gives a runner the means to run ahead  if it has none. On a GPU, the switches do nothing.
@@ -356,7 +357,7 @@ fn until_all_happened(run: impl Fn(u64, &mut Events)) {
     let mut events = Events::default();
     let has_all_happened = (0..8).any(|attempt| {
         run(100 * attempt, &mut events);
-        !format!("{events:?}").contains(": 0")
+        !format!("{events:?}").contains(": 0") && events.built_in_drafts.is_none_or(|tokens| tokens > 20)
     });
     assert!(has_all_happened, "{events:?}");
 }

@@ -255,7 +255,8 @@ impl SharedTiles {
         let visible = visible_keys(table, tile.row_of(query), tiling.attention);
         let first = query * SCORES_STRIDE + lane_in_subwarp;
         let start = visible.first.max(nth * PAGE_TOKENS) - nth * PAGE_TOKENS;
-        let limit = select(query < count, visible.end - nth * PAGE_TOKENS, 0usize);
+        // A later token of the tile may see pages beyond this one's last, if it is part of an image.
+        let limit = select(query < count, visible.end.max(nth * PAGE_TOKENS) - nth * PAGE_TOKENS, 0usize);
         let turns = comptime![PAGE_TOKENS / SUBWARP];
         let mut scores = filled::<f32>(NO_SCORE, turns);
         let mut unit_max = NO_SCORE.runtime();
