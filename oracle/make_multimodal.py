@@ -12,13 +12,13 @@ import json
 import shutil
 import zlib
 from pathlib import Path
-from typing import Any
 
 import torch
+from gguf import GGUFWriter
 from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedModel
 
 import vocabulary
 from make_published import MIN_TRAP_ERROR
@@ -32,7 +32,7 @@ FIXTURES = Path(__file__).parents[1] / "tests/fixtures/multimodal"
 IMAGES = [FIXTURES.parent / f"images/{name}.png" for name in ["wide", "tall"]]
 
 
-def new_model(case: Multimodal, changes: dict[str, Settings] | None = None) -> Any:
+def new_model(case: Multimodal, changes: dict[str, Settings] | None = None) -> PreTrainedModel:
     settings = copy.deepcopy(case.settings)
     for name, fields in (changes or {}).items():
         settings[name] |= fields
@@ -40,7 +40,7 @@ def new_model(case: Multimodal, changes: dict[str, Settings] | None = None) -> A
     return AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
 
 
-def randomise(model: Any) -> None:
+def randomise(model: PreTrainedModel) -> None:
     """Position embeddings weigh as much as pixels, and clamps are within the reach of what they clamp."""
     models.randomise(model)
     for name, tensor in model.state_dict().items():
@@ -73,7 +73,7 @@ def prompt(case: Multimodal) -> dict[str, Tensor]:
     return inputs | {"input_ids": torch.tensor([tokens])}
 
 
-def last_logits(model: Any, inputs: dict[str, Tensor], marks_images: bool = True) -> Tensor:
+def last_logits(model: PreTrainedModel, inputs: dict[str, Tensor], marks_images: bool = True) -> Tensor:
     """Unless it is told which tokens are an image's, Gemma's attention is causal."""
     name = "token_type_ids" if model.config.model_type == "gemma3" else "mm_token_type_ids"
     types = {name: inputs["input_ids"].eq(PLACEHOLDER).int()} if marks_images else {}
@@ -81,7 +81,7 @@ def last_logits(model: Any, inputs: dict[str, Tensor], marks_images: bool = True
     return logits
 
 
-def check_traps(case: Multimodal, model: Any, inputs: dict[str, Tensor], logits: Tensor) -> None:
+def check_traps(case: Multimodal, model: PreTrainedModel, inputs: dict[str, Tensor], logits: Tensor) -> None:
     for trap in case.traps:
         other = new_model(case, trap)
         other.load_state_dict(model.state_dict(), strict=False)
@@ -92,7 +92,7 @@ def check_traps(case: Multimodal, model: Any, inputs: dict[str, Tensor], logits:
         assert error > MIN_TRAP_ERROR, f"causal attention changes the logits by only {error}"
 
 
-def save(case: Multimodal, model: Any, folder: Path) -> None:
+def save(case: Multimodal, model: PreTrainedModel, folder: Path) -> None:
     copy.deepcopy(model).bfloat16().save_pretrained(folder)
     (folder / "generation_config.json").unlink(missing_ok=True)
     # The published files differ from what transformers now writes.
@@ -115,7 +115,7 @@ def save_tokenizer(case: Multimodal, folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=1) + "\n")
 
 
-def add_template_and_padding(writer: Any) -> None:
+def add_template_and_padding(writer: GGUFWriter) -> None:
     writer.add_chat_template(vocabulary.TEMPLATE)
     writer.add_pad_token_id(PADDING)
 

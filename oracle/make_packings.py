@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Makes tests/fixtures/packings: tiny random models whose layers are packed by their publishers' own libraries.
 
-The expected logits are those of transformers, in float32, on the matrices that the same library unpacks. The exceptions:
-mlx-vlm runs `bonsai2-mlx` itself, and `fp8.gguf` follows a description of its type, which llama.cpp's converter lacks.
+The expected logits are those of transformers, in float32, on the matrices that the same library unpacks. There are
+two exceptions: mlx-vlm runs `bonsai2-mlx` itself, and `fp8.gguf` follows a description of its type, which llama.cpp's
+converter lacks.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import torch
 from torch import Tensor
 
 from make_checkpoints import Quantised, nvfp4
+from packing import Array
 from published import llama_cpp_tools, packers, rotated_mlx
 from published import model as models
 from published.cases import EXPERTS, WIDE, Case, Settings
@@ -59,11 +61,11 @@ def on_fp8_grid(w: Tensor) -> Quantised:
     return {"weight": codes.float() * scales}, codes.float() * scales
 
 
-def store_as_fp8(writer: Any) -> None:
+def store_as_fp8(writer: Any) -> None:  # noqa: ANN401 (it is patched)
     """Makes a GGUF writer store the layers that are on FP8's grid as bare codes, with tensors for their scales."""
     add_tensor = writer.add_tensor
 
-    def add(name: str, tensor: Any, **others: Any) -> None:
+    def add(name: str, tensor: Array, **others: Any) -> None:  # noqa: ANN401 (they are only passed on)
         if not re.search(r"(attn_[qkv]|attn_output|_exps)\.weight", name):
             add_tensor(name, tensor, **others)
             return

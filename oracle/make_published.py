@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Makes tests/fixtures/published: tiny random models as transformers saves them and llama.cpp's converter converts them.
+"""Makes tests/fixtures/published: tiny random models, as transformers saves and llama.cpp converts them.
 
 The expected logits are those of transformers, in float32, on the saved folder. The script fails if one of a case's
 traps would go unnoticed. With --server, llama.cpp must agree on a float32 conversion.
@@ -10,11 +10,11 @@ import shutil
 import tempfile
 import zlib
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from published import llama_cpp_tools
@@ -26,7 +26,7 @@ FIXTURES = Path(__file__).parents[1] / "tests/fixtures/published"
 MIN_TRAP_ERROR = 2e-3
 
 
-def as_mxfp4(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def as_mxfp4(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Replaces gpt-oss's experts by random MXFP4 blocks, in the model and among the tensors of its file."""
     tensors = dict(tensors)
     for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
@@ -38,7 +38,7 @@ def as_mxfp4(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return tensors
 
 
-def check_llama_cpp(case: Case, model: Any, tokens: Tensor, arguments: argparse.Namespace) -> float:
+def check_llama_cpp(case: Case, model: PreTrainedModel, tokens: Tensor, arguments: argparse.Namespace) -> float:
     with tempfile.TemporaryDirectory() as scratch:
         floats = Path(scratch) / "model.gguf"
         llama_cpp_tools.convert(arguments.llama_cpp, FIXTURES / case.name, floats, "ALL_F32")

@@ -257,7 +257,7 @@ def make_sentencepiece() -> dict[str, Any]:
 
 
 def make_gemma3() -> dict[str, Any]:
-    """Adds no space in front, and has user-defined runs of white space, which the converter spells with plain spaces."""
+    """Adds no space in front. Its runs of white space are user-defined, which the converter spells with spaces."""
     symbols = ["\n", "\n\n", "\t", "▁▁", "▁▁▁", "▁▁▁▁", "<p>"]
     original = train_sentencepiece(add_dummy_prefix=False, user_defined_symbols=symbols)
     pieces = [original.id_to_piece(index) for index in range(len(original))]

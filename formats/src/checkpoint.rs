@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::gguf::split::ModelFiles;
-use crate::locate::{Location, drafters_beside, locate, lone_shard, projectors_beside};
+use crate::locate::{Location, drafters_beside, locate, projectors_beside};
 use crate::tensor::Tensors;
-use crate::{Blocks, Bytes, Hadamard, Metadata, Result, TensorInfo, gguf, mla, mtp_head, safetensors};
+use crate::{Blocks, Bytes, Hadamard, Metadata, Result, TensorInfo, gguf, mla, safetensors};
 
 /// The kind of file that holds a model. It decides the names of keys and tensors, and some of their conventions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -56,13 +56,7 @@ impl Checkpoint {
         Self::open_at(locate(path)?)
     }
 
-    /// Like [`open`](Self::open), except that a safetensors shard which holds only an MTP head is opened on its own.
-    pub fn open_drafter(path: &Path) -> Result<Self> {
-        let head = lone_shard(path).and_then(|shard| Self::open_at(shard).ok()).filter(Self::is_mtp_head);
-        head.map_or_else(|| Self::open(path), Ok)
-    }
-
-    fn open_at(location: Location) -> Result<Self> {
+    pub(crate) fn open_at(location: Location) -> Result<Self> {
         let (container, ModelFiles { metadata, tensors, path }) = match location {
             Location::Gguf(file) => (Container::Gguf, gguf::split::read_all_parts(&file)?),
             Location::Safetensors { folder, weights } => {
@@ -106,15 +100,9 @@ impl Checkpoint {
         Ok(Self { tensors, ..self.clone() })
     }
 
-    /// Whether it holds an MTP head and no decoder layers.
-    pub fn is_mtp_head(&self) -> bool {
-        mtp_head::is_alone_in(self)
-    }
-
-    /// Returns this model as if its own file had the [MTP head](Self::is_mtp_head) `head`.
-    pub fn with_mtp_head(&self, head: &Self) -> Result<Self> {
-        let (metadata, tensors) = mtp_head::join(self, head)?;
-        Ok(Self { metadata: metadata.into(), tensors, ..self.clone() })
+    /// Returns this checkpoint with other settings and tensors.
+    pub(crate) fn with_contents(&self, metadata: Metadata, tensors: Tensors) -> Self {
+        Self { metadata: metadata.into(), tensors, ..self.clone() }
     }
 
     /// The GGUF file or its first part, or the safetensors folder.

@@ -18,6 +18,7 @@ mod trellis;
 
 use std::fmt;
 
+use affine::ScaleType;
 pub use affine::{Affine, Offset};
 use serde::{Deserialize, Serialize};
 pub use trellis::{Codebook, Trellis};
@@ -239,6 +240,27 @@ impl Format {
     /// The number of bytes in a row of `inputs` weights, which must be whole blocks.
     pub const fn row_bytes(self, inputs: usize) -> usize {
         inputs / self.block_weights() * self.block_bytes()
+    }
+}
+
+impl Affine {
+    /// The formats that scales and biases may have.
+    pub const FLOATS: [Format; 3] = [Format::BF16, Format::F16, Format::F32];
+
+    /// MLX's format with these parameters, or `None` unless `bits` is 1 to 6 or 8, `group` is 32, 64 or 128, and `floats`
+    /// is a float format.
+    pub const fn new(bits: usize, group: usize, floats: Format) -> Option<Self> {
+        match floats {
+            Format::BF16 => Self::with_biases(bits, group, ScaleType::BF16),
+            Format::F16 => Self::with_biases(bits, group, ScaleType::F16),
+            Format::F32 => Self::with_biases(bits, group, ScaleType::F32),
+            _ => None,
+        }
+    }
+
+    /// The format of the scale, and of a stored offset.
+    pub const fn floats(self) -> Format {
+        Self::FLOATS[self.scale_type as usize]
     }
 }
 

@@ -1,7 +1,10 @@
 //! An MTP head that is published in a file of its own. It is joined with its model's tensors and settings, as if the
 //! model's file had it.
 
+use std::path::Path;
+
 use crate::error::{invalid, quoted};
+use crate::locate::lone_shard;
 use crate::tensor::Tensors;
 use crate::value::Items;
 use crate::{Checkpoint, Container, Metadata, Result, TensorInfo};
@@ -25,23 +28,37 @@ const DS4_NAMES: [(&str, &str); 6] = [
     ("hc_head_", "nextn.output_hc_"),
 ];
 
-/// Whether a file holds an MTP head and no decoder layers.
-pub(crate) fn is_alone_in(file: &Checkpoint) -> bool {
-    let has = |wanted: fn(&str) -> bool| file.tensors().any(|tensor| wanted(&tensor.name));
-    match file.container() {
-        Container::Gguf => {
-            has(|name| name.contains(".nextn.") || name.starts_with(DEEPSEEK_PREFIX))
-                && !has(|name| name.starts_with("blk.0."))
+impl Checkpoint {
+    /// Like [`open`](Self::open), except that a safetensors shard which holds only an MTP head is opened on its own.
+    pub fn open_drafter(path: &Path) -> Result<Self> {
+        let head = lone_shard(path).and_then(|shard| Self::open_at(shard).ok()).filter(Self::is_mtp_head);
+        head.map_or_else(|| Self::open(path), Ok)
+    }
+
+    /// Whether it holds an MTP head and no decoder layers.
+    pub fn is_mtp_head(&self) -> bool {
+        let has = |wanted: fn(&str) -> bool| self.tensors().any(|tensor| wanted(&tensor.name));
+        match self.container() {
+            Container::Gguf => {
+                has(|name| name.contains(".nextn.") || name.starts_with(DEEPSEEK_PREFIX))
+                    && !has(|name| name.starts_with("blk.0."))
+            }
+            Container::Safetensors => {
+                let has_layers = has(|name| name.contains("layers.0.") && !name.starts_with(FOLDER_PREFIX));
+                self.architecture().ends_with(MLX_SUFFIX) || has(|name| name.starts_with(FOLDER_PREFIX)) && !has_layers
+            }
         }
-        Container::Safetensors => {
-            let has_layers = has(|name| name.contains("layers.0.") && !name.starts_with(FOLDER_PREFIX));
-            file.architecture().ends_with(MLX_SUFFIX) || has(|name| name.starts_with(FOLDER_PREFIX)) && !has_layers
-        }
+    }
+
+    /// Returns this model as if its own file had the [MTP head](Self::is_mtp_head) `head`.
+    pub fn with_mtp_head(&self, head: &Self) -> Result<Self> {
+        let (metadata, tensors) = join(self, head)?;
+        Ok(self.with_contents(metadata, tensors))
     }
 }
 
 /// The settings and the tensors of `model`, with those of `head` in place of any MTP head of its own.
-pub(crate) fn join(model: &Checkpoint, head: &Checkpoint) -> Result<(Metadata, Tensors)> {
+fn join(model: &Checkpoint, head: &Checkpoint) -> Result<(Metadata, Tensors)> {
     let path = head.path();
     if head.container() != model.container() {
         invalid!(

@@ -4,13 +4,14 @@
 use std::fmt;
 
 use tensorweld_formats::{Checkpoint, Container, Metadata};
-use tensorweld_graph::{Builder, Error, Graph, Scope, Transform, Value, Weight, Weights, ensure};
+use tensorweld_graph::{Builder, Error, Graph, Transform, Weight, Weights};
 
 use crate::layers::{Decoder, RMS_NORM_EPS};
 use crate::names::Names;
 use crate::source::with_defaults;
+use crate::target::{check_made_for, layer_outputs};
 use crate::unused::Usage;
-use crate::{DFlash, DRAFT_LOGITS, Extras, Family, NameTable, Result, Source, dflash, eagle3};
+use crate::{DFlash, DRAFT_LOGITS, Extras, Family, Result, Source, dflash, eagle3};
 
 /// A kind of drafter that is built into its model's graph from a second file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -19,7 +20,7 @@ pub enum Drafter {
     DFlash,
     /// EAGLE-3, which drafts a token at a time from the outputs of several of the model's layers.
     Eagle3,
-    /// A family's own [`Assistant`].
+    /// A family's own [`Assistant`](crate::Assistant).
     Assistant,
 }
 
@@ -66,18 +67,6 @@ impl fmt::Display for Drafter {
             Self::Assistant => "an assistant for drafting",
         })
     }
-}
-
-/// A drafter that only one family's models can use, and that drafts a token at a time, as Gemma 4's does.
-#[derive(Debug, Clone, Copy)]
-pub struct Assistant {
-    /// Its values of `general.architecture` and of `model_type`, each of which ends in `assistant`.
-    pub architectures: &'static [&'static str],
-    /// The safetensors names of its tensors: relative to `model.layers.N.` or, outside the layers, whole.
-    pub names: &'static [NameTable],
-    /// Builds the assistant in its scope, from the output of the model's last layer, the model's file and its own. It
-    /// returns the logits, which must be those of the [draft entry point](Scope::drafting).
-    pub build: for<'g> fn(Scope<'g>, Value<'g>, &Source<'_>, &Source<'_>) -> Result<Value<'g>>,
 }
 
 /// The weights of a model and, under its [prefix](Drafter::prefix), those of its drafter if it has one.
@@ -165,25 +154,4 @@ impl Weights for ModelAndDrafter<'_> {
     fn transform(&self, name: &str) -> Option<Transform> {
         self.target.transform(name)
     }
-}
-
-/// Refuses a drafter whose file `states` another size than its model has.
-pub(crate) fn check_made_for(what: &str, states: Option<usize>, of_model: usize) -> Result<()> {
-    let expected = states.unwrap_or(of_model);
-    ensure!(expected == of_model, "it was made for a model with {what} of {expected}, not {of_model}");
-    Ok(())
-}
-
-/// The concatenated outputs of these layers of the model. Several residual streams are averaged.
-pub(crate) fn layer_outputs<'g>(builder: &'g Builder<'g>, layers: &[usize]) -> Result<Value<'g>> {
-    let mut outputs = Vec::new();
-    for layer in layers {
-        let tapped = builder.tapped(builder.root().child(&format!("blk.{layer}")));
-        let output = tapped.ok_or_else(|| Error(format!("it reads layer {layer}, which the model does not offer")))?;
-        outputs.push(match *output.shape().axes() {
-            [streams, _, ..] => output.sum_axis(0).flatten() / streams as f32,
-            _ => output,
-        });
-    }
-    Ok(outputs.into_iter().reduce(Value::concat).ok_or_else(|| Error("it reads no layer".to_owned()))?)
 }

@@ -8,9 +8,9 @@ use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{Builder, Scope, Value, Weights, ensure};
 use tensorweld_ops::{Attention, Layers, Pairing, append, look_up, previous, select_rows, top_k};
 
-use crate::drafter::{check_made_for, layer_outputs};
 use crate::layers::{Decoder, Heads, LAYER_NAMES, gated_mlp, read_intermediate_size, read_rope};
 use crate::names::Names;
+use crate::target::{check_made_for, layer_outputs};
 use crate::{Key, NameTable, Result, Source};
 
 /// The scope of the drafter within its model's graph, which is also its architecture in GGUF.

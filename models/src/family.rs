@@ -2,7 +2,7 @@
 
 use tensorweld_graph::{Scope, Transform, Value};
 
-use crate::{Assistant, NameTable, Result, Source};
+use crate::{NameTable, Result, Source};
 
 /// Chooses the transforms for a file's tensors. See [`Family::with_transforms`].
 type ChooseTransforms = fn(&Source<'_>) -> Result<Vec<(&'static str, Transform)>>;
@@ -89,4 +89,16 @@ impl Family {
     pub const fn with_strict_checks(self, harmless_keys: &'static [&'static str]) -> Self {
         Self { harmless_keys: Some(harmless_keys), ..self }
     }
+}
+
+/// A drafter that only one family's models can use, and that drafts a token at a time, as Gemma 4's does.
+#[derive(Debug, Clone, Copy)]
+pub struct Assistant {
+    /// Its values of `general.architecture` and of `model_type`, each of which ends in `assistant`.
+    pub architectures: &'static [&'static str],
+    /// The safetensors names of its tensors: relative to `model.layers.N.` or, outside the layers, whole.
+    pub names: &'static [NameTable],
+    /// Builds the assistant in its scope, from the output of the model's last layer, the model's file and its own. It
+    /// returns the logits, which must be those of the [draft entry point](Scope::drafting).
+    pub build: for<'g> fn(Scope<'g>, Value<'g>, &Source<'_>, &Source<'_>) -> Result<Value<'g>>,
 }

@@ -14,14 +14,15 @@ pub mod layers;
 mod model;
 mod names;
 mod source;
+mod target;
 mod tower;
 mod unused;
 
 pub use dflash::DFlash;
-pub use drafter::{Assistant, Drafter};
+pub use drafter::Drafter;
 pub use error::{Error, Result};
 pub use families::Families;
-pub use family::Family;
+pub use family::{Assistant, Family};
 pub use layers::mtp::DRAFT_LOGITS;
 pub use model::{LOGITS, Model};
 pub use names::NameTable;

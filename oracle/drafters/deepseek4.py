@@ -31,7 +31,8 @@ POSITIONS = [1, 2, 24, 25, 40]
 
 def mtp_head(trunk: torch.nn.Module, tokens: list[int]) -> tuple[dict[str, Tensor], Tensor]:
     """The head's tensors and logits. Its weights survive the converter, which makes MXFP4 and Q8_0 of some."""
-    stored, exact = fixture_models.draw_weights(SPEC), {}
+    stored = fixture_models.draw_weights(SPEC)
+    exact: dict[str, Tensor] = {}
     for tensor, drawn in list(stored.items()):
         values = drawn.values.reshape(tensor.shape).astype(np.float32)
         name = tensor.name.removeprefix(f"blk.{SPEC.layers}.").removesuffix(".weight")

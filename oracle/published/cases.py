@@ -27,11 +27,11 @@ class Case:
     mtp_layer: Settings | None = None
 
 
-def rope(rope_type: str = "default", rope_theta: float = 1000.0, **others: Any) -> Settings:
+def rope(rope_type: str = "default", rope_theta: float = 1000.0, **others: object) -> Settings:
     return {"rope_parameters": {"rope_type": rope_type, "rope_theta": rope_theta, **others}}
 
 
-def yarn(**others: Any) -> Settings:
+def yarn(**others: float) -> Settings:
     return rope("yarn", factor=8.0, original_max_position_embeddings=TRAINED_LENGTH, **others)
 
 

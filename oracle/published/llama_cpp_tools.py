@@ -1,4 +1,4 @@
-"""llama.cpp's converter, from a checkout, and its server, which gives the log-probabilities of a prompt's next token."""
+"""llama.cpp's converter, from a checkout, and its server, which gives the next token's log-probabilities."""
 
 import importlib
 import json
@@ -9,6 +9,7 @@ import time
 import urllib.request
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from spec import Spec
 from .cases import VOCABULARY
 
 
-def add_vocabulary(converter: Any, markers: Sequence[str]) -> None:
+def add_vocabulary(converter: Any, markers: Sequence[str]) -> None:  # noqa: ANN401 (its class is in the checkout)
     """Stands in for the converter's own step, which accepts only the tokenizers of published models."""
     ordinary, merges = vocabulary.ordinary_tokens(Spec("qwen3", "f32", vocab=VOCABULARY, padding=len(markers)))
     tokens = [*ordinary, *vocabulary.CONTROL, *vocabulary.USER_DEFINED, *markers]
@@ -38,7 +39,7 @@ def add_vocabulary(converter: Any, markers: Sequence[str]) -> None:
     writer.add_eos_token_id(tokens.index(vocabulary.EOS))
 
 
-def import_conversion(checkout: Path) -> Any:
+def import_conversion(checkout: Path) -> ModuleType:
     if str(checkout) not in sys.path:
         sys.path[:0] = [str(checkout), str(checkout / "gguf-py")]
         # The converter needs the checkout's own `gguf`, which may be newer than one that is already imported.

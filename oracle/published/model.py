@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 
 from .cases import TOKENS, VOCABULARY, Case, Settings
 
@@ -24,7 +24,7 @@ TOWERS: dict[str, Settings] = {
 }
 
 
-def new_model(case: Case, changes: Settings | None = None) -> Any:
+def new_model(case: Case, changes: Settings | None = None) -> PreTrainedModel:
     config = AutoConfig.for_model(case.model_type, **copy.deepcopy(case.settings | (changes or {})))
     if case.wrapper is None:
         return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
@@ -34,7 +34,7 @@ def new_model(case: Case, changes: Settings | None = None) -> Any:
     return AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
 
 
-def randomise(model: Any) -> None:
+def randomise(model: PreTrainedModel) -> None:
     """Draws weights that BF16 holds exactly. Norms, biases and sinks are far from their usual one or zero."""
     for name, tensor in model.state_dict().items():
         if not tensor.is_floating_point():
@@ -59,12 +59,12 @@ def random_tokens() -> Tensor:
     return torch.randint(3, VOCABULARY - 10, (1, TOKENS))
 
 
-def last_logits(model: Any, tokens: Tensor) -> Tensor:
+def last_logits(model: PreTrainedModel, tokens: Tensor) -> Tensor:
     logits: Tensor = model(input_ids=tokens, use_cache=False).logits[0, -ROWS:]
     return logits
 
 
-def changed(case: Case, model: Any, changes: Settings) -> Any:
+def changed(case: Case, model: PreTrainedModel, changes: Settings) -> PreTrainedModel:
     """The same weights under other settings."""
     other = new_model(case, changes)
     other.load_state_dict(model.state_dict(), strict=False)
@@ -90,7 +90,7 @@ def save_tensors(folder: Path, tensors: dict[str, Tensor]) -> None:
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
 
 
-def save(model: Any, folder: Path) -> dict[str, Tensor]:
+def save(model: PreTrainedModel, folder: Path) -> dict[str, Tensor]:
     """Saves the language model in BF16, and returns its tensors under the names that they have in the file."""
     copy.deepcopy(model).bfloat16().save_pretrained(folder)
     (folder / "generation_config.json").unlink(missing_ok=True)
@@ -100,12 +100,12 @@ def save(model: Any, folder: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def load(case: Case, folder: Path) -> Any:
+def load(case: Case, folder: Path) -> PreTrainedModel:
     loader: Any = AutoModelForImageTextToText if case.wrapper else AutoModelForCausalLM
     return loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").float().eval()
 
 
-def add_mtp_head(case: Case, model: Any, tokens: Tensor, folder: Path) -> Tensor:
+def add_mtp_head(case: Case, model: PreTrainedModel, tokens: Tensor, folder: Path) -> Tensor:
     """Adds a head as one more layer, as DeepSeek and GLM publish theirs, and returns its last logits.
 
     transformers has no MTP head, so it runs there as a model of one layer, whose inputs are computed here.

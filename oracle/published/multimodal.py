@@ -38,14 +38,14 @@ class Multimodal:
     has_gguf: bool = True
 
 
-def qwen_processor() -> Any:
+def qwen_processor() -> transformers.BaseImageProcessor:
     size = {"shortest_edge": 64 * 64, "longest_edge": 16384 * 64}
     colours = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     return transformers.Qwen2VLImageProcessorPil(size=size, patch_size=4, merge_size=2, **colours)
 
 
 def qwen(model_type: str, text: Settings, deepstack_layers: list[int]) -> Multimodal:
-    tower = {"depth": 3, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "patch_size": 4}
+    tower: Settings = {"depth": 3, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "patch_size": 4}
     tower |= {"num_position_embeddings": 25, "out_hidden_size": 32, "deepstack_visual_indexes": deepstack_layers}
     settings = {"text_config": text, "vision_config": tower, "image_token_id": PLACEHOLDER}
     markers = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
@@ -55,11 +55,11 @@ def qwen(model_type: str, text: Settings, deepstack_layers: list[int]) -> Multim
     )
 
 
-def gemma4_processor() -> Any:
+def gemma4_processor() -> transformers.BaseImageProcessor:
     return transformers.Gemma4ImageProcessorPil(patch_size=2, max_soft_tokens=IMAGE_TOKENS)
 
 
-def unified_processor() -> Any:
+def unified_processor() -> transformers.BaseImageProcessor:
     """The unified models' own processor needs torchvision. This one cuts the same patches, and resizes with Pillow."""
     return transformers.Gemma4ImageProcessorPil(patch_size=6, pooling_kernel_size=1, max_soft_tokens=IMAGE_TOKENS)
 

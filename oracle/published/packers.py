@@ -4,7 +4,6 @@ import importlib.util
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import torch
 from compressed_tensors.compressors.base import BaseCompressor
@@ -16,8 +15,8 @@ from make_checkpoints import Quantised
 from .cases import Settings
 
 
-def lone_module(name: str) -> Any:
-    """Imports one module without its package's `__init__`, which in AutoAWQ and AutoGPTQ needs an older transformers."""
+def lone_module(name: str) -> ModuleType:
+    """Imports a module without its package's `__init__`, since AutoAWQ's and AutoGPTQ's need an older transformers."""
     package = name.partition(".")[0]
     if package not in sys.modules:
         spec = importlib.util.find_spec(package)

@@ -53,7 +53,7 @@ CONFIG: Settings = {
 }
 
 
-def draw(model: Any, signs: Array) -> dict[str, mx.array]:
+def draw(model: Model, signs: Array) -> dict[str, mx.array]:
     """Draws ternary matrices, whose bias is minus their scale, and everything else."""
     rng = np.random.default_rng(1)
     tensors: dict[str, Any] = {}

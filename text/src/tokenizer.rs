@@ -18,8 +18,9 @@ use tensorweld_formats::{Checkpoint, Container};
 use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer};
 
 use self::byte_encoding::ByteEncoding;
+pub(crate) use self::definition::CONFIG;
 use self::definition::Definition;
-pub(crate) use self::folder::{CONFIG, read_optional};
+pub(crate) use self::folder::read_optional;
 pub(crate) use self::reserved::Reserved;
 use self::reserved::ReservedTextFinder;
 pub(crate) use self::sorted_vocabulary::{SortedToken, SortedVocabulary};

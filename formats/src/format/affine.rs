@@ -4,8 +4,6 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::Format;
-
 /// A format whose block is one quantisation group: its scale `s`, any bias or zero point in the same type of float, and
 /// its codes `q` as one stream of bits, lowest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -13,9 +11,16 @@ use super::Format;
 pub struct Affine {
     bits: u8,
     group: u8,
-    /// An index into [`Self::FLOATS`].
-    floats: u8,
+    pub(super) scale_type: ScaleType,
     offset: Offset,
+}
+
+/// The type of a group's scale, and of a stored offset.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) enum ScaleType {
+    BF16,
+    F16,
+    F32,
 }
 
 /// How a group's codes are shifted.
@@ -35,21 +40,10 @@ impl Offset {
 }
 
 impl Affine {
-    /// The formats that scales and biases may have.
-    pub const FLOATS: [Format; 3] = [Format::BF16, Format::F16, Format::F32];
-
-    /// MLX's format with these parameters, or `None` unless `bits` is 1 to 6 or 8, `group` is 32, 64 or 128, and `floats`
-    /// is a float format.
-    pub const fn new(bits: usize, group: usize, floats: Format) -> Option<Self> {
-        let floats = match floats {
-            Format::BF16 => 0,
-            Format::F16 => 1,
-            Format::F32 => 2,
-            _ => return None,
-        };
+    pub(super) const fn with_biases(bits: usize, group: usize, scale_type: ScaleType) -> Option<Self> {
         match (bits, group) {
             (1..=6 | 8, 32 | 64 | 128) => {
-                Some(Self { bits: bits as u8, group: group as u8, floats, offset: Offset::Bias })
+                Some(Self { bits: bits as u8, group: group as u8, scale_type, offset: Offset::Bias })
             }
             _ => None,
         }
@@ -58,10 +52,10 @@ impl Affine {
     /// This format with another kind of offset, if there is such a format. Each has kernels of its own, so zero points
     /// exist only for what is commonly published: 16-bit scales, with 4 bits or with 8 symmetric bits in groups of 128.
     pub const fn with_offset(self, offset: Offset) -> Option<Self> {
-        match (offset, self.bits, self.group, self.floats()) {
+        match (offset, self.bits, self.group, self.scale_type) {
             (Offset::Bias, ..)
-            | (_, 4, _, Format::BF16 | Format::F16)
-            | (Offset::Symmetric, 8, 128, Format::BF16 | Format::F16) => Some(Self { offset, ..self }),
+            | (_, 4, _, ScaleType::BF16 | ScaleType::F16)
+            | (Offset::Symmetric, 8, 128, ScaleType::BF16 | ScaleType::F16) => Some(Self { offset, ..self }),
             _ => None,
         }
     }
@@ -69,7 +63,8 @@ impl Affine {
     /// Every affine format.
     pub fn all() -> impl Iterator<Item = Self> {
         let sizes = (1..=8).flat_map(|bits| [32, 64, 128].map(|group| (bits, group)));
-        let with_biases = sizes.flat_map(|(bits, group)| Self::FLOATS.map(|floats| Self::new(bits, group, floats)));
+        let types = [ScaleType::BF16, ScaleType::F16, ScaleType::F32];
+        let with_biases = sizes.flat_map(|(bits, group)| types.map(|scales| Self::with_biases(bits, group, scales)));
         with_biases.flatten().flat_map(|affine| Offset::ALL.map(|offset| affine.with_offset(offset))).flatten()
     }
 
@@ -81,11 +76,6 @@ impl Affine {
     /// The number of weights that share a scale and an offset.
     pub const fn group(self) -> usize {
         self.group as usize
-    }
-
-    /// The format of the scale, and of a stored offset.
-    pub const fn floats(self) -> Format {
-        Self::FLOATS[self.floats as usize]
     }
 
     /// How the codes are shifted.
@@ -100,25 +90,14 @@ impl Affine {
 
     /// The bytes of a block that come before its codes.
     pub const fn header_bytes(self) -> usize {
-        self.floats().block_bytes() * if matches!(self.offset, Offset::Symmetric) { 1 } else { 2 }
+        let term_bytes = if matches!(self.scale_type, ScaleType::F32) { 4 } else { 2 };
+        term_bytes * if matches!(self.offset, Offset::Symmetric) { 1 } else { 2 }
     }
 
     /// Splits a code's width into `[high bits, low bits]`, so that each part is a power of two, or zero.
     pub const fn planes(self) -> [usize; 2] {
         let low = if self.bits.is_power_of_two() { 0 } else { 1 << self.bits.ilog2() };
         [self.bits() - low, low]
-    }
-
-    /// The scalar decoder of one block.
-    pub(super) fn decode(self, block: &[u8], weights: &mut [f32]) {
-        let (header, codes) = block.split_at(self.header_bytes());
-        let mut terms = [0.0, f32::from(self.midpoint())];
-        self.floats().decode(header, &mut terms[..header.len() / self.floats().block_bytes()]);
-        let [scale, offset] = terms;
-        for (j, weight) in weights.iter_mut().enumerate() {
-            let code = f32::from(code_at(codes, j, self.bits()));
-            *weight = if self.offset == Offset::Bias { scale * code + offset } else { (code - offset) * scale };
-        }
     }
 }
 
@@ -137,7 +116,7 @@ impl fmt::Display for Affine {
             Offset::ZeroPoint => "UINT",
             Offset::Symmetric => "INT",
         };
-        f.pad(&format!("{kind}{}_G{}_{}", self.bits, self.group, self.floats()))
+        f.pad(&format!("{kind}{}_G{}_{:?}", self.bits, self.group, self.scale_type))
     }
 }
 

@@ -4,6 +4,7 @@
 
 use half::bf16;
 
+use super::affine::{Affine, Offset, code_at};
 use super::{Format, fields, fp4, fp8, i_quants, k_quants, linear, ternary};
 
 impl Format {
@@ -69,6 +70,20 @@ impl Format {
             for (j, out) in weights.iter_mut().enumerate() {
                 *out = weight(block, j);
             }
+        }
+    }
+}
+
+impl Affine {
+    /// The scalar decoder of one block.
+    fn decode(self, block: &[u8], weights: &mut [f32]) {
+        let (header, codes) = block.split_at(self.header_bytes());
+        let mut terms = [0.0, f32::from(self.midpoint())];
+        self.floats().decode(header, &mut terms[..header.len() / self.floats().block_bytes()]);
+        let [scale, offset] = terms;
+        for (j, weight) in weights.iter_mut().enumerate() {
+            let code = f32::from(code_at(codes, j, self.bits()));
+            *weight = if self.offset() == Offset::Bias { scale * code + offset } else { (code - offset) * scale };
         }
     }
 }

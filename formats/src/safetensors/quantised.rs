@@ -5,12 +5,14 @@
 
 mod exl3;
 mod integer;
+mod settings;
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use ::safetensors::Dtype;
 
+use self::settings::{CONFIGS, Settings};
 use super::stacks::SHARD;
 use super::stored::Stored;
 use crate::blocks::{BlockScaleGrid, Scales, SeparateScales, Storage};
@@ -18,7 +20,6 @@ use crate::error::{invalid, quoted, unsupported};
 use crate::tensor::Tensors;
 use crate::{Affine, Blocks, Format, Metadata, Result, TensorInfo};
 
-const CONFIGS: [&str; 2] = ["quantization_config", "text_config.quantization_config"];
 const METHODS: [&str; 7] = ["fp8", "compressed-tensors", "modelopt", "exl3", "awq", "gptq", "mxfp4"];
 const SUPPORTED: &str = "safetensors may hold floats, MLX's formats, FP8 (E4M3), NVFP4, MXFP4, EXL3, AWQ, GPTQ or compressed-tensors' integers";
 /// The endings of tensors that say how the publisher quantises activations and the KV cache. They leave the weights as
@@ -69,7 +70,7 @@ pub(super) fn join(folder: &Path, config: &Metadata, stored: &[Stored]) -> Resul
     let mut taken = HashSet::new();
     let is_block_size = |key: &&str| key.ends_with(".weight_block_size") || key.ends_with(".weights.block_structure");
     let block_size_key = config.keys().find(is_block_size);
-    let integers = &integer::Settings::read(config)?;
+    let integers = &Settings::read(config)?;
     for codes in stored.iter().filter(|tensor| tensor.floats().is_none()) {
         let name = match codes.name.rsplit_once('.') {
             Some((name, "weight" | "weight_packed" | "qweight" | "trellis")) => Some(name),
@@ -109,7 +110,7 @@ struct QuantisedLayer<'a, 'l> {
     config: &'a Metadata,
     /// The setting that gives the size of FP8's blocks.
     block_size_key: Option<&'a str>,
-    integers: &'l integer::Settings,
+    integers: &'l Settings,
     by_name: &'l HashMap<&'a str, &'a Stored>,
     /// The names of the tensors that are part of another.
     taken: &'l mut HashSet<&'a str>,

@@ -12,7 +12,6 @@ mod deepseek4;
 mod gemma;
 mod gemma3;
 mod gemma4;
-mod gemma4_assistant;
 mod glm4_moe;
 mod glm5_next;
 mod glm_dsa;

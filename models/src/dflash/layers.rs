@@ -4,8 +4,8 @@ use tensorweld_graph::{Builder, Scope, Value};
 use tensorweld_ops::{Attend, Layers, Pairing, Rope, append_within, earlier_in_step, select_rows, softcap};
 
 use super::config::{Config, Convolution, MAX_BLOCK_SIZE, SCOPE};
-use crate::drafter::layer_outputs;
 use crate::layers::{Decoder, gated_mlp, read_rope};
+use crate::target::layer_outputs;
 use crate::{DRAFT_LOGITS, Result, Source};
 
 /// What the drafter computes for each mask token of a block.

@@ -6,9 +6,9 @@ use tensorweld_graph::{Builder, ensure};
 use super::config::Config;
 use super::layers::build;
 use super::selector::DFlash;
-use crate::drafter::check_made_for;
 use crate::layers::{Decoder, LAYER_NAMES};
 use crate::names::{Names, has_prefix};
+use crate::target::check_made_for;
 use crate::{NameTable, Result, Source};
 
 /// The safetensors names of the tensors that a drafter has beside those of its Qwen3 layers.

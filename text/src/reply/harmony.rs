@@ -5,8 +5,7 @@
 //! [`ASSISTANT`], and an end token takes the place of the last one's [`END`].
 
 use super::calls::Calls;
-use super::prose::{blank, closed_reasoning, free_reasoning, text};
-use super::reply_grammar::Opening;
+use super::prose::{Opening, blank, closed_reasoning, free_reasoning, text};
 use super::values::{Dialect, gap, verbatim};
 use crate::grammar::{Action, Channel, CharSet, Control, Rule, choice, sequence};
 use crate::tags::harmony::{ASSISTANT, CHANNEL, CONSTRAIN, END, FINAL, MESSAGE, START};

@@ -3,6 +3,20 @@
 use super::values::SPACE;
 use crate::grammar::{Action, Channel, CharSet, Control, Rule, choice, sequence};
 
+/// Whether and how a reply may open its reasoning.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Opening {
+    /// The reply continues a plain text, or a message whose reasoning is over.
+    Never,
+    /// The template has closed the reasoning, or knows of none. In an unstructured reply, reasoning is still recognised
+    /// if the model writes it.
+    Unexpected,
+    /// The model may open the reasoning at the start of the reply.
+    Optional,
+    /// The prompt has opened the reasoning.
+    Done,
+}
+
 /// One character of prose.
 pub(super) fn text() -> Rule {
     sequence![CharSet::any(), Action::Echo]

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::ReplyRules;
 use super::calls::{Calls, Commitment};
 use super::harmony;
-use super::prose::{blank, closed_reasoning, free_reasoning, text};
+use super::prose::{Opening, blank, closed_reasoning, free_reasoning, text};
 use super::values::{Dialect, SPACE, Values, gap, verbatim};
 use crate::grammar::{
     Action, CallableTool, Channel, CharSet, CompiledGrammar, Control, Names, Program, Rule, choice, sequence,
@@ -14,20 +14,6 @@ use crate::schema::{Kind, Kinds, NodeId, Schemas, Strictness};
 use crate::tags::harmony::FINAL;
 use crate::tags::{CallFormat, ReasoningTags};
 use crate::{Chat, ChatPrompt, Error, Result, Tool, ToolChoice};
-
-/// Whether and how a reply may open its reasoning.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Opening {
-    /// The reply continues a plain text, or a message whose reasoning is over.
-    Never,
-    /// The template has closed the reasoning, or knows of none. In an unstructured reply, reasoning is still recognised
-    /// if the model writes it.
-    Unexpected,
-    /// The model may open the reasoning at the start of the reply.
-    Optional,
-    /// The prompt has opened the reasoning.
-    Done,
-}
 
 /// Everything that determines the grammar of a reply.
 pub(super) struct ReplyGrammar<'a> {

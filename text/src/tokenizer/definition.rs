@@ -5,6 +5,9 @@ use serde_json::{Map, Value};
 use super::byte_encoding::ByteEncoding;
 use crate::{Error, Result};
 
+/// The file with a folder's tokenizer settings.
+pub(crate) const CONFIG: &str = "tokenizer_config.json";
+
 /// What a model's files say about its tokenizer.
 pub(super) struct Definition {
     pub pipeline: tokenizers::Tokenizer,

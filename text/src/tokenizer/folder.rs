@@ -7,12 +7,9 @@ use tensorweld_formats::read_json;
 use tokenizers::{DecoderWrapper, Tokenizer as Pipeline};
 
 use super::byte_encoding::ByteEncoding;
-use super::definition::{Definition, check_merge, split_merge};
+use super::definition::{CONFIG, Definition, check_merge, split_merge};
 use super::tiktoken;
 use crate::{Error, Result};
-
-/// The file with a folder's tokenizer settings.
-pub(crate) const CONFIG: &str = "tokenizer_config.json";
 
 /// Reads a folder's tokenizer, with the BOS and end tokens that its settings name.
 pub(super) fn read(folder: &Path) -> Result<Definition> {

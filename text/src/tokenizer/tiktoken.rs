@@ -10,7 +10,7 @@ use tokenizers::models::bpe::Vocab;
 use tokenizers::{AddedToken, Tokenizer as Pipeline};
 
 use super::byte_encoding::byte_symbols;
-use super::folder::CONFIG;
+use super::definition::CONFIG;
 use super::merges::{implied_merges, score_of_rank};
 use super::pre_tokenizers::PreTokenizerSpec;
 use crate::{Error, Result};

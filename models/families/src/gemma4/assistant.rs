@@ -4,11 +4,11 @@
 use tensorweld_extend::{Assistant, BuildResult, Decoder, LAYER_NAMES, Layers, NameTable, Scope, Source, Value};
 use tensorweld_extend::{ensure, kv_cache_of, previous, select_rows};
 
+use super::config as gemma4;
 use crate::gemma::{self, Config, LayerType, SharedCaches, decoder_layers};
-use crate::gemma4;
 use crate::layers::feed_forward::INTERMEDIATE_SIZE;
 
-pub(crate) const ASSISTANT: Assistant = Assistant {
+pub(super) const ASSISTANT: Assistant = Assistant {
     architectures: &["gemma4-assistant", "gemma4_assistant", "gemma4_unified_assistant"],
     names: &[NAMES, gemma::NAMES, gemma4::NAMES, LAYER_NAMES],
     build,
