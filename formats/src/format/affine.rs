@@ -64,7 +64,8 @@ impl Affine {
     pub fn all() -> impl Iterator<Item = Self> {
         let sizes = (1..=8).flat_map(|bits| [32, 64, 128].map(|group| (bits, group)));
         let types = [ScaleType::BF16, ScaleType::F16, ScaleType::F32];
-        let with_biases = sizes.flat_map(|(bits, group)| types.map(|scales| Self::with_biases(bits, group, scales)));
+        let with_biases =
+            sizes.flat_map(move |(bits, group)| types.map(|scales| Self::with_biases(bits, group, scales)));
         with_biases.flatten().flat_map(|affine| Offset::ALL.map(|offset| affine.with_offset(offset))).flatten()
     }
 
