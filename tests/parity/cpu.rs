@@ -1,7 +1,7 @@
 //! The cases on the reference backend, and on every instruction set of the CPU.
 
 use libtest_mimic::Trial;
-use tensorweld::{Activations, Device, InstructionSet, KvDtype, LoadOptions, ModelFile};
+use tensorweld::{Activations, Device, DumpFormat, DumpOptions, InstructionSet, KvDtype, LoadOptions, ModelFile};
 
 use crate::fixture::{
     FLOAT_TOLERANCE, Fixture, assert_window_has_room_for_a_long_batch, case, default_mode, float_mode, same_bits,
@@ -17,6 +17,9 @@ pub fn cases(fixtures: &[Fixture]) -> Vec<Trial> {
         };
         add("reference::float", reference_matches);
         add("cpu::float", float_mode_matches);
+        if !fixture.is_mtp && fixture.projector.is_none() {
+            add("cpu::kernels", no_step_runs_on_the_reference);
+        }
         if !fixture.is_mtp && !fixture.is_partial {
             add("cpu::default", default_mode_is_close_and_exact);
             add("cpu::quantised_kv_cache", quantised_kv_caches_cost_what_their_bits_allow);
@@ -43,6 +46,14 @@ fn on_each_instruction_set(fixture: &Fixture, options: &LoadOptions) -> Vec<Load
 
 fn reference_matches(fixture: &Fixture) {
     fixture.assert_matches(&with_batch(&float_mode(Device::Reference), 40));
+}
+
+fn no_step_runs_on_the_reference(fixture: &Fixture) {
+    let file = ModelFile::open(&fixture.model).unwrap();
+    let plan = file.dump(&default_mode(Device::Cpu), &DumpOptions::default()).unwrap().render(DumpFormat::Text);
+    let kernels = Vec::from_iter(plan.lines().filter(|line| line.starts_with("  kernel ")));
+    assert!(!kernels.is_empty(), "{plan}");
+    assert_eq!(kernels.iter().find(|kernel| kernel.contains("reference")), None);
 }
 
 fn float_mode_matches(fixture: &Fixture) {

@@ -81,8 +81,7 @@ fn unknown_methods_and_types_are_refused_by_name() {
     assert_refused(open_config(r#"{"text_config": {"quantization_config": {"bits": 4}}}"#), "quantization_config asks");
     let rotated = r#"{"quantization_config": {"quant_method": "compressed-tensors", "transform_config": {"a": 1}}}"#;
     assert_refused(open_config(rotated), "transform_config");
-    for (name, dtype) in [("a.weight", "F8_E5M2"), ("a.qweight", "I32"), ("a.weight_packed", "I32"), ("a.weight", "I8")]
-    {
+    for (name, dtype) in [("a.weight", "F8_E5M2"), ("a.qweight", "I32"), ("a.weight", "I8")] {
         assert_refused(open_with(json!({}), &[(name, dtype, &[2, 32])]), &format!("`{name}` has the type {dtype}"));
     }
 }
@@ -98,6 +97,7 @@ fn a_missing_or_misshapen_scale_is_named() {
     let config = json!({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}});
     for (tensors, cause) in [
         (&[mlx][..], "`a.scales` is missing"),
+        (&[("a.weight_packed", "I32", &[2, 32])], "`a.weight_shape` is missing"),
         (&[mlx, scales], "`a.biases` is missing"),
         (&[mlx, scales, ("a.biases", "F16", &[2, 4])], "`a.biases` is [2, 4], which does not fit [2, 16]"),
         (&[mlx, scales, ("a.biases", "F32", &[2, 2])], "`a.biases` differs in type"),
