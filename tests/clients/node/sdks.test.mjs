@@ -16,7 +16,8 @@ const ANSWER = "On it.";
 const ARGUMENTS = { city: "Oslo" };
 const SCHEMA = { type: "object", properties: { city: { type: "string" } } };
 // The model reasons and answers. Then it writes end tokens, which have no text, so the server sends keep-alives.
-const FALLING_SILENT = { model: "any", ignore_eos: true, draft: false, n_predict: 400 };
+// There must be enough of them to outlast the 10 ms between keep-alives on a fast machine.
+const FALLING_SILENT = { model: "any", ignore_eos: true, draft: false, n_predict: 4000 };
 
 async function eventsOf(stream) {
   const events = [];
@@ -64,7 +65,7 @@ test("a streamed chat completion calls a custom tool with free text", async () =
 });
 
 test("a streamed message keeps its thinking and its text through keep-alives", async () => {
-  const request = { ...FALLING_SILENT, max_tokens: 1000, thinking: { type: "adaptive" } };
+  const request = { ...FALLING_SILENT, max_tokens: 4000, thinking: { type: "adaptive" } };
   const stream = claude.messages.stream({ ...request, messages: [{ role: "user", content: "T" }] });
   const deltas = (await eventsOf(stream)).filter((event) => event.type === "content_block_delta");
   assert.deepEqual(deltas.at(-1).delta, { type: "text_delta", text: "" });

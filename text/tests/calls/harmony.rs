@@ -145,7 +145,11 @@ fn a_schema_or_a_grammar_holds_from_the_final_header() {
 fn a_reply_goes_on_from_a_header_or_a_message_that_the_prompt_has_begun() {
     let json = JsonFormat::object();
     for rules in [FREE, as_json(&json)] {
-        let after = |header: &str, reply: &str| read(&question().with_variable("prefill", header), rules, reply);
+        let after = |header: &str, reply: &str| {
+            let mut chat = question().with_variable("prefill", header);
+            chat.parses_special_tokens = true;
+            read(&chat, rules, reply)
+        };
         assert_eq!(after(ANALYSIS, &format!("Hm.{NEXT}{FINAL}{{}}")), prose("Hm.", "{}"));
         assert_eq!(after(FINAL, "{}"), prose("", "{}"));
     }
