@@ -47,7 +47,7 @@ const ASSISTANT: Pair = Pair::new("gemma4-e2b-assistant.gguf", "published/gemma4
 
 const PAIRS: [Pair; 12] = [
     Pair::new("bonsai2-tied.gguf", "models/bonsai2-tied.gguf").quick(),
-    Pair::new("llama-q4_0", "models/llama-q4_0.gguf").quick(),
+    Pair::new("llama-q4_0", "models/llama-q4_0.gguf"),
     DEEPSEEK,
     Pair::deepseek("deepseek_v4-mlx", "folders/deepseek_v4"),
     ASSISTANT,

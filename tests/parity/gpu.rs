@@ -1,8 +1,8 @@
 //! The cases on each GPU.
 //!
-//! A real GPU runs them all. A software adapter is slow to compile kernels, so it runs one model of every family in
-//! float mode, every MTP head of those, one vision tower and three models with default options. `--ignored` runs the
-//! rest.
+//! A real GPU runs them all. A software adapter is slow to compile kernels, so it runs in float mode one model of every
+//! family in `models/`, their MTP heads, and the other fixtures that have kernels of their own. It runs three models
+//! with default options. `--ignored` runs the rest.
 
 use std::collections::HashSet;
 
@@ -17,11 +17,14 @@ use crate::fixture::{Fixture, assert_window_has_room_for_a_long_batch, case, def
 /// What a software adapter runs with default options: a rotated recurrent model, a sparse mixture of experts and a
 /// dense one.
 const ALWAYS_CHECKED: [&str; 3] = ["models/bonsai2-tied.gguf", "models/glm-dsa.gguf", "models/llama-f16.gguf"];
-/// What a software adapter runs beside one model of each family: Gemma's towers, shared KV caches, and the packings.
-const ALSO_IN_FLOAT_MODE: [&str; 5] = [
+/// What a software adapter runs beside one model of each family in `models/`: Gemma's towers and shared KV caches, experts
+/// with biases or in groups, short convolutions, and the packings.
+const ALSO_IN_FLOAT_MODE: [&str; 7] = [
     "multimodal/gemma3.gguf",
     "multimodal/gemma4-e2b.gguf",
-    "published/gemma4-e2b.gguf",
+    "published/gpt_oss",
+    "published/deepseek_v32",
+    "published/lfm2",
     "packings/gptq",
     "packings/compressed-tensors",
 ];
@@ -81,10 +84,11 @@ pub fn cases(fixtures: &[Fixture], gpus: &[Gpu]) -> Vec<Trial> {
     cases
 }
 
-/// The name of one fixture of each architecture: one of [`ALWAYS_CHECKED`], or else the first.
+/// The name of one fixture of each architecture in `models/`: one of [`ALWAYS_CHECKED`], or else the first.
 fn one_of_each_family(fixtures: &[Fixture]) -> HashSet<&str> {
-    let mut candidates =
-        Vec::from_iter(fixtures.iter().filter(|fixture| !fixture.is_mtp && fixture.projector.is_none()));
+    let is_plain =
+        |fixture: &&Fixture| fixture.name.starts_with("models/") && !fixture.is_mtp && fixture.projector.is_none();
+    let mut candidates = Vec::from_iter(fixtures.iter().filter(is_plain));
     candidates.sort_by_key(|fixture| !ALWAYS_CHECKED.contains(&fixture.name.as_str()));
     assert!(candidates.iter().map(|fixture| &fixture.name).take(ALWAYS_CHECKED.len()).eq(ALWAYS_CHECKED));
     let built_in = Families::new(tensorweld_families::BUILT_IN);
