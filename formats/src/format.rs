@@ -262,6 +262,22 @@ impl Affine {
     pub const fn floats(self) -> Format {
         Self::FLOATS[self.scale_type as usize]
     }
+
+    /// The bytes of a block that come before its codes.
+    pub const fn header_bytes(self) -> usize {
+        self.floats().block_bytes() * if matches!(self.offset(), Offset::Symmetric) { 1 } else { 2 }
+    }
+}
+
+impl fmt::Display for Affine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind = match self.offset() {
+            Offset::Bias => "MLX",
+            Offset::ZeroPoint => "UINT",
+            Offset::Symmetric => "INT",
+        };
+        f.pad(&format!("{kind}{}_G{}_{}", self.bits(), self.group(), self.floats()))
+    }
 }
 
 impl fmt::Display for Format {

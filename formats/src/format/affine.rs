@@ -1,7 +1,5 @@
 //! The formats of unsigned integer codes in groups: MLX's, and those that AWQ, GPTQ and compressed-tensors are read as.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 
 /// A format whose block is one quantisation group: its scale `s`, any bias or zero point in the same type of float, and
@@ -40,6 +38,7 @@ impl Offset {
 }
 
 impl Affine {
+    /// The format with these parameters and a stored bias, if there is one.
     pub(super) const fn with_biases(bits: usize, group: usize, scale_type: ScaleType) -> Option<Self> {
         match (bits, group) {
             (1..=6 | 8, 32 | 64 | 128) => {
@@ -89,12 +88,6 @@ impl Affine {
         1 << (self.bits - 1)
     }
 
-    /// The bytes of a block that come before its codes.
-    pub const fn header_bytes(self) -> usize {
-        let term_bytes = if matches!(self.scale_type, ScaleType::F32) { 4 } else { 2 };
-        term_bytes * if matches!(self.offset, Offset::Symmetric) { 1 } else { 2 }
-    }
-
     /// Splits a code's width into `[high bits, low bits]`, so that each part is a power of two, or zero.
     pub const fn planes(self) -> [usize; 2] {
         let low = if self.bits.is_power_of_two() { 0 } else { 1 << self.bits.ilog2() };
@@ -108,17 +101,6 @@ pub(crate) fn code_at(stream: &[u8], index: usize, bits: usize) -> u8 {
     let first_bit = index * bits;
     let window = u16::from_le_bytes([stream[first_bit / 8], stream[(first_bit + bits - 1) / 8]]);
     (window >> (first_bit % 8) & ((1 << bits) - 1)) as u8
-}
-
-impl fmt::Display for Affine {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let kind = match self.offset {
-            Offset::Bias => "MLX",
-            Offset::ZeroPoint => "UINT",
-            Offset::Symmetric => "INT",
-        };
-        f.pad(&format!("{kind}{}_G{}_{:?}", self.bits, self.group, self.scale_type))
-    }
 }
 
 impl From<Affine> for String {
