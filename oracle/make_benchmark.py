@@ -13,8 +13,8 @@ glm-5.3-flash           Like UD-Q2_K_XL. 4 layers, the first dense, take 8.4 GB.
 qwen3.8-flash-next      Like UD-IQ4_XS. 4 layers, and an n-gram table cut to 2 GB, take 8.4 GB.
 nemotron-3.5-lightning  Like Q4_K_M. 9 layers take 4.8 GB.
 gemma-4-26b             Like Q4_K_M. 6 layers take 3.9 GB.
-gpt-oss-20b             MXFP4 experts, Q8_0 otherwise. 6 layers take 3.9 GB.
-qwen3-30b-a3b           Like Q4_K_M. 8 layers take 3.4 GB.
+gpt-oss-20b             MXFP4 experts, Q8_0 otherwise. 6 layers take 4.0 GB.
+qwen3-30b-a3b           Like Q4_K_M. 8 layers take 3.5 GB.
 gemma-3-12b             Like Q4_K_M. 12 layers take 2.5 GB.
 """
 

@@ -1,8 +1,8 @@
 //! The cases on each GPU.
 //!
 //! A real GPU runs them all. A software adapter is slow to compile kernels, so it runs in float mode one model of every
-//! family in `models/`, their MTP heads, and the other fixtures that have kernels of their own. It runs three models
-//! with default options. `--ignored` runs the rest.
+//! family in `models/`, their MTP heads, and a few other fixtures. It runs three models with default options.
+//! `--ignored` runs the rest.
 
 use std::collections::HashSet;
 
