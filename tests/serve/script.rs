@@ -62,6 +62,7 @@ pub fn saying(reply: &str) -> Gguf {
     linked(&tokens, &[(reply, END)], reply)
         .set("tokenizer.ggml.model", "gpt2")
         .set("tokenizer.ggml.merges", Vec::<&str>::new())
+        .set("tokenizer.ggml.eos_token_id", END as u32)
 }
 
 /// These bytes in GPT-2's alphabet: printable Latin-1 stands for itself, and the other bytes follow from U+0100.

@@ -79,7 +79,9 @@ impl Vocabulary {
             })
         });
         definition["added_tokens"] = added.collect();
-        let tokenizer = from_folder(&[("tokenizer.json", definition)], Tokenizer::open).unwrap();
+        let config = json!({"bos_token": "<s>", "eos_token": "</s>"});
+        let tokenizer =
+            from_folder(&[("tokenizer.json", definition), ("tokenizer_config.json", config)], Tokenizer::open).unwrap();
         let ids = tokens.iter().map(|text| tokenizer.encode(text).unwrap()[0]).collect();
         Self { tokenizer, tokens, ids }
     }
@@ -160,10 +162,27 @@ fn shows(prompt: &str, text: &str) -> bool {
     [text, json, &ascii, &text.replace('\\', r"\\")].iter().any(|spelling| prompt.contains(spelling))
 }
 
+/// Whether the template, by its design, shows the calls of an earlier turn without the text that came with them.
+fn leaves_out_text_beside_calls(template: &ChatTemplate) -> bool {
+    let call =
+        json!({"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"key": "#call#"}}});
+    let messages = json!([
+        {"role": "user", "content": "?"},
+        {"role": "assistant", "content": "#text#", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "call00001", "content": "."},
+        {"role": "assistant", "content": "!"},
+    ]);
+    let variables = json!({"messages": messages, "bos_token": "", "eos_token": ""});
+    template
+        .render(variables.as_object().unwrap())
+        .is_ok_and(|text| text.contains("#call#") && !text.contains("#text#"))
+}
+
 /// Compares the prompts of random conversations with those of the same conversations in harmless words.
 fn check_template(name: &str, source: &str, times: usize, shares: usize) {
     let template = ChatTemplate::new(source).unwrap();
-    let vocabulary = Vocabulary::of(&format!("{source}<|user|><|assistant|>"));
+    let vocabulary = Vocabulary::of(&format!("{source}<|user|><|assistant|><s></s>"));
+    let leaves_out_text = leaves_out_text_beside_calls(&template);
     repeat(times, shares, |random| {
         let shape = random.u64(..);
         let mut words = Vec::new();
@@ -186,8 +205,11 @@ fn check_template(name: &str, source: &str, times: usize, shares: usize) {
         assert_eq!(vocabulary.added(&prompt.tokens), vocabulary.added(&expected.tokens), "{context}");
         let spelled = Vec::from_iter(prompt.tokens.iter().flat_map(|&id| vocabulary.tokenizer.spell(id)));
         assert!(spelled == prompt.text.as_bytes(), "the tokens spell another text {context}");
+        let replies = harmless.messages.chunk_by(|first, second| first.role == second.role);
+        let calling = replies.filter(|run| leaves_out_text && run.iter().any(|message| !message.calls.is_empty()));
+        let left_out = String::from_iter(calling.flatten().map(|it| format!("{:?} {}", it.name, it.content)));
         for ((word, must_show), text) in words.iter().zip(&texts) {
-            let is_expected = *must_show || expected.text.contains(word);
+            let is_expected = (*must_show && !left_out.contains(word)) || expected.text.contains(word);
             assert!(
                 !is_expected || (expected.text.contains(word) && shows(&prompt.text, text)),
                 "{word} {text} is lost {context}"

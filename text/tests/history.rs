@@ -209,6 +209,55 @@ fn kimi_gets_ids_that_name_their_tools_and_count_its_calls() {
 }
 
 #[test]
+fn results_get_the_ids_of_a_template_that_numbers_the_calls_of_each_message() {
+    let source = showing(
+        "{% for call in m.tool_calls %}functions.{{ call.function.name }}:{{ loop.index0 }}<|tool_call_argument_begin|>\
+         {{ call.function.arguments|tojson }}{% endfor %}{{ m.tool_call_id }} ",
+    );
+    let mut chat = round_trip();
+    chat.messages.extend(round_trip().messages);
+    let text = text(&source, &chat);
+    let ids = Vec::from_iter(text.split("functions.").skip(1).map(|rest| &rest[..3]));
+    assert_eq!(ids, ["f:0", "g:1", "g:1", "f:0"].repeat(2));
+}
+
+#[test]
+fn a_list_in_a_namespace_can_be_a_queue() {
+    let source = "{% set queue = namespace(items=[]) %}{% for i in range(3) %} {%- set _ = queue.items.append(i) -%} \
+        {% endfor %}{% set first = queue.items.pop(0) %}{{ first }}{{ queue.items }}";
+    assert_eq!(text(source, &Chat::default()), "0[1, 2]");
+}
+
+#[test]
+fn calls_without_text_are_followed_by_no_empty_reply() {
+    let source = "{{ tools|tojson if tools }}{% for m in messages %}{% for call in m.tool_calls %}\
+        ({{ call.function.arguments|tojson }}){% endfor %}{% if m.content is not none %}[{{ m.content }}]{% endif %}{% endfor %}";
+    let text = text(source, &round_trip());
+    assert!(text.ends_with(r#"[?]({"a": 1})({"b": 2})[y][x]"#), "{text}");
+}
+
+#[test]
+fn a_system_message_that_only_a_last_question_shows_stays_in_that_question() {
+    let source = "{% for m in messages if m.role != 'system' %}[{% if loop.last and m.role == 'user' and \
+        messages[0].role == 'system' %}{{ messages[0].content + '\n\n' }}{% endif %}{{ m.content }}]{% endfor %}";
+    let mut chat = Chat::new([Message::system("s"), Message::user("a"), Message::assistant("b"), Message::user("c")]);
+    assert_eq!(text(source, &chat), "[a][b][s\n\nc]");
+    chat.messages.push(Message::assistant("d"));
+    assert_eq!(text(source, &chat), "[a][b][s\n\nc][d]");
+}
+
+#[test]
+fn a_refused_system_message_does_not_part_calls_from_their_results() {
+    let source = showing(
+        "{{ raise_exception('A result is due.') if loop.previtem is defined and loop.previtem.tool_calls and m.role != 'tool' }}\
+         {{ m.tool_calls|map(attribute='function.arguments')|list if m.tool_calls }}",
+    );
+    let mut chat = round_trip();
+    chat.messages.insert(2, Message::system("Hurry."));
+    assert_eq!(text(&source, &chat), "(Does.)[user ?][assistant [{'a': 1}, {'b': 2}]][tool Hurry.\n\ny][tool x]");
+}
+
+#[test]
 fn a_template_that_writes_calls_but_ignores_tools_gets_a_prompt_for_its_own_format() {
     let source = "{% for m in messages %}[{{ m.content }}{% if m.tool_calls %}<｜tool▁calls▁begin｜>\
         {% for call in m.tool_calls %}<｜tool▁call▁begin｜>{{ call.function.name }}<｜tool▁sep｜>\

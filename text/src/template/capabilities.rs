@@ -28,6 +28,8 @@ pub(super) struct Capabilities {
     pub always_reasons: bool,
     /// Whether the template shows a system message at the start of a conversation.
     pub supports_system_message: bool,
+    /// Whether the template shows that message only as part of a last message that is the user's, as Mistral Nemo's does.
+    pub shows_system_message_only_last: bool,
     /// Whether the template shows later system messages, each in its place.
     pub supports_later_system_messages: bool,
     /// The reasoning efforts that the template names, lowest first.
@@ -110,6 +112,9 @@ impl Capabilities {
         });
         let roles = [Role::System, Role::User, Role::Assistant, Role::Tool];
         let with_later_system_messages = ["system", "user", "system", "assistant", "system", "user", "system"];
+        let answered = [("system", "#system#"), ("user", "?"), ("assistant", "!")];
+        let answered = answered.map(|(role, content)| json!({"role": role, "content": content}));
+        let shows_system_message = shows_in_order(render, &["system", "user"]);
         Self {
             call_format: call_format.filter(|_| tools.shows_tools || example_call.is_some()),
             example_call,
@@ -120,7 +125,9 @@ impl Capabilities {
             has_thinking_switch: !source.contains("enable_thinking") && with_thinking != without_thinking,
             always_reasons: is_harmony
                 || without_thinking.is_some_and(|text| text.trim_end().ends_with(reasoning_tags.open)),
-            supports_system_message: shows_in_order(render, &["system", "user"]) || !shows_in_order(render, &["user"]),
+            supports_system_message: shows_system_message || !shows_in_order(render, &["user"]),
+            shows_system_message_only_last: shows_system_message
+                && render(json!({"messages": answered})).is_ok_and(|text| !text.contains("#system#")),
             supports_later_system_messages: shows_in_order(render, &with_later_system_messages),
             efforts,
             has_unnamed_effort,

@@ -63,6 +63,9 @@ impl History {
         } else if !capabilities.tools.shows_parallel_calls {
             turns = turns::with_single_calls(turns);
         }
+        if reshaping == Reshaping::Strict {
+            turns = turns::with_results_after_calls(turns);
+        }
         let loosest = match reshaping {
             Reshaping::AsSent if capabilities.tools.shows_stray_results => Link::Stray,
             Reshaping::AsSent => Link::ByPlace,
@@ -88,11 +91,14 @@ impl History {
         if needs_user_first && turns.first().is_none_or(|first| first.role != Role::User) {
             turns.insert(0, Message::user(""));
         }
+        if capabilities.shows_system_message_only_last && turns.last().is_none_or(|last| last.role != Role::User) {
+            system_message.take().into_iter().for_each(|system| turns::prepend_to_last_user(&mut turns, system));
+        }
         if capabilities.tools.refuses_text_with_reasoning {
             turns.iter_mut().filter(|turn| !turn.calls.is_empty()).for_each(turns::move_text_to_reasoning);
         }
         if capabilities.tools.form.has_numbered_ids {
-            number_ids(&mut turns);
+            number_ids(&mut turns, capabilities.tools.restarts_call_numbers);
         }
         Self {
             messages: system_message.iter().chain(&turns).map(|turn| to_json(turn, capabilities.tools.form)).collect(),
@@ -187,6 +193,9 @@ fn to_json(message: &Message, form: CallForm) -> Value {
             json!({"id": id(&call.id), "type": "function", "function": {"name": call.name, "arguments": arguments}})
         };
         json["tool_calls"] = message.calls.iter().map(call).collect();
+        if form.has_null_content && message.content.is_empty() {
+            json["content"] = Value::Null;
+        }
     }
     if message.role == Role::Tool {
         json["tool_call_id"] = id(message.call_id.as_deref().unwrap_or_default()).into();
@@ -194,11 +203,15 @@ fn to_json(message: &Message, form: CallForm) -> Value {
     json
 }
 
-/// Gives each call and its result the id `functions.NAME:N`, where N counts the conversation's calls from 0.
-fn number_ids(turns: &mut [Message]) {
+/// Gives each call and its result the id `functions.NAME:N`, where N counts from 0 the calls of the conversation, or with
+/// `restarts` those of the message.
+fn number_ids(turns: &mut [Message], restarts: bool) {
     let mut numbers = 0..;
     let mut new_ids = HashMap::new();
     for turn in turns {
+        if restarts {
+            numbers = 0..;
+        }
         for (call, number) in turn.calls.iter_mut().zip(&mut numbers) {
             let id = format!("functions.{}:{number}", call.name);
             new_ids.insert(std::mem::replace(&mut call.id, id.clone()), id);

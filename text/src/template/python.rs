@@ -64,6 +64,7 @@ pub(super) fn dumps(value: &serde_json::Value) -> String {
                 members.iter().map(|(key, value)| format!("{}: {}", dumps(&key.as_str().into()), dumps(value)));
             format!("{{{}}}", Vec::from_iter(members).join(", "))
         }
+        serde_json::Value::Number(number) if number.is_f64() => number.as_f64().map(float).unwrap_or_default(),
         scalar => scalar.to_string(),
     }
 }

@@ -11,7 +11,8 @@ pub(super) const INDEXABLE: &str = "_indexable";
 
 /// The source with every rewrite applied.
 pub(super) fn for_minijinja(source: &str) -> String {
-    loops::with_breaks(&with_indexable_slices(&with_printed_operands(&with_plain_blocks(source))))
+    let source = with_list_assignments(&with_plain_blocks(source));
+    loops::with_breaks(&with_indexable_slices(&with_printed_operands(&source)))
 }
 
 /// Jinja2 reads every kind of line end as `\n`. `generation` blocks only mark text for training, so they become plain
@@ -19,6 +20,20 @@ pub(super) fn for_minijinja(source: &str) -> String {
 fn with_plain_blocks(source: &str) -> String {
     let generation = Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})").expect("the pattern is valid");
     generation.replace_all(&source.replace("\r\n", "\n").replace('\r', "\n"), "${1}with${2}").into_owned()
+}
+
+/// Turns `append` and `pop(0)` on a list in a namespace into assignments, since no list can be changed in place. Some of
+/// Kimi K2's templates keep a queue of call ids in that way.
+fn with_list_assignments(source: &str) -> String {
+    let statement = r"\{%(?<open>[-+]?)\s*set\s+(?<result>\w+)\s*=\s*(?<list>\w+\.\w+)";
+    let append = Regex::new(&format!(r"{statement}\.append\((?<item>[\w.]+)\)\s*(?<close>[-+]?)%\}}"));
+    let pop = Regex::new(&format!(r"{statement}\.pop\(0\)\s*(?<close>[-+]?)%\}}"));
+    let appended = append
+        .expect("the pattern is valid")
+        .replace_all(source, "{%$open set $list = ($list + [$item])|list %}{% set $result = none $close%}");
+    pop.expect("the pattern is valid")
+        .replace_all(&appended, "{%$open set $result = ${list}[0] %}{% set $list = ${list}[1:]|list $close%}")
+        .into_owned()
 }
 
 /// Passes each variable that follows a `~` through the `string` filter, since the operator prints floats as Rust does.

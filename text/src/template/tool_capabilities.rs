@@ -16,6 +16,8 @@ pub(super) struct CallForm {
     pub has_text_arguments: bool,
     /// Whether a result has the `name` of its tool.
     pub has_named_results: bool,
+    /// Whether calls without text have the content `None`, since the template would write an empty reply for `""`.
+    pub has_null_content: bool,
 }
 
 /// What a template does with tools.
@@ -30,6 +32,8 @@ pub(super) struct ToolCapabilities {
     pub shows_results: bool,
     /// Whether the template shows all the calls of one message.
     pub shows_parallel_calls: bool,
+    /// Whether the template numbers the calls of each message from 0, whatever their ids say.
+    pub restarts_call_numbers: bool,
     /// Whether the template shows a result that follows no call.
     pub shows_stray_results: bool,
     /// Whether the template refuses calls that come with both text and reasoning, as gpt-oss's does.
@@ -65,6 +69,7 @@ impl ToolCapabilities {
             has_numbered_ids: source.contains(KIMI_ARGUMENTS),
             has_text_arguments: bits & 2 != 0,
             has_named_results: bits & 4 != 0,
+            has_null_content: false,
         });
         let losses = |&form: &CallForm| match render(&round_trip(form)) {
             Ok(text) => ["#value#", "#result0#"].iter().filter(|&mark| !text.contains(mark)).count(),
@@ -80,9 +85,15 @@ impl ToolCapabilities {
 
         let text = if form.has_named_results { named_text } else { text };
         let is_shown = |mark: &str| text.as_ref().is_ok_and(|text| text.contains(mark));
+        let marks = Vec::from_iter(["#purpose#", "#value#", "#result0#"].into_iter().filter(|mark| is_shown(mark)));
+        let with_null = round_trip(CallForm { has_null_content: true, ..form });
+        let is_shorter = matches!((render(&with_null), &text), (Ok(short), Ok(long)) if short.len() < long.len());
+        form.has_null_content = is_shorter && is_shown("#value#") && shows(&with_null, &marks);
+
+        let mut two_rounds = [&round_trip(form)[..], &[form.calls(&["#other#"]), form.result(1)]].concat();
+        two_rounds[3]["tool_calls"][0]["id"] = form.id(1).into();
         let parallel = [user(), form.calls(&["#value#", "#other#"]), form.result(0), form.result(1)];
         let unasked = [form.calls(&["#value#"]), form.result(0)];
-        let marks = Vec::from_iter(["#purpose#", "#value#", "#result0#"].into_iter().filter(|mark| is_shown(mark)));
         let mut with_both = round_trip(form);
         for field in ["content", "thinking", "reasoning_content"] {
             with_both[1][field] = "?".into();
@@ -94,6 +105,7 @@ impl ToolCapabilities {
             shows_calls: is_shown("#value#"),
             shows_results: is_shown("#result0#"),
             shows_parallel_calls: shows(&parallel, &["#value#", "#other#"]),
+            restarts_call_numbers: form.has_numbered_ids && !shows(&two_rounds, &[&(form.id(1) + KIMI_ARGUMENTS)]),
             shows_stray_results: shows(&[user(), form.result(0)], &["#result0#"]),
             refuses_text_with_reasoning: text.is_ok() && render(&with_both).is_err(),
             needs_user_first: render(&unasked).is_ok() && !shows(&unasked, &marks),
@@ -111,7 +123,8 @@ impl CallForm {
             let arguments = if self.has_text_arguments { arguments.to_string().into() } else { arguments };
             json!({"id": self.id(index), "type": "function", "function": {"name": "probe", "arguments": arguments}})
         };
-        json!({"role": "assistant", "content": "", "tool_calls": Vec::from_iter(values.iter().enumerate().map(call))})
+        let calls = Vec::from_iter(values.iter().enumerate().map(call));
+        json!({"role": "assistant", "content": (!self.has_null_content).then_some(""), "tool_calls": calls})
     }
 
     fn result(self, index: usize) -> Value {

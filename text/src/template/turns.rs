@@ -65,6 +65,33 @@ pub(super) fn without_system_messages(turns: Vec<Message>) -> Vec<Message> {
     folded
 }
 
+/// Folds each system message that stands between calls and a result into the front of that result.
+pub(super) fn with_results_after_calls(turns: Vec<Message>) -> Vec<Message> {
+    let mut folded = Vec::<Message>::new();
+    for mut turn in turns {
+        while let Some(system) = folded.pop_if(|last| turn.role == Role::Tool && last.role == Role::System) {
+            prepend(&mut turn, system);
+        }
+        folded.push(turn);
+    }
+    folded
+}
+
+/// Puts a system message in front of the text of the user's last message, or makes it the first if there is none.
+pub(super) fn prepend_to_last_user(turns: &mut Vec<Message>, system: Message) {
+    match turns.iter_mut().rfind(|turn| turn.role == Role::User) {
+        Some(last) => prepend(last, system),
+        None => turns.insert(0, Message { role: Role::User, ..system }),
+    }
+}
+
+/// Puts the name and the text of `earlier` in front of a message's text, as a paragraph of its own.
+fn prepend(message: &mut Message, mut earlier: Message) {
+    inline_name(&mut earlier);
+    append(&mut earlier.content, &message.content);
+    message.content = earlier.content;
+}
+
 /// Leaves out empty replies, joins neighbours of one role, and folds a user's message into the result before it.
 pub(super) fn alternating(turns: Vec<Message>) -> Vec<Message> {
     let count = turns.len();
