@@ -41,6 +41,7 @@ const size_t SHARED_LIMIT = shared_bytes_of_card(CAPABILITY);
 const Result INIT_RESULT = Result(env_setting("EMULATED_CUDA_INIT_RESULT", SUCCESS));
 size_t free_bytes = env_setting("EMULATED_CUDA_FREE_BYTES", TOTAL_BYTES);
 const bool HAS_VIRTUAL_MEMORY = env_setting("EMULATED_CUDA_VIRTUAL_MEMORY", 1);
+const size_t MAX_REGISTERED_BYTES = env_setting("EMULATED_CUDA_PINNED_BYTES", -1);
 // Real cards map 2 MiB at a time, which would hide accesses just past the end of a buffer.
 const size_t GRANULARITY = sysconf(_SC_PAGESIZE);
 long launches_until_lost = env_setting("EMULATED_CUDA_LAUNCHES", -1);
@@ -352,6 +353,17 @@ Result cuMemFreeHost(void* address) {
   return SUCCESS;
 }
 
+Result cuMemHostRegister_v2(void* address, size_t bytes, unsigned) {
+  NEED_WORKING_CONTEXT;
+  if (bytes > MAX_REGISTERED_BYTES) return OUT_OF_MEMORY;
+  return bytes > 0 && pinned.emplace(address, bytes).second ? SUCCESS : INVALID_VALUE;
+}
+
+Result cuMemHostUnregister(void* address) {
+  NEED_CONTEXT;
+  return pinned.erase(address) ? SUCCESS : INVALID_VALUE;
+}
+
 Result cuMemsetD8Async(void* to, unsigned char value, size_t bytes, Stream* stream) {
   NEED_WORKING_CONTEXT;
   return queue(stream, [=] { return device.has(to, bytes) ? (memset(to, value, bytes), SUCCESS) : ILLEGAL_ADDRESS; });
@@ -395,6 +407,12 @@ Result cuEventRecord(Event* event, Stream* stream) {
 Result cuEventSynchronize(Event* event) {
   NEED_WORKING_CONTEXT;
   return event->stream ? drain(event->stream, event->after) : SUCCESS;
+}
+
+// It waits for what the event stands for now, whatever becomes of the event.
+Result cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
+  NEED_WORKING_CONTEXT;
+  return queue(stream, [awaited = *event] { return awaited.stream ? drain(awaited.stream, awaited.after) : SUCCESS; });
 }
 
 Result cuModuleLoadDataEx(Module** module, const Elf64_Ehdr* image, unsigned count, int* options, void** values) {

@@ -1,8 +1,9 @@
 //! What an executor needs from a GPU: buffers at fixed addresses, kernels, and lists of launches that it can repeat.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use crate::{Language, Result, Target};
+use crate::{Error, Language, Result, Target};
 
 /// One kernel, ready for the device's compiler. Its only parameters are its buffers.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -50,6 +51,37 @@ pub struct RecordingId(pub(crate) usize);
 /// A read of one driver that has been started, and not yet finished.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct ReadId(pub(crate) usize);
+
+/// An upload of one driver that has been started, and not yet awaited.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct UploadId(pub(crate) usize);
+
+/// System memory that is never written again, and that a driver may pin and keep.
+pub type SharedMemory = Arc<dyn AsRef<[u8]> + Send + Sync>;
+
+/// One copy of an [upload](Driver::start_upload).
+#[derive(Debug, Clone)]
+pub struct HostCopy {
+    /// The bytes of the system memory. Their number is a multiple of 4.
+    pub from: Range<usize>,
+    /// The buffer that takes them.
+    pub to: BufferId,
+    /// Their offset in that buffer, which is a multiple of 4.
+    pub offset: usize,
+}
+
+impl HostCopy {
+    /// The bytes that it takes of `memory`.
+    pub(crate) fn source<'a>(&self, memory: &'a SharedMemory) -> Result<&'a [u8]> {
+        let bytes: &[u8] = (**memory).as_ref();
+        bytes.get(self.from.clone()).ok_or_else(|| Error::Refused(format!("no memory has the bytes {:?}", self.from)))
+    }
+}
+
+/// Does an upload's copies as ordinary writes.
+pub(crate) fn write_all(driver: &mut (impl Driver + ?Sized), memory: &SharedMemory, copies: &[HostCopy]) -> Result<()> {
+    copies.iter().try_for_each(|copy| driver.write(copy.to, copy.offset, copy.source(memory)?))
+}
 
 /// A range of a buffer. To be bound to a kernel, it must start on a multiple of [`Target::ALIGNMENT`] and have at least
 /// 16 bytes.
@@ -113,7 +145,8 @@ pub struct Dispatch {
     pub work: RowWork,
 }
 
-/// An open GPU with one queue: calls take effect in order, and each launch sees what earlier ones wrote.
+/// An open GPU with one queue: calls take effect in order, and each launch sees what earlier ones wrote. Only
+/// [uploads](Self::start_upload) may run beside it.
 ///
 /// Only reads and [`finish`](Self::finish) need wait for the device. They report any failure since the
 /// last wait, so wrong data is never returned as a result. Dropping the driver frees everything.
@@ -140,6 +173,19 @@ pub trait Driver: Send {
 
     /// Copies bytes to the device. Offset and length are multiples of 4. Staging memory is bounded and reused.
     fn write(&mut self, buffer: BufferId, offset: usize, bytes: &[u8]) -> Result<()>;
+
+    /// Copies from `memory` to the device after all earlier work. If it returns an id, the copies run beside later
+    /// work, which must not touch their destinations until [`await_upload`](Self::await_upload).
+    ///
+    /// CUDA pins the memory when it first sees it, and uses a copy stream. Other drivers do ordinary writes.
+    fn start_upload(&mut self, memory: &SharedMemory, copies: &[HostCopy]) -> Result<Option<UploadId>> {
+        write_all(self, memory, copies).map(|()| None)
+    }
+
+    /// Makes all later work wait for an upload. The host does not wait.
+    fn await_upload(&mut self, _upload: UploadId) -> Result<()> {
+        Ok(())
+    }
 
     /// Copies a binding's bytes to an offset in another buffer.
     fn copy(&mut self, from: &Binding, to: BufferId, offset: usize) -> Result<()>;
@@ -173,6 +219,6 @@ pub trait Driver: Send {
     /// Queues a recording's launches for these row counts.
     fn run(&mut self, recording: RecordingId, rows: [u32; 2]) -> Result<()>;
 
-    /// Waits for all queued work.
+    /// Waits for all queued work and uploads.
     fn finish(&mut self) -> Result<()>;
 }

@@ -24,6 +24,9 @@ mod webgpu;
 pub use adapter::{Adapter, AdapterKind, Api};
 pub use cache::CacheEntry;
 pub use discovery::adapters;
-pub use driver::{Access, Binding, BufferId, Dispatch, Driver, Grid, KernelId, ReadId, RecordingId, RowWork, Source};
+pub use driver::{
+    Access, Binding, BufferId, Dispatch, Driver, Grid, HostCopy, KernelId, ReadId, RecordingId, RowWork, SharedMemory,
+    Source, UploadId,
+};
 pub use error::{Error, Result};
 pub use target::{Card, Language, MatrixUnit, Pipeline, Target};

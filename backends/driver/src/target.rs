@@ -108,6 +108,8 @@ pub struct Target {
     pub gemm: Option<Pipeline>,
     /// The pipeline of flash attention. Without one, attention runs on the portable kernels.
     pub attention: Option<Pipeline>,
+    /// Whether `fma` is expected to round once. Software Vulkan multiplies and adds.
+    pub has_fma: bool,
     /// Whether a batch of one token has kernels of its own. Otherwise it uses those for small batches.
     pub has_one_row_kernels: bool,
     /// The most tokens in a forward pass. It is lowered if the kernels for more tokens would give other bits.
@@ -142,6 +144,7 @@ impl Target {
             card,
             gemm: card.map(Card::pipeline),
             attention: card.map(Card::pipeline),
+            has_fma: true,
             has_one_row_kernels: true,
             max_batch_tokens: usize::MAX,
         }

@@ -3,10 +3,12 @@
 mod common;
 
 use std::process::Command;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use common::{WIDTH, dispatch, download, first_words, mirror, upload};
-use tensorweld_driver::{Adapter, AdapterKind, Api, Binding, Driver, Error, KernelId, Source, testing};
+use tensorweld_driver::{
+    Adapter, AdapterKind, Api, Binding, Driver, Error, HostCopy, KernelId, SharedMemory, Source, testing,
+};
 
 fn drivers() -> impl Iterator<Item = Box<dyn Driver>> {
     testing::adapters().into_iter().map(|adapter| adapter.open().unwrap())
@@ -53,6 +55,33 @@ fn on_cuda_a_buffer_grows_in_place_and_recordings_reach_its_new_end() {
             driver.run(recording, [20, 0]).unwrap();
             assert!(download(&mut *driver, &first_words(output, 20 * WIDTH)) == [7; 20 * WIDTH]);
         }
+    }
+}
+
+#[test]
+fn an_upload_follows_earlier_launches_and_precedes_those_that_await_it() {
+    let memory: SharedMemory = Arc::new(bytemuck::cast_slice::<u32, u8>(&[[10; WIDTH], [20; WIDTH]].concat()).to_vec());
+    for adapter in testing::adapters() {
+        let mut driver = adapter.open().unwrap();
+        let kernel = compile_mirror(&mut *driver);
+        let one = upload(&mut *driver, &[1; 4]);
+        let input = upload(&mut *driver, &[6; WIDTH]);
+        let output = upload(&mut *driver, &[0; WIDTH]);
+        let recording = driver.record(vec![dispatch(kernel, &[&one, &input, &output])], None).unwrap();
+        let copy =
+            |nth: usize| [HostCopy { from: 4 * WIDTH * nth..4 * WIDTH * (nth + 1), to: input.buffer, offset: 0 }];
+
+        driver.run(recording, [1, 0]).unwrap();
+        driver.start_upload(&memory, &copy(0)).unwrap();
+        driver.finish().unwrap();
+        assert!(download(&mut *driver, &output) == [7; WIDTH] && download(&mut *driver, &input) == [10; WIDTH]);
+
+        let started = driver.start_upload(&memory, &copy(1)).unwrap();
+        assert_eq!(started.is_some(), adapter.api == Api::Cuda);
+        started.into_iter().for_each(|started| driver.await_upload(started).unwrap());
+        driver.run(recording, [1, 0]).unwrap();
+        assert!(download(&mut *driver, &output) == [21; WIDTH]);
+        assert!(matches!(driver.start_upload(&memory, &copy(2)), Err(Error::Refused(_))));
     }
 }
 

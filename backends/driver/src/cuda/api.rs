@@ -22,11 +22,11 @@ functions! {
     cuInit cuGetErrorName cuGetErrorString
     cuDeviceGetCount cuDeviceGet cuDeviceGetName cuDeviceGetAttribute cuDeviceTotalMem_v2
     cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxSetCurrent
-    cuMemGetInfo_v2 cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost
+    cuMemGetInfo_v2 cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost cuMemHostRegister_v2 cuMemHostUnregister
     cuMemGetAllocationGranularity cuMemAddressReserve cuMemAddressFree
     cuMemCreate cuMemRelease cuMemMap cuMemUnmap cuMemSetAccess
     cuMemsetD8Async cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2
-    cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize
+    cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent
     cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventSynchronize
     cuModuleLoadDataEx cuModuleUnload cuModuleGetFunction cuFuncSetAttribute cuLaunchKernel
     cuGraphCreate cuGraphDestroy cuGraphAddKernelNode_v2

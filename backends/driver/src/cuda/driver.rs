@@ -8,11 +8,16 @@ use super::context::Context;
 use super::download::Download;
 use super::launch::{Graph, Kernel, Launch};
 use super::stream::Stream;
+use super::upload::Uploads;
 use super::virtual_memory::AddressRange;
 use crate::adapter::DeviceHandle;
 use crate::compilation::compile_all;
+use crate::driver::write_all;
 use crate::resources::{Buffers, HandleTable, Reads, bound_buffers};
-use crate::{Adapter, Binding, BufferId, Dispatch, Driver, KernelId, ReadId, RecordingId, Result, Source, Target};
+use crate::{
+    Adapter, Binding, BufferId, Dispatch, Driver, HostCopy, KernelId, ReadId, RecordingId, Result, SharedMemory,
+    Source, Target, UploadId,
+};
 
 /// A usable NVIDIA GPU, with its compiler.
 #[derive(Debug)]
@@ -46,6 +51,7 @@ struct CudaDriver {
     kernels: HandleTable<Kernel>,
     buffers: Buffers<Memory>,
     reads: Reads<Download>,
+    uploads: Uploads,
     stream: Stream,
     context: Context,
 }
@@ -86,6 +92,7 @@ impl CudaDriver {
             kernels: HandleTable::new("kernel"),
             buffers: Buffers::new(adapter.total_bytes),
             reads: Reads::new(),
+            uploads: context.enter(Uploads::new)?,
             stream: context.enter(Stream::new)?,
             context,
         })
@@ -148,6 +155,24 @@ impl Driver for CudaDriver {
         self.context.enter(|| self.stream.write(memory.address() + offset as u64, bytes))
     }
 
+    #[allow(unsafe_code)]
+    fn start_upload(&mut self, memory: &SharedMemory, copies: &[HostCopy]) -> Result<Option<UploadId>> {
+        if !self.context.enter(|| Ok(self.uploads.pin(memory)))? {
+            return write_all(self, memory, copies).map(|()| None);
+        }
+        let resolve = |copy: &HostCopy| {
+            let bytes = copy.source(memory)?;
+            Ok((self.buffers.containing(copy.to, copy.offset, bytes.len())?.address() + copy.offset as u64, bytes))
+        };
+        let copies = copies.iter().map(resolve).collect::<Result<Vec<_>>>()?;
+        // SAFETY: The bytes are parts of the memory that was just found to be pinned.
+        self.context.enter(|| unsafe { self.uploads.start(&self.stream, &copies) }).map(Some)
+    }
+
+    fn await_upload(&mut self, upload: UploadId) -> Result<()> {
+        self.context.enter(|| self.uploads.hold_back(&self.stream, upload))
+    }
+
     fn copy(&mut self, from: &Binding, to: BufferId, offset: usize) -> Result<()> {
         let (source, target) = self.buffers.for_copy(from, to, offset)?;
         let source = source.address() + from.bytes.start as u64;
@@ -204,7 +229,7 @@ impl Driver for CudaDriver {
     }
 
     fn finish(&mut self) -> Result<()> {
-        self.context.enter(|| self.stream.finish())
+        self.context.enter(|| self.uploads.finish().and_then(|()| self.stream.finish()))
     }
 }
 

@@ -10,6 +10,7 @@ mod installs;
 mod launch;
 mod nvrtc;
 mod stream;
+mod upload;
 mod virtual_memory;
 
 pub(crate) use discovery::adapters;

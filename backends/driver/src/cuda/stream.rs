@@ -1,4 +1,4 @@
-//! The one stream of a driver, with its memory and transfers. Everything here needs the context to be current.
+//! The stream of a driver's kernels, with its memory and transfers. Everything here needs the context to be current.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -33,12 +33,8 @@ struct StagingBuffer {
 
 impl Stream {
     pub fn new() -> Result<Self> {
-        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        // SAFETY: The second function destroys what the first creates.
-        let handle = unsafe { Owned::new(|stream| api::cuStreamCreate(stream, flags), api::cuStreamDestroy_v2) };
-        let handle = handle.map_err(|failure| error(failure, "a stream", 0))?;
         Ok(Self {
-            handle,
+            handle: stream()?,
             uploads: [StagingBuffer::new()?, StagingBuffer::new()?],
             filled: 0,
             download: pinned_buffer(STAGING_BYTES)?,
@@ -132,6 +128,13 @@ impl StagingBuffer {
     fn new() -> Result<Self> {
         Ok(Self { buffer: pinned_buffer(STAGING_BYTES)?, drained: event()? })
     }
+}
+
+pub(super) fn stream() -> Result<Owned<CUstream>> {
+    let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+    // SAFETY: The second function destroys what the first creates.
+    let stream = unsafe { Owned::new(|stream| api::cuStreamCreate(stream, flags), api::cuStreamDestroy_v2) };
+    stream.map_err(|failure| error(failure, "a stream", 0))
 }
 
 pub(super) fn event() -> Result<Owned<CUevent>> {

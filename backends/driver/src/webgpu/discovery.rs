@@ -136,6 +136,7 @@ fn target(adapter: &wgpu::Adapter, apple_silicon: bool) -> Target {
         buffer_bytes: largest as usize / Target::ALIGNMENT * Target::ALIGNMENT,
         // On Metal, wgpu takes one of the bindings that it advertises for the lengths of the others.
         bindings: bindings.saturating_sub(usize::from(info.backend == Backend::Metal)),
+        has_fma: info.device_type != wgpu::DeviceType::Cpu,
         ..Target::typical(Language::Wgsl)
     }
 }
