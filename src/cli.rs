@@ -7,6 +7,7 @@ mod capture;
 mod check;
 #[cfg(feature = "server")]
 mod client;
+mod cluster;
 mod devices;
 mod dump;
 mod exit;
@@ -43,7 +44,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser, Subcommand};
-use tensorweld::Registry;
+use tensorweld::{Cluster, Registry};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
@@ -90,7 +91,7 @@ enum Command {
 /// It is meant to be the whole of a `main`: it prints, logs, and handles signals.
 pub fn main(registry: Registry) -> ExitCode {
     let command = Cli::parse().command;
-    let status = match start_logging().and_then(|()| execute(command, registry)) {
+    let status = match start_logging().and_then(|()| start(command, registry)) {
         Ok(()) => ExitCode::SUCCESS,
         // The reader, such as `head`, has all it wants.
         Err(error) if error.is::<streams::Closed>() => ExitCode::SUCCESS,
@@ -105,21 +106,32 @@ pub fn main(registry: Registry) -> ExitCode {
     status
 }
 
-fn execute(mut command: Command, registry: Registry) -> Result<()> {
-    match &mut command {
+/// Runs a command alone, or as one rank of the MPI job that the process was launched in.
+fn start(mut command: Command, registry: Registry) -> Result<()> {
+    let (source, model) = match &mut command {
         #[cfg(feature = "server")]
-        Command::Serve(serve::Serve { model, .. }) => model.registry = registry.clone(),
-        Command::Run(run::Run { model, .. })
-        | Command::Logits(logits::Logits { model, .. })
-        | Command::Bench(bench::Bench { model, .. })
-        | Command::Info(info::Info { model, .. })
-        | Command::Dump(dump::Dump { model, .. })
-        | Command::Profile(profile::Profile { model, .. })
-        | Command::Check(check::Check { model, .. })
-        | Command::Capture(capture::Capture { model, .. })
-        | Command::Perplexity(perplexity::Perplexity { model, .. }) => model.registry = registry.clone(),
-        _ => {}
+        Command::Serve(serve::Serve { source, model, .. }) => (Some(source), model),
+        Command::Run(run::Run { source, model, .. })
+        | Command::Logits(logits::Logits { source, model, .. })
+        | Command::Bench(bench::Bench { source, model, .. })
+        | Command::Profile(profile::Profile { source, model, .. })
+        | Command::Check(check::Check { source, model, .. })
+        | Command::Capture(capture::Capture { source, model, .. })
+        | Command::Perplexity(perplexity::Perplexity { source, model, .. }) => (Some(source), model),
+        Command::Info(info::Info { model, .. }) | Command::Dump(dump::Dump { model, .. }) => (None, model),
+        _ => return execute(command, &registry),
+    };
+    model.registry = registry.clone();
+    let Some(source) = source else { return execute(command, &registry) };
+    model.cluster = Cluster::join()?;
+    match model.cluster.clone() {
+        None => execute(command, &registry),
+        Some(cluster) if cluster.rank() == 0 => cluster::lead(&cluster, || execute(command, &registry)),
+        Some(cluster) => cluster::follow(&cluster, source, model),
     }
+}
+
+fn execute(command: Command, registry: &Registry) -> Result<()> {
     match command {
         Command::Run(command) => command.execute(),
         #[cfg(feature = "server")]
@@ -141,7 +153,7 @@ fn execute(mut command: Command, registry: Registry) -> Result<()> {
         Command::Check(command) => command.execute(),
         Command::Capture(command) => command.execute(),
         Command::Perplexity(command) => command.execute(),
-        Command::Models(command) => command.execute(&registry),
+        Command::Models(command) => command.execute(registry),
         Command::Devices(command) => command.execute(),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -6,7 +6,7 @@ use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{Graph, NodeId};
 
 use crate::dump::Steps;
-use crate::{Bucket, Executor, Fused, KvCacheType, Memory, Result, Step};
+use crate::{Bucket, Executor, Fused, KvCacheType, Memory, RankSettings, Result, Step};
 
 /// Compiles fused steps for one device. The value holds the settings that only its kind of device has.
 pub trait Backend {
@@ -99,12 +99,19 @@ pub struct LoadSettings<'a> {
     pub on_kernels: ProgressFn<'a>,
     /// Hears how many bytes of weights have been read.
     pub on_weights: ProgressFn<'a>,
+    /// Present if the steps are one rank's part of a sharded model.
+    pub rank: Option<RankSettings<'a>>,
 }
 
 impl LoadSettings<'static> {
     /// No limit on state, and no report of progress.
-    pub const DEFAULT: Self =
-        Self { max_slots: usize::MAX, max_pages: usize::MAX, on_kernels: NO_PROGRESS, on_weights: NO_PROGRESS };
+    pub const DEFAULT: Self = Self {
+        max_slots: usize::MAX,
+        max_pages: usize::MAX,
+        on_kernels: NO_PROGRESS,
+        on_weights: NO_PROGRESS,
+        rank: None,
+    };
 }
 
 /// Hears how much of a load is done, and the total, from any thread. It may break to cancel the load.

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
 use tensorweld_graph::Batch;
 
 use crate::sampling::{Sample, SamplingParams};
@@ -105,7 +106,7 @@ pub trait RunAhead {
 }
 
 /// One piece of the sequences' state, over all layers.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum StateItem {
     /// The slot of this index, which holds one sequence's recurrent state and sliding windows.
     Slot(usize),

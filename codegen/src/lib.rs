@@ -5,6 +5,7 @@
 //! [`Plan`], which gives a [`CompiledModel`]. Loading that gives an [`Executor`].
 //!
 //! For pipeline parallelism, [`place`] deals the steps out to devices, and a [`Pipeline`] joins their executors.
+//! Before fusion, [`shard_tensors`] or [`shard_layers`] may give each of several ranks a graph of its own.
 
 mod arena;
 mod backend;
@@ -21,6 +22,7 @@ mod observation;
 mod passes;
 mod placement;
 pub mod sampling;
+mod sharding;
 
 pub use arena::{ArenaLayout, FirstFit, group_words, row_words};
 pub use backend::{Backend, CompileOptions, CompiledModel, KernelSource, LoadSettings, NO_PROGRESS, ProgressFn};
@@ -35,3 +37,4 @@ pub use memory::{Memory, Plan};
 pub use observation::{Ceilings, ComputeType, Observation, ThreadUsage};
 pub use passes::{Rounding, lower, lower_weights, rotate_cache};
 pub use placement::{LayerBytes, Pipeline, PipelineSchedule, PipelineStage, Placed, Role, TransferBuffer, place};
+pub use sharding::{Link, Message, RankSettings, rank_of_stage, shard_layers, shard_tensors};

@@ -2,6 +2,7 @@
 
 mod packed;
 mod separate;
+mod strided;
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -9,6 +10,7 @@ use std::sync::Arc;
 
 pub(crate) use packed::{PackedIntegers, Packing};
 pub(crate) use separate::{BlockScaleGrid, Scales, SeparateScales};
+use strided::Strided;
 
 use crate::{Bytes, Format};
 
@@ -46,6 +48,8 @@ pub(crate) enum Storage {
         first: usize,
     },
     Packed(PackedIntegers),
+    /// The same ranges of each period of another tensor, such as some rows of every expert.
+    Strided(Blocks, Strided),
 }
 
 impl Blocks {
@@ -56,6 +60,7 @@ impl Blocks {
             Storage::Stack(members) => members.iter().map(Self::byte_len).sum(),
             Storage::Transposed(transposed) => transposed.rows * transposed.floats().row_bytes(transposed.columns),
             Storage::AlternateRows { source, .. } => source.byte_len() / 2,
+            Storage::Strided(source, strided) => strided.byte_len(source.byte_len()),
             Storage::Packed(packed) => packed.rows * packed.row_bytes(),
         };
         Self { storage: storage.into(), range: 0..length }
@@ -73,6 +78,14 @@ impl Blocks {
     /// If `range` is out of bounds.
     pub fn slice(&self, range: Range<usize>) -> Self {
         Self { storage: self.storage.clone(), range: self.absolute(range) }
+    }
+
+    /// Selects the same `runs` of every `period` bytes, without copying. The runs ascend, and lie within a period.
+    pub fn strided(&self, period: usize, runs: Vec<Range<usize>>) -> Self {
+        match &runs[..] {
+            [run] if period == self.byte_len() => self.slice(run.clone()),
+            _ => Self::new(Storage::Strided(self.clone(), Strided { period, runs })),
+        }
     }
 
     fn absolute(&self, range: Range<usize>) -> Range<usize> {
@@ -94,14 +107,8 @@ impl Blocks {
                 let rings = |band: usize| bytes.chunks_exact(ring_bytes).skip(band).step_by(bands);
                 Cow::Owned(Vec::from_iter(in_units(range, bytes.len() / bands).flat_map(rings)).concat())
             }
-            Storage::Stack(members) => {
-                let parts = split_among(members, range).map(|(member, range)| member.read(range));
-                let append = |mut all: Cow<'s, [u8]>, part: Cow<'s, [u8]>| {
-                    all.to_mut().extend_from_slice(&part);
-                    all
-                };
-                parts.reduce(append).unwrap_or_default()
-            }
+            Storage::Stack(members) => join(split_among(members, range).map(|(member, range)| member.read(range))),
+            Storage::Strided(source, strided) => join(strided.source_ranges(range).map(|range| source.read(range))),
             Storage::Transposed(transposed) => {
                 Cow::Owned(transposed.read(in_units(range, transposed.floats().block_bytes())))
             }
@@ -132,6 +139,9 @@ impl Blocks {
             Storage::Stack(members) => {
                 split_among(members, range).flat_map(|(member, range)| member.slice(range).parts()).collect()
             }
+            Storage::Strided(source, strided) => {
+                strided.source_ranges(range).flat_map(|range| source.slice(range).parts()).collect()
+            }
             Storage::Transposed(transposed) => transposed.source.parts(),
             &Storage::AlternateRows { ref source, row_bytes, .. } => source
                 .slice(range.start / row_bytes * 2 * row_bytes..range.end.div_ceil(row_bytes) * 2 * row_bytes)
@@ -149,6 +159,15 @@ impl Blocks {
     pub fn release(&self) {
         self.parts().iter().for_each(Bytes::release);
     }
+}
+
+/// Joins bytes, with no copy if they come in one piece.
+fn join<'a>(pieces: impl Iterator<Item = Cow<'a, [u8]>>) -> Cow<'a, [u8]> {
+    let append = |mut all: Cow<'a, [u8]>, piece: Cow<'a, [u8]>| {
+        all.to_mut().extend_from_slice(&piece);
+        all
+    };
+    pieces.reduce(append).unwrap_or_default()
 }
 
 fn in_units(bytes: Range<usize>, unit: usize) -> Range<usize> {

@@ -4,6 +4,8 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{EntryId, Input, Rows};
 
 /// The number of tokens in a page of the KV cache (vLLM's block size). Attention also reads keys in chunks of this
@@ -17,7 +19,7 @@ pub const MAX_DRAFT_TOKENS: usize = 15;
 pub const SAMPLED_TOKEN_BIT: u32 = 1 << 30;
 
 /// The consecutive tokens that one sequence contributes to a batch.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Segment {
     /// The segment's rows on the batch's token axis.
     pub tokens: Range<usize>,
@@ -70,7 +72,9 @@ impl Segment {
 }
 
 /// The tokens of all sequences in one forward pass, packed on one axis without padding.
-#[derive(Debug, Clone, Default)]
+///
+/// It is serialised without its vectors, which are large and mostly zero.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Batch {
     /// The entry point of the graph that the forward pass runs.
     pub entry: EntryId,
@@ -78,6 +82,7 @@ pub struct Batch {
     /// Each token's RoPE coordinates. See [`Input::Coordinates`].
     coordinates: Vec<[f32; 3]>,
     /// A row of `vector_width` floats for each token, if the graph has [`Input::Vectors`].
+    #[serde(skip)]
     vectors: Vec<f32>,
     vector_width: usize,
     has_vectors: bool,
@@ -194,6 +199,12 @@ impl Batch {
         let row = self.segments.last().expect("a segment was pushed").tokens.start + nth;
         self.has_vectors = true;
         &mut self.vectors[row * self.vector_width..][..self.vector_width]
+    }
+
+    /// Gives a batch that was deserialised its vectors again, as zeros that the caller may fill in.
+    pub fn restore_vectors(&mut self) -> &mut [f32] {
+        self.vectors.resize(self.tokens.len() * self.vector_width, 0.0);
+        &mut self.vectors
     }
 
     /// Whether any token has been given a vector. If none has, [`Input::Vectors`] is all zeros.

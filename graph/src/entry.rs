@@ -1,9 +1,11 @@
 //! Entry points: the named parts of a graph, of which a forward pass runs one.
 
+use serde::{Deserialize, Serialize};
+
 /// Identifies an entry point of a graph. It stays valid through every [rewrite](crate::Graph::rewrite).
 ///
 /// An entry point has inputs and outputs of its own. It shares weights and state with the others, but no other value.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct EntryId(pub(crate) usize);
 
 impl EntryId {

@@ -75,7 +75,8 @@ impl Graph {
         self.dag[id].name = self.unique_name(name);
     }
 
-    pub(crate) fn set_layer(&mut self, id: NodeId, layer: Option<usize>) {
+    /// Says which layer of the model a node belongs to.
+    pub fn set_layer(&mut self, id: NodeId, layer: Option<usize>) {
         self.dag[id].layer = layer;
     }
 
@@ -161,7 +162,7 @@ impl Graph {
 
     /// Whether a node writes state. Paged state is written by an anchor that returns it, and any other state by every
     /// anchor that takes it.
-    fn updates_state(&self, id: NodeId) -> bool {
+    pub fn updates_state(&self, id: NodeId) -> bool {
         let is_unpaged = || self.state(id).is_some_and(|state| !matches!(state.kind, StateKind::Paged { .. }));
         matches!(self[id].op, Op::Anchor(_)) && (self[id].ty.dtype == DType::State || is_unpaged())
     }
@@ -210,12 +211,17 @@ impl Graph {
         }
     }
 
+    /// A graph with the same entry points, and nothing else.
+    pub fn without_nodes(&self) -> Self {
+        Self { other_entries: self.other_entries.clone(), ..Self::default() }
+    }
+
     /// Builds a new graph from the live nodes, in order. This is how a compiler pass is written.
     ///
     /// For each node, `rewrite` receives the new graph, the old id and the new ids of the node's operands, and returns
     /// the new node that stands for it. The nodes that it adds join the old node's layer.
     pub fn rewrite(&self, mut rewrite: impl FnMut(&mut Self, NodeId, &[NodeId]) -> Result<NodeId>) -> Result<Self> {
-        let mut graph = Self { other_entries: self.other_entries.clone(), ..Self::default() };
+        let mut graph = self.without_nodes();
         let live = self.live();
         let mut new_ids = vec![NodeId::end(); live.len()];
         for id in self.ids().filter(|id| live[id.index()]) {

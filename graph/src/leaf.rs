@@ -1,6 +1,7 @@
 //! The leaves of a graph: inputs, weights and constants.
 
 use std::hash::{Hash, Hasher};
+use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -48,9 +49,34 @@ pub struct Weight {
     pub format: Format,
     /// The Hadamard rotation of the basis in which it is stored, if it has one.
     pub rotation: Option<Rotation>,
+    /// Which rows it has of a larger weight, if it is one rank's share of that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shard: Option<Shard>,
+}
+
+/// Some outputs of a matrix or of every matrix in a stack, or some matrices of a stack.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Shard {
+    /// The axes of the weight that it is cut from.
+    pub whole: Shape,
+    /// The axis that is cut, which is not the last.
+    pub axis: usize,
+    /// The entries of that axis, in ascending order.
+    pub runs: Vec<Range<usize>>,
 }
 
 impl Weight {
+    /// The weight that has only some entries of one axis of this whole one.
+    pub fn sharded(&self, axis: usize, runs: &[Range<usize>]) -> Result<Self> {
+        let shape = self.shape.with_axis(axis, runs.iter().map(Range::len).sum())?;
+        Ok(Self { shape, shard: Some(Shard { whole: self.shape, axis, runs: runs.to_vec() }), ..self.clone() })
+    }
+
+    /// The axes of the weight before it was sharded. Whatever decides the order of a sum must go by these.
+    pub fn whole_shape(&self) -> Shape {
+        self.shard.as_ref().map_or(self.shape, |shard| shard.whole)
+    }
+
     /// The number of bytes that the weight takes in its file.
     pub fn byte_len(&self) -> usize {
         self.format.row_bytes(self.shape.width())
@@ -67,9 +93,13 @@ impl Weight {
         let tensor = checkpoint.tensor(name).ok_or_else(|| Error(format!("tensor {name} is missing")))?;
         let blocks = checkpoint.blocks(tensor);
         let start = self.first_row * self.format.row_bytes(self.shape.last());
-        let end = start + self.byte_len();
+        let end = start + self.format.row_bytes(self.whole_shape().width());
         ensure!(tensor.format == self.format && end <= blocks.byte_len(), "tensor {name} does not match the graph");
-        Ok(blocks.slice(start..end))
+        let blocks = blocks.slice(start..end);
+        let Some(Shard { whole, axis, runs }) = &self.shard else { return Ok(blocks) };
+        let [_, length, stride] = whole.around(*axis);
+        let bytes = |entries: usize| self.format.row_bytes(entries * stride);
+        Ok(blocks.strided(bytes(length), runs.iter().map(|run| bytes(run.start)..bytes(run.end)).collect()))
     }
 }
 

@@ -27,7 +27,7 @@ pub use error::{Error, Result};
 pub use graph::{Graph, NodeId};
 pub use json::{AnchorDecoders, GRAPH_VERSION};
 pub use kernel::{CpuKernel, GpuKernel, Threads};
-pub use leaf::{Constant, Input, Weight};
+pub use leaf::{Constant, Input, Shard, Weight};
 pub use op::{Anchor, Cost, Node, Op, Workload};
 pub use primitive::{Binary, Primitive, Reduction, Unary};
 pub use state::{Extent, MIN_RING_BATCH, State, StateKind};

@@ -11,7 +11,7 @@ struct AnyWeights;
 impl Weights for AnyWeights {
     fn find(&self, name: &str) -> Result<Weight> {
         let shape = Shape::new(&[3, 1])?;
-        Ok(Weight { tensor: name.to_owned(), first_row: 0, shape, format: Format::F32, rotation: None })
+        Ok(Weight { tensor: name.to_owned(), first_row: 0, shape, format: Format::F32, rotation: None, shard: None })
     }
 
     fn transform(&self, name: &str) -> Option<Transform> {

@@ -372,6 +372,7 @@ impl Weights for Source<'_> {
             format: tensor.format,
             rotation: self.checkpoint.hadamard().and_then(|hadamard| hadamard.rotation(name)),
             tensor: name.to_owned(),
+            shard: None,
         })
     }
 

@@ -34,6 +34,7 @@ mod vision;
 
 pub use bench::{BenchOptions, BenchReport};
 pub use device::{Device, DeviceInfo, DeviceKind, Devices, devices};
+pub use distributed::Cluster;
 pub use error::{Error, Result};
 pub use extend::Registry;
 pub use file::ModelFile;
@@ -45,7 +46,7 @@ pub use inspect::{
 pub use load::LoadProgress;
 pub use logits::LogitRows;
 pub use model::Model;
-pub use options::{Activations, InstructionSet, KvDtype, LoadOptions};
+pub use options::{Activations, InstructionSet, KvDtype, LoadOptions, SplitMode};
 pub use request::{Canceller, Finish, Group};
 pub use sampling::{Sampling, Score};
 pub use tensorweld_formats::Error as FileError;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use crate::device::Machine;
 use crate::generate::Worker;
 use crate::kv_cache::{PrefixCache, Spill, fingerprint};
-use crate::load::{Loaded, ProgressListener};
+use crate::load::{Loaded, ProgressListener, follow};
 use crate::runner::StepLayout;
 use crate::scheduler::{Policy, Scheduler};
 use crate::speculative::Speculator;
@@ -53,6 +53,17 @@ impl ModelFile {
         progress: impl Fn(LoadProgress) -> ControlFlow<()> + Sync,
     ) -> Result<Model> {
         Model::load(self, options, &Machine::this(), &progress)
+    }
+
+    /// Holds this rank's part of the model, and computes it for rank 0 until that [leaves](crate::Cluster::leave).
+    ///
+    /// The options must have the [cluster](LoadOptions::cluster). They give this rank's devices, memory, threads and
+    /// files. Rank 0's options decide the rest.
+    pub fn follow(&self, options: &LoadOptions) -> Result<()> {
+        let cluster = options.cluster.as_ref().filter(|cluster| cluster.rank() != 0);
+        let cluster =
+            cluster.ok_or_else(|| Error::InvalidOption("only a cluster's ranks above 0 follow".to_owned()))?;
+        follow(&cluster.communicator, self.checkpoint(), options)
     }
 }
 

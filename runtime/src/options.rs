@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::{Device, Registry};
+use crate::{Cluster, Device, Registry};
 
 /// Declares an enum that parses from, and displays as, the given words.
 macro_rules! choices {
@@ -72,6 +72,18 @@ choices! {
 }
 
 choices! {
+    /// How several devices or machines share a model.
+    #[derive(Default)]
+    SplitMode, "split mode" {
+        /// Pipeline parallelism: each has consecutive layers, and little passes between them.
+        #[default]
+        Layer = "layer",
+        /// Tensor parallelism: each has a part of every layer, so all work on each token. It needs a fast link.
+        Tensor = "tensor",
+    }
+}
+
+choices! {
     /// A set of CPU kernels, slowest first.
     InstructionSet, "instruction set" {
         /// Plain Rust, for any CPU.
@@ -97,9 +109,16 @@ pub struct LoadOptions {
     /// The devices that the model runs on. Several devices take consecutive layers in this order, and the last takes
     /// the head. None is the same as [`Device::Auto`].
     pub devices: Vec<Device>,
-    /// Each device's share of the layers, as counts or in any other unit. By default they share the model's bytes in
-    /// proportion to their memory.
+    /// Whether several devices, or a cluster's ranks, take whole layers or a part of each.
+    pub split_mode: SplitMode,
+    /// Each device's or rank's share of the model, as counts of layers or in any other unit. By default layers are
+    /// shared in proportion to memory, and tensors equally.
     pub split: Vec<f64>,
+    /// The processes that hold the model together with this one.
+    pub cluster: Option<Cluster>,
+    /// Has [`info`](crate::ModelFile::info) and dumps describe a cluster of this many machines, each with these devices.
+    /// Loading refuses it.
+    pub machines: Option<usize>,
     /// How many layers on GPUs offload their routed experts to the CPU, from the first that has any.
     pub cpu_experts: usize,
     /// The bytes that a device may use: one figure for all, or one for each. The default is what it has free, within

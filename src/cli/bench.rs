@@ -10,7 +10,7 @@ use super::streams;
 #[derive(clap::Args)]
 pub struct Bench {
     #[command(flatten)]
-    source: Source,
+    pub source: Source,
     /// Tokens in the timed prompt; 0 skips that test
     #[arg(short = 'p', long, value_name = "N", default_value_t = BenchOptions::default().prompt_tokens)]
     prompt_tokens: usize,

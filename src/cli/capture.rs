@@ -11,7 +11,7 @@ use super::streams;
 #[derive(clap::Args)]
 pub struct Capture {
     #[command(flatten)]
-    source: Source,
+    pub source: Source,
     /// A name from `tensorweld dump --stage shared`, such as blk.0.attn_q.linear; repeat it for more
     #[arg(long, value_name = "NAME", required = true, value_delimiter = ',')]
     value: Vec<String>,

@@ -9,7 +9,7 @@ use super::streams;
 #[derive(clap::Args)]
 pub struct Check {
     #[command(flatten)]
-    source: Source,
+    pub source: Source,
     /// The number of random tokens [default: 72, if the context holds that]
     #[arg(short = 'p', long, value_name = "N")]
     prompt_tokens: Option<usize>,

@@ -9,6 +9,9 @@ use super::streams;
 pub struct Info {
     #[command(flatten)]
     source: Source,
+    /// Describe a cluster of this many machines, each with these devices
+    #[arg(long, value_name = "N")]
+    machines: Option<usize>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -18,7 +21,9 @@ pub struct Info {
 
 impl Info {
     pub fn execute(self) -> Result<()> {
-        let info = self.source.info(&self.model.options()?)?;
+        let mut options = self.model.options()?;
+        options.machines = self.machines;
+        let info = self.source.info(&options)?;
         streams::print_line(if self.json { serde_json::to_string(&info)? } else { info.to_string() })
     }
 }

@@ -12,7 +12,7 @@ use super::progress;
 #[derive(clap::Args)]
 pub struct Logits {
     #[command(flatten)]
-    source: Source,
+    pub source: Source,
     /// Token ids, separated by white space
     #[arg(long, value_name = "FILE")]
     tokens: PathBuf,

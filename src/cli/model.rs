@@ -5,7 +5,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use clap::{ArgAction, Args};
-use tensorweld::{Activations, ChatTemplate, Device, InstructionSet, KvDtype, LoadOptions, Model, ModelFile, Registry};
+use tensorweld::{
+    Activations, ChatTemplate, Cluster, Device, InstructionSet, KvDtype, LoadOptions, Model, ModelFile, Registry,
+    SplitMode,
+};
 
 use super::output::Files;
 use super::{progress, streams};
@@ -57,12 +60,15 @@ fn local(model: &Path) -> Result<PathBuf> {
 #[derive(Args)]
 #[command(next_help_heading = "Model options")]
 pub struct ModelArgs {
-    /// Where to run: auto, cpu, cuda[:N], wgpu[:N] or reference; a comma list splits the layers. See
+    /// Where to run: auto, cpu, cuda[:N], wgpu[:N] or reference; a comma list splits the model. See
     /// `tensorweld devices`
     #[arg(long, default_value = "auto", env = "TENSORWELD_DEVICE", value_delimiter = ',', action = ArgAction::Set)]
     #[allow(rustdoc::broken_intra_doc_links, reason = "this is help text")]
     device: Vec<Device>,
-    /// Each device's share of the layers, such as 30,30,18 [default: in proportion to their memory]
+    /// How several devices, or the ranks of mpiexec, share the model: each has whole layers, or a part of every tensor
+    #[arg(long, value_name = "layer|tensor", default_value_t)]
+    split_mode: SplitMode,
+    /// Each device's or rank's share, such as 30,30,18 [default: layers in proportion to memory, and tensors equally]
     #[arg(long, value_name = "SHARES", value_delimiter = ',', value_parser = share, action = ArgAction::Set)]
     split: Vec<f64>,
     /// Keep the routed MoE experts of this many layers, or of all, on the CPU
@@ -122,6 +128,8 @@ pub struct ModelArgs {
     spill_gib: Option<u64>,
     #[arg(skip)]
     pub registry: Registry,
+    #[arg(skip)]
+    pub cluster: Option<Cluster>,
 }
 
 fn share(text: &str) -> Result<f64> {
@@ -146,6 +154,8 @@ impl ModelArgs {
     pub fn options(&self) -> Result<LoadOptions> {
         let mut options = LoadOptions::default();
         options.devices = self.device.clone();
+        options.split_mode = self.split_mode;
+        options.cluster = self.cluster.clone();
         options.split = self.split.clone();
         options.cpu_experts = self.cpu_experts;
         options.memory_limits = self.memory_limit.clone();

@@ -14,7 +14,7 @@ use super::{progress, streams};
 #[derive(clap::Args)]
 pub struct Perplexity {
     #[command(flatten)]
-    source: Source,
+    pub source: Source,
     #[command(flatten)]
     text: TextArgs,
     /// The text is cut into windows of this many tokens, which are evaluated separately; a shorter one at its end is

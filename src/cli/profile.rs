@@ -14,7 +14,7 @@ use super::streams;
 #[derive(clap::Args)]
 pub struct Profile {
     #[command(flatten)]
-    source: Source,
+    pub source: Source,
     /// decode for one token, or prefill for a whole batch
     #[arg(long, default_value_t = ProfileOptions::default().shape)]
     shape: StepShape,

@@ -22,7 +22,7 @@ use super::{output, streams};
 #[derive(clap::Args)]
 pub struct Run {
     #[command(flatten)]
-    source: Source,
+    pub source: Source,
     /// Answer this and exit; any piped text comes in front of it
     #[arg(short, long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
     prompt: Option<String>,

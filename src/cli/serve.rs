@@ -18,7 +18,7 @@ const MIN_REQUEST_MEMORY: u64 = 1 << 20;
 #[derive(clap::Args)]
 pub struct Serve {
     #[command(flatten)]
-    source: Source,
+    pub source: Source,
     /// The address to listen on; one that other machines can reach needs a key
     #[arg(long, default_value = "127.0.0.1")]
     host: String,

@@ -73,3 +73,16 @@ fn fp8_activations_are_refused_where_nothing_would_take_them() {
     older.fails(&["--activations fp8", "compute capability 8.9"]);
     run("cpu").flags("--activations fp8").fails(&["--activations fp8", "not cpu"]);
 }
+
+#[test]
+#[ignore = "needs the emulator"]
+fn ranks_exchange_rows_through_nccl_or_else_through_the_host() {
+    let whole = run("cuda").succeeds().stdout;
+    let split = || run("cuda,cuda").flags("--split-mode tensor");
+    let direct = split().succeeds();
+    assert!(direct.stdout == whole && direct.stderr.contains("NCCL, inside CUDA graphs"), "{}", direct.stderr);
+    let relayed = split().env("TENSORWELD_NCCL", "/no/such.so").succeeds();
+    assert!(relayed.stdout == whole && relayed.stderr.contains("sends through the host"), "{}", relayed.stderr);
+    let cut = split().env("EMULATED_CUDA_LAUNCHES", "900").fails(&["rank ", "the GPU was lost"]).stdout;
+    assert!(cut.len() < whole.len() && whole.starts_with(cut.trim_end()), "{cut:?} of {whole:?}");
+}

@@ -9,6 +9,7 @@ mod fixture;
 mod folders;
 mod gpu;
 mod images;
+mod ranks;
 mod settings;
 mod variants;
 
@@ -23,6 +24,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(gpu::cases(&fixtures, &gpus));
     cases.extend(drafters::cases(&gpus));
     cases.extend(images::cases(&fixtures));
+    cases.extend(ranks::cases(&fixtures, &gpus));
     cases.extend(folders::cases());
     cases.extend(settings::cases());
     cases.extend(variants::cases());

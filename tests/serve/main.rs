@@ -6,6 +6,8 @@ mod cli;
 
 mod call_formats;
 mod chat;
+#[cfg(unix)]
+mod cluster;
 mod completions;
 mod fuzz;
 mod images;

@@ -61,6 +61,8 @@ impl CompiledModel for Compiled {
     }
 
     fn load(self: Box<Self>, checkpoint: &Checkpoint, settings: LoadSettings<'_>) -> Result<Box<dyn Executor>> {
-        Ok(Box::new(Compiled::load(*self, checkpoint, settings.on_weights)?))
+        let mut cpu = Compiled::load(*self, checkpoint, settings.on_weights)?;
+        cpu.link = settings.rank.map(|rank| rank.link.clone());
+        Ok(Box::new(cpu))
     }
 }

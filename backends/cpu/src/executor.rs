@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tensorweld_codegen::sampling::{Sample, SamplingParams};
 use tensorweld_codegen::{
-    Bucket, Buffer, Ceilings, Constants, Executor, Fused, KvCacheType, Memory, Observation, Plan, ProgressFn, Result,
-    StateItem, ThreadUsage, TransferBuffer, Work, row_words,
+    Bucket, Buffer, Ceilings, Constants, Executor, Fused, KvCacheType, Link, Memory, Message, Observation, Plan,
+    ProgressFn, Result, StateItem, ThreadUsage, TransferBuffer, Work, row_words,
 };
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{Batch, Graph, NodeId, Op, Rows};
@@ -101,6 +101,7 @@ impl Compiled {
             samplers: (0..settings.threads).map(|_| Mutex::default()).collect(),
             isa: settings.isa,
             observation: None,
+            link: None,
             fused,
             kernels,
             plans,
@@ -130,6 +131,8 @@ pub struct Cpu {
     isa: Isa,
     /// The values and timings that are being captured, if any.
     observation: Option<Observation>,
+    /// The link to the other ranks, if this is one rank's part of a model.
+    pub(crate) link: Option<Arc<dyn Link>>,
 }
 
 /// The words of the arena that a node fills in this batch, if it lives there.
@@ -191,6 +194,8 @@ impl Cpu {
                 for id in &step.writes {
                     write(id).copy_from_slice(transfers.rows(*id));
                 }
+            } else if let Some(message) = Message::of(graph, step) {
+                message.pass(self.link.as_deref(), bytemuck::cast_slice_mut(write(&message.node())))?;
             } else {
                 let inputs: SmallVec<[&[f32]; 32]> = step.reads.iter().map(read).collect();
                 let mut outputs: SmallVec<[&mut [f32]; 8]> = step.writes.iter().map(write).collect();

@@ -93,6 +93,7 @@ impl<'a> KernelSelector<'a> {
             BuiltinAnchor::LookUp(_) => Arc::new(LookUp { width: operands[1].shape.last() }),
             BuiltinAnchor::NGrams(_) => Arc::new(fallback()?.with_scattered_reads()),
             BuiltinAnchor::Pool(_) => Arc::new(BlockPooling::new(s, &operands)),
+            BuiltinAnchor::ReceiveFromRank(_) | BuiltinAnchor::SendToRanks(_) => Arc::new(Transfer),
             BuiltinAnchor::Scan(op) => match Scan::new(s, op.shape(&operands), &operands) {
                 Some(scan) => Arc::new(scan),
                 None => Arc::new(fallback()?),
@@ -121,7 +122,7 @@ impl Kernel for Fallback {
     }
 }
 
-/// Stands for a transfer between pipeline stages, which the executor does itself.
+/// Stands for a transfer between pipeline stages or ranks, which the executor does itself.
 struct Transfer;
 
 impl Kernel for Transfer {

@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -14,8 +15,10 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <utility>
 
 #include "machine.h"
+#include "peers.h"
 
 namespace {
 
@@ -87,10 +90,16 @@ struct Module {
   std::deque<Function> functions;
 };
 
+struct Node;
+using Graph = std::vector<Node>;
+
 struct Stream {
   std::deque<std::function<Result()>> queue;
   size_t done = 0;
   size_t launches = 0;
+  // While it is being captured: the graph, and the handles of the nodes that the next work depends on.
+  Graph* capture = nullptr;
+  std::vector<size_t> leaves;
 };
 
 struct Event {
@@ -106,14 +115,14 @@ struct NodeParameters {
   void **arguments, **extra;
 };
 
-// A launch, alone or as a node of a CUDA graph.
+// A launch or an exchange between ranks, alone or as a node of a CUDA graph.
 struct Node {
   std::string kernel;
   Launch launch;
   // The nodes that it depends on.
   std::vector<size_t> after;
+  Exchange exchange = {};
 };
-using Graph = std::vector<Node>;
 
 std::mutex lock;
 int retains = 0;
@@ -141,6 +150,7 @@ Result destroy(auto* handle) {
 }
 
 Result queue(Stream* stream, std::function<Result()> work) {
+  if (stream->capture) return INVALID_VALUE;
   stream->queue.push_back(work);
   return SUCCESS;
 }
@@ -176,6 +186,10 @@ Result prepare(const NodeParameters& parameters, Node& node) {
 
 Result execute(const Node& node, Stream* stream) {
   if (launches_until_lost-- == 0) return ECC_UNCORRECTABLE;
+  if (node.exchange) {
+    const char* fault = node.exchange();
+    return fault ? (fault_message = fault, LAUNCH_FAILED) : SUCCESS;
+  }
   std::vector<Bytes> allocations;
   for (const auto& words : node.launch.arguments) {
     for (const uint64_t word : words) allocations.push_back(device.around(reinterpret_cast<void*>(word)));
@@ -196,6 +210,9 @@ void queue_node(const std::shared_ptr<Graph>& graph, size_t at, std::vector<bool
   queue(stream, [=] { return execute((*graph)[at], stream); });
 }
 
+// Other ranks wait for an exchange, so it cannot be put off until this rank waits.
+void start_exchanges(Stream* stream) { drain(stream, stream->done + stream->queue.size()); }
+
 void* load_library(const Elf64_Ehdr* image) {
   char path[] = "/tmp/emulated-cubin-XXXXXX";
   const ssize_t bytes = image->e_shoff + image->e_shnum * image->e_shentsize;
@@ -209,6 +226,30 @@ void* load_library(const Elf64_Ehdr* image) {
 }  // namespace
 
 const long emulator::FLAW = env_setting("EMULATED_CUDA_FLAW", 0);
+
+bool emulator::queue_exchange(void* handle, Exchange exchange) {
+  std::lock_guard guard(lock);
+  if (!is_current) return false;
+  auto* stream = static_cast<Stream*>(handle);
+  Node node{{}, {}, {}, exchange};
+  if (stream->capture) {
+    for (size_t leaf : stream->leaves) node.after.push_back(leaf - 1);
+    stream->capture->push_back(node);
+    stream->leaves = {stream->capture->size()};
+  } else {
+    queue(stream, [=] { return execute(node, stream); });
+    start_exchanges(stream);
+  }
+  return true;
+}
+
+bool emulator::is_device_memory(const void* start, size_t bytes) { return device.has(start, bytes); }
+
+void emulator::wait_until(const std::function<bool()>& condition) {
+  lock.unlock();
+  while (!condition()) usleep(100);
+  lock.lock();
+}
 
 extern "C" {
 
@@ -482,7 +523,32 @@ Result cuGraphLaunch(std::shared_ptr<Graph>* executable, Stream* stream) {
   NEED_WORKING_CONTEXT;
   std::vector<bool> queued((*executable)->size());
   for (size_t at = queued.size(); at-- > 0;) queue_node(*executable, at, queued, stream);
+  if (std::ranges::any_of(**executable, [](const Node& node) { return bool(node.exchange); })) start_exchanges(stream);
   return SUCCESS;
+}
+
+Result cuStreamBeginCapture_v2(Stream* stream, int) {
+  NEED_WORKING_CONTEXT;
+  return stream->capture ? INVALID_VALUE : output(&stream->capture, new Graph);
+}
+
+Result cuStreamGetCaptureInfo_v3(Stream* stream, int* status, uint64_t*, Graph** graph, const size_t** leaves,
+                                 const void**, size_t* count) {
+  *status = stream->capture != nullptr;
+  *graph = stream->capture;
+  *leaves = stream->leaves.data();
+  return output(count, stream->leaves.size());
+}
+
+// Only the replacing of the dependencies is emulated.
+Result cuStreamUpdateCaptureDependencies_v2(Stream* stream, size_t* nodes, const void* edges, size_t count, unsigned flags) {
+  if (!stream->capture || edges || flags != 1) return INVALID_VALUE;
+  return output(&stream->leaves, std::vector(nodes, nodes + count));
+}
+
+Result cuStreamEndCapture(Stream* stream, Graph** graph) {
+  stream->leaves.clear();
+  return stream->capture ? output(graph, std::exchange(stream->capture, nullptr)) : INVALID_VALUE;
 }
 
 Result cuStreamDestroy_v2(Stream* stream) { return destroy(stream); }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Error, Language, Result, Target};
+use crate::{Error, Language, Peers, Result, Target};
 
 /// One kernel, ready for the device's compiler. Its only parameters are its buffers.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -145,6 +145,30 @@ pub struct Dispatch {
     pub work: RowWork,
 }
 
+/// Sends and receives that happen together. The ranks at their other ends must have the matching ones in the same order.
+#[derive(Debug, Clone)]
+pub struct Exchange {
+    /// The number of the recording's launches that come before it.
+    pub after: usize,
+    /// Its sends and receives.
+    pub copies: Vec<PeerCopy>,
+}
+
+/// A send of some rows to another rank's GPU, or their receipt from it.
+#[derive(Debug, Clone)]
+pub struct PeerCopy {
+    /// The rank at the other end.
+    pub rank: usize,
+    /// Whether this rank is the sender.
+    pub is_send: bool,
+    /// Room for the most rows that the recording runs with.
+    pub rows: Binding,
+    /// The size of a row.
+    pub row_bytes: usize,
+    /// Which of a run's two row counts says how many rows there are: 0 or 1.
+    pub row_count_index: usize,
+}
+
 /// An open GPU with one queue: calls take effect in order, and each launch sees what earlier ones wrote. Only
 /// [uploads](Self::start_upload) may run beside it.
 ///
@@ -209,6 +233,23 @@ pub trait Driver: Send {
     /// With `graph_rows`, the driver may capture them in a CUDA graph, which launches the cubes for those row counts on
     /// every run. The kernels must then read the real counts from a buffer.
     fn record(&mut self, dispatches: Vec<Dispatch>, graph_rows: Option<[u32; 2]>) -> Result<RecordingId>;
+
+    /// Connects this GPU to those of the other ranks, which all call this together. If that cannot be done, they all get
+    /// [`Error::Unavailable`].
+    fn connect(&mut self, _peers: &dyn Peers) -> Result<()> {
+        Err(Error::Unavailable("only CUDA copies from GPU to GPU".to_owned()))
+    }
+
+    /// Does what [`record`](Self::record) does, with exchanges between the launches, once the driver is
+    /// [connected](Self::connect). A CUDA graph copies all of `graph_rows`, so the ranks must agree on those.
+    fn record_with_exchanges(
+        &mut self,
+        _dispatches: Vec<Dispatch>,
+        _exchanges: Vec<Exchange>,
+        _graph_rows: Option<[u32; 2]>,
+    ) -> Result<RecordingId> {
+        Err(Error::Refused("this driver cannot copy to other ranks".to_owned()))
+    }
 
     /// Frees a recording.
     fn forget(&mut self, recording: RecordingId);

@@ -13,6 +13,7 @@ mod cuda;
 mod discovery;
 mod driver;
 mod error;
+mod peers;
 mod resources;
 mod target;
 #[cfg(feature = "testing")]
@@ -25,8 +26,9 @@ pub use adapter::{Adapter, AdapterKind, Api};
 pub use cache::CacheEntry;
 pub use discovery::adapters;
 pub use driver::{
-    Access, Binding, BufferId, Dispatch, Driver, Grid, HostCopy, KernelId, ReadId, RecordingId, RowWork, SharedMemory,
-    Source, UploadId,
+    Access, Binding, BufferId, Dispatch, Driver, Exchange, Grid, HostCopy, KernelId, PeerCopy, ReadId, RecordingId,
+    RowWork, SharedMemory, Source, UploadId,
 };
 pub use error::{Error, Result};
+pub use peers::Peers;
 pub use target::{Card, Language, MatrixUnit, Pipeline, Target};

@@ -177,7 +177,11 @@ impl Compiled {
             written.map(|&id| 4 * (arena_layout(self.settings.target).row_words)(graph[id].ty)).fold(1, usize::max)
         };
         let token_bytes = max_row_bytes(Rows::Tokens).max(4 * graph.vector_width());
-        let output_bytes = max_row_bytes(Rows::Outputs);
+        // Ranks that have only a part of the logits must still come to the same buckets.
+        let head_nodes = steps.iter().filter(|step| step.rows == Rows::Outputs).flat_map(|step| &step.nodes);
+        let shards = head_nodes.filter_map(|&id| graph[*graph.inputs(id).get(1)?].op.weight()?.shard.as_ref());
+        let output_bytes =
+            shards.map(|shard| 4 * shard.whole.padded()[1]).fold(max_row_bytes(Rows::Outputs), usize::max);
         ensure!(
             token_bytes.max(output_bytes) <= buffer_bytes,
             "a row is too wide for this device's buffers; use --device cpu"

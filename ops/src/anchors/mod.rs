@@ -5,6 +5,7 @@ mod attend;
 mod choose_keys;
 mod conv;
 mod linear;
+mod message;
 mod ngrams;
 mod operands;
 mod pool;
@@ -17,6 +18,7 @@ pub use attend::{Attend, AttendedRows};
 pub use choose_keys::{ChooseKeys, choose_keys};
 pub use conv::{CausalConv, causal_conv, delayed, previous, spaced_conv};
 pub use linear::{Linear, expert_linear, linear};
+pub use message::{ReceiveFromRank, SendToRanks};
 pub use ngrams::NGrams;
 pub use pool::{Pool, mean_pool, pool};
 pub use rows::{Earlier, Embed, JoinRows, LookUp, SelectRows, earlier_in_step, embed, join_rows, look_up, select_rows};
@@ -51,6 +53,20 @@ macro_rules! builtin_anchors {
 }
 
 builtin_anchors![
-    Append, Attend, CausalConv, ChooseKeys, Earlier, Embed, JoinRows, Linear, LookUp, NGrams, Pool, Scan, SelectRows,
+    Append,
+    Attend,
+    CausalConv,
+    ChooseKeys,
+    Earlier,
+    Embed,
+    JoinRows,
+    Linear,
+    LookUp,
+    NGrams,
+    Pool,
+    ReceiveFromRank,
+    Scan,
+    SelectRows,
+    SendToRanks,
     TopK
 ];

@@ -6,8 +6,7 @@ use tensorweld_graph::{GRAPH_VERSION, Graph};
 
 use super::stored::read_header;
 use crate::device::Machine;
-use crate::load::ModelSpec;
-use crate::load::Placement;
+use crate::load::{InspectedRank, ModelSpec, Placement};
 use crate::options::choices;
 
 use crate::{Error, LoadOptions, ModelFile, Registry, Result};
@@ -114,19 +113,19 @@ impl Dump {
 
 impl ModelFile {
     /// The model's graph or plan, as it would be compiled with these options. A typical GPU stands in for a named one
-    /// that is missing.
+    /// that is missing. Of a model on several ranks, the fused steps and the plan are rank 0's.
     pub fn dump(&self, options: &LoadOptions, dump: &DumpOptions) -> Result<Dump> {
-        let spec = ModelSpec::new(self.checkpoint(), options)?;
+        let InspectedRank { spec, options, .. } = &InspectedRank::first(self.checkpoint(), options)?;
         // Options that are out of range are refused at every stage.
         spec.settings(options)?;
-        let ModelSpec { checkpoint, model, passes, .. } = &spec;
+        let ModelSpec { checkpoint, model, passes, .. } = spec;
         let content = match dump.stage {
             Stage::Graph => Content::Graph(model.graph.clone()),
             Stage::Rotated => Content::Graph(passes.rotated(&model.graph)?),
             Stage::Lowered => Content::Graph(passes.lowered(&model.graph, checkpoint)?),
             Stage::Shared => Content::Graph(passes.shared(&model.graph, checkpoint)?),
             Stage::Fused => Content::Steps(Steps::fused(&spec.fused()?)),
-            Stage::Plan => Content::Steps(plan(&spec, options, dump)?),
+            Stage::Plan => Content::Steps(plan(spec, options, dump)?),
         };
         Ok(Dump { title: format!("{}: {}", self.name(), dump.stage), content })
     }

@@ -8,10 +8,8 @@ use tensorweld_codegen::Memory;
 use tensorweld_formats::TensorInfo;
 use tensorweld_graph::{Cost, PAGE_TOKENS, Workload};
 
-use crate::device::Machine;
 use crate::distributed::DeviceAssignment;
-use crate::load::ModelSpec;
-use crate::load::Placement;
+use crate::load::{InspectedRank, Placement};
 use crate::units::{bytes, count};
 use crate::{Device, LoadOptions, ModelFile, Result};
 
@@ -65,6 +63,8 @@ pub struct Info {
 pub struct DeviceShare {
     /// The device that has this part.
     pub device: Device,
+    /// The rank that the device belongs to, which is 0 unless tensors are split or there are several machines.
+    pub rank: usize,
     /// The first of its layers, which are consecutive.
     pub first_layer: usize,
     /// How many layers it has.
@@ -88,12 +88,29 @@ pub struct DeviceShare {
 }
 
 impl DeviceShare {
-    fn new(placement: &Placement, index: usize, assignment: &DeviceAssignment) -> Self {
+    /// The shares of one rank's devices, with a context of this many tokens.
+    fn of_rank(rank: usize, own: &InspectedRank, placement: &Placement, context: usize) -> Vec<Self> {
+        let share = |(index, assignment): (usize, &DeviceAssignment)| {
+            let mut share = Self::new(placement, index, assignment, context);
+            if let Some(work) = &own.work {
+                let end = if assignment.has_head { own.layers.end } else { assignment.layers.end };
+                share.first_layer = share.first_layer.max(own.layers.start);
+                share.layers = end.saturating_sub(share.first_layer);
+                share.work = format!("rank {rank}, with {work}");
+                share.rank = rank;
+            }
+            share
+        };
+        placement.assignments.iter().enumerate().map(share).collect()
+    }
+
+    fn new(placement: &Placement, index: usize, assignment: &DeviceAssignment, context: usize) -> Self {
         let Memory { weights, working, slot, page, draft_page, page_extra } = assignment.memory;
         let base = (weights + working + slot) as u64;
-        let pages = placement.settings.context.div_ceil(PAGE_TOKENS);
+        let pages = context.div_ceil(PAGE_TOKENS);
         Self {
             device: assignment.device,
+            rank: 0,
             first_layer: assignment.layers.start,
             layers: assignment.layers.len(),
             expert_layers: assignment.expert_layers,
@@ -132,10 +149,12 @@ impl ModelFile {
     /// is missing.
     pub fn info(&self, options: &LoadOptions) -> Result<Info> {
         let checkpoint = self.checkpoint();
-        let spec = ModelSpec::new(checkpoint, options)?;
-        let machine = Machine::this();
-        let placement = Placement::for_inspection(&spec, options, &machine)?;
-        let model = &spec.model;
+        let ranks = InspectedRank::all(checkpoint, options)?.collect::<Result<Vec<_>>>()?;
+        let place = |own: &InspectedRank| Placement::for_inspection(&own.spec, &own.options, &own.machine);
+        let placements = ranks.iter().map(place).collect::<Result<Vec<_>>>()?;
+        let placement = &placements[0];
+        let context = placements.iter().map(|own| own.settings.context).fold(usize::MAX, usize::min);
+        let model = &ranks[0].spec.model;
         let cost = |outputs| -> Cost {
             let work = Workload::new(1, placement.settings.kv_cache.bits().div_ceil(8) as u64, 0);
             model.graph.ids().map(|id| model.graph.cost(id, work, outputs)).sum()
@@ -144,12 +163,9 @@ impl ModelFile {
         for tensor in checkpoint.tensors() {
             *formats.entry(tensor.format.to_string()).or_default() += tensor.byte_len();
         }
-        let shares: Vec<_> = placement
-            .assignments
-            .iter()
-            .enumerate()
-            .map(|(index, assignment)| DeviceShare::new(&placement, index, assignment))
-            .collect();
+        let of_rank = |rank: usize| DeviceShare::of_rank(rank, &ranks[rank], &placements[rank], context);
+        let shares: Vec<_> = (0..ranks.len()).flat_map(of_rank).collect();
+        let draft_page: usize = placements.iter().map(|own| own.head().memory.draft_page).sum();
         let total = |part: fn(&DeviceShare) -> u64| shares.iter().map(part).fold(0, u64::saturating_add);
 
         Ok(Info {
@@ -166,14 +182,14 @@ impl ModelFile {
                 format!("Hadamard version {version}, in blocks of {block}, on {tensors} tensors")
             }),
             context_length: model.context_length,
-            context: placement.settings.context,
-            device: placement.label(),
+            context,
+            device: Vec::from_iter(placements.iter().map(Placement::label)).join(" + "),
             device_reason: placement.reason.clone(),
             base_memory_bytes: total(|share| share.base_memory_bytes),
             cache_bytes_per_token: total(|share| share.cache_bytes_per_token),
-            draft_cache_bytes_per_token: (placement.head().memory.draft_page / PAGE_TOKENS) as u64,
+            draft_cache_bytes_per_token: (draft_page / PAGE_TOKENS) as u64,
             full_memory_bytes: total(|share| share.full_memory_bytes),
-            refusal: placement.refusal.clone(),
+            refusal: placements.iter().find_map(|own| own.refusal.clone()),
             placement: shares,
             decode_bytes_per_token: cost(1).bytes,
             prefill_macs_per_token: cost(0).macs,

@@ -61,6 +61,13 @@ impl Model {
     /// Runs `tokens` as one sequence, and records the `wanted` values. The last two forward passes have three tokens
     /// and one, so that the kernels for prefill, for a small batch and for decode all run.
     pub(super) fn record(&self, tokens: &[u32], wanted: HashSet<NodeId>) -> Result<Recording> {
+        if self.layout.is_sharded {
+            return Err(Error::InvalidOption(
+                "values cannot be checked or captured over several ranks; their bits are those of one device, so use one, \
+                 or split by layers without mpiexec"
+                    .to_owned(),
+            ));
+        }
         let Scheduler { runner, prefix_cache, .. } = &mut *self.worker.lock();
         runner.check_fits(tokens.len())?;
         Error::check_known(tokens, runner.vocabulary)?;

@@ -11,7 +11,7 @@ use super::spill_format::Digest;
 
 /// The hash of the program or shared library that holds the engine. If that cannot be read, it is one that no other
 /// process has.
-pub(super) fn digest() -> Digest {
+pub(crate) fn digest() -> Digest {
     let hash = || Ok::<_, io::Error>(blake3::Hasher::new().update_reader(File::open(code_file()?)?)?.finalize());
     hash().map(Digest::from).unwrap_or_else(|why| {
         tracing::warn!("spilled prefixes will not outlast this process, since its program cannot be read: {why}");

@@ -1,7 +1,7 @@
 //! The fingerprint that ties spilled state to the weights and the arithmetic that made it.
 
 use std::fs;
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
 use tensorweld_formats::Checkpoint;
 
@@ -16,17 +16,20 @@ const SAMPLE_BYTES: usize = 4096;
 /// and when the files were last changed.
 pub(crate) fn fingerprint<'c>(checkpoints: impl IntoIterator<Item = &'c Checkpoint>, numerics: &str) -> Digest {
     let mut hasher = blake3::Hasher::new();
-    let mut add = |bytes: &[u8]| _ = hasher.update(&(bytes.len() as u64).to_le_bytes()).update(bytes);
-    add(&build_id::digest());
-    add(numerics.as_bytes());
+    hasher.update(&build_id::digest());
+    hasher.update(blake3::hash(numerics.as_bytes()).as_bytes());
     for checkpoint in checkpoints {
-        describe(checkpoint, &mut add);
+        hasher.update(&content_digest(checkpoint));
+        hasher.update(&last_change(checkpoint).as_nanos().to_le_bytes());
     }
     hasher.finalize().into()
 }
 
-/// Gives `add` each fact that identifies a checkpoint.
-fn describe(checkpoint: &Checkpoint, mut add: impl FnMut(&[u8])) {
+/// A hash of a checkpoint's settings, of its tensors' types and shapes, and of samples of their bytes. Copies of the
+/// files have the same one.
+pub(crate) fn content_digest(checkpoint: &Checkpoint) -> Digest {
+    let mut hasher = blake3::Hasher::new();
+    let mut add = |bytes: &[u8]| _ = hasher.update(&(bytes.len() as u64).to_le_bytes()).update(bytes);
     checkpoint.metadata().canonical(&mut add);
     for tensor in checkpoint.tensors() {
         add(format!("{} {} {:?}", tensor.name, tensor.format, tensor.shape).as_bytes());
@@ -37,8 +40,13 @@ fn describe(checkpoint: &Checkpoint, mut add: impl FnMut(&[u8])) {
             bytes.release();
         }
     }
+    hasher.finalize().into()
+}
+
+/// When any of a checkpoint's files was last changed, since the epoch.
+fn last_change(checkpoint: &Checkpoint) -> Duration {
     let in_folder = fs::read_dir(checkpoint.path()).into_iter().flatten().flatten().map(|entry| entry.path());
     let files = in_folder.chain([checkpoint.path().to_owned()]).filter(|path| path.is_file());
     let changed = files.filter_map(|path| path.metadata().ok()?.modified().ok()?.duration_since(UNIX_EPOCH).ok()).max();
-    add(&changed.unwrap_or_default().as_nanos().to_le_bytes());
+    changed.unwrap_or_default()
 }

@@ -21,8 +21,9 @@ mod spill_format;
 mod spill_io;
 
 pub(crate) use allocator::{Allocator, Capacity, Refusal};
+pub(crate) use build_id::digest as build_digest;
 pub(crate) use entries::Lineage;
-pub(crate) use fingerprint::fingerprint;
+pub(crate) use fingerprint::{content_digest, fingerprint};
 pub(crate) use prefix_cache::{CacheLimits, PrefixCache, PrefixMatch};
 pub(crate) use scope::CacheScope;
 pub(crate) use sequence::{Sequence, StatePart, common_prefix_len};

@@ -5,6 +5,7 @@
 //! same tokens are run in batches of each size, and the kernels that disagree with those for a small batch are given
 //! up.
 
+use serde::{Deserialize, Serialize};
 use tensorweld_codegen::Bucket;
 use tensorweld_driver::{AdapterKind, Api, CacheEntry, MatrixUnit, Target};
 use tensorweld_formats::Checkpoint;
@@ -22,7 +23,7 @@ const COMPARED_TOKENS: usize = Bucket::SMALL_BATCH + 2;
 const SMALL_BATCH_TOKENS: usize = COMPARED_TOKENS / 2;
 
 /// The size of batch that gives other bits than small batches do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Mismatch {
     OneToken,
     LargeBatch,
@@ -58,7 +59,7 @@ impl Mismatch {
 pub(super) struct InvarianceCheck {
     /// Where the mismatches are to be cached, or `None` if there is nothing left to check.
     cache_entry: Option<CacheEntry>,
-    mismatches: Vec<Mismatch>,
+    pub mismatches: Vec<Mismatch>,
 }
 
 impl InvarianceCheck {
@@ -80,6 +81,7 @@ impl InvarianceCheck {
                     let mismatch =
                         if byte == Mismatch::OneToken as u8 { Mismatch::OneToken } else { Mismatch::LargeBatch };
                     narrow_all(placement, mismatch)?;
+                    check.mismatches.push(mismatch);
                 }
             }
             None => check.cache_entry = Some(cache_entry),
@@ -104,7 +106,7 @@ impl InvarianceCheck {
 }
 
 /// Gives up the next suspect kernels on every wgpu device of a placement.
-fn narrow_all(placement: &mut Placement, mismatch: Mismatch) -> Result<()> {
+pub(super) fn narrow_all(placement: &mut Placement, mismatch: Mismatch) -> Result<()> {
     for assignment in &mut placement.assignments {
         let ResolvedDevice::Gpu(gpu) = &mut assignment.resolved else { continue };
         if gpu.api == Api::Wgpu {

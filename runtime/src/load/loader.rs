@@ -1,14 +1,18 @@
 //! Loads each device's part of a model, and joins the parts into one model runner.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
-use tensorweld_codegen::{CompiledModel, Executor, LoadSettings, Pipeline, PipelineSchedule};
+use tensorweld_codegen::{LoadSettings, PipelineSchedule};
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{MIN_RING_BATCH, NodeId};
 use tensorweld_models::{Families, Model};
 
 use super::batch_invariance::InvarianceCheck;
+use super::executor::{KernelChoices, load_executor, self_checked};
+use super::handshake::Shard;
 use super::projector::Projector;
+use super::ranks::Ranks;
 use super::spec::DraftModelSpec;
 use super::{LoadProgress, ModelSpec, Placement, ProgressListener, Settings};
 use crate::device::{Machine, ResolvedDevice};
@@ -37,14 +41,6 @@ pub(crate) struct Loaded {
     pub layout: StepLayout,
 }
 
-/// What the backends say of the arithmetic of the kernels that they chose.
-#[derive(Default)]
-pub(crate) struct KernelChoices {
-    descriptions: Vec<String>,
-    /// The graph's int8 values that are never rounded.
-    unquantised: HashSet<NodeId>,
-}
-
 impl Loaded {
     pub fn new(
         checkpoint: &Checkpoint,
@@ -53,9 +49,24 @@ impl Loaded {
         progress: ProgressListener,
     ) -> Result<Self> {
         Families::check_is_model(checkpoint).map_err(Error::from_family)?;
-        let spec = ModelSpec::new(checkpoint, options)?;
-        let mut placement = Placement::for_loading(&spec, options, machine)?;
-        for note in placement.notes() {
+        let Some(ranks) = Ranks::start(checkpoint, options, machine)? else {
+            return Self::of_spec(&ModelSpec::new(checkpoint, options)?, options, machine, None, progress);
+        };
+        let load =
+            |shard: Shard| Self::of_spec(&shard.spec, &shard.options, &shard.machine, Some((&ranks, &shard)), progress);
+        ranks.agree(checkpoint, options).and_then(load).inspect_err(|cause| ranks.abort(cause))
+    }
+
+    /// Loads a whole model, or rank 0's shard while the other ranks load theirs.
+    fn of_spec(
+        spec: &ModelSpec,
+        options: &LoadOptions,
+        machine: &Machine,
+        ranks: Option<(&Arc<Ranks>, &Shard)>,
+        progress: ProgressListener,
+    ) -> Result<Self> {
+        let mut placement = Placement::for_loading(spec, options, machine)?;
+        for note in placement.notes().iter().filter(|_| ranks.is_none()) {
             tracing::info!("{note}");
         }
         let Placement { settings, capacity, .. } = placement;
@@ -64,14 +75,22 @@ impl Loaded {
             max_pages: capacity.pages,
             on_kernels: &|done, total| progress(LoadProgress::Kernels { done, total }),
             on_weights: &|done, total| progress(LoadProgress::Weights { done, total }),
+            rank: None,
         };
 
         let mut invariance = InvarianceCheck::begin(&mut placement, &spec.checkpoint)?;
-        let (mut runner, mut kernels) = loop {
-            let (executor, kernels) = load_executor(&spec, &mut placement, load)?;
-            let mut runner = ModelRunner::new(&spec.model, executor, settings.compile_options(), capacity);
+        let (mut runner, mut kernels, device) = loop {
+            let (executor, kernels, device) = match ranks {
+                Some((ranks, shard)) => ranks.load(shard, &mut placement, &invariance.mismatches, load)?,
+                None => {
+                    let (executor, kernels) = load_executor(spec, &mut placement, load)?;
+                    (executor, kernels, placement.label())
+                }
+            };
+            let mut runner =
+                ModelRunner::new(&spec.model, executor, placement.settings.compile_options(), placement.capacity);
             if invariance.passes(&mut runner, &mut placement)? {
-                break (runner, kernels);
+                break (runner, kernels, device);
             }
         };
 
@@ -86,11 +105,11 @@ impl Loaded {
         companions.extend(spec.drafter.clone());
         let draft_model = spec.draft_model.as_ref().map(|own| load_draft_model(own, &placement, load)).transpose()?;
         Ok(Self {
-            numerics: numerics(&spec, options, &placement, &runner, &kernels),
-            layout: step_layout(&spec, &placement, kernels.unquantised),
+            numerics: numerics(spec, options, &placement, &runner, &kernels),
+            layout: step_layout(spec, &placement, kernels.unquantised),
             runner,
             draft_model,
-            device: placement.label(),
+            device,
             device_reason: placement.reason,
             companions,
             parallel: placement.parallel,
@@ -98,42 +117,6 @@ impl Loaded {
             has_experts: placement.has_experts,
         })
     }
-}
-
-/// Compiles and checks every device's part, and then loads them as one executor.
-pub(crate) fn load_executor(
-    spec: &ModelSpec,
-    placement: &mut Placement,
-    load: LoadSettings<'_>,
-) -> Result<(Box<dyn Executor>, KernelChoices)> {
-    let checkpoint = &spec.checkpoint;
-    let settings = placement.settings;
-    let mut kernels = KernelChoices::default();
-    let mut parts = Vec::new();
-    for assignment in &mut placement.assignments {
-        let compiled = match assignment.compiled.take() {
-            Some(compiled) => compiled,
-            None => settings.compile(&assignment.resolved, assignment.fused.clone(), checkpoint)?,
-        };
-        let compiled = self_checked(compiled, checkpoint)?;
-        assignment.fused = compiled.fused().clone();
-        kernels.descriptions.extend(compiled.arithmetic());
-        kernels.unquantised.extend(compiled.unquantised());
-        parts.push(compiled);
-    }
-
-    let executors = parts.into_iter().map(|compiled| compiled.load(checkpoint, load).map_err(Error::from_backend));
-    let mut executors = executors.collect::<Result<Vec<_>>>()?;
-    if executors.len() == 1 {
-        return Ok((executors.remove(0), kernels));
-    }
-    let pipeline = Pipeline::new(executors, placement.schedule.clone(), settings.batch).map_err(Error::from_backend)?;
-    Ok((Box::new(pipeline), kernels))
-}
-
-/// The model, less any kernels that fail their self-check on the device.
-fn self_checked(compiled: Box<dyn CompiledModel>, checkpoint: &Checkpoint) -> Result<Box<dyn CompiledModel>> {
-    Ok(compiled.self_check(checkpoint).map_err(Error::from_backend)?.unwrap_or(compiled))
 }
 
 fn load_vision_tower(
@@ -220,6 +203,7 @@ fn step_layout(spec: &ModelSpec, placement: &Placement, unquantised: HashSet<Nod
         schedule,
         head_device: assignments.iter().position(|own| own.has_head).unwrap_or(0),
         unquantised,
+        is_sharded: spec.shard.is_some(),
         kv_cache: placement.settings.kv_cache,
         checkpoint: spec.checkpoint.clone(),
     }

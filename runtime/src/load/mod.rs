@@ -5,28 +5,37 @@
 //!    cannot fit, `remedies` finds the options with which it would.
 //! 3. `loader` compiles each device's part with the backend that `settings` gives, and reads the weights.
 //! 4. `batch_invariance` checks, on GPUs whose compilers may reorder sums, that logits do not depend on the batch size.
+//!
+//! With several `ranks`, a `handshake` and `sharding` first leave each with the spec of its own part.
 
 mod batch_invariance;
 mod budget;
 mod concurrency;
 pub(crate) mod drafter;
+mod executor;
+mod handshake;
+mod inspection;
 mod loader;
 mod passes;
 mod placement;
 mod planner;
 mod progress;
 mod projector;
+mod ranks;
 mod remedies;
 mod settings;
+mod sharding;
 mod spec;
 
 pub(crate) use budget::Purpose;
-pub(crate) use loader::Loaded;
 #[cfg(feature = "testing")]
-pub(crate) use loader::load_executor;
+pub(crate) use executor::load_executor;
+pub(crate) use inspection::InspectedRank;
+pub(crate) use loader::Loaded;
 pub(crate) use placement::Placement;
 pub use progress::LoadProgress;
 pub(crate) use progress::ProgressListener;
+pub(crate) use ranks::follow;
 pub(crate) use settings::{GPU_BATCH, Settings};
 pub(crate) use spec::ModelSpec;
 

@@ -1,7 +1,8 @@
 //! A model's graphs, built from headers alone: all that loading, `info` and `dump` start from.
 
-use tensorweld_codegen::Fused;
+use tensorweld_codegen::{Fused, fuse};
 use tensorweld_formats::Checkpoint;
+use tensorweld_graph::Graph;
 use tensorweld_models::{Extras, Model, VisionTower};
 
 use super::Settings;
@@ -22,6 +23,8 @@ pub(crate) struct ModelSpec {
     pub draft_model: Option<DraftModelSpec>,
     pub projector: Option<Projector>,
     pub passes: Passes,
+    /// This rank's part of the lowered graph, if the model is sharded.
+    pub shard: Option<Graph>,
 }
 
 /// A separate, smaller model that drafts.
@@ -87,6 +90,7 @@ impl ModelSpec {
             draft_model: None,
             projector: None,
             passes: Passes::new(options),
+            shard: None,
         }
     }
 
@@ -101,8 +105,11 @@ impl ModelSpec {
         Ok(settings)
     }
 
-    /// The model's steps, after every pass.
+    /// The steps of the model or of its shard, after every pass.
     pub fn fused(&self) -> Result<Fused> {
-        self.passes.fused(&self.model.graph, &self.checkpoint)
+        match &self.shard {
+            Some(graph) => Ok(fuse(graph.clone())),
+            None => self.passes.fused(&self.model.graph, &self.checkpoint),
+        }
     }
 }

@@ -20,6 +20,8 @@ pub(crate) struct StepLayout {
     pub head_device: usize,
     /// The graph's int8 values in place of which a GPU multiplies the floats behind them.
     pub unquantised: HashSet<NodeId>,
+    /// Whether these are only rank 0's steps.
+    pub is_sharded: bool,
     pub kv_cache: KvCacheType,
     /// A checkpoint with every tensor of the graph, a DFlash drafter's included.
     pub checkpoint: Checkpoint,

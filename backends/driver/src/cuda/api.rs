@@ -31,10 +31,11 @@ functions! {
     cuModuleLoadDataEx cuModuleUnload cuModuleGetFunction cuFuncSetAttribute cuLaunchKernel
     cuGraphCreate cuGraphDestroy cuGraphAddKernelNode_v2
     cuGraphInstantiateWithFlags cuGraphExecDestroy cuGraphUpload cuGraphLaunch
+    cuStreamBeginCapture_v2 cuStreamEndCapture
 }
 
-/// Drivers have this function from CUDA 12.3 on, so it is called only if [`has_programmatic_edges`].
-pub(super) use sys::cuGraphAddDependencies_v2;
+/// Drivers have these functions from CUDA 12.3 on, so they are called only if [`has_programmatic_edges`].
+pub(super) use sys::{cuGraphAddDependencies_v2, cuStreamGetCaptureInfo_v3, cuStreamUpdateCaptureDependencies_v2};
 
 /// Whether CUDA graphs support programmatic dependent launch, in which a kernel starts before the previous one ends.
 /// Call it after [`initialise`].

@@ -2,11 +2,13 @@
 
 use cudarc::driver::sys::{CUdevice, CUdeviceptr};
 
-use super::api::Owned;
+use super::api::{self, Owned};
 use super::compiler::Compiler;
 use super::context::Context;
 use super::download::Download;
-use super::launch::{Graph, Kernel, Launch};
+use super::graph::{Graph, Queue, Stretch};
+use super::launch::{Kernel, Launch};
+use super::nccl::{Communicator, DeviceCopy};
 use super::stream::Stream;
 use super::upload::Uploads;
 use super::virtual_memory::AddressRange;
@@ -15,8 +17,8 @@ use crate::compilation::compile_all;
 use crate::driver::write_all;
 use crate::resources::{Buffers, HandleTable, Reads, bound_buffers};
 use crate::{
-    Adapter, Binding, BufferId, Dispatch, Driver, HostCopy, KernelId, ReadId, RecordingId, Result, SharedMemory,
-    Source, Target, UploadId,
+    Adapter, Binding, BufferId, Dispatch, Driver, Exchange, HostCopy, KernelId, PeerCopy, Peers, ReadId, RecordingId,
+    Result, SharedMemory, Source, Target, UploadId,
 };
 
 /// A usable NVIDIA GPU, with its compiler.
@@ -48,6 +50,8 @@ struct CudaDriver {
     /// The device, if it has virtual memory management.
     mapping_device: Option<CUdevice>,
     recordings: HandleTable<Recording>,
+    /// Present once the driver is connected to other ranks.
+    communicator: Option<Communicator>,
     kernels: HandleTable<Kernel>,
     buffers: Buffers<Memory>,
     reads: Reads<Download>,
@@ -73,8 +77,8 @@ impl Memory {
 
 /// A list of launches, with their kernels and addresses resolved.
 struct Recording {
-    launches: Vec<Launch>,
-    /// The same launches as a CUDA graph, if one was asked for.
+    stretches: Vec<Stretch>,
+    /// The same work as a CUDA graph, if one was asked for.
     graph: Option<Graph>,
     /// The buffers that the launches bind, which must all be live when the recording runs.
     buffers: Vec<BufferId>,
@@ -89,6 +93,7 @@ impl CudaDriver {
             has_dependent_launch: device.has_dependent_launch,
             mapping_device: device.has_virtual_memory.then_some(device.handle),
             recordings: HandleTable::new("recording"),
+            communicator: None,
             kernels: HandleTable::new("kernel"),
             buffers: Buffers::new(adapter.total_bytes),
             reads: Reads::new(),
@@ -104,6 +109,17 @@ impl CudaDriver {
         let bindings_of = self.buffers.bindings_of(dispatch, &kernel.name, kernel.buffers)?;
         let addresses = bindings_of.into_iter().map(|(memory, bytes)| memory.address() + bytes.start as u64).collect();
         Ok(Launch::new(kernel, addresses, dispatch.grid))
+    }
+
+    fn prepare_copy(&self, copy: &PeerCopy) -> Result<DeviceCopy> {
+        let &PeerCopy { rank, is_send, ref rows, row_bytes, row_count_index } = copy;
+        let memory = self.buffers.containing(rows.buffer, rows.bytes.start, rows.bytes.len())?;
+        let address = memory.address() + rows.bytes.start as u64;
+        Ok(DeviceCopy { rank, is_send, address, row_bytes, row_count_index, max_rows: rows.bytes.len() / row_bytes })
+    }
+
+    fn queue(&self) -> Queue<'_> {
+        Queue { stream: &self.stream, communicator: self.communicator.as_ref() }
     }
 
     /// Waits for all queued work, so that anything may be dropped. A lost device is reported by the next call that can
@@ -207,10 +223,39 @@ impl Driver for CudaDriver {
     }
 
     fn record(&mut self, dispatches: Vec<Dispatch>, graph_rows: Option<[u32; 2]>) -> Result<RecordingId> {
-        let launches = dispatches.iter().map(|dispatch| self.prepare(dispatch)).collect::<Result<Vec<_>>>()?;
-        let build_graph = |rows| Graph::new(&launches, rows, self.has_dependent_launch, &self.stream);
+        self.record_with_exchanges(dispatches, Vec::new(), graph_rows)
+    }
+
+    fn connect(&mut self, peers: &dyn Peers) -> Result<()> {
+        self.communicator = Some(self.context.enter(|| Communicator::connect(peers, &mut self.stream))?);
+        Ok(())
+    }
+
+    fn record_with_exchanges(
+        &mut self,
+        dispatches: Vec<Dispatch>,
+        exchanges: Vec<Exchange>,
+        graph_rows: Option<[u32; 2]>,
+    ) -> Result<RecordingId> {
+        let mut buffers = bound_buffers(&dispatches);
+        buffers.extend(exchanges.iter().flat_map(|exchange| &exchange.copies).map(|copy| copy.rows.buffer));
+        buffers.dedup();
+        let graph_rows = graph_rows.filter(|_| exchanges.is_empty() || api::has_programmatic_edges());
+
+        let mut stretches = Vec::new();
+        let mut start = 0;
+        for Exchange { after, copies } in
+            exchanges.into_iter().chain([Exchange { after: usize::MAX, copies: Vec::new() }])
+        {
+            let launches = dispatches.iter().take(after).skip(start).map(|dispatch| self.prepare(dispatch));
+            let copies = copies.iter().map(|copy| self.prepare_copy(copy));
+            stretches
+                .push(Stretch { launches: launches.collect::<Result<_>>()?, copies: copies.collect::<Result<_>>()? });
+            start = after;
+        }
+        let build_graph = |rows| Graph::new(&stretches, rows, self.has_dependent_launch, self.queue());
         let graph = self.context.enter(|| graph_rows.map_or(Ok(None), build_graph))?;
-        Ok(RecordingId(self.recordings.insert(Recording { launches, graph, buffers: bound_buffers(&dispatches) })))
+        Ok(RecordingId(self.recordings.insert(Recording { stretches, graph, buffers })))
     }
 
     fn forget(&mut self, recording: RecordingId) {
@@ -220,11 +265,11 @@ impl Driver for CudaDriver {
     }
 
     fn run(&mut self, recording: RecordingId, rows: [u32; 2]) -> Result<()> {
-        let Recording { launches, graph, buffers } = self.recordings.get(recording.0)?;
+        let Recording { stretches, graph, buffers } = self.recordings.get(recording.0)?;
         self.buffers.check_live(buffers)?;
         self.context.enter(|| match graph {
             Some(graph) if graph.covers(rows) => graph.enqueue(&self.stream),
-            _ => launches.iter().try_for_each(|launch| launch.enqueue(&self.stream, rows)),
+            _ => self.queue().enqueue(stretches, rows),
         })
     }
 

@@ -1,12 +1,11 @@
-//! Loads kernels, and launches them one by one or as a CUDA graph. Everything here needs the context to be current.
+//! Loads kernels, and prepares their launches. Everything here needs the context to be current.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString, c_void};
 use std::ptr;
 
 use cudarc::driver::sys::{
-    CUDA_KERNEL_NODE_PARAMS, CUdeviceptr, CUfunction, CUfunction_attribute, CUgraphEdgeData, CUgraphExec, CUjit_option,
-    CUmodule, CUresult,
+    CUDA_KERNEL_NODE_PARAMS, CUdeviceptr, CUfunction, CUfunction_attribute, CUjit_option, CUmodule, CUresult,
 };
 
 use super::api::{self, Owned, check, describe, error};
@@ -15,9 +14,6 @@ use crate::{Error, Grid, Result, Source};
 
 /// The shared memory that a kernel may use without opting in to more.
 const DEFAULT_SHARED_BYTES: usize = 48 << 10;
-const GRAPH: &str = "a graph of launches";
-/// An edge for programmatic dependent launch: the second kernel starts once every cube of the first allows it.
-const PROGRAMMATIC_EDGE: CUgraphEdgeData = CUgraphEdgeData { from_port: 1, to_port: 0, type_: 1, reserved: [0; 5] };
 
 /// A kernel that is loaded on the device.
 pub(super) struct Kernel {
@@ -101,7 +97,7 @@ pub(super) struct Launch {
     function: Function,
     grid: Grid,
     /// Names the launch in errors.
-    purpose: String,
+    pub purpose: String,
     /// One pointer to each address, which is how CUDA takes arguments.
     arguments: Vec<*mut c_void>,
     _addresses: Vec<CUdeviceptr>,
@@ -132,8 +128,13 @@ impl Launch {
         check(result, &self.purpose)
     }
 
+    /// Whether the kernel may start while the one before it still runs.
+    pub fn starts_early(&self) -> bool {
+        self.function.starts_early
+    }
+
     /// The launch as a node of a CUDA graph, or `None` if it has no cubes for these row counts.
-    fn node(&self, rows: [u32; 2]) -> Option<CUDA_KERNEL_NODE_PARAMS> {
+    pub fn node(&self, rows: [u32; 2]) -> Option<CUDA_KERNEL_NODE_PARAMS> {
         let [x @ 1..=u32::MAX, y, z] = self.grid.cubes(rows) else { return None };
         Some(CUDA_KERNEL_NODE_PARAMS {
             func: self.function.handle,
@@ -149,71 +150,5 @@ impl Launch {
             kern: ptr::null_mut(),
             ctx: ptr::null_mut(),
         })
-    }
-}
-
-/// A CUDA graph: a chain of launches for fixed row counts, which one call queues.
-pub(super) struct Graph {
-    executable: Owned<CUgraphExec>,
-    rows: [u32; 2],
-}
-
-impl Graph {
-    /// Builds the graph, or returns `None` if no launch has any cubes.
-    ///
-    /// It is built node by node, because capturing a stream forbids calls that other threads may be making.
-    pub fn new(
-        launches: &[Launch],
-        rows: [u32; 2],
-        has_dependent_launch: bool,
-        stream: &Stream,
-    ) -> Result<Option<Self>> {
-        // SAFETY: The second function destroys what the first creates.
-        let graph = unsafe { Owned::new(|graph| api::cuGraphCreate(graph, 0), api::cuGraphDestroy) };
-        let graph = graph.map_err(|failure| error(failure, GRAPH, 0))?;
-
-        let mut last = None;
-        for launch in launches {
-            let Some(parameters) = launch.node(rows) else { continue };
-            let overlapped = last.take_if(|_| has_dependent_launch && launch.function.starts_early);
-            let (after, count) = last.as_ref().map_or((ptr::null(), 0), |node| (ptr::from_ref(node), 1));
-            let mut node = ptr::null_mut();
-            // SAFETY: The dependency is a node of this graph, and the arguments are copied during the call.
-            let result = unsafe { api::cuGraphAddKernelNode_v2(&mut node, graph.get(), after, count, &parameters) };
-            check(result, &launch.purpose)?;
-            if let Some(earlier) = overlapped {
-                // SAFETY: The driver has the function, and each of the three lists has one entry.
-                let result =
-                    unsafe { api::cuGraphAddDependencies_v2(graph.get(), &earlier, &node, &PROGRAMMATIC_EDGE, 1) };
-                check(result, GRAPH)?;
-            }
-            last = Some(node);
-        }
-        if last.is_none() {
-            return Ok(None);
-        }
-
-        // SAFETY: The second function destroys what the first creates, which does not need the graph afterwards.
-        let executable = unsafe {
-            Owned::new(
-                |executable| api::cuGraphInstantiateWithFlags(executable, graph.get(), 0),
-                api::cuGraphExecDestroy,
-            )
-        };
-        let executable = executable.map_err(|failure| error(failure, GRAPH, 0))?;
-        // SAFETY: Both are live. The first launch would otherwise allocate the graph's memory on the device.
-        check(unsafe { api::cuGraphUpload(executable.get(), stream.handle()) }, GRAPH)?;
-        Ok(Some(Self { executable, rows }))
-    }
-
-    /// Whether the graph launches enough cubes for these row counts.
-    pub fn covers(&self, rows: [u32; 2]) -> bool {
-        rows[0] <= self.rows[0] && rows[1] <= self.rows[1]
-    }
-
-    /// Queues the whole graph.
-    pub fn enqueue(&self, stream: &Stream) -> Result<()> {
-        // SAFETY: Both are live, as are the kernels and buffers of its launches.
-        check(unsafe { api::cuGraphLaunch(self.executable.get(), stream.handle()) }, GRAPH)
     }
 }

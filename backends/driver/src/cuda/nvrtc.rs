@@ -3,7 +3,6 @@
 //! cudarc has the types, but it loads only the first library on the loader's path, and that may not suit the driver.
 #![allow(unsafe_code)]
 
-use std::error::Error as _;
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::path::Path;
 use std::ptr;
@@ -13,6 +12,7 @@ use libloading::Library;
 
 use super::api::Version;
 use super::installs;
+use super::library::{function, keep_loaded};
 
 /// NVRTC's result code, which is 0 for success. Newer libraries add values, so it is not an enum.
 type Status = c_int;
@@ -120,27 +120,6 @@ impl Nvrtc {
         let name = unsafe { CStr::from_ptr((self.explain)(status)) };
         Err(format!("{} (NVRTC {})", name.to_string_lossy(), self.version))
     }
-}
-
-/// Loads a library, and never unloads it.
-fn keep_loaded(path: &Path) -> Result<&'static Library, String> {
-    // SAFETY: Loading NVIDIA's libraries runs only their own initialisers.
-    let library = unsafe { Library::new(path.as_os_str()) }.map_err(loader_message)?;
-    Ok(Box::leak(Box::new(library)))
-}
-
-fn loader_message(error: libloading::Error) -> String {
-    error.source().map_or_else(|| error.to_string(), ToString::to_string)
-}
-
-/// Looks up a function in the library.
-///
-/// # Safety
-///
-/// `F` must be the function's type.
-unsafe fn function<F: Copy>(library: &'static Library, name: &str) -> Result<F, String> {
-    // SAFETY: The caller gives the type, and the library is never unloaded.
-    unsafe { library.get::<F>(name.as_bytes()) }.map(|symbol| *symbol).map_err(loader_message)
 }
 
 fn version(library: &'static Library) -> Result<Version, String> {

@@ -56,8 +56,13 @@ impl Stream {
 
     /// Queues the zeroing of device memory.
     pub fn zero(&self, address: CUdeviceptr, bytes: usize, purpose: &str) -> Result<()> {
+        self.fill(address, 0, bytes, purpose)
+    }
+
+    /// Queues the setting of each byte of some device memory to `value`.
+    pub fn fill(&self, address: CUdeviceptr, value: u8, bytes: usize, purpose: &str) -> Result<()> {
         // SAFETY: It touches no memory of the host.
-        check(unsafe { api::cuMemsetD8Async(address, 0, bytes, self.handle()) }, purpose)
+        check(unsafe { api::cuMemsetD8Async(address, value, bytes, self.handle()) }, purpose)
     }
 
     /// Queues a copy of `bytes` to an address on the device, and does not wait for it.

@@ -6,6 +6,7 @@ use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{Batch, NodeId, PAGE_TOKENS, Rows};
 
 use super::buffers::Buffers;
+use super::ranks::RankLinks;
 use crate::compiled::{BucketPlan, Compiled, MAX_GRAPH_TOKENS};
 use crate::device_error;
 use crate::kernels::batch_table;
@@ -29,7 +30,8 @@ pub struct Gpu {
     /// The slots and pages that are allocated.
     pub(super) capacity: Capacity,
     /// The launches of each pipeline stage, as `[bucket, stage]`.
-    pub(super) recordings: Vec<RecordingId>,
+    pub(super) recordings: Vec<Vec<Span>>,
+    pub(super) ranks: RankLinks,
     pub(super) sampler: Option<Sampler>,
     /// The sampler's launches, as `[entry point, bucket]`.
     pub(super) sampler_recordings: Vec<SamplerRecordings>,
@@ -47,6 +49,15 @@ pub struct Gpu {
     pub(super) observation: Option<Observation>,
 }
 
+/// Launches that the device runs without the host, and the step after them that the host runs.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Span {
+    /// `None` if there is nothing to launch.
+    pub recording: Option<RecordingId>,
+    /// `None` in the last span of a stage.
+    pub host_step: Option<usize>,
+}
+
 impl Compiled {
     /// Compiles the kernels for the device, and then uploads the weights.
     pub fn load(self, driver: Box<dyn Driver>, checkpoint: &Checkpoint, settings: LoadSettings<'_>) -> Result<Gpu> {
@@ -61,7 +72,7 @@ impl Gpu {
         checkpoint: &Checkpoint,
         settings: LoadSettings<'_>,
     ) -> Result<Self> {
-        let LoadSettings { max_slots, max_pages, on_kernels, on_weights } = settings;
+        let LoadSettings { max_slots, max_pages, on_kernels, on_weights, rank } = settings;
         let max_capacity = Capacity { slots: max_slots, pages: max_pages };
         compiled.plan_wide_layout(max_capacity)?;
         let kernels = match compile(&mut *driver, &compiled, on_kernels) {
@@ -75,6 +86,7 @@ impl Gpu {
             }
             outcome => outcome,
         }?;
+        let ranks = RankLinks::connect(&mut *driver, &compiled, rank)?;
         let constants = Constants::evaluate(&compiled.fused.graph, checkpoint)?;
         let weights = compiled.store.upload(&mut *driver, checkpoint, &constants, on_weights)?;
         let buffers = Buffers::new(&mut *driver, &compiled, weights).map_err(device_error)?;
@@ -87,6 +99,7 @@ impl Gpu {
             buffers,
             capacity: Capacity::default(),
             recordings: Vec::new(),
+            ranks,
             sampler: None,
             sampler_recordings: Vec::new(),
             feed_recording: None,

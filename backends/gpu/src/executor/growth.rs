@@ -2,7 +2,7 @@
 
 use tensorweld_codegen::Result;
 
-use super::gpu::{Gpu, graph_rows};
+use super::gpu::Gpu;
 use crate::device_error;
 use crate::lowering::state::Capacity;
 
@@ -52,13 +52,14 @@ impl Gpu {
 
     /// Records every bucket's launches, in place of any earlier recordings.
     fn record_launches(&mut self) -> tensorweld_driver::Result<()> {
-        for recording in self.recordings.drain(..).chain(self.feed_recording.take()) {
+        let spans = self.recordings.drain(..).flatten();
+        for recording in spans.filter_map(|span| span.recording).chain(self.feed_recording.take()) {
             self.driver.forget(recording);
         }
-        for bucket in &self.compiled.buckets {
-            for stage in &self.compiled.fused.stages {
-                let dispatches = stage.clone().flat_map(|step| self.dispatches(bucket, step)).collect();
-                self.recordings.push(self.driver.record(dispatches, graph_rows(bucket.plan.bucket))?);
+        for bucket in 0..self.compiled.buckets.len() {
+            for stage in self.compiled.fused.stages.clone() {
+                let spans = self.record_spans(bucket, stage)?;
+                self.recordings.push(spans);
             }
         }
         let token_ids = self.buffers.token_ids(self.compiled.max_bucket());

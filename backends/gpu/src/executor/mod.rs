@@ -4,7 +4,10 @@ mod buffers;
 mod gpu;
 mod growable;
 mod growth;
+mod messages;
 mod profile;
+mod ranks;
+mod recording;
 mod sampling;
 mod stages;
 
@@ -30,7 +33,7 @@ impl Executor for Gpu {
         self.begin_batch(batch)?;
         for stage in 0..self.compiled.fused.stages.len() {
             if self.compiled.fused.entry(stage) == batch.entry {
-                self.launch_stage(stage).map_err(device_error)?;
+                self.launch_stage(stage)?;
             }
         }
         Ok(())

@@ -12,21 +12,20 @@ use crate::device_error;
 impl Gpu {
     /// Runs the stage's recording. If values are being captured, it runs one fused step at a time, since later steps
     /// reuse their memory.
-    pub(super) fn launch_stage(&mut self, stage: usize) -> tensorweld_driver::Result<()> {
+    pub(super) fn launch_stage(&mut self, stage: usize) -> Result<()> {
         let fused = &self.compiled.fused;
         let bucket = self.last_bucket;
-        let rows = self.last_rows;
         let Some(mut observation) = self.observation.take_if(|observation| !observation.wanted.is_empty()) else {
-            return self.driver.run(self.recordings[bucket * fused.stages.len() + stage], rows);
+            return self.run_spans(bucket * fused.stages.len() + stage);
         };
         for step_index in fused.stages[stage].clone() {
-            self.run_steps(step_index..step_index + 1)?;
+            self.run_steps(step_index..step_index + 1).map_err(device_error)?;
             let writes = &self.compiled.buckets[bucket].launches.merges.fused.steps[step_index].writes;
             for &id in writes.iter().filter(|id| observation.wanted.contains(id)) {
                 let binding = self.filled_binding(id);
                 let mut values = vec![0.0; binding.bytes.len() / 4];
                 if !values.is_empty() {
-                    self.driver.read(&binding, bytemuck::cast_slice_mut(&mut values))?;
+                    self.driver.read(&binding, bytemuck::cast_slice_mut(&mut values)).map_err(device_error)?;
                 }
                 observation.values.insert(id, values);
             }
@@ -90,7 +89,7 @@ impl Gpu {
         }
         let steps = self.compiled.fused.stages[stage].clone();
         self.transfer(steps.start, false, transfers).map_err(device_error)?;
-        self.launch_stage(stage).map_err(device_error)?;
+        self.launch_stage(stage)?;
         self.transfer(steps.end - 1, true, transfers).map_err(device_error)
     }
 }

@@ -29,6 +29,8 @@ pub(crate) enum AnchorKernel {
     CopyRows(RowSource),
     Embed,
     LookUp,
+    /// No kernel: the executor passes the rows between ranks.
+    Message,
     Pool,
     Scan(ops::ScanShape),
     TopK {
@@ -56,6 +58,7 @@ impl AnchorKernel {
             BuiltinAnchor::JoinRows(join) => Self::CopyRows(RowSource::Outputs(join.run)),
             BuiltinAnchor::LookUp(_) => Self::LookUp,
             BuiltinAnchor::Pool(_) => Self::Pool,
+            BuiltinAnchor::ReceiveFromRank(_) | BuiltinAnchor::SendToRanks(_) => Self::Message,
             BuiltinAnchor::Scan(scan) => Self::Scan(scan.shape(&graph.input_types(id))),
             BuiltinAnchor::SelectRows(_) => Self::CopyRows(RowSource::Outputs(1)),
             BuiltinAnchor::TopK(top_k) => Self::TopK { k: top_k.k },
@@ -81,6 +84,7 @@ impl Lowering<'_> {
             AnchorKernel::Attention => return self.attend(step, id),
             AnchorKernel::ChooseKeys { k } => return self.choose_keys(step, id, k),
             AnchorKernel::Embed => return Ok(self.embed(step)),
+            AnchorKernel::Message => return Ok(Vec::new()),
             AnchorKernel::Append => self.append(step, id),
             AnchorKernel::Scan(shape) => self.scan(step, shape, self.banking(id)),
             AnchorKernel::CausalConv { .. } => unreachable!("merging puts every convolution in a row program"),

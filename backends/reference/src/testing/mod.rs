@@ -169,7 +169,7 @@ impl Weights for File {
         let tensor = self.0.tensor(name).ok_or_else(|| Error(format!("tensor {name} is missing")))?;
         let shape = Shape::new(&tensor.shape)?;
         let rotation = name.starts_with(ROTATED).then_some(Rotation { block: 1, signed: false, regroup: None });
-        Ok(Weight { tensor: name.to_owned(), first_row: 0, shape, format: tensor.format, rotation })
+        Ok(Weight { tensor: name.to_owned(), first_row: 0, shape, format: tensor.format, rotation, shard: None })
     }
 }
 

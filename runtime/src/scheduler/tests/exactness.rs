@@ -1,6 +1,7 @@
 //! Whatever else goes on, each request gets the tokens and log-probabilities of its plain run alone.
 
 use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -17,7 +18,7 @@ use super::*;
 use crate::kv_cache::{CacheLimits, Capacity, Spill};
 use crate::runner::{LogitsFor, SequenceInput};
 use crate::speculative::{AcceptanceRates, DFlashDrafter, DraftJob, Drafter, MtpDrafter};
-use crate::{Device, Image, JsonFormat, KvDtype, LoadOptions, ModelFile, Tokenizer};
+use crate::{Cluster, Device, Image, JsonFormat, KvDtype, LoadOptions, ModelFile, SplitMode, Tokenizer};
 
 /// The longest prompt and reply together.
 const PAGES: usize = 3;
@@ -441,6 +442,39 @@ fn with_deepstack_and_with_bidirectional_images() {
         }
         check("../multimodal/gemma3", &[Device::Cpu; 2], KvDtype::Int8, seed + 4..seed + 6, events);
     });
+}
+
+/// Checks a model on a cluster of this many ranks.
+fn check_on_ranks(name: &str, options: LoadOptions, ranks: usize, seeds: std::ops::Range<u64>, events: &mut Events) {
+    let mut members = Cluster::of_threads(ranks);
+    let first = members.remove(0);
+    std::thread::scope(|scope| {
+        for member in members {
+            let options = LoadOptions { cluster: Some(member), ..options.clone() };
+            scope.spawn(move || ModelFile::open(path(name)).unwrap().follow(&options).unwrap());
+        }
+        let options = LoadOptions { cluster: Some(first.clone()), ..options };
+        let outcome = catch_unwind(AssertUnwindSafe(|| check_with(name, options, seeds, events)));
+        first.leave();
+        outcome.unwrap();
+    });
+}
+
+#[test]
+fn on_several_ranks() {
+    let assistant = LoadOptions { drafter: Some(path("../drafters/gemma4-e2b-assistant.gguf")), ..on_cpu() };
+    let cases = [
+        (RECURRENT, with_tower(RECURRENT, with_dflash(RECURRENT)), 2),
+        (SPARSE, LoadOptions { kv_dtype: KvDtype::Int8, ..on_cpu() }, 3),
+        ("../published/gemma4-e2b.gguf", assistant, 2),
+    ];
+    for split_mode in [SplitMode::Tensor, SplitMode::Layer] {
+        until_all_happened(|seed, events| {
+            for (name, options, ranks) in cases.clone() {
+                check_on_ranks(name, LoadOptions { split_mode, ..options }, ranks, seed..seed + 2, events);
+            }
+        });
+    }
 }
 
 #[test]

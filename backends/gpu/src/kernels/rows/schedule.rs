@@ -14,6 +14,8 @@ const MAX_CHEAP_COST: usize = 48;
 const MAX_SUMMED_IN_UNIT: usize = 16;
 /// The narrowest sub-warp of a reduction, which reads a whole cache line at once.
 const MIN_SUBWARP: usize = 8;
+/// The sub-warp that reduces a head whose size suits no other.
+const HEAD_SUBWARP: usize = 32;
 /// The largest Hadamard block, since a unit keeps its share of a block in registers.
 const MAX_HADAMARD_BLOCK: usize = 1 << 15;
 
@@ -99,7 +101,8 @@ impl Schedule {
         self.width(value).is_multiple_of(4) && (!is_joined || self.operands(value).iter().all(Operand::keeps_quads))
     }
 
-    /// The order in which the reduction `value` sums.
+    /// The order in which the reduction `value` sums. It does not depend on the number of heads, of which a rank may
+    /// have only some.
     pub fn order(&self, value: usize) -> ReductionOrder {
         let Some(Primitive::Reduce { reduction, axis }) = self.primitive(value) else { unreachable!("it reduces") };
         let operand = self.arguments(value)[0];
@@ -110,12 +113,15 @@ impl Schedule {
         let runs = axis_length / lanes;
         // The units that hold a head's elements in a row tile are as many as this, and aligned.
         let holding_units = (1 << runs.trailing_zeros()).min(UNITS);
+        let has_heads = self.types[operand].shape.rank() > 1;
         let subwarp = if axis_length <= MAX_SUMMED_IN_UNIT {
             1
-        } else if results > 1 && lanes == 4 && holding_units >= MIN_SUBWARP {
+        } else if !has_heads {
+            UNITS.min(runs.next_power_of_two())
+        } else if lanes == 4 && holding_units >= MIN_SUBWARP {
             holding_units
         } else {
-            (UNITS / results.next_power_of_two()).max(MIN_SUBWARP).min(runs.next_power_of_two())
+            HEAD_SUBWARP.min(runs.next_power_of_two())
         };
         ReductionOrder { reduction, operand, results, axis_length, axis_stride, lanes, subwarp }
     }

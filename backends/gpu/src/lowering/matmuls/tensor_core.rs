@@ -15,6 +15,7 @@ use crate::kernels::matmul::tensor_core::{
 use crate::lowering::context::Lowering;
 use crate::lowering::launch::{Launch, Operand};
 use crate::lowering::operands::arithmetic;
+use crate::weights::layout::TILE;
 
 /// The most buffers of a launch that belong to no slice: the batch table, and two more for routed rows or for split-K.
 const OTHER_BUFFERS: usize = 3;
@@ -83,7 +84,11 @@ impl Lowering<'_> {
     fn output_slice(&self, step: &Step, slice: &Slice<'_>, card: Card) -> OutputSlice {
         let plan = |matmul: &Matmul| {
             let stored = self.stored(step, matmul);
-            let tiles = self.matrices_per_row(step) * stored.tiles;
+            // A rank's share of a weight must be summed as the whole is.
+            let weight = self.graph[matmul.weight].op.weight().expect("validation found a weight");
+            let [matrices, outputs, _] = weight.whole_shape().padded();
+            let is_routed = chosen_experts(step, slice.group).is_some();
+            let tiles = if is_routed { self.matrices_per_row(step) } else { matrices } * outputs.div_ceil(TILE);
             MatmulPlan::new(stored.layout, self.arithmetic_of(step, matmul), tiles, card)
         };
         let matmuls = slice.group.matmuls.iter().map(plan).collect();

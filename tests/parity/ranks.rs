@@ -1,0 +1,66 @@
+//! Tensor parallelism, whose logits must have the bits of one device for any number of ranks.
+
+use libtest_mimic::Trial;
+use tensorweld::{Device, KvDtype, LoadOptions, ModelFile, SplitMode};
+
+use crate::fixture::{Fixture, case, default_mode, float_mode, folder, same_bits, with_batch};
+use crate::gpu::Gpu;
+
+/// A dense model, a rotated recurrent one and a sparse mixture of experts.
+const MAIN_MODELS: [&str; 3] = ["models/llama-q8_0.gguf", "models/bonsai2-pq2_0.gguf", "models/glm-dsa.gguf"];
+
+pub fn cases(fixtures: &[Fixture], gpus: &[Gpu]) -> Vec<Trial> {
+    let mut cases = Vec::new();
+    for (index, fixture) in fixtures.iter().enumerate() {
+        let is_main = MAIN_MODELS.contains(&fixture.name.as_str());
+        let mut add = |name: String, options: LoadOptions, ranks: usize, is_quick: bool| {
+            let fixture = fixture.clone();
+            let name = format!("ranks::{name}::{ranks}::{}", fixture.name);
+            cases.push(case(name, move || has_the_same_bits(&fixture, &options, ranks)).with_ignored_flag(!is_quick));
+        };
+        for ranks in 2..=4 {
+            add("cpu".to_owned(), default_mode(Device::Cpu), ranks, is_main || ranks == 2 + index % 3);
+            for &Gpu { device, is_software } in gpus {
+                add(format!("gpu::{device}"), default_mode(device), ranks, is_main && (ranks == 3 || !is_software));
+            }
+        }
+        if is_main {
+            let mut quantised = default_mode(Device::Cpu);
+            quantised.kv_dtype = KvDtype::Int4;
+            add("cpu::int4".to_owned(), quantised, 2, true);
+            add("cpu::float".to_owned(), float_mode(Device::Cpu), 3, true);
+        }
+    }
+    cases.push(case("ranks::shares".to_owned(), each_rank_has_its_share_of_the_work));
+    cases
+}
+
+fn over_ranks(options: &LoadOptions, ranks: usize) -> LoadOptions {
+    let mut options = options.clone();
+    options.devices = options.devices.repeat(ranks);
+    options.split_mode = SplitMode::Tensor;
+    options
+}
+
+fn has_the_same_bits(fixture: &Fixture, options: &LoadOptions, ranks: usize) {
+    // The last batch of most fixtures is then short, and takes other kernels.
+    let options = with_batch(options, 33);
+    assert!(same_bits(&fixture.logits(&over_ranks(&options, ranks)), &fixture.logits(&options)));
+}
+
+fn each_rank_has_its_share_of_the_work() {
+    for name in MAIN_MODELS {
+        let file = ModelFile::open(folder(name)).unwrap();
+        let mut options = over_ranks(&default_mode(Device::Cpu), 2);
+        options.split = vec![3.0, 1.0];
+        let fixture = Fixture::new(name);
+        assert!(same_bits(&fixture.logits(&options), &fixture.logits(&default_mode(Device::Cpu))), "{name}");
+
+        let weights = |options: &LoadOptions| {
+            Vec::from_iter(file.info(options).unwrap().placement.iter().map(|share| share.weight_bytes as f64))
+        };
+        let whole = weights(&default_mode(Device::Cpu))[0];
+        let [larger, smaller] = weights(&options)[..] else { panic!("{name} is not on two ranks") };
+        assert!(smaller < 0.6 * whole && smaller < larger && larger < whole, "{name}: {smaller}, {larger} of {whole}");
+    }
+}
