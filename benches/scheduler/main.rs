@@ -12,6 +12,8 @@ use clap::Parser;
 use futures_util::future::try_join_all;
 use stand_in::{Clock, StandIn};
 use tensorweld::{Device, GenerateOptions, Generation, Grammar, LoadOptions, Model, ModelFile};
+use tensorweld_codegen::Pipeline;
+use tensorweld_runtime::testing::{pipeline_schedule, replace_executor};
 
 /// The stand-in's tokens spell this, and the grammar allows nothing else.
 const WORDS: &str = "the rain in spain stays mainly in the plain";
@@ -20,6 +22,8 @@ const PROMPT_TOKENS: usize = 8;
 /// The tokens of each cached conversation. The first half is the same in all.
 const CONVERSATION_TOKENS: usize = 500;
 const LOOKUPS: usize = 200;
+/// No forward pass has more tokens than this.
+const MAX_BATCH: usize = 2048;
 
 #[derive(Parser)]
 struct Arguments {
@@ -30,6 +34,9 @@ struct Arguments {
     /// The time of a forward pass
     #[arg(long, default_value_t = 10)]
     milliseconds: u64,
+    /// The devices over which the layers are split, in the cases that split them
+    #[arg(long, default_value_t = 3)]
+    devices: usize,
     /// The tokens of each reply
     #[arg(long, default_value_t = 600)]
     tokens: usize,
@@ -41,23 +48,25 @@ struct Arguments {
     bench: bool,
 }
 
-fn load(arguments: &Arguments, pass: Duration, runs_ahead: bool) -> Result<(Model, Clock)> {
+fn load(arguments: &Arguments, devices: usize) -> Result<Model> {
     let mut options = LoadOptions::default();
-    options.devices = vec![Device::Cpu];
+    options.devices = vec![Device::Cpu; devices];
     options.parallel = Some(arguments.sequences);
-    let model = ModelFile::open(&arguments.model)?.load(&options)?;
+    Ok(ModelFile::open(&arguments.model)?.load(&options)?)
+}
+
+/// A device for this model on which every forward pass takes the same time.
+fn stand_in(arguments: &Arguments, model: &Model, pass: Duration) -> Result<StandIn> {
     let tokenizer = model.file().tokenizer()?;
-    let stand_in = StandIn {
+    Ok(StandIn {
         pass,
-        runs_ahead,
+        per_token: Duration::ZERO,
+        runs_ahead: false,
         vocabulary: model.vocabulary(),
         words: tokenizer.encode(WORDS)?,
         stray: tokenizer.encode("7")?[0],
         stray_every: arguments.stray_every,
-    };
-    let (executor, clock) = stand_in.start();
-    tensorweld_runtime::testing::replace_executor(&model, executor);
-    Ok((model, clock))
+    })
 }
 
 /// Takes every event of a reply as it comes, as a server would, and returns how many tokens it had.
@@ -69,8 +78,8 @@ async fn stream(mut generation: Generation) -> Result<usize> {
     Ok(tokens)
 }
 
-fn idle_share(arguments: &Arguments, runs_ahead: bool) -> Result<()> {
-    let (model, clock) = load(arguments, Duration::from_millis(arguments.milliseconds), runs_ahead)?;
+/// Streams all replies, and returns their tokens a second. The devices' clocks are restarted at the beginning.
+fn serve(arguments: &Arguments, model: &Model, clocks: &[Clock]) -> Result<f64> {
     let mut generations = Vec::new();
     for index in 0..arguments.sequences {
         let mut options = GenerateOptions::default();
@@ -81,23 +90,53 @@ fn idle_share(arguments: &Arguments, runs_ahead: bool) -> Result<()> {
         options.scores = (index % 8 == 1).then_some(5);
         generations.push(model.generate(&[index as u32; PROMPT_TOKENS][..], &options)?);
     }
-    clock.restart();
+    clocks.iter().for_each(Clock::restart);
     let started = Instant::now();
     let tokens: usize = pollster::block_on(try_join_all(generations.into_iter().map(stream)))?.iter().sum();
     ensure!(tokens == arguments.sequences * arguments.tokens, "the replies had {tokens} tokens");
+    Ok(tokens as f64 / started.elapsed().as_secs_f64())
+}
+
+fn one_device(arguments: &Arguments, runs_ahead: bool) -> Result<()> {
+    let model = load(arguments, 1)?;
+    let pass = Duration::from_millis(arguments.milliseconds);
+    let (executor, clock) = StandIn { runs_ahead, ..stand_in(arguments, &model, pass)? }.start();
+    replace_executor(&model, executor);
+    let speed = serve(arguments, &model, std::slice::from_ref(&clock))?;
     println!(
-        "{}: the device is idle {:.2}% of the time; {:.0} tok/s, and {} token masks",
+        "{}: the device is idle {:.2}% of the time; {speed:.0} tok/s, and {} token masks",
         if runs_ahead { "running ahead" } else { "pass by pass" },
         100.0 * clock.idle_share(),
-        tokens as f64 / started.elapsed().as_secs_f64(),
         clock.rows_read(),
+    );
+    Ok(())
+}
+
+/// Splits the layers over devices, each of which takes the time of a pass for all sequences. A quarter of that is for
+/// reading its weights, and does not shrink with the batch.
+fn split_by_layer(arguments: &Arguments, has_microbatches: bool) -> Result<()> {
+    let model = load(arguments, arguments.devices)?;
+    let pass = Duration::from_millis(arguments.milliseconds);
+    let per_token = pass * 3 / 4 / arguments.sequences as u32;
+    let device = StandIn { per_token, ..stand_in(arguments, &model, pass / 4)? };
+    let (executors, clocks): (Vec<_>, Vec<_>) = (0..arguments.devices).map(|_| device.clone().start()).unzip();
+    let pipeline = Pipeline::new(executors, pipeline_schedule(&model), MAX_BATCH)?;
+    let pipeline = if has_microbatches { pipeline } else { Pipeline::around(Box::new(pipeline), 1, MAX_BATCH)? };
+    replace_executor(&model, Box::new(pipeline));
+    let speed = serve(arguments, &model, &clocks)?;
+    println!(
+        "{} devices, {}: they are idle {:.2}% of the time; {speed:.0} tok/s",
+        arguments.devices,
+        if has_microbatches { "microbatches" } else { "pass by pass" },
+        100.0 * clocks.iter().map(Clock::idle_share).sum::<f64>() / clocks.len() as f64,
     );
     Ok(())
 }
 
 /// Times whole requests that hit the cache, on a device that takes no time, as the cache grows.
 fn lookups(arguments: &Arguments) -> Result<()> {
-    let (model, _) = load(arguments, Duration::ZERO, false)?;
+    let model = load(arguments, 1)?;
+    replace_executor(&model, stand_in(arguments, &model, Duration::ZERO)?.start().0);
     let mut options = GenerateOptions::default();
     options.max_tokens = Some(1);
     let ask = |conversation: usize| {
@@ -123,7 +162,9 @@ fn lookups(arguments: &Arguments) -> Result<()> {
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
-    idle_share(&arguments, true)?;
-    idle_share(&arguments, false)?;
+    one_device(&arguments, true)?;
+    one_device(&arguments, false)?;
+    split_by_layer(&arguments, true)?;
+    split_by_layer(&arguments, false)?;
     lookups(&arguments)
 }

@@ -1,5 +1,5 @@
-//! An executor that computes nothing. It keeps the timeline of a device on which every forward pass takes the same
-//! time.
+//! An executor that computes nothing. It keeps the timeline of a device on which a forward pass takes a fixed time, and
+//! a further one for each token.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -7,13 +7,16 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tensorweld_codegen::sampling::{LogSoftmax, Sample, SamplingParams, Scores};
-use tensorweld_codegen::{Ceilings, Executor, Observation, Result, RunAhead, StateItem};
-use tensorweld_graph::Batch;
+use tensorweld_codegen::{Ceilings, Executor, Observation, Result, RunAhead, StateItem, TransferBuffer};
+use tensorweld_graph::{Batch, Rows};
 
 /// How the device behaves.
+#[derive(Clone)]
 pub struct StandIn {
     /// The time of a forward pass with its sampling.
     pub pass: Duration,
+    /// What each token adds to that.
+    pub per_token: Duration,
     pub runs_ahead: bool,
     pub vocabulary: usize,
     /// The tokens that it usually samples.
@@ -146,8 +149,18 @@ impl RunAhead for Device {
 }
 
 impl Executor for Device {
-    fn run(&mut self, _: &Batch) -> Result<()> {
-        self.clock.queue(self.settings.pass);
+    fn run(&mut self, batch: &Batch) -> Result<()> {
+        self.clock.queue(self.settings.pass + self.settings.per_token * batch.rows(Rows::Tokens) as u32);
+        Ok(())
+    }
+
+    /// All of its work counts as its first stage's, and is waited for, as it would be in order to send its results on.
+    fn run_stage(&mut self, batch: &Batch, stage: usize, _: &mut TransferBuffer<'_>) -> Result<()> {
+        if stage == 0 {
+            self.run(batch)?;
+            let free_at = self.clock.0.lock().free_at;
+            sleep_until(free_at);
+        }
         Ok(())
     }
 

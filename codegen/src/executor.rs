@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use tensorweld_graph::Batch;
 
-use crate::sampling::{Sample, SamplingParams};
+use crate::sampling::{OwnedSamplingParams, Sample, SamplingParams};
 use crate::{Bucket, Ceilings, Observation, Result, TransferBuffer};
 
 /// A model that is loaded on one or several devices, with its KV cache and the other state of its sequences.
@@ -56,6 +56,11 @@ pub trait Executor: Send {
         None
     }
 
+    /// Its means to work on several forward passes at once, each on another device, if it has them.
+    fn pass_queue(&mut self) -> Option<&mut dyn PassQueue> {
+        None
+    }
+
     /// Copies a slot to another slot, or a page to another page. Both must be reserved.
     fn copy_state(&mut self, from: StateItem, to: usize) -> Result<()>;
 
@@ -103,6 +108,49 @@ pub trait RunAhead {
 
     /// Drops all results that have not been taken.
     fn abandon(&mut self);
+}
+
+/// Forward passes that follow each other through a pipeline's devices, each with its own sampling.
+///
+/// A queued pass takes effect in its order among the calls of the [`Executor`], with one exception: a drafter's pass may
+/// overtake it, and so must be for other sequences.
+pub trait PassQueue {
+    /// The number of passes that it can work on at once, which is at least two.
+    fn depth(&self) -> usize;
+
+    /// Queues what [`Executor::run`] and [`Executor::sample`] do. It waits only if the pipeline is full.
+    fn queue_pass(&mut self, batch: &Batch, sampling: PassSampling) -> Result<()>;
+
+    /// Waits for the oldest pass that has not been taken, but for none that was queued after it.
+    fn take_pass(&mut self) -> Result<PassResults>;
+
+    /// Waits for all passes, and drops the results that have not been taken.
+    fn abandon_passes(&mut self);
+}
+
+/// What is to be done with a queued pass's logits, before the next pass overwrites them.
+pub struct PassSampling {
+    /// The name of the graph's output that holds the logits.
+    pub output: &'static str,
+    /// The number of logits in a row.
+    pub vocabulary: usize,
+    /// The parameters of each row.
+    pub params: Vec<OwnedSamplingParams>,
+    /// A buffer that is filled with as many leading rows as it has room for.
+    pub kept_logits: Vec<f32>,
+    /// Whether a drafter is likely to run once this pass has been taken. The head's device then starts no later pass
+    /// until the caller queues or waits for one, so that the drafter need not wait.
+    pub expects_drafter: bool,
+}
+
+/// What a queued pass gave.
+pub struct PassResults {
+    /// What each row of logits gave.
+    pub samples: Vec<Sample>,
+    /// The buffer of [`PassSampling::kept_logits`], filled.
+    pub kept_logits: Vec<f32>,
+    /// The time that the pass had its devices, without its waits for other passes.
+    pub seconds: f64,
 }
 
 /// One piece of the sequences' state, over all layers.

@@ -29,7 +29,7 @@ pub use backend::{Backend, CompileOptions, CompiledModel, KernelSource, LoadSett
 pub use bucket::Bucket;
 pub use constants::Constants;
 pub use error::{Error, Result};
-pub use executor::{Executor, RunAhead, StateItem, take_state};
+pub use executor::{Executor, PassQueue, PassResults, PassSampling, RunAhead, StateItem, take_state};
 pub use fusion::{Fused, Instruction, Matmul, MatmulGroup, Matrices, Program, Step, Work, fuse, is_computed};
 pub use host_buffer::Buffer;
 pub use kv_cache::KvCacheType;

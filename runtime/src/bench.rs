@@ -12,6 +12,8 @@ use crate::{Error, Model, Result};
 
 /// Enough prompt to touch every weight and wake every thread, without doubling the time of a large model's run.
 const WARM_UP_TOKENS: usize = 32;
+/// The number of decode passes with which each number of microbatches is tried.
+const TRIAL_PASSES: usize = 8;
 
 /// What [`Model::bench`] measures.
 #[derive(Clone, Debug)]
@@ -26,6 +28,7 @@ pub struct BenchOptions {
     /// The number of tokens that each sequence already holds when the clock starts.
     pub depth: usize,
     /// The number of sequences that decode together, in as few forward passes as the batch size and the device allow.
+    /// With the layers split over devices, they decode in the quickest number of microbatches, as replies do.
     /// The model must have been loaded for [as many](crate::LoadOptions::parallel).
     pub parallel: usize,
     /// The number of draft tokens that each decode pass verifies besides its own token, at most 15. All are accepted,
@@ -77,11 +80,12 @@ impl Model {
         let sequences = (0..parallel).map(|_| Sequence::default()).collect();
         let mut bench = Bench { runner, sequences, random: fastrand::Rng::with_seed(0) };
         bench.prefill(0, prompt_tokens.min(WARM_UP_TOKENS))?;
-        bench.decode(0, new_tokens.min(1), tokens_per_pass)?;
+        bench.decode(0, new_tokens.min(1), tokens_per_pass, 1)?;
+        let microbatches = bench.quickest_microbatches(depth, new_tokens.min(TRIAL_PASSES), tokens_per_pass)?;
         Ok(BenchReport {
             prefill_tok_s: median_rate(prompt_tokens, repeats, || bench.prefill(depth, prompt_tokens))?,
             decode_tok_s: median_rate(decoded * parallel, repeats, || {
-                bench.decode(depth, new_tokens, tokens_per_pass)
+                bench.decode(depth, new_tokens, tokens_per_pass, microbatches)
             })?,
         })
     }
@@ -113,27 +117,58 @@ impl Bench<'_> {
         Ok(started.elapsed().as_secs_f64())
     }
 
+    /// The number of microbatches with which these decode passes take the least time.
+    fn quickest_microbatches(&mut self, depth: usize, passes: usize, tokens_per_pass: usize) -> Result<usize> {
+        let counts = self.runner.microbatch_counts(self.sequences.len());
+        if counts.len() == 1 || passes == 0 {
+            return Ok(1);
+        }
+        let mut quickest = (f64::INFINITY, 1);
+        for count in counts {
+            let seconds = self.decode(depth, passes, tokens_per_pass, count)?;
+            if seconds < quickest.0 {
+                quickest = (seconds, count);
+            }
+        }
+        tracing::info!("microbatches in decode: {}", quickest.1);
+        Ok(quickest.1)
+    }
+
     /// The seconds that decoding takes in every sequence. In each pass, all but a sequence's first token are drafts.
-    fn decode(&mut self, depth: usize, passes: usize, tokens_per_pass: usize) -> Result<f64> {
+    fn decode(&mut self, depth: usize, passes: usize, tokens_per_pass: usize, microbatches: usize) -> Result<f64> {
         for index in 0..self.sequences.len() {
             self.prepare(index, depth, passes * tokens_per_pass)?;
         }
-        let at_once = self.sequences.len().min(self.runner.max_logit_rows() / tokens_per_pass);
-        let params = vec![SamplingParams::GREEDY; at_once * tokens_per_pass];
+        let count = self.sequences.len();
+        let groups = microbatches.max(count.div_ceil(self.runner.max_logit_rows() / tokens_per_pass));
+        let params = vec![SamplingParams::GREEDY; count.div_ceil(groups) * tokens_per_pass];
         let logits = if tokens_per_pass > 1 { LogitsFor::Drafts } else { LogitsFor::Last };
+        let mut in_flight = 0;
         let started = Instant::now();
-        for _ in 0..passes {
-            let tokens = self.random_tokens(self.sequences.len() * tokens_per_pass);
-            let inputs = self.sequences.iter_mut().zip(tokens.chunks(tokens_per_pass));
+        for group in (0..passes).flat_map(|_| 0..groups) {
+            let members = group * count / groups..(group + 1) * count / groups;
+            let tokens = self.random_tokens(members.len() * tokens_per_pass);
+            let params = &params[..tokens.len()];
+            let inputs = self.sequences[members].iter_mut().zip(tokens.chunks(tokens_per_pass));
             let mut inputs: Vec<_> =
                 inputs.map(|(sequence, tokens)| SequenceInput { sequence, tokens, logits }).collect();
-            for together in inputs.chunks_mut(at_once) {
-                self.runner.forward_and_sample(together, &params[..together.len() * tokens_per_pass])?;
+            if microbatches == 1 {
+                self.runner.forward_and_sample(&mut inputs, params)?;
+            } else {
+                // A group's next pass follows only when its tokens are known.
+                if in_flight == microbatches {
+                    self.runner.take_microbatch()?;
+                    in_flight -= 1;
+                }
+                let sampling = self.runner.pass_sampling(params.iter().map(|&params| params.into()).collect());
+                self.runner.queue_microbatch(&mut inputs, sampling)?;
+                in_flight += 1;
             }
             for input in inputs {
                 input.sequence.accept(&input.tokens[1..]);
             }
         }
+        (0..in_flight).try_for_each(|_| self.runner.take_microbatch().map(drop))?;
         Ok(started.elapsed().as_secs_f64())
     }
 
@@ -163,6 +198,7 @@ impl Bench<'_> {
 
 impl Drop for Bench<'_> {
     fn drop(&mut self) {
+        self.runner.abandon_samples();
         for sequence in self.sequences.drain(..) {
             self.runner.free(sequence);
         }

@@ -115,6 +115,13 @@ pub fn replace_executor(model: &crate::Model, executor: Box<dyn tensorweld_codeg
     runner.capacity = Capacity { slots: usize::MAX, pages: usize::MAX };
 }
 
+/// The way of a forward pass through a model's devices, for a pipeline that is to [replace](replace_executor) its
+/// executor. It is no stable interface.
+#[doc(hidden)]
+pub fn pipeline_schedule(model: &crate::Model) -> tensorweld_codegen::PipelineSchedule {
+    model.layout.schedule.clone()
+}
+
 /// Runs the check on one backend, whose results must be near `want`.
 fn examine(
     check: &mut Check,

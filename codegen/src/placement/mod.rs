@@ -4,6 +4,7 @@ mod pipeline;
 mod roles;
 mod row_programs;
 mod schedule;
+mod sections;
 
 pub use pipeline::Pipeline;
 pub use roles::{LayerBytes, Role};

@@ -1,66 +1,53 @@
 //! Runs forward passes through several devices as microbatches, so that each device can be at a different one.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{Builder, JoinHandle};
 
-use smallvec::SmallVec;
-use tensorweld_graph::{Batch, Rows};
+use tensorweld_graph::{Batch, EntryId, Rows};
 
-use super::{PipelineSchedule, PipelineStage, TransferBuffer};
+use super::PipelineSchedule;
+use super::sections::{FIRST_MICROBATCH, Microbatch, Sections};
 use crate::sampling::{Sample, SamplingParams};
-use crate::{Bucket, Buffer, Ceilings, Error, Executor, Observation, Result, StateItem};
+use crate::{
+    Bucket, Buffer, Ceilings, Error, Executor, Observation, PassQueue, PassResults, PassSampling, Result, StateItem,
+};
 
-/// Several devices as one executor. A forward pass allocates nothing.
+/// Several devices as one executor. Microbatches get each device in their order.
 ///
-/// A microbatch holds a device from its first stage there to its last, and microbatches get each device in their order.
-/// One that requests no output goes on in the background, so the chunks of a prefill follow each other through the
-/// devices. Any other runs on the caller's thread, so decoding wakes no thread.
+/// | A forward pass that | Runs |
+/// |---|---|
+/// | Is [queued](PassQueue), or requests no output | In the background, so that the next can follow it through the devices |
+/// | Is a drafter's, while others are queued | On the caller's thread, as soon as the head's device is between two of those |
+/// | Is any other | On the caller's thread, so that one request's decoding wakes no thread and allocates nothing |
 ///
-/// A forward pass that fails leaves the devices' state at odds, so every later call fails too.
+/// A copy of state travels with the next microbatch, so it waits for none. A forward pass or a copy that fails leaves
+/// the devices' state at odds, so every later call fails too.
 pub struct Pipeline {
-    shared: Arc<Shared>,
-    /// There are as many workers as devices, and microbatches take them in turn.
+    sections: Arc<Sections>,
+    /// There is a worker for each microbatch that can be on its way, and microbatches take them in turn.
     workers: Vec<Worker>,
-    /// The number of microbatches so far.
-    submitted: usize,
+    /// The number of the next microbatch.
+    next: usize,
+    /// The number of the oldest microbatch that may still be with its worker's thread.
+    oldest: usize,
+    /// The numbers of the queued passes that have not been taken, oldest first.
+    queued: VecDeque<usize>,
+    /// The results of those that are back from their workers.
+    results: VecDeque<PassResults>,
+    /// The copies of state that the next microbatch takes along.
+    copies: Vec<(StateItem, usize)>,
+    /// The last microbatch that no drafter may overtake, since it was not queued or has copies.
+    barrier: usize,
+    /// Whether the last forward pass was a drafter's that overtook others.
+    has_overtaken: bool,
     limit: Bucket,
     max_pages: usize,
     reserved_slots: usize,
     reserved_pages: usize,
     /// A copy of the output that was last asked for, which outlives its device's lock.
     output: Vec<f32>,
-}
-
-/// What the caller's thread and all workers share.
-struct Shared {
-    schedule: PipelineSchedule,
-    devices: Vec<Device>,
-    /// Why the pipeline has stopped working, once it has.
-    failure: OnceLock<String>,
-}
-
-/// One device, which serves microbatches strictly in their order.
-struct Device {
-    state: Mutex<DeviceState>,
-    /// Is notified when a microbatch has run its last stage here.
-    freed: Condvar,
-    /// The number of its pipeline stages.
-    stages: usize,
-}
-
-struct DeviceState {
-    executor: Box<dyn Executor>,
-    /// The number of the microbatch whose turn it is.
-    turn: usize,
-}
-
-/// A forward pass on its way through the devices.
-struct Microbatch {
-    number: usize,
-    batch: Batch,
-    transfers: Buffer,
 }
 
 /// A thread with the storage for one microbatch, which is either with the thread or idle here.
@@ -71,27 +58,65 @@ struct Worker {
     thread: JoinHandle<()>,
 }
 
+impl Worker {
+    fn new(sections: Arc<Sections>, max_tokens: usize) -> Result<Self> {
+        let idle = Microbatch {
+            number: 0,
+            batch: Batch::default(),
+            transfers: Buffer::new(4 * sections.transfer_words() * max_tokens, "transfers between devices")?,
+            copies: Vec::new(),
+            sampling: None,
+            samples: Vec::new(),
+            seconds: 0.0,
+        };
+        let (to_thread, submitted) = sync_channel::<Microbatch>(1);
+        let (finished, from_thread) = sync_channel(1);
+        let work = move || {
+            for mut microbatch in submitted {
+                sections.run(&mut microbatch);
+                _ = finished.send(microbatch);
+            }
+        };
+        let thread = Builder::new().name("tensorweld-pipeline".to_owned()).spawn(work).map_err(Error::Thread)?;
+        Ok(Self { idle: Some(idle), to_thread, from_thread, thread })
+    }
+}
+
 impl Pipeline {
     /// Joins the executors of the parts that came with `schedule`, for batches of at most `batch` tokens.
     pub fn new(executors: Vec<Box<dyn Executor>>, schedule: PipelineSchedule, batch: usize) -> Result<Self> {
+        Self::start(executors, Some(schedule), None, batch)
+    }
+
+    /// Queues up to `depth` forward passes in front of one executor, whose `run` may block. That keeps a pipeline full
+    /// whose earlier stages run elsewhere. A drafter's pass must need none of those, unless `depth` is 1.
+    pub fn around(executor: Box<dyn Executor>, depth: usize, batch: usize) -> Result<Self> {
+        Self::start(vec![executor], None, Some(depth.max(1)), batch)
+    }
+
+    fn start(
+        executors: Vec<Box<dyn Executor>>,
+        schedule: Option<PipelineSchedule>,
+        depth: Option<usize>,
+        batch: usize,
+    ) -> Result<Self> {
         let mut limit = Bucket { tokens: batch, outputs: batch };
         for own in executors.iter().filter_map(|executor| executor.limit()) {
             limit = Bucket { tokens: limit.tokens.min(own.tokens), outputs: limit.outputs.min(own.outputs) };
         }
         let max_pages = executors.iter().map(|executor| executor.max_pages()).fold(usize::MAX, usize::min);
-        let device = |(index, executor)| Device {
-            state: Mutex::new(DeviceState { executor, turn: 0 }),
-            freed: Condvar::new(),
-            stages: schedule.stages.iter().filter(|stage| stage.device == index).count(),
-        };
-        let devices = executors.into_iter().enumerate().map(device).collect();
-        let shared = Arc::new(Shared { schedule, devices, failure: OnceLock::new() });
-        let workers =
-            shared.devices.iter().map(|_| Worker::new(shared.clone(), limit.tokens)).collect::<Result<_>>()?;
+        let sections = Arc::new(Sections::new(executors, schedule));
+        let workers = (0..depth.unwrap_or(sections.count())).map(|_| Worker::new(sections.clone(), limit.tokens));
         Ok(Self {
-            shared,
-            workers,
-            submitted: 0,
+            workers: workers.collect::<Result<_>>()?,
+            sections,
+            next: FIRST_MICROBATCH,
+            oldest: FIRST_MICROBATCH,
+            queued: VecDeque::new(),
+            results: VecDeque::new(),
+            copies: Vec::new(),
+            barrier: 0,
+            has_overtaken: false,
             limit,
             max_pages,
             reserved_slots: 0,
@@ -100,10 +125,63 @@ impl Pipeline {
         })
     }
 
+    /// The worker of the microbatch of this number.
+    fn worker(&mut self, number: usize) -> &mut Worker {
+        let index = number % self.workers.len();
+        &mut self.workers[index]
+    }
+
+    /// Waits until all microbatches below this number are back from their workers, and keeps their results.
+    fn collect_before(&mut self, end: usize) {
+        while self.oldest < end {
+            let number = self.oldest;
+            self.oldest += 1;
+            if self.worker(number).idle.is_none() {
+                self.sections.clear_way_for(number);
+                let mut microbatch =
+                    self.worker(number).from_thread.recv().expect("a worker outlives its microbatches");
+                self.results.extend(microbatch.take_results());
+                self.worker(number).idle = Some(microbatch);
+            }
+        }
+    }
+
+    /// Waits for the storage of the next microbatch, and puts a batch in it.
+    fn prepare(&mut self, batch: &Batch) -> Result<Microbatch> {
+        if !self.limit.admits(batch) {
+            return Err(tensorweld_graph::Error(format!("no plan takes {} tokens", batch.rows(Rows::Tokens))).into());
+        }
+        self.collect_before((self.next + 1).saturating_sub(self.workers.len()));
+        let mut microbatch = self.worker(self.next).idle.take().expect("its last microbatch has been collected");
+        microbatch.batch.copy_from(batch);
+        Ok(microbatch)
+    }
+
+    /// Gives a prepared microbatch its place in the order, and the copies that come before it.
+    fn line_up(&mut self, microbatch: &mut Microbatch) {
+        microbatch.number = self.next;
+        microbatch.copies.clear();
+        microbatch.copies.append(&mut self.copies);
+        if microbatch.sampling.is_none() || !microbatch.copies.is_empty() {
+            self.barrier = self.next;
+        }
+        self.has_overtaken = false;
+        self.next += 1;
+    }
+
+    fn run_in_background(&mut self, microbatch: Microbatch) {
+        self.worker(microbatch.number).to_thread.send(microbatch).expect("a worker outlives its microbatches");
+    }
+
+    /// Waits for the last forward pass, but not for those that it overtook.
+    fn finish_last(&mut self) -> Result<()> {
+        if self.has_overtaken { self.sections.check_alive() } else { self.finish() }
+    }
+
     /// Waits for every microbatch, and then visits the devices in order.
-    fn for_each_device(&mut self, mut visit: impl FnMut(&mut dyn Executor) -> Result<()>) -> Result<()> {
+    fn for_each_device(&mut self, visit: impl FnMut(&mut dyn Executor) -> Result<()>) -> Result<()> {
         self.finish()?;
-        self.shared.devices.iter().try_for_each(|device| visit(&mut *device.lock().executor))
+        self.sections.in_order(visit)
     }
 
     /// Joins what each device answers, in the order of the devices.
@@ -114,85 +192,39 @@ impl Pipeline {
     }
 }
 
-impl Worker {
-    fn new(shared: Arc<Shared>, max_tokens: usize) -> Result<Self> {
-        let transfers = Buffer::new(4 * shared.schedule.words_per_token * max_tokens, "transfers between devices")?;
-        let (to_thread, submitted) = sync_channel::<Microbatch>(1);
-        let (finished, from_thread) = sync_channel(1);
-        let work = move || {
-            for mut microbatch in submitted {
-                shared.run(&mut microbatch);
-                _ = finished.send(microbatch);
-            }
-        };
-        let thread = Builder::new().name("tensorweld-pipeline".to_owned()).spawn(work).map_err(Error::Thread)?;
-        let idle = Some(Microbatch { number: 0, batch: Batch::default(), transfers });
-        Ok(Self { idle, to_thread, from_thread, thread })
+impl PassQueue for Pipeline {
+    fn depth(&self) -> usize {
+        self.workers.len()
     }
 
-    /// Takes the worker's microbatch, after waiting for it to end if it is running.
-    fn take(&mut self) -> Microbatch {
-        self.idle.take().unwrap_or_else(|| self.from_thread.recv().expect("a worker outlives its microbatches"))
-    }
-}
-
-impl Device {
-    fn lock(&self) -> MutexGuard<'_, DeviceState> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Locks the device once it is the turn of the microbatch of this number.
-    fn wait_for_turn(&self, number: usize) -> MutexGuard<'_, DeviceState> {
-        self.freed.wait_while(self.lock(), |state| state.turn != number).unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl Shared {
-    /// Runs every stage of a microbatch. After a failure it still takes its turns, so that no later one waits for ever.
-    fn run(&self, microbatch: &mut Microbatch) {
-        let Microbatch { number, batch, transfers } = microbatch;
-        let mut transfers = TransferBuffer { schedule: &self.schedule, batch, words: transfers.view_mut() };
-        let mut locks: SmallVec<[_; 16]> = self.devices.iter().map(|_| None).collect();
-        for (position, &PipelineStage { device: device_index, index }) in self.schedule.stages.iter().enumerate() {
-            let device = &self.devices[device_index];
-            let state = locks[device_index].get_or_insert_with(|| device.wait_for_turn(*number));
-            // Without outputs, nothing else waits for the last device, and its queue must not grow without bound.
-            let must_wait = position + 1 == self.schedule.stages.len() && batch.rows(Rows::Outputs) == 0;
-            let run_stage = || {
-                state.executor.run_stage(batch, index, &mut transfers)?;
-                if must_wait { state.executor.finish() } else { Ok(()) }
-            };
-            if self.failure.get().is_none() {
-                match catch_unwind(AssertUnwindSafe(run_stage)) {
-                    Ok(Ok(())) => {}
-                    Ok(Err(error)) => _ = self.failure.set(error.to_string()),
-                    Err(_) => _ = self.failure.set("a device's pipeline stage panicked".to_owned()),
-                }
-            }
-            if index + 1 == device.stages {
-                state.turn += 1;
-                locks[device_index] = None;
-                device.freed.notify_all();
-            }
-        }
+    fn queue_pass(&mut self, batch: &Batch, sampling: PassSampling) -> Result<()> {
+        let mut microbatch = self.prepare(batch)?;
+        microbatch.sampling = Some(sampling);
+        self.line_up(&mut microbatch);
+        self.queued.push_back(microbatch.number);
+        self.sections.clear_way_for(self.queued[0]);
+        self.run_in_background(microbatch);
+        self.sections.check_alive()
     }
 
-    fn check_alive(&self) -> Result<()> {
-        self.failure.get().map_or(Ok(()), |failure| Err(Error::Lost(failure.clone())))
+    fn take_pass(&mut self) -> Result<PassResults> {
+        let number = self.queued.pop_front().ok_or_else(|| tensorweld_graph::Error("no pass is queued".to_owned()))?;
+        self.collect_before(number + 1);
+        let results = self.results.pop_front().expect("a queued pass has results");
+        self.sections.check_alive().map(|()| results)
     }
 
-    /// Locks the device that has the output of this name.
-    fn lock_output(&self, name: &str) -> Result<MutexGuard<'_, DeviceState>> {
-        Ok(self.devices[self.schedule.device_of(name)?].lock())
+    fn abandon_passes(&mut self) {
+        self.collect_before(self.next);
+        self.queued.clear();
+        self.results.clear();
     }
 }
 
 impl Executor for Pipeline {
     fn reserve(&mut self, slots: usize, pages: usize) -> Result<()> {
         if slots > self.reserved_slots || pages > self.reserved_pages {
-            for device in &self.shared.devices {
-                device.lock().executor.reserve(slots, pages)?;
-            }
+            self.sections.between_passes(|executor| executor.reserve(slots, pages))?;
             self.reserved_slots = self.reserved_slots.max(slots);
             self.reserved_pages = self.reserved_pages.max(pages);
         }
@@ -200,53 +232,59 @@ impl Executor for Pipeline {
     }
 
     fn run(&mut self, batch: &Batch) -> Result<()> {
-        if !self.limit.admits(batch) {
-            return Err(tensorweld_graph::Error(format!("no plan takes {} tokens", batch.rows(Rows::Tokens))).into());
-        }
-        let next = self.submitted % self.workers.len();
-        let worker = &mut self.workers[next];
-        let mut microbatch = worker.take();
-        microbatch.batch.copy_from(batch);
-        microbatch.number = self.submitted;
-        self.submitted += 1;
-        if batch.rows(Rows::Outputs) == 0 {
-            worker.to_thread.send(microbatch).expect("a worker outlives its microbatches");
+        let mut microbatch = self.prepare(batch)?;
+        let number = self.next;
+        let may_overtake = batch.entry != EntryId::MAIN && !self.queued.is_empty() && self.copies.is_empty();
+        if may_overtake && self.sections.has_ended(self.barrier) {
+            self.sections.overtake(&mut microbatch);
+            self.has_overtaken = true;
         } else {
-            self.shared.run(&mut microbatch);
-            worker.idle = Some(microbatch);
+            self.line_up(&mut microbatch);
+            self.sections.clear_way_for(number);
+            if batch.rows(Rows::Outputs) == 0 {
+                self.run_in_background(microbatch);
+                return self.sections.check_alive();
+            }
+            self.sections.run(&mut microbatch);
         }
-        self.shared.check_alive()
+        self.worker(number).idle = Some(microbatch);
+        self.sections.check_alive()
     }
 
     fn finish(&mut self) -> Result<()> {
-        for worker in &mut self.workers {
-            worker.idle = Some(worker.take());
-        }
-        self.shared.check_alive()
+        self.collect_before(self.next);
+        self.sections.copy(&self.copies);
+        self.copies.clear();
+        self.sections.check_alive()
     }
 
     fn output(&mut self, name: &str) -> Result<&[f32]> {
-        self.finish()?;
+        self.finish_last()?;
         self.output.clear();
-        self.output.extend(self.shared.lock_output(name)?.executor.output(name)?);
+        self.output.extend(self.sections.lock_output(name)?.output(name)?);
         Ok(&self.output)
     }
 
     fn output_row(&mut self, name: &str, row: usize, out: &mut [f32]) -> Result<()> {
-        self.finish()?;
-        self.shared.lock_output(name)?.executor.output_row(name, row, out)
+        self.finish_last()?;
+        self.sections.lock_output(name)?.output_row(name, row, out)
     }
 
     fn sample(&mut self, output: &str, params: &[SamplingParams], samples: &mut [Sample]) -> Result<()> {
-        self.shared.check_alive()?;
+        self.sections.check_alive()?;
         if params.is_empty() {
             return Ok(());
         }
-        self.shared.lock_output(output)?.executor.sample(output, params, samples)
+        self.sections.lock_output(output)?.sample(output, params, samples)
+    }
+
+    fn pass_queue(&mut self) -> Option<&mut dyn PassQueue> {
+        if self.depth() > 1 { Some(self) } else { None }
     }
 
     fn copy_state(&mut self, from: StateItem, to: usize) -> Result<()> {
-        self.for_each_device(|executor| executor.copy_state(from, to))
+        self.copies.push((from, to));
+        self.sections.check_alive()
     }
 
     fn read_state(&mut self, item: StateItem, out: &mut Vec<u8>) -> Result<()> {
@@ -280,7 +318,8 @@ impl Executor for Pipeline {
 
 impl Drop for Pipeline {
     fn drop(&mut self) {
-        _ = self.shared.failure.set("the model was dropped".to_owned());
+        self.sections.stop("the model was dropped");
+        self.sections.clear_way_for(self.next);
         for Worker { to_thread, thread, .. } in self.workers.drain(..) {
             drop(to_thread);
             _ = thread.join();

@@ -61,6 +61,29 @@ impl SamplingParams<'_> {
     }
 }
 
+/// Sampling parameters that outlast changes to the state that they came from.
+pub struct OwnedSamplingParams {
+    penalties: Vec<Penalty>,
+    rest: SamplingParams<'static>,
+}
+
+impl From<SamplingParams<'_>> for OwnedSamplingParams {
+    fn from(params: SamplingParams<'_>) -> Self {
+        let SamplingParams { penalties, temperature, top_k, top_p, min_p, noise, scoring } = params;
+        Self {
+            penalties: penalties.to_vec(),
+            rest: SamplingParams { penalties: &[], temperature, top_k, top_p, min_p, noise, scoring },
+        }
+    }
+}
+
+impl OwnedSamplingParams {
+    /// The parameters, as an executor takes them.
+    pub fn params(&self) -> SamplingParams<'_> {
+        SamplingParams { penalties: &self.penalties, ..self.rest }
+    }
+}
+
 /// A change to one token's logit.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Penalty {

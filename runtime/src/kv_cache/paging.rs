@@ -59,6 +59,14 @@ impl ModelRunner {
         if let Some(refusal) = self.refusal.as_ref().filter(|refusal| refusal.rules_out(grown)) {
             return Err(refusal.error.duplicate());
         }
+        // A pipeline's devices must each be between two passes in order to grow, so they grow in larger steps.
+        if grown.pages > self.reserved.pages && self.pipeline_depth() > 1 {
+            let roomy = Capacity { pages: (grown.pages + grown.pages / 8).min(self.capacity.pages), ..grown };
+            if self.refusal.is_none() && self.executor.reserve(roomy.slots, roomy.pages).is_ok() {
+                self.reserved = roomy;
+                return Ok(());
+            }
+        }
         if let Err(error) = self.executor.reserve(grown.slots, grown.pages).map_err(Error::from_backend) {
             self.refusal = Some(Refusal { capacity: grown, time: Instant::now(), error: error.duplicate() });
             return Err(error);

@@ -1,6 +1,7 @@
 //! The model runner: builds each forward pass's batch from sequences, and runs it on the executor.
 
 mod input;
+mod microbatches;
 mod model_runner;
 mod observe;
 mod sampling;

@@ -191,6 +191,15 @@ impl ModelRunner {
 
     /// Builds the batch and starts the forward pass. A device may still be working when this returns.
     pub fn submit(&mut self, inputs: &mut [SequenceInput<'_>]) -> Result<()> {
+        self.submit_with(inputs, |executor, batch| executor.run(batch))
+    }
+
+    /// Builds the batch, and has `start` hand it to the executor.
+    pub(super) fn submit_with(
+        &mut self,
+        inputs: &mut [SequenceInput<'_>],
+        start: impl FnOnce(&mut dyn Executor, &Batch) -> tensorweld_codegen::Result<()>,
+    ) -> Result<()> {
         self.validate(inputs)?;
         self.batch.clear();
         self.batch.entry = EntryId::MAIN;
@@ -203,7 +212,7 @@ impl ModelRunner {
             input.sequence.images.fill_last_segment(&mut self.batch);
             self.batch.speculate(input.sequence.replay(), input.draft_count());
         }
-        self.executor.run(&self.batch).map_err(Error::from_backend)?;
+        start(&mut *self.executor, &self.batch).map_err(Error::from_backend)?;
         for input in inputs.iter_mut().filter(|input| !input.tokens.is_empty()) {
             input.commit();
         }

@@ -73,10 +73,13 @@ impl ModelRunner {
         Ok(logits)
     }
 
-    /// Forgets all sampling and all rows that have not been taken.
+    /// Forgets all sampling, all rows and all microbatches that have not been taken.
     pub fn abandon_samples(&mut self) {
         if let Some(queue) = self.executor.run_ahead() {
             queue.abandon();
+        }
+        if let Some(queue) = self.executor.pass_queue() {
+            queue.abandon_passes();
         }
     }
 

@@ -10,4 +10,4 @@ mod state;
 pub(crate) use generation_config::GenerationConfig;
 pub use score::Score;
 pub use settings::Sampling;
-pub(crate) use state::{OwnedSamplingParams, SamplerState};
+pub(crate) use state::SamplerState;

@@ -33,28 +33,6 @@ struct ConfigBiases {
     penalties: Vec<Penalty>,
 }
 
-/// Sampling parameters that outlast changes to the state that they came from.
-pub(crate) struct OwnedSamplingParams {
-    penalties: Vec<Penalty>,
-    rest: SamplingParams<'static>,
-}
-
-impl From<SamplingParams<'_>> for OwnedSamplingParams {
-    fn from(params: SamplingParams<'_>) -> Self {
-        let SamplingParams { penalties, temperature, top_k, top_p, min_p, noise, scoring } = params;
-        Self {
-            penalties: penalties.to_vec(),
-            rest: SamplingParams { penalties: &[], temperature, top_k, top_p, min_p, noise, scoring },
-        }
-    }
-}
-
-impl OwnedSamplingParams {
-    pub fn params(&self) -> SamplingParams<'_> {
-        SamplingParams { penalties: &self.penalties, ..self.rest }
-    }
-}
-
 /// How often a token occurs.
 #[derive(Clone, Copy, Default)]
 struct Counts {

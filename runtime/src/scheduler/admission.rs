@@ -17,7 +17,7 @@ impl Scheduler {
                 continue;
             };
             let newest = self.running.len() - 1;
-            if self.in_flight.is_some() {
+            if self.has_uncommitted_pass() {
                 self.settle();
                 index = 0;
             } else if newest == 0 {
@@ -51,7 +51,7 @@ impl Scheduler {
                 continue;
             }
             if let Some(victim) = victim {
-                if self.in_flight.is_some() {
+                if self.has_uncommitted_pass() {
                     self.settle();
                     continue;
                 }

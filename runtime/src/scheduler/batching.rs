@@ -3,6 +3,7 @@
 use tensorweld_graph::Batch;
 
 use super::Scheduler;
+use super::microbatches::Dealt;
 use super::plan::{BatchPlan, ScheduledRequest};
 use super::task::Task;
 use crate::Result;
@@ -49,28 +50,41 @@ impl ScheduledRequest {
 impl Scheduler {
     /// Plans the next forward pass, and runs the drafters for it.
     pub(super) fn schedule(&mut self) -> Result<BatchPlan> {
-        let is_decoding = Vec::from_iter(self.running.iter().map(|task| task.is_decoding(self.runner.context)));
+        let Dealt { is_decoding, all_decoding, microbatches } = self.deal_decoding();
         let decoding = is_decoding.iter().filter(|&&is_decoding| is_decoding).count();
-        let token_counts = self.share_token_budget(&is_decoding, decoding);
+        let token_counts = self.share_token_budget(&is_decoding, decoding, all_decoding > 0);
         let prefill_tokens = token_counts.iter().sum::<usize>() - decoding;
 
+        // A lone request is quickest on this thread, and so are those that all decode together.
+        let may_overlap = self.running.len() > 1 && (microbatches > 1 || prefill_tokens > 0);
+        let is_microbatch = !self.microbatches.is_empty() || (may_overlap && self.runner.pipeline_depth() > 1);
+
         let choices = self.choose_drafts(&is_decoding, decoding, prefill_tokens);
-        let runs_ahead = choices.speedup < DRAFT_GAIN_OVER_RUNNING_AHEAD && self.may_run_ahead(decoding);
+        let runs_ahead =
+            !is_microbatch && choices.speedup < DRAFT_GAIN_OVER_RUNNING_AHEAD && self.may_run_ahead(decoding);
         let drafters = match runs_ahead || self.in_flight.is_some() {
             true => vec![None; token_counts.len()],
             false => self.draft(choices, decoding)?,
         };
 
-        let mut plan =
-            BatchPlan { requests: Vec::new(), decoding, prefill_tokens, draft_tokens: 0, runs_ahead, kept_rows: 0 };
+        let mut plan = BatchPlan {
+            requests: Vec::new(),
+            decoding,
+            all_decoding,
+            prefill_tokens,
+            draft_tokens: 0,
+            runs_ahead,
+            is_microbatch,
+            kept_rows: 0,
+        };
         let mut order = Vec::from_iter((0..self.running.len()).filter(|&index| token_counts[index] > 0));
-        order.sort_by_key(|&index| !self.running[index].may_override_sampling());
+        order.sort_by_key(|&index| !self.running[index].may_read_logits());
         for index in order {
             let task = &mut self.running[index];
             let first_row = plan.requests.last().map_or(0, |last| last.sampled_rows.end);
             let scheduled = ScheduledRequest::new(task, token_counts[index], drafters[index], first_row);
             plan.draft_tokens += scheduled.drafts;
-            if runs_ahead && task.may_override_sampling() {
+            if (runs_ahead || is_microbatch) && task.may_read_logits() {
                 plan.kept_rows = scheduled.sampled_rows.end;
             }
             plan.requests.push(scheduled);
@@ -87,12 +101,12 @@ impl Scheduler {
 
     /// How many uncomputed tokens each running request gets.
     ///
-    /// Every decoding request has its one. Of the budget for prefill, the oldest prompt has half, so that it never
+    /// Every request that decodes in this pass has its one. Of the budget for prefill, the oldest prompt has half, so that it never
     /// starves, and the shortest have the rest, so that they are not held up.
     ///
     /// A chunk never ends inside an image whose tokens see each other both ways. It stops in front of the image, which
     /// then is the only prefill of a forward pass, however small the budget for that is.
-    fn share_token_budget(&self, is_decoding: &[bool], decoding: usize) -> Vec<usize> {
+    fn share_token_budget(&self, is_decoding: &[bool], decoding: usize, is_any_decoding: bool) -> Vec<usize> {
         let max_scored_rows = (self.runner.max_logit_rows().min(MAX_SCORED_ROWS) / self.running.len().max(1)).max(1);
         let max_chunk = |task: &Task| {
             let until_snapshot =
@@ -101,10 +115,13 @@ impl Scheduler {
             if task.unscored() > 0 { tokens.min(max_scored_rows) } else { tokens }
         };
         let mut token_counts = Vec::from_iter(is_decoding.iter().map(|&is_decoding| usize::from(is_decoding)));
-        let is_prefilling = |&index: &usize| !is_decoding[index] && self.running[index].schedulable() > 0;
+        let is_prefilling = |&index: &usize| {
+            let task = &self.running[index];
+            !task.is_decoding(self.runner.context) && task.schedulable() > 0
+        };
         let mut prefills: Vec<usize> = (0..self.running.len()).filter(is_prefilling).collect();
 
-        let mut budget = self.pacing.prefill_budget(decoding > 0).min(self.runner.max_batch_tokens() - decoding);
+        let mut budget = self.pacing.prefill_budget(is_any_decoding).min(self.runner.max_batch_tokens() - decoding);
         let at_image = |&index: &usize| Some((index, self.running[index].rest_of_bidirectional_image()?));
         if let Some((index, tokens)) = prefills.iter().find_map(at_image) {
             let is_scored = self.running[index].unscored() > 0;

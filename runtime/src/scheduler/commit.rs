@@ -22,16 +22,31 @@ impl Scheduler {
     /// `is_overtaken`, the next one has been submitted, and has overwritten all of its logits but the kept rows.
     pub(super) fn commit(&mut self, InFlight { plan, samples, submitted }: InFlight, is_overtaken: bool) -> Result<()> {
         let samples = self.runner.take_samples(samples)?;
-        self.record_time(&plan, submitted);
+        let seconds = submitted.max(self.last_pass_ended).elapsed().as_secs_f64();
         self.take_logit_reads()?;
+        self.hand_out(&plan, samples, if is_overtaken { Logits::KeptOnDevice } else { Logits::OnDevice }, seconds);
+        Ok(())
+    }
 
-        let indices = self.indices_of(&plan);
+    /// Gives each request of a forward pass that had the devices for `seconds` its new tokens, and ends those that have
+    /// finished.
+    pub(super) fn hand_out(&mut self, plan: &BatchPlan, samples: Vec<Sample>, logits: Logits<'_>, seconds: f64) {
+        let now = Instant::now();
+        let interval = now - std::mem::replace(&mut self.last_pass_ended, now);
+        self.record_time(plan, seconds);
+
+        let indices = self.indices_of(plan);
+        let mut tokens = plan.decoding;
         let Self { runner, updates, resampler, logit_reads, running, speculator, .. } = self;
-        let mut verifier = Verifier { runner, updates, resampler, logit_reads, samples, is_overtaken };
+        let mut verifier = Verifier { runner, updates, resampler, logit_reads, samples, logits };
         let mut ended = Vec::new();
         for (scheduled, index) in plan.requests.iter().zip(indices) {
             let Some(index) = index else { continue };
             let task = &mut running[index];
+            if !scheduled.sampled_rows.is_empty() {
+                task.wait.take_if(|wait| matches!(wait, Wait::Microbatch));
+                task.last_sampled = Some(now);
+            }
             let mut accepted = 0;
             let outcome = verifier.verify(task, scheduled, &mut accepted).transpose();
             if let Some(drafter) = scheduled.drafter.filter(|_| scheduled.drafts > 0) {
@@ -39,7 +54,12 @@ impl Scheduler {
                 speculator.record_verification(drafter, scheduled.drafts, accepted);
                 verifier.updates.push((task.id(), Update::Drafted { drafted: scheduled.drafts, accepted }));
             }
+            tokens += accepted;
             ended.extend(outcome.map(|outcome| (index, outcome)));
+        }
+        match plan.prefill_tokens {
+            0 => self.tuner.record(tokens, interval.as_secs_f64()),
+            _ => self.tuner.interrupt(),
         }
 
         ended.sort_by_key(|&(index, _)| index);
@@ -47,7 +67,6 @@ impl Scheduler {
             let task = self.running.remove(index - removed);
             self.end(task, outcome);
         }
-        Ok(())
     }
 
     /// Gives the running request of this index its resampled token, if that comes within `patience`.
@@ -71,14 +90,14 @@ impl Scheduler {
     }
 
     /// Tells the pacing and the speculator how long a forward pass that has just ended had the device.
-    fn record_time(&mut self, plan: &BatchPlan, submitted: Instant) {
-        let now = Instant::now();
-        let seconds = (now - submitted.max(std::mem::replace(&mut self.last_pass_ended, now))).as_secs_f64();
+    fn record_time(&mut self, plan: &BatchPlan, seconds: f64) {
         self.last_pass_seconds = seconds;
         if plan.prefill_tokens == 0 {
             self.speculator.measure_decode(plan.decoding, plan.draft_tokens, seconds);
         }
-        self.pacing.record(plan.prefill_tokens, plan.decoding + plan.draft_tokens, seconds);
+        // A chunk also holds up the requests that decode in other microbatches.
+        let decode_tokens = (plan.decoding + plan.draft_tokens).max(plan.all_decoding.min(1));
+        self.pacing.record(plan.prefill_tokens, decode_tokens, seconds);
     }
 
     /// Hands the rows of logits that the last commit asked for to the resampler. They were queued before the sampling
@@ -96,6 +115,17 @@ impl Scheduler {
     }
 }
 
+/// Where the logits of a forward pass are while it is committed.
+#[derive(Clone, Copy)]
+pub(super) enum Logits<'a> {
+    /// All rows are on the device.
+    OnDevice,
+    /// The next pass has been submitted, and the device has kept some rows.
+    KeptOnDevice,
+    /// It was a microbatch, and these are its kept rows.
+    KeptOnHost(&'a [f32]),
+}
+
 /// Hands out the results of one forward pass.
 struct Verifier<'s> {
     runner: &'s mut ModelRunner,
@@ -104,7 +134,7 @@ struct Verifier<'s> {
     logit_reads: &'s mut Vec<RequestId>,
     /// What the device gave for each row of logits.
     samples: Vec<Sample>,
-    is_overtaken: bool,
+    logits: Logits<'s>,
 }
 
 impl Verifier<'_> {
@@ -166,14 +196,22 @@ impl Verifier<'_> {
         }
 
         let change = Override { forced: token, scores };
-        task.wait = Some(if self.is_overtaken {
+        task.wait = Some(if let Logits::KeptOnDevice = self.logits {
             self.runner.request_kept_logits(row)?;
             self.logit_reads.push(task.id());
             Wait::Logits(change)
         } else {
-            Wait::Mask(self.resampler.start(&task.request, change, self.runner.logits_row(row)?)?)
+            let logits = self.logits_row(row)?;
+            Wait::Mask(self.resampler.start(&task.request, change, logits)?)
         });
         Ok(None)
+    }
+
+    fn logits_row(&mut self, row: usize) -> Result<Vec<f32>> {
+        match self.logits {
+            Logits::KeptOnHost(rows) => Ok(rows[row * self.runner.vocabulary..][..self.runner.vocabulary].to_vec()),
+            Logits::OnDevice | Logits::KeptOnDevice => self.runner.logits_row(row),
+        }
     }
 
     /// A row's scores, if its request wants them. Alternatives beyond the device's are found on the host.
@@ -181,7 +219,7 @@ impl Verifier<'_> {
         let mut scores = self.samples[row].scores.take();
         if let Some((scores, alternatives)) = scores.as_mut().zip(task.request.top_logprobs)
             && alternatives > MAX_ALTERNATIVES
-            && let Some(on_host) = Sampler::default().score(&self.runner.logits_row(row)?, 0, alternatives)
+            && let Some(on_host) = Sampler::default().score(&self.logits_row(row)?, 0, alternatives)
         {
             scores.likeliest = on_host.likeliest;
         }

@@ -28,7 +28,9 @@ impl Scheduler {
         let mut choices = Vec::new();
         for (task, &is_decoding) in self.running.iter().zip(is_decoding) {
             let max_drafts = task.remaining(context).saturating_sub(1);
-            let is_wanted = task.request.wants_drafts && is_decoding;
+            // A drafter overtakes microbatches, which may still be computing the prefix of a request that is new.
+            let is_computed = self.microbatches.is_empty() || task.last_sampled.is_some();
+            let is_wanted = task.request.wants_drafts && is_decoding && is_computed;
             choices
                 .push(is_wanted.then(|| self.speculator.choose(task.id(), task.tokens(), load, max_drafts)).flatten());
         }

@@ -28,31 +28,40 @@ impl Scheduler {
         }
     }
 
-    /// Commits the forward pass that is in flight, if one is. The device is then idle, and every request's state is
+    /// Commits every forward pass that is in flight. The devices are then idle, and every request's state is
     /// known.
     pub fn settle(&mut self) {
-        if let Some(pass) = self.in_flight.take()
-            && let Err(error) = self.commit(pass, false)
-        {
-            self.fail_running(&error);
+        while self.has_uncommitted_pass() {
+            let outcome = match self.in_flight.take() {
+                Some(pass) => self.commit(pass, false),
+                None => self.commit_microbatch(),
+            };
+            if let Err(error) = outcome {
+                self.fail_running(&error);
+            }
+        }
+        if self.running.is_empty() {
+            self.tuner.interrupt();
         }
     }
 
     /// Whether every running request waits for an image, so that an iteration would do nothing.
     pub fn waits_for_images(&self) -> bool {
         let waits_for_image = |task: &Task| task.wait.is_none() && task.schedulable() == 0;
-        self.in_flight.is_none() && !self.running.is_empty() && self.running.iter().all(waits_for_image)
+        !self.has_uncommitted_pass() && !self.running.is_empty() && self.running.iter().all(waits_for_image)
     }
 
     /// The device works on one forward pass while the host commits the one before, and schedules the one after.
     fn run_batch(&mut self) -> Result<()> {
         let plan = self.schedule()?;
-        if plan.requests.is_empty() {
+        if plan.is_microbatch {
+            return self.advance_pipeline(plan);
+        } else if plan.requests.is_empty() {
             self.settle();
             return Ok(());
         }
         let submitted = Instant::now();
-        self.submit_forward(&plan)?;
+        self.submit_forward(&plan, None)?;
         if let Some(previous) = self.in_flight.take() {
             self.commit(previous, true)?;
         }
@@ -69,11 +78,11 @@ impl Scheduler {
         if self.running.iter().all(|task| task.wait.is_none()) {
             return;
         }
-        let is_stalled = self.in_flight.is_none() && self.running.iter().all(|task| task.schedulable() == 0);
-        let mask_patience = match self.in_flight {
-            Some(_) => Duration::ZERO,
-            None if is_stalled => STALL_PATIENCE,
-            None => Duration::from_secs_f64(SHARE_OF_PASS_FOR_MASKS * self.last_pass_seconds),
+        let is_stalled = !self.has_uncommitted_pass() && self.running.iter().all(|task| task.schedulable() == 0);
+        let mask_patience = match self.has_uncommitted_pass() {
+            true => Duration::ZERO,
+            false if is_stalled => STALL_PATIENCE,
+            false => Duration::from_secs_f64(SHARE_OF_PASS_FOR_MASKS * self.last_pass_seconds),
         };
         let started = Instant::now();
         let mut disk_patience = if is_stalled { STALL_PATIENCE } else { Duration::ZERO };
@@ -81,7 +90,7 @@ impl Scheduler {
             match self.running[index].wait {
                 Some(Wait::Mask(_)) => self.take_resampled(index, mask_patience.saturating_sub(started.elapsed())),
                 Some(Wait::Disk(_)) => self.continue_spill_load(index, std::mem::take(&mut disk_patience)),
-                Some(Wait::Logits(_)) | None => {}
+                Some(Wait::Logits(_) | Wait::Microbatch) | None => {}
             }
         }
     }
@@ -106,6 +115,7 @@ impl Scheduler {
     /// Ends every running request after a forward pass has failed.
     fn fail_running(&mut self, error: &Error) {
         self.in_flight = None;
+        self.microbatches.clear();
         self.logit_reads.clear();
         self.runner.abandon_samples();
         for task in std::mem::take(&mut self.running) {

@@ -14,6 +14,9 @@
 //! On a GPU with many requests, the next forward pass is submitted before the last is committed, and takes its tokens
 //! from the device's sampler. All the host's work is then hidden behind the device's.
 //!
+//! With the layers split over devices, the decoding requests are dealt into `microbatches`, as many as `tuning` finds
+//! quickest. Each is a forward pass of its own, and one is submitted whenever the oldest has been committed.
+//!
 //! None of these choices changes a token. A row's logits depend only on its own sequence, and its sampling only on the
 //! seed and that sequence.
 
@@ -22,6 +25,7 @@ mod batching;
 mod commit;
 mod drafting;
 mod iteration;
+mod microbatches;
 mod pacing;
 mod plan;
 mod policy;
@@ -32,6 +36,7 @@ mod shared_prefill;
 mod state;
 mod submit;
 mod task;
+mod tuning;
 
 pub(crate) use policy::{MIN_DEFAULT_PARALLEL, Policy};
 pub(crate) use request::{Request, Update};

@@ -12,13 +12,18 @@ pub(super) struct BatchPlan {
     pub requests: Vec<ScheduledRequest>,
     /// The number of requests that decode.
     pub decoding: usize,
+    /// The number of running requests that decode, in this forward pass or in other microbatches.
+    pub all_decoding: usize,
     /// The number of tokens in the other requests' chunks.
     pub prefill_tokens: usize,
     /// The number of draft tokens.
     pub draft_tokens: usize,
     /// Whether the next forward pass may be submitted before this one is committed.
     pub runs_ahead: bool,
-    /// The number of leading rows of logits that must then outlast that pass, since a grammar may need them.
+    /// Whether it is a microbatch, which others follow through a pipeline before it is committed.
+    pub is_microbatch: bool,
+    /// The number of leading rows of logits that must outlast the next pass in either case, since the host may need
+    /// them.
     pub kept_rows: usize,
 }
 

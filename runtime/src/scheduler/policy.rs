@@ -20,6 +20,8 @@ pub(crate) struct Policy {
     pub prefers_whole_batches: bool,
     /// The fewest decoding requests with which a forward pass is submitted before the last is committed.
     pub min_to_run_ahead: usize,
+    /// Whether the number of microbatches follows measured speeds. If not, it is all that the pipeline can take.
+    pub tunes_microbatches: bool,
 }
 
 impl Policy {
@@ -35,6 +37,12 @@ impl Policy {
             let message = format!("the decode share must be at least 0 and below 1, not {decode_share}");
             return Err(Error::InvalidOption(message));
         }
-        Ok(Self { parallel, decode_share, prefers_whole_batches: false, min_to_run_ahead: MIN_TO_RUN_AHEAD })
+        Ok(Self {
+            parallel,
+            decode_share,
+            prefers_whole_batches: false,
+            min_to_run_ahead: MIN_TO_RUN_AHEAD,
+            tunes_microbatches: true,
+        })
     }
 }

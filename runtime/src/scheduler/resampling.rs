@@ -5,12 +5,11 @@
 use std::sync::mpsc::{Receiver, channel};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
-use tensorweld_codegen::sampling::Scores;
+use tensorweld_codegen::sampling::{OwnedSamplingParams, Scores};
 use tensorweld_reference::Sampler;
 use tensorweld_text::ReplyParser;
 
 use super::Request;
-use crate::sampling::OwnedSamplingParams;
 use crate::{Error, Result};
 
 /// The most threads that compute masks.

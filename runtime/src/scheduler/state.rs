@@ -7,6 +7,7 @@ use super::pacing::Pacing;
 use super::plan::{BatchPlan, InFlight};
 use super::resampling::Resampler;
 use super::task::Task;
+use super::tuning::MicrobatchTuner;
 use super::{Policy, Request, Update};
 use crate::kv_cache::{CacheScope, PrefixCache};
 use crate::request::RequestId;
@@ -26,6 +27,11 @@ pub(crate) struct Scheduler {
     pub(super) running: Vec<Task>,
     /// The forward pass that the device is working on between two iterations, if it runs ahead.
     pub(super) in_flight: Option<InFlight>,
+    /// The microbatches that are on their way through a pipeline, oldest first.
+    pub(super) microbatches: VecDeque<BatchPlan>,
+    pub(super) tuner: MicrobatchTuner,
+    /// The buffer of the last microbatch's kept rows of logits, for the next to reuse.
+    pub(super) spare_logits: Vec<f32>,
     /// The requests for which a row of logits is being read back, in the order of the reads.
     pub(super) logit_reads: Vec<RequestId>,
     pub(super) resampler: Resampler,
@@ -49,6 +55,9 @@ impl Scheduler {
             waiting: VecDeque::new(),
             running: Vec::new(),
             in_flight: None,
+            microbatches: VecDeque::new(),
+            tuner: MicrobatchTuner::default(),
+            spare_logits: Vec::new(),
             logit_reads: Vec::new(),
             resampler: Resampler::default(),
             last_pass_ended: Instant::now(),
@@ -113,6 +122,11 @@ impl Scheduler {
         }
     }
 
+    /// Whether a forward pass has been submitted, and is yet to be committed.
+    pub(super) fn has_uncommitted_pass(&self) -> bool {
+        self.in_flight.is_some() || !self.microbatches.is_empty()
+    }
+
     /// The index among the running requests of each request of a plan, unless that has ended.
     pub(super) fn indices_of(&self, plan: &BatchPlan) -> Vec<Option<usize>> {
         let indices: HashMap<RequestId, usize> = self.running.iter().map(Task::id).zip(0..).collect();
@@ -125,6 +139,7 @@ impl Scheduler {
         let mut task = self.running.remove(index);
         self.prefix_cache.insert(&mut self.runner, std::mem::take(&mut task.sequence), Some(task.lineage));
         task.wait = None;
+        task.last_sampled = None;
         task.snapshots.clear();
         self.waiting.push_front(task);
     }

@@ -3,31 +3,35 @@
 
 use std::time::Instant;
 
-use tensorweld_codegen::sampling::{MAX_ALTERNATIVES, SamplingParams, Scoring};
+use tensorweld_codegen::PassSampling;
+use tensorweld_codegen::sampling::{MAX_ALTERNATIVES, OwnedSamplingParams, SamplingParams, Scoring};
 
 use super::Scheduler;
 use super::plan::{BatchPlan, InFlight, ScheduledRequest};
 use super::task::Task;
 use crate::Result;
 use crate::runner::{LogitsFor, SequenceInput};
-use crate::sampling::OwnedSamplingParams;
 
 impl Scheduler {
-    /// Starts the forward pass, and caches the state of each request that has reached a position for that.
-    pub(super) fn submit_forward(&mut self, plan: &BatchPlan) -> Result<()> {
+    /// Starts the forward pass, and caches the state of each request that has reached a position for that. A
+    /// microbatch comes with its `sampling`.
+    pub(super) fn submit_forward(&mut self, plan: &BatchPlan, sampling: Option<PassSampling>) -> Result<()> {
         let indices = self.indices_of(plan);
         let mut tasks = Vec::from_iter(self.running.iter_mut().map(Some));
         let mut inputs = Vec::new();
         for (scheduled, index) in plan.requests.iter().zip(&indices) {
             let task = index.and_then(|index| tasks[index].take()).expect("a planned request is running");
-            task.is_ahead = task.pending_row.is_some();
+            task.is_ahead = task.pending_row.is_some() && !plan.is_microbatch;
             inputs.push(SequenceInput {
                 sequence: &mut task.sequence,
                 tokens: &scheduled.tokens,
                 logits: scheduled.logits,
             });
         }
-        self.runner.submit(&mut inputs)?;
+        match sampling {
+            Some(sampling) => self.runner.queue_microbatch(&mut inputs, sampling)?,
+            None => self.runner.submit(&mut inputs)?,
+        }
 
         for (scheduled, index) in plan.requests.iter().zip(indices.into_iter().flatten()) {
             let task = &mut self.running[index];
@@ -48,8 +52,15 @@ impl Scheduler {
     /// Starts the sampling of the last forward pass. Its parameters depend on the tokens of the pass before, so that
     /// one must have been committed.
     pub(super) fn submit_sampling(&mut self, plan: BatchPlan, submitted: Instant) -> Result<InFlight> {
+        let owned = self.sampling_params(&plan);
+        let params = Vec::from_iter(owned.iter().map(OwnedSamplingParams::params));
+        Ok(InFlight { samples: self.runner.start_sampling(&params, plan.kept_rows)?, plan, submitted })
+    }
+
+    /// The parameters of each row of a forward pass's logits. It also tells each request which row is its next token's.
+    pub(super) fn sampling_params(&mut self, plan: &BatchPlan) -> Vec<OwnedSamplingParams> {
         let mut owned = Vec::new();
-        for (scheduled, index) in plan.requests.iter().zip(self.indices_of(&plan)) {
+        for (scheduled, index) in plan.requests.iter().zip(self.indices_of(plan)) {
             if let Some(task) = index.map(|index| &mut self.running[index]).filter(|task| task.is_as_planned(scheduled))
             {
                 task.pending_row = scheduled.sampled_rows.clone().next();
@@ -58,8 +69,7 @@ impl Scheduler {
             // The rows of a request that has ended or gone another way are sampled too, and their tokens ignored.
             owned.resize_with(scheduled.sampled_rows.end, || SamplingParams::GREEDY.into());
         }
-        let params = Vec::from_iter(owned.iter().map(OwnedSamplingParams::params));
-        Ok(InFlight { samples: self.runner.start_sampling(&params, plan.kept_rows)?, plan, submitted })
+        owned
     }
 }
 

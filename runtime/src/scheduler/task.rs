@@ -1,6 +1,7 @@
 //! A request as the scheduler holds it.
 
 use std::sync::mpsc::Receiver;
+use std::time::Instant;
 
 use tensorweld_codegen::sampling::{MAX_ALTERNATIVES, Scores};
 
@@ -37,6 +38,8 @@ pub(super) enum Wait {
     Logits(Override),
     /// Its next token is being sampled under a token mask.
     Mask(Receiver<Result<Resampled>>),
+    /// Its next token comes from a microbatch that is in flight.
+    Microbatch,
 }
 
 /// A request that waits or runs.
@@ -60,6 +63,8 @@ pub(super) struct Task {
     pub pending_row: Option<usize>,
     /// Whether a later forward pass has been submitted that takes that token.
     pub is_ahead: bool,
+    /// When a forward pass last gave it a token, unless none has since it left the queue.
+    pub last_sampled: Option<Instant>,
 }
 
 impl Task {
@@ -77,6 +82,7 @@ impl Task {
             wait: None,
             pending_row: None,
             is_ahead: false,
+            last_sampled: None,
         }
     }
 
@@ -132,9 +138,14 @@ impl Task {
         (self.uncomputed() == 1 && self.schedulable() == 1) || self.can_run_ahead(context)
     }
 
-    /// Whether its next token is being sampled, and is not bound to be its last.
+    /// Whether its next token comes from a microbatch that is in flight.
+    pub fn is_in_microbatch(&self) -> bool {
+        matches!(self.wait, Some(Wait::Microbatch))
+    }
+
+    /// Whether its next token is being sampled where the next forward pass can take it, and is not bound to be its last.
     pub fn can_run_ahead(&self, context: usize) -> bool {
-        self.pending_row.is_some() && self.remaining(context) > 1
+        self.pending_row.is_some() && !self.is_in_microbatch() && self.remaining(context) > 1
     }
 
     /// Whether its next token may turn out to be another than the device's.
@@ -144,7 +155,16 @@ impl Task {
 
     /// Whether a forward pass gives it more than the device's sampler can return, or more rows than one.
     pub fn needs_whole_rows(&self) -> bool {
-        self.unscored() > 0 || self.request.top_logprobs.is_some_and(|alternatives| alternatives > MAX_ALTERNATIVES)
+        self.unscored() > 0 || self.has_many_alternatives()
+    }
+
+    /// Whether the host may have to read its rows of logits.
+    pub fn may_read_logits(&self) -> bool {
+        self.may_override_sampling() || self.has_many_alternatives()
+    }
+
+    fn has_many_alternatives(&self) -> bool {
+        self.request.top_logprobs.is_some_and(|alternatives| alternatives > MAX_ALTERNATIVES)
     }
 
     /// Tells its sequence which token the forward pass that ran ahead has taken, and whether that token stands.

@@ -16,7 +16,7 @@ mod speculator;
 pub(crate) use dflash::DFlashDrafter;
 pub(crate) use drafter::{AcceptanceRates, DraftJob, Drafter};
 pub(crate) use mtp::MtpDrafter;
-pub(crate) use speculator::{DraftChoice, Load, Speculator};
+pub(crate) use speculator::{DraftChoice, Load, Speculator, size_class};
 
 #[cfg(test)]
 mod tests;

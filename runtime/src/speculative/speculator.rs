@@ -52,7 +52,7 @@ pub(crate) struct Load {
 }
 
 /// Batches of one class share their timings. Each size up to 16 is a class, and then each doubling has eight.
-fn size_class(sequences: usize) -> usize {
+pub(crate) fn size_class(sequences: usize) -> usize {
     let shift = (sequences.max(8) / 8).ilog2() as usize;
     8 * shift + (sequences >> shift)
 }

@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use fastrand::Rng;
+use tensorweld_codegen::Pipeline;
 use tensorweld_codegen::sampling::{SamplingParams, Scoring};
 use tensorweld_driver::testing;
 use tensorweld_graph::{MAX_DRAFT_TOKENS, PAGE_TOKENS};
@@ -17,6 +18,7 @@ use tensorweld_text::{ReplyParser, ReplyRules};
 use super::*;
 use crate::kv_cache::{CacheLimits, Capacity, Spill};
 use crate::runner::{LogitsFor, SequenceInput};
+use crate::scheduler::task::Wait;
 use crate::speculative::{AcceptanceRates, DFlashDrafter, DraftJob, Drafter, MtpDrafter};
 use crate::{Cluster, Device, Image, JsonFormat, KvDtype, LoadOptions, ModelFile, SplitMode, Tokenizer};
 
@@ -226,6 +228,7 @@ impl<D: Drafter> Drafter for Eager<D> {
 #[derive(Debug, Default)]
 struct Events {
     shared_steps: usize,
+    /// The times that a forward pass was left in flight: on one device by running ahead, and on several as a microbatch.
     passes_ahead: usize,
     tokens_overridden_ahead: usize,
     drafts_beside_prefills: usize,
@@ -288,8 +291,10 @@ fn run_mix(scheduler: &mut Scheduler, tokenizer: &Tokenizer, seed: u64, events: 
             scheduler.iterate_into(&mut outcomes);
             let (new_chunks, new_drafted) = totals(&outcomes);
             events.drafts_beside_prefills += usize::from(new_chunks > chunks && new_drafted > drafted);
-            events.passes_ahead += usize::from(scheduler.in_flight.is_some());
-            events.tokens_overridden_ahead += scheduler.logit_reads.len();
+            events.passes_ahead += usize::from(scheduler.has_uncommitted_pass());
+            let is_masked = scheduler.running.iter().any(|task| matches!(task.wait, Some(Wait::Mask(_))));
+            events.tokens_overridden_ahead +=
+                scheduler.logit_reads.len() + usize::from(is_masked && !scheduler.microbatches.is_empty());
             events.shared_steps += usize::from(scheduler.running.len() > 1);
             events.preemptions += usize::from(scheduler.waiting.front().is_some_and(|task| task.has_started));
         }
@@ -331,9 +336,9 @@ fn run_mix(scheduler: &mut Scheduler, tokenizer: &Tokenizer, seed: u64, events: 
     }
 }
 
-/// Gives a runner the means to run ahead  if it has none. On a GPU, the switches do nothing.
+/// Gives a runner the means to run ahead if it has none, and is no pipeline. Otherwise the switches do nothing.
 fn able_to_run_ahead(mut runner: ModelRunner) -> (ModelRunner, Arc<Switches>) {
-    if runner.can_run_ahead() { (runner, Arc::default()) } else { with_queue(runner) }
+    if runner.can_run_ahead() || runner.pipeline_depth() > 1 { (runner, Arc::default()) } else { with_queue(runner) }
 }
 
 fn check(name: &str, devices: &[Device], kv_dtype: KvDtype, seeds: std::ops::Range<u64>, events: &mut Events) {
@@ -348,6 +353,7 @@ fn check_with(name: &str, options: LoadOptions, seeds: std::ops::Range<u64>, eve
     let file = ModelFile::open(path(name)).unwrap();
     for seed in seeds {
         switches.is_synchronous.store(seed % 2 == 1, Relaxed);
+        scheduler.policy.tunes_microbatches = seed % 4 == 3;
         run_mix(&mut scheduler, file.tokenizer().unwrap(), seed, events);
     }
 }
@@ -395,6 +401,31 @@ fn with_quantised_kv_caches_and_on_several_devices() {
     until_all_happened(|seed, events| {
         check("qwen35-fused.gguf", &[Device::Cpu; 2], KvDtype::Int8, seed + 10..seed + 14, events);
         check(SPARSE, &[Device::Cpu; 3], KvDtype::Int4, seed + 14..seed + 18, events);
+    });
+}
+
+#[test]
+fn with_microbatches() {
+    for devices in [2, 3] {
+        until_all_happened(|seed, events| {
+            for options in [on_cpu(), with_dflash(RECURRENT)] {
+                let split = LoadOptions { devices: vec![Device::Cpu; devices], ..options };
+                check_with(RECURRENT, split, seed..seed + 4, events);
+            }
+            check(SPARSE, &vec![Device::Cpu; devices], KvDtype::F16, seed + 4..seed + 8, events);
+        });
+    }
+}
+
+#[test]
+fn with_microbatches_queued_in_front_of_one_executor() {
+    let options = LoadOptions { batch: Some(32), context: Some(256), ..on_cpu() };
+    let file = ModelFile::open(path(SPARSE)).unwrap();
+    until_all_happened(|seed, events| {
+        let mut runner = load_with(&path(SPARSE), &options).unwrap();
+        runner.executor = Box::new(Pipeline::around(runner.executor, 3, 32).unwrap());
+        let mut scheduler = Scheduler::plain(runner, POLICY);
+        (seed..seed + 6).for_each(|seed| run_mix(&mut scheduler, file.tokenizer().unwrap(), seed, events));
     });
 }
 
@@ -491,6 +522,18 @@ fn on_every_gpu() {
                     seed..seed + 2,
                     events,
                 );
+            }
+        });
+    }
+}
+
+#[test]
+#[ignore = "a software adapter takes minutes"]
+fn on_every_gpu_with_microbatches() {
+    for adapter in testing::adapters() {
+        until_all_happened(|seed, events| {
+            for name in [RECURRENT, SPARSE] {
+                check(name, &[Device::of(&adapter); 2], KvDtype::F16, seed..seed + 2, events);
             }
         });
     }

@@ -1,5 +1,6 @@
 mod caching;
 mod exactness;
+mod microbatches;
 mod queueing;
 mod sharing;
 
@@ -18,8 +19,13 @@ use crate::speculative::Speculator;
 use crate::vision::PromptImages;
 use crate::{Finish, Group, Result, Sampling};
 
-pub(crate) const POLICY: Policy =
-    Policy { parallel: 4, decode_share: 0.25, prefers_whole_batches: false, min_to_run_ahead: 1 };
+pub(crate) const POLICY: Policy = Policy {
+    parallel: 4,
+    decode_share: 0.25,
+    prefers_whole_batches: false,
+    min_to_run_ahead: 1,
+    tunes_microbatches: false,
+};
 
 /// All that became of one request.
 #[derive(Debug, Default)]
