@@ -4,8 +4,11 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use tensorweld_codegen::sampling::{Sample, SamplingParams};
-use tensorweld_codegen::{Bucket, Ceilings, Error, Executor, Observation, Result, StateItem, take_state};
-use tensorweld_graph::{Batch, Input};
+use tensorweld_codegen::{
+    Bucket, Ceilings, Error, Executor, Observation, PassQueue, PassResults, PassSampling, Pipeline, Result, StateItem,
+    take_state,
+};
+use tensorweld_graph::{Batch, EntryId, Input};
 
 use super::command::Command;
 use super::communicator::Communicator;
@@ -18,6 +21,8 @@ pub(crate) struct Leader {
     communicator: Arc<Communicator>,
     /// The largest batch that every rank runs.
     limit: Bucket,
+    /// The number of forward passes that can be on their way through the ranks.
+    depth: usize,
     reserved_slots: usize,
     reserved_pages: usize,
     /// Keeps the other ranks alive, if they are threads.
@@ -25,13 +30,30 @@ pub(crate) struct Leader {
 }
 
 impl Leader {
+    /// With a `depth` above 1, rank 0's own part of each pass is queued, so that the other ranks can begin the next.
+    /// A drafter's pass must then be rank 0's alone.
     pub fn new(
         own: Box<dyn Executor>,
         communicator: Arc<Communicator>,
         limit: Bucket,
+        depth: usize,
         followers: Arc<dyn Send + Sync>,
-    ) -> Self {
-        Self { own, communicator, limit, reserved_slots: 0, reserved_pages: 0, _followers: followers }
+    ) -> Result<Self> {
+        let own = if depth > 1 { Box::new(Pipeline::around(own, depth, limit.tokens)?) } else { own };
+        Ok(Self { own, communicator, limit, depth, reserved_slots: 0, reserved_pages: 0, _followers: followers })
+    }
+
+    /// Has the other ranks run their parts of a forward pass.
+    fn announce(&self, batch: &Batch) -> Result<()> {
+        self.communicator.broadcast(&Command::Run(Cow::Borrowed(batch)))?;
+        for peer in self.communicator.peers().filter(|_| batch.has_vectors()) {
+            self.communicator.send_bytes(peer, bytemuck::cast_slice(batch.input(Input::Vectors(0))))?;
+        }
+        Ok(())
+    }
+
+    fn own_queue(&mut self) -> &mut dyn PassQueue {
+        self.own.pass_queue().expect("a leader offers a queue only if it has made one")
     }
 }
 
@@ -42,6 +64,27 @@ fn vouch<T>(communicator: &Communicator, outcome: Result<T>) -> Result<T> {
         communicator.abort(cause);
     }
     communicator.check_open().and(outcome)
+}
+
+impl PassQueue for Leader {
+    fn depth(&self) -> usize {
+        self.depth
+    }
+
+    fn queue_pass(&mut self, batch: &Batch, sampling: PassSampling) -> Result<()> {
+        self.announce(batch)?;
+        let outcome = self.own_queue().queue_pass(batch, sampling);
+        vouch(&self.communicator, outcome)
+    }
+
+    fn take_pass(&mut self) -> Result<PassResults> {
+        let outcome = self.own_queue().take_pass();
+        vouch(&self.communicator, outcome)
+    }
+
+    fn abandon_passes(&mut self) {
+        self.own_queue().abandon_passes();
+    }
 }
 
 impl Executor for Leader {
@@ -63,11 +106,14 @@ impl Executor for Leader {
     }
 
     fn run(&mut self, batch: &Batch) -> Result<()> {
-        self.communicator.broadcast(&Command::Run(Cow::Borrowed(batch)))?;
-        for peer in self.communicator.peers().filter(|_| batch.has_vectors()) {
-            self.communicator.send_bytes(peer, bytemuck::cast_slice(batch.input(Input::Vectors(0))))?;
+        if batch.entry == EntryId::MAIN || self.depth == 1 {
+            self.announce(batch)?;
         }
         vouch(&self.communicator, self.own.run(batch))
+    }
+
+    fn pass_queue(&mut self) -> Option<&mut dyn PassQueue> {
+        if self.depth > 1 { Some(self) } else { None }
     }
 
     fn finish(&mut self) -> Result<()> {

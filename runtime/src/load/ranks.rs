@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::thread::{Builder, JoinHandle};
 
 use serde::{Deserialize, Serialize};
-use tensorweld_codegen::{Bucket, Executor, Link, LoadSettings, RankSettings};
+use tensorweld_codegen::{Bucket, Executor, Link, LoadSettings, Message, RankSettings};
 use tensorweld_formats::Checkpoint;
-use tensorweld_graph::PAGE_TOKENS;
+use tensorweld_graph::{EntryId, PAGE_TOKENS};
 
 use super::Placement;
 use super::batch_invariance::{Mismatch, narrow_all};
@@ -105,7 +105,9 @@ impl Ranks {
         // A snapshot in rank 0's memory has the state of all ranks.
         placement.cache_limits.host_slots /= all.len();
         let label = Vec::from_iter(all.iter().map(|ready| ready.label.as_str())).join(" + ");
-        Ok((Box::new(Leader::new(own, self.communicator.clone(), limit, self.clone())), kernels, label))
+        let depth = if only_ends_passes(placement) { all.len() } else { 1 };
+        let leader = Leader::new(own, self.communicator.clone(), limit, depth, self.clone());
+        Ok((Box::new(leader.map_err(Error::from_backend)?), kernels, label))
     }
 
     /// Ends the job because rank 0 cannot load the model.
@@ -121,6 +123,19 @@ impl Drop for Ranks {
         }
         self.threads.drain(..).for_each(|thread| _ = thread.join());
     }
+}
+
+/// Whether rank 0, which has this placement, only ends the model's passes that other ranks began, and runs any drafter
+/// alone. That is so when the layers are split, unless later ones or the drafter read an earlier rank's KV cache.
+fn only_ends_passes(placement: &Placement) -> bool {
+    placement.assignments.iter().all(|assignment| {
+        let graph = &*assignment.fused.graph;
+        assignment.fused.steps.iter().all(|step| match Message::of(graph, step) {
+            Some(Message::Send(..)) => false,
+            Some(Message::Receive(..)) => step.entry(graph) == EntryId::MAIN,
+            None => true,
+        })
+    })
 }
 
 /// Loads a rank's part, and waits for every rank's report.

@@ -475,8 +475,8 @@ fn with_deepstack_and_with_bidirectional_images() {
     });
 }
 
-/// Checks a model on a cluster of this many ranks.
-fn check_on_ranks(name: &str, options: LoadOptions, ranks: usize, seeds: std::ops::Range<u64>, events: &mut Events) {
+/// Calls `lead` with the options of rank 0, while the others of this many ranks follow.
+fn on_ranks(name: &str, options: LoadOptions, ranks: usize, lead: impl FnOnce(LoadOptions)) {
     let mut members = Cluster::of_threads(ranks);
     let first = members.remove(0);
     std::thread::scope(|scope| {
@@ -485,7 +485,7 @@ fn check_on_ranks(name: &str, options: LoadOptions, ranks: usize, seeds: std::op
             scope.spawn(move || ModelFile::open(path(name)).unwrap().follow(&options).unwrap());
         }
         let options = LoadOptions { cluster: Some(first.clone()), ..options };
-        let outcome = catch_unwind(AssertUnwindSafe(|| check_with(name, options, seeds, events)));
+        let outcome = catch_unwind(AssertUnwindSafe(|| lead(options)));
         first.leave();
         outcome.unwrap();
     });
@@ -502,9 +502,17 @@ fn on_several_ranks() {
     for split_mode in [SplitMode::Tensor, SplitMode::Layer] {
         until_all_happened(|seed, events| {
             for (name, options, ranks) in cases.clone() {
-                check_on_ranks(name, LoadOptions { split_mode, ..options }, ranks, seed..seed + 2, events);
+                let check = |options| check_with(name, options, seed..seed + 2, events);
+                on_ranks(name, LoadOptions { split_mode, ..options }, ranks, check);
             }
         });
+        // The first two have a microbatch for each rank. Gemma's passes go back and forth.
+        for ((name, options, ranks), depth) in cases.clone().into_iter().zip([2, 3, 1]) {
+            on_ranks(name, LoadOptions { split_mode, ..options }, ranks, |options| {
+                let want = if split_mode == SplitMode::Layer { depth } else { 1 };
+                assert_eq!(load_with(&path(name), &options).unwrap().pipeline_depth(), want, "{name}");
+            });
+        }
     }
 }
 
