@@ -29,6 +29,15 @@ install_python_packages() {
   pip install --quiet --no-compile --requirement .ci/requirements.txt
 }
 
+# Puts MPICH's launcher on PATH, from conda-forge. Debian's MPICH is too old to have MPI's standard ABI.
+install_mpi() {
+  if [ ! -x target/ci-mpi/bin/mpiexec ]; then
+    command -v micromamba >/dev/null || { echo "the tests of MPI need micromamba on PATH" >&2 && return 1; }
+    micromamba create --yes --quiet --prefix "$PWD/target/ci-mpi" --channel conda-forge 'mpich>=5,<6'
+  fi
+  export PATH=$PATH:$PWD/target/ci-mpi/bin
+}
+
 # Compares the logits of fixtures on a device, two at a time, since compiling kernels keeps only one core busy.
 compare_logits() {
   printf '%s\0' "${@:2}" | xargs -0 -n 1 -P 2 python "$shared/tools/parity.py" --bin "$binary" --device "$1"

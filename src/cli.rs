@@ -36,6 +36,7 @@ mod streams;
 mod tokenize;
 #[cfg(feature = "server")]
 mod tui;
+mod witness;
 
 use std::env;
 use std::io::Write;

@@ -31,4 +31,8 @@ jobs:
           rustup component add clippy rustfmt
           apt-get update -qq
           apt-get install -y -qq python3-venv
+      # .ci/run installs MPICH with it.
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
       - run: .ci/run

@@ -10,6 +10,7 @@ use signal_hook::consts::TERM_SIGNALS;
 use tensorweld::Cluster;
 
 use super::model::{ModelArgs, Source};
+use super::witness::Witness;
 use super::{log, streams};
 
 /// How long rank 0 goes on after the job has failed, so that its clients are told.
@@ -19,17 +20,21 @@ const FOLLOWER_GRACE: Duration = Duration::from_secs(4);
 
 /// Runs rank 0's command, and ends the process if the job fails while the command waits for something else.
 pub fn lead(cluster: &Cluster, command: impl FnOnce() -> Result<()>) -> Result<()> {
+    let witness = Arc::new(Witness::start(0)?);
     let watched = cluster.clone();
+    let shared_witness = witness.clone();
     let watch = move || {
         if let Err(failure) = watched.wait() {
             thread::sleep(LEADER_GRACE);
             streams::report(&failure.into());
             _ = log::Stderr.flush();
+            shared_witness.dismiss();
             process::exit(1);
         }
     };
     thread::Builder::new().spawn(watch).context("cannot start a thread")?;
     let outcome = command();
+    witness.dismiss();
     cluster.leave();
     outcome
 }
@@ -40,6 +45,7 @@ pub fn follow(cluster: &Cluster, source: &Source, model: &ModelArgs) -> Result<(
     for &signal in TERM_SIGNALS {
         signal_hook::flag::register(signal, Arc::default()).context("cannot handle signals")?;
     }
+    let witness = Witness::start(cluster.rank())?;
     let opened = source.open().and_then(|file| Ok((file, model.options()?)));
     let outcome = match opened {
         Ok((file, options)) => file.follow(&options).map_err(Into::into),
@@ -48,6 +54,7 @@ pub fn follow(cluster: &Cluster, source: &Source, model: &ModelArgs) -> Result<(
             Err(error)
         }
     };
+    witness.dismiss();
     cluster.leave();
     outcome.inspect_err(|_| thread::sleep(FOLLOWER_GRACE)).with_context(|| format!("on rank {}", cluster.rank()))
 }

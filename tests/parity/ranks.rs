@@ -1,7 +1,7 @@
 //! Tensor parallelism, whose logits must have the bits of one device for any number of ranks.
 
 use libtest_mimic::Trial;
-use tensorweld::{Device, KvDtype, LoadOptions, ModelFile, SplitMode};
+use tensorweld::{Device, DumpFormat, DumpOptions, KvDtype, LoadOptions, ModelFile, SplitMode, Stage};
 
 use crate::fixture::{Fixture, case, default_mode, float_mode, folder, same_bits, with_batch};
 use crate::gpu::Gpu;
@@ -56,6 +56,16 @@ fn each_rank_has_its_share_of_the_work() {
         let fixture = Fixture::new(name);
         assert!(same_bits(&fixture.logits(&options), &fixture.logits(&default_mode(Device::Cpu))), "{name}");
 
+        let mut dump = DumpOptions::default();
+        dump.stage = Stage::Fused;
+        let steps = file.dump(&options, &dump).unwrap().render(DumpFormat::Text);
+        let gathers = steps.lines().filter(|line| line.starts_with("step ") && line.contains(": send_to_ranks blk.1."));
+        // The matrices of the mixture of experts are so small that their padding hides their size.
+        if name.contains("glm") {
+            assert!(gathers.into_iter().any(|line| line.contains("ffn_up_exps")), "{steps}");
+            continue;
+        }
+        assert_eq!(gathers.count(), 4, "{steps}");
         let weights = |options: &LoadOptions| {
             Vec::from_iter(file.info(options).unwrap().placement.iter().map(|share| share.weight_bytes as f64))
         };

@@ -119,7 +119,7 @@ fn a_rank_that_cannot_do_its_part_is_named() {
         (format!("set -- run '{}'", other.display()), "error: rank 2 has another model than rank 0"),
         ("set -- run /no/such.gguf".to_owned(), "error: rank 2: "),
         ("set -- \"$@\" --instruction-set portable".to_owned(), "and rank 2 has a CPU with portable"),
-        ("set -- \"$@\" --memory-limit 1kB".to_owned(), "error: rank 2: the model does not fit"),
+        ("set -- \"$@\" --memory-limit 1kB".to_owned(), "allows 1.00 kB"),
     ] {
         let log = run(&script);
         assert!(log.contains(cause), "{log}");

@@ -2,6 +2,7 @@
 // is a file in a folder that the communicator's id names.
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
 #include <cstring>
@@ -73,6 +74,10 @@ const char* receive(const Copy& copy) {
 const char* run(const std::vector<Copy>& copies) {
   for (const Copy& copy : copies) {
     if (!is_device_memory(copy.address, copy.bytes)) return "a copy between ranks lies outside device memory";
+    auto overlaps = [&](const Copy& other) {
+      return &other != &copy && other.address < copy.address + copy.bytes && copy.address < other.address + other.bytes;
+    };
+    if (!copy.is_send && std::ranges::any_of(copies, overlaps)) return "a receive overlaps another copy of its group";
     if (copy.is_send) send(copy);
   }
   for (const Copy& copy : copies) {

@@ -41,7 +41,7 @@ pub fn shard_layers(fused: &Fused, stages: &[Range<usize>], rank: usize) -> Resu
     for &id in &needed {
         let receivers = receivers.remove(&id).unwrap_or_default();
         let node = if receivers.contains(&rank) {
-            graph.receive(id, senders[&id], whole[id].ty)?
+            graph.receive(id, senders[&id], whole[id].ty, None)?
         } else {
             let inputs = Vec::from_iter(whole.inputs(id).iter().map(|input| nodes[input]));
             graph.add(id, whole[id].op.clone(), &inputs)?

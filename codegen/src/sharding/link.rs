@@ -70,6 +70,14 @@ impl<'g> Message<'g> {
         id
     }
 
+    /// The tag, which the send and the receives of one all-gather share.
+    pub fn tag(self) -> usize {
+        match self {
+            Self::Send(send, _) => send.tag,
+            Self::Receive(receive, _) => receive.tag,
+        }
+    }
+
     /// The ranks at its other end.
     pub fn peers(self) -> &'g [usize] {
         match self {

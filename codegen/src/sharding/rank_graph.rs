@@ -54,10 +54,11 @@ impl<'g> RankGraph<'g> {
         Ok(())
     }
 
-    /// Receives another rank's part of `origin`, which has the type `ty`.
-    pub fn receive(&mut self, origin: NodeId, rank: usize, ty: Type) -> Result<NodeId> {
-        let tokens = self.input(Input::Tokens, self.whole[origin].entry)?;
-        self.add_helper(origin, Op::Anchor(Arc::new(ReceiveFromRank { rank, tag: origin.index(), ty })), &[tokens])
+    /// Receives another rank's part of `origin`, which has the type `ty`. `own` is this rank's part, if it has one. That
+    /// may still be leaving while the other arrives, so the two must not share memory.
+    pub fn receive(&mut self, origin: NodeId, rank: usize, ty: Type, own: Option<NodeId>) -> Result<NodeId> {
+        let operand = own.map_or_else(|| self.input(Input::Tokens, self.whole[origin].entry), Ok)?;
+        self.add_helper(origin, Op::Anchor(Arc::new(ReceiveFromRank { rank, tag: origin.index(), ty })), &[operand])
     }
 
     /// The graph, with the outputs that `node_of` finds in it.

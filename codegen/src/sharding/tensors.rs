@@ -93,7 +93,7 @@ impl Writer<'_> {
         for peer in peers.filter(|_| reads(rank)) {
             let whole = self.whole[id].ty;
             let part = shares[peer].clone();
-            let node = self.graph.receive(id, peer, Type { shape: part.shape(whole.shape)?, ..whole })?;
+            let node = self.graph.receive(id, peer, Type { shape: part.shape(whole.shape)?, ..whole }, Some(own))?;
             pieces.push(Piece { node, part });
         }
         Ok(pieces)

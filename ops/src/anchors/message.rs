@@ -39,7 +39,8 @@ impl Anchor for SendToRanks {
     }
 }
 
-/// Waits for the rows that another rank sends. Its operand only says which entry point it belongs to.
+/// Waits for the rows that another rank sends. Its operand is not read: it gives the entry point, and stays
+/// in memory until the rows have arrived.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ReceiveFromRank {
     /// The sender.

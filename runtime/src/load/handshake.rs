@@ -84,14 +84,14 @@ pub(super) struct Shard {
 }
 
 impl Shard {
-    /// Every rank calls this at once.
+    /// Every rank calls this at once. Rank 0 alone judges and decides, so that a mismatch gives one error.
     pub fn agree(communicator: &Communicator, checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Self> {
         let rank = communicator.rank();
         let has_processes = options.cluster.is_some();
         // Nothing else that another build sends can be read.
         let builds = communicator.all_gather(has_processes.then(build_digest)).map_err(Error::from_backend)?;
-        if let Some(other) = odd_one_out(&builds) {
-            return Err(mismatch(format!(
+        if let Some(other) = odd_one_out(&builds).filter(|_| rank == 0) {
+            return Err(Error::InvalidOption(format!(
                 "rank {other} runs another build than rank 0; give every machine one binary"
             )));
         }
@@ -115,17 +115,18 @@ impl Shard {
             memory: memory_for_weights(&options, &machine),
         };
         let hellos = communicator.all_gather(hello).map_err(Error::from_backend)?;
-        check_alike(&hellos, common.split_mode)?;
-
-        let sharding = Sharding::new(&spec, &common, &Vec::from_iter(hellos.iter().map(|hello| hello.memory)))?;
+        let sharding = if rank == 0 {
+            check_alike(&hellos, common.split_mode)?;
+            let sharding = Sharding::new(&spec, &common, &Vec::from_iter(hellos.iter().map(|hello| hello.memory)))?;
+            communicator.broadcast(&sharding).map(|()| sharding)
+        } else {
+            communicator.receive_value(0)
+        };
+        let sharding = sharding.map_err(Error::from_backend)?;
         sharding.apply(&mut spec, &mut options, rank)?;
         let suits_nccl = common.split_mode == SplitMode::Tensor && hellos.iter().all(|hello| hello.is_cuda);
         Ok(Self { spec, options, machine, sharding, suits_nccl })
     }
-}
-
-fn mismatch(message: String) -> Error {
-    Error::InvalidOption(message)
 }
 
 /// The first rank whose value is not rank 0's.
@@ -137,13 +138,13 @@ fn odd_one_out<T: PartialEq>(values: impl IntoIterator<Item = T>) -> Option<usiz
 
 fn check_alike(hellos: &[Hello], mode: SplitMode) -> Result<()> {
     if let Some(rank) = odd_one_out(hellos.iter().map(|hello| hello.model)) {
-        return Err(mismatch(format!(
+        return Err(Error::InvalidOption(format!(
             "rank {rank} has another model than rank 0; give every rank the same model, drafter and projector"
         )));
     }
     // Each rank routes every token itself, and ranks that differ in the last bit could choose different experts.
     match odd_one_out(hellos.iter().map(|hello| &hello.hardware)).filter(|_| mode == SplitMode::Tensor) {
-        Some(rank) => Err(mismatch(format!(
+        Some(rank) => Err(Error::InvalidOption(format!(
             "--split-mode tensor needs the same arithmetic on every rank, but rank 0 has {} and rank {rank} has {}; \
              split by layers, or give CPUs one --instruction-set",
             hellos[0].hardware, hellos[rank].hardware

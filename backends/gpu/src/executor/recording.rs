@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tensorweld_codegen::{Message, Result};
+use tensorweld_codegen::Result;
 use tensorweld_driver::{Exchange, RecordingId};
 
 use super::gpu::{Gpu, Span, graph_rows};
@@ -31,15 +31,17 @@ impl Gpu {
         let bucket = &self.compiled.buckets[bucket];
         let mut dispatches = Vec::new();
         let mut exchanges = Vec::<Exchange>::new();
+        let mut last_tag = None;
         for step in steps {
             dispatches.extend(self.dispatches(bucket, step));
             let Some(message) = self.message(step) else { continue };
             let copies = self.peer_copies(bucket, message);
             // An all-gather is a send and the receives behind it, which must go together or would wait for each other.
-            match exchanges.last_mut().filter(|_| matches!(message, Message::Receive(..))) {
+            match exchanges.last_mut().filter(|_| last_tag == Some(message.tag())) {
                 Some(exchange) => exchange.copies.extend(copies),
                 None => exchanges.push(Exchange { after: dispatches.len(), copies }),
             }
+            last_tag = Some(message.tag());
         }
         let graph_rows = graph_rows(bucket.plan.bucket);
         match (dispatches.is_empty(), exchanges.is_empty()) {
