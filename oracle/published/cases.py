@@ -1,6 +1,7 @@
 """The models. Each is as small as it can be while every setting in its `traps` still shows in its last logits."""
 
 from dataclasses import dataclass, field
+from math import log
 from typing import Any
 
 Settings = dict[str, Any]
@@ -221,6 +222,8 @@ CASES = [
         (MLA | GROUPS | DEEPSEEK_YARN)
         | {"qk_rope_head_dim": 32, "index_topk": WINDOW, "index_head_dim": 64, "index_n_heads": 12},
         traps=[{"index_topk": TOKENS}],
+        # For this architecture llama.cpp takes `mscale` to be 1, as it is in the published model.
+        as_llama_cpp=yarn(mscale=1.0, mscale_all_dim=1.0, attention_factor=(10 + log(8)) / (10 + 0.7 * log(8))),
         published=SIGMOID,
     ),
     Case(
