@@ -17,6 +17,8 @@ const ENTRY_OVERHEAD_TOKENS: usize = 256;
 pub(crate) struct Lineage {
     /// The request that computed the entry.
     pub request: RequestId,
+    /// Where its last message ends. A prompt that parts from it sooner is of another conversation, or edits this one.
+    pub messages_end: usize,
     /// The request of the turn before, from whose entry this one resumed.
     pub parent: Option<RequestId>,
 }

@@ -88,8 +88,8 @@ impl PrefixCache {
         };
         self.raise_priority(id, self.clock + found.cached);
         let entry = &self.entries[id];
-        // A short prefix in common says nothing about whether a conversation goes on.
-        let lineage = entry.lineage.filter(|_| 2 * found.cached >= entry.sequence.tokens().len());
+        // A prefix in common, such as a long system prompt, says nothing about whether a conversation goes on.
+        let lineage = entry.lineage.filter(|lineage| found.cached >= lineage.messages_end);
         if let Some(two_turns_ago) = lineage.and_then(|lineage| lineage.parent) {
             self.supersede(runner, two_turns_ago);
         }

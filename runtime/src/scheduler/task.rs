@@ -69,7 +69,7 @@ pub(super) struct Task {
 
 impl Task {
     pub fn new(id: RequestId, request: Request) -> Self {
-        let lineage = Lineage { request: id, parent: None };
+        let lineage = Lineage { request: id, messages_end: request.boundaries[1], parent: None };
         Self {
             request,
             sequence: Sequence::default(),

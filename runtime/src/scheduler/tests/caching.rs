@@ -36,6 +36,17 @@ fn recurrent_state_is_kept_after_instructions_and_where_prompts_part() {
 }
 
 #[test]
+fn conversations_with_one_long_opening_do_not_supersede_each_other() {
+    let mut scheduler = Scheduler::plain(load(DENSE), POLICY);
+    // Each shares a little more with the one before it than with any other.
+    let prompt = |id: u64| [&random_tokens(100, 200)[..100 + id as usize], &random_tokens(id, 40)].concat();
+    (0..16).for_each(|id| _ = ask(&mut scheduler, id, &prompt(id)));
+    for id in 0..16 {
+        assert_eq!(ask(&mut scheduler, 16 + id, &prompt(id)).cached, prompt(id).len() - 1, "conversation {id}");
+    }
+}
+
+#[test]
 fn side_requests_do_not_evict_the_main_conversation() {
     for name in [RECURRENT, DENSE] {
         let mut scheduler = Scheduler::plain(load(name), POLICY);
