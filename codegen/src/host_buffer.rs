@@ -29,3 +29,9 @@ impl Buffer {
         bytemuck::cast_slice_mut(&mut self.0)
     }
 }
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}

@@ -19,6 +19,7 @@ mod host_buffer;
 mod kv_cache;
 mod memory;
 mod observation;
+pub mod offload;
 mod passes;
 mod placement;
 pub mod sampling;

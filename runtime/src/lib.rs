@@ -13,6 +13,7 @@ mod bench;
 mod device;
 mod distributed;
 mod error;
+mod expert_usage;
 pub mod extend;
 mod file;
 mod generate;
@@ -36,17 +37,19 @@ pub use bench::{BenchOptions, BenchReport};
 pub use device::{Device, DeviceInfo, DeviceKind, Devices, devices};
 pub use distributed::Cluster;
 pub use error::{Error, Result};
+pub use expert_usage::ExpertUsage;
 pub use extend::Registry;
 pub use file::ModelFile;
 pub use generate::{Event, GenerateOptions, Generation, Prompt, Reply, Status};
 pub use inspect::{
     Captured, CheckOptions, CheckReport, DeviceCeilings, DeviceShare, Dump, DumpFormat, DumpOptions, Info,
-    KernelLanguage, KernelSource, Profile, ProfileOptions, Stage, StepCheck, StepProfile, StepShape,
+    KernelLanguage, KernelSource, PhasePrediction, Prediction, Profile, ProfileOptions, Stage, StepCheck, StepProfile,
+    StepShape,
 };
 pub use load::LoadProgress;
 pub use logits::LogitRows;
 pub use model::Model;
-pub use options::{Activations, InstructionSet, KvDtype, LoadOptions, SplitMode};
+pub use options::{Activations, ExpertStreaming, InstructionSet, KvDtype, LoadOptions, SplitMode};
 pub use request::{Canceller, Finish, Group};
 pub use sampling::{Sampling, Score};
 pub use tensorweld_formats::Error as FileError;

@@ -5,6 +5,8 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use tensorweld_codegen::offload::ExpertCounters;
+
 use crate::device::Machine;
 use crate::generate::Worker;
 use crate::kv_cache::{PrefixCache, Spill, fingerprint};
@@ -13,7 +15,7 @@ use crate::runner::StepLayout;
 use crate::scheduler::{Policy, Scheduler};
 use crate::speculative::Speculator;
 use crate::vision::{PromptImages, VisionConfig};
-use crate::{Error, Image, LoadOptions, LoadProgress, ModelFile, Result, Status};
+use crate::{Error, ExpertUsage, Image, LoadOptions, LoadProgress, ModelFile, Result, Status};
 
 const DEFAULT_SPILL_BYTES: u64 = 16 << 30;
 const DEFAULT_QUEUE: usize = 256;
@@ -37,6 +39,7 @@ pub struct Model {
     vision: Option<VisionConfig>,
     device: String,
     device_reason: Option<String>,
+    expert_counters: Vec<Arc<ExpertCounters>>,
 }
 
 impl ModelFile {
@@ -110,7 +113,13 @@ impl Model {
             vision,
             device,
             device_reason,
+            expert_counters: loaded.expert_counters,
         })
+    }
+
+    /// Where offloaded experts have been multiplied so far, or `None` if no experts are offloaded.
+    pub fn expert_usage(&self) -> Option<ExpertUsage> {
+        ExpertUsage::of(&self.expert_counters)
     }
 
     /// The file that the model came from, with its tokenizer and template.

@@ -84,6 +84,20 @@ choices! {
 }
 
 choices! {
+    /// When the experts that a GPU has offloaded are streamed to it, and not multiplied by the CPU. No result changes.
+    #[derive(Default)]
+    ExpertStreaming, "choice of streaming" {
+        /// In forward passes so long that streaming measured quicker at load.
+        #[default]
+        Auto = "auto",
+        /// In every forward pass of more than 16 tokens, if the GPU has room.
+        Always = "always",
+        /// Never, which leaves that memory to the expert cache.
+        Never = "never",
+    }
+}
+
+choices! {
     /// A set of CPU kernels, slowest first.
     InstructionSet, "instruction set" {
         /// Plain Rust, for any CPU.
@@ -101,7 +115,7 @@ choices! {
     }
 }
 
-/// How to load a model. Only the devices, `kv_dtype`, `activations`, `instruction_set` and the settings for images
+/// How to load a model. Only the devices, `cpu_experts`, `kv_dtype`, `activations`, `instruction_set` and the settings for images
 /// change a result.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
@@ -121,17 +135,22 @@ pub struct LoadOptions {
     pub machines: Option<usize>,
     /// How many layers on GPUs offload their routed experts to the CPU, from the first that has any.
     pub cpu_experts: usize,
-    /// The bytes that a device may use: one figure for all, or one for each. The default is what it has free, within
-    /// any container's limit. [`info`](crate::ModelFile::info) takes them as the devices' sizes, whatever this machine
-    /// has.
+    /// The bytes of each GPU's memory that hold recently used ones of those experts. By default a card takes what the
+    /// sequences leave free.
+    pub expert_cache: Option<u64>,
+    /// When those experts are streamed to the GPU.
+    pub stream_experts: ExpertStreaming,
+    /// The bytes that a device may use: one figure for all, or one for each, which one for the CPU with offloaded
+    /// experts may follow. The default is what it has free, within any container's limit.
+    /// [`info`](crate::ModelFile::info) takes them as the devices' sizes, whatever this machine has.
     pub memory_limits: Vec<u64>,
     /// The number of CPU threads, at most 1,024. The default is one for each physical core that the process may use.
     pub threads: Option<usize>,
     /// The most tokens in a prompt and its reply, which must fit in memory. The default is the model's own limit, cut
     /// to what fits. Memory for the KV cache is taken as tokens arrive.
     pub context: Option<usize>,
-    /// The most tokens in one forward pass, at most 16,384. The default is 2,048 on one GPU that has room, and
-    /// otherwise 512. A GPU may take fewer.
+    /// The most tokens in one forward pass, at most 16,384. The default is 2,048 on one GPU that has room, up to
+    /// 4,096 on GPUs that stream experts, and otherwise 512. A GPU may take fewer.
     pub batch: Option<usize>,
     /// The element type of the KV cache.
     pub kv_dtype: KvDtype,

@@ -1,7 +1,8 @@
 //! `tensorweld bench`.
 use anyhow::Result;
+use bytesize::ByteSize;
 use serde_json::json;
-use tensorweld::BenchOptions;
+use tensorweld::{BenchOptions, ExpertUsage};
 
 use super::model::{ModelArgs, Source};
 use super::streams;
@@ -61,6 +62,7 @@ impl Bench {
                 "repeats": repeats,
                 "depth": depth,
                 "parallel": parallel,
+                "offloaded_experts": model.expert_usage(),
             }));
         }
         if let Some(rate) = report.prefill_tok_s {
@@ -68,6 +70,10 @@ impl Bench {
         }
         if let Some(rate) = report.decode_tok_s {
             streams::print_line(format_args!("decode  {rate:10.2} tok/s  ({parallel} x {new_tokens} tokens)"))?;
+        }
+        if let Some(ExpertUsage { hits, misses, streamed_bytes, .. }) = model.expert_usage() {
+            let streamed = ByteSize(streamed_bytes).display().si();
+            streams::note(format_args!("offloaded experts: {hits} cache hits, {misses} misses, {streamed} streamed"));
         }
         Ok(())
     }

@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use clap::{ArgAction, Args};
 use tensorweld::{
-    Activations, ChatTemplate, Cluster, Device, InstructionSet, KvDtype, LoadOptions, Model, ModelFile, Registry,
-    SplitMode,
+    Activations, ChatTemplate, Cluster, Device, ExpertStreaming, InstructionSet, KvDtype, LoadOptions, Model,
+    ModelFile, Registry, SplitMode,
 };
 
 use super::output::Files;
@@ -74,6 +74,12 @@ pub struct ModelArgs {
     /// Keep the routed MoE experts of this many layers, or of all, on the CPU
     #[arg(long, value_name = "N", default_value_t = 0, value_parser = count_or_all)]
     cpu_experts: usize,
+    /// Memory on each GPU for recently used ones of those experts, such as 8GB, or 0 [default: what is free]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    expert_cache: Option<u64>,
+    /// Stream those experts to the GPU in prefill: auto (when that measures quicker), always or never
+    #[arg(long, value_name = "WHEN", default_value_t)]
+    stream_experts: ExpertStreaming,
     /// Memory that a device may use, such as 24GB or 20GiB; a comma list gives each its own [default: what is free]
     #[arg(long, value_name = "SIZE", value_delimiter = ',', value_parser = size, action = ArgAction::Set)]
     memory_limit: Vec<u64>,
@@ -83,7 +89,7 @@ pub struct ModelArgs {
     /// Most tokens in a prompt and its reply together [default: the model's own limit, cut to what fits]
     #[arg(long, value_name = "N")]
     context: Option<usize>,
-    /// Most tokens in one forward pass [default: 2048 on one GPU that has room, otherwise 512]
+    /// Most tokens in one forward pass [default: 2048 on one GPU that has room, up to 4096 with --cpu-experts, otherwise 512]
     #[arg(long, value_name = "N")]
     batch: Option<usize>,
     /// Type of the KV cache: f16, f32, int8 or int4
@@ -158,6 +164,8 @@ impl ModelArgs {
         options.cluster = self.cluster.clone();
         options.split = self.split.clone();
         options.cpu_experts = self.cpu_experts;
+        options.expert_cache = self.expert_cache;
+        options.stream_experts = self.stream_experts;
         options.memory_limits = self.memory_limit.clone();
         options.threads = self.threads;
         options.context = self.context;

@@ -20,6 +20,37 @@ fn assert_logits(model: &Path, tokens: &Path, expected: &[Vec<f32>]) {
 }
 
 #[test]
+fn info_predicts_the_traffic_and_the_speed_of_each_placement() {
+    let info = |flags: &str| {
+        tensorweld("info", fixture("glm-dsa.gguf")).flags("--batch 64 --threads 2 --no-drafts").flags(flags)
+    };
+    let predicted =
+        |flags: &str, phase: &str, field: &str| info(flags).json()["prediction"][phase][field].as_f64().unwrap();
+    // Six experts, whose outputs are padded to 64, are streamed for 64 tokens. Two layers are F16, and one is Q4_0 and Q8_0.
+    let streaming = "--device cuda --cpu-experts all --expert-cache 0 --stream-experts always";
+    assert_eq!(
+        predicted(streaming, "prefill", "link_bytes_per_token"),
+        f64::from(6 * (2 * (2 * 128 + 64) + 2 * 36 + 34))
+    );
+    // A row of 64 floats leaves one card and enters the next, at least.
+    assert!(predicted("--device cuda:0,cuda:1", "decode", "link_bytes_per_token") >= 2.0 * 256.0);
+    assert_eq!(predicted("--device cuda", "decode", "link_bytes_per_token"), 0.0);
+
+    let machines = "--device cuda --machines 2";
+    let by_tensors = "--device cuda --machines 2 --split-mode tensor";
+    let [layers, tensors] = [machines, by_tensors].map(|flags| predicted(flags, "decode", "network_bytes_per_token"));
+    assert!(256.0 <= layers && layers < tensors, "{layers} and {tensors}");
+    assert!(predicted(machines, "decode", "tok_s") > predicted(by_tensors, "decode", "tok_s"));
+    let text = info(machines).succeeds().stdout;
+    assert!(
+        ["\npredicted     prefill ", "\nassuming", "the network carries 1.25 GB/s"]
+            .iter()
+            .all(|part| text.contains(part)),
+        "{text}"
+    );
+}
+
+#[test]
 fn tokenize_prints_the_ids_of_stdin() {
     for model in [LLAMA, "bonsai2-pq2_0.gguf", "qwen3-sharded"] {
         let printed = tensorweld("tokenize", fixture(model)).stdin(PROMPT).succeeds().stdout;

@@ -17,9 +17,9 @@ pub struct CpuBackend {
     pub isa: Isa,
     /// The number of threads, the caller's included.
     pub threads: usize,
-    /// Whether routed experts stay in the file, for the system to page in and out, and are repacked at each use.
-    /// That is slower, and gives the same bits.
-    pub mapped_experts: bool,
+    /// The most bytes of routed experts that are repacked into memory. The others stay in the file, for the system to
+    /// page in and out, and are repacked at each use. That is slower, and gives the same bits.
+    pub resident_expert_bytes: usize,
 }
 
 impl CpuBackend {
@@ -41,8 +41,8 @@ impl Backend for CpuBackend {
         checkpoint: &Checkpoint,
         options: CompileOptions,
     ) -> Result<Box<dyn CompiledModel>> {
-        let Self { isa, threads, mapped_experts } = *self;
-        let settings = Settings { isa, threads, batch: options.batch, cache: options.kv_cache, mapped_experts };
+        let Self { isa, threads, resident_expert_bytes } = *self;
+        let settings = Settings { isa, threads, batch: options.batch, cache: options.kv_cache, resident_expert_bytes };
         Ok(Box::new(Compiled::new(fused, checkpoint, settings)?))
     }
 }

@@ -35,9 +35,9 @@ pub struct Settings {
     pub batch: usize,
     /// The element type of the KV cache.
     pub cache: KvCacheType,
-    /// Whether routed experts stay in the file, for the system to page in and out, and are repacked at each use.
-    /// That is slower, and gives the same bits.
-    pub mapped_experts: bool,
+    /// The most bytes of routed experts that are repacked into memory. The others stay in the file, for the system to
+    /// page in and out, and are repacked at each use. That is slower, and gives the same bits.
+    pub resident_expert_bytes: usize,
 }
 
 /// A model with its kernels chosen and its memory planned, from headers alone.
@@ -51,7 +51,7 @@ pub struct Compiled {
 impl Compiled {
     /// Selects a kernel for each step, and plans where the weights go. It reads no weights.
     pub fn new(fused: Fused, checkpoint: &Checkpoint, settings: Settings) -> Result<Self> {
-        let mut store = WeightStore::new(settings.mapped_experts);
+        let mut store = WeightStore::new(settings.resident_expert_bytes);
         let isa = settings.isa;
         let kernels = isa.dispatch(KernelSelector::new(&fused, checkpoint, settings.cache, &mut store));
         let kernels = kernels.ok_or_else(|| tensorweld_graph::Error(format!("this CPU does not have {isa}")))??;

@@ -10,6 +10,7 @@ mod backend;
 mod conv;
 mod executor;
 mod gather;
+mod host_experts;
 mod isa;
 mod kernel;
 mod math;

@@ -88,17 +88,21 @@ fn an_expert_takes_more_rows_than_fit_a_job() {
 }
 
 #[test]
-fn mapped_experts_take_no_memory_and_give_the_same_bits() {
+fn experts_stay_mapped_one_by_one_and_give_the_same_bits() {
     for formats in [[Format::IQ2_XXS, Format::Q6_K], [Format::F16, Format::Q8_0], [Format::FP8, Format::MXFP4]] {
         let Check { case, rounding, cache, .. } = &experts(formats);
-        let [packed, mapped] = [false, true].map(|mapped_experts| {
-            let settings = Settings { isa: Isa::best(None), threads: 2, batch: 64, cache: *cache, mapped_experts };
+        let run = |resident_expert_bytes| {
+            let settings =
+                Settings { isa: Isa::best(None), threads: 2, batch: 64, cache: *cache, resident_expert_bytes };
             let compiled = Compiled::new(fuse(case.lowered(*rounding)), &case.checkpoint, settings).unwrap();
-            assert_eq!(compiled.memory().weights == 0, mapped_experts);
+            let bytes = compiled.memory().weights;
             let mut cpu = compiled.load(&case.checkpoint, tensorweld_codegen::NO_PROGRESS).unwrap();
-            run_sequences(&mut cpu, &[random_tokens(1, 60)], &[1, 2, 57])
-        });
-        assert_eq!(packed, mapped);
+            (bytes, run_sequences(&mut cpu, &[random_tokens(1, 60)], &[1, 2, 57]))
+        };
+        let (all_bytes, packed) = run(usize::MAX);
+        assert_eq!(run(0), (0, packed.clone()));
+        let (bytes, mixed) = run(all_bytes / 2);
+        assert!(all_bytes / 3 < bytes && bytes <= all_bytes / 2 && mixed == packed, "{bytes} of {all_bytes} bytes");
     }
 }
 

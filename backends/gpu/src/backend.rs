@@ -3,6 +3,7 @@
 use crate::lowering::AnchorKernel;
 use crate::{Compiled, Precision, Settings};
 use tensorweld_codegen::dump::Steps;
+use tensorweld_codegen::offload::Offload;
 use tensorweld_codegen::{
     Backend, Bucket, CompileOptions, CompiledModel, Error, Executor, Fused, KernelSource, LoadSettings, Memory, Result,
     Step, Work,
@@ -12,7 +13,7 @@ use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{Graph, NodeId};
 
 /// The GPU backend, with the settings that only it has.
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct GpuBackend {
     /// What the kernels may assume of the device.
     pub target: Target,
@@ -20,6 +21,8 @@ pub struct GpuBackend {
     pub adapter: Option<Adapter>,
     /// What the operands of matmuls and attention may be rounded to.
     pub precision: Precision,
+    /// The experts of the steps that are offloaded, if any are.
+    pub offload: Option<Offload>,
 }
 
 impl Backend for GpuBackend {
@@ -35,7 +38,7 @@ impl Backend for GpuBackend {
         let CompileOptions { batch, context, sequences, kv_cache } = options;
         let settings =
             Settings { target: self.target, batch, context, sequences, cache: kv_cache, precision: self.precision };
-        let compiled = Compiled::new(fused.clone(), settings)?;
+        let compiled = Compiled::with_offload(fused.clone(), settings, self.offload.clone())?;
         Ok(Box::new(GpuModel { compiled, backend: self.clone(), fused, options }))
     }
 }

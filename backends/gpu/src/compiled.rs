@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::mem::{replace, take};
 
+use tensorweld_codegen::offload::{Offload, OffloadedStep};
 use tensorweld_codegen::{ArenaLayout, Bucket, ComputeType, Fused, Memory, Plan, Result};
 use tensorweld_driver::{Pipeline, RowWork, Source, Target};
 use tensorweld_graph::{DType, NodeId, Rows, Workload, ensure};
@@ -50,6 +51,8 @@ pub struct Compiled {
     pub(crate) settings: Settings,
     /// Where the weights and constants go on the device.
     pub(crate) store: WeightStore,
+    /// The experts that live in system memory, if any do.
+    pub(crate) offload: Option<Offload>,
     pub(crate) state: StateLayout,
     pub(crate) registry: KernelRegistry,
     /// The plan of each batch-size bucket, smallest first.
@@ -62,16 +65,34 @@ pub struct Compiled {
 
 impl Compiled {
     /// Chooses the kernels and plans the memory of every bucket. An op with no GPU kernel is an error.
-    pub fn new(mut fused: Fused, mut settings: Settings) -> Result<Self> {
+    pub fn new(fused: Fused, settings: Settings) -> Result<Self> {
+        Self::with_offload(fused, settings, None)
+    }
+
+    /// Does what [`new`](Self::new) does, for steps of which `offload` has the offloaded ones.
+    pub fn with_offload(mut fused: Fused, mut settings: Settings, offload: Option<Offload>) -> Result<Self> {
+        let planned = offloaded_steps(&offload).iter().map(|step| step.index);
+        let offloaded = (0..fused.steps.len()).filter(|&index| fused.steps[index].is_offloaded());
+        ensure!(planned.eq(offloaded), "the offloaded steps are not those that the CPU has planned");
         if settings.precision == Precision::Single {
             settings.target = Target { gemm: None, attention: None, ..settings.target };
         }
         choose_operands(&mut fused, settings);
-        let store = WeightStore::new(&fused, settings)?;
+        let mut store = WeightStore::new(&fused, settings)?;
+        store.add_offloaded(offloaded_steps(&offload));
         let state = StateLayout::new(&fused, settings)?;
         let registry = KernelRegistry::default();
-        let mut compiled =
-            Self { fused, settings, store, state, registry, buckets: Vec::new(), sampling: None, wide_layout: None };
+        let mut compiled = Self {
+            fused,
+            settings,
+            store,
+            offload,
+            state,
+            registry,
+            buckets: Vec::new(),
+            sampling: None,
+            wide_layout: None,
+        };
         compiled.lower()?;
         Ok(compiled)
     }
@@ -91,9 +112,10 @@ impl Compiled {
             sizes.remove(0);
         }
 
-        let Self { fused, settings, store, state, registry, .. } = self;
+        let Self { fused, settings, store, offload, state, registry, .. } = self;
         let plan_bucket = |bucket: Bucket| {
-            let launches = Lowering::new(*settings, bucket, &fused.graph, store, state, registry).lower(fused)?;
+            let launches = Lowering::new(*settings, bucket, &fused.graph, store, state, registry)
+                .lower(fused, offloaded_steps(offload))?;
             let Merges { fused, aliases, .. } = &launches.merges;
             let plan = Plan::with_aliases(fused, bucket, arena_layout(settings.target), aliases);
             Ok(BucketPlan { plan, launches })
@@ -254,7 +276,9 @@ impl Compiled {
         let inputs = matmul_arithmetics(&self.fused, self.settings).filter(|&(id, _)| graph[id].ty.dtype != DType::F32);
         let (int8, halves): (Vec<_>, Vec<_>) =
             inputs.partition(|(_, arithmetic)| matches!(arithmetic, Arithmetic::Int8 { .. }));
-        let int8 = BTreeSet::from_iter(int8.into_iter().map(|(id, _)| id));
+        let mut int8 = BTreeSet::from_iter(int8.into_iter().map(|(id, _)| id));
+        let offloaded = self.fused.steps.iter().filter(|step| step.is_offloaded());
+        int8.extend(offloaded.flat_map(|step| &step.nodes).map(|&linear| graph.inputs(linear)[0]));
         halves.into_iter().map(|(id, _)| id).filter(|id| !int8.contains(id)).collect()
     }
 
@@ -278,8 +302,19 @@ impl Compiled {
 
     /// For each fused step, a description of each of its launches in a forward pass of this size.
     pub fn launches(&self, bucket: Bucket) -> Vec<Vec<String>> {
-        let steps = self.bucket_for(bucket).launches.steps.iter();
-        steps.map(|launches| launches.iter().map(|launch| self.registry.describe(launch.kernel)).collect()).collect()
+        let describe = |kernels: Vec<usize>| kernels.into_iter().map(|kernel| self.registry.describe(kernel)).collect();
+        self.launched_kernels(bucket).into_iter().map(describe).collect()
+    }
+
+    /// For each fused step, the registry's index of each kernel that it launches in a forward pass of this size.
+    fn launched_kernels(&self, bucket: Bucket) -> Vec<Vec<usize>> {
+        let Launches { steps, offloaded, .. } = &self.bucket_for(bucket).launches;
+        let kernels = |launches: &Vec<Launch>| Vec::from_iter(launches.iter().map(|launch| launch.kernel));
+        let mut launched = Vec::from_iter(steps.iter().map(kernels));
+        for (step, launches) in offloaded_steps(&self.offload).iter().zip(offloaded) {
+            launched[step.index].extend(kernels(&launches.matmuls));
+        }
+        launched
     }
 
     /// For each fused step, notes on how it was merged with others in a forward pass of this size.
@@ -289,13 +324,12 @@ impl Compiled {
 
     /// The source of the distinct kernels that a forward pass of this size launches or, given `None`, of all kernels.
     pub fn sources(&self, bucket: Option<Bucket>) -> Result<Vec<Source>> {
-        let launched =
-            |bucket| self.bucket_for(bucket).launches.steps.iter().flatten().map(|launch| launch.kernel).collect();
+        let launched = |bucket| self.launched_kernels(bucket).into_iter().flatten().collect();
         let kernels: BTreeSet<usize> = bucket.map_or_else(|| (0..self.registry.len()).collect(), launched);
         Ok(self.registry.sources(Vec::from_iter(kernels), self.settings.target)?)
     }
 
-    /// The memory that the model takes on the device.
+    /// The memory that the model takes on the device, apart from what [`Offload`] allows for experts.
     pub(crate) fn memory(&self) -> Memory {
         let scratch = self.scratch();
         let sampling = self.sampling.as_ref().map_or(0, |sampling| sampling.shape.bytes());
@@ -328,6 +362,10 @@ impl Compiled {
             page_bytes: max.page_bytes.max(scratch.page_bytes),
         })
     }
+}
+
+pub(crate) fn offloaded_steps(offload: &Option<Offload>) -> &[OffloadedStep] {
+    offload.as_ref().map_or(&[], |offload| offload.host.steps())
 }
 
 /// The buckets between a small batch and a whole one. Only tensor cores have them, since there a GEMM's output tiles

@@ -14,6 +14,7 @@
 //! | `kernels` | Matmuls, attention, row programs, the scan, sampling and the rest |
 //! | `lowering` | Chooses the launches of each fused step, for each batch-size bucket |
 //! | `compiled`, `executor` | The compiled model; its buffers, KV cache and CUDA graphs |
+//! | `executor::offload` | Runs the matmuls of experts that live in system memory: the expert cache, and streaming |
 //! | `self_check` | Tests the tensor-core kernels on the device at load |
 //!
 //! The words for threads are cubecl's: a *unit* is a thread, a *plane* is a warp, and a *cube* is a thread block. A

@@ -89,7 +89,7 @@ pub(super) fn anchor_step(graph: &Graph, anchors: &[NodeId]) -> Step {
         };
         let matmuls = linears.iter().map(matmul).collect();
         let operands = operands.into_iter().map(&mut read_index).collect();
-        groups.push(MatmulGroup { matrices, matmuls, operands, epilogue });
+        groups.push(MatmulGroup { matrices, matmuls, operands, epilogue, is_offloaded: false });
         nodes.extend(members);
         writes.push(result);
     }

@@ -60,6 +60,17 @@ impl Step {
         graph[*node?].layer
     }
 
+    /// The router's choice of experts, if the step multiplies by routed experts.
+    pub fn chosen_experts(&self) -> Option<NodeId> {
+        let Work::Matmuls(groups) = &self.work else { return None };
+        if let Matrices::Routed { chosen } = groups[0].matrices { Some(self.reads[chosen]) } else { None }
+    }
+
+    /// Whether the step multiplies by [offloaded](crate::offload) experts.
+    pub fn is_offloaded(&self) -> bool {
+        matches!(&self.work, Work::Matmuls(groups) if groups[0].is_offloaded)
+    }
+
     /// The entry point in which it runs.
     pub fn entry(&self, graph: &Graph) -> EntryId {
         self.writes.iter().chain(&self.reads).map(|&id| graph[id].entry).max().unwrap_or_default()
@@ -94,6 +105,9 @@ pub struct MatmulGroup {
     pub operands: Vec<usize>,
     /// A program with one result. If it has no instructions, that is the result of the only matmul.
     pub epilogue: Program,
+    /// Whether the weights are routed experts that live in system memory, although a GPU runs the step. All groups of a
+    /// step agree.
+    pub is_offloaded: bool,
 }
 
 /// Which matrix of a weight multiplies which activations.

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use tensorweld_graph::{NodeId, Rows, State, Weight};
 use tensorweld_ops::NGrams;
 
-use crate::{Fused, Matrices, Step, Work};
+use crate::{Fused, Step, Work};
 
 /// The facts about a step that decide its device.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -28,7 +28,7 @@ pub struct LayerBytes {
 impl Fused {
     /// Every step with its role, except row programs, which follow their readers. The layers never descend, except
     /// that a step which reads an earlier layer's state, such as a shared KV cache, counts with that layer.
-    pub(super) fn roles(&self) -> impl Iterator<Item = (&Step, Role)> {
+    pub fn roles(&self) -> impl Iterator<Item = (&Step, Role)> {
         let before_head = self.steps.iter().take_while(|step| step.rows != Rows::Outputs);
         let head = before_head.filter_map(|step| step.layer(&self.graph)).max().map_or(1, |last| last + 1);
         let mut layer = 0;
@@ -36,10 +36,7 @@ impl Fused {
         self.steps.iter().filter(|step| !matches!(step.work, Work::Rows(_))).map(move |step| {
             let own = if step.rows == Rows::Outputs { head } else { step.layer(&self.graph).unwrap_or(0) };
             layer = own.clamp(layer, head);
-            let is_routed = match &step.work {
-                Work::Matmuls(groups) => matches!(groups[0].matrices, Matrices::Routed { .. }),
-                _ => false,
-            };
+            let is_routed = step.chosen_experts().is_some();
             let state = step.nodes.iter().find_map(|&id| self.graph.state_of(id));
             let layer = state.map_or(layer, |state| *layer_of_state.entry(state).or_insert(layer));
             (step, Role { layer, is_routed })

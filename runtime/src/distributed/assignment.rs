@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+use tensorweld_codegen::offload::Offload;
 use tensorweld_codegen::{CompiledModel, Fused, Memory};
 
 use crate::Device;
@@ -20,11 +21,14 @@ pub(crate) struct DeviceAssignment {
     pub has_head: bool,
     /// The number of other devices' layers whose routed experts are offloaded to it.
     pub expert_layers: usize,
+    /// The experts of its own layers that it has offloaded, if it is a GPU that has any.
+    pub offload: Option<Offload>,
     /// The ops among its steps that some GPU of the placement cannot run.
     pub fallback_ops: BTreeSet<&'static str>,
     /// The bytes of routed experts that stay in the file.
     pub mapped_bytes: u64,
-    /// What it takes of the device's memory. Beside the head, that includes a draft model and a vision tower.
+    /// What it takes of the device's memory. Beside the head, that includes a draft model and a vision tower. On the
+    /// CPU it includes the experts that GPUs have offloaded, and on those GPUs their expert cache and stream.
     pub memory: Memory,
     /// The part as it was compiled to learn its memory, if the settings still hold.
     pub compiled: Option<Box<dyn CompiledModel>>,

@@ -141,7 +141,7 @@ fn plan(spec: &ModelSpec, options: &LoadOptions, dump: &DumpOptions) -> Result<S
     };
     let mut plans = Vec::new();
     for assignment in &placement.assignments {
-        let compiled = settings.compile(&assignment.resolved, assignment.fused.clone(), &spec.checkpoint)?;
+        let compiled = settings.compile_part(assignment, &spec.checkpoint)?;
         let steps = compiled.dump_plan(bucket, &assignment.label);
         let mut steps = steps.map_err(|why| Error::InvalidOption(why.to_string()))?;
         if !dump.no_kernels {

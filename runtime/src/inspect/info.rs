@@ -8,6 +8,7 @@ use tensorweld_codegen::Memory;
 use tensorweld_formats::TensorInfo;
 use tensorweld_graph::{Cost, PAGE_TOKENS, Workload};
 
+use super::prediction::Prediction;
 use crate::distributed::DeviceAssignment;
 use crate::load::{InspectedRank, Placement};
 use crate::units::{bytes, count};
@@ -55,6 +56,8 @@ pub struct Info {
     pub decode_bytes_per_token: u64,
     /// The multiply-accumulates for a token of prefill, without attention over the KV cache and without the head.
     pub prefill_macs_per_token: u64,
+    /// The traffic and the speed that are predicted for this placement, on assumed hardware.
+    pub prediction: Prediction,
 }
 
 /// One device's part of a model.
@@ -75,6 +78,10 @@ pub struct DeviceShare {
     pub weight_bytes: u64,
     /// The bytes of routed experts that do not fit in its memory, and are read from the file as they are needed.
     pub mapped_bytes: u64,
+    /// The bytes of its cache of the experts that it has offloaded.
+    pub expert_cache_bytes: u64,
+    /// The bytes of the buffers through which it streams those experts.
+    pub expert_stream_bytes: u64,
     /// Its part of [`Info::base_memory_bytes`].
     pub base_memory_bytes: u64,
     /// Its part of [`Info::cache_bytes_per_token`].
@@ -101,7 +108,7 @@ impl DeviceShare {
             }
             share
         };
-        placement.assignments.iter().enumerate().map(share).collect()
+        placement.devices().enumerate().map(share).collect()
     }
 
     fn new(placement: &Placement, index: usize, assignment: &DeviceAssignment, context: usize) -> Self {
@@ -116,6 +123,8 @@ impl DeviceShare {
             expert_layers: assignment.expert_layers,
             weight_bytes: weights as u64,
             mapped_bytes: assignment.mapped_bytes,
+            expert_cache_bytes: assignment.offload.as_ref().map_or(0, |offload| offload.cache_bytes as u64),
+            expert_stream_bytes: assignment.offload.as_ref().map_or(0, |offload| offload.stream_bytes as u64),
             base_memory_bytes: base,
             cache_bytes_per_token: ((page - draft_page) / PAGE_TOKENS) as u64,
             full_memory_bytes: (pages as u64).saturating_mul((page + page_extra) as u64).saturating_add(base),
@@ -136,6 +145,14 @@ impl fmt::Display for DeviceShare {
         )?;
         if let Some(limit) = self.limit_bytes {
             write!(f, ", of {}", bytes(limit))?;
+        }
+        if self.expert_cache_bytes + self.expert_stream_bytes > 0 {
+            write!(
+                f,
+                "; {} cache experts, and {} stream them",
+                bytes(self.expert_cache_bytes),
+                bytes(self.expert_stream_bytes)
+            )?;
         }
         if self.mapped_bytes > 0 {
             write!(f, "; {} of experts stay in the file", bytes(self.mapped_bytes))?;
@@ -193,6 +210,7 @@ impl ModelFile {
             placement: shares,
             decode_bytes_per_token: cost(1).bytes,
             prefill_macs_per_token: cost(0).macs,
+            prediction: Prediction::new(&placements, options.split_mode, options.machines.unwrap_or(1)),
         })
     }
 }
@@ -234,8 +252,11 @@ impl fmt::Display for Info {
             ("decode", format!("moves {} a token", bytes(self.decode_bytes_per_token))),
             ("prefill", format!("{} multiply-accumulates a token", count(self.prefill_macs_per_token))),
         ];
-        let labels = std::iter::once("placement").chain(std::iter::repeat(""));
-        lines.extend(labels.zip(self.placement.iter().map(DeviceShare::to_string)));
+        let labels = |first| std::iter::once(first).chain(std::iter::repeat(""));
+        lines.extend(labels("placement").zip(self.placement.iter().map(DeviceShare::to_string)));
+        let Prediction { prefill, decode, assumptions } = &self.prediction;
+        lines.extend(labels("predicted").zip([format!("prefill {prefill}"), format!("decode {decode}")]));
+        lines.extend(labels("assuming").zip(assumptions.iter().cloned()));
         lines.extend(self.refusal.clone().map(|refusal| ("does not fit", refusal)));
         lines.iter().try_for_each(|(label, text)| writeln!(f, "{label:14}{text}"))
     }

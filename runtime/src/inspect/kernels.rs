@@ -80,9 +80,12 @@ impl ModelFile {
         // As when the model runs, a second device takes the ops that have no GPU kernel.
         let fused = spec.fused()?;
         let device_of = |step: &Step, _| usize::from(!backend.supports(&fused.graph, step));
-        let on_gpu = place(&fused, 2, device_of).map_err(Error::from_backend)?.parts.swap_remove(0);
-        let sources =
-            settings.compile(&gpu, on_gpu, &spec.checkpoint)?.kernel_sources(None).map_err(Error::from_backend)?;
+        let mut on_gpu = place(&fused, 2, device_of).map_err(Error::from_backend)?.parts.swap_remove(0);
+        // Layers are alike, so with any experts offloaded, all are.
+        on_gpu.offload(|_| options.cpu_experts > 0);
+        let backend = settings.backend_with(&gpu, settings.offload(&on_gpu, &spec.checkpoint, options)?)?;
+        let compiled = backend.compile(on_gpu, &spec.checkpoint, settings.compile_options());
+        let sources = compiled.and_then(|compiled| compiled.kernel_sources(None)).map_err(Error::from_backend)?;
         let file = |source| {
             let tensorweld_codegen::KernelSource { name, extension, text, block_threads, shared_bytes } = source;
             KernelSource {

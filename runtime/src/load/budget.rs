@@ -170,6 +170,11 @@ impl Budget {
         Capacity { slots, pages }
     }
 
+    /// The least that any pool of a device has left beside one sequence of this length.
+    pub(super) fn spare_beside(&self, device: usize, tokens: usize) -> Option<u64> {
+        self.left_beside(device, Capacity { slots: 1, pages: tokens.div_ceil(PAGE_TOKENS) })
+    }
+
     /// The least that any pool of a device has left once it holds `capacity`.
     pub(super) fn left_beside(&self, device: usize, capacity: Capacity) -> Option<u64> {
         let pages = |pool: &Pool| pool.demand.per_page.saturating_mul(capacity.pages as u64);

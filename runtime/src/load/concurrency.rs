@@ -95,7 +95,7 @@ fn host_slots(
 }
 
 /// Whether a device has memory of its own.
-fn is_card(assignment: &DeviceAssignment) -> bool {
+pub(super) fn is_card(assignment: &DeviceAssignment) -> bool {
     match &assignment.resolved {
         ResolvedDevice::Gpu(gpu) => gpu.kind == AdapterKind::Discrete,
         ResolvedDevice::TypicalGpu { .. } => true,

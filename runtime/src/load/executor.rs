@@ -30,7 +30,7 @@ pub(crate) fn load_executor(
     for assignment in &mut placement.assignments {
         let compiled = match assignment.compiled.take() {
             Some(compiled) => compiled,
-            None => settings.compile(&assignment.resolved, assignment.fused.clone(), checkpoint)?,
+            None => settings.compile_part(assignment, checkpoint)?,
         };
         let compiled = self_checked(compiled, checkpoint)?;
         assignment.fused = compiled.fused().clone();

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use tensorweld_codegen::offload::ExpertCounters;
 use tensorweld_codegen::{LoadSettings, PipelineSchedule};
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{MIN_RING_BATCH, NodeId};
@@ -38,6 +39,7 @@ pub(crate) struct Loaded {
     pub parallel: usize,
     pub cache_limits: CacheLimits,
     pub has_experts: bool,
+    pub expert_counters: Vec<Arc<ExpertCounters>>,
     pub layout: StepLayout,
 }
 
@@ -107,6 +109,7 @@ impl Loaded {
         Ok(Self {
             numerics: numerics(spec, options, &placement, &runner, &kernels),
             layout: step_layout(spec, &placement, kernels.unquantised),
+            expert_counters: placement.expert_counters(),
             runner,
             draft_model,
             device,

@@ -8,11 +8,13 @@
 //!
 //! With several `ranks`, a `handshake` and `sharding` first leave each with the spec of its own part.
 
+mod automatic;
 mod batch_invariance;
 mod budget;
 mod concurrency;
 pub(crate) mod drafter;
 mod executor;
+mod experts;
 mod handshake;
 mod inspection;
 mod loader;
@@ -28,8 +30,9 @@ mod sharding;
 mod spec;
 
 pub(crate) use budget::Purpose;
-#[cfg(feature = "testing")]
+#[cfg(any(test, feature = "testing"))]
 pub(crate) use executor::load_executor;
+pub(crate) use experts::offloaded_bytes;
 pub(crate) use inspection::InspectedRank;
 pub(crate) use loader::Loaded;
 pub(crate) use placement::Placement;

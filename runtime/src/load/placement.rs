@@ -1,6 +1,9 @@
 //! A model's place on a machine: which devices hold which layers, and how long a context their memory leaves.
 
+use std::sync::Arc;
+
 use tensorweld_codegen::PipelineSchedule;
+use tensorweld_codegen::offload::{ExpertCounters, Offload};
 
 use super::Settings;
 use super::budget::Budget;
@@ -11,8 +14,10 @@ use crate::units::bytes;
 
 /// All that is decided about a model's devices and memory before any weight is read.
 pub(crate) struct Placement {
-    /// The devices in the order of their layers. The CPU may follow, for experts and for ops without a GPU kernel.
+    /// The devices in the order of their layers. The CPU may follow, for ops without a GPU kernel.
     pub assignments: Vec<DeviceAssignment>,
+    /// The CPU, if it has no steps of its own but holds the experts that GPUs have offloaded.
+    pub expert_host: Option<DeviceAssignment>,
     pub schedule: PipelineSchedule,
     /// The settings, with the context cut to what fits.
     pub settings: Settings,
@@ -32,9 +37,23 @@ pub(crate) struct Placement {
 }
 
 impl Placement {
+    /// Every device that takes part, in the order of the budget.
+    pub fn devices(&self) -> impl Iterator<Item = &DeviceAssignment> {
+        self.assignments.iter().chain(&self.expert_host)
+    }
+
+    /// The counters of each GPU that offloads experts.
+    pub fn expert_counters(&self) -> Vec<Arc<ExpertCounters>> {
+        self.assignments
+            .iter()
+            .flat_map(|assignment| &assignment.offload)
+            .map(|offload| offload.counters.clone())
+            .collect()
+    }
+
     /// The devices, in words.
     pub fn label(&self) -> String {
-        self.assignments.iter().map(|assignment| assignment.label.as_str()).collect::<Vec<_>>().join(" + ")
+        self.devices().map(|assignment| assignment.label.as_str()).collect::<Vec<_>>().join(" + ")
     }
 
     /// The device that has the head.
@@ -56,16 +75,23 @@ impl Placement {
             }
             _ => format!("{}, {}: {}", assignment.device, self.settings.cpu.isa, assignment.describe_work()),
         };
-        self.assignments.iter().map(describe).collect::<Vec<_>>().join("; ")
+        self.devices().map(describe).collect::<Vec<_>>().join("; ")
     }
 
     /// All that was decided for the user, as lines for the start-up log.
     pub fn notes(&self) -> Vec<String> {
         let mut notes = Vec::from_iter(self.reason.iter().map(|why| format!("running on {}: {why}", self.label())));
-        for assignment in &self.assignments {
-            if self.assignments.len() > 1 {
+        for assignment in self.devices() {
+            if self.devices().count() > 1 {
                 let weights = bytes(assignment.memory.weights as u64);
                 notes.push(format!("{} has {}: {weights} of weights", assignment.device, assignment.describe_work()));
+            }
+            if let Some(Offload { cache_bytes, stream_bytes, .. }) = assignment.offload {
+                let [cache, stream] = [cache_bytes, stream_bytes].map(|size| bytes(size as u64));
+                notes.push(format!(
+                    "{} has an expert cache of {cache}, and {stream} for streaming experts",
+                    assignment.device
+                ));
             }
             if assignment.mapped_bytes > 0 {
                 let experts = bytes(assignment.mapped_bytes);

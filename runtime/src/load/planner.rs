@@ -1,18 +1,22 @@
 //! Works out a placement from the options and the machine. It reads no weight.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
+use tensorweld_codegen::offload::OffloadedStep;
 use tensorweld_codegen::{CompiledModel, Fused, LayerBytes, Memory, Placed, Role, Step, place};
+use tensorweld_cpu::CpuBackend;
 use tensorweld_graph::PAGE_TOKENS;
 use tensorweld_reference::host::StateLayout;
 
 use super::budget::{Budget, Claim};
 use super::concurrency::{cache_limits, default_parallel, max_default_parallel, slot_demand, wanted_slots};
+use super::experts::{self, Contexts, RESIDENT_SHARE, offloaded_bytes};
 use super::{GPU_BATCH, ModelSpec, Placement, Purpose, Settings};
-use crate::device::{Machine, ResolvedDevice, choose_automatically};
+use crate::device::{Machine, ResolvedDevice};
 use crate::distributed::{DeviceAssignment, DeviceMemory, split_by_memory, split_by_shares};
 use crate::runner::can_truncate;
-use crate::{Activations, Device, Error, LoadOptions, Result};
+use crate::{Activations, Device, Error, ExpertStreaming, LoadOptions, Result};
 
 /// When no context is given, `auto` passes over a GPU, and experts stay in the file, to make room for this many tokens.
 const PREFERRED_CONTEXT: usize = 4096;
@@ -20,6 +24,8 @@ const PREFERRED_CONTEXT: usize = 4096;
 const MIN_CONTEXT: usize = 256;
 /// A large batch may take one part in this many of the room for the KV cache, if that cuts the context.
 const KV_CACHE_PARTS: usize = 10;
+/// The batches to try, in turn, on GPUs that stream experts. Every forward pass copies them all, however long it is.
+const STREAMING_BATCHES: [usize; 3] = [4096, 2048, 1024];
 
 impl Placement {
     /// The placement to load a model with. It is an error if a device is missing, or the model does not fit.
@@ -49,7 +55,7 @@ pub(super) struct Candidate {
     /// The context that it must have room for.
     pub min_context: usize,
     /// The context that it should have room for.
-    preferred_context: usize,
+    pub preferred_context: usize,
     /// The number of layers that have routed experts.
     pub expert_layers: usize,
 }
@@ -62,6 +68,15 @@ impl Candidate {
 
     pub fn fits(&self) -> bool {
         self.max_tokens() >= self.min_context
+    }
+
+    pub fn has_preferred_context(&self) -> bool {
+        self.max_tokens() >= self.preferred_context
+    }
+
+    /// Whether it has room for the preferred context, and for streaming any offloaded experts.
+    pub fn suits_streaming(&self) -> bool {
+        self.has_preferred_context() && experts::have_room_to_stream(&self.placement.assignments)
     }
 }
 
@@ -85,13 +100,10 @@ impl<'a> Planner<'a> {
         let mut reason = None;
         let mut accepted = None;
         if let [] | [Device::Auto] = options.devices[..] {
-            let (device, why) = choose_automatically(self.machine, |device| {
-                let (candidate, why) = self.try_gpu(&LoadOptions { devices: vec![device], ..options.clone() })?;
-                accepted = Some(candidate);
-                Ok(why)
-            });
-            options.devices = vec![device];
-            reason = Some(why);
+            let choice = self.choose_devices(&options);
+            options = choice.options;
+            accepted = choice.candidate;
+            reason = Some(choice.reason);
         }
         let candidate = accepted.map_or_else(|| self.try_options(&options), Ok)?;
         let refusal = (!candidate.fits()).then(|| self.refusal(&candidate, &options));
@@ -100,7 +112,7 @@ impl<'a> Planner<'a> {
         let max_tokens = placement.capacity.pages.saturating_mul(PAGE_TOKENS).max(min_context);
         let context = placement.settings.context;
         if let Some(pool) = placement.budget.tightest().filter(|_| max_tokens < context) {
-            let device = placement.assignments[pool.devices[0]].device;
+            let device = placement.devices().nth(pool.devices[0]).expect("a pool has a device").device;
             let note =
                 format!("the context is cut from {context} to {max_tokens} tokens to fit {device}: {}", pool.supply);
             placement.context_note = Some(note);
@@ -114,26 +126,17 @@ impl<'a> Planner<'a> {
         Ok(Placement { reason: reason.or(warning), refusal, ..placement })
     }
 
-    /// Tries a GPU for `auto`. It returns the candidate with the reason to take it, or the reason to pass the GPU over.
-    fn try_gpu(&self, options: &LoadOptions) -> std::result::Result<(Candidate, String), String> {
-        let candidate = self.try_options(options).map_err(|why| format!("cannot run this model: {why}"))?;
-        let context = candidate.preferred_context;
-        let reason = match candidate.placement.budget.pools_of(0).min_by_key(|pool| pool.max_tokens()) {
-            Some(pool) if pool.max_tokens() < context => {
-                return Err(format!("has too little memory: {}", pool.compare(context)));
-            }
-            Some(pool) => pool.compare(context),
-            None => "the GPU does not tell its memory".to_owned(),
-        };
-        Ok((candidate, reason))
-    }
-
     /// Places the model on the devices that `options` names, whether or not it fits. If the batch is left open, one GPU
-    /// gets a large one, unless that costs too much of the KV cache.
+    /// gets a large one, unless that costs too much of the KV cache. GPUs that stream experts get the largest that fits.
     pub fn try_options(&self, options: &LoadOptions) -> Result<Candidate> {
+        if self.may_stream_large_batches(options) {
+            let with_batch = |batch| self.try_as_given(&LoadOptions { batch: Some(batch), ..options.clone() }).ok();
+            let largest = STREAMING_BATCHES.into_iter().filter_map(with_batch).find(Candidate::suits_streaming);
+            return largest.map_or_else(|| self.try_as_given(options), Ok);
+        }
         let large_batch = LoadOptions { batch: Some(GPU_BATCH), ..options.clone() };
         let large = self.may_take_large_batch(options).then(|| self.try_as_given(&large_batch).ok()).flatten();
-        let Some(large) = large.filter(|large| large.placement.assignments.len() == 1) else {
+        let Some(large) = large.filter(|large| large.placement.devices().count() == 1) else {
             return self.try_as_given(options);
         };
         let Placement { capacity, settings, .. } = large.placement;
@@ -145,23 +148,33 @@ impl<'a> Planner<'a> {
         let small = self.try_as_given(options)?;
         let other = small.placement.capacity;
         let keeps_pages = has_whole_context || capacity.pages >= other.pages - other.pages / KV_CACHE_PARTS;
-        let is_affordable = large.max_tokens() >= large.preferred_context
-            && keeps_pages
-            && capacity.slots >= other.slots.min(wanted_slots);
+        let is_affordable =
+            large.has_preferred_context() && keeps_pages && capacity.slots >= other.slots.min(wanted_slots);
         Ok(if is_affordable { large } else { small })
     }
 
     /// Whether the batch is left open, on one GPU whose memory is known. Several devices work on a prompt together only
     /// if it has several chunks.
     fn may_take_large_batch(&self, options: &LoadOptions) -> bool {
-        let [device] = options.devices[..] else { return false };
+        matches!(options.devices[..], [device] if self.suits_large_batches(device, options))
+    }
+
+    /// Whether the batch is left open, on GPUs whose memory is known and that will stream experts.
+    fn may_stream_large_batches(&self, options: &LoadOptions) -> bool {
+        let has_experts = self.fused.steps.iter().any(|step| step.chosen_experts().is_some());
+        let streams = has_experts && options.cpu_experts > 0 && options.stream_experts != ExpertStreaming::Never;
+        streams && options.devices.iter().all(|&device| self.suits_large_batches(device, options))
+    }
+
+    fn suits_large_batches(&self, device: Device, options: &LoadOptions) -> bool {
         let resolved = ResolvedDevice::new(device, self.machine);
         let hides_memory =
             matches!(&resolved, ResolvedDevice::Gpu(gpu) if gpu.free_bytes.or(gpu.total_bytes).is_none());
         options.batch.is_none() && resolved.suits_large_batches() && !(hides_memory && options.memory_limits.is_empty())
     }
 
-    fn try_as_given(&self, options: &LoadOptions) -> Result<Candidate> {
+    /// Places the model with the default batch, unless `options` has another.
+    pub fn try_as_given(&self, options: &LoadOptions) -> Result<Candidate> {
         let mut settings = self.spec.settings(options)?;
         let min_context = options.context.unwrap_or(MIN_CONTEXT).min(settings.context);
         let preferred_context = options.context.unwrap_or(PREFERRED_CONTEXT).min(settings.context);
@@ -176,18 +189,16 @@ impl<'a> Planner<'a> {
         }
 
         let mut budget = roster.budget;
+        experts::take_stated_caches(options, &mut assignments);
         budget.charge(&assignments);
-        let cpu = roster.devices.iter().position(|&device| device == Device::Cpu);
-        let is_cpu_short =
-            cpu.is_some_and(|cpu| budget.pools_of(cpu).any(|pool| pool.max_tokens() < preferred_context));
-        if is_cpu_short && expert_layers > 0 {
-            settings.cpu.mapped_experts = true;
-            for assignment in assignments.iter_mut().filter(|assignment| assignment.device == Device::Cpu) {
-                let resident_weights = assignment.memory.weights;
-                self.compile(assignment, settings)?;
-                assignment.mapped_bytes = (resident_weights - assignment.memory.weights) as u64;
-            }
-            budget.charge(&assignments);
+        if expert_layers > 0 {
+            self.leave_experts_in_file(&mut settings, preferred_context, &mut assignments, &mut budget)?;
+        }
+        let contexts = Contexts { preferred: preferred_context, longest: settings.context };
+        experts::take_spare_memory(options, contexts, &mut assignments, &mut budget);
+        // These were compiled before their experts' memory was settled.
+        for assignment in assignments.iter_mut().filter(|assignment| assignment.offload.is_some()) {
+            assignment.compiled = None;
         }
         let needs_snapshots = !can_truncate(&self.fused.graph);
         let demand = slot_demand(options.parallel, settings.sequences, needs_snapshots, &assignments, &budget);
@@ -195,6 +206,7 @@ impl<'a> Planner<'a> {
         let placement = Placement {
             parallel: options.parallel.unwrap_or_else(|| default_parallel(capacity, settings.sequences)),
             cache_limits: cache_limits(&assignments, &budget, capacity, self.machine.memory),
+            expert_host: assignments.pop_if(|last| last.fused.steps.is_empty()),
             assignments,
             schedule,
             settings,
@@ -206,6 +218,47 @@ impl<'a> Planner<'a> {
             refusal: None,
         };
         Ok(Candidate { placement, min_context, preferred_context, expert_layers })
+    }
+
+    /// If the CPU has too little memory for a sequence of `context` tokens, leaves as many experts in the file as that
+    /// takes. Each device keeps the same share of its experts in memory.
+    fn leave_experts_in_file(
+        &self,
+        settings: &mut Settings,
+        context: usize,
+        assignments: &mut [DeviceAssignment],
+        budget: &mut Budget,
+    ) -> Result<()> {
+        let cpus = Vec::from_iter((0..assignments.len()).filter(|&index| assignments[index].device == Device::Cpu));
+        if !cpus.iter().any(|&cpu| budget.pools_of(cpu).any(|pool| pool.max_tokens() < context)) {
+            return Ok(());
+        }
+        let all_weights = Vec::from_iter(cpus.iter().map(|&cpu| assignments[cpu].memory.weights));
+        let offloaded: usize = assignments.iter().flat_map(|assignment| &assignment.offload).map(offloaded_bytes).sum();
+        // Keeps this share of all experts, of which the CPU's own steps have `own` bytes. Returns the bytes that are
+        // left out.
+        let mut keep = |share: f64, own: usize, budget: &mut Budget| -> Result<usize> {
+            let part = |bytes: usize| (share * bytes as f64) as usize;
+            for assignment in assignments.iter_mut() {
+                let Some(offload) = &mut assignment.offload else { continue };
+                let cpu = CpuBackend { resident_expert_bytes: part(offloaded_bytes(offload)), ..settings.cpu };
+                offload.host =
+                    cpu.host_experts(&assignment.fused, &self.spec.checkpoint).map_err(Error::from_backend)?;
+            }
+            settings.cpu.resident_expert_bytes = part(own) / cpus.len();
+            for &cpu in &cpus {
+                self.compile(&mut assignments[cpu], *settings)?;
+            }
+            charge_offloaded_experts(assignments, settings.batch);
+            for (&cpu, all) in cpus.iter().zip(&all_weights) {
+                assignments[cpu].mapped_bytes = (all - assignments[cpu].memory.weights) as u64;
+            }
+            budget.charge(assignments);
+            Ok(cpus.iter().map(|&cpu| assignments[cpu].mapped_bytes as usize).sum())
+        };
+        let experts = keep(0.0, 0, budget)?;
+        let spare = cpus.iter().filter_map(|&cpu| budget.spare_beside(cpu, context)).min().unwrap_or(0);
+        keep(RESIDENT_SHARE * spare as f64 / experts.max(1) as f64, experts - offloaded, budget).map(drop)
     }
 
     /// The size of each layer, and then of the head, with the state of one sequence of `context` tokens.
@@ -236,7 +289,15 @@ impl<'a> Planner<'a> {
             resolved.push(ResolvedDevice::Cpu);
         }
 
-        let limits = options.memory_limits.iter().cycle().take(named).copied().map(Some).chain(std::iter::repeat(None));
+        let stated = &options.memory_limits;
+        let limits = stated
+            .iter()
+            .cycle()
+            .take(named)
+            .chain(stated.get(named))
+            .copied()
+            .map(Some)
+            .chain(std::iter::repeat(None));
         let claims = resolved.iter().zip(limits).map(|(device, stated_limit)| Claim { device, stated_limit });
         let budget = Budget::new(&Vec::from_iter(claims), self.machine.memory, self.purpose);
         Ok(Roster { devices, resolved, named, budget })
@@ -261,13 +322,15 @@ impl<'a> Planner<'a> {
         let cpu = devices.iter().position(|&device| device == Device::Cpu);
         let device_of = |step: &Step, role: Role| {
             let owner = owner(role.layer);
-            let is_offloaded = role.is_routed && offloaded.contains(&role.layer);
-            cpu.filter(|_| is_offloaded || !backends[owner].supports(graph, step)).unwrap_or(owner)
+            cpu.filter(|_| !backends[owner].supports(graph, step)).unwrap_or(owner)
         };
         let Placed { parts, schedule } = place(&self.fused, devices.len(), device_of).map_err(Error::from_backend)?;
+        let offloaded_steps = self.fused.roles().filter(|(_, role)| role.is_routed && offloaded.contains(&role.layer));
+        let offloaded_nodes: HashSet<_> = offloaded_steps.map(|(step, _)| step.nodes[0]).collect();
 
         let mut assignments = Vec::new();
-        for (index, fused) in parts.into_iter().enumerate() {
+        for (index, mut fused) in parts.into_iter().enumerate() {
+            fused.offload(|step| offloaded_nodes.contains(&step.nodes[0]));
             let Range { start, end } = ranges.get(index).cloned().unwrap_or(0..0);
             let lacks_gpu_kernel = |step: &&Step| !backends.iter().all(|backend| backend.supports(graph, step));
             let mut assignment = DeviceAssignment {
@@ -277,6 +340,7 @@ impl<'a> Planner<'a> {
                 layers: start..end.min(layers.len() - 1),
                 has_head: end == layers.len(),
                 expert_layers: if cpu == Some(index) { offloaded.len() } else { 0 },
+                offload: settings.offload(&fused, &self.spec.checkpoint, options)?,
                 fallback_ops: fused.steps.iter().filter(lacks_gpu_kernel).map(|step| step.op(graph)).collect(),
                 mapped_bytes: 0,
                 memory: Memory::default(),
@@ -286,12 +350,17 @@ impl<'a> Planner<'a> {
             self.compile(&mut assignment, settings)?;
             assignments.push(assignment);
         }
+        charge_offloaded_experts(&mut assignments, settings.batch);
         Ok((assignments, schedule))
     }
 
     /// Compiles a device's part, and notes the memory that it takes with whatever else runs there.
     fn compile(&self, assignment: &mut DeviceAssignment, settings: Settings) -> Result<()> {
-        let compiled = settings.compile(&assignment.resolved, assignment.fused.clone(), &self.spec.checkpoint)?;
+        if assignment.fused.steps.is_empty() {
+            assignment.memory = Memory::default();
+            return Ok(());
+        }
+        let compiled = settings.compile_part(assignment, &self.spec.checkpoint)?;
         assignment.memory = match assignment.has_head {
             true => self.memory_beside_head(&*compiled, &assignment.resolved, settings)?,
             false => compiled.memory(),
@@ -330,6 +399,17 @@ impl<'a> Planner<'a> {
     }
 }
 
+/// Adds the experts that GPUs have offloaded to the memory of the CPU, which has just been compiled.
+fn charge_offloaded_experts(assignments: &mut [DeviceAssignment], batch: usize) {
+    let hosts = || assignments.iter().flat_map(|assignment| &assignment.offload).map(|offload| &offload.host);
+    let weights: usize = hosts().flat_map(|host| host.steps()).map(OffloadedStep::resident_bytes).sum();
+    let working: usize = hosts().map(|host| host.working_bytes(batch)).sum();
+    if let Some(cpu) = assignments.iter_mut().find(|assignment| assignment.device == Device::Cpu) {
+        cpu.memory.weights += weights;
+        cpu.memory.working += working;
+    }
+}
+
 /// Refuses a list of devices that cannot share a model of this many layers, or that does not match the memory limits.
 fn check_device_list(options: &LoadOptions, layers: usize) -> Result<()> {
     let LoadOptions { devices, memory_limits, .. } = options;
@@ -343,7 +423,8 @@ fn check_device_list(options: &LoadOptions, layers: usize) -> Result<()> {
         return refuse(format!("{named} devices are too many for a model of {layers} layers and a head"));
     }
     let sizes = memory_limits.len();
-    if ![0, 1, named].contains(&sizes) {
+    let has_host_size = sizes == named + 1 && options.cpu_experts > 0 && !devices.contains(&Device::Cpu);
+    if ![0, 1, named].contains(&sizes) && !has_host_size {
         let example = (0..sizes).map(|index| Device::Cuda(index).to_string()).collect::<Vec<_>>().join(",");
         return refuse(format!("--memory-limit has {sizes} sizes; name as many devices, as in --device {example}"));
     }

@@ -154,7 +154,7 @@ fn load_own_part(
         label: placement.label(),
         notes: placement.notes(),
         arithmetic: format!("{}; {}; batches of {batch}", placement.arithmetic(), kernels.descriptions.join("; ")),
-        weight_bytes: placement.assignments.iter().map(|assignment| assignment.memory.weights as u64).sum(),
+        weight_bytes: placement.devices().map(|assignment| assignment.memory.weights as u64).sum(),
         limit: executor.limit().unwrap_or(Bucket { tokens: batch, outputs: batch }),
         context: placement.settings.context.min(pages.saturating_mul(PAGE_TOKENS)),
         parallel: placement.parallel,

@@ -18,7 +18,7 @@ impl Planner<'_> {
         let Candidate { placement, min_context, .. } = candidate;
         let too_small = placement.budget.pools().iter().filter(|pool| pool.max_tokens() < *min_context);
         let causes = too_small.map(|pool| {
-            let device = &placement.assignments[pool.devices[0]].label;
+            let device = &placement.devices().nth(pool.devices[0]).expect("a pool has a device").label;
             format!("{device} has too little memory: {}", pool.compare(*min_context))
         });
         let remedy = match &self.remedies(candidate, options)[..] {
@@ -58,6 +58,9 @@ impl Planner<'_> {
                 format!("--memory-limit {}", size_flag(limit)),
                 LoadOptions { memory_limits: vec![limit], ..options.clone() },
             );
+        }
+        if options.expert_cache.is_some_and(|bytes| bytes > 0) {
+            offer("no --expert-cache".to_owned(), LoadOptions { expert_cache: None, ..options.clone() });
         }
         if !options.split.is_empty() {
             offer("no --split".to_owned(), LoadOptions { split: Vec::new(), ..options.clone() });

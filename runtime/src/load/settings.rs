@@ -1,14 +1,18 @@
 //! The settings that a model's options resolve to, and the backend that they give for each device.
 
-use tensorweld_codegen::{Backend, CompileOptions, CompiledModel, Fused, KvCacheType};
+use std::sync::Arc;
+
+use tensorweld_codegen::offload::Offload;
+use tensorweld_codegen::{Backend, CompileOptions, CompiledModel, Fused, KvCacheType, Step};
 use tensorweld_cpu::{CpuBackend, Isa};
 use tensorweld_driver::{Adapter, Target};
 use tensorweld_formats::Checkpoint;
 use tensorweld_reference::ReferenceBackend;
 
 use crate::device::{ResolvedDevice, default_threads};
+use crate::distributed::DeviceAssignment;
 use crate::scheduler::Policy;
-use crate::{Activations, Error, InstructionSet, KvDtype, LoadOptions, Result};
+use crate::{Activations, Error, ExpertStreaming, InstructionSet, KvDtype, LoadOptions, Result};
 
 const MAX_THREADS: usize = 1024;
 const MAX_BATCH: usize = 16_384;
@@ -38,7 +42,7 @@ impl Settings {
         let cpu = CpuBackend {
             isa: Isa::best(options.instruction_set.map(isa)),
             threads: check_count("threads", options.threads, MAX_THREADS)?.unwrap_or_else(default_threads),
-            mapped_experts: false,
+            resident_expert_bytes: usize::MAX,
         };
         let batch = check_count("the batch", options.batch, MAX_BATCH)?.unwrap_or(DEFAULT_BATCH).min(context);
         let sequences = Policy::new(options)?.parallel;
@@ -57,14 +61,33 @@ impl Settings {
         CompileOptions { batch: self.batch, context: self.context, sequences: self.sequences, kv_cache: self.kv_cache }
     }
 
-    /// The backend for a device. No other code chooses among the backends.
+    /// The backend for a device that offloads no experts.
     pub fn backend(self, device: &ResolvedDevice) -> Result<Box<dyn Backend>> {
+        self.backend_with(device, None)
+    }
+
+    /// The backend for a device. No other code chooses among the backends.
+    pub fn backend_with(self, device: &ResolvedDevice, offload: Option<Offload>) -> Result<Box<dyn Backend>> {
         match device {
             ResolvedDevice::Reference => Ok(Box::new(ReferenceBackend)),
             ResolvedDevice::Cpu => Ok(Box::new(self.cpu)),
-            ResolvedDevice::Gpu(adapter) => gpu_backend(adapter.target, Some(adapter), self.activations),
-            ResolvedDevice::TypicalGpu { target, .. } => gpu_backend(**target, None, self.activations),
+            ResolvedDevice::Gpu(adapter) => gpu_backend(adapter.target, Some(adapter), self.activations, offload),
+            ResolvedDevice::TypicalGpu { target, .. } => gpu_backend(**target, None, self.activations, offload),
         }
+    }
+
+    /// The offloaded experts of a device's steps, if it has any, as yet without GPU memory.
+    pub fn offload(self, fused: &Fused, checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Option<Offload>> {
+        if !fused.steps.iter().any(Step::is_offloaded) {
+            return Ok(None);
+        }
+        Ok(Some(Offload {
+            host: self.cpu.host_experts(fused, checkpoint).map_err(Error::from_backend)?,
+            cache_bytes: 0,
+            stream_bytes: 0,
+            always_streams: options.stream_experts == ExpertStreaming::Always,
+            counters: Arc::default(),
+        }))
     }
 
     /// Compiles steps for a device, from the checkpoint's headers alone.
@@ -76,10 +99,21 @@ impl Settings {
     ) -> Result<Box<dyn CompiledModel>> {
         self.backend(device)?.compile(fused, checkpoint, self.compile_options()).map_err(Error::from_backend)
     }
+
+    /// Compiles a device's part of a placement.
+    pub fn compile_part(self, part: &DeviceAssignment, checkpoint: &Checkpoint) -> Result<Box<dyn CompiledModel>> {
+        let backend = self.backend_with(&part.resolved, part.offload.clone())?;
+        backend.compile(part.fused.clone(), checkpoint, self.compile_options()).map_err(Error::from_backend)
+    }
 }
 
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
-fn gpu_backend(target: Target, adapter: Option<&Adapter>, activations: Activations) -> Result<Box<dyn Backend>> {
+fn gpu_backend(
+    target: Target,
+    adapter: Option<&Adapter>,
+    activations: Activations,
+    offload: Option<Offload>,
+) -> Result<Box<dyn Backend>> {
     use tensorweld_gpu::{GpuBackend, Precision};
 
     let precision = match activations {
@@ -87,11 +121,11 @@ fn gpu_backend(target: Target, adapter: Option<&Adapter>, activations: Activatio
         Activations::F32 => Precision::Single,
         Activations::Fp8 => Precision::Fp8,
     };
-    Ok(Box::new(GpuBackend { target, adapter: adapter.cloned(), precision }))
+    Ok(Box::new(GpuBackend { target, adapter: adapter.cloned(), precision, offload }))
 }
 
 #[cfg(not(any(feature = "cuda", feature = "wgpu")))]
-fn gpu_backend(_: Target, _: Option<&Adapter>, _: Activations) -> Result<Box<dyn Backend>> {
+fn gpu_backend(_: Target, _: Option<&Adapter>, _: Activations, _: Option<Offload>) -> Result<Box<dyn Backend>> {
     Err(Error::Device("this build leaves out the `cuda` and `wgpu` features; use the CPU".into()))
 }
 

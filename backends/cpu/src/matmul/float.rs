@@ -5,10 +5,13 @@
 //! over the inputs in ascending order, with one FMA each.
 
 use bytemuck::cast_slice;
+use tensorweld_codegen::offload::TileProgram;
 use tensorweld_graph::DType;
 use tensorweld_reference::host::TILE;
 
+use super::programs::{AnyTracer, assemble_floats};
 use super::routines::{Operand, Routines, prefetch_next_tile};
+use crate::simd::tracer::trace_panels;
 use crate::simd::{LANES, Lanes, Simd};
 use crate::tile::{self, Element, NARROW, PANELS, TileRow};
 
@@ -24,10 +27,25 @@ pub(super) fn routines<S: Simd, E: Element>(outputs: usize, activations: DType) 
         Routines::new(
             |s, w, x, y, _| multiply_float(s, w, x, y, tile::multiply_narrow::<S, E>),
             repack_float::<S, E, { NARROW * LANES }>,
+            Box::new(trace::<E, NARROW>),
         )
     } else {
-        Routines::new(|s, w, x, y, _| multiply_float(s, w, x, y, tile::multiply::<S, E>), repack_float::<S, E, TILE>)
+        Routines::new(
+            |s, w, x, y, _| multiply_float(s, w, x, y, tile::multiply::<S, E>),
+            repack_float::<S, E, TILE>,
+            Box::new(trace::<E, PANELS>),
+        )
     })
+}
+
+/// The program for tiles that store `STORED` panels. The lanes of the others repeat those.
+fn trace<E: Element, const STORED: usize>(inputs: usize) -> TileProgram {
+    const MAX_GROUP: usize = 32;
+    let group = MAX_GROUP.min(1 << inputs.trailing_zeros());
+    let block = vec![[[E::zeroed(); LANES]; STORED]; group];
+    let bytes: &[u8] = cast_slice(block.as_flattened());
+    let weights = |panel: usize| block.iter().map(|row| E::load(AnyTracer::new(), &row[panel % STORED])).collect();
+    assemble_floats(bytes.len(), vec![trace_panels(bytes, &weights)])
 }
 
 /// A function with the contract of [`tile::multiply`], for tiles that store `STORED` panels.

@@ -6,12 +6,15 @@
 //! GEMM's rows share a copy in L1.
 
 use bytemuck::{cast_ref, cast_slice};
+use tensorweld_codegen::offload::{InputLayout, TileProgram};
 use tensorweld_formats::Format;
 use tensorweld_graph::DType;
 use tensorweld_reference::host::TILE;
 
+use super::programs::assemble;
 use super::routines::{Operand, Routines, prefetch_next_tile};
 use crate::shared::carve;
+use crate::simd::tracer::{Tracer, trace_panels};
 use crate::simd::{LANES, Lanes, Simd};
 use crate::tile::{self, PANELS, TileRow, ZERO_ROW, prefetch_ahead};
 
@@ -32,10 +35,29 @@ pub(super) fn routines<S: Simd, const SCALE: usize, const INPUTS: usize>(
     let layout = format.block_layout()?;
     let scale_field = if layout.d.count() > 0 { layout.d } else { layout.scales };
     let offsets = FieldOffsets { scale: scale_field.byte_range()?.start, codes: layout.codes.byte_range()?.start };
-    let routines = Routines::new(multiply::<S, SCALE, INPUTS>, move |s, file, tile| {
-        repack::<S, SCALE, INPUTS>(s, offsets, file, tile)
-    });
+    let routines = Routines::new(
+        multiply::<S, SCALE, INPUTS>,
+        move |s, file, tile| repack::<S, SCALE, INPUTS>(s, offsets, file, tile),
+        Box::new(|_| trace::<S, SCALE, INPUTS>()),
+    );
     (activations == DType::F32).then_some(routines)
+}
+
+/// The program, whose group is a chunk. It unpacks to its weights and then their scale.
+fn trace<S: Simd, const SCALE: usize, const INPUTS: usize>() -> TileProgram {
+    let s = Tracer::<S, false>::new();
+    let length = CHUNK.min(INPUTS);
+    let words = vec![[0u32; LANES]; SCALE + INPUTS];
+    let block: &[u8] = cast_slice(&words);
+    let (scales, lines) = cast_slice::<u8, Line>(block).split_at(SCALE);
+    let unpack = lines.chunks(length).map(|lines| {
+        trace_panels(block, &|panel| {
+            lines.iter().map(|line| s.load_e4m3(&line[panel])).chain([scale::<_, SCALE>(s, scales, panel)]).collect()
+        })
+    });
+    assemble(InputLayout::Floats(length), block.len(), unpack.collect(), &|fold| {
+        s.mul_add(fold.add_floats(s.splat(0.0), length), fold.weights[length], fold.sum)
+    })
 }
 
 /// Where a file's block has its scale and its codes, in bytes.

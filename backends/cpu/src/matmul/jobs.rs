@@ -34,11 +34,12 @@ pub(super) struct Jobs<'a> {
 
 impl<'a> Jobs<'a> {
     /// Plans the jobs for `rows` rows and matrices of `tiles` tiles. `matrix_jobs` is memory with an entry for each
-    /// matrix.
+    /// matrix. A matrix whose entry in `skipped` is set gets no job.
     pub fn new(
         matrices: Matrices,
         matrix_jobs: &'a mut [MatrixJobs],
         inputs: &[&'a [f32]],
+        skipped: &[bool],
         rows: usize,
         tiles: usize,
         threads: usize,
@@ -51,6 +52,9 @@ impl<'a> Jobs<'a> {
         let last = matrix_jobs.len() - 1;
         for &matrix in chosen.unwrap_or_default() {
             matrix_jobs[last.min(matrix as usize)].result_rows += 1;
+        }
+        for (entry, _) in matrix_jobs.iter_mut().zip(skipped).filter(|(_, is_skipped)| **is_skipped) {
+            entry.result_rows = 0;
         }
 
         let jobs_for_threads =

@@ -9,247 +9,27 @@
 //!
 //! The experts of an MoE layer are a stack of matrices. A batch's rows are grouped by the expert that they chose, so
 //! each expert's weights are read once for all its tokens.
+//! When a GPU offloads its [`experts`], each format's loop is also traced as a program that the GPU follows.
 //!
-//! Quantised safetensors keep codes and scales in tensors of their own. [`Blocks`] joins them a tile at a time, so they
-//! are repacked as GGUF's are. NVFP4's scale for a whole layer is applied in the epilogue.
+//! Quantised safetensors keep codes and scales in tensors of their own. `Blocks` joins
+//! them a tile at a time, so they are repacked as GGUF's are. NVFP4's scale for a whole layer is applied in the epilogue.
 
 mod affine;
 mod epilogue;
+mod experts;
 mod float;
 mod formats;
 mod fp8;
 mod input;
 mod jobs;
+mod kernel;
+mod programs;
 mod routines;
 mod store;
 mod symmetric;
 mod trellis;
 mod unroll;
 
-use std::sync::{Mutex, PoisonError};
-
-use epilogue::Epilogue;
-use input::{Input, ResultShape};
-use jobs::{Jobs, MAX_ROWS, MatrixJobs};
-use routines::{Operand, Routines};
-use smallvec::SmallVec;
+pub(crate) use experts::ExpertMatmuls;
+pub(crate) use kernel::Matmuls;
 pub(crate) use store::WeightStore;
-use store::{Stack, Tiles};
-use tensorweld_codegen::{MatmulGroup, Matrices, Result, Step};
-use tensorweld_formats::{Blocks, Checkpoint, Format};
-use tensorweld_graph::{Error, Graph};
-use tensorweld_reference::host::TILE;
-
-use crate::kernel::{Kernel, Launch};
-use crate::shared::{Grid, carve};
-use crate::simd::Simd;
-use crate::tile::{TileRow, ZERO_ROW};
-
-/// A fused step of matmuls that share their rows, such as the Q, K and V projections.
-pub(crate) struct Matmuls<S> {
-    s: S,
-    matrices: Matrices,
-    /// The number of matrices that each row is multiplied by: the experts that a token chooses, the heads, or 1.
-    matrices_per_row: usize,
-    /// The distinct activations that the matmuls read.
-    inputs: Vec<Input>,
-    groups: Vec<CompiledGroup<S>>,
-    /// Memory for the jobs of the current launch, with an entry for each matrix of the stack.
-    matrix_jobs: Mutex<Vec<MatrixJobs>>,
-}
-
-/// Matmuls with equally many outputs, which one epilogue combines into one result, such as the gate and up projections.
-struct CompiledGroup<S> {
-    matmuls: Vec<CompiledMatmul<S>>,
-    epilogue: Epilogue,
-    outputs: usize,
-}
-
-struct CompiledMatmul<S> {
-    /// An index into the kernel's inputs.
-    input: usize,
-    stack: Stack,
-    source: TileSource,
-    routines: Routines<S>,
-    format: Format,
-}
-
-/// Where a matmul finds its tiles.
-enum TileSource {
-    /// The tiles were repacked at load, into the weight buffer.
-    Packed(Tiles),
-    /// The weights stay in the file, and a tile is repacked whenever it is used.
-    Mapped(Blocks),
-}
-
-impl<S: Simd> Matmuls<S> {
-    pub fn new(
-        s: S,
-        graph: &Graph,
-        step: &Step,
-        groups: &[MatmulGroup],
-        checkpoint: &Checkpoint,
-        store: &mut WeightStore,
-    ) -> Result<Self> {
-        let matrices = groups[0].matrices;
-        let mut inputs = Vec::new();
-        let mut compiled = Vec::new();
-        for group in groups {
-            let mut matmuls = Vec::new();
-            for matmul in &group.matmuls {
-                let weight = graph[matmul.weight].op.weight().expect("validation found a weight");
-                let input = Input::new(matmul.input, graph[step.reads[matmul.input]].ty);
-                let format = weight.format;
-                let dtype = input.dtype;
-                let unsuited = || Error(format!("{}: {format} weights cannot take {dtype} inputs", step.name));
-                let stack = Stack::of(weight);
-                let routines = formats::routines(format, stack.outputs, dtype).ok_or_else(unsuited)?;
-                let source = if store.maps_experts() && matches!(matrices, Matrices::Routed { .. }) {
-                    TileSource::Mapped(weight.blocks(checkpoint)?)
-                } else {
-                    let repack = routines.repack.clone();
-                    let repack = Box::new(move |file: &[u8], tile: &mut [u8]| repack(s, file, tile));
-                    TileSource::Packed(store.place(weight, checkpoint, repack)?)
-                };
-                let input = inputs.iter().position(|known| *known == input).unwrap_or_else(|| {
-                    inputs.push(input);
-                    inputs.len() - 1
-                });
-                matmuls.push(CompiledMatmul { input, stack, source, routines, format });
-            }
-            let outputs = group.epilogue.inputs[0].shape.last();
-            compiled.push(CompiledGroup { matmuls, epilogue: Epilogue::new(group), outputs });
-        }
-        let matrices_per_row = groups[0].epilogue.inputs[0].width() / compiled[0].outputs;
-        let matrix_jobs = Mutex::new(vec![MatrixJobs::default(); compiled[0].matmuls[0].stack.matrices]);
-        Ok(Self { s, matrices, matrices_per_row, inputs, groups: compiled, matrix_jobs })
-    }
-
-    fn is_routed(&self) -> bool {
-        matches!(self.matrices, Matrices::Routed { .. })
-    }
-
-    /// Splits the index of a tile among all groups into the index of its group and its index there.
-    fn locate(&self, mut tile: usize) -> (usize, usize) {
-        let mut group = 0;
-        while let Some(later) = tile.checked_sub(self.groups[group].tiles()) {
-            group += 1;
-            tile = later;
-        }
-        (group, tile)
-    }
-}
-
-impl<S> CompiledGroup<S> {
-    fn tiles(&self) -> usize {
-        self.outputs.div_ceil(TILE)
-    }
-
-    fn scratch_words(&self) -> usize {
-        let mapped = self.matmuls.iter().filter(|matmul| matches!(matmul.source, TileSource::Mapped(_)));
-        let tile = mapped.map(|matmul| matmul.stack.tile_bytes() / 4).max().unwrap_or(0);
-        self.matmuls.len() * MAX_ROWS * TILE + tile + self.epilogue.scratch_words()
-    }
-}
-
-impl<S: Simd> CompiledMatmul<S> {
-    /// Adds the product of one tile of the stack with the first rows of `x` to `sums`.
-    fn multiply(
-        &self,
-        s: S,
-        weights: &[u8],
-        tile: usize,
-        x: &Operand<'_>,
-        sums: &mut [TileRow],
-        mut scratch: &mut [f32],
-    ) {
-        let packed = match &self.source {
-            TileSource::Packed(tiles) => tiles.get(weights, tile),
-            TileSource::Mapped(file) => {
-                let rows = file.read(self.stack.file_bytes(tile..tile + 1));
-                let packed = carve(&mut scratch, self.stack.tile_bytes());
-                if rows.len() < packed.len() {
-                    packed.fill(0);
-                }
-                (self.routines.repack)(s, &rows, packed);
-                packed
-            }
-        };
-        (self.routines.multiply)(s, packed, x, sums, scratch);
-    }
-}
-
-impl<S: Simd> Kernel for Matmuls<S> {
-    fn describe(&self) -> String {
-        let matmuls = || self.groups.iter().flat_map(|group| &group.matmuls);
-        let kinds: Vec<String> =
-            matmuls().map(|matmul| format!("{} × {}", matmul.format, self.inputs[matmul.input].dtype)).collect();
-        let stack = match self.matrices {
-            Matrices::One => "",
-            Matrices::PerHead => " for each head",
-            _ if matmuls().any(|matmul| matches!(matmul.source, TileSource::Mapped(_))) => " by mapped expert",
-            Matrices::Routed { .. } => " by expert",
-        };
-        format!("tiled matmul{stack}: {}", kinds.join(", "))
-    }
-
-    fn scratch_words(&self) -> usize {
-        let gathered = if self.is_routed() { self.inputs.iter().map(Input::scratch_words).sum() } else { 0 };
-        let per_group = self.groups.iter().map(CompiledGroup::scratch_words).max().unwrap_or(0);
-        gathered + per_group + formats::scratch_words()
-    }
-
-    #[allow(unsafe_code)]
-    fn run(&self, launch: Launch<'_, '_>) {
-        let Launch { pool, rows, inputs: reads, outputs, weights, .. } = launch;
-        let outputs: SmallVec<[Grid; 8]> =
-            outputs.iter_mut().zip(&self.groups).map(|(y, group)| Grid::new(y, group.outputs)).collect();
-        let tiles = self.groups.iter().map(CompiledGroup::tiles).sum();
-        let shape = ResultShape { rows, matrices_per_row: self.matrices_per_row };
-        let mut matrix_jobs = self.matrix_jobs.lock().unwrap_or_else(PoisonError::into_inner);
-        let jobs = Jobs::new(self.matrices, &mut matrix_jobs, reads, rows, tiles, pool.threads());
-
-        pool.for_ranges(jobs.count() * tiles, 1, |range, scratch| {
-            for (job, tiles) in jobs::by_job(range, tiles) {
-                let mut row_buffer = [0; MAX_ROWS];
-                let mut scratch = &mut *scratch;
-                let (matrix, result_rows) = jobs.result_rows(job, &mut row_buffer);
-                let operand = |input: &Input| match result_rows {
-                    [_, _, ..] if self.is_routed() => {
-                        input.gathered(reads[input.read], shape, result_rows, &mut scratch)
-                    }
-                    _ => input.in_place(reads[input.read], shape, result_rows[0]),
-                };
-                let operands: SmallVec<[Operand; 8]> = self.inputs.iter().map(operand).collect();
-
-                for (group_index, tile) in tiles.map(|tile| self.locate(tile)) {
-                    let group = &self.groups[group_index];
-                    let mut scratch = &mut *scratch;
-                    let sums: &mut [TileRow] = carve(&mut scratch, group.matmuls.len() * result_rows.len());
-                    sums.fill(ZERO_ROW);
-                    for (matmul, sums) in group.matmuls.iter().zip(sums.chunks_mut(result_rows.len())) {
-                        matmul.multiply(
-                            self.s,
-                            weights,
-                            matrix * group.tiles() + tile,
-                            &operands[matmul.input],
-                            sums,
-                            scratch,
-                        );
-                    }
-
-                    let columns = tile * TILE..group.outputs.min((tile + 1) * TILE);
-                    for (first, chunk) in (0..).step_by(epilogue::ROWS).zip(result_rows.chunks(epilogue::ROWS)) {
-                        let matmul = |index: usize| &sums[index * result_rows.len() + first..][..chunk.len()];
-                        let results = group.epilogue.run(self.s, matmul, reads, chunk, columns.clone(), scratch);
-                        for (&result_row, result) in chunk.iter().zip(results.chunks(TILE)) {
-                            // SAFETY: a result row belongs to one job, and each tile of each job comes up once.
-                            let cells = unsafe { outputs[group_index].cells(result_row as usize, columns.clone()) };
-                            cells.copy_from_slice(&result[..columns.len()]);
-                        }
-                    }
-                }
-            }
-        });
-    }
-}

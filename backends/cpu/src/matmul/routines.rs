@@ -1,8 +1,10 @@
-//! What every weight format gives the matmul kernel: a repack into tiles, and a multiplication of one tile.
+//! What every weight format gives the matmul kernel: a repack into tiles, a multiplication of one tile, and that
+//! multiplication as data.
 
 use std::sync::Arc;
 
 use bytemuck::cast_slice;
+use tensorweld_codegen::offload::TileProgram;
 
 use crate::simd::Simd;
 use crate::tile::TileRow;
@@ -44,15 +46,23 @@ pub(super) type Multiply<S> = fn(S, &[u8], &Operand<'_>, &mut [TileRow], &mut [f
 /// zeroed.
 pub(super) type Repack<S> = Arc<dyn Fn(S, &[u8], &mut [u8]) + Send + Sync>;
 
+/// `trace(inputs)` gives the arithmetic of the multiplication for a matrix with this many inputs.
+pub(super) type Trace = Box<dyn Fn(usize) -> TileProgram + Send + Sync>;
+
 /// The routines for one weight format and one type of activations.
 pub(super) struct Routines<S> {
     pub multiply: Multiply<S>,
     pub repack: Repack<S>,
+    pub trace: Trace,
 }
 
 impl<S> Routines<S> {
-    pub fn new(multiply: Multiply<S>, repack: impl Fn(S, &[u8], &mut [u8]) + Send + Sync + 'static) -> Self {
-        Self { multiply, repack: Arc::new(repack) }
+    pub fn new(
+        multiply: Multiply<S>,
+        repack: impl Fn(S, &[u8], &mut [u8]) + Send + Sync + 'static,
+        trace: Trace,
+    ) -> Self {
+        Self { multiply, repack: Arc::new(repack), trace }
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use tensorweld_codegen::{Buffer, Error, ProgressFn, Result};
-use tensorweld_formats::{Blocks, Checkpoint};
+use tensorweld_formats::Blocks;
 use tensorweld_graph::Weight;
 use tensorweld_reference::host::TILE;
 
@@ -39,34 +39,46 @@ impl Stack {
         TILE * self.row_bytes
     }
 
+    pub fn tiles_per_matrix(self) -> usize {
+        self.outputs.div_ceil(TILE)
+    }
+
+    pub fn matrix_bytes(self) -> usize {
+        self.tiles_per_matrix() * self.tile_bytes()
+    }
+
     fn tiles(self) -> usize {
-        self.matrices * self.outputs.div_ceil(TILE)
+        self.matrices * self.tiles_per_matrix()
     }
 
     /// Where the file has the rows of these tiles.
     pub fn file_bytes(self, tiles: Range<usize>) -> Range<usize> {
-        let tiles_per_matrix = self.outputs.div_ceil(TILE);
+        let tiles_per_matrix = self.tiles_per_matrix();
         let start =
             |tile: usize| (tile / tiles_per_matrix * self.outputs + tile % tiles_per_matrix * TILE) * self.row_bytes;
         start(tiles.start)..start(tiles.end)
     }
 }
 
-/// Where a weight's tiles lie in the buffer.
+/// The part of a weight that lies in the buffer.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Tiles {
-    start: usize,
-    tile_bytes: usize,
+pub(super) struct Resident {
+    pub start: usize,
+    /// The number of its matrices that lie there, from the first on.
+    pub matrices: usize,
 }
 
-impl Tiles {
-    pub fn get<'a>(&self, buffer: &'a [u8], tile: usize) -> &'a [u8] {
-        &buffer[self.start + tile * self.tile_bytes..][..self.tile_bytes]
+impl Resident {
+    /// One tile of the stack, unless that stays in the file.
+    pub fn tile(self, stack: Stack, buffer: &[u8], tile: usize) -> Option<&[u8]> {
+        let is_resident = tile < self.matrices * stack.tiles_per_matrix();
+        is_resident.then(|| &buffer[self.start + tile * stack.tile_bytes()..][..stack.tile_bytes()])
     }
 }
 
 /// A weight that has its place in the buffer, but has not been read.
 struct PendingWeight {
+    /// The matrices that are to be read.
     stack: Stack,
     file: Blocks,
     repack: Repack,
@@ -74,20 +86,17 @@ struct PendingWeight {
 
 /// The matrices that a plan will need. Nothing is read until [`WeightStore::fill`].
 pub(crate) struct WeightStore {
-    placed: HashMap<Weight, Tiles>,
+    placed: HashMap<Weight, Resident>,
     pending: Vec<PendingWeight>,
     bytes: usize,
-    maps_experts: bool,
+    /// The bytes of routed experts that it may still take.
+    spare_expert_bytes: usize,
 }
 
 impl WeightStore {
-    pub fn new(maps_experts: bool) -> Self {
-        Self { placed: HashMap::new(), pending: Vec::new(), bytes: 0, maps_experts }
-    }
-
-    /// Whether routed experts are to stay in the file, and out of the store.
-    pub(super) fn maps_experts(&self) -> bool {
-        self.maps_experts
+    /// A store that takes routed experts, in the order in which they are placed, up to this many bytes.
+    pub fn new(resident_expert_bytes: usize) -> Self {
+        Self { placed: HashMap::new(), pending: Vec::new(), bytes: 0, spare_expert_bytes: resident_expert_bytes }
     }
 
     /// The size of the buffer: that of the matrices in the file, with their rows rounded up to whole tiles.
@@ -95,17 +104,21 @@ impl WeightStore {
         self.bytes
     }
 
-    /// Reserves room for a weight's tiles, unless it has some already.
-    pub(super) fn place(&mut self, weight: &Weight, checkpoint: &Checkpoint, repack: Repack) -> Result<Tiles> {
-        if let Some(tiles) = self.placed.get(weight) {
-            return Ok(*tiles);
+    /// Reserves room for a weight's tiles, unless it has some already. Of routed experts, it takes as many as fit.
+    pub(super) fn place(&mut self, weight: &Weight, file: &Blocks, is_routed: bool, repack: Repack) -> Resident {
+        if let Some(&resident) = self.placed.get(weight) {
+            return resident;
         }
-        let stack = Stack::of(weight);
-        let tiles = Tiles { start: self.bytes, tile_bytes: stack.tile_bytes() };
-        self.bytes += stack.tiles() * stack.tile_bytes();
-        self.placed.insert(weight.clone(), tiles);
-        self.pending.push(PendingWeight { stack, file: weight.blocks(checkpoint)?, repack });
-        Ok(tiles)
+        let mut stack = Stack::of(weight);
+        if is_routed {
+            stack.matrices = stack.matrices.min(self.spare_expert_bytes / stack.matrix_bytes());
+            self.spare_expert_bytes -= stack.matrices * stack.matrix_bytes();
+        }
+        let resident = Resident { start: self.bytes, matrices: stack.matrices };
+        self.bytes += stack.matrices * stack.matrix_bytes();
+        self.placed.insert(weight.clone(), resident);
+        self.pending.push(PendingWeight { stack, file: file.clone(), repack });
+        resident
     }
 
     /// Reads and repacks every matrix, releasing the file's pages as it goes so that no weight is resident twice.

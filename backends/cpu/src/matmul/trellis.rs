@@ -11,12 +11,15 @@
 use std::array::from_fn;
 
 use bytemuck::{cast, cast_ref, cast_slice, cast_slice_mut};
+use tensorweld_codegen::offload::TileProgram;
 use tensorweld_formats::{Codebook, Trellis};
 use tensorweld_graph::DType;
 use tensorweld_reference::host::TILE;
 
+use super::programs::{AnyTracer, assemble_floats};
 use super::routines::{Operand, Routines};
 use crate::shared::carve;
+use crate::simd::tracer;
 use crate::simd::{LANES, Lanes, Simd};
 use crate::tile::{self, TileRow, prefetch_ahead};
 
@@ -42,6 +45,7 @@ pub(super) fn routines<S: Simd>(format: Trellis, activations: DType) -> Option<R
                         Codebook::Mul1 => |s, w, x, y, scratch| multiply(s, $size, Codebook::Mul1, w, x, y, scratch),
                     },
                     |_, file, tile| repack($size, file, tile),
+                    Box::new(move |_| trace(format)),
                 ),)*
                 _ => return None,
             }
@@ -132,13 +136,43 @@ fn decode<S: Simd, const SUMS_BYTES: bool>(
                 }
                 for floats in cast_slice_mut::<_, Lanes>(floats) {
                     let hash = s.load_words(cast_ref(floats));
-                    let exact = if SUMS_BYTES { sum_bytes(s, hash) } else { sum_halves(s, s.add_words(hash, addend)) };
-                    // Veltkamp's split, which keeps a half's 11 bits.
-                    s.store(s.mul_add(exact, s.splat(-8192.0), s.mul(exact, s.splat(8193.0))), floats);
+                    s.store(weight_of_hash(s, hash, addend, SUMS_BYTES), floats);
                 }
             }
         },
     );
+}
+
+/// The weight for a window times the hash's factor.
+#[inline(always)]
+fn weight_of_hash<S: Simd>(s: S, hash: S::Ints, addend: S::Ints, sums_bytes: bool) -> S::Floats {
+    let exact = if sums_bytes { sum_bytes(s, hash) } else { sum_halves(s, s.add_words(hash, addend)) };
+    // Veltkamp's split, which keeps a half's 11 bits.
+    s.mul_add(exact, s.splat(-8192.0), s.mul(exact, s.splat(8193.0)))
+}
+
+/// The program, whose block is the lines of 16 inputs. Its lanes are in the order of the outputs.
+fn trace(format: Trellis) -> TileProgram {
+    const RUNS: usize = SIDE / 2;
+    let s = AnyTracer::new();
+    let lines = format.run_halfwords();
+    let halfword = |line: usize, runs_back: usize| {
+        let lane = |output: usize| (output + RUNS - runs_back) % RUNS * BANDS + output / SIDE;
+        tracer::load_field(2, |output| line * size_of::<Line>() + 2 * lane(output))
+    };
+    let window = |input: usize, half: usize| {
+        let [line, shift] = format.window(input, half);
+        let before = if line == 0 { halfword(lines - 1, 1) } else { halfword(line - 1, 0) };
+        let pair = s.or(s.shift_left(before, 16), halfword(line, 0));
+        let mask = tracer::per_output(|output| if output % SIDE / RUNS == half { 0xFFFF } else { 0 });
+        s.and(s.shift_right(pair, shift as u32), mask)
+    };
+    let weight = |input: usize| {
+        let [factor, addend] = format.codebook().hash_terms().map(|term| s.splat_word(term));
+        let hash = s.mul_words(s.or(window(input, 0), window(input, 1)), factor);
+        weight_of_hash(s, hash, addend, format.codebook() == Codebook::Mul1)
+    };
+    assemble_floats(lines * size_of::<Line>(), vec![tracer::trace(|| (0..SIDE).map(weight).collect())])
 }
 
 /// Adds the two masked halves of each hash. A masked half keeps only the two lowest bits of its exponent, and those are

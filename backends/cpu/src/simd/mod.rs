@@ -27,6 +27,7 @@ mod codebook;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
+pub(crate) mod tracer;
 #[cfg(target_arch = "x86_64")]
 mod vbmi;
 
@@ -79,6 +80,17 @@ fn gather_each<const N: usize, I: Index>(table: &[u32; N], indices: &Lanes<I>) -
 fn gather_each_pair<const N: usize, I: Index>(table: &[u64; N], indices: &Lanes<I>) -> [Lanes<u32>; 2] {
     let pairs = indices.map(|index| table[index.modulo(N)]);
     [pairs.map(|pair| pair as u32), pairs.map(|pair| (pair >> 32) as u32)]
+}
+
+/// Turns the byte in each lane into what [`Simd::load_e4m3`] gives.
+#[inline(always)]
+fn decode_e4m3<S: Simd>(s: S, bytes: S::Ints) -> S::Floats {
+    let magnitude = s.shift_left(s.and(bytes, s.splat_word(0x7F)), 20);
+    // Read as if it were normal, a subnormal has a spurious leading one. Only then is the corrected value,
+    // `2 · normal − 2⁻¹⁴`, the smaller of the two.
+    let normal = s.as_floats(s.add_words(magnitude, s.splat_word((127 - 15) << 23)));
+    let unsigned = s.min(normal, s.sub(s.add(normal, normal), s.splat(1.0 / 16384.0)));
+    s.as_floats(s.or(s.as_ints(unsigned), s.shift_left(s.shift_right(bytes, 7), 31)))
 }
 
 /// Proof that the CPU has an instruction set, and the operations on its vectors.
@@ -167,13 +179,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Loads E4M3 floats divided by 256, which is what their bits are worth in half precision.
     #[inline(always)]
     fn load_e4m3(self, from: &Lanes<u8>) -> Self::Floats {
-        let bytes = self.load_bytes(from);
-        let magnitude = self.shift_left(self.and(bytes, self.splat_word(0x7F)), 20);
-        // Read as if it were normal, a subnormal has a spurious leading one. Only then is the corrected value,
-        // `2 · normal − 2⁻¹⁴`, the smaller of the two.
-        let normal = self.as_floats(self.add_words(magnitude, self.splat_word((127 - 15) << 23)));
-        let unsigned = self.min(normal, self.sub(self.add(normal, normal), self.splat(1.0 / 16384.0)));
-        self.as_floats(self.or(self.as_ints(unsigned), self.shift_left(self.shift_right(bytes, 7), 31)))
+        decode_e4m3(self, self.load_bytes(from))
     }
 
     /// Looks up the entry at each index, modulo `N`, which is a power of two.

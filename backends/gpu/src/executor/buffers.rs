@@ -192,6 +192,10 @@ impl Buffers {
         Binding { bytes: InputLayout::new(bucket).tokens, ..self.inputs.whole() }
     }
 
+    pub fn scratch(&self) -> Binding {
+        self.scratch.whole()
+    }
+
     /// The bindings of a launch: the batch table, and then the operands.
     pub fn bind(&self, compiled: &Compiled, plan: &Plan, operands: &[Operand]) -> Vec<Binding> {
         let mut table = self.inputs.whole();

@@ -1,11 +1,13 @@
 //! A model that is loaded on a GPU: its kernels, its buffers, and a recording of each bucket's launches.
 
+use tensorweld_codegen::offload::Offload;
 use tensorweld_codegen::{Bucket, Constants, Error, LoadSettings, Observation, ProgressFn, Result};
 use tensorweld_driver::{Binding, Dispatch, Driver, KernelId, MatrixUnit, RecordingId};
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{Batch, NodeId, PAGE_TOKENS, Rows};
 
 use super::buffers::Buffers;
+use super::offload::{Offloader, Pass, calibrate};
 use super::ranks::RankLinks;
 use crate::compiled::{BucketPlan, Compiled, MAX_GRAPH_TOKENS};
 use crate::device_error;
@@ -20,7 +22,8 @@ const INITIAL_PAGES: usize = 32;
 /// A model that is loaded on a GPU.
 ///
 /// A forward pass is one write of its inputs and one run of a recording, which CUDA replays as a CUDA graph if the
-/// batch is small. It allocates and compiles nothing.
+/// batch is small. It allocates and compiles nothing. Each offloaded step ends a recording, and is finished by the
+/// [`Offloader`].
 pub struct Gpu {
     pub(super) driver: Box<dyn Driver>,
     pub(super) compiled: Compiled,
@@ -32,6 +35,7 @@ pub struct Gpu {
     /// The launches of each pipeline stage, as `[bucket, stage]`.
     pub(super) recordings: Vec<Vec<Span>>,
     pub(super) ranks: RankLinks,
+    offloader: Option<Offloader>,
     pub(super) sampler: Option<Sampler>,
     /// The sampler's launches, as `[entry point, bucket]`.
     pub(super) sampler_recordings: Vec<SamplerRecordings>,
@@ -89,6 +93,9 @@ impl Gpu {
         let ranks = RankLinks::connect(&mut *driver, &compiled, rank)?;
         let constants = Constants::evaluate(&compiled.fused.graph, checkpoint)?;
         let weights = compiled.store.upload(&mut *driver, checkpoint, &constants, on_weights)?;
+        let load_experts =
+            |offload: &Offload| offload.host.load(on_weights).map(|experts| Offloader::new(offload, experts));
+        let offloader = compiled.offload.as_ref().map(load_experts).transpose()?;
         let buffers = Buffers::new(&mut *driver, &compiled, weights).map_err(device_error)?;
 
         let full_context = Capacity::for_full_context(compiled.settings);
@@ -100,6 +107,7 @@ impl Gpu {
             capacity: Capacity::default(),
             recordings: Vec::new(),
             ranks,
+            offloader,
             sampler: None,
             sampler_recordings: Vec::new(),
             feed_recording: None,
@@ -111,6 +119,9 @@ impl Gpu {
         };
         gpu.prepare_sampling().map_err(device_error)?;
         gpu.grow(Capacity { pages: full_context.pages.min(INITIAL_PAGES), ..full_context })?;
+        if let Some(offloader) = &mut gpu.offloader {
+            calibrate(offloader, &mut *gpu.driver, &gpu.compiled, &mut gpu.buffers, &gpu.kernels)?;
+        }
         gpu.driver.finish().map_err(device_error)?;
         Ok(gpu)
     }
@@ -150,8 +161,24 @@ impl Gpu {
         binding
     }
 
-    /// Chooses a batch's bucket and sends its inputs to the device, after checking all that kernels take on trust.
+    /// Calls the offloader, if there is one, in the forward pass that has begun.
+    pub(super) fn with_offloader(
+        &mut self,
+        call: impl FnOnce(&mut Offloader, &mut Pass<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let Self { offloader: Some(offloader), driver, compiled, buffers, kernels, .. } = self else { return Ok(()) };
+        let bucket = &compiled.buckets[self.last_bucket];
+        call(offloader, &mut Pass { driver: &mut **driver, compiled, buffers, kernels, bucket, rows: self.last_rows })
+    }
+
+    /// Begins a forward pass.
     pub(super) fn begin_batch(&mut self, batch: &Batch) -> Result<()> {
+        self.send_batch(batch)?;
+        self.with_offloader(|offloader, pass| offloader.begin(pass, batch.entry))
+    }
+
+    /// Chooses a batch's bucket and sends its inputs to the device, after checking all that kernels take on trust.
+    pub(super) fn send_batch(&mut self, batch: &Batch) -> Result<()> {
         let rows = [Rows::Tokens, Rows::Outputs].map(|axis| batch.rows(axis) as u32);
         let refuse = |what: &str| tensorweld_graph::Error(format!("a batch of {} tokens {what}", rows[0]));
         let recorded = self.recordings.len() / self.compiled.fused.stages.len();

@@ -5,6 +5,7 @@ mod gpu;
 mod growable;
 mod growth;
 mod messages;
+mod offload;
 mod profile;
 mod ranks;
 mod recording;
@@ -43,7 +44,7 @@ impl Executor for Gpu {
         if steps.start == 0 {
             self.begin_batch(batch)?;
         }
-        self.run_steps(steps).map_err(device_error)
+        self.run_steps(steps)
     }
 
     fn run_stage(&mut self, batch: &Batch, stage: usize, transfers: &mut TransferBuffer<'_>) -> Result<()> {
@@ -79,7 +80,8 @@ impl Executor for Gpu {
     }
 
     fn run_ahead(&mut self) -> Option<&mut dyn RunAhead> {
-        if self.sampler.is_some() { Some(self) } else { None }
+        // With offloaded experts the host takes part in a forward pass, and so cannot be ahead of it.
+        if self.sampler.is_some() && self.compiled.offload.is_none() { Some(self) } else { None }
     }
 
     fn observe(&mut self, observation: &Observation) -> Result<()> {
@@ -91,7 +93,9 @@ impl Executor for Gpu {
         let mut observation = self.observation.take().unwrap_or_default();
         if observation.is_timed {
             for Timing { steps, seconds } in self.profile(batch)? {
-                observation.seconds.extend(steps.iter().map(|&step| (step, seconds / steps.len() as f64)));
+                for &step in &steps {
+                    *observation.seconds.entry(step).or_default() += seconds / steps.len() as f64;
+                }
             }
         }
         observation.compute_types.extend(self.compiled.compute_types());

@@ -24,7 +24,7 @@ impl Gpu {
     /// A kernel's launches run back to back, each on its own layer's weights and state, so caches help no more than in
     /// a real forward pass.
     pub(crate) fn profile(&mut self, batch: &Batch) -> Result<Vec<Timing>> {
-        self.begin_batch(batch)?;
+        self.send_batch(batch)?;
         let bucket = &self.compiled.buckets[self.last_bucket];
         let rows = self.last_rows;
         let mut groups = BTreeMap::<Vec<usize>, Vec<usize>>::new();

@@ -1,17 +1,19 @@
 //! Records a pipeline stage's launches, in as many spans as the steps that need the host cut it into.
 
 use std::ops::Range;
+use std::time::Instant;
 
 use tensorweld_codegen::Result;
 use tensorweld_driver::{Exchange, RecordingId};
 
 use super::gpu::{Gpu, Span, graph_rows};
+use crate::compiled::offloaded_steps;
 use crate::device_error;
 
 impl Gpu {
-    /// Whether the host runs the fused step of this index, between two recordings.
+    /// Whether the host runs the fused step of this index between two recordings, or finishes it there.
     fn is_host_step(&self, step: usize) -> bool {
-        !self.ranks.is_direct && self.message(step).is_some()
+        self.compiled.fused.steps[step].is_offloaded() || !self.ranks.is_direct && self.message(step).is_some()
     }
 
     /// Records consecutive fused steps, for the bucket of this index.
@@ -21,7 +23,10 @@ impl Gpu {
         let mut spans = Vec::new();
         for host_step in host_steps.into_iter().chain([None]) {
             let end = host_step.unwrap_or(steps.end);
-            spans.push(Span { recording: self.record_span(bucket, start..end)?, host_step });
+            // An offloaded step has launches that prepare its rows.
+            let is_offloaded = host_step.is_some_and(|step| self.compiled.fused.steps[step].is_offloaded());
+            let recording = self.record_span(bucket, start..end + usize::from(is_offloaded))?;
+            spans.push(Span { recording, host_step });
             start = end + 1;
         }
         Ok(spans)
@@ -61,10 +66,27 @@ impl Gpu {
             if let Some(recording) = recording {
                 self.driver.run(recording, self.last_rows).map_err(device_error)?;
             }
-            if let Some(step) = host_step {
-                self.relay(step)?;
+            match host_step {
+                Some(step) if self.compiled.fused.steps[step].is_offloaded() => self.finish_offloaded(step)?,
+                Some(step) => self.relay(step)?,
+                None => {}
             }
         }
+        Ok(())
+    }
+
+    /// Multiplies the prepared rows of an offloaded fused step. Its time depends on the experts that were really chosen,
+    /// so a profile takes it here.
+    pub(super) fn finish_offloaded(&mut self, step: usize) -> Result<()> {
+        let nth = offloaded_steps(&self.compiled.offload).partition_point(|offloaded| offloaded.index < step);
+        if !self.observation.as_ref().is_some_and(|observation| observation.is_timed) {
+            return self.with_offloader(|offloader, pass| offloader.run(pass, nth));
+        }
+        self.driver.finish().map_err(device_error)?;
+        let mut clock = Instant::now();
+        self.with_offloader(|offloader, pass| offloader.run(pass, nth))?;
+        self.driver.finish().map_err(device_error)?;
+        self.observation.iter_mut().for_each(|observation| observation.lap(step, &mut clock));
         Ok(())
     }
 }

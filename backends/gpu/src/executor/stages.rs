@@ -7,6 +7,7 @@ use tensorweld_codegen::{Result, TransferBuffer, Work};
 use tensorweld_graph::Batch;
 
 use super::gpu::Gpu;
+use super::offload::launch_once;
 use crate::device_error;
 
 impl Gpu {
@@ -19,7 +20,7 @@ impl Gpu {
             return self.run_spans(bucket * fused.stages.len() + stage);
         };
         for step_index in fused.stages[stage].clone() {
-            self.run_steps(step_index..step_index + 1).map_err(device_error)?;
+            self.run_steps(step_index..step_index + 1)?;
             let writes = &self.compiled.buckets[bucket].launches.merges.fused.steps[step_index].writes;
             for &id in writes.iter().filter(|id| observation.wanted.contains(id)) {
                 let binding = self.filled_binding(id);
@@ -35,13 +36,18 @@ impl Gpu {
     }
 
     /// Runs some fused steps of the forward pass that has begun, and waits for them.
-    pub(super) fn run_steps(&mut self, steps: Range<usize>) -> tensorweld_driver::Result<()> {
-        let bucket = &self.compiled.buckets[self.last_bucket];
-        let dispatches = steps.flat_map(|step| self.dispatches(bucket, step)).collect();
-        let recording = self.driver.record(dispatches, None)?;
-        let ran = self.driver.run(recording, self.last_rows).and_then(|()| self.driver.finish());
-        self.driver.forget(recording);
-        ran
+    pub(super) fn run_steps(&mut self, steps: Range<usize>) -> Result<()> {
+        let mut start = steps.start;
+        while start < steps.end {
+            let offloaded = (start..steps.end).find(|&step| self.compiled.fused.steps[step].is_offloaded());
+            let end = offloaded.map_or(steps.end, |step| step + 1);
+            let bucket = &self.compiled.buckets[self.last_bucket];
+            let dispatches = (start..end).flat_map(|step| self.dispatches(bucket, step)).collect();
+            launch_once(&mut *self.driver, dispatches, self.last_rows).map_err(device_error)?;
+            offloaded.map_or(Ok(()), |step| self.finish_offloaded(step))?;
+            start = end;
+        }
+        self.driver.finish().map_err(device_error)
     }
 
     /// Runs the fused step at `step_index` if it is a transfer: a send if `is_sending`, and otherwise a receive.

@@ -18,9 +18,11 @@ pub(crate) use anchors::AnchorKernel;
 pub(crate) use attention::flash_shapes;
 pub(crate) use context::Lowering;
 pub(crate) use launch::{Launch, Operand, Scratch};
+pub(crate) use matmuls::OffloadedLaunches;
 use merges::LaunchKind;
 pub(crate) use merges::Merges;
 pub(crate) use registry::KernelRegistry;
+use tensorweld_codegen::offload::OffloadedStep;
 use tensorweld_codegen::{ComputeType, Fused, Step, Work};
 use tensorweld_graph::{Graph, Result, ensure};
 
@@ -32,20 +34,28 @@ use crate::settings::Settings;
 pub(crate) struct Launches {
     /// The launches of each fused step. A step that was merged into another has none.
     pub steps: Vec<Vec<Launch>>,
+    /// What follows those launches in each offloaded step.
+    pub offloaded: Vec<OffloadedLaunches>,
     pub scratch: Scratch,
     pub merges: Merges,
 }
 
 impl Lowering<'_> {
     /// Chooses the launches of every step.
-    pub fn lower(mut self, fused: &Fused) -> Result<Launches> {
+    pub fn lower(mut self, fused: &Fused, offloaded_steps: &[OffloadedStep]) -> Result<Launches> {
         let mut merges = self.merge(fused)?;
         let mut steps = Vec::new();
+        let mut offloaded = Vec::new();
         for (index, step) in fused.steps.iter().enumerate() {
             let (merged, row_epilogue) = self.epilogue_after(&merges, index)?.unzip();
             self.offered_epilogue = row_epilogue;
             steps.push(match (&merges.kinds[index], &step.work) {
                 (LaunchKind::Rows(rows), _) => self.row_program(step, rows)?,
+                (LaunchKind::Own, _) if step.is_offloaded() => {
+                    let (preparation, rest) = self.offloaded_matmuls(step, &offloaded_steps[offloaded.len()]);
+                    offloaded.push(rest);
+                    preparation
+                }
                 (LaunchKind::Own, Work::Matmuls(groups)) => self.matmuls(step, groups)?,
                 (LaunchKind::Own, &Work::Anchor(id)) => self.anchor(step, id)?,
                 (LaunchKind::AttentionWithoutCombine, &Work::Anchor(id)) => {
@@ -64,7 +74,7 @@ impl Lowering<'_> {
                 .all(|cubes| cubes as usize <= MAX_CUBES);
             ensure!(fits, "{} is too wide for a GPU's grid; use --device cpu", step.name);
         }
-        Ok(Launches { steps, scratch: self.scratch, merges })
+        Ok(Launches { steps, offloaded, scratch: self.scratch, merges })
     }
 }
 

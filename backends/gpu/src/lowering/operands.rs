@@ -2,7 +2,8 @@
 //!
 //! Those kernels round their own inputs, to int8 or to halves as the card prefers. So a graph's quantisation stays in
 //! its row program only where a single matrix does multiply in int8, and that program has other work anyway. Every
-//! other matmul reads the floats, and a row program that is left with no result has no launch.
+//! other matmul reads the floats, and a row program that is left with no result has no launch. Offloaded matmuls read
+//! the floats on any device.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -13,9 +14,9 @@ use crate::kernels::matmul::tensor_core::Arithmetic;
 use crate::settings::Settings;
 use crate::weights::layout::Order;
 
-/// What a matmul of `step` multiplies in, or `None` if the device's matmuls do not run on tensor cores.
+/// What a matmul of `step` multiplies in, or `None` if it does not run on tensor cores.
 pub(crate) fn arithmetic(graph: &Graph, step: &Step, matmul: &Matmul, settings: Settings) -> Option<Arithmetic> {
-    let card = settings.target.card.filter(|_| settings.target.gemm.is_some())?;
+    let card = settings.target.card.filter(|_| settings.target.gemm.is_some() && !step.is_offloaded())?;
     let format = graph[matmul.weight].op.weight().expect("validation found a weight").format;
     let input = graph[graph_input(graph, step, matmul)].ty.dtype;
     Some(Arithmetic::choose(format, input, card, settings.precision))
@@ -45,7 +46,7 @@ pub(crate) fn weight_order(graph: &Graph, step: &Step, matmul: &Matmul, settings
 /// Makes matmuls read floats in place of the int8 values that they do not need from a row program. Steps keep their
 /// indices.
 pub(crate) fn choose_operands(fused: &mut Fused, settings: Settings) {
-    if settings.target.gemm.is_none() {
+    if settings.target.gemm.is_none() && !fused.steps.iter().any(Step::is_offloaded) {
         return;
     }
     let Fused { graph, steps, .. } = fused;
@@ -77,7 +78,8 @@ pub(crate) fn choose_operands(fused: &mut Fused, settings: Settings) {
             for matmul in &mut group.matmuls {
                 let mut input = step.reads[matmul.input];
                 let in_int8 = matches!(arithmetic(graph, step, matmul, settings), Some(Arithmetic::Int8 { .. }));
-                if in_int8 && group.matrices == Matrices::One && has_other_work[&input] {
+                let is_portable = settings.target.gemm.is_none() && !group.is_offloaded;
+                if is_portable || in_int8 && group.matrices == Matrices::One && has_other_work[&input] {
                     kept.insert(input);
                 } else if is_int8(input) {
                     replaced.insert(input);

@@ -48,7 +48,7 @@ fn outputs(weight: &Weight) -> usize {
 pub(super) fn probes(model: &Compiled, settings: Settings) -> Result<Vec<Probe>> {
     let graph = &model.fused.graph;
     let mut variants = BTreeMap::<String, Variant<'_>>::new();
-    for step in &model.fused.steps {
+    for step in model.fused.steps.iter().filter(|step| !step.is_offloaded()) {
         let Work::Matmuls(groups) = &step.work else { continue };
         for matmul in groups.iter().flat_map(|group| &group.matmuls) {
             let weight = graph[matmul.weight].op.weight().expect("validation found a weight");

@@ -10,9 +10,11 @@ mod upload;
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use layout::{Layout, Order, TILE};
 use scheme::codebook;
+use tensorweld_codegen::offload::{OffloadedStep, TileProgram};
 use tensorweld_codegen::{Fused, Work};
 use tensorweld_driver::{Binding, BufferId, Target};
 use tensorweld_formats::Format;
@@ -80,6 +82,8 @@ pub(crate) struct WeightStore {
     matrices: HashMap<(Weight, Order), StoredMatrix>,
     constants: HashMap<NodeId, BufferRange>,
     codebooks: HashMap<Format, BufferRange>,
+    /// The tables of the programs that multiply offloaded experts, by the programs' names.
+    program_tables: HashMap<String, (Arc<TileProgram>, BufferRange)>,
 }
 
 impl WeightStore {
@@ -90,6 +94,7 @@ impl WeightStore {
             matrices: HashMap::new(),
             constants: HashMap::new(),
             codebooks: HashMap::new(),
+            program_tables: HashMap::new(),
         };
         let weight = |id: NodeId| graph[id].op.weight().expect("validation found a weight");
         // Matmuls come first, so that an embedding table which is also the LM head has the layout that they need.
@@ -97,7 +102,7 @@ impl WeightStore {
         for step in steps {
             let mut packed = Vec::new();
             match &step.work {
-                Work::Matmuls(groups) => {
+                Work::Matmuls(groups) if !step.is_offloaded() => {
                     for matmul in groups.iter().flat_map(|group| &group.matmuls) {
                         store.add_matrix(weight(matmul.weight), weight_order(graph, step, matmul, settings))?;
                     }
@@ -117,6 +122,20 @@ impl WeightStore {
             }
         }
         Ok(store)
+    }
+
+    /// Makes room for what offloaded steps need on the device besides their weights.
+    pub fn add_offloaded(&mut self, steps: &[OffloadedStep]) {
+        for program in steps.iter().flat_map(|step| &step.stacks).map(|stack| &stack.program) {
+            if !self.program_tables.contains_key(&program.name) {
+                let place = self.place(4 * program.tables.len());
+                self.program_tables.insert(program.name.clone(), (program.clone(), place));
+            }
+        }
+    }
+
+    pub fn program_tables(&self, program: &TileProgram) -> &BufferRange {
+        &self.program_tables[&program.name].1
     }
 
     pub fn bytes(&self) -> usize {

@@ -105,6 +105,9 @@ impl WeightStore {
         for (&format, place) in &self.codebooks {
             write(driver, &banks, place, bytemuck::cast_slice(&codebook(format)))?;
         }
+        for (program, place) in self.program_tables.values() {
+            write(driver, &banks, place, bytemuck::cast_slice(&program.tables))?;
+        }
 
         let batch_bytes = self.bytes().div_ceil(MIN_BATCHES).min(MAX_BATCH_BYTES);
         let chunks = self.chunks(checkpoint, batch_bytes / 2)?;

@@ -1,27 +1,6 @@
 //! Layers, experts and the context within a budget.
 
 use super::*;
-use crate::device::HostMemory;
-
-const MB: u64 = 1_000_000;
-
-fn with_cards(sizes: &[u64], host: u64) -> Machine {
-    let mut machine = Machine::with(Ok(sizes.iter().map(|&size| card(Api::Cuda, size)).collect()), Err(NO_DRIVER));
-    machine.memory = Some(HostMemory { total: 2 * host, free: host });
-    machine
-}
-
-fn load(options: &LoadOptions, machine: &Machine) -> Placement {
-    plan(SPARSE, options, machine, Purpose::Loading).unwrap()
-}
-
-fn work(placement: &Placement) -> Vec<String> {
-    placement
-        .assignments
-        .iter()
-        .map(|assignment| format!("{}: {}", assignment.device, assignment.describe_work()))
-        .collect()
-}
 
 #[test]
 fn the_context_is_the_longest_that_fits_and_the_log_says_so() {
@@ -77,26 +56,16 @@ fn a_gpu_that_is_named_twice_has_its_memory_once() {
 }
 
 #[test]
-fn experts_move_to_the_cpu_and_stay_in_the_file_if_they_do_not_fit_there() {
-    let options = LoadOptions { cpu_experts: 2, context: Some(64), ..on("cuda") };
-    let moved = load(&options, &with_cards(&[100 * MB], 100 * MB));
-    assert_eq!(work(&moved), ["cuda:0: layers 0 to 3 and the head", "cpu: the experts of 2 layers"]);
-    let whole = load(&LoadOptions { cpu_experts: 0, ..options.clone() }, &with_cards(&[100 * MB], 100 * MB));
-    // Two layers of six experts, each with three matrices of 32 × 64 halves.
-    assert!(whole.assignments[0].memory.weights - moved.assignments[0].memory.weights >= 2 * 6 * 3 * 32 * 64 * 2);
-
-    let Memory { weights, working, page, .. } = moved.assignments[1].memory;
-    assert_eq!((moved.assignments[1].mapped_bytes, page), (0, 0));
-    let mapped = load(&options, &with_cards(&[100 * MB], (weights + working) as u64));
-    assert_eq!((mapped.assignments[1].mapped_bytes, mapped.assignments[1].memory.weights), (weights as u64, 0));
-    assert_mentions(&mapped.notes().join("\n"), &["read from the file"]);
-}
-
-#[test]
 fn a_refusal_offers_the_flags_that_make_the_model_fit() {
     let options = LoadOptions { context: Some(64), ..on("cuda:0") };
     let needs = |cpu_experts| {
-        let roomy = load(&LoadOptions { cpu_experts, ..options.clone() }, &with_cards(&[100 * MB], 100 * MB));
+        let bare = LoadOptions {
+            cpu_experts,
+            expert_cache: Some(0),
+            stream_experts: ExpertStreaming::Never,
+            ..options.clone()
+        };
+        let roomy = load(&bare, &with_cards(&[100 * MB], 100 * MB));
         roomy.budget.pools_of(0).next().unwrap().needed_for(64) + 10
     };
     let message = refusal(SPARSE, &options, &with_cards(&[needs(2), needs(0)], 100 * MB));
@@ -148,7 +117,9 @@ fn steps_are_long_only_on_one_real_gpu_with_room() {
     let roomy = with_cards(&[1000 * MB; 2], 1000 * MB);
     assert_eq!(["cuda", "auto"].map(|devices| batch(&open(devices), &roomy)), [2048; 2]);
     assert_eq!(["cpu", "cuda:0,cuda:1", "cuda,cpu"].map(|devices| batch(&open(devices), &roomy)), [512; 3]);
-    assert_eq!(batch(&LoadOptions { cpu_experts: 1, ..open("cuda") }, &roomy), 512);
+    assert_eq!(batch(&LoadOptions { cpu_experts: 1, ..open("cuda") }, &roomy), 4096);
+    let unstreamed = LoadOptions { cpu_experts: 1, stream_experts: ExpertStreaming::Never, ..open("cuda") };
+    assert_eq!(batch(&unstreamed, &roomy), 512);
     assert_eq!(batch(&LoadOptions { batch: Some(100), ..open("cuda") }, &roomy), 100);
 
     let unmeasured = Adapter::imaginary(Api::Wgpu, AdapterKind::Discrete, "Card");

@@ -1,5 +1,6 @@
 mod automatic;
 mod batch_invariance;
+mod experts;
 mod memory;
 
 use std::path::Path;
@@ -9,8 +10,8 @@ use tensorweld_driver::{Adapter, AdapterKind, Api};
 use tensorweld_formats::Checkpoint;
 
 use super::*;
-use crate::device::Machine;
-use crate::{Device, LoadOptions, Result};
+use crate::device::{HostMemory, Machine};
+use crate::{Device, ExpertStreaming, LoadOptions, Result};
 
 const NO_DRIVER: &str = "there is no driver; install one";
 const DENSE: &str = "bonsai2-pq2_0.gguf";
@@ -43,6 +44,22 @@ fn plan(name: &str, options: &LoadOptions, machine: &Machine, purpose: Purpose) 
         Purpose::Loading => Placement::for_loading(&spec, options, machine),
         Purpose::Inspection => Placement::for_inspection(&spec, options, machine),
     }
+}
+
+const MB: u64 = 1_000_000;
+
+fn with_cards(sizes: &[u64], host: u64) -> Machine {
+    let mut machine = Machine::with(Ok(sizes.iter().map(|&size| card(Api::Cuda, size)).collect()), Err(NO_DRIVER));
+    machine.memory = Some(HostMemory { total: 2 * host, free: host });
+    machine
+}
+
+fn load(options: &LoadOptions, machine: &Machine) -> Placement {
+    plan(SPARSE, options, machine, Purpose::Loading).unwrap()
+}
+
+fn work(placement: &Placement) -> Vec<String> {
+    placement.devices().map(|assignment| format!("{}: {}", assignment.device, assignment.describe_work())).collect()
 }
 
 #[track_caller]

@@ -1,6 +1,7 @@
 //! Tests of the model runner, and the fixtures and helpers that other tests of the runtime share.
 
 mod devices;
+mod offload;
 mod pipeline;
 
 use std::path::{Path, PathBuf};

@@ -44,7 +44,7 @@ fn experts_on_a_device_of_their_own_change_no_bit() {
         let checkpoint = Checkpoint::open(&path(name)).unwrap();
         let spec = ModelSpec::new(&checkpoint, &on_cpu()).unwrap();
         let mut placement = Placement::for_loading(&spec, &on_cpu(), &Machine::this()).unwrap();
-        placement.settings.cpu.mapped_experts = true;
+        placement.settings.cpu.resident_expert_bytes = 0;
         let device_of = |_: &_, role: Role| if role.is_routed { 2 } else { role.layer.min(2) / 2 };
         let placed = place(&spec.fused().unwrap(), 3, device_of).unwrap();
         let settings = placement.settings;

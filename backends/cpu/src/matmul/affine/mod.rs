@@ -5,6 +5,7 @@
 //! of one, two or four bytes, each stored for all rows before the next. A format is one [`codec::Codec`], which lists
 //! those fields and unpacks them into vectors of codes. All formats share the loops in [`multiply`].
 
+mod arithmetic;
 mod codec;
 mod fp4;
 pub(super) mod grouped;
@@ -14,6 +15,7 @@ mod linear;
 mod multiply;
 mod paired;
 mod panel;
+mod program;
 mod repack;
 mod signs;
 mod ternary;

@@ -2,7 +2,7 @@
 //!
 //! The GEMV multiplies codes as it unpacks them in registers. The GEMM unpacks 256 inputs at a time into L1, and all
 //! its rows share that copy, through loops that know no format. In both, the integer sum under each scale is exact, and
-//! [`fold`] adds those sums to the float result in ascending order, so both give the same bits.
+//! [`arithmetic::fold`] adds those sums to the float result in ascending order, so both give the same bits.
 //!
 //! Without VNNI, small codes accumulate in 16 bits. Every sum passes through [`Simd::settle`], without which the
 //! compiler multiplies ahead and spills sums to the stack.
@@ -10,8 +10,10 @@
 use bytemuck::{Pod, Zeroable, cast_slice};
 use tensorweld_graph::DType;
 
+use super::arithmetic;
 use super::codec::{Codec, GROUP, QUADS};
 use super::panel::{Line, Panel, Scale};
+use super::program::trace;
 use super::repack::RepackPlan;
 use crate::matmul::routines::{Int8Activations, Multiply, Routines};
 use crate::matmul::unroll::{panels, unrolled};
@@ -41,7 +43,10 @@ pub(crate) fn routines<S: Simd, C: Codec>(activations: DType) -> Option<Routines
         },
         _ => return None,
     };
-    Some(Routines { multiply, repack: RepackPlan::routine(C::FORMAT, C::plan_repack) })
+    // Small codes are the same whether wide ones are signed or not.
+    let trace = if const { S::WIDE_BIAS == 0.0 || C::MAX_CODE <= 127 } { trace::<C, false> } else { trace::<C, true> };
+    let trace = Box::new(move |_| trace(activations));
+    Some(Routines { multiply, repack: RepackPlan::routine(C::FORMAT, C::plan_repack), trace })
 }
 
 /// One group of inputs for all 64 outputs of a tile, unpacked into the form that all formats share.
@@ -123,18 +128,10 @@ impl Accumulation {
     }
 }
 
-/// Adds to `y` the product of the weights and activations under one scale, given the sum of their codes' products.
+/// Does what [`arithmetic::fold`] does, for one token's group.
 #[inline(always)]
-fn fold<S: Simd>(
-    s: S,
-    y: S::Floats,
-    sum: S::Ints,
-    [scale, offset]: Scale<S>,
-    input: &InputGroup,
-    negated_sum: f32,
-) -> S::Floats {
-    let y = s.mul_add(s.splat(negated_sum), offset, y);
-    s.mul_add(s.mul(s.convert(sum), scale), s.splat(f32::from_bits(input[QUADS])), y)
+fn fold<S: Simd>(s: S, y: S::Floats, sum: S::Ints, scale: Scale<S>, input: &InputGroup, negated_sum: f32) -> S::Floats {
+    arithmetic::fold(s, y, sum, scale, s.splat(f32::from_bits(input[QUADS])), s.splat(negated_sum))
 }
 
 /// Prefetches one panel's and group's share of the lines further along the tile, in address order.
@@ -351,13 +348,11 @@ fn dequantise<S: Simd>(s: S, unpacked: &Unpacked, scale_per_16: bool, floats: &m
         #[inline(always)]
         move || {
             for (input, row) in floats.iter_mut().enumerate() {
-                // A dot product with a one in this input's byte picks out its code, whatever the instruction set.
-                let pick = s.splat_word(1 << (8 * (input % 4)));
-                let zeros = s.splat_word(0);
                 let [scale, offset] = &unpacked.scales[usize::from(scale_per_16 && input >= GROUP / 2)];
                 for (panel, weights) in row.iter_mut().enumerate() {
-                    let codes = s.convert(s.dot_wide(zeros, s.load_words(&unpacked.quads[input / 4][panel]), pick));
-                    s.store(s.sub(s.mul(codes, s.load(&scale[panel])), s.load(&offset[panel])), weights);
+                    let quad = s.load_words(&unpacked.quads[input / 4][panel]);
+                    let scale = [s.load(&scale[panel]), s.load(&offset[panel])];
+                    s.store(arithmetic::weight(s, quad, input % 4, scale), weights);
                 }
             }
         },

@@ -6,6 +6,7 @@
 mod base_three;
 mod blocks;
 mod multiply;
+mod program;
 
 pub(super) use base_three::BaseThree;
 use blocks::{Block, Divisible, Fine, Group, Packed};
@@ -29,13 +30,16 @@ pub(super) fn routines<S: Simd, B: Packed>(activations: DType) -> Option<Routine
         },
         _ => return None,
     };
-    Some(Routines::new(multiply, repack::<S, B>))
+    Some(Routines::new(multiply, repack::<S, B>, Box::new(move |_| program::trace::<S, B>(activations))))
 }
 
 /// The routines for a format with blocks of more than 32 weights, which also takes int8 activations in groups of 32.
 pub(super) fn divisible_routines<S: Simd, B: Divisible>(activations: DType) -> Option<Routines<S>> {
     match activations {
-        DType::Int8 { group: 32 } => Some(Routines::new(multiply_int8::<S, Fine<B>>, repack::<S, B>)),
+        DType::Int8 { group: 32 } => {
+            let trace = Box::new(move |_| program::trace::<S, Fine<B>>(activations));
+            Some(Routines::new(multiply_int8::<S, Fine<B>>, repack::<S, B>, trace))
+        }
         _ => routines::<S, B>(activations),
     }
 }

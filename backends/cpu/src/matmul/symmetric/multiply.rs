@@ -209,20 +209,46 @@ fn accumulate<S: Simd, B: Block, const P: usize, const T: usize>(
             }
         },
     );
-    let zero = zero_point::<S, B::Group>();
     for p in 0..P {
         let weight_scales = block.scales(s, first + p);
         for t in 0..T {
             let trailer = &inputs[t].as_ref()[B::Group::QUADS..];
             let scale = s.splat(f32::from_bits(trailer[0]));
             let negated_sum = s.splat(f32::from_bits(trailer[1]));
-            let sum = s.convert(if wide { sums[t][p] } else { s.finish_narrow(sums[t][p]) });
-            let sum =
-                if zero == 0.0 { s.mul(sum, scale) } else { s.mul_add(sum, scale, s.mul(negated_sum, s.splat(zero))) };
+            let sum = if wide { sums[t][p] } else { s.finish_narrow(sums[t][p]) };
             let y = &mut y[t][first + p];
-            s.store(s.mul_add(sum, weight_scales, s.load(y)), y);
+            s.store(fold::<S, B::Group>(s, s.load(y), sum, weight_scales, scale, negated_sum), y);
         }
     }
+}
+
+/// Adds to `y` the product of one group, given the sum of its codes' products, the scales of the weights and of the
+/// activations, and the negated sum of the dequantised activations.
+#[inline(always)]
+pub(super) fn fold<S: Simd, G: Group>(
+    s: S,
+    y: S::Floats,
+    sum: S::Ints,
+    weight_scale: S::Floats,
+    input_scale: S::Floats,
+    negated_sum: S::Floats,
+) -> S::Floats {
+    let zero = zero_point::<S, G>();
+    let sum = s.convert(sum);
+    let sum = if zero == 0.0 {
+        s.mul(sum, input_scale)
+    } else {
+        s.mul_add(sum, input_scale, s.mul(negated_sum, s.splat(zero)))
+    };
+    s.mul_add(sum, weight_scale, y)
+}
+
+/// The weight of one byte of a quad of codes.
+#[inline(always)]
+pub(super) fn weight<S: Simd, G: Group>(s: S, quad: S::Ints, byte: usize, scale: S::Floats) -> S::Floats {
+    // A dot product with a one in this byte picks out its code, whatever the instruction set.
+    let code = s.convert(s.dot_wide(s.splat_word(0), quad, s.splat_word(1 << (8 * byte))));
+    s.mul(s.sub(code, s.splat(zero_point::<S, G>())), scale)
 }
 
 /// Unpacks blocks into `buffer`, as a run of [`Unpacked`] groups.
@@ -274,13 +300,10 @@ fn dequantise<S: Simd, G: Group>(s: S, unpacked: &[TileRow<u32>], floats: &mut [
         #[inline(always)]
         move || {
             for (input, row) in floats.iter_mut().enumerate() {
-                // A dot product with a one in this input's byte picks out its code, whatever the instruction set.
-                let pick = s.splat_word(1 << (8 * (input % 4)));
-                let zeros = s.splat_word(0);
                 for (panel, weights) in row.iter_mut().enumerate() {
-                    let codes = s.convert(s.dot_wide(zeros, s.load_words(&unpacked[input / 4][panel]), pick));
+                    let quad = s.load_words(&unpacked[input / 4][panel]);
                     let scales = s.as_floats(s.load_words(&unpacked[G::QUADS][panel]));
-                    s.store(s.mul(s.sub(codes, s.splat(zero_point::<S, G>())), scales), weights);
+                    s.store(weight::<S, G>(s, quad, input % 4, scales), weights);
                 }
             }
         },

@@ -88,8 +88,7 @@ pub(crate) fn quantise(
 ) -> Quantised {
     let abs_max = subwarps.reduce(max_magnitude(values), comptime![group / 4], comptime![Reduction::Max]);
     let rounded = (values * Quad::new(127.0 / abs_max)).round();
-    let bytes = Quad::<u32>::reinterpret(Quad::<i32>::cast_from(rounded));
-    let codes = bytes[0] & 0xff | (bytes[1] & 0xff) << 8 | (bytes[2] & 0xff) << 16 | bytes[3] << 24;
+    let codes = low_bytes(rounded);
     let scale = abs_max / 127.0;
     let sum = if has_sum {
         subwarps.reduce(quad_sum(rounded), comptime![group / 4], comptime![Reduction::Sum]) * scale
@@ -97,6 +96,13 @@ pub(crate) fn quantise(
         scale
     };
     Quantised { codes, scale, sum }
+}
+
+/// Four whole numbers as the signed bytes of a word.
+#[cube]
+pub(super) fn low_bytes(rounded: Quad<f32>) -> u32 {
+    let bytes = Quad::<u32>::reinterpret(Quad::<i32>::cast_from(rounded));
+    bytes[0] & 0xff | (bytes[1] & 0xff) << 8 | (bytes[2] & 0xff) << 16 | bytes[3] << 24
 }
 
 /// Stores the `quad`th four values of a row of `k_tiles` K tiles.

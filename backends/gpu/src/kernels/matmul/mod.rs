@@ -11,6 +11,7 @@
 pub(crate) mod activations;
 mod epilogue;
 pub(crate) mod matrix;
+pub(crate) mod offloaded;
 pub(crate) mod portable;
 pub(crate) mod scales;
 pub(crate) mod tensor_core;

@@ -1,9 +1,11 @@
 //! The launches of a step of matmuls, on tensor cores or by the portable kernels.
 
+mod offloaded;
 mod portable;
 mod slices;
 mod tensor_core;
 
+pub(crate) use offloaded::OffloadedLaunches;
 use tensorweld_codegen::{MatmulGroup, Step};
 use tensorweld_graph::Result;
 

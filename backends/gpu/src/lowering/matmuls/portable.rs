@@ -4,7 +4,8 @@ use tensorweld_codegen::{Bucket, Matmul, Step};
 use tensorweld_graph::DType;
 
 use super::slices::{Slice, chosen_experts};
-use crate::kernels::matmul::portable::{MatmulSpec, PortableMatmul, RowRouting, SliceSpec, Stack};
+use crate::definition::Kernel;
+use crate::kernels::matmul::portable::{MatmulGrid, MatmulSpec, PortableMatmul, RowRouting, SliceSpec, Stack};
 use crate::kernels::routing::SortByExpert;
 use crate::lowering::{
     context::Lowering,
@@ -24,9 +25,7 @@ impl Lowering<'_> {
             Some(chosen) if max_rows <= Bucket::SMALL_BATCH => (RowRouting::PerRow, Some(chosen)),
             Some(chosen) => {
                 let kernel = SortByExpert { experts: matrices, top_k: matrices_per_row, axis: step.rows };
-                self.scratch.bytes = self.scratch.bytes.max(kernel.scratch_bytes(max_rows));
-                launches.push(self.launch(kernel, step, vec![chosen, Operand::Scratch], matrices));
-                launches[0].grid.rows_per_cube = max_rows as u32;
+                launches.push(self.sort_by_expert(kernel, step, chosen));
                 (RowRouting::SortedByExpert, Some(Operand::Scratch))
             }
         };
@@ -49,13 +48,30 @@ impl Lowering<'_> {
                 .cloned()
                 .chain(launch_slices.iter().flat_map(|slice| self.slice_operands(step, slice, input)));
             let operands = operands.collect();
-            let grid = kernel.grid();
-            let mut launch = self.launch(kernel, step, operands, grid.y);
-            launch.grid.rows_per_cube = grid.rows_per_cube as u32;
-            launch.grid.z = grid.z as u32;
-            launches.push(launch);
+            launches.push(self.launch_on_grid(kernel.grid(), kernel, step, operands));
         }
         launches
+    }
+
+    /// The launch that sorts a step's rows by their `chosen` experts, into the start of scratch.
+    pub(super) fn sort_by_expert(&mut self, kernel: SortByExpert, step: &Step, chosen: Operand) -> Launch {
+        let max_rows = self.max_rows(step.rows);
+        self.scratch.bytes = self.scratch.bytes.max(kernel.scratch_bytes(max_rows));
+        let grid = MatmulGrid { rows_per_cube: max_rows, y: kernel.experts, z: 1 };
+        self.launch_on_grid(grid, kernel, step, vec![chosen, Operand::Scratch])
+    }
+
+    pub(super) fn launch_on_grid(
+        &mut self,
+        grid: MatmulGrid,
+        kernel: impl Kernel + 'static,
+        step: &Step,
+        operands: Vec<Operand>,
+    ) -> Launch {
+        let mut launch = self.launch(kernel, step, operands, grid.y);
+        launch.grid.rows_per_cube = grid.rows_per_cube as u32;
+        launch.grid.z = grid.z as u32;
+        launch
     }
 
     fn slice_spec(&self, step: &Step, slice: &Slice<'_>) -> SliceSpec {
