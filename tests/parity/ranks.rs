@@ -31,6 +31,13 @@ pub fn cases(fixtures: &[Fixture], gpus: &[Gpu]) -> Vec<Trial> {
             add("cpu::float".to_owned(), float_mode(Device::Cpu), 3, true);
         }
     }
+    for &Gpu { device, is_software } in gpus {
+        let mut options = default_mode(device);
+        options.cpu_experts = usize::MAX;
+        options.expert_cache = Some(100_000);
+        let test = move || has_the_same_bits(&Fixture::new(MAIN_MODELS[2]), &options, 2);
+        cases.push(case(format!("ranks::gpu::{device}::2::offloaded_experts"), test).with_ignored_flag(is_software));
+    }
     cases.push(case("ranks::shares".to_owned(), each_rank_has_its_share_of_the_work));
     cases
 }

@@ -1,5 +1,6 @@
 //! Loads a sharded model: rank 0 gives the orders, and the other ranks follow them.
 
+use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::{Builder, JoinHandle};
@@ -175,13 +176,21 @@ pub(crate) fn follow(communicator: &Arc<Communicator>, checkpoint: &Checkpoint, 
             let mut placement = Placement::for_loading(&shard.spec, &shard.options, &shard.machine)?;
             mismatches.into_iter().try_for_each(|mismatch| narrow_all(&mut placement, mismatch))?;
             let capacity = placement.capacity;
-            let load = LoadSettings { max_slots: capacity.slots, max_pages: capacity.pages, ..LoadSettings::DEFAULT };
+            let unless_ended = &|_, _| communicator.check_open().map_or(ControlFlow::Break(()), ControlFlow::Continue);
+            let load = LoadSettings {
+                max_slots: capacity.slots,
+                max_pages: capacity.pages,
+                on_kernels: unless_ended,
+                on_weights: unless_ended,
+                rank: None,
+            };
             let (mut executor, ..) = load_own_part(communicator, &shard, &mut placement, load)?;
             obey(communicator, &mut *executor).map_err(Error::from_backend)?;
         }
     };
     match catch_unwind(AssertUnwindSafe(serve)).unwrap_or_else(|_| Err(Error::thread_failed())) {
         _ if communicator.has_finished() => Ok(()),
+        Err(Error::Cancelled) => communicator.check_open().map_err(Error::from_backend),
         outcome => outcome.inspect_err(|cause| communicator.abort(cause)),
     }
 }

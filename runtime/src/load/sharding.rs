@@ -36,9 +36,12 @@ impl LocalRank {
                 _ => self.pick("--device", &options.devices)?,
             };
             own.devices = vec![device];
-            if !options.memory_limits.is_empty() {
-                own.memory_limits = vec![self.pick("--memory-limit", &options.memory_limits)?];
-            }
+            own.memory_limits = match options.memory_limits[..] {
+                [] => Vec::new(),
+                // One more size is the host's, for offloaded experts.
+                [ref sizes @ .., host] if sizes.len() == count => vec![sizes[index], host / count as u64],
+                _ => vec![self.pick("--memory-limit", &options.memory_limits)?],
+            };
         }
         own.threads = options.threads.or(Some((default_threads() / count).max(1)));
         Ok(own)

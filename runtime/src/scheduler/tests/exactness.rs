@@ -537,6 +537,21 @@ fn on_every_gpu() {
 
 #[test]
 #[ignore = "a software adapter takes minutes"]
+fn on_every_gpu_with_several_ranks() {
+    for adapter in testing::adapters() {
+        let devices = vec![Device::of(&adapter); 2];
+        let offloading = LoadOptions { cpu_experts: 1, ..on_cpu() };
+        until_all_happened(|seed, events| {
+            for (name, options) in [(RECURRENT, with_dflash(RECURRENT)), (SPARSE, offloading.clone())] {
+                let options = LoadOptions { devices: devices.clone(), split_mode: SplitMode::Tensor, ..options };
+                check_with(name, options, seed..seed + 2, events);
+            }
+        });
+    }
+}
+
+#[test]
+#[ignore = "a software adapter takes minutes"]
 fn on_every_gpu_with_microbatches() {
     for adapter in testing::adapters() {
         until_all_happened(|seed, events| {
