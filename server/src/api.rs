@@ -1,13 +1,15 @@
-//! The four generating routes. Each has a reader for its body and an [`Encoder`] for its reply.
+//! The routes that use a model. Each one that generates has a reader for its body and an [`Encoder`] for its reply.
 
 pub mod chat;
 mod choices;
 pub mod completions;
 mod content;
 mod image;
+pub mod infill;
 pub mod messages;
 pub mod responses;
 mod signature;
+pub mod tokens;
 mod toolbox;
 
 use std::fmt::{Display, Write};
@@ -119,6 +121,19 @@ fn extras(replies: &[&Reply]) -> Value {
     json!({"seed": seed, "drafted": sum(|reply| reply.drafted), "accepted": sum(|reply| reply.accepted)})
 }
 
+/// A reply's speeds, under llama.cpp's names. A speed is `null` where there was nothing to time.
+fn timings(reply: &Reply) -> Value {
+    json!({
+        "cache_n": reply.cached_tokens,
+        "prompt_n": reply.prompt_tokens - reply.cached_tokens,
+        "prompt_ms": reply.prefill_time.as_secs_f64() * 1e3,
+        "prompt_per_second": reply.prefill_rate(),
+        "predicted_n": reply.tokens.len(),
+        "predicted_ms": reply.decode_time.as_secs_f64() * 1e3,
+        "predicted_per_second": reply.decode_rate(),
+    })
+}
+
 /// A token's log-probability and its top alternatives, as OpenAI's chat and Responses APIs write them.
 fn score_json(tokenizer: &Tokenizer, score: &Score) -> Value {
     let entry = |&(token, log_probability): &(u32, f32)| {
@@ -134,6 +149,6 @@ fn finite(log_probability: f32) -> f32 {
     log_probability.max(-9999.0)
 }
 
-fn tokenizer(state: &State) -> Result<Tokenizer> {
+pub fn tokenizer(state: &State) -> Result<Tokenizer> {
     state.ready()?.file().tokenizer().cloned().map_err(|error| ApiError::from_model(&error, "model"))
 }

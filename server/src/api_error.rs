@@ -20,7 +20,7 @@ pub enum Protocol {
 
 impl Protocol {
     pub fn of(path: &str) -> Self {
-        if path.starts_with("/v1/messages") { Self::Anthropic } else { Self::OpenAi }
+        if path.strip_prefix("/v1").unwrap_or(path).starts_with("/messages") { Self::Anthropic } else { Self::OpenAi }
     }
 }
 

@@ -22,7 +22,7 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::api::{Encoder, SseFrames, responses};
 use crate::api_error::{ApiError, CONTEXT_OVERFLOW, Protocol, Result};
-use crate::budget::SizeClass;
+use crate::budget::{Account, SizeClass};
 use crate::field::Field;
 use crate::job::Job;
 use crate::keys::Caller;
@@ -40,14 +40,14 @@ const MIN_UNREAD_BYTES: usize = 256 << 10;
 /// Reads one route's body into a job, and makes the encoder for its reply.
 pub type ReadRequest = fn(&Field, &Arc<State>, Caller) -> Result<(Job, Box<dyn Encoder>)>;
 /// Answers a body without running the model, as counting tokens does.
-pub type AnswerRequest = fn(&Field, &Arc<State>) -> Result<Value>;
+pub type AnswerRequest = fn(&Field, &Arc<State>, &Account) -> Result<Value>;
 
 /// Handles a request that needs only the tokenizer and the template.
 pub async fn answer(state: Arc<State>, request: Request, answerer: AnswerRequest) -> Response {
     let protocol = Protocol::of(request.uri().path());
     let answering = async {
         let (mut preparation, body) = Preparation::begin(&state, request).await?;
-        let stage = move |state: &_, _: &_| Ok(answerer(&Field::named(&body, ""), state)?.to_string());
+        let stage = move |state: &_, account: &_| Ok(answerer(&Field::named(&body, ""), state, account)?.to_string());
         let text = preparation.run(SizeClass::Light, stage).await?;
         Ok(json_response(text, preparation.claim))
     };

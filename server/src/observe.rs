@@ -15,12 +15,16 @@ use crate::state::State;
 
 /// The status that nginx logs for a client that has left.
 const CLIENT_CLOSED_REQUEST: u16 = 499;
+/// The most characters of an unknown path that the log shows.
+const MAX_LOGGED_PATH: usize = 100;
 
 /// Keeps a request among the active ones, and logs it when it is dropped. A stream holds it after the handler has
 /// returned.
 pub struct RequestTracker {
     state: Arc<State>,
     id: u64,
+    /// The route under which the metrics count the request.
+    label: String,
     arrived: Instant,
 }
 
@@ -33,13 +37,16 @@ pub struct ChoiceProgress {
 
 /// The middleware that logs and counts every request, and gives each POST a [`RequestTracker`].
 pub async fn observe(state: extract::State<Arc<State>>, mut request: Request, next: Next) -> Response {
-    // Other paths are the client's own text, and have no bound.
-    let route = request.extensions().get::<MatchedPath>().map_or("other", MatchedPath::as_str).to_owned();
+    let matched = request.extensions().get::<MatchedPath>().map(MatchedPath::as_str);
+    // Other paths are the client's own text, so as labels of a metric they would have no bound.
+    let label = matched.unwrap_or("other").to_owned();
+    let unknown = || request.uri().path().escape_default().take(MAX_LOGGED_PATH).collect();
+    let route = matched.map_or_else(unknown, String::from);
     if request.method() != Method::POST {
         let method = request.method().clone();
         let response = next.run(request).await;
         let status = response.status();
-        state.metrics.count(&route, status.as_u16());
+        state.metrics.count(&label, status.as_u16());
         // Monitors ask for these all day.
         if matches!(&*route, "/health" | "/status" | "/metrics" | "/v1/metrics") && !status.is_client_error() {
             tracing::debug!("{method} {route} {}", status.as_u16());
@@ -51,7 +58,7 @@ pub async fn observe(state: extract::State<Arc<State>>, mut request: Request, ne
     let arrived = Instant::now();
     let caller = state.settings.keys.identify(request.headers());
     let id = state.activity.begin(arrived, caller, route);
-    let tracker = Arc::new(RequestTracker { state: state.0, id, arrived });
+    let tracker = Arc::new(RequestTracker { state: state.0, id, label, arrived });
     request.extensions_mut().insert(tracker.clone());
     let mut response = next.run(request).await;
     response.headers_mut().insert("x-request-id", id.into());
@@ -150,7 +157,7 @@ impl Drop for RequestTracker {
             details.extend(stats.first_token_seconds.map(|seconds| format!(" first_token={seconds:.3}s")));
         }
         tracing::info!("POST {route} {status} id={id} end={state}{details} time={seconds:.3}s");
-        metrics.count(route, status);
+        metrics.count(&self.label, status);
 
         activity.record_ended(stats);
     }

@@ -10,7 +10,7 @@ use axum::routing::{MethodRouter, get, post};
 use axum::{Extension, Json, Router};
 use serde_json::{Value, json};
 
-use crate::api::{chat, completions, messages, responses};
+use crate::api::{self, chat, completions, infill, messages, responses, tokens};
 use crate::api_error::{ApiError, Protocol, Result};
 use crate::body::discard;
 use crate::exchange::{self, AnswerRequest, ReadRequest};
@@ -23,21 +23,31 @@ type Shared = extract::State<Arc<State>>;
 pub fn router(state: Arc<State>) -> Router {
     let generating = |read: ReadRequest| post(move |state: Shared, request| exchange::generate(state.0, request, read));
     let not_found = |request| missing(StatusCode::NOT_FOUND, request);
-    Router::new()
-        .route("/v1/chat/completions", generating(chat::read))
-        .route("/v1/completions", generating(completions::read))
-        .route("/v1/responses", generating(responses::read))
-        .route("/v1/responses/{id}", get(responses::retrieve).delete(responses::delete).post(not_found))
-        .route("/v1/messages", generating(messages::read))
-        .route("/v1/messages/count_tokens", answering(messages::count))
-        .route("/v1/chat/completions/render", answering(chat::render))
-        .route("/v1/models", get(models))
-        .route("/v1/models/", get(models))
-        .route("/v1/models/{*id}", get(model))
+    let api = [
+        ("/chat/completions", generating(chat::read)),
+        ("/completions", generating(completions::read)),
+        ("/responses", generating(responses::read)),
+        ("/responses/{id}", get(responses::retrieve).delete(responses::delete).post(not_found)),
+        ("/messages", generating(messages::read)),
+        ("/infill", generating(infill::read)),
+        ("/messages/count_tokens", answering(messages::count)),
+        ("/chat/completions/render", answering(chat::render)),
+        ("/tokenize", answering(tokens::tokenize)),
+        ("/detokenize", answering(tokens::detokenize)),
+        ("/tokenizer_info", get(tokenizer_info)),
+        ("/models", get(models)),
+        ("/models/", get(models)),
+        ("/models/{*id}", get(model)),
+        ("/metrics", get(metrics)),
+    ];
+    // Clients disagree on whether a base URL ends in `/v1`.
+    let add = |router: Router<_>, (path, handler): (&str, MethodRouter<_>)| {
+        router.route(&format!("/v1{path}"), handler.clone()).route(path, handler)
+    };
+    api.into_iter()
+        .fold(Router::new(), add)
         .route("/health", get(health))
         .route("/status", get(status))
-        .route("/metrics", get(metrics))
-        .route("/v1/metrics", get(metrics))
         .route("/", get("tensorweld\n"))
         .fallback(not_found)
         .method_not_allowed_fallback(|request| missing(StatusCode::METHOD_NOT_ALLOWED, request))
@@ -87,6 +97,10 @@ async fn models(state: Shared) -> Response {
 
 async fn model(state: Shared, id: Option<Path<String>>) -> Response {
     respond(describe(&state, state.name(id.as_ref().map(|id| id.as_str()))), Protocol::OpenAi)
+}
+
+async fn tokenizer_info(state: Shared) -> Response {
+    respond(api::tokenizer(&state).map(|tokenizer| tokens::info(&tokenizer)), Protocol::OpenAi)
 }
 
 async fn health(state: Shared) -> Response {

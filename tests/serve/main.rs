@@ -21,5 +21,6 @@ mod script;
 mod spellings;
 mod support;
 mod texts;
+mod tokens;
 #[cfg(unix)]
 mod units;

@@ -19,9 +19,9 @@ fn a_request_is_logged_and_counted_without_its_text_or_its_key() {
     assert!(
         post(CHAT).contains("sunny")
             && post(CHAT).contains("sunny")
-            && post("/secret?key=hunter2").contains("no route")
+            && post("/unknown?key=hunter2").contains("no route")
     );
-    let log = server.logged("POST other 404");
+    let log = server.logged("POST /unknown 404");
     assert!(
         log.contains("POST /v1/chat/completions 200 id=2 end=stop prompt=28 cached=27 generated=3 drafts="),
         "{log}"

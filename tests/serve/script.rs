@@ -65,6 +65,14 @@ pub fn saying(reply: &str) -> Gguf {
         .set("tokenizer.ggml.eos_token_id", END as u32)
 }
 
+/// A model that has one more special token, and says nothing.
+pub fn with_special(token: &str) -> Gguf {
+    let mut tokens = base_tokens();
+    tokens.push(token.to_owned());
+    let kinds: Vec<i32> = [vec![6; 256], vec![3; SPECIALS.len() + 1]].concat();
+    linked(&tokens, &[], END).set("tokenizer.ggml.token_type", kinds)
+}
+
 /// These bytes in GPT-2's alphabet: printable Latin-1 stands for itself, and the other bytes follow from U+0100.
 fn byte_level_symbols(bytes: impl IntoIterator<Item = u8>) -> String {
     let is_printable = |byte: &u8| matches!(byte, 0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff);

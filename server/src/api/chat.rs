@@ -5,13 +5,14 @@ mod output;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use tensorweld_runtime::{Chat, Effort, Message, Role, ToolCall};
+use tensorweld_runtime::{Chat, ChatPrompt, Effort, Message, Role, ToolCall};
 
 use super::Encoder;
 use super::choices::Choices;
 use super::content::{self, MessageBuilder};
 use super::toolbox::{self, CallKind, ToolOrigins, Toolbox};
 use crate::api_error::{ApiError, Result};
+use crate::budget::Account;
 use crate::field::Field;
 use crate::job::{self, Input, Job, MAX_ALTERNATIVES};
 use crate::keys::Caller;
@@ -30,14 +31,19 @@ pub fn read(body: &Field, state: &Arc<State>, _: Caller) -> Result<(Job, Box<dyn
 }
 
 /// Answers `/v1/chat/completions/render` with the prompt that the same body would be completed from.
-pub fn render(body: &Field, state: &Arc<State>) -> Result<Value> {
+pub fn render(body: &Field, state: &Arc<State>, _: &Account) -> Result<Value> {
+    let prompt = prompt(body, state)?;
+    Ok(json!({"prompt": prompt.text, "tokens": prompt.tokens}))
+}
+
+/// The prompt that a chat request becomes.
+pub fn prompt(body: &Field, state: &State) -> Result<ChatPrompt> {
     let (chat, _) = conversation(body, state)?;
     let model = state.ready()?;
     let template = model.file().chat_template();
     let tokenizer = super::tokenizer(state)?;
     let prompt = template.and_then(|template| Ok(template.prompt_within(&chat, &tokenizer, model.context())?));
-    let prompt = prompt.map_err(|error| ApiError::from_model(&error, "messages"))?;
-    Ok(json!({"prompt": prompt.text, "tokens": prompt.tokens}))
+    prompt.map_err(|error| ApiError::from_model(&error, "messages"))
 }
 
 fn refuse_unsupported(body: &Field) -> Result<()> {

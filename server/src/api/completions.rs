@@ -6,6 +6,7 @@ use serde_json::{Map, Value, json};
 use tensorweld_runtime::{Event, Generation, Score, Tokenizer};
 
 use super::choices::{ChoiceBody, Choices};
+use super::tokens::spell;
 use super::{Encoder, SseFrames, finite};
 use crate::api_error::{ApiError, Result};
 use crate::field::Field;
@@ -49,10 +50,7 @@ pub fn read(body: &Field, state: &Arc<State>, _: Caller) -> Result<(Job, Box<dyn
     let context = state.ready()?.context();
     let echo = |input: &Input| match input {
         Input::Text(text) | Input::Infill(text, _) if echoes => text.clone(),
-        Input::Tokens(tokens) if echoes => {
-            String::from_utf8_lossy(&Vec::from_iter(tokens.iter().take(context).flat_map(|&id| tokenizer.spell(id))))
-                .into()
-        }
+        Input::Tokens(tokens) if echoes => spell(&tokenizer, &tokens[..context.min(tokens.len())]),
         _ => String::new(),
     };
     let mut completions = Vec::new();
@@ -128,7 +126,7 @@ impl CompletionEncoder {
     /// A choice's `logprobs` object, from token `first` on.
     fn logprobs(&self, choice: usize, first: usize) -> Value {
         let tokens = &self.completions[choice].tokens[first..];
-        let spell = |token: u32| String::from_utf8_lossy(&self.tokenizer.spell(token)).into_owned();
+        let spell = |token: u32| spell(&self.tokenizer, &[token]);
         let alternatives = |score: &Score| {
             let mut spelled = Map::new();
             for &(token, log_probability) in score.likeliest.iter().chain([&(score.token, score.log_probability)]) {

@@ -12,6 +12,7 @@ use super::Encoder;
 use super::content::{self, BETWEEN_PARTS, MessageBuilder};
 use super::toolbox::Toolbox;
 use crate::api_error::{ApiError, Result};
+use crate::budget::Account;
 use crate::field::Field;
 use crate::job::{self, Input, Job};
 use crate::keys::Caller;
@@ -36,7 +37,7 @@ pub fn read(body: &Field, state: &Arc<State>, _: Caller) -> Result<(Job, Box<dyn
 }
 
 /// Answers `/v1/messages/count_tokens`.
-pub fn count(body: &Field, state: &Arc<State>) -> Result<Value> {
+pub fn count(body: &Field, state: &Arc<State>, _: &Account) -> Result<Value> {
     let tokens = state.ready()?.count_tokens(&conversation(body, state)?);
     Ok(json!({"input_tokens": tokens.map_err(|error| ApiError::from_model(&error, "messages"))?}))
 }
