@@ -67,10 +67,10 @@ fn assert_same_bits(adapter: &Adapter, isa: Isa, check: &Check) {
     );
 }
 
-/// The instruction sets that have FMA. With the others, every expert stays on the CPU.
+/// The instruction sets under test that have FMA. With the others, every expert stays on the CPU.
 fn instruction_sets() -> Vec<Isa> {
     let has_fma = |&isa: &Isa| isa != Isa::Portable || cfg!(any(target_feature = "fma", target_arch = "aarch64"));
-    Isa::available().into_iter().filter(has_fma).collect()
+    tensorweld_cpu::testing::instruction_sets().into_iter().filter(has_fma).collect()
 }
 
 #[test]

@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use serde::Serialize;
 use tensorweld_codegen::offload::ExpertCounters;
 
-/// What has become of the experts that this process's GPUs have [offloaded](crate::LoadOptions::cpu_experts), since the
-/// load. A *product* is that of one token with one expert, in one step of matmuls.
+/// What has become of the experts that GPUs have [offloaded](crate::LoadOptions::cpu_experts), since the load. Of
+/// several ranks, it counts rank 0. A *product* is that of one token with one expert, in one step of matmuls.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct ExpertUsage {

@@ -86,3 +86,18 @@ fn ranks_exchange_rows_through_nccl_or_else_through_the_host() {
     let cut = split().env("EMULATED_CUDA_LAUNCHES", "900").fails(&["rank ", "the GPU was lost"]).stdout;
     assert!(cut.len() < whole.len() && whole.starts_with(cut.trim_end()), "{cut:?} of {whole:?}");
 }
+
+#[test]
+#[ignore = "needs the emulator"]
+fn experts_are_cached_and_streamed_even_from_memory_that_cannot_be_pinned() {
+    let bench = tensorweld("bench", fixture("glm-dsa.gguf")).env("EMULATED_CUDA_PINNED_BYTES", "1000");
+    let bench = bench.flags("--device cuda --batch 24 --context 64 -p 24 -n 4 -r 1 --json");
+    let output = bench.flags("--cpu-experts all --expert-cache 100kB --stream-experts always").succeeds();
+    assert!(
+        ["cannot be pinned", "expert cache of 100 kB"].iter().all(|part| output.stderr.contains(part)),
+        "{}",
+        output.stderr
+    );
+    let usage = &serde_json::from_str::<serde_json::Value>(&output.stdout).unwrap()["offloaded_experts"];
+    assert!(["hits", "misses", "streamed_bytes"].iter().all(|field| usage[field].as_u64() > Some(0)), "{usage}");
+}

@@ -14,6 +14,9 @@ impl Step {
                 vec![format!("{op} is an anchor: it has its own access pattern or state, so it runs alone")]
             }
             Work::Receive | Work::Send => vec!["a transfer between devices is a step of its own".into()],
+            Work::Matmuls(_) if self.is_offloaded() => {
+                vec!["offloaded experts have no epilogue, since the CPU may multiply by them".into()]
+            }
             Work::Rows(_) | Work::Matmuls(_) => {
                 self.writes.iter().map(|&id| format!("{} {}", graph[id].name, self.reason(graph, id))).collect()
             }

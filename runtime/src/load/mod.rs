@@ -2,7 +2,8 @@
 //!
 //! 1. `spec` builds the graphs of the model, of its drafter and of its vision tower, from headers alone.
 //! 2. `planner` chooses the devices, gives each its layers and cuts the context to the memory `budget`. If the model
-//!    cannot fit, `remedies` finds the options with which it would.
+//!    cannot fit, `remedies` finds the options with which it would. `automatic` tries devices for `--device auto`, and
+//!    `experts` sizes the expert cache.
 //! 3. `loader` compiles each device's part with the backend that `settings` gives, and reads the weights.
 //! 4. `batch_invariance` checks, on GPUs whose compilers may reorder sums, that logits do not depend on the batch size.
 //!

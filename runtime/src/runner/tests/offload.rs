@@ -7,13 +7,12 @@ use tensorweld_driver::{Adapter, testing};
 
 use super::*;
 use crate::load::{load_executor, offloaded_bytes};
-use crate::{ExpertStreaming, ExpertUsage};
+use crate::{ExpertStreaming, ExpertUsage, SplitMode};
 
 /// The tokens of each forward pass: a long one, a small batch, several of one token, and a long one again.
 const BATCHES: [usize; 9] = [24, 5, 1, 1, 1, 1, 1, 1, 20];
 
 /// What a run gave, and where its experts were multiplied.
-#[derive(Default)]
 struct Outcome {
     bits: Vec<u32>,
     usage: ExpertUsage,
@@ -52,19 +51,25 @@ fn run_adjusted(
     let (executor, _) = load_executor(&spec, &mut placement, LoadSettings::DEFAULT).unwrap();
     let mut runner = ModelRunner::new(&spec.model, executor, placement.settings.compile_options(), placement.capacity);
 
-    let mut outcome = Outcome::default();
+    let offloads = placement.assignments.iter().flat_map(|assignment| &assignment.offload);
+    Outcome {
+        bits: logit_bits(&mut runner),
+        usage: ExpertUsage::of(&placement.expert_counters()).unwrap(),
+        expert_bytes: offloads.map(offloaded_bytes).sum::<usize>() as u64,
+    }
+}
+
+fn logit_bits(runner: &mut ModelRunner) -> Vec<u32> {
+    let mut bits = Vec::new();
     let mut sequence = Sequence::default();
     for (seed, length) in (0..).zip(BATCHES) {
         let tokens =
             Vec::from_iter(random_tokens(seed, length).into_iter().map(|token| token % runner.vocabulary as u32));
-        let logits = forward_one(&mut runner, &mut sequence, &tokens, LogitsFor::All).unwrap();
-        assert!(logits.iter().all(|logit| logit.is_finite()), "{name}");
-        outcome.bits.extend(logits.iter().map(|logit| logit.to_bits()));
+        let logits = forward_one(runner, &mut sequence, &tokens, LogitsFor::All).unwrap();
+        assert!(logits.iter().all(|logit| logit.is_finite()));
+        bits.extend(logits.iter().map(|logit| logit.to_bits()));
     }
-    outcome.usage = ExpertUsage::of(&placement.expert_counters()).unwrap();
-    let offloads = placement.assignments.iter().flat_map(|assignment| &assignment.offload);
-    outcome.expert_bytes = offloads.map(offloaded_bytes).sum::<usize>() as u64;
-    outcome
+    bits
 }
 
 fn run(name: &str, options: &LoadOptions) -> Outcome {
@@ -135,6 +140,25 @@ fn offloaded_experts_of_every_family_have_the_same_bits_on_every_gpu() {
             };
             assert!(same_bits(&on_cpu, run(name, &twice)).streamed_bytes > 0, "{name}");
         }
+    }
+}
+
+#[test]
+#[ignore = "it compiles a model for each rank"]
+fn offloaded_experts_of_several_ranks_have_the_bits_of_one_device_on_every_gpu() {
+    for adapter in testing::adapters() {
+        let on_cpu = run(SPARSE, &offloading(&adapter, 0, ExpertStreaming::Never));
+        let options = LoadOptions {
+            devices: vec![Device::of(&adapter); 2],
+            split_mode: SplitMode::Tensor,
+            ..offloading(&adapter, on_cpu.expert_bytes / 4, ExpertStreaming::Always)
+        };
+        let checkpoint = Checkpoint::open(&path(SPARSE)).unwrap();
+        let mut loaded =
+            Loaded::new(&checkpoint, &options, &Machine::this(), &|_| std::ops::ControlFlow::Continue(())).unwrap();
+        assert!(logit_bits(&mut loaded.runner) == on_cpu.bits);
+        let usage = ExpertUsage::of(&loaded.expert_counters).unwrap();
+        assert!(usage.hits > 0 && usage.misses > 0 && usage.streamed_bytes > 0, "{usage:?}");
     }
 }
 
