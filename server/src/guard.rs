@@ -19,7 +19,7 @@ pub async fn guard(state: extract::State<Arc<State>>, mut request: Request, next
     let headers = request.headers();
     let origin = headers.get(header::ORIGIN).cloned();
     let requested_headers = headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
-    if let Err(api_error) = check_host(&state, headers).and_then(|()| check_origin(&state, origin.as_ref())) {
+    if let Err(api_error) = check_host(&state, headers).and_then(|()| check_origin(&state, headers)) {
         discard(request.into_body());
         return api_error.response(protocol);
     }
@@ -63,13 +63,16 @@ fn check_host(state: &State, headers: &HeaderMap) -> Result<()> {
     Err(ApiError::new(StatusCode::FORBIDDEN, format!("the host {given:?} is not allowed; name it with --allow-host")))
 }
 
-fn check_origin(state: &State, origin: Option<&HeaderValue>) -> Result<()> {
-    let Some(origin) = origin else { return Ok(()) };
+/// Admits pages on loopback, listed ones, and the server's own, whose origin is the `Host` that has been checked.
+fn check_origin(state: &State, headers: &HeaderMap) -> Result<()> {
+    let Some(origin) = headers.get(header::ORIGIN) else { return Ok(()) };
+    let is_own =
+        |uri: &Uri| uri.authority().zip(headers.get(header::HOST)).is_some_and(|(own, host)| host == own.as_str());
     let is_listed = |listed: &String| {
         listed == "*" || listed.trim_end_matches('/').as_bytes().eq_ignore_ascii_case(origin.as_bytes())
     };
     if state.settings.origins.iter().any(is_listed)
-        || Uri::try_from(origin.as_bytes()).is_ok_and(|uri| uri.host().is_some_and(is_local))
+        || Uri::try_from(origin.as_bytes()).is_ok_and(|uri| uri.host().is_some_and(is_local) || is_own(&uri))
     {
         return Ok(());
     }

@@ -24,6 +24,7 @@ mod keys;
 mod listen;
 mod metrics;
 mod observe;
+mod page;
 mod preparation;
 mod routes;
 mod settings;

@@ -16,7 +16,7 @@ use crate::body::discard;
 use crate::exchange::{self, AnswerRequest, ReadRequest};
 use crate::keys::Caller;
 use crate::state::{Phase, State};
-use crate::{guard, observe};
+use crate::{guard, observe, page};
 
 type Shared = extract::State<Arc<State>>;
 
@@ -48,7 +48,7 @@ pub fn router(state: Arc<State>) -> Router {
         .fold(Router::new(), add)
         .route("/health", get(health))
         .route("/status", get(status))
-        .route("/", get("tensorweld\n"))
+        .route("/", get(page::page))
         .fallback(not_found)
         .method_not_allowed_fallback(|request| missing(StatusCode::METHOD_NOT_ALLOWED, request))
         .layer(from_fn_with_state(state.clone(), guard::guard))

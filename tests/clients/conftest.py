@@ -1,14 +1,16 @@
-"""Starts real servers for tests that use other people's clients."""
+"""Starts real servers for tests that use other people's clients, and a browser."""
 
 import contextlib
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 import time
 from pathlib import Path
 
 import pytest
+from selenium import webdriver
 
 ROOT = Path(__file__).parents[2]
 BINARY = Path(os.environ.get("TENSORWELD_BIN", ROOT / "target/debug/tensorweld")).resolve()
@@ -44,3 +46,16 @@ def serving(model, *flags):
 def smollm():
     with serving(SMOLLM, "--temperature", "0") as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def browser():
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    flags = ["--headless", "--window-size=1300,900", "--disable-background-networking", "--disable-component-update"]
+    # Chromium's sandbox does not start as root.
+    for flag in flags + ["--no-sandbox"] * (os.geteuid() == 0):
+        options.add_argument(flag)
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+        yield driver

@@ -14,7 +14,7 @@ WIDTH = 32
 def scripted_model(path: Path, scripts: list[list[str]], preamble: str = "") -> Path:
     """A script is a cue, such as `<0x43>`, and the tokens of its reply. `preamble` goes in front of the template."""
     tokens = [f"<0x{byte:02X}>" for byte in range(256)] + ["<|im_start|>", "<|im_end|>", " "]
-    tokens += [piece for script in scripts for piece in script[1:]]
+    tokens += [piece for script in scripts for piece in script[1:] if piece not in tokens]
     embedding, head = np.zeros((2, len(tokens), WIDTH), np.float32)
     embedding[:, 0], head[257, 0] = 1, 4
     for dimension, (before, after) in enumerate((link for script in scripts for link in itertools.pairwise(script)), 1):

@@ -1,12 +1,9 @@
 """The HTML dump, in headless Chromium."""
 
-import os
-import shutil
 import subprocess
 import sys
 
 import pytest
-from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
 
@@ -18,19 +15,6 @@ HOSTILE = "</script><b>"
 
 def dump(source, *flags):
     return subprocess.run([BINARY, "dump", source, *flags], check=True, capture_output=True, text=True).stdout
-
-
-@pytest.fixture(scope="module")
-def browser():
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    flags = ["--headless", "--window-size=1300,900", "--disable-background-networking", "--disable-component-update"]
-    # Chromium's sandbox does not start as root.
-    for flag in flags + ["--no-sandbox"] * (os.geteuid() == 0):
-        options.add_argument(flag)
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
-        yield driver
 
 
 @pytest.fixture

@@ -167,6 +167,9 @@ fn keys_hosts_and_origins_are_checked() {
     assert_eq!(hosts.map(|host| status("GET", "/v1/models", &[key, ("host", host)])), [200, 200, 200, 403, 403]);
     let origins = ["http://localhost:3000", "https://app.test", "https://other.test", "null"];
     assert_eq!(origins.map(|origin| status("GET", "/v1/models", &[key, ("origin", origin)])), [200, 200, 403, 403]);
+    // The chat page has the server's own origin, which a page on another port of its address has not.
+    let from_page = |origin| status("GET", "/v1/models", &[key, ("host", "192.0.2.1:80"), ("origin", origin)]);
+    assert_eq!(["http://192.0.2.1:80", "http://192.0.2.1:81"].map(from_page), [200, 403]);
     let preflight =
         server.send("OPTIONS", CHAT, &[("origin", origins[1]), ("access-control-request-headers", "x-api-key")], "");
     assert_eq!(

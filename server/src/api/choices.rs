@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use tensorweld_runtime::{Finish, Reply};
 
-use super::{SseFrames, extras, fresh_id, list_text, merged, with_member};
+use super::{SseFrames, extras, fresh_id, list_text, merged, timings, with_member};
 use crate::api_error::{ApiError, Protocol, Result};
 use crate::field::Field;
 use crate::job::{Job, MAX_CHOICES, format};
@@ -21,6 +21,7 @@ pub struct Choices {
     /// The fields that every chunk begins with.
     head: Value,
     wants_usage: bool,
+    wants_timings: bool,
     /// The number of choices for each prompt, which the request gives as `n`.
     per_prompt: usize,
     /// Each choice's reply, once it has finished.
@@ -42,6 +43,7 @@ impl Choices {
         Ok(Self {
             head: json!({"id": fresh_id(prefix), "object": object, "created": jiff::Timestamp::now().as_second(), "model": model}),
             wants_usage: body.get("stream_options").get("include_usage").is_set()?,
+            wants_timings: body.get("timings").is_set()?,
             per_prompt: job.choices,
             replies: vec![None; job.inputs.len() * job.choices],
         })
@@ -61,7 +63,7 @@ impl Choices {
     }
 
     pub fn finish(&mut self, index: usize, choice: Value, reply: Reply, frames: &mut SseFrames) {
-        frames.data(merged(self.envelope(vec![Self::choice(index, choice, Some(&reply))]), extras(&[&reply])));
+        frames.data(merged(self.envelope(vec![Self::choice(index, choice, Some(&reply))]), self.extras(&[&reply])));
         self.replies[index] = Some(reply);
     }
 
@@ -85,7 +87,7 @@ impl Choices {
             "prompt_tokens_details": {"cached_tokens": sum(self.per_prompt, |reply| reply.cached_tokens)},
             "completion_tokens_details": {"reasoning_tokens": sum(1, |reply| reply.reasoning_tokens)},
         }});
-        let totals = merged(usage, extras(&replies));
+        let totals = merged(usage, self.extras(&replies));
         if self.wants_usage {
             frames.data(merged(self.envelope(Vec::new()), totals.clone()));
         }
@@ -105,6 +107,15 @@ impl Choices {
     pub fn fail(api_error: &ApiError, frames: &mut SseFrames) {
         frames.data(api_error.body(Protocol::OpenAi));
         frames.data("[DONE]");
+    }
+
+    /// The fields beyond the protocol, with the first reply's speeds if the request asks for them.
+    fn extras(&self, replies: &[&Reply]) -> Value {
+        let mut fields = extras(replies);
+        if let Some(first) = replies.first().filter(|_| self.wants_timings) {
+            fields["timings"] = timings(first);
+        }
+        fields
     }
 
     fn envelope(&self, choices: Vec<Value>) -> Value {
