@@ -17,8 +17,7 @@ use std::fmt::{Display, Write};
 use serde_json::{Value, json};
 use tensorweld_runtime::{Event, Generation, Reply, Score, Tokenizer};
 
-use crate::api_error::{ApiError, Result};
-use crate::state::State;
+use crate::api_error::ApiError;
 
 /// Writes a job's events in one protocol's shapes.
 pub trait Encoder: Send {
@@ -147,8 +146,4 @@ fn score_json(tokenizer: &Tokenizer, score: &Score) -> Value {
 /// Clamps a log-probability, since JSON has no infinity.
 fn finite(log_probability: f32) -> f32 {
     log_probability.max(-9999.0)
-}
-
-pub fn tokenizer(state: &State) -> Result<Tokenizer> {
-    state.ready()?.file().tokenizer().cloned().map_err(|error| ApiError::from_model(&error, "model"))
 }

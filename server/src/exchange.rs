@@ -29,6 +29,7 @@ use crate::keys::Caller;
 use crate::observe::{ChoiceProgress, RequestTracker};
 use crate::preparation::{CancelOnDrop, Claim, Preparation, charge_replies};
 use crate::state::{Phase, State};
+use crate::target::Target;
 
 /// Events that are ready are encoded and sent together, up to this many.
 const MAX_EVENTS_PER_WRITE: usize = 256;
@@ -38,16 +39,17 @@ const MAX_INLINE_BYTES: usize = 1 << 20;
 const MIN_UNREAD_BYTES: usize = 256 << 10;
 
 /// Reads one route's body into a job, and makes the encoder for its reply.
-pub type ReadRequest = fn(&Field, &Arc<State>, Caller) -> Result<(Job, Box<dyn Encoder>)>;
+pub type ReadRequest = fn(&Field, &Target, Caller) -> Result<(Job, Box<dyn Encoder>)>;
 /// Answers a body without running the model, as counting tokens does.
-pub type AnswerRequest = fn(&Field, &Arc<State>, &Account) -> Result<Value>;
+pub type AnswerRequest = fn(&Field, &Target, &Account) -> Result<Value>;
 
 /// Handles a request that needs only the tokenizer and the template.
 pub async fn answer(state: Arc<State>, request: Request, answerer: AnswerRequest) -> Response {
     let protocol = Protocol::of(request.uri().path());
     let answering = async {
         let (mut preparation, body) = Preparation::begin(&state, request).await?;
-        let stage = move |state: &_, account: &_| Ok(answerer(&Field::named(&body, ""), state, account)?.to_string());
+        let target = preparation.target(&body).await?;
+        let stage = move |_: &_, account: &_| Ok(answerer(&Field::named(&body, ""), &target, account)?.to_string());
         let text = preparation.run(SizeClass::Light, stage).await?;
         Ok(json_response(text, preparation.claim))
     };
@@ -131,6 +133,8 @@ struct Exchange {
     keep_alive: Instant,
     /// The bytes of the stream that its client has not taken.
     unread: Arc<AtomicUsize>,
+    /// Keeps the model in memory. It comes last, so that the generations are dropped before it.
+    _target: Arc<Target>,
 }
 
 impl Exchange {
@@ -143,10 +147,12 @@ impl Exchange {
             account.take(2 * responses::recalled_bytes(&body, state, caller), "its stored history").map(|()| body)
         });
         let body = charging_history.await?;
-        let reading = preparation.run(SizeClass::Light, move |state, account| {
-            let (job, encoder) = read(&Field::named(&body, ""), state, caller)?;
-            check_scores(&job, encoder.score_bytes(), state)?;
-            let size_class = charge_replies(&job, state.ready()?.context(), account)?;
+        let target = preparation.target(&body).await?;
+        let shared_target = target.clone();
+        let reading = preparation.run(SizeClass::Light, move |_, account| {
+            let (job, encoder) = read(&Field::named(&body, ""), &shared_target, caller)?;
+            check_scores(&job, encoder.score_bytes(), &shared_target)?;
+            let size_class = charge_replies(&job, shared_target.model().context(), account)?;
             Ok((size_class, job, encoder))
         });
         let (size_class, mut job, encoder) = reading.await?;
@@ -158,7 +164,9 @@ impl Exchange {
         }
         let Job { field, is_streamed, .. } = job;
         let score_bytes = encoder.score_bytes();
-        let (generations, writer) = preparation.run(size_class, move |state, _| start(&job, encoder, state)).await?;
+        let shared_target = target.clone();
+        let starting = preparation.run(size_class, move |_, _| start(&job, encoder, &shared_target));
+        let (generations, writer) = starting.await?;
 
         match &writer.outcome {
             Some(Err(api_error)) => tracker.failed(api_error.status.as_u16()),
@@ -181,6 +189,7 @@ impl Exchange {
                 .collect(),
             progress,
             unread: Arc::default(),
+            _target: target,
         })
     }
 
@@ -328,9 +337,10 @@ impl Drop for Exchange {
 }
 
 /// Starts a job's replies, and writes the events that open its stream.
-fn start(job: &Job, encoder: Box<dyn Encoder>, state: &State) -> Result<(Vec<Generation>, ReplyWriter)> {
+fn start(job: &Job, encoder: Box<dyn Encoder>, target: &Target) -> Result<(Vec<Generation>, ReplyWriter)> {
     let mut writer = ReplyWriter { encoder, frames: SseFrames::new(job.is_streamed), outcome: None };
-    match job.start(state.ready()?) {
+    target.state.ready()?;
+    match job.start(target.model()) {
         Ok(generations) => {
             writer.encoder.open(&generations, &mut writer.frames);
             Ok((generations, writer))
@@ -348,13 +358,13 @@ fn start(job: &Job, encoder: Box<dyn Encoder>, state: &State) -> Result<(Vec<Gen
 
 /// Refuses at once several replies whose log-probabilities would not fit if they ran to their limit. Without a limit
 /// below the context, or for one reply, it is only the reply that they really have that must fit.
-fn check_scores(job: &Job, score_bytes: usize, state: &State) -> Result<()> {
+fn check_scores(job: &Job, score_bytes: usize, target: &Target) -> Result<()> {
     let replies = job.inputs.len() * job.choices;
-    let context = state.ready()?.context();
+    let context = target.model().context();
     let tokens = job.options.max_tokens.filter(|&tokens| tokens < context && replies > 1);
     let Some((tokens, alternatives)) = tokens.zip(job.options.scores) else { return Ok(()) };
     let scores = replies.saturating_mul(tokens).saturating_mul(1 + alternatives);
-    let limit = state.budget.largest() / score_bytes;
+    let limit = target.state.budget.largest() / score_bytes;
     if scores > limit {
         return Err(ApiError::invalid(format!(
             "{replies} replies of {tokens} tokens have {scores} log-probabilities with their alternatives, and the \

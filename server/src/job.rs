@@ -7,7 +7,7 @@ use tensorweld_runtime::{Chat, Effort, GenerateOptions, Generation, Model, Promp
 
 use crate::api_error::{ApiError, Result};
 use crate::field::Field;
-use crate::state::State;
+use crate::target::Target;
 
 /// The largest `n`.
 pub const MAX_CHOICES: usize = 128;
@@ -37,10 +37,10 @@ pub struct Job {
 impl Job {
     /// Starts from the server's defaults, and reads over them what every route takes: sampling, `seed`, `draft` and the
     /// like.
-    pub fn new(body: &Field, state: &State, field: &'static str, inputs: Vec<Input>) -> Result<Self> {
-        let mut options = state.settings.defaults.clone();
+    pub fn new(body: &Field, target: &Target, field: &'static str, inputs: Vec<Input>) -> Result<Self> {
+        let mut options = target.defaults();
         sampling::refuse_unsupported(body)?;
-        options.sampling = Some(sampling::read(body, options.sampling.take().unwrap_or_default(), state.ready()?)?);
+        options.sampling = Some(sampling::read(body, options.sampling.take().unwrap_or_default(), target.model())?);
         options.seed = match body.get("seed").integer()? {
             Some(-1) => None,
             seed => seed.map(|seed| seed as u64).or(options.seed),
@@ -58,7 +58,7 @@ impl Job {
         }
         options.stop_strings = body.get("stop").texts()?;
         for id in body.get("stop_token_ids").items()? {
-            let last = state.ready()?.vocabulary() - 1;
+            let last = target.model().vocabulary() - 1;
             options.stop_tokens.extend(id.required()?.count(0, last)?.map(|id| id as u32));
         }
         Ok(Self { inputs, field, choices: 1, options, is_streamed: body.get("stream").is_set()? })
@@ -66,11 +66,11 @@ impl Job {
 
     /// Sets the most tokens in a reply to the lower of the route's own `field` and llama.cpp's `n_predict`. In either,
     /// -1 leaves only the server's limit.
-    pub fn limit(&mut self, body: &Field, field: Field, state: &State) -> Result<()> {
+    pub fn limit(&mut self, body: &Field, field: Field, target: &Target) -> Result<()> {
         let mut limits = Vec::new();
         for field in [field, body.get("n_predict")] {
             limits.extend(match field.integer()? {
-                Some(-1) => state.settings.defaults.max_tokens.or(Some(usize::MAX)),
+                Some(-1) => target.state.settings.defaults.max_tokens.or(Some(usize::MAX)),
                 _ => field.count(0, usize::MAX)?,
             });
         }
@@ -109,10 +109,10 @@ pub fn effort(field: &Field) -> Result<Option<Effort>> {
 
 /// Makes a conversation without messages. If the request gives a reasoning effort, that replaces all of the server's
 /// settings about thinking.
-pub fn conversation(body: &Field, state: &State, effort: Option<Effort>) -> Result<Chat> {
+pub fn conversation(body: &Field, target: &Target, effort: Option<Effort>) -> Result<Chat> {
     let mut chat = Chat::default();
-    chat.effort = effort.or(state.settings.effort);
-    chat.variables = state.settings.variables.clone();
+    chat.effort = effort.or(target.state.settings.effort);
+    chat.variables = target.state.settings.variables.clone();
     if effort.is_some() {
         chat.variables.retain(|name, _| !matches!(name.as_str(), "enable_thinking" | "thinking" | "reasoning_effort"));
     }
@@ -121,6 +121,6 @@ pub fn conversation(body: &Field, state: &State, effort: Option<Effort>) -> Resu
         variables.get(name).refuse("give this in the request itself")?;
     }
     chat.variables.extend(variables.object()?.cloned().unwrap_or_default());
-    chat.parses_special_tokens = state.settings.parses_special_tokens;
+    chat.parses_special_tokens = target.state.settings.parses_special_tokens;
     Ok(chat)
 }

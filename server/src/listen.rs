@@ -12,13 +12,12 @@ use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
-use tensorweld_runtime::{BenchOptions, Chat, GenerateOptions, JsonFormat, Message, Model, Tool};
 use tokio::time::{sleep, timeout};
 use tokio_io_timeout::TimeoutStream;
 
 use crate::connections::{Connection, Connections};
 use crate::state::{Phase, State};
-use crate::{Error, Settings, guard, routes};
+use crate::{Error, ModelSpec, Settings, guard, routes};
 
 /// A connection is closed if it is idle, or dribbles its headers, for this long. Clients' pools give up theirs sooner.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -33,7 +32,7 @@ const BACKLOG: i32 = 4096;
 /// The stack size of the server's threads. Templates and grammars recurse as deeply as a request nests.
 const STACK_BYTES: usize = 16 << 20;
 
-/// A socket that listens, and has no model yet.
+/// A socket that listens, and has loaded no model yet.
 pub struct Server {
     listener: TcpListener,
     address: SocketAddr,
@@ -42,8 +41,8 @@ pub struct Server {
 
 impl Server {
     /// Binds the address. It refuses one that other machines can reach, unless there is a key or `allows_no_key` is
-    /// set.
-    pub fn bind(settings: Settings) -> Result<Self, Error> {
+    /// set. There must be at least one model.
+    pub fn bind(settings: Settings, models: Vec<ModelSpec>) -> Result<Self, Error> {
         let host = settings.host.trim_matches(['[', ']']);
         let port = settings.port;
         let cannot_listen = |why| Error::Listen(format!("{host} port {port}"), why);
@@ -58,54 +57,33 @@ impl Server {
         let listener = TcpListener::bind(&*addresses).map_err(cannot_listen)?;
         socket2::SockRef::from(&listener).listen(BACKLOG).map_err(cannot_listen)?;
         let address = listener.set_nonblocking(true).and_then(|()| listener.local_addr()).map_err(cannot_listen)?;
-        Ok(Self { listener, address, state: State::new(settings, is_loopback).into() })
+        Ok(Self { listener, address, state: State::new(settings, models, is_loopback).into() })
     }
 
-    /// Serves until SIGTERM or Ctrl-C. It answers 503 while `load` runs on a thread of its own.
-    pub fn run(self, load: impl FnOnce() -> Result<Model, String> + Send + 'static) -> Result<(), Error> {
+    /// Serves until SIGTERM or Ctrl-C. It answers 503 until the first model has been loaded.
+    pub fn run(self) -> Result<(), Error> {
         // One thread is plenty for the sockets, and the model wants every core.
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().thread_stack_size(STACK_BYTES).build();
         let runtime = runtime.map_err(Error::System)?;
         let state = self.state.clone();
-        runtime.block_on(self.serve(load)).map_err(Error::System)?;
-        // Threads that are still preparing a request are left to end with the process. They may keep the model from
-        // being dropped, which would have saved its cache.
+        runtime.block_on(self.serve()).map_err(Error::System)?;
+        // Threads that are still preparing a request are left to end with the process.
         runtime.shutdown_background();
-        if let Some(model) = state.model.get() {
-            model.save_cache();
-        }
+        state.models.close();
         state.failure.get().map_or(Ok(()), |why| Err(Error::Model(why.clone())))
     }
 
-    async fn serve(self, load: impl FnOnce() -> Result<Model, String> + Send + 'static) -> io::Result<()> {
+    async fn serve(self) -> io::Result<()> {
         let Self { listener, address, state } = self;
         let listener = tokio::net::TcpListener::from_std(listener)?;
         let signals = signals()?;
         tracing::info!("listening on http://{address}");
         // A load that is interrupted is left to end with the process.
-        let (sender, loaded) = tokio::sync::oneshot::channel();
-        thread::Builder::new().stack_size(STACK_BYTES).spawn(move || sender.send(load().and_then(warm_up)).is_ok())?;
-        let becoming_ready = async {
-            match loaded.await.unwrap_or_else(|_| Err("loading the model has panicked".into())) {
-                Ok(model) => {
-                    let name = state.name(None);
-                    let model = state.model.get_or_init(|| model);
-                    let device = model.device();
-                    let context = model.context();
-                    let parallel = model.status().parallel;
-                    tracing::info!(
-                        "serving {name} on {device}, with a context of {context} tokens and --parallel {parallel}"
-                    );
-                    state.enter(Phase::Ready);
-                }
-                Err(why) => state.fail(why),
-            }
-            std::future::pending().await
-        };
+        let shared = state.clone();
+        thread::Builder::new().stack_size(STACK_BYTES).spawn(move || keep_models(&shared))?;
 
         let connections = GracefulShutdown::new();
         tokio::select! {
-            () = becoming_ready => {}
             () = accept(&listener, &state, &connections) => {}
             () = drain(&state, signals) => {}
             () = state.reaches(Phase::Stopping) => {}
@@ -115,6 +93,21 @@ impl Server {
         let _ = timeout(FLUSH_TIMEOUT, connections.shutdown()).await;
         Ok(())
     }
+}
+
+/// Loads the first model, opens the server, and then loads the others as they are asked for.
+fn keep_models(state: &State) {
+    let models = &state.models;
+    match models.load_first() {
+        Ok(how) if models.specs.len() == 1 => tracing::info!("serving {how}"),
+        Ok(how) => {
+            let others = Vec::from_iter(models.specs[1..].iter().map(|spec| &*spec.names[0])).join(", ");
+            tracing::info!("serving {how}; on demand, also {others}");
+        }
+        Err(why) => return state.fail(why),
+    }
+    state.enter(Phase::Ready);
+    models.swap_on_demand();
 }
 
 /// Serves each connection in a task of its own. It never returns.
@@ -176,31 +169,4 @@ fn signals() -> io::Result<impl Stream + Unpin> {
 #[cfg(windows)]
 fn signals() -> io::Result<impl Stream + Unpin> {
     tokio::signal::windows::ctrl_c().map(|mut signal| stream::poll_fn(move |task| signal.poll_recv(task)))
-}
-
-/// Does what would otherwise stall the first request. A template that fails still leaves plain completions to serve.
-fn warm_up(model: Model) -> Result<Model, String> {
-    let mut bench = BenchOptions::default();
-    bench.prompt_tokens = 0;
-    bench.new_tokens = 1;
-    bench.repeats = 1;
-    model.bench(&bench).map_err(|error| error.to_string())?;
-
-    let mut options = GenerateOptions::default();
-    options.max_tokens = Some(0);
-    options.json = Some(JsonFormat::object());
-    options.no_cache = true;
-    model.generate(&[0][..], &options).and_then(|generation| generation.wait()).map_err(|error| error.to_string())?;
-    let chat = Chat::new([Message::user("Hello")]);
-    let tool = Tool::new("probe", "", serde_json::json!({"type": "object"})).expect("it is valid");
-    if let Err(why) = model.count_tokens(&chat) {
-        tracing::warn!("conversations are likely to be refused: {why}");
-    } else if let Err(why) = model.count_tokens(&chat.with_tool(tool)) {
-        tracing::warn!("{why}");
-    } else if model.file().chat_template().is_ok_and(|template| !template.shows_tools()) {
-        tracing::info!("the template has no prompt for tools, so the system message will describe them");
-    } else if model.file().chat_template().is_ok_and(|template| !template.knows_tools()) {
-        tracing::warn!("the template has no known format for calls, so requests that allow them will be refused");
-    }
-    Ok(model)
 }

@@ -16,8 +16,10 @@ use crate::api_error::{ApiError, Result};
 use crate::body::{self, Upload};
 use crate::budget::{Account, SizeClass};
 use crate::connections::{Connection, ServingGuard};
+use crate::field::Field;
 use crate::job::{Input, Job};
-use crate::state::{Phase, State};
+use crate::state::State;
+use crate::target::Target;
 use crate::workers::WorkerPermit;
 
 /// The time limit of one stage, not counting its wait for a thread.
@@ -65,12 +67,22 @@ impl Preparation {
         state.ready()?;
         let account = Account::new(&state.budget);
         account.take(BASE_BYTES, "its buffers")?;
-        let bytes = unless_stopping(state, upload.receive(state.settings.body_bytes, &account)).await?;
+        let bytes = state.unless_stopping(upload.receive(state.settings.body_bytes, &account)).await?;
 
         let claim = Arc::new(Claim { account, _connection: connection.serve() });
         let mut preparation = Self { state: state.clone(), claim, permit: None };
         let body = preparation.run(SizeClass::Light, move |_, account| body::parse(bytes, account)).await?;
         Ok((preparation, body))
+    }
+
+    /// Takes the model that a body names. While that is being loaded, the request holds no worker thread.
+    pub async fn target(&mut self, body: &Value) -> Result<Arc<Target>> {
+        let listing = self.state.models.find(Field::named(body, "").get("model").text()?)?;
+        if let Some(target) = Target::at_once(&self.state, listing) {
+            return Ok(target.into());
+        }
+        self.permit = None;
+        Ok(Target::when_loaded(&self.state, listing).await?.into())
     }
 
     /// Runs one stage in the pool for the memory that the request has taken, or in that for `min_class` if it is
@@ -83,7 +95,7 @@ impl Preparation {
         let size_class = min_class.max(self.claim.account.size_class());
         let permit = match self.permit.take().filter(|(held, _)| *held == size_class) {
             Some((_, permit)) => permit,
-            None => unless_stopping(&self.state, self.wait_for_worker(size_class)).await?,
+            None => self.state.unless_stopping(self.wait_for_worker(size_class)).await?,
         };
         let state = self.state.clone();
         let claim = self.claim.clone();
@@ -92,26 +104,19 @@ impl Preparation {
             let too_slow = |_| ApiError::invalid(format!("preparing the request takes more than {seconds} seconds"));
             timeout(MAX_STAGE_TIME, permit.run(move || stage(&state, &claim.account))).await.map_err(too_slow)??
         };
-        let outcome = unless_stopping(&self.state, work).await;
+        let outcome = self.state.unless_stopping(work).await;
         self.permit = Some((size_class, permit));
         outcome
     }
 
     async fn wait_for_worker(&self, size_class: SizeClass) -> Result<WorkerPermit> {
         let pool = self.state.workers.preparing(size_class);
-        let status = self.state.ready()?.status();
+        self.state.ready()?;
+        let status = self.state.models.status();
         if pool.waiting() >= MAX_WAITING.max(status.parallel.saturating_add(status.queue)) {
             return Err(ApiError::busy("too many requests of this size are waiting to be read"));
         }
         Ok(pool.acquire().await)
-    }
-}
-
-async fn unless_stopping<T>(state: &State, work: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::select! {
-        biased;
-        outcome = work => outcome,
-        () = state.reaches(Phase::Draining) => Err(state.unavailable()),
     }
 }
 

@@ -10,12 +10,14 @@ use axum::routing::{MethodRouter, get, post};
 use axum::{Extension, Json, Router};
 use serde_json::{Value, json};
 
-use crate::api::{self, chat, completions, infill, messages, responses, tokens};
+use crate::api::{chat, completions, infill, messages, responses, tokens};
 use crate::api_error::{ApiError, Protocol, Result};
 use crate::body::discard;
 use crate::exchange::{self, AnswerRequest, ReadRequest};
 use crate::keys::Caller;
+use crate::models::{Listing, ModelSpec};
 use crate::state::{Phase, State};
+use crate::target::Target;
 use crate::{guard, observe, page};
 
 type Shared = extract::State<Arc<State>>;
@@ -72,18 +74,18 @@ async fn missing(status: StatusCode, request: Request) -> Response {
     ApiError::new(status, format!("there is no route for {} {path}", head.method)).response(Protocol::of(path))
 }
 
-/// Describes the model under this name, with the fields that either protocol's clients look for.
-fn describe(state: &State, name: &str) -> Result<Value> {
-    let context = state.model.get().ok_or_else(|| state.unavailable())?.context();
+/// Describes a model under one of its names, with the fields that either protocol's clients look for.
+fn describe(state: &State, listing: &Listing) -> Result<Value> {
+    let context = state.models.report(listing.model).context.ok_or_else(|| state.unavailable())?;
     Ok(json!({
-        "id": name,
+        "id": listing.name,
         "object": "model",
         "type": "model",
         "created": state.started_at.as_second(),
         "created_at": format!("{:.0}", state.started_at),
         "owned_by": "tensorweld",
         "lifecycle": "active",
-        "display_name": state.name(None),
+        "display_name": state.models.specs[listing.model].names[0],
         "context_length": context,
         "max_model_len": context,
         "max_input_tokens": context,
@@ -91,16 +93,23 @@ fn describe(state: &State, name: &str) -> Result<Value> {
 }
 
 async fn models(state: Shared) -> Response {
-    let data: Result<Vec<Value>> = state.settings.names.iter().map(|name| describe(&state, name)).collect();
+    let data: Result<Vec<Value>> = state.models.listings.iter().map(|listing| describe(&state, listing)).collect();
     respond(data.map(|data| json!({"object": "list", "data": data, "has_more": false})), Protocol::OpenAi)
 }
 
 async fn model(state: Shared, id: Option<Path<String>>) -> Response {
-    respond(describe(&state, state.name(id.as_ref().map(|id| id.as_str()))), Protocol::OpenAi)
+    let listing = state.models.find(id.as_ref().map(|id| id.as_str()));
+    respond(listing.and_then(|listing| describe(&state, listing)), Protocol::OpenAi)
 }
 
+/// Describes the first model's tokenizer, since a GET has no body in which to name another.
 async fn tokenizer_info(state: Shared) -> Response {
-    respond(api::tokenizer(&state).map(|tokenizer| tokens::info(&tokenizer)), Protocol::OpenAi)
+    let describing = async {
+        state.ready()?;
+        let target = Target::when_loaded(&state, state.models.find(None)?).await?;
+        Ok(tokens::info(&target.tokenizer()?))
+    };
+    respond(describing.await, Protocol::OpenAi)
 }
 
 async fn health(state: Shared) -> Response {
@@ -115,16 +124,30 @@ async fn health(state: Shared) -> Response {
 }
 
 async fn status(state: Shared, Extension(caller): Extension<Caller>) -> Json<Value> {
-    let model = state.model.get();
+    let describe = |(index, spec): (usize, &ModelSpec)| {
+        let report = state.models.report(index);
+        let reserved = spec.reservations.iter().map(|part| (part.device.clone(), Value::from(part.bytes)));
+        json!({
+            "id": spec.names[0],
+            "state": report.state,
+            "loads": report.loads,
+            "device": report.device,
+            "context_length": report.context,
+            "reserved_bytes": Value::from_iter(reserved),
+            "engine": report.status,
+        })
+    };
+    let models = Vec::from_iter(state.models.specs.iter().enumerate().map(describe));
     let requests = state.activity.snapshot(caller);
     Json(json!({
         "status": state.phase().name(),
         "version": env!("CARGO_PKG_VERSION"),
         "uptime_seconds": state.started.elapsed().as_secs_f64(),
-        "model": state.name(None),
-        "device": model.map(|model| model.device()),
-        "context_length": model.map(|model| model.context()),
-        "engine": model.map(|model| model.status()),
+        "model": models[0]["id"],
+        "device": models.iter().find_map(|model| model["device"].as_str()),
+        "context_length": models[0]["context_length"],
+        "engine": (state.phase() != Phase::Loading).then(|| state.models.status()),
+        "models": models,
         "request_bytes": state.budget.used(),
         "active": requests.active,
         "recent": requests.recent,
@@ -132,6 +155,6 @@ async fn status(state: Shared, Extension(caller): Extension<Caller>) -> Json<Val
 }
 
 async fn metrics(state: Shared) -> Response {
-    let text = state.metrics.encode(&state.model.get().map(|model| model.status()).unwrap_or_default());
+    let text = state.metrics.encode(&state.models.status());
     ([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text).into_response()
 }

@@ -14,8 +14,6 @@ pub struct Settings {
     pub host: String,
     /// The port to listen on. With 0, the system picks one.
     pub port: u16,
-    /// The ids under which the model is listed. There is at least one.
-    pub names: Vec<String>,
     /// The API keys. With none, anybody who can connect is served.
     pub keys: Keys,
     /// Whether all keys use one prefix cache. Each can then tell which prompts the others have sent.
@@ -26,7 +24,7 @@ pub struct Settings {
     pub hosts: Vec<String>,
     /// The origins of web pages that may call the server, besides those on loopback.
     pub origins: Vec<String>,
-    /// The options that apply where a request does not set its own.
+    /// The options that apply where a request does not set its own. Each model has its own sampling.
     pub defaults: GenerateOptions,
     /// The reasoning effort of a request that says nothing about thinking.
     pub effort: Option<Effort>,

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use tensorweld_runtime::Model;
 use tokio::sync::watch;
 
 use crate::Settings;
@@ -15,9 +14,10 @@ use crate::api::responses::Store;
 use crate::api_error::ApiError;
 use crate::budget::{Budget, SizeClass};
 use crate::metrics::Metrics;
+use crate::models::{ModelSpec, Models};
 use crate::workers::WorkerPools;
 
-/// A server is stalled if one forward pass of its model has taken longer than clients wait for a reply.
+/// A server is stalled if one forward pass of a model has taken longer than clients wait for a reply.
 const MAX_FORWARD_PASS_TIME: Duration = Duration::from_secs(300);
 /// A server is also stalled if it has begun no light request for this long, because others are still being prepared.
 const MAX_JAM_TIME: Duration = Duration::from_secs(10);
@@ -48,7 +48,7 @@ impl Phase {
 pub struct State {
     pub settings: Settings,
     pub is_loopback: bool,
-    pub model: OnceLock<Model>,
+    pub models: Arc<Models>,
     pub phase: watch::Sender<Phase>,
     /// Why the model cannot go on.
     pub failure: OnceLock<String>,
@@ -63,12 +63,12 @@ pub struct State {
 }
 
 impl State {
-    pub fn new(settings: Settings, is_loopback: bool) -> Self {
+    pub fn new(settings: Settings, models: Vec<ModelSpec>, is_loopback: bool) -> Self {
         Self {
             budget: Budget::new(settings.request_bytes),
             settings,
             is_loopback,
-            model: OnceLock::new(),
+            models: Models::new(models).into(),
             phase: watch::Sender::new(Phase::Loading),
             failure: OnceLock::new(),
             workers: WorkerPools::default(),
@@ -95,9 +95,18 @@ impl State {
         let _ = self.phase.subscribe().wait_for(|now| *now >= phase).await;
     }
 
-    /// The model, if the server takes requests.
-    pub fn ready(&self) -> Result<&Model, ApiError> {
-        self.model.get().filter(|_| self.phase() == Phase::Ready).ok_or_else(|| self.unavailable())
+    /// Fails unless the server takes requests.
+    pub fn ready(&self) -> Result<(), ApiError> {
+        if self.phase() == Phase::Ready { Ok(()) } else { Err(self.unavailable()) }
+    }
+
+    /// Waits for some work on a request that has not reached its model, unless the server begins to stop first.
+    pub async fn unless_stopping<T>(&self, work: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
+        tokio::select! {
+            biased;
+            outcome = work => outcome,
+            () = self.reaches(Phase::Draining) => Err(self.unavailable()),
+        }
     }
 
     pub fn unavailable(&self) -> ApiError {
@@ -110,7 +119,7 @@ impl State {
 
     /// Why even a small request would not be answered, though the server takes it.
     pub fn stall(&self) -> Option<String> {
-        let forward_pass = Duration::from_millis(self.model.get()?.status().step_milliseconds);
+        let forward_pass = Duration::from_millis(self.models.status().step_milliseconds);
         let jam = self.workers.preparing(SizeClass::Light).jammed_for();
         if forward_pass > MAX_FORWARD_PASS_TIME {
             Some(format!("the model has been in one forward pass for {} seconds", forward_pass.as_secs()))
@@ -123,13 +132,6 @@ impl State {
     pub fn fail(&self, why: String) {
         self.failure.get_or_init(|| why);
         self.enter(Phase::Stopping);
-    }
-
-    /// The model id to answer with: the one that was asked for if the server has it, and otherwise the first. Any id is
-    /// served.
-    pub fn name(&self, asked: Option<&str>) -> &str {
-        let names = &self.settings.names;
-        names.iter().find(|&name| Some(name.as_str()) == asked).unwrap_or(&names[0])
     }
 
     /// Logs, the first time, what is done with something that a client sent and the model cannot use.

@@ -20,6 +20,12 @@ pub struct Source {
     model: PathBuf,
 }
 
+impl From<PathBuf> for Source {
+    fn from(model: PathBuf) -> Self {
+        Self { model }
+    }
+}
+
 impl Source {
     /// Opens the model's headers, downloading it first if it is a hub id that is not cached.
     pub fn open(&self) -> Result<ModelFile> {
@@ -103,7 +109,7 @@ pub struct ModelArgs {
     instruction_set: Option<InstructionSet>,
     /// A Jinja file that replaces the model's chat template
     #[arg(long, value_name = "FILE")]
-    chat_template: Option<PathBuf>,
+    pub chat_template: Option<PathBuf>,
     /// Turn off speculative decoding; the reply is the same
     #[arg(long)]
     no_drafts: bool,

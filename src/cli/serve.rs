@@ -1,16 +1,21 @@
 //! `tensorweld serve`.
+mod offer;
+mod sharing;
+
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use tensorweld::{Effort, GenerateOptions};
-use tensorweld_server::{Keys, Server, Settings};
+use tensorweld_server::{Keys, ModelSpec, Server, Settings};
 
+use self::offer::Offer;
 use super::keys::KeyArgs;
-use super::log;
 use super::model::{ModelArgs, Source, size};
 use super::run::parse_variable;
 use super::sampling::SamplingArgs;
+use super::{log, streams};
 
 const MIN_REQUEST_MEMORY: u64 = 1 << 20;
 
@@ -19,13 +24,17 @@ const MIN_REQUEST_MEMORY: u64 = 1 << 20;
 pub struct Serve {
     #[command(flatten)]
     pub source: Source,
+    /// A further model, which requests choose by the name of its file or folder, or by its hub id; may be repeated.
+    /// Models are loaded on demand, and share one memory budget
+    #[arg(long, value_name = "MODEL")]
+    also: Vec<PathBuf>,
     /// The address to listen on; one that other machines can reach needs a key
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
     /// The port to listen on; with 0, the system picks one
     #[arg(long, default_value_t = 8080)]
     port: u16,
-    /// The model's id in replies and lists; repeat it for aliases. Requests may give any [default: the model's name]
+    /// The model's id in requests, replies and lists; repeat it for aliases [default: the model's name]
     #[arg(long, value_name = "ID")]
     name: Vec<String>,
     /// Most replies that run at once, with continuous batching [default: 8 to 256, by the device and its memory]
@@ -93,20 +102,17 @@ impl Serve {
         for key in self.keys.read()? {
             keys.add(&key)?;
         }
-        let file = self.model.open(&self.source)?;
-        file.tokenizer()?;
+        let models = self.models()?;
         let mut defaults = GenerateOptions::default();
-        defaults.sampling = Some(self.sampling.over(file.sampling()?)?);
         defaults.seed = self.sampling.seed;
         defaults.max_tokens = self.max_tokens;
         defaults.thinking_budget = self.thinking_budget;
 
         let request_memory = self.request_memory.unwrap_or(self.max_body.saturating_mul(16).max(1 << 30));
         ensure!(request_memory >= MIN_REQUEST_MEMORY, "--request-memory must be at least 1MiB");
-        let server = Server::bind(Settings {
+        let settings = Settings {
             host: self.host,
             port: self.port,
-            names: if self.name.is_empty() { vec![self.source.name()] } else { self.name },
             keys,
             shares_cache: self.share_cache,
             allows_no_key: self.allow_no_key,
@@ -120,15 +126,49 @@ impl Serve {
             drain: self.drain,
             body_bytes: self.max_body.try_into().unwrap_or(usize::MAX),
             request_bytes: request_memory.try_into().unwrap_or(usize::MAX),
-        })?;
-        log::never_block().context("cannot start the log's thread")?;
-        let Self { model, parallel, queue, .. } = self;
-        let load = move || {
-            model.load(file, true, |load| {
-                load.parallel = parallel;
-                load.queue = queue;
-            })
         };
-        Ok(server.run(|| load().map_err(|error| format!("{error:#}")))?)
+        let server = Server::bind(settings, models)?;
+        log::never_block().context("cannot start the log's thread")?;
+        Ok(server.run()?)
+    }
+
+    /// Opens and checks every model, downloading those that are not cached.
+    fn models(&self) -> Result<Vec<ModelSpec>> {
+        ensure!(
+            self.also.is_empty() || self.model.cluster.is_none(),
+            "--also cannot be used in a cluster, which holds one model"
+        );
+        let file = self.model.open(&self.source)?;
+        let mut options = self.model.options()?;
+        options.parallel = self.parallel;
+        options.queue = self.queue;
+        let first = Offer {
+            names: if self.name.is_empty() { vec![self.source.name()] } else { self.name.clone() },
+            file,
+            template: self
+                .model
+                .chat_template
+                .as_deref()
+                .filter(|_| !self.also.is_empty())
+                .map(streams::read_text)
+                .transpose()?,
+            options: options.clone(),
+        };
+        if self.also.is_empty() {
+            return Ok(vec![offer::alone(first, &self.sampling)?]);
+        }
+        // These files were made for the first model.
+        options.drafter = None;
+        options.projector = None;
+        let mut offers = vec![first];
+        for source in self.also.iter().cloned().map(Source::from) {
+            offers.push(Offer {
+                names: vec![source.name()],
+                file: source.open()?,
+                template: None,
+                options: options.clone(),
+            });
+        }
+        offer::together(offers, &self.sampling)
     }
 }

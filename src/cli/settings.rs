@@ -37,9 +37,10 @@ const KEY: &str = "\"${TENSORWELD_API_KEY:-none}\"";
 impl Settings {
     pub fn execute(self) -> Result<()> {
         let status = if self.context.is_some() { Value::Null } else { self.client.connect()?.status()? };
-        let context =
-            self.context.or(status["context_length"].as_u64()).context("the server is still loading its model")?;
         let name = self.name.as_deref().or(status["model"].as_str()).unwrap_or("tensorweld");
+        let model = status["models"].as_array().into_iter().flatten().find(|model| model["id"] == name);
+        let context = self.context.or(model.unwrap_or(&status)["context_length"].as_u64());
+        let context = context.context("the server is still loading its model")?;
         let agents = self.agent.as_ref().map_or(clap::ValueEnum::value_variants(), std::slice::from_ref);
         let sections = agents.iter().map(|agent| agent.settings(&self.client.url, name, context));
         streams::print_line(sections.collect::<Result<Vec<_>>>()?.join("\n\n"))

@@ -71,6 +71,15 @@ fn the_server_drafts_caches_and_shuts_down() {
     }
 }
 
+#[test]
+#[ignore = "needs MPI"]
+fn a_second_model_is_refused() {
+    let serve = tensorweld("serve", fixture(LLAMA)).option("--also", fixture(MODELS[0])).flags("--port 0");
+    let output = launched(2, "", serve).spawn().wait_with_output().unwrap();
+    assert!(!output.status.success());
+    assert!(String::from_utf8_lossy(&output.stderr).contains("error: --also cannot be used in a cluster"));
+}
+
 /// A script by which each rank leaves its process id in a file that is named by its rank.
 fn note_process_ids(scratch: &Scratch) -> String {
     format!("echo $$ > '{}'$PMI_RANK", scratch.path("").display())

@@ -18,6 +18,7 @@ mod operating;
 mod refusals;
 mod responses;
 mod script;
+mod several;
 mod spellings;
 mod support;
 mod texts;

@@ -1,8 +1,9 @@
 //! Starts servers, and talks to them.
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
 use std::process::Child;
-use std::sync::mpsc;
+use std::sync::{Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
@@ -55,7 +56,7 @@ pub fn eventually(mut condition: impl FnMut() -> bool) {
 pub struct Server {
     pub child: Child,
     pub url: String,
-    log: mpsc::Receiver<String>,
+    log: Mutex<mpsc::Receiver<String>>,
     _scratch: Option<Scratch>,
 }
 
@@ -92,22 +93,24 @@ impl Server {
         let (sender, log) = mpsc::channel();
         let stderr = BufReader::new(child.stderr.take().unwrap());
         std::thread::spawn(move || stderr.lines().try_for_each(|line| sender.send(line.unwrap())));
-        let mut server = Self { child, url: String::new(), log, _scratch: None };
+        let mut server = Self { child, url: String::new(), log: log.into(), _scratch: None };
         server.url = server.logged("listening on ").rsplit(' ').next().unwrap().replace("0.0.0.0", "127.0.0.1");
         server
     }
 
     /// Wraps a server that is running already, and whose log the caller reads.
     pub fn at(child: Child, url: &str) -> Self {
-        Self { child, url: url.to_owned(), log: mpsc::channel().1, _scratch: None }
+        Self { child, url: url.to_owned(), log: mpsc::channel().1.into(), _scratch: None }
     }
 
     /// The log up to the next line that has `text`.
     pub fn logged(&self, text: &str) -> String {
         let mut lines = String::new();
         while !lines.contains(text) {
-            lines +=
-                &format!("\n{}", self.log.recv_timeout(TIMEOUT).unwrap_or_else(|_| panic!("no {text:?} in {lines}")));
+            lines += &format!(
+                "\n{}",
+                self.log.lock().unwrap().recv_timeout(TIMEOUT).unwrap_or_else(|_| panic!("no {text:?} in {lines}"))
+            );
         }
         lines
     }
@@ -133,6 +136,15 @@ impl Server {
 
     pub fn post(&self, path: &str, body: &Value) -> Answer {
         self.send("POST", path, &[], &body.to_string())
+    }
+
+    /// Posts a request and reads nothing. The client leaves when the connection is dropped.
+    pub fn post_without_waiting(&self, path: &str, body: &Value) -> TcpStream {
+        let mut socket = TcpStream::connect(self.url.trim_start_matches("http://")).unwrap();
+        let body = body.to_string();
+        write!(socket, "POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {}\r\n\r\n{body}", body.len())
+            .unwrap();
+        socket
     }
 
     /// Posts a request that must succeed, and returns its reply.

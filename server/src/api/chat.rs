@@ -2,8 +2,6 @@
 
 mod output;
 
-use std::sync::Arc;
-
 use serde_json::{Value, json};
 use tensorweld_runtime::{Chat, ChatPrompt, Effort, Message, Role, ToolCall};
 
@@ -16,32 +14,31 @@ use crate::budget::Account;
 use crate::field::Field;
 use crate::job::{self, Input, Job, MAX_ALTERNATIVES};
 use crate::keys::Caller;
-use crate::state::State;
+use crate::target::Target;
 
 /// Reads a chat completion request into a job, and makes the encoder for its reply.
-pub fn read(body: &Field, state: &Arc<State>, _: Caller) -> Result<(Job, Box<dyn Encoder>)> {
-    let (chat, tool_origins) = conversation(body, state)?;
-    let mut job = Job::new(body, state, "messages", vec![Input::Chat(chat.into())])?;
+pub fn read(body: &Field, target: &Target, _: Caller) -> Result<(Job, Box<dyn Encoder>)> {
+    let (chat, tool_origins) = conversation(body, target)?;
+    let mut job = Job::new(body, target, "messages", vec![Input::Chat(chat.into())])?;
     let alternatives = body.get("top_logprobs").count(0, MAX_ALTERNATIVES)?.unwrap_or(0);
     job.options.scores = (body.get("logprobs").is_set()? || alternatives > 0).then_some(alternatives);
-    let choices = Choices::new(body, state, &mut job, "chatcmpl-", "chat.completion.chunk")?;
-    let encoder =
-        output::ChatEncoder::new(choices, tool_origins, super::tokenizer(state)?, job.options.scores.is_some());
+    let choices = Choices::new(body, target, &mut job, "chatcmpl-", "chat.completion.chunk")?;
+    let encoder = output::ChatEncoder::new(choices, tool_origins, target.tokenizer()?, job.options.scores.is_some());
     Ok((job, Box::new(encoder)))
 }
 
 /// Answers `/v1/chat/completions/render` with the prompt that the same body would be completed from.
-pub fn render(body: &Field, state: &Arc<State>, _: &Account) -> Result<Value> {
-    let prompt = prompt(body, state)?;
+pub fn render(body: &Field, target: &Target, _: &Account) -> Result<Value> {
+    let prompt = prompt(body, target)?;
     Ok(json!({"prompt": prompt.text, "tokens": prompt.tokens}))
 }
 
 /// The prompt that a chat request becomes.
-pub fn prompt(body: &Field, state: &State) -> Result<ChatPrompt> {
-    let (chat, _) = conversation(body, state)?;
-    let model = state.ready()?;
+pub fn prompt(body: &Field, target: &Target) -> Result<ChatPrompt> {
+    let (chat, _) = conversation(body, target)?;
+    let model = target.model();
     let template = model.file().chat_template();
-    let tokenizer = super::tokenizer(state)?;
+    let tokenizer = target.tokenizer()?;
     let prompt = template.and_then(|template| Ok(template.prompt_within(&chat, &tokenizer, model.context())?));
     prompt.map_err(|error| ApiError::from_model(&error, "messages"))
 }
@@ -65,13 +62,13 @@ fn refuse_unsupported(body: &Field) -> Result<()> {
 }
 
 /// Reads a request's messages, tools and template options.
-fn conversation(body: &Field, state: &State) -> Result<(Chat, ToolOrigins)> {
+fn conversation(body: &Field, target: &Target) -> Result<(Chat, ToolOrigins)> {
     refuse_unsupported(body)?;
     let effort = job::effort(&body.get("reasoning_effort").or(body.get("reasoning").get("effort")))?;
     let is_off = body.value["thinking"]["type"] == "disabled" || body.value["reasoning"]["enabled"] == false;
-    let mut chat = job::conversation(body, state, if is_off { Some(Effort::None) } else { effort })?;
+    let mut chat = job::conversation(body, target, if is_off { Some(Effort::None) } else { effort })?;
     let messages = body.get("messages").required()?;
-    chat.messages = messages.items()?.map(|item| message(&item, state)).collect::<Result<_>>()?;
+    chat.messages = messages.items()?.map(|item| message(&item, target)).collect::<Result<_>>()?;
     if chat.messages.is_empty() {
         return Err(messages.invalid("expected at least one message"));
     }
@@ -80,12 +77,12 @@ fn conversation(body: &Field, state: &State) -> Result<(Chat, ToolOrigins)> {
     if let Some(flag) = body.get("add_generation_prompt").flag()? {
         chat.variables.insert("add_generation_prompt".into(), flag.into());
     }
-    let tool_origins = tools(&body.get("tools"), state)?.fill(&mut chat);
+    let tool_origins = tools(&body.get("tools"), target)?.fill(&mut chat);
     toolbox::choose(&mut chat, body, &tool_origins)?;
     Ok((chat, tool_origins))
 }
 
-fn tools(tools: &Field, state: &State) -> Result<Toolbox> {
+fn tools(tools: &Field, target: &Target) -> Result<Toolbox> {
     let mut toolbox = Toolbox::default();
     for tool in tools.items()? {
         match tool.get("type").text()?.unwrap_or("function") {
@@ -101,17 +98,17 @@ fn tools(tools: &Field, state: &State) -> Result<Toolbox> {
                 });
                 toolbox.add(&custom, definition, None, CallKind::Custom)?;
             }
-            kind => toolbox::leave_out(kind, state),
+            kind => toolbox::leave_out(kind, target),
         }
     }
     Ok(toolbox)
 }
 
-fn message(item: &Field, state: &State) -> Result<Message> {
+fn message(item: &Field, target: &Target) -> Result<Message> {
     item.get("audio").refuse("this model cannot hear audio")?;
     // Templates that take a list of parts put nothing between them.
     let mut message =
-        MessageBuilder::new(Message::new(content::role(item, state)?, ""), "", state).finish(&item.get("content"))?;
+        MessageBuilder::new(Message::new(content::role(item, target)?, ""), "", target).finish(&item.get("content"))?;
     message.name = item.get("name").text()?.map(String::from);
     content::append(&mut message.content, item.get("refusal").text()?.unwrap_or_default());
     if message.role == Role::Tool {

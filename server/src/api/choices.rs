@@ -7,7 +7,7 @@ use super::{SseFrames, extras, fresh_id, list_text, merged, timings, with_member
 use crate::api_error::{ApiError, Protocol, Result};
 use crate::field::Field;
 use crate::job::{Job, MAX_CHOICES, format};
-use crate::state::State;
+use crate::target::Target;
 
 /// What a route says about one finished choice, in a reply that is not streamed.
 pub struct ChoiceBody {
@@ -31,15 +31,15 @@ pub struct Choices {
 impl Choices {
     /// Makes the envelope, and reads into `job` the options that both routes take. `prefix` begins the id, and `object`
     /// is the type of a chunk.
-    pub fn new(body: &Field, state: &State, job: &mut Job, prefix: &str, object: &str) -> Result<Self> {
+    pub fn new(body: &Field, target: &Target, job: &mut Job, prefix: &str, object: &str) -> Result<Self> {
         job.choices = body.get("n").or(body.get("n_cmpl")).count(1, MAX_CHOICES)?.unwrap_or(1);
         format::read(&mut job.options, body, body.get("response_format"))?;
-        job.limit(body, body.get("max_completion_tokens").or(body.get("max_tokens")), state)?;
+        job.limit(body, body.get("max_completion_tokens").or(body.get("max_tokens")), target)?;
         if body.get("best_of").count(1, usize::MAX)?.is_some_and(|count| count != job.choices) {
             let why = "choosing among replies is not supported; ask for `n` with `logprobs`";
             return Err(body.get("best_of").invalid(why));
         }
-        let model = state.name(body.get("model").text()?);
+        let model = &target.name;
         Ok(Self {
             head: json!({"id": fresh_id(prefix), "object": object, "created": jiff::Timestamp::now().as_second(), "model": model}),
             wants_usage: body.get("stream_options").get("include_usage").is_set()?,

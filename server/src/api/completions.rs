@@ -1,7 +1,5 @@
 //! `POST /v1/completions`: plain text, with no template and no parsing.
 
-use std::sync::Arc;
-
 use serde_json::{Map, Value, json};
 use tensorweld_runtime::{Event, Generation, Score, Tokenizer};
 
@@ -12,7 +10,7 @@ use crate::api_error::{ApiError, Result};
 use crate::field::Field;
 use crate::job::{Input, Job, MAX_ALTERNATIVES, check_replies};
 use crate::keys::Caller;
-use crate::state::State;
+use crate::target::Target;
 
 /// The default limit on a reply, as at OpenAI. A base model seldom stops by itself.
 const DEFAULT_MAX_TOKENS: usize = 16;
@@ -21,13 +19,13 @@ const DEFAULT_MAX_TOKENS: usize = 16;
 const MAX_COPIED_BYTES: usize = 64 << 20;
 
 /// Reads a completion request into a job, and makes the encoder for its reply.
-pub fn read(body: &Field, state: &Arc<State>, _: Caller) -> Result<(Job, Box<dyn Encoder>)> {
+pub fn read(body: &Field, target: &Target, _: Caller) -> Result<(Job, Box<dyn Encoder>)> {
     let prompt = body.get("prompt").required()?;
     let suffix = body.get("suffix");
-    let tokenizer = super::tokenizer(state)?;
+    let tokenizer = target.tokenizer()?;
     let is_batch = prompt.value.as_array().and_then(|items| items.first()).is_some_and(|first| !first.is_number());
     let count = if is_batch { prompt.value.as_array().map_or(0, Vec::len) } else { 1 };
-    check_replies(count, "prompt", state.ready()?)?;
+    check_replies(count, "prompt", target.model())?;
     check_copies(&suffix, count * suffix.text()?.map_or(0, str::len))?;
     let prompts = if is_batch { prompt.items()?.collect() } else { vec![prompt] };
     let inputs = prompts.iter().map(|prompt| input(prompt, &suffix)).collect::<Result<Vec<_>>>()?;
@@ -40,14 +38,14 @@ pub fn read(body: &Field, state: &Arc<State>, _: Caller) -> Result<(Job, Box<dyn
         body.get("add_special_tokens").refuse_unless(&[true], why)?;
     }
 
-    let mut job = Job::new(body, state, "prompt", inputs)?;
+    let mut job = Job::new(body, target, "prompt", inputs)?;
     job.options.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
-    let choices = Choices::new(body, state, &mut job, "cmpl-", "text_completion")?;
+    let choices = Choices::new(body, target, &mut job, "cmpl-", "text_completion")?;
     let echoes = body.get("echo").is_set()?;
     job.options.scores = body.get("logprobs").count(0, MAX_ALTERNATIVES)?;
     job.options.score_prompt = echoes && job.options.scores.is_some();
     // A longer prompt is about to be refused.
-    let context = state.ready()?.context();
+    let context = target.model().context();
     let echo = |input: &Input| match input {
         Input::Text(text) | Input::Infill(text, _) if echoes => text.clone(),
         Input::Tokens(tokens) if echoes => spell(&tokenizer, &tokens[..context.min(tokens.len())]),

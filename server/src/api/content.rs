@@ -7,8 +7,8 @@ use super::{image, signature};
 use crate::api_error::Result;
 use crate::field::Field;
 use crate::job::format;
-use crate::state::State;
 use crate::surrogates;
+use crate::target::Target;
 
 /// What separates two text parts of a message.
 pub const BETWEEN_PARTS: &str = "\n\n";
@@ -35,12 +35,12 @@ pub struct MessageBuilder<'a> {
     separator: &'a str,
     /// Whether the last part was text, so that the next text needs the separator.
     follows_text: bool,
-    state: &'a State,
+    target: &'a Target,
 }
 
 impl<'a> MessageBuilder<'a> {
-    pub fn new(message: Message, separator: &'a str, state: &'a State) -> Self {
-        Self { message, separator, follows_text: false, state }
+    pub fn new(message: Message, separator: &'a str, target: &'a Target) -> Self {
+        Self { message, separator, follows_text: false, target }
     }
 
     /// Adds `content`, and returns the message.
@@ -89,7 +89,7 @@ impl<'a> MessageBuilder<'a> {
         }
         let oversized = part.get("transformations").get("oversized_image");
         oversized.refuse_unless(&["downsize"], "a large image is always made smaller")?;
-        self.message.images.push((self.message.content.len(), image::read(part, self.state)?));
+        self.message.images.push((self.message.content.len(), image::read(part, self.target)?));
         self.follows_text = false;
         Ok(())
     }
@@ -142,8 +142,8 @@ pub fn parts<'a>(content: &Field<'a>) -> Result<impl Iterator<Item = Field<'a>> 
 }
 
 /// The text of content that can hold no image.
-pub fn text(content: &Field, state: &State) -> Result<String> {
-    Ok(MessageBuilder::new(Message::system(""), BETWEEN_PARTS, state).finish(content)?.content)
+pub fn text(content: &Field, target: &Target) -> Result<String> {
+    Ok(MessageBuilder::new(Message::system(""), BETWEEN_PARTS, target).finish(content)?.content)
 }
 
 /// Adds a paragraph to `text`.
@@ -168,14 +168,14 @@ pub fn record(field: &Field) -> Result<String> {
     Ok(json.to_string())
 }
 
-pub fn role(message: &Field, state: &State) -> Result<Role> {
+pub fn role(message: &Field, target: &Target) -> Result<Role> {
     Ok(match message.get("role").required_text()? {
         "system" | "developer" => Role::System,
         "user" => Role::User,
         "assistant" | "model" => Role::Assistant,
         "tool" | "function" => Role::Tool,
         other => {
-            state.warn("the role", other, "is unknown, and is read as the user");
+            target.state.warn("the role", other, "is unknown, and is read as the user");
             Role::User
         }
     })

@@ -5,7 +5,7 @@ use tensorweld_runtime::Image;
 
 use crate::api_error::Result;
 use crate::field::Field;
-use crate::state::State;
+use crate::target::Target;
 
 const NOT_FETCHED: &str = "this server fetches nothing; send the image itself, in base64";
 
@@ -14,8 +14,8 @@ pub fn is_image(part: &Field) -> bool {
 }
 
 /// Decodes an image part. The media type that the request gives is ignored, since clients often get it wrong.
-pub fn read(part: &Field, state: &State) -> Result<Image> {
-    if !state.ready()?.sees_images() {
+pub fn read(part: &Field, target: &Target) -> Result<Image> {
+    if !target.model().sees_images() {
         return Err(part.invalid("this model cannot see images: it has no vision projector; name one with --mmproj"));
     }
     let source = part.get("source");

@@ -1,7 +1,5 @@
 //! `POST /infill`: llama.cpp's fill-in-the-middle (FIM) completion, for editors.
 
-use std::sync::Arc;
-
 use serde_json::{Value, json};
 use tensorweld_runtime::{Event, Finish, Generation, Reply, Tokenizer};
 
@@ -10,21 +8,21 @@ use crate::api_error::{ApiError, Protocol, Result};
 use crate::field::Field;
 use crate::job::{Input, Job, format};
 use crate::keys::Caller;
-use crate::state::State;
+use crate::target::Target;
 
 /// The token in front of each file's name, in models that were trained on whole repositories.
 const FILE_SEPARATOR: &str = "<|file_sep|>";
 
 /// Reads an infill request into a job, and makes the encoder for its reply.
-pub fn read(body: &Field, state: &Arc<State>, _: Caller) -> Result<(Job, Box<dyn Encoder>)> {
-    let tokenizer = super::tokenizer(state)?;
+pub fn read(body: &Field, target: &Target, _: Caller) -> Result<(Job, Box<dyn Encoder>)> {
+    let tokenizer = target.tokenizer()?;
     tokenizer.encode_infill("", "").map_err(|why| body.get("input_suffix").invalid(why))?;
     body.get("n_cmpl").or(body.get("n")).refuse_unless(&[1], "for several replies, use /v1/completions")?;
-    let input = input(body, &tokenizer, state.ready()?.context())?;
-    let mut job = Job::new(body, state, "input_prefix", vec![input])?;
-    job.limit(body, body.get("max_tokens"), state)?;
+    let input = input(body, &tokenizer, target.model().context())?;
+    let mut job = Job::new(body, target, "input_prefix", vec![input])?;
+    job.limit(body, body.get("max_tokens"), target)?;
     format::read(&mut job.options, body, body.get("response_format"))?;
-    let model = state.name(body.get("model").text()?).to_owned();
+    let model = target.name.clone();
     Ok((job, Box::new(InfillEncoder { model, reply: Reply::default() })))
 }
 

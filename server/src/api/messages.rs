@@ -3,8 +3,6 @@
 mod output;
 mod tools;
 
-use std::sync::Arc;
-
 use serde_json::{Value, json};
 use tensorweld_runtime::{Chat, Effort, Message, Role, ToolCall};
 
@@ -16,7 +14,7 @@ use crate::budget::Account;
 use crate::field::Field;
 use crate::job::{self, Input, Job};
 use crate::keys::Caller;
-use crate::state::State;
+use crate::target::Target;
 
 /// A system block that begins so may change with every request, which would defeat the prefix cache.
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";
@@ -25,24 +23,24 @@ const NO_THREADS: &str =
     "threads are not kept; send the whole history (capability_rejected: beta_header:message-threads-2026-08-12)";
 
 /// Reads a Messages request into a job, and makes the encoder for its reply.
-pub fn read(body: &Field, state: &Arc<State>, _: Caller) -> Result<(Job, Box<dyn Encoder>)> {
-    let chat = conversation(body, state)?;
+pub fn read(body: &Field, target: &Target, _: Caller) -> Result<(Job, Box<dyn Encoder>)> {
+    let chat = conversation(body, target)?;
     let omits_thinking = body.get("thinking").get("display").text()? == Some("omitted");
-    let encoder = output::MessageEncoder::new(state.name(body.get("model").text()?), thinks(&chat), omits_thinking);
-    let mut job = Job::new(body, state, "messages", vec![Input::Chat(chat.into())])?;
-    job.limit(body, body.get("max_tokens").required()?, state)?;
+    let encoder = output::MessageEncoder::new(&target.name, thinks(&chat), omits_thinking);
+    let mut job = Job::new(body, target, "messages", vec![Input::Chat(chat.into())])?;
+    job.limit(body, body.get("max_tokens").required()?, target)?;
     job.options.stop_strings.extend(body.get("stop_sequences").texts()?);
     job::format::read(&mut job.options, body, body.get("output_config").get("format").or(body.get("output_format")))?;
     Ok((job, Box::new(encoder)))
 }
 
 /// Answers `/v1/messages/count_tokens`.
-pub fn count(body: &Field, state: &Arc<State>, _: &Account) -> Result<Value> {
-    let tokens = state.ready()?.count_tokens(&conversation(body, state)?);
+pub fn count(body: &Field, target: &Target, _: &Account) -> Result<Value> {
+    let tokens = target.model().count_tokens(&conversation(body, target)?);
     Ok(json!({"input_tokens": tokens.map_err(|error| ApiError::from_model(&error, "messages"))?}))
 }
 
-fn conversation(body: &Field, state: &State) -> Result<Chat> {
+fn conversation(body: &Field, target: &Target) -> Result<Chat> {
     if !body.get("thread").is_absent() {
         return Err(body.get("thread").invalid(NO_THREADS));
     }
@@ -52,13 +50,13 @@ fn conversation(body: &Field, state: &State) -> Result<Chat> {
     body.get("resumption").get("type").refuse_unless(&["disabled"], "this server never pauses a turn")?;
     body.get("output_config").get("task_budget").refuse("task budgets are not supported; set max_tokens")?;
 
-    let mut history = History { messages: Vec::new(), toolbox: Toolbox::default(), effort: None, state };
+    let mut history = History { messages: Vec::new(), toolbox: Toolbox::default(), effort: None, target };
     for tool in body.get("tools").items()? {
-        tools::add(&mut history.toolbox, &tool, state)?;
+        tools::add(&mut history.toolbox, &tool, target)?;
     }
     history.toolbox.replaces = true;
     for block in content::parts(&body.get("system"))? {
-        let mut builder = MessageBuilder::new(Message::system(""), BETWEEN_PARTS, state);
+        let mut builder = MessageBuilder::new(Message::system(""), BETWEEN_PARTS, target);
         builder.part(&block)?;
         let mut text = builder.message.content.as_str();
         if text.starts_with(BILLING_HEADER) {
@@ -77,7 +75,7 @@ fn conversation(body: &Field, state: &State) -> Result<Chat> {
     }
 
     let effort = history.effort.or(job::effort(&body.get("output_config").get("effort"))?);
-    let mut chat = thinking(body, state, effort, &history.messages)?;
+    let mut chat = thinking(body, target, effort, &history.messages)?;
     chat.messages = history.messages;
     chat.continues = chat.messages.last().is_some_and(|last| last.role == Role::Assistant && last.calls.is_empty());
     history.toolbox.fill(&mut chat);
@@ -90,9 +88,9 @@ fn conversation(body: &Field, state: &State) -> Result<Chat> {
 
 /// Makes an empty conversation with the request's thinking settings. In this protocol a model does not think unless
 /// `thinking` asks it to, whatever the effort, or the server's own settings do.
-fn thinking(body: &Field, state: &State, effort: Option<Effort>, messages: &[Message]) -> Result<Chat> {
+fn thinking(body: &Field, target: &Target, effort: Option<Effort>, messages: &[Message]) -> Result<Chat> {
     let kind = body.get("thinking").get("type");
-    let mut default_chat = job::conversation(body, state, None)?;
+    let mut default_chat = job::conversation(body, target, None)?;
     let is_on = match kind.text()? {
         Some("enabled" | "adaptive") => true,
         Some("disabled") => false,
@@ -104,7 +102,7 @@ fn thinking(body: &Field, state: &State, effort: Option<Effort>, messages: &[Mes
         Some(_) => return Err(kind.invalid("expected enabled, adaptive, between_tools or disabled")),
     };
     if !is_on || effort.is_some() {
-        return job::conversation(body, state, effort.filter(|_| is_on).or(Some(Effort::None)));
+        return job::conversation(body, target, effort.filter(|_| is_on).or(Some(Effort::None)));
     }
     default_chat.effort = default_chat.effort.filter(|&effort| effort != Effort::None);
     default_chat.variables.shift_remove("thinking");
@@ -135,18 +133,18 @@ struct History<'a> {
     toolbox: Toolbox,
     /// The last reasoning effort that a system message has set.
     effort: Option<Effort>,
-    state: &'a State,
+    target: &'a Target,
 }
 
 impl History<'_> {
     /// Adds one message. A user's message becomes its tool results, and then its text. `is_past` says that a user's
     /// message follows.
     fn add(&mut self, item: &Field, is_past: bool) -> Result<()> {
-        let role = content::role(item, self.state)?;
+        let role = content::role(item, self.target)?;
         let effort = job::effort(&item.get("output_config").get("effort"))?;
         self.effort = effort.or(self.effort);
         let blocks = if effort.is_some() { item.get("content") } else { item.get("content").required()? };
-        let mut builder = MessageBuilder::new(Message::new(role, ""), BETWEEN_PARTS, self.state);
+        let mut builder = MessageBuilder::new(Message::new(role, ""), BETWEEN_PARTS, self.target);
         let mut has_results = false;
         for block in content::parts(&blocks)? {
             block.get("toolset_name").refuse("toolsets are not supported")?;
@@ -160,7 +158,7 @@ impl History<'_> {
                     self.messages.push(self.result(&block)?);
                     has_results = true;
                 }
-                Some("tool_addition" | "tool_removal") => tools::change(&mut self.toolbox, &block, self.state)?,
+                Some("tool_addition" | "tool_removal") => tools::change(&mut self.toolbox, &block, self.target)?,
                 _ => builder.part(&block)?,
             }
         }
@@ -176,7 +174,7 @@ impl History<'_> {
         status.refuse_unless(&["completed", "failed"], "a call ends with its first result")?;
         let label = if block.get("is_error").is_set()? || status.value == "failed" { "Error: " } else { "" };
         let mut result =
-            MessageBuilder::new(Message::tool("", label), BETWEEN_PARTS, self.state).finish(&block.get("content"))?;
+            MessageBuilder::new(Message::tool("", label), BETWEEN_PARTS, self.target).finish(&block.get("content"))?;
         result.call_id = Some(block.get("tool_use_id").required_text()?.to_owned());
         Ok(result)
     }

@@ -6,8 +6,6 @@ mod store;
 mod tools;
 mod transcript;
 
-use std::sync::Arc;
-
 use serde_json::{Value, json};
 pub use store::Store;
 use tensorweld_runtime::{Chat, Message, Model, Role};
@@ -21,7 +19,7 @@ use crate::api_error::Result;
 use crate::field::Field;
 use crate::job::{self, Input, Job, MAX_ALTERNATIVES};
 use crate::keys::Caller;
-use crate::state::State;
+use crate::target::Target;
 
 /// The variables with which published templates show the reasoning of earlier turns, and their values for that.
 const KEEPING_REASONING: [(&str, bool); 4] = [
@@ -32,7 +30,7 @@ const KEEPING_REASONING: [(&str, bool); 4] = [
 ];
 
 /// Reads a Responses request into a job, and makes the encoder for its reply.
-pub fn read(body: &Field, state: &Arc<State>, caller: Caller) -> Result<(Job, Box<dyn Encoder>)> {
+pub fn read(body: &Field, target: &Target, caller: Caller) -> Result<(Job, Box<dyn Encoder>)> {
     refuse_unsupported(body)?;
     let input = body.get("input").required()?;
     let as_message = json!([{"role": "user", "content": input.value.as_str()}]);
@@ -40,16 +38,16 @@ pub fn read(body: &Field, state: &Arc<State>, caller: Caller) -> Result<(Job, Bo
 
     let instructions = body.get("instructions").text()?.filter(|text| !text.is_empty()).map(Message::system);
     let mut history =
-        History { messages: Vec::from_iter(instructions), toolbox: Toolbox::default(), effort: None, state };
-    tools::add(&mut history.toolbox, &body.get("tools"), state)?;
+        History { messages: Vec::from_iter(instructions), toolbox: Toolbox::default(), effort: None, target };
+    tools::add(&mut history.toolbox, &body.get("tools"), target)?;
     history.toolbox.replaces = true;
-    let transcript = Transcript::read(body, &input, state, caller, |item| history.add(item))?;
+    let transcript = Transcript::read(body, &input, &target.state, caller, |item| history.add(item))?;
     if history.messages.is_empty() {
         return Err(input.invalid("expected at least one message"));
     }
 
     let effort = history.effort.or(job::effort(&body.get("reasoning").get("effort"))?);
-    let mut chat = job::conversation(body, state, effort)?;
+    let mut chat = job::conversation(body, target, effort)?;
     chat.messages = history.messages;
     let tool_origins = history.toolbox.fill(&mut chat);
     toolbox::choose(&mut chat, body, &tool_origins)?;
@@ -58,12 +56,12 @@ pub fn read(body: &Field, state: &Arc<State>, caller: Caller) -> Result<(Job, Bo
     show_reasoning(&mut chat, &body.get("reasoning").get("context"))?;
     match body.get("truncation").text()? {
         None | Some("disabled") => {}
-        Some("auto") => truncate(&mut chat, state.ready()?),
+        Some("auto") => truncate(&mut chat, target.model()),
         Some(_) => return Err(body.get("truncation").invalid("expected auto or disabled")),
     }
 
-    let mut job = Job::new(body, state, "input", vec![Input::Chat(chat.into())])?;
-    job.limit(body, body.get("max_output_tokens"), state)?;
+    let mut job = Job::new(body, target, "input", vec![Input::Chat(chat.into())])?;
+    job.limit(body, body.get("max_output_tokens"), target)?;
     if body.get("prompt_cache_options").get("prewarm").is_set()? {
         job.options.max_tokens = Some(0);
     }
@@ -72,9 +70,9 @@ pub fn read(body: &Field, state: &Arc<State>, caller: Caller) -> Result<(Job, Bo
     let wants_logprobs = body.get("include").items()?.any(|item| item.value == "message.output_text.logprobs");
     job.options.scores = (wants_logprobs || alternatives > 0).then_some(alternatives);
 
-    let mut response = empty_response(body, state)?;
+    let mut response = empty_response(body, target)?;
     response["store"] = transcript.is_kept.into();
-    Ok((job, Box::new(output::ResponseEncoder::new(response, tool_origins, transcript, super::tokenizer(state)?))))
+    Ok((job, Box::new(output::ResponseEncoder::new(response, tool_origins, transcript, target.tokenizer()?))))
 }
 
 fn refuse_unsupported(body: &Field) -> Result<()> {
@@ -126,13 +124,13 @@ fn truncate(chat: &mut Chat, model: &Model) {
 }
 
 /// The response object before it has any output. It repeats much of its request.
-fn empty_response(body: &Field, state: &State) -> Result<Value> {
+fn empty_response(body: &Field, target: &Target) -> Result<Value> {
     let mut response = json!({
         "id": fresh_id("resp_"),
         "object": "response",
         "created_at": jiff::Timestamp::now().as_second(),
         "status": "in_progress",
-        "model": state.name(body.get("model").text()?),
+        "model": &target.name,
         "output": [],
         "error": null,
         "incomplete_details": null,

@@ -1,7 +1,5 @@
 //! `/tokenize`, `/detokenize` and `/tokenizer_info`. A reply has the fields of both llama.cpp and vLLM.
 
-use std::sync::Arc;
-
 use serde_json::{Value, json};
 use tensorweld_runtime::Tokenizer;
 
@@ -9,7 +7,7 @@ use super::chat;
 use crate::api_error::Result;
 use crate::budget::Account;
 use crate::field::Field;
-use crate::state::State;
+use crate::target::Target;
 
 /// The memory that tokenising takes for each byte of text.
 const TOKENIZING_BYTES: usize = 128;
@@ -17,15 +15,15 @@ const TOKENIZING_BYTES: usize = 128;
 const SPELLED_TOKEN_BYTES: usize = 512;
 
 /// Answers with the tokens of llama.cpp's `content`, or of vLLM's `prompt` or `messages`.
-pub fn tokenize(body: &Field, state: &Arc<State>, account: &Account) -> Result<Value> {
+pub fn tokenize(body: &Field, target: &Target, account: &Account) -> Result<Value> {
     body.get("parse_special").refuse_unless(&[true], "the text of a special token always becomes that token")?;
-    let tokenizer = super::tokenizer(state)?;
+    let tokenizer = target.tokenizer()?;
     let tokens = if body.get("messages").is_absent() {
         encode(body, &tokenizer, account)?
     } else {
-        chat::prompt(body, state)?.tokens
+        chat::prompt(body, target)?.tokens
     };
-    let mut reply = json!({"tokens": tokens, "count": tokens.len(), "max_model_len": state.ready()?.context()});
+    let mut reply = json!({"tokens": tokens, "count": tokens.len(), "max_model_len": target.model().context()});
 
     let wants_pieces = body.get("with_pieces").is_set()?;
     let wants_strings = body.get("return_token_strs").is_set()?;
@@ -55,14 +53,14 @@ fn encode(body: &Field, tokenizer: &Tokenizer, account: &Account) -> Result<Vec<
 }
 
 /// Answers with the text of `tokens`, special ones included.
-pub fn detokenize(body: &Field, state: &Arc<State>, _: &Account) -> Result<Value> {
+pub fn detokenize(body: &Field, target: &Target, _: &Account) -> Result<Value> {
     let field = body.get("tokens").required()?;
-    let vocabulary = state.ready()?.vocabulary();
+    let vocabulary = target.model().vocabulary();
     let id = |id: &Value| id.as_u64().filter(|&id| id < vocabulary as u64).map(|id| id as u32);
     let tokens: Option<Vec<u32>> = field.value.as_array().and_then(|ids| ids.iter().map(id).collect());
     let tokens = tokens.ok_or_else(|| field.invalid(format!("expected a list of token ids below {vocabulary}")))?;
 
-    let tokenizer = super::tokenizer(state)?;
+    let tokenizer = target.tokenizer()?;
     let text = spell(&tokenizer, &tokens);
     // SentencePiece puts a space in front of a text, which decoding takes away again.
     let adds_space = tokenizer.encode("a").is_ok_and(|tokens| spell(&tokenizer, &tokens) == " a");

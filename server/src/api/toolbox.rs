@@ -8,7 +8,7 @@ use tensorweld_runtime::{Chat, Tool, ToolChoice};
 use super::content;
 use crate::api_error::Result;
 use crate::field::Field;
-use crate::state::State;
+use crate::target::Target;
 
 /// How a client wants to hear of a call.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -110,8 +110,8 @@ pub fn flat_name(namespace: Option<&str>, name: &str) -> String {
 
 /// Warns about a tool that only its vendor's server can run. Agents offer these unasked, so the offer must not fail the
 /// request.
-pub fn leave_out(kind: &str, state: &State) {
-    state.warn("a tool of type", kind, "is not supported, and is left out");
+pub fn leave_out(kind: &str, target: &Target) {
+    target.state.warn("a tool of type", kind, "is not supported, and is left out");
 }
 
 /// Refuses a tool that only a program may call, since the model writes none.

@@ -7,10 +7,10 @@ use tensorweld_runtime::{Chat, ToolChoice};
 use crate::api::toolbox::{self, CallKind, Toolbox};
 use crate::api_error::Result;
 use crate::field::Field;
-use crate::state::State;
+use crate::target::Target;
 
 /// Offers one of a request's tools to the model.
-pub fn add(toolbox: &mut Toolbox, tool: &Field, state: &State) -> Result<()> {
+pub fn add(toolbox: &mut Toolbox, tool: &Field, target: &Target) -> Result<()> {
     let kind = tool.get("type").text()?.unwrap_or("custom");
     let family = kind.trim_end_matches(|character: char| character.is_ascii_digit() || character == '_');
     let (description, parameters) = match family {
@@ -25,7 +25,7 @@ pub fn add(toolbox: &mut Toolbox, tool: &Field, state: &State) -> Result<()> {
             return Err(tool.invalid(why));
         }
         _ => {
-            toolbox::leave_out(kind, state);
+            toolbox::leave_out(kind, target);
             return Ok(());
         }
     };
@@ -44,12 +44,12 @@ pub fn add(toolbox: &mut Toolbox, tool: &Field, state: &State) -> Result<()> {
 }
 
 /// Applies a `tool_addition` or a `tool_removal` block.
-pub fn change(toolbox: &mut Toolbox, block: &Field, state: &State) -> Result<()> {
+pub fn change(toolbox: &mut Toolbox, block: &Field, target: &Target) -> Result<()> {
     let tool = block.get("tool");
     let is_added = block.value["type"] == "tool_addition";
     match tool.get("type").required_text()? {
         "tool_reference" => toolbox.offer(&tool.get("name"), is_added),
-        "tool_definition" if is_added => add(toolbox, &tool.get("definition"), state),
+        "tool_definition" if is_added => add(toolbox, &tool.get("definition"), target),
         _ => Err(tool.invalid("expected a tool_reference or a tool_definition, since this server calls no MCP server")),
     }
 }

@@ -8,7 +8,7 @@ use crate::api::toolbox::{self, Toolbox};
 use crate::api_error::Result;
 use crate::field::Field;
 use crate::job;
-use crate::state::State;
+use crate::target::Target;
 
 /// The types of the items that tell what OpenAI's own tools did.
 const RECORDS: [&str; 5] =
@@ -20,17 +20,17 @@ pub struct History<'a> {
     pub toolbox: Toolbox,
     /// The last reasoning effort that an item has set.
     pub effort: Option<Effort>,
-    pub state: &'a State,
+    pub target: &'a Target,
 }
 
 impl History<'_> {
     pub fn add(&mut self, item: &Field) -> Result<()> {
-        let state = self.state;
-        let text = |key| content::text(&item.get(key), state);
-        let filled = |message, key| MessageBuilder::new(message, BETWEEN_PARTS, state).finish(&item.get(key));
+        let target = self.target;
+        let text = |key| content::text(&item.get(key), target);
+        let filled = |message, key| MessageBuilder::new(message, BETWEEN_PARTS, target).finish(&item.get(key));
         let call_id = || Ok(item.get("call_id").text()?.unwrap_or_default());
         match item.get("type").text()?.unwrap_or("message") {
-            "message" => match content::role(item, state)? {
+            "message" => match content::role(item, target)? {
                 Role::Assistant => content::append(&mut self.turn().content, &text("content")?),
                 role => self.messages.push(filled(Message::new(role, ""), "content")?),
             },
@@ -58,11 +58,11 @@ impl History<'_> {
                 self.turn().calls.push(call);
             }
             "tool_search_output" => {
-                let names = tools::add(&mut self.toolbox, &item.get("tools"), state)?;
+                let names = tools::add(&mut self.toolbox, &item.get("tools"), target)?;
                 let found = format!("Tools found, which can now be called: [{}]", names.join(", "));
                 self.messages.push(Message::tool(call_id()?, found));
             }
-            "additional_tools" => _ = tools::add(&mut self.toolbox, &item.get("tools"), state)?,
+            "additional_tools" => _ = tools::add(&mut self.toolbox, &item.get("tools"), target)?,
             "configuration_update" => {
                 let reasoning = item.get("reasoning");
                 for field in [item.get("text"), item.get("tools"), reasoning.get("experimental")] {

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::api::toolbox::{self, CallKind, Toolbox};
 use crate::api_error::Result;
 use crate::field::Field;
-use crate::state::State;
+use crate::target::Target;
 
 /// What the model calls a client's tool that searches for further tools.
 pub const SEARCH: &str = "tool_search";
@@ -26,18 +26,18 @@ const REFUSED: [&str; 11] = [
 ];
 
 /// Adds a list of tools, and returns the names that the model sees.
-pub fn add(toolbox: &mut Toolbox, tools: &Field, state: &State) -> Result<Vec<String>> {
+pub fn add(toolbox: &mut Toolbox, tools: &Field, target: &Target) -> Result<Vec<String>> {
     let mut names = Vec::new();
     for tool in tools.items()? {
         if tool.get("type").required_text()? != "namespace" {
-            names.extend(add_one(toolbox, &tool, None, &Value::Null, state)?);
+            names.extend(add_one(toolbox, &tool, None, &Value::Null, target)?);
             continue;
         }
         let namespace = Some(tool.get("name").required_text()?);
         // The namespace is described once, with its first tool.
         let mut about = Value::from(tool.get("description").text()?.filter(|text| !text.is_empty()));
         for inner in tool.get("tools").items()? {
-            names.extend(add_one(toolbox, &inner, namespace, &about.take(), state)?);
+            names.extend(add_one(toolbox, &inner, namespace, &about.take(), target)?);
         }
     }
     Ok(names)
@@ -48,7 +48,7 @@ fn add_one(
     tool: &Field,
     namespace: Option<&str>,
     about_namespace: &Value,
-    state: &State,
+    target: &Target,
 ) -> Result<Option<String>> {
     let (kind, parameters) = match tool.get("type").required_text()? {
         "function" => (CallKind::Function, tool.value["parameters"].clone()),
@@ -59,7 +59,7 @@ fn add_one(
             return Err(tool.invalid(why));
         }
         kind => {
-            toolbox::leave_out(kind, state);
+            toolbox::leave_out(kind, target);
             return Ok(None);
         }
     };
