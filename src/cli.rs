@@ -14,6 +14,7 @@ mod exit;
 mod info;
 #[cfg(feature = "server")]
 mod keys;
+mod llama_cpp;
 mod log;
 mod logits;
 mod model;
@@ -24,6 +25,8 @@ mod profile;
 mod progress;
 #[cfg(feature = "hub")]
 mod pull;
+#[cfg(feature = "hub")]
+mod rm;
 mod run;
 mod sampling;
 #[cfg(feature = "server")]
@@ -74,6 +77,8 @@ enum Command {
     Info(info::Info),
     #[cfg(feature = "hub")]
     Pull(pull::Pull),
+    #[cfg(feature = "hub")]
+    Rm(rm::Rm),
     Dump(dump::Dump),
     Profile(profile::Profile),
     Check(check::Check),
@@ -91,7 +96,8 @@ enum Command {
 ///
 /// It is meant to be the whole of a `main`: it prints, logs, and handles signals.
 pub fn main(registry: Registry) -> ExitCode {
-    let command = Cli::parse().command;
+    let arguments = llama_cpp::translate(&Cli::command(), env::args_os()).unwrap_or_else(|error| error.exit());
+    let command = Cli::parse_from(arguments).command;
     let status = match start_logging().and_then(|()| start(command, registry)) {
         Ok(()) => ExitCode::SUCCESS,
         // The reader, such as `head`, has all it wants.
@@ -149,6 +155,8 @@ fn execute(command: Command, registry: &Registry) -> Result<()> {
         Command::Info(command) => command.execute(),
         #[cfg(feature = "hub")]
         Command::Pull(command) => command.execute(),
+        #[cfg(feature = "hub")]
+        Command::Rm(command) => command.execute(),
         Command::Dump(command) => command.execute(),
         Command::Profile(command) => command.execute(),
         Command::Check(command) => command.execute(),

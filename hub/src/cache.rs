@@ -26,6 +26,8 @@ pub(crate) struct Cached {
     /// The file or folder to open.
     pub path: PathBuf,
     pub commit: String,
+    /// The names of its files in the snapshot.
+    pub files: Vec<String>,
     pub state: State,
 }
 
@@ -94,7 +96,7 @@ impl Repository {
 
     fn in_snapshot(&self, id: &HubId, commit: String) -> Option<Cached> {
         let snapshot = self.snapshot(&commit);
-        let listing = fs::read(self.listing_path(&commit)).ok().and_then(|json| Listing::parse(&json));
+        let listing = self.listing(&commit);
         let listed = |name: &str| listing.as_ref().and_then(|listing| listing.files.get(name));
         let mut held = files_under(&snapshot);
         held.retain(|name| listed(name).is_none_or(|entry| has_size(&snapshot.join(name), entry.size)));
@@ -131,7 +133,56 @@ impl Repository {
             Some(_) => State::Unknown,
             None => State::Complete,
         };
-        Some(Cached { path: snapshot.join(entry), commit, state })
+        Some(Cached { path: snapshot.join(entry), commit, files: choice.files.clone(), state })
+    }
+
+    fn listing(&self, commit: &str) -> Option<Listing> {
+        Listing::parse(&fs::read(self.listing_path(commit)).ok()?)
+    }
+
+    /// Removes the model that an id names or, if it has neither a quantisation nor a revision, the whole repository.
+    /// Returns the bytes that this freed, or `None` if there was nothing to remove.
+    pub fn remove(&self, id: &HubId) -> io::Result<Option<u64>> {
+        let before = self.stored_bytes();
+        if id.quant.is_none() && id.revision.is_none() {
+            return self.folder.exists().then(|| fs::remove_dir_all(&self.folder).map(|()| before)).transpose();
+        }
+        let Some(first) = self.find(id) else { return Ok(None) };
+        // Earlier snapshots may have the same model, and would then stand in for it.
+        while let Some(cached) = self.find(id).filter(|cached| cached.files.last() == first.files.last()) {
+            let snapshot = self.snapshot(&cached.commit);
+            let is_other_model = |name: &String| is_gguf(name) && !is_projector(name) && !cached.files.contains(name);
+            let keeps_projector = files_under(&snapshot).iter().any(is_other_model);
+            for name in cached.files.iter().filter(|name| !(keeps_projector && is_projector(name))) {
+                self.unlink(&cached.commit, name)?;
+            }
+        }
+        Ok(Some(before.saturating_sub(self.stored_bytes())))
+    }
+
+    /// Takes a file out of a snapshot, and removes its blob unless another symbolic link leads there.
+    fn unlink(&self, commit: &str, name: &str) -> io::Result<()> {
+        let path = self.snapshot(commit).join(name);
+        let listed = || Some(self.listing(commit)?.files.get(name)?.blob().into());
+        let linked = fs::read_link(&path).ok().and_then(|target| Some(target.file_name()?.to_owned()));
+        fs::remove_file(&path)?;
+        let Some(blob) = linked.or_else(listed) else { return Ok(()) };
+        let snapshots = self.folder.join("snapshots");
+        let leads_there =
+            |name: &String| fs::read_link(snapshots.join(name)).is_ok_and(|target| target.ends_with(&blob));
+        let blob_path = self.folder.join("blobs").join(&blob);
+        if blob_path.is_file() && !files_under(&snapshots).iter().any(leads_there) {
+            fs::remove_file(blob_path)?;
+        }
+        Ok(())
+    }
+
+    /// The bytes of the blobs or, where there are none since the file system has no links, of the snapshots.
+    fn stored_bytes(&self) -> u64 {
+        let size = |folder: PathBuf| total_size(&folder, &files_under(&folder));
+        Some(size(self.folder.join("blobs")))
+            .filter(|&bytes| bytes > 0)
+            .unwrap_or_else(|| size(self.folder.join("snapshots")))
     }
 
     /// Remembers a commit's files, by which a snapshot can later be told complete.
@@ -193,8 +244,20 @@ fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
     fs::write(&scratch, contents).and_then(|()| fs::rename(&scratch, path))
 }
 
-/// Each model's id and path. A GGUF file's whole name picks it, so that stands for its quantisation.
-pub(crate) fn list() -> Vec<(String, PathBuf)> {
+/// A model in the cache.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct CachedModel {
+    /// Its id, with its quantisation if it is GGUF.
+    pub id: String,
+    /// The file or folder to open.
+    pub path: PathBuf,
+    /// The size of its files, with any projector.
+    pub bytes: u64,
+}
+
+/// The complete models, in the order of their ids. A GGUF file's whole name picks it, so that stands for its quantisation.
+pub(crate) fn list() -> Vec<CachedModel> {
     let mut found = BTreeMap::new();
     for folder in names_in(&environment::cache()) {
         let Some((owner, repo)) = folder.strip_prefix("models--").and_then(|id| id.split_once("--")) else { continue };
@@ -210,12 +273,21 @@ pub(crate) fn list() -> Vec<(String, PathBuf)> {
             for quant in ggufs.map(|name| name.rsplit('/').next()).chain([None]) {
                 let id = HubId { revision: Some(revision).filter(|&revision| revision != MAIN), quant, ..bare };
                 if let Some(cached) = repository.find(&id) {
-                    found.entry(cached.path).or_insert_with(|| id.to_string());
+                    let bytes = total_size(&repository.snapshot(&cached.commit), &cached.files);
+                    found.entry(cached.path.clone()).or_insert_with(|| CachedModel {
+                        id: id.to_string(),
+                        path: cached.path,
+                        bytes,
+                    });
                 }
             }
         }
     }
-    BTreeMap::from_iter(found.into_iter().map(|(path, id)| (id, path))).into_iter().collect()
+    BTreeMap::from_iter(found.into_values().map(|model| (model.id.clone(), model))).into_values().collect()
+}
+
+fn total_size(folder: &Path, names: &[String]) -> u64 {
+    names.iter().filter_map(|name| folder.join(name).metadata().ok()).map(|about| about.len()).sum()
 }
 
 fn has_size(path: &Path, size: u64) -> bool {

@@ -1,4 +1,5 @@
-//! Models by their Hugging Face id, `owner/repo[@revision][:quant]`.
+//! Models by their Hugging Face id, `owner/repo[@revision][:quant]`. A URL of the hub, or the short name of a cached
+//! model, may stand for an id.
 //!
 //! Downloads go to the cache that the Python tools use. `HF_HOME`, `HF_HUB_CACHE`, `HF_ENDPOINT`, `HF_TOKEN`,
 //! `HF_HUB_DOWNLOAD_TIMEOUT` and `HF_HUB_OFFLINE` have their usual meanings.
@@ -11,6 +12,7 @@ mod environment;
 mod headers;
 mod id;
 mod listing;
+mod names;
 mod outcome;
 mod remote;
 
@@ -18,6 +20,7 @@ use std::path::{Path, PathBuf};
 
 use tensorweld_runtime::{Error, Info, LoadOptions, ModelFile, Result};
 
+pub use crate::cache::CachedModel;
 use crate::cache::{Cached, Repository, State};
 use crate::client::Client;
 pub use crate::download::Download;
@@ -46,13 +49,29 @@ pub fn info(model: impl AsRef<Path>, options: &LoadOptions) -> Result<Info> {
 
 /// The id of each model in the cache that is complete, with its quantisation if it is GGUF, and its path.
 pub fn cached() -> Vec<(String, PathBuf)> {
+    list().into_iter().map(|model| (model.id, model.path)).collect()
+}
+
+/// The models in the cache that are complete, with their sizes.
+pub fn list() -> Vec<CachedModel> {
     cache::list()
+}
+
+/// Removes a model from the cache, and returns the bytes that this freed. An id with neither a quantisation nor a
+/// revision means the whole repository.
+pub fn remove(id: &str) -> Result<u64> {
+    let text = names::expand(id).map_err(Error::Hub)?;
+    let not_cached = || Error::Hub(format!("{text} is not a model in the hub's cache"));
+    let id = HubId::parse(&text).ok_or_else(not_cached)?;
+    let freed = Repository::of(&id).remove(&id).map_err(|cause| Error::Hub(format!("cannot remove {id}: {cause}")))?;
+    freed.ok_or_else(not_cached)
 }
 
 /// Downloads the newest version of a model, or whatever is missing of it, and returns its local path.
 pub fn pull(id: &str, progress: impl Fn(Download) + Send + Sync + 'static) -> Result<PathBuf> {
     let not_an_id = || Error::Hub(format!("{id:?} is not a hub id like owner/repo[@revision][:quant]"));
-    let id = HubId::parse(id).ok_or_else(not_an_id)?;
+    let text = names::expand(id).map_err(Error::Hub)?;
+    let id = HubId::parse(&text).ok_or_else(not_an_id)?;
     if environment::is_offline()
         && let Some(cached) = Repository::of(&id).find(&id)
     {
@@ -64,7 +83,8 @@ pub fn pull(id: &str, progress: impl Fn(Download) + Send + Sync + 'static) -> Re
 
 /// The path of a model, from the disk or the cache if it is there, and otherwise from `obtain`.
 fn locate(path: &Path, obtain: impl FnOnce(&Remote) -> Outcome<PathBuf>) -> Result<PathBuf> {
-    let Some(id) = path.to_str().filter(|_| !path.exists()).and_then(HubId::parse) else {
+    let text = path.to_str().filter(|_| !path.exists()).map(names::expand).transpose().map_err(Error::Hub)?;
+    let Some(id) = text.as_deref().and_then(HubId::parse) else {
         return Ok(path.to_owned());
     };
     if let Some(cached) = Repository::of(&id).find(&id) {
@@ -73,7 +93,7 @@ fn locate(path: &Path, obtain: impl FnOnce(&Remote) -> Outcome<PathBuf>) -> Resu
         return Ok(path);
     }
     // `models/lama` beside a folder `models` is far more likely a slip than an id.
-    if id.quant.is_none() && id.revision.is_none() && Path::new(id.owner).is_dir() {
+    if path == Path::new(id.owner).join(id.repo) && Path::new(id.owner).is_dir() {
         return Err(Error::Hub(format!("{id}: no such file or folder; if this is a hub id, pull it first")));
     }
     let fetch = || {

@@ -15,8 +15,8 @@ use super::{progress, streams};
 
 #[derive(Args)]
 pub struct Source {
-    /// A GGUF file, any part or the folder of a split one, a safetensors folder, or a hub id like
-    /// owner/repo[@revision][:quant]
+    /// A GGUF file, any part or the folder of a split one, a safetensors folder, a hub id like
+    /// owner/repo[@revision][:quant] or its URL, or the short name of a cached model. It may also follow -m
     model: PathBuf,
 }
 
@@ -90,10 +90,10 @@ pub struct ModelArgs {
     #[arg(long, value_name = "SIZE", value_delimiter = ',', value_parser = size, action = ArgAction::Set)]
     memory_limit: Vec<u64>,
     /// CPU threads [default: one for each physical core]
-    #[arg(long, value_name = "N")]
+    #[arg(short = 't', long, value_name = "N")]
     threads: Option<usize>,
     /// Most tokens in a prompt and its reply together [default: the model's own limit, cut to what fits]
-    #[arg(long, value_name = "N")]
+    #[arg(short = 'c', long, alias = "ctx-size", value_name = "N")]
     context: Option<usize>,
     /// Most tokens in one forward pass [default: 2048 on one GPU that has room, up to 4096 with --cpu-experts, otherwise 512]
     #[arg(long, value_name = "N")]

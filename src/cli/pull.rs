@@ -7,7 +7,7 @@ use super::{progress, streams};
 /// Download or update a model from the Hugging Face hub, and print its path
 #[derive(clap::Args)]
 pub struct Pull {
-    /// A hub id like owner/repo[@revision][:quant]
+    /// A hub id like owner/repo[@revision][:quant], its URL, or the short name of a cached model
     id: String,
 }
 

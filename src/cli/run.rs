@@ -1,21 +1,22 @@
 //! `tensorweld run`.
 mod chat;
+mod input;
 mod interrupt;
 mod reply;
 
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use same_file::Handle;
 use serde_json::Value;
-use tensorweld::{Chat, Error, Finish, GenerateOptions, Image, Message, ModelFile, Prompt, TextError};
+use tensorweld::{Chat, Error, Finish, GenerateOptions, Image, JsonFormat, Message, ModelFile, Prompt, TextError};
 
 use self::interrupt::Interrupt;
 pub use self::interrupt::Interrupted;
 use self::reply::Responder;
 use super::model::{ModelArgs, Source};
-use super::sampling::SamplingArgs;
+use super::sampling::{SamplingArgs, token_limit};
 use super::{output, streams};
 
 /// Chat with a model, or stream its reply to one prompt
@@ -23,6 +24,9 @@ use super::{output, streams};
 pub struct Run {
     #[command(flatten)]
     pub source: Source,
+    /// The prompt, as with -p; several words are joined by spaces
+    #[arg(value_name = "PROMPT", group = "input")]
+    words: Vec<String>,
     /// Answer this and exit; any piped text comes in front of it
     #[arg(short, long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
     prompt: Option<String>,
@@ -54,8 +58,14 @@ pub struct Run {
     #[arg(long, conflicts_with = "raw")]
     parse_special: bool,
     /// Most tokens in a reply [default: as many as fit]
-    #[arg(short = 'n', long, value_name = "N")]
+    #[arg(short = 'n', long, aliases = ["predict", "n-predict"], value_name = "N", value_parser = token_limit, allow_negative_numbers = true)]
     max_tokens: Option<usize>,
+    /// End the answer in front of this text; may be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
+    /// Hold the answer to a JSON Schema, given as JSON or as a file; the prompt should ask for JSON too
+    #[arg(long, value_name = "SCHEMA")]
+    json_schema: Option<String>,
     /// Go on past the tokens that end a reply
     #[arg(long)]
     ignore_eos: bool,
@@ -72,8 +82,10 @@ impl Run {
     pub fn execute(self) -> Result<()> {
         let text = self.prompt_text()?;
         let images = self.image.iter().map(Image::open).collect::<Result<Vec<_>, _>>()?;
-        let file = self.model.open(&self.source)?;
         let mut options = GenerateOptions::default();
+        options.json = self.json_schema.as_deref().map(read_schema).transpose().context("--json-schema")?;
+        let file = self.model.open(&self.source)?;
+        options.stop_strings = self.stop.clone();
         options.max_tokens = self.max_tokens;
         options.ignore_eos = self.ignore_eos;
         options.seed = self.sampling.seed;
@@ -101,7 +113,7 @@ impl Run {
     fn prompt_text(&self) -> Result<Option<String>> {
         // A raw prompt is taken byte for byte. A message should not depend on the line ends of the user's editor.
         let tidied = |text: String| if self.raw { text } else { text.trim_end().replace("\r\n", "\n") };
-        let mut prompt = self.prompt.clone();
+        let mut prompt = self.prompt.clone().or_else(|| (!self.words.is_empty()).then(|| self.words.join(" ")));
         if let Some(path) = &self.prompt_file {
             let text = streams::read_text(path)?;
             ensure!(!text.is_empty(), "{} is empty", path.display());
@@ -129,6 +141,16 @@ impl Run {
         chat.parses_special_tokens = self.parse_special;
         chat
     }
+}
+
+/// Reads a JSON Schema from the argument itself or, unless that is an object, from the file that it names.
+fn read_schema(argument: &str) -> Result<JsonFormat> {
+    let text = if argument.trim_start().starts_with('{') {
+        argument.to_owned()
+    } else {
+        streams::read_text(argument.as_ref())?
+    };
+    Ok(JsonFormat::new(serde_json::from_str(&text)?))
 }
 
 /// Fails if the chat template is missing, or cannot render a first message.

@@ -1,6 +1,6 @@
 //! The flags that override a model's own sampling.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tensorweld::Sampling;
 
 #[derive(clap::Args)]
@@ -33,6 +33,15 @@ pub struct SamplingArgs {
     /// Subtract X for each time that a token is in the reply
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     frequency_penalty: Option<f32>,
+}
+
+/// Parses the most tokens in a reply. As in llama.cpp, -1 and -2 leave only the limit of the context.
+pub fn token_limit(text: &str) -> Result<usize> {
+    if matches!(text, "-1" | "-2") {
+        Ok(usize::MAX)
+    } else {
+        text.parse().context("expected a count, or -1 for no limit")
+    }
 }
 
 impl SamplingArgs {

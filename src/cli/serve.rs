@@ -14,7 +14,7 @@ use self::offer::Offer;
 use super::keys::KeyArgs;
 use super::model::{ModelArgs, Source, size};
 use super::run::parse_variable;
-use super::sampling::SamplingArgs;
+use super::sampling::{SamplingArgs, token_limit};
 use super::{log, streams};
 
 const MIN_REQUEST_MEMORY: u64 = 1 << 20;
@@ -59,7 +59,7 @@ pub struct Serve {
     #[arg(long, value_name = "ORIGIN", value_delimiter = ',')]
     allow_origin: Vec<String>,
     /// Most tokens in a reply whose request gives no limit [default: as many as fit]
-    #[arg(short = 'n', long, value_name = "N")]
+    #[arg(short = 'n', long, aliases = ["predict", "n-predict"], value_name = "N", value_parser = token_limit, allow_negative_numbers = true)]
     max_tokens: Option<usize>,
     /// How hard to think if a request does not say: none, minimal, low, medium, high, xhigh or max
     #[arg(long, value_name = "LEVEL")]

@@ -1,6 +1,6 @@
 //! `run` on a pipe: as one message, or with `--lines` as a conversation.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::support::*;
 
@@ -72,4 +72,26 @@ fn a_pipe_is_one_message_and_comes_in_front_of_the_prompt() {
 
     let raw = |run: Invocation| run.flags("--raw").json()["tokens"].take();
     assert_eq!(raw(piped("One\n").flags("-p Two")), raw(piped("One\nTwo")));
+}
+
+#[test]
+fn commands_change_the_conversation_and_never_reach_the_model() {
+    let scratch = Scratch::new();
+    let saved = scratch.path("chat.json");
+    let lines =
+        format!("/hlep\n\"\"\"One\n/clear\"\"\"\n/retry\n/system Be brief.\n/retry\n/save {}\n", saved.display());
+    let [first, retried, instructed] = &replies(chat(&lines))[..] else { panic!("expected three replies") };
+    assert_eq!((&retried["prompt_tokens"], &retried["seed"]), (&first["prompt_tokens"], &json!(2)));
+    assert_ne!(retried["tokens"], first["tokens"]);
+
+    let fresh = tensorweld("run", fixture(LLAMA)).flags("-n 6 --seed 3 --ignore-eos").option("--system", "Be brief.");
+    assert_eq!(fresh.option("-p", "One\n/clear").json()["tokens"], instructed["tokens"]);
+    let turns =
+        [("system", json!("Be brief.")), ("user", json!("One\n/clear")), ("assistant", instructed["answer"].clone())];
+    let messages = turns.map(|(role, content)| json!({"role": role, "content": content}));
+    assert_eq!(serde_json::from_slice::<Value>(&std::fs::read(saved).unwrap()).unwrap(), json!({"messages": messages}));
+
+    let output = chat("/hlep\n/help\n").succeeds();
+    assert!(output.stdout.is_empty() && output.stderr.contains("no command /hlep") && output.stderr.contains("/retry"));
+    chat("/retry\n").fails(&["no reply to retry"]);
 }

@@ -277,3 +277,42 @@ fn a_mistyped_path_is_not_taken_to_the_hub() {
     hub.tensorweld("info", "models/absent").fails(&["models/absent: no such file or folder"]);
     assert_eq!(hub.state().requests, 0);
 }
+
+#[test]
+fn a_url_names_a_model_and_so_does_its_short_name_once_it_is_cached() {
+    let hub = Hub::with_ggufs(&["m-F16.gguf", "m-Q8_0.gguf"]);
+    hub.tensorweld("info", "tiny").fails(&["tiny"]);
+    // Whatever host a URL has, the files come from HF_ENDPOINT.
+    let path = hub.pull("hf://acme/tiny/resolve/main/m-F16.gguf?download=true");
+    assert!(path.ends_with("m-F16.gguf"));
+    hub.state().requests = 0;
+    for name in ["tiny", "TINY:f16", "m-F16"] {
+        hub.tensorweld("info", name).succeeds();
+    }
+    assert_eq!(hub.state().requests, 0);
+    hub.pull("tiny:Q8_0");
+    hub.tensorweld("info", "tiny").fails(&["acme/tiny:m-F16.gguf, acme/tiny:m-Q8_0.gguf"]);
+}
+
+#[test]
+fn models_gives_sizes_and_rm_frees_only_what_no_other_model_needs() {
+    let hub = Hub::with_ggufs(&["m-F16.gguf", "m-Q8_0.gguf"]);
+    let other = Gguf::load(fixture(LLAMA)).set("general.name", "another").to_bytes();
+    hub.state().commits[0].push(("m-Q4_0.gguf".into(), other.clone()));
+    let [twin, _, alone] =
+        ["F16", "Q8_0", "Q4_0"].map(|quant| hub.pull(&format!("{REPO}:{quant}")).canonicalize().unwrap());
+    let listed = || hub.command("models").json()["models"].take();
+    assert_eq!(listed()[1]["bytes"], other.len());
+
+    hub.tensorweld("rm", "m-Q4_0").succeeds();
+    // The other two have the same bytes, and so the same blob.
+    assert!(hub.tensorweld("rm", "acme/tiny:F16").succeeds().stdout.contains("freed 0 B"));
+    assert_eq!((alone.exists(), twin.exists(), listed().as_array().unwrap().len()), (false, true, 1));
+    hub.tensorweld("info", "tiny").env("HF_HUB_OFFLINE", "1").succeeds();
+
+    for absent in ["acme/tiny:F16", "acme/other", twin.to_str().unwrap()] {
+        hub.tensorweld("rm", absent).fails(&["is not a model in the hub's cache"]);
+    }
+    hub.tensorweld("rm", REPO).succeeds();
+    assert!(!twin.exists() && listed().as_array().unwrap().is_empty());
+}

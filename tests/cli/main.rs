@@ -14,3 +14,4 @@ mod refusals;
 mod run;
 mod spill;
 mod support;
+mod typed;
