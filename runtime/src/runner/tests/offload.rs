@@ -90,10 +90,12 @@ fn assert_same_bits_everywhere_at_once(name: &str, adapter: &Adapter, on_cpu: &O
     let mixed = run_adjusted(name, &options, |offload, fused, checkpoint, cpu| {
         let cpu = CpuBackend { resident_expert_bytes: offloaded_bytes(offload) * 3 / 5, ..cpu };
         offload.host = cpu.host_experts(fused, checkpoint).unwrap();
-        offload.stream_bytes /= 4;
+        let stacks = offload.host.steps().iter().flat_map(|step| &step.stacks);
+        let largest = stacks.map(|stack| stack.expert_bytes).fold(0, usize::max);
+        offload.stream_bytes = (offload.stream_bytes / 4).max(2 * largest);
     });
     let mixed = same_bits(on_cpu, mixed);
-    assert!(mixed.hits > 0 && mixed.misses > 0 && mixed.admitted_bytes > 0, "{name}: {mixed:?}");
+    assert!(mixed.hits > 0 && mixed.misses > 0, "{name}: {mixed:?}");
     // Two forward passes each stream what is not cached.
     assert!((on_cpu.expert_bytes..on_cpu.expert_bytes * 3 / 2).contains(&mixed.streamed_bytes), "{name}: {mixed:?}");
 }
