@@ -66,13 +66,14 @@ fn each_rank_has_its_share_of_the_work() {
         let mut dump = DumpOptions::default();
         dump.stage = Stage::Fused;
         let steps = file.dump(&options, &dump).unwrap().render(DumpFormat::Text);
-        let gathers = steps.lines().filter(|line| line.starts_with("step ") && line.contains(": send_to_ranks blk.1."));
+        let gathers = steps.lines().filter(|line| line.starts_with("step ") && line.contains(": send_to_ranks blk."));
         // The matrices of the mixture of experts are so small that their padding hides their size.
         if name.contains("glm") {
             assert!(gathers.into_iter().any(|line| line.contains("ffn_up_exps")), "{steps}");
             continue;
         }
-        assert_eq!(gathers.count(), 4, "{steps}");
+        // Every layer gathers before and after the last matmul of its attention or its scan, and of its MLP.
+        assert_eq!(gathers.count(), 4 * file.info(&options).unwrap().layers, "{steps}");
         let weights = |options: &LoadOptions| {
             Vec::from_iter(file.info(options).unwrap().placement.iter().map(|share| share.weight_bytes as f64))
         };

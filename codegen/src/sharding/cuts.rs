@@ -134,17 +134,20 @@ impl Search<'_> {
     /// residual has beside its norm, or if `value` only rearranges or rounds an earlier one.
     fn best_end(&self, mut value: NodeId) -> NodeId {
         let graph = self.graph;
+        // All that `value` depends on, and the part of that which its cut has come through.
         let mut behind = BTreeSet::from([value]);
+        let mut cut_path = BTreeSet::from([value]);
         let mut frontier = BTreeSet::from([value]);
-        while let Some(id) = frontier.pop_last() {
-            if id != value && graph.users(id).any(|user| !behind.contains(&user)) {
-                value = id;
-                break;
+        while let Some(id) = frontier.pop_last().filter(|_| !cut_path.is_empty()) {
+            let inputs = graph.inputs(id);
+            if cut_path.remove(&id) {
+                if id != value && graph.users(id).any(|user| !behind.contains(&user)) {
+                    value = id;
+                    break;
+                }
+                cut_path.extend(inputs.iter().filter(|&&input| self.cut_of(input).is_some()));
             }
-            if graph[id].op.primitive().is_some() {
-                let cut_operands = graph.inputs(id).into_iter().filter(|&input| self.cut_of(input).is_some());
-                frontier.extend(cut_operands.filter(|&input| behind.insert(input)));
-            }
+            frontier.extend(inputs.into_iter().filter(|&input| behind.insert(input)));
         }
         let is_view = |id: NodeId| {
             matches!(graph[id].op.primitive(), Some(Primitive::Reshape(_) | Primitive::Transpose))
