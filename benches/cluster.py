@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Runs a model on two ranks that can reach each other only over TCP, each in a network namespace of its own.
 
-    cluster.py speed MODEL    one single-thread process against two, by tensors and by layers
+    cluster.py speed MODEL    one single-thread process against two, by tensors and by layers, and against two threads
     cluster.py idle MODEL     the CPU time that a waiting cluster takes
     cluster.py cut MODEL      what a client and the operator see when the link goes down during a reply
 
@@ -97,13 +97,20 @@ def bench(command: Sequence[str | Path], is_cluster: bool) -> tuple[Any, list[in
 
 def speed(args: argparse.Namespace) -> None:
     sizes = ["-p", str(args.p), "-n", str(args.n), "--parallel", str(args.parallel), "--batch", str(args.batch)]
-    command = [args.bin, "bench", args.model, *sizes, "-r", "1", "--device", "cpu", "--threads", "1", "--json"]
-    runs: dict[str, list[tuple[Any, list[int]]]] = {"one": [], "tensor": [], "layer": []}
+    command = [args.bin, "bench", args.model, *sizes, "-r", "1", "--device", "cpu", "--json"]
+    # Two threads of one process show what the machine's second core can add, with no messages at all.
+    entrants = {
+        "one": (["--threads", "1"], False),
+        "threads": (["--threads", "2"], False),
+        "tensor": (["--threads", "1", "--split-mode", "tensor"], True),
+        "layer": (["--threads", "1", "--split-mode", "layer"], True),
+    }
+    runs: dict[str, list[tuple[Any, list[int]]]] = {name: [] for name in entrants}
     for _ in range(args.r):
-        for name, results in runs.items():
-            results.append(bench(command, False) if name == "one" else bench([*command, "--split-mode", name], True))
+        for name, (flags, is_cluster) in entrants.items():
+            runs[name].append(bench([*command, *flags], is_cluster))
     for name, results in runs.items():
-        line = f"{name:7}"
+        line = f"{name:8}"
         for phase in ["prefill_tok_s", "decode_tok_s"]:
             rates = [report[phase] for report, _ in results]
             ratios = [rate / report[phase] for rate, (report, _) in zip(rates, runs["one"], strict=True)]

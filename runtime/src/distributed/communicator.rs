@@ -20,6 +20,9 @@ pub(super) trait Transport: Send + Sync {
     /// Delivers what has arrived, if that does not happen by itself.
     fn poll(&self) {}
 
+    /// Moves what is on its way to `rank`, for a short while at most.
+    fn flush(&self, _rank: usize) {}
+
     /// How long a rank that has waited this long may sleep before it polls again.
     fn pause(&self, _waited: Duration) -> Duration {
         Duration::from_secs(3600)
@@ -161,6 +164,8 @@ impl Link for Communicator {
 
     fn receive(&self, rank: usize, tag: usize, bytes: &mut [u8]) -> Result<()> {
         let message = self.wait_for(rank, Channel::Rows(tag))?;
+        // In an all-gather, the sender is waiting for this rank's rows, which would stall once this rank computes.
+        self.transport.flush(rank);
         (message.len() == bytes.len()).then(|| bytes.copy_from_slice(&message)).ok_or_else(|| out_of_step(rank))
     }
 

@@ -24,8 +24,10 @@ const PAUSE_DIVISOR: u32 = 50;
 const MAX_PAUSE: Duration = Duration::from_millis(50);
 /// How often the thread polls while a transfer is under way.
 const BUSY_INTERVAL: Duration = Duration::from_millis(1);
+/// How long a rank puts off its work until a peer has its rows.
+const MAX_FLUSH: Duration = Duration::from_millis(20);
 /// How long a rank that leaves waits for its last messages to go.
-const MAX_FLUSH: Duration = Duration::from_secs(1);
+const MAX_LINGER: Duration = Duration::from_secs(1);
 
 /// Every message ends with the number of its channel, since MPI need only have 32,768 tags.
 type Trailer = [u8; 8];
@@ -99,7 +101,7 @@ impl MpiTransport {
     /// Stops using MPI. It is finalised only if the job `has_finished`, since that waits for every rank.
     pub fn close(&self, has_finished: bool) {
         let start = Instant::now();
-        while self.is_busy() && start.elapsed() < MAX_FLUSH {
+        while self.is_busy() && start.elapsed() < MAX_LINGER {
             self.poll();
             thread::sleep(BUSY_INTERVAL);
         }
@@ -159,6 +161,15 @@ impl Transport for MpiTransport {
     fn poll(&self) {
         let outcome = self.state.lock().as_mut().map_or(Ok(()), |state| state.progress(&self.mailbox));
         outcome.unwrap_or_else(|reason| self.fail(reason));
+    }
+
+    fn flush(&self, rank: usize) {
+        let start = Instant::now();
+        let is_sending = || self.state.lock().as_ref().is_some_and(|state| !state.peers[rank].sending.is_empty());
+        while is_sending() && start.elapsed() < MAX_FLUSH {
+            self.poll();
+            thread::yield_now();
+        }
     }
 
     fn pause(&self, waited: Duration) -> Duration {
