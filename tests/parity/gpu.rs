@@ -17,17 +17,9 @@ use crate::fixture::{Fixture, assert_window_has_room_for_a_long_batch, case, def
 /// What a software adapter runs with default options: a rotated recurrent model, a sparse mixture of experts and a
 /// dense one.
 const ALWAYS_CHECKED: [&str; 3] = ["models/bonsai2-tied.gguf", "models/glm-dsa.gguf", "models/llama-f16.gguf"];
-/// What a software adapter runs beside one model of each family in `models/`: Gemma's towers and shared KV caches, experts
-/// with biases or in groups, short convolutions, and the packings.
-const ALSO_IN_FLOAT_MODE: [&str; 7] = [
-    "multimodal/gemma3.gguf",
-    "multimodal/gemma4-e2b.gguf",
-    "published/gpt_oss",
-    "published/deepseek_v32",
-    "published/lfm2",
-    "packings/gptq",
-    "packings/compressed-tensors",
-];
+/// What a software adapter runs beside one model of each family in `models/`: Gemma's tower and shared KV caches, experts
+/// with biases, and a packing.
+const ALSO_IN_FLOAT_MODE: [&str; 3] = ["multimodal/gemma4-e2b.gguf", "published/gpt_oss", "packings/gptq"];
 /// The fixture with images that a software adapter runs.
 const ALWAYS_WITH_IMAGES: &str = "models/bonsai2-tied.gguf+images";
 

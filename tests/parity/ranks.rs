@@ -21,7 +21,8 @@ pub fn cases(fixtures: &[Fixture], gpus: &[Gpu]) -> Vec<Trial> {
         for ranks in 2..=4 {
             add("cpu".to_owned(), default_mode(Device::Cpu), ranks, is_main || ranks == 2 + index % 3);
             for &Gpu { device, is_software } in gpus {
-                add(format!("gpu::{device}"), default_mode(device), ranks, is_main && (ranks == 3 || !is_software));
+                let is_quick = if is_software { ranks == 2 && fixture.name == MAIN_MODELS[0] } else { is_main };
+                add(format!("gpu::{device}"), default_mode(device), ranks, is_quick);
             }
         }
         if is_main {

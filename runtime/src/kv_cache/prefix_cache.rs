@@ -88,8 +88,9 @@ impl PrefixCache {
         };
         self.raise_priority(id, self.clock + found.cached);
         let entry = &self.entries[id];
-        // A prefix in common, such as a long system prompt, says nothing about whether a conversation goes on.
-        let lineage = entry.lineage.filter(|lineage| found.cached >= lineage.messages_end);
+        // Neither a short prefix in common nor a long system prompt says that a conversation goes on.
+        let half = entry.sequence.tokens().len().div_ceil(2);
+        let lineage = entry.lineage.filter(|lineage| found.cached >= lineage.messages_end.max(half));
         if let Some(two_turns_ago) = lineage.and_then(|lineage| lineage.parent) {
             self.supersede(runner, two_turns_ago);
         }
