@@ -81,6 +81,8 @@ pub struct Batch {
     tokens: Vec<u32>,
     /// Each token's RoPE coordinates. See [`Input::Coordinates`].
     coordinates: Vec<[f32; 3]>,
+    /// Each token's position. See [`Input::Positions`].
+    positions: Vec<u32>,
     /// A row of `vector_width` floats for each token, if the graph has [`Input::Vectors`].
     #[serde(skip)]
     vectors: Vec<f32>,
@@ -121,6 +123,7 @@ impl Batch {
     pub fn clear(&mut self) {
         self.tokens.clear();
         self.coordinates.clear();
+        self.positions.clear();
         self.vectors.clear();
         self.segments.clear();
         self.pages.clear();
@@ -132,6 +135,7 @@ impl Batch {
     pub fn copy_from(&mut self, other: &Self) {
         self.tokens.clone_from(&other.tokens);
         self.coordinates.clone_from(&other.coordinates);
+        self.positions.clone_from(&other.positions);
         self.segments.clone_from(&other.segments);
         self.pages.clone_from(&other.pages);
         self.vectors.clone_from(&other.vectors);
@@ -160,6 +164,7 @@ impl Batch {
         };
         self.tokens.extend_from_slice(tokens);
         self.coordinates.extend(segment.positions().map(|position| [position as f32; 3]));
+        self.positions.extend(segment.positions().map(|position| position as u32));
         self.vectors.resize(self.tokens.len() * self.vector_width, 0.0);
         self.pages.extend_from_slice(pages);
         self.outputs += outputs;
@@ -192,6 +197,16 @@ impl Batch {
     /// The RoPE coordinates of the last segment's tokens. They equal the tokens' positions until they are changed here.
     pub fn coordinates_mut(&mut self) -> &mut [[f32; 3]] {
         &mut self.coordinates[self.segments.last().map_or(0..0, |segment| segment.tokens.clone())]
+    }
+
+    /// Moves the last segment's first token to its end, with all of its inputs, so that it can be the only one whose
+    /// output is requested. This suits only a model in which every token of a segment sees all the others.
+    pub fn move_first_token_last(&mut self) {
+        let first = self.segments.last().expect("a segment was pushed").tokens.start;
+        self.tokens[first..].rotate_left(1);
+        self.coordinates[first..].rotate_left(1);
+        self.positions[first..].rotate_left(1);
+        self.vectors[first * self.vector_width..].rotate_left(self.vector_width);
     }
 
     /// The row of [`Input::Vectors`] of the last segment's `nth` token.
@@ -242,6 +257,7 @@ impl Batch {
         match input {
             Input::Tokens => bytemuck::cast_slice(&self.tokens),
             Input::Coordinates => self.coordinates.as_flattened(),
+            Input::Positions => bytemuck::cast_slice(&self.positions),
             Input::Vectors(_) => &self.vectors,
         }
     }

@@ -18,8 +18,10 @@ pub enum Input {
     /// `f32[tokens, 3]`: the time, row and column coordinates of multimodal RoPE (M-RoPE). For text, each of them is
     /// the token's position.
     Coordinates,
-    /// `f32[tokens, width]`: input embeddings that arrive in place of token ids, such as those of an image. The rows of
-    /// text tokens are zero.
+    /// `u32[tokens, 1]`: each token's position in its sequence, to look up a learnt position embedding with.
+    Positions,
+    /// `f32[tokens, width]`: what comes with a token besides its id, such as the embedding of a part of an image. The rows
+    /// of plain text are zero.
     Vectors(usize),
 }
 
@@ -29,6 +31,7 @@ impl Input {
         match self {
             Self::Tokens => "tokens",
             Self::Coordinates => "coordinates",
+            Self::Positions => "positions",
             Self::Vectors(_) => "vectors",
         }
     }

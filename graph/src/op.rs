@@ -75,7 +75,7 @@ impl Op {
     pub(crate) fn infer(&self, inputs: &[Type]) -> Result<Type> {
         let leaf = |rows, shape, dtype| arity(inputs).map(|[]| Type { rows, shape, dtype });
         match self {
-            Self::Input(Input::Tokens, _) => leaf(Rows::Tokens, Shape::SCALAR, DType::U32),
+            Self::Input(Input::Tokens | Input::Positions, _) => leaf(Rows::Tokens, Shape::SCALAR, DType::U32),
             Self::Input(Input::Coordinates, _) => leaf(Rows::Tokens, Shape::new(&[3])?, DType::F32),
             Self::Input(Input::Vectors(width), _) => leaf(Rows::Tokens, Shape::new(&[*width])?, DType::F32),
             Self::Weight(weight) => leaf(Rows::Shared, weight.shape, DType::F32),

@@ -21,17 +21,29 @@ struct InputLayout {
     tokens: Range<usize>,
     /// The three RoPE coordinates of each token.
     coordinates: Range<usize>,
+    positions: Range<usize>,
 }
 
 impl InputLayout {
     fn new(bucket: Bucket) -> Self {
         let tokens = (4 * bucket.tokens).next_multiple_of(Target::ALIGNMENT);
         let coordinates = (12 * bucket.tokens).next_multiple_of(Target::ALIGNMENT);
-        Self { tokens: 0..tokens, coordinates: tokens..tokens + coordinates }
+        let positions = tokens + coordinates;
+        Self { tokens: 0..tokens, coordinates: tokens..positions, positions: positions..positions + tokens }
     }
 
     fn input(&self, input: Input) -> Range<usize> {
-        if matches!(input, Input::Tokens) { &self.tokens } else { &self.coordinates }.clone()
+        match input {
+            Input::Tokens => self.tokens.clone(),
+            Input::Coordinates => self.coordinates.clone(),
+            Input::Positions => self.positions.clone(),
+            Input::Vectors(_) => unreachable!("vectors have a buffer of their own"),
+        }
+    }
+
+    /// Where the batch table begins.
+    fn end(&self) -> usize {
+        self.positions.end
     }
 }
 
@@ -40,7 +52,7 @@ pub(super) struct Buffers {
     weights: Vec<BufferId>,
     /// The arena of activations, in banks that are each as large as a buffer can be.
     arena: Vec<BufferId>,
-    /// The token ids, the coordinates and the batch table. See [`InputLayout`].
+    /// The token ids, coordinates and positions, and the batch table. See [`InputLayout`].
     inputs: GrowableBuffer,
     /// The input vectors, such as image embeddings. They are apart from `inputs`, since text leaves them zero and need
     /// not send them.
@@ -124,7 +136,7 @@ impl Buffers {
         let [bytes, max_bytes] = [capacity, max_capacity].map(|capacity| {
             // Sequences may share pages, so each may list as many as the longest has.
             let entries = longest_table(capacity) * capacity.slots.min(bucket.tokens);
-            InputLayout::new(bucket).coordinates.end + 4 * batch_table::words(bucket.tokens, entries)
+            InputLayout::new(bucket).end() + 4 * batch_table::words(bucket.tokens, entries)
         });
         self.staging.reserve((bytes / 4).saturating_sub(self.staging.len()));
         let growth = Growth { bytes, max_bytes, keeps_contents: false, purpose: "page tables" };
@@ -167,7 +179,7 @@ impl Buffers {
         self.write_vectors(driver, batch)?;
         let layout = InputLayout::new(bucket);
         self.staging.clear();
-        for input in [Input::Tokens, Input::Coordinates] {
+        for input in [Input::Tokens, Input::Coordinates, Input::Positions] {
             self.staging.extend(bytemuck::cast_slice(batch.input(input)) as &[u32]);
             self.staging.resize(layout.input(input).end / 4, 0);
         }
@@ -199,7 +211,7 @@ impl Buffers {
     /// The bindings of a launch: the batch table, and then the operands.
     pub fn bind(&self, compiled: &Compiled, plan: &Plan, operands: &[Operand]) -> Vec<Binding> {
         let mut table = self.inputs.whole();
-        table.bytes.start = InputLayout::new(plan.bucket).coordinates.end;
+        table.bytes.start = InputLayout::new(plan.bucket).end();
         let mut bindings = vec![table];
         for operand in operands {
             match operand {
