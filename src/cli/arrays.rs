@@ -31,6 +31,16 @@ impl TextArgs {
         self.file.as_deref().or(self.tokens.as_deref())
     }
 
+    /// This text, as if it had followed `--prompt`.
+    pub fn prompt(text: &str) -> Self {
+        Self { prompt: Some(text.to_owned()), file: None, tokens: None }
+    }
+
+    /// Whether there is an input, for the commands that can do without.
+    pub fn is_given(&self) -> bool {
+        self.prompt.is_some() || self.path().is_some()
+    }
+
     pub fn read(&self, model: &ModelFile) -> Result<Vec<u32>> {
         if let Some(path) = &self.tokens {
             return read_ids(path);
@@ -71,6 +81,16 @@ impl<T: AutoSerialize> ArrayWriter<T> {
         Ok(Self { writer: output.file().and_then(begin).with_context(|| output.failure.clone())?, output })
     }
 
+    /// Writes a whole array at once.
+    pub fn write_all(output: Output, shape: &[usize], values: &[T]) -> Result<()>
+    where
+        T: Copy,
+    {
+        let mut array = Self::new(output, shape)?;
+        array.extend(values.iter().copied())?;
+        array.finish(&[])
+    }
+
     pub fn extend(&mut self, values: impl IntoIterator<Item = T>) -> Result<()> {
         self.writer.extend(values).with_context(|| self.output.failure.clone())
     }
@@ -82,10 +102,15 @@ impl<T: AutoSerialize> ArrayWriter<T> {
     }
 }
 
+/// Reads the header of an array.
+pub fn open(path: &Path) -> Result<NpyFile<BufReader<File>>> {
+    let array = File::open(path).map(BufReader::new).and_then(NpyFile::new);
+    array.with_context(|| format!("cannot read {}", path.display()))
+}
+
 /// The floats of a file that must have this shape, in order.
 pub fn read_floats(path: &Path, shape: [usize; 2]) -> Result<NpyReader<f32, BufReader<File>>> {
-    let array = File::open(path).map(BufReader::new).and_then(NpyFile::new);
-    let array = array.with_context(|| format!("cannot read {}", path.display()))?;
+    let array = open(path)?;
     let found = array.shape();
     let is_by_rows = array.order() == Order::C;
     ensure!(

@@ -90,7 +90,12 @@ fn is_model_file(name: &OsStr) -> bool {
 }
 
 fn is_named_safetensors(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("safetensors"))
+    ending(path) == "safetensors"
+}
+
+/// The ending of a file's name, in lower case and without its dot. It is empty if there is none.
+pub fn ending(path: &Path) -> String {
+    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
 /// Whether a path leads to an open file, through any links. The path must not be a pipe's, since it is opened.

@@ -189,6 +189,65 @@ fn every_kind_of_model_passes_its_check_and_damaged_weights_do_not() {
 }
 
 #[test]
+fn a_check_runs_the_prompt_that_it_is_given() {
+    let scratch = Scratch::new();
+    // Only a sequence with token 7 reads the damaged row.
+    let row_bytes = 2 * 96;
+    let damaged = scratch
+        .llama(|file| file.edit_tensor("token_embd.weight", |tensor| tensor.data[7 * row_bytes..][..2].fill(0xff)));
+    let check = |ids| tensorweld("check", &damaged).option("--tokens", scratch.file("ids", ids));
+    assert!(check("5 6 8").succeeds().stderr.contains("checking 3 tokens"));
+    check("5 6 7").fails(&["token_embd.embed", "not finite"]);
+    check("5 6").flags("-p 3").fails(&["cannot be used with"]);
+
+    let check = |flag, value| tensorweld("check", fixture(LLAMA)).option(flag, value).json();
+    assert_eq!(check("-p", "Hello there"), check("--prompt", "Hello there"));
+    assert_eq!(check("-p", "2"), check("--prompt-tokens", "2"));
+    assert_ne!(check("-p", "2"), check("--prompt", "2"));
+}
+
+#[test]
+fn the_ending_of_an_output_chooses_its_format() {
+    let scratch = Scratch::new();
+    let write = |name, flags| tensorweld("dump", fixture(LLAMA)).flags(flags).option("--out", scratch.path(name));
+    for (name, flags, format) in [
+        ("plan.HTML", "", "html"),
+        ("plan.json", "", "json"),
+        ("plan.gv", "", "dot"),
+        ("plan.log", "", "text"),
+        ("named.html", "--format dot", "dot"),
+    ] {
+        write(name, flags).succeeds();
+        let expected = dump(fixture(LLAMA), &format!("--format {format}"));
+        assert_eq!(fs::read_to_string(scratch.path(name)).unwrap(), expected, "{name}");
+    }
+    write("plan.svg", "").fails(&["Graphviz"]);
+}
+
+#[test]
+fn a_profile_is_laid_over_the_page_of_its_own_plan_alone() {
+    let scratch = Scratch::new();
+    let outputs = ["times.json", "times.html", "times.svg", "times.txt"].map(|name| scratch.path(name));
+    let model = fixture("glm-dsa.gguf");
+    let line = tensorweld("profile", &model).flags("-r 1 -p 3 --device cpu,cpu");
+    let table = outputs.iter().fold(line, |line, path| line.option("--out", path)).succeeds().stdout;
+    let [json, page, roofline, text] = outputs.each_ref().map(|path| fs::read_to_string(path).unwrap());
+    assert!(roofline.contains("</svg>") && text == table);
+
+    let data = page.lines().find_map(|line| line.strip_prefix(r#"<script id="data" type="application/json">"#));
+    let data: Value = serde_json::from_str(data.unwrap().trim_end_matches("</script>")).unwrap();
+    let profile: Value = serde_json::from_str(&json).unwrap();
+    assert!(list(&data[2], "steps").eq(list(&profile, "steps").filter(|step| step["op"] != "sample")));
+
+    let overlay = |model, flags| tensorweld("dump", model).flags(flags).option("--profile", &outputs[0]);
+    assert!(overlay(&model, "--device cpu,cpu").succeeds().stdout == page);
+    overlay(&model, "--stage shared").fails(&["stage fused or plan"]);
+    overlay(&model, "--json").fails(&["only for --format html"]);
+    overlay(&fixture(LLAMA), "").fails(&["glm-dsa.gguf has a step", "that this dump lacks"]);
+    tensorweld("profile", &outputs[0]).option("--out", &outputs[1]).fails(&["dump MODEL --profile"]);
+}
+
+#[test]
 fn values_are_captured_whether_or_not_they_reach_memory() {
     let scratch = Scratch::new();
     let capture = |names: &str| {

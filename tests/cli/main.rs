@@ -1,5 +1,6 @@
 //! The `tensorweld` binary, run as a user runs it, on the tiny random models in `tests/fixtures/models`.
 
+mod capture;
 mod chat;
 mod commands;
 mod drafters;

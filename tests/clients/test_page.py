@@ -1,5 +1,6 @@
 """The HTML dump, in headless Chromium."""
 
+import json
 import subprocess
 import sys
 
@@ -20,7 +21,7 @@ def dump(source, *flags):
 @pytest.fixture
 def show(browser, tmp_path):
     def show(source, *flags):
-        dump(source, "--format", "html", "--out", tmp_path / "page.html", *flags)
+        dump(source, "--out", tmp_path / "page.html", *flags)
         browser.get((tmp_path / "page.html").as_uri())
         return lambda selector: browser.find_elements(By.CSS_SELECTOR, selector)
 
@@ -55,3 +56,24 @@ def test_a_name_stays_text(browser, show, tmp_path):
     step.click()
     WebDriverWait(browser, 10).until(lambda _: HOSTILE in find("#detail")[0].text)
     assert (len(find("script")), find("b")) == (2, [])
+
+
+def test_a_profile_shows_each_steps_time_and_its_names_stay_text(browser, show, tmp_path):
+    model = MODELS / "llama-f16.gguf"
+    measured = subprocess.run([BINARY, "profile", model, "--device", "cpu", "-r", "1", "--json"], capture_output=True)
+    profile = json.loads(measured.stdout) | {"model": HOSTILE, "wall_seconds": 2.0}
+    slow = next(step for step in profile["steps"] if step["name"] == "blk.1.ffn_down.linear")
+    slow |= {"seconds": 1.5, "ideal_seconds": 0.375}
+    (tmp_path / "profile.json").write_text(json.dumps(profile))
+    find = show(model, "--device", "cpu", "--profile", tmp_path / "profile.json")
+    assert find("#profile")[0].text.startswith(HOSTILE)
+    assert find("#profile *") == []
+
+    worst = find("#steps .step")[0]
+    assert "blk.1.ffn_down.linear" in worst.text
+    assert "1500.00 ms" in worst.text
+    lost, ideal = (part.rect["width"] for part in worst.find_elements(By.CSS_SELECTOR, ".extent i"))
+    assert ideal / lost == pytest.approx(0.25, abs=0.02)
+    worst.click()
+    WebDriverWait(browser, 10).until(lambda _: "75.0% of the pass" in find("#detail")[0].text)
+    assert "25.0% of its ceiling" in find("#detail")[0].text

@@ -1,10 +1,12 @@
 "use strict";
-const [about, dump] = JSON.parse(document.getElementById("data").textContent);
+/** `timings` is null without a profile. Its `steps` have the figures of each of the dump's steps, or null. */
+const [about, dump, timings] = JSON.parse(document.getElementById("data").textContent);
 const steps = dump.nodes;
 const [list, detail, search] = ["steps", "detail", "search"].map((id) => document.getElementById(id));
 const ROW_HEIGHT = 26;
 const GUTTER = 64;
 const MOST_MATCHES = 300;
+const WORST_STEPS = 8;
 let chosen = 0;
 
 /** Strings among the children become text nodes, so a name is never read as markup. */
@@ -44,6 +46,38 @@ for (const run of runs) {
 
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
+const timingOf = (at) => timings?.steps[at];
+const timed = [...steps.keys()].filter(timingOf);
+const longestSeconds = timed.reduce((longest, at) => Math.max(longest, timingOf(at).seconds), 0);
+const lostSeconds = (at) => timingOf(at).seconds - timingOf(at).ideal_seconds;
+const worst = { steps: timed.toSorted((a, b) => lostSeconds(b) - lostSeconds(a)).slice(0, WORST_STEPS), isOpen: true };
+const percent = (part, whole) => `${(whole > 0 ? (100 * part) / whole : 0).toFixed(1)}%`;
+const duration = (seconds) => (Math.abs(seconds) < 1e-3 ? `${(1e6 * seconds).toFixed(1)} µs` : `${(1e3 * seconds).toFixed(2)} ms`);
+const withShare = (seconds) => `${duration(seconds)}, ${percent(seconds, timings.wall_seconds)} of the pass`;
+
+/** A step's time, and a bar of it against the longest step's, in which its ideal time is set apart from what it loses. */
+function timeCells(at) {
+  const { seconds, ideal_seconds } = timingOf(at);
+  const part = (kind, length) => make("i", { class: kind, style: `width: ${percent(length, longestSeconds)}` });
+  const bar = make("div", { class: "extent" }, part("lost", seconds), part("ideal", Math.min(seconds, ideal_seconds)));
+  return [make("small", { class: "time" }, duration(seconds)), bar];
+}
+
+function timingRows(at) {
+  if (!timingOf(at)) return [];
+  const { seconds, ideal_seconds, bytes, operations, barriers, serial_seconds } = timingOf(at);
+  const rate = (amount, unit) => (seconds > 0 ? `, at ${(amount / seconds / 1e9).toFixed(1)} ${unit}` : "");
+  const figures = [
+    ["time", withShare(seconds)],
+    ["ideal", `${duration(ideal_seconds)}, so it runs at ${percent(ideal_seconds, seconds)} of its ceiling`],
+    ["lost", duration(lostSeconds(at))],
+    ["moves", counted(bytes, "byte") + rate(bytes, "GB/s")],
+    ["computes", counted(operations, "operation") + rate(operations, "Gop/s")],
+    ...(barriers ? [["threads", `${counted(barriers, "barrier")}, and one works alone for ${duration(serial_seconds)}`]] : []),
+  ];
+  return figures.map((cells) => make("tr", {}, cells.map((cell) => make("td", {}, cell))));
+}
+
 function typeText({ rows, shape, dtype }) {
   const element = dtype.int8 ? `int8/${dtype.int8.group}` : dtype;
   return `${element}[${[...(rows === "shared" ? [] : [rows]), ...shape].join(", ")}]`;
@@ -57,7 +91,7 @@ function opLabel({ op }) {
 function row(at) {
   const step = steps[at];
   const size = make("small", {}, step.fused.length > 1 ? counted(step.fused.length, "node") : "");
-  return make("a", { class: at === chosen ? "step chosen" : "step", href: `#${at}` }, opLabel(step), make("span", {}, step.name), size);
+  return make("a", { class: at === chosen ? "step chosen" : "step", href: `#${at}` }, opLabel(step), make("span", {}, step.name), timingOf(at) ? timeCells(at) : size);
 }
 
 /** A run's steps, with an arc for each value that passes between two of them. */
@@ -76,21 +110,33 @@ function drawFold(fold) {
   const { layer, drafting, steps: own } = fold.shown;
   const name = fold.runs.length > 1 ? `${fold.runs.length} layers alike` : layer === null ? "Outside the layers" : `Layer ${layer}`;
   const note = ` ${counted(own.length, "step")}${fold.runs.length > 1 ? " each" : ""}${drafting ? ", only when drafting" : ""}`;
-  const heading = make("summary", {}, make("b", {}, name), make("small", {}, note));
+  const seconds = fold.runs.flatMap((run) => run.steps).reduce((sum, at) => sum + (timingOf(at)?.seconds ?? 0), 0);
+  const heading = make("summary", {}, make("b", {}, name), make("small", {}, note, seconds ? `; ${duration(seconds)}, ${percent(seconds, timings.wall_seconds)}` : ""));
   if (fold.runs.length > 1) {
     const picker = make("select", { "aria-label": "Layer to show" }, fold.runs.map((run) => make("option", {}, `layer ${run.layer}`)));
     picker.selectedIndex = fold.runs.indexOf(fold.shown);
     picker.onchange = () => (location.hash = fold.runs[picker.selectedIndex].steps[Math.max(0, own.indexOf(chosen))]);
     heading.append(picker);
   }
-  const box = make("details", fold.isOpen ? { open: "" } : {}, heading, flow(fold.shown));
-  box.ontoggle = () => (fold.isOpen = box.open);
+  return foldable(fold, heading, flow(fold.shown));
+}
+
+/** A box that keeps in `state` whether it is open. */
+function foldable(state, ...children) {
+  const box = make("details", state.isOpen ? { open: "" } : {}, ...children);
+  box.ontoggle = () => (state.isOpen = box.open);
   return box;
+}
+
+function drawWorst() {
+  if (!timings) return [];
+  const legend = make("small", {}, make("i", { class: "ideal key" }), "ideal", make("i", { class: "lost key" }), "lost");
+  return [foldable(worst, make("summary", {}, make("b", {}, "Steps that lose the most time"), legend), worst.steps.map(row))];
 }
 
 function drawList() {
   const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
-  if (!words.length) return list.replaceChildren(...[...folds.values()].map(drawFold));
+  if (!words.length) return list.replaceChildren(...drawWorst(), ...[...folds.values()].map(drawFold));
   const matches = [...steps.keys()].filter((at) => {
     const { name, op, fused, operands } = steps[at];
     const text = [name, op, ...fused, ...operands].join("\n").toLowerCase();
@@ -122,6 +168,7 @@ function drawDetail() {
   detail.replaceChildren(
     make("h2", {}, step.name),
     make("p", {}, opLabel(step), make("small", {}, ` step ${chosen} of ${steps.length}${place}`)),
+    ...section("Measured", timingRows(chosen), (rows) => make("table", {}, rows)),
     ...section("What went into it", step.fused, lines),
     ...section("Why fusion stopped", step.stopped, (items) => make("ul", {}, items.map((item) => make("li", {}, item)))),
     ...section("Buffers", buffers, (rows) => make("table", {}, rows)),
@@ -139,11 +186,12 @@ function show() {
   Object.assign(run.fold, { shown: run, isOpen: true });
   drawList();
   drawDetail();
-  list.querySelector(".step.chosen")?.scrollIntoView({ block: "nearest" });
+  [...list.querySelectorAll(".step.chosen")].at(-1)?.scrollIntoView({ block: "nearest" });
 }
 
 document.title = document.getElementById("title").textContent = about.title;
 document.getElementById("summary").textContent = about.summary;
+if (timings) document.getElementById("summary").after(make("p", { id: "profile" }, `${timings.title}: ${duration(timings.wall_seconds)}`));
 search.oninput = drawList;
 window.onhashchange = show;
 window.onkeydown = (event) => {

@@ -104,6 +104,11 @@ impl Steps {
         Self { version: GRAPH_VERSION, ..Self::default() }
     }
 
+    /// The name of each step, in order.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.steps.iter().map(|step| step.name.as_str())
+    }
+
     /// A graph before fusion, with a step for each node that is computed for the tokens.
     pub fn unfused(graph: Graph) -> Self {
         let fused = Fused::node_by_node(graph);

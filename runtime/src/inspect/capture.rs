@@ -19,6 +19,20 @@ pub struct Captured {
 }
 
 impl Model {
+    /// The names that [`capture`](Self::capture) takes for these patterns, each once. In a pattern, `*` stands for any
+    /// characters and `?` for one, and its matches come in the order in which the model computes them.
+    ///
+    /// A wildcard takes weights and constants only if it matches nothing that is computed for the tokens.
+    pub fn value_names(&self, patterns: &[impl AsRef<str>]) -> Result<Vec<String>> {
+        let mut names = Vec::new();
+        for pattern in patterns {
+            names.extend(expand(self.layout.graph(), pattern.as_ref())?);
+        }
+        let mut seen = HashSet::new();
+        names.retain(|name| seen.insert(name.clone()));
+        Ok(names)
+    }
+
     /// The values with these names, as a dump shows them, over a token sequence. Replies wait while the devices run.
     ///
     /// A value that a fused step keeps in registers is computed by the reference, from that step's real operands.
@@ -68,6 +82,42 @@ impl Model {
         };
         ids.into_iter().map(captured).collect()
     }
+}
+
+/// The names of the outputs and nodes that match a pattern. There is at least one.
+fn expand(graph: &Graph, pattern: &str) -> Result<Vec<String>> {
+    if !pattern.contains(['*', '?']) {
+        return find(graph, pattern).map(|_| vec![pattern.to_owned()]);
+    }
+    let nodes = graph.ids().map(|id| (&graph[id].name, id));
+    let outputs = graph.outputs().iter().map(|(name, id)| (name, *id));
+    let (shared, computed): (Vec<_>, Vec<_>) = (nodes.chain(outputs))
+        .filter(|&(name, id)| !graph[id].ty.is_state() && graph[id].entry == EntryId::MAIN && matches(pattern, name))
+        .partition(|&(_, id)| graph[id].ty.rows == Rows::Shared);
+    let found = if computed.is_empty() { shared } else { computed };
+    if found.is_empty() {
+        return Err(Error::InvalidOption(format!("{pattern} matches no value of the graph at stage `shared`")));
+    }
+    Ok(found.into_iter().map(|(name, _)| name.clone()).collect())
+}
+
+/// Whether the whole of a name matches a pattern with `*` and `?`.
+fn matches(pattern: &str, name: &str) -> bool {
+    let name = Vec::from_iter(name.chars());
+    // For each length, whether the pattern so far matches that much of the name.
+    let mut reached = Vec::from_iter((0..=name.len()).map(|length| length == 0));
+    for symbol in pattern.chars() {
+        if symbol == '*' {
+            let shortest = reached.iter().position(|&is_reached| is_reached).unwrap_or(reached.len());
+            reached[shortest..].fill(true);
+        } else {
+            for (at, &character) in name.iter().enumerate().rev() {
+                reached[at + 1] = reached[at] && (symbol == '?' || symbol == character);
+            }
+            reached[0] = false;
+        }
+    }
+    reached[name.len()]
 }
 
 /// The output or node of this name, or an error that offers the nearest names.

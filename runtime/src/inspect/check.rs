@@ -16,6 +16,8 @@ use crate::{Error, Model, Result};
 pub struct CheckOptions {
     /// The number of random tokens. The default, 72, crosses a page of the KV cache.
     pub tokens: usize,
+    /// The token ids to run, in place of random ones.
+    pub prompt: Option<Vec<u32>>,
     /// The largest [error](StepCheck::error) that is no departure. The default is 0.01, since a value that lies between
     /// two int8 codes may be rounded either way.
     pub tolerance: f32,
@@ -23,7 +25,7 @@ pub struct CheckOptions {
 
 impl Default for CheckOptions {
     fn default() -> Self {
-        Self { tokens: 72, tolerance: 0.01 }
+        Self { tokens: 72, prompt: None, tolerance: 0.01 }
     }
 }
 
@@ -55,21 +57,19 @@ pub struct StepCheck {
 }
 
 impl Model {
-    /// Runs random tokens, and has the reference compute each step from the very operands that the device had. So
+    /// Runs a prompt or random tokens, and has the reference compute each step from the very operands that the device had. So
     /// errors do not add up, and a faulty kernel is the step that is named. Replies wait while the devices run.
     pub fn check(&self, options: &CheckOptions) -> Result<CheckReport> {
-        if options.tokens == 0
-            || options.tokens > self.context()
-            || options.tolerance.is_nan()
-            || options.tolerance < 0.0
-        {
+        let length = options.prompt.as_ref().map_or(options.tokens, Vec::len);
+        if length == 0 || length > self.context() || options.tolerance.is_nan() || options.tolerance < 0.0 {
             let context = self.context();
             return Err(Error::InvalidOption(format!(
                 "a check needs 1 to {context} tokens, and a tolerance of 0 or more"
             )));
         }
         let mut random = fastrand::Rng::with_seed(0);
-        let tokens = Vec::from_iter((0..options.tokens).map(|_| random.u32(..self.vocabulary() as u32)));
+        let random_tokens = || Vec::from_iter((0..length).map(|_| random.u32(..self.vocabulary() as u32)));
+        let tokens = options.prompt.clone().unwrap_or_else(random_tokens);
         let mut recording = self.record(&tokens, self.readable_values())?;
         let (mut reference, batch) = self.load_reference(&tokens)?;
         let layout = &self.layout;

@@ -1,5 +1,6 @@
 //! Dumps a model's graph, its fused steps or its compiled plan.
 
+use serde_json::Value;
 use tensorweld_codegen::Bucket;
 use tensorweld_codegen::dump::{DevicePlan, GraphText, Steps};
 use tensorweld_graph::{GRAPH_VERSION, Graph};
@@ -9,7 +10,7 @@ use crate::device::Machine;
 use crate::load::{InspectedRank, ModelSpec, Placement};
 use crate::options::choices;
 
-use crate::{Error, LoadOptions, ModelFile, Registry, Result};
+use crate::{Error, LoadOptions, ModelFile, Profile, Registry, Result};
 
 choices! {
     /// How far compilation has gone.
@@ -76,6 +77,8 @@ pub struct DumpOptions {
 pub struct Dump {
     title: String,
     content: Content,
+    /// What the HTML page shows of a profile, or null.
+    timings: Value,
 }
 
 #[derive(Debug)]
@@ -93,12 +96,24 @@ impl Dump {
                 serde_json::from_str(text).map_err(|why| Error::InvalidOption(format!("not a dump: {why}")))?,
             ),
         };
-        Ok(Self { title: "A stored dump".into(), content })
+        Ok(Self { title: "A stored dump".into(), content, timings: Value::Null })
+    }
+
+    /// Lays a profile's times over the steps of the HTML page. The other formats stay as they are.
+    ///
+    /// The dump must be of fused steps or of a plan, and have every step that the profile has.
+    pub fn with_profile(self, profile: &Profile) -> Result<Self> {
+        let Content::Steps(steps) = &self.content else {
+            return Err(Error::InvalidOption("a profile times fused steps, so it needs stage fused or plan".into()));
+        };
+        Ok(Self { timings: profile.overlay(steps.names())?, ..self })
     }
 
     /// The dump's text in one format.
     pub fn render(&self, format: DumpFormat) -> String {
-        let draw = |steps: &Steps| if format == DumpFormat::Dot { steps.to_dot() } else { steps.to_html(&self.title) };
+        let draw = |steps: &Steps| {
+            if format == DumpFormat::Dot { steps.to_dot() } else { steps.to_html(&self.title, &self.timings) }
+        };
         let line = |json: serde_json::Result<String>| json.expect("dumps have only string keys") + "\n";
         match (&self.content, format) {
             (Content::Graph(graph), DumpFormat::Text) => GraphText(graph).to_string(),
@@ -127,7 +142,7 @@ impl ModelFile {
             Stage::Fused => Content::Steps(Steps::fused(&spec.fused()?)),
             Stage::Plan => Content::Steps(plan(spec, options, dump)?),
         };
-        Ok(Dump { title: format!("{}: {}", self.name(), dump.stage), content })
+        Ok(Dump { title: format!("{}: {}", self.name(), dump.stage), content, timings: Value::Null })
     }
 }
 
