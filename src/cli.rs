@@ -25,6 +25,7 @@ mod profile;
 mod progress;
 #[cfg(feature = "hub")]
 mod pull;
+mod retrieval;
 #[cfg(feature = "hub")]
 mod rm;
 mod run;
@@ -71,6 +72,8 @@ enum Command {
     Settings(settings::Settings),
     #[cfg(feature = "server")]
     Service(service::Service),
+    Embed(retrieval::Embed),
+    Rerank(retrieval::Rerank),
     Tokenize(tokenize::Tokenize),
     Logits(logits::Logits),
     Bench(bench::Bench),
@@ -119,6 +122,8 @@ fn start(mut command: Command, registry: Registry) -> Result<()> {
         #[cfg(feature = "server")]
         Command::Serve(serve::Serve { source, model, .. }) => (Some(source), model),
         Command::Run(run::Run { source, model, .. })
+        | Command::Embed(retrieval::Embed { source, model, .. })
+        | Command::Rerank(retrieval::Rerank { source, model, .. })
         | Command::Logits(logits::Logits { source, model, .. })
         | Command::Bench(bench::Bench { source, model, .. })
         | Command::Profile(profile::Profile { source, model, .. })
@@ -149,6 +154,8 @@ fn execute(command: Command, registry: &Registry) -> Result<()> {
         Command::Settings(command) => command.execute(),
         #[cfg(feature = "server")]
         Command::Service(command) => command.execute(),
+        Command::Embed(command) => command.execute(),
+        Command::Rerank(command) => command.execute(),
         Command::Tokenize(command) => command.execute(),
         Command::Logits(command) => command.execute(),
         Command::Bench(command) => command.execute(),

@@ -15,7 +15,7 @@ const DRAFTER_WORDS: [&str; 7] = ["dflash", "dflash2", "dspark", "eagle3", "draf
 
 const INDEX: &str = "model.safetensors.index.json";
 /// The files beside safetensors weights that are ever read, except for the index.
-pub(crate) const SETTINGS: [&str; 11] = [
+pub(crate) const SETTINGS: [&str; 15] = [
     "config.json",
     "hadamard.json",
     "generation_config.json",
@@ -27,6 +27,10 @@ pub(crate) const SETTINGS: [&str; 11] = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "modules.json",
+    "1_Pooling/config.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
 ];
 /// The files among those that may hold the vocabulary. A model needs one of them.
 pub(crate) const VOCABULARIES: [&str; 2] = ["tokenizer.json", "tiktoken.model"];

@@ -1,13 +1,13 @@
 //! The table of known families, and building a model with the one that claims its file.
 
 use tensorweld_formats::{Checkpoint, Container};
-use tensorweld_graph::{Builder, Rows, bail, ensure};
+use tensorweld_graph::{Builder, Rows, Weights, bail, ensure};
 
 use crate::drafter::ModelAndDrafter;
 use crate::names::Names;
 use crate::source::with_defaults;
 use crate::unused::Usage;
-use crate::{Drafter, Extras, Family, LOGITS, Model, Result, Source, VisionTower};
+use crate::{Drafter, Extras, Family, LOGITS, Model, POOLER_INPUT, Pooler, Pooling, Result, Source, VisionTower};
 
 /// The families whose models can be built.
 #[derive(Debug, Clone)]
@@ -38,7 +38,8 @@ impl Families {
     pub fn build_with(&self, checkpoint: &Checkpoint, extras: Extras<'_>) -> Result<Model> {
         Self::check_is_model(checkpoint)?;
         let family = self.find(checkpoint.architecture(), checkpoint.container())?;
-        let names = Names::of_decoder(checkpoint, family.layer_names);
+        let names_of = if family.is_encoder { Names::of_encoder } else { Names::of_decoder };
+        let names = names_of(checkpoint, family.layer_names);
         let mut source = Source::new(checkpoint, family.name, names, extras);
         let is_folder = !source.is_gguf();
         let is_readable = !is_folder || !family.model_types.is_empty();
@@ -56,6 +57,12 @@ impl Families {
         source.set_layers(layers)?;
         if let Some(choose) = family.transforms {
             source.transforms = choose(&source)?;
+        }
+        source.pooler = Pooler::read(&source, family.is_encoder)?;
+        if let Some(pooler) = &source.pooler {
+            let sees_text = family.is_encoder || pooler.pooling != Pooling::First;
+            ensure!(sees_text, "a {} model cannot be pooled by its first token, which sees no other", family.name);
+            source.ignore("output.");
         }
         build_model(family, &source)
     }
@@ -105,10 +112,14 @@ fn build_model(family: &Family, source: &Source<'_>) -> Result<Model> {
     let weights = ModelAndDrafter::new(family, source, drafter_config.as_ref())?;
     let builder = Builder::new(&weights);
     let logits = (family.build)(builder.root(), source)?;
-    let vocabulary = logits.shape().width();
+    builder.check()?;
+    let (vocabulary, outputs, output) = match source.pooler {
+        Some(_) => (source.find("token_embd.weight")?.shape.axes()[0], &[][..], POOLER_INPUT),
+        None => (logits.shape().width(), &[(LOGITS, logits)][..], LOGITS),
+    };
     let dflash = weights.add_drafter(&builder, vocabulary)?;
-    let graph = builder.finish(&[(LOGITS, logits)])?;
-    let ty = graph[graph.output(LOGITS)?].ty;
+    let graph = builder.finish(outputs)?;
+    let ty = graph[graph.output(output)?].ty;
     ensure!(ty.rows == Rows::Outputs, "the logits of {} are {ty}; put select_rows in front of the head", family.name);
 
     let context_length = source.context_length()?;
@@ -129,5 +140,6 @@ fn build_model(family: &Family, source: &Source<'_>) -> Result<Model> {
         layers,
         dflash,
         has_long_rope: source.has_long_rope.get(),
+        pooler: source.pooler.clone(),
     })
 }

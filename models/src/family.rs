@@ -19,6 +19,7 @@ pub struct Family {
     pub layer_names: &'static [NameTable],
     /// Builds the logits in the outermost scope.
     pub build: for<'g> fn(Scope<'g>, &Source<'_>) -> Result<Value<'g>>,
+    pub(crate) is_encoder: bool,
     pub(crate) config_defaults: Option<&'static str>,
     pub(crate) count_layers: Option<fn(&Source<'_>) -> Result<usize>>,
     pub(crate) transforms: Option<ChooseTransforms>,
@@ -35,6 +36,7 @@ impl Family {
             model_types: &[],
             layer_names: &[],
             build,
+            is_encoder: false,
             config_defaults: None,
             count_layers: None,
             transforms: None,
@@ -74,6 +76,12 @@ impl Family {
     /// `.weight`, as in `("attn_norm", Transform::AddOne)`.
     pub const fn with_transforms(self, choose: ChooseTransforms) -> Self {
         Self { transforms: Some(choose), ..self }
+    }
+
+    /// Makes the family one of encoders, whose models only ever give embeddings or relevance scores. Its graph must end
+    /// in [`Decoder::head`](crate::layers::Decoder::head).
+    pub const fn encoding(self) -> Self {
+        Self { is_encoder: true, ..self }
     }
 
     /// Lets the family's models draft with an assistant from a second file.

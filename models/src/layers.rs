@@ -4,6 +4,7 @@
 
 mod attention;
 pub(crate) mod decoder;
+mod encoder;
 mod expert_groups;
 mod experts;
 mod mla;
@@ -14,6 +15,7 @@ mod rope;
 
 pub use attention::{Heads, SelfAttention};
 pub use decoder::{Decoder, LAYER_NAMES, RMS_NORM_EPS};
+pub use encoder::{FullAttention, biased_norm, embed_positions, embed_token_types};
 pub use expert_groups::refuse_expert_groups;
 pub use experts::{EXPERT_NAMES, routed_experts, router_logits, shared_expert};
 pub use mla::{MLA_NAMES, Mla};

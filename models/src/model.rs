@@ -1,9 +1,9 @@
 //! A model that has been built from its file.
 
-use tensorweld_graph::Graph;
+use tensorweld_graph::{EntryId, Graph};
 use tensorweld_ops::Attend;
 
-use crate::{DFlash, DRAFT_LOGITS};
+use crate::{DFlash, DRAFT_LOGITS, POOLER_INPUT, Pooler};
 
 /// The name of the graph output that holds the logits, as `[outputs, vocab_size]`.
 pub const LOGITS: &str = "logits";
@@ -13,11 +13,11 @@ pub const LOGITS: &str = "logits";
 pub struct Model {
     /// The name of the model's family.
     pub family: &'static str,
-    /// The graph, whose main entry point goes from token ids to [`LOGITS`].
+    /// The graph, whose main entry point goes from token ids to its [output](Self::output).
     pub graph: Graph,
     /// The maximum number of tokens in a sequence, according to the file.
     pub context_length: usize,
-    /// The number of logits in a row, which is also the number of valid token ids.
+    /// The number of valid token ids, which is also the number of logits in a row.
     pub vocabulary: usize,
     /// The number of decoder layers, without the MTP head.
     pub layers: usize,
@@ -25,9 +25,22 @@ pub struct Model {
     pub dflash: Option<DFlash>,
     /// Whether the context that the model was built for made LongRoPE take its long table.
     pub has_long_rope: bool,
+    /// Present if the model gives embeddings or relevance scores, and no logits.
+    pub pooler: Option<Pooler>,
 }
 
 impl Model {
+    /// The name of the main entry point's output.
+    pub fn output(&self) -> &'static str {
+        if self.pooler.is_some() { POOLER_INPUT } else { LOGITS }
+    }
+
+    /// Whether every token of a sequence sees all the others, so that they must share a forward pass.
+    pub fn is_bidirectional(&self) -> bool {
+        let mut nodes = self.graph.ids().map(|id| &self.graph[id]).filter(|node| node.entry == EntryId::MAIN);
+        nodes.any(|node| node.op.anchor::<Attend>().is_some_and(|attention| attention.sees_ahead))
+    }
+
     /// Whether the graph has a draft entry point, which runs an MTP head or a [`Drafter`](crate::Drafter).
     pub fn has_built_in_drafter(&self) -> bool {
         self.graph.output(DRAFT_LOGITS).is_ok()

@@ -6,11 +6,18 @@ use tensorweld_formats::Checkpoint;
 ///
 /// Both names are relative to their layer or, for a tensor outside the layers, to the decoder. A pair also covers the
 /// names that continue after a dot, such as `attn_q.weight` and `attn_q.bias`. A safetensors name that begins with
-/// `mtp.` is absolute.
+/// `mtp.`, `classifier` or `score` is absolute.
 pub type NameTable = &'static [(&'static str, &'static str)];
 
 /// The names of the tensors outside the layers that most decoders have.
-const OUTER_NAMES: NameTable = &[("token_embd", "embed_tokens"), ("output_norm", "norm")];
+const OUTER_NAMES: NameTable = &[("token_embd", "embed_tokens"), ("output_norm", "norm"), ("cls.output", "score")];
+/// The beginnings of the safetensors names that take no prefix.
+const ABSOLUTE_NAMES: [&str; 3] = [MTP_PREFIX, "classifier", "score"];
+
+/// What comes before a layer's number in an encoder.
+const ENCODER_LAYERS: &str = "encoder.layer.";
+/// The prefixes of an encoder that is saved with a head.
+const ENCODER_PREFIXES: [&str; 2] = ["bert.", "roberta."];
 
 /// The prefixes of the decoder and of the LM head: in transformers' multimodal checkpoints, in MLX's, in Nemotron's, in
 /// DeepSeek's, and in other text-only ones.
@@ -53,6 +60,12 @@ impl Names {
         Self { prefix, lm_head_prefix, gguf_layer_prefix: "blk.", folder_layer_prefix: layers, tables, mtp_layer: None }
     }
 
+    /// The names of an encoder, under whichever of the known prefixes the checkpoint uses.
+    pub fn of_encoder(checkpoint: &Checkpoint, tables: &'static [NameTable]) -> Self {
+        let prefix = ENCODER_PREFIXES.into_iter().find(|prefix| has_prefix(checkpoint, prefix)).unwrap_or("");
+        Self { prefix, folder_layer_prefix: ENCODER_LAYERS, ..Self::of_decoder(checkpoint, tables) }
+    }
+
     /// Looks for an MTP head that is kept apart, given that the decoder has `layers` layers.
     pub fn locate_mtp_head(&mut self, checkpoint: &Checkpoint, layers: usize) {
         self.mtp_layer = has_prefix(checkpoint, MTP_PREFIX).then_some(layers);
@@ -76,7 +89,8 @@ impl Names {
         for prefix in &prefixes {
             for (gguf, safetensors) in self.tables.iter().copied().flatten().chain(OUTER_NAMES) {
                 let suffix = relative_name.strip_prefix(gguf).filter(|rest| rest.is_empty() || rest.starts_with('.'));
-                let prefix = if safetensors.starts_with(MTP_PREFIX) { "" } else { prefix };
+                let prefix =
+                    if ABSOLUTE_NAMES.iter().any(|start| safetensors.starts_with(start)) { "" } else { prefix };
                 candidates.extend(suffix.map(|suffix| format!("{prefix}{safetensors}{suffix}")));
             }
         }

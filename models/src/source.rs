@@ -6,8 +6,8 @@ use std::collections::HashSet;
 use tensorweld_formats::{Checkpoint, Container, FromValue, Metadata};
 use tensorweld_graph::{Error, Shape, Transform, Weight, Weights, ensure};
 
-use crate::Result;
 use crate::names::{Names, has_prefix};
+use crate::{Pooler, Result};
 
 /// The maximum size or count that a setting may give.
 const MAX_SIZE: usize = 1 << 20;
@@ -59,6 +59,10 @@ pub struct Source<'a> {
     pub(crate) keys_read: RefCell<HashSet<String>>,
     /// See [`Model::has_long_rope`](crate::Model::has_long_rope).
     pub(crate) has_long_rope: Cell<bool>,
+    /// Present if the model gives embeddings or relevance scores, and no logits.
+    pub(crate) pooler: Option<Pooler>,
+    /// The most tokens that the family allows, whatever the file says.
+    max_context: Cell<usize>,
     /// The object of `config.json` whose fields come before those at its top level.
     pub(crate) inner_config: &'static str,
     /// Whether only the fields in `text_config` count.
@@ -87,6 +91,8 @@ impl<'a> Source<'a> {
             ignored_prefixes: RefCell::default(),
             keys_read: RefCell::default(),
             has_long_rope: Cell::new(false),
+            pooler: None,
+            max_context: Cell::new(MAX_CONTEXT),
             inner_config: "text_config",
             is_nested: false,
             layers: None,
@@ -140,7 +146,7 @@ impl Source<'_> {
         } else {
             self.layer_has(mtp_layer, "nextn.enorm.weight")
         };
-        Ok(self.extras.mtp_head && has_mtp_head)
+        Ok(self.extras.mtp_head && has_mtp_head && self.pooler.is_none())
     }
 
     /// The number of decoder layers. It leaves out the MTP layers that GGUF's `block_count` includes.
@@ -159,7 +165,12 @@ impl Source<'_> {
 
     /// The maximum number of tokens in a sequence: the file's own limit, but at most 2²⁴.
     pub fn context_length(&self) -> Result<usize> {
-        Ok(self.max_position_embeddings()?.min(MAX_CONTEXT))
+        Ok(self.max_position_embeddings()?.min(self.max_context.get()))
+    }
+
+    /// Lowers the [`context_length`](Self::context_length), as a model must that has no embeddings for later positions.
+    pub fn limit_context(&self, tokens: usize) {
+        self.max_context.set(self.max_context.get().min(tokens));
     }
 
     /// Whether a sequence may grow beyond this many tokens, given the context that the model is loaded with.

@@ -111,6 +111,7 @@ impl VisionTower {
             layers: config.depth,
             dflash: None,
             has_long_rope: false,
+            pooler: None,
         };
         Ok(Self { model, checkpoint, patching, positions, has_mrope: kind.has_mrope, stand_in_token })
     }

@@ -55,6 +55,15 @@ def convert_projector(checkout: Path, folder: Path, out: Path, file_type: str) -
     kind(folder, importlib.import_module("gguf").LlamaFileType[file_type], out, eager=True, hparams=config).write()
 
 
+def convert_with_own_vocabulary(checkout: Path, folder: Path, out: Path, pre_tokenizer: str) -> None:
+    """Converts a folder with its tokenizer. The converter knows pre-tokenizers only by hash, so it is told one."""
+    config = json.loads((folder / "config.json").read_text())
+    kind = import_conversion(checkout).get_model_class(config["architectures"][0])
+    converter = kind(folder, importlib.import_module("gguf").LlamaFileType.MOSTLY_BF16, out, eager=True)
+    converter.get_vocab_base_pre = lambda _: pre_tokenizer
+    converter.write()
+
+
 def convert(
     checkout: Path,
     folder: Path,

@@ -59,6 +59,15 @@ pub enum Error {
         /// The most requests that may wait.
         limit: usize,
     },
+    /// One of the inputs to [`embed`](crate::Model::embed) or [`rerank`](crate::Model::rerank) cannot be used.
+    #[error("input {index}: {cause}")]
+    #[non_exhaustive]
+    Input {
+        /// The input's index, from zero.
+        index: usize,
+        /// What is wrong with it.
+        cause: Box<Error>,
+    },
     /// There is nothing to continue.
     #[error("the prompt has no tokens")]
     EmptyPrompt,
@@ -88,6 +97,10 @@ impl Error {
 
     pub(crate) fn thread_failed() -> Self {
         Self::Lost("the model's thread has panicked; this is a bug, so please report it".into())
+    }
+
+    pub(crate) fn bad_pooled_row() -> Self {
+        Self::Model("the model gave NaN or infinite values; its weights may be damaged".into())
     }
 
     pub(crate) fn no_vision_tower() -> Self {

@@ -4,6 +4,7 @@
 //! modules in turn:
 //!
 //! - `generate` renders and tokenises it on the caller's thread, and streams its reply back.
+//! - `retrieval` does the same for embeddings and reranking.
 //! - `scheduler` batches it with the others, on the model's thread.
 //! - `kv_cache` gives it pages, and the state of any prefix that was computed before.
 //! - `speculative` drafts its next tokens.
@@ -24,6 +25,7 @@ mod logits;
 mod model;
 mod options;
 mod request;
+mod retrieval;
 mod runner;
 mod sampling;
 mod scheduler;
@@ -51,6 +53,7 @@ pub use logits::LogitRows;
 pub use model::Model;
 pub use options::{Activations, ExpertStreaming, InstructionSet, KvDtype, LoadOptions, SplitMode};
 pub use request::{Canceller, Finish, Group};
+pub use retrieval::{EmbedOptions, Embeddings, Pending, Ranking, RerankOptions};
 pub use sampling::{Sampling, Score};
 pub use tensorweld_formats::Error as FileError;
 #[cfg(feature = "unstable-kernels")]

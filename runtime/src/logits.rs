@@ -44,6 +44,7 @@ impl Model {
     }
 
     fn rows(&self, tokens: &[u32], images: &[Image], from_drafter: bool) -> Result<LogitRows<'_>> {
+        self.check_generates("give logits")?;
         Error::check_known(tokens, self.vocabulary())?;
         let mut tokens = tokens.to_vec();
         let mut sequence = Sequence::default();

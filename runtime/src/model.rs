@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use tensorweld_codegen::offload::ExpertCounters;
+use tensorweld_models::{Pooler, Pooling};
 
 use crate::device::Machine;
 use crate::generate::Worker;
@@ -36,6 +37,13 @@ pub struct Model {
     vocabulary: usize,
     /// The most rows of logits that a forward pass can give.
     pub(crate) max_logit_rows: usize,
+    pub(crate) family: &'static str,
+    /// Present if the model gives embeddings or relevance scores, and no logits.
+    pub(crate) pooler: Option<Arc<Pooler>>,
+    /// The number of values in a row of the graph's output.
+    pub(crate) output_width: usize,
+    /// Whether every token of a sequence sees all the others.
+    pub(crate) is_bidirectional: bool,
     vision: Option<VisionConfig>,
     device: String,
     device_reason: Option<String>,
@@ -94,7 +102,15 @@ impl Model {
         let spill =
             spill.map_err(|why| Error::Resources(format!("cannot start the thread for spilled prefixes: {why}")))?;
         let speculator = if options.no_drafts { Speculator::default() } else { Speculator::new(&runner, draft_model) };
-        let context = runner.context;
+        let pooling = loaded.pooler.as_ref().map(|pooler| pooler.pooling);
+        let context = match (runner.is_bidirectional, pooling) {
+            // An input lies in one forward pass, which a device may keep below the context.
+            (true, Some(Pooling::Mean)) => runner.context.min(runner.max_logit_rows()),
+            (true, _) => runner.context.min(runner.max_batch_tokens()),
+            (false, _) => runner.context,
+        };
+        let output_width = runner.output_width;
+        let is_bidirectional = runner.is_bidirectional;
         let vocabulary = runner.vocabulary;
         let max_logit_rows = runner.max_logit_rows();
         let vision = runner.vision_config();
@@ -110,6 +126,10 @@ impl Model {
             context,
             vocabulary,
             max_logit_rows,
+            family: loaded.family,
+            pooler: loaded.pooler.map(Arc::new),
+            output_width,
+            is_bidirectional,
             vision,
             device,
             device_reason,
@@ -127,14 +147,34 @@ impl Model {
         &self.file
     }
 
-    /// The most tokens that a prompt and its reply may have together.
+    /// The most tokens that a prompt and its reply may have together, or an input to embed or to rerank.
     pub fn context(&self) -> usize {
         self.context
     }
 
-    /// The number of logits in a row.
+    /// The number of valid token ids, which is also the number of logits in a row.
     pub fn vocabulary(&self) -> usize {
         self.vocabulary
+    }
+
+    /// Whether the model generates and gives logits. If not, it is an embedding model or a reranker.
+    pub fn generates(&self) -> bool {
+        self.pooler.is_none()
+    }
+
+    /// Refuses `action` unless the model [generates](Self::generates).
+    pub(crate) fn check_generates(&self, action: &str) -> Result<()> {
+        if self.generates() { Ok(()) } else { Err(self.cannot(action)) }
+    }
+
+    /// The error for an `action` that is not for this kind of model.
+    pub(crate) fn cannot(&self, action: &str) -> Error {
+        let kind = match self.pooler.as_deref().map(Pooler::is_reranker) {
+            None => "language model",
+            Some(false) => "embedding model",
+            Some(true) => "classifier",
+        };
+        Error::InvalidOption(format!("this is a {} {kind}, which cannot {action}", self.family))
     }
 
     /// Whether the model has a vision tower.

@@ -150,6 +150,7 @@ fn examine(
             layers: 1,
             dflash: None,
             has_long_rope: false,
+            pooler: None,
         };
         let spec = ModelSpec::from_graph(&check.case.checkpoint, model, &options);
         let mut placement = Placement::for_loading(&spec, &options, &Machine::this())?;

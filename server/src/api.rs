@@ -8,6 +8,7 @@ mod image;
 pub mod infill;
 pub mod messages;
 pub mod responses;
+pub mod retrieval;
 mod signature;
 pub mod tokens;
 mod toolbox;

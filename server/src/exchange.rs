@@ -14,12 +14,13 @@ use axum::extract::Request;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use futures::stream::{self, BoxStream, SelectAll};
-use futures::{FutureExt, StreamExt};
+use futures::{FutureExt, StreamExt, TryFutureExt};
 use serde_json::Value;
 use tensorweld_runtime::{Error, Event, Generation};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
+use crate::api::retrieval::{self, Retrieval};
 use crate::api::{Encoder, SseFrames, responses};
 use crate::api_error::{ApiError, CONTEXT_OVERFLOW, Protocol, Result};
 use crate::budget::{Account, SizeClass};
@@ -42,6 +43,38 @@ const MIN_UNREAD_BYTES: usize = 256 << 10;
 pub type ReadRequest = fn(&Field, &Target, Caller) -> Result<(Job, Box<dyn Encoder>)>;
 /// Answers a body without running the model, as counting tokens does.
 pub type AnswerRequest = fn(&Field, &Target, &Account) -> Result<Value>;
+
+/// Reads a body, and queues its embeddings or relevance scores.
+pub type StartRetrieval = fn(&Field, &Target, &Account) -> Result<Retrieval>;
+
+/// Handles a request for embeddings or relevance scores.
+pub async fn retrieve(state: Arc<State>, request: Request, start: StartRetrieval) -> Response {
+    let tracker = request.extensions().get::<Arc<RequestTracker>>().expect("every POST is observed").clone();
+    let replying = async {
+        let (mut preparation, body) = Preparation::begin(&state, request).await?;
+        let target = preparation.target(&body).await?;
+        let shared_target = target.clone();
+        let starting = preparation
+            .run(SizeClass::Light, move |_, account| start(&Field::named(&body, ""), &shared_target, account));
+        let Retrieval { tokens, field, reply } = starting.await?;
+        let claim = preparation.into_claim();
+        tracker.queued(tokens);
+
+        let computing = reply.map_err(|error| {
+            if let Error::Lost(why) = &error {
+                state.fail(why.clone());
+            }
+            retrieval::api_error(&error, field)
+        });
+        let write = state.unless_stopping(computing).await;
+        let write = write.inspect_err(|api_error| tracker.failed(api_error.status.as_u16()))?;
+        let is_large = claim.account.bytes() > MAX_INLINE_BYTES;
+        let text = if is_large { state.workers.writing.acquire().await.run(write).await? } else { write() };
+        tracker.answered();
+        Ok(json_response(text, claim))
+    };
+    replying.await.unwrap_or_else(|api_error: ApiError| api_error.response(Protocol::OpenAi))
+}
 
 /// Handles a request that needs only the tokenizer and the template.
 pub async fn answer(state: Arc<State>, request: Request, answerer: AnswerRequest) -> Response {
@@ -150,6 +183,7 @@ impl Exchange {
         let target = preparation.target(&body).await?;
         let shared_target = target.clone();
         let reading = preparation.run(SizeClass::Light, move |_, account| {
+            shared_target.check_generates()?;
             let (job, encoder) = read(&Field::named(&body, ""), &shared_target, caller)?;
             check_scores(&job, encoder.score_bytes(), &shared_target)?;
             let size_class = charge_replies(&job, shared_target.model().context(), account)?;

@@ -78,6 +78,14 @@ impl RequestTracker {
         });
     }
 
+    /// Records that a request which generates nothing has its result.
+    pub fn answered(&self) {
+        self.update(|stats| {
+            stats.state = "answered";
+            stats.prefilled_tokens = stats.prompt_tokens;
+        });
+    }
+
     /// Records a failure, with the status that the response would have had if the failure had been known in time.
     pub fn failed(&self, status: u16) {
         self.update(|stats| {

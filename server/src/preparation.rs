@@ -109,6 +109,11 @@ impl Preparation {
         outcome
     }
 
+    /// Gives up the worker thread.
+    pub fn into_claim(self) -> Arc<Claim> {
+        self.claim
+    }
+
     async fn wait_for_worker(&self, size_class: SizeClass) -> Result<WorkerPermit> {
         let pool = self.state.workers.preparing(size_class);
         self.state.ready()?;

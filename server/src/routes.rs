@@ -10,10 +10,10 @@ use axum::routing::{MethodRouter, get, post};
 use axum::{Extension, Json, Router};
 use serde_json::{Value, json};
 
-use crate::api::{chat, completions, infill, messages, responses, tokens};
+use crate::api::{chat, completions, infill, messages, responses, retrieval, tokens};
 use crate::api_error::{ApiError, Protocol, Result};
 use crate::body::discard;
-use crate::exchange::{self, AnswerRequest, ReadRequest};
+use crate::exchange::{self, AnswerRequest, ReadRequest, StartRetrieval};
 use crate::keys::Caller;
 use crate::models::{Listing, ModelSpec};
 use crate::state::{Phase, State};
@@ -24,6 +24,8 @@ type Shared = extract::State<Arc<State>>;
 
 pub fn router(state: Arc<State>) -> Router {
     let generating = |read: ReadRequest| post(move |state: Shared, request| exchange::generate(state.0, request, read));
+    let retrieving =
+        |start: StartRetrieval| post(move |state: Shared, request| exchange::retrieve(state.0, request, start));
     let not_found = |request| missing(StatusCode::NOT_FOUND, request);
     let api = [
         ("/chat/completions", generating(chat::read)),
@@ -32,6 +34,9 @@ pub fn router(state: Arc<State>) -> Router {
         ("/responses/{id}", get(responses::retrieve).delete(responses::delete).post(not_found)),
         ("/messages", generating(messages::read)),
         ("/infill", generating(infill::read)),
+        ("/embeddings", retrieving(retrieval::embeddings)),
+        ("/rerank", retrieving(retrieval::rerank)),
+        ("/reranking", retrieving(retrieval::rerank)),
         ("/messages/count_tokens", answering(messages::count)),
         ("/chat/completions/render", answering(chat::render)),
         ("/tokenize", answering(tokens::tokenize)),
@@ -48,6 +53,7 @@ pub fn router(state: Arc<State>) -> Router {
     };
     api.into_iter()
         .fold(Router::new(), add)
+        .route("/v2/rerank", retrieving(retrieval::rerank))
         .route("/health", get(health))
         .route("/status", get(status))
         .route("/", get(page::page))

@@ -37,6 +37,16 @@ impl Target {
         &self.lease.model
     }
 
+    /// Refuses an embedding model or a reranker, before a request for a reply meets a fault that says less.
+    pub fn check_generates(&self) -> Result<()> {
+        if self.model().generates() {
+            return Ok(());
+        }
+        let route = if self.model().embedding_size().is_some() { "/v1/embeddings" } else { "/v1/rerank" };
+        Err(ApiError::invalid(format!("the model {} cannot generate; it serves {route}", self.name))
+            .with_param("model"))
+    }
+
     pub fn tokenizer(&self) -> Result<Tokenizer> {
         self.model().file().tokenizer().cloned().map_err(|error| ApiError::from_model(&error, "model"))
     }

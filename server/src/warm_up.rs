@@ -9,6 +9,10 @@ pub fn warm_up(model: Model) -> Result<Model, String> {
     bench.new_tokens = 1;
     bench.repeats = 1;
     model.bench(&bench).map_err(|error| error.to_string())?;
+    if !model.generates() {
+        model.file().tokenizer().map_err(|error| error.to_string())?;
+        return Ok(model);
+    }
 
     let mut options = GenerateOptions::default();
     options.max_tokens = Some(0);

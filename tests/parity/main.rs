@@ -10,6 +10,7 @@ mod folders;
 mod gpu;
 mod images;
 mod ranks;
+mod retrieval;
 mod settings;
 mod variants;
 
@@ -25,6 +26,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(drafters::cases(&gpus));
     cases.extend(images::cases(&fixtures));
     cases.extend(ranks::cases(&fixtures, &gpus));
+    cases.extend(retrieval::cases(&gpus));
     cases.extend(folders::cases());
     cases.extend(settings::cases());
     cases.extend(variants::cases());

@@ -17,6 +17,7 @@ mod messages;
 mod operating;
 mod refusals;
 mod responses;
+mod retrieval;
 mod script;
 mod several;
 mod spellings;

@@ -4,6 +4,7 @@
 mod chat;
 mod detokenizer;
 mod error;
+mod framing;
 mod grammar;
 mod prompt;
 mod reply;
@@ -16,6 +17,7 @@ mod tool;
 pub use chat::{Chat, Effort, Message, Role};
 pub use detokenizer::Detokenizer;
 pub use error::{Error, Result};
+pub use framing::{Framed, Framer};
 pub use grammar::{Grammar, JsonFormat};
 pub use prompt::ChatPrompt;
 pub use reply::{Ending, Part, ReplyParser, ReplyRules};

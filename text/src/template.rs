@@ -3,7 +3,7 @@
 mod apply;
 mod built_in;
 mod capabilities;
-mod escape;
+pub(crate) mod escape;
 mod fixups;
 mod history;
 mod images;

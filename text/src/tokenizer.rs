@@ -1,6 +1,7 @@
 //! A model's tokenizer, read from GGUF or from a safetensors folder.
 
 mod byte_encoding;
+mod charsmap;
 mod definition;
 mod ends;
 mod folder;
@@ -18,8 +19,8 @@ use tensorweld_formats::{Checkpoint, Container};
 use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer};
 
 use self::byte_encoding::ByteEncoding;
-pub(crate) use self::definition::CONFIG;
 use self::definition::Definition;
+pub(crate) use self::definition::{CONFIG, PairFormat};
 pub(crate) use self::folder::read_optional;
 pub(crate) use self::reserved::Reserved;
 use self::reserved::ReservedTextFinder;
@@ -182,6 +183,15 @@ impl Tokenizer {
     pub(crate) fn adds_space_prefix(&self) -> bool {
         let is_padded = |ids: Vec<u32>| ids.first().is_some_and(|&id| self.bytes(id).starts_with(b" "));
         self.definition.byte_encoding == ByteEncoding::SentencePiece && self.encode("a").is_ok_and(is_padded)
+    }
+
+    /// The tokens that the model wants in front of a text and after it, if any.
+    pub(crate) fn enclosing_tokens(&self) -> [Option<u32>; 2] {
+        [self.definition.bos, self.definition.closing]
+    }
+
+    pub(crate) fn pair_format(&self) -> &PairFormat {
+        &self.definition.pair
     }
 
     /// `bos_token`, `eos_token` and the like, as variables for a chat template.

@@ -7,6 +7,7 @@
 //! 2. Its `Config`, with transformers' field names, read from either GGUF or `config.json`.
 //! 3. Its weights: their safetensors names, and the transforms that undo a file's conventions.
 
+mod bert;
 mod deepseek2;
 mod deepseek4;
 mod gemma;
@@ -67,4 +68,5 @@ pub const BUILT_IN: &[Family] = &[
     gemma3::FAMILY,
     gemma4::FAMILY,
     gemma4::UNIFIED_FAMILY,
+    bert::FAMILY,
 ];

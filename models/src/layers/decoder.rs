@@ -3,7 +3,8 @@
 use tensorweld_graph::{Input, Scope, Value};
 use tensorweld_ops::{Layers, embed, linear, rms_norm};
 
-use crate::{Key, NameTable, Result, Source};
+use crate::pooler::{CLASSIFIER, POOLER_INPUT};
+use crate::{Key, NameTable, Pooler, Result, Source};
 
 /// The safetensors names of the tensors of a Llama-style layer: its norms, its attention and its MLP.
 pub const LAYER_NAMES: NameTable = &[
@@ -43,6 +44,17 @@ pub struct Decoder {
     tie_word_embeddings: Option<bool>,
     /// The number of values that come with each token of an image, if the model accepts images.
     image_width: Option<usize>,
+    head: Head,
+}
+
+/// What follows the final norm.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Head {
+    Language,
+    /// Nothing, in an embedding model.
+    None,
+    /// A reranker's classifier.
+    Classifier,
 }
 
 impl Decoder {
@@ -68,6 +80,11 @@ impl Decoder {
             eps: source.positive(eps, source.get(("attention.layer_norm_epsilon", &[]))?)?,
             tie_word_embeddings: source.get(("", &["tie_word_embeddings"]))?,
             image_width: source.extras.image_width,
+            head: match source.pooler.as_ref().map(Pooler::is_reranker) {
+                None => Head::Language,
+                Some(false) => Head::None,
+                Some(true) => Head::Classifier,
+            },
         })
     }
 
@@ -113,13 +130,26 @@ impl Decoder {
         rms_norm(x, s.weight(name), self.eps)
     }
 
+    /// Whether the model is a reranker, whose [`head`](Self::head) is a classifier.
+    pub fn is_reranker(&self) -> bool {
+        self.head == Head::Classifier
+    }
+
     /// The scope of each decoder layer, in order: `blk.0`, `blk.1` and so on.
     pub fn blocks<'g>(&self, s: Scope<'g>) -> impl Iterator<Item = Scope<'g>> {
         (0..self.layers).map(move |layer| s.child(&format!("blk.{layer}")))
     }
 
     /// The LM head: the logits of the final, normalised hidden states. It uses `output`, or `token_embd` if it is tied.
+    ///
+    /// In an embedding model or a reranker, it hands the hidden states or their relevance to the pooler instead, and
+    /// whatever the family does with the result is dropped.
     pub fn head<'g>(&self, s: Scope<'g>, x: Value<'g>) -> Value<'g> {
+        if self.head != Head::Language {
+            let rows = if self.head == Head::Classifier { relevance(s, x) } else { x };
+            s.root().output(POOLER_INPUT, rows);
+            return rows;
+        }
         let table = s.weight("token_embd");
         if s.has("output.weight") || self.tie_word_embeddings == Some(false) {
             s.linear("output", x, table.shape().axes()[0])
@@ -127,4 +157,11 @@ impl Decoder {
             linear(x, table.within(s.child("output")))
         }
     }
+}
+
+/// `[1]`: the logit of a document's relevance, from a classifier with that one label, or with "yes" and then "no".
+fn relevance<'g>(s: Scope<'g>, x: Value<'g>) -> Value<'g> {
+    let labels = s.weight(CLASSIFIER).shape().padded()[1];
+    let logits = s.linear(CLASSIFIER, x, labels);
+    if labels == 1 { logits } else { logits.slice(0..1) - logits.slice(1..2) }
 }

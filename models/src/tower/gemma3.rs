@@ -3,13 +3,14 @@
 
 use tensorweld_graph::{Scope, Value, ensure};
 use tensorweld_images::{Filter, Fit, PixelOrder};
-use tensorweld_ops::{Attend, Layers, gelu, rms_norm};
+use tensorweld_ops::{Layers, gelu, rms_norm};
 
 use super::config::{Config, INTERMEDIATE_SIZE, MAX_MERGE_SIZE, leading_axis, read_depth, read_eps, read_heads};
 use super::config::{read_hidden_size, read_patch_size, read_size, require_gelu, stored_shape};
-use super::layers::{FullAttention, Patches, TowerKind, average_windows, biased_norm};
+use super::layers::{Patches, TowerKind, average_windows};
 use super::positions::PositionKind;
 use super::processor::{Layout, ProcessorDefaults, SYMMETRIC_NORMALISATION, read_patching};
+use crate::layers::{FullAttention, biased_norm};
 use crate::{NameTable, Result, Source};
 
 pub(super) const KIND: TowerKind = TowerKind {
@@ -110,7 +111,7 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>, config: &Config, patches: Patche
     for s in config.blocks(s) {
         let normed = norm(s, "ln1", x);
         let project = |name| s.linear(name, normed, hidden_size).reshape(&[num_heads, head_dim]);
-        let attended = attention.apply(s, Attend::for_width(head_dim), ["attn_q", "attn_k", "attn_v"].map(project));
+        let attended = attention.apply(s, ["attn_q", "attn_k", "attn_v"].map(project));
         x = x + s.linear("attn_out", attended, hidden_size);
         let activated = gelu(s.linear(up, norm(s, "ln2", x), intermediate_size));
         x = s.tap(x + s.linear(down, activated, hidden_size));

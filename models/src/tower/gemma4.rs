@@ -5,13 +5,14 @@
 
 use tensorweld_graph::{Scope, Value, Weights, ensure};
 use tensorweld_images::{Filter, Fit, Patching, PixelOrder};
-use tensorweld_ops::{Attend, Layers, Pairing, Rope, gelu, rms_norm, unit_rms};
+use tensorweld_ops::{Layers, Pairing, Rope, gelu, rms_norm, unit_rms};
 
 use super::config::{Config, INTERMEDIATE_SIZE, MAX_MERGE_SIZE, leading_axis, read_axial_rope_theta, read_depth};
 use super::config::{read_eps, read_heads, read_hidden_size, read_patch_size, require_gelu};
-use super::layers::{FullAttention, Patches, TowerKind, average_windows};
+use super::layers::{Patches, TowerKind, average_windows};
 use super::positions::PositionKind;
 use super::processor::{Layout, NO_NORMALISATION, ProcessorDefaults, read_patching};
+use crate::layers::FullAttention;
 use crate::{Key, NameTable, Result, Source};
 
 pub(super) const KIND: TowerKind = TowerKind {
@@ -115,14 +116,14 @@ fn build<'g>(s: Scope<'g>, source: &Source<'_>, config: &Config, patches: Patche
     let rope = |x| by_row.apply_to_tail(by_column.apply(x));
 
     let mut x = patches.with_positions(s.linear("v.patch_embd", (patches.pixels - 0.5) * 2.0, hidden_size));
-    let mut attention = FullAttention::default();
+    let mut attention = FullAttention::with_scale(1.0);
     for s in config.blocks(s) {
         let normed = norm(s, "ln1", x);
         let project = |name, heads: usize| linear(s, name, normed, heads * head_dim).reshape(&[heads, head_dim]);
         let q = rope(norm(s, "attn_q_norm", project("attn_q", num_heads)));
         let k = rope(norm(s, "attn_k_norm", project("attn_k", num_kv_heads)));
         let v = unit_rms(project("attn_v", num_kv_heads), config.eps);
-        let attended = attention.apply(s, Attend { scale: 1.0, ..Attend::default() }, [q, k, v]);
+        let attended = attention.apply(s, [q, k, v]);
         x = x + norm(s, "attn_post_norm", linear(s, "attn_out", attended, hidden_size));
 
         let normed = norm(s, "ln2", x);

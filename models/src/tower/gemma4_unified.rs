@@ -7,8 +7,9 @@ use tensorweld_ops::{Layers, join_rows, unit_rms};
 
 use super::config::{Config, leading_axis, read_eps, read_hidden_size};
 use super::gemma4::read_pooled_patching;
-use super::layers::{Patches, TowerKind, biased_norm};
+use super::layers::{Patches, TowerKind};
 use super::positions::PositionKind;
+use crate::layers::biased_norm;
 use crate::{NameTable, Result, Source};
 
 pub(super) const KIND: TowerKind = TowerKind {

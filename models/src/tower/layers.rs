@@ -1,11 +1,12 @@
-//! What the vision towers share: their description, the patch embedding and attention.
+//! What the vision towers share: their description, the patch embedding and axial attention.
 
 use tensorweld_graph::{Input, Scope, Value, ensure};
 use tensorweld_images::PixelOrder;
-use tensorweld_ops::{Attend, Layers, Pairing, Rope, append, append_over, join_rows, layer_norm, linear};
+use tensorweld_ops::{Layers, Pairing, Rope, join_rows, linear};
 
 use super::config::{Config, read_axial_rope_theta, read_heads};
 use super::positions::PositionKind;
+use crate::layers::FullAttention;
 use crate::{NameTable, Result, Source};
 
 /// One architecture of vision tower.
@@ -79,25 +80,6 @@ impl<'g> Patches<'g> {
     }
 }
 
-/// Attention of every patch to every other.
-#[derive(Default)]
-pub(super) struct FullAttention<'g> {
-    /// The one KV cache, which the first layer declares and each later layer overwrites.
-    kv_cache: Option<Value<'g>>,
-}
-
-impl<'g> FullAttention<'g> {
-    /// One layer's attention, with its heads joined. The operands are `[heads, head_dim]`.
-    pub fn apply(&mut self, s: Scope<'g>, attend: Attend, [q, k, v]: [Value<'g>; 3]) -> Value<'g> {
-        let kv_cache = match self.kv_cache {
-            Some(kv_cache) => append_over(s, kv_cache, k, v),
-            None => append(s, k, v),
-        };
-        self.kv_cache = Some(kv_cache);
-        Attend { sees_ahead: true, ..attend }.over(q, kv_cache, None).flatten()
-    }
-}
-
 /// Qwen's and GLM's attention layers, with 2D RoPE: half of each head's pairs follow a patch's row, and half its column.
 pub(super) struct AxialAttention<'g> {
     rope: Rope<'g>,
@@ -129,13 +111,8 @@ impl<'g> AxialAttention<'g> {
         let [q, k, v] = qkv.map(|part| part.reshape(&[self.num_heads, self.head_dim]));
         let q = self.rope.apply(qk_norm("attn_q_norm", q));
         let k = self.rope.apply(qk_norm("attn_k_norm", k));
-        s.linear("attn_out", self.attention.apply(s, Attend::for_width(self.head_dim), [q, k, v]), hidden_size)
+        s.linear("attn_out", self.attention.apply(s, [q, k, v]), hidden_size)
     }
-}
-
-/// LayerNorm of `x`, with the weight and the bias of `name`.
-pub(super) fn biased_norm<'g>(s: Scope<'g>, name: &str, x: Value<'g>, eps: f32) -> Value<'g> {
-    layer_norm(x, s.weight(name), s.child(name).tensor("bias"), eps)
 }
 
 /// `[hidden_size]`: the mean of the patches in each token's window.

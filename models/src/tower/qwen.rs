@@ -9,9 +9,10 @@ use tensorweld_images::{Filter, Fit};
 use tensorweld_ops::{Layers, exact_gelu, gelu, join_rows};
 
 use super::config::{Config, INTERMEDIATE_SIZE, require_gelu};
-use super::layers::{AxialAttention, COMMON_NAMES, Patches, TowerKind, VISUAL_PREFIXES, biased_norm};
+use super::layers::{AxialAttention, COMMON_NAMES, Patches, TowerKind, VISUAL_PREFIXES};
 use super::positions::PositionKind;
 use super::processor::{ProcessorDefaults, SYMMETRIC_NORMALISATION};
+use crate::layers::biased_norm;
 use crate::{NameTable, Result, Source};
 
 /// The architectures whose layers take DeepStack's features.

@@ -60,6 +60,7 @@ impl Assembler {
                 self.add_parts(parts);
             }
             Update::Finished(finish, parser) => self.finish(finish, parser),
+            Update::Pooled(_) => unreachable!("a reply pools nothing"),
             Update::Failed(error) => return Err(error),
         }
         Ok(())

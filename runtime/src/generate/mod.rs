@@ -15,4 +15,4 @@ pub use generation::Generation;
 pub use options::{GenerateOptions, Prompt};
 pub use reply::{Event, Reply};
 pub use worker::Status;
-pub(crate) use worker::Worker;
+pub(crate) use worker::{Caller, Worker};

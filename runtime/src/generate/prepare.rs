@@ -55,6 +55,7 @@ impl Model {
         choices: usize,
         options: &GenerateOptions,
     ) -> Result<Vec<Generation>> {
+        self.check_generates("generate")?;
         let group = options.group.clone().unwrap_or_default();
         // A random seed is kept small enough to type, and for every JSON reader to hold.
         let first_seed = options.seed.unwrap_or_else(|| fastrand::u32(..).into());

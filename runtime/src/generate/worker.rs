@@ -11,7 +11,7 @@ use serde::Serialize;
 use tensorweld_graph::PAGE_TOKENS;
 
 use crate::request::RequestId;
-use crate::scheduler::{GRAMMAR_STACK_BYTES, Request, Scheduler, Update};
+use crate::scheduler::{GRAMMAR_STACK_BYTES, Scheduler, Update, Work};
 use crate::{Canceller, Error, Group, Result};
 
 /// While every running request waits for an image, the thread looks this often for its embeddings and for
@@ -57,7 +57,7 @@ pub(crate) struct Caller {
     pub group: Group,
 }
 
-type Submission = (Request, Caller);
+type Submission = (Work, Caller);
 
 /// What the model's thread shares with its callers.
 struct Shared {
@@ -94,13 +94,13 @@ impl Worker {
     }
 
     /// Queues a request, unless the queue is full.
-    pub fn submit(&self, request: Request, caller: Caller) -> Result<()> {
+    pub fn submit(&self, request: impl Into<Work>, caller: Caller) -> Result<()> {
         let mut status = self.shared.status.lock();
         if status.running + status.waiting >= status.parallel.saturating_add(status.queue) {
             return Err(Error::QueueFull { limit: status.queue });
         }
         let (sender, _) = self.thread.as_ref().expect("it is not being dropped");
-        sender.send((request, caller)).map_err(|_| Error::thread_failed())?;
+        sender.send((request.into(), caller)).map_err(|_| Error::thread_failed())?;
         status.waiting += 1;
         Ok(())
     }

@@ -75,7 +75,9 @@ impl Model {
         prefix_cache.reserve(runner, &mut sequence, tokens.len())?;
 
         let request = Observation { wanted, ..Observation::default() };
-        let (prefill, last_four) = tokens.split_at(tokens.len().saturating_sub(4));
+        // An encoder's tokens must share a forward pass.
+        let (prefill, last_four) =
+            tokens.split_at(tokens.len().saturating_sub(if self.is_bidirectional { 0 } else { 4 }));
         let max_rows = runner.max_logit_rows();
         let mut chunks = prefill.chunks(max_rows).chain(last_four.chunks(max_rows.min(3)));
         let mut recording = Recording::default();

@@ -121,6 +121,17 @@ impl PrefixCache {
         }
     }
 
+    /// Returns a sequence that goes on from the end of `source`, with room for `length` tokens. It evicts what is in the
+    /// way.
+    pub fn fork(&mut self, runner: &mut ModelRunner, source: &Sequence, length: usize) -> Result<Sequence> {
+        loop {
+            match runner.fork(source, source.tokens().len(), length) {
+                Err(_) if self.make_room(runner, |_, _| true) => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
     /// Caches the present state of a running sequence, unless that would push out an entry of a higher priority.
     pub fn snapshot(&mut self, runner: &mut ModelRunner, sequence: &Sequence, lineage: Option<Lineage>) {
         if sequence.scope == CacheScope::Uncached {

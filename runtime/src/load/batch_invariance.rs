@@ -123,16 +123,49 @@ pub(super) fn narrow_all(placement: &mut Placement, mismatch: Mismatch) -> Resul
 impl ModelRunner {
     /// Runs the same tokens in small batches, in a large one and one by one, and compares the bits of their logits.
     pub(super) fn find_mismatch(&mut self) -> Result<Option<Mismatch>> {
-        let mut sequence = Sequence::default();
-        let mismatch = self.compare_batch_sizes(&mut sequence);
-        self.free(sequence);
+        let mut sequences = <[Sequence; 2]>::default();
+        let mismatch = match &mut sequences {
+            both if self.is_bidirectional => self.compare_with_batch_mate(both),
+            [sequence, _] => self.compare_batch_sizes(sequence),
+        };
+        sequences.into_iter().for_each(|sequence| self.free(sequence));
         mismatch
+    }
+
+    /// An encoder's sequence cannot be cut into batches, so it is run alone and then beside a mate that makes the batch
+    /// one size larger.
+    fn compare_with_batch_mate(&mut self, [sequence, mate]: &mut [Sequence; 2]) -> Result<Option<Mismatch>> {
+        let limit = self.context.min(self.max_logit_rows());
+        let tokens = self.random_tokens(limit.min(COMPARED_TOKENS));
+        let cases =
+            [(SMALL_BATCH_TOKENS, COMPARED_TOKENS, Mismatch::LargeBatch), (1, SMALL_BATCH_TOKENS, Mismatch::OneToken)];
+        for (alone, together, mismatch) in cases {
+            let (own, others) = tokens[..together.min(limit)].split_at(alone.min(limit));
+            let mut bits_beside = |others: &[u32]| -> Result<Vec<u32>> {
+                sequence.set_tokens(&[], 0);
+                mate.set_tokens(&[], 0);
+                let rows = self.forward(&mut [
+                    SequenceInput { sequence, tokens: own, logits: LogitsFor::All },
+                    SequenceInput { sequence: mate, tokens: others, logits: LogitsFor::All },
+                ])?;
+                Ok(rows.iter().map(|value| value.to_bits()).collect())
+            };
+            let bits_alone = bits_beside(&[])?;
+            if !bits_beside(others)?.starts_with(&bits_alone) {
+                return Ok(Some(mismatch));
+            }
+        }
+        Ok(None)
+    }
+
+    fn random_tokens(&self, count: usize) -> Vec<u32> {
+        let mut random = fastrand::Rng::with_seed(0);
+        (0..count).map(|_| random.u32(..self.vocabulary as u32)).collect()
     }
 
     fn compare_batch_sizes(&mut self, sequence: &mut Sequence) -> Result<Option<Mismatch>> {
         let length = self.context.min(PREFIX_TOKENS + COMPARED_TOKENS);
-        let mut random = fastrand::Rng::with_seed(0);
-        let tokens = Vec::from_iter((0..length).map(|_| random.u32(..self.vocabulary as u32)));
+        let tokens = self.random_tokens(length);
         let (prefix, compared) = tokens.split_at(length.saturating_sub(COMPARED_TOKENS));
         self.reserve(sequence, length)?;
         for chunk in prefix.chunks(self.max_batch_tokens()) {

@@ -7,7 +7,7 @@ use tensorweld_codegen::offload::ExpertCounters;
 use tensorweld_codegen::{LoadSettings, PipelineSchedule};
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{MIN_RING_BATCH, NodeId};
-use tensorweld_models::{Families, Model};
+use tensorweld_models::{Families, Model, Pooler};
 
 use super::batch_invariance::InvarianceCheck;
 use super::executor::{KernelChoices, load_executor, self_checked};
@@ -39,6 +39,8 @@ pub(crate) struct Loaded {
     pub parallel: usize,
     pub cache_limits: CacheLimits,
     pub has_experts: bool,
+    pub family: &'static str,
+    pub pooler: Option<Pooler>,
     pub expert_counters: Vec<Arc<ExpertCounters>>,
     pub layout: StepLayout,
 }
@@ -118,6 +120,8 @@ impl Loaded {
             parallel: placement.parallel,
             cache_limits: placement.cache_limits,
             has_experts: placement.has_experts,
+            family: spec.model.family,
+            pooler: spec.model.pooler.clone(),
         })
     }
 }

@@ -15,7 +15,7 @@ use crate::scheduler::Policy;
 use crate::{Activations, Error, ExpertStreaming, InstructionSet, KvDtype, LoadOptions, Result};
 
 const MAX_THREADS: usize = 1024;
-const MAX_BATCH: usize = 16_384;
+pub(super) const MAX_BATCH: usize = 16_384;
 const DEFAULT_BATCH: usize = 512;
 /// The default batch on one GPU that has room for it.
 pub(crate) const GPU_BATCH: usize = 2048;

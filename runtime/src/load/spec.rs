@@ -9,6 +9,7 @@ use super::Settings;
 use super::drafter::{WithDrafter, is_built_in};
 use super::passes::Passes;
 use super::projector::Projector;
+use super::settings::MAX_BATCH;
 use crate::{Error, LoadOptions, Result};
 
 /// A model with its drafter and its vision tower, before any device is chosen.
@@ -62,6 +63,13 @@ impl ModelSpec {
             tracing::warn!("the context is {} tokens, the model's own limit, not {context}", model.context_length);
         }
 
+        if model.pooler.is_some() {
+            if drafter.is_some() {
+                return Err(Error::InvalidOption("an embedding model or a reranker takes no drafter".into()));
+            }
+            return Ok(Self { projector, ..Self::from_graph(checkpoint, model, options) });
+        }
+
         let mut spec = Self { projector, ..Self::from_graph(checkpoint, model, options) };
         let with_drafter = match drafter {
             Some(drafter) if is_built_in(&drafter) => Some(WithDrafter::new(families, checkpoint, extras, drafter)?),
@@ -101,6 +109,10 @@ impl ModelSpec {
         if let Some(projector) = self.projector.as_ref().filter(|_| self.model.sees_whole_images()) {
             let needed = projector.max_image_tokens(false) + settings.sequences;
             settings.batch = settings.batch.max(needed).min(settings.context);
+        }
+        if self.model.is_bidirectional() {
+            settings.context = settings.context.min(MAX_BATCH);
+            settings.batch = settings.batch.max(settings.context);
         }
         Ok(settings)
     }

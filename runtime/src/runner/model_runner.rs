@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use tensorweld_codegen::sampling::{Sample, SamplingParams};
 use tensorweld_codegen::{Bucket, CompileOptions, Executor};
 use tensorweld_graph::{Batch, DRAFT_ENTRY, EntryId, Graph, PAGE_TOKENS, SAMPLED_TOKEN_BIT};
-use tensorweld_models::{DFlash, DRAFT_LOGITS, LOGITS, Model};
+use tensorweld_models::{DFlash, DRAFT_LOGITS, Model};
 use tensorweld_ops::Attend;
 
 use super::{DraftInput, LogitsFor, SequenceInput};
@@ -26,6 +26,12 @@ pub(crate) struct ModelRunner {
     /// The most tokens in a sequence.
     pub context: usize,
     pub vocabulary: usize,
+    /// The name of the main entry point's output. Here, an embedding model's or a reranker's rows count as logits too.
+    output: &'static str,
+    /// The number of values in a row of that output.
+    pub output_width: usize,
+    /// Whether every token of a sequence sees all the others, so that they must share a forward pass.
+    pub is_bidirectional: bool,
     /// Whether all of the model's state lies in pages, so that a sequence can go back to any earlier token. Recurrent
     /// state and sliding windows cannot.
     pub can_truncate: bool,
@@ -65,6 +71,9 @@ impl ModelRunner {
             executor,
             context: options.context.min(model.context_length),
             vocabulary: model.vocabulary,
+            output: model.output(),
+            output_width: graph.output(model.output()).map_or(model.vocabulary, |id| graph[id].ty.width()),
+            is_bidirectional: model.is_bidirectional(),
             can_truncate: can_truncate(graph),
             draft_entry: graph.entry(DRAFT_ENTRY).filter(|_| graph.output(DRAFT_LOGITS).is_ok()),
             drafter_lags: graph.ids().any(|id| graph[id].op.anchor::<Attend>().is_some_and(|attend| attend.lags)),
@@ -210,6 +219,7 @@ impl ModelRunner {
             self.encode_images(input.sequence, input.tokens.len())?;
             self.push_segment(input.sequence, position, input.tokens, input.logit_rows());
             input.sequence.images.fill_last_segment(&mut self.batch);
+            self.frame_last_segment(input.sequence);
             self.batch.speculate(input.sequence.replay(), input.draft_count());
         }
         start(&mut *self.executor, &self.batch).map_err(Error::from_backend)?;
@@ -220,7 +230,7 @@ impl ModelRunner {
     }
 
     pub(super) fn logits_name(&self) -> &'static str {
-        if self.batch.entry == EntryId::MAIN { LOGITS } else { DRAFT_LOGITS }
+        if self.batch.entry == EntryId::MAIN { self.output } else { DRAFT_LOGITS }
     }
 
     /// Waits until the images among a sequence's next `tokens` tokens have their embeddings.
@@ -239,6 +249,20 @@ impl ModelRunner {
         self.model_tokens.extend(tokens.iter().map(|&id| sequence.images.input_token(id)));
         let pages = &sequence.pages()[..(position + tokens.len()).div_ceil(PAGE_TOKENS)];
         self.batch.push(sequence.slot() as usize, position, &self.model_tokens, pages, logit_rows);
+    }
+
+    /// Gives an encoder's segment its token types, and puts the token last whose output is wanted.
+    fn frame_last_segment(&mut self, sequence: &Sequence) {
+        if let Some(start) = sequence.second_type_start.filter(|_| self.is_bidirectional) {
+            for nth in start..self.model_tokens.len() {
+                if let [token_type, ..] = self.batch.vector_mut(nth) {
+                    *token_type = 1.0;
+                }
+            }
+        }
+        if sequence.outputs_first_token {
+            self.batch.move_first_token_last();
+        }
     }
 
     fn validate(&self, inputs: &[SequenceInput<'_>]) -> Result<()> {

@@ -16,6 +16,9 @@ impl Scheduler {
     /// Admits requests, or else submits one forward pass. It returns as soon as there are [updates](Self::updates) to
     /// send.
     pub fn run_iteration(&mut self) {
+        if self.take_pooling_turn() {
+            return;
+        }
         let earlier_updates = self.updates.len();
         self.end_waits();
         self.reserve_or_preempt();
@@ -48,7 +51,33 @@ impl Scheduler {
     /// Whether every running request waits for an image, so that an iteration would do nothing.
     pub fn waits_for_images(&self) -> bool {
         let waits_for_image = |task: &Task| task.wait.is_none() && task.schedulable() == 0;
-        !self.has_uncommitted_pass() && !self.running.is_empty() && self.running.iter().all(waits_for_image)
+        !self.has_uncommitted_pass()
+            && self.pooling.len() == 0
+            && !self.running.is_empty()
+            && self.running.iter().all(waits_for_image)
+    }
+
+    /// Runs a forward pass for embeddings or relevance scores, if any are wanted and it is not the replies' turn. Returns
+    /// whether it did.
+    fn take_pooling_turn(&mut self) -> bool {
+        let has_replies = !self.running.is_empty() || !self.waiting.is_empty();
+        if self.pooling.len() == 0 || (std::mem::take(&mut self.has_just_pooled) && has_replies) {
+            return false;
+        }
+        self.settle();
+        let started = Instant::now();
+        let budget = self.pacing.prefill_budget(false);
+        match self.pooling.schedule(budget, &mut self.runner, &mut self.prefix_cache) {
+            Ok(tokens) => {
+                self.pooling.run(&mut self.runner, &mut self.updates);
+                self.pacing.record(tokens, 0, started.elapsed().as_secs_f64());
+            }
+            // The replies will give their memory back.
+            Err(_) if !self.running.is_empty() => return false,
+            Err((id, error)) => self.pooling.end(id, Err(error), &mut self.runner, &mut self.updates),
+        }
+        self.has_just_pooled = true;
+        true
     }
 
     /// The device works on one forward pass while the host commits the one before, and schedules the one after.

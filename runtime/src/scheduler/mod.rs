@@ -17,6 +17,9 @@
 //! With the layers split over devices, the decoding requests are dealt into `microbatches`, as many as `tuning` finds
 //! quickest. Each is a forward pass of its own, and one is submitted whenever the oldest has been committed.
 //!
+//! Requests for embeddings and relevance scores sample nothing, and `pooling` gives them forward passes of their own. On a
+//! model that has both kinds of request, the two take turns.
+//!
 //! None of these choices changes a token. A row's logits depend only on its own sequence, and its sampling only on the
 //! seed and that sequence.
 
@@ -29,6 +32,7 @@ mod microbatches;
 mod pacing;
 mod plan;
 mod policy;
+mod pooling;
 mod request;
 mod resampling;
 mod resume;
@@ -39,7 +43,7 @@ mod task;
 mod tuning;
 
 pub(crate) use policy::{MIN_DEFAULT_PARALLEL, Policy};
-pub(crate) use request::{Request, Update};
+pub(crate) use request::{PoolingRequest, Readout, Request, Update, Work};
 pub(crate) use resampling::GRAMMAR_STACK_BYTES;
 pub(crate) use state::Scheduler;
 

@@ -1,6 +1,7 @@
 //! What the scheduler is given for a request, and the updates that it sends back.
 
-use tensorweld_text::{Part, ReplyParser};
+use tensorweld_models::Pooling;
+use tensorweld_text::{Framed, Part, ReplyParser};
 
 use crate::kv_cache::CacheScope;
 use crate::sampling::SamplerState;
@@ -41,6 +42,47 @@ impl Request {
     }
 }
 
+/// Tokenised inputs of which each is to give one row: an embedding, or the logit of a document's relevance.
+pub(crate) struct PoolingRequest {
+    /// The inputs, of which none is empty or too long for the model.
+    pub inputs: Vec<Framed>,
+    pub pooling: Pooling,
+    pub readout: Readout,
+}
+
+impl PoolingRequest {
+    /// The number of tokens in all inputs.
+    pub fn tokens(&self) -> usize {
+        self.inputs.iter().map(|input| input.tokens.len()).sum()
+    }
+}
+
+/// What is kept of a row of the model's output.
+pub(crate) enum Readout {
+    /// This many values from its start.
+    Leading(usize),
+    /// The logit of the first of these tokens less that of the second.
+    Difference([u32; 2]),
+}
+
+/// A request of either kind.
+pub(crate) enum Work {
+    Generation(Box<Request>),
+    Pooling(PoolingRequest),
+}
+
+impl From<Request> for Work {
+    fn from(request: Request) -> Self {
+        Self::Generation(request.into())
+    }
+}
+
+impl From<PoolingRequest> for Work {
+    fn from(request: PoolingRequest) -> Self {
+        Self::Pooling(request)
+    }
+}
+
 /// News of a request, for its caller. The last is `Finished` or `Failed`.
 pub(crate) enum Update {
     /// The request has left the queue, and `cached` of its prompt's `length` tokens were in the prefix cache.
@@ -53,6 +95,8 @@ pub(crate) enum Update {
     Drafted { drafted: usize, accepted: usize },
     /// A token has been generated, and `parts` is the text that it completes, if the request has the parser.
     Token { token: u32, score: Option<Score>, parts: Vec<Part> },
+    /// Every input of a [`PoolingRequest`] has been computed, and these are their rows.
+    Pooled(Vec<Vec<f32>>),
     /// The reply has ended. Its parser may still hold back some text.
     Finished(Finish, Option<Box<ReplyParser>>),
     /// The request cannot go on.

@@ -5,10 +5,11 @@ use std::time::Instant;
 
 use super::pacing::Pacing;
 use super::plan::{BatchPlan, InFlight};
+use super::pooling::PoolingQueue;
 use super::resampling::Resampler;
 use super::task::Task;
 use super::tuning::MicrobatchTuner;
-use super::{Policy, Request, Update};
+use super::{Policy, Update, Work};
 use crate::kv_cache::{CacheScope, PrefixCache};
 use crate::request::RequestId;
 use crate::runner::ModelRunner;
@@ -25,6 +26,9 @@ pub(crate) struct Scheduler {
     pub(super) waiting: VecDeque<Task>,
     /// The running requests, oldest first.
     pub(super) running: Vec<Task>,
+    pub(super) pooling: PoolingQueue,
+    /// Whether the last forward pass was one for pooling.
+    pub(super) has_just_pooled: bool,
     /// The forward pass that the device is working on between two iterations, if it runs ahead.
     pub(super) in_flight: Option<InFlight>,
     /// The microbatches that are on their way through a pipeline, oldest first.
@@ -54,6 +58,8 @@ impl Scheduler {
             pacing: Pacing::new(policy),
             waiting: VecDeque::new(),
             running: Vec::new(),
+            pooling: PoolingQueue::default(),
+            has_just_pooled: false,
             in_flight: None,
             microbatches: VecDeque::new(),
             tuner: MicrobatchTuner::default(),
@@ -84,12 +90,15 @@ impl Scheduler {
 
     /// The number of running requests.
     pub fn running(&self) -> usize {
-        self.running.len()
+        self.running.len() + self.pooling.len()
     }
 
     /// Queues a request. One that asks for nothing, not even a cached prefix, ends at once.
-    pub fn submit(&mut self, id: RequestId, request: Request) {
-        let task = Task::new(id, request);
+    pub fn submit(&mut self, id: RequestId, work: impl Into<Work>) {
+        let task = match work.into() {
+            Work::Generation(request) => Task::new(id, *request),
+            Work::Pooling(request) => return self.updates.push((id, self.pooling.submit(id, request, &self.runner))),
+        };
         if task.request.max_tokens == 0 && task.unscored() == 0 && task.request.scope == CacheScope::Uncached {
             self.end(task, Ok(Finish::Length));
         } else {
@@ -99,6 +108,7 @@ impl Scheduler {
 
     /// Ends a request, if it has not ended. What was computed of it stays in the prefix cache.
     pub fn cancel(&mut self, id: RequestId) {
+        self.pooling.end(id, Ok(Finish::Cancelled), &mut self.runner, &mut self.updates);
         let task = match self.running.iter().position(|task| task.id() == id) {
             Some(index) => Some(self.running.remove(index)),
             None => self.waiting.iter().position(|task| task.id() == id).and_then(|index| self.waiting.remove(index)),

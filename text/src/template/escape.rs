@@ -18,7 +18,7 @@ use crate::{Error, Result};
 
 /// Characters that occur nowhere in a conversation or its template, not even as JSON escapes.
 #[derive(Clone, Copy)]
-pub(super) struct Marks {
+pub(crate) struct Marks {
     /// The mark that breaks up reserved text.
     pub breaker: char,
     /// The mark at the end of a message that the reply continues.
@@ -55,7 +55,7 @@ impl Marks {
 }
 
 /// Escapes the texts of a conversation, by putting a mark inside everything that could become a reserved token.
-pub(super) struct Escaper<'a> {
+pub(crate) struct Escaper<'a> {
     reserved: &'a Reserved<'a>,
     mark: char,
     /// The characters with which the guarded tokens begin. A mark is put after each.

@@ -7,10 +7,15 @@ pub(super) enum ByteEncoding {
     ByteLevel,
     /// Plain text with `▁` for a space, and `<0x0A>` for a byte that no other token covers.
     SentencePiece,
+    /// Plain text, with `##` in front of a token that continues a word, as in BERT. Any other begins with a space.
+    WordPiece,
 }
 
 /// SentencePiece's visible space.
 pub(super) const SPACE: &str = "▁";
+
+/// What WordPiece puts in front of a token that continues a word.
+pub(super) const WORD_GOES_ON: &str = "##";
 
 impl ByteEncoding {
     /// The bytes that a token's text stands for.
@@ -22,13 +27,16 @@ impl ByteEncoding {
                 Some(byte) => vec![byte],
                 None => token.replace(SPACE, " ").into_bytes(),
             },
+            Self::WordPiece => {
+                token.strip_prefix(WORD_GOES_ON).map_or_else(|| format!(" {token}"), String::from).into()
+            }
         }
     }
 
     /// The bytes of an added token, whose text is not encoded. Gemma 3's runs of spaces are still written with `▁`.
     pub(super) fn added_bytes(self, token: &str) -> Vec<u8> {
         match self {
-            Self::ByteLevel => token.into(),
+            Self::ByteLevel | Self::WordPiece => token.into(),
             Self::SentencePiece => token.replace(SPACE, " ").into_bytes(),
         }
     }

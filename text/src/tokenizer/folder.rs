@@ -2,13 +2,14 @@
 
 use std::path::Path;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Map, Value};
 use tensorweld_formats::read_json;
 use tokenizers::{DecoderWrapper, Tokenizer as Pipeline};
 
 use super::byte_encoding::ByteEncoding;
-use super::definition::{CONFIG, Definition, check_merge, split_merge};
-use super::tiktoken;
+use super::definition::{CONFIG, Definition, PairFormat, check_merge, split_merge};
+use super::{charsmap, tiktoken};
 use crate::{Error, Result};
 
 /// Reads a folder's tokenizer, with the BOS and end tokens that its settings name.
@@ -22,7 +23,7 @@ pub(super) fn read(folder: &Path) -> Result<Definition> {
     let is_gemma = read_optional(folder, "config.json")?["model_type"]
         .as_str()
         .is_some_and(|model_type| model_type.starts_with("gemma4"));
-    let [opening, closing] = enclosing_tokens(&pipeline)?;
+    let Enclosure { opening, closing, pair } = Enclosure::of(&pipeline)?;
     let bos = if is_gemma || config["add_bos_token"] == true { id_of("bos_token") } else { opening };
     let closing = if config["add_eos_token"] == true { id_of("eos_token") } else { closing };
     let mut ends = Vec::from_iter(id_of("eos_token"));
@@ -34,7 +35,7 @@ pub(super) fn read(folder: &Path) -> Result<Definition> {
             ends.extend(ids(stated).ok_or_else(not_ids)?);
         }
     }
-    Ok(Definition { pipeline, byte_encoding, bos, closing, ends, named })
+    Ok(Definition { pipeline, byte_encoding, bos, closing, pair, ends, named })
 }
 
 /// A JSON file of the folder, or `null` if there is none.
@@ -55,21 +56,20 @@ fn pipeline(folder: &Path, config: &Value) -> Result<(Pipeline, ByteEncoding)> {
     check_before_parsing(&json)?;
     let pipeline: Pipeline =
         serde_json::from_value(json).map_err(|cause| Error::tokenizer(format!("tokenizer.json: {cause}")))?;
-    let byte_encoding = pipeline
-        .get_decoder()
-        .and_then(byte_encoding)
-        .ok_or_else(|| Error::tokenizer("the decoder in tokenizer.json is neither byte-level nor SentencePiece"))?;
+    let byte_encoding = pipeline.get_decoder().and_then(byte_encoding).ok_or_else(|| {
+        Error::tokenizer("the decoder in tokenizer.json is not byte-level, SentencePiece or WordPiece")
+    })?;
     Ok((pipeline, byte_encoding))
 }
 
-/// Refuses a `tokenizer.json` that could make `tokenizers` panic. No supported family has a `Precompiled` normalizer or
-/// a `continuing_subword_prefix`.
+/// Refuses a `tokenizer.json` that could make `tokenizers` panic. No supported family has a BPE with a
+/// `continuing_subword_prefix`.
 fn check_before_parsing(json: &Value) -> Result<()> {
     let model = &json["model"];
-    if json["normalizer"].to_string().contains(r#""Precompiled""#) {
-        return Err(Error::tokenizer("tokenizer.json has a Precompiled normalizer, which is not supported"));
-    }
-    if model["continuing_subword_prefix"].as_str().is_some_and(|prefix| !prefix.is_empty()) {
+    check_normalizer(&json["normalizer"])?;
+    if !model["merges"].is_null()
+        && model["continuing_subword_prefix"].as_str().is_some_and(|prefix| !prefix.is_empty())
+    {
         return Err(Error::tokenizer("tokenizer.json has a continuing_subword_prefix, which is not supported"));
     }
     let longest = model["vocab"].as_object().into_iter().flat_map(Map::keys).map(String::len).max().unwrap_or(0);
@@ -83,11 +83,21 @@ fn check_before_parsing(json: &Value) -> Result<()> {
     Ok(())
 }
 
+/// Refuses a `Precompiled` normalizer, at any depth, whose map is damaged. The JSON parser's nesting limit bounds this.
+fn check_normalizer(normalizer: &Value) -> Result<()> {
+    if normalizer["type"] == "Precompiled" {
+        let map = normalizer["precompiled_charsmap"].as_str().and_then(|map| BASE64_STANDARD.decode(map).ok());
+        charsmap::check(&map.unwrap_or_default())?;
+    }
+    normalizer["normalizers"].as_array().into_iter().flatten().try_for_each(check_normalizer)
+}
+
 /// The byte encoding that a decoder in `tokenizer.json` undoes, if it is a known one.
 fn byte_encoding(decoder: &DecoderWrapper) -> Option<ByteEncoding> {
     match decoder {
         DecoderWrapper::ByteLevel(_) => Some(ByteEncoding::ByteLevel),
         DecoderWrapper::Metaspace(_) | DecoderWrapper::ByteFallback(_) => Some(ByteEncoding::SentencePiece),
+        DecoderWrapper::WordPiece(_) => Some(ByteEncoding::WordPiece),
         DecoderWrapper::Sequence(stages) => stages.get_decoders().iter().find_map(byte_encoding),
         _ => None,
     }
@@ -103,12 +113,39 @@ fn named_tokens(files: [&Value; 2]) -> Map<String, Value> {
         .collect()
 }
 
-/// The tokens that the post-processor puts in front of a text and after it, if any.
-fn enclosing_tokens(pipeline: &Pipeline) -> Result<[Option<u32>; 2]> {
-    let processor = serde_json::to_value(pipeline.get_post_processor()).map_err(Error::tokenizer)?;
-    let mut stages = processor["processors"].as_array().into_iter().flatten().chain([&processor]);
-    let template = stages.find_map(|stage| stage["single"].as_array()).map_or(&[][..], Vec::as_slice);
-    Ok([template.first(), template.last()].map(|item| pipeline.token_to_id(item?["SpecialToken"]["id"].as_str()?)))
+/// The special tokens that the post-processor puts around texts.
+#[derive(Default)]
+struct Enclosure {
+    opening: Option<u32>,
+    closing: Option<u32>,
+    pair: PairFormat,
+}
+
+impl Enclosure {
+    fn of(pipeline: &Pipeline) -> Result<Self> {
+        let processor = serde_json::to_value(pipeline.get_post_processor()).map_err(Error::tokenizer)?;
+        let mut stages = processor["processors"].as_array().into_iter().flatten().chain([&processor]);
+        let Some(stage) = stages.find(|stage| stage["single"].is_array() || stage["sep"].is_array()) else {
+            return Ok(Self::default());
+        };
+        let id_of = |text: &Value| pipeline.token_to_id(text.as_str()?);
+        let Some(single) = stage["single"].as_array() else {
+            let closing = id_of(&stage["sep"][0]);
+            let pair = if stage["type"] == "BertProcessing" { PairFormat::bert } else { PairFormat::roberta };
+            return Ok(Self { opening: id_of(&stage["cls"][0]), closing, pair: pair(closing) });
+        };
+        let special = |item: &Value| id_of(&item["SpecialToken"]["id"]);
+        let pair = stage["pair"].as_array().map_or(&[][..], Vec::as_slice);
+        let after_first = pair.iter().skip_while(|item| item["Sequence"].is_null()).skip(1);
+        Ok(Self {
+            opening: single.first().and_then(special),
+            closing: single.last().and_then(special),
+            pair: PairFormat {
+                separator: after_first.map_while(special).collect(),
+                has_token_types: pair.iter().any(|item| item["Sequence"]["type_id"] == 1),
+            },
+        })
+    }
 }
 
 /// The token ids in a setting that is one id or a list of them. `null` and negative numbers stand for no token.

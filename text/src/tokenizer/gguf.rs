@@ -2,15 +2,20 @@
 
 use tensorweld_formats::Metadata;
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
-use tokenizers::normalizers::{Prepend, Replace, Sequence as Normalizers};
+use tokenizers::models::unigram::Unigram;
+use tokenizers::models::wordpiece::WordPiece;
+use tokenizers::normalizers::{BertNormalizer, Precompiled, Prepend, Replace, Sequence as Normalizers};
+use tokenizers::pre_tokenizers::bert::BertPreTokenizer;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
+use tokenizers::pre_tokenizers::sequence::Sequence as PreTokenizers;
+use tokenizers::pre_tokenizers::whitespace::WhitespaceSplit;
 use tokenizers::{AddedToken, NormalizerWrapper};
 
-use super::byte_encoding::{ByteEncoding, SPACE};
-use super::definition::{Definition, check_merge, split_merge};
-use super::ends;
+use super::byte_encoding::{ByteEncoding, SPACE, WORD_GOES_ON};
+use super::definition::{Definition, PairFormat, check_merge, split_merge};
 use super::merges::{implied_merges, score_of_rank};
 use super::pre_tokenizers::PreTokenizerSpec;
+use super::{charsmap, ends};
 use crate::{Error, Result};
 
 // Values of `tokenizer.ggml.token_type`.
@@ -32,6 +37,8 @@ enum Kind {
     ByteLevel,
     SentencePiece,
     Gemma,
+    WordPiece,
+    Unigram,
 }
 
 /// One entry of the vocabulary.
@@ -49,14 +56,20 @@ pub(super) fn read(metadata: &Metadata) -> Result<Definition> {
         (Some("gemma4"), _) | (Some("gpt2"), Some("gemma4")) => Kind::Gemma,
         (Some("gpt2"), _) => Kind::ByteLevel,
         (Some("llama"), _) => Kind::SentencePiece,
+        (Some("bert"), _) => Kind::WordPiece,
+        (Some("t5"), _) => Kind::Unigram,
         (None | Some("none" | "no_vocab"), _) => return Err(Error::tokenizer("the file has no vocabulary")),
         (Some(other), _) => {
-            let cause = format!("tokenizer.ggml.model is {other:?}; supported are gpt2, llama and gemma4");
+            let cause = format!("tokenizer.ggml.model is {other:?}; supported are gpt2, llama, gemma4, bert and t5");
             return Err(Error::tokenizer(cause));
         }
     };
     let is_gemma = kind == Kind::Gemma;
-    let byte_encoding = if kind == Kind::ByteLevel { ByteEncoding::ByteLevel } else { ByteEncoding::SentencePiece };
+    let byte_encoding = match kind {
+        Kind::ByteLevel => ByteEncoding::ByteLevel,
+        Kind::WordPiece => ByteEncoding::WordPiece,
+        Kind::SentencePiece | Kind::Gemma | Kind::Unigram => ByteEncoding::SentencePiece,
+    };
     let mut tokens = tokens(metadata)?;
     for token in &mut tokens {
         if is_gemma && GEMMA_CONTROLS.contains(&token.text)
@@ -67,7 +80,7 @@ pub(super) fn read(metadata: &Metadata) -> Result<Definition> {
     }
     // Only a SentencePiece vocabulary has its own rule for a space in front, which is `add_space_prefix`.
     let scheme = metadata.get::<&str>("tokenizer.ggml.metaspace.prepend_scheme")?.filter(|&scheme| scheme != "never");
-    if let Some(scheme) = scheme.filter(|_| kind != Kind::SentencePiece) {
+    if let Some(scheme) = scheme.filter(|_| !matches!(kind, Kind::SentencePiece | Kind::Unigram)) {
         let cause = format!("tokenizer.ggml.metaspace.prepend_scheme is {scheme:?}; only \"never\" is supported");
         return Err(Error::tokenizer(cause));
     }
@@ -75,6 +88,8 @@ pub(super) fn read(metadata: &Metadata) -> Result<Definition> {
         Kind::ByteLevel => byte_level(metadata, &tokens)?,
         Kind::SentencePiece => sentence_piece(metadata, &tokens)?,
         Kind::Gemma => gemma_bpe(metadata, &tokens)?,
+        Kind::WordPiece => word_piece(metadata, &tokens)?,
+        Kind::Unigram => unigram(metadata, &tokens)?,
     };
     let added = tokens.iter().filter(|token| matches!(token.kind, UNKNOWN | CONTROL | USER_DEFINED));
     let is_phi3 = kind == Kind::SentencePiece && metadata.get("general.architecture")? == Some("phi3");
@@ -89,11 +104,18 @@ pub(super) fn read(metadata: &Metadata) -> Result<Definition> {
         let id = metadata.get::<i64>(&format!("tokenizer.ggml.{name}_token_id"))?;
         Ok(id.and_then(|id| tokens.get(usize::try_from(id).ok()?)))
     };
-    let bos = role("bos")?;
-    let eos = role("eos")?;
+    let named = |text| tokens.iter().find(|token| token.text == text);
+    let [bos, eos] = match kind {
+        Kind::Unigram => [role("bos")?.or(named("<s>")), role("eos")?.or(named("</s>"))],
+        Kind::WordPiece => [role("cls")?.or(named("[CLS]")).or(role("bos")?), role("seperator")?.or(named("[SEP]"))],
+        _ => [role("bos")?, role("eos")?],
+    };
+    // An encoder always has a token on each side of a text, whatever its converter has written.
+    let is_encoder = metadata.get("general.architecture")? == Some("bert");
+    let pair = if kind == Kind::WordPiece { PairFormat::bert } else { PairFormat::roberta };
     // Gemma 4 needs its BOS, although early files deny it.
-    let adds_bos = is_gemma || metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_bos);
-    let adds_eos = metadata.get("tokenizer.ggml.add_eos_token")?.unwrap_or(false);
+    let adds_bos = is_gemma || is_encoder || metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_bos);
+    let adds_eos = is_encoder || metadata.get("tokenizer.ggml.add_eos_token")?.unwrap_or(false);
     let ends = [eos, role("eot")?, role("eom")?, role("fim_pad")?, role("fim_rep")?, role("fim_sep")?];
     let named =
         [("bos_token", bos), ("eos_token", eos), ("unk_token", role("unknown")?), ("pad_token", role("padding")?)];
@@ -102,6 +124,7 @@ pub(super) fn read(metadata: &Metadata) -> Result<Definition> {
         byte_encoding,
         bos: bos.filter(|_| adds_bos).map(|token| token.id),
         closing: eos.filter(|_| adds_eos).map(|token| token.id),
+        pair: pair(eos.map(|token| token.id)),
         ends: ends.into_iter().flatten().map(|token| token.id).collect(),
         named: named.into_iter().filter_map(|(name, token)| Some((name.into(), token?.text.into()))).collect(),
     })
@@ -148,6 +171,49 @@ fn gemma_bpe(metadata: &Metadata, tokens: &[Token]) -> Result<BaseTokenizer> {
     let adds_space_prefix = metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(false);
     let pipeline = bpe_with_byte_fallback(tokens, vocabulary, merges, adds_space_prefix)?;
     Ok(BaseTokenizer { pipeline, usually_bos: true })
+}
+
+/// Builds BERT's WordPiece. GGUF marks the tokens that begin a word, with `▁`, and not those that continue one.
+fn word_piece(metadata: &Metadata, tokens: &[Token]) -> Result<BaseTokenizer> {
+    let original = |token: &Token| match token.text.strip_prefix(SPACE) {
+        Some(word) => word.to_owned(),
+        None if token.kind == NORMAL && token.text != "[UNK]" => format!("{WORD_GOES_ON}{}", token.text),
+        None => token.text.to_owned(),
+    };
+    let vocabulary = Vocab::from_iter(tokens.iter().map(|token| (original(token), token.id)));
+    let model = WordPiece::builder().vocab(vocabulary).build().map_err(Error::tokenizer)?;
+    let mut normalizer = BertNormalizer::default();
+    normalizer.lowercase = metadata.get("tokenizer.ggml.normalizer.lowercase")?.unwrap_or(true);
+    normalizer.strip_accents = metadata.get("tokenizer.ggml.normalizer.strip_accents")?;
+
+    let mut pipeline = tokenizers::Tokenizer::new(model);
+    pipeline.with_normalizer(Some(normalizer)).map_err(Error::tokenizer)?.with_pre_tokenizer(Some(BertPreTokenizer));
+    Ok(BaseTokenizer { pipeline, usually_bos: true })
+}
+
+/// Builds SentencePiece's unigram model, as XLM-R has.
+fn unigram(metadata: &Metadata, tokens: &[Token]) -> Result<BaseTokenizer> {
+    let scores: Vec<f32> = per_token(metadata.get("tokenizer.ggml.scores")?, "scores", tokens.len(), 0.0)?;
+    let pieces = tokens.iter().zip(scores).map(|(token, score)| (token.text.to_owned(), f64::from(score)));
+    let unknown = tokens.iter().position(|token| token.kind == UNKNOWN);
+    let model = Unigram::from(pieces.collect(), unknown, false).map_err(Error::tokenizer)?;
+    let mut pipeline = tokenizers::Tokenizer::new(model);
+
+    if let Some(map) = metadata.get::<Vec<i64>>("tokenizer.ggml.precompiled_charsmap")? {
+        // Converters have written its bytes both with and without a sign.
+        let map = Vec::from_iter(map.into_iter().map(|byte| byte as u8));
+        charsmap::check(&map)?;
+        pipeline.with_normalizer(Some(Precompiled::from(&map).map_err(Error::tokenizer)?)).map_err(Error::tokenizer)?;
+    }
+    let adds_space_prefix = metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
+    let metaspace =
+        Metaspace::new('▁', if adds_space_prefix { PrependScheme::Always } else { PrependScheme::Never }, true);
+    if adds_space_prefix && metadata.get("tokenizer.ggml.remove_extra_whitespaces")? == Some(true) {
+        pipeline.with_pre_tokenizer(Some(PreTokenizers::new(vec![WhitespaceSplit.into(), metaspace.into()])));
+    } else {
+        pipeline.with_pre_tokenizer(Some(metaspace));
+    }
+    Ok(BaseTokenizer { pipeline, usually_bos: false })
 }
 
 /// Builds a BPE over characters, with no pre-tokenizer. A character that is not a token falls back to its bytes.

@@ -83,6 +83,7 @@ impl Scheduler {
                     outcome.log_probabilities.extend(score.map(|score| score.log_probability));
                 }
                 Update::Finished(finish, _) => outcome.finish = Some(finish),
+                Update::Pooled(_) => unreachable!("a reply pools nothing"),
                 Update::Failed(error) => panic!("{id:?} failed: {error}"),
             }
         }
