@@ -10,6 +10,7 @@ mod client;
 mod cluster;
 mod devices;
 mod dump;
+mod environment;
 mod exit;
 mod info;
 #[cfg(feature = "server")]
@@ -43,6 +44,7 @@ mod tui;
 mod witness;
 
 use std::env;
+use std::ffi::OsString;
 use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
@@ -52,6 +54,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 use tensorweld::{Cluster, Registry};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
+
+pub use self::environment::missing_environment;
 
 /// Runs language models from GGUF files, safetensors folders and the Hugging Face hub
 #[derive(Parser)]
@@ -92,6 +96,9 @@ enum Command {
     /// Print the script that completes these commands in a shell
     Completions {
         shell: clap_complete::Shell,
+        /// The path or the name by which the command was started.
+        #[arg(skip)]
+        program: OsString,
     },
 }
 
@@ -99,16 +106,31 @@ enum Command {
 ///
 /// It is meant to be the whole of a `main`: it prints, logs, and handles signals.
 pub fn main(registry: Registry) -> ExitCode {
-    let arguments = llama_cpp::translate(&Cli::command(), env::args_os()).unwrap_or_else(|error| error.exit());
-    let command = Cli::parse_from(arguments).command;
+    main_with(registry, Vec::new(), env::args_os().collect()).into()
+}
+
+/// Does what [`main`] does, inside a program with arguments of its own, such as an interpreter. It returns the exit status.
+///
+/// `arguments` begin with the command's name. `launcher` is the program and the leading arguments that start this command
+/// in a new process, which `service` puts in its unit. If it is empty, that is the present program.
+#[cfg_attr(not(feature = "server"), allow(unused_variables))]
+pub fn main_with(registry: Registry, launcher: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
+    let arguments = llama_cpp::translate(&Cli::command(), arguments).unwrap_or_else(|error| error.exit());
+    let mut command = Cli::parse_from(&arguments).command;
+    match &mut command {
+        #[cfg(feature = "server")]
+        Command::Service(service) => service.launcher = launcher,
+        Command::Completions { program, .. } => *program = arguments.into_iter().next().unwrap_or_default(),
+        _ => {}
+    }
     let status = match start_logging().and_then(|()| start(command, registry)) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(()) => exit::SUCCESS,
         // The reader, such as `head`, has all it wants.
-        Err(error) if error.is::<streams::Closed>() => ExitCode::SUCCESS,
-        Err(error) if error.is::<run::Interrupted>() => exit::INTERRUPTED.into(),
+        Err(error) if error.is::<streams::Closed>() => exit::SUCCESS,
+        Err(error) if error.is::<run::Interrupted>() => exit::INTERRUPTED,
         Err(error) => {
             streams::report(&error);
-            ExitCode::FAILURE
+            exit::FAILURE
         }
     };
     // There is nowhere to report a failure to write to stderr.
@@ -171,10 +193,9 @@ fn execute(command: Command, registry: &Registry) -> Result<()> {
         Command::Perplexity(command) => command.execute(),
         Command::Models(command) => command.execute(registry),
         Command::Devices(command) => command.execute(),
-        Command::Completions { shell } => {
+        Command::Completions { shell, program } => {
             let mut script = Vec::new();
-            let name = env::args_os().next().unwrap_or_default();
-            let name = Path::new(&name).file_stem().unwrap_or("tensorweld".as_ref()).to_string_lossy();
+            let name = Path::new(&program).file_stem().unwrap_or("tensorweld".as_ref()).to_string_lossy();
             clap_complete::generate(shell, &mut Cli::command(), name, &mut script);
             streams::print_line(String::from_utf8(script)?)
         }

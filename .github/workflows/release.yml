@@ -1,4 +1,5 @@
-# Builds a binary for each system when a version is tagged, and attaches them to a draft release.
+# When a version is tagged, builds a binary and a wheel for each system and a container image for each Linux, and attaches them
+# to a draft release with the install script and the Homebrew formula.
 name: release
 
 on:
@@ -25,7 +26,7 @@ jobs:
       run:
         shell: bash
     env:
-      NAME: tensorweld-${{ matrix.target }}
+      TARGET: ${{ matrix.target }}
       BINARY: target/release/tensorweld${{ matrix.suffix }}
     steps:
       - uses: actions/checkout@v4
@@ -41,30 +42,73 @@ jobs:
             "$BINARY" check "tests/fixtures/models/$model.gguf" --device cpu
           done
       - name: Pack
+        run: packaging/pack "$BINARY" "$TARGET" dist
+      - name: Build the container image, and check a model in it
+        if: runner.os == 'Linux'
         run: |
-          mkdir -p "$NAME/completions"
-          cp -r "$BINARY" README.md LICENSE docs "$NAME"
-          for shell in bash zsh fish powershell; do
-            "$BINARY" completions "$shell" > "$NAME/completions/tensorweld.$shell"
-          done
-          tar -czf "$NAME.tar.gz" "$NAME"
+          mkdir binary
+          cp "$BINARY" binary
+          docker build --file packaging/Dockerfile --build-context binary=binary --tag tensorweld \
+            --label "org.opencontainers.image.source=$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" .
+          docker run --rm --volume "$PWD/tests/fixtures/models:/models:ro" tensorweld check /models/glm-dsa.gguf
+          docker save tensorweld | gzip > "dist/tensorweld-image-$(dpkg --print-architecture).tar.gz"
       - uses: actions/upload-artifact@v4
         with:
-          name: ${{ env.NAME }}
-          path: ${{ env.NAME }}.tar.gz
+          name: binary-${{ matrix.target }}
+          path: dist
 
-  publish:
+  wheel:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-latest, ubuntu-24.04-arm, macos-latest, windows-latest]
+    runs-on: ${{ matrix.os }}
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - uses: PyO3/maturin-action@v1
+        with:
+          rust-toolchain: stable
+          manylinux: "2_28"
+          args: --release --out dist
+      - name: Test it
+        if: runner.os != 'Windows'
+        run: .ci/check-wheel dist/*.whl
+      # The tests send signals and fork.
+      - name: Try it
+        if: runner.os == 'Windows'
+        run: |
+          pip install dist/*.whl
+          tensorweld check tests/fixtures/models/glm-dsa.gguf --device cpu
+          python -c "import tensorweld; tensorweld.load('tests/fixtures/models/glm-dsa.gguf', device='cpu').logits([5])"
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel-${{ matrix.os }}
+          path: dist
+
+  draft:
     if: github.ref_type == 'tag'
-    needs: build
+    needs: [build, wheel]
     runs-on: ubuntu-latest
     permissions:
       contents: write
     steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
       - uses: actions/download-artifact@v4
         with:
+          path: dist
           merge-multiple: true
       - env:
           GH_TOKEN: ${{ github.token }}
         run: |
-          sha256sum -- *.tar.gz > SHA256SUMS
-          gh release create "$GITHUB_REF_NAME" --repo "$GITHUB_REPOSITORY" --draft --generate-notes ./*.tar.gz SHA256SUMS
+          packaging/assemble dist "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" "$GITHUB_REF_NAME"
+          gh release create "$GITHUB_REF_NAME" --repo "$GITHUB_REPOSITORY" --draft --generate-notes dist/*

@@ -42,6 +42,7 @@ pub fn router(state: Arc<State>) -> Router {
         ("/tokenize", answering(tokens::tokenize)),
         ("/detokenize", answering(tokens::detokenize)),
         ("/tokenizer_info", get(tokenizer_info)),
+        ("/tokenizer_info/{*id}", get(tokenizer_info)),
         ("/models", get(models)),
         ("/models/", get(models)),
         ("/models/{*id}", get(model)),
@@ -108,11 +109,11 @@ async fn model(state: Shared, id: Option<Path<String>>) -> Response {
     respond(listing.and_then(|listing| describe(&state, listing)), Protocol::OpenAi)
 }
 
-/// Describes the first model's tokenizer, since a GET has no body in which to name another.
-async fn tokenizer_info(state: Shared) -> Response {
+/// Describes the tokenizer of the model that the path names, or else of the first.
+async fn tokenizer_info(state: Shared, id: Option<Path<String>>) -> Response {
     let describing = async {
         state.ready()?;
-        let target = Target::when_loaded(&state, state.models.find(None)?).await?;
+        let target = Target::when_loaded(&state, state.models.find(id.as_ref().map(|id| id.as_str()))?).await?;
         Ok(tokens::info(&target.tokenizer()?))
     };
     respond(describing.await, Protocol::OpenAi)

@@ -1,6 +1,7 @@
 //! `tensorweld service`.
 mod unit;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
@@ -31,6 +32,9 @@ const INHERITED_VARIABLES: [&str; 8] = [
 pub struct Service {
     #[command(subcommand)]
     action: Action,
+    /// The program and the leading arguments that start this command, unless that is the present program.
+    #[arg(skip)]
+    pub launcher: Vec<OsString>,
 }
 
 #[derive(clap::Subcommand)]
@@ -82,7 +86,7 @@ impl Service {
     pub fn execute(self) -> Result<()> {
         match self.action {
             Action::Install { location, print, serve } => {
-                let text = location.describe(serve)?;
+                let text = location.describe(self.launcher, serve)?;
                 if print { streams::print_line(text) } else { location.install(&text) }
             }
             Action::Uninstall(location) => location.uninstall(),
@@ -93,7 +97,7 @@ impl Service {
 
 impl Location {
     /// Renders the unit that runs `serve` with these arguments.
-    fn describe(&self, arguments: Vec<String>) -> Result<String> {
+    fn describe(&self, mut launcher: Vec<OsString>, arguments: Vec<String>) -> Result<String> {
         let matches =
             Serve::augment_args(clap::Command::new("serve").no_binary_name(true)).try_get_matches_from(&arguments);
         let explain =
@@ -110,9 +114,13 @@ impl Location {
         let text = |path: PathBuf| {
             path.into_os_string().into_string().ok().context("a unit cannot hold a path that is not UTF-8")
         };
+        if launcher.is_empty() {
+            launcher.push(env::current_exe()?.into());
+        }
+        let launcher = launcher.into_iter().map(|word| text(word.into())).collect::<Result<Vec<_>>>()?;
         let unit = Unit {
             name: &self.unit,
-            command: [text(env::current_exe()?)?, "serve".into()].into_iter().chain(arguments).collect(),
+            command: [launcher, vec!["serve".into()], arguments].concat(),
             folder: text(env::current_dir()?)?,
             variables: INHERITED_VARIABLES.into_iter().filter_map(|name| Some((name, env::var(name).ok()?))).collect(),
             user: env::var("SUDO_USER").ok().filter(|_| self.system),

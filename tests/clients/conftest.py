@@ -1,6 +1,8 @@
 """Starts real servers for tests that use other people's clients, and a browser."""
 
+import base64
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -9,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from selenium import webdriver
 
@@ -46,6 +49,16 @@ def serving(model, *flags):
 def smollm():
     with serving(SMOLLM, "--temperature", "0") as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def embedder():
+    """A server whose model `bert` embeds, and two texts with their vectors from transformers."""
+    fixtures = ROOT / "tests/fixtures/retrieval"
+    expected = json.loads((fixtures / "expected.json").read_text())
+    vectors = np.array([np.frombuffer(base64.b64decode(row), np.float32) for row in expected["rows"]["bert"]])
+    with serving(fixtures / "bert", "--activations", "f32", "--kv-dtype", "f32") as server:
+        yield server, expected["texts"][:2], vectors[:2]
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,7 @@ import json
 from typing import Literal
 
 import anthropic
+import numpy as np
 import openai
 import pydantic
 import pytest
@@ -142,3 +143,14 @@ def test_errors(gpt, claude):
         claude.messages.create(**long)
     with pytest.raises(openai.AuthenticationError):
         gpt.with_options(api_key="wrong").models.list()
+
+
+@pytest.mark.parametrize("options", [{}, {"encoding_format": "float"}], ids=["base64", "float"])
+def test_embeddings(embedder, options):
+    server, texts, vectors = embedder
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0)
+    reply = client.embeddings.create(model="bert", input=texts, **options)
+    np.testing.assert_allclose([item.embedding for item in reply.data], vectors, atol=1e-4)
+    assert [item.index for item in reply.data] == [0, 1]
+    with pytest.raises(openai.BadRequestError):
+        client.embeddings.create(model="bert", input=texts[0] * 100, **options)

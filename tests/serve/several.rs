@@ -70,6 +70,7 @@ fn a_name_picks_its_model_on_every_route_and_an_unknown_one_is_404() {
     assert_eq!(server.ask(CHAT, &body(CHAT, "?", json!({})))["model"], "oak");
     assert_eq!(server.ask("/detokenize", &json!({"model": "elm", "tokens": [261]}))["content"], "elm");
     assert_eq!(["elm", "ash"].map(|id| server.get(&format!("/v1/models/{id}")).status), [200, 404]);
+    assert_eq!(["elm", "ash"].map(|id| server.get(&format!("/tokenizer_info/{id}")).status), [200, 404]);
     assert_eq!(each(&server, "loads"), json!([1, 1]));
 }
 

@@ -171,6 +171,14 @@ impl Tokenizer {
         added.map_or_else(|| self.bytes(id), |added| added.content.clone().into_bytes())
     }
 
+    /// The text of a whole sequence, with its special tokens spelled out. The space that SentencePiece puts in front of a
+    /// text is taken away again.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        let bytes = Vec::from_iter(ids.iter().flat_map(|&id| self.spell(id)));
+        let text = bytes.strip_prefix(b" ").filter(|_| self.adds_space_prefix()).unwrap_or(&bytes);
+        String::from_utf8_lossy(text).into_owned()
+    }
+
     /// The tokens in the order of their bytes, for computing token masks.
     pub(crate) fn vocabulary(&self) -> &SortedVocabulary {
         self.vocabulary.get_or_init(|| {

@@ -10,7 +10,7 @@ use crate::device::Machine;
 use crate::load::{InspectedRank, ModelSpec, Placement};
 use crate::options::choices;
 
-use crate::{Error, LoadOptions, ModelFile, Profile, Registry, Result};
+use crate::{Error, LoadOptions, ModelFile, Registry, Result};
 
 choices! {
     /// How far compilation has gone.
@@ -78,7 +78,7 @@ pub struct Dump {
     title: String,
     content: Content,
     /// What the HTML page shows of a profile, or null.
-    timings: Value,
+    pub(super) timings: Value,
 }
 
 #[derive(Debug)]
@@ -99,14 +99,9 @@ impl Dump {
         Ok(Self { title: "A stored dump".into(), content, timings: Value::Null })
     }
 
-    /// Lays a profile's times over the steps of the HTML page. The other formats stay as they are.
-    ///
-    /// The dump must be of fused steps or of a plan, and have every step that the profile has.
-    pub fn with_profile(self, profile: &Profile) -> Result<Self> {
-        let Content::Steps(steps) = &self.content else {
-            return Err(Error::InvalidOption("a profile times fused steps, so it needs stage fused or plan".into()));
-        };
-        Ok(Self { timings: profile.overlay(steps.names())?, ..self })
+    /// The steps, unless the dump is of a graph.
+    pub(super) fn steps(&self) -> Option<&Steps> {
+        if let Content::Steps(steps) = &self.content { Some(steps) } else { None }
     }
 
     /// The dump's text in one format.

@@ -11,8 +11,12 @@ use super::spill_format::Digest;
 
 /// The hash of the program or shared library that holds the engine. If that cannot be read, it is one that no other
 /// process has.
+///
+/// Only Linux tells which library that is. Elsewhere, the version parts the releases that one interpreter loads.
 pub(crate) fn digest() -> Digest {
-    let hash = || Ok::<_, io::Error>(blake3::Hasher::new().update_reader(File::open(code_file()?)?)?.finalize());
+    let mut hasher = blake3::Hasher::new();
+    hasher.update(env!("CARGO_PKG_VERSION").as_bytes());
+    let mut hash = || Ok::<_, io::Error>(hasher.update_reader(File::open(code_file()?)?)?.finalize());
     hash().map(Digest::from).unwrap_or_else(|why| {
         tracing::warn!("spilled prefixes will not outlast this process, since its program cannot be read: {why}");
         std::array::from_fn(|_| fastrand::u8(..))

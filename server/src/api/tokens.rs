@@ -60,11 +60,7 @@ pub fn detokenize(body: &Field, target: &Target, _: &Account) -> Result<Value> {
     let tokens: Option<Vec<u32>> = field.value.as_array().and_then(|ids| ids.iter().map(id).collect());
     let tokens = tokens.ok_or_else(|| field.invalid(format!("expected a list of token ids below {vocabulary}")))?;
 
-    let tokenizer = target.tokenizer()?;
-    let text = spell(&tokenizer, &tokens);
-    // SentencePiece puts a space in front of a text, which decoding takes away again.
-    let adds_space = tokenizer.encode("a").is_ok_and(|tokens| spell(&tokenizer, &tokens) == " a");
-    let text = text.strip_prefix(' ').filter(|_| adds_space).unwrap_or(&text);
+    let text = target.tokenizer()?.decode(&tokens);
     Ok(json!({"content": text, "prompt": text}))
 }
 

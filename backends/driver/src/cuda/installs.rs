@@ -66,7 +66,11 @@ pub(super) fn candidates() -> Vec<PathBuf> {
     }
     let mut found = Vec::from(NAMES.map(PathBuf::from));
     let layout = if cfg!(windows) { WINDOWS } else { UNIX };
-    for library in layout.prefixes(|name| env::var_os(name)).iter().flat_map(|prefix| layout.libraries_under(prefix)) {
+    let mut prefixes = layout.prefixes(|name| env::var_os(name));
+    // A Python that has loaded the engine was started as `PREFIX/bin/python`, even if its environment is not active.
+    let program = PathBuf::from(env::args_os().next().unwrap_or_default());
+    prefixes.extend(program.ancestors().skip(1).take(2).filter(|prefix| prefix.is_absolute()).map(Path::to_owned));
+    for library in prefixes.iter().flat_map(|prefix| layout.libraries_under(prefix)) {
         if !found.contains(&library) {
             found.push(library);
         }
