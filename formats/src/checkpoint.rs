@@ -82,11 +82,17 @@ impl Checkpoint {
 
     /// Returns this checkpoint with another's tensors added, each with `prefix` in front of its name.
     pub fn joined(&self, prefix: &str, other: &Self) -> Result<Self> {
-        let mut both = self.clone();
-        for tensor in other.tensors() {
-            both.tensors.push(&self.path, TensorInfo { name: format!("{prefix}{}", tensor.name), ..tensor.clone() })?;
+        let renamed = |tensor: &TensorInfo| TensorInfo { name: format!("{prefix}{}", tensor.name), ..tensor.clone() };
+        self.with_tensors(other.tensors().map(renamed))
+    }
+
+    /// Returns this checkpoint with more tensors.
+    pub fn with_tensors(&self, more: impl IntoIterator<Item = TensorInfo>) -> Result<Self> {
+        let mut all = self.clone();
+        for tensor in more {
+            all.tensors.push(&self.path, tensor)?;
         }
-        Ok(both)
+        Ok(all)
     }
 
     /// Returns this checkpoint with the matrix `name` transposed, for one that a file holds as `[inputs, outputs]`. A

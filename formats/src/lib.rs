@@ -19,6 +19,7 @@
 //! # Ok::<(), tensorweld_formats::Error>(())
 //! ```
 
+mod adapter;
 mod blocks;
 mod bytes;
 mod checkpoint;
@@ -39,6 +40,7 @@ pub mod testing;
 pub mod unpack;
 mod value;
 
+pub use adapter::{Adapter, LowRank, Term};
 pub use blocks::Blocks;
 pub use bytes::Bytes;
 pub use checkpoint::{Checkpoint, Container, has_whole_header};

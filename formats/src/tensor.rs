@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::path::Path;
 
+use half::{bf16, f16};
+
 use crate::blocks::{Storage, Transposed};
 use crate::error::{invalid, quoted};
 use crate::{Blocks, Bytes, Format, Result};
@@ -32,6 +34,18 @@ impl TensorInfo {
     /// Describes a tensor whose blocks lie one after another in `bytes`.
     pub(crate) fn new(name: String, shape: Vec<usize>, format: Format, bytes: Bytes) -> Self {
         Self { name, shape, format, blocks: Blocks::new(Storage::Contiguous(bytes)) }
+    }
+
+    /// A tensor in memory, in the narrowest float format that holds all of its values exactly.
+    pub fn of_floats(name: String, shape: Vec<usize>, values: &[f32]) -> Self {
+        let (format, bytes): (_, Vec<u8>) = if values.iter().all(|&x| bf16::from_f32(x).to_f32() == x) {
+            (Format::BF16, values.iter().flat_map(|&x| bf16::from_f32(x).to_le_bytes()).collect())
+        } else if values.iter().all(|&x| f16::from_f32(x).to_f32() == x) {
+            (Format::F16, values.iter().flat_map(|&x| f16::from_f32(x).to_le_bytes()).collect())
+        } else {
+            (Format::F32, values.iter().flat_map(|x| x.to_le_bytes()).collect())
+        };
+        Self::new(name, shape, format, bytes.into())
     }
 
     /// The number of weights.

@@ -42,6 +42,8 @@ pub struct Segment {
     /// The positions of each image whose tokens see each other both ways, in ascending order. None of them reaches past
     /// the segment's end.
     pub images: Vec<Range<usize>>,
+    /// Which of the graph's LoRA adapters the sequence has chosen, counted from one. It is zero if it has chosen none.
+    pub adapter: usize,
 }
 
 impl Segment {
@@ -161,6 +163,7 @@ impl Batch {
             drafts: 0,
             replay: 0,
             images: Vec::new(),
+            adapter: 0,
         };
         self.tokens.extend_from_slice(tokens);
         self.coordinates.extend(segment.positions().map(|position| [position as f32; 3]));
@@ -181,6 +184,11 @@ impl Batch {
         assert!(drafts == 0 || (drafts..=drafts + 1).contains(&segment.tokens.len()));
         segment.replay = replay;
         segment.drafts = drafts;
+    }
+
+    /// Sets the last segment's [`adapter`](Segment::adapter).
+    pub fn set_adapter(&mut self, adapter: usize) {
+        self.segments.last_mut().expect("a segment was pushed").adapter = adapter;
     }
 
     /// Adds the positions of one more of the last segment's [`images`](Segment::images).

@@ -60,6 +60,25 @@ pub struct Builder<'g> {
     outputs: RefCell<Vec<(String, NodeId)>>,
     /// The output of each layer, by the path of the layer's scope.
     taps: RefCell<HashMap<String, NodeId>>,
+    linear_layers: RefCell<LinearLayers>,
+}
+
+/// What LoRA adapters need to know of a model's linear layers, and its graph does not show. The keys are weights.
+#[derive(Debug, Clone, Default)]
+pub struct LinearLayers {
+    /// The layers that have been [declared](Value::declare_linear).
+    pub ends: HashMap<NodeId, LinearEnds>,
+    /// For each part of a [fused matrix](Scope::stacked), the name of the whole without `.weight`.
+    pub fused_names: HashMap<NodeId, String>,
+}
+
+/// The input and the result of a linear layer, outside any scales and rotations that its weight's format adds.
+#[derive(Debug, Clone, Copy)]
+pub struct LinearEnds {
+    /// What the layer is applied to.
+    pub input: NodeId,
+    /// What it gives, before any bias.
+    pub result: NodeId,
 }
 
 impl<'g> Builder<'g> {
@@ -72,6 +91,7 @@ impl<'g> Builder<'g> {
             states: RefCell::default(),
             outputs: RefCell::default(),
             taps: RefCell::default(),
+            linear_layers: RefCell::default(),
         }
     }
 
@@ -93,6 +113,11 @@ impl<'g> Builder<'g> {
     /// The output of a layer, if it was [tapped](Scope::tap) in a scope with the path of `layer`.
     pub fn tapped(&self, layer: Scope<'g>) -> Option<Value<'g>> {
         self.taps.borrow().get(&layer.qualify("")).map(|&id| Value { scope: layer, id })
+    }
+
+    /// What is known of the linear layers so far.
+    pub fn linear_layers(&self) -> LinearLayers {
+        self.linear_layers.borrow().clone()
     }
 
     /// The graph with these outputs and then those that scopes added, or the first error met in building it.
@@ -227,7 +252,9 @@ impl<'g> Scope<'g> {
             let cut = |whole: Weight| Ok(Weight { first_row, shape: whole.shape.with_axis(0, rows)?, ..whole });
             let op = whole.clone().and_then(cut).map(Op::Weight);
             first_row += rows;
-            self.child(part).node("weight", op, &[])
+            let weight = self.child(part).node("weight", op, &[]);
+            self.builder.linear_layers.borrow_mut().fused_names.insert(weight.id, self.qualify(name));
+            weight
         })
     }
 
@@ -346,6 +373,14 @@ impl<'g> Value<'g> {
     /// this to show up by name in dumps and profiles, as in `blk.0.attn_q.rope.mul`.
     pub fn scoped(self, name: &str, op: impl FnOnce(Self) -> Self) -> Self {
         op(self.within(self.scope.child(name))).within(self.scope)
+    }
+
+    /// Declares that `result` is the product of this weight with `input`, and returns `result`. LoRA adapters can then
+    /// change that product. A plain matmul needs no declaration.
+    pub fn declare_linear(self, input: Self, result: Self) -> Self {
+        let ends = LinearEnds { input: input.id, result: result.id };
+        self.scope.builder.linear_layers.borrow_mut().ends.insert(self.id, ends);
+        result
     }
 
     /// The shape of a row. Once the builder has failed, every value is a scalar.

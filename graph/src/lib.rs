@@ -20,7 +20,7 @@ mod state;
 mod types;
 
 pub use batch::{Batch, MAX_DRAFT_TOKENS, PAGE_TOKENS, SAMPLED_TOKEN_BIT, Segment};
-pub use builder::{Builder, Scope, Transform, Value, Weights};
+pub use builder::{Builder, LinearEnds, LinearLayers, Scope, Transform, Value, Weights};
 pub use call::{Call, Matrix, Operand, RowStore, StateRef};
 pub use entry::{DRAFT_ENTRY, EntryId, MAIN_ENTRY};
 pub use error::{Error, Result};

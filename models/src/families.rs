@@ -3,8 +3,8 @@
 use tensorweld_formats::{Checkpoint, Container};
 use tensorweld_graph::{Builder, Rows, Weights, bail, ensure};
 
+use crate::adapters::adapt;
 use crate::drafter::ModelAndDrafter;
-use crate::names::Names;
 use crate::source::with_defaults;
 use crate::unused::Usage;
 use crate::{Drafter, Extras, Family, LOGITS, Model, POOLER_INPUT, Pooler, Pooling, Result, Source, VisionTower};
@@ -38,8 +38,7 @@ impl Families {
     pub fn build_with(&self, checkpoint: &Checkpoint, extras: Extras<'_>) -> Result<Model> {
         Self::check_is_model(checkpoint)?;
         let family = self.find(checkpoint.architecture(), checkpoint.container())?;
-        let names_of = if family.is_encoder { Names::of_encoder } else { Names::of_decoder };
-        let names = names_of(checkpoint, family.layer_names);
+        let names = family.names(checkpoint);
         let mut source = Source::new(checkpoint, family.name, names, extras);
         let is_folder = !source.is_gguf();
         let is_readable = !is_folder || !family.model_types.is_empty();
@@ -67,11 +66,13 @@ impl Families {
         build_model(family, &source)
     }
 
-    /// Refuses a file that is only an addition to a model: a drafter or a vision projector.
+    /// Refuses a file that is only an addition to a model: a drafter, a vision projector or an adapter.
     pub fn check_is_model(checkpoint: &Checkpoint) -> Result<()> {
         if let Some(drafter) = Drafter::of(checkpoint) {
             bail!("this is {drafter}; name its model, and pass it as --drafter");
         }
+        let is_adapter = checkpoint.metadata().contains("adapter.type");
+        ensure!(!is_adapter, "this is a LoRA adapter; name its model, and pass it as --lora");
         ensure!(!checkpoint.is_mtp_head(), "this is only an MTP head; name its model, and pass it as --drafter");
         ensure!(
             !VisionTower::is_alone_in(checkpoint),
@@ -130,6 +131,11 @@ fn build_model(family: &Family, source: &Source<'_>) -> Result<Model> {
         usage.check_rest_of_decoder(harmless_keys)?;
     }
     weights.check_drafter(&graph)?;
+    let Extras { lora, adapters, .. } = source.extras;
+    let (graph, adapter_tensors) = match (lora, adapters) {
+        ([], []) => (graph, Vec::new()),
+        _ => adapt(&graph, &builder.linear_layers(), family, source)?,
+    };
     // Drop dead nodes. The main entry point needs only a part of the MTP head, and the rest would count in its costs.
     let graph = graph.rewrite(|live, id, inputs| live.add(&graph[id].name, graph[id].op.clone(), inputs))?;
     Ok(Model {
@@ -141,5 +147,6 @@ fn build_model(family: &Family, source: &Source<'_>) -> Result<Model> {
         dflash,
         has_long_rope: source.has_long_rope.get(),
         pooler: source.pooler.clone(),
+        adapter_tensors,
     })
 }

@@ -2,10 +2,14 @@
 
 use tensorweld_graph::{Scope, Transform, Value};
 
-use crate::{NameTable, Result, Source};
+use crate::names::{NamedFile, Names};
+use crate::{NameTable, Reordering, Result, Source};
 
 /// Chooses the transforms for a file's tensors. See [`Family::with_transforms`].
 type ChooseTransforms = fn(&Source<'_>) -> Result<Vec<(&'static str, Transform)>>;
+
+/// Lists how a file's matrices are reordered. See [`Family::with_reorderings`].
+type ListReorderings = fn(&Source<'_>) -> Result<Vec<Reordering>>;
 
 /// One architecture: the files that it claims, the names of its weights, and the function that builds its graph.
 #[derive(Debug, Clone, Copy)]
@@ -23,6 +27,8 @@ pub struct Family {
     pub(crate) config_defaults: Option<&'static str>,
     pub(crate) count_layers: Option<fn(&Source<'_>) -> Result<usize>>,
     pub(crate) transforms: Option<ChooseTransforms>,
+    pub(crate) reorderings: Option<ListReorderings>,
+    pub(crate) other_architectures: &'static [&'static str],
     pub(crate) assistant: Option<Assistant>,
     /// Present if the family has [strict checks](Self::with_strict_checks).
     pub(crate) harmless_keys: Option<&'static [&'static str]>,
@@ -40,6 +46,8 @@ impl Family {
             config_defaults: None,
             count_layers: None,
             transforms: None,
+            reorderings: None,
+            other_architectures: &[],
             assistant: None,
             harmless_keys: None,
         }
@@ -78,6 +86,17 @@ impl Family {
         Self { transforms: Some(choose), ..self }
     }
 
+    /// Declares how llama.cpp's converter reorders the family's matrices, so that a LoRA adapter from PEFT fits a GGUF
+    /// file, and the reverse. `list` is called only if there are adapters.
+    pub const fn with_reorderings(self, list: ListReorderings) -> Self {
+        Self { reorderings: Some(list), ..self }
+    }
+
+    /// Accepts GGUF adapters of these architectures too, which a converter may give to the family's models.
+    pub const fn with_adapters_of(self, other_architectures: &'static [&'static str]) -> Self {
+        Self { other_architectures, ..self }
+    }
+
     /// Makes the family one of encoders, whose models only ever give embeddings or relevance scores. Its graph must end
     /// in [`Decoder::head`](crate::layers::Decoder::head).
     pub const fn encoding(self) -> Self {
@@ -96,6 +115,12 @@ impl Family {
     /// `harmless_keys` are GGUF keys that the family rightly leaves unread. A `*` in one stands for any text.
     pub const fn with_strict_checks(self, harmless_keys: &'static [&'static str]) -> Self {
         Self { harmless_keys: Some(harmless_keys), ..self }
+    }
+
+    /// The safetensors names of the family's tensors, in one file.
+    pub(crate) fn names(&self, file: &dyn NamedFile) -> Names {
+        let names_of = if self.is_encoder { Names::of_encoder } else { Names::of_decoder };
+        names_of(file, self.layer_names)
     }
 }
 

@@ -4,6 +4,7 @@
 //! safetensors folder, and states its mathematics with ops and the shared [`layers`]. Devices, weight formats, batching
 //! and the layout of the KV cache are decided elsewhere. The built-in families are in the crate `tensorweld-families`.
 
+mod adapters;
 mod dflash;
 mod drafter;
 mod eagle3;
@@ -15,6 +16,7 @@ mod model;
 mod names;
 mod pooler;
 mod pooler_files;
+mod reordering;
 mod source;
 mod target;
 mod tower;
@@ -29,5 +31,6 @@ pub use layers::mtp::DRAFT_LOGITS;
 pub use model::{LOGITS, Model};
 pub use names::NameTable;
 pub use pooler::{EmbeddingConfig, POOLER_INPUT, Pooler, Pooling, Purpose};
+pub use reordering::Reordering;
 pub use source::{Extras, Key, Source};
 pub use tower::{PositionTable, VisionTower};

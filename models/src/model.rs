@@ -1,5 +1,6 @@
 //! A model that has been built from its file.
 
+use tensorweld_formats::TensorInfo;
 use tensorweld_graph::{EntryId, Graph};
 use tensorweld_ops::Attend;
 
@@ -27,6 +28,8 @@ pub struct Model {
     pub has_long_rope: bool,
     /// Present if the model gives embeddings or relevance scores, and no logits.
     pub pooler: Option<Pooler>,
+    /// The tensors that the graph reads for its LoRA adapters. They must be added to the model's checkpoint.
+    pub adapter_tensors: Vec<TensorInfo>,
 }
 
 impl Model {

@@ -1,6 +1,6 @@
 //! Maps the GGUF name of a tensor, by which a model asks for it, to its name in a safetensors folder.
 
-use tensorweld_formats::Checkpoint;
+use tensorweld_formats::{Adapter, Checkpoint};
 
 /// Pairs of a tensor's GGUF name and its safetensors name, such as `("attn_q", "self_attn.q_proj")`.
 ///
@@ -34,6 +34,24 @@ const MTP_PREFIX: &str = "mtp.";
 /// The prefixes that the layer of such a head may have. Nemotron has one for each of its two sublayers.
 const MTP_LAYER_PREFIXES: [&str; 3] = ["mtp.layers.0.", "mtp.layers.1.", "mtp.0."];
 
+/// A file whose names tell which prefixes it uses.
+pub(crate) trait NamedFile {
+    /// Whether any of its names begins with `prefix`.
+    fn has_prefix(&self, prefix: &str) -> bool;
+}
+
+impl NamedFile for Checkpoint {
+    fn has_prefix(&self, prefix: &str) -> bool {
+        has_prefix(self, prefix)
+    }
+}
+
+impl NamedFile for Adapter {
+    fn has_prefix(&self, prefix: &str) -> bool {
+        self.modules().any(|module| module.starts_with(prefix))
+    }
+}
+
 /// How a decoder, a vision tower or a drafter names its tensors.
 pub(crate) struct Names {
     /// The prefix of all safetensors names except those of the LM head.
@@ -50,20 +68,20 @@ pub(crate) struct Names {
 }
 
 impl Names {
-    /// The names of a decoder, under whichever of the known prefixes the checkpoint uses.
-    pub fn of_decoder(checkpoint: &Checkpoint, tables: &'static [NameTable]) -> Self {
+    /// The names of a decoder, under whichever of the known prefixes its file uses.
+    pub fn of_decoder(file: &dyn NamedFile, tables: &'static [NameTable]) -> Self {
         // When transformers saves Kimi K2.5, the decoder's layers get the name that its vision tower's have.
-        let layers = if has_prefix(checkpoint, "language_model.model.blocks.") { "blocks." } else { "layers." };
-        let has_layers = |(prefix, _): &(&str, &str)| has_prefix(checkpoint, &format!("{prefix}{layers}"));
+        let layers = if file.has_prefix("language_model.model.blocks.") { "blocks." } else { "layers." };
+        let has_layers = |(prefix, _): &(&str, &str)| file.has_prefix(&format!("{prefix}{layers}"));
         let [.., usual] = DECODER_PREFIXES;
         let (prefix, lm_head_prefix) = DECODER_PREFIXES.into_iter().find(has_layers).unwrap_or(usual);
         Self { prefix, lm_head_prefix, gguf_layer_prefix: "blk.", folder_layer_prefix: layers, tables, mtp_layer: None }
     }
 
-    /// The names of an encoder, under whichever of the known prefixes the checkpoint uses.
-    pub fn of_encoder(checkpoint: &Checkpoint, tables: &'static [NameTable]) -> Self {
-        let prefix = ENCODER_PREFIXES.into_iter().find(|prefix| has_prefix(checkpoint, prefix)).unwrap_or("");
-        Self { prefix, folder_layer_prefix: ENCODER_LAYERS, ..Self::of_decoder(checkpoint, tables) }
+    /// The names of an encoder, under whichever of the known prefixes its file uses.
+    pub fn of_encoder(file: &dyn NamedFile, tables: &'static [NameTable]) -> Self {
+        let prefix = ENCODER_PREFIXES.into_iter().find(|prefix| file.has_prefix(prefix)).unwrap_or("");
+        Self { prefix, folder_layer_prefix: ENCODER_LAYERS, ..Self::of_decoder(file, tables) }
     }
 
     /// Looks for an MTP head that is kept apart, given that the decoder has `layers` layers.

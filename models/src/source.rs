@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 
-use tensorweld_formats::{Checkpoint, Container, FromValue, Metadata};
+use tensorweld_formats::{Adapter, Checkpoint, Container, FromValue, Metadata};
 use tensorweld_graph::{Error, Shape, Transform, Weight, Weights, ensure};
 
 use crate::names::{Names, has_prefix};
@@ -41,6 +41,10 @@ pub struct Extras<'a> {
     pub projector_type: Option<&'a str>,
     /// The most tokens that a sequence will have, if the user has limited that.
     pub context: Option<usize>,
+    /// The LoRA adapters that act on every sequence.
+    pub lora: &'a [Adapter],
+    /// The LoRA adapters of which a sequence may [choose](tensorweld_graph::Segment::adapter) one.
+    pub adapters: &'a [Adapter],
 }
 
 /// A model's file, as a family reads it: its settings by [`Key`], and its tensors by their GGUF names.

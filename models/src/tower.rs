@@ -112,6 +112,7 @@ impl VisionTower {
             dflash: None,
             has_long_rope: false,
             pooler: None,
+            adapter_tensors: Vec::new(),
         };
         Ok(Self { model, checkpoint, patching, positions, has_mrope: kind.has_mrope, stand_in_token })
     }

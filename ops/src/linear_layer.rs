@@ -52,12 +52,13 @@ pub(crate) struct ExpertChoice<'g> {
 }
 
 impl<'g> LinearLayer<'g> {
-    pub fn apply(&self, x: Value<'g>, outputs: usize) -> Value<'g> {
-        let x = self.companion("pre_quant_scale", x.shape().last()).map_or(x, |scales| x * scales);
+    pub fn apply(&self, input: Value<'g>, outputs: usize) -> Value<'g> {
+        let x = self.companion("pre_quant_scale", input.shape().last()).map_or(input, |scales| input * scales);
         let x = self.reordered(x);
         let y = self.exl3_matmul(x, outputs).unwrap_or_else(|| self.matmul(x, outputs));
         let y = self.multiplier(outputs).map_or(y, |multiplier| y * multiplier);
         let y = self.companion("divisor", 1).map_or(y, |divisor| y / divisor);
+        let y = self.weight.declare_linear(input, y);
         self.companion("bias", outputs).map_or(y, |bias| y + bias)
     }
 

@@ -62,6 +62,8 @@ impl Settings {
             "activations" => options.activations = word(value)?,
             "no_drafts" => options.no_drafts = value.extract()?,
             "drafter" => options.drafter = value.extract()?,
+            "lora" => options.lora = one_or_more(value, |path| path.extract())?,
+            "adapters" => options.adapters = one_or_more(value, |path| path.extract())?,
             "mmproj" => options.projector = value.extract()?,
             "no_mmproj" => options.no_images = value.extract()?,
             "image_tokens" => options.image_tokens = value.extract()?,

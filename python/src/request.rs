@@ -162,6 +162,7 @@ fn set_option(options: &mut GenerateOptions, name: &str, value: &Bound<'_, PyAny
         "logprobs" => options.scores = value.extract()?,
         "no_drafts" => options.no_drafts = value.extract()?,
         "no_cache" => options.no_cache = value.extract()?,
+        "adapter" => options.adapter = value.extract()?,
         "cache_salt" => options.cache_salt = text(value)?,
         "json_schema" | "regex" | "choices" | "grammar" if is_constrained => {
             return Err(invalid("give only one of json_schema, regex, choices and grammar"));

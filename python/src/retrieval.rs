@@ -19,6 +19,7 @@ pub fn embed(py: Python<'_>, model: Model, inputs: Vec<Plain>, arguments: &Bound
             "normalize" => options.normalize = value.extract()?,
             "truncate" => options.truncate = value.extract()?,
             "max_tokens" => options.max_tokens = value.extract()?,
+            "adapter" => options.adapter = value.extract()?,
             "prompt_name" => options.prompt_name = value.extract()?,
             _ => return Err(keywords::unknown()),
         }
@@ -44,6 +45,7 @@ pub fn rerank(
             "sigmoid" => options.sigmoid = value.extract()?,
             "truncate" => options.truncate = value.extract()?,
             "max_tokens" => options.max_tokens = value.extract()?,
+            "adapter" => options.adapter = value.extract()?,
             "instruction" => options.instruction = value.extract()?,
             _ => return Err(keywords::unknown()),
         }

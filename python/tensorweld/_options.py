@@ -33,6 +33,10 @@ class LoadOptions(TypedDict, total=False):
     no_drafts: bool | None
     drafter: StrPath | None
     """The path or the hub id of a drafter for speculative decoding."""
+    lora: StrPath | list[StrPath] | None
+    """LoRA adapters that act on everything."""
+    adapters: StrPath | list[StrPath] | None
+    """LoRA adapters of which a request may choose one, by the name of its folder or of its file without the ending."""
     mmproj: StrPath | None
     no_mmproj: bool | None
     image_tokens: int | None
@@ -67,6 +71,8 @@ class GenerateOptions(TypedDict, total=False):
     """Gives each token its log-probability, with this many alternatives."""
     no_drafts: bool | None
     no_cache: bool | None
+    adapter: str | None
+    """The name of one of the model's `adapters`."""
     cache_salt: str | None
     """Replies share cached prefixes only if their salts are equal."""
 
@@ -97,6 +103,8 @@ class EmbedOptions(TypedDict, total=False):
     """Cuts the end off an input that is too long, which is otherwise an error."""
     max_tokens: int | None
     """Cuts every input to this many tokens."""
+    adapter: str | None
+    """The name of one of the model's `adapters`."""
     prompt_name: str | None
     """One of the publisher's prompts, such as `query`, to put in front of each text."""
 
@@ -110,5 +118,7 @@ class RerankOptions(TypedDict, total=False):
     """Cuts the end off a text that is too long, which is otherwise an error."""
     max_tokens: int | None
     """Cuts the query and each document to this many tokens together."""
+    adapter: str | None
+    """The name of one of the model's `adapters`."""
     instruction: str | None
     """What Qwen3-Reranker is to look for."""

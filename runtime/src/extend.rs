@@ -6,7 +6,7 @@
 //!
 //! | For | See |
 //! |---|---|
-//! | A family and its file | [`Family`], [`Source`], [`Transform`], [`Decoder`] |
+//! | A family and its file | [`Family`], [`Source`], [`Transform`], [`Reordering`], [`Decoder`] |
 //! | Attention | [`SelfAttention`], [`Mla`], [`Attention`], [`append`], [`choose_keys`], [`pool`] |
 //! | RoPE | [`read_rope`], [`RopeSettings`], [`Rope`] |
 //! | MLPs and mixtures of experts | [`mlp`], [`Activation`], [`Routing`], [`routed_experts`], [`Moe`] |

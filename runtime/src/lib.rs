@@ -10,6 +10,7 @@
 //! - `speculative` drafts its next tokens.
 //! - `runner` runs each forward pass on the executor that `load` built, with the parameters from `sampling`.
 
+mod adapters;
 mod bench;
 mod device;
 mod distributed;
@@ -35,6 +36,7 @@ pub mod testing;
 mod units;
 mod vision;
 
+pub use adapters::adapter_name;
 pub use bench::{BenchOptions, BenchReport};
 pub use device::{Device, DeviceInfo, DeviceKind, Devices, devices};
 pub use distributed::Cluster;

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use tensorweld_codegen::offload::ExpertCounters;
 use tensorweld_models::{Pooler, Pooling};
 
+use crate::adapters::AdapterChoices;
 use crate::device::Machine;
 use crate::generate::Worker;
 use crate::kv_cache::{PrefixCache, Spill, fingerprint};
@@ -44,6 +45,7 @@ pub struct Model {
     pub(crate) output_width: usize,
     /// Whether every token of a sequence sees all the others.
     pub(crate) is_bidirectional: bool,
+    pub(crate) adapters: Arc<AdapterChoices>,
     vision: Option<VisionConfig>,
     device: String,
     device_reason: Option<String>,
@@ -130,6 +132,7 @@ impl Model {
             pooler: loaded.pooler.map(Arc::new),
             output_width,
             is_bidirectional,
+            adapters: loaded.adapters.into(),
             vision,
             device,
             device_reason,
@@ -175,6 +178,11 @@ impl Model {
             Some(true) => "classifier",
         };
         Error::InvalidOption(format!("this is a {} {kind}, which cannot {action}", self.family))
+    }
+
+    /// The names of the [adapters](LoadOptions::adapters) that requests can choose.
+    pub fn adapters(&self) -> &[String] {
+        &self.adapters.names
     }
 
     /// Whether the model has a vision tower.

@@ -115,8 +115,8 @@ choices! {
     }
 }
 
-/// How to load a model. Only the devices, `cpu_experts`, `kv_dtype`, `activations`, `instruction_set` and the settings for images
-/// change a result.
+/// How to load a model. Only the devices, `cpu_experts`, `kv_dtype`, `activations`, `instruction_set`, the adapters and
+/// the settings for images change a result.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct LoadOptions {
@@ -166,6 +166,12 @@ pub struct LoadOptions {
     /// the model.
     /// It runs on the device of the head.
     pub drafter: Option<PathBuf>,
+    /// LoRA adapters that act on everything that the model computes, as if they were merged into it. Each is a PEFT
+    /// folder or a GGUF file.
+    pub lora: Vec<PathBuf>,
+    /// LoRA adapters of which each request may [choose](crate::GenerateOptions::adapter) one, by its
+    /// [name](crate::adapter_name). Requests share forward passes whatever they choose.
+    pub adapters: Vec<PathBuf>,
     /// A vision projector: a GGUF file, or a folder that has a tower. By default it is the model's own tower, or an
     /// `mmproj` file beside the model.
     pub projector: Option<PathBuf>,

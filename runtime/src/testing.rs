@@ -151,6 +151,7 @@ fn examine(
             dflash: None,
             has_long_rope: false,
             pooler: None,
+            adapter_tensors: Vec::new(),
         };
         let spec = ModelSpec::from_graph(&check.case.checkpoint, model, &options);
         let mut placement = Placement::for_loading(&spec, &options, &Machine::this())?;

@@ -28,6 +28,8 @@ pub struct Listing {
     pub name: String,
     /// The index of the model that serves it.
     pub model: usize,
+    /// Whether it is the name of one of that model's adapters.
+    pub is_adapter: bool,
 }
 
 /// The registry of models. Models are known by their index, and the first is the default.
@@ -118,8 +120,12 @@ impl Drop for LeaseCount {
 
 impl Models {
     pub fn new(specs: Vec<ModelSpec>) -> Self {
-        let names = specs.iter().enumerate().flat_map(|(model, spec)| spec.names.iter().map(move |name| (name, model)));
-        let listings = names.map(|(name, model)| Listing { name: name.clone(), model }).collect();
+        let mut listings = Vec::new();
+        for (model, spec) in specs.iter().enumerate() {
+            for (names, is_adapter) in [(&spec.names, false), (&spec.adapters, true)] {
+                listings.extend(names.iter().map(|name| Listing { name: name.clone(), model, is_adapter }));
+            }
+        }
         let slot = |_| Slot {
             presence: Presence::Unloaded,
             leases: 0,
@@ -132,11 +138,13 @@ impl Models {
         Self { specs, listings, residency: residency.into(), changed: Condvar::new() }
     }
 
-    /// What a request's `model` means. No name means the first model, and so does any name if there is no other.
+    /// What a request's `model` means. No name means the first model, and so does any name if there is no other model
+    /// and no adapter.
     pub fn find(&self, name: Option<&str>) -> Result<&Listing> {
         let Some(name) = name.filter(|name| !name.is_empty()) else { return Ok(&self.listings[0]) };
         let listed = self.listings.iter().find(|listing| listing.name == name);
-        listed.or(self.listings.first().filter(|_| self.specs.len() == 1)).ok_or_else(|| {
+        let is_alone = matches!(&self.specs[..], [only] if only.adapters.is_empty());
+        listed.or(self.listings.first().filter(|_| is_alone)).ok_or_else(|| {
             let name = String::from_iter(name.chars().take(MAX_QUOTED_NAME));
             let known = Vec::from_iter(self.listings.iter().map(|listing| &*listing.name)).join(", ");
             ApiError::new(StatusCode::NOT_FOUND, format!("there is no model {name:?}; this server has {known}"))

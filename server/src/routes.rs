@@ -84,6 +84,7 @@ async fn missing(status: StatusCode, request: Request) -> Response {
 /// Describes a model under one of its names, with the fields that either protocol's clients look for.
 fn describe(state: &State, listing: &Listing) -> Result<Value> {
     let context = state.models.report(listing.model).context.ok_or_else(|| state.unavailable())?;
+    let base = &state.models.specs[listing.model].names[0];
     Ok(json!({
         "id": listing.name,
         "object": "model",
@@ -92,7 +93,8 @@ fn describe(state: &State, listing: &Listing) -> Result<Value> {
         "created_at": format!("{:.0}", state.started_at),
         "owned_by": "tensorweld",
         "lifecycle": "active",
-        "display_name": state.models.specs[listing.model].names[0],
+        "display_name": if listing.is_adapter { &listing.name } else { base },
+        "parent": listing.is_adapter.then_some(base),
         "context_length": context,
         "max_model_len": context,
         "max_input_tokens": context,

@@ -13,6 +13,8 @@ pub struct Target {
     pub state: Arc<State>,
     /// The model id to answer with.
     pub name: String,
+    /// The adapter that the request has chosen by that id.
+    pub adapter: Option<String>,
     index: usize,
     lease: Lease,
 }
@@ -30,7 +32,8 @@ impl Target {
     }
 
     fn new(state: &Arc<State>, listing: &Listing, lease: Lease) -> Self {
-        Self { state: state.clone(), name: listing.name.clone(), index: listing.model, lease }
+        let adapter = listing.is_adapter.then(|| listing.name.clone());
+        Self { state: state.clone(), name: listing.name.clone(), adapter, index: listing.model, lease }
     }
 
     pub fn model(&self) -> &Model {
@@ -55,6 +58,7 @@ impl Target {
     pub fn defaults(&self) -> GenerateOptions {
         let mut options = self.state.settings.defaults.clone();
         options.sampling = Some(self.state.models.specs[self.index].sampling.clone());
+        options.adapter = self.adapter.clone();
         options
     }
 }

@@ -14,7 +14,7 @@ const DEFAULTS: [(&str, &str); 5] =
     [("-c", "0"), ("--ctx-size", "0"), ("-t", "-1"), ("--threads", "-1"), ("--seed", "-1")];
 
 /// Flags of llama.cpp, and what to do in their place.
-const POINTERS: [(&[&str], &str); 26] = [
+const POINTERS: [(&[&str], &str); 27] = [
     (
         &["-ngl", "--n-gpu-layers", "--gpu-layers"],
         "a GPU is used by default; choose with --device, and divide the layers with --split",
@@ -36,6 +36,7 @@ const POINTERS: [(&[&str], &str); 26] = [
     (&["-j", "-jf", "--json-schema-file"], "use --json-schema, with run"),
     (&["--repeat-last-n"], "use --repeat-window"),
     (&["-md", "--model-draft"], "use --drafter"),
+    (&["--lora-scaled"], "use --lora, which takes its scale from the adapter's alpha"),
     (&["-mm"], "use --mmproj"),
     (&["-hff", "--hf-file"], "name the model as owner/repo:FILE"),
     (&["-a", "--alias"], "use --name, with serve"),

@@ -117,6 +117,9 @@ pub struct ModelArgs {
     /// tokenizer [default: the model's own MTP head, or a head or an assistant beside it]
     #[arg(long, value_name = "MODEL")]
     drafter: Option<PathBuf>,
+    /// A LoRA adapter: a PEFT folder or a GGUF file. Several add up, but in the server each is a model name of its own
+    #[arg(long, value_name = "PATH")]
+    lora: Vec<PathBuf>,
     /// A vision projector [default: the model's own vision tower, or an mmproj file beside it]
     #[arg(long, value_name = "FILE")]
     mmproj: Option<PathBuf>,
@@ -181,6 +184,7 @@ impl ModelArgs {
         options.instruction_set = self.instruction_set;
         options.no_drafts = self.no_drafts;
         options.drafter = self.drafter.as_deref().filter(|_| !self.no_drafts).map(local).transpose()?;
+        options.lora = self.lora.clone();
         options.projector = self.mmproj.clone();
         options.no_images = self.no_mmproj;
         options.projector_on_cpu = self.mmproj_cpu;
@@ -207,7 +211,7 @@ impl ModelArgs {
     /// The files that a command reads for this model, or for the stored dump or profile at `path`.
     pub fn files(&self, path: &Path) -> Result<Files> {
         let others = [self.options()?.drafter, self.mmproj.clone(), self.chat_template.clone()];
-        Ok(Files::default().reading([path]).reading(others.iter().flatten()))
+        Ok(Files::default().reading([path]).reading(others.iter().flatten()).reading(&self.lora))
     }
 
     /// Loads the model, after `adjust` has set the options that the command itself decides. Unless `has_images` is set,

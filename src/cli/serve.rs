@@ -142,6 +142,7 @@ impl Serve {
         let mut options = self.model.options()?;
         options.parallel = self.parallel;
         options.queue = self.queue;
+        options.adapters = std::mem::take(&mut options.lora);
         let first = Offer {
             names: if self.name.is_empty() { vec![self.source.name()] } else { self.name.clone() },
             file,
@@ -160,6 +161,7 @@ impl Serve {
         // These files were made for the first model.
         options.drafter = None;
         options.projector = None;
+        options.adapters.clear();
         let mut offers = vec![first];
         for source in self.also.iter().cloned().map(Source::from) {
             offers.push(Offer {

@@ -3,6 +3,7 @@
 //! The fixtures are found in `tests/fixtures`, and each has test cases of its own, named like
 //! `cpu::float::models/gemma4.gguf`. So `cargo test --test parity gemma4` runs all that concerns that family.
 
+mod adapters;
 mod cpu;
 mod drafters;
 mod fixture;
@@ -27,6 +28,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(images::cases(&fixtures));
     cases.extend(ranks::cases(&fixtures, &gpus));
     cases.extend(retrieval::cases(&gpus));
+    cases.extend(adapters::cases(&gpus));
     cases.extend(folders::cases());
     cases.extend(settings::cases());
     cases.extend(variants::cases());

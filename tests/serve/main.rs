@@ -4,6 +4,7 @@
 #[path = "../cli/support.rs"]
 mod cli;
 
+mod adapters;
 mod call_formats;
 mod chat;
 #[cfg(unix)]

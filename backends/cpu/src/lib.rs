@@ -13,6 +13,7 @@ mod gather;
 mod host_experts;
 mod isa;
 mod kernel;
+mod lora;
 mod math;
 mod matmul;
 mod mla;

@@ -15,6 +15,7 @@ use crate::conv::CausalConv;
 use crate::gather::{Earlier, Embed, LookUp, SelectRows};
 use crate::isa::WithSimd;
 use crate::kernel::{Kernel, Launch};
+use crate::lora::LoraUpdates;
 use crate::matmul::{Matmuls, WeightStore};
 use crate::mla::LatentAttention;
 use crate::pooling::BlockPooling;
@@ -55,6 +56,7 @@ impl<'a> KernelSelector<'a> {
                 Ok(self.row_programs.entry(program).or_insert_with(|| Arc::new(RowProgram::new(s, program))).clone())
             }
             Work::Matmuls(groups) => Ok(Arc::new(Matmuls::new(s, graph, step, groups, self.checkpoint, self.store)?)),
+            Work::LoraUpdates => Ok(Arc::new(LoraUpdates::new(s, graph, step, self.checkpoint, self.store)?)),
             Work::Receive | Work::Send => Ok(Arc::new(Transfer)),
             // A quantised KV cache is dequantised to f32 as it is read.
             Work::Anchor(id) => match graph.state(*id).map_or(self.cache, |state| self.cache.of(state)) {
@@ -88,8 +90,8 @@ impl<'a> KernelSelector<'a> {
             BuiltinAnchor::JoinRows(op) => {
                 Arc::new(SelectRows { width: operands[0].width(), tokens_per_output: op.run })
             }
-            // Fusion puts matmuls into steps of their own kind, so one that comes here has only its reference.
-            BuiltinAnchor::Linear(_) => Arc::new(fallback()?),
+            // Fusion puts these into steps of their own kinds, so one that comes here has only its reference.
+            BuiltinAnchor::Linear(_) | BuiltinAnchor::Lora(_) => Arc::new(fallback()?),
             BuiltinAnchor::LookUp(_) => Arc::new(LookUp { width: operands[1].shape.last() }),
             BuiltinAnchor::NGrams(_) => Arc::new(fallback()?.with_scattered_reads()),
             BuiltinAnchor::Pool(_) => Arc::new(BlockPooling::new(s, &operands)),

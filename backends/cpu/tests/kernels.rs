@@ -137,6 +137,11 @@ fn bounds_and_balances_match() {
 }
 
 #[test]
+fn lora_updates_follow_each_sequences_adapter() {
+    assert_passes(suite::lora_updates());
+}
+
+#[test]
 fn every_form_of_the_scan_matches() {
     assert_passes(suite::scans());
 }

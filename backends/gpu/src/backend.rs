@@ -30,7 +30,7 @@ impl Backend for GpuBackend {
     fn supports(&self, graph: &Graph, step: &Step) -> bool {
         match step.work {
             Work::Anchor(id) => AnchorKernel::choose(graph, id).is_some(),
-            Work::Rows(_) | Work::Matmuls(_) | Work::Send | Work::Receive => true,
+            Work::Rows(_) | Work::Matmuls(_) | Work::LoraUpdates | Work::Send | Work::Receive => true,
         }
     }
 

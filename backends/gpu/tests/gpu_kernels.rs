@@ -124,6 +124,11 @@ fn bounds_and_balances_match() {
 }
 
 #[test]
+fn lora_updates_follow_each_sequences_adapter() {
+    assert_pass(suite::lora_updates());
+}
+
+#[test]
 fn every_form_of_the_scan_matches() {
     assert_pass(suite::scans());
 }

@@ -3,13 +3,14 @@
 use std::collections::{BTreeSet, HashMap};
 
 use tensorweld_graph::{Binary, Graph, NodeId, Op, Primitive, Rows};
-use tensorweld_ops::Linear;
+use tensorweld_ops::{Linear, Lora};
 
 use super::{Matmul, MatmulGroup, Matrices, Program, Step, Work};
 
-/// What linears must have in common to be one step.
+/// What linears, or LoRA updates, must have in common to be one step.
 #[derive(PartialEq, Eq, Hash)]
 struct SharedInput {
+    op: &'static str,
     activations: NodeId,
     /// The number of matrices in the weight, if it is a stack.
     stack_size: Option<usize>,
@@ -17,19 +18,31 @@ struct SharedInput {
     chosen: Option<NodeId>,
 }
 
-/// Every anchor of the graph, in groups that are ordered by their first member. Only linears share a group.
+impl SharedInput {
+    /// It is `None` for an anchor that is always a step alone.
+    fn of(graph: &Graph, id: NodeId) -> Option<Self> {
+        let op = &graph[id].op;
+        let inputs = graph.inputs(id);
+        if let Some(lora) = op.anchor::<Lora>() {
+            let chosen = inputs.get(4).copied();
+            return Some(Self { op: Lora::NAME, activations: inputs[0], stack_size: lora.stack, chosen });
+        }
+        op.anchor::<Linear>().map(|_| Self {
+            op: Linear::NAME,
+            activations: original_input(graph, inputs[0]),
+            stack_size: graph[inputs[1]].ty.shape.axes().iter().rev().nth(2).copied(),
+            chosen: inputs.get(2).copied(),
+        })
+    }
+}
+
+/// Every anchor of the graph, in groups that are ordered by their first member.
 pub(super) fn group_anchors(graph: &Graph) -> Vec<Vec<NodeId>> {
     let mut groups: Vec<Vec<NodeId>> = Vec::new();
     let mut group_of_input = HashMap::new();
     for id in graph.ids().filter(|&id| matches!(graph[id].op, Op::Anchor(_))) {
         let mut group = groups.len();
-        if graph[id].op.anchor::<Linear>().is_some() {
-            let inputs = graph.inputs(id);
-            let shared = SharedInput {
-                activations: original_input(graph, inputs[0]),
-                stack_size: graph[inputs[1]].ty.shape.axes().iter().rev().nth(2).copied(),
-                chosen: inputs.get(2).copied(),
-            };
+        if let Some(shared) = SharedInput::of(graph, id) {
             group = *group_of_input.entry(shared).or_insert(group);
         }
         if group == groups.len() {
@@ -59,6 +72,12 @@ pub(super) fn anchor_step(graph: &Graph, anchors: &[NodeId]) -> Step {
     let first = &graph[id];
     let name = first.name.clone();
     let rows = first.ty.rows;
+    if first.op.anchor::<Lora>().is_some() {
+        let inputs = graph.inputs(id);
+        let scales = anchors.iter().map(|&update| graph.inputs(update)[3]);
+        let reads = [inputs[0]].into_iter().chain(inputs.get(4).copied()).chain(scales).collect();
+        return Step { name, work: Work::LoraUpdates, rows, nodes: anchors.to_vec(), reads, writes: anchors.to_vec() };
+    }
     if first.op.anchor::<Linear>().is_none() {
         return Step { name, work: Work::Anchor(id), rows, nodes: vec![id], reads: graph.inputs(id), writes: vec![id] };
     }

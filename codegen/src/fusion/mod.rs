@@ -1,8 +1,8 @@
 //! Kernel fusion: groups the nodes of a lowered graph into steps.
 //!
 //! Nothing here depends on the backend or on the batch size. Linears of one input become one step, with the elementwise
-//! ops behind them as epilogues. Every other anchor is a step alone, and the primitives that remain become row
-//! programs.
+//! ops behind them as epilogues. So do the LoRA updates of one input. Every other anchor is a step alone, and the
+//! primitives that remain become row programs.
 
 mod fused;
 mod matmuls;

@@ -13,6 +13,7 @@ impl Step {
                 let op = graph[id].op.name();
                 vec![format!("{op} is an anchor: it has its own access pattern or state, so it runs alone")]
             }
+            Work::LoraUpdates => vec!["LoRA updates have their own access pattern, and the matmuls add them".into()],
             Work::Receive | Work::Send => vec!["a transfer between devices is a step of its own".into()],
             Work::Matmuls(_) if self.is_offloaded() => {
                 vec!["offloaded experts have no epilogue, since the CPU may multiply by them".into()]

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use tensorweld_graph::{EntryId, Graph, NodeId, Rows};
+use tensorweld_ops::Lora;
 
 use super::{Program, naming};
 
@@ -44,6 +45,7 @@ impl Step {
         match self.work {
             Work::Rows(_) => "row_program",
             Work::Matmuls(_) => "matmul",
+            Work::LoraUpdates => Lora::NAME,
             Work::Anchor(id) => graph[id].op.name(),
             Work::Receive => "receive",
             Work::Send => "send",
@@ -54,7 +56,7 @@ impl Step {
     pub fn layer(&self, graph: &Graph) -> Option<usize> {
         let node = match &self.work {
             Work::Rows(_) => self.nodes.last(),
-            Work::Matmuls(_) | Work::Anchor(_) => self.nodes.first(),
+            Work::Matmuls(_) | Work::LoraUpdates | Work::Anchor(_) => self.nodes.first(),
             Work::Receive | Work::Send => self.reads.iter().chain(&self.writes).max(),
         };
         graph[*node?].layer
@@ -71,6 +73,12 @@ impl Step {
         matches!(&self.work, Work::Matmuls(groups) if groups[0].is_offloaded)
     }
 
+    /// The op and the operands of each [LoRA update](Work::LoraUpdates) that the step computes, in the order of its
+    /// writes.
+    pub fn lora_updates<'a>(&'a self, graph: &'a Graph) -> impl Iterator<Item = (&'a Lora, Vec<NodeId>)> {
+        self.nodes.iter().filter_map(|&id| Some((graph[id].op.anchor()?, graph.inputs(id))))
+    }
+
     /// The entry point in which it runs.
     pub fn entry(&self, graph: &Graph) -> EntryId {
         self.writes.iter().chain(&self.reads).map(|&id| graph[id].entry).max().unwrap_or_default()
@@ -84,7 +92,10 @@ pub enum Work {
     Rows(Program),
     /// Matmuls of one input. Each group gives one of the step's writes.
     Matmuls(Vec<MatmulGroup>),
-    /// An anchor other than a linear. The step reads the anchor's operands, in order.
+    /// What LoRA adapters add to the matmuls of one input. Each of the step's nodes is one of its writes. It reads the
+    /// input, then any chosen experts, and then each update's scales.
+    LoraUpdates,
+    /// Any other anchor. The step reads the anchor's operands, in order.
     Anchor(NodeId),
     /// Takes the step's writes from other devices. It is the first step of its pipeline stage.
     Receive,

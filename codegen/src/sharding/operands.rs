@@ -32,6 +32,7 @@ impl Recipe {
             (Some(primitive), _) if graph[id].ty.rows == Rows::Shared => rule.primitive(primitive, &Part::Whole),
             (Some(primitive), _) => rule.primitive(primitive, wanted),
             (_, Some(BuiltinAnchor::Linear(_))) => Some(rule.matmul(wanted)),
+            (_, Some(BuiltinAnchor::Lora(_))) => rule.lora_update(wanted),
             (_, Some(BuiltinAnchor::Append(_))) => Some(rule.alike(with_state())),
             (_, Some(BuiltinAnchor::CausalConv(_))) => Some(rule.convolution(with_state())),
             (_, Some(BuiltinAnchor::Attend(_))) => rule.attention(wanted, state),
@@ -146,6 +147,12 @@ impl Rule<'_> {
             Some(_) if !is_routed => self.alike(wanted.clone()),
             _ => self.alike(Part::Whole),
         }
+    }
+
+    /// Some outputs need those rows of each adapter's `B`, and all of its `A`.
+    fn lora_update(&self, wanted: &Part) -> Option<Recipe> {
+        let cuts_outputs = wanted.axis()? == self.shape.rank() - 1;
+        cuts_outputs.then(|| self.recipe(wanted.clone(), [Part::Whole, Part::Whole, wanted.moved_to(1)]))
     }
 
     fn convolution(&self, channels: Part) -> Recipe {

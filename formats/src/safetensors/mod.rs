@@ -13,12 +13,14 @@ use ::safetensors::tensor::Metadata as Header;
 use serde::Deserialize;
 
 use self::stored::Stored;
-use crate::error::{invalid, quoted};
+use crate::error::{invalid, quoted, unsupported};
 use crate::tensor::Tensors;
-use crate::{Bytes, Metadata, Result, files, mla, read_json};
+use crate::{Bytes, Metadata, Result, TensorInfo, files, mla, read_json};
 
 /// The file that says which shard holds each tensor.
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
+/// The file that makes a folder a PEFT adapter.
+pub(crate) const PEFT_CONFIG: &str = "adapter_config.json";
 /// The format's own limit on its JSON header.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
@@ -38,6 +40,9 @@ struct Index {
 /// Reads a folder's settings and tensors, with the tensors in the form that models see.
 pub(crate) fn read(folder: &Path, weights: &Weights) -> Result<(Metadata, Tensors)> {
     let config = folder.join("config.json");
+    if !config.exists() && folder.join(PEFT_CONFIG).exists() {
+        invalid!(folder, "this is a LoRA adapter; name its model, and pass it as --lora");
+    }
     if !config.exists() {
         invalid!(folder, "config.json is missing; safetensors weights need it beside them");
     }
@@ -56,6 +61,19 @@ pub(crate) fn read(folder: &Path, weights: &Weights) -> Result<(Metadata, Tensor
     let stacked = experts::normalise(folder, &metadata, stacks::join(folder, &joined)?)?;
     let split = mla::split_in_folder(folder, &metadata, &stacked)?;
     integers::add(folder, &tensors, split, metadata)
+}
+
+/// The tensors of one file as it holds them, which must all be floats.
+pub(crate) fn read_floats(path: &Path) -> Result<Vec<TensorInfo>> {
+    let mut tensors = Vec::new();
+    read_file(path, &mut tensors)?;
+    let describe = |tensor: Stored| match tensor.floats() {
+        Some(format) => Ok(TensorInfo::new(tensor.name, tensor.shape, format, tensor.bytes)),
+        None => {
+            unsupported!(path, "the tensor {} is {:?}; expected F32, F16 or BF16", quoted(&tensor.name), tensor.dtype)
+        }
+    };
+    tensors.into_iter().map(describe).collect()
 }
 
 fn read_shards(folder: &Path, tensors: &mut Vec<Stored>) -> Result<()> {

@@ -7,7 +7,9 @@ pub use tensorweld_graph::{
     Threads, Transform, Type, Value, Workload, arity, bail, ensure,
 };
 pub use tensorweld_models::layers::*;
-pub use tensorweld_models::{Assistant, Error as BuildError, Family, Key, NameTable, Result as BuildResult, Source};
+pub use tensorweld_models::{
+    Assistant, Error as BuildError, Family, Key, NameTable, Reordering, Result as BuildResult, Source,
+};
 pub use tensorweld_ops::{
     Activation, Attention, HeadOrder, Layers, NGrams, Pairing, Rope, Routing, append, append_keys, append_latents,
     append_within, attend, causal_conv, choose_keys, exact_gelu, gelu, group_rms_norm, kv_cache_of, l2_norm,

@@ -12,7 +12,7 @@ use crate::layers::hyper_connections::{HYPER_CONNECTION_NAMES, HyperConnections,
 use crate::layers::indexer::Indexer;
 
 pub(crate) const FAMILY: Family = Family::new("deepseek4", build)
-    .with_safetensors(&["deepseek_v4"], &[NAMES, MLX_NAMES, MTP_NAMES, HYPER_CONNECTION_NAMES])
+    .with_safetensors(&["deepseek_v4"], &[NAMES, MLX_NAMES, MTP_NAMES, HYPER_CONNECTION_NAMES, PEFT_NAMES])
     .with_config_defaults(CONFIG_DEFAULTS)
     .with_strict_checks(&[]);
 
@@ -307,4 +307,25 @@ const MLX_NAMES: NameTable = &[
     ("ffn_gate_shexp", "ffn.shared_experts.gate_proj"),
     ("ffn_down_shexp", "ffn.shared_experts.down_proj"),
     ("ffn_up_shexp", "ffn.shared_experts.up_proj"),
+];
+
+/// The names that transformers gives to the linear layers as it loads a model, and that adapters therefore have.
+const PEFT_NAMES: NameTable = &[
+    ("attn_q_a", "self_attn.q_a_proj"),
+    ("attn_q_b", "self_attn.q_b_proj"),
+    ("attn_kv", "self_attn.kv_proj"),
+    ("attn_output_a", "self_attn.o_a_proj"),
+    ("attn_output_b", "self_attn.o_b_proj"),
+    ("attn_compressor_kv", "self_attn.compressor.kv_proj"),
+    ("attn_compressor_gate", "self_attn.compressor.gate_proj"),
+    ("indexer_compressor_kv", "self_attn.compressor.indexer.kv_proj"),
+    ("indexer_compressor_gate", "self_attn.compressor.indexer.gate_proj"),
+    ("indexer.attn_q_b", "self_attn.compressor.indexer.q_b_proj"),
+    ("indexer.proj", "self_attn.compressor.indexer.scorer.weights_proj"),
+    ("ffn_gate_inp", "mlp.gate"),
+    ("ffn_gate_up_exps.weight", "mlp.experts.gate_up_proj"),
+    ("ffn_down_exps.weight", "mlp.experts.down_proj"),
+    ("ffn_gate_shexp", "mlp.shared_experts.gate_proj"),
+    ("ffn_up_shexp", "mlp.shared_experts.up_proj"),
+    ("ffn_down_shexp", "mlp.shared_experts.down_proj"),
 ];

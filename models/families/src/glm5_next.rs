@@ -23,10 +23,14 @@ pub(crate) const FAMILY: Family = Family::new("glm5-next", build)
     )
     .with_config_defaults(CONFIG_DEFAULTS)
     .with_transforms(decay_transforms)
+    .with_adapters_of(&["glm5next"])
     .with_strict_checks(&["rope.*"]);
 
 /// The same architecture, as some GGUF files spell it.
-pub(crate) const UNHYPHENATED_FAMILY: Family = Family::new("glm5next", build).with_strict_checks(&["rope.*"]);
+pub(crate) const UNHYPHENATED_FAMILY: Family = Family::new("glm5next", build)
+    .with_safetensors(&[], FAMILY.layer_names)
+    .with_adapters_of(&[FAMILY.name])
+    .with_strict_checks(&["rope.*"]);
 
 fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> BuildResult<Value<'g>> {
     let config = Config::read(source)?;
@@ -214,6 +218,9 @@ const NAMES: NameTable = &[
     ("ssm_dt.bias", "self_attn.dt_bias"),
     ("ssm_f_a", "self_attn.f_a_proj"),
     ("ssm_f_b", "self_attn.f_b_proj"),
+    // transformers renames these two as it loads a model, and so PEFT's adapters have these names.
+    ("ssm_f_a", "self_attn.forget_gate.f_a_proj"),
+    ("ssm_f_b", "self_attn.forget_gate.f_b_proj"),
     ("ssm_g_a", "self_attn.g_a_proj"),
     ("ssm_g_b", "self_attn.g_b_proj"),
     ("ssm_beta", "self_attn.b_proj"),

@@ -7,7 +7,7 @@ use tensorweld_extend::{RopeSettings, Scope, Scoring, SelfAttention, Source, Val
 use crate::layers::feed_forward::{FeedForward, INTERMEDIATE_SIZE};
 use crate::layers::mamba2::Mamba2;
 use crate::layers::state_space::decay_transforms;
-use crate::llama::permuted_pairing;
+use crate::llama::{permuted_heads, permuted_pairing};
 
 pub(crate) const FAMILY: Family = family("granite", &["granite"]);
 pub(crate) const MOE_FAMILY: Family = family("granitemoe", &["granitemoe", "granitemoeshared"]);
@@ -18,6 +18,7 @@ const fn family(name: &'static str, model_types: &'static [&'static str]) -> Fam
         .with_safetensors(model_types, &[LAYER_NAMES, NAMES])
         .with_config_defaults(CONFIG_DEFAULTS)
         .with_transforms(decay_transforms)
+        .with_reorderings(permuted_heads)
         // A model without RoPE still has its keys.
         .with_strict_checks(&["rope.*"])
 }

@@ -118,6 +118,8 @@ const NAMES: NameTable = &[
     ("ffn_gate_exps", "feed_forward.experts.w1"),
     ("ffn_up_exps", "feed_forward.experts.w3"),
     ("ffn_down_exps", "feed_forward.experts.w2"),
+    ("ffn_gate_up_exps.weight", "feed_forward.experts.gate_up_proj"),
+    ("ffn_down_exps.weight", "feed_forward.experts.down_proj"),
     ("ffn_gate_exps", "feed_forward.switch_mlp.gate_proj"),
     ("ffn_up_exps", "feed_forward.switch_mlp.up_proj"),
     ("ffn_down_exps", "feed_forward.switch_mlp.down_proj"),

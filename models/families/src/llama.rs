@@ -2,7 +2,9 @@
 //! or a mixture of experts.
 
 use tensorweld_extend::{Attention, BuildResult, Decoder, Family, Heads, LAYER_NAMES, Pairing, RopeFrequencies};
-use tensorweld_extend::{RopeSettings, Scope, SelfAttention, Source, Value, mtp_head, position, select_rows};
+use tensorweld_extend::{
+    RMS_NORM_EPS, Reordering, RopeSettings, Scope, SelfAttention, Source, Value, mtp_head, position, select_rows,
+};
 
 use crate::layers::feed_forward::FeedForward;
 use crate::layers::mrope::MropeSections;
@@ -11,6 +13,7 @@ use crate::layers::windows::{self, Windows};
 pub(crate) const FAMILY: Family = Family::new("llama", |s, source| build(s, source, &read_config(source)?))
     .with_safetensors(&["llama"], &[LAYER_NAMES])
     .with_config_defaults(CONFIG_DEFAULTS)
+    .with_reorderings(permuted_heads)
     .with_strict_checks(&[]);
 
 pub(crate) fn build<'g>(s: Scope<'g>, source: &Source<'_>, config: &Config) -> BuildResult<Value<'g>> {
@@ -110,6 +113,14 @@ fn read_config(source: &Source<'_>) -> BuildResult<Config> {
 /// of each head, so RoPE pairs adjacent elements, and no weight is moved.
 pub(crate) fn permuted_pairing(source: &Source<'_>) -> Pairing {
     if source.is_gguf() { Pairing::Adjacent } else { Pairing::Halves }
+}
+
+/// That permutation, which LoRA adapters need too.
+pub(crate) fn permuted_heads(source: &Source<'_>) -> BuildResult<Vec<Reordering>> {
+    let Heads { queries, keys, width, .. } = Heads::read(source, &Decoder::read_sizes(source, RMS_NORM_EPS)?)?;
+    let original = move |row: usize| row / width * width + row % 2 * (width / 2) + row % width / 2;
+    let permuted = |(name, heads): (_, usize)| Reordering::of_rows(name, (0..heads * width).map(original));
+    Ok([("attn_q", queries), ("attn_k", keys)].map(permuted).into())
 }
 
 impl Config {

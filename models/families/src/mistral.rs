@@ -5,11 +5,13 @@ use tensorweld_extend::{BuildResult, Family, Key, LAYER_NAMES, RopeSettings, Sou
 
 use crate::layers::feed_forward::FeedForward;
 use crate::layers::windows;
-use crate::llama::{Config, Temperature, build, permuted_pairing};
+use crate::llama::{Config, Temperature, build, permuted_heads, permuted_pairing};
 
 pub(crate) const FAMILY: Family = Family::new("mistral", |s, source| build(s, source, &read_config(source)?))
     .with_safetensors(&["mistral", "ministral"], &[LAYER_NAMES])
     .with_config_defaults(CONFIG_DEFAULTS)
+    .with_reorderings(permuted_heads)
+    .with_adapters_of(&["llama"])
     .with_strict_checks(&[]);
 
 /// A `mistral3` folder wraps either kind of model, so it gets only the defaults that they share.
@@ -18,6 +20,8 @@ pub(crate) const MISTRAL3_FAMILY: Family = Family::new("mistral3", |s, source| b
     .with_config_defaults(
         r#"{"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}"#,
     )
+    .with_reorderings(permuted_heads)
+    .with_adapters_of(&["llama"])
     .with_strict_checks(&[]);
 
 const CONFIG_DEFAULTS: &str = r#"{

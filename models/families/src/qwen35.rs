@@ -18,12 +18,14 @@ pub(crate) const FAMILY: Family = Family::new("qwen35", build_dense)
     .with_safetensors(&["qwen3_5", "qwen3_5_text", "prism_hadamard_qwen35"], &[LAYER_NAMES, NAMES])
     .with_config_defaults(CONFIG_DEFAULTS)
     .with_transforms(transforms)
+    .with_reorderings(GatedDeltaNet::tiled_heads)
     .with_strict_checks(&[]);
 
 pub(crate) const MOE_FAMILY: Family = Family::new("qwen35moe", build_moe)
     .with_safetensors(&["qwen3_5_moe", "qwen3_5_moe_text"], &[LAYER_NAMES, NAMES, EXPERT_NAMES])
     .with_config_defaults(MOE_CONFIG_DEFAULTS)
     .with_transforms(transforms)
+    .with_reorderings(GatedDeltaNet::tiled_heads)
     .with_strict_checks(&[]);
 
 fn build_dense<'g>(s: Scope<'g>, source: &Source<'_>) -> BuildResult<Value<'g>> {
@@ -108,7 +110,8 @@ impl SparseMoe {
             routing = routing.normalised();
         }
         // The gate's weight may be a vector or a matrix of one row.
-        let shared_gate = (x * s.weight("ffn_gate_inp_shexp").flatten().expect_shape(x.shape().axes())).sum();
+        let weight = s.weight("ffn_gate_inp_shexp");
+        let shared_gate = weight.declare_linear(x, (x * weight.flatten().expect_shape(x.shape().axes())).sum());
         routed_experts(s, routing, x, self.moe_intermediate_size, Activation::Silu)
             + shared_expert(s, x, self.shared_expert_intermediate_size, Activation::Silu) * shared_gate.sigmoid()
     }

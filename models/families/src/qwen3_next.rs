@@ -5,12 +5,14 @@ use tensorweld_extend::gated_mlp;
 use tensorweld_extend::{BuildResult, EXPERT_NAMES, Family, HeadOrder, LAYER_NAMES, NameTable, Scope, Source, Value};
 
 use crate::layers::feed_forward::INTERMEDIATE_SIZE;
+use crate::layers::gated_delta_net::GatedDeltaNet;
 use crate::qwen35::{self, Config, SparseMoe};
 
 pub(crate) const FAMILY: Family = Family::new("qwen3next", build)
     .with_safetensors(&["qwen3_next"], &[LAYER_NAMES, NAMES, qwen35::NAMES, EXPERT_NAMES])
     .with_config_defaults(CONFIG_DEFAULTS)
     .with_transforms(qwen35::transforms)
+    .with_reorderings(GatedDeltaNet::unpacked_projections)
     .with_strict_checks(&[]);
 
 fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> BuildResult<Value<'g>> {

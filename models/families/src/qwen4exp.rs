@@ -8,6 +8,7 @@ use tensorweld_extend::{
 };
 use tensorweld_extend::{bail, choose_keys, ensure, group_rms_norm, mean_pool, mtp_head_with, select_rows, silu};
 
+use crate::layers::gated_delta_net::GatedDeltaNet;
 use crate::layers::hyper_connections::{STREAMS, check_stream_count, expand_to_streams, mean_of_streams};
 use crate::layers::indexer::Indexer;
 use crate::layers::projections::project_all;
@@ -17,6 +18,7 @@ pub(crate) const FAMILY: Family = Family::new("qwen4exp", build)
     .with_safetensors(&["qwen4_exp", "qwen4_exp_text"], &[LAYER_NAMES, qwen35::NAMES, EXPERT_NAMES, NAMES])
     .with_config_defaults(CONFIG_DEFAULTS)
     .with_transforms(transforms)
+    .with_reorderings(GatedDeltaNet::tiled_heads)
     .with_strict_checks(&["ple.layer_multipliers"]);
 
 fn build<'g>(s: Scope<'g>, source: &Source<'_>) -> BuildResult<Value<'g>> {

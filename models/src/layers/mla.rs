@@ -6,13 +6,14 @@ use tensorweld_ops::{Attention, Layers, Rope, append_latents, linear, rms_norm, 
 use crate::{Key, NameTable, Result, Source};
 
 /// The safetensors names of MLA's tensors. A folder's `kv_b_proj` is split into `embed_q` and `unembed_out` when it is
-/// opened.
+/// opened, but an adapter keeps that name.
 pub const MLA_NAMES: NameTable = &[
     ("attn_q_a", "self_attn.q_a_proj"),
     ("attn_q_a_norm", "self_attn.q_a_layernorm"),
     ("attn_q_b", "self_attn.q_b_proj"),
     ("attn_kv_a_mqa", "self_attn.kv_a_proj_with_mqa"),
     ("attn_kv_a_norm", "self_attn.kv_a_layernorm"),
+    ("attn_kv_b", "self_attn.kv_b_proj"),
     ("attn_k_b", "self_attn.embed_q"),
     ("attn_v_b", "self_attn.unembed_out"),
 ];

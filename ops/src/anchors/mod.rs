@@ -5,6 +5,7 @@ mod attend;
 mod choose_keys;
 mod conv;
 mod linear;
+mod lora;
 mod message;
 mod ngrams;
 mod operands;
@@ -18,6 +19,7 @@ pub use attend::{Attend, AttendedRows};
 pub use choose_keys::{ChooseKeys, choose_keys};
 pub use conv::{CausalConv, causal_conv, delayed, previous, spaced_conv};
 pub use linear::{Linear, expert_linear, linear};
+pub use lora::Lora;
 pub use message::{ReceiveFromRank, SendToRanks};
 pub use ngrams::NGrams;
 pub use pool::{Pool, mean_pool, pool};
@@ -62,6 +64,7 @@ builtin_anchors![
     JoinRows,
     Linear,
     LookUp,
+    Lora,
     NGrams,
     Pool,
     ReceiveFromRank,

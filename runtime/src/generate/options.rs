@@ -66,6 +66,9 @@ pub struct GenerateOptions {
     pub ignore_eos: bool,
     /// Turns speculative decoding off for this reply. The reply is the same either way.
     pub no_drafts: bool,
+    /// The [name](crate::adapter_name) of one of the model's [adapters](crate::LoadOptions::adapters), to act on this
+    /// reply.
+    pub adapter: Option<String>,
     /// Requests share cached prefixes, in memory and on disk, only if their salts are equal. A cache hit shows that
     /// somebody sent the same prompt, so give users who must not learn each other's prompts different salts.
     pub cache_salt: String,

@@ -139,6 +139,8 @@ impl Model {
         let Prepared { tokens, images, sampling, parser, boundaries, max_tokens } = prepared.clone();
         let sampler = SamplerState::new(sampling, seed, images.with_placeholders(&tokens)?)?;
         let end_tokens = self.file.tokenizer()?.end_tokens();
+        let adapter = self.adapters.choose(options.adapter.as_deref())?;
+        let scope = if options.no_cache { CacheScope::Uncached } else { CacheScope::of_salt(&options.cache_salt) };
         // Unless the scheduler needs a parser's verdicts, parsing is left to whoever takes the events.
         let mut own_parser = Some(Box::new(parser));
         let request = Request {
@@ -147,7 +149,8 @@ impl Model {
             parser: own_parser.take_if(|parser| parser.steers()),
             boundaries,
             group: group.clone(),
-            scope: if options.no_cache { CacheScope::Uncached } else { CacheScope::of_salt(&options.cache_salt) },
+            scope: adapter.digest.map_or(scope, |digest| scope.of_adapter(digest)),
+            adapter: adapter.index,
             max_tokens,
             end_tokens: if options.ignore_eos { Vec::new() } else { end_tokens.to_vec() },
             wants_drafts: !options.no_drafts,

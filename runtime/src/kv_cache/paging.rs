@@ -198,6 +198,7 @@ impl ModelRunner {
             tokens: source.tokens[..tokens].to_vec(),
             replay: if self.can_truncate { 0 } else { source.replay },
             scope: source.scope,
+            adapter: source.adapter,
             ..Sequence::default()
         }
     }

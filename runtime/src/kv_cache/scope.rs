@@ -6,10 +6,10 @@ use super::spill_format::Digest;
 /// state passes from one scope to another.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum CacheScope {
-    /// The scope of all requests without a cache salt.
+    /// The scope of all requests with neither a cache salt nor an adapter.
     #[default]
     Unsalted,
-    /// The scope of the requests whose salt has this hash.
+    /// The scope of the requests whose salt and adapter have this hash.
     Salted(Digest),
     /// The sequence reuses nothing, and leaves nothing.
     Uncached,
@@ -18,6 +18,15 @@ pub(crate) enum CacheScope {
 impl CacheScope {
     pub fn of_salt(salt: &str) -> Self {
         if salt.is_empty() { Self::Unsalted } else { Self::Salted(blake3::hash(salt.as_bytes()).into()) }
+    }
+
+    /// The scope of those of this one's requests that choose the adapter with this digest.
+    pub fn of_adapter(self, adapter: Digest) -> Self {
+        match self {
+            Self::Unsalted => Self::Salted(blake3::keyed_hash(&adapter, &[]).into()),
+            Self::Salted(salt) => Self::Salted(blake3::keyed_hash(&adapter, &salt).into()),
+            Self::Uncached => self,
+        }
     }
 
     /// Whether a sequence of this scope may go on from state that one of `other` left.

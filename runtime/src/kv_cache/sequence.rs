@@ -20,6 +20,8 @@ pub(crate) struct Sequence {
     pub images: PromptImages,
     /// Which requests may reuse its state.
     pub scope: CacheScope,
+    /// See [`Segment::adapter`](tensorweld_graph::Segment::adapter).
+    pub adapter: usize,
     /// For an encoder: the position from which its tokens have token type 1, if any do.
     pub second_type_start: Option<usize>,
     /// For an encoder: whether its one output is to be that of its first token, and not that of its last.

@@ -25,6 +25,8 @@ struct CommonOptions {
     no_drafts: bool,
     no_images: bool,
     image_tokens: Option<usize>,
+    /// How many of the adapters act on every request. Requests choose among the others.
+    constant_adapters: usize,
 }
 
 impl CommonOptions {
@@ -40,11 +42,14 @@ impl CommonOptions {
             no_drafts: options.no_drafts,
             no_images: options.no_images,
             image_tokens: options.image_tokens,
+            constant_adapters: options.lora.len(),
         }
     }
 
     fn over(self, own: &LoadOptions) -> Result<LoadOptions> {
         let Self { split, context, batch, parallel, no_drafts, no_images, image_tokens, .. } = self;
+        let mut lora = [&own.lora[..], &own.adapters].concat();
+        let adapters = lora.split_off(self.constant_adapters.min(lora.len()));
         Ok(LoadOptions {
             split_mode: self.split_mode.parse()?,
             kv_dtype: self.kv_dtype.parse()?,
@@ -56,6 +61,8 @@ impl CommonOptions {
             no_drafts,
             no_images,
             image_tokens,
+            lora,
+            adapters,
             ..own.clone()
         })
     }
@@ -139,7 +146,7 @@ fn odd_one_out<T: PartialEq>(values: impl IntoIterator<Item = T>) -> Option<usiz
 fn check_alike(hellos: &[Hello], mode: SplitMode) -> Result<()> {
     if let Some(rank) = odd_one_out(hellos.iter().map(|hello| hello.model)) {
         return Err(Error::InvalidOption(format!(
-            "rank {rank} has another model than rank 0; give every rank the same model, drafter and projector"
+            "rank {rank} has another model than rank 0; give every rank the same model, drafter, projector and adapters"
         )));
     }
     // Each rank routes every token itself, and ranks that differ in the last bit could choose different experts.

@@ -16,6 +16,7 @@ use super::projector::Projector;
 use super::ranks::Ranks;
 use super::spec::DraftModelSpec;
 use super::{LoadProgress, ModelSpec, Placement, ProgressListener, Settings};
+use crate::adapters::AdapterChoices;
 use crate::device::{Machine, ResolvedDevice};
 use crate::kv_cache::{CacheLimits, Capacity};
 use crate::runner::{DevicePart, ModelRunner, StepLayout};
@@ -35,6 +36,7 @@ pub(crate) struct Loaded {
     pub numerics: String,
     /// The files besides the model's own that affect the KV cache: a vision tower and a drafter in the model's graph.
     pub companions: Vec<Checkpoint>,
+    pub adapters: AdapterChoices,
     /// See [`Placement::parallel`].
     pub parallel: usize,
     pub cache_limits: CacheLimits,
@@ -117,6 +119,7 @@ impl Loaded {
             device,
             device_reason: placement.reason,
             companions,
+            adapters: spec.adapters.choices(),
             parallel: placement.parallel,
             cache_limits: placement.cache_limits,
             has_experts: placement.has_experts,
@@ -184,6 +187,7 @@ fn numerics(
         placement.arithmetic(),
     ];
     facts.extend(kernels.descriptions.iter().cloned());
+    facts.extend(spec.adapters.describe_constant());
     facts.extend(spec.model.has_long_rope.then(|| "LongRoPE's long table".to_owned()));
     let has_windows = spec.model.graph.states().any(|(_, state)| state.extent().is_window());
     if has_windows && placement.settings.batch > MIN_RING_BATCH {

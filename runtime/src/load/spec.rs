@@ -10,11 +10,12 @@ use super::drafter::{WithDrafter, is_built_in};
 use super::passes::Passes;
 use super::projector::Projector;
 use super::settings::MAX_BATCH;
+use crate::adapters::AdapterFiles;
 use crate::{Error, LoadOptions, Result};
 
 /// A model with its drafter and its vision tower, before any device is chosen.
 pub(crate) struct ModelSpec {
-    /// The model's tensors, joined with those of [`drafter`](Self::drafter).
+    /// The model's tensors, joined with those of [`drafter`](Self::drafter) and of the adapters.
     pub checkpoint: Checkpoint,
     /// The model's own file.
     pub file: Checkpoint,
@@ -23,6 +24,7 @@ pub(crate) struct ModelSpec {
     pub drafter: Option<Checkpoint>,
     pub draft_model: Option<DraftModelSpec>,
     pub projector: Option<Projector>,
+    pub adapters: AdapterFiles,
     pub passes: Passes,
     /// This rank's part of the lowered graph, if the model is sharded.
     pub shard: Option<Graph>,
@@ -39,9 +41,20 @@ impl ModelSpec {
     /// Builds the graphs that the options ask for. A vision projector on its own gives its tower, to be inspected.
     pub fn new(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Self> {
         if VisionTower::is_alone_in(checkpoint) {
+            if !options.lora.is_empty() || !options.adapters.is_empty() {
+                return Err(Error::InvalidOption("a vision projector takes no adapters".into()));
+            }
             let tower = VisionTower::build(checkpoint, None).map_err(Error::from_family)?;
             return Ok(Self::from_graph(&tower.checkpoint, tower.model, options));
         }
+        let adapters = AdapterFiles::open(options)?;
+        let spec = Self::of_model(checkpoint, options, &adapters)?;
+        let checkpoint = spec.checkpoint.with_tensors(spec.model.adapter_tensors.iter().cloned())?;
+        Ok(Self { checkpoint, adapters, ..spec })
+    }
+
+    /// The spec of a model whose checkpoint does not yet have the tensors of its adapters.
+    fn of_model(checkpoint: &Checkpoint, options: &LoadOptions, adapters: &AdapterFiles) -> Result<Self> {
         let families = &options.registry.families;
         let passes = Passes::new(options);
         let projector = Projector::find(checkpoint, options, passes)?;
@@ -53,6 +66,8 @@ impl ModelSpec {
             image_width: projector.as_ref().map(|projector| projector.tower.model.vocabulary),
             projector_type: projector.as_ref().map(|projector| projector.tower.model.family),
             context: options.context,
+            lora: &adapters.constant,
+            adapters: &adapters.optional,
         };
         let model = families.build_with(checkpoint, extras).or_else(|why| {
             let without_mtp =
@@ -97,6 +112,7 @@ impl ModelSpec {
             drafter: None,
             draft_model: None,
             projector: None,
+            adapters: AdapterFiles::default(),
             passes: Passes::new(options),
             shard: None,
         }

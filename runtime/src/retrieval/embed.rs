@@ -24,6 +24,9 @@ pub struct EmbedOptions {
     pub max_tokens: Option<usize>,
     /// The name of one of the publisher's prompts, such as `query`, to put in front of each text.
     pub prompt_name: Option<String>,
+    /// The [name](crate::adapter_name) of one of the model's [adapters](crate::LoadOptions::adapters), to act on these
+    /// texts.
+    pub adapter: Option<String>,
 }
 
 /// The vectors of some inputs.
@@ -73,7 +76,8 @@ impl Model {
             _ => Err(Error::InvalidOption("only text can be embedded, or token ids without a prompt".into())),
         })?;
         let normalises = options.normalize.unwrap_or(config.normalises);
-        let request = PoolingRequest { inputs, pooling: *pooling, readout: Readout::Leading(dimensions) };
+        let adapter = self.adapters.choose(options.adapter.as_deref())?.index;
+        let request = PoolingRequest { inputs, pooling: *pooling, readout: Readout::Leading(dimensions), adapter };
         self.start_pooling(request, move |mut vectors, tokens| {
             if normalises {
                 vectors.iter_mut().for_each(|vector| normalise(vector));

@@ -18,6 +18,9 @@ pub struct RerankOptions {
     pub max_tokens: Option<usize>,
     /// What Qwen3-Reranker is to look for. The default asks for passages that answer a web search.
     pub instruction: Option<String>,
+    /// The [name](crate::adapter_name) of one of the model's [adapters](crate::LoadOptions::adapters), to act on these
+    /// documents.
+    pub adapter: Option<String>,
 }
 
 /// The scores of some documents.
@@ -75,7 +78,8 @@ impl Model {
             self.frame_all(documents, limit, |document| Ok(framer.pair(&query, document.as_ref())?))?
         };
         let has_sigmoid = options.sigmoid.unwrap_or(has_sigmoid);
-        self.start_pooling(PoolingRequest { inputs, pooling, readout }, move |rows, tokens| {
+        let adapter = self.adapters.choose(options.adapter.as_deref())?.index;
+        self.start_pooling(PoolingRequest { inputs, pooling, readout, adapter }, move |rows, tokens| {
             let score = |logit: f32| if has_sigmoid { (1.0 + (-f64::from(logit)).exp()).recip() as f32 } else { logit };
             Ranking { scores: rows.iter().map(|row| score(row[0])).collect(), tokens }
         })

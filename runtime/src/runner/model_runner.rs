@@ -249,6 +249,7 @@ impl ModelRunner {
         self.model_tokens.extend(tokens.iter().map(|&id| sequence.images.input_token(id)));
         let pages = &sequence.pages()[..(position + tokens.len()).div_ceil(PAGE_TOKENS)];
         self.batch.push(sequence.slot() as usize, position, &self.model_tokens, pages, logit_rows);
+        self.batch.set_adapter(sequence.adapter);
     }
 
     /// Gives an encoder's segment its token types, and puts the token last whose output is wanted.

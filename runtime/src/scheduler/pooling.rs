@@ -269,6 +269,7 @@ impl Job {
         let pooling = self.request.pooling;
         let Framed { tokens, second_type_start } = &self.request.inputs[self.begun];
         sequence.scope = CacheScope::Uncached;
+        sequence.adapter = self.request.adapter;
         sequence.second_type_start = *second_type_start;
         sequence.outputs_first_token = pooling == Pooling::First;
         let input = if let Prefix::Due(_) = self.prefix {

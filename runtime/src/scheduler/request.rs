@@ -18,7 +18,10 @@ pub(crate) struct Request {
     /// Where later prompts are likely to part from this one: after its system prompt, and after its last message.
     pub boundaries: [usize; 2],
     pub group: Group,
+    /// It differs for requests whose adapters do.
     pub scope: CacheScope,
+    /// See [`Segment::adapter`](tensorweld_graph::Segment::adapter).
+    pub adapter: usize,
     pub max_tokens: usize,
     /// The tokens that end the reply.
     pub end_tokens: Vec<u32>,
@@ -48,6 +51,8 @@ pub(crate) struct PoolingRequest {
     pub inputs: Vec<Framed>,
     pub pooling: Pooling,
     pub readout: Readout,
+    /// See [`Segment::adapter`](tensorweld_graph::Segment::adapter).
+    pub adapter: usize,
 }
 
 impl PoolingRequest {

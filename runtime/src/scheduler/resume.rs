@@ -85,6 +85,7 @@ impl Task {
     /// before.
     fn start(&mut self, can_truncate: bool) -> Option<Update> {
         self.sequence.scope = self.request.scope;
+        self.sequence.adapter = self.request.adapter;
         self.sequence.images = self.request.images.clone();
         let cached = self.computed();
         if self.common > cached {

@@ -57,6 +57,7 @@ pub fn api_error(error: &Error, field: &str) -> ApiError {
 pub fn embeddings(body: &Field, target: &Target, account: &Account) -> Result<Retrieval> {
     let model = target.model();
     let mut options = EmbedOptions::default();
+    options.adapter = target.adapter.clone();
     (options.truncate, options.max_tokens) = truncation(body)?;
     options.dimensions = body.get("dimensions").count(1, model.embedding_size().unwrap_or(usize::MAX))?;
     options.normalize = body.get("normalize").or(body.get("use_activation")).flag()?;
@@ -87,6 +88,7 @@ pub fn embeddings(body: &Field, target: &Target, account: &Account) -> Result<Re
 /// Starts the scores of `documents`, each a text or an object with `text`, for `query`.
 pub fn rerank(body: &Field, target: &Target, account: &Account) -> Result<Retrieval> {
     let mut options = RerankOptions::default();
+    options.adapter = target.adapter.clone();
     (options.truncate, options.max_tokens) = truncation(body)?;
     options.sigmoid = body.get("use_activation").flag()?.or(body.get("raw_scores").flag()?.map(|is_raw| !is_raw));
     options.instruction = body.get("instruction").text()?.map(String::from);

@@ -9,6 +9,8 @@ pub type LoadModel = Box<dyn Fn() -> Result<Model, String> + Send + Sync>;
 pub struct ModelSpec {
     /// The ids under which it is listed. There is at least one, and no other model has them.
     pub names: Vec<String>,
+    /// The names of its LoRA adapters, each of which is listed as a model of its own.
+    pub adapters: Vec<String>,
     /// The sampling of a request that sets none.
     pub sampling: Sampling,
     /// The context that it will have, to be listed while it is not in memory.

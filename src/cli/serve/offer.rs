@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use anyhow::{Context, Result, ensure};
-use tensorweld::{ChatTemplate, LoadOptions, ModelFile};
+use tensorweld::{ChatTemplate, LoadOptions, ModelFile, adapter_name};
 use tensorweld_server::{LoadModel, ModelSpec};
 
 use super::sharing::{self, Share};
@@ -19,21 +19,38 @@ pub struct Offer {
     pub options: LoadOptions,
 }
 
+impl Offer {
+    fn adapters(&self) -> Vec<String> {
+        self.options.adapters.iter().map(adapter_name).collect()
+    }
+}
+
+/// Refuses a name that would not tell requests' models and adapters apart.
+fn check_names(offers: &[Offer]) -> Result<()> {
+    let mut names = HashSet::new();
+    for name in offers.iter().flat_map(|offer| [offer.names.clone(), offer.adapters()]).flatten() {
+        let is_new = names.insert(name.clone());
+        ensure!(is_new, "two models are named {name}; rename a file, or give the first another --name");
+    }
+    Ok(())
+}
+
 /// The only model of a server. It has the whole budget, and is loaded once.
 pub fn alone(offer: Offer, sampling: &SamplingArgs) -> Result<ModelSpec> {
+    let adapters = offer.adapters();
+    if !adapters.is_empty() {
+        check_names(std::slice::from_ref(&offer))?;
+    }
     let Offer { names, file, options, .. } = offer;
     file.tokenizer()?;
     let sampling = sampling.over(file.sampling()?)?;
     let load = move || file.clone().load_with_progress(&options, progress::loading()).map_err(describe);
-    Ok(ModelSpec { names, sampling, context: None, reservations: Vec::new(), load: Box::new(load) })
+    Ok(ModelSpec { names, adapters, sampling, context: None, reservations: Vec::new(), load: Box::new(load) })
 }
 
 /// Models that share the budget. Whatever their headers can show to be wrong is found now.
 pub fn together(offers: Vec<Offer>, sampling: &SamplingArgs) -> Result<Vec<ModelSpec>> {
-    let mut names = HashSet::new();
-    for name in offers.iter().flat_map(|offer| &offer.names) {
-        ensure!(names.insert(name), "two models are named {name}; rename a file, or give the first another --name");
-    }
+    check_names(&offers)?;
     let inspect = |offer: &Offer| {
         let info = sharing::fitting_info(&offer.file, &offer.options).with_context(|| offer.names[0].clone())?;
         Ok((offer.options.clone(), info))
@@ -53,6 +70,7 @@ fn with_share(offer: Offer, share: Share, sampling: &SamplingArgs) -> Result<Mod
         context: Some(sharing::fitting_info(&offer.file, &share.options)?.context),
         reservations: share.reservations,
         load: reopening(&offer, share.options),
+        adapters: offer.adapters(),
         names: offer.names,
     })
 }

@@ -114,6 +114,16 @@ impl WeightStore {
             stack.matrices = stack.matrices.min(self.spare_expert_bytes / stack.matrix_bytes());
             self.spare_expert_bytes -= stack.matrices * stack.matrix_bytes();
         }
+        self.add(weight, stack, file, repack)
+    }
+
+    /// Reserves `bytes` for a weight that one call of `repack` takes as a whole, and returns where they start.
+    pub fn place_whole(&mut self, weight: &Weight, file: &Blocks, bytes: usize, repack: Repack) -> usize {
+        let one_tile = Stack { matrices: 1, outputs: TILE, row_bytes: bytes.div_ceil(TILE) };
+        self.placed.get(weight).copied().unwrap_or_else(|| self.add(weight, one_tile, file, repack)).start
+    }
+
+    fn add(&mut self, weight: &Weight, stack: Stack, file: &Blocks, repack: Repack) -> Resident {
         let resident = Resident { start: self.bytes, matrices: stack.matrices };
         self.bytes += stack.matrices * stack.matrix_bytes();
         self.placed.insert(weight.clone(), resident);
@@ -143,10 +153,15 @@ impl WeightStore {
                 return;
             }
             let (PendingWeight { stack, file, repack }, tiles, packed) = &mut task[0];
-            let rows = file.slice(stack.file_bytes(tiles.clone()));
+            // A weight that is repacked as a whole may be shorter in the file.
+            let in_file = |tiles| {
+                let Range { start, end } = stack.file_bytes(tiles);
+                start..end.min(file.byte_len())
+            };
+            let rows = file.slice(in_file(tiles.clone()));
             rows.populate();
             for (tile, packed) in tiles.clone().zip(packed.chunks_mut(stack.tile_bytes())) {
-                repack(&file.read(stack.file_bytes(tile..tile + 1)), packed);
+                repack(&file.read(in_file(tile..tile + 1)), packed);
             }
             rows.release();
             let done = done.fetch_add(packed.len() as u64, Relaxed) + packed.len() as u64;

@@ -36,7 +36,8 @@ const SPECULATION: usize = 7;
 const ROW_BY_LENGTH: usize = 8;
 const START_BY_LENGTH: usize = 9;
 const LATER_IN_IMAGE: usize = 10;
-const RECORD_WORDS: usize = 11;
+const ADAPTER: usize = 11;
+const RECORD_WORDS: usize = 12;
 const REPLAY_SHIFT: usize = 8;
 
 /// The words of a table for this many tokens, whose page tables have `pages` entries between them.
@@ -73,6 +74,7 @@ pub(crate) fn write(batch: &Batch, is_observed: bool, out: &mut Vec<u32>) {
             set(row, INDEX_IN_SEGMENT, index_in_segment);
             set(row, REMAINING_IN_SEGMENT, segment.tokens.end - row);
             set(row, LATER_IN_IMAGE, segment.later_in_image(segment.position + index_in_segment));
+            set(row, ADAPTER, segment.adapter);
             set(row, SLOT, segment.slot);
             set(row, PAGE_TABLE, page_table);
             set(row, SPECULATION, segment.drafts | segment.replay << REPLAY_SHIFT);
@@ -199,6 +201,12 @@ impl BatchTable {
     /// The slot that holds the recurrent and windowed state of a token's sequence.
     pub fn slot(&self, row: usize) -> usize {
         self.field(row, SLOT)
+    }
+
+    /// The LoRA adapter that the sequence of a row on this axis has chosen.
+    pub fn adapter(&self, row: usize, #[comptime] axis: Rows) -> usize {
+        let token = if comptime![axis == Rows::Outputs] { self.output_token(row) } else { row };
+        self.field(token, ADAPTER)
     }
 
     /// The physical page that holds the `nth` page of a token's sequence.

@@ -17,6 +17,7 @@ pub(crate) mod banks;
 pub(crate) mod batch_table;
 pub(crate) mod conv;
 pub(crate) mod gather;
+pub(crate) mod lora;
 mod math;
 pub(crate) mod matmul;
 mod mma;

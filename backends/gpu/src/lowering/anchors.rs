@@ -64,8 +64,8 @@ impl AnchorKernel {
             BuiltinAnchor::TopK(top_k) => Self::TopK { k: top_k.k },
             // The table of n-grams stays in the file, so the CPU looks it up.
             BuiltinAnchor::NGrams(_) => return None,
-            // Fusion makes every linear a step of matmuls, and never an anchor's step.
-            BuiltinAnchor::Linear(_) => return None,
+            // Fusion gives these steps of their own kinds, and never an anchor's step.
+            BuiltinAnchor::Linear(_) | BuiltinAnchor::Lora(_) => return None,
         })
     }
 }

@@ -1,12 +1,13 @@
 //! Turns fused steps into kernel launches, for one batch-size bucket.
 //!
 //! Steps are first [merged](merges) so that they need fewer launches. Each is then lowered by its kind: [`matmuls`],
-//! [row programs](rows), [`attention`] and the other [`anchors`].
+//! [row programs](rows), [`attention`], [`lora`] and the other [`anchors`].
 
 mod anchors;
 mod attention;
 mod context;
 mod launch;
+mod lora;
 mod matmuls;
 mod merges;
 pub(crate) mod operands;
@@ -57,6 +58,7 @@ impl Lowering<'_> {
                     preparation
                 }
                 (LaunchKind::Own, Work::Matmuls(groups)) => self.matmuls(step, groups)?,
+                (LaunchKind::Own, Work::LoraUpdates) => self.lora_updates(step),
                 (LaunchKind::Own, &Work::Anchor(id)) => self.anchor(step, id)?,
                 (LaunchKind::AttentionWithoutCombine, &Work::Anchor(id)) => {
                     vec![self.attend_without_combine(step, id)?]

@@ -80,6 +80,8 @@ pub(crate) struct WeightStore {
     banks: Vec<usize>,
     /// Each weight in each order that it is needed in. A weight that two kinds of kernel read is stored twice.
     matrices: HashMap<(Weight, Order), StoredMatrix>,
+    /// The matrices of LoRA adapters, which are stored as the graph has them.
+    factors: HashMap<Weight, BufferRange>,
     constants: HashMap<NodeId, BufferRange>,
     codebooks: HashMap<Format, BufferRange>,
     /// The tables of the programs that multiply offloaded experts, by the programs' names.
@@ -92,6 +94,7 @@ impl WeightStore {
             max_buffer_bytes: settings.target.buffer_bytes,
             banks: Vec::new(),
             matrices: HashMap::new(),
+            factors: HashMap::new(),
             constants: HashMap::new(),
             codebooks: HashMap::new(),
             program_tables: HashMap::new(),
@@ -105,6 +108,11 @@ impl WeightStore {
                 Work::Matmuls(groups) if !step.is_offloaded() => {
                     for matmul in groups.iter().flat_map(|group| &group.matmuls) {
                         store.add_matrix(weight(matmul.weight), weight_order(graph, step, matmul, settings))?;
+                    }
+                }
+                Work::LoraUpdates => {
+                    for (_, operands) in step.lora_updates(graph) {
+                        operands[1..3].iter().try_for_each(|&factor| store.add_factor(weight(factor)))?;
                     }
                 }
                 Work::Anchor(id) if graph[*id].op.anchor::<Embed>().is_some() => packed.push(step.reads[1]),
@@ -186,6 +194,22 @@ impl WeightStore {
         Ok(())
     }
 
+    /// Makes room for the `A` or the `B` of a LoRA update, unless it has some.
+    fn add_factor(&mut self, weight: &Weight) -> tensorweld_graph::Result<()> {
+        let Weight { tensor, format, .. } = weight;
+        ensure!(format.is_float(), "{tensor} must be floats, not {format}");
+        let limit = self.max_buffer_bytes;
+        ensure!(
+            weight.byte_len() <= limit,
+            "{tensor} exceeds this device's buffers of {limit} bytes; load fewer adapters"
+        );
+        if !self.factors.contains_key(weight) {
+            let place = self.place(weight.byte_len());
+            self.factors.insert(weight.clone(), place);
+        }
+        Ok(())
+    }
+
     fn add_codebook(&mut self, format: Format) -> Option<BufferRange> {
         if !self.codebooks.contains_key(&format) {
             let bytes = Some(codebook(format).len()).filter(|&bytes| bytes > 0)?;
@@ -211,6 +235,10 @@ impl WeightStore {
     pub fn table(&self, weight: &Weight) -> Option<&StoredMatrix> {
         let orders = [Order::Portable, Order::Int8, Order::F16];
         orders.into_iter().find_map(|order| self.matrices.get(&(weight.clone(), order)))
+    }
+
+    pub fn factor(&self, weight: &Weight) -> &BufferRange {
+        &self.factors[weight]
     }
 
     pub fn constant(&self, id: NodeId) -> &BufferRange {

@@ -102,6 +102,9 @@ impl WeightStore {
         for (&id, place) in &self.constants {
             write(driver, &banks, place, bytemuck::cast_slice(constants.get(id)))?;
         }
+        for (weight, place) in &self.factors {
+            write(driver, &banks, place, &weight.bytes(checkpoint)?)?;
+        }
         for (&format, place) in &self.codebooks {
             write(driver, &banks, place, bytemuck::cast_slice(&codebook(format)))?;
         }

@@ -199,6 +199,7 @@ const IMAGES: [std::ops::Range<usize>; 3] = [3..12, 12..14, 50..135];
 
 /// Runs whole sequences side by side, and returns each one's rows of a graph whose output has a row per token. Each
 /// forward pass takes up to the next of `chunks` tokens from every sequence. The sequences' pages are interleaved.
+/// A sequence's LoRA adapter is its length modulo four.
 pub fn run_sequences(executor: &mut dyn Executor, sequences: &[Vec<u32>], chunks: &[usize]) -> Vec<Vec<f32>> {
     let longest = sequences.iter().map(Vec::len).max().unwrap_or(0);
     let pages = longest.div_ceil(PAGE_TOKENS);
@@ -215,6 +216,7 @@ pub fn run_sequences(executor: &mut dyn Executor, sequences: &[Vec<u32>], chunks
             let tokens = &sequence[position..sequence.len().min(position + chunk)];
             let table: Vec<u32> = (0..pages).rev().map(|page| (page * sequences.len() + slot) as u32).collect();
             batch.push(slot, position, tokens, &table, tokens.len());
+            batch.set_adapter(sequence.len() % 4);
             let end = position + tokens.len();
             for image in IMAGES.into_iter().filter(|image| image.start < end && position < image.end) {
                 batch.mark_image(image.start..image.end.min(end));

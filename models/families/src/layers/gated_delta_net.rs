@@ -1,6 +1,6 @@
 //! Gated DeltaNet, the linear attention of Qwen3.5 and its successors.
 
-use tensorweld_extend::{BuildResult, HeadOrder, Layers, Scope, Source, Value};
+use tensorweld_extend::{BuildResult, HeadOrder, Layers, Reordering, Scope, Source, Value};
 use tensorweld_extend::{causal_conv, l2_norm, rms_norm, scan, silu};
 
 use super::projections::project_all;
@@ -68,6 +68,40 @@ impl GatedDeltaNet {
         let total: usize = sizes.iter().sum();
         let by_head = s.linear(name, x, total).reshape(&[key_heads, total / key_heads]);
         by_head.split(sizes.map(|size| size / key_heads)).map(Value::flatten)
+    }
+
+    /// How llama.cpp's converter puts Qwen3.5's value heads into [tiled](HeadOrder::Tiled) order.
+    pub fn tiled_heads(source: &Source<'_>) -> BuildResult<Vec<Reordering>> {
+        let Self { num_key_heads, num_value_heads, key_head_dim, value_head_dim, .. } = Self::read_sizes(source)?;
+        let grouped =
+            move |head: usize| head % num_key_heads * (num_value_heads / num_key_heads) + head / num_key_heads;
+        let tiled = |dim: usize| (0..num_value_heads * dim).map(move |at| grouped(at / dim) * dim + at % dim);
+        let values_start = 2 * num_key_heads * key_head_dim;
+        Ok(vec![
+            Reordering::of_rows("attn_qkv", (0..values_start).chain(tiled(value_head_dim).map(|at| values_start + at))),
+            Reordering::of_rows("attn_gate", tiled(value_head_dim)),
+            Reordering::of_rows("ssm_alpha", tiled(1)),
+            Reordering::of_rows("ssm_beta", tiled(1)),
+            Reordering::of_columns("ssm_out", tiled(value_head_dim)),
+        ])
+    }
+
+    /// How it splits Qwen3-Next's `ssm_in`, whose rows are [by key head](Self::project_by_key_head).
+    pub fn unpacked_projections(source: &Source<'_>) -> BuildResult<Vec<Reordering>> {
+        let Self { num_key_heads, num_value_heads, key_head_dim: keys, value_head_dim, .. } = Self::read_sizes(source)?;
+        let values = num_value_heads / num_key_heads * value_head_dim;
+        let stride = 2 * (keys + values);
+        let part = |start: usize, len: usize| {
+            (0..num_key_heads).flat_map(move |head| head * stride + start..head * stride + start + len)
+        };
+        let qkv = Reordering::of_rows("attn_qkv", part(0, keys).chain(part(keys, keys)).chain(part(2 * keys, values)));
+        let gate = Reordering::of_rows("attn_gate", part(2 * keys + values, values));
+        Ok([qkv, gate].map(|part| part.taken_from("ssm_in", num_key_heads * stride)).into())
+    }
+
+    /// The layer, for a caller that needs only its sizes.
+    fn read_sizes(source: &Source<'_>) -> BuildResult<Self> {
+        Self::read(source, HeadOrder::Grouped, 0.0)
     }
 
     pub fn read(source: &Source<'_>, head_order: HeadOrder, eps: f32) -> BuildResult<Self> {

@@ -51,6 +51,7 @@ pub(crate) fn request(seed: u64, prompt: &[u32], sampling: Sampling, max_tokens:
         boundaries: [0, prompt.len().saturating_sub(5)],
         group: Group::default(),
         scope: CacheScope::Unsalted,
+        adapter: 0,
         max_tokens,
         end_tokens: Vec::new(),
         wants_drafts: true,

@@ -33,7 +33,7 @@ impl Lowering<'_> {
     }
 
     /// The matrices that each row of a step is multiplied by: its top-k experts, the heads, or one.
-    pub(super) fn matrices_per_row(&self, step: &Step) -> usize {
+    pub(in crate::lowering) fn matrices_per_row(&self, step: &Step) -> usize {
         self.graph[step.writes[0]].ty.shape.padded()[1]
     }
 

@@ -1,7 +1,9 @@
 //! The cases that every backend's kernels must pass, in groups. Sizes are awkward on purpose.
 
+mod lora;
 mod stateful;
 
+pub use lora::lora_updates;
 pub use stateful::{attention, blocks, convolutions, scans, sparse_attention, whole_batches, windows};
 use tensorweld_formats::{Affine, Codebook, Format, Offset, Trellis};
 use tensorweld_graph::{Input, Reduction, Value};
@@ -28,6 +30,7 @@ pub fn all() -> impl Iterator<Item = Check> {
         whole_batches,
         blocks,
         bounds_and_balances,
+        lora_updates,
     ];
     groups.into_iter().flat_map(|group| group()).chain(random_programs(0..12))
 }
