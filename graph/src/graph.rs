@@ -228,7 +228,7 @@ impl Graph {
             let inputs: Vec<NodeId> = self.inputs(id).iter().map(|input| new_ids[input.index()]).collect();
             let first_added = graph.ids().len();
             new_ids[id.index()] = rewrite(&mut graph, id, &inputs)?;
-            for added in graph.ids().skip(first_added) {
+            for added in (first_added..graph.ids().len()).map(NodeId::new) {
                 graph.set_layer(added, self[id].layer);
             }
         }

@@ -1,6 +1,7 @@
 //! The fixture models, their expected logits, and the bounds that every backend is held to.
 
 use std::fs::{self, File};
+use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use libtest_mimic::Trial;
@@ -67,7 +68,7 @@ pub fn read_ids(text: &str) -> Vec<u32> {
 }
 
 pub fn read_floats(path: PathBuf) -> Vec<f32> {
-    npyz::NpyFile::new(File::open(path).unwrap()).unwrap().into_vec().unwrap()
+    npyz::NpyFile::new(BufReader::new(File::open(path).unwrap())).unwrap().into_vec().unwrap()
 }
 
 /// The relative L2 error of each row, from the least to the largest.

@@ -1,7 +1,7 @@
 //! The cases on each GPU.
 //!
 //! A real GPU runs them all. A software adapter is slow to compile kernels, so it runs in float mode one model of every
-//! family in `models/`, their MTP heads, and a few other fixtures. It runs three models with default options.
+//! family in `models/`, two of their MTP heads, and a few other fixtures. It runs three models with default options.
 //! `--ignored` runs the rest.
 
 use std::collections::HashSet;
@@ -20,6 +20,8 @@ const ALWAYS_CHECKED: [&str; 3] = ["models/bonsai2-tied.gguf", "models/glm-dsa.g
 /// What a software adapter runs beside one model of each family in `models/`: Gemma's tower and shared KV caches, experts
 /// with biases, and a packing.
 const ALSO_IN_FLOAT_MODE: [&str; 3] = ["multimodal/gemma4-e2b.gguf", "published/gpt_oss", "packings/gptq"];
+/// The MTP heads that a software adapter runs: one after recurrent layers, and one with sparse attention and experts.
+const MTP_HEADS: [&str; 2] = ["models/qwen35-fused.gguf+mtp", "models/glm-dsa.gguf+mtp"];
 /// The fixture with images that a software adapter runs.
 const ALWAYS_WITH_IMAGES: &str = "models/bonsai2-tied.gguf+images";
 
@@ -57,7 +59,7 @@ pub fn cases(fixtures: &[Fixture], gpus: &[Gpu]) -> Vec<Trial> {
             };
             let name = fixture.name.as_str();
             if fixture.is_mtp {
-                add("float", !fixture.is_partial, mtp_head_matches);
+                add("float", MTP_HEADS.contains(&name), mtp_head_matches);
                 continue;
             }
             if name == ALWAYS_WITH_IMAGES {

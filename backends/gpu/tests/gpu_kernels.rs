@@ -1,6 +1,6 @@
 //! Every portable kernel, on every adapter at hand, against the reference.
 
-use tensorweld_codegen::{Rounding, fuse};
+use tensorweld_codegen::{KvCacheType, Rounding, fuse};
 use tensorweld_driver::{Language, Target, testing};
 use tensorweld_formats::Format;
 use tensorweld_gpu::{Compiled, Precision, Settings};
@@ -80,7 +80,13 @@ fn random_row_programs_and_epilogues_match() {
 
 #[test]
 fn attention_matches_across_pages() {
-    assert_pass(suite::attention());
+    assert_pass(suite::attention().into_iter().filter(|check| check.cache != KvCacheType::F32).collect());
+}
+
+#[test]
+#[ignore = "a software adapter is slow, and every family's parity test in float mode has such a cache"]
+fn attention_matches_with_a_single_precision_cache() {
+    assert_pass(suite::attention().into_iter().filter(|check| check.cache == KvCacheType::F32).collect());
 }
 
 #[test]
