@@ -71,7 +71,8 @@ CASES = [
     Case("models/qwen35-safetensors", {"r": 1}, (), "Qwen3_5ForCausalLM", r"layers\.0\.(?!.*out_proj)"),
     Case("models/glm-dsa.gguf"),
     Case("models/glm5next.gguf"),
-    Case("models/deepseek4.gguf"),
+    # An adapted indexer scores some of these tokens' keys exactly alike, and torch breaks such ties in its own way.
+    Case("models/deepseek4.gguf", layers=r"\.layers\.(?!.*indexer)"),
     # PEFT refuses to adapt Mamba's `out_proj`.
     Case("models/nemotron_h_moe.gguf", layers=r"\.layers\.(?!.*out_proj)"),
     Case("models/qwen35-fused.gguf"),

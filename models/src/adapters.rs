@@ -7,13 +7,16 @@ mod updates;
 
 use std::collections::HashMap;
 
-use tensorweld_formats::{Adapter, LowRank, TensorInfo};
-use tensorweld_graph::{Binary, Error, Graph, LinearLayers, NodeId, Op, Primitive};
+use tensorweld_formats::{LowRank, TensorInfo};
+use tensorweld_graph::{Binary, Error, Graph, LinearLayers, NodeId, Op, Primitive, ensure};
 
 use self::lookup::Lookup;
 use self::sites::Site;
 use self::updates::Updates;
 use crate::{Family, Result, Source};
+
+/// The highest rank of an update, which is far above any trained one. It bounds the memory that a small file can ask for.
+const MAX_RANK: usize = 4096;
 
 /// Returns the graph with an update added to each product that an adapter changes, and the tensors of those updates.
 pub(crate) fn adapt(
@@ -58,12 +61,9 @@ pub(crate) fn adapt(
 /// The updates of each site that some adapter changes, by its name. It refuses an adapter with a tensor that fits no site.
 fn read_updates(sites: &[Site], family: &Family, source: &Source<'_>) -> Result<HashMap<String, Updates>> {
     let reorderings = family.reorderings.map(|find| find(source)).transpose()?.unwrap_or_default();
-    let open = |adapters| {
-        let lookup = |adapter| Lookup::new(adapter, family, source, &reorderings);
-        <[Adapter]>::iter(adapters).map(lookup).collect::<Result<Vec<_>>>()
-    };
-    let mut constant = open(source.extras.lora)?;
-    let mut optional = open(source.extras.adapters)?;
+    let lookup = |adapter| Lookup::new(adapter, family, source, &reorderings);
+    let mut constant = source.extras.lora.iter().map(lookup).collect::<Result<Vec<_>>>()?;
+    let mut optional = source.extras.adapters.iter().map(lookup).collect::<Result<Vec<_>>>()?;
 
     let mut updates = HashMap::new();
     for site in sites {
@@ -81,7 +81,9 @@ fn read_updates(sites: &[Site], family: &Family, source: &Source<'_>) -> Result<
             choice.add(lookup.update(site)?);
             choices.push(choice);
         }
-        if choices.iter().any(|choice| choice.rank() > 0) {
+        let rank = choices.iter().map(LowRank::rank).max().unwrap_or(0);
+        ensure!(rank <= MAX_RANK, "an adapter has a rank of {rank} for {}; the limit is {MAX_RANK}", site.name);
+        if rank > 0 {
             updates.insert(site.name.clone(), Updates::pack(site, choices));
         }
     }

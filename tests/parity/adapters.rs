@@ -19,8 +19,8 @@ use crate::gpu::Gpu;
 
 /// The largest relative L2 error against merged weights.
 const TOLERANCE: f32 = 2e-4;
-/// What a software adapter runs: the embedding and the head beside rotated matrices.
-const ON_SOFTWARE_ADAPTERS: &str = "models/llama-rotated.gguf";
+/// What the reference runs without `--ignored`: the embedding and the head beside rotated matrices.
+const ON_THE_REFERENCE: &str = "models/llama-rotated.gguf";
 /// What is split over devices: rotated and recurrent layers, and MLA with experts.
 const SPLIT: [&str; 2] = ["models/bonsai2-tied.gguf", "models/glm-dsa.gguf"];
 
@@ -32,9 +32,10 @@ pub fn cases(gpus: &[Gpu]) -> Vec<Trial> {
             let hosts = [Device::Reference, Device::Cpu].map(|device| Gpu { device, is_software: false });
             for &Gpu { device, is_software } in hosts.iter().chain(gpus) {
                 let kind = if matches!(device, Device::Reference | Device::Cpu) { "" } else { "gpu::" };
-                let is_slow = (is_software || device == Device::Reference) && base != ON_SOFTWARE_ADAPTERS;
+                let is_slow = is_software || (device == Device::Reference && base != ON_THE_REFERENCE);
                 let name = format!("adapters::merged::{kind}{device}::{base}");
-                let (expected, base) = (expected.clone(), base.clone());
+                let expected = expected.clone();
+                let base = base.clone();
                 let test = move || matches_its_merged_weights(&expected, &base, device);
                 cases.push(case(name, test).with_ignored_flag(is_slow));
             }

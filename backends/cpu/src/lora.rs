@@ -35,6 +35,9 @@ const RUN_ROWS: usize = 12;
 /// The fewest tiles that a task of the expand takes, since each is only a few kilobytes.
 const MIN_TILES_PER_TASK: usize = 4;
 
+/// One row's dot products with a group of `A`.
+type Dots = [f32; GROUP];
+
 /// A fused step of LoRA updates. A *result row* is a row's result for one of its heads or experts.
 pub(crate) struct LoraUpdates<S> {
     s: S,
@@ -73,7 +76,7 @@ struct Factor<S> {
 struct Routines<S> {
     repack_a: fn(&[u8], usize, &mut [u8]),
     repack_b: fn(&[u8], usize, &mut [u8]),
-    shrink: fn(S, &[u8], &[f32], &mut [[f32; GROUP]]),
+    shrink: fn(S, &[u8], &[f32], &mut [Dots]),
     expand: fn(S, &[u8], &[f32], usize, &mut [TileRow]),
 }
 
@@ -320,7 +323,7 @@ fn repack_b<E: Element>(file: &[u8], outputs: usize, packed: &mut [u8]) {
 }
 
 /// The dot products of one group of `A` with each row of `x`.
-fn shrink<S: Simd, E: Element>(s: S, group: &[u8], x: &[f32], dots: &mut [[f32; GROUP]]) {
+fn shrink<S: Simd, E: Element>(s: S, group: &[u8], x: &[f32], dots: &mut [Dots]) {
     const ROWS_AT_ONCE: usize = 4;
     let group = cast_slice(group);
     let inputs = x.len() / dots.len();
@@ -340,7 +343,7 @@ fn shrink_in_registers<S: Simd, E: Element, const T: usize>(
     group: &[[Lanes<E>; GROUP]],
     x: &[f32],
     inputs: usize,
-    dots: &mut [[f32; GROUP]],
+    dots: &mut [Dots],
 ) {
     s.enter(
         #[inline(always)]

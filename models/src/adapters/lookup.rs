@@ -120,7 +120,7 @@ impl<'a> Lookup<'a> {
         let is_keys = name == "attn_k_b";
         let [heads, outputs, inputs] = site.shape;
         let own_rows = if is_keys { inputs } else { outputs };
-        let fits = |update: &LowRank| update.outputs.is_multiple_of(heads) && update.outputs / heads > own_rows;
+        let fits = |update: &LowRank| matches!(update.shape(), [1, rows, _] if rows.is_multiple_of(heads) && rows / heads > own_rows);
         let Some(update) = self.converted(&format!("{scope}attn_kv_b"), site)?.filter(fits) else { return Ok(None) };
         let by_head = update.split_rows(heads);
         let rows = by_head.outputs;

@@ -31,7 +31,7 @@ pub(super) enum SiteKind {
 /// Every site, in the order of their products.
 pub(super) fn find(graph: &Graph, layers: &LinearLayers) -> Vec<Site> {
     let mut sites = Vec::new();
-    let mut undone = layers.ends.clone();
+    let mut declared = layers.ends.clone();
     for id in graph.ids() {
         let inputs = graph.inputs(id);
         let is_linear = graph[id].op.anchor::<Linear>().is_some();
@@ -41,7 +41,7 @@ pub(super) fn find(graph: &Graph, layers: &LinearLayers) -> Vec<Site> {
             continue;
         }
         let weight = inputs[1];
-        let ends = undone.remove(&weight).unwrap_or(LinearEnds { input: inputs[0], result: id });
+        let ends = declared.remove(&weight).unwrap_or(LinearEnds { input: inputs[0], result: id });
         let mut site = Site::new(graph, id, ends, id);
         let stored = graph[weight].ty.shape;
         if embeds_tokens {
@@ -56,8 +56,8 @@ pub(super) fn find(graph: &Graph, layers: &LinearLayers) -> Vec<Site> {
         site.fused_in = layers.fused_names.get(&weight).map(|name| (name.clone(), first_row));
         sites.push(site);
     }
-    // These were declared and have no matmul, as a gate with one output need not.
-    sites.extend(undone.into_iter().map(|(weight, ends)| Site::new(graph, weight, ends, ends.result)));
+    // The layers that remain have no matmul. A gate with one output is such a layer.
+    sites.extend(declared.into_iter().map(|(weight, ends)| Site::new(graph, weight, ends, ends.result)));
     sites.sort_by_key(|site| site.product);
     sites
 }

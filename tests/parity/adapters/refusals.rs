@@ -71,6 +71,9 @@ fn peft_options_and_tensors_are_refused_by_name() {
         assert_refused(BASE, &adapter.write(scratch.path(), "bad"), cause);
     }
 
+    let huge =
+        Peft::new().with_tensor("lm_head.lora_A.weight", [4097, 32]).with_tensor("lm_head.lora_B.weight", [300, 4097]);
+    assert!(refusal(BASE, &huge.write(scratch.path(), "huge")).contains("rank of 4097 for output"));
     let old = Expected::of("published/qwen3_moe").adapter().with("peft_version", "0.17.1");
     assert_refused("published/qwen3_moe", &old.write(scratch.path(), "old"), "square experts");
     let pickled = good().write(scratch.path(), "pickled");
