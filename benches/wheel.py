@@ -25,7 +25,7 @@ model = tensorweld.load(path, device="cpu", parallel=1, no_drafts=True)
 stream = model.stream(prompt, max_tokens=int(tokens), temperature=0, ignore_eos=True)
 times = [time.perf_counter() for _ in stream] if method == "stream" else []
 reply = stream.wait()
-decode = (len(reply.tokens) - 1) / (times[-1] - times[0]) if times else reply.decode_rate
+decode = (len(reply.tokens) - 1) / (time.perf_counter() - times[0]) if times else reply.decode_rate
 print(json.dumps({"prefill_tok_s": reply.prefill_rate, "decode_tok_s": decode, "tokens": reply.tokens}))
 """
 

@@ -109,10 +109,11 @@ pub fn main(registry: Registry) -> ExitCode {
     main_with(registry, Vec::new(), env::args_os().collect()).into()
 }
 
-/// Does what [`main`] does, inside a program with arguments of its own, such as an interpreter. It returns the exit status.
+/// Does what [`main`] does, inside a program with arguments of its own, such as an interpreter, and returns the
+/// exit status.
 ///
-/// `arguments` begin with the command's name. `launcher` is the program and the leading arguments that start this command
-/// in a new process, which `service` puts in its unit. If it is empty, that is the present program.
+/// `arguments` begin with the command's name. `launcher` is the program and the leading arguments that start this
+/// command in a new process, which `service` puts in its unit. If it is empty, that is the present program.
 #[cfg_attr(not(feature = "server"), allow(unused_variables))]
 pub fn main_with(registry: Registry, launcher: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
     let arguments = llama_cpp::translate(&Cli::command(), arguments).unwrap_or_else(|error| error.exit());

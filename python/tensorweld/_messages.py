@@ -1,6 +1,7 @@
 """Reads a conversation in the form of OpenAI's chat API."""
 
 import base64
+import binascii
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -51,7 +52,10 @@ def read_part(part: Mapping[str, Any]) -> str | Path | bytes:
         case {"type": "image", "image": image}:
             return image if isinstance(image, bytes) else Path(image)
         case {"type": "image_url", "image_url": {"url": str(url)}} if url.startswith("data:"):
-            return base64.b64decode(url.partition(",")[2])
+            try:
+                return base64.b64decode(url.partition(",")[2])
+            except binascii.Error as why:
+                raise InvalidArgumentError(f"an image's data: URL must hold base64: {why}") from None
     raise InvalidArgumentError(
         f"a part of a message must be a text, an image, or an image_url with a data: URL, and not {part!r:.80}"
     )

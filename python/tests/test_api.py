@@ -106,6 +106,22 @@ def test_an_image_may_be_a_path_bytes_or_a_data_url():
     assert by_path != reply({"type": "image", "image": images / "tall.png"})
 
 
+def test_an_adapter_acts_on_everything_or_on_the_replies_that_choose_it():
+    base = FIXTURES / "models/qwen35-safetensors"
+    adapter = FIXTURES / "adapters/qwen35-safetensors.gguf"
+    tokens = token_ids(base.with_suffix(".tokens"))
+    cases = map(json.loads, (FIXTURES / "adapters/cases.jsonl").read_text().splitlines())
+    # From the weights that PEFT merged.
+    expected = next(case["logits"] for case in cases if case["base"] == "models/qwen35-safetensors")
+    adapted = tensorweld.load(base, lora=adapter, **FLOAT_MODE)
+    assert adapted.logits(tokens)[-1, : len(expected)] == pytest.approx(expected, abs=1e-3)
+
+    choosing = tensorweld.load(base, adapters=[adapter], **FLOAT_MODE)
+    options = {"temperature": 0, "max_tokens": 1, "logprobs": 0}
+    chosen = choosing.generate(tokens, adapter=adapter.stem, **options).logprobs
+    assert chosen == adapted.generate(tokens, **options).logprobs != choosing.generate(tokens, **options).logprobs
+
+
 def test_leaving_a_stream_cancels_it(smollm):
     with smollm.stream("Once upon a time", ignore_eos=True) as stream:
         first = next(stream)
@@ -151,6 +167,12 @@ def test_a_load_that_fails_names_its_cause(model, options, exception, message):
         ([{"content": "?"}], {}, ValueError, "lacks 'role'"),
         ([{"role": "user", "text": "?"}], {}, ValueError, "cannot have 'text'"),
         ([{"role": "user", "content": [{"type": "audio"}]}], {}, ValueError, "audio"),
+        (
+            [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,a"}}]}],
+            {},
+            tensorweld.InvalidArgumentError,
+            "must hold base64",
+        ),
         ("Hi", {"temperature": "hot"}, TypeError, "temperature: "),
         ("Hi", {"top_p": 2}, ValueError, "from 0 to 1"),
         ("Hi", {"tool_choice": "none"}, ValueError, "tool_choice: this needs a list of messages"),

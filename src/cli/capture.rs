@@ -25,8 +25,8 @@ const DEFAULT_VALUES: [&str; 2] = ["blk.*.out", "logits"];
 pub struct Capture {
     #[command(flatten)]
     pub source: Source,
-    /// A name from `tensorweld dump --stage shared`, such as blk.0.attn_q.linear, in which * and ? are wildcards; repeat
-    /// it for more [default: the values of --against, or else blk.*.out,logits]
+    /// A name from `tensorweld dump --stage shared`, such as blk.0.attn_q.linear, in which * and ? are wildcards;
+    /// repeat it for more [default: the values of --against, or else blk.*.out,logits]
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     value: Vec<String>,
     #[command(flatten)]
