@@ -1,6 +1,7 @@
 """The tests of an installed wheel, which .ci/check-wheel runs."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -15,6 +16,8 @@ COMMAND = Path(sys.executable).with_name("tensorweld")
 FLOAT_MODE = {"device": "cpu", "activations": "f32", "kv_dtype": "f32"}
 
 os.environ["TENSORWELD_DEVICE"] = "cpu"
+# A script's background jobs ignore Ctrl-C, and would pass that on to the processes that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def token_ids(path):
