@@ -152,10 +152,10 @@ def convert(checkout: Path, name: str, pre_tokenizer: str, files: dict[str, byte
         llama_cpp_tools.convert_with_own_vocabulary(checkout, folder, FIXTURES / f"{name}.gguf", pre_tokenizer)
 
 
-def run_encoder(model: PreTrainedModel, tokenizer: Tokenizer, *texts: str) -> Tensor:
+def run_encoder(model: PreTrainedModel, tokenizer: Tokenizer, text: str, second: str | None = None) -> Tensor:
     """The hidden states or the logits of one text or one pair."""
     tokenizer.enable_truncation(LIMIT)
-    encoding = tokenizer.encode(*texts)
+    encoding = tokenizer.encode(text, second)
     return model(torch.tensor([encoding.ids]), token_type_ids=torch.tensor([encoding.type_ids]))[0][0]
 
 

@@ -27,6 +27,7 @@ pub use tensorweld_runtime::*;
 /// Compiles the code in the manual.
 #[cfg(doctest)]
 #[doc = include_str!("../docs/embedding.md")]
+#[doc = include_str!("../docs/retrieval.md")]
 #[doc = include_str!("../docs/adding-an-op.md")]
 #[doc = include_str!("../docs/adding-a-model.md")]
 struct Manual;

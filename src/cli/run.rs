@@ -157,7 +157,10 @@ fn read_schema(argument: &str) -> Result<JsonFormat> {
 fn check_template(file: &ModelFile, opening: &Chat) -> Result<()> {
     let template = match file.chat_template() {
         Err(error @ Error::Text(TextError::NoTemplate)) => {
-            bail!("{error}; continue a prompt with --raw -p TEXT, or give one with --chat-template FILE")
+            bail!(
+                "{error}; continue a prompt with --raw -p TEXT, or give one with --chat-template FILE. An embedding model \
+                 or a reranker is for `embed` or `rerank`"
+            )
         }
         template => template?,
     };

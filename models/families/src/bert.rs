@@ -18,17 +18,14 @@ fn build<'g>(s: Scope<'g>, config: &Config) -> BuildResult<Value<'g>> {
     let embedded = sizes.embed_tokens(s, "token_embd", hidden_size) + embed_token_types(s.weight("token_types"));
     let mut x = norm(s, "token_embd_norm", embedded + embed_positions(position_table(s, config)));
     let mut attention = FullAttention::default();
-    for (layer, s) in sizes.blocks(s).enumerate() {
+    for s in sizes.blocks(s) {
         let project = |name| s.linear(name, x, hidden_size).reshape(&[*num_attention_heads, config.head_dim()]);
-        let mut attended = attention.apply(s, ["attn_q", "attn_k", "attn_v"].map(project));
-        // From here on no token needs another, so only those that are pooled go on.
-        if layer + 1 == sizes.layers {
-            [x, attended] = [x, attended].map(select_rows);
-        }
+        let attended = attention.apply(s, ["attn_q", "attn_k", "attn_v"].map(project));
         x = norm(s, "attn_output_norm", x + s.linear("attn_output", attended, hidden_size));
         let activated = (config.hidden_act)(s.linear("ffn_up", x, config.intermediate_size));
         x = norm(s, "layer_output_norm", x + s.linear("ffn_down", activated, hidden_size));
     }
+    x = select_rows(x);
     if sizes.is_reranker() {
         x = tanh(s.linear("cls", x, hidden_size));
     }
