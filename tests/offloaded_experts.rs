@@ -38,7 +38,7 @@ fn assert_same_bits(adapter: &Adapter, isa: Isa, check: &Check) {
     let mut fused = fuse(check.case.lowered(check.rounding));
     fused.offload(|_| true);
     let checkpoint = &check.case.checkpoint;
-    let cpu = CpuBackend { isa, threads: 2, resident_expert_bytes: usize::MAX };
+    let cpu = CpuBackend { isa, threads: 2, rounds_to_bf16: false, resident_expert_bytes: usize::MAX };
     let load = |cache_bytes: usize| {
         let counters = Arc::<ExpertCounters>::default();
         let host = cpu.host_experts(&fused, checkpoint).unwrap();

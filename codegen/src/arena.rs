@@ -22,10 +22,11 @@ impl ArenaLayout {
     pub const HOST: Self = Self { row_words, int8_rows: 1, alignment: 16, bank: usize::MAX };
 }
 
-/// The 32-bit words that a group of int8 activations takes in system memory: its bytes, its scale and its scaled sum.
+/// The 32-bit words that a group of int8 activations takes in system memory: its bytes, and the four words of
+/// [`InputLayout::Int8`](crate::offload::InputLayout::Int8).
 #[inline]
 pub fn group_words(group: usize) -> usize {
-    group / 4 + 2
+    group / 4 + 4
 }
 
 /// The 32-bit words that one row of a value takes in system memory.

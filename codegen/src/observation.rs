@@ -35,7 +35,7 @@ impl Observation {
 pub enum ComputeType {
     /// Int8, or FP8, which is as quick.
     Byte,
-    /// Half precision.
+    /// Half precision, or BF16.
     Half,
     /// Single precision.
     Float,
@@ -59,7 +59,7 @@ pub struct Ceilings {
     pub bandwidth: f64,
     /// The int8 multiply-accumulates in a second, by the device's quickest instruction.
     pub int8: f64,
-    /// The half-precision multiply-accumulates in a second, if the device has tensor cores.
+    /// The half-precision multiply-accumulates in a second, if the device has tensor cores or a BF16 dot product.
     pub half: Option<f64>,
     /// The single-precision multiply-accumulates in a second.
     pub float: f64,

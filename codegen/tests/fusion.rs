@@ -28,6 +28,22 @@ fn step_named(fused: &Fused, name: &str) -> usize {
 }
 
 #[test]
+fn the_last_layer_goes_on_from_its_attention_with_only_the_output_rows() {
+    for name in ["llama-f16.gguf", "bonsai2-pq2_0.gguf", "qwen35moe.gguf"] {
+        let fused = fused(name);
+        let last_layer = fused.steps.iter().filter_map(|step| step.layer(&fused.graph)).max();
+        let last_with_state =
+            fused.steps.iter().rposition(|step| fused.graph.state_of(step.nodes[0]).is_some()).unwrap();
+        let (before, after) = fused.steps.split_at(last_with_state);
+        let matmuls =
+            |steps: &[Step]| Vec::from_iter(steps.iter().filter(|step| matches!(step.work, Work::Matmuls(_))).cloned());
+        assert!(matmuls(before).iter().all(|step| step.rows == Rows::Tokens), "{name}");
+        assert!(matmuls(after).iter().all(|step| step.rows == Rows::Outputs), "{name}");
+        assert!(matmuls(after).iter().filter(|step| step.layer(&fused.graph) == last_layer).count() >= 3, "{name}");
+    }
+}
+
+#[test]
 fn a_rotated_gated_mlp_is_four_steps() {
     let fused = fused("bonsai2-pq2_0.gguf");
     let gate = step_named(&fused, "blk.1.ffn_gate.linear");

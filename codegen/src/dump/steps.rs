@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde::{Deserialize, Serialize};
 use tensorweld_graph::{DRAFT_ENTRY, DType, GRAPH_VERSION, Graph, NodeId, Rows, Type};
+use tensorweld_ops::SelectRows;
 
 use super::listing::{definition, program_listing};
 use crate::{Bucket, Fused, PipelineSchedule, PipelineStage, Plan, Program, Step, Work};
@@ -157,7 +158,8 @@ impl Steps {
         for (record, launches) in dump.steps.iter_mut().zip(launches) {
             let counted = if record.drafting { 0 } else { launches.len() };
             total += counted;
-            if let Some(layer) = record.layer {
+            // The output rows are selected once in a pass, in whichever layer.
+            if let Some(layer) = record.layer.filter(|_| record.op != SelectRows::NAME) {
                 *launches_by_layer.entry(layer).or_default() += counted;
             }
             record.launches = Some(launches);
@@ -234,8 +236,7 @@ impl StepRecord {
         Self {
             name: step.name.clone(),
             op: step.op(graph).into(),
-            // Selecting the output rows begins the head, though it is built in the scope of the last layer's result.
-            layer: step.layer(graph).filter(|_| step.rows != Rows::Outputs),
+            layer: step.layer(graph),
             drafting: graph.entry_name(step.entry(graph)) == DRAFT_ENTRY,
             device: None,
             kernel: None,

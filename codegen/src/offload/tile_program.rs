@@ -37,8 +37,8 @@ impl fmt::Debug for TileProgram {
 pub enum InputLayout {
     /// This many floats, padded to at least four.
     Floats(usize),
-    /// This many signed bytes, and then four words: their scale; the negated sum of the bytes, times the scale; the same
-    /// for the first 16 bytes; and the sum of the bytes as an integer.
+    /// This many signed bytes, and then four words: their scale; the negated sum of the bytes, times the scale; and as
+    /// integers, the sum of the first 16 bytes and the sum of all.
     Int8(usize),
 }
 

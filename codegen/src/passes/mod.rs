@@ -2,6 +2,7 @@
 
 mod lower_weights;
 mod rotate_cache;
+mod select_early;
 mod share;
 mod validate;
 
@@ -10,10 +11,10 @@ pub use rotate_cache::rotate_cache;
 use tensorweld_formats::Hadamard;
 use tensorweld_graph::{Graph, Result};
 
-/// Checks a model's graph, moves each weight's rotation and quantisation onto its input, and eliminates common
-/// subexpressions. The result is ready for [`fuse`](crate::fuse).
+/// Checks a model's graph, moves each weight's rotation and quantisation onto its input, eliminates common
+/// subexpressions, and selects the output rows as early as it can. The result is ready for [`fuse`](crate::fuse).
 pub fn lower(graph: &Graph, hadamard: Option<&Hadamard>, rounding: Rounding) -> Result<Graph> {
-    share::share_subexpressions(&lower_weights(graph, hadamard, rounding)?)
+    select_early::select_early(&share::share_subexpressions(&lower_weights(graph, hadamard, rounding)?)?)
 }
 
 /// The first part of [`lower`], which leaves common subexpressions in place.

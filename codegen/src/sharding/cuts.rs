@@ -166,7 +166,7 @@ impl Search<'_> {
             (_, Some(BuiltinAnchor::Linear(_))) => return self.through_matmul(id, &inputs),
             _ if inputs.iter().all(|&input| self.cut_of(input).is_none()) => return Outcome::Uncut,
             (Some(primitive), _) => self.through_primitive(id, primitive, &inputs),
-            (_, Some(BuiltinAnchor::CausalConv(_))) => self.cut_of(inputs[0]),
+            (_, Some(BuiltinAnchor::CausalConv(_) | BuiltinAnchor::SelectRows(_))) => self.cut_of(inputs[0]),
             // Ranks that share a key head each compute it, so these never end a cut on their keys.
             (_, Some(BuiltinAnchor::Append(_))) => return Outcome::Uncut,
             (_, Some(BuiltinAnchor::Attend(_))) => return self.by_heads(inputs[0], inputs[1], HeadOrder::Grouped),

@@ -33,6 +33,7 @@ impl Recipe {
             (Some(primitive), _) => rule.primitive(primitive, wanted),
             (_, Some(BuiltinAnchor::Linear(_))) => Some(rule.matmul(wanted)),
             (_, Some(BuiltinAnchor::Lora(_))) => rule.lora_update(wanted),
+            (_, Some(BuiltinAnchor::SelectRows(_))) => Some(rule.alike(wanted.clone())),
             (_, Some(BuiltinAnchor::Append(_))) => Some(rule.alike(with_state())),
             (_, Some(BuiltinAnchor::CausalConv(_))) => Some(rule.convolution(with_state())),
             (_, Some(BuiltinAnchor::Attend(_))) => rule.attention(wanted, state),

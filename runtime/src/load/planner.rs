@@ -328,6 +328,9 @@ impl<'a> Planner<'a> {
         let offloaded_steps = self.fused.roles().filter(|(_, role)| role.is_routed && offloaded.contains(&role.layer));
         let offloaded_nodes: HashSet<_> = offloaded_steps.map(|(step, _)| step.nodes[0]).collect();
 
+        // An embedding model's head has no step, so its outputs come from the last layer's device.
+        let last_role = self.fused.roles().map(|(_, role)| role.layer).max().unwrap_or(0);
+
         let mut assignments = Vec::new();
         for (index, mut fused) in parts.into_iter().enumerate() {
             fused.offload(|step| offloaded_nodes.contains(&step.nodes[0]));
@@ -338,7 +341,7 @@ impl<'a> Planner<'a> {
                 resolved: resolved[index].clone(),
                 label: resolved[index].label(devices[index], settings.cpu),
                 layers: start..end.min(layers.len() - 1),
-                has_head: end == layers.len(),
+                has_head: (start..end).contains(&last_role),
                 expert_layers: if cpu == Some(index) { offloaded.len() } else { 0 },
                 offload: settings.offload(&fused, &self.spec.checkpoint, options)?,
                 fallback_ops: fused.steps.iter().filter(lacks_gpu_kernel).map(|step| step.op(graph)).collect(),

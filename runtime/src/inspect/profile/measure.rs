@@ -115,7 +115,8 @@ fn time_runs(
 fn measure_ceilings(runner: &mut ModelRunner) -> Result<Vec<Ceilings>> {
     let mut ceilings = runner.executor.ceilings().map_err(Error::from_backend)?;
     if ceilings.is_empty() {
-        let one_thread = CpuBackend { isa: Isa::best(None), threads: 1, resident_expert_bytes: 0 };
+        let one_thread =
+            CpuBackend { isa: Isa::best(None), threads: 1, rounds_to_bf16: false, resident_expert_bytes: 0 };
         ceilings.push(one_thread.ceilings().map_err(Error::from_backend)?);
     }
     Ok(ceilings)

@@ -1,9 +1,10 @@
 //! Experts that a GPU has offloaded give the same logits wherever they are multiplied.
 
-use tensorweld_codegen::offload::Offload;
+use tensorweld_codegen::offload::{Offload, OffloadedStep};
 use tensorweld_codegen::{Fused, LoadSettings};
 use tensorweld_cpu::CpuBackend;
 use tensorweld_driver::{Adapter, testing};
+use tensorweld_graph::Rows;
 
 use super::*;
 use crate::load::{load_executor, offloaded_bytes};
@@ -18,6 +19,8 @@ struct Outcome {
     usage: ExpertUsage,
     /// The bytes of all offloaded experts.
     expert_bytes: u64,
+    /// The same without the last layer's, which only the output rows reach, and which are never streamed.
+    streamable_bytes: u64,
 }
 
 fn offloading(adapter: &Adapter, expert_cache: u64, stream_experts: ExpertStreaming) -> LoadOptions {
@@ -52,10 +55,15 @@ fn run_adjusted(
     let mut runner = ModelRunner::new(&spec.model, executor, placement.settings.compile_options(), placement.capacity);
 
     let offloads = placement.assignments.iter().flat_map(|assignment| &assignment.offload);
+    let streamable = placement.assignments.iter().flat_map(|own| {
+        let steps = own.offload.iter().flat_map(|offload| offload.host.steps());
+        steps.filter(|step| own.fused.steps[step.index].rows == Rows::Tokens).map(OffloadedStep::bytes)
+    });
     Outcome {
         bits: logit_bits(&mut runner),
         usage: ExpertUsage::of(&placement.expert_counters()).unwrap(),
         expert_bytes: offloads.map(offloaded_bytes).sum::<usize>() as u64,
+        streamable_bytes: streamable.sum::<usize>() as u64,
     }
 }
 
@@ -97,7 +105,8 @@ fn assert_same_bits_everywhere_at_once(name: &str, adapter: &Adapter, on_cpu: &O
     let mixed = same_bits(on_cpu, mixed);
     assert!(mixed.hits > 0 && mixed.misses > 0, "{name}: {mixed:?}");
     // Two forward passes each stream what is not cached.
-    assert!((on_cpu.expert_bytes..on_cpu.expert_bytes * 3 / 2).contains(&mixed.streamed_bytes), "{name}: {mixed:?}");
+    let bytes = on_cpu.streamable_bytes;
+    assert!((bytes..bytes * 3 / 2).contains(&mixed.streamed_bytes), "{name}: {mixed:?}");
 }
 
 #[test]
@@ -118,10 +127,11 @@ fn logits_have_the_same_bits_with_any_expert_cache_and_with_streaming() {
         );
 
         let streamed = same_bits(&on_cpu, run(SPARSE, &offloading(&adapter, 0, ExpertStreaming::Always)));
-        let short_share = products * 11 / BATCHES.iter().sum::<usize>() as u64;
+        // Of three sparse layers, the CPU has the last one's products, and the others' for the 11 tokens of short passes.
+        let on_host = products / 3 + products * 2 / 3 * 11 / BATCHES.iter().sum::<usize>() as u64;
         assert_eq!(
             [streamed.hits, streamed.misses, streamed.streamed_bytes],
-            [0, short_share, 2 * on_cpu.expert_bytes]
+            [0, on_host, 2 * on_cpu.streamable_bytes]
         );
 
         assert_same_bits_everywhere_at_once(SPARSE, &adapter, &on_cpu);
