@@ -338,7 +338,7 @@ fn unusable_vocabularies_are_refused_by_their_cause() {
     let merges = |merge: &str| byte_level().set("tokenizer.ggml.merges", vec![merge]);
     for (file, cause) in [
         (Gguf::new("llama"), "no vocabulary"),
-        (byte_level().set("tokenizer.ggml.model", "bert"), "\"bert\"; supported are"),
+        (byte_level().set("tokenizer.ggml.model", "rwkv"), "\"rwkv\"; supported are"),
         (byte_level().set("tokenizer.ggml.pre", "viking"), "\"viking\"; supported are qwen35"),
         (byte_level().remove("tokenizer.ggml.merges"), "tokenizer.ggml.merges"),
         (byte_level().set("tokenizer.ggml.token_type", vec![1, 1]), "token_type has 2 entries"),
@@ -359,9 +359,9 @@ fn unusable_tokenizer_files_are_refused_by_their_cause() {
         ("/model/merges", json!([["Ġzyzzyva", "Ġzyzzyva"]]), "gives no token"),
         ("/model/continuing_subword_prefix", json!("##"), "continuing_subword_prefix"),
         ("/model/vocab", json!(7), "tokenizer"),
-        ("/decoder", json!({"type": "WordPiece", "prefix": "##", "cleanup": true}), "neither byte-level nor"),
+        ("/decoder", json!({"type": "BPEDecoder", "suffix": "</w>"}), "is not byte-level, SentencePiece or WordPiece"),
         ("/decoder", json!({"type": "ByteLevel", "use_regex": 3}), "tokenizer.json"),
-        ("/normalizer", json!({"type": "Precompiled", "precompiled_charsmap": null}), "tokenizer.json"),
+        ("/normalizer", json!({"type": "Precompiled", "precompiled_charsmap": null}), "precompiled_charsmap"),
     ] {
         let mut broken = json("byte-level.json");
         *broken.pointer_mut(pointer).unwrap() = value;
