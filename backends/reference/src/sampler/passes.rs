@@ -1,5 +1,6 @@
 //! The passes over a whole vocabulary, as loops that the compiler vectorises. They give the same bits on every CPU.
 
+use std::array::from_fn;
 use std::f32::consts::{LN_2, LOG2_E};
 
 use pulp::Arch;
@@ -54,27 +55,31 @@ pub(super) fn probability_sums(cpu: Arch, logits: &[f32], score: impl Fn(f32) ->
         cpu,
         #[inline(always)]
         || {
-            // Declared outside, these might overlap what `score` reads, and the loop would stay scalar.
-            let mut padded = [f32::NEG_INFINITY; BLOCK];
-            let mut above = [0.0; BLOCK];
-            let mut sums = [[0.0; LANES]; 2];
-            padded[..logits.len()].copy_from_slice(logits);
-            for (value, above) in padded.iter_mut().zip(&mut above) {
-                let score = score(*value);
-                *value = exp(score);
-                *above = if score > threshold { *value } else { 0.0 };
-            }
-            for (sums, probability_sums) in sums.iter_mut().zip([&padded, &above]) {
-                for run in probability_sums.as_chunks::<LANES>().0 {
-                    sums.iter_mut().zip(run).for_each(|(sum, mass)| *sum += mass);
-                }
-                for half in [16, 8, 4, 2, 1] {
-                    (0..half).for_each(|lane| sums[lane] += sums[lane + half]);
+            let mut all = [0.0; LANES];
+            let mut above = [0.0; LANES];
+            let (runs, rest) = logits.as_chunks::<LANES>();
+            let mut padded = [f32::NEG_INFINITY; LANES];
+            padded[..rest.len()].copy_from_slice(rest);
+            for run in runs.iter().chain((!rest.is_empty()).then_some(&padded)) {
+                for lane in 0..LANES {
+                    let score = score(run[lane]);
+                    let mass = exp(score);
+                    all[lane] += mass;
+                    above[lane] += if score > threshold { mass } else { 0.0 };
                 }
             }
-            sums.map(|sums| sums[0])
+            [sum_lanes(all), sum_lanes(above)]
         },
     )
+}
+
+/// Adds up the lanes as a balanced tree.
+#[inline(always)]
+fn sum_lanes(sums: [f32; LANES]) -> f32 {
+    let sums: [f32; 16] = from_fn(|lane| sums[lane] + sums[lane + 16]);
+    let sums: [f32; 8] = from_fn(|lane| sums[lane] + sums[lane + 8]);
+    let sums: [f32; 4] = from_fn(|lane| sums[lane] + sums[lane + 4]);
+    (sums[0] + sums[2]) + (sums[1] + sums[3])
 }
 
 /// `eˣ` for `x` up to zero. Below −60, where nothing counts beside the likeliest token's 1, it gives that of −60.
