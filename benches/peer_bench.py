@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Times llama.cpp on the CPU as `tensorweld bench` times itself: random tokens, a warm-up, the median of the repeats.
 
-Prints one JSON object with `prefill_tok_s` and `decode_tok_s`, or with `first_token_seconds`.
+Prints one JSON object with `prefill_tok_s` and `decode_tok_s`, or with `first_token_seconds`. With `--rows`, it also
+has `rows_tok_s`, with the prefill speed at each of those lengths.
 """
 
 import argparse
@@ -25,7 +26,7 @@ def feed(model: llama_cpp.Llama, tokens: int, per_step: int) -> float:
     return time.perf_counter() - start
 
 
-def speeds(model: llama_cpp.Llama, args: argparse.Namespace) -> dict[str, float]:
+def speeds(model: llama_cpp.Llama, args: argparse.Namespace) -> dict[str, object]:
     def clear() -> None:
         model.reset()
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(model.ctx), True)
@@ -39,6 +40,7 @@ def speeds(model: llama_cpp.Llama, args: argparse.Namespace) -> dict[str, float]
     feed(model, args.depth or min(args.p, 32), BATCH)
     earlier = model.save_state() if args.depth else None
     return {
+        "rows_tok_s": [statistics.median(rate(rows, BATCH) for _ in range(args.r)) for rows in args.rows],
         "prefill_tok_s": statistics.median(rate(args.p, BATCH) for _ in range(args.r)),
         "decode_tok_s": statistics.median(rate(args.n, 1) for _ in range(args.r)),
     }
@@ -50,6 +52,7 @@ def main() -> None:
     parser.add_argument("-p", type=int, default=512, help="prompt tokens")
     parser.add_argument("-n", type=int, default=128, help="new tokens")
     parser.add_argument("-r", type=int, default=3, help="repeats")
+    parser.add_argument("--rows", type=int, nargs="+", default=[], help="further lengths of prompt")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--depth", type=int, default=0, help="tokens already in the context")
     parser.add_argument("--first-token", action="store_true", help="time loading and the prompt instead")

@@ -64,12 +64,13 @@ def run(command: Sequence[str | Path], log: TextIO | None = None, **environment:
     return Run(json.loads(output), usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
 
 
-def measure_ceilings(threads: int) -> dict[str, float] | None:
+def measure_ceilings(threads: int, architecture: str = "native") -> dict[str, float] | None:
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder, "ceiling")
         try:
             subprocess.run(
-                ["cc", "-O2", "-march=native", "-fopenmp", HERE / "ceiling.c", "-lm", "-o", program], check=True
+                ["cc", "-O2", f"-march={architecture}", "-fopenmp", HERE / "ceiling.c", "-lm", "-o", program],
+                check=True,
             )
         except (OSError, subprocess.CalledProcessError):
             print("no ceilings: they need x86-64 and a C compiler with OpenMP", file=sys.stderr)

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Writes eight layers of Llama 3 8B with random weights, once in each of these formats: 15 GB in all.
+"""Writes eight layers of Llama 3 8B with random weights, once in each format that is named.
 
-q4_k.gguf and q8_0.gguf, and the safetensors folders mlx4, nvfp4, fp8 and exl3 (4 bits, mcg).
+A format is a GGUF type, such as q4_k.gguf, or one of the safetensors folders mlx4, nvfp4, fp8 and exl3 (4 bits, mcg).
 """
 
 import argparse
@@ -14,6 +14,7 @@ import torch
 
 import make_benchmark
 import reference
+from packing import PACKINGS
 from spec import EMBEDDING
 from tensors import tensor_table
 
@@ -52,6 +53,8 @@ FOLDERS: dict[Callable[[int, int], Parts], dict[str, Any]] = {
     fp8: {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}},
     exl3: {"quantization_config": {"quant_method": "exl3"}},
 }
+LAYERS = {layer.__name__: layer for layer in FOLDERS}
+FORMATS = [*(f"{packing}.gguf" for packing in PACKINGS if packing != "i32"), *LAYERS]
 
 
 def write_folder(folder: Path, layer: Callable[[int, int], Parts]) -> None:
@@ -71,13 +74,15 @@ def write_folder(folder: Path, layer: Callable[[int, int], Parts]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    parser.add_argument("formats", nargs="+", choices=FORMATS, metavar="FORMAT")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(1)
-    for packing in ("q4_k", "q8_0"):
-        make_benchmark.write(args.out / f"{packing}.gguf", replace(SPEC, packing=packing))
-    for layer in FOLDERS:
-        write_folder(args.out / layer.__name__, layer)
+    for name in args.formats:
+        if name in LAYERS:
+            write_folder(args.out / name, LAYERS[name])
+        else:
+            make_benchmark.write(args.out / name, replace(SPEC, packing=name.removesuffix(".gguf")))
 
 
 if __name__ == "__main__":

@@ -107,6 +107,23 @@ def random_blocks(name: str, scale_at: int, has_minimum: bool = False) -> Packin
     return Packing(int(kind), int(gguf.LlamaFileType.GUESSED), weights, size, draw)
 
 
+def draw_iq1_m(rng: Generator, count: int, rms: float) -> Stored:
+    """Random bytes, but for the F16 scale, whose nibbles are the top ones of the last four halfwords."""
+    data = rng.integers(0, 256, (count, 56), np.uint8)
+    typical_level = 7.5
+    scale = np.float16(rms / typical_level).view(np.uint16)
+    data[:, 49::2] = data[:, 49::2] & 0x0F | (scale >> np.arange(0, 16, 4) & 0x0F) << 4
+    return Stored(data, gguf.dequantize(data, gguf.GGMLQuantizationType.IQ1_M))
+
+
+def draw_nvfp4(rng: Generator, count: int, rms: float) -> Stored:
+    """Random codes, behind four scales. E4M3's subnormals, in steps of 2⁻⁹, are the size that a layer needs."""
+    data = rng.integers(0, 256, (count, 36), np.uint8)
+    typical_level = 2.9
+    data[:, :4] = np.clip(round(512 * rms / typical_level), 1, 15)
+    return Stored(data, gguf.dequantize(data, gguf.GGMLQuantizationType.NVFP4))
+
+
 def draw_nothing(rng: Generator, count: int, rms: float) -> Stored:
     raise NotImplementedError("integers are indices, which have no root mean square")
 
@@ -121,7 +138,14 @@ UNSAMPLED = {
     **{f"iq{name}": random_blocks(f"IQ{name.upper()}", 0) for name in ("2_xxs", "2_xs", "2_s", "3_xxs", "3_s")},
     "iq4_xs": random_blocks("IQ4_XS", 0),
     "iq4_nl": random_blocks("IQ4_NL", 0),
+    "iq1_m": Packing(int(gguf.GGMLQuantizationType.IQ1_M), 31, 256, 56, draw_iq1_m),
+    "nvfp4": Packing(int(gguf.GGMLQuantizationType.NVFP4), 39, 64, 36, draw_nvfp4),
+    "iq1_s": random_blocks("IQ1_S", 0),
+    "q4_1": from_gguf("Q4_1", 3),
     "q5_0": from_gguf("Q5_0", 8),
+    "q5_1": from_gguf("Q5_1", 9),
+    "tq1_0": from_gguf("TQ1_0", 36),
+    "tq2_0": from_gguf("TQ2_0", 37),
     "mxfp4": from_gguf("MXFP4", 38),
     "i32": Packing(int(gguf.GGMLQuantizationType.I32), 0, 1, 4, draw_nothing),
 }
