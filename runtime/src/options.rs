@@ -59,8 +59,8 @@ choices! {
     /// Whether activations may be rounded.
     #[derive(Default)]
     Activations, "activation type" {
-        /// Rounds to int8 in front of quantised weights, or to half precision on a GPU's tensor cores, which is several
-        /// times faster.
+        /// Rounds to int8 in front of quantised weights, and to 16 bits where a GPU's tensor cores or a CPU's dot
+        /// products take those, which is several times faster.
         #[default]
         Auto = "auto",
         /// Keeps activations in single precision.

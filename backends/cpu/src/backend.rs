@@ -17,12 +17,20 @@ pub struct CpuBackend {
     pub isa: Isa,
     /// The number of threads, the caller's included.
     pub threads: usize,
+    /// Whether activations are rounded to BF16 in front of BF16 and FP8 weights, where the CPU is then twice as fast.
+    pub rounds_to_bf16: bool,
     /// The most bytes of routed experts that are repacked into memory. The others stay in the file, for the system to
     /// page in and out, and are repacked at each use. That is slower, and gives the same bits.
     pub resident_expert_bytes: usize,
 }
 
 impl CpuBackend {
+    /// What decides the bits that its kernels compute, in words.
+    pub fn arithmetic(&self) -> String {
+        let has_pairs = self.rounds_to_bf16 && self.isa.has_bf16_dot();
+        format!("{}{}", self.isa, if has_pairs { " with BF16 dot products" } else { "" })
+    }
+
     /// Measures the memory bandwidth and the arithmetic that these threads reach at best.
     pub fn ceilings(&self) -> Result<Ceilings> {
         probe::ceilings(self.isa, &mut Pool::new(self.threads, 0)?)
@@ -41,8 +49,15 @@ impl Backend for CpuBackend {
         checkpoint: &Checkpoint,
         options: CompileOptions,
     ) -> Result<Box<dyn CompiledModel>> {
-        let Self { isa, threads, resident_expert_bytes } = *self;
-        let settings = Settings { isa, threads, batch: options.batch, cache: options.kv_cache, resident_expert_bytes };
+        let Self { isa, threads, rounds_to_bf16, resident_expert_bytes } = *self;
+        let settings = Settings {
+            isa,
+            threads,
+            batch: options.batch,
+            cache: options.kv_cache,
+            rounds_to_bf16,
+            resident_expert_bytes,
+        };
         Ok(Box::new(Compiled::new(fused, checkpoint, settings)?))
     }
 }

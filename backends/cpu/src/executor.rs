@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tensorweld_codegen::sampling::{Sample, SamplingParams};
 use tensorweld_codegen::{
-    Bucket, Buffer, Ceilings, Constants, Executor, Fused, KvCacheType, Link, Memory, Message, Observation, Plan,
-    ProgressFn, Result, StateItem, ThreadUsage, TransferBuffer, Work, row_words,
+    Bucket, Buffer, Ceilings, ComputeType, Constants, Executor, Fused, KvCacheType, Link, Memory, Message, Observation,
+    Plan, ProgressFn, Result, StateItem, ThreadUsage, TransferBuffer, Work, row_words,
 };
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::{Batch, Graph, NodeId, Op, Rows};
@@ -35,6 +35,8 @@ pub struct Settings {
     pub batch: usize,
     /// The element type of the KV cache.
     pub cache: KvCacheType,
+    /// Whether activations are rounded to BF16 in front of BF16 and FP8 weights, where the CPU is then twice as fast.
+    pub rounds_to_bf16: bool,
     /// The most bytes of routed experts that are repacked into memory. The others stay in the file, for the system to
     /// page in and out, and are repacked at each use. That is slower, and gives the same bits.
     pub resident_expert_bytes: usize,
@@ -53,7 +55,8 @@ impl Compiled {
     pub fn new(fused: Fused, checkpoint: &Checkpoint, settings: Settings) -> Result<Self> {
         let mut store = WeightStore::new(settings.resident_expert_bytes);
         let isa = settings.isa;
-        let kernels = isa.dispatch(KernelSelector::new(&fused, checkpoint, settings.cache, &mut store));
+        let kernels =
+            isa.dispatch(KernelSelector::new(&fused, checkpoint, settings.cache, settings.rounds_to_bf16, &mut store));
         let kernels = kernels.ok_or_else(|| tensorweld_graph::Error(format!("this CPU does not have {isa}")))??;
         Ok(Self { fused, settings, kernels, store })
     }
@@ -75,7 +78,7 @@ impl Compiled {
         let bucket = self.fused.rows_per_output().map_or(Bucket::prefill(batch), |_| self.fused.buckets(batch)[0]);
         Memory {
             weights: self.store.bytes(),
-            working: 4 * (Plan::new(&self.fused, bucket).words + threads * self.scratch_words()),
+            working: 4 * (Plan::new(&self.fused, bucket).words + threads * self.scratch_words() + self.staging_words()),
             ..StateLayout::memory(&self.fused, cache, batch)
         }
     }
@@ -84,9 +87,14 @@ impl Compiled {
         self.kernels.iter().map(|kernel| kernel.scratch_words()).max().unwrap_or(0)
     }
 
+    fn staging_words(&self) -> usize {
+        self.settings.batch * self.kernels.iter().map(|kernel| kernel.staging_words()).max().unwrap_or(0)
+    }
+
     /// Reads and repacks the weights. `progress` is told the bytes that are done, and their total.
     pub fn load(self, checkpoint: &Checkpoint, progress: ProgressFn<'_>) -> Result<Cpu> {
         let mut pool = Pool::new(self.settings.threads, self.scratch_words())?;
+        let staging = Buffer::new(4 * self.staging_words(), "rounded activations")?;
         let Self { fused, settings, kernels, store } = self;
         let plans = Vec::from_iter(fused.buckets(settings.batch).into_iter().map(|bucket| Plan::new(&fused, bucket)));
         let usual_words = plans[..plans.len() - 1].iter().map(|plan| plan.words).max().unwrap_or(0);
@@ -102,6 +110,7 @@ impl Compiled {
             isa: settings.isa,
             observation: None,
             link: None,
+            staging,
             fused,
             kernels,
             plans,
@@ -118,6 +127,8 @@ pub struct Cpu {
     states: Vec<Option<NodeId>>,
     /// The memory plan for each batch-size bucket.
     plans: Vec<Plan>,
+    /// See [`Launch::staging`].
+    staging: Buffer,
     pool: Pool,
     /// The activations.
     arena: Buffer,
@@ -207,6 +218,7 @@ impl Cpu {
                     inputs: &inputs,
                     outputs: &mut outputs,
                     weights: weights.view(),
+                    staging: self.staging.view_mut(),
                     state,
                 });
             }
@@ -217,6 +229,9 @@ impl Cpu {
                 observation
                     .thread_usage
                     .extend(pool.usage.replace(ThreadUsage::default()).map(|usage| (step_index, usage)));
+                if kernel.staging_words() > 0 {
+                    observation.compute_types.insert(step_index, ComputeType::Half);
+                }
                 observation.lap(step_index, &mut clock);
             }
         }

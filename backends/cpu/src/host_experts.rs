@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 use tensorweld_codegen::offload::{ExpertInput, HostExpertPlan, HostExperts, InputLayout, OffloadedStep};
-use tensorweld_codegen::{Buffer, Fused, ProgressFn, Result, Work, group_words};
+use tensorweld_codegen::{Buffer, Fused, ProgressFn, Result, Work};
 use tensorweld_formats::Checkpoint;
 use tensorweld_graph::Error;
 
@@ -62,7 +62,16 @@ impl WithSimd for &Source {
         let mut kernels = Vec::<Box<dyn ExpertMatmuls>>::new();
         for step in self.offloaded().map(|index| &self.fused.steps[index]) {
             let Work::Matmuls(groups) = &step.work else { unreachable!("only matmuls are offloaded") };
-            kernels.push(Box::new(Matmuls::new(s, &self.fused.graph, step, groups, &self.checkpoint, &mut store)?));
+            // A GPU cannot follow the BF16 dot product to the same bits.
+            kernels.push(Box::new(Matmuls::new(
+                s,
+                &self.fused.graph,
+                step,
+                groups,
+                &self.checkpoint,
+                &mut store,
+                None,
+            )?));
         }
         Ok(Compiled { kernels, store })
     }
@@ -166,12 +175,10 @@ fn to_kernel_layout(input: ExpertInput, rows: usize, packed: &[f32], read: &mut 
                 read.extend_from_slice(&entry[..group]);
             }
         }
-        InputLayout::Int8(group) => {
+        InputLayout::Int8(_) => {
             for entry in 0..input.vectors * input.groups {
                 for row in 0..rows {
-                    read.extend_from_slice(
-                        &packed[row * input.row_words() + entry * entry_words..][..group_words(group)],
-                    );
+                    read.extend_from_slice(&packed[row * input.row_words() + entry * entry_words..][..entry_words]);
                 }
             }
         }

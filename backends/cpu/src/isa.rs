@@ -50,6 +50,19 @@ impl Isa {
         Self::available().into_iter().rfind(|&isa| cap.is_none_or(|cap| isa <= cap)).unwrap_or(Self::Portable)
     }
 
+    /// Whether this CPU has it, together with a dot product of BF16 floats that is quicker than FMAs.
+    pub fn has_bf16_dot(self) -> bool {
+        struct Probe;
+        impl WithSimd for Probe {
+            type Output = bool;
+
+            fn with<S: Simd>(self, s: S) -> bool {
+                s.bf16_dot().is_some()
+            }
+        }
+        self.dispatch(Probe) == Some(true)
+    }
+
     /// Runs `work` with this instruction set, or returns `None` if this CPU lacks it.
     pub(crate) fn dispatch<W: WithSimd>(self, work: W) -> Option<W::Output> {
         match self {

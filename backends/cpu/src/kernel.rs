@@ -18,6 +18,11 @@ pub(crate) trait Kernel: Send + Sync {
         0
     }
 
+    /// The 32-bit words that its activations take for each row, once it has rounded them to BF16.
+    fn staging_words(&self) -> usize {
+        0
+    }
+
     /// Computes the step's results for one batch.
     fn run(&self, launch: Launch<'_, '_>);
 }
@@ -34,6 +39,8 @@ pub(crate) struct Launch<'a, 'o> {
     pub outputs: &'a mut [&'o mut [f32]],
     /// The buffer with every repacked matrix.
     pub weights: &'a [u8],
+    /// Working memory that all threads share.
+    pub staging: &'a mut [f32],
     /// The KV cache or recurrent state that the step uses, if any.
     pub state: Option<StateView<'a>>,
 }

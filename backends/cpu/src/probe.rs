@@ -8,6 +8,7 @@ use tensorweld_codegen::{Buffer, Ceilings, Result};
 use crate::isa::{Isa, WithSimd};
 use crate::pool::Pool;
 use crate::simd::{LANES, Lanes, Simd};
+use crate::tile::{Fma, Product};
 
 /// The size of the buffer that is read, which is more than any CPU's caches hold.
 const STREAMED_BYTES: usize = 1 << 30;
@@ -47,13 +48,17 @@ impl WithSimd for Probe<'_> {
             .min(best_seconds(1, &|task| read::<S, 4>(s, share(task))));
         // As many chains as the registers hold beside the operands.
         let (chains, integers, floats) = match S::REGISTERS {
-            16.. => (12, best_seconds(1, &|_| int8_dots::<S, 12>(s)), best_seconds(1, &|_| float_fmas::<S, 12>(s))),
-            _ => (5, best_seconds(1, &|_| int8_dots::<S, 5>(s)), best_seconds(1, &|_| float_fmas::<S, 5>(s))),
+            16.. => {
+                (12, best_seconds(1, &|_| int8_dots::<S, 12>(s)), best_seconds(1, &|_| float_products::<S, 12>(s, Fma)))
+            }
+            _ => (5, best_seconds(1, &|_| int8_dots::<S, 5>(s)), best_seconds(1, &|_| float_products::<S, 5>(s, Fma))),
         };
         let lanes = (threads * ROUNDS * chains * LANES) as f64;
+        let pairs = s.bf16_dot().map(|proof| best_seconds(1, &|_| float_products::<S, 12>(s, proof)));
+        let half = pairs.map(|seconds| 2.0 * lanes / seconds);
         let bandwidth = STREAMED_BYTES as f64 / read_seconds;
         let launch = best_seconds(TINY_JOBS, &|_| {});
-        Ok(Ceilings { bandwidth, int8: 4.0 * lanes / integers, half: None, float: lanes / floats, launch })
+        Ok(Ceilings { bandwidth, int8: 4.0 * lanes / integers, half, float: lanes / floats, launch })
     }
 }
 
@@ -94,14 +99,14 @@ fn int8_dots<S: Simd, const CHAINS: usize>(s: S) {
     );
 }
 
-fn float_fmas<S: Simd, const CHAINS: usize>(s: S) {
+fn float_products<S: Simd, const CHAINS: usize>(s: S, product: impl Product) {
     s.enter(
         #[inline(always)]
         || {
             let (mut sums, half) = black_box(([s.splat(1.0); CHAINS], s.splat(0.5)));
             for _ in 0..ROUNDS {
                 for sum in &mut sums {
-                    *sum = s.mul_add(*sum, half, half);
+                    *sum = product.add(s, *sum, half, half);
                 }
             }
             black_box(sums);

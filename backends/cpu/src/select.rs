@@ -29,6 +29,7 @@ pub(crate) struct KernelSelector<'a> {
     fused: &'a Fused,
     checkpoint: &'a Checkpoint,
     cache: KvCacheType,
+    rounds_to_bf16: bool,
     store: &'a mut WeightStore,
     /// The kernel of each distinct row program. Most layers repeat the same programs.
     row_programs: HashMap<&'a Program, Arc<dyn Kernel>>,
@@ -45,8 +46,22 @@ impl WithSimd for KernelSelector<'_> {
 }
 
 impl<'a> KernelSelector<'a> {
-    pub fn new(fused: &'a Fused, checkpoint: &'a Checkpoint, cache: KvCacheType, store: &'a mut WeightStore) -> Self {
-        Self { fused, checkpoint, cache, store, row_programs: HashMap::new(), shared_anchors: HashMap::new() }
+    pub fn new(
+        fused: &'a Fused,
+        checkpoint: &'a Checkpoint,
+        cache: KvCacheType,
+        rounds_to_bf16: bool,
+        store: &'a mut WeightStore,
+    ) -> Self {
+        Self {
+            fused,
+            checkpoint,
+            cache,
+            rounds_to_bf16,
+            store,
+            row_programs: HashMap::new(),
+            shared_anchors: HashMap::new(),
+        }
     }
 
     fn select<S: Simd>(&mut self, s: S, step: &'a Step) -> Result<Arc<dyn Kernel>> {
@@ -55,8 +70,11 @@ impl<'a> KernelSelector<'a> {
             Work::Rows(program) => {
                 Ok(self.row_programs.entry(program).or_insert_with(|| Arc::new(RowProgram::new(s, program))).clone())
             }
-            Work::Matmuls(groups) => Ok(Arc::new(Matmuls::new(s, graph, step, groups, self.checkpoint, self.store)?)),
             Work::LoraUpdates => Ok(Arc::new(LoraUpdates::new(s, graph, step, self.checkpoint, self.store)?)),
+            Work::Matmuls(groups) => {
+                let bf16_dot = s.bf16_dot().filter(|_| self.rounds_to_bf16);
+                Ok(Arc::new(Matmuls::new(s, graph, step, groups, self.checkpoint, self.store, bf16_dot)?))
+            }
             Work::Receive | Work::Send => Ok(Arc::new(Transfer)),
             // A quantised KV cache is dequantised to f32 as it is read.
             Work::Anchor(id) => match graph.state(*id).map_or(self.cache, |state| self.cache.of(state)) {

@@ -23,7 +23,8 @@ pub trait OnCpu {
 
 impl OnCpu for Case {
     fn compiled(&self, rounding: Rounding, cache: KvCacheType, isa: Isa, threads: usize) -> Compiled {
-        let settings = Settings { isa, threads, batch: BATCH, cache, resident_expert_bytes: usize::MAX };
+        let settings =
+            Settings { isa, threads, batch: BATCH, cache, rounds_to_bf16: false, resident_expert_bytes: usize::MAX };
         Compiled::new(fuse(self.lowered(rounding)), &self.checkpoint, settings).expect("a compilable graph")
     }
 

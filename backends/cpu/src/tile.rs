@@ -10,7 +10,7 @@ use bytemuck::Pod;
 use half::{bf16, f16};
 use tensorweld_reference::host::TILE;
 
-use crate::simd::{LANES, Lanes, Simd};
+use crate::simd::{Bf16Dot, LANES, Lanes, Simd};
 
 pub(crate) const PANELS: usize = TILE / LANES;
 
@@ -135,13 +135,65 @@ impl Element for bf16 {
     }
 }
 
+/// How a word of weights and a word of activations add to a sum.
+pub(crate) trait Product: Copy {
+    fn add<S: Simd>(self, s: S, sum: S::Floats, weights: S::Floats, x: S::Floats) -> S::Floats;
+}
+
+/// Each word is one float.
+#[derive(Clone, Copy)]
+pub(crate) struct Fma;
+
+impl Product for Fma {
+    #[inline(always)]
+    fn add<S: Simd>(self, s: S, sum: S::Floats, weights: S::Floats, x: S::Floats) -> S::Floats {
+        s.mul_add(weights, x, sum)
+    }
+}
+
+/// Each word is a pair of BF16 floats.
+impl Product for Bf16Dot {
+    #[inline(always)]
+    fn add<S: Simd>(self, s: S, sum: S::Floats, weights: S::Floats, x: S::Floats) -> S::Floats {
+        s.dot_bf16(self, sum, weights, x)
+    }
+}
+
+/// The activations of a float matmul: rows that are `stride` words apart.
+#[derive(Clone, Copy)]
+pub(crate) struct Activations<'a, D> {
+    pub words: &'a [f32],
+    pub stride: usize,
+    pub product: D,
+}
+
+impl<D: Product> Activations<'_, D> {
+    /// The same from a later row, and a later word of each.
+    #[inline(always)]
+    pub fn skip(self, rows: usize, words: usize) -> Self {
+        Self { words: &self.words[rows * self.stride + words..], ..self }
+    }
+}
+
 /// `y[t] += Σₖ w[k] · x[t · stride + k]`, summed in ascending `k` with one FMA each, however many rows `y` has.
 pub(crate) fn multiply<S: Simd, E: Element>(s: S, w: &[TileRow<E>], x: &[f32], stride: usize, y: &mut [TileRow]) {
+    multiply_scaled(s, w, Activations { words: x, stride, product: Fma }, None, y);
+}
+
+/// Does what [`multiply`] does, with any product. With `scales`, each sum starts at zero, and is added to `y` times its
+/// output's scale.
+pub(crate) fn multiply_scaled<S: Simd, E: Element, D: Product>(
+    s: S,
+    w: &[TileRow<E>],
+    x: Activations<'_, D>,
+    scales: Option<&TileRow>,
+    y: &mut [TileRow],
+) {
     for (at, y) in y.chunks_mut(max_tokens_in_registers::<S>()).enumerate() {
-        let x = &x[at * max_tokens_in_registers::<S>() * stride..];
+        let x = x.skip(at * max_tokens_in_registers::<S>(), 0);
         // Weights need registers only if several tokens use them.
         with_shape!(S, y.len(), up to max_tokens_in_registers::<S>(), extra (T > 1) as usize, |P, T| {
-            multiply_in_registers::<S, E, PANELS, P, T>(s, w, x, stride, y, PANELS)
+            multiply_in_registers::<S, E, D, PANELS, P, T>(s, w, x, scales, y, PANELS)
         });
     }
 }
@@ -150,20 +202,19 @@ pub(crate) fn multiply<S: Simd, E: Element>(s: S, w: &[TileRow<E>], x: &[f32], s
 pub(crate) const NARROW: usize = PANELS / 2;
 
 /// Does what [`multiply`] does, for a matrix that stores only [`NARROW`] panels.
-pub(crate) fn multiply_narrow<S: Simd, E: Element>(
+pub(crate) fn multiply_narrow<S: Simd, E: Element, D: Product>(
     s: S,
     w: &[[Lanes<E>; NARROW]],
-    x: &[f32],
-    stride: usize,
+    x: Activations<'_, D>,
     y: &mut [TileRow],
 ) {
     const T: usize = 6;
     let (whole, rest) = y.as_chunks_mut::<T>();
     for (at, y) in whole.iter_mut().enumerate() {
-        multiply_in_registers::<S, E, NARROW, 1, T>(s, w, &x[at * T * stride..], stride, y, NARROW);
+        multiply_in_registers::<S, E, D, NARROW, 1, T>(s, w, x.skip(at * T, 0), None, y, NARROW);
     }
     for (row, y) in (whole.len() * T..).zip(rest.chunks_mut(1)) {
-        multiply_in_registers::<S, E, NARROW, NARROW, 1>(s, w, &x[row * stride..], stride, y, NARROW);
+        multiply_in_registers::<S, E, D, NARROW, NARROW, 1>(s, w, x.skip(row, 0), None, y, NARROW);
     }
 }
 
@@ -183,7 +234,13 @@ pub(crate) fn multiply_first<S: Simd, E: Element>(
         return multiply(s, w, x, stride, y);
     }
     for (at, y) in whole.iter_mut().enumerate() {
-        multiply_in_registers::<S, E, PANELS, 1, T>(s, w, &x[at * T * stride..], stride, y, panels);
+        let x = Activations { words: &x[at * T * stride..], stride, product: Fma };
+        // Six sums alone would leave the FMA units waiting for their results.
+        if const { panels_at_once::<S>(T + 1) > 1 } && panels == 2 {
+            multiply_in_registers::<S, E, Fma, PANELS, 2, T>(s, w, x, None, y, panels);
+        } else {
+            multiply_in_registers::<S, E, Fma, PANELS, 1, T>(s, w, x, None, y, panels);
+        }
     }
     if !rest.is_empty() {
         multiply(s, w, &x[whole.len() * T * stride..], stride, rest);
@@ -193,11 +250,11 @@ pub(crate) fn multiply_first<S: Simd, E: Element>(
 /// The microkernel. It multiplies `T` tokens by the first `panels` panels, with the sums of `P` panels in registers at
 /// a time.
 #[allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
-fn multiply_in_registers<S: Simd, E: Element, const STORED: usize, const P: usize, const T: usize>(
+fn multiply_in_registers<S: Simd, E: Element, D: Product, const STORED: usize, const P: usize, const T: usize>(
     s: S,
     w: &[[Lanes<E>; STORED]],
-    x: &[f32],
-    stride: usize,
+    Activations { words: x, stride, product }: Activations<'_, D>,
+    scales: Option<&TileRow>,
     y: &mut [TileRow],
     panels: usize,
 ) {
@@ -211,12 +268,20 @@ fn multiply_in_registers<S: Simd, E: Element, const STORED: usize, const P: usiz
             }
             for first in (0..panels.min(STORED) / P).map(|pass| pass * P) {
                 let mut sums = [[s.splat(0.0); P]; T];
-                for t in 0..T {
-                    for p in 0..P {
-                        sums[t][p] = s.load(&y[t][first + p]);
+                if scales.is_none() {
+                    for t in 0..T {
+                        for p in 0..P {
+                            sums[t][p] = s.load(&y[t][first + p]);
+                        }
                     }
                 }
                 for k in 0..w.len() {
+                    // The next call takes the next rows, which are too many streams for the hardware to follow.
+                    if T > 1 && k % LANES == 0 {
+                        for row in rows {
+                            s.prefetch(row.as_ptr().wrapping_add(T * stride + k).cast());
+                        }
+                    }
                     let mut weights = [s.splat(0.0); P];
                     for p in 0..P {
                         weights[p] = E::load(s, &w[k][first + p]);
@@ -227,7 +292,14 @@ fn multiply_in_registers<S: Simd, E: Element, const STORED: usize, const P: usiz
                     for t in 0..T {
                         let x = s.splat(rows[t][k]);
                         for p in 0..P {
-                            sums[t][p] = s.mul_add(weights[p], x, sums[t][p]);
+                            sums[t][p] = product.add(s, sums[t][p], weights[p], x);
+                        }
+                    }
+                }
+                if let Some(scales) = scales {
+                    for t in 0..T {
+                        for p in 0..P {
+                            sums[t][p] = s.mul_add(sums[t][p], s.load(&scales[first + p]), s.load(&y[t][first + p]));
                         }
                     }
                 }

@@ -6,7 +6,9 @@ use tensorweld_cpu::{Compiled, Isa, Settings};
 use tensorweld_formats::Format;
 use tensorweld_graph::{Anchor, Call, StateKind, Type, Value};
 use tensorweld_ops::{Routing, expert_linear, linear};
-use tensorweld_reference::testing::{Check, SCHEDULES, Tensors, VOCABULARY, random_tokens, rows, run_sequences, suite};
+use tensorweld_reference::testing::{
+    BATCH, Check, SCHEDULES, Tensors, VOCABULARY, random_tokens, rows, run_sequences, suite,
+};
 
 /// Asserts that each check is accurate, and that its bits depend on neither the schedule, a batch mate nor the number
 /// of threads.
@@ -92,8 +94,14 @@ fn experts_stay_mapped_one_by_one_and_give_the_same_bits() {
     for formats in [[Format::IQ2_XXS, Format::Q6_K], [Format::F16, Format::Q8_0], [Format::FP8, Format::MXFP4]] {
         let Check { case, rounding, cache, .. } = &experts(formats);
         let run = |resident_expert_bytes| {
-            let settings =
-                Settings { isa: Isa::best(None), threads: 2, batch: 64, cache: *cache, resident_expert_bytes };
+            let settings = Settings {
+                isa: Isa::best(None),
+                threads: 2,
+                batch: 64,
+                cache: *cache,
+                rounds_to_bf16: false,
+                resident_expert_bytes,
+            };
             let compiled = Compiled::new(fuse(case.lowered(*rounding)), &case.checkpoint, settings).unwrap();
             let bytes = compiled.memory().weights;
             let mut cpu = compiled.load(&case.checkpoint, tensorweld_codegen::NO_PROGRESS).unwrap();
@@ -103,6 +111,45 @@ fn experts_stay_mapped_one_by_one_and_give_the_same_bits() {
         assert_eq!(run(0), (0, packed.clone()));
         let (bytes, mixed) = run(all_bytes / 2);
         assert!(all_bytes / 3 < bytes && bytes <= all_bytes / 2 && mixed == packed, "{bytes} of {all_bytes} bytes");
+    }
+}
+
+#[test]
+fn bf16_dot_products_round_only_the_activations() {
+    let isas = Vec::from_iter(instruction_sets().into_iter().filter(|isa| isa.has_bf16_dot()));
+    if isas.is_empty() {
+        return eprintln!("skipped: this CPU has no BF16 dot product");
+    }
+    let load = |check: &Check, isa, threads| {
+        let settings = Settings {
+            isa,
+            threads,
+            batch: BATCH,
+            cache: check.cache,
+            rounds_to_bf16: true,
+            resident_expert_bytes: 40_000,
+        };
+        let compiled =
+            Compiled::new(fuse(check.case.lowered(check.rounding)), &check.case.checkpoint, settings).unwrap();
+        assert!(compiled.kernels().any(|kernel| kernel.contains("× bf16")), "{}", check.name);
+        compiled.load(&check.case.checkpoint, tensorweld_codegen::NO_PROGRESS).unwrap()
+    };
+    for format in [Format::BF16, Format::FP8, Format::FP8_32, Format::MXFP8] {
+        // BF16 holds these activations exactly. A matrix in another format still reads them as floats.
+        let tensors = Tensors::new(3).random("x", &[VOCABULARY, 384], Format::BF16).random("w", &[83, 384], format);
+        let case = tensors.random("narrow", &[20, 384], format).random("f16", &[83, 384], Format::F16).build(|s| {
+            let [wide, narrow, other] = ["w", "narrow", "f16"].map(|name| linear(rows(s, "x"), s.weight(name)));
+            (wide + other).concat(narrow)
+        });
+        let exact = Check::new(format!("{format} with exact activations"), case, 100, 2e-6);
+        let rounded = Check { tolerance: 3e-3, ..experts([format; 2]) };
+        for (check, &isa) in [&exact, &rounded].into_iter().flat_map(|check| isas.iter().map(move |isa| (check, isa))) {
+            let got = check.results(&mut load(check, isa, 2));
+            check.accuracy(&got, &check.expected()).unwrap();
+            for (chunks, threads) in SCHEDULES.into_iter().zip([2, 1, 3]) {
+                check.exactness(&mut load(check, isa, threads), chunks, &got).unwrap();
+            }
+        }
     }
 }
 

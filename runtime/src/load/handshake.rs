@@ -170,7 +170,7 @@ fn model_digest(spec: &ModelSpec) -> [u8; 32] {
 fn hardware(device: &ResolvedDevice, settings: Settings) -> String {
     match device {
         ResolvedDevice::Gpu(gpu) => format!("{} ({}, {})", gpu.name, gpu.interface, gpu.compiler()),
-        _ => format!("a CPU with {}", settings.cpu.isa),
+        _ => format!("a CPU with {}", settings.cpu.arithmetic()),
     }
 }
 

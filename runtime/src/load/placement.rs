@@ -73,7 +73,7 @@ impl Placement {
                     sysinfo::System::os_version().filter(|_| cfg!(target_vendor = "apple")).unwrap_or_default();
                 format!("{}, {}, {}{system}: {}", gpu.name, gpu.interface, gpu.compiler(), assignment.describe_work())
             }
-            _ => format!("{}, {}: {}", assignment.device, self.settings.cpu.isa, assignment.describe_work()),
+            _ => format!("{}, {}: {}", assignment.device, self.settings.cpu.arithmetic(), assignment.describe_work()),
         };
         self.devices().map(describe).collect::<Vec<_>>().join("; ")
     }

@@ -42,6 +42,7 @@ impl Settings {
         let cpu = CpuBackend {
             isa: Isa::best(options.instruction_set.map(isa)),
             threads: check_count("threads", options.threads, MAX_THREADS)?.unwrap_or_else(default_threads),
+            rounds_to_bf16: options.activations != Activations::F32,
             resident_expert_bytes: usize::MAX,
         };
         let batch = check_count("the batch", options.batch, MAX_BATCH)?.unwrap_or(DEFAULT_BATCH).min(context);

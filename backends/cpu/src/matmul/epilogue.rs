@@ -46,9 +46,16 @@ impl Epilogue {
         let matmul_count = inputs.len() - self.operands.len();
         let value = |index: usize| index * VALUE_WORDS..index * VALUE_WORDS + words;
 
-        for ((ty, &read), gathered) in
-            inputs[matmul_count..].iter().zip(&self.operands).zip(scratch.chunks_mut(VALUE_WORDS).skip(matmul_count))
-        {
+        // A constant number is not gathered.
+        let number = |index: usize| match reads[*self.operands.get(index.checked_sub(matmul_count)?)?] {
+            &[number] if inputs[index].rows == Rows::Shared => Some(number),
+            _ => None,
+        };
+
+        for index in (matmul_count..inputs.len()).filter(|&index| number(index).is_none()) {
+            let ty = inputs[index];
+            let read = self.operands[index - matmul_count];
+            let gathered = &mut scratch[value(index)];
             let width = ty.shape.last();
             let stride = if ty.rows == Rows::Shared { 0 } else { width };
             for (&row, gathered) in rows.iter().zip(gathered.chunks_mut(TILE)) {
@@ -67,13 +74,8 @@ impl Epilogue {
             match *primitive {
                 Primitive::Unary(function) => elementwise::unary(s, function, argument(0), &mut result[..words]),
                 Primitive::Binary(function) => {
-                    elementwise::binary(
-                        s,
-                        function,
-                        Run::Each(argument(0)),
-                        Run::Each(argument(1)),
-                        &mut result[..words],
-                    );
+                    let run = |at: usize| number(arguments[at]).map_or_else(|| Run::Each(argument(at)), Run::Broadcast);
+                    elementwise::binary(s, function, run(0), run(1), &mut result[..words]);
                 }
                 other => unreachable!("{} is not elementwise", other.name()),
             }

@@ -8,7 +8,7 @@ use tensorweld_codegen::Fused;
 use tensorweld_codegen::offload::{ExpertInput, ExpertStack, OffloadedStep, TileProgram};
 use tensorweld_graph::DType;
 
-use super::kernel::{CompiledMatmul, Matmuls};
+use super::kernel::{CompiledMatmul, Matmuls, Reads};
 use crate::kernel::Kernel;
 use crate::pool::Pool;
 use crate::simd::Simd;
@@ -96,11 +96,12 @@ impl<S: Simd> ExpertMatmuls for Matmuls<S> {
         activations: &[&[f32]],
         outputs: &mut [&mut [f32]],
     ) {
-        // An offloaded step reads the chosen experts, and then its activations.
-        let mut reads = SmallVec::<[&[f32]; 4]>::from_elem(bytemuck::cast_slice(chosen), 1 + self.inputs.len());
+        let mut inputs = SmallVec::<[&[f32]; 4]>::from_elem(&[], self.inputs.len());
         for (matmul, &activations) in self.matmuls().zip(activations) {
-            reads[self.inputs[matmul.input].read] = activations;
+            inputs[matmul.input] = activations;
         }
-        self.run_skipping(pool, chosen.len() / self.matrices_per_row, &reads, outputs, weights, skipped);
+        // An offloaded step's first read is the chosen experts, and it has no epilogue to read any other.
+        let reads = Reads { values: &[bytemuck::cast_slice(chosen)], activations: &inputs };
+        self.run_skipping(pool, chosen.len() / self.matrices_per_row, reads, outputs, weights, skipped);
     }
 }

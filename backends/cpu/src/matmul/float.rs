@@ -3,6 +3,8 @@
 //! These formats need no unpack: the repack moves whole elements, and only transposes them. A tile is one row of 64
 //! weights for each input. A matrix of at most 32 outputs fills and reads only the first half of its tile. Sums run
 //! over the inputs in ascending order, with one FMA each.
+//!
+//! With a BF16 dot product, the activations are rounded, and two BF16 weights or inputs take the place of one F32.
 
 use bytemuck::cast_slice;
 use tensorweld_codegen::offload::TileProgram;
@@ -10,32 +12,38 @@ use tensorweld_graph::DType;
 use tensorweld_reference::host::TILE;
 
 use super::programs::{AnyTracer, assemble_floats};
-use super::routines::{Operand, Routines, prefetch_next_tile};
+use super::routines::{Operand, OperandProduct, Routines, prefetch_next_tile};
 use crate::simd::tracer::trace_panels;
-use crate::simd::{LANES, Lanes, Simd};
-use crate::tile::{self, Element, NARROW, PANELS, TileRow};
+use crate::simd::{Bf16Dot, LANES, Lanes, Simd};
+use crate::tile::{self, Activations, Element, Fma, NARROW, PANELS, TileRow};
 
 /// The bytes of a tile that stay in L1 while a GEMM's rows pass over them.
 const FLOAT_CHUNK_BYTES: usize = 16 << 10;
 
 /// The routines for a matrix with this many outputs, or `None` unless the activations are floats.
 pub(super) fn routines<S: Simd, E: Element>(outputs: usize, activations: DType) -> Option<Routines<S>> {
-    if activations != DType::F32 {
-        return None;
-    }
-    Some(if outputs <= NARROW * LANES {
+    (activations == DType::F32).then(|| routines_with::<S, E, Fma>(outputs))
+}
+
+/// The routines for a BF16 matrix with this many outputs, and activations that are paired.
+pub(super) fn paired_routines<S: Simd>(outputs: usize) -> Routines<S> {
+    routines_with::<S, f32, Bf16Dot>(outputs).untraced()
+}
+
+fn routines_with<S: Simd, E: Element, D: OperandProduct>(outputs: usize) -> Routines<S> {
+    if outputs <= NARROW * LANES {
         Routines::new(
-            |s, w, x, y, _| multiply_float(s, w, x, y, tile::multiply_narrow::<S, E>),
+            |s, w, x, y, _| multiply_float(s, w, x, y, tile::multiply_narrow::<S, E, D>),
             repack_float::<S, E, { NARROW * LANES }>,
             Box::new(trace::<E, NARROW>),
         )
     } else {
         Routines::new(
-            |s, w, x, y, _| multiply_float(s, w, x, y, tile::multiply::<S, E>),
+            |s, w, x, y, _| multiply_float(s, w, x, y, |s, w, x, y| tile::multiply_scaled::<S, E, D>(s, w, x, None, y)),
             repack_float::<S, E, TILE>,
             Box::new(trace::<E, PANELS>),
         )
-    })
+    }
 }
 
 /// The program for tiles that store `STORED` panels. The lanes of the others repeat those.
@@ -49,21 +57,21 @@ fn trace<E: Element, const STORED: usize>(inputs: usize) -> TileProgram {
 }
 
 /// A function with the contract of [`tile::multiply`], for tiles that store `STORED` panels.
-type MultiplyChunk<S, E, const STORED: usize> = fn(S, &[[Lanes<E>; STORED]], &[f32], usize, &mut [TileRow]);
+type MultiplyChunk<S, E, D, const STORED: usize> = fn(S, &[[Lanes<E>; STORED]], Activations<'_, D>, &mut [TileRow]);
 
 /// Passes a tile that stores this many panels to `multiply`, a chunk at a time.
-fn multiply_float<S: Simd, E: Element, const STORED: usize>(
+fn multiply_float<S: Simd, E: Element, D: OperandProduct, const STORED: usize>(
     s: S,
     tile: &[u8],
     x: &Operand<'_>,
     y: &mut [TileRow],
-    multiply: MultiplyChunk<S, E, STORED>,
+    multiply: MultiplyChunk<S, E, D, STORED>,
 ) {
-    let &Operand { words: x, stride } = x;
+    let x = D::activations(x);
     let tile = cast_slice(&tile[..tile.len() / PANELS * STORED]);
     let chunk = if y.len() == 1 { tile.len() } else { FLOAT_CHUNK_BYTES / size_of::<[Lanes<E>; STORED]>() };
     for (at, w) in tile.chunks(chunk).enumerate() {
-        multiply(s, w, &x[at * chunk..], stride, y);
+        multiply(s, w, x.skip(0, at * chunk), y);
     }
 }
 

@@ -13,6 +13,20 @@ pub(super) fn scratch_words() -> usize {
     symmetric::SCRATCH_WORDS.max(affine::SCRATCH_WORDS).max(fp8::SCRATCH_WORDS).max(trellis::SCRATCH_WORDS)
 }
 
+/// The routines for a matrix whose weights BF16 holds exactly, and activations that are rounded to pairs of BF16.
+pub(super) fn paired_routines<S: Simd>(format: Format, outputs: usize) -> Option<Routines<S>> {
+    if const { !S::MAY_HAVE_BF16_DOT } {
+        return None;
+    }
+    match format {
+        Format::BF16 => Some(float::paired_routines(outputs)),
+        Format::FP8 => fp8::paired_routines::<S, 4, 128>(format),
+        Format::FP8_32 => fp8::paired_routines::<S, 4, 32>(format),
+        Format::MXFP8 => fp8::paired_routines::<S, 1, 32>(format),
+        _ => None,
+    }
+}
+
 /// The routines for a matrix in this format with this many outputs, or `None` if it cannot take these activations.
 pub(super) fn routines<S: Simd>(format: Format, outputs: usize, activations: DType) -> Option<Routines<S>> {
     match format {

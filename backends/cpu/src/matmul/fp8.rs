@@ -3,7 +3,10 @@
 //! A repacked block has its rows' scales, of `SCALE` bytes each, and then one cache line of codes for each of its
 //! `INPUTS`. Scales and codes are moved whole. A chunk of inputs is summed in ascending order and only then scaled,
 //! since converting codes already competes with the FMAs for their ports. The GEMV converts in registers, and the
-//! GEMM's rows share a copy in L1.
+//! GEMM's rows share a copy in L1. With a BF16 dot product, the codes of two inputs become one word, and a chunk is twice
+//! as long.
+
+use std::slice::ChunksExact;
 
 use bytemuck::{cast_ref, cast_slice};
 use tensorweld_codegen::offload::{InputLayout, TileProgram};
@@ -12,16 +15,14 @@ use tensorweld_graph::DType;
 use tensorweld_reference::host::TILE;
 
 use super::programs::assemble;
-use super::routines::{Operand, Routines, prefetch_next_tile};
+use super::routines::{Operand, OperandProduct, Routines, prefetch_next_tile};
 use crate::shared::carve;
 use crate::simd::tracer::{Tracer, trace_panels};
-use crate::simd::{LANES, Lanes, Simd};
-use crate::tile::{self, PANELS, TileRow, ZERO_ROW, prefetch_ahead};
+use crate::simd::{Bf16Dot, LANES, Lanes, Simd};
+use crate::tile::{self, Activations, Fma, PANELS, Product, TileRow, ZERO_ROW, prefetch_ahead};
 
-/// The most inputs in a sum. As floats, a tile of them takes half of a small L1 cache.
+/// The most words of inputs in a sum. A tile of them takes half of a small L1 cache.
 const CHUNK: usize = 64;
-/// The number of rows that the GEMM multiplies at a time.
-const ROWS: usize = 6;
 pub(super) const SCRATCH_WORDS: usize = CHUNK * TILE;
 
 /// One byte for each row of a tile.
@@ -32,15 +33,26 @@ pub(super) fn routines<S: Simd, const SCALE: usize, const INPUTS: usize>(
     format: Format,
     activations: DType,
 ) -> Option<Routines<S>> {
+    routines_with::<S, Fma, 1, SCALE, INPUTS>(format).filter(|_| activations == DType::F32)
+}
+
+/// The routines for an FP8 format, and activations that are paired.
+pub(super) fn paired_routines<S: Simd, const SCALE: usize, const INPUTS: usize>(format: Format) -> Option<Routines<S>> {
+    routines_with::<S, Bf16Dot, 2, SCALE, INPUTS>(format).map(Routines::untraced)
+}
+
+/// The routines for a product that takes `PER_WORD` inputs in a word.
+fn routines_with<S: Simd, D: OperandProduct, const PER_WORD: usize, const SCALE: usize, const INPUTS: usize>(
+    format: Format,
+) -> Option<Routines<S>> {
     let layout = format.block_layout()?;
     let scale_field = if layout.d.count() > 0 { layout.d } else { layout.scales };
     let offsets = FieldOffsets { scale: scale_field.byte_range()?.start, codes: layout.codes.byte_range()?.start };
-    let routines = Routines::new(
-        multiply::<S, SCALE, INPUTS>,
+    Some(Routines::new(
+        multiply::<S, D, PER_WORD, SCALE, INPUTS>,
         move |s, file, tile| repack::<S, SCALE, INPUTS>(s, offsets, file, tile),
         Box::new(|_| trace::<S, SCALE, INPUTS>()),
-    );
-    (activations == DType::F32).then_some(routines)
+    ))
 }
 
 /// The program, whose group is a chunk. It unpacks to its weights and then their scale.
@@ -86,77 +98,94 @@ fn repack<S: Simd, const SCALE: usize, const INPUTS: usize>(s: S, offsets: Field
     }
 }
 
-fn multiply<S: Simd, const SCALE: usize, const INPUTS: usize>(
+fn multiply<S: Simd, D: OperandProduct, const PER_WORD: usize, const SCALE: usize, const INPUTS: usize>(
     s: S,
     tile: &[u8],
     x: &Operand<'_>,
     y: &mut [TileRow],
     mut scratch: &mut [f32],
 ) {
-    let &Operand { words: x, stride } = x;
-    let length = CHUNK.min(INPUTS);
-    let floats = carve(&mut scratch, length);
-    for (at, block) in cast_slice::<u8, Line>(tile).chunks_exact(SCALE + INPUTS).enumerate() {
-        let (scales, lines) = block.split_at(SCALE);
-        for (first, lines) in (at * INPUTS..).step_by(length).zip(lines.chunks_exact(length)) {
-            if let [y] = y {
-                gemv::<S, SCALE>(s, scales, lines, &x[first..], y);
-                continue;
-            }
-            convert_to_floats(s, lines, floats);
-            for (row, y) in (0..).step_by(ROWS).zip(y.chunks_mut(ROWS)) {
-                let sums = &mut [ZERO_ROW; ROWS][..y.len()];
-                tile::multiply::<S, f32>(s, floats, &x[row * stride + first..], stride, sums);
-                add_scaled::<S, SCALE>(s, scales, sums, y);
-            }
+    let x = D::activations(x);
+    let blocks = cast_slice::<u8, Line>(tile).chunks_exact(SCALE + INPUTS);
+    if let [y] = y {
+        return gemv::<S, D, PER_WORD, SCALE>(s, blocks, x, y);
+    }
+    let words = carve(&mut scratch, CHUNK.min(INPUTS / PER_WORD));
+    let mut scales = ZERO_ROW;
+    let mut first = 0;
+    for block in blocks {
+        let (stored_scales, lines) = block.split_at(SCALE);
+        for lines in lines.as_chunks::<PER_WORD>().0.chunks_exact(words.len()) {
+            convert::<S, PER_WORD, SCALE>(s, stored_scales, lines, &mut scales, words);
+            tile::multiply_scaled::<S, f32, D>(s, words, x.skip(0, first), Some(&scales), y);
+            first += words.len();
         }
     }
 }
 
-fn gemv<S: Simd, const SCALE: usize>(s: S, scales: &[Line], lines: &[Line], x: &[f32], y: &mut TileRow) {
+fn gemv<S: Simd, D: Product, const PER_WORD: usize, const SCALE: usize>(
+    s: S,
+    blocks: ChunksExact<'_, Line>,
+    x: Activations<'_, D>,
+    y: &mut TileRow,
+) {
     s.enter(
         #[inline(always)]
         move || {
-            let mut sums = [s.splat(0.0); PANELS];
-            for (line, &x) in lines.iter().zip(x) {
-                prefetch_ahead(s, line);
-                for (sum, codes) in sums.iter_mut().zip(line) {
-                    *sum = s.mul_add(s.load_e4m3(codes), s.splat(x), *sum);
-                }
-            }
-            for (panel, y) in y.iter_mut().enumerate() {
-                s.store(s.mul_add(sums[panel], scale::<S, SCALE>(s, scales, panel), s.load(y)), y);
-            }
-        },
-    );
-}
-
-fn convert_to_floats<S: Simd>(s: S, lines: &[Line], floats: &mut [TileRow]) {
-    s.enter(
-        #[inline(always)]
-        move || {
-            for (line, floats) in lines.iter().zip(floats) {
-                prefetch_ahead(s, line);
-                for (codes, floats) in line.iter().zip(floats) {
-                    s.store(s.load_e4m3(codes), floats);
+            let mut inputs = x.words;
+            for block in blocks {
+                let (scales, lines) = block.split_at(SCALE);
+                for chunk in lines.as_chunks::<PER_WORD>().0.chunks(CHUNK) {
+                    let mut sums = [s.splat(0.0); PANELS];
+                    for (lines, &input) in chunk.iter().zip(inputs) {
+                        for (panel, sum) in sums.iter_mut().enumerate() {
+                            *sum = x.product.add(s, *sum, load_weights(s, lines, panel), s.splat(input));
+                        }
+                    }
+                    for (panel, y) in y.iter_mut().enumerate() {
+                        s.store(s.mul_add(sums[panel], scale::<S, SCALE>(s, scales, panel), s.load(y)), y);
+                    }
+                    inputs = &inputs[chunk.len()..];
                 }
             }
         },
     );
 }
 
-fn add_scaled<S: Simd, const SCALE: usize>(s: S, scales: &[Line], sums: &[TileRow], y: &mut [TileRow]) {
+/// Turns a chunk's scales and codes into what the GEMM multiplies.
+fn convert<S: Simd, const PER_WORD: usize, const SCALE: usize>(
+    s: S,
+    stored_scales: &[Line],
+    lines: &[[Line; PER_WORD]],
+    scales: &mut TileRow,
+    words: &mut [TileRow],
+) {
     s.enter(
         #[inline(always)]
         move || {
-            for panel in 0..PANELS {
-                let scale = scale::<S, SCALE>(s, scales, panel);
-                for (sums, y) in sums.iter().zip(&mut *y) {
-                    s.store(s.mul_add(s.load(&sums[panel]), scale, s.load(&y[panel])), &mut y[panel]);
+            for (panel, scales) in scales.iter_mut().enumerate() {
+                s.store(scale::<S, SCALE>(s, stored_scales, panel), scales);
+            }
+            for (lines, words) in lines.iter().zip(words) {
+                for (panel, words) in words.iter_mut().enumerate() {
+                    s.store(load_weights(s, lines, panel), words);
                 }
             }
         },
     );
+}
+
+/// Loads a panel's weights for one input as floats, or for two as pairs of BF16. The lower half of such a float is zero.
+#[inline(always)]
+fn load_weights<S: Simd, const PER_WORD: usize>(s: S, lines: &[Line; PER_WORD], panel: usize) -> S::Floats {
+    if let Some(line) = lines.get(panel) {
+        prefetch_ahead(s, line);
+    }
+    let first = s.load_e4m3(&lines[0][panel]);
+    match lines.get(1) {
+        None => first,
+        Some(second) => s.as_floats(s.or(s.shift_right(s.as_ints(first), 16), s.as_ints(s.load_e4m3(&second[panel])))),
+    }
 }
 
 /// Loads a panel's scales, multiplied by the factor of 256 that [`Simd::load_e4m3`] leaves out.

@@ -5,19 +5,19 @@ use std::sync::{Mutex, PoisonError};
 use smallvec::SmallVec;
 use tensorweld_codegen::{MatmulGroup, Matrices, Result, Step};
 use tensorweld_formats::{Blocks, Checkpoint, Format};
-use tensorweld_graph::{Error, Graph};
+use tensorweld_graph::{DType, Error, Graph};
 use tensorweld_reference::host::TILE;
 
 use super::epilogue::{self, Epilogue};
 use super::formats;
-use super::input::{Input, ResultShape};
+use super::input::{Input, PAIRED_MULTIPLE, ResultShape};
 use super::jobs::{self, Jobs, MAX_ROWS, MatrixJobs};
 use super::routines::{Operand, Routines};
 use super::store::{Resident, Stack, WeightStore};
 use crate::kernel::{Kernel, Launch};
 use crate::pool::Pool;
 use crate::shared::{Grid, carve};
-use crate::simd::Simd;
+use crate::simd::{Bf16Dot, Simd};
 use crate::tile::{TileRow, ZERO_ROW};
 
 /// A fused step of matmuls that share their rows, such as the Q, K and V projections.
@@ -31,6 +31,14 @@ pub(crate) struct Matmuls<S> {
     groups: Vec<CompiledGroup<S>>,
     /// Memory for the jobs of the current launch, with an entry for each matrix of the stack.
     matrix_jobs: Mutex<Vec<MatrixJobs>>,
+}
+
+/// What one run of a step reads.
+pub(super) struct Reads<'a> {
+    /// The step's reads.
+    pub values: &'a [&'a [f32]],
+    /// The words of each of the kernel's inputs.
+    pub activations: &'a [&'a [f32]],
 }
 
 /// Matmuls with equally many outputs, which one epilogue combines into one result, such as the gate and up projections.
@@ -53,6 +61,7 @@ pub(super) struct CompiledMatmul<S> {
 }
 
 impl<S: Simd> Matmuls<S> {
+    /// With `bf16_dot`, the activations of weights that BF16 holds exactly are rounded to that.
     pub fn new(
         s: S,
         graph: &Graph,
@@ -60,6 +69,7 @@ impl<S: Simd> Matmuls<S> {
         groups: &[MatmulGroup],
         checkpoint: &Checkpoint,
         store: &mut WeightStore,
+        bf16_dot: Option<Bf16Dot>,
     ) -> Result<Self> {
         let matrices = groups[0].matrices;
         let mut inputs = Vec::new();
@@ -68,12 +78,17 @@ impl<S: Simd> Matmuls<S> {
             let mut matmuls = Vec::new();
             for matmul in &group.matmuls {
                 let weight = graph[matmul.weight].op.weight().expect("validation found a weight");
-                let input = Input::new(matmul.input, graph[step.reads[matmul.input]].ty);
+                let ty = graph[step.reads[matmul.input]].ty;
                 let format = weight.format;
-                let dtype = input.dtype;
+                let dtype = ty.dtype;
                 let unsuited = || Error(format!("{}: {format} weights cannot take {dtype} inputs", step.name));
                 let stack = Stack::of(weight);
-                let routines = formats::routines(format, stack.outputs, dtype).ok_or_else(unsuited)?;
+                let may_pair = dtype == DType::F32 && ty.shape.last().is_multiple_of(PAIRED_MULTIPLE);
+                let paired =
+                    bf16_dot.filter(|_| may_pair).and_then(|_| formats::paired_routines(format, stack.outputs));
+                let input = Input::new(matmul.input, ty, bf16_dot.filter(|_| paired.is_some()));
+                let routines =
+                    paired.or_else(|| formats::routines(format, stack.outputs, dtype)).ok_or_else(unsuited)?;
                 let file = weight.blocks(checkpoint)?;
                 let repack = routines.repack.clone();
                 let repack = Box::new(move |file: &[u8], tile: &mut [u8]| repack(s, file, tile));
@@ -161,8 +176,10 @@ impl<S: Simd> CompiledMatmul<S> {
 
 impl<S: Simd> Kernel for Matmuls<S> {
     fn describe(&self) -> String {
-        let kinds: Vec<String> =
-            self.matmuls().map(|matmul| format!("{} × {}", matmul.format, self.inputs[matmul.input].dtype)).collect();
+        let activations = |input: &Input| if input.pairs.is_some() { "bf16".into() } else { input.dtype.to_string() };
+        let kind =
+            |matmul: &CompiledMatmul<S>| format!("{} × {}", matmul.format, activations(&self.inputs[matmul.input]));
+        let kinds = Vec::from_iter(self.matmuls().map(kind));
         let stack = match self.matrices {
             Matrices::One => "",
             Matrices::PerHead => " for each head",
@@ -178,20 +195,26 @@ impl<S: Simd> Kernel for Matmuls<S> {
         gathered + per_group + formats::scratch_words()
     }
 
+    fn staging_words(&self) -> usize {
+        self.inputs.iter().map(Input::staged_words).sum()
+    }
+
     fn run(&self, launch: Launch<'_, '_>) {
-        let Launch { pool, rows, inputs, outputs, weights, .. } = launch;
-        self.run_skipping(pool, rows, inputs, outputs, weights, &[]);
+        let Launch { pool, rows, inputs: values, outputs, weights, mut staging, .. } = launch;
+        let staged = |input: &Input| input.staged(self.s, pool, values[input.read], &mut staging);
+        let activations = SmallVec::<[&[f32]; 8]>::from_iter(self.inputs.iter().map(staged));
+        self.run_skipping(pool, rows, Reads { values, activations: &activations }, outputs, weights, &[]);
     }
 }
 
 impl<S: Simd> Matmuls<S> {
     /// Computes the step's results, but for those of the matrices whose entry in `skipped` is set.
     #[allow(unsafe_code)]
-    pub(super) fn run_skipping(
+    pub(super) fn run_skipping<'a>(
         &self,
         pool: &mut Pool,
         rows: usize,
-        reads: &[&[f32]],
+        Reads { values: reads, activations }: Reads<'a>,
         outputs: &mut [&mut [f32]],
         weights: &[u8],
         skipped: &[bool],
@@ -208,13 +231,11 @@ impl<S: Simd> Matmuls<S> {
                 let mut row_buffer = [0; MAX_ROWS];
                 let mut scratch = &mut *scratch;
                 let (matrix, result_rows) = jobs.result_rows(job, &mut row_buffer);
-                let operand = |input: &Input| match result_rows {
-                    [_, _, ..] if self.is_routed() => {
-                        input.gathered(reads[input.read], shape, result_rows, &mut scratch)
-                    }
-                    _ => input.in_place(reads[input.read], shape, result_rows[0]),
+                let operand = |(input, words): (&Input, &&'a [f32])| match result_rows {
+                    [_, _, ..] if self.is_routed() => input.gathered(words, shape, result_rows, &mut scratch),
+                    _ => input.in_place(words, shape, result_rows[0]),
                 };
-                let operands: SmallVec<[Operand; 8]> = self.inputs.iter().map(operand).collect();
+                let operands: SmallVec<[Operand; 8]> = self.inputs.iter().zip(activations).map(operand).collect();
 
                 for (group_index, tile) in tiles.map(|tile| self.locate(tile)) {
                     let group = &self.groups[group_index];

@@ -23,15 +23,15 @@ pub(super) struct Fold {
 pub(super) struct Int8Trailer {
     pub scale: Value,
     pub negated_sum: Value,
-    pub negated_first_half: Value,
+    /// The sum of the first 16 codes, as an integer.
+    pub first_half_sum: Value,
     pub integer_sum: Value,
 }
 
 impl Fold {
     pub fn trailer(&self) -> Int8Trailer {
-        let &[scale, negated_sum, negated_first_half, integer_sum] =
-            self.input.last_chunk().expect("the input is int8");
-        Int8Trailer { scale, negated_sum, negated_first_half, integer_sum }
+        let &[scale, negated_sum, first_half_sum, integer_sum] = self.input.last_chunk().expect("the input is int8");
+        Int8Trailer { scale, negated_sum, first_half_sum, integer_sum }
     }
 
     /// The exact dot product of these quads of codes with the same quads of activations. Codes that `are_unsigned` may

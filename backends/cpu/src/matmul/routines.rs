@@ -6,14 +6,33 @@ use std::sync::Arc;
 use bytemuck::cast_slice;
 use tensorweld_codegen::offload::TileProgram;
 
-use crate::simd::Simd;
-use crate::tile::TileRow;
+use crate::simd::{Bf16Dot, Simd};
+use crate::tile::{Activations, Fma, Product, TileRow};
 
 /// A matmul's activations, starting at the first row that a task multiplies.
 pub(super) struct Operand<'a> {
     pub words: &'a [f32],
     /// For floats, the words from one row to the next. For int8, the rows from one group to the next.
     pub stride: usize,
+    /// Present if each word is a pair of BF16 floats.
+    pub pairs: Option<Bf16Dot>,
+}
+
+/// A product for which an [`Operand`] can hold the activations.
+pub(super) trait OperandProduct: Product {
+    fn activations<'a>(operand: &Operand<'a>) -> Activations<'a, Self>;
+}
+
+impl OperandProduct for Fma {
+    fn activations<'a>(&Operand { words, stride, .. }: &Operand<'a>) -> Activations<'a, Self> {
+        Activations { words, stride, product: Self }
+    }
+}
+
+impl OperandProduct for Bf16Dot {
+    fn activations<'a>(&Operand { words, stride, pairs }: &Operand<'a>) -> Activations<'a, Self> {
+        Activations { words, stride, product: pairs.expect("the routines were chosen for paired activations") }
+    }
 }
 
 impl Operand<'_> {
@@ -22,7 +41,7 @@ impl Operand<'_> {
     }
 }
 
-/// Int8 activations as `[group][row]` entries. An entry has a group's codes, its scale, and its negated sum.
+/// Int8 activations as `[group][row]` entries. An entry has a group's codes, its scale, and its sums.
 #[derive(Clone, Copy)]
 pub(super) struct Int8Activations<'a> {
     pub words: &'a [u32],
@@ -63,6 +82,11 @@ impl<S> Routines<S> {
         trace: Trace,
     ) -> Self {
         Self { multiply, repack: Arc::new(repack), trace }
+    }
+
+    /// The same without a program, for arithmetic that a GPU cannot follow and that offloaded experts never use.
+    pub fn untraced(self) -> Self {
+        Self { trace: Box::new(|_| unreachable!("offloaded experts do not use these routines")), ..self }
     }
 }
 

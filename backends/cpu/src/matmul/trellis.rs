@@ -1,7 +1,7 @@
 //! Matmuls with EXL3 weights and float activations.
 //!
 //! EXL3 has no unpack: the repack moves the halfwords of its trellis whole. The kernel hashes weights out of them in
-//! registers, and into L1 a chunk at a time. The format's rotations are not done here: they are the graph's Hadamard
+//! registers, and for several rows into L1 a chunk at a time. The format's rotations are not done here: they are the graph's Hadamard
 //! op, on both sides of the matmul.
 //!
 //! For each 16 inputs, a tile has a [`Line`] for each halfword of a run. A lane is one run, and so two outputs. The
@@ -18,6 +18,7 @@ use tensorweld_reference::host::TILE;
 
 use super::programs::{AnyTracer, assemble_floats};
 use super::routines::{Operand, Routines};
+use super::unroll::unrolled;
 use crate::shared::carve;
 use crate::simd::tracer;
 use crate::simd::{LANES, Lanes, Simd};
@@ -78,16 +79,21 @@ fn multiply<S: Simd>(
     mut scratch: &mut [f32],
 ) {
     let format = Trellis::new(run_halfwords, codebook).expect("the routines were chosen for a format");
-    let &Operand { words: x, stride } = x;
+    let &Operand { words: x, stride, .. } = x;
     let floats = carve(&mut scratch, CHUNK);
     let windows = from_fn(|at| format.window(at / 2, at % 2));
     permute(y, |place| place % BANDS * SIDE + place / BANDS);
-    for (at, lines) in cast_slice::<u8, Line>(tile).chunks(CHUNK / SIDE * run_halfwords).enumerate() {
-        match codebook {
-            Codebook::Mul1 => decode::<S, true>(s, format, &windows, lines, floats),
-            _ => decode::<S, false>(s, format, &windows, lines, floats),
+    let lines = cast_slice::<u8, Line>(tile);
+    match (&mut *y, codebook) {
+        ([y], Codebook::Mul1) if const { S::REGISTERS >= 16 } => gemv::<S, true>(s, format, &windows, lines, x, y),
+        ([y], _) if const { S::REGISTERS >= 16 } => gemv::<S, false>(s, format, &windows, lines, x, y),
+        (y, _) => {
+            let decode = if codebook == Codebook::Mul1 { decode::<S, true> } else { decode::<S, false> };
+            for (at, lines) in lines.chunks(CHUNK / SIDE * run_halfwords).enumerate() {
+                decode(s, format, &windows, lines, floats);
+                tile::multiply::<S, f32>(s, floats, &x[at * CHUNK..], stride, y);
+            }
         }
-        tile::multiply::<S, f32>(s, floats, &x[at * CHUNK..], stride, y);
     }
     permute(y, |output| output % SIDE * BANDS + output / SIDE);
 }
@@ -97,6 +103,61 @@ fn permute(rows: &mut [TileRow], source: impl Fn(usize) -> usize) {
     for row in rows {
         *row = cast(from_fn::<f32, TILE, _>(|at| row.as_flattened()[source(at)]));
     }
+}
+
+/// For each line of a group of 16 inputs, its halfwords, each below the one before it in its run.
+type Pairs = [[Lanes<u32>; 2]; 16];
+
+#[inline(always)]
+fn pair_up<S: Simd>(s: S, lines: &[Line], pairs: &mut Pairs) {
+    let last = &lines[lines.len() - 1];
+    let wrapped: Line = from_fn(|lane| last[(lane + 2 * LANES - BANDS) % (2 * LANES)]);
+    let mut before = &wrapped;
+    for (line, pairs) in lines.iter().zip(pairs) {
+        prefetch_ahead(s, line);
+        for ((high, low), pair) in before.as_chunks().0.iter().zip(line.as_chunks().0).zip(pairs) {
+            s.store_words(s.or(s.shift_left(s.load_halfwords(high), 16), s.load_halfwords(low)), pair);
+        }
+        before = line;
+    }
+}
+
+/// The window at `shift` in each of these pairs of halfwords, times the hash's factor.
+#[inline(always)]
+fn hash<S: Simd>(s: S, pair: &Lanes<u32>, shift: usize, factor: S::Ints) -> S::Ints {
+    s.mul_words(s.and(s.shift_right(s.load_words(pair), shift as u32), s.splat_word(0xFFFF)), factor)
+}
+
+/// Multiplies one row as it decodes the weights, which then never pass through memory. It needs many registers.
+fn gemv<S: Simd, const SUMS_BYTES: bool>(
+    s: S,
+    format: Trellis,
+    windows: &[[usize; 2]; 2 * SIDE],
+    tile: &[Line],
+    x: &[f32],
+    y: &mut TileRow,
+) {
+    s.enter(
+        #[inline(always)]
+        move || {
+            let [factor, addend] = format.codebook().hash_terms();
+            let factor = s.splat_word(factor);
+            let addend = s.splat_word(addend);
+            let mut pairs = [[[0; LANES]; 2]; 16];
+            let mut sums = [s.load(&y[0]), s.load(&y[1]), s.load(&y[2]), s.load(&y[3])];
+            for (lines, x) in tile.chunks_exact(format.run_halfwords()).zip(x.chunks_exact(SIDE)) {
+                pair_up(s, lines, &mut pairs);
+                for (windows, &x) in windows.as_chunks::<2>().0.iter().zip(x) {
+                    unrolled!(panel in [0 1 2 3] => {
+                        let [nth, shift] = windows[panel / 2];
+                        let hash = hash(s, &pairs[nth % 16][panel % 2], shift, factor);
+                        sums[panel] = s.mul_add(weight_of_hash(s, hash, addend, SUMS_BYTES), s.splat(x), sums[panel]);
+                    });
+                }
+            }
+            unrolled!(panel in [0 1 2 3] => s.store(sums[panel], &mut y[panel]));
+        },
+    );
 }
 
 /// Decodes lines of halfwords into one row of float weights for each input. `windows` has [`Trellis::window`] for each
@@ -114,24 +175,13 @@ fn decode<S: Simd, const SUMS_BYTES: bool>(
             let [factor, addend] = format.codebook().hash_terms();
             let factor = s.splat_word(factor);
             let addend = s.splat_word(addend);
-            // Each halfword, below the one before it.
             let mut pairs = [[[0; LANES]; 2]; 16];
             for (lines, floats) in lines.chunks_exact(format.run_halfwords()).zip(floats.chunks_exact_mut(SIDE)) {
-                let last = &lines[lines.len() - 1];
-                let wrapped: Line = from_fn(|lane| last[(lane + 2 * LANES - BANDS) % (2 * LANES)]);
-                let mut before = &wrapped;
-                for (line, pairs) in lines.iter().zip(&mut pairs) {
-                    prefetch_ahead(s, line);
-                    for ((high, low), pair) in before.as_chunks().0.iter().zip(line.as_chunks().0).zip(pairs) {
-                        s.store_words(s.or(s.shift_left(s.load_halfwords(high), 16), s.load_halfwords(low)), pair);
-                    }
-                    before = line;
-                }
+                pair_up(s, lines, &mut pairs);
                 // Hashing and summing are separate passes: as one chain, they wait on the multiplier.
                 for (&[nth, shift], hashes) in windows.iter().zip(cast_slice_mut::<_, [Lanes<u32>; 2]>(floats)) {
-                    for (pair, hash) in pairs[nth % 16].iter().zip(hashes) {
-                        let window = s.and(s.shift_right(s.load_words(pair), shift as u32), s.splat_word(0xFFFF));
-                        s.store_words(s.mul_words(window, factor), hash);
+                    for (pair, hashes) in pairs[nth % 16].iter().zip(hashes) {
+                        s.store_words(hash(s, pair, shift, factor), hashes);
                     }
                 }
                 for floats in cast_slice_mut::<_, Lanes>(floats) {

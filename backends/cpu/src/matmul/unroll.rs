@@ -14,6 +14,7 @@ macro_rules! panels {
 /// Evaluates `$body` for each listed value of `$index`. Unlike a loop, it is certain to make the index a constant.
 macro_rules! unrolled {
     ($index:ident in quads => $body:expr) => { unrolled!($index in [0 1 2 3 4 5 6 7] => $body) };
+    ($index:ident in tokens => $body:expr) => { unrolled!($index in [0 1 2 3 4 5] => $body) };
     ($index:ident in [$($value:literal)*] => $body:expr) => {{ $({ let $index: usize = $value; $body; })* }};
 }
 /// `[$body; 2]`, with `$half` counting. Unlike `array::from_fn`, it is certain to be inlined.

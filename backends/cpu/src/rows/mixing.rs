@@ -129,8 +129,8 @@ fn between_vectors<S: Simd>(s: S, block: &mut [Lanes]) {
     }
 }
 
-/// Quantises each group of `x` to int8, into the words that `output(index)` gives: its codes, its scale, and the
-/// negated sum of its dequantised values.
+/// Quantises each group of `x` to int8, into the words that `output(index)` gives: its codes, its scale, the
+/// negated sum of its dequantised values, and as integers the sums of its first 16 codes and of all.
 pub(super) fn quantise<'a, S: Simd>(s: S, group: usize, x: &[f32], output: impl Fn(usize) -> &'a mut [f32]) {
     s.enter(
         #[inline(always)]
@@ -145,15 +145,22 @@ pub(super) fn quantise<'a, S: Simd>(s: S, group: usize, x: &[f32], output: impl 
                 let (bytes, trailer) = output(index).split_at_mut(group / 4);
                 let inverse = s.splat(127.0 / abs_max);
                 let mut sum = s.splat(0.0);
-                for (vector, bytes) in vectors.iter().zip(bytemuck::cast_slice_mut(bytes)) {
+                let mut first_sum = sum;
+                for (nth, (vector, bytes)) in vectors.iter().zip(bytemuck::cast_slice_mut(bytes)).enumerate() {
                     let rounded = s.add(s.mul(s.load(vector), inverse), s.splat(ROUNDER));
                     s.store_low_bytes(s.as_ints(rounded), bytes);
                     sum = s.add(sum, s.sub(rounded, s.splat(ROUNDER)));
+                    if nth == 0 {
+                        first_sum = sum;
+                    }
                 }
                 let scale = abs_max / 127.0;
                 let sum = fold_lanes(s, Reduction::Sum, sum);
+                let first_sum = fold_lanes(s, Reduction::Sum, first_sum);
+                let as_integer = |sum: f32| f32::from_bits((sum + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()));
                 // A maximum can drop a NaN, but the sum cannot.
-                trailer.copy_from_slice(&[if sum.is_nan() { sum } else { scale }, -scale * sum]);
+                let scale_or_nan = if sum.is_nan() { sum } else { scale };
+                trailer.copy_from_slice(&[scale_or_nan, -scale * sum, as_integer(first_sum), as_integer(sum)]);
             }
         },
     );

@@ -6,7 +6,7 @@ use std::arch::x86_64::*;
 use half::f16;
 
 use super::vbmi::Vbmi;
-use super::{Avx2, Index, Lanes, Simd, SmallCodebook};
+use super::{Avx2, Bf16Dot, Index, Lanes, Simd, SmallCodebook};
 
 /// Proof that the CPU has AVX-512 F, BW and VL, and VNNI if `VNNI` is set. A vector is one register.
 #[derive(Clone, Copy)]
@@ -56,6 +56,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     const REGISTERS: usize = 32;
     const WIDE_BIAS: f32 = if VNNI { 128.0 } else { 0.0 };
     const NARROW_IS_QUICKER: bool = !VNNI;
+    const MAY_HAVE_BF16_DOT: bool = VNNI;
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -94,6 +95,10 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         signs: [__m512i; QUADS],
     ) -> Option<[__m512i; QUADS]> {
         if VNNI { Some(self.vbmi?.points(book, indices, signs)) } else { None }
+    }
+
+    fn bf16_dot(self) -> Option<Bf16Dot> {
+        Bf16Dot::detect().filter(|_| VNNI)
     }
 
     intrinsics! {
@@ -177,6 +182,9 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             let pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(codes), signed);
             in_order(_mm512_add_epi32(sum, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1))))
         }
+
+        fn round_bf16(proof: Bf16Dot, x: [__m512; 2]) -> __m512 { proof.round(x[0], x[1]) }
+        fn dot_bf16(proof: Bf16Dot, sum: __m512, a: __m512, b: __m512) -> __m512 { proof.dot(sum, a, b) }
 
         fn settle(x: __m512i) -> __m512i { settled(x) }
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }

@@ -23,6 +23,7 @@ macro_rules! intrinsics {
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod bf16_dot;
 mod codebook;
 #[cfg(target_arch = "aarch64")]
 mod neon;
@@ -31,6 +32,7 @@ pub(crate) mod tracer;
 #[cfg(target_arch = "x86_64")]
 mod vbmi;
 
+pub(crate) use bf16_dot::Bf16Dot;
 pub(crate) use codebook::SmallCodebook;
 use half::f16;
 #[cfg(target_arch = "aarch64")]
@@ -108,6 +110,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     const WIDE_BIAS: f32;
     /// Whether [`Simd::dot_narrow`] is quicker than [`Simd::dot_wide`].
     const NARROW_IS_QUICKER: bool = false;
+    /// Whether [`Simd::bf16_dot`] can ever give a proof, so that kernels must be compiled for it.
+    const MAY_HAVE_BF16_DOT: bool = false;
 
     /// Runs `kernel`, which must be `#[inline(always)]`, in a function compiled for this instruction set.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
@@ -219,6 +223,21 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Adds the same dot product as [`Simd::dot_narrow`], for codes of any size, into signed words. No entry of `bytes`
     /// may be −128.
     fn dot_wide(self, sum: Self::Ints, codes: Self::Ints, bytes: Self::Ints) -> Self::Ints;
+
+    /// Proof that the two methods below can be used, if they can.
+    fn bf16_dot(self) -> Option<Bf16Dot> {
+        None
+    }
+
+    /// Rounds 32 floats to the nearest BF16, and returns them in order, two to a lane.
+    fn round_bf16(self, _: Bf16Dot, _: [Self::Floats; 2]) -> Self::Floats {
+        unreachable!("this instruction set gives no such proof")
+    }
+
+    /// Adds to each lane of `sum` the dot product of that lane's two BF16 floats in `a` and in `b`.
+    fn dot_bf16(self, _: Bf16Dot, _sum: Self::Floats, _a: Self::Floats, _b: Self::Floats) -> Self::Floats {
+        unreachable!("this instruction set gives no such proof")
+    }
 
     /// Returns `x`, but keeps the compiler from starting later loads before it is computed, and spilling their results.
     #[inline(always)]

@@ -3,19 +3,13 @@
 use super::panel::Scale;
 use crate::simd::Simd;
 
-/// Adds to `y` the product of the weights and activations under one scale, given the sum of their codes' products, the
-/// activations' scale, and the negated sum of their dequantised values.
+/// The integer sum under one weight scale times that scale, added to the same for the group's `first` half if it has one.
 #[inline(always)]
-pub(super) fn fold<S: Simd>(
-    s: S,
-    y: S::Floats,
-    sum: S::Ints,
-    [scale, offset]: Scale<S>,
-    input_scale: S::Floats,
-    negated_sum: S::Floats,
-) -> S::Floats {
-    let y = s.mul_add(negated_sum, offset, y);
-    s.mul_add(s.mul(s.convert(sum), scale), input_scale, y)
+pub(super) fn scaled<S: Simd>(s: S, first: Option<S::Floats>, sum: S::Ints, scale: S::Floats) -> S::Floats {
+    match first {
+        Some(first) => s.mul_add(s.convert(sum), scale, first),
+        None => s.mul(s.convert(sum), scale),
+    }
 }
 
 /// The weight of one byte of a quad of codes.

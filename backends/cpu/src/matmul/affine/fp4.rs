@@ -3,7 +3,7 @@
 use tensorweld_formats::{Format, codebooks};
 
 use super::codec::Codec;
-use super::panel::{Panel, Scale, centred, shifted_levels};
+use super::panel::{Panel, Scale, shifted_levels};
 use super::repack::{RepackPlan, map};
 use crate::matmul::unroll::{halves, unrolled};
 use crate::simd::Simd;
@@ -18,6 +18,7 @@ pub(crate) struct Mxfp4;
 impl Codec for Mxfp4 {
     const FORMAT: Format = Format::MXFP4;
     const MAX_CODE: u8 = 2 * ZERO;
+    const ZERO: Option<u8> = Some(ZERO);
 
     fn plan_repack(plan: &mut RepackPlan) {
         plan.push(plan.scale(0));
@@ -33,7 +34,7 @@ impl Codec for Mxfp4 {
             let exponent = s.shift_right(s.add_words(panel.byte(0), s.splat_word(126 + half as u32)), 1);
             s.as_floats(s.shift_left(exponent, 23))
         });
-        [centred(s, s.mul(a, b), ZERO.into()); 2]
+        [Self::centred(s, s.mul(a, b)); 2]
     }
 }
 
@@ -43,6 +44,7 @@ pub(crate) struct Nvfp4;
 impl Codec for Nvfp4 {
     const FORMAT: Format = Format::NVFP4;
     const MAX_CODE: u8 = 2 * ZERO;
+    const ZERO: Option<u8> = Some(ZERO);
     const SCALE_PER_16: bool = true;
 
     fn plan_repack(plan: &mut RepackPlan) {
@@ -65,7 +67,7 @@ impl Codec for Nvfp4 {
             // Read as if it were normal, a subnormal scale has a spurious leading one. Only then is the corrected
             // value, `2 · normal − 2⁻⁷`, the smaller of the two.
             let normal = s.as_floats(s.add_words(s.shift_left(fields.byte(half), 20), s.splat_word((127 - 8) << 23)));
-            centred(s, s.min(normal, s.sub(s.add(normal, normal), s.splat(1.0 / 128.0))), ZERO.into())
+            Self::centred(s, s.min(normal, s.sub(s.add(normal, normal), s.splat(1.0 / 128.0))))
         })
     }
 }

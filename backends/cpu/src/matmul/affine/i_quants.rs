@@ -8,7 +8,7 @@ use tensorweld_formats::{Format, codebooks};
 
 use super::codec::Codec;
 use super::paired::{pairs, pairs_of_pairs, point_of, select, two_quads};
-use super::panel::{Panel, Scale, biased, bits, centred, join, shifted_levels};
+use super::panel::{Panel, Scale, biased, bits, join, shifted_levels};
 use super::repack::{Bits, RepackPlan};
 use super::signs::{Signs, push_signs, push_signs_with_payload};
 use crate::matmul::unroll::{halves, unrolled};
@@ -84,6 +84,7 @@ pub(crate) struct Iq1M;
 impl Codec for Iq1M {
     const FORMAT: Format = Format::IQ1_M;
     const MAX_CODE: u8 = 18;
+    const ZERO: Option<u8> = Some(9);
     const SCALE_PER_16: bool = true;
 
     fn plan_repack(plan: &mut RepackPlan) {
@@ -109,7 +110,7 @@ impl Codec for Iq1M {
         });
         halves!(half => {
             let at = 2 * group + half;
-            centred(s, odd_scale(panel, join(s, bits(s, panel.half(6), at, 1), bits(s, panel.word(2), 2 * at, 2), 2), 0.125), 9.0)
+            Self::centred(s, odd_scale(panel, join(s, bits(s, panel.half(6), at, 1), bits(s, panel.word(2), 2 * at, 2), 2), 0.125))
         })
     }
 }
@@ -120,6 +121,7 @@ pub(crate) struct Iq2Xxs;
 impl Codec for Iq2Xxs {
     const FORMAT: Format = Format::IQ2_XXS;
     const MAX_CODE: u8 = 2 * 43;
+    const ZERO: Option<u8> = Some(43);
 
     fn plan_repack(plan: &mut RepackPlan) {
         plan.push_floats();
@@ -140,7 +142,7 @@ impl Codec for Iq2Xxs {
         } else {
             unrolled!(point in [0 1 2 3] => signs.apply(point, s.gather_pairs(&IQ2_XXS, points[point]), &mut sink));
         }
-        [centred(s, odd_scale(panel, scale, 0.125), 43.0); 2]
+        [Self::centred(s, odd_scale(panel, scale, 0.125)); 2]
     }
 }
 
@@ -151,6 +153,7 @@ pub(crate) struct Iq2Xs;
 impl Codec for Iq2Xs {
     const FORMAT: Format = Format::IQ2_XS;
     const MAX_CODE: u8 = 2 * 43;
+    const ZERO: Option<u8> = Some(43);
     const SCALE_PER_16: bool = true;
 
     fn plan_repack(plan: &mut RepackPlan) {
@@ -171,7 +174,7 @@ impl Codec for Iq2Xs {
             let nibbles = point_of(s, s.gather(&IQ2_XS, fields.bytes(5 + point)), bits(s, high, point, 1));
             signs.apply(point, two_quads(s, nibbles), &mut sink);
         });
-        halves!(half => centred(s, odd_scale(panel, bits(s, fields.byte(4), 4 * half, 4), 0.125), 43.0))
+        halves!(half => Self::centred(s, odd_scale(panel, bits(s, fields.byte(4), 4 * half, 4), 0.125)))
     }
 }
 
@@ -182,6 +185,7 @@ pub(crate) struct Iq2S;
 impl Codec for Iq2S {
     const FORMAT: Format = Format::IQ2_S;
     const MAX_CODE: u8 = 2 * 43;
+    const ZERO: Option<u8> = Some(43);
     const SCALE_PER_16: bool = true;
 
     fn plan_repack(plan: &mut RepackPlan) {
@@ -204,7 +208,7 @@ impl Codec for Iq2S {
             let pair = select(s, s.gather_pairs(&IQ2_S, fields.bytes(6 + point)), bits(s, high, 2 * point + 1, 1));
             signs.apply(point, two_quads(s, point_of(s, pair, bits(s, high, 2 * point, 1))), &mut sink);
         });
-        halves!(half => centred(s, odd_scale(panel, bits(s, fields.byte(4), 4 * half, 4), 0.125), 43.0))
+        halves!(half => Self::centred(s, odd_scale(panel, bits(s, fields.byte(4), 4 * half, 4), 0.125)))
     }
 }
 
@@ -214,6 +218,7 @@ pub(crate) struct Iq3Xxs;
 impl Codec for Iq3Xxs {
     const FORMAT: Format = Format::IQ3_XXS;
     const MAX_CODE: u8 = 2 * 62;
+    const ZERO: Option<u8> = Some(62);
 
     fn plan_repack(plan: &mut RepackPlan) {
         plan.push_floats();
@@ -239,7 +244,7 @@ impl Codec for Iq3Xxs {
                 signs.apply(pair, halves!(half => s.gather(&IQ3_XXS, fields.bytes(4 + 2 * pair + half))), &mut sink);
             });
         }
-        [centred(s, odd_scale(panel, scale, 0.25), 62.0); 2]
+        [Self::centred(s, odd_scale(panel, scale, 0.25)); 2]
     }
 }
 
@@ -250,6 +255,7 @@ pub(crate) struct Iq3S;
 impl Codec for Iq3S {
     const FORMAT: Format = Format::IQ3_S;
     const MAX_CODE: u8 = 2 * 15;
+    const ZERO: Option<u8> = Some(15);
 
     fn plan_repack(plan: &mut RepackPlan) {
         plan.push_floats();
@@ -275,7 +281,7 @@ impl Codec for Iq3S {
             });
             signs.apply(pair, quads, &mut sink);
         });
-        [centred(s, odd_scale(panel, bits(s, panel.word(2), 4 * group, 4), 1.0), 15.0); 2]
+        [Self::centred(s, odd_scale(panel, bits(s, panel.word(2), 4 * group, 4), 1.0)); 2]
     }
 }
 
@@ -285,6 +291,7 @@ pub(crate) struct Iq4Nl;
 impl Codec for Iq4Nl {
     const FORMAT: Format = Format::IQ4_NL;
     const MAX_CODE: u8 = u8::MAX;
+    const ZERO: Option<u8> = Some(0);
 
     fn plan_repack(plan: &mut RepackPlan) {
         plan.push_floats();
@@ -295,7 +302,7 @@ impl Codec for Iq4Nl {
     fn unpack<S: Simd>(panel: Panel<'_, S>, _: usize, mut sink: impl FnMut(usize, S::Ints)) -> [Scale<S>; 2] {
         let s = panel.s;
         unrolled!(quad in quads => sink(quad, s.wide_codes(s.look_up(&IQ4, panel.plane(2, 4, quad, 0)))));
-        [centred(s, panel.f16(0), S::WIDE_BIAS); 2]
+        [Self::centred(s, panel.f16(0)); 2]
     }
 }
 
@@ -306,6 +313,7 @@ pub(crate) struct Iq4Xs;
 impl Codec for Iq4Xs {
     const FORMAT: Format = Format::IQ4_XS;
     const MAX_CODE: u8 = u8::MAX;
+    const ZERO: Option<u8> = Some(0);
 
     fn plan_repack(plan: &mut RepackPlan) {
         plan.push_floats();
@@ -322,7 +330,7 @@ impl Codec for Iq4Xs {
         let fields = panel.group(8, 16, group);
         unrolled!(quad in quads => sink(quad, s.wide_codes(s.look_up(&IQ4, fields.plane(0, 4, quad, 0)))));
         let scale = join(s, bits(s, panel.half(2), 2 * group, 2), bits(s, panel.word(4), 4 * group, 4), 4);
-        [centred(s, biased(s, panel.f16(0), scale, 32.0), S::WIDE_BIAS); 2]
+        [Self::centred(s, biased(s, panel.f16(0), scale, 32.0)); 2]
     }
 }
 

@@ -3,7 +3,7 @@
 use tensorweld_formats::Format;
 
 use super::codec::Codec;
-use super::panel::{Panel, Scale, biased, bits, centred, join};
+use super::panel::{Panel, Scale, biased, bits, join};
 use super::repack::{Bits, RepackPlan, map};
 use crate::matmul::unroll::{halves, unrolled};
 use crate::simd::Simd;
@@ -43,6 +43,7 @@ pub(crate) struct Q3K;
 impl Codec for Q3K {
     const FORMAT: Format = Format::Q3_K;
     const MAX_CODE: u8 = 7;
+    const ZERO: Option<u8> = Some(4);
     const SCALE_PER_16: bool = true;
 
     fn plan_repack(plan: &mut RepackPlan) {
@@ -67,7 +68,7 @@ impl Codec for Q3K {
             let run = group / 2;
             let low = bits(s, panel.word(2 + run % 2 * 4), 8 * byte + run / 2 * 4, 4);
             let scale = join(s, bits(s, panel.word(10), 8 * byte + 2 * run, 2), low, 4);
-            centred(s, biased(s, panel.f16(0), scale, 32.0), 4.0)
+            Self::centred(s, biased(s, panel.f16(0), scale, 32.0))
         })
     }
 }
@@ -123,6 +124,7 @@ pub(crate) struct Q6K;
 impl Codec for Q6K {
     const FORMAT: Format = Format::Q6_K;
     const MAX_CODE: u8 = 63;
+    const ZERO: Option<u8> = Some(32);
     const SCALE_PER_16: bool = true;
 
     fn plan_repack(plan: &mut RepackPlan) {
@@ -141,7 +143,7 @@ impl Codec for Q6K {
         let s = panel.s;
         let fields = panel.group(2, 26, group);
         unrolled!(quad in quads => sink(quad, fields.planes(2, [2, 4], quad)));
-        halves!(half => centred(s, biased(s, panel.f16(0), fields.byte(half), 128.0), 32.0))
+        halves!(half => Self::centred(s, biased(s, panel.f16(0), fields.byte(half), 128.0)))
     }
 }
 

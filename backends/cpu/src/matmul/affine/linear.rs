@@ -3,7 +3,7 @@
 use tensorweld_formats::Format;
 
 use super::codec::Codec;
-use super::panel::{Panel, Scale, centred};
+use super::panel::{Panel, Scale};
 use super::repack::{RepackPlan, map};
 use crate::matmul::routines::swap_position_bits;
 use crate::matmul::unroll::unrolled;
@@ -34,6 +34,7 @@ pub(crate) struct Q5Zero;
 impl Codec for Q5Zero {
     const FORMAT: Format = Format::Q5_0;
     const MAX_CODE: u8 = 31;
+    const ZERO: Option<u8> = Some(16);
 
     fn plan_repack(plan: &mut RepackPlan) {
         plan_five_bits(plan);
@@ -42,7 +43,7 @@ impl Codec for Q5Zero {
     #[inline(always)]
     fn unpack<S: Simd>(panel: Panel<'_, S>, _: usize, mut sink: impl FnMut(usize, S::Ints)) -> [Scale<S>; 2] {
         unrolled!(quad in quads => sink(quad, panel.planes(2, [1, 4], quad)));
-        [centred(panel.s, panel.f16(0), 16.0); 2]
+        [Self::centred(panel.s, panel.f16(0)); 2]
     }
 }
 

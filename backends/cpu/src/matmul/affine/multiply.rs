@@ -2,7 +2,8 @@
 //!
 //! The GEMV multiplies codes as it unpacks them in registers. The GEMM unpacks 256 inputs at a time into L1, and all
 //! its rows share that copy, through loops that know no format. In both, the integer sum under each scale is exact, and
-//! [`arithmetic::fold`] adds those sums to the float result in ascending order, so both give the same bits.
+//! [`Accumulation::fold`] adds those sums to the float result in ascending order, so both give the same bits. A format
+//! with a zero point and no offsets has that taken off the integer sum, where it costs no float operation.
 //!
 //! Without VNNI, small codes accumulate in 16 bits. Every sum passes through [`Simd::settle`], without which the
 //! compiler multiplies ahead and spills sums to the stack.
@@ -11,14 +12,14 @@ use bytemuck::{Pod, Zeroable, cast_slice};
 use tensorweld_graph::DType;
 
 use super::arithmetic;
-use super::codec::{Codec, GROUP, QUADS};
+use super::codec::{Codec, GROUP, QUADS, zero_point};
 use super::panel::{Line, Panel, Scale};
 use super::program::trace;
 use super::repack::RepackPlan;
 use crate::matmul::routines::{Int8Activations, Multiply, Routines};
-use crate::matmul::unroll::{panels, unrolled};
+use crate::matmul::unroll::{halves, panels, unrolled};
 use crate::shared::carve;
-use crate::simd::Simd;
+use crate::simd::{Lanes, Simd};
 use crate::tile::{self, PANELS, Prefetcher, TileRow, even_parts, max_tokens_in_registers, prefetch_ahead, with_shape};
 
 /// The number of groups that the GEMM unpacks at a time. They are whole blocks in every format, and fill two thirds of
@@ -28,8 +29,19 @@ const CHUNK: usize = 8;
 /// The scratch memory that these matmuls need, in 32-bit words.
 pub(crate) const SCRATCH_WORDS: usize = (CHUNK * size_of::<Unpacked>() + GROUP * size_of::<TileRow>()) / 4;
 
-/// One token's int8 activations for a group: its eight quads, its scale, and the negated sum of its dequantised values.
-type InputGroup = [u32; QUADS + 2];
+/// One token's int8 activations for a group.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct InputGroup {
+    quads: [u32; QUADS],
+    scale: f32,
+    /// The negated sum of the dequantised values.
+    negated_sum: f32,
+    /// The sum of the first 16 codes.
+    first_half_sum: i32,
+    /// The sum of all codes.
+    sum: i32,
+}
 
 /// The routines for a format, or `None` unless the activations are floats, or int8 in groups of 32.
 pub(crate) fn routines<S: Simd, C: Codec>(activations: DType) -> Option<Routines<S>> {
@@ -64,6 +76,8 @@ struct Accumulation {
     scale_per_16: bool,
     /// The number of quads that [`Simd::dot_narrow`] can add up without overflow, or 0 to use [`Simd::dot_wide`].
     narrow_quads: usize,
+    /// The code that stands for zero, unless the format has offsets.
+    zero_point: Option<u32>,
 }
 
 impl Accumulation {
@@ -75,7 +89,17 @@ impl Accumulation {
             _ if fitting >= quads => quads,
             _ => 1 << fitting.ilog2(),
         };
-        Self { scale_per_16: C::SCALE_PER_16, narrow_quads }
+        Self { zero_point: zero_point::<S, C>(), ..Self::shaped(C::SCALE_PER_16, narrow_quads) }
+    }
+
+    /// One with only what decides the shape of a kernel.
+    const fn shaped(scale_per_16: bool, narrow_quads: usize) -> Self {
+        Self { scale_per_16, narrow_quads, zero_point: None }
+    }
+
+    /// The number of weight scales in a group.
+    const fn halves(self) -> usize {
+        1 + self.scale_per_16 as usize
     }
 
     /// The number of vectors in a sum. A narrow sum needs a total beside it, unless it takes all the quads under a
@@ -106,32 +130,58 @@ impl Accumulation {
         }
     }
 
-    /// The negated sum of the dequantised activations under each of the group's weight scales. It multiplies the
-    /// offset.
+    /// What the zero point adds to the sum under one of the group's weight scales.
     #[inline(always)]
-    fn negated_sums(self, input: &InputGroup) -> [f32; 2] {
-        let scale = f32::from_bits(input[QUADS]);
-        let whole = f32::from_bits(input[QUADS + 1]);
-        if !self.scale_per_16 {
-            return [whole, 0.0];
-        }
-        // Each byte is biased by 128 and joins one of four halfwords, which a multiplication then adds up in the
-        // highest.
-        const EVEN_BYTES: u64 = 0x00FF_00FF_00FF_00FF;
-        let pairs = |quad: usize| {
-            let biased = (u64::from(input[quad + 1]) << 32 | u64::from(input[quad])) ^ 0x8080_8080_8080_8080;
-            (biased & EVEN_BYTES) + (biased >> 8 & EVEN_BYTES)
+    fn correction<S: Simd>(self, s: S, input: &InputGroup, half: usize) -> S::Ints {
+        let sum = match (self.scale_per_16, half) {
+            (false, _) => input.sum,
+            (true, 0) => input.first_half_sum,
+            (true, _) => input.sum.wrapping_sub(input.first_half_sum),
         };
-        let biased = ((pairs(0) + pairs(2)).wrapping_mul(0x0001_0001_0001_0001) >> 48) as i32;
-        let first = scale * (GROUP as i32 / 2 * 128 - biased) as f32;
-        [first, whole - first]
+        s.splat_word(self.zero_point.unwrap_or(0).wrapping_neg().wrapping_mul(sum as u32))
     }
-}
 
-/// Does what [`arithmetic::fold`] does, for one token's group.
-#[inline(always)]
-fn fold<S: Simd>(s: S, y: S::Floats, sum: S::Ints, scale: Scale<S>, input: &InputGroup, negated_sum: f32) -> S::Floats {
-    arithmetic::fold(s, y, sum, scale, s.splat(f32::from_bits(input[QUADS])), s.splat(negated_sum))
+    /// An empty sum. One that has a total from the start begins with the correction, for nothing.
+    #[inline(always)]
+    fn begin<S: Simd>(self, s: S, input: &InputGroup, half: usize) -> [S::Ints; 2] {
+        [s.splat_word(0), if self.has_total() { self.correction(s, input, half) } else { s.splat_word(0) }]
+    }
+
+    /// The value of a sum that has all of its quads.
+    #[inline(always)]
+    fn end<S: Simd>(self, s: S, [_, total]: [S::Ints; 2], input: &InputGroup, half: usize) -> S::Ints {
+        if self.has_total() { total } else { s.add_words(total, self.correction(s, input, half)) }
+    }
+
+    /// Whether a sum's total takes a register while its quads are added.
+    const fn has_total(self) -> bool {
+        self.narrow_quads == 0 || self.vectors() == 2
+    }
+
+    /// Adds one token's group to `y`, given the sum under each of the group's weight scales.
+    #[inline(always)]
+    fn fold<S: Simd>(
+        self,
+        s: S,
+        y: &mut Lanes,
+        sums: [[S::Ints; 2]; 2],
+        scales: [Scale<S>; 2],
+        has_offsets: bool,
+        input: &InputGroup,
+    ) {
+        let mut scaled = arithmetic::scaled(s, None, self.end(s, sums[0], input, 0), scales[0][0]);
+        let mut negated_sums = [input.negated_sum; 2];
+        if self.scale_per_16 {
+            scaled = arithmetic::scaled(s, Some(scaled), self.end(s, sums[1], input, 1), scales[1][0]);
+            let first = input.scale * input.first_half_sum.wrapping_neg() as f32;
+            negated_sums = [first, input.negated_sum - first];
+        }
+        let mut result = s.mul_add(scaled, s.splat(input.scale), s.load(y));
+        unrolled!(half in [0 1] => if has_offsets && half < self.halves() {
+            result = s.mul_add(s.splat(negated_sums[half]), scales[half][1], result);
+        });
+        s.store(result, y);
+    }
 }
 
 /// Prefetches one panel's and group's share of the lines further along the tile, in address order.
@@ -154,10 +204,9 @@ fn gemv<S: Simd, C: Codec>(s: S, tile: &[Line], x: Int8Activations<'_>, y: &mut 
             for (block_index, block) in tile.chunks_exact(C::BYTES).enumerate() {
                 for group in 0..C::GROUPS {
                     let input = &inputs[(block_index * C::GROUPS + group) * x.rows + x.first];
-                    let negated_sums = accumulation.negated_sums(input);
                     for (index, y) in y.iter_mut().enumerate() {
                         let panel = Panel { s, block, index };
-                        let mut sums = [[s.splat_word(0); 2]; 2];
+                        let mut sums = halves!(half => accumulation.begin(s, input, half));
                         prefetch_stream::<S, C>(panel, group);
                         let scales = C::unpack(
                             panel,
@@ -165,14 +214,10 @@ fn gemv<S: Simd, C: Codec>(s: S, tile: &[Line], x: Int8Activations<'_>, y: &mut 
                             #[inline(always)]
                             |quad, codes| {
                                 let sum = &mut sums[usize::from(C::SCALE_PER_16 && quad >= QUADS / 2)];
-                                accumulation.add(s, sum, quad, codes, s.splat_word(input[quad]));
+                                accumulation.add(s, sum, quad, codes, s.splat_word(input.quads[quad]));
                             },
                         );
-                        let mut result = fold(s, s.load(y), sums[0][1], scales[0], input, negated_sums[0]);
-                        if C::SCALE_PER_16 {
-                            result = fold(s, result, sums[1][1], scales[1], input, negated_sums[1]);
-                        }
-                        s.store(result, y);
+                        accumulation.fold(s, y, sums, scales, C::ZERO.is_none(), input);
                     }
                 }
             }
@@ -248,7 +293,8 @@ impl<S: Simd> Unpacker<S> {
             let inputs = &cast_slice(x.words)[chunk * CHUNK * x.rows + x.first..];
             for (rows, prefetcher) in even_parts(y.len(), passes).zip(Prefetcher::shares(lines, passes, CHUNK * PANELS))
             {
-                multiply(self.s, unpacked, &inputs[rows.start..], x.rows, &mut y[rows], prefetcher);
+                let chunk = Chunk { groups: unpacked, zero_point: self.accumulation.zero_point };
+                multiply(self.s, chunk, &inputs[rows.start..], x.rows, &mut y[rows], prefetcher);
             }
         }
     }
@@ -268,19 +314,26 @@ impl<S: Simd> Unpacker<S> {
     }
 }
 
+/// The groups that the GEMM has unpacked, with their format's [zero point](Accumulation::zero_point).
+#[derive(Clone, Copy)]
+struct Chunk<'a> {
+    groups: &'a [Unpacked],
+    zero_point: Option<u32>,
+}
+
 /// Multiplies unpacked groups by as many tokens as fit in registers. Each group's `inputs` lie `stride` entries after
 /// the previous group's.
 fn gemm_chunk<S: Simd, const SCALE_PER_16: bool, const NARROW_QUADS: usize>(
     s: S,
-    chunk: &[Unpacked],
+    chunk: Chunk<'_>,
     inputs: &[InputGroup],
     stride: usize,
     y: &mut [TileRow],
     prefetcher: Prefetcher,
 ) {
     with_shape!(
-        S, y.len(), up to Accumulation { scale_per_16: SCALE_PER_16, narrow_quads: NARROW_QUADS }.tokens::<S>(),
-        extra 1 + (Accumulation { scale_per_16: SCALE_PER_16, narrow_quads: NARROW_QUADS }.vectors() - 1) * T,
+        S, y.len(), up to Accumulation::shaped(SCALE_PER_16, NARROW_QUADS).tokens::<S>(),
+        extra 1 + (Accumulation::shaped(SCALE_PER_16, NARROW_QUADS).vectors() - 1 + SCALE_PER_16 as usize) * T,
         |P, T| gemm_in_registers::<S, SCALE_PER_16, NARROW_QUADS, P, T>(s, chunk, inputs, stride, y, prefetcher)
     );
 }
@@ -289,7 +342,7 @@ fn gemm_chunk<S: Simd, const SCALE_PER_16: bool, const NARROW_QUADS: usize>(
 #[allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
 fn gemm_in_registers<S: Simd, const SCALE_PER_16: bool, const NARROW_QUADS: usize, const P: usize, const T: usize>(
     s: S,
-    chunk: &[Unpacked],
+    chunk: Chunk<'_>,
     inputs: &[InputGroup],
     stride: usize,
     y: &mut [TileRow],
@@ -298,44 +351,43 @@ fn gemm_in_registers<S: Simd, const SCALE_PER_16: bool, const NARROW_QUADS: usiz
     s.enter(
         #[inline(always)]
         move || {
-            let accumulation = Accumulation { scale_per_16: SCALE_PER_16, narrow_quads: NARROW_QUADS };
+            let accumulation =
+                Accumulation { zero_point: chunk.zero_point, ..Accumulation::shaped(SCALE_PER_16, NARROW_QUADS) };
             let y = &mut y[..T];
-            for (group, Unpacked { quads, scales }) in chunk.iter().enumerate() {
+            for (group, Unpacked { quads, scales }) in chunk.groups.iter().enumerate() {
                 let inputs = &inputs[group * stride..][..T];
-                let mut negated_sums = [[0.0; 2]; T];
                 for line in 0..size_of_val(inputs).div_ceil(64) {
                     s.prefetch(inputs.as_ptr_range().end.cast::<u8>().wrapping_add(64 * line + 32));
                 }
-                for t in 0..T {
-                    negated_sums[t] = accumulation.negated_sums(&inputs[t]);
-                }
                 for pass in 0..PANELS / P {
                     prefetcher.advance(s, P);
-                    for half in 0..1 + usize::from(SCALE_PER_16) {
-                        let mut sums = [[[s.splat_word(0); 2]; P]; T];
-                        unrolled!(nth_quad in quads => if !SCALE_PER_16 || nth_quad < QUADS / 2 {
-                            let quad = half * QUADS / 2 + nth_quad;
-                            let codes = panels!(s, |p| s.load_words(&quads[quad][pass * P + p]));
-                            // A loop would be too large to unroll, and would keep the sums in memory.
-                            unrolled!(t in [0 1 2 3 4 5] => if t < T {
-                                let bytes = s.splat_word(inputs[t][quad]);
-                                for p in 0..P {
-                                    accumulation.add(s, &mut sums[t][p], nth_quad, codes[p], bytes);
-                                }
+                    let mut sums = [[[[s.splat_word(0); 2]; P]; T]; 2];
+                    // Loops would be too large to unroll, and would keep the sums in memory.
+                    unrolled!(quad in quads => {
+                        let per_half = QUADS / accumulation.halves();
+                        let codes = panels!(s, |p| s.load_words(&quads[quad][pass * P + p]));
+                        unrolled!(t in tokens => if t < T {
+                            let sums = &mut sums[quad / per_half][t];
+                            if quad.is_multiple_of(per_half) {
+                                *sums = [accumulation.begin(s, &inputs[t], quad / per_half); P];
+                            }
+                            let bytes = s.splat_word(inputs[t].quads[quad]);
+                            for p in 0..P {
+                                accumulation.add(s, &mut sums[p], quad % per_half, codes[p], bytes);
+                            }
+                        });
+                    });
+                    // Each way has code of its own, so that one branch serves all sums.
+                    unrolled!(has_offsets in [0 1] => if (has_offsets == 1) == chunk.zero_point.is_none() {
+                        unrolled!(p in [0 1 2 3] => if p < P {
+                            let panel = pass * P + p;
+                            let scales = halves!(half => halves!(term => s.load(&scales[half][term][panel])));
+                            unrolled!(t in tokens => if t < T {
+                                let sums = halves!(half => sums[half][t][p]);
+                                accumulation.fold(s, &mut y[t][panel], sums, scales, has_offsets == 1, &inputs[t]);
                             });
                         });
-                        for p in 0..P {
-                            let [scale, offset] = &scales[half];
-                            let weights = [s.load(&scale[pass * P + p]), s.load(&offset[pass * P + p])];
-                            for t in 0..T {
-                                let y = &mut y[t][pass * P + p];
-                                s.store(
-                                    fold(s, s.load(y), sums[t][p][1], weights, &inputs[t], negated_sums[t][half]),
-                                    y,
-                                );
-                            }
-                        }
-                    }
+                    });
                 }
             }
         },

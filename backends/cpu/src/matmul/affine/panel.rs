@@ -91,12 +91,6 @@ pub(super) fn join<S: Simd>(s: S, high: S::Ints, low: S::Ints, width: u32) -> S:
     s.or(s.shift_left(high, width), low)
 }
 
-/// The scale and the offset for codes that stand for `code − zero`.
-#[inline(always)]
-pub(super) fn centred<S: Simd>(s: S, scale: S::Floats, zero: f32) -> Scale<S> {
-    [scale, s.mul(scale, s.splat(zero))]
-}
-
 /// Computes a sub-block's scale as `d · (stored − bias)`.
 #[inline(always)]
 pub(super) fn biased<S: Simd>(s: S, d: S::Floats, stored: S::Ints, bias: f32) -> S::Floats {

@@ -4,8 +4,8 @@ use tensorweld_codegen::offload::{InputLayout, TileProgram};
 use tensorweld_formats::Format;
 use tensorweld_graph::DType;
 
-use super::arithmetic::{fold, weight};
-use super::codec::{Codec, GROUP, QUADS};
+use super::arithmetic::{scaled, weight};
+use super::codec::{Codec, GROUP, QUADS, zero_point};
 use super::panel::{Line, Panel};
 use crate::matmul::programs::{assemble, assemble_floats};
 use crate::simd::tracer::{Tracer, Value, trace_panels};
@@ -17,6 +17,7 @@ struct Unpacker<const IS_BIASED: bool> {
     /// Gives a group's quads of codes, and then the scale and the offset of each half.
     unpack: fn(Panel<'_, Tracer<Portable, IS_BIASED>>, usize) -> Vec<Value>,
     scale_per_16: bool,
+    zero_point: Option<u32>,
 }
 
 /// The format's program. `IS_BIASED` says that its codes are wide, and that the instruction set has those unsigned.
@@ -26,7 +27,8 @@ pub(super) fn trace<C: Codec, const IS_BIASED: bool>(activations: DType) -> Tile
         let scales = C::unpack(panel, group, |quad, codes| quads[quad] = Some(codes));
         quads.into_iter().flatten().chain(scales.into_iter().flatten()).collect()
     };
-    Unpacker::<IS_BIASED> { format: C::FORMAT, unpack, scale_per_16: C::SCALE_PER_16 }.trace(activations)
+    let zero_point = zero_point::<Tracer<Portable, IS_BIASED>, C>();
+    Unpacker::<IS_BIASED> { format: C::FORMAT, unpack, scale_per_16: C::SCALE_PER_16, zero_point }.trace(activations)
 }
 
 impl<const IS_BIASED: bool> Unpacker<IS_BIASED> {
@@ -50,13 +52,28 @@ impl<const IS_BIASED: bool> Unpacker<IS_BIASED> {
         }
         assemble(InputLayout::Int8(GROUP), bytes.len(), groups(&|words| words), &|group| {
             let input = group.trailer();
-            let fold_half =
-                |y, sum, half, negated_sum| fold(s, y, sum, scale(&group.weights, half), input.scale, negated_sum);
-            if !self.scale_per_16 {
-                return fold_half(group.sum, group.dot(0..QUADS, IS_BIASED), 0, input.negated_sum);
+            let minus = |sum| s.mul_words(sum, s.splat_word(u32::MAX));
+            let second_half_sum = s.add_words(input.integer_sum, minus(input.first_half_sum));
+            let halves = match self.scale_per_16 {
+                true => vec![(0..QUADS / 2, input.first_half_sum), (QUADS / 2..QUADS, second_half_sum)],
+                false => vec![(0..QUADS, input.integer_sum)],
+            };
+            let mut products = None;
+            let mut offsets = Vec::new();
+            for (half, (quads, input_sum)) in halves.into_iter().enumerate() {
+                let [scale, offset] = scale(&group.weights, half);
+                let mut sum = group.dot(quads, IS_BIASED);
+                match self.zero_point {
+                    Some(zero) => sum = s.add_words(sum, s.mul_words(input_sum, s.splat_word(zero.wrapping_neg()))),
+                    None => offsets.push(offset),
+                }
+                products = Some(scaled(s, products, sum, scale));
             }
-            let y = fold_half(group.sum, group.dot(0..QUADS / 2, false), 0, input.negated_first_half);
-            fold_half(y, group.dot(QUADS / 2..QUADS, false), 1, s.sub(input.negated_sum, input.negated_first_half))
+            let y = s.mul_add(products.expect("a group has a half"), input.scale, group.sum);
+            let first = s.mul(input.scale, s.convert(minus(input.first_half_sum)));
+            let negated_sums =
+                if self.scale_per_16 { [first, s.sub(input.negated_sum, first)] } else { [input.negated_sum; 2] };
+            offsets.into_iter().zip(negated_sums).fold(y, |y, (offset, negated_sum)| s.mul_add(negated_sum, offset, y))
         })
     }
 }

@@ -3,7 +3,7 @@
 use tensorweld_formats::Format;
 
 use super::codec::Codec;
-use super::panel::{Panel, Scale, centred};
+use super::panel::{Panel, Scale};
 use super::repack::RepackPlan;
 use crate::matmul::unroll::unrolled;
 use crate::simd::Simd;
@@ -15,6 +15,7 @@ pub(crate) struct Tq1;
 impl Codec for Tq1 {
     const FORMAT: Format = Format::TQ1_0;
     const MAX_CODE: u8 = 2;
+    const ZERO: Option<u8> = Some(1);
 
     fn plan_repack(plan: &mut RepackPlan) {
         plan.push_floats();
@@ -26,7 +27,7 @@ impl Codec for Tq1 {
     #[inline(always)]
     fn unpack<S: Simd>(panel: Panel<'_, S>, group: usize, mut sink: impl FnMut(usize, S::Ints)) -> [Scale<S>; 2] {
         unrolled!(quad in quads => sink(quad, digits(panel, 8 * group + quad)));
-        [centred(panel.s, panel.f16(0), 1.0); 2]
+        [Self::centred(panel.s, panel.f16(0)); 2]
     }
 }
 
@@ -63,6 +64,7 @@ pub(crate) struct Tq2;
 impl Codec for Tq2 {
     const FORMAT: Format = Format::TQ2_0;
     const MAX_CODE: u8 = 3;
+    const ZERO: Option<u8> = Some(1);
 
     fn plan_repack(plan: &mut RepackPlan) {
         plan.push_floats();
@@ -75,6 +77,6 @@ impl Codec for Tq2 {
     fn unpack<S: Simd>(panel: Panel<'_, S>, group: usize, mut sink: impl FnMut(usize, S::Ints)) -> [Scale<S>; 2] {
         let fields = panel.group(2, 8, group);
         unrolled!(quad in quads => sink(quad, fields.plane(0, 2, quad, 0)));
-        [centred(panel.s, panel.f16(0), 1.0); 2]
+        [Self::centred(panel.s, panel.f16(0)); 2]
     }
 }

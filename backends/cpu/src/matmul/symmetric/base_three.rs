@@ -108,7 +108,7 @@ impl BaseThree {
 }
 
 impl Block for BaseThree {
-    type Group = Codes<34, 1>;
+    type Group = Codes<36, 1>;
     const LIVE_VECTORS: usize = LIVE_VECTORS;
     const MAX_PASSES: usize = 1;
 

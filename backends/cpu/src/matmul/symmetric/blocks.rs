@@ -22,15 +22,16 @@ pub(crate) trait Group: 'static {
     const ZERO: f32;
     /// Whether the codes are signed bytes, too large for [`Simd::dot_narrow`].
     const WIDE: bool = false;
-    /// One token's int8 activations for the group: its quads, its scale, and the negated sum of its dequantised values.
+    /// One token's int8 activations for the group: its quads, its scale, the negated sum of its dequantised values, and
+    /// two integer sums.
     type Input: Pod + AsRef<[u32]>;
 }
 
-/// A group of `INPUT − 2` quads, whose zero point is `ZERO`. A zero point of 0 means that the codes are signed bytes.
+/// A group of `INPUT − 4` quads, whose zero point is `ZERO`. A zero point of 0 means that the codes are signed bytes.
 pub(crate) struct Codes<const INPUT: usize, const ZERO: u8>;
 
 impl<const INPUT: usize, const ZERO: u8> Group for Codes<INPUT, ZERO> {
-    const QUADS: usize = INPUT - 2;
+    const QUADS: usize = INPUT - 4;
     const ZERO: f32 = ZERO as f32;
     const WIDE: bool = ZERO == 0;
     type Input = [u32; INPUT];
@@ -97,7 +98,7 @@ pub(crate) trait Divisible: Packed {
 pub(crate) struct Fine<B>(B);
 
 impl<B: Divisible> Block for Fine<B> {
-    type Group = Codes<{ FINE_QUADS + 2 }, 1>;
+    type Group = Codes<{ FINE_QUADS + 4 }, 1>;
     const LIVE_VECTORS: usize = B::LIVE_VECTORS;
     const PARTS: usize = B::Group::QUADS / FINE_QUADS;
     const MAX_PASSES: usize = B::MAX_PASSES;
@@ -290,13 +291,13 @@ fn two_quads(codes: &Field, block: &[u8], word: usize) -> u32 {
 
 word_by_word! {
     /// Q8_0, with one quad in each word.
-    EightBit: 8 words of Codes<10, 0>, read from Q8_0 by consecutive_codes, arranged by [],
+    EightBit: 8 words of Codes<12, 0>, read from Q8_0 by consecutive_codes, arranged by [],
     |s, word, bytes, sink| { sink(word, panels!(s, |p| s.wide_codes(bytes[p]))) }
 }
 
 word_by_word! {
     /// Q4_0. The low nibbles of its words are the first half of the group.
-    FourBit: 4 words of Codes<10, 8>, read from Q4_0 by two_quads, arranged by [],
+    FourBit: 4 words of Codes<12, 8>, read from Q4_0 by two_quads, arranged by [],
     |s, word, nibbles, sink| {
         sink(word, field(s, nibbles, 0, 15));
         sink(word + 4, field(s, nibbles, 4, 15));
@@ -305,14 +306,14 @@ word_by_word! {
 
 word_by_word! {
     /// PQ2_0 and legacy Q2_0. Each word is transposed, so that field `i` of its four bytes is quad `i`.
-    TwoBit128: 8 words of Codes<34, 1>, in 4 parts,
+    TwoBit128: 8 words of Codes<36, 1>, in 4 parts,
     read from PQ2_0 by consecutive_codes, arranged by [4 <-> 2, 3 <-> 1],
     |s, word, fields, sink| { two_bit_quads(s, word, fields, &mut sink) }
 }
 
 word_by_word! {
     /// Q2_0, arranged as [`TwoBit128`].
-    TwoBit64: 4 words of Codes<18, 1>, in 2 parts,
+    TwoBit64: 4 words of Codes<20, 1>, in 2 parts,
     read from Q2_0 by consecutive_codes, arranged by [4 <-> 2, 3 <-> 1],
     |s, word, fields, sink| { two_bit_quads(s, word, fields, &mut sink) }
 }
@@ -320,7 +321,7 @@ word_by_word! {
 word_by_word! {
     /// Q1_0, as the codes 0 and 2. The low nibbles of a word's bytes hold its even quads, and the high ones its odd
     /// quads.
-    OneBit: 4 words of Codes<34, 1>, in 4 parts,
+    OneBit: 4 words of Codes<36, 1>, in 4 parts,
     read from Q1_0 by consecutive_codes, arranged by [4 <-> 1, 3 <-> 0],
     |s, word, bits, sink| {
         sink(8 * word, field(s, panels!(s, |p| s.shift_left(bits[p], 1)), 0, 2));

@@ -101,10 +101,9 @@ fn quantise_group(
         entries[entry + index] = codes;
         first_half = select(index == 0, sum, first_half);
     }
-    // The CPU derives the first half's term from the scale, so fast math must not regroup these products.
+    // The CPU derives the first half's term from the scale, so fast math must not regroup this product.
     let scale = strict.times(abs_max, comptime![1.0f32 / 127.0]);
-    entries[entry + code_quads] =
-        quad::<u32>(u32::reinterpret(scale), negated(sum, scale), negated(first_half, scale), sum);
+    entries[entry + code_quads] = quad::<u32>(u32::reinterpret(scale), negated(sum, scale), first_half, sum);
 }
 
 /// The bits of `−sum · scale`, for a sum in two's complement.
