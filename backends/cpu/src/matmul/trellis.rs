@@ -122,6 +122,13 @@ fn pair_up<S: Simd>(s: S, lines: &[Line], pairs: &mut Pairs) {
     }
 }
 
+/// The factor and the addend of the codebook's hash, in every lane.
+#[inline(always)]
+fn hash_terms<S: Simd>(s: S, format: Trellis) -> [S::Ints; 2] {
+    let [factor, addend] = format.codebook().hash_terms();
+    [s.splat_word(factor), s.splat_word(addend)]
+}
+
 /// The window at `shift` in each of these pairs of halfwords, times the hash's factor.
 #[inline(always)]
 fn hash<S: Simd>(s: S, pair: &Lanes<u32>, shift: usize, factor: S::Ints) -> S::Ints {
@@ -140,9 +147,7 @@ fn gemv<S: Simd, const SUMS_BYTES: bool>(
     s.enter(
         #[inline(always)]
         move || {
-            let [factor, addend] = format.codebook().hash_terms();
-            let factor = s.splat_word(factor);
-            let addend = s.splat_word(addend);
+            let [factor, addend] = hash_terms(s, format);
             let mut pairs = [[[0; LANES]; 2]; 16];
             let mut sums = [s.load(&y[0]), s.load(&y[1]), s.load(&y[2]), s.load(&y[3])];
             for (lines, x) in tile.chunks_exact(format.run_halfwords()).zip(x.chunks_exact(SIDE)) {
@@ -172,9 +177,7 @@ fn decode<S: Simd, const SUMS_BYTES: bool>(
     s.enter(
         #[inline(always)]
         move || {
-            let [factor, addend] = format.codebook().hash_terms();
-            let factor = s.splat_word(factor);
-            let addend = s.splat_word(addend);
+            let [factor, addend] = hash_terms(s, format);
             let mut pairs = [[[0; LANES]; 2]; 16];
             for (lines, floats) in lines.chunks_exact(format.run_halfwords()).zip(floats.chunks_exact_mut(SIDE)) {
                 pair_up(s, lines, &mut pairs);
